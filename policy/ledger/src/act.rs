@@ -1,0 +1,445 @@
+//! What a record can say. Each kind of record has one body type, which refuses unknown fields.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Item, Key, Name, Rule};
+
+use crate::cbor::{self, Malformed};
+use crate::{
+    CvmId, Domain, Hash, MemberId, ProfileId, PublicKey, Register48, Seal, SealingKey, Signature,
+    SigningKey, TeamId, Time,
+};
+
+/// Declares each kind of record: its name on the wire, whether its body may be shown to a peer
+/// that is catching up and not yet attested, and its body.
+macro_rules! acts {
+    ($($(#[$doc:meta])* $kind:literal $access:ident $name:ident {
+        $($(#[$field_doc:meta])* $field:ident: $type:ty,)*
+    })+) => {
+        /// The body of a record.
+        #[derive(Debug, Clone, PartialEq, Eq)]
+        pub enum Act {
+            $($(#[$doc])* $name($name),)+
+            /// A kind that this version does not know, or a body that was withheld.
+            Opaque,
+        }
+
+        $(
+            $(#[$doc])*
+            #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+            #[serde(deny_unknown_fields)]
+            pub struct $name { $($(#[$field_doc])* pub $field: $type,)* }
+
+            impl From<$name> for Act {
+                fn from(body: $name) -> Self { Self::$name(body) }
+            }
+        )+
+
+        impl Act {
+            pub(crate) fn encode(&self) -> (&'static str, Vec<u8>) {
+                match self {
+                    $(Self::$name(body) => ($kind, cbor::encode(body)),)+
+                    Self::Opaque => ("opaque", Vec::new()),
+                }
+            }
+
+            pub(crate) fn decode(kind: &str, body: &[u8]) -> Result<Self, Malformed> {
+                match kind {
+                    $($kind => cbor::decode(body).map(Self::$name),)+
+                    _ => Ok(Self::Opaque),
+                }
+            }
+
+            pub(crate) fn is_public(kind: &str) -> bool {
+                match kind {
+                    $($kind => stringify!($access) == "public",)+
+                    _ => false,
+                }
+            }
+        }
+    };
+}
+
+acts! {
+    /// The first record. Its author is the first admin's device.
+    "team.found" public Found {
+        /// The team's name.
+        name: Name,
+        /// Whose quotes the team accepts, for good.
+        attestation: Attestation,
+        /// The first admin's name.
+        founder: Name,
+        /// The name of the author's device.
+        device: Name,
+        /// The key that can replace the admins.
+        recovery: PublicKey,
+        /// The images that are trusted from the start.
+        images: BTreeMap<Name, Measurements>,
+    }
+    /// Sets how many admins must sign a change.
+    "team.threshold" public SetThreshold {
+        /// From 1 to the number of admins.
+        threshold: u16,
+    }
+    /// Signed by the recovery key: makes one admin, demotes the rest, and sets the threshold to 1.
+    "team.recover" public Recover {
+        /// The admin's device.
+        device: PublicKey,
+        /// That device's consent.
+        proof: Signature,
+        /// The device's name.
+        device_name: Name,
+        /// The admin's name, if the device is not a member's already.
+        name: Name,
+        /// Admins who stay admins.
+        keep: BTreeSet<MemberId>,
+        /// Members who are removed.
+        remove: BTreeSet<MemberId>,
+        /// The side that holds in each dispute.
+        uphold: BTreeSet<Hash>,
+    }
+    /// Sets how many dev CVMs a member may have.
+    "quota.set" public SetQuota {
+        /// The member, or `None` for all who have no quota of their own.
+        member: Option<MemberId>,
+        /// The number.
+        cvms: u32,
+    }
+    /// Lets the holder of a ticket become a member.
+    "member.invite" public Invite {
+        /// The member's name.
+        name: Name,
+        /// The member's role.
+        role: Role,
+        /// The ticket's public key.
+        ticket: PublicKey,
+        /// When nodes stop taking the ticket.
+        expires: Time,
+    }
+    /// Adds a developer whose one device is a token.
+    "member.add-bot" public AddBot {
+        /// The bot's name.
+        name: Name,
+        /// The token's public key.
+        device: PublicKey,
+        /// That key's consent.
+        proof: Signature,
+    }
+    /// Changes a member's role.
+    "member.role" public SetRole {
+        /// The member.
+        member: MemberId,
+        /// The new role.
+        role: Role,
+    }
+    /// Removes a member for good.
+    "member.remove" public RemoveMember {
+        /// The member.
+        member: MemberId,
+    }
+    /// Lets the holder of a ticket become another device of the author's.
+    "device.invite" public InviteDevice {
+        /// The ticket's public key.
+        ticket: PublicKey,
+        /// When nodes stop taking the ticket.
+        expires: Time,
+    }
+    /// Redeems a ticket. Its author is the new device.
+    "device.join" public Join {
+        /// The invite.
+        invite: Hash,
+        /// The device's name.
+        device: Name,
+        /// The ticket's consent to the author's key.
+        proof: Signature,
+    }
+    /// Says which use counts, of a ticket that was redeemed twice.
+    "device.choose" public Choose {
+        /// The record of that use.
+        join: Hash,
+    }
+    /// Removes a device for good.
+    "device.remove" public RemoveDevice {
+        /// The record that added the device.
+        device: Hash,
+    }
+    /// Adds an admin's signature to a proposal.
+    "proposal.approve" public Approve {
+        /// The proposed record.
+        proposal: Hash,
+    }
+    /// Closes a proposal to later approvals.
+    "proposal.reject" public Reject {
+        /// The proposed record.
+        proposal: Hash,
+    }
+    /// Trusts an image.
+    "image.trust" public TrustImage {
+        /// The image's id.
+        image: Name,
+        /// What its quotes show.
+        measurements: Measurements,
+    }
+    /// Withdraws trust from an image.
+    "image.distrust" public DistrustImage {
+        /// The image's id.
+        image: Name,
+    }
+    /// Creates a profile.
+    "profile.create" private CreateProfile {
+        /// Its name.
+        name: Name,
+        /// Its first rules and settings.
+        edits: Vec<Edit>,
+    }
+    /// Changes some of a profile's rules and settings.
+    "profile.edit" private EditProfile {
+        /// The profile.
+        profile: ProfileId,
+        /// The changes.
+        edits: Vec<Edit>,
+    }
+    /// Deletes a profile for good.
+    "profile.delete" private DeleteProfile {
+        /// The profile.
+        profile: ProfileId,
+    }
+    /// Says whether someone may attach a profile.
+    "profile.access" private SetAccess {
+        /// The profile.
+        profile: ProfileId,
+        /// The member, or `None` for everyone.
+        member: Option<MemberId>,
+        /// Whether they may.
+        allowed: bool,
+    }
+    /// Sets a secret, sealed to each gateway.
+    "secret.set" private SetSecret {
+        /// What the secret is called and where it may go.
+        binding: Binding,
+        /// The value, once for each gateway.
+        seals: Vec<Seal>,
+    }
+    /// Removes a secret.
+    "secret.remove" private RemoveSecret {
+        /// Its name.
+        name: Id,
+        /// The profile that shares it, or `None` for the author's own.
+        profile: Option<ProfileId>,
+    }
+    /// Asks for a CVM.
+    "cvm.launch" public Launch {
+        /// Its name.
+        name: Name,
+        /// Its role.
+        role: CvmRole,
+        /// The image that it must run.
+        image: Name,
+        /// What starts it.
+        provider: Name,
+        /// Its size.
+        size: Size,
+        /// The profiles that are attached from the start.
+        profiles: BTreeSet<ProfileId>,
+        /// The boot ticket's public key.
+        ticket: PublicKey,
+    }
+    /// Says whether a CVM should run.
+    "cvm.power" public SetPower {
+        /// The CVM.
+        cvm: CvmId,
+        /// The state that it should be in.
+        power: Power,
+    }
+    /// Gives a CVM's keys. Its author is the node.
+    "cvm.enrol" public Enrol {
+        /// The CVM.
+        cvm: CvmId,
+        /// The key to which secrets are sealed. Only a gateway has one.
+        sealing: Option<SealingKey>,
+        /// A quote over both keys.
+        #[serde(with = "serde_bytes")]
+        quote: Vec<u8>,
+        /// The boot ticket's consent to the author's key.
+        proof: Signature,
+    }
+    /// Says where a node listens. Its author is the node.
+    "cvm.announce" public Announce {
+        /// The CVM.
+        cvm: CvmId,
+        /// Multiaddrs.
+        addresses: Vec<String>,
+    }
+    /// Attaches profiles to a dev CVM, or detaches them.
+    "cvm.attach" private Attach {
+        /// The CVM.
+        cvm: CvmId,
+        /// The profiles.
+        profiles: BTreeSet<ProfileId>,
+        /// Which of the two.
+        attached: bool,
+    }
+    /// Gives one CVM an allow rule of its own, for a time.
+    "cvm.allow" private AllowCvm {
+        /// The CVM.
+        cvm: CvmId,
+        /// The rule.
+        rule: Box<Rule>,
+        /// When it lapses.
+        until: Time,
+    }
+    /// Says whether a member may enter a dev CVM.
+    "cvm.share" private Share {
+        /// The CVM.
+        cvm: CvmId,
+        /// The member.
+        member: MemberId,
+        /// Whether they may.
+        shared: bool,
+    }
+}
+
+/// A ticket's or a device's consent to being used for `key` in `team`.
+pub fn consent(by: &SigningKey, team: &TeamId, key: &PublicKey) -> Signature {
+    by.sign(Domain::Redemption, &[team.0, key.0].concat())
+}
+
+/// Whether `proof` is the [`consent`] of `by`.
+pub fn is_consent(by: &PublicKey, team: &TeamId, key: &PublicKey, proof: &Signature) -> bool {
+    by.signed(Domain::Redemption, &[team.0, key.0].concat(), proof)
+}
+
+/// Declares an enum of keywords that records store and people type.
+macro_rules! choices {
+    ($($(#[$doc:meta])* $name:ident { $($(#[$each:meta])* $variant:ident $text:literal,)+ })+) => {$(
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        pub enum $name { $($(#[$each])* #[serde(rename = $text)] $variant,)+ }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $text,)+ })
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = umbra_rules::Invalid;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                match text.trim().to_ascii_lowercase().as_str() {
+                    $($text => Ok(Self::$variant),)+
+                    _ => Err(umbra_rules::Invalid(format!("use {}", [$($text),+].join(" or ")))),
+                }
+            }
+        }
+    )+};
+}
+
+choices! {
+    /// Whose quotes a team accepts.
+    Attestation {
+        /// Intel's.
+        Tdx "tdx",
+        /// The emulator's, which prove nothing about hardware.
+        Emulated "emulated",
+    }
+    /// What a member may sign for, the least first.
+    Role {
+        /// Reads everything, and runs nothing.
+        Auditor "auditor",
+        /// Runs their own CVMs.
+        Developer "developer",
+        /// Also counts toward the threshold.
+        Admin "admin",
+    }
+    /// What a CVM is for.
+    CvmRole {
+        /// Holds one sandbox.
+        Dev "dev",
+        /// Enforces policy on egress.
+        Gateway "gateway",
+    }
+    /// The state that a CVM should be in, the strictest first.
+    Power {
+        /// Gone for good.
+        Terminated "terminated",
+        /// Off, with its disk kept.
+        Stopped "stopped",
+        /// On.
+        Running "running",
+    }
+}
+
+/// What the quotes of an image show.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Measurements {
+    /// What the emulator derives from the role and the image's id.
+    Emulated,
+    /// For each role, the values of MRTD and RTMR0 to RTMR2 that a boot of it can give.
+    Registers(BTreeMap<CvmRole, Vec<[Register48; 4]>>),
+}
+
+/// A CVM's size. What is left out is the provider's default.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Size {
+    /// Processors.
+    pub cpus: Option<u32>,
+    /// Bytes of memory.
+    pub memory: Option<u64>,
+    /// Bytes of disk.
+    pub disk: Option<u64>,
+}
+
+/// One change to a profile.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Edit {
+    /// Puts an item in its place.
+    Put(Box<Item>),
+    /// Empties a place.
+    Remove(Key),
+}
+
+impl Edit {
+    /// The edit that puts `item`.
+    pub fn put(item: Item) -> Self {
+        Self::Put(Box::new(item))
+    }
+
+    /// The place that it changes.
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Put(item) => item.key(),
+            Self::Remove(key) => key.clone(),
+        }
+    }
+
+    /// What it leaves there.
+    pub fn item(&self) -> Option<&Item> {
+        match self {
+            Self::Put(item) => Some(item),
+            Self::Remove(_) => None,
+        }
+    }
+}
+
+/// All that is said about a secret besides its value. It is signed, and bound into each seal.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Binding {
+    /// The secret's name.
+    pub name: Id,
+    /// The profile that shares it, or `None` if it is personal.
+    pub profile: Option<ProfileId>,
+    /// The only hosts that may receive it.
+    pub hosts: BTreeSet<HostPattern>,
+    /// The only headers that may carry it.
+    pub headers: BTreeSet<HeaderName>,
+    /// The only CA that may vouch for those hosts. Without one, the public roots do.
+    pub ca: Option<Certificates>,
+}

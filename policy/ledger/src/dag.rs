@@ -1,0 +1,226 @@
+//! The records of one team as a graph: who comes after whom, and what a peer lacks.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Index;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::act::is_consent;
+use crate::record::MAX_PARENTS;
+use crate::{Act, Hash, LedgerError, PublicKey, Record, TeamId};
+
+/// The most records that one key may put into a ledger.
+const BUDGET: usize = 250_000;
+
+/// A record's place in the order in which this replica received them. Parents come first.
+pub(crate) type Ix = usize;
+
+/// The place of a record yet to be signed, which has every other in its past.
+pub(crate) const NOW: Ix = usize::MAX;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Dag {
+    team: TeamId,
+    nodes: Vec<Node>,
+    places: HashMap<Hash, Ix>,
+    heads: BTreeSet<Ix>,
+    keys: HashMap<PublicKey, KnownKey>,
+}
+
+#[derive(Debug, Clone)]
+struct Node {
+    record: Arc<Record>,
+    parents: Vec<Ix>,
+    /// The length of the longest path to the first record. It is the same on every replica.
+    depth: usize,
+    /// Every record placed before this is an ancestor.
+    covers: Ix,
+    /// Every record from this place up to the node's own is an ancestor.
+    run: Ix,
+}
+
+#[derive(Debug, Clone, Default)]
+struct KnownKey {
+    introductions: Vec<Ix>,
+    records: usize,
+}
+
+/// Enough of a replica's hashes for a peer to work out what it lacks: its heads, and older
+/// records at distances that double.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Summary(pub Vec<Hash>);
+
+impl Index<Ix> for Dag {
+    type Output = Arc<Record>;
+
+    fn index(&self, ix: Ix) -> &Arc<Record> {
+        &self.nodes[ix].record
+    }
+}
+
+impl Dag {
+    pub(crate) fn new(team: TeamId) -> Self {
+        let (nodes, places, heads, keys) = Default::default();
+        Self { team, nodes, places, heads, keys }
+    }
+
+    pub(crate) fn team(&self) -> TeamId {
+        self.team
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub(crate) fn place(&self, hash: &Hash) -> Option<Ix> {
+        self.places.get(hash).copied()
+    }
+
+    /// The place of `hash`, if it is in the past of `at`.
+    pub(crate) fn place_before(&self, hash: &Hash, at: Ix) -> Option<Ix> {
+        self.place(hash).filter(|ix| self.precedes(*ix, at))
+    }
+
+    pub(crate) fn parents(&self, ix: Ix) -> &[Ix] {
+        &self.nodes[ix].parents
+    }
+
+    pub(crate) fn depth(&self, ix: Ix) -> usize {
+        self.nodes[ix].depth
+    }
+
+    pub(crate) fn head_places(&self) -> impl DoubleEndedIterator<Item = Ix> {
+        self.heads.iter().copied()
+    }
+
+    pub(crate) fn heads(&self) -> Vec<Hash> {
+        let mut heads: Vec<Hash> = self.head_places().map(|ix| self[ix].hash()).collect();
+        heads.sort();
+        heads
+    }
+
+    /// The parents for a new record: the heads, or the deepest of them if there are too many.
+    pub(crate) fn next_parents(&self) -> Vec<Hash> {
+        let mut heads: Vec<Ix> = self.head_places().collect();
+        heads.sort_by_key(|ix| std::cmp::Reverse(self.depth(*ix)));
+        heads.iter().take(MAX_PARENTS).map(|ix| self[*ix].hash()).collect()
+    }
+
+    /// Adds a record whose parents are here, and whose author some earlier record introduced.
+    /// That keeps strangers from filling a replica; it says nothing about the record's effect.
+    pub(crate) fn insert(&mut self, record: Arc<Record>) -> Result<(), LedgerError> {
+        if self.places.contains_key(&record.hash()) {
+            return Ok(());
+        }
+        if record.team() != self.team {
+            return Err(LedgerError::OtherTeam);
+        }
+        let place = |parent: &Hash| self.place(parent).ok_or(LedgerError::MissingParent(*parent));
+        let parents: Vec<Ix> = record.parents().iter().map(place).collect::<Result<_, _>>()?;
+        let introduced = self.introduced_by(&record, &parents).ok_or(LedgerError::Stranger)?;
+        let (ix, author) = (self.len(), record.author());
+        let known = self.keys.entry(author).or_default();
+        if known.records >= BUDGET {
+            return Err(LedgerError::OverBudget);
+        }
+        known.records += 1;
+        for key in introduced {
+            self.keys.entry(key).or_default().introductions.push(ix);
+        }
+        for parent in &parents {
+            self.heads.remove(parent);
+        }
+        let of_parents =
+            |read: fn(&Node) -> usize| parents.iter().map(|p| read(&self.nodes[*p])).max();
+        self.nodes.push(Node {
+            depth: of_parents(|node| node.depth + 1).unwrap_or(0),
+            covers: if self.heads.is_empty() {
+                ix
+            } else {
+                of_parents(|node| node.covers).unwrap_or(0)
+            },
+            run: parents.iter().find(|p| **p + 1 == ix).map_or(ix, |p| self.nodes[*p].run),
+            record: record.clone(),
+            parents,
+        });
+        self.places.insert(record.hash(), ix);
+        self.heads.insert(ix);
+        Ok(())
+    }
+
+    /// The keys that `record` introduces, or `None` if its author is a stranger.
+    fn introduced_by(&self, record: &Record, parents: &[Ix]) -> Option<Vec<PublicKey>> {
+        let in_past = |ix: &Ix| parents.iter().any(|p| p == ix || self.precedes(*ix, *p));
+        let earlier = |hash| self.place(hash).filter(in_past).map(|ix| self[ix].act());
+        let author = record.author();
+        let consents = |by, to, proof| is_consent(by, &self.team, to, proof);
+        let known =
+            || self.keys.get(&author).is_some_and(|key| key.introductions.iter().any(in_past));
+        match record.act() {
+            Act::Found(found) => Some(vec![author, found.recovery]),
+            Act::Join(join) => match earlier(&join.invite)? {
+                Act::Invite(invite) => consents(&invite.ticket, &author, &join.proof),
+                Act::InviteDevice(invite) => consents(&invite.ticket, &author, &join.proof),
+                _ => false,
+            }
+            .then(|| vec![author]),
+            Act::Enrol(enrol) => {
+                let Act::Launch(launch) = earlier(&enrol.cvm)? else { return None };
+                consents(&launch.ticket, &author, &enrol.proof).then(|| vec![author])
+            }
+            Act::AddBot(bot) => {
+                (known() && consents(&bot.device, &author, &bot.proof)).then(|| vec![bot.device])
+            }
+            Act::Recover(recover) => {
+                let Act::Found(found) = earlier(&self.team)? else { return None };
+                (found.recovery == author && consents(&recover.device, &author, &recover.proof))
+                    .then(|| vec![recover.device])
+            }
+            _ => known().then(Vec::new),
+        }
+    }
+
+    /// Whether `earlier` is in the causal past of `later`. A record is not in its own.
+    pub(crate) fn precedes(&self, earlier: Ix, later: Ix) -> bool {
+        if earlier >= later || later == NOW {
+            return earlier < later;
+        }
+        let reaches = |ix: Ix| earlier < self.nodes[ix].covers || earlier >= self.nodes[ix].run;
+        if reaches(later) {
+            return true;
+        }
+        let mut frontier = BTreeSet::from([later]);
+        while let Some(ix) = frontier.pop_last() {
+            if reaches(ix) {
+                return true;
+            }
+            let may_descend = |p: &&Ix| **p >= earlier && self.depth(**p) >= self.depth(earlier);
+            frontier.extend(self.parents(ix).iter().filter(may_descend));
+        }
+        false
+    }
+
+    pub(crate) fn summary(&self) -> Summary {
+        let distances = std::iter::successors(Some(1_usize), |distance| distance.checked_mul(2));
+        let older = distances.map_while(|distance| self.len().checked_sub(distance));
+        let places: BTreeSet<Ix> = self.head_places().rev().take(4096).chain(older).collect();
+        Summary(places.into_iter().map(|ix| self[ix].hash()).collect())
+    }
+
+    /// The records that are neither among `held` nor in their past, parents first.
+    pub(crate) fn beyond(&self, held: &[Hash]) -> Vec<Arc<Record>> {
+        let mut has = vec![false; self.len()];
+        let mut floor = 0;
+        for ix in held.iter().filter_map(|hash| self.place(hash)) {
+            has[ix] = true;
+            floor = floor.max(self.nodes[ix].covers);
+        }
+        for ix in (floor..self.len()).rev() {
+            if has[ix] {
+                self.parents(ix).iter().for_each(|parent| has[*parent] = true);
+            }
+        }
+        (floor..self.len()).filter(|ix| !has[*ix]).map(|ix| self[ix].clone()).collect()
+    }
+}

@@ -1,0 +1,262 @@
+//! Turning the fold's registers into plain team state, by the stricter reading.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use umbra_rules::Name;
+
+use super::{CvmEntry, Fold};
+use crate::act::{CvmRole, Power, Role};
+use crate::authority::{Motion, Need, Roll, Standoff, View};
+use crate::dag::{Dag, Ix, NOW};
+use crate::team::DEFAULT_QUOTA;
+use crate::{
+    Act, Cvm, CvmId, Device, Dispute, Enrolled, Hash, Image, Invitation, InviteState, Member,
+    MemberId, ProfileId, Proposal, Secret, Team, TeamProfile,
+};
+
+impl Fold {
+    /// The team as it stands, or `None` while its first record is missing.
+    pub(crate) fn team(&self, dag: &Dag, roll: &Roll, standoff: &Standoff) -> Option<Team> {
+        let Act::Found(found) = dag[dag.place(&dag.team())?].act() else { return None };
+        let hashes = |places: &BTreeSet<Ix>| places.iter().map(|ix| dag[*ix].hash()).collect();
+        let members = self.members(dag, roll);
+        Some(Team {
+            id: dag.team(),
+            name: found.name.clone(),
+            attestation: found.attestation,
+            recovery: found.recovery,
+            heads: dag.heads(),
+            threshold: roll.threshold(dag, NOW),
+            needs_upgrade: self.needs_upgrade,
+            default_quota: self.quota(None).unwrap_or(DEFAULT_QUOTA),
+            dispute: (!standoff.voided.is_empty()).then(|| Dispute {
+                kept: hashes(&standoff.kept),
+                voided: hashes(&standoff.voided),
+            }),
+            devices: devices(dag, roll),
+            invitations: invitations(dag, roll),
+            proposals: self.proposals(dag, roll),
+            images: self.images(dag),
+            profiles: self.profiles(),
+            secrets: self.secrets(dag, &members),
+            cvms: self.cvms(dag, &members),
+            members,
+        })
+    }
+
+    fn quota(&self, member: Option<MemberId>) -> Option<u32> {
+        self.quotas.get(&member)?.values().min().copied()
+    }
+
+    fn members(&self, dag: &Dag, roll: &Roll) -> BTreeMap<MemberId, Member> {
+        let signers =
+            roll.devices.keys().filter_map(|device| roll.through(dag, *device, NOW, View::All));
+        let roles: HashMap<MemberId, Role> =
+            signers.map(|signer| (signer.member, signer.role)).collect();
+        let mut names = Names::default();
+        let members = roll.seats.iter().map(|(id, seat)| {
+            let role = roles.get(id).copied();
+            let name =
+                if role.is_some() { names.claim(None, &seat.name, id) } else { seat.name.clone() };
+            let quota = self.quota(Some(*id)).or(self.quota(None)).unwrap_or(DEFAULT_QUOTA);
+            (*id, Member { id: *id, name, role, bot: seat.bot, quota })
+        });
+        members.collect()
+    }
+
+    fn proposals(&self, dag: &Dag, roll: &Roll) -> Vec<Proposal> {
+        let ours = self.open.iter().filter_map(|record| self.tally.0.get(record));
+        let open = roll.tally.0.values().chain(ours).filter(|motion| {
+            !motion.ballot.passed()
+                && motion.rejections.is_empty()
+                && roll.through(dag, motion.author.device, NOW, View::All).is_some()
+        });
+        let mut open: Vec<&Motion> = open.collect();
+        open.sort_by_key(|motion| rank(dag, motion.ballot.record));
+        let proposal = |motion: &Motion| Proposal {
+            id: dag[motion.ballot.record].hash(),
+            author: motion.author.member,
+            approvals: motion.ballot.members(),
+            needed: motion.bar(dag, roll, NOW),
+            locks_out: matches!(motion.need, Need::OtherAdmins(..)),
+        };
+        open.into_iter().map(proposal).collect()
+    }
+
+    fn images(&self, dag: &Dag) -> BTreeMap<Name, Image> {
+        let images = self.images.iter().filter_map(|(id, register)| {
+            let (record, first) = register.lowest(dag)?;
+            let measurements =
+                first.clone().filter(|_| register.values().all(|other| other == first));
+            Some((
+                id.clone(),
+                Image { measurements, record: dag[record].hash(), by: dag[record].author() },
+            ))
+        });
+        images.collect()
+    }
+
+    fn profiles(&self) -> BTreeMap<ProfileId, TeamProfile> {
+        let mut names = Names::default();
+        let live = self.profiles.entries.iter().filter(|(_, entry)| !entry.deleted);
+        let profiles = live.filter_map(|(id, entry)| {
+            let allowed = entry.access.iter().filter(|(_, access)| access.holds());
+            let profile = TeamProfile {
+                id: *id,
+                name: names.claim(None, entry.name.as_ref()?, id),
+                access: allowed.map(|(member, _)| *member).collect(),
+                places: entry.places.clone(),
+            };
+            Some((*id, profile))
+        });
+        profiles.collect()
+    }
+
+    fn secrets(&self, dag: &Dag, members: &BTreeMap<MemberId, Member>) -> Vec<Secret> {
+        let set = self.secrets.values().filter(|register| register.holds());
+        let secrets = set.filter_map(|register| {
+            let (record, _) = register.lowest(dag)?;
+            let Act::SetSecret(set) = dag[record].act() else { return None };
+            let setter = self.tally.0.get(&record)?.author.member;
+            let usable = match set.binding.profile {
+                Some(profile) => self.profiles.entries.get(&profile).is_some_and(|it| !it.deleted),
+                None => members.get(&setter)?.role >= Some(Role::Developer),
+            };
+            usable.then(|| Secret {
+                record: dag[record].hash(),
+                time: dag[record].time(),
+                setter,
+                binding: set.binding.clone(),
+                seals: set.seals.clone(),
+            })
+        });
+        secrets.collect()
+    }
+
+    fn cvms(&self, dag: &Dag, members: &BTreeMap<MemberId, Member>) -> BTreeMap<CvmId, Cvm> {
+        let launched = self.cvms.iter().filter(|(_, entry)| entry.launched);
+        let mut cvms: BTreeMap<CvmId, Cvm> =
+            launched.filter_map(|(id, entry)| Some((*id, self.cvm(dag, id, entry)?))).collect();
+        let mut names = Names::default();
+        let mut live: Vec<&mut Cvm> =
+            cvms.values_mut().filter(|cvm| cvm.power != Power::Terminated).collect();
+        for cvm in &mut live {
+            cvm.name =
+                names.claim((cvm.role == CvmRole::Dev).then_some(cvm.owner), &cvm.name, &cvm.id);
+        }
+        live.sort_by_key(|cvm| dag.place(&cvm.id).map(|launch| rank(dag, launch)));
+        let mut counts: HashMap<MemberId, u32> = HashMap::new();
+        for cvm in live.into_iter().filter(|cvm| cvm.role == CvmRole::Dev) {
+            let count = counts.entry(cvm.owner).or_default();
+            *count += 1;
+            let owner = members.get(&cvm.owner).filter(|owner| owner.role >= Some(Role::Developer));
+            cvm.suspended = owner.is_none_or(|owner| *count > owner.quota);
+        }
+        cvms
+    }
+
+    fn cvm(&self, dag: &Dag, id: &CvmId, entry: &CvmEntry) -> Option<Cvm> {
+        let record = dag.place(id)?;
+        let Act::Launch(launch) = dag[record].act() else { return None };
+        let power = entry.power.values().min().copied().unwrap_or(Power::Running);
+        let attached =
+            entry.attached.iter().filter(|(_, it)| it.values().any(|attached| *attached));
+        let allowances =
+            entry.allowances.values().filter_map(|it| match dag[it.lowest(dag)?.0].act() {
+                Act::AllowCvm(allow) => Some(((*allow.rule).clone(), allow.until)),
+                _ => None,
+            });
+        let nodes = entry.nodes.iter().filter_map(|(key, (enrolments, announcements))| {
+            let enrolment = &dag[enrolments.lowest(dag)?.0];
+            let Act::Enrol(enrol) = enrolment.act() else { return None };
+            let addresses = match announcements.lowest(dag).map(|(record, ())| dag[record].act()) {
+                Some(Act::Announce(announce)) => announce.addresses.clone(),
+                _ => Vec::new(),
+            };
+            Some(Enrolled {
+                key: *key,
+                sealing: enrol.sealing,
+                quote: enrol.quote.clone(),
+                addresses,
+            })
+        });
+        Some(Cvm {
+            id: *id,
+            name: launch.name.clone(),
+            role: launch.role,
+            owner: self.tally.0.get(&record)?.author.member,
+            image: launch.image.clone(),
+            provider: launch.provider.clone(),
+            size: launch.size,
+            ticket: launch.ticket,
+            power: if entry.terminated { Power::Terminated } else { power },
+            suspended: false,
+            profiles: attached.map(|(profile, it)| (*profile, it.holds())).collect(),
+            shared_with: entry
+                .shared
+                .iter()
+                .filter(|(_, it)| it.holds())
+                .map(|(m, _)| *m)
+                .collect(),
+            allowances: allowances.collect(),
+            nodes: nodes.collect(),
+        })
+    }
+}
+
+fn devices(dag: &Dag, roll: &Roll) -> Vec<Device> {
+    let mut devices: Vec<Ix> = roll.devices.keys().copied().collect();
+    devices.sort_by_key(|device| rank(dag, *device));
+    let device = |at: Ix| {
+        let grant = &roll.devices[&at];
+        Device {
+            id: dag[at].hash(),
+            key: grant.key,
+            name: grant.name.clone(),
+            member: grant.member,
+            active: roll.signer(dag, &grant.key, NOW, View::All).is_some_and(|s| s.device == at),
+            waiting: roll.is_waiting(dag, at),
+        }
+    };
+    devices.into_iter().map(device).collect()
+}
+
+fn invitations(dag: &Dag, roll: &Roll) -> BTreeMap<Hash, Invitation> {
+    let invitations = roll.tally.0.iter().filter_map(|(at, motion)| {
+        let (ticket, expires, name) = match dag[*at].act() {
+            Act::Invite(invite) => (invite.ticket, invite.expires, Some(invite.name.clone())),
+            Act::InviteDevice(invite) => (invite.ticket, invite.expires, None),
+            _ => return None,
+        };
+        let id = dag[*at].hash();
+        let state = match roll.redemption(dag, &id, NOW) {
+            Ok(_) => InviteState::Open,
+            Err(_) if roll.uses.contains_key(at) => InviteState::Used,
+            Err(_) if !motion.ballot.passed() && motion.rejections.is_empty() => {
+                InviteState::Proposed
+            }
+            Err(_) => InviteState::Void,
+        };
+        Some((id, Invitation { ticket, expires, name, issuer: motion.author.member, state }))
+    });
+    invitations.collect()
+}
+
+/// An order of records that is the same on every replica, and puts the past first.
+fn rank(dag: &Dag, record: Ix) -> (usize, Hash) {
+    (dag.depth(record), dag[record].hash())
+}
+
+/// Hands out names in the order of the claimants' hashes. A later claimant gets a suffix.
+#[derive(Default)]
+struct Names(HashSet<(Option<MemberId>, Name)>);
+
+impl Names {
+    fn claim(&mut self, scope: Option<MemberId>, name: &Name, claimant: &Hash) -> Name {
+        if self.0.insert((scope, name.clone())) {
+            return name.clone();
+        }
+        let stem: String = name.as_str().chars().take(50).collect();
+        format!("{stem}-{}", claimant.short()).parse().unwrap_or_else(|_| name.clone())
+    }
+}

@@ -1,0 +1,102 @@
+//! Ed25519 keys, whose signatures always name what they are for.
+
+use ed25519_dalek::Signer;
+use zeroize::Zeroizing;
+
+use crate::bytes::fixed_bytes;
+
+/// What a hash or signature is for. One made in a domain means nothing in any other.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Domain {
+    /// A record's header.
+    Record,
+    /// A record's body.
+    Body,
+    /// A ticket's consent to one key.
+    Redemption,
+    /// A ticket's holder on one connection.
+    Guest,
+    /// A ticket's checksum.
+    Ticket,
+    /// An audit segment's header.
+    Segment,
+    /// An audit segment's entries.
+    Entries,
+    /// An audit chain's identity.
+    Chain,
+}
+
+impl Domain {
+    pub(crate) fn tag(self) -> &'static [u8] {
+        match self {
+            Self::Record => b"umbra/1/record\0",
+            Self::Body => b"umbra/1/body\0",
+            Self::Redemption => b"umbra/1/redemption\0",
+            Self::Guest => b"umbra/1/guest\0",
+            Self::Ticket => b"umbra/1/ticket\0",
+            Self::Segment => b"umbra/1/segment\0",
+            Self::Entries => b"umbra/1/entries\0",
+            Self::Chain => b"umbra/1/chain\0",
+        }
+    }
+}
+
+fixed_bytes!(
+    /// The public key of a device, a node, a ticket or the recovery key.
+    PublicKey,
+    32
+);
+
+fixed_bytes!(
+    /// An Ed25519 signature.
+    Signature,
+    64
+);
+
+impl PublicKey {
+    /// Whether `signature` is this key's, over `message` in `domain`.
+    pub fn signed(&self, domain: Domain, message: &[u8], signature: &Signature) -> bool {
+        let signature = ed25519_dalek::Signature::from_bytes(&signature.0);
+        ed25519_dalek::VerifyingKey::from_bytes(&self.0)
+            .and_then(|key| key.verify_strict(&[domain.tag(), message].concat(), &signature))
+            .is_ok()
+    }
+}
+
+/// A private key. It hides in `Debug` and is zeroed when dropped.
+#[derive(Debug, Clone)]
+pub struct SigningKey(ed25519_dalek::SigningKey);
+
+impl SigningKey {
+    /// A new key.
+    pub fn generate() -> Self {
+        Self::from_seed(&Zeroizing::new(random()))
+    }
+
+    /// The key that `seed` stands for.
+    pub fn from_seed(seed: &[u8; 32]) -> Self {
+        Self(ed25519_dalek::SigningKey::from_bytes(seed))
+    }
+
+    /// What must be stored to keep the key.
+    pub fn seed(&self) -> Zeroizing<[u8; 32]> {
+        Zeroizing::new(self.0.to_bytes())
+    }
+
+    /// Its public half.
+    pub fn public(&self) -> PublicKey {
+        PublicKey(self.0.verifying_key().to_bytes())
+    }
+
+    /// Signs `message` in `domain`.
+    pub fn sign(&self, domain: Domain, message: &[u8]) -> Signature {
+        Signature(self.0.sign(&[domain.tag(), message].concat()).to_bytes())
+    }
+}
+
+/// Bytes from the system's generator.
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("nothing is safe to do without the system's randomness");
+    bytes
+}

@@ -1,0 +1,206 @@
+//! One replica's records, and the team state that they come to.
+
+use std::sync::Arc;
+
+use crate::authority::{self, Denied, Motion, Roll, Standoff, bears_on_charter};
+use crate::dag::{Dag, Ix, NOW};
+use crate::fold::Fold;
+use crate::{
+    Act, Hash, PublicKey, RawRecord, Record, RecordError, SigningKey, Summary, Team, TeamId, Time,
+};
+
+/// Why a record was not taken into the ledger.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum LedgerError {
+    #[error(transparent)]
+    Record(#[from] RecordError),
+    #[error(transparent)]
+    Denied(#[from] Denied),
+    #[error("the record belongs to another team")]
+    OtherTeam,
+    #[error("the record comes after record {0:?}, which is missing")]
+    MissingParent(Hash),
+    #[error("the record is signed by a key that the team has never known")]
+    Stranger,
+    #[error("the record's author has used up their budget of 250,000 records")]
+    OverBudget,
+}
+
+/// What has become of a record.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    /// It has the signatures that it needs.
+    Passed,
+    /// It lacks signatures.
+    Proposed,
+    /// It has no effect, and will have none.
+    Void,
+}
+
+/// The records of one team, folded.
+#[derive(Debug)]
+pub struct Ledger {
+    dag: Dag,
+    /// The places of the records that bear on who may sign.
+    charter: Vec<Ix>,
+    roll: Roll,
+    standoff: Standoff,
+    fold: Fold,
+    team: Option<Arc<Team>>,
+}
+
+impl Ledger {
+    /// An empty replica of the team.
+    pub fn new(team: TeamId) -> Self {
+        let (charter, roll, standoff, fold, state) = Default::default();
+        Self { dag: Dag::new(team), charter, roll, standoff, fold, team: state }
+    }
+
+    /// The team's state, or `None` while the replica is empty.
+    pub fn team(&self) -> Option<&Arc<Team>> {
+        self.team.as_ref()
+    }
+
+    /// Takes in records, parents first. Those before a bad one are kept.
+    pub fn extend(
+        &mut self,
+        records: impl IntoIterator<Item = Arc<Record>>,
+    ) -> Result<(), LedgerError> {
+        let first = self.dag.len();
+        let outcome = records.into_iter().try_for_each(|record| match record.has_body() {
+            true => self.dag.insert(record),
+            false => Err(RecordError::Body.into()),
+        });
+        if self.dag.len() > first {
+            self.refold(first);
+        }
+        outcome
+    }
+
+    fn refold(&mut self, first: Ix) {
+        let (dag, known) = (&self.dag, self.charter.len());
+        self.charter.extend((first..dag.len()).filter(|ix| bears_on_charter(dag, dag[*ix].act())));
+        if self.charter.len() > known || (first..dag.len()).any(|ix| self.roll.could_vouch(dag, ix))
+        {
+            let (roll, standoff) = authority::settle(dag, &self.charter);
+            if !roll.agrees_with(&self.roll) {
+                self.fold = Fold::default();
+            }
+            (self.roll, self.standoff) = (roll, standoff);
+        }
+        self.fold.catch_up(dag, &self.roll);
+        self.team = self.fold.team(dag, &self.roll, &self.standoff).map(Arc::new);
+    }
+
+    /// Signs `act` on top of everything here, unless it could have no effect. The record is not
+    /// taken in.
+    pub fn sign(&self, key: &SigningKey, now: Time, act: &Act) -> Result<Record, LedgerError> {
+        self.check(&key.public(), act)?;
+        Ok(Record::sign(key, Some(self.dag.team()), self.dag.next_parents(), now, act)?)
+    }
+
+    fn check(&self, key: &PublicKey, act: &Act) -> Result<(), Denied> {
+        let Self { dag, roll, fold, .. } = self;
+        let of_charter = bears_on_charter(dag, act);
+        let tally = if of_charter { &roll.tally } else { &fold.tally };
+        match act {
+            Act::Enrol(_) | Act::Announce(_) | Act::Recover(_) => Ok(()),
+            Act::Join(join) => roll.redemption(dag, &join.invite, NOW).map(drop),
+            Act::Approve(approve) => {
+                tally.approval(dag, roll, (NOW, key), &approve.proposal).map(drop)
+            }
+            Act::Reject(reject) => {
+                tally.rejection(dag, roll, (NOW, key), &reject.proposal).map(drop)
+            }
+            act => Motion::new(dag, roll, (NOW, key), |by| match of_charter {
+                true => roll.need(dag, NOW, by, act),
+                false => fold.need(dag, roll, NOW, by, act),
+            })
+            .map(drop),
+        }
+    }
+
+    /// What has become of a record. An approval or a rejection stands as its proposal does.
+    pub fn standing(&self, record: &Hash) -> Standing {
+        let Some(at) = self.dag.place(record) else { return Standing::Void };
+        let open = self.team.iter().flat_map(|team| &team.proposals).any(|open| open.id == *record);
+        let motion = self.roll.tally.0.get(&at).or_else(|| self.fold.tally.0.get(&at));
+        let passed = match self.dag[at].act() {
+            Act::Approve(approve) => return self.standing(&approve.proposal),
+            Act::Found(_) | Act::Enrol(_) | Act::Announce(_) | Act::Reject(_) => true,
+            Act::Join(_) => self.roll.devices.contains_key(&at),
+            _ => motion.is_some_and(|motion| motion.ballot.passed()),
+        };
+        match (open, passed) {
+            (true, _) => Standing::Proposed,
+            (_, true) => Standing::Passed,
+            _ => Standing::Void,
+        }
+    }
+
+    /// The record with this hash.
+    pub fn get(&self, hash: &Hash) -> Option<&Arc<Record>> {
+        self.dag.place(hash).map(|ix| &self.dag[ix])
+    }
+
+    /// Every record, in the order of arrival, which puts parents first.
+    pub fn records(&self) -> impl ExactSizeIterator<Item = &Arc<Record>> + DoubleEndedIterator {
+        (0..self.dag.len()).map(|ix| &self.dag[ix])
+    }
+
+    /// Whether `earlier` is in the causal past of `later`.
+    pub fn precedes(&self, earlier: &Hash, later: &Hash) -> bool {
+        self.dag.place(later).is_some_and(|later| self.dag.place_before(earlier, later).is_some())
+    }
+
+    /// What to tell a peer, so that it can send what is missing here.
+    pub fn summary(&self) -> Summary {
+        self.dag.summary()
+    }
+
+    /// The records that someone who holds `held` may lack, parents first.
+    pub fn beyond(&self, held: &[Hash]) -> Vec<Arc<Record>> {
+        self.dag.beyond(held)
+    }
+
+    /// The team as it was to the author of a record that had these parents.
+    pub fn team_at(&self, parents: &[Hash]) -> Option<Arc<Team>> {
+        let later: std::collections::HashSet<Hash> =
+            self.beyond(parents).iter().map(|r| r.hash()).collect();
+        let mut past = Self::new(self.dag.team());
+        past.extend(self.records().filter(|record| !later.contains(&record.hash())).cloned())
+            .ok()?;
+        past.team
+    }
+
+    /// A scratch copy, to which records without their private bodies can be added.
+    pub fn outline(&self) -> Outline {
+        Outline(self.dag.clone())
+    }
+}
+
+/// A ledger of which only headers and the charter need be known: enough to judge a peer by.
+#[derive(Debug)]
+pub struct Outline(Dag);
+
+impl Outline {
+    /// Checks and adds one record.
+    pub fn insert(&mut self, raw: RawRecord) -> Result<(), LedgerError> {
+        match self.0.place(&raw.hash()) {
+            Some(_) => Ok(()),
+            None => self.0.insert(Arc::new(Record::verify(raw)?)),
+        }
+    }
+
+    /// The team, without its profiles and secrets.
+    pub fn team(&self) -> Option<Team> {
+        let dag = &self.0;
+        let charter: Vec<Ix> =
+            (0..dag.len()).filter(|ix| bears_on_charter(dag, dag[*ix].act())).collect();
+        let (roll, standoff) = authority::settle(dag, &charter);
+        let mut fold = Fold::outline();
+        fold.catch_up(dag, &roll);
+        fold.team(dag, &roll, &standoff)
+    }
+}

@@ -1,0 +1,45 @@
+//! What a team signs, and what follows from it: records, their DAG, the fold to team state,
+//! tickets, sealed secrets and audit entries.
+//!
+//! No I/O, no clock and no runtime: callers pass the time in. Only making a key or a seal draws on
+//! the system's randomness.
+
+pub mod act;
+pub mod audit;
+mod authority;
+mod bytes;
+pub mod cbor;
+mod dag;
+mod fold;
+mod key;
+mod ledger;
+mod record;
+mod seal;
+mod team;
+mod ticket;
+
+pub use act::Act;
+pub use authority::Denied;
+pub use bytes::{Hash, Register48};
+pub use dag::Summary;
+pub use key::{Domain, PublicKey, Signature, SigningKey, random};
+pub use ledger::{Ledger, LedgerError, Outline, Standing};
+pub use record::{MAX_BODY, RawRecord, Record, RecordError};
+pub use seal::{OpeningKey, Seal, SealError, SealingKey};
+pub use team::{
+    Cvm, Device, Dispute, Enrolled, Image, Invitation, InviteState, Member, PolicyError, Proposal,
+    Secret, Team, TeamProfile, Version,
+};
+pub use ticket::{Purpose, Ticket, TicketError};
+
+/// Milliseconds since the Unix epoch. In a record it is its author's claim, and decides nothing.
+pub type Time = u64;
+
+/// A team, by the hash of its first record.
+pub type TeamId = Hash;
+/// A member, by the hash of the record that gave them their first device.
+pub type MemberId = Hash;
+/// A profile, by the hash of the record that created it.
+pub type ProfileId = Hash;
+/// A CVM, by the hash of the record that launched it.
+pub type CvmId = Hash;

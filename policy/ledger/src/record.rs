@@ -1,0 +1,216 @@
+//! One signed entry of the ledger.
+
+use serde::{Deserialize, Serialize};
+
+use crate::cbor::{self, Malformed};
+use crate::{Act, Domain, Hash, PublicKey, Signature, SigningKey, TeamId, Time};
+
+const VERSION: u32 = 1;
+/// The largest body of a record, in bytes.
+pub const MAX_BODY: usize = 8 << 20;
+/// The largest body of a record that a peer may be sent before it is attested.
+const MAX_PUBLIC_BODY: usize = 256 << 10;
+pub(crate) const MAX_PARENTS: usize = 256;
+const MAX_HEADER: usize = 16 << 10;
+
+/// A record as it is sent and stored. Hashes and the signature cover these very bytes.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RawRecord {
+    #[serde(with = "serde_bytes")]
+    header: Vec<u8>,
+    signature: Signature,
+    /// `None` where it is withheld from a peer that is not attested yet.
+    #[serde(with = "serde_bytes")]
+    body: Option<Vec<u8>>,
+}
+
+impl RawRecord {
+    /// The hash that names the record.
+    pub fn hash(&self) -> Hash {
+        Hash::of(Domain::Record, &self.header)
+    }
+
+    /// About how many bytes it takes to send.
+    pub fn size(&self) -> usize {
+        self.header.len() + self.body.as_ref().map_or(0, Vec::len) + 100
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Header {
+    version: u32,
+    /// `None` only in the first record, whose own hash is the team's id.
+    team: Option<TeamId>,
+    author: PublicKey,
+    parents: Vec<Hash>,
+    time: Time,
+    kind: String,
+    critical: bool,
+    body: Hash,
+}
+
+/// Why bytes are not a record.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum RecordError {
+    #[error("the record is malformed: {0}")]
+    Malformed(#[from] Malformed),
+    #[error("the record is too large: a body takes at most 8 MiB, and a header 256 parents")]
+    TooLarge,
+    #[error("the record is of version {0}; upgrade umbra to read it")]
+    Version(u32),
+    #[error("the record's signature is not its author's")]
+    Signature,
+    #[error("the record's body is missing, or is not the one that was signed")]
+    Body,
+    #[error("only a team's first record founds it, and only that one has no parents")]
+    Genesis,
+}
+
+/// A record whose signature and body have been checked. Whether it has any effect is the fold's
+/// question.
+#[derive(Debug)]
+pub struct Record {
+    raw: RawRecord,
+    hash: Hash,
+    header: Header,
+    act: Act,
+}
+
+impl Record {
+    /// Signs `act`. `team` is `None`, and `parents` empty, only to found a team.
+    pub fn sign(
+        key: &SigningKey,
+        team: Option<TeamId>,
+        parents: Vec<Hash>,
+        time: Time,
+        act: &Act,
+    ) -> Result<Self, RecordError> {
+        let (kind, body) = act.encode();
+        Self::sign_bytes(key, team, parents, time, (kind, false), body)
+    }
+
+    pub(crate) fn sign_bytes(
+        key: &SigningKey,
+        team: Option<TeamId>,
+        parents: Vec<Hash>,
+        time: Time,
+        (kind, critical): (&str, bool),
+        body: Vec<u8>,
+    ) -> Result<Self, RecordError> {
+        let header = cbor::encode(&Header {
+            version: VERSION,
+            team,
+            author: key.public(),
+            parents,
+            time,
+            kind: kind.to_owned(),
+            critical,
+            body: Hash::of(Domain::Body, &body),
+        });
+        let signature = key.sign(Domain::Record, &header);
+        Self::parse(RawRecord { header, signature, body: Some(body) })
+    }
+
+    /// Checks a record that came from elsewhere.
+    pub fn verify(raw: RawRecord) -> Result<Self, RecordError> {
+        let record = Self::parse(raw)?;
+        let RawRecord { header, signature, .. } = &record.raw;
+        match record.author().signed(Domain::Record, header, signature) {
+            true => Ok(record),
+            false => Err(RecordError::Signature),
+        }
+    }
+
+    fn parse(raw: RawRecord) -> Result<Self, RecordError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        if raw.header.len() > MAX_HEADER {
+            return Err(RecordError::TooLarge);
+        }
+        let header = match cbor::decode::<Header>(&raw.header) {
+            Ok(header) if header.version == VERSION => header,
+            decoded => match cbor::decode::<Versioned>(&raw.header)?.version {
+                VERSION => decoded?,
+                other => return Err(RecordError::Version(other)),
+            },
+        };
+        let public = Act::is_public(&header.kind);
+        let limit = if public { MAX_PUBLIC_BODY } else { MAX_BODY };
+        if header.parents.len() > MAX_PARENTS || raw.body.as_ref().is_some_and(|b| b.len() > limit)
+        {
+            return Err(RecordError::TooLarge);
+        }
+        let act = match &raw.body {
+            Some(body) if Hash::of(Domain::Body, body) == header.body => {
+                Act::decode(&header.kind, body)?
+            }
+            None if !public => Act::Opaque,
+            _ => return Err(RecordError::Body),
+        };
+        let founds = matches!(act, Act::Found(_));
+        if founds != header.team.is_none() || founds != header.parents.is_empty() {
+            return Err(RecordError::Genesis);
+        }
+        Ok(Self { hash: raw.hash(), raw, header, act })
+    }
+
+    /// The hash that names it.
+    pub fn hash(&self) -> Hash {
+        self.hash
+    }
+
+    /// The team that it belongs to.
+    pub fn team(&self) -> TeamId {
+        self.header.team.unwrap_or(self.hash)
+    }
+
+    /// The key that signed it.
+    pub fn author(&self) -> PublicKey {
+        self.header.author
+    }
+
+    /// The newest records that its author had.
+    pub fn parents(&self) -> &[Hash] {
+        &self.header.parents
+    }
+
+    /// When its author says that it was signed.
+    pub fn time(&self) -> Time {
+        self.header.time
+    }
+
+    /// Its kind, such as `profile.edit`.
+    pub fn kind(&self) -> &str {
+        &self.header.kind
+    }
+
+    /// What it says.
+    pub fn act(&self) -> &Act {
+        &self.act
+    }
+
+    /// The record as it is sent and stored.
+    pub fn raw(&self) -> &RawRecord {
+        &self.raw
+    }
+
+    /// The record as a peer that is not attested yet may see it.
+    pub fn redacted(&self) -> RawRecord {
+        let RawRecord { header, signature, body } = &self.raw;
+        let body = body.as_ref().filter(|_| Act::is_public(self.kind())).cloned();
+        RawRecord { header: header.clone(), signature: *signature, body }
+    }
+
+    pub(crate) fn has_body(&self) -> bool {
+        self.raw.body.is_some()
+    }
+
+    /// Whether it is of a kind that this version does not know, and may not ignore.
+    pub(crate) fn is_critical_unknown(&self) -> bool {
+        self.header.critical && self.has_body() && self.act == Act::Opaque
+    }
+}

@@ -1,0 +1,159 @@
+//! Secrets sealed to one gateway with HPKE (X25519, HKDF-SHA256, ChaCha20-Poly1305).
+
+use hpke::aead::ChaCha20Poly1305;
+use hpke::kdf::HkdfSha256;
+use hpke::kem::X25519HkdfSha256 as Kem;
+use hpke::{Deserializable, Kem as _, OpModeR, OpModeS, Serializable};
+use serde::{Deserialize, Serialize};
+use umbra_rules::SecretValue;
+use zeroize::Zeroizing;
+
+use crate::act::Binding;
+use crate::bytes::fixed_bytes;
+use crate::{MemberId, Secret, TeamId, cbor};
+
+const INFO: &[u8] = b"umbra/1/secret";
+/// Values are padded to a multiple of this, so that a seal says little about a secret's length.
+const PADDING: usize = 64;
+
+fixed_bytes!(
+    /// The public key to which secrets for one gateway are sealed.
+    SealingKey,
+    32
+);
+
+/// A secret's value, for one gateway.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Seal {
+    /// The gateway's key.
+    pub to: SealingKey,
+    #[serde(with = "serde_bytes")]
+    encapsulated: Vec<u8>,
+    #[serde(with = "serde_bytes")]
+    ciphertext: Vec<u8>,
+}
+
+/// Why a secret could not be sealed or opened.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum SealError {
+    #[error("the gateway's sealing key is not a valid key")]
+    BadKey,
+    #[error("it was not sealed to this gateway")]
+    NotForThisKey,
+    #[error("its seal does not fit its owner, name, hosts, headers and CA")]
+    Broken,
+}
+
+/// What a seal is bound to. Copied into a record that says anything else, it does not open.
+fn context(team: &TeamId, setter: &MemberId, binding: &Binding) -> Vec<u8> {
+    cbor::encode(&(team, setter, binding))
+}
+
+impl SealingKey {
+    /// Seals `value` for the use that `binding` describes.
+    pub fn seal(
+        &self,
+        team: &TeamId,
+        setter: &MemberId,
+        binding: &Binding,
+        value: &SecretValue,
+    ) -> Result<Seal, SealError> {
+        let value = value.expose().as_bytes();
+        let mut padded = Zeroizing::new(vec![0; value.len().next_multiple_of(PADDING)]);
+        padded[..value.len()].copy_from_slice(value);
+        let key = Deserializable::from_bytes(&self.0).map_err(|_| SealError::BadKey)?;
+        let context = context(team, setter, binding);
+        let (encapsulated, ciphertext) =
+            hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, Kem>(
+                &OpModeS::Base,
+                &key,
+                INFO,
+                &padded,
+                &context,
+            )
+            .map_err(|_| SealError::BadKey)?;
+        Ok(Seal { to: *self, encapsulated: encapsulated.to_bytes().to_vec(), ciphertext })
+    }
+}
+
+/// A gateway's private key for secrets.
+pub struct OpeningKey {
+    private: <Kem as hpke::Kem>::PrivateKey,
+    public: SealingKey,
+}
+
+impl OpeningKey {
+    /// The key that `seed` stands for.
+    pub fn from_seed(seed: &[u8; 32]) -> Self {
+        let (private, public) = Kem::derive_keypair(seed);
+        Self { private, public: SealingKey(public.to_bytes().into()) }
+    }
+
+    /// Its public half.
+    pub fn public(&self) -> SealingKey {
+        self.public
+    }
+
+    /// Opens this gateway's seal of `secret`.
+    pub fn open(&self, team: &TeamId, secret: &Secret) -> Result<SecretValue, SealError> {
+        let seal = secret
+            .seals
+            .iter()
+            .find(|seal| seal.to == self.public)
+            .ok_or(SealError::NotForThisKey)?;
+        let encapsulated =
+            Deserializable::from_bytes(&seal.encapsulated).map_err(|_| SealError::Broken)?;
+        let padded = hpke::single_shot_open::<ChaCha20Poly1305, HkdfSha256, Kem>(
+            &OpModeR::Base,
+            &self.private,
+            &encapsulated,
+            INFO,
+            &seal.ciphertext,
+            &context(team, &secret.setter, &secret.binding),
+        );
+        let padded = Zeroizing::new(padded.map_err(|_| SealError::Broken)?);
+        let text = str::from_utf8(&padded).map_err(|_| SealError::Broken)?.trim_end_matches('\0');
+        SecretValue::new(text.to_owned()).map_err(|_| SealError::Broken)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Hash;
+
+    #[test]
+    fn a_seal_opens_only_for_its_gateway_and_with_all_that_it_was_bound_to() {
+        let (team, setter, gateway) =
+            (Hash([1; 32]), Hash([2; 32]), OpeningKey::from_seed(&[3; 32]));
+        let binding = Binding {
+            name: "token".parse().unwrap(),
+            profile: None,
+            hosts: ["a.test".parse().unwrap()].into(),
+            headers: ["authorization".parse().unwrap()].into(),
+            ca: None,
+        };
+        let value = SecretValue::new("hunter2".into()).unwrap();
+        let seals = vec![gateway.public().seal(&team, &setter, &binding, &value).unwrap()];
+        let secret = Secret { record: team, time: 0, setter, binding, seals };
+        assert_eq!(gateway.open(&team, &secret), Ok(value));
+
+        let other_gateway = OpeningKey::from_seed(&[4; 32]);
+        assert_eq!(other_gateway.open(&team, &secret), Err(SealError::NotForThisKey));
+        assert_eq!(gateway.open(&setter, &secret), Err(SealError::Broken));
+        let changes: [fn(&mut Secret); 5] = [
+            |secret| secret.setter = Hash([9; 32]),
+            |secret| secret.binding.name = "other".parse().unwrap(),
+            |secret| secret.binding.profile = Some(Hash([9; 32])),
+            |secret| secret.binding.hosts = ["b.test".parse().unwrap()].into(),
+            |secret| secret.binding.headers = ["x-echo".parse().unwrap()].into(),
+        ];
+        for change in changes {
+            let mut altered = secret.clone();
+            change(&mut altered);
+            assert_eq!(gateway.open(&team, &altered), Err(SealError::Broken));
+        }
+    }
+}

@@ -1,0 +1,405 @@
+//! Team state: what the ledger comes to, as plain data.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use umbra_rules::{Id, Item, Key, Layer, Name, Policy, Rule, SecretSource};
+
+use crate::act::{Attestation, Binding, CvmRole, Measurements, Power, Role, Size};
+use crate::{CvmId, Hash, MemberId, ProfileId, PublicKey, Seal, SealingKey, TeamId, Time};
+
+/// How many dev CVMs a member may have until the team says otherwise.
+pub(crate) const DEFAULT_QUOTA: u32 = 20;
+
+/// The state of a team at one set of heads.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Team {
+    /// The hash of its first record.
+    pub id: TeamId,
+    /// Its name.
+    pub name: Name,
+    /// Whose quotes it accepts.
+    pub attestation: Attestation,
+    /// The public half of the recovery key.
+    pub recovery: PublicKey,
+    /// The newest records, sorted.
+    pub heads: Vec<Hash>,
+    /// How many admins must sign a change.
+    pub threshold: usize,
+    /// Whether the admins have signed a critical record that this version cannot read.
+    pub needs_upgrade: bool,
+    /// How many dev CVMs a member with no quota of their own may have.
+    pub default_quota: u32,
+    /// Records that void each other, if there are any.
+    pub dispute: Option<Dispute>,
+    /// Everyone who is or was a member.
+    pub members: BTreeMap<MemberId, Member>,
+    /// Every device that is or was a member's, oldest first.
+    pub devices: Vec<Device>,
+    /// Every invite, by its record.
+    pub invitations: BTreeMap<Hash, Invitation>,
+    /// The open proposals, oldest first.
+    pub proposals: Vec<Proposal>,
+    /// Every image that is or was trusted.
+    pub images: BTreeMap<Name, Image>,
+    /// The profiles.
+    pub profiles: BTreeMap<ProfileId, TeamProfile>,
+    /// The secrets that can be used.
+    pub secrets: Vec<Secret>,
+    /// Every CVM, terminated ones included.
+    pub cvms: BTreeMap<CvmId, Cvm>,
+}
+
+/// Records that void each other in a cycle. Replicas may differ on it until recovery.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dispute {
+    /// The side that this replica accepted first.
+    pub kept: BTreeSet<Hash>,
+    /// The other side.
+    pub voided: BTreeSet<Hash>,
+}
+
+/// A person or a bot.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    /// Their id.
+    pub id: MemberId,
+    /// Unique among those who have a role.
+    pub name: Name,
+    /// `None` once they are removed, and while they have no device that counts.
+    pub role: Option<Role>,
+    /// Whether their device is a token.
+    pub bot: bool,
+    /// How many dev CVMs they may have.
+    pub quota: u32,
+}
+
+/// One computer of a member's.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Device {
+    /// The record that added it.
+    pub id: Hash,
+    /// Its key.
+    pub key: PublicKey,
+    /// Its name.
+    pub name: Name,
+    /// Whose it is.
+    pub member: MemberId,
+    /// Whether it may sign and connect.
+    pub active: bool,
+    /// Whether its ticket was redeemed twice, and the issuer has yet to choose.
+    pub waiting: bool,
+}
+
+/// An invite for a member or a device.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Invitation {
+    /// The ticket's public key.
+    pub ticket: PublicKey,
+    /// When nodes stop taking the ticket.
+    pub expires: Time,
+    /// The new member's name, or `None` for another device of the issuer's.
+    pub name: Option<Name>,
+    /// Who made it.
+    pub issuer: MemberId,
+    /// Whether it can be redeemed, its expiry aside.
+    pub state: InviteState,
+}
+
+/// Whether an invite can be redeemed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum InviteState {
+    /// It can.
+    Open,
+    /// It lacks signatures.
+    Proposed,
+    /// It has been.
+    Used,
+    /// It was rejected, its issuer was removed, or the threshold has risen since.
+    Void,
+}
+
+/// A record that lacks signatures.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Proposal {
+    /// The record.
+    pub id: Hash,
+    /// Who proposed it.
+    pub author: MemberId,
+    /// The admins who have signed.
+    pub approvals: Vec<MemberId>,
+    /// How many must.
+    pub needed: usize,
+    /// Whether it would leave fewer admins than the threshold.
+    pub locks_out: bool,
+}
+
+/// The team's last word on an image.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    /// What its quotes show, or `None` if it is not trusted.
+    pub measurements: Option<Measurements>,
+    /// The record that says so.
+    pub record: Hash,
+    /// That record's author.
+    pub by: PublicKey,
+}
+
+/// A profile, with every concurrent value of each rule.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TeamProfile {
+    /// Its id.
+    pub id: ProfileId,
+    /// Unique in the team.
+    pub name: Name,
+    /// Who may attach it besides the admins. `None` is everyone.
+    pub access: BTreeSet<Option<MemberId>>,
+    /// What stands at each place, sorted by the hash of the record that put it.
+    pub places: Arc<BTreeMap<Key, Arc<[Version]>>>,
+}
+
+/// One value of a place in a profile.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Version {
+    /// The record that put it.
+    pub record: Hash,
+    /// That record's author.
+    pub author: PublicKey,
+    /// `None` is a removal.
+    pub item: Option<Item>,
+}
+
+impl TeamProfile {
+    /// The places at which concurrent edits differ.
+    pub fn conflicts(&self) -> impl Iterator<Item = (&Key, &[Version])> {
+        let places = self.places.iter().map(|(key, versions)| (key, &versions[..]));
+        places.filter(|(_, versions)| versions.iter().any(|other| other.item != versions[0].item))
+    }
+
+    /// One item for each place. In a conflict it is a block if there is one.
+    pub fn items(&self) -> BTreeMap<Key, Item> {
+        let shown = self.places.iter().filter_map(|(key, versions)| {
+            let items = versions.iter().filter_map(|version| version.item.as_ref());
+            Some((key.clone(), items.min_by_key(|item| !item.only_restricts())?.clone()))
+        });
+        shown.collect()
+    }
+
+    /// Its part in a policy.
+    pub fn layer(&self, restrictions_only: bool) -> Layer<'_> {
+        let places = self.places.values().map(|all| all.iter().map(|v| v.item.as_ref()).collect());
+        Layer { name: self.name.clone(), places: places.collect(), restrictions_only }
+    }
+
+    /// Whether `member` may attach it.
+    pub fn is_open_to(&self, member: &Member) -> bool {
+        member.role == Some(Role::Admin)
+            || self.access.contains(&None)
+            || self.access.contains(&Some(member.id))
+    }
+}
+
+/// A sealed secret.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret {
+    /// The record that set it.
+    pub record: Hash,
+    /// When.
+    pub time: Time,
+    /// Who did. A personal secret is theirs.
+    pub setter: MemberId,
+    /// Its name, and where it may go.
+    pub binding: Binding,
+    /// Its value, once for each gateway.
+    pub seals: Vec<Seal>,
+}
+
+/// A CVM's desired state, and what its node has said of itself.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cvm {
+    /// Its id.
+    pub id: CvmId,
+    /// Unique among the team's gateways, or among its owner's dev CVMs.
+    pub name: Name,
+    /// Its role.
+    pub role: CvmRole,
+    /// Who launched it.
+    pub owner: MemberId,
+    /// The image that it must run.
+    pub image: Name,
+    /// What starts it.
+    pub provider: Name,
+    /// Its size.
+    pub size: Size,
+    /// The boot ticket's public key.
+    pub ticket: PublicKey,
+    /// The state that it should be in.
+    pub power: Power,
+    /// Whether its owner is gone or over quota, so that it may not run whatever `power` says.
+    pub suspended: bool,
+    /// The attached profiles. `false` where a concurrent record detaches one.
+    pub profiles: BTreeMap<ProfileId, bool>,
+    /// Who may enter besides the owner.
+    pub shared_with: BTreeSet<MemberId>,
+    /// Allow rules of its own, each with the time at which it lapses.
+    pub allowances: Vec<(Rule, Time)>,
+    /// The keys that have used the boot ticket.
+    pub nodes: Vec<Enrolled>,
+}
+
+/// A node's claim to a CVM. Its quote is checked by whoever relies on it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enrolled {
+    /// The node's key.
+    pub key: PublicKey,
+    /// The key to which secrets are sealed.
+    pub sealing: Option<SealingKey>,
+    /// A quote over both.
+    #[serde(with = "serde_bytes")]
+    pub quote: Vec<u8>,
+    /// Where it last listened.
+    pub addresses: Vec<String>,
+}
+
+impl Cvm {
+    /// Its node. If the boot ticket was used twice, it has none.
+    pub fn node(&self) -> Option<&Enrolled> {
+        if let [only] = &self.nodes[..] { Some(only) } else { None }
+    }
+
+    /// Whether the ledger wants it on.
+    pub fn should_run(&self) -> bool {
+        self.power == Power::Running && !self.suspended
+    }
+
+    /// Whether `member` may open a session in it. Being an admin does not count.
+    pub fn admits(&self, member: &Member) -> bool {
+        self.role == CvmRole::Dev
+            && self.should_run()
+            && member.role.is_some()
+            && (self.owner == member.id || self.shared_with.contains(&member.id))
+    }
+}
+
+/// Why a CVM has no policy, which means that it is closed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum PolicyError {
+    #[error("the team has signed a record that this version of umbra cannot read; upgrade it")]
+    NeedsUpgrade,
+    #[error("the ledger does not have this dev CVM as running")]
+    NotRunning,
+}
+
+impl Team {
+    /// The member for whom `key` may sign and connect.
+    pub fn member_with(&self, key: &PublicKey) -> Option<&Member> {
+        let device = self.devices.iter().find(|device| device.key == *key && device.active)?;
+        self.members.get(&device.member)
+    }
+
+    /// The name of a member, present or past.
+    pub fn name_of(&self, member: &MemberId) -> String {
+        self.members.get(member).map_or_else(|| member.short(), |member| member.name.to_string())
+    }
+
+    /// The name of whoever holds or held `key`: a member, a node or the recovery key.
+    pub fn signer_name(&self, key: &PublicKey) -> String {
+        let device = self.devices.iter().rfind(|device| device.key == *key);
+        let node = || self.cvms.values().find(|cvm| cvm.nodes.iter().any(|node| node.key == *key));
+        match device {
+            Some(device) => self.name_of(&device.member),
+            None if *key == self.recovery => "recovery key".into(),
+            None => node().map_or_else(|| key.short(), |cvm| cvm.name.to_string()),
+        }
+    }
+
+    /// The members who have a role.
+    pub fn current_members(&self) -> impl Iterator<Item = &Member> {
+        self.members.values().filter(|member| member.role.is_some())
+    }
+
+    /// Whether fewer admins are left than the threshold, so that nothing can be widened.
+    pub fn is_frozen(&self) -> bool {
+        self.current_members().filter(|m| m.role == Some(Role::Admin)).count() < self.threshold
+    }
+
+    /// The CVMs that are not terminated.
+    pub fn live_cvms(&self) -> impl Iterator<Item = &Cvm> {
+        self.cvms.values().filter(|cvm| cvm.power != Power::Terminated)
+    }
+
+    /// The gateways that are not terminated.
+    pub fn gateways(&self) -> impl Iterator<Item = &Cvm> {
+        self.live_cvms().filter(|cvm| cvm.role == CvmRole::Gateway)
+    }
+
+    /// What an image's quotes show, if it is trusted.
+    pub fn trusted(&self, image: &Name) -> Option<&Measurements> {
+        self.images.get(image)?.measurements.as_ref()
+    }
+
+    /// The profile of that name.
+    pub fn profile(&self, name: &Name) -> Option<&TeamProfile> {
+        self.profiles.values().find(|profile| profile.name == *name)
+    }
+
+    /// The secret that an injection of `profile` means, in a CVM of `owner`'s.
+    pub fn secret(
+        &self,
+        source: &SecretSource,
+        profile: &Name,
+        owner: &MemberId,
+    ) -> Option<&Secret> {
+        let named = |name: &Id, profile: Option<ProfileId>| {
+            self.secrets.iter().find(|Secret { binding, setter, .. }| {
+                binding.name == *name
+                    && binding.profile == profile
+                    && (profile.is_some() || setter == owner)
+            })
+        };
+        match source {
+            SecretSource::UserSecret(name) => named(name, None),
+            SecretSource::ProfileSecret(name) => named(name, Some(self.profile(profile)?.id)),
+        }
+    }
+
+    /// The policy of a dev CVM at `now`.
+    pub fn policy_for(&self, cvm: &CvmId, now: Time) -> Result<Policy, PolicyError> {
+        if self.needs_upgrade {
+            return Err(PolicyError::NeedsUpgrade);
+        }
+        let cvm = self.cvms.get(cvm).filter(|cvm| cvm.role == CvmRole::Dev && cvm.should_run());
+        Ok(self.compose(cvm.ok_or(PolicyError::NotRunning)?, now))
+    }
+
+    /// Composes the required profiles, the attached ones and the CVM's own rules. Of a profile
+    /// that is in doubt, or that the owner may no longer attach, only the restrictions count.
+    pub fn compose(&self, cvm: &Cvm, now: Time) -> Policy {
+        let owner = self.members.get(&cvm.owner);
+        let mut layers = self.layers(|profile| {
+            let permitted = owner.is_some_and(|owner| profile.is_open_to(owner));
+            cvm.profiles.get(&profile.id).map(|undisputed| *undisputed && permitted)
+        });
+        let current = cvm.allowances.iter().filter(|(_, until)| now < *until);
+        let own: BTreeMap<Key, Item> = current
+            .map(|(rule, _)| (Key::Rule(rule.id.clone()), Item::Allow(rule.clone())))
+            .collect();
+        layers.extend((!own.is_empty()).then(|| Layer::allowances(&own)));
+        Policy::compose(&layers)
+    }
+
+    /// The layers of the required profiles, and of those for which `attached` says whether their
+    /// allows count.
+    pub fn layers(&self, attached: impl Fn(&TeamProfile) -> Option<bool>) -> Vec<Layer<'_>> {
+        let layers = self.profiles.values().filter_map(|profile| {
+            let required = profile.places.get(&Key::Required);
+            let required = required.map(|all| all.iter().all(|version| version.item.is_some()));
+            Some(profile.layer(!required.max(attached(profile))?))
+        });
+        let mut layers: Vec<Layer<'_>> = layers.collect();
+        layers.sort_by(|a, b| a.name.cmp(&b.name));
+        layers
+    }
+}

@@ -1,0 +1,130 @@
+//! Tickets: a private key and a way to find the team, as one word that survives being pasted.
+
+use std::str::FromStr;
+
+use data_encoding::BASE32_NOPAD;
+use serde::{Deserialize, Serialize};
+use umbra_rules::Name;
+use zeroize::Zeroizing;
+
+use crate::act::{Attestation, CvmRole};
+use crate::{CvmId, Domain, Hash, SigningKey, TeamId, cbor};
+
+const PREFIX: &str = "umbra1";
+const CHECKSUM: usize = 5;
+const MAX_TEXT: usize = 64 << 10;
+
+/// A key that the ledger knows of, and where to take it.
+#[derive(Debug, Clone)]
+pub struct Ticket {
+    /// The team.
+    pub team: TeamId,
+    /// What the key is good for.
+    pub purpose: Purpose,
+    /// The key.
+    pub key: SigningKey,
+    /// The multiaddrs of some nodes.
+    pub peers: Vec<String>,
+    /// Records that a newcomer takes before any others: the issuer's side of a dispute.
+    pub side: Vec<Hash>,
+}
+
+/// What a ticket is for.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    /// Redeeming this invite, once.
+    Join(Hash),
+    /// Enrolling a node's key for a CVM, once.
+    Boot {
+        /// The CVM.
+        cvm: CvmId,
+        /// Its role.
+        role: CvmRole,
+        /// The image that it should run.
+        image: Name,
+        /// Where its quotes come from.
+        attestation: Attestation,
+    },
+    /// Acting as a bot's device.
+    Bot,
+    /// Replacing the admins.
+    Recovery,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Encoded(TeamId, Purpose, #[serde(with = "serde_bytes")] [u8; 32], Vec<String>, Vec<Hash>);
+
+/// Why a text is not a ticket. It never repeats the text.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum TicketError {
+    #[error("this is not a ticket: a ticket starts with \"umbra1\"")]
+    NotATicket,
+    #[error(
+        "the ticket is mistyped or cut short: its checksum does not match. Copy all of it again"
+    )]
+    Checksum,
+    #[error("the ticket was made by a newer umbra; upgrade this one")]
+    Newer,
+}
+
+impl Ticket {
+    /// The ticket as text. It is a secret.
+    pub fn encode(&self) -> Zeroizing<String> {
+        let Self { team, purpose, key, peers, side } = self;
+        let encoded = Encoded(*team, purpose.clone(), *key.seed(), peers.clone(), side.clone());
+        let mut bytes = Zeroizing::new(cbor::encode(&encoded));
+        let checksum = Hash::of(Domain::Ticket, &bytes);
+        bytes.extend_from_slice(&checksum.0[..CHECKSUM]);
+        format!("{PREFIX}{}", BASE32_NOPAD.encode(&bytes).to_ascii_lowercase()).into()
+    }
+}
+
+/// Reads a ticket as mail and chat pass it on: wrapped, indented, quoted or in other letter case.
+/// Lines that start with `#` are comments.
+impl FromStr for Ticket {
+    type Err = TicketError;
+
+    fn from_str(text: &str) -> Result<Self, TicketError> {
+        let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+        let symbols = lines.flat_map(str::chars).filter(char::is_ascii_alphanumeric).take(MAX_TEXT);
+        let text = Zeroizing::new(symbols.map(|c| c.to_ascii_uppercase()).collect::<String>());
+        let Some(text) = text.strip_prefix(&PREFIX.to_ascii_uppercase()) else {
+            return Err(TicketError::NotATicket);
+        };
+        let bytes = Zeroizing::new(
+            BASE32_NOPAD.decode(text.as_bytes()).map_err(|_| TicketError::Checksum)?,
+        );
+        let (body, checksum) = bytes.split_last_chunk::<CHECKSUM>().ok_or(TicketError::Checksum)?;
+        if !Hash::of(Domain::Ticket, body).0.starts_with(checksum) {
+            return Err(TicketError::Checksum);
+        }
+        let Encoded(team, purpose, seed, peers, side) =
+            cbor::decode(body).map_err(|_| TicketError::Newer)?;
+        Ok(Self { team, purpose, key: SigningKey::from_seed(&Zeroizing::new(seed)), peers, side })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wrapped_ticket_reads_whole_and_a_mistyped_one_does_not_read() {
+        let key = SigningKey::from_seed(&[7; 32]);
+        let (team, peers) = (Hash([1; 32]), vec!["/ip4/127.0.0.1/tcp/1".to_owned()]);
+        let text = Ticket { team, purpose: Purpose::Bot, key, peers, side: Vec::new() }.encode();
+        let lines: Vec<_> = text.as_bytes().chunks(40).map(String::from_utf8_lossy).collect();
+        let wrapped = format!("# mine\n> `{}`\n", lines.join("\r\n>  ").to_uppercase());
+        assert_eq!(wrapped.parse::<Ticket>().unwrap().encode(), text);
+
+        for at in PREFIX.len()..text.len() {
+            let other = if &text[at..=at] == "a" { "b" } else { "a" };
+            let mistyped = format!("{}{other}{}", &text[..at], &text[at + 1..]);
+            assert_eq!(mistyped.parse::<Ticket>().unwrap_err(), TicketError::Checksum);
+            assert_eq!(text[..at].parse::<Ticket>().unwrap_err(), TicketError::Checksum);
+        }
+        assert_eq!("hello".parse::<Ticket>().unwrap_err(), TicketError::NotATicket);
+    }
+}

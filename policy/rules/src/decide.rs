@@ -1,0 +1,221 @@
+//! Deciding one request.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use crate::message::{self, Direction, MessageVerdict};
+use crate::path::Reading;
+use crate::policy::Allow;
+use crate::{
+    Content, Id, Injection, Name, Policy, PrivateHost, Reason, Refusal, Rule, RuleRef, Target,
+    clash, is_public,
+};
+
+impl Policy {
+    /// Judges where a request goes. [`Candidates::permit`] then judges what it holds.
+    pub fn decide<'a>(&'a self, target: &'a Target) -> Result<Candidates<'a>, Refusal> {
+        let host = &target.endpoint.host;
+        if let Some(block) = self.blocks.get(host).find(|b| b.value.matches(target, Reading::Any)) {
+            let rule = RuleRef::new(&block.profile, &block.value.id);
+            let detail = format!("rule {rule} blocks it");
+            return Err(Refusal::by(rule, Reason::BlockedDestination, detail));
+        }
+        let guarded = self.guards.get(host).any(|rule| rule.matches(target, Reading::Any));
+        let allows: Vec<&Arc<Allow>> = self
+            .allows
+            .get(host)
+            .filter(|allow| allow.versions.iter().all(|r| r.matches(target, Reading::Literal)))
+            .filter(|allow| !guarded || allow.versions.iter().any(Rule::has_assertions))
+            .collect();
+        match allows.is_empty() {
+            true => Err(Refusal::new(Reason::DestinationNotAllowed, self.why_no_allow(guarded))),
+            false => Ok(Candidates { policy: self, target, allows }),
+        }
+    }
+
+    fn why_no_allow(&self, guarded: bool) -> String {
+        let names = self.profiles.iter().map(Name::as_str).collect::<Vec<_>>().join(", ");
+        if names.is_empty() {
+            "no profile is attached to this sandbox, and no profile means closed".into()
+        } else if guarded {
+            "a rule with assertions covers it, and only such a rule can allow it".into()
+        } else if self.has_boundary {
+            format!(
+                "no rule within the egress boundary of the attached profiles ({names}) allows it"
+            )
+        } else {
+            format!("no rule of the attached profiles ({names}) allows it")
+        }
+    }
+
+    fn injections_for(&self, target: &Target) -> Result<Vec<(Name, Injection)>, Refusal> {
+        let all = self.injections.get(&target.endpoint.host);
+        let matching: Vec<_> =
+            all.filter(|from| from.value.requests.matches(target, Reading::Literal)).collect();
+        let mut chosen: Vec<(Name, Injection)> = Vec::new();
+        for from in &matching {
+            if from.contested || matching.iter().any(|other| clash::disagree(from, other)) {
+                let rule = RuleRef::new(&from.profile, &from.value.id);
+                let detail = format!(
+                    "injection {rule} and another give its {} header different values",
+                    from.value.header
+                );
+                return Err(Refusal::by(rule, Reason::InjectionConflict, detail));
+            }
+            if !chosen.iter().any(|(_, other)| other.header == from.value.header) {
+                chosen.push((from.profile.clone(), from.value.clone()));
+            }
+        }
+        Ok(chosen)
+    }
+
+    fn private_host_for(&self, target: &Target) -> Result<Option<PrivateHost>, Refusal> {
+        let mut entries = self.private_hosts.get(&target.endpoint.host).peekable();
+        let Some(closest) = entries.peek().map(|from| &from.value) else { return Ok(None) };
+        let mut rivals = entries.filter(|from| from.value.host == closest.host);
+        if rivals.any(|from| from.contested || from.value != *closest) {
+            let detail = "private_hosts has conflicting entries for this host";
+            return Err(Refusal::new(Reason::PrivateAddress, detail));
+        }
+        Ok(Some(closest.clone()))
+    }
+}
+
+/// The allow rules that match a request's destination.
+#[derive(Debug)]
+pub struct Candidates<'a> {
+    policy: &'a Policy,
+    target: &'a Target,
+    allows: Vec<&'a Arc<Allow>>,
+}
+
+impl Candidates<'_> {
+    /// Whether [`Candidates::permit`] will read the body, if it is given one.
+    pub fn want_body(&self) -> bool {
+        let mut rules = self.allows.iter().flat_map(|allow| &allow.versions);
+        rules.any(|r| !r.body_assertions.is_empty() || !r.traffic_log_attributes.is_empty())
+    }
+
+    /// Whether the request can only be allowed once its body is known.
+    pub fn need_body(&self) -> bool {
+        self.allows.iter().all(|allow| allow.versions.iter().any(|r| !r.body_assertions.is_empty()))
+    }
+
+    /// Completes the decision. `content` is `None` for a body too large to hold.
+    pub fn permit(&self, content: Option<Content<'_>>) -> Result<Permit, Refusal> {
+        let mut allows = Vec::new();
+        let mut failure = None;
+        for allow in &self.allows {
+            let mut assertions = allow.versions.iter().flat_map(|rule| &rule.body_assertions);
+            match assertions.find(|assertion| !content.is_some_and(|body| assertion.holds(body))) {
+                None => allows.push(Arc::clone(allow)),
+                Some(assertion) => failure = failure.or(Some((&allow.rule, assertion))),
+            }
+        }
+        if let (true, Some((rule, assertion))) = (allows.is_empty(), failure) {
+            let detail = format!("rule {rule} allows it only if its {assertion}, in at most 1 MiB");
+            return Err(Refusal::by(rule.clone(), Reason::BodyAssertionFailed, detail));
+        }
+        let fields = allows.iter().flat_map(|allow| &allow.versions[0].traffic_log_attributes);
+        Ok(Permit {
+            attributes: fields.filter_map(|field| field.read(content?)).take(4).collect(),
+            injections: self.policy.injections_for(self.target)?,
+            private_host: self.policy.private_host_for(self.target)?,
+            target: self.target.clone(),
+            allows,
+        })
+    }
+}
+
+/// Proof that policy allows a request. Every later step of the gateway demands one.
+#[derive(Debug)]
+pub struct Permit {
+    target: Target,
+    /// Never empty.
+    allows: Vec<Arc<Allow>>,
+    attributes: Vec<(Id, String)>,
+    injections: Vec<(Name, Injection)>,
+    private_host: Option<PrivateHost>,
+}
+
+impl Permit {
+    /// What was allowed.
+    pub fn target(&self) -> &Target {
+        &self.target
+    }
+
+    /// The most specific rule that allows it.
+    pub fn rule(&self) -> &RuleRef {
+        &self.allows[0].rule
+    }
+
+    /// The body fields that go into the traffic log.
+    pub fn attributes(&self) -> &[(Id, String)] {
+        &self.attributes
+    }
+
+    /// The headers to set, each with the profile that asks for it.
+    pub fn injections(&self) -> &[(Name, Injection)] {
+        &self.injections
+    }
+
+    /// The host's entry in `private_hosts`.
+    pub fn private_host(&self) -> Option<&PrivateHost> {
+        self.private_host.as_ref()
+    }
+
+    /// Checks an address to which the host resolved.
+    pub fn check_address(&self, ip: IpAddr) -> Result<(), Refusal> {
+        if is_public(ip) || self.private_host.is_some() {
+            return Ok(());
+        }
+        // The address is not named: that would let a sandbox map the gateway's network.
+        let detail = "the host's address is not public, and no private_hosts entry lists the host";
+        Err(Refusal::new(Reason::PrivateAddress, detail))
+    }
+
+    /// Whether `policy` would still have given this permit, for a request whose body is gone.
+    pub fn survives(&self, policy: &Policy) -> bool {
+        let Ok(now) = policy.decide(&self.target) else { return false };
+        let unconditional = |allow: &Allow| !allow.versions.iter().any(Rule::has_assertions);
+        let unchanged =
+            |old: &Arc<Allow>| now.allows.iter().any(|new| new.versions == old.versions);
+        let injections = policy.injections_for(&self.target);
+        (now.allows.iter().any(|allow| unconditional(allow)) || self.allows.iter().all(unchanged))
+            && injections.is_ok_and(|now| self.injections.iter().all(|old| now.contains(old)))
+            && policy
+                .private_host_for(&self.target)
+                .is_ok_and(|now| self.private_host.is_none() || now == self.private_host)
+    }
+
+    /// Whether messages that travel in `direction` are judged at all.
+    pub fn judges_messages(&self, direction: Direction) -> bool {
+        self.message_rules().next().is_some_and(|_| {
+            self.message_rules().all(|allow| {
+                let mut assertions = allow.versions.iter().flat_map(|r| &r.websocket_assertions);
+                assertions.any(|assertion| assertion.direction == direction)
+            })
+        })
+    }
+
+    /// Judges a WebSocket message. It passes if any rule with message assertions passes it.
+    pub fn judge_message(&self, direction: Direction, message: &[u8]) -> MessageVerdict {
+        let mut verdict = MessageVerdict::Pass;
+        for allow in self.message_rules() {
+            let judge =
+                |rule: &Rule| message::judge(&rule.websocket_assertions, direction, message);
+            match allow.versions.iter().map(judge).find(|v| *v != MessageVerdict::Pass) {
+                None => return MessageVerdict::Pass,
+                Some(dropped) if !matches!(verdict, MessageVerdict::Drop { reply: Some(_) }) => {
+                    verdict = dropped;
+                }
+                Some(_) => {}
+            }
+        }
+        verdict
+    }
+
+    fn message_rules(&self) -> impl Iterator<Item = &Arc<Allow>> {
+        self.allows.iter().filter(|a| a.versions.iter().any(|r| !r.websocket_assertions.is_empty()))
+    }
+}

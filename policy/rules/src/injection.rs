@@ -1,0 +1,163 @@
+//! Putting a secret into a request's header.
+
+use std::fmt;
+use std::str::FromStr;
+
+use data_encoding::BASE64;
+use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+use zeroize::Zeroizing;
+
+use crate::name::keywords;
+use crate::{Id, Invalid, Rule, SecretValue, text_type};
+
+const SLOT: &str = "${secret}";
+
+/// Headers that steer or frame a request, and so are the gateway's own.
+const RESERVED_HEADERS: [&str; 14] = [
+    "accept-encoding",
+    "connection",
+    "content-encoding",
+    "content-length",
+    "expect",
+    "host",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
+
+/// An entry of `secret_injections`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Injection {
+    /// Unique among the profile's injections.
+    #[serde(default = "Id::unset", skip_serializing_if = "Id::is_unset")]
+    pub id: Id,
+    /// The requests that get the header.
+    #[serde(rename = "match")]
+    pub requests: Rule,
+    #[serde(default, rename = "type")]
+    place: Place,
+    /// The header that is set.
+    pub header: HeaderName,
+    #[serde(default)]
+    value_template: Template,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    encoding: Option<Encoding>,
+    /// The secret that fills the template.
+    pub value_from: SecretSource,
+}
+
+impl Injection {
+    /// Checks the injection, and fills in what was left out.
+    pub(crate) fn checked(mut self) -> Result<Self, Invalid> {
+        self.requests = self.requests.into_match()?;
+        if self.id.is_unset() {
+            self.id = Id::derive(self.header.as_str(), &self);
+        }
+        Ok(self)
+    }
+
+    /// The header's value.
+    pub fn fill(&self, secret: &SecretValue) -> Zeroizing<String> {
+        let filled =
+            Zeroizing::new(self.value_template.as_str().replacen(SLOT, secret.expose(), 1));
+        match self.encoding {
+            Some(Encoding::Basic) => format!("Basic {}", BASE64.encode(filled.as_bytes())).into(),
+            None => filled,
+        }
+    }
+
+    /// Whether both write the same text, given the same secret.
+    pub(crate) fn writes_like(&self, other: &Self) -> bool {
+        self.value_template == other.value_template && self.encoding == other.encoding
+    }
+}
+
+impl fmt::Display for Injection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { header, value_template, value_from, requests, .. } = self;
+        let basic = if self.encoding.is_some() { "Basic " } else { "" };
+        write!(f, "{header}: {basic}{value_template} from {value_from} into {requests}")
+    }
+}
+
+/// Whose secret an injection uses.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SecretSource {
+    /// The personal secret of that name of the CVM's owner.
+    UserSecret(Id),
+    /// The secret of that name that the profile shares.
+    ProfileSecret(Id),
+}
+
+impl fmt::Display for SecretSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::UserSecret(name) => write!(f, "personal secret {name}"),
+            Self::ProfileSecret(name) => write!(f, "shared secret {name}"),
+        }
+    }
+}
+
+/// The lower-case name of a header that may carry a secret.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
+pub struct HeaderName(String);
+text_type!(HeaderName);
+
+impl FromStr for HeaderName {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let name = http::HeaderName::from_str(text.trim())
+            .map_err(|_| Invalid(format!("{text:?} is not a header name")))?;
+        if RESERVED_HEADERS.contains(&name.as_str()) {
+            return Err(Invalid(format!(
+                "{name} routes or frames a request, and cannot be injected"
+            )));
+        }
+        Ok(Self(name.as_str().to_owned()))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
+struct Template(String);
+text_type!(Template);
+
+impl Default for Template {
+    fn default() -> Self {
+        Self(SLOT.to_owned())
+    }
+}
+
+impl FromStr for Template {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let text = text.trim();
+        // The text is not repeated: a template without the slot may well hold a real key.
+        if text.matches(SLOT).count() != 1 || text.contains(char::is_control) {
+            return Err(Invalid(format!("a template is one line that holds {SLOT} exactly once")));
+        }
+        Ok(Self(text.to_owned()))
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum Place {
+    #[default]
+    RequestHeader,
+}
+keywords!(Place, "a type of injection", { RequestHeader => "request_header" });
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Encoding {
+    Basic,
+}
+keywords!(Encoding, "an encoding", { Basic => "basic" });

@@ -1,0 +1,72 @@
+//! The rule language: profiles, their composition into a policy, decisions, scanning and masking.
+//!
+//! Everything here is a pure function of its arguments: no I/O, no clock, no runtime. The CLI and
+//! the gateway call the same code, so they cannot disagree about a request.
+
+mod address;
+mod assertion;
+mod clash;
+mod decide;
+mod file;
+mod host;
+mod index;
+mod injection;
+mod item;
+mod mask;
+mod message;
+mod name;
+mod path;
+mod policy;
+mod private_host;
+mod profile;
+mod refusal;
+mod rule;
+mod scan;
+mod secret_value;
+mod target;
+
+pub use address::is_public;
+pub use assertion::{Content, MAX_JUDGED_BODY};
+pub use clash::Clash;
+pub use decide::{Candidates, Permit};
+pub use file::{FileError, InlineSecret, MAX_FILE_SIZE, ProfileFile, decode_text};
+pub use host::{Host, HostPattern};
+pub use injection::{HeaderName, Injection, SecretSource};
+pub use item::{Item, Key, Layer};
+pub use mask::{Mask, Masker};
+pub use message::{Direction, MessageVerdict};
+pub use name::{Id, Name, nearest};
+pub use path::{PathPattern, RequestPath};
+pub use policy::Policy;
+pub use private_host::{Certificates, Pin, PrivateHost};
+pub use profile::{Profile, Variable};
+pub use refusal::{Reason, Refusal, RuleRef};
+pub use rule::{Method, Rule, Scheme};
+pub use scan::{Pattern, Progress, Scanner, StreamScan};
+pub use secret_value::SecretValue;
+pub use target::{Endpoint, Target};
+
+/// Text that does not parse as the type that was asked for. The message says what would.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+/// Implements `Display` and `as_str` for a tuple struct around a `String`.
+macro_rules! text_type {
+    ($name:ident) => {
+        impl $name {
+            /// The canonical text.
+            #[allow(unreachable_pub, reason = "not every such type is exported")]
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+    };
+}
+use text_type;

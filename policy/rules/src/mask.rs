@@ -1,0 +1,167 @@
+//! Hiding injected values that come back in a response.
+
+use std::sync::Arc;
+
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
+use data_encoding::BASE64_NOPAD;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use zeroize::Zeroizing;
+
+use crate::{Injection, Invalid, SecretValue};
+
+const URL_ESCAPED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+/// The texts to hide: each secret as it was sent, and as JSON and URLs would echo it.
+/// Each of their bytes becomes `*`, so that lengths and offsets stay right.
+pub struct Mask {
+    texts: Vec<Zeroizing<String>>,
+    finder: AhoCorasick,
+}
+
+impl Mask {
+    /// The mask for a request into which these secrets were injected.
+    pub fn new<'a>(
+        injected: impl IntoIterator<Item = (&'a Injection, &'a SecretValue)>,
+    ) -> Result<Self, Invalid> {
+        let mut texts: Vec<Zeroizing<String>> = Vec::new();
+        for (injection, secret) in injected {
+            let header = injection.fill(secret);
+            let encoded = header.strip_prefix("Basic ").map(|text| text.trim_end_matches('='));
+            let base64 = Zeroizing::new(BASE64_NOPAD.encode(secret.expose().as_bytes()));
+            // Its last character also depends on whatever follows the secret.
+            let base64 = base64.get(..secret.expose().len() * 4 / 3).filter(|text| text.len() >= 8);
+            for sent in [Some(secret.expose().trim()), encoded, base64].into_iter().flatten() {
+                let json = Zeroizing::new(sent.replace('\\', "\\\\").replace('"', "\\\""));
+                let url = utf8_percent_encode(sent, URL_ESCAPED).to_string();
+                for text in [sent.to_owned(), json.replace('/', "\\/"), json.to_string(), url] {
+                    let text = Zeroizing::new(text);
+                    if !text.is_empty() && !texts.contains(&text) {
+                        texts.push(text);
+                    }
+                }
+            }
+        }
+        let finder = AhoCorasick::builder()
+            .kind(Some(AhoCorasickKind::ContiguousNFA))
+            .build(texts.iter().map(|text| text.as_bytes()))
+            .map_err(|error| Invalid(format!("the secret cannot be masked: {error}")))?;
+        Ok(Self { texts, finder })
+    }
+
+    /// `bytes` with every value hidden, or `None` if it holds none.
+    pub fn apply(&self, bytes: &[u8]) -> Option<Vec<u8>> {
+        let mut masked: Option<Vec<u8>> = None;
+        for found in self.finder.find_overlapping_iter(bytes) {
+            masked.get_or_insert_with(|| bytes.to_vec())[found.range()].fill(b'*');
+        }
+        masked
+    }
+
+    /// Whether a header's name holds a value. Names arrive in lower case.
+    pub fn is_in_name(&self, name: &str) -> bool {
+        self.texts.iter().any(|text| {
+            let mut windows = name.as_bytes().windows(text.len());
+            windows.any(|window| window.eq_ignore_ascii_case(text.as_bytes()))
+        })
+    }
+
+    /// The length of the longest end of `bytes` that more bytes could complete to a value.
+    fn unfinished(&self, bytes: &[u8]) -> usize {
+        let longest = |text: &[u8]| {
+            let starts = bytes.len().saturating_sub(text.len() - 1)..bytes.len();
+            let mut tails = starts.filter(|at| bytes[*at] == text[0]).map(|at| &bytes[at..]);
+            tails.find(|tail| text.starts_with(tail)).map_or(0, <[u8]>::len)
+        };
+        self.texts.iter().map(|text| longest(text.as_bytes())).max().unwrap_or(0)
+    }
+}
+
+/// Masks a stream, however it is cut. It holds back only bytes that may be the start of a value.
+pub struct Masker {
+    mask: Arc<Mask>,
+    held: Vec<u8>,
+    /// How many of the held bytes belong to a value that has already been found.
+    hidden: usize,
+}
+
+impl Masker {
+    /// Starts a stream.
+    pub fn new(mask: Arc<Mask>) -> Self {
+        Self { mask, held: Vec::new(), hidden: 0 }
+    }
+
+    /// What may be passed on now that `chunk` has come, or `None` for exactly `chunk`.
+    pub fn push(&mut self, chunk: &[u8]) -> Option<Vec<u8>> {
+        if self.held.is_empty() && self.mask.unfinished(chunk) == 0 {
+            return self.mask.apply(chunk);
+        }
+        self.held.extend_from_slice(chunk);
+        let ready = self.held.len() - self.mask.unfinished(&self.held);
+        Some(self.release(ready))
+    }
+
+    /// What was still held when the stream ended.
+    pub fn finish(&mut self) -> Vec<u8> {
+        self.release(self.held.len())
+    }
+
+    fn release(&mut self, ready: usize) -> Vec<u8> {
+        let mut out = self.held[..ready].to_vec();
+        out[..self.hidden.min(ready)].fill(b'*');
+        for found in self.mask.finder.find_overlapping_iter(&self.held) {
+            if found.start() < ready {
+                out[found.start()..found.end().min(ready)].fill(b'*');
+                self.hidden = self.hidden.max(found.end());
+            }
+        }
+        self.hidden = self.hidden.saturating_sub(ready);
+        self.held.drain(..ready);
+        out
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
+    use super::*;
+
+    fn mask(secret: &str, extra: &str) -> Arc<Mask> {
+        let injection: Injection = serde_json::from_str(&format!(
+            r#"{{"match": {{"host": "a"}}, "header": "x", "value_from": {{"user_secret": "s"}}{extra}}}"#
+        ))
+        .unwrap();
+        Arc::new(Mask::new([(&injection, &SecretValue::new(secret.into()).unwrap())]).unwrap())
+    }
+
+    #[test]
+    fn the_result_does_not_depend_on_how_the_stream_is_cut() {
+        let mask = mask("abab", "");
+        let mut rng = StdRng::seed_from_u64(1);
+        for _ in 0..2000 {
+            let text: Vec<u8> = (0..30).map(|_| b"aabbc"[rng.random_range(0..5)]).collect();
+            let mut masker = Masker::new(mask.clone());
+            let mut out = Vec::new();
+            for chunk in text.chunks(rng.random_range(1..8)) {
+                out.extend(masker.push(chunk).unwrap_or_else(|| chunk.to_vec()));
+            }
+            out.extend(masker.finish());
+            assert_eq!(out, mask.apply(&text).unwrap_or(text));
+            assert!(!out.windows(4).any(|window| window == b"abab"));
+        }
+    }
+
+    #[test]
+    fn text_that_cannot_start_a_value_is_not_held_back() {
+        assert_eq!(Masker::new(mask("s3cret", "")).push(b"data: hello\n\n"), None);
+    }
+
+    #[test]
+    fn a_value_is_hidden_in_the_forms_in_which_servers_echo_it() {
+        let mask = mask("pa/ss", r#", "encoding": "basic", "value_template": "u:${secret}""#);
+        let masked = mask.apply(br"pa/ss pa\/ss pa%2Fss Basic dTpwYS9zcw==").unwrap();
+        assert_eq!(masked, b"***** ****** ******* Basic **********==");
+    }
+}

@@ -1,0 +1,151 @@
+//! Request paths that every server reads the same way, and the patterns that select them.
+
+use std::str::FromStr;
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+
+use crate::{Invalid, text_type};
+
+/// What a client escapes in a path. A pattern that is written unescaped is escaped to match.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b' ');
+
+/// A request's path, without its query, known to have only one reading.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RequestPath {
+    raw: String,
+    decoded: Vec<u8>,
+}
+
+impl RequestPath {
+    /// The path as it came, which is also how it is forwarded.
+    pub fn as_str(&self) -> &str {
+        &self.raw
+    }
+}
+
+impl FromStr for RequestPath {
+    type Err = Invalid;
+
+    fn from_str(raw: &str) -> Result<Self, Invalid> {
+        let decoded: Vec<u8> = percent_decode_str(raw).collect();
+        let fault = match raw.starts_with('/') {
+            true => ambiguity(raw.as_bytes()).or_else(|| ambiguity(&decoded)),
+            false => Some("no leading slash"),
+        };
+        match fault {
+            Some(fault) => Err(Invalid(format!("the path has {fault}"))),
+            None => Ok(Self { raw: raw.to_owned(), decoded }),
+        }
+    }
+}
+
+fn ambiguity(path: &[u8]) -> Option<&'static str> {
+    // Some servers drop a segment's `;parameters` before they resolve dots.
+    let mut names = path.split(|b| *b == b'/').filter_map(|part| part.split(|b| *b == b';').next());
+    if names.any(|name| name == b"." || name == b"..") {
+        return Some("a '.' or '..' segment");
+    }
+    (0..path.len()).find_map(|at| match &path[at..] {
+        [b'/', b'/', ..] => Some("a doubled slash"),
+        [b'\\', ..] => Some("a backslash"),
+        [byte, ..] if byte.is_ascii_control() => Some("a control character"),
+        [b'%', b'2', b'e' | b'E', ..] => Some("an escaped dot"),
+        [b'%', high, low, ..] if high.is_ascii_hexdigit() && low.is_ascii_hexdigit() => None,
+        [b'%', ..] => Some("a bad escape"),
+        _ => None,
+    })
+}
+
+/// How a rule reads a request's path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reading {
+    /// As it came. A rule that grants something must match so.
+    Literal,
+    /// As any server might read it. A rule that withholds something cannot be dodged by spelling.
+    Any,
+}
+
+/// An entry of a rule's `paths` or `path_prefixes`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
+pub struct PathPattern(String);
+text_type!(PathPattern);
+
+impl PathPattern {
+    /// Whether `path` is this path or lies below it, by whole segments.
+    pub(crate) fn contains(&self, path: &RequestPath, reading: Reading) -> bool {
+        let stem = self.0.trim_end_matches('/');
+        let rest = path.raw.strip_prefix(stem);
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+            || (reading == Reading::Any
+                && matches!(decoded_rest(stem, path), Some([] | [b'/' | b';', ..])))
+    }
+
+    /// Whether `path` starts with this text.
+    pub(crate) fn starts(&self, path: &RequestPath, reading: Reading) -> bool {
+        path.raw.starts_with(&self.0)
+            || (reading == Reading::Any && decoded_rest(&self.0, path).is_some())
+    }
+
+    /// The shortest request path that the pattern matches.
+    pub(crate) fn as_path(&self) -> RequestPath {
+        RequestPath { raw: self.0.clone(), decoded: percent_decode_str(&self.0).collect() }
+    }
+}
+
+fn decoded_rest<'a>(stem: &str, path: &'a RequestPath) -> Option<&'a [u8]> {
+    path.decoded.strip_prefix(&*std::borrow::Cow::from(percent_decode_str(stem)))
+}
+
+impl FromStr for PathPattern {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let text = text.trim();
+        let invalid = |why: &str| Invalid(format!("{text:?} can match no request: {why}"));
+        if text.contains(['?', '#']) {
+            return Err(invalid("rules do not see the query or fragment"));
+        }
+        if text.contains('*') {
+            return Err(invalid("paths have no wildcards, and /a covers all that is below /a"));
+        }
+        let escaped = utf8_percent_encode(text, ESCAPED).to_string();
+        // A prefix may stop anywhere in a segment, as `/.` does for dotfiles.
+        let completed =
+            if escaped.ends_with("/.") { format!("{escaped}x") } else { escaped.clone() };
+        completed.parse::<RequestPath>().map_err(|why| invalid(&why.0))?;
+        Ok(Self(escaped))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ambiguous_paths_are_refused() {
+        let paths = r"a /a/../b /a/. /a//b /a\b /a%5cb /a%00 /a%0d%0a /a%zz /a% /%2e /a%2Eb /%252e
+            /a%2f..%2fb /a/..;x/b /a%2f/b";
+        for path in paths.split_whitespace() {
+            assert!(path.parse::<RequestPath>().is_err(), "{path}");
+        }
+    }
+
+    #[test]
+    fn ordinary_paths_are_kept_as_they_came() {
+        for path in ["/", "/@scope%2fname", "/a.b/..c/.d", "/libstdc%2b%2b_1%7e2.deb", "/%C3%A9/"] {
+            assert_eq!(path.parse::<RequestPath>().unwrap().as_str(), path);
+        }
+    }
+
+    #[test]
+    fn a_path_covers_whole_segments_and_only_a_block_sees_through_escapes() {
+        let pattern: PathPattern = "/app/".parse().unwrap();
+        let contains = |path: &str, reading| pattern.contains(&path.parse().unwrap(), reading);
+        assert!(contains("/app", Reading::Literal) && contains("/app/x", Reading::Literal));
+        assert!(!contains("/app-secrets", Reading::Any));
+        for disguised in ["/%61pp", "/app%2fx", "/app;v=1"] {
+            assert!(contains(disguised, Reading::Any) && !contains(disguised, Reading::Literal));
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Composing profiles into the policy of one sandbox.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::index::HostIndex;
+use crate::profile::Variable;
+use crate::scan::Patterns;
+use crate::{
+    Endpoint, Host, Injection, Item, Layer, Name, PrivateHost, Rule, RuleRef, Scanner, Scheme,
+};
+
+/// What one sandbox may do. With no layers, nothing.
+#[derive(Debug, Default)]
+pub struct Policy {
+    pub(crate) profiles: Vec<Name>,
+    pub(crate) has_boundary: bool,
+    pub(crate) allows: HostIndex<Arc<Allow>>,
+    /// Rules with assertions. Where one matches, a rule without any cannot allow.
+    pub(crate) guards: HostIndex<Rule>,
+    pub(crate) blocks: HostIndex<Sourced<Rule>>,
+    pub(crate) injections: HostIndex<Sourced<Injection>>,
+    pub(crate) private_hosts: HostIndex<Sourced<PrivateHost>>,
+    pub(crate) variables: BTreeMap<Variable, Vec<Sourced<String>>>,
+    pub(crate) patterns: Arc<Patterns>,
+}
+
+/// An allow rule. After concurrent edits it has several versions, all of which must agree.
+#[derive(Debug)]
+pub(crate) struct Allow {
+    pub(crate) rule: RuleRef,
+    pub(crate) versions: Vec<Rule>,
+}
+
+/// A value, and the profile that it is from.
+#[derive(Debug)]
+pub(crate) struct Sourced<T> {
+    pub(crate) profile: Name,
+    pub(crate) value: T,
+    /// Whether a concurrent edit put something else in its place.
+    pub(crate) contested: bool,
+}
+
+impl Policy {
+    /// Allows add up, blocks add up, and where concurrent edits differ the stricter one holds.
+    pub fn compose(layers: &[Layer<'_>]) -> Self {
+        let boundaries: Vec<&Name> =
+            layers.iter().filter(|l| l.may_have(&Item::Boundary)).map(|l| &l.name).collect();
+        let mut policy = Self { has_boundary: !boundaries.is_empty(), ..Self::default() };
+        let mut patterns = Vec::new();
+        for layer in layers {
+            let inside = layer.surely_has(&Item::Boundary)
+                || boundaries.iter().all(|name| **name == layer.name);
+            policy.profiles.push(layer.name.clone());
+            for values in &layer.places {
+                if inside && !layer.restrictions_only {
+                    policy.add_allow(&layer.name, values);
+                }
+                let contested = values.iter().any(|value| *value != values[0]);
+                for item in values.iter().flatten() {
+                    match item {
+                        Item::Pattern(pattern) => patterns.push((&layer.name, pattern)),
+                        item => policy.add(layer, item, contested),
+                    }
+                }
+            }
+        }
+        let profiles = || layers.iter().filter(|layer| layer.name != Name::of_allowances());
+        let builtin = profiles().next().is_none()
+            || profiles().any(|l| l.restrictions_only || !l.surely_has(&Item::NoBuiltinPatterns));
+        policy.patterns = Arc::new(Patterns::compile(builtin, patterns));
+        policy
+    }
+
+    fn add_allow(&mut self, profile: &Name, values: &[Option<&Item>]) {
+        let versions: Option<Vec<Rule>> = values
+            .iter()
+            .map(|value| match value {
+                Some(Item::Allow(rule)) => Some(rule.clone()),
+                _ => None,
+            })
+            .collect();
+        if let Some(versions) = versions
+            && let Some(first) = versions.first()
+        {
+            let (host, rule) = (first.host.clone(), RuleRef::new(profile, &first.id));
+            self.allows.insert(&host, Arc::new(Allow { rule, versions }));
+        }
+    }
+
+    fn add(&mut self, layer: &Layer<'_>, item: &Item, contested: bool) {
+        fn from<T: Clone>(layer: &Layer<'_>, value: &T, contested: bool) -> Sourced<T> {
+            Sourced { profile: layer.name.clone(), value: value.clone(), contested }
+        }
+        match item {
+            Item::Block(rule) => self.blocks.insert(&rule.host, from(layer, rule, contested)),
+            Item::Allow(rule) if rule.has_assertions() => {
+                self.guards.insert(&rule.host, rule.clone());
+            }
+            _ if layer.restrictions_only => {}
+            Item::Injection(injection) => {
+                self.injections.insert(&injection.requests.host, from(layer, injection, contested));
+            }
+            Item::PrivateHost(private) => {
+                self.private_hosts.insert(&private.host, from(layer, private, contested));
+            }
+            Item::Variable(name, value) => {
+                self.variables.entry(name.clone()).or_default().push(from(layer, value, contested));
+            }
+            _ => {}
+        }
+    }
+
+    /// The profiles that it was composed of.
+    pub fn profiles(&self) -> &[Name] {
+        &self.profiles
+    }
+
+    /// The sandbox's environment. A variable whose value is in dispute is left out.
+    pub fn environment(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.variables.iter().filter_map(|(name, values)| {
+            let first = values.first()?;
+            let agreed = values.iter().all(|other| !other.contested && other.value == first.value);
+            agreed.then_some((name.as_str(), first.value.as_str()))
+        })
+    }
+
+    /// Whether some allow rule is about this host and port under `scheme`. It decides nothing.
+    pub fn expects(&self, scheme: Scheme, host: &Host, port: u16) -> bool {
+        let endpoint = Endpoint { scheme, host: host.clone(), port };
+        let covers =
+            |allow: &Arc<Allow>| allow.versions.iter().all(|r| r.covers_endpoint(&endpoint));
+        self.allows.get(host).any(covers)
+    }
+
+    /// The secret patterns that apply to requests for `host`.
+    pub fn scanner(&self, host: &Host) -> Scanner {
+        Scanner::new(self.patterns.clone(), Some(host.clone()))
+    }
+
+    /// Whether `text` matches any pattern, and so must not be logged or repeated.
+    pub fn is_sensitive(&self, text: &str) -> bool {
+        Scanner::new(self.patterns.clone(), None).matches_anything(text.as_bytes())
+    }
+}

@@ -1,0 +1,248 @@
+//! A destination rule, and the requests that it matches.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::num::NonZeroU16;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+
+use crate::assertion::{BodyAssertion, LogAttribute};
+use crate::message::MessageAssertion;
+use crate::name::keywords;
+use crate::path::Reading;
+use crate::{Endpoint, HostPattern, Id, Invalid, PathPattern, RequestPath, Target, text_type};
+
+const MAX_LOG_ATTRIBUTES: usize = 4;
+
+/// An entry of `allowed_destinations` or `blocked_destinations`, or an injection's `match`.
+/// An empty set restricts nothing.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rule {
+    /// Unique among the profile's rules.
+    #[serde(default = "Id::unset", skip_serializing_if = "Id::is_unset")]
+    pub id: Id,
+    /// Only a block may leave it out, and then covers every scheme.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scheme: Option<Scheme>,
+    /// The hosts.
+    pub host: HostPattern,
+    /// If empty, the scheme's own port.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub ports: BTreeSet<NonZeroU16>,
+    /// The methods.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub methods: BTreeSet<Method>,
+    /// Paths, each with all that is below it.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub paths: BTreeSet<PathPattern>,
+    /// Plain string prefixes of the path.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub path_prefixes: BTreeSet<PathPattern>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) body_assertions: Vec<BodyAssertion>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) websocket_assertions: Vec<MessageAssertion>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) traffic_log_attributes: Vec<LogAttribute>,
+}
+
+impl Rule {
+    /// A rule about `host`, with every other field left out.
+    pub fn for_host(host: HostPattern) -> Self {
+        Self {
+            id: Id::unset(),
+            scheme: None,
+            host,
+            ports: BTreeSet::new(),
+            methods: BTreeSet::new(),
+            paths: BTreeSet::new(),
+            path_prefixes: BTreeSet::new(),
+            body_assertions: Vec::new(),
+            websocket_assertions: Vec::new(),
+            traffic_log_attributes: Vec::new(),
+        }
+    }
+
+    /// Checks this as an allow, and fills in what was left out.
+    pub fn into_allow(mut self) -> Result<Self, Invalid> {
+        self.scheme.get_or_insert(Scheme::Https);
+        self.check()?;
+        Ok(self.with_id(""))
+    }
+
+    /// Checks this as a block, and fills in what was left out.
+    pub fn into_block(self) -> Result<Self, Invalid> {
+        self.check()?;
+        if self.looks_inside() {
+            return Err(Invalid("only an allow rule takes assertions or log attributes".into()));
+        }
+        Ok(self.with_id("no-"))
+    }
+
+    /// Checks this as an injection's `match`, and fills in what was left out.
+    pub(crate) fn into_match(mut self) -> Result<Self, Invalid> {
+        if *self.scheme.get_or_insert(Scheme::Https) != Scheme::Https {
+            return Err(Invalid("a secret is injected only over https".into()));
+        }
+        if !self.id.is_unset() || self.looks_inside() {
+            return Err(Invalid("a match takes no id, assertions or log attributes".into()));
+        }
+        Ok(self)
+    }
+
+    fn with_id(mut self, prefix: &str) -> Self {
+        if self.id.is_unset() {
+            self.id = Id::derive(&format!("{prefix}{}", self.host), &self);
+        }
+        self
+    }
+
+    fn check(&self) -> Result<(), Invalid> {
+        let tunnel = self.scheme == Some(Scheme::Tcp);
+        let fault = if tunnel && self.ports.is_empty() {
+            "a tcp rule needs ports"
+        } else if tunnel && (self.is_about_requests() || self.looks_inside()) {
+            "a tcp tunnel is not inspected, so its rule takes no methods, paths or assertions"
+        } else if self.traffic_log_attributes.len() > MAX_LOG_ATTRIBUTES {
+            "a rule takes at most 4 traffic_log_attributes"
+        } else {
+            return Ok(());
+        };
+        Err(Invalid(fault.into()))
+    }
+
+    /// Whether the rule allows only some bodies or messages.
+    pub fn has_assertions(&self) -> bool {
+        !self.body_assertions.is_empty() || !self.websocket_assertions.is_empty()
+    }
+
+    fn looks_inside(&self) -> bool {
+        self.has_assertions() || !self.traffic_log_attributes.is_empty()
+    }
+
+    fn is_about_requests(&self) -> bool {
+        !self.methods.is_empty() || !self.covers_all_paths()
+    }
+
+    fn covers_all_paths(&self) -> bool {
+        self.paths.is_empty() && self.path_prefixes.is_empty()
+    }
+
+    pub(crate) fn matches(&self, target: &Target, reading: Reading) -> bool {
+        match &target.request {
+            Some((method, path)) => {
+                self.covers_endpoint(&target.endpoint)
+                    && (self.methods.is_empty() || self.methods.contains(method))
+                    && self.covers_path(path, reading)
+            }
+            // A tunnel can carry any request, so a block on some requests stops all of it.
+            None if reading == Reading::Any => self.covers_address(&target.endpoint),
+            None => self.covers_endpoint(&target.endpoint),
+        }
+    }
+
+    pub(crate) fn covers_endpoint(&self, endpoint: &Endpoint) -> bool {
+        self.scheme.is_none_or(|scheme| scheme == endpoint.scheme) && self.covers_address(endpoint)
+    }
+
+    fn covers_address(&self, endpoint: &Endpoint) -> bool {
+        self.host.matches(&endpoint.host) && self.covers_port(endpoint.port)
+    }
+
+    fn covers_port(&self, port: u16) -> bool {
+        match self.ports.is_empty() {
+            true => self.scheme.is_none_or(|scheme| scheme.default_port() == Some(port)),
+            false => NonZeroU16::new(port).is_some_and(|port| self.ports.contains(&port)),
+        }
+    }
+
+    fn covers_path(&self, path: &RequestPath, reading: Reading) -> bool {
+        self.covers_all_paths()
+            || self.paths.iter().any(|pattern| pattern.contains(path, reading))
+            || self.path_prefixes.iter().any(|pattern| pattern.starts(path, reading))
+    }
+
+    /// Whether some request matches both of two rules that have the same scheme.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let mut ports = self.ports.iter().map(|port| port.get());
+        let own_port = self.scheme.and_then(Scheme::default_port).filter(|_| self.ports.is_empty());
+        let reaches_into = |a: &Self, b: &Self| {
+            let mut starts = a.paths.iter().chain(&a.path_prefixes).map(PathPattern::as_path);
+            a.covers_all_paths() || starts.any(|path| b.covers_path(&path, Reading::Literal))
+        };
+        self.host.overlaps(&other.host)
+            && (ports.any(|port| other.covers_port(port))
+                || own_port.is_some_and(|port| other.covers_port(port)))
+            && (self.methods.is_empty()
+                || other.methods.is_empty()
+                || !self.methods.is_disjoint(&other.methods))
+            && (reaches_into(self, other) || reaches_into(other, self))
+    }
+}
+
+/// One line that says which requests the rule matches.
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
+            items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+        }
+        if !self.methods.is_empty() {
+            write!(f, "{} ", list(&self.methods))?;
+        }
+        if let Some(scheme) = self.scheme {
+            write!(f, "{scheme}://")?;
+        }
+        write!(f, "{}", self.host)?;
+        if !self.ports.is_empty() {
+            write!(f, ":{}", list(&self.ports))?;
+        }
+        self.paths.iter().try_for_each(|path| write!(f, " {path}"))?;
+        self.path_prefixes.iter().try_for_each(|prefix| write!(f, " {prefix}*"))?;
+        self.body_assertions.iter().try_for_each(|assertion| write!(f, " if {assertion}"))?;
+        self.websocket_assertions.iter().try_for_each(|assertion| write!(f, " if {assertion}"))?;
+        self.traffic_log_attributes.iter().try_for_each(|field| write!(f, " logging {field}"))
+    }
+}
+
+/// What is spoken on a connection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Scheme {
+    /// HTTP over TLS.
+    Https,
+    /// Plain HTTP.
+    Http,
+    /// Anything, uninspected.
+    Tcp,
+}
+keywords!(Scheme, "a scheme", { Https => "https", Http => "http", Tcp => "tcp" });
+
+impl Scheme {
+    /// The port that a URL of this scheme need not name.
+    pub fn default_port(self) -> Option<u16> {
+        match self {
+            Self::Https => Some(443),
+            Self::Http => Some(80),
+            Self::Tcp => None,
+        }
+    }
+}
+
+/// An HTTP method, in capitals.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
+pub struct Method(String);
+text_type!(Method);
+
+impl FromStr for Method {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let method = text.trim().to_ascii_uppercase();
+        let fits = (1..=32).contains(&method.len())
+            && method.bytes().all(|b| b.is_ascii_uppercase() || b == b'-' || b == b'_');
+        let shown: String = text.chars().take(40).collect();
+        fits.then_some(Self(method)).ok_or_else(|| Invalid(format!("{shown:?} is not a method")))
+    }
+}

@@ -1,0 +1,189 @@
+//! Looking for secrets in what leaves a sandbox.
+
+mod builtin;
+mod encodings;
+mod pattern;
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use encodings::View;
+pub use pattern::Pattern;
+use pattern::{Match, Matcher};
+
+use crate::{Host, Name, Reason, Refusal, RuleRef};
+
+/// How much of a stream is scanned again with each chunk: the longest match, as encoded, that is
+/// certain to be found wherever the stream is cut.
+const OVERLAP: usize = 8 << 10;
+
+/// A policy's patterns, compiled.
+#[derive(Debug, Default)]
+pub(crate) struct Patterns {
+    matchers: Vec<Arc<Matcher>>,
+    /// A pattern that this version cannot compile. Nothing is scanned clean while there is one.
+    broken: Option<RuleRef>,
+}
+
+impl Patterns {
+    pub(crate) fn compile(builtin: bool, patterns: Vec<(&Name, &Pattern)>) -> Self {
+        let mut compiled = Self::default();
+        compiled.matchers.extend(builtin.then(builtin::matcher));
+        for (profile, pattern) in patterns {
+            match pattern.compile(Some(profile)) {
+                Ok(matcher) => compiled.matchers.push(Arc::new(matcher)),
+                Err(_) => compiled.broken = Some(RuleRef::new(profile, &pattern.id)),
+            }
+        }
+        compiled
+    }
+}
+
+/// Whether `text` holds a key of a well-known format.
+pub(crate) fn looks_like_a_key(text: &str) -> bool {
+    Scanner::new(Arc::new(Patterns::compile(true, Vec::new())), None)
+        .matches_anything(text.as_bytes())
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Part {
+    Head,
+    Body,
+    Anywhere,
+}
+
+/// Scans the parts of one request, and remembers the `log` patterns that matched.
+#[derive(Debug, Clone)]
+pub struct Scanner {
+    patterns: Arc<Patterns>,
+    host: Option<Host>,
+    noted: Vec<RuleRef>,
+}
+
+/// What a stream's scan says of the bytes so far.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub enum Progress {
+    /// They may all be sent.
+    Clean,
+    /// They end in what may be a match. Send nothing more until the next byte has settled it.
+    Undecided,
+}
+
+impl Scanner {
+    pub(crate) fn new(patterns: Arc<Patterns>, host: Option<Host>) -> Self {
+        Self { patterns, host, noted: Vec::new() }
+    }
+
+    /// Scans a URL, a header or a trailer. `place` names it in the refusal.
+    pub fn scan_head(&mut self, place: &str, text: &[u8]) -> Result<(), Refusal> {
+        self.scan(View::whole(text), Part::Head, place).map(drop)
+    }
+
+    /// Whether any pattern applies to bodies. If none does, a body need not be decoded.
+    pub fn reads_bodies(&self) -> bool {
+        self.patterns.broken.is_some() || self.matchers(Part::Body).next().is_some()
+    }
+
+    /// Starts on a body or a message.
+    pub fn stream(&self) -> StreamScan {
+        let scanner = Self::new(self.patterns.clone(), self.host.clone());
+        StreamScan { scanner, window: Vec::new(), cut_start: false, undecided: 0 }
+    }
+
+    /// The `log` patterns that have matched.
+    pub fn noted(&self) -> &[RuleRef] {
+        &self.noted
+    }
+
+    pub(crate) fn matches_anything(mut self, text: &[u8]) -> bool {
+        self.scan(View::whole(text), Part::Anywhere, "").is_err() || !self.noted.is_empty()
+    }
+
+    fn matchers(&self, part: Part) -> impl Iterator<Item = &Matcher> {
+        let all = self.patterns.matchers.iter().map(Arc::as_ref);
+        all.filter(move |matcher| matcher.applies(part, self.host.as_ref()))
+    }
+
+    fn scan(&mut self, view: View<'_>, part: Part, place: &str) -> Result<Progress, Refusal> {
+        if let Some(rule) = &self.patterns.broken {
+            let detail = format!("the gateway cannot compile pattern {rule}");
+            return Err(Refusal::by(rule.clone(), Reason::PolicyStale, detail));
+        }
+        let mut noted = std::mem::take(&mut self.noted);
+        let matchers: Vec<&Matcher> = self.matchers(part).collect();
+        let shortest = matchers.iter().map(|matcher| matcher.shortest).min();
+        let mut progress = Progress::Clean;
+        let found = shortest.map(|shortest| {
+            encodings::visit(view, shortest, &mut |view| {
+                for matcher in &matchers {
+                    match matcher.find(view) {
+                        Some(Match::Certain(rule)) if matcher.blocks => {
+                            return ControlFlow::Break(rule.clone());
+                        }
+                        Some(Match::Certain(rule)) if !noted.contains(rule) => {
+                            noted.push(rule.clone());
+                        }
+                        Some(Match::Possible) if matcher.blocks => {
+                            progress = Progress::Undecided;
+                        }
+                        _ => {}
+                    }
+                }
+                ControlFlow::Continue(())
+            })
+        });
+        self.noted = noted;
+        match found {
+            Some(ControlFlow::Break(rule)) => {
+                let detail = format!("its {place} holds what looks like a secret (pattern {rule})");
+                Err(Refusal::by(rule, Reason::SecretDetected, detail))
+            }
+            _ => Ok(progress),
+        }
+    }
+}
+
+/// Scans a stream in constant memory.
+#[derive(Debug)]
+pub struct StreamScan {
+    scanner: Scanner,
+    window: Vec<u8>,
+    cut_start: bool,
+    /// The bytes that have come since the stream was last clean.
+    undecided: usize,
+}
+
+impl StreamScan {
+    /// Scans the next bytes. They must not be sent before this has said that they are clean.
+    pub fn push(&mut self, chunk: &[u8]) -> Result<Progress, Refusal> {
+        self.window.extend_from_slice(chunk);
+        // What stays undecided for long is judged as it stands, so that little is ever held back.
+        let progress = self.scan(self.undecided <= OVERLAP)?;
+        self.undecided = if progress == Progress::Clean { 0 } else { self.undecided + chunk.len() };
+        Ok(progress)
+    }
+
+    /// Settles what the end of the stream leaves open.
+    pub fn finish(&mut self) -> Result<(), Refusal> {
+        self.scan(false).map(drop)
+    }
+
+    /// The `log` patterns that have matched.
+    pub fn noted(&self) -> &[RuleRef] {
+        self.scanner.noted()
+    }
+
+    fn scan(&mut self, cut_end: bool) -> Result<Progress, Refusal> {
+        let view = View { bytes: &self.window, cut_start: self.cut_start, cut_end };
+        let progress = self.scanner.scan(view, Part::Body, "body")?;
+        if self.window.len() > OVERLAP {
+            self.window.drain(..self.window.len() - OVERLAP);
+            self.cut_start = true;
+        }
+        Ok(progress)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,99 @@
+//! What a request is aimed at, in the one form that is both judged and sent.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Host, Invalid, Method, RequestPath, Scheme};
+
+/// Where a connection goes.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Endpoint {
+    /// What is spoken there.
+    pub scheme: Scheme,
+    /// The host.
+    pub host: Host,
+    /// The port.
+    pub port: u16,
+}
+
+impl Endpoint {
+    /// Reads `host` or `host:port`, as a `Host` header or a URL gives it.
+    pub fn from_authority(scheme: Scheme, authority: &str) -> Result<Self, Invalid> {
+        let (host, port) = match authority.rsplit_once(':') {
+            Some((host, port)) if !port.contains(']') => {
+                let digits = port.bytes().all(|b| b.is_ascii_digit());
+                (host, port.parse().ok().filter(|port| digits && *port != 0))
+            }
+            _ => (authority, scheme.default_port()),
+        };
+        if host.contains(':') && !host.starts_with('[') {
+            return Err(Invalid("the host is malformed".into()));
+        }
+        let host = host.parse()?;
+        let port =
+            port.ok_or_else(|| Invalid("the port is not a number from 1 to 65535".into()))?;
+        Ok(Self { scheme, host, port })
+    }
+
+    /// `host`, or `host:port` unless the port is the scheme's own.
+    pub fn authority(&self) -> String {
+        match self.scheme.default_port() == Some(self.port) {
+            true => self.host.to_string(),
+            false => format!("{}:{}", self.host, self.port),
+        }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}://{}", self.scheme, self.authority())
+    }
+}
+
+/// One HTTP request or one TCP tunnel, as rules see it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Target {
+    /// Where it goes.
+    pub endpoint: Endpoint,
+    /// The method and path. A tunnel has neither.
+    pub request: Option<(Method, RequestPath)>,
+}
+
+impl Target {
+    /// Reads a URL as a client would send it, and returns its path and query beside the target.
+    /// The outer error is a URL that no client could send; the inner, one that a gateway refuses.
+    pub fn from_url(method: Method, url: &str) -> Result<(Result<Self, Invalid>, String), Invalid> {
+        let (scheme, rest) = url.trim().split_once("://").ok_or_else(|| {
+            Invalid(format!("{url:?} is not a URL: start it with https://, http:// or tcp://"))
+        })?;
+        let scheme = Scheme::from_str(scheme)?;
+        let rest = rest.split('#').next().unwrap_or_default();
+        let (authority, resource) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+        let slash = if resource.starts_with('/') { "" } else { "/" };
+        let resource = format!("{slash}{resource}");
+        let target = Endpoint::from_authority(scheme, authority).and_then(|endpoint| {
+            let path = resource.split('?').next().unwrap_or_default();
+            let request = if scheme == Scheme::Tcp { None } else { Some((method, path.parse()?)) };
+            Ok(Self { endpoint, request })
+        });
+        Ok((target, resource))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_authority_has_one_reading_or_none() {
+        let read = |text| Endpoint::from_authority(Scheme::Https, text).map(|e| e.authority());
+        assert_eq!(read("A.example.:443").unwrap(), "a.example");
+        assert_eq!(read("[::1]:8443").unwrap(), "[::1]:8443");
+        assert_eq!(read("[::1]").unwrap(), "[::1]");
+        for text in ["a:", "a:0", "a:+1", "a:65536", "a:1:2", "::1:443", "u:p@a", "u@a"] {
+            assert!(read(text).is_err(), "{text}");
+        }
+    }
+}
