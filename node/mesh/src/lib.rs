@@ -1,1 +1,58 @@
-//! x
+//! Attested libp2p connections, and the gossip and sync that run on them.
+//!
+//! Attestation is the transport's security upgrade, so no protocol can run on a connection that
+//! has not passed it. The handshake and sync are state machines without I/O; `upgrade` and `sync`
+//! drive them over sockets. This crate serves nothing but the ledger: other requests are handed on.
+
+mod admission;
+mod client;
+mod handshake;
+mod link;
+mod node;
+mod nodes_only;
+mod streams;
+mod sync;
+mod upgrade;
+pub mod wire;
+
+pub use admission::{Admitted, Credential, Peer, Refusal};
+pub use client::Client;
+pub use libp2p::Multiaddr;
+pub use link::{Link, Stream};
+pub use node::{Incoming, Mesh, NodeConfig};
+pub use sync::Synced;
+use umbra_ledger::PublicKey;
+use umbra_store::StoreError;
+
+/// Why a connection or a request failed.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum MeshError {
+    #[error("the peer is not admitted: {0}")]
+    NotAdmitted(#[from] Refusal),
+    #[error("the peer refused: {0}")]
+    Forbidden(String),
+    #[error("the peer failed: {0}")]
+    Failed(String),
+    #[error("the peer broke the protocol: {0}")]
+    Protocol(String),
+    #[error("no answer: {0}")]
+    Unreachable(String),
+    #[error("the connection broke: {0}")]
+    Io(#[from] std::io::Error),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+impl MeshError {
+    /// Whether one side judged the other and said no, as opposed to something having gone wrong.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self, Self::NotAdmitted(_) | Self::Forbidden(_))
+    }
+}
+
+/// The libp2p peer id that goes with a key.
+pub fn peer_id(key: &PublicKey) -> Option<libp2p::PeerId> {
+    let key = libp2p::identity::ed25519::PublicKey::try_from_bytes(&key.0).ok()?;
+    Some(libp2p::identity::PublicKey::from(key).to_peer_id())
+}

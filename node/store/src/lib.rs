@@ -1,1 +1,46 @@
-//! x
+//! What a device or a node keeps on disk: keys, the ledger and the traffic log.
+//!
+//! Every call may block on the disk. None waits on the network.
+
+pub mod files;
+mod node_folder;
+mod replica;
+mod traffic;
+
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+pub use node_folder::{NodeFolder, NodeLock, Running};
+pub use replica::Replica;
+pub use traffic::{Page, Query, TrafficLog};
+use umbra_ledger::{LedgerError, Time};
+
+/// Why something could not be stored or read back.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum StoreError {
+    #[error("cannot use {}: {cause}", path.display())]
+    File { path: PathBuf, cause: Box<dyn std::error::Error + Send + Sync> },
+    #[error(transparent)]
+    Ledger(#[from] LedgerError),
+}
+
+/// Names the file in an error about it.
+pub trait AtPath<T> {
+    /// The result, with `path` in its error.
+    fn at(self, path: &Path) -> Result<T, StoreError>;
+}
+
+impl<T, E: Into<Box<dyn std::error::Error + Send + Sync>>> AtPath<T> for Result<T, E> {
+    fn at(self, path: &Path) -> Result<T, StoreError> {
+        self.map_err(|cause| StoreError::File { path: path.to_owned(), cause: cause.into() })
+    }
+}
+
+/// The wall clock.
+pub fn now() -> Time {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as Time)
+}
+
+/// Any failure inside a transaction: redb's, or a stored value that does not decode.
+type Fallible<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;

@@ -1,0 +1,183 @@
+//! A quoting enclave in software.
+//!
+//! Its keys derive from the team's id, so anyone can make its quotes and they prove nothing about
+//! hardware. They exist so that an emulated team runs the same protocol and the same verifier.
+
+mod pki;
+
+use dcap_qvl::quote::{
+    AuthData, AuthDataV4, CertificationData, Data, EnclaveReport, Header, QEReportCertificationData,
+    Quote, Report, TDReport10,
+};
+use dcap_qvl::verify::QuoteVerifier;
+use parity_scale_codec::Encode;
+use pki::{Key, Pki};
+use sha2::{Digest, Sha256, Sha384};
+use umbra_ledger::act::CvmRole;
+use umbra_ledger::{CvmId, Register48, TeamId};
+use umbra_rules::Name;
+
+use crate::binding::boot_register;
+use crate::{Quoter, ReportData, Verifier};
+
+const TEE_TYPE_TDX: u32 = 0x81;
+const KEY_TYPE_P256: u16 = 2;
+const PCK_CERTIFICATE_CHAIN: u16 = 5;
+const QE_REPORT_CERTIFICATION: u16 = 6;
+const DEBUG: u64 = 1;
+const SEPT_VE_DISABLE: u64 = 1 << 28;
+const QE_AUTHENTICATION: [u8; 32] = [0; 32];
+
+/// Something wrong with an emulated machine, for showing that verifiers refuse it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Flaw {
+    /// Its host may read its memory.
+    Debug,
+    /// Its platform's certificate has been revoked.
+    Revoked,
+    /// Its platform lacks a security update.
+    OutOfDate,
+}
+
+/// One emulated trust domain.
+pub struct Emulator {
+    report: TDReport10,
+    attestation_key: Key,
+    certification: QEReportCertificationData,
+}
+
+impl Emulator {
+    /// The machine that booted `image` as `cvm`.
+    pub fn boot(team: &TeamId, cvm: &CvmId, role: CvmRole, image: &Name, flaw: Option<Flaw>) -> Self {
+        let [mr_td, rt_mr0, rt_mr1, rt_mr2] = measure(role, image).map(|register| register.0);
+        let debug = if flaw == Some(Flaw::Debug) { DEBUG } else { 0 };
+        let report = TDReport10 {
+            tee_tcb_svn: [0; 16],
+            mr_seam: [0; 48],
+            mr_signer_seam: [0; 48],
+            seam_attributes: [0; 8],
+            td_attributes: (SEPT_VE_DISABLE | debug).to_le_bytes(),
+            xfam: [0; 8],
+            mr_td,
+            mr_config_id: [0; 48],
+            mr_owner: [0; 48],
+            mr_owner_config: [0; 48],
+            rt_mr0,
+            rt_mr1,
+            rt_mr2,
+            rt_mr3: boot_register(team, cvm).0,
+            report_data: [0; 64],
+        };
+        let attestation_key = Key::derive(team, "attestation");
+        let (platform_key, chain) = Pki::of(team).platform(flaw);
+        let qe_report = qe_report(&attestation_key);
+        let certification = QEReportCertificationData {
+            qe_report,
+            qe_report_signature: platform_key.sign_raw(&qe_report),
+            qe_auth_data: Data::new(QE_AUTHENTICATION.into()),
+            certification_data: CertificationData {
+                cert_type: PCK_CERTIFICATE_CHAIN,
+                body: Data::new(chain.into_bytes()),
+            },
+        };
+        Self { report, attestation_key, certification }
+    }
+
+    /// The verifier for the quotes of a team's emulated machines.
+    pub fn verifier(team: &TeamId) -> Verifier {
+        let pki = Pki::of(team);
+        Verifier::new(QuoteVerifier::new(pki.root_der()), pki.collateral())
+    }
+}
+
+impl Quoter for Emulator {
+    fn quote(&self, report_data: &ReportData) -> std::io::Result<Vec<u8>> {
+        let header = Header {
+            version: 4,
+            attestation_key_type: KEY_TYPE_P256,
+            tee_type: TEE_TYPE_TDX,
+            qe_svn: 0,
+            pce_svn: 0,
+            qe_vendor_id: dcap_qvl::INTEL_QE_VENDOR_ID,
+            user_data: [0; 20],
+        };
+        let report = TDReport10 { report_data: report_data.0, ..self.report };
+        let auth_data = AuthData::V4(AuthDataV4 {
+            ecdsa_signature: self.attestation_key.sign_raw(&(header, report).encode()),
+            ecdsa_attestation_key: self.attestation_key.coordinates(),
+            certification_data: CertificationData { cert_type: QE_REPORT_CERTIFICATION, body: Data::new(Vec::new()) },
+            qe_report_data: self.certification.clone(),
+        });
+        Ok(Quote { header, report: Report::TD10(report), auth_data }.encode())
+    }
+}
+
+/// The MRTD and RTMR0 to RTMR2 of the emulated image with this label.
+pub(crate) fn measure(role: CvmRole, image: &Name) -> [Register48; 4] {
+    ["mrtd", "rtmr0", "rtmr1", "rtmr2"].map(|register| {
+        Register48(Sha384::digest(format!("umbra/1/emulated/{register}/{role}/{image}")).into())
+    })
+}
+
+/// The quoting enclave's report of itself, which vouches for its attestation key.
+fn qe_report(attestation_key: &Key) -> [u8; 384] {
+    let mut report_data = [0; 64];
+    let digest = Sha256::new().chain_update(attestation_key.coordinates()).chain_update(QE_AUTHENTICATION);
+    report_data[..32].copy_from_slice(&digest.finalize());
+    let report = EnclaveReport {
+        cpu_svn: [0; 16],
+        misc_select: 0,
+        reserved1: [0; 28],
+        attributes: [0; 16],
+        mr_enclave: [0; 32],
+        reserved2: [0; 32],
+        mr_signer: [0; 32],
+        reserved3: [0; 96],
+        isv_prod_id: pki::QE_PRODUCT,
+        isv_svn: 0,
+        reserved4: [0; 60],
+        report_data,
+    };
+    report.encode().try_into().expect("an enclave's report is 384 bytes")
+}
+
+#[cfg(test)]
+mod tests {
+    use umbra_ledger::Hash;
+
+    use super::*;
+    use crate::Rejection;
+
+    const TEAM: TeamId = Hash([1; 32]);
+    const NOW: u64 = 1_800_000_000_000;
+
+    fn quote(team: &TeamId, flaw: Option<Flaw>) -> Vec<u8> {
+        let machine = Emulator::boot(team, &Hash([2; 32]), CvmRole::Dev, &"umbra".parse().unwrap(), flaw);
+        machine.quote(&ReportData([7; 64])).unwrap()
+    }
+
+    #[test]
+    fn a_sound_machine_passes_and_each_flawed_one_is_refused_for_its_flaw() {
+        let verifier = Emulator::verifier(&TEAM);
+        let report = verifier.verify(&quote(&TEAM, None), NOW).unwrap();
+        assert_eq!((report.report_data, report.tcb_status.as_str()), (ReportData([7; 64]), "UpToDate"));
+        for (flaw, cause) in [(Flaw::Debug, "Debug"), (Flaw::Revoked, "Revoked"), (Flaw::OutOfDate, "OutOfDate")] {
+            let Err(Rejection::Quote(why)) = verifier.verify(&quote(&TEAM, Some(flaw)), NOW) else {
+                panic!("{flaw:?} was accepted");
+            };
+            assert!(why.contains(cause), "{why}");
+        }
+    }
+
+    #[test]
+    fn a_quote_that_is_altered_cut_short_or_under_another_root_is_refused() {
+        let (verifier, genuine) = (Emulator::verifier(&TEAM), quote(&TEAM, None));
+        for at in (0..632).step_by(13) {
+            let mut altered = genuine.clone();
+            altered[at] ^= 1;
+            assert!(verifier.verify(&altered, NOW).is_err(), "byte {at}");
+            assert!(verifier.verify(&genuine[..at], NOW).is_err(), "{at} bytes");
+        }
+        assert!(verifier.verify(&quote(&Hash([9; 32]), None), NOW).is_err());
+    }
+}

@@ -1,0 +1,226 @@
+//! The emulator's stand-in for Intel's certificates, revocation lists and TCB documents.
+//!
+//! All of it is a pure function of the team's id, so it need not be stored or sent.
+
+use dcap_qvl::QuoteCollateralV3;
+use p256::ecdsa::signature::Signer;
+use p256::ecdsa::{Signature, SigningKey};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertificateRevocationListParams, CertifiedIssuer,
+    CustomExtension, DnType, IsCa, KeyIdMethod, KeyUsagePurpose, RevokedCertParams, date_time_ymd,
+};
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use umbra_ledger::TeamId;
+use yasna::DERWriter;
+use yasna::models::ObjectIdentifier;
+
+use super::Flaw;
+
+pub(super) const QE_PRODUCT: u16 = 2;
+const SGX_EXTENSION: [u64; 7] = [1, 2, 840, 113741, 1, 13, 1];
+const CURRENT_SVN: u8 = 2;
+const REVOKED_SERIAL: u64 = 13;
+const FIRST_YEAR: i32 = 2020;
+const LAST_YEAR: i32 = 2200;
+const FIXED: &str = "the emulator's certificates are made from fixed, valid parameters";
+
+/// A P-256 key. Its signatures are deterministic.
+pub(super) struct Key {
+    private: SigningKey,
+    public: Box<[u8]>,
+}
+
+impl Key {
+    pub(super) fn derive(team: &TeamId, purpose: &str) -> Self {
+        let mut scalar = Sha256::digest(format!("umbra/1/emulated/{purpose}/{team}"));
+        // Keeps the scalar between 1 and the order of the curve.
+        scalar[0] = 1;
+        let private = SigningKey::from_slice(&scalar).expect("the scalar is in range");
+        Self { public: private.verifying_key().to_sec1_bytes(), private }
+    }
+
+    /// The public point without its SEC1 tag, as quotes carry it.
+    pub(super) fn coordinates(&self) -> [u8; 64] {
+        self.public[1..].try_into().expect("an uncompressed point has two 32-byte coordinates")
+    }
+
+    pub(super) fn sign_raw(&self, message: &[u8]) -> [u8; 64] {
+        let signature: Signature = self.private.sign(message);
+        signature.to_bytes().into()
+    }
+}
+
+impl rcgen::PublicKeyData for Key {
+    fn der_bytes(&self) -> &[u8] {
+        &self.public
+    }
+
+    fn algorithm(&self) -> &'static rcgen::SignatureAlgorithm {
+        &rcgen::PKCS_ECDSA_P256_SHA256
+    }
+}
+
+impl rcgen::SigningKey for Key {
+    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
+        let signature: Signature = self.private.sign(message);
+        Ok(signature.to_der().as_bytes().to_vec())
+    }
+}
+
+type Authority = CertifiedIssuer<'static, Key>;
+
+pub(super) struct Pki {
+    team: TeamId,
+    root: Authority,
+    platform_ca: Authority,
+}
+
+impl Pki {
+    pub(super) fn of(team: &TeamId) -> Self {
+        let authority = |name, serial| {
+            let mut params = params(name, serial);
+            params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+            params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+            params
+        };
+        let root = Authority::self_signed(authority("Root CA", 1), Key::derive(team, "root")).expect(FIXED);
+        let key = Key::derive(team, "platform-ca");
+        let platform_ca = Authority::signed_by(authority("Platform CA", 2), key, &root).expect(FIXED);
+        Self { team: *team, root, platform_ca }
+    }
+
+    pub(super) fn root_der(&self) -> Vec<u8> {
+        self.root.der().to_vec()
+    }
+
+    /// A platform's certification key, and its chain in PEM form.
+    pub(super) fn platform(&self, flaw: Option<Flaw>) -> (Key, String) {
+        let mut params = params("PCK Certificate", if flaw == Some(Flaw::Revoked) { REVOKED_SERIAL } else { 4 });
+        let svn = CURRENT_SVN - u8::from(flaw == Some(Flaw::OutOfDate));
+        params.custom_extensions = vec![CustomExtension::from_oid_content(&SGX_EXTENSION, sgx_extension(svn))];
+        let key = Key::derive(&self.team, "platform");
+        let leaf = params.signed_by(&key, &self.platform_ca).expect(FIXED);
+        (key, leaf.pem() + &self.platform_ca.pem() + &self.root.pem())
+    }
+
+    pub(super) fn collateral(&self) -> QuoteCollateralV3 {
+        let key = Key::derive(&self.team, "tcb");
+        let chain = params("TCB Signing", 3).signed_by(&key, &self.root).expect(FIXED).pem() + &self.root.pem();
+        let (tcb_info, qe_identity) = (tcb_info(), qe_identity());
+        QuoteCollateralV3 {
+            pck_crl_issuer_chain: self.platform_ca.pem() + &self.root.pem(),
+            root_ca_crl: revocations(&self.root),
+            pck_crl: revocations(&self.platform_ca),
+            tcb_info_issuer_chain: chain.clone(),
+            tcb_info_signature: key.sign_raw(tcb_info.as_bytes()).into(),
+            tcb_info,
+            qe_identity_issuer_chain: chain,
+            qe_identity_signature: key.sign_raw(qe_identity.as_bytes()).into(),
+            qe_identity,
+            pck_certificate_chain: None,
+        }
+    }
+}
+
+fn params(name: &str, serial: u64) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(DnType::CommonName, format!("Umbra Emulator {name}"));
+    params.serial_number = Some(serial.into());
+    params.not_before = date_time_ymd(FIRST_YEAR, 1, 1);
+    params.not_after = date_time_ymd(LAST_YEAR, 1, 1);
+    params
+}
+
+fn revocations(authority: &Authority) -> Vec<u8> {
+    let list = CertificateRevocationListParams {
+        this_update: date_time_ymd(FIRST_YEAR, 1, 1),
+        next_update: date_time_ymd(LAST_YEAR, 1, 1),
+        crl_number: 1.into(),
+        issuing_distribution_point: None,
+        revoked_certs: vec![RevokedCertParams {
+            serial_number: REVOKED_SERIAL.into(),
+            revocation_time: date_time_ymd(FIRST_YEAR, 1, 1),
+            reason_code: None,
+            invalidity_date: None,
+        }],
+        key_identifier_method: KeyIdMethod::Sha256,
+    };
+    list.signed_by(authority).expect(FIXED).der().to_vec()
+}
+
+/// The part of a PCK certificate that names the platform and its security versions.
+fn sgx_extension(svn: u8) -> Vec<u8> {
+    fn field(writer: DERWriter<'_>, arcs: &[u64], value: impl FnOnce(DERWriter<'_>)) {
+        writer.write_sequence(|pair| {
+            pair.next().write_oid(&ObjectIdentifier::new([&SGX_EXTENSION, arcs].concat()));
+            value(pair.next());
+        });
+    }
+    let (ppid, tcb, pce_id, fmspc, sgx_type) = (1, 2, 3, 4, 5);
+    let (pce_svn, cpu_svn) = (17, 18);
+    yasna::construct_der(|writer| {
+        writer.write_sequence(|fields| {
+            field(fields.next(), &[ppid], |value| value.write_bytes(&[0; 16]));
+            field(fields.next(), &[tcb], |value| {
+                value.write_sequence(|versions| {
+                    field(versions.next(), &[tcb, pce_svn], |value| value.write_u8(svn));
+                    field(versions.next(), &[tcb, cpu_svn], |value| value.write_bytes(&[svn; 16]));
+                });
+            });
+            field(fields.next(), &[pce_id], |value| value.write_bytes(&[0; 2]));
+            field(fields.next(), &[fmspc], |value| value.write_bytes(&[0; 6]));
+            field(fields.next(), &[sgx_type], |value| value.write_enum(0));
+        });
+    })
+}
+
+fn new_year(year: i32) -> String {
+    format!("{year}-01-01T00:00:00Z")
+}
+
+fn zeros(bytes: usize) -> String {
+    "00".repeat(bytes)
+}
+
+fn tcb_info() -> String {
+    let level = |svn: u8, status| {
+        let (sgx, tdx) = (vec![json!({"svn": svn}); 16], vec![json!({"svn": 0}); 16]);
+        json!({
+            "tcb": {"sgxtcbcomponents": sgx, "pcesvn": svn, "tdxtcbcomponents": tdx},
+            "tcbDate": new_year(FIRST_YEAR),
+            "tcbStatus": status,
+        })
+    };
+    json!({
+        "id": "TDX",
+        "version": 3,
+        "issueDate": new_year(FIRST_YEAR),
+        "nextUpdate": new_year(LAST_YEAR),
+        "fmspc": zeros(6),
+        "pceId": zeros(2),
+        "tcbType": 0,
+        "tcbEvaluationDataNumber": 1,
+        "tdxModule": {"mrsigner": zeros(48), "attributes": zeros(8), "attributesMask": "FF".repeat(8)},
+        "tcbLevels": [level(CURRENT_SVN, "UpToDate"), level(CURRENT_SVN - 1, "OutOfDate")],
+    })
+    .to_string()
+}
+
+fn qe_identity() -> String {
+    json!({
+        "id": "TD_QE",
+        "version": 2,
+        "issueDate": new_year(FIRST_YEAR),
+        "nextUpdate": new_year(LAST_YEAR),
+        "tcbEvaluationDataNumber": 1,
+        "miscselect": zeros(4),
+        "miscselectMask": "FF".repeat(4),
+        "attributes": zeros(16),
+        "attributesMask": "FF".repeat(16),
+        "mrsigner": zeros(32),
+        "isvprodid": QE_PRODUCT,
+        "tcbLevels": [{"tcb": {"isvsvn": 0}, "tcbDate": new_year(FIRST_YEAR), "tcbStatus": "UpToDate"}],
+    })
+    .to_string()
+}

@@ -1,0 +1,220 @@
+//! Who may be at the other end of a connection, by the ledger.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use umbra_attest::{Attested, Judge, Quoter, Rejection, ReportData};
+use umbra_ledger::act::{CvmRole, Power, is_consent};
+use umbra_ledger::{
+    Act, Cvm, CvmId, Domain, Enrolled, Hash, InviteState, PublicKey, RawRecord, Record, Signature,
+    SigningKey, Team, Time,
+};
+
+/// What this side proves about itself.
+#[derive(Clone)]
+pub enum Credential {
+    /// That its key is a member's device.
+    Device,
+    /// That it holds a ticket: for this invite, or without one the recovery key.
+    Guest(Option<Hash>, Box<SigningKey>),
+    /// That it is a CVM.
+    Node {
+        /// The record that enrols its key.
+        enrolment: RawRecord,
+        /// Where its quotes come from.
+        quoter: Arc<dyn Quoter>,
+    },
+}
+
+/// What a peer says that it is.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Claim {
+    Device,
+    /// The proof is the ticket's signature over the TLS exporter.
+    Guest { invite: Option<Hash>, proof: Signature },
+    Node { enrolment: RawRecord },
+}
+
+/// Why a peer is not admitted.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum Refusal {
+    #[error("it belongs to another team")]
+    OtherTeam,
+    #[error("it speaks version {0} of the handshake; upgrade the older side")]
+    Version(u32),
+    #[error("its key is not one that the team knows")]
+    Unknown,
+    #[error("the device, or its member, has been removed from the team")]
+    Removed,
+    #[error("the device's ticket was redeemed twice, and waits for its issuer to choose")]
+    Waiting,
+    #[error("it is not a node")]
+    NotANode,
+    #[error("its CVM is terminated, or its owner is removed or over quota")]
+    CvmGone,
+    #[error("its boot ticket has been used by another key")]
+    BootTicketUsed,
+    #[error("the ticket has been used already; ask for a new one")]
+    TicketUsed,
+    #[error("the ticket has expired; ask for a new one")]
+    TicketExpired,
+    #[error("the invite still lacks the admins' signatures; try again once it is approved")]
+    TicketProposed,
+    #[error("the ticket is void: it was rejected, its issuer was removed, or the threshold has risen")]
+    TicketVoid,
+    #[error("the ticket's invite has not reached this node; its issuer should run `umbra sync`")]
+    TicketUnknown,
+    #[error(transparent)]
+    Attestation(#[from] Rejection),
+}
+
+/// Proof that a peer passed the handshake on this connection. Only the handshake makes one.
+#[derive(Debug, Clone)]
+pub struct Admitted {
+    key: PublicKey,
+    peer: Peer,
+    /// The replica's heads at the time. The peer may have been judged by newer records than these.
+    judged_at: Vec<Hash>,
+}
+
+/// What a peer turned out to be.
+#[derive(Debug, Clone)]
+pub enum Peer {
+    /// A member's device.
+    Device,
+    /// The holder of a ticket, who may only redeem it.
+    Guest,
+    /// A node.
+    Node {
+        /// Its CVM.
+        cvm: CvmId,
+        /// Its role.
+        role: CvmRole,
+        /// Its quote for this connection.
+        attested: Box<Attested>,
+    },
+}
+
+impl Admitted {
+    /// The peer's key.
+    pub fn key(&self) -> &PublicKey {
+        &self.key
+    }
+
+    /// What the peer is.
+    pub fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    /// The peer's CVM and its role, if it is a node.
+    pub fn node(&self) -> Option<(CvmId, CvmRole)> {
+        if let Peer::Node { cvm, role, .. } = self.peer { Some((cvm, role)) } else { None }
+    }
+
+    /// Why the ledger has since withdrawn its trust, if it has.
+    pub fn withdrawn(&self, team: &Team) -> Option<Refusal> {
+        if team.heads == self.judged_at {
+            return None;
+        }
+        match &self.peer {
+            Peer::Device => device(team, &self.key).err().filter(|why| *why != Refusal::Unknown),
+            Peer::Guest => None,
+            Peer::Node { cvm, .. } => in_good_standing(team, team.cvms.get(cvm)?, &self.key).err(),
+        }
+    }
+}
+
+/// A peer whose key the team knows. It may be shown the charter, and asked for its quote.
+pub(crate) enum Known<'a> {
+    Device,
+    Guest,
+    Node(&'a Cvm, Enrolled),
+}
+
+impl Claim {
+    pub(crate) fn recognise<'a>(
+        &self,
+        team: &'a Team,
+        key: &PublicKey,
+        exporter: &[u8],
+        now: Time,
+    ) -> Result<Known<'a>, Refusal> {
+        match self {
+            Self::Device => device(team, key).map(|()| Known::Device),
+            Self::Guest { invite, proof } => {
+                let invitation = invite.map(|id| team.invitations.get(&id).ok_or(Refusal::TicketUnknown));
+                let invitation = invitation.transpose()?;
+                let ticket = invitation.map_or(team.recovery, |invitation| invitation.ticket);
+                if !ticket.signed(Domain::Guest, exporter, proof) {
+                    return Err(Refusal::Unknown);
+                }
+                match invitation.map(|invitation| (invitation.state, invitation.expires)) {
+                    Some((InviteState::Used, _)) => Err(Refusal::TicketUsed),
+                    Some((_, expires)) if expires < now => Err(Refusal::TicketExpired),
+                    Some((InviteState::Proposed, _)) => Err(Refusal::TicketProposed),
+                    Some((InviteState::Void, _)) => Err(Refusal::TicketVoid),
+                    Some((InviteState::Open, _)) | None => Ok(Known::Guest),
+                }
+            }
+            Self::Node { enrolment } => {
+                let record = Record::verify(enrolment.clone()).map_err(|_| Refusal::Unknown)?;
+                let Act::Enrol(enrol) = record.act() else { return Err(Refusal::Unknown) };
+                let cvm = team.cvms.get(&enrol.cvm).ok_or(Refusal::Unknown)?;
+                if record.author() != *key || !is_consent(&cvm.ticket, &team.id, key, &enrol.proof) {
+                    return Err(Refusal::Unknown);
+                }
+                in_good_standing(team, cvm, key)?;
+                let (sealing, quote) = (enrol.sealing, enrol.quote.clone());
+                Ok(Known::Node(cvm, Enrolled { key: *key, sealing, quote, addresses: Vec::new() }))
+            }
+        }
+    }
+}
+
+impl Known<'_> {
+    /// Completes the judgement. A node needs a quote that carries `expected`.
+    pub(crate) fn admit(
+        self,
+        (judge, team): (&Judge, &Team),
+        key: PublicKey,
+        (quote, expected): (&[u8], &ReportData),
+        judged_at: Vec<Hash>,
+        now: Time,
+    ) -> Result<Admitted, Refusal> {
+        let peer = match self {
+            Self::Device => Peer::Device,
+            Self::Guest => Peer::Guest,
+            Self::Node(cvm, enrolled) => {
+                let attested = Box::new(judge.attest(team, cvm, quote, expected, now)?);
+                if cvm.nodes.is_empty() {
+                    judge.attest_enrolment(team, cvm, &enrolled, now)?;
+                }
+                Peer::Node { cvm: cvm.id, role: cvm.role, attested }
+            }
+        };
+        Ok(Admitted { key, peer, judged_at })
+    }
+}
+
+fn device(team: &Team, key: &PublicKey) -> Result<(), Refusal> {
+    match team.devices.iter().rfind(|device| device.key == *key) {
+        _ if team.member_with(key).is_some() => Ok(()),
+        Some(device) if device.waiting => Err(Refusal::Waiting),
+        Some(_) => Err(Refusal::Removed),
+        None => Err(Refusal::Unknown),
+    }
+}
+
+fn in_good_standing(team: &Team, cvm: &Cvm, key: &PublicKey) -> Result<(), Refusal> {
+    if cvm.power == Power::Terminated || cvm.suspended {
+        Err(Refusal::CvmGone)
+    } else if cvm.nodes.iter().any(|node| node.key != *key) {
+        Err(Refusal::BootTicketUsed)
+    } else if team.trusted(&cvm.image).is_none() {
+        Err(Rejection::UntrustedImage(cvm.image.clone()).into())
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,82 @@
+//! A device's end of the mesh: it dials, and neither listens nor gossips.
+
+use std::sync::Arc;
+
+use futures::StreamExt;
+use libp2p::Multiaddr;
+use libp2p::swarm::dial_opts::DialOpts;
+use libp2p::swarm::{DialError, SwarmEvent};
+use umbra_ledger::{SigningKey, Team};
+use umbra_store::Replica;
+
+use crate::streams::{Linked, Streams};
+use crate::upgrade::Gate;
+use crate::{Credential, Link, MeshError};
+
+/// Makes attested connections to a team's nodes.
+#[derive(Clone)]
+pub struct Client {
+    key: SigningKey,
+    credential: Credential,
+    replica: Arc<Replica>,
+}
+
+impl Client {
+    /// A client that judges nodes by `replica`, and by what they can show that it lacks.
+    pub fn new(key: SigningKey, credential: Credential, replica: Arc<Replica>) -> Self {
+        Self { key, credential, replica }
+    }
+
+    /// Connects to the node at `address`, and verifies it. With the link comes the team by which
+    /// it was judged, which has no profiles or secrets if the replica was behind.
+    pub async fn connect(&self, address: &Multiaddr) -> Result<(Link, Arc<Team>), MeshError> {
+        let gate = Gate::new(&self.key, self.credential.clone(), self.replica.clone());
+        // A device serves nothing, so a stream that a node opens is dropped.
+        let streams = Streams::new(gate.clone(), Arc::new(|_, _| {}));
+        let mut swarm = gate.swarm(Behaviour { streams, ping: Default::default() })?;
+        let unreachable = |error: DialError| MeshError::Unreachable(format!("{address}: {}", cause(&error)));
+        let dial = DialOpts::unknown_peer_id().address(address.clone()).allocate_new_port();
+        swarm.dial(dial.build()).map_err(unreachable)?;
+        let link = loop {
+            match swarm.select_next_some().await {
+                SwarmEvent::Behaviour(BehaviourEvent::Streams(Linked(_, link))) => break link,
+                SwarmEvent::OutgoingConnectionError { error, .. } => {
+                    return Err(gate.last_dial.lock().take().and_then(Result::err).unwrap_or(unreachable(error)));
+                }
+                _ => {}
+            }
+        };
+        let team = gate.last_dial.lock().take().ok_or(crate::Refusal::Unknown)??;
+        tokio::spawn(async move {
+            loop {
+                match swarm.select_next_some().await {
+                    SwarmEvent::ConnectionClosed { .. } => break,
+                    SwarmEvent::Behaviour(BehaviourEvent::Ping(ping)) if ping.result.is_err() => break,
+                    _ => {}
+                }
+            }
+        });
+        Ok((link, team))
+    }
+}
+
+#[derive(libp2p::swarm::NetworkBehaviour)]
+struct Behaviour {
+    streams: Streams,
+    ping: libp2p::ping::Behaviour,
+}
+
+/// The innermost cause, which libp2p wraps in many layers that say nothing.
+pub(crate) fn cause(error: &DialError) -> String {
+    let mut error: &dyn std::error::Error = match error {
+        DialError::Transport(attempts) => match attempts.first() {
+            Some((_, libp2p::TransportError::Other(error))) => error,
+            _ => return "the address is not one of the form /ip4/HOST/tcp/PORT".into(),
+        },
+        other => other,
+    };
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}

@@ -1,0 +1,250 @@
+//! The exchange that follows TLS and decides whether the connection may be used. No I/O.
+//!
+//! ```text
+//! dialer                       listener
+//! hello                  ->
+//!                        <-    hello, outline..., outline_end
+//! outline..., proof      ->
+//!                        <-    proof
+//! accepted               ->
+//! ```
+//!
+//! Either side may send `refused` in place of its next message. The listener makes its quote last,
+//! so a stranger cannot make it spend one.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use umbra_attest::{Judge, ReportData};
+use umbra_ledger::{Domain, Hash, Outline, PublicKey, RawRecord, Summary, Team, TeamId, Time};
+use umbra_store::{Replica, StoreError};
+
+use crate::admission::Claim;
+use crate::wire::{self, Declined};
+use crate::{Admitted, Credential, MeshError, Refusal};
+
+const VERSION: u32 = 1;
+/// The most bytes of outline that a peer may send: enough for some 400,000 records.
+const MAX_OUTLINE: usize = 128 << 20;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Message {
+    Hello(Hello),
+    /// Records that the peer lacks, with every body withheld but the charter's.
+    Outline(Vec<RawRecord>),
+    OutlineEnd,
+    /// A node's quote. A device's is empty.
+    Proof(#[serde(with = "serde_bytes")] Vec<u8>),
+    Accepted,
+    Refused(String),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Hello {
+    version: u32,
+    team: TeamId,
+    #[serde(with = "serde_bytes")]
+    nonce: [u8; 32],
+    claim: Claim,
+    summary: Summary,
+}
+
+/// What the driver must do next.
+#[derive(Debug)]
+pub(crate) enum Step {
+    Send(Message),
+    /// Get a quote that carries this, and send it as a proof.
+    Quote(ReportData),
+    /// The handshake has passed. The team is the one by which the peer was judged.
+    Admit(Admitted, Arc<Team>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Side {
+    Dialer,
+    Listener,
+}
+
+/// What TLS has established.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Channel {
+    pub(crate) side: Side,
+    pub(crate) exporter: [u8; 32],
+    pub(crate) local: PublicKey,
+    pub(crate) remote: PublicKey,
+}
+
+/// What all of one side's handshakes share.
+pub(crate) struct Identity {
+    pub(crate) credential: Credential,
+    pub(crate) replica: Arc<Replica>,
+    pub(crate) judge: Judge,
+}
+
+pub(crate) struct Handshake<'a> {
+    identity: &'a Identity,
+    channel: Channel,
+    nonce: [u8; 32],
+    state: State,
+    /// The replica's heads before the peer added anything.
+    heads: Vec<Hash>,
+    team: Option<Arc<Team>>,
+    /// A scratch ledger with what the peer has added. None of it is stored.
+    outline: Option<Outline>,
+    outline_size: usize,
+}
+
+enum State {
+    AwaitingHello,
+    AwaitingOutline(Hello),
+    AwaitingProof(Hello),
+    AwaitingAcceptance(Admitted, Arc<Team>),
+    Over,
+}
+
+impl<'a> Handshake<'a> {
+    pub(crate) fn start(identity: &'a Identity, channel: Channel, nonce: [u8; 32]) -> (Self, Vec<Step>) {
+        let team = identity.replica.team();
+        let heads = team.as_ref().map_or_else(Vec::new, |team| team.heads.clone());
+        let state = State::AwaitingHello;
+        let this = Self { identity, channel, nonce, state, heads, team, outline: None, outline_size: 0 };
+        let steps = (channel.side == Side::Dialer).then(|| this.hello()).into_iter().collect();
+        (this, steps)
+    }
+
+    pub(crate) fn receive(&mut self, message: Message, now: Time) -> Result<Vec<Step>, MeshError> {
+        let dialing = self.channel.side == Side::Dialer;
+        match (std::mem::replace(&mut self.state, State::Over), message) {
+            (_, Message::Refused(why)) => Err(Declined::Forbidden(why).into()),
+            (State::AwaitingHello, Message::Hello(peer)) => self.greet(peer, now),
+            (State::AwaitingOutline(peer), Message::Outline(records)) => {
+                self.catch_up(records)?;
+                self.state = State::AwaitingOutline(peer);
+                Ok(Vec::new())
+            }
+            (State::AwaitingOutline(peer), Message::OutlineEnd) if dialing => {
+                let team = self.caught_up()?;
+                peer.claim.recognise(&team, &self.channel.remote, &self.channel.exporter, now)?;
+                let mut steps = self.outline_for(&peer)?;
+                steps.push(self.proof(&peer));
+                self.state = State::AwaitingProof(peer);
+                Ok(steps)
+            }
+            (State::AwaitingOutline(peer), Message::Proof(quote)) if !dialing => {
+                let (admitted, team) = self.judge(&peer, &quote, now)?;
+                self.state = State::AwaitingAcceptance(admitted, team);
+                Ok(vec![self.proof(&peer)])
+            }
+            (State::AwaitingProof(peer), Message::Proof(quote)) => {
+                let (admitted, team) = self.judge(&peer, &quote, now)?;
+                Ok(vec![Step::Send(Message::Accepted), Step::Admit(admitted, team)])
+            }
+            (State::AwaitingAcceptance(admitted, team), Message::Accepted) => Ok(vec![Step::Admit(admitted, team)]),
+            _ => Err(MeshError::Protocol("a handshake message came out of turn".into())),
+        }
+    }
+
+    fn hello(&self) -> Step {
+        let claim = match &self.identity.credential {
+            Credential::Device => Claim::Device,
+            Credential::Guest(invite, ticket) => {
+                Claim::Guest { invite: *invite, proof: ticket.sign(Domain::Guest, &self.channel.exporter) }
+            }
+            Credential::Node { enrolment, .. } => Claim::Node { enrolment: enrolment.clone() },
+        };
+        let (team, summary) = (self.identity.replica.id(), self.identity.replica.summary());
+        Step::Send(Message::Hello(Hello { version: VERSION, team, nonce: self.nonce, claim, summary }))
+    }
+
+    fn greet(&mut self, peer: Hello, now: Time) -> Result<Vec<Step>, MeshError> {
+        let mut steps = Vec::new();
+        if peer.version != VERSION {
+            return Err(Refusal::Version(peer.version).into());
+        } else if peer.team != self.identity.replica.id() {
+            return Err(Refusal::OtherTeam.into());
+        } else if self.channel.side == Side::Listener {
+            let Channel { remote, exporter, .. } = &self.channel;
+            let known = self.team.as_ref().map(|team| peer.claim.recognise(team, remote, exporter, now).map(drop));
+            steps.push(self.hello());
+            match (known, &peer.claim) {
+                (Some(Ok(())), _) => steps.extend(self.outline_for(&peer)?),
+                (Some(Err(refusal)), Claim::Guest { .. }) => return Err(refusal.into()),
+                // A new node has no ledger from which to show that this side is out of date.
+                (Some(Err(refusal)), _) if peer.summary.0.is_empty() => return Err(refusal.into()),
+                // This side may be the one that is behind.
+                _ => {}
+            }
+            steps.push(Step::Send(Message::OutlineEnd));
+        } else if !matches!(peer.claim, Claim::Node { .. }) {
+            return Err(Refusal::NotANode.into());
+        }
+        self.state = State::AwaitingOutline(peer);
+        Ok(steps)
+    }
+
+    fn outline_for(&self, peer: &Hello) -> Result<Vec<Step>, StoreError> {
+        // A peer that had more to tell may have summarised itself by records that only the
+        // outline has. What is sent twice for that reason does no harm.
+        let records = self.identity.replica.beyond(&peer.summary.0)?;
+        let pages = wire::pages(records.iter().map(|record| record.redacted()));
+        Ok(pages.map(|page| Step::Send(Message::Outline(page))).collect())
+    }
+
+    fn catch_up(&mut self, records: Vec<RawRecord>) -> Result<(), MeshError> {
+        self.outline_size += records.iter().map(RawRecord::size).sum::<usize>();
+        if self.outline_size > MAX_OUTLINE {
+            return Err(MeshError::Protocol("its outline is larger than 128 MiB".into()));
+        }
+        let outline = match &mut self.outline {
+            Some(outline) => outline,
+            None => self.outline.insert(self.identity.replica.ledger()?.outline()),
+        };
+        let inserted = records.into_iter().try_for_each(|record| outline.insert(record));
+        inserted.map_err(|error| MeshError::Protocol(error.to_string()))
+    }
+
+    /// The team by everything that this side has and the peer has shown.
+    fn caught_up(&mut self) -> Result<Arc<Team>, Refusal> {
+        if let Some(outline) = self.outline.take() {
+            self.team = outline.team().map(Arc::new);
+        }
+        self.team.clone().ok_or(Refusal::Unknown)
+    }
+
+    fn judge(&mut self, peer: &Hello, quote: &[u8], now: Time) -> Result<(Admitted, Arc<Team>), Refusal> {
+        let team = self.caught_up()?;
+        let Channel { side, remote, exporter, .. } = self.channel;
+        let sender = if side == Side::Dialer { Side::Listener } else { Side::Dialer };
+        let admitted = peer.claim.recognise(&team, &remote, &exporter, now)?.admit(
+            (&self.identity.judge, &team),
+            remote,
+            (quote, &self.report_data(sender, peer)),
+            self.heads.clone(),
+            now,
+        )?;
+        Ok((admitted, team))
+    }
+
+    fn proof(&self, peer: &Hello) -> Step {
+        match self.identity.credential {
+            Credential::Node { .. } => Step::Quote(self.report_data(self.channel.side, peer)),
+            _ => Step::Send(Message::Proof(Vec::new())),
+        }
+    }
+
+    /// What the quote of `sender` carries. It is good for this connection and that side alone.
+    fn report_data(&self, sender: Side, peer: &Hello) -> ReportData {
+        let Channel { side, exporter, local, remote } = &self.channel;
+        let (ours, theirs) = ((&self.nonce, local), (&peer.nonce, remote));
+        let (dialer, listener) = if *side == Side::Dialer { (ours, theirs) } else { (theirs, ours) };
+        let sender = [u8::from(sender == Side::Listener)];
+        ReportData::over(
+            "umbra/1/connection",
+            &[&peer.team.0, &sender, exporter, dialer.0, listener.0, &dialer.1.0, &listener.1.0],
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests;

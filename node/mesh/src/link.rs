@@ -1,0 +1,106 @@
+//! An attested connection, and the streams on it.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::time::timeout;
+use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
+
+use crate::wire::{self, Request};
+use crate::{Admitted, MeshError};
+
+/// How many streams one side may have open on a connection. More wait for their turn.
+pub(crate) const MAX_STREAMS: usize = 3000;
+/// How long a peer may take to open a stream or to send the next frame of an answer.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(crate) type Opening = oneshot::Sender<Result<libp2p::Stream, String>>;
+
+/// A handle to one attested connection.
+#[derive(Debug, Clone)]
+pub struct Link {
+    peer: Arc<Admitted>,
+    openings: mpsc::Sender<Opening>,
+    slots: Arc<Semaphore>,
+}
+
+impl Link {
+    pub(crate) fn new(peer: Arc<Admitted>) -> (Self, mpsc::Receiver<Opening>) {
+        let (openings, requested) = mpsc::channel(MAX_STREAMS);
+        (Self { peer, openings, slots: Arc::new(Semaphore::new(MAX_STREAMS)) }, requested)
+    }
+
+    /// Who is at the other end.
+    pub fn peer(&self) -> &Admitted {
+        &self.peer
+    }
+
+    /// Opens a stream and sends `request`, without waiting for the peer.
+    pub async fn open(&self, request: &Request) -> Result<Stream, MeshError> {
+        let open = async {
+            let slot = self.slots.clone().acquire_owned().await.ok()?;
+            let (opening, opened) = oneshot::channel();
+            self.openings.send(opening).await.ok()?;
+            Some(opened.await.ok()?.map(|io| Stream { io: io.compat(), _slot: Some(slot) }))
+        };
+        let opened = patiently(async { Ok(open.await) }).await?;
+        let opened = opened.unwrap_or_else(|| Err("the connection has closed".into()));
+        let mut stream = opened.map_err(MeshError::Unreachable)?;
+        wire::send(&mut stream, request).await?;
+        Ok(stream)
+    }
+
+    /// Sends `request` and waits for its first answer.
+    pub async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<(T, Stream), MeshError> {
+        let mut stream = self.open(request).await?;
+        Ok((stream.answer().await?, stream))
+    }
+}
+
+pub(crate) async fn patiently<T>(work: impl Future<Output = Result<T, MeshError>>) -> Result<T, MeshError> {
+    timeout(PATIENCE, work).await.map_err(|_| MeshError::Unreachable("the peer was silent for 30 s".into()))?
+}
+
+/// One stream of an attested connection.
+#[derive(Debug)]
+pub struct Stream {
+    io: Compat<libp2p::Stream>,
+    _slot: Option<OwnedSemaphorePermit>,
+}
+
+impl Stream {
+    pub(crate) fn accepted(io: libp2p::Stream) -> Self {
+        Self { io: io.compat(), _slot: None }
+    }
+
+    /// Waits for the next answer.
+    pub async fn answer<T: DeserializeOwned>(&mut self) -> Result<T, MeshError> {
+        patiently(wire::answered(self)).await
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_read(cx, buf)
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write(cx, buf)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_shutdown(cx)
+    }
+}

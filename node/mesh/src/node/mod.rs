@@ -1,0 +1,273 @@
+//! A node's end of the mesh: one task that owns the swarm, keeps links up and spreads news.
+
+mod dialer;
+mod serve;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use dialer::Dialer;
+use futures::StreamExt;
+use libp2p::gossipsub::{self, IdentTopic, MessageAcceptance, MessageId};
+use libp2p::swarm::{ConnectionId, NetworkBehaviour, SwarmEvent};
+use libp2p::{Multiaddr, PeerId, Swarm, connection_limits, ping};
+pub use serve::Incoming;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep_until, timeout};
+use umbra_ledger::act::CvmRole;
+use umbra_ledger::{Domain, Hash, SigningKey, cbor};
+use umbra_store::Replica;
+
+use crate::nodes_only::NodesOnly;
+use crate::streams::{Linked, Streams};
+use crate::upgrade::Gate;
+use crate::{Credential, Link, MeshError};
+
+const TOPIC: &str = "umbra/1/heads";
+/// How often a link syncs when no news prompts it.
+const ANTI_ENTROPY: Duration = Duration::from_secs(30);
+const MAX_PENDING_HANDSHAKES: u32 = 256;
+const MAX_CONNECTIONS_PER_PEER: u32 = 256;
+/// How many announcements may wait for one link's next sync.
+const MAX_NEWS: usize = 64;
+
+/// What a node joins the mesh with.
+pub struct NodeConfig {
+    /// Its key.
+    pub key: SigningKey,
+    /// Its enrolment and its source of quotes.
+    pub credential: Credential,
+    /// Its replica.
+    pub replica: Arc<Replica>,
+    /// Where it listens.
+    pub listen: Vec<Multiaddr>,
+    /// Where it looks for the team while it has no link to a node.
+    pub seeds: Vec<Multiaddr>,
+}
+
+/// A handle to a running node's part in the mesh. The node leaves when the last one is dropped.
+#[derive(Debug, Clone)]
+pub struct Mesh {
+    gateways: watch::Receiver<Vec<Link>>,
+    addresses: watch::Receiver<Vec<Multiaddr>>,
+}
+
+impl Mesh {
+    /// Starts listening and dialling. `serve` is given each request that is not about the ledger,
+    /// and must not block.
+    pub async fn start(config: NodeConfig, serve: impl Fn(Incoming) + Send + Sync + 'static) -> Result<Self, MeshError> {
+        let NodeConfig { key, credential, replica, listen, seeds } = config;
+        let gate = Gate::new(&key, credential, replica.clone());
+        let limits = connection_limits::ConnectionLimits::default()
+            .with_max_pending_incoming(Some(MAX_PENDING_HANDSHAKES))
+            .with_max_established_per_peer(Some(MAX_CONNECTIONS_PER_PEER));
+        let mut swarm = gate.swarm(Behaviour {
+            limits: connection_limits::Behaviour::new(limits),
+            streams: Streams::new(gate.clone(), serve::acceptor(replica.clone(), Arc::new(serve))),
+            gossip: NodesOnly::new(gate.clone(), gossip()),
+            ping: ping::Behaviour::default(),
+        })?;
+        for address in listen {
+            swarm.listen_on(address.clone()).map_err(|error| {
+                let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+                std::io::Error::other(format!("cannot listen on {address}: {cause}"))
+            })?;
+        }
+        let (validated, judged) = mpsc::channel(MAX_NEWS);
+        let reactor = Reactor {
+            swarm,
+            dialer: Dialer::new(key.public(), seeds),
+            replica,
+            links: HashMap::new(),
+            gateways: watch::Sender::default(),
+            addresses: watch::Sender::default(),
+            validated,
+        };
+        let mut mesh = Self { gateways: reactor.gateways.subscribe(), addresses: reactor.addresses.subscribe() };
+        tokio::spawn(reactor.run(judged));
+        let listening = timeout(Duration::from_secs(10), mesh.addresses.changed()).await;
+        listening.map_err(|_| std::io::Error::other("no address to listen on came up"))?.map_err(std::io::Error::other)?;
+        Ok(mesh)
+    }
+
+    /// The links to gateways, the oldest first.
+    pub fn gateways(&self) -> watch::Receiver<Vec<Link>> {
+        self.gateways.clone()
+    }
+
+    /// Where the node listens.
+    pub fn addresses(&self) -> watch::Receiver<Vec<Multiaddr>> {
+        self.addresses.clone()
+    }
+}
+
+#[derive(NetworkBehaviour)]
+struct Behaviour {
+    limits: connection_limits::Behaviour,
+    streams: Streams,
+    gossip: NodesOnly<gossipsub::Behaviour>,
+    ping: ping::Behaviour,
+}
+
+/// Announcements are unsigned hints, named by their content: the records that they prompt a node
+/// to fetch are what it checks. One is passed on only once this node can serve those records.
+fn gossip() -> gossipsub::Behaviour {
+    let config = gossipsub::ConfigBuilder::default()
+        .validation_mode(gossipsub::ValidationMode::Anonymous)
+        .validate_messages()
+        .message_id_fn(|message| MessageId::new(&Hash::of(Domain::Body, &message.data).0))
+        .build()
+        .expect("the settings are fixed and valid");
+    let mut gossip = gossipsub::Behaviour::new(gossipsub::MessageAuthenticity::Anonymous, config)
+        .expect("anonymous messages go with anonymous validation");
+    gossip.subscribe(&IdentTopic::new(TOPIC)).expect("no filter forbids the topic");
+    gossip
+}
+
+/// An announcement, and the peer that it came from.
+type News = (MessageId, PeerId);
+
+struct Reactor {
+    swarm: Swarm<Behaviour>,
+    dialer: Dialer,
+    replica: Arc<Replica>,
+    /// Each link, and for a node's the way to make it sync.
+    links: HashMap<ConnectionId, (Link, Option<mpsc::Sender<Option<News>>>)>,
+    gateways: watch::Sender<Vec<Link>>,
+    addresses: watch::Sender<Vec<Multiaddr>>,
+    validated: mpsc::Sender<News>,
+}
+
+impl Reactor {
+    async fn run(mut self, mut validated: mpsc::Receiver<News>) {
+        let mut team = self.replica.watch();
+        let mut next_dial = Instant::now();
+        loop {
+            tokio::select! {
+                event = self.swarm.select_next_some() => if !self.on_event(event) { continue },
+                Ok(()) = team.changed() => self.on_change(),
+                Some((id, source)) = validated.recv() => {
+                    self.gossip().report_message_validation_result(&id, &source, MessageAcceptance::Accept);
+                    continue;
+                }
+                () = sleep_until(next_dial) => {}
+                () = self.gateways.closed() => return,
+            }
+            let linked = self.links.values().filter(|(link, _)| link.peer().node().is_some());
+            let linked = linked.map(|(link, _)| *link.peer().key()).collect();
+            let (dials, next) = self.dialer.poll(self.replica.team().as_deref(), &linked, Instant::now());
+            next_dial = next;
+            for dial in dials {
+                // One that is under way already is refused, and that is as good.
+                let _ = self.swarm.dial(dial);
+            }
+        }
+    }
+
+    /// Says whether the event may have changed whom to dial.
+    fn on_event(&mut self, event: SwarmEvent<BehaviourEvent>) -> bool {
+        match event {
+            SwarmEvent::Behaviour(BehaviourEvent::Streams(Linked(connection, link))) => {
+                let prompt = link.peer().node().map(|_| {
+                    let (prompt, prompted) = mpsc::channel(MAX_NEWS);
+                    tokio::spawn(keep_synced(link.clone(), self.replica.clone(), prompted, self.validated.clone()));
+                    prompt
+                });
+                self.links.insert(connection, (link, prompt));
+                self.on_links_changed();
+                return true;
+            }
+            SwarmEvent::ConnectionClosed { connection_id, .. } => {
+                self.links.remove(&connection_id);
+                self.on_links_changed();
+                return true;
+            }
+            SwarmEvent::Behaviour(BehaviourEvent::Gossip(event)) => self.on_gossip(event),
+            SwarmEvent::Behaviour(BehaviourEvent::Ping(ping)) if ping.result.is_err() => {
+                self.swarm.close_connection(ping.connection);
+            }
+            SwarmEvent::NewListenAddr { .. } | SwarmEvent::ExpiredListenAddr { .. } => {
+                self.addresses.send_replace(self.swarm.listeners().cloned().collect());
+            }
+            SwarmEvent::OutgoingConnectionError { error, .. } => self.dialer.failed(crate::client::cause(&error)),
+            _ => {}
+        }
+        false
+    }
+
+    fn on_gossip(&mut self, event: gossipsub::Event) {
+        let (source, news) = match event {
+            gossipsub::Event::Message { propagation_source: source, message_id, message } => {
+                if self.replica.team().is_some_and(|team| cbor::encode(&team.heads) == message.data) {
+                    self.gossip().report_message_validation_result(&message_id, &source, MessageAcceptance::Accept);
+                    return;
+                }
+                (source, Some((message_id, source)))
+            }
+            // What was announced before the subscription was known would be missed otherwise.
+            gossipsub::Event::Subscribed { peer_id, .. } => (peer_id, None),
+            _ => return,
+        };
+        let mut links = self.links.values().filter(|(link, _)| crate::peer_id(link.peer().key()) == Some(source));
+        if let Some((_, Some(prompt))) = links.next() {
+            // A full queue means that a sync is due anyway.
+            let _ = prompt.try_send(news);
+        }
+    }
+
+    fn on_change(&mut self) {
+        if let Some(team) = self.replica.team() {
+            // It fails if no node is listening, or if this is news that has gone round already.
+            let _ = self.gossip().publish(IdentTopic::new(TOPIC), cbor::encode(&team.heads));
+        }
+        self.on_links_changed();
+    }
+
+    /// Closes the links whose peers the ledger no longer trusts, and says which gateways are left.
+    fn on_links_changed(&mut self) {
+        let team = self.replica.team();
+        self.links.retain(|connection, (link, _)| {
+            let Some(why) = team.as_ref().and_then(|team| link.peer().withdrawn(team)) else { return true };
+            tracing::warn!("closing the connection to {:?}: {why}", link.peer().key());
+            self.swarm.close_connection(*connection);
+            false
+        });
+        let is_gateway = |link: &Link| link.peer().node().is_some_and(|(_, role)| role == CvmRole::Gateway);
+        let mut gateways: Vec<_> = self.links.iter().filter(|(_, (link, _))| is_gateway(link)).collect();
+        gateways.sort_by_key(|(connection, _)| **connection);
+        self.gateways.send_replace(gateways.into_iter().map(|(_, (link, _))| link.clone()).collect());
+    }
+
+    fn gossip(&mut self) -> &mut gossipsub::Behaviour {
+        &mut self.swarm.behaviour_mut().gossip.inner
+    }
+}
+
+/// Syncs with a node at once, whenever it has news, and now and then regardless.
+async fn keep_synced(
+    link: Link,
+    replica: Arc<Replica>,
+    mut prompted: mpsc::Receiver<Option<News>>,
+    validated: mpsc::Sender<News>,
+) {
+    let mut waiting = Vec::new();
+    loop {
+        let pause = match link.sync(&replica).await {
+            Ok(_) => {
+                for news in waiting.drain(..).flatten() {
+                    let _ = validated.send(news).await;
+                }
+                ANTI_ENTROPY
+            }
+            Err(error) => {
+                tracing::warn!("cannot sync with {:?}: {error}", link.peer().key());
+                waiting.clear();
+                Duration::from_secs(2)
+            }
+        };
+        if timeout(pause, prompted.recv_many(&mut waiting, MAX_NEWS)).await == Ok(0) {
+            return;
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Answering the requests that concern the ledger, and handing on the rest.
+
+use std::sync::Arc;
+
+use tokio::sync::Mutex;
+use tokio::task::block_in_place;
+use umbra_ledger::{Act, InviteState, RawRecord, Record, Standing};
+use umbra_store::Replica;
+
+use crate::link::patiently;
+use crate::streams::Accept;
+use crate::wire::{self, Declined, Request};
+use crate::{Admitted, MeshError, Peer, Refusal, Stream, sync};
+
+/// A request from an admitted device or node.
+#[derive(Debug)]
+pub struct Incoming {
+    /// Who sent it.
+    pub peer: Arc<Admitted>,
+    /// What it asks for.
+    pub request: Request,
+    /// Its stream.
+    pub stream: Stream,
+}
+
+struct Server {
+    replica: Arc<Replica>,
+    hand_on: Arc<dyn Fn(Incoming) + Send + Sync>,
+    /// Held while a ticket is checked and used, so that two guests cannot both find it unused.
+    redeeming: Mutex<()>,
+}
+
+pub(super) fn acceptor(replica: Arc<Replica>, hand_on: Arc<dyn Fn(Incoming) + Send + Sync>) -> Accept {
+    let server = Arc::new(Server { replica, hand_on, redeeming: Mutex::new(()) });
+    Arc::new(move |peer, stream| {
+        let server = server.clone();
+        tokio::spawn(async move {
+            if let Err(error) = server.serve(peer, stream).await {
+                tracing::debug!("a request failed: {error}");
+            }
+        });
+    })
+}
+
+impl Server {
+    async fn serve(&self, peer: Arc<Admitted>, mut stream: Stream) -> Result<(), MeshError> {
+        let request = match patiently(wire::receive(&mut stream, wire::MAX_OPENING)).await {
+            Err(MeshError::Protocol(_)) => {
+                let unknown = Declined::Failed("this node does not know that request; upgrade it".into());
+                return wire::answer::<()>(&mut stream, Err(unknown)).await;
+            }
+            request => request?,
+        };
+        let withdrawn = self.replica.team().and_then(|team| peer.withdrawn(&team));
+        let outcome = match (request, peer.peer(), withdrawn) {
+            (_, _, Some(why)) => Err(Declined::Forbidden(why.to_string())),
+            (Request::Redeem(record), Peer::Guest, _) => {
+                let _alone = self.redeeming.lock().await;
+                block_in_place(|| self.redeem(&peer, record))
+            }
+            (Request::Redeem(_), ..) | (_, Peer::Guest, _) => {
+                Err(Declined::Forbidden("a guest, and only a guest, may redeem a ticket".into()))
+            }
+            (Request::Sync(summary), ..) => return sync::serve(&self.replica, summary, stream).await,
+            (request, ..) => return Ok((self.hand_on)(Incoming { peer, request, stream })),
+        };
+        wire::answer(&mut stream, outcome).await
+    }
+
+    fn redeem(&self, guest: &Admitted, raw: RawRecord) -> Result<(), Declined> {
+        let forbidden = |why: Refusal| Declined::Forbidden(why.to_string());
+        let failed = |error: umbra_store::StoreError| Declined::Failed(error.to_string());
+        let record = Record::verify(raw.clone()).map_err(|error| Declined::Failed(error.to_string()))?;
+        let team = self.replica.team().ok_or(forbidden(Refusal::TicketUnknown))?;
+        match record.act() {
+            Act::Join(join) if record.author() == *guest.key() => match team.invitations.get(&join.invite) {
+                Some(it) if it.state != InviteState::Open => return Err(forbidden(Refusal::TicketUsed)),
+                Some(it) if it.expires < umbra_store::now() => return Err(forbidden(Refusal::TicketExpired)),
+                _ => {}
+            },
+            Act::Recover(recover) if recover.device == *guest.key() => {}
+            _ => return Err(forbidden(Refusal::Unknown)),
+        }
+        self.replica.absorb(vec![raw]).map_err(failed)?;
+        match self.replica.ledger().map_err(failed)?.standing(&record.hash()) {
+            Standing::Void => Err(forbidden(Refusal::TicketVoid)),
+            Standing::Passed | Standing::Proposed => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The libp2p behaviour that turns each connection into a [`Link`].
+//!
+//! Streams go straight between a connection's task and their users, without a trip through the
+//! swarm, and any number may be opening at once.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use libp2p::core::transport::PortUse;
+use libp2p::core::upgrade::ReadyUpgrade;
+use libp2p::core::{Endpoint, Multiaddr};
+use libp2p::swarm::handler::ConnectionEvent;
+use libp2p::swarm::{
+    ConnectionDenied, ConnectionHandler, ConnectionHandlerEvent, ConnectionId, FromSwarm,
+    NetworkBehaviour, SubstreamProtocol, ToSwarm,
+};
+use libp2p::{PeerId, StreamProtocol};
+use tokio::sync::mpsc;
+
+use crate::link::Opening;
+use crate::upgrade::Gate;
+use crate::{Admitted, Link, Refusal, Stream};
+
+const PROTOCOL: StreamProtocol = StreamProtocol::new("/umbra/stream/1");
+
+/// Takes a stream that the peer has opened. It must not block.
+pub(crate) type Accept = Arc<dyn Fn(Arc<Admitted>, Stream) + Send + Sync>;
+
+/// A connection has been established.
+#[derive(Debug)]
+pub(crate) struct Linked(pub(crate) ConnectionId, pub(crate) Link);
+
+pub(crate) struct Streams {
+    gate: Arc<Gate>,
+    accept: Accept,
+    /// Connections that another behaviour may yet deny.
+    tentative: Vec<Linked>,
+    established: VecDeque<Linked>,
+}
+
+impl Streams {
+    pub(crate) fn new(gate: Arc<Gate>, accept: Accept) -> Self {
+        Self { gate, accept, tentative: Vec::new(), established: VecDeque::new() }
+    }
+
+    fn handler(&mut self, connection: ConnectionId, peer: PeerId) -> Result<Handler, ConnectionDenied> {
+        let peer = self.gate.admitted(&peer).ok_or_else(|| ConnectionDenied::new(Refusal::Unknown))?;
+        let (link, requested) = Link::new(peer.clone());
+        self.tentative.push(Linked(connection, link));
+        Ok(Handler { peer, requested, wanted: true, accept: self.accept.clone() })
+    }
+}
+
+impl NetworkBehaviour for Streams {
+    type ConnectionHandler = Handler;
+    type ToSwarm = Linked;
+
+    fn handle_established_inbound_connection(
+        &mut self,
+        connection: ConnectionId,
+        peer: PeerId,
+        _: &Multiaddr,
+        _: &Multiaddr,
+    ) -> Result<Handler, ConnectionDenied> {
+        self.handler(connection, peer)
+    }
+
+    fn handle_established_outbound_connection(
+        &mut self,
+        connection: ConnectionId,
+        peer: PeerId,
+        _: &Multiaddr,
+        _: Endpoint,
+        _: PortUse,
+    ) -> Result<Handler, ConnectionDenied> {
+        self.handler(connection, peer)
+    }
+
+    fn on_swarm_event(&mut self, event: FromSwarm<'_>) {
+        if let FromSwarm::ConnectionEstablished(event) = event {
+            let linked = self.tentative.drain(..).find(|Linked(id, _)| *id == event.connection_id);
+            self.established.extend(linked);
+        }
+    }
+
+    fn on_connection_handler_event(&mut self, _: PeerId, _: ConnectionId, event: Infallible) {
+        match event {}
+    }
+
+    fn poll(&mut self, _: &mut Context<'_>) -> Poll<ToSwarm<Linked, Infallible>> {
+        self.established.pop_front().map_or(Poll::Pending, |linked| Poll::Ready(ToSwarm::GenerateEvent(linked)))
+    }
+}
+
+pub(crate) struct Handler {
+    peer: Arc<Admitted>,
+    requested: mpsc::Receiver<Opening>,
+    /// Whether anyone still holds the link.
+    wanted: bool,
+    accept: Accept,
+}
+
+impl ConnectionHandler for Handler {
+    type FromBehaviour = Infallible;
+    type ToBehaviour = Infallible;
+    type InboundProtocol = ReadyUpgrade<StreamProtocol>;
+    type OutboundProtocol = ReadyUpgrade<StreamProtocol>;
+    type InboundOpenInfo = ();
+    type OutboundOpenInfo = Opening;
+
+    fn listen_protocol(&self) -> SubstreamProtocol<Self::InboundProtocol> {
+        SubstreamProtocol::new(ReadyUpgrade::new(PROTOCOL), ())
+    }
+
+    fn connection_keep_alive(&self) -> bool {
+        self.wanted
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<ConnectionHandlerEvent<Self::OutboundProtocol, Opening, Infallible>> {
+        match std::task::ready!(self.requested.poll_recv(cx)) {
+            Some(opening) => Poll::Ready(ConnectionHandlerEvent::OutboundSubstreamRequest {
+                protocol: SubstreamProtocol::new(ReadyUpgrade::new(PROTOCOL), opening),
+            }),
+            None => {
+                self.wanted = false;
+                Poll::Pending
+            }
+        }
+    }
+
+    fn on_behaviour_event(&mut self, event: Infallible) {
+        match event {}
+    }
+
+    fn on_connection_event(
+        &mut self,
+        event: ConnectionEvent<'_, Self::InboundProtocol, Self::OutboundProtocol, (), Opening>,
+    ) {
+        // Whoever asked for a stream may have given up on it, so sending may fail.
+        match event {
+            ConnectionEvent::FullyNegotiatedInbound(opened) => {
+                (self.accept)(self.peer.clone(), Stream::accepted(opened.protocol));
+            }
+            ConnectionEvent::FullyNegotiatedOutbound(opened) => drop(opened.info.send(Ok(opened.protocol))),
+            ConnectionEvent::DialUpgradeError(failed) => drop(failed.info.send(Err(failed.error.to_string()))),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Anti-entropy: after one exchange, both sides hold every record that either held.
+//!
+//! ```text
+//! asker                        server
+//! summary                ->
+//!                        <-    records..., end(heads)
+//! records..., end(heads) ->
+//!                        <-    stored
+//! ```
+//!
+//! The asker sends second, when it has the server's heads, so it sends only what is missing.
+
+use serde::{Deserialize, Serialize};
+use tokio::task::block_in_place;
+use umbra_ledger::{Hash, RawRecord, Summary};
+use umbra_store::Replica;
+
+use crate::link::patiently;
+use crate::wire::{self, Declined, Request};
+use crate::{Link, MeshError, Stream};
+
+/// How many bytes of records are gathered before they are folded and stored together.
+const BATCH: usize = 32 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Message {
+    Records(Vec<RawRecord>),
+    End(Vec<Hash>),
+    /// The records are on the server's disk, and it enforces them.
+    Stored,
+}
+
+/// What an exchange moved.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+pub struct Synced {
+    /// How many records were new here.
+    pub received: usize,
+    /// How many were sent.
+    pub sent: usize,
+}
+
+/// One side of an exchange.
+struct Exchange<'a> {
+    replica: &'a Replica,
+    asking: bool,
+    gathered: Vec<RawRecord>,
+    gathered_size: usize,
+    synced: Synced,
+    done: bool,
+}
+
+impl<'a> Exchange<'a> {
+    fn new(replica: &'a Replica, asking: bool) -> Self {
+        Self { replica, asking, gathered: Vec::new(), gathered_size: 0, synced: Synced::default(), done: false }
+    }
+
+    /// What someone who holds `held` lacks.
+    fn offer(&mut self, held: &[Hash]) -> Result<Vec<Message>, MeshError> {
+        // The heads are read first. Every record up to them is then sure to be among those sent.
+        let heads = self.replica.team().map_or_else(Vec::new, |team| team.heads.clone());
+        let records = self.replica.beyond(held)?;
+        self.synced.sent = records.len();
+        let pages = wire::pages(records.iter().map(|record| record.raw().clone()));
+        Ok(pages.map(Message::Records).chain([Message::End(heads)]).collect())
+    }
+
+    fn receive(&mut self, message: Message) -> Result<Vec<Message>, MeshError> {
+        match message {
+            Message::Records(records) => {
+                self.gathered_size += records.iter().map(RawRecord::size).sum::<usize>();
+                self.gathered.extend(records);
+                if self.gathered_size >= BATCH {
+                    self.store()?;
+                }
+                Ok(Vec::new())
+            }
+            Message::End(heads) => {
+                self.store()?;
+                self.done = !self.asking;
+                if self.asking { self.offer(&heads) } else { Ok(vec![Message::Stored]) }
+            }
+            Message::Stored => {
+                self.done = true;
+                Ok(Vec::new())
+            }
+        }
+    }
+
+    fn store(&mut self) -> Result<(), MeshError> {
+        self.gathered_size = 0;
+        self.synced.received += self.replica.absorb(std::mem::take(&mut self.gathered))?;
+        Ok(())
+    }
+
+    async fn run(mut self, stream: &mut Stream, mut outbox: Vec<Message>) -> Result<Synced, MeshError> {
+        loop {
+            for message in outbox {
+                patiently(wire::answer(stream, Ok(message))).await?;
+            }
+            if self.done {
+                return Ok(self.synced);
+            }
+            let message = stream.answer().await?;
+            outbox = block_in_place(|| self.receive(message))?;
+        }
+    }
+}
+
+impl Link {
+    /// Exchanges records with the peer. When this returns, the peer enforces all that was here.
+    pub async fn sync(&self, replica: &Replica) -> Result<Synced, MeshError> {
+        let mut stream = self.open(&Request::Sync(replica.summary())).await?;
+        Exchange::new(replica, true).run(&mut stream, Vec::new()).await
+    }
+}
+
+pub(crate) async fn serve(replica: &Replica, summary: Summary, mut stream: Stream) -> Result<(), MeshError> {
+    let mut exchange = Exchange::new(replica, false);
+    let offer = block_in_place(|| exchange.offer(&summary.0))?;
+    match exchange.run(&mut stream, offer).await {
+        Err(MeshError::Store(error)) => {
+            wire::answer::<()>(&mut stream, Err(Declined::Failed(error.to_string()))).await?;
+            Err(error.into())
+        }
+        outcome => outcome.map(drop),
+    }
+}

@@ -1,0 +1,200 @@
+//! The security upgrade: libp2p's TLS, and then the handshake.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::future::BoxFuture;
+use futures::{AsyncRead, AsyncWrite, FutureExt};
+use futures_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+use libp2p::core::muxing::StreamMuxerBox;
+use libp2p::core::transport::Boxed;
+use libp2p::core::upgrade::{InboundConnectionUpgrade, OutboundConnectionUpgrade, UpgradeInfo, Version};
+use libp2p::identity::Keypair;
+use libp2p::swarm::NetworkBehaviour;
+use libp2p::{PeerId, Swarm, Transport, swarm, tcp, tls, yamux};
+use parking_lot::Mutex;
+use rustls::pki_types::ServerName;
+use tokio::task::{block_in_place, spawn_blocking};
+use tokio_util::compat::FuturesAsyncReadCompatExt;
+use umbra_attest::Judge;
+use umbra_ledger::{PublicKey, SigningKey, Team};
+use umbra_store::Replica;
+
+use crate::handshake::{Channel, Handshake, Identity, Message, Side, Step};
+use crate::link::MAX_STREAMS;
+use crate::{Admitted, Credential, MeshError, Refusal, wire};
+
+const PROTOCOL: &str = "/umbra/attested-tls/1";
+const EXPORTER_LABEL: &[u8] = b"EXPORTER-umbra-attested-tls-1";
+/// For TLS and the handshake together, which may have a whole outline to carry.
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// An outline's page, and one record of the largest size that an outline holds.
+const MAX_MESSAGE: usize = 2 << 20;
+
+/// One side's means of attesting connections.
+pub(crate) struct Gate {
+    pub(crate) identity: Identity,
+    keypair: Keypair,
+    key: PublicKey,
+    /// libp2p passes only a peer id from the upgrade to the behaviours. The rest waits here.
+    admitted: Mutex<HashMap<PeerId, (Arc<Admitted>, Instant)>>,
+    /// How the last outbound handshake ended, which libp2p would flatten into text.
+    pub(crate) last_dial: Mutex<Option<Result<Arc<Team>, MeshError>>>,
+}
+
+impl Gate {
+    pub(crate) fn new(key: &SigningKey, credential: Credential, replica: Arc<Replica>) -> Arc<Self> {
+        Arc::new(Self {
+            identity: Identity { credential, judge: Judge::new(replica.id()), replica },
+            keypair: Keypair::ed25519_from_bytes(*key.seed()).expect("any 32 bytes are a seed"),
+            key: key.public(),
+            admitted: Mutex::default(),
+            last_dial: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn admitted(&self, peer: &PeerId) -> Option<Arc<Admitted>> {
+        self.admitted.lock().get(peer).map(|(admitted, _)| admitted.clone())
+    }
+
+    /// A swarm whose every connection passes through this gate.
+    pub(crate) fn swarm<B: NetworkBehaviour>(self: &Arc<Self>, behaviour: B) -> Result<Swarm<B>, MeshError> {
+        let config = swarm::Config::with_tokio_executor()
+            .with_substream_upgrade_protocol_override(Version::V1Lazy)
+            .with_max_negotiating_inbound_streams(MAX_STREAMS);
+        Ok(Swarm::new(self.transport()?, behaviour, self.keypair.public().to_peer_id(), config))
+    }
+
+    fn transport(self: &Arc<Self>) -> Result<Boxed<(PeerId, StreamMuxerBox)>, MeshError> {
+        let mut client = tls::make_client_config(&self.keypair, None).map_err(std::io::Error::other)?;
+        let mut server = tls::make_server_config(&self.keypair).map_err(std::io::Error::other)?;
+        // libp2p would write session keys to whatever file SSLKEYLOGFILE names.
+        client.key_log = Arc::new(rustls::NoKeyLog);
+        server.key_log = Arc::new(rustls::NoKeyLog);
+        client.resumption = rustls::client::Resumption::disabled();
+        server.send_tls13_tickets = 0;
+        let upgrade = Upgrade { gate: self.clone(), client: Arc::new(client), server: Arc::new(server) };
+        let mut muxer = yamux::Config::default();
+        // Passing yamux's own limit would close the connection, so links stop well short of it.
+        muxer.set_max_num_streams(4096);
+        Ok(tcp::tokio::Transport::new(tcp::Config::new().nodelay(true))
+            .upgrade(Version::V1Lazy)
+            .authenticate(upgrade)
+            .multiplex(muxer)
+            .timeout(TIMEOUT)
+            .boxed())
+    }
+
+    async fn attest<C: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        mut stream: TlsStream<C>,
+    ) -> Result<(PeerId, TlsStream<C>, Arc<Team>), MeshError> {
+        let (peer, channel) = self.channel(&stream).ok_or(Refusal::Unknown)?;
+        let mut io = (&mut stream).compat();
+        match self.converse(&mut io, channel).await {
+            Ok((admitted, team)) => {
+                let mut waiting = self.admitted.lock();
+                waiting.retain(|_, (_, since)| since.elapsed() < TIMEOUT);
+                waiting.insert(peer, (Arc::new(admitted), Instant::now()));
+                Ok((peer, stream, team))
+            }
+            Err(MeshError::NotAdmitted(refusal)) => {
+                tracing::warn!("refused peer {peer}: {refusal}");
+                let _ = wire::send(&mut io, &Message::Refused(refusal.to_string())).await;
+                Err(refusal.into())
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn channel<C>(&self, stream: &TlsStream<C>) -> Option<(PeerId, Channel)> {
+        let (side, exporter) = match stream {
+            TlsStream::Client(tls) => (Side::Dialer, tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None)),
+            TlsStream::Server(tls) => (Side::Listener, tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None)),
+        };
+        let peer = tls::certificate::parse(stream.get_ref().1.peer_certificates()?.first()?).ok()?.peer_id();
+        // The id of an ed25519 peer is its key, unhashed.
+        let key = libp2p::identity::PublicKey::try_decode_protobuf(peer.as_ref().digest()).ok()?;
+        let remote = PublicKey(key.try_into_ed25519().ok()?.to_bytes());
+        Some((peer, Channel { side, exporter: exporter.ok()?, local: self.key, remote }))
+    }
+
+    async fn converse(
+        &self,
+        io: &mut (impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin),
+        channel: Channel,
+    ) -> Result<(Admitted, Arc<Team>), MeshError> {
+        let (mut handshake, mut steps) = Handshake::start(&self.identity, channel, umbra_ledger::random());
+        loop {
+            for step in steps {
+                match (step, &self.identity.credential) {
+                    (Step::Send(message), _) => wire::send(io, &message).await?,
+                    (Step::Quote(report_data), Credential::Node { quoter, .. }) => {
+                        let quoter = quoter.clone();
+                        let quote = spawn_blocking(move || quoter.quote(&report_data)).await;
+                        wire::send(io, &Message::Proof(quote.map_err(std::io::Error::other)??)).await?;
+                    }
+                    (Step::Quote(_), _) => return Err(Refusal::NotANode.into()),
+                    (Step::Admit(admitted, team), _) => return Ok((admitted, team)),
+                }
+            }
+            let message = wire::receive(io, MAX_MESSAGE).await?;
+            steps = block_in_place(|| handshake.receive(message, umbra_store::now()))?;
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Upgrade {
+    gate: Arc<Gate>,
+    client: Arc<rustls::ClientConfig>,
+    server: Arc<rustls::ServerConfig>,
+}
+
+impl UpgradeInfo for Upgrade {
+    type Info = &'static str;
+    type InfoIter = [&'static str; 1];
+
+    fn protocol_info(&self) -> Self::InfoIter {
+        [PROTOCOL]
+    }
+}
+
+impl<C: AsyncRead + AsyncWrite + Send + Unpin + 'static> InboundConnectionUpgrade<C> for Upgrade {
+    type Output = (PeerId, TlsStream<C>);
+    type Error = MeshError;
+    type Future = BoxFuture<'static, Result<Self::Output, MeshError>>;
+
+    fn upgrade_inbound(self, socket: C, _: Self::Info) -> Self::Future {
+        async move {
+            let stream = TlsAcceptor::from(self.server).accept(socket).await?;
+            self.gate.attest(stream.into()).await.map(|(peer, stream, _)| (peer, stream))
+        }
+        .boxed()
+    }
+}
+
+impl<C: AsyncRead + AsyncWrite + Send + Unpin + 'static> OutboundConnectionUpgrade<C> for Upgrade {
+    type Output = (PeerId, TlsStream<C>);
+    type Error = MeshError;
+    type Future = BoxFuture<'static, Result<Self::Output, MeshError>>;
+
+    fn upgrade_outbound(self, socket: C, _: Self::Info) -> Self::Future {
+        async move {
+            // libp2p's TLS sends no name, and rustls sends none for an address.
+            let nameless = ServerName::from(std::net::Ipv4Addr::UNSPECIFIED);
+            let stream = TlsConnector::from(self.client).connect(nameless, socket).await?;
+            let (outcome, upgraded) = match self.gate.attest(stream.into()).await {
+                Ok((peer, stream, team)) => (Ok(team), Ok((peer, stream))),
+                Err(error) => {
+                    let told = MeshError::Unreachable(error.to_string());
+                    (Err(error), Err(told))
+                }
+            };
+            *self.gate.last_dial.lock() = Some(outcome);
+            upgraded
+        }
+        .boxed()
+    }
+}

@@ -1,0 +1,110 @@
+//! Files that only their owner can read, and that are either whole or absent.
+
+use std::fs::{DirBuilder, File, OpenOptions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use redb::Database;
+use tempfile::NamedTempFile;
+use zeroize::Zeroizing;
+
+use crate::{AtPath, Fallible, StoreError};
+
+const SEED_HEADER: &[u8] = b"umbra-key-1\n";
+const DATABASE_CACHE: usize = 8 << 20;
+
+/// Makes a folder, and any missing above it, for this user alone.
+pub fn create_folder(path: &Path) -> Result<(), StoreError> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).at(path)
+}
+
+/// Replaces a file in one step.
+pub fn write(path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
+    draft(path, bytes).at(path)?.persist(path).at(path)?;
+    sync_folder(path).at(path)
+}
+
+/// A file's bytes, or `None` if there is no such file.
+pub fn read(path: &Path) -> Result<Option<Vec<u8>>, StoreError> {
+    match std::fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        read => read.map(Some).at(path),
+    }
+}
+
+/// Removes a file or a folder with all that is in it. It need not exist.
+pub fn remove(path: &Path) -> Result<(), StoreError> {
+    let is_folder = path.symlink_metadata().is_ok_and(|found| found.is_dir());
+    match if is_folder { std::fs::remove_dir_all(path) } else { std::fs::remove_file(path) } {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed.at(path),
+    }
+}
+
+/// The file's bytes. If it is missing it is made, and processes that race all get the winner's.
+pub fn read_or_create(
+    path: &Path,
+    make: impl FnOnce() -> Fallible<Vec<u8>>,
+) -> Result<Zeroizing<Vec<u8>>, StoreError> {
+    if !path.exists() {
+        let bytes = Zeroizing::new(make().at(path)?);
+        match draft(path, &bytes).at(path)?.persist_noclobber(path) {
+            Err(lost) if lost.error.kind() == ErrorKind::AlreadyExists => {}
+            persisted => drop(persisted.at(path)?),
+        }
+        sync_folder(path).at(path)?;
+    }
+    std::fs::read(path).map(Zeroizing::new).at(path)
+}
+
+/// The seed of a key, which is made on first use.
+pub fn seed(path: &Path) -> Result<Zeroizing<[u8; 32]>, StoreError> {
+    let stored = read_or_create(path, || Ok([SEED_HEADER, &umbra_ledger::random::<32>()].concat()))?;
+    let seed = stored.strip_prefix(SEED_HEADER).and_then(|seed| seed.try_into().ok());
+    seed.map(Zeroizing::new).ok_or("it is not an umbra key; restore it from a backup").at(path)
+}
+
+/// Waits for the lock that `path` stands for. It is held until the file is dropped.
+pub fn lock(path: &Path) -> Result<File, StoreError> {
+    let file = open(path)?;
+    file.lock().at(path)?;
+    Ok(file)
+}
+
+/// Opens a file for appending, and makes it if it is missing.
+pub fn open(path: &Path) -> Result<File, StoreError> {
+    OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path).at(path)
+}
+
+/// Opens a database for writing. A new one appears only once `prepare` has filled it.
+pub(crate) fn database(path: &Path, prepare: fn(&redb::WriteTransaction) -> Fallible<()>) -> Fallible<Database> {
+    let mut builder = Database::builder();
+    builder.set_cache_size(DATABASE_CACHE);
+    if path.exists() {
+        return Ok(builder.open(path)?);
+    }
+    let new = draft(path, b"")?.into_temp_path();
+    let database = builder.create(&new)?;
+    let transaction = database.begin_write()?;
+    prepare(&transaction)?;
+    transaction.commit()?;
+    new.persist(path)?;
+    sync_folder(path)?;
+    Ok(database)
+}
+
+fn draft(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
+    let mut file = NamedTempFile::with_prefix_in(".draft-", folder_of(path))?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    Ok(file)
+}
+
+fn sync_folder(path: &Path) -> io::Result<()> {
+    File::open(folder_of(path))?.sync_all()
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
