@@ -1,2 +1,51 @@
-//! x
-fn main() {}
+//! The `umbra` command. It parses, calls the libraries, and puts their answers into words.
+
+mod change;
+mod commands;
+mod context;
+mod exit;
+mod input;
+mod lookup;
+mod output;
+mod summary;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use context::{Context, Globals};
+
+/// Run AI coding agents with approvals off, in a sandbox whose only way out is an attested gateway.
+#[derive(Debug, Parser)]
+#[command(name = "umbra", version, max_term_width = 100)]
+#[command(after_help = "Start with:\n  sudo umbra up\n  sudo umbra ssh")]
+struct Cli {
+    #[command(flatten)]
+    globals: Globals,
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { exit::USAGE.into() } else { ExitCode::SUCCESS };
+        }
+    };
+    let own_failure = cli.command.runs_remote_command().then_some(exit::OWN_FAILURE);
+    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+        let outcome =
+            runtime.block_on(async { cli.command.run(&Context::new(cli.globals)?).await });
+        // A read of standard input cannot be cancelled, so it is not waited for.
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let code = exit::report(&error);
+            own_failure.unwrap_or(code).into()
+        }
+    }
+}

@@ -1,1 +1,143 @@
-//! x
+//! The daemon. It wires the store, the mesh and one role's crate into a node, and little else.
+
+mod dev;
+mod gateway;
+mod identity;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use identity::Identity;
+use tokio::sync::mpsc;
+use umbra_ledger::act::{CvmRole, Power};
+use umbra_ledger::{CvmId, Ticket};
+use umbra_mesh::wire::{self, Declined};
+use umbra_mesh::{Incoming, Mesh, MeshError, Multiaddr, NodeConfig, Stream};
+use umbra_rules::Name;
+use umbra_store::{NodeFolder, Replica, StoreError};
+
+/// How many requests may wait for the node to take them up.
+const MAX_WAITING: usize = 8192;
+
+/// What a node is started with.
+#[derive(Debug)]
+pub struct Options {
+    /// Where it keeps its state.
+    pub home: PathBuf,
+    /// Where built images are.
+    pub cache: PathBuf,
+    /// Its boot ticket.
+    pub ticket: Ticket,
+    /// Where it listens. If empty, on loopback, at the port that it had last time if that is free.
+    pub listen: Vec<Multiaddr>,
+    /// The image that the emulator measures, in place of the one that the ticket names.
+    pub emulate_image: Option<Name>,
+}
+
+/// Why a node cannot run.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum NodeError {
+    #[error("this is not a boot ticket; `umbra cvm launch --provider manual` prints one")]
+    NotABootTicket,
+    #[error("this UMBRA_HOME holds the node of another CVM; give each node its own")]
+    OtherCvm,
+    #[error(
+        "the team accepts only Intel's quotes, and this version of umbra can get only emulated ones"
+    )]
+    NoHardware,
+    #[error("cannot get a quote: {0}")]
+    Quote(std::io::Error),
+    #[error(transparent)]
+    Sandbox(#[from] umbra_sandbox::SandboxError),
+    #[error(transparent)]
+    Image(#[from] umbra_images::ImageError),
+    #[error(transparent)]
+    Mesh(#[from] MeshError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+/// What both roles work with.
+#[derive(Clone)]
+struct Node {
+    cvm: CvmId,
+    folder: NodeFolder,
+    replica: Arc<Replica>,
+    mesh: Mesh,
+}
+
+/// Runs a node until `stop` resolves or its CVM is terminated.
+pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(), NodeError> {
+    let folder = NodeFolder::in_home(&options.home);
+    if Identity::role_of(&options.ticket)? == CvmRole::Dev {
+        umbra_sandbox::check_host()?;
+    }
+    let lock = folder.lock()?;
+    let identity = Identity::load(&folder, &options.ticket, options.emulate_image.as_ref())?;
+    let replica = Arc::new(Replica::open(folder.path(), options.ticket.team)?);
+    drop(replica.ledger()?);
+    let (requests, incoming) = mpsc::channel(MAX_WAITING);
+    let config = NodeConfig {
+        key: identity.key.clone(),
+        credential: identity.credential(),
+        replica: replica.clone(),
+        listen: if options.listen.is_empty() {
+            vec![identity::loopback(&folder)]
+        } else {
+            options.listen
+        },
+        seeds: options.ticket.peers.iter().filter_map(|peer| peer.parse().ok()).collect(),
+    };
+    // Past the limit a stream is dropped, which its sender sees as a reset.
+    let mesh = Mesh::start(config, move |request| drop(requests.try_send(request))).await?;
+    let node = Node { cvm: identity.cvm, folder, replica, mesh };
+    tracing::info!("{} {:?} is starting; its attestation is emulated", identity.role, node.cvm);
+
+    let end = async {
+        tokio::select! {
+            () = stop => Ok(()),
+            () = node.gone() => Ok(()),
+            failed = identity.stay_listed(&node, &lock) => failed,
+        }
+    };
+    match identity.role {
+        CvmRole::Gateway => gateway::run(&node, &identity, incoming, end).await,
+        CvmRole::Dev => dev::run(&node, options.cache, incoming, end).await,
+    }
+}
+
+impl Node {
+    async fn gone(&self) {
+        let mut team = self.replica.watch();
+        let power = |team: &umbra_ledger::Team| team.cvms.get(&self.cvm).map(|cvm| cvm.power);
+        tokio::select! {
+            () = self.mesh.dismissed() => {}
+            () = async {
+                drop(team.wait_for(|team| team.as_deref().and_then(power) == Some(Power::Terminated)).await);
+                // Whoever brought the news is still owed the answer that it is stored.
+                tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+            } => {}
+        }
+        tracing::info!("the CVM is terminated, or its owner is removed or over quota");
+    }
+}
+
+/// Serves each request on a task of its own.
+async fn serve<F: Future<Output = Result<(), MeshError>> + Send + 'static>(
+    mut incoming: mpsc::Receiver<Incoming>,
+    handle: impl Fn(Incoming) -> F,
+) {
+    while let Some(request) = incoming.recv().await {
+        let handling = handle(request);
+        tokio::spawn(async {
+            if let Err(error) = handling.await {
+                tracing::debug!("a request failed: {error}");
+            }
+        });
+    }
+}
+
+async fn forbid(mut stream: Stream, why: &str) -> Result<(), MeshError> {
+    wire::answer::<()>(&mut stream, Err(Declined::Forbidden(why.to_owned()))).await
+}

@@ -16,7 +16,11 @@ impl ReportData {
 }
 
 /// What the quote in an enrolment carries: the keys that the node has made.
-pub fn enrolment_report_data(team: &TeamId, key: &PublicKey, sealing: Option<&SealingKey>) -> ReportData {
+pub fn enrolment_report_data(
+    team: &TeamId,
+    key: &PublicKey,
+    sealing: Option<&SealingKey>,
+) -> ReportData {
     let sealing = sealing.map_or([0; 32], |sealing| sealing.0);
     ReportData::over("umbra/1/enrolment", &[&team.0, &key.0, &sealing])
 }

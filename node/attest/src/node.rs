@@ -45,13 +45,16 @@ impl Judge {
             Attestation::Tdx => return Err(Rejection::NoCollateral),
         };
         let report = verifier.verify(quote, now)?;
-        let trusted = team.trusted(&cvm.image).ok_or_else(|| Rejection::UntrustedImage(cvm.image.clone()))?;
+        let trusted =
+            team.trusted(&cvm.image).ok_or_else(|| Rejection::UntrustedImage(cvm.image.clone()))?;
         let runs_it = match trusted {
             Measurements::Emulated => {
                 team.attestation == Attestation::Emulated
                     && report.image == emulator::measure(cvm.role, &cvm.image)
             }
-            Measurements::Registers(roles) => roles.get(&cvm.role).is_some_and(|all| all.contains(&report.image)),
+            Measurements::Registers(roles) => {
+                roles.get(&cvm.role).is_some_and(|all| all.contains(&report.image))
+            }
         };
         if report.report_data != *expected {
             Err(Rejection::NotBound)
@@ -65,7 +68,13 @@ impl Judge {
     }
 
     /// Checks that a node's keys were made inside `cvm`.
-    pub fn attest_enrolment(&self, team: &Team, cvm: &Cvm, node: &Enrolled, now: Time) -> Result<Attested, Rejection> {
+    pub fn attest_enrolment(
+        &self,
+        team: &Team,
+        cvm: &Cvm,
+        node: &Enrolled,
+        now: Time,
+    ) -> Result<Attested, Rejection> {
         let expected = enrolment_report_data(&self.team, &node.key, node.sealing.as_ref());
         self.attest(team, cvm, &node.quote, &expected, now)
     }

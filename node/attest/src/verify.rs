@@ -60,11 +60,16 @@ impl Verifier {
         }
         let seconds = now / 1000;
         // Ordinary cloud machines have all three of these.
-        let policy =
-            QuotePolicy::strict(seconds).allow_dynamic_platform(true).allow_cached_keys(true).allow_smt(true);
+        let policy = QuotePolicy::strict(seconds)
+            .allow_dynamic_platform(true)
+            .allow_cached_keys(true)
+            .allow_smt(true);
         let claims = (self.root.verify_with_policy(quote, &self.collateral, seconds, &policy))
             .map_err(|error| Rejection::Quote(format!("{error:#}")))?;
-        let td = claims.report.as_td10().ok_or_else(|| Rejection::Quote("it is not a TDX quote".into()))?;
+        let td = claims
+            .report
+            .as_td10()
+            .ok_or_else(|| Rejection::Quote("it is not a TDX quote".into()))?;
         Ok(Report {
             image: [td.mr_td, td.rt_mr0, td.rt_mr1, td.rt_mr2].map(Register48),
             rtmr3: Register48(td.rt_mr3),

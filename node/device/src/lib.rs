@@ -1,1 +1,46 @@
-//! x
+//! A device: its key, its replicas, what it has queued, and its connections to nodes.
+//!
+//! A home may be used by many commands at once. Its database is opened briefly under a file lock,
+//! and never held across a wait on the network.
+
+mod connect;
+mod device;
+mod home;
+mod join;
+
+pub use connect::Connection;
+pub use device::Device;
+pub use home::Home;
+use umbra_rules::Name;
+
+/// Why a device could not do something.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum DeviceError {
+    #[error(
+        "this home has no team yet; start one with `umbra up`, or enter one with `umbra join TICKET`"
+    )]
+    NoTeam,
+    #[error("this home has no team called {0}; `umbra team list` shows those that it has")]
+    NoSuchTeam(String),
+    #[error("this home has a team called {0} already")]
+    TeamExists(Name),
+    #[error("this device is a member of team {0} already")]
+    AlreadyJoined(Name),
+    #[error("this is not {0}")]
+    WrongTicket(&'static str),
+    #[error("this device is not, or is no longer, a member of the team")]
+    NotAMember,
+    #[error(
+        "the team has no gateway to seal a secret to; start one with `umbra up` or `umbra cvm launch --role gateway`"
+    )]
+    NoGateway,
+    #[error("no secret is sealed to gateway {0}, because {1}")]
+    Unattested(Name, umbra_attest::Rejection),
+    #[error(transparent)]
+    Seal(#[from] umbra_ledger::SealError),
+    #[error(transparent)]
+    Mesh(#[from] umbra_mesh::MeshError),
+    #[error(transparent)]
+    Store(#[from] umbra_store::StoreError),
+}

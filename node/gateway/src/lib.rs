@@ -1,1 +1,112 @@
-//! x
+//! The egress proxy: it decides, scans, logs, injects, forwards and masks, over any byte stream.
+//!
+//! It knows nothing of the mesh. Its caller says which CVM a stream is from, and nothing that the
+//! stream itself says is believed: whatever it claims to be aimed at is what gets judged.
+
+mod canonical;
+mod decompress;
+mod download;
+mod failure;
+mod framing;
+mod grant;
+mod inject;
+mod inspect;
+mod logbook;
+mod origin;
+mod pipeline;
+mod rehearse;
+mod tunnel;
+mod upload;
+mod websocket;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use grant::Grants;
+use http_body_util::combinators::UnsyncBoxBody;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use origin::Origins;
+pub use rehearse::rehearse;
+use tokio::io::{AsyncRead, AsyncWrite};
+use umbra_ledger::{CvmId, OpeningKey};
+use umbra_rules::{Endpoint, Scheme};
+use umbra_store::{Replica, TrafficLog};
+
+const MAX_HEADERS: usize = 256;
+const MAX_HEAD_BYTES: usize = 128 << 10;
+const MAX_STREAMS_PER_CONNECTION: u32 = 256;
+/// How long a connection may sit between requests, or within a request's headers.
+const IDLE: Duration = Duration::from_secs(600);
+
+type Body = UnsyncBoxBody<Bytes, failure::Failure>;
+
+/// One gateway, shared by all of its connections.
+pub struct Gateway {
+    grants: Grants,
+    origins: Origins,
+    log: Arc<TrafficLog>,
+    server: auto::Builder<TokioExecutor>,
+}
+
+impl Gateway {
+    /// A gateway that enforces whatever `replica` holds at each moment. It trusts the system's
+    /// root store, and leaves through the proxy that its environment names, if any.
+    pub fn new(replica: &Replica, key: OpeningKey, log: Arc<TrafficLog>) -> Arc<Self> {
+        let mut server = auto::Builder::new(TokioExecutor::new());
+        (server.http1().timer(TokioTimer::new()).header_read_timeout(IDLE))
+            .max_headers(MAX_HEADERS)
+            .max_buf_size(MAX_HEAD_BYTES)
+            .title_case_headers(true)
+            .auto_date_header(false);
+        (server
+            .http2()
+            .timer(TokioTimer::new())
+            .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION))
+        .max_header_list_size(MAX_HEAD_BYTES as u32)
+        .initial_connection_window_size(8 << 20)
+        .auto_date_header(false);
+        Arc::new(Self {
+            grants: Grants::new(replica.watch(), key),
+            origins: Origins::from_env(),
+            log,
+            server,
+        })
+    }
+
+    /// Serves one connection of `cvm`'s sandbox, whose TLS has been removed. Without an endpoint
+    /// it is plain HTTP whose requests each name their own, as they do to a proxy.
+    pub async fn serve(
+        self: Arc<Self>,
+        cvm: CvmId,
+        endpoint: Option<Endpoint>,
+        io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    ) {
+        if let Some(endpoint) = endpoint.clone().filter(|endpoint| endpoint.scheme == Scheme::Tcp) {
+            return self.tunnel(cvm, endpoint, io).await;
+        }
+        let (gateway, endpoint) = (self.clone(), Arc::new(endpoint));
+        let findings = Arc::new(framing::Findings::default());
+        let io = framing::Tap::new(io, findings.clone());
+        let service = service_fn(move |mut request: http::Request<_>| {
+            if let Some(finding) = findings.on_next_request() {
+                request.extensions_mut().insert(finding);
+            }
+            let (gateway, endpoint) = (gateway.clone(), endpoint.clone());
+            async move { Ok::<_, Infallible>(gateway.handle(cvm, (*endpoint).as_ref(), request).await) }
+        });
+        if let Err(error) =
+            self.server.serve_connection_with_upgrades(TokioIo::new(io), service).await
+        {
+            tracing::debug!("a connection ended badly: {error}");
+        }
+    }
+}
+
+fn whole(bytes: impl Into<Bytes>) -> Body {
+    use http_body_util::BodyExt;
+    http_body_util::Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
+}

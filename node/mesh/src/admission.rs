@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use umbra_attest::{Attested, Judge, Quoter, Rejection, ReportData};
-use umbra_ledger::act::{CvmRole, Power, is_consent};
+use umbra_ledger::act::{CvmRole, is_consent};
 use umbra_ledger::{
     Act, Cvm, CvmId, Domain, Enrolled, Hash, InviteState, PublicKey, RawRecord, Record, Signature,
     SigningKey, Team, Time,
@@ -32,8 +32,13 @@ pub enum Credential {
 pub(crate) enum Claim {
     Device,
     /// The proof is the ticket's signature over the TLS exporter.
-    Guest { invite: Option<Hash>, proof: Signature },
-    Node { enrolment: RawRecord },
+    Guest {
+        invite: Option<Hash>,
+        proof: Signature,
+    },
+    Node {
+        enrolment: RawRecord,
+    },
 }
 
 /// Why a peer is not admitted.
@@ -62,7 +67,9 @@ pub enum Refusal {
     TicketExpired,
     #[error("the invite still lacks the admins' signatures; try again once it is approved")]
     TicketProposed,
-    #[error("the ticket is void: it was rejected, its issuer was removed, or the threshold has risen")]
+    #[error(
+        "the ticket is void: it was rejected, its issuer was removed, or the threshold has risen"
+    )]
     TicketVoid,
     #[error("the ticket's invite has not reached this node; its issuer should run `umbra sync`")]
     TicketUnknown,
@@ -77,7 +84,12 @@ pub struct Admitted {
     peer: Peer,
     /// The replica's heads at the time. The peer may have been judged by newer records than these.
     judged_at: Vec<Hash>,
+    /// Until when it may be unknown to the replica: it showed records that have yet to be synced.
+    excused_until: Time,
 }
+
+/// How long a peer has to bring the records by which it was admitted.
+const EXCUSE: Time = 60_000;
 
 /// What a peer turned out to be.
 #[derive(Debug, Clone)]
@@ -118,11 +130,18 @@ impl Admitted {
         if team.heads == self.judged_at {
             return None;
         }
-        match &self.peer {
-            Peer::Device => device(team, &self.key).err().filter(|why| *why != Refusal::Unknown),
-            Peer::Guest => None,
-            Peer::Node { cvm, .. } => in_good_standing(team, team.cvms.get(cvm)?, &self.key).err(),
-        }
+        let standing = match &self.peer {
+            Peer::Device => device(team, &self.key),
+            Peer::Guest => Ok(()),
+            Peer::Node { cvm, .. } => team
+                .cvms
+                .get(cvm)
+                .ok_or(Refusal::Unknown)
+                .and_then(|cvm| in_good_standing(team, cvm, &self.key)),
+        };
+        standing
+            .err()
+            .filter(|why| *why != Refusal::Unknown || self.excused_until < umbra_store::now())
     }
 }
 
@@ -144,7 +163,8 @@ impl Claim {
         match self {
             Self::Device => device(team, key).map(|()| Known::Device),
             Self::Guest { invite, proof } => {
-                let invitation = invite.map(|id| team.invitations.get(&id).ok_or(Refusal::TicketUnknown));
+                let invitation =
+                    invite.map(|id| team.invitations.get(&id).ok_or(Refusal::TicketUnknown));
                 let invitation = invitation.transpose()?;
                 let ticket = invitation.map_or(team.recovery, |invitation| invitation.ticket);
                 if !ticket.signed(Domain::Guest, exporter, proof) {
@@ -162,7 +182,8 @@ impl Claim {
                 let record = Record::verify(enrolment.clone()).map_err(|_| Refusal::Unknown)?;
                 let Act::Enrol(enrol) = record.act() else { return Err(Refusal::Unknown) };
                 let cvm = team.cvms.get(&enrol.cvm).ok_or(Refusal::Unknown)?;
-                if record.author() != *key || !is_consent(&cvm.ticket, &team.id, key, &enrol.proof) {
+                if record.author() != *key || !is_consent(&cvm.ticket, &team.id, key, &enrol.proof)
+                {
                     return Err(Refusal::Unknown);
                 }
                 in_good_standing(team, cvm, key)?;
@@ -174,13 +195,14 @@ impl Claim {
 }
 
 impl Known<'_> {
-    /// Completes the judgement. A node needs a quote that carries `expected`.
+    /// Completes the judgement. A node needs a quote that carries `expected`. `stored` is the
+    /// team without what the peer has shown.
     pub(crate) fn admit(
         self,
         (judge, team): (&Judge, &Team),
         key: PublicKey,
         (quote, expected): (&[u8], &ReportData),
-        judged_at: Vec<Hash>,
+        stored: Option<&Team>,
         now: Time,
     ) -> Result<Admitted, Refusal> {
         let peer = match self {
@@ -194,7 +216,17 @@ impl Known<'_> {
                 Peer::Node { cvm: cvm.id, role: cvm.role, attested }
             }
         };
-        Ok(Admitted { key, peer, judged_at })
+        let is_stored = stored.is_some_and(|stored| match &peer {
+            Peer::Node { cvm, .. } => stored.cvms.contains_key(cvm),
+            _ => stored.member_with(&key).is_some(),
+        });
+        let judged_at = stored.map_or_else(Vec::new, |stored| stored.heads.clone());
+        Ok(Admitted {
+            key,
+            peer,
+            judged_at,
+            excused_until: if is_stored { 0 } else { now + EXCUSE },
+        })
     }
 }
 
@@ -208,7 +240,7 @@ fn device(team: &Team, key: &PublicKey) -> Result<(), Refusal> {
 }
 
 fn in_good_standing(team: &Team, cvm: &Cvm, key: &PublicKey) -> Result<(), Refusal> {
-    if cvm.power == Power::Terminated || cvm.suspended {
+    if cvm.is_gone() {
         Err(Refusal::CvmGone)
     } else if cvm.nodes.iter().any(|node| node.key != *key) {
         Err(Refusal::BootTicketUsed)

@@ -34,14 +34,20 @@ impl Client {
         // A device serves nothing, so a stream that a node opens is dropped.
         let streams = Streams::new(gate.clone(), Arc::new(|_, _| {}));
         let mut swarm = gate.swarm(Behaviour { streams, ping: Default::default() })?;
-        let unreachable = |error: DialError| MeshError::Unreachable(format!("{address}: {}", cause(&error)));
+        let unreachable =
+            |error: DialError| MeshError::Unreachable(format!("{address}: {}", cause(&error)));
         let dial = DialOpts::unknown_peer_id().address(address.clone()).allocate_new_port();
         swarm.dial(dial.build()).map_err(unreachable)?;
         let link = loop {
             match swarm.select_next_some().await {
                 SwarmEvent::Behaviour(BehaviourEvent::Streams(Linked(_, link))) => break link,
                 SwarmEvent::OutgoingConnectionError { error, .. } => {
-                    return Err(gate.last_dial.lock().take().and_then(Result::err).unwrap_or(unreachable(error)));
+                    return Err(gate
+                        .last_dial
+                        .lock()
+                        .take()
+                        .and_then(Result::err)
+                        .unwrap_or(unreachable(error)));
                 }
                 _ => {}
             }
@@ -51,7 +57,9 @@ impl Client {
             loop {
                 match swarm.select_next_some().await {
                     SwarmEvent::ConnectionClosed { .. } => break,
-                    SwarmEvent::Behaviour(BehaviourEvent::Ping(ping)) if ping.result.is_err() => break,
+                    SwarmEvent::Behaviour(BehaviourEvent::Ping(ping)) if ping.result.is_err() => {
+                        break;
+                    }
                     _ => {}
                 }
             }

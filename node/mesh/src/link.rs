@@ -57,14 +57,21 @@ impl Link {
     }
 
     /// Sends `request` and waits for its first answer.
-    pub async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<(T, Stream), MeshError> {
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+    ) -> Result<(T, Stream), MeshError> {
         let mut stream = self.open(request).await?;
         Ok((stream.answer().await?, stream))
     }
 }
 
-pub(crate) async fn patiently<T>(work: impl Future<Output = Result<T, MeshError>>) -> Result<T, MeshError> {
-    timeout(PATIENCE, work).await.map_err(|_| MeshError::Unreachable("the peer was silent for 30 s".into()))?
+pub(crate) async fn patiently<T>(
+    work: impl Future<Output = Result<T, MeshError>>,
+) -> Result<T, MeshError> {
+    timeout(PATIENCE, work)
+        .await
+        .map_err(|_| MeshError::Unreachable("the peer was silent for 30 s".into()))?
 }
 
 /// One stream of an attested connection.
@@ -86,13 +93,21 @@ impl Stream {
 }
 
 impl AsyncRead for Stream {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         Pin::new(&mut self.io).poll_read(cx, buf)
     }
 }
 
 impl AsyncWrite for Stream {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.io).poll_write(cx, buf)
     }
 

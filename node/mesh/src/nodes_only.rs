@@ -80,7 +80,12 @@ impl<B: NetworkBehaviour> NetworkBehaviour for NodesOnly<B> {
         }
     }
 
-    fn on_connection_handler_event(&mut self, peer: PeerId, connection: ConnectionId, event: THandlerOutEvent<Self>) {
+    fn on_connection_handler_event(
+        &mut self,
+        peer: PeerId,
+        connection: ConnectionId,
+        event: THandlerOutEvent<Self>,
+    ) {
         let Either::Left(event) = event;
         self.inner.on_connection_handler_event(peer, connection, event);
     }

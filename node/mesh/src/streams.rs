@@ -45,8 +45,13 @@ impl Streams {
         Self { gate, accept, tentative: Vec::new(), established: VecDeque::new() }
     }
 
-    fn handler(&mut self, connection: ConnectionId, peer: PeerId) -> Result<Handler, ConnectionDenied> {
-        let peer = self.gate.admitted(&peer).ok_or_else(|| ConnectionDenied::new(Refusal::Unknown))?;
+    fn handler(
+        &mut self,
+        connection: ConnectionId,
+        peer: PeerId,
+    ) -> Result<Handler, ConnectionDenied> {
+        let peer =
+            self.gate.admitted(&peer).ok_or_else(|| ConnectionDenied::new(Refusal::Unknown))?;
         let (link, requested) = Link::new(peer.clone());
         self.tentative.push(Linked(connection, link));
         Ok(Handler { peer, requested, wanted: true, accept: self.accept.clone() })
@@ -90,7 +95,9 @@ impl NetworkBehaviour for Streams {
     }
 
     fn poll(&mut self, _: &mut Context<'_>) -> Poll<ToSwarm<Linked, Infallible>> {
-        self.established.pop_front().map_or(Poll::Pending, |linked| Poll::Ready(ToSwarm::GenerateEvent(linked)))
+        self.established
+            .pop_front()
+            .map_or(Poll::Pending, |linked| Poll::Ready(ToSwarm::GenerateEvent(linked)))
     }
 }
 
@@ -118,7 +125,10 @@ impl ConnectionHandler for Handler {
         self.wanted
     }
 
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<ConnectionHandlerEvent<Self::OutboundProtocol, Opening, Infallible>> {
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<ConnectionHandlerEvent<Self::OutboundProtocol, Opening, Infallible>> {
         match std::task::ready!(self.requested.poll_recv(cx)) {
             Some(opening) => Poll::Ready(ConnectionHandlerEvent::OutboundSubstreamRequest {
                 protocol: SubstreamProtocol::new(ReadyUpgrade::new(PROTOCOL), opening),
@@ -143,8 +153,12 @@ impl ConnectionHandler for Handler {
             ConnectionEvent::FullyNegotiatedInbound(opened) => {
                 (self.accept)(self.peer.clone(), Stream::accepted(opened.protocol));
             }
-            ConnectionEvent::FullyNegotiatedOutbound(opened) => drop(opened.info.send(Ok(opened.protocol))),
-            ConnectionEvent::DialUpgradeError(failed) => drop(failed.info.send(Err(failed.error.to_string()))),
+            ConnectionEvent::FullyNegotiatedOutbound(opened) => {
+                drop(opened.info.send(Ok(opened.protocol)))
+            }
+            ConnectionEvent::DialUpgradeError(failed) => {
+                drop(failed.info.send(Err(failed.error.to_string())))
+            }
             _ => {}
         }
     }

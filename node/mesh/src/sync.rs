@@ -52,7 +52,14 @@ struct Exchange<'a> {
 
 impl<'a> Exchange<'a> {
     fn new(replica: &'a Replica, asking: bool) -> Self {
-        Self { replica, asking, gathered: Vec::new(), gathered_size: 0, synced: Synced::default(), done: false }
+        Self {
+            replica,
+            asking,
+            gathered: Vec::new(),
+            gathered_size: 0,
+            synced: Synced::default(),
+            done: false,
+        }
     }
 
     /// What someone who holds `held` lacks.
@@ -93,7 +100,11 @@ impl<'a> Exchange<'a> {
         Ok(())
     }
 
-    async fn run(mut self, stream: &mut Stream, mut outbox: Vec<Message>) -> Result<Synced, MeshError> {
+    async fn run(
+        mut self,
+        stream: &mut Stream,
+        mut outbox: Vec<Message>,
+    ) -> Result<Synced, MeshError> {
         loop {
             for message in outbox {
                 patiently(wire::answer(stream, Ok(message))).await?;
@@ -115,7 +126,11 @@ impl Link {
     }
 }
 
-pub(crate) async fn serve(replica: &Replica, summary: Summary, mut stream: Stream) -> Result<(), MeshError> {
+pub(crate) async fn serve(
+    replica: &Replica,
+    summary: Summary,
+    mut stream: Stream,
+) -> Result<(), MeshError> {
     let mut exchange = Exchange::new(replica, false);
     let offer = block_in_place(|| exchange.offer(&summary.0))?;
     match exchange.run(&mut stream, offer).await {

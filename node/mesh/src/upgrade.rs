@@ -9,7 +9,9 @@ use futures::{AsyncRead, AsyncWrite, FutureExt};
 use futures_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use libp2p::core::muxing::StreamMuxerBox;
 use libp2p::core::transport::Boxed;
-use libp2p::core::upgrade::{InboundConnectionUpgrade, OutboundConnectionUpgrade, UpgradeInfo, Version};
+use libp2p::core::upgrade::{
+    InboundConnectionUpgrade, OutboundConnectionUpgrade, UpgradeInfo, Version,
+};
 use libp2p::identity::Keypair;
 use libp2p::swarm::NetworkBehaviour;
 use libp2p::{PeerId, Swarm, Transport, swarm, tcp, tls, yamux};
@@ -44,9 +46,18 @@ pub(crate) struct Gate {
 }
 
 impl Gate {
-    pub(crate) fn new(key: &SigningKey, credential: Credential, replica: Arc<Replica>) -> Arc<Self> {
+    pub(crate) fn new(
+        key: &SigningKey,
+        credential: Credential,
+        replica: Arc<Replica>,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            identity: Identity { credential, judge: Judge::new(replica.id()), replica },
+            identity: Identity {
+                credential,
+                judge: Judge::new(replica.id()),
+                replica,
+                dismissed: Default::default(),
+            },
             keypair: Keypair::ed25519_from_bytes(*key.seed()).expect("any 32 bytes are a seed"),
             key: key.public(),
             admitted: Mutex::default(),
@@ -59,7 +70,10 @@ impl Gate {
     }
 
     /// A swarm whose every connection passes through this gate.
-    pub(crate) fn swarm<B: NetworkBehaviour>(self: &Arc<Self>, behaviour: B) -> Result<Swarm<B>, MeshError> {
+    pub(crate) fn swarm<B: NetworkBehaviour>(
+        self: &Arc<Self>,
+        behaviour: B,
+    ) -> Result<Swarm<B>, MeshError> {
         let config = swarm::Config::with_tokio_executor()
             .with_substream_upgrade_protocol_override(Version::V1Lazy)
             .with_max_negotiating_inbound_streams(MAX_STREAMS);
@@ -67,14 +81,16 @@ impl Gate {
     }
 
     fn transport(self: &Arc<Self>) -> Result<Boxed<(PeerId, StreamMuxerBox)>, MeshError> {
-        let mut client = tls::make_client_config(&self.keypair, None).map_err(std::io::Error::other)?;
+        let mut client =
+            tls::make_client_config(&self.keypair, None).map_err(std::io::Error::other)?;
         let mut server = tls::make_server_config(&self.keypair).map_err(std::io::Error::other)?;
         // libp2p would write session keys to whatever file SSLKEYLOGFILE names.
         client.key_log = Arc::new(rustls::NoKeyLog);
         server.key_log = Arc::new(rustls::NoKeyLog);
         client.resumption = rustls::client::Resumption::disabled();
         server.send_tls13_tickets = 0;
-        let upgrade = Upgrade { gate: self.clone(), client: Arc::new(client), server: Arc::new(server) };
+        let upgrade =
+            Upgrade { gate: self.clone(), client: Arc::new(client), server: Arc::new(server) };
         let mut muxer = yamux::Config::default();
         // Passing yamux's own limit would close the connection, so links stop well short of it.
         muxer.set_max_num_streams(4096);
@@ -110,10 +126,18 @@ impl Gate {
 
     fn channel<C>(&self, stream: &TlsStream<C>) -> Option<(PeerId, Channel)> {
         let (side, exporter) = match stream {
-            TlsStream::Client(tls) => (Side::Dialer, tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None)),
-            TlsStream::Server(tls) => (Side::Listener, tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None)),
+            TlsStream::Client(tls) => (
+                Side::Dialer,
+                tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None),
+            ),
+            TlsStream::Server(tls) => (
+                Side::Listener,
+                tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None),
+            ),
         };
-        let peer = tls::certificate::parse(stream.get_ref().1.peer_certificates()?.first()?).ok()?.peer_id();
+        let peer = tls::certificate::parse(stream.get_ref().1.peer_certificates()?.first()?)
+            .ok()?
+            .peer_id();
         // The id of an ed25519 peer is its key, unhashed.
         let key = libp2p::identity::PublicKey::try_decode_protobuf(peer.as_ref().digest()).ok()?;
         let remote = PublicKey(key.try_into_ed25519().ok()?.to_bytes());
@@ -125,7 +149,8 @@ impl Gate {
         io: &mut (impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin),
         channel: Channel,
     ) -> Result<(Admitted, Arc<Team>), MeshError> {
-        let (mut handshake, mut steps) = Handshake::start(&self.identity, channel, umbra_ledger::random());
+        let (mut handshake, mut steps) =
+            Handshake::start(&self.identity, channel, umbra_ledger::random());
         loop {
             for step in steps {
                 match (step, &self.identity.credential) {
@@ -133,7 +158,8 @@ impl Gate {
                     (Step::Quote(report_data), Credential::Node { quoter, .. }) => {
                         let quoter = quoter.clone();
                         let quote = spawn_blocking(move || quoter.quote(&report_data)).await;
-                        wire::send(io, &Message::Proof(quote.map_err(std::io::Error::other)??)).await?;
+                        wire::send(io, &Message::Proof(quote.map_err(std::io::Error::other)??))
+                            .await?;
                     }
                     (Step::Quote(_), _) => return Err(Refusal::NotANode.into()),
                     (Step::Admit(admitted, team), _) => return Ok((admitted, team)),

@@ -80,11 +80,16 @@ pub async fn answer<T: Serialize>(
 }
 
 /// Waits for an answer.
-pub async fn answered<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin)) -> Result<T, MeshError> {
+pub async fn answered<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+) -> Result<T, MeshError> {
     Ok(receive::<Result<T, Declined>>(stream, MAX_FRAME).await??)
 }
 
-pub(crate) async fn send(stream: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> Result<(), MeshError> {
+pub(crate) async fn send(
+    stream: &mut (impl AsyncWrite + Unpin),
+    message: &impl Serialize,
+) -> Result<(), MeshError> {
     let body = cbor::encode(message);
     stream.write_all(&[&(body.len() as u32).to_be_bytes(), body.as_slice()].concat()).await?;
     Ok(stream.flush().await?)
@@ -96,7 +101,9 @@ pub(crate) async fn receive<T: DeserializeOwned>(
 ) -> Result<T, MeshError> {
     let length = stream.read_u32().await?;
     if length as usize > limit {
-        return Err(MeshError::Protocol(format!("a frame of {length} bytes is over the limit of {limit}")));
+        return Err(MeshError::Protocol(format!(
+            "a frame of {length} bytes is over the limit of {limit}"
+        )));
     }
     // The buffer grows with the bytes that really come, not with the length that is claimed.
     let mut body = Vec::new();
@@ -107,7 +114,9 @@ pub(crate) async fn receive<T: DeserializeOwned>(
 }
 
 /// Groups records into pages of about a mebibyte.
-pub(crate) fn pages(records: impl Iterator<Item = RawRecord>) -> impl Iterator<Item = Vec<RawRecord>> {
+pub(crate) fn pages(
+    records: impl Iterator<Item = RawRecord>,
+) -> impl Iterator<Item = Vec<RawRecord>> {
     let mut records = records.peekable();
     std::iter::from_fn(move || {
         let mut size = 0;

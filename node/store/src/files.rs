@@ -60,7 +60,8 @@ pub fn read_or_create(
 
 /// The seed of a key, which is made on first use.
 pub fn seed(path: &Path) -> Result<Zeroizing<[u8; 32]>, StoreError> {
-    let stored = read_or_create(path, || Ok([SEED_HEADER, &umbra_ledger::random::<32>()].concat()))?;
+    let stored =
+        read_or_create(path, || Ok([SEED_HEADER, &umbra_ledger::random::<32>()].concat()))?;
     let seed = stored.strip_prefix(SEED_HEADER).and_then(|seed| seed.try_into().ok());
     seed.map(Zeroizing::new).ok_or("it is not an umbra key; restore it from a backup").at(path)
 }
@@ -78,7 +79,10 @@ pub fn open(path: &Path) -> Result<File, StoreError> {
 }
 
 /// Opens a database for writing. A new one appears only once `prepare` has filled it.
-pub(crate) fn database(path: &Path, prepare: fn(&redb::WriteTransaction) -> Fallible<()>) -> Fallible<Database> {
+pub(crate) fn database(
+    path: &Path,
+    prepare: fn(&redb::WriteTransaction) -> Fallible<()>,
+) -> Fallible<Database> {
     let mut builder = Database::builder();
     builder.set_cache_size(DATABASE_CACHE);
     if path.exists() {

@@ -63,10 +63,22 @@ impl NodeFolder {
         Err("another node is running there; give each node its own UMBRA_HOME").at(&self.0)
     }
 
+    /// Whether a node has run here, has ended, and was not stopped on purpose.
+    pub fn has_crashed(&self) -> bool {
+        self.0.join("running.json").exists() && self.running().is_none()
+    }
+
+    /// Notes that the node was stopped on purpose.
+    pub fn note_stopped(&self) -> Result<(), StoreError> {
+        files::remove(&self.0.join("running.json"))
+    }
+
     /// The node, if it is running. Its addresses are empty until it listens.
     pub fn running(&self) -> Option<Running> {
         let locked = File::open(self.0.join("lock")).ok()?.try_lock_shared().is_err();
-        serde_json::from_slice(&std::fs::read(self.0.join("running.json")).ok()?).ok().filter(|_| locked)
+        serde_json::from_slice(&std::fs::read(self.0.join("running.json")).ok()?)
+            .ok()
+            .filter(|_| locked)
     }
 }
 
@@ -74,7 +86,8 @@ impl NodeLock {
     /// Says where this process listens.
     pub fn announce(&self, addresses: Vec<String>) -> Result<(), StoreError> {
         let path = self.folder.0.join("running.json");
-        let running = serde_json::to_vec(&Running { pid: std::process::id(), addresses }).at(&path)?;
+        let running =
+            serde_json::to_vec(&Running { pid: std::process::id(), addresses }).at(&path)?;
         files::write(&path, &running)
     }
 }

@@ -179,12 +179,17 @@ impl Replica {
         dequeue().at(&self.path)
     }
 
-    fn write<T>(&self, queue: bool, change: impl FnOnce(&mut Ledger) -> Result<T, LedgerError>) -> Result<T, StoreError> {
+    fn write<T>(
+        &self,
+        queue: bool,
+        change: impl FnOnce(&mut Ledger) -> Result<T, LedgerError>,
+    ) -> Result<T, StoreError> {
         let mut loaded = self.loaded.lock();
         let _lock = self.lock()?;
         let database = self.database().at(&self.path)?;
         let transaction = database.begin_write().at(&self.path)?;
-        let others = rows_from(&transaction.open_table(RECORDS).at(&self.path)?, loaded.rows.unwrap_or(0));
+        let others =
+            rows_from(&transaction.open_table(RECORDS).at(&self.path)?, loaded.rows.unwrap_or(0));
         others.and_then(|rows| loaded.take_in(rows)).at(&self.path)?;
         let outcome = change(&mut loaded.ledger);
         // A node enforces what it has been told even if its disk then fails.
@@ -193,11 +198,19 @@ impl Replica {
         Ok(outcome?)
     }
 
-    fn store(&self, transaction: redb::WriteTransaction, loaded: &mut Loaded, queue: bool) -> Fallible<()> {
-        let Some(team) = loaded.ledger.team().filter(|_| loaded.has_unstored()) else { return Ok(()) };
+    fn store(
+        &self,
+        transaction: redb::WriteTransaction,
+        loaded: &mut Loaded,
+        queue: bool,
+    ) -> Fallible<()> {
+        let Some(team) = loaded.ledger.team().filter(|_| loaded.has_unstored()) else {
+            return Ok(());
+        };
         let mut row = loaded.rows.unwrap_or(0);
         let waiting = {
-            let (mut records, mut waiting) = (transaction.open_table(RECORDS)?, transaction.open_table(QUEUED)?);
+            let (mut records, mut waiting) =
+                (transaction.open_table(RECORDS)?, transaction.open_table(QUEUED)?);
             for record in loaded.ledger.records().skip(loaded.stored) {
                 records.insert(row, cbor::encode(record.raw()).as_slice())?;
                 row += 1;
@@ -205,7 +218,8 @@ impl Replica {
                     waiting.insert(&record.hash().0, ())?;
                 }
             }
-            let snapshot = cbor::encode(&Snapshot { team: team.clone(), summary: loaded.ledger.summary() });
+            let snapshot =
+                cbor::encode(&Snapshot { team: team.clone(), summary: loaded.ledger.summary() });
             let mut cache = transaction.open_table(SNAPSHOT)?;
             cache.retain(|_, _| false)?;
             cache.insert(FOLDED_BY, snapshot.as_slice())?;
@@ -217,7 +231,10 @@ impl Replica {
         Ok(())
     }
 
-    fn read<T: Default>(&self, read: impl FnOnce(&ReadTransaction) -> Fallible<T>) -> Result<T, StoreError> {
+    fn read<T: Default>(
+        &self,
+        read: impl FnOnce(&ReadTransaction) -> Fallible<T>,
+    ) -> Result<T, StoreError> {
         if !self.path.exists() {
             return Ok(T::default());
         }
@@ -289,7 +306,10 @@ fn verify_all(records: Vec<RawRecord>) -> (Vec<Arc<Record>>, Option<LedgerError>
     (verified, None)
 }
 
-fn rows_from(table: &impl ReadableTable<u64, &'static [u8]>, first: u64) -> Fallible<Vec<RawRecord>> {
+fn rows_from(
+    table: &impl ReadableTable<u64, &'static [u8]>,
+    first: u64,
+) -> Fallible<Vec<RawRecord>> {
     table.range(first..)?.map(|row| Ok(cbor::decode(row?.1.value())?)).collect()
 }
 

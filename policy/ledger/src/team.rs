@@ -58,6 +58,8 @@ pub struct Dispute {
     pub kept: BTreeSet<Hash>,
     /// The other side.
     pub voided: BTreeSet<Hash>,
+    /// A replica that takes in these records and their past before any others keeps the same side.
+    pub signatures: BTreeSet<Hash>,
 }
 
 /// A person or a bot.
@@ -266,6 +268,11 @@ impl Cvm {
     /// Its node. If the boot ticket was used twice, it has none.
     pub fn node(&self) -> Option<&Enrolled> {
         if let [only] = &self.nodes[..] { Some(only) } else { None }
+    }
+
+    /// Whether its node has no place in the mesh, as a stopped one still has.
+    pub fn is_gone(&self) -> bool {
+        self.power == Power::Terminated || self.suspended
     }
 
     /// Whether the ledger wants it on.

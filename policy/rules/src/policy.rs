@@ -1,13 +1,15 @@
 //! Composing profiles into the policy of one sandbox.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use crate::index::HostIndex;
 use crate::profile::Variable;
 use crate::scan::Patterns;
 use crate::{
-    Endpoint, Host, Injection, Item, Layer, Name, PrivateHost, Rule, RuleRef, Scanner, Scheme,
+    Endpoint, Host, HostPattern, Injection, Item, Layer, Name, PrivateHost, Rule, RuleRef, Scanner,
+    Scheme,
 };
 
 /// What one sandbox may do. With no layers, nothing.
@@ -131,6 +133,16 @@ impl Policy {
         let covers =
             |allow: &Arc<Allow>| allow.versions.iter().all(|r| r.covers_endpoint(&endpoint));
         self.allows.get(host).any(covers)
+    }
+
+    /// The IP addresses that allow rules name, which a sandbox has no DNS answer for.
+    pub fn literal_addresses(&self) -> BTreeSet<IpAddr> {
+        let rules = self.allows.groups().filter_map(|group| group.first()?.versions.first());
+        rules
+            .filter_map(
+                |rule| if let HostPattern::Exact(host) = &rule.host { host.ip() } else { None },
+            )
+            .collect()
     }
 
     /// The secret patterns that apply to requests for `host`.

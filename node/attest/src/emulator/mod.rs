@@ -6,8 +6,8 @@
 mod pki;
 
 use dcap_qvl::quote::{
-    AuthData, AuthDataV4, CertificationData, Data, EnclaveReport, Header, QEReportCertificationData,
-    Quote, Report, TDReport10,
+    AuthData, AuthDataV4, CertificationData, Data, EnclaveReport, Header,
+    QEReportCertificationData, Quote, Report, TDReport10,
 };
 use dcap_qvl::verify::QuoteVerifier;
 use parity_scale_codec::Encode;
@@ -48,7 +48,13 @@ pub struct Emulator {
 
 impl Emulator {
     /// The machine that booted `image` as `cvm`.
-    pub fn boot(team: &TeamId, cvm: &CvmId, role: CvmRole, image: &Name, flaw: Option<Flaw>) -> Self {
+    pub fn boot(
+        team: &TeamId,
+        cvm: &CvmId,
+        role: CvmRole,
+        image: &Name,
+        flaw: Option<Flaw>,
+    ) -> Self {
         let [mr_td, rt_mr0, rt_mr1, rt_mr2] = measure(role, image).map(|register| register.0);
         let debug = if flaw == Some(Flaw::Debug) { DEBUG } else { 0 };
         let report = TDReport10 {
@@ -105,7 +111,10 @@ impl Quoter for Emulator {
         let auth_data = AuthData::V4(AuthDataV4 {
             ecdsa_signature: self.attestation_key.sign_raw(&(header, report).encode()),
             ecdsa_attestation_key: self.attestation_key.coordinates(),
-            certification_data: CertificationData { cert_type: QE_REPORT_CERTIFICATION, body: Data::new(Vec::new()) },
+            certification_data: CertificationData {
+                cert_type: QE_REPORT_CERTIFICATION,
+                body: Data::new(Vec::new()),
+            },
             qe_report_data: self.certification.clone(),
         });
         Ok(Quote { header, report: Report::TD10(report), auth_data }.encode())
@@ -122,7 +131,8 @@ pub(crate) fn measure(role: CvmRole, image: &Name) -> [Register48; 4] {
 /// The quoting enclave's report of itself, which vouches for its attestation key.
 fn qe_report(attestation_key: &Key) -> [u8; 384] {
     let mut report_data = [0; 64];
-    let digest = Sha256::new().chain_update(attestation_key.coordinates()).chain_update(QE_AUTHENTICATION);
+    let digest =
+        Sha256::new().chain_update(attestation_key.coordinates()).chain_update(QE_AUTHENTICATION);
     report_data[..32].copy_from_slice(&digest.finalize());
     let report = EnclaveReport {
         cpu_svn: [0; 16],
@@ -152,7 +162,8 @@ mod tests {
     const NOW: u64 = 1_800_000_000_000;
 
     fn quote(team: &TeamId, flaw: Option<Flaw>) -> Vec<u8> {
-        let machine = Emulator::boot(team, &Hash([2; 32]), CvmRole::Dev, &"umbra".parse().unwrap(), flaw);
+        let machine =
+            Emulator::boot(team, &Hash([2; 32]), CvmRole::Dev, &"umbra".parse().unwrap(), flaw);
         machine.quote(&ReportData([7; 64])).unwrap()
     }
 
@@ -160,8 +171,13 @@ mod tests {
     fn a_sound_machine_passes_and_each_flawed_one_is_refused_for_its_flaw() {
         let verifier = Emulator::verifier(&TEAM);
         let report = verifier.verify(&quote(&TEAM, None), NOW).unwrap();
-        assert_eq!((report.report_data, report.tcb_status.as_str()), (ReportData([7; 64]), "UpToDate"));
-        for (flaw, cause) in [(Flaw::Debug, "Debug"), (Flaw::Revoked, "Revoked"), (Flaw::OutOfDate, "OutOfDate")] {
+        assert_eq!(
+            (report.report_data, report.tcb_status.as_str()),
+            (ReportData([7; 64]), "UpToDate")
+        );
+        for (flaw, cause) in
+            [(Flaw::Debug, "Debug"), (Flaw::Revoked, "Revoked"), (Flaw::OutOfDate, "OutOfDate")]
+        {
             let Err(Rejection::Quote(why)) = verifier.verify(&quote(&TEAM, Some(flaw)), NOW) else {
                 panic!("{flaw:?} was accepted");
             };

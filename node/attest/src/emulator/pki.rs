@@ -84,9 +84,11 @@ impl Pki {
             params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
             params
         };
-        let root = Authority::self_signed(authority("Root CA", 1), Key::derive(team, "root")).expect(FIXED);
+        let root = Authority::self_signed(authority("Root CA", 1), Key::derive(team, "root"))
+            .expect(FIXED);
         let key = Key::derive(team, "platform-ca");
-        let platform_ca = Authority::signed_by(authority("Platform CA", 2), key, &root).expect(FIXED);
+        let platform_ca =
+            Authority::signed_by(authority("Platform CA", 2), key, &root).expect(FIXED);
         Self { team: *team, root, platform_ca }
     }
 
@@ -96,9 +98,11 @@ impl Pki {
 
     /// A platform's certification key, and its chain in PEM form.
     pub(super) fn platform(&self, flaw: Option<Flaw>) -> (Key, String) {
-        let mut params = params("PCK Certificate", if flaw == Some(Flaw::Revoked) { REVOKED_SERIAL } else { 4 });
+        let mut params =
+            params("PCK Certificate", if flaw == Some(Flaw::Revoked) { REVOKED_SERIAL } else { 4 });
         let svn = CURRENT_SVN - u8::from(flaw == Some(Flaw::OutOfDate));
-        params.custom_extensions = vec![CustomExtension::from_oid_content(&SGX_EXTENSION, sgx_extension(svn))];
+        params.custom_extensions =
+            vec![CustomExtension::from_oid_content(&SGX_EXTENSION, sgx_extension(svn))];
         let key = Key::derive(&self.team, "platform");
         let leaf = params.signed_by(&key, &self.platform_ca).expect(FIXED);
         (key, leaf.pem() + &self.platform_ca.pem() + &self.root.pem())
@@ -106,7 +110,8 @@ impl Pki {
 
     pub(super) fn collateral(&self) -> QuoteCollateralV3 {
         let key = Key::derive(&self.team, "tcb");
-        let chain = params("TCB Signing", 3).signed_by(&key, &self.root).expect(FIXED).pem() + &self.root.pem();
+        let chain = params("TCB Signing", 3).signed_by(&key, &self.root).expect(FIXED).pem()
+            + &self.root.pem();
         let (tcb_info, qe_identity) = (tcb_info(), qe_identity());
         QuoteCollateralV3 {
             pck_crl_issuer_chain: self.platform_ca.pem() + &self.root.pem(),

@@ -15,8 +15,11 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 use umbra_attest::{Judge, ReportData};
-use umbra_ledger::{Domain, Hash, Outline, PublicKey, RawRecord, Summary, Team, TeamId, Time};
+use umbra_ledger::{
+    Act, Cvm, Domain, Outline, PublicKey, RawRecord, Record, Summary, Team, TeamId, Time,
+};
 use umbra_store::{Replica, StoreError};
 
 use crate::admission::Claim;
@@ -80,6 +83,8 @@ pub(crate) struct Identity {
     pub(crate) credential: Credential,
     pub(crate) replica: Arc<Replica>,
     pub(crate) judge: Judge,
+    /// Set once a peer has shown this node that its own CVM is gone.
+    pub(crate) dismissed: watch::Sender<bool>,
 }
 
 pub(crate) struct Handshake<'a> {
@@ -87,8 +92,8 @@ pub(crate) struct Handshake<'a> {
     channel: Channel,
     nonce: [u8; 32],
     state: State,
-    /// The replica's heads before the peer added anything.
-    heads: Vec<Hash>,
+    /// The team before the peer added anything.
+    stored: Option<Arc<Team>>,
     team: Option<Arc<Team>>,
     /// A scratch ledger with what the peer has added. None of it is stored.
     outline: Option<Outline>,
@@ -104,11 +109,16 @@ enum State {
 }
 
 impl<'a> Handshake<'a> {
-    pub(crate) fn start(identity: &'a Identity, channel: Channel, nonce: [u8; 32]) -> (Self, Vec<Step>) {
+    pub(crate) fn start(
+        identity: &'a Identity,
+        channel: Channel,
+        nonce: [u8; 32],
+    ) -> (Self, Vec<Step>) {
         let team = identity.replica.team();
-        let heads = team.as_ref().map_or_else(Vec::new, |team| team.heads.clone());
+        let stored = team.clone();
         let state = State::AwaitingHello;
-        let this = Self { identity, channel, nonce, state, heads, team, outline: None, outline_size: 0 };
+        let this =
+            Self { identity, channel, nonce, state, stored, team, outline: None, outline_size: 0 };
         let steps = (channel.side == Side::Dialer).then(|| this.hello()).into_iter().collect();
         (this, steps)
     }
@@ -125,6 +135,7 @@ impl<'a> Handshake<'a> {
             }
             (State::AwaitingOutline(peer), Message::OutlineEnd) if dialing => {
                 let team = self.caught_up()?;
+                self.notice_dismissal(&team);
                 peer.claim.recognise(&team, &self.channel.remote, &self.channel.exporter, now)?;
                 let mut steps = self.outline_for(&peer)?;
                 steps.push(self.proof(&peer));
@@ -140,7 +151,9 @@ impl<'a> Handshake<'a> {
                 let (admitted, team) = self.judge(&peer, &quote, now)?;
                 Ok(vec![Step::Send(Message::Accepted), Step::Admit(admitted, team)])
             }
-            (State::AwaitingAcceptance(admitted, team), Message::Accepted) => Ok(vec![Step::Admit(admitted, team)]),
+            (State::AwaitingAcceptance(admitted, team), Message::Accepted) => {
+                Ok(vec![Step::Admit(admitted, team)])
+            }
             _ => Err(MeshError::Protocol("a handshake message came out of turn".into())),
         }
     }
@@ -148,13 +161,20 @@ impl<'a> Handshake<'a> {
     fn hello(&self) -> Step {
         let claim = match &self.identity.credential {
             Credential::Device => Claim::Device,
-            Credential::Guest(invite, ticket) => {
-                Claim::Guest { invite: *invite, proof: ticket.sign(Domain::Guest, &self.channel.exporter) }
-            }
+            Credential::Guest(invite, ticket) => Claim::Guest {
+                invite: *invite,
+                proof: ticket.sign(Domain::Guest, &self.channel.exporter),
+            },
             Credential::Node { enrolment, .. } => Claim::Node { enrolment: enrolment.clone() },
         };
         let (team, summary) = (self.identity.replica.id(), self.identity.replica.summary());
-        Step::Send(Message::Hello(Hello { version: VERSION, team, nonce: self.nonce, claim, summary }))
+        Step::Send(Message::Hello(Hello {
+            version: VERSION,
+            team,
+            nonce: self.nonce,
+            claim,
+            summary,
+        }))
     }
 
     fn greet(&mut self, peer: Hello, now: Time) -> Result<Vec<Step>, MeshError> {
@@ -165,10 +185,14 @@ impl<'a> Handshake<'a> {
             return Err(Refusal::OtherTeam.into());
         } else if self.channel.side == Side::Listener {
             let Channel { remote, exporter, .. } = &self.channel;
-            let known = self.team.as_ref().map(|team| peer.claim.recognise(team, remote, exporter, now).map(drop));
+            let known = self
+                .team
+                .as_ref()
+                .map(|team| peer.claim.recognise(team, remote, exporter, now).map(drop));
             steps.push(self.hello());
             match (known, &peer.claim) {
-                (Some(Ok(())), _) => steps.extend(self.outline_for(&peer)?),
+                // A node that is gone gets no more records, so this is how it learns to stop.
+                (Some(Ok(()) | Err(Refusal::CvmGone)), _) => steps.extend(self.outline_for(&peer)?),
                 (Some(Err(refusal)), Claim::Guest { .. }) => return Err(refusal.into()),
                 // A new node has no ledger from which to show that this side is out of date.
                 (Some(Err(refusal)), _) if peer.summary.0.is_empty() => return Err(refusal.into()),
@@ -184,8 +208,6 @@ impl<'a> Handshake<'a> {
     }
 
     fn outline_for(&self, peer: &Hello) -> Result<Vec<Step>, StoreError> {
-        // A peer that had more to tell may have summarised itself by records that only the
-        // outline has. What is sent twice for that reason does no harm.
         let records = self.identity.replica.beyond(&peer.summary.0)?;
         let pages = wire::pages(records.iter().map(|record| record.redacted()));
         Ok(pages.map(|page| Step::Send(Message::Outline(page))).collect())
@@ -212,7 +234,22 @@ impl<'a> Handshake<'a> {
         self.team.clone().ok_or(Refusal::Unknown)
     }
 
-    fn judge(&mut self, peer: &Hello, quote: &[u8], now: Time) -> Result<(Admitted, Arc<Team>), Refusal> {
+    fn notice_dismissal(&self, team: &Team) {
+        if let Credential::Node { enrolment, .. } = &self.identity.credential
+            && let Ok(record) = Record::verify(enrolment.clone())
+            && let Act::Enrol(enrol) = record.act()
+            && team.cvms.get(&enrol.cvm).is_some_and(Cvm::is_gone)
+        {
+            self.identity.dismissed.send_replace(true);
+        }
+    }
+
+    fn judge(
+        &mut self,
+        peer: &Hello,
+        quote: &[u8],
+        now: Time,
+    ) -> Result<(Admitted, Arc<Team>), Refusal> {
         let team = self.caught_up()?;
         let Channel { side, remote, exporter, .. } = self.channel;
         let sender = if side == Side::Dialer { Side::Listener } else { Side::Dialer };
@@ -220,7 +257,7 @@ impl<'a> Handshake<'a> {
             (&self.identity.judge, &team),
             remote,
             (quote, &self.report_data(sender, peer)),
-            self.heads.clone(),
+            self.stored.as_deref(),
             now,
         )?;
         Ok((admitted, team))
@@ -237,7 +274,8 @@ impl<'a> Handshake<'a> {
     fn report_data(&self, sender: Side, peer: &Hello) -> ReportData {
         let Channel { side, exporter, local, remote } = &self.channel;
         let (ours, theirs) = ((&self.nonce, local), (&peer.nonce, remote));
-        let (dialer, listener) = if *side == Side::Dialer { (ours, theirs) } else { (theirs, ours) };
+        let (dialer, listener) =
+            if *side == Side::Dialer { (ours, theirs) } else { (theirs, ours) };
         let sender = [u8::from(sender == Side::Listener)];
         ReportData::over(
             "umbra/1/connection",

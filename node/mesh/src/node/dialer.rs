@@ -30,7 +30,12 @@ impl Dialer {
     }
 
     /// The dials that are due, and when to ask again.
-    pub(super) fn poll(&mut self, team: Option<&Team>, linked: &HashSet<PublicKey>, now: Instant) -> (Vec<DialOpts>, Instant) {
+    pub(super) fn poll(
+        &mut self,
+        team: Option<&Team>,
+        linked: &HashSet<PublicKey>,
+        now: Instant,
+    ) -> (Vec<DialOpts>, Instant) {
         let mut wanted = team.map_or_else(Vec::new, |team| self.neighbours(team));
         wanted.retain(|(key, ..)| !key.is_some_and(|key| linked.contains(&key)));
         if linked.is_empty() {
@@ -43,7 +48,9 @@ impl Dialer {
             if *due <= now {
                 (*due, *wait) = (now + *wait, (*wait * 2).min(longest));
                 dials.extend(match key.as_ref().and_then(crate::peer_id) {
-                    Some(peer) => Some(DialOpts::peer_id(peer).addresses(addresses).allocate_new_port().build()),
+                    Some(peer) => Some(
+                        DialOpts::peer_id(peer).addresses(addresses).allocate_new_port().build(),
+                    ),
                     None => addresses.into_iter().next().map(seed_dial),
                 });
             }
@@ -57,9 +64,11 @@ impl Dialer {
         let running = team.live_cvms().filter(|cvm| cvm.should_run());
         let mut nodes: Vec<_> = running.filter_map(|cvm| Some((cvm.role, cvm.node()?))).collect();
         nodes.retain(|(_, node)| node.key != self.own && !node.addresses.is_empty());
-        let distance = |key: &PublicKey| -> [u8; 32] { std::array::from_fn(|at| key.0[at] ^ self.own.0[at]) };
+        let distance =
+            |key: &PublicKey| -> [u8; 32] { std::array::from_fn(|at| key.0[at] ^ self.own.0[at]) };
         nodes.sort_by_key(|(role, node)| (*role == CvmRole::Dev, distance(&node.key)));
-        nodes.truncate(nodes.partition_point(|(role, _)| *role == CvmRole::Gateway) + MAX_DEV_PEERS);
+        nodes
+            .truncate(nodes.partition_point(|(role, _)| *role == CvmRole::Gateway) + MAX_DEV_PEERS);
         let neighbours = nodes.into_iter().map(|(role, node)| {
             let addresses = node.addresses.iter().filter_map(|address| address.parse().ok());
             let longest = if role == CvmRole::Gateway { GATEWAY_RETRY } else { OTHER_RETRY };

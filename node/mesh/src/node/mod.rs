@@ -51,12 +51,16 @@ pub struct NodeConfig {
 pub struct Mesh {
     gateways: watch::Receiver<Vec<Link>>,
     addresses: watch::Receiver<Vec<Multiaddr>>,
+    dismissed: watch::Receiver<bool>,
 }
 
 impl Mesh {
     /// Starts listening and dialling. `serve` is given each request that is not about the ledger,
     /// and must not block.
-    pub async fn start(config: NodeConfig, serve: impl Fn(Incoming) + Send + Sync + 'static) -> Result<Self, MeshError> {
+    pub async fn start(
+        config: NodeConfig,
+        serve: impl Fn(Incoming) + Send + Sync + 'static,
+    ) -> Result<Self, MeshError> {
         let NodeConfig { key, credential, replica, listen, seeds } = config;
         let gate = Gate::new(&key, credential, replica.clone());
         let limits = connection_limits::ConnectionLimits::default()
@@ -70,7 +74,8 @@ impl Mesh {
         })?;
         for address in listen {
             swarm.listen_on(address.clone()).map_err(|error| {
-                let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+                let cause = std::error::Error::source(&error)
+                    .map_or(error.to_string(), ToString::to_string);
                 std::io::Error::other(format!("cannot listen on {address}: {cause}"))
             })?;
         }
@@ -84,16 +89,27 @@ impl Mesh {
             addresses: watch::Sender::default(),
             validated,
         };
-        let mut mesh = Self { gateways: reactor.gateways.subscribe(), addresses: reactor.addresses.subscribe() };
+        let mut mesh = Self {
+            gateways: reactor.gateways.subscribe(),
+            addresses: reactor.addresses.subscribe(),
+            dismissed: gate.identity.dismissed.subscribe(),
+        };
         tokio::spawn(reactor.run(judged));
         let listening = timeout(Duration::from_secs(10), mesh.addresses.changed()).await;
-        listening.map_err(|_| std::io::Error::other("no address to listen on came up"))?.map_err(std::io::Error::other)?;
+        listening
+            .map_err(|_| std::io::Error::other("no address to listen on came up"))?
+            .map_err(std::io::Error::other)?;
         Ok(mesh)
     }
 
     /// The links to gateways, the oldest first.
     pub fn gateways(&self) -> watch::Receiver<Vec<Link>> {
         self.gateways.clone()
+    }
+
+    /// Resolves once a peer has shown that the team has no more place for this node.
+    pub async fn dismissed(&self) {
+        let _ = self.dismissed.clone().wait_for(|dismissed| *dismissed).await;
     }
 
     /// Where the node listens.
@@ -156,7 +172,8 @@ impl Reactor {
             }
             let linked = self.links.values().filter(|(link, _)| link.peer().node().is_some());
             let linked = linked.map(|(link, _)| *link.peer().key()).collect();
-            let (dials, next) = self.dialer.poll(self.replica.team().as_deref(), &linked, Instant::now());
+            let (dials, next) =
+                self.dialer.poll(self.replica.team().as_deref(), &linked, Instant::now());
             next_dial = next;
             for dial in dials {
                 // One that is under way already is refused, and that is as good.
@@ -171,7 +188,12 @@ impl Reactor {
             SwarmEvent::Behaviour(BehaviourEvent::Streams(Linked(connection, link))) => {
                 let prompt = link.peer().node().map(|_| {
                     let (prompt, prompted) = mpsc::channel(MAX_NEWS);
-                    tokio::spawn(keep_synced(link.clone(), self.replica.clone(), prompted, self.validated.clone()));
+                    tokio::spawn(keep_synced(
+                        link.clone(),
+                        self.replica.clone(),
+                        prompted,
+                        self.validated.clone(),
+                    ));
                     prompt
                 });
                 self.links.insert(connection, (link, prompt));
@@ -190,7 +212,9 @@ impl Reactor {
             SwarmEvent::NewListenAddr { .. } | SwarmEvent::ExpiredListenAddr { .. } => {
                 self.addresses.send_replace(self.swarm.listeners().cloned().collect());
             }
-            SwarmEvent::OutgoingConnectionError { error, .. } => self.dialer.failed(crate::client::cause(&error)),
+            SwarmEvent::OutgoingConnectionError { error, .. } => {
+                self.dialer.failed(crate::client::cause(&error))
+            }
             _ => {}
         }
         false
@@ -199,8 +223,13 @@ impl Reactor {
     fn on_gossip(&mut self, event: gossipsub::Event) {
         let (source, news) = match event {
             gossipsub::Event::Message { propagation_source: source, message_id, message } => {
-                if self.replica.team().is_some_and(|team| cbor::encode(&team.heads) == message.data) {
-                    self.gossip().report_message_validation_result(&message_id, &source, MessageAcceptance::Accept);
+                if self.replica.team().is_some_and(|team| cbor::encode(&team.heads) == message.data)
+                {
+                    self.gossip().report_message_validation_result(
+                        &message_id,
+                        &source,
+                        MessageAcceptance::Accept,
+                    );
                     return;
                 }
                 (source, Some((message_id, source)))
@@ -209,7 +238,10 @@ impl Reactor {
             gossipsub::Event::Subscribed { peer_id, .. } => (peer_id, None),
             _ => return,
         };
-        let mut links = self.links.values().filter(|(link, _)| crate::peer_id(link.peer().key()) == Some(source));
+        let mut links = self
+            .links
+            .values()
+            .filter(|(link, _)| crate::peer_id(link.peer().key()) == Some(source));
         if let Some((_, Some(prompt))) = links.next() {
             // A full queue means that a sync is due anyway.
             let _ = prompt.try_send(news);
@@ -228,15 +260,20 @@ impl Reactor {
     fn on_links_changed(&mut self) {
         let team = self.replica.team();
         self.links.retain(|connection, (link, _)| {
-            let Some(why) = team.as_ref().and_then(|team| link.peer().withdrawn(team)) else { return true };
+            let Some(why) = team.as_ref().and_then(|team| link.peer().withdrawn(team)) else {
+                return true;
+            };
             tracing::warn!("closing the connection to {:?}: {why}", link.peer().key());
             self.swarm.close_connection(*connection);
             false
         });
-        let is_gateway = |link: &Link| link.peer().node().is_some_and(|(_, role)| role == CvmRole::Gateway);
-        let mut gateways: Vec<_> = self.links.iter().filter(|(_, (link, _))| is_gateway(link)).collect();
+        let is_gateway =
+            |link: &Link| link.peer().node().is_some_and(|(_, role)| role == CvmRole::Gateway);
+        let mut gateways: Vec<_> =
+            self.links.iter().filter(|(_, (link, _))| is_gateway(link)).collect();
         gateways.sort_by_key(|(connection, _)| **connection);
-        self.gateways.send_replace(gateways.into_iter().map(|(_, (link, _))| link.clone()).collect());
+        self.gateways
+            .send_replace(gateways.into_iter().map(|(_, (link, _))| link.clone()).collect());
     }
 
     fn gossip(&mut self) -> &mut gossipsub::Behaviour {

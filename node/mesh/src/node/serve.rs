@@ -30,7 +30,10 @@ struct Server {
     redeeming: Mutex<()>,
 }
 
-pub(super) fn acceptor(replica: Arc<Replica>, hand_on: Arc<dyn Fn(Incoming) + Send + Sync>) -> Accept {
+pub(super) fn acceptor(
+    replica: Arc<Replica>,
+    hand_on: Arc<dyn Fn(Incoming) + Send + Sync>,
+) -> Accept {
     let server = Arc::new(Server { replica, hand_on, redeeming: Mutex::new(()) });
     Arc::new(move |peer, stream| {
         let server = server.clone();
@@ -46,7 +49,8 @@ impl Server {
     async fn serve(&self, peer: Arc<Admitted>, mut stream: Stream) -> Result<(), MeshError> {
         let request = match patiently(wire::receive(&mut stream, wire::MAX_OPENING)).await {
             Err(MeshError::Protocol(_)) => {
-                let unknown = Declined::Failed("this node does not know that request; upgrade it".into());
+                let unknown =
+                    Declined::Failed("this node does not know that request; upgrade it".into());
                 return wire::answer::<()>(&mut stream, Err(unknown)).await;
             }
             request => request?,
@@ -61,7 +65,9 @@ impl Server {
             (Request::Redeem(_), ..) | (_, Peer::Guest, _) => {
                 Err(Declined::Forbidden("a guest, and only a guest, may redeem a ticket".into()))
             }
-            (Request::Sync(summary), ..) => return sync::serve(&self.replica, summary, stream).await,
+            (Request::Sync(summary), ..) => {
+                return sync::serve(&self.replica, summary, stream).await;
+            }
             (request, ..) => return Ok((self.hand_on)(Incoming { peer, request, stream })),
         };
         wire::answer(&mut stream, outcome).await
@@ -70,14 +76,21 @@ impl Server {
     fn redeem(&self, guest: &Admitted, raw: RawRecord) -> Result<(), Declined> {
         let forbidden = |why: Refusal| Declined::Forbidden(why.to_string());
         let failed = |error: umbra_store::StoreError| Declined::Failed(error.to_string());
-        let record = Record::verify(raw.clone()).map_err(|error| Declined::Failed(error.to_string()))?;
+        let record =
+            Record::verify(raw.clone()).map_err(|error| Declined::Failed(error.to_string()))?;
         let team = self.replica.team().ok_or(forbidden(Refusal::TicketUnknown))?;
         match record.act() {
-            Act::Join(join) if record.author() == *guest.key() => match team.invitations.get(&join.invite) {
-                Some(it) if it.state != InviteState::Open => return Err(forbidden(Refusal::TicketUsed)),
-                Some(it) if it.expires < umbra_store::now() => return Err(forbidden(Refusal::TicketExpired)),
-                _ => {}
-            },
+            Act::Join(join) if record.author() == *guest.key() => {
+                match team.invitations.get(&join.invite) {
+                    Some(it) if it.state != InviteState::Open => {
+                        return Err(forbidden(Refusal::TicketUsed));
+                    }
+                    Some(it) if it.expires < umbra_store::now() => {
+                        return Err(forbidden(Refusal::TicketExpired));
+                    }
+                    _ => {}
+                }
+            }
             Act::Recover(recover) if recover.device == *guest.key() => {}
             _ => return Err(forbidden(Refusal::Unknown)),
         }

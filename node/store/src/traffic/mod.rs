@@ -55,7 +55,8 @@ impl TrafficLog {
         });
         let (journal, leftover) = Journal::open(folder)?;
         let (wake, woken) = mpsc::sync_channel(1);
-        let (journal, batch, database) = (Mutex::new(journal), Mutex::default(), database.at(&path)?);
+        let (journal, batch, database) =
+            (Mutex::new(journal), Mutex::default(), database.at(&path)?);
         let log = Arc::new(Self { path, team, key, database, journal, batch, wake });
         log.commit(&leftover).at(&log.path)?;
         log.journal.lock().clear().at(&log.path)?;
@@ -95,15 +96,22 @@ impl TrafficLog {
         let transaction = self.database.begin_write()?;
         {
             let mut segments = transaction.open_table(SEGMENTS)?;
-            let (mut places, mut tips) = (transaction.open_table(PLACES)?, transaction.open_table(TIPS)?);
+            let (mut places, mut tips) =
+                (transaction.open_table(PLACES)?, transaction.open_table(TIPS)?);
             let mut row = segments.last()?.map_or(0, |(row, _)| row.value() + 1);
             for ((boot, subject), entries) in batch {
-                let chain = Chain { team: self.team, node: self.key.public(), boot: *boot, subject: *subject };
+                let chain = Chain {
+                    team: self.team,
+                    node: self.key.public(),
+                    boot: *boot,
+                    subject: *subject,
+                };
                 let id = chain.id();
                 let stored = tips.get(&id.0)?.map(|tip| cbor::decode::<Tip>(tip.value()));
                 let mut tip = stored.transpose()?.unwrap_or_default();
                 // After a crash the journal may repeat what was committed, or have lost some.
-                let fresh = entries.range(tip.next..).zip(tip.next..).take_while(|((n, _), due)| *n == due);
+                let fresh =
+                    entries.range(tip.next..).zip(tip.next..).take_while(|((n, _), due)| *n == due);
                 let fresh: Vec<Entry> = fresh.map(|((_, entry), _)| entry.clone()).collect();
                 for entries in fresh.chunks(MAX_SEGMENT_ENTRIES) {
                     places.insert((&id.0, tip.next), row)?;
@@ -139,7 +147,9 @@ fn keep_signing(log: &std::sync::Weak<TrafficLog>, woken: &Receiver<()>) {
     while woken.recv().is_ok() {
         std::thread::sleep(GATHER);
         if let Some(Err(error)) = log.upgrade().map(|log| log.flush()) {
-            tracing::error!("the traffic log cannot be committed, so nothing is forwarded: {error}");
+            tracing::error!(
+                "the traffic log cannot be committed, so nothing is forwarded: {error}"
+            );
         }
     }
 }

@@ -72,7 +72,11 @@ type Numbered = Vec<(u64, Entry)>;
 
 impl<'a> Reader<'a> {
     fn new(transaction: &ReadTransaction, query: &'a Query) -> Fallible<Self> {
-        Ok(Self { query, segments: transaction.open_table(SEGMENTS)?, places: transaction.open_table(PLACES)? })
+        Ok(Self {
+            query,
+            segments: transaction.open_table(SEGMENTS)?,
+            places: transaction.open_table(PLACES)?,
+        })
     }
 
     fn newest(&self) -> Fallible<Page> {
@@ -107,11 +111,16 @@ impl<'a> Reader<'a> {
             let Some((chain, entries)) = self.open(bytes.value())? else { continue };
             for (_, entry) in &entries {
                 let (decision, outcome) = match entry {
-                    Entry::Decision(decision) if decision.refused.is_some() => (Some((**decision).clone()), None),
+                    Entry::Decision(decision) if decision.refused.is_some() => {
+                        (Some((**decision).clone()), None)
+                    }
                     Entry::Decision(_) => continue,
-                    Entry::Outcome(outcome) => (self.decision(&chain, outcome.of, &entries)?, Some(outcome.clone())),
+                    Entry::Outcome(outcome) => {
+                        (self.decision(&chain, outcome.of, &entries)?, Some(outcome.clone()))
+                    }
                 };
-                let row = decision.map(|decision| Traffic { cvm: chain.subject, decision, outcome });
+                let row =
+                    decision.map(|decision| Traffic { cvm: chain.subject, decision, outcome });
                 page.rows.extend(row.filter(|row| self.wants(row)));
             }
             if page.rows.len() >= MAX_LIMIT {
@@ -122,8 +131,15 @@ impl<'a> Reader<'a> {
     }
 
     /// The decision with this number, which is usually among those `nearby`.
-    fn decision(&self, chain: &Chain, number: u64, nearby: &Numbered) -> Fallible<Option<Decision>> {
-        let find = |entries: &Numbered| match entries.get(number.checked_sub(entries.first()?.0)? as usize)? {
+    fn decision(
+        &self,
+        chain: &Chain,
+        number: u64,
+        nearby: &Numbered,
+    ) -> Fallible<Option<Decision>> {
+        let find = |entries: &Numbered| match entries
+            .get(number.checked_sub(entries.first()?.0)? as usize)?
+        {
             (_, Entry::Decision(decision)) => Some((**decision).clone()),
             (_, Entry::Outcome(_)) => None,
         };
@@ -131,7 +147,9 @@ impl<'a> Reader<'a> {
             return Ok(Some(decision));
         }
         let id = chain.id();
-        let Some(place) = self.places.range((&id.0, 0)..=(&id.0, number))?.next_back() else { return Ok(None) };
+        let Some(place) = self.places.range((&id.0, 0)..=(&id.0, number))?.next_back() else {
+            return Ok(None);
+        };
         let Some(bytes) = self.segments.get(place?.1.value())? else { return Ok(None) };
         Ok(self.open(bytes.value())?.and_then(|(_, entries)| find(&entries)))
     }
@@ -148,7 +166,8 @@ impl<'a> Reader<'a> {
 
     fn wants(&self, row: &Traffic) -> bool {
         let Query { host, blocked, since, ended, .. } = self.query;
-        let is_host = |pattern: &HostPattern| row.decision.host.parse().is_ok_and(|it| pattern.matches(&it));
+        let is_host =
+            |pattern: &HostPattern| row.decision.host.parse().is_ok_and(|it| pattern.matches(&it));
         row.decision.time >= *since
             && (!blocked || row.blocked().is_some())
             && (!ended || row.outcome.is_some() || row.decision.refused.is_some())

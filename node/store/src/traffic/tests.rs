@@ -59,7 +59,8 @@ fn a_follower_sees_each_request_once_when_it_ends() {
 
     let start = log.query(&Query { limit: 9, ended: true, ..Query::default() }).unwrap();
     assert_eq!(start.rows, []);
-    log.append(CVM, Entry::Outcome(Outcome { of, status: Some(200), ..Outcome::default() })).unwrap();
+    log.append(CVM, Entry::Outcome(Outcome { of, status: Some(200), ..Outcome::default() }))
+        .unwrap();
     let next = log.query(&Query { after: Some(start.cursor), ..Query::default() }).unwrap();
     assert_eq!(next.rows.len(), 1);
     assert_eq!(next.rows[0].outcome.as_ref().unwrap().status, Some(200));

@@ -81,6 +81,8 @@ impl Curb {
 pub(crate) struct Standoff {
     pub(crate) kept: BTreeSet<Ix>,
     pub(crate) voided: BTreeSet<Ix>,
+    /// The signatures on which the kept side first passed here.
+    pub(crate) signatures: BTreeSet<Ix>,
 }
 
 /// Reads the charter from `records`, the places of those that bear on it.
@@ -116,8 +118,11 @@ pub(crate) fn settle(dag: &Dag, records: &[Ix]) -> (Roll, Standoff) {
     let settled = |ix: &Ix| roll.recoveries.iter().any(|recovery| dag.precedes(*ix, *recovery));
     let voided: BTreeSet<Ix> =
         disputed.into_iter().filter(|ix| !holds(ix) && !settled(ix)).collect();
-    let kept = kept.iter().map(|curb| curb.ballot.record).filter(|_| !voided.is_empty()).collect();
-    (roll, Standoff { kept, voided })
+    let kept = || kept.iter().map(|curb| &curb.ballot).filter(|_| !voided.is_empty());
+    let signatures = kept()
+        .flat_map(|ballot| ballot.votes.iter().map(|v| v.at).filter(|at| *at <= ballot.arrival()));
+    let (signatures, kept) = (signatures.collect(), kept().map(|ballot| ballot.record).collect());
+    (roll, Standoff { kept, voided, signatures })
 }
 
 /// The roll under which the curbs found are the curbs assumed, or else the curbs that come and go.

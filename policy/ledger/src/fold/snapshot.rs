@@ -32,6 +32,7 @@ impl Fold {
             dispute: (!standoff.voided.is_empty()).then(|| Dispute {
                 kept: hashes(&standoff.kept),
                 voided: hashes(&standoff.voided),
+                signatures: hashes(&standoff.signatures),
             }),
             devices: devices(dag, roll),
             invitations: invitations(dag, roll),

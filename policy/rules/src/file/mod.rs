@@ -18,7 +18,8 @@ use crate::{Injection, Invalid, Item, Key, Profile, Rule, SecretSource, SecretVa
 /// The largest profile file, in bytes.
 pub const MAX_FILE_SIZE: usize = 8 << 20;
 const MAX_VARIABLE_VALUE: usize = 8 << 10;
-/// For patterns, injections, private hosts and variables. Rules are bounded by the file's size.
+const MAX_VARIABLES: usize = 200;
+/// For patterns, injections and private hosts. Rules are bounded by the file's size.
 const MAX_ENTRIES: usize = 1000;
 /// The inline value that stands for a secret that has not been set yet.
 const UNMINTED: &str = "umbra-unminted";
@@ -192,8 +193,8 @@ fn refuse_empty_lists(rule: &Node) -> Result<(), FileError> {
 }
 
 fn check_variable(value: &str, count: usize) -> Result<(), Invalid> {
-    let fault = if count >= MAX_ENTRIES {
-        "sandbox_env takes at most 1000 entries"
+    let fault = if count >= MAX_VARIABLES {
+        "sandbox_env takes at most 200 entries"
     } else if value.len() > MAX_VARIABLE_VALUE || value.contains(char::is_control) {
         "a value is one line of at most 8 KiB"
     } else if looks_like_a_key(value) {

@@ -61,7 +61,7 @@ pub struct Scanner {
 }
 
 /// What a stream's scan says of the bytes so far.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[must_use]
 pub enum Progress {
     /// They may all be sent.

@@ -1,0 +1,226 @@
+//! `cvm`: what the ledger asks of each machine.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use futures::future::join_all;
+use serde_json::json;
+use umbra_fleet::Local;
+use umbra_ledger::act::{AllowCvm, Attach, Power, SetPower, Share};
+use umbra_ledger::{Cvm, Team};
+use umbra_rules::Name;
+
+use super::launch::{LaunchArgs, attachable};
+use super::profile::RuleArgs;
+use crate::change::State;
+use crate::context::{Context, PROMPTLY, Session};
+use crate::output::list;
+use crate::{input, lookup};
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    Launch(LaunchArgs),
+    /// List the team's CVMs
+    List {
+        /// Show terminated ones too
+        #[arg(long)]
+        all: bool,
+    },
+    /// Attach profiles to a sandbox, running or not
+    Attach(Profiles),
+    /// Detach profiles from a sandbox
+    Detach(Profiles),
+    /// Let one sandbox reach a host, for a time
+    Allow {
+        /// The dev CVM
+        cvm: String,
+        #[command(flatten)]
+        rule: RuleArgs,
+        /// How long the rule lasts
+        #[arg(long = "for", value_name = "DURATION", default_value = "1h", value_parser = input::duration)]
+        duration: Duration,
+    },
+    /// Start a stopped CVM, or revive a local one that has crashed
+    Start(Named),
+    /// Stop a CVM, and keep its disk
+    Stop(Named),
+    /// End a CVM for good, and delete its disk
+    Terminate(Named),
+    /// Let another member enter your sandbox
+    Share(Guest),
+    /// Take that back, and close their sessions
+    Unshare(Guest),
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Named {
+    /// The CVM: NAME, or OWNER/NAME for another member's
+    cvm: String,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Profiles {
+    /// The dev CVM
+    cvm: String,
+    /// The profile
+    #[arg(long = "profile", value_name = "PROFILE", required = true)]
+    profiles: Vec<Name>,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Guest {
+    /// The dev CVM
+    cvm: String,
+    /// The member
+    member: Name,
+}
+
+impl Command {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let session = context.session();
+        match self {
+            Self::Launch(launch) => launch.run(context).await,
+            Self::List { all } => show(&session.await?, all).await,
+            Self::Attach(args) => attach(session.await?, args, true).await,
+            Self::Detach(args) => attach(session.await?, args, false).await,
+            Self::Start(Named { cvm }) => power(session.await?, &cvm, Power::Running).await,
+            Self::Stop(Named { cvm }) => power(session.await?, &cvm, Power::Stopped).await,
+            Self::Terminate(Named { cvm }) => power(session.await?, &cvm, Power::Terminated).await,
+            Self::Share(args) => share(session.await?, args, true).await,
+            Self::Unshare(args) => share(session.await?, args, false).await,
+            Self::Allow { cvm, rule, duration } => {
+                let (rule, mut session) = (rule.into_rule().into_allow()?, session.await?);
+                let (cvm, until) = (session.dev_cvm(Some(&cvm))?, input::from_now(duration));
+                let what = format!(
+                    "allow {} to reach {rule} until {}",
+                    cvm.name,
+                    crate::output::clock(until)
+                );
+                session.change(AllowCvm { cvm: cvm.id, rule: Box::new(rule), until }, what).await
+            }
+        }
+    }
+}
+
+async fn show(session: &Session<'_>, all: bool) -> Result<()> {
+    let team = session.team();
+    let mut cvms: Vec<&Cvm> =
+        if all { team.cvms.values().collect() } else { team.live_cvms().collect() };
+    cvms.sort_by_key(|cvm| {
+        (std::cmp::Reverse(cvm.role), team.name_of(&cvm.owner), cvm.name.clone())
+    });
+    let states = join_all(cvms.iter().map(|cvm| state(session, cvm))).await;
+    let entries = cvms.into_iter().zip(states).map(|(cvm, state)| {
+        let running = session.device.local_home(cvm).and_then(|home| Local::at(home).running());
+        let (owner, profiles) = (team.name_of(&cvm.owner), profiles(&team, cvm));
+        let value = json!({
+            "name": cvm.name,
+            "role": cvm.role,
+            "owner": owner,
+            "provider": cvm.provider,
+            "state": state,
+            "profiles": profiles,
+            "peer_id": cvm.node().and_then(|node| umbra_mesh::peer_id(&node.key)).map(|peer| peer.to_string()),
+            "addresses": session.device.addresses(cvm).iter().map(ToString::to_string).collect::<Vec<_>>(),
+            "pid": running.map(|running| running.pid),
+            "id": cvm.id,
+            "image": cvm.image,
+        });
+        (value, [session.cvm_name(cvm), cvm.role.to_string(), owner, cvm.provider.to_string(), state.into(), list(profiles)])
+    });
+    let headings = ["NAME", "ROLE", "OWNER", "PROVIDER", "STATE", "PROFILES"];
+    session.context.list(
+        headings,
+        entries,
+        "There are no CVMs. Start one with `umbra cvm launch`.",
+    );
+    Ok(())
+}
+
+fn profiles<'a>(team: &'a Team, cvm: &Cvm) -> BTreeSet<&'a Name> {
+    cvm.profiles.keys().filter_map(|id| Some(&team.profiles.get(id)?.name)).collect()
+}
+
+async fn state(session: &Session<'_>, cvm: &Cvm) -> &'static str {
+    let local = session.device.local_home(cvm).map(Local::at);
+    let is_up = local.as_ref().map(|local| local.running().is_some());
+    let is_linked = session
+        .link
+        .as_ref()
+        .and_then(|link| link.peer().node())
+        .is_some_and(|(id, _)| id == cvm.id);
+    if cvm.power == Power::Terminated {
+        "terminated"
+    } else if !cvm.should_run()
+        || (is_up == Some(false) && !local.is_some_and(|local| local.has_crashed()))
+    {
+        "stopped"
+    } else if cvm.node().is_none() {
+        "pending"
+    } else if session.context.offline {
+        if is_up == Some(true) { "running" } else { "unreachable" }
+    } else if is_linked || session.device.connect(cvm, PROMPTLY).await.is_ok() {
+        "running"
+    } else {
+        "unreachable"
+    }
+}
+
+async fn attach(
+    mut session: Session<'_>,
+    Profiles { cvm, profiles: names }: Profiles,
+    attached: bool,
+) -> Result<()> {
+    let cvm = session.dev_cvm(Some(&cvm))?;
+    let what = match attached {
+        true => format!("attach {} to {}", list(&names), cvm.name),
+        false => format!("detach {} from {}", list(&names), cvm.name),
+    };
+    let act = |team: &Team| {
+        let (now, owner) =
+            team.cvms.get(&cvm.id).zip(team.members.get(&cvm.owner)).context("the CVM is gone")?;
+        let mut profiles = match attached {
+            true => attachable(team, owner, &names, &now.profiles.keys().copied().collect())?,
+            false => names
+                .iter()
+                .map(|name| Ok(lookup::profile(team, name)?.id))
+                .collect::<Result<_>>()?,
+        };
+        profiles.retain(|id| now.profiles.get(id) != attached.then_some(&true));
+        Ok((!profiles.is_empty()).then(|| Attach { cvm: cvm.id, profiles, attached }.into()))
+    };
+    session.change_with(act, what).await
+}
+
+async fn power(mut session: Session<'_>, name: &str, power: Power) -> Result<()> {
+    let cvm = session.cvm(name)?;
+    let what = match power {
+        Power::Running => format!("start {name}"),
+        Power::Stopped => format!("stop {name}"),
+        Power::Terminated => format!("terminate {name}"),
+    };
+    if power == Power::Terminated {
+        input::confirm(session.context.yes, &format!("{what} and delete all that it holds"))?;
+    }
+    let record = session
+        .sign(|_| Ok((cvm.power != power).then(|| SetPower { cvm: cvm.id, power }.into())))?;
+    session.start_local(&cvm.id).await?;
+    let change = session.send(record).await?;
+    match session.device.local_home(&cvm).map(Local::at).filter(|_| change.state != State::Proposed)
+    {
+        Some(local) if power == Power::Stopped => local.stop().await?,
+        Some(local) if power == Power::Terminated => local.delete().await?,
+        _ => {}
+    }
+    session.report(change, what)
+}
+
+async fn share(mut session: Session<'_>, Guest { cvm, member }: Guest, shared: bool) -> Result<()> {
+    let (cvm, team) = (session.dev_cvm(Some(&cvm))?, session.team());
+    let what =
+        format!("{} {member} enter {}", if shared { "let" } else { "no longer let" }, cvm.name);
+    session
+        .change(Share { cvm: cvm.id, member: lookup::member(&team, &member)?.id, shared }, what)
+        .await
+}

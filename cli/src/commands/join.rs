@@ -1,0 +1,203 @@
+//! `init`, `invite` and `join`: how a team begins, and how people come into it.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use umbra_device::Device;
+use umbra_ledger::act::{self, Attestation, CreateProfile, Edit, InviteDevice, Role};
+use umbra_ledger::{Act, Purpose, SigningKey, Team, Ticket};
+use umbra_mesh::Multiaddr;
+use umbra_rules::Name;
+
+use super::status;
+use crate::context::{Context, Session};
+use crate::{input, output};
+
+/// Found a team, with yourself as its admin
+#[derive(Debug, clap::Args)]
+pub(crate) struct Init {
+    /// The team's name
+    #[arg(value_name = "TEAM")]
+    team_name: Name,
+    /// Your name in it
+    #[arg(long, value_name = "ME")]
+    name: Option<Name>,
+    /// Whose quotes it accepts, for good: tdx or emulated
+    #[arg(long, default_value = "tdx")]
+    attestation: Attestation,
+    /// Copy the profiles of this other team in the home. Secrets are not copied
+    #[arg(long, value_name = "TEAM")]
+    from: Option<String>,
+}
+
+impl Init {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let source = self
+            .from
+            .map(|name| context.home.team(Some(&name)))
+            .transpose()?
+            .map(|device| device.team());
+        if let Some(profile) = source
+            .iter()
+            .flat_map(|team| team.profiles.values())
+            .find(|it| it.conflicts().next().is_some())
+        {
+            bail!(
+                "profile {} has conflicts; settle them first, so that the copy is no wider",
+                profile.name
+            );
+        }
+        let _alone = context.home.lock()?;
+        let session = Session {
+            context,
+            device: found(context, self.team_name, self.name, self.attestation)?,
+            link: None,
+        };
+        for profile in source.iter().flat_map(|team| team.profiles.values()) {
+            let edits = profile.items().into_values().map(Edit::put).collect();
+            session
+                .sign(|_| Ok(Some(CreateProfile { name: profile.name.clone(), edits }.into())))?;
+        }
+        let (team, mut value) = (session.team(), status::value(&session));
+        value["recovery_key_file"] = session.device.recovery_key_path().to_string_lossy().into();
+        let next = "Give it a gateway with `umbra cvm launch --role gateway`.";
+        context.result(
+            value,
+            format_args!(
+                "Team {} is founded.\nAttestation is {}\n{next}",
+                team.name,
+                status::attestation(&team)
+            ),
+        );
+        Ok(())
+    }
+}
+
+pub(super) fn found(
+    context: &Context,
+    team: Name,
+    me: Option<Name>,
+    attestation: Attestation,
+) -> Result<Device> {
+    if context.token()?.is_some() {
+        bail!("UMBRA_TOKEN is set, and a bot founds no team");
+    }
+    let device = context.home.found(
+        team,
+        me.unwrap_or_else(input::user_name),
+        input::device_name(),
+        attestation,
+    )?;
+    output::note(format_args!(
+        "The recovery key is in {}\nIt restores the team if its admins are lost. Move it off this machine.",
+        device.recovery_key_path().display()
+    ));
+    Ok(device)
+}
+
+/// Print a single-use ticket for a new member, or for another device of yours
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "Examples:\n  umbra invite bob\n  umbra invite carol --role admin --expires 1h\n  umbra invite --device"
+)]
+pub(crate) struct Invite {
+    /// The new member's name
+    #[arg(required_unless_present = "device")]
+    name: Option<Name>,
+    /// developer, admin or auditor
+    #[arg(long, default_value = "developer")]
+    role: Role,
+    /// How long the ticket is good for
+    #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = input::duration)]
+    expires: Duration,
+    /// Invite another device of your own
+    #[arg(long, conflicts_with_all = ["name", "role"])]
+    device: bool,
+}
+
+impl Invite {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let mut session = context.session().await?;
+        let (key, expires, role) =
+            (SigningKey::generate(), input::from_now(self.expires), self.role);
+        let ticket = key.public();
+        let (act, what): (Act, _) = match self.name {
+            Some(name) => {
+                refuse_taken(&session.team(), &name)?;
+                (
+                    act::Invite { name: name.clone(), role, ticket, expires }.into(),
+                    format!("invite {name} as {role}"),
+                )
+            }
+            None => (InviteDevice { ticket, expires }.into(), "invite another device".into()),
+        };
+        let invite = session.sign(|_| Ok(Some(act)))?.context("the invite was not signed")?;
+        let change = session.send(Some(invite)).await?;
+        let ticket = session.device.ticket(Purpose::Join(invite), key);
+        session.report_with(change, what, "ticket", &ticket.encode())?;
+        output::note(format_args!(
+            "It works once, until {}, with `umbra join TICKET`.",
+            output::clock(expires)
+        ));
+        if ticket.peers.is_empty() {
+            output::warn(
+                "the team has no node yet, so the ticket has no address; it will need `umbra join --peer ADDRESS`",
+            );
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn refuse_taken(team: &Team, name: &Name) -> Result<()> {
+    if team.current_members().any(|member| member.name == *name) {
+        bail!(
+            "there is a member called {name} already; they can add a device with `umbra invite --device`"
+        );
+    }
+    Ok(())
+}
+
+/// Join a team: verify one of its nodes, redeem the ticket there, and pull the ledger
+#[derive(Debug, clap::Args)]
+pub(crate) struct Join {
+    /// The ticket, or - to read it from standard input
+    #[arg(required = true, value_name = "TICKET")]
+    ticket: Vec<String>,
+    /// Try this node too, as a multiaddr
+    #[arg(long = "peer", value_name = "ADDRESS")]
+    peers: Vec<Multiaddr>,
+}
+
+impl Join {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        // A ticket that was wrapped and pasted without quotes arrives as several words.
+        let ticket: Ticket = if self.ticket == ["-"] {
+            input::ticket(Path::new("-"))?
+        } else {
+            self.ticket.concat().parse()?
+        };
+        let device = context
+            .home
+            .join(&ticket, input::device_name(), &self.peers)
+            .await
+            .context("cannot join")?;
+        let session = Session { context, device, link: None };
+        let (team, me) = (session.team(), session.device.member()?);
+        if let Some(proposal) = team.proposals.iter().find(|proposal| proposal.id == me.id) {
+            let id = proposal.id.short();
+            output::note(format_args!(
+                "You become an admin once the admins have checked {id} with you, and run `umbra proposal approve {id}`."
+            ));
+        }
+        let role = me.role.map(|role| role.to_string()).unwrap_or_default();
+        let text = format!(
+            "You have joined team {} as {}, {role}.\nAttestation is {}",
+            team.name,
+            me.name,
+            status::attestation(&team)
+        );
+        context.result(status::value(&session), text);
+        Ok(())
+    }
+}

@@ -1,0 +1,277 @@
+//! Signing for a new CVM, and bringing a local one into service.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use tokio::time::{Instant, sleep};
+use umbra_device::Home;
+use umbra_fleet::Local;
+use umbra_ledger::act::{Attestation, CvmRole, Launch, Size};
+use umbra_ledger::{CvmId, Member, ProfileId, PublicKey, SigningKey, Team};
+use umbra_mesh::wire::{Health, Request};
+use umbra_rules::{Name, Policy};
+
+use crate::change::{Change, State};
+use crate::context::{Context, Session};
+use crate::input::{self, fixed_name};
+use crate::{exit, lookup, output};
+
+const POLL: Duration = Duration::from_millis(15);
+const READY: Duration = Duration::from_secs(60);
+/// How long a new dev node is given to find a gateway, before it is called ready without one.
+const GATEWAY_GRACE: Duration = Duration::from_secs(3);
+
+/// Launch a CVM, and return once it is attested and usable
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "Examples:\n  umbra cvm launch review --profile work\n  umbra cvm launch edge --role gateway --provider manual > ticket"
+)]
+pub(crate) struct LaunchArgs {
+    /// Its name [default: the role, numbered if that is taken]
+    name: Option<Name>,
+    /// dev or gateway
+    #[arg(long, default_value = "dev")]
+    role: CvmRole,
+    /// Attach this profile from the start
+    #[arg(long = "profile", value_name = "PROFILE")]
+    profiles: Vec<Name>,
+    /// What starts it
+    #[arg(long, default_value = "local", ignore_case = true)]
+    provider: Provider,
+    /// The image that it must run [default: umbra]
+    #[arg(long, value_name = "ID")]
+    image: Option<Name>,
+    /// How many processors its sandbox may use
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4096))]
+    cpus: Option<u32>,
+    /// How much memory its sandbox may use, such as 4G
+    #[arg(long, value_name = "SIZE", value_parser = input::size)]
+    memory: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Provider {
+    /// A process on this machine
+    Local,
+    /// You: this prints the ticket for `umbra node run`
+    Manual,
+}
+
+/// A CVM that is yet to be signed for.
+pub(super) struct Plan {
+    name: Name,
+    role: CvmRole,
+    image: Name,
+    size: Size,
+    profiles: Vec<Name>,
+}
+
+impl Plan {
+    pub(super) fn new(name: Name, role: CvmRole) -> Self {
+        Self {
+            name,
+            role,
+            image: Home::default_image(),
+            size: Size::default(),
+            profiles: Vec::new(),
+        }
+    }
+
+    /// The record, if the team has room for it.
+    fn act(
+        &self,
+        team: &Team,
+        me: &Member,
+        provider: &'static str,
+        ticket: PublicKey,
+    ) -> Result<Launch> {
+        let Self { name, role, image, size, profiles } = self;
+        let own =
+            team.live_cvms().filter(|cvm| cvm.role == CvmRole::Dev && cvm.owner == me.id).count();
+        if is_taken(team, me, name) {
+            bail!("there is a CVM called {name} already; give the new one another name");
+        } else if *role == CvmRole::Gateway && !profiles.is_empty() {
+            bail!("a gateway has no sandbox, and so takes no profile");
+        } else if *role == CvmRole::Dev && own >= me.quota as usize {
+            let why = format!(
+                "your quota of {} dev CVMs is used up; terminate one, or ask for `umbra quota set`",
+                me.quota
+            );
+            return Err(exit::with(exit::REFUSED, why));
+        } else if team.trusted(image).is_none() {
+            let why = format!(
+                "the team does not trust the image {image}; an admin can with `umbra image trust {image}`"
+            );
+            return Err(exit::with(exit::REFUSED, why));
+        }
+        let profiles = attachable(team, me, profiles, &BTreeSet::new())?;
+        let (name, image, provider) = (name.clone(), image.clone(), fixed_name(provider));
+        Ok(Launch { name, role: *role, image, provider, size: *size, profiles, ticket })
+    }
+}
+
+fn is_taken(team: &Team, me: &Member, name: &Name) -> bool {
+    team.live_cvms()
+        .any(|cvm| cvm.name == *name && (cvm.role == CvmRole::Gateway || cvm.owner == me.id))
+}
+
+/// The profiles called `names`, if `owner` may attach them beside those that are attached.
+pub(super) fn attachable(
+    team: &Team,
+    owner: &Member,
+    names: &[Name],
+    attached: &BTreeSet<ProfileId>,
+) -> Result<BTreeSet<ProfileId>> {
+    let mut ids = BTreeSet::new();
+    for name in names {
+        let profile = lookup::profile(team, name)?;
+        if !profile.is_open_to(owner) {
+            let who = &owner.name;
+            let why = format!(
+                "{who} may not attach profile {name}; an admin can allow it with `umbra profile members add {name} {who}`"
+            );
+            return Err(exit::with(exit::REFUSED, why));
+        }
+        ids.insert(profile.id);
+    }
+    let clashes = |with: &BTreeSet<ProfileId>| {
+        Policy::compose(
+            &team.layers(|it| (with.contains(&it.id) || attached.contains(&it.id)).then_some(true)),
+        )
+        .clashes()
+    };
+    let before = clashes(&BTreeSet::new());
+    match clashes(&ids).into_iter().find(|clash| !before.contains(clash)) {
+        Some(clash) => bail!("{clash}, so they cannot be attached together"),
+        None => Ok(ids),
+    }
+}
+
+impl LaunchArgs {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let mut session = context.session().await?;
+        let (team, me, role) = (session.team(), session.device.member()?, self.role);
+        let numbered = (1..).filter_map(|n| {
+            if n == 1 { role.to_string() } else { format!("{role}-{n}") }.parse().ok()
+        });
+        let name = self
+            .name
+            .or_else(|| numbered.into_iter().find(|name| !is_taken(&team, &me, name)))
+            .context("no name is free")?;
+        let plan = Plan {
+            image: self.image.unwrap_or_else(Home::default_image),
+            size: Size { cpus: self.cpus, memory: self.memory, disk: None },
+            profiles: self.profiles,
+            ..Plan::new(name.clone(), role)
+        };
+        let what = format!("launch {role} CVM {name}");
+        if self.provider == Provider::Local {
+            let change = session.launch_local(plan).await?;
+            return session.report(change, what);
+        }
+        let key = SigningKey::generate();
+        let launch = plan.act(&team, &me, "manual", key.public())?;
+        let record =
+            session.sign(|team| Ok(Some(plan.act(team, &me, "manual", key.public())?.into())))?;
+        let change = session.send(record).await?;
+        let ticket = session.device.boot_ticket(
+            record.context("the launch was not signed")?,
+            launch.role,
+            launch.image,
+            key,
+        );
+        session.report_with(change, what, "ticket", &ticket.encode())?;
+        output::note("Start its node with `umbra node run --ticket-file FILE`.");
+        Ok(())
+    }
+}
+
+impl Session<'_> {
+    pub(super) async fn launch_local(&mut self, plan: Plan) -> Result<Change> {
+        let (team, me) = (self.team(), self.device.member()?);
+        if team.attestation == Attestation::Tdx {
+            bail!(
+                "a local CVM has only emulated quotes, which this TDX team never accepts; use --provider manual"
+            );
+        }
+        plan.act(&team, &me, "local", self.device.public_key())?;
+        if plan.role == CvmRole::Dev {
+            super::image::prepare_sandbox(self.context)?;
+        }
+        let (home, ticket) = self.device.prepare_local()?;
+        let signed = self.sign(|team| Ok(Some(plan.act(team, &me, "local", ticket)?.into())));
+        let record = signed
+            .inspect_err(|_| drop(umbra_store::files::remove(&home)))?
+            .context("the launch was not signed")?;
+        if self.start_local(&record).await? {
+            return self.send(Some(record)).await;
+        }
+        let change = self.send(Some(record)).await?;
+        if change.state == State::Proposed {
+            output::note(format_args!(
+                "Once it is approved, start it with `umbra cvm start {}`.",
+                plan.name
+            ));
+        }
+        self.start_local(&record).await.map(|_| change)
+    }
+
+    /// Starts a CVM and waits until it is attested and usable. Says `false`, and does nothing, if
+    /// it is not one of this home's or the ledger does not want it running.
+    pub(super) async fn start_local(&mut self, id: &CvmId) -> Result<bool> {
+        let Some(cvm) = self.team().cvms.get(id).filter(|cvm| cvm.should_run()).cloned() else {
+            return Ok(false);
+        };
+        let Some(home) = self.device.local_home(&cvm) else { return Ok(false) };
+        let local = Local::at(home.clone());
+        if cvm.role == CvmRole::Dev && local.running().is_none() {
+            super::image::prepare_sandbox(self.context)?;
+        }
+        if let Some(link) = &self.link {
+            // The nodes that it will dial must know of it. If this fails, it tells them itself.
+            let _ = self.device.sync(link).await;
+        }
+        let start = async {
+            let running =
+                local.start(&self.device.local_ticket(&cvm, &home)?, &self.context.cache).await?;
+            let link = self.device.connect(&cvm, READY).await?.link;
+            let started = Instant::now();
+            while started.elapsed() < READY {
+                self.device.sync(&link).await?;
+                let (health, _): (Health, _) = link.ask(&Request::Health).await?;
+                let team = self.team();
+                let listed = team
+                    .cvms
+                    .get(id)
+                    .and_then(|cvm| cvm.node())
+                    .is_some_and(|it| it.addresses == running.addresses);
+                let has_way_out = cvm.role == CvmRole::Gateway || health.gateways > 0;
+                let hopeless =
+                    started.elapsed() > GATEWAY_GRACE || !team.gateways().any(|it| it.should_run());
+                match health.fault {
+                    Some(fault) => bail!("{fault}"),
+                    None if health.ready && listed && (has_way_out || hopeless) => {
+                        if !has_way_out {
+                            output::warn(format_args!(
+                                "{} has no gateway, so its sandbox is closed",
+                                cvm.name
+                            ));
+                        }
+                        return Ok(link);
+                    }
+                    None => sleep(POLL).await,
+                }
+            }
+            Err(exit::with(exit::TIMED_OUT, "it is not ready after a minute"))
+        };
+        let link = start.await.with_context(|| {
+            format!("cannot start {} (its log is {})", cvm.name, local.log().display())
+        })?;
+        match &self.link {
+            Some(other) => drop(self.device.sync(other).await),
+            None => self.link = Some(link),
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,114 @@
+//! One module for each group of commands.
+
+mod audit;
+mod cvm;
+mod image;
+mod join;
+mod launch;
+mod member;
+mod node;
+mod profile;
+mod proposal;
+mod secret;
+mod ssh;
+mod status;
+mod sync;
+mod team;
+mod traffic;
+mod up;
+
+use anyhow::Result;
+use clap::CommandFactory;
+
+use crate::context::Context;
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    Up(up::Up),
+    Down(up::Down),
+    /// Show where things stand
+    Status,
+    Ssh(ssh::Ssh),
+    /// Launch, list and change CVMs
+    #[command(subcommand)]
+    Cvm(cvm::Command),
+    /// Say what sandboxes may reach
+    #[command(subcommand)]
+    Profile(profile::Command),
+    /// Set credentials that sandboxes use and never see
+    #[command(subcommand)]
+    Secret(secret::Command),
+    TrafficLogs(traffic::TrafficLogs),
+    /// See what the team has signed, and check its logs
+    #[command(subcommand)]
+    Audit(audit::Command),
+    Init(join::Init),
+    Invite(join::Invite),
+    Join(join::Join),
+    /// List, change and remove members
+    #[command(subcommand)]
+    Member(member::MemberCommand),
+    /// List and remove devices
+    #[command(subcommand)]
+    Device(member::DeviceCommand),
+    /// Choose a team, and change its charter
+    #[command(subcommand)]
+    Team(team::Command),
+    /// Limit how many dev CVMs members have
+    #[command(subcommand)]
+    Quota(member::QuotaCommand),
+    /// Review changes that lack signatures
+    #[command(subcommand)]
+    Proposal(proposal::Command),
+    Sync(sync::Sync),
+    /// Build images, and say which are trusted
+    #[command(subcommand)]
+    Image(image::Command),
+    /// Run a node
+    #[command(subcommand)]
+    Node(node::Command),
+    /// Print a shell's completion script
+    Completions {
+        shell: clap_complete::Shell,
+    },
+    #[command(hide = true)]
+    SshProxy(ssh::Proxy),
+}
+
+impl Command {
+    pub(crate) fn runs_remote_command(&self) -> bool {
+        matches!(self, Self::Ssh(_) | Self::SshProxy(_))
+    }
+
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        match self {
+            Self::Up(command) => command.run(context).await,
+            Self::Down(command) => command.run(context).await,
+            Self::Status => status::run(context).await,
+            Self::Ssh(command) => command.run(context).await,
+            Self::Cvm(command) => command.run(context).await,
+            Self::Profile(command) => command.run(context).await,
+            Self::Secret(command) => command.run(context).await,
+            Self::TrafficLogs(command) => command.run(context).await,
+            Self::Audit(command) => command.run(context).await,
+            Self::Init(command) => command.run(context).await,
+            Self::Invite(command) => command.run(context).await,
+            Self::Join(command) => command.run(context).await,
+            Self::Member(command) => command.run(context).await,
+            Self::Device(command) => command.run(context).await,
+            Self::Team(command) => command.run(context).await,
+            Self::Quota(command) => command.run(context).await,
+            Self::Proposal(command) => command.run(context).await,
+            Self::Sync(command) => command.run(context).await,
+            Self::Image(command) => command.run(context).await,
+            Self::Node(command) => command.run(context).await,
+            Self::SshProxy(command) => command.run(context).await,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut crate::Cli::command(), "umbra", &mut script);
+                crate::output::say(String::from_utf8_lossy(&script));
+                Ok(())
+            }
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The commands that look back at a profile's changes, and undo them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result};
+use serde_json::json;
+use umbra_ledger::act::Edit;
+use umbra_ledger::{Hash, Ledger, ProfileId, Record, Standing};
+use umbra_rules::{Item, Key, Name};
+
+use super::edit::toward;
+use crate::commands::audit::standing;
+use crate::context::Session;
+use crate::{lookup, output, summary};
+
+/// Show what a change did to a profile, or what a file would do
+#[derive(Debug, clap::Args)]
+pub(crate) struct Diff {
+    /// The profile
+    name: Name,
+    /// The change, from `umbra profile log` [default: the latest]
+    record: Option<String>,
+    /// Compare the profile with this file
+    #[arg(long, value_name = "FILE", conflicts_with = "record")]
+    policy_file: Option<PathBuf>,
+}
+
+/// Undo a change to a profile, with a new change
+#[derive(Debug, clap::Args)]
+pub(crate) struct Revert {
+    /// The profile
+    name: Name,
+    /// The change to undo, from `umbra profile log` [default: the latest]
+    record: Option<String>,
+    /// Go back to how the whole profile was after this change
+    #[arg(long, value_name = "RECORD", conflicts_with = "record")]
+    to: Option<String>,
+}
+
+fn changes(ledger: &Ledger, profile: ProfileId) -> impl DoubleEndedIterator<Item = &Arc<Record>> {
+    ledger
+        .records()
+        .filter(move |record| summary::profile_edits(record).is_some_and(|(of, _)| of == profile))
+}
+
+/// The change that `typed` names, or else the latest that has passed.
+fn change<'a>(
+    ledger: &'a Ledger,
+    (profile, name): (ProfileId, &Name),
+    typed: Option<&str>,
+) -> Result<&'a Arc<Record>> {
+    let hash = match typed {
+        Some(typed) => Some(lookup::by_prefix(
+            "change",
+            typed,
+            changes(ledger, profile).map(|it| it.hash()),
+            &format!("profile log {name}"),
+        )?),
+        None => changes(ledger, profile)
+            .map(|it| it.hash())
+            .rfind(|hash| ledger.standing(hash) == Standing::Passed),
+    };
+    hash.and_then(|hash| ledger.get(&hash)).context("the profile has no changes")
+}
+
+/// The profile as it was once `records` were known.
+fn items_at(ledger: &Ledger, profile: ProfileId, records: &[Hash]) -> BTreeMap<Key, Item> {
+    ledger
+        .team_at(records)
+        .and_then(|team| Some(team.profiles.get(&profile)?.items()))
+        .unwrap_or_default()
+}
+
+fn edits(record: &Record) -> &[Edit] {
+    summary::profile_edits(record).map_or(&[], |(_, edits)| edits)
+}
+
+pub(super) fn log(session: &Session<'_>, name: &Name) -> Result<()> {
+    let (team, ledger) = (session.team(), session.device.replica().ledger()?);
+    let entries = changes(&ledger, lookup::profile(&team, name)?.id).map(|record| {
+        let (author, text) = (team.signer_name(&record.author()), summary::of(&ledger, &team, record).text);
+        let (hash, state) = (record.hash(), standing(ledger.standing(&record.hash())));
+        let value = json!({"record": hash, "time": output::timestamp(record.time()), "author": author, "state": state, "summary": text});
+        (value, [hash.short(), output::clock(record.time()), author, state.into(), text])
+    });
+    session.context.list(
+        ["RECORD", "TIME", "AUTHOR", "STATE", "WHAT"],
+        entries,
+        "The profile has no changes.",
+    );
+    Ok(())
+}
+
+impl Diff {
+    pub(super) fn run(self, session: &Session<'_>) -> Result<()> {
+        let team = session.team();
+        let profile = lookup::profile(&team, &self.name)?;
+        let lines = match &self.policy_file {
+            Some(path) => {
+                summary::diff(&profile.items(), &toward(profile, &super::read(path)?.items))
+            }
+            None => {
+                let ledger = session.device.replica().ledger()?;
+                let record = change(&ledger, (profile.id, &self.name), self.record.as_deref())?;
+                summary::diff(&items_at(&ledger, profile.id, record.parents()), edits(record))
+            }
+        };
+        let text =
+            if lines.is_empty() { "There is no difference.".into() } else { lines.join("\n") };
+        session.context.result(json!(lines), text);
+        Ok(())
+    }
+}
+
+impl Revert {
+    pub(super) async fn run(self, session: Session<'_>) -> Result<()> {
+        let (team, name) = (session.team(), &self.name);
+        let profile = lookup::profile(&team, name)?;
+        let (undo, what) = {
+            let ledger = session.device.replica().ledger()?;
+            let record =
+                change(&ledger, (profile.id, name), self.to.as_deref().or(self.record.as_deref()))?;
+            let id = record.hash().short();
+            if self.to.is_some() {
+                // A proposal stands only together with its approvals.
+                let approves = |it: &&Arc<Record>| matches!(it.act(), umbra_ledger::Act::Approve(it) if it.proposal == record.hash());
+                let known: Vec<Hash> =
+                    ledger.records().filter(approves).chain([record]).map(|it| it.hash()).collect();
+                (
+                    toward(profile, &items_at(&ledger, profile.id, &known)),
+                    format!("take profile {name} back to {id}"),
+                )
+            } else {
+                let before = items_at(&ledger, profile.id, record.parents());
+                let undo = edits(record)
+                    .iter()
+                    .map(Edit::key)
+                    .map(|key| before.get(&key).cloned().map_or(Edit::Remove(key), Edit::put));
+                (undo.collect(), format!("revert {id} in profile {name}"))
+            }
+        };
+        let record = session.sign_edits(name, |_| Ok(undo))?;
+        session.finish(record, what).await
+    }
+}

@@ -1,0 +1,136 @@
+//! `proposal`: changes that lack signatures.
+
+use anyhow::{Context as _, Result};
+use serde_json::{Value, json};
+use umbra_ledger::act::{Approve, Edit, Reject};
+use umbra_ledger::{Act, Ledger, Proposal, Team};
+
+use crate::context::{Context, Session};
+use crate::output::{self, list};
+use crate::{lookup, summary};
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    /// List the open proposals
+    List,
+    /// Show what a proposal would change
+    Show(Id),
+    /// Add your signature to a proposal
+    Approve(Id),
+    /// Close a proposal, or withdraw your own
+    Reject(Id),
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Id {
+    /// The proposal's id, or the start of it
+    id: String,
+}
+
+impl Command {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let mut session = context.session().await?;
+        let team = session.team();
+        let find = |Id { id }: &Id| {
+            let id = lookup::by_prefix(
+                "open proposal",
+                id,
+                team.proposals.iter().map(|it| it.id),
+                "proposal list",
+            )?;
+            team.proposals.iter().find(|proposal| proposal.id == id).context("the proposal is gone")
+        };
+        let words = |proposal| {
+            session.device.replica().ledger().map(|ledger| words(&ledger, &team, proposal))
+        };
+        match &self {
+            Self::List => {
+                let entries = team.proposals.iter().map(|proposal| {
+                    let (summary, signed) = (
+                        words(proposal)?,
+                        format!("{} of {}", proposal.approvals.len(), proposal.needed),
+                    );
+                    Ok((
+                        value(&team, proposal, &summary),
+                        [proposal.id.short(), team.name_of(&proposal.author), signed, summary],
+                    ))
+                });
+                let entries = entries.collect::<Result<Vec<_>>>()?;
+                context.list(
+                    ["ID", "AUTHOR", "SIGNED", "SUMMARY"],
+                    entries,
+                    "There are no open proposals.",
+                );
+                Ok(())
+            }
+            Self::Show(id) => show(&session, find(id)?),
+            Self::Approve(id) => {
+                let (proposal, me) = (find(id)?, session.device.member()?);
+                let what = words(proposal)?;
+                if proposal.approvals.contains(&me.id) {
+                    output::warn(
+                        "you have signed it already, and a member counts once on any number of devices",
+                    );
+                    let change = session.send(Some(proposal.id)).await?;
+                    return session.report(change, what);
+                }
+                session.change(Approve { proposal: proposal.id }, what).await
+            }
+            Self::Reject(id) => {
+                let proposal = find(id)?;
+                let what = format!("reject \"{}\"", words(proposal)?);
+                session.change(Reject { proposal: proposal.id }, what).await
+            }
+        }
+    }
+}
+
+fn words(ledger: &Ledger, team: &Team, proposal: &Proposal) -> String {
+    ledger
+        .get(&proposal.id)
+        .map(|record| summary::of(ledger, team, record).text)
+        .unwrap_or_default()
+}
+
+fn value(team: &Team, proposal: &Proposal, summary: &str) -> Value {
+    json!({
+        "id": proposal.id,
+        "author": team.name_of(&proposal.author),
+        "summary": summary,
+        "approvals": proposal.approvals.len(),
+        "needed": proposal.needed,
+        "approved_by": proposal.approvals.iter().map(|member| team.name_of(member)).collect::<Vec<_>>(),
+    })
+}
+
+fn show(session: &Session<'_>, proposal: &Proposal) -> Result<()> {
+    let (team, ledger) = (session.team(), session.device.replica().ledger()?);
+    let record = ledger.get(&proposal.id).context("the proposal is gone")?;
+    let items =
+        |profile| team.profiles.get(&profile).map(|profile| profile.items()).unwrap_or_default();
+    let diff = match (summary::profile_edits(record), record.act()) {
+        (Some((profile, edits)), _) => summary::diff(&items(profile), edits),
+        (None, Act::DeleteProfile(delete)) => {
+            let items = items(delete.profile);
+            summary::diff(&items, &items.keys().cloned().map(Edit::Remove).collect::<Vec<_>>())
+        }
+        _ => Vec::new(),
+    };
+    let summary = words(&ledger, &team, proposal);
+    let signers = list(proposal.approvals.iter().map(|member| team.name_of(member)));
+    let mut text = format!(
+        "Proposal  {}\nAuthor    {}\nSigned    {} of {} {signers}\nEffect    {}",
+        proposal.id.short(),
+        team.name_of(&proposal.author),
+        proposal.approvals.len(),
+        proposal.needed,
+        output::tame(&summary)
+    );
+    if proposal.locks_out {
+        text += "\nIt leaves fewer admins than the threshold: nothing can be widened until `umbra team recover`.";
+    }
+    let mut value = value(&team, proposal, &summary);
+    value["diff"] = json!(diff);
+    session.context.result(value, format!("{text}\n\n{}", diff.join("\n")).trim_end());
+    Ok(())
+}

@@ -1,0 +1,180 @@
+//! `secret`: credentials that are sealed on this device, and that no command reads back.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result};
+use serde_json::json;
+use umbra_ledger::act::{Attestation, Binding, RemoveSecret, Role};
+use umbra_ledger::{Secret, Team};
+use umbra_rules::{HeaderName, HostPattern, Id, Name, SecretValue};
+
+use crate::context::{Context, Session};
+use crate::output::{self, list};
+use crate::{exit, input, lookup};
+
+const MAX_INPUT: usize = 128 << 10;
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    Set(Set),
+    /// List your secrets and the shared ones, without their values
+    List,
+    /// Remove a secret
+    Remove {
+        /// Its name
+        name: Id,
+        /// The profile that shares it
+        #[arg(long)]
+        profile: Option<Name>,
+    },
+}
+
+/// Set a secret from standard input, sealed to the team's gateways
+///
+/// A profile's injection says which requests get it. It goes only to the hosts and into the
+/// headers that are named here, whatever a profile says.
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "Example:\n  umbra secret set github --host api.github.com --host github.com < token.txt"
+)]
+pub(crate) struct Set {
+    /// The name by which injections refer to it
+    name: Id,
+    /// A host that may receive it
+    #[arg(long = "host", value_name = "HOST", required = true)]
+    hosts: Vec<HostPattern>,
+    /// A header that may carry it
+    #[arg(long = "header", value_name = "HEADER", default_value = "authorization")]
+    headers: Vec<HeaderName>,
+    /// Share it through this profile, in place of keeping it personal
+    #[arg(long)]
+    profile: Option<Name>,
+    /// Send it only to origins that this CA vouches for, in place of the public roots
+    #[arg(long, value_name = "FILE")]
+    ca: Option<PathBuf>,
+}
+
+impl Command {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let mut session = context.session().await?;
+        let team = session.team();
+        match self {
+            Self::Set(set) => set.run(session).await,
+            Self::List => show(&session),
+            Self::Remove { name, profile } => {
+                let profile = profile
+                    .map(|name| lookup::profile(&team, &name).map(|it| it.id))
+                    .transpose()?;
+                let me = session.device.member()?.id;
+                let own = || {
+                    team.secrets.iter().filter(|it| {
+                        it.binding.profile == profile && (profile.is_some() || it.setter == me)
+                    })
+                };
+                if !own().any(|secret| secret.binding.name == name) {
+                    return Err(lookup::unknown(
+                        "secret",
+                        name.as_str(),
+                        own().map(|it| it.binding.name.to_string()),
+                        "secret list",
+                    ));
+                }
+                session
+                    .change(
+                        RemoveSecret { name: name.clone(), profile },
+                        format_args!("remove secret {name}"),
+                    )
+                    .await
+            }
+        }
+    }
+}
+
+impl Set {
+    async fn run(self, mut session: Session<'_>) -> Result<()> {
+        if self.hosts.contains(&HostPattern::Any) {
+            return Err(exit::with(
+                exit::USAGE,
+                "a secret for '*' could be sent to anyone; name its hosts",
+            ));
+        }
+        let team = session.team();
+        let ca = self.ca.map(|path| {
+            input::text(&path, MAX_INPUT)?.parse().with_context(|| path.display().to_string())
+        });
+        let binding = Binding {
+            name: self.name,
+            profile: self
+                .profile
+                .map(|name| lookup::profile(&team, &name).map(|it| it.id))
+                .transpose()?,
+            hosts: self.hosts.into_iter().collect(),
+            headers: self.headers.into_iter().collect(),
+            ca: ca.transpose()?,
+        };
+        let what = format!("set secret {} for {}", binding.name, list(&binding.hosts));
+        let sealed = session.device.seal(binding, &read_value()?)?;
+        if team.attestation == Attestation::Emulated {
+            output::note(
+                "Attestation is emulated: whoever controls a gateway's machine can read this secret.",
+            );
+        }
+        session.change(sealed, what).await
+    }
+}
+
+/// Standard input, less one line end. A terminal is asked, and does not show what is typed.
+fn read_value() -> Result<SecretValue> {
+    let text = match std::io::stdin().is_terminal() {
+        true => rpassword::prompt_password("Value: ")?.into(),
+        false => input::text(Path::new("-"), MAX_INPUT)?,
+    };
+    Ok(SecretValue::new(text.strip_suffix('\n').unwrap_or(&text).to_owned())?)
+}
+
+fn show(session: &Session<'_>) -> Result<()> {
+    let (team, me) = (session.team(), session.device.member()?);
+    let visible = |it: &&Secret| {
+        it.setter == me.id || it.binding.profile.is_some() || me.role != Some(Role::Developer)
+    };
+    let mut secrets: Vec<&Secret> = team.secrets.iter().filter(visible).collect();
+    secrets.sort_by_key(|secret| &secret.binding.name);
+    let entries = secrets.into_iter().map(|secret| {
+        let Binding { name, profile, hosts, headers, ca } = &secret.binding;
+        let profile = profile.and_then(|id| team.profiles.get(&id)).map(|profile| &profile.name);
+        let (owner, lacking) = (team.name_of(&secret.setter), lacking(&team, secret));
+        let value = json!({
+            "name": name,
+            "owner": owner,
+            "profile": profile,
+            "hosts": hosts,
+            "headers": headers,
+            "ca": ca.as_ref().map(|ca| ca.fingerprint()),
+            "time": output::timestamp(secret.time),
+            "missing_on": lacking,
+        });
+        let state = if lacking.is_empty() {
+            "sealed".into()
+        } else {
+            format!("set it again for {}", list(&lacking))
+        };
+        let scope = profile.map_or(owner, |profile| format!("profile {profile}"));
+        (value, [name.to_string(), scope, list(hosts), list(headers), state])
+    });
+    session.context.list(
+        ["NAME", "FOR", "HOSTS", "HEADERS", "STATE"],
+        entries,
+        "There are no secrets.",
+    );
+    Ok(())
+}
+
+/// The gateways that cannot open `secret`.
+fn lacking<'a>(team: &'a Team, secret: &Secret) -> Vec<&'a Name> {
+    let keys =
+        team.gateways().filter_map(|gateway| Some((&gateway.name, gateway.node()?.sealing?)));
+    keys.filter(|(_, key)| !secret.seals.iter().any(|seal| seal.to == *key))
+        .map(|(name, _)| name)
+        .collect()
+}

@@ -1,0 +1,119 @@
+//! `status`: where things stand.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use umbra_ledger::Team;
+use umbra_ledger::act::Attestation;
+
+use crate::context::{Context, Session};
+use crate::output::{self, age, counted, list};
+use crate::summary;
+
+/// How many queued records are named.
+const SHOWN: usize = 10;
+
+pub(super) async fn run(context: &Context) -> Result<()> {
+    let session = context.session().await?;
+    if context.json {
+        output::json(&value(&session));
+        return Ok(());
+    }
+    let (team, device) = (session.team(), &session.device);
+    let line =
+        |label: &str, text: String| output::say(format_args!("{label:<13}{}", output::tame(&text)));
+    line("Team", format!("{} ({}), threshold {}", team.name, team.id.short(), team.threshold));
+    line("Attestation", attestation(&team).into());
+    let me = device.member().ok().and_then(|me| Some(format!("{}, {}", me.name, me.role?)));
+    line("You", me.unwrap_or("not a member any more".into()));
+    let node = session.link.as_ref().and_then(|link| team.cvms.get(&link.peer().node()?.0));
+    line(
+        "Ledger",
+        match (node, device.last_synced()) {
+            (Some(node), _) => format!("synced just now with {}", session.cvm_name(node)),
+            (None, Some(time)) => format!("last synced {}", age(time)),
+            (None, None) => "never synced".into(),
+        },
+    );
+    let cvms = list(
+        team.live_cvms()
+            .map(|cvm| session.cvm_name(cvm))
+            .collect::<std::collections::BTreeSet<_>>(),
+    );
+    line("CVMs", if cvms.is_empty() { "none".into() } else { cvms });
+
+    let queued = device.replica().queued();
+    if !queued.is_empty() {
+        line(
+            "Queued",
+            format!("{}, for the next node that answers", counted(queued.len(), "record")),
+        );
+        let ledger = device.replica().ledger()?;
+        let records =
+            ledger.records().rev().filter(|record| queued.contains(&record.hash())).take(SHOWN);
+        records
+            .collect::<Vec<_>>()
+            .iter()
+            .rev()
+            .for_each(|it| line("", format!("- {}", summary::of(&ledger, &team, it).text)));
+    }
+    let waiting = team.devices.iter().filter(|device| device.waiting).count();
+    for (label, count, noun, lister) in [
+        ("Proposals", team.proposals.len(), "open proposal", "proposal list"),
+        ("Conflicts", conflicts(&team), "conflict", "profile conflicts"),
+        ("Waiting", waiting, "device", "device list"),
+    ] {
+        if count > 0 {
+            line(label, format!("{}; see `umbra {lister}`", counted(count, noun)));
+        }
+    }
+    for (holds, text) in [
+        (
+            team.dispute.is_some(),
+            "Admins' records void each other; see `umbra team show`. `umbra team recover` settles it.",
+        ),
+        (
+            team.is_frozen(),
+            "There are fewer admins than the threshold. Nothing can be widened until `umbra team recover`.",
+        ),
+        (
+            team.needs_upgrade,
+            "The team has signed a record that this umbra cannot read. Upgrade it.",
+        ),
+    ] {
+        if holds {
+            line("Attention", text.into());
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn value(session: &Session<'_>) -> Value {
+    let (team, me) = (session.team(), session.device.member().ok());
+    json!({
+        "team": team.name,
+        "team_id": team.id,
+        "attestation": team.attestation,
+        "member": me.as_ref().map(|me| &me.name),
+        "role": me.as_ref().and_then(|me| me.role),
+        "heads": team.heads,
+        "queued": session.device.replica().queued().len(),
+        "conflicts": conflicts(&team),
+        "proposals": team.proposals.len(),
+        "disputed": team.dispute.is_some(),
+        "frozen": team.is_frozen(),
+    })
+}
+
+pub(super) fn attestation(team: &Team) -> &'static str {
+    match team.attestation {
+        Attestation::Tdx => "tdx: only nodes with a quote from Intel TDX hardware are admitted.",
+        Attestation::Emulated => {
+            "emulated: there is no hardware proof. Whoever controls a node's machine can read all \
+             that the node holds, secrets included."
+        }
+    }
+}
+
+fn conflicts(team: &Team) -> usize {
+    team.profiles.values().map(|profile| profile.conflicts().count()).sum()
+}

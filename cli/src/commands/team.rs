@@ -1,0 +1,199 @@
+//! `team`: choosing among a home's teams, and the charter's own settings.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::{Context as _, Result};
+use serde_json::json;
+use umbra_ledger::act::{Role, SetThreshold};
+use umbra_ledger::{Hash, MemberId, Team};
+use umbra_mesh::Multiaddr;
+use umbra_rules::Name;
+
+use super::status;
+use crate::context::{Context, PROMPTLY, Session};
+use crate::output::{self, list};
+use crate::{input, lookup, summary};
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    /// List this home's teams
+    List,
+    /// Make a team the current one
+    Use {
+        /// Its name, or the start of its id
+        name: String,
+    },
+    /// Show the charter
+    Show,
+    /// Set how many admins must sign a change
+    Threshold {
+        /// From 1 to the number of admins
+        #[arg(value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+        threshold: u16,
+    },
+    Recover(Recover),
+}
+
+/// Take over a team whose admins are lost or in dispute, with its recovery key
+///
+/// This device becomes an admin's and the threshold 1. The other admins become developers, and
+/// whatever they sign without knowing of the recovery is void.
+#[derive(Debug, clap::Args)]
+#[command(
+    after_help = "Example, on a new laptop:\n  umbra team recover recovery-key.txt --peer /ip4/127.0.0.1/tcp/4001 --name alice --remove alice"
+)]
+pub(crate) struct Recover {
+    /// The file with the recovery key
+    #[arg(value_name = "FILE", default_value = "-")]
+    key_file: PathBuf,
+    /// A node of the team, as a multiaddr
+    #[arg(long = "peer", value_name = "ADDRESS")]
+    peers: Vec<Multiaddr>,
+    /// A file from `umbra sync --export`, if no node can be reached
+    #[arg(long, value_name = "FILE")]
+    import: Option<PathBuf>,
+    /// Your name, if this device is not a member's
+    #[arg(long, value_name = "ME")]
+    name: Option<Name>,
+    /// An admin who stays one
+    #[arg(long, value_name = "MEMBER")]
+    keep: Vec<Name>,
+    /// A member to remove, such as the one whose laptop is lost
+    #[arg(long, value_name = "MEMBER")]
+    remove: Vec<Name>,
+}
+
+impl Command {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        match self {
+            Self::List => {
+                let current = context.home.team(None).ok().map(|device| device.team().id);
+                let entries = context.home.teams()?.into_iter().map(|device| {
+                    let (team, me) = (device.team(), device.member().ok());
+                    let (member, role) = (me.as_ref().map(|me| &me.name), me.as_ref().and_then(|me| me.role));
+                    let is_current = current == Some(team.id);
+                    let value = json!({"name": team.name, "id": team.id, "attestation": team.attestation, "member": member, "role": role, "current": is_current});
+                    let name = format!("{}{}", team.name, if is_current { " (current)" } else { "" });
+                    (value, [name, team.id.short(), team.attestation.to_string(), list(member), list(role)])
+                });
+                context.list(
+                    ["NAME", "ID", "ATTESTATION", "YOU", "ROLE"],
+                    entries,
+                    "This home has no team. Start with `umbra up`.",
+                );
+                Ok(())
+            }
+            Self::Use { name } => {
+                let device = context.home.team(Some(&name))?;
+                context.home.make_current(&device)?;
+                let team = device.team();
+                context.result(
+                    json!({"team": team.name, "team_id": team.id}),
+                    format_args!("The current team is {}.", team.name),
+                );
+                Ok(())
+            }
+            Self::Show => show(&context.session().await?),
+            Self::Threshold { threshold } => {
+                let act = |team: &Team| {
+                    Ok((team.threshold != usize::from(threshold))
+                        .then(|| SetThreshold { threshold }.into()))
+                };
+                context
+                    .session()
+                    .await?
+                    .change_with(act, format_args!("set the threshold to {threshold}"))
+                    .await
+            }
+            Self::Recover(recover) => recover.run(context).await,
+        }
+    }
+}
+
+fn show(session: &Session<'_>) -> Result<()> {
+    let team = session.team();
+    let admins: BTreeSet<&Name> = team
+        .current_members()
+        .filter(|it| it.role == Some(Role::Admin))
+        .map(|it| &it.name)
+        .collect();
+    let images: Vec<&Name> =
+        team.images.keys().filter(|image| team.trusted(image).is_some()).collect();
+    let mut text = format!(
+        "Team         {}\nId           {}\nAttestation  {}\nThreshold    {}\nAdmins       {}\nImages       {}",
+        team.name,
+        team.id,
+        status::attestation(&team),
+        team.threshold,
+        list(&admins),
+        list(&images)
+    );
+    if let Some(dispute) = &team.dispute {
+        let ledger = session.device.replica().ledger()?;
+        let mut side = |label: &str, records: &BTreeSet<Hash>| {
+            for record in records.iter().filter_map(|record| ledger.get(record)) {
+                let (author, what) =
+                    (team.signer_name(&record.author()), summary::of(&ledger, &team, record).text);
+                text +=
+                    &format!("\nIn dispute   {label}: {author} signed \"{}\"", output::tame(&what));
+            }
+        };
+        side("kept here", &dispute.kept);
+        side("void here", &dispute.voided);
+    }
+    let value = json!({
+        "team": team.name,
+        "team_id": team.id,
+        "attestation": team.attestation,
+        "threshold": team.threshold,
+        "admins": admins,
+        "images": images,
+        "default_quota": team.default_quota,
+        "dispute": team.dispute.as_ref().map(|it| json!({"kept": it.kept, "voided": it.voided})),
+    });
+    session.context.result(value, text);
+    Ok(())
+}
+
+impl Recover {
+    async fn run(self, context: &Context) -> Result<()> {
+        if self.key_file.as_os_str() == "-" && std::io::IsTerminal::is_terminal(&std::io::stdin()) {
+            output::note("Paste the recovery key, and end it with Ctrl-D.");
+        }
+        let ticket = input::ticket(&self.key_file).context("cannot read the recovery key")?;
+        let records =
+            self.import.as_deref().map(super::sync::read_bundle).transpose()?.unwrap_or_default();
+        let name = self.name.clone().unwrap_or_else(input::user_name);
+        let ids = |team: &Team, names: &[Name]| -> Result<BTreeSet<MemberId>> {
+            names.iter().map(|name| Ok(lookup::member(team, name)?.id)).collect()
+        };
+        let plan = |team: &Team, is_new: bool| {
+            if is_new
+                && !self.remove.contains(&name)
+                && team.current_members().any(|member| member.name == name)
+            {
+                anyhow::bail!(
+                    "there is a member called {name}; replace them with --remove {name}, or choose another --name"
+                );
+            }
+            Ok((ids(team, &self.keep)?, ids(team, &self.remove)?))
+        };
+        let recovered = context.home.recover(
+            &ticket,
+            (name.clone(), input::device_name()),
+            (&self.peers, records),
+            plan,
+        );
+        let (device, record) = recovered.await.context("cannot recover the team")?;
+        let link = device.connect_any(PROMPTLY).await.ok().map(|connection| connection.link);
+        let mut session = Session { context, device, link };
+        let change = session.send(Some(record)).await?;
+        let what = format!(
+            "recover team {}, with {} as admin",
+            session.team().name,
+            session.device.member()?.name
+        );
+        session.report(change, what)
+    }
+}

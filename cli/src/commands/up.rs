@@ -1,0 +1,131 @@
+//! `up` and `down`: a whole team on this machine.
+
+use anyhow::Result;
+use futures::future::join_all;
+use serde_json::json;
+use umbra_device::DeviceError;
+use umbra_fleet::Local;
+use umbra_ledger::Cvm;
+use umbra_ledger::act::{Attestation, CvmRole, Power, SetPower};
+use umbra_rules::Name;
+use umbra_store::files;
+
+use super::launch::Plan;
+use super::{join, status};
+use crate::context::{Context, PROMPTLY, Session};
+use crate::input::{self, fixed_name};
+use crate::output::{self, counted, list};
+
+/// In a team's folder, the mark that `up` founded it.
+const FOUNDED_BY_UP: &str = "founded-by-up";
+
+/// Start a gateway and a sandbox on this machine, in a new emulated team if there is none
+///
+/// It is safe to repeat. In a team that `up` did not found, it only starts your stopped CVMs.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Up {
+    /// Your name in a new team
+    #[arg(long, value_name = "ME")]
+    name: Option<Name>,
+}
+
+impl Up {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let is_new = |found: &Result<_>| matches!(found, Err(error) if matches!(error.downcast_ref(), Some(DeviceError::NoTeam)));
+        if is_new(&context.device().await) {
+            super::image::prepare_sandbox(context)?;
+        }
+        let _alone = context.home.lock()?;
+        let device = match context.device().await {
+            found if is_new(&found) => {
+                let device =
+                    join::found(context, fixed_name("local"), self.name, Attestation::Emulated)?;
+                files::write(&device.folder().join(FOUNDED_BY_UP), b"")?;
+                device
+            }
+            found => found?,
+        };
+        let link = device.connect_any(PROMPTLY).await.ok().map(|connection| connection.link);
+        let mut session = Session { context, device, link };
+        let embedded = session.device.folder().join(FOUNDED_BY_UP).exists();
+        let mut running = Vec::new();
+        for role in [CvmRole::Gateway, CvmRole::Dev] {
+            let (team, me) = (session.team(), session.device.member()?);
+            let of_role = || {
+                team.live_cvms().filter(|cvm| {
+                    cvm.role == role && (cvm.owner == me.id || role == CvmRole::Gateway)
+                })
+            };
+            let name = fixed_name(if role == CvmRole::Dev { "dev" } else { "gateway" });
+            let is_embedded = |cvm: &Cvm| embedded && cvm.name == name;
+            if embedded && !of_role().any(is_embedded) {
+                session.launch_local(Plan::new(name.clone(), role)).await?;
+                running.push(name.clone());
+            }
+            for cvm in of_role().filter(|cvm| cvm.owner == me.id) {
+                if cvm.power == Power::Stopped && (is_embedded(cvm) || !embedded) {
+                    let record = session.sign(|_| {
+                        Ok(Some(SetPower { cvm: cvm.id, power: Power::Running }.into()))
+                    })?;
+                    session.send(record).await?;
+                }
+                if session.start_local(&cvm.id).await? {
+                    running.push(cvm.name.clone());
+                }
+            }
+        }
+        let team = session.team();
+        let mut value = status::value(&session);
+        value["running"] = json!(running);
+        let cvms = if running.is_empty() {
+            "no CVM of yours is on this machine".into()
+        } else {
+            list(&running)
+        };
+        let mut text = format!(
+            "Team {} is up: {cvms}.\nAttestation is {}",
+            team.name,
+            status::attestation(&team)
+        );
+        if embedded {
+            text +=
+                "\nEnter the sandbox with `umbra ssh`. It reaches only what its profiles allow.";
+        }
+        context.result(value, text);
+        Ok(())
+    }
+}
+
+/// Stop this home's local CVMs, and keep their data
+#[derive(Debug, clap::Args)]
+pub(crate) struct Down {
+    /// Also delete this device's key, its teams and its sandboxes' disks
+    #[arg(long)]
+    purge: bool,
+}
+
+impl Down {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let home = &context.home;
+        if self.purge {
+            let what =
+                format!("delete every key, team and sandbox disk in {}", home.path().display());
+            input::confirm(context.yes, &what)?;
+        }
+        let _alone = home.path().exists().then(|| home.lock()).transpose()?;
+        let own_node = Some(home.path().to_owned()).filter(|home| home.join("node").exists());
+        let cvms: Vec<Local> =
+            home.local_cvms().into_iter().chain(own_node).map(Local::at).collect();
+        let running = cvms.iter().filter(|cvm| cvm.running().is_some()).count();
+        join_all(cvms.iter().map(Local::stop)).await.into_iter().collect::<Result<(), _>>()?;
+        if self.purge {
+            home.purge()?;
+            output::note(format_args!("Built images stay in {}.", context.cache.display()));
+        }
+        let rest =
+            if self.purge { "The home is empty." } else { "`umbra up` brings everything back." };
+        let text = format!("Stopped {}. {rest}", counted(running, "local CVM"));
+        context.result(json!({"stopped": running, "purged": self.purge}), text);
+        Ok(())
+    }
+}

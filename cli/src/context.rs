@@ -1,0 +1,136 @@
+//! What every command starts from: the home, the team, and a node if one answers.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use umbra_device::{Device, Home};
+use umbra_ledger::{Team, Ticket};
+use umbra_mesh::{Link, MeshError};
+
+use crate::output::{self, age};
+
+/// How long a command waits for a node before it works from the replica.
+pub(crate) const PROMPTLY: Duration = Duration::from_secs(3);
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Everywhere")]
+pub(crate) struct Globals {
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    /// Work from this device's replica, and try no node
+    #[arg(long, global = true)]
+    offline: bool,
+    /// Use this team, and not the current one
+    #[arg(long, global = true, value_name = "NAME")]
+    team: Option<String>,
+    /// Do not ask before something that cannot be undone
+    #[arg(long, short, global = true)]
+    yes: bool,
+    /// After a change, return only once the nodes that it concerns enforce it
+    #[arg(long, global = true)]
+    wait: bool,
+    /// How long to wait
+    #[arg(long, global = true, value_name = "SECONDS", default_value = "30", value_parser = crate::input::duration)]
+    timeout: Duration,
+}
+
+pub(crate) struct Context {
+    pub(crate) home: Home,
+    pub(crate) cache: PathBuf,
+    pub(crate) json: bool,
+    pub(crate) offline: bool,
+    pub(crate) yes: bool,
+    pub(crate) wait: bool,
+    pub(crate) timeout: Duration,
+    pub(crate) team: Option<String>,
+}
+
+impl Context {
+    pub(crate) fn new(
+        Globals { json, offline, team, yes, wait, timeout }: Globals,
+    ) -> Result<Self> {
+        let folder = |variable: &str, default: fn(&directories::BaseDirs) -> &std::path::Path| {
+            let set = std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from);
+            let path = set.or_else(|| Some(default(&directories::BaseDirs::new()?).join("umbra")));
+            std::path::absolute(
+                path.with_context(|| format!("this user has no home folder; set {variable}"))?,
+            )
+            .with_context(|| format!("cannot use {variable}"))
+        };
+        let home = Home::at(folder("UMBRA_HOME", directories::BaseDirs::data_dir)?);
+        let cache = folder("UMBRA_CACHE", directories::BaseDirs::cache_dir)?;
+        Ok(Self { home, cache, json, offline, yes, wait, timeout, team })
+    }
+
+    /// The bot's credential, if the command runs as one.
+    pub(crate) fn token(&self) -> Result<Option<Ticket>> {
+        let token = std::env::var("UMBRA_TOKEN").ok().filter(|token| !token.trim().is_empty());
+        token.map(|token| token.parse().context("UMBRA_TOKEN")).transpose()
+    }
+
+    /// The device, with no node tried.
+    pub(crate) async fn device(&self) -> Result<Device> {
+        Ok(match self.token()? {
+            Some(token) => self.home.bot(&token).await?,
+            None => self.home.team(self.team.as_deref())?,
+        })
+    }
+
+    /// The device, synced with a node if one answers promptly.
+    pub(crate) async fn session(&self) -> Result<Session<'_>> {
+        let device = self.device().await?;
+        if self.offline {
+            return Ok(Session { context: self, device, link: None });
+        }
+        let link = match device.connect_any(PROMPTLY).await {
+            Ok(connection) => Some(connection.link),
+            Err(error @ MeshError::Forbidden(_)) => return Err(error.into()),
+            Err(error) => {
+                match device.last_synced() {
+                    Some(time) => output::warn(format_args!(
+                        "{error}; working from the replica, last synced {}",
+                        age(time)
+                    )),
+                    None => {
+                        output::warn("no node has answered yet; working from this device's replica")
+                    }
+                }
+                None
+            }
+        };
+        Ok(Session { context: self, device, link })
+    }
+
+    /// Prints a list: its `entries` as JSON, or else a table of their rows.
+    pub(crate) fn list<const N: usize>(
+        &self,
+        headings: [&str; N],
+        entries: impl IntoIterator<Item = (serde_json::Value, [String; N])>,
+        when_empty: &str,
+    ) {
+        let (values, rows): (Vec<_>, Vec<_>) = entries.into_iter().unzip();
+        if self.json { output::json(&values) } else { output::table(headings, rows, when_empty) }
+    }
+
+    /// Prints one result: `value` as JSON, or else `text`.
+    pub(crate) fn result(&self, value: serde_json::Value, text: impl std::fmt::Display) {
+        if self.json { output::json(&value) } else { output::say(text) }
+    }
+}
+
+/// One command's use of a team.
+pub(crate) struct Session<'a> {
+    pub(crate) context: &'a Context,
+    pub(crate) device: Device,
+    /// The node that was synced with.
+    pub(crate) link: Option<Link>,
+}
+
+impl Session<'_> {
+    pub(crate) fn team(&self) -> Arc<Team> {
+        self.device.team()
+    }
+}

@@ -1,0 +1,75 @@
+//! Exit codes, and which error gets which.
+
+use umbra_device::DeviceError;
+use umbra_ledger::{Denied, LedgerError};
+use umbra_mesh::MeshError;
+use umbra_store::StoreError;
+
+use crate::output::tame;
+
+pub(crate) const FAILED: u8 = 1;
+pub(crate) const REFUSED: u8 = 2;
+pub(crate) const TIMED_OUT: u8 = 3;
+pub(crate) const USAGE: u8 = 4;
+/// For commands that otherwise exit with a remote command's code.
+pub(crate) const OWN_FAILURE: u8 = 255;
+
+/// An error that says its own code. With an empty message, all has been said already.
+#[derive(Debug)]
+struct Exit(u8, String);
+
+impl std::fmt::Display for Exit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.1)
+    }
+}
+
+impl std::error::Error for Exit {}
+
+pub(crate) fn with(code: u8, message: impl Into<String>) -> anyhow::Error {
+    Exit(code, message.into()).into()
+}
+
+/// Prints the error, and gives its code.
+pub(crate) fn report(error: &anyhow::Error) -> u8 {
+    let mut message = String::new();
+    for cause in error.chain().map(ToString::to_string) {
+        // Many errors repeat their cause in their own words.
+        if !message.contains(&cause) {
+            message += if message.is_empty() { "" } else { ": " };
+            message += &cause;
+        }
+    }
+    if !message.is_empty() {
+        let lines: Vec<String> = message.lines().map(tame).collect();
+        crate::output::note(format_args!("error: {}", lines.join("\n")));
+    }
+    error.chain().find_map(code).unwrap_or(FAILED)
+}
+
+fn code(error: &(dyn std::error::Error + 'static)) -> Option<u8> {
+    let of_store = |error: &StoreError| match error {
+        StoreError::Ledger(LedgerError::Denied(
+            Denied::NotAMember
+            | Denied::NotAnAdmin
+            | Denied::Auditor
+            | Denied::NotTheOwner
+            | Denied::Ticket,
+        )) => Some(REFUSED),
+        _ => None,
+    };
+    let of_mesh = |error: &MeshError| match error {
+        MeshError::Unreachable(_) => Some(TIMED_OUT),
+        error => error.is_refusal().then_some(REFUSED),
+    };
+    let of_device = |error: &DeviceError| match error {
+        DeviceError::NotAMember | DeviceError::Unattested(..) => Some(REFUSED),
+        DeviceError::Mesh(error) => of_mesh(error),
+        DeviceError::Store(error) => of_store(error),
+        _ => None,
+    };
+    (error.downcast_ref().map(|Exit(code, _)| *code))
+        .or_else(|| of_device(error.downcast_ref()?))
+        .or_else(|| of_mesh(error.downcast_ref()?))
+        .or_else(|| of_store(error.downcast_ref()?))
+}

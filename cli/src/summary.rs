@@ -1,0 +1,148 @@
+//! Records in words, for proposals, histories and the audit log.
+
+use std::collections::BTreeMap;
+
+use umbra_ledger::act::{Edit, Power};
+use umbra_ledger::{Act, Hash, Ledger, MemberId, ProfileId, Record, Team};
+use umbra_rules::{Item, Key};
+
+use crate::output::{clock, counted, list};
+
+/// What a record is about, and what it does in one line.
+pub(crate) struct Summary {
+    pub(crate) target: String,
+    pub(crate) text: String,
+}
+
+pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
+    let act_of = |hash: &Hash| ledger.get(hash).map(|record| record.act());
+    let profile = |id: &ProfileId| match (team.profiles.get(id), act_of(id)) {
+        (Some(profile), _) => profile.name.to_string(),
+        (None, Some(Act::CreateProfile(create))) => create.name.to_string(),
+        _ => id.short(),
+    };
+    let cvm = |id: &Hash| {
+        team.cvms
+            .get(id)
+            .map_or_else(|| id.short(), |it| format!("{}/{}", team.name_of(&it.owner), it.name))
+    };
+    let anyone = |member: &Option<MemberId>| {
+        member.map_or("everyone".into(), |member| team.name_of(&member))
+    };
+    let device = |id: &Hash| match team.devices.iter().find(|device| device.id == *id) {
+        Some(device) => {
+            format!("{}/{} ({})", team.name_of(&device.member), device.name, device.id.short())
+        }
+        None => id.short(),
+    };
+    let (target, text): (String, String) = match record.act() {
+        Act::Found(it) => {
+            (it.name.to_string(), format!("found team @ with {} attestation", it.attestation))
+        }
+        Act::SetThreshold(it) => {
+            (team.name.to_string(), format!("set the threshold to {}", it.threshold))
+        }
+        Act::Recover(it) => (it.name.to_string(), "recover the team, with @ as admin".into()),
+        Act::SetQuota(it) => {
+            (anyone(&it.member), format!("set the quota of @ to {} dev CVMs", it.cvms))
+        }
+        Act::Invite(it) => {
+            (it.name.to_string(), format!("invite @ as {}, until {}", it.role, clock(it.expires)))
+        }
+        Act::AddBot(it) => (it.name.to_string(), "add the bot @".into()),
+        Act::SetRole(it) => (team.name_of(&it.member), format!("make @ {}", it.role)),
+        Act::RemoveMember(it) => (team.name_of(&it.member), "remove member @".into()),
+        Act::InviteDevice(_) => {
+            (team.signer_name(&record.author()), "invite another device of @".into())
+        }
+        Act::Join(it) => match act_of(&it.invite) {
+            Some(Act::Invite(invite)) => {
+                (device(&record.hash()), format!("admit device @ as {}", invite.role))
+            }
+            _ => (device(&record.hash()), "add device @".into()),
+        },
+        Act::Choose(it) => (device(&it.join), "choose device @".into()),
+        Act::RemoveDevice(it) => (device(&it.device), "remove device @".into()),
+        Act::Approve(it) => (it.proposal.short(), "approve proposal @".into()),
+        Act::Reject(it) => (it.proposal.short(), "reject proposal @".into()),
+        Act::TrustImage(it) => (it.image.to_string(), "trust image @".into()),
+        Act::DistrustImage(it) => (it.image.to_string(), "distrust image @".into()),
+        Act::CreateProfile(it) => (
+            it.name.to_string(),
+            format!("create profile @ with {}", counted(it.edits.len(), "item")),
+        ),
+        Act::EditProfile(it) => {
+            (profile(&it.profile), format!("edit profile @: {}", edits(&it.edits)))
+        }
+        Act::DeleteProfile(it) => (profile(&it.profile), "delete profile @".into()),
+        Act::SetAccess(it) => {
+            let may = if it.allowed { "let" } else { "no longer let" };
+            (profile(&it.profile), format!("{may} {} attach profile @", anyone(&it.member)))
+        }
+        Act::SetSecret(it) => {
+            let shared =
+                it.binding.profile.map(|id| format!(", shared through profile {}", profile(&id)));
+            let ca = it.binding.ca.as_ref().map(|ca| format!(" under CA {}", ca.fingerprint()));
+            let (headers, hosts) = (list(&it.binding.headers), list(&it.binding.hosts));
+            let details = [ca, shared].into_iter().flatten().collect::<String>();
+            (
+                it.binding.name.to_string(),
+                format!("set secret @ for the {headers} header of {hosts}{details}"),
+            )
+        }
+        Act::RemoveSecret(it) => (it.name.to_string(), "remove secret @".into()),
+        Act::Launch(it) => (
+            it.name.to_string(),
+            format!("launch {} CVM @ with image {} on {}", it.role, it.image, it.provider),
+        ),
+        Act::SetPower(it) => {
+            let verb = match it.power {
+                Power::Running => "start",
+                Power::Stopped => "stop",
+                Power::Terminated => "terminate",
+            };
+            (cvm(&it.cvm), format!("{verb} CVM @"))
+        }
+        Act::Enrol(it) => (cvm(&it.cvm), "enrol the node of @".into()),
+        Act::Announce(it) => (cvm(&it.cvm), format!("@ listens on {}", list(&it.addresses))),
+        Act::Attach(it) => {
+            let (verb, way) = if it.attached { ("attach", "to") } else { ("detach", "from") };
+            (cvm(&it.cvm), format!("{verb} {} {way} @", list(it.profiles.iter().map(profile))))
+        }
+        Act::AllowCvm(it) => {
+            (cvm(&it.cvm), format!("allow @ to reach {} until {}", it.rule, clock(it.until)))
+        }
+        Act::Share(it) => {
+            let may = if it.shared { "let" } else { "no longer let" };
+            (cvm(&it.cvm), format!("{may} {} enter @", team.name_of(&it.member)))
+        }
+        Act::Opaque => (String::new(), format!("a record of the unknown kind {}", record.kind())),
+    };
+    Summary { text: text.replacen('@', &target, 1), target }
+}
+
+fn edits(edits: &[Edit]) -> String {
+    match edits {
+        [Edit::Put(item)] => item.to_string(),
+        [Edit::Remove(key)] => format!("remove {key}"),
+        _ => counted(edits.len(), "change"),
+    }
+}
+
+/// The profile that a record creates or edits, and its edits.
+pub(crate) fn profile_edits(record: &Record) -> Option<(ProfileId, &[Edit])> {
+    match record.act() {
+        Act::CreateProfile(create) => Some((record.hash(), &create.edits)),
+        Act::EditProfile(edit) => Some((edit.profile, &edit.edits)),
+        _ => None,
+    }
+}
+
+/// What `edits` do to `before`, as lines that start with `-` and `+`.
+pub(crate) fn diff(before: &BTreeMap<Key, Item>, edits: &[Edit]) -> Vec<String> {
+    let lines = edits.iter().flat_map(|edit| {
+        let old = before.get(&edit.key()).filter(|old| Some(*old) != edit.item());
+        [old.map(|item| format!("- {item}")), edit.item().map(|item| format!("+ {item}"))]
+    });
+    lines.flatten().map(|line| crate::output::tame(&line)).collect()
+}

@@ -1,0 +1,163 @@
+//! This device in one team.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use umbra_attest::Judge;
+use umbra_ledger::act::{Binding, CvmRole, SetSecret};
+use umbra_ledger::{
+    Act, Cvm, CvmId, Hash, Ledger, Member, PublicKey, Purpose, SigningKey, Team, TeamId, Ticket,
+    Time,
+};
+use umbra_mesh::Multiaddr;
+use umbra_rules::{Name, SecretValue};
+use umbra_store::{Replica, StoreError, files};
+
+use crate::DeviceError;
+
+pub(crate) const CVMS: &str = "cvms";
+const BOOT_KEY: &str = "boot.key";
+const SYNCED: &str = "synced";
+/// How many nodes' addresses a ticket holds.
+const TICKET_NODES: usize = 8;
+
+/// A key, and the replica of the team that it signs in.
+#[derive(Clone)]
+pub struct Device {
+    pub(crate) key: SigningKey,
+    pub(crate) replica: Arc<Replica>,
+    pub(crate) folder: PathBuf,
+    /// Where to look for nodes besides where the ledger says.
+    pub(crate) seeds: Vec<Multiaddr>,
+}
+
+impl Device {
+    pub(crate) fn open(folder: PathBuf, team: TeamId, key: SigningKey) -> Result<Self, StoreError> {
+        files::create_folder(&folder)?;
+        Ok(Self {
+            key,
+            replica: Arc::new(Replica::open(&folder, team)?),
+            folder,
+            seeds: Vec::new(),
+        })
+    }
+
+    /// The replica.
+    pub fn replica(&self) -> &Replica {
+        &self.replica
+    }
+
+    /// The team, as the replica has it.
+    pub fn team(&self) -> Arc<Team> {
+        self.replica.team().expect("a device is handed out only once its replica has a team")
+    }
+
+    /// This device's key.
+    pub fn public_key(&self) -> PublicKey {
+        self.key.public()
+    }
+
+    /// The member whose device this is.
+    pub fn member(&self) -> Result<Member, DeviceError> {
+        self.team().member_with(&self.key.public()).cloned().ok_or(DeviceError::NotAMember)
+    }
+
+    /// The folder in which this home keeps what concerns the team.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Where founding wrote the recovery key.
+    pub fn recovery_key_path(&self) -> PathBuf {
+        self.folder.join("recovery-key.txt")
+    }
+
+    /// Signs the act that `act` makes of the latest state, and queues it.
+    pub fn sign<E: From<StoreError>>(
+        &self,
+        act: impl FnOnce(&Ledger) -> Result<Act, E>,
+    ) -> Result<Hash, E> {
+        self.replica.sign(&self.key, act)
+    }
+
+    /// When a node was last synced with.
+    pub fn last_synced(&self) -> Option<Time> {
+        std::fs::read_to_string(self.folder.join(SYNCED)).ok()?.parse().ok()
+    }
+
+    pub(crate) fn note_synced(&self) {
+        // It only dates a warning, so it is not worth a wait for the disk or an error.
+        let path = self.folder.join(SYNCED);
+        let _ = files::open(&path).map(|_| std::fs::write(path, umbra_store::now().to_string()));
+    }
+
+    /// Seals `value` to every gateway, after checking that its key was made in a trusted image.
+    pub fn seal(&self, binding: Binding, value: &SecretValue) -> Result<SetSecret, DeviceError> {
+        let (team, setter) = (self.team(), self.member()?.id);
+        let (judge, mut seals, mut doubt) = (Judge::new(team.id), Vec::new(), None);
+        for (gateway, node) in
+            team.gateways().filter_map(|gateway| Some((gateway, gateway.node()?)))
+        {
+            match (judge.attest_enrolment(&team, gateway, node, umbra_store::now()), node.sealing) {
+                (Ok(_), Some(key)) => seals.push(key.seal(&team.id, &setter, &binding, value)?),
+                (Ok(_), None) => {}
+                (Err(why), _) => doubt = Some(DeviceError::Unattested(gateway.name.clone(), why)),
+            }
+        }
+        if seals.is_empty() {
+            Err(doubt.unwrap_or(DeviceError::NoGateway))
+        } else {
+            Ok(SetSecret { binding, seals })
+        }
+    }
+
+    /// A ticket for `key`, with the addresses of some nodes and this replica's side of a dispute.
+    pub fn ticket(&self, purpose: Purpose, key: SigningKey) -> Ticket {
+        let team = self.team();
+        let mut nodes: Vec<&Cvm> = team.live_cvms().filter(|cvm| cvm.node().is_some()).collect();
+        nodes.retain(|cvm| !matches!(purpose, Purpose::Boot { cvm: own, .. } if own == cvm.id));
+        nodes.sort_by_key(|cvm| (!cvm.should_run(), std::cmp::Reverse(cvm.role)));
+        let peers = nodes.into_iter().take(TICKET_NODES).flat_map(|cvm| self.listed_addresses(cvm));
+        let side = team.dispute.iter().flat_map(|dispute| dispute.signatures.iter().copied());
+        Ticket {
+            team: team.id,
+            purpose,
+            key,
+            peers: peers.map(|it| it.to_string()).collect(),
+            side: side.collect(),
+        }
+    }
+
+    /// The ticket with which a node boots as `cvm`.
+    pub fn boot_ticket(&self, cvm: CvmId, role: CvmRole, image: Name, key: SigningKey) -> Ticket {
+        self.ticket(Purpose::Boot { cvm, role, image, attestation: self.team().attestation }, key)
+    }
+
+    /// Makes the home of a local CVM, and the key of its boot ticket. This comes before its
+    /// record is signed, so that no record is ever without the means to start it.
+    pub fn prepare_local(&self) -> Result<(PathBuf, PublicKey), StoreError> {
+        let cvms = self.folder.join(CVMS);
+        let draft = cvms.join(format!("new-{}", SigningKey::generate().public().short()));
+        files::create_folder(&draft)?;
+        let key = SigningKey::from_seed(&*files::seed(&draft.join(BOOT_KEY))?).public();
+        let home = cvms.join(key.short());
+        umbra_store::AtPath::at(std::fs::rename(&draft, &home), &home)?;
+        Ok((home, key))
+    }
+
+    /// The home of `cvm`, if it is one of this home's local CVMs.
+    pub fn local_home(&self, cvm: &Cvm) -> Option<PathBuf> {
+        Some(self.folder.join(CVMS).join(cvm.ticket.short()))
+            .filter(|home| home.join(BOOT_KEY).exists())
+    }
+
+    /// The boot ticket of the local CVM whose home is `home`.
+    pub fn local_ticket(&self, cvm: &Cvm, home: &Path) -> Result<Ticket, StoreError> {
+        Ok(self.boot_ticket(
+            cvm.id,
+            cvm.role,
+            cvm.image.clone(),
+            SigningKey::from_seed(&*files::seed(&home.join(BOOT_KEY))?),
+        ))
+    }
+}

@@ -1,0 +1,156 @@
+//! The folder that makes a device: one key, and a replica of each of its teams.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use umbra_ledger::act::{Attestation, Found, Measurements};
+use umbra_ledger::{LedgerError, Purpose, Record, SigningKey, TeamId, Ticket};
+use umbra_rules::Name;
+use umbra_store::{StoreError, files};
+
+use crate::{Device, DeviceError};
+
+const KEY: &str = "device.key";
+const CURRENT: &str = "current-team";
+const TEAMS: &str = "teams";
+const LOCK: &str = "home.lock";
+/// The label of the image that an emulated team trusts from the start.
+const DEFAULT_IMAGE: &str = "umbra";
+
+/// A device's home. Nothing is written to it until there is something to keep.
+#[derive(Debug, Clone)]
+pub struct Home(PathBuf);
+
+impl Home {
+    /// The home at `path`, which need not exist.
+    pub fn at(path: PathBuf) -> Self {
+        Self(path)
+    }
+
+    /// The folder.
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// The image that CVMs of an emulated team run unless they are told otherwise.
+    pub fn default_image() -> Name {
+        DEFAULT_IMAGE.parse().expect("the label is a valid name")
+    }
+
+    /// Keeps other commands from founding a team or starting its CVMs, until the file is dropped.
+    pub fn lock(&self) -> Result<File, StoreError> {
+        files::create_folder(&self.0)?;
+        files::lock(&self.0.join(LOCK))
+    }
+
+    /// Every team that this device has founded or joined, by name.
+    pub fn teams(&self) -> Result<Vec<Device>, DeviceError> {
+        let mut teams = Vec::new();
+        for id in self.team_ids() {
+            teams.extend(Some(self.device(id)?).filter(|device| device.replica().team().is_some()));
+        }
+        teams.sort_by_key(|device| device.team().name.clone());
+        Ok(teams)
+    }
+
+    /// The team of that name or id, or without one the current team.
+    pub fn team(&self, name: Option<&str>) -> Result<Device, DeviceError> {
+        let Some(name) = name.map(|name| name.trim().to_ascii_lowercase()) else {
+            let current = files::read(&self.0.join(CURRENT))?;
+            let id = current.and_then(|id| str::from_utf8(&id).ok()?.parse().ok());
+            let device = id
+                .filter(|id| self.team_folder(id).exists())
+                .map(|id| self.device(id))
+                .transpose()?;
+            // A command that was killed may have stored a team without making it current.
+            return match device.filter(|device| device.replica().team().is_some()) {
+                Some(device) => Ok(device),
+                None => self.teams()?.into_iter().next().ok_or(DeviceError::NoTeam),
+            };
+        };
+        let is_it = |device: &Device| {
+            let team = device.team();
+            team.name.as_str() == name
+                || (name.len() >= 8 && team.id.to_string().starts_with(&name))
+        };
+        self.teams()?.into_iter().find(is_it).ok_or(DeviceError::NoSuchTeam(name))
+    }
+
+    /// Makes a team the one that commands mean.
+    pub fn make_current(&self, device: &Device) -> Result<(), StoreError> {
+        files::write(&self.0.join(CURRENT), device.replica().id().to_string().as_bytes())
+    }
+
+    /// Founds a team, writes its recovery key, and makes it current.
+    pub fn found(
+        &self,
+        name: Name,
+        founder: Name,
+        device: Name,
+        attestation: Attestation,
+    ) -> Result<Device, DeviceError> {
+        if self.teams()?.iter().any(|device| device.team().name == name) {
+            return Err(DeviceError::TeamExists(name));
+        }
+        let (key, recovery) = (self.key()?, SigningKey::generate());
+        let emulated = (attestation == Attestation::Emulated)
+            .then(|| (Self::default_image(), Measurements::Emulated));
+        let images = BTreeMap::from_iter(emulated);
+        let found =
+            Found { name, attestation, founder, device, recovery: recovery.public(), images };
+        let record = Record::sign(&key, None, Vec::new(), umbra_store::now(), &found.into());
+        let record = record.map_err(|error| StoreError::from(LedgerError::from(error)))?;
+        let device = self.device(record.hash())?;
+        let ticket = Ticket {
+            team: record.hash(),
+            purpose: Purpose::Recovery,
+            key: recovery,
+            peers: vec![],
+            side: vec![],
+        };
+        let text = format!(
+            "# The recovery key of an Umbra team. Whoever has it can replace the admins.\n\
+             # Keep it off this machine. It is used with `umbra team recover`.\n{}\n",
+            *ticket.encode()
+        );
+        files::write(&device.recovery_key_path(), text.as_bytes())?;
+        device.replica().import(vec![record.raw().clone()])?;
+        self.make_current(&device)?;
+        Ok(device)
+    }
+
+    /// The homes of every local CVM, whatever team it is of and whether or not that still opens.
+    pub fn local_cvms(&self) -> Vec<PathBuf> {
+        let folders =
+            self.team_ids().into_iter().map(|id| self.team_folder(&id).join(crate::device::CVMS));
+        let entries =
+            folders.flat_map(|folder| std::fs::read_dir(folder).into_iter().flatten().flatten());
+        entries.map(|entry| entry.path()).collect()
+    }
+
+    /// Deletes all that umbra has put in the home, and nothing that anyone else has.
+    pub fn purge(&self) -> Result<(), StoreError> {
+        [TEAMS, "node", CURRENT, KEY, LOCK]
+            .iter()
+            .try_for_each(|entry| files::remove(&self.0.join(entry)))
+    }
+
+    pub(crate) fn key(&self) -> Result<SigningKey, StoreError> {
+        files::create_folder(&self.0)?;
+        Ok(SigningKey::from_seed(&*files::seed(&self.0.join(KEY))?))
+    }
+
+    pub(crate) fn device(&self, team: TeamId) -> Result<Device, StoreError> {
+        Device::open(self.team_folder(&team), team, self.key()?)
+    }
+
+    pub(crate) fn team_folder(&self, team: &TeamId) -> PathBuf {
+        self.0.join(TEAMS).join(team.to_string())
+    }
+
+    fn team_ids(&self) -> Vec<TeamId> {
+        let entries = std::fs::read_dir(self.0.join(TEAMS)).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    }
+}

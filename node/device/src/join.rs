@@ -1,0 +1,213 @@
+//! Coming into a team from outside: with a ticket, a bot's token or the recovery key.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use umbra_ledger::act::{Join, Recover, consent};
+use umbra_ledger::{
+    Act, Hash, LedgerError, MemberId, Purpose, RawRecord, Record, SigningKey, Team, Ticket,
+};
+use umbra_mesh::wire::Request;
+use umbra_mesh::{Credential, MeshError, Multiaddr};
+use umbra_rules::Name;
+use umbra_store::{AtPath, StoreError, files};
+
+use crate::{Device, DeviceError, Home};
+
+/// A newcomer may have a whole ledger to fetch and check.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+impl Home {
+    /// Verifies a node, redeems the ticket there, pulls the ledger and makes the team current.
+    /// The ticket's key never leaves this device: it only signs.
+    pub async fn join(
+        &self,
+        ticket: &Ticket,
+        name: Name,
+        peers: &[Multiaddr],
+    ) -> Result<Device, DeviceError> {
+        let Purpose::Join(invite) = ticket.purpose else {
+            return Err(DeviceError::WrongTicket("a ticket from `umbra invite`"));
+        };
+        let device = self.newcomer(ticket, self.key()?, peers)?;
+        if let Some(team) =
+            device.replica.team().filter(|team| team.member_with(&device.public_key()).is_some())
+        {
+            return Err(DeviceError::AlreadyJoined(team.name.clone()));
+        }
+        let join = Join {
+            invite,
+            device: name,
+            proof: consent(&ticket.key, &ticket.team, &device.public_key()),
+        };
+        let redeemed = device
+            .redeem(ticket, Some(invite), &device.key, |_| Ok::<_, DeviceError>(join.into()))
+            .await;
+        // The ticket may be used because an earlier try, which was cut short, used it.
+        let pulled = match &redeemed {
+            Err(DeviceError::Mesh(MeshError::Forbidden(_))) | Ok(_) => device.pull(ticket).await,
+            Err(_) => Ok(()),
+        };
+        match (redeemed, pulled) {
+            (Err(DeviceError::Mesh(MeshError::Forbidden(_))), Ok(())) | (Ok(_), Ok(())) => {}
+            (Err(error), _) | (_, Err(error)) => return Err(self.abandon(&device, error)),
+        }
+        self.make_current(&device)?;
+        Ok(device)
+    }
+
+    /// The device that a bot's token stands for. The home only caches its replica.
+    pub async fn bot(&self, token: &Ticket) -> Result<Device, DeviceError> {
+        if token.purpose != Purpose::Bot {
+            return Err(DeviceError::WrongTicket("a token from `umbra member add-bot`"));
+        }
+        let device = self.newcomer(token, token.key.clone(), &[])?;
+        match device.replica.team() {
+            Some(team) if team.devices.iter().any(|known| known.key == device.public_key()) => {
+                Ok(device)
+            }
+            _ => match device.pull(token).await {
+                Ok(()) => Ok(device),
+                Err(error) => Err(self.abandon(&device, error)),
+            },
+        }
+    }
+
+    /// Makes this device the admin's, by the recovery key. `plan` picks the admins who stay and
+    /// the members who go, and is told whether this device would be a new member's.
+    /// `records` are a ledger carried by hand; with it, or with a replica
+    /// here, no node need answer.
+    pub async fn recover<E: From<DeviceError>>(
+        &self,
+        ticket: &Ticket,
+        (name, device_name): (Name, Name),
+        (peers, records): (&[Multiaddr], Vec<RawRecord>),
+        plan: impl Fn(&Team, bool) -> Result<(BTreeSet<MemberId>, BTreeSet<MemberId>), E>,
+    ) -> Result<(Device, Hash), E> {
+        if ticket.purpose != Purpose::Recovery {
+            return Err(DeviceError::WrongTicket("a recovery key").into());
+        }
+        let device = self
+            .key()
+            .and_then(|key| self.newcomer(ticket, key, peers))
+            .map_err(DeviceError::from)?;
+        device.replica.import(records).map_err(DeviceError::from)?;
+        let act = |team: &Team| {
+            let (keep, remove) = plan(team, team.member_with(&device.public_key()).is_none())?;
+            Ok::<Act, E>(Act::from(Recover {
+                device: device.public_key(),
+                proof: consent(&device.key, &team.id, &ticket.key.public()),
+                device_name: device_name.clone(),
+                name: name.clone(),
+                keep,
+                remove,
+                uphold: team
+                    .dispute
+                    .iter()
+                    .flat_map(|dispute| dispute.kept.iter().copied())
+                    .collect(),
+            }))
+        };
+        let listed = device
+            .replica
+            .team()
+            .map(|team| team.live_cvms().flat_map(|it| device.addresses(it)).collect());
+        let seeds = device.seeds.iter().cloned().chain(listed.unwrap_or_else(Vec::new)).collect();
+        let device = Device { seeds, ..device.clone() };
+        let guest = Credential::Guest(None, Box::new(ticket.key.clone()));
+        let record =
+            match (device.dial(guest, device.seeds.clone(), PATIENCE).await, device.replica.team())
+            {
+                (Ok(_), _) => {
+                    let record = device.redeem(ticket, None, &ticket.key, act).await?;
+                    device.pull(ticket).await.map(|()| record)?
+                }
+                (Err(_), Some(team)) => {
+                    let act = act(&team)?;
+                    device.replica.sign(&ticket.key, |_| Ok::<_, DeviceError>(act))?
+                }
+                (Err(error), None) => return Err(self.abandon(&device, error.into()).into()),
+            };
+        self.make_current(&device).map_err(DeviceError::from)?;
+        Ok((device, record))
+    }
+
+    fn newcomer(
+        &self,
+        ticket: &Ticket,
+        key: SigningKey,
+        peers: &[Multiaddr],
+    ) -> Result<Device, StoreError> {
+        let mut device = Device::open(self.team_folder(&ticket.team), ticket.team, key)?;
+        device.seeds = peers
+            .iter()
+            .cloned()
+            .chain(ticket.peers.iter().filter_map(|peer| peer.parse().ok()))
+            .collect();
+        Ok(device)
+    }
+
+    /// Removes the folder of a team that was never entered, if nothing is in it.
+    fn abandon(&self, device: &Device, error: DeviceError) -> DeviceError {
+        let _ = std::fs::remove_dir(self.team_folder(&device.replica.id()));
+        error
+    }
+}
+
+impl Device {
+    /// Connects as the holder of `ticket`, and hands the verified node one record by `author`.
+    async fn redeem<E: From<DeviceError>>(
+        &self,
+        ticket: &Ticket,
+        invite: Option<Hash>,
+        author: &SigningKey,
+        act: impl FnOnce(&Team) -> Result<Act, E>,
+    ) -> Result<Hash, E> {
+        let guest = Credential::Guest(invite, Box::new(ticket.key.clone()));
+        let (link, team) =
+            self.dial(guest, self.seeds.clone(), PATIENCE).await.map_err(DeviceError::from)?;
+        // The node lacks whatever this device has queued, so only its own records can be parents.
+        let queued = self.replica.queued();
+        let parents = match team.heads.iter().any(|head| queued.contains(head)) {
+            true => self.delivered_heads(&team).map_err(DeviceError::from)?,
+            false => team.heads.clone(),
+        };
+        let record = Record::sign(author, Some(team.id), parents, umbra_store::now(), &act(&team)?);
+        let record = record.map_err(|error| DeviceError::Store(LedgerError::from(error).into()))?;
+        link.ask::<()>(&Request::Redeem(record.raw().clone())).await.map_err(DeviceError::from)?;
+        Ok(record.hash())
+    }
+
+    /// The newest records of `team` that are not among those queued here.
+    fn delivered_heads(&self, team: &Team) -> Result<Vec<Hash>, StoreError> {
+        let queued: BTreeSet<Hash> = self.replica.queued().into_iter().collect();
+        let ledger = self.replica.ledger()?;
+        let parents = queued
+            .iter()
+            .filter_map(|record| ledger.get(record))
+            .flat_map(|record| record.parents());
+        let known: BTreeSet<Hash> = team.heads.iter().chain(parents).copied().collect();
+        Ok(known.difference(&queued).copied().collect())
+    }
+
+    /// Fetches the ledger. Where the ticket names a side of a dispute, that side is taken in first.
+    async fn pull(&self, ticket: &Ticket) -> Result<(), DeviceError> {
+        if !ticket.side.is_empty() && self.replica.team().is_none() {
+            let scratch = self.folder().join("first-pull");
+            files::remove(&scratch)?;
+            let first = Device::open(scratch.clone(), ticket.team, self.key.clone())?;
+            first.connect_at(self.seeds.clone(), PATIENCE).await?;
+            let later: BTreeSet<Hash> =
+                first.replica.beyond(&ticket.side)?.iter().map(|it| it.hash()).collect();
+            let side = first
+                .replica
+                .beyond(&[])?
+                .into_iter()
+                .filter(|record| !later.contains(&record.hash()));
+            self.replica.absorb(side.map(|record| record.raw().clone()).collect())?;
+            std::fs::remove_dir_all(&scratch).at(&scratch)?;
+        }
+        self.connect_at(self.seeds.clone(), PATIENCE).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,161 @@
+//! Undoing content codings a piece at a time, so that no input can make much output at once.
+
+use bytes::{Buf, Bytes};
+use compression_codecs::core::util::{PartialBuffer, WriteBuffer};
+use compression_codecs::zstd::params::DParameter;
+use compression_codecs::{
+    BrotliDecoder, DecodeV2, DeflateDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder,
+};
+
+const MAX_CODINGS: usize = 3;
+const PIECE: usize = 64 << 10;
+/// A body may grow to this size, and to `MAX_RATIO` times its compressed size beyond it.
+const FREE_OUTPUT: u64 = 64 << 20;
+const MAX_RATIO: u64 = 200;
+/// The largest window that brotli has, and twice what HTTP asks of zstd.
+const MAX_WINDOW_LOG: u32 = 24;
+
+/// Why a body cannot be read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Unreadable {
+    #[error("its encoding is not one of gzip, deflate, br and zstd, at most three deep")]
+    Coding,
+    #[error("its compressed data is damaged, cut short, or needs a window of over 16 MiB")]
+    Damaged,
+    #[error("it expands to more than 64 MiB plus 200 times its size")]
+    Bomb,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Coding {
+    Gzip,
+    Deflate,
+    Brotli,
+    Zstd,
+}
+
+/// The codings of one body, the outermost first.
+pub(crate) struct Decompressor {
+    stages: Vec<Stage>,
+    consumed: u64,
+    produced: u64,
+}
+
+struct Stage {
+    coding: Coding,
+    /// `None` between streams. A body may be several, one after another.
+    decoder: Option<Box<dyn DecodeV2 + Send>>,
+    input: Bytes,
+}
+
+impl Decompressor {
+    /// For codings in the order in which they were applied. `None` if there is nothing to undo.
+    pub(crate) fn new(codings: impl Iterator<Item = String>) -> Result<Option<Self>, Unreadable> {
+        let mut stages = Vec::new();
+        for name in codings.filter(|name| name != "identity") {
+            let coding = match name.as_str() {
+                _ if stages.len() == MAX_CODINGS => return Err(Unreadable::Coding),
+                "gzip" | "x-gzip" => Coding::Gzip,
+                "deflate" => Coding::Deflate,
+                "br" => Coding::Brotli,
+                "zstd" => Coding::Zstd,
+                _ => return Err(Unreadable::Coding),
+            };
+            stages.insert(0, Stage { coding, decoder: None, input: Bytes::new() });
+        }
+        Ok((!stages.is_empty()).then_some(Self { stages, consumed: 0, produced: 0 }))
+    }
+
+    /// The most memory that it can come to take.
+    pub(crate) fn memory(&self) -> usize {
+        let window = |stage: &Stage| match stage.coding {
+            Coding::Gzip | Coding::Deflate => 2 * PIECE,
+            // Few streams ask for the largest window, and pages that are never written cost nothing.
+            Coding::Brotli | Coding::Zstd => 1 << (MAX_WINDOW_LOG - 2),
+        };
+        self.stages.iter().map(window).sum()
+    }
+
+    /// Takes more input. [`Decompressor::next`] must have given `None` since the last.
+    pub(crate) fn feed(&mut self, input: Bytes) {
+        self.consumed += input.len() as u64;
+        self.stages[0].input = input;
+    }
+
+    /// The next piece of output, or `None` if more input is needed.
+    pub(crate) async fn next(&mut self) -> Result<Option<Bytes>, Unreadable> {
+        let last = self.stages.len() - 1;
+        let mut at = last;
+        loop {
+            let Some(piece) = self.stages[at].next()? else {
+                let Some(outer) = at.checked_sub(1) else { return Ok(None) };
+                at = outer;
+                continue;
+            };
+            self.produced += piece.len() as u64;
+            if self.produced > FREE_OUTPUT + MAX_RATIO * self.consumed {
+                return Err(Unreadable::Bomb);
+            }
+            tokio::task::yield_now().await;
+            if at == last {
+                return Ok(Some(piece));
+            }
+            at += 1;
+            self.stages[at].input = piece;
+        }
+    }
+
+    /// Checks that the input did not end in the middle of a stream.
+    pub(crate) fn finish(&self) -> Result<(), Unreadable> {
+        self.stages
+            .iter()
+            .all(|stage| stage.decoder.is_none())
+            .then_some(())
+            .ok_or(Unreadable::Damaged)
+    }
+}
+
+impl Stage {
+    fn next(&mut self) -> Result<Option<Bytes>, Unreadable> {
+        let mut piece = Vec::new();
+        loop {
+            let decoder = match (&mut self.decoder, self.input.first()) {
+                (Some(decoder), _) => decoder,
+                (None, Some(first)) => self.decoder.insert(self.coding.decoder(*first)),
+                (None, None) => return Ok(None),
+            };
+            piece.resize(PIECE, 0);
+            let (mut input, mut output) =
+                (PartialBuffer::new(&self.input[..]), WriteBuffer::new_initialized(&mut piece));
+            let outcome = decoder.decode(&mut input, &mut output);
+            let (consumed, produced) = (input.written_len(), output.written_len());
+            match outcome {
+                Ok(true) => self.decoder = None,
+                Ok(false) if consumed + produced > 0 => {}
+                // Some decoders report a lack of input as an error.
+                _ if self.input.is_empty() && produced == 0 => return Ok(None),
+                _ => return Err(Unreadable::Damaged),
+            }
+            self.input.advance(consumed);
+            if produced > 0 || self.decoder.is_none() {
+                piece.truncate(produced);
+                return Ok(Some(piece.into()));
+            }
+        }
+    }
+}
+
+impl Coding {
+    fn decoder(self, first_byte: u8) -> Box<dyn DecodeV2 + Send> {
+        match self {
+            Self::Gzip => Box::new(GzipDecoder::new()),
+            // `deflate` should be in zlib's wrapping, and is often sent without.
+            Self::Deflate if first_byte & 0x8f == 0x08 => Box::new(ZlibDecoder::new()),
+            Self::Deflate => Box::new(DeflateDecoder::new()),
+            Self::Brotli => Box::new(BrotliDecoder::new()),
+            Self::Zstd => Box::new(ZstdDecoder::new_with_params(&[DParameter::window_log_max(
+                MAX_WINDOW_LOG,
+            )])),
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Each CVM's policy, compiled once for each state of the ledger.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::time::{sleep, timeout};
+use umbra_ledger::{CvmId, MemberId, OpeningKey, Team, Time};
+use umbra_rules::{Id, Name, Permit, Policy, Reason, Refusal};
+
+use crate::Gateway;
+use crate::failure::Failure;
+use crate::inject::Credentials;
+
+/// How much memory one CVM's held bodies, messages and decompressors may take. More must wait.
+const MEMORY: usize = 256 << 20;
+const MEMORY_WAIT: Duration = Duration::from_secs(30);
+
+pub(crate) struct Grants {
+    team: watch::Receiver<Option<Arc<Team>>>,
+    key: OpeningKey,
+    /// Each has a lock of its own, so that compiling one CVM's policy holds up no other.
+    cvms: Mutex<HashMap<CvmId, Arc<Slot>>>,
+}
+
+struct Slot {
+    grant: Mutex<Option<Arc<Grant>>>,
+    memory: Arc<Semaphore>,
+}
+
+/// What one CVM may do, for as long as the ledger stays as it is.
+pub(crate) struct Grant {
+    pub(crate) team: Arc<Team>,
+    pub(crate) cvm: CvmId,
+    pub(crate) name: Name,
+    pub(crate) owner: MemberId,
+    pub(crate) policy: Policy,
+    /// When the first of its temporary rules lapses.
+    until: Option<Time>,
+    memory: Arc<Semaphore>,
+    /// By the injections that call for them.
+    credentials: Mutex<HashMap<Vec<(Name, Id)>, Arc<Credentials>>>,
+}
+
+impl Grants {
+    pub(crate) fn new(team: watch::Receiver<Option<Arc<Team>>>, key: OpeningKey) -> Self {
+        Self { team, key, cvms: Mutex::default() }
+    }
+
+    pub(crate) fn current(&self, cvm: CvmId) -> Result<Arc<Grant>, Refusal> {
+        let stale = |why: String| Refusal::new(Reason::PolicyStale, why);
+        let team = self
+            .team
+            .borrow()
+            .clone()
+            .ok_or_else(|| stale("the gateway has no ledger yet".into()))?;
+        let new_slot =
+            || Arc::new(Slot { grant: Mutex::default(), memory: Arc::new(Semaphore::new(MEMORY)) });
+        let slot = self.cvms.lock().entry(cvm).or_insert_with(new_slot).clone();
+        let (mut cached, now) = (slot.grant.lock(), umbra_store::now());
+        if let Some(grant) = &*cached
+            && Arc::ptr_eq(&grant.team, &team)
+            && grant.until.is_none_or(|until| now < until)
+        {
+            return Ok(grant.clone());
+        }
+        self.cvms.lock().retain(|id, _| team.cvms.get(id).is_some_and(|cvm| cvm.should_run()));
+        let policy = team.policy_for(&cvm, now).map_err(|error| stale(error.to_string()))?;
+        let record = &team.cvms[&cvm];
+        let grant = Grant {
+            cvm,
+            name: record.name.clone(),
+            owner: record.owner,
+            policy,
+            until: record
+                .allowances
+                .iter()
+                .map(|(_, until)| *until)
+                .filter(|until| now < *until)
+                .min(),
+            memory: slot.memory.clone(),
+            credentials: Mutex::default(),
+            team,
+        };
+        Ok(cached.insert(Arc::new(grant)).clone())
+    }
+
+    /// The secrets that `permit` calls for, if every one of them may go where it is aimed.
+    pub(crate) fn credentials(
+        &self,
+        grant: &Grant,
+        permit: &Permit,
+    ) -> Result<Arc<Credentials>, Refusal> {
+        let secrets = Credentials::find(&grant.team, &grant.owner, permit)?;
+        let injections =
+            permit.injections().iter().map(|(profile, it)| (profile.clone(), it.id.clone()));
+        let mut opened = grant.credentials.lock();
+        match opened.entry(injections.collect()) {
+            std::collections::hash_map::Entry::Occupied(known) => Ok(known.get().clone()),
+            std::collections::hash_map::Entry::Vacant(new) => Ok(new
+                .insert(Arc::new(Credentials::open(&self.key, grant, permit, &secrets)?))
+                .clone()),
+        }
+    }
+}
+
+impl Grant {
+    /// Takes `bytes` from the CVM's share of memory, until the result is dropped.
+    pub(crate) async fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Failure> {
+        let reserved = self.memory.clone().acquire_many_owned(bytes.min(MEMORY) as u32);
+        let reserved = timeout(MEMORY_WAIT, reserved).await.ok().and_then(Result::ok);
+        reserved.ok_or_else(|| {
+            Failure::unavailable("this sandbox has 256 MiB of bodies in the gateway already")
+        })
+    }
+}
+
+/// Follows the ledger on behalf of one request that has been allowed.
+pub(crate) struct Watch {
+    gateway: Arc<Gateway>,
+    grant: Arc<Grant>,
+    pub(crate) permit: Arc<Permit>,
+}
+
+impl Gateway {
+    pub(crate) fn watch(self: &Arc<Self>, grant: &Arc<Grant>, permit: &Arc<Permit>) -> Watch {
+        Watch { gateway: self.clone(), grant: grant.clone(), permit: permit.clone() }
+    }
+}
+
+impl Watch {
+    /// The CVM's policy as it is now.
+    pub(crate) fn grant(&self) -> Result<Arc<Grant>, Refusal> {
+        self.gateway.grants.current(self.grant.cvm)
+    }
+
+    /// Resolves once policy has narrowed so that it no longer allows the request.
+    pub(crate) async fn withdrawn(&self) -> Refusal {
+        let (mut team, mut grant) = (self.gateway.grants.team.clone(), self.grant.clone());
+        loop {
+            let lapse =
+                Duration::from_millis(grant.until.unwrap_or(0).saturating_sub(umbra_store::now()));
+            tokio::select! {
+                Ok(()) = async {
+                    team.wait_for(|now| !now.as_ref().is_some_and(|now| Arc::ptr_eq(now, &grant.team))).await.map(drop)
+                } => {}
+                () = async { sleep(lapse).await }, if grant.until.is_some() => {}
+                else => return Refusal::new(Reason::PolicyStale, "the gateway is stopping"),
+            }
+            match self.recheck() {
+                Ok(current) => grant = current,
+                Err(refusal) => return refusal,
+            }
+        }
+    }
+
+    fn recheck(&self) -> Result<Arc<Grant>, Refusal> {
+        let grant = self.grant()?;
+        grant.policy.decide(self.permit.target())?;
+        Credentials::find(&grant.team, &grant.owner, &self.permit)?;
+        match self.permit.survives(&grant.policy) {
+            true => Ok(grant),
+            false => Err(Refusal::new(
+                Reason::DestinationNotAllowed,
+                "the rules that allowed it have changed",
+            )),
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! Showing the scanner each part of a request, in every form in which an origin might read it.
+
+use bytes::{Buf, Bytes};
+use encoding_rs::{Decoder, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use http::header::{self, HeaderMap, HeaderName};
+use http::request::Parts;
+use umbra_rules::{
+    MAX_JUDGED_BODY, Progress, Reason, Refusal, RuleRef, Scanner, StreamScan, Target,
+};
+
+use crate::canonical::tokens;
+use crate::decompress::{Decompressor, Unreadable};
+
+/// The most that is scanned before other tasks get a turn.
+const SLICE: usize = 256 << 10;
+
+pub(crate) fn head(scanner: &mut Scanner, target: &Target, head: &Parts) -> Result<(), Refusal> {
+    let resource = head.uri.path_and_query().map_or("", |resource| resource.as_str());
+    scanner
+        .scan_head("URL", format!("{} {}{resource}", head.method, target.endpoint).as_bytes())?;
+    fields(scanner, "headers", &head.headers)
+}
+
+pub(crate) fn fields(
+    scanner: &mut Scanner,
+    place: &str,
+    fields: &HeaderMap,
+) -> Result<(), Refusal> {
+    let mut line = Vec::new();
+    for (name, value) in fields {
+        // A pattern may be written for the value alone, anchored, or for the whole line.
+        scanner.scan_head(place, value.as_bytes())?;
+        line.clear();
+        line.extend([name.as_str().as_bytes(), b": ", value.as_bytes()].into_iter().flatten());
+        scanner.scan_head(place, &line)?;
+    }
+    Ok(())
+}
+
+impl From<Unreadable> for Refusal {
+    fn from(why: Unreadable) -> Self {
+        Self::new(Reason::BodyUnscannable, format!("its body cannot be scanned: {why}"))
+    }
+}
+
+/// Reads one request's body as it passes.
+pub(crate) struct Inspector {
+    /// For a compressed body: the bytes as they are sent are scanned too.
+    packed: Option<(Decompressor, StreamScan)>,
+    grpc: Option<GrpcMessages>,
+    plain: StreamScan,
+    charsets: Vec<(Decoder, StreamScan)>,
+    /// The decompressed body, while it is wanted and small enough.
+    content: Option<Vec<u8>>,
+    progress: Progress,
+    inner_progress: Progress,
+}
+
+impl Inspector {
+    pub(crate) fn new(
+        scanner: &Scanner,
+        headers: &HeaderMap,
+        keep_content: bool,
+    ) -> Result<Self, Refusal> {
+        let decompressor = Decompressor::new(tokens(headers, &header::CONTENT_ENCODING))?;
+        let grpc = Decompressor::new(tokens(headers, &HeaderName::from_static("grpc-encoding")))?;
+        let decoder = |charset: &'static Encoding| {
+            (charset.new_decoder_without_bom_handling(), scanner.stream())
+        };
+        Ok(Self {
+            packed: decompressor.map(|decompressor| (decompressor, scanner.stream())),
+            grpc: grpc.map(|decompressor| GrpcMessages::new(decompressor, scanner.stream())),
+            plain: scanner.stream(),
+            charsets: charsets(headers)?.into_iter().map(decoder).collect(),
+            content: keep_content.then(Vec::new),
+            progress: Progress::Clean,
+            inner_progress: Progress::Clean,
+        })
+    }
+
+    pub(crate) fn memory(&self) -> usize {
+        let packed = self.packed.iter().map(|(decompressor, _)| decompressor);
+        let decompressors = packed.chain(self.grpc.iter().map(|grpc| &grpc.decompressor));
+        decompressors.map(Decompressor::memory).sum::<usize>()
+            + self.content.as_ref().map_or(0, |_| MAX_JUDGED_BODY)
+    }
+
+    pub(crate) fn content(&self) -> Option<&[u8]> {
+        self.content.as_deref()
+    }
+
+    pub(crate) async fn push(&mut self, mut chunk: Bytes) -> Result<Progress, Refusal> {
+        while !chunk.is_empty() {
+            let slice = chunk.split_to(chunk.len().min(SLICE));
+            match &mut self.packed {
+                None => self.read(slice).await?,
+                Some((decompressor, scan)) => {
+                    self.progress = scan.push(&slice)?;
+                    decompressor.feed(slice);
+                    while let Some(piece) = self.next_unpacked().await? {
+                        self.read(piece).await?;
+                    }
+                }
+            }
+            tokio::task::consume_budget().await;
+        }
+        Ok(self.progress.max(self.inner_progress))
+    }
+
+    async fn next_unpacked(&mut self) -> Result<Option<Bytes>, Unreadable> {
+        match &mut self.packed {
+            Some((decompressor, _)) => decompressor.next().await,
+            None => Ok(None),
+        }
+    }
+
+    async fn read(&mut self, plain: Bytes) -> Result<(), Refusal> {
+        self.content.take_if(|content| content.len() + plain.len() > MAX_JUDGED_BODY);
+        self.content.iter_mut().for_each(|content| content.extend_from_slice(&plain));
+        let mut progress = self.plain.push(&plain)?;
+        for (decoder, scan) in &mut self.charsets {
+            let mut text =
+                String::with_capacity(decoder.max_utf8_buffer_length(plain.len()).unwrap_or(0));
+            // The text has room for any outcome, and bad sequences become replacement characters.
+            let _ = decoder.decode_to_string(&plain, &mut text, false);
+            progress = progress.max(scan.push(text.as_bytes())?);
+        }
+        if let Some(grpc) = &mut self.grpc {
+            progress = progress.max(grpc.push(plain).await?);
+        }
+        self.inner_progress = progress;
+        Ok(())
+    }
+
+    pub(crate) fn finish(&mut self) -> Result<(), Refusal> {
+        self.packed.iter().try_for_each(|(decompressor, _)| decompressor.finish())?;
+        self.scans().try_for_each(StreamScan::finish)
+    }
+
+    pub(crate) fn noted(&mut self) -> Vec<RuleRef> {
+        self.scans().flat_map(|scan| scan.noted().to_vec()).collect()
+    }
+
+    fn scans(&mut self) -> impl Iterator<Item = &mut StreamScan> {
+        (self.packed.iter_mut().map(|(_, scan)| scan))
+            .chain(self.grpc.iter_mut().map(|grpc| &mut grpc.scan))
+            .chain(self.charsets.iter_mut().map(|(_, scan)| scan))
+            .chain([&mut self.plain])
+    }
+}
+
+/// The declared charsets in which a key would not look like ASCII.
+fn charsets(headers: &HeaderMap) -> Result<Vec<&'static Encoding>, Refusal> {
+    let content_type =
+        headers.get(header::CONTENT_TYPE).map(|value| String::from_utf8_lossy(value.as_bytes()));
+    let content_type = content_type.unwrap_or_default().to_ascii_lowercase();
+    let parameters = content_type.split(';').filter_map(|parameter| parameter.split_once('='));
+    let mut found = Vec::new();
+    for (_, label) in parameters.filter(|(name, _)| name.trim() == "charset") {
+        let label = label.trim().trim_matches('"');
+        let readings = match Encoding::for_label_no_replacement(label.as_bytes()) {
+            None if label == "binary" => vec![],
+            None => {
+                let detail = "its body cannot be scanned: the gateway does not know its charset";
+                return Err(Refusal::new(Reason::BodyUnscannable, detail));
+            }
+            Some(charset)
+                if charset == UTF_8 || (charset == WINDOWS_1252 && label.contains("ascii")) =>
+            {
+                vec![]
+            }
+            // Servers differ on the byte order, whatever the label says.
+            Some(charset) if charset == UTF_16LE || charset == UTF_16BE => vec![UTF_16LE, UTF_16BE],
+            Some(charset) => vec![charset],
+        };
+        if !found.is_empty() && found != readings {
+            return Err(Refusal::new(
+                Reason::AmbiguousRequest,
+                "it declares more than one charset",
+            ));
+        }
+        found = readings;
+    }
+    Ok(found)
+}
+
+/// gRPC compresses each message on its own, behind a flag and a length.
+struct GrpcMessages {
+    decompressor: Decompressor,
+    scan: StreamScan,
+    prefix: Vec<u8>,
+    /// What is left of the current message, and whether it is compressed.
+    current: (usize, bool),
+    progress: Progress,
+}
+
+impl GrpcMessages {
+    fn new(decompressor: Decompressor, scan: StreamScan) -> Self {
+        Self {
+            decompressor,
+            scan,
+            prefix: Vec::new(),
+            current: (0, false),
+            progress: Progress::Clean,
+        }
+    }
+
+    async fn push(&mut self, mut bytes: Bytes) -> Result<Progress, Refusal> {
+        while !bytes.is_empty() {
+            let (left, compressed) = &mut self.current;
+            if *left == 0 {
+                self.prefix.push(bytes.get_u8());
+                if let [flag, a, b, c, d] = self.prefix[..] {
+                    self.current = (u32::from_be_bytes([a, b, c, d]) as usize, flag & 1 == 1);
+                    self.prefix.clear();
+                }
+                continue;
+            }
+            let part = bytes.split_to(bytes.len().min(*left));
+            *left -= part.len();
+            if *compressed {
+                self.decompressor.feed(part);
+                while let Some(piece) = self.decompressor.next().await? {
+                    self.progress = self.scan.push(&piece)?;
+                }
+                if *left == 0 {
+                    self.decompressor.finish()?;
+                    self.scan.finish()?;
+                    self.progress = Progress::Clean;
+                }
+            }
+        }
+        Ok(self.progress)
+    }
+}

@@ -1,0 +1,254 @@
+//! One request's entries in the traffic log: its decision before it is forwarded, and its outcome.
+
+use std::fmt;
+use std::sync::Arc;
+
+use http::Request;
+use parking_lot::Mutex;
+use umbra_ledger::CvmId;
+use umbra_ledger::audit::{Decision, Entry, Outcome};
+use umbra_rules::{Endpoint, Id, Name, Permit, Refusal, RuleRef, Scheme, Target};
+use umbra_store::TrafficLog;
+
+use crate::failure::Failure;
+use crate::grant::{Grant, Watch};
+use crate::inject::Credentials;
+
+const MAX_LOGGED_PATH: usize = 2048;
+const HIDDEN: &str = "[hidden]";
+
+/// What a request was, as far as it is safe to log and to repeat.
+pub(crate) struct Subject {
+    pub(crate) cvm: String,
+    /// An attached profile, in which a rule could be put.
+    pub(crate) profile: Option<Name>,
+    pub(crate) method: String,
+    pub(crate) scheme: Scheme,
+    pub(crate) host: String,
+    pub(crate) port: u16,
+    path: String,
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { method, scheme, host, port, path, .. } = self;
+        match scheme.default_port() == Some(*port) {
+            true => write!(f, "{method} {scheme}://{host}{path}"),
+            false => write!(f, "{method} {scheme}://{host}:{port}{path}"),
+        }
+    }
+}
+
+pub(crate) struct Logbook {
+    log: Arc<TrafficLog>,
+    cvm: CvmId,
+    subject: Subject,
+    grant: Option<Arc<Grant>>,
+    rule: Option<RuleRef>,
+    attributes: Vec<(Id, String)>,
+    /// Set once the decision to allow has been written.
+    exchange: Option<Arc<Exchange>>,
+}
+
+impl Logbook {
+    pub(crate) fn for_tunnel(log: Arc<TrafficLog>, cvm: CvmId, endpoint: &Endpoint) -> Self {
+        Self::new(log, cvm, Some(endpoint), "CONNECT", "")
+    }
+
+    pub(crate) fn for_request<B>(
+        log: Arc<TrafficLog>,
+        cvm: CvmId,
+        endpoint: Option<&Endpoint>,
+        request: &Request<B>,
+    ) -> Self {
+        Self::new(log, cvm, endpoint, request.method().as_str(), request.uri().path())
+    }
+
+    fn new(
+        log: Arc<TrafficLog>,
+        cvm: CvmId,
+        endpoint: Option<&Endpoint>,
+        method: &str,
+        path: &str,
+    ) -> Self {
+        let subject = Subject {
+            cvm: cvm.short(),
+            profile: None,
+            method: method.to_owned(),
+            scheme: endpoint.map_or(Scheme::Http, |endpoint| endpoint.scheme),
+            host: endpoint.map_or_else(String::new, |endpoint| endpoint.host.to_string()),
+            port: endpoint.map_or(80, |endpoint| endpoint.port),
+            path: path.to_owned(),
+        };
+        Self { log, cvm, subject, grant: None, rule: None, attributes: Vec::new(), exchange: None }
+    }
+
+    pub(crate) fn subject(&self) -> &Subject {
+        &self.subject
+    }
+
+    pub(crate) fn judged_by(&mut self, grant: &Arc<Grant>) {
+        self.subject.cvm = grant.name.to_string();
+        self.subject.profile =
+            grant.policy.profiles().iter().find(|name| **name != Name::of_allowances()).cloned();
+        self.grant = Some(grant.clone());
+    }
+
+    pub(crate) fn aimed_at(&mut self, Target { endpoint, request }: &Target) {
+        (self.subject.host, self.subject.port) = (endpoint.host.to_string(), endpoint.port);
+        if let Some((method, _)) = request {
+            self.subject.method = method.to_string();
+        }
+    }
+
+    pub(crate) fn permitted_by(&mut self, permit: &Permit) {
+        (self.rule, self.attributes) = (Some(permit.rule().clone()), permit.attributes().to_vec());
+    }
+
+    /// Writes the decision to allow. Only with the result can anything be forwarded.
+    pub(crate) fn allow(
+        &mut self,
+        credentials: &Credentials,
+        noted: &[RuleRef],
+        watch: Watch,
+    ) -> Result<Arc<Exchange>, Failure> {
+        let of = self.decide(None, credentials.names.clone())?;
+        let outcome = Mutex::new(Outcome { of, noted: noted.to_vec(), ..Outcome::default() });
+        let exchange = Exchange {
+            log: self.log.clone(),
+            cvm: self.cvm,
+            watch,
+            outcome,
+            failure: Mutex::default(),
+        };
+        Ok(self.exchange.insert(Arc::new(exchange)).clone())
+    }
+
+    /// Logs a failure, and gives the one that the sandbox should hear of.
+    pub(crate) fn fail(&mut self, failure: Failure) -> Failure {
+        if let Some(exchange) = &self.exchange {
+            let failure = exchange.fail(failure);
+            exchange.update(|outcome| outcome.status = Some(failure.status().as_u16()));
+            return failure;
+        }
+        let logged = match &failure {
+            Failure::Refused(refusal) => self.decide(Some(refusal), Vec::new()).map(drop),
+            Failure::Broken { status, .. } => self.decide(None, Vec::new()).map(|of| {
+                finish(
+                    &self.log,
+                    self.cvm,
+                    Outcome { of, status: Some(status.as_u16()), ..Outcome::default() },
+                );
+            }),
+        };
+        logged.err().unwrap_or(failure)
+    }
+
+    fn decide(&mut self, refusal: Option<&Refusal>, secrets: Vec<Id>) -> Result<u64, Failure> {
+        self.conceal();
+        let Subject { method, scheme, host, port, path, .. } = &self.subject;
+        let decision = Decision {
+            time: umbra_store::now(),
+            method: method.clone(),
+            scheme: *scheme,
+            host: host.clone(),
+            port: *port,
+            path: path.clone(),
+            rule: refusal.map_or(&self.rule, |refusal| &refusal.rule).clone(),
+            refused: refusal.map(|refusal| refusal.reason),
+            secrets,
+            attributes: std::mem::take(&mut self.attributes),
+        };
+        self.log.append(self.cvm, Entry::Decision(Box::new(decision))).map_err(|error| {
+            Failure::unavailable(format!(
+                "the gateway cannot write its traffic log ({error}), so it forwards nothing"
+            ))
+        })
+    }
+
+    /// Hides each part that matches a secret pattern. A request may be refused before it is
+    /// scanned, and a pattern may only log, so this cannot rely on the scan.
+    fn conceal(&mut self) {
+        let no_profiles;
+        let policy = match &self.grant {
+            Some(grant) => &grant.policy,
+            None => {
+                no_profiles = umbra_rules::Policy::compose(&[]);
+                &no_profiles
+            }
+        };
+        let Subject { method, host, path, .. } = &mut self.subject;
+        if policy.is_sensitive(path) {
+            *path = format!("/{HIDDEN}");
+        }
+        for text in [&mut *method, host]
+            .into_iter()
+            .chain(self.attributes.iter_mut().map(|(_, value)| value))
+        {
+            if policy.is_sensitive(text) {
+                *text = HIDDEN.to_owned();
+            }
+        }
+        method.truncate(method.floor_char_boundary(32));
+        path.truncate(path.floor_char_boundary(MAX_LOGGED_PATH));
+    }
+}
+
+/// An allowed request in flight. Its outcome is written when the last part of it is dropped.
+pub(crate) struct Exchange {
+    log: Arc<TrafficLog>,
+    cvm: CvmId,
+    pub(crate) watch: Watch,
+    outcome: Mutex<Outcome>,
+    failure: Mutex<Option<Failure>>,
+}
+
+impl Exchange {
+    pub(crate) fn update(&self, change: impl FnOnce(&mut Outcome)) {
+        change(&mut self.outcome.lock());
+    }
+
+    pub(crate) fn note(&self, patterns: &[RuleRef]) {
+        for pattern in patterns {
+            self.update(|outcome| {
+                if !outcome.noted.contains(pattern) {
+                    outcome.noted.push(pattern.clone());
+                }
+            });
+        }
+    }
+
+    /// Records a failure, and gives the first that there was: later ones only follow from it.
+    pub(crate) fn fail(&self, failure: Failure) -> Failure {
+        let first = self.failure.lock().get_or_insert(failure).clone();
+        if let Failure::Refused(refusal) = &first {
+            self.update(|outcome| outcome.cut = Some((refusal.reason, refusal.rule.clone())));
+        }
+        first
+    }
+
+    /// Does `work`, unless policy narrows first.
+    pub(crate) async fn unless_cut<T>(
+        &self,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let outcome = tokio::select! {
+            biased;
+            refusal = self.watch.withdrawn() => Err(refusal.into()),
+            outcome = work => outcome,
+        };
+        outcome.map_err(|failure| self.fail(failure))
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        finish(&self.log, self.cvm, std::mem::take(self.outcome.get_mut()));
+    }
+}
+
+fn finish(log: &TrafficLog, cvm: CvmId, outcome: Outcome) {
+    if let Err(error) = log.append(cvm, Entry::Outcome(outcome)) {
+        tracing::error!("cannot log how a request ended: {error}");
+    }
+}

@@ -1,0 +1,96 @@
+//! What is done with every HTTP request, in order.
+
+use std::sync::Arc;
+
+use http::{Request, Response, StatusCode};
+use hyper::body::Incoming;
+use umbra_ledger::CvmId;
+use umbra_rules::{Endpoint, Permit};
+
+use crate::failure::Failure;
+use crate::grant::Grant;
+use crate::inject::Credentials;
+use crate::logbook::Logbook;
+use crate::origin::Route;
+use crate::upload::Upload;
+use crate::{Body, Gateway, canonical, download, inspect, websocket};
+
+impl Gateway {
+    pub(crate) async fn handle(
+        self: &Arc<Self>,
+        cvm: CvmId,
+        endpoint: Option<&Endpoint>,
+        request: Request<Incoming>,
+    ) -> Response<Body> {
+        let mut logbook = Logbook::for_request(self.log.clone(), cvm, endpoint, &request);
+        let outcome = self.forward(cvm, endpoint, request, &mut logbook).await;
+        outcome.unwrap_or_else(|failure| {
+            let failure = logbook.fail(failure);
+            failure.response(logbook.subject())
+        })
+    }
+
+    async fn forward(
+        self: &Arc<Self>,
+        cvm: CvmId,
+        endpoint: Option<&Endpoint>,
+        request: Request<Incoming>,
+        logbook: &mut Logbook,
+    ) -> Result<Response<Body>, Failure> {
+        let (mut head, body) = request.into_parts();
+        let mut upload = Upload::new(&head, body);
+        let grant = self.grants.current(cvm)?;
+        logbook.judged_by(&grant);
+        let target = canonical::target(endpoint, &head)?;
+        logbook.aimed_at(&target);
+
+        let candidates = grant.policy.decide(&target)?;
+        let mut scanner = grant.policy.scanner(&target.endpoint.host);
+        inspect::head(&mut scanner, &target, &head)?;
+        let protocol = canonical::protocol(&target, &head);
+        if canonical::expects_continue(&head) && !candidates.want_body() {
+            // Reading the body tells the client to send it, so all other refusals come first.
+            let permit = candidates.permit(None)?;
+            self.prepare(&grant, &permit, protocol).await?;
+        }
+        upload.judge(&grant, &head, &scanner, &candidates).await?;
+        let permit = Arc::new(candidates.permit(upload.content(&head))?);
+        logbook.permitted_by(&permit);
+        let (credentials, route) = self.prepare(&grant, &permit, protocol).await?;
+
+        let exchange = logbook.allow(&credentials, scanner.noted(), self.watch(&grant, &permit))?;
+        let upgrade = head.extensions.remove::<hyper::upgrade::OnUpgrade>();
+        let mut request = canonical::outbound(head, &permit, protocol, upload.send(&exchange))?;
+        credentials.inject(request.headers_mut());
+        let mut response = exchange.unless_cut(route.send(request)).await?;
+
+        let switching = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+        match upgrade.filter(|_| protocol == canonical::Protocol::WebSocket) {
+            Some(sandbox) if switching => {
+                let origin = hyper::upgrade::on(&mut response);
+                tokio::spawn(websocket::relay(
+                    exchange.clone(),
+                    credentials.mask(),
+                    sandbox,
+                    origin,
+                ));
+            }
+            _ if switching => return Err(Failure::origin("the origin switched protocols unasked")),
+            _ => {}
+        }
+        download::pass_on(response, credentials.mask(), &grant, exchange).await
+    }
+
+    /// Finds the request's secrets and checks its address. Nothing reaches the origin yet.
+    async fn prepare(
+        &self,
+        grant: &Grant,
+        permit: &Permit,
+        protocol: canonical::Protocol,
+    ) -> Result<(Arc<Credentials>, Arc<Route>), Failure> {
+        let credentials = self.grants.credentials(grant, permit)?;
+        let route =
+            self.origins.route(grant.cvm, permit, protocol, credentials.trust(permit)).await?;
+        Ok((credentials, route))
+    }
+}

@@ -1,0 +1,213 @@
+//! Relaying a WebSocket: outbound messages are scanned, inbound ones masked, and both judged.
+
+mod frame;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use frame::{CLOSE, CONTINUATION, Frame, Reader, TEXT};
+use hyper::upgrade::{OnUpgrade, Upgraded};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncWriteExt, BufReader, ReadHalf, WriteHalf};
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+use umbra_rules::{Direction, MAX_JUDGED_BODY, Mask, Masker, MessageVerdict, Progress, StreamScan};
+
+use crate::failure::Failure;
+use crate::logbook::Exchange;
+
+const PROTOCOL_ERROR: u16 = 1002;
+const POLICY_VIOLATION: u16 = 1008;
+/// How long one side may go on after the other has hung up.
+const FAREWELL: Duration = Duration::from_secs(5);
+
+type Socket = TokioIo<Upgraded>;
+
+pub(crate) async fn relay(
+    exchange: Arc<Exchange>,
+    mask: Option<Arc<Mask>>,
+    sandbox: OnUpgrade,
+    origin: OnUpgrade,
+) {
+    let Ok((sandbox, origin)) = tokio::try_join!(sandbox, origin) else { return };
+    let (from_sandbox, to_sandbox) = tokio::io::split(TokioIo::new(sandbox));
+    let (from_origin, to_origin) = tokio::io::split(TokioIo::new(origin));
+    let relay = Relay {
+        exchange,
+        mask,
+        to_sandbox: Mutex::new(to_sandbox),
+        to_origin: Mutex::new(to_origin),
+    };
+    let both = async {
+        let mut outbound = std::pin::pin!(relay.pump(Direction::Outbound, from_sandbox));
+        let mut inbound = std::pin::pin!(relay.pump(Direction::Inbound, from_origin));
+        let other = tokio::select! {
+            ended = &mut outbound => ended.map(|()| inbound)?,
+            ended = &mut inbound => ended.map(|()| outbound)?,
+        };
+        timeout(FAREWELL, other).await.unwrap_or(Ok(()))
+    };
+    let (code, reason) = match relay.exchange.unless_cut(both).await {
+        Err(Failure::Refused(refusal)) => {
+            (POLICY_VIOLATION, format!("Umbra: {}: {refusal}", refusal.reason))
+        }
+        Err(Failure::Broken { kind: "http_protocol_error", cause, .. }) => (PROTOCOL_ERROR, cause),
+        _ => return,
+    };
+    let told = async {
+        let _ = relay.close(Direction::Inbound, code, &reason).await;
+        relay.close(Direction::Outbound, code, "").await
+    };
+    let _ = timeout(FAREWELL, told).await;
+}
+
+struct Relay {
+    exchange: Arc<Exchange>,
+    mask: Option<Arc<Mask>>,
+    /// Each is held for a whole message, since a reply to a dropped one must not land inside another.
+    to_sandbox: Mutex<WriteHalf<Socket>>,
+    to_origin: Mutex<WriteHalf<Socket>>,
+}
+
+/// One message on its way.
+struct Message {
+    /// That of the next frame to be sent.
+    opcode: u8,
+    scan: Option<StreamScan>,
+    masker: Option<Masker>,
+    /// What may not be sent yet.
+    held: Vec<u8>,
+    /// Whether it is held whole for a rule to read.
+    judged: bool,
+    oversized: bool,
+}
+
+impl Relay {
+    async fn pump(&self, direction: Direction, from: ReadHalf<Socket>) -> Result<(), Failure> {
+        let outbound = direction == Direction::Outbound;
+        let mut reader = Reader::new(BufReader::new(from), outbound);
+        let (mut current, mut writer) = (None, None);
+        while let Some(frame) = reader.next().await.map_err(broken)? {
+            let cleared = if frame.is_control() {
+                let mut alone = Message { judged: false, ..self.begin(direction, frame.opcode)? };
+                self.take(&mut alone, frame)?
+            } else {
+                let mut message =
+                    current.take().map_or_else(|| self.begin(direction, frame.opcode), Ok)?;
+                let ends = frame.last;
+                let cleared = match self.take(&mut message, frame)? {
+                    Some(whole) if message.judged => {
+                        self.judge(direction, whole, message.oversized).await?
+                    }
+                    cleared => cleared,
+                };
+                current = Some(message).filter(|_| !ends);
+                cleared
+            };
+            if let Some(frame) = cleared {
+                let mut to = match writer.take() {
+                    Some(to) => to,
+                    None => self.writer(direction).lock().await,
+                };
+                self.exchange.update(|outcome| {
+                    *if outbound { &mut outcome.bytes_out } else { &mut outcome.bytes_in } +=
+                        frame.payload.len() as u64;
+                });
+                frame.write(&mut *to, outbound).await.map_err(broken)?;
+                writer = Some(to)
+                    .filter(|_| current.as_ref().is_some_and(|it| it.opcode == CONTINUATION));
+            }
+        }
+        drop(writer);
+        self.writer(direction).lock().await.shutdown().await.map_err(broken)
+    }
+
+    /// Each message is scanned by the patterns of its own time, however old the socket is.
+    fn begin(&self, direction: Direction, opcode: u8) -> Result<Message, Failure> {
+        let watch = &self.exchange.watch;
+        let (scan, masker) = match direction {
+            Direction::Outbound => (
+                Some(watch.grant()?.policy.scanner(&watch.permit.target().endpoint.host).stream()),
+                None,
+            ),
+            Direction::Inbound => (None, self.mask.clone().map(Masker::new)),
+        };
+        let judged = watch.permit.judges_messages(direction);
+        Ok(Message { opcode, scan, masker, held: Vec::new(), judged, oversized: false })
+    }
+
+    /// Scans or masks one frame of `message`, and gives what may go on.
+    fn take(&self, message: &mut Message, frame: Frame) -> Result<Option<Frame>, Failure> {
+        let Frame { last, mut payload, .. } = frame;
+        let mut progress = Progress::Clean;
+        if let Some(scan) = &mut message.scan {
+            progress = scan.push(&payload)?;
+            if last {
+                scan.finish()?;
+            }
+            self.exchange.note(scan.noted());
+        }
+        if let Some(masker) = &mut message.masker {
+            payload = masker.push(&payload).unwrap_or(payload);
+            payload.extend(last.then(|| masker.finish()).into_iter().flatten());
+        }
+        message.oversized |= message.judged && message.held.len() + payload.len() > MAX_JUDGED_BODY;
+        if !message.oversized {
+            message.held.append(&mut payload);
+        }
+        Ok((last || (progress == Progress::Clean && !message.judged)).then(|| Frame {
+            opcode: std::mem::replace(&mut message.opcode, CONTINUATION),
+            last,
+            payload: std::mem::take(&mut message.held),
+        }))
+    }
+
+    async fn judge(
+        &self,
+        direction: Direction,
+        whole: Frame,
+        oversized: bool,
+    ) -> Result<Option<Frame>, Failure> {
+        let text = if oversized { &[][..] } else { &whole.payload };
+        let reply = match self.exchange.watch.permit.judge_message(direction, text) {
+            MessageVerdict::Pass if !oversized => return Ok(Some(whole)),
+            MessageVerdict::Pass | MessageVerdict::Drop { reply: None } => return Ok(None),
+            MessageVerdict::Drop { reply: Some(reply) } => {
+                Frame { opcode: TEXT, last: true, payload: reply.into() }
+            }
+        };
+        let back =
+            if direction == Direction::Inbound { Direction::Outbound } else { Direction::Inbound };
+        reply
+            .write(&mut *self.writer(back).lock().await, back == Direction::Outbound)
+            .await
+            .map_err(broken)?;
+        Ok(None)
+    }
+
+    async fn close(&self, direction: Direction, code: u16, reason: &str) -> io::Result<()> {
+        let reason = &reason[..reason.floor_char_boundary(123)];
+        let frame = Frame {
+            opcode: CLOSE,
+            last: true,
+            payload: [&code.to_be_bytes(), reason.as_bytes()].concat(),
+        };
+        let mut to = self.writer(direction).lock().await;
+        frame.write(&mut *to, direction == Direction::Outbound).await?;
+        to.shutdown().await
+    }
+
+    fn writer(&self, direction: Direction) -> &Mutex<WriteHalf<Socket>> {
+        if direction == Direction::Outbound { &self.to_origin } else { &self.to_sandbox }
+    }
+}
+
+fn broken(error: io::Error) -> Failure {
+    match error.kind() {
+        io::ErrorKind::InvalidData => {
+            Failure::origin("Umbra: a frame breaks the WebSocket protocol")
+        }
+        _ => Failure::bad_gateway("connection_terminated", error.to_string()),
+    }
+}

@@ -1,0 +1,38 @@
+#!/bin/sh
+# Runs as the sandbox's root each time it starts. The node never writes into the sandbox's files
+# itself: they are the agent's, and any of them could be a link to somewhere else.
+set -eu
+PATH=/usr/sbin:/usr/bin:/sbin:/bin
+name=$1
+
+ip link set lo up
+ip address replace 198.18.0.1/32 dev lo
+ip route replace local 198.18.0.0/15 dev lo src 198.18.0.1
+nft -f - <<RULES
+table ip umbra {
+    set literals { type ipv4_addr; }
+    chain forwarder {
+        ip daddr 198.18.0.2-198.19.255.255 meta l4proto tcp dnat to 198.18.0.1:15001
+        ip daddr @literals meta l4proto tcp dnat to 198.18.0.1:15001
+    }
+    chain output { type nat hook output priority -110; jump forwarder; }
+    chain prerouting { type nat hook prerouting priority -110; jump forwarder; }
+}
+RULES
+
+rm -f /etc/resolv.conf
+echo 'nameserver 198.18.0.1' >/etc/resolv.conf
+echo "$name" >/etc/hostname
+grep -qs localhost /etc/hosts || printf '127.0.0.1 localhost\n::1 localhost\n' >>/etc/hosts
+grep -qxF "127.0.1.1 $name" /etc/hosts || echo "127.0.1.1 $name" >>/etc/hosts
+
+# What update-ca-certificates would do, in a hundredth of the time.
+ca=/usr/local/share/ca-certificates/umbra.crt
+if ! cmp -s /run/umbra/ca.crt "$ca"; then
+    cat /run/umbra/ca.crt >>/etc/ssl/certs/ca-certificates.crt
+    ln -sf "$ca" "/etc/ssl/certs/$(openssl x509 -noout -hash -in /run/umbra/ca.crt).0"
+    install -D -m 644 /run/umbra/ca.crt "$ca"
+fi
+
+mkdir -p /run/sshd
+ssh-keygen -q -t ed25519 -N '' -f /run/sshd-host-key

@@ -1,0 +1,159 @@
+//! The CVM's own certificate authority, with which the forwarder ends the sandbox's TLS.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose, date_time_ymd,
+};
+use rustls::ServerConfig;
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use time::{Duration, OffsetDateTime};
+use umbra_rules::Host;
+use umbra_store::{AtPath, StoreError, files};
+
+const LEAF_LIFE: Duration = Duration::days(7);
+/// A leaf is used only this long, so that no client meets one near its end.
+const LEAF_USE: Duration = Duration::days(1);
+const MAX_LEAVES: usize = 2048;
+
+/// Signs a certificate for whatever host the sandbox asks for. Its key is never inside.
+pub struct Authority {
+    pem: String,
+    issuer: Issuer<'static, KeyPair>,
+    leaf_key: KeyPair,
+    leaves: Mutex<HashMap<Host, (OffsetDateTime, Arc<ServerConfig>)>>,
+}
+
+impl Authority {
+    /// The authority that is kept in `folder`. It is made on first use, and never changes.
+    pub fn open(folder: &Path, id: &str) -> Result<Self, StoreError> {
+        let (key_path, certificate_path) = (folder.join("ca.key"), folder.join("ca.crt"));
+        let key = files::read_or_create(&key_path, || Ok(KeyPair::generate()?.serialize_der()))?;
+        let key = KeyPair::try_from(key.as_slice()).at(&key_path)?;
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, format!("Umbra CVM {id}"));
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        (params.not_before, params.not_after) =
+            (date_time_ymd(2020, 1, 1), date_time_ymd(2200, 1, 1));
+        let pem = files::read_or_create(&certificate_path, || {
+            Ok(params.self_signed(&key)?.pem().into_bytes())
+        })?;
+        Ok(Self {
+            pem: String::from_utf8(pem.to_vec()).at(&certificate_path)?,
+            issuer: Issuer::new(params, key),
+            leaf_key: KeyPair::generate().at(&key_path)?,
+            leaves: Mutex::default(),
+        })
+    }
+
+    /// Its certificate.
+    pub fn pem(&self) -> &str {
+        &self.pem
+    }
+
+    /// What to answer a client that asks for `host`.
+    pub(crate) fn server_for(
+        &self,
+        host: &Host,
+        now: OffsetDateTime,
+    ) -> std::io::Result<Arc<ServerConfig>> {
+        let is_fresh = |made: &OffsetDateTime| (Duration::ZERO..LEAF_USE).contains(&(now - *made));
+        if let Some((_, config)) = self.leaves.lock().get(host).filter(|(made, _)| is_fresh(made)) {
+            return Ok(config.clone());
+        }
+        let config = Arc::new(self.issue(host, now).map_err(std::io::Error::other)?);
+        let mut leaves = self.leaves.lock();
+        if leaves.len() >= MAX_LEAVES {
+            leaves.clear();
+        }
+        leaves.insert(host.clone(), (now, config.clone()));
+        Ok(config)
+    }
+
+    fn issue(
+        &self,
+        host: &Host,
+        now: OffsetDateTime,
+    ) -> Result<ServerConfig, Box<dyn std::error::Error + Send + Sync>> {
+        let mut params = CertificateParams::new([host.bare()])?;
+        params
+            .distinguished_name
+            .push(DnType::CommonName, host.bare().chars().take(64).collect::<String>());
+        // The default serial follows from the key, which all leaves share.
+        params.serial_number = Some(rcgen::SerialNumber::from_slice(&umbra_ledger::random::<16>()));
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params.use_authority_key_identifier_extension = true;
+        (params.not_before, params.not_after) = (now - LEAF_USE, now + LEAF_LIFE);
+        let leaf = params.signed_by(&self.leaf_key, &self.issuer)?;
+        let mut config = ServerConfig::builder_with_provider(
+            rustls::crypto::aws_lc_rs::default_provider().into(),
+        )
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(
+            vec![leaf.into()],
+            PrivatePkcs8KeyDer::from(self.leaf_key.serialize_der()).into(),
+        )?;
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
+        Ok(config)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::client::WebPkiServerVerifier;
+    use rustls::client::danger::ServerCertVerifier;
+    use rustls::pki_types::pem::PemObject;
+    use rustls::pki_types::{CertificateDer, UnixTime};
+    use rustls::server::Acceptor;
+    use rustls::{ClientConfig, ClientConnection, RootCertStore};
+
+    use super::*;
+
+    /// The leaf that `server` would show to a client.
+    fn leaf(server: &ServerConfig) -> CertificateDer<'static> {
+        let client = ClientConfig::builder_with_provider(server.crypto_provider().clone())
+            .with_safe_default_protocol_versions();
+        let client =
+            client.unwrap().with_root_certificates(RootCertStore::empty()).with_no_client_auth();
+        let (mut hello, mut acceptor) = (Vec::new(), Acceptor::default());
+        ClientConnection::new(client.into(), "a.test".try_into().unwrap())
+            .unwrap()
+            .write_tls(&mut hello)
+            .unwrap();
+        acceptor.read_tls(&mut hello.as_slice()).unwrap();
+        let accepted = acceptor.accept().ok().flatten().unwrap();
+        server.cert_resolver.resolve(accepted.client_hello()).unwrap().cert[0].clone()
+    }
+
+    #[test]
+    fn a_node_that_outlives_its_leaves_never_shows_an_expired_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut roots = RootCertStore::empty();
+        let first_boot = Authority::open(folder.path(), "id").unwrap();
+        roots.add(CertificateDer::from_pem_slice(first_boot.pem().as_bytes()).unwrap()).unwrap();
+        let provider = rustls::crypto::aws_lc_rs::default_provider().into();
+        let verifier =
+            WebPkiServerVerifier::builder_with_provider(roots.into(), provider).build().unwrap();
+        let is_valid = |leaf: &CertificateDer<'_>, at: OffsetDateTime| {
+            let at = UnixTime::since_unix_epoch((at - OffsetDateTime::UNIX_EPOCH).unsigned_abs());
+            verifier.verify_server_cert(leaf, &[], &"a.test".try_into().unwrap(), &[], at).is_ok()
+        };
+
+        let (authority, start) =
+            (Authority::open(folder.path(), "id").unwrap(), date_time_ymd(2030, 1, 1));
+        let shown_at = |now| leaf(&authority.server_for(&"a.test".parse().unwrap(), now).unwrap());
+        let first = shown_at(start);
+        for now in (0..60).map(|step| start + Duration::hours(11 * step)) {
+            assert!(is_valid(&shown_at(now), now), "{now}");
+        }
+        assert!(!is_valid(&first, start + Duration::days(8)));
+    }
+}

@@ -1,0 +1,280 @@
+//! Starting, finding and removing the container, through runc.
+
+use std::fs::{self, File, Permissions};
+use std::io::Read;
+use std::net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket};
+use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+use umbra_store::{AtPath, files};
+
+use crate::oci::{self, IdRange};
+use crate::{Authority, Doing, SandboxError, host, rootfs};
+
+/// The node's own address inside the sandbox. `inside/boot.sh` has these too.
+const NODE: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+const FORWARDER_PORT: u16 = 15001;
+const PROXY_PORT: u16 = 3128;
+/// How long a script of ours may take inside, where the agent may have broken what it calls.
+const SCRIPT: Duration = Duration::from_secs(20);
+
+/// What a sandbox is made of.
+#[derive(Debug, Clone)]
+pub struct Spec {
+    /// Where it keeps its disk and its state.
+    pub folder: PathBuf,
+    /// Names its container and its cgroups. Unique on the machine, and the same at every start.
+    pub id: String,
+    /// The name that it calls itself.
+    pub hostname: String,
+    /// The root file system under its disk.
+    pub image: PathBuf,
+    /// How many processors' time it may use.
+    pub cpus: Option<u32>,
+    /// How many bytes of memory it may use.
+    pub memory: Option<u64>,
+}
+
+/// A running container. It outlives this handle, and the node too, until it is [`remove`]d.
+#[derive(Debug)]
+pub struct Sandbox {
+    runc: Runc,
+    container: String,
+    network: File,
+    /// The first process's pidfd, which becomes readable like a pipe when the process ends.
+    init: pipe::Receiver,
+}
+
+/// The node's sockets inside the sandbox.
+pub(crate) struct Sockets {
+    pub(crate) dns: UdpSocket,
+    pub(crate) forwarder: TcpListener,
+    pub(crate) proxy: TcpListener,
+}
+
+impl Sandbox {
+    /// Starts the sandbox, or takes over the one that an earlier node left running.
+    pub async fn start(spec: Spec, authority: &Authority) -> Result<Self, SandboxError> {
+        let runc = Runc::new(&spec.folder)?;
+        let (container, booted) = (format!("umbra-{}", spec.id), spec.folder.join("booted"));
+        let (ca, hostname) = (authority.pem().to_owned(), spec.hostname.clone());
+        let (launcher, name, marker) = (runc.clone(), container.clone(), booted.clone());
+        let pid = on_own_thread(move || {
+            launcher.write_control("ca.crt", &ca)?;
+            launcher.write_control("boot.sh", include_str!("../inside/boot.sh"))?;
+            launcher.write_control("literals.sh", include_str!("../inside/literals.sh"))?;
+            match launcher.pid(&name).filter(|_| marker.exists()) {
+                Some(pid) => Ok(pid),
+                None => files::remove(&marker)
+                    .map_err(Into::into)
+                    .and_then(|()| launcher.launch(&name, &spec)),
+            }
+        });
+        let pid = pid.await?;
+        let init = pidfd_open(pid, PidfdFlags::NONBLOCK).doing("watch the sandbox")?;
+        let sandbox = Self {
+            network: File::open(format!("/proc/{}/ns/net", pid.as_raw_nonzero()))
+                .doing("find the sandbox's network")?,
+            init: pipe::Receiver::from_owned_fd_unchecked(init).doing("watch the sandbox")?,
+            runc,
+            container,
+        };
+        if !booted.exists() {
+            sandbox.script("boot.sh", [hostname]).await.doing("set up the sandbox")?;
+            fs::write(&booted, "").at(&booted)?;
+        }
+        Ok(sandbox)
+    }
+
+    /// Resolves when the sandbox's first process has ended, and with it all the others.
+    pub async fn ended(&self) {
+        let _ = self.init.readable().await;
+    }
+
+    /// Lets the sandbox dial these addresses, which no DNS answer leads to. The gateway still
+    /// judges each connection. Loopback stays the sandbox's own, and it has no IPv6 route.
+    pub async fn route_literals(
+        &self,
+        addresses: impl Iterator<Item = IpAddr>,
+    ) -> Result<(), SandboxError> {
+        let routable =
+            addresses.filter(|ip| ip.is_ipv4() && !ip.is_loopback() && !ip.is_unspecified());
+        self.script("literals.sh", routable.map(|ip| ip.to_string()))
+            .await
+            .doing("route the sandbox's addresses")
+    }
+
+    pub(crate) async fn listen(&self) -> Result<Sockets, SandboxError> {
+        let network = self.network.try_clone().doing("find the sandbox's network")?;
+        on_own_thread(move || {
+            let bind = || -> std::io::Result<Sockets> {
+                move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
+                let (dns, proxy) =
+                    (UdpSocket::bind((NODE, 53))?, TcpListener::bind((NODE, PROXY_PORT))?);
+                let forwarder = TcpListener::bind((NODE, FORWARDER_PORT))?;
+                dns.set_nonblocking(true)?;
+                for listener in [&forwarder, &proxy] {
+                    listener.set_nonblocking(true)?;
+                    rustix::net::listen(listener, 4096)?;
+                }
+                Ok(Sockets { dns, forwarder, proxy })
+            };
+            bind().doing("listen inside the sandbox")
+        })
+        .await
+    }
+
+    /// A command that runs as the sandbox's root.
+    pub(crate) fn exec(&self) -> tokio::process::Command {
+        let mut command = tokio::process::Command::from(self.runc.command());
+        command.args(["exec", &self.container]).kill_on_drop(true);
+        command
+    }
+
+    pub(crate) fn write_control(&self, name: &str, text: &str) -> Result<(), SandboxError> {
+        self.runc.write_control(name, text)
+    }
+
+    async fn script(
+        &self,
+        name: &str,
+        arguments: impl IntoIterator<Item = String>,
+    ) -> Result<(), String> {
+        let mut command = self.exec();
+        command
+            .arg("/bin/sh")
+            .arg(format!("/run/umbra/{name}"))
+            .args(arguments)
+            .stderr(Stdio::piped());
+        let run = async {
+            let (mut child, mut said) = (command.spawn()?, Vec::new());
+            if let Some(stderr) = child.stderr.take() {
+                stderr.take(2000).read_to_end(&mut said).await?;
+            }
+            Ok::<_, std::io::Error>((child.wait().await?, said))
+        };
+        match tokio::time::timeout(SCRIPT, run).await {
+            Ok(Ok((status, _))) if status.success() => Ok(()),
+            Ok(Ok((_, said))) => Err(one_line(&said)),
+            Ok(Err(error)) => Err(error.to_string()),
+            Err(_) => Err("it did not finish within 20 s".into()),
+        }
+    }
+}
+
+/// Ends every process of the sandbox in `folder`, and removes its cgroups. Its disk stays.
+pub fn remove(folder: &Path) -> Result<(), SandboxError> {
+    for container in fs::read_dir(folder.join("runc")).into_iter().flatten().flatten() {
+        Runc::new(folder)?.delete(&container.file_name().to_string_lossy())?;
+    }
+    Ok(())
+}
+
+#[derive(Debug, Clone)]
+struct Runc {
+    program: PathBuf,
+    folder: PathBuf,
+}
+
+impl Runc {
+    fn new(folder: &Path) -> Result<Self, SandboxError> {
+        Ok(Self { program: host::runc()?, folder: folder.to_owned() })
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::new(&self.program);
+        command.arg("--root").arg(self.folder.join("runc"));
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        // Under systemd, runc would hand the node's notification socket to the container.
+        command.env_remove("NOTIFY_SOCKET").env_remove("LISTEN_FDS");
+        command
+    }
+
+    fn pid(&self, container: &str) -> Option<Pid> {
+        let output =
+            self.command().args(["state", container]).stdout(Stdio::piped()).output().ok()?;
+        let state: serde_json::Value = serde_json::from_slice(&output.stdout).ok()?;
+        Pid::from_raw(
+            state["pid"].as_i64().filter(|_| state["status"] == "running")?.try_into().ok()?,
+        )
+    }
+
+    fn launch(&self, container: &str, spec: &Spec) -> Result<Pid, SandboxError> {
+        remove(&self.folder)?;
+        let (ids, log, disk) = (
+            IdRange::for_sandbox(&spec.id),
+            self.folder.join("runc.log"),
+            self.folder.join("disk"),
+        );
+        files::write(
+            &self.folder.join("config.json"),
+            oci::config(spec, ids).to_string().as_bytes(),
+        )?;
+        files::remove(&log)?;
+        files::create_folder(&disk)?;
+        rootfs::assemble(&spec.image, &disk, &self.folder.join("control"), ids)?;
+        // The container inherits runc's output, so runc is told to write its errors elsewhere.
+        let mut run = self.command();
+        run.arg("--log")
+            .arg(&log)
+            .args(["run", "--detach", "--bundle"])
+            .arg(&self.folder)
+            .arg(container);
+        let started = run.status().doing("start the sandbox")?.success();
+        self.pid(container).filter(|_| started).ok_or_else(|| {
+            let mut said = Vec::new();
+            let _ = File::open(&log).and_then(|log| log.take(2000).read_to_end(&mut said));
+            let cause =
+                if started { "its first process ended at once".into() } else { one_line(&said) };
+            SandboxError::Failed { doing: "start the sandbox", cause }
+        })
+    }
+
+    fn delete(&self, container: &str) -> Result<(), SandboxError> {
+        let output =
+            self.command().args(["delete", "--force", container]).stderr(Stdio::piped()).output();
+        let output = output.doing("stop the sandbox")?;
+        output
+            .status
+            .success()
+            .then_some(())
+            .ok_or_else(|| one_line(&output.stderr))
+            .doing("stop the sandbox")
+    }
+
+    /// Puts a file where the sandbox can read it, as `/run/umbra/NAME`.
+    fn write_control(&self, name: &str, text: &str) -> Result<(), SandboxError> {
+        let folder = self.folder.join("control");
+        let path = folder.join(name);
+        if files::read(&path)?.is_none_or(|old| old != text.as_bytes()) {
+            files::create_folder(&folder)?;
+            fs::set_permissions(&folder, Permissions::from_mode(0o755)).at(&folder)?;
+            let mut draft = tempfile::NamedTempFile::new_in(&folder).at(&folder)?;
+            std::io::Write::write_all(&mut draft, text.as_bytes()).at(&path)?;
+            draft.as_file().set_permissions(Permissions::from_mode(0o644)).at(&path)?;
+            draft.persist(&path).at(&path)?;
+        }
+        Ok(())
+    }
+}
+
+/// Runs work that enters a namespace on a thread that nothing else will ever use.
+async fn on_own_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, SandboxError> + Send + 'static,
+) -> Result<T, SandboxError> {
+    let (done, outcome) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new().spawn(move || done.send(work()).is_ok()).doing("start a thread")?;
+    outcome.await.doing("start the sandbox")?
+}
+
+/// What a program printed, made fit for a log or a terminal.
+fn one_line(said: &[u8]) -> String {
+    String::from_utf8_lossy(said).trim().replace(char::is_control, " ")
+}

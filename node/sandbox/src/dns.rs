@@ -1,0 +1,96 @@
+//! Made-up DNS. Every name gets an address that leads to the forwarder, and no query leaves.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::net::Ipv4Addr;
+
+use hickory_proto::op::{Message, MessageType, OpCode, ResponseCode};
+use hickory_proto::rr::{RData, Record, RecordType};
+use parking_lot::Mutex;
+use umbra_rules::Host;
+
+/// 198.18.0.0/15, less its first 256 addresses and its last.
+const FIRST: u32 = u32::from_be_bytes([198, 18, 1, 0]);
+const COUNT: u32 = (1 << 17) - 257;
+/// Past this many names, all are forgotten. Clients ask again within the time to live.
+const MAX_NAMES: usize = 60_000;
+const TIME_TO_LIVE: u32 = 10;
+
+/// Which name each made-up address stands for.
+#[derive(Debug, Default)]
+pub(crate) struct Names(Mutex<HashMap<Ipv4Addr, Host>>);
+
+impl Names {
+    /// The host that a sandbox means by `address`, or `None` for a made-up one that is forgotten.
+    pub(crate) fn host(&self, address: Ipv4Addr) -> Option<Host> {
+        match address.to_bits().wrapping_sub(FIRST) < COUNT {
+            true => self.0.lock().get(&address).cloned(),
+            false => Some(std::net::IpAddr::V4(address).into()),
+        }
+    }
+
+    /// The address follows from the name, so one that a client has kept stays right when the
+    /// node restarts.
+    fn address(&self, host: Host) -> Ipv4Addr {
+        let mut names = self.0.lock();
+        if names.len() >= MAX_NAMES {
+            names.clear();
+        }
+        let mut slot = BuildHasherDefault::<DefaultHasher>::default().hash_one(&host) as u32;
+        loop {
+            let address = Ipv4Addr::from_bits(FIRST + slot % COUNT);
+            if *names.entry(address).or_insert_with(|| host.clone()) == host {
+                return address;
+            }
+            slot = slot.wrapping_add(1);
+        }
+    }
+
+    /// The response to a datagram, if it is a query.
+    pub(crate) fn answer(&self, datagram: &[u8]) -> Option<Vec<u8>> {
+        let query = Message::from_vec(datagram)
+            .ok()
+            .filter(|it| it.metadata.message_type == MessageType::Query)?;
+        let mut response = Message::response(query.metadata.id, query.metadata.op_code);
+        response.metadata.recursion_desired = query.metadata.recursion_desired;
+        response.metadata.recursion_available = true;
+        match &query.queries[..] {
+            [question] if query.metadata.op_code == OpCode::Query => {
+                response.add_query(question.clone());
+                match question.name.to_ascii().parse::<Host>() {
+                    Ok(host) if question.query_type == RecordType::A => {
+                        let address = RData::A(self.address(host).into());
+                        response.add_answer(Record::from_rdata(
+                            question.name.clone(),
+                            TIME_TO_LIVE,
+                            address,
+                        ));
+                    }
+                    Ok(_) => {}
+                    Err(_) => response.metadata.response_code = ResponseCode::NXDomain,
+                }
+            }
+            _ => response.metadata.response_code = ResponseCode::NotImp,
+        }
+        response.to_vec().ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_name_has_an_address_of_its_own_that_leads_back_to_it() {
+        let names = Names::default();
+        let hosts: Vec<Host> = (0..5000).map(|n| format!("h{n}.test").parse().unwrap()).collect();
+        let addresses: Vec<Ipv4Addr> =
+            hosts.iter().map(|host| names.address(host.clone())).collect();
+        for (host, address) in hosts.iter().zip(addresses) {
+            assert_eq!(names.host(address).as_ref(), Some(host));
+            assert_eq!(names.address(host.clone()), address);
+            assert!(matches!(address.octets(), [198, 18 | 19, ..]));
+        }
+        assert_eq!(names.answer(b"not a query"), None);
+    }
+}

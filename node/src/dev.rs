@@ -1,0 +1,240 @@
+//! A dev CVM's node: it keeps the sandbox running, lets its people in, and sends its egress on.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{mpsc, watch};
+use tokio::task::block_in_place;
+use tokio::time::{sleep, timeout};
+use umbra_images::SandboxImage;
+use umbra_ledger::{Cvm, Team};
+use umbra_mesh::wire::{self, Declined, Health, Request};
+use umbra_mesh::{Admitted, Incoming, MeshError, Stream};
+use umbra_rules::{Endpoint, Policy};
+use umbra_sandbox::{Authority, Egress, Sandbox, Spec};
+use umbra_store::{AtPath, files};
+
+use crate::{Node, NodeError, forbid};
+
+/// How long a connection waits for a gateway to come back.
+const GATEWAY_WAIT: Duration = Duration::from_secs(2);
+/// How long a session waits for the sandbox to start.
+const SANDBOX_WAIT: Duration = Duration::from_secs(25);
+const RESTART: Duration = Duration::from_secs(1);
+
+enum State {
+    Starting,
+    /// With the team to which it has been adjusted.
+    Running(Arc<Sandbox>, Option<Arc<Team>>),
+    Failed(String),
+}
+
+struct Dev {
+    node: Node,
+    cache: PathBuf,
+    authority: Arc<Authority>,
+    state: watch::Sender<State>,
+    /// The policy, and the team that it was composed from.
+    policy: parking_lot::Mutex<(Option<Arc<Team>>, Arc<Policy>)>,
+}
+
+pub(crate) async fn run(
+    node: &Node,
+    cache: PathBuf,
+    incoming: mpsc::Receiver<Incoming>,
+    end: impl Future<Output = Result<(), NodeError>>,
+) -> Result<(), NodeError> {
+    let authority = Arc::new(Authority::open(node.folder.path(), &node.cvm.short())?);
+    let state = watch::Sender::new(State::Starting);
+    let dev =
+        Arc::new(Dev { node: node.clone(), cache, authority, state, policy: Default::default() });
+    let ended = tokio::select! {
+        () = crate::serve(incoming, |request| dev.clone().handle(request)) => Ok(()),
+        () = dev.supervise() => Ok(()),
+        ended = end => ended,
+    };
+    umbra_sandbox::remove(&node.folder.sandbox())?;
+    ended
+}
+
+impl Dev {
+    /// The CVM's record, if the ledger wants it running.
+    fn wanted(&self, team: Option<&Team>) -> Option<Cvm> {
+        team?.cvms.get(&self.node.cvm).filter(|cvm| cvm.should_run()).cloned()
+    }
+
+    /// Runs the sandbox whenever the ledger wants it, and starts it again if it ends.
+    async fn supervise(self: &Arc<Self>) {
+        let mut team = self.node.replica.watch();
+        loop {
+            let Some(cvm) = self.wanted(team.borrow_and_update().as_deref()) else {
+                if team.changed().await.is_err() {
+                    return;
+                }
+                continue;
+            };
+            let outcome = self.host(&cvm).await;
+            self.state.send_replace(match &outcome {
+                Ok(()) => State::Starting,
+                Err(error) => State::Failed(error.to_string()),
+            });
+            let removed = block_in_place(|| umbra_sandbox::remove(&self.node.folder.sandbox()));
+            if let Err(error) = outcome.and(removed.map_err(Into::into)) {
+                tracing::error!("{error}");
+                sleep(5 * RESTART).await;
+            }
+            sleep(RESTART).await;
+        }
+    }
+
+    /// Runs the sandbox until it ends or is no longer wanted.
+    async fn host(self: &Arc<Self>, cvm: &Cvm) -> Result<(), NodeError> {
+        let (folder, cache) = (self.node.folder.sandbox(), self.cache.clone());
+        let disk_folder = folder.clone();
+        let image = tokio::task::spawn_blocking(move || image_under(&disk_folder, &cache))
+            .await
+            .at(&folder)??;
+        let (id, hostname) = (cvm.id.short(), cvm.name.to_string());
+        let spec =
+            Spec { folder, id, hostname, image, cpus: cvm.size.cpus, memory: cvm.size.memory };
+        let sandbox = Arc::new(Sandbox::start(spec, &self.authority).await?);
+        let _forwarder =
+            umbra_sandbox::forward(&sandbox, self.authority.clone(), self.clone()).await?;
+        let (mut team, mut routed) = (self.node.replica.watch(), BTreeSet::new());
+        loop {
+            let current = team.borrow_and_update().clone();
+            if self.wanted(current.as_deref()).is_none() {
+                break;
+            }
+            let literals = self.policy().literal_addresses();
+            if literals != routed {
+                // The agent can break this, and so cut only itself off.
+                if let Err(error) = sandbox.route_literals(literals.iter().copied()).await {
+                    tracing::warn!("{error}");
+                }
+                routed = literals;
+            }
+            self.state.send_replace(State::Running(sandbox.clone(), current));
+            tokio::select! {
+                () = sandbox.ended() => break,
+                _ = team.changed() => {}
+            }
+        }
+        Ok(())
+    }
+
+    async fn handle(
+        self: Arc<Self>,
+        Incoming { peer, request, mut stream }: Incoming,
+    ) -> Result<(), MeshError> {
+        match (request, peer.node()) {
+            (Request::Health, _) => {
+                let (ready, fault) = match &*self.state.borrow() {
+                    State::Starting => (false, None),
+                    State::Running(..) => (true, None),
+                    State::Failed(why) => (false, Some(why.clone())),
+                };
+                let gateways = self.node.mesh.gateways().borrow().len();
+                wire::answer(&mut stream, Ok(Health { ready, fault, gateways })).await
+            }
+            (Request::Session, None) => self.session(&peer, stream).await,
+            _ => forbid(stream, "a dev CVM does not serve that to this peer").await,
+        }
+    }
+
+    async fn session(&self, device: &Admitted, mut stream: Stream) -> Result<(), MeshError> {
+        let may_enter = |team: &Option<Arc<Team>>| {
+            let member = team.as_ref().and_then(|team| team.member_with(device.key()));
+            member.zip(self.wanted(team.as_deref())).is_some_and(|(member, cvm)| cvm.admits(member))
+        };
+        if !may_enter(&self.node.replica.team()) {
+            return forbid(
+                stream,
+                "only its owner, and those with whom it is shared, may enter a running CVM",
+            )
+            .await;
+        }
+        let sandbox = match self.sandbox().await {
+            Ok(sandbox) => sandbox,
+            Err(why) => return wire::answer::<()>(&mut stream, Err(Declined::Failed(why))).await,
+        };
+        wire::answer(&mut stream, Ok(())).await?;
+        let (policy, mut team) = (self.policy(), self.node.replica.watch());
+        tokio::select! {
+            served = sandbox.session(policy.environment(), stream) => {
+                served.inspect_err(|error| tracing::warn!("{error}")).map_err(|error| MeshError::Failed(error.to_string()))
+            }
+            () = async { drop(team.wait_for(|team| !may_enter(team)).await) } => Ok(()),
+        }
+    }
+
+    async fn sandbox(&self) -> Result<Arc<Sandbox>, String> {
+        let mut state = self.state.subscribe();
+        let heads = |team: &Option<Arc<Team>>| team.as_ref().map(|team| team.heads.clone());
+        let is_settled = |state: &State| match state {
+            State::Starting => false,
+            State::Running(_, team) => heads(team) == heads(&self.node.replica.team()),
+            State::Failed(_) => true,
+        };
+        let settled = timeout(SANDBOX_WAIT, state.wait_for(is_settled)).await;
+        match settled.ok().and_then(Result::ok).as_deref() {
+            Some(State::Running(sandbox, _)) => Ok(sandbox.clone()),
+            Some(State::Failed(why)) => Err(why.clone()),
+            _ => Err("the sandbox is still starting".into()),
+        }
+    }
+}
+
+impl Egress for Dev {
+    type Stream = Stream;
+
+    fn policy(&self) -> Arc<Policy> {
+        let (team, mut cached) = (self.node.replica.team(), self.policy.lock());
+        if let Some(team) =
+            team.filter(|team| !cached.0.as_ref().is_some_and(|old| Arc::ptr_eq(old, team)))
+        {
+            let policy = team.policy_for(&self.node.cvm, umbra_store::now()).unwrap_or_default();
+            *cached = (Some(team), Arc::new(policy));
+        }
+        cached.1.clone()
+    }
+
+    async fn open(&self, endpoint: Option<Endpoint>) -> Result<Stream, String> {
+        let (request, mut gateways) = (Request::Egress(endpoint), self.node.mesh.gateways());
+        let mut why = "no gateway can be reached".to_owned();
+        let deadline = tokio::time::Instant::now() + GATEWAY_WAIT;
+        loop {
+            let (links, team) = (gateways.borrow_and_update().clone(), self.node.replica.team());
+            let runs = |(cvm, _)| {
+                team.as_ref().and_then(|team| team.cvms.get(&cvm)).is_none_or(Cvm::should_run)
+            };
+            for link in links.iter().filter(|link| link.peer().node().is_some_and(runs)) {
+                match link.open(&request).await {
+                    Ok(stream) => return Ok(stream),
+                    Err(error) => why = format!("the gateway takes no more connections ({error})"),
+                }
+            }
+            if !matches!(tokio::time::timeout_at(deadline, gateways.changed()).await, Ok(Ok(()))) {
+                return Err(why);
+            }
+        }
+    }
+}
+
+/// The image under the disk in `folder`. A disk keeps the image that it was made on, since its
+/// package database describes that one; it gets another only if that has left the cache.
+fn image_under(folder: &Path, cache: &Path) -> Result<PathBuf, NodeError> {
+    let note = folder.join("image");
+    let noted =
+        files::read(&note)?.and_then(|id| SandboxImage::find(cache, str::from_utf8(&id).ok()?));
+    if let Some(path) = noted {
+        return Ok(path);
+    }
+    let image = SandboxImage::for_host(cache)?;
+    let path = image.build(|_| {})?;
+    files::create_folder(folder)?;
+    files::write(&note, image.id().as_bytes())?;
+    Ok(path)
+}
