@@ -45,8 +45,9 @@ impl Device {
         let mut cvms: Vec<&Cvm> =
             team.iter().flat_map(|team| team.live_cvms()).filter(|cvm| cvm.should_run()).collect();
         cvms.sort_by_key(|cvm| (self.local_home(cvm).is_none(), std::cmp::Reverse(cvm.role)));
-        let listed = cvms.into_iter().flat_map(|cvm| self.addresses(cvm));
-        self.connect_at(listed.chain(self.seeds.clone()).collect(), patience).await
+        let listed = cvms.into_iter().flat_map(|cvm| self.addresses(cvm)).chain(self.seeds.clone());
+        // Any node will do, also one that has taken the address of another since the last sync.
+        self.connect_at(listed.map(umbra_mesh::without_peer_id).collect(), patience).await
     }
 
     /// Connects to the node of `cvm` and no other, and syncs with it.

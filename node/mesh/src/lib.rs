@@ -56,3 +56,8 @@ pub fn peer_id(key: &PublicKey) -> Option<libp2p::PeerId> {
     let key = libp2p::identity::ed25519::PublicKey::try_from_bytes(&key.0).ok()?;
     Some(libp2p::identity::PublicKey::from(key).to_peer_id())
 }
+
+/// `address`, for whichever node listens there now.
+pub fn without_peer_id(address: Multiaddr) -> Multiaddr {
+    address.iter().filter(|part| !matches!(part, libp2p::multiaddr::Protocol::P2p(_))).collect()
+}

@@ -1,6 +1,6 @@
 //! Whom a node dials, and when. No I/O.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use libp2p::Multiaddr;
@@ -11,6 +11,7 @@ use umbra_ledger::{PublicKey, Team};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const GATEWAY_RETRY: Duration = Duration::from_secs(1);
+const ANYONE_RETRY: Duration = Duration::from_secs(3);
 const OTHER_RETRY: Duration = Duration::from_secs(30);
 /// How many dev nodes a node dials. It dials every gateway.
 const MAX_DEV_PEERS: usize = 8;
@@ -20,7 +21,7 @@ pub(super) struct Dialer {
     own: PublicKey,
     seeds: Vec<Multiaddr>,
     /// For each set of addresses being tried, when it is next due and the wait before that.
-    retries: HashMap<Vec<Multiaddr>, (Instant, Duration)>,
+    retries: HashMap<(Option<PublicKey>, Vec<Multiaddr>), (Instant, Duration)>,
     last_failure: String,
 }
 
@@ -39,19 +40,31 @@ impl Dialer {
         let mut wanted = team.map_or_else(Vec::new, |team| self.neighbours(team));
         wanted.retain(|(key, ..)| !key.is_some_and(|key| linked.contains(&key)));
         if linked.is_empty() {
-            wanted.extend(self.seeds.iter().map(|seed| (None, vec![seed.clone()], GATEWAY_RETRY)));
+            // After a long absence, the nodes at the known addresses may all be new ones.
+            let gateways = wanted.iter().filter(|(.., longest)| *longest == GATEWAY_RETRY);
+            let known = gateways.flat_map(|(_, addresses, _)| addresses).chain(&self.seeds).cloned();
+            let anyone: BTreeSet<Multiaddr> = known.map(crate::without_peer_id).collect();
+            wanted.extend(anyone.into_iter().map(|address| (None, vec![address], ANYONE_RETRY)));
         }
-        self.retries.retain(|addresses, _| wanted.iter().any(|(_, wanted, _)| wanted == addresses));
+        self.retries.retain(|tried, _| wanted.iter().any(|(key, addresses, _)| (key, addresses) == (&tried.0, &tried.1)));
         let mut dials = Vec::new();
         for (key, addresses, longest) in wanted {
-            let (due, wait) = self.retries.entry(addresses.clone()).or_insert((now, FIRST_RETRY));
+            // Known nodes get the first try, so that the same one is not dialled twice.
+            let first = match (key, team) {
+                (Some(_), _) => (now, FIRST_RETRY),
+                (None, Some(_)) => (now + GATEWAY_RETRY, GATEWAY_RETRY),
+                (None, None) => (now, GATEWAY_RETRY),
+            };
+            let (due, wait) = self.retries.entry((key, addresses.clone())).or_insert(first);
             if *due <= now {
                 (*due, *wait) = (now + *wait, (*wait * 2).min(longest));
                 dials.extend(match key.as_ref().and_then(crate::peer_id) {
                     Some(peer) => Some(
                         DialOpts::peer_id(peer).addresses(addresses).allocate_new_port().build(),
                     ),
-                    None => addresses.into_iter().next().map(seed_dial),
+                    None => addresses.into_iter().next().map(|address| {
+                        DialOpts::unknown_peer_id().address(address).allocate_new_port().build()
+                    }),
                 });
             }
         }
@@ -86,12 +99,3 @@ impl Dialer {
     }
 }
 
-/// A seed that names its peer is not dialled again while a dial to it is under way.
-fn seed_dial(address: Multiaddr) -> DialOpts {
-    match address.iter().last() {
-        Some(libp2p::multiaddr::Protocol::P2p(peer)) => {
-            DialOpts::peer_id(peer).addresses(vec![address]).allocate_new_port().build()
-        }
-        _ => DialOpts::unknown_peer_id().address(address).allocate_new_port().build(),
-    }
-}

@@ -1,0 +1,53 @@
+//! Bad input gets an error that names the cause and the mend, and changes nothing.
+
+use crate::harness::*;
+
+#[test]
+fn a_mistake_is_named_and_leaves_the_ledger_as_it_was() {
+    let home = Home::founded();
+    home.ok("profile create work");
+    let before = home.json("status")["heads"].clone();
+    home.write("bad.toml", "[[allowed_destinations]]\nhots = \"a.test\"\n");
+    home.write("not.pem", "hello");
+    for (line, code, words) in [
+        ("profile create bad --policy-file bad.toml", 1, "bad.toml: line 2: unknown field \"hots\"; the nearest valid name is \"host\""),
+        ("profile create bad --policy-file missing.toml", 1, "cannot read missing.toml"),
+        ("profile create work", 1, "umbra profile configure work"),
+        ("profile allow wrok a.test", 1, "the nearest is work"),
+        ("profile allow work https://a.test", 4, "no scheme, port or path"),
+        ("profile allow work a.test --scheme tcp", 1, "needs ports"),
+        ("profile delete work", 4, "--yes"),
+        ("cvm attach nope --profile work", 1, "there is no CVM called nope"),
+        ("cvm attach gateway --profile work", 1, "has no sandbox"),
+        ("ssh --cvm nope -- true", 255, "there is no CVM called nope"),
+        ("secret set token --host a.test", 1, "the secret is empty"),
+        ("secret set token --host a.test --ca not.pem", 1, "not a certificate"),
+        ("sync --import not.pem", 1, "not a file from"),
+        ("team threshold 2", 1, "lock it out"),
+        ("member remove alice --yes", 1, "lock it out"),
+        ("frobnicate", 4, "unrecognized subcommand"),
+    ] {
+        home.run(line).fails(code, words);
+    }
+    assert_eq!(home.json("status")["heads"], before);
+}
+
+#[test]
+fn a_missing_program_is_named_with_its_package_and_no_team_is_founded() {
+    let home = Home::new().with("PATH", "/nonexistent");
+    home.run("up").fails(1, "apt-get install runc");
+    home.run("ssh").fails(255, "apt-get install openssh-client");
+    home.run("status").fails(1, "umbra up");
+    assert!(!home.path().exists());
+}
+
+#[test]
+fn a_kernel_that_forbids_user_namespaces_is_named_with_the_setting_that_mends_it() {
+    let home = Home::new();
+    // The limit is each user namespace's own, so this changes nothing outside.
+    let script = r#"echo 0 > /proc/sys/user/max_user_namespaces && exec "$0" up"#;
+    let mut command = home.program("unshare");
+    command.args(["--user", "--map-root-user", "sh", "-c", script, env!("CARGO_BIN_EXE_umbra")]);
+    Running(command.spawn().unwrap()).finish(b"").fails(1, "sysctl -w user.max_user_namespaces");
+    assert!(!home.path().exists());
+}

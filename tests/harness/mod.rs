@@ -1,0 +1,353 @@
+//! What the tests share: a home, commands in it, and waiting for a condition.
+
+pub(crate) mod origin;
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use origin::Origin;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub(crate) const HOST: &str = "api.example.test";
+pub(crate) const TOKEN: &str = "real-token-5f1c9e27";
+/// How long any condition may take to come about, on a busy machine.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A key that the built-in patterns know, assembled here so that this file is not taken for a leak.
+pub(crate) fn leaked_key() -> String {
+    format!("ghp_{}", "Zq7Xw3Lk9".repeat(4))
+}
+
+/// One device. Whatever it has started is ended when it is dropped.
+pub(crate) struct Home {
+    folder: TempDir,
+    variables: Vec<(String, String)>,
+}
+
+impl Home {
+    pub(crate) fn new() -> Self {
+        // Paths with spaces, quotes, commas and percent signs must work, and long ones too.
+        let prefix = format!("umbra test, 100% 'real' {}", "x".repeat(100));
+        Self { folder: TempDir::with_prefix(prefix).unwrap(), variables: Vec::new() }
+    }
+
+    /// A home in which `umbra up` has run, for the admin `alice`.
+    pub(crate) fn up() -> Self {
+        let home = Self::new();
+        home.ok("up --name alice");
+        home
+    }
+
+    /// A home whose sandbox has the profile `work`, made of `rules` and the way to `origin`.
+    pub(crate) fn reaching(origin: &Origin, rules: &str) -> Self {
+        let home = Self::up();
+        home.attach("work", &format!("{rules}\n{}", origin.listed_as(HOST)));
+        home
+    }
+
+    /// A team with a gateway and no sandbox, for the admin `alice`.
+    pub(crate) fn founded() -> Self {
+        let home = Self::new();
+        home.ok("init acme --name alice --attestation emulated");
+        home.ok("cvm launch --role gateway");
+        home
+    }
+
+    /// A new home, joined with the ticket that `invite ARGUMENTS` prints here.
+    pub(crate) fn invite(&self, arguments: &str) -> Self {
+        let home = Self::new();
+        home.feed("join -", self.ok(&format!("invite {arguments}"))).ok();
+        home
+    }
+
+    pub(crate) fn with(mut self, variable: &str, value: impl ToString) -> Self {
+        self.variables.push((variable.into(), value.to_string()));
+        self
+    }
+
+    pub(crate) fn path(&self) -> PathBuf {
+        self.folder.path().join("home")
+    }
+
+    /// The path of a file in the folder in which commands run.
+    pub(crate) fn file(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::write(self.file(name), contents).unwrap();
+    }
+
+    /// `program`, with this home's environment.
+    pub(crate) fn program(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.folder.path()).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.env("UMBRA_HOME", self.path()).env("UMBRA_CACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
+        command.env_remove("UMBRA_TOKEN").env("NO_PROXY", ".test,127.0.0.1,localhost").envs(self.variables.iter().cloned());
+        command
+    }
+
+    /// Starts `umbra` with the words of `line`, split as a shell would.
+    pub(crate) fn spawn(&self, line: &str) -> Running {
+        Running(self.program(env!("CARGO_BIN_EXE_umbra")).args(shlex::split(line).unwrap()).spawn().unwrap())
+    }
+
+    pub(crate) fn feed(&self, line: &str, input: impl AsRef<[u8]>) -> Outcome {
+        self.spawn(line).finish(input.as_ref())
+    }
+
+    pub(crate) fn run(&self, line: &str) -> Outcome {
+        self.feed(line, "")
+    }
+
+    #[track_caller]
+    pub(crate) fn ok(&self, line: &str) -> String {
+        self.run(line).ok()
+    }
+
+    #[track_caller]
+    pub(crate) fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.ok(&format!("--json {line}"))).unwrap()
+    }
+
+    /// Runs a shell script in the sandbox.
+    pub(crate) fn sh(&self, script: &str) -> Outcome {
+        self.run(&format!("ssh -- bash -euo pipefail -c {}", shlex::try_quote(script).unwrap()))
+    }
+
+    /// What `curl` in the sandbox prints, with the response's head.
+    #[track_caller]
+    pub(crate) fn curl(&self, arguments: &str) -> String {
+        self.sh(&format!("curl -sSi --max-time 60 {arguments}")).ok()
+    }
+
+    /// Creates a profile and attaches it to the CVM `dev`.
+    #[track_caller]
+    pub(crate) fn attach(&self, name: &str, toml: &str) {
+        self.write("profile.toml", toml);
+        self.ok(&format!("profile create {name} --policy-file profile.toml"));
+        self.ok(&format!("cvm attach dev --profile {name} --wait"));
+    }
+
+    /// Sets the secret `token` for [`HOST`], under the CA of `origin`.
+    #[track_caller]
+    pub(crate) fn set_token(&self, origin: &Origin, value: &str) {
+        self.write("ca.pem", &origin.ca);
+        self.feed(&format!("secret set token --host {HOST} --ca ca.pem --wait"), format!("{value}\n")).ok();
+    }
+
+    /// This member's entry of `cvm list` with that name.
+    #[track_caller]
+    pub(crate) fn cvm(&self, name: &str) -> Value {
+        let (all, me) = (self.json("cvm list"), self.json("--offline status")["member"].clone());
+        let is_it = |cvm: &&Value| cvm["name"] == name && (cvm["owner"] == me || cvm["role"] == "gateway");
+        all.as_array().unwrap().iter().find(is_it).unwrap().clone()
+    }
+
+    pub(crate) fn address(&self, cvm: &str) -> String {
+        self.cvm(cvm)["addresses"][0].as_str().unwrap().to_owned()
+    }
+
+    pub(crate) fn pid(&self, cvm: &str) -> i32 {
+        self.cvm(cvm)["pid"].as_i64().unwrap() as i32
+    }
+
+    /// Kills the node of one of this home's CVMs outright.
+    pub(crate) fn kill(&self, cvm: &str) {
+        let pid = self.pid(cvm);
+        kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+        eventually("the node has ended", || !is_alive(pid));
+    }
+
+    /// Takes this device's records to `other` in a file, with no node involved.
+    pub(crate) fn carry_to(&self, other: &Self) {
+        self.ok("--offline sync --export carried");
+        std::fs::copy(self.file("carried"), other.file("carried")).unwrap();
+        other.ok("--offline sync --import carried");
+    }
+
+    pub(crate) fn recovery_key(&self) -> Vec<u8> {
+        std::fs::read(files_in(&self.path()).iter().find(|path| path.ends_with("recovery-key.txt")).unwrap()).unwrap()
+    }
+
+    /// The newest entry of the traffic log.
+    pub(crate) fn last_request(&self) -> Value {
+        self.json("traffic-logs --limit 1")[0].clone()
+    }
+
+    /// The host's id of the sandbox's first process.
+    pub(crate) fn sandbox_pid(&self) -> i32 {
+        let state = files_in(&self.path()).into_iter().find(|path| path.ends_with("state.json")).unwrap();
+        let state: Value = serde_json::from_slice(&std::fs::read(state).unwrap()).unwrap();
+        state["init_process_pid"].as_i64().unwrap() as i32
+    }
+
+    /// A connection to `HOST:port` from inside the sandbox's network, through its proxy port.
+    pub(crate) fn connect(&self, port: u16) -> TcpStream {
+        let network = std::fs::File::open(format!("/proc/{}/ns/net", self.sandbox_pid())).unwrap();
+        let inside = std::thread::spawn(move || {
+            rustix::thread::move_into_link_name_space(network.as_fd(), None).unwrap();
+            TcpStream::connect("198.18.0.1:3128").unwrap()
+        });
+        let mut stream = inside.join().unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_nodelay(true).unwrap();
+        write!(stream, "CONNECT {HOST}:{port} HTTP/1.1\r\n\r\n").unwrap();
+        assert!(read_until(&mut stream, "\r\n\r\n").starts_with("HTTP/1.1 200"));
+        stream
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        self.variables.clear();
+        self.run("down");
+    }
+}
+
+/// A command that is still going. It is killed when dropped.
+pub(crate) struct Running(pub(crate) Child);
+
+impl Running {
+    /// Reads its output up to and including `text`.
+    #[track_caller]
+    pub(crate) fn expect(&mut self, text: &str) -> String {
+        read_until(self.0.stdout.as_mut().unwrap(), text)
+    }
+
+    pub(crate) fn finish(mut self, input: &[u8]) -> Outcome {
+        let (mut stdin, stdout, stderr) = (self.0.stdin.take().unwrap(), self.0.stdout.take(), self.0.stderr.take());
+        std::thread::scope(|scope| {
+            // A command may rightly end without reading its input.
+            scope.spawn(move || stdin.write_all(input).is_ok());
+            let stderr = scope.spawn(|| read_all(stderr.unwrap()));
+            let stdout = read_all(stdout.unwrap());
+            Outcome { code: self.0.wait().unwrap().code(), stdout, stderr: stderr.join().unwrap() }
+        })
+    }
+
+    pub(crate) fn has_ended(&mut self) -> bool {
+        self.0.try_wait().unwrap().is_some()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Outcome {
+    pub(crate) code: Option<i32>,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl Outcome {
+    #[track_caller]
+    pub(crate) fn ok(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:#?}");
+        self.stdout
+    }
+
+    /// Asserts the exit code, and that the error has `words` in it.
+    #[track_caller]
+    pub(crate) fn fails(self, code: i32, words: &str) -> Self {
+        assert!(self.code == Some(code) && self.stderr.contains(words), "expected {code} and {words:?}: {self:#?}");
+        self
+    }
+}
+
+pub(crate) trait Text {
+    fn has(&self, part: &str) -> &Self;
+    fn lacks(&self, part: &str) -> &Self;
+    /// Asserts that this is an HTTP response with which the gateway refuses, for `reason`.
+    fn refused(&self, reason: &str) -> &Self;
+}
+
+impl Text for str {
+    #[track_caller]
+    fn has(&self, part: &str) -> &Self {
+        assert!(self.contains(part), "{part:?} is not in:\n{self}");
+        self
+    }
+
+    #[track_caller]
+    fn lacks(&self, part: &str) -> &Self {
+        assert!(!self.contains(part), "{part:?} is in:\n{self}");
+        self
+    }
+
+    #[track_caller]
+    fn refused(&self, reason: &str) -> &Self {
+        self.to_lowercase().has(" 403 ").has("x-umbra-blocked: true").has(&format!("x-umbra-block-reason: {reason}"));
+        self
+    }
+}
+
+#[track_caller]
+pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE, "never came about: {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[track_caller]
+pub(crate) fn read_until(from: &mut impl Read, end: &str) -> String {
+    let (mut text, mut byte) = (Vec::new(), [0]);
+    while !text.ends_with(end.as_bytes()) {
+        assert!(from.read_exact(&mut byte).is_ok(), "{end:?} never came after:\n{}", String::from_utf8_lossy(&text));
+        text.push(byte[0]);
+    }
+    String::from_utf8_lossy(&text).into_owned()
+}
+
+/// All that comes before the end or a reset.
+pub(crate) fn read_all(mut from: impl Read) -> String {
+    let mut bytes = Vec::new();
+    if let Err(error) = from.read_to_end(&mut bytes) {
+        assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset, "after {}", String::from_utf8_lossy(&bytes));
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+pub(crate) fn is_alive(pid: i32) -> bool {
+    std::fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|status| !status.contains("State:\tZ"))
+}
+
+/// Every file and folder below `folder`.
+pub(crate) fn files_in(folder: &Path) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let with_contents = |entry: std::fs::DirEntry| match entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+        true => [files_in(&entry.path()), vec![entry.path()]].concat(),
+        false => vec![entry.path()],
+    };
+    entries.flat_map(with_contents).collect()
+}
+
+/// The given field of each entry of a JSON list.
+pub(crate) fn column(list: &Value, field: &str) -> Vec<String> {
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    list.as_array().unwrap().iter().map(|entry| text(&entry[field])).collect()
+}
+
+/// Rules that allow HTTP and HTTPS to [`HOST`].
+pub(crate) const ALLOW: &str = r#"
+allowed_destinations = [{ host = "api.example.test" }, { host = "api.example.test", scheme = "http" }]"#;
+
+/// Injects the personal secret `token` into requests to [`HOST`].
+pub(crate) const INJECT: &str = r#"
+sandbox_env = { API_TOKEN = "umbra-proxy-injected" }
+secret_injections = [
+  { match = { host = "api.example.test" }, header = "authorization", value_template = "Bearer ${secret}", value_from = { user_secret = "token" } },
+]"#;

@@ -1,0 +1,169 @@
+//! An origin on loopback. One port speaks TLS or not, and HTTP/1.1 or HTTP/2, as its client does.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use http::{HeaderMap, Request, Response, Version};
+use http_body_util::combinators::BoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustls::ServerConfig;
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
+use tokio::runtime::Runtime;
+
+pub(crate) type Body = BoxBody<Bytes, Infallible>;
+pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+/// A request as the origin got it.
+#[derive(Debug, Clone)]
+pub(crate) struct Seen {
+    /// The method, and the path with its query.
+    pub(crate) line: String,
+    pub(crate) version: Version,
+    pub(crate) headers: HeaderMap,
+    /// As much as has come.
+    pub(crate) body: Vec<u8>,
+    pub(crate) trailers: Option<HeaderMap>,
+    /// Which connection it came on.
+    pub(crate) connection: usize,
+}
+
+impl Seen {
+    pub(crate) fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name).map(|value| value.to_str().unwrap())
+    }
+}
+
+pub(crate) struct Origin {
+    pub(crate) address: SocketAddr,
+    /// The PEM of the CA that vouches for it as `*.example.test`.
+    pub(crate) ca: String,
+    seen: Arc<Mutex<Vec<Seen>>>,
+    runtime: Option<Runtime>,
+}
+
+impl Origin {
+    /// Answers `hello` to everything.
+    pub(crate) fn start() -> Self {
+        Self::answering(true, |_| Response::new(whole("hello\n")))
+    }
+
+    /// Reads each request whole, notes it, and gives it to `answer`.
+    pub(crate) fn answering(http2: bool, answer: impl Fn(&Seen) -> Response<Body> + Send + Sync + 'static) -> Self {
+        let (seen, answer) = (Arc::<Mutex<Vec<Seen>>>::default(), Arc::new(answer));
+        let notes = seen.clone();
+        let mut origin = Self::serving(http2, move |request, connection| {
+            let (notes, answer) = (notes.clone(), answer.clone());
+            async move { answer(&note(&notes, request, connection).await) }
+        });
+        origin.seen = seen;
+        origin
+    }
+
+    /// Gives each request to `serve` as it begins.
+    pub(crate) fn serving<F: Future<Output = Response<Body>> + Send + 'static>(
+        http2: bool,
+        serve: impl Fn(Request<Incoming>, usize) -> F + Clone + Send + Sync + 'static,
+    ) -> Self {
+        Self::speaking(http2, move |io, connection| {
+            let serve = serve.clone();
+            let service = hyper::service::service_fn(move |request| {
+                let response = serve(request, connection);
+                async { Ok::<_, Infallible>(response.await) }
+            });
+            async {
+                let server = hyper_util::server::conn::auto::Builder::new(TokioExecutor::new());
+                let _ = server.serve_connection(TokioIo::new(io), service).await;
+            }
+        })
+    }
+
+    /// Gives each connection to `speak`, with its TLS removed.
+    pub(crate) fn speaking<F: Future<Output = ()> + Send + 'static>(
+        http2: bool,
+        speak: impl Fn(Box<dyn Io>, usize) -> F + Clone + Send + 'static,
+    ) -> Self {
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
+        let (address, (ca, tls)) = (listener.local_addr().unwrap(), certified(http2));
+        runtime.spawn(async move {
+            for connection in 0.. {
+                let ((tcp, _), tls, speak) = (listener.accept().await.unwrap(), tls.clone(), speak.clone());
+                tokio::spawn(async move {
+                    let mut first = [0];
+                    let _ = (tcp.set_nodelay(true), tcp.peek(&mut first).await);
+                    if first != [0x16] {
+                        speak(Box::new(tcp), connection).await;
+                    } else if let Ok(secured) = tls.accept(tcp).await {
+                        speak(Box::new(secured), connection).await;
+                    }
+                });
+            }
+        });
+        Self { address, ca, seen: Arc::default(), runtime: Some(runtime) }
+    }
+
+    pub(crate) fn seen(&self) -> Vec<Seen> {
+        self.seen.lock().unwrap().clone()
+    }
+
+    #[track_caller]
+    pub(crate) fn last(&self) -> Seen {
+        self.seen().pop().expect("the origin has had no request")
+    }
+
+    /// The entry of `private_hosts` that makes `host` mean this origin.
+    pub(crate) fn listed_as(&self, host: &str) -> String {
+        format!("[[private_hosts]]\nhost = \"{host}\"\naddress = \"{}\"\nca = '''\n{}'''\n", self.address, self.ca)
+    }
+}
+
+impl Drop for Origin {
+    fn drop(&mut self) {
+        self.runtime.take().unwrap().shutdown_background();
+    }
+}
+
+async fn note(notes: &Mutex<Vec<Seen>>, request: Request<Incoming>, connection: usize) -> Seen {
+    let (head, mut body) = request.into_parts();
+    let line = format!("{} {}", head.method, head.uri.path_and_query().unwrap());
+    let at = {
+        let mut notes = notes.lock().unwrap();
+        notes.push(Seen { line, version: head.version, headers: head.headers, body: Vec::new(), trailers: None, connection });
+        notes.len() - 1
+    };
+    while let Some(Ok(frame)) = body.frame().await {
+        let seen = &mut notes.lock().unwrap()[at];
+        seen.body.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
+        seen.trailers = frame.into_trailers().ok();
+    }
+    notes.lock().unwrap()[at].clone()
+}
+
+fn certified(http2: bool) -> (String, tokio_rustls::TlsAcceptor) {
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(DnType::CommonName, "An origin's own CA");
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+    let key = KeyPair::generate().unwrap();
+    let leaf = CertificateParams::new(["*.example.test".to_owned()]).unwrap().signed_by(&key, &ca).unwrap();
+    let mut config = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(vec![leaf.into()], PrivatePkcs8KeyDer::from(key.serialize_der()).into())
+        .unwrap();
+    config.alpn_protocols = [http2.then(|| b"h2".to_vec()), Some(b"http/1.1".to_vec())].into_iter().flatten().collect();
+    (ca.pem(), Arc::new(config).into())
+}
+
+pub(crate) fn whole(bytes: impl Into<Bytes>) -> Body {
+    Full::new(bytes.into()).boxed()
+}

@@ -1,0 +1,16 @@
+//! End-to-end tests. Each drives the built binary in homes of its own, against origins on loopback.
+//! They run real sandboxes, and so need root.
+#![cfg(test)]
+
+mod admission;
+mod bad_input;
+mod clients;
+mod harness;
+mod main_job;
+mod offline;
+mod policy;
+mod protocols;
+mod secrets;
+mod team;
+mod thresholds;
+mod websockets;

@@ -1,0 +1,93 @@
+//! Changes that take more than one signature.
+
+use crate::harness::*;
+
+fn allows(home: &Home, host: &str) -> bool {
+    home.ok("sync");
+    home.run(&format!("profile check --profile work GET https://{host}/")).code == Some(0)
+}
+
+fn only_proposal(home: &Home) -> String {
+    let ids = column(&home.json("proposal list"), "id");
+    assert_eq!(ids.len(), 1);
+    ids[0][..12].to_owned()
+}
+
+#[test]
+fn a_developers_edit_is_a_proposal_with_a_readable_diff() {
+    let alice = Home::founded();
+    alice.ok("profile create work");
+    alice.ok("profile allow work a.test --id a --method GET");
+    let bob = alice.invite("bob");
+    assert_eq!(bob.json("profile allow work a.test --id a")["state"], "proposed");
+    let id = only_proposal(&alice);
+    alice.ok(&format!("proposal show {id}")).has("bob").has("- allow GET https://a.test [a]\n+ allow https://a.test [a]");
+    bob.run(&format!("proposal approve {id}")).fails(2, "only an admin");
+    assert_eq!(alice.json(&format!("proposal approve {id}"))["state"], "applied");
+    alice.ok("profile check --profile work PUT https://a.test/");
+
+    bob.run("profile allow work b.test --wait --timeout 0.2").fails(3, "still proposed");
+    alice.ok(&format!("proposal reject {}", only_proposal(&alice)));
+    assert!(column(&bob.json("proposal list"), "id").is_empty() && !allows(&bob, "b.test"));
+}
+
+#[test]
+fn under_a_threshold_of_two_one_admin_can_narrow_and_cannot_widen() {
+    let alice = Home::founded();
+    alice.ok("profile create work");
+    let (bob, laptop) = (alice.invite("bob --role admin"), alice.invite("--device"));
+    alice.ok("team threshold 2");
+
+    // The laptop has not heard of the threshold, so this is backdated to when one was enough.
+    laptop.ok("--offline profile allow work backdated.test");
+    assert!(!allows(&laptop, "backdated.test"));
+    bob.ok(&format!("proposal reject {}", only_proposal(&bob)));
+
+    assert_eq!(alice.json("profile allow work a.test --id a")["state"], "proposed");
+    let id = only_proposal(&laptop);
+    assert_eq!(laptop.json(&format!("proposal approve {id}"))["state"], "proposed");
+    assert!(!allows(&bob, "a.test"));
+    bob.ok(&format!("proposal approve {id}"));
+    assert!(allows(&alice, "a.test"));
+
+    assert_eq!(alice.json("profile deny work b.test --id b")["state"], "applied");
+    assert_eq!(alice.json("profile remove-rule work a")["state"], "applied");
+    for widening in ["profile remove-rule work b", "team threshold 1", "image trust other", "member add-bot ci"] {
+        assert_eq!(alice.json(widening)["state"], "proposed", "{widening}");
+    }
+}
+
+#[test]
+fn whoever_issues_an_admins_ticket_gets_no_second_vote_by_using_it() {
+    let alice = Home::founded();
+    let bob = alice.invite("bob --role admin");
+    alice.ok("team threshold 2");
+    let (ticket, carol) = (alice.ok("invite carol --role admin"), Home::new());
+    carol.feed("join -", &ticket).fails(2, "lacks the admins' signatures");
+    bob.ok(&format!("proposal approve {}", only_proposal(&bob)));
+    assert_eq!(carol.json(&format!("join {ticket}"))["role"], "developer");
+
+    let id = only_proposal(&alice);
+    for (admin, role) in [(&alice, "developer"), (&bob, "admin")] {
+        admin.ok(&format!("proposal approve {id}"));
+        assert_eq!(carol.json("status")["role"], role);
+    }
+}
+
+#[test]
+fn admins_who_remove_each_other_are_in_dispute_until_the_recovery_key_settles_it() {
+    let alice = Home::founded();
+    let bob = alice.invite("bob --role admin");
+    bob.ok("--offline member remove alice --yes");
+    alice.ok("member remove bob --yes");
+    bob.carry_to(&alice);
+    alice.ok("team show").has("kept here: alice signed").has("void here: bob signed");
+    let newcomer = alice.invite("carol");
+    assert_eq!(column(&newcomer.json("member list"), "name"), ["alice", "carol"]);
+
+    let key = alice.recovery_key();
+    alice.feed("team recover", key).ok();
+    assert_eq!(newcomer.json("status")["disputed"], false);
+    alice.carry_to(&bob);
+    assert_eq!(column(&bob.json("--offline member list"), "name"), ["alice", "carol"]);
+}
