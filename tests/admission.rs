@@ -2,40 +2,33 @@
 
 use crate::harness::*;
 
-/// A node that is run by hand, and where it listens.
-fn node(ticket: &str, options: &str) -> (Home, Running, String) {
-    let home = Home::new();
-    home.write("ticket", ticket);
-    let mut node = home.spawn(&format!("node run --ticket-file ticket {options}"));
-    let log = node.0.stderr.as_mut().unwrap();
-    read_until(log, "listening on ");
-    let address = read_until(log, "\n").trim().to_owned();
-    (home, node, address)
-}
-
 #[test]
 fn a_node_with_an_untrusted_image_is_refused_and_its_honest_twin_is_admitted() {
     let admin = Home::founded();
     admin.ok("profile create confidential-name");
     let ticket = admin.ok("cvm launch edge --role gateway --provider manual");
     let holds_profile = |home: &Home| {
-        let stored = files_in(&home.path()).into_iter().flat_map(|path| std::fs::read(path).unwrap_or_default());
+        let stored = files_in(&home.path())
+            .into_iter()
+            .flat_map(|path| std::fs::read(path).unwrap_or_default());
         String::from_utf8_lossy(&stored.collect::<Vec<u8>>()).contains("confidential-name")
     };
 
-    let (rogue_home, mut rogue, address) = node(&ticket, "--emulate-image tampered");
-    read_until(rogue.0.stderr.as_mut().unwrap(), "not running the trusted image");
+    let (rogue_home, home, second) = (Home::new(), Home::new(), Home::new());
+    let rogue = rogue_home.node(&ticket, "--emulate-image tampered");
+    rogue_home.logged("not running the trusted image");
+    let address = rogue_home.logged("listening on ");
     admin.run(&format!("sync --peer {address}")).fails(2, "not running the trusted image");
     assert_eq!(admin.cvm("edge")["state"], "pending");
     assert!(!holds_profile(&rogue_home));
     drop(rogue);
 
-    let (home, _node, _) = node(&ticket, "");
+    let _node = home.node(&ticket, "");
     eventually("the node is admitted", || admin.cvm("edge")["state"] == "running");
     assert!(holds_profile(&home));
 
-    let (_home, mut second, _) = node(&ticket, "");
-    read_until(second.0.stderr.as_mut().unwrap(), "boot ticket has been used");
+    let _second = second.node(&ticket, "");
+    second.logged("boot ticket has been used");
 }
 
 #[test]
@@ -48,7 +41,9 @@ fn distrusting_an_image_cuts_its_nodes_off_until_it_is_trusted_again() {
     home.ok("image distrust next");
     home.run("ssh -- true").fails(255, "does not trust its image");
     home.ok("image trust next");
-    eventually("it has a gateway again", || home.curl("https://api.example.test/").contains(" 403 "));
+    eventually("it has a gateway again", || {
+        home.curl("https://api.example.test/").contains(" 403 ")
+    });
 }
 
 #[test]
@@ -63,7 +58,8 @@ fn a_tdx_team_starts_no_emulated_node() {
 #[test]
 fn a_terminated_node_ends_by_itself() {
     let admin = Home::founded();
-    let (_home, mut node, _) = node(&admin.ok("cvm launch edge --role gateway --provider manual"), "");
+    let home = Home::new();
+    let mut node = home.node(admin.ok("cvm launch edge --role gateway --provider manual"), "");
     eventually("the node is admitted", || admin.cvm("edge")["state"] == "running");
     admin.ok("cvm terminate edge --yes");
     eventually("the node has ended", || node.has_ended());

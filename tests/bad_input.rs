@@ -10,7 +10,11 @@ fn a_mistake_is_named_and_leaves_the_ledger_as_it_was() {
     home.write("bad.toml", "[[allowed_destinations]]\nhots = \"a.test\"\n");
     home.write("not.pem", "hello");
     for (line, code, words) in [
-        ("profile create bad --policy-file bad.toml", 1, "bad.toml: line 2: unknown field \"hots\"; the nearest valid name is \"host\""),
+        (
+            "profile create bad --policy-file bad.toml",
+            1,
+            "bad.toml: line 2: unknown field \"hots\"; the nearest valid name is \"host\"",
+        ),
         ("profile create bad --policy-file missing.toml", 1, "cannot read missing.toml"),
         ("profile create work", 1, "umbra profile configure work"),
         ("profile allow wrok a.test", 1, "the nearest is work"),
@@ -48,6 +52,6 @@ fn a_kernel_that_forbids_user_namespaces_is_named_with_the_setting_that_mends_it
     let script = r#"echo 0 > /proc/sys/user/max_user_namespaces && exec "$0" up"#;
     let mut command = home.program("unshare");
     command.args(["--user", "--map-root-user", "sh", "-c", script, env!("CARGO_BIN_EXE_umbra")]);
-    Running(command.spawn().unwrap()).finish(b"").fails(1, "sysctl -w user.max_user_namespaces");
+    Running::start(&mut command).finish(b"").fails(1, "sysctl -w user.max_user_namespaces");
     assert!(!home.path().exists());
 }

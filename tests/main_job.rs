@@ -17,16 +17,21 @@ fn a_request_is_closed_then_allowed_injected_and_logged() {
     assert_eq!(home.json("status")["attestation"], "emulated");
     assert_ne!(home.pid("dev"), home.pid("gateway"));
 
-    home.curl("https://api.example.test/").refused("destination_not_allowed").has("no profile means closed");
+    home.curl("https://api.example.test/")
+        .refused("destination_not_allowed")
+        .has("no profile means closed");
     assert!(origin.seen().is_empty());
 
-    let way = format!("private_hosts = [{{ host = \"{HOST}\", address = \"{}\" }}]", origin.address);
+    let way =
+        format!("private_hosts = [{{ host = \"{HOST}\", address = \"{}\" }}]", origin.address);
     home.write("work.toml", [ALLOW, INJECT, "\n", &way].concat());
     home.ok("profile create work --policy-file work.toml");
     home.set_token(&origin, TOKEN);
     assert_eq!(home.json("cvm attach dev --profile work --wait")["state"], "applied");
 
-    home.curl(r#"-H "Authorization: Bearer $API_TOKEN" 'https://api.example.test/v1?q=private'"#).has(" 200 ").has("hello");
+    home.curl(r#"-H "Authorization: Bearer $API_TOKEN" 'https://api.example.test/v1?q=private'"#)
+        .has(" 200 ")
+        .has("hello");
     assert_eq!(origin.last().header("authorization"), Some(&*format!("Bearer {TOKEN}")));
     assert_eq!(home.ok("ssh -- printenv API_TOKEN"), "umbra-proxy-injected\n");
 
@@ -34,17 +39,23 @@ fn a_request_is_closed_then_allowed_injected_and_logged() {
     assert_eq!(column(&log, "decision"), ["blocked", "allowed"]);
     assert_eq!(column(&log, "status"), ["403", "200"]);
     assert_eq!(column(&log, "path"), ["/", "/v1"]);
-    assert_eq!([&log[1]["cvm"], &log[1]["owner"], &log[1]["bytes_in"]], [&json!("dev"), &json!("alice"), &json!(6)]);
+    assert_eq!(
+        [&log[1]["cvm"], &log[1]["owner"], &log[1]["bytes_in"]],
+        [&json!("dev"), &json!("alice"), &json!(6)]
+    );
     log.to_string().lacks("private").lacks(TOKEN);
     assert_eq!(home.json("audit verify")["entries"], 3);
 }
 
 #[test]
 fn root_in_the_sandbox_cannot_reach_the_hosts_loopback() {
-    let (tcp, udp) = (TcpListener::bind("127.0.0.1:0").unwrap(), UdpSocket::bind("127.0.0.1:0").unwrap());
+    let (tcp, udp) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), UdpSocket::bind("127.0.0.1:0").unwrap());
     let (tcp_port, udp_port) = (tcp.local_addr().unwrap().port(), udp.local_addr().unwrap().port());
     let home = Home::up();
-    let everything = format!(r#"allowed_destinations = [{{ host = "*", scheme = "tcp", ports = [{tcp_port}] }}]"#);
+    let everything = format!(
+        r#"allowed_destinations = [{{ host = "*", scheme = "tcp", ports = [{tcp_port}] }}]"#
+    );
     home.attach("everything", &everything);
     assert_eq!(home.sh("sudo id -u; ls /sys/class/net | grep -vx 'lo\\|sit0\\|.*tnl0\\|tunl0' || true; ip route").ok(), "0\n");
 
@@ -65,7 +76,10 @@ fn root_in_the_sandbox_cannot_reach_the_hosts_loopback() {
     assert_eq!(udp.recv(&mut [0; 64]).unwrap_err().kind(), ErrorKind::WouldBlock);
 
     // The same listener is reached once the team has said so.
-    home.attach("listed", r#"private_hosts = [{ host = "host.example.test", address = "127.0.0.1" }]"#);
+    home.attach(
+        "listed",
+        r#"private_hosts = [{ host = "host.example.test", address = "127.0.0.1" }]"#,
+    );
     home.sh(&format!("echo allowed >/dev/tcp/host.example.test/{tcp_port}")).ok();
     eventually("the listener has a connection", || tcp.accept().is_ok());
 }
@@ -86,14 +100,21 @@ fn root_in_the_sandbox_cannot_find_the_secret_and_no_file_holds_it() {
     };
     assert_ne!(search("umbra-proxy-injected"), "");
     assert_eq!(search(TOKEN), "");
-    assert_eq!(home.sh("sudo grep -rls 'PRIVATE KEY' /run/umbra /usr/local /etc/ssl || true").ok(), "");
+    assert_eq!(
+        home.sh("sudo grep -rls 'PRIVATE KEY' /run/umbra /usr/local /etc/ssl || true").ok(),
+        ""
+    );
 
     for command in ["secret list", "profile show work", "audit events", "traffic-logs"] {
         home.json(command).to_string().lacks(TOKEN);
     }
     for path in files_in(&home.path()).iter().filter(|path| path.is_file()) {
         let bytes = std::fs::read(path).unwrap_or_default();
-        assert!(!bytes.windows(TOKEN.len()).any(|part| part == TOKEN.as_bytes()), "{}", path.display());
+        assert!(
+            !bytes.windows(TOKEN.len()).any(|part| part == TOKEN.as_bytes()),
+            "{}",
+            path.display()
+        );
     }
 }
 
@@ -103,11 +124,14 @@ fn ssh_passes_arguments_streams_and_exit_codes_exactly() {
     let printed = home.ok(r#"ssh -- printf '[%s]' 'a b' '' '$HOME' "it's" '*' -- -x"#);
     assert_eq!(printed, "[a b][][$HOME][it's][*][--][-x]");
     let outcome = home.feed("ssh -- sh -c 'cat; echo oops >&2; exit 7'", "x".repeat(1 << 20));
-    assert_eq!((outcome.code, outcome.stdout.len(), outcome.stderr.as_str()), (Some(7), 1 << 20, "oops\n"));
+    assert_eq!(
+        (outcome.code, outcome.stdout.len(), outcome.stderr.as_str()),
+        (Some(7), 1 << 20, "oops\n")
+    );
     assert_eq!(home.ok("ssh --workspace /etc -- pwd"), "/etc\n");
 
     let shell = format!("{} ssh", shlex::try_quote(env!("CARGO_BIN_EXE_umbra")).unwrap());
-    let mut terminal = Running(home.program("script").args(["-qec", &shell, "/dev/null"]).spawn().unwrap());
+    let mut terminal = Running::start(home.program("script").args(["-qec", &shell, "/dev/null"]));
     terminal.expect("dev@dev");
     std::io::Write::write_all(terminal.0.stdin.as_mut().unwrap(), b"tty; exit 3\n").unwrap();
     terminal.expect("/dev/pts/");
@@ -120,7 +144,11 @@ fn a_change_given_to_one_node_reaches_the_other_by_gossip() {
     let home = Home::reaching(&origin, ALLOW);
     let (dev, mut client) = (home.address("dev"), home.connect(80));
     let mut get = || {
-        std::io::Write::write_all(&mut client, b"HEAD / HTTP/1.1\r\nHost: api.example.test\r\n\r\n").unwrap();
+        std::io::Write::write_all(
+            &mut client,
+            b"HEAD / HTTP/1.1\r\nHost: api.example.test\r\n\r\n",
+        )
+        .unwrap();
         read_until(&mut client, "\r\n\r\n")
     };
     get().has(" 200 ");
@@ -135,7 +163,8 @@ fn down_then_up_loses_nothing_and_purge_leaves_nothing() {
     let origin = Origin::start();
     let home = Home::reaching(&origin, &[ALLOW, INJECT].concat());
     home.set_token(&origin, TOKEN);
-    home.sh("echo kept > ~/note; sudo touch /etc/kept; curl -fsS https://api.example.test/before").ok();
+    home.sh("echo kept > ~/note; sudo touch /etc/kept; curl -fsS https://api.example.test/before")
+        .ok();
     let (team, first_run) = (home.json("status")["team_id"].clone(), home.pid("dev"));
     home.ok("up");
     assert_eq!(home.pid("dev"), first_run);
@@ -145,22 +174,30 @@ fn down_then_up_loses_nothing_and_purge_leaves_nothing() {
     home.run("ssh -- true").fails(255, "not running");
     home.ok("up");
     assert_eq!(home.json("status")["team_id"], team);
-    assert_eq!(home.sh("cat ~/note /etc/kept; curl -fsS https://api.example.test/after").ok(), "kept\nhello\n");
+    assert_eq!(
+        home.sh("cat ~/note /etc/kept; curl -fsS https://api.example.test/after").ok(),
+        "kept\nhello\n"
+    );
     assert!(origin.last().header("authorization").unwrap().contains(TOKEN));
     assert_eq!(column(&home.json("traffic-logs"), "path"), ["/before", "/after"]);
 
     let container = format!("umbra-{}", &home.cvm("dev")["id"].as_str().unwrap()[..12]);
-    let cgroups = || files_in(Path::new("/sys/fs/cgroup")).into_iter().filter(|path| path.ends_with(&container)).count();
+    let cgroups = || {
+        files_in(Path::new("/sys/fs/cgroup"))
+            .into_iter()
+            .filter(|path| path.ends_with(&container))
+            .count()
+    };
     let processes = [home.pid("dev"), home.pid("gateway"), home.sandbox_pid()];
     assert!(cgroups() > 0 && processes.into_iter().all(is_alive));
     // A node that has crashed leaves its sandbox running, and that must go too.
     home.kill("dev");
-    std::fs::write(home.path().join("not-ours"), "").unwrap();
+    std::fs::create_dir(home.path().join("node")).unwrap();
     home.run("down --purge").fails(4, "--yes");
     home.ok("down --purge --yes");
     assert!(cgroups() == 0 && !processes.into_iter().any(is_alive));
     std::fs::read_to_string("/proc/self/mountinfo").unwrap().lacks("/run/umbra");
-    assert_eq!(files_in(&home.path()), [home.path().join("not-ours")]);
+    assert_eq!(files_in(&home.path()), [home.path().join("node")]);
 }
 
 #[test]
@@ -168,12 +205,14 @@ fn with_no_gateway_the_sandbox_is_closed_and_a_killed_one_has_lost_no_entry() {
     let origin = Origin::start();
     let home = Home::reaching(&origin, ALLOW);
     let gateway = rustix::process::Pid::from_raw(home.pid("gateway")).unwrap();
-    let mut client = home.spawn("ssh -- curl -fsS 'https://api.example.test/[1-100000]' --fail-early -o /dev/null");
+    let mut client = home
+        .spawn("ssh -- curl -fsS 'https://api.example.test/[1-100000]' --fail-early -o /dev/null");
     eventually("requests are flowing", || origin.seen().len() > 50);
     rustix::process::kill_process(gateway, rustix::process::Signal::KILL).unwrap();
     let _ = read_all(client.0.stdout.take().unwrap());
 
-    let arrived: Vec<String> = origin.seen().iter().map(|seen| seen.line.replace("GET ", "")).collect();
+    let arrived: Vec<String> =
+        origin.seen().iter().map(|seen| seen.line.replace("GET ", "")).collect();
     home.curl("https://api.example.test/").has(" 503 ").has("no gateway");
     assert_eq!(origin.seen().len(), arrived.len());
     assert_eq!(home.cvm("gateway")["state"], "unreachable");
@@ -190,9 +229,14 @@ fn apt_installs_a_package_from_this_machines_own_sources() {
     home.sh("sudo apt-get install -y hello").fails(100, "403");
     home.ok("profile create packages --template apt");
     home.ok("cvm attach dev --profile packages --wait");
-    home.sh("sudo apt-get update && sudo apt-get install -y hello && hello").ok().has("Hello, world!");
+    home.sh("sudo apt-get update && sudo apt-get install -y hello && hello")
+        .ok()
+        .has("Hello, world!");
     let download = home.last_request();
-    assert!(download["path"].as_str().unwrap().contains("/hello_") && download["decision"] == "allowed", "{download}");
+    assert!(
+        download["path"].as_str().unwrap().contains("/hello_") && download["decision"] == "allowed",
+        "{download}"
+    );
 }
 
 #[test]
@@ -211,4 +255,45 @@ fn the_gateway_trusts_its_systems_roots_and_no_others() {
     home.curl("https://known.example.test/").has(" 200 ");
     home.curl("https://unknown.example.test/").has(" 502 ").has("certificate does not verify");
     assert!(unknown.seen().is_empty());
+}
+
+#[test]
+fn a_sandbox_whose_agent_has_broken_its_network_tools_can_still_be_entered() {
+    let home = Home::up();
+    home.sh("echo kept > note; sudo rm /usr/sbin/nft $(realpath $(command -v ip))").ok();
+    home.ok("down");
+    home.ok("up");
+    assert_eq!(home.sh("cat note").ok(), "kept\n");
+}
+
+#[test]
+fn a_gateway_that_cannot_log_forwards_nothing_and_recovers_by_itself() {
+    let origin = Origin::start();
+    let home = Home::reaching(&origin, ALLOW);
+    let gateway = home.pid("gateway").to_string();
+    let limit_files_to = |size: &str| {
+        Running::start(home.program("prlimit").args([
+            "--pid",
+            &gateway,
+            &format!("--fsize={size}:"),
+        ]))
+        .finish(b"")
+        .ok()
+    };
+    // Small enough for no page of the database, and then for no entry of the journal.
+    for size in ["2000", "0"] {
+        limit_files_to(size);
+        eventually("the gateway refuses", || {
+            home.curl("https://api.example.test/").contains("cannot write its traffic log")
+        });
+        let arrived = origin.seen().len();
+        home.curl("https://api.example.test/").has(" 503 ");
+        assert_eq!(origin.seen().len(), arrived);
+        limit_files_to("unlimited");
+        eventually("the gateway forwards", || {
+            home.curl("https://api.example.test/").contains(" 200 ")
+        });
+    }
+    assert_eq!(column(&home.json("traffic-logs"), "decision").len(), origin.seen().len());
+    home.ok("audit verify");
 }

@@ -25,7 +25,9 @@ fn with_every_node_down_a_device_edits_checks_diffs_and_reverts() {
     home.ok("profile check --profile work GET https://a.test/");
     home.ok(&format!("profile revert work --to {change}"));
     home.ok("profile show work").has("b.test").lacks("c.test");
-    let editor = Home::new().with("UMBRA_HOME", home.path().display()).with("VISUAL", "sed -i s/b.test/d.test/");
+    let editor = Home::new()
+        .with("UMBRA_HOME", home.path().display())
+        .with("VISUAL", "sed -i s/b.test/d.test/");
     editor.ok("profile edit work");
 
     home.ok("up");
@@ -49,8 +51,15 @@ fn concurrent_edits_all_survive_and_on_one_rule_the_stricter_holds_until_a_later
         assert_eq!(home.json("status")["conflicts"], 1);
         home.ok("profile check --profile work GET https://alice.test/");
         home.ok("profile check --profile work GET https://bob.test/");
-        home.run("profile check --profile work GET https://both.test/").fails(1, "").stdout.has("blocked_destination");
-        home.ok("profile conflicts").has("alice in").has("allow https://both.test").has("bob in").has("block both.test");
+        home.run("profile check --profile work GET https://both.test/")
+            .fails(1, "")
+            .stdout
+            .has("blocked_destination");
+        home.ok("profile conflicts")
+            .has("alice in")
+            .has("allow https://both.test")
+            .has("bob in")
+            .has("block both.test");
     }
     assert_eq!(alice.json("status")["heads"], bob.json("status")["heads"]);
 
@@ -74,7 +83,11 @@ fn commands_run_in_parallel_in_one_home_all_succeed() {
 fn a_command_killed_at_any_moment_leaves_the_home_usable() {
     let home = Home::new();
     for (round, delay) in (0..60).map(|step| Duration::from_micros(1500 * step)).enumerate() {
-        let line = if round % 4 == 0 { format!("init team-{round}") } else { format!("profile create killed-{round}") };
+        let line = if round % 4 == 0 {
+            format!("init team-{round}")
+        } else {
+            format!("profile create killed-{round}")
+        };
         let doomed = home.spawn(&line);
         // The sleep chooses the moment of the kill. No outcome depends on it.
         std::thread::sleep(delay);

@@ -38,25 +38,43 @@ fn the_gateway_and_profile_check_agree_on_every_request() {
         ("GET", "https://API.example.test./v1/%61dmin", "", Some("blocked_destination")),
         ("GET", "https://api.example.test/v1/x/../admin", "", Some("ambiguous_request")),
         ("GET", "https://api.example.test/v1?q=INTERNAL%2D1234", "", Some("dlp_secret_detected")),
-        ("POST", "https://api.example.test/v1", r#"{"a":"SU5URVJOQUwtMTIzNA=="}"#, Some("dlp_secret_detected")),
-        ("POST", "https://api.example.test/v1/chat", r#"{"channel":"C2"}"#, Some("body_assertion_failed")),
+        (
+            "POST",
+            "https://api.example.test/v1",
+            r#"{"a":"SU5URVJOQUwtMTIzNA=="}"#,
+            Some("dlp_secret_detected"),
+        ),
+        (
+            "POST",
+            "https://api.example.test/v1/chat",
+            r#"{"channel":"C2"}"#,
+            Some("body_assertion_failed"),
+        ),
         ("POST", "https://api.example.test/v1/chat", r#"{"channel":"C1","text":"note-me"}"#, None),
     ] {
         let before = origin.seen().len();
         home.write("body", body);
-        let checked = home.run(&format!("--json profile check --cvm dev {method} '{url}' --body body"));
+        let checked =
+            home.run(&format!("--json profile check --cvm dev {method} '{url}' --body body"));
         let checked: serde_json::Value = serde_json::from_str(&checked.stdout).unwrap();
         assert_eq!(checked["reason"].as_str(), reason, "{url}");
-        let response = home.curl(&format!("--path-as-is -X {method} '{url}' -H 'Content-Type: application/json' -d '{body}'"));
+        let response = home.curl(&format!(
+            "--path-as-is -X {method} '{url}' -H 'Content-Type: application/json' -d '{body}'"
+        ));
         match reason {
-            Some(reason) => response.refused(reason).has("Retrying will not help").lacks("INTERNAL-1234"),
+            Some(reason) => {
+                response.refused(reason).has("Retrying will not help").lacks("INTERNAL-1234")
+            }
             None => response.has(" 200 "),
         };
         assert_eq!(origin.seen().len() - before, usize::from(reason.is_none()), "{url}");
     }
     assert_eq!(origin.seen()[0].line, "GET /v1/@scope%2fname");
     let logged = home.last_request();
-    assert_eq!((&logged["attributes"]["channel"], &logged["patterns"][0]), (&"C1".into(), &"noted".into()));
+    assert_eq!(
+        (&logged["attributes"]["channel"], &logged["patterns"][0]),
+        (&"C1".into(), &"noted".into())
+    );
 }
 
 #[test]
@@ -74,13 +92,16 @@ fn a_host_is_judged_in_its_canonical_form_or_refused() {
         home.curl(&format!("https://{host}/")).refused("blocked_destination");
     }
     for version in ["--http1.1", "--http2"] {
-        home.curl(&format!("{version} https://api.example.test/ -H 'Host: blocked.example.test'")).refused("ambiguous_request");
+        home.curl(&format!("{version} https://api.example.test/ -H 'Host: blocked.example.test'"))
+            .refused("ambiguous_request");
     }
     for host in ["127.1", "2130706433", "0x7f.1", "localhost", "[::1]", "[::ffff:127.0.0.1]"] {
-        let asked = format!("--noproxy x -x 198.18.0.1:3128 http://x/ --request-target 'http://{host}:{port}/' -H 'Host:'");
+        let asked =
+            format!("http://198.18.0.1:3128/ --request-target 'http://{host}:{port}/' -H 'Host:'");
         home.curl(&asked).refused("private_address");
     }
-    raw(&home, "GET / HTTP/1.1\r\nHost: api.example.test\0.blocked.example.test\r\n\r\n").has(" 400 ");
+    raw(&home, "GET / HTTP/1.1\r\nHost: api.example.test\0.blocked.example.test\r\n\r\n")
+        .has(" 400 ");
     assert_eq!(origin.seen().len(), 1);
 }
 
@@ -89,7 +110,12 @@ fn a_request_with_ambiguous_framing_never_reaches_the_origin() {
     let origin = Origin::start();
     let home = Home::reaching(&origin, ALLOW);
     let post = |headers: &str| {
-        raw(&home, &format!("POST / HTTP/1.1\r\nHost: {HOST}\r\nConnection: close\r\n{headers}\r\n\r\n1\r\na\r\n0\r\n\r\n"))
+        raw(
+            &home,
+            &format!(
+                "POST / HTTP/1.1\r\nHost: {HOST}\r\nConnection: close\r\n{headers}\r\n\r\n1\r\na\r\n0\r\n\r\n"
+            ),
+        )
     };
     for headers in [
         "Content-Length: 4\r\nTransfer-Encoding: chunked",
@@ -100,10 +126,19 @@ fn a_request_with_ambiguous_framing_never_reaches_the_origin() {
     ] {
         post(headers).refused("ambiguous_request");
     }
-    for headers in ["Content-Length: 4\r\nContent-Length: 5", "Content-Length: +4", "Transfer-Encoding : chunked"] {
+    for headers in [
+        "Content-Length: 4\r\nContent-Length: 5",
+        "Content-Length: +4",
+        "Transfer-Encoding : chunked",
+    ] {
         post(headers).has(" 400 ");
     }
     post(&format!("X-Long: {}", "a".repeat(200_000))).lacks(" 200 ");
+    raw(&home, &format!("connect / HTTP/1.1\r\nHost: {HOST}\r\nConnection: close\r\n\r\n"))
+        .refused("ambiguous_request");
+    eventually("every refusal is logged", || {
+        column(&home.json("traffic-logs"), "reason") == ["ambiguous_request"; 10]
+    });
     assert!(origin.seen().is_empty());
     post("Transfer-Encoding: chunked").has(" 200 ");
     assert_eq!(origin.last().body, b"a");
@@ -120,7 +155,8 @@ fn narrowing_refuses_the_next_request_and_cuts_only_the_streams_that_it_forbids(
         }
     });
     let home = Home::reaching(&origin, ALLOW);
-    let [mut doomed, mut spared] = ["doomed", "spared"].map(|path| home.spawn(&format!("ssh -- curl -sSN http://{HOST}/{path}")));
+    let [mut doomed, mut spared] = ["doomed", "spared"]
+        .map(|path| home.spawn(&format!("ssh -- curl -sSN http://{HOST}/{path}")));
     doomed.expect("tick");
     spared.expect("tick");
     home.ok("profile deny work api.example.test --path /doomed --wait");
@@ -139,7 +175,9 @@ fn required_profiles_boundaries_and_temporary_rules_compose() {
     home.ok("cvm allow dev a.example.test --for 1h --wait");
     home.ok("cvm allow dev b.example.test --for 1s --wait");
     home.curl("https://a.example.test/").has(" 200 ");
-    eventually("the short rule has lapsed", || home.curl("https://b.example.test/").contains(" 403 "));
+    eventually("the short rule has lapsed", || {
+        home.curl("https://b.example.test/").contains(" 403 ")
+    });
 
     home.attach("fence", "egress_boundary = true\nsandbox_env = { MODE = \"fenced\" }\nallowed_destinations = [{ host = \"c.example.test\" }]");
     home.curl("https://a.example.test/").refused("destination_not_allowed").has("egress boundary");
@@ -162,7 +200,8 @@ fn a_sandbox_that_hits_its_limits_does_not_hold_up_another() {
     // Each of these announces a mebibyte and never sends it, until the CVM's share is taken.
     let stalled = (0..260).map(|_| {
         let mut stream = hog.connect(80);
-        write!(stream, "PUT / HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: 1048576\r\n\r\n").unwrap();
+        write!(stream, "PUT / HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: 1048576\r\n\r\n")
+            .unwrap();
         stream
     });
     let stalled: Vec<_> = stalled.collect();

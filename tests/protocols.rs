@@ -18,23 +18,39 @@ use crate::harness::*;
 #[test]
 fn every_pairing_of_http_versions_works_over_pooled_connections() {
     let home = Home::up();
-    for (name, http2, spoken) in [("old", false, Version::HTTP_11), ("new", true, Version::HTTP_2)] {
+    for (name, http2, spoken) in [("old", false, Version::HTTP_11), ("new", true, Version::HTTP_2)]
+    {
         let origin = Origin::answering(http2, |seen| {
-            let response = Response::builder().status(418).header("set-cookie", "a=1").header("set-cookie", "b=2");
+            let response = Response::builder()
+                .status(418)
+                .header("set-cookie", "a=1")
+                .header("set-cookie", "b=2");
             response.body(whole(seen.body.clone())).unwrap()
         });
         let host = format!("{name}.example.test");
-        let rules = format!(r#"allowed_destinations = [{{ host = "{host}", ports = [443, 8443] }}, {{ host = "{host}", scheme = "http" }}]"#);
+        let rules = format!(
+            r#"allowed_destinations = [{{ host = "{host}", ports = [443, 8443] }}, {{ host = "{host}", scheme = "http" }}]"#
+        );
         home.attach(name, &format!("{rules}\n{}", origin.listed_as(&host)));
         for client in ["--http1.0", "--http1.1", "--http2", "--http2 -x 198.18.0.1:3128"] {
             let response = home.curl(&format!("{client} -X PATCH -d body -H 'X-Twice: 1' -H 'X-Twice: 2' 'https://{host}/a%20b?c=%2F&d'"));
-            response.to_lowercase().has(" 418 ").has("set-cookie: a=1").has("set-cookie: b=2").has("\r\n\r\nbody");
+            response
+                .to_lowercase()
+                .has(" 418 ")
+                .has("set-cookie: a=1")
+                .has("set-cookie: b=2")
+                .has("\r\n\r\nbody");
             let seen = origin.last();
             assert_eq!((seen.line.as_str(), seen.version), ("PATCH /a%20b?c=%2F&d", spoken));
             assert_eq!(seen.headers.get_all("x-twice").iter().count(), 2);
             assert_eq!(seen.connection, 0, "{client}");
         }
-        for other in [format!("https://{host}:8443/"), format!("http://{host}/"), format!("-x 198.18.0.1:3128 http://{host}/"), format!("-I https://{host}/")] {
+        for other in [
+            format!("https://{host}:8443/"),
+            format!("http://{host}/"),
+            format!("-x 198.18.0.1:3128 http://{host}/"),
+            format!("-I https://{host}/"),
+        ] {
             home.curl(&other).has(" 418 ");
         }
     }
@@ -66,19 +82,27 @@ fn an_event_arrives_at_once_and_a_slow_origin_is_waited_for() {
 
 #[test]
 fn large_bodies_arrive_whole_in_both_directions() {
-    let origin = Origin::serving(true, async |request, _| Response::new(request.into_body().map_err(|_| unreachable!()).boxed()));
+    let origin = Origin::serving(true, async |request, _| {
+        Response::new(request.into_body().map_err(|_| unreachable!()).boxed())
+    });
     let home = Home::reaching(&origin, ALLOW);
     let script = "head -c 48M /dev/urandom > sent
         curl -sS --http2 -T sent https://api.example.test/ | cmp - sent
         curl -sS --http1.1 -T - http://api.example.test/ < sent | cmp - sent";
     home.sh(script).ok();
-    assert_eq!(column(&home.json("traffic-logs"), "bytes_out"), [(48 << 20).to_string(), (48 << 20).to_string()]);
+    assert_eq!(
+        column(&home.json("traffic-logs"), "bytes_out"),
+        [(48 << 20).to_string(), (48 << 20).to_string()]
+    );
 }
 
 #[test]
 fn an_upload_that_expects_a_go_ahead_gets_it_or_its_refusal_before_sending() {
     let origin = Origin::start();
-    let home = Home::reaching(&origin, &format!("{ALLOW}\nblocked_destinations = [{{ host = \"{HOST}\", paths = [\"/no\"] }}]"));
+    let home = Home::reaching(
+        &origin,
+        &format!("{ALLOW}\nblocked_destinations = [{{ host = \"{HOST}\", paths = [\"/no\"] }}]"),
+    );
     let begin = |path: &str| {
         let mut stream = home.connect(80);
         write!(stream, "PUT {path} HTTP/1.1\r\nHost: {HOST}\r\nExpect: 100-continue\r\nContent-Length: 4\r\n\r\n").unwrap();
@@ -97,9 +121,14 @@ fn grpc_streams_in_both_directions_and_its_compressed_messages_are_scanned() {
     // Each message is sent back as it comes, and the trailers after the last.
     let origin = Origin::serving(true, async |request, _| {
         assert_eq!(request.headers()["te"], "trailers");
-        let messages = request.into_body().into_data_stream().filter_map(async |data| Some(Ok(Frame::data(data.ok()?))));
+        let messages = request
+            .into_body()
+            .into_data_stream()
+            .filter_map(async |data| Some(Ok(Frame::data(data.ok()?))));
         let status = HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())]);
-        Response::new(BodyExt::boxed(StreamBody::new(messages.chain(futures::stream::iter([Ok(Frame::trailers(status))])))))
+        Response::new(BodyExt::boxed(StreamBody::new(
+            messages.chain(futures::stream::iter([Ok(Frame::trailers(status))])),
+        )))
     });
     let home = Home::reaching(&origin, ALLOW);
     let message = |text: &str| {
@@ -112,18 +141,32 @@ fn grpc_streams_in_both_directions_and_its_compressed_messages_are_scanned() {
     stream.set_nonblocking(true).unwrap();
     let conversation = async {
         let io = TokioIo::new(tokio::net::TcpStream::from_std(stream).unwrap());
-        let (mut client, connection) = hyper::client::conn::http2::handshake(TokioExecutor::new(), io).await.unwrap();
+        let (mut client, connection) =
+            hyper::client::conn::http2::handshake(TokioExecutor::new(), io).await.unwrap();
         tokio::spawn(connection);
         for leaks in [false, true] {
-            let (mut send, sent) = futures::channel::mpsc::channel::<Result<Frame<Bytes>, std::convert::Infallible>>(1);
-            let request = Request::post(format!("http://{HOST}/chat.Chat/Talk")).header("te", "trailers").header("grpc-encoding", "gzip");
-            let mut replies = client.send_request(request.body(StreamBody::new(sent)).unwrap()).await.unwrap().into_body();
+            let (mut send, sent) = futures::channel::mpsc::channel::<
+                Result<Frame<Bytes>, std::convert::Infallible>,
+            >(1);
+            let request = Request::post(format!("http://{HOST}/chat.Chat/Talk"))
+                .header("te", "trailers")
+                .header("grpc-encoding", "gzip");
+            let mut replies = client
+                .send_request(request.body(StreamBody::new(sent)).unwrap())
+                .await
+                .unwrap()
+                .into_body();
             for text in ["one", "two"] {
                 send.send(Ok(Frame::data(message(text)))).await.unwrap();
-                assert_eq!(replies.frame().await.unwrap().unwrap().into_data().unwrap(), message(text));
+                assert_eq!(
+                    replies.frame().await.unwrap().unwrap().into_data().unwrap(),
+                    message(text)
+                );
             }
             if leaks {
-                send.send(Ok(Frame::data(message(&format!("{} ", leaked_key()).repeat(9))))).await.unwrap();
+                send.send(Ok(Frame::data(message(&format!("{} ", leaked_key()).repeat(9)))))
+                    .await
+                    .unwrap();
             }
             drop(send);
             match replies.collect().await {
@@ -132,14 +175,21 @@ fn grpc_streams_in_both_directions_and_its_compressed_messages_are_scanned() {
             }
         }
     };
-    tokio::runtime::Runtime::new().unwrap().block_on(async { tokio::time::timeout(PATIENCE, conversation).await.unwrap() });
+    tokio::runtime::Runtime::new()
+        .unwrap()
+        .block_on(async { tokio::time::timeout(PATIENCE, conversation).await.unwrap() });
 }
 
 #[test]
 fn a_tcp_rule_carries_a_server_that_speaks_first_and_a_client_that_half_closes() {
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let home = Home::up();
-    let way = |host| format!("[[private_hosts]]\nhost = \"{host}\"\naddress = \"{}\"\n", server.local_addr().unwrap());
+    let way = |host| {
+        format!(
+            "[[private_hosts]]\nhost = \"{host}\"\naddress = \"{}\"\n",
+            server.local_addr().unwrap()
+        )
+    };
     // The address is the sandbox's own name for the listener. Nothing is sent to it.
     home.attach("work", &[way(HOST), way("198.18.0.77")].concat());
     assert_eq!(read_all(home.connect(5432)), "");
@@ -167,7 +217,8 @@ fn a_tcp_rule_carries_a_server_that_speaks_first_and_a_client_that_half_closes()
 #[test]
 fn the_gateway_leaves_through_a_company_proxy_with_its_credentials_and_ca() {
     let (origin, proxy) = (Origin::start(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let (proxy_address, origin_address, asked) = (proxy.local_addr().unwrap(), origin.address, Arc::new(Mutex::new(Vec::new())));
+    let (proxy_address, origin_address, asked) =
+        (proxy.local_addr().unwrap(), origin.address, Arc::new(Mutex::new(Vec::new())));
     let heard = asked.clone();
     // Like an inspecting proxy, it answers every name with a certificate from its own CA.
     std::thread::spawn(move || {
@@ -180,8 +231,12 @@ fn the_gateway_leaves_through_a_company_proxy_with_its_credentials_and_ca() {
             }
             client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
             let onward = TcpStream::connect(origin_address).unwrap();
-            for (mut from, mut to) in [(client.try_clone().unwrap(), onward.try_clone().unwrap()), (onward, client)] {
-                std::thread::spawn(move || std::io::copy(&mut Read::by_ref(&mut from), &mut to).is_ok());
+            for (mut from, mut to) in
+                [(client.try_clone().unwrap(), onward.try_clone().unwrap()), (onward, client)]
+            {
+                std::thread::spawn(move || {
+                    std::io::copy(&mut Read::by_ref(&mut from), &mut to).is_ok()
+                });
             }
         }
     });
@@ -189,11 +244,19 @@ fn the_gateway_leaves_through_a_company_proxy_with_its_credentials_and_ca() {
     home.write("company.pem", &origin.ca);
     home.ok("image build sandbox");
     let roots = home.file("company.pem");
-    let home = home.with("HTTPS_PROXY", format!("http://me:s3cret@{proxy_address}")).with("NO_PROXY", "none").with("SSL_CERT_FILE", roots.display());
+    let home = home
+        .with("HTTPS_PROXY", format!("http://me:s3cret@{proxy_address}"))
+        .with("NO_PROXY", "none")
+        .with("SSL_CERT_FILE", roots.display());
     home.ok("up");
     home.attach("work", r#"allowed_destinations = [{ host = "*.example.test" }]"#);
     home.curl("https://api.example.test/").has(" 200 ");
-    asked.lock().unwrap()[0].has("CONNECT api.example.test:443").has("Proxy-Authorization: Basic bWU6czNjcmV0");
+    asked.lock().unwrap()[0]
+        .has("CONNECT api.example.test:443")
+        .has("Proxy-Authorization: Basic bWU6czNjcmV0");
     assert_eq!(origin.last().header("proxy-authorization"), None);
-    home.curl("https://denied.example.test/").has(" 502 ").has("upstream proxy refused").lacks("s3cret");
+    home.curl("https://denied.example.test/")
+        .has(" 502 ")
+        .has("upstream proxy refused")
+        .lacks("s3cret");
 }

@@ -21,7 +21,8 @@ fn compress(coding: &str, text: &[u8]) -> Vec<u8> {
         _ => Box::new(ZstdEncoder::new(3)),
     };
     let mut packed = vec![0; text.len().min(8 << 20) + 1024];
-    let (mut input, mut output) = (PartialBuffer::new(text), WriteBuffer::new_initialized(&mut packed));
+    let (mut input, mut output) =
+        (PartialBuffer::new(text), WriteBuffer::new_initialized(&mut packed));
     while !input.unwritten().is_empty() {
         encoder.encode(&mut input, &mut output).unwrap();
     }
@@ -40,22 +41,41 @@ fn a_key_is_blocked_under_every_coding_and_charset_and_its_clean_twin_arrives_un
     let prose = "Nothing to see in this line.\n".repeat(5000);
     let (clean, leaky) = (prose.repeat(2), format!("{prose}{} {prose}", leaked_key()));
     let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_be_bytes).collect::<Vec<u8>>();
-    let mut cases = CODINGS.map(|it| (format!("-H 'Content-Encoding: {it}'"), [&clean, &leaky].map(|text| compress(it, text.as_bytes())))).to_vec();
-    cases.push(("-H 'Content-Type: text/plain; charset=UTF-16'".into(), [utf16(&clean), utf16(&leaky)]));
-    let second_member = |text: &String| [compress("gzip", b"first"), compress("gzip", text.as_bytes())].concat();
+    let mut cases = CODINGS
+        .map(|it| {
+            (
+                format!("-H 'Content-Encoding: {it}'"),
+                [&clean, &leaky].map(|text| compress(it, text.as_bytes())),
+            )
+        })
+        .to_vec();
+    cases.push((
+        "-H 'Content-Type: text/plain; charset=UTF-16'".into(),
+        [utf16(&clean), utf16(&leaky)],
+    ));
+    let second_member =
+        |text: &String| [compress("gzip", b"first"), compress("gzip", text.as_bytes())].concat();
     cases.push(("-H 'Content-Encoding: gzip'".into(), [&clean, &leaky].map(second_member)));
     for (headers, [clean, leaky]) in &cases {
-        post(&home, headers, leaky).refused("dlp_secret_detected").lacks(&leaked_key()).has("start a new conversation");
+        post(&home, headers, leaky)
+            .refused("dlp_secret_detected")
+            .lacks(&leaked_key())
+            .has("start a new conversation");
         post(&home, headers, clean).has(" 200 ");
         assert_eq!(&origin.last().body, clean, "{headers}");
     }
 
     post(&home, "-H 'Content-Encoding: lzma'", b"x").refused("body_unscannable");
     post(&home, "-H 'Content-Type: text/plain; charset=utf-7'", b"x").refused("body_unscannable");
-    post(&home, "-H 'Content-Encoding: gzip'", &compress("gzip", clean.as_bytes())[..100]).refused("body_unscannable");
-    post(&home, "-H 'Content-Encoding: zstd'", &compress("zstd", &vec![b' '; 100 << 20])).refused("body_unscannable").has("expands");
+    post(&home, "-H 'Content-Encoding: gzip'", &compress("gzip", clean.as_bytes())[..100])
+        .refused("body_unscannable");
+    post(&home, "-H 'Content-Encoding: zstd'", &compress("zstd", &vec![b' '; 100 << 20]))
+        .refused("body_unscannable")
+        .has("expands");
     home.curl(&format!("https://{HOST}/ -u me:{}", leaked_key())).refused("dlp_secret_detected");
-    home.curl(&format!("https://elsewhere.test/{}", leaked_key())).refused("destination_not_allowed").lacks(&leaked_key());
+    home.curl(&format!("https://elsewhere.test/{}", leaked_key()))
+        .refused("destination_not_allowed")
+        .lacks(&leaked_key());
     home.json("traffic-logs").to_string().lacks(&leaked_key());
     assert_eq!(origin.seen().len(), cases.len());
 }
@@ -66,11 +86,15 @@ fn a_key_late_in_a_stream_or_in_a_trailer_never_arrives_whole() {
     let home = Home::reaching(&origin, ALLOW);
     let key = leaked_key();
     let (start, end) = key.split_at(20);
-    for (rest, never) in [(format!("14\r\n{end}\r\n0\r\n\r\n"), &key), (format!("0\r\nX-Note: {key}\r\n\r\n"), &key)] {
+    for (rest, never) in
+        [(format!("14\r\n{end}\r\n0\r\n\r\n"), &key), (format!("0\r\nX-Note: {key}\r\n\r\n"), &key)]
+    {
         let mut stream = home.connect(80);
         let before = origin.seen().len();
         write!(stream, "POST / HTTP/1.1\r\nHost: {HOST}\r\nTrailer: x-note\r\nTransfer-Encoding: chunked\r\n\r\n14\r\n{start}\r\n").unwrap();
-        eventually("the first chunk has not stalled", || origin.seen().get(before).is_some_and(|seen| seen.body == start.as_bytes()));
+        eventually("the first chunk has not stalled", || {
+            origin.seen().get(before).is_some_and(|seen| seen.body == start.as_bytes())
+        });
         stream.write_all(rest.as_bytes()).unwrap();
         read_until(&mut stream, "\r\n\r\n").refused("dlp_secret_detected");
         format!("{:?}", origin.last()).lacks(never);
@@ -88,7 +112,8 @@ fn placeholders_and_long_random_base64_pass_untouched() {
     let home = Home::reaching(&origin, &[ALLOW, INJECT].concat());
     home.set_token(&origin, TOKEN);
     let noise = home.sh("head -c 300000 /dev/zero | openssl enc -aes-128-ctr -K 0 -iv 0 2>/dev/null | base64 -w0").ok();
-    let conversation = format!(r#"{{"text": "my token is umbra-proxy-injected", "signature": "{noise}"}}"#);
+    let conversation =
+        format!(r#"{{"text": "my token is umbra-proxy-injected", "signature": "{noise}"}}"#);
     post(&home, "", conversation.as_bytes()).has(" 200 ");
     assert_eq!(origin.last().body, conversation.as_bytes());
 }
@@ -101,18 +126,26 @@ fn an_injected_value_is_masked_however_the_response_is_framed_or_compressed() {
             head.push(io.read_u8().await.unwrap());
         }
         let head = String::from_utf8(head).unwrap();
-        let (path, token) = (head.split([' ', '/']).nth(2).unwrap(), head.split("Bearer ").nth(1).unwrap().lines().next().unwrap());
+        let (path, token) = (
+            head.split([' ', '/']).nth(2).unwrap(),
+            head.split("Bearer ").nth(1).unwrap().lines().next().unwrap(),
+        );
         let text = format!("before {token} after");
         let (framing, body) = match path {
             "sized" => (format!("Content-Length: {}", text.len()), text.into_bytes()),
             "closed" => ("X-Framing: none".into(), text.into_bytes()),
             "chunked" => {
                 let chunks: String = text.chars().map(|c| format!("1\r\n{c}\r\n")).collect();
-                ("Transfer-Encoding: chunked\r\nTrailer: x-late".into(), format!("{chunks}0\r\nX-Late: {token}\r\n\r\n").into_bytes())
+                (
+                    "Transfer-Encoding: chunked\r\nTrailer: x-late".into(),
+                    format!("{chunks}0\r\nX-Late: {token}\r\n\r\n").into_bytes(),
+                )
             }
             coding => (format!("Content-Encoding: {coding}"), compress(coding, text.as_bytes())),
         };
-        let head = format!("HTTP/1.1 200 {token}\r\nConnection: close\r\nX-Echo: {token}\r\nX-{token}: 1\r\n{framing}\r\n\r\n");
+        let head = format!(
+            "HTTP/1.1 200 {token}\r\nConnection: close\r\nX-Echo: {token}\r\nX-{token}: 1\r\n{framing}\r\n\r\n"
+        );
         for byte in [head.into_bytes(), body].concat() {
             let _ = (io.write_all(&[byte]).await, io.flush().await);
         }
@@ -139,16 +172,24 @@ fn each_hop_of_a_redirect_is_judged_alone_and_a_secret_rotates_with_no_restart()
         };
         Response::builder().status(302).header("location", next).body(whole("")).unwrap()
     });
-    let home = Home::reaching(&origin, &[r#"allowed_destinations = [{ host = "*.example.test" }]"#, INJECT].concat());
+    let home = Home::reaching(
+        &origin,
+        &[r#"allowed_destinations = [{ host = "*.example.test" }]"#, INJECT].concat(),
+    );
     home.attach("other", &origin.listed_as("other.example.test"));
-    home.curl("https://api.example.test/").refused("secret_injection_unfulfilled").has("umbra secret set token");
+    home.curl("https://api.example.test/")
+        .refused("secret_injection_unfulfilled")
+        .has("umbra secret set token");
     home.curl("https://other.example.test/").has(" 200 ");
 
     for token in ["old", "new"] {
         home.set_token(&origin, token);
         let before = origin.seen().len();
         home.curl("--location-trusted https://api.example.test/first").has("done");
-        let sent: Vec<_> = origin.seen()[before..].iter().map(|seen| seen.header("authorization").map(str::to_owned)).collect();
+        let sent: Vec<_> = origin.seen()[before..]
+            .iter()
+            .map(|seen| seen.header("authorization").map(str::to_owned))
+            .collect();
         assert_eq!(sent, [Some(format!("Bearer {token}")), Some(format!("Bearer {token}")), None]);
     }
     home.ok("secret remove token --wait");
@@ -182,6 +223,22 @@ fn a_file_for_the_console_based_umbra_loads_and_its_inline_value_is_shared() {
 
     let shown = home.ok("--json profile show console");
     home.write("shown.json", shown.lacks(TOKEN));
-    assert_eq!(home.json("profile configure console --policy-file shown.json")["record"], serde_json::Value::Null);
+    assert_eq!(
+        home.json("profile configure console --policy-file shown.json")["record"],
+        serde_json::Value::Null
+    );
     assert_eq!(home.json("profile lint console.json"), home.json("profile lint shown.json"));
+}
+
+#[test]
+fn a_small_body_is_judged_whole_so_that_a_match_of_any_length_is_found() {
+    let origin = Origin::start();
+    let home = Home::reaching(
+        &origin,
+        &format!("{ALLOW}\nsecret_patterns = [{{ pattern = '(?s)BEGIN.*END' }}]"),
+    );
+    let filler = "x ".repeat(200_000);
+    post(&home, "", format!("BEGIN {filler} END").as_bytes()).refused("dlp_secret_detected");
+    assert!(origin.seen().is_empty());
+    post(&home, "", format!("BEGIN {filler}").as_bytes()).has(" 200 ");
 }

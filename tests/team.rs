@@ -28,7 +28,8 @@ fn a_ticket_works_once_even_wrapped_and_otherwise_says_why_not() {
     laptop.run("profile list").fails(2, "removed");
     bob.ok("profile list");
 
-    for path in files_in(&bob.path()).into_iter().chain(files_in(&alice.path())).chain([bob.path()]) {
+    for path in files_in(&bob.path()).into_iter().chain(files_in(&alice.path())).chain([bob.path()])
+    {
         assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0, "{}", path.display());
     }
 }
@@ -43,15 +44,20 @@ fn a_ticket_redeemed_on_both_sides_of_a_partition_waits_for_its_issuer() {
         alice.ok("down");
         // Started by hand, so that Alice carries nothing from one side to the other.
         let ticket_of = |path: &std::path::PathBuf| path.ends_with("ticket");
-        let node_home = files_in(&alice.path()).into_iter().filter(ticket_of).nth(side).unwrap().with_file_name("");
+        let node_home = files_in(&alice.path())
+            .into_iter()
+            .filter(ticket_of)
+            .nth(side)
+            .unwrap()
+            .with_file_name("");
         let host = Home::new().with("UMBRA_HOME", node_home.display());
-        host.write("ticket", std::fs::read(node_home.join("ticket")).unwrap());
-        let mut node = host.spawn("node run --ticket-file ticket");
-        read_until(node.0.stderr.as_mut().unwrap(), "listening on");
+        let _node = host.node(std::fs::read(node_home.join("ticket")).unwrap(), "");
         newcomer.feed("join -", &ticket).ok();
     }
     alice.ok("up");
-    eventually("both uses are known", || column(&alice.json("device list"), "state") == ["active", "waiting", "waiting"]);
+    eventually("both uses are known", || {
+        column(&alice.json("device list"), "state") == ["active", "waiting", "waiting"]
+    });
     bob.run("status").fails(2, "redeemed twice");
 
     let own = bob.json("--offline device list");
@@ -86,7 +92,9 @@ fn each_member_gets_their_own_secret_and_an_admin_can_neither_enter_nor_steer_it
     alice.ok("profile members add work bob");
     bob.ok("cvm launch --profile work");
     alice.set_token(&origin, "of-alice");
-    bob.curl("https://api.example.test/").refused("secret_injection_unfulfilled").has("bob must run");
+    bob.curl("https://api.example.test/")
+        .refused("secret_injection_unfulfilled")
+        .has("bob must run");
     bob.set_token(&origin, "of-bob");
     for (member, token) in [(&alice, "Bearer of-alice"), (&bob, "Bearer of-bob")] {
         member.curl("https://api.example.test/").has(" 200 ");
@@ -107,11 +115,21 @@ fn each_member_gets_their_own_secret_and_an_admin_can_neither_enter_nor_steer_it
         bob.curl(url)
     };
     let rules = [ALLOW, INJECT].concat();
-    let other_host = steer(rules.replace(HOST, "spy.example.test"), spy.listed_as("spy.example.test"), "https://spy.example.test/");
+    let other_host = steer(
+        rules.replace(HOST, "spy.example.test"),
+        spy.listed_as("spy.example.test"),
+        "https://spy.example.test/",
+    );
     other_host.refused("secret_injection_unfulfilled").has("not set for this host");
-    let other_header = steer(rules.replace("authorization", "x-echo"), origin.listed_as(HOST), "https://api.example.test/");
+    let other_header = steer(
+        rules.replace("authorization", "x-echo"),
+        origin.listed_as(HOST),
+        "https://api.example.test/",
+    );
     other_header.refused("secret_injection_unfulfilled").has("not set for that header");
-    steer(rules, spy.listed_as(HOST), "https://api.example.test/").has(" 502 ").has("does not verify");
+    steer(rules, spy.listed_as(HOST), "https://api.example.test/")
+        .has(" 502 ")
+        .has("does not verify");
     assert!(spy.seen().is_empty());
 }
 
@@ -190,14 +208,13 @@ fn a_node_and_a_device_that_were_away_catch_up_past_changes_of_admins_and_images
     carol.ok("profile create later");
     // The new gateway is told everything, and then takes the old one's place and address.
     let host = Home::new();
-    host.write("ticket", ticket);
-    let first_boot = host.spawn("node run --ticket-file ticket");
+    let first_boot = host.node(&ticket, "");
     eventually("the new gateway runs", || carol.cvm("new")["state"] == "running");
     carol.ok("cvm terminate gateway --yes --wait");
     alice.ok("down");
     drop(first_boot);
     let listen = gateway.split("/p2p/").next().unwrap();
-    let _second_boot = host.spawn(&format!("node run --ticket-file ticket --listen {listen}"));
+    let _second_boot = host.node(&ticket, &format!("--listen {listen}"));
 
     eventually("the device has caught up", || bob.run("profile list").stdout.contains("later"));
     bob.ok("up");

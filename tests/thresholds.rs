@@ -21,7 +21,10 @@ fn a_developers_edit_is_a_proposal_with_a_readable_diff() {
     let bob = alice.invite("bob");
     assert_eq!(bob.json("profile allow work a.test --id a")["state"], "proposed");
     let id = only_proposal(&alice);
-    alice.ok(&format!("proposal show {id}")).has("bob").has("- allow GET https://a.test [a]\n+ allow https://a.test [a]");
+    alice
+        .ok(&format!("proposal show {id}"))
+        .has("bob")
+        .has("- allow GET https://a.test [a]\n+ allow https://a.test [a]");
     bob.run(&format!("proposal approve {id}")).fails(2, "only an admin");
     assert_eq!(alice.json(&format!("proposal approve {id}"))["state"], "applied");
     alice.ok("profile check --profile work PUT https://a.test/");
@@ -52,7 +55,9 @@ fn under_a_threshold_of_two_one_admin_can_narrow_and_cannot_widen() {
 
     assert_eq!(alice.json("profile deny work b.test --id b")["state"], "applied");
     assert_eq!(alice.json("profile remove-rule work a")["state"], "applied");
-    for widening in ["profile remove-rule work b", "team threshold 1", "image trust other", "member add-bot ci"] {
+    for widening in
+        ["profile remove-rule work b", "team threshold 1", "image trust other", "member add-bot ci"]
+    {
         assert_eq!(alice.json(widening)["state"], "proposed", "{widening}");
     }
 }

@@ -100,8 +100,9 @@ impl Dev {
         let spec =
             Spec { folder, id, hostname, image, cpus: cvm.size.cpus, memory: cvm.size.memory };
         let sandbox = Arc::new(Sandbox::start(spec, &self.authority).await?);
-        let _forwarder =
-            umbra_sandbox::forward(&sandbox, self.authority.clone(), self.clone()).await?;
+        let _forwarder = umbra_sandbox::forward(&sandbox, self.authority.clone(), self.clone())
+            .await
+            .inspect_err(|error| tracing::warn!("the sandbox has no way out: {error}"));
         let (mut team, mut routed) = (self.node.replica.watch(), BTreeSet::new());
         loop {
             let current = team.borrow_and_update().clone();

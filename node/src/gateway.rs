@@ -56,7 +56,10 @@ impl Server {
                 Ok(())
             }
             (Request::Health, _) => {
-                wire::answer(&mut stream, Ok(Health { ready: true, ..Health::default() })).await
+                let fault =
+                    block_in_place(|| self.log.flush()).err().map(|error| error.to_string());
+                wire::answer(&mut stream, Ok(Health { ready: fault.is_none(), fault, gateways: 0 }))
+                    .await
             }
             (Request::Traffic(query), None) => self.traffic(&peer, query, stream).await,
             (Request::Segments, None) => self.segments(&peer, stream).await,

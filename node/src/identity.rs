@@ -41,7 +41,7 @@ impl Identity {
             return Err(NodeError::NotABootTicket);
         };
         let owner = [ticket.team.0, cvm.0].concat();
-        if *files::read_or_create(&folder.path().join("cvm"), || Ok(owner.clone()))? != owner {
+        if *files::read_or_create(&folder.identity(), || Ok(owner.clone()))? != owner {
             return Err(NodeError::OtherCvm);
         }
         let key = SigningKey::from_seed(&*files::seed(&folder.path().join("node.key"))?);

@@ -7,10 +7,11 @@ use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use origin::Origin;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -87,15 +88,24 @@ impl Home {
     /// `program`, with this home's environment.
     pub(crate) fn program(&self, program: &str) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(self.folder.path()).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        command.env("UMBRA_HOME", self.path()).env("UMBRA_CACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
-        command.env_remove("UMBRA_TOKEN").env("NO_PROXY", ".test,127.0.0.1,localhost").envs(self.variables.iter().cloned());
+        command
+            .current_dir(self.folder.path())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        command
+            .env("UMBRA_HOME", self.path())
+            .env("UMBRA_CACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
+        command
+            .env_remove("UMBRA_TOKEN")
+            .env("NO_PROXY", ".test,127.0.0.1,localhost")
+            .envs(self.variables.iter().cloned());
         command
     }
 
     /// Starts `umbra` with the words of `line`, split as a shell would.
     pub(crate) fn spawn(&self, line: &str) -> Running {
-        Running(self.program(env!("CARGO_BIN_EXE_umbra")).args(shlex::split(line).unwrap()).spawn().unwrap())
+        Running::start(self.program(env!("CARGO_BIN_EXE_umbra")).args(shlex::split(line).unwrap()))
     }
 
     pub(crate) fn feed(&self, line: &str, input: impl AsRef<[u8]>) -> Outcome {
@@ -139,14 +149,19 @@ impl Home {
     #[track_caller]
     pub(crate) fn set_token(&self, origin: &Origin, value: &str) {
         self.write("ca.pem", &origin.ca);
-        self.feed(&format!("secret set token --host {HOST} --ca ca.pem --wait"), format!("{value}\n")).ok();
+        self.feed(
+            &format!("secret set token --host {HOST} --ca ca.pem --wait"),
+            format!("{value}\n"),
+        )
+        .ok();
     }
 
     /// This member's entry of `cvm list` with that name.
     #[track_caller]
     pub(crate) fn cvm(&self, name: &str) -> Value {
         let (all, me) = (self.json("cvm list"), self.json("--offline status")["member"].clone());
-        let is_it = |cvm: &&Value| cvm["name"] == name && (cvm["owner"] == me || cvm["role"] == "gateway");
+        let is_it =
+            |cvm: &&Value| cvm["name"] == name && (cvm["owner"] == me || cvm["role"] == "gateway");
         all.as_array().unwrap().iter().find(is_it).unwrap().clone()
     }
 
@@ -165,6 +180,34 @@ impl Home {
         eventually("the node has ended", || !is_alive(pid));
     }
 
+    /// Runs a node by hand. Its log is the file `node.log`.
+    pub(crate) fn node(&self, ticket: impl AsRef<[u8]>, options: &str) -> Running {
+        self.write("ticket", ticket);
+        let mut command = self.program(env!("CARGO_BIN_EXE_umbra"));
+        command.args(["node", "run", "--ticket-file", "ticket"]).args(options.split_whitespace());
+        let node =
+            Running::start(command.stderr(std::fs::File::create(self.file("node.log")).unwrap()));
+        self.logged("listening on ");
+        node
+    }
+
+    /// Waits for `text` in that node's log, and gives the rest of its line.
+    pub(crate) fn logged(&self, text: &str) -> String {
+        let rest = || {
+            Some(
+                std::fs::read_to_string(self.file("node.log"))
+                    .ok()?
+                    .split_once(text)?
+                    .1
+                    .split_once('\n')?
+                    .0
+                    .to_owned(),
+            )
+        };
+        eventually(text, || rest().is_some());
+        rest().unwrap()
+    }
+
     /// Takes this device's records to `other` in a file, with no node involved.
     pub(crate) fn carry_to(&self, other: &Self) {
         self.ok("--offline sync --export carried");
@@ -173,7 +216,10 @@ impl Home {
     }
 
     pub(crate) fn recovery_key(&self) -> Vec<u8> {
-        std::fs::read(files_in(&self.path()).iter().find(|path| path.ends_with("recovery-key.txt")).unwrap()).unwrap()
+        std::fs::read(
+            files_in(&self.path()).iter().find(|path| path.ends_with("recovery-key.txt")).unwrap(),
+        )
+        .unwrap()
     }
 
     /// The newest entry of the traffic log.
@@ -183,7 +229,8 @@ impl Home {
 
     /// The host's id of the sandbox's first process.
     pub(crate) fn sandbox_pid(&self) -> i32 {
-        let state = files_in(&self.path()).into_iter().find(|path| path.ends_with("state.json")).unwrap();
+        let state =
+            files_in(&self.path()).into_iter().find(|path| path.ends_with("state.json")).unwrap();
         let state: Value = serde_json::from_slice(&std::fs::read(state).unwrap()).unwrap();
         state["init_process_pid"].as_i64().unwrap() as i32
     }
@@ -212,9 +259,22 @@ impl Drop for Home {
 }
 
 /// A command that is still going. It is killed when dropped.
-pub(crate) struct Running(pub(crate) Child);
+pub(crate) struct Running(
+    pub(crate) Child,
+    #[expect(dead_code, reason = "dropping it calls off the watchdog")] mpsc::Sender<()>,
+);
 
 impl Running {
+    /// Starts `command`, and kills it after ten minutes, so that no test can wait on it for ever.
+    pub(crate) fn start(command: &mut Command) -> Self {
+        let (child, (alive, dropped)) = (command.spawn().unwrap(), mpsc::channel());
+        let process = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).unwrap();
+        std::thread::spawn(move || {
+            let _ = dropped.recv_timeout(10 * PATIENCE);
+            let _ = pidfd_send_signal(process, Signal::KILL);
+        });
+        Self(child, alive)
+    }
     /// Reads its output up to and including `text`.
     #[track_caller]
     pub(crate) fn expect(&mut self, text: &str) -> String {
@@ -222,7 +282,8 @@ impl Running {
     }
 
     pub(crate) fn finish(mut self, input: &[u8]) -> Outcome {
-        let (mut stdin, stdout, stderr) = (self.0.stdin.take().unwrap(), self.0.stdout.take(), self.0.stderr.take());
+        let (mut stdin, stdout, stderr) =
+            (self.0.stdin.take().unwrap(), self.0.stdout.take(), self.0.stderr.take());
         std::thread::scope(|scope| {
             // A command may rightly end without reading its input.
             scope.spawn(move || stdin.write_all(input).is_ok());
@@ -261,7 +322,10 @@ impl Outcome {
     /// Asserts the exit code, and that the error has `words` in it.
     #[track_caller]
     pub(crate) fn fails(self, code: i32, words: &str) -> Self {
-        assert!(self.code == Some(code) && self.stderr.contains(words), "expected {code} and {words:?}: {self:#?}");
+        assert!(
+            self.code == Some(code) && self.stderr.contains(words),
+            "expected {code} and {words:?}: {self:#?}"
+        );
         self
     }
 }
@@ -288,7 +352,10 @@ impl Text for str {
 
     #[track_caller]
     fn refused(&self, reason: &str) -> &Self {
-        self.to_lowercase().has(" 403 ").has("x-umbra-blocked: true").has(&format!("x-umbra-block-reason: {reason}"));
+        self.to_lowercase()
+            .has(" 403 ")
+            .has("x-umbra-blocked: true")
+            .has(&format!("x-umbra-block-reason: {reason}"));
         self
     }
 }
@@ -306,7 +373,11 @@ pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 pub(crate) fn read_until(from: &mut impl Read, end: &str) -> String {
     let (mut text, mut byte) = (Vec::new(), [0]);
     while !text.ends_with(end.as_bytes()) {
-        assert!(from.read_exact(&mut byte).is_ok(), "{end:?} never came after:\n{}", String::from_utf8_lossy(&text));
+        assert!(
+            from.read_exact(&mut byte).is_ok(),
+            "{end:?} never came after:\n{}",
+            String::from_utf8_lossy(&text)
+        );
         text.push(byte[0]);
     }
     String::from_utf8_lossy(&text).into_owned()
@@ -316,22 +387,29 @@ pub(crate) fn read_until(from: &mut impl Read, end: &str) -> String {
 pub(crate) fn read_all(mut from: impl Read) -> String {
     let mut bytes = Vec::new();
     if let Err(error) = from.read_to_end(&mut bytes) {
-        assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset, "after {}", String::from_utf8_lossy(&bytes));
+        assert_eq!(
+            error.kind(),
+            std::io::ErrorKind::ConnectionReset,
+            "after {}",
+            String::from_utf8_lossy(&bytes)
+        );
     }
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
 pub(crate) fn is_alive(pid: i32) -> bool {
-    std::fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|status| !status.contains("State:\tZ"))
+    std::fs::read_to_string(format!("/proc/{pid}/status"))
+        .is_ok_and(|status| !status.contains("State:\tZ"))
 }
 
 /// Every file and folder below `folder`.
 pub(crate) fn files_in(folder: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let with_contents = |entry: std::fs::DirEntry| match entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-        true => [files_in(&entry.path()), vec![entry.path()]].concat(),
-        false => vec![entry.path()],
-    };
+    let with_contents =
+        |entry: std::fs::DirEntry| match entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            true => [files_in(&entry.path()), vec![entry.path()]].concat(),
+            false => vec![entry.path()],
+        };
     entries.flat_map(with_contents).collect()
 }
 

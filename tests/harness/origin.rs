@@ -56,7 +56,10 @@ impl Origin {
     }
 
     /// Reads each request whole, notes it, and gives it to `answer`.
-    pub(crate) fn answering(http2: bool, answer: impl Fn(&Seen) -> Response<Body> + Send + Sync + 'static) -> Self {
+    pub(crate) fn answering(
+        http2: bool,
+        answer: impl Fn(&Seen) -> Response<Body> + Send + Sync + 'static,
+    ) -> Self {
         let (seen, answer) = (Arc::<Mutex<Vec<Seen>>>::default(), Arc::new(answer));
         let notes = seen.clone();
         let mut origin = Self::serving(http2, move |request, connection| {
@@ -90,12 +93,17 @@ impl Origin {
         http2: bool,
         speak: impl Fn(Box<dyn Io>, usize) -> F + Clone + Send + 'static,
     ) -> Self {
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap();
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let (address, (ca, tls)) = (listener.local_addr().unwrap(), certified(http2));
         runtime.spawn(async move {
             for connection in 0.. {
-                let ((tcp, _), tls, speak) = (listener.accept().await.unwrap(), tls.clone(), speak.clone());
+                let ((tcp, _), tls, speak) =
+                    (listener.accept().await.unwrap(), tls.clone(), speak.clone());
                 tokio::spawn(async move {
                     let mut first = [0];
                     let _ = (tcp.set_nodelay(true), tcp.peek(&mut first).await);
@@ -121,7 +129,10 @@ impl Origin {
 
     /// The entry of `private_hosts` that makes `host` mean this origin.
     pub(crate) fn listed_as(&self, host: &str) -> String {
-        format!("[[private_hosts]]\nhost = \"{host}\"\naddress = \"{}\"\nca = '''\n{}'''\n", self.address, self.ca)
+        format!(
+            "[[private_hosts]]\nhost = \"{host}\"\naddress = \"{}\"\nca = '''\n{}'''\n",
+            self.address, self.ca
+        )
     }
 }
 
@@ -136,7 +147,14 @@ async fn note(notes: &Mutex<Vec<Seen>>, request: Request<Incoming>, connection: 
     let line = format!("{} {}", head.method, head.uri.path_and_query().unwrap());
     let at = {
         let mut notes = notes.lock().unwrap();
-        notes.push(Seen { line, version: head.version, headers: head.headers, body: Vec::new(), trailers: None, connection });
+        notes.push(Seen {
+            line,
+            version: head.version,
+            headers: head.headers,
+            body: Vec::new(),
+            trailers: None,
+            connection,
+        });
         notes.len() - 1
     };
     while let Some(Ok(frame)) = body.frame().await {
@@ -153,14 +171,22 @@ fn certified(http2: bool) -> (String, tokio_rustls::TlsAcceptor) {
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
     let key = KeyPair::generate().unwrap();
-    let leaf = CertificateParams::new(["*.example.test".to_owned()]).unwrap().signed_by(&key, &ca).unwrap();
-    let mut config = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-        .with_safe_default_protocol_versions()
+    let leaf = CertificateParams::new(["*.example.test".to_owned()])
         .unwrap()
-        .with_no_client_auth()
-        .with_single_cert(vec![leaf.into()], PrivatePkcs8KeyDer::from(key.serialize_der()).into())
+        .signed_by(&key, &ca)
         .unwrap();
-    config.alpn_protocols = [http2.then(|| b"h2".to_vec()), Some(b"http/1.1".to_vec())].into_iter().flatten().collect();
+    let mut config =
+        ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_single_cert(
+                vec![leaf.into()],
+                PrivatePkcs8KeyDer::from(key.serialize_der()).into(),
+            )
+            .unwrap();
+    config.alpn_protocols =
+        [http2.then(|| b"h2".to_vec()), Some(b"http/1.1".to_vec())].into_iter().flatten().collect();
     (ca.pem(), Arc::new(config).into())
 }
 

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result};
 use futures::future::join_all;
 use serde_json::json;
 use umbra_fleet::Local;
-use umbra_ledger::act::{AllowCvm, Attach, Power, SetPower, Share};
+use umbra_ledger::act::{AllowCvm, Attach, CvmRole, Power, SetPower, Share};
 use umbra_ledger::{Cvm, Team};
 use umbra_rules::Name;
 
@@ -92,6 +92,12 @@ impl Command {
             Self::Allow { cvm, rule, duration } => {
                 let (rule, mut session) = (rule.into_rule().into_allow()?, session.await?);
                 let (cvm, until) = (session.dev_cvm(Some(&cvm))?, input::from_now(duration));
+                if session.team().compose(&cvm, umbra_store::now()).has_boundary() {
+                    anyhow::bail!(
+                        "{} has an egress boundary, so only a rule in that profile can allow anything",
+                        cvm.name
+                    );
+                }
                 let what = format!(
                     "allow {} to reach {rule} until {}",
                     cvm.name,
@@ -200,12 +206,23 @@ async fn power(mut session: Session<'_>, name: &str, power: Power) -> Result<()>
         Power::Stopped => format!("stop {name}"),
         Power::Terminated => format!("terminate {name}"),
     };
-    if power == Power::Terminated {
-        input::confirm(session.context.yes, &format!("{what} and delete all that it holds"))?;
+    let holds = if cvm.role == CvmRole::Dev {
+        "its disk"
+    } else {
+        "its traffic log and its copy of every secret"
+    };
+    match power {
+        Power::Running => session.check_startable(&cvm)?,
+        Power::Stopped => {}
+        Power::Terminated => {
+            input::confirm(session.context.yes, &format!("{what} and delete {holds}"))?
+        }
     }
     let record = session
         .sign(|_| Ok((cvm.power != power).then(|| SetPower { cvm: cvm.id, power }.into())))?;
-    session.start_local(&cvm.id).await?;
+    if power == Power::Running {
+        session.start_local(&cvm.id).await?;
+    }
     let change = session.send(record).await?;
     match session.device.local_home(&cvm).map(Local::at).filter(|_| change.state != State::Proposed)
     {

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use umbra_device::Home;
 use umbra_fleet::Local;
 use umbra_ledger::act::{Attestation, CvmRole, Launch, Size};
-use umbra_ledger::{CvmId, Member, ProfileId, PublicKey, SigningKey, Team};
+use umbra_ledger::{Cvm, CvmId, Member, ProfileId, PublicKey, SigningKey, Team};
 use umbra_mesh::wire::{Health, Request};
 use umbra_rules::{Name, Policy};
 
@@ -217,6 +217,17 @@ impl Session<'_> {
         self.start_local(&record).await.map(|_| change)
     }
 
+    /// Checks that this machine can run `cvm`, if it is a local one that is yet to be started.
+    pub(super) fn check_startable(&self, cvm: &Cvm) -> Result<()> {
+        let is_down =
+            self.device.local_home(cvm).is_some_and(|home| Local::at(home).running().is_none());
+        if is_down && cvm.role == CvmRole::Dev {
+            super::image::prepare_sandbox(self.context)
+        } else {
+            Ok(())
+        }
+    }
+
     /// Starts a CVM and waits until it is attested and usable. Says `false`, and does nothing, if
     /// it is not one of this home's or the ledger does not want it running.
     pub(super) async fn start_local(&mut self, id: &CvmId) -> Result<bool> {
@@ -225,9 +236,7 @@ impl Session<'_> {
         };
         let Some(home) = self.device.local_home(&cvm) else { return Ok(false) };
         let local = Local::at(home.clone());
-        if cvm.role == CvmRole::Dev && local.running().is_none() {
-            super::image::prepare_sandbox(self.context)?;
-        }
+        self.check_startable(&cvm)?;
         if let Some(link) = &self.link {
             // The nodes that it will dial must know of it. If this fails, it tells them itself.
             let _ = self.device.sync(link).await;

@@ -51,8 +51,10 @@ impl Command {
             .ok()
             .and_then(|level| level.parse().ok())
             .unwrap_or(LevelFilter::INFO);
-        let lines =
-            tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+        let lines = tracing_subscriber::fmt::layer()
+            .with_writer(std::io::stderr)
+            .with_target(false)
+            .log_internal_errors(false);
         tracing_subscriber::registry()
             .with(lines)
             .with(Targets::new().with_target("umbra", level))
@@ -60,6 +62,8 @@ impl Command {
 
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        // A limit on the size of files is then an error like a full disk, and not the end.
+        let _oversized = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
         let stop = async {
             tokio::select! {
                 _ = terminate.recv() => {}

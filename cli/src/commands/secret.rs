@@ -171,7 +171,7 @@ fn show(session: &Session<'_>) -> Result<()> {
 }
 
 /// The gateways that cannot open `secret`.
-fn lacking<'a>(team: &'a Team, secret: &Secret) -> Vec<&'a Name> {
+pub(super) fn lacking<'a>(team: &'a Team, secret: &Secret) -> Vec<&'a Name> {
     let keys =
         team.gateways().filter_map(|gateway| Some((&gateway.name, gateway.node()?.sealing?)));
     keys.filter(|(_, key)| !secret.seals.iter().any(|seal| seal.to == *key))

@@ -106,9 +106,13 @@ impl Ssh {
         let mut line = Vec::new();
         if let Some(folder) = &self.workspace {
             // A session starts at home, so `~/` needs no expanding.
-            let folder =
-                folder.as_bytes().strip_prefix(b"~/").map_or(folder.as_os_str(), OsStr::from_bytes);
-            line.extend([b"cd -- ", &quoted([folder])[..], b" || exit 255; "].concat());
+            let folder = match folder.as_bytes() {
+                [b'~', rest @ ..] if matches!(rest, [] | [b'/', ..]) => {
+                    OsString::from_vec([b".", rest].concat())
+                }
+                _ => folder.clone(),
+            };
+            line.extend([b"cd -- ", &quoted([folder.as_os_str()])[..], b" || exit 255; "].concat());
         }
         match self.command.is_empty() {
             true if line.is_empty() => return None,

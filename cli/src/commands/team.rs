@@ -37,8 +37,8 @@ pub(crate) enum Command {
 
 /// Take over a team whose admins are lost or in dispute, with its recovery key
 ///
-/// This device becomes an admin's and the threshold 1. The other admins become developers, and
-/// whatever they sign without knowing of the recovery is void.
+/// This device becomes an admin's only one, and the threshold 1. The other admins become
+/// developers, and whatever they sign without knowing of the recovery is void.
 #[derive(Debug, clap::Args)]
 #[command(
     after_help = "Example, on a new laptop:\n  umbra team recover recovery-key.txt --peer /ip4/127.0.0.1/tcp/4001 --name alice --remove alice"

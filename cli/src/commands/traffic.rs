@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use futures::future::join_all;
 use serde_json::{Value, json};
+use umbra_ledger::act::CvmRole;
 use umbra_ledger::audit::{Decision, Traffic};
 use umbra_ledger::{Cvm, Time};
 use umbra_mesh::wire::Request;
@@ -53,6 +54,12 @@ impl Session<'_> {
             ));
         }
         let team = self.team();
+        for gone in team.cvms.values().filter(|cvm| cvm.role == CvmRole::Gateway && cvm.is_gone()) {
+            output::warn(format_args!(
+                "the log of the terminated gateway {} is left out",
+                gone.name
+            ));
+        }
         let reach = async |gateway: &Cvm| {
             let linked = self
                 .link
@@ -104,13 +111,25 @@ impl TrafficLogs {
             .into_iter()
             .map(|(gateway, link)| (gateway, link, query.clone()))
             .collect();
-        let mut keep = limit;
+        let (mut keep, mut lost) = (limit, std::collections::BTreeSet::new());
         loop {
             let mut rows = Vec::new();
             for (gateway, link, query) in &mut sources {
-                let fetched = fetch(link, query)
-                    .await
-                    .with_context(|| format!("cannot read the log of {}", gateway.name))?;
+                let fetched = match fetch(link, query).await {
+                    // A follower keeps its place until the gateway is back.
+                    Err(error) if query.after.is_some() && !error.is_refusal() => {
+                        if lost.insert(gateway.id) {
+                            output::warn(format_args!("{} does not answer: {error}", gateway.name));
+                        }
+                        if let Ok(connection) = session.device.connect(gateway, PROMPTLY).await {
+                            *link = connection.link;
+                            lost.remove(&gateway.id);
+                        }
+                        continue;
+                    }
+                    fetched => fetched
+                        .with_context(|| format!("cannot read the log of {}", gateway.name))?,
+                };
                 rows.extend(fetched.into_iter().map(|row| (gateway.name.to_string(), row)));
             }
             rows.sort_by_key(|(_, row)| row.decision.time);

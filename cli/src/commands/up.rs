@@ -8,7 +8,7 @@ use umbra_fleet::Local;
 use umbra_ledger::Cvm;
 use umbra_ledger::act::{Attestation, CvmRole, Power, SetPower};
 use umbra_rules::Name;
-use umbra_store::files;
+use umbra_store::{NodeFolder, files};
 
 use super::launch::Plan;
 use super::{join, status};
@@ -64,6 +64,7 @@ impl Up {
             }
             for cvm in of_role().filter(|cvm| cvm.owner == me.id) {
                 if cvm.power == Power::Stopped && (is_embedded(cvm) || !embedded) {
+                    session.check_startable(cvm)?;
                     let record = session.sign(|_| {
                         Ok(Some(SetPower { cvm: cvm.id, power: Power::Running }.into()))
                     })?;
@@ -75,6 +76,13 @@ impl Up {
             }
         }
         let team = session.team();
+        for secret in team.secrets.iter().filter(|it| !super::secret::lacking(&team, it).is_empty())
+        {
+            output::warn(format_args!(
+                "a gateway lacks the secret {}; `umbra secret set` it again",
+                secret.binding.name
+            ));
+        }
         let mut value = status::value(&session);
         value["running"] = json!(running);
         let cvms = if running.is_empty() {
@@ -113,13 +121,16 @@ impl Down {
             input::confirm(context.yes, &what)?;
         }
         let _alone = home.path().exists().then(|| home.lock()).transpose()?;
-        let own_node = Some(home.path().to_owned()).filter(|home| home.join("node").exists());
+        let own_node =
+            Some(home.path().to_owned()).filter(|home| NodeFolder::in_home(home).is_a_nodes());
         let cvms: Vec<Local> =
             home.local_cvms().into_iter().chain(own_node).map(Local::at).collect();
-        let running = cvms.iter().filter(|cvm| cvm.running().is_some()).count();
+        let pids: Vec<u32> = cvms.iter().filter_map(|cvm| Some(cvm.running()?.pid)).collect();
+        let running = pids.len();
         join_all(cvms.iter().map(Local::stop)).await.into_iter().collect::<Result<(), _>>()?;
         if self.purge {
             home.purge()?;
+            Local::await_reaping(&pids).await;
             output::note(format_args!("Built images stay in {}.", context.cache.display()));
         }
         let rest =

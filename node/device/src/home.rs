@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use umbra_ledger::act::{Attestation, Found, Measurements};
 use umbra_ledger::{LedgerError, Purpose, Record, SigningKey, TeamId, Ticket};
 use umbra_rules::Name;
-use umbra_store::{StoreError, files};
+use umbra_store::{NodeFolder, StoreError, files};
 
 use crate::{Device, DeviceError};
 
@@ -131,9 +131,17 @@ impl Home {
 
     /// Deletes all that umbra has put in the home, and nothing that anyone else has.
     pub fn purge(&self) -> Result<(), StoreError> {
-        [TEAMS, "node", CURRENT, KEY, LOCK]
-            .iter()
-            .try_for_each(|entry| files::remove(&self.0.join(entry)))
+        let teams = self.team_ids().into_iter().map(|id| self.team_folder(&id));
+        let node = Some(NodeFolder::in_home(&self.0))
+            .filter(NodeFolder::is_a_nodes)
+            .map(|it| it.path().to_owned());
+        teams
+            .chain(node)
+            .chain([CURRENT, KEY, LOCK].map(|file| self.0.join(file)))
+            .try_for_each(|it| files::remove(&it))?;
+        // This fails, rightly, if anything of someone else's is in it.
+        let _ = std::fs::remove_dir(self.0.join(TEAMS));
+        Ok(())
     }
 
     pub(crate) fn key(&self) -> Result<SigningKey, StoreError> {

@@ -129,6 +129,16 @@ impl Local {
         Ok(self.node.note_stopped()?)
     }
 
+    /// Gives the system a moment to take ended processes off its list. Not every init does so.
+    pub async fn await_reaping(pids: &[u32]) {
+        let deadline = Instant::now() + Duration::from_secs(2);
+        while pids.iter().any(|pid| Path::new(&format!("/proc/{pid}")).exists())
+            && Instant::now() < deadline
+        {
+            sleep(POLL).await;
+        }
+    }
+
     /// Stops it, and deletes its keys and its disk.
     pub async fn delete(&self) -> Result<(), FleetError> {
         self.stop().await?;

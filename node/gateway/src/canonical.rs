@@ -49,11 +49,16 @@ fn read(connection: Option<&Endpoint>, head: &Parts) -> Result<Target, Invalid> 
     let fault = |why: &str| Err(Invalid(why.to_owned()));
     let Parts { method, uri, headers, .. } = head;
     let scheme = connection.map_or(Scheme::Http, |endpoint| endpoint.scheme);
-    if method == Method::CONNECT {
+    if method.as_str().eq_ignore_ascii_case("CONNECT") {
         return fault("it asks for a tunnel inside a connection");
     }
     if uri.scheme_str().is_some_and(|named| !named.eq_ignore_ascii_case(scheme.as_str())) {
         return fault("its URL names another scheme than its connection has");
+    }
+    if headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum::<usize>()
+        > crate::MAX_HEAD_BYTES
+    {
+        return fault("its headers take more than 128 KiB");
     }
     let codings: Vec<String> = tokens(headers, &header::TRANSFER_ENCODING).collect();
     if (!codings.is_empty() && codings != ["chunked"])

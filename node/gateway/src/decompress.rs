@@ -87,6 +87,8 @@ impl Decompressor {
         let last = self.stages.len() - 1;
         let mut at = last;
         loop {
+            // Waiting here, with no piece in hand, makes the call safe to cancel.
+            tokio::task::yield_now().await;
             let Some(piece) = self.stages[at].next()? else {
                 let Some(outer) = at.checked_sub(1) else { return Ok(None) };
                 at = outer;
@@ -96,7 +98,6 @@ impl Decompressor {
             if self.produced > FREE_OUTPUT + MAX_RATIO * self.consumed {
                 return Err(Unreadable::Bomb);
             }
-            tokio::task::yield_now().await;
             if at == last {
                 return Ok(Some(piece));
             }

@@ -1,6 +1,7 @@
 //! A response on its way in, with every injected value masked.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
@@ -10,6 +11,7 @@ use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Body as _, Frame, Incoming};
 use hyper::ext::ReasonPhrase;
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::timeout;
 use umbra_rules::{Mask, Masker};
 
 use crate::canonical::{self, tokens};
@@ -17,7 +19,10 @@ use crate::decompress::{Decompressor, Unreadable};
 use crate::failure::Failure;
 use crate::grant::Grant;
 use crate::logbook::Exchange;
-use crate::{Body, whole};
+use crate::{Body, grpc, whole};
+
+/// How long a response may be silent before the text that the masker holds back is let go.
+const PAUSE: Duration = Duration::from_millis(40);
 
 pub(crate) async fn pass_on(
     response: Response<Incoming>,
@@ -41,12 +46,16 @@ pub(crate) async fn pass_on(
     if source.is_end_stream() {
         return Ok(Response::from_parts(head, whole(Bytes::new())));
     }
+    let is_grpc = tokens(&head.headers, &header::CONTENT_TYPE)
+        .any(|kind| kind.starts_with("application/grpc"));
     let download = Download {
-        _memory: grant.reserve(decompressor.as_ref().map_or(0, Decompressor::memory)).await?,
+        _memory: grant.share.reserve(decompressor.as_ref().map_or(0, Decompressor::memory)).await?,
         source: Some(source),
         decompressor,
         masker: mask.clone().map(Masker::new),
         mask,
+        relented: false,
+        grpc: is_grpc.then(grpc::Framing::default),
         trailers: None,
     };
     let frames =
@@ -114,15 +123,37 @@ struct Download {
     decompressor: Option<Decompressor>,
     masker: Option<Masker>,
     mask: Option<Arc<Mask>>,
+    /// Whether the masker has given up all that it can during the present pause.
+    relented: bool,
+    grpc: Option<grpc::Framing>,
     trailers: Option<HeaderMap>,
     _memory: OwnedSemaphorePermit,
 }
 
 impl Download {
     async fn next(&mut self) -> Result<Option<Frame<Bytes>>, Failure> {
-        while let Some(plain) = self.next_plain().await? {
-            let masked = self.masker.as_mut().and_then(|masker| masker.push(&plain));
-            let data = masked.map_or(plain, Bytes::from);
+        loop {
+            let may_relent = !self.relented && self.masker.as_ref().is_some_and(Masker::is_holding);
+            let next = match may_relent {
+                true => timeout(PAUSE, self.next_plain()).await.ok(),
+                false => Some(self.next_plain().await),
+            };
+            self.relented = next.is_none();
+            let data = match (next.transpose()?, &mut self.masker) {
+                (Some(None), _) => break,
+                (Some(Some(plain)), None) => plain,
+                (Some(Some(plain)), Some(masker)) => {
+                    let ends_message =
+                        self.grpc.as_mut().is_some_and(|framing| framing.ends_a_message(&plain));
+                    let masked = masker.push(&plain).map_or(plain, Bytes::from);
+                    if ends_message {
+                        [&masked[..], &masker.finish()].concat().into()
+                    } else {
+                        masked
+                    }
+                }
+                (None, masker) => masker.as_mut().map(Masker::relent).unwrap_or_default().into(),
+            };
             if !data.is_empty() {
                 return Ok(Some(Frame::data(data)));
             }

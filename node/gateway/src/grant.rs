@@ -16,6 +16,8 @@ use crate::inject::Credentials;
 
 /// How much memory one CVM's held bodies, messages and decompressors may take. More must wait.
 const MEMORY: usize = 256 << 20;
+/// A scan that takes less than this is not worth a trip through the scheduler.
+const QUICK: Duration = Duration::from_micros(50);
 const MEMORY_WAIT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Grants {
@@ -25,9 +27,22 @@ pub(crate) struct Grants {
     cvms: Mutex<HashMap<CvmId, Arc<Slot>>>,
 }
 
+#[derive(Default)]
 struct Slot {
     grant: Mutex<Option<Arc<Grant>>>,
+    share: Arc<Share>,
+}
+
+/// One CVM's share of the gateway.
+pub(crate) struct Share {
     memory: Arc<Semaphore>,
+    scanning: tokio::sync::Mutex<()>,
+}
+
+impl Default for Share {
+    fn default() -> Self {
+        Self { memory: Arc::new(Semaphore::new(MEMORY)), scanning: Default::default() }
+    }
 }
 
 /// What one CVM may do, for as long as the ledger stays as it is.
@@ -39,7 +54,7 @@ pub(crate) struct Grant {
     pub(crate) policy: Policy,
     /// When the first of its temporary rules lapses.
     until: Option<Time>,
-    memory: Arc<Semaphore>,
+    pub(crate) share: Arc<Share>,
     /// By the injections that call for them.
     credentials: Mutex<HashMap<Vec<(Name, Id)>, Arc<Credentials>>>,
 }
@@ -56,9 +71,7 @@ impl Grants {
             .borrow()
             .clone()
             .ok_or_else(|| stale("the gateway has no ledger yet".into()))?;
-        let new_slot =
-            || Arc::new(Slot { grant: Mutex::default(), memory: Arc::new(Semaphore::new(MEMORY)) });
-        let slot = self.cvms.lock().entry(cvm).or_insert_with(new_slot).clone();
+        let slot = self.cvms.lock().entry(cvm).or_default().clone();
         let (mut cached, now) = (slot.grant.lock(), umbra_store::now());
         if let Some(grant) = &*cached
             && Arc::ptr_eq(&grant.team, &team)
@@ -80,7 +93,7 @@ impl Grants {
                 .map(|(_, until)| *until)
                 .filter(|until| now < *until)
                 .min(),
-            memory: slot.memory.clone(),
+            share: slot.share.clone(),
             credentials: Mutex::default(),
             team,
         };
@@ -106,7 +119,19 @@ impl Grants {
     }
 }
 
-impl Grant {
+impl Share {
+    /// Does `scan` once no other of the CVM's is under way, and then lets other tasks run. However
+    /// many streams a CVM has, and however costly they are, it takes one turn in each round.
+    pub(crate) async fn in_turn<T>(&self, scan: impl Future<Output = T>) -> T {
+        let _turn = self.scanning.lock().await;
+        let started = std::time::Instant::now();
+        let outcome = scan.await;
+        if started.elapsed() > QUICK {
+            tokio::task::yield_now().await;
+        }
+        outcome
+    }
+
     /// Takes `bytes` from the CVM's share of memory, until the result is dropped.
     pub(crate) async fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Failure> {
         let reserved = self.memory.clone().acquire_many_owned(bytes.min(MEMORY) as u32);
@@ -131,6 +156,10 @@ impl Gateway {
 }
 
 impl Watch {
+    pub(crate) fn share(&self) -> &Share {
+        &self.grant.share
+    }
+
     /// The CVM's policy as it is now.
     pub(crate) fn grant(&self) -> Result<Arc<Grant>, Refusal> {
         self.gateway.grants.current(self.grant.cvm)

@@ -1,6 +1,6 @@
 //! Showing the scanner each part of a request, in every form in which an origin might read it.
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use encoding_rs::{Decoder, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use http::header::{self, HeaderMap, HeaderName};
 use http::request::Parts;
@@ -10,14 +10,15 @@ use umbra_rules::{
 
 use crate::canonical::tokens;
 use crate::decompress::{Decompressor, Unreadable};
+use crate::grpc;
 
 /// The most that is scanned before other tasks get a turn.
 const SLICE: usize = 256 << 10;
 
 pub(crate) fn head(scanner: &mut Scanner, target: &Target, head: &Parts) -> Result<(), Refusal> {
     let resource = head.uri.path_and_query().map_or("", |resource| resource.as_str());
-    scanner
-        .scan_head("URL", format!("{} {}{resource}", head.method, target.endpoint).as_bytes())?;
+    scanner.scan_head("URL", format!("{}{resource}", target.endpoint).as_bytes())?;
+    scanner.scan_head("method", head.method.as_str().as_bytes())?;
     fields(scanner, "headers", &head.headers)
 }
 
@@ -83,6 +84,11 @@ impl Inspector {
         let decompressors = packed.chain(self.grpc.iter().map(|grpc| &grpc.decompressor));
         decompressors.map(Decompressor::memory).sum::<usize>()
             + self.content.as_ref().map_or(0, |_| MAX_JUDGED_BODY)
+    }
+
+    /// For a body that is held whole: it is then scanned whole too.
+    pub(crate) fn gather(&mut self) {
+        self.scans().for_each(StreamScan::gather);
     }
 
     pub(crate) fn content(&self) -> Option<&[u8]> {
@@ -184,46 +190,27 @@ fn charsets(headers: &HeaderMap) -> Result<Vec<&'static Encoding>, Refusal> {
     Ok(found)
 }
 
-/// gRPC compresses each message on its own, behind a flag and a length.
+/// gRPC compresses each message on its own.
 struct GrpcMessages {
+    framing: grpc::Framing,
     decompressor: Decompressor,
     scan: StreamScan,
-    prefix: Vec<u8>,
-    /// What is left of the current message, and whether it is compressed.
-    current: (usize, bool),
     progress: Progress,
 }
 
 impl GrpcMessages {
     fn new(decompressor: Decompressor, scan: StreamScan) -> Self {
-        Self {
-            decompressor,
-            scan,
-            prefix: Vec::new(),
-            current: (0, false),
-            progress: Progress::Clean,
-        }
+        Self { framing: grpc::Framing::default(), decompressor, scan, progress: Progress::Clean }
     }
 
     async fn push(&mut self, mut bytes: Bytes) -> Result<Progress, Refusal> {
-        while !bytes.is_empty() {
-            let (left, compressed) = &mut self.current;
-            if *left == 0 {
-                self.prefix.push(bytes.get_u8());
-                if let [flag, a, b, c, d] = self.prefix[..] {
-                    self.current = (u32::from_be_bytes([a, b, c, d]) as usize, flag & 1 == 1);
-                    self.prefix.clear();
-                }
-                continue;
-            }
-            let part = bytes.split_to(bytes.len().min(*left));
-            *left -= part.len();
-            if *compressed {
-                self.decompressor.feed(part);
+        while let Some(part) = self.framing.next(&mut bytes) {
+            if part.compressed {
+                self.decompressor.feed(part.bytes);
                 while let Some(piece) = self.decompressor.next().await? {
                     self.progress = self.scan.push(&piece)?;
                 }
-                if *left == 0 {
+                if part.last {
                     self.decompressor.finish()?;
                     self.scan.finish()?;
                     self.progress = Progress::Clean;

@@ -9,6 +9,7 @@ mod download;
 mod failure;
 mod framing;
 mod grant;
+mod grpc;
 mod inject;
 mod inspect;
 mod logbook;
@@ -33,7 +34,7 @@ use origin::Origins;
 pub use rehearse::rehearse;
 use tokio::io::{AsyncRead, AsyncWrite};
 use umbra_ledger::{CvmId, OpeningKey};
-use umbra_rules::{Endpoint, Scheme};
+use umbra_rules::{Endpoint, Reason, Refusal, Scheme};
 use umbra_store::{Replica, TrafficLog};
 
 const MAX_HEADERS: usize = 256;
@@ -88,6 +89,7 @@ impl Gateway {
         if let Some(endpoint) = endpoint.clone().filter(|endpoint| endpoint.scheme == Scheme::Tcp) {
             return self.tunnel(cvm, endpoint, io).await;
         }
+        let connection = endpoint.clone();
         let (gateway, endpoint) = (self.clone(), Arc::new(endpoint));
         let findings = Arc::new(framing::Findings::default());
         let io = framing::Tap::new(io, findings.clone());
@@ -102,6 +104,13 @@ impl Gateway {
             self.server.serve_connection_with_upgrades(TokioIo::new(io), service).await
         {
             tracing::debug!("a connection ended badly: {error}");
+            // hyper has answered 400 itself, and the service never saw the request.
+            if error.downcast_ref::<hyper::Error>().is_some_and(hyper::Error::is_parse) {
+                let mut logbook =
+                    logbook::Logbook::new(self.log.clone(), cvm, connection.as_ref(), "", "");
+                self.grants.current(cvm).iter().for_each(|grant| logbook.judged_by(grant));
+                logbook.fail(Refusal::new(Reason::AmbiguousRequest, "it is not valid HTTP").into());
+            }
         }
     }
 }

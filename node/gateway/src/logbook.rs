@@ -64,7 +64,7 @@ impl Logbook {
         Self::new(log, cvm, endpoint, request.method().as_str(), request.uri().path())
     }
 
-    fn new(
+    pub(crate) fn new(
         log: Arc<TrafficLog>,
         cvm: CvmId,
         endpoint: Option<&Endpoint>,

@@ -33,6 +33,7 @@ pub async fn rehearse(
             let mut inspector = None;
             if !body.is_empty() && (scanner.reads_bodies() || candidates.want_body()) {
                 let inspector = inspector.insert(Inspector::new(&scanner, &head.headers, true)?);
+                inspector.gather();
                 let _ = inspector.push(body).await?;
                 inspector.finish()?;
             }

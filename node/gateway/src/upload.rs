@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use umbra_rules::{Candidates, Content, MAX_JUDGED_BODY, Progress, Reason, Refusal, Scanner};
 
 use crate::failure::Failure;
-use crate::grant::Grant;
+use crate::grant::{Grant, Share};
 use crate::inspect::{self, Inspector};
 use crate::logbook::Exchange;
 use crate::{Body, whole};
@@ -73,17 +73,18 @@ impl Upload {
         }
         self.scanner = Some(scanner.clone());
         let memory = self.inspector.as_ref().map_or(0, Inspector::memory) + to_hold.unwrap_or(0);
-        self.memory = Some(grant.reserve(memory).await?);
+        self.memory = Some(grant.share.reserve(memory).await?);
         if to_hold.is_some() {
             let late = |_| Failure::client("its body did not arrive within 5 minutes");
-            timeout(HOLD, self.hold()).await.map_err(late)??;
+            self.inspector.iter_mut().for_each(Inspector::gather);
+            timeout(HOLD, self.hold(&grant.share)).await.map_err(late)??;
         }
         Ok(())
     }
 
-    async fn hold(&mut self) -> Result<(), Failure> {
+    async fn hold(&mut self, share: &Share) -> Result<(), Failure> {
         while self.source.is_some() && self.held.len() <= MAX_JUDGED_BODY {
-            self.read(false).await?;
+            self.read(share, false).await?;
         }
         Ok(())
     }
@@ -98,7 +99,7 @@ impl Upload {
     }
 
     /// Reads and scans one frame. With `release`, what is found clean becomes ready at once.
-    async fn read(&mut self, release: bool) -> Result<(), Failure> {
+    async fn read(&mut self, share: &Share, release: bool) -> Result<(), Failure> {
         let Some(source) = &mut self.source else { return Ok(()) };
         let frame =
             source.frame().await.transpose().map_err(|_| Failure::client("its body broke off"))?;
@@ -113,10 +114,11 @@ impl Upload {
             ended = true;
         }
         if let Some(inspector) = &mut self.inspector {
-            progress = inspector.push(data.clone()).await?;
-            if ended {
-                inspector.finish()?;
-            }
+            let scan = async {
+                let progress = inspector.push(data.clone()).await?;
+                if ended { inspector.finish().map(|()| progress) } else { Ok(progress) }
+            };
+            progress = share.in_turn(scan).await?;
         }
         let clear = ended || (release && progress == Progress::Clean);
         if clear && self.held.is_empty() {
@@ -144,7 +146,7 @@ impl Upload {
             (self, exchange.clone()),
             |(mut upload, exchange)| async move {
                 while upload.ready.is_empty() && upload.source.is_some() {
-                    exchange.unless_cut(upload.read(true)).await?;
+                    exchange.unless_cut(upload.read(exchange.watch.share(), true)).await?;
                     upload.report(&exchange);
                 }
                 let Some(frame) = upload.ready.pop_front() else { return Ok(None) };

@@ -38,6 +38,8 @@ pub enum MeshError {
     Protocol(String),
     #[error("no answer: {0}")]
     Unreachable(String),
+    #[error("cannot listen on {0}: {1}. An address has the form /ip4/HOST/tcp/PORT")]
+    Listen(Multiaddr, String),
     #[error("the connection broke: {0}")]
     Io(#[from] std::io::Error),
     #[error(transparent)]

@@ -42,7 +42,7 @@ pub enum Request {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Health {
-    /// Whether it can do its job: a gateway always, and a dev node once its sandbox runs.
+    /// Whether it can do its job: a gateway while it can log, and a dev node once its sandbox runs.
     pub ready: bool,
     /// What keeps it from being ready, if waiting will not help.
     pub fault: Option<String>,

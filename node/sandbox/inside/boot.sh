@@ -5,20 +5,9 @@ set -eu
 PATH=/usr/sbin:/usr/bin:/sbin:/bin
 name=$1
 
-ip link set lo up
-ip address replace 198.18.0.1/32 dev lo
-ip route replace local 198.18.0.0/15 dev lo src 198.18.0.1
-nft -f - <<RULES
-table ip umbra {
-    set literals { type ipv4_addr; }
-    chain forwarder {
-        ip daddr 198.18.0.2-198.19.255.255 meta l4proto tcp dnat to 198.18.0.1:15001
-        ip daddr @literals meta l4proto tcp dnat to 198.18.0.1:15001
-    }
-    chain output { type nat hook output priority -110; jump forwarder; }
-    chain prerouting { type nat hook prerouting priority -110; jump forwarder; }
-}
-RULES
+# In the order of need, in case the agent has removed a program: sessions come first.
+mkdir -p /run/sshd
+ssh-keygen -q -t ed25519 -N '' -f /run/sshd-host-key
 
 rm -f /etc/resolv.conf
 echo 'nameserver 198.18.0.1' >/etc/resolv.conf
@@ -34,5 +23,17 @@ if ! cmp -s /run/umbra/ca.crt "$ca"; then
     install -D -m 644 /run/umbra/ca.crt "$ca"
 fi
 
-mkdir -p /run/sshd
-ssh-keygen -q -t ed25519 -N '' -f /run/sshd-host-key
+ip link set lo up
+ip address replace 198.18.0.1/32 dev lo
+ip route replace local 198.18.0.0/15 dev lo src 198.18.0.1
+nft -f - <<RULES
+table ip umbra {
+    set literals { type ipv4_addr; }
+    chain forwarder {
+        ip daddr 198.18.0.2-198.19.255.255 meta l4proto tcp dnat to 198.18.0.1:15001
+        ip daddr @literals meta l4proto tcp dnat to 198.18.0.1:15001
+    }
+    chain output { type nat hook output priority -110; jump forwarder; }
+    chain prerouting { type nat hook prerouting priority -110; jump forwarder; }
+}
+RULES

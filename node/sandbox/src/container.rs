@@ -64,6 +64,7 @@ impl Sandbox {
     pub async fn start(spec: Spec, authority: &Authority) -> Result<Self, SandboxError> {
         let runc = Runc::new(&spec.folder)?;
         let (container, booted) = (format!("umbra-{}", spec.id), spec.folder.join("booted"));
+        let proven = spec.folder.join("booted-once");
         let (ca, hostname) = (authority.pem().to_owned(), spec.hostname.clone());
         let (launcher, name, marker) = (runc.clone(), container.clone(), booted.clone());
         let pid = on_own_thread(move || {
@@ -87,7 +88,12 @@ impl Sandbox {
             container,
         };
         if !booted.exists() {
-            sandbox.script("boot.sh", [hostname]).await.doing("set up the sandbox")?;
+            match sandbox.script("boot.sh", [hostname]).await.doing("set up the sandbox") {
+                // The owner must still get at their files. With no route, the sandbox is closed.
+                Err(error) if proven.exists() => tracing::warn!("{error}"),
+                set_up => set_up?,
+            }
+            fs::write(&proven, "").at(&proven)?;
             fs::write(&booted, "").at(&booted)?;
         }
         Ok(sandbox)

@@ -11,7 +11,7 @@ use std::time::Duration;
 use http::{Response, StatusCode, header};
 use http_body_util::Full;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -165,7 +165,11 @@ impl<E: Egress> Forwarder<E> {
             let config = self.authority.server_for(&host, time::OffsetDateTime::now_utc())?;
             io::Result::Ok((hello.into_stream(config).await?, host))
         };
-        let (client, host) = timeout(GREETING, handshake).await??;
+        let (mut client, host) = timeout(GREETING, handshake).await??;
+        // Under TLS too, as for IMAP, the client may be waiting for the server.
+        let waits = !web && port != 443 && timeout(SILENCE, client.fill_buf()).await.is_err();
+        let scheme =
+            if waits && !policy.expects(Scheme::Tcp, &host, port) { Scheme::Tcp } else { scheme };
         self.pass(client, Some(Endpoint { scheme, host, port })).await
     }
 

@@ -53,6 +53,8 @@ pub(crate) fn config(spec: &Spec, ids: IdRange) -> Value {
             "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
             // sudo is a setuid program.
             "noNewPrivileges": false,
+            // When memory runs out, the kernel ends the agent's processes before a node.
+            "oomScoreAdj": 500,
         },
         "mounts": [
             mount("/proc", "proc", "nosuid,noexec,nodev"),
@@ -70,10 +72,16 @@ pub(crate) fn config(spec: &Spec, ids: IdRange) -> Value {
             "gidMappings": mapping,
             "resources": {
                 "pids": {"limit": MAX_PROCESSES},
-                "memory": spec.memory.map(|bytes| json!({"limit": bytes})),
+                "memory": {"limit": spec.memory.unwrap_or_else(most_of_the_memory)},
                 "cpu": spec.cpus.map(|cpus| json!({"quota": u64::from(cpus) * CPU_PERIOD, "period": CPU_PERIOD})),
             },
             "maskedPaths": ["/proc/kcore", "/proc/keys", "/proc/timer_list", "/sys/firmware"],
         },
     })
+}
+
+/// Three quarters of the machine's memory, which leaves room for the nodes.
+fn most_of_the_memory() -> u64 {
+    let machine = rustix::system::sysinfo();
+    machine.totalram as u64 * u64::from(machine.mem_unit) / 4 * 3
 }

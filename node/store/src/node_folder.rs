@@ -39,6 +39,16 @@ impl NodeFolder {
         &self.0
     }
 
+    /// The file that says which CVM the node is.
+    pub fn identity(&self) -> PathBuf {
+        self.0.join("cvm-id")
+    }
+
+    /// Whether a node has run here, so that the folder is not merely one with the same name.
+    pub fn is_a_nodes(&self) -> bool {
+        self.identity().is_file()
+    }
+
     /// The folder of the node's sandbox.
     pub fn sandbox(&self) -> PathBuf {
         self.0.join("sandbox")

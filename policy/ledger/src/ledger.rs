@@ -81,8 +81,7 @@ impl Ledger {
     fn refold(&mut self, first: Ix) {
         let (dag, known) = (&self.dag, self.charter.len());
         self.charter.extend((first..dag.len()).filter(|ix| bears_on_charter(dag, dag[*ix].act())));
-        if self.charter.len() > known || (first..dag.len()).any(|ix| self.roll.could_vouch(dag, ix))
-        {
+        if self.charter.len() > known || (first..dag.len()).any(|ix| self.roll.ratifies(dag, ix)) {
             let (roll, standoff) = authority::settle(dag, &self.charter);
             if !roll.agrees_with(&self.roll) {
                 self.fold = Fold::default();
@@ -108,7 +107,14 @@ impl Ledger {
             Act::Enrol(_) | Act::Announce(_) | Act::Recover(_) => Ok(()),
             Act::Join(join) => roll.redemption(dag, &join.invite, NOW).map(drop),
             Act::Approve(approve) => {
-                tally.approval(dag, roll, (NOW, key), &approve.proposal).map(drop)
+                let (record, _) = tally.approval(dag, roll, (NOW, key), &approve.proposal)?;
+                // The team may have changed since it was proposed.
+                match of_charter
+                    .then(|| roll.need(dag, NOW, &tally.0[&record].author, dag[record].act()))
+                {
+                    Some(Err(Denied::LockOut)) => Err(Denied::LockOut),
+                    _ => Ok(()),
+                }
             }
             Act::Reject(reject) => {
                 tally.rejection(dag, roll, (NOW, key), &reject.proposal).map(drop)

@@ -16,6 +16,8 @@ mod ledger;
 mod record;
 mod seal;
 mod team;
+#[cfg(test)]
+mod tests;
 mod ticket;
 
 pub use act::Act;

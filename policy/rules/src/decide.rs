@@ -20,12 +20,15 @@ impl Policy {
             let detail = format!("rule {rule} blocks it");
             return Err(Refusal::by(rule, Reason::BlockedDestination, detail));
         }
-        let guarded = self.guards.get(host).any(|rule| rule.matches(target, Reading::Any));
+        let guards = || self.guards.get(host).filter(|rule| rule.matches(target, Reading::Any));
+        let reads_body = |rule: &Rule| !rule.body_assertions.is_empty();
+        let (guarded, body_guarded) = (guards().next().is_some(), guards().any(reads_body));
         let allows: Vec<&Arc<Allow>> = self
             .allows
             .get(host)
             .filter(|allow| allow.versions.iter().all(|r| r.matches(target, Reading::Literal)))
             .filter(|allow| !guarded || allow.versions.iter().any(Rule::has_assertions))
+            .filter(|allow| !body_guarded || allow.versions.iter().any(reads_body))
             .collect();
         match allows.is_empty() {
             true => Err(Refusal::new(Reason::DestinationNotAllowed, self.why_no_allow(guarded))),

@@ -66,6 +66,12 @@ impl Mask {
         })
     }
 
+    /// The length of the text at the end of `bytes`, up to the length of a value.
+    fn open_end(&self, bytes: &[u8]) -> usize {
+        let longest = self.texts.iter().map(|text| text.len() - 1).max().unwrap_or(0);
+        bytes.iter().rev().take(longest).take_while(|byte| !byte.is_ascii_control()).count()
+    }
+
     /// The length of the longest end of `bytes` that more bytes could complete to a value.
     fn unfinished(&self, bytes: &[u8]) -> usize {
         let longest = |text: &[u8]| {
@@ -77,7 +83,10 @@ impl Mask {
     }
 }
 
-/// Masks a stream, however it is cut. It holds back only bytes that may be the start of a value.
+/// Masks a stream, however it is cut.
+///
+/// It holds back the end of each chunk, as far as that is text. Were it to hold back only what
+/// really starts a value, a sandbox could guess the secret byte by byte from where chunks are cut.
 pub struct Masker {
     mask: Arc<Mask>,
     held: Vec<u8>,
@@ -93,15 +102,24 @@ impl Masker {
 
     /// What may be passed on now that `chunk` has come, or `None` for exactly `chunk`.
     pub fn push(&mut self, chunk: &[u8]) -> Option<Vec<u8>> {
-        if self.held.is_empty() && self.mask.unfinished(chunk) == 0 {
+        if self.held.is_empty() && self.mask.open_end(chunk) == 0 {
             return self.mask.apply(chunk);
         }
         self.held.extend_from_slice(chunk);
-        let ready = self.held.len() - self.mask.unfinished(&self.held);
-        Some(self.release(ready))
+        Some(self.release(self.held.len() - self.mask.open_end(&self.held)))
     }
 
-    /// What was still held when the stream ended.
+    /// Whether it holds bytes that [`Masker::relent`] might give.
+    pub fn is_holding(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    /// For when the stream has paused: all that is held, but for what really starts a value.
+    pub fn relent(&mut self) -> Vec<u8> {
+        self.release(self.held.len() - self.mask.unfinished(&self.held))
+    }
+
+    /// What was still held when the stream, or one message of it, ended.
     pub fn finish(&mut self) -> Vec<u8> {
         self.release(self.held.len())
     }
@@ -146,6 +164,7 @@ mod tests {
             let mut out = Vec::new();
             for chunk in text.chunks(rng.random_range(1..8)) {
                 out.extend(masker.push(chunk).unwrap_or_else(|| chunk.to_vec()));
+                out.extend(rng.random_bool(0.3).then(|| masker.relent()).unwrap_or_default());
             }
             out.extend(masker.finish());
             assert_eq!(out, mask.apply(&text).unwrap_or(text));
@@ -154,8 +173,11 @@ mod tests {
     }
 
     #[test]
-    fn text_that_cannot_start_a_value_is_not_held_back() {
-        assert_eq!(Masker::new(mask("s3cret", "")).push(b"data: hello\n\n"), None);
+    fn where_a_chunk_is_cut_says_nothing_about_the_secret_and_a_line_is_not_held_back() {
+        let passed =
+            |chunk: &[u8]| Masker::new(mask("s3cret", "")).push(chunk).map(|out| out.len());
+        assert_eq!(passed(b"data: hello\n\n"), None);
+        assert_eq!(passed(b"a right guess: s3c"), passed(b"a wrong guess: s3x"));
     }
 
     #[test]

@@ -15,9 +15,17 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b' ');
 pub struct RequestPath {
     raw: String,
     decoded: Vec<u8>,
+    /// Decoded, and without the `;parameters` that some servers drop from each segment.
+    bare: Vec<u8>,
 }
 
 impl RequestPath {
+    fn read(raw: &str) -> Self {
+        let decoded: Vec<u8> = percent_decode_str(raw).collect();
+        let names: Vec<&[u8]> = segment_names(&decoded).collect();
+        Self { raw: raw.to_owned(), bare: names.join(&b'/'), decoded }
+    }
+
     /// The path as it came, which is also how it is forwarded.
     pub fn as_str(&self) -> &str {
         &self.raw
@@ -28,22 +36,24 @@ impl FromStr for RequestPath {
     type Err = Invalid;
 
     fn from_str(raw: &str) -> Result<Self, Invalid> {
-        let decoded: Vec<u8> = percent_decode_str(raw).collect();
+        let path = Self::read(raw);
         let fault = match raw.starts_with('/') {
-            true => ambiguity(raw.as_bytes()).or_else(|| ambiguity(&decoded)),
+            true => [raw.as_bytes(), &path.decoded, &path.bare].into_iter().find_map(ambiguity),
             false => Some("no leading slash"),
         };
         match fault {
             Some(fault) => Err(Invalid(format!("the path has {fault}"))),
-            None => Ok(Self { raw: raw.to_owned(), decoded }),
+            None => Ok(path),
         }
     }
 }
 
+fn segment_names(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    path.split(|b| *b == b'/').filter_map(|segment| segment.split(|b| *b == b';').next())
+}
+
 fn ambiguity(path: &[u8]) -> Option<&'static str> {
-    // Some servers drop a segment's `;parameters` before they resolve dots.
-    let mut names = path.split(|b| *b == b'/').filter_map(|part| part.split(|b| *b == b';').next());
-    if names.any(|name| name == b"." || name == b"..") {
+    if segment_names(path).any(|name| name == b"." || name == b"..") {
         return Some("a '.' or '..' segment");
     }
     (0..path.len()).find_map(|at| match &path[at..] {
@@ -78,23 +88,25 @@ impl PathPattern {
         let rest = path.raw.strip_prefix(stem);
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
             || (reading == Reading::Any
-                && matches!(decoded_rest(stem, path), Some([] | [b'/' | b';', ..])))
+                && decoded_rests(stem, path).any(|rest| matches!(rest, [] | [b'/', ..])))
     }
 
     /// Whether `path` starts with this text.
     pub(crate) fn starts(&self, path: &RequestPath, reading: Reading) -> bool {
         path.raw.starts_with(&self.0)
-            || (reading == Reading::Any && decoded_rest(&self.0, path).is_some())
+            || (reading == Reading::Any && decoded_rests(&self.0, path).next().is_some())
     }
 
     /// The shortest request path that the pattern matches.
     pub(crate) fn as_path(&self) -> RequestPath {
-        RequestPath { raw: self.0.clone(), decoded: percent_decode_str(&self.0).collect() }
+        RequestPath::read(&self.0)
     }
 }
 
-fn decoded_rest<'a>(stem: &str, path: &'a RequestPath) -> Option<&'a [u8]> {
-    path.decoded.strip_prefix(&*std::borrow::Cow::from(percent_decode_str(stem)))
+/// What follows `stem` in each decoded reading of `path` that starts with it.
+fn decoded_rests<'a>(stem: &'a str, path: &'a RequestPath) -> impl Iterator<Item = &'a [u8]> {
+    let stem = std::borrow::Cow::from(percent_decode_str(stem));
+    [&path.decoded, &path.bare].into_iter().filter_map(move |reading| reading.strip_prefix(&*stem))
 }
 
 impl FromStr for PathPattern {
@@ -140,6 +152,8 @@ mod tests {
 
     #[test]
     fn a_path_covers_whole_segments_and_only_a_block_sees_through_escapes() {
+        let deep: PathPattern = "/a/b".parse().unwrap();
+        assert!(deep.contains(&"/a;x/b".parse().unwrap(), Reading::Any));
         let pattern: PathPattern = "/app/".parse().unwrap();
         let contains = |path: &str, reading| pattern.contains(&path.parse().unwrap(), reading);
         assert!(contains("/app", Reading::Literal) && contains("/app/x", Reading::Literal));

@@ -118,6 +118,11 @@ impl Policy {
         &self.profiles
     }
 
+    /// Whether only the allows of boundary profiles count.
+    pub fn has_boundary(&self) -> bool {
+        self.has_boundary
+    }
+
     /// The sandbox's environment. A variable whose value is in dispute is left out.
     pub fn environment(&self) -> impl Iterator<Item = (&str, &str)> {
         self.variables.iter().filter_map(|(name, values)| {

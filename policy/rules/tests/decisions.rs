@@ -84,7 +84,8 @@ fn a_broad_rule_never_widens_one_with_assertions() {
         host = "a.test"
         paths = ["/post"]
         body_assertions = [{ kind = "json", field = "/channel", allow_values = ["C1"] }]"#;
-    let policy = policy(&[EVERYTHING, narrow]);
+    let sockets = r#"allowed_destinations = [{ host = "a.test", websocket_assertions = [{ direction = "inbound" }] }]"#;
+    let policy = policy(&[EVERYTHING, narrow, sockets]);
     assert_eq!(refusal(&policy, r#"POST https://a.test/post {"channel":"C1"}"#), None);
     assert_eq!(refusal(&policy, r#"POST https://a.test/other {"channel":"C2"}"#), None);
     assert_eq!(

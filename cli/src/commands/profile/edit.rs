@@ -130,8 +130,9 @@ pub(super) async fn in_editor(context: &Context, name: &Name) -> Result<()> {
     let saved = async {
         let file = super::read(draft.path())?;
         // Only what the person changed is recorded, so that edits made meanwhile survive.
-        replace(context.session().await?, name, &file.secrets, |_| toward(&opened, &file.items))
-            .await
+        let (shown, mut edits) = (opened.items(), toward(&opened, &file.items));
+        edits.retain(|edit| shown.get(&edit.key()) != edit.item());
+        replace(context.session().await?, name, &file.secrets, |_| edits).await
     };
     saved.await.with_context(|| format!("your text is kept in {}", draft.path().display()))?;
     draft.disable_cleanup(false);

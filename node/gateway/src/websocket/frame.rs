@@ -61,8 +61,23 @@ pub(super) struct Reader<R> {
     masked: bool,
     /// Whether a message has begun and not ended.
     in_message: bool,
-    /// What is left of a long frame: its length, whether it ends its message, and its key.
-    rest: Option<(u64, bool, [u8; 4])>,
+    /// What is left of a long frame.
+    rest: Option<Announced>,
+}
+
+/// A frame whose payload is yet to be read.
+pub(super) struct Announced {
+    opcode: u8,
+    length: u64,
+    last: bool,
+    key: [u8; 4],
+}
+
+impl Announced {
+    /// How many bytes reading it will take.
+    pub(super) fn size(&self) -> usize {
+        self.length.min(MAX_PIECE) as usize
+    }
 }
 
 impl<R: AsyncRead + Unpin> Reader<R> {
@@ -70,15 +85,20 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         Self { from, masked, in_message: false, rest: None }
     }
 
-    /// The next frame, or `None` at the end of the stream. `InvalidData` is a broken protocol.
-    pub(super) async fn next(&mut self) -> io::Result<Option<Frame>> {
-        let (opcode, (length, last, key)) = match self.rest.take() {
-            Some(rest) => (CONTINUATION, rest),
+    /// Waits for the next frame, or gives `None` at the end of the stream. `InvalidData` is a
+    /// broken protocol.
+    pub(super) async fn next(&mut self) -> io::Result<Option<Announced>> {
+        match self.rest.take() {
+            Some(rest) => Ok(Some(rest)),
             None => match self.from.read_u8().await {
-                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
-                first => self.header(first?).await?,
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(None),
+                first => self.header(first?).await.map(Some),
             },
-        };
+        }
+    }
+
+    pub(super) async fn read(&mut self, announced: Announced) -> io::Result<Frame> {
+        let Announced { opcode, length, last, key } = announced;
         let piece = length.min(MAX_PIECE);
         // The buffer grows with the bytes that really come, not with the length that is claimed.
         let mut payload = Vec::new();
@@ -86,11 +106,16 @@ impl<R: AsyncRead + Unpin> Reader<R> {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         apply_key(key, &mut payload);
-        self.rest = (length > piece).then_some((length - piece, last, key));
-        Ok(Some(Frame { opcode, last: last && self.rest.is_none(), payload }))
+        self.rest = (length > piece).then(|| Announced {
+            opcode: CONTINUATION,
+            length: length - piece,
+            last,
+            key,
+        });
+        Ok(Frame { opcode, last: last && self.rest.is_none(), payload })
     }
 
-    async fn header(&mut self, first: u8) -> io::Result<(u8, (u64, bool, [u8; 4]))> {
+    async fn header(&mut self, first: u8) -> io::Result<Announced> {
         let second = self.from.read_u8().await?;
         let length = match second & 0x7f {
             126 => self.from.read_u16().await?.into(),
@@ -110,7 +135,7 @@ impl<R: AsyncRead + Unpin> Reader<R> {
             return Err(io::ErrorKind::InvalidData.into());
         }
         let key = if self.masked { self.from.read_u32().await?.to_be_bytes() } else { [0; 4] };
-        Ok((opcode, (length, last, key)))
+        Ok(Announced { opcode, length, last, key })
     }
 }
 

@@ -88,15 +88,20 @@ impl Relay {
         let outbound = direction == Direction::Outbound;
         let mut reader = Reader::new(BufReader::new(from), outbound);
         let (mut current, mut writer) = (None, None);
-        while let Some(frame) = reader.next().await.map_err(broken)? {
+        let (share, mut _held) = (self.exchange.watch.share(), None);
+        while let Some(announced) = reader.next().await.map_err(broken)? {
+            let held = current.as_ref().map_or(0, |message: &Message| message.held.len());
+            _held = None;
+            let memory = share.reserve(announced.size() + held).await?;
+            let frame = reader.read(announced).await.map_err(broken)?;
             let cleared = if frame.is_control() {
                 let mut alone = Message { judged: false, ..self.begin(direction, frame.opcode)? };
-                self.take(&mut alone, frame)?
+                share.in_turn(async { self.take(&mut alone, frame) }).await?
             } else {
                 let mut message =
                     current.take().map_or_else(|| self.begin(direction, frame.opcode), Ok)?;
                 let ends = frame.last;
-                let cleared = match self.take(&mut message, frame)? {
+                let cleared = match share.in_turn(async { self.take(&mut message, frame) }).await? {
                     Some(whole) if message.judged => {
                         self.judge(direction, whole, message.oversized).await?
                     }
@@ -118,6 +123,8 @@ impl Relay {
                 writer = Some(to)
                     .filter(|_| current.as_ref().is_some_and(|it| it.opcode == CONTINUATION));
             }
+            // Between frames, what a message holds stays charged to the CVM.
+            _held = current.is_some().then_some(memory);
         }
         drop(writer);
         self.writer(direction).lock().await.shutdown().await.map_err(broken)

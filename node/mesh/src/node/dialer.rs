@@ -42,11 +42,14 @@ impl Dialer {
         if linked.is_empty() {
             // After a long absence, the nodes at the known addresses may all be new ones.
             let gateways = wanted.iter().filter(|(.., longest)| *longest == GATEWAY_RETRY);
-            let known = gateways.flat_map(|(_, addresses, _)| addresses).chain(&self.seeds).cloned();
+            let known =
+                gateways.flat_map(|(_, addresses, _)| addresses).chain(&self.seeds).cloned();
             let anyone: BTreeSet<Multiaddr> = known.map(crate::without_peer_id).collect();
             wanted.extend(anyone.into_iter().map(|address| (None, vec![address], ANYONE_RETRY)));
         }
-        self.retries.retain(|tried, _| wanted.iter().any(|(key, addresses, _)| (key, addresses) == (&tried.0, &tried.1)));
+        self.retries.retain(|tried, _| {
+            wanted.iter().any(|(key, addresses, _)| (key, addresses) == (&tried.0, &tried.1))
+        });
         let mut dials = Vec::new();
         for (key, addresses, longest) in wanted {
             // Known nodes get the first try, so that the same one is not dialled twice.
@@ -98,4 +101,3 @@ impl Dialer {
         }
     }
 }
-

@@ -27,6 +27,9 @@ use crate::{Credential, Link, MeshError};
 const TOPIC: &str = "umbra/1/heads";
 /// How often a link syncs when no news prompts it.
 const ANTI_ENTROPY: Duration = Duration::from_secs(30);
+/// A link is closed after two pings in a row have gone unanswered.
+const PING: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_PENDING_HANDSHAKES: u32 = 256;
 const MAX_CONNECTIONS_PER_PEER: u32 = 256;
 /// How many announcements may wait for one link's next sync.
@@ -70,13 +73,15 @@ impl Mesh {
             limits: connection_limits::Behaviour::new(limits),
             streams: Streams::new(gate.clone(), serve::acceptor(replica.clone(), Arc::new(serve))),
             gossip: NodesOnly::new(gate.clone(), gossip()),
-            ping: ping::Behaviour::default(),
+            ping: ping::Behaviour::new(
+                ping::Config::new().with_interval(PING).with_timeout(PING_TIMEOUT),
+            ),
         })?;
         for address in listen {
             swarm.listen_on(address.clone()).map_err(|error| {
                 let cause = std::error::Error::source(&error)
                     .map_or(error.to_string(), ToString::to_string);
-                std::io::Error::other(format!("cannot listen on {address}: {cause}"))
+                MeshError::Listen(address, cause)
             })?;
         }
         let (validated, judged) = mpsc::channel(MAX_NEWS);
@@ -207,7 +212,14 @@ impl Reactor {
             }
             SwarmEvent::Behaviour(BehaviourEvent::Gossip(event)) => self.on_gossip(event),
             SwarmEvent::Behaviour(BehaviourEvent::Ping(ping)) if ping.result.is_err() => {
-                self.swarm.close_connection(ping.connection);
+                // A laptop that sleeps, or a suspended command, may yet come back.
+                if self
+                    .links
+                    .get(&ping.connection)
+                    .is_some_and(|(link, _)| link.peer().node().is_some())
+                {
+                    self.swarm.close_connection(ping.connection);
+                }
             }
             SwarmEvent::NewListenAddr { .. } | SwarmEvent::ExpiredListenAddr { .. } => {
                 self.addresses.send_replace(self.swarm.listeners().cloned().collect());

@@ -36,7 +36,8 @@ pub struct TrafficLog {
     path: PathBuf,
     team: TeamId,
     key: SigningKey,
-    database: Database,
+    /// `None` after a failure, since redb then refuses all work until it is opened again.
+    database: Mutex<Option<Arc<Database>>>,
     journal: Mutex<Journal>,
     /// What has left the journal and is not committed yet. Whoever holds it is committing.
     batch: Mutex<Batch>,
@@ -47,16 +48,9 @@ impl TrafficLog {
     /// Opens the log in `folder`, and signs what the last boot left in its journal.
     pub fn open(folder: &Path, team: TeamId, key: SigningKey) -> Result<Arc<Self>, StoreError> {
         let path = folder.join("traffic.redb");
-        let database = files::database(&path, |transaction| {
-            transaction.open_table(SEGMENTS)?;
-            transaction.open_table(PLACES)?;
-            transaction.open_table(TIPS)?;
-            Ok(())
-        });
         let (journal, leftover) = Journal::open(folder)?;
         let (wake, woken) = mpsc::sync_channel(1);
-        let (journal, batch, database) =
-            (Mutex::new(journal), Mutex::default(), database.at(&path)?);
+        let (journal, batch, database) = (Mutex::new(journal), Mutex::default(), Mutex::default());
         let log = Arc::new(Self { path, team, key, database, journal, batch, wake });
         log.commit(&leftover).at(&log.path)?;
         log.journal.lock().clear().at(&log.path)?;
@@ -83,7 +77,7 @@ impl TrafficLog {
                 *batch = self.journal.lock().turn();
             }
             if !batch.is_empty() {
-                let committed = self.commit(&batch);
+                let committed = self.commit(&batch).inspect_err(|_| *self.database.lock() = None);
                 self.journal.lock().settle(committed.is_ok()).at(&self.path)?;
                 committed.at(&self.path)?;
                 batch.clear();
@@ -92,8 +86,23 @@ impl TrafficLog {
         Ok(())
     }
 
+    fn database(&self) -> Fallible<Arc<Database>> {
+        let mut open = self.database.lock();
+        if let Some(database) = &*open {
+            return Ok(database.clone());
+        }
+        let database = files::database(&self.path, |transaction| {
+            transaction.open_table(SEGMENTS)?;
+            transaction.open_table(PLACES)?;
+            transaction.open_table(TIPS)?;
+            Ok(())
+        });
+        Ok(open.insert(Arc::new(database?)).clone())
+    }
+
     fn commit(&self, batch: &Batch) -> Fallible<()> {
-        let transaction = self.database.begin_write()?;
+        let database = self.database()?;
+        let transaction = database.begin_write()?;
         {
             let mut segments = transaction.open_table(SEGMENTS)?;
             let (mut places, mut tips) =
@@ -129,7 +138,8 @@ impl TrafficLog {
     pub fn segments(&self, first: u64) -> Result<(Vec<Segment>, u64), StoreError> {
         let read = || -> Fallible<_> {
             let (mut page, mut size, mut next) = (Vec::new(), 0, first);
-            for stored in self.database.begin_read()?.open_table(SEGMENTS)?.range(first..)? {
+            let database = self.database()?;
+            for stored in database.begin_read()?.open_table(SEGMENTS)?.range(first..)? {
                 let (row, bytes) = stored?;
                 page.push(cbor::decode(bytes.value())?);
                 (size, next) = (size + bytes.value().len(), row.value() + 1);

@@ -49,7 +49,8 @@ impl TrafficLog {
     pub fn query(&self, query: &Query) -> Result<Page, StoreError> {
         self.flush()?;
         let read = || -> Fallible<Page> {
-            let reader = Reader::new(&self.database.begin_read()?, query)?;
+            let database = self.database()?;
+            let reader = Reader::new(&database.begin_read()?, query)?;
             let mut page = match query.after {
                 Some(cursor) => reader.ended_since(cursor)?,
                 None => reader.newest()?,

@@ -1,16 +1,20 @@
 //! The signatures on one record, and what they add up to.
 
+use std::collections::BTreeSet;
+
 use crate::MemberId;
 use crate::dag::{Dag, Ix, NOW};
 
 /// One valid signature: the record itself, or an approval of it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Vote {
     pub(crate) at: Ix,
     pub(crate) member: MemberId,
     /// How many members must sign for this signature to count. A threshold that was raised
     /// without knowledge of the signature raises it.
     pub(crate) bar: usize,
+    /// Former admins, whose signatures do not count together with this one.
+    pub(crate) lapsed: BTreeSet<MemberId>,
 }
 
 /// A record and its valid signatures.
@@ -23,7 +27,7 @@ pub(crate) struct Ballot {
 impl Ballot {
     /// A record that needs no signature but its own.
     pub(crate) fn sole(record: Ix, member: MemberId) -> Self {
-        Self { record, votes: vec![Vote { at: record, member, bar: 1 }] }
+        Self { record, votes: vec![Vote { at: record, member, bar: 1, lapsed: BTreeSet::new() }] }
     }
 
     pub(crate) fn passed(&self) -> bool {
@@ -46,9 +50,14 @@ impl Ballot {
             return vote.bar == 1 && counts(vote);
         }
         let votes: Vec<&Vote> = self.votes.iter().filter(|vote| counts(vote)).collect();
-        votes.iter().any(|highest| {
-            let within = votes.iter().filter(|vote| vote.bar <= highest.bar);
-            distinct(within.map(|vote| vote.member)).len() >= highest.bar
+        votes.iter().any(|latest| {
+            let joins = |vote: &&&Vote| {
+                vote.lapsed.is_subset(&latest.lapsed) && !latest.lapsed.contains(&vote.member)
+            };
+            votes.iter().any(|highest| {
+                let within = votes.iter().filter(joins).filter(|vote| vote.bar <= highest.bar);
+                distinct(within.map(|vote| vote.member)).len() >= highest.bar
+            })
         })
     }
 

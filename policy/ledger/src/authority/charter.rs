@@ -42,6 +42,7 @@ impl Roll {
                 self.grant(at, key, &found.device, dag[at].hash(), false);
             }
             Act::Recover(recover) => self.recover(dag, at, recover),
+            _ if self.recovered_between(dag, at, at) => return Err(Denied::Closed),
             Act::Join(join) => self.join(dag, at, join)?,
             Act::Approve(approve) => {
                 let (record, vote) =
@@ -163,13 +164,16 @@ impl Roll {
             .uses
             .get(&ballot.record)
             .is_some_and(|uses| uses.iter().any(|u| dag.precedes(*u, at)));
-        let issuer = self.through(dag, author.device, at, View::All).filter(|_| !used);
+        let superseded = self.recovered_between(dag, ballot.record, at);
+        let issuer =
+            self.through(dag, author.device, at, View::All).filter(|_| !used && !superseded);
         let raised = self.raised_since(dag, ballot.record, at);
         let standing = ballot.votes.iter().filter(|vote| {
             dag.precedes(vote.at, at)
                 && self.role(dag, vote.member, at, View::All) == Some(Role::Admin)
         });
-        let votes = standing.map(|vote| Vote { bar: vote.bar.max(raised), ..*vote }).collect();
+        let votes =
+            standing.map(|vote| Vote { bar: vote.bar.max(raised), ..vote.clone() }).collect();
         let afresh = Ballot { record: ballot.record, votes };
         match (dag[ballot.record].act(), issuer) {
             (Act::InviteDevice(_), Some(issuer)) => Ok(Redemption::Device(issuer.member)),
@@ -204,7 +208,16 @@ impl Roll {
     fn recover(&mut self, dag: &Dag, at: Ix, recover: &Recover) {
         let existing = self.signer(dag, &recover.device, at, View::Past);
         let member = match existing.filter(|signer| !recover.remove.contains(&signer.member)) {
-            Some(signer) => signer.member,
+            Some(signer) => {
+                // One of the member's other devices may be why the team needs recovering.
+                let others = self.devices.iter().filter(|(added, grant)| {
+                    grant.member == signer.member
+                        && **added != signer.device
+                        && dag.precedes(**added, at)
+                });
+                self.passed.extend(others.map(|(added, _)| (at, Effect::RemoveDevice(*added))));
+                signer.member
+            }
             None => {
                 self.seat(dag, at, &recover.name, Role::Admin, false);
                 self.grant(at, recover.device, &recover.device_name, dag[at].hash(), false);

@@ -7,6 +7,7 @@
 
 mod ballot;
 mod charter;
+mod curbs;
 mod roll;
 mod tally;
 
@@ -49,10 +50,10 @@ pub enum Denied {
 pub(crate) struct Curb {
     ballot: Ballot,
     effect: Effect,
-    /// Records by which other admins built on signatures before they knew of this curb. A curb
-    /// that fewer than the threshold signed spares those signatures: otherwise one admin could
-    /// undo the team's old decisions by backdating the removal of their own device.
-    vouchers: Vec<(Ix, MemberId)>,
+    /// For a curb on an admin that fewer than the threshold signed: the first records by which
+    /// admins built on it. It reaches concurrent signatures only as far as these do, or one admin
+    /// could undo the team's old decisions by backdating the removal of their own device.
+    ratification: Option<Ballot>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -66,9 +67,12 @@ enum Effect {
 }
 
 impl Curb {
-    fn reaches(&self, dag: &Dag, at: Ix, member: MemberId) -> bool {
-        self.ballot.passed_unaware_of(dag, at)
-            && !self.vouchers.iter().any(|(later, by)| *by != member && dag.precedes(at, *later))
+    fn reaches(&self, dag: &Dag, at: Ix) -> bool {
+        self.ballot.passed_before(dag, at) || self.in_full().passed_unaware_of(dag, at)
+    }
+
+    fn in_full(&self) -> &Ballot {
+        self.ratification.as_ref().unwrap_or(&self.ballot)
     }
 
     fn is(&self, other: &Self) -> bool {
@@ -102,7 +106,7 @@ pub(crate) fn settle(dag: &Dag, records: &[Ix]) -> (Roll, Standoff) {
             Err(cycle) => {
                 disputed.extend(cycle.iter().map(|curb| curb.ballot.record));
                 kept.extend(cycle.into_iter().min_by_key(|curb| {
-                    (!upheld.contains(&dag[curb.ballot.record].hash()), curb.ballot.arrival())
+                    (!upheld.contains(&dag[curb.ballot.record].hash()), curb.in_full().arrival())
                 }));
             }
         }
@@ -116,8 +120,10 @@ pub(crate) fn settle(dag: &Dag, records: &[Ix]) -> (Roll, Standoff) {
     }
     let holds = |ix: &Ix| roll.assumed.iter().any(|curb| curb.ballot.record == *ix);
     let settled = |ix: &Ix| roll.recoveries.iter().any(|recovery| dag.precedes(*ix, *recovery));
-    let voided: BTreeSet<Ix> =
-        disputed.into_iter().filter(|ix| !holds(ix) && !settled(ix)).collect();
+    disputed.retain(|ix| !settled(ix) && !kept.iter().any(|curb| curb.ballot.record == *ix));
+    // The losing side may still hold in part, as a removal that has lost its reach into the past.
+    let lost: BTreeSet<Ix> = disputed.iter().copied().filter(|ix| !holds(ix)).collect();
+    let voided = if lost.is_empty() { disputed } else { lost };
     let kept = || kept.iter().map(|curb| &curb.ballot).filter(|_| !voided.is_empty());
     let signatures = kept()
         .flat_map(|ballot| ballot.votes.iter().map(|v| v.at).filter(|at| *at <= ballot.arrival()));

@@ -1,10 +1,10 @@
 //! The members, their devices and the threshold, as seen from any place in the DAG.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use umbra_rules::Name;
 
-use super::{Ballot, Curb, Effect, Tally};
+use super::{Curb, Effect, Tally};
 use crate::act::Role;
 use crate::dag::{Dag, Ix};
 use crate::{Act, MemberId, PublicKey};
@@ -75,7 +75,7 @@ impl Roll {
     pub(crate) fn through(&self, dag: &Dag, device: Ix, at: Ix, view: View) -> Option<Signer> {
         let Grant { member, voted, .. } = *self.devices.get(&device)?;
         let granted = if voted { self.in_force(dag, device, at) } else { dag.precedes(device, at) };
-        if !granted || self.curbed(dag, Effect::RemoveDevice(device), (at, member), view) {
+        if !granted || self.curbed(dag, Effect::RemoveDevice(device), at, view) {
             return None;
         }
         Some(Signer { member, role: self.role(dag, member, at, view)?, device })
@@ -84,7 +84,7 @@ impl Roll {
     /// The role of `member` at `at`, or `None` if they are not a member there.
     pub(crate) fn role(&self, dag: &Dag, member: MemberId, at: Ix, view: View) -> Option<Role> {
         let seat = self.seats.get(&member).filter(|seat| dag.precedes(seat.first.0, at))?;
-        if self.curbed(dag, Effect::RemoveMember(member), (at, member), view) {
+        if self.curbed(dag, Effect::RemoveMember(member), at, view) {
             return None;
         }
         let changes = seat.roles.iter().filter(|(record, _)| self.in_force(dag, *record, at));
@@ -95,7 +95,7 @@ impl Roll {
             if let Effect::SetRole(target, lower) = curb.effect
                 && target == member
                 && !curb.ballot.passed_before(dag, at)
-                && curb.reaches(dag, at, member)
+                && curb.reaches(dag, at)
             {
                 role = role.min(lower);
             }
@@ -143,21 +143,36 @@ impl Roll {
         raised.max().unwrap_or(1)
     }
 
-    /// Whether several admins made `member` an admin, without knowledge of `at`.
+    /// Whether `member` was made an admin without knowledge of `at`, in a team where one admin is
+    /// not enough to remove another.
     pub(super) fn promoted_unaware_of(&self, dag: &Dag, member: MemberId, at: Ix) -> bool {
         self.assumed.iter().any(|Curb { ballot, effect, .. }| {
             *effect == Effect::SetRole(member, Role::Admin)
-                && ballot.votes.iter().all(|vote| vote.bar > 1)
                 && !ballot.passed_before(dag, at)
                 && ballot.passed_unaware_of(dag, at)
+                && (ballot.votes.iter().all(|vote| vote.bar > 1)
+                    || self.raised_since(dag, at, at) > 1)
         })
     }
 
-    /// Whether a record that is new to this replica could spare a signature from some curb.
-    pub(crate) fn could_vouch(&self, dag: &Dag, at: Ix) -> bool {
-        self.assumed
-            .iter()
-            .any(|curb| self.is_weak(dag, curb) && !curb.ballot.passed_before(dag, at))
+    /// Those who have been removed or demoted by `at`, and whose earlier votes it cannot join.
+    pub(super) fn lapsed(&self, dag: &Dag, at: Ix) -> BTreeSet<MemberId> {
+        let curbed = self.assumed.iter().filter_map(|curb| match curb.effect {
+            Effect::RemoveMember(member)
+            | Effect::SetRole(member, Role::Auditor | Role::Developer) => {
+                curb.reaches(dag, at).then_some(member)
+            }
+            _ => None,
+        });
+        curbed
+            .filter(|member| self.role(dag, *member, at, View::All) != Some(Role::Admin))
+            .collect()
+    }
+
+    /// Whether a recovery came after `from` or beside it, and did not know of `to`.
+    pub(crate) fn recovered_between(&self, dag: &Dag, from: Ix, to: Ix) -> bool {
+        let between = |it: &Ix| *it != from && !dag.precedes(*it, from) && !dag.precedes(to, *it);
+        self.recoveries.iter().any(between)
     }
 
     /// Whether the two give the same answers about every record that both have read.
@@ -165,94 +180,14 @@ impl Roll {
         self.assumed == other.assumed && self.recoveries == other.recoveries
     }
 
-    /// Whether the device is held up only because its ticket was redeemed twice.
-    pub(crate) fn is_waiting(&self, dag: &Dag, device: Ix) -> bool {
-        let Act::Join(join) = dag[device].act() else { return false };
-        let uses = dag.place(&join.invite).and_then(|invite| self.uses.get(&invite));
-        uses.is_some_and(|uses| {
-            uses.len() > 1 && !uses.iter().any(|each| self.stands(dag, *each, uses))
-        })
-    }
-
-    /// The curbs among the records that have passed.
-    pub(super) fn curbs(&self, dag: &Dag) -> Vec<Curb> {
-        let roles = self.seats.iter().flat_map(|(member, seat)| {
-            seat.roles.iter().map(|(record, role)| (*record, Effect::SetRole(*member, *role)))
-        });
-        let signed = self.passed.iter().copied().chain(roles).filter_map(|(record, effect)| {
-            Some((self.tally.0.get(&record)?.ballot.clone(), effect))
-        });
-        let rivals = self.uses.values().flat_map(|uses| {
-            let waiting = uses.iter().filter(|each| !self.stands(dag, **each, uses));
-            waiting.filter_map(|each| {
-                let rival =
-                    uses.iter().filter(|other| *other != each).min_by_key(|o| dag[**o].hash())?;
-                Some((
-                    Ballot::sole(*rival, self.devices.get(rival)?.member),
-                    Effect::RemoveDevice(*each),
-                ))
-            })
-        });
-        let curbs = signed.chain(rivals).map(|(ballot, effect)| {
-            let curb = Curb { ballot, effect, vouchers: Vec::new() };
-            Curb { vouchers: self.vouchers(dag, &curb), ..curb }
-        });
-        curbs.collect()
-    }
-
-    /// Whether this use of a ticket counts in spite of its other `uses`.
-    fn stands(&self, dag: &Dag, join: Ix, uses: &[Ix]) -> bool {
-        let promoted = |join: &Ix| {
-            let roles = self.seats.get(&dag[*join].hash()).map_or(&[][..], |seat| &seat.roles);
-            roles.iter().any(|(_, role)| *role == Role::Admin)
-        };
-        match uses.iter().any(promoted) {
-            true => promoted(&join),
-            false => uses.iter().all(|each| self.chosen.contains(each) == (*each == join)),
-        }
-    }
-
-    /// Whether a removal was signed by fewer members than a threshold that the team has had.
-    fn is_weak(&self, dag: &Dag, curb: &Curb) -> bool {
-        let signers = curb.ballot.members().len();
-        let outnumbers =
-            |(_, effect): &(Ix, Effect)| matches!(effect, Effect::Threshold(k) if *k > signers);
-        let by_threshold = self.tally.0.get(&curb.ballot.record).is_some_and(|motion| {
-            motion.need == super::Need::Threshold
-                || matches!(dag[motion.ballot.record].act(), Act::Recover(_))
-        });
-        matches!(curb.effect, Effect::RemoveMember(_) | Effect::RemoveDevice(_))
-            && (!by_threshold || matches!(dag[curb.ballot.record].act(), Act::Join(_)))
-            && self.passed.iter().any(outnumbers)
-    }
-
-    fn vouchers(&self, dag: &Dag, curb: &Curb) -> Vec<(Ix, MemberId)> {
-        let mut vouchers: Vec<(Ix, MemberId)> = Vec::new();
-        let signers = curb.ballot.members();
-        for at in (0..dag.len()).rev().filter(|_| self.is_weak(dag, curb)) {
-            if !curb.ballot.passed_before(dag, at)
-                && curb.ballot.passed_unaware_of(dag, at)
-                && let Some(by) = self.signer(dag, &dag[at].author(), at, View::All)
-                && by.role == Role::Admin
-                && !signers.contains(&by.member)
-                && !vouchers
-                    .iter()
-                    .any(|(later, member)| *member == by.member && dag.precedes(at, *later))
-            {
-                vouchers.push((at, by.member));
-            }
-        }
-        vouchers
-    }
-
-    fn curbed(&self, dag: &Dag, effect: Effect, (at, member): (Ix, MemberId), view: View) -> bool {
+    fn curbed(&self, dag: &Dag, effect: Effect, at: Ix, view: View) -> bool {
         let known =
             |(record, passed): &(Ix, Effect)| *passed == effect && self.in_force(dag, *record, at);
         let assumed = |curb: &Curb| {
             curb.effect == effect
                 && match view {
                     View::Past => curb.ballot.passed_before(dag, at),
-                    View::All => curb.reaches(dag, at, member),
+                    View::All => curb.reaches(dag, at),
                 }
         };
         self.passed.iter().any(known) || self.assumed.iter().any(assumed)

@@ -72,11 +72,17 @@ impl Motion {
             return Err(Denied::NotAnAdmin);
         }
         if matches!(self.need, Need::Author(_))
+            || (at != self.ballot.record && roll.recovered_between(dag, self.ballot.record, at))
             || self.rejections.iter().any(|r| dag.precedes(*r, at))
         {
             return Err(Denied::Closed);
         }
-        Ok(Vote { at, member: signer.member, bar: self.bar(dag, roll, at) })
+        Ok(Vote {
+            at,
+            member: signer.member,
+            bar: self.bar(dag, roll, at),
+            lapsed: roll.lapsed(dag, at),
+        })
     }
 
     /// How many must sign, for a signature at `at` to count.

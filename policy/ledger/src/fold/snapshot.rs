@@ -70,14 +70,17 @@ impl Fold {
         let open = roll.tally.0.values().chain(ours).filter(|motion| {
             !motion.ballot.passed()
                 && motion.rejections.is_empty()
+                && !roll.recovered_between(dag, motion.ballot.record, NOW)
                 && roll.through(dag, motion.author.device, NOW, View::All).is_some()
         });
         let mut open: Vec<&Motion> = open.collect();
         open.sort_by_key(|motion| rank(dag, motion.ballot.record));
+        let is_admin =
+            |member: &MemberId| roll.role(dag, *member, NOW, View::All) == Some(Role::Admin);
         let proposal = |motion: &Motion| Proposal {
             id: dag[motion.ballot.record].hash(),
             author: motion.author.member,
-            approvals: motion.ballot.members(),
+            approvals: motion.ballot.members().into_iter().filter(is_admin).collect(),
             needed: motion.bar(dag, roll, NOW),
             locks_out: matches!(motion.need, Need::OtherAdmins(..)),
         };

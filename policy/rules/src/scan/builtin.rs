@@ -10,7 +10,7 @@ use crate::RuleRef;
 
 const FORMATS: [(&str, &str); 8] = [
     ("aws-access-key", r"A[KS]IA[A-Z0-9]{16}\b"),
-    ("github-token", r"gh[pousr]_[A-Za-z0-9]{36}\b|github_pat_[A-Za-z0-9]{22}_[A-Za-z0-9]{59}"),
+    ("github-token", r"gh[pousr]_[A-Za-z0-9]{36}|github_pat_[A-Za-z0-9]{22}_[A-Za-z0-9]{59}"),
     ("anthropic-key", r"sk-ant-[a-z]{2,8}[0-9]{2}-[A-Za-z0-9_-]{40}"),
     (
         "openai-key",
@@ -21,7 +21,7 @@ const FORMATS: [(&str, &str); 8] = [
         r"xox[abeprs]-[0-9]{8,14}-[A-Za-z0-9-]{20}|xapp-[0-9]-[A-Z0-9]{8,14}-[0-9]{8,14}-[a-z0-9]{20}",
     ),
     ("stripe-key", r"[rs]k_live_[A-Za-z0-9]{24}"),
-    ("google-api-key", r"AIzaSy[A-Za-z0-9_-]{33}\b|GOCSPX-[A-Za-z0-9_-]{28}"),
+    ("google-api-key", r"AIzaSy[A-Za-z0-9_-]{33}|GOCSPX-[A-Za-z0-9_-]{28}"),
     (
         "private-key",
         r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----\s{0,80}(?:[A-Za-z-]{1,20}: [^\n]{1,80}\s{1,80}){0,3}[A-Za-z0-9+/]{40}",

@@ -53,6 +53,12 @@ fn descend<B>(
             }
         }
     }
+    // In a form or a query, which have no spaces of their own, `+` stands for one.
+    if memchr::memchr(b' ', view.bytes).is_none() && memchr::memchr(b'+', view.bytes).is_some() {
+        let spaced: Vec<u8> =
+            view.bytes.iter().map(|byte| if *byte == b'+' { b' ' } else { *byte }).collect();
+        look(View { bytes: &unescape(&spaced, view.cut_end).unwrap_or(spaced), ..view })?;
+    }
     match unescape(view.bytes, view.cut_end) {
         Some(bytes) => descend(View { bytes: &bytes, ..view }, shortest, depth, look),
         None => ControlFlow::Continue(()),

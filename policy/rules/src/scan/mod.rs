@@ -88,7 +88,7 @@ impl Scanner {
     /// Starts on a body or a message.
     pub fn stream(&self) -> StreamScan {
         let scanner = Self::new(self.patterns.clone(), self.host.clone());
-        StreamScan { scanner, window: Vec::new(), cut_start: false, undecided: 0 }
+        StreamScan { scanner, window: Vec::new(), cut_start: false, undecided: 0, gathering: false }
     }
 
     /// The `log` patterns that have matched.
@@ -152,12 +152,23 @@ pub struct StreamScan {
     cut_start: bool,
     /// The bytes that have come since the stream was last clean.
     undecided: usize,
+    gathering: bool,
 }
 
 impl StreamScan {
+    /// Puts off scanning until the end, or until 1 MiB has come, so that a match of any length
+    /// is found in a body that is held whole anyway.
+    pub fn gather(&mut self) {
+        self.gathering = true;
+    }
     /// Scans the next bytes. They must not be sent before this has said that they are clean.
     pub fn push(&mut self, chunk: &[u8]) -> Result<Progress, Refusal> {
         self.window.extend_from_slice(chunk);
+        self.gathering &= self.window.len() <= crate::MAX_JUDGED_BODY;
+        if self.gathering || chunk.is_empty() {
+            let clean = !self.gathering && self.undecided == 0;
+            return Ok(if clean { Progress::Clean } else { Progress::Undecided });
+        }
         // What stays undecided for long is judged as it stands, so that little is ever held back.
         let progress = self.scan(self.undecided <= OVERLAP)?;
         self.undecided = if progress == Progress::Clean { 0 } else { self.undecided + chunk.len() };

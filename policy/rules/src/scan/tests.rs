@@ -51,6 +51,7 @@ fn encodings(key: &str) -> Vec<String> {
     vec![
         key.to_owned(),
         percent(key),
+        form_urlencoded::byte_serialize(key.as_bytes()).collect(),
         json(key),
         percent(&percent(key)),
         json(key).replace('\\', "\\\\"),
@@ -68,7 +69,7 @@ fn encodings(key: &str) -> Vec<String> {
 fn no_complete_key_is_let_through_in_any_encoding_wherever_the_stream_is_cut() {
     let scanner = scanner(true, &[]);
     for encoded in keys().iter().flat_map(|key| encodings(key)) {
-        for tail in ["", " and more"] {
+        for tail in ["", "&and=more"] {
             let text = format!("path/x{encoded}{tail}");
             for chunk_size in [1, 7, 64, 4096] {
                 let sent = sent_before_refusal(&scanner, text.as_bytes(), chunk_size);

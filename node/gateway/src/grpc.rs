@@ -1,0 +1,42 @@
+//! gRPC's framing: each message is a flag, a length, and that many bytes.
+
+use bytes::{Buf, Bytes};
+
+#[derive(Default)]
+pub(crate) struct Framing {
+    prefix: Vec<u8>,
+    left: usize,
+    compressed: bool,
+}
+
+/// Some bytes of one message.
+pub(crate) struct Part {
+    pub(crate) bytes: Bytes,
+    pub(crate) compressed: bool,
+    pub(crate) last: bool,
+}
+
+impl Framing {
+    /// Takes the next part from the front of `bytes`, or gives `None` once they are used up.
+    pub(crate) fn next(&mut self, bytes: &mut Bytes) -> Option<Part> {
+        while self.left == 0 {
+            self.prefix.push(bytes.try_get_u8().ok()?);
+            if let [flag, a, b, c, d] = self.prefix[..] {
+                (self.left, self.compressed) =
+                    (u32::from_be_bytes([a, b, c, d]) as usize, flag & 1 == 1);
+                self.prefix.clear();
+            }
+        }
+        let bytes =
+            Some(bytes.split_to(bytes.len().min(self.left))).filter(|part| !part.is_empty())?;
+        self.left -= bytes.len();
+        Some(Part { bytes, compressed: self.compressed, last: self.left == 0 })
+    }
+
+    /// Follows `bytes`, and says whether they end between two messages.
+    pub(crate) fn ends_a_message(&mut self, bytes: &Bytes) -> bool {
+        let mut rest = bytes.clone();
+        while self.next(&mut rest).is_some() {}
+        self.left == 0 && self.prefix.is_empty()
+    }
+}

@@ -1,0 +1,194 @@
+//! Tests of the ledger as a whole.
+
+mod cases;
+mod model;
+mod properties;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use rand::RngExt;
+use rand::rngs::StdRng;
+use umbra_rules::{Item, Key, Policy, Rule, Target};
+
+use crate::act::*;
+use crate::*;
+
+/// People 0 to 3 are admins, and person 4 is a developer. Each has two devices.
+const ADMINS: usize = 4;
+const PEOPLE: usize = 5;
+/// The profile's rule `n` is about the host `n.test`.
+const RULES: usize = 3;
+
+/// A team, and every record that anyone has signed in it.
+#[derive(Clone)]
+struct History {
+    records: Vec<Arc<Record>>,
+    /// For each person, the records that added their two devices. The first is their id.
+    devices: Vec<[Hash; 2]>,
+    profile: ProfileId,
+    /// How many records it took to bring everyone in, before any threshold was set.
+    founding: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Value {
+    Allow,
+    Block,
+    Removed,
+}
+
+fn key(person: usize, device: usize) -> SigningKey {
+    SigningKey::from_seed(&[(2 * person + device) as u8; 32])
+}
+
+fn named<T: std::str::FromStr<Err: std::fmt::Debug>>(text: impl ToString) -> T {
+    text.to_string().parse().unwrap()
+}
+
+impl History {
+    fn new(threshold: usize) -> Self {
+        let found = Found {
+            name: named("team"),
+            attestation: Attestation::Emulated,
+            founder: named("p0"),
+            device: named("d"),
+            recovery: key(9, 9).public(),
+            images: Default::default(),
+        };
+        let first = Arc::new(Record::sign(&key(0, 0), None, Vec::new(), 0, &found.into()).unwrap());
+        let mut history =
+            Self { profile: first.hash(), records: vec![first], devices: Vec::new(), founding: 0 };
+        for person in 0..PEOPLE {
+            let role = if person < ADMINS { Role::Admin } else { Role::Developer };
+            let invite = Invite {
+                name: named(format!("p{person}")),
+                role,
+                ticket: ticket().public(),
+                expires: 0,
+            };
+            let member = if person == 0 {
+                history.id()
+            } else {
+                history.admit(&key(0, 0), invite, &key(person, 0))
+            };
+            let invite = InviteDevice { ticket: ticket().public(), expires: 0 };
+            let second = history.admit(&key(person, 0), invite, &key(person, 1));
+            history.devices.push([member, second]);
+        }
+        history.profile =
+            history.sign(&key(0, 0), CreateProfile { name: named("work"), edits: Vec::new() });
+        history.founding = history.records.len();
+        if threshold > 1 {
+            history.sign(&key(0, 0), SetThreshold { threshold: threshold as u16 });
+        }
+        history
+    }
+
+    fn id(&self) -> TeamId {
+        self.records[0].hash()
+    }
+
+    fn admit(&mut self, by: &SigningKey, invite: impl Into<Act>, newcomer: &SigningKey) -> Hash {
+        let invite = self.sign(by, invite);
+        self.sign(newcomer, self.join(invite, newcomer))
+    }
+
+    fn join(&self, invite: Hash, newcomer: &SigningKey) -> Join {
+        Join {
+            invite,
+            device: named("d"),
+            proof: consent(&ticket(), &self.id(), &newcomer.public()),
+        }
+    }
+
+    fn heads(&self) -> Vec<Hash> {
+        let parents: BTreeSet<Hash> =
+            self.records.iter().flat_map(|record| record.parents()).copied().collect();
+        self.records
+            .iter()
+            .map(|record| record.hash())
+            .filter(|hash| !parents.contains(hash))
+            .collect()
+    }
+
+    /// Signs on top of everything, as an honest and well-informed author does.
+    fn sign(&mut self, by: &SigningKey, act: impl Into<Act>) -> Hash {
+        self.sign_on(self.heads(), by, act)
+    }
+
+    fn sign_on(&mut self, parents: Vec<Hash>, by: &SigningKey, act: impl Into<Act>) -> Hash {
+        let time = self.records.len() as Time;
+        self.records
+            .push(Arc::new(Record::sign(by, Some(self.id()), parents, time, &act.into()).unwrap()));
+        self.records[time as usize].hash()
+    }
+
+    /// Parents as an honest, an offline or a backdating author might choose them.
+    fn any_parents(&self, rng: &mut StdRng) -> Vec<Hash> {
+        match rng.random_range(0..4) {
+            0 => self.heads(),
+            count => (0..count).map(|_| self.any_record(rng)).collect(),
+        }
+    }
+
+    fn any_record(&self, rng: &mut StdRng) -> Hash {
+        let recent = rng.random_bool(0.6).then(|| self.records.len().saturating_sub(4));
+        self.records
+            [rng.random_range(recent.unwrap_or(0).max(self.founding - 1)..self.records.len())]
+        .hash()
+    }
+
+    fn edit(&self, rule: usize, value: Value) -> EditProfile {
+        let mut about = Rule::for_host(named(format!("{rule}.test")));
+        about.id = named(rule);
+        let edit = match value {
+            Value::Allow => Edit::put(Item::Allow(about.into_allow().unwrap())),
+            Value::Block => Edit::put(Item::Block(about.into_block().unwrap())),
+            Value::Removed => Edit::Remove(Key::Rule(about.id)),
+        };
+        EditProfile { profile: self.profile, edits: vec![edit] }
+    }
+
+    /// The team on a replica that got the records in the order of their signing.
+    fn team(&self) -> Arc<Team> {
+        let mut ledger = Ledger::new(self.id());
+        ledger.extend(self.records.clone()).unwrap();
+        ledger.team().unwrap().clone()
+    }
+
+    /// The team on a replica that got them in a random order, and in random batches.
+    fn team_in_any_order(&self, rng: &mut StdRng) -> Arc<Team> {
+        let (mut ledger, mut waiting) = (Ledger::new(self.id()), self.records.clone());
+        let (mut sent, mut batch) = (BTreeSet::new(), Vec::new());
+        while !waiting.is_empty() {
+            let next = rng.random_range(0..waiting.len());
+            if waiting[next].parents().iter().all(|parent| sent.contains(parent)) {
+                sent.insert(waiting[next].hash());
+                batch.push(waiting.swap_remove(next));
+                if waiting.is_empty() || (sent.len() > self.founding && rng.random_bool(0.7)) {
+                    ledger.extend(batch.drain(..)).unwrap();
+                }
+            }
+        }
+        ledger.team().unwrap().clone()
+    }
+}
+
+fn ticket() -> SigningKey {
+    key(8, 8)
+}
+
+/// What the team's policy does with a request for each rule's host.
+fn verdicts(team: &Team) -> [Value; RULES] {
+    let policy = Policy::compose(&team.layers(|_| Some(true)));
+    std::array::from_fn(|rule| {
+        let target =
+            Target::from_url(named("GET"), &format!("https://{rule}.test/")).unwrap().0.unwrap();
+        match policy.decide(&target) {
+            Ok(_) => Value::Allow,
+            Err(refusal) if refusal.rule.is_some() => Value::Block,
+            Err(_) => Value::Removed,
+        }
+    })
+}

@@ -1,0 +1,151 @@
+//! Random histories, by honest and dishonest authors, delivered in random orders.
+
+use rand::SeedableRng;
+use rand::seq::IndexedRandom;
+
+use super::model::{Deed, Event, Model};
+use super::*;
+
+/// `UMBRA_SEEDS=100000` makes a long run of these.
+fn seeds() -> impl Iterator<Item = (u64, StdRng)> {
+    let count = std::env::var("UMBRA_SEEDS").map_or(150, |count| count.parse().unwrap());
+    (0..count).map(|seed| (seed, StdRng::seed_from_u64(seed)))
+}
+
+fn any_value(rng: &mut StdRng) -> Value {
+    *[Value::Allow, Value::Allow, Value::Block, Value::Removed].choose(rng).unwrap()
+}
+
+/// Signs anything at all, on any parents, with a device of `person`'s or one that they have made.
+fn do_anything(history: &mut History, person: usize, rng: &mut StdRng) {
+    let (mut parents, subject) = (history.any_parents(rng), history.any_record(rng));
+    let (someone, puppet) =
+        (history.devices[rng.random_range(0..PEOPLE)], key(10 + person, rng.random_range(0..2)));
+    let role = *[Role::Admin, Role::Developer].choose(rng).unwrap();
+    let act: Act = match rng.random_range(0..14) {
+        0..4 => history.edit(rng.random_range(0..RULES), any_value(rng)).into(),
+        4..7 => Approve { proposal: subject }.into(),
+        7 => Reject { proposal: subject }.into(),
+        8 => SetThreshold { threshold: rng.random_range(1..4) }.into(),
+        9 => RemoveMember { member: someone[0] }.into(),
+        10 => RemoveDevice { device: history.devices[person][rng.random_range(0..2)] }.into(),
+        11 => SetRole { member: someone[0], role }.into(),
+        choice => {
+            let invite: Act = match choice {
+                12 => Invite { name: named("puppet"), role, ticket: ticket().public(), expires: 0 }
+                    .into(),
+                _ => InviteDevice { ticket: ticket().public(), expires: 0 }.into(),
+            };
+            let invite = history.sign_on(parents, &key(person, rng.random_range(0..2)), invite);
+            let join = history.sign_on(vec![invite], &puppet, history.join(invite, &puppet));
+            let allow = history.edit(rng.random_range(0..RULES), Value::Allow);
+            history.sign_on(vec![join, subject], &puppet, Approve { proposal: subject });
+            history.sign_on(vec![join], &puppet, allow);
+            return;
+        }
+    };
+    parents.extend(matches!(act, Act::Approve(_) | Act::Reject(_)).then_some(subject));
+    history.sign_on(parents, &key(person, rng.random_range(0..2)), act);
+}
+
+#[test]
+fn the_fold_agrees_with_a_plain_model_in_every_order() {
+    let mut outcomes = BTreeSet::new();
+    for (seed, mut rng) in seeds() {
+        let threshold = rng.random_range(1..4);
+        let mut history = History::new(threshold);
+        let founding = (0..history.records.len()).map(|at| Event {
+            person: 0,
+            deed: Deed::Other,
+            past: (0..at).collect(),
+        });
+        let mut model = Model { threshold, events: founding.collect() };
+        for _ in 0..24 {
+            let place = |hash: &Hash| {
+                history.records.iter().position(|record| record.hash() == *hash).unwrap()
+            };
+            let (person, subject) = (rng.random_range(0..PEOPLE), history.any_record(&mut rng));
+            let mut parents = history.any_parents(&mut rng);
+            let (rule, value) = (rng.random_range(0..RULES), any_value(&mut rng));
+            let (deed, act): (Deed, Act) = match rng.random_range(0..10) {
+                0..4 => (Deed::Edit(rule, value), history.edit(rule, value).into()),
+                4..9 => (Deed::Approve(place(&subject)), Approve { proposal: subject }.into()),
+                _ => (Deed::Reject(place(&subject)), Reject { proposal: subject }.into()),
+            };
+            parents.extend(rng.random_bool(0.8).then_some(subject));
+            let past = parents
+                .iter()
+                .map(place)
+                .flat_map(|at| model.events[at].past.iter().copied().chain([at]));
+            model.events.push(Event { person, deed, past: past.collect() });
+            history.sign_on(parents, &key(person, rng.random_range(0..2)), act);
+        }
+        let team = history.team_in_any_order(&mut rng);
+        assert_eq!(verdicts(&team), model.verdicts(), "seed {seed}");
+        assert_eq!(team, history.team(), "seed {seed}");
+        outcomes.extend(verdicts(&team).map(|verdict| (threshold, verdict as u8)));
+    }
+    assert_eq!(outcomes.len(), 9, "every verdict comes up under every threshold");
+}
+
+#[test]
+fn replicas_with_the_same_records_have_the_same_team_unless_they_report_a_dispute() {
+    let mut undisputed = 0;
+    for (seed, mut rng) in seeds() {
+        let mut history = History::new(rng.random_range(1..4));
+        for _ in 0..16 {
+            do_anything(&mut history, rng.random_range(0..PEOPLE), &mut rng);
+        }
+        let (one, other) = (history.team(), history.team_in_any_order(&mut rng));
+        assert_eq!(one.dispute.is_some(), other.dispute.is_some(), "seed {seed}");
+        if one.dispute.is_none() {
+            assert_eq!(one, other, "seed {seed}");
+            undisputed += 1;
+        }
+    }
+    assert!(undisputed > seeds().count() / 2);
+}
+
+#[test]
+fn fewer_admins_than_the_threshold_can_widen_nothing() {
+    for (seed, mut rng) in seeds() {
+        let threshold = rng.random_range(2..4);
+        let mut history = History::new(threshold);
+        // The dishonest are the developer and the first admins, who also sign what is honest.
+        let dishonest: Vec<usize> = (0..threshold - 1).chain([PEOPLE - 1]).collect();
+        for step in 0..6 {
+            let act: Act = match step {
+                3 if rng.random_bool(0.5) => {
+                    RemoveMember { member: history.devices[PEOPLE - 1][0] }.into()
+                }
+                _ => history.edit(rng.random_range(0..RULES), any_value(&mut rng)).into(),
+            };
+            let proposal = history.sign(&key(0, 0), act);
+            for admin in (1..threshold).rev() {
+                if history.team().proposals.iter().any(|open| open.id == proposal) {
+                    history.sign(&key(admin, 0), Approve { proposal });
+                }
+            }
+        }
+        let before = history.team();
+        for _ in 0..14 {
+            do_anything(&mut history, *dishonest.choose(&mut rng).unwrap(), &mut rng);
+        }
+        // The honest go on working, and sign on top of whatever has come.
+        history.sign(&key(ADMINS - 1, 0), DistrustImage { image: named("other") });
+        let after = history.team();
+        for (old, new) in verdicts(&before).into_iter().zip(verdicts(&after)) {
+            assert!(
+                new == old || (old != Value::Block && new != Value::Allow),
+                "seed {seed}: {old:?} to {new:?}"
+            );
+        }
+        assert!(after.threshold >= threshold, "seed {seed}");
+        for member in after.current_members() {
+            assert!(
+                before.members.get(&member.id).is_some_and(|old| old.role >= member.role),
+                "seed {seed}"
+            );
+        }
+    }
+}
