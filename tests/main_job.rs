@@ -306,7 +306,9 @@ fn with_two_gateways_either_may_be_lost() {
     home.set_token(&origin, TOKEN);
     for (lost, left) in [("gateway", "second"), ("second", "gateway")] {
         home.kill(lost);
-        eventually("the other gateway serves", || home.curl("https://api.example.test/").contains(" 200 "));
+        eventually("the other gateway serves", || {
+            home.curl("https://api.example.test/").contains(" 200 ")
+        });
         assert_eq!(home.last_request()["gateway"], left);
         assert!(origin.last().header("authorization").unwrap().contains(TOKEN));
         home.ok(&format!("cvm start {lost}"));

@@ -221,3 +221,31 @@ fn a_node_and_a_device_that_were_away_catch_up_past_changes_of_admins_and_images
     assert_eq!(bob.cvm("dev")["id"], dev);
     bob.curl("https://api.example.test/").refused("destination_not_allowed");
 }
+
+#[test]
+fn under_a_staleness_limit_a_gateway_forwards_only_after_word_from_an_admin() {
+    let origin = Origin::start();
+    let alice = Home::reaching(&origin, ALLOW);
+    let (bob, dev) = (alice.invite("bob"), alice.address("dev"));
+    // This way into the sandbox carries no word from its owner, who is an admin.
+    let get = || {
+        let mut stream = alice.connect(80);
+        std::io::Write::write_all(
+            &mut stream,
+            b"HEAD / HTTP/1.1\r\nHost: api.example.test\r\n\r\n",
+        )
+        .unwrap();
+        read_until(&mut stream, "\r\n\r\n")
+    };
+    alice.ok("team set staleness-limit 5s --wait");
+    eventually("the gateway has gone stale", || get().contains("policy_stale"));
+    bob.ok("sync");
+    get().refused("policy_stale");
+    eventually("word has come through the dev node", || {
+        alice.ok(&format!("sync --peer {dev}"));
+        get().contains(" 200 ")
+    });
+    alice.ok("team set staleness-limit none --wait");
+    assert!(alice.json("team show")["staleness_limit"].is_null());
+    get().has(" 200 ");
+}

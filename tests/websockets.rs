@@ -12,7 +12,6 @@ use crate::harness::origin::Origin;
 use crate::harness::*;
 
 /// An origin that notes each message and sends it back. For `token?` it sends its credential.
-#[expect(clippy::result_large_err, reason = "the callback's type is tungstenite's")]
 pub(crate) fn echo() -> (Origin, Arc<Mutex<Vec<String>>>) {
     let heard = Arc::new(Mutex::new(Vec::new()));
     let notes = heard.clone();

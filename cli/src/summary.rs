@@ -42,6 +42,9 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
         Act::SetThreshold(it) => {
             (team.name.to_string(), format!("set the threshold to {}", it.threshold))
         }
+        Act::SetStalenessLimit(it) => {
+            (team.name.to_string(), format!("set the staleness limit to {}", seconds(it.limit)))
+        }
         Act::Recover(it) => (it.name.to_string(), "recover the team, with @ as admin".into()),
         Act::SetQuota(it) => {
             (anyone(&it.member), format!("set the quota of @ to {} dev CVMs", it.cvms))
@@ -145,4 +148,8 @@ pub(crate) fn diff(before: &BTreeMap<Key, Item>, edits: &[Edit]) -> Vec<String> 
         [old.map(|item| format!("- {item}")), edit.item().map(|item| format!("+ {item}"))]
     });
     lines.flatten().map(|line| crate::output::tame(&line)).collect()
+}
+
+pub(crate) fn seconds(limit: Option<u64>) -> String {
+    limit.map_or("none".into(), |seconds| format!("{seconds} s"))
 }

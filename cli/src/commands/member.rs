@@ -160,6 +160,16 @@ impl DeviceCommand {
                     find_device(&team, session.device.member()?.id, &device, |it| it.active)?;
                 let what = format!("remove device {}", label(device));
                 input::confirm(context.yes, &what)?;
+                if team.threshold > 1
+                    && team
+                        .members
+                        .get(&device.member)
+                        .is_some_and(|it| it.role == Some(Role::Admin))
+                {
+                    output::note(
+                        "What that device backdates stays valid until the other admins have signed some change after this one.",
+                    );
+                }
                 session.change(RemoveDevice { device: device.id }, what).await
             }
             Self::Choose { device } => {

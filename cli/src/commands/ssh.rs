@@ -156,7 +156,10 @@ impl Proxy {
         let (mut from_sandbox, mut to_sandbox) = tokio::io::split(stream);
         let (mut input, mut output) = (tokio::io::stdin(), tokio::io::stdout());
         tokio::select! {
-            _ = tokio::io::copy(&mut input, &mut to_sandbox) => return Ok(drop(to_sandbox.shutdown().await)),
+            _ = tokio::io::copy(&mut input, &mut to_sandbox) => {
+                let _ = to_sandbox.shutdown().await;
+                return Ok(());
+            }
             _ = tokio::io::copy(&mut from_sandbox, &mut output) => {}
         }
         // ssh hangs up on its proxy when it is done, so being here for long means that it was not.

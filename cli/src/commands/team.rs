@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
-use umbra_ledger::act::{Role, SetThreshold};
+use umbra_ledger::act::{Role, SetStalenessLimit, SetThreshold};
 use umbra_ledger::{Hash, MemberId, Team};
 use umbra_mesh::Multiaddr;
 use umbra_rules::Name;
@@ -32,7 +32,30 @@ pub(crate) enum Command {
         #[arg(value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
         threshold: u16,
     },
+    /// Change one of the team's settings
+    #[command(subcommand)]
+    Set(Setting),
     Recover(Recover),
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Setting {
+    /// Have gateways forward only while they have heard from an admin's device within this time
+    StalenessLimit {
+        /// A duration such as 24h, or none
+        #[arg(value_name = "VALUE", value_parser = parse_limit)]
+        limit: std::option::Option<u64>,
+    },
+}
+
+fn parse_limit(text: &str) -> Result<Option<u64>, String> {
+    match text.trim().eq_ignore_ascii_case("none") {
+        true => Ok(None),
+        false => match input::duration(text)?.as_secs() {
+            0 => Err("a limit is a second or more, or none".into()),
+            seconds => Ok(Some(seconds)),
+        },
+    }
 }
 
 /// Take over a team whose admins are lost or in dispute, with its recovery key
@@ -106,6 +129,10 @@ impl Command {
                     .change_with(act, format_args!("set the threshold to {threshold}"))
                     .await
             }
+            Self::Set(Setting::StalenessLimit { limit }) => {
+                let what = format!("set the staleness limit to {}", summary::seconds(limit));
+                context.session().await?.change(SetStalenessLimit { limit }, what).await
+            }
             Self::Recover(recover) => recover.run(context).await,
         }
     }
@@ -129,6 +156,8 @@ fn show(session: &Session<'_>) -> Result<()> {
         list(&admins),
         list(&images)
     );
+    let staleness_limit = team.staleness_limit.map(|limit| limit.as_secs());
+    text += &format!("\nStaleness    {}", summary::seconds(staleness_limit));
     if let Some(dispute) = &team.dispute {
         let ledger = session.device.replica().ledger()?;
         let mut side = |label: &str, records: &BTreeSet<Hash>| {
@@ -150,6 +179,7 @@ fn show(session: &Session<'_>) -> Result<()> {
         "admins": admins,
         "images": images,
         "default_quota": team.default_quota,
+        "staleness_limit": staleness_limit,
         "dispute": team.dispute.as_ref().map(|it| json!({"kept": it.kept, "voided": it.voided})),
     });
     session.context.result(value, text);

@@ -9,6 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use umbra_ledger::{CvmId, MemberId, OpeningKey, Team, Time};
 use umbra_rules::{Id, Name, Permit, Policy, Reason, Refusal};
+use umbra_store::{Freshness, Replica};
 
 use crate::Gateway;
 use crate::failure::Failure;
@@ -22,6 +23,7 @@ const MEMORY_WAIT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Grants {
     team: watch::Receiver<Option<Arc<Team>>>,
+    freshness: Freshness,
     key: OpeningKey,
     /// Each has a lock of its own, so that compiling one CVM's policy holds up no other.
     cvms: Mutex<HashMap<CvmId, Arc<Slot>>>,
@@ -56,12 +58,25 @@ pub(crate) struct Grant {
     until: Option<Time>,
     pub(crate) share: Arc<Share>,
     /// By the injections that call for them.
-    credentials: Mutex<HashMap<Vec<(Name, Id)>, Arc<Credentials>>>,
+    credentials: Mutex<HashMap<Injections, Arc<Credentials>>>,
 }
 
+/// Each by its profile and its id.
+type Injections = Vec<(Name, Id)>;
+
 impl Grants {
-    pub(crate) fn new(team: watch::Receiver<Option<Arc<Team>>>, key: OpeningKey) -> Self {
-        Self { team, key, cvms: Mutex::default() }
+    pub(crate) fn new(replica: &Replica, key: OpeningKey) -> Self {
+        Self {
+            team: replica.watch(),
+            freshness: replica.freshness().clone(),
+            key,
+            cvms: Mutex::default(),
+        }
+    }
+
+    /// How much longer the gateway may forward with no more word from an admin, if that is limited.
+    fn fresh_for(&self, team: &Team) -> Option<Duration> {
+        Some(team.staleness_limit?.saturating_sub(self.freshness.age().unwrap_or(Duration::MAX)))
     }
 
     pub(crate) fn current(&self, cvm: CvmId) -> Result<Arc<Grant>, Refusal> {
@@ -71,6 +86,10 @@ impl Grants {
             .borrow()
             .clone()
             .ok_or_else(|| stale("the gateway has no ledger yet".into()))?;
+        if self.fresh_for(&team).is_some_and(|left| left.is_zero()) {
+            let why = "the gateway has had no word from an admin's device within the team's staleness limit";
+            return Err(stale(format!("{why}, which any admin can mend with `umbra sync`")));
+        }
         let slot = self.cvms.lock().entry(cvm).or_default().clone();
         let (mut cached, now) = (slot.grant.lock(), umbra_store::now());
         if let Some(grant) = &*cached
@@ -169,13 +188,15 @@ impl Watch {
     pub(crate) async fn withdrawn(&self) -> Refusal {
         let (mut team, mut grant) = (self.gateway.grants.team.clone(), self.grant.clone());
         loop {
-            let lapse =
-                Duration::from_millis(grant.until.unwrap_or(0).saturating_sub(umbra_store::now()));
+            let lapse = grant
+                .until
+                .map(|until| Duration::from_millis(until.saturating_sub(umbra_store::now())));
+            let lapse = lapse.into_iter().chain(self.gateway.grants.fresh_for(&grant.team)).min();
             tokio::select! {
                 Ok(()) = async {
                     team.wait_for(|now| !now.as_ref().is_some_and(|now| Arc::ptr_eq(now, &grant.team))).await.map(drop)
                 } => {}
-                () = async { sleep(lapse).await }, if grant.until.is_some() => {}
+                () = async { sleep(lapse.unwrap_or_default()).await }, if lapse.is_some() => {}
                 else => return Refusal::new(Reason::PolicyStale, "the gateway is stopping"),
             }
             match self.recheck() {

@@ -40,3 +40,17 @@ impl Framing {
         self.left == 0 && self.prefix.is_empty()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_end_of_each_message_is_found_and_no_other_place_is_taken_for_one() {
+        let mut framing = Framing::default();
+        let stream = b"\0\0\0\0\x03yes\0\0\0\0\0\x01\0\0\0\x01s";
+        let ends = (1..=stream.len())
+            .filter(|at| framing.ends_a_message(&Bytes::from_static(&stream[at - 1..*at])));
+        assert_eq!(ends.collect::<Vec<_>>(), [8, 13, 19]);
+    }
+}

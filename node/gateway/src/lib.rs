@@ -71,7 +71,7 @@ impl Gateway {
         .initial_connection_window_size(8 << 20)
         .auto_date_header(false);
         Arc::new(Self {
-            grants: Grants::new(replica.watch(), key),
+            grants: Grants::new(replica, key),
             origins: Origins::from_env(),
             log,
             server,

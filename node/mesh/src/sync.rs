@@ -10,14 +10,17 @@
 //!
 //! The asker sends second, when it has the server's heads, so it sends only what is missing.
 
+use std::time::{Duration, Instant};
+
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
+use umbra_ledger::act::Role;
 use umbra_ledger::{Hash, RawRecord, Summary};
 use umbra_store::Replica;
 
 use crate::link::patiently;
 use crate::wire::{self, Declined, Request};
-use crate::{Link, MeshError, Stream};
+use crate::{Admitted, Link, MeshError, Stream};
 
 /// How many bytes of records are gathered before they are folded and stored together.
 const BATCH: usize = 32 << 20;
@@ -26,7 +29,12 @@ const BATCH: usize = 32 << 20;
 #[serde(rename_all = "snake_case")]
 enum Message {
     Records(Vec<RawRecord>),
-    End(Vec<Hash>),
+    End {
+        heads: Vec<Hash>,
+        /// How many milliseconds ago the sender had word from an admin's device.
+        #[serde(default)]
+        age: Option<u64>,
+    },
     /// The records are on the server's disk, and it enforces them.
     Stored,
 }
@@ -43,6 +51,8 @@ pub struct Synced {
 /// One side of an exchange.
 struct Exchange<'a> {
     replica: &'a Replica,
+    peer: &'a Admitted,
+    started: Instant,
     asking: bool,
     gathered: Vec<RawRecord>,
     gathered_size: usize,
@@ -51,9 +61,11 @@ struct Exchange<'a> {
 }
 
 impl<'a> Exchange<'a> {
-    fn new(replica: &'a Replica, asking: bool) -> Self {
+    fn new(replica: &'a Replica, peer: &'a Admitted, asking: bool) -> Self {
         Self {
             replica,
+            peer,
+            started: Instant::now(),
             asking,
             gathered: Vec::new(),
             gathered_size: 0,
@@ -64,12 +76,13 @@ impl<'a> Exchange<'a> {
 
     /// What someone who holds `held` lacks.
     fn offer(&mut self, held: &[Hash]) -> Result<Vec<Message>, MeshError> {
-        // The heads are read first. Every record up to them is then sure to be among those sent.
+        // These are read first, so that every record which they speak of is among those sent.
+        let age = self.replica.freshness().age().map(|age| age.as_millis() as u64);
         let heads = self.replica.team().map_or_else(Vec::new, |team| team.heads.clone());
         let records = self.replica.beyond(held)?;
         self.synced.sent = records.len();
         let pages = wire::pages(records.iter().map(|record| record.raw().clone()));
-        Ok(pages.map(Message::Records).chain([Message::End(heads)]).collect())
+        Ok(pages.map(Message::Records).chain([Message::End { heads, age }]).collect())
     }
 
     fn receive(&mut self, message: Message) -> Result<Vec<Message>, MeshError> {
@@ -82,8 +95,9 @@ impl<'a> Exchange<'a> {
                 }
                 Ok(Vec::new())
             }
-            Message::End(heads) => {
+            Message::End { heads, age } => {
                 self.store()?;
+                self.note_word(age);
                 self.done = !self.asking;
                 if self.asking { self.offer(&heads) } else { Ok(vec![Message::Stored]) }
             }
@@ -91,6 +105,16 @@ impl<'a> Exchange<'a> {
                 self.done = true;
                 Ok(Vec::new())
             }
+        }
+    }
+
+    /// The whole exchange is added to the age, since a network can hold a message back.
+    fn note_word(&self, age: Option<u64>) {
+        let role = self.replica.team().and_then(|team| team.member_with(self.peer.key())?.role);
+        let age =
+            if self.peer.node().is_some() { age } else { (role == Some(Role::Admin)).then_some(0) };
+        if let Some(age) = age {
+            self.replica.freshness().note(Duration::from_millis(age) + self.started.elapsed());
         }
     }
 
@@ -121,17 +145,19 @@ impl<'a> Exchange<'a> {
 impl Link {
     /// Exchanges records with the peer. When this returns, the peer enforces all that was here.
     pub async fn sync(&self, replica: &Replica) -> Result<Synced, MeshError> {
+        let exchange = Exchange::new(replica, self.peer(), true);
         let mut stream = self.open(&Request::Sync(replica.summary())).await?;
-        Exchange::new(replica, true).run(&mut stream, Vec::new()).await
+        exchange.run(&mut stream, Vec::new()).await
     }
 }
 
 pub(crate) async fn serve(
     replica: &Replica,
+    peer: &Admitted,
     summary: Summary,
     mut stream: Stream,
 ) -> Result<(), MeshError> {
-    let mut exchange = Exchange::new(replica, false);
+    let mut exchange = Exchange::new(replica, peer, false);
     let offer = block_in_place(|| exchange.offer(&summary.0))?;
     match exchange.run(&mut stream, offer).await {
         Err(MeshError::Store(error)) => {

@@ -3,6 +3,7 @@
 //! Every call may block on the disk. None waits on the network.
 
 pub mod files;
+mod freshness;
 mod node_folder;
 mod replica;
 mod traffic;
@@ -10,6 +11,7 @@ mod traffic;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+pub use freshness::Freshness;
 pub use node_folder::{NodeFolder, NodeLock, Running};
 pub use replica::Replica;
 pub use traffic::{Page, Query, TrafficLog};

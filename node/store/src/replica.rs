@@ -15,7 +15,7 @@ use umbra_ledger::{
     Act, Hash, Ledger, LedgerError, RawRecord, Record, SigningKey, Summary, Team, TeamId, cbor,
 };
 
-use crate::{AtPath, Fallible, StoreError, files};
+use crate::{AtPath, Fallible, Freshness, StoreError, files};
 
 /// Records in the order of their arrival, which decides disputes.
 const RECORDS: TableDefinition<u64, &[u8]> = TableDefinition::new("records/1");
@@ -35,6 +35,7 @@ pub struct Replica {
     loaded: Mutex<Loaded>,
     snapshot: Mutex<(Summary, Vec<Hash>)>,
     team: watch::Sender<Option<Arc<Team>>>,
+    freshness: Freshness,
 }
 
 struct Loaded {
@@ -60,6 +61,7 @@ impl Replica {
             loaded: Mutex::new(Loaded { ledger: Ledger::new(id), rows: None, stored: 0 }),
             snapshot: Mutex::default(),
             team: watch::Sender::new(None),
+            freshness: Freshness::default(),
         };
         let (snapshot, queued) = replica.read(|transaction| {
             let cache = transaction.open_table(SNAPSHOT)?;
@@ -88,6 +90,11 @@ impl Replica {
     /// The team, as it changes.
     pub fn watch(&self) -> watch::Receiver<Option<Arc<Team>>> {
         self.team.subscribe()
+    }
+
+    /// When the replica was last known to hold all that some admin's device did.
+    pub fn freshness(&self) -> &Freshness {
+        &self.freshness
     }
 
     /// What to tell a peer, so that it can send what is missing here.

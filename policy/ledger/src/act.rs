@@ -84,6 +84,11 @@ acts! {
         /// From 1 to the number of admins.
         threshold: u16,
     }
+    /// Sets how long a gateway may go without word from an admin's device.
+    "team.staleness" public SetStalenessLimit {
+        /// In seconds, or `None` for no limit.
+        limit: Option<u64>,
+    }
     /// Signed by the recovery key: makes one admin, demotes the rest, and sets the threshold to 1.
     "team.recover" public Recover {
         /// The admin's device.

@@ -29,6 +29,8 @@ pub struct Team {
     pub threshold: usize,
     /// Whether the admins have signed a critical record that this version cannot read.
     pub needs_upgrade: bool,
+    /// How long a gateway may go without word from an admin's device.
+    pub staleness_limit: Option<std::time::Duration>,
     /// How many dev CVMs a member with no quota of their own may have.
     pub default_quota: u32,
     /// Records that void each other, if there are any.

@@ -164,7 +164,9 @@ mod tests {
             let mut out = Vec::new();
             for chunk in text.chunks(rng.random_range(1..8)) {
                 out.extend(masker.push(chunk).unwrap_or_else(|| chunk.to_vec()));
-                out.extend(rng.random_bool(0.3).then(|| masker.relent()).unwrap_or_default());
+                if rng.random_bool(0.3) {
+                    out.extend(masker.relent());
+                }
             }
             out.extend(masker.finish());
             assert_eq!(out, mask.apply(&text).unwrap_or(text));

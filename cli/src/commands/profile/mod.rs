@@ -156,7 +156,7 @@ impl Command {
             }
             Self::Delete(Named { name }) => edit::delete(context.session().await?, &name).await,
             Self::Members(members) => members.run(context.session().await?).await,
-            Self::List => Ok(show::list(&context.session().await?)),
+            Self::List => context.session().await.map(|session| show::list(&session)),
             Self::Show(Named { name }) => show::profile(&context.session().await?, &name),
             Self::Conflicts { name } => show::conflicts(&context.session().await?, name.as_ref()),
             Self::Lint { file } => show::lint(context, &file),
@@ -164,7 +164,10 @@ impl Command {
             Self::Diff(diff) => diff.run(&context.session().await?),
             Self::Revert(revert) => revert.run(context.session().await?).await,
             Self::Check(check) => check.run(context).await,
-            Self::Templates => Ok(template::list(context)),
+            Self::Templates => {
+                template::list(context);
+                Ok(())
+            }
         }
     }
 }

@@ -300,3 +300,25 @@ impl hyper::rt::Write for Established {
         Pin::new(&mut self.io).poll_shutdown(cx)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_address_that_was_checked_is_dialled_whatever_the_name_resolves_to_next() {
+        let [checked, rebound] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let authority = format!("localhost:{}", rebound.local_addr().unwrap().port());
+        let endpoint = Endpoint::from_authority(Scheme::Http, &authority).unwrap();
+        let tls = Roots::of_system().client(&Trust::PublicOr(None), true).unwrap();
+        let connector =
+            Connector::new(endpoint, vec![checked.local_addr().unwrap()], None, tls, false);
+
+        let _connection = connector.connect().await.unwrap();
+        checked.accept().unwrap();
+        rebound.set_nonblocking(true).unwrap();
+        assert_eq!(rebound.accept().unwrap_err().kind(), io::ErrorKind::WouldBlock);
+    }
+}

@@ -36,8 +36,11 @@ pub(crate) struct Origins {
     roots: Roots,
     proxies: Matcher,
     /// No two CVMs share a connection, so that neither can stall the other or ride on its login.
-    routes: Mutex<HashMap<CvmId, HashMap<RouteKey, (Instant, Arc<Route>)>>>,
+    routes: Mutex<HashMap<CvmId, Routes>>,
 }
+
+/// Each with the time at which its name was resolved.
+type Routes = HashMap<RouteKey, (Instant, Arc<Route>)>;
 
 /// Everything on which it depends whether a connection may be used for a request.
 #[derive(Clone, PartialEq, Eq, Hash)]

@@ -148,13 +148,15 @@ fn gossip() -> gossipsub::Behaviour {
 
 /// An announcement, and the peer that it came from.
 type News = (MessageId, PeerId);
+/// Makes one link sync, perhaps for an announcement that waits on it.
+type Prompt = mpsc::Sender<Option<News>>;
 
 struct Reactor {
     swarm: Swarm<Behaviour>,
     dialer: Dialer,
     replica: Arc<Replica>,
     /// Each link, and for a node's the way to make it sync.
-    links: HashMap<ConnectionId, (Link, Option<mpsc::Sender<Option<News>>>)>,
+    links: HashMap<ConnectionId, (Link, Option<Prompt>)>,
     gateways: watch::Sender<Vec<Link>>,
     addresses: watch::Sender<Vec<Multiaddr>>,
     validated: mpsc::Sender<News>,
@@ -163,6 +165,7 @@ struct Reactor {
 impl Reactor {
     async fn run(mut self, mut validated: mpsc::Receiver<News>) {
         let mut team = self.replica.watch();
+        let mut word = self.replica.freshness().watch();
         let mut next_dial = Instant::now();
         loop {
             tokio::select! {
@@ -172,6 +175,7 @@ impl Reactor {
                     self.gossip().report_message_validation_result(&id, &source, MessageAcceptance::Accept);
                     continue;
                 }
+                Ok(()) = word.changed() => self.pass_on_word(),
                 () = sleep_until(next_dial) => {}
                 () = self.gateways.closed() => return,
             }
@@ -211,15 +215,15 @@ impl Reactor {
                 return true;
             }
             SwarmEvent::Behaviour(BehaviourEvent::Gossip(event)) => self.on_gossip(event),
-            SwarmEvent::Behaviour(BehaviourEvent::Ping(ping)) if ping.result.is_err() => {
-                // A laptop that sleeps, or a suspended command, may yet come back.
-                if self
-                    .links
-                    .get(&ping.connection)
-                    .is_some_and(|(link, _)| link.peer().node().is_some())
-                {
-                    self.swarm.close_connection(ping.connection);
-                }
+            // A device is spared: a laptop that sleeps, or a suspended command, may yet come back.
+            SwarmEvent::Behaviour(BehaviourEvent::Ping(ping))
+                if ping.result.is_err()
+                    && self
+                        .links
+                        .get(&ping.connection)
+                        .is_some_and(|(link, _)| link.peer().node().is_some()) =>
+            {
+                self.swarm.close_connection(ping.connection);
             }
             SwarmEvent::NewListenAddr { .. } | SwarmEvent::ExpiredListenAddr { .. } => {
                 self.addresses.send_replace(self.swarm.listeners().cloned().collect());
@@ -257,6 +261,15 @@ impl Reactor {
         if let Some((_, Some(prompt))) = links.next() {
             // A full queue means that a sync is due anyway.
             let _ = prompt.try_send(news);
+        }
+    }
+
+    /// Under a staleness limit, the neighbours are told at once that an admin has been heard from.
+    fn pass_on_word(&self) {
+        if self.replica.team().is_some_and(|team| team.staleness_limit.is_some()) {
+            for prompt in self.links.values().filter_map(|(_, prompt)| prompt.as_ref()) {
+                let _ = prompt.try_send(None);
+            }
         }
     }
 

@@ -66,9 +66,12 @@ impl Server {
                 Err(Declined::Forbidden("a guest, and only a guest, may redeem a ticket".into()))
             }
             (Request::Sync(summary), ..) => {
-                return sync::serve(&self.replica, summary, stream).await;
+                return sync::serve(&self.replica, &peer, summary, stream).await;
             }
-            (request, ..) => return Ok((self.hand_on)(Incoming { peer, request, stream })),
+            (request, ..) => {
+                (self.hand_on)(Incoming { peer, request, stream });
+                return Ok(());
+            }
         };
         wire::answer(&mut stream, outcome).await
     }

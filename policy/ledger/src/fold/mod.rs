@@ -29,6 +29,7 @@ pub(crate) struct Fold {
     /// Those in `tally` that have not passed.
     open: BTreeSet<Ix>,
     needs_upgrade: bool,
+    staleness_limit: Register<Option<u64>>,
     images: BTreeMap<Name, Register<Option<Measurements>>>,
     quotas: BTreeMap<Option<MemberId>, Register<u32>>,
     profiles: Profiles,
@@ -269,6 +270,7 @@ impl Fold {
                     (),
                 );
             }
+            Act::SetStalenessLimit(set) => self.staleness_limit.set(dag, tally, record, set.limit),
             Act::Opaque => self.needs_upgrade = true,
             _ => {}
         }

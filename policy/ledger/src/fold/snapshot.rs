@@ -1,6 +1,7 @@
 //! Turning the fold's registers into plain team state, by the stricter reading.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::time::Duration;
 
 use umbra_rules::Name;
 
@@ -28,6 +29,13 @@ impl Fold {
             heads: dag.heads(),
             threshold: roll.threshold(dag, NOW),
             needs_upgrade: self.needs_upgrade,
+            staleness_limit: self
+                .staleness_limit
+                .values()
+                .flatten()
+                .min()
+                .copied()
+                .map(Duration::from_secs),
             default_quota: self.quota(None).unwrap_or(DEFAULT_QUOTA),
             dispute: (!standoff.voided.is_empty()).then(|| Dispute {
                 kept: hashes(&standoff.kept),
