@@ -78,7 +78,8 @@ fn grow(home: &Home, records: usize) -> Duration {
     }
     let raw: Vec<_> = signed.iter().map(|record| record.raw()).collect();
     home.write("records", [b"umbra-records-1\n", &cbor::encode(&raw)[..]].concat());
-    home.ok("sync --import records");
+    home.ok("--offline sync --import records");
+    home.ok("sync");
     let last = signed.split_off(records - 21);
     ledger.extend(signed).unwrap();
     median(last.len(), |n| ledger.extend([last[n].clone()]).unwrap())

@@ -16,6 +16,7 @@ fn a_mistake_is_named_and_leaves_the_ledger_as_it_was() {
             "bad.toml: line 2: unknown field \"hots\"; the nearest valid name is \"host\"",
         ),
         ("profile create bad --policy-file missing.toml", 1, "cannot read missing.toml"),
+        ("profile configure work --policy-file /dev/null", 1, "is empty"),
         ("profile create work", 1, "umbra profile configure work"),
         ("profile allow wrok a.test", 1, "the nearest is work"),
         ("profile allow work https://a.test", 4, "no scheme, port or path"),

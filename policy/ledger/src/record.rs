@@ -201,8 +201,13 @@ impl Record {
     /// The record as a peer that is not attested yet may see it.
     pub fn redacted(&self) -> RawRecord {
         let RawRecord { header, signature, body } = &self.raw;
-        let body = body.as_ref().filter(|_| Act::is_public(self.kind())).cloned();
+        let body = body.as_ref().filter(|_| self.is_public()).cloned();
         RawRecord { header: header.clone(), signature: *signature, body }
+    }
+
+    /// Whether a peer that is not attested yet may see its body.
+    pub fn is_public(&self) -> bool {
+        Act::is_public(self.kind())
     }
 
     pub(crate) fn has_body(&self) -> bool {

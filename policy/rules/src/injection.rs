@@ -140,12 +140,13 @@ impl FromStr for Template {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let text = text.trim();
+        // Text copied from a web page has no-break spaces, which no server reads as spaces.
+        let text = text.trim().replace('\u{a0}', " ");
         // The text is not repeated: a template without the slot may well hold a real key.
         if text.matches(SLOT).count() != 1 || text.contains(char::is_control) {
             return Err(Invalid(format!("a template is one line that holds {SLOT} exactly once")));
         }
-        Ok(Self(text.to_owned()))
+        Ok(Self(text))
     }
 }
 

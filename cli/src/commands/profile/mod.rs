@@ -9,7 +9,7 @@ mod template;
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use umbra_rules::{
     HostPattern, Id, Item, MAX_FILE_SIZE, Method, Name, PathPattern, ProfileFile, Rule, Scheme,
 };
@@ -141,7 +141,14 @@ impl Command {
                 edit::create(context.session().await?, name, file).await
             }
             Self::Configure { name, policy_file } => {
-                let file = read(&policy_file)?;
+                let bytes = input::file(&policy_file, MAX_FILE_SIZE)?;
+                // That is what a failed export leaves, and it would drop every block.
+                ensure!(
+                    !bytes.trim_ascii().is_empty(),
+                    "{} is empty; to clear the profile, give a file that holds {{}}",
+                    policy_file.display()
+                );
+                let file = parse(&policy_file, &bytes)?;
                 edit::configure(context.session().await?, &name, file).await
             }
             Self::Edit(Named { name }) => edit::in_editor(context, &name).await,
@@ -173,6 +180,9 @@ impl Command {
 }
 
 fn read(path: &Path) -> Result<ProfileFile> {
-    ProfileFile::parse(&input::file(path, MAX_FILE_SIZE)?)
-        .with_context(|| path.display().to_string())
+    parse(path, &input::file(path, MAX_FILE_SIZE)?)
+}
+
+fn parse(path: &Path, bytes: &[u8]) -> Result<ProfileFile> {
+    ProfileFile::parse(bytes).with_context(|| path.display().to_string())
 }

@@ -45,6 +45,7 @@ fn a_file_as_people_save_it_reads_like_the_clean_one() {
         .replace("host = \"api.github.com\"", "Host = \" API.GitHub.com. \"")
         .replace("[\"GET\", \"HEAD\"]", "[\"head\", \" get\"]")
         .replace("\"authorization\"", "\"Authorization \"")
+        .replace("Bearer ", "Bearer\u{a0}")
         .replace("[[blocked_destinations]]", "[[BLOCKED_DESTINATIONS]]  ");
     for variant in [
         format!("\u{feff}{TOML}").into_bytes(),
