@@ -126,8 +126,10 @@ impl History {
 
     /// Parents as an honest, an offline or a backdating author might choose them.
     fn any_parents(&self, rng: &mut StdRng) -> Vec<Hash> {
-        match rng.random_range(0..4) {
+        match rng.random_range(0..5) {
             0 => self.heads(),
+            // Back to when one admin was enough.
+            4 => vec![self.profile],
             count => (0..count).map(|_| self.any_record(rng)).collect(),
         }
     }
