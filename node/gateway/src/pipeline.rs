@@ -38,7 +38,7 @@ impl Gateway {
         logbook: &mut Logbook,
     ) -> Result<Response<Body>, Failure> {
         let (mut head, body) = request.into_parts();
-        let mut upload = Upload::new(&head, body);
+        let mut upload = Upload::new(body);
         let grant = self.grants.current(cvm)?;
         logbook.judged_by(&grant);
         let target = canonical::target(endpoint, &head)?;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::header;
 use http::request::Parts;
-use http::{Version, header};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Body as _, Frame, Incoming};
 use tokio::sync::OwnedSemaphorePermit;
@@ -22,6 +22,7 @@ use crate::{Body, whole};
 /// How long a body that is judged whole may take to arrive.
 const HOLD: Duration = Duration::from_secs(300);
 /// How long the rest of an unwanted body is read, so that its sender gets to see the response.
+/// HTTP/2 needs this too: curl takes a stream that is reset during its upload for a failure.
 const LINGER: Duration = Duration::from_secs(5);
 /// The most that waits for the scanner to make up its mind.
 const MAX_UNDECIDED: usize = 2 * MAX_JUDGED_BODY;
@@ -29,7 +30,6 @@ const MAX_UNDECIDED: usize = 2 * MAX_JUDGED_BODY;
 pub(crate) struct Upload {
     /// `None` once it has ended.
     source: Option<Incoming>,
-    lingers: bool,
     scanner: Option<Scanner>,
     inspector: Option<Inspector>,
     /// Read, and not yet cleared.
@@ -40,10 +40,9 @@ pub(crate) struct Upload {
 }
 
 impl Upload {
-    pub(crate) fn new(head: &Parts, body: Incoming) -> Self {
+    pub(crate) fn new(body: Incoming) -> Self {
         Self {
             source: Some(body).filter(|body| !body.is_end_stream()),
-            lingers: head.version < Version::HTTP_2,
             scanner: None,
             inspector: None,
             held: Vec::new(),
@@ -167,7 +166,7 @@ impl Upload {
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        if let Some(mut rest) = self.source.take().filter(|_| self.lingers)
+        if let Some(mut rest) = self.source.take()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             runtime.spawn(timeout(LINGER, async move {
