@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod admission;
+mod attestation;
 mod bad_input;
 mod clients;
 mod harness;

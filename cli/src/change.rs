@@ -72,8 +72,7 @@ impl Session<'_> {
                 && let Err(error) = self.device.sync(link).await
             {
                 // A node hangs up on news of its own end, and on a device's removal of itself.
-                self.link =
-                    self.device.connect_any(PROMPTLY).await.ok().map(|connection| connection.link);
+                self.reconnect().await;
                 if self.link.is_none() {
                     output::warn(format_args!("the node did not confirm the change: {error}"));
                 }

@@ -133,4 +133,9 @@ impl Session<'_> {
     pub(crate) fn team(&self) -> Arc<Team> {
         self.device.team()
     }
+
+    /// Syncs with any node that answers promptly, or quietly goes on without one.
+    pub(crate) async fn reconnect(&mut self) {
+        self.link = self.device.connect_any(PROMPTLY).await.ok().map(|connection| connection.link);
+    }
 }

@@ -61,6 +61,18 @@ pub(crate) fn size(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "give a size of 64M or more, such as 4G".into())
 }
 
+/// The address of a service.
+pub(crate) fn url(text: &str) -> Result<String, String> {
+    let is_plain = |url: &url::Url| {
+        ["http", "https"].contains(&url.scheme())
+            && url.username().is_empty()
+            && url.password().or(url.query()).or(url.fragment()).is_none()
+    };
+    let url = url::Url::parse(text.trim()).ok().filter(is_plain);
+    let url = url.ok_or("give an http or https URL, with no password or query")?;
+    Ok(url.as_str().trim_end_matches('/').to_owned())
+}
+
 /// A file, or standard input for `-`, of at most `limit` bytes.
 pub(crate) fn file(path: &Path, limit: usize) -> Result<Zeroizing<Vec<u8>>> {
     let mut bytes = Zeroizing::new(Vec::new());

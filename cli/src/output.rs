@@ -89,3 +89,19 @@ pub(crate) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
 pub(crate) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
+
+/// Lines of a label and a value, for showing one thing.
+#[derive(Debug, Default)]
+pub(crate) struct Sheet(Vec<String>);
+
+impl Sheet {
+    pub(crate) fn line(&mut self, label: &str, text: impl Display) {
+        self.0.push(format!("{label:<14}{}", tame(&text.to_string())));
+    }
+}
+
+impl Display for Sheet {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0.join("\n"))
+    }
+}

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use umbra_ledger::act::{Edit, Power};
-use umbra_ledger::{Act, Hash, Ledger, MemberId, ProfileId, Record, Team};
+use umbra_ledger::{Act, Hash, Ledger, Measurements, MemberId, ProfileId, Record, TcbPolicy, Team};
 use umbra_rules::{Item, Key};
 
 use crate::output::{clock, counted, list};
@@ -45,6 +45,12 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
         Act::SetStalenessLimit(it) => {
             (team.name.to_string(), format!("set the staleness limit to {}", seconds(it.limit)))
         }
+        Act::SetTcbPolicy(it) => {
+            (team.name.to_string(), format!("set the TCB policy to {}", tcb(&it.policy)))
+        }
+        Act::SetPccs(it) => {
+            return Summary { target: team.name.to_string(), text: pccs(it.url.as_deref()) };
+        }
         Act::Recover(it) => (it.name.to_string(), "recover the team, with @ as admin".into()),
         Act::SetQuota(it) => {
             (anyone(&it.member), format!("set the quota of @ to {} dev CVMs", it.cvms))
@@ -68,7 +74,13 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
         Act::RemoveDevice(it) => (device(&it.device), "remove device @".into()),
         Act::Approve(it) => (it.proposal.short(), "approve proposal @".into()),
         Act::Reject(it) => (it.proposal.short(), "reject proposal @".into()),
-        Act::TrustImage(it) => (it.image.to_string(), "trust image @".into()),
+        Act::TrustImage(it) if it.measurements == Measurements::Emulated => {
+            (it.image.to_string(), "trust image @".into())
+        }
+        Act::TrustImage(it) => (
+            it.image.to_string(),
+            format!("trust image @ by the measurements {}", fingerprint(&it.measurements)),
+        ),
         Act::DistrustImage(it) => (it.image.to_string(), "distrust image @".into()),
         Act::CreateProfile(it) => (
             it.name.to_string(),
@@ -152,4 +164,28 @@ pub(crate) fn diff(before: &BTreeMap<Key, Item>, edits: &[Edit]) -> Vec<String> 
 
 pub(crate) fn seconds(limit: Option<u64>) -> String {
     limit.map_or("none".into(), |seconds| format!("{seconds} s"))
+}
+
+pub(crate) fn tcb(policy: &TcbPolicy) -> String {
+    let TcbPolicy { statuses, grace, least_evaluation, platforms, interval } = policy;
+    let parts = [
+        Some(format!(
+            "accept {}",
+            if statuses.is_empty() { "nothing".into() } else { list(statuses) }
+        )),
+        (*grace > 0).then(|| format!("grace {grace} s")),
+        (*least_evaluation > 0).then(|| format!("evaluation {least_evaluation} or later")),
+        platforms.as_ref().map(|only| format!("only platforms [{}]", list(only))),
+        Some(format!("attest every {interval} s")),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
+}
+
+pub(crate) fn pccs(url: Option<&str>) -> String {
+    format!("fetch collateral from {}", url.unwrap_or("Intel"))
+}
+
+/// What an approver compares with their own copy of a measurements file.
+pub(crate) fn fingerprint(measurements: &Measurements) -> String {
+    Hash::of(umbra_ledger::Domain::Body, &umbra_ledger::cbor::encode(measurements)).to_string()
 }

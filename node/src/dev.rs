@@ -138,7 +138,11 @@ impl Dev {
                     State::Failed(why) => (false, Some(why.clone())),
                 };
                 let gateways = self.node.mesh.gateways().borrow().len();
-                wire::answer(&mut stream, Ok(Health { ready, fault, gateways })).await
+                wire::answer(
+                    &mut stream,
+                    Ok(Health { ready, fault, gateways, time: umbra_store::now() }),
+                )
+                .await
             }
             (Request::Session, None) => self.session(&peer, stream).await,
             _ => forbid(stream, "a dev CVM does not serve that to this peer").await,

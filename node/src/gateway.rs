@@ -6,13 +6,12 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 use tokio::task::block_in_place;
 use umbra_gateway::Gateway;
-use umbra_ledger::CvmId;
 use umbra_ledger::act::{CvmRole, Role};
+use umbra_ledger::{CvmId, OpeningKey, SigningKey};
 use umbra_mesh::wire::{self, Declined, Health, Request};
 use umbra_mesh::{Admitted, Incoming, MeshError, Stream};
 use umbra_store::{Page, Query, StoreError, TrafficLog};
 
-use crate::identity::{Identity, opening_key};
 use crate::{Node, NodeError, forbid};
 
 /// How many requests go in one frame.
@@ -26,12 +25,12 @@ struct Server {
 
 pub(crate) async fn run(
     node: &Node,
-    identity: &Identity,
+    (key, opening): (&SigningKey, &OpeningKey),
     incoming: mpsc::Receiver<Incoming>,
     end: impl Future<Output = Result<(), NodeError>>,
 ) -> Result<(), NodeError> {
-    let log = TrafficLog::open(node.folder.path(), node.replica.id(), identity.key.clone())?;
-    let gateway = Gateway::new(&node.replica, opening_key(&node.folder)?, log.clone());
+    let log = TrafficLog::open(node.folder.path(), node.replica.id(), key.clone())?;
+    let gateway = Gateway::new(&node.replica, opening.clone(), log.clone());
     let server = Arc::new(Server { node: node.clone(), gateway, log: log.clone() });
     tokio::select! {
         () = crate::serve(incoming, |request| server.clone().handle(request)) => {}
@@ -58,8 +57,16 @@ impl Server {
             (Request::Health, _) => {
                 let fault =
                     block_in_place(|| self.log.flush()).err().map(|error| error.to_string());
-                wire::answer(&mut stream, Ok(Health { ready: fault.is_none(), fault, gateways: 0 }))
-                    .await
+                wire::answer(
+                    &mut stream,
+                    Ok(Health {
+                        ready: fault.is_none(),
+                        fault,
+                        gateways: 0,
+                        time: umbra_store::now(),
+                    }),
+                )
+                .await
             }
             (Request::Traffic(query), None) => self.traffic(&peer, query, stream).await,
             (Request::Segments, None) => self.segments(&peer, stream).await,

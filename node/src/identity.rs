@@ -3,71 +3,86 @@
 use std::sync::Arc;
 
 use tokio::task::block_in_place;
-use umbra_attest::{Emulator, Quoter, enrolment_report_data};
+use umbra_attest::{Emulator, Hardware, Model, Quoter, Quotes, enrolment_report_data};
 use umbra_ledger::act::{Announce, Attestation, CvmRole, Enrol, consent};
-use umbra_ledger::{Act, CvmId, OpeningKey, Purpose, RawRecord, Record, SigningKey, Ticket, cbor};
+use umbra_ledger::{
+    Act, Cvm, CvmId, Enrolled, OpeningKey, Purpose, RawRecord, Record, SigningKey, Team, Ticket,
+};
 use umbra_mesh::{Credential, Multiaddr};
-use umbra_rules::Name;
 use umbra_store::{AtPath, NodeFolder, NodeLock, StoreError, files};
 
-use crate::{Node, NodeError};
+use crate::{Node, NodeError, Options};
 
 const PORT_FILE: &str = "port";
 
 pub(crate) struct Identity {
     pub(crate) cvm: CvmId,
     pub(crate) role: CvmRole,
+    pub(crate) attestation: Attestation,
+    /// Where the ticket says that collateral is.
+    pub(crate) pccs: Option<String>,
+    /// The model of this machine.
+    pub(crate) model: Option<Model>,
     pub(crate) key: SigningKey,
+    /// A gateway's key for secrets.
+    pub(crate) opening: Option<OpeningKey>,
+    /// This boot's keys and quote.
+    enrol: Enrol,
+    /// The enrolment that the node shows to its peers.
     enrolment: RawRecord,
-    quoter: Arc<dyn Quoter>,
+    quotes: Arc<Quotes>,
 }
 
 impl Identity {
-    pub(crate) fn role_of(ticket: &Ticket) -> Result<CvmRole, NodeError> {
-        match ticket.purpose {
-            Purpose::Boot { attestation: Attestation::Tdx, .. } => Err(NodeError::NoHardware),
-            Purpose::Boot { role, .. } => Ok(role),
-            _ => Err(NodeError::NotABootTicket),
-        }
-    }
-
-    /// Reads the node's keys, or makes them on its first boot.
-    pub(crate) fn load(
-        folder: &NodeFolder,
-        ticket: &Ticket,
-        emulate: Option<&Name>,
-    ) -> Result<Self, NodeError> {
-        let Purpose::Boot { cvm, role, ref image, .. } = ticket.purpose else {
+    /// Binds the machine to the ticket's CVM, and reads the node's keys or makes them.
+    pub(crate) async fn load(folder: &NodeFolder, options: &Options) -> Result<Self, NodeError> {
+        let Ticket { team, purpose, key: ticket, .. } = &options.ticket;
+        let Purpose::Boot { cvm, role, image, attestation, pccs } = purpose.clone() else {
             return Err(NodeError::NotABootTicket);
         };
-        let owner = [ticket.team.0, cvm.0].concat();
+        let hardware = match (attestation, &options.emulate_image) {
+            (Attestation::Emulated, _) => None,
+            (Attestation::Tdx, None) => Some(Hardware::find()?),
+            (Attestation::Tdx, Some(_)) => return Err(NodeError::NotEmulated),
+        };
+        let owner = [team.0, cvm.0].concat();
         if *files::read_or_create(&folder.identity(), || Ok(owner.clone()))? != owner {
             return Err(NodeError::OtherCvm);
         }
+        if let Some(hardware) = &hardware {
+            hardware.bind(*team, cvm, options.composed.as_deref()).await?;
+        }
         let key = SigningKey::from_seed(&*files::seed(&folder.path().join("node.key"))?);
-        let quoter =
-            Arc::new(Emulator::boot(&ticket.team, &cvm, role, emulate.unwrap_or(image), None));
-        let sealing = (role == CvmRole::Gateway)
-            .then(|| opening_key(folder))
-            .transpose()?
-            .map(|key| key.public());
-        let report_data = enrolment_report_data(&ticket.team, &key.public(), sealing.as_ref());
-        let quote = quoter.quote(&report_data).map_err(NodeError::Quote)?;
-        let enrol =
-            Enrol { cvm, sealing, quote, proof: consent(&ticket.key, &ticket.team, &key.public()) };
+        let opening = match (role, &hardware) {
+            (CvmRole::Dev, _) => None,
+            // Whoever controls an emulated gateway's machine can read this file.
+            (_, None) => Some(files::seed(&folder.path().join("opening.key"))?),
+            (_, Some(hardware)) => {
+                let served = hardware.key(&format!("umbra/1/opening/{team}/{cvm}/{image}")).await?;
+                Some(served.unwrap_or_else(|| umbra_ledger::random().into()))
+            }
+        };
+        let opening = opening.map(|seed| OpeningKey::from_seed(&seed));
+        let image = options.emulate_image.as_ref().unwrap_or(&image);
+        let quoter: Arc<dyn Quoter> = match hardware {
+            Some(hardware) => Arc::new(hardware),
+            None => Arc::new(Emulator::boot(team, &cvm, role, image, None)),
+        };
+        let sealing = opening.as_ref().map(OpeningKey::public);
+        let evidence =
+            quoter.quote(enrolment_report_data(team, &key.public(), sealing.as_ref())).await?;
+        let model = Model::of_quote(&evidence.quote).ok();
+        let enrol = Enrol { cvm, sealing, evidence, proof: consent(ticket, team, &key.public()) };
         // Its only parent is the launch, whose hash is the CVM's id, so it needs no ledger.
         let record =
-            Record::sign(&key, Some(ticket.team), vec![cvm], umbra_store::now(), &enrol.into());
-        let path = folder.path().join("enrolment");
-        let enrolment = match files::read(&path)? {
-            Some(accepted) => cbor::decode(&accepted).at(&path)?,
-            None => record.at(&path)?.raw().clone(),
-        };
-        Ok(Self { cvm, role, key, enrolment, quoter })
+            Record::sign(&key, Some(*team), vec![cvm], umbra_store::now(), &enrol.clone().into());
+        let enrolment = record.at(folder.path())?.raw().clone();
+        let quotes = Arc::new(Quotes::new(quoter));
+        Ok(Self { cvm, role, attestation, pccs, model, key, opening, enrol, enrolment, quotes })
     }
 
     pub(crate) fn credential(&self) -> Credential {
-        Credential::Node { enrolment: self.enrolment.clone(), quoter: self.quoter.clone() }
+        Credential::Node { enrolment: self.enrolment.clone(), quotes: self.quotes.clone() }
     }
 
     /// Puts the enrolment into the ledger once there is one, and then each change of address.
@@ -103,13 +118,9 @@ impl Identity {
         let Some(team) = node.replica.team() else { return Ok(()) };
         let Some(cvm) = team.cvms.get(&self.cvm) else { return Ok(()) };
         match cvm.nodes.iter().find(|listed| listed.key == self.key.public()) {
-            None => {
-                // A peer has admitted this enrolment, so it is the one for all later boots.
-                files::write(
-                    &node.folder.path().join("enrolment"),
-                    &cbor::encode(&self.enrolment),
-                )?;
-                node.replica.absorb(vec![self.enrolment.clone()]).map(drop)
+            None => node.replica.absorb(vec![self.enrolment.clone()]).map(drop),
+            Some(listed) if self.supersedes(node, &team, cvm, listed) => {
+                node.replica.sign(&self.key, |_| Ok(self.enrol.clone().into())).map(drop)
             }
             Some(listed) if listed.addresses != addresses => {
                 let announce = Act::from(Announce { cvm: self.cvm, addresses: addresses.to_vec() });
@@ -118,11 +129,20 @@ impl Identity {
             Some(_) => Ok(()),
         }
     }
-}
 
-/// An emulated gateway keeps this key in a file, where whoever controls the machine can read it.
-pub(crate) fn opening_key(folder: &NodeFolder) -> Result<OpeningKey, StoreError> {
-    Ok(OpeningKey::from_seed(&*files::seed(&folder.path().join("opening.key"))?))
+    /// Whether nobody could seal a secret to this node by its listed enrolment, and could by this
+    /// boot's: its key was in memory only, or its platform has been updated since.
+    fn supersedes(&self, node: &Node, team: &Team, cvm: &Cvm, listed: &Enrolled) -> bool {
+        let (judge, collateral) = (node.replica.judge(), node.replica.collateral().get());
+        let holds =
+            |it| judge.attest_enrolment((team, &collateral), cvm, it, umbra_store::now()).is_ok();
+        let own = Enrolled { evidence: self.enrol.evidence.clone(), ..listed.clone() };
+        listed.sealing != self.enrol.sealing
+            || (listed.sealing.is_some()
+                && listed.evidence != own.evidence
+                && !holds(listed)
+                && holds(&own))
+    }
 }
 
 /// Loopback, at the port that the node had last time if that is still free.

@@ -1,5 +1,6 @@
 //! The daemon. It wires the store, the mesh and one role's crate into a node, and little else.
 
+mod collateral;
 mod dev;
 mod gateway;
 mod identity;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use identity::Identity;
 use tokio::sync::mpsc;
 use umbra_ledger::act::{CvmRole, Power};
-use umbra_ledger::{CvmId, Ticket};
+use umbra_ledger::{CvmId, Purpose, Ticket};
 use umbra_mesh::wire::{self, Declined};
 use umbra_mesh::{Incoming, Mesh, MeshError, Multiaddr, NodeConfig, Stream};
 use umbra_rules::Name;
@@ -32,6 +33,8 @@ pub struct Options {
     pub listen: Vec<Multiaddr>,
     /// The image that the emulator measures, in place of the one that the ticket names.
     pub emulate_image: Option<Name>,
+    /// The ids that dstack has measured: the value of `UMBRA_BOOT` in the compose file.
+    pub composed: Option<String>,
 }
 
 /// Why a node cannot run.
@@ -42,12 +45,10 @@ pub enum NodeError {
     NotABootTicket,
     #[error("this UMBRA_HOME holds the node of another CVM; give each node its own")]
     OtherCvm,
-    #[error(
-        "the team accepts only Intel's quotes, and this version of umbra can get only emulated ones"
-    )]
-    NoHardware,
+    #[error("a TDX team never accepts an emulated quote; leave out --emulate-image")]
+    NotEmulated,
     #[error("cannot get a quote: {0}")]
-    Quote(std::io::Error),
+    Quote(#[from] umbra_attest::QuoteError),
     #[error(transparent)]
     Sandbox(#[from] umbra_sandbox::SandboxError),
     #[error(transparent)]
@@ -70,11 +71,13 @@ struct Node {
 /// Runs a node until `stop` resolves or its CVM is terminated.
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(), NodeError> {
     let folder = NodeFolder::in_home(&options.home);
-    if Identity::role_of(&options.ticket)? == CvmRole::Dev {
-        umbra_sandbox::check_host()?;
+    match options.ticket.purpose {
+        Purpose::Boot { role: CvmRole::Dev, .. } => umbra_sandbox::check_host()?,
+        Purpose::Boot { .. } => {}
+        _ => return Err(NodeError::NotABootTicket),
     }
     let lock = folder.lock()?;
-    let identity = Identity::load(&folder, &options.ticket, options.emulate_image.as_ref())?;
+    let identity = Identity::load(&folder, &options).await?;
     let replica = Arc::new(Replica::open(folder.path(), options.ticket.team)?);
     drop(replica.ledger()?);
     let (requests, incoming) = mpsc::channel(MAX_WAITING);
@@ -92,18 +95,24 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
     // Past the limit a stream is dropped, which its sender sees as a reset.
     let mesh = Mesh::start(config, move |request| drop(requests.try_send(request))).await?;
     let node = Node { cvm: identity.cvm, folder, replica, mesh };
-    tracing::info!("{} {:?} is starting; its attestation is emulated", identity.role, node.cvm);
+    tracing::info!(
+        "{} {:?} is starting; its attestation is {}",
+        identity.role,
+        node.cvm,
+        identity.attestation
+    );
 
     let end = async {
         tokio::select! {
             () = stop => Ok(()),
             () = node.gone() => Ok(()),
+            () = collateral::refresh(&node, &identity) => Ok(()),
             failed = identity.stay_listed(&node, &lock) => failed,
         }
     };
-    match identity.role {
-        CvmRole::Gateway => gateway::run(&node, &identity, incoming, end).await,
-        CvmRole::Dev => dev::run(&node, options.cache, incoming, end).await,
+    match &identity.opening {
+        Some(opening) => gateway::run(&node, (&identity.key, opening), incoming, end).await,
+        None => dev::run(&node, options.cache, incoming, end).await,
     }
 }
 

@@ -47,6 +47,8 @@ pub(crate) enum Command {
     Stop(Named),
     /// End a CVM for good, and delete its disk
     Terminate(Named),
+    /// Connect to a CVM, and show what its attestation proved
+    Verify(Named),
     /// Let another member enter your sandbox
     Share(Guest),
     /// Take that back, and close their sessions
@@ -87,6 +89,7 @@ impl Command {
             Self::Start(Named { cvm }) => power(session.await?, &cvm, Power::Running).await,
             Self::Stop(Named { cvm }) => power(session.await?, &cvm, Power::Stopped).await,
             Self::Terminate(Named { cvm }) => power(session.await?, &cvm, Power::Terminated).await,
+            Self::Verify(Named { cvm }) => super::attest::verify_cvm(context, &cvm).await,
             Self::Share(args) => share(session.await?, args, true).await,
             Self::Unshare(args) => share(session.await?, args, false).await,
             Self::Allow { cvm, rule, duration } => {

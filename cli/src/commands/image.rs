@@ -1,17 +1,20 @@
 //! `image`: building the sandbox's image, and saying which CVM images the team trusts.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 use umbra_images::SandboxImage;
-use umbra_ledger::act::{Attestation, DistrustImage, Measurements, TrustImage};
+use umbra_ledger::act::{Attestation, DistrustImage, TrustImage};
+use umbra_ledger::{Measurements, Team};
 use umbra_rules::Name;
 
 use crate::context::Context;
-use crate::{lookup, output};
+use crate::{input, lookup, output, summary};
+
+const MAX_MEASUREMENTS: usize = 256 << 10;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
@@ -22,10 +25,11 @@ pub(crate) enum Command {
     },
     /// List the CVM images that the team trusts or has trusted
     List,
-    /// Trust a CVM image. In an emulated team its id is any label
+    /// Trust a CVM image, beside those that are trusted already
     Trust {
-        /// The image's id
-        id: Name,
+        /// A measurements file, or in an emulated team any label
+        #[arg(value_name = "FILE|LABEL")]
+        image: String,
     },
     /// Withdraw trust from a CVM image, and close the connections of nodes that run it
     Distrust {
@@ -52,13 +56,25 @@ impl Command {
         let mut session = context.session().await?;
         let team = session.team();
         match self {
-            Self::Trust { id } if team.attestation == Attestation::Tdx => {
-                bail!("a TDX team trusts an image by its measurements, and there are none for {id}")
-            }
-            Self::Trust { id } => {
-                let act = TrustImage { image: id.clone(), measurements: Measurements::Emulated };
-                let act = team.trusted(&id).is_none().then(|| act.into());
-                session.change_with(|_| Ok(act), format_args!("trust image {id}")).await
+            Self::Trust { image } => {
+                let act = to_trust(&team, &image)?;
+                let what = match &act.measurements {
+                    Measurements::Emulated => format!("trust image {}", act.image),
+                    it => format!(
+                        "trust image {} by the measurements {}",
+                        act.image,
+                        summary::fingerprint(it)
+                    ),
+                };
+                let act = match team.trusted(&act.image) {
+                    None => Some(act.into()),
+                    Some(trusted) if *trusted == act.measurements => None,
+                    Some(_) => bail!(
+                        "image {} is trusted with other measurements; give this one another id",
+                        act.image
+                    ),
+                };
+                session.change_with(|_| Ok(act), what).await
             }
             Self::Distrust { id } if !team.images.contains_key(&id) => Err(lookup::unknown(
                 "image",
@@ -87,6 +103,20 @@ impl Command {
                 Ok(())
             }
         }
+    }
+}
+
+fn to_trust(team: &Team, typed: &str) -> Result<TrustImage> {
+    let is_file = Path::new(typed).is_file();
+    match typed.parse() {
+        Ok(image) if team.attestation == Attestation::Emulated && !is_file => {
+            Ok(TrustImage { image, measurements: Measurements::Emulated })
+        }
+        Ok(_) if !is_file => bail!(
+            "a TDX team trusts an image by its measurements, and {typed} is not a file with them"
+        ),
+        _ => umbra_attest::read_measurements(&input::text(Path::new(typed), MAX_MEASUREMENTS)?)
+            .map_err(|why| anyhow::anyhow!("{typed} is not a measurements file: {why}")),
     }
 }
 

@@ -1,7 +1,10 @@
 //! One module for each group of commands.
 
+mod attest;
 mod audit;
+mod collateral;
 mod cvm;
+mod doctor;
 mod image;
 mod join;
 mod launch;
@@ -10,6 +13,7 @@ mod node;
 mod profile;
 mod proposal;
 mod secret;
+mod setting;
 mod ssh;
 mod status;
 mod sync;
@@ -28,6 +32,8 @@ pub(crate) enum Command {
     Down(up::Down),
     /// Show where things stand
     Status,
+    /// Find what is wrong, and say how to mend it
+    Doctor,
     Ssh(ssh::Ssh),
     /// Launch, list and change CVMs
     #[command(subcommand)]
@@ -64,6 +70,12 @@ pub(crate) enum Command {
     /// Build images, and say which are trusted
     #[command(subcommand)]
     Image(image::Command),
+    /// Judge a TDX quote, or check this machine's own
+    #[command(subcommand)]
+    Attest(attest::Command),
+    /// See and renew Intel's word on the team's platforms
+    #[command(subcommand)]
+    Collateral(collateral::Command),
     /// Run a node
     #[command(subcommand)]
     Node(node::Command),
@@ -85,6 +97,9 @@ impl Command {
             Self::Up(command) => command.run(context).await,
             Self::Down(command) => command.run(context).await,
             Self::Status => status::run(context).await,
+            Self::Doctor => doctor::run(context).await,
+            Self::Attest(command) => command.run(context).await,
+            Self::Collateral(command) => command.run(context).await,
             Self::Ssh(command) => command.run(context).await,
             Self::Cvm(command) => command.run(context).await,
             Self::Profile(command) => command.run(context).await,

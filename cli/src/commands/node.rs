@@ -71,6 +71,8 @@ impl Command {
             }
         };
         let (home, cache) = (context.home.path().to_owned(), context.cache.clone());
-        Ok(umbra_node::run(Options { home, cache, ticket, listen, emulate_image }, stop).await?)
+        let composed = std::env::var("UMBRA_BOOT").ok();
+        Ok(umbra_node::run(Options { home, cache, ticket, listen, emulate_image, composed }, stop)
+            .await?)
     }
 }

@@ -151,8 +151,11 @@ impl Proxy {
             }
             connected => connected,
         };
-        let enter = async { connected?.link.ask::<()>(&Request::Session).await };
-        let ((), stream) = enter.await.with_context(|| format!("cannot enter {}", cvm.name))?;
+        let enter = async {
+            let link = connected?.link;
+            link.ask::<()>(&Request::Session).await.map(|((), stream)| (link, stream))
+        };
+        let (link, stream) = enter.await.with_context(|| format!("cannot enter {}", cvm.name))?;
         let (mut from_sandbox, mut to_sandbox) = tokio::io::split(stream);
         let (mut input, mut output) = (tokio::io::stdin(), tokio::io::stdout());
         tokio::select! {
@@ -161,6 +164,7 @@ impl Proxy {
                 return Ok(());
             }
             _ = tokio::io::copy(&mut from_sandbox, &mut output) => {}
+            why = device.guard(&link) => return Err(why).context("the session is closed"),
         }
         // ssh hangs up on its proxy when it is done, so being here for long means that it was not.
         output.flush().await?;

@@ -6,7 +6,7 @@ use umbra_ledger::Team;
 use umbra_ledger::act::Attestation;
 
 use crate::context::{Context, Session};
-use crate::output::{self, age, counted, list};
+use crate::output::{self, Sheet, age, counted, list};
 use crate::summary;
 
 /// How many queued records are named.
@@ -14,13 +14,14 @@ const SHOWN: usize = 10;
 
 pub(super) async fn run(context: &Context) -> Result<()> {
     let session = context.session().await?;
+    session.collateral_warnings().into_iter().for_each(output::warn);
     if context.json {
         output::json(&value(&session));
         return Ok(());
     }
     let (team, device) = (session.team(), &session.device);
-    let line =
-        |label: &str, text: String| output::say(format_args!("{label:<13}{}", output::tame(&text)));
+    let mut sheet = Sheet::default();
+    let mut line = |label: &str, text: String| sheet.line(label, text);
     line("Team", format!("{} ({}), threshold {}", team.name, team.id.short(), team.threshold));
     line("Attestation", attestation(&team).into());
     let me = device.member().ok().and_then(|me| Some(format!("{}, {}", me.name, me.role?)));
@@ -84,6 +85,7 @@ pub(super) async fn run(context: &Context) -> Result<()> {
             line("Attention", text.into());
         }
     }
+    output::say(sheet);
     Ok(())
 }
 
@@ -101,6 +103,7 @@ pub(super) fn value(session: &Session<'_>) -> Value {
         "proposals": team.proposals.len(),
         "disputed": team.dispute.is_some(),
         "frozen": team.is_frozen(),
+        "warnings": session.collateral_warnings(),
     })
 }
 

@@ -5,14 +5,15 @@ use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
-use umbra_ledger::act::{Role, SetStalenessLimit, SetThreshold};
+use umbra_ledger::act::{Role, SetThreshold};
 use umbra_ledger::{Hash, MemberId, Team};
 use umbra_mesh::Multiaddr;
 use umbra_rules::Name;
 
+use super::setting::Setting;
 use super::status;
-use crate::context::{Context, PROMPTLY, Session};
-use crate::output::{self, list};
+use crate::context::{Context, Session};
+use crate::output::{self, Sheet, list};
 use crate::{input, lookup, summary};
 
 #[derive(Debug, clap::Subcommand)]
@@ -36,26 +37,6 @@ pub(crate) enum Command {
     #[command(subcommand)]
     Set(Setting),
     Recover(Recover),
-}
-
-#[derive(Debug, clap::Subcommand)]
-pub(crate) enum Setting {
-    /// Have gateways forward only while they have heard from an admin's device within this time
-    StalenessLimit {
-        /// A duration such as 24h, or none
-        #[arg(value_name = "VALUE", value_parser = parse_limit)]
-        limit: std::option::Option<u64>,
-    },
-}
-
-fn parse_limit(text: &str) -> Result<Option<u64>, String> {
-    match text.trim().eq_ignore_ascii_case("none") {
-        true => Ok(None),
-        false => match input::duration(text)?.as_secs() {
-            0 => Err("a limit is a second or more, or none".into()),
-            seconds => Ok(Some(seconds)),
-        },
-    }
 }
 
 /// Take over a team whose admins are lost or in dispute, with its recovery key
@@ -129,10 +110,7 @@ impl Command {
                     .change_with(act, format_args!("set the threshold to {threshold}"))
                     .await
             }
-            Self::Set(Setting::StalenessLimit { limit }) => {
-                let what = format!("set the staleness limit to {}", summary::seconds(limit));
-                context.session().await?.change(SetStalenessLimit { limit }, what).await
-            }
+            Self::Set(setting) => setting.run(context).await,
             Self::Recover(recover) => recover.run(context).await,
         }
     }
@@ -147,25 +125,24 @@ fn show(session: &Session<'_>) -> Result<()> {
         .collect();
     let images: Vec<&Name> =
         team.images.keys().filter(|image| team.trusted(image).is_some()).collect();
-    let mut text = format!(
-        "Team         {}\nId           {}\nAttestation  {}\nThreshold    {}\nAdmins       {}\nImages       {}",
-        team.name,
-        team.id,
-        status::attestation(&team),
-        team.threshold,
-        list(&admins),
-        list(&images)
-    );
-    let staleness_limit = team.staleness_limit.map(|limit| limit.as_secs());
-    text += &format!("\nStaleness    {}", summary::seconds(staleness_limit));
+    let (mut sheet, staleness_limit) =
+        (Sheet::default(), team.staleness_limit.map(|limit| limit.as_secs()));
+    sheet.line("Team", &team.name);
+    sheet.line("Id", team.id);
+    sheet.line("Attestation", status::attestation(&team));
+    sheet.line("Threshold", team.threshold);
+    sheet.line("Admins", list(&admins));
+    sheet.line("Images", list(&images));
+    sheet.line("TCB policy", summary::tcb(&team.tcb));
+    sheet.line("PCCS", team.pccs.as_deref().unwrap_or("none"));
+    sheet.line("Staleness", summary::seconds(staleness_limit));
     if let Some(dispute) = &team.dispute {
         let ledger = session.device.replica().ledger()?;
         let mut side = |label: &str, records: &BTreeSet<Hash>| {
             for record in records.iter().filter_map(|record| ledger.get(record)) {
                 let (author, what) =
                     (team.signer_name(&record.author()), summary::of(&ledger, &team, record).text);
-                text +=
-                    &format!("\nIn dispute   {label}: {author} signed \"{}\"", output::tame(&what));
+                sheet.line("In dispute", format_args!("{label}: {author} signed \"{what}\""));
             }
         };
         side("kept here", &dispute.kept);
@@ -180,9 +157,11 @@ fn show(session: &Session<'_>) -> Result<()> {
         "images": images,
         "default_quota": team.default_quota,
         "staleness_limit": staleness_limit,
+        "tcb": team.tcb,
+        "pccs": team.pccs,
         "dispute": team.dispute.as_ref().map(|it| json!({"kept": it.kept, "voided": it.voided})),
     });
-    session.context.result(value, text);
+    session.context.result(value, sheet);
     Ok(())
 }
 
@@ -216,8 +195,8 @@ impl Recover {
             plan,
         );
         let (device, record) = recovered.await.context("cannot recover the team")?;
-        let link = device.connect_any(PROMPTLY).await.ok().map(|connection| connection.link);
-        let mut session = Session { context, device, link };
+        let mut session = Session { context, device, link: None };
+        session.reconnect().await;
         let change = session.send(Some(record)).await?;
         let what = format!(
             "recover team {}, with {} as admin",

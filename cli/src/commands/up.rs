@@ -12,7 +12,7 @@ use umbra_store::{NodeFolder, files};
 
 use super::launch::Plan;
 use super::{join, status};
-use crate::context::{Context, PROMPTLY, Session};
+use crate::context::{Context, Session};
 use crate::input::{self, fixed_name};
 use crate::output::{self, counted, list};
 
@@ -45,8 +45,8 @@ impl Up {
             }
             found => found?,
         };
-        let link = device.connect_any(PROMPTLY).await.ok().map(|connection| connection.link);
-        let mut session = Session { context, device, link };
+        let mut session = Session { context, device, link: None };
+        session.reconnect().await;
         let embedded = session.device.folder().join(FOUNDED_BY_UP).exists();
         let mut running = Vec::new();
         for role in [CvmRole::Gateway, CvmRole::Dev] {

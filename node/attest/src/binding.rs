@@ -1,7 +1,13 @@
 //! What ties a quote to a team, a CVM and a purpose.
 
-use sha2::{Digest, Sha384, Sha512};
+use sha2::{Digest, Sha256, Sha384, Sha512};
 use umbra_ledger::{CvmId, PublicKey, Register48, SealingKey, TeamId};
+
+use crate::Claims;
+use crate::event_log::{UNUSED, extend};
+
+/// What stands for the ids in the compose file of a dstack image.
+pub const BOOT_MARK: &str = "@UMBRA_BOOT@";
 
 /// The 64 bytes that a quote carries for whoever asked for it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,8 +31,39 @@ pub fn enrolment_report_data(
     ReportData::over("umbra/1/enrolment", &[&team.0, &key.0, &sealing])
 }
 
-/// RTMR3 once the boot has extended it with the ids of the team and the CVM.
-pub(crate) fn boot_register(team: &TeamId, cvm: &CvmId) -> Register48 {
-    let event = Sha384::digest([b"umbra/1/boot\0".as_slice(), &team.0, &cvm.0].concat());
-    Register48(Sha384::new().chain_update([0; 48]).chain_update(event).finalize().into())
+/// The ids that a machine is booted with.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Boot {
+    pub(crate) team: TeamId,
+    pub(crate) cvm: CvmId,
+}
+
+impl Boot {
+    /// What RTMR3 is extended with, or MRCONFIGID set to.
+    pub(crate) fn digest(&self) -> Register48 {
+        let event = [b"umbra/1/boot\0".as_slice(), &self.team.0, &self.cvm.0].concat();
+        Register48(Sha384::digest(event).into())
+    }
+
+    /// RTMR3 once it has been extended with that and nothing else.
+    pub(crate) fn register(&self) -> Register48 {
+        extend(UNUSED, &self.digest())
+    }
+
+    /// MRCONFIGID counts only while RTMR3 is unused, so that no machine is two CVMs at once.
+    pub(crate) fn is_in(&self, claims: &Claims) -> bool {
+        claims.rtmr3 == self.register()
+            || (claims.rtmr3 == UNUSED && claims.config_id == self.digest())
+    }
+
+    /// What takes the place of [`BOOT_MARK`].
+    pub(crate) fn text(&self) -> String {
+        format!("{}.{}", self.team, self.cvm)
+    }
+
+    /// The compose hash of a dstack app made from `template`, if that has a place for the ids.
+    pub(crate) fn compose_hash(&self, template: &str) -> Option<[u8; 32]> {
+        let compose = template.replace(BOOT_MARK, &self.text());
+        template.contains(BOOT_MARK).then(|| Sha256::digest(compose).into())
+    }
 }

@@ -1,20 +1,38 @@
 //! Verifying TDX quotes, and getting them.
 //!
-//! dcap-qvl gives every verdict, for Intel's quotes and the emulator's alike; only the root of
-//! trust differs. This crate opens no connection and reads no clock.
+//! dcap-qvl checks every quote, Intel's and the emulator's alike; only the root of trust differs.
+//! Judging does no I/O and reads no clock. Only `platform` and `collateral::fetch` reach outside.
 
 mod binding;
+mod collateral;
 mod emulator;
-mod node;
+mod event_log;
+mod http;
+mod judge;
+mod measurements;
+mod platform;
+mod queue;
+mod rejection;
+mod root;
+#[cfg(feature = "second-check")]
+mod second_check;
+mod tcb;
 mod verify;
 
-pub use binding::{ReportData, enrolment_report_data};
-pub use emulator::{Emulator, Flaw};
-pub use node::{Attested, Judge};
-pub use verify::{Rejection, Report, Verifier};
+pub use binding::{BOOT_MARK, ReportData, enrolment_report_data};
+pub use collateral::{
+    Collateral, CollateralError, Document, INTEL_PCS, Model, Stamp, Subject, fetch,
+};
+pub use emulator::{Emulator, Flaw, Issue};
+pub use event_log::{EventLog, Replayed};
+pub use judge::{Attested, Judge};
+pub use measurements::read_measurements;
+pub use platform::{Hardware, QuoteError, Quoter};
+pub use queue::Quotes;
+pub use rejection::Rejection;
+pub use root::Root;
+pub use tcb::Tcb;
+pub use verify::{Claims, Report};
 
-/// Where a node's quotes come from. A call may block for about a second.
-pub trait Quoter: Send + Sync {
-    /// A quote of this machine that carries `report_data`.
-    fn quote(&self, report_data: &ReportData) -> std::io::Result<Vec<u8>>;
-}
+/// Whether this build has tdx-quote check signatures too.
+pub const SECOND_CHECK: bool = cfg!(feature = "second-check");

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, StreamExt};
 use tokio::time::{sleep, timeout};
+use umbra_ledger::act::Attestation;
 use umbra_ledger::{Cvm, Team};
+use umbra_mesh::wire::Request;
 use umbra_mesh::{Client, Credential, Link, MeshError, Multiaddr, Synced};
 use umbra_store::NodeFolder;
 
@@ -13,6 +15,11 @@ use crate::Device;
 
 /// How long an address gets before the next is tried beside it.
 const STAGGER: Duration = Duration::from_millis(200);
+/// What a node on hardware may need for its quote, on top of every other wait.
+const QUOTE: Duration = Duration::from_millis(1500);
+
+/// How long a lasting link goes without a second node to hear news from, before trying again.
+const INFORMANT: Duration = Duration::from_secs(10);
 
 /// A node that has been verified and synced with.
 #[derive(Debug, Clone)]
@@ -82,6 +89,35 @@ impl Device {
         Ok(synced)
     }
 
+    /// Watches over a link that lasts. Resolves with the reason why it may no longer be used.
+    pub async fn guard(&self, link: &Link) -> MeshError {
+        let client = Client::new(self.key.clone(), Credential::Device, self.replica.clone());
+        // A node would hardly pass on the news that it is no longer trusted, so another is asked.
+        let stay_informed = async {
+            loop {
+                let team = self.team();
+                let others = team
+                    .gateways()
+                    .filter(|it| it.should_run() && link.peer().node() != Some((it.id, it.role)));
+                let addresses = others.flat_map(|gateway| self.addresses(gateway)).collect();
+                if let Ok(Connection { link: other, .. }) =
+                    self.connect_at(addresses, INFORMANT).await
+                {
+                    while other.ask::<()>(&Request::News(self.team().heads.clone())).await.is_ok()
+                        && self.sync(&other).await.is_ok()
+                    {
+                        sleep(STAGGER).await;
+                    }
+                }
+                sleep(INFORMANT).await;
+            }
+        };
+        tokio::select! {
+            why = client.guard(link) => why,
+            never = async { sleep(STAGGER).await; stay_informed.await } => never,
+        }
+    }
+
     pub(crate) async fn dial(
         &self,
         credential: Credential,
@@ -89,6 +125,10 @@ impl Device {
         patience: Duration,
     ) -> Result<(Link, Arc<Team>), MeshError> {
         let client = Client::new(self.key.clone(), credential, self.replica.clone());
+        let is_emulated =
+            self.replica.team().is_some_and(|team| team.attestation == Attestation::Emulated);
+        let quote = if is_emulated { Duration::ZERO } else { QUOTE };
+        let (stagger, patience) = (STAGGER + quote, patience + 2 * quote);
         let mut failure =
             MeshError::Unreachable("no node is running, as far as this device knows".into());
         let (mut waiting, mut attempts) = (addresses.iter(), FuturesUnordered::new());
@@ -102,7 +142,7 @@ impl Device {
                         Err(error) if error.is_refusal() || !failure.is_refusal() => failure = error,
                         Err(_) => {}
                     },
-                    () = sleep(STAGGER), if waiting.len() > 0 => {}
+                    () = sleep(stagger), if waiting.len() > 0 => {}
                 }
             }
         };

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use umbra_attest::Judge;
 use umbra_ledger::act::{Binding, CvmRole, SetSecret};
 use umbra_ledger::{
     Act, Cvm, CvmId, Hash, Ledger, Member, PublicKey, Purpose, SigningKey, Team, TeamId, Ticket,
@@ -94,11 +93,15 @@ impl Device {
     /// Seals `value` to every gateway, after checking that its key was made in a trusted image.
     pub fn seal(&self, binding: Binding, value: &SecretValue) -> Result<SetSecret, DeviceError> {
         let (team, setter) = (self.team(), self.member()?.id);
-        let (judge, mut seals, mut doubt) = (Judge::new(team.id), Vec::new(), None);
+        let (judge, collateral) = (self.replica.judge(), self.replica.collateral().get());
+        let (mut seals, mut doubt) = (Vec::new(), None);
         for (gateway, node) in
             team.gateways().filter_map(|gateway| Some((gateway, gateway.node()?)))
         {
-            match (judge.attest_enrolment(&team, gateway, node, umbra_store::now()), node.sealing) {
+            match (
+                judge.attest_enrolment((&team, &collateral), gateway, node, umbra_store::now()),
+                node.sealing,
+            ) {
                 (Ok(_), Some(key)) => seals.push(key.seal(&team.id, &setter, &binding, value)?),
                 (Ok(_), None) => {}
                 (Err(why), _) => doubt = Some(DeviceError::Unattested(gateway.name.clone(), why)),
@@ -130,7 +133,8 @@ impl Device {
 
     /// The ticket with which a node boots as `cvm`.
     pub fn boot_ticket(&self, cvm: CvmId, role: CvmRole, image: Name, key: SigningKey) -> Ticket {
-        self.ticket(Purpose::Boot { cvm, role, image, attestation: self.team().attestation }, key)
+        let (attestation, pccs) = (self.team().attestation, self.team().pccs.clone());
+        self.ticket(Purpose::Boot { cvm, role, image, attestation, pccs }, key)
     }
 
     /// Makes the home of a local CVM, and the key of its boot ticket. This comes before its

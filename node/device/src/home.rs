@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use umbra_ledger::act::{Attestation, Found, Measurements};
-use umbra_ledger::{LedgerError, Purpose, Record, SigningKey, TeamId, Ticket};
+use umbra_ledger::act::{Attestation, Found};
+use umbra_ledger::{LedgerError, Measurements, Purpose, Record, SigningKey, TeamId, Ticket};
 use umbra_rules::Name;
 use umbra_store::{NodeFolder, StoreError, files};
 

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use umbra_attest::{Attested, Judge, Quoter, Rejection, ReportData};
+use umbra_attest::{Attested, Collateral, Judge, Quotes, Rejection, ReportData};
 use umbra_ledger::act::{CvmRole, is_consent};
 use umbra_ledger::{
-    Act, Cvm, CvmId, Domain, Enrolled, Hash, InviteState, PublicKey, RawRecord, Record, Signature,
-    SigningKey, Team, Time,
+    Act, Cvm, CvmId, Domain, Enrolled, Evidence, Hash, InviteState, PublicKey, RawRecord, Record,
+    Signature, SigningKey, Team, Time,
 };
 
 /// What this side proves about itself.
@@ -22,7 +23,7 @@ pub enum Credential {
         /// The record that enrols its key.
         enrolment: RawRecord,
         /// Where its quotes come from.
-        quoter: Arc<dyn Quoter>,
+        quotes: Arc<Quotes>,
     },
 }
 
@@ -78,10 +79,13 @@ pub enum Refusal {
 }
 
 /// Proof that a peer passed the handshake on this connection. Only the handshake makes one.
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 pub struct Admitted {
     key: PublicKey,
     peer: Peer,
+    /// A node's newest quote.
+    attested: Option<Mutex<Attested>>,
+    exporter: [u8; 32],
     /// The replica's heads at the time. The peer may have been judged by newer records than these.
     judged_at: Vec<Hash>,
     /// Until when it may be unknown to the replica: it showed records that have yet to be synced.
@@ -92,7 +96,7 @@ pub struct Admitted {
 const EXCUSE: Time = 60_000;
 
 /// What a peer turned out to be.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Copy)]
 pub enum Peer {
     /// A member's device.
     Device,
@@ -104,8 +108,6 @@ pub enum Peer {
         cvm: CvmId,
         /// Its role.
         role: CvmRole,
-        /// Its quote for this connection.
-        attested: Box<Attested>,
     },
 }
 
@@ -122,7 +124,23 @@ impl Admitted {
 
     /// The peer's CVM and its role, if it is a node.
     pub fn node(&self) -> Option<(CvmId, CvmRole)> {
-        if let Peer::Node { cvm, role, .. } = self.peer { Some((cvm, role)) } else { None }
+        if let Peer::Node { cvm, role } = self.peer { Some((cvm, role)) } else { None }
+    }
+
+    /// What a node has last proved.
+    pub fn attested(&self) -> Option<Attested> {
+        self.attested.as_ref().map(|attested| attested.lock().clone())
+    }
+
+    /// The TLS exporter, to which the handshake's quote is bound.
+    pub fn exporter(&self) -> &[u8; 32] {
+        &self.exporter
+    }
+
+    pub(crate) fn renew(&self, newer: Attested) {
+        if let Some(attested) = &self.attested {
+            *attested.lock() = newer;
+        }
     }
 
     /// Why the ledger has since withdrawn its trust, if it has.
@@ -133,11 +151,12 @@ impl Admitted {
         let standing = match &self.peer {
             Peer::Device => device(team, &self.key),
             Peer::Guest => Ok(()),
-            Peer::Node { cvm, .. } => team
-                .cvms
-                .get(cvm)
-                .ok_or(Refusal::Unknown)
-                .and_then(|cvm| in_good_standing(team, cvm, &self.key)),
+            Peer::Node { cvm, .. } => team.cvms.get(cvm).ok_or(Refusal::Unknown).and_then(|cvm| {
+                in_good_standing(team, cvm, &self.key)?;
+                let holds =
+                    |it: &Mutex<Attested>| it.lock().still_holds(team, cvm, umbra_store::now());
+                Ok(self.attested.as_ref().map_or(Ok(()), holds)?)
+            }),
         };
         standing
             .err()
@@ -187,8 +206,11 @@ impl Claim {
                     return Err(Refusal::Unknown);
                 }
                 in_good_standing(team, cvm, key)?;
-                let (sealing, quote) = (enrol.sealing, enrol.quote.clone());
-                Ok(Known::Node(cvm, Enrolled { key: *key, sealing, quote, addresses: Vec::new() }))
+                let (sealing, evidence) = (enrol.sealing, enrol.evidence.clone());
+                Ok(Known::Node(
+                    cvm,
+                    Enrolled { key: *key, sealing, evidence, addresses: Vec::new() },
+                ))
             }
         }
     }
@@ -199,21 +221,21 @@ impl Known<'_> {
     /// team without what the peer has shown.
     pub(crate) fn admit(
         self,
-        (judge, team): (&Judge, &Team),
-        key: PublicKey,
-        (quote, expected): (&[u8], &ReportData),
+        (judge, team, collateral): (&Judge, &Team, &Collateral),
+        (key, exporter): (PublicKey, [u8; 32]),
+        proof: (&Evidence, &ReportData),
         stored: Option<&Team>,
         now: Time,
     ) -> Result<Admitted, Refusal> {
-        let peer = match self {
-            Self::Device => Peer::Device,
-            Self::Guest => Peer::Guest,
+        let (peer, attested) = match self {
+            Self::Device => (Peer::Device, None),
+            Self::Guest => (Peer::Guest, None),
             Self::Node(cvm, enrolled) => {
-                let attested = Box::new(judge.attest(team, cvm, quote, expected, now)?);
+                let attested = judge.attest((team, collateral), cvm, proof, now)?;
                 if cvm.nodes.is_empty() {
-                    judge.attest_enrolment(team, cvm, &enrolled, now)?;
+                    judge.attest_enrolment((team, collateral), cvm, &enrolled, now)?;
                 }
-                Peer::Node { cvm: cvm.id, role: cvm.role, attested }
+                (Peer::Node { cvm: cvm.id, role: cvm.role }, Some(Mutex::new(attested)))
             }
         };
         let is_stored = stored.is_some_and(|stored| match &peer {
@@ -224,6 +246,8 @@ impl Known<'_> {
         Ok(Admitted {
             key,
             peer,
+            attested,
+            exporter,
             judged_at,
             excused_until: if is_stored { 0 } else { now + EXCUSE },
         })

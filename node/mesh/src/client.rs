@@ -66,6 +66,11 @@ impl Client {
         });
         Ok((link, team))
     }
+
+    /// Keeps a link that lasts attested. Resolves with the reason why it may no longer be used.
+    pub async fn guard(&self, link: &Link) -> MeshError {
+        crate::vigil::keep(link.clone(), self.replica.clone(), self.key.public()).await
+    }
 }
 
 #[derive(libp2p::swarm::NetworkBehaviour)]

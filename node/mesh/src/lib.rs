@@ -12,7 +12,10 @@ mod node;
 mod nodes_only;
 mod streams;
 mod sync;
+#[cfg(test)]
+mod tests;
 mod upgrade;
+mod vigil;
 pub mod wire;
 
 pub use admission::{Admitted, Credential, Peer, Refusal};
@@ -42,6 +45,10 @@ pub enum MeshError {
     Listen(Multiaddr, String),
     #[error("the connection broke: {0}")]
     Io(#[from] std::io::Error),
+    #[error("cannot get a quote: {0}")]
+    Quote(#[from] umbra_attest::QuoteError),
+    #[error(transparent)]
+    Collateral(#[from] umbra_attest::CollateralError),
     #[error(transparent)]
     Store(#[from] StoreError),
 }

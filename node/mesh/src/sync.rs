@@ -1,11 +1,12 @@
-//! Anti-entropy: after one exchange, both sides hold every record that either held.
+//! Anti-entropy: after one exchange, both sides hold every record that either held, and the newer
+//! of their collateral.
 //!
 //! ```text
-//! asker                        server
-//! summary                ->
-//!                        <-    records..., end(heads)
-//! records..., end(heads) ->
-//!                        <-    stored
+//! asker                              server
+//! summary                      ->
+//!                              <-    records..., end
+//! collateral, records..., end  ->
+//!                              <-    collateral, stored
 //! ```
 //!
 //! The asker sends second, when it has the server's heads, so it sends only what is missing.
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
+use umbra_attest::{Collateral, Document, Stamp};
 use umbra_ledger::act::Role;
 use umbra_ledger::{Hash, RawRecord, Summary};
 use umbra_store::Replica;
@@ -34,7 +36,11 @@ enum Message {
         /// How many milliseconds ago the sender had word from an admin's device.
         #[serde(default)]
         age: Option<u64>,
+        /// The editions of its collateral.
+        #[serde(default)]
+        collateral: Vec<Stamp>,
     },
+    Collateral(Vec<Document>),
     /// The records are on the server's disk, and it enforces them.
     Stored,
 }
@@ -82,7 +88,8 @@ impl<'a> Exchange<'a> {
         let records = self.replica.beyond(held)?;
         self.synced.sent = records.len();
         let pages = wire::pages(records.iter().map(|record| record.raw().clone()));
-        Ok(pages.map(Message::Records).chain([Message::End { heads, age }]).collect())
+        let collateral = self.replica.collateral().get().stamps();
+        Ok(pages.map(Message::Records).chain([Message::End { heads, age, collateral }]).collect())
     }
 
     fn receive(&mut self, message: Message) -> Result<Vec<Message>, MeshError> {
@@ -95,11 +102,24 @@ impl<'a> Exchange<'a> {
                 }
                 Ok(Vec::new())
             }
-            Message::End { heads, age } => {
+            Message::Collateral(documents) => {
+                if let Some(team) = self.replica.team() {
+                    let root = self.replica.judge().root(team.attestation);
+                    self.replica.collateral().keep(&Collateral::authenticate(root, documents)?)?;
+                }
+                Ok(Vec::new())
+            }
+            Message::End { heads, age, collateral } => {
                 self.store()?;
                 self.note_word(age);
                 self.done = !self.asking;
-                if self.asking { self.offer(&heads) } else { Ok(vec![Message::Stored]) }
+                let newer = self.replica.collateral().get().beyond(&collateral);
+                let rest = if self.asking { self.offer(&heads)? } else { vec![Message::Stored] };
+                Ok((!newer.is_empty())
+                    .then_some(Message::Collateral(newer))
+                    .into_iter()
+                    .chain(rest)
+                    .collect())
             }
             Message::Stored => {
                 self.done = true;

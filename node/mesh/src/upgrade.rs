@@ -17,13 +17,13 @@ use libp2p::swarm::NetworkBehaviour;
 use libp2p::{PeerId, Swarm, Transport, swarm, tcp, tls, yamux};
 use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
-use tokio::task::{block_in_place, spawn_blocking};
+use tokio::task::block_in_place;
 use tokio_util::compat::FuturesAsyncReadCompatExt;
-use umbra_attest::Judge;
+
 use umbra_ledger::{PublicKey, SigningKey, Team};
 use umbra_store::Replica;
 
-use crate::handshake::{Channel, Handshake, Identity, Message, Side, Step};
+use crate::handshake::{Channel, Handshake, Identity, Message, Proof, Side, Step};
 use crate::link::MAX_STREAMS;
 use crate::{Admitted, Credential, MeshError, Refusal, wire};
 
@@ -38,7 +38,7 @@ const MAX_MESSAGE: usize = 2 << 20;
 pub(crate) struct Gate {
     pub(crate) identity: Identity,
     keypair: Keypair,
-    key: PublicKey,
+    pub(crate) key: PublicKey,
     /// libp2p passes only a peer id from the upgrade to the behaviours. The rest waits here.
     admitted: Mutex<HashMap<PeerId, (Arc<Admitted>, Instant)>>,
     /// How the last outbound handshake ended, which libp2p would flatten into text.
@@ -52,12 +52,7 @@ impl Gate {
         replica: Arc<Replica>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            identity: Identity {
-                credential,
-                judge: Judge::new(replica.id()),
-                replica,
-                dismissed: Default::default(),
-            },
+            identity: Identity::new(credential, replica),
             keypair: Keypair::ed25519_from_bytes(*key.seed()).expect("any 32 bytes are a seed"),
             key: key.public(),
             admitted: Mutex::default(),
@@ -120,6 +115,11 @@ impl Gate {
                 let _ = wire::send(&mut io, &Message::Refused(refusal.to_string())).await;
                 Err(refusal.into())
             }
+            Err(error @ (MeshError::Quote(_) | MeshError::Collateral(_))) => {
+                tracing::warn!("cannot attest with peer {peer}: {error}");
+                let _ = wire::send(&mut io, &Message::Failed(error.to_string())).await;
+                Err(error)
+            }
             Err(error) => Err(error),
         }
     }
@@ -153,16 +153,19 @@ impl Gate {
             Handshake::start(&self.identity, channel, umbra_ledger::random());
         loop {
             for step in steps {
-                match (step, &self.identity.credential) {
-                    (Step::Send(message), _) => wire::send(io, &message).await?,
-                    (Step::Quote(report_data), Credential::Node { quoter, .. }) => {
-                        let quoter = quoter.clone();
-                        let quote = spawn_blocking(move || quoter.quote(&report_data)).await;
-                        wire::send(io, &Message::Proof(quote.map_err(std::io::Error::other)??))
-                            .await?;
+                match step {
+                    Step::Send(message) => wire::send(io, &message).await?,
+                    Step::Quote(report_data, collateral) => {
+                        let evidence = self.identity.quote(&channel.remote, &report_data).await?;
+                        wire::send(io, &Message::Proof(Proof { evidence, collateral })).await?;
                     }
-                    (Step::Quote(_), _) => return Err(Refusal::NotANode.into()),
-                    (Step::Admit(admitted, team), _) => return Ok((admitted, team)),
+                    Step::Keep(collateral) => {
+                        // It is in use from here on, even if the disk is full.
+                        let kept =
+                            block_in_place(|| self.identity.replica.collateral().keep(&collateral));
+                        let _ = kept.inspect_err(|error| tracing::warn!("{error}"));
+                    }
+                    Step::Admit(admitted, team) => return Ok((admitted, team)),
                 }
             }
             let message = wire::receive(io, MAX_MESSAGE).await?;

@@ -5,7 +5,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use umbra_ledger::{RawRecord, Summary, cbor};
+use umbra_ledger::{Hash, RawRecord, Summary, Time, cbor};
 use umbra_rules::Endpoint;
 use umbra_store::Query;
 
@@ -25,6 +25,10 @@ pub enum Request {
     Sync(Summary),
     /// From a guest: the record that makes it a device. The answer is `()`.
     Redeem(RawRecord),
+    /// The answer is `()`, once the node has other heads than these or new collateral, or in 20 s.
+    News(Vec<Hash>),
+    /// The answer is evidence that carries this nonce.
+    Attest(#[serde(with = "serde_bytes")] [u8; 32]),
     /// The answer is a [`Health`].
     Health,
     /// The answer is `()`, and after it the stream is an SSH connection to the sandbox.
@@ -48,6 +52,8 @@ pub struct Health {
     pub fault: Option<String>,
     /// How many gateways it is connected to.
     pub gateways: usize,
+    /// Its clock.
+    pub time: Time,
 }
 
 /// A request that was not served.

@@ -1,7 +1,8 @@
-//! What a device or a node keeps on disk: keys, the ledger and the traffic log.
+//! What a device or a node keeps on disk: keys, the ledger, collateral and the traffic log.
 //!
 //! Every call may block on the disk. None waits on the network.
 
+mod collateral;
 pub mod files;
 mod freshness;
 mod node_folder;
@@ -11,6 +12,7 @@ mod traffic;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+pub use collateral::CollateralFile;
 pub use freshness::Freshness;
 pub use node_folder::{NodeFolder, NodeLock, Running};
 pub use replica::Replica;

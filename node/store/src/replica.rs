@@ -15,7 +15,9 @@ use umbra_ledger::{
     Act, Hash, Ledger, LedgerError, RawRecord, Record, SigningKey, Summary, Team, TeamId, cbor,
 };
 
-use crate::{AtPath, Fallible, Freshness, StoreError, files};
+use umbra_attest::Judge;
+
+use crate::{AtPath, CollateralFile, Fallible, Freshness, StoreError, files};
 
 /// Records in the order of their arrival, which decides disputes.
 const RECORDS: TableDefinition<u64, &[u8]> = TableDefinition::new("records/1");
@@ -36,6 +38,8 @@ pub struct Replica {
     snapshot: Mutex<(Summary, Vec<Hash>)>,
     team: watch::Sender<Option<Arc<Team>>>,
     freshness: Freshness,
+    collateral: CollateralFile,
+    judge: Judge,
 }
 
 struct Loaded {
@@ -62,6 +66,8 @@ impl Replica {
             snapshot: Mutex::default(),
             team: watch::Sender::new(None),
             freshness: Freshness::default(),
+            collateral: CollateralFile::open(folder)?,
+            judge: Judge::new(id),
         };
         let (snapshot, queued) = replica.read(|transaction| {
             let cache = transaction.open_table(SNAPSHOT)?;
@@ -95,6 +101,16 @@ impl Replica {
     /// When the replica was last known to hold all that some admin's device did.
     pub fn freshness(&self) -> &Freshness {
         &self.freshness
+    }
+
+    /// The team's collateral.
+    pub fn collateral(&self) -> &CollateralFile {
+        &self.collateral
+    }
+
+    /// The judge of the team's quotes.
+    pub fn judge(&self) -> &Judge {
+        &self.judge
     }
 
     /// What to tell a peer, so that it can send what is missing here.

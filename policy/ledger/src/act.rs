@@ -1,16 +1,14 @@
 //! What a record can say. Each kind of record has one body type, which refuses unknown fields.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Item, Key, Name, Rule};
 
 use crate::cbor::{self, Malformed};
 use crate::{
-    CvmId, Domain, Hash, MemberId, ProfileId, PublicKey, Register48, Seal, SealingKey, Signature,
-    SigningKey, TeamId, Time,
+    CvmId, Domain, Evidence, Hash, Measurements, MemberId, ProfileId, PublicKey, Seal, SealingKey,
+    Signature, SigningKey, TcbPolicy, TeamId, Time,
 };
 
 /// Declares each kind of record: its name on the wire, whether its body may be shown to a peer
@@ -88,6 +86,16 @@ acts! {
     "team.staleness" public SetStalenessLimit {
         /// In seconds, or `None` for no limit.
         limit: Option<u64>,
+    }
+    /// Sets which platforms are accepted.
+    "team.tcb" public SetTcbPolicy {
+        /// The whole policy.
+        policy: TcbPolicy,
+    }
+    /// Sets where collateral is fetched.
+    "team.pccs" public SetPccs {
+        /// A caching service's URL, or `None` for Intel's own service.
+        url: Option<String>,
     }
     /// Signed by the recovery key: makes one admin, demotes the rest, and sets the threshold to 1.
     "team.recover" public Recover {
@@ -266,8 +274,7 @@ acts! {
         /// The key to which secrets are sealed. Only a gateway has one.
         sealing: Option<SealingKey>,
         /// A quote over both keys.
-        #[serde(with = "serde_bytes")]
-        quote: Vec<u8>,
+        evidence: Evidence,
         /// The boot ticket's consent to the author's key.
         proof: Signature,
     }
@@ -324,24 +331,26 @@ macro_rules! choices {
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
         pub enum $name { $($(#[$each])* #[serde(rename = $text)] $variant,)+ }
 
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.pad(match self { $(Self::$variant => $text,)+ })
             }
         }
 
-        impl FromStr for $name {
+        impl std::str::FromStr for $name {
             type Err = umbra_rules::Invalid;
 
             fn from_str(text: &str) -> Result<Self, Self::Err> {
-                match text.trim().to_ascii_lowercase().as_str() {
-                    $($text => Ok(Self::$variant),)+
+                match text.trim().replace(['-', '_'], "") {
+                    $(text if text.eq_ignore_ascii_case($text) => Ok(Self::$variant),)+
                     _ => Err(umbra_rules::Invalid(format!("use {}", [$($text),+].join(" or ")))),
                 }
             }
         }
     )+};
 }
+
+pub(crate) use choices;
 
 choices! {
     /// Whose quotes a team accepts.
@@ -376,16 +385,6 @@ choices! {
         /// On.
         Running "running",
     }
-}
-
-/// What the quotes of an image show.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case", deny_unknown_fields)]
-pub enum Measurements {
-    /// What the emulator derives from the role and the image's id.
-    Emulated,
-    /// For each role, the values of MRTD and RTMR0 to RTMR2 that a boot of it can give.
-    Registers(BTreeMap<CvmRole, Vec<[Register48; 4]>>),
 }
 
 /// A CVM's size. What is left out is the provider's default.

@@ -64,12 +64,6 @@ fixed_bytes!(
     32
 );
 
-fixed_bytes!(
-    /// The value of one of a trust domain's measurement registers.
-    Register48,
-    48
-);
-
 impl Hash {
     /// The digest of `bytes`, which is valid only in `domain`.
     pub fn of(domain: Domain, bytes: &[u8]) -> Self {

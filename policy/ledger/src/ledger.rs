@@ -155,11 +155,6 @@ impl Ledger {
         (0..self.dag.len()).map(|ix| &self.dag[ix])
     }
 
-    /// Whether `earlier` is in the causal past of `later`.
-    pub fn precedes(&self, earlier: &Hash, later: &Hash) -> bool {
-        self.dag.place(later).is_some_and(|later| self.dag.place_before(earlier, later).is_some())
-    }
-
     /// What to tell a peer, so that it can send what is missing here.
     pub fn summary(&self) -> Summary {
         self.dag.summary()

@@ -5,6 +5,7 @@
 //! the system's randomness.
 
 pub mod act;
+mod attestation;
 pub mod audit;
 mod authority;
 mod bytes;
@@ -21,8 +22,11 @@ mod tests;
 mod ticket;
 
 pub use act::Act;
+pub use attestation::{
+    BootRegisters, Evidence, Fmspc, Measurements, Register48, TcbPolicy, TcbStatus,
+};
 pub use authority::Denied;
-pub use bytes::{Hash, Register48};
+pub use bytes::Hash;
 pub use dag::Summary;
 pub use key::{Domain, PublicKey, Signature, SigningKey, random};
 pub use ledger::{Ledger, LedgerError, Outline, Standing};

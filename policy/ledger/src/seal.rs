@@ -79,6 +79,7 @@ impl SealingKey {
 }
 
 /// A gateway's private key for secrets.
+#[derive(Clone)]
 pub struct OpeningKey {
     private: <Kem as hpke::Kem>::PrivateKey,
     public: SealingKey,

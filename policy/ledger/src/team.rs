@@ -6,8 +6,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use umbra_rules::{Id, Item, Key, Layer, Name, Policy, Rule, SecretSource};
 
-use crate::act::{Attestation, Binding, CvmRole, Measurements, Power, Role, Size};
-use crate::{CvmId, Hash, MemberId, ProfileId, PublicKey, Seal, SealingKey, TeamId, Time};
+use crate::act::{Attestation, Binding, CvmRole, Power, Role, Size};
+use crate::{
+    CvmId, Evidence, Hash, Measurements, MemberId, ProfileId, PublicKey, Seal, SealingKey,
+    TcbPolicy, TeamId, Time,
+};
 
 /// How many dev CVMs a member may have until the team says otherwise.
 pub(crate) const DEFAULT_QUOTA: u32 = 20;
@@ -31,6 +34,10 @@ pub struct Team {
     pub needs_upgrade: bool,
     /// How long a gateway may go without word from an admin's device.
     pub staleness_limit: Option<std::time::Duration>,
+    /// Which platforms it accepts.
+    pub tcb: TcbPolicy,
+    /// The caching service from which collateral is fetched, if it is not Intel's own.
+    pub pccs: Option<String>,
     /// How many dev CVMs a member with no quota of their own may have.
     pub default_quota: u32,
     /// Records that void each other, if there are any.
@@ -148,6 +155,10 @@ pub struct Image {
     pub record: Hash,
     /// That record's author.
     pub by: PublicKey,
+    /// The admins whose signatures passed it.
+    pub signers: Vec<MemberId>,
+    /// When its author says that it was signed.
+    pub time: Time,
 }
 
 /// A profile, with every concurrent value of each rule.
@@ -260,8 +271,7 @@ pub struct Enrolled {
     /// The key to which secrets are sealed.
     pub sealing: Option<SealingKey>,
     /// A quote over both.
-    #[serde(with = "serde_bytes")]
-    pub quote: Vec<u8>,
+    pub evidence: Evidence,
     /// Where it last listened.
     pub addresses: Vec<String>,
 }

@@ -45,6 +45,8 @@ pub enum Purpose {
         image: Name,
         /// Where its quotes come from.
         attestation: Attestation,
+        /// Where it fetches collateral until it has the ledger, if not from Intel.
+        pccs: Option<String>,
     },
     /// Acting as a bot's device.
     Bot,

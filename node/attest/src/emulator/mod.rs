@@ -9,16 +9,17 @@ use dcap_qvl::quote::{
     AuthData, AuthDataV4, CertificationData, Data, EnclaveReport, Header,
     QEReportCertificationData, Quote, Report, TDReport10,
 };
-use dcap_qvl::verify::QuoteVerifier;
+use futures::future::BoxFuture;
 use parity_scale_codec::Encode;
+pub use pki::Issue;
 use pki::{Key, Pki};
 use sha2::{Digest, Sha256, Sha384};
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{CvmId, Register48, TeamId};
+use umbra_ledger::{BootRegisters, CvmId, Evidence, Register48, TeamId};
 use umbra_rules::Name;
 
-use crate::binding::boot_register;
-use crate::{Quoter, ReportData, Verifier};
+use crate::binding::Boot;
+use crate::{Document, EventLog, QuoteError, Quoter, Rejection, ReportData};
 
 const TEE_TYPE_TDX: u32 = 0x81;
 const KEY_TYPE_P256: u16 = 2;
@@ -44,6 +45,7 @@ pub struct Emulator {
     report: TDReport10,
     attestation_key: Key,
     certification: QEReportCertificationData,
+    event_log: Vec<u8>,
 }
 
 impl Emulator {
@@ -55,7 +57,8 @@ impl Emulator {
         image: &Name,
         flaw: Option<Flaw>,
     ) -> Self {
-        let [mr_td, rt_mr0, rt_mr1, rt_mr2] = measure(role, image).map(|register| register.0);
+        let BootRegisters { mrtd, rtmr0, rtmr1, rtmr2 } = measure(role, image);
+        let [mr_td, rt_mr0, rt_mr1, rt_mr2] = [mrtd.0, rtmr0.0, rtmr1.0, rtmr2.0];
         let debug = if flaw == Some(Flaw::Debug) { DEBUG } else { 0 };
         let report = TDReport10 {
             tee_tcb_svn: [0; 16],
@@ -71,7 +74,7 @@ impl Emulator {
             rt_mr0,
             rt_mr1,
             rt_mr2,
-            rt_mr3: boot_register(team, cvm).0,
+            rt_mr3: Boot { team: *team, cvm: *cvm }.register().0,
             report_data: [0; 64],
         };
         let attestation_key = Key::derive(team, "attestation");
@@ -86,18 +89,24 @@ impl Emulator {
                 body: Data::new(chain.into_bytes()),
             },
         };
-        Self { report, attestation_key, certification }
+        Self { report, attestation_key, certification, event_log: Vec::new() }
     }
 
-    /// The verifier for the quotes of a team's emulated machines.
-    pub fn verifier(team: &TeamId) -> Verifier {
-        let pki = Pki::of(team);
-        Verifier::new(QuoteVerifier::new(pki.root_der()), pki.collateral())
+    /// The same machine, had its RTMRs been filled as `event_log` says, and not by a node.
+    pub fn measuring(mut self, event_log: &[u8]) -> Result<Self, Rejection> {
+        let report = &mut self.report;
+        [report.rt_mr0, report.rt_mr1, report.rt_mr2, report.rt_mr3] =
+            EventLog::read(event_log)?.rtmrs().map(|register| register.0);
+        Ok(Self { event_log: event_log.to_vec(), ..self })
     }
-}
 
-impl Quoter for Emulator {
-    fn quote(&self, report_data: &ReportData) -> std::io::Result<Vec<u8>> {
+    /// An edition of the collateral for a team's emulated machines, in dcap-qvl's JSON format.
+    pub fn collateral(team: &TeamId, issue: &Issue) -> String {
+        serde_json::json!(Pki::of(team).collateral(issue)).to_string()
+    }
+
+    /// Evidence that carries `report_data`.
+    pub fn evidence(&self, report_data: &ReportData) -> Evidence {
         let header = Header {
             version: 4,
             attestation_key_type: KEY_TYPE_P256,
@@ -117,15 +126,28 @@ impl Quoter for Emulator {
             },
             qe_report_data: self.certification.clone(),
         });
-        Ok(Quote { header, report: Report::TD10(report), auth_data }.encode())
+        let quote = Quote { header, report: Report::TD10(report), auth_data }.encode();
+        Evidence { quote, event_log: self.event_log.clone() }
     }
 }
 
-/// The MRTD and RTMR0 to RTMR2 of the emulated image with this label.
-pub(crate) fn measure(role: CvmRole, image: &Name) -> [Register48; 4] {
-    ["mrtd", "rtmr0", "rtmr1", "rtmr2"].map(|register| {
+impl Quoter for Emulator {
+    fn quote(&self, report_data: ReportData) -> BoxFuture<'_, Result<Evidence, QuoteError>> {
+        Box::pin(async move { Ok(self.evidence(&report_data)) })
+    }
+}
+
+pub(crate) fn root_and_collateral(team: &TeamId) -> (Vec<u8>, Vec<Document>) {
+    let pki = Pki::of(team);
+    (pki.root_der(), Document::from_bundle(pki.collateral(&Issue::default())))
+}
+
+/// The registers of the emulated image with this label.
+pub(crate) fn measure(role: CvmRole, image: &Name) -> BootRegisters {
+    let [mrtd, rtmr0, rtmr1, rtmr2] = ["mrtd", "rtmr0", "rtmr1", "rtmr2"].map(|register| {
         Register48(Sha384::digest(format!("umbra/1/emulated/{register}/{role}/{image}")).into())
-    })
+    });
+    BootRegisters { mrtd, rtmr0, rtmr1, rtmr2 }
 }
 
 /// The quoting enclave's report of itself, which vouches for its attestation key.
@@ -149,51 +171,4 @@ fn qe_report(attestation_key: &Key) -> [u8; 384] {
         report_data,
     };
     report.encode().try_into().expect("an enclave's report is 384 bytes")
-}
-
-#[cfg(test)]
-mod tests {
-    use umbra_ledger::Hash;
-
-    use super::*;
-    use crate::Rejection;
-
-    const TEAM: TeamId = Hash([1; 32]);
-    const NOW: u64 = 1_800_000_000_000;
-
-    fn quote(team: &TeamId, flaw: Option<Flaw>) -> Vec<u8> {
-        let machine =
-            Emulator::boot(team, &Hash([2; 32]), CvmRole::Dev, &"umbra".parse().unwrap(), flaw);
-        machine.quote(&ReportData([7; 64])).unwrap()
-    }
-
-    #[test]
-    fn a_sound_machine_passes_and_each_flawed_one_is_refused_for_its_flaw() {
-        let verifier = Emulator::verifier(&TEAM);
-        let report = verifier.verify(&quote(&TEAM, None), NOW).unwrap();
-        assert_eq!(
-            (report.report_data, report.tcb_status.as_str()),
-            (ReportData([7; 64]), "UpToDate")
-        );
-        for (flaw, cause) in
-            [(Flaw::Debug, "Debug"), (Flaw::Revoked, "Revoked"), (Flaw::OutOfDate, "OutOfDate")]
-        {
-            let Err(Rejection::Quote(why)) = verifier.verify(&quote(&TEAM, Some(flaw)), NOW) else {
-                panic!("{flaw:?} was accepted");
-            };
-            assert!(why.contains(cause), "{why}");
-        }
-    }
-
-    #[test]
-    fn a_quote_that_is_altered_cut_short_or_under_another_root_is_refused() {
-        let (verifier, genuine) = (Emulator::verifier(&TEAM), quote(&TEAM, None));
-        for at in (0..632).step_by(13) {
-            let mut altered = genuine.clone();
-            altered[at] ^= 1;
-            assert!(verifier.verify(&altered, NOW).is_err(), "byte {at}");
-            assert!(verifier.verify(&genuine[..at], NOW).is_err(), "{at} bytes");
-        }
-        assert!(verifier.verify(&quote(&Hash([9; 32]), None), NOW).is_err());
-    }
 }

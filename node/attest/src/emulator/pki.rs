@@ -11,7 +11,8 @@ use rcgen::{
 };
 use serde_json::json;
 use sha2::{Digest, Sha256};
-use umbra_ledger::TeamId;
+use time::OffsetDateTime;
+use umbra_ledger::{TeamId, Time};
 use yasna::DERWriter;
 use yasna::models::ObjectIdentifier;
 
@@ -20,10 +21,32 @@ use super::Flaw;
 pub(super) const QE_PRODUCT: u16 = 2;
 const SGX_EXTENSION: [u64; 7] = [1, 2, 840, 113741, 1, 13, 1];
 const CURRENT_SVN: u8 = 2;
+const SOUND_SERIAL: u64 = 4;
 const REVOKED_SERIAL: u64 = 13;
 const FIRST_YEAR: i32 = 2020;
 const LAST_YEAR: i32 = 2200;
 const FIXED: &str = "the emulator's certificates are made from fixed, valid parameters";
+
+/// One edition of the emulator's collateral. The default is the first, which every node has.
+#[derive(Debug, Clone, Copy)]
+pub struct Issue {
+    /// When it is signed.
+    pub issued: Time,
+    /// When it lapses.
+    pub expires: Time,
+    /// Its TCB evaluation number.
+    pub evaluation: u32,
+    /// What it finds wrong with machines that were sound: that they are revoked or out of date.
+    pub finding: Option<Flaw>,
+}
+
+impl Default for Issue {
+    fn default() -> Self {
+        let [issued, expires] = [FIRST_YEAR, LAST_YEAR]
+            .map(|year| date_time_ymd(year, 1, 1).unix_timestamp() as Time * 1000);
+        Self { issued, expires, evaluation: 1, finding: None }
+    }
+}
 
 /// A P-256 key. Its signatures are deterministic.
 pub(super) struct Key {
@@ -98,8 +121,10 @@ impl Pki {
 
     /// A platform's certification key, and its chain in PEM form.
     pub(super) fn platform(&self, flaw: Option<Flaw>) -> (Key, String) {
-        let mut params =
-            params("PCK Certificate", if flaw == Some(Flaw::Revoked) { REVOKED_SERIAL } else { 4 });
+        let mut params = params(
+            "PCK Certificate",
+            if flaw == Some(Flaw::Revoked) { REVOKED_SERIAL } else { SOUND_SERIAL },
+        );
         let svn = CURRENT_SVN - u8::from(flaw == Some(Flaw::OutOfDate));
         params.custom_extensions =
             vec![CustomExtension::from_oid_content(&SGX_EXTENSION, sgx_extension(svn))];
@@ -108,15 +133,17 @@ impl Pki {
         (key, leaf.pem() + &self.platform_ca.pem() + &self.root.pem())
     }
 
-    pub(super) fn collateral(&self) -> QuoteCollateralV3 {
+    pub(super) fn collateral(&self, issue: &Issue) -> QuoteCollateralV3 {
         let key = Key::derive(&self.team, "tcb");
         let chain = params("TCB Signing", 3).signed_by(&key, &self.root).expect(FIXED).pem()
             + &self.root.pem();
-        let (tcb_info, qe_identity) = (tcb_info(), qe_identity());
+        let (tcb_info, qe_identity) = (tcb_info(issue), qe_identity(issue));
+        let revoked = [REVOKED_SERIAL, SOUND_SERIAL];
+        let revoked = &revoked[..=usize::from(issue.finding == Some(Flaw::Revoked))];
         QuoteCollateralV3 {
             pck_crl_issuer_chain: self.platform_ca.pem() + &self.root.pem(),
-            root_ca_crl: revocations(&self.root),
-            pck_crl: revocations(&self.platform_ca),
+            root_ca_crl: revocations(&self.root, issue, &[]),
+            pck_crl: revocations(&self.platform_ca, issue, revoked),
             tcb_info_issuer_chain: chain.clone(),
             tcb_info_signature: key.sign_raw(tcb_info.as_bytes()).into(),
             tcb_info,
@@ -137,18 +164,20 @@ fn params(name: &str, serial: u64) -> CertificateParams {
     params
 }
 
-fn revocations(authority: &Authority) -> Vec<u8> {
+fn revocations(authority: &Authority, issue: &Issue, serials: &[u64]) -> Vec<u8> {
+    let time = |time: Time| OffsetDateTime::UNIX_EPOCH + std::time::Duration::from_millis(time);
+    let revoked = serials.iter().map(|serial| RevokedCertParams {
+        serial_number: (*serial).into(),
+        revocation_time: time(issue.issued),
+        reason_code: None,
+        invalidity_date: None,
+    });
     let list = CertificateRevocationListParams {
-        this_update: date_time_ymd(FIRST_YEAR, 1, 1),
-        next_update: date_time_ymd(LAST_YEAR, 1, 1),
+        this_update: time(issue.issued),
+        next_update: time(issue.expires),
         crl_number: 1.into(),
         issuing_distribution_point: None,
-        revoked_certs: vec![RevokedCertParams {
-            serial_number: REVOKED_SERIAL.into(),
-            revocation_time: date_time_ymd(FIRST_YEAR, 1, 1),
-            reason_code: None,
-            invalidity_date: None,
-        }],
+        revoked_certs: revoked.collect(),
         key_identifier_method: KeyIdMethod::Sha256,
     };
     list.signed_by(authority).expect(FIXED).der().to_vec()
@@ -180,52 +209,53 @@ fn sgx_extension(svn: u8) -> Vec<u8> {
     })
 }
 
-fn new_year(year: i32) -> String {
-    format!("{year}-01-01T00:00:00Z")
+fn date(time: Time) -> String {
+    jiff::Timestamp::from_second(time as i64 / 1000).unwrap_or_default().to_string()
 }
 
 fn zeros(bytes: usize) -> String {
     "00".repeat(bytes)
 }
 
-fn tcb_info() -> String {
+fn tcb_info(issue: &Issue) -> String {
+    let current = CURRENT_SVN + u8::from(issue.finding == Some(Flaw::OutOfDate));
     let level = |svn: u8, status| {
         let (sgx, tdx) = (vec![json!({"svn": svn}); 16], vec![json!({"svn": 0}); 16]);
         json!({
             "tcb": {"sgxtcbcomponents": sgx, "pcesvn": svn, "tdxtcbcomponents": tdx},
-            "tcbDate": new_year(FIRST_YEAR),
+            "tcbDate": date(issue.issued),
             "tcbStatus": status,
         })
     };
     json!({
         "id": "TDX",
         "version": 3,
-        "issueDate": new_year(FIRST_YEAR),
-        "nextUpdate": new_year(LAST_YEAR),
+        "issueDate": date(issue.issued),
+        "nextUpdate": date(issue.expires),
         "fmspc": zeros(6),
         "pceId": zeros(2),
         "tcbType": 0,
-        "tcbEvaluationDataNumber": 1,
+        "tcbEvaluationDataNumber": issue.evaluation,
         "tdxModule": {"mrsigner": zeros(48), "attributes": zeros(8), "attributesMask": "FF".repeat(8)},
-        "tcbLevels": [level(CURRENT_SVN, "UpToDate"), level(CURRENT_SVN - 1, "OutOfDate")],
+        "tcbLevels": [level(current, "UpToDate"), level(CURRENT_SVN - 1, "OutOfDate")],
     })
     .to_string()
 }
 
-fn qe_identity() -> String {
+fn qe_identity(issue: &Issue) -> String {
     json!({
         "id": "TD_QE",
         "version": 2,
-        "issueDate": new_year(FIRST_YEAR),
-        "nextUpdate": new_year(LAST_YEAR),
-        "tcbEvaluationDataNumber": 1,
+        "issueDate": date(issue.issued),
+        "nextUpdate": date(issue.expires),
+        "tcbEvaluationDataNumber": issue.evaluation,
         "miscselect": zeros(4),
         "miscselectMask": "FF".repeat(4),
         "attributes": zeros(16),
         "attributesMask": "FF".repeat(16),
         "mrsigner": zeros(32),
         "isvprodid": QE_PRODUCT,
-        "tcbLevels": [{"tcb": {"isvsvn": 0}, "tcbDate": new_year(FIRST_YEAR), "tcbStatus": "UpToDate"}],
+        "tcbLevels": [{"tcb": {"isvsvn": 0}, "tcbDate": date(issue.issued), "tcbStatus": "UpToDate"}],
     })
     .to_string()
 }

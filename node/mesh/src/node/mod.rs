@@ -3,7 +3,7 @@
 mod dialer;
 mod serve;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,15 +14,17 @@ use libp2p::swarm::{ConnectionId, NetworkBehaviour, SwarmEvent};
 use libp2p::{Multiaddr, PeerId, Swarm, connection_limits, ping};
 pub use serve::Incoming;
 use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
+use umbra_attest::Model;
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{Domain, Hash, SigningKey, cbor};
+use umbra_ledger::{Domain, Hash, PublicKey, SigningKey, cbor};
 use umbra_store::Replica;
 
 use crate::nodes_only::NodesOnly;
 use crate::streams::{Linked, Streams};
 use crate::upgrade::Gate;
-use crate::{Credential, Link, MeshError};
+use crate::{Credential, Link, MeshError, vigil};
 
 const TOPIC: &str = "umbra/1/heads";
 /// How often a link syncs when no news prompts it.
@@ -55,6 +57,7 @@ pub struct Mesh {
     gateways: watch::Receiver<Vec<Link>>,
     addresses: watch::Receiver<Vec<Multiaddr>>,
     dismissed: watch::Receiver<bool>,
+    missed: watch::Receiver<BTreeSet<Model>>,
 }
 
 impl Mesh {
@@ -71,7 +74,7 @@ impl Mesh {
             .with_max_established_per_peer(Some(MAX_CONNECTIONS_PER_PEER));
         let mut swarm = gate.swarm(Behaviour {
             limits: connection_limits::Behaviour::new(limits),
-            streams: Streams::new(gate.clone(), serve::acceptor(replica.clone(), Arc::new(serve))),
+            streams: Streams::new(gate.clone(), serve::acceptor(gate.clone(), Arc::new(serve))),
             gossip: NodesOnly::new(gate.clone(), gossip()),
             ping: ping::Behaviour::new(
                 ping::Config::new().with_interval(PING).with_timeout(PING_TIMEOUT),
@@ -93,11 +96,14 @@ impl Mesh {
             gateways: watch::Sender::default(),
             addresses: watch::Sender::default(),
             validated,
+            own: key.public(),
+            tasks: JoinSet::new(),
         };
         let mut mesh = Self {
             gateways: reactor.gateways.subscribe(),
             addresses: reactor.addresses.subscribe(),
             dismissed: gate.identity.dismissed.subscribe(),
+            missed: gate.identity.missed.subscribe(),
         };
         tokio::spawn(reactor.run(judged));
         let listening = timeout(Duration::from_secs(10), mesh.addresses.changed()).await;
@@ -115,6 +121,11 @@ impl Mesh {
     /// Resolves once a peer has shown that the team has no more place for this node.
     pub async fn dismissed(&self) {
         let _ = self.dismissed.clone().wait_for(|dismissed| *dismissed).await;
+    }
+
+    /// The models of known peers that were refused for want of current collateral.
+    pub fn missed_models(&self) -> watch::Receiver<BTreeSet<Model>> {
+        self.missed.clone()
     }
 
     /// Where the node listens.
@@ -160,12 +171,16 @@ struct Reactor {
     gateways: watch::Sender<Vec<Link>>,
     addresses: watch::Sender<Vec<Multiaddr>>,
     validated: mpsc::Sender<News>,
+    own: PublicKey,
+    /// One for each link to a node. It ends with its link, or says why that must close.
+    tasks: JoinSet<Option<(ConnectionId, MeshError)>>,
 }
 
 impl Reactor {
     async fn run(mut self, mut validated: mpsc::Receiver<News>) {
         let mut team = self.replica.watch();
         let mut word = self.replica.freshness().watch();
+        let mut collateral = self.replica.collateral().watch();
         let mut next_dial = Instant::now();
         loop {
             tokio::select! {
@@ -176,6 +191,11 @@ impl Reactor {
                     continue;
                 }
                 Ok(()) = word.changed() => self.pass_on_word(),
+                Ok(()) = collateral.changed() => self.prompt_all(),
+                Some(Ok(ended)) = self.tasks.join_next() => if let Some((connection, why)) = ended {
+                    self.close(connection, why);
+                    self.on_links_changed();
+                },
                 () = sleep_until(next_dial) => {}
                 () = self.gateways.closed() => return,
             }
@@ -197,12 +217,19 @@ impl Reactor {
             SwarmEvent::Behaviour(BehaviourEvent::Streams(Linked(connection, link))) => {
                 let prompt = link.peer().node().map(|_| {
                     let (prompt, prompted) = mpsc::channel(MAX_NEWS);
-                    tokio::spawn(keep_synced(
+                    let vigil = vigil::keep(link.clone(), self.replica.clone(), self.own);
+                    let syncing = keep_synced(
                         link.clone(),
                         self.replica.clone(),
                         prompted,
                         self.validated.clone(),
-                    ));
+                    );
+                    self.tasks.spawn(async move {
+                        tokio::select! {
+                            () = syncing => None,
+                            why = vigil => Some((connection, why)),
+                        }
+                    });
                     prompt
                 });
                 self.links.insert(connection, (link, prompt));
@@ -267,9 +294,20 @@ impl Reactor {
     /// Under a staleness limit, the neighbours are told at once that an admin has been heard from.
     fn pass_on_word(&self) {
         if self.replica.team().is_some_and(|team| team.staleness_limit.is_some()) {
-            for prompt in self.links.values().filter_map(|(_, prompt)| prompt.as_ref()) {
-                let _ = prompt.try_send(None);
-            }
+            self.prompt_all();
+        }
+    }
+
+    fn prompt_all(&self) {
+        for prompt in self.links.values().filter_map(|(_, prompt)| prompt.as_ref()) {
+            let _ = prompt.try_send(None);
+        }
+    }
+
+    fn close(&mut self, connection: ConnectionId, why: impl std::fmt::Display) {
+        if let Some((link, _)) = self.links.remove(&connection) {
+            tracing::warn!("closing the connection to {:?}: {why}", link.peer().key());
+            self.swarm.close_connection(connection);
         }
     }
 
@@ -284,14 +322,12 @@ impl Reactor {
     /// Closes the links whose peers the ledger no longer trusts, and says which gateways are left.
     fn on_links_changed(&mut self) {
         let team = self.replica.team();
-        self.links.retain(|connection, (link, _)| {
-            let Some(why) = team.as_ref().and_then(|team| link.peer().withdrawn(team)) else {
-                return true;
-            };
-            tracing::warn!("closing the connection to {:?}: {why}", link.peer().key());
-            self.swarm.close_connection(*connection);
-            false
+        let withdrawn = self.links.iter().filter_map(|(connection, (link, _))| {
+            Some((*connection, link.peer().withdrawn(team.as_ref()?)?))
         });
+        for (connection, why) in withdrawn.collect::<Vec<_>>() {
+            self.close(connection, why);
+        }
         let is_gateway =
             |link: &Link| link.peer().node().is_some_and(|(_, role)| role == CvmRole::Gateway);
         let mut gateways: Vec<_> =

@@ -1,6 +1,7 @@
 //! Answering the requests that concern the ledger, and handing on the rest.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::Mutex;
 use tokio::task::block_in_place;
@@ -9,8 +10,11 @@ use umbra_store::Replica;
 
 use crate::link::patiently;
 use crate::streams::Accept;
+use crate::upgrade::Gate;
 use crate::wire::{self, Declined, Request};
-use crate::{Admitted, MeshError, Peer, Refusal, Stream, sync};
+use crate::{Admitted, MeshError, Peer, Refusal, Stream, sync, vigil};
+
+const NO_NEWS: Duration = Duration::from_secs(20);
 
 /// A request from an admitted device or node.
 #[derive(Debug)]
@@ -24,17 +28,16 @@ pub struct Incoming {
 }
 
 struct Server {
+    gate: Arc<Gate>,
     replica: Arc<Replica>,
     hand_on: Arc<dyn Fn(Incoming) + Send + Sync>,
     /// Held while a ticket is checked and used, so that two guests cannot both find it unused.
     redeeming: Mutex<()>,
 }
 
-pub(super) fn acceptor(
-    replica: Arc<Replica>,
-    hand_on: Arc<dyn Fn(Incoming) + Send + Sync>,
-) -> Accept {
-    let server = Arc::new(Server { replica, hand_on, redeeming: Mutex::new(()) });
+pub(super) fn acceptor(gate: Arc<Gate>, hand_on: Arc<dyn Fn(Incoming) + Send + Sync>) -> Accept {
+    let replica = gate.identity.replica.clone();
+    let server = Arc::new(Server { gate, replica, hand_on, redeeming: Mutex::new(()) });
     Arc::new(move |peer, stream| {
         let server = server.clone();
         tokio::spawn(async move {
@@ -67,6 +70,23 @@ impl Server {
             }
             (Request::Sync(summary), ..) => {
                 return sync::serve(&self.replica, &peer, summary, stream).await;
+            }
+            (Request::News(heads), ..) => {
+                let (mut team, mut collateral) =
+                    (self.replica.watch(), self.replica.collateral().watch());
+                tokio::select! {
+                    _ = team.wait_for(|team| team.as_ref().is_some_and(|team| team.heads != heads)) => {}
+                    _ = collateral.changed() => {}
+                    () = tokio::time::sleep(NO_NEWS) => {}
+                }
+                Ok(())
+            }
+            (Request::Attest(nonce), ..) => {
+                let data =
+                    vigil::report_data(&self.replica.id(), &nonce, peer.key(), &self.gate.key);
+                let evidence = self.gate.identity.quote(peer.key(), &data).await;
+                let evidence = evidence.map_err(|error| Declined::Failed(error.to_string()));
+                return wire::answer(&mut stream, evidence).await;
             }
             (request, ..) => {
                 (self.hand_on)(Incoming { peer, request, stream });

@@ -14,10 +14,10 @@ use profiles::Profiles;
 use register::Register;
 use umbra_rules::{Id, Name};
 
-use crate::act::{CvmRole, EditProfile, Measurements, Power, Role};
+use crate::act::{CvmRole, EditProfile, Power, Role};
 use crate::authority::{Denied, Motion, Need, Roll, Signer, Tally, View, bears_on_charter};
 use crate::dag::{Dag, Ix};
-use crate::{Act, CvmId, Hash, MemberId, ProfileId, PublicKey};
+use crate::{Act, CvmId, Hash, Measurements, MemberId, ProfileId, PublicKey, TcbPolicy};
 
 #[derive(Debug, Default)]
 pub(crate) struct Fold {
@@ -30,6 +30,8 @@ pub(crate) struct Fold {
     open: BTreeSet<Ix>,
     needs_upgrade: bool,
     staleness_limit: Register<Option<u64>>,
+    tcb: Register<TcbPolicy>,
+    pccs: Register<Option<String>>,
     images: BTreeMap<Name, Register<Option<Measurements>>>,
     quotas: BTreeMap<Option<MemberId>, Register<u32>>,
     profiles: Profiles,
@@ -271,6 +273,8 @@ impl Fold {
                 );
             }
             Act::SetStalenessLimit(set) => self.staleness_limit.set(dag, tally, record, set.limit),
+            Act::SetTcbPolicy(set) => self.tcb.set(dag, tally, record, set.policy.clone()),
+            Act::SetPccs(set) => self.pccs.set(dag, tally, record, set.url.clone()),
             Act::Opaque => self.needs_upgrade = true,
             _ => {}
         }

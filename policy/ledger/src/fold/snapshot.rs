@@ -12,7 +12,7 @@ use crate::dag::{Dag, Ix, NOW};
 use crate::team::DEFAULT_QUOTA;
 use crate::{
     Act, Cvm, CvmId, Device, Dispute, Enrolled, Hash, Image, Invitation, InviteState, Member,
-    MemberId, ProfileId, Proposal, Secret, Team, TeamProfile,
+    MemberId, ProfileId, Proposal, Secret, TcbPolicy, Team, TeamProfile,
 };
 
 impl Fold {
@@ -36,6 +36,8 @@ impl Fold {
                 .min()
                 .copied()
                 .map(Duration::from_secs),
+            tcb: self.tcb.values().cloned().reduce(TcbPolicy::and).unwrap_or_default(),
+            pccs: self.pccs.lowest(dag).and_then(|(_, url)| url.clone()),
             default_quota: self.quota(None).unwrap_or(DEFAULT_QUOTA),
             dispute: (!standoff.voided.is_empty()).then(|| Dispute {
                 kept: hashes(&standoff.kept),
@@ -97,13 +99,16 @@ impl Fold {
 
     fn images(&self, dag: &Dag) -> BTreeMap<Name, Image> {
         let images = self.images.iter().filter_map(|(id, register)| {
-            let (record, first) = register.lowest(dag)?;
+            let (at, first) = register.lowest(dag)?;
             let measurements =
                 first.clone().filter(|_| register.values().all(|other| other == first));
-            Some((
-                id.clone(),
-                Image { measurements, record: dag[record].hash(), by: dag[record].author() },
-            ))
+            // The first record needs no ballot.
+            let signers =
+                self.tally.0.get(&at).map_or(vec![dag.team()], |motion| {
+                    motion.ballot.members().into_iter().collect()
+                });
+            let (record, by, time) = (dag[at].hash(), dag[at].author(), dag[at].time());
+            Some((id.clone(), Image { measurements, record, by, signers, time }))
         });
         images.collect()
     }
@@ -188,7 +193,7 @@ impl Fold {
             Some(Enrolled {
                 key: *key,
                 sealing: enrol.sealing,
-                quote: enrol.quote.clone(),
+                evidence: enrol.evidence.clone(),
                 addresses,
             })
         });

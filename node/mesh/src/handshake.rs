@@ -9,16 +9,17 @@
 //! accepted               ->
 //! ```
 //!
-//! Either side may send `refused` in place of its next message. The listener makes its quote last,
-//! so a stranger cannot make it spend one.
+//! Either side may send `refused` or `failed` in place of its next message. The listener makes its
+//! quote last, so a stranger cannot make it spend one.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use umbra_attest::{Judge, ReportData};
+use umbra_attest::{Collateral, Document, Model, Rejection, ReportData, Stamp};
 use umbra_ledger::{
-    Act, Cvm, Domain, Outline, PublicKey, RawRecord, Record, Summary, Team, TeamId, Time,
+    Act, Cvm, Domain, Evidence, Outline, PublicKey, RawRecord, Record, Summary, Team, TeamId, Time,
 };
 use umbra_store::{Replica, StoreError};
 
@@ -27,6 +28,7 @@ use crate::wire::{self, Declined};
 use crate::{Admitted, Credential, MeshError, Refusal};
 
 const VERSION: u32 = 1;
+const MAX_MISSED: usize = 32;
 /// The most bytes of outline that a peer may send: enough for some 400,000 records.
 const MAX_OUTLINE: usize = 128 << 20;
 
@@ -37,10 +39,11 @@ pub(crate) enum Message {
     /// Records that the peer lacks, with every body withheld but the charter's.
     Outline(Vec<RawRecord>),
     OutlineEnd,
-    /// A node's quote. A device's is empty.
-    Proof(#[serde(with = "serde_bytes")] Vec<u8>),
+    Proof(Proof),
     Accepted,
     Refused(String),
+    /// The sender cannot go on, and has not judged the peer.
+    Failed(String),
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -51,14 +54,25 @@ pub(crate) struct Hello {
     nonce: [u8; 32],
     claim: Claim,
     summary: Summary,
+    collateral: Vec<Stamp>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Proof {
+    /// A node's. A device's is empty.
+    pub(crate) evidence: Evidence,
+    /// The documents that the peer lacks, which it may need to judge that.
+    pub(crate) collateral: Vec<Document>,
 }
 
 /// What the driver must do next.
 #[derive(Debug)]
 pub(crate) enum Step {
     Send(Message),
-    /// Get a quote that carries this, and send it as a proof.
-    Quote(ReportData),
+    /// Get evidence that carries this, and send it in a proof with these documents.
+    Quote(ReportData, Vec<Document>),
+    /// Store the collateral that an admitted peer has brought.
+    Keep(Collateral),
     /// The handshake has passed. The team is the one by which the peer was judged.
     Admit(Admitted, Arc<Team>),
 }
@@ -82,9 +96,28 @@ pub(crate) struct Channel {
 pub(crate) struct Identity {
     pub(crate) credential: Credential,
     pub(crate) replica: Arc<Replica>,
-    pub(crate) judge: Judge,
+    /// The models of known peers that were refused for want of current collateral.
+    pub(crate) missed: watch::Sender<BTreeSet<Model>>,
     /// Set once a peer has shown this node that its own CVM is gone.
     pub(crate) dismissed: watch::Sender<bool>,
+}
+
+impl Identity {
+    pub(crate) fn new(credential: Credential, replica: Arc<Replica>) -> Self {
+        Self { credential, replica, missed: Default::default(), dismissed: Default::default() }
+    }
+
+    /// Evidence of this node for `peer`.
+    pub(crate) async fn quote(
+        &self,
+        peer: &PublicKey,
+        data: &ReportData,
+    ) -> Result<Evidence, MeshError> {
+        let Credential::Node { quotes, .. } = &self.credential else {
+            return Err(Refusal::NotANode.into());
+        };
+        Ok(quotes.get(peer, data).await?)
+    }
 }
 
 pub(crate) struct Handshake<'a> {
@@ -127,6 +160,7 @@ impl<'a> Handshake<'a> {
         let dialing = self.channel.side == Side::Dialer;
         match (std::mem::replace(&mut self.state, State::Over), message) {
             (_, Message::Refused(why)) => Err(Declined::Forbidden(why).into()),
+            (_, Message::Failed(why)) => Err(Declined::Failed(why).into()),
             (State::AwaitingHello, Message::Hello(peer)) => self.greet(peer, now),
             (State::AwaitingOutline(peer), Message::Outline(records)) => {
                 self.catch_up(records)?;
@@ -142,14 +176,14 @@ impl<'a> Handshake<'a> {
                 self.state = State::AwaitingProof(peer);
                 Ok(steps)
             }
-            (State::AwaitingOutline(peer), Message::Proof(quote)) if !dialing => {
-                let (admitted, team) = self.judge(&peer, &quote, now)?;
+            (State::AwaitingOutline(peer), Message::Proof(proof)) if !dialing => {
+                let (admitted, team, keep) = self.judge(&peer, proof, now)?;
                 self.state = State::AwaitingAcceptance(admitted, team);
-                Ok(vec![self.proof(&peer)])
+                Ok(vec![keep, self.proof(&peer)])
             }
-            (State::AwaitingProof(peer), Message::Proof(quote)) => {
-                let (admitted, team) = self.judge(&peer, &quote, now)?;
-                Ok(vec![Step::Send(Message::Accepted), Step::Admit(admitted, team)])
+            (State::AwaitingProof(peer), Message::Proof(proof)) => {
+                let (admitted, team, keep) = self.judge(&peer, proof, now)?;
+                Ok(vec![Step::Send(Message::Accepted), keep, Step::Admit(admitted, team)])
             }
             (State::AwaitingAcceptance(admitted, team), Message::Accepted) => {
                 Ok(vec![Step::Admit(admitted, team)])
@@ -174,6 +208,7 @@ impl<'a> Handshake<'a> {
             nonce: self.nonce,
             claim,
             summary,
+            collateral: self.identity.replica.collateral().get().stamps(),
         }))
     }
 
@@ -254,26 +289,41 @@ impl<'a> Handshake<'a> {
     fn judge(
         &mut self,
         peer: &Hello,
-        quote: &[u8],
+        Proof { evidence, collateral }: Proof,
         now: Time,
-    ) -> Result<(Admitted, Arc<Team>), Refusal> {
-        let team = self.caught_up()?;
+    ) -> Result<(Admitted, Arc<Team>, Step), MeshError> {
+        let (team, replica) = (self.caught_up()?, &self.identity.replica);
         let Channel { side, remote, exporter, .. } = self.channel;
         let sender = if side == Side::Dialer { Side::Listener } else { Side::Dialer };
-        let admitted = peer.claim.recognise(&team, &remote, &exporter, now)?.admit(
-            (&self.identity.judge, &team),
-            remote,
-            (quote, &self.report_data(sender, peer)),
+        let known = peer.claim.recognise(&team, &remote, &exporter, now)?;
+        let offered = Collateral::authenticate(replica.judge().root(team.attestation), collateral)?;
+        let mut collateral = Collateral::clone(&replica.collateral().get());
+        collateral.merge(&offered, now);
+        let admitted = known.admit(
+            (replica.judge(), &team, &collateral),
+            (remote, exporter),
+            (&evidence, &self.report_data(sender, peer)),
             self.stored.as_deref(),
             now,
-        )?;
-        Ok((admitted, team))
+        );
+        if let Err(Refusal::Attestation(Rejection::NoCollateral(_) | Rejection::Expired(..))) =
+            admitted
+            && let Ok(model) = Model::of_quote(&evidence.quote)
+        {
+            self.identity
+                .missed
+                .send_if_modified(|all| all.len() < MAX_MISSED && all.insert(model));
+        }
+        Ok((admitted?, team, Step::Keep(offered)))
     }
 
     fn proof(&self, peer: &Hello) -> Step {
+        let collateral = self.identity.replica.collateral().get().beyond(&peer.collateral);
         match self.identity.credential {
-            Credential::Node { .. } => Step::Quote(self.report_data(self.channel.side, peer)),
-            _ => Step::Send(Message::Proof(Vec::new())),
+            Credential::Node { .. } => {
+                Step::Quote(self.report_data(self.channel.side, peer), collateral)
+            }
+            _ => Step::Send(Message::Proof(Proof { evidence: Evidence::default(), collateral })),
         }
     }
 
@@ -290,6 +340,3 @@ impl<'a> Handshake<'a> {
         )
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -1,0 +1,163 @@
+//! `collateral`: Intel's signed word on platforms, by which the team judges quotes.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result, bail};
+use serde_json::json;
+use umbra_attest::{Collateral, Document, INTEL_PCS, Model, Subject};
+use umbra_ledger::Fmspc;
+use umbra_ledger::act::Attestation;
+
+use crate::context::{Context, Session};
+use crate::output::{self, clock, counted, timestamp};
+use crate::{exit, input};
+
+const MAX_FILE: usize = 2 << 20;
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    /// List the documents, and when each lapses
+    List,
+    /// Fetch it now, from the team's PCCS or else from Intel, and pass it on. Gateways do so daily
+    #[command(after_help = "Example:\n  umbra collateral refresh --platform 00806f050000")]
+    Refresh {
+        /// Fetch it for this model too, besides those that the team's nodes run on
+        #[arg(long = "platform", value_name = "FMSPC")]
+        platforms: Vec<Fmspc>,
+    },
+    /// Take it from a file in dcap-qvl's JSON format, and pass it on
+    Import {
+        /// The file
+        file: PathBuf,
+    },
+}
+
+impl Command {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let session = context.session().await?;
+        let (team, replica) = (session.team(), session.device.replica());
+        let (root, held) = (replica.judge().root(team.attestation), replica.collateral().get());
+        match self {
+            Self::List => {
+                let entries = held.stamps().into_iter().map(|stamp| {
+                    let (document, platform) = name(stamp.subject);
+                    let evaluation = Some(stamp.evaluation).filter(|number| *number > 0);
+                    let (issued, expires) = (stamp.issued, stamp.expires);
+                    let value = json!({"document": document, "platform": platform, "evaluation": evaluation, "issued": timestamp(issued), "expires": timestamp(expires)});
+                    (value, [document.into(), output::list(platform), output::list(evaluation), clock(issued), clock(expires)])
+                });
+                let none = match team.attestation {
+                    Attestation::Tdx => "There is none yet. It comes with the team's first node.",
+                    Attestation::Emulated => {
+                        "The team has only the emulator's own, which does not expire."
+                    }
+                };
+                context.list(
+                    ["DOCUMENT", "PLATFORM", "EVALUATION", "ISSUED", "EXPIRES"],
+                    entries,
+                    none,
+                );
+                Ok(())
+            }
+            Self::Import { file } => {
+                let offered = Collateral::authenticate(root, read(&file)?).map_err(|why| {
+                    exit::with(exit::REFUSED, format!("cannot import {}: {why}", file.display()))
+                })?;
+                if let Some(early) =
+                    offered.stamps().iter().find(|it| it.issued > umbra_store::now())
+                {
+                    bail!(
+                        "it is dated {}, which is yet to come; check this machine's clock",
+                        clock(early.issued)
+                    );
+                }
+                let newer = replica.collateral().keep(&offered)?;
+                session.pass_on(newer).await
+            }
+            Self::Refresh { platforms } => {
+                let mut models = Model::in_use(&team);
+                models.extend(platforms.into_iter().map(Model::server));
+                let url = match (&team.pccs, team.attestation) {
+                    _ if context.offline => {
+                        return Err(exit::with(
+                            exit::USAGE,
+                            "with --offline, use `umbra collateral import`",
+                        ));
+                    }
+                    _ if models.is_empty() => {
+                        bail!("no node has enrolled yet; name a model with --platform")
+                    }
+                    (Some(url), _) => url,
+                    (None, Attestation::Tdx) => INTEL_PCS,
+                    (None, Attestation::Emulated) => {
+                        bail!("Intel has no collateral for an emulated team, and it names no PCCS")
+                    }
+                };
+                let mut newer = 0;
+                for model in models {
+                    let least = team.tcb.least_evaluation.max(held.evaluation(model));
+                    newer += replica
+                        .collateral()
+                        .keep(&umbra_attest::fetch(root, url, model, least).await?)?;
+                }
+                session.pass_on(newer).await
+            }
+        }
+    }
+}
+
+fn name(subject: Subject) -> (&'static str, Option<Fmspc>) {
+    match subject {
+        Subject::RootCrl => ("root-crl", None),
+        Subject::PlatformCrl => ("platform-crl", None),
+        Subject::ProcessorCrl => ("processor-crl", None),
+        Subject::QeIdentity => ("qe-identity", None),
+        Subject::TcbInfo(platform) => ("tcb-info", Some(platform)),
+    }
+}
+
+pub(super) fn read(path: &Path) -> Result<Vec<Document>> {
+    Document::from_json(&input::text(path, MAX_FILE)?)
+        .with_context(|| format!("cannot read {}", path.display()))
+}
+
+impl Session<'_> {
+    async fn pass_on(mut self, newer: usize) -> Result<()> {
+        // Without this collateral, no node may have passed a moment ago.
+        if self.link.is_none() && !self.context.offline && newer > 0 {
+            self.reconnect().await;
+        }
+        let state = self.send(None).await?.state;
+        let sent = self.link.is_some();
+        let mut text = match newer {
+            0 => "The team's collateral is as new as that already.".to_owned(),
+            _ => format!("Took {}.", counted(newer, "newer document")),
+        };
+        if newer > 0 && !sent {
+            text += " The next node that answers gets it.";
+        }
+        let state = if sent { state } else { crate::change::State::Queued };
+        self.context.result(json!({"newer": newer, "state": state}), text);
+        self.collateral_warnings().into_iter().for_each(output::warn);
+        Ok(())
+    }
+
+    /// What is missing, has lapsed or lapses within a week, of what the team's nodes need.
+    pub(super) fn collateral_warnings(&self) -> Vec<String> {
+        let (team, held, now) =
+            (self.team(), self.device.replica().collateral().get(), umbra_store::now());
+        let short = Model::in_use(&team).into_iter().filter(|it| held.is_running_out(*it, now));
+        let warnings = short.filter_map(|model| {
+            let state = match held.expires(model) {
+                None if team.attestation == Attestation::Emulated => return None,
+                None => "is missing".into(),
+                Some(end) if end <= now => format!("expired at {}", clock(end)),
+                Some(end) => format!("expires at {}", clock(end)),
+            };
+            Some(format!(
+                "the collateral for platform {model} {state}, and without it no node there is admitted; run `umbra collateral refresh`"
+            ))
+        });
+        warnings.collect()
+    }
+}

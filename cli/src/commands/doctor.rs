@@ -1,0 +1,126 @@
+//! `doctor`: what is wrong, and how to mend it.
+
+use anyhow::Result;
+use futures::future::join_all;
+use serde::Serialize;
+use umbra_ledger::act::{Attestation, CvmRole};
+use umbra_ledger::{Cvm, Time};
+use umbra_mesh::wire::{Health, Request};
+
+use crate::context::{Context, PROMPTLY, Session};
+use crate::{exit, output};
+
+/// How far two clocks may differ before tickets and fresh collateral are misjudged.
+const SKEW: Time = 60_000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum State {
+    Ok,
+    Warning,
+    Failed,
+}
+
+#[derive(Debug, Serialize)]
+struct Finding {
+    check: String,
+    state: State,
+    detail: String,
+}
+
+fn finding(check: &str, state: State, detail: impl ToString) -> Finding {
+    Finding { check: check.into(), state, detail: detail.to_string() }
+}
+
+pub(super) async fn run(context: &Context) -> Result<()> {
+    let session = context.device().await.map(|device| Session { context, device, link: None });
+    let mut findings = vec![host(session.as_ref().ok())];
+    match session {
+        Ok(session) => findings.extend(team(&session).await),
+        Err(error) => findings.push(finding("team", State::Warning, error)),
+    }
+    let failed = findings.iter().filter(|finding| finding.state == State::Failed).count();
+    let entries = findings.into_iter().map(|finding| {
+        let value = serde_json::json!(finding);
+        let state = value["state"].as_str().unwrap_or_default().to_owned();
+        (value, [finding.check, state, finding.detail])
+    });
+    context.list(["CHECK", "STATE", "DETAIL"], entries, "");
+    match failed {
+        0 => Ok(()),
+        _ => Err(exit::with(exit::FAILED, format!("{} failed", output::counted(failed, "check")))),
+    }
+}
+
+/// A laptop whose sandboxes are elsewhere need not be able to run one.
+fn host(session: Option<&Session<'_>>) -> Finding {
+    let is_needed = session.is_none_or(|session| {
+        let is_here =
+            |cvm: &Cvm| cvm.role == CvmRole::Dev && session.device.local_home(cvm).is_some();
+        session.team().live_cvms().any(is_here)
+    });
+    match umbra_sandbox::check_host() {
+        Ok(()) => finding("host", State::Ok, "this machine can run sandboxes"),
+        Err(error) => {
+            finding("host", if is_needed { State::Failed } else { State::Warning }, error)
+        }
+    }
+}
+
+async fn team(session: &Session<'_>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if !session.context.offline {
+        let _ = session.device.connect_any(PROMPTLY).await;
+        let (team, me) = (session.team(), session.device.member().ok());
+        let matters = |cvm: &&Cvm| {
+            cvm.should_run()
+                && (cvm.role == CvmRole::Gateway || me.as_ref().is_some_and(|me| cvm.admits(me)))
+        };
+        findings = join_all(team.live_cvms().filter(matters).map(|cvm| node(session, cvm))).await;
+    }
+    let team = session.team();
+    if !team.gateways().any(Cvm::should_run) {
+        let detail =
+            "none is running, so every sandbox is closed; see `umbra cvm launch --role gateway`";
+        findings.push(finding("gateway", State::Warning, detail));
+    }
+    let state = if team.attestation == Attestation::Tdx { State::Ok } else { State::Warning };
+    findings.push(finding("attestation", state, super::status::attestation(&team)));
+    let warnings = session.collateral_warnings();
+    if warnings.is_empty() {
+        findings.push(finding(
+            "collateral",
+            State::Ok,
+            "none that a node needs lapses within a week",
+        ));
+    }
+    findings.extend(warnings.iter().map(|detail| finding("collateral", State::Warning, detail)));
+    findings
+}
+
+async fn node(session: &Session<'_>, cvm: &Cvm) -> Finding {
+    let name = session.cvm_name(cvm);
+    let ask = async {
+        let link = session.device.connect(cvm, PROMPTLY).await?.link;
+        link.ask::<Health>(&Request::Health).await
+    };
+    let (state, detail) = match ask.await.map(|(health, _)| health) {
+        Err(error) if error.is_refusal() => (State::Failed, error.to_string()),
+        Err(error) => {
+            (State::Failed, format!("{error}; try `umbra cvm start {name}`, or check its host"))
+        }
+        Ok(Health { fault: Some(fault), .. }) => (State::Failed, fault),
+        Ok(Health { time, .. }) if time.abs_diff(umbra_store::now()) > SKEW => {
+            let seconds = time.abs_diff(umbra_store::now()) / 1000;
+            (
+                State::Warning,
+                format!("its clock and this machine's differ by {seconds} s; set both by NTP"),
+            )
+        }
+        Ok(Health { gateways: 0, .. }) if cvm.role == CvmRole::Dev => {
+            (State::Warning, "it reaches no gateway, so its sandbox is closed".into())
+        }
+        Ok(_) => (State::Ok, "it answers, attests, and has this machine's time".into()),
+    };
+    finding(&format!("cvm {name}"), state, detail)
+}

@@ -1,0 +1,81 @@
+//! The firmware's log: the TCG's crypto-agile format, with the RTMRs numbered from 1.
+
+use umbra_ledger::Register48;
+
+use super::Event;
+
+const SIGNATURE: &[u8] = b"Spec ID Event03\0";
+/// The first event's index, type, SHA-1 digest and size.
+const FIRST_HEAD: usize = 32;
+const SHA384: u16 = 0x0c;
+/// An event that informs, and is measured nowhere.
+const NO_ACTION: u32 = 3;
+
+pub(super) fn is_one(bytes: &[u8]) -> bool {
+    bytes.get(FIRST_HEAD..).is_some_and(|rest| rest.starts_with(SIGNATURE))
+}
+
+pub(super) fn events(bytes: &[u8]) -> Result<Vec<Event>, String> {
+    let mut log = Reader(bytes);
+    let sizes = digest_sizes(&mut log).ok_or("has a header that is cut short")?;
+    let mut events = Vec::new();
+    // The rest of the firmware's area is all ones, or on some firmware all zeros.
+    while !matches!(log.0, [] | [0xff, 0xff, 0xff, 0xff, ..] | [0, 0, 0, 0, 0, 0, 0, 0, ..]) {
+        let at = bytes.len() - log.0.len();
+        let event = event(&mut log, &sizes);
+        events.extend(event.ok_or_else(|| format!("is damaged or cut short at byte {at}"))?);
+    }
+    Ok(events)
+}
+
+fn digest_sizes(log: &mut Reader<'_>) -> Option<Vec<(u16, u16)>> {
+    log.take(FIRST_HEAD - 4)?;
+    let mut header = Reader(log.sized()?);
+    // The platform's class and the version of the specification.
+    header.take(SIGNATURE.len() + 8)?;
+    (0..header.u32().filter(|count| *count <= 16)?)
+        .map(|_| Some((header.u16()?, header.u16()?)))
+        .collect()
+}
+
+/// The next event, which is `Some(None)` if it is measured nowhere.
+fn event(log: &mut Reader<'_>, sizes: &[(u16, u16)]) -> Option<Option<Event>> {
+    let (index, kind, mut sha384) = (log.u32()?, log.u32()?, None);
+    for _ in 0..log.u32()? {
+        let algorithm = log.u16()?;
+        let (_, size) = sizes.iter().find(|(known, _)| *known == algorithm)?;
+        let digest = log.take((*size).into())?;
+        if algorithm == SHA384 {
+            sha384 = Some(Register48(digest.try_into().ok()?));
+        }
+    }
+    log.sized()?;
+    match (kind, index) {
+        (NO_ACTION, _) => Some(None),
+        (_, 1..=4) => {
+            Some(Some(Event { rtmr: index as usize - 1, digest: sha384?, runtime: None }))
+        }
+        _ => None,
+    }
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn take(&mut self, count: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..count)
+    }
+
+    fn u16(&mut self) -> Option<u16> {
+        Some(u16::from_le_bytes(self.take(2)?.try_into().ok()?))
+    }
+
+    fn u32(&mut self) -> Option<u32> {
+        Some(u32::from_le_bytes(self.take(4)?.try_into().ok()?))
+    }
+
+    fn sized(&mut self) -> Option<&'a [u8]> {
+        let size = self.u32()?;
+        self.take(size as usize)
+    }
+}

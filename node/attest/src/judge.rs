@@ -1,0 +1,126 @@
+//! Whether evidence is that of the CVM which the ledger describes.
+
+use std::sync::OnceLock;
+
+use umbra_ledger::act::Attestation;
+use umbra_ledger::{Cvm, Enrolled, Evidence, Measurements, Team, TeamId, Time};
+
+use crate::binding::Boot;
+use crate::{
+    Collateral, EventLog, Rejection, Replayed, Report, ReportData, Root, emulator,
+    enrolment_report_data,
+};
+
+/// Proof that a quote came from a given CVM, running a trusted image on an accepted platform.
+#[derive(Debug, Clone)]
+pub struct Attested {
+    report: Report,
+    log: Option<Replayed>,
+    evidence: Evidence,
+}
+
+/// Judges the evidence of one team's nodes.
+#[derive(Debug)]
+pub struct Judge {
+    team: TeamId,
+    emulated: OnceLock<Root>,
+}
+
+impl Judge {
+    /// A judge for `team`.
+    pub fn new(team: TeamId) -> Self {
+        Self { team, emulated: OnceLock::new() }
+    }
+
+    /// The one root that a team of this kind believes.
+    pub fn root(&self, attestation: Attestation) -> &Root {
+        match attestation {
+            Attestation::Emulated => self.emulated.get_or_init(|| Root::emulated(&self.team)),
+            Attestation::Tdx => &Root::INTEL,
+        }
+    }
+
+    /// Checks that `evidence` is genuine, carries `expected`, and is of `cvm` running its image.
+    pub fn attest(
+        &self,
+        (team, collateral): (&Team, &Collateral),
+        cvm: &Cvm,
+        (evidence, expected): (&Evidence, &ReportData),
+        now: Time,
+    ) -> Result<Attested, Rejection> {
+        let report = self.root(team.attestation).verify(&evidence.quote, collateral, now)?;
+        if report.claims.report_data != *expected {
+            return Err(Rejection::NotBound);
+        }
+        let log = (!evidence.event_log.is_empty())
+            .then(|| EventLog::read(&evidence.event_log)?.replay(&report.claims))
+            .transpose()?;
+        let attested = Attested { report, log, evidence: evidence.clone() };
+        attested.still_holds(team, cvm, now).map(|()| attested)
+    }
+
+    /// Checks that a node's keys were made inside `cvm`.
+    pub fn attest_enrolment(
+        &self,
+        grounds: (&Team, &Collateral),
+        cvm: &Cvm,
+        node: &Enrolled,
+        now: Time,
+    ) -> Result<Attested, Rejection> {
+        let expected = enrolment_report_data(&self.team, &node.key, node.sealing.as_ref());
+        self.attest(grounds, cvm, (&node.evidence, &expected), now)
+    }
+}
+
+impl Attested {
+    /// What the quote said.
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    /// What the event log said, if there was one.
+    pub fn log(&self) -> Option<&Replayed> {
+        self.log.as_ref()
+    }
+
+    /// The evidence itself.
+    pub fn evidence(&self) -> &Evidence {
+        &self.evidence
+    }
+
+    /// Holds what was proved against the charter as it is now. No signature is checked again.
+    pub fn still_holds(&self, team: &Team, cvm: &Cvm, now: Time) -> Result<(), Rejection> {
+        let (Report { claims, tcb }, image) = (&self.report, || cvm.image.clone());
+        tcb.meets(&team.tcb, now)?;
+        let boot = Boot { team: team.id, cvm: cvm.id };
+        let runs_it = match team.trusted(&cvm.image) {
+            None => return Err(Rejection::UntrustedImage(image())),
+            Some(Measurements::Emulated) => {
+                team.attestation == Attestation::Emulated
+                    && claims.boot == emulator::measure(cvm.role, &cvm.image)
+            }
+            Some(Measurements::Registers(roles)) => {
+                roles.get(&cvm.role).is_some_and(|all| all.contains(&claims.boot))
+            }
+            Some(Measurements::Dstack { os, compose, key_provider }) => {
+                let logged = |event| self.log.as_ref()?.at_boot(event);
+                let expected = compose.get(&cvm.role).and_then(|it| boot.compose_hash(it));
+                let is_app = expected.is_some_and(|hash| logged("compose-hash") == Some(&hash));
+                return if !os.contains(&claims.boot) || !is_app {
+                    Err(Rejection::OtherImage(image()))
+                } else if logged("key-provider") != Some(key_provider.as_bytes()) {
+                    Err(Rejection::OtherKeyService(image()))
+                } else {
+                    Ok(())
+                };
+            }
+        };
+        if !boot.is_in(claims) {
+            Err(Rejection::OtherCvm)
+        } else if !runs_it {
+            Err(Rejection::OtherImage(image()))
+        } else {
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! dstack's guest agent: JSON over HTTP on a Unix socket, with bytes in hex.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use data_encoding::HEXLOWER_PERMISSIVE as HEX;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use umbra_ledger::Evidence;
+use zeroize::Zeroizing;
+
+use super::{QuoteError, carries};
+use crate::{Claims, EventLog, ReportData};
+
+/// Where the agent listens: in the guest's own `/run`, or mapped into a container.
+const SOCKETS: [&str; 2] = ["var/run/dstack.sock", "var/run/dstack/dstack.sock"];
+const TIMEOUT: Duration = Duration::from_secs(20);
+const MAX_ANSWER: usize = 4 << 20;
+const ATTEMPTS: u32 = 3;
+
+#[derive(Debug)]
+pub(super) struct Dstack {
+    socket: PathBuf,
+    client: reqwest::Client,
+}
+
+impl Dstack {
+    pub(super) fn find(root: &Path) -> Result<Option<Self>, QuoteError> {
+        let mut sockets = SOCKETS.iter().map(|socket| root.join(socket));
+        let Some(socket) = sockets.find(|socket| socket.exists()) else { return Ok(None) };
+        // It speaks no TLS, so it needs no roots, which a guest may not have.
+        let client = reqwest::Client::builder().unix_socket(socket.clone()).tls_certs_only([]);
+        match client.timeout(TIMEOUT).build() {
+            Ok(client) => Ok(Some(Self { socket, client })),
+            Err(error) => Err(QuoteError::Platform(socket, error.to_string())),
+        }
+    }
+
+    pub(super) async fn quote(&self, report_data: ReportData) -> Result<Evidence, QuoteError> {
+        #[derive(Deserialize)]
+        struct Answer {
+            quote: String,
+            event_log: String,
+        }
+        let mut attempt = 1;
+        loop {
+            let answer: Answer =
+                self.call("GetQuote", json!({"report_data": HEX.encode(&report_data.0)})).await?;
+            let quote = HEX.decode(answer.quote.as_bytes()).ok();
+            let quote = quote.filter(|quote| carries(quote, &report_data));
+            let quote = quote.ok_or_else(|| self.failed("it gave no quote of what was asked"))?;
+            let event_log = answer.event_log.into_bytes();
+            // The agent reads its log after it has the quote, so an event may fall in between.
+            match Claims::read(&quote).and_then(|it| EventLog::read(&event_log)?.replay(&it)) {
+                Ok(_) => return Ok(Evidence { quote, event_log }),
+                Err(why) if attempt == ATTEMPTS => return Err(self.failed(why)),
+                Err(_) => attempt += 1,
+            }
+        }
+    }
+
+    /// Only the path goes into a key, so that carries the purpose.
+    pub(super) async fn key(&self, purpose: &str) -> Result<Zeroizing<[u8; 32]>, QuoteError> {
+        #[derive(Deserialize)]
+        struct Answer {
+            key: String,
+        }
+        let Answer { key } =
+            self.call("GetKey", json!({"path": purpose, "purpose": "umbra"})).await?;
+        let key = Zeroizing::new(HEX.decode(Zeroizing::new(key).as_bytes()).unwrap_or_default());
+        let key = key.as_slice().try_into().map(Zeroizing::new);
+        key.map_err(|_| self.failed("its key service gave no key of 32 bytes"))
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        method: &str,
+        arguments: serde_json::Value,
+    ) -> Result<T, QuoteError> {
+        #[derive(Deserialize)]
+        struct Failure {
+            error: String,
+        }
+        let request = self.client.post(format!("http://dstack/{method}")).json(&arguments);
+        let answer = crate::http::bounded(request, MAX_ANSWER).await;
+        let (head, body) = answer.map_err(|error| self.failed(format_args!("{error:#}")))?;
+        let body = Zeroizing::new(body);
+        if !head.status().is_success() {
+            let why = serde_json::from_slice(&body).map_or(String::new(), |it: Failure| it.error);
+            return Err(self.failed(format_args!("{method} gave {}: {why:?}", head.status())));
+        }
+        // The parser's message could quote a key.
+        serde_json::from_slice(&body)
+            .map_err(|_| self.failed(format_args!("{method} gave nonsense")))
+    }
+
+    fn failed(&self, why: impl ToString) -> QuoteError {
+        QuoteError::Platform(self.socket.clone(), why.to_string())
+    }
+}

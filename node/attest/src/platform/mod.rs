@@ -1,0 +1,129 @@
+//! Where a node's quotes come from.
+
+mod dstack;
+#[cfg(test)]
+mod tests;
+mod tsm;
+
+use std::path::{Path, PathBuf};
+
+use dstack::Dstack;
+use futures::future::BoxFuture;
+use tsm::Tsm;
+use umbra_ledger::{CvmId, Evidence, TeamId};
+use zeroize::Zeroizing;
+
+use crate::binding::Boot;
+use crate::{Claims, ReportData};
+
+/// A source of quotes. Each may take a second, and only one is asked for at a time.
+pub trait Quoter: Send + Sync {
+    /// Evidence of this machine that carries `report_data`.
+    fn quote(&self, report_data: ReportData) -> BoxFuture<'_, Result<Evidence, QuoteError>>;
+}
+
+/// Why there is no quote.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum QuoteError {
+    #[error(
+        "this is not a TDX guest: it has neither dstack's /var/run/dstack.sock nor \
+         /sys/kernel/config/tsm/report. That needs Linux 6.7, the tdx_guest module and configfs"
+    )]
+    NoHardware,
+    #[error("the node has too many quotes to make; try again in a moment")]
+    Busy,
+    #[error("this machine is not bound to the ticket's team and CVM: {0}")]
+    NotBound(&'static str),
+    #[error("cannot use {}: {}", .0.display(), .1)]
+    Platform(PathBuf, String),
+}
+
+/// The TDX guest in which this process runs.
+#[derive(Debug)]
+pub struct Hardware(Interface);
+
+#[derive(Debug)]
+enum Interface {
+    Tsm(Tsm),
+    Dstack(Dstack),
+}
+
+impl Hardware {
+    /// Finds dstack's guest agent or, failing that, the kernel's own interface.
+    pub fn find() -> Result<Self, QuoteError> {
+        Self::find_under(Path::new("/"))
+    }
+
+    fn find_under(root: &Path) -> Result<Self, QuoteError> {
+        // A dstack guest has both, and only the agent has the event log.
+        let dstack = Dstack::find(root)?.map(Interface::Dstack);
+        dstack
+            .or_else(|| Tsm::find(root).map(Interface::Tsm))
+            .map(Self)
+            .ok_or(QuoteError::NoHardware)
+    }
+
+    /// What the interface is called.
+    pub fn name(&self) -> &'static str {
+        match self.0 {
+            Interface::Tsm(_) => "configfs-tsm",
+            Interface::Dstack(_) => "dstack",
+        }
+    }
+
+    /// Makes sure that this boot's quotes are those of one CVM, and of no other. `composed` is the
+    /// value of `UMBRA_BOOT`, which on dstack the measured compose file sets.
+    pub async fn bind(
+        &self,
+        team: TeamId,
+        cvm: CvmId,
+        composed: Option<&str>,
+    ) -> Result<(), QuoteError> {
+        let boot = Boot { team, cvm };
+        match &self.0 {
+            Interface::Dstack(_) if composed == Some(&boot.text()) => Ok(()),
+            Interface::Dstack(_) => {
+                Err(QuoteError::NotBound("its compose file has another UMBRA_BOOT"))
+            }
+            Interface::Tsm(tsm) => {
+                let why = match tsm.extend_if_unused(&boot.digest())? {
+                    true => "RTMR3 holds something else; restart the machine",
+                    false => {
+                        "extending RTMR3 needs Linux 6.16, and the host has not set MRCONFIGID"
+                    }
+                };
+                let own = self.quote(ReportData([0; 64])).await?;
+                let is_bound = Claims::read(&own.quote).is_ok_and(|claims| boot.is_in(&claims));
+                is_bound.then_some(()).ok_or(QuoteError::NotBound(why))
+            }
+        }
+    }
+
+    /// The key for `purpose` from the platform's key service, or `None` if it has none.
+    pub async fn key(&self, purpose: &str) -> Result<Option<Zeroizing<[u8; 32]>>, QuoteError> {
+        match &self.0 {
+            Interface::Tsm(_) => Ok(None),
+            Interface::Dstack(dstack) => dstack.key(purpose).await.map(Some),
+        }
+    }
+
+    /// The firmware's event log, where quotes do not come with one and the kernel shows it.
+    pub fn firmware_log(&self) -> Option<Vec<u8>> {
+        if let Interface::Tsm(tsm) = &self.0 { tsm.firmware_log() } else { None }
+    }
+}
+
+impl Quoter for Hardware {
+    fn quote(&self, report_data: ReportData) -> BoxFuture<'_, Result<Evidence, QuoteError>> {
+        match &self.0 {
+            Interface::Tsm(tsm) => Box::pin(tsm.quote(report_data)),
+            Interface::Dstack(dstack) => Box::pin(dstack.quote(report_data)),
+        }
+    }
+}
+
+/// Whether what a platform gave is a quote at all, and the one that was asked for.
+fn carries(quote: &[u8], report_data: &ReportData) -> bool {
+    Claims::read(quote).is_ok_and(|claims| claims.report_data == *report_data)
+}

@@ -1,0 +1,102 @@
+//! Linux's own interface: quotes through configfs-tsm, and RTMR3 through sysfs.
+
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use umbra_ledger::{Evidence, Register48};
+
+use super::{QuoteError, carries};
+use crate::ReportData;
+use crate::event_log::UNUSED;
+
+const REPORTS: &str = "sys/kernel/config/tsm/report";
+const RTMR3: &str = "sys/devices/virtual/misc/tdx_guest/measurements/rtmr3:sha384";
+const CCEL: &str = "sys/firmware/acpi/tables/data/CCEL";
+const ATTEMPTS: u32 = 3;
+const PAUSE: Duration = Duration::from_millis(300);
+
+#[derive(Debug)]
+pub(super) struct Tsm {
+    root: PathBuf,
+}
+
+impl Tsm {
+    pub(super) fn find(root: &Path) -> Option<Self> {
+        root.join(REPORTS).is_dir().then(|| Self { root: root.to_owned() })
+    }
+
+    pub(super) async fn quote(&self, report_data: ReportData) -> Result<Evidence, QuoteError> {
+        let reports = self.root.join(REPORTS);
+        let mut attempt = 1;
+        loop {
+            // An entry for each quote is never shared, and never left behind for long.
+            let entry =
+                reports.join(format!("umbra-{:x}", u64::from_le_bytes(umbra_ledger::random())));
+            let made = tokio::task::spawn_blocking(move || report(&entry, &report_data)).await;
+            match made.map_err(io::Error::other).flatten() {
+                Ok(quote) => return Ok(Evidence { quote, event_log: Vec::new() }),
+                // The driver is busy while the host still holds an earlier request.
+                Err(error) if error.kind() == ErrorKind::ResourceBusy && attempt < ATTEMPTS => {}
+                Err(error) => return Err(QuoteError::Platform(reports, explain(&error))),
+            }
+            attempt += 1;
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+
+    /// Extends RTMR3 unless something has already, and says whether the kernel can at all.
+    pub(super) fn extend_if_unused(&self, digest: &Register48) -> Result<bool, QuoteError> {
+        let path = self.root.join(RTMR3);
+        let extended = match std::fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+            Ok(value) if value == UNUSED.0 => write(&path, &digest.0),
+            read => read.map(drop),
+        };
+        extended.map(|()| true).map_err(|error| QuoteError::Platform(path, explain(&error)))
+    }
+
+    pub(super) fn firmware_log(&self) -> Option<Vec<u8>> {
+        std::fs::read(self.root.join(CCEL)).ok()
+    }
+}
+
+fn report(entry: &Path, report_data: &ReportData) -> io::Result<Vec<u8>> {
+    let text = |name| std::fs::read_to_string(entry.join(name)).map(|it| it.trim().to_owned());
+    let generation = || text("generation")?.parse::<u64>().map_err(io::Error::other);
+    let ask = || {
+        let provider = text("provider")?;
+        if provider != "tdx_guest" {
+            return Err(io::Error::other(format!("its reports are from {provider:?}, not TDX")));
+        }
+        let before = generation()?;
+        write(&entry.join("inblob"), &report_data.0)?;
+        let quote = std::fs::read(entry.join("outblob"))?;
+        if generation()? != before.wrapping_add(1) {
+            Err(io::Error::new(ErrorKind::ResourceBusy, "another process writes to our requests"))
+        } else if !carries(&quote, report_data) {
+            // Some kernels pass on an empty answer when the host has failed.
+            Err(io::Error::other("the host gave no quote; check its quote generation service"))
+        } else {
+            Ok(quote)
+        }
+    };
+    std::fs::create_dir(entry)?;
+    let quote = ask();
+    std::fs::remove_dir(entry).and(quote)
+}
+
+/// The kernel takes a value in one write, to a file that is neither made nor emptied.
+fn write(path: &Path, value: &[u8]) -> io::Result<()> {
+    std::fs::OpenOptions::new().write(true).open(path)?.write_all(value)
+}
+
+fn explain(error: &io::Error) -> String {
+    let advice = match (error.kind(), error.raw_os_error()) {
+        (_, None) => "",
+        (ErrorKind::PermissionDenied, _) => "; run this as root",
+        (_, Some(libc::ENXIO)) => "; load the tdx_guest module",
+        _ => "; check the host's quote generation service",
+    };
+    format!("{error}{advice}")
+}

@@ -1,0 +1,95 @@
+//! Why evidence does not prove what it should, in words that an operator can act on.
+
+use jiff::Timestamp;
+use umbra_ledger::{Fmspc, TcbStatus};
+use umbra_rules::Name;
+
+use crate::{Model, Subject};
+
+/// Why evidence does not prove what it should.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum Rejection {
+    #[error("its quote is cut short, or is not a TDX quote of version 4 or 5 ({0})")]
+    Malformed(String),
+    #[error(
+        "its quote has no PCK certificate; register the host with Intel, and give its quote \
+         generation service a PCCS"
+    )]
+    NoCertificate,
+    #[error("its quote is not from {0}")]
+    OtherRoot(&'static str),
+    #[error("its quote does not verify: {advice} ({cause})")]
+    Quote { advice: &'static str, cause: String },
+    #[error("the two signature checks disagree: dcap-qvl accepts its quote, and tdx-quote {0}")]
+    Disagreement(String),
+    #[error(
+        "there is no collateral for its platform, {0}; get it with `umbra collateral refresh \
+         --platform {0}`"
+    )]
+    NoCollateral(Model),
+    #[error(
+        "the collateral has expired: {0} lapsed at {1}; get newer with `umbra collateral refresh`"
+    )]
+    Expired(Subject, Timestamp),
+    #[error(
+        "its TCB status is {status}{}, which the policy does not accept; its host needs Intel's \
+         updates or settings",
+        listed(advisories)
+    )]
+    Status { status: TcbStatus, advisories: Vec<String> },
+    #[error(
+        "the collateral has TCB evaluation number {0}, and the team wants {1} or more; get newer \
+         with `umbra collateral refresh`"
+    )]
+    Evaluation(u32, u32),
+    #[error("its platform, {0}, is not among the team's `tcb-platforms`")]
+    Platform(Fmspc),
+    #[error("its event log {0}")]
+    EventLog(String),
+    #[error("its quote was made for another connection or other keys")]
+    NotBound,
+    #[error("it was booted for another team or another CVM")]
+    OtherCvm,
+    #[error("the team does not trust its image, {0}; an admin can with `umbra image trust {0}`")]
+    UntrustedImage(Name),
+    #[error("it is not running the trusted image {0} in the role that its record names")]
+    OtherImage(Name),
+    #[error("its keys come from a key service that the image {0} does not name")]
+    OtherKeyService(Name),
+}
+
+fn listed(advisories: &[String]) -> String {
+    if advisories.is_empty() { String::new() } else { format!(" ({})", advisories.join(", ")) }
+}
+
+/// What to do about each of dcap-qvl's errors, which are only text.
+const ADVICE: [(&str, &str); 12] = [
+    ("Debug mode", "it is a debug TD, whose host can read its memory; start it without debugging"),
+    ("profiling", "its host can profile it; start it without profiling"),
+    ("migration", "its host can migrate it; start it without migration"),
+    ("SEPT_VE_DISABLE", "its host can inject exceptions; start it with sept-ve-disable=on"),
+    ("service TD", "it is bound to a service TD, which can read its state; start it without one"),
+    ("SERVTD_EXT", "it is bound to a service TD, which can read its state; start it without one"),
+    ("Revoked", "its platform's certificate or TCB level is revoked; move it to another host"),
+    (
+        "No matching TCB level",
+        "its platform is older than any TCB level that Intel lists; update the host",
+    ),
+    ("below minimum", "its TDX module or quoting enclave is too old; update the host"),
+    (
+        "CertNotValidYet",
+        "its certificate is newer than the time given; check the clock, and refresh the collateral",
+    ),
+    ("in the future", "the collateral is newer than the time given; check the clock"),
+    ("Expired", "a certificate has expired; check the clock, and register the host again"),
+];
+
+impl Rejection {
+    pub(crate) fn explaining(error: &anyhow::Error) -> Self {
+        let cause: String = format!("{error:#}").chars().take(300).collect();
+        let advice = ADVICE.iter().find(|(words, _)| cause.contains(words));
+        let advice = advice.map_or("it has been altered or forged; get a new one", |it| it.1);
+        Self::Quote { advice, cause }
+    }
+}

@@ -1,0 +1,67 @@
+//! Whose signature makes a quote or a piece of collateral count.
+
+use data_encoding::HEXLOWER;
+use sha2::{Digest, Sha256};
+use umbra_ledger::TeamId;
+use x509_parser::pem::Pem;
+
+use crate::Collateral;
+
+/// SHA-256 of the certificate of the Intel SGX Root CA.
+const INTEL: &str = "44a0196b2b99f889b8e149e95b807a350e7424964399e885a7cbb8ccfab674d3";
+/// Intel's chains have two or three certificates.
+const MAX_CHAIN: usize = 3;
+
+/// A root of trust.
+#[derive(Debug)]
+pub struct Root(Option<Emulated>);
+
+#[derive(Debug)]
+struct Emulated {
+    certificate: Vec<u8>,
+    collateral: Collateral,
+}
+
+impl Root {
+    /// Intel's root, for hardware.
+    pub const INTEL: Self = Self(None);
+
+    /// The root of a team's emulated machines, with collateral that does not expire.
+    pub fn emulated(team: &TeamId) -> Self {
+        let (certificate, documents) = crate::emulator::root_and_collateral(team);
+        let collateral = Collateral::of_own_making(documents);
+        Self(Some(Emulated { certificate, collateral }))
+    }
+
+    /// Whose root it is, for messages.
+    pub(crate) fn name(&self) -> &'static str {
+        if self.0.is_some() { "this team's emulator" } else { "Intel's hardware" }
+    }
+
+    /// Whether a chain ends in this root.
+    pub(crate) fn ends(&self, chain: &[Vec<u8>]) -> bool {
+        chain.last().is_some_and(|last| match &self.0 {
+            Some(emulated) => emulated.certificate == *last,
+            None => HEXLOWER.encode(&Sha256::digest(last)) == INTEL,
+        })
+    }
+
+    pub(crate) fn verifier(&self) -> dcap_qvl::verify::QuoteVerifier {
+        match &self.0 {
+            Some(emulated) => dcap_qvl::verify::QuoteVerifier::new(emulated.certificate.clone()),
+            None => dcap_qvl::verify::QuoteVerifier::new_prod(),
+        }
+    }
+
+    /// The collateral that holds until newer has come. Hardware has none.
+    pub(crate) fn first_collateral(&self) -> Option<&Collateral> {
+        self.0.as_ref().map(|emulated| &emulated.collateral)
+    }
+}
+
+/// The certificates of a chain in PEM form, the leaf first.
+pub(crate) fn certificates(chain: &[u8]) -> Option<Vec<Vec<u8>>> {
+    let blocks = Pem::iter_from_buffer(chain).take(MAX_CHAIN + 1);
+    let chain: Vec<_> = blocks.map(|pem| Some(pem.ok()?.contents)).collect::<Option<_>>()?;
+    (2..=MAX_CHAIN).contains(&chain.len()).then_some(chain)
+}

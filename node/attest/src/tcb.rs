@@ -1,0 +1,63 @@
+//! How a platform stands with its security updates, and whether a team accepts that.
+
+use dcap_qvl::QuoteClaims;
+use jiff::Timestamp;
+use umbra_ledger::{Fmspc, TcbPolicy, TcbStatus, Time};
+
+use crate::Rejection;
+
+/// Intel's word on a platform.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Tcb {
+    /// Its model.
+    pub platform: Fmspc,
+    /// Whether it has its updates.
+    pub status: TcbStatus,
+    /// The advisories that bear on it. One that is up to date may still have some.
+    pub advisories: Vec<String>,
+    /// The number of Intel's evaluation that says so.
+    pub evaluation: u32,
+    /// The date of the oldest of its parts' TCB levels that is out of date.
+    behind_since: Option<Time>,
+}
+
+impl Tcb {
+    pub(crate) fn of(claims: &QuoteClaims) -> Result<Self, Rejection> {
+        use dcap_qvl::TcbStatus::{OutOfDate, OutOfDateConfigurationNeeded};
+        let (platform, enclave) = (&claims.platform.tcb_level, &claims.qe.tcb_level);
+        let parts =
+            [(platform.tcb_status, &platform.tcb_date), (enclave.tcb_status, &enclave.tcb_date)];
+        let behind = parts
+            .into_iter()
+            .filter(|(status, _)| matches!(status, OutOfDate | OutOfDateConfigurationNeeded))
+            .map(|(_, date)| date.parse().map_or(0, |at: Timestamp| at.as_millisecond() as Time));
+        let status = claims.tcb.status.to_string();
+        Ok(Self {
+            platform: Fmspc(claims.platform.pck.fmspc),
+            status: status.parse().map_err(|_| Rejection::explaining(&anyhow::anyhow!(status)))?,
+            advisories: claims.tcb.advisory_ids.clone(),
+            evaluation: claims.tcb.eval_data_number,
+            behind_since: behind.min(),
+        })
+    }
+
+    /// Checks it against a policy.
+    pub fn meets(&self, policy: &TcbPolicy, now: Time) -> Result<(), Rejection> {
+        let grace = policy.grace.saturating_mul(1000);
+        let in_grace = self.behind_since.is_some_and(|since| now < since.saturating_add(grace));
+        let forgiven = match self.status {
+            TcbStatus::OutOfDate if in_grace => TcbStatus::UpToDate,
+            TcbStatus::OutOfDateConfigurationNeeded if in_grace => TcbStatus::ConfigurationNeeded,
+            status => status,
+        };
+        if ![self.status, forgiven].iter().any(|status| policy.statuses.contains(status)) {
+            Err(Rejection::Status { status: self.status, advisories: self.advisories.clone() })
+        } else if self.evaluation < policy.least_evaluation {
+            Err(Rejection::Evaluation(self.evaluation, policy.least_evaluation))
+        } else if policy.platforms.as_ref().is_some_and(|only| !only.contains(&self.platform)) {
+            Err(Rejection::Platform(self.platform))
+        } else {
+            Ok(())
+        }
+    }
+}

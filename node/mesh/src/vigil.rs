@@ -1,0 +1,97 @@
+//! Keeping a connection attested for as long as it lasts, beside the streams that run on it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::block_in_place;
+use tokio::time::{Instant, sleep_until};
+use umbra_attest::{Attested, ReportData};
+use umbra_ledger::{Evidence, PublicKey, TeamId};
+use umbra_store::Replica;
+
+use crate::wire::Request;
+use crate::{Link, MeshError, Refusal};
+
+/// How long past its time a peer may go on failing to make a quote, as a busy one may.
+const OVERDUE: Duration = Duration::from_secs(120);
+const RETRY: Duration = Duration::from_secs(5);
+const LONGEST_INTERVAL: u64 = 365 * 86_400;
+
+/// What a later quote carries. The handshake has tied `prover` to the connection already.
+pub(crate) fn report_data(
+    team: &TeamId,
+    nonce: &[u8; 32],
+    asker: &PublicKey,
+    prover: &PublicKey,
+) -> ReportData {
+    ReportData::over("umbra/1/afresh", &[&team.0, nonce, &asker.0, &prover.0])
+}
+
+/// Asks a node for a new quote at the team's interval, and judges its last one again whenever the
+/// charter or the collateral changes. Resolves with the reason why the link must close.
+pub(crate) async fn keep(link: Link, replica: Arc<Replica>, own: PublicKey) -> MeshError {
+    let (mut team, mut collateral) = (replica.watch(), replica.collateral().watch());
+    let (mut proved, mut not_before) = (Instant::now(), Instant::now());
+    loop {
+        let policy = team.borrow_and_update().as_ref().map(|team| team.tcb.clone());
+        let interval = policy.unwrap_or_default().interval.clamp(1, LONGEST_INTERVAL);
+        let due = proved + Duration::from_secs(interval);
+        let (is_due, has_news) = tokio::select! {
+            () = sleep_until(due.max(not_before)) => (true, false),
+            _ = collateral.changed() => (false, true),
+            _ = team.changed() => (false, false),
+        };
+
+        let outcome = match link.peer().attested() {
+            Some(_) if is_due => afresh(&link, &replica, &own).await,
+            Some(last) if has_news => {
+                judge(&link, &replica, last.evidence(), &last.report().claims.report_data)
+            }
+            _ => match replica.team().and_then(|team| link.peer().withdrawn(&team)) {
+                Some(refusal) => return refusal.into(),
+                None => continue,
+            },
+        };
+        match outcome {
+            Ok(attested) => {
+                link.peer().renew(attested);
+                proved = if is_due { Instant::now() } else { proved };
+            }
+            Err(error) if error.is_refusal() || Instant::now() > due + OVERDUE => return error,
+            Err(_) => not_before = Instant::now() + RETRY,
+        }
+    }
+}
+
+async fn afresh(link: &Link, replica: &Replica, own: &PublicKey) -> Result<Attested, MeshError> {
+    // The collateral by which it was last judged may have lapsed.
+    link.sync(replica).await?;
+    let nonce = umbra_ledger::random();
+    let (evidence, _) = link.ask(&Request::Attest(nonce)).await?;
+    let attested = judge(
+        link,
+        replica,
+        &evidence,
+        &report_data(&replica.id(), &nonce, own, link.peer().key()),
+    )?;
+    tracing::debug!("{:?} has attested afresh", link.peer().key());
+    Ok(attested)
+}
+
+fn judge(
+    link: &Link,
+    replica: &Replica,
+    evidence: &Evidence,
+    expected: &ReportData,
+) -> Result<Attested, MeshError> {
+    let (team, collateral) = (replica.team(), replica.collateral().get());
+    let cvm = team.as_ref().zip(link.peer().node()).and_then(|(team, (id, _))| team.cvms.get(&id));
+    // The records by which the peer was admitted may be on their way still.
+    let (team, cvm) =
+        team.as_ref().zip(cvm).ok_or(MeshError::Failed("its CVM is unknown".into()))?;
+    let now = umbra_store::now();
+    let judged = block_in_place(|| {
+        replica.judge().attest((team, &collateral), cvm, (evidence, expected), now)
+    });
+    Ok(judged.map_err(Refusal::from)?)
+}
