@@ -7,12 +7,7 @@ fn a_node_with_an_untrusted_image_is_refused_and_its_honest_twin_is_admitted() {
     let admin = Home::founded();
     admin.ok("profile create confidential-name");
     let ticket = admin.ok("cvm launch edge --role gateway --provider manual");
-    let holds_profile = |home: &Home| {
-        let stored = files_in(&home.path())
-            .into_iter()
-            .flat_map(|path| std::fs::read(path).unwrap_or_default());
-        String::from_utf8_lossy(&stored.collect::<Vec<u8>>()).contains("confidential-name")
-    };
+    let holds_profile = |home: &Home| !home.files_with("confidential-name").is_empty();
 
     let (rogue_home, home, second) = (Home::new(), Home::new(), Home::new());
     let rogue = rogue_home.node(&ticket, "--emulate-image tampered");

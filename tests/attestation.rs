@@ -197,7 +197,7 @@ fn a_revocation_or_a_stricter_policy_closes_live_sessions() {
 
     home.ok("team set attest-interval 1s");
     let mut open = session();
-    home.ok("team set tcb-evaluation 3");
+    home.run("team set tcb-evaluation 3").fails(0, "under this policy dev is refused");
     eventually("the session is closed", || open.has_ended());
     home.run("cvm verify dev").fails(2, "the team wants 3 or more");
     home.ok("team set tcb-evaluation 2");

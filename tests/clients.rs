@@ -1,63 +1,12 @@
 //! Real clients, with no set-up, against origins on loopback.
 
-use std::io::Write;
-use std::process::{Command, Stdio};
-
-use http::Response;
-
-use crate::harness::origin::{Body, Origin, Seen, whole};
+use crate::harness::origin::Origin;
+use crate::harness::servers::{file_server, git_server};
 use crate::harness::*;
-
-/// Answers as `git http-backend` does for the repositories in `root`, to one credential only.
-fn git_server(root: &std::path::Path, seen: &Seen) -> Response<Body> {
-    if seen.header("authorization") != Some("Basic Z2l0OnJlYWwtdG9rZW4tNWYxYzllMjc=") {
-        return Response::builder().status(401).body(whole("")).unwrap();
-    }
-    let (method, resource) = seen.line.split_once(' ').unwrap();
-    let (path, query) = resource.split_once('?').unwrap_or((resource, ""));
-    let mut command = Command::new("git");
-    command
-        .arg("http-backend")
-        .env("GIT_PROJECT_ROOT", root)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped());
-    command.envs([
-        ("GIT_HTTP_EXPORT_ALL", "1"),
-        ("REMOTE_USER", "git"),
-        ("REQUEST_METHOD", method),
-        ("PATH_INFO", path),
-        ("QUERY_STRING", query),
-    ]);
-    for (variable, header) in [
-        ("CONTENT_TYPE", "content-type"),
-        ("HTTP_CONTENT_ENCODING", "content-encoding"),
-        ("GIT_PROTOCOL", "git-protocol"),
-    ] {
-        command.envs(seen.header(header).map(|value| (variable, value)));
-    }
-    let mut backend = command.spawn().unwrap();
-    backend.stdin.take().unwrap().write_all(&seen.body).unwrap();
-    let mut output = std::io::Cursor::new(backend.wait_with_output().unwrap().stdout);
-    let head = read_until(&mut output, "\r\n\r\n");
-    let headers = head.lines().filter_map(|line| line.split_once(": "));
-    let response =
-        headers.fold(Response::builder(), |response, (name, value)| response.header(name, value));
-    response.body(whole(output.into_inner().split_off(head.len()))).unwrap()
-}
 
 #[test]
 fn git_pushes_a_chunked_pack_and_clones_it_with_an_injected_basic_credential() {
-    let repositories = tempfile::tempdir().unwrap();
-    let root = repositories.path().to_owned();
-    assert!(
-        Command::new("git")
-            .args(["init", "-q", "--bare", "-b", "main"])
-            .arg(root.join("r.git"))
-            .status()
-            .unwrap()
-            .success()
-    );
-    let origin = Origin::answering(false, move |seen| git_server(&root, seen));
+    let origin = git_server(&["r.git"], &format!("git:{TOKEN}"));
     let basic = INJECT.replace(r#""Bearer ${secret}""#, r#""git:${secret}", encoding = "basic""#);
     let home = Home::reaching(&origin, &[ALLOW, &basic].concat());
     home.set_token(&origin, TOKEN);
@@ -119,7 +68,7 @@ fn node_and_python_work_with_no_setup_and_a_secure_websocket_is_scanned_and_mask
     home.set_token(&sockets, TOKEN);
     home.ok("profile create packages --template apt");
     home.ok("cvm attach dev --profile packages --wait");
-    home.sh("sudo apt-get update && sudo apt-get install -y --no-install-recommends nodejs node-ws python3").ok();
+    home.sh("sudo apt-get update && sudo apt-get install -y --no-install-recommends node-ws").ok();
 
     let fetch =
         r#"node -e "fetch('https://web.example.test/').then(r => r.text()).then(console.log)""#;
@@ -145,4 +94,50 @@ fn node_and_python_work_with_no_setup_and_a_secure_websocket_is_scanned_and_mask
         .lacks(TOKEN)
         .has("1008 Umbra: dlp_secret_detected");
     assert_eq!(heard.lock().unwrap().len(), 2);
+}
+
+#[test]
+fn package_managers_and_a_java_installed_later_trust_the_ca_with_no_flags_also_under_sudo() {
+    let (files, git) = (file_server(), git_server(&["r.git"], &format!("git:{TOKEN}")));
+    let basic = INJECT.replace(r#""Bearer ${secret}""#, r#""git:${secret}", encoding = "basic""#);
+    let home = Home::reaching(
+        &git,
+        &[r#"allowed_destinations = [{ host = "*.example.test" }]"#, &basic].concat(),
+    );
+    home.attach("files", &files.listed_as("files.example.test"));
+    home.set_token(&git, TOKEN);
+    home.ok("profile create packages --template apt");
+    home.ok("cvm attach dev --profile packages --wait");
+    home.sh("sudo apt-get update && sudo apt-get install -y --no-install-recommends cargo golang-go default-jre-headless").ok();
+    // No distribution has uv yet, so this machine's pip fetches it.
+    let uv = Running::start(
+        home.program("python3").args(["-m", "pip", "install", "-q", "--target", "uv", "uv"]),
+    );
+    uv.finish(b"").ok();
+    home.ok("cp uv/bin/uv dev:");
+    home.feed("ssh -- bash -eu", include_str!("scripts/package-managers.sh"))
+        .ok()
+        .has("all have fetched");
+    let agents: Vec<String> =
+        files.seen().iter().filter_map(|seen| Some(seen.header("user-agent")?.into())).collect();
+    for client in ["pip/", "uv/", "npm/", "Go-http", "APT", "Java"] {
+        assert!(agents.iter().any(|agent| agent.contains(client)), "{client} is not in {agents:?}");
+    }
+}
+
+#[test]
+fn nested_containers_build_steps_and_compose_trust_the_ca_and_are_under_the_policy() {
+    let registry = file_server();
+    let home = Home::reaching(&registry, ALLOW);
+    home.sh("! pgrep dockerd").ok();
+    let said = home.feed("ssh -- bash -eu", include_str!("scripts/docker.sh")).ok();
+    for place in ["run", "exec", "build", "buildkit", "compose"] {
+        said.has(&format!("{place}: hello"))
+            .has(&format!("{place}: Umbra refused GET https://other.example.test/"));
+    }
+    said.has("no trace in the image").has("the daemon is back");
+    assert_eq!(
+        column(&home.json("traffic-logs --blocked --host other.example.test"), "cvm"),
+        ["dev"; 5]
+    );
 }

@@ -3,15 +3,21 @@
 #![cfg(test)]
 
 mod admission;
+mod agents;
 mod attestation;
 mod bad_input;
 mod clients;
 mod harness;
+mod images;
+mod isolation;
 mod main_job;
 mod offline;
 mod policy;
 mod protocols;
+mod rootless;
 mod secrets;
+mod sessions;
 mod team;
 mod thresholds;
+mod tools;
 mod websockets;

@@ -108,14 +108,7 @@ fn root_in_the_sandbox_cannot_find_the_secret_and_no_file_holds_it() {
     for command in ["secret list", "profile show work", "audit events", "traffic-logs"] {
         home.json(command).to_string().lacks(TOKEN);
     }
-    for path in files_in(&home.path()).iter().filter(|path| path.is_file()) {
-        let bytes = std::fs::read(path).unwrap_or_default();
-        assert!(
-            !bytes.windows(TOKEN.len()).any(|part| part == TOKEN.as_bytes()),
-            "{}",
-            path.display()
-        );
-    }
+    assert_eq!(home.files_with(TOKEN), [] as [std::path::PathBuf; 0]);
 }
 
 #[test]

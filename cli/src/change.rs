@@ -116,7 +116,7 @@ impl Session<'_> {
     }
 
     /// Syncs with every gateway and with each running CVM that `record` concerns.
-    async fn spread(&self, record: Option<Hash>) -> Result<()> {
+    pub(crate) async fn spread(&self, record: Option<Hash>) -> Result<()> {
         let (team, subject) = (self.team(), self.subject(record)?);
         let told = self.link.as_ref().and_then(|link| link.peer().node()).map(|(cvm, _)| cvm);
         let nodes = team

@@ -89,6 +89,11 @@ impl Context {
             Ok(connection) => Some(connection.link),
             Err(error @ MeshError::Forbidden(_)) => return Err(error.into()),
             Err(error) => {
+                if error.is_refusal() {
+                    output::warn(
+                        "this replica may be behind; while no node is admitted, `umbra sync --export` and `--import` carry records between devices",
+                    );
+                }
                 match device.last_synced() {
                     Some(time) => output::warn(format_args!(
                         "{error}; working from the replica, last synced {}",

@@ -30,6 +30,19 @@ pub(crate) fn with(code: u8, message: impl Into<String>) -> anyhow::Error {
     Exit(code, message.into()).into()
 }
 
+/// Ends as another program has, which has said all that there is to say.
+pub(crate) fn like(status: std::process::ExitStatus) -> anyhow::Result<()> {
+    match status.code().map_or(OWN_FAILURE, |code| code as u8) {
+        0 => Ok(()),
+        code => Err(with(code, "")),
+    }
+}
+
+/// Whether the error only passes on another program's code.
+pub(crate) fn is_remote(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|Exit(_, message)| message.is_empty())
+}
+
 /// Prints the error, and gives its code.
 pub(crate) fn report(error: &anyhow::Error) -> u8 {
     let mut message = String::new();

@@ -87,17 +87,21 @@ impl Session<'_> {
         named
     }
 
+    /// The member's dev CVMs, but for throwaway ones.
+    pub(crate) fn own_cvms(&self) -> Result<Vec<Cvm>> {
+        let (team, me) = (self.team(), self.device.member()?);
+        let is_own =
+            |cvm: &&Cvm| cvm.role == CvmRole::Dev && cvm.owner == me.id && cvm.expires.is_none();
+        Ok(team.live_cvms().filter(is_own).cloned().collect())
+    }
+
     /// The dev CVM called `typed`, or without a name the member's only one.
     pub(crate) fn dev_cvm(&self, typed: Option<&str>) -> Result<Cvm> {
         let cvm = match typed {
             Some(typed) => self.cvm(typed)?,
             None => {
-                let (team, me) = (self.team(), self.device.member()?);
-                let own: Vec<&Cvm> = team
-                    .live_cvms()
-                    .filter(|cvm| cvm.role == CvmRole::Dev && cvm.owner == me.id)
-                    .collect();
-                match own[..] {
+                let own = self.own_cvms()?;
+                match &own[..] {
                     [only] => only.clone(),
                     [] => bail!("you have no dev CVM; start one with `umbra cvm launch`"),
                     _ => bail!(

@@ -7,7 +7,9 @@ mod exit;
 mod input;
 mod lookup;
 mod output;
+mod remote;
 mod summary;
+mod transfer;
 
 use std::process::ExitCode;
 
@@ -17,7 +19,7 @@ use context::{Context, Globals};
 /// Run AI coding agents with approvals off, in a sandbox whose only way out is an attested gateway.
 #[derive(Debug, Parser)]
 #[command(name = "umbra", version, max_term_width = 100)]
-#[command(after_help = "Start with:\n  sudo umbra up\n  sudo umbra ssh")]
+#[command(after_help = "Start with:\n  umbra up\n  umbra claude connect\n  umbra claude")]
 struct Cli {
     #[command(flatten)]
     globals: Globals,
@@ -45,7 +47,7 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let code = exit::report(&error);
-            own_failure.unwrap_or(code).into()
+            own_failure.filter(|_| !exit::is_remote(&error)).unwrap_or(code).into()
         }
     }
 }

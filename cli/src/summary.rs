@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use umbra_ledger::act::{Edit, Power};
+use umbra_ledger::act::{Edit, Power, SandboxRecipe};
 use umbra_ledger::{Act, Hash, Ledger, Measurements, MemberId, ProfileId, Record, TcbPolicy, Team};
 use umbra_rules::{Item, Key};
 
@@ -51,6 +51,13 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
         Act::SetPccs(it) => {
             return Summary { target: team.name.to_string(), text: pccs(it.url.as_deref()) };
         }
+        Act::SetSandbox(it) => {
+            return Summary {
+                target: team.name.to_string(),
+                text: format!("make sandboxes of {}", recipe(&it.recipe)),
+            };
+        }
+        Act::Update(it) => (cvm(&it.cvm), format!("update CVM @ to image {}", it.image)),
         Act::Recover(it) => (it.name.to_string(), "recover the team, with @ as admin".into()),
         Act::SetQuota(it) => {
             (anyone(&it.member), format!("set the quota of @ to {} dev CVMs", it.cvms))
@@ -188,4 +195,12 @@ pub(crate) fn pccs(url: Option<&str>) -> String {
 /// What an approver compares with their own copy of a measurements file.
 pub(crate) fn fingerprint(measurements: &Measurements) -> String {
     Hash::of(umbra_ledger::Domain::Body, &umbra_ledger::cbor::encode(measurements)).to_string()
+}
+
+pub(crate) fn recipe(recipe: &SandboxRecipe) -> String {
+    match recipe {
+        SandboxRecipe::Packages(packages) if packages.is_empty() => "the default image".into(),
+        SandboxRecipe::Packages(packages) => format!("the default image with {}", list(packages)),
+        SandboxRecipe::Oci(image) => format!("the image {image}"),
+    }
 }

@@ -2,13 +2,24 @@
 # Runs inside the new root, once its packages are installed.
 set -eu
 
-# The empty password is for the sshd that the node starts, which listens nowhere.
 useradd --create-home --uid 1000 --shell /bin/bash --password '' dev
-cat >/etc/sudoers.d/umbra <<'RULES'
-dev ALL=(ALL:ALL) NOPASSWD: ALL
-Defaults env_keep += "SSL_CERT_FILE NODE_EXTRA_CA_CERTS REQUESTS_CA_BUNDLE PIP_CERT"
-RULES
-chmod 440 /etc/sudoers.d/umbra
+
+# The agents' install scripts would run as root on this machine, and only link a program into place.
+NODE_EXTRA_CA_CERTS=/tmp/host-ca.crt npm install --global --ignore-scripts --cache /tmp/npm --no-audit \
+    @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3
+for claude in /usr/local/lib/node_modules/@anthropic-ai/claude-code/node_modules/@anthropic-ai/*/claude; do
+    case $claude in *-musl/*) rm -r "${claude%/*}" ;; *) ln -sf "$(realpath -e "$claude")" /usr/local/bin/claude ;; esac
+done
+
+# Where Compose is only the program docker-compose, this makes `docker compose` work too.
+plugin=/usr/libexec/docker/cli-plugins/docker-compose
+[ -e "$plugin" ] || install -D /dev/stdin "$plugin" <<'PLUGIN'
+#!/bin/sh
+[ "$1" != docker-cli-plugin-metadata ] || exec echo '{"SchemaVersion": "0.1.0", "Vendor": "Umbra"}'
+shift
+exec docker-compose "$@"
+PLUGIN
 
 # Nothing of the machine that built the image stays in it.
-rm -f /etc/ssh/ssh_host_* /etc/hostname /etc/resolv.conf /etc/dpkg/dpkg.cfg.d/99mmdebstrap
+rm -rf /tmp/* /etc/ssh/ssh_host_* /etc/hostname /etc/resolv.conf /etc/dpkg/dpkg.cfg.d/99mmdebstrap
+: >/etc/machine-id

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use url::Url;
 
-use crate::{ImageError, program};
+use crate::ImageError;
 
 const FORMAT: &str = "$(REPO_URI)\t$(RELEASE)\t$(COMPONENT)\t$(ORIGIN)";
 const DISTRIBUTIONS: [&str; 2] = ["Debian", "Ubuntu"];
@@ -30,7 +30,7 @@ impl std::fmt::Display for AptSource {
 
 /// The sources of the distribution itself, its base suite first. Third parties' are left out.
 pub fn host_sources() -> Result<Vec<AptSource>, ImageError> {
-    let apt = program("apt-get", "apt")?;
+    let apt = umbra_sandbox::program("apt-get", "apt")?;
     let list = |options: &[&str]| {
         let mut command = Command::new(&apt);
         command

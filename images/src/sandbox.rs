@@ -1,48 +1,79 @@
-//! The root file system that every sandbox on a machine shares.
+//! The root file system that sandboxes share: the default one, or a team's own.
 
-use std::collections::VecDeque;
+use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use sha2::{Digest, Sha256};
+use umbra_ledger::act::SandboxRecipe;
+use umbra_sandbox::{as_owner_of_files, is_rootless, program};
 
-use crate::{AptSource, ImageError, host_sources, program};
+use crate::build::{Progress, follow};
+use crate::{AptSource, ImageError, host_sources};
 
 const PACKAGES: &str = include_str!("../sandbox/packages");
 const CUSTOMIZE: &str = include_str!("../sandbox/customize.sh");
-/// How many of mmdebstrap's last lines an error repeats.
-const TAIL: usize = 12;
+const EXTEND: &str = include_str!("../sandbox/extend.sh");
+const UNPACK: &str = include_str!("../sandbox/unpack.sh");
+/// The programs that the node runs in a sandbox, and Debian's packages for them.
+const NEEDED: [(&str, &str); 13] = [
+    ("bash", "bash"),
+    ("catatonit", "catatonit"),
+    ("dtach", "dtach"),
+    ("ip", "iproute2"),
+    ("jq", "jq"),
+    ("nft", "nftables"),
+    ("openssl", "openssl"),
+    ("pkill", "procps"),
+    ("script", "bsdutils"),
+    ("sshd", "openssh-server"),
+    ("sudo", "sudo"),
+    ("update-ca-certificates", "ca-certificates"),
+    ("useradd", "passwd"),
+];
 
-/// The sandbox image for this machine's apt sources, built or not.
+/// A sandbox image for this machine, built or not.
 #[derive(Debug, Clone)]
 pub struct SandboxImage {
-    sources: Vec<AptSource>,
+    source: Source,
     id: String,
     folder: PathBuf,
 }
 
-/// How far a build has come.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Progress {
-    /// What it is doing.
-    pub stage: String,
-    /// How many times a package has been fetched, unpacked or set up.
-    pub done: u64,
-    /// How many times that will be, once it is known.
-    pub total: u64,
+#[derive(Debug, Clone)]
+enum Source {
+    Apt(Vec<AptSource>),
+    Extended(Box<SandboxImage>, Vec<String>),
+    Oci(String),
 }
 
 impl SandboxImage {
-    /// The image that the recipe and this machine's sources give, in the cache at `cache`.
-    pub fn for_host(cache: &Path) -> Result<Self, ImageError> {
-        let sources = host_sources()?;
-        let inputs = format!("{}\n{sources:?}\n{PACKAGES}\n{CUSTOMIZE}", std::env::consts::ARCH);
-        let id =
-            format!("sandbox-{}", data_encoding::HEXLOWER.encode(&Sha256::digest(inputs)[..8]));
-        Ok(Self { sources, id, folder: cache.join("images") })
+    /// The image that `recipe` and this machine's sources give, in the cache at `cache`.
+    pub fn for_host(cache: &Path, recipe: &SandboxRecipe) -> Result<Self, ImageError> {
+        let (source, inputs) = match recipe {
+            SandboxRecipe::Oci(image) => (Source::Oci(image.clone()), format!("{image}\n{UNPACK}")),
+            SandboxRecipe::Packages(packages) if packages.is_empty() => {
+                let sources = host_sources()?;
+                let inputs = format!("{sources:?}\n{PACKAGES}\n{CUSTOMIZE}");
+                (Source::Apt(sources), inputs)
+            }
+            SandboxRecipe::Packages(packages) => {
+                // apt would take a path for a file to install, and run its scripts as root here.
+                if let Some(odd) = packages.iter().find(|name| !is_package(name)) {
+                    return Err(ImageError::NotAPackage(odd.clone()));
+                }
+                let base = Self::for_host(cache, &SandboxRecipe::default())?;
+                let inputs = format!("{}\n{packages:?}\n{EXTEND}", base.id);
+                (Source::Extended(Box::new(base), packages.iter().cloned().collect()), inputs)
+            }
+        };
+        // Without root, the files are owned by other ids.
+        let digest =
+            Sha256::digest(format!("{}\n{}\n{inputs}", std::env::consts::ARCH, is_rootless()));
+        let id = format!("sandbox-{}", data_encoding::HEXLOWER.encode(&digest[..8]));
+        Ok(Self { source, id, folder: cache.join("images") })
     }
 
     /// Where the image with this id is in the cache, if it is there.
@@ -63,16 +94,17 @@ impl SandboxImage {
 
     /// Checks that it is built, or could be.
     pub fn check(&self) -> Result<(), ImageError> {
-        if self.path().is_dir() {
-            return Ok(());
-        }
-        program("mmdebstrap", "mmdebstrap")?;
-        program("unshare", "util-linux")?;
-        rustix::process::geteuid().is_root().then_some(()).ok_or(ImageError::NotRoot)
+        let tools: &[_] = match &self.source {
+            _ if self.path().is_dir() => &[],
+            Source::Apt(_) => &["mmdebstrap"],
+            Source::Extended(base, _) => return base.check(),
+            Source::Oci(_) => &["skopeo", "umoci"],
+        };
+        Ok(tools.iter().try_for_each(|tool| program(tool, tool).map(drop))?)
     }
 
     /// Builds it, unless it is there already. A second builder waits for the first.
-    pub fn build(&self, mut report: impl FnMut(&Progress)) -> Result<PathBuf, ImageError> {
+    pub fn build(&self, report: &mut dyn FnMut(&Progress)) -> Result<PathBuf, ImageError> {
         self.check()?;
         let (path, draft) = (self.path(), self.path().with_extension("draft"));
         let at = |cause| ImageError::File { path: self.folder.clone(), cause };
@@ -83,77 +115,88 @@ impl SandboxImage {
             report(&Progress { stage: "waiting for another build".into(), ..Progress::default() });
             lock.lock().map_err(at)?;
         }
-        if !path.is_dir() {
-            let _ = fs::remove_dir_all(&draft);
-            let built = self
-                .bootstrap(&draft, report)
-                .map_err(at)
-                .and_then(|said| said.map_err(ImageError::Build));
-            built
-                .and_then(|()| fs::rename(&draft, &path).map_err(at))
-                .inspect_err(|_| drop(fs::remove_dir_all(&draft)))?;
+        if path.is_dir() {
+            return Ok(path);
         }
+        let discard =
+            || as_owner_of_files("rm", |mut rm| rm.arg("-rf").arg(&draft).output()).map(drop);
+        discard()?;
+        let words = self.command(&draft, report)?;
+        let built = as_owner_of_files("unshare", |mut unshare| {
+            // In namespaces of its own, a build that is killed leaves no mount and no process.
+            unshare
+                .args(["--mount", "--pid", "--fork", "--kill-child", "--mount-proc"])
+                .args(words);
+            unshare.env("UMBRA_CUSTOMIZE", CUSTOMIZE).envs(npm_registry());
+            unshare.env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
+            follow(unshare, report)
+        });
+        (built?.map_err(at)?.map_err(ImageError::Build))
+            .and_then(|()| has_needed_programs(&draft))
+            .and_then(|()| fs::rename(&draft, &path).map_err(at))
+            .inspect_err(|_| drop(discard()))?;
         Ok(path)
     }
 
-    /// The inner error is the end of what mmdebstrap said.
-    fn bootstrap(
+    /// The command that makes the root `draft`.
+    fn command(
         &self,
-        root: &Path,
-        mut report: impl FnMut(&Progress),
-    ) -> io::Result<Result<(), String>> {
-        let packages: Vec<&str> =
-            PACKAGES.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).collect();
-        let (output, input) = io::pipe()?;
-        // In a mount namespace of its own, a build that is killed leaves nothing mounted.
-        let mut command = Command::new("unshare");
-        command
-            .args([
-                "--mount",
-                "mmdebstrap",
-                "--verbose",
-                "--mode=root",
-                "--format=directory",
-                "--variant=apt",
-            ])
-            // With the package lists kept, `apt-get install` works before any `apt-get update`.
-            .args(["--skip=cleanup/apt/lists", "--dpkgopt=force-unsafe-io"])
-            .arg(format!("--include={}", packages.join(",")))
-            .arg(r#"--customize-hook=chroot "$1" /bin/sh -c "$UMBRA_CUSTOMIZE""#)
-            .args(self.sources.first().map(|base| &base.suite))
-            .arg(root)
-            .args(self.sources.iter().map(ToString::to_string))
-            .envs([("UMBRA_CUSTOMIZE", CUSTOMIZE), ("LC_ALL", "C")])
-            .stdin(Stdio::null())
-            .stdout(input.try_clone()?)
-            .stderr(input);
-        let mut child = command.spawn()?;
-        drop(command);
-        let (mut progress, mut tail) = (Progress::default(), VecDeque::new());
-        for line in BufReader::new(output).split(b'\n') {
-            let line = String::from_utf8_lossy(&line?).replace(char::is_control, " ");
-            progress.read(&line);
-            report(&progress);
-            tail.push_back(line);
-            tail.drain(..tail.len().saturating_sub(TAIL));
-        }
-        Ok(child.wait()?.success().then_some(()).ok_or_else(|| Vec::from(tail).join("\n")))
+        draft: &Path,
+        report: &mut dyn FnMut(&Progress),
+    ) -> Result<Vec<OsString>, ImageError> {
+        let script = |text: &str| ["sh", "-c", text, "sh"].map(OsString::from).to_vec();
+        Ok(match &self.source {
+            Source::Oci(image) => [script(UNPACK), vec![image.into(), draft.into()]].concat(),
+            Source::Extended(base, packages) => {
+                let roots = vec![base.build(report)?.into(), draft.into()];
+                [script(EXTEND), roots, packages.iter().map(Into::into).collect()].concat()
+            }
+            Source::Apt(sources) => {
+                let options = [
+                    "mmdebstrap",
+                    "--verbose",
+                    if is_rootless() { "--mode=unshare" } else { "--mode=root" },
+                    "--format=directory",
+                    "--variant=apt",
+                    // With the package lists kept, `apt-get install` works before any `apt-get update`.
+                    "--skip=cleanup/apt/lists",
+                    "--dpkgopt=force-unsafe-io",
+                    r#"--customize-hook=cp "${NODE_EXTRA_CA_CERTS:-/etc/ssl/certs/ca-certificates.crt}" "$1/tmp/host-ca.crt""#,
+                    r#"--customize-hook=echo 'I: installing the agents...'; chroot "$1" /bin/sh -c "$UMBRA_CUSTOMIZE""#,
+                ];
+                let packages =
+                    PACKAGES.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
+                (options.into_iter().map(OsString::from))
+                    .chain(packages.map(|package| format!("--include={package}").into()))
+                    .chain(sources.first().map(|base| base.suite.clone().into()))
+                    .chain([draft.into()])
+                    .chain(sources.iter().map(|source| source.to_string().into()))
+                    .collect()
+            }
+        })
     }
 }
 
-impl Progress {
-    fn read(&mut self, line: &str) {
-        let to_install = line
-            .split(", ")
-            .find_map(|part| part.strip_suffix(" newly installed")?.parse::<u64>().ok());
-        if let Some(stage) = line.strip_prefix("I: ").and_then(|stage| stage.strip_suffix("...")) {
-            self.stage = stage.to_owned();
-        } else if let Some(packages) = to_install {
-            self.total += 3 * packages;
-        } else if self.total > 0
-            && ["Get:", "Unpacking ", "Setting up "].iter().any(|step| line.starts_with(step))
-        {
-            self.done = self.total.min(self.done + 1);
-        }
-    }
+/// Whether `name` is a Debian package's name, and nothing that apt would read as something else.
+pub fn is_package(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "+-.".contains(c))
+        && !name.ends_with('-')
+        && !name.ends_with(".deb")
+}
+
+/// The registry that this machine's npm uses, so that a company's mirror serves the agents too.
+fn npm_registry() -> Option<(&'static str, String)> {
+    let output = Command::new("npm").args(["config", "get", "registry"]).output().ok()?;
+    let registry = String::from_utf8(output.stdout).ok()?.trim().to_owned();
+    registry.starts_with("http").then_some(("npm_config_registry", registry))
+}
+
+fn has_needed_programs(root: &Path) -> Result<(), ImageError> {
+    let has = |program| {
+        let folders = ["usr/bin", "usr/sbin", "bin", "sbin"];
+        folders.iter().any(|folder| root.join(folder).join(program).symlink_metadata().is_ok())
+    };
+    let missing: Vec<&str> = NEEDED.iter().filter(|it| !has(it.0)).map(|it| it.1).collect();
+    missing.is_empty().then_some(()).ok_or_else(|| ImageError::Lacks(missing.join(" ")))
 }

@@ -83,8 +83,8 @@ async fn fetch(
     least: u32,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let (root, file) = (node.replica.judge().root(attestation), node.replica.collateral());
-    let fetched =
-        umbra_attest::fetch(root, url, model, least.max(file.get().evaluation(model))).await?;
+    let least = file.get().wanted_evaluation(model, least, umbra_store::now());
+    let fetched = umbra_attest::fetch(root, url, model, least).await?;
     let newer = block_in_place(|| file.keep(&fetched))?;
     tracing::info!("fetched the collateral for platform {model}; {newer} documents were newer");
     Ok(())

@@ -9,11 +9,12 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 use umbra_images::SandboxImage;
-use umbra_ledger::{Cvm, Team};
+use umbra_ledger::act::SandboxRecipe;
+use umbra_ledger::{Cvm, Hash, Team};
 use umbra_mesh::wire::{self, Declined, Health, Request};
 use umbra_mesh::{Admitted, Incoming, MeshError, Stream};
 use umbra_rules::{Endpoint, Policy};
-use umbra_sandbox::{Authority, Egress, Sandbox, Spec};
+use umbra_sandbox::{Authority, Egress, Reserve, Sandbox, Spec};
 use umbra_store::{AtPath, files};
 
 use crate::{Node, NodeError, forbid};
@@ -55,14 +56,30 @@ pub(crate) async fn run(
         () = dev.supervise() => Ok(()),
         ended = end => ended,
     };
-    umbra_sandbox::remove(&node.folder.sandbox())?;
+    // Sessions outlive a node that is only being restarted. The next one takes the sandbox over.
+    let running = match &*dev.state.borrow() {
+        State::Running(sandbox, _) => Some(sandbox.clone()),
+        _ => None,
+    };
+    match running.filter(|_| {
+        dev.wanted(node.replica.team().as_deref()).is_some() && !node.mesh.is_dismissed()
+    }) {
+        Some(sandbox) if sandbox.has_sessions().await => {
+            tracing::info!("the sandbox is left running for its sessions; `umbra down` ends it")
+        }
+        _ => umbra_sandbox::remove(&node.folder.sandbox())?,
+    }
     ended
 }
 
 impl Dev {
     /// The CVM's record, if the ledger wants it running.
     fn wanted(&self, team: Option<&Team>) -> Option<Cvm> {
-        team?.cvms.get(&self.node.cvm).filter(|cvm| cvm.should_run()).cloned()
+        team?
+            .cvms
+            .get(&self.node.cvm)
+            .filter(|cvm| cvm.should_run() && !cvm.has_expired(umbra_store::now()))
+            .cloned()
     }
 
     /// Runs the sandbox whenever the ledger wants it, and starts it again if it ends.
@@ -92,13 +109,15 @@ impl Dev {
     /// Runs the sandbox until it ends or is no longer wanted.
     async fn host(self: &Arc<Self>, cvm: &Cvm) -> Result<(), NodeError> {
         let (folder, cache) = (self.node.folder.sandbox(), self.cache.clone());
-        let disk_folder = folder.clone();
-        let image = tokio::task::spawn_blocking(move || image_under(&disk_folder, &cache))
-            .await
-            .at(&folder)??;
+        let (disk_folder, reserve, revision) = (folder.clone(), Reserve::of(&folder), cvm.revision);
+        let recipe = self.node.replica.team().map(|team| team.sandbox.clone()).unwrap_or_default();
+        let image = tokio::task::spawn_blocking(move || {
+            image_under(&disk_folder, revision, &cache, &recipe)
+        })
+        .await
+        .at(&folder)??;
         let (id, hostname) = (cvm.id.short(), cvm.name.to_string());
-        let spec =
-            Spec { folder, id, hostname, image, cpus: cvm.size.cpus, memory: cvm.size.memory };
+        let spec = Spec { folder, id, hostname, image, size: cvm.size };
         let sandbox = Arc::new(Sandbox::start(spec, &self.authority).await?);
         let _forwarder = umbra_sandbox::forward(&sandbox, self.authority.clone(), self.clone())
             .await
@@ -106,7 +125,7 @@ impl Dev {
         let (mut team, mut routed) = (self.node.replica.watch(), BTreeSet::new());
         loop {
             let current = team.borrow_and_update().clone();
-            if self.wanted(current.as_deref()).is_none() {
+            if self.wanted(current.as_deref()).is_none_or(|now| now.revision != revision) {
                 break;
             }
             let literals = self.policy().literal_addresses();
@@ -120,6 +139,11 @@ impl Dev {
             self.state.send_replace(State::Running(sandbox.clone(), current));
             tokio::select! {
                 () = sandbox.ended() => break,
+                () = reserve.needed() => {
+                    block_in_place(|| umbra_sandbox::remove(&self.node.folder.sandbox()).and(reserve.release()))?;
+                    tracing::warn!("the machine's disk is full, so the sandbox was restarted; delete some files");
+                    break;
+                }
                 _ = team.changed() => {}
             }
         }
@@ -167,8 +191,13 @@ impl Dev {
         };
         wire::answer(&mut stream, Ok(())).await?;
         let (policy, mut team) = (self.policy(), self.node.replica.watch());
+        let current = team.borrow().clone();
+        let record =
+            current.as_deref().and_then(|team| Some((team, team.cvms.get(&self.node.cvm)?)));
+        let variables: Vec<_> =
+            record.iter().flat_map(|(team, cvm)| team.environment(cvm, &policy)).collect();
         tokio::select! {
-            served = sandbox.session(policy.environment(), stream) => {
+            served = sandbox.session(variables.into_iter(), stream) => {
                 served.inspect_err(|error| tracing::warn!("{error}")).map_err(|error| MeshError::Failed(error.to_string()))
             }
             () = async { drop(team.wait_for(|team| !may_enter(team)).await) } => Ok(()),
@@ -229,17 +258,25 @@ impl Egress for Dev {
 }
 
 /// The image under the disk in `folder`. A disk keeps the image that it was made on, since its
-/// package database describes that one; it gets another only if that has left the cache.
-fn image_under(folder: &Path, cache: &Path) -> Result<PathBuf, NodeError> {
+/// package database describes that one, until the CVM is updated or the image has left the cache.
+fn image_under(
+    folder: &Path,
+    revision: Hash,
+    cache: &Path,
+    recipe: &SandboxRecipe,
+) -> Result<PathBuf, NodeError> {
     let note = folder.join("image");
-    let noted =
-        files::read(&note)?.and_then(|id| SandboxImage::find(cache, str::from_utf8(&id).ok()?));
-    if let Some(path) = noted {
+    let noted = String::from_utf8(files::read(&note)?.unwrap_or_default()).unwrap_or_default();
+    if let Some(path) =
+        noted.strip_prefix(&format!("{revision} ")).and_then(|id| SandboxImage::find(cache, id))
+    {
         return Ok(path);
     }
-    let image = SandboxImage::for_host(cache)?;
-    let path = image.build(|_| {})?;
+    let image = SandboxImage::for_host(cache, recipe)?;
+    let path = image.build(&mut |_| {})?;
+    // One that an earlier node has left running is on the old image.
+    umbra_sandbox::remove(folder)?;
     files::create_folder(folder)?;
-    files::write(&note, image.id().as_bytes())?;
+    files::write(&note, format!("{revision} {}", image.id()).as_bytes())?;
     Ok(path)
 }

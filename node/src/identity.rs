@@ -52,13 +52,21 @@ impl Identity {
         if let Some(hardware) = &hardware {
             hardware.bind(*team, cvm, options.composed.as_deref()).await?;
         }
-        let key = SigningKey::from_seed(&*files::seed(&folder.path().join("node.key"))?);
+        let served = async |purpose: String| match &hardware {
+            Some(hardware) => hardware.key(&format!("umbra/1/{purpose}/{team}/{cvm}")).await,
+            None => Ok(None),
+        };
+        let seed = served("node".into())
+            .await?
+            .map_or_else(|| files::seed(&folder.path().join("node.key")), Ok)?;
+        let key = SigningKey::from_seed(&seed);
         let opening = match (role, &hardware) {
             (CvmRole::Dev, _) => None,
-            // Whoever controls an emulated gateway's machine can read this file.
-            (_, None) => Some(files::seed(&folder.path().join("opening.key"))?),
-            (_, Some(hardware)) => {
-                let served = hardware.key(&format!("umbra/1/opening/{team}/{cvm}/{image}")).await?;
+            // Whoever controls an emulated gateway's machine can read this file. As on hardware, a
+            // new image does not get the old one's key.
+            (_, None) => Some(files::seed(&folder.path().join(format!("opening-{image}.key")))?),
+            (_, Some(_)) => {
+                let served = served(format!("opening/{image}")).await?;
                 Some(served.unwrap_or_else(|| umbra_ledger::random().into()))
             }
         };

@@ -72,7 +72,10 @@ struct Node {
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(), NodeError> {
     let folder = NodeFolder::in_home(&options.home);
     match options.ticket.purpose {
-        Purpose::Boot { role: CvmRole::Dev, .. } => umbra_sandbox::check_host()?,
+        Purpose::Boot { role: CvmRole::Dev, .. } => {
+            umbra_sandbox::check_host()?;
+            umbra_sandbox::become_root(&folder.sandbox())?;
+        }
         Purpose::Boot { .. } => {}
         _ => return Err(NodeError::NotABootTicket),
     }
@@ -122,13 +125,33 @@ impl Node {
         let power = |team: &umbra_ledger::Team| team.cvms.get(&self.cvm).map(|cvm| cvm.power);
         tokio::select! {
             () = self.mesh.dismissed() => {}
+            () = self.expired() => {}
             () = async {
                 drop(team.wait_for(|team| team.as_deref().and_then(power) == Some(Power::Terminated)).await);
                 // Whoever brought the news is still owed the answer that it is stored.
                 tokio::time::sleep(std::time::Duration::from_millis(500)).await;
             } => {}
         }
-        tracing::info!("the CVM is terminated, or its owner is removed or over quota");
+        tracing::info!(
+            "the CVM is terminated or past its time, or its owner is removed or over quota"
+        );
+    }
+
+    async fn expired(&self) {
+        let mut team = self.replica.watch();
+        let expires =
+            |team: &Option<Arc<umbra_ledger::Team>>| team.as_ref()?.cvms.get(&self.cvm)?.expires;
+        let expires = team
+            .wait_for(|team| expires(team).is_some())
+            .await
+            .ok()
+            .and_then(|team| expires(&team));
+        // A timer stands still while a laptop sleeps, so the clock is read again and again.
+        while let Some(left @ 1..) =
+            expires.map(|expires| expires.saturating_sub(umbra_store::now()))
+        {
+            tokio::time::sleep(std::time::Duration::from_millis(left.min(10_000))).await;
+        }
     }
 }
 

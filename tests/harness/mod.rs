@@ -1,7 +1,10 @@
 //! What the tests share: a home, commands in it, and waiting for a condition.
 
 pub(crate) mod origin;
+pub(crate) mod servers;
+pub(crate) mod terminal;
 
+use std::ffi::OsString;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::fd::AsFd;
@@ -29,13 +32,43 @@ pub(crate) fn leaked_key() -> String {
 pub(crate) struct Home {
     folder: TempDir,
     variables: Vec<(String, String)>,
+    /// The program and the first arguments by which `umbra` is run.
+    umbra: Vec<OsString>,
 }
 
 impl Home {
     pub(crate) fn new() -> Self {
+        Self::within(&std::env::temp_dir())
+    }
+
+    pub(crate) fn within(parent: &Path) -> Self {
         // Paths with spaces, quotes, commas and percent signs must work, and long ones too.
         let prefix = format!("umbra test, 100% 'real' {}", "x".repeat(100));
-        Self { folder: TempDir::with_prefix(prefix).unwrap(), variables: Vec::new() }
+        let (folder, umbra) = (
+            TempDir::with_prefix_in(prefix, parent).unwrap(),
+            vec![env!("CARGO_BIN_EXE_umbra").into()],
+        );
+        Self { folder, variables: Vec::new(), umbra }
+    }
+
+    /// A home whose commands run without root.
+    pub(crate) fn of_ordinary_user(has_subordinate_ids: bool) -> Self {
+        let (mut home, cache) =
+            (Self::new(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("ordinary-cache"));
+        for folder in [&cache, &home.file(""), &home.file("cache"), &home.file(".etc")] {
+            std::fs::create_dir_all(folder).unwrap();
+            std::os::unix::fs::chown(folder, Some(61234), Some(61234)).unwrap();
+        }
+        home.write("umbra", "");
+        let ids = if has_subordinate_ids { "ordinary:1900000000:65536" } else { "" };
+        let script =
+            ["unshare", "--mount", "sh", "-c", include_str!("../scripts/ordinary-user.sh"), "sh"]
+                .map(Into::into);
+        home.umbra.splice(
+            ..0,
+            script.into_iter().chain([home.file("").into(), cache.into(), ids.into()]),
+        );
+        home
     }
 
     /// A home in which `umbra up` has run, for the admin `alice`.
@@ -86,7 +119,7 @@ impl Home {
     }
 
     /// `program`, with this home's environment.
-    pub(crate) fn program(&self, program: &str) -> Command {
+    pub(crate) fn program(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);
         command
             .current_dir(self.folder.path())
@@ -98,6 +131,7 @@ impl Home {
             .env("UMBRA_CACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
         command
             .env_remove("UMBRA_TOKEN")
+            .env("HOME", self.folder.path())
             .env("NO_PROXY", ".test,127.0.0.1,localhost")
             .envs(self.variables.iter().cloned());
         command
@@ -105,7 +139,9 @@ impl Home {
 
     /// Starts `umbra` with the words of `line`, split as a shell would.
     pub(crate) fn spawn(&self, line: &str) -> Running {
-        Running::start(self.program(env!("CARGO_BIN_EXE_umbra")).args(shlex::split(line).unwrap()))
+        Running::start(
+            self.program(&self.umbra[0]).args(&self.umbra[1..]).args(shlex::split(line).unwrap()),
+        )
     }
 
     pub(crate) fn feed(&self, line: &str, input: impl AsRef<[u8]>) -> Outcome {
@@ -222,6 +258,16 @@ impl Home {
         .unwrap()
     }
 
+    /// The files in this home that have `text` in them.
+    pub(crate) fn files_with(&self, text: &str) -> Vec<PathBuf> {
+        let has_it = |path: &PathBuf| {
+            path.symlink_metadata().is_ok_and(|found| found.is_file())
+                && memchr::memmem::find(&std::fs::read(path).unwrap_or_default(), text.as_bytes())
+                    .is_some()
+        };
+        files_in(&self.path()).into_iter().filter(has_it).collect()
+    }
+
     /// The newest entry of the traffic log.
     pub(crate) fn last_request(&self) -> Value {
         self.json("traffic-logs --limit 1")[0].clone()
@@ -229,8 +275,11 @@ impl Home {
 
     /// The host's id of the sandbox's first process.
     pub(crate) fn sandbox_pid(&self) -> i32 {
-        let state =
-            files_in(&self.path()).into_iter().find(|path| path.ends_with("state.json")).unwrap();
+        let is_runcs = |path: &PathBuf| {
+            path.ends_with("state.json")
+                && path.ancestors().nth(2).is_some_and(|it| it.ends_with("sandbox/runc"))
+        };
+        let state = files_in(&self.path()).into_iter().find(is_runcs).unwrap();
         let state: Value = serde_json::from_slice(&std::fs::read(state).unwrap()).unwrap();
         state["init_process_pid"].as_i64().unwrap() as i32
     }

@@ -21,6 +21,16 @@ pub(crate) type Body = BoxBody<Bytes, Infallible>;
 pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
+/// What an origin's certificate is good for: the tests' own names, and those that it stands in for.
+const NAMES: [&str; 6] = [
+    "*.example.test",
+    "api.anthropic.com",
+    "api.openai.com",
+    "chatgpt.com",
+    "github.com",
+    "api.github.com",
+];
+
 /// A request as the origin got it.
 #[derive(Debug, Clone)]
 pub(crate) struct Seen {
@@ -43,7 +53,7 @@ impl Seen {
 
 pub(crate) struct Origin {
     pub(crate) address: SocketAddr,
-    /// The PEM of the CA that vouches for it as `*.example.test`.
+    /// The PEM of the CA that vouches for it.
     pub(crate) ca: String,
     seen: Arc<Mutex<Vec<Seen>>>,
     runtime: Option<Runtime>,
@@ -171,10 +181,8 @@ fn certified(http2: bool) -> (String, tokio_rustls::TlsAcceptor) {
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
     let key = KeyPair::generate().unwrap();
-    let leaf = CertificateParams::new(["*.example.test".to_owned()])
-        .unwrap()
-        .signed_by(&key, &ca)
-        .unwrap();
+    let leaf =
+        CertificateParams::new(NAMES.map(str::to_owned)).unwrap().signed_by(&key, &ca).unwrap();
     let mut config =
         ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
             .with_safe_default_protocol_versions()

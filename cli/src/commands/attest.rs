@@ -85,6 +85,11 @@ async fn check(context: &Context, pccs: &str, collateral: Option<&Path>) -> Resu
             None => "none; a gateway keeps its opening key in memory",
         },
     );
+    if !hardware.can_bind() {
+        crate::output::warn(
+            "RTMR3 is in use, or this kernel cannot extend it (Linux 6.16 can). A new node can run here only if the host sets MRCONFIGID",
+        );
+    }
     let collateral = match (collateral, Model::of_quote(&quote)) {
         (Some(path), _) => authenticate(path)?,
         (None, Ok(model)) => Ok(umbra_attest::fetch(&Root::INTEL, pccs, model, 0).await?),
@@ -182,6 +187,7 @@ pub(super) fn describe(
         let register = claims.map(|claims| claims.rtmrs()[at].to_string());
         show(&format!("RTMR{at}"), &format!("rtmr{at}"), register);
     }
+    show("MRCONFIGID", "mrconfigid", claims.map(|claims| claims.config_id.to_string()));
     show("Report data", "report_data", claims.map(|claims| HEXLOWER.encode(&claims.report_data.0)));
     show("Compose hash", "compose_hash", logged("compose-hash").map(|it| HEXLOWER.encode(it)));
     show(

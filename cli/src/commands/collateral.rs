@@ -71,6 +71,14 @@ impl Command {
                         clock(early.issued)
                     );
                 }
+                if let Some(lapsed) =
+                    offered.stamps().iter().find(|it| it.expires < umbra_store::now())
+                {
+                    output::warn(format_args!(
+                        "it expired at {}, so it admits no node",
+                        clock(lapsed.expires)
+                    ));
+                }
                 let newer = replica.collateral().keep(&offered)?;
                 session.pass_on(newer).await
             }
@@ -95,7 +103,11 @@ impl Command {
                 };
                 let mut newer = 0;
                 for model in models {
-                    let least = team.tcb.least_evaluation.max(held.evaluation(model));
+                    let least = held.wanted_evaluation(
+                        model,
+                        team.tcb.least_evaluation,
+                        umbra_store::now(),
+                    );
                     newer += replica
                         .collateral()
                         .keep(&umbra_attest::fetch(root, url, model, least).await?)?;

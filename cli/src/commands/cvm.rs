@@ -7,11 +7,11 @@ use anyhow::{Context as _, Result};
 use futures::future::join_all;
 use serde_json::json;
 use umbra_fleet::Local;
-use umbra_ledger::act::{AllowCvm, Attach, CvmRole, Power, SetPower, Share};
+use umbra_ledger::act::{AllowCvm, Attach, CvmRole, Power, SetPower, Share, Update};
 use umbra_ledger::{Cvm, Team};
 use umbra_rules::Name;
 
-use super::launch::{LaunchArgs, attachable};
+use super::launch::{LaunchArgs, SizeArgs, attachable, check_trusted};
 use super::profile::RuleArgs;
 use crate::change::State;
 use crate::context::{Context, PROMPTLY, Session};
@@ -45,6 +45,16 @@ pub(crate) enum Command {
     Start(Named),
     /// Stop a CVM, and keep its disk
     Stop(Named),
+    /// Move a CVM to another image or size, and its sandbox to the team's current image. Its disk stays
+    Update {
+        #[command(flatten)]
+        named: Named,
+        /// The image that it must run from now on
+        #[arg(long, value_name = "ID")]
+        image: Option<Name>,
+        #[command(flatten)]
+        size: SizeArgs,
+    },
     /// End a CVM for good, and delete its disk
     Terminate(Named),
     /// Connect to a CVM, and show what its attestation proved
@@ -90,6 +100,9 @@ impl Command {
             Self::Stop(Named { cvm }) => power(session.await?, &cvm, Power::Stopped).await,
             Self::Terminate(Named { cvm }) => power(session.await?, &cvm, Power::Terminated).await,
             Self::Verify(Named { cvm }) => super::attest::verify_cvm(context, &cvm).await,
+            Self::Update { named, image, size } => {
+                update(session.await?, &named.cvm, image, size).await
+            }
             Self::Share(args) => share(session.await?, args, true).await,
             Self::Unshare(args) => share(session.await?, args, false).await,
             Self::Allow { cvm, rule, duration } => {
@@ -114,8 +127,11 @@ impl Command {
 
 async fn show(session: &Session<'_>, all: bool) -> Result<()> {
     let team = session.team();
-    let mut cvms: Vec<&Cvm> =
-        if all { team.cvms.values().collect() } else { team.live_cvms().collect() };
+    let mut cvms: Vec<&Cvm> = if all {
+        team.cvms.values().collect()
+    } else {
+        team.live_cvms().filter(|cvm| !cvm.has_expired(umbra_store::now())).collect()
+    };
     cvms.sort_by_key(|cvm| {
         (std::cmp::Reverse(cvm.role), team.name_of(&cvm.owner), cvm.name.clone())
     });
@@ -159,7 +175,7 @@ async fn state(session: &Session<'_>, cvm: &Cvm) -> &'static str {
         .as_ref()
         .and_then(|link| link.peer().node())
         .is_some_and(|(id, _)| id == cvm.id);
-    if cvm.power == Power::Terminated {
+    if cvm.power == Power::Terminated || cvm.has_expired(umbra_store::now()) {
         "terminated"
     } else if !cvm.should_run()
         || (is_up == Some(false) && !local.is_some_and(|local| local.has_crashed()))
@@ -234,6 +250,79 @@ async fn power(mut session: Session<'_>, name: &str, power: Power) -> Result<()>
         _ => {}
     }
     session.report(change, what)
+}
+
+async fn update(
+    mut session: Session<'_>,
+    name: &str,
+    image: Option<Name>,
+    size: SizeArgs,
+) -> Result<()> {
+    let (cvm, team) = (session.cvm(name)?, session.team());
+    let (image, size) = (image.unwrap_or(cvm.image.clone()), size.over(cvm.size));
+    check_trusted(&team, &image)?;
+    if size.disk != cvm.size.disk && (cvm.size.disk.is_none() || size.disk < cvm.size.disk) {
+        anyhow::bail!("only a disk that was launched with --disk has a size, and it can only grow");
+    }
+    let is_last_holder = |secret: &&umbra_ledger::Secret| {
+        let lacking = super::secret::lacking(&team, secret);
+        team.gateways()
+            .filter(|it| it.node().is_some() && !lacking.contains(&&it.name))
+            .map(|it| it.id)
+            .eq([cvm.id])
+    };
+    let lost: Vec<_> =
+        team.secrets.iter().filter(is_last_holder).map(|it| &it.binding.name).collect();
+    if image != cvm.image && !lost.is_empty() {
+        input::confirm(
+            session.context.yes,
+            &format!("lose the secrets that only {name} holds ({})", list(lost)),
+        )?;
+    }
+    let local = session.device.local_home(&cvm).map(Local::at);
+    if local.is_some() && cvm.role == CvmRole::Dev {
+        super::launch::warn_of_limits(size);
+        super::image::prepare_sandbox(session.context, &team.sandbox)?;
+    }
+    let record =
+        session.sign(|_| Ok(Some(Update { cvm: cvm.id, image: image.clone(), size }.into())))?;
+    let is_passed = session.team().cvms.get(&cvm.id).map(|it| it.revision) == record;
+    match local.filter(|_| is_passed) {
+        Some(local) => {
+            local.stop().await?;
+            session.reconnect().await;
+            session.start_local(&cvm.id).await?;
+        }
+        None if image != cvm.image => {
+            crate::output::note("Its node is refused until it has been started with the new image.")
+        }
+        None => {}
+    }
+    let change = session.send(record).await?;
+    session.report(change, format_args!("update {name} to image {image}"))
+}
+
+impl Session<'_> {
+    /// Ends one of the member's own CVMs for good, and deletes it if it is on this machine.
+    pub(super) async fn terminate(&mut self, cvm: &Cvm) -> Result<()> {
+        let record =
+            self.sign(|_| Ok(Some(SetPower { cvm: cvm.id, power: Power::Terminated }.into())))?;
+        if let Some(home) = self.device.local_home(cvm) {
+            Local::at(home).delete().await?;
+        }
+        self.send(record).await.map(drop)
+    }
+
+    /// Clears away what a `run` that was killed has left.
+    pub(super) async fn terminate_expired(&mut self) -> Result<()> {
+        let (team, me) = (self.team(), self.device.member()?.id);
+        for cvm in
+            team.live_cvms().filter(|cvm| cvm.owner == me && cvm.has_expired(umbra_store::now()))
+        {
+            self.terminate(cvm).await?;
+        }
+        Ok(())
+    }
 }
 
 async fn share(mut session: Session<'_>, Guest { cvm, member }: Guest, shared: bool) -> Result<()> {

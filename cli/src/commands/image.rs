@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 use umbra_images::SandboxImage;
-use umbra_ledger::act::{Attestation, DistrustImage, TrustImage};
+use umbra_ledger::act::{Attestation, DistrustImage, SandboxRecipe, TrustImage};
 use umbra_ledger::{Measurements, Team};
 use umbra_rules::Name;
 
@@ -47,7 +47,8 @@ pub(crate) enum Kind {
 impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         if let Self::Build { kind: Kind::Sandbox } = self {
-            let image = SandboxImage::for_host(&context.cache)?;
+            let recipe = context.device().await.map(|device| device.team().sandbox.clone());
+            let image = SandboxImage::for_host(&context.cache, &recipe.unwrap_or_default())?;
             let path = build(&image)?;
             context
                 .result(json!({"id": image.id(), "path": path.to_string_lossy()}), path.display());
@@ -121,9 +122,9 @@ fn to_trust(team: &Team, typed: &str) -> Result<TrustImage> {
 }
 
 /// Checks that this machine can run a sandbox, and then builds its image if that is missing.
-pub(super) fn prepare_sandbox(context: &Context) -> Result<()> {
+pub(super) fn prepare_sandbox(context: &Context, recipe: &SandboxRecipe) -> Result<()> {
     umbra_sandbox::check_host()?;
-    build(&SandboxImage::for_host(&context.cache)?).map(drop)
+    build(&SandboxImage::for_host(&context.cache, recipe)?).map(drop)
 }
 
 fn build(image: &SandboxImage) -> Result<PathBuf> {
@@ -131,14 +132,12 @@ fn build(image: &SandboxImage) -> Result<PathBuf> {
         return Ok(image.path());
     }
     image.check()?;
-    output::note(
-        "Building the sandbox image from this machine's apt sources. This is done once, in about a minute.",
-    );
+    output::note("Building the sandbox image. This is done once, and takes a few minutes.");
     let style = ProgressStyle::with_template("{spinner} [{bar:30}] {elapsed:>3} {wide_msg}")?
         .progress_chars("=> ");
     let bar = ProgressBar::new(1).with_style(style);
     bar.enable_steady_tick(Duration::from_millis(100));
-    let built = image.build(|progress| {
+    let built = image.build(&mut |progress| {
         if bar.is_hidden() && bar.message() != progress.stage {
             output::note(format_args!("  {}", progress.stage));
         }

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use umbra_device::Home;
 use umbra_fleet::Local;
 use umbra_ledger::act::{Attestation, CvmRole, Launch, Size};
-use umbra_ledger::{Cvm, CvmId, Member, ProfileId, PublicKey, SigningKey, Team};
+use umbra_ledger::{Cvm, CvmId, Member, ProfileId, PublicKey, SigningKey, Team, Time};
 use umbra_mesh::wire::{Health, Request};
 use umbra_rules::{Name, Policy};
 
@@ -42,12 +42,32 @@ pub(crate) struct LaunchArgs {
     /// The image that it must run [default: umbra]
     #[arg(long, value_name = "ID")]
     image: Option<Name>,
+    #[command(flatten)]
+    size: SizeArgs,
+}
+
+#[derive(Debug, Clone, Copy, clap::Args)]
+pub(crate) struct SizeArgs {
     /// How many processors its sandbox may use
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4096))]
     cpus: Option<u32>,
     /// How much memory its sandbox may use, such as 4G
     #[arg(long, value_name = "SIZE", value_parser = input::size)]
     memory: Option<u64>,
+    /// Give its sandbox a disk of its own, of this size, such as 50G
+    #[arg(long, value_name = "SIZE", value_parser = input::size)]
+    disk: Option<u64>,
+}
+
+impl SizeArgs {
+    /// `old`, with what was given in place of its own.
+    pub(super) fn over(self, old: Size) -> Size {
+        Size {
+            cpus: self.cpus.or(old.cpus),
+            memory: self.memory.or(old.memory),
+            disk: self.disk.or(old.disk),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -63,8 +83,9 @@ pub(super) struct Plan {
     name: Name,
     role: CvmRole,
     image: Name,
-    size: Size,
-    profiles: Vec<Name>,
+    pub(super) size: Size,
+    pub(super) profiles: Vec<Name>,
+    pub(super) expires: Option<Time>,
 }
 
 impl Plan {
@@ -75,6 +96,7 @@ impl Plan {
             image: Home::default_image(),
             size: Size::default(),
             profiles: Vec::new(),
+            expires: None,
         }
     }
 
@@ -86,7 +108,7 @@ impl Plan {
         provider: &'static str,
         ticket: PublicKey,
     ) -> Result<Launch> {
-        let Self { name, role, image, size, profiles } = self;
+        let Self { name, role, image, size, profiles, expires } = self;
         let own =
             team.live_cvms().filter(|cvm| cvm.role == CvmRole::Dev && cvm.owner == me.id).count();
         if is_taken(team, me, name) {
@@ -99,15 +121,33 @@ impl Plan {
                 me.quota
             );
             return Err(exit::with(exit::REFUSED, why));
-        } else if team.trusted(image).is_none() {
-            let why = format!(
-                "the team does not trust the image {image}; an admin can with `umbra image trust {image}`"
-            );
-            return Err(exit::with(exit::REFUSED, why));
         }
+        check_trusted(team, image)?;
         let profiles = attachable(team, me, profiles, &BTreeSet::new())?;
         let (name, image, provider) = (name.clone(), image.clone(), fixed_name(provider));
-        Ok(Launch { name, role: *role, image, provider, size: *size, profiles, ticket })
+        Ok(Launch {
+            name,
+            role: *role,
+            image,
+            provider,
+            size: *size,
+            profiles,
+            ticket,
+            expires: *expires,
+        })
+    }
+}
+
+pub(super) fn check_trusted(team: &Team, image: &Name) -> Result<()> {
+    let why = format!(
+        "the team does not trust the image {image}; `umbra image list` shows those that it does, and an admin adds one with `umbra image trust`"
+    );
+    team.trusted(image).map(drop).ok_or_else(|| exit::with(exit::REFUSED, why))
+}
+
+pub(super) fn warn_of_limits(size: Size) {
+    if umbra_sandbox::is_rootless() && size != Size::default() {
+        output::warn("without root on this machine, --cpus, --memory and --disk are not enforced");
     }
 }
 
@@ -161,7 +201,7 @@ impl LaunchArgs {
             .context("no name is free")?;
         let plan = Plan {
             image: self.image.unwrap_or_else(Home::default_image),
-            size: Size { cpus: self.cpus, memory: self.memory, disk: None },
+            size: self.size.over(Size::default()),
             profiles: self.profiles,
             ..Plan::new(name.clone(), role)
         };
@@ -197,7 +237,8 @@ impl Session<'_> {
         }
         plan.act(&team, &me, "local", self.device.public_key())?;
         if plan.role == CvmRole::Dev {
-            super::image::prepare_sandbox(self.context)?;
+            warn_of_limits(plan.size);
+            super::image::prepare_sandbox(self.context, &team.sandbox)?;
         }
         let (home, ticket) = self.device.prepare_local()?;
         let signed = self.sign(|team| Ok(Some(plan.act(team, &me, "local", ticket)?.into())));
@@ -222,7 +263,7 @@ impl Session<'_> {
         let is_down =
             self.device.local_home(cvm).is_some_and(|home| Local::at(home).running().is_none());
         if is_down && cvm.role == CvmRole::Dev {
-            super::image::prepare_sandbox(self.context)
+            super::image::prepare_sandbox(self.context, &self.team().sandbox)
         } else {
             Ok(())
         }

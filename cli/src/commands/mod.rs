@@ -1,10 +1,14 @@
 //! One module for each group of commands.
 
+mod agent;
 mod attest;
 mod audit;
 mod collateral;
+mod connect;
+mod cp;
 mod cvm;
 mod doctor;
+mod editor;
 mod image;
 mod join;
 mod launch;
@@ -12,13 +16,16 @@ mod member;
 mod node;
 mod profile;
 mod proposal;
+mod run;
 mod secret;
+mod session;
 mod setting;
 mod ssh;
 mod status;
 mod sync;
 mod team;
 mod traffic;
+mod tunnel;
 mod up;
 
 use anyhow::Result;
@@ -34,7 +41,34 @@ pub(crate) enum Command {
     Status,
     /// Find what is wrong, and say how to mend it
     Doctor,
+    Run(run::Run),
     Ssh(ssh::Ssh),
+    /// Start Claude Code in a sandbox, with approvals off. Ctrl-\ detaches, and it goes on
+    #[command(
+        after_help = "Examples:\n  umbra claude connect\n  umbra claude --workspace shop\n  umbra claude -- -p 'fix the tests'"
+    )]
+    Claude(agent::Agent<connect::Claude>),
+    /// Start Codex in a sandbox, with approvals off. Ctrl-\ detaches, and it goes on
+    #[command(
+        after_help = "Examples:\n  umbra codex connect --subscription\n  umbra codex -- exec 'fix the tests'"
+    )]
+    Codex(agent::Agent<connect::Codex>),
+    /// Open Visual Studio Code on a sandbox, through Remote-SSH
+    Code(editor::Editor),
+    /// Open Cursor on a sandbox, through Remote-SSH
+    Cursor(editor::Editor),
+    /// Let sandboxes work with GitHub
+    #[command(subcommand)]
+    Github(connect::Github),
+    /// List a sandbox's sessions
+    Ps(session::Which),
+    /// Return to a session. Ctrl-\ detaches again
+    Attach(session::Named),
+    /// End a session and its programs
+    Kill(session::Named),
+    Cp(cp::Cp),
+    Tunnel(tunnel::Tunnel),
+    SshConfig(ssh::Config),
     /// Launch, list and change CVMs
     #[command(subcommand)]
     Cvm(cvm::Command),
@@ -89,7 +123,13 @@ pub(crate) enum Command {
 
 impl Command {
     pub(crate) fn runs_remote_command(&self) -> bool {
-        matches!(self, Self::Ssh(_) | Self::SshProxy(_))
+        match self {
+            Self::Claude(agent) => agent.connect.is_none(),
+            Self::Codex(agent) => agent.connect.is_none(),
+            Self::Run(_) | Self::Ssh(_) | Self::Attach(_) | Self::SshProxy(_) => true,
+            Self::Code(_) | Self::Cursor(_) => true,
+            _ => false,
+        }
     }
 
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
@@ -101,6 +141,18 @@ impl Command {
             Self::Attest(command) => command.run(context).await,
             Self::Collateral(command) => command.run(context).await,
             Self::Ssh(command) => command.run(context).await,
+            Self::Run(command) => command.run(context).await,
+            Self::Claude(command) => command.run(context).await,
+            Self::Codex(command) => command.run(context).await,
+            Self::Code(command) => command.run(context, "code").await,
+            Self::Cursor(command) => command.run(context, "cursor").await,
+            Self::Github(command) => command.run(context).await,
+            Self::Ps(which) => session::ps(context, which).await,
+            Self::Attach(named) => session::attach(context, named).await,
+            Self::Kill(named) => session::kill(context, named).await,
+            Self::Cp(command) => command.run(context).await,
+            Self::Tunnel(command) => command.run(context).await,
+            Self::SshConfig(command) => command.run(context).await,
             Self::Cvm(command) => command.run(context).await,
             Self::Profile(command) => command.run(context).await,
             Self::Secret(command) => command.run(context).await,

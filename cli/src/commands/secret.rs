@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
-use umbra_ledger::act::{Attestation, Binding, RemoveSecret, Role};
+use umbra_ledger::act::{Attestation, Binding, RemoveSecret, Role, SetSecret};
 use umbra_ledger::{Secret, Team};
-use umbra_rules::{HeaderName, HostPattern, Id, Name, SecretValue};
+use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Name, SecretValue};
+use zeroize::Zeroizing;
 
 use crate::context::{Context, Session};
 use crate::output::{self, list};
@@ -100,9 +101,6 @@ impl Set {
             ));
         }
         let team = session.team();
-        let ca = self.ca.map(|path| {
-            input::text(&path, MAX_INPUT)?.parse().with_context(|| path.display().to_string())
-        });
         let binding = Binding {
             name: self.name,
             profile: self
@@ -111,26 +109,40 @@ impl Set {
                 .transpose()?,
             hosts: self.hosts.into_iter().collect(),
             headers: self.headers.into_iter().collect(),
-            ca: ca.transpose()?,
+            ca: self.ca.as_deref().map(read_ca).transpose()?,
+            environment: Default::default(),
         };
         let what = format!("set secret {} for {}", binding.name, list(&binding.hosts));
-        let sealed = session.device.seal(binding, &read_value()?)?;
-        if team.attestation == Attestation::Emulated {
-            output::note(
-                "Attestation is emulated: whoever controls a gateway's machine can read this secret.",
-            );
-        }
+        let sealed = seal(&session, binding, &SecretValue::new(read("Value: ")?.to_string())?)?;
         session.change(sealed, what).await
     }
 }
 
+pub(super) fn seal(
+    session: &Session<'_>,
+    binding: Binding,
+    value: &SecretValue,
+) -> Result<SetSecret> {
+    let sealed = session.device.seal(binding, value)?;
+    if session.team().attestation == Attestation::Emulated {
+        output::note(
+            "Attestation is emulated: whoever controls a gateway's machine can read this secret.",
+        );
+    }
+    Ok(sealed)
+}
+
+pub(super) fn read_ca(path: &Path) -> Result<Certificates> {
+    input::text(path, MAX_INPUT)?.parse().with_context(|| path.display().to_string())
+}
+
 /// Standard input, less one line end. A terminal is asked, and does not show what is typed.
-fn read_value() -> Result<SecretValue> {
+pub(super) fn read(prompt: &str) -> Result<Zeroizing<String>> {
     let text = match std::io::stdin().is_terminal() {
-        true => rpassword::prompt_password("Value: ")?.into(),
+        true => rpassword::prompt_password(prompt)?.into(),
         false => input::text(Path::new("-"), MAX_INPUT)?,
     };
-    Ok(SecretValue::new(text.strip_suffix('\n').unwrap_or(&text).to_owned())?)
+    Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned().into())
 }
 
 fn show(session: &Session<'_>) -> Result<()> {
@@ -141,7 +153,7 @@ fn show(session: &Session<'_>) -> Result<()> {
     let mut secrets: Vec<&Secret> = team.secrets.iter().filter(visible).collect();
     secrets.sort_by_key(|secret| &secret.binding.name);
     let entries = secrets.into_iter().map(|secret| {
-        let Binding { name, profile, hosts, headers, ca } = &secret.binding;
+        let Binding { name, profile, hosts, headers, ca, .. } = &secret.binding;
         let profile = profile.and_then(|id| team.profiles.get(&id)).map(|profile| &profile.name);
         let (owner, lacking) = (team.name_of(&secret.setter), lacking(&team, secret));
         let value = json!({

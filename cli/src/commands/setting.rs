@@ -5,11 +5,11 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use anyhow::Result;
-use umbra_ledger::act::{SetPccs, SetStalenessLimit, SetTcbPolicy};
+use umbra_ledger::act::{SandboxRecipe, SetPccs, SetSandbox, SetStalenessLimit, SetTcbPolicy};
 use umbra_ledger::{Fmspc, TcbPolicy, TcbStatus, Team};
 
-use crate::context::Context;
-use crate::{input, summary};
+use crate::context::{Context, Session};
+use crate::{input, output, summary};
 
 /// An `Option` that clap takes as one value that must be given.
 type OrNone<T> = std::option::Option<T>;
@@ -52,6 +52,18 @@ pub(crate) enum Setting {
         #[arg(value_name = "VALUE", value_parser = seconds)]
         interval: u64,
     },
+    /// Add these packages to the image of new and updated sandboxes [at first: none]
+    SandboxPackages {
+        /// A list such as postgresql-client,golang-go, or none
+        #[arg(value_name = "VALUE", value_parser = or_none(packages))]
+        packages: OrNone<BTreeSet<String>>,
+    },
+    /// Make new and updated sandboxes of this OCI image, in place of the default and its packages
+    SandboxImage {
+        /// Such as registry.example.com/team/dev@sha256:..., or oci-archive:/srv/dev.tar, or none
+        #[arg(value_name = "VALUE", value_parser = or_none(oci_image))]
+        image: OrNone<String>,
+    },
     /// Fetch collateral from this caching service [at first: none, which is Intel's own]
     Pccs {
         /// A URL, or none
@@ -68,6 +80,12 @@ impl Setting {
                 let what = format!("set the staleness limit to {}", summary::seconds(limit));
                 session.change(SetStalenessLimit { limit }, what).await
             }
+            Self::SandboxPackages { packages } => {
+                set_recipe(session, SandboxRecipe::Packages(packages.unwrap_or_default())).await
+            }
+            Self::SandboxImage { image } => {
+                set_recipe(session, image.map(SandboxRecipe::Oci).unwrap_or_default()).await
+            }
             Self::Pccs { url } => {
                 let what = summary::pccs(url.as_deref());
                 session.change(SetPccs { url }, what).await
@@ -77,11 +95,31 @@ impl Setting {
                     "set the TCB policy to {}",
                     summary::tcb(&self.applied_to(&session.team()))
                 );
+                self.warn_of_lock_out(&session);
                 let act = |team: &Team| {
                     let policy = self.applied_to(team);
                     Ok((policy != team.tcb).then(|| SetTcbPolicy { policy }.into()))
                 };
                 session.change_with(act, what).await
+            }
+        }
+    }
+
+    fn warn_of_lock_out(&self, session: &Session<'_>) {
+        let (team, replica, now) = (session.team(), session.device.replica(), umbra_store::now());
+        let (root, collateral) =
+            (replica.judge().root(team.attestation), replica.collateral().get());
+        for cvm in team.live_cvms() {
+            let report = cvm
+                .node()
+                .and_then(|node| root.verify(&node.evidence.quote, &collateral, now).ok());
+            if let Some(Err(why)) =
+                report.map(|report| report.tcb.meets(&self.applied_to(&team), now))
+            {
+                output::warn(format_args!(
+                    "under this policy {} is refused: {why}",
+                    session.cvm_name(cvm)
+                ));
             }
         }
     }
@@ -97,6 +135,39 @@ impl Setting {
             _ => {}
         }
         policy
+    }
+}
+
+async fn set_recipe(mut session: Session<'_>, recipe: SandboxRecipe) -> Result<()> {
+    let what = format!("make sandboxes of {}", summary::recipe(&recipe));
+    session.change(SetSandbox { recipe }, what).await?;
+    output::note("A sandbox that exists moves to it with `umbra cvm update`.");
+    Ok(())
+}
+
+fn packages(text: &str) -> Result<BTreeSet<String>, String> {
+    let names = text.split([',', ' ']).filter(|name| !name.is_empty()).map(str::to_ascii_lowercase);
+    names
+        .map(|name| {
+            if umbra_images::is_package(&name) {
+                Ok(name)
+            } else {
+                Err(format!("{name:?} is not the name of a package"))
+            }
+        })
+        .collect()
+}
+
+/// A reference as Docker writes them gets the transport that skopeo wants.
+fn oci_image(text: &str) -> Result<String, String> {
+    let (text, transports) =
+        (text.trim(), ["docker://", "docker-archive:", "oci:", "oci-archive:"]);
+    match transports.iter().any(|transport| text.starts_with(transport)) {
+        true => Ok(text.to_owned()),
+        false if text.starts_with(|c: char| c.is_ascii_alphanumeric()) => {
+            Ok(format!("docker://{text}"))
+        }
+        false => Err("give an image's reference, or oci-archive:FILE".into()),
     }
 }
 

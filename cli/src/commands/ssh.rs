@@ -1,49 +1,37 @@
-//! `ssh`: OpenSSH, with an attested stream in place of a socket.
+//! `ssh`, and what makes OpenSSH itself reach a sandbox: `ssh-config` and its proxy.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::IsTerminal;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow, bail};
+use anyhow::{Context as _, Result, anyhow};
+use serde_json::json;
 use tokio::io::AsyncWriteExt;
-use umbra_fleet::Local;
-use umbra_ledger::CvmId;
-use umbra_mesh::MeshError;
-use umbra_mesh::wire::Request;
+use umbra_ledger::Cvm;
+use umbra_ledger::act::CvmRole;
+use umbra_rules::Name;
+use umbra_store::files;
 
 use crate::context::{Context, Session};
-
-const PATIENCE: Duration = Duration::from_secs(15);
-
-/// The node's quote is the trust anchor, so host keys are not kept. Nothing is forwarded back to
-/// this machine, and no key of the user's is offered.
-const OPTIONS: [&str; 9] = [
-    "StrictHostKeyChecking=no",
-    "UserKnownHostsFile=/dev/null",
-    "GlobalKnownHostsFile=/dev/null",
-    "BatchMode=yes",
-    "PubkeyAuthentication=no",
-    "ForwardAgent=no",
-    "ForwardX11=no",
-    "KexAlgorithms=curve25519-sha256",
-    "LogLevel=QUIET",
-];
+use crate::input::fixed_name;
+use crate::remote::{OPTIONS, Opening, Place, Remote, proxy_command};
+use crate::{lookup, output};
 
 /// Open a shell in a sandbox, or run one command there
+///
+/// A shell, and anything with a --name, is a session that outlives the connection. Ctrl-\ detaches.
 #[derive(Debug, clap::Args)]
 #[command(
-    after_help = "Examples:\n  umbra ssh\n  umbra ssh -- curl https://example.com/\n  tar c . | umbra ssh --cvm review -- tar x"
+    after_help = "Examples:\n  umbra ssh\n  umbra ssh -- curl https://example.com/\n  umbra ssh --name build -- make\n  tar c . | umbra ssh --cvm review -- tar x"
 )]
 pub(crate) struct Ssh {
-    /// The dev CVM, if you have more than one
-    #[arg(long)]
-    cvm: Option<String>,
-    /// Start in this folder of the sandbox
-    #[arg(long, value_name = "DIR")]
-    workspace: Option<OsString>,
+    #[command(flatten)]
+    place: Place,
+    /// Return to the session of this name, or start it
+    #[arg(long, value_name = "SESSION")]
+    name: Option<Name>,
     /// The command. Its arguments are passed exactly, and no shell reads them
     #[arg(trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -51,111 +39,101 @@ pub(crate) struct Ssh {
 
 impl Ssh {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let ssh = which::which("ssh").map_err(|_| {
-            anyhow!(
-                "the program ssh is missing; install it with `sudo apt-get install openssh-client`"
-            )
-        })?;
-        // The proxy syncs with the CVM's own node, so another is asked only about an unknown name.
-        let mut session = Session { context, device: context.device().await?, link: None };
-        if !session
-            .dev_cvm(self.cvm.as_deref())
-            .is_ok_and(|cvm| cvm.should_run() && cvm.node().is_some())
-        {
-            session = context.session().await?;
+        let remote = Remote::at(context, self.place).await?;
+        let shell = ["sh", "-c", r#"exec "$SHELL" -l"#].map(OsString::from).to_vec();
+        match (self.name, self.command.is_empty()) {
+            (Some(name), true) => remote.show(Opening::Named(name, shell)).await,
+            (Some(name), false) => remote.show(Opening::Named(name, self.command)).await,
+            (None, true) if std::io::stdin().is_terminal() => {
+                remote.show(Opening::Numbered(fixed_name("shell"), shell)).await
+            }
+            (None, _) => Err(remote.ssh(&["-T"], &self.command)?.exec()).context("cannot run ssh"),
         }
-        let cvm = session.dev_cvm(self.cvm.as_deref())?;
-        let name = session.cvm_name(&cvm);
-        if !cvm.should_run()
-            || session
-                .device
-                .local_home(&cvm)
-                .is_some_and(|home| Local::at(home).running().is_none())
-        {
-            bail!("{name} is not running; start it with `umbra cvm start {name}` or `umbra up`");
-        }
-
-        let (program, team, id) =
-            (std::env::current_exe()?, session.team().id.to_string(), cvm.id.to_string());
-        let proxy = quoted([
-            program.as_os_str(),
-            "--team".as_ref(),
-            team.as_ref(),
-            "ssh-proxy".as_ref(),
-            id.as_ref(),
-        ]);
-        // ssh expands `%` in the command, and then hands it to $SHELL.
-        let proxy = proxy.split(|byte| *byte == b'%').collect::<Vec<_>>().join(b"%%".as_slice());
-        let mut command = Command::new(ssh);
-        command
-            .env("SHELL", "/bin/sh")
-            .args(["-F", "/dev/null"])
-            .args(OPTIONS.iter().flat_map(|option| ["-o", option]));
-        command.arg("-o").arg(OsString::from_vec([b"ProxyCommand=".as_slice(), &proxy].concat()));
-        command.arg(if self.command.is_empty() && std::io::stdin().is_terminal() {
-            "-t"
-        } else {
-            "-T"
-        });
-        command.arg(format!("dev@{}.umbra", cvm.name)).args(self.remote_line());
-        Err(command.exec()).context("cannot run ssh")
-    }
-
-    /// What the sandbox's shell is given, or `None` for a plain login.
-    fn remote_line(&self) -> Option<OsString> {
-        let mut line = Vec::new();
-        if let Some(folder) = &self.workspace {
-            // A session starts at home, so `~/` needs no expanding.
-            let folder = match folder.as_bytes() {
-                [b'~', rest @ ..] if matches!(rest, [] | [b'/', ..]) => {
-                    OsString::from_vec([b".", rest].concat())
-                }
-                _ => folder.clone(),
-            };
-            line.extend([b"cd -- ", &quoted([folder.as_os_str()])[..], b" || exit 255; "].concat());
-        }
-        match self.command.is_empty() {
-            true if line.is_empty() => return None,
-            true => line.extend(br#"exec "$SHELL" -l"#),
-            // With a space first, neither ssh nor the shell takes a leading dash for an option.
-            false => line
-                .extend([b" ", &quoted(self.command.iter().map(OsString::as_os_str))[..]].concat()),
-        }
-        Some(OsString::from_vec(line))
     }
 }
 
-/// Words as a POSIX shell will read them back. Each is quoted, so none is a keyword or a setting.
-fn quoted<'a>(words: impl IntoIterator<Item = &'a OsStr>) -> Vec<u8> {
-    let quote = |word: &OsStr| {
-        let parts: Vec<&[u8]> = word.as_bytes().split(|byte| *byte == b'\'').collect();
-        [b"'", &parts.join(br"'\''".as_slice())[..], b"'"].concat()
-    };
-    words.into_iter().map(quote).collect::<Vec<_>>().join(&b' ')
+/// Print what makes plain ssh, scp, rsync and git reach a sandbox as CVM.umbra
+///
+/// One that another member shares with you is CVM.OWNER.umbra.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Example:\n  umbra ssh-config --install\n  rsync -a src/ dev.umbra:src/")]
+pub(crate) struct Config {
+    /// Write it to ~/.ssh/umbra.conf, and have ~/.ssh/config include that
+    #[arg(long)]
+    install: bool,
+}
+
+impl Config {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let session = Session { context, device: context.device().await?, link: None };
+        let (config, path) = (
+            session.ssh_config()?,
+            self.install.then(|| session.install_ssh_config()).transpose()?,
+        );
+        let text = path
+            .as_ref()
+            .map_or(config.trim_end().into(), |path| format!("Wrote {}.", path.display()));
+        context.result(json!({"config": config, "path": path}), text);
+        Ok(())
+    }
+}
+
+impl Session<'_> {
+    /// The name by which ssh knows a CVM.
+    pub(super) fn host_name(&self, cvm: &Cvm) -> String {
+        self.cvm_name(cvm).rsplit('/').chain(["umbra"]).collect::<Vec<_>>().join(".")
+    }
+
+    fn ssh_config(&self) -> Result<String> {
+        let proxy = String::from_utf8(proxy_command(self)?).ok().filter(|it| !it.contains('\n'));
+        let proxy = proxy.context("ssh's configuration cannot hold the path of this home")?;
+        let options: String =
+            OPTIONS.iter().map(|option| format!("    {}\n", option.replace('=', " "))).collect();
+        Ok(format!(
+            "# Sandboxes of the Umbra team {}\nHost *.umbra\n    ProxyCommand {proxy} %h\n{options}",
+            self.team().name
+        ))
+    }
+
+    /// The line goes first, since ssh takes the first value that it finds, such as for `ForwardAgent`.
+    pub(super) fn install_ssh_config(&self) -> Result<PathBuf> {
+        let folder = std::env::home_dir().context("this user has no home folder")?.join(".ssh");
+        let (own, main) = (folder.join("umbra.conf"), folder.join("config"));
+        files::create_folder(&folder)?;
+        files::write(&own, self.ssh_config()?.as_bytes())?;
+        // It may be a link into the user's dotfiles.
+        let main = main.canonicalize().unwrap_or(main);
+        let (old, include) =
+            (files::read(&main)?.unwrap_or_default(), format!("Include \"{}\"\n", own.display()));
+        if memchr::memmem::find(&old, include.as_bytes()).is_none() {
+            files::write(&main, &[include.as_bytes(), &old].concat())?;
+            output::note(format_args!(
+                "{} now starts by including {}.",
+                main.display(),
+                own.display()
+            ));
+        }
+        Ok(own)
+    }
 }
 
 /// What ssh runs to reach a sandbox: standard input and output become an attested stream
 #[derive(Debug, clap::Args)]
 pub(crate) struct Proxy {
-    cvm: CvmId,
+    /// The CVM's id, or its name as ssh has it
+    host: String,
 }
 
 impl Proxy {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let device = context.device().await?;
-        let cvm = device.team().cvms.get(&self.cvm).cloned().context("the team has no such CVM")?;
-        let connected = match device.connect(&cvm, PATIENCE).await {
-            // It may have moved since this device last synced.
-            Err(MeshError::Unreachable(_)) if device.connect_any(PATIENCE).await.is_ok() => {
-                device.connect(device.team().cvms.get(&self.cvm).unwrap_or(&cvm), PATIENCE).await
-            }
-            connected => connected,
-        };
-        let enter = async {
-            let link = connected?.link;
-            link.ask::<()>(&Request::Session).await.map(|((), stream)| (link, stream))
-        };
-        let (link, stream) = enter.await.with_context(|| format!("cannot enter {}", cvm.name))?;
+        let mut session = Session { context, device: context.device().await?, link: None };
+        if self.find(&session).is_err() {
+            session.reconnect().await;
+        }
+        let remote = Remote { cvm: self.find(&session)?, session, workspace: None };
+        let name = &remote.cvm.name;
+        let (link, stream) =
+            remote.enter().await.with_context(|| format!("cannot enter {name}"))?;
         let (mut from_sandbox, mut to_sandbox) = tokio::io::split(stream);
         let (mut input, mut output) = (tokio::io::stdin(), tokio::io::stdout());
         tokio::select! {
@@ -164,11 +142,21 @@ impl Proxy {
                 return Ok(());
             }
             _ = tokio::io::copy(&mut from_sandbox, &mut output) => {}
-            why = device.guard(&link) => return Err(why).context("the session is closed"),
+            why = remote.session.device.guard(&link) => return Err(why).context("the session is closed"),
         }
         // ssh hangs up on its proxy when it is done, so being here for long means that it was not.
         output.flush().await?;
         tokio::time::sleep(Duration::from_millis(500)).await;
-        Err(anyhow!("the session in {} was closed from its end", cvm.name))
+        Err(anyhow!("the session in {name} was closed from its end"))
+    }
+
+    fn find(&self, session: &Session<'_>) -> Result<Cvm> {
+        let team = session.team();
+        let named = || team.live_cvms().filter(|cvm| cvm.role == CvmRole::Dev && !cvm.suspended);
+        let by_name =
+            || named().find(|cvm| session.host_name(cvm).eq_ignore_ascii_case(&self.host));
+        let found = self.host.parse().ok().and_then(|id| team.cvms.get(&id)).or_else(by_name);
+        let known = named().map(|cvm| session.host_name(cvm));
+        found.cloned().ok_or_else(|| lookup::unknown("sandbox", &self.host, known, "cvm list"))
     }
 }

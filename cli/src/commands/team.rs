@@ -133,6 +133,7 @@ fn show(session: &Session<'_>) -> Result<()> {
     sheet.line("Threshold", team.threshold);
     sheet.line("Admins", list(&admins));
     sheet.line("Images", list(&images));
+    sheet.line("Sandboxes", summary::recipe(&team.sandbox));
     sheet.line("TCB policy", summary::tcb(&team.tcb));
     sheet.line("PCCS", team.pccs.as_deref().unwrap_or("none"));
     sheet.line("Staleness", summary::seconds(staleness_limit));
@@ -159,6 +160,7 @@ fn show(session: &Session<'_>) -> Result<()> {
         "staleness_limit": staleness_limit,
         "tcb": team.tcb,
         "pccs": team.pccs,
+        "sandbox": team.sandbox,
         "dispute": team.dispute.as_ref().map(|it| json!({"kept": it.kept, "voided": it.voided})),
     });
     session.context.result(value, sheet);

@@ -31,50 +31,8 @@ pub(crate) struct Up {
 
 impl Up {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let is_new = |found: &Result<_>| matches!(found, Err(error) if matches!(error.downcast_ref(), Some(DeviceError::NoTeam)));
-        if is_new(&context.device().await) {
-            super::image::prepare_sandbox(context)?;
-        }
-        let _alone = context.home.lock()?;
-        let device = match context.device().await {
-            found if is_new(&found) => {
-                let device =
-                    join::found(context, fixed_name("local"), self.name, Attestation::Emulated)?;
-                files::write(&device.folder().join(FOUNDED_BY_UP), b"")?;
-                device
-            }
-            found => found?,
-        };
-        let mut session = Session { context, device, link: None };
-        session.reconnect().await;
-        let embedded = session.device.folder().join(FOUNDED_BY_UP).exists();
-        let mut running = Vec::new();
-        for role in [CvmRole::Gateway, CvmRole::Dev] {
-            let (team, me) = (session.team(), session.device.member()?);
-            let of_role = || {
-                team.live_cvms().filter(|cvm| {
-                    cvm.role == role && (cvm.owner == me.id || role == CvmRole::Gateway)
-                })
-            };
-            let name = fixed_name(if role == CvmRole::Dev { "dev" } else { "gateway" });
-            let is_embedded = |cvm: &Cvm| embedded && cvm.name == name;
-            if embedded && !of_role().any(is_embedded) {
-                session.launch_local(Plan::new(name.clone(), role)).await?;
-                running.push(name.clone());
-            }
-            for cvm in of_role().filter(|cvm| cvm.owner == me.id) {
-                if cvm.power == Power::Stopped && (is_embedded(cvm) || !embedded) {
-                    session.check_startable(cvm)?;
-                    let record = session.sign(|_| {
-                        Ok(Some(SetPower { cvm: cvm.id, power: Power::Running }.into()))
-                    })?;
-                    session.send(record).await?;
-                }
-                if session.start_local(&cvm.id).await? {
-                    running.push(cvm.name.clone());
-                }
-            }
-        }
+        let (session, running) =
+            bring_up(context, self.name, &[CvmRole::Gateway, CvmRole::Dev]).await?;
         let team = session.team();
         for secret in team.secrets.iter().filter(|it| !super::secret::lacking(&team, it).is_empty())
         {
@@ -95,13 +53,68 @@ impl Up {
             team.name,
             status::attestation(&team)
         );
-        if embedded {
+        if is_embedded(&session) {
             text +=
                 "\nEnter the sandbox with `umbra ssh`. It reaches only what its profiles allow.";
         }
         context.result(value, text);
         Ok(())
     }
+}
+
+/// Founds a team if there is none, and starts its CVMs of these roles. Gives those that run here.
+pub(super) async fn bring_up<'a>(
+    context: &'a Context,
+    name: Option<Name>,
+    roles: &[CvmRole],
+) -> Result<(Session<'a>, Vec<Name>)> {
+    let is_new = |found: &Result<_>| matches!(found, Err(error) if matches!(error.downcast_ref(), Some(DeviceError::NoTeam)));
+    if is_new(&context.device().await) {
+        super::image::prepare_sandbox(context, &Default::default())?;
+    }
+    let _alone = context.home.lock()?;
+    let device = match context.device().await {
+        found if is_new(&found) => {
+            let device = join::found(context, fixed_name("local"), name, Attestation::Emulated)?;
+            files::write(&device.folder().join(FOUNDED_BY_UP), b"")?;
+            device
+        }
+        found => found?,
+    };
+    let mut session = Session { context, device, link: None };
+    session.reconnect().await;
+    let embedded = is_embedded(&session);
+    let mut running = Vec::new();
+    session.terminate_expired().await?;
+    for role in roles.iter().copied() {
+        let (team, me) = (session.team(), session.device.member()?);
+        let of_role = || {
+            team.live_cvms()
+                .filter(|cvm| cvm.role == role && (cvm.owner == me.id || role == CvmRole::Gateway))
+        };
+        let name = fixed_name(if role == CvmRole::Dev { "dev" } else { "gateway" });
+        let is_default = |cvm: &Cvm| embedded && cvm.name == name;
+        if embedded && !of_role().any(is_default) {
+            session.launch_local(Plan::new(name.clone(), role)).await?;
+            running.push(name.clone());
+        }
+        for cvm in of_role().filter(|cvm| cvm.owner == me.id) {
+            if cvm.power == Power::Stopped && (is_default(cvm) || !embedded) {
+                session.check_startable(cvm)?;
+                let record = session
+                    .sign(|_| Ok(Some(SetPower { cvm: cvm.id, power: Power::Running }.into())))?;
+                session.send(record).await?;
+            }
+            if session.start_local(&cvm.id).await? {
+                running.push(cvm.name.clone());
+            }
+        }
+    }
+    Ok((session, running))
+}
+
+fn is_embedded(session: &Session<'_>) -> bool {
+    session.device.folder().join(FOUNDED_BY_UP).exists()
 }
 
 /// Stop this home's local CVMs, and keep their data
@@ -129,6 +142,7 @@ impl Down {
         let running = pids.len();
         join_all(cvms.iter().map(Local::stop)).await.into_iter().collect::<Result<(), _>>()?;
         if self.purge {
+            join_all(cvms.iter().map(Local::erase)).await.into_iter().collect::<Result<(), _>>()?;
             home.purge()?;
             Local::await_reaping(&pids).await;
             output::note(format_args!("Built images stay in {}.", context.cache.display()));

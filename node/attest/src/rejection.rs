@@ -29,7 +29,7 @@ pub enum Rejection {
     )]
     NoCollateral(Model),
     #[error(
-        "the collateral has expired: {0} lapsed at {1}; get newer with `umbra collateral refresh`"
+        "the collateral has expired: {0} lapsed at {1}; get newer, in a team with `umbra collateral refresh`"
     )]
     Expired(Subject, Timestamp),
     #[error(
@@ -51,7 +51,7 @@ pub enum Rejection {
     NotBound,
     #[error("it was booted for another team or another CVM")]
     OtherCvm,
-    #[error("the team does not trust its image, {0}; an admin can with `umbra image trust {0}`")]
+    #[error("the team does not trust its image, {0}; see `umbra image trust --help`")]
     UntrustedImage(Name),
     #[error("it is not running the trusted image {0} in the role that its record names")]
     OtherImage(Name),

@@ -248,3 +248,24 @@ fn dstacks_logs_replay_and_an_altered_one_does_not() {
         assert!(replay(&|log| drop(log.pop())).is_err());
     }
 }
+
+#[test]
+fn a_genuine_document_under_a_chain_that_would_admit_nobody_is_refused() {
+    let (Some(old), Some(new)) = (sample("google-spr-v4"), sample("phala-v5-td15ex")) else {
+        return;
+    };
+    let [old, genuine]: [Value; 2] =
+        [&old, &new].map(|it| serde_json::from_slice(&it.read("collateral.json")).unwrap());
+    let with = |chain: String| {
+        let mut altered = genuine.clone();
+        altered["qe_identity_issuer_chain"] = chain.into();
+        authenticate(&altered.to_string())
+    };
+    let chain = |of: &Value| of["qe_identity_issuer_chain"].as_str().unwrap().to_owned();
+    assert!(with(chain(&old)).unwrap_err().to_string().contains("newer than its signer"));
+    let base64 = data_encoding::BASE64_MIME;
+    let signer = chain(&genuine).split("-----").nth(2).unwrap().to_owned();
+    let padded = base64.encode(&[base64.decode(signer.as_bytes()).unwrap(), vec![0; 3]].concat());
+    assert!(with(chain(&genuine).replace(&signer, &format!("\n{padded}"))).is_err());
+    assert_eq!(with(chain(&genuine).replace('\n', "\r\n")).unwrap(), new.collateral);
+}

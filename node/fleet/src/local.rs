@@ -116,7 +116,7 @@ impl Local {
             };
             let deadline = Instant::now() + STOP;
             if kill_process(pid, signal) == Err(rustix::io::Errno::PERM) {
-                return Err(umbra_sandbox::SandboxError::NotRoot.into());
+                return Err(umbra_sandbox::SandboxError::NotOurs.into());
             }
             while (self.running().is_some() || is_alive(pid)) && Instant::now() < deadline {
                 sleep(POLL).await;
@@ -139,9 +139,15 @@ impl Local {
         }
     }
 
+    /// Stops it, and deletes its sandbox's disk.
+    pub async fn erase(&self) -> Result<(), FleetError> {
+        self.stop().await?;
+        Ok(umbra_sandbox::erase(&self.node.sandbox())?)
+    }
+
     /// Stops it, and deletes its keys and its disk.
     pub async fn delete(&self) -> Result<(), FleetError> {
-        self.stop().await?;
+        self.erase().await?;
         Ok(files::remove(&self.home)?)
     }
 }

@@ -110,6 +110,7 @@ impl Grants {
                 .allowances
                 .iter()
                 .map(|(_, until)| *until)
+                .chain(record.expires)
                 .filter(|until| now < *until)
                 .min(),
             share: slot.share.clone(),

@@ -21,13 +21,13 @@ pub(crate) struct Credentials {
 }
 
 impl Credentials {
-    /// The sealed secret for each injection. What a profile asks for is never enough: the secret's
-    /// setter must have named this host and this header.
+    /// The sealed secret for each injection, or `None` where it is skipped. What a profile asks for
+    /// is never enough: the secret's setter must have named this host and this header.
     pub(crate) fn find<'a>(
         team: &'a Team,
         owner: &MemberId,
         permit: &Permit,
-    ) -> Result<Vec<&'a Secret>, Refusal> {
+    ) -> Result<Vec<Option<&'a Secret>>, Refusal> {
         let host = &permit.target().endpoint.host;
         let find = |wanted @ (profile, injection): &(Name, Injection)| {
             let refuse = |why: &str| Err(unfulfilled((team, owner), permit, wanted, why));
@@ -37,9 +37,13 @@ impl Credentials {
                     refuse("was not set for this host")
                 }
                 Some(it) if !it.binding.headers.contains(&injection.header) => {
-                    refuse("was not set for that header")
+                    if injection.optional {
+                        Ok(None)
+                    } else {
+                        refuse("was not set for that header")
+                    }
                 }
-                Some(secret) => Ok(secret),
+                secret => Ok(secret),
             }
         };
         permit.injections().iter().map(find).collect()
@@ -49,10 +53,11 @@ impl Credentials {
         key: &OpeningKey,
         grant: &Grant,
         permit: &Permit,
-        secrets: &[&Secret],
+        secrets: &[Option<&Secret>],
     ) -> Result<Self, Refusal> {
         let (mut headers, mut values) = (Vec::new(), Vec::new());
         for (wanted @ (_, injection), secret) in permit.injections().iter().zip(secrets) {
+            let Some(secret) = secret else { continue };
             let refuse = |why: String| {
                 unfulfilled(
                     (&grant.team, &grant.owner),
@@ -78,8 +83,8 @@ impl Credentials {
                 .transpose()
                 .map_err(|why| Refusal::new(Reason::InjectionUnfulfilled, why.0))?
                 .map(Arc::new),
-            names: secrets.iter().map(|secret| secret.binding.name.clone()).collect(),
-            pins: secrets.iter().map(|secret| secret.binding.ca.clone()).collect(),
+            names: secrets.iter().flatten().map(|secret| secret.binding.name.clone()).collect(),
+            pins: secrets.iter().flatten().map(|secret| secret.binding.ca.clone()).collect(),
             headers,
         })
     }

@@ -156,7 +156,11 @@ impl Gate {
                 match step {
                     Step::Send(message) => wire::send(io, &message).await?,
                     Step::Quote(report_data, collateral) => {
-                        let evidence = self.identity.quote(&channel.remote, &report_data).await?;
+                        // The peer has nothing to say now. If it hangs up, it gives up its place in the queue.
+                        let evidence = tokio::select! {
+                            evidence = self.identity.quote(&channel.remote, &report_data) => evidence?,
+                            _ = tokio::io::AsyncReadExt::read_u8(io) => return Err(MeshError::Unreachable("it hung up".into())),
+                        };
                         wire::send(io, &Message::Proof(Proof { evidence, collateral })).await?;
                     }
                     Step::Keep(collateral) => {

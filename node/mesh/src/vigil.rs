@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::block_in_place;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use umbra_attest::{Attested, ReportData};
 use umbra_ledger::{Evidence, PublicKey, TeamId};
 use umbra_store::Replica;
@@ -30,35 +30,55 @@ pub(crate) fn report_data(
 /// Asks a node for a new quote at the team's interval, and judges its last one again whenever the
 /// charter or the collateral changes. Resolves with the reason why the link must close.
 pub(crate) async fn keep(link: Link, replica: Arc<Replica>, own: PublicKey) -> MeshError {
-    let (mut team, mut collateral) = (replica.watch(), replica.collateral().watch());
-    let (mut proved, mut not_before) = (Instant::now(), Instant::now());
+    // Side by side, so that a node which stalls the one cannot hold up the other.
+    tokio::select! {
+        why = renew(&link, &replica, &own) => why,
+        why = review(&link, &replica) => why,
+    }
+}
+
+async fn renew(link: &Link, replica: &Replica, own: &PublicKey) -> MeshError {
+    let (mut team, mut proved) = (replica.watch(), Instant::now());
     loop {
         let policy = team.borrow_and_update().as_ref().map(|team| team.tcb.clone());
         let interval = policy.unwrap_or_default().interval.clamp(1, LONGEST_INTERVAL);
-        let due = proved + Duration::from_secs(interval);
-        let (is_due, has_news) = tokio::select! {
-            () = sleep_until(due.max(not_before)) => (true, false),
-            _ = collateral.changed() => (false, true),
-            _ = team.changed() => (false, false),
+        if timeout_at(proved + Duration::from_secs(interval), team.changed()).await.is_ok() {
+            continue;
+        }
+        let insist = async {
+            loop {
+                match afresh(link, replica, own).await {
+                    Err(error) if !error.is_refusal() => sleep(RETRY).await,
+                    judged => return judged,
+                }
+            }
         };
+        match timeout(OVERDUE, insist).await {
+            Ok(Ok(attested)) => link.peer().renew(attested),
+            Ok(Err(refusal)) => return refusal,
+            Err(_) => {
+                return MeshError::Unreachable("it has not attested afresh in two minutes".into());
+            }
+        }
+        proved = Instant::now();
+    }
+}
 
-        let outcome = match link.peer().attested() {
-            Some(_) if is_due => afresh(&link, &replica, &own).await,
-            Some(last) if has_news => {
-                judge(&link, &replica, last.evidence(), &last.report().claims.report_data)
+async fn review(link: &Link, replica: &Replica) -> MeshError {
+    let (mut team, mut collateral) = (replica.watch(), replica.collateral().watch());
+    loop {
+        tokio::select! {
+            _ = team.changed() => {}
+            _ = collateral.changed() => if let Some(last) = link.peer().attested() {
+                match judge(link, replica, last.evidence(), &last.report().claims.report_data) {
+                    Ok(attested) => link.peer().renew(attested),
+                    Err(error) if error.is_refusal() => return error,
+                    Err(_) => {}
+                }
             }
-            _ => match replica.team().and_then(|team| link.peer().withdrawn(&team)) {
-                Some(refusal) => return refusal.into(),
-                None => continue,
-            },
-        };
-        match outcome {
-            Ok(attested) => {
-                link.peer().renew(attested);
-                proved = if is_due { Instant::now() } else { proved };
-            }
-            Err(error) if error.is_refusal() || Instant::now() > due + OVERDUE => return error,
-            Err(_) => not_before = Instant::now() + RETRY,
+        }
+        if let Some(refusal) = replica.team().and_then(|team| link.peer().withdrawn(&team)) {
+            return refusal.into();
         }
     }
 }

@@ -8,18 +8,25 @@ name=$1
 # In the order of need, in case the agent has removed a program: sessions come first.
 mkdir -p /run/sshd
 ssh-keygen -q -t ed25519 -N '' -f /run/sshd-host-key
+# The empty password is for the sshd that the node starts, which listens nowhere.
+grep -q '^dev::' /etc/shadow || usermod --password '' dev 2>/dev/null ||
+    useradd --create-home --shell /bin/bash --password '' dev
+install -d -o dev -m 700 /run/umbra-sessions
+cmp -s /run/umbra/sudoers /etc/sudoers.d/umbra || install -m 440 /run/umbra/sudoers /etc/sudoers.d/umbra
 
 rm -f /etc/resolv.conf
 echo 'nameserver 198.18.0.1' >/etc/resolv.conf
 echo "$name" >/etc/hostname
 grep -qs localhost /etc/hosts || printf '127.0.0.1 localhost\n::1 localhost\n' >>/etc/hosts
 grep -qxF "127.0.1.1 $name" /etc/hosts || echo "127.0.1.1 $name" >>/etc/hosts
+grep -qs /run/umbra/gitconfig /etc/gitconfig || printf '[include]\n\tpath = /run/umbra/gitconfig\n' >>/etc/gitconfig
 
 # What update-ca-certificates would do, in a hundredth of the time.
 ca=/usr/local/share/ca-certificates/umbra.crt
 if ! cmp -s /run/umbra/ca.crt "$ca"; then
     cat /run/umbra/ca.crt >>/etc/ssl/certs/ca-certificates.crt
-    ln -sf "$ca" "/etc/ssl/certs/$(openssl x509 -noout -hash -in /run/umbra/ca.crt).0"
+    ln -sf "$ca" /etc/ssl/certs/umbra.pem
+    ln -sf umbra.pem "/etc/ssl/certs/$(openssl x509 -noout -hash -in /run/umbra/ca.crt).0"
     install -D -m 644 /run/umbra/ca.crt "$ca"
 fi
 
@@ -37,3 +44,7 @@ table ip umbra {
     chain prerouting { type nat hook prerouting priority -110; jump forwarder; }
 }
 RULES
+
+if command -v dockerd >/dev/null && command -v systemd-socket-activate >/dev/null; then
+    /run/umbra/docker.sh listen
+fi

@@ -1,22 +1,22 @@
-//! Starting, finding and removing the container, through runc.
+//! A running sandbox, and what the node does in it.
 
-use std::fs::{self, File, Permissions};
-use std::io::Read;
+use std::fs::{self, File};
 use std::net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket};
 use std::os::fd::AsFd;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::PathBuf;
+use std::process::Stdio;
 use std::time::Duration;
 
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{PidfdFlags, pidfd_open};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
+use umbra_ledger::act::Size;
 use umbra_store::{AtPath, files};
 
-use crate::oci::{self, IdRange};
-use crate::{Authority, Doing, SandboxError, host, rootfs};
+use crate::rootfs::Stage;
+use crate::runc::Runc;
+use crate::{Authority, Doing, SandboxError, control, one_line};
 
 /// The node's own address inside the sandbox. `inside/boot.sh` has these too.
 const NODE: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
@@ -36,13 +36,11 @@ pub struct Spec {
     pub hostname: String,
     /// The root file system under its disk.
     pub image: PathBuf,
-    /// How many processors' time it may use.
-    pub cpus: Option<u32>,
-    /// How many bytes of memory it may use.
-    pub memory: Option<u64>,
+    /// How much of the machine it may use.
+    pub size: Size,
 }
 
-/// A running container. It outlives this handle, and the node too, until it is [`remove`]d.
+/// A running container. It outlives this handle, and the node too, until it is [removed](crate::remove).
 #[derive(Debug)]
 pub struct Sandbox {
     runc: Runc,
@@ -62,16 +60,15 @@ pub(crate) struct Sockets {
 impl Sandbox {
     /// Starts the sandbox, or takes over the one that an earlier node left running.
     pub async fn start(spec: Spec, authority: &Authority) -> Result<Self, SandboxError> {
-        let runc = Runc::new(&spec.folder)?;
+        let runc = Runc::at(&spec.folder)?;
         let (container, booted) = (format!("umbra-{}", spec.id), spec.folder.join("booted"));
         let proven = spec.folder.join("booted-once");
         let (ca, hostname) = (authority.pem().to_owned(), spec.hostname.clone());
         let (launcher, name, marker) = (runc.clone(), container.clone(), booted.clone());
         let pid = on_own_thread(move || {
-            launcher.write_control("ca.crt", &ca)?;
-            launcher.write_control("boot.sh", include_str!("../inside/boot.sh"))?;
-            launcher.write_control("literals.sh", include_str!("../inside/literals.sh"))?;
-            match launcher.pid(&name).filter(|_| marker.exists()) {
+            control::write(&spec.folder, "ca.crt", &ca)?;
+            control::write_fixed(&spec.folder)?;
+            match launcher.running().filter(|_| marker.exists()) {
                 Some(pid) => Ok(pid),
                 None => files::remove(&marker)
                     .map_err(Into::into)
@@ -117,6 +114,11 @@ impl Sandbox {
             .doing("route the sandbox's addresses")
     }
 
+    /// Whether a lasting session is running, by the sandbox's own word.
+    pub async fn has_sessions(&self) -> bool {
+        self.script("sessions.sh", ["any".into()]).await.is_ok()
+    }
+
     pub(crate) async fn listen(&self) -> Result<Sockets, SandboxError> {
         let network = self.network.try_clone().doing("find the sandbox's network")?;
         on_own_thread(move || {
@@ -139,13 +141,15 @@ impl Sandbox {
 
     /// A command that runs as the sandbox's root.
     pub(crate) fn exec(&self) -> tokio::process::Command {
+        // If this fails, runc says so.
+        let _ = Stage::make();
         let mut command = tokio::process::Command::from(self.runc.command());
         command.args(["exec", &self.container]).kill_on_drop(true);
         command
     }
 
     pub(crate) fn write_control(&self, name: &str, text: &str) -> Result<(), SandboxError> {
-        self.runc.write_control(name, text)
+        control::write(&self.runc.folder, name, text)
     }
 
     async fn script(
@@ -154,11 +158,7 @@ impl Sandbox {
         arguments: impl IntoIterator<Item = String>,
     ) -> Result<(), String> {
         let mut command = self.exec();
-        command
-            .arg("/bin/sh")
-            .arg(format!("/run/umbra/{name}"))
-            .args(arguments)
-            .stderr(Stdio::piped());
+        command.arg(format!("/run/umbra/{name}")).args(arguments).stderr(Stdio::piped());
         let run = async {
             let (mut child, mut said) = (command.spawn()?, Vec::new());
             if let Some(stderr) = child.stderr.take() {
@@ -175,102 +175,6 @@ impl Sandbox {
     }
 }
 
-/// Ends every process of the sandbox in `folder`, and removes its cgroups. Its disk stays.
-pub fn remove(folder: &Path) -> Result<(), SandboxError> {
-    for container in fs::read_dir(folder.join("runc")).into_iter().flatten().flatten() {
-        Runc::new(folder)?.delete(&container.file_name().to_string_lossy())?;
-    }
-    Ok(())
-}
-
-#[derive(Debug, Clone)]
-struct Runc {
-    program: PathBuf,
-    folder: PathBuf,
-}
-
-impl Runc {
-    fn new(folder: &Path) -> Result<Self, SandboxError> {
-        Ok(Self { program: host::runc()?, folder: folder.to_owned() })
-    }
-
-    fn command(&self) -> Command {
-        let mut command = Command::new(&self.program);
-        command.arg("--root").arg(self.folder.join("runc"));
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        // Under systemd, runc would hand the node's notification socket to the container.
-        command.env_remove("NOTIFY_SOCKET").env_remove("LISTEN_FDS");
-        command
-    }
-
-    fn pid(&self, container: &str) -> Option<Pid> {
-        let output =
-            self.command().args(["state", container]).stdout(Stdio::piped()).output().ok()?;
-        let state: serde_json::Value = serde_json::from_slice(&output.stdout).ok()?;
-        Pid::from_raw(
-            state["pid"].as_i64().filter(|_| state["status"] == "running")?.try_into().ok()?,
-        )
-    }
-
-    fn launch(&self, container: &str, spec: &Spec) -> Result<Pid, SandboxError> {
-        remove(&self.folder)?;
-        let (ids, log, disk) = (
-            IdRange::for_sandbox(&spec.id),
-            self.folder.join("runc.log"),
-            self.folder.join("disk"),
-        );
-        files::write(
-            &self.folder.join("config.json"),
-            oci::config(spec, ids).to_string().as_bytes(),
-        )?;
-        files::remove(&log)?;
-        files::create_folder(&disk)?;
-        rootfs::assemble(&spec.image, &disk, &self.folder.join("control"), ids)?;
-        // The container inherits runc's output, so runc is told to write its errors elsewhere.
-        let mut run = self.command();
-        run.arg("--log")
-            .arg(&log)
-            .args(["run", "--detach", "--bundle"])
-            .arg(&self.folder)
-            .arg(container);
-        let started = run.status().doing("start the sandbox")?.success();
-        self.pid(container).filter(|_| started).ok_or_else(|| {
-            let mut said = Vec::new();
-            let _ = File::open(&log).and_then(|log| log.take(2000).read_to_end(&mut said));
-            let cause =
-                if started { "its first process ended at once".into() } else { one_line(&said) };
-            SandboxError::Failed { doing: "start the sandbox", cause }
-        })
-    }
-
-    fn delete(&self, container: &str) -> Result<(), SandboxError> {
-        let output =
-            self.command().args(["delete", "--force", container]).stderr(Stdio::piped()).output();
-        let output = output.doing("stop the sandbox")?;
-        output
-            .status
-            .success()
-            .then_some(())
-            .ok_or_else(|| one_line(&output.stderr))
-            .doing("stop the sandbox")
-    }
-
-    /// Puts a file where the sandbox can read it, as `/run/umbra/NAME`.
-    fn write_control(&self, name: &str, text: &str) -> Result<(), SandboxError> {
-        let folder = self.folder.join("control");
-        let path = folder.join(name);
-        if files::read(&path)?.is_none_or(|old| old != text.as_bytes()) {
-            files::create_folder(&folder)?;
-            fs::set_permissions(&folder, Permissions::from_mode(0o755)).at(&folder)?;
-            let mut draft = tempfile::NamedTempFile::new_in(&folder).at(&folder)?;
-            std::io::Write::write_all(&mut draft, text.as_bytes()).at(&path)?;
-            draft.as_file().set_permissions(Permissions::from_mode(0o644)).at(&path)?;
-            draft.persist(&path).at(&path)?;
-        }
-        Ok(())
-    }
-}
-
 /// Runs work that enters a namespace on a thread that nothing else will ever use.
 async fn on_own_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, SandboxError> + Send + 'static,
@@ -278,9 +182,4 @@ async fn on_own_thread<T: Send + 'static>(
     let (done, outcome) = tokio::sync::oneshot::channel();
     std::thread::Builder::new().spawn(move || done.send(work()).is_ok()).doing("start a thread")?;
     outcome.await.doing("start the sandbox")?
-}
-
-/// What a program printed, made fit for a log or a terminal.
-fn one_line(said: &[u8]) -> String {
-    String::from_utf8_lossy(said).trim().replace(char::is_control, " ")
 }

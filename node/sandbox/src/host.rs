@@ -1,53 +1,58 @@
 //! What a sandbox needs of the machine that it runs on.
 
-use std::fs::File;
 use std::io;
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::path::{Path, PathBuf};
 
-use crate::oci::IdRange;
-use crate::{SandboxError, sys};
+use crate::ids::IdRange;
+use crate::{Doing, SandboxError, userns};
 
-/// Checks that this machine can run a sandbox, and changes nothing.
+/// Settings by which hosts forbid user namespaces: the value that does, and one that does not.
+const RESTRICTIONS: [(&str, &str, &str); 3] = [
+    ("user.max_user_namespaces", "0", "15000"),
+    ("kernel.unprivileged_userns_clone", "0", "1"),
+    // Ubuntu 24.04 lets the namespace be made, and then gives it no capabilities.
+    ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
+];
+
+/// Checks that this machine can run a sandbox for this user, and changes nothing.
 pub fn check_host() -> Result<(), SandboxError> {
-    runc()?;
-    if !rustix::process::geteuid().is_root() {
-        return Err(SandboxError::NotRoot);
+    program("runc", "runc")?;
+    if !userns::is_rootless() {
+        return userns::mapping(IdRange::PROBE).map(drop);
     }
-    user_namespace(IdRange::for_sandbox("probe")).map(drop)
-}
-
-pub(crate) fn runc() -> Result<PathBuf, SandboxError> {
-    which::which("runc").map_err(|_| SandboxError::NoRunc)
-}
-
-/// A user namespace with nothing in it, whose root is the first of `ids`.
-pub(crate) fn user_namespace(ids: IdRange) -> Result<File, SandboxError> {
-    let create = || -> io::Result<File> {
-        // It waits for input, and so lives until it is waited for.
-        let mut command = Command::new("/bin/sh");
-        command.stdin(Stdio::piped()).stdout(Stdio::null()).env_clear();
-        let mut holder = sys::in_new_user_namespace(&mut command).spawn()?;
-        let of_holder = |file| format!("/proc/{}/{file}", holder.id());
-        let mapping = format!("0 {} {}", ids.first, IdRange::COUNT);
-        let mapped = ["uid_map", "gid_map"]
-            .into_iter()
-            .try_for_each(|map| std::fs::write(of_holder(map), &mapping));
-        let namespace = mapped.and_then(|()| File::open(of_holder("ns/user")));
-        holder.wait()?;
-        namespace
+    let mount = |mut unshare: std::process::Command| {
+        unshare.args(["--mount", "mount", "-t", "tmpfs", "probe", "/tmp"]).output()
     };
-    create().map_err(|error| {
-        let (cause, mend) = match error.kind() {
-            io::ErrorKind::StorageFull => (
-                "user.max_user_namespaces is 0 or used up".to_owned(),
-                "Allow them with `sudo sysctl -w user.max_user_namespaces=15000`",
-            ),
-            _ => (
-                error.to_string(),
-                "If this is a container, make it a privileged one, or run umbra on its host",
-            ),
-        };
-        SandboxError::UserNamespaces { cause, mend }
-    })
+    let output = userns::as_owner_of_files("unshare", mount)?.doing("run nsenter")?;
+    match output.status.success() {
+        true => Ok(()),
+        false => Err(forbidden(&io::Error::other(crate::one_line(&output.stderr)))),
+    }
+}
+
+/// Finds a program, also in the `sbin` folders that are not on an ordinary user's path.
+pub fn program(name: &'static str, package: &'static str) -> Result<PathBuf, SandboxError> {
+    let in_sbin = || which::which_in(name, Some("/usr/sbin:/sbin"), "/");
+    which::which(name)
+        .or_else(|_| in_sbin())
+        .map_err(|_| SandboxError::MissingProgram { name, package })
+}
+
+/// Names the setting that keeps user namespaces from working, if one does.
+pub(crate) fn forbidden(error: &io::Error) -> SandboxError {
+    let is_set = |(setting, forbidding, _): &&(&str, &str, &str)| {
+        let value = std::fs::read_to_string(Path::new("/proc/sys").join(setting.replace('.', "/")));
+        value.is_ok_and(|value| value.trim() == *forbidding)
+    };
+    let (cause, mend) = match RESTRICTIONS.iter().find(is_set) {
+        Some((setting, forbidding, allowing)) => (
+            format!("{setting} is {forbidding}"),
+            format!("Allow them with `sudo sysctl -w {setting}={allowing}`"),
+        ),
+        None => (
+            error.to_string(),
+            "Try it with sudo. If this is a container, make it a privileged one, or run umbra on its host".into(),
+        ),
+    };
+    SandboxError::UserNamespaces { cause, mend }
 }

@@ -4,31 +4,46 @@
 //! through the [`Egress`] that the caller supplies. Nothing here sees a secret.
 
 mod authority;
+mod cgroup;
 mod container;
+mod control;
+mod disk;
 mod dns;
 mod forwarder;
 mod host;
+mod ids;
 mod oci;
 mod rootfs;
+mod runc;
 mod session;
 mod sys;
+mod userns;
 
 pub use authority::Authority;
-pub use container::{Sandbox, Spec, remove};
+pub use container::{Sandbox, Spec};
+pub use disk::{Reserve, erase};
 pub use forwarder::{Egress, forward};
-pub use host::check_host;
+pub use host::{check_host, program};
+pub use runc::remove;
 use umbra_store::StoreError;
+pub use userns::{as_owner_of_files, become_root, is_rootless};
 
 /// Why a sandbox cannot run. Each message says how to mend it, where a person can.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum SandboxError {
-    #[error("a sandbox needs root on this machine, to mount its disk; run the command with sudo")]
-    NotRoot,
-    #[error("the program runc is missing; install it with `sudo apt-get install runc`")]
-    NoRunc,
+    #[error("this CVM was started by another user; run the command as that user, or with sudo")]
+    NotOurs,
+    #[error("the program {name} is missing; install it with `sudo apt-get install {package}`")]
+    MissingProgram { name: &'static str, package: &'static str },
+    #[error(
+        "without root a sandbox needs 65,536 subordinate ids, and {0} has none in /etc/subuid and \
+         /etc/subgid; give them with `sudo usermod --add-subuids 1000000-1065535 --add-subgids \
+         1000000-1065535 {0}`, or run the command with sudo"
+    )]
+    NoSubordinateIds(String),
     #[error("the kernel forbids user namespaces, which a sandbox needs: {cause}. {mend}")]
-    UserNamespaces { cause: String, mend: &'static str },
+    UserNamespaces { cause: String, mend: String },
     #[error(
         "cannot mount the sandbox's disk: {0}. It needs Linux 5.19 or later, with UMBRA_HOME and \
          UMBRA_CACHE on a local file system such as ext4, XFS or Btrfs"
@@ -49,4 +64,9 @@ impl<T, E: std::fmt::Display> Doing<T> for Result<T, E> {
     fn doing(self, doing: &'static str) -> Result<T, SandboxError> {
         self.map_err(|cause| SandboxError::Failed { doing, cause: cause.to_string() })
     }
+}
+
+/// What a program printed, made fit for a log or a terminal.
+fn one_line(said: &[u8]) -> String {
+    String::from_utf8_lossy(said).trim().replace(char::is_control, " ")
 }

@@ -3,9 +3,10 @@
 use serde_json::{Value, json};
 
 use crate::Spec;
-use crate::rootfs::{CONTROL, ROOT};
+use crate::ids::IdRange;
+use crate::rootfs::Stage;
 
-const MAX_PROCESSES: u32 = 8192;
+const MAX_PROCESSES: u32 = 4096;
 const CPU_PERIOD: u64 = 100_000;
 
 /// Every capability. They count only inside the sandbox's own user namespace.
@@ -15,26 +16,7 @@ const CAPABILITIES: &str = "AUDIT_CONTROL AUDIT_READ AUDIT_WRITE BLOCK_SUSPEND B
     SETGID SETPCAP SETUID SYSLOG SYS_ADMIN SYS_BOOT SYS_CHROOT SYS_MODULE SYS_NICE SYS_PACCT \
     SYS_PTRACE SYS_RAWIO SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG WAKE_ALARM";
 
-/// The host's user and group ids that a sandbox's own stand for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct IdRange {
-    pub(crate) first: u32,
-}
-
-impl IdRange {
-    pub(crate) const COUNT: u32 = 1 << 16;
-
-    /// One of 24,000 ranges far above those that people and `useradd` are given. It follows from
-    /// the name, since the files on a sandbox's disk are owned by it.
-    pub(crate) fn for_sandbox(name: &str) -> Self {
-        let digest = name
-            .bytes()
-            .fold(0_u32, |digest, byte| digest.wrapping_mul(31).wrapping_add(byte.into()));
-        Self { first: (0x1000 + digest % 24_000) * Self::COUNT }
-    }
-}
-
-pub(crate) fn config(spec: &Spec, ids: IdRange) -> Value {
+pub(crate) fn config(spec: &Spec, ids: IdRange, stage: &Stage, is_rootless: bool) -> Value {
     let capabilities: Vec<String> =
         CAPABILITIES.split_whitespace().map(|name| format!("CAP_{name}")).collect();
     let mapping = json!([{"containerID": 0, "hostID": ids.first, "size": IdRange::COUNT}]);
@@ -44,9 +26,9 @@ pub(crate) fn config(spec: &Spec, ids: IdRange) -> Value {
     json!({
         "ociVersion": "1.0.2",
         "hostname": spec.hostname,
-        "root": {"path": ROOT},
+        "root": {"path": stage.root()},
         "process": {
-            "args": ["/usr/bin/catatonit", "-P"],
+            "args": ["catatonit", "-P"],
             "cwd": "/",
             "env": ["PATH=/usr/sbin:/usr/bin:/sbin:/bin"],
             "user": {"uid": 0, "gid": 0, "umask": 0o022},
@@ -55,29 +37,55 @@ pub(crate) fn config(spec: &Spec, ids: IdRange) -> Value {
             "noNewPrivileges": false,
             // When memory runs out, the kernel ends the agent's processes before a node.
             "oomScoreAdj": 500,
+            // Without root there are no cgroups, and only this holds a fork bomb.
+            "rlimits": is_rootless.then(|| json!([{"type": "RLIMIT_NPROC", "soft": MAX_PROCESSES, "hard": MAX_PROCESSES}])),
         },
         "mounts": [
             mount("/proc", "proc", "nosuid,noexec,nodev"),
-            mount("/sys", "sysfs", "nosuid,noexec,nodev,ro"),
+            // Docker sets up its bridges here. All that is not the sandbox's own is the real root's.
+            mount("/sys", "sysfs", "nosuid,noexec,nodev"),
+            mount("/sys/fs/cgroup", "cgroup", "nosuid,noexec,nodev"),
             mount("/dev", "tmpfs", "nosuid,mode=755,size=64m"),
             mount("/dev/pts", "devpts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5"),
             mount("/dev/shm", "tmpfs", "nosuid,nodev,mode=1777"),
             mount("/dev/mqueue", "mqueue", "nosuid,noexec,nodev"),
             mount("/run", "tmpfs", "nosuid,nodev,mode=755"),
-            {"destination": "/run/umbra", "type": "bind", "source": CONTROL, "options": ["bind", "ro"]},
+            {"destination": "/run/umbra", "type": "bind", "source": stage.control(), "options": ["bind"]},
+            {"destination": "/var/lib/docker", "type": "bind", "source": stage.docker(), "options": ["bind"]},
         ],
         "linux": {
             "namespaces": namespaces,
             "uidMappings": mapping,
             "gidMappings": mapping,
-            "resources": {
-                "pids": {"limit": MAX_PROCESSES},
-                "memory": {"limit": spec.memory.unwrap_or_else(most_of_the_memory)},
-                "cpu": spec.cpus.map(|cpus| json!({"quota": u64::from(cpus) * CPU_PERIOD, "period": CPU_PERIOD})),
-            },
+            "resources": (!is_rootless).then(|| resources(spec)),
+            "seccomp": seccomp(),
             "maskedPaths": ["/proc/kcore", "/proc/keys", "/proc/timer_list", "/sys/firmware"],
         },
     })
+}
+
+fn resources(Spec { size, .. }: &Spec) -> Value {
+    json!({
+        "pids": {"limit": MAX_PROCESSES},
+        "memory": {"limit": size.memory.unwrap_or_else(most_of_the_memory)},
+        "cpu": size.cpus.map(|cpus| json!({"quota": u64::from(cpus) * CPU_PERIOD, "period": CPU_PERIOD})),
+    })
+}
+
+/// No other architecture is listed: 32-bit x86 has `socketcall`, whose arguments no filter can see.
+fn seccomp() -> Value {
+    let listed = include_str!("../inside/syscalls").lines().filter(|line| !line.starts_with('#'));
+    let calls: Vec<&str> = listed.flat_map(str::split_whitespace).collect();
+    // Above all not vsock, which no network namespace confines, and which leads to the CVM's host.
+    let families =
+        [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK, libc::AF_PACKET];
+    let sockets = families.map(|family| {
+        let is_it = json!([{"index": 0, "op": "SCMP_CMP_EQ", "value": family}]);
+        json!({"names": ["socket", "socketpair"], "action": "SCMP_ACT_ALLOW", "args": is_it})
+    });
+    let rules =
+        [[json!({"names": calls, "action": "SCMP_ACT_ALLOW"})].as_slice(), &sockets].concat();
+    json!({"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": libc::ENOSYS, "syscalls": rules})
 }
 
 /// Three quarters of the machine's memory, which leaves room for the nodes.

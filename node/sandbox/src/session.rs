@@ -21,6 +21,9 @@ impl Sandbox {
         variables: impl Iterator<Item = (&'a str, &'a str)>,
         io: impl AsyncRead + AsyncWrite,
     ) -> Result<(), SandboxError> {
+        let variables: BTreeMap<&str, &str> =
+            variables.filter(|(_, value)| is_one_line(value)).collect();
+        self.write_control("gitconfig", &gitconfig(&variables))?;
         self.write_control("sshd_config", &sshd_config(variables)?)?;
         let mut command = self.exec();
         command.args(["/usr/sbin/sshd", "-i", "-f", "/run/umbra/sshd_config"]);
@@ -44,18 +47,37 @@ impl Sandbox {
     }
 }
 
-fn sshd_config<'a>(
-    variables: impl Iterator<Item = (&'a str, &'a str)>,
-) -> Result<String, SandboxError> {
+/// A record's author can put anything in a value, and a line break would end its directive.
+fn is_one_line(value: &str) -> bool {
+    !value.contains(char::is_control)
+}
+
+/// Both sshd and git read a value between double quotes so.
+fn escaped(value: &str) -> String {
+    value.replace('\\', "\\\\").replace('"', "\\\"")
+}
+
+fn sshd_config(variables: BTreeMap<&str, &str>) -> Result<String, SandboxError> {
     let mut all = BTreeMap::from(TRUST_VARIABLES.map(|name| (name, TRUST_STORE)));
     all.insert("LANG", "C.UTF-8");
-    // A record's author can put anything in a value, and a line break would end the directive.
-    all.extend(variables.filter(|(_, value)| !value.contains(char::is_control)));
+    all.extend(variables);
     if all.len() > MAX_VARIABLES {
         return Err("the attached profiles set more than 900 variables").doing("start a session");
     }
-    let quoted = all.iter().map(|(name, value)| {
-        format!(" \"{name}={}\"", value.replace('\\', "\\\\").replace('"', "\\\""))
-    });
+    let quoted = all.iter().map(|(name, value)| format!(" \"{name}={}\"", escaped(value)));
     Ok(format!("{}SetEnv{}\n", include_str!("../inside/sshd_config"), quoted.collect::<String>()))
+}
+
+/// The settings that `github connect` leaves in variables. As git's lowest layer of settings, and
+/// unlike git's own variables, they give way to whatever is set in the sandbox.
+fn gitconfig(variables: &BTreeMap<&str, &str>) -> String {
+    let settings = [
+        ("UMBRA_GIT_NAME", "[user] name"),
+        ("UMBRA_GIT_EMAIL", "[user] email"),
+        ("UMBRA_GIT_SSH_REMOTE", r#"[url "https://github.com/"] insteadOf"#),
+    ];
+    let lines = settings.into_iter().filter_map(|(variable, setting)| {
+        Some(format!("{setting} = \"{}\"\n", escaped(variables.get(variable)?)))
+    });
+    lines.collect()
 }

@@ -2,7 +2,7 @@
 #![expect(unsafe_code, reason = "each use is one call, with its invariant beside it")]
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -19,6 +19,16 @@ pub(crate) fn in_new_user_namespace(command: &mut Command) -> &mut Command {
     // SAFETY: between fork and exec the closure makes one system call, which neither allocates
     // nor locks, and does not unshare the table of descriptors.
     unsafe { command.pre_exec(|| Ok(unshare_unsafe(UnshareFlags::NEWUSER)?)) }
+}
+
+/// The user namespace in which `namespace` was made.
+pub(crate) fn parent_namespace(namespace: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+    // SAFETY: this request takes no argument, and so touches none of our memory.
+    match unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_PARENT) } {
+        -1 => Err(io::Error::last_os_error()),
+        // SAFETY: the kernel has just opened this descriptor, so nothing else owns it.
+        parent => Ok(unsafe { OwnedFd::from_raw_fd(parent) }),
+    }
 }
 
 /// Makes a detached mount read-only, and shifts its owners by the mapping of `user_namespace`.

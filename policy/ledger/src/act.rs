@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Item, Key, Name, Rule};
+use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Item, Key, Name, Rule, Variable};
 
 use crate::cbor::{self, Malformed};
 use crate::{
@@ -96,6 +96,11 @@ acts! {
     "team.pccs" public SetPccs {
         /// A caching service's URL, or `None` for Intel's own service.
         url: Option<String>,
+    }
+    /// Says what new sandboxes are made of.
+    "team.sandbox" private SetSandbox {
+        /// The recipe.
+        recipe: SandboxRecipe,
     }
     /// Signed by the recovery key: makes one admin, demotes the rest, and sets the threshold to 1.
     "team.recover" public Recover {
@@ -259,6 +264,17 @@ acts! {
         profiles: BTreeSet<ProfileId>,
         /// The boot ticket's public key.
         ticket: PublicKey,
+        /// When a throwaway CVM ends, if nobody has terminated it by then.
+        expires: Option<Time>,
+    }
+    /// Moves a CVM to another image or size, with its disk.
+    "cvm.update" public Update {
+        /// The CVM.
+        cvm: CvmId,
+        /// The image that it must run from now on.
+        image: Name,
+        /// Its size.
+        size: Size,
     }
     /// Says whether a CVM should run.
     "cvm.power" public SetPower {
@@ -387,6 +403,22 @@ choices! {
     }
 }
 
+/// What a team's sandboxes are made of.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SandboxRecipe {
+    /// The default image, and these packages of its distribution.
+    Packages(BTreeSet<String>),
+    /// An OCI image, named as skopeo names them.
+    Oci(String),
+}
+
+impl Default for SandboxRecipe {
+    fn default() -> Self {
+        Self::Packages(BTreeSet::new())
+    }
+}
+
 /// A CVM's size. What is left out is the provider's default.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -446,4 +478,6 @@ pub struct Binding {
     pub headers: BTreeSet<HeaderName>,
     /// The only CA that may vouch for those hosts. Without one, the public roots do.
     pub ca: Option<Certificates>,
+    /// Placeholders and settings that a sandbox gets while its policy injects the secret.
+    pub environment: BTreeMap<Variable, String>,
 }

@@ -135,6 +135,7 @@ mod tests {
             hosts: ["a.test".parse().unwrap()].into(),
             headers: ["authorization".parse().unwrap()].into(),
             ca: None,
+            environment: Default::default(),
         };
         let value = SecretValue::new("hunter2".into()).unwrap();
         let seals = vec![gateway.public().seal(&team, &setter, &binding, &value).unwrap()];

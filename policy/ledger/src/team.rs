@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use umbra_rules::{Id, Item, Key, Layer, Name, Policy, Rule, SecretSource};
 
-use crate::act::{Attestation, Binding, CvmRole, Power, Role, Size};
+use crate::act::{Attestation, Binding, CvmRole, Power, Role, SandboxRecipe, Size};
 use crate::{
     CvmId, Evidence, Hash, Measurements, MemberId, ProfileId, PublicKey, Seal, SealingKey,
     TcbPolicy, TeamId, Time,
@@ -38,6 +38,8 @@ pub struct Team {
     pub tcb: TcbPolicy,
     /// The caching service from which collateral is fetched, if it is not Intel's own.
     pub pccs: Option<String>,
+    /// What new sandboxes are made of.
+    pub sandbox: SandboxRecipe,
     /// How many dev CVMs a member with no quota of their own may have.
     pub default_quota: u32,
     /// Records that void each other, if there are any.
@@ -249,6 +251,10 @@ pub struct Cvm {
     pub size: Size,
     /// The boot ticket's public key.
     pub ticket: PublicKey,
+    /// When it ends, if it is a throwaway one.
+    pub expires: Option<Time>,
+    /// The record that gave it its image and size: its launch, or its latest update.
+    pub revision: Hash,
     /// The state that it should be in.
     pub power: Power,
     /// Whether its owner is gone or over quota, so that it may not run whatever `power` says.
@@ -290,6 +296,11 @@ impl Cvm {
     /// Whether the ledger wants it on.
     pub fn should_run(&self) -> bool {
         self.power == Power::Running && !self.suspended
+    }
+
+    /// Whether its time to live is over.
+    pub fn has_expired(&self, now: Time) -> bool {
+        self.expires.is_some_and(|expires| expires <= now)
     }
 
     /// Whether `member` may open a session in it. Being an admin does not count.
@@ -390,7 +401,21 @@ impl Team {
             return Err(PolicyError::NeedsUpgrade);
         }
         let cvm = self.cvms.get(cvm).filter(|cvm| cvm.role == CvmRole::Dev && cvm.should_run());
+        let cvm = cvm.filter(|cvm| !cvm.has_expired(now));
         Ok(self.compose(cvm.ok_or(PolicyError::NotRunning)?, now))
+    }
+
+    /// The variables of a CVM's new sessions: its secrets', and over those its profiles'.
+    pub fn environment<'a>(
+        &'a self,
+        cvm: &'a Cvm,
+        policy: &'a Policy,
+    ) -> impl Iterator<Item = (&'a str, &'a str)> {
+        let secrets = policy.injections().filter_map(|(profile, injection)| {
+            self.secret(&injection.value_from, profile, &cvm.owner)
+        });
+        let variables = secrets.flat_map(|secret| &secret.binding.environment);
+        variables.map(|(name, value)| (name.as_str(), value.as_str())).chain(policy.environment())
     }
 
     /// Composes the required profiles, the attached ones and the CVM's own rules. Of a profile

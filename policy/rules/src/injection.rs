@@ -51,6 +51,9 @@ pub struct Injection {
     encoding: Option<Encoding>,
     /// The secret that fills the template.
     pub value_from: SecretSource,
+    /// Whether it is skipped, and the request not refused, if the secret was set for other headers.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub optional: bool,
 }
 
 impl Injection {

@@ -132,6 +132,11 @@ impl Policy {
         })
     }
 
+    /// Every injection, and the profile that it is from.
+    pub fn injections(&self) -> impl Iterator<Item = (&Name, &Injection)> {
+        self.injections.groups().flatten().map(|sourced| (&sourced.profile, &sourced.value))
+    }
+
     /// Whether some allow rule is about this host and port under `scheme`. It decides nothing.
     pub fn expects(&self, scheme: Scheme, host: &Host, port: u16) -> bool {
         let endpoint = Endpoint { scheme, host: host.clone(), port };

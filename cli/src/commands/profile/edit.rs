@@ -61,6 +61,7 @@ impl Session<'_> {
                 hosts: [host].into(),
                 headers: [injection.header.clone()].into(),
                 ca: None,
+                environment: BTreeMap::new(),
             };
             let sealed = self.device.seal(binding, value).context("the file has inline values")?;
             if profile.is_some() {

@@ -10,6 +10,7 @@ use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
+pub(super) use template::Template;
 use umbra_rules::{
     HostPattern, Id, Item, MAX_FILE_SIZE, Method, Name, PathPattern, ProfileFile, Rule, Scheme,
 };
@@ -31,7 +32,7 @@ pub(crate) enum Command {
         policy_file: Option<PathBuf>,
         /// Add the rules of this template
         #[arg(long = "template", value_name = "TEMPLATE", ignore_case = true)]
-        templates: Vec<template::Template>,
+        templates: Vec<Template>,
     },
     /// Make a profile match a file. Only the rules that differ are recorded
     Configure {

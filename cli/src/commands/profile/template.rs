@@ -14,6 +14,10 @@ use crate::output;
 pub(crate) enum Template {
     /// Downloads from this machine's own apt sources
     Apt,
+    /// Claude Code, with each member's own credential
+    Claude,
+    /// Codex, with each member's own credential
+    Codex,
     /// HTTP and HTTPS to every public host
     Internet,
 }
@@ -30,8 +34,21 @@ pub(super) fn list(context: &Context) {
 }
 
 impl Template {
+    pub(crate) fn rules(self) -> Result<ProfileFile> {
+        let mut file = ProfileFile::default();
+        self.add_to(&mut file).map(|()| file)
+    }
+
     pub(super) fn add_to(self, file: &mut ProfileFile) -> Result<()> {
+        let mut fixed = |text: &str| {
+            Ok(ProfileFile::parse(text.as_bytes())?
+                .items
+                .into_values()
+                .try_for_each(|item| file.add(item))?)
+        };
         match self {
+            Self::Claude => fixed(include_str!("templates/claude.toml")),
+            Self::Codex => fixed(include_str!("templates/codex.toml")),
             Self::Apt => umbra_images::host_sources()?
                 .iter()
                 .try_for_each(|source| downloads(&source.url, file)),

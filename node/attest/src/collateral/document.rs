@@ -1,5 +1,6 @@
 //! One piece of collateral: checking its signature, and reading its dates.
 
+use data_encoding::BASE64;
 use dcap_qvl::QuoteCollateralV3;
 use jiff::Timestamp;
 use p256::ecdsa::signature::Verifier;
@@ -97,8 +98,14 @@ impl Document {
                 pair.is_some_and(|(key, signature)| key.verify(&self.body, &signature).is_ok())
             }
         };
+        // Nothing signs how a certificate or a list is wrapped. Wrapped so that dcap-qvl refuses it,
+        // a genuine document would shut every node out, and the good copy would not be newer.
+        let is_strict = webpki::EndEntityCert::try_from(&chain[0].as_slice().into()).is_ok()
+            && (matches!(self.kind, Kind::QeIdentity | Kind::TcbInfo)
+                || webpki::OwnedCertRevocationList::from_der(&self.body).is_ok());
         // The root would otherwise pass as its own signer, and its list as that of a PCK CA.
-        let is_certified = root.ends(&chain)
+        let is_certified = is_strict
+            && root.ends(&chain)
             && signer.subject() != top.subject()
             && signer.verify_signature(Some(top.public_key())).is_ok();
         (is_signed && is_certified).then_some(()).ok_or(CollateralError::Forged(root.name()))
@@ -107,16 +114,28 @@ impl Document {
     pub(super) fn read(self) -> Result<Signed, CollateralError> {
         let chain = self.chain()?;
         let signer = certificate(&chain[usize::from(self.kind == Kind::RootCrl)])?;
-        let (stamp, revoked) = match self.kind {
+        let (mut stamp, revoked) = match self.kind {
             Kind::RootCrl | Kind::PckCrl => self.read_list()?,
             Kind::QeIdentity | Kind::TcbInfo => (self.read_json()?, Vec::new()),
         };
-        Ok(Signed { stamp, signer: signer.serial.to_string(), revoked, document: self })
+        // Intel has certified one key twice, and the lapsed certificate must not stand in.
+        stamp.expires = stamp.expires.min(time(signer.validity().not_after));
+        if stamp.expires <= stamp.issued {
+            return Err(malformed("a document is newer than its signer's certificate"));
+        }
+        let pem = |der: &Vec<u8>| {
+            format!(
+                "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n",
+                BASE64.encode(der)
+            )
+        };
+        let document = Self { chain: chain.iter().map(pem).collect(), ..self };
+        Ok(Signed { stamp, signer: signer.serial.to_string(), revoked, document })
     }
 
     fn read_list(&self) -> Result<(Stamp, Vec<String>), CollateralError> {
         let list = self.list()?;
-        let time = |time: ASN1Time| time.timestamp().max(0) as Time * 1000;
+
         let (subject, revoked) = match self.kind {
             Kind::RootCrl => {
                 let revoked = list.iter_revoked_certificates().map(|it| it.serial().to_string());
@@ -182,6 +201,10 @@ pub(super) fn bundle([tcb, enclave, machines, signers]: [&Document; 4]) -> Quote
 fn certificate(der: &[u8]) -> Result<X509Certificate<'_>, CollateralError> {
     let parsed = x509_parser::parse_x509_certificate(der);
     parsed.map(|(_, it)| it).map_err(|_| malformed("a certificate does not read"))
+}
+
+fn time(time: ASN1Time) -> Time {
+    time.timestamp().max(0) as Time * 1000
 }
 
 fn malformed(why: impl ToString) -> CollateralError {

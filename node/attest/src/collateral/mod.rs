@@ -22,6 +22,7 @@ use crate::{Rejection, Root};
 /// Intel has some twenty models of TDX platform.
 const MAX_DOCUMENTS: usize = 128;
 const WEEK: Time = 7 * 86_400_000;
+const LIFE: Time = 30 * 86_400_000;
 
 /// Why collateral cannot be had or used.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -55,18 +56,29 @@ pub enum Subject {
     TcbInfo(Fmspc),
 }
 
-/// Which edition of a document someone holds. Of two on one subject, the greater is the newer.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// Which edition of a document someone holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     /// What it is about.
     pub subject: Subject,
-    /// Its TCB evaluation number, or for a revocation list 0. Intel signs old evaluations anew on
-    /// request, so this counts before the date.
+    /// Its TCB evaluation number, or for a revocation list 0.
     pub evaluation: u32,
     /// When it was signed.
     pub issued: Time,
     /// When it lapses.
     pub expires: Time,
+}
+
+impl Stamp {
+    /// Of two editions on one subject, the one with the greater rank is the newer.
+    ///
+    /// Intel signs old evaluations anew on request, so the date alone would let one undo a later
+    /// one. The number alone would let an early evaluation that someone imported lapse with nothing
+    /// to replace it. So each evaluation counts for all of a document's life but its last week.
+    fn rank(&self) -> (Time, u32, Time) {
+        let ahead = Time::from(self.evaluation) * (LIFE - WEEK);
+        (self.issued.saturating_add(ahead), self.evaluation, self.expires)
+    }
 }
 
 /// What collateral must cover for one machine's quotes to be judged.
@@ -106,7 +118,7 @@ impl Collateral {
     fn keep(&mut self, new: Signed) -> bool {
         let subject = new.stamp.subject;
         let is_newer = match self.0.get(&subject) {
-            Some(old) => old.stamp < new.stamp,
+            Some(old) => old.stamp.rank() < new.stamp.rank(),
             None => self.0.len() < MAX_DOCUMENTS,
         };
         if !is_newer || self.0.get(&Subject::RootCrl).is_some_and(|list| list.revokes(&new)) {
@@ -125,8 +137,9 @@ impl Collateral {
 
     /// The documents that the holder of `stamps` lacks.
     pub fn beyond(&self, stamps: &[Stamp]) -> Vec<Document> {
-        let lacks =
-            |ours: &Stamp| !stamps.iter().any(|it| it.subject == ours.subject && it >= ours);
+        let lacks = |ours: &Stamp| {
+            !stamps.iter().any(|it| it.subject == ours.subject && it.rank() >= ours.rank())
+        };
         self.0.values().filter(|it| lacks(&it.stamp)).map(|it| it.document.clone()).collect()
     }
 
@@ -140,8 +153,16 @@ impl Collateral {
         self.expires(model).is_none_or(|expires| expires < now + WEEK)
     }
 
-    /// The TCB evaluation number by which a model is judged, or 0.
-    pub fn evaluation(&self, model: Model) -> u32 {
+    /// The evaluation to fetch: the charter's least, or the one held if nothing has replaced that.
+    pub fn wanted_evaluation(&self, model: Model, least: u32, now: Time) -> u32 {
+        if self.is_running_out(model, now.saturating_sub(WEEK / 2)) {
+            least.max(self.evaluation(model))
+        } else {
+            least
+        }
+    }
+
+    fn evaluation(&self, model: Model) -> u32 {
         let number = |subject| self.0.get(&subject).map_or(0, |it| it.stamp.evaluation);
         number(Subject::TcbInfo(model.fmspc)).min(number(Subject::QeIdentity))
     }
@@ -155,7 +176,8 @@ impl Collateral {
     ) -> Result<QuoteCollateralV3, Rejection> {
         let current = |subject| {
             let sets = [Some(self), root.first_collateral()].into_iter().flatten();
-            let newest = sets.filter_map(|set| set.0.get(&subject)).max_by_key(|it| it.stamp);
+            let newest =
+                sets.filter_map(|set| set.0.get(&subject)).max_by_key(|it| it.stamp.rank());
             let Signed { stamp, document, .. } = newest.ok_or(Rejection::NoCollateral(model))?;
             let lapsed = Timestamp::from_millisecond(stamp.expires as i64).unwrap_or_default();
             (now < stamp.expires).then_some(document).ok_or(Rejection::Expired(subject, lapsed))

@@ -100,6 +100,11 @@ impl Hardware {
         }
     }
 
+    /// Whether a node could bind this boot to a CVM without the host's help.
+    pub fn can_bind(&self) -> bool {
+        if let Interface::Tsm(tsm) = &self.0 { tsm.can_extend() } else { true }
+    }
+
     /// The key for `purpose` from the platform's key service, or `None` if it has none.
     pub async fn key(&self, purpose: &str) -> Result<Option<Zeroizing<[u8; 32]>>, QuoteError> {
         match &self.0 {

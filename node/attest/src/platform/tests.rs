@@ -75,7 +75,9 @@ async fn a_boot_is_bound_to_one_cvm_by_rtmr3_or_on_an_older_kernel_by_its_host()
     let bind = async |hardware: &Hardware, cvm| hardware.bind(BOOT.team, cvm, None).await.is_ok();
     let other = Hash([3; 32]);
     let (_kernel, hardware) = Kernel::mount(|state| state.config_id = BOOT.digest());
+    assert!(hardware.can_bind());
     assert!(bind(&hardware, other).await, "the first ticket decides");
+    assert!(!hardware.can_bind());
     assert!(bind(&hardware, other).await, "the node may restart");
     assert!(!bind(&hardware, BOOT.cvm).await, "the host's word no longer counts");
 

@@ -56,6 +56,10 @@ impl Tsm {
         extended.map(|()| true).map_err(|error| QuoteError::Platform(path, explain(&error)))
     }
 
+    pub(super) fn can_extend(&self) -> bool {
+        std::fs::read(self.root.join(RTMR3)).is_ok_and(|value| value == UNUSED.0)
+    }
+
     pub(super) fn firmware_log(&self) -> Option<Vec<u8>> {
         std::fs::read(self.root.join(CCEL)).ok()
     }

@@ -123,6 +123,11 @@ impl Mesh {
         let _ = self.dismissed.clone().wait_for(|dismissed| *dismissed).await;
     }
 
+    /// Whether that has happened.
+    pub fn is_dismissed(&self) -> bool {
+        *self.dismissed.borrow()
+    }
+
     /// The models of known peers that were refused for want of current collateral.
     pub fn missed_models(&self) -> watch::Receiver<BTreeSet<Model>> {
         self.missed.clone()

@@ -248,6 +248,13 @@ fn whoever_was_away_gets_fresh_collateral_in_the_handshake_and_old_collateral_un
 }
 
 #[test]
+fn an_early_evaluation_that_nothing_renews_gives_way_in_its_last_week() {
+    let device = World::emulated().device();
+    hand(&device, 24, 3, None);
+    assert_eq!((hand(&device, 2, 2, None), hand(&device, 0, 2, None)), (2, 4));
+}
+
+#[test]
 fn concurrent_tcb_policies_accept_only_what_both_do() {
     let mut world = World::emulated();
     let (fork, lenient) = (world.records.clone(), [TcbStatus::UpToDate, TcbStatus::OutOfDate]);

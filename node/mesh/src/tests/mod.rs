@@ -54,8 +54,14 @@ impl World {
         let mut world = Self { records, id, cvms: [id; 2] };
         world.sign(CreateProfile { name: name(HIDDEN), edits: Vec::new() });
         let (hosts, headers) = Default::default();
-        let binding =
-            Binding { name: HIDDEN.parse().unwrap(), profile: None, hosts, headers, ca: None };
+        let binding = Binding {
+            name: HIDDEN.parse().unwrap(),
+            profile: None,
+            hosts,
+            headers,
+            ca: None,
+            environment: [].into(),
+        };
         world.sign(SetSecret { binding, seals: Vec::new() });
         world.cvms = ["a", "b"].map(|cvm| {
             world.sign(Launch {
@@ -66,6 +72,7 @@ impl World {
                 size: Size::default(),
                 profiles: [].into(),
                 ticket: key(TICKET).public(),
+                expires: None,
             })
         });
         world

@@ -14,7 +14,7 @@ use profiles::Profiles;
 use register::Register;
 use umbra_rules::{Id, Name};
 
-use crate::act::{CvmRole, EditProfile, Power, Role};
+use crate::act::{CvmRole, EditProfile, Power, Role, SandboxRecipe};
 use crate::authority::{Denied, Motion, Need, Roll, Signer, Tally, View, bears_on_charter};
 use crate::dag::{Dag, Ix};
 use crate::{Act, CvmId, Hash, Measurements, MemberId, ProfileId, PublicKey, TcbPolicy};
@@ -32,6 +32,7 @@ pub(crate) struct Fold {
     staleness_limit: Register<Option<u64>>,
     tcb: Register<TcbPolicy>,
     pccs: Register<Option<String>>,
+    sandbox: Register<SandboxRecipe>,
     images: BTreeMap<Name, Register<Option<Measurements>>>,
     quotas: BTreeMap<Option<MemberId>, Register<u32>>,
     profiles: Profiles,
@@ -45,6 +46,7 @@ struct CvmEntry {
     launched: bool,
     terminated: bool,
     power: Register<Power>,
+    updates: Register<()>,
     attached: BTreeMap<ProfileId, Register<bool>>,
     shared: BTreeMap<MemberId, Register<bool>>,
     allowances: BTreeMap<Id, Register<()>>,
@@ -150,10 +152,11 @@ impl Fold {
             Act::SetPower(set) if owns(&set.cvm)? => ALONE,
             Act::SetPower(_) if by.role != Role::Admin => return Err(Denied::NotTheOwner),
             Act::SetPower(set) if set.power != Power::Running => Need::OneAdmin,
+            Act::Update(update) if owns(&update.cvm)? => ALONE,
             Act::Attach(attach) if owns(&attach.cvm)? => ALONE,
             Act::Share(share) if owns(&share.cvm)? => ALONE,
-            Act::Attach(_) if by.role == Role::Admin => Need::Threshold,
-            Act::Attach(_) | Act::Share(_) => return Err(Denied::NotTheOwner),
+            Act::Attach(_) | Act::Update(_) if by.role == Role::Admin => Need::Threshold,
+            Act::Attach(_) | Act::Update(_) | Act::Share(_) => return Err(Denied::NotTheOwner),
             Act::AllowCvm(allow) => owns(&allow.cvm).map(|_| Need::Threshold)?,
             _ => Need::Threshold,
         })
@@ -275,6 +278,10 @@ impl Fold {
             Act::SetStalenessLimit(set) => self.staleness_limit.set(dag, tally, record, set.limit),
             Act::SetTcbPolicy(set) => self.tcb.set(dag, tally, record, set.policy.clone()),
             Act::SetPccs(set) => self.pccs.set(dag, tally, record, set.url.clone()),
+            Act::SetSandbox(set) => self.sandbox.set(dag, tally, record, set.recipe.clone()),
+            Act::Update(update) => {
+                cvms.entry(update.cvm).or_default().updates.set(dag, tally, record, ())
+            }
             Act::Opaque => self.needs_upgrade = true,
             _ => {}
         }

@@ -38,6 +38,7 @@ impl Fold {
                 .map(Duration::from_secs),
             tcb: self.tcb.values().cloned().reduce(TcbPolicy::and).unwrap_or_default(),
             pccs: self.pccs.lowest(dag).and_then(|(_, url)| url.clone()),
+            sandbox: self.sandbox.lowest(dag).map(|(_, recipe)| recipe.clone()).unwrap_or_default(),
             default_quota: self.quota(None).unwrap_or(DEFAULT_QUOTA),
             dispute: (!standoff.voided.is_empty()).then(|| Dispute {
                 kept: hashes(&standoff.kept),
@@ -197,15 +198,22 @@ impl Fold {
                 addresses,
             })
         });
+        let revision = &dag[entry.updates.lowest(dag).map_or(record, |(update, ())| update)];
+        let (image, size) = match revision.act() {
+            Act::Update(update) => (update.image.clone(), update.size),
+            _ => (launch.image.clone(), launch.size),
+        };
         Some(Cvm {
             id: *id,
             name: launch.name.clone(),
             role: launch.role,
             owner: self.tally.0.get(&record)?.author.member,
-            image: launch.image.clone(),
+            image,
             provider: launch.provider.clone(),
-            size: launch.size,
+            size,
             ticket: launch.ticket,
+            expires: launch.expires,
+            revision: revision.hash(),
             power: if entry.terminated { Power::Terminated } else { power },
             suspended: false,
             profiles: attached.map(|(profile, it)| (*profile, it.holds())).collect(),

@@ -1,0 +1,218 @@
+//! A ChatGPT login for Codex. Its refresh token changes at each use, so it stays on the device that
+//! obtained it, which alone renews the login and seals each new access token.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use data_encoding::BASE64URL_NOPAD;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use umbra_device::Device;
+use umbra_ledger::{Hash, Time};
+use umbra_rules::SecretValue;
+use umbra_store::files;
+use zeroize::Zeroizing;
+
+use super::PLACEHOLDER;
+use crate::context::PROMPTLY;
+use crate::output;
+
+const TOKEN_URL: &str = "https://auth.openai.com/oauth/token";
+/// The variable by which Codex itself is pointed at another endpoint.
+const TOKEN_URL_VARIABLE: &str = "CODEX_REFRESH_TOKEN_URL_OVERRIDE";
+const CLIENT_ID: &str = "app_EMoamEEZ73f0CkXaXp7hrann";
+const ACCOUNT_CLAIM: &str = "https://api.openai.com/auth";
+/// An access token lasts ten days, and is renewed when it has less than this left.
+const MARGIN: Time = 3 * 86_400_000;
+const CHECK: Duration = Duration::from_secs(3600);
+
+/// What Codex signs in with.
+pub(super) enum Login {
+    Key(String),
+    Subscription(Tokens),
+}
+
+#[derive(Deserialize)]
+pub(super) struct Tokens {
+    pub(super) access_token: String,
+    refresh_token: Option<String>,
+    #[serde(default)]
+    id_token: String,
+    account_id: Option<String>,
+}
+
+/// What the device keeps. The access token itself is only ever sealed.
+#[derive(Serialize, Deserialize)]
+struct Kept {
+    version: u32,
+    refresh_token: String,
+    /// When the access token that has been sealed lapses.
+    expires: Time,
+}
+
+impl Login {
+    /// Reads an API key, or Codex's `auth.json`.
+    pub(super) fn read(text: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Auth {
+            #[serde(rename = "OPENAI_API_KEY")]
+            key: Option<String>,
+            tokens: Option<Tokens>,
+        }
+        if !text.trim_start().starts_with('{') {
+            return Ok(Self::Key(text.trim().into()));
+        }
+        // The parser's message could quote a token.
+        match serde_json::from_str(text).ok() {
+            Some(Auth { tokens: Some(tokens), .. }) if tokens.refresh_token.is_some() => {
+                Ok(Self::Subscription(tokens))
+            }
+            Some(Auth { key: Some(key), .. }) => Ok(Self::Key(key)),
+            _ => bail!("this is not an auth.json from `codex login`"),
+        }
+    }
+
+    /// Keeps what it takes to renew this login, and forgets any earlier one.
+    pub(super) fn keep(&self, device: &Device) -> Result<()> {
+        match self {
+            Self::Subscription(tokens) => {
+                write(device, tokens.refresh_token.clone().unwrap_or_default(), tokens.expires())
+            }
+            Self::Key(_) => Ok(files::remove(&path(device))?),
+        }
+    }
+}
+
+impl Tokens {
+    /// An `auth.json` with the real account and plan, and tokens that are good for nothing.
+    pub(super) fn placeholders(&self) -> Value {
+        let real = &claims(&self.id_token)[ACCOUNT_CLAIM];
+        let account = self.account_id.as_deref().or(real["chatgpt_account_id"].as_str());
+        let account_claim =
+            json!({"chatgpt_account_id": account, "chatgpt_plan_type": real["chatgpt_plan_type"]});
+        let parts = [
+            json!({"alg": "none"}),
+            json!({"exp": 4_102_444_800_u64, ACCOUNT_CLAIM: account_claim}),
+        ];
+        let token = parts.map(|part| BASE64URL_NOPAD.encode(part.to_string().as_bytes())).join(".")
+            + "."
+            + PLACEHOLDER;
+        json!({
+            "tokens": {"id_token": token, "access_token": token, "refresh_token": PLACEHOLDER, "account_id": account},
+            "last_refresh": "2100-01-01T00:00:00Z",
+        })
+    }
+
+    /// A token that does not say when it lapses is renewed after a day.
+    fn expires(&self) -> Time {
+        let stated =
+            claims(&self.access_token)["exp"].as_u64().map(|seconds| seconds.saturating_mul(1000));
+        stated.unwrap_or(umbra_store::now() + MARGIN + 86_400_000)
+    }
+}
+
+fn claims(token: &str) -> Value {
+    let part = token.split('.').nth(1).unwrap_or_default().trim_end_matches('=');
+    serde_json::from_slice(&BASE64URL_NOPAD.decode(part.as_bytes()).unwrap_or_default())
+        .unwrap_or_default()
+}
+
+/// Makes a login that the Codex on this machine does not share, and gives its `auth.json`.
+pub(super) fn sign_in() -> Result<Zeroizing<String>> {
+    let codex = which::which("codex").map_err(|_| anyhow!("signing in needs the program codex on this machine; install it with `npm install -g @openai/codex`"))?;
+    let home = tempfile::tempdir()?;
+    let mut login = std::process::Command::new(codex);
+    login
+        .args(["login", "--config", "cli_auth_credentials_store=file"])
+        .env("CODEX_HOME", home.path());
+    ensure!(login.stdout(std::io::stderr()).status()?.success(), "`codex login` did not finish");
+    crate::input::text(&home.path().join("auth.json"), 128 << 10)
+}
+
+/// Does `work`, with the login renewed before it and meanwhile, if this device has one.
+pub(crate) async fn keeping_fresh(
+    device: &Device,
+    work: impl Future<Output = Result<()>>,
+) -> Result<()> {
+    let renew = async || {
+        if renew(device, MARGIN).await?.is_some() {
+            for gateway in device.team().gateways() {
+                let _ = device.connect(gateway, PROMPTLY).await;
+            }
+        }
+        anyhow::Ok(())
+    };
+    renew().await.unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
+    let again = async {
+        loop {
+            tokio::time::sleep(CHECK).await;
+            // The terminal is the agent's now. The next start says what is wrong.
+            let _ = renew().await;
+        }
+    };
+    tokio::select! {
+        outcome = work => outcome,
+        never = again => never,
+    }
+}
+
+/// Renews the login now, and signs the new access token.
+pub(super) async fn refresh(device: &Device) -> Result<Hash> {
+    renew(device, Time::MAX).await?.context(
+        "this device has no ChatGPT login; make one with `umbra codex connect --subscription`",
+    )
+}
+
+/// Renews the login, if this device has one that lapses within `margin`.
+async fn renew(device: &Device, margin: Time) -> Result<Option<Hash>> {
+    if !path(device).exists() {
+        return Ok(None);
+    }
+    // Two commands must not both use the one token.
+    let _alone = tokio::task::block_in_place(|| files::lock(&path(device).with_extension("lock")))?;
+    let kept = Zeroizing::new(files::read(&path(device))?.unwrap_or_default());
+    let kept: Kept = serde_json::from_slice(&kept)
+        .ok()
+        .context("the ChatGPT login is damaged; connect again")?;
+    let (team, me) = (device.team(), device.member()?.id);
+    let is_ours = |it: &&umbra_ledger::Secret| {
+        it.setter == me
+            && it.binding.name.as_str() == "codex"
+            && it.binding.hosts.iter().any(|host| host.to_string() == "chatgpt.com")
+    };
+    let is_due = kept.expires < umbra_store::now().saturating_add(margin);
+    let Some(secret) = team.secrets.iter().find(is_ours).filter(|_| is_due) else {
+        return Ok(None);
+    };
+    let url = std::env::var(TOKEN_URL_VARIABLE).unwrap_or(TOKEN_URL.into());
+    let body = json!({"client_id": CLIENT_ID, "grant_type": "refresh_token", "refresh_token": kept.refresh_token});
+    let client =
+        reqwest::Client::builder().no_hickory_dns().redirect(reqwest::redirect::Policy::none());
+    let answer =
+        client.timeout(Duration::from_secs(30)).build()?.post(url).json(&body).send().await;
+    let answer = answer.context("cannot renew the ChatGPT login")?;
+    ensure!(
+        answer.status().is_success(),
+        "cannot renew the ChatGPT login: OpenAI says {}; if that lasts, run `umbra codex connect --subscription`",
+        answer.status()
+    );
+    let tokens: Tokens =
+        answer.json().await.ok().context("cannot renew the ChatGPT login: OpenAI gave no token")?;
+    // The old token is spent, so the new one is kept before anything else can fail.
+    let next = tokens.refresh_token.clone().unwrap_or(kept.refresh_token);
+    write(device, next.clone(), 0)?;
+    let sealed =
+        device.seal(secret.binding.clone(), &SecretValue::new(tokens.access_token.clone())?)?;
+    let record = device.sign(|_| anyhow::Ok(sealed.into()))?;
+    write(device, next, tokens.expires()).map(|()| Some(record))
+}
+
+fn path(device: &Device) -> PathBuf {
+    device.folder().join("chatgpt-login.json")
+}
+
+fn write(device: &Device, refresh_token: String, expires: Time) -> Result<()> {
+    let kept = Zeroizing::new(serde_json::to_vec(&Kept { version: 1, refresh_token, expires })?);
+    Ok(files::write(&path(device), &kept)?)
+}

@@ -1,0 +1,156 @@
+//! Showing a session that lasts, and getting back to it when the connection is lost.
+
+use std::ffi::OsString;
+use std::io::{IsTerminal, Write};
+use std::process::{ExitStatus, Stdio};
+
+use anyhow::{Context as _, Result, bail};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
+use umbra_rules::Name;
+
+use super::Remote;
+use super::screen::Screen;
+use crate::{exit, output};
+
+/// The script in the sandbox that keeps the sessions.
+const SESSIONS: &str = "/run/umbra/sessions.sh";
+/// The line by which it says which session this is, and what that has shown.
+const GREETING: &[u8] = b"umbra-session";
+const MAX_GREETING: u64 = 2 << 20;
+/// What dtach prints of its own accord.
+const CLEAR: &[u8] = b"\x1b[H\x1b[J";
+const ENDED: &[u8] = b"\x1b[999H\r\n[EOF - dtach terminating]\r\n";
+const DETACHED: &[u8] = b"\x1b[999H\r\n[detached]\r\n";
+
+/// Which session to show.
+pub(crate) enum Opening {
+    /// The one of this name, started with the command if it is not running.
+    Named(Name, Vec<OsString>),
+    /// A new one, numbered if this name is taken.
+    Numbered(Name, Vec<OsString>),
+    /// One that exists.
+    Existing(Name),
+}
+
+/// What came of one connection.
+#[derive(Default)]
+struct Visit {
+    /// The session, if there was one.
+    name: Option<Name>,
+    was_greeted: bool,
+    detached: bool,
+    ended: bool,
+}
+
+impl Remote<'_> {
+    /// The command that runs one of the sessions script's verbs.
+    pub(crate) fn sessions(&self, words: &[&str]) -> Result<std::process::Command> {
+        self.ssh(&["-Tn"], &[&[SESSIONS], words].concat())
+    }
+
+    /// Shows a session until it ends or is detached from, and ends with its exit code.
+    pub(crate) async fn show(mut self, mut opening: Opening) -> Result<()> {
+        let mut is_first = true;
+        loop {
+            let (verb, name, command) = match opening {
+                Opening::Named(name, command) => ("named", name, command),
+                Opening::Numbered(name, command) => ("numbered", name, command),
+                Opening::Existing(name) => ("attach", name, Vec::new()),
+            };
+            let words = [SESSIONS, verb, name.as_str()].map(OsString::from);
+            let (visit, status, said) = self.visit(&[words.to_vec(), command].concat()).await?;
+            let name = match visit.name {
+                None if visit.was_greeted && is_first => {
+                    bail!("there is no session called {name}; `umbra ps` shows them all")
+                }
+                None if visit.was_greeted => {
+                    bail!("the session {name} is gone: the sandbox has restarted")
+                }
+                None if is_first => {
+                    return Err(exit::with(exit::OWN_FAILURE, said.trim_start_matches("error: ")));
+                }
+                named => named.unwrap_or(name),
+            };
+            if visit.detached {
+                let cvm = self.session.cvm_name(&self.cvm);
+                output::note(format_args!(
+                    "Detached. It goes on; return with `umbra attach {name} --cvm {cvm}`."
+                ));
+                return Ok(());
+            } else if visit.ended
+                || status.code().is_some_and(|code| code != i32::from(exit::OWN_FAILURE))
+            {
+                return exit::like(status);
+            }
+            output::note(format_args!(
+                "\nThe connection is lost, and session {name} goes on. Reconnecting; Ctrl-C gives up."
+            ));
+            self.await_return().await?;
+            (opening, is_first, self.workspace) = (Opening::Existing(name), false, None);
+        }
+    }
+
+    async fn visit(&self, words: &[OsString]) -> Result<(Visit, ExitStatus, String)> {
+        let mut ssh = tokio::process::Command::from(self.ssh(&["-tt", "-e", "none"], words)?);
+        let ssh = ssh.stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn();
+        let mut ssh = ssh.context("cannot run ssh")?;
+        let (from, errors) =
+            ssh.stdout.take().zip(ssh.stderr.take()).context("ssh has no pipes")?;
+        let (mut visit, mut screen, mut said) =
+            (Visit::default(), Screen::default(), String::new());
+        let mut errors = errors.take(4000);
+        let (shown, _) =
+            tokio::join!(visit.show(from, &mut screen), errors.read_to_string(&mut said));
+        if std::io::stdout().is_terminal() {
+            print(&screen.reset())?;
+        }
+        shown?;
+        Ok((visit, ssh.wait().await?, said))
+    }
+}
+
+impl Visit {
+    async fn show(&mut self, from: impl AsyncRead + Unpin, screen: &mut Screen) -> Result<()> {
+        let (mut from, mut line) = (BufReader::with_capacity(64 << 10, from), Vec::new());
+        // Before the greeting comes whatever the shell has to say, such as that a folder is missing.
+        let greeting = loop {
+            line.clear();
+            if (&mut from).take(MAX_GREETING).read_until(b'\n', &mut line).await? == 0 {
+                return Ok(());
+            }
+            let at = memchr::memmem::find(&line, GREETING).unwrap_or(line.len());
+            print(screen.note(&line[..at]))?;
+            if at < line.len() {
+                break String::from_utf8_lossy(&line[at..]).into_owned();
+            }
+        };
+        let mut words = greeting.split_whitespace().skip(1);
+        (self.was_greeted, self.name) = (true, words.next().and_then(|name| name.parse().ok()));
+        let history = data_encoding::BASE64.decode(words.next().unwrap_or_default().as_bytes());
+        print(&screen.restore(&history.unwrap_or_default()))?;
+        let mut is_first = true;
+        loop {
+            let mut chunk = from.fill_buf().await?.to_vec();
+            from.consume(chunk.len());
+            if chunk.is_empty() {
+                return Ok(());
+            }
+            if std::mem::take(&mut is_first) && chunk.starts_with(CLEAR) {
+                chunk.drain(..CLEAR.len());
+            }
+            self.ended |= cut(&mut chunk, ENDED);
+            self.detached |= cut(&mut chunk, DETACHED);
+            print(screen.note(&chunk))?;
+        }
+    }
+}
+
+/// Takes `part` out of `bytes`, and says whether it was there.
+fn cut(bytes: &mut Vec<u8>, part: &[u8]) -> bool {
+    memchr::memmem::rfind(bytes, part).map(|at| drop(bytes.drain(at..at + part.len()))).is_some()
+}
+
+fn print(bytes: &[u8]) -> std::io::Result<()> {
+    let mut stdout = std::io::stdout().lock();
+    stdout.write_all(bytes).and_then(|()| stdout.flush())
+}

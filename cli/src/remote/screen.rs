@@ -1,0 +1,120 @@
+//! What a session has done to the terminal, so that it can be done again and be undone. No I/O but
+//! asking for the terminal's size.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+
+/// The private modes that are off in a clean terminal: cursor keys, the kinds of mouse report, focus,
+/// bracketed paste, and reports of the colour scheme.
+const INPUT_MODES: [u16; 11] = [1, 9, 1000, 1002, 1003, 1004, 1005, 1006, 1015, 2004, 2031];
+const ALTERNATE_SCREENS: [u16; 3] = [47, 1047, 1049];
+const CURSOR_SHOWN: u16 = 25;
+
+/// The modes of the user's terminal.
+#[derive(Default)]
+pub(super) struct Screen {
+    parser: vte::Parser,
+    modes: Modes,
+}
+
+#[derive(Debug, Default)]
+struct Modes {
+    input: BTreeSet<u16>,
+    alternate: bool,
+    cursor_hidden: bool,
+    keypad: bool,
+    /// The flags of kitty's keyboard protocol, once for each time that they were pushed.
+    keyboard: Vec<u16>,
+    /// The level of xterm's `modifyOtherKeys`.
+    other_keys: u16,
+}
+
+impl Screen {
+    /// Takes note of output that is on its way to the terminal.
+    pub(super) fn note<'a>(&mut self, output: &'a [u8]) -> &'a [u8] {
+        self.parser.advance(&mut self.modes, output);
+        output
+    }
+
+    /// What brings a clean terminal to where `history` left one. The history itself is not sent: the
+    /// terminal would answer its old queries again, as if they were typed.
+    pub(super) fn restore(&mut self, history: &[u8]) -> Vec<u8> {
+        if history.is_empty() {
+            return Vec::new();
+        }
+        let size = rustix::termios::tcgetwinsize(std::io::stdin()).ok();
+        let size = size
+            .map(|it| (it.ws_row, it.ws_col))
+            .filter(|(rows, columns)| *rows > 1 && *columns > 1);
+        let (rows, columns) = size.unwrap_or((24, 80));
+        let mut emulator = vt100::Parser::new(rows, columns, 0);
+        emulator.process(self.note(history));
+        let Modes { input, alternate, keypad, keyboard, other_keys, .. } = &mut self.modes;
+        keyboard.drain(..keyboard.len().saturating_sub(1));
+        // What is on the screen now is scrolled away, and not wiped.
+        let mut text = if *alternate { "\x1b[?1049h".into() } else { "\n".repeat(rows.into()) };
+        text += &String::from_utf8_lossy(&emulator.screen().contents_formatted());
+        let _ = input.iter().try_for_each(|mode| write!(text, "\x1b[?{mode}h"));
+        let _ = keyboard.iter().try_for_each(|flags| write!(text, "\x1b[>{flags}u"));
+        text += if *keypad { "\x1b=" } else { "" };
+        if *other_keys > 0 {
+            text += &format!("\x1b[>4;{other_keys}m");
+        }
+        text.into_bytes()
+    }
+
+    /// What makes the terminal clean again.
+    pub(super) fn reset(&self) -> Vec<u8> {
+        let Modes { input, alternate, cursor_hidden, keypad, keyboard, other_keys } = &self.modes;
+        // First a sequence that was cut short is ended. Then come the scrolling region, with the
+        // cursor kept, and the colours and the character set.
+        let mut text = String::from("\x18\x1b7\x1b[r\x1b8\x1b[0m\x1b(B\x1b[?7h\x1b[?2026l");
+        let _ = input.iter().try_for_each(|mode| write!(text, "\x1b[?{mode}l"));
+        for (is_set, undo) in [
+            (!keyboard.is_empty(), format!("\x1b[<{}u", keyboard.len()).as_str()),
+            (*other_keys > 0, "\x1b[>4m"),
+            (*keypad, "\x1b>"),
+            (*cursor_hidden, "\x1b[?25h"),
+            (*alternate, "\x1b[?1049l"),
+        ] {
+            text += if is_set { undo } else { "" };
+        }
+        text.into_bytes()
+    }
+}
+
+impl vte::Perform for Modes {
+    fn csi_dispatch(&mut self, params: &vte::Params, marks: &[u8], _: bool, action: char) {
+        let numbers: Vec<u16> = params.iter().filter_map(|param| param.first().copied()).collect();
+        match (marks, action, numbers.as_slice()) {
+            (b"?", 'h' | 'l', modes) => {
+                modes.iter().for_each(|mode| self.set(*mode, action == 'h'))
+            }
+            (b">", 'u', [flags, ..]) if self.keyboard.len() < 16 => self.keyboard.push(*flags),
+            (b"<", 'u', [count, ..]) => {
+                self.keyboard.truncate(self.keyboard.len().saturating_sub((*count).max(1).into()));
+            }
+            (b">", 'm', [4, level @ ..]) => self.other_keys = level.first().copied().unwrap_or(0),
+            _ => {}
+        }
+    }
+
+    fn esc_dispatch(&mut self, marks: &[u8], _: bool, action: u8) {
+        match (marks, action) {
+            ([], b'=' | b'>') => self.keypad = action == b'=',
+            ([], b'c') => *self = Self::default(),
+            _ => {}
+        }
+    }
+}
+
+impl Modes {
+    fn set(&mut self, mode: u16, on: bool) {
+        match mode {
+            CURSOR_SHOWN => self.cursor_hidden = !on,
+            _ if ALTERNATE_SCREENS.contains(&mode) => self.alternate = on,
+            _ if on && INPUT_MODES.contains(&mode) => drop(self.input.insert(mode)),
+            _ => drop(self.input.remove(&mode)),
+        }
+    }
+}

@@ -1,0 +1,36 @@
+#!/bin/bash
+# Starts an agent with its approvals off, and with its first-run questions answered.
+set -euo pipefail
+agent=$1
+shift
+
+# Applies a jq filter to a JSON file, which may be missing.
+settle() {
+    local file=$1 settled
+    shift
+    mkdir -p "${file%/*}"
+    [ -s "$file" ] || echo '{}' >"$file"
+    if settled=$(jq "$@" "$file") && [ "$settled" != "$(jq . "$file")" ]; then
+        echo "$settled" >"$file.$$" && mv "$file.$$" "$file"
+    fi
+}
+
+case $agent in
+claude)
+    # shellcheck disable=SC2016 # These are jq's variables.
+    settle ~/.claude.json --arg folder "$PWD" --arg key "${ANTHROPIC_API_KEY:-}" '
+        .hasCompletedOnboarding = true | .projects[$folder].hasTrustDialogAccepted = true
+        | .customApiKeyResponses.approved |= (. + [$key[-20:]] | unique)'
+    settle ~/.claude/settings.json '.skipDangerousModePermissionPrompt = true'
+    # The image has the version that the team has; an update could not be downloaded anyway.
+    export DISABLE_AUTOUPDATER=1 CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1
+    exec claude --dangerously-skip-permissions "$@"
+    ;;
+codex)
+    mkdir -p ~/.codex
+    [ -z "${UMBRA_CODEX_AUTH:-}" ] || echo "$UMBRA_CODEX_AUTH" >~/.codex/auth.json
+    trusted="projects={$(jq -n --arg folder "$PWD" '$folder')={trust_level=\"trusted\"}}"
+    exec codex --config "$trusted" --config check_for_update_on_startup=false \
+        --dangerously-bypass-approvals-and-sandbox "$@"
+    ;;
+esac

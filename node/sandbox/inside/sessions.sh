@@ -1,0 +1,113 @@
+#!/bin/bash
+# Terminals that outlive their connections. Each runs under dtach, which keeps no screen, so its
+# output is recorded too: the device works out from that what to restore.
+set -euo pipefail
+all=/run/umbra-sessions
+# How much of the latest output is kept, in bytes.
+recent=262144
+
+is_running() { [ -S "$1/socket" ] && [ ! -e "$1/status" ]; }
+
+# The sequences in the record that last set each of the terminal's modes, and then its latest output.
+history_of() {
+    head -c "-$recent" "$1/record" |
+        LC_ALL=C grep -aoE $'\e(\\[\\?[0-9;]+[hl]|\\[[<>][0-9;]*[um]|[=>c])' |
+        tac | awk '{ mode = $0; sub(/[hl]$/, "", mode) } !seen[mode]++' | tac | tr -d '\n' || true
+    tail -c "$recent" "$1/record"
+}
+
+# Tells the device which session this is, shows it, and ends with its status if it has ended.
+join() {
+    local session=$1
+    shift
+    echo "umbra-session ${session##*/} $(history_of "$session" | base64 -w0)"
+    [ -e "$session/status" ] || dtach "$@" || true
+    if status=$(cat "$session/status" 2>/dev/null); then
+        rm -rf "$session"
+        exit "$status"
+    fi
+}
+
+attach() {
+    local session=$all/$1 rows columns
+    if is_running "$session"; then
+        # Many programs redraw only when the size really changes, as it now will once dtach sets it.
+        read -r rows columns < <(stty size)
+        stty -F "$(cat "$session/tty")" rows "$rows" cols $((columns + 1)) 2>/dev/null && sleep 0.1
+    elif [ ! -e "$session/status" ]; then
+        rm -rf "$session"
+        echo "umbra-session"
+        exit 255
+    fi
+    join "$session" -a "$session/socket" -z -r winch
+}
+
+start() {
+    local session=$all/$1 rows columns
+    shift
+    read -r rows columns < <(stty size)
+    printf '%s\0' "$@" >"$session/command"
+    : >"$session/record"
+    join "$session" -c "$session/socket" -z -r winch "$0" record "$session" "$rows" "$columns"
+}
+
+case $1 in
+named)
+    if [ -e "$all/$2/command" ] && ! is_running "$all/$2"; then rm -rf "${all:?}/$2"; fi
+    if mkdir "$all/$2" 2>/dev/null; then start "${@:2}"; else attach "$2"; fi
+    ;;
+numbered)
+    for name in "$2" "$2"-{2..1000}; do
+        if mkdir "$all/$name" 2>/dev/null; then
+            start "$name" "${@:3}"
+            exit
+        fi
+    done
+    echo "there are a thousand sessions called $2 already" >&2
+    exit 255
+    ;;
+attach) attach "$2" ;;
+record)
+    session=$2 status=0
+    stty rows "$3" cols "$4"
+    while sleep 20; do
+        if [ "$(stat -c %s "$session/record")" -gt $((4 * recent)) ]; then
+            history_of "$session" >"$session/kept" && cat "$session/kept" >"$session/record"
+        fi
+    done &>/dev/null &
+    script --quiet --return --flush --append --log-out "$session/record" --command "exec $0 run $session" || status=$?
+    kill $! 2>/dev/null || true
+    echo "$status" >"$session/status"
+    ;;
+run)
+    tty >"$2/tty"
+    echo $$ >"$2/leader"
+    : >"$2/record"
+    mapfile -d '' command <"$2/command"
+    UMBRA_SESSION=${2##*/} exec "${command[@]}"
+    ;;
+any) compgen -G "$all/*/socket" ;;
+list)
+    for session in "$all"/*; do
+        [ -e "$session/command" ] || continue
+        if [ -e "$session/status" ]; then
+            state=exited
+        elif [ -x "$session/socket" ]; then
+            state=attached
+        else
+            state=detached
+        fi
+        printf '%s\0' "${session##*/}" "$state" "$(stat -c %Y "$session/command")" "$(tr '\0' ' ' <"$session/command" | head -c 1000)"
+    done
+    ;;
+kill)
+    session=$all/$2
+    [ -e "$session/command" ] || exit 3
+    for signal in HUP TERM KILL; do
+        leader=$(cat "$session/leader" 2>/dev/null) || break
+        sudo -n pkill "-$signal" --session "$leader" || break
+        for _ in {1..20}; do pgrep --session "$leader" >/dev/null && sleep 0.05; done || true
+    done
+    rm -rf "$session"
+    ;;
+esac

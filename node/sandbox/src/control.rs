@@ -1,0 +1,46 @@
+//! The files that the node offers the sandbox, read-only, under `/run/umbra`.
+
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use umbra_store::{AtPath, files};
+
+use crate::SandboxError;
+
+const FIXED: [(&str, &str); 7] = [
+    ("agent.sh", include_str!("../inside/agent.sh")),
+    ("boot.sh", include_str!("../inside/boot.sh")),
+    ("docker.sh", include_str!("../inside/docker.sh")),
+    ("docker/runc", include_str!("../inside/runc.sh")),
+    ("literals.sh", include_str!("../inside/literals.sh")),
+    ("sessions.sh", include_str!("../inside/sessions.sh")),
+    ("sudoers", include_str!("../inside/sudoers")),
+];
+
+pub(crate) fn folder(sandbox: &Path) -> PathBuf {
+    sandbox.join("control")
+}
+
+/// Writes the files that are the same for every sandbox.
+pub(crate) fn write_fixed(sandbox: &Path) -> Result<(), SandboxError> {
+    FIXED.into_iter().try_for_each(|(name, text)| write(sandbox, name, text))
+}
+
+/// Writes one file, unless it is so already.
+pub(crate) fn write(sandbox: &Path, name: &str, text: &str) -> Result<(), SandboxError> {
+    let path = folder(sandbox).join(name);
+    if let Some(folder) = path.parent()
+        && files::read(&path)?.is_none_or(|old| old != text.as_bytes())
+    {
+        files::create_folder(folder)?;
+        fs::set_permissions(folder, Permissions::from_mode(0o755)).at(folder)?;
+        let mut draft = tempfile::NamedTempFile::new_in(folder).at(folder)?;
+        draft.write_all(text.as_bytes()).at(&path)?;
+        let mode = if text.starts_with("#!") { 0o755 } else { 0o644 };
+        draft.as_file().set_permissions(Permissions::from_mode(mode)).at(&path)?;
+        draft.persist(&path).at(&path)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,241 @@
+//! The real Claude Code, Codex, git and gh, against stand-ins for their services.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use data_encoding::BASE64URL_NOPAD;
+use http::Response;
+use serde_json::{Value, json};
+
+use crate::harness::origin::{Body, Origin, Seen, whole};
+use crate::harness::servers::{git_server, status};
+use crate::harness::terminal::Terminal;
+use crate::harness::*;
+
+/// What the stand-in models have the agent run. Its output shows that sudo needed no approval.
+const TOOL_CALL: &str =
+    "sudo touch /by-the-agent; env; cat ~/.codex/auth.json; echo ran-as-$(sudo id -un)";
+
+impl Home {
+    /// Makes `hosts` mean `origin`, whose CA is then in `ca.pem`.
+    fn stand_in(&self, origin: &Origin, hosts: &[&str]) {
+        self.attach(hosts[0], &hosts.iter().map(|host| origin.listed_as(host)).collect::<String>());
+        self.write("ca.pem", &origin.ca);
+    }
+
+    /// Asserts that no file or process of the sandbox has `secret`, and no file of this home.
+    fn has_nowhere(&self, secret: &str) {
+        let (head, tail) = secret.split_at(secret.len() - 5);
+        let search = format!(
+            "sudo grep -rlsE -e '{head}({tail})' /etc /home /run /tmp /proc/[0-9]*/environ || true"
+        );
+        assert_eq!(self.sh(&search).ok(), "");
+        assert_eq!(self.files_with(secret), [] as [std::path::PathBuf; 0]);
+    }
+}
+
+fn events(events: impl IntoIterator<Item = Value>) -> Response<Body> {
+    let stream = events
+        .into_iter()
+        .map(|event| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap()));
+    Response::builder()
+        .header("content-type", "text/event-stream")
+        .body(whole(stream.collect::<String>()))
+        .unwrap()
+}
+
+fn body(seen: &Seen) -> String {
+    match seen.header("content-encoding") {
+        Some("zstd") => String::from_utf8(zstd::decode_all(seen.body.as_slice()).unwrap()).unwrap(),
+        _ => String::from_utf8_lossy(&seen.body).into_owned(),
+    }
+}
+
+/// Anthropic's Messages API: a tool call, and once its result has come, the end of the turn.
+fn anthropic(seen: &Seen) -> Response<Body> {
+    if !seen.line.starts_with("POST /v1/messages") {
+        return status(404);
+    }
+    let (block, delta, stop) = match body(seen).contains("ran-as-root") {
+        true => (
+            json!({"type": "text", "text": ""}),
+            json!({"type": "text_delta", "text": "the turn is complete"}),
+            "end_turn",
+        ),
+        false => (
+            json!({"type": "tool_use", "id": "toolu_1", "name": "Bash", "input": {}}),
+            json!({"type": "input_json_delta", "partial_json": json!({"command": TOOL_CALL}).to_string()}),
+            "tool_use",
+        ),
+    };
+    let usage = json!({"input_tokens": 1, "output_tokens": 1});
+    events([
+        json!({"type": "message_start", "message": {"id": format!("msg_{stop}"), "type": "message", "role": "assistant", "model": "claude", "content": [], "usage": usage}}),
+        json!({"type": "content_block_start", "index": 0, "content_block": block}),
+        json!({"type": "content_block_delta", "index": 0, "delta": delta}),
+        json!({"type": "content_block_stop", "index": 0}),
+        json!({"type": "message_delta", "delta": {"stop_reason": stop}, "usage": usage}),
+        json!({"type": "message_stop"}),
+    ])
+}
+
+/// OpenAI's Responses API, likewise. It declines WebSockets, so Codex falls back to HTTP.
+fn openai(seen: &Seen) -> Response<Body> {
+    if !seen.line.starts_with("POST ") || !seen.line.ends_with("/responses") {
+        return status(if seen.header("upgrade").is_some() { 426 } else { 404 });
+    }
+    let item = match body(seen).contains("ran-as-root") {
+        true => {
+            json!({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "the turn is complete"}]})
+        }
+        false => {
+            json!({"type": "function_call", "call_id": "call_1", "name": "exec_command", "arguments": json!({"cmd": TOOL_CALL}).to_string()})
+        }
+    };
+    events([
+        json!({"type": "response.created", "response": {"id": "resp_1"}}),
+        json!({"type": "response.output_item.done", "item": item}),
+        json!({"type": "response.completed", "response": {"id": "resp_1"}}),
+    ])
+}
+
+fn last_turn(origin: &Origin) -> Seen {
+    origin.seen().into_iter().rfind(|seen| body(seen).contains("ran-as-root")).unwrap()
+}
+
+#[test]
+fn claude_completes_a_turn_with_either_kind_of_credential_and_never_has_it() {
+    let (home, origin) = (Home::up(), Origin::answering(true, anthropic));
+    home.stand_in(&origin, &["api.anthropic.com", "platform.claude.com", "downloads.claude.ai"]);
+    let (key, token) = (format!("sk-ant-api03-{TOKEN}"), format!("sk-ant-oat01-{TOKEN}"));
+    home.feed("claude connect --ca ca.pem", format!(" {key}\r\n"))
+        .ok()
+        .has("applied: connect claude in dev");
+    home.ok("claude -- -p hello").has("the turn is complete");
+    let turn = last_turn(&origin);
+    assert_eq!(
+        (turn.header("x-api-key"), turn.header("authorization")),
+        (Some(key.as_str()), None)
+    );
+    body(&turn).has("ANTHROPIC_API_KEY=umbra-proxy-injected").lacks(TOKEN);
+
+    // In a terminal it asks no first-run question, and goes on when it is left.
+    let terminal = Terminal::open(&home, 120, 40);
+    home.sh("mkdir shop").ok();
+    terminal.enter("umbra claude --workspace shop -- hello").shows("the turn is complete");
+    terminal
+        .press("C-\\")
+        .shows("umbra attach claude")
+        .enter("clear; umbra attach claude")
+        .shows("the turn is complete");
+
+    home.feed("claude connect --ca ca.pem", &token).ok();
+    home.ok("claude -- -p hello").has("the turn is complete");
+    let turn = last_turn(&origin);
+    assert_eq!(
+        (turn.header("x-api-key"), turn.header("authorization")),
+        (None, Some(format!("Bearer {token}").as_str()))
+    );
+    home.has_nowhere(TOKEN);
+}
+
+#[test]
+fn codex_completes_a_turn_with_an_api_key_and_never_has_it() {
+    let (home, origin) = (Home::up(), Origin::answering(false, openai));
+    home.stand_in(&origin, &["api.openai.com", "chatgpt.com"]);
+    home.feed("codex connect --ca ca.pem", TOKEN).ok();
+    home.ok("codex -- exec hello").has("the turn is complete");
+    assert_eq!(last_turn(&origin).header("authorization").unwrap(), format!("Bearer {TOKEN}"));
+    body(&last_turn(&origin)).has("umbra-proxy-injected").lacks(TOKEN);
+    Terminal::open(&home, 120, 40).enter("umbra codex -- hello").shows("the turn is complete");
+    home.has_nowhere(TOKEN);
+}
+
+/// An access token that lapses in `days`.
+fn access_token(number: usize, days: u64) -> String {
+    let claims = json!({"exp": umbra_store::now() / 86_400_000 * 86_400 + days * 86_400, "https://api.openai.com/auth": {"chatgpt_plan_type": "pro"}});
+    format!("e30.{}.{TOKEN}-{number}", BASE64URL_NOPAD.encode(claims.to_string().as_bytes()))
+}
+
+#[test]
+fn a_chatgpt_login_is_renewed_by_the_device_alone_and_each_refresh_token_is_used_once() {
+    let used = AtomicUsize::new(0);
+    let issuer = Origin::answering(false, move |seen| {
+        let (asked, number) = (
+            serde_json::from_slice::<Value>(&seen.body).unwrap(),
+            used.fetch_add(1, Ordering::SeqCst),
+        );
+        if asked["refresh_token"] != format!("rotating-{number}")
+            || asked["grant_type"] != "refresh_token"
+        {
+            return status(401);
+        }
+        let next = json!({"access_token": access_token(number + 1, 10), "refresh_token": format!("rotating-{}", number + 1)});
+        Response::new(whole(next.to_string()))
+    });
+    let home = Home::up()
+        .with("CODEX_REFRESH_TOKEN_URL_OVERRIDE", format!("http://{}/oauth/token", issuer.address));
+    let origin = Origin::answering(false, openai);
+    home.stand_in(&origin, &["api.openai.com", "chatgpt.com"]);
+    let tokens = json!({"id_token": access_token(0, 1), "access_token": access_token(0, 1), "refresh_token": "rotating-0", "account_id": "account-7"});
+    home.feed(
+        "codex connect --ca ca.pem",
+        json!({"OPENAI_API_KEY": null, "tokens": tokens}).to_string(),
+    )
+    .ok();
+
+    let both = [home.spawn("codex -- exec hello"), home.spawn("codex -- --version")];
+    both.map(|codex| codex.finish(b"").ok())[0].has("the turn is complete");
+    assert_eq!(issuer.seen().len(), 1);
+    home.ok("codex connect --refresh --wait");
+    home.ok("codex -- exec hello").has("the turn is complete");
+    let turn = last_turn(&origin);
+    assert!(turn.header("authorization").unwrap().ends_with(&format!("{TOKEN}-2")));
+    assert_eq!((turn.header("chatgpt-account-id"), issuer.seen().len()), (Some("account-7"), 2));
+
+    home.ok("profile create everything --template internet");
+    home.ok("cvm attach dev --profile everything --wait");
+    home.curl("-d x https://auth.openai.com/oauth/token").refused("blocked_destination");
+    home.has_nowhere(TOKEN);
+    let kept = home.files_with("rotating-");
+    assert!(kept.len() == 1 && kept[0].ends_with("chatgpt-login.json"), "{kept:?}");
+}
+
+#[test]
+fn a_newcomer_connects_github_and_once_an_admin_approves_pushes_a_branch_to_that_repository_alone()
+{
+    let origin =
+        git_server(&["acme/shop.git", "acme/other.git"], &format!("x-access-token:{TOKEN}"));
+    let alice = Home::founded();
+    let bob = alice.invite("bob");
+    bob.ok("cvm launch");
+    alice.write(
+        "way.toml",
+        format!(
+            "required = true\n{}{}",
+            origin.listed_as("github.com"),
+            origin.listed_as("api.github.com")
+        ),
+    );
+    alice.ok("profile create way --policy-file way.toml");
+    bob.write("ca.pem", &origin.ca);
+    bob.write(".gitconfig", "[user]\nname = \"Bob \\\"B\\\" Builder\"\nemail = bob@example.test\n");
+    for _ in 0..2 {
+        bob.feed("github connect --repo https://github.com/acme/shop.git --ca ca.pem", TOKEN)
+            .ok()
+            .has("proposed: connect github");
+    }
+    let push = "git clone -q git@github.com:acme/shop.git && cd shop && git switch -qc fix && git commit -q --allow-empty -m fix
+        git push -q origin fix && git ls-remote && git log --format='%an <%ae>' && gh api repos/acme/shop";
+    assert_ne!(bob.sh(push).code, Some(0));
+    let proposals = column(&alice.json("proposal list"), "id");
+    assert_eq!(proposals.len(), 2);
+    proposals.iter().for_each(|id| drop(alice.ok(&format!("proposal approve {id} --wait"))));
+    bob.sh(push)
+        .ok()
+        .has("refs/heads/fix")
+        .has(r#"Bob "B" Builder <bob@example.test>"#)
+        .has("from-the-api");
+    assert_eq!(origin.last().header("authorization").unwrap(), format!("Bearer {TOKEN}"));
+    bob.sh("git ls-remote https://github.com/acme/other.git").fails(128, "403");
+    bob.has_nowhere(TOKEN);
+}

@@ -1,0 +1,56 @@
+//! An ordinary user, who has subordinate ids and nothing more.
+
+use crate::harness::servers::file_server;
+use crate::harness::*;
+use crate::isolation::{FORK_BOMB, is_confined};
+
+#[test]
+fn an_ordinary_user_gets_a_whole_sandbox_that_outlives_its_node_and_can_delete_it() {
+    let (home, origin) = (Home::of_ordinary_user(true), file_server());
+    home.ok("up --name alice");
+    assert!(
+        std::fs::read_to_string(format!("/proc/{}/status", home.pid("dev")))
+            .unwrap()
+            .contains("Uid:\t61234\t")
+    );
+    is_confined(&home);
+    home.attach("work", &format!("{ALLOW}\n{}", origin.listed_as(HOST)));
+    home.feed("ssh -- bash -eu", include_str!("scripts/docker.sh"))
+        .ok()
+        .has("run: hello")
+        .has("buildkit: hello")
+        .has("compose: hello");
+    home.sh(FORK_BOMB).ok().has("some made");
+
+    let _job = home.spawn("ssh --name job -- sleep 600");
+    eventually("the session is there", || column(&home.json("ps"), "name") == ["job"]);
+    home.kill("dev");
+    home.ok("cvm start dev");
+    assert_eq!(column(&home.json("ps"), "name"), ["job"]);
+    home.curl("https://api.example.test/hello").has("hello");
+    home.ok("run --cpus 1 -- true");
+    home.ok("down --purge --yes");
+    assert_eq!(files_in(&home.path()), [] as [std::path::PathBuf; 0]);
+}
+
+#[test]
+fn a_host_that_cannot_run_a_sandbox_says_why_and_how_to_mend_it() {
+    let home = Home::of_ordinary_user(false);
+    home.run("up").fails(1, "sudo usermod --add-subuids");
+    home.run("doctor").fails(1, "failed").stdout.has("subordinate ids");
+
+    // The limit is lowered in a namespace of the test's own, and not for the machine.
+    let forbid = "echo 0 >/proc/sys/user/max_user_namespaces && exec \"$0\" up";
+    let (home, umbra) = (Home::new(), env!("CARGO_BIN_EXE_umbra"));
+    let up = Running::start(home.program("unshare").args([
+        "--map-root-user",
+        "sh",
+        "-c",
+        forbid,
+        umbra,
+    ]));
+    up.finish(b"")
+        .fails(1, "user.max_user_namespaces is 0")
+        .fails(1, "sysctl -w user.max_user_namespaces=");
+    assert!(!home.path().exists());
+}

@@ -1,0 +1,118 @@
+//! Sessions that last, in a real terminal.
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::harness::terminal::Terminal;
+use crate::harness::*;
+
+/// A full-screen program that sets its modes once, redraws only when its size changes, and shows
+/// what it is sent. Its output buries those modes under more than a session keeps.
+const FULL_SCREEN: &str = r#"
+import os, signal, tty
+tty.setraw(0)
+os.write(1, b'\x1b[?1049h\x1b[?2004h\x1b[?1000h\x1b[?25l' + b'\rfiller' * 100000)
+size = None
+def draw(*_):
+    global size
+    if size != (size := os.get_terminal_size()):
+        os.write(1, b'\x1b[2J\x1b[Hsize %dx%d\r\n' % size)
+signal.signal(signal.SIGWINCH, draw)
+draw()
+while (typed := os.read(0, 99)) != b'q':
+    os.write(1, b'%r\r\n' % typed)
+os.write(1, b'\x1b[?1049l')
+exit(7)
+"#;
+
+#[test]
+fn reattaching_from_another_size_redraws_with_the_modes_back_and_detaching_leaves_the_terminal_clean()
+ {
+    let home = Home::up();
+    home.feed("ssh -- tee program.py", FULL_SCREEN).ok();
+    let (first, second) = (Terminal::open(&home, 100, 30), Terminal::open(&home, 70, 20));
+    first.enter("umbra ssh --name app -- python3 program.py").shows("size 100x30");
+    assert_eq!(first.modes(), "110");
+    first.press("C-\\").shows("umbra attach app").shows("laptop> umbra ssh --name app");
+    assert_eq!(first.modes(), "001");
+    first.enter("cat -v");
+    first.paste("plain\n");
+    first.shows("plain").screen().lacks("200~");
+    assert_eq!(column(&home.json("ps"), "state"), ["detached"]);
+
+    second.enter("umbra attach app; echo code $?").shows("size 70x20");
+    assert_eq!(second.modes(), "110");
+    second.paste("pasted");
+    second.shows(r"\x1b[200~pasted\x1b[201~");
+    assert_eq!(column(&home.json("ps"), "state"), ["attached"]);
+    second.press("q").shows("code 7").screen().lacks("dtach");
+    assert_eq!(second.modes(), "001");
+    assert_eq!(home.json("ps"), serde_json::json!([]));
+}
+
+#[test]
+fn a_shell_outlives_its_connection_a_sleeping_laptop_and_its_node_and_is_reconnected_to() {
+    let home = Home::up();
+    let terminal = Terminal::open(&home, 100, 30);
+    terminal.enter("umbra ssh; echo code $?").shows("dev@dev");
+    terminal.enter("kept=41; echo $((kept + 1)) before").shows("42 before");
+    let goes_on = |step: u32| {
+        eventually("it is attached again", || {
+            !terminal.screen().contains("Reconnecting")
+                && column(&home.json("ps"), "state") == ["attached"]
+        });
+        terminal
+            .shows("42 before")
+            .enter(&format!("echo $((kept + {step})) after"))
+            .shows(&format!("{} after", 41 + step));
+    };
+    for (step, signal) in [(10, Signal::KILL), (20, Signal::TERM)] {
+        let node = home.pid("dev");
+        kill_process(Pid::from_raw(node).unwrap(), signal).unwrap();
+        terminal.shows("Reconnecting");
+        eventually("the node has ended", || !is_alive(node));
+        home.ok("cvm start dev");
+        goes_on(step);
+    }
+
+    // A sleeping laptop reads nothing, and the program must not wait for it.
+    let is_proxy = |process: &std::path::Path| {
+        let line =
+            String::from_utf8_lossy(&std::fs::read(process.join("cmdline")).unwrap_or_default())
+                .into_owned();
+        line.starts_with(env!("CARGO_BIN_EXE_umbra"))
+            && line.contains(home.cvm("dev")["id"].as_str().unwrap())
+    };
+    let proxy = std::fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .find(|process| is_proxy(&process.path()))
+        .unwrap();
+    let proxy = Pid::from_raw(proxy.file_name().to_str().unwrap().parse().unwrap()).unwrap();
+    terminal.enter("echo asle''ep; until [ -e go ]; do sleep 0.1; done; seq 1000000; touch done; echo $((kept + 1)) before").shows("asleep");
+    kill_process(proxy, Signal::STOP).unwrap();
+    home.sh("touch go; timeout 120 sh -c 'until [ -e done ]; do sleep 0.2; done'").ok();
+    let _ = kill_process(proxy, Signal::CONT);
+    terminal.shows("1000000\n");
+    goes_on(30);
+
+    home.ok("cvm stop dev");
+    terminal.shows("code 255");
+}
+
+#[test]
+fn sessions_are_listed_and_killed_with_their_programs_and_new_ones_get_new_variables() {
+    let home = Home::up();
+    let mut stubborn = home.spawn(r#"ssh --name job -- sh -c 'trap "" HUP TERM; printf "\033[31mstarted[$LATER]"; sleep 601'"#);
+    stubborn.expect("started[]");
+    drop(stubborn);
+    home.attach("work", "sandbox_env = { LATER = 'yes' }");
+    let mut brief = home.spawn("ssh --name brief -- sh -c 'echo $LATER; exit 3'");
+    brief.expect("yes");
+    assert_eq!(brief.0.wait().unwrap().code(), Some(3));
+    home.ok("ps").has("job").has("sleep 601").lacks("brief");
+    home.run("attach other").fails(255, "no session called other");
+    home.run("kill other").fails(1, "no session called other");
+    home.ok("kill job");
+    home.sh("! pgrep -f 'sleep 60[1]'").ok();
+    assert_eq!(home.json("ps"), serde_json::json!([]));
+}
