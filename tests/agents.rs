@@ -80,7 +80,10 @@ fn anthropic(seen: &Seen) -> Response<Body> {
 
 /// OpenAI's Responses API, likewise. It declines WebSockets, so Codex falls back to HTTP.
 fn openai(seen: &Seen) -> Response<Body> {
-    if !seen.line.starts_with("POST ") || !seen.line.ends_with("/responses") {
+    if seen.line == "GET /backend-api/wham/accounts/check" {
+        let account = json!({"id": "account-7", "workspace_backend_origin": "NO_CONSTRAINT", "account_routing_override": "NO_CONSTRAINT"});
+        return Response::new(whole(json!({"accounts": [account]}).to_string()));
+    } else if !seen.line.starts_with("POST ") || !seen.line.ends_with("/responses") {
         return status(if seen.header("upgrade").is_some() { 426 } else { 404 });
     }
     let item = match body(seen).contains("ran-as-root") {

@@ -21,5 +21,5 @@ exec docker-compose "$@"
 PLUGIN
 
 # Nothing of the machine that built the image stays in it.
-rm -rf /tmp/* /etc/ssh/ssh_host_* /etc/hostname /etc/resolv.conf /etc/dpkg/dpkg.cfg.d/99mmdebstrap
+rm -rf /tmp/npm /tmp/host-ca.crt /tmp/node-compile-cache /etc/ssh/ssh_host_* /etc/hostname /etc/resolv.conf /etc/dpkg/dpkg.cfg.d/99mmdebstrap
 : >/etc/machine-id

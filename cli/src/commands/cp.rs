@@ -34,7 +34,7 @@ impl Cp {
                 Remote::find(context, cvm).await?.put(Path::new(&self.from), to)?
             }
             (Some((cvm, from)), None) => {
-                { Remote::find(context, cvm).await?.get(from, Path::new(&self.to), None)?; }
+                Remote::find(context, cvm).await?.get(from, Path::new(&self.to), None)?;
             }
             _ => {
                 return Err(exit::with(

@@ -138,6 +138,6 @@ fn bar(bytes: u64) -> Result<ProgressBar> {
     let style =
         ProgressStyle::with_template("[{bar:30}] {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
     let bar = ProgressBar::new(bytes).with_style(style.progress_chars("=> "));
-bar.enable_steady_tick(std::time::Duration::from_millis(200));
-Ok(bar)
+    bar.enable_steady_tick(std::time::Duration::from_millis(200));
+    Ok(bar)
 }
