@@ -9,7 +9,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use harness::{Home, Running};
+use harness::{Home, Running, median};
 use umbra_ledger::act::{CreateProfile, Edit, EditProfile};
 use umbra_ledger::{Act, Ledger, Record, SigningKey, cbor};
 use umbra_rules::{Item, Rule};
@@ -108,15 +108,4 @@ fn host(n: usize) -> String {
 
 fn git(home: &Home, arguments: &str, input: &str) {
     Running::start(home.program("git").args(arguments.split(' '))).finish(input.as_bytes()).ok();
-}
-
-fn median(runs: usize, mut work: impl FnMut(usize)) -> Duration {
-    let time = |run| {
-        let start = Instant::now();
-        work(run);
-        start.elapsed()
-    };
-    let mut times: Vec<Duration> = (0..runs).map(time).collect();
-    times.sort();
-    times[runs / 2]
 }

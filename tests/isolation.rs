@@ -51,12 +51,12 @@ pub(crate) fn is_confined(home: &Home) {
             "grep -qa 'ticket-fil[e]' /proc/[0-9]*/cmdline".into(),
             "grep -qa 'catatoni[t]' /proc/[0-9]*/cmdline".into(),
         ),
-        (format!("[ ! -e /proc/{node} ] && kill -0 {node}"), "sleep 9 & kill $!".into()),
+        // The node's number may by chance be that of a process inside.
+(format!("kill -0 {node} && ! [ /proc/{node}/ns/pid -ef /proc/self/ns/pid ]"), "sleep 9 & kill $!".into()),
         // The ways to a quote: the guest's device, configfs, dstack's agent, and the host's service.
         ("mknod /tmp/misc c 10 125".into(), "mknod /tmp/pipe p".into()),
         (
-            "mount -t configfs none /mnt || ls /sys/kernel/config/* /dev/tdx* /run/dstack*".into(),
-            "ls /sys/kernel".into(),
+            "mount -t configfs none /mnt || ls -d /sys/kernel/config/* /dev/tdx* /run/dstack* | grep .".into(), "ls -d /sys/kernel/* /dev/tdx* | grep .".into(),
         ),
         (
             call(&format!("socket({}, 1, 0)", libc::AF_VSOCK)),
@@ -168,11 +168,13 @@ fn a_sandbox_that_fills_the_machines_disk_is_restarted_and_the_nodes_go_on() {
     );
     let home = Home::within(&disk.0.path().join("mount"));
     home.ok("up");
-    let first = home.sandbox_pid();
-    home.sh("while :; do cat /dev/zero >>hoard || sleep 0.05; done");
-    assert!(!is_alive(first));
-    home.ok("profile create still-works --wait");
-    home.curl("https://api.example.test/").refused("destination_not_allowed");
+    for round in 0..2 {
+        let first = home.sandbox_pid();
+        home.sh("while :; do cat /dev/zero >>hoard || sleep 0.05; done");
+        assert!(!is_alive(first));
+        home.ok(&format!("profile create still-works-{round} --wait"));
+        home.curl("https://api.example.test/").refused("destination_not_allowed");
+    }
     home.sh("test -s hoard && rm hoard").ok();
 }
 

@@ -5,12 +5,15 @@
 mod admission;
 mod agents;
 mod attestation;
+mod audit;
 mod bad_input;
 mod clients;
+mod gateways;
 mod harness;
 mod images;
 mod isolation;
 mod main_job;
+mod mesh;
 mod offline;
 mod policy;
 mod protocols;

@@ -290,20 +290,3 @@ fn a_gateway_that_cannot_log_forwards_nothing_and_recovers_by_itself() {
     assert_eq!(column(&home.json("traffic-logs"), "decision").len(), origin.seen().len());
     home.ok("audit verify");
 }
-
-#[test]
-fn with_two_gateways_either_may_be_lost() {
-    let origin = Origin::start();
-    let home = Home::reaching(&origin, &[ALLOW, INJECT].concat());
-    home.ok("cvm launch second --role gateway");
-    home.set_token(&origin, TOKEN);
-    for (lost, left) in [("gateway", "second"), ("second", "gateway")] {
-        home.kill(lost);
-        eventually("the other gateway serves", || {
-            home.curl("https://api.example.test/").contains(" 200 ")
-        });
-        assert_eq!(home.last_request()["gateway"], left);
-        assert!(origin.last().header("authorization").unwrap().contains(TOKEN));
-        home.ok(&format!("cvm start {lost}"));
-    }
-}

@@ -116,3 +116,30 @@ fn sessions_are_listed_and_killed_with_their_programs_and_new_ones_get_new_varia
     home.sh("! pgrep -f 'sleep 60[1]'").ok();
     assert_eq!(home.json("ps"), serde_json::json!([]));
 }
+
+#[test]
+fn a_noisy_or_spiteful_session_takes_neither_the_sandboxs_memory_nor_the_devices_time() {
+    let home = Home::up();
+    let script = r#"head -c 20M /dev/zero | tr '\0' y; for _ in {1..2000}; do printf '\e[65535@'; done; touch printed; cat"#;
+    let started = home.spawn(&format!(
+        "ssh --name noisy -- bash -c {}",
+        shlex::try_quote(&format!("until [ -e go ]; do sleep 0.1; done; {script}")).unwrap()
+    ));
+    eventually("it has started", || column(&home.json("ps"), "name") == ["noisy"]);
+    started.finish(b"\x1c").warns("Detached");
+    home.sh("touch go; until [ -e printed ]; do sleep 0.1; done; [ $(du -sm /run/umbra-sessions | cut -f1) -le 3 ]").ok();
+    let mut attached = home.spawn("attach noisy");
+    std::io::Write::write_all(attached.0.stdin.as_mut().unwrap(), b"typed\n").unwrap();
+    attached.expect("typed");
+}
+
+#[test]
+fn a_piped_command_ends_with_its_connection_and_what_it_has_left_behind_on_purpose_does_not() {
+    let home = Home::up();
+    home.sh("sleep 601 &>/dev/null &").ok();
+    let mut piped = home.spawn("ssh -- sh -c 'echo in; sleep 602; true'");
+    piped.expect("in");
+    drop(piped);
+    eventually("it has ended", || home.sh("pgrep -fx 'sleep 602'").code == Some(1));
+    home.sh("pgrep -fx 'sleep 601'").ok();
+}

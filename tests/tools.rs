@@ -78,7 +78,10 @@ fn cp_copies_files_and_folders_both_ways_as_cp_does_and_shows_progress() {
         chmod +x 'a tree/run'; ln -s run 'a tree/link'
         umbra cp 'a tree' dev:; umbra cp 'a tree' :renamed; umbra cp 'a tree/run' 'dev:~/renamed/empty'
         umbra cp 'dev:a tree' back; diff -r --no-dereference 'a tree' 'back/a tree'
-        umbra cp dev:renamed/empty/run copy; test -x copy; test -x 'back/a tree/run'"#;
+        umbra cp dev:renamed/empty/run copy; test -x copy; test -x 'back/a tree/run'
+        umbra cp dev:/proc/version /dev/stdout | grep Linux; umbra cp dev:/proc/version version; test -s version
+        umbra ssh -- sh -ec 'git init -qb trunk new; cd new; echo plain >head; git add .; git -c user.name=a -c user.email=a@b commit -qm one'
+        umbra cp dev:new .; grep plain new/head; git -C new log trunk | grep one; test -z "$(git -C new status -s)""#;
     home.laptop(script).ok();
     home.run("cp dev:missing .").fails(1, "No such file");
     home.run("cp one two").fails(4, "CVM:PATH");
@@ -96,7 +99,7 @@ fn run_brings_changes_and_commits_back_and_no_hook_configuration_or_way_out() {
     let config = std::fs::read(home.file("project/.git/config")).unwrap();
     let agent = r#"echo ready; read go; echo new | tee edited both >added; rm deleted; ln -s added fine
         git add .; git -c user.name=a -c user.email=a@example.test commit -qm second
-        git config core.fsmonitor evil; mkdir -p .git/hooks; echo evil | tee .git/hooks/post-checkout .hooks/pre-commit >.git/commondir
+        git config core.fsmonitor evil; mkdir -p .git/hooks; echo evil | tee .git/hooks/post-checkout >.hooks/pre-commit; echo . >.git/commondir
         git init -q --bare bare; git -C bare config core.fsmonitor evil; mkdir sub; echo 'gitdir: ../bare' >sub/.GIT
         rm out; mkdir out; echo evil >out/file; ln -s /etc/passwd absolute; ln -s ../.. sub/up; ln -s .git/config sneaky
         cp /bin/true setuid; chmod 4755 setuid; mkfifo pipe; exit 5"#;
@@ -113,6 +116,67 @@ fn run_brings_changes_and_commits_back_and_no_hook_configuration_or_way_out() {
             [ ! -e $gone ] && [ ! -L $gone ] || echo $gone; done";
     assert_eq!(home.laptop(after).ok(), "new\nnew\nmine\nnew\nold\nsecond\nfirst\n755\n");
     assert_eq!(column(&home.json("cvm list"), "name"), ["gateway"]);
+}
+
+/// Runs `script` with `--copy-back` in a copy of the folder `project`.
+fn copy_back(home: &Home, options: &str, script: &str) -> Outcome {
+    let script = format!(
+        "git config --global user.name a; git config --global user.email a@example.test; {script}"
+    );
+    home.run(&format!(
+        "run --copy project --copy-back {options} -- bash -ec {}",
+        shlex::try_quote(&script).unwrap()
+    ))
+}
+
+#[test]
+fn copy_back_neither_loses_work_nor_wrecks_or_blinds_the_repository() {
+    let home = Home::new();
+    let before = "git config --global user.name a; git config --global user.email a@example.test
+        git init -qb main library; git -C library commit -qm library --allow-empty
+        git init -qb main project; cd project; mkdir folder; echo old | tee file folder/inner >Makefile
+        git -c protocol.file.allow=always submodule -q add ../library; git add .; git commit -qm first; git branch kept";
+    home.laptop(before).ok();
+    let agent = "rm -r file folder; mkdir file; echo work | tee file/new >folder; git -C library commit -qm inner --allow-empty
+        git checkout -qb feature; git add .; git commit -qm second; git branch -qD kept; git replace HEAD main
+        git update-index --skip-worktree Makefile; echo hidden >Makefile";
+    assert_eq!(
+        copy_back(&home, "", agent).fails(0, "Brought back").stderr.matches("warning").count(),
+        0
+    );
+    let look = "cd project; cat file/new folder; git log --format=%s; git -C library log -1 --format=%s; git status -s; git branch --format='%(refname:short)'";
+    let seen = "work\nwork\nsecond\nfirst\ninner\n M Makefile\nfeature\nkept\nmain\n";
+    assert_eq!(home.laptop(look).ok(), seen);
+
+    copy_back(&home, "", "rm -rf .git").ok();
+    assert_eq!(home.laptop(look).ok(), seen);
+    copy_back(&home, "", "git commit -q --amend -m rewritten")
+        .warns("on the branch feature.sandbox");
+    assert_eq!(
+        home.laptop("cd project; git log -1 --format=%s; git log -1 --format=%s feature.sandbox")
+            .ok(),
+        "second\nrewritten\n"
+    );
+    copy_back(&home, "--ttl 40s", "echo late >late; sleep 600").fails(255, "time to live");
+    assert!(home.file("project/late").exists());
+}
+
+#[test]
+fn nothing_that_git_would_run_comes_back_however_deep_it_is_kept_nor_a_link_by_way_of_another() {
+    let home = Home::new();
+    let before = "mkdir outside; git init -q project; cd project; ln -s ../outside out; git config include.path ../first.cfg
+        git config -f first.cfg includeIf.onbranch:other.path sub/second.cfg; mkdir sub; git config -f sub/second.cfg include.path third.cfg
+        git init -q nested; git -C nested config core.hooksPath hooks; chown -R 61234 nested";
+    home.laptop(before).ok();
+    copy_back(&home, "", "mkdir nested/hooks; echo '#' | tee sub/third.cfg nested/hooks/pre-commit sub/fine >nested/fine; ln -s out dist").ok();
+    assert_eq!(
+        home.laptop("cd project; ls . nested sub").ok(),
+        ".:\nfirst.cfg\nnested\nout\nsub\n\nnested:\nfine\n\nsub:\nfine\nsecond.cfg\n"
+    );
+    home.ok("up");
+    home.sh("mkdir out; touch out/planted").ok();
+    home.run("cp dev:out project").fails(1, "is a link");
+    home.ok("cp dev:out project/out");
 }
 
 #[test]

@@ -1,15 +1,17 @@
 //! Changing the ledger: sign, store, send, perhaps wait, and say what became of it.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures::future::join_all;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{Act, Cvm, Hash, Record, Standing, Team};
+use umbra_ledger::{Act, Cvm, CvmId, Hash, Record, Standing, Team};
+use umbra_mesh::wire::Request;
 
 use crate::context::{PROMPTLY, Session};
 use crate::exit;
@@ -26,10 +28,29 @@ pub(crate) enum State {
 }
 
 /// A record that this command has signed, or `None` if there was nothing to change.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub(crate) struct Change {
     pub(crate) record: Option<Hash>,
     pub(crate) state: State,
+    /// What `--wait` has found.
+    pub(crate) spread: Option<Spread>,
+}
+
+impl Change {
+    fn value(&self) -> Value {
+        let mut value = json!({"record": self.record, "state": self.state});
+        if let Some(Spread { enforcing, unreachable }) = &self.spread {
+            (value["enforcing"], value["unreachable"]) = (json!(enforcing), json!(unreachable));
+        }
+        value
+    }
+}
+
+/// Of the nodes that a change concerns, those that have confirmed it and those that have not.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Spread {
+    enforcing: BTreeSet<String>,
+    unreachable: BTreeSet<String>,
 }
 
 impl Session<'_> {
@@ -77,13 +98,12 @@ impl Session<'_> {
                     output::warn(format_args!("the node did not confirm the change: {error}"));
                 }
             }
-            let change = Change { record, state: self.state(record)? };
+            let change = Change { record, state: self.state(record)?, spread: None };
             if !self.context.wait {
                 return Ok(change);
             }
             if change.state == State::Applied {
-                self.spread(record).await?;
-                return Ok(change);
+                return Ok(Change { spread: Some(self.spread(record).await?), ..change });
             }
             if Instant::now() >= deadline {
                 return Ok(change);
@@ -115,27 +135,43 @@ impl Session<'_> {
         })
     }
 
-    /// Syncs with every gateway and with each running CVM that `record` concerns.
-    pub(crate) async fn spread(&self, record: Option<Hash>) -> Result<()> {
-        let (team, subject) = (self.team(), self.subject(record)?);
-        let told = self.link.as_ref().and_then(|link| link.peer().node()).map(|(cvm, _)| cvm);
-        let nodes = team
+    /// Gets every gateway, and each running CVM that `record` concerns, to confirm what is signed.
+    pub(crate) async fn spread(&self, record: Option<Hash>) -> Result<Spread> {
+        let (team, subject, now) = (self.team(), self.subject(record)?, umbra_store::now());
+        let running = team
             .live_cvms()
-            .filter(|cvm| cvm.should_run() && cvm.node().is_some() && Some(cvm.id) != told);
-        let nodes = nodes.filter(|cvm| {
+            .filter(|cvm| cvm.should_run() && cvm.node().is_some() && !cvm.has_expired(now));
+        let is_concerned = |cvm: &&Cvm| {
             cvm.role == CvmRole::Gateway
                 || subject.as_ref().is_none_or(|it| concerns(it.act(), cvm))
-        });
-        let tell = async |cvm: &Cvm| {
-            if let Err(error) = self.device.connect(cvm, PROMPTLY).await {
+        };
+        let cvms: Vec<&Cvm> = running.filter(is_concerned).collect();
+        // The node has its connections already, so through it most confirm in one round trip.
+        let mut confirmed: Vec<CvmId> = Vec::new();
+        if let Some(link) = &self.link
+            && let Ok((others, _)) = link
+                .ask::<Vec<CvmId>>(&Request::Spread(cvms.iter().map(|cvm| cvm.id).collect()))
+                .await
+        {
+            confirmed.extend(others.into_iter().chain(link.peer().node().map(|(cvm, _)| cvm)));
+        }
+        let confirms = async |cvm: &Cvm| {
+            let warn = |error: &_| {
                 output::warn(format_args!(
                     "{} has not confirmed the change: {error}",
                     self.cvm_name(cvm)
-                ));
-            }
+                ))
+            };
+            confirmed.contains(&cvm.id)
+                || !self.context.offline
+                    && self.device.connect(cvm, PROMPTLY).await.inspect_err(warn).is_ok()
         };
-        join_all(nodes.filter(|_| !self.context.offline).map(tell)).await;
-        Ok(())
+        let mut spread = Spread::default();
+        for (cvm, has) in cvms.iter().zip(join_all(cvms.iter().map(|cvm| confirms(cvm))).await) {
+            if has { &mut spread.enforcing } else { &mut spread.unreachable }
+                .insert(self.cvm_name(cvm));
+        }
+        Ok(spread)
     }
 
     /// The record itself, or for an approval its proposal.
@@ -149,9 +185,8 @@ impl Session<'_> {
     }
 
     pub(crate) fn report(&self, change: Change, what: impl Display) -> Result<()> {
-        let text = self.describe(change, what)?;
-        self.context.result(json!({"record": change.record, "state": change.state}), text);
-        self.check_waited(change)
+        self.context.result(change.value(), self.describe(&change, what)?);
+        self.check_waited(&change)
     }
 
     /// Reports a change that comes with a ticket, which is then alone on standard output.
@@ -162,19 +197,27 @@ impl Session<'_> {
         field: &str,
         ticket: &str,
     ) -> Result<()> {
-        output::note(self.describe(change, what)?);
-        self.context
-            .result(json!({"record": change.record, "state": change.state, field: ticket}), ticket);
-        self.check_waited(change)
+        output::note(self.describe(&change, what)?);
+        let mut value = change.value();
+        value[field] = ticket.into();
+        self.context.result(value, ticket);
+        self.check_waited(&change)
     }
 
     pub(crate) fn describe(
         &self,
-        Change { record, state }: Change,
+        &Change { record, state, ref spread }: &Change,
         what: impl Display,
     ) -> Result<String> {
         let (team, what) = (self.team(), output::tame(&what.to_string()));
         let proposed = self.subject(record)?.map(|subject| subject.hash());
+        let nodes = spread
+            .iter()
+            .flat_map(|it| [("Enforced by", &it.enforcing), ("Not reached", &it.unreachable)]);
+        let nodes: String = nodes
+            .filter(|(_, names)| !names.is_empty())
+            .map(|(label, names)| format!("\n{label}: {}", output::list(names)))
+            .collect();
         Ok(match (state, team.proposals.iter().find(|proposal| Some(proposal.id) == proposed)) {
             (State::Proposed, Some(proposal)) => format!(
                 "proposed: {what}\nIt needs {} more. An admin can give one with `umbra proposal approve {}`.",
@@ -184,12 +227,12 @@ impl Session<'_> {
             (State::Queued, _) => format!(
                 "queued: {what}\nNo node has it yet. The next command that reaches one sends it."
             ),
-            _ if record.is_none() => format!("applied already: {what}"),
-            _ => format!("applied: {what}"),
+            _ if record.is_none() => format!("applied already: {what}{nodes}"),
+            _ => format!("applied: {what}{nodes}"),
         })
     }
 
-    fn check_waited(&self, change: Change) -> Result<()> {
+    fn check_waited(&self, change: &Change) -> Result<()> {
         let still = match change.state {
             State::Queued if self.context.wait => "queued",
             State::Proposed if self.context.wait => "proposed",

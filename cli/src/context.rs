@@ -120,6 +120,11 @@ impl Context {
         if self.json { output::json(&values) } else { output::table(headings, rows, when_empty) }
     }
 
+    /// Prints one entry of a list that goes on.
+    pub(crate) fn item<const N: usize>(&self, (value, row): (serde_json::Value, [String; N])) {
+        self.result(value, output::tame(row.join("  ").trim_end()));
+    }
+
     /// Prints one result: `value` as JSON, or else `text`.
     pub(crate) fn result(&self, value: serde_json::Value, text: impl std::fmt::Display) {
         if self.json { output::json(&value) } else { output::say(text) }

@@ -5,6 +5,7 @@ mod commands;
 mod context;
 mod exit;
 mod input;
+mod logs;
 mod lookup;
 mod output;
 mod remote;

@@ -1,8 +1,9 @@
 //! Records in words, for proposals, histories and the audit log.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use umbra_ledger::act::{Edit, Power, SandboxRecipe};
+use umbra_ledger::audit::Event;
 use umbra_ledger::{Act, Hash, Ledger, Measurements, MemberId, ProfileId, Record, TcbPolicy, Team};
 use umbra_rules::{Item, Key};
 
@@ -45,6 +46,8 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
         Act::SetStalenessLimit(it) => {
             (team.name.to_string(), format!("set the staleness limit to {}", seconds(it.limit)))
         }
+        Act::SetRetention(it) => (team.name.to_string(), retention(it.seconds)),
+        Act::SetLogBudget(it) => (team.name.to_string(), log_budget(it.hourly)),
         Act::SetTcbPolicy(it) => {
             (team.name.to_string(), format!("set the TCB policy to {}", tcb(&it.policy)))
         }
@@ -112,6 +115,28 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
                 format!("set secret @ for the {headers} header of {hosts}{details}"),
             )
         }
+        Act::Accept(it) => (
+            team.signer_name(&record.author()),
+            format!(
+                "accept the gateway images [{}] for the secrets of @",
+                list(it.images.iter().map(Hash::short))
+            ),
+        ),
+        Act::Reseal(it) => {
+            let name = |(secret, _): &(Hash, _)| {
+                if let Some(Act::SetSecret(set)) = act_of(secret) {
+                    set.binding.name.to_string()
+                } else {
+                    secret.short()
+                }
+            };
+            let gateways: BTreeSet<_> =
+                it.seals.iter().map(|(_, seal)| team.signer_name(&seal.node)).collect();
+            (
+                list(it.seals.iter().map(name).collect::<BTreeSet<_>>()),
+                format!("pass secret @ on to {}", list(gateways)),
+            )
+        }
         Act::RemoveSecret(it) => (it.name.to_string(), "remove secret @".into()),
         Act::Launch(it) => (
             it.name.to_string(),
@@ -143,6 +168,12 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
     Summary { text: text.replacen('@', &target, 1), target }
 }
 
+/// A record as an event of the audit log.
+pub(crate) fn event(ledger: &Ledger, team: &Team, record: &Record) -> Event {
+    let Summary { target, text } = of(ledger, team, record);
+    Event { time: record.time(), ..Event::by(team, &record.author(), record.kind(), target, text) }
+}
+
 fn edits(edits: &[Edit]) -> String {
     match edits {
         [Edit::Put(item)] => item.to_string(),
@@ -171,6 +202,17 @@ pub(crate) fn diff(before: &BTreeMap<Key, Item>, edits: &[Edit]) -> Vec<String> 
 
 pub(crate) fn seconds(limit: Option<u64>) -> String {
     limit.map_or("none".into(), |seconds| format!("{seconds} s"))
+}
+
+pub(crate) fn retention(seconds: u64) -> String {
+    match seconds % 86_400 {
+        0 => format!("keep audit entries for {}", counted((seconds / 86_400) as usize, "day")),
+        _ => format!("keep audit entries for {seconds} s"),
+    }
+}
+
+pub(crate) fn log_budget(hourly: u32) -> String {
+    format!("slow a CVM that logs over {hourly} requests an hour")
 }
 
 pub(crate) fn tcb(policy: &TcbPolicy) -> String {

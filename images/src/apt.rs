@@ -1,6 +1,7 @@
 //! This machine's apt sources for its own distribution.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::process::Command;
 
 use url::Url;
@@ -29,13 +30,19 @@ impl std::fmt::Display for AptSource {
 }
 
 /// The sources of the distribution itself, its base suite first. Third parties' are left out.
-pub fn host_sources() -> Result<Vec<AptSource>, ImageError> {
+///
+/// Where apt keeps no index, as in containers, making one takes it a second; `cache` may keep that.
+pub fn host_sources(cache: Option<&Path>) -> Result<Vec<AptSource>, ImageError> {
     let apt = umbra_sandbox::program("apt-get", "apt")?;
+    let index = cache
+        .filter(|it| it.is_dir())
+        .map(|it| format!("-oDir::Cache::pkgcache={}", it.join("apt-index").display()));
     let list = |options: &[&str]| {
         let mut command = Command::new(&apt);
         command
             .args(["indextargets", "--format", FORMAT])
             .args(options)
+            .args(&index)
             .arg("Created-By: Packages");
         command
             .output()

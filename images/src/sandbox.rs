@@ -55,7 +55,7 @@ impl SandboxImage {
         let (source, inputs) = match recipe {
             SandboxRecipe::Oci(image) => (Source::Oci(image.clone()), format!("{image}\n{UNPACK}")),
             SandboxRecipe::Packages(packages) if packages.is_empty() => {
-                let sources = host_sources()?;
+                let sources = host_sources(Some(cache))?;
                 let inputs = format!("{sources:?}\n{PACKAGES}\n{CUSTOMIZE}");
                 (Source::Apt(sources), inputs)
             }

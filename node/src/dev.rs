@@ -10,6 +10,7 @@ use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 use umbra_images::SandboxImage;
 use umbra_ledger::act::SandboxRecipe;
+use umbra_ledger::audit::Event;
 use umbra_ledger::{Cvm, Hash, Team};
 use umbra_mesh::wire::{self, Declined, Health, Request};
 use umbra_mesh::{Admitted, Incoming, MeshError, Stream};
@@ -17,10 +18,9 @@ use umbra_rules::{Endpoint, Policy};
 use umbra_sandbox::{Authority, Egress, Reserve, Sandbox, Spec};
 use umbra_store::{AtPath, files};
 
+use crate::gateways::Gateways;
 use crate::{Node, NodeError, forbid};
 
-/// How long a connection waits for a gateway to come back.
-const GATEWAY_WAIT: Duration = Duration::from_secs(2);
 /// How long a session waits for the sandbox to start.
 const SANDBOX_WAIT: Duration = Duration::from_secs(25);
 const RESTART: Duration = Duration::from_secs(1);
@@ -36,6 +36,7 @@ struct Dev {
     node: Node,
     cache: PathBuf,
     authority: Arc<Authority>,
+    gateways: Gateways,
     state: watch::Sender<State>,
     /// The policy, and the team that it was composed from.
     policy: parking_lot::Mutex<(Option<Arc<Team>>, Arc<Policy>)>,
@@ -49,11 +50,18 @@ pub(crate) async fn run(
 ) -> Result<(), NodeError> {
     let authority = Arc::new(Authority::open(node.folder.path(), &node.cvm.short())?);
     let state = watch::Sender::new(State::Starting);
-    let dev =
-        Arc::new(Dev { node: node.clone(), cache, authority, state, policy: Default::default() });
+    let dev = Arc::new(Dev {
+        node: node.clone(),
+        cache,
+        authority,
+        gateways: Gateways::new(node),
+        state,
+        policy: Default::default(),
+    });
     let ended = tokio::select! {
         () = crate::serve(incoming, |request| dev.clone().handle(request)) => Ok(()),
         () = dev.supervise() => Ok(()),
+        () = dev.gateways.follow(|| dev.policy()) => Ok(()),
         ended = end => ended,
     };
     // Sessions outlive a node that is only being restarted. The next one takes the sandbox over.
@@ -161,10 +169,10 @@ impl Dev {
                     State::Running(..) => (true, None),
                     State::Failed(why) => (false, Some(why.clone())),
                 };
-                let gateways = self.node.mesh.gateways().borrow().len();
+                let gateways = self.gateways.count();
                 wire::answer(
                     &mut stream,
-                    Ok(Health { ready, fault, gateways, time: umbra_store::now() }),
+                    Ok(Health { ready, fault, stale: false, gateways, time: umbra_store::now() }),
                 )
                 .await
             }
@@ -179,6 +187,9 @@ impl Dev {
             member.zip(self.wanted(team.as_deref())).is_some_and(|(member, cvm)| cvm.admits(member))
         };
         if !may_enter(&self.node.replica.team()) {
+            self.event(device, "session.refuse", String::new())
+                .into_iter()
+                .for_each(|event| self.node.log.note(event));
             return forbid(
                 stream,
                 "only its owner, and those with whom it is shared, may enter a running CVM",
@@ -196,12 +207,37 @@ impl Dev {
             current.as_deref().and_then(|team| Some((team, team.cvms.get(&self.node.cvm)?)));
         let variables: Vec<_> =
             record.iter().flat_map(|(team, cvm)| team.environment(cvm, &policy)).collect();
-        tokio::select! {
+        self.event(device, "session.open", String::new())
+            .into_iter()
+            .for_each(|event| self.node.log.record(event));
+        let opened = std::time::Instant::now();
+        let served = tokio::select! {
             served = sandbox.session(variables.into_iter(), stream) => {
                 served.inspect_err(|error| tracing::warn!("{error}")).map_err(|error| MeshError::Failed(error.to_string()))
             }
             () = async { drop(team.wait_for(|team| !may_enter(team)).await) } => Ok(()),
-        }
+        };
+        let lasted = format!("after {} s", opened.elapsed().as_secs());
+        self.event(device, "session.close", lasted)
+            .into_iter()
+            .for_each(|event| self.node.log.record(event));
+        served
+    }
+
+    /// What a device has done at this CVM, which concerns its owner too.
+    fn event(&self, device: &Admitted, action: &str, detail: String) -> Option<Event> {
+        let team = self.node.replica.team()?;
+        let cvm = team.cvms.get(&self.node.cvm)?;
+        let mut event = Event::by(
+            &team,
+            device.key(),
+            action,
+            format!("{}/{}", team.name_of(&cvm.owner), cvm.name),
+            detail,
+        );
+        event.concerns.push(cvm.owner);
+        event.concerns.dedup();
+        Some(event)
     }
 
     async fn sandbox(&self) -> Result<Arc<Sandbox>, String> {
@@ -236,24 +272,7 @@ impl Egress for Dev {
     }
 
     async fn open(&self, endpoint: Option<Endpoint>) -> Result<Stream, String> {
-        let (request, mut gateways) = (Request::Egress(endpoint), self.node.mesh.gateways());
-        let mut why = "no gateway can be reached".to_owned();
-        let deadline = tokio::time::Instant::now() + GATEWAY_WAIT;
-        loop {
-            let (links, team) = (gateways.borrow_and_update().clone(), self.node.replica.team());
-            let runs = |(cvm, _)| {
-                team.as_ref().and_then(|team| team.cvms.get(&cvm)).is_none_or(Cvm::should_run)
-            };
-            for link in links.iter().filter(|link| link.peer().node().is_some_and(runs)) {
-                match link.open(&request).await {
-                    Ok(stream) => return Ok(stream),
-                    Err(error) => why = format!("the gateway takes no more connections ({error})"),
-                }
-            }
-            if !matches!(tokio::time::timeout_at(deadline, gateways.changed()).await, Ok(Ok(()))) {
-                return Err(why);
-            }
-        }
+        self.gateways.open(endpoint).await
     }
 }
 

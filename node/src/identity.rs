@@ -94,13 +94,17 @@ impl Identity {
     }
 
     /// Puts the enrolment into the ledger once there is one, and then each change of address.
-    pub(crate) async fn stay_listed(&self, node: &Node, lock: &NodeLock) -> Result<(), NodeError> {
+    pub(crate) async fn stay_listed(
+        &self,
+        node: &Node,
+        lock: &NodeLock,
+        announce: &[Multiaddr],
+    ) -> Result<(), NodeError> {
         let (mut team, mut listening) = (node.replica.watch(), node.mesh.addresses());
-        let mut announced = Vec::new();
+        let (mut announced, public) =
+            (Vec::new(), Vec::from_iter(announce.iter().map(Multiaddr::to_string)));
         loop {
-            let mut addresses: Vec<String> =
-                listening.borrow_and_update().iter().map(Multiaddr::to_string).collect();
-            addresses.sort();
+            let addresses = reachable(&listening.borrow_and_update());
             if addresses != announced {
                 let port = addresses
                     .first()
@@ -112,7 +116,9 @@ impl Identity {
                 announced = addresses;
             }
             team.mark_unchanged();
-            if let Err(error) = block_in_place(|| self.list(node, &announced)) {
+            if let Err(error) = block_in_place(|| {
+                self.list(node, if public.is_empty() { &announced } else { &public })
+            }) {
                 tracing::error!("cannot tell the team where this node is: {error}");
             }
             tokio::select! {
@@ -151,6 +157,17 @@ impl Identity {
                 && !holds(listed)
                 && holds(&own))
     }
+}
+
+/// Those of the addresses that mean the same on other machines, if there are any such.
+fn reachable(listening: &[Multiaddr]) -> Vec<String> {
+    let is_local = |address: &String| {
+        ["/ip4/127.", "/ip6/::1/", "/ip6/fe80:"].iter().any(|start| address.starts_with(start))
+    };
+    let all: std::collections::BTreeSet<String> =
+        listening.iter().map(Multiaddr::to_string).collect();
+    let has_other = !all.iter().all(is_local);
+    all.into_iter().filter(|address| !has_other || !is_local(address)).collect()
 }
 
 /// Loopback, at the port that the node had last time if that is still free.

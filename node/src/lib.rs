@@ -3,22 +3,27 @@
 mod collateral;
 mod dev;
 mod gateway;
+mod gateways;
 mod identity;
+mod reseal;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use identity::Identity;
 use tokio::sync::mpsc;
 use umbra_ledger::act::{CvmRole, Power};
-use umbra_ledger::{CvmId, Purpose, Ticket};
+use umbra_ledger::{CvmId, Purpose, SigningKey, Ticket};
 use umbra_mesh::wire::{self, Declined};
 use umbra_mesh::{Incoming, Mesh, MeshError, Multiaddr, NodeConfig, Stream};
 use umbra_rules::Name;
-use umbra_store::{NodeFolder, Replica, StoreError};
+use umbra_store::{AuditLog, NodeFolder, Replica, StoreError};
 
 /// How many requests may wait for the node to take them up.
 const MAX_WAITING: usize = 8192;
+/// The longest between two looks for audit entries to drop.
+const EXPIRY: Duration = Duration::from_secs(600);
 
 /// What a node is started with.
 #[derive(Debug)]
@@ -31,6 +36,8 @@ pub struct Options {
     pub ticket: Ticket,
     /// Where it listens. If empty, on loopback, at the port that it had last time if that is free.
     pub listen: Vec<Multiaddr>,
+    /// Where others should dial it, if not where it listens.
+    pub announce: Vec<Multiaddr>,
     /// The image that the emulator measures, in place of the one that the ticket names.
     pub emulate_image: Option<Name>,
     /// The ids that dstack has measured: the value of `UMBRA_BOOT` in the compose file.
@@ -64,7 +71,9 @@ pub enum NodeError {
 struct Node {
     cvm: CvmId,
     folder: NodeFolder,
+    key: SigningKey,
     replica: Arc<Replica>,
+    log: Arc<AuditLog>,
     mesh: Mesh,
 }
 
@@ -83,11 +92,13 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
     let identity = Identity::load(&folder, &options).await?;
     let replica = Arc::new(Replica::open(folder.path(), options.ticket.team)?);
     drop(replica.ledger()?);
+    let log = AuditLog::open(folder.path(), replica.id(), identity.key.clone())?;
     let (requests, incoming) = mpsc::channel(MAX_WAITING);
     let config = NodeConfig {
         key: identity.key.clone(),
         credential: identity.credential(),
         replica: replica.clone(),
+        log: log.clone(),
         listen: if options.listen.is_empty() {
             vec![identity::loopback(&folder)]
         } else {
@@ -97,7 +108,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
     };
     // Past the limit a stream is dropped, which its sender sees as a reset.
     let mesh = Mesh::start(config, move |request| drop(requests.try_send(request))).await?;
-    let node = Node { cvm: identity.cvm, folder, replica, mesh };
+    let node = Node { cvm: identity.cvm, folder, key: identity.key.clone(), replica, log, mesh };
     tracing::info!(
         "{} {:?} is starting; its attestation is {}",
         identity.role,
@@ -110,13 +121,15 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
             () = stop => Ok(()),
             () = node.gone() => Ok(()),
             () = collateral::refresh(&node, &identity) => Ok(()),
-            failed = identity.stay_listed(&node, &lock) => failed,
+            () = node.keep_expiring() => Ok(()),
+            failed = identity.stay_listed(&node, &lock, &options.announce) => failed,
         }
     };
-    match &identity.opening {
-        Some(opening) => gateway::run(&node, (&identity.key, opening), incoming, end).await,
+    let ended = match &identity.opening {
+        Some(opening) => gateway::run(&node, opening, incoming, end).await,
         None => dev::run(&node, options.cache, incoming, end).await,
-    }
+    };
+    ended.and(node.log.flush().map_err(Into::into))
 }
 
 impl Node {
@@ -129,12 +142,38 @@ impl Node {
             () = async {
                 drop(team.wait_for(|team| team.as_deref().and_then(power) == Some(Power::Terminated)).await);
                 // Whoever brought the news is still owed the answer that it is stored.
-                tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+                tokio::time::sleep(Duration::from_millis(500)).await;
             } => {}
         }
         tracing::info!(
             "the CVM is terminated or past its time, or its owner is removed or over quota"
         );
+    }
+
+    /// Drops audit entries as they pass the retention time.
+    async fn keep_expiring(&self) {
+        let mut team = self.replica.watch();
+        loop {
+            let retention = team.borrow_and_update().as_ref().map(|team| team.retention);
+            if let Some(retention) = retention {
+                let (log, oldest) = (
+                    self.log.clone(),
+                    umbra_store::now().saturating_sub(retention.as_millis() as u64),
+                );
+                if let Ok(Err(error)) =
+                    tokio::task::spawn_blocking(move || log.expire(oldest)).await
+                {
+                    tracing::error!("cannot drop old audit entries: {error}");
+                }
+            }
+            let pause =
+                retention.map_or(EXPIRY, |it| (it / 10).clamp(Duration::from_secs(1), EXPIRY));
+            let _ = tokio::time::timeout(
+                pause,
+                team.wait_for(|team| team.as_ref().map(|it| it.retention) != retention),
+            )
+            .await;
+        }
     }
 
     async fn expired(&self) {
@@ -150,7 +189,7 @@ impl Node {
         while let Some(left @ 1..) =
             expires.map(|expires| expires.saturating_sub(umbra_store::now()))
         {
-            tokio::time::sleep(std::time::Duration::from_millis(left.min(10_000))).await;
+            tokio::time::sleep(Duration::from_millis(left.min(10_000))).await;
         }
     }
 }

@@ -1,5 +1,6 @@
 //! What the tests share: a home, commands in it, and waiting for a condition.
 
+pub(crate) mod network;
 pub(crate) mod origin;
 pub(crate) mod servers;
 pub(crate) mod terminal;
@@ -219,8 +220,11 @@ impl Home {
     /// Runs a node by hand. Its log is the file `node.log`.
     pub(crate) fn node(&self, ticket: impl AsRef<[u8]>, options: &str) -> Running {
         self.write("ticket", ticket);
-        let mut command = self.program(env!("CARGO_BIN_EXE_umbra"));
-        command.args(["node", "run", "--ticket-file", "ticket"]).args(options.split_whitespace());
+        let mut command = self.program(&self.umbra[0]);
+        command
+            .args(&self.umbra[1..])
+            .args(["node", "run", "--ticket-file", "ticket"])
+            .args(options.split_whitespace());
         let node =
             Running::start(command.stderr(std::fs::File::create(self.file("node.log")).unwrap()));
         self.logged("listening on ");
@@ -368,6 +372,12 @@ impl Outcome {
         self.stdout
     }
 
+    /// Asserts success with a warning that has `words` in it, and gives the output.
+    #[track_caller]
+    pub(crate) fn warns(self, words: &str) -> String {
+        self.fails(0, words).stdout
+    }
+
     /// Asserts the exit code, and that the error has `words` in it.
     #[track_caller]
     pub(crate) fn fails(self, code: i32, words: &str) -> Self {
@@ -478,3 +488,16 @@ sandbox_env = { API_TOKEN = "umbra-proxy-injected" }
 secret_injections = [
   { match = { host = "api.example.test" }, header = "authorization", value_template = "Bearer ${secret}", value_from = { user_secret = "token" } },
 ]"#;
+
+/// For benchmarks: the median time of so many rounds of `work`.
+#[allow(dead_code, reason = "no test is timed")]
+pub(crate) fn median(rounds: usize, mut work: impl FnMut(usize)) -> Duration {
+    let timed = |round| {
+        let start = Instant::now();
+        work(round);
+        start.elapsed()
+    };
+    let mut times: Vec<Duration> = (0..rounds).map(timed).collect();
+    times.sort();
+    times[rounds / 2]
+}

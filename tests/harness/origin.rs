@@ -22,7 +22,8 @@ pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 /// What an origin's certificate is good for: the tests' own names, and those that it stands in for.
-const NAMES: [&str; 6] = [
+const NAMES: [&str; 7] = [
+    "localhost",
     "*.example.test",
     "api.anthropic.com",
     "api.openai.com",

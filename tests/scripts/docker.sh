@@ -25,7 +25,7 @@ put /hello text/plain hello
 image=api.example.test/base
 fetch() { echo "for url in $site/hello https://other.example.test/; do printf '$1: '; curl -sS \$url; done"; }
 {
-    docker run --rm --memory 200m $image sh -c "$(fetch run)"
+    docker run --rm --memory 200m --init --ulimit memlock=-1 --ulimit stack=-1 $image sh -c "$(fetch run)"
     docker run --detach --name waiting $image sleep 600
     docker exec waiting sh -c "$(fetch exec)"
 

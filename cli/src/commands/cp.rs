@@ -12,8 +12,8 @@ use crate::remote::Remote;
 
 /// Copy a file or a folder to or from a sandbox
 ///
-/// From a sandbox, nothing is written outside the folder or through a link, and git's hooks and
-/// configuration are left out.
+/// When a folder comes from a sandbox, nothing is written outside it or through a link. Of a
+/// repository come its commits, and not its hooks or configuration.
 #[derive(Debug, clap::Args)]
 #[command(
     after_help = "Examples:\n  umbra cp notes.md dev:\n  umbra cp dev:project/dist .\n  umbra cp ./project :work"

@@ -13,6 +13,7 @@ use umbra_rules::Name;
 
 use super::launch::{LaunchArgs, SizeArgs, attachable, check_trusted};
 use super::profile::RuleArgs;
+use super::reseal::held_only_by;
 use crate::change::State;
 use crate::context::{Context, PROMPTLY, Session};
 use crate::output::list;
@@ -225,10 +226,10 @@ async fn power(mut session: Session<'_>, name: &str, power: Power) -> Result<()>
         Power::Stopped => format!("stop {name}"),
         Power::Terminated => format!("terminate {name}"),
     };
-    let holds = if cvm.role == CvmRole::Dev {
-        "its disk"
-    } else {
-        "its traffic log and its copy of every secret"
+    let team = session.team();
+    let holds = match held_only_by(&team, &cvm) {
+        lost if lost.is_empty() => "its disk".into(),
+        lost => format!("the secrets that only it holds ({})", list(lost)),
     };
     match power {
         Power::Running => session.check_startable(&cvm)?,
@@ -264,15 +265,7 @@ async fn update(
     if size.disk != cvm.size.disk && (cvm.size.disk.is_none() || size.disk < cvm.size.disk) {
         anyhow::bail!("only a disk that was launched with --disk has a size, and it can only grow");
     }
-    let is_last_holder = |secret: &&umbra_ledger::Secret| {
-        let lacking = super::secret::lacking(&team, secret);
-        team.gateways()
-            .filter(|it| it.node().is_some() && !lacking.contains(&&it.name))
-            .map(|it| it.id)
-            .eq([cvm.id])
-    };
-    let lost: Vec<_> =
-        team.secrets.iter().filter(is_last_holder).map(|it| &it.binding.name).collect();
+    let lost = held_only_by(&team, &cvm);
     if image != cvm.image && !lost.is_empty() {
         input::confirm(
             session.context.yes,
@@ -299,6 +292,7 @@ async fn update(
         None => {}
     }
     let change = session.send(record).await?;
+    session.offer_reseal(cvm.role).await?;
     session.report(change, format_args!("update {name} to image {image}"))
 }
 

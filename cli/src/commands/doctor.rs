@@ -95,6 +95,9 @@ async fn team(session: &Session<'_>) -> Vec<Finding> {
         ));
     }
     findings.extend(warnings.iter().map(|detail| finding("collateral", State::Warning, detail)));
+    findings.extend(
+        session.secret_warnings().iter().map(|detail| finding("secret", State::Warning, detail)),
+    );
     findings
 }
 
@@ -110,7 +113,8 @@ async fn node(session: &Session<'_>, cvm: &Cvm) -> Finding {
             (State::Failed, format!("{error}; try `umbra cvm start {name}`, or check its host"))
         }
         Ok(Health { fault: Some(fault), .. }) => (State::Failed, fault),
-        Ok(Health { time, .. }) if time.abs_diff(umbra_store::now()) > SKEW => {
+        Ok(Health { stale: true, .. }) => (State::Warning, "it has not heard from an admin's device within the staleness limit, so it forwards nothing".into()),
+Ok(Health { time, .. }) if time.abs_diff(umbra_store::now()) > SKEW => {
             let seconds = time.abs_diff(umbra_store::now()) / 1000;
             (
                 State::Warning,

@@ -12,6 +12,7 @@ use umbra_ledger::{Cvm, CvmId, Member, ProfileId, PublicKey, SigningKey, Team, T
 use umbra_mesh::wire::{Health, Request};
 use umbra_rules::{Name, Policy};
 
+use super::reseal::Holding;
 use crate::change::{Change, State};
 use crate::context::{Context, Session};
 use crate::input::{self, fixed_name};
@@ -19,7 +20,8 @@ use crate::{exit, lookup, output};
 
 const POLL: Duration = Duration::from_millis(15);
 const READY: Duration = Duration::from_secs(60);
-/// How long a new dev node is given to find a gateway, before it is called ready without one.
+/// How long a new dev node is given to find a gateway, or a new gateway to get the secrets, before
+/// it is called ready without.
 const GATEWAY_GRACE: Duration = Duration::from_secs(3);
 
 /// Launch a CVM, and return once it is attested and usable
@@ -208,6 +210,7 @@ impl LaunchArgs {
         let what = format!("launch {role} CVM {name}");
         if self.provider == Provider::Local {
             let change = session.launch_local(plan).await?;
+            session.offer_reseal(role).await?;
             return session.report(change, what);
         }
         let key = SigningKey::generate();
@@ -297,11 +300,13 @@ impl Session<'_> {
                     .and_then(|cvm| cvm.node())
                     .is_some_and(|it| it.addresses == running.addresses);
                 let has_way_out = cvm.role == CvmRole::Gateway || health.gateways > 0;
+                let is_usable = has_way_out
+                    && !team.secrets.iter().any(|it| Holding::of(&team, it).is_coming_to(id));
                 let hopeless =
                     started.elapsed() > GATEWAY_GRACE || !team.gateways().any(|it| it.should_run());
                 match health.fault {
                     Some(fault) => bail!("{fault}"),
-                    None if health.ready && listed && (has_way_out || hopeless) => {
+                    None if health.ready && listed && (is_usable || hopeless) => {
                         if !has_way_out {
                             output::warn(format_args!(
                                 "{} has no gateway, so its sandbox is closed",

@@ -109,9 +109,9 @@ async fn remove(mut session: Session<'_>, member: &Member) -> Result<()> {
         })
     });
     let chores: Vec<String> = machines.chain(secrets).collect();
+    let when = if change.state == State::Proposed { " once it is approved" } else { "" };
     let reported = session.report(change, what);
     if !chores.is_empty() {
-        let when = if change.state == State::Proposed { " once it is approved" } else { "" };
         output::note(format_args!("Left to do{when}:\n- {}", chores.join("\n- ")));
     }
     reported

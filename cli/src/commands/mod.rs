@@ -16,6 +16,7 @@ mod member;
 mod node;
 mod profile;
 mod proposal;
+mod reseal;
 mod run;
 mod secret;
 mod session;

@@ -21,9 +21,12 @@ pub(crate) enum Command {
         /// The boot ticket that `umbra cvm launch --provider manual` printed
         #[arg(long, value_name = "FILE")]
         ticket_file: PathBuf,
-        /// Listen here, such as /ip4/0.0.0.0/tcp/4001 [default: a free port on loopback]
+        /// Listen here, such as /ip4/0.0.0.0/tcp/4001 or /ip6/::/tcp/443/ws [default: a free port on loopback]
         #[arg(long, value_name = "MULTIADDR")]
         listen: Vec<Multiaddr>,
+        /// Tell the team this address in place of those that it listens on, such as /dns/edge.example.com/tcp/443/tls/ws
+        #[arg(long, value_name = "MULTIADDR")]
+        announce: Vec<Multiaddr>,
         /// Have the emulator measure this image, and not the one that the ticket names
         #[arg(long, value_name = "LABEL")]
         emulate_image: Option<Name>,
@@ -35,9 +38,10 @@ pub(crate) enum Command {
 
 impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let Self::Run { ticket_file, listen, emulate_image, detach } = self;
+        let Self::Run { ticket_file, listen, announce, emulate_image, detach } = self;
         let ticket = input::ticket(&ticket_file).context("cannot read the boot ticket")?;
-        if detach {
+        // Without root a dev node starts itself again, and has its session by then.
+        if detach && rustix::process::getsid(None)? != rustix::process::getpid() {
             rustix::process::setsid()?;
         }
         // Each connection of a sandbox takes a descriptor, and the usual soft limit is 1024.
@@ -72,7 +76,10 @@ impl Command {
         };
         let (home, cache) = (context.home.path().to_owned(), context.cache.clone());
         let composed = std::env::var("UMBRA_BOOT").ok();
-        Ok(umbra_node::run(Options { home, cache, ticket, listen, emulate_image, composed }, stop)
-            .await?)
+        Ok(umbra_node::run(
+            Options { home, cache, ticket, listen, announce, emulate_image, composed },
+            stop,
+        )
+        .await?)
     }
 }

@@ -17,6 +17,8 @@ use crate::{exit, input, output, transfer};
 
 /// Where the copy of the folder goes, in the sandbox's home.
 const WORK: &str = "work";
+/// How long before the time to live is over the command is ended, to bring its changes back.
+const COPYING: Duration = Duration::from_secs(120);
 
 /// Run a command in a new CVM, and terminate that afterwards
 #[derive(Debug, clap::Args)]
@@ -94,10 +96,24 @@ impl Run {
         }
         *is_spent = !self.copy_back;
         let is_interactive = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
-        let mut ssh = tokio::process::Command::from(
-            remote.ssh(&[if is_interactive { "-t" } else { "-T" }], &self.command)?,
+        let ssh = if is_interactive {
+            remote.ssh(&["-t"], &self.command)?
+        } else {
+            remote.tied(&self.command)?
+        };
+        let left = Duration::from_millis(
+            remote.cvm.expires.unwrap_or(0).saturating_sub(umbra_store::now()),
         );
-        let status = ssh.kill_on_drop(true).status().await.context("cannot run ssh")?;
+        let limit = if self.copy_back {
+            left.saturating_sub((self.ttl / 4).min(COPYING))
+        } else {
+            Duration::MAX
+        };
+        let status = tokio::time::timeout(
+            limit,
+            tokio::process::Command::from(ssh).kill_on_drop(true).status(),
+        )
+        .await;
         if let Some(folder) = self.copy.as_deref().filter(|_| self.copy_back) {
             let changed =
                 remote.get(".".as_ref(), Path::new(folder), sent).context("cannot copy back")?;
@@ -107,6 +123,12 @@ impl Run {
             ));
         }
         *is_spent = true;
-        exit::like(status)
+        let status = status.map_err(|_| {
+            exit::with(
+                exit::OWN_FAILURE,
+                "the time to live is nearly over, so the command was ended",
+            )
+        })?;
+        exit::like(status.context("cannot run ssh")?)
     }
 }

@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
+use umbra_ledger::Secret;
 use umbra_ledger::act::{Attestation, Binding, RemoveSecret, Role, SetSecret};
-use umbra_ledger::{Secret, Team};
 use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Name, SecretValue};
 use zeroize::Zeroizing;
 
+use super::reseal::Holding;
 use crate::context::{Context, Session};
 use crate::output::{self, list};
 use crate::{exit, input, lookup};
@@ -21,6 +22,10 @@ pub(crate) enum Command {
     Set(Set),
     /// List your secrets and the shared ones, without their values
     List,
+    /// Let your secrets be passed on to gateways with the images that the team's now run
+    ///
+    /// A gateway that holds a secret passes it on, so do this before the last old one is terminated.
+    Reseal,
     /// Remove a secret
     Remove {
         /// Its name
@@ -63,6 +68,7 @@ impl Command {
         match self {
             Self::Set(set) => set.run(session).await,
             Self::List => show(&session),
+            Self::Reseal => super::reseal::run(session).await,
             Self::Remove { name, profile } => {
                 let profile = profile
                     .map(|name| lookup::profile(&team, &name).map(|it| it.id))
@@ -155,7 +161,7 @@ fn show(session: &Session<'_>) -> Result<()> {
     let entries = secrets.into_iter().map(|secret| {
         let Binding { name, profile, hosts, headers, ca, .. } = &secret.binding;
         let profile = profile.and_then(|id| team.profiles.get(&id)).map(|profile| &profile.name);
-        let (owner, lacking) = (team.name_of(&secret.setter), lacking(&team, secret));
+        let (owner, holding) = (team.name_of(&secret.setter), Holding::of(&team, secret));
         let value = json!({
             "name": name,
             "owner": owner,
@@ -164,13 +170,9 @@ fn show(session: &Session<'_>) -> Result<()> {
             "headers": headers,
             "ca": ca.as_ref().map(|ca| ca.fingerprint()),
             "time": output::timestamp(secret.time),
-            "missing_on": lacking,
+            "missing_on": holding.lacking(),
         });
-        let state = if lacking.is_empty() {
-            "sealed".into()
-        } else {
-            format!("set it again for {}", list(&lacking))
-        };
+        let state = holding.advice().unwrap_or("sealed".into());
         let scope = profile.map_or(owner, |profile| format!("profile {profile}"));
         (value, [name.to_string(), scope, list(hosts), list(headers), state])
     });
@@ -180,13 +182,4 @@ fn show(session: &Session<'_>) -> Result<()> {
         "There are no secrets.",
     );
     Ok(())
-}
-
-/// The gateways that cannot open `secret`.
-pub(super) fn lacking<'a>(team: &'a Team, secret: &Secret) -> Vec<&'a Name> {
-    let keys =
-        team.gateways().filter_map(|gateway| Some((&gateway.name, gateway.node()?.sealing?)));
-    keys.filter(|(_, key)| !secret.seals.iter().any(|seal| seal.to == *key))
-        .map(|(name, _)| name)
-        .collect()
 }

@@ -5,7 +5,9 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use anyhow::Result;
-use umbra_ledger::act::{SandboxRecipe, SetPccs, SetSandbox, SetStalenessLimit, SetTcbPolicy};
+use umbra_ledger::act::{
+    SandboxRecipe, SetLogBudget, SetPccs, SetRetention, SetSandbox, SetStalenessLimit, SetTcbPolicy,
+};
 use umbra_ledger::{Fmspc, TcbPolicy, TcbStatus, Team};
 
 use crate::context::{Context, Session};
@@ -21,6 +23,18 @@ pub(crate) enum Setting {
         /// A duration such as 24h, or none
         #[arg(value_name = "VALUE", value_parser = or_none(seconds))]
         limit: OrNone<u64>,
+    },
+    /// Have nodes keep audit entries for this long [at first: 90d]
+    Retention {
+        /// A duration such as 400d
+        #[arg(value_name = "VALUE", value_parser = seconds)]
+        seconds: u64,
+    },
+    /// Slow a CVM that makes more requests than this in an hour at one gateway [at first: 5000000]
+    LogBudget {
+        /// A number of requests
+        #[arg(value_name = "VALUE", value_parser = clap::value_parser!(u32).range(1..))]
+        hourly: u32,
     },
     /// Accept platforms with these TCB statuses [at first: UpToDate]
     TcbStatuses {
@@ -79,6 +93,12 @@ impl Setting {
             Self::StalenessLimit { limit } => {
                 let what = format!("set the staleness limit to {}", summary::seconds(limit));
                 session.change(SetStalenessLimit { limit }, what).await
+            }
+            Self::Retention { seconds } => {
+                session.change(SetRetention { seconds }, summary::retention(seconds)).await
+            }
+            Self::LogBudget { hourly } => {
+                session.change(SetLogBudget { hourly }, summary::log_budget(hourly)).await
             }
             Self::SandboxPackages { packages } => {
                 set_recipe(session, SandboxRecipe::Packages(packages.unwrap_or_default())).await

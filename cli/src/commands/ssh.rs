@@ -47,7 +47,7 @@ impl Ssh {
             (None, true) if std::io::stdin().is_terminal() => {
                 remote.show(Opening::Numbered(fixed_name("shell"), shell)).await
             }
-            (None, _) => Err(remote.ssh(&["-T"], &self.command)?.exec()).context("cannot run ssh"),
+            (None, _) => Err(remote.tied(&self.command)?.exec()).context("cannot run ssh"),
         }
     }
 }

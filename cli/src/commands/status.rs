@@ -14,7 +14,7 @@ const SHOWN: usize = 10;
 
 pub(super) async fn run(context: &Context) -> Result<()> {
     let session = context.session().await?;
-    session.collateral_warnings().into_iter().for_each(output::warn);
+    warnings(&session).into_iter().for_each(output::warn);
     if context.json {
         output::json(&value(&session));
         return Ok(());
@@ -103,8 +103,12 @@ pub(super) fn value(session: &Session<'_>) -> Value {
         "proposals": team.proposals.len(),
         "disputed": team.dispute.is_some(),
         "frozen": team.is_frozen(),
-        "warnings": session.collateral_warnings(),
+        "warnings": warnings(session),
     })
+}
+
+fn warnings(session: &Session<'_>) -> Vec<String> {
+    [session.collateral_warnings(), session.secret_warnings()].concat()
 }
 
 pub(super) fn attestation(team: &Team) -> &'static str {

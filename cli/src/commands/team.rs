@@ -137,6 +137,8 @@ fn show(session: &Session<'_>) -> Result<()> {
     sheet.line("TCB policy", summary::tcb(&team.tcb));
     sheet.line("PCCS", team.pccs.as_deref().unwrap_or("none"));
     sheet.line("Staleness", summary::seconds(staleness_limit));
+    sheet.line("Retention", summary::retention(team.retention.as_secs()));
+    sheet.line("Log budget", summary::log_budget(team.log_budget));
     if let Some(dispute) = &team.dispute {
         let ledger = session.device.replica().ledger()?;
         let mut side = |label: &str, records: &BTreeSet<Hash>| {
@@ -158,6 +160,8 @@ fn show(session: &Session<'_>) -> Result<()> {
         "images": images,
         "default_quota": team.default_quota,
         "staleness_limit": staleness_limit,
+    "retention": team.retention.as_secs(),
+    "log_budget": team.log_budget,
         "tcb": team.tcb,
         "pccs": team.pccs,
         "sandbox": team.sandbox,

@@ -1,22 +1,17 @@
 //! `traffic-logs`: what sandboxes have asked for.
 
-use std::time::Duration;
+use std::collections::BTreeSet;
 
-use anyhow::{Context as _, Result};
-use futures::future::join_all;
+use anyhow::Result;
 use serde_json::{Value, json};
-use umbra_ledger::act::CvmRole;
-use umbra_ledger::audit::{Decision, Traffic};
+use umbra_ledger::act::{CvmRole, Role};
+use umbra_ledger::audit::Decision;
 use umbra_ledger::{Cvm, Time};
-use umbra_mesh::wire::Request;
-use umbra_mesh::{Link, MeshError};
 use umbra_rules::{HostPattern, Scheme};
-use umbra_store::{Page, Query};
+use umbra_store::{Logged, Query, Wanted, What};
 
-use crate::context::{Context, PROMPTLY, Session};
-use crate::{exit, input, output};
-
-const POLL: Duration = Duration::from_millis(200);
+use crate::context::{Context, Session};
+use crate::{input, output};
 
 /// Show sandboxes' requests and what the gateways decided, oldest first
 #[derive(Debug, clap::Args)]
@@ -44,50 +39,6 @@ pub(crate) struct TrafficLogs {
     follow: bool,
 }
 
-impl Session<'_> {
-    /// A link to each gateway that answers. Those that do not are named in a warning.
-    pub(super) async fn gateways(&self) -> Result<Vec<(Cvm, Link)>> {
-        if self.context.offline {
-            return Err(exit::with(
-                exit::USAGE,
-                "the traffic log is on the gateways, which --offline does not ask",
-            ));
-        }
-        let team = self.team();
-        for gone in team.cvms.values().filter(|cvm| cvm.role == CvmRole::Gateway && cvm.is_gone()) {
-            output::warn(format_args!(
-                "the log of the terminated gateway {} is left out",
-                gone.name
-            ));
-        }
-        let reach = async |gateway: &Cvm| {
-            let linked = self
-                .link
-                .clone()
-                .filter(|link| link.peer().node().is_some_and(|(id, _)| id == gateway.id));
-            let link = match linked {
-                Some(link) => Ok(link),
-                None => {
-                    self.device.connect(gateway, PROMPTLY).await.map(|connection| connection.link)
-                }
-            };
-            let warn = |error: &MeshError| {
-                output::warn(format_args!("the log of {} is left out: {error}", gateway.name))
-            };
-            Some((gateway.clone(), link.inspect_err(warn).ok()?))
-        };
-        let links: Vec<_> =
-            join_all(team.gateways().map(reach)).await.into_iter().flatten().collect();
-        match links.is_empty() && team.gateways().next().is_some() {
-            true => Err(exit::with(
-                exit::TIMED_OUT,
-                "no gateway answered, and the traffic log is kept there; try `umbra up`",
-            )),
-            false => Ok(links),
-        }
-    }
-}
-
 impl TrafficLogs {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let session = context.session().await?;
@@ -95,86 +46,58 @@ impl TrafficLogs {
             named if named.is_empty() => session.cvm(&name).map(|cvm| [cvm.id].into()),
             named => Ok(named.iter().map(|cvm| cvm.id).collect()),
         });
-        let (since, limit) = (self.since.unwrap_or(0), self.limit as usize);
+        let (cvms, me): (Option<BTreeSet<_>>, _) = (cvms.transpose()?, session.device.member()?);
+        let mut sources = session.sources(|_| false).await;
+        if sources.is_empty() || sources.iter().any(|source| source.link.is_none()) {
+            // Each dev node has a copy of its own traffic.
+            let is_wanted = |cvm: &Cvm| {
+                cvm.role == CvmRole::Dev
+                    && cvms.as_ref().is_none_or(|cvms| cvms.contains(&cvm.id))
+                    && (cvm.owner == me.id || me.role != Some(Role::Developer))
+            };
+            sources.extend(session.reach(is_wanted).await);
+        }
+        let wanted = Wanted::Traffic { cvms, host: self.host, blocked: self.blocked };
         let query = Query {
-            cvms: cvms.transpose()?,
-            host: self.host,
-            blocked: self.blocked,
-            since,
-            limit,
+            wanted,
+            since: self.since.unwrap_or(0),
+            limit: self.limit as usize,
             ended: self.follow,
             after: None,
         };
-        let mut sources: Vec<_> = session
-            .gateways()
-            .await?
-            .into_iter()
-            .map(|(gateway, link)| (gateway, link, query.clone()))
-            .collect();
-        let (mut keep, mut lost) = (limit, std::collections::BTreeSet::new());
-        loop {
-            let mut rows = Vec::new();
-            for (gateway, link, query) in &mut sources {
-                let fetched = match fetch(link, query).await {
-                    // A follower keeps its place until the gateway is back.
-                    Err(error) if query.after.is_some() && !error.is_refusal() => {
-                        if lost.insert(gateway.id) {
-                            output::warn(format_args!("{} does not answer: {error}", gateway.name));
-                        }
-                        if let Ok(connection) = session.device.connect(gateway, PROMPTLY).await {
-                            *link = connection.link;
-                            lost.remove(&gateway.id);
-                        }
-                        continue;
-                    }
-                    fetched => fetched
-                        .with_context(|| format!("cannot read the log of {}", gateway.name))?,
-                };
-                rows.extend(fetched.into_iter().map(|row| (gateway.name.to_string(), row)));
-            }
-            rows.sort_by_key(|(_, row)| row.decision.time);
-            rows.drain(..rows.len().saturating_sub(keep));
-            if let Some((_, link, _)) = sources
-                .first()
-                .filter(|_| rows.iter().any(|(_, row)| !session.team().cvms.contains_key(&row.cvm)))
-            {
-                session.device.sync(link).await?;
-            }
-            let entries = rows.iter().map(|(gateway, row)| entry(&session, gateway, row));
-            if !self.follow {
-                context.list(
-                    ["TIME", "CVM", "DECISION", "STATUS", "REQUEST", "WHY"],
-                    entries,
-                    "No request matches.",
-                );
-                return Ok(());
-            }
-            entries.for_each(|(value, row)| {
-                context.result(value, output::tame(row.join("  ").trim_end()))
-            });
-            keep = usize::MAX;
-            tokio::time::sleep(POLL).await;
+        let rows = session.merged(&mut sources, &query).await?;
+        session.need_one(&sources)?;
+        let newest = rows[rows.len().saturating_sub(query.limit)..]
+            .iter()
+            .filter_map(|row| entry(&session, row));
+        if !self.follow {
+            context.list(
+                ["TIME", "CVM", "DECISION", "STATUS", "REQUEST", "WHY"],
+                newest,
+                "No request matches.",
+            );
+            return Ok(());
         }
+        newest.for_each(|entry| context.item(entry));
+        let show = |rows: Vec<Logged>| {
+            rows.iter()
+                .filter_map(|row| entry(&session, row))
+                .for_each(|entry| context.item(entry));
+            Ok(())
+        };
+        session.follow(sources, (query, &rows), show).await
     }
 }
 
-/// Runs `query`, and moves it on past what it has returned.
-async fn fetch(link: &Link, query: &mut Query) -> Result<Vec<Traffic>, MeshError> {
-    let (mut page, mut stream): (Page, _) = link.ask(&Request::Traffic(query.clone())).await?;
-    let mut rows = Vec::new();
-    while !page.rows.is_empty() {
-        rows.append(&mut page.rows);
-        page = stream.answer().await?;
-    }
-    query.after = Some(page.cursor);
-    Ok(rows)
-}
-
-fn entry(session: &Session<'_>, gateway: &str, row: &Traffic) -> (Value, [String; 6]) {
+fn entry(
+    session: &Session<'_>,
+    Logged { chain, what, .. }: &Logged,
+) -> Option<(Value, [String; 6])> {
+    let (What::Request(row), Some(id)) = (what, chain.subject) else { return None };
     let Decision { time, method, scheme, host, port, path, secrets, attributes, .. } =
         &row.decision;
     let team = session.team();
-    let cvm = team.cvms.get(&row.cvm);
+    let cvm = team.cvms.get(&id);
     let (reason, rule) = row
         .blocked()
         .map_or((None, row.decision.rule.as_ref()), |(reason, rule)| (Some(reason), rule));
@@ -186,7 +109,7 @@ fn entry(session: &Session<'_>, gateway: &str, row: &Traffic) -> (Value, [String
         "time": output::timestamp(*time),
         "cvm": cvm.map(|cvm| &cvm.name),
         "owner": cvm.map(|cvm| team.name_of(&cvm.owner)),
-        "gateway": gateway,
+        "gateway": team.signer_name(&chain.node),
         "method": method,
         "scheme": scheme,
         "host": host,
@@ -209,9 +132,9 @@ fn entry(session: &Session<'_>, gateway: &str, row: &Traffic) -> (Value, [String
         .chain(rule.map(|rule| rule.id.to_string()))
         .chain(secrets.iter().map(|secret| format!("injected {secret}")))
         .chain(outcome.noted.iter().map(|pattern| format!("matched {}", pattern.id)));
-    let name = cvm.map_or_else(|| row.cvm.short(), |cvm| session.cvm_name(cvm));
+    let name = cvm.map_or_else(|| id.short(), |cvm| session.cvm_name(cvm));
     let status = status.map_or("-".into(), |status| status.to_string());
-    (
+    Some((
         value,
         [
             output::clock(*time),
@@ -221,5 +144,5 @@ fn entry(session: &Session<'_>, gateway: &str, row: &Traffic) -> (Value, [String
             format!("{method} {scheme}://{host}{port}{path}"),
             output::list(why),
         ],
-    )
+    ))
 }

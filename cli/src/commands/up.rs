@@ -34,13 +34,7 @@ impl Up {
         let (session, running) =
             bring_up(context, self.name, &[CvmRole::Gateway, CvmRole::Dev]).await?;
         let team = session.team();
-        for secret in team.secrets.iter().filter(|it| !super::secret::lacking(&team, it).is_empty())
-        {
-            output::warn(format_args!(
-                "a gateway lacks the secret {}; `umbra secret set` it again",
-                secret.binding.name
-            ));
-        }
+        session.secret_warnings().into_iter().for_each(output::warn);
         let mut value = status::value(&session);
         value["running"] = json!(running);
         let cvms = if running.is_empty() {

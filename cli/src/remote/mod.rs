@@ -117,9 +117,30 @@ impl<'a> Remote<'a> {
         Some(OsString::from_vec(line))
     }
 
+    /// ssh without a terminal, for a command that is hung up on when the connection ends, as it would
+    /// be with one. An agent must not go on unseen after Ctrl-C.
+    pub(crate) fn tied(&self, words: &[impl AsRef<OsStr>]) -> Result<Command> {
+        let tie = [
+            "exec",
+            "setpriv",
+            "--pdeathsig",
+            "HUP",
+            "catatonit",
+            "-g",
+            "--",
+            "bash",
+            "-c",
+            r#""$@""#,
+            "bash",
+        ];
+        let words = words.iter().map(AsRef::as_ref);
+        let tie = tie.iter().map(OsStr::new).filter(|_| words.len() > 0);
+        self.ssh(&["-T"], &tie.chain(words.clone()).collect::<Vec<_>>())
+    }
+
     /// Runs a command with its input, output and error piped, and ends with its exit code.
     pub(crate) async fn piped(&self, words: &[impl AsRef<OsStr>]) -> Result<()> {
-        let mut ssh = tokio::process::Command::from(self.ssh(&["-T"], words)?);
+        let mut ssh = tokio::process::Command::from(self.tied(words)?);
         exit::like(ssh.kill_on_drop(true).status().await.context("cannot run ssh")?)
     }
 

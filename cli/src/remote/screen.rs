@@ -1,14 +1,16 @@
 //! What a session has done to the terminal, so that it can be done again and be undone. No I/O but
-//! asking for the terminal's size.
+//! asking for the terminal's size and the time.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
+use std::time::{Duration, Instant};
 
 /// The private modes that are off in a clean terminal: cursor keys, the kinds of mouse report, focus,
 /// bracketed paste, and reports of the colour scheme.
 const INPUT_MODES: [u16; 11] = [1, 9, 1000, 1002, 1003, 1004, 1005, 1006, 1015, 2004, 2031];
 const ALTERNATE_SCREENS: [u16; 3] = [47, 1047, 1049];
 const CURSOR_SHOWN: u16 = 25;
+const REDRAW: Duration = Duration::from_secs(2);
 
 /// The modes of the user's terminal.
 #[derive(Default)]
@@ -48,7 +50,10 @@ impl Screen {
             .filter(|(rows, columns)| *rows > 1 && *columns > 1);
         let (rows, columns) = size.unwrap_or((24, 80));
         let mut emulator = vt100::Parser::new(rows, columns, 0);
-        emulator.process(self.note(history));
+        let started = Instant::now();
+        // Some sequences cost the emulator a great deal, and the sandbox chooses them.
+        let pieces = self.note(history).split_inclusive(|byte| *byte == 0x1b);
+        pieces.take_while(|_| started.elapsed() < REDRAW).for_each(|piece| emulator.process(piece));
         let Modes { input, alternate, keypad, keyboard, other_keys, .. } = &mut self.modes;
         keyboard.drain(..keyboard.len().saturating_sub(1));
         // What is on the screen now is scrolled away, and not wiped.

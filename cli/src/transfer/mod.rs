@@ -1,18 +1,21 @@
 //! Copying files to and from a sandbox, as tar over ssh. What comes back is taken to be hostile.
 
+mod git;
+mod history;
 mod landing;
 mod off_limits;
+mod survey;
 
-use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Stdio};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use indicatif::{ProgressBar, ProgressStyle};
-use landing::{Fingerprint, Landing};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use landing::Landing;
+pub(crate) use survey::{Sent, survey};
 use walkdir::WalkDir;
 
 use crate::output;
@@ -23,17 +26,25 @@ const PUT: &str = r#"to=$1; [ ! -d "$to" ] || to=$to/$2
 if [ -n "$3" ]; then cat >"$to" && chmod -- "$3" "$to"; else mkdir -p -- "$to" && tar -xmC "$to"; fi"#;
 /// It says what it is, its mode and its size. tar exits with 1 if a file changed as it was read.
 const GET: &str = r#"if [ -d "$1" ]; then
-cd -- "$1" && echo "folder 0 $(du -sb . | cut -f1)" && { tar -c --hard-dereference . || [ $? = 1 ]; }
+cd -- "$1" && echo "folder 0 $(du -sb --exclude=.git . | cut -f1)" && { tar -c --hard-dereference --exclude='.git/*' . || [ $? = 1 ]; }
 else stat -Lc 'file %a %s' -- "$1" && cat <"$1"; fi"#;
-
-/// What each file of a folder was when it was sent.
-pub(crate) type Sent = HashMap<PathBuf, Fingerprint>;
+/// It says which branch a repository is on, and then come its commits.
+const BUNDLE: &str = r#"cd -- "$1" && git rev-parse 2>/dev/null || exec echo broken
+set -- $(git rev-parse -q --verify HEAD >/dev/null 2>&1 && echo HEAD)
+[ -n "$1$(git for-each-ref --count=1 refs/heads 2>/dev/null)" ] || exec echo none
+{ git symbolic-ref -q HEAD || echo HEAD; } && git bundle create -q - --branches "$@""#;
 
 impl Remote<'_> {
     /// Copies a file or a folder to `to`, or into it if that is a folder. Links are sent as links.
     pub(crate) fn put(&self, from: &Path, to: &OsStr) -> Result<()> {
         let reading = || format!("cannot read {}", from.display());
         let found = from.metadata().with_context(reading)?;
+        if from.join(".git").is_file() {
+            output::warn(format_args!(
+                "{} is a worktree or a submodule, so its history stays here",
+                from.display()
+            ));
+        }
         let entries: Vec<_> =
             WalkDir::new(from).into_iter().collect::<Result<_, _>>().with_context(reading)?;
         let bar = bar(entries.iter().filter_map(|it| Some(it.metadata().ok()?.len())).sum())?;
@@ -59,30 +70,81 @@ impl Remote<'_> {
 
     /// Copies a file or a folder to `to`, or into it if that is a folder. With `sent`, only what has
     /// changed in the sandbox since is applied, deletions included.
-    pub(crate) fn get(&self, from: &OsStr, to: &Path, sent: Option<Sent>) -> Result<usize> {
+    pub(crate) fn get(&self, from: &OsStr, typed: &Path, sent: Option<Sent>) -> Result<usize> {
         let from = from_home(from);
         // The name is the one that the user typed, never one that the sandbox gives.
-        let to = if to.is_dir() { to.join(name_of(Path::new(&from))) } else { to.to_owned() };
-        let mut ssh = self.script(GET, &[&from])?;
-        let (mut output, mut head) =
-            (BufReader::new(ssh.stdout.take().context("ssh has no output")?), String::new());
-        output.by_ref().take(100).read_line(&mut head)?;
-        let [kind, mode, size] = head.split_whitespace().collect::<Vec<_>>()[..] else {
-            drop(output);
-            return finish(ssh)
-                .and_then(|()| bail!("the sandbox's shell prints something when it starts"));
+        let to =
+            if typed.is_dir() { typed.join(name_of(Path::new(&from))) } else { typed.to_owned() };
+        // An earlier copy may have put it there.
+        let is_linked = typed.is_dir()
+            && !to.as_os_str().as_encoded_bytes().ends_with(b"/.")
+            && to.is_symlink();
+        ensure!(
+            !is_linked,
+            "{} is a link; name it as the destination if it is meant",
+            to.display()
+        );
+        let landed = self.receive(GET, &from, |head, mut input| {
+            let [kind, mode, size] = head.split_whitespace().collect::<Vec<_>>()[..] else {
+                bail!("the sandbox's shell prints something when it starts");
+            };
+            let bar = bar(size.parse().unwrap_or(0))?;
+            let (mut input, mode) =
+                (bar.wrap_read(&mut input), u32::from_str_radix(mode, 8).unwrap_or(0));
+            let folder =
+                to.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
+            let landed = match kind {
+                "folder" => {
+                    Landing::at(&to, sent)?.unpack(input).map(|it| Landed::Folder(Box::new(it)))
+                }
+                _ if to.metadata().is_ok_and(|found| !found.is_file()) => {
+                    let mut device = std::fs::OpenOptions::new().write(true).open(&to)?;
+                    Ok(std::io::copy(&mut input, &mut device).map(|_| Landed::Streamed)?)
+                }
+                _ if !folder.is_dir() => bail!("there is no folder {}", folder.display()),
+                _ => landing::draft(folder, input, mode).map(Landed::File),
+            };
+            landed.with_context(|| format!("cannot write {}", to.display()))
+        })?;
+        // A file is replaced or deleted here only if the sandbox has said in full what it has.
+        let (changed, repositories) = match landed {
+            Landed::Streamed => return Ok(1),
+            Landed::File(draft) => {
+                return Ok(draft.persist(&to).map(|()| 1).map_err(|failed| failed.error)?);
+            }
+            Landed::Folder(landing) => landing.finish()?,
         };
-        let (size, mode) = (size.parse().unwrap_or(0), u32::from_str_radix(mode, 8).unwrap_or(0));
-        let bar = bar(size)?;
-        let landed = match (kind, bar.wrap_read(output)) {
-            ("folder", input) => Landing::at(&to, sent).and_then(|it| it.unpack(input)),
-            (_, input) => Landing::single(&to, input, mode, size),
-        };
-        bar.finish_and_clear();
-        let landing = landed.inspect_err(|_| drop(ssh.kill()))?;
-        // A file is deleted here only if the sandbox has said in full what it has.
-        finish(ssh)?;
-        landing.finish()
+        for top in repositories {
+            let take = |head: &str, input: &mut dyn Read| {
+                Ok((head.trim().to_owned(), landing::draft(&to.canonicalize()?, input, 0o600)?))
+            };
+            match self.receive(BUNDLE, Path::new(&from).join(&top).as_ref(), take)? {
+                (head, _) if head == "none" => {}
+                (head, _) if head == "broken" => output::warn(format_args!(
+                    "git cannot read {} in the sandbox, so no commit comes from it",
+                    top.join(".git").display()
+                )),
+                (head, bundle) => history::take(&to.join(top), &bundle, &head)?,
+            }
+        }
+        Ok(changed)
+    }
+
+    /// Runs a script, and gives its first line and the rest of its output to `take`.
+    fn receive<T>(
+        &self,
+        script: &str,
+        argument: &OsStr,
+        take: impl FnOnce(&str, &mut dyn Read) -> Result<T>,
+    ) -> Result<T> {
+        let (mut ssh, mut head) = (self.script(script, &[argument])?, String::new());
+        let mut output = BufReader::new(ssh.stdout.take().context("ssh has no output")?);
+        if output.by_ref().take(1000).read_line(&mut head)? == 0 {
+            return finish(ssh).and_then(|()| bail!("the sandbox has sent nothing"));
+        }
+        let taken = take(&head, &mut output).inspect_err(|_| drop(ssh.kill()))?;
+        drop(output);
+        finish(ssh).map(|()| taken)
     }
 
     fn script(&self, script: &str, arguments: &[&OsStr]) -> Result<Child> {
@@ -92,18 +154,11 @@ impl Remote<'_> {
     }
 }
 
-/// What each file in `folder` is now.
-pub(crate) fn survey(folder: &Path) -> Result<Sent> {
-    let mut sent = Sent::new();
-    for entry in WalkDir::new(folder).min_depth(1) {
-        let path = entry?.into_path();
-        let found =
-            Fingerprint::of(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        sent.extend(
-            found.zip(path.strip_prefix(folder).ok()).map(|(found, name)| (name.to_owned(), found)),
-        );
-    }
-    Ok(sent)
+/// What has come, before the sandbox has said that it is all.
+enum Landed {
+    Folder(Box<Landing>),
+    File(tempfile::TempPath),
+    Streamed,
 }
 
 /// The name under which `path` goes into a folder. As for cp, `folder/.` stands for its contents.
@@ -137,7 +192,9 @@ fn finish(mut ssh: Child) -> Result<()> {
 fn bar(bytes: u64) -> Result<ProgressBar> {
     let style =
         ProgressStyle::with_template("[{bar:30}] {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
-    let bar = ProgressBar::new(bytes).with_style(style.progress_chars("=> "));
+    let bar = ProgressBar::new(bytes)
+        .with_style(style.progress_chars("=> "))
+        .with_finish(ProgressFinish::AndClear);
     bar.enable_steady_tick(std::time::Duration::from_millis(200));
     Ok(bar)
 }

@@ -1,5 +1,6 @@
 //! Reaching nodes, and syncing with them.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -57,13 +58,49 @@ impl Device {
         self.connect_at(listed.map(umbra_mesh::without_peer_id).collect(), patience).await
     }
 
-    /// Connects to the node of `cvm` and no other, and syncs with it.
+    /// Connects to the node of `cvm` and no other, and syncs with it. If it does not answer at its own
+    /// addresses at once, the way through other nodes is tried beside them.
     pub async fn connect(&self, cvm: &Cvm, patience: Duration) -> Result<Connection, MeshError> {
-        let connection = self.connect_at(self.addresses(cvm), patience).await?;
-        match connection.link.peer().node() {
-            Some((id, _)) if id == cvm.id => Ok(connection),
-            _ => Err(MeshError::Unreachable("another node has its address".into())),
-        }
+        let is_it = |link: &Link| link.peer().node().is_some_and(|(id, _)| id == cvm.id);
+        let direct = async {
+            let (link, _) = self.dial(Credential::Device, self.addresses(cvm), patience).await?;
+            is_it(&link)
+                .then_some(link)
+                .ok_or(MeshError::Unreachable("another node has its address".into()))
+        };
+        let relayed = async {
+            // One on this machine that does not answer here is down.
+            let key = cvm.node().filter(|_| self.local_home(cvm).is_none())?.key;
+            let relay = self.connect_any(patience).await.ok()?.link;
+            if is_it(&relay) {
+                return Some(Ok(relay));
+            }
+            timeout(patience + 2 * self.quote_time(), self.client().connect_through(&relay, &key))
+                .await
+                .ok()
+        };
+        let (mut direct, mut relayed) = (pin!(direct), pin!(relayed));
+        let failure = match timeout(STAGGER + 2 * self.quote_time(), &mut direct).await {
+            Ok(outcome) => outcome,
+            Err(_) => tokio::select! {
+                outcome = &mut direct => outcome,
+                outcome = &mut relayed => return match outcome {
+                    Some(Ok(link)) => self.synced(link).await,
+                    Some(Err(refusal)) if refusal.is_refusal() => Err(refusal),
+                    _ => self.synced(direct.await?).await,
+                },
+            },
+        };
+        let link = match failure {
+            Err(error) if !error.is_refusal() => match relayed.await {
+                Some(outcome) if outcome.as_ref().err().is_none_or(MeshError::is_refusal) => {
+                    outcome
+                }
+                _ => Err(error),
+            },
+            outcome => outcome,
+        };
+        self.synced(link?).await
     }
 
     /// Connects to whichever of `addresses` answers first, and syncs with it.
@@ -72,12 +109,25 @@ impl Device {
         addresses: Vec<Multiaddr>,
         patience: Duration,
     ) -> Result<Connection, MeshError> {
-        let (link, _) = self.dial(Credential::Device, addresses, patience).await?;
+        self.synced(self.dial(Credential::Device, addresses, patience).await?.0).await
+    }
+
+    async fn synced(&self, link: Link) -> Result<Connection, MeshError> {
         let synced = self.sync(&link).await?;
         match self.replica.team().and_then(|team| link.peer().withdrawn(&team)) {
             Some(refusal) => Err(refusal.into()),
             None => Ok(Connection { link, synced }),
         }
+    }
+
+    fn client(&self) -> Client {
+        Client::new(self.key.clone(), Credential::Device, self.replica.clone())
+    }
+
+    fn quote_time(&self) -> Duration {
+        let is_emulated =
+            self.replica.team().is_some_and(|team| team.attestation == Attestation::Emulated);
+        if is_emulated { Duration::ZERO } else { QUOTE }
     }
 
     /// Exchanges records with a node, which then enforces all that this device has signed.
@@ -91,7 +141,7 @@ impl Device {
 
     /// Watches over a link that lasts. Resolves with the reason why it may no longer be used.
     pub async fn guard(&self, link: &Link) -> MeshError {
-        let client = Client::new(self.key.clone(), Credential::Device, self.replica.clone());
+        let client = self.client();
         // A node would hardly pass on the news that it is no longer trusted, so another is asked.
         let stay_informed = async {
             loop {
@@ -99,10 +149,11 @@ impl Device {
                 let others = team
                     .gateways()
                     .filter(|it| it.should_run() && link.peer().node() != Some((it.id, it.role)));
-                let addresses = others.flat_map(|gateway| self.addresses(gateway)).collect();
-                if let Ok(Connection { link: other, .. }) =
-                    self.connect_at(addresses, INFORMANT).await
-                {
+                for gateway in others {
+                    let Ok(Connection { link: other, .. }) = self.connect(gateway, INFORMANT).await
+                    else {
+                        continue;
+                    };
                     while other.ask::<()>(&Request::News(self.team().heads.clone())).await.is_ok()
                         && self.sync(&other).await.is_ok()
                     {
@@ -125,10 +176,11 @@ impl Device {
         patience: Duration,
     ) -> Result<(Link, Arc<Team>), MeshError> {
         let client = Client::new(self.key.clone(), credential, self.replica.clone());
-        let is_emulated =
-            self.replica.team().is_some_and(|team| team.attestation == Attestation::Emulated);
-        let quote = if is_emulated { Duration::ZERO } else { QUOTE };
-        let (stagger, patience) = (STAGGER + quote, patience + 2 * quote);
+        // With many addresses that lead nowhere, the last must still get its turn.
+        let stagger = (STAGGER + self.quote_time())
+            .min(patience / 2 / addresses.len().max(1) as u32)
+            .max(self.quote_time() / 4);
+        let patience = patience + 2 * self.quote_time();
         let mut failure =
             MeshError::Unreachable("no node is running, as far as this device knows".into());
         let (mut waiting, mut attempts) = (addresses.iter(), FuturesUnordered::new());

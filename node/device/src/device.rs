@@ -1,12 +1,13 @@
 //! This device in one team.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use umbra_ledger::act::{Binding, CvmRole, SetSecret};
 use umbra_ledger::{
-    Act, Cvm, CvmId, Hash, Ledger, Member, PublicKey, Purpose, SigningKey, Team, TeamId, Ticket,
-    Time,
+    Act, Cvm, CvmId, Domain, Hash, Ledger, Member, PublicKey, Purpose, Signature, SigningKey, Team,
+    TeamId, Ticket, Time,
 };
 use umbra_mesh::Multiaddr;
 use umbra_rules::{Name, SecretValue};
@@ -56,6 +57,11 @@ impl Device {
         self.key.public()
     }
 
+    /// Vouches for an export of the audit log.
+    pub fn sign_export(&self, ending: &[u8]) -> Signature {
+        self.key.sign(Domain::Export, ending)
+    }
+
     /// The member whose device this is.
     pub fn member(&self) -> Result<Member, DeviceError> {
         self.team().member_with(&self.key.public()).cloned().ok_or(DeviceError::NotAMember)
@@ -94,23 +100,22 @@ impl Device {
     pub fn seal(&self, binding: Binding, value: &SecretValue) -> Result<SetSecret, DeviceError> {
         let (team, setter) = (self.team(), self.member()?.id);
         let (judge, collateral) = (self.replica.judge(), self.replica.collateral().get());
-        let (mut seals, mut doubt) = (Vec::new(), None);
+        let (mut seals, mut images, mut doubt) = (Vec::new(), BTreeSet::new(), None);
         for (gateway, node) in
             team.gateways().filter_map(|gateway| Some((gateway, gateway.node()?)))
         {
-            match (
-                judge.attest_enrolment((&team, &collateral), gateway, node, umbra_store::now()),
-                node.sealing,
-            ) {
-                (Ok(_), Some(key)) => seals.push(key.seal(&team.id, &setter, &binding, value)?),
-                (Ok(_), None) => {}
-                (Err(why), _) => doubt = Some(DeviceError::Unattested(gateway.name.clone(), why)),
+            match judge.attest_enrolment((&team, &collateral), gateway, node, umbra_store::now()) {
+                Ok(_) => {
+                    seals.push(node.seal(&team.id, &setter, &binding, value)?);
+                    images.extend(team.fingerprint(&gateway.image));
+                }
+                Err(why) => doubt = Some(DeviceError::Unattested(gateway.name.clone(), why)),
             }
         }
         if seals.is_empty() {
             Err(doubt.unwrap_or(DeviceError::NoGateway))
         } else {
-            Ok(SetSecret { binding, seals })
+            Ok(SetSecret { binding, seals, images })
         }
     }
 

@@ -7,11 +7,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
+use umbra_ledger::audit::Event;
 use umbra_ledger::{CvmId, MemberId, OpeningKey, Team, Time};
 use umbra_rules::{Id, Name, Permit, Policy, Reason, Refusal};
+use umbra_store::AuditLog;
 use umbra_store::{Freshness, Replica};
 
 use crate::Gateway;
+use crate::budget::Budget;
 use crate::failure::Failure;
 use crate::inject::Credentials;
 
@@ -33,6 +36,7 @@ pub(crate) struct Grants {
 struct Slot {
     grant: Mutex<Option<Arc<Grant>>>,
     share: Arc<Share>,
+    budget: Budget,
 }
 
 /// One CVM's share of the gateway.
@@ -61,6 +65,20 @@ pub(crate) struct Grant {
     credentials: Mutex<HashMap<Injections, Arc<Credentials>>>,
 }
 
+impl Grant {
+    /// An event in the name of the CVM's owner.
+    pub(crate) fn event(&self, action: &str, target: String, detail: String) -> Event {
+        Event {
+            time: 0,
+            actor: self.team.name_of(&self.owner),
+            action: action.into(),
+            target,
+            detail,
+            concerns: vec![self.owner],
+        }
+    }
+}
+
 /// Each by its profile and its id.
 type Injections = Vec<(Name, Id)>;
 
@@ -79,6 +97,29 @@ impl Grants {
         Some(team.staleness_limit?.saturating_sub(self.freshness.age().unwrap_or(Duration::MAX)))
     }
 
+    pub(crate) fn is_stale(&self) -> bool {
+        self.team
+            .borrow()
+            .as_ref()
+            .is_none_or(|team| self.fresh_for(team).is_some_and(|left| left.is_zero()))
+    }
+
+    /// Waits until the CVM's log budget has room for a request.
+    pub(crate) async fn spend(&self, cvm: CvmId, path_length: usize, log: &AuditLog) {
+        let slot = self.cvms.lock().entry(cvm).or_default().clone();
+        let hourly = || self.team.borrow().as_ref().map_or(u32::MAX, |team| team.log_budget);
+        let on_wait = || {
+            if let Ok(grant) = self.current(cvm) {
+                log.note(grant.event(
+                    "log.slow",
+                    grant.name.to_string(),
+                    "it is past its log budget".into(),
+                ));
+            }
+        };
+        slot.budget.spend(path_length, hourly, on_wait).await;
+    }
+
     pub(crate) fn current(&self, cvm: CvmId) -> Result<Arc<Grant>, Refusal> {
         let stale = |why: String| Refusal::new(Reason::PolicyStale, why);
         let team = self
@@ -86,7 +127,7 @@ impl Grants {
             .borrow()
             .clone()
             .ok_or_else(|| stale("the gateway has no ledger yet".into()))?;
-        if self.fresh_for(&team).is_some_and(|left| left.is_zero()) {
+        if self.is_stale() {
             let why = "the gateway has had no word from an admin's device within the team's staleness limit";
             return Err(stale(format!("{why}, which any admin can mend with `umbra sync`")));
         }

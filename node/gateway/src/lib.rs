@@ -3,6 +3,7 @@
 //! It knows nothing of the mesh. Its caller says which CVM a stream is from, and nothing that the
 //! stream itself says is believed: whatever it claims to be aimed at is what gets judged.
 
+mod budget;
 mod canonical;
 mod decompress;
 mod download;
@@ -35,7 +36,7 @@ pub use rehearse::rehearse;
 use tokio::io::{AsyncRead, AsyncWrite};
 use umbra_ledger::{CvmId, OpeningKey};
 use umbra_rules::{Endpoint, Reason, Refusal, Scheme};
-use umbra_store::{Replica, TrafficLog};
+use umbra_store::{AuditLog, Replica};
 
 const MAX_HEADERS: usize = 256;
 const MAX_HEAD_BYTES: usize = 128 << 10;
@@ -49,14 +50,14 @@ type Body = UnsyncBoxBody<Bytes, failure::Failure>;
 pub struct Gateway {
     grants: Grants,
     origins: Origins,
-    log: Arc<TrafficLog>,
+    log: Arc<AuditLog>,
     server: auto::Builder<TokioExecutor>,
 }
 
 impl Gateway {
     /// A gateway that enforces whatever `replica` holds at each moment. It trusts the system's
     /// root store, and leaves through the proxy that its environment names, if any.
-    pub fn new(replica: &Replica, key: OpeningKey, log: Arc<TrafficLog>) -> Arc<Self> {
+    pub fn new(replica: &Replica, key: OpeningKey, log: Arc<AuditLog>) -> Arc<Self> {
         let mut server = auto::Builder::new(TokioExecutor::new());
         (server.http1().timer(TokioTimer::new()).header_read_timeout(IDLE))
             .max_headers(MAX_HEADERS)
@@ -78,6 +79,16 @@ impl Gateway {
         })
     }
 
+    /// Whether it forwards nothing for want of word from an admin.
+    pub fn is_stale(&self) -> bool {
+        self.grants.is_stale()
+    }
+
+    /// Stops using the open connections to origins. After a change of address they would only hang.
+    pub fn forget_connections(&self) {
+        self.origins.forget();
+    }
+
     /// Serves one connection of `cvm`'s sandbox, whose TLS has been removed. Without an endpoint
     /// it is plain HTTP whose requests each name their own, as they do to a proxy.
     pub async fn serve(
@@ -87,6 +98,7 @@ impl Gateway {
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) {
         if let Some(endpoint) = endpoint.clone().filter(|endpoint| endpoint.scheme == Scheme::Tcp) {
+            self.grants.spend(cvm, 0, &self.log).await;
             return self.tunnel(cvm, endpoint, io).await;
         }
         let connection = endpoint.clone();
@@ -106,6 +118,7 @@ impl Gateway {
             tracing::debug!("a connection ended badly: {error}");
             // hyper has answered 400 itself, and the service never saw the request.
             if error.downcast_ref::<hyper::Error>().is_some_and(hyper::Error::is_parse) {
+                self.grants.spend(cvm, 0, &self.log).await;
                 let mut logbook =
                     logbook::Logbook::new(self.log.clone(), cvm, connection.as_ref(), "", "");
                 self.grants.current(cvm).iter().for_each(|grant| logbook.judged_by(grant));

@@ -8,13 +8,13 @@ use parking_lot::Mutex;
 use umbra_ledger::CvmId;
 use umbra_ledger::audit::{Decision, Entry, Outcome};
 use umbra_rules::{Endpoint, Id, Name, Permit, Refusal, RuleRef, Scheme, Target};
-use umbra_store::TrafficLog;
+use umbra_store::AuditLog;
 
 use crate::failure::Failure;
 use crate::grant::{Grant, Watch};
 use crate::inject::Credentials;
 
-const MAX_LOGGED_PATH: usize = 2048;
+pub(crate) const MAX_LOGGED_PATH: usize = 2048;
 const HIDDEN: &str = "[hidden]";
 
 /// What a request was, as far as it is safe to log and to repeat.
@@ -40,7 +40,7 @@ impl fmt::Display for Subject {
 }
 
 pub(crate) struct Logbook {
-    log: Arc<TrafficLog>,
+    log: Arc<AuditLog>,
     cvm: CvmId,
     subject: Subject,
     grant: Option<Arc<Grant>>,
@@ -51,12 +51,12 @@ pub(crate) struct Logbook {
 }
 
 impl Logbook {
-    pub(crate) fn for_tunnel(log: Arc<TrafficLog>, cvm: CvmId, endpoint: &Endpoint) -> Self {
+    pub(crate) fn for_tunnel(log: Arc<AuditLog>, cvm: CvmId, endpoint: &Endpoint) -> Self {
         Self::new(log, cvm, Some(endpoint), "CONNECT", "")
     }
 
     pub(crate) fn for_request<B>(
-        log: Arc<TrafficLog>,
+        log: Arc<AuditLog>,
         cvm: CvmId,
         endpoint: Option<&Endpoint>,
         request: &Request<B>,
@@ -65,7 +65,7 @@ impl Logbook {
     }
 
     pub(crate) fn new(
-        log: Arc<TrafficLog>,
+        log: Arc<AuditLog>,
         cvm: CvmId,
         endpoint: Option<&Endpoint>,
         method: &str,
@@ -113,6 +113,7 @@ impl Logbook {
         watch: Watch,
     ) -> Result<Arc<Exchange>, Failure> {
         let of = self.decide(None, credentials.names.clone())?;
+        self.note_use(credentials);
         let outcome = Mutex::new(Outcome { of, noted: noted.to_vec(), ..Outcome::default() });
         let exchange = Exchange {
             log: self.log.clone(),
@@ -122,6 +123,18 @@ impl Logbook {
             failure: Mutex::default(),
         };
         Ok(self.exchange.insert(Arc::new(exchange)).clone())
+    }
+
+    /// Each request's decision names its secrets. An event says so too, and that goes to every node.
+    fn note_use(&self, credentials: &Credentials) {
+        let Some(grant) = &self.grant else { return };
+        for secret in &credentials.names {
+            self.log.note(grant.event(
+                "secret.use",
+                secret.to_string(),
+                format!("in {}", grant.name),
+            ));
+        }
     }
 
     /// Logs a failure, and gives the one that the sandbox should hear of.
@@ -196,7 +209,7 @@ impl Logbook {
 
 /// An allowed request in flight. Its outcome is written when the last part of it is dropped.
 pub(crate) struct Exchange {
-    log: Arc<TrafficLog>,
+    log: Arc<AuditLog>,
     cvm: CvmId,
     pub(crate) watch: Watch,
     outcome: Mutex<Outcome>,
@@ -247,7 +260,7 @@ impl Drop for Exchange {
     }
 }
 
-fn finish(log: &TrafficLog, cvm: CvmId, outcome: Outcome) {
+fn finish(log: &AuditLog, cvm: CvmId, outcome: Outcome) {
     if let Err(error) = log.append(cvm, Entry::Outcome(outcome)) {
         tracing::error!("cannot log how a request ended: {error}");
     }

@@ -22,6 +22,7 @@ impl Gateway {
         endpoint: Option<&Endpoint>,
         request: Request<Incoming>,
     ) -> Response<Body> {
+        self.grants.spend(cvm, request.uri().path().len(), &self.log).await;
         let mut logbook = Logbook::for_request(self.log.clone(), cvm, endpoint, &request);
         let outcome = self.forward(cvm, endpoint, request, &mut logbook).await;
         outcome.unwrap_or_else(|failure| {

@@ -2,16 +2,19 @@
 
 use std::sync::Arc;
 
-use futures::StreamExt;
-use libp2p::Multiaddr;
+use futures::{FutureExt, StreamExt};
+use libp2p::core::transport::Boxed;
+use libp2p::multiaddr::Protocol;
 use libp2p::swarm::dial_opts::DialOpts;
 use libp2p::swarm::{DialError, SwarmEvent};
-use umbra_ledger::{SigningKey, Team};
+use libp2p::{Multiaddr, Transport};
+use umbra_ledger::{PublicKey, SigningKey, Team};
 use umbra_store::Replica;
 
 use crate::streams::{Linked, Streams};
+use crate::transport::{self, Io, Relayed};
 use crate::upgrade::Gate;
-use crate::{Credential, Link, MeshError};
+use crate::{Credential, Link, MeshError, Refusal, relay};
 
 /// Makes attested connections to a team's nodes.
 #[derive(Clone)]
@@ -30,10 +33,31 @@ impl Client {
     /// Connects to the node at `address`, and verifies it. With the link comes the team by which
     /// it was judged, which has no profiles or secrets if the replica was behind.
     pub async fn connect(&self, address: &Multiaddr) -> Result<(Link, Arc<Team>), MeshError> {
-        let gate = Gate::new(&self.key, self.credential.clone(), self.replica.clone());
+        let may_need_tls =
+            address.iter().any(|part| matches!(part, Protocol::Tls | Protocol::Wss(_)));
+        self.dial(transport::direct(may_need_tls), address).await
+    }
+
+    /// Connects to the node that has `key`, by way of the node at the end of `link` and any others.
+    pub async fn connect_through(&self, link: &Link, key: &PublicKey) -> Result<Link, MeshError> {
+        let mut stream =
+            Some(relay::open(std::slice::from_ref(link), self.key.public(), *key).await?);
+        let once =
+            move |_| std::future::ready(stream.take().ok_or(Refusal::Unknown.into())).boxed();
+        let address = transport::relayed_address()
+            .with(Protocol::P2p(crate::peer_id(key).ok_or(Refusal::Unknown)?));
+        Ok(self.dial(Relayed::new(once, None).boxed(), &address).await?.0)
+    }
+
+    async fn dial(
+        &self,
+        carrier: Boxed<Box<dyn Io>>,
+        address: &Multiaddr,
+    ) -> Result<(Link, Arc<Team>), MeshError> {
+        let gate = Gate::new(&self.key, self.credential.clone(), self.replica.clone(), None);
         // A device serves nothing, so a stream that a node opens is dropped.
         let streams = Streams::new(gate.clone(), Arc::new(|_, _| {}));
-        let mut swarm = gate.swarm(Behaviour { streams, ping: Default::default() })?;
+        let mut swarm = gate.swarm(carrier, Behaviour { streams, ping: Default::default() })?;
         let unreachable =
             |error: DialError| MeshError::Unreachable(format!("{address}: {}", cause(&error)));
         let dial = DialOpts::unknown_peer_id().address(address.clone()).allocate_new_port();
@@ -52,7 +76,7 @@ impl Client {
                 _ => {}
             }
         };
-        let team = gate.last_dial.lock().take().ok_or(crate::Refusal::Unknown)??;
+        let team = gate.last_dial.lock().take().ok_or(Refusal::Unknown)??;
         tokio::spawn(async move {
             loop {
                 match swarm.select_next_some().await {
@@ -84,7 +108,7 @@ pub(crate) fn cause(error: &DialError) -> String {
     let mut error: &dyn std::error::Error = match error {
         DialError::Transport(attempts) => match attempts.first() {
             Some((_, libp2p::TransportError::Other(error))) => error,
-            _ => return "the address is not one of the form /ip4/HOST/tcp/PORT".into(),
+            _ => return "the address is not one such as /ip4/HOST/tcp/PORT or /dns/NAME/tcp/443/tls/ws".into(),
         },
         other => other,
     };

@@ -2,18 +2,22 @@
 //!
 //! Attestation is the transport's security upgrade, so no protocol can run on a connection that
 //! has not passed it. The handshake and sync are state machines without I/O; `upgrade` and `sync`
-//! drive them over sockets. This crate serves nothing but the ledger: other requests are handed on.
+//! drive them over sockets. This crate serves the ledger, the audit log and relays; other requests
+//! are handed on.
 
 mod admission;
+mod audit;
 mod client;
 mod handshake;
 mod link;
 mod node;
 mod nodes_only;
+mod relay;
 mod streams;
 mod sync;
 #[cfg(test)]
 mod tests;
+mod transport;
 mod upgrade;
 mod vigil;
 pub mod wire;
@@ -41,7 +45,9 @@ pub enum MeshError {
     Protocol(String),
     #[error("no answer: {0}")]
     Unreachable(String),
-    #[error("cannot listen on {0}: {1}. An address has the form /ip4/HOST/tcp/PORT")]
+    #[error(
+        "cannot listen on {0}: {1}. An address has the form /ip4/HOST/tcp/PORT, /ip6/HOST/tcp/PORT or either with /ws"
+    )]
     Listen(Multiaddr, String),
     #[error("the connection broke: {0}")]
     Io(#[from] std::io::Error),
@@ -64,6 +70,12 @@ impl MeshError {
 pub fn peer_id(key: &PublicKey) -> Option<libp2p::PeerId> {
     let key = libp2p::identity::ed25519::PublicKey::try_from_bytes(&key.0).ok()?;
     Some(libp2p::identity::PublicKey::from(key).to_peer_id())
+}
+
+/// The key that goes with a peer id, which for Ed25519 is the key unhashed.
+fn key_of(peer: &libp2p::PeerId) -> Option<PublicKey> {
+    let key = libp2p::identity::PublicKey::try_decode_protobuf(peer.as_ref().digest()).ok()?;
+    Some(PublicKey(key.try_into_ed25519().ok()?.to_bytes()))
 }
 
 /// `address`, for whichever node listens there now.

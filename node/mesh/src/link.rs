@@ -3,12 +3,13 @@
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
 
@@ -28,12 +29,46 @@ pub struct Link {
     peer: Arc<Admitted>,
     openings: mpsc::Sender<Opening>,
     slots: Arc<Semaphore>,
+    id: u64,
+    is_relayed: bool,
+    closing: Arc<Notify>,
 }
 
 impl Link {
-    pub(crate) fn new(peer: Arc<Admitted>) -> (Self, mpsc::Receiver<Opening>) {
+    pub(crate) fn new(peer: Arc<Admitted>, is_relayed: bool) -> (Self, mpsc::Receiver<Opening>) {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let (id, closing) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), Arc::default());
         let (openings, requested) = mpsc::channel(MAX_STREAMS);
-        (Self { peer, openings, slots: Arc::new(Semaphore::new(MAX_STREAMS)) }, requested)
+        (
+            Self {
+                peer,
+                openings,
+                slots: Arc::new(Semaphore::new(MAX_STREAMS)),
+                id,
+                is_relayed,
+                closing,
+            },
+            requested,
+        )
+    }
+
+    /// What tells it from this process's other links.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Whether it runs through other nodes.
+    pub fn is_relayed(&self) -> bool {
+        self.is_relayed
+    }
+
+    /// Has a node give up its link to another, with every stream on it.
+    pub fn close(&self) {
+        self.closing.notify_one();
+    }
+
+    pub(crate) async fn given_up(&self) {
+        self.closing.notified().await;
     }
 
     /// Who is at the other end.

@@ -49,10 +49,11 @@ impl Streams {
         &mut self,
         connection: ConnectionId,
         peer: PeerId,
+        address: &Multiaddr,
     ) -> Result<Handler, ConnectionDenied> {
         let peer =
             self.gate.admitted(&peer).ok_or_else(|| ConnectionDenied::new(Refusal::Unknown))?;
-        let (link, requested) = Link::new(peer.clone());
+        let (link, requested) = Link::new(peer.clone(), crate::transport::is_relayed(address));
         self.tentative.push(Linked(connection, link));
         Ok(Handler { peer, requested, wanted: true, accept: self.accept.clone() })
     }
@@ -67,20 +68,20 @@ impl NetworkBehaviour for Streams {
         connection: ConnectionId,
         peer: PeerId,
         _: &Multiaddr,
-        _: &Multiaddr,
+        address: &Multiaddr,
     ) -> Result<Handler, ConnectionDenied> {
-        self.handler(connection, peer)
+        self.handler(connection, peer, address)
     }
 
     fn handle_established_outbound_connection(
         &mut self,
         connection: ConnectionId,
         peer: PeerId,
-        _: &Multiaddr,
+        address: &Multiaddr,
         _: Endpoint,
         _: PortUse,
     ) -> Result<Handler, ConnectionDenied> {
-        self.handler(connection, peer)
+        self.handler(connection, peer, address)
     }
 
     fn on_swarm_event(&mut self, event: FromSwarm<'_>) {

@@ -14,17 +14,19 @@ use libp2p::core::upgrade::{
 };
 use libp2p::identity::Keypair;
 use libp2p::swarm::NetworkBehaviour;
-use libp2p::{PeerId, Swarm, Transport, swarm, tcp, tls, yamux};
+use libp2p::{PeerId, Swarm, Transport, swarm, tls, yamux};
 use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use tokio::task::block_in_place;
 use tokio_util::compat::FuturesAsyncReadCompatExt;
 
+use umbra_ledger::audit::Event;
 use umbra_ledger::{PublicKey, SigningKey, Team};
-use umbra_store::Replica;
+use umbra_store::{AuditLog, Replica};
 
 use crate::handshake::{Channel, Handshake, Identity, Message, Proof, Side, Step};
 use crate::link::MAX_STREAMS;
+use crate::transport::Io;
 use crate::{Admitted, Credential, MeshError, Refusal, wire};
 
 const PROTOCOL: &str = "/umbra/attested-tls/1";
@@ -39,6 +41,8 @@ pub(crate) struct Gate {
     pub(crate) identity: Identity,
     keypair: Keypair,
     pub(crate) key: PublicKey,
+    /// A node's.
+    log: Option<Arc<AuditLog>>,
     /// libp2p passes only a peer id from the upgrade to the behaviours. The rest waits here.
     admitted: Mutex<HashMap<PeerId, (Arc<Admitted>, Instant)>>,
     /// How the last outbound handshake ended, which libp2p would flatten into text.
@@ -50,11 +54,13 @@ impl Gate {
         key: &SigningKey,
         credential: Credential,
         replica: Arc<Replica>,
+        log: Option<Arc<AuditLog>>,
     ) -> Arc<Self> {
         Arc::new(Self {
             identity: Identity::new(credential, replica),
             keypair: Keypair::ed25519_from_bytes(*key.seed()).expect("any 32 bytes are a seed"),
             key: key.public(),
+            log,
             admitted: Mutex::default(),
             last_dial: Mutex::default(),
         })
@@ -64,18 +70,39 @@ impl Gate {
         self.admitted.lock().get(peer).map(|(admitted, _)| admitted.clone())
     }
 
+    /// Logs what became of a peer. Strangers can make any number of keys, so they are all one actor.
+    pub(crate) fn note(&self, peer: &PublicKey, action: &str, detail: String) {
+        if let (Some(log), Some(team)) = (&self.log, self.identity.replica.team()) {
+            let event = Event::by(&team, peer, action, team.signer_name(&self.key), detail);
+            let is_known = !event.concerns.is_empty();
+            log.note(if is_known {
+                event
+            } else {
+                Event {
+                    actor: "stranger".into(),
+                    detail: event.detail.replace(|c: char| c.is_ascii_digit(), ""),
+                    ..event
+                }
+            });
+        }
+    }
+
     /// A swarm whose every connection passes through this gate.
     pub(crate) fn swarm<B: NetworkBehaviour>(
         self: &Arc<Self>,
+        carrier: Boxed<Box<dyn Io>>,
         behaviour: B,
     ) -> Result<Swarm<B>, MeshError> {
         let config = swarm::Config::with_tokio_executor()
             .with_substream_upgrade_protocol_override(Version::V1Lazy)
             .with_max_negotiating_inbound_streams(MAX_STREAMS);
-        Ok(Swarm::new(self.transport()?, behaviour, self.keypair.public().to_peer_id(), config))
+        Ok(Swarm::new(self.secure(carrier)?, behaviour, self.keypair.public().to_peer_id(), config))
     }
 
-    fn transport(self: &Arc<Self>) -> Result<Boxed<(PeerId, StreamMuxerBox)>, MeshError> {
+    fn secure(
+        self: &Arc<Self>,
+        carrier: Boxed<Box<dyn Io>>,
+    ) -> Result<Boxed<(PeerId, StreamMuxerBox)>, MeshError> {
         let mut client =
             tls::make_client_config(&self.keypair, None).map_err(std::io::Error::other)?;
         let mut server = tls::make_server_config(&self.keypair).map_err(std::io::Error::other)?;
@@ -89,7 +116,7 @@ impl Gate {
         let mut muxer = yamux::Config::default();
         // Passing yamux's own limit would close the connection, so links stop well short of it.
         muxer.set_max_num_streams(4096);
-        Ok(tcp::tokio::Transport::new(tcp::Config::new().nodelay(true))
+        Ok(carrier
             .upgrade(Version::V1Lazy)
             .authenticate(upgrade)
             .multiplex(muxer)
@@ -112,6 +139,7 @@ impl Gate {
             }
             Err(MeshError::NotAdmitted(refusal)) => {
                 tracing::warn!("refused peer {peer}: {refusal}");
+                self.note(&channel.remote, "peer.refuse", refusal.to_string());
                 let _ = wire::send(&mut io, &Message::Refused(refusal.to_string())).await;
                 Err(refusal.into())
             }
@@ -138,9 +166,7 @@ impl Gate {
         let peer = tls::certificate::parse(stream.get_ref().1.peer_certificates()?.first()?)
             .ok()?
             .peer_id();
-        // The id of an ed25519 peer is its key, unhashed.
-        let key = libp2p::identity::PublicKey::try_decode_protobuf(peer.as_ref().digest()).ok()?;
-        let remote = PublicKey(key.try_into_ed25519().ok()?.to_bytes());
+        let remote = crate::key_of(&peer)?;
         Some((peer, Channel { side, exporter: exporter.ok()?, local: self.key, remote }))
     }
 

@@ -5,11 +5,13 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use umbra_ledger::{Hash, RawRecord, Summary, Time, cbor};
+use umbra_ledger::audit::Chain;
+use umbra_ledger::{CvmId, Hash, RawRecord, Summary, Time, cbor};
 use umbra_rules::Endpoint;
 use umbra_store::Query;
 
 use crate::MeshError;
+pub use crate::relay::Search;
 
 /// The largest frame: a page, and one record of the largest size.
 const MAX_FRAME: usize = 16 << 20;
@@ -36,10 +38,21 @@ pub enum Request {
     /// From a dev node: the rest of the stream is a sandbox's connection, with its TLS removed.
     /// Without an endpoint it is plain HTTP whose requests each name their own.
     Egress(Option<Endpoint>),
-    /// The answers are pages of requests, up to an empty one.
-    Traffic(Query),
-    /// The answers are lists of audit segments, up to an empty one.
-    Segments,
+    /// The answer says whether the rest of the stream leads to the node that is sought.
+    Relay(Search),
+    /// Has the node sync with these CVMs' nodes. The answer is those that then enforce all that it does.
+    Spread(Vec<CvmId>),
+    /// The answers are pages of requests or events, up to an empty one.
+    Query(Query),
+    /// The answer is a listing of the audit chains that have grown.
+    Chains {
+        /// That of the last listing.
+        cursor: (u64, u64),
+        /// Whether to wait up to 20 s for one to grow.
+        wait: bool,
+    },
+    /// The answers are lists of these chains' segments, each from an entry on, up to an empty list.
+    Segments(Vec<(Chain, u64)>),
 }
 
 /// How a node is doing.
@@ -50,6 +63,8 @@ pub struct Health {
     pub ready: bool,
     /// What keeps it from being ready, if waiting will not help.
     pub fault: Option<String>,
+    /// Whether it is a gateway that is past the staleness limit.
+    pub stale: bool,
     /// How many gateways it is connected to.
     pub gateways: usize,
     /// Its clock.

@@ -54,7 +54,12 @@ start() {
 case $1 in
 named)
     if [ -e "$all/$2/command" ] && ! is_running "$all/$2"; then rm -rf "${all:?}/$2"; fi
-    if mkdir "$all/$2" 2>/dev/null; then start "${@:2}"; else attach "$2"; fi
+    if mkdir "$all/$2" 2>/dev/null; then
+        start "${@:2}"
+    else
+        printf '%s\0' "${@:3}" | cmp -s - "$all/$2/command" || echo "$2 is running already, with another command."
+        attach "$2"
+    fi
     ;;
 numbered)
     for name in "$2" "$2"-{2..1000}; do
@@ -69,20 +74,21 @@ numbered)
 attach) attach "$2" ;;
 record)
     session=$2 status=0
-    stty rows "$3" cols "$4"
-    while sleep 20; do
-        if [ "$(stat -c %s "$session/record")" -gt $((4 * recent)) ]; then
-            history_of "$session" >"$session/kept" && cat "$session/kept" >"$session/record"
-        fi
-    done &>/dev/null &
-    script --quiet --return --flush --append --log-out "$session/record" --command "exec $0 run $session" || status=$?
-    kill $! 2>/dev/null || true
+    stty rows $(($3 ? $3 : 24)) cols $(($4 ? $4 : 80))
+    mkfifo "$session/output"
+    # The record is in memory, so it is cut back as it grows. Its first line is script's own.
+    { read -r && split --bytes $((4 * recent)) --suffix-length 20 --filter "exec $0 keep $session"; } <"$session/output" &>/dev/null &
+    script --quiet --return --flush --log-out "$session/output" --command "exec $0 run $session" || status=$?
+    wait $! || true
     echo "$status" >"$session/status"
+    ;;
+keep)
+    history_of "$2" >"$2/kept" && mv "$2/kept" "$2/record"
+    exec cat >>"$2/record"
     ;;
 run)
     tty >"$2/tty"
     echo $$ >"$2/leader"
-    : >"$2/record"
     mapfile -d '' command <"$2/command"
     UMBRA_SESSION=${2##*/} exec "${command[@]}"
     ;;

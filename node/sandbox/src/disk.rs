@@ -14,7 +14,9 @@ use umbra_store::{AtPath, files};
 use crate::{Doing, SandboxError, host, one_line, userns};
 
 const IMAGE: &str = "disk.ext4";
-const RESERVE: u64 = 64 << 20;
+const RESERVE: u64 = 4 * STEP;
+/// How much is given up each time, so that some is left if the disk is filled again.
+const STEP: u64 = 32 << 20;
 /// With less than this free, the machine's disk counts as full.
 const NEARLY_NOTHING: u64 = 8 << 20;
 const WATCH: Duration = Duration::from_millis(250);
@@ -85,26 +87,38 @@ impl Reserve {
         Self(folder.join("reserve"))
     }
 
-    /// Sets the space aside whenever there is room, and resolves when nothing else is left.
+    /// Sets the space aside whenever there is room, and resolves when the disk has become full.
     pub async fn needed(&self) {
+        let mut had_room = false;
         loop {
             let folder = self.0.parent().unwrap_or(&self.0);
-            let free = statvfs(folder).map_or(RESERVE, |disk| disk.f_bavail * disk.f_frsize);
-            match self.0.exists() {
-                true if free < NEARLY_NOTHING => return,
-                false if free > 2 * RESERVE => {
-                    let _ = File::create(&self.0)
-                        .map(|it| fallocate(it, FallocateFlags::empty(), 0, RESERVE));
-                }
-                _ => {}
+            let free = statvfs(folder).map_or(STEP, |disk| disk.f_bavail * disk.f_frsize);
+            let held = self.held();
+            if free < NEARLY_NOTHING && (held > 0 || had_room) {
+                return;
+            } else if held < RESERVE && free > RESERVE - held + 2 * STEP {
+                let file = File::options().create(true).append(true).open(&self.0);
+                let _ = file.map(|it| fallocate(it, FallocateFlags::empty(), 0, RESERVE));
             }
+            had_room = free >= NEARLY_NOTHING;
             tokio::time::sleep(WATCH).await;
         }
     }
 
-    /// Gives the space up. The sandbox's processes must have been ended, or they would take it.
+    /// Gives some of the space up. The sandbox's processes must have been ended, or they would take it.
     pub fn release(&self) -> Result<(), SandboxError> {
-        Ok(files::remove(&self.0)?)
+        match self.held().checked_sub(STEP) {
+            Some(rest) => Ok(File::options()
+                .write(true)
+                .open(&self.0)
+                .and_then(|it| it.set_len(rest))
+                .at(&self.0)?),
+            None => Ok(files::remove(&self.0)?),
+        }
+    }
+
+    fn held(&self) -> u64 {
+        self.0.metadata().map_or(0, |found| found.len())
     }
 }
 

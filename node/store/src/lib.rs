@@ -1,22 +1,23 @@
-//! What a device or a node keeps on disk: keys, the ledger, collateral and the traffic log.
+//! What a device or a node keeps on disk: keys, the ledger, collateral and the audit log.
 //!
 //! Every call may block on the disk. None waits on the network.
 
+mod audit;
 mod collateral;
 pub mod files;
 mod freshness;
 mod node_folder;
 mod replica;
-mod traffic;
 
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+pub use audit::{Absorbed, AuditLog, Listing, Logged, Page, Query, Wanted, What};
 pub use collateral::CollateralFile;
 pub use freshness::Freshness;
 pub use node_folder::{NodeFolder, NodeLock, Running};
 pub use replica::Replica;
-pub use traffic::{Page, Query, TrafficLog};
+
 use umbra_ledger::{LedgerError, Time};
 
 /// Why something could not be stored or read back.

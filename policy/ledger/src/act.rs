@@ -102,6 +102,16 @@ acts! {
         /// The recipe.
         recipe: SandboxRecipe,
     }
+    /// Sets how long nodes keep audit entries.
+    "team.retention" private SetRetention {
+        /// In seconds.
+        seconds: u64,
+    }
+    /// Sets how much of each gateway's log one CVM may fill before it is slowed.
+    "team.log-budget" private SetLogBudget {
+        /// Requests an hour.
+        hourly: u32,
+    }
     /// Signed by the recovery key: makes one admin, demotes the rest, and sets the threshold to 1.
     "team.recover" public Recover {
         /// The admin's device.
@@ -240,6 +250,18 @@ acts! {
         binding: Binding,
         /// The value, once for each gateway.
         seals: Vec<Seal>,
+        /// The fingerprints of those gateways' images. Another gateway with one may be given it too.
+        images: BTreeSet<Hash>,
+    }
+    /// Lets gateways with more images be given the secrets that the author has set so far.
+    "secret.accept" private Accept {
+        /// The images' fingerprints.
+        images: BTreeSet<Hash>,
+    }
+    /// Passes secrets on to other gateways. Its author is a gateway that holds them.
+    "secret.reseal" private Reseal {
+        /// Each new seal, and the record that set its secret.
+        seals: Vec<(Hash, Seal)>,
     }
     /// Removes a secret.
     "secret.remove" private RemoveSecret {

@@ -24,6 +24,8 @@ pub enum Domain {
     Entries,
     /// An audit chain's identity.
     Chain,
+    /// The last line of an export of the audit log.
+    Export,
 }
 
 impl Domain {
@@ -37,6 +39,7 @@ impl Domain {
             Self::Segment => b"umbra/1/segment\0",
             Self::Entries => b"umbra/1/entries\0",
             Self::Chain => b"umbra/1/chain\0",
+            Self::Export => b"umbra/1/export\0",
         }
     }
 }
@@ -99,4 +102,11 @@ pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("nothing is safe to do without the system's randomness");
     bytes
+}
+
+impl PublicKey {
+    /// How far it is from another key. By this, each node finds other nodes nearest.
+    pub fn distance(&self, other: &Self) -> [u8; 32] {
+        std::array::from_fn(|at| self.0[at] ^ other.0[at])
+    }
 }

@@ -10,7 +10,7 @@ use zeroize::Zeroizing;
 
 use crate::act::Binding;
 use crate::bytes::fixed_bytes;
-use crate::{MemberId, Secret, TeamId, cbor};
+use crate::{Enrolled, MemberId, PublicKey, Secret, TeamId, cbor};
 
 const INFO: &[u8] = b"umbra/1/secret";
 /// Values are padded to a multiple of this, so that a seal says little about a secret's length.
@@ -28,6 +28,8 @@ fixed_bytes!(
 pub struct Seal {
     /// The gateway's key.
     pub to: SealingKey,
+    /// The key of its node, which may pass the secret on.
+    pub node: PublicKey,
     #[serde(with = "serde_bytes")]
     encapsulated: Vec<u8>,
     #[serde(with = "serde_bytes")]
@@ -51,8 +53,8 @@ fn context(team: &TeamId, setter: &MemberId, binding: &Binding) -> Vec<u8> {
     cbor::encode(&(team, setter, binding))
 }
 
-impl SealingKey {
-    /// Seals `value` for the use that `binding` describes.
+impl Enrolled {
+    /// Seals `value` to this gateway, for the use that `binding` describes.
     pub fn seal(
         &self,
         team: &TeamId,
@@ -63,7 +65,8 @@ impl SealingKey {
         let value = value.expose().as_bytes();
         let mut padded = Zeroizing::new(vec![0; value.len().next_multiple_of(PADDING)]);
         padded[..value.len()].copy_from_slice(value);
-        let key = Deserializable::from_bytes(&self.0).map_err(|_| SealError::BadKey)?;
+        let to = self.sealing.ok_or(SealError::BadKey)?;
+        let key = Deserializable::from_bytes(&to.0).map_err(|_| SealError::BadKey)?;
         let context = context(team, setter, binding);
         let (encapsulated, ciphertext) =
             hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, Kem>(
@@ -74,7 +77,7 @@ impl SealingKey {
                 &context,
             )
             .map_err(|_| SealError::BadKey)?;
-        Ok(Seal { to: *self, encapsulated: encapsulated.to_bytes().to_vec(), ciphertext })
+        Ok(Seal { to, node: self.key, encapsulated: encapsulated.to_bytes().to_vec(), ciphertext })
     }
 }
 
@@ -138,8 +141,15 @@ mod tests {
             environment: Default::default(),
         };
         let value = SecretValue::new("hunter2".into()).unwrap();
-        let seals = vec![gateway.public().seal(&team, &setter, &binding, &value).unwrap()];
-        let secret = Secret { record: team, time: 0, setter, binding, seals };
+        let (evidence, addresses) = Default::default();
+        let node = Enrolled {
+            key: PublicKey([5; 32]),
+            sealing: Some(gateway.public()),
+            evidence,
+            addresses,
+        };
+        let seals = vec![node.seal(&team, &setter, &binding, &value).unwrap()];
+        let secret = Secret { record: team, time: 0, setter, binding, seals, images: [].into() };
         assert_eq!(gateway.open(&team, &secret), Ok(value));
 
         let other_gateway = OpeningKey::from_seed(&[4; 32]);

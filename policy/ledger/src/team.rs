@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use umbra_rules::{Id, Item, Key, Layer, Name, Policy, Rule, SecretSource};
@@ -14,6 +15,8 @@ use crate::{
 
 /// How many dev CVMs a member may have until the team says otherwise.
 pub(crate) const DEFAULT_QUOTA: u32 = 20;
+pub(crate) const DEFAULT_RETENTION: u64 = 90 * 86_400;
+pub(crate) const DEFAULT_LOG_BUDGET: u32 = 5_000_000;
 
 /// The state of a team at one set of heads.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,13 +36,19 @@ pub struct Team {
     /// Whether the admins have signed a critical record that this version cannot read.
     pub needs_upgrade: bool,
     /// How long a gateway may go without word from an admin's device.
-    pub staleness_limit: Option<std::time::Duration>,
+    pub staleness_limit: Option<Duration>,
     /// Which platforms it accepts.
     pub tcb: TcbPolicy,
     /// The caching service from which collateral is fetched, if it is not Intel's own.
     pub pccs: Option<String>,
     /// What new sandboxes are made of.
     pub sandbox: SandboxRecipe,
+    /// How long nodes keep audit entries.
+    pub retention: Duration,
+    /// The shortest that has ever been, by which a chain may rightly have lost its start.
+    pub shortest_retention: Duration,
+    /// How many requests an hour a CVM may log at a gateway before it is slowed.
+    pub log_budget: u32,
     /// How many dev CVMs a member with no quota of their own may have.
     pub default_quota: u32,
     /// Records that void each other, if there are any.
@@ -230,6 +239,17 @@ pub struct Secret {
     pub binding: Binding,
     /// Its value, once for each gateway.
     pub seals: Vec<Seal>,
+    /// The fingerprints of the images that its setter has accepted for it.
+    pub images: BTreeSet<Hash>,
+}
+
+impl Secret {
+    /// Whether it is sealed to the key that a gateway has now.
+    pub fn is_held_by(&self, gateway: &Cvm) -> bool {
+        gateway.node().is_some_and(|node| {
+            self.seals.iter().any(|seal| (seal.node, Some(seal.to)) == (node.key, node.sealing))
+        })
+    }
 }
 
 /// A CVM's desired state, and what its node has said of itself.
@@ -337,12 +357,27 @@ impl Team {
     /// The name of whoever holds or held `key`: a member, a node or the recovery key.
     pub fn signer_name(&self, key: &PublicKey) -> String {
         let device = self.devices.iter().rfind(|device| device.key == *key);
-        let node = || self.cvms.values().find(|cvm| cvm.nodes.iter().any(|node| node.key == *key));
+
         match device {
             Some(device) => self.name_of(&device.member),
             None if *key == self.recovery => "recovery key".into(),
-            None => node().map_or_else(|| key.short(), |cvm| cvm.name.to_string()),
+            None => self.cvm_with(key).map_or_else(|| key.short(), |cvm| cvm.name.to_string()),
         }
+    }
+
+    /// The CVM for which `key` is or was enrolled.
+    pub fn cvm_with(&self, key: &PublicKey) -> Option<&Cvm> {
+        self.cvms.values().find(|cvm| cvm.nodes.iter().any(|node| node.key == *key))
+    }
+
+    /// What names a trusted image together with its measurements, which an admin could change.
+    pub fn fingerprint(&self, image: &Name) -> Option<Hash> {
+        Some(Hash::of(crate::Domain::Body, &crate::cbor::encode(&(image, self.trusted(image)?))))
+    }
+
+    /// Whether the setter of `secret` has accepted the image of `gateway`.
+    pub fn may_hold(&self, gateway: &Cvm, secret: &Secret) -> bool {
+        self.fingerprint(&gateway.image).is_some_and(|image| secret.images.contains(&image))
     }
 
     /// The members who have a role.

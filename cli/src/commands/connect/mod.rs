@@ -202,7 +202,7 @@ impl Service<'_> {
             .filter(|id| records.contains(id))
             .collect();
         if let Some(first) = open.first() {
-            change = Change { record: Some(*first), state: State::Proposed };
+            change = Change { record: Some(*first), state: State::Proposed, spread: None };
         } else if change.state == State::Applied {
             // The very next command may be the agent.
             session.spread(None).await?;

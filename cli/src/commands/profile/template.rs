@@ -49,7 +49,7 @@ impl Template {
         match self {
             Self::Claude => fixed(include_str!("templates/claude.toml")),
             Self::Codex => fixed(include_str!("templates/codex.toml")),
-            Self::Apt => umbra_images::host_sources()?
+            Self::Apt => umbra_images::host_sources(None)?
                 .iter()
                 .try_for_each(|source| downloads(&source.url, file)),
             Self::Internet => [Scheme::Https, Scheme::Http].into_iter().try_for_each(|scheme| {

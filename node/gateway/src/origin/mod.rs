@@ -62,6 +62,10 @@ impl Origins {
         Self { roots: Roots::of_system(), proxies: Matcher::from_env(), routes: Mutex::default() }
     }
 
+    pub(crate) fn forget(&self) {
+        self.routes.lock().clear();
+    }
+
     pub(crate) async fn route(
         &self,
         cvm: CvmId,

@@ -1,103 +1,169 @@
 //! Whom a node dials, and when. No I/O.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use libp2p::Multiaddr;
-use libp2p::swarm::dial_opts::DialOpts;
+use libp2p::swarm::ConnectionId;
+use libp2p::swarm::dial_opts::{DialOpts, PeerCondition};
 use tokio::time::Instant;
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::{PublicKey, Team};
 
+use crate::transport::relayed_address;
+
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const GATEWAY_RETRY: Duration = Duration::from_secs(1);
 const ANYONE_RETRY: Duration = Duration::from_secs(3);
-const OTHER_RETRY: Duration = Duration::from_secs(30);
-/// How many dev nodes a node dials. It dials every gateway.
+const RELAY_RETRY: Duration = Duration::from_secs(5);
+const OTHER_RETRY: Duration = Duration::from_secs(10);
+/// How long a way is given before a worse one is tried beside it. Each handshake costs a quote.
+const HEAD_START: Duration = Duration::from_secs(3);
+/// How many gateways and how many dev nodes a node dials.
+const MAX_GATEWAYS: usize = 16;
 const MAX_DEV_PEERS: usize = 8;
 const MAX_ADDRESSES: usize = 16;
+
+/// One way to get a link.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+enum Way {
+    Direct(PublicKey, Vec<Multiaddr>),
+    Relayed(PublicKey),
+    /// To whichever node listens there now.
+    Anyone(Multiaddr),
+}
+
+struct Attempt {
+    due: Instant,
+    /// How long the wait is after the next failure, and how long it can get.
+    wait: Duration,
+    longest: Duration,
+    under_way: Option<ConnectionId>,
+}
 
 pub(super) struct Dialer {
     own: PublicKey,
     seeds: Vec<Multiaddr>,
-    /// For each set of addresses being tried, when it is next due and the wait before that.
-    retries: HashMap<(Option<PublicKey>, Vec<Multiaddr>), (Instant, Duration)>,
+    attempts: HashMap<Way, Attempt>,
     last_failure: String,
 }
 
 impl Dialer {
     pub(super) fn new(own: PublicKey, seeds: Vec<Multiaddr>) -> Self {
-        Self { own, seeds, retries: HashMap::new(), last_failure: String::new() }
+        Self { own, seeds, attempts: HashMap::new(), last_failure: String::new() }
     }
 
-    /// The dials that are due, and when to ask again.
+    /// The dials that are due, and when to ask again. `linked` says of each node that there is a
+    /// link to whether that is a direct one.
     pub(super) fn poll(
         &mut self,
         team: Option<&Team>,
-        linked: &HashSet<PublicKey>,
+        linked: &HashMap<PublicKey, bool>,
         now: Instant,
     ) -> (Vec<DialOpts>, Instant) {
-        let mut wanted = team.map_or_else(Vec::new, |team| self.neighbours(team));
-        wanted.retain(|(key, ..)| !key.is_some_and(|key| linked.contains(&key)));
-        if linked.is_empty() {
-            // After a long absence, the nodes at the known addresses may all be new ones.
-            let gateways = wanted.iter().filter(|(.., longest)| *longest == GATEWAY_RETRY);
-            let known =
-                gateways.flat_map(|(_, addresses, _)| addresses).chain(&self.seeds).cloned();
-            let anyone: BTreeSet<Multiaddr> = known.map(crate::without_peer_id).collect();
-            wanted.extend(anyone.into_iter().map(|address| (None, vec![address], ANYONE_RETRY)));
-        }
-        self.retries.retain(|tried, _| {
-            wanted.iter().any(|(key, addresses, _)| (key, addresses) == (&tried.0, &tried.1))
-        });
+        let wanted = self.wanted(team, linked);
+        self.attempts.retain(|way, _| wanted.contains_key(way));
         let mut dials = Vec::new();
-        for (key, addresses, longest) in wanted {
-            // Known nodes get the first try, so that the same one is not dialled twice.
-            let first = match (key, team) {
-                (Some(_), _) => (now, FIRST_RETRY),
-                (None, Some(_)) => (now + GATEWAY_RETRY, GATEWAY_RETRY),
-                (None, None) => (now, GATEWAY_RETRY),
-            };
-            let (due, wait) = self.retries.entry((key, addresses.clone())).or_insert(first);
-            if *due <= now {
-                (*due, *wait) = (now + *wait, (*wait * 2).min(longest));
-                dials.extend(match key.as_ref().and_then(crate::peer_id) {
-                    Some(peer) => Some(
-                        DialOpts::peer_id(peer).addresses(addresses).allocate_new_port().build(),
-                    ),
-                    None => addresses.into_iter().next().map(|address| {
-                        DialOpts::unknown_peer_id().address(address).allocate_new_port().build()
-                    }),
-                });
+        for (way, (first, longest)) in wanted {
+            let new = Attempt { due: now + first, wait: FIRST_RETRY, longest, under_way: None };
+            let attempt = self.attempts.entry(way.clone()).or_insert(new);
+            attempt.longest = longest;
+            if attempt.under_way.is_none()
+                && attempt.due <= now
+                && let Some(dial) = way.dial()
+            {
+                attempt.under_way = Some(dials.push_mut(dial).connection_id());
             }
         }
-        (dials, self.retries.values().map(|(due, _)| *due).min().unwrap_or(now + OTHER_RETRY))
+        let waiting = self.attempts.values().filter(|it| it.under_way.is_none() && it.due > now);
+        (dials, waiting.map(|it| it.due).min().unwrap_or(now + OTHER_RETRY))
     }
 
-    /// Every gateway, and the dev nodes whose keys are nearest to this node's, which differ from
-    /// node to node.
-    fn neighbours(&self, team: &Team) -> Vec<(Option<PublicKey>, Vec<Multiaddr>, Duration)> {
+    /// Each way that is worth trying, with the wait before its first try and the longest between two.
+    fn wanted(
+        &self,
+        team: Option<&Team>,
+        linked: &HashMap<PublicKey, bool>,
+    ) -> HashMap<Way, (Duration, Duration)> {
+        let (mut wanted, mut anyone) = (HashMap::new(), BTreeSet::from_iter(self.seeds.clone()));
+        for (role, key, addresses) in team.map(|team| self.neighbours(team)).unwrap_or_default() {
+            let is_needed = role == CvmRole::Gateway && !linked.contains_key(&key);
+            if is_needed {
+                anyone.extend(addresses.clone());
+                wanted.extend(
+                    (!linked.is_empty()).then_some((Way::Relayed(key), (HEAD_START, RELAY_RETRY))),
+                );
+            }
+            if linked.get(&key) != Some(&true) && !addresses.is_empty() {
+                // Of two nodes that want each other, one waits a little, so that one link is made.
+                let first =
+                    if is_needed || self.own < key { Duration::ZERO } else { GATEWAY_RETRY };
+                wanted.insert(
+                    Way::Direct(key, addresses),
+                    (first, if is_needed { GATEWAY_RETRY } else { OTHER_RETRY }),
+                );
+            }
+        }
+        if linked.is_empty() {
+            // After a long absence, the nodes at the known addresses may all be new ones.
+            let waits = (if team.is_some() { HEAD_START } else { Duration::ZERO }, ANYONE_RETRY);
+            wanted.extend(
+                anyone.into_iter().map(|it| (Way::Anyone(crate::without_peer_id(it)), waits)),
+            );
+        }
+        wanted
+    }
+
+    /// Of each role, the nodes whose keys are nearest to this node's, which differ from node to node.
+    fn neighbours(&self, team: &Team) -> Vec<(CvmRole, PublicKey, Vec<Multiaddr>)> {
         let running = team.live_cvms().filter(|cvm| cvm.should_run());
         let mut nodes: Vec<_> = running.filter_map(|cvm| Some((cvm.role, cvm.node()?))).collect();
-        nodes.retain(|(_, node)| node.key != self.own && !node.addresses.is_empty());
-        let distance =
-            |key: &PublicKey| -> [u8; 32] { std::array::from_fn(|at| key.0[at] ^ self.own.0[at]) };
-        nodes.sort_by_key(|(role, node)| (*role == CvmRole::Dev, distance(&node.key)));
-        nodes
-            .truncate(nodes.partition_point(|(role, _)| *role == CvmRole::Gateway) + MAX_DEV_PEERS);
-        let neighbours = nodes.into_iter().map(|(role, node)| {
+        nodes.retain(|(_, node)| node.key != self.own);
+        nodes.sort_by_key(|(_, node)| self.own.distance(&node.key));
+        let of = |role, most| nodes.iter().filter(move |it| it.0 == role).take(most);
+        let neighbours = of(CvmRole::Gateway, MAX_GATEWAYS).chain(of(CvmRole::Dev, MAX_DEV_PEERS));
+        let neighbours = neighbours.map(|(role, node)| {
             let addresses = node.addresses.iter().filter_map(|address| address.parse().ok());
-            let longest = if role == CvmRole::Gateway { GATEWAY_RETRY } else { OTHER_RETRY };
-            (Some(node.key), addresses.take(MAX_ADDRESSES).collect(), longest)
+            (*role, node.key, addresses.take(MAX_ADDRESSES).collect())
         });
         neighbours.collect()
     }
 
-    /// Logs a failed dial, unless it only repeats the last.
-    pub(super) fn failed(&mut self, cause: String) {
-        if cause != self.last_failure {
+    /// Notes that a dial has ended, with its cause if it has failed.
+    pub(super) fn ended(&mut self, dial: ConnectionId, failure: Option<String>, now: Instant) {
+        let Some((way, attempt)) =
+            self.attempts.iter_mut().find(|(_, it)| it.under_way == Some(dial))
+        else {
+            return;
+        };
+        (attempt.under_way, attempt.due) = (None, now + attempt.wait);
+        attempt.wait = (2 * attempt.wait).min(attempt.longest);
+        if let (Way::Direct(key, _), true) = (way.clone(), failure.is_some())
+            && let Some(relayed) =
+                self.attempts.get_mut(&Way::Relayed(key)).filter(|it| it.wait == FIRST_RETRY)
+        {
+            relayed.due = now;
+        }
+        // A failure that only repeats the last is not logged.
+        if let Some(cause) = failure.filter(|cause| *cause != self.last_failure) {
             tracing::info!("cannot connect to a peer: {cause}");
             self.last_failure = cause;
         }
+    }
+}
+
+impl Way {
+    fn dial(self) -> Option<DialOpts> {
+        let (key, addresses) = match self {
+            Self::Direct(key, addresses) => (key, addresses),
+            Self::Relayed(key) => (key, vec![relayed_address()]),
+            Self::Anyone(address) => {
+                return Some(
+                    DialOpts::unknown_peer_id().address(address).allocate_new_port().build(),
+                );
+            }
+        };
+        let dial = DialOpts::peer_id(crate::peer_id(&key)?).condition(PeerCondition::Always);
+        Some(dial.addresses(addresses).allocate_new_port().build())
     }
 }

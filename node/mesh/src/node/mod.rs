@@ -8,23 +8,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dialer::Dialer;
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use libp2p::gossipsub::{self, IdentTopic, MessageAcceptance, MessageId};
 use libp2p::swarm::{ConnectionId, NetworkBehaviour, SwarmEvent};
-use libp2p::{Multiaddr, PeerId, Swarm, connection_limits, ping};
+use libp2p::{Multiaddr, PeerId, Swarm, Transport, connection_limits, ping};
 pub use serve::Incoming;
+use serve::Server;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 use umbra_attest::Model;
-use umbra_ledger::act::CvmRole;
-use umbra_ledger::{Domain, Hash, PublicKey, SigningKey, cbor};
-use umbra_store::Replica;
+
+use umbra_ledger::{Domain, Hash, SigningKey, cbor};
+use umbra_store::{AuditLog, Replica};
 
 use crate::nodes_only::NodesOnly;
 use crate::streams::{Linked, Streams};
+use crate::transport::{self, Relayed};
 use crate::upgrade::Gate;
-use crate::{Credential, Link, MeshError, vigil};
+use crate::{Credential, Link, MeshError, Refusal, audit, relay, vigil};
 
 const TOPIC: &str = "umbra/1/heads";
 /// How often a link syncs when no news prompts it.
@@ -33,6 +35,7 @@ const ANTI_ENTROPY: Duration = Duration::from_secs(30);
 const PING: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_PENDING_HANDSHAKES: u32 = 256;
+const MAX_CONNECTIONS: u32 = 4096;
 const MAX_CONNECTIONS_PER_PEER: u32 = 256;
 /// How many announcements may wait for one link's next sync.
 const MAX_NEWS: usize = 64;
@@ -45,6 +48,8 @@ pub struct NodeConfig {
     pub credential: Credential,
     /// Its replica.
     pub replica: Arc<Replica>,
+    /// Its audit log.
+    pub log: Arc<AuditLog>,
     /// Where it listens.
     pub listen: Vec<Multiaddr>,
     /// Where it looks for the team while it has no link to a node.
@@ -54,7 +59,7 @@ pub struct NodeConfig {
 /// A handle to a running node's part in the mesh. The node leaves when the last one is dropped.
 #[derive(Debug, Clone)]
 pub struct Mesh {
-    gateways: watch::Receiver<Vec<Link>>,
+    links: watch::Receiver<Vec<Link>>,
     addresses: watch::Receiver<Vec<Multiaddr>>,
     dismissed: watch::Receiver<bool>,
     missed: watch::Receiver<BTreeSet<Model>>,
@@ -67,19 +72,40 @@ impl Mesh {
         config: NodeConfig,
         serve: impl Fn(Incoming) + Send + Sync + 'static,
     ) -> Result<Self, MeshError> {
-        let NodeConfig { key, credential, replica, listen, seeds } = config;
-        let gate = Gate::new(&key, credential, replica.clone());
+        let NodeConfig { key, credential, replica, log, listen, seeds } = config;
+        let gate = Gate::new(&key, credential, replica.clone(), Some(log.clone()));
+        let ((nodes, links), own) = (watch::channel(Vec::new()), key.public());
+        let (arrived, relayed) = mpsc::channel(MAX_PENDING_HANDSHAKES as usize);
+        let (hand_on, redeeming) = (Box::new(serve), Default::default());
+        let server = Server {
+            gate: gate.clone(),
+            replica: replica.clone(),
+            log: log.clone(),
+            links: links.clone(),
+            arrived,
+            hand_on,
+            redeeming,
+        };
+        let open = move |peer| {
+            let links = links.borrow().clone();
+            async move { relay::open(&links, own, crate::key_of(&peer).ok_or(Refusal::Unknown)?).await }.boxed()
+        };
+        let carrier = Relayed::new(open, Some(relayed)).or_transport(transport::direct(true));
         let limits = connection_limits::ConnectionLimits::default()
             .with_max_pending_incoming(Some(MAX_PENDING_HANDSHAKES))
+            .with_max_established_incoming(Some(MAX_CONNECTIONS))
             .with_max_established_per_peer(Some(MAX_CONNECTIONS_PER_PEER));
-        let mut swarm = gate.swarm(Behaviour {
-            limits: connection_limits::Behaviour::new(limits),
-            streams: Streams::new(gate.clone(), serve::acceptor(gate.clone(), Arc::new(serve))),
-            gossip: NodesOnly::new(gate.clone(), gossip()),
-            ping: ping::Behaviour::new(
-                ping::Config::new().with_interval(PING).with_timeout(PING_TIMEOUT),
-            ),
-        })?;
+        let mut swarm = gate.swarm(
+            carrier.map(|io, _| io.into_inner()).boxed(),
+            Behaviour {
+                limits: connection_limits::Behaviour::new(limits),
+                streams: Streams::new(gate.clone(), serve::acceptor(Arc::new(server))),
+                gossip: NodesOnly::new(gate.clone(), gossip()),
+                ping: ping::Behaviour::new(
+                    ping::Config::new().with_interval(PING).with_timeout(PING_TIMEOUT),
+                ),
+            },
+        )?;
         for address in listen {
             swarm.listen_on(address.clone()).map_err(|error| {
                 let cause = std::error::Error::source(&error)
@@ -93,14 +119,15 @@ impl Mesh {
             dialer: Dialer::new(key.public(), seeds),
             replica,
             links: HashMap::new(),
-            gateways: watch::Sender::default(),
+            nodes,
+            gate: gate.clone(),
+            log,
             addresses: watch::Sender::default(),
             validated,
-            own: key.public(),
             tasks: JoinSet::new(),
         };
         let mut mesh = Self {
-            gateways: reactor.gateways.subscribe(),
+            links: reactor.nodes.subscribe(),
             addresses: reactor.addresses.subscribe(),
             dismissed: gate.identity.dismissed.subscribe(),
             missed: gate.identity.missed.subscribe(),
@@ -113,9 +140,9 @@ impl Mesh {
         Ok(mesh)
     }
 
-    /// The links to gateways, the oldest first.
-    pub fn gateways(&self) -> watch::Receiver<Vec<Link>> {
-        self.gateways.clone()
+    /// The links to other nodes.
+    pub fn links(&self) -> watch::Receiver<Vec<Link>> {
+        self.links.clone()
     }
 
     /// Resolves once a peer has shown that the team has no more place for this node.
@@ -173,10 +200,12 @@ struct Reactor {
     replica: Arc<Replica>,
     /// Each link, and for a node's the way to make it sync.
     links: HashMap<ConnectionId, (Link, Option<Prompt>)>,
-    gateways: watch::Sender<Vec<Link>>,
+    /// The links to nodes.
+    nodes: watch::Sender<Vec<Link>>,
+    gate: Arc<Gate>,
+    log: Arc<AuditLog>,
     addresses: watch::Sender<Vec<Multiaddr>>,
     validated: mpsc::Sender<News>,
-    own: PublicKey,
     /// One for each link to a node. It ends with its link, or says why that must close.
     tasks: JoinSet<Option<(ConnectionId, MeshError)>>,
 }
@@ -202,16 +231,21 @@ impl Reactor {
                     self.on_links_changed();
                 },
                 () = sleep_until(next_dial) => {}
-                () = self.gateways.closed() => return,
+                () = self.addresses.closed() => return,
             }
-            let linked = self.links.values().filter(|(link, _)| link.peer().node().is_some());
-            let linked = linked.map(|(link, _)| *link.peer().key()).collect();
+            let mut linked = HashMap::new();
+            for link in self.nodes.borrow().iter() {
+                *linked.entry(*link.peer().key()).or_default() |= !link.is_relayed();
+            }
             let (dials, next) =
                 self.dialer.poll(self.replica.team().as_deref(), &linked, Instant::now());
             next_dial = next;
             for dial in dials {
-                // One that is under way already is refused, and that is as good.
-                let _ = self.swarm.dial(dial);
+                let id = dial.connection_id();
+                if let Err(error) = self.swarm.dial(dial) {
+                    self.dialer.ended(id, Some(crate::client::cause(&error)), Instant::now());
+                    next_dial = next_dial.min(Instant::now() + PING);
+                }
             }
         }
     }
@@ -220,26 +254,21 @@ impl Reactor {
     fn on_event(&mut self, event: SwarmEvent<BehaviourEvent>) -> bool {
         match event {
             SwarmEvent::Behaviour(BehaviourEvent::Streams(Linked(connection, link))) => {
-                let prompt = link.peer().node().map(|_| {
-                    let (prompt, prompted) = mpsc::channel(MAX_NEWS);
-                    let vigil = vigil::keep(link.clone(), self.replica.clone(), self.own);
-                    let syncing = keep_synced(
-                        link.clone(),
-                        self.replica.clone(),
-                        prompted,
-                        self.validated.clone(),
+                self.dialer.ended(connection, None, Instant::now());
+                let (prompt, is_node) = (
+                    link.peer().node().map(|_| self.tend(connection, link.clone())),
+                    link.peer().node().is_some(),
+                );
+                if !matches!(link.peer().peer(), crate::Peer::Guest) {
+                    self.gate.note(
+                        link.peer().key(),
+                        "peer.admit",
+                        if is_node { "as a node" } else { "as a device" }.into(),
                     );
-                    self.tasks.spawn(async move {
-                        tokio::select! {
-                            () = syncing => None,
-                            why = vigil => Some((connection, why)),
-                        }
-                    });
-                    prompt
-                });
+                }
                 self.links.insert(connection, (link, prompt));
                 self.on_links_changed();
-                return true;
+                return is_node;
             }
             SwarmEvent::ConnectionClosed { connection_id, .. } => {
                 self.links.remove(&connection_id);
@@ -260,8 +289,13 @@ impl Reactor {
             SwarmEvent::NewListenAddr { .. } | SwarmEvent::ExpiredListenAddr { .. } => {
                 self.addresses.send_replace(self.swarm.listeners().cloned().collect());
             }
-            SwarmEvent::OutgoingConnectionError { error, .. } => {
-                self.dialer.failed(crate::client::cause(&error))
+            SwarmEvent::OutgoingConnectionError { connection_id, error, .. } => {
+                self.dialer.ended(
+                    connection_id,
+                    Some(crate::client::cause(&error)),
+                    Instant::now(),
+                );
+                return true;
             }
             _ => {}
         }
@@ -286,11 +320,12 @@ impl Reactor {
             gossipsub::Event::Subscribed { peer_id, .. } => (peer_id, None),
             _ => return,
         };
-        let mut links = self
-            .links
-            .values()
-            .filter(|(link, _)| crate::peer_id(link.peer().key()) == Some(source));
-        if let Some((_, Some(prompt))) = links.next() {
+        let key = crate::key_of(&source);
+        let links = self.links.values().filter(|(link, _)| Some(*link.peer().key()) == key);
+        // Of several, an older one may lead to an address that the peer has left.
+        if let Some((_, Some(prompt))) =
+            links.max_by_key(|(link, _)| (!link.is_relayed(), link.id()))
+        {
             // A full queue means that a sync is due anyway.
             let _ = prompt.try_send(news);
         }
@@ -312,6 +347,7 @@ impl Reactor {
     fn close(&mut self, connection: ConnectionId, why: impl std::fmt::Display) {
         if let Some((link, _)) = self.links.remove(&connection) {
             tracing::warn!("closing the connection to {:?}: {why}", link.peer().key());
+            self.gate.note(link.peer().key(), "peer.close", why.to_string());
             self.swarm.close_connection(connection);
         }
     }
@@ -324,7 +360,7 @@ impl Reactor {
         self.on_links_changed();
     }
 
-    /// Closes the links whose peers the ledger no longer trusts, and says which gateways are left.
+    /// Closes the links whose peers the ledger no longer trusts, and says which nodes are left.
     fn on_links_changed(&mut self) {
         let team = self.replica.team();
         let withdrawn = self.links.iter().filter_map(|(connection, (link, _))| {
@@ -333,13 +369,29 @@ impl Reactor {
         for (connection, why) in withdrawn.collect::<Vec<_>>() {
             self.close(connection, why);
         }
-        let is_gateway =
-            |link: &Link| link.peer().node().is_some_and(|(_, role)| role == CvmRole::Gateway);
-        let mut gateways: Vec<_> =
-            self.links.iter().filter(|(_, (link, _))| is_gateway(link)).collect();
-        gateways.sort_by_key(|(connection, _)| **connection);
-        self.gateways
-            .send_replace(gateways.into_iter().map(|(_, (link, _))| link.clone()).collect());
+        let nodes =
+            self.links.values().map(|(link, _)| link).filter(|link| link.peer().node().is_some());
+        let mut nodes: Vec<Link> = nodes.cloned().collect();
+        nodes.sort_by_key(Link::id);
+        self.nodes.send_if_modified(|old| {
+            std::mem::replace(old, nodes).iter().map(Link::id).ne(old.iter().map(Link::id))
+        });
+    }
+
+    /// Starts what runs on a link to a node for as long as that lasts.
+    fn tend(&mut self, connection: ConnectionId, link: Link) -> Prompt {
+        let (prompt, prompted) = mpsc::channel(MAX_NEWS);
+        let (replica, log, validated, own) =
+            (self.replica.clone(), self.log.clone(), self.validated.clone(), self.gate.key);
+        self.tasks.spawn(async move {
+tokio::select! {
+                () = keep_synced(&link, &replica, prompted, validated) => None,
+                () = audit::keep_copying(&link, &replica, &log, &own) => None,
+                () = link.given_up() => Some((connection, MeshError::Unreachable("it is silent".into()))),
+                why = vigil::keep(link.clone(), replica.clone(), own) => Some((connection, why)),
+            }
+});
+        prompt
     }
 
     fn gossip(&mut self) -> &mut gossipsub::Behaviour {
@@ -349,14 +401,14 @@ impl Reactor {
 
 /// Syncs with a node at once, whenever it has news, and now and then regardless.
 async fn keep_synced(
-    link: Link,
-    replica: Arc<Replica>,
+    link: &Link,
+    replica: &Replica,
     mut prompted: mpsc::Receiver<Option<News>>,
     validated: mpsc::Sender<News>,
 ) {
     let mut waiting = Vec::new();
     loop {
-        let pause = match link.sync(&replica).await {
+        let pause = match link.sync(replica).await {
             Ok(_) => {
                 for news in waiting.drain(..).flatten() {
                     let _ = validated.send(news).await;

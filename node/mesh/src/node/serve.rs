@@ -1,20 +1,22 @@
-//! Answering the requests that concern the ledger, and handing on the rest.
+//! Answering the requests that concern the mesh itself, and handing on the rest.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, mpsc, watch};
 use tokio::task::block_in_place;
-use umbra_ledger::{Act, InviteState, RawRecord, Record, Standing};
-use umbra_store::Replica;
+use umbra_ledger::{Act, CvmId, InviteState, RawRecord, Record, Standing};
+use umbra_store::{AuditLog, Replica};
 
 use crate::link::patiently;
 use crate::streams::Accept;
 use crate::upgrade::Gate;
 use crate::wire::{self, Declined, Request};
-use crate::{Admitted, MeshError, Peer, Refusal, Stream, sync, vigil};
+use crate::{Admitted, Link, MeshError, Peer, Refusal, Stream, audit, sync, vigil};
 
 const NO_NEWS: Duration = Duration::from_secs(20);
+/// How long a neighbour has to confirm a change. The asker then tries it by another way.
+const CONFIRMATION: Duration = Duration::from_secs(2);
 
 /// A request from an admitted device or node.
 #[derive(Debug)]
@@ -27,17 +29,19 @@ pub struct Incoming {
     pub stream: Stream,
 }
 
-struct Server {
-    gate: Arc<Gate>,
-    replica: Arc<Replica>,
-    hand_on: Arc<dyn Fn(Incoming) + Send + Sync>,
+pub(super) struct Server {
+    pub(super) gate: Arc<Gate>,
+    pub(super) replica: Arc<Replica>,
+    pub(super) log: Arc<AuditLog>,
+    pub(super) links: watch::Receiver<Vec<Link>>,
+    /// Takes the streams that other nodes have relayed to this one.
+    pub(super) arrived: mpsc::Sender<Stream>,
+    pub(super) hand_on: Box<dyn Fn(Incoming) + Send + Sync>,
     /// Held while a ticket is checked and used, so that two guests cannot both find it unused.
-    redeeming: Mutex<()>,
+    pub(super) redeeming: Mutex<()>,
 }
 
-pub(super) fn acceptor(gate: Arc<Gate>, hand_on: Arc<dyn Fn(Incoming) + Send + Sync>) -> Accept {
-    let replica = gate.identity.replica.clone();
-    let server = Arc::new(Server { gate, replica, hand_on, redeeming: Mutex::new(()) });
+pub(super) fn acceptor(server: Arc<Server>) -> Accept {
     Arc::new(move |peer, stream| {
         let server = server.clone();
         tokio::spawn(async move {
@@ -71,6 +75,16 @@ impl Server {
             (Request::Sync(summary), ..) => {
                 return sync::serve(&self.replica, &peer, summary, stream).await;
             }
+            (Request::Relay(search), ..) => {
+                return search.serve(stream, &self.gate.key, (&self.links, &self.arrived)).await;
+            }
+            (Request::Spread(cvms), ..) => {
+                return wire::answer(&mut stream, Ok(self.spread(&cvms).await)).await;
+            }
+            (request @ (Request::Query(_) | Request::Chains { .. } | Request::Segments(_)), ..) => {
+                let team = self.replica.team().ok_or(Refusal::Unknown)?;
+                return audit::serve(&self.log, (&team, &peer), request, &mut stream).await;
+            }
             (Request::News(heads), ..) => {
                 let (mut team, mut collateral) =
                     (self.replica.watch(), self.replica.collateral().watch());
@@ -94,6 +108,29 @@ impl Server {
             }
         };
         wire::answer(&mut stream, outcome).await
+    }
+
+    async fn spread(&self, cvms: &[CvmId]) -> Vec<CvmId> {
+        let mut links: Vec<_> = self
+            .links
+            .borrow()
+            .iter()
+            .filter_map(|it| Some((it.peer().node()?.0, it.clone())))
+            .collect();
+        links.retain(|(cvm, _)| cvms.contains(cvm));
+        links.sort_by_key(|(cvm, link)| (*cvm, link.is_relayed()));
+        links.dedup_by_key(|(cvm, _)| *cvm);
+        let confirm = async |(cvm, link): (CvmId, Link)| {
+            tokio::time::timeout(CONFIRMATION, link.sync(&self.replica))
+                .await
+                .is_ok_and(|synced| synced.is_ok())
+                .then_some(cvm)
+        };
+        futures::future::join_all(links.into_iter().map(confirm))
+            .await
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     fn redeem(&self, guest: &Admitted, raw: RawRecord) -> Result<(), Declined> {

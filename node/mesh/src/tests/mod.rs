@@ -29,7 +29,7 @@ struct Party {
     credential: Credential,
     replica: Arc<Replica>,
     machine: Option<Arc<Emulator>>,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 fn key(seed: u8) -> SigningKey {
@@ -62,7 +62,7 @@ impl World {
             ca: None,
             environment: [].into(),
         };
-        world.sign(SetSecret { binding, seals: Vec::new() });
+        world.sign(SetSecret { binding, seals: Vec::new(), images: [].into() });
         world.cvms = ["a", "b"].map(|cvm| {
             world.sign(Launch {
                 name: name(cvm),
@@ -89,7 +89,7 @@ impl World {
         let folder = TempDir::new().unwrap();
         let replica = Arc::new(Replica::open(folder.path(), self.id).unwrap());
         replica.absorb(records.to_vec()).unwrap();
-        Party { key, credential, replica, machine: None, _folder: folder }
+        Party { key, credential, replica, machine: None, folder }
     }
 
     fn device(&self) -> Party {

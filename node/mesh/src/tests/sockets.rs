@@ -29,10 +29,12 @@ async fn start(party: &Party) -> (Mesh, Multiaddr) {
     let Party { key, credential, replica, .. } = party;
     let (key, credential, replica) = (key.clone(), credential.clone(), replica.clone());
     let (listen, seeds) = (vec!["/ip4/127.0.0.1/tcp/0".parse().unwrap()], Vec::new());
-    let mesh = Mesh::start(NodeConfig { key, credential, replica, listen, seeds }, |incoming| {
-        let (mut from, mut to) = tokio::io::split(incoming.stream);
-        tokio::spawn(async move { tokio::io::copy(&mut from, &mut to).await });
-    });
+    let log = umbra_store::AuditLog::open(party.folder.path(), replica.id(), key.clone()).unwrap();
+    let mesh =
+        Mesh::start(NodeConfig { key, credential, replica, log, listen, seeds }, |incoming| {
+            let (mut from, mut to) = tokio::io::split(incoming.stream);
+            tokio::spawn(async move { tokio::io::copy(&mut from, &mut to).await });
+        });
     let mesh = mesh.await.unwrap();
     let address = mesh.addresses().borrow()[0].clone();
     (mesh, address)

@@ -33,6 +33,13 @@ pub(crate) struct Fold {
     tcb: Register<TcbPolicy>,
     pccs: Register<Option<String>>,
     sandbox: Register<SandboxRecipe>,
+    retention: Register<u64>,
+    shortest_retention: Option<u64>,
+    log_budget: Register<u32>,
+    /// By member, their acceptances of images.
+    acceptances: BTreeMap<MemberId, Vec<Ix>>,
+    /// By the record that set a secret, the records that pass it on, each with the seal's place in it.
+    reseals: BTreeMap<Hash, Vec<(Ix, usize)>>,
     images: BTreeMap<Name, Register<Option<Measurements>>>,
     quotas: BTreeMap<Option<MemberId>, Register<u32>>,
     profiles: Profiles,
@@ -93,6 +100,11 @@ impl Fold {
                 let node = entry.nodes.entry(key).or_default();
                 node.1.set(dag, &self.tally, at, ());
             }
+            Act::Reseal(reseal) => {
+                for (place, (secret, _)) in reseal.seals.iter().enumerate() {
+                    self.reseals.entry(*secret).or_default().push((at, place));
+                }
+            }
             Act::Approve(approve) => {
                 let (record, vote) =
                     self.tally.approval(dag, roll, (at, &key), &approve.proposal)?;
@@ -147,6 +159,7 @@ impl Fold {
             }
             Act::DistrustImage(_) => Need::OneAdmin,
             Act::SetSecret(set) if set.binding.profile.is_none() => ALONE,
+            Act::Accept(_) => ALONE,
             Act::RemoveSecret(remove) => remove.profile.map_or(ALONE, |_| Need::OneAdmin),
             Act::Launch(launch) if launch.role == CvmRole::Dev => ALONE,
             Act::SetPower(set) if owns(&set.cvm)? => ALONE,
@@ -282,6 +295,13 @@ impl Fold {
             Act::Update(update) => {
                 cvms.entry(update.cvm).or_default().updates.set(dag, tally, record, ())
             }
+            Act::SetRetention(set) => {
+                self.retention.set(dag, tally, record, set.seconds);
+                self.shortest_retention =
+                    self.shortest_retention.into_iter().chain([set.seconds]).min();
+            }
+            Act::SetLogBudget(set) => self.log_budget.set(dag, tally, record, set.hourly),
+            Act::Accept(_) => self.acceptances.entry(author).or_default().push(record),
             Act::Opaque => self.needs_upgrade = true,
             _ => {}
         }

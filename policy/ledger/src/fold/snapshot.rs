@@ -9,10 +9,10 @@ use super::{CvmEntry, Fold};
 use crate::act::{CvmRole, Power, Role};
 use crate::authority::{Motion, Need, Roll, Standoff, View};
 use crate::dag::{Dag, Ix, NOW};
-use crate::team::DEFAULT_QUOTA;
+use crate::team::{DEFAULT_LOG_BUDGET, DEFAULT_QUOTA, DEFAULT_RETENTION};
 use crate::{
     Act, Cvm, CvmId, Device, Dispute, Enrolled, Hash, Image, Invitation, InviteState, Member,
-    MemberId, ProfileId, Proposal, Secret, TcbPolicy, Team, TeamProfile,
+    MemberId, ProfileId, Proposal, Seal, Secret, TcbPolicy, Team, TeamProfile,
 };
 
 impl Fold {
@@ -39,6 +39,14 @@ impl Fold {
             tcb: self.tcb.values().cloned().reduce(TcbPolicy::and).unwrap_or_default(),
             pccs: self.pccs.lowest(dag).and_then(|(_, url)| url.clone()),
             sandbox: self.sandbox.lowest(dag).map(|(_, recipe)| recipe.clone()).unwrap_or_default(),
+            // The stricter of two retention times is the one that loses less.
+            retention: Duration::from_secs(
+                self.retention.values().copied().max().unwrap_or(DEFAULT_RETENTION),
+            ),
+            shortest_retention: Duration::from_secs(
+                self.shortest_retention.into_iter().fold(DEFAULT_RETENTION, Ord::min),
+            ),
+            log_budget: self.log_budget.values().copied().min().unwrap_or(DEFAULT_LOG_BUDGET),
             default_quota: self.quota(None).unwrap_or(DEFAULT_QUOTA),
             dispute: (!standoff.voided.is_empty()).then(|| Dispute {
                 kept: hashes(&standoff.kept),
@@ -145,10 +153,52 @@ impl Fold {
                 time: dag[record].time(),
                 setter,
                 binding: set.binding.clone(),
-                seals: set.seals.clone(),
+                seals: self.seals(dag, record, set.seals.clone()),
+                images: set
+                    .images
+                    .iter()
+                    .chain(self.accepted_since(dag, &setter, record))
+                    .copied()
+                    .collect(),
             })
         });
         secrets.collect()
+    }
+
+    /// The setter's seals, and those that their holders have added. Anyone can seal a value of their
+    /// own to a gateway, so a seal from anybody else would let them swap the credential.
+    fn seals(&self, dag: &Dag, record: Ix, mut seals: Vec<Seal>) -> Vec<Seal> {
+        let mut reseals = self.reseals.get(&dag[record].hash()).cloned().unwrap_or_default();
+        reseals.sort_by_key(|(at, place)| (rank(dag, *at), *place));
+        for (at, place) in reseals {
+            if let Act::Reseal(reseal) = dag[at].act()
+                && let (_, new) = &reseal.seals[place]
+                && seals.iter().any(|seal| seal.node == dag[at].author())
+                && !seals.iter().any(|seal| (seal.node, seal.to) == (new.node, new.to))
+            {
+                seals.push(new.clone());
+            }
+        }
+        seals
+    }
+
+    fn accepted_since<'a>(
+        &'a self,
+        dag: &'a Dag,
+        setter: &MemberId,
+        record: Ix,
+    ) -> impl Iterator<Item = &'a Hash> {
+        let later = self
+            .acceptances
+            .get(setter)
+            .into_iter()
+            .flatten()
+            .filter(move |at| dag.precedes(record, **at));
+        later
+            .filter_map(
+                |at| if let Act::Accept(it) = dag[*at].act() { Some(&it.images) } else { None },
+            )
+            .flatten()
     }
 
     fn cvms(&self, dag: &Dag, members: &BTreeMap<MemberId, Member>) -> BTreeMap<CvmId, Cvm> {

@@ -1,7 +1,7 @@
 //! The entries that are not signed yet, in two files that take turns: one is appended to while
 //! the other's entries are being committed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
@@ -9,33 +9,35 @@ use std::path::Path;
 use umbra_ledger::audit::Entry;
 use umbra_ledger::{CvmId, cbor};
 
-use super::Counters;
 use crate::{AtPath, StoreError, files};
 
 /// How many entries may wait to be signed before more are refused.
 const MAX_PENDING: usize = 200_000;
 
-/// Entries by their boot and CVM, and then by their number.
-pub(super) type Batch = BTreeMap<(u64, CvmId), BTreeMap<u64, Entry>>;
+/// Entries by their boot and subject, and then by their number.
+pub(super) type Batch = BTreeMap<(u32, Option<CvmId>), BTreeMap<u64, Entry>>;
 
 pub(super) struct Journal {
     current: File,
     /// The length of `current` after its last whole entry.
     length: u64,
     other: File,
-    boot: u64,
-    counters: Counters,
+    boot: u32,
+    /// The next number of each chain of this boot.
+    counters: HashMap<Option<CvmId>, u64>,
     pending: Batch,
     count: usize,
     /// Whether the last commit failed.
     stuck: bool,
+    /// Whether the last write failed.
+    short: bool,
 }
 
 impl Journal {
     /// Opens the journal, and reads what is left in it.
     pub(super) fn open(folder: &Path) -> Result<(Self, Batch), StoreError> {
         let mut leftover = Batch::new();
-        let [current, other] = ["traffic-1.journal.a", "traffic-1.journal.b"].map(|name| {
+        let [current, other] = ["audit-1.journal.a", "audit-1.journal.b"].map(|name| {
             let path = folder.join(name);
             let (mut file, mut bytes) = (files::open(&path)?, Vec::new());
             file.read_to_end(&mut bytes).at(&path)?;
@@ -46,11 +48,12 @@ impl Journal {
             current: current?,
             length: 0,
             other: other?,
-            boot: u64::from_le_bytes(umbra_ledger::random()),
-            counters: Counters::new(),
+            boot: u32::from_le_bytes(umbra_ledger::random()),
+            counters: HashMap::new(),
             pending: Batch::new(),
             count: 0,
             stuck: false,
+            short: false,
         };
         Ok((journal, leftover))
     }
@@ -60,23 +63,37 @@ impl Journal {
         self.other.set_len(0)
     }
 
-    pub(super) fn append(&mut self, cvm: CvmId, entry: Entry) -> io::Result<u64> {
+    pub(super) fn append(&mut self, cvm: Option<CvmId>, entry: Entry) -> io::Result<u64> {
         if self.stuck || self.count >= MAX_PENDING {
             return Err(io::Error::other("earlier entries could not be committed"));
         }
         let number = self.counters.entry(cvm).or_default();
         let body = cbor::encode(&(self.boot, cvm, *number, &entry));
         let frame = [&(body.len() as u32).to_be_bytes(), body.as_slice()].concat();
-        if let Err(error) = self.current.write_all(&frame) {
+        let written = self.current.write_all(&frame);
+        self.short = written.is_err();
+        if self.short {
             // Half an entry would hide all later ones from recovery.
             self.stuck = self.current.set_len(self.length).is_err();
-            return Err(error);
         }
+        written?;
         self.length += frame.len() as u64;
         self.count += 1;
         self.pending.entry((self.boot, cvm)).or_default().insert(*number, entry);
         *number += 1;
         Ok(*number - 1)
+    }
+
+    pub(super) fn is_failing(&self) -> bool {
+        self.stuck || self.short
+    }
+
+    /// Sees whether there is room again. Recovery stops at zeros, should they be left behind.
+    pub(super) fn probe(&mut self) -> io::Result<()> {
+        let written = self.current.write_all(&[0; 4096]);
+        self.current.set_len(self.length)?;
+        (self.stuck, self.short) = (false, written.is_err());
+        written
     }
 
     /// Hands over the pending entries, and goes on in the other file.
@@ -103,7 +120,8 @@ impl Journal {
 fn recover(mut bytes: &[u8], into: &mut Batch) {
     while let Some((length, rest)) = bytes.split_first_chunk()
         && let Some((body, rest)) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)
-        && let Ok((boot, cvm, number, entry)) = cbor::decode::<(u64, CvmId, u64, Entry)>(body)
+        && let Ok((boot, cvm, number, entry)) =
+            cbor::decode::<(u32, Option<CvmId>, u64, Entry)>(body)
     {
         into.entry((boot, cvm)).or_default().insert(number, entry);
         bytes = rest;

@@ -1,0 +1,214 @@
+//! The lines of an export. Each is words for a reader and a proof, from which the words follow.
+
+use anyhow::{Context as _, Result};
+use data_encoding::BASE64URL_NOPAD;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use umbra_ledger::audit::{Chain, Entry, Event, Heading};
+use umbra_ledger::{Hash, PublicKey, Signature, Team, TeamId, Time, cbor};
+
+use crate::output::{self, list, tame};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub(super) enum Format {
+    /// For spreadsheets: no cell can be taken for a formula
+    Csv,
+    /// One JSON object a line
+    Ndjson,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Line {
+    pub(super) time: String,
+    pub(super) actor: String,
+    pub(super) action: String,
+    pub(super) target: String,
+    pub(super) detail: String,
+    /// An entry's chain and number.
+    pub(super) place: String,
+    pub(super) proof: String,
+}
+
+/// The names carry the format's version. For each, the words of a line never change.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) enum Proof {
+    #[serde(rename = "record/1")]
+    Record(Hash),
+    /// The first entry of a segment comes with that segment's heading.
+    #[serde(rename = "entry/1")]
+    Entry(Option<Box<(Chain, Heading)>>, Entry),
+    #[serde(rename = "checkpoint/1")]
+    Checkpoint(Box<(Chain, Heading)>),
+    #[serde(rename = "end/1")]
+    End(Ending, Signature),
+}
+
+/// What the exporting device signs, so that no line can be added, changed or left out later.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Ending {
+    pub(super) team: TeamId,
+    pub(super) device: PublicKey,
+    pub(super) time: Time,
+    pub(super) lines: Hash,
+    /// The nodes that did not answer.
+    pub(super) unreachable: Vec<String>,
+}
+
+impl Line {
+    pub(super) fn new(format: Format, event: Event, place: String, proof: &Proof) -> Self {
+        let cell = |text: String| if format == Format::Csv { inert(&text) } else { text };
+        Self {
+            time: output::timestamp(event.time).to_string(),
+            actor: cell(event.actor),
+            action: cell(event.action),
+            target: cell(event.target),
+            detail: cell(event.detail),
+            place,
+            proof: BASE64URL_NOPAD.encode(&cbor::encode(proof)),
+        }
+    }
+
+    /// The line for entry `number` of a segment, or for a checkpoint.
+    pub(super) fn of_entry(
+        format: Format,
+        team: &Team,
+        (chain, heading): &(Chain, Heading),
+        number: u64,
+        entry: Option<&Entry>,
+    ) -> Self {
+        let opening = || Box::new((*chain, *heading));
+        let proof = match entry {
+            Some(entry) => Proof::Entry((number == heading.at.next).then(opening), entry.clone()),
+            None => Proof::Checkpoint(opening()),
+        };
+        Self::new(
+            format,
+            words(team, chain, heading, entry),
+            format!("{}/{number}", chain.id().short()),
+            &proof,
+        )
+    }
+
+    pub(super) fn of_ending(
+        format: Format,
+        team: &Team,
+        ending: Ending,
+        signature: Signature,
+    ) -> Self {
+        let detail = if ending.unreachable.is_empty() {
+            String::new()
+        } else {
+            format!("unreachable: {}", list(&ending.unreachable))
+        };
+        let event = Event::by(team, &ending.device, "audit.export", team.name.to_string(), detail);
+        Self::new(
+            format,
+            Event { time: ending.time, ..event },
+            String::new(),
+            &Proof::End(ending, signature),
+        )
+    }
+
+    pub(super) fn proof(&self) -> Result<Proof> {
+        let bytes = BASE64URL_NOPAD.decode(self.proof.as_bytes()).ok();
+        bytes
+            .and_then(|bytes| cbor::decode(&bytes).ok())
+            .context("its proof is altered, or is of a newer umbra")
+    }
+}
+
+/// The hash of the lines so far.
+#[derive(Default)]
+pub(super) struct Tally(Sha256);
+
+impl Tally {
+    pub(super) fn add(&mut self, line: &Line) {
+        self.0.update(cbor::encode(line));
+    }
+
+    pub(super) fn hash(&self) -> Hash {
+        Hash(self.0.clone().finalize().into())
+    }
+}
+
+fn words(team: &Team, chain: &Chain, heading: &Heading, entry: Option<&Entry>) -> Event {
+    let gateway = team.signer_name(&chain.node);
+    let actor = chain
+        .subject
+        .and_then(|cvm| team.cvms.get(&cvm))
+        .map(|cvm| format!("{}/{}", team.name_of(&cvm.owner), cvm.name));
+    let (action, target, details) = match entry {
+        Some(Entry::Event(event)) => return (**event).clone(),
+        Some(Entry::Decision(it)) => {
+            let details = (it.refused.iter().map(ToString::to_string))
+                .chain(it.rule.iter().map(|rule| format!("rule {}", rule.id)))
+                .chain(it.secrets.iter().map(|secret| format!("injected {secret}")))
+                .chain(it.attributes.iter().map(|(name, value)| format!("{name}={value}")));
+            let target =
+                format!("{} {}://{}:{}{}", it.method, it.scheme, it.host, it.port, it.path);
+            (
+                if it.refused.is_some() { "request.block" } else { "request.allow" },
+                target,
+                details.collect(),
+            )
+        }
+        Some(Entry::Outcome(it)) => {
+            let details = (it.cut.iter().map(|(reason, _)| reason.to_string()))
+                .chain(it.status.map(|status| format!("status {status}")))
+                .chain([format!("{} bytes out", it.bytes_out), format!("{} bytes in", it.bytes_in)])
+                .chain(it.noted.iter().map(|pattern| format!("matched {}", pattern.id)));
+            (
+                if it.cut.is_some() { "request.cut" } else { "request.end" },
+                format!("{}/{}", chain.id().short(), it.of),
+                details.collect(),
+            )
+        }
+        None => (
+            "audit.checkpoint",
+            chain.id().short(),
+            vec!["earlier entries have passed the retention time".to_owned()],
+        ),
+    };
+    Event {
+        time: entry.and_then(Entry::time).unwrap_or(heading.time),
+        actor: actor.unwrap_or_else(|| gateway.clone()),
+        action: action.into(),
+        target,
+        detail: list(details.into_iter().chain([format!("at {gateway}")])),
+        concerns: Vec::new(),
+    }
+}
+
+/// Text that no spreadsheet takes for a formula, also one that splits lines at semicolons and
+/// so sees quotes in the middle of a cell.
+fn inert(text: &str) -> String {
+    let starts_formula = |part: &str| {
+        part.trim_start_matches(|c: char| c.is_whitespace() || c == '"')
+            .starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
+    };
+    let tamed = tame(text);
+    itertools::join(
+        tamed
+            .split(';')
+            .map(|part| if starts_formula(part) { format!("'{part}") } else { part.to_owned() }),
+        ";",
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_cell_never_starts_a_formula_and_plain_text_is_kept() {
+        for (text, cell) in [
+            ("=1+1", "'=1+1"),
+            (" @SUM(A1)", "' @SUM(A1)"),
+            ("-2", "'-2"),
+            ("\t=1\r\n+1", "\\t=1\\r\\n+1"),
+            ("GET /a;=cmd|x;\"+1", "GET /a;'=cmd|x;'\"+1"),
+            ("GET https://a.example/b=c-d", "GET https://a.example/b=c-d"),
+        ] {
+            assert_eq!(super::inert(text), cell);
+        }
+    }
+}

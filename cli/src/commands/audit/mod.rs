@@ -1,0 +1,46 @@
+//! `audit`: what has happened in the team, and whether its log is whole.
+
+mod events;
+mod export;
+mod lines;
+mod verify;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use umbra_ledger::Standing;
+
+use crate::context::Context;
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    Events(events::Events),
+    Export(export::Export),
+    /// Check every chain of the log on every node, and compare the copies
+    ///
+    /// It exits 1 if an entry is altered, missing, reordered or forked, and names the place.
+    Verify {
+        /// Check this export against the ledger instead, which needs no node
+        file: Option<PathBuf>,
+    },
+}
+
+impl Command {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let session = context.session().await?;
+        match self {
+            Self::Events(events) => events.show(&session).await,
+            Self::Export(export) => export.run(&session).await,
+            Self::Verify { file: None } => verify::replicas(&session).await,
+            Self::Verify { file: Some(file) } => verify::export(&session, &file),
+        }
+    }
+}
+
+pub(super) fn standing(standing: Standing) -> &'static str {
+    match standing {
+        Standing::Passed => "applied",
+        Standing::Proposed => "proposed",
+        Standing::Void => "void",
+    }
+}

@@ -1,0 +1,208 @@
+//! Reading the audit log from several nodes at once, as one list.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use futures::future::join_all;
+use tokio::time::sleep;
+use umbra_ledger::act::CvmRole;
+use umbra_ledger::{Cvm, Time};
+use umbra_mesh::wire::Request;
+use umbra_mesh::{Link, MeshError};
+use umbra_store::{Logged, Query};
+
+use crate::context::{PROMPTLY, Session};
+use crate::{exit, output};
+
+const POLL: Duration = Duration::from_millis(200);
+const RETRY: Duration = Duration::from_secs(1);
+/// How many rows a follower remembers at the least, so as not to show them again from another node.
+const REMEMBERED: usize = 200_000;
+/// How many nodes are dialled at a time.
+const AT_ONCE: usize = 32;
+
+/// A node that holds part of the log.
+pub(crate) struct Source {
+    pub(crate) name: String,
+    pub(crate) cvm: Cvm,
+    /// `None` if it did not answer.
+    pub(crate) link: Option<Link>,
+    cursor: Option<u64>,
+}
+
+impl Session<'_> {
+    /// The gateways, and the dev nodes that `is_wanted`. A warning names each that does not answer.
+    pub(crate) async fn sources(&self, is_wanted: impl Fn(&Cvm) -> bool) -> Vec<Source> {
+        self.reach(|cvm| cvm.role == CvmRole::Gateway || is_wanted(cvm)).await
+    }
+
+    /// The nodes that should be running and that `is_wanted`.
+    pub(crate) async fn reach(&self, is_wanted: impl Fn(&Cvm) -> bool) -> Vec<Source> {
+        let (team, mut sources) = (self.team(), Vec::new());
+        let is_up = |cvm: &&Cvm| {
+            cvm.should_run() && cvm.node().is_some() && !cvm.has_expired(umbra_store::now())
+        };
+        let cvms: Vec<&Cvm> = team.live_cvms().filter(is_up).filter(|cvm| is_wanted(cvm)).collect();
+        let reach = async |cvm: &&Cvm| {
+            let name = self.cvm_name(cvm);
+            let link = self.link_to(cvm).await.inspect_err(|error| {
+                output::warn(format_args!(
+                    "{name} is unreachable, so what only it has logged is left out: {error}"
+                ));
+            });
+            Source { link: link.ok(), name, cvm: (*cvm).clone(), cursor: None }
+        };
+        for cvms in cvms.chunks(AT_ONCE).filter(|_| !self.context.offline) {
+            sources.extend(join_all(cvms.iter().map(reach)).await);
+        }
+        sources
+    }
+
+    async fn link_to(&self, cvm: &Cvm) -> Result<Link, MeshError> {
+        match self.link.as_ref().filter(|link| link.peer().node() == Some((cvm.id, cvm.role))) {
+            Some(link) => Ok(link.clone()),
+            None => Ok(self.device.connect(cvm, PROMPTLY).await?.link),
+        }
+    }
+
+    /// Fails unless one of `sources` has answered.
+    pub(crate) fn need_one(&self, sources: &[Source]) -> Result<()> {
+        match sources.iter().any(|source| source.link.is_some()) {
+            true => Ok(()),
+            false if self.context.offline => Err(exit::with(
+                exit::USAGE,
+                "the log is on the nodes, which --offline does not ask",
+            )),
+            false => Err(exit::with(
+                exit::TIMED_OUT,
+                "no node answered, and the log is kept there; try `umbra up`",
+            )),
+        }
+    }
+
+    /// The rows that `query` finds on any source, each once, oldest first. Each source gives up to
+    /// the query's limit.
+    pub(crate) async fn merged(
+        &self,
+        sources: &mut [Source],
+        query: &Query,
+    ) -> Result<Vec<Logged>> {
+        let ask = async |source: &mut Source| match source.fetch(self, query).await {
+            Err(error) if !error.is_refusal() => {
+                output::warn(format_args!(
+                    "what only {} has logged is left out: {error}",
+                    source.name
+                ));
+                source.link = None;
+                Ok(Vec::new())
+            }
+            rows => rows.with_context(|| format!("cannot read the log of {}", source.name)),
+        };
+        let mut merged = BTreeMap::new();
+        for rows in join_all(sources.iter_mut().map(ask)).await {
+            for row in rows? {
+                // A copy that is behind may lack a request's outcome.
+                if row.has_ended() || !merged.contains_key(&row.key()) {
+                    merged.insert(row.key(), row);
+                }
+            }
+        }
+        Ok(merged.into_values().collect())
+    }
+
+    /// Goes on from [`Session::merged`], which gave `first`, and shows the rows that are new.
+    /// `show` is also called when the ledger may have grown. It ends only if every node is refused.
+    pub(crate) async fn follow(
+        &self,
+        sources: Vec<Source>,
+        (query, first): (Query, &[Logged]),
+        show: impl FnMut(Vec<Logged>) -> Result<()>,
+    ) -> Result<()> {
+        let since: Time =
+            first.last().map_or(umbra_store::now(), |row| row.key().0).max(query.since);
+        let seen = [first.iter().map(Logged::key).collect(), HashSet::new()];
+        let shown = RefCell::new((seen, show));
+        let show_new = |mut rows: Vec<Logged>| {
+            let ([recent, older], show) = &mut *shown.borrow_mut();
+            rows.retain(|row| !older.contains(&row.key()) && recent.insert(row.key()));
+            if recent.len() > REMEMBERED {
+                *older = std::mem::take(recent);
+            }
+            show(rows)
+        };
+        let follow = async |mut source: Source| {
+            // One that has not answered yet is asked only for what has happened meanwhile.
+            let since = if source.cursor.is_some() { query.since } else { since };
+            source
+                .follow(self, &Query { since, limit: usize::MAX, ..query.clone() }, &show_new)
+                .await
+        };
+        join_all(sources.into_iter().map(follow)).await.pop().map_or(Ok(()), Err)
+    }
+}
+
+impl Source {
+    /// Runs `query`, or goes on from where it last ended.
+    async fn fetch(
+        &mut self,
+        session: &Session<'_>,
+        query: &Query,
+    ) -> Result<Vec<Logged>, MeshError> {
+        let Some(link) = &self.link else { return Ok(Vec::new()) };
+        let (page, team) =
+            (link.query(&Query { after: self.cursor, ..query.clone() }).await?, session.team());
+        if page
+            .rows
+            .iter()
+            .filter_map(|row| row.chain.subject)
+            .any(|cvm| !team.cvms.contains_key(&cvm))
+        {
+            session.device.sync(link).await?;
+        }
+        self.cursor = Some(page.cursor);
+        Ok(page.rows)
+    }
+
+    /// Keeps its place across outages, and gives the reason for giving up.
+    async fn follow(
+        &mut self,
+        session: &Session<'_>,
+        query: &Query,
+        show: &impl Fn(Vec<Logged>) -> Result<()>,
+    ) -> anyhow::Error {
+        loop {
+            if let Some(link) = self.link.clone() {
+                let rows = async {
+                    loop {
+                        sleep(POLL).await;
+                        show(self.fetch(session, query).await?)?;
+                    }
+                };
+                let records = async {
+                    loop {
+                        link.ask::<()>(&Request::News(session.team().heads.clone())).await?;
+                        session.device.sync(&link).await?;
+                        sleep(POLL).await;
+                    }
+                };
+                let Err(why): Result<std::convert::Infallible> = tokio::select! {
+                    ended = rows => ended,
+                    ended = records => ended,
+                    why = session.device.guard(&link) => Err(why.into()),
+                };
+                output::warn(format_args!("{} is unreachable: {why}", self.name));
+            }
+            sleep(RETRY).await;
+            let cvm = session.team().cvms.get(&self.cvm.id).filter(|cvm| !cvm.is_gone()).cloned();
+            let Some(cvm) = cvm else {
+                return anyhow::anyhow!("{} has been terminated", self.name);
+            };
+            self.link = match session.device.connect(&cvm, PROMPTLY).await {
+                Err(error) if error.is_refusal() => return error.into(),
+                connected => connected.ok().map(|connection| connection.link),
+            };
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Each CVM's budget of log, past which it alone is slowed.
+
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep};
+
+const HOUR: f64 = 3600.0;
+/// A request counts once more for each so many bytes of its path.
+const PATH_UNIT: usize = 256;
+/// How long a request waits before it looks at the team's setting again.
+const RECHECK: Duration = Duration::from_secs(1);
+
+/// What one CVM has spent, and when that was last worked out. It drains at the hourly rate.
+#[derive(Default)]
+pub(crate) struct Budget(Mutex<Option<(f64, Instant)>>);
+
+impl Budget {
+    /// Waits until a request with a path of this length fits into `hourly` requests an hour.
+    pub(crate) async fn spend(
+        &self,
+        path_length: usize,
+        hourly: impl Fn() -> u32,
+        on_wait: impl Fn(),
+    ) {
+        let cost = (1 + path_length.min(crate::logbook::MAX_LOGGED_PATH) / PATH_UNIT) as f64;
+        let mut state = self.0.lock().await;
+        loop {
+            let (hourly, now) = (f64::from(hourly().max(1)), Instant::now());
+            let spent = state.map_or(0.0, |(spent, at)| {
+                (spent.min(hourly) - (now - at).as_secs_f64() * hourly / HOUR).max(0.0)
+            });
+            let short = spent + cost.min(hourly) - hourly;
+            *state = Some((if short > 0.0 { spent } else { spent + cost }, now));
+            if short <= 0.0 {
+                return;
+            }
+            on_wait();
+            sleep(
+                Duration::from_secs_f64(short * HOUR / hourly)
+                    .clamp(Duration::from_millis(1), RECHECK),
+            )
+            .await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_hours_budget_may_be_spent_at_once_and_after_that_only_at_its_rate() {
+        let (budget, start, mut seconds) = (Budget::default(), Instant::now(), Vec::new());
+        for path_length in [0; 61].into_iter().chain([0, 512]) {
+            budget.spend(path_length, || 60, || {}).await;
+            seconds.push(start.elapsed().as_secs());
+        }
+        assert_eq!(seconds[59..], [0, 60, 120, 300]);
+    }
+}

@@ -1,0 +1,99 @@
+//! Carrying a stream to a node that the asker cannot dial, through any chain of direct links.
+//!
+//! libp2p's own relay cannot be chained, and a chain is what a team across networks often is. There
+//! is no routing table: the request searches depth first, gateways first, and since gateways are
+//! linked to nearly every node it seldom goes past one. A node behind NAT is reached over the links
+//! that it has dialled. What the stream carries is the two ends' own TLS.
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, watch};
+use umbra_ledger::PublicKey;
+use umbra_ledger::act::CvmRole;
+
+use crate::wire::{self, Request};
+use crate::{Link, MeshError, Stream};
+
+const MAX_HOPS: u8 = 8;
+/// How many nodes one search may ask.
+const MAX_VISITED: usize = 64;
+const BUFFER: usize = 32 << 10;
+
+/// A search for the way to a node.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Search {
+    to: PublicKey,
+    /// The nodes that have been asked already.
+    visited: Vec<PublicKey>,
+    hops: u8,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Answer {
+    /// The rest of the stream leads to the node.
+    Connected,
+    /// With the nodes that have been asked by now.
+    NotFound(Vec<PublicKey>),
+}
+
+/// A stream to the node `to`, by way of `links`.
+pub(crate) async fn open(
+    links: &[Link],
+    own: PublicKey,
+    to: PublicKey,
+) -> Result<Stream, MeshError> {
+    let found = Search { to, visited: vec![own], hops: 0 }.through(links).await;
+    found.map_err(|_| MeshError::Unreachable("no node has a way to it".into()))
+}
+
+impl Search {
+    async fn through(mut self, links: &[Link]) -> Result<Stream, Vec<PublicKey>> {
+        let mut direct: Vec<&Link> = links.iter().filter(|link| !link.is_relayed()).collect();
+        let is_gateway =
+            |link: &Link| link.peer().node().is_some_and(|(_, role)| role == CvmRole::Gateway);
+        direct.sort_by_key(|link| (*link.peer().key() != self.to, !is_gateway(link)));
+        self.hops = self.hops.saturating_add(1);
+        for link in direct {
+            let key = *link.peer().key();
+            let has_room = self.hops < MAX_HOPS && self.visited.len() < MAX_VISITED;
+            if key == self.to || (has_room && !self.visited.contains(&key)) {
+                self.visited.push(key);
+                match link.ask(&Request::Relay(self.clone())).await {
+                    Ok((Answer::Connected, stream)) => return Ok(stream),
+                    Ok((Answer::NotFound(visited), _)) if visited.len() > self.visited.len() => {
+                        self.visited = visited
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Err(self.visited)
+    }
+
+    /// Takes the stream in as a connection if this is the node, and otherwise passes it on.
+    pub(crate) async fn serve(
+        mut self,
+        mut stream: Stream,
+        own: &PublicKey,
+        (links, arrived): (&watch::Receiver<Vec<Link>>, &mpsc::Sender<Stream>),
+    ) -> Result<(), MeshError> {
+        if self.to == *own {
+            wire::answer(&mut stream, Ok(Answer::Connected)).await?;
+            // Past the limit it is dropped, which its sender sees as a reset.
+            return Ok(drop(arrived.try_send(stream)));
+        }
+        self.visited.truncate(MAX_VISITED);
+        let links = links.borrow().clone();
+        let found = self.through(&links).await;
+        drop(links);
+        match found {
+            Ok(mut onward) => {
+                wire::answer(&mut stream, Ok(Answer::Connected)).await?;
+                tokio::io::copy_bidirectional_with_sizes(&mut stream, &mut onward, BUFFER, BUFFER)
+                    .await?;
+                Ok(())
+            }
+            Err(visited) => wire::answer(&mut stream, Ok(Answer::NotFound(visited))).await,
+        }
+    }
+}

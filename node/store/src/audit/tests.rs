@@ -1,0 +1,157 @@
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use umbra_ledger::audit::{Decision, Outcome, Tip};
+use umbra_ledger::{Hash, Time};
+use umbra_rules::{Reason, Scheme};
+
+use super::*;
+
+const TEAM: TeamId = Hash([1; 32]);
+const CVM: CvmId = Hash([2; 32]);
+
+fn open(folder: &tempfile::TempDir) -> Arc<AuditLog> {
+    AuditLog::open(folder.path(), TEAM, SigningKey::from_seed(&[3; 32])).unwrap()
+}
+
+fn decision(time: Time, host: &str, refused: Option<Reason>) -> Entry {
+    let (method, host, path) = ("GET".into(), host.into(), "/".into());
+    let (secrets, attributes) = Default::default();
+    Entry::Decision(Box::new(Decision {
+        time,
+        method,
+        scheme: Scheme::Https,
+        host,
+        port: 443,
+        path,
+        rule: None,
+        refused,
+        secrets,
+        attributes,
+    }))
+}
+
+fn traffic(cvm: Option<CvmId>, host: Option<&str>, blocked: bool, limit: usize) -> Query {
+    let wanted = Wanted::Traffic {
+        cvms: cvm.map(|cvm| [cvm].into()),
+        host: host.map(|it| it.parse().unwrap()),
+        blocked,
+    };
+    Query { wanted, since: 0, limit, ended: false, after: None }
+}
+
+/// The time of each row, and the status of its outcome.
+fn rows(page: &Page) -> Vec<(Time, Option<u16>)> {
+    let status = |row: &Logged| {
+        if let What::Request(it) = &row.what { it.outcome.as_ref()?.status } else { None }
+    };
+    page.rows.iter().map(|row| (row.key().0, status(row))).collect()
+}
+
+/// How many entries each chain has, by following its segments with no retention time.
+fn lengths(log: &AuditLog) -> Vec<u64> {
+    let chains = log.chains((0, 0)).unwrap().chains.into_iter().map(|(chain, _)| {
+        let segments = log.segments(&mut vec![(chain, 0)]).unwrap();
+        let follow =
+            |tip, it: &Segment| it.extends(&TEAM, tip, (Duration::ZERO, crate::now())).unwrap();
+        segments.iter().fold(Tip::default(), follow).next
+    });
+    chains.collect()
+}
+
+#[test]
+fn entries_that_a_killed_process_left_unsigned_are_signed_at_the_next_boot() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut journal, _) = Journal::open(folder.path()).unwrap();
+    journal.append(Some(CVM), decision(1, "a.test", None)).unwrap();
+    journal.turn();
+    journal.append(Some(CVM), decision(2, "a.test", None)).unwrap();
+    let mut torn = files::open(&folder.path().join("audit-1.journal.b")).unwrap();
+    std::io::Write::write_all(&mut torn, &[0, 0, 0, 99, 1]).unwrap();
+
+    let log = open(&folder);
+    log.append(CVM, decision(3, "a.test", None)).unwrap();
+    assert_eq!(
+        rows(&log.query(&traffic(None, None, false, 9)).unwrap()),
+        [(1, None), (2, None), (3, None)]
+    );
+    assert_eq!(lengths(&log), [2, 1]);
+}
+
+#[test]
+fn queries_and_followers_agree_with_a_plain_list_however_requests_fall_into_segments() {
+    const HOSTS: [&str; 4] = ["a.test", "b.a.test", "c.b.a.test", "other.example"];
+    let (folder, mut random, start) =
+        (tempfile::tempdir().unwrap(), StdRng::seed_from_u64(7), crate::now());
+    let (log, mut all, mut in_flight, mut followed, mut cursor) =
+        (open(&folder), Vec::new(), Vec::new(), Vec::new(), 0);
+    for time in start..start + 600 {
+        let (cvm, host) = (Hash([random.random_range(0..3); 32]), HOSTS[random.random_range(0..4)]);
+        let refused = random.random_bool(0.1).then_some(Reason::BlockedDestination);
+        let of = log.append(cvm, decision(time, host, refused)).unwrap();
+        in_flight.extend(refused.is_none().then_some((all.len(), of)));
+        all.push((cvm, host, refused.is_some(), (time, None)));
+        if random.random_bool(0.8) && !in_flight.is_empty() {
+            let (at, of) = in_flight.swap_remove(random.random_range(0..in_flight.len()));
+            let cut = random.random_bool(0.1).then_some((Reason::BlockedDestination, None));
+            (all[at].2, all[at].3.1) = (cut.is_some(), Some(at as u16));
+            log.append(
+                all[at].0,
+                Entry::Outcome(Outcome { of, status: Some(at as u16), cut, ..Outcome::default() }),
+            )
+            .unwrap();
+        }
+        if random.random_bool(0.05) || time == start + 599 {
+            let page = log
+                .query(&Query { after: Some(cursor), ended: true, ..traffic(None, None, false, 0) })
+                .unwrap();
+            followed.extend(rows(&page));
+            cursor = page.cursor;
+        }
+    }
+    followed.sort();
+    assert_eq!(
+        followed,
+        all.iter().filter(|it| it.2 || it.3.1.is_some()).map(|it| it.3).collect::<Vec<_>>()
+    );
+    let hosts = [None, Some("b.a.test"), Some("*.a.test"), Some("*.b.a.test"), Some("*")];
+    for (cvm, host, blocked, limit) in
+        itertools::iproduct!([None, Some(CVM)], hosts, [false, true], [0, 7, 1000])
+    {
+        let is_host = |it: &str| {
+            host.is_none_or(|host| {
+                host.strip_prefix('*').map_or(host == it, |end| it.ends_with(end))
+            })
+        };
+        let matching = all
+            .iter()
+            .filter(|it| cvm.is_none_or(|cvm| cvm == it.0) && is_host(it.1) && (it.2 || !blocked));
+        let expected: Vec<_> = matching.map(|it| it.3).collect();
+        let found = rows(&log.query(&traffic(cvm, host, blocked, limit)).unwrap());
+        assert_eq!(
+            found,
+            expected[expected.len().saturating_sub(limit)..],
+            "{cvm:?} {host:?} {blocked} {limit}"
+        );
+    }
+}
+
+#[test]
+fn expiry_drops_whole_old_segments_and_leaves_a_checkpoint_from_which_the_rest_verifies() {
+    let folder = tempfile::tempdir().unwrap();
+    let (log, now) = (open(&folder), crate::now());
+    for time in [10_000, 20_000, 30_000] {
+        log.append(CVM, decision(now + time, "a.test", None)).unwrap();
+        log.flush().unwrap();
+    }
+    log.expire(now + 25_000).unwrap();
+    assert_eq!(
+        rows(&log.query(&traffic(None, Some("a.test"), false, 9)).unwrap()),
+        [(now + 30_000, None)]
+    );
+    let left = log.segments(&mut vec![(log.chains((0, 0)).unwrap().chains[0].0, 0)]).unwrap();
+    assert_eq!(
+        left.iter().map(|it| (it.heading.at.next, it.entries.is_some())).collect::<Vec<_>>(),
+        [(1, false), (2, true)]
+    );
+    assert_eq!(lengths(&log), [3]);
+}

@@ -1,0 +1,95 @@
+//! Several gateways: failing over, and which of them gets a secret.
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+
+use crate::harness::origin::Origin;
+use crate::harness::terminal::Terminal;
+use crate::harness::*;
+
+const URL: &str = "https://api.example.test/";
+
+#[test]
+fn a_second_gateway_gets_the_secret_and_takes_over_from_one_that_is_killed_or_silent() {
+    let origin = Origin::start();
+    let home = Home::reaching(&origin, &[ALLOW, INJECT].concat());
+    home.set_token(&origin, TOKEN);
+    home.ok("cvm launch second --role gateway");
+    for (lost, left) in [("gateway", "second"), ("second", "gateway")] {
+        home.kill(lost);
+        eventually("the other gateway serves", || home.curl(URL).contains(" 200 "));
+        assert_eq!(home.last_request()["gateway"], left);
+        assert!(origin.last().header("authorization").unwrap().contains(TOKEN));
+        home.ok(&format!("cvm start {lost}"));
+    }
+
+    for _ in 0..2 {
+        home.curl(URL).has(" 200 ");
+        let used = home.last_request()["gateway"].as_str().unwrap().to_owned();
+        let process = Pid::from_raw(home.pid(&used)).unwrap();
+        kill_process(process, Signal::STOP).unwrap();
+        eventually("the other gateway serves", || {
+            home.sh(&format!("curl -fsm 2 {URL}")).code == Some(0)
+        });
+        assert_ne!(home.last_request()["gateway"], used);
+        kill_process(process, Signal::CONT).unwrap();
+    }
+    home.ok("audit verify");
+}
+
+#[test]
+fn a_gateway_with_a_new_image_gets_a_secret_only_once_its_setter_accepts_that_image() {
+    let origin = Origin::start();
+    let alice = Home::reaching(&origin, &[ALLOW, INJECT].concat());
+    alice.set_token(&origin, TOKEN);
+    let bob = alice.invite("bob --role admin");
+    bob.feed("secret set bobs --host other.example.test", "bob's own value").ok();
+    let missing = || column(&alice.json("secret list"), "missing_on");
+
+    bob.ok("image trust next");
+    bob.run("cvm launch new --role gateway --image next")
+        .warns("`umbra secret reseal` carries it over to new");
+    bob.ok("secret reseal");
+    eventually("bob's secret alone has been passed on", || missing() == ["[]", r#"["new"]"#]);
+    alice.run("status").warns("a gateway lacks the secret token");
+    // While it can, the dev node uses the gateway that has the secret.
+    alice.curl(URL).has(" 200 ");
+    alice.run("cvm terminate gateway").fails(4, "the secrets that only it holds (token)");
+    alice.kill("gateway");
+    eventually("the new gateway refuses", || {
+        alice.curl(URL).contains("secret_injection_unfulfilled")
+    });
+
+    alice.ok("cvm start gateway");
+    alice.ok("secret reseal --wait");
+    eventually("it has been passed on", || missing() == ["[]", "[]"]);
+    alice.ok("cvm terminate gateway --yes");
+    eventually("the new gateway injects it", || alice.curl(URL).contains(" 200 "));
+    assert!(origin.last().header("authorization").unwrap().contains(TOKEN));
+    assert!(bob.files_with(TOKEN).is_empty());
+    assert_eq!(column(&alice.json("traffic-logs"), "gateway")[0], "gateway");
+
+    alice.ok("image trust third");
+    let terminal = Terminal::open(&alice, 200, 20);
+    terminal
+        .enter("umbra cvm launch newer --role gateway --image third")
+        .shows("carry your secrets (token) over");
+    terminal.enter("y").shows("applied");
+    assert_eq!(alice.json("secret list")[1]["missing_on"], json!([]));
+}
+
+#[test]
+fn a_sandbox_past_its_log_budget_is_slowed_and_another_is_not() {
+    let home = Home::up();
+    home.ok("cvm launch quiet");
+    home.ok("team set log-budget 20 --wait");
+    let curl = |cvm: &str, urls: &str| {
+        home.run(&format!("ssh --cvm {cvm} -- curl -sm 5 -o /dev/null '{URL}{urls}'")).code
+    };
+    assert_eq!(curl("dev", "[1-20]"), Some(0));
+    assert_eq!(curl("dev", "over"), Some(28));
+    assert_eq!(curl("quiet", ""), Some(0));
+    assert_eq!(column(&home.json("audit events --action log.slow"), "target"), ["dev"]);
+    home.ok("team set log-budget 5000000 --wait");
+    assert_eq!(curl("dev", "again"), Some(0));
+}
