@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use redb::{Database, ReadableTable, TableDefinition};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use umbra_ledger::SigningKey;
 use umbra_ledger::audit::{Chain, Entry, Outcome, Segment, Tip};
@@ -99,6 +100,9 @@ fn a_follower_sees_each_request_once_though_gateways_come_and_go() {
         lines += &follower.expect(&format!("/without-{lost}"));
         home.ok(&format!("cvm start {lost}"));
     }
+    home.ok("cvm launch third --role gateway");
+    home.ok("cvm terminate gateway --yes");
+    home.ok("cvm terminate second --yes");
     home.curl(&format!("{URL}after"));
     lines += &follower.expect("/after");
     assert_eq!(lines.lines().count(), 4, "{lines}");
@@ -184,7 +188,7 @@ fn a_gateway_that_has_lost_its_log_gets_it_back_and_one_that_tells_two_stories_i
     );
     for (store, of) in stores.iter().zip(0..) {
         let (chain, story) = (
-            Chain { node: key.public(), boot: 7, subject: None },
+            Chain { node: key.public(), boot: 7, subject: None, salvage: None },
             Entry::Outcome(Outcome { of, ..Outcome::default() }),
         );
         let segment =
@@ -194,6 +198,35 @@ fn a_gateway_that_has_lost_its_log_gets_it_back_and_one_that_tells_two_stories_i
     }
     home.ok("up");
     home.run("audit verify").fails(1, "(events at gateway) forks at entry 0");
+    home.write("export", home.run("audit export").fails(1, "forks").stdout);
+    home.run("audit verify export").fails(1, "forks at entry 0");
+}
+
+#[test]
+fn a_gateway_whose_disk_is_put_back_to_the_middle_of_its_work_heals_and_shows_each_request_once() {
+    let origin = Origin::start();
+    let home = Home::reaching(&origin, ALLOW);
+    let (folder, gateway) = (
+        store_of(&home, "gateway").with_file_name(""),
+        Pid::from_raw(home.pid("gateway")).unwrap(),
+    );
+    let client = home.spawn(&format!("ssh -- curl -fsS '{URL}[1-600]'"));
+    eventually("requests are flowing", || origin.seen().len() > 100);
+    kill_process(gateway, Signal::STOP).unwrap();
+    let files = ["audit.redb", "audit-1.journal.a", "audit-1.journal.b"]
+        .map(|it| (folder.join(it), std::fs::read(folder.join(it)).unwrap()));
+    kill_process(gateway, Signal::CONT).unwrap();
+    client.finish(b"").ok();
+    request(&home, 1);
+    let all = home.json("traffic-logs --limit 1000");
+    assert_eq!(all.as_array().unwrap().len(), 601);
+
+    home.ok("cvm stop gateway");
+    files.iter().for_each(|(path, bytes)| std::fs::write(path, bytes).unwrap());
+    home.ok("cvm start gateway");
+    eventually("it has it all back", || home.json("traffic-logs --limit 1000") == all);
+    eventually("every copy is whole", || home.run("audit verify").code == Some(0));
+    home.ok("audit events --limit 1000").lacks("audit.refuse");
 }
 
 #[test]
@@ -256,4 +289,10 @@ fn entries_past_the_retention_time_leave_a_checkpoint_from_which_the_rest_verifi
     home.ok("audit verify");
     home.write("export", home.ok("audit export").has("audit.checkpoint"));
     home.ok("audit verify export");
+    // The short time excuses only what was dropped while it held.
+    let (team, tomorrow) = (
+        umbra_device::Home::at(home.path()).team(None).unwrap().team(),
+        umbra_store::now() + 86_400_000,
+    );
+    assert!(team.expired(tomorrow) < umbra_store::now() + 300_000);
 }

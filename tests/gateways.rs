@@ -70,14 +70,21 @@ fn a_gateway_with_a_new_image_gets_a_secret_only_once_its_setter_accepts_that_im
     assert_eq!(column(&alice.json("traffic-logs"), "gateway")[0], "gateway");
 
     alice.ok("image trust third");
+    bob.ok("image trust unseen");
+    let pending = bob.ok("cvm launch spare --role gateway --image unseen --provider manual");
     let terminal = Terminal::open(&alice, 200, 20);
     terminal
         .enter("umbra cvm launch newer --role gateway --image third")
-        .shows("carry your secrets (token) over");
+        .shows("carry your secrets (token) over to the image third of newer.");
     terminal.enter("y").shows("applied");
     assert_eq!(alice.json("secret list")[1]["missing_on"], json!([]));
+    alice.ok("secret reseal").has("applied already");
+    let spare = Home::new();
+    let _node = spare.node(pending, "");
+    eventually("it has enrolled", || {
+        alice.run("status").stderr.contains("over to spare (image unseen)")
+    });
 }
-
 #[test]
 fn a_sandbox_past_its_log_budget_is_slowed_and_another_is_not() {
     let home = Home::up();

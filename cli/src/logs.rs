@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use futures::future::join_all;
-use tokio::time::sleep;
+use futures::stream::{FuturesUnordered, StreamExt};
+use tokio::time::{sleep, timeout};
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{Cvm, Time};
+use umbra_ledger::{Cvm, CvmId, Time};
 use umbra_mesh::wire::Request;
 use umbra_mesh::{Link, MeshError};
 use umbra_store::{Logged, Query};
@@ -17,6 +18,7 @@ use crate::context::{PROMPTLY, Session};
 use crate::{exit, output};
 
 const POLL: Duration = Duration::from_millis(200);
+const LATELY: Time = 60_000;
 const RETRY: Duration = Duration::from_secs(1);
 /// How many rows a follower remembers at the least, so as not to show them again from another node.
 const REMEMBERED: usize = 200_000;
@@ -102,18 +104,13 @@ impl Session<'_> {
         };
         let mut merged = BTreeMap::new();
         for rows in join_all(sources.iter_mut().map(ask)).await {
-            for row in rows? {
-                // A copy that is behind may lack a request's outcome.
-                if row.has_ended() || !merged.contains_key(&row.key()) {
-                    merged.insert(row.key(), row);
-                }
-            }
+            rows?.into_iter().for_each(|row| row.merge_into(&mut merged));
         }
         Ok(merged.into_values().collect())
     }
 
     /// Goes on from [`Session::merged`], which gave `first`, and shows the rows that are new.
-    /// `show` is also called when the ledger may have grown. It ends only if every node is refused.
+    /// `show` is also called when the ledger may have grown. New gateways are followed too.
     pub(crate) async fn follow(
         &self,
         sources: Vec<Source>,
@@ -133,13 +130,36 @@ impl Session<'_> {
             show(rows)
         };
         let follow = async |mut source: Source| {
-            // One that has not answered yet is asked only for what has happened meanwhile.
-            let since = if source.cursor.is_some() { query.since } else { since };
-            source
-                .follow(self, &Query { since, limit: usize::MAX, ..query.clone() }, &show_new)
-                .await
+            // One that has not answered yet is asked only for what has happened lately.
+            let since =
+                source.cursor.map_or(since.max(umbra_store::now() - LATELY), |_| query.since);
+            let query = Query { since, limit: usize::MAX, ..query.clone() };
+            (source.follow(self, &query, &show_new).await, source)
         };
-        join_all(sources.into_iter().map(follow)).await.pop().map_or(Ok(()), Err)
+        let mut followed: HashSet<CvmId> = sources.iter().map(|source| source.cvm.id).collect();
+        let mut following: FuturesUnordered<_> = sources.into_iter().map(follow).collect();
+        loop {
+            for cvm in
+                self.team().gateways().filter(|cvm| cvm.node().is_some() && followed.insert(cvm.id))
+            {
+                following.push(follow(Source {
+                    name: self.cvm_name(cvm),
+                    cvm: cvm.clone(),
+                    link: None,
+                    cursor: None,
+                }));
+            }
+            match timeout(RETRY, following.next()).await {
+                Ok(Some((why, source))) => {
+                    output::warn(format_args!("{} is no longer followed: {why}", source.name))
+                }
+                Ok(None) => match self.device.connect_any(PROMPTLY).await {
+                    Err(error) if error.is_refusal() => return Err(error.into()),
+                    _ => sleep(RETRY).await,
+                },
+                Err(_) => {}
+            }
+        }
     }
 }
 
@@ -197,7 +217,7 @@ impl Source {
             sleep(RETRY).await;
             let cvm = session.team().cvms.get(&self.cvm.id).filter(|cvm| !cvm.is_gone()).cloned();
             let Some(cvm) = cvm else {
-                return anyhow::anyhow!("{} has been terminated", self.name);
+                return anyhow::anyhow!("it has been terminated");
             };
             self.link = match session.device.connect(&cvm, PROMPTLY).await {
                 Err(error) if error.is_refusal() => return error.into(),

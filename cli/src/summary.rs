@@ -30,6 +30,12 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
     let anyone = |member: &Option<MemberId>| {
         member.map_or("everyone".into(), |member| team.name_of(&member))
     };
+    let image = |print: &Hash| {
+        team.images
+            .keys()
+            .find(|it| team.fingerprint(it) == Some(*print))
+            .map_or_else(|| print.short(), ToString::to_string)
+    };
     let device = |id: &Hash| match team.devices.iter().find(|device| device.id == *id) {
         Some(device) => {
             format!("{}/{} ({})", team.name_of(&device.member), device.name, device.id.short())
@@ -119,7 +125,7 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
             team.signer_name(&record.author()),
             format!(
                 "accept the gateway images [{}] for the secrets of @",
-                list(it.images.iter().map(Hash::short))
+                list(it.images.iter().map(image))
             ),
         ),
         Act::Reseal(it) => {

@@ -292,7 +292,7 @@ async fn update(
         None => {}
     }
     let change = session.send(record).await?;
-    session.offer_reseal(cvm.role).await?;
+    session.offer_reseal(cvm.role, &cvm.name).await?;
     session.report(change, format_args!("update {name} to image {image}"))
 }
 

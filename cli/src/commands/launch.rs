@@ -210,7 +210,7 @@ impl LaunchArgs {
         let what = format!("launch {role} CVM {name}");
         if self.provider == Provider::Local {
             let change = session.launch_local(plan).await?;
-            session.offer_reseal(role).await?;
+            session.offer_reseal(role, &name).await?;
             return session.report(change, what);
         }
         let key = SigningKey::generate();

@@ -1,13 +1,13 @@
 //! Which gateways hold a secret, and carrying secrets over to those with a new image.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::Result;
 use tokio::time::{Instant, sleep};
 use umbra_ledger::act::{Accept, CvmRole};
-use umbra_ledger::{Cvm, CvmId, Secret, Team};
+use umbra_ledger::{Cvm, CvmId, Hash, Secret, Team};
 use umbra_rules::{Id, Name};
 
 use crate::change::{Change, State};
@@ -58,9 +58,10 @@ impl<'a> Holding<'a> {
         match self.holders.first() {
             None if lacking.is_empty() => Some("no gateway holds it; set it again".into()),
             None => Some(format!("set it again for {lacking}")),
-            Some(_) if self.awaits_consent() => {
-                Some(format!("`umbra secret reseal` carries it over to {lacking}"))
-            }
+            Some(_) if self.awaits_consent() => Some(format!(
+                "`umbra secret reseal` carries it over to {}",
+                list(self.unaccepted.iter().map(|it| format!("{} (image {})", it.name, it.image)))
+            )),
             Some(holder) => (!lacking.is_empty())
                 .then(|| format!("{} is yet to pass it on to {lacking}", holder.name)),
         }
@@ -75,14 +76,19 @@ pub(super) fn held_only_by<'a>(team: &'a Team, gateway: &Cvm) -> Vec<&'a Id> {
     team.secrets.iter().filter(is_lost).map(|secret| &secret.binding.name).collect()
 }
 
-pub(super) async fn run(mut session: Session<'_>) -> Result<()> {
-    let change = session.reseal().await?;
-    let team = session.team();
-    let images: BTreeSet<&Name> = team.gateways().map(|gateway| &gateway.image).collect();
-    session.report(
-        change,
-        format_args!("accept the gateways' images ({}) for your secrets", list(images)),
-    )
+pub(super) async fn run(mut session: Session<'_>, only: &[Name]) -> Result<()> {
+    let offer = session.offer(|gateway| only.is_empty() || only.contains(&gateway.image));
+    if !offer.images.is_empty() && std::io::stdin().is_terminal() {
+        input::confirm(session.context.yes, &offer.words)?;
+    }
+    let change = session.reseal(offer.images).await?;
+    session.report(change, offer.words)
+}
+
+/// Images that a member has yet to accept. Exactly those that the words name are signed for.
+struct Offer {
+    images: BTreeSet<Hash>,
+    words: String,
 }
 
 impl Session<'_> {
@@ -99,24 +105,48 @@ impl Session<'_> {
         self.own_secrets(&team).filter_map(warning).collect()
     }
 
-    /// After a CVM of this role has got a new image. Only a person can consent, so `--yes` does not.
-    pub(super) async fn offer_reseal(&mut self, role: CvmRole) -> Result<()> {
-        let team = self.team();
-        let waiting =
-            self.own_secrets(&team).filter(|secret| Holding::of(&team, secret).awaits_consent());
-        let waiting = list(waiting.map(|secret| &secret.binding.name));
-        let question = format!("carry your secrets ({waiting}) over to the new image");
-        if role == CvmRole::Dev {
-            Ok(())
-        } else if !waiting.is_empty()
-            && std::io::stdin().is_terminal()
-            && !self.context.yes
-            && input::confirm(false, &question).is_ok()
-        {
-            self.reseal().await.map(drop)
+    /// After the CVM called `name` has got a new image. Only a person can consent, so `--yes` does not.
+    pub(super) async fn offer_reseal(&mut self, role: CvmRole, name: &Name) -> Result<()> {
+        let (offer, can_ask) = (
+            self.offer(|gateway| gateway.name == *name),
+            std::io::stdin().is_terminal() && !self.context.yes,
+        );
+        match role {
+            CvmRole::Gateway
+                if can_ask
+                    && !offer.images.is_empty()
+                    && input::confirm(false, &offer.words).is_ok() =>
+            {
+                drop(self.reseal(offer.images).await?)
+            }
+            CvmRole::Gateway => self.secret_warnings().into_iter().for_each(output::warn),
+            CvmRole::Dev => {}
+        }
+        Ok(())
+    }
+
+    /// A gateway that has not enrolled is left out: nobody has been warned of it.
+    fn offer(&self, is_wanted: impl Fn(&Cvm) -> bool) -> Offer {
+        let (team, mut secrets, mut gateways) = (self.team(), BTreeSet::new(), BTreeMap::new());
+        for secret in self.own_secrets(&team) {
+            let holding = Holding::of(&team, secret);
+            for gateway in
+                holding.unaccepted.iter().filter(|it| holding.awaits_consent() && is_wanted(it))
+            {
+                secrets.insert(&secret.binding.name);
+                gateways.insert(&gateway.name, &gateway.image);
+            }
+        }
+        let named =
+            list(gateways.iter().map(|(name, image)| format!("the image {image} of {name}")));
+        let words = if gateways.is_empty() {
+            "carry your secrets over to the gateways".into()
         } else {
-            self.secret_warnings().into_iter().for_each(output::warn);
-            Ok(())
+            format!("carry your secrets ({}) over to {named}", list(secrets))
+        };
+        Offer {
+            images: gateways.values().filter_map(|image| team.fingerprint(image)).collect(),
+            words,
         }
     }
 
@@ -125,19 +155,9 @@ impl Session<'_> {
         team.secrets.iter().filter(move |secret| Some(secret.setter) == me)
     }
 
-    /// Accepts the gateways' images, and gives the holders a moment to pass the secrets on.
-    async fn reseal(&mut self) -> Result<Change> {
-        let record = self.sign(|team| {
-            let unaccepted = |gateway: &&Cvm| {
-                self.own_secrets(team).any(|secret| !team.may_hold(gateway, secret))
-            };
-            let images: BTreeSet<_> = team
-                .gateways()
-                .filter(unaccepted)
-                .filter_map(|it| team.fingerprint(&it.image))
-                .collect();
-            Ok((!images.is_empty()).then(|| Accept { images }.into()))
-        })?;
+    /// Accepts `images`, and gives the holders a moment to pass the secrets on.
+    async fn reseal(&mut self, images: BTreeSet<Hash>) -> Result<Change> {
+        let record = self.sign(|_| Ok((!images.is_empty()).then(|| Accept { images }.into())))?;
         let (change, started) = (self.send(record).await?, Instant::now());
         let is_coming = |team: &Team| {
             self.own_secrets(team).any(|secret| {

@@ -25,7 +25,11 @@ pub(crate) enum Command {
     /// Let your secrets be passed on to gateways with the images that the team's now run
     ///
     /// A gateway that holds a secret passes it on, so do this before the last old one is terminated.
-    Reseal,
+    Reseal {
+        /// Accept only this image
+        #[arg(long = "image", value_name = "ID")]
+        images: Vec<Name>,
+    },
     /// Remove a secret
     Remove {
         /// Its name
@@ -68,7 +72,7 @@ impl Command {
         match self {
             Self::Set(set) => set.run(session).await,
             Self::List => show(&session),
-            Self::Reseal => super::reseal::run(session).await,
+            Self::Reseal { images } => super::reseal::run(session, &images).await,
             Self::Remove { name, profile } => {
                 let profile = profile
                     .map(|name| lookup::profile(&team, &name).map(|it| it.id))

@@ -200,14 +200,16 @@ async fn copy(
     cursor: (u64, u64),
 ) -> Result<(u64, u64), MeshError> {
     let (listing, _): (Listing, _) = link.ask(&Request::Chains { cursor, wait: true }).await?;
-    let wanted = block_in_place(|| log.lacking(&listing.chains))?;
-    let knows =
-        |team: &Team| wanted.iter().all(|(chain, held)| *held > 0 || chain.writer(team).is_some());
-    if !replica.team().is_some_and(|team| knows(&team)) {
-        // The neighbour has taken these chains, so it has their writers' enrolments.
+    let mut wanted = block_in_place(|| log.lacking(&listing.chains))?;
+    let knows = |team: &Team, (chain, held): &(Chain, u64)| {
+        *held > 0 || team.cvm_with(&chain.node).is_some()
+    };
+    if !replica.team().is_some_and(|team| wanted.iter().all(|it| knows(&team, it))) {
         link.sync(replica).await?;
     }
     let Some(team) = replica.team() else { return Ok(cursor) };
+    // A new node logs before it has put its enrolment in the ledger. Its chains are asked for again.
+    let is_early = wanted.extract_if(.., |it| !knows(&team, it)).count() > 0;
     let take = |segments: Vec<Segment>| {
         let absorbed = block_in_place(|| log.absorb(&team, &segments))?;
         let event = |action, chain: &Chain, detail| {
@@ -232,5 +234,10 @@ async fn copy(
         }
         Ok::<_, MeshError>(())
     };
-    link.segments(&wanted, take).await.map(|()| listing.cursor)
+    link.segments(&wanted, take).await?;
+    if is_early && !listing.more {
+        sleep(RETRY).await;
+        return Ok(cursor);
+    }
+    Ok(listing.cursor)
 }

@@ -5,10 +5,13 @@
 //! linked to nearly every node it seldom goes past one. A node behind NAT is reached over the links
 //! that it has dialled. What the stream carries is the two ends' own TLS.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
-use umbra_ledger::PublicKey;
+use tokio::time::{sleep, timeout};
 use umbra_ledger::act::CvmRole;
+use umbra_ledger::{CvmId, PublicKey};
 
 use crate::wire::{self, Request};
 use crate::{Link, MeshError, Stream};
@@ -16,6 +19,7 @@ use crate::{Link, MeshError, Stream};
 const MAX_HOPS: u8 = 8;
 /// How many nodes one search may ask.
 const MAX_VISITED: usize = 64;
+const SILENCE: Duration = Duration::from_millis(800);
 const BUFFER: usize = 32 << 10;
 
 /// A search for the way to a node.
@@ -53,12 +57,17 @@ impl Search {
             |link: &Link| link.peer().node().is_some_and(|(_, role)| role == CvmRole::Gateway);
         direct.sort_by_key(|link| (*link.peer().key() != self.to, !is_gateway(link)));
         self.hops = self.hops.saturating_add(1);
-        for link in direct {
+        for (left, link) in (0..direct.len()).rev().zip(direct) {
             let key = *link.peer().key();
             let has_room = self.hops < MAX_HOPS && self.visited.len() < MAX_VISITED;
             if key == self.to || (has_room && !self.visited.contains(&key)) {
                 self.visited.push(key);
-                match link.ask(&Request::Relay(self.clone())).await {
+                let request = Request::Relay(self.clone());
+                let answer = tokio::select! {
+                answer = link.ask(&request) => answer,
+                () = is_silent(link), if left > 0 => continue,
+                };
+                match answer {
                     Ok((Answer::Connected, stream)) => return Ok(stream),
                     Ok((Answer::NotFound(visited), _)) if visited.len() > self.visited.len() => {
                         self.visited = visited
@@ -95,5 +104,13 @@ impl Search {
             }
             Err(visited) => wire::answer(&mut stream, Ok(Answer::NotFound(visited))).await,
         }
+    }
+}
+
+/// Resolves if a neighbour is slow to answer even an empty request, and is not just searching.
+async fn is_silent(link: &Link) {
+    sleep(SILENCE / 4).await;
+    if timeout(SILENCE, link.ask::<Vec<CvmId>>(&Request::Spread(Vec::new()))).await.is_ok() {
+        std::future::pending().await
     }
 }

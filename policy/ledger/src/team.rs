@@ -16,6 +16,7 @@ use crate::{
 /// How many dev CVMs a member may have until the team says otherwise.
 pub(crate) const DEFAULT_QUOTA: u32 = 20;
 pub(crate) const DEFAULT_RETENTION: u64 = 90 * 86_400;
+const CLOCK_SKEW: Time = 300_000;
 pub(crate) const DEFAULT_LOG_BUDGET: u32 = 5_000_000;
 
 /// The state of a team at one set of heads.
@@ -45,8 +46,8 @@ pub struct Team {
     pub sandbox: SandboxRecipe,
     /// How long nodes keep audit entries.
     pub retention: Duration,
-    /// The shortest that has ever been, by which a chain may rightly have lost its start.
-    pub shortest_retention: Duration,
+    /// Up to when entries were dropped under retention times that have since been replaced.
+    pub dropped_until: Time,
     /// How many requests an hour a CVM may log at a gateway before it is slowed.
     pub log_budget: u32,
     /// How many dev CVMs a member with no quota of their own may have.
@@ -363,6 +364,12 @@ impl Team {
             None if *key == self.recovery => "recovery key".into(),
             None => self.cvm_with(key).map_or_else(|| key.short(), |cvm| cvm.name.to_string()),
         }
+    }
+
+    /// Up to when a node may rightly have dropped audit entries, if its clock is a little ahead.
+    pub fn expired(&self, now: Time) -> Time {
+        let due = now.saturating_sub(self.retention.as_millis().try_into().unwrap_or(Time::MAX));
+        due.max(self.dropped_until).saturating_add(CLOCK_SKEW)
     }
 
     /// The CVM for which `key` is or was enrolled.

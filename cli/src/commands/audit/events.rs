@@ -53,6 +53,9 @@ impl Events {
         // Every node gets every event, but the member's own have their latest first.
         let mut sources = session.sources(|cvm| Some(cvm.owner) == me).await;
         let (rows, mut seen) = (session.merged(&mut sources, &query).await?, HashSet::new());
+        if sources.is_empty() {
+            output::warn("no node was asked, so only the ledger's records are shown");
+        }
         let mut newest = self.entries(session, &rows, &mut seen)?;
         newest.drain(..newest.len().saturating_sub(query.limit));
         let newest = newest.into_iter().map(|(_, entry)| entry);

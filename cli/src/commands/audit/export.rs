@@ -3,17 +3,18 @@
 use std::collections::BTreeMap;
 use std::io::{BufWriter, StdoutLock, Write};
 
-use anyhow::{Context as _, Result};
-use umbra_ledger::audit::{Chain, Segment, Verifier};
+use anyhow::{Context as _, Result, bail};
+use umbra_ledger::audit::{Chain, Segment};
 use umbra_ledger::cbor;
 
 use super::lines::{Ending, Format, Line, Proof, Tally};
-use super::verify::Faults;
+use super::verify::compare;
 use crate::context::Session;
 use crate::summary;
 
-/// Write out every record, event and request that you may see, with their signatures
+/// Write out every record, event and request, with their signatures
 ///
+/// A developer gets the records, and the requests of their own CVMs.
 /// `umbra audit verify FILE` checks the file later, with no node.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  umbra audit export --format csv > audit.csv")]
@@ -29,6 +30,7 @@ pub(crate) struct Export {
 impl Export {
     pub(super) async fn run(self, session: &Session<'_>) -> Result<()> {
         let (format, sources) = (self.format, session.replicas().await?);
+        let faults = compare(session, &sources).await?.faults;
         let mut longest: BTreeMap<Chain, (u64, usize)> = BTreeMap::new();
         for (index, link) in
             sources.iter().enumerate().filter_map(|(index, it)| Some((index, it.link.as_ref()?)))
@@ -47,7 +49,7 @@ impl Export {
             session.device.sync(link).await?;
         }
 
-        let (team, mut file, mut faults) = (session.team(), File::new(format), Faults::default());
+        let (team, mut file) = (session.team(), File::new(format));
         let records: Vec<Line> = {
             let ledger = session.device.replica().ledger()?;
             let line = |it: &std::sync::Arc<_>| {
@@ -61,7 +63,6 @@ impl Export {
             ledger.records().map(line).collect()
         };
         records.iter().try_for_each(|line| file.write(line))?;
-        let mut verifier = Verifier::new(&team, umbra_store::now());
         for (index, source) in sources.iter().enumerate() {
             let Some(link) = &source.link else { continue };
             let wanted: Vec<_> = longest
@@ -71,14 +72,11 @@ impl Export {
                 .collect();
             let mut write = |segment: &Segment| {
                 let opening = (segment.chain, segment.heading);
-                let entries = match verifier.check(0, segment) {
-                    Ok(()) => segment
-                        .entries()
-                        .context("the log has entries of a newer umbra; upgrade this one")?,
-                    Err(fault) => {
-                        faults.add(&team, &source.name, &segment.chain, fault);
-                        segment.entries().unwrap_or_default()
+                let entries = match segment.entries() {
+                    Err(_) if faults.0.is_empty() => {
+                        bail!("the log has entries of a newer umbra; upgrade this one")
                     }
+                    entries => entries.unwrap_or_default(),
                 };
                 let entries =
                     entries.iter().map(Some).chain(segment.entries.is_none().then_some(None));
@@ -97,6 +95,7 @@ impl Export {
             time: umbra_store::now(),
             lines: file.tally.hash(),
             unreachable,
+            faults: faults.0.clone(),
         };
         let signature = session.device.sign_export(&cbor::encode(&ending));
         file.write(&Line::of_ending(format, &team, ending, signature))?;

@@ -53,6 +53,8 @@ pub(super) struct Ending {
     pub(super) lines: Hash,
     /// The nodes that did not answer.
     pub(super) unreachable: Vec<String>,
+    /// What was wrong with the copies of those that did.
+    pub(super) faults: Vec<String>,
 }
 
 impl Line {
@@ -60,7 +62,7 @@ impl Line {
         let cell = |text: String| if format == Format::Csv { inert(&text) } else { text };
         Self {
             time: output::timestamp(event.time).to_string(),
-            actor: cell(event.actor),
+            actor: cell(itertools::join(event.actor.split('/').map(as_given), "/")),
             action: cell(event.action),
             target: cell(event.target),
             detail: cell(event.detail),
@@ -82,12 +84,7 @@ impl Line {
             Some(entry) => Proof::Entry((number == heading.at.next).then(opening), entry.clone()),
             None => Proof::Checkpoint(opening()),
         };
-        Self::new(
-            format,
-            words(team, chain, heading, entry),
-            format!("{}/{number}", chain.id().short()),
-            &proof,
-        )
+        Self::new(format, words(team, chain, heading, entry), place(chain.origin(number)), &proof)
     }
 
     pub(super) fn of_ending(
@@ -132,8 +129,12 @@ impl Tally {
     }
 }
 
+fn place((chain, number): (Chain, u64)) -> String {
+    format!("{}/{number}", chain.id().short())
+}
+
 fn words(team: &Team, chain: &Chain, heading: &Heading, entry: Option<&Entry>) -> Event {
-    let gateway = team.signer_name(&chain.node);
+    let gateway = as_given(&team.signer_name(&chain.node)).to_owned();
     let actor = chain
         .subject
         .and_then(|cvm| team.cvms.get(&cvm))
@@ -160,7 +161,7 @@ fn words(team: &Team, chain: &Chain, heading: &Heading, entry: Option<&Entry>) -
                 .chain(it.noted.iter().map(|pattern| format!("matched {}", pattern.id)));
             (
                 if it.cut.is_some() { "request.cut" } else { "request.end" },
-                format!("{}/{}", chain.id().short(), it.of),
+                place((chain.origin(0).0, it.of)),
                 details.collect(),
             )
         }
@@ -178,6 +179,13 @@ fn words(team: &Team, chain: &Chain, heading: &Heading, entry: Option<&Entry>) -
         detail: list(details.into_iter().chain([format!("at {gateway}")])),
         concerns: Vec::new(),
     }
+}
+
+/// A name without the suffix that it gets if a concurrent record turns out to have claimed it too.
+fn as_given(name: &str) -> &str {
+    name.rsplit_once('-')
+        .filter(|(_, id)| id.len() == 12 && id.bytes().all(|it| it.is_ascii_hexdigit()))
+        .map_or(name, |(given, _)| given)
 }
 
 /// Text that no spreadsheet takes for a formula, also one that splits lines at semicolons and

@@ -30,8 +30,15 @@ impl Session<'_> {
     }
 }
 
-pub(super) async fn replicas(session: &Session<'_>) -> Result<()> {
-    let sources = session.replicas().await?;
+/// What has come of checking every copy.
+pub(super) struct Comparison {
+    /// For each chain, the number of entries in its longest sound copy.
+    longest: HashMap<Chain, u64>,
+    restored: BTreeSet<String>,
+    pub(super) faults: Faults,
+}
+
+pub(super) async fn compare(session: &Session<'_>, sources: &[Source]) -> Result<Comparison> {
     let (mut copies, mut faults, mut restored) = (Vec::new(), Faults::default(), BTreeSet::new());
     for (source, link) in sources.iter().filter_map(|source| Some((source, source.link.as_ref()?)))
     {
@@ -78,8 +85,22 @@ pub(super) async fn replicas(session: &Session<'_>) -> Result<()> {
     }
 
     restored.iter().for_each(output::warn);
-    let (entries, nodes) =
-        (longest.values().sum::<u64>(), copies.iter().map(|(source, ..)| &source.name));
+    if copies.len() == 1 {
+        output::warn("with one copy, entries that were cut from a chain's end cannot be found");
+    }
+    if session.device.member()?.role == Some(Role::Developer) {
+        output::note("Of the nodes' chains, a developer gets only the traffic of their own CVMs.");
+    }
+    Ok(Comparison { longest, restored, faults })
+}
+
+pub(super) async fn replicas(session: &Session<'_>) -> Result<()> {
+    let sources = session.replicas().await?;
+    let Comparison { longest, restored, faults } = compare(session, &sources).await?;
+    let (entries, nodes) = (
+        longest.values().sum::<u64>(),
+        sources.iter().filter(|it| it.link.is_some()).map(|it| &it.name),
+    );
     let value = json!({
         "chains": longest.len(),
         "entries": entries,
@@ -97,9 +118,6 @@ pub(super) async fn replicas(session: &Session<'_>) -> Result<()> {
                 list(nodes)
             ),
         );
-    }
-    if copies.len() == 1 {
-        output::warn("with one copy, entries that were cut from a chain's end cannot be found");
     }
     faults.into_result()
 }
@@ -120,10 +138,10 @@ fn restorations(segment: &Segment) -> impl Iterator<Item = String> {
 
 /// The breaks that have been found, in words.
 #[derive(Default)]
-pub(super) struct Faults(Vec<String>);
+pub(super) struct Faults(pub(super) Vec<String>);
 
 impl Faults {
-    pub(super) fn add(&mut self, team: &Team, replica: &str, chain: &Chain, fault: Break) {
+    fn add(&mut self, team: &Team, replica: &str, chain: &Chain, fault: Break) {
         self.0.push(format!("on {replica}, {} {fault}", describe(team, chain)));
     }
 
@@ -194,6 +212,9 @@ pub(super) fn export(session: &Session<'_>, path: &Path) -> Result<()> {
     };
     let (ending, chains) =
         check().with_context(|| format!("{} does not verify", path.display()))?;
+    Faults(ending.faults)
+        .into_result()
+        .context("when it was exported, the nodes' copies did not agree")?;
     let (entries, by) = (chains.values().sum::<u64>(), team.signer_name(&ending.device));
     let value = json!({"chains": chains.len(), "entries": entries, "exported_by": by, "time": output::timestamp(ending.time), "unreachable": ending.unreachable});
     let (chains, time) = (counted(chains.len(), "chain"), output::clock(ending.time));

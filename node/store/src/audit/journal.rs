@@ -22,7 +22,7 @@ pub(super) struct Journal {
     /// The length of `current` after its last whole entry.
     length: u64,
     other: File,
-    boot: u32,
+    pub(super) boot: u32,
     /// The next number of each chain of this boot.
     counters: HashMap<Option<CvmId>, u64>,
     pending: Batch,

@@ -23,7 +23,7 @@ pub use query::{Logged, Page, Query, Wanted, What};
 use redb::{Database, ReadTransaction, ReadableDatabase};
 use tables::Tables;
 use tokio::sync::watch;
-use umbra_ledger::audit::{Chain, Entry, Event, Segment};
+use umbra_ledger::audit::{Chain, Entry, Event, Salvage, Segment};
 use umbra_ledger::{CvmId, SigningKey, TeamId};
 
 use crate::{AtPath, Fallible, StoreError, files};
@@ -69,7 +69,8 @@ impl AuditLog {
             repeating: Mutex::default(),
             grown: watch::Sender::default(),
         });
-        log.commit(&leftover)?;
+        let boot = log.journal.lock().boot;
+        log.commit(&leftover, Some(boot))?;
         log.journal.lock().clear().at(&log.path)?;
         let weak = Arc::downgrade(&log);
         let signer = std::thread::Builder::new().name("audit-log".into());
@@ -118,7 +119,7 @@ impl AuditLog {
                 *batch = self.journal.lock().turn();
             }
             if !batch.is_empty() {
-                let committed = self.commit(&batch);
+                let committed = self.commit(&batch, None);
                 self.journal.lock().settle(committed.is_ok()).at(&self.path)?;
                 committed?;
                 batch.clear();
@@ -143,15 +144,24 @@ impl AuditLog {
         self.grown.subscribe()
     }
 
-    fn commit(&self, batch: &Batch) -> Result<(), StoreError> {
+    /// `salvager` is this boot, if the entries are an earlier one's.
+    fn commit(&self, batch: &Batch, salvager: Option<u32>) -> Result<(), StoreError> {
         self.write(|tables| {
             for ((boot, subject), entries) in batch {
-                let chain = Chain { node: self.key.public(), boot: *boot, subject: *subject };
+                let chain = Chain {
+                    node: self.key.public(),
+                    boot: *boot,
+                    subject: *subject,
+                    salvage: None,
+                };
+                // After a failure the journal may repeat what was committed.
+                let fresh = entries.range(tables.held(&chain)?.tip.next..);
+                let Some((&first, _)) = fresh.clone().next() else { continue };
+                let chain =
+                    Chain { salvage: salvager.map(|boot| Salvage { boot, first }), ..chain };
                 let held = tables.held(&chain)?;
-                // After a crash the journal may repeat what was committed, or have lost some.
-                let fresh = entries
-                    .range(held.tip.next..)
-                    .zip(held.tip.next..)
+                let fresh = fresh
+                    .zip(chain.origin(held.tip.next).1..)
                     .take_while(|((n, _), due)| *n == due);
                 let fresh: Vec<Entry> = fresh.map(|((_, entry), _)| entry.clone()).collect();
                 let time = fresh

@@ -11,7 +11,8 @@ use umbra_rules::HostPattern;
 
 use super::AuditLog;
 use super::tables::{
-    CHAINS, GROWN, Held, INDEX, Number, OUTCOMES, PLACES, Row, SEGMENTS, Stored, Tag, get, row_of,
+    CHAINS, GROWN, Held, INDEX, NUMBERS, Number, OUTCOMES, PLACES, Row, SEGMENTS, Stored, Tag,
+    family, get, row_of,
 };
 use crate::{Fallible, StoreError};
 
@@ -79,8 +80,14 @@ pub enum What {
 }
 
 impl Logged {
-    /// Whether there is nothing more to come of it.
-    pub fn has_ended(&self) -> bool {
+    /// Adds it to `rows`, where another copy of it may have an outcome that it lacks.
+    pub fn merge_into(self, rows: &mut BTreeMap<(Time, Chain, u64), Self>) {
+        if self.has_ended() || !rows.contains_key(&self.key()) {
+            rows.insert(self.key(), self);
+        }
+    }
+
+    fn has_ended(&self) -> bool {
         !matches!(&self.what, What::Request(it) if it.outcome.is_none() && it.decision.refused.is_none())
     }
     /// Its time and its place, which is the same on every replica and orders the rows.
@@ -123,6 +130,7 @@ struct Reader<'a> {
     query: &'a Query,
     segments: ReadOnlyTable<Row, &'static [u8]>,
     chains: ReadOnlyTable<Number, &'static [u8]>,
+    numbers: ReadOnlyTable<&'static [u8; 32], Number>,
     places: ReadOnlyTable<(Number, u64), Row>,
     outcomes: ReadOnlyTable<(Number, u64), Row>,
     rows: BTreeMap<(Time, Chain, u64), Logged>,
@@ -130,8 +138,8 @@ struct Reader<'a> {
 
 /// A segment, decoded.
 struct Opened {
-    number: Number,
     chain: Chain,
+    /// As numbered in the chain of origin.
     first: u64,
     entries: Vec<Entry>,
 }
@@ -142,6 +150,7 @@ impl<'a> Reader<'a> {
             query,
             segments: transaction.open_table(SEGMENTS)?,
             chains: transaction.open_table(CHAINS)?,
+            numbers: transaction.open_table(NUMBERS)?,
             places: transaction.open_table(PLACES)?,
             outcomes: transaction.open_table(OUTCOMES)?,
             rows: BTreeMap::new(),
@@ -179,7 +188,8 @@ impl<'a> Reader<'a> {
             {
                 break;
             }
-            let Some(Opened { number, chain, first, entries }) = self.open(row)? else { continue };
+            let Some(Opened { chain, first, entries }) = self.open(row)? else { continue };
+            let family = family(&chain);
             let mut outcomes: HashMap<u64, Outcome> =
                 entries.iter().filter_map(Entry::outcome).map(|it| (it.of, it.clone())).collect();
             for (at, entry) in
@@ -187,7 +197,7 @@ impl<'a> Reader<'a> {
             {
                 let mut outcome = outcomes.remove(&at);
                 if outcome.is_none()
-                    && let Some(later) = self.outcomes.get((number, at))?
+                    && let Some(later) = self.outcomes.get((family, at))?
                 {
                     let later = self.open(later.value())?.map(|it| it.entries).unwrap_or_default();
                     outcomes.extend(
@@ -221,7 +231,7 @@ impl<'a> Reader<'a> {
                     it.entries.get(outcome.of.checked_sub(it.first)? as usize).cloned()
                 };
                 if find(&opened).or_else(|| find(earlier.as_ref()?)).is_none() {
-                    earlier = row_of(&self.places, opened.number, outcome.of)?
+                    earlier = row_of((&self.numbers, &self.places), &opened.chain, outcome.of)?
                         .map(|row| self.open(row))
                         .transpose()?
                         .flatten();
@@ -247,7 +257,11 @@ impl<'a> Reader<'a> {
         };
         Ok(get(&self.chains, stored.0)?.filter(is_wanted).map(|Held { chain, .. }| {
             let entries = stored.segment(chain).entries().unwrap_or_default();
-            Opened { number: stored.0, chain, first: stored.heading().at.next, entries }
+            Opened {
+                chain,
+                first: chain.origin(stored.heading().at.next).1.min(u64::MAX / 2),
+                entries,
+            }
         }))
     }
 
@@ -286,7 +300,6 @@ impl<'a> Reader<'a> {
             }
             Entry::Outcome(_) => return,
         };
-        let row = Logged { chain, number, what };
-        self.rows.insert(row.key(), row);
+        Logged { chain: chain.origin(0).0, number, what }.merge_into(&mut self.rows);
     }
 }

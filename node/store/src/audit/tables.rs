@@ -23,7 +23,7 @@ pub(super) const CHAINS: TableDefinition<Number, &[u8]> = TableDefinition::new("
 pub(super) const GROWN: TableDefinition<Row, Number> = TableDefinition::new("grown/1");
 /// By a chain and the number of a segment's first entry.
 pub(super) const PLACES: TableDefinition<(Number, u64), Row> = TableDefinition::new("places/1");
-/// By a chain and the number of a decision, the later segment that has its outcome.
+/// By a chain's [`family`] and the number of a decision, the later segment that has its outcome.
 pub(super) const OUTCOMES: TableDefinition<(Number, u64), Row> = TableDefinition::new("outcomes/1");
 /// The segments that have each [`Tag`], by their time.
 pub(super) const INDEX: TableDefinition<(u32, Time, Row), ()> = TableDefinition::new("index/1");
@@ -119,17 +119,26 @@ pub(super) fn get<T: serde::de::DeserializeOwned>(
     Ok(table.get(key)?.map(|bytes| cbor::decode(bytes.value())).transpose()?)
 }
 
-/// The row of the segment that has entry `number` of a chain.
+/// What a chain has in common with those that are salvaged from it.
+pub(super) fn family(chain: &Chain) -> u64 {
+    chain.origin(0).0.id().0[..8].iter().fold(0, |sum, byte| sum << 8 | u64::from(*byte))
+}
+
+/// The row of the segment that has the decision which an outcome in `chain` is `of`.
 pub(super) fn row_of(
-    places: &impl ReadableTable<(Number, u64), Row>,
-    chain: Number,
-    number: u64,
+    (numbers, places): (
+        &impl ReadableTable<&'static [u8; 32], Number>,
+        &impl ReadableTable<(Number, u64), Row>,
+    ),
+    chain: &Chain,
+    of: u64,
 ) -> Fallible<Option<Row>> {
-    Ok(places
-        .range((chain, 0)..=(chain, number))?
-        .next_back()
-        .transpose()?
-        .map(|(_, row)| row.value()))
+    let (origin, first) = chain.origin(0);
+    let (chain, at) = of.checked_sub(first).map_or((origin, of), |at| (*chain, at));
+    let Some(chain) = numbers.get(&chain.id().0)?.map(|number| number.value()) else {
+        return Ok(None);
+    };
+    Ok(places.range((chain, 0)..=(chain, at))?.next_back().transpose()?.map(|(_, row)| row.value()))
 }
 
 /// The tables, open for writing.
@@ -202,17 +211,18 @@ impl<'a> Tables<'a> {
         );
         self.segments.insert(row, cbor::encode(&stored).as_slice())?;
         if segment.entries.is_none() {
-            return self.forget_before(number, chain, heading).map(|()| held.tip);
+            // What is held before it goes by this node's own clock, and not on a peer's word.
+            return Ok(held.tip);
         }
         for tag in Tag::all_of(chain, entries) {
             self.index.insert((tag, *time, row), ())?;
         }
         for outcome in entries.iter().filter_map(Entry::outcome) {
-            if outcome.of < at.next {
-                self.outcomes.insert((number, outcome.of), row)?;
+            if outcome.of < chain.origin(at.next).1 {
+                self.outcomes.insert((family(chain), outcome.of), row)?;
             }
             if outcome.cut.is_some()
-                && let Some(decided) = row_of(&self.places, number, outcome.of)?
+                && let Some(decided) = row_of((&self.numbers, &self.places), chain, outcome.of)?
                 && let Some(stored @ Stored(.., Some(_))) = get(&self.segments, decided)?
             {
                 self.index.insert((Tag::Blocked.key(), stored.heading().time, decided), ())?;
@@ -255,8 +265,9 @@ impl<'a> Tables<'a> {
                 self.unindex(row, &stored.segment(*chain))?;
             }
         }
-        let end = checkpoint.tip(&self.team, chain).next;
-        Ok(self.outcomes.retain_in((number, 0)..(number, end), |_, _| false)?)
+        let (family, (_, end)) =
+            (family(chain), chain.origin(checkpoint.tip(&self.team, chain).next));
+        Ok(self.outcomes.retain_in((family, 0)..(family, end), |_, _| false)?)
     }
 
     fn unindex(&mut self, row: Row, segment: &Segment) -> Fallible<()> {

@@ -51,8 +51,7 @@ fn rows(page: &Page) -> Vec<(Time, Option<u16>)> {
 fn lengths(log: &AuditLog) -> Vec<u64> {
     let chains = log.chains((0, 0)).unwrap().chains.into_iter().map(|(chain, _)| {
         let segments = log.segments(&mut vec![(chain, 0)]).unwrap();
-        let follow =
-            |tip, it: &Segment| it.extends(&TEAM, tip, (Duration::ZERO, crate::now())).unwrap();
+        let follow = |tip, it: &Segment| it.extends(&TEAM, tip, Time::MAX).unwrap();
         segments.iter().fold(Tip::default(), follow).next
     });
     chains.collect()
@@ -75,6 +74,36 @@ fn entries_that_a_killed_process_left_unsigned_are_signed_at_the_next_boot() {
         [(1, None), (2, None), (3, None)]
     );
     assert_eq!(lengths(&log), [2, 1]);
+}
+
+#[test]
+fn a_salvaged_outcome_joins_its_decision_and_an_entry_that_is_salvaged_twice_shows_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let log = open(&folder);
+    let of = log.append(CVM, decision(1, "a.test", None)).unwrap();
+    log.flush().unwrap();
+    // While this is held, nothing more is signed.
+    let batch = log.batch.lock();
+    log.append(CVM, Entry::Outcome(Outcome { of, status: Some(200), ..Outcome::default() }))
+        .unwrap();
+    log.append(CVM, decision(2, "a.test", None)).unwrap();
+    let copy = tempfile::tempdir().unwrap();
+    let restore = |files: &[&str]| {
+        files.iter().for_each(|it| {
+            std::fs::copy(folder.path().join(it), copy.path().join(it)).unwrap();
+        })
+    };
+    restore(&["audit.redb"]);
+    for _ in 0..2 {
+        restore(&["audit-1.journal.a", "audit-1.journal.b"]);
+        let restored = open(&copy);
+        for after in [None, Some(0)] {
+            let found = restored.query(&Query { after, ..traffic(None, None, false, 9) }).unwrap();
+            assert_eq!(rows(&found), [(1, Some(200)), (2, None)]);
+        }
+    }
+    drop(batch);
+    assert_eq!(lengths(&open(&copy)), [1, 2, 2]);
 }
 
 #[test]

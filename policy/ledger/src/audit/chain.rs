@@ -1,7 +1,6 @@
 //! The signed segments that chain entries, and checking them.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -19,13 +18,40 @@ pub struct Chain {
     pub boot: u32,
     /// The CVM whose traffic it holds, or `None` for the node's events.
     pub subject: Option<CvmId>,
+    /// Set if it holds what that boot left unsigned.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub salvage: Option<Salvage>,
+}
+
+/// A later boot signs what it finds in the journal as a chain of its own. It cannot go on with the
+/// old one: its disk may have been restored, and that chain have gone further on other nodes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Salvage {
+    /// The later boot.
+    pub boot: u32,
+    /// The number that its first entry had in the old chain.
+    pub first: u64,
 }
 
 impl Chain {
+    /// The chain for which its entries were written, and the number there of its entry `number`.
+    pub fn origin(&self, number: u64) -> (Self, u64) {
+        (
+            Self { salvage: None, ..*self },
+            number.saturating_add(self.salvage.map_or(0, |it| it.first)),
+        )
+    }
+
     /// Its name.
     pub fn id(&self) -> Hash {
         let subject = self.subject.map_or([0; 32], |cvm| cvm.0);
-        Hash::of(Domain::Chain, &[&self.node.0[..], &self.boot.to_be_bytes(), &subject].concat())
+        let salvage =
+            self.salvage.map(|it| [&it.boot.to_be_bytes()[..], &it.first.to_be_bytes()].concat());
+        Hash::of(
+            Domain::Chain,
+            &[&self.node.0[..], &self.boot.to_be_bytes(), &subject, &salvage.unwrap_or_default()]
+                .concat(),
+        )
     }
 
     /// The CVM whose node writes it, if that is one which may: only gateways log traffic.
@@ -110,13 +136,8 @@ impl Segment {
     }
 
     /// Checks that it is genuine and may follow `tip`, and gives the tip after it. A checkpoint may
-    /// stand for any entries that have passed `retention`.
-    pub fn extends(
-        &self,
-        team: &TeamId,
-        tip: Tip,
-        (retention, now): (Duration, Time),
-    ) -> Result<Tip, Break> {
+    /// stand for any entries up to `expired`, which is [`Team::expired`].
+    pub fn extends(&self, team: &TeamId, tip: Tip, expired: Time) -> Result<Tip, Break> {
         let Self { chain, heading: heading @ Heading { at, .. }, entries } = self;
         let after = heading.tip(team, chain);
         let is_genuine = heading.count > 0
@@ -128,21 +149,16 @@ impl Segment {
                 &heading.signed_bytes(team, chain),
                 &heading.signature,
             );
-        let is_due = heading.time.saturating_add(retention.as_millis() as Time)
-            <= now.saturating_add(CLOCK_SKEW);
         match entries {
             _ if !is_genuine => Err(Break::Altered(at.next, after.next.saturating_sub(1))),
             _ if at.next < tip.next => Err(Break::OutOfOrder(at.next)),
-            None if !is_due => Err(Break::DroppedEarly(after.next - 1)),
+            None if heading.time > expired => Err(Break::DroppedEarly(after.next - 1)),
             Some(_) if at.next > tip.next => Err(Break::Gap(tip.next, at.next - 1)),
             _ if at.next == tip.next && *at != tip => Err(Break::Fork(at.next)),
             _ => Ok(after),
         }
     }
 }
-
-/// How far a replica's clock may be ahead when it drops entries.
-const CLOCK_SKEW: Time = 60_000;
 
 /// What is wrong with a copy of a chain, and at which entries.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -168,7 +184,7 @@ pub enum Break {
 #[derive(Debug)]
 pub struct Verifier<'a> {
     team: &'a Team,
-    now: Time,
+    expired: Time,
     /// By replica and chain, how far the copy is sound, and whether it has broken there.
     tips: HashMap<(usize, Chain), (Tip, bool)>,
     /// By chain and first entry, the hash of the segment that was seen first.
@@ -178,7 +194,7 @@ pub struct Verifier<'a> {
 impl<'a> Verifier<'a> {
     /// Starts on the chains of `team`.
     pub fn new(team: &'a Team, now: Time) -> Self {
-        Self { team, now, tips: HashMap::new(), seen: HashMap::new() }
+        Self { team, expired: team.expired(now), tips: HashMap::new(), seen: HashMap::new() }
     }
 
     /// Checks the next segment of one replica's copy. Only a copy's first break is reported.
@@ -190,8 +206,7 @@ impl<'a> Verifier<'a> {
         } else if is_new && segment.chain.writer(self.team).is_none() {
             return Err(Break::Stranger);
         }
-        let after =
-            segment.extends(&self.team.id, *tip, (self.team.shortest_retention, self.now))?;
+        let after = segment.extends(&self.team.id, *tip, self.expired)?;
         let first = segment.heading.at.next;
         if *self.seen.entry(segment.chain).or_default().entry(first).or_insert(after.previous)
             != after.previous
@@ -226,16 +241,16 @@ mod tests {
 
     #[test]
     fn an_altered_removed_reordered_forged_or_forked_segment_is_found_and_a_whole_chain_passes() {
-        let (key, team, day) =
-            (SigningKey::from_seed(&[1; 32]), Hash([2; 32]), Duration::from_secs(86_400));
-        let chain = Chain { node: key.public(), boot: 3, subject: Some(Hash([4; 32])) };
+        let (key, team) = (SigningKey::from_seed(&[1; 32]), Hash([2; 32]));
+        let chain =
+            Chain { node: key.public(), boot: 3, subject: Some(Hash([4; 32])), salvage: None };
         let sign = |key: &SigningKey, after: Option<&Segment>, of| {
             let at = after.map_or(Tip::default(), |it| it.heading.tip(&team, &chain));
             Segment::sign(
                 key,
                 (&team, chain),
                 at,
-                0,
+                50,
                 &[Entry::Outcome(Outcome { of, ..Outcome::default() })],
             )
         };
@@ -245,10 +260,10 @@ mod tests {
             (sign(&key, Some(&second), 2), sign(&SigningKey::from_seed(&[5; 32]), Some(&first), 1));
         let altered = Segment { entries: rival.entries.clone(), ..second.clone() };
         let checkpoint = Segment { entries: None, ..second.clone() };
-        let verify = |segments: &[&Segment], now| {
+        let verify = |segments: &[&Segment], expired| {
             segments
                 .iter()
-                .try_fold(Tip::default(), |tip, it| it.extends(&team, tip, (day, now)))
+                .try_fold(Tip::default(), |tip, it| it.extends(&team, tip, expired))
                 .map(|tip| tip.next)
         };
 
@@ -258,7 +273,7 @@ mod tests {
         assert_eq!(verify(&[&first, &third], 0), Err(Break::Gap(1, 1)));
         assert_eq!(verify(&[&first, &second, &first], 0), Err(Break::OutOfOrder(0)));
         assert_eq!(verify(&[&first, &rival, &third], 0), Err(Break::Fork(2)));
-        assert_eq!(verify(&[&checkpoint, &third], 86_400_000), Ok(3));
-        assert_eq!(verify(&[&checkpoint, &third], 80_000_000), Err(Break::DroppedEarly(1)));
+        assert_eq!(verify(&[&checkpoint, &third], 50), Ok(3));
+        assert_eq!(verify(&[&checkpoint, &third], 49), Err(Break::DroppedEarly(1)));
     }
 }

@@ -5,7 +5,7 @@
 
 mod chain;
 
-pub use chain::{Break, Chain, Heading, Segment, Tip, Verifier};
+pub use chain::{Break, Chain, Heading, Salvage, Segment, Tip, Verifier};
 use serde::{Deserialize, Serialize};
 use umbra_rules::{Id, Reason, RuleRef, Scheme};
 

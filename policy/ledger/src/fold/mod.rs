@@ -34,7 +34,8 @@ pub(crate) struct Fold {
     pccs: Register<Option<String>>,
     sandbox: Register<SandboxRecipe>,
     retention: Register<u64>,
-    shortest_retention: Option<u64>,
+    /// Every record that has set it, with its value.
+    retentions: Vec<(Ix, u64)>,
     log_budget: Register<u32>,
     /// By member, their acceptances of images.
     acceptances: BTreeMap<MemberId, Vec<Ix>>,
@@ -297,8 +298,7 @@ impl Fold {
             }
             Act::SetRetention(set) => {
                 self.retention.set(dag, tally, record, set.seconds);
-                self.shortest_retention =
-                    self.shortest_retention.into_iter().chain([set.seconds]).min();
+                self.retentions.push((record, set.seconds));
             }
             Act::SetLogBudget(set) => self.log_budget.set(dag, tally, record, set.hourly),
             Act::Accept(_) => self.acceptances.entry(author).or_default().push(record),
