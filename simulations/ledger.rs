@@ -7,7 +7,7 @@ mod harness;
 
 use std::fmt::Write;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use harness::{Home, Running, median};
 use umbra_ledger::act::{CreateProfile, Edit, EditProfile};

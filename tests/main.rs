@@ -10,6 +10,7 @@ mod bad_input;
 mod clients;
 mod gateways;
 mod harness;
+mod hosts;
 mod images;
 mod isolation;
 mod main_job;

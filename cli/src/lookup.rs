@@ -31,6 +31,13 @@ pub(crate) fn profile<'a>(team: &'a Team, name: &Name) -> Result<&'a TeamProfile
     team.profile(name).ok_or_else(|| unknown("profile", name.as_str(), known, "profile list"))
 }
 
+pub(crate) fn host<'a>(team: &'a Team, name: &Name) -> Result<&'a umbra_ledger::Host> {
+    let hosts = || team.hosts.values().filter(|host| !host.removed);
+    hosts().find(|host| host.name == *name).ok_or_else(|| {
+        unknown("host", name.as_str(), hosts().map(|it| it.name.to_string()), "host list")
+    })
+}
+
 pub(crate) fn member<'a>(team: &'a Team, name: &Name) -> Result<&'a Member> {
     let known = team.current_members().map(|member| member.name.to_string());
     let found = team.current_members().find(|member| member.name == *name);

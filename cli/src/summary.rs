@@ -27,6 +27,7 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
             .get(id)
             .map_or_else(|| id.short(), |it| format!("{}/{}", team.name_of(&it.owner), it.name))
     };
+    let host = |id: &Hash| team.hosts.get(id).map_or_else(|| id.short(), |it| it.name.to_string());
     let anyone = |member: &Option<MemberId>| {
         member.map_or("everyone".into(), |member| team.name_of(&member))
     };
@@ -144,9 +145,19 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
             )
         }
         Act::RemoveSecret(it) => (it.name.to_string(), "remove secret @".into()),
+        Act::AddHost(it) => (it.name.to_string(), format!("add host @ at {}", it.address)),
+        Act::RemoveHost(it) => (host(&it.host), "remove host @".into()),
+        Act::SetDefaultHost(it) => {
+            (it.host.as_ref().map_or("none".into(), host), "set the default host to @".into())
+        }
         Act::Launch(it) => (
             it.name.to_string(),
-            format!("launch {} CVM @ with image {} on {}", it.role, it.image, it.provider),
+            format!(
+                "launch {} CVM @ with image {} on {}",
+                it.role,
+                it.image,
+                it.placement.as_ref().map_or(it.provider.to_string(), |it| host(&it.host))
+            ),
         ),
         Act::SetPower(it) => {
             let verb = match it.power {

@@ -4,6 +4,7 @@ mod collateral;
 mod dev;
 mod gateway;
 mod gateways;
+mod hosts;
 mod identity;
 mod reseal;
 
@@ -122,6 +123,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
             () = node.gone() => Ok(()),
             () = collateral::refresh(&node, &identity) => Ok(()),
             () = node.keep_expiring() => Ok(()),
+            () = hosts::keep_telling(&node) => Ok(()),
             failed = identity.stay_listed(&node, &lock, &options.announce) => failed,
         }
     };

@@ -220,11 +220,13 @@ impl Home {
     /// Runs a node by hand. Its log is the file `node.log`.
     pub(crate) fn node(&self, ticket: impl AsRef<[u8]>, options: &str) -> Running {
         self.write("ticket", ticket);
+        self.daemon(&format!("node run --ticket-file ticket {options}"))
+    }
+
+    /// Runs a node or a host until it listens.
+    pub(crate) fn daemon(&self, line: &str) -> Running {
         let mut command = self.program(&self.umbra[0]);
-        command
-            .args(&self.umbra[1..])
-            .args(["node", "run", "--ticket-file", "ticket"])
-            .args(options.split_whitespace());
+        command.args(&self.umbra[1..]).args(line.split_whitespace());
         let node =
             Running::start(command.stderr(std::fs::File::create(self.file("node.log")).unwrap()));
         self.logged("listening on ");

@@ -140,11 +140,13 @@ async fn show(session: &Session<'_>, all: bool) -> Result<()> {
     let entries = cvms.into_iter().zip(states).map(|(cvm, state)| {
         let running = session.device.local_home(cvm).and_then(|home| Local::at(home).running());
         let (owner, profiles) = (team.name_of(&cvm.owner), profiles(&team, cvm));
+        let host = team.host_of(cvm).map(|host| &host.name);
         let value = json!({
             "name": cvm.name,
             "role": cvm.role,
             "owner": owner,
             "provider": cvm.provider,
+            "host": host,
             "state": state,
             "profiles": profiles,
             "peer_id": cvm.node().and_then(|node| umbra_mesh::peer_id(&node.key)).map(|peer| peer.to_string()),
@@ -153,7 +155,7 @@ async fn show(session: &Session<'_>, all: bool) -> Result<()> {
             "id": cvm.id,
             "image": cvm.image,
         });
-        (value, [session.cvm_name(cvm), cvm.role.to_string(), owner, cvm.provider.to_string(), state.into(), list(profiles)])
+        (value, [session.cvm_name(cvm), cvm.role.to_string(), owner, host.unwrap_or(&cvm.provider).to_string(), state.into(), list(profiles)])
     });
     let headings = ["NAME", "ROLE", "OWNER", "PROVIDER", "STATE", "PROFILES"];
     session.context.list(
@@ -241,13 +243,16 @@ async fn power(mut session: Session<'_>, name: &str, power: Power) -> Result<()>
     let record = session
         .sign(|_| Ok((cvm.power != power).then(|| SetPower { cvm: cvm.id, power }.into())))?;
     if power == Power::Running {
-        session.start_local(&cvm.id).await?;
+        session.start(&cvm.id).await?;
     }
     let change = session.send(record).await?;
     match session.device.local_home(&cvm).map(Local::at).filter(|_| change.state != State::Proposed)
     {
         Some(local) if power == Power::Stopped => local.stop().await?,
         Some(local) if power == Power::Terminated => local.delete().await?,
+        None if power != Power::Running && change.state != State::Proposed => {
+            session.stop_hosted(&cvm).await?
+        }
         _ => {}
     }
     session.report(change, what)
@@ -284,8 +289,9 @@ async fn update(
         Some(local) => {
             local.stop().await?;
             session.reconnect().await;
-            session.start_local(&cvm.id).await?;
+            session.start(&cvm.id).await?;
         }
+        None if is_passed && cvm.placement.is_some() => drop(session.start(&cvm.id).await?),
         None if image != cvm.image => {
             crate::output::note("Its node is refused until it has been started with the new image.")
         }
@@ -304,7 +310,8 @@ impl Session<'_> {
         if let Some(home) = self.device.local_home(cvm) {
             Local::at(home).delete().await?;
         }
-        self.send(record).await.map(drop)
+        self.send(record).await?;
+        self.stop_hosted(cvm).await
     }
 
     /// Clears away what a `run` that was killed has left.

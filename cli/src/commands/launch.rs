@@ -1,28 +1,17 @@
-//! Signing for a new CVM, and bringing a local one into service.
+//! Signing for a new CVM.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
-use tokio::time::{Instant, sleep};
 use umbra_device::Home;
-use umbra_fleet::Local;
 use umbra_ledger::act::{Attestation, CvmRole, Launch, Size};
-use umbra_ledger::{Cvm, CvmId, Member, ProfileId, PublicKey, SigningKey, Team, Time};
-use umbra_mesh::wire::{Health, Request};
+use umbra_ledger::{Member, ProfileId, PublicKey, SigningKey, Team, Time};
 use umbra_rules::{Name, Policy};
 
-use super::reseal::Holding;
 use crate::change::{Change, State};
 use crate::context::{Context, Session};
 use crate::input::{self, fixed_name};
 use crate::{exit, lookup, output};
-
-const POLL: Duration = Duration::from_millis(15);
-const READY: Duration = Duration::from_secs(60);
-/// How long a new dev node is given to find a gateway, or a new gateway to get the secrets, before
-/// it is called ready without.
-const GATEWAY_GRACE: Duration = Duration::from_secs(3);
 
 /// Launch a CVM, and return once it is attested and usable
 #[derive(Debug, clap::Args)]
@@ -38,9 +27,12 @@ pub(crate) struct LaunchArgs {
     /// Attach this profile from the start
     #[arg(long = "profile", value_name = "PROFILE")]
     profiles: Vec<Name>,
-    /// What starts it
-    #[arg(long, default_value = "local", ignore_case = true)]
-    provider: Provider,
+    /// What starts it [default: the team's default host, or else local]
+    #[arg(long, ignore_case = true)]
+    provider: Option<Provider>,
+    /// Run it on this host
+    #[arg(long, value_name = "HOST", conflicts_with = "provider")]
+    on: Option<Name>,
     /// The image that it must run [default: umbra]
     #[arg(long, value_name = "ID")]
     image: Option<Name>,
@@ -136,6 +128,7 @@ impl Plan {
             profiles,
             ticket,
             expires: *expires,
+            placement: None,
         })
     }
 }
@@ -208,8 +201,11 @@ impl LaunchArgs {
             ..Plan::new(name.clone(), role)
         };
         let what = format!("launch {role} CVM {name}");
-        if self.provider == Provider::Local {
-            let change = session.launch_local(plan).await?;
+        if self.provider != Some(Provider::Manual) {
+            let change = match self.provider {
+                None => session.launch(plan, self.on.as_ref()).await?,
+                Some(_) => session.launch_local(plan).await?,
+            };
             session.offer_reseal(role, &name).await?;
             return session.report(change, what);
         }
@@ -231,6 +227,24 @@ impl LaunchArgs {
 }
 
 impl Session<'_> {
+    /// Launches on the host `on`, or on the team's default one, or else on this machine.
+    pub(super) async fn launch(&mut self, plan: Plan, on: Option<&Name>) -> Result<Change> {
+        let (team, me, key) = (self.team(), self.device.member()?, SigningKey::generate());
+        let named = on.map(|name| lookup::host(&team, name)).transpose()?;
+        let Some(host) = named.or_else(|| team.hosts.get(&team.default_host?)) else {
+            return self.launch_local(plan).await;
+        };
+        if team.attestation == Attestation::Tdx {
+            bail!("{}; use --provider manual", umbra_fleet::FleetError::NoTdx);
+        }
+        let placement = Some(host.place(&team.id, &key)?);
+        let record = self.sign(|team| {
+            Ok(Some(Launch { placement, ..plan.act(team, &me, "host", key.public())? }.into()))
+        })?;
+        self.start(&record.context("the launch was not signed")?).await?;
+        self.send(record).await
+    }
+
     pub(super) async fn launch_local(&mut self, plan: Plan) -> Result<Change> {
         let (team, me) = (self.team(), self.device.member()?);
         if team.attestation == Attestation::Tdx {
@@ -248,7 +262,7 @@ impl Session<'_> {
         let record = signed
             .inspect_err(|_| drop(umbra_store::files::remove(&home)))?
             .context("the launch was not signed")?;
-        if self.start_local(&record).await? {
+        if self.start(&record).await? {
             return self.send(Some(record)).await;
         }
         let change = self.send(Some(record)).await?;
@@ -258,75 +272,6 @@ impl Session<'_> {
                 plan.name
             ));
         }
-        self.start_local(&record).await.map(|_| change)
-    }
-
-    /// Checks that this machine can run `cvm`, if it is a local one that is yet to be started.
-    pub(super) fn check_startable(&self, cvm: &Cvm) -> Result<()> {
-        let is_down =
-            self.device.local_home(cvm).is_some_and(|home| Local::at(home).running().is_none());
-        if is_down && cvm.role == CvmRole::Dev {
-            super::image::prepare_sandbox(self.context, &self.team().sandbox)
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Starts a CVM and waits until it is attested and usable. Says `false`, and does nothing, if
-    /// it is not one of this home's or the ledger does not want it running.
-    pub(super) async fn start_local(&mut self, id: &CvmId) -> Result<bool> {
-        let Some(cvm) = self.team().cvms.get(id).filter(|cvm| cvm.should_run()).cloned() else {
-            return Ok(false);
-        };
-        let Some(home) = self.device.local_home(&cvm) else { return Ok(false) };
-        let local = Local::at(home.clone());
-        self.check_startable(&cvm)?;
-        if let Some(link) = &self.link {
-            // The nodes that it will dial must know of it. If this fails, it tells them itself.
-            let _ = self.device.sync(link).await;
-        }
-        let start = async {
-            let running =
-                local.start(&self.device.local_ticket(&cvm, &home)?, &self.context.cache).await?;
-            let link = self.device.connect(&cvm, READY).await?.link;
-            let started = Instant::now();
-            while started.elapsed() < READY {
-                self.device.sync(&link).await?;
-                let (health, _): (Health, _) = link.ask(&Request::Health).await?;
-                let team = self.team();
-                let listed = team
-                    .cvms
-                    .get(id)
-                    .and_then(|cvm| cvm.node())
-                    .is_some_and(|it| it.addresses == running.addresses);
-                let has_way_out = cvm.role == CvmRole::Gateway || health.gateways > 0;
-                let is_usable = has_way_out
-                    && !team.secrets.iter().any(|it| Holding::of(&team, it).is_coming_to(id));
-                let hopeless =
-                    started.elapsed() > GATEWAY_GRACE || !team.gateways().any(|it| it.should_run());
-                match health.fault {
-                    Some(fault) => bail!("{fault}"),
-                    None if health.ready && listed && (is_usable || hopeless) => {
-                        if !has_way_out {
-                            output::warn(format_args!(
-                                "{} has no gateway, so its sandbox is closed",
-                                cvm.name
-                            ));
-                        }
-                        return Ok(link);
-                    }
-                    None => sleep(POLL).await,
-                }
-            }
-            Err(exit::with(exit::TIMED_OUT, "it is not ready after a minute"))
-        };
-        let link = start.await.with_context(|| {
-            format!("cannot start {} (its log is {})", cvm.name, local.log().display())
-        })?;
-        match &self.link {
-            Some(other) => drop(self.device.sync(other).await),
-            None => self.link = Some(link),
-        }
-        Ok(true)
+        self.start(&record).await.map(|_| change)
     }
 }

@@ -9,6 +9,7 @@ mod cp;
 mod cvm;
 mod doctor;
 mod editor;
+mod host;
 mod image;
 mod join;
 mod launch;
@@ -22,6 +23,7 @@ mod secret;
 mod session;
 mod setting;
 mod ssh;
+mod start;
 mod status;
 mod sync;
 mod team;
@@ -111,6 +113,9 @@ pub(crate) enum Command {
     /// See and renew Intel's word on the team's platforms
     #[command(subcommand)]
     Collateral(collateral::Command),
+    /// Put CVMs on a shared server
+    #[command(subcommand)]
+    Host(host::Command),
     /// Run a node
     #[command(subcommand)]
     Node(node::Command),
@@ -169,6 +174,7 @@ impl Command {
             Self::Proposal(command) => command.run(context).await,
             Self::Sync(command) => command.run(context).await,
             Self::Image(command) => command.run(context).await,
+            Self::Host(command) => command.run(context).await,
             Self::Node(command) => command.run(context).await,
             Self::SshProxy(command) => command.run(context).await,
             Self::Completions { shell } => {

@@ -38,6 +38,9 @@ pub(crate) struct Run {
     /// End the CVM after this long at the latest, even if this command has been killed
     #[arg(long, value_name = "DURATION", default_value = "6h", value_parser = input::duration)]
     ttl: Duration,
+    /// Run it on this host [default: the team's default host, or else this machine]
+    #[arg(long, value_name = "HOST")]
+    on: Option<Name>,
     #[command(flatten)]
     size: SizeArgs,
     /// The command. Its arguments are passed exactly, and no shell reads them
@@ -54,7 +57,9 @@ impl Run {
         let name: Name =
             format!("run-{}", &umbra_ledger::Hash(umbra_ledger::random()).short()[..6]).parse()?;
         let mut plan = Plan::new(name.clone(), CvmRole::Dev);
-        super::image::prepare_sandbox(context, &session.team().sandbox)?;
+        if self.on.is_none() && session.team().default_host.is_none() {
+            super::image::prepare_sandbox(context, &session.team().sandbox)?;
+        }
         (plan.size, plan.profiles) = (self.size.over(plan.size), self.profiles.clone());
         plan.expires = Some(input::from_now(self.ttl));
         // From here on, a signal must not leave the CVM behind.
@@ -63,7 +68,7 @@ impl Run {
             signal(SignalKind::terminate())?,
             signal(SignalKind::hangup())?,
         ];
-        let launched = session.launch_local(plan).await;
+        let launched = session.launch(plan, self.on.as_ref()).await;
         let Ok(cvm) = session.cvm(name.as_str()) else { return launched.map(drop) };
         let mut remote = Remote { session, cvm, workspace: None };
         let mut is_spent = true;

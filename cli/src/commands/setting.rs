@@ -6,12 +6,14 @@ use std::str::FromStr;
 
 use anyhow::Result;
 use umbra_ledger::act::{
-    SandboxRecipe, SetLogBudget, SetPccs, SetRetention, SetSandbox, SetStalenessLimit, SetTcbPolicy,
+    SandboxRecipe, SetDefaultHost, SetLogBudget, SetPccs, SetRetention, SetSandbox,
+    SetStalenessLimit, SetTcbPolicy,
 };
 use umbra_ledger::{Fmspc, TcbPolicy, TcbStatus, Team};
+use umbra_rules::Name;
 
 use crate::context::{Context, Session};
-use crate::{input, output, summary};
+use crate::{input, lookup, output, summary};
 
 /// An `Option` that clap takes as one value that must be given.
 type OrNone<T> = std::option::Option<T>;
@@ -23,6 +25,12 @@ pub(crate) enum Setting {
         /// A duration such as 24h, or none
         #[arg(value_name = "VALUE", value_parser = or_none(seconds))]
         limit: OrNone<u64>,
+    },
+    /// Launch CVMs on this host, unless told otherwise [at first: none, which is this machine]
+    DefaultHost {
+        /// A host's name, or none
+        #[arg(value_name = "VALUE")]
+        host: Name,
     },
     /// Have nodes keep audit entries for this long [at first: 90d]
     Retention {
@@ -93,6 +101,14 @@ impl Setting {
             Self::StalenessLimit { limit } => {
                 let what = format!("set the staleness limit to {}", summary::seconds(limit));
                 session.change(SetStalenessLimit { limit }, what).await
+            }
+            Self::DefaultHost { host: name } => {
+                let host = (name.as_str() != "none")
+                    .then(|| lookup::host(&session.team(), &name).map(|it| it.id))
+                    .transpose()?;
+                session
+                    .change(SetDefaultHost { host }, format_args!("set the default host to {name}"))
+                    .await
             }
             Self::Retention { seconds } => {
                 session.change(SetRetention { seconds }, summary::retention(seconds)).await

@@ -99,7 +99,7 @@ pub(super) async fn bring_up<'a>(
                     .sign(|_| Ok(Some(SetPower { cvm: cvm.id, power: Power::Running }.into())))?;
                 session.send(record).await?;
             }
-            if session.start_local(&cvm.id).await? {
+            if session.start(&cvm.id).await? {
                 running.push(cvm.name.clone());
             }
         }

@@ -7,7 +7,8 @@ use std::time::Duration;
 use futures::stream::{FuturesUnordered, StreamExt};
 use tokio::time::{sleep, timeout};
 use umbra_ledger::act::Attestation;
-use umbra_ledger::{Cvm, Team};
+use umbra_ledger::{Cvm, Host, Team};
+use umbra_mesh::hosts::{self, Report};
 use umbra_mesh::wire::Request;
 use umbra_mesh::{Client, Credential, Link, MeshError, Multiaddr, Synced};
 use umbra_store::NodeFolder;
@@ -128,6 +129,11 @@ impl Device {
         let is_emulated =
             self.replica.team().is_some_and(|team| team.attestation == Attestation::Emulated);
         if is_emulated { Duration::ZERO } else { QUOTE }
+    }
+
+    /// Gives a host the records that it goes by, and hears how its CVMs are.
+    pub async fn tell(&self, host: &Host) -> Result<Vec<Report>, MeshError> {
+        hosts::tell(host, &self.key, &self.replica).await
     }
 
     /// Exchanges records with a node, which then enforces all that this device has signed.

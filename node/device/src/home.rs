@@ -153,7 +153,8 @@ impl Home {
         Device::open(self.team_folder(&team), team, self.key()?)
     }
 
-    pub(crate) fn team_folder(&self, team: &TeamId) -> PathBuf {
+    /// The folder for what concerns one team.
+    pub fn team_folder(&self, team: &TeamId) -> PathBuf {
         self.0.join(TEAMS).join(team.to_string())
     }
 

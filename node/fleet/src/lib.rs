@@ -3,8 +3,10 @@
 //! A provider is given a boot ticket and nothing else. It is not trusted: a node that it starts is
 //! admitted only on its own quote.
 
+mod host;
 mod local;
 
+pub use host::run_host;
 pub use local::Local;
 
 /// Why a CVM could not be started or stopped.
@@ -15,6 +17,18 @@ pub enum FleetError {
     Start(String),
     #[error("its node, process {0}, does not end")]
     Stuck(u32),
+    #[error("this is not a host's ticket; `umbra host add` prints one")]
+    NotAHostTicket,
+    #[error("cannot listen on {0}: {1}")]
+    Listen(std::net::SocketAddr, std::io::Error),
+    #[error("this host runs CVMs as processes, whose emulated quotes a TDX team never accepts")]
+    NoTdx,
+    #[error("its boot key is not sealed to this host")]
+    BootKey,
+    #[error("the 1,000 ports above the host's own are all taken")]
+    NoPort,
+    #[error(transparent)]
+    Mesh(#[from] umbra_mesh::MeshError),
     #[error(transparent)]
     Sandbox(#[from] umbra_sandbox::SandboxError),
     #[error(transparent)]

@@ -46,12 +46,17 @@ impl Local {
         self.home.join("node.log")
     }
 
-    /// Starts its node, unless that is running, and waits until it listens.
-    pub async fn start(&self, ticket: &Ticket, cache: &Path) -> Result<Running, FleetError> {
+    /// Starts its node with these options of `node run`, unless it is running, and waits until it listens.
+    pub async fn start(
+        &self,
+        ticket: &Ticket,
+        cache: &Path,
+        options: &[&str],
+    ) -> Result<Running, FleetError> {
         let _alone = self.lock()?;
         let mut child = match self.running() {
             Some(_) => None,
-            None => Some(self.spawn(ticket, cache)?),
+            None => Some(self.spawn(ticket, cache, options)?),
         };
         let deadline = Instant::now() + START;
         while Instant::now() < deadline {
@@ -84,7 +89,12 @@ impl Local {
         Ok(files::lock(&self.node.path().join("provider.lock"))?)
     }
 
-    fn spawn(&self, ticket: &Ticket, cache: &Path) -> Result<tokio::process::Child, FleetError> {
+    fn spawn(
+        &self,
+        ticket: &Ticket,
+        cache: &Path,
+        options: &[&str],
+    ) -> Result<tokio::process::Child, FleetError> {
         let (ticket_file, log) = (self.home.join("ticket"), self.log());
         files::write(&ticket_file, ticket.encode().as_bytes())?;
         if log.metadata().is_ok_and(|log| log.len() > MAX_LOG) {
@@ -95,6 +105,7 @@ impl Local {
         command
             .args(["node", "run", "--detach", "--ticket-file"])
             .arg(&ticket_file)
+            .args(options)
             .env("UMBRA_HOME", &self.home)
             .env("UMBRA_CACHE", cache)
             .env_remove("UMBRA_TOKEN")

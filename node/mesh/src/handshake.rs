@@ -243,15 +243,15 @@ impl<'a> Handshake<'a> {
     }
 
     fn outline_for(&self, peer: &Hello) -> Result<Vec<Step>, StoreError> {
-        let mut records = self.identity.replica.beyond(&peer.summary.0)?;
-        // Headers serve to link up the charter's records, so those after the last are left out.
-        // A guest gets them all: a recovery would void whatever it was not signed on top of.
-        if !matches!(peer.claim, Claim::Guest { .. }) {
-            records.truncate(
-                records.iter().rposition(|record| record.is_public()).map_or(0, |last| last + 1),
-            );
-        }
-        let pages = wire::pages(records.iter().map(|record| record.redacted()));
+        let (replica, held) = (&self.identity.replica, &peer.summary.0);
+        let records = match peer.claim {
+            // A recovery would void whatever it was not signed on top of, so a guest gets every header.
+            Claim::Guest { .. } => {
+                replica.beyond(held)?.iter().map(|record| record.redacted()).collect()
+            }
+            _ => replica.outline_beyond(held)?,
+        };
+        let pages = wire::pages(records.into_iter());
         Ok(pages.map(|page| Step::Send(Message::Outline(page))).collect())
     }
 

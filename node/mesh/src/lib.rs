@@ -9,6 +9,7 @@ mod admission;
 mod audit;
 mod client;
 mod handshake;
+pub mod hosts;
 mod link;
 mod node;
 mod nodes_only;
@@ -17,6 +18,7 @@ mod streams;
 mod sync;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod transport;
 mod upgrade;
 mod vigil;

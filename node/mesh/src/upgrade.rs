@@ -12,11 +12,9 @@ use libp2p::core::transport::Boxed;
 use libp2p::core::upgrade::{
     InboundConnectionUpgrade, OutboundConnectionUpgrade, UpgradeInfo, Version,
 };
-use libp2p::identity::Keypair;
 use libp2p::swarm::NetworkBehaviour;
-use libp2p::{PeerId, Swarm, Transport, swarm, tls, yamux};
+use libp2p::{PeerId, Swarm, Transport, swarm, yamux};
 use parking_lot::Mutex;
-use rustls::pki_types::ServerName;
 use tokio::task::block_in_place;
 use tokio_util::compat::FuturesAsyncReadCompatExt;
 
@@ -27,19 +25,17 @@ use umbra_store::{AuditLog, Replica};
 use crate::handshake::{Channel, Handshake, Identity, Message, Proof, Side, Step};
 use crate::link::MAX_STREAMS;
 use crate::transport::Io;
-use crate::{Admitted, Credential, MeshError, Refusal, wire};
+use crate::{Admitted, Credential, MeshError, Refusal, tls, wire};
 
 const PROTOCOL: &str = "/umbra/attested-tls/1";
 const EXPORTER_LABEL: &[u8] = b"EXPORTER-umbra-attested-tls-1";
 /// For TLS and the handshake together, which may have a whole outline to carry.
 const TIMEOUT: Duration = Duration::from_secs(30);
-/// An outline's page, and one record of the largest size that an outline holds.
-const MAX_MESSAGE: usize = 2 << 20;
 
 /// One side's means of attesting connections.
 pub(crate) struct Gate {
     pub(crate) identity: Identity,
-    keypair: Keypair,
+    secret: SigningKey,
     pub(crate) key: PublicKey,
     /// A node's.
     log: Option<Arc<AuditLog>>,
@@ -58,7 +54,7 @@ impl Gate {
     ) -> Arc<Self> {
         Arc::new(Self {
             identity: Identity::new(credential, replica),
-            keypair: Keypair::ed25519_from_bytes(*key.seed()).expect("any 32 bytes are a seed"),
+            secret: key.clone(),
             key: key.public(),
             log,
             admitted: Mutex::default(),
@@ -96,23 +92,20 @@ impl Gate {
         let config = swarm::Config::with_tokio_executor()
             .with_substream_upgrade_protocol_override(Version::V1Lazy)
             .with_max_negotiating_inbound_streams(MAX_STREAMS);
-        Ok(Swarm::new(self.secure(carrier)?, behaviour, self.keypair.public().to_peer_id(), config))
+        Ok(Swarm::new(
+            self.secure(carrier)?,
+            behaviour,
+            tls::keypair(&self.secret).public().to_peer_id(),
+            config,
+        ))
     }
 
     fn secure(
         self: &Arc<Self>,
         carrier: Boxed<Box<dyn Io>>,
     ) -> Result<Boxed<(PeerId, StreamMuxerBox)>, MeshError> {
-        let mut client =
-            tls::make_client_config(&self.keypair, None).map_err(std::io::Error::other)?;
-        let mut server = tls::make_server_config(&self.keypair).map_err(std::io::Error::other)?;
-        // libp2p would write session keys to whatever file SSLKEYLOGFILE names.
-        client.key_log = Arc::new(rustls::NoKeyLog);
-        server.key_log = Arc::new(rustls::NoKeyLog);
-        client.resumption = rustls::client::Resumption::disabled();
-        server.send_tls13_tickets = 0;
-        let upgrade =
-            Upgrade { gate: self.clone(), client: Arc::new(client), server: Arc::new(server) };
+        let (client, server) = (tls::client(&self.secret)?, tls::server(&self.secret)?);
+        let upgrade = Upgrade { gate: self.clone(), client, server };
         let mut muxer = yamux::Config::default();
         // Passing yamux's own limit would close the connection, so links stop well short of it.
         muxer.set_max_num_streams(4096);
@@ -163,10 +156,8 @@ impl Gate {
                 tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None),
             ),
         };
-        let peer = tls::certificate::parse(stream.get_ref().1.peer_certificates()?.first()?)
-            .ok()?
-            .peer_id();
-        let remote = crate::key_of(&peer)?;
+        let remote = tls::peer(stream.get_ref().1)?;
+        let peer = crate::peer_id(&remote)?;
         Some((peer, Channel { side, exporter: exporter.ok()?, local: self.key, remote }))
     }
 
@@ -198,7 +189,7 @@ impl Gate {
                     Step::Admit(admitted, team) => return Ok((admitted, team)),
                 }
             }
-            let message = wire::receive(io, MAX_MESSAGE).await?;
+            let message = wire::receive(io, wire::MAX_OUTLINE_PAGE).await?;
             steps = block_in_place(|| handshake.receive(message, umbra_store::now()))?;
         }
     }
@@ -241,9 +232,7 @@ impl<C: AsyncRead + AsyncWrite + Send + Unpin + 'static> OutboundConnectionUpgra
 
     fn upgrade_outbound(self, socket: C, _: Self::Info) -> Self::Future {
         async move {
-            // libp2p's TLS sends no name, and rustls sends none for an address.
-            let nameless = ServerName::from(std::net::Ipv4Addr::UNSPECIFIED);
-            let stream = TlsConnector::from(self.client).connect(nameless, socket).await?;
+            let stream = TlsConnector::from(self.client).connect(tls::nameless(), socket).await?;
             let (outcome, upgraded) = match self.gate.attest(stream.into()).await {
                 Ok((peer, stream, team)) => (Ok(team), Ok((peer, stream))),
                 Err(error) => {

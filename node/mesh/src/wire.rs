@@ -17,6 +17,8 @@ pub use crate::relay::Search;
 const MAX_FRAME: usize = 16 << 20;
 /// The largest frame that opens a stream or a connection.
 pub(crate) const MAX_OPENING: usize = 512 << 10;
+/// A page of an outline, and one record of the largest size that an outline holds.
+pub(crate) const MAX_OUTLINE_PAGE: usize = 2 << 20;
 const PAGE: usize = 1 << 20;
 
 /// The first frame of every stream.

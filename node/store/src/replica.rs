@@ -113,6 +113,15 @@ impl Replica {
         &self.judge
     }
 
+    /// What someone who holds `held` lacks of the charter. Other records' headers only link that up.
+    pub fn outline_beyond(&self, held: &[Hash]) -> Result<Vec<RawRecord>, StoreError> {
+        let mut records = self.beyond(held)?;
+        records.truncate(
+            records.iter().rposition(|record| record.is_public()).map_or(0, |last| last + 1),
+        );
+        Ok(records.iter().map(|record| record.redacted()).collect())
+    }
+
     /// What to tell a peer, so that it can send what is missing here.
     pub fn summary(&self) -> Summary {
         self.snapshot.lock().0.clone()

@@ -7,8 +7,8 @@ use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Item, Key, Name, Ru
 
 use crate::cbor::{self, Malformed};
 use crate::{
-    CvmId, Domain, Evidence, Hash, Measurements, MemberId, ProfileId, PublicKey, Seal, SealingKey,
-    Signature, SigningKey, TcbPolicy, TeamId, Time,
+    CvmId, Domain, Evidence, Hash, Measurements, MemberId, Placement, ProfileId, PublicKey, Seal,
+    SealingKey, Signature, SigningKey, TcbPolicy, TeamId, Time,
 };
 
 /// Declares each kind of record: its name on the wire, whether its body may be shown to a peer
@@ -270,6 +270,27 @@ acts! {
         /// The profile that shares it, or `None` for the author's own.
         profile: Option<ProfileId>,
     }
+    /// Lets a server be asked to run CVMs.
+    "host.add" public AddHost {
+        /// Its name.
+        name: Name,
+        /// The multiaddr at which it listens.
+        address: String,
+        /// The key that it proves there.
+        key: PublicKey,
+        /// The key to which its CVMs' boot keys are sealed.
+        sealing: SealingKey,
+    }
+    /// Removes a host for good.
+    "host.remove" public RemoveHost {
+        /// The record that added it.
+        host: Hash,
+    }
+    /// Says where CVMs are launched if nobody says otherwise.
+    "team.default-host" private SetDefaultHost {
+        /// The record that added that host.
+        host: Option<Hash>,
+    }
     /// Asks for a CVM.
     "cvm.launch" public Launch {
         /// Its name.
@@ -288,6 +309,8 @@ acts! {
         ticket: PublicKey,
         /// When a throwaway CVM ends, if nobody has terminated it by then.
         expires: Option<Time>,
+        /// The host that is to run it.
+        placement: Option<Placement>,
     }
     /// Moves a CVM to another image or size, with its disk.
     "cvm.update" public Update {

@@ -188,6 +188,21 @@ impl Ledger {
 pub struct Outline(Dag);
 
 impl Outline {
+    /// An empty one.
+    pub fn new(team: TeamId) -> Self {
+        Self(Dag::new(team))
+    }
+
+    /// Every record, parents first.
+    pub fn records(&self) -> impl ExactSizeIterator<Item = &Arc<Record>> {
+        (0..self.0.len()).map(|ix| &self.0[ix])
+    }
+
+    /// What to tell a peer, so that it can send what is missing here.
+    pub fn summary(&self) -> Summary {
+        self.0.summary()
+    }
+
     /// Checks and adds one record.
     pub fn insert(&mut self, raw: RawRecord) -> Result<(), LedgerError> {
         match self.0.place(&raw.hash()) {

@@ -31,10 +31,10 @@ pub use dag::Summary;
 pub use key::{Domain, PublicKey, Signature, SigningKey, random};
 pub use ledger::{Ledger, LedgerError, Outline, Standing};
 pub use record::{MAX_BODY, RawRecord, Record, RecordError};
-pub use seal::{OpeningKey, Seal, SealError, SealingKey};
+pub use seal::{OpeningKey, Placement, Seal, SealError, SealingKey};
 pub use team::{
-    Cvm, Device, Dispute, Enrolled, Image, Invitation, InviteState, Member, PolicyError, Proposal,
-    Secret, Team, TeamProfile, Version,
+    Cvm, Device, Dispute, Enrolled, Host, Image, Invitation, InviteState, Member, PolicyError,
+    Proposal, Secret, Team, TeamProfile, Version,
 };
 pub use ticket::{Purpose, Ticket, TicketError};
 

@@ -1,4 +1,4 @@
-//! Secrets sealed to one gateway with HPKE (X25519, HKDF-SHA256, ChaCha20-Poly1305).
+//! Secrets sealed to one gateway, and boot keys to one host, with HPKE (X25519, HKDF-SHA256, ChaCha20-Poly1305).
 
 use hpke::aead::ChaCha20Poly1305;
 use hpke::kdf::HkdfSha256;
@@ -10,9 +10,10 @@ use zeroize::Zeroizing;
 
 use crate::act::Binding;
 use crate::bytes::fixed_bytes;
-use crate::{Enrolled, MemberId, PublicKey, Secret, TeamId, cbor};
+use crate::{Enrolled, Hash, Host, MemberId, PublicKey, Secret, SigningKey, TeamId, cbor};
 
-const INFO: &[u8] = b"umbra/1/secret";
+const SECRET: &[u8] = b"umbra/1/secret";
+const BOOT_KEY: &[u8] = b"umbra/1/boot-key";
 /// Values are padded to a multiple of this, so that a seal says little about a secret's length.
 const PADDING: usize = 64;
 
@@ -30,6 +31,21 @@ pub struct Seal {
     pub to: SealingKey,
     /// The key of its node, which may pass the secret on.
     pub node: PublicKey,
+    sealed: Sealed,
+}
+
+/// A CVM's host, and its boot key for that host alone.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Placement {
+    /// The record that added the host.
+    pub host: Hash,
+    boot_key: Sealed,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Sealed {
     #[serde(with = "serde_bytes")]
     encapsulated: Vec<u8>,
     #[serde(with = "serde_bytes")]
@@ -40,7 +56,7 @@ pub struct Seal {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum SealError {
-    #[error("the gateway's sealing key is not a valid key")]
+    #[error("the sealing key is not a valid key")]
     BadKey,
     #[error("it was not sealed to this gateway")]
     NotForThisKey,
@@ -66,22 +82,37 @@ impl Enrolled {
         let mut padded = Zeroizing::new(vec![0; value.len().next_multiple_of(PADDING)]);
         padded[..value.len()].copy_from_slice(value);
         let to = self.sealing.ok_or(SealError::BadKey)?;
-        let key = Deserializable::from_bytes(&to.0).map_err(|_| SealError::BadKey)?;
-        let context = context(team, setter, binding);
-        let (encapsulated, ciphertext) =
-            hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, Kem>(
-                &OpModeS::Base,
-                &key,
-                INFO,
-                &padded,
-                &context,
-            )
-            .map_err(|_| SealError::BadKey)?;
-        Ok(Seal { to, node: self.key, encapsulated: encapsulated.to_bytes().to_vec(), ciphertext })
+        let sealed = to.seal(SECRET, &padded, &context(team, setter, binding))?;
+        Ok(Seal { to, node: self.key, sealed })
     }
 }
 
-/// A gateway's private key for secrets.
+impl Host {
+    /// Assigns to this host the CVM that boots with `key`.
+    pub fn place(&self, team: &TeamId, key: &SigningKey) -> Result<Placement, SealError> {
+        Ok(Placement {
+            host: self.id,
+            boot_key: self.sealing.seal(BOOT_KEY, &*key.seed(), &team.0)?,
+        })
+    }
+}
+
+impl SealingKey {
+    fn seal(&self, purpose: &[u8], plain: &[u8], context: &[u8]) -> Result<Sealed, SealError> {
+        let key = Deserializable::from_bytes(&self.0).map_err(|_| SealError::BadKey)?;
+        let sealed = hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, Kem>(
+            &OpModeS::Base,
+            &key,
+            purpose,
+            plain,
+            context,
+        );
+        let (encapsulated, ciphertext) = sealed.map_err(|_| SealError::BadKey)?;
+        Ok(Sealed { encapsulated: encapsulated.to_bytes().to_vec(), ciphertext })
+    }
+}
+
+/// A gateway's private key for secrets, or a host's for boot keys.
 #[derive(Clone)]
 pub struct OpeningKey {
     private: <Kem as hpke::Kem>::PrivateKey,
@@ -107,26 +138,42 @@ impl OpeningKey {
             .iter()
             .find(|seal| seal.to == self.public)
             .ok_or(SealError::NotForThisKey)?;
-        let encapsulated =
-            Deserializable::from_bytes(&seal.encapsulated).map_err(|_| SealError::Broken)?;
-        let padded = hpke::single_shot_open::<ChaCha20Poly1305, HkdfSha256, Kem>(
+        let padded = self
+            .unseal(SECRET, &seal.sealed, &context(team, &secret.setter, &secret.binding))
+            .ok_or(SealError::Broken)?;
+        let text = str::from_utf8(&padded).map_err(|_| SealError::Broken)?.trim_end_matches('\0');
+        SecretValue::new(text.to_owned()).map_err(|_| SealError::Broken)
+    }
+
+    /// The boot key of a CVM that is assigned to this host.
+    pub fn open_boot_key(&self, team: &TeamId, placement: &Placement) -> Option<SigningKey> {
+        Some(SigningKey::from_seed(
+            self.unseal(BOOT_KEY, &placement.boot_key, &team.0)?.as_slice().try_into().ok()?,
+        ))
+    }
+
+    fn unseal(
+        &self,
+        purpose: &[u8],
+        sealed: &Sealed,
+        context: &[u8],
+    ) -> Option<Zeroizing<Vec<u8>>> {
+        let encapsulated = Deserializable::from_bytes(&sealed.encapsulated).ok()?;
+        let plain = hpke::single_shot_open::<ChaCha20Poly1305, HkdfSha256, Kem>(
             &OpModeR::Base,
             &self.private,
             &encapsulated,
-            INFO,
-            &seal.ciphertext,
-            &context(team, &secret.setter, &secret.binding),
+            purpose,
+            &sealed.ciphertext,
+            context,
         );
-        let padded = Zeroizing::new(padded.map_err(|_| SealError::Broken)?);
-        let text = str::from_utf8(&padded).map_err(|_| SealError::Broken)?.trim_end_matches('\0');
-        SecretValue::new(text.to_owned()).map_err(|_| SealError::Broken)
+        plain.ok().map(Zeroizing::new)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Hash;
 
     #[test]
     fn a_seal_opens_only_for_its_gateway_and_with_all_that_it_was_bound_to() {

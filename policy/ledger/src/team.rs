@@ -44,6 +44,10 @@ pub struct Team {
     pub pccs: Option<String>,
     /// What new sandboxes are made of.
     pub sandbox: SandboxRecipe,
+    /// The servers that run its CVMs, or have.
+    pub hosts: BTreeMap<Hash, Host>,
+    /// The one on which CVMs are launched if nobody says otherwise.
+    pub default_host: Option<Hash>,
     /// How long nodes keep audit entries.
     pub retention: Duration,
     /// Up to when entries were dropped under retention times that have since been replaced.
@@ -253,6 +257,23 @@ impl Secret {
     }
 }
 
+/// A server that starts CVMs. It is not trusted.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Host {
+    /// The record that added it.
+    pub id: Hash,
+    /// Unique among those that are not removed.
+    pub name: Name,
+    /// The multiaddr at which it listens.
+    pub address: String,
+    /// The key that it proves there.
+    pub key: PublicKey,
+    /// The key to which its CVMs' boot keys are sealed.
+    pub sealing: SealingKey,
+    /// Whether it has been removed.
+    pub removed: bool,
+}
+
 /// A CVM's desired state, and what its node has said of itself.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cvm {
@@ -268,6 +289,8 @@ pub struct Cvm {
     pub image: Name,
     /// What starts it.
     pub provider: Name,
+    /// Its host, if it has one.
+    pub placement: Option<crate::Placement>,
     /// Its size.
     pub size: Size,
     /// The boot ticket's public key.
@@ -312,6 +335,11 @@ impl Cvm {
     /// Whether its node has no place in the mesh, as a stopped one still has.
     pub fn is_gone(&self) -> bool {
         self.power == Power::Terminated || self.suspended
+    }
+
+    /// Whether it is assigned to `host`.
+    pub fn is_on(&self, host: &Host) -> bool {
+        self.placement.as_ref().is_some_and(|it| it.host == host.id)
     }
 
     /// Whether the ledger wants it on.
@@ -370,6 +398,11 @@ impl Team {
     pub fn expired(&self, now: Time) -> Time {
         let due = now.saturating_sub(self.retention.as_millis().try_into().unwrap_or(Time::MAX));
         due.max(self.dropped_until).saturating_add(CLOCK_SKEW)
+    }
+
+    /// The host to which `cvm` is assigned.
+    pub fn host_of(&self, cvm: &Cvm) -> Option<&Host> {
+        self.hosts.get(&cvm.placement.as_ref()?.host)
     }
 
     /// The CVM for which `key` is or was enrolled.

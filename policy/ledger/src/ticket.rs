@@ -48,6 +48,13 @@ pub enum Purpose {
         /// Where it fetches collateral until it has the ledger, if not from Intel.
         pccs: Option<String>,
     },
+    /// Being a host.
+    Host {
+        /// The record that added it.
+        id: Hash,
+        /// Where it is dialled.
+        address: String,
+    },
     /// Acting as a bot's device.
     Bot,
     /// Replacing the admins.

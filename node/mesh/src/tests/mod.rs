@@ -73,6 +73,7 @@ impl World {
                 profiles: [].into(),
                 ticket: key(TICKET).public(),
                 expires: None,
+                placement: None,
             })
         });
         world

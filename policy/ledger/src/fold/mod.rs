@@ -33,6 +33,9 @@ pub(crate) struct Fold {
     tcb: Register<TcbPolicy>,
     pccs: Register<Option<String>>,
     sandbox: Register<SandboxRecipe>,
+    /// By the record that added each, whether it has been removed.
+    hosts: BTreeMap<Hash, bool>,
+    default_host: Register<Option<Hash>>,
     retention: Register<u64>,
     /// Every record that has set it, with its value.
     retentions: Vec<(Ix, u64)>,
@@ -158,7 +161,7 @@ impl Fold {
             Act::EditProfile(edit) if self.one_admin_suffices(dag, roll, at, by, edit) => {
                 Need::OneAdmin
             }
-            Act::DistrustImage(_) => Need::OneAdmin,
+            Act::DistrustImage(_) | Act::RemoveHost(_) => Need::OneAdmin,
             Act::SetSecret(set) if set.binding.profile.is_none() => ALONE,
             Act::Accept(_) => ALONE,
             Act::RemoveSecret(remove) => remove.profile.map_or(ALONE, |_| Need::OneAdmin),
@@ -300,6 +303,9 @@ impl Fold {
                 self.retention.set(dag, tally, record, set.seconds);
                 self.retentions.push((record, set.seconds));
             }
+            Act::AddHost(_) => drop(self.hosts.entry(id).or_default()),
+            Act::RemoveHost(remove) => drop(self.hosts.insert(remove.host, true)),
+            Act::SetDefaultHost(set) => self.default_host.set(dag, tally, record, set.host),
             Act::SetLogBudget(set) => self.log_budget.set(dag, tally, record, set.hourly),
             Act::Accept(_) => self.acceptances.entry(author).or_default().push(record),
             Act::Opaque => self.needs_upgrade = true,

@@ -6,12 +6,12 @@ use std::time::Duration;
 use umbra_rules::Name;
 
 use super::{CvmEntry, Fold};
-use crate::act::{CvmRole, Power, Role};
+use crate::act::{AddHost, CvmRole, Power, Role};
 use crate::authority::{Motion, Need, Roll, Standoff, View};
 use crate::dag::{Dag, Ix, NOW};
 use crate::team::{DEFAULT_LOG_BUDGET, DEFAULT_QUOTA, DEFAULT_RETENTION};
 use crate::{
-    Act, Cvm, CvmId, Device, Dispute, Enrolled, Hash, Image, Invitation, InviteState, Member,
+    Act, Cvm, CvmId, Device, Dispute, Enrolled, Hash, Host, Image, Invitation, InviteState, Member,
     MemberId, ProfileId, Proposal, Seal, Secret, TcbPolicy, Team, TeamProfile, Time,
 };
 
@@ -20,7 +20,7 @@ impl Fold {
     pub(crate) fn team(&self, dag: &Dag, roll: &Roll, standoff: &Standoff) -> Option<Team> {
         let Act::Found(found) = dag[dag.place(&dag.team())?].act() else { return None };
         let hashes = |places: &BTreeSet<Ix>| places.iter().map(|ix| dag[*ix].hash()).collect();
-        let members = self.members(dag, roll);
+        let (members, hosts) = (self.members(dag, roll), self.hosts(dag));
         Some(Team {
             id: dag.team(),
             name: found.name.clone(),
@@ -39,6 +39,12 @@ impl Fold {
             tcb: self.tcb.values().cloned().reduce(TcbPolicy::and).unwrap_or_default(),
             pccs: self.pccs.lowest(dag).and_then(|(_, url)| url.clone()),
             sandbox: self.sandbox.lowest(dag).map(|(_, recipe)| recipe.clone()).unwrap_or_default(),
+            default_host: self
+                .default_host
+                .lowest(dag)
+                .and_then(|(_, host)| *host)
+                .filter(|id| hosts.get(id).is_some_and(|it| !it.removed)),
+            hosts,
             // The stricter of two retention times is the one that loses less.
             retention: Duration::from_secs(
                 self.retention.values().copied().max().unwrap_or(DEFAULT_RETENTION),
@@ -147,6 +153,22 @@ impl Fold {
             Some((id.clone(), Image { measurements, record, by, signers, time }))
         });
         images.collect()
+    }
+
+    fn hosts(&self, dag: &Dag) -> BTreeMap<Hash, Host> {
+        let mut names = Names::default();
+        let hosts = self.hosts.iter().filter_map(|(id, removed)| {
+            let at = dag
+                .place(id)
+                .filter(|at| self.tally.0.get(at).is_some_and(|it| it.ballot.passed()))?;
+            let Act::AddHost(AddHost { name, address, key, sealing }) = dag[at].act().clone()
+            else {
+                return None;
+            };
+            let name = if *removed { name } else { names.claim(None, &name, id) };
+            Some((*id, Host { id: *id, name, address, key, sealing, removed: *removed }))
+        });
+        hosts.collect()
     }
 
     fn profiles(&self) -> BTreeMap<ProfileId, TeamProfile> {
@@ -287,6 +309,7 @@ impl Fold {
             owner: self.tally.0.get(&record)?.author.member,
             image,
             provider: launch.provider.clone(),
+            placement: launch.placement.clone(),
             size,
             ticket: launch.ticket,
             expires: launch.expires,

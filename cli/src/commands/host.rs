@@ -1,0 +1,176 @@
+//! `host`: servers that run the team's CVMs, and having one of them start or stop a CVM.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use futures::future::join_all;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+use umbra_ledger::act::{AddHost, RemoveHost};
+use umbra_ledger::{Cvm, Host, OpeningKey, Purpose, SigningKey, Team};
+use umbra_mesh::hosts::{Address, Report};
+use umbra_mesh::{MeshError, Multiaddr};
+use umbra_rules::Name;
+
+use crate::context::{Context, Session};
+use crate::output::{self, list};
+use crate::{exit, input, lookup};
+
+const POLL: Duration = Duration::from_millis(50);
+const OBEYING: Duration = Duration::from_secs(90);
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    /// Add a server, and print the ticket for its `umbra host run`
+    #[command(
+        after_help = "Example:\n  umbra host add build --address /dns/build.example.com/tcp/4000 > host-ticket"
+    )]
+    Add {
+        /// Its name
+        name: Name,
+        /// Where members reach it. Its CVMs take the ports above this one
+        #[arg(long, value_name = "MULTIADDR")]
+        address: Address,
+    },
+    /// List the team's hosts, and their CVMs
+    List,
+    /// Remove a host that has no CVM left
+    Remove {
+        /// Its name
+        name: Name,
+    },
+    /// On the server: run the CVMs that are assigned to it, with their state in UMBRA_HOME
+    ///
+    /// They go on when this ends. `umbra down` stops them.
+    Run {
+        /// The ticket that `umbra host add` printed
+        #[arg(long, value_name = "FILE")]
+        ticket_file: PathBuf,
+    },
+}
+
+impl Command {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        match self {
+            Self::Add { name, address } => add(context.session().await?, name, &address).await,
+            Self::List => show(&context.session().await?).await,
+            Self::Remove { name } => {
+                let act = |team: &Team| {
+                    let host = lookup::host(team, &name)?;
+                    let left = list(tenants(team, host));
+                    ensure!(
+                        left.is_empty(),
+                        "{name} still has CVMs ({left}); terminate them first"
+                    );
+                    Ok(Some(RemoveHost { host: host.id }.into()))
+                };
+                context.session().await?.change_with(act, format_args!("remove host {name}")).await
+            }
+            Self::Run { ticket_file } => {
+                let ticket =
+                    input::ticket(&ticket_file).context("cannot read the host's ticket")?;
+                let (folder, stop) =
+                    (context.home.team_folder(&ticket.team), super::node::become_daemon()?);
+                tokio::select! {
+                    ended = umbra_fleet::run_host(ticket, &folder, &context.cache) => Ok(ended?),
+                    () = stop => Ok(()),
+                }
+            }
+        }
+    }
+}
+
+async fn add(mut session: Session<'_>, name: Name, address: &Address) -> Result<()> {
+    let (key, address) = (SigningKey::generate(), address.with_port(address.port).to_string());
+    let record = session.sign(|team| {
+        ensure!(lookup::host(team, &name).is_err(), "there is a host called {name} already");
+        let sealing = OpeningKey::from_seed(&key.seed()).public();
+        Ok(Some(
+            AddHost { name: name.clone(), address: address.clone(), key: key.public(), sealing }
+                .into(),
+        ))
+    })?;
+    let (change, id) =
+        (session.send(record).await?, record.context("the host was not signed for")?);
+    let ticket = session.device.ticket(Purpose::Host { id, address }, key).encode();
+    session.report_with(change, format_args!("add host {name}"), "ticket", &ticket)?;
+    output::note("On the server, start it with `umbra host run --ticket-file FILE`.");
+    Ok(())
+}
+
+async fn show(session: &Session<'_>) -> Result<()> {
+    let team = session.team();
+    let mut hosts: Vec<&Host> = team.hosts.values().filter(|host| !host.removed).collect();
+    hosts.sort_by_key(|host| &host.name);
+    let answers =
+        async |host: &&Host| !session.context.offline && session.device.tell(host).await.is_ok();
+    let entries = hosts.iter().zip(join_all(hosts.iter().map(answers)).await).map(|(host, answers)| {
+        let (state, cvms) = (if answers { "running" } else { "unreachable" }, tenants(&team, host));
+        let is_default = team.default_host == Some(host.id);
+        let value = json!({"name": host.name, "address": host.address, "state": state, "default": is_default, "cvms": cvms});
+        (value, [format!("{}{}", host.name, if is_default { " (default)" } else { "" }), host.address.clone(), state.into(), list(cvms)])
+    });
+    session.context.list(
+        ["NAME", "ADDRESS", "STATE", "CVMS"],
+        entries,
+        "There are no hosts. Add one with `umbra host add`.",
+    );
+    Ok(())
+}
+
+fn tenants(team: &Team, host: &Host) -> Vec<String> {
+    let live =
+        team.live_cvms().filter(|cvm| cvm.is_on(host) && !cvm.has_expired(umbra_store::now()));
+    live.map(|cvm| format!("{}/{}", team.name_of(&cvm.owner), cvm.name)).collect()
+}
+
+impl Session<'_> {
+    /// Waits until `host` runs `cvm` as its record stands, and says where its node is.
+    pub(super) async fn started_by(&self, host: &Host, cvm: &Cvm) -> Result<Multiaddr> {
+        let is_started = |report: Option<&Report>| {
+            report.filter(|it| it.revision == Some(cvm.revision))?.address.as_ref()?.parse().ok()
+        };
+        self.await_host(host, cvm, is_started).await
+    }
+
+    /// Has its host, if it has one, stop or delete a CVM. One that is away does so when it is back.
+    pub(super) async fn stop_hosted(&self, cvm: &Cvm) -> Result<()> {
+        let team = self.team();
+        let Some(host) = team.host_of(cvm).filter(|_| !self.context.offline) else { return Ok(()) };
+        match self
+            .await_host(host, cvm, |report| {
+                report.is_none_or(|it| it.address.is_none()).then_some(())
+            })
+            .await
+        {
+            Err(error) if error.is::<MeshError>() => {
+                output::warn(format_args!("{error}; a node tells it when it is back"));
+                Ok(())
+            }
+            stopped => stopped,
+        }
+    }
+
+    async fn await_host<T>(
+        &self,
+        host: &Host,
+        cvm: &Cvm,
+        is_done: impl Fn(Option<&Report>) -> Option<T>,
+    ) -> Result<T> {
+        let started = Instant::now();
+        while started.elapsed() < OBEYING {
+            let report =
+                self.device.tell(host).await?.into_iter().find(|report| report.cvm == cvm.id);
+            match (is_done(report.as_ref()), report.and_then(|it| it.fault)) {
+                (Some(done), _) => return Ok(done),
+                // It may be an earlier try's, and the host be trying again.
+                (_, Some(fault)) if started.elapsed() > 40 * POLL => {
+                    bail!("host {} says: {fault}", host.name)
+                }
+                _ => sleep(POLL).await,
+            }
+        }
+        Err(exit::with(exit::TIMED_OUT, format!("host {} has not done it after 90 s", host.name)))
+    }
+}

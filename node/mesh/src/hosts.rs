@@ -1,0 +1,177 @@
+//! Telling a host what the team has signed.
+//!
+//! A host has no quote and is no part of the mesh. It is given what any known key gets before it
+//! has attested, the ledger's outline, and works out from the signatures what it should run.
+//!
+//! ```text
+//! device or node              host
+//!                       <-    summary
+//! records..., no more   ->
+//!                       <-    reports, if the team knows the teller's key
+//! ```
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_rustls::{TlsAcceptor, TlsConnector};
+use libp2p::Multiaddr;
+use libp2p::multiaddr::Protocol;
+use serde::{Deserialize, Serialize};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::task::block_in_place;
+use tokio::time::{sleep, timeout};
+use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
+use umbra_ledger::{CvmId, Hash, Host, PublicKey, RawRecord, SigningKey, Summary};
+use umbra_store::Replica;
+
+use crate::link::patiently;
+use crate::wire::{self, Declined};
+use crate::{MeshError, Refusal, tls};
+
+const CONNECT: Duration = Duration::from_secs(5);
+/// How many tellers are served at a time, each for up to 30 s.
+const MAX_TELLERS: usize = 256;
+
+/// What a host says of one of its CVMs. Nobody need believe it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    /// The CVM.
+    pub cvm: CvmId,
+    /// The record that gave the image and size with which it was last started.
+    pub revision: Option<Hash>,
+    /// Where its node can be dialled, while that runs.
+    pub address: Option<String>,
+    /// Why it could not be started, stopped or deleted.
+    pub fault: Option<String>,
+}
+
+/// A host's side.
+pub trait Listener: Send + Sync + 'static {
+    /// What it holds.
+    fn summary(&self) -> Summary;
+    /// Checks and stores records.
+    fn take(&self, records: Vec<RawRecord>) -> Result<(), String>;
+    /// Its CVMs, or `None` if the team does not know `asker`.
+    fn reports(&self, asker: &PublicKey) -> Option<Vec<Report>>;
+}
+
+/// Gives `host` what it lacks of the outline.
+pub async fn tell(
+    host: &Host,
+    key: &SigningKey,
+    replica: &Replica,
+) -> Result<Vec<Report>, MeshError> {
+    let unreachable = |why: &dyn std::fmt::Display| {
+        MeshError::Unreachable(format!("host {} at {}: {why}", host.name, host.address))
+    };
+    let Address { name, port, .. } = host.address.parse().map_err(|why| unreachable(&why))?;
+    let socket = timeout(CONNECT, TcpStream::connect((name.as_str(), port))).await;
+    let socket =
+        socket.map_err(|_| unreachable(&"nothing within 5 s"))?.map_err(|why| unreachable(&why))?;
+    socket.set_nodelay(true)?;
+    patiently(async {
+        let stream =
+            TlsConnector::from(tls::client(key)?).connect(tls::nameless(), socket.compat()).await?;
+        if tls::peer(stream.get_ref().1) != Some(host.key) {
+            return Err(Refusal::Unknown.into());
+        }
+        let mut stream = stream.compat();
+        let Summary(held) = wire::answered(&mut stream).await?;
+        let records = block_in_place(|| replica.outline_beyond(&held))?;
+        for page in wire::pages(records.into_iter()).chain([Vec::new()]) {
+            wire::send(&mut stream, &page).await?;
+        }
+        wire::answered(&mut stream).await
+    })
+    .await
+}
+
+/// Serves tellers for ever.
+pub async fn listen(socket: TcpListener, key: &SigningKey, host: Arc<impl Listener>) -> MeshError {
+    let (acceptor, slots) = match tls::server(key) {
+        Ok(config) => (TlsAcceptor::from(config), Arc::new(Semaphore::new(MAX_TELLERS))),
+        Err(error) => return error.into(),
+    };
+    loop {
+        let (Ok((socket, _)), Ok(slot)) =
+            (socket.accept().await, slots.clone().try_acquire_owned())
+        else {
+            sleep(Duration::from_millis(10)).await;
+            continue;
+        };
+        let (acceptor, host) = (acceptor.clone(), host.clone());
+        tokio::spawn(async move {
+            if let Err(error) = patiently(serve(socket, acceptor, &*host)).await {
+                tracing::debug!("a teller failed: {error}");
+            }
+            drop(slot);
+        });
+    }
+}
+
+async fn serve(
+    socket: TcpStream,
+    acceptor: TlsAcceptor,
+    host: &impl Listener,
+) -> Result<(), MeshError> {
+    socket.set_nodelay(true)?;
+    let stream = acceptor.accept(socket.compat()).await?;
+    let (teller, mut stream) =
+        (tls::peer(stream.get_ref().1).ok_or(Refusal::Unknown)?, stream.compat());
+    wire::answer(&mut stream, Ok(host.summary())).await?;
+    let answer = loop {
+        let page: Vec<RawRecord> = wire::receive(&mut stream, wire::MAX_OUTLINE_PAGE).await?;
+        if page.is_empty() {
+            break host.reports(&teller).ok_or(Declined::Forbidden(Refusal::Unknown.to_string()));
+        } else if let Err(why) = block_in_place(|| host.take(page)) {
+            break Err(Declined::Failed(why));
+        }
+    };
+    wire::answer(&mut stream, answer).await
+}
+
+/// Where a host is dialled. Its nodes are at the same name, on the ports above.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Address {
+    machine: Multiaddr,
+    name: String,
+    /// What to listen on, to be reached there.
+    pub interface: IpAddr,
+    /// The host's own port.
+    pub port: u16,
+}
+
+impl Address {
+    /// The multiaddr of a port on that machine.
+    pub fn with_port(&self, port: u16) -> Multiaddr {
+        self.machine.clone().with(Protocol::Tcp(port))
+    }
+}
+
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const FORM: &str =
+            "give an address such as /ip4/192.0.2.7/tcp/4000 or /dns/build.example.com/tcp/4000";
+        let whole: Multiaddr = text.trim().parse().map_err(|_| FORM)?;
+        let [machine, Protocol::Tcp(port @ 1..)] = &whole.iter().collect::<Vec<_>>()[..] else {
+            return Err(FORM);
+        };
+        let (any4, any6) =
+            (IpAddr::from(Ipv4Addr::UNSPECIFIED), IpAddr::from(Ipv6Addr::UNSPECIFIED));
+        // A cloud's public address is often on no interface.
+        let of_ip = |ip: IpAddr, any| (ip.to_string(), if ip.is_loopback() { ip } else { any });
+        let (name, interface) = match machine {
+            Protocol::Ip4(ip) if !ip.is_unspecified() => of_ip((*ip).into(), any4),
+            Protocol::Ip6(ip) if !ip.is_unspecified() => of_ip((*ip).into(), any6),
+            Protocol::Dns(name) | Protocol::Dns4(name) => (name.to_string(), any4),
+            Protocol::Dns6(name) => (name.to_string(), any6),
+            _ => return Err(FORM),
+        };
+        Ok(Self { machine: machine.clone().into(), name, interface, port: *port })
+    }
+}

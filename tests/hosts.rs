@@ -1,0 +1,136 @@
+//! A team whose CVMs are on a shared server, and whose laptops run only the command line.
+
+use serde_json::json;
+
+use crate::harness::network::Machine;
+use crate::harness::origin::Origin;
+use crate::harness::*;
+
+const ADDRESS: &str = "/ip4/192.0.2.3/tcp/4000";
+
+fn run_host(server: &Home) -> Running {
+    server.daemon("host run --ticket-file ticket")
+}
+
+/// The CVMs' homes on the server.
+fn tenants(server: &Home) -> Vec<std::path::PathBuf> {
+    umbra_device::Home::at(server.path()).local_cvms()
+}
+
+fn running(server: &Home) -> usize {
+    tenants(server)
+        .iter()
+        .filter_map(|home| umbra_store::NodeFolder::in_home(home).running())
+        .count()
+}
+
+#[test]
+fn a_host_runs_what_is_signed_across_its_restarts_and_while_the_author_is_away() {
+    let switch = Machine::switch();
+    let [laptop, machine, other] = [2, 3, 4].map(|host| switch.plug(host));
+    let (alice, server, bob, origin) =
+        (laptop.home(), machine.home(), other.home(), machine.inside(Origin::start));
+    alice.ok("init acme --name alice --attestation emulated");
+    server.write("ticket", alice.ok(&format!("host add build --address {ADDRESS}")));
+    alice.ok("team set default-host build");
+    assert_eq!(alice.json("host list")[0]["state"], "unreachable");
+    let host = run_host(&server);
+    alice.ok("cvm launch --role gateway");
+    alice.write("work.toml", format!("{ALLOW}\n{}", origin.listed_as(HOST)));
+    alice.ok("profile create confidential-name --policy-file work.toml");
+    alice.ok("profile members add confidential-name --everyone");
+
+    bob.feed("join -", alice.ok("invite bob")).ok();
+    bob.ok("cvm launch --profile confidential-name");
+    bob.curl("https://api.example.test/").has("hello");
+    bob.sh("echo kept >file").ok();
+    assert_eq!(bob.ok("run --on build -- echo once"), "once\n");
+    assert_eq!((running(&server), tenants(&server).len(), tenants(&bob).len()), (2, 2, 0));
+    assert_eq!(bob.address("dev").split("/p2p").next(), Some("/ip4/192.0.2.3/tcp/4002"));
+    // In an emulated team the nodes' own files are open to it. What it is told has no profile.
+    let outside_cvms = |text| {
+        server
+            .files_with(text)
+            .into_iter()
+            .filter(|it| !it.iter().any(|part| part == "cvms"))
+            .count()
+    };
+    assert_eq!(
+        (outside_cvms("confidential-name"), outside_cvms(HOST), outside_cvms("bob")),
+        (0, 0, 1)
+    );
+
+    alice.ok("image trust next");
+    bob.ok("cvm update dev --image next");
+    assert_eq!(bob.json("cvm verify dev")["image"], "next");
+    bob.ok("cvm stop dev");
+    assert_eq!(running(&server), 1);
+    bob.ok("cvm start dev");
+
+    // The whole server goes down and comes back, with no laptop on the network.
+    drop(host);
+    server.ok("down");
+    switch.sh("ip link set port2 down; ip link set port4 down");
+    let host = run_host(&server);
+    eventually("its CVMs are back", || running(&server) == 2);
+    switch.sh("ip link set port2 up; ip link set port4 up");
+    eventually("the sandbox is back", || bob.sh("cat file").stdout == "kept\n");
+
+    drop(host);
+    bob.run("cvm launch later").fails(3, "it starts when the host is back");
+    bob.run("cvm terminate dev --yes").warns("a node tells it when it is back");
+    switch.sh("ip link set port4 down");
+    let _host = run_host(&server);
+    eventually("the gateway has told the host", || {
+        let all = alice.json("cvm list");
+        (column(&all, "name"), column(&all, "state"), tenants(&server).len())
+            == (vec!["gateway".into(), "later".into()], vec!["running".into(); 2], 2)
+    });
+    alice.run("host remove build").fails(1, "terminate them first");
+    alice.ok("member remove bob --yes");
+    eventually("his CVM has been stopped", || running(&server) == 1);
+}
+
+#[test]
+fn a_host_starts_nothing_that_lacks_signatures_and_its_ticket_admits_nobody() {
+    let machine = Machine::new();
+    let (alice, server, address) = (machine.home(), machine.home(), "/ip4/127.0.0.1/tcp/4000");
+    alice.ok("init acme --name alice --attestation emulated");
+    alice.run("host add build --address build:4000").fails(4, "such as /ip4/");
+    let ticket = alice.ok(&format!("host add build --address {address}"));
+    server.write("ticket", &ticket);
+    let _host = run_host(&server);
+    alice.ok("cvm launch --role gateway --on build");
+    let bob = machine.home();
+    bob.feed("join -", alice.ok("invite bob")).ok();
+
+    assert_eq!(bob.json("cvm launch rogue --role gateway --on build")["state"], "proposed");
+    assert_eq!(bob.json("host list")[0]["cvms"], json!(["alice/gateway"]));
+    assert_eq!(tenants(&server).len(), 1);
+    alice.ok(&format!(
+        "proposal approve {}",
+        alice.json("proposal list")[0]["id"].as_str().unwrap()
+    ));
+    eventually("once approved, it runs", || alice.cvm("rogue")["state"] == "running");
+
+    // With its own key the host can pose as no member, and as the node of no CVM.
+    let mut forged: umbra_ledger::Ticket = ticket.parse().unwrap();
+    let unused: umbra_ledger::Ticket =
+        alice.ok("cvm launch edge --role gateway --provider manual").parse().unwrap();
+    (forged.purpose, forged.peers) = (unused.purpose, unused.peers);
+    let impostor = machine.home();
+    let _node = impostor.node(forged.encode(), "");
+    impostor.logged("its key is not one that the team knows");
+    forged.purpose = umbra_ledger::Purpose::Bot;
+    machine
+        .home()
+        .with("UMBRA_TOKEN", &*forged.encode())
+        .run("profile list")
+        .fails(2, "not one that the team knows");
+
+    let stranger = machine.home();
+    stranger.ok("init other --attestation emulated");
+    stranger.ok(&format!("host add taken --address {address}"));
+    stranger.run("cvm launch --role gateway --on taken").fails(2, "not one that the team knows");
+    assert_eq!(tenants(&server).len(), 2);
+}
