@@ -6,7 +6,7 @@
 mod harness;
 
 use std::io::{BufRead, BufReader};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use harness::origin::Origin;
 use harness::{ALLOW, HOST, Home, Running, median};

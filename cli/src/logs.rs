@@ -129,12 +129,13 @@ impl Session<'_> {
             }
             show(rows)
         };
-        let follow = async |mut source: Source| {
+        let (query, show_new) = (&query, &show_new);
+        let follow = |mut source: Source| async move {
             // One that has not answered yet is asked only for what has happened lately.
             let since =
                 source.cursor.map_or(since.max(umbra_store::now() - LATELY), |_| query.since);
             let query = Query { since, limit: usize::MAX, ..query.clone() };
-            (source.follow(self, &query, &show_new).await, source)
+            (source.follow(self, &query, show_new).await, source)
         };
         let mut followed: HashSet<CvmId> = sources.iter().map(|source| source.cvm.id).collect();
         let mut following: FuturesUnordered<_> = sources.into_iter().map(follow).collect();

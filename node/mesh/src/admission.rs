@@ -84,7 +84,7 @@ pub struct Admitted {
     key: PublicKey,
     peer: Peer,
     /// A node's newest quote.
-    attested: Option<Mutex<Attested>>,
+    attested: Option<Box<Mutex<Attested>>>,
     exporter: [u8; 32],
     /// The replica's heads at the time. The peer may have been judged by newer records than these.
     judged_at: Vec<Hash>,
@@ -155,7 +155,7 @@ impl Admitted {
                 in_good_standing(team, cvm, &self.key)?;
                 let holds =
                     |it: &Mutex<Attested>| it.lock().still_holds(team, cvm, umbra_store::now());
-                Ok(self.attested.as_ref().map_or(Ok(()), holds)?)
+                Ok(self.attested.as_deref().map_or(Ok(()), holds)?)
             }),
         };
         standing
@@ -235,7 +235,7 @@ impl Known<'_> {
                 if cvm.nodes.is_empty() {
                     judge.attest_enrolment((team, collateral), cvm, &enrolled, now)?;
                 }
-                (Peer::Node { cvm: cvm.id, role: cvm.role }, Some(Mutex::new(attested)))
+                (Peer::Node { cvm: cvm.id, role: cvm.role }, Some(Box::new(Mutex::new(attested))))
             }
         };
         let is_stored = stored.is_some_and(|stored| match &peer {

@@ -89,7 +89,8 @@ impl Search {
         if self.to == *own {
             wire::answer(&mut stream, Ok(Answer::Connected)).await?;
             // Past the limit it is dropped, which its sender sees as a reset.
-            return Ok(drop(arrived.try_send(stream)));
+            let _ = arrived.try_send(stream);
+            return Ok(());
         }
         self.visited.truncate(MAX_VISITED);
         let links = links.borrow().clone();
