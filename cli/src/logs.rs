@@ -12,10 +12,10 @@ use umbra_ledger::act::CvmRole;
 use umbra_ledger::{Cvm, CvmId, Time};
 use umbra_mesh::wire::Request;
 use umbra_mesh::{Link, MeshError};
-use umbra_store::{Logged, Query};
+use umbra_store::{Logged, Query, Wanted};
 
 use crate::context::{PROMPTLY, Session};
-use crate::{exit, output};
+use crate::{exit, input, output};
 
 const POLL: Duration = Duration::from_millis(200);
 const LATELY: Time = 60_000;
@@ -24,6 +24,32 @@ const RETRY: Duration = Duration::from_secs(1);
 const REMEMBERED: usize = 200_000;
 /// How many nodes are dialled at a time.
 const AT_ONCE: usize = 32;
+
+/// The flags that say which stretch of the log.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Window {
+    /// Only those since this time, or of the last 15m, 2h, 7d
+    #[arg(long, value_name = "TIME", value_parser = input::time)]
+    pub(crate) since: Option<Time>,
+    /// The newest so many, up to 100000
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(..=100_000))]
+    limit: u32,
+    /// Go on, and show each event as it comes or each request as it ends
+    #[arg(long, short)]
+    pub(crate) follow: bool,
+}
+
+impl Window {
+    pub(crate) fn query(&self, wanted: Wanted) -> Query {
+        Query {
+            wanted,
+            since: self.since.unwrap_or(0),
+            limit: self.limit as usize,
+            ended: self.follow,
+            after: None,
+        }
+    }
+}
 
 /// A node that holds part of the log.
 pub(crate) struct Source {

@@ -1,21 +1,22 @@
 //! What the tests share: a home, commands in it, and waiting for a condition.
 
+mod command;
 pub(crate) mod network;
 pub(crate) mod origin;
 pub(crate) mod servers;
 pub(crate) mod terminal;
 
 use std::ffi::OsString;
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::sync::mpsc;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+pub(crate) use command::*;
 use origin::Origin;
-use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -313,114 +314,6 @@ impl Drop for Home {
     }
 }
 
-/// A command that is still going. It is killed when dropped.
-pub(crate) struct Running(
-    pub(crate) Child,
-    #[expect(dead_code, reason = "dropping it calls off the watchdog")] mpsc::Sender<()>,
-);
-
-impl Running {
-    /// Starts `command`, and kills it after ten minutes, so that no test can wait on it for ever.
-    pub(crate) fn start(command: &mut Command) -> Self {
-        let (child, (alive, dropped)) = (command.spawn().unwrap(), mpsc::channel());
-        let process = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).unwrap();
-        std::thread::spawn(move || {
-            let _ = dropped.recv_timeout(10 * PATIENCE);
-            let _ = pidfd_send_signal(process, Signal::KILL);
-        });
-        Self(child, alive)
-    }
-    /// Reads its output up to and including `text`.
-    #[track_caller]
-    pub(crate) fn expect(&mut self, text: &str) -> String {
-        read_until(self.0.stdout.as_mut().unwrap(), text)
-    }
-
-    pub(crate) fn finish(mut self, input: &[u8]) -> Outcome {
-        let (mut stdin, stdout, stderr) =
-            (self.0.stdin.take().unwrap(), self.0.stdout.take(), self.0.stderr.take());
-        std::thread::scope(|scope| {
-            // A command may rightly end without reading its input.
-            scope.spawn(move || stdin.write_all(input).is_ok());
-            let stderr = scope.spawn(|| read_all(stderr.unwrap()));
-            let stdout = read_all(stdout.unwrap());
-            Outcome { code: self.0.wait().unwrap().code(), stdout, stderr: stderr.join().unwrap() }
-        })
-    }
-
-    pub(crate) fn has_ended(&mut self) -> bool {
-        self.0.try_wait().unwrap().is_some()
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
-#[derive(Debug)]
-pub(crate) struct Outcome {
-    pub(crate) code: Option<i32>,
-    pub(crate) stdout: String,
-    pub(crate) stderr: String,
-}
-
-impl Outcome {
-    #[track_caller]
-    pub(crate) fn ok(self) -> String {
-        assert_eq!(self.code, Some(0), "{self:#?}");
-        self.stdout
-    }
-
-    /// Asserts success with a warning that has `words` in it, and gives the output.
-    #[track_caller]
-    pub(crate) fn warns(self, words: &str) -> String {
-        self.fails(0, words).stdout
-    }
-
-    /// Asserts the exit code, and that the error has `words` in it.
-    #[track_caller]
-    pub(crate) fn fails(self, code: i32, words: &str) -> Self {
-        assert!(
-            self.code == Some(code) && self.stderr.contains(words),
-            "expected {code} and {words:?}: {self:#?}"
-        );
-        self
-    }
-}
-
-pub(crate) trait Text {
-    fn has(&self, part: &str) -> &Self;
-    fn lacks(&self, part: &str) -> &Self;
-    /// Asserts that this is an HTTP response with which the gateway refuses, for `reason`.
-    fn refused(&self, reason: &str) -> &Self;
-}
-
-impl Text for str {
-    #[track_caller]
-    fn has(&self, part: &str) -> &Self {
-        assert!(self.contains(part), "{part:?} is not in:\n{self}");
-        self
-    }
-
-    #[track_caller]
-    fn lacks(&self, part: &str) -> &Self {
-        assert!(!self.contains(part), "{part:?} is in:\n{self}");
-        self
-    }
-
-    #[track_caller]
-    fn refused(&self, reason: &str) -> &Self {
-        self.to_lowercase()
-            .has(" 403 ")
-            .has("x-umbra-blocked: true")
-            .has(&format!("x-umbra-block-reason: {reason}"));
-        self
-    }
-}
-
 #[track_caller]
 pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
@@ -428,34 +321,6 @@ pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "never came about: {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
-}
-
-#[track_caller]
-pub(crate) fn read_until(from: &mut impl Read, end: &str) -> String {
-    let (mut text, mut byte) = (Vec::new(), [0]);
-    while !text.ends_with(end.as_bytes()) {
-        assert!(
-            from.read_exact(&mut byte).is_ok(),
-            "{end:?} never came after:\n{}",
-            String::from_utf8_lossy(&text)
-        );
-        text.push(byte[0]);
-    }
-    String::from_utf8_lossy(&text).into_owned()
-}
-
-/// All that comes before the end or a reset.
-pub(crate) fn read_all(mut from: impl Read) -> String {
-    let mut bytes = Vec::new();
-    if let Err(error) = from.read_to_end(&mut bytes) {
-        assert_eq!(
-            error.kind(),
-            std::io::ErrorKind::ConnectionReset,
-            "after {}",
-            String::from_utf8_lossy(&bytes)
-        );
-    }
-    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 pub(crate) fn is_alive(pid: i32) -> bool {

@@ -137,6 +137,9 @@ fn show(session: &Session<'_>) -> Result<()> {
     sheet.line("TCB policy", summary::tcb(&team.tcb));
     sheet.line("PCCS", team.pccs.as_deref().unwrap_or("none"));
     sheet.line("Staleness", summary::seconds(staleness_limit));
+    let default_host =
+        team.default_host.and_then(|id| team.hosts.get(&id)).map(|host| host.name.as_str());
+    sheet.line("Default host", default_host.unwrap_or("none"));
     sheet.line("Retention", summary::retention(team.retention.as_secs()));
     sheet.line("Log budget", summary::log_budget(team.log_budget));
     if let Some(dispute) = &team.dispute {
@@ -160,7 +163,8 @@ fn show(session: &Session<'_>) -> Result<()> {
         "images": images,
         "default_quota": team.default_quota,
         "staleness_limit": staleness_limit,
-    "retention": team.retention.as_secs(),
+    "default_host": default_host,
+        "retention": team.retention.as_secs(),
     "log_budget": team.log_budget,
         "tcb": team.tcb,
         "pccs": team.pccs,

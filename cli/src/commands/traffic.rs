@@ -4,14 +4,15 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use umbra_ledger::Cvm;
 use umbra_ledger::act::{CvmRole, Role};
 use umbra_ledger::audit::Decision;
-use umbra_ledger::{Cvm, Time};
 use umbra_rules::{HostPattern, Scheme};
-use umbra_store::{Logged, Query, Wanted, What};
+use umbra_store::{Logged, Wanted, What};
 
 use crate::context::{Context, Session};
-use crate::{input, output};
+use crate::logs::Window;
+use crate::output;
 
 /// Show sandboxes' requests and what the gateways decided, oldest first
 #[derive(Debug, clap::Args)]
@@ -28,15 +29,8 @@ pub(crate) struct TrafficLogs {
     /// Only those that were blocked
     #[arg(long)]
     blocked: bool,
-    /// Only those since this time, or of the last 15m, 2h, 7d
-    #[arg(long, value_name = "TIME", value_parser = input::time)]
-    since: Option<Time>,
-    /// The newest so many, up to 100000
-    #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(..=100_000))]
-    limit: u32,
-    /// Go on, and show each request as it ends
-    #[arg(long, short)]
-    follow: bool,
+    #[command(flatten)]
+    window: Window,
 }
 
 impl TrafficLogs {
@@ -58,19 +52,13 @@ impl TrafficLogs {
             sources.extend(session.reach(is_wanted).await);
         }
         let wanted = Wanted::Traffic { cvms, host: self.host, blocked: self.blocked };
-        let query = Query {
-            wanted,
-            since: self.since.unwrap_or(0),
-            limit: self.limit as usize,
-            ended: self.follow,
-            after: None,
-        };
+        let query = self.window.query(wanted);
         let rows = session.merged(&mut sources, &query).await?;
         session.need_one(&sources)?;
         let newest = rows[rows.len().saturating_sub(query.limit)..]
             .iter()
             .filter_map(|row| entry(&session, row));
-        if !self.follow {
+        if !self.window.follow {
             context.list(
                 ["TIME", "CVM", "DECISION", "STATUS", "REQUEST", "WHY"],
                 newest,

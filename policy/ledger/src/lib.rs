@@ -10,6 +10,7 @@ pub mod audit;
 mod authority;
 mod bytes;
 pub mod cbor;
+mod cvm;
 mod dag;
 mod fold;
 mod key;
@@ -27,14 +28,15 @@ pub use attestation::{
 };
 pub use authority::Denied;
 pub use bytes::Hash;
+pub use cvm::{Cvm, Enrolled, Host};
 pub use dag::Summary;
 pub use key::{Domain, PublicKey, Signature, SigningKey, random};
 pub use ledger::{Ledger, LedgerError, Outline, Standing};
 pub use record::{MAX_BODY, RawRecord, Record, RecordError};
 pub use seal::{OpeningKey, Placement, Seal, SealError, SealingKey};
 pub use team::{
-    Cvm, Device, Dispute, Enrolled, Host, Image, Invitation, InviteState, Member, PolicyError,
-    Proposal, Secret, Team, TeamProfile, Version,
+    Device, Dispute, Image, Invitation, InviteState, Member, PolicyError, Proposal, Secret, Team,
+    TeamProfile, Version,
 };
 pub use ticket::{Purpose, Ticket, TicketError};
 

@@ -6,10 +6,11 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use umbra_ledger::audit::Event;
 use umbra_ledger::{Hash, Time};
-use umbra_store::{Logged, Query, Wanted, What};
+use umbra_store::{Logged, Wanted, What};
 
 use crate::context::Session;
-use crate::{input, output, summary};
+use crate::logs::Window;
+use crate::{output, summary};
 
 /// Show what members have signed and what nodes have reported, oldest first
 ///
@@ -25,15 +26,8 @@ pub(crate) struct Events {
     /// Only this action, such as session.open, or this group, such as profile
     #[arg(long)]
     action: Option<String>,
-    /// Only those since this time, or of the last 15m, 2h, 7d
-    #[arg(long, value_name = "TIME", value_parser = input::time)]
-    since: Option<Time>,
-    /// The newest so many, up to 100000
-    #[arg(long, value_name = "N", default_value_t = 100, value_parser = clap::value_parser!(u32).range(..=100_000))]
-    limit: u32,
-    /// Go on, and show each event as it comes
-    #[arg(long, short)]
-    follow: bool,
+    #[command(flatten)]
+    window: Window,
 }
 
 type Shown = (Time, (Value, [String; 5]));
@@ -43,13 +37,7 @@ impl Events {
         let (context, me) = (session.context, session.device.member().ok().map(|me| me.id));
         let wanted =
             Wanted::Events { actor: self.actor.clone(), action: self.action.clone(), member: None };
-        let query = Query {
-            wanted,
-            since: self.since.unwrap_or(0),
-            limit: self.limit as usize,
-            ended: false,
-            after: None,
-        };
+        let query = self.window.query(wanted);
         // Every node gets every event, but the member's own have their latest first.
         let mut sources = session.sources(|cvm| Some(cvm.owner) == me).await;
         let (rows, mut seen) = (session.merged(&mut sources, &query).await?, HashSet::new());
@@ -59,7 +47,7 @@ impl Events {
         let mut newest = self.entries(session, &rows, &mut seen)?;
         newest.drain(..newest.len().saturating_sub(query.limit));
         let newest = newest.into_iter().map(|(_, entry)| entry);
-        if !self.follow {
+        if !self.window.follow {
             context.list(["TIME", "ACTOR", "ACTION", "STATE", "WHAT"], newest, "No event matches.");
             return Ok(());
         }
@@ -85,7 +73,7 @@ impl Events {
         if !team.heads.iter().all(|head| seen.contains(head)) {
             let ledger = session.device.replica().ledger()?;
             let fresh = ledger.records().filter(|record| seen.insert(record.hash()));
-            for record in fresh.filter(|record| record.time() >= self.since.unwrap_or(0)) {
+            for record in fresh.filter(|record| record.time() >= self.window.since.unwrap_or(0)) {
                 let event = summary::event(&ledger, &team, record);
                 if event.matches(self.actor.as_deref(), self.action.as_deref()) {
                     let state = super::standing(ledger.standing(&record.hash()));

@@ -1,0 +1,115 @@
+//! CVMs as the ledger has them, their nodes, and the hosts that start them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use umbra_rules::{Name, Rule};
+
+use crate::act::{CvmRole, Power, Size};
+use crate::{
+    CvmId, Evidence, Hash, Member, MemberId, Placement, ProfileId, PublicKey, SealingKey, Time,
+};
+
+/// A server that starts CVMs. It is not trusted.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Host {
+    /// The record that added it.
+    pub id: Hash,
+    /// Unique among those that are not removed.
+    pub name: Name,
+    /// The multiaddr at which it listens.
+    pub address: String,
+    /// The key that it proves there.
+    pub key: PublicKey,
+    /// The key to which its CVMs' boot keys are sealed.
+    pub sealing: SealingKey,
+    /// Whether it has been removed.
+    pub removed: bool,
+}
+
+/// A CVM's desired state, and what its node has said of itself.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cvm {
+    /// Its id.
+    pub id: CvmId,
+    /// Unique among the team's gateways, or among its owner's dev CVMs.
+    pub name: Name,
+    /// Its role.
+    pub role: CvmRole,
+    /// Who launched it.
+    pub owner: MemberId,
+    /// The image that it must run.
+    pub image: Name,
+    /// What starts it.
+    pub provider: Name,
+    /// Its host, if it has one.
+    pub placement: Option<Placement>,
+    /// Its size.
+    pub size: Size,
+    /// The boot ticket's public key.
+    pub ticket: PublicKey,
+    /// When it ends, if it is a throwaway one.
+    pub expires: Option<Time>,
+    /// The record that gave it its image and size: its launch, or its latest update.
+    pub revision: Hash,
+    /// The state that it should be in.
+    pub power: Power,
+    /// Whether its owner is gone or over quota, so that it may not run whatever `power` says.
+    pub suspended: bool,
+    /// The attached profiles. `false` where a concurrent record detaches one.
+    pub profiles: BTreeMap<ProfileId, bool>,
+    /// Who may enter besides the owner.
+    pub shared_with: BTreeSet<MemberId>,
+    /// Allow rules of its own, each with the time at which it lapses.
+    pub allowances: Vec<(Rule, Time)>,
+    /// The keys that have used the boot ticket.
+    pub nodes: Vec<Enrolled>,
+}
+
+/// A node's claim to a CVM. Its quote is checked by whoever relies on it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enrolled {
+    /// The node's key.
+    pub key: PublicKey,
+    /// The key to which secrets are sealed.
+    pub sealing: Option<SealingKey>,
+    /// A quote over both.
+    pub evidence: Evidence,
+    /// Where it last listened.
+    pub addresses: Vec<String>,
+}
+
+impl Cvm {
+    /// Its node. If the boot ticket was used twice, it has none.
+    pub fn node(&self) -> Option<&Enrolled> {
+        if let [only] = &self.nodes[..] { Some(only) } else { None }
+    }
+
+    /// Whether its node has no place in the mesh, as a stopped one still has.
+    pub fn is_gone(&self) -> bool {
+        self.power == Power::Terminated || self.suspended
+    }
+
+    /// Whether it is assigned to `host`.
+    pub fn is_on(&self, host: &Host) -> bool {
+        self.placement.as_ref().is_some_and(|it| it.host == host.id)
+    }
+
+    /// Whether the ledger wants it on.
+    pub fn should_run(&self) -> bool {
+        self.power == Power::Running && !self.suspended
+    }
+
+    /// Whether its time to live is over.
+    pub fn has_expired(&self, now: Time) -> bool {
+        self.expires.is_some_and(|expires| expires <= now)
+    }
+
+    /// Whether `member` may open a session in it. Being an admin does not count.
+    pub fn admits(&self, member: &Member) -> bool {
+        self.role == CvmRole::Dev
+            && self.should_run()
+            && member.role.is_some()
+            && (self.owner == member.id || self.shared_with.contains(&member.id))
+    }
+}

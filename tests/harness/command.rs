@@ -1,0 +1,145 @@
+//! Running a command, and asserting what it has said.
+
+use std::io::{Read, Write};
+use std::process::{Child, Command};
+use std::sync::mpsc;
+
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use super::PATIENCE;
+
+/// A command that is still going. It is killed when dropped.
+pub(crate) struct Running(
+    pub(crate) Child,
+    #[expect(dead_code, reason = "dropping it calls off the watchdog")] mpsc::Sender<()>,
+);
+
+impl Running {
+    /// Starts `command`, and kills it after ten minutes, so that no test can wait on it for ever.
+    pub(crate) fn start(command: &mut Command) -> Self {
+        let (child, (alive, dropped)) = (command.spawn().unwrap(), mpsc::channel());
+        let process = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).unwrap();
+        std::thread::spawn(move || {
+            let _ = dropped.recv_timeout(10 * PATIENCE);
+            let _ = pidfd_send_signal(process, Signal::KILL);
+        });
+        Self(child, alive)
+    }
+    /// Reads its output up to and including `text`.
+    #[track_caller]
+    pub(crate) fn expect(&mut self, text: &str) -> String {
+        read_until(self.0.stdout.as_mut().unwrap(), text)
+    }
+
+    pub(crate) fn finish(mut self, input: &[u8]) -> Outcome {
+        let (mut stdin, stdout, stderr) =
+            (self.0.stdin.take().unwrap(), self.0.stdout.take(), self.0.stderr.take());
+        std::thread::scope(|scope| {
+            // A command may rightly end without reading its input.
+            scope.spawn(move || stdin.write_all(input).is_ok());
+            let stderr = scope.spawn(|| read_all(stderr.unwrap()));
+            let stdout = read_all(stdout.unwrap());
+            Outcome { code: self.0.wait().unwrap().code(), stdout, stderr: stderr.join().unwrap() }
+        })
+    }
+
+    pub(crate) fn has_ended(&mut self) -> bool {
+        self.0.try_wait().unwrap().is_some()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Outcome {
+    pub(crate) code: Option<i32>,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl Outcome {
+    #[track_caller]
+    pub(crate) fn ok(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:#?}");
+        self.stdout
+    }
+
+    /// Asserts success with a warning that has `words` in it, and gives the output.
+    #[track_caller]
+    pub(crate) fn warns(self, words: &str) -> String {
+        self.fails(0, words).stdout
+    }
+
+    /// Asserts the exit code, and that the error has `words` in it.
+    #[track_caller]
+    pub(crate) fn fails(self, code: i32, words: &str) -> Self {
+        assert!(
+            self.code == Some(code) && self.stderr.contains(words),
+            "expected {code} and {words:?}: {self:#?}"
+        );
+        self
+    }
+}
+
+pub(crate) trait Text {
+    fn has(&self, part: &str) -> &Self;
+    fn lacks(&self, part: &str) -> &Self;
+    /// Asserts that this is an HTTP response with which the gateway refuses, for `reason`.
+    fn refused(&self, reason: &str) -> &Self;
+}
+
+impl Text for str {
+    #[track_caller]
+    fn has(&self, part: &str) -> &Self {
+        assert!(self.contains(part), "{part:?} is not in:\n{self}");
+        self
+    }
+
+    #[track_caller]
+    fn lacks(&self, part: &str) -> &Self {
+        assert!(!self.contains(part), "{part:?} is in:\n{self}");
+        self
+    }
+
+    #[track_caller]
+    fn refused(&self, reason: &str) -> &Self {
+        self.to_lowercase()
+            .has(" 403 ")
+            .has("x-umbra-blocked: true")
+            .has(&format!("x-umbra-block-reason: {reason}"));
+        self
+    }
+}
+
+#[track_caller]
+pub(crate) fn read_until(from: &mut impl Read, end: &str) -> String {
+    let (mut text, mut byte) = (Vec::new(), [0]);
+    while !text.ends_with(end.as_bytes()) {
+        assert!(
+            from.read_exact(&mut byte).is_ok(),
+            "{end:?} never came after:\n{}",
+            String::from_utf8_lossy(&text)
+        );
+        text.push(byte[0]);
+    }
+    String::from_utf8_lossy(&text).into_owned()
+}
+
+/// All that comes before the end or a reset.
+pub(crate) fn read_all(mut from: impl Read) -> String {
+    let mut bytes = Vec::new();
+    if let Err(error) = from.read_to_end(&mut bytes) {
+        assert_eq!(
+            error.kind(),
+            std::io::ErrorKind::ConnectionReset,
+            "after {}",
+            String::from_utf8_lossy(&bytes)
+        );
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
+}
