@@ -1,6 +1,6 @@
 #!/bin/sh
 # Stands between Docker and runc, and makes each container trust the CVM's CA. It also keeps to
-# what a user namespace allows: no higher limits than the sandbox's own, and no dropping of nodev.
+# what a user namespace allows: no higher limits or lower OOM score than the sandbox's, and no dropping of nodev.
 #
 # The CA goes under /dev, which is in no image layer. Mounting it over the container's own store
 # would break `update-ca-certificates`, and adding it there would ship it with every image.
@@ -9,7 +9,7 @@ PATH=${PATH#*/run/umbra/docker:}
 
 edit() {
     # shellcheck disable=SC2016 # These are jq's variables.
-    jq --arg ca /dev/umbra/ca.crt --arg limits "$(prlimit --raw --noheadings --output RESOURCE,HARD)" '
+    jq --arg ca /dev/umbra/ca.crt --argjson score "$(cat /proc/self/oom_score_adj)" --arg limits "$(prlimit --raw --noheadings --output RESOURCE,HARD)" '
         ($limits | [scan("(.+) ([0-9]+)") | {key: "RLIMIT_\(.[0])", value: (.[1] | tonumber)}] | from_entries) as $most
         | def bounded: .rlimits = (.rlimits // [] | map($most[.type] as $most | (.hard, .soft) |= ([., $most // .] | min)));
         def trusting: .env = (.env // [] | map(capture("(?<key>[^=]*)=(?<value>.*)"; "p")) | from_entries
@@ -35,7 +35,9 @@ for word; do
     case $previous in
     --process) edit "$word" 'trusting | bounded' ;;
     --bundle)
+        # shellcheck disable=SC2016
         edit "$word/config.json" "$without"' | .process |= (trusting | bounded)
+            | .process.oomScoreAdj |= ([., $score] | max)
             | (.mounts[] | select(.source == "/usr/bin/docker-init") | .options) += ["nodev"]
             | .mounts += [{destination: "/dev/umbra", type: "bind", source: "/run/umbra-trust", options: ["bind", "ro"]}]'
         ;;
