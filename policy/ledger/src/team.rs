@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use umbra_rules::{Id, Item, Key, Layer, Name, Policy, Rule, SecretSource};
+use umbra_rules::{Id, Item, Key, Layer, Name, Policy, SecretSource};
 
 use crate::act::{Attestation, Binding, CvmRole, Power, Role, SandboxRecipe};
 use crate::{
