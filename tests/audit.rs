@@ -55,7 +55,11 @@ fn events_tell_of_admissions_refusals_sessions_and_secrets_to_those_who_may_know
     eventually("the refusal is logged", || {
         events(&auditor, "--action peer.refuse").contains("not running the trusted image")
     });
-    events(&auditor, "--action peer.admit").has("bob").has("as a device").has("as a node");
+    events(&auditor, "--action peer.admit")
+        .has("bob")
+        .has("as a device")
+        .has("as a node")
+        .lacks("stranger");
     events(&auditor, "--action SESSION --actor Alice")
         .has("session.open")
         .has("session.close")

@@ -66,20 +66,44 @@ impl Gate {
         self.admitted.lock().get(peer).map(|(admitted, _)| admitted.clone())
     }
 
-    /// Logs what became of a peer. Strangers can make any number of keys, so they are all one actor.
-    pub(crate) fn note(&self, peer: &PublicKey, action: &str, detail: String) {
-        if let (Some(log), Some(team)) = (&self.log, self.identity.replica.team()) {
-            let event = Event::by(&team, peer, action, team.signer_name(&self.key), detail);
-            let is_known = !event.concerns.is_empty();
-            log.note(if is_known {
-                event
-            } else {
-                Event {
+    /// Logs what became of an admitted peer. A new node's key is not in the ledger yet, but its CVM is.
+    pub(crate) fn note(&self, peer: &Admitted, action: &str, detail: String) {
+        self.log(peer.key(), action, detail, |team, event| {
+            match peer.node().and_then(|(id, _)| team.cvms.get(&id)) {
+                Some(cvm) => {
+                    Event { actor: cvm.name.to_string(), concerns: vec![cvm.owner], ..event }
+                }
+                None => event,
+            }
+        });
+    }
+
+    /// Strangers can make any number of keys, so they are all one actor.
+    fn note_refusal(&self, peer: &PublicKey, why: &Refusal) {
+        self.log(peer, "peer.refuse", why.to_string(), |_, event| {
+            match event.concerns.is_empty() {
+                true => Event {
                     actor: "stranger".into(),
                     detail: event.detail.replace(|c: char| c.is_ascii_digit(), ""),
                     ..event
-                }
-            });
+                },
+                false => event,
+            }
+        });
+    }
+
+    fn log(
+        &self,
+        peer: &PublicKey,
+        action: &str,
+        detail: String,
+        finish: impl FnOnce(&Team, Event) -> Event,
+    ) {
+        if let (Some(log), Some(team)) = (&self.log, self.identity.replica.team()) {
+            log.note(finish(
+                &team,
+                Event::by(&team, peer, action, team.signer_name(&self.key), detail),
+            ));
         }
     }
 
@@ -132,7 +156,7 @@ impl Gate {
             }
             Err(MeshError::NotAdmitted(refusal)) => {
                 tracing::warn!("refused peer {peer}: {refusal}");
-                self.note(&channel.remote, "peer.refuse", refusal.to_string());
+                self.note_refusal(&channel.remote, &refusal);
                 let _ = wire::send(&mut io, &Message::Refused(refusal.to_string())).await;
                 Err(refusal.into())
             }

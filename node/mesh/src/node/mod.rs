@@ -261,7 +261,7 @@ impl Reactor {
                 );
                 if !matches!(link.peer().peer(), crate::Peer::Guest) {
                     self.gate.note(
-                        link.peer().key(),
+                        link.peer(),
                         "peer.admit",
                         if is_node { "as a node" } else { "as a device" }.into(),
                     );
@@ -347,7 +347,7 @@ impl Reactor {
     fn close(&mut self, connection: ConnectionId, why: impl std::fmt::Display) {
         if let Some((link, _)) = self.links.remove(&connection) {
             tracing::warn!("closing the connection to {:?}: {why}", link.peer().key());
-            self.gate.note(link.peer().key(), "peer.close", why.to_string());
+            self.gate.note(link.peer(), "peer.close", why.to_string());
             self.swarm.close_connection(connection);
         }
     }
