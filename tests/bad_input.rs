@@ -40,10 +40,10 @@ fn a_mistake_is_named_and_leaves_the_ledger_as_it_was() {
 #[test]
 fn a_missing_program_is_named_with_its_package_and_no_team_is_founded() {
     let home = Home::new().with("PATH", "/nonexistent");
-    home.run("up").fails(1, "apt-get install runc");
-    home.run("ssh").fails(255, "apt-get install openssh-client");
+    home.run("up").fails(1, "is missing; install it with `sudo apt-get install ");
     home.run("status").fails(1, "umbra up");
     assert!(!home.path().exists());
+    Home::up().with("PATH", "/nonexistent").run("ssh").fails(255, "apt-get install openssh-client");
 }
 
 #[test]

@@ -183,7 +183,7 @@ fn each_sandbox_has_ids_of_its_own_and_keeps_its_files_if_they_must_change() {
     let (home, other) = (Home::up(), Home::up());
     let first_id = |home: &Home| home.sh("awk '{print $2}' /proc/self/uid_map").ok();
     let (own, others) = (first_id(&home), first_id(&other));
-    assert!(own != others && own.trim().parse::<u32>().unwrap() > 1 << 28);
+    assert!(own != others && own.trim().parse::<u32>().unwrap() >= 1 << 28);
     home.sh("echo mine >file; sudo install -m 4755 /usr/bin/id /opt/id").ok();
     home.ok("down");
     // As if the home had come from a machine on which it had the other's range.

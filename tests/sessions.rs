@@ -19,7 +19,7 @@ def draw(*_):
 signal.signal(signal.SIGWINCH, draw)
 draw()
 while (typed := os.read(0, 99)) != b'q':
-    os.write(1, b'%r\r\n' % typed)
+    os.write(1, repr(typed)[2:-1].encode())
 os.write(1, b'\x1b[?1049l')
 exit(7)
 "#;

@@ -128,21 +128,31 @@ impl Visit {
         (self.was_greeted, self.name) = (true, words.next().and_then(|name| name.parse().ok()));
         let history = data_encoding::BASE64.decode(words.next().unwrap_or_default().as_bytes());
         print(&screen.restore(&history.unwrap_or_default()))?;
-        let mut is_first = true;
+        let (mut is_first, mut held) = (true, Vec::new());
         loop {
-            let mut chunk = from.fill_buf().await?.to_vec();
-            from.consume(chunk.len());
-            if chunk.is_empty() {
-                return Ok(());
+            let read = from.fill_buf().await?;
+            let (mut chunk, count) = ([&held, read].concat(), read.len());
+            from.consume(count);
+            if count == 0 {
+                return Ok(print(screen.note(&chunk))?);
             }
             if std::mem::take(&mut is_first) && chunk.starts_with(CLEAR) {
                 chunk.drain(..CLEAR.len());
             }
             self.ended |= cut(&mut chunk, ENDED);
             self.detached |= cut(&mut chunk, DETACHED);
+            held = chunk.split_off(chunk.len() - begun(&chunk));
             print(screen.note(&chunk))?;
         }
     }
+}
+
+/// How many bytes at the end may be the start of one of dtach's notices, whose rest is yet to come.
+fn begun(bytes: &[u8]) -> usize {
+    let starts = [ENDED, DETACHED]
+        .into_iter()
+        .flat_map(|notice| (1..notice.len()).map(|length| &notice[..length]));
+    starts.filter(|start| bytes.ends_with(start)).map(<[u8]>::len).max().unwrap_or(0)
 }
 
 /// Takes `part` out of `bytes`, and says whether it was there.
@@ -153,4 +163,20 @@ fn cut(bytes: &mut Vec<u8>, part: &[u8]) -> bool {
 fn print(bytes: &[u8]) -> std::io::Result<()> {
     let mut stdout = std::io::stdout().lock();
     stdout.write_all(bytes).and_then(|()| stdout.flush())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn dtachs_notice_is_recognised_wherever_it_is_split() {
+        for at in 0..DETACHED.len() {
+            let (start, rest) = DETACHED.split_at(at);
+            let (mut visit, output) =
+                (Visit::default(), b"umbra-session a\n".chain(start).chain(rest));
+            visit.show(output, &mut Screen::default()).await.unwrap();
+            assert!(visit.detached, "{at}");
+        }
+    }
 }

@@ -272,6 +272,10 @@ impl<'a> Handshake<'a> {
     fn caught_up(&mut self) -> Result<Arc<Team>, Refusal> {
         if let Some(outline) = self.outline.take() {
             self.team = outline.team().map(Arc::new);
+        } else if self.outline_size == 0 {
+            // The peer has left out whatever this side's hello said it holds, which may be more than at the start.
+            self.stored = self.identity.replica.team();
+            self.team = self.stored.clone();
         }
         self.team.clone().ok_or(Refusal::Unknown)
     }

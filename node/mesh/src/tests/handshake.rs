@@ -273,3 +273,18 @@ fn concurrent_tcb_policies_accept_only_what_both_do() {
     world.records.extend(one_side.last().cloned());
     judge(&world).says("OutOfDate");
 }
+
+#[test]
+fn a_new_node_that_gets_the_ledger_from_another_in_mid_handshake_knows_the_device() {
+    let world = World::emulated();
+    let (device, node) = (world.device(), world.newcomer(world.machine(1)));
+    let identity = Identity::new(node.credential.clone(), node.replica.clone());
+    let (local, remote) = (node.key.public(), device.key.public());
+    let channel = Channel { side: Side::Listener, exporter: [1; 32], local, remote };
+    let (mut early, _) = Handshake::start(&identity, channel, [0; 32]);
+    node.replica.absorb(world.records.clone()).unwrap();
+
+    let [said, _] = connect([&device, &node], [1, 1], |_| None).sent;
+    let steps = said.into_iter().flat_map(|it| early.receive(it, umbra_store::now()).unwrap());
+    assert!(matches!(steps.last(), Some(Step::Admit(..))));
+}
