@@ -291,3 +291,21 @@ fn a_gateway_that_cannot_log_forwards_nothing_and_recovers_by_itself() {
     assert_eq!(column(&home.json("traffic-logs"), "decision").len(), origin.seen().len());
     home.ok("audit verify");
 }
+
+#[test]
+fn a_node_starts_where_the_sessions_leader_is_outside_the_container() {
+    let home = Home::new();
+    let script =
+        r#""$0" init acme --attestation emulated && "$0" cvm launch --role gateway && "$0" down"#;
+    let mut command = home.program("unshare");
+    command.args([
+        "--pid",
+        "--fork",
+        "--mount-proc",
+        "sh",
+        "-c",
+        script,
+        env!("CARGO_BIN_EXE_umbra"),
+    ]);
+    Running::start(&mut command).finish(b"").ok().has("Stopped 1 local CVM");
+}

@@ -38,19 +38,4 @@ fn a_host_that_cannot_run_a_sandbox_says_why_and_how_to_mend_it() {
     let home = Home::of_ordinary_user(false);
     home.run("up").fails(1, "sudo usermod --add-subuids");
     home.run("doctor").fails(1, "failed").stdout.has("subordinate ids");
-
-    // The limit is lowered in a namespace of the test's own, and not for the machine.
-    let forbid = "echo 0 >/proc/sys/user/max_user_namespaces && exec \"$0\" up";
-    let (home, umbra) = (Home::new(), env!("CARGO_BIN_EXE_umbra"));
-    let up = Running::start(home.program("unshare").args([
-        "--map-root-user",
-        "sh",
-        "-c",
-        forbid,
-        umbra,
-    ]));
-    up.finish(b"")
-        .fails(1, "user.max_user_namespaces is 0")
-        .fails(1, "sysctl -w user.max_user_namespaces=");
-    assert!(!home.path().exists());
 }

@@ -40,9 +40,10 @@ impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let Self::Run { ticket_file, listen, announce, emulate_image, detach } = self;
         let ticket = input::ticket(&ticket_file).context("cannot read the boot ticket")?;
-        // Without root a dev node starts itself again, and has its session by then.
-        if detach && rustix::process::getsid(None)? != rustix::process::getpid() {
-            rustix::process::setsid()?;
+        if detach {
+            // This fails only in a process that leads its group already: without root, a dev node
+            // starts itself again.
+            let _ = rustix::process::setsid();
         }
         let stop = become_daemon()?;
         let (home, cache) = (context.home.path().to_owned(), context.cache.clone());

@@ -60,14 +60,14 @@ impl Local {
         };
         let deadline = Instant::now() + START;
         while Instant::now() < deadline {
-            if child.as_mut().is_some_and(|child| !matches!(child.try_wait(), Ok(None))) {
+            if let Some(status) = child.as_mut().and_then(|child| child.try_wait().transpose()) {
                 let log = String::from_utf8_lossy(&files::read(&self.log())?.unwrap_or_default())
                     .into_owned();
-                let last = log
-                    .lines()
-                    .rfind(|line| line.starts_with("error: "))
-                    .unwrap_or("error: it was killed");
-                return Err(FleetError::Start(last["error: ".len()..].to_owned()));
+                let said = log.lines().rev().find_map(|line| line.strip_prefix("error: "));
+                let status = status.at(&self.home)?;
+                return Err(FleetError::Start(
+                    said.map_or(format!("it ended with {status}"), Into::into),
+                ));
             }
             let is_ours = |running: &Running| {
                 child.as_ref().is_none_or(|child| child.id() == Some(running.pid))
