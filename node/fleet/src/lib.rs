@@ -5,9 +5,11 @@
 
 mod host;
 mod local;
+mod provider;
 
 pub use host::run_host;
 pub use local::Local;
+pub use provider::{GUEST_PORT, Listed, MachineName, Order, Provider};
 
 /// Why a CVM could not be started or stopped.
 #[derive(Debug, thiserror::Error)]
@@ -23,6 +25,8 @@ pub enum FleetError {
     Listen(std::net::SocketAddr, std::io::Error),
     #[error("this host runs CVMs as processes, whose emulated quotes a TDX team never accepts")]
     NoTdx,
+    #[error("{provider} cannot {doing}: {cause}")]
+    Provider { provider: &'static str, doing: String, cause: String },
     #[error("its boot key is not sealed to this host")]
     BootKey,
     #[error("the 1,000 ports above the host's own are all taken")]
