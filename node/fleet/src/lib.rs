@@ -3,10 +3,17 @@
 //! A provider is given a boot ticket and nothing else. It is not trusted: a node that it starts is
 //! admitted only on its own quote.
 
+mod api;
+mod dstack;
+mod gcp;
 mod host;
 mod local;
 mod provider;
+#[cfg(test)]
+mod stand_in;
 
+pub use dstack::DstackSettings;
+pub use gcp::GcpSettings;
 pub use host::run_host;
 pub use local::Local;
 pub use provider::{GUEST_PORT, Listed, MachineName, Order, Provider};

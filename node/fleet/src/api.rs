@@ -1,0 +1,243 @@
+//! Asking a provider's HTTP API, which may be slow, busy, or answer without end.
+
+use std::time::Duration;
+
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, RETRY_AFTER};
+use reqwest::{Client, Method, RequestBuilder};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::time::Instant;
+use url::{Host, Url};
+use zeroize::Zeroizing;
+
+const CONNECT: Duration = Duration::from_secs(15);
+const REQUEST: Duration = Duration::from_secs(60);
+const MAX_ANSWER: usize = 8 << 20;
+pub(crate) const ATTEMPTS: u32 = 6;
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const MAX_RETRY: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_secs(2);
+/// The most characters of a provider's text that an error repeats.
+const MAX_TEXT: usize = 600;
+
+/// Why something failed and what to do about it, fit to be shown.
+pub(crate) type Cause = String;
+
+/// A client for one endpoint. It follows no redirect, so a credential goes nowhere else.
+pub(crate) struct Api {
+    client: Client,
+    endpoint: Url,
+}
+
+impl Api {
+    pub(crate) fn new(Endpoint(endpoint): &Endpoint) -> Result<Self, Cause> {
+        let mut client = Client::builder()
+            .no_hickory_dns()
+            .redirect(reqwest::redirect::Policy::none())
+            .connect_timeout(CONNECT)
+            .timeout(REQUEST);
+        if endpoint.scheme() == "http" {
+            // A proxy would take the credential off this machine in the clear.
+            client = client.no_proxy().tls_certs_only([]);
+        }
+        Ok(Self { client: client.build().map_err(unanswered)?, endpoint: endpoint.clone() })
+    }
+
+    /// A request for `path`, below the endpoint's own.
+    pub(crate) fn request(
+        &self,
+        method: Method,
+        path: &str,
+        query: &[(&str, &str)],
+    ) -> RequestBuilder {
+        let mut url = self.endpoint.clone();
+        url.set_path(&format!("{}/{path}", self.endpoint.path().trim_end_matches('/')));
+        if !query.is_empty() {
+            url.query_pairs_mut().extend_pairs(query);
+        }
+        self.client.request(method, url)
+    }
+}
+
+/// Sends a request that is safe to repeat, until its answer is one that will last.
+pub(crate) async fn send(
+    request: &RequestBuilder,
+    token: Option<&Secret>,
+    will_pass: fn(&Answer) -> bool,
+) -> Result<Answer, Cause> {
+    let mut attempt = 1;
+    loop {
+        let copy = request.try_clone().ok_or("the request cannot be made; check the settings")?;
+        let asked = match send_once(copy, token).await {
+            Ok(answer) if !will_pass(&answer) => return Ok(answer),
+            outcome if attempt == ATTEMPTS => return outcome,
+            outcome => outcome.ok().and_then(|it| it.header(RETRY_AFTER.as_str())?.parse().ok()),
+        };
+        let backoff = FIRST_RETRY * (1 << (attempt - 1));
+        pause(backoff.max(Duration::from_secs(asked.unwrap_or(0))).min(MAX_RETRY)).await;
+        attempt += 1;
+    }
+}
+
+/// Sends a request once. After an error, the provider may or may not have acted on it.
+pub(crate) async fn send_once(
+    mut request: RequestBuilder,
+    token: Option<&Secret>,
+) -> Result<Answer, Cause> {
+    if let Some(token) = token {
+        let mut header = HeaderValue::try_from(format!("Bearer {}", token.expose()))
+            .map_err(|_| "the token has a character that HTTP cannot carry")?;
+        header.set_sensitive(true);
+        request = request.header(AUTHORIZATION, header);
+    }
+    let (mut response, mut body) = (request.send().await.map_err(unanswered)?, Vec::new());
+    while let Some(chunk) = response.chunk().await.map_err(unanswered)? {
+        body.extend_from_slice(&chunk);
+        if body.len() > MAX_ANSWER {
+            return Err(format!("its answer is over {} MiB; check `endpoint`", MAX_ANSWER >> 20));
+        }
+    }
+    let mut body = String::from_utf8_lossy(&body).into_owned();
+    if let Some(token) = token.filter(|_| !response.status().is_success()) {
+        body = body.replace(token.expose(), "[token]");
+    }
+    Ok(Answer { status: response.status().as_u16(), headers: response.headers().clone(), body })
+}
+
+fn unanswered(error: reqwest::Error) -> Cause {
+    // The address of an upload is a credential.
+    let error = error.without_url();
+    let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
+    let why = chain.last().map(ToString::to_string).unwrap_or_default();
+    format!("it does not answer ({}); check the network and `endpoint`", tame(&why))
+}
+
+/// All of an answer.
+pub(crate) struct Answer {
+    pub(crate) status: u16,
+    headers: HeaderMap,
+    pub(crate) body: String,
+}
+
+impl Answer {
+    pub(crate) fn is_success(&self) -> bool {
+        (200..300).contains(&self.status)
+    }
+
+    /// Whether its status alone says to try again.
+    pub(crate) fn is_busy(&self) -> bool {
+        matches!(self.status, 408 | 429 | 500 | 502 | 503 | 504)
+    }
+
+    pub(crate) fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+
+    pub(crate) fn json<T: DeserializeOwned>(&self) -> Result<T, Cause> {
+        serde_json::from_str(&self.body).map_err(|why| {
+            format!("its answer cannot be read ({}); check `endpoint`", tame(&why.to_string()))
+        })
+    }
+}
+
+/// The time left for something slow.
+pub(crate) struct Patience {
+    since: Instant,
+    paused: Duration,
+    limit: Duration,
+}
+
+impl Patience {
+    pub(crate) fn of(limit: Duration) -> Self {
+        Self { since: Instant::now(), paused: Duration::ZERO, limit }
+    }
+
+    /// Pauses before the next look, or says that `what` is still so and the time is up.
+    pub(crate) async fn wait(&mut self, what: &str) -> Result<(), Cause> {
+        if self.paused.max(self.since.elapsed()) >= self.limit {
+            let (what, seconds) = (tame(what), self.limit.as_secs());
+            return Err(format!("{what} after {seconds} s; run the command again to go on"));
+        }
+        self.paused += POLL;
+        pause(POLL).await;
+        Ok(())
+    }
+}
+
+/// The stand-ins count time in requests, so tests have nothing to sleep for.
+async fn pause(time: Duration) {
+    if !cfg!(test) {
+        tokio::time::sleep(time).await;
+    }
+}
+
+/// A provider's text as one short line, without any ticket that it repeats.
+pub(crate) fn tame(text: &str) -> String {
+    let is_hidden =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let mut parts = text.trim().split("umbra1");
+    let mut tamed = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let rest = part.trim_start_matches(|c: char| c.is_ascii_alphanumeric());
+        // A project or a bucket may start as a ticket does, but is not as long.
+        tamed.extend(if part.len() - rest.len() > 63 {
+            ["[ticket]", rest]
+        } else {
+            ["umbra1", part]
+        });
+    }
+    tamed.chars().map(|c| if is_hidden(c) { ' ' } else { c }).take(MAX_TEXT).collect()
+}
+
+/// Where an API is: any HTTPS address, or plain HTTP on loopback.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Endpoint(Url);
+
+impl TryFrom<String> for Endpoint {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let url = Url::parse(&text).map_err(|_| "an endpoint is a URL, such as https://HOST")?;
+        let is_loopback = match url.host() {
+            Some(Host::Ipv4(address)) => address.is_loopback(),
+            Some(Host::Ipv6(address)) => address.is_loopback(),
+            host => host == Some(Host::Domain("localhost")),
+        };
+        if url.scheme() != "https" && !(url.scheme() == "http" && is_loopback) {
+            Err("an endpoint must be https, or http on loopback")
+        } else if url.authority().contains('@') || url.query().or(url.fragment()).is_some() {
+            Err("an endpoint has no user, password, query or fragment")
+        } else {
+            Ok(Self(url))
+        }
+    }
+}
+
+/// A credential, or a setting that may hold one.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Secret(Zeroizing<String>);
+
+impl Secret {
+    pub(crate) fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for Secret {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        match Zeroizing::new(text).trim() {
+            "" => Err("a token or its command cannot be empty"),
+            text => Ok(Self(Zeroizing::new(text.into()))),
+        }
+    }
+}
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("[hidden]")
+    }
+}

@@ -1,0 +1,89 @@
+//! Access tokens, from the command that the settings name.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use reqwest::RequestBuilder;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::process::Command;
+use zeroize::Zeroizing;
+
+use crate::api::{self, Answer, Cause, Secret, tame};
+
+const DEFAULT: &str = "gcloud auth print-access-token";
+const TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_OUTPUT: u64 = 16 << 10;
+
+/// The command, and the last token that it printed.
+pub(super) struct Tokens {
+    command: Option<Secret>,
+    last: Mutex<Option<Secret>>,
+}
+
+impl Tokens {
+    pub(super) fn of(command: Option<Secret>) -> Self {
+        Self { command, last: Mutex::default() }
+    }
+
+    /// Sends a request that is safe to repeat, with a new token if the last one has expired.
+    pub(super) async fn send(
+        &self,
+        request: RequestBuilder,
+        will_pass: fn(&Answer) -> bool,
+    ) -> Result<Answer, Cause> {
+        let last = self.last.lock().clone();
+        if let Some(token) = last {
+            let answer = api::send(&request, Some(&token), will_pass).await?;
+            if answer.status != 401 {
+                return Ok(answer);
+            }
+        }
+        let token = self.fetch().await?;
+        *self.last.lock() = Some(token.clone());
+        api::send(&request, Some(&token), will_pass).await
+    }
+
+    async fn fetch(&self) -> Result<Secret, Cause> {
+        let words = shlex::split(self.command.as_ref().map_or(DEFAULT, Secret::expose));
+        let Some((program, arguments)) = words.as_deref().and_then(<[_]>::split_first) else {
+            return Err("`token-command` is not a command; check its quotes".into());
+        };
+        // The arguments may hold a credential, so only the program is named.
+        let failed = |why: &str| {
+            format!("`{}` {}; sign in, or set `token-command`", tame(program), tame(why))
+        };
+        let mut child = Command::new(program)
+            .args(arguments)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .map_err(|why| failed(&format!("cannot be run: {why}")))?;
+        let (out, err) = (child.stdout.take(), child.stderr.take());
+        let ran = async { tokio::try_join!(read(out), read(err), child.wait()) };
+        let (out, err, status) = tokio::time::timeout(TIMEOUT, ran)
+            .await
+            .map_err(|_| failed(&format!("has not ended after {} s", TIMEOUT.as_secs())))?
+            .map_err(|why| failed(&format!("cannot be read: {why}")))?;
+        if !status.success() {
+            return Err(failed(&format!("ended with {status}: {}", String::from_utf8_lossy(&err))));
+        }
+        let token = std::str::from_utf8(out.trim_ascii()).ok();
+        token
+            .filter(|it| {
+                out.len() < MAX_OUTPUT as usize && it.chars().all(|c| c.is_ascii_graphic())
+            })
+            .and_then(|it| Secret::try_from(it.to_owned()).ok())
+            .ok_or_else(|| failed("did not print one token and nothing else"))
+    }
+}
+
+async fn read(pipe: Option<impl AsyncRead + Unpin>) -> std::io::Result<Zeroizing<Vec<u8>>> {
+    let mut bytes = Zeroizing::new(Vec::new());
+    if let Some(pipe) = pipe {
+        pipe.take(MAX_OUTPUT).read_to_end(&mut bytes).await?;
+    }
+    Ok(bytes)
+}
