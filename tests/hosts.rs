@@ -134,3 +134,17 @@ fn a_host_starts_nothing_that_lacks_signatures_and_its_ticket_admits_nobody() {
     stranger.run("cvm launch --role gateway --on taken").fails(2, "not one that the team knows");
     assert_eq!(tenants(&server).len(), 2);
 }
+
+#[test]
+fn a_device_that_slept_through_a_roll_finds_the_new_gateway_through_the_host() {
+    let machine = Machine::new();
+    let (alice, server, bob) = (machine.home(), machine.home(), machine.home());
+    alice.ok("init acme --name alice --attestation emulated");
+    server.write("ticket", alice.ok("host add build --address /ip4/127.0.0.1/tcp/4000"));
+    let _host = run_host(&server);
+    alice.ok("cvm launch --role gateway --on build");
+    bob.feed("join -", alice.ok("invite bob")).ok();
+    alice.ok("image roll next --yes");
+    assert_eq!(running(&server), 1);
+    assert_eq!(column(&bob.json("cvm list"), "name"), ["gateway--next"]);
+}

@@ -138,9 +138,7 @@ impl Session<'_> {
     /// Gets every gateway, and each running CVM that `record` concerns, to confirm what is signed.
     pub(crate) async fn spread(&self, record: Option<Hash>) -> Result<Spread> {
         let (team, subject, now) = (self.team(), self.subject(record)?, umbra_store::now());
-        let running = team
-            .live_cvms()
-            .filter(|cvm| cvm.should_run() && cvm.node().is_some() && !cvm.has_expired(now));
+        let running = team.live_cvms().filter(|cvm| cvm.is_due(now));
         let is_concerned = |cvm: &&Cvm| {
             cvm.role == CvmRole::Gateway
                 || subject.as_ref().is_none_or(|it| concerns(it.act(), cvm))

@@ -65,6 +65,11 @@ impl Context {
         Ok(Self { home, cache, json, offline, yes, wait, timeout, team })
     }
 
+    /// This device's settings for providers.
+    pub(crate) fn providers(&self) -> Result<umbra_fleet::Settings> {
+        Ok(umbra_fleet::Settings::read(&self.home.providers())?)
+    }
+
     /// The bot's credential, if the command runs as one.
     pub(crate) fn token(&self) -> Result<Option<Ticket>> {
         let token = std::env::var("UMBRA_TOKEN").ok().filter(|token| !token.trim().is_empty());

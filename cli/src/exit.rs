@@ -1,6 +1,7 @@
 //! Exit codes, and which error gets which.
 
 use umbra_device::DeviceError;
+use umbra_fleet::FleetError;
 use umbra_ledger::{Denied, LedgerError};
 use umbra_mesh::MeshError;
 use umbra_store::StoreError;
@@ -76,7 +77,9 @@ fn code(error: &(dyn std::error::Error + 'static)) -> Option<u8> {
         error => error.is_refusal().then_some(REFUSED),
     };
     let of_device = |error: &DeviceError| match error {
-        DeviceError::NotAMember | DeviceError::Unattested(..) => Some(REFUSED),
+        DeviceError::NotAMember | DeviceError::NotAKeeper | DeviceError::Unattested(..) => {
+            Some(REFUSED)
+        }
         DeviceError::Mesh(error) => of_mesh(error),
         DeviceError::Store(error) => of_store(error),
         _ => None,
@@ -84,5 +87,10 @@ fn code(error: &(dyn std::error::Error + 'static)) -> Option<u8> {
     (error.downcast_ref().map(|Exit(code, _)| *code))
         .or_else(|| of_device(error.downcast_ref()?))
         .or_else(|| of_mesh(error.downcast_ref()?))
+        .or_else(|| match error.downcast_ref()? {
+            FleetError::Mesh(error) => of_mesh(error),
+            FleetError::Untrusted(_) => Some(REFUSED),
+            _ => None,
+        })
         .or_else(|| of_store(error.downcast_ref()?))
 }

@@ -69,9 +69,7 @@ impl Session<'_> {
     /// The nodes that should be running and that `is_wanted`.
     pub(crate) async fn reach(&self, is_wanted: impl Fn(&Cvm) -> bool) -> Vec<Source> {
         let (team, mut sources) = (self.team(), Vec::new());
-        let is_up = |cvm: &&Cvm| {
-            cvm.should_run() && cvm.node().is_some() && !cvm.has_expired(umbra_store::now())
-        };
+        let is_up = |cvm: &&Cvm| cvm.is_due(umbra_store::now());
         let cvms: Vec<&Cvm> = team.live_cvms().filter(is_up).filter(|cvm| is_wanted(cvm)).collect();
         let reach = async |cvm: &&Cvm| {
             let name = self.cvm_name(cvm);

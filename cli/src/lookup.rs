@@ -67,7 +67,7 @@ impl Session<'_> {
         let own = team.member_with(&self.device.public_key()).is_some_and(|me| me.id == cvm.owner);
         match own || cvm.role == CvmRole::Gateway {
             true => cvm.name.to_string(),
-            false => format!("{}/{}", team.name_of(&cvm.owner), cvm.name),
+            false => team.full_name(cvm),
         }
     }
 
@@ -85,10 +85,7 @@ impl Session<'_> {
     /// Every CVM that goes or went by `typed`: those of present members and dev CVMs first.
     pub(crate) fn cvms_called(&self, typed: &str) -> Vec<Cvm> {
         let (team, typed) = (self.team(), typed.trim().to_ascii_lowercase());
-        let is_it = |cvm: &&Cvm| {
-            self.cvm_name(cvm) == typed
-                || format!("{}/{}", team.name_of(&cvm.owner), cvm.name) == typed
-        };
+        let is_it = |cvm: &&Cvm| self.cvm_name(cvm) == typed || team.full_name(cvm) == typed;
         let mut named: Vec<Cvm> = team.cvms.values().filter(is_it).cloned().collect();
         named.sort_by_key(|cvm| (cvm.suspended, cvm.role));
         named
@@ -97,8 +94,12 @@ impl Session<'_> {
     /// The member's dev CVMs, but for throwaway ones.
     pub(crate) fn own_cvms(&self) -> Result<Vec<Cvm>> {
         let (team, me) = (self.team(), self.device.member()?);
-        let is_own =
-            |cvm: &&Cvm| cvm.role == CvmRole::Dev && cvm.owner == me.id && cvm.expires.is_none();
+        let is_own = |cvm: &&Cvm| {
+            cvm.role == CvmRole::Dev
+                && cvm.owner == me.id
+                && (cvm.expires.is_none() || !cvm.name.as_str().starts_with("run-"))
+                && !cvm.has_expired(umbra_store::now())
+        };
         Ok(team.live_cvms().filter(is_own).cloned().collect())
     }
 

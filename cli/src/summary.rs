@@ -22,11 +22,7 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
         (None, Some(Act::CreateProfile(create))) => create.name.to_string(),
         _ => id.short(),
     };
-    let cvm = |id: &Hash| {
-        team.cvms
-            .get(id)
-            .map_or_else(|| id.short(), |it| format!("{}/{}", team.name_of(&it.owner), it.name))
-    };
+    let cvm = |id: &Hash| team.cvms.get(id).map_or_else(|| id.short(), |it| team.full_name(it));
     let host = |id: &Hash| team.hosts.get(id).map_or_else(|| id.short(), |it| it.name.to_string());
     let anyone = |member: &Option<MemberId>| {
         member.map_or("everyone".into(), |member| team.name_of(&member))
@@ -168,6 +164,18 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
             (cvm(&it.cvm), format!("{verb} CVM @"))
         }
         Act::Enrol(it) => (cvm(&it.cvm), "enrol the node of @".into()),
+        Act::KeepKey(it) => {
+            let keepers: BTreeSet<_> =
+                it.kept.iter().map(|it| team.signer_name(&it.keeper)).collect();
+            (cvm(&it.cvm), format!("let more keys of {} unlock @", list(keepers)))
+        }
+        Act::Idle(it) => match act_of(&it.enrolment) {
+            Some(Act::Enrol(enrol)) => (cvm(&enrol.cvm), "stop the idle CVM @".into()),
+            _ => (it.enrolment.short(), "stop the idle CVM @".into()),
+        },
+        Act::SetIdleStop(it) => {
+            return Summary { target: team.name.to_string(), text: idle_stop(it.after) };
+        }
         Act::Announce(it) => (cvm(&it.cvm), format!("@ listens on {}", list(&it.addresses))),
         Act::Attach(it) => {
             let (verb, way) = if it.attached { ("attach", "to") } else { ("detach", "from") };
@@ -189,6 +197,10 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
 pub(crate) fn event(ledger: &Ledger, team: &Team, record: &Record) -> Event {
     let Summary { target, text } = of(ledger, team, record);
     Event { time: record.time(), ..Event::by(team, &record.author(), record.kind(), target, text) }
+}
+
+pub(crate) fn idle_stop(after: Option<u64>) -> String {
+    format!("set the idle time after which dev CVMs stop to {}", seconds(after))
 }
 
 fn edits(edits: &[Edit]) -> String {

@@ -67,6 +67,14 @@ pub fn host_sources(cache: Option<&Path>) -> Result<Vec<AptSource>, ImageError> 
     if sources.is_empty() { Err(ImageError::NoSources) } else { Ok(sources) }
 }
 
+/// The archive from which this machine gets Debian.
+pub(crate) fn debian_mirror(cache: &Path) -> Result<Url, ImageError> {
+    let is_debian = std::fs::read_to_string("/etc/os-release")
+        .is_ok_and(|it| it.lines().any(|line| line == "ID=debian"));
+    let sources = host_sources(Some(cache)).ok().filter(|_| is_debian);
+    sources.and_then(|all| Some(all.first()?.url.clone())).ok_or(ImageError::NoMirror)
+}
+
 fn select(targets: &str, is_wanted: impl Fn(&str, &str) -> bool) -> Vec<AptSource> {
     let mut found: BTreeMap<(usize, &str, Url), BTreeSet<String>> = BTreeMap::new();
     for line in targets.lines() {

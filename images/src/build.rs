@@ -1,8 +1,14 @@
 //! Running a build, and telling from what it prints how far it has come.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::io::{self, BufRead, BufReader};
+use std::path::Path;
 use std::process::{Command, Stdio};
+
+use umbra_store::{AtPath, files};
+
+use crate::ImageError;
 
 /// How many of a build's last lines an error repeats.
 const TAIL: usize = 12;
@@ -18,13 +24,39 @@ pub struct Progress {
     pub total: u64,
 }
 
+/// Waits for any other build that holds the lock at `path`.
+pub(crate) fn alone(path: &Path, report: &mut dyn FnMut(&Progress)) -> Result<File, ImageError> {
+    let lock = files::open(path)?;
+    if lock.try_lock().is_err() {
+        report(&Progress { stage: "waiting for another build".into(), ..Progress::default() });
+        lock.lock().at(path)?;
+    }
+    Ok(lock)
+}
+
+/// Has `unshare` run a build in namespaces of its own, so that one that is killed leaves no mount and
+/// no process.
+pub(crate) fn apart(unshare: &mut Command) -> &mut Command {
+    (unshare.args(["--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]))
+        .env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+        .envs(npm_registry())
+        .current_dir("/")
+}
+
+/// The registry that this machine's npm uses, so that a company's mirror serves the agents too.
+fn npm_registry() -> Option<(&'static str, String)> {
+    let output = Command::new("npm").args(["config", "get", "registry"]).output().ok()?;
+    let registry = String::from_utf8(output.stdout).ok()?.trim().to_owned();
+    registry.starts_with("http").then_some(("npm_config_registry", registry))
+}
+
 /// Runs `command`. The inner error is the end of what it said.
 pub(crate) fn follow(
     mut command: Command,
     report: &mut dyn FnMut(&Progress),
 ) -> io::Result<Result<(), String>> {
     let (output, input) = io::pipe()?;
-    command.env("LC_ALL", "C").current_dir("/");
+    command.env("LC_ALL", "C");
     let mut child =
         command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input).spawn()?;
     drop(command);

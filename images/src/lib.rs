@@ -1,16 +1,16 @@
 //! Recipes for images, embedded in the binary, and building them into a cache.
 //!
 //! Building runs mmdebstrap, which fetches packages from this machine's own apt sources, and npm;
-//! or, for a team's own image, skopeo and umoci.
+//! or, for a team's own image, skopeo and umoci. A CVM image takes only what its lock pins.
 
 mod apt;
 mod build;
+mod cvm;
 mod sandbox;
-
-use std::path::PathBuf;
 
 pub use apt::{AptSource, host_sources};
 pub use build::Progress;
+pub use cvm::{CvmBuild, CvmImage, Lock};
 pub use sandbox::{SandboxImage, is_package};
 
 /// Why an image cannot be built. Each message says how to mend it, where a person can.
@@ -31,9 +31,19 @@ pub enum ImageError {
     )]
     NoSources,
     #[error(
-        "cannot build the sandbox image; check that this machine can reach its sources. The build said:\n{0}"
+        "cannot build the image; check that this machine can reach its sources. The build said:\n{0}"
     )]
     Build(String),
-    #[error("cannot use {}: {cause}", path.display())]
-    File { path: PathBuf, cause: std::io::Error },
+    #[error("this machine has no apt source for Debian; name a mirror of it with --mirror")]
+    NoMirror,
+    #[error("a CVM image is built as root, on x86-64; run this with sudo")]
+    CannotBuildCvm,
+    #[error(
+        "{0} is not a CVM image that was built here; `umbra image build cvm` builds one and prints its id"
+    )]
+    NotBuilt(umbra_rules::Name),
+    #[error("line {0} of the lock: {1}; `umbra image lock` prints one")]
+    Lock(usize, &'static str),
+    #[error(transparent)]
+    Store(#[from] umbra_store::StoreError),
 }

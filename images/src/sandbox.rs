@@ -1,20 +1,19 @@
 //! The root file system that sandboxes share: the default one, or a team's own.
 
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder, File};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use sha2::{Digest, Sha256};
 use umbra_ledger::act::SandboxRecipe;
 use umbra_sandbox::{as_owner_of_files, is_rootless, program};
+use umbra_store::{AtPath, files};
 
-use crate::build::{Progress, follow};
+use crate::build::{Progress, alone, apart, follow};
 use crate::{AptSource, ImageError, host_sources};
 
-const PACKAGES: &str = include_str!("../sandbox/packages");
-const CUSTOMIZE: &str = include_str!("../sandbox/customize.sh");
+pub(crate) const PACKAGES: &str = include_str!("../sandbox/packages");
+pub(crate) const CUSTOMIZE: &str = include_str!("../sandbox/customize.sh");
 const EXTEND: &str = include_str!("../sandbox/extend.sh");
 const UNPACK: &str = include_str!("../sandbox/unpack.sh");
 /// The programs that the node runs in a sandbox, and Debian's packages for them.
@@ -107,14 +106,9 @@ impl SandboxImage {
     pub fn build(&self, report: &mut dyn FnMut(&Progress)) -> Result<PathBuf, ImageError> {
         self.check()?;
         let (path, draft) = (self.path(), self.path().with_extension("draft"));
-        let at = |cause| ImageError::File { path: self.folder.clone(), cause };
         // The image holds setuid programs, which the machine's other users must not reach.
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder).map_err(at)?;
-        let lock = File::create(path.with_extension("lock")).map_err(at)?;
-        if lock.try_lock().is_err() {
-            report(&Progress { stage: "waiting for another build".into(), ..Progress::default() });
-            lock.lock().map_err(at)?;
-        }
+        files::create_folder(&self.folder)?;
+        let _alone = alone(&path.with_extension("lock"), report)?;
         if path.is_dir() {
             return Ok(path);
         }
@@ -123,17 +117,12 @@ impl SandboxImage {
         discard()?;
         let words = self.command(&draft, report)?;
         let built = as_owner_of_files("unshare", |mut unshare| {
-            // In namespaces of its own, a build that is killed leaves no mount and no process.
-            unshare
-                .args(["--mount", "--pid", "--fork", "--kill-child", "--mount-proc"])
-                .args(words);
-            unshare.env("UMBRA_CUSTOMIZE", CUSTOMIZE).envs(npm_registry());
-            unshare.env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
+            apart(&mut unshare).args(words).env("UMBRA_CUSTOMIZE", CUSTOMIZE);
             follow(unshare, report)
         });
-        (built?.map_err(at)?.map_err(ImageError::Build))
+        (built?.at(&self.folder)?.map_err(ImageError::Build))
             .and_then(|()| has_needed_programs(&draft))
-            .and_then(|()| fs::rename(&draft, &path).map_err(at))
+            .and_then(|()| Ok(fs::rename(&draft, &path).at(&path)?))
             .inspect_err(|_| drop(discard()))?;
         Ok(path)
     }
@@ -183,13 +172,6 @@ pub fn is_package(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "+-.".contains(c))
         && !name.ends_with('-')
         && !name.ends_with(".deb")
-}
-
-/// The registry that this machine's npm uses, so that a company's mirror serves the agents too.
-fn npm_registry() -> Option<(&'static str, String)> {
-    let output = Command::new("npm").args(["config", "get", "registry"]).output().ok()?;
-    let registry = String::from_utf8(output.stdout).ok()?.trim().to_owned();
-    registry.starts_with("http").then_some(("npm_config_registry", registry))
 }
 
 fn has_needed_programs(root: &Path) -> Result<(), ImageError> {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::sync::{mpsc, watch};
 use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
+use tokio_util::io::InspectWriter;
 use umbra_images::SandboxImage;
 use umbra_ledger::act::SandboxRecipe;
 use umbra_ledger::audit::Event;
@@ -19,6 +20,7 @@ use umbra_sandbox::{Authority, Egress, Reserve, Sandbox, Spec};
 use umbra_store::{AtPath, files};
 
 use crate::gateways::Gateways;
+use crate::idle::Activity;
 use crate::{Node, NodeError, forbid};
 
 /// How long a session waits for the sandbox to start.
@@ -35,6 +37,9 @@ enum State {
 struct Dev {
     node: Node,
     cache: PathBuf,
+    /// The image, where the CVM brings its own.
+    image: Option<PathBuf>,
+    activity: Activity,
     authority: Arc<Authority>,
     gateways: Gateways,
     state: watch::Sender<State>,
@@ -45,6 +50,7 @@ struct Dev {
 pub(crate) async fn run(
     node: &Node,
     cache: PathBuf,
+    image: Option<PathBuf>,
     incoming: mpsc::Receiver<Incoming>,
     end: impl Future<Output = Result<(), NodeError>>,
 ) -> Result<(), NodeError> {
@@ -53,6 +59,8 @@ pub(crate) async fn run(
     let dev = Arc::new(Dev {
         node: node.clone(),
         cache,
+        image,
+        activity: Activity::default(),
         authority,
         gateways: Gateways::new(node),
         state,
@@ -62,6 +70,8 @@ pub(crate) async fn run(
         () = crate::serve(incoming, |request| dev.clone().handle(request)) => Ok(()),
         () = dev.supervise() => Ok(()),
         () = dev.gateways.follow(|| dev.policy()) => Ok(()),
+        () = dev.activity.stop_when_idle(node) => Ok(()),
+        () = node.stopped() => Ok(()),
         ended = end => ended,
     };
     // Sessions outlive a node that is only being restarted. The next one takes the sandbox over.
@@ -119,11 +129,11 @@ impl Dev {
         let (folder, cache) = (self.node.folder.sandbox(), self.cache.clone());
         let (disk_folder, reserve, revision) = (folder.clone(), Reserve::of(&folder), cvm.revision);
         let recipe = self.node.replica.team().map(|team| team.sandbox.clone()).unwrap_or_default();
-        let image = tokio::task::spawn_blocking(move || {
-            image_under(&disk_folder, revision, &cache, &recipe)
-        })
-        .await
-        .at(&folder)??;
+        let build = move || image_under(&disk_folder, revision, &cache, &recipe);
+        let image = match &self.image {
+            Some(image) => image.clone(),
+            None => tokio::task::spawn_blocking(build).await.at(&folder)??,
+        };
         let (id, hostname) = (cvm.id.short(), cvm.name.to_string());
         let spec = Spec { folder, id, hostname, image, size: cvm.size };
         let sandbox = Arc::new(Sandbox::start(spec, &self.authority).await?);
@@ -172,7 +182,13 @@ impl Dev {
                 let gateways = self.gateways.count();
                 wire::answer(
                     &mut stream,
-                    Ok(Health { ready, fault, stale: false, gateways, time: umbra_store::now() }),
+                    Ok(Health {
+                        ready,
+                        fault,
+                        gateways,
+                        time: umbra_store::now(),
+                        ..Health::default()
+                    }),
                 )
                 .await
             }
@@ -196,6 +212,7 @@ impl Dev {
             )
             .await;
         }
+        let _in_use = self.activity.session();
         let sandbox = match self.sandbox().await {
             Ok(sandbox) => sandbox,
             Err(why) => return wire::answer::<()>(&mut stream, Err(Declined::Failed(why))).await,
@@ -228,13 +245,7 @@ impl Dev {
     fn event(&self, device: &Admitted, action: &str, detail: String) -> Option<Event> {
         let team = self.node.replica.team()?;
         let cvm = team.cvms.get(&self.node.cvm)?;
-        let mut event = Event::by(
-            &team,
-            device.key(),
-            action,
-            format!("{}/{}", team.name_of(&cvm.owner), cvm.name),
-            detail,
-        );
+        let mut event = Event::by(&team, device.key(), action, team.full_name(cvm), detail);
         event.concerns.push(cvm.owner);
         event.concerns.dedup();
         Some(event)
@@ -258,7 +269,7 @@ impl Dev {
 }
 
 impl Egress for Dev {
-    type Stream = Stream;
+    type Stream = InspectWriter<Stream, Box<dyn FnMut(&[u8]) + Send>>;
 
     fn policy(&self) -> Arc<Policy> {
         let (team, mut cached) = (self.node.replica.team(), self.policy.lock());
@@ -271,8 +282,11 @@ impl Egress for Dev {
         cached.1.clone()
     }
 
-    async fn open(&self, endpoint: Option<Endpoint>) -> Result<Stream, String> {
-        self.gateways.open(endpoint).await
+    async fn open(&self, endpoint: Option<Endpoint>) -> Result<Self::Stream, String> {
+        Ok(InspectWriter::new(
+            self.gateways.open(endpoint).await?,
+            Box::new(self.activity.on_egress()),
+        ))
     }
 }
 

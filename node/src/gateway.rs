@@ -2,19 +2,24 @@
 
 use std::sync::Arc;
 
-use tokio::sync::mpsc;
+use tokio::io::AsyncReadExt;
+use tokio::sync::{Mutex, mpsc};
 use tokio::task::block_in_place;
+use tokio_util::io::InspectWriter;
 use umbra_gateway::Gateway;
 use umbra_ledger::OpeningKey;
-use umbra_ledger::act::CvmRole;
+use umbra_ledger::act::{CvmRole, Role};
 use umbra_mesh::wire::{self, Health, Request};
-use umbra_mesh::{Incoming, MeshError};
+use umbra_mesh::{Incoming, MeshError, Stream};
 
 use crate::{Node, NodeError, forbid};
 
 struct Server {
     node: Node,
     gateway: Arc<Gateway>,
+    /// Each stream holds a clone, also once it has become a WebSocket.
+    streams: Arc<()>,
+    leaving: Mutex<()>,
 }
 
 pub(crate) async fn run(
@@ -24,47 +29,77 @@ pub(crate) async fn run(
     end: impl Future<Output = Result<(), NodeError>>,
 ) -> Result<(), NodeError> {
     let gateway = Gateway::new(&node.replica, opening.clone(), node.log.clone());
-    let server = Arc::new(Server { node: node.clone(), gateway });
-    let mut addresses = node.mesh.addresses();
-    let follow_moves = async {
-        while addresses.changed().await.is_ok() {
-            server.gateway.forget_connections();
-        }
-    };
+    let server = Arc::new(Server {
+        node: node.clone(),
+        gateway,
+        streams: Arc::default(),
+        leaving: Mutex::default(),
+    });
     tokio::select! {
-    () = follow_moves => Ok(()),
-            () = crate::serve(incoming, |request| server.clone().handle(request)) => Ok(()),
-            () = crate::reseal::keep_resealing(node, opening) => Ok(()),
-            ended = end => ended,
-        }
+        () = server.follow_moves() => Ok(()),
+        () = node.stopped() => Ok(()),
+        () = crate::serve(incoming, |request| server.clone().handle(request)) => Ok(()),
+        () = crate::reseal::keep_resealing(node, opening) => Ok(()),
+        () = crate::keeping::release(node) => Ok(()),
+        ended = end => ended,
+    }
 }
 
 impl Server {
+    async fn follow_moves(&self) {
+        let mut addresses = self.node.mesh.addresses();
+        while addresses.changed().await.is_ok() {
+            self.gateway.forget_connections();
+        }
+    }
+
+    /// Leaves for as long as the admin's stream lasts, so that an admin who is interrupted costs nothing.
+    async fn leave(&self, mut stream: Stream) -> Result<(), MeshError> {
+        let _alone = self.leaving.lock().await;
+        wire::answer(&mut stream, Ok(())).await?;
+        self.gateway.set_leaving(true);
+        let _ = stream.read_u8().await;
+        self.gateway.set_leaving(false);
+        Ok(())
+    }
+
+    fn open(&self) -> usize {
+        Arc::strong_count(&self.streams) - 1
+    }
+
     async fn handle(
         self: Arc<Self>,
         Incoming { peer, request, mut stream }: Incoming,
     ) -> Result<(), MeshError> {
+        let team = self.node.replica.team();
+        let is_on = || {
+            team.as_ref()
+                .and_then(|it| it.cvms.get(&self.node.cvm))
+                .is_some_and(|it| it.should_run())
+        };
+        let role = || team.as_ref()?.member_with(peer.key())?.role;
         match (request, peer.node()) {
+            (Request::Leave, None) if role() == Some(Role::Admin) => self.leave(stream).await,
+            (Request::Egress(_), Some((_, CvmRole::Dev))) if !is_on() => Ok(()),
             (Request::Egress(endpoint), Some((cvm, CvmRole::Dev))) => {
-                let should_run = |team: &umbra_ledger::Team| {
-                    team.cvms.get(&self.node.cvm).is_some_and(|it| it.should_run())
-                };
-                if self.node.replica.team().is_some_and(|team| should_run(&team)) {
-                    self.gateway.clone().serve(cvm, endpoint, stream).await;
-                }
+                let counted = self.streams.clone();
+                let stream = InspectWriter::new(stream, move |_: &[u8]| _ = &counted);
+                self.gateway.clone().serve(cvm, endpoint, stream).await;
                 Ok(())
             }
             (Request::Health, _) => {
                 let log = &self.node.log;
                 let fault =
                     log.is_failing().then(|| block_in_place(|| log.check()).err()).flatten();
-                let (ready, fault, stale) =
-                    (fault.is_none(), fault.map(|it| it.to_string()), self.gateway.is_stale());
-                wire::answer(
-                    &mut stream,
-                    Ok(Health { ready, fault, stale, gateways: 0, time: umbra_store::now() }),
-                )
-                .await
+                let health = Health {
+                    ready: fault.is_none() && !self.gateway.is_leaving(),
+                    fault: fault.map(|it| it.to_string()),
+                    stale: self.gateway.is_stale(),
+                    open: self.open(),
+                    time: umbra_store::now(),
+                    ..Health::default()
+                };
+                wire::answer(&mut stream, Ok(health)).await
             }
             _ => forbid(stream, "a gateway does not serve that to this peer").await,
         }

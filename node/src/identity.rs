@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use tokio::task::block_in_place;
-use umbra_attest::{Emulator, Hardware, Model, Quoter, Quotes, enrolment_report_data};
+use umbra_attest::{Model, Quotes, enrolment_report_data};
 use umbra_ledger::act::{Announce, Attestation, CvmRole, Enrol, consent};
 use umbra_ledger::{
-    Act, Cvm, CvmId, Enrolled, OpeningKey, Purpose, RawRecord, Record, SigningKey, Team, Ticket,
+    Act, Cvm, CvmId, Enrolled, OpeningKey, RawRecord, Record, SigningKey, Team, Ticket,
 };
 use umbra_mesh::{Credential, Multiaddr};
 use umbra_store::{AtPath, NodeFolder, NodeLock, StoreError, files};
 
+use crate::boot::Boot;
 use crate::{Node, NodeError, Options};
 
 const PORT_FILE: &str = "port";
@@ -29,28 +30,20 @@ pub(crate) struct Identity {
     /// This boot's keys and quote.
     enrol: Enrol,
     /// The enrolment that the node shows to its peers.
-    enrolment: RawRecord,
+    pub(crate) enrolment: RawRecord,
     quotes: Arc<Quotes>,
 }
 
 impl Identity {
-    /// Binds the machine to the ticket's CVM, and reads the node's keys or makes them.
+    /// Reads the node's keys, or makes them.
     pub(crate) async fn load(folder: &NodeFolder, options: &Options) -> Result<Self, NodeError> {
-        let Ticket { team, purpose, key: ticket, .. } = &options.ticket;
-        let Purpose::Boot { cvm, role, image, attestation, pccs } = purpose.clone() else {
-            return Err(NodeError::NotABootTicket);
-        };
-        let hardware = match (attestation, &options.emulate_image) {
-            (Attestation::Emulated, _) => None,
-            (Attestation::Tdx, None) => Some(Hardware::find()?),
-            (Attestation::Tdx, Some(_)) => return Err(NodeError::NotEmulated),
-        };
+        let Ticket { team, key: ticket, .. } = &options.ticket;
+        let (emulated, composed) = (options.emulate_image.as_ref(), options.composed.as_deref());
+        let Boot { cvm, role, image, attestation, pccs, hardware, quoter } =
+            Boot::bind(&options.ticket, emulated, composed).await?;
         let owner = [team.0, cvm.0].concat();
         if *files::read_or_create(&folder.identity(), || Ok(owner.clone()))? != owner {
             return Err(NodeError::OtherCvm);
-        }
-        if let Some(hardware) = &hardware {
-            hardware.bind(*team, cvm, options.composed.as_deref()).await?;
         }
         let served = async |purpose: String| match &hardware {
             Some(hardware) => hardware.key(&format!("umbra/1/{purpose}/{team}/{cvm}")).await,
@@ -71,11 +64,6 @@ impl Identity {
             }
         };
         let opening = opening.map(|seed| OpeningKey::from_seed(&seed));
-        let image = options.emulate_image.as_ref().unwrap_or(&image);
-        let quoter: Arc<dyn Quoter> = match hardware {
-            Some(hardware) => Arc::new(hardware),
-            None => Arc::new(Emulator::boot(team, &cvm, role, image, None)),
-        };
         let sealing = opening.as_ref().map(OpeningKey::public);
         let evidence =
             quoter.quote(enrolment_report_data(team, &key.public(), sealing.as_ref())).await?;

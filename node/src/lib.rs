@@ -1,11 +1,16 @@
 //! The daemon. It wires the store, the mesh and one role's crate into a node, and little else.
 
+mod boot;
 mod collateral;
 mod dev;
+mod disk;
 mod gateway;
 mod gateways;
 mod hosts;
 mod identity;
+mod idle;
+mod keeping;
+mod locked;
 mod reseal;
 
 use std::path::PathBuf;
@@ -13,9 +18,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use identity::Identity;
+pub use locked::unlock;
 use tokio::sync::mpsc;
 use umbra_ledger::act::{CvmRole, Power};
-use umbra_ledger::{CvmId, Purpose, SigningKey, Ticket};
+use umbra_ledger::{CvmId, DiskKey, Hash, Purpose, SigningKey, Ticket};
 use umbra_mesh::wire::{self, Declined};
 use umbra_mesh::{Incoming, Mesh, MeshError, Multiaddr, NodeConfig, Stream};
 use umbra_rules::Name;
@@ -25,9 +31,11 @@ use umbra_store::{AuditLog, NodeFolder, Replica, StoreError};
 const MAX_WAITING: usize = 8192;
 /// The longest between two looks for audit entries to drop.
 const EXPIRY: Duration = Duration::from_secs(600);
+const FIRST_SYNC: Duration = Duration::from_secs(120);
+/// How long a guest stays on once it is stopped, so that its peers get its last records and entries.
+const FAREWELL: Duration = Duration::from_secs(5);
 
 /// What a node is started with.
-#[derive(Debug)]
 pub struct Options {
     /// Where it keeps its state.
     pub home: PathBuf,
@@ -43,6 +51,10 @@ pub struct Options {
     pub emulate_image: Option<Name>,
     /// The ids that dstack has measured: the value of `UMBRA_BOOT` in the compose file.
     pub composed: Option<String>,
+    /// In a guest, the key with which its disk was unlocked. A guest's node ends when its CVM is stopped.
+    pub disk_key: Option<DiskKey>,
+    /// The sandbox's root, where the CVM's image brings one.
+    pub sandbox_image: Option<PathBuf>,
 }
 
 /// Why a node cannot run.
@@ -73,6 +85,8 @@ struct Node {
     cvm: CvmId,
     folder: NodeFolder,
     key: SigningKey,
+    enrolment: Hash,
+    is_guest: bool,
     replica: Arc<Replica>,
     log: Arc<AuditLog>,
     mesh: Mesh,
@@ -109,7 +123,9 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
     };
     // Past the limit a stream is dropped, which its sender sees as a reset.
     let mesh = Mesh::start(config, move |request| drop(requests.try_send(request))).await?;
-    let node = Node { cvm: identity.cvm, folder, key: identity.key.clone(), replica, log, mesh };
+    let (key, enrolment) = (identity.key.clone(), identity.enrolment.hash());
+    let is_guest = options.disk_key.is_some();
+    let node = Node { cvm: identity.cvm, folder, key, enrolment, is_guest, replica, log, mesh };
     tracing::info!(
         "{} {:?} is starting; its attestation is {}",
         identity.role,
@@ -124,12 +140,13 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
             () = collateral::refresh(&node, &identity) => Ok(()),
             () = node.keep_expiring() => Ok(()),
             () = hosts::keep_telling(&node) => Ok(()),
+            () = keeping::share(&node, options.disk_key.as_ref()) => Ok(()),
             failed = identity.stay_listed(&node, &lock, &options.announce) => failed,
         }
     };
     let ended = match &identity.opening {
         Some(opening) => gateway::run(&node, opening, incoming, end).await,
-        None => dev::run(&node, options.cache, incoming, end).await,
+        None => dev::run(&node, options.cache, options.sandbox_image, incoming, end).await,
     };
     ended.and(node.log.flush().map_err(Into::into))
 }
@@ -150,6 +167,26 @@ impl Node {
         tracing::info!(
             "the CVM is terminated or past its time, or its owner is removed or over quota"
         );
+    }
+
+    /// Resolves in a guest whose CVM has been stopped, so that the machine turns itself off.
+    async fn stopped(&self) {
+        if !self.is_guest {
+            return std::future::pending().await;
+        }
+        let mut team = self.replica.watch();
+        let wish = |team: &Option<Arc<umbra_ledger::Team>>| {
+            Some(team.as_ref()?.cvms.get(&self.cvm)?.should_run())
+        };
+        // Its disk remembers the last stop, and the start has yet to be heard of.
+        let _ = tokio::time::timeout(FIRST_SYNC, team.wait_for(|it| wish(it) == Some(true))).await;
+        loop {
+            let _ = team.wait_for(|it| wish(it) == Some(false)).await;
+            tokio::time::sleep(FAREWELL).await;
+            if wish(&team.borrow()) == Some(false) {
+                return;
+            }
+        }
     }
 
     /// Drops audit entries as they pass the retention time.

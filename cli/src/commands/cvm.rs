@@ -7,16 +7,21 @@ use anyhow::{Context as _, Result};
 use futures::future::join_all;
 use serde_json::json;
 use umbra_fleet::Local;
-use umbra_ledger::act::{AllowCvm, Attach, CvmRole, Power, SetPower, Share, Update};
+use umbra_images::CvmImage;
+use umbra_ledger::act::{
+    AllowCvm, Attach, Attestation, CvmRole, Power, SetPower, Share, Size, Update,
+};
 use umbra_ledger::{Cvm, Team};
+use umbra_mesh::Multiaddr;
 use umbra_rules::Name;
 
 use super::launch::{LaunchArgs, SizeArgs, attachable, check_trusted};
 use super::profile::RuleArgs;
+use super::provider::Fleet;
 use super::reseal::held_only_by;
-use crate::change::State;
+use crate::change::{Change, State};
 use crate::context::{Context, PROMPTLY, Session};
-use crate::output::list;
+use crate::output::{self, list};
 use crate::{input, lookup};
 
 #[derive(Debug, clap::Subcommand)]
@@ -42,8 +47,14 @@ pub(crate) enum Command {
         #[arg(long = "for", value_name = "DURATION", default_value = "1h", value_parser = input::duration)]
         duration: Duration,
     },
-    /// Start a stopped CVM, or revive a local one that has crashed
-    Start(Named),
+    /// Start a stopped CVM, unlock its disk, or revive one that has crashed
+    Start {
+        #[command(flatten)]
+        named: Named,
+        /// Where its node listens, if you have booted its machine yourself
+        #[arg(long, value_name = "MULTIADDR")]
+        address: Vec<Multiaddr>,
+    },
     /// Stop a CVM, and keep its disk
     Stop(Named),
     /// Move a CVM to another image or size, and its sandbox to the team's current image. Its disk stays
@@ -97,9 +108,9 @@ impl Command {
             Self::List { all } => show(&session.await?, all).await,
             Self::Attach(args) => attach(session.await?, args, true).await,
             Self::Detach(args) => attach(session.await?, args, false).await,
-            Self::Start(Named { cvm }) => power(session.await?, &cvm, Power::Running).await,
-            Self::Stop(Named { cvm }) => power(session.await?, &cvm, Power::Stopped).await,
-            Self::Terminate(Named { cvm }) => power(session.await?, &cvm, Power::Terminated).await,
+            Self::Start { named, address } => start(session.await?, &named.cvm, address).await,
+            Self::Stop(Named { cvm }) => stop(session.await?, &cvm, Power::Stopped).await,
+            Self::Terminate(Named { cvm }) => stop(session.await?, &cvm, Power::Terminated).await,
             Self::Verify(Named { cvm }) => super::attest::verify_cvm(context, &cvm).await,
             Self::Update { named, image, size } => {
                 update(session.await?, &named.cvm, image, size).await
@@ -190,6 +201,8 @@ async fn state(session: &Session<'_>, cvm: &Cvm) -> &'static str {
         if is_up == Some(true) { "running" } else { "unreachable" }
     } else if is_linked || session.device.connect(cvm, PROMPTLY).await.is_ok() {
         "running"
+    } else if session.device.is_locked(cvm).await {
+        "locked"
     } else {
         "unreachable"
     }
@@ -221,39 +234,37 @@ async fn attach(
     session.change_with(act, what).await
 }
 
-async fn power(mut session: Session<'_>, name: &str, power: Power) -> Result<()> {
-    let cvm = session.cvm(name)?;
-    let what = match power {
-        Power::Running => format!("start {name}"),
-        Power::Stopped => format!("stop {name}"),
-        Power::Terminated => format!("terminate {name}"),
-    };
-    let team = session.team();
-    let holds = match held_only_by(&team, &cvm) {
-        lost if lost.is_empty() => "its disk".into(),
-        lost => format!("the secrets that only it holds ({})", list(lost)),
-    };
-    match power {
-        Power::Running => session.check_startable(&cvm)?,
-        Power::Stopped => {}
-        Power::Terminated => {
-            input::confirm(session.context.yes, &format!("{what} and delete {holds}"))?
-        }
+async fn start(mut session: Session<'_>, name: &str, addresses: Vec<Multiaddr>) -> Result<()> {
+    let (cvm, power) = (session.cvm(name)?, Power::Running);
+    session.check_startable(&cvm)?;
+    let record = session
+        .sign(|_| Ok((cvm.power != power).then(|| SetPower { cvm: cvm.id, power }.into())))?;
+    let is_started = session.start_at(&cvm.id, addresses).await?;
+    let change = session.send(record).await?;
+    if !is_started && change.state != State::Proposed && Fleet::of(&cvm).is_some() {
+        output::warn(format_args!(
+            "this device does not have its machine at {}; run this on one that does",
+            cvm.provider
+        ));
+    }
+    session.report(change, format_args!("start {name}"))
+}
+
+async fn stop(mut session: Session<'_>, name: &str, power: Power) -> Result<()> {
+    let (cvm, team) = (session.cvm(name)?, session.team());
+    let what = format!("{} {name}", if power == Power::Stopped { "stop" } else { "terminate" });
+    if power == Power::Terminated {
+        let holds = match held_only_by(&team, &cvm) {
+            lost if lost.is_empty() => "its disk".into(),
+            lost => format!("the secrets that only it holds ({})", list(lost)),
+        };
+        input::confirm(session.context.yes, &format!("{what} and delete {holds}"))?;
     }
     let record = session
         .sign(|_| Ok((cvm.power != power).then(|| SetPower { cvm: cvm.id, power }.into())))?;
-    if power == Power::Running {
-        session.start(&cvm.id).await?;
-    }
     let change = session.send(record).await?;
-    match session.device.local_home(&cvm).map(Local::at).filter(|_| change.state != State::Proposed)
-    {
-        Some(local) if power == Power::Stopped => local.stop().await?,
-        Some(local) if power == Power::Terminated => local.delete().await?,
-        None if power != Power::Running && change.state != State::Proposed => {
-            session.stop_hosted(&cvm).await?
-        }
-        _ => {}
+    if change.state != State::Proposed {
+        session.turn_off(&cvm, power).await?;
     }
     session.report(change, what)
 }
@@ -271,47 +282,62 @@ async fn update(
         anyhow::bail!("only a disk that was launched with --disk has a size, and it can only grow");
     }
     let lost = held_only_by(&team, &cvm);
-    if image != cvm.image && !lost.is_empty() {
+    // On hardware, a gateway's key for secrets does not outlive a restart.
+    if (image != cvm.image || team.attestation == Attestation::Tdx) && !lost.is_empty() {
         input::confirm(
             session.context.yes,
             &format!("lose the secrets that only {name} holds ({})", list(lost)),
         )?;
     }
-    let local = session.device.local_home(&cvm).map(Local::at);
-    if local.is_some() && cvm.role == CvmRole::Dev {
-        super::launch::warn_of_limits(size);
-        super::image::prepare_sandbox(session.context, &team.sandbox)?;
-    }
-    let record =
-        session.sign(|_| Ok(Some(Update { cvm: cvm.id, image: image.clone(), size }.into())))?;
-    let is_passed = session.team().cvms.get(&cvm.id).map(|it| it.revision) == record;
-    match local.filter(|_| is_passed) {
-        Some(local) => {
-            local.stop().await?;
-            session.reconnect().await;
-            session.start(&cvm.id).await?;
-        }
-        None if is_passed && cvm.placement.is_some() => drop(session.start(&cvm.id).await?),
-        None if image != cvm.image => {
-            crate::output::note("Its node is refused until it has been started with the new image.")
-        }
-        None => {}
-    }
-    let change = session.send(record).await?;
+    let change = session.update(&cvm, image.clone(), size).await?;
     session.offer_reseal(cvm.role, &cvm.name).await?;
     session.report(change, format_args!("update {name} to image {image}"))
 }
 
 impl Session<'_> {
-    /// Ends one of the member's own CVMs for good, and deletes it if it is on this machine.
-    pub(super) async fn terminate(&mut self, cvm: &Cvm) -> Result<()> {
-        let record =
-            self.sign(|_| Ok(Some(SetPower { cvm: cvm.id, power: Power::Terminated }.into())))?;
-        if let Some(home) = self.device.local_home(cvm) {
-            Local::at(home).delete().await?;
+    /// Moves `cvm` to an image and a size, with its disk.
+    pub(super) async fn update(&mut self, cvm: &Cvm, image: Name, size: Size) -> Result<Change> {
+        let (team, local) = (self.team(), self.device.local_home(cvm).map(Local::at));
+        if cvm.placement.is_some() && CvmImage::is_id(&image) != CvmImage::is_id(&cvm.image) {
+            anyhow::bail!(
+                "{} cannot take its disk between a process and a guest; launch a new CVM with that image",
+                cvm.name
+            );
+        } else if let Some(fleet) = Fleet::of(cvm)
+            && self.provider(cvm).await?.is_some()
+        {
+            fleet.check_launch(self.context, &team, &image).await?;
+        } else if local.is_some() && cvm.role == CvmRole::Dev {
+            super::launch::warn_of_limits(size);
+            super::image::prepare_sandbox(self.context, &team.sandbox)?;
         }
-        self.send(record).await?;
-        self.stop_hosted(cvm).await
+        let is_other = image != cvm.image;
+        let record = self.sign(|_| Ok(Some(Update { cvm: cvm.id, image, size }.into())))?;
+        if self.team().cvms.get(&cvm.id).map(|it| it.revision) == record {
+            // The node that is about to end may be the one that this device is linked to.
+            if self.link.as_ref().is_some_and(|it| it.peer().node() == Some((cvm.id, cvm.role))) {
+                self.link = None;
+            }
+            if let Some(local) = local {
+                local.stop().await?;
+                self.reconnect().await;
+            }
+            if !self.start(&cvm.id).await? && is_other && cvm.should_run() {
+                output::note("Its node is refused until it has been started with the new image.");
+            }
+            if self.link.is_none() && !self.context.offline {
+                self.reconnect().await;
+            }
+        }
+        self.send(record).await
+    }
+
+    /// Ends a CVM for good, and deletes its machine.
+    pub(super) async fn terminate(&mut self, cvm: &Cvm) -> Result<()> {
+        let power = Power::Terminated;
+        let record = self.sign(|_| Ok(Some(SetPower { cvm: cvm.id, power }.into())))?;
+        let sent = self.send(record).await;
+        self.turn_off(cvm, power).await.and(sent.map(drop))
     }
 
     /// Clears away what a `run` that was killed has left.

@@ -7,6 +7,7 @@ use umbra_ledger::act::{Attestation, CvmRole};
 use umbra_ledger::{Cvm, Time};
 use umbra_mesh::wire::{Health, Request};
 
+use super::provider::Machine;
 use crate::context::{Context, PROMPTLY, Session};
 use crate::{exit, output};
 
@@ -86,6 +87,12 @@ async fn team(session: &Session<'_>) -> Vec<Finding> {
     }
     let state = if team.attestation == Attestation::Tdx { State::Ok } else { State::Warning };
     findings.push(finding("attestation", state, super::status::attestation(&team)));
+    match session.machines().await {
+        Ok(machines) => findings.extend(machines.iter().filter_map(Machine::waste).map(|waste| {
+            finding("provider", State::Warning, format!("{waste}; run `umbra provider prune`"))
+        })),
+        Err(error) => findings.push(finding("provider", State::Failed, error)),
+    }
     let warnings = session.collateral_warnings();
     if warnings.is_empty() {
         findings.push(finding(

@@ -1,24 +1,18 @@
 //! `host`: servers that run the team's CVMs, and having one of them start or stop a CVM.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, ensure};
 use futures::future::join_all;
 use serde_json::json;
-use tokio::time::{Instant, sleep};
 use umbra_ledger::act::{AddHost, RemoveHost};
-use umbra_ledger::{Cvm, Host, OpeningKey, Purpose, SigningKey, Team};
-use umbra_mesh::hosts::{Address, Report};
-use umbra_mesh::{MeshError, Multiaddr};
+use umbra_ledger::{Host, OpeningKey, Purpose, SigningKey, Team};
+use umbra_mesh::hosts::Address;
 use umbra_rules::Name;
 
 use crate::context::{Context, Session};
 use crate::output::{self, list};
-use crate::{exit, input, lookup};
-
-const POLL: Duration = Duration::from_millis(50);
-const OBEYING: Duration = Duration::from_secs(90);
+use crate::{input, lookup};
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
@@ -72,8 +66,9 @@ impl Command {
                     input::ticket(&ticket_file).context("cannot read the host's ticket")?;
                 let (folder, stop) =
                     (context.home.team_folder(&ticket.team), super::node::become_daemon()?);
+                let qemu = context.providers()?.of("qemu")?;
                 tokio::select! {
-                    ended = umbra_fleet::run_host(ticket, &folder, &context.cache) => Ok(ended?),
+                    ended = umbra_fleet::run_host(ticket, &folder, &context.cache, qemu) => Ok(ended?),
                     () = stop => Ok(()),
                 }
             }
@@ -122,55 +117,5 @@ async fn show(session: &Session<'_>) -> Result<()> {
 fn tenants(team: &Team, host: &Host) -> Vec<String> {
     let live =
         team.live_cvms().filter(|cvm| cvm.is_on(host) && !cvm.has_expired(umbra_store::now()));
-    live.map(|cvm| format!("{}/{}", team.name_of(&cvm.owner), cvm.name)).collect()
-}
-
-impl Session<'_> {
-    /// Waits until `host` runs `cvm` as its record stands, and says where its node is.
-    pub(super) async fn started_by(&self, host: &Host, cvm: &Cvm) -> Result<Multiaddr> {
-        let is_started = |report: Option<&Report>| {
-            report.filter(|it| it.revision == Some(cvm.revision))?.address.as_ref()?.parse().ok()
-        };
-        self.await_host(host, cvm, is_started).await
-    }
-
-    /// Has its host, if it has one, stop or delete a CVM. One that is away does so when it is back.
-    pub(super) async fn stop_hosted(&self, cvm: &Cvm) -> Result<()> {
-        let team = self.team();
-        let Some(host) = team.host_of(cvm).filter(|_| !self.context.offline) else { return Ok(()) };
-        match self
-            .await_host(host, cvm, |report| {
-                report.is_none_or(|it| it.address.is_none()).then_some(())
-            })
-            .await
-        {
-            Err(error) if error.is::<MeshError>() => {
-                output::warn(format_args!("{error}; a node tells it when it is back"));
-                Ok(())
-            }
-            stopped => stopped,
-        }
-    }
-
-    async fn await_host<T>(
-        &self,
-        host: &Host,
-        cvm: &Cvm,
-        is_done: impl Fn(Option<&Report>) -> Option<T>,
-    ) -> Result<T> {
-        let started = Instant::now();
-        while started.elapsed() < OBEYING {
-            let report =
-                self.device.tell(host).await?.into_iter().find(|report| report.cvm == cvm.id);
-            match (is_done(report.as_ref()), report.and_then(|it| it.fault)) {
-                (Some(done), _) => return Ok(done),
-                // It may be an earlier try's, and the host be trying again.
-                (_, Some(fault)) if started.elapsed() > 40 * POLL => {
-                    bail!("host {} says: {fault}", host.name)
-                }
-                _ => sleep(POLL).await,
-            }
-        }
-        Err(exit::with(exit::TIMED_OUT, format!("host {} has not done it after 90 s", host.name)))
-    }
+    live.map(|cvm| team.full_name(cvm)).collect()
 }

@@ -1,13 +1,17 @@
 //! Signing for a new CVM.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
-use umbra_device::Home;
+use umbra_images::CvmImage;
 use umbra_ledger::act::{Attestation, CvmRole, Launch, Size};
-use umbra_ledger::{Member, ProfileId, PublicKey, SigningKey, Team, Time};
+use umbra_ledger::{
+    Cvm, CvmId, DiskKey, Host, Measurements, Member, ProfileId, PublicKey, Team, Time,
+};
 use umbra_rules::{Name, Policy};
 
+use super::provider::Fleet;
 use crate::change::{Change, State};
 use crate::context::{Context, Session};
 use crate::input::{self, fixed_name};
@@ -33,9 +37,12 @@ pub(crate) struct LaunchArgs {
     /// Run it on this host
     #[arg(long, value_name = "HOST", conflicts_with = "provider")]
     on: Option<Name>,
-    /// The image that it must run [default: umbra]
+    /// The image that it must run [default: that of the team's gateways, or else the newest]
     #[arg(long, value_name = "ID")]
     image: Option<Name>,
+    /// Terminate it after this long
+    #[arg(long, value_name = "DURATION", value_parser = input::duration)]
+    ttl: Option<Duration>,
     #[command(flatten)]
     size: SizeArgs,
 }
@@ -68,15 +75,50 @@ impl SizeArgs {
 enum Provider {
     /// A process on this machine
     Local,
+    /// A guest on this machine
+    Qemu,
+    /// A dstack server
+    Dstack,
+    /// Google Cloud
+    Gcp,
     /// You: this prints the ticket for `umbra node run`
     Manual,
+}
+
+/// Where a new CVM is to run.
+pub(super) enum Where {
+    Local,
+    Host(Host),
+    Fleet(Fleet),
+}
+
+impl Where {
+    /// The host `on`, or the team's default one, or else this machine.
+    pub(super) fn default_or(team: &Team, on: Option<&Name>) -> Result<Self> {
+        let named = on.map(|name| lookup::host(team, name)).transpose()?;
+        Ok(named
+            .or_else(|| team.hosts.get(&team.default_host?))
+            .cloned()
+            .map_or(Self::Local, Self::Host))
+    }
+
+    /// Where `cvm` runs, if this device can launch another there.
+    pub(super) async fn of(session: &Session<'_>, cvm: &Cvm) -> Result<Option<Self>> {
+        let place = session
+            .team()
+            .host_of(cvm)
+            .cloned()
+            .map(Self::Host)
+            .or(Fleet::of(cvm).map(Self::Fleet));
+        Ok(session.provider(cvm).await?.map(|_| place.unwrap_or(Self::Local)))
+    }
 }
 
 /// A CVM that is yet to be signed for.
 pub(super) struct Plan {
     name: Name,
     role: CvmRole,
-    image: Name,
+    pub(super) image: Option<Name>,
     pub(super) size: Size,
     pub(super) profiles: Vec<Name>,
     pub(super) expires: Option<Time>,
@@ -84,14 +126,7 @@ pub(super) struct Plan {
 
 impl Plan {
     pub(super) fn new(name: Name, role: CvmRole) -> Self {
-        Self {
-            name,
-            role,
-            image: Home::default_image(),
-            size: Size::default(),
-            profiles: Vec::new(),
-            expires: None,
-        }
+        Self { name, role, image: None, size: Size::default(), profiles: Vec::new(), expires: None }
     }
 
     /// The record, if the team has room for it.
@@ -103,6 +138,7 @@ impl Plan {
         ticket: PublicKey,
     ) -> Result<Launch> {
         let Self { name, role, image, size, profiles, expires } = self;
+        let image = &image.clone().map_or_else(|| default_image(team, provider), Ok)?;
         let own =
             team.live_cvms().filter(|cvm| cvm.role == CvmRole::Dev && cvm.owner == me.id).count();
         if is_taken(team, me, name) {
@@ -129,8 +165,44 @@ impl Plan {
             ticket,
             expires: *expires,
             placement: None,
+            kept: Vec::new(),
         })
     }
+
+    /// The record of one that may have a disk to unlock, under `key`.
+    fn act_with(
+        &self,
+        team: &Team,
+        me: &Member,
+        provider: &'static str,
+        key: &DiskKey,
+    ) -> Result<Launch> {
+        let kept =
+            team.keepers(self.role, me.id).filter_map(|keeper| key.keep(&team.id, keeper).ok());
+        Ok(Launch {
+            kept: kept.collect(),
+            ..self.act(team, me, provider, key.boot_key().public())?
+        })
+    }
+}
+
+/// Of the trusted images that `provider` can run, the newest that a gateway runs, or else the newest.
+/// Where either kind would do, an emulated team gets a label.
+fn default_image(team: &Team, provider: &str) -> Result<Name> {
+    let trusted = team
+        .images
+        .iter()
+        .filter_map(|(id, image)| Some((id, image.measurements.as_ref()?, image.time)));
+    let best = trusted.max_by_key(|(id, measurements, time)| {
+        let fits = match provider {
+            "qemu" | "gcp" => CvmImage::is_id(id),
+            "dstack" => matches!(measurements, Measurements::Dstack { .. }),
+            _ => team.attestation == Attestation::Emulated && !CvmImage::is_id(id),
+        };
+        (fits, team.gateways().any(|gateway| gateway.image == **id), *time)
+    });
+    let why = "the team trusts no image; an admin makes one with `umbra image build cvm` and `umbra image trust`";
+    best.map(|(id, ..)| id.clone()).ok_or_else(|| exit::with(exit::REFUSED, why))
 }
 
 pub(super) fn check_trusted(team: &Team, image: &Name) -> Result<()> {
@@ -195,61 +267,77 @@ impl LaunchArgs {
             .or_else(|| numbered.into_iter().find(|name| !is_taken(&team, &me, name)))
             .context("no name is free")?;
         let plan = Plan {
-            image: self.image.unwrap_or_else(Home::default_image),
+            image: self.image,
             size: self.size.over(Size::default()),
             profiles: self.profiles,
+            expires: self.ttl.map(input::from_now),
             ..Plan::new(name.clone(), role)
         };
         let what = format!("launch {role} CVM {name}");
-        if self.provider != Some(Provider::Manual) {
-            let change = match self.provider {
-                None => session.launch(plan, self.on.as_ref()).await?,
-                Some(_) => session.launch_local(plan).await?,
-            };
-            session.offer_reseal(role, &name).await?;
-            return session.report(change, what);
-        }
-        let key = SigningKey::generate();
-        let launch = plan.act(&team, &me, "manual", key.public())?;
-        let record =
-            session.sign(|team| Ok(Some(plan.act(team, &me, "manual", key.public())?.into())))?;
-        let change = session.send(record).await?;
-        let ticket = session.device.boot_ticket(
-            record.context("the launch was not signed")?,
-            launch.role,
-            launch.image,
-            key,
-        );
-        session.report_with(change, what, "ticket", &ticket.encode())?;
-        output::note("Start its node with `umbra node run --ticket-file FILE`.");
-        Ok(())
+        let place = match self.provider {
+            None => Where::default_or(&team, self.on.as_ref())?,
+            Some(Provider::Local) => Where::Local,
+            Some(Provider::Qemu) => Where::Fleet(Fleet::Qemu),
+            Some(Provider::Dstack) => Where::Fleet(Fleet::Dstack),
+            Some(Provider::Gcp) => Where::Fleet(Fleet::Gcp),
+            Some(Provider::Manual) => return session.launch_by_hand(plan, what).await,
+        };
+        let change = session.launch(plan, place).await?;
+        session.offer_reseal(role, &name).await?;
+        session.report(change, what)
     }
 }
 
 impl Session<'_> {
-    /// Launches on the host `on`, or on the team's default one, or else on this machine.
-    pub(super) async fn launch(&mut self, plan: Plan, on: Option<&Name>) -> Result<Change> {
-        let (team, me, key) = (self.team(), self.device.member()?, SigningKey::generate());
-        let named = on.map(|name| lookup::host(&team, name)).transpose()?;
-        let Some(host) = named.or_else(|| team.hosts.get(&team.default_host?)) else {
-            return self.launch_local(plan).await;
-        };
-        if team.attestation == Attestation::Tdx {
-            bail!("{}; use --provider manual", umbra_fleet::FleetError::NoTdx);
-        }
-        let placement = Some(host.place(&team.id, &key)?);
-        let record = self.sign(|team| {
-            Ok(Some(Launch { placement, ..plan.act(team, &me, "host", key.public())? }.into()))
-        })?;
-        self.start(&record.context("the launch was not signed")?).await?;
-        self.send(record).await
+    async fn launch_by_hand(&mut self, plan: Plan, what: String) -> Result<()> {
+        let (me, key) = (self.device.member()?, DiskKey::generate());
+        let launch = plan.act_with(&self.team(), &me, "manual", &key)?;
+        let record =
+            self.sign(|team| Ok(Some(plan.act_with(team, &me, "manual", &key)?.into())))?;
+        let (change, id) = (self.send(record).await?, record.context("the launch was not signed")?);
+        let ticket = self.device.boot_ticket(id, launch.role, launch.image, key.boot_key());
+        self.report_with(change, what, "ticket", &ticket.encode())?;
+        output::note("Start its node with `umbra node run --ticket-file FILE`.");
+        Ok(())
     }
 
-    pub(super) async fn launch_local(&mut self, plan: Plan) -> Result<Change> {
+    /// The record comes before the machine, so that no machine is ever without one.
+    pub(super) async fn launch(&mut self, plan: Plan, place: Where) -> Result<Change> {
+        let (team, me, key) = (self.team(), self.device.member()?, DiskKey::generate());
+        let (provider, placement) = match place {
+            Where::Local => return self.launch_local(plan).await,
+            Where::Host(host) => ("host", Some(host.place(&team.id, &key.boot_key())?)),
+            Where::Fleet(fleet) => {
+                let image = plan.act_with(&team, &me, fleet.name(), &key)?.image;
+                fleet.check_launch(self.context, &team, &image).await?;
+                (fleet.name(), None)
+            }
+        };
+        let record = self.sign(|team| {
+            Ok(Some(Launch { placement, ..plan.act_with(team, &me, provider, &key)? }.into()))
+        })?;
+        self.start_signed(record.context("the launch was not signed")?, &plan.name).await
+    }
+
+    /// A proposal that passes while it is waited for is started then.
+    async fn start_signed(&mut self, record: CvmId, name: &Name) -> Result<Change> {
+        if self.start(&record).await? {
+            return self.send(Some(record)).await;
+        }
+        let change = self.send(Some(record)).await?;
+        if change.state == State::Proposed {
+            output::note(format_args!(
+                "Once it is approved, start it with `umbra cvm start {name}`."
+            ));
+        }
+        self.start(&record).await.map(|_| change)
+    }
+
+    async fn launch_local(&mut self, plan: Plan) -> Result<Change> {
         let (team, me) = (self.team(), self.device.member()?);
         if team.attestation == Attestation::Tdx {
             bail!(
-                "a local CVM has only emulated quotes, which this TDX team never accepts; use --provider manual"
+                "a local CVM has only emulated quotes, which this TDX team never accepts; give --provider or --on"
             );
         }
         plan.act(&team, &me, "local", self.device.public_key())?;
@@ -262,16 +350,6 @@ impl Session<'_> {
         let record = signed
             .inspect_err(|_| drop(umbra_store::files::remove(&home)))?
             .context("the launch was not signed")?;
-        if self.start(&record).await? {
-            return self.send(Some(record)).await;
-        }
-        let change = self.send(Some(record)).await?;
-        if change.state == State::Proposed {
-            output::note(format_args!(
-                "Once it is approved, start it with `umbra cvm start {}`.",
-                plan.name
-            ));
-        }
-        self.start(&record).await.map(|_| change)
+        self.start_signed(record, &plan.name).await
     }
 }

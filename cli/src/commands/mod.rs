@@ -10,6 +10,7 @@ mod cvm;
 mod doctor;
 mod editor;
 mod host;
+mod hosted;
 mod image;
 mod join;
 mod launch;
@@ -17,6 +18,7 @@ mod member;
 mod node;
 mod profile;
 mod proposal;
+mod provider;
 mod reseal;
 mod run;
 mod secret;
@@ -116,6 +118,9 @@ pub(crate) enum Command {
     /// Put CVMs on a shared server
     #[command(subcommand)]
     Host(host::Command),
+    /// Set up clouds and QEMU, and see what is running there
+    #[command(subcommand)]
+    Provider(provider::Command),
     /// Run a node
     #[command(subcommand)]
     Node(node::Command),
@@ -175,6 +180,7 @@ impl Command {
             Self::Sync(command) => command.run(context).await,
             Self::Image(command) => command.run(context).await,
             Self::Host(command) => command.run(context).await,
+            Self::Provider(command) => command.run(context).await,
             Self::Node(command) => command.run(context).await,
             Self::SshProxy(command) => command.run(context).await,
             Self::Completions { shell } => {

@@ -1,5 +1,6 @@
 //! `node run`: the daemon, in the foreground.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
@@ -7,9 +8,11 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
+use umbra_ledger::DiskKey;
 use umbra_mesh::Multiaddr;
 use umbra_node::Options;
 use umbra_rules::Name;
+use umbra_store::files;
 
 use crate::context::Context;
 use crate::input;
@@ -33,26 +36,72 @@ pub(crate) enum Command {
         /// Leave the terminal's session, so that closing it does not end the node
         #[arg(long, hide = true)]
         detach: bool,
+        /// In a guest: where `node unlock` has put the disk's key
+        #[arg(long, hide = true)]
+        disk_key_file: Option<PathBuf>,
+        /// In a guest: the sandbox's root
+        #[arg(long, hide = true)]
+        sandbox_image: Option<PathBuf>,
+    },
+    /// In a guest: wait for the disk's key, and mount the disk
+    #[command(hide = true)]
+    Unlock {
+        #[arg(long)]
+        ticket_file: PathBuf,
+        #[arg(long)]
+        listen: SocketAddr,
+        #[arg(long)]
+        disk: PathBuf,
+        #[arg(long)]
+        mount: PathBuf,
+        /// A file in memory
+        #[arg(long)]
+        key_file: PathBuf,
     },
 }
 
 impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let Self::Run { ticket_file, listen, announce, emulate_image, detach } = self;
-        let ticket = input::ticket(&ticket_file).context("cannot read the boot ticket")?;
-        if detach {
-            // This fails only in a process that leads its group already: without root, a dev node
-            // starts itself again.
-            let _ = rustix::process::setsid();
-        }
+        let (Self::Run { ticket_file, .. } | Self::Unlock { ticket_file, .. }) = &self;
+        let ticket = input::ticket(ticket_file).context("cannot read the boot ticket")?;
         let stop = become_daemon()?;
-        let (home, cache) = (context.home.path().to_owned(), context.cache.clone());
-        let composed = std::env::var("UMBRA_BOOT").ok();
-        Ok(umbra_node::run(
-            Options { home, cache, ticket, listen, announce, emulate_image, composed },
-            stop,
-        )
-        .await?)
+        match self {
+            Self::Unlock { listen, disk, mount, key_file, .. } => tokio::select! {
+                key = umbra_node::unlock(&ticket, listen, &disk, &mount) => Ok(files::write(&key_file, key?.expose())?),
+                () = stop => Ok(()),
+            },
+            Self::Run {
+                listen,
+                announce,
+                emulate_image,
+                detach,
+                disk_key_file,
+                sandbox_image,
+                ..
+            } => {
+                if detach {
+                    // This fails only in a process that leads its group already: without root, a dev
+                    // node starts itself again.
+                    let _ = rustix::process::setsid();
+                }
+                let read = |path: PathBuf| {
+                    DiskKey::from_bytes(&input::file(&path, 32)?)
+                        .context("the disk's key is cut short")
+                };
+                let options = Options {
+                    home: context.home.path().to_owned(),
+                    cache: context.cache.clone(),
+                    composed: std::env::var("UMBRA_BOOT").ok(),
+                    disk_key: disk_key_file.map(read).transpose()?,
+                    ticket,
+                    listen,
+                    announce,
+                    emulate_image,
+                    sandbox_image,
+                };
+                Ok(umbra_node::run(options, stop).await?)
+            }
+        }
     }
 }
 

@@ -125,6 +125,12 @@ impl Session<'_> {
         Ok(())
     }
 
+    /// Consents to `image` for the member's secrets. The caller has asked.
+    pub(super) async fn accept(&mut self, image: &Name) -> Result<()> {
+        let images = self.offer(|gateway| gateway.image == *image).images;
+        self.reseal(images).await.map(drop)
+    }
+
     /// A gateway that has not enrolled is left out: nobody has been warned of it.
     fn offer(&self, is_wanted: impl Fn(&Cvm) -> bool) -> Offer {
         let (team, mut secrets, mut gateways) = (self.team(), BTreeSet::new(), BTreeMap::new());

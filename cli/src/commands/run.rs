@@ -10,7 +10,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use umbra_ledger::act::CvmRole;
 use umbra_rules::Name;
 
-use super::launch::{Plan, SizeArgs};
+use super::launch::{Plan, SizeArgs, Where};
+use super::provider::Fleet;
 use crate::context::Context;
 use crate::remote::Remote;
 use crate::{exit, input, output, transfer};
@@ -41,6 +42,9 @@ pub(crate) struct Run {
     /// Run it on this host [default: the team's default host, or else this machine]
     #[arg(long, value_name = "HOST")]
     on: Option<Name>,
+    /// Run it at this provider
+    #[arg(long, ignore_case = true, conflicts_with = "on")]
+    provider: Option<Fleet>,
     #[command(flatten)]
     size: SizeArgs,
     /// The command. Its arguments are passed exactly, and no shell reads them
@@ -57,7 +61,11 @@ impl Run {
         let name: Name =
             format!("run-{}", &umbra_ledger::Hash(umbra_ledger::random()).short()[..6]).parse()?;
         let mut plan = Plan::new(name.clone(), CvmRole::Dev);
-        if self.on.is_none() && session.team().default_host.is_none() {
+        let place = match self.provider {
+            Some(fleet) => Where::Fleet(fleet),
+            None => Where::default_or(&session.team(), self.on.as_ref())?,
+        };
+        if matches!(place, Where::Local) {
             super::image::prepare_sandbox(context, &session.team().sandbox)?;
         }
         (plan.size, plan.profiles) = (self.size.over(plan.size), self.profiles.clone());
@@ -68,7 +76,7 @@ impl Run {
             signal(SignalKind::terminate())?,
             signal(SignalKind::hangup())?,
         ];
-        let launched = session.launch(plan, self.on.as_ref()).await;
+        let launched = session.launch(plan, place).await;
         let Ok(cvm) = session.cvm(name.as_str()) else { return launched.map(drop) };
         let mut remote = Remote { session, cvm, workspace: None };
         let mut is_spent = true;

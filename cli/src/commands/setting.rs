@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use anyhow::Result;
 use umbra_ledger::act::{
-    SandboxRecipe, SetDefaultHost, SetLogBudget, SetPccs, SetRetention, SetSandbox,
+    SandboxRecipe, SetDefaultHost, SetIdleStop, SetLogBudget, SetPccs, SetRetention, SetSandbox,
     SetStalenessLimit, SetTcbPolicy,
 };
 use umbra_ledger::{Fmspc, TcbPolicy, TcbStatus, Team};
@@ -31,6 +31,12 @@ pub(crate) enum Setting {
         /// A host's name, or none
         #[arg(value_name = "VALUE")]
         host: Name,
+    },
+    /// Stop a dev CVM that has had no session and sent no byte for this long [at first: none]
+    IdleStop {
+        /// A duration such as 2h, or none
+        #[arg(value_name = "VALUE", value_parser = or_none(seconds))]
+        after: OrNone<u64>,
     },
     /// Have nodes keep audit entries for this long [at first: 90d]
     Retention {
@@ -109,6 +115,9 @@ impl Setting {
                 session
                     .change(SetDefaultHost { host }, format_args!("set the default host to {name}"))
                     .await
+            }
+            Self::IdleStop { after } => {
+                session.change(SetIdleStop { after }, summary::idle_stop(after)).await
             }
             Self::Retention { seconds } => {
                 session.change(SetRetention { seconds }, summary::retention(seconds)).await

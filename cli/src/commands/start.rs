@@ -1,28 +1,57 @@
-//! Bringing a CVM into service, on this machine or on its host.
+//! Bringing a CVM into service and taking it out, through whatever provider it has.
 
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use tokio::time::{Instant, sleep};
-use umbra_fleet::Local;
-use umbra_ledger::act::CvmRole;
-use umbra_ledger::{Cvm, CvmId, Host};
+use umbra_device::DeviceError;
+use umbra_fleet::{FleetError, Local, MachineName, Manual, Order, Provider};
+use umbra_images::CvmImage;
+use umbra_ledger::act::{CvmRole, Power};
+use umbra_ledger::{Cvm, CvmId, SigningKey};
 use umbra_mesh::wire::{Health, Request};
-use umbra_mesh::{Link, MeshError};
+use umbra_mesh::{Link, MeshError, Multiaddr};
 
+use super::hosted::Hosted;
+use super::provider::Fleet;
 use super::reseal::Holding;
-use crate::context::Session;
+use crate::context::{PROMPTLY, Session};
 use crate::{exit, output};
 
 const POLL: Duration = Duration::from_millis(15);
 const READY: Duration = Duration::from_secs(60);
-/// On a host, the first sandbox of an image has to wait for that to be built.
-const BUILT: Duration = Duration::from_secs(30 * 60);
+/// A machine has to boot, and on a host the first sandbox of an image has to wait for that to be built.
+const BOOTED: Duration = Duration::from_secs(30 * 60);
 /// How long a new dev node is given to find a gateway, or a new gateway to get the secrets, before
 /// it is called ready without.
 const GRACE: Duration = Duration::from_secs(3);
 
 impl Session<'_> {
+    /// What starts and stops `cvm`, if this device can have that done.
+    pub(super) async fn provider(&self, cvm: &Cvm) -> Result<Option<Box<dyn Provider>>> {
+        let (team, context) = (self.team(), self.context);
+        if let Some(home) = self.device.local_home(cvm) {
+            return Ok(Some(Box::new(Local::at(home).process(&context.cache, None))));
+        } else if let Some(host) = team.host_of(cvm).filter(|_| !context.offline) {
+            return Ok(Some(Box::new(Hosted {
+                device: self.device.clone(),
+                host: host.clone(),
+                cvm: cvm.id,
+            })));
+        }
+        let Some(fleet) = Fleet::of(cvm).filter(|it| *it == Fleet::Qemu || !context.offline) else {
+            return Ok(None);
+        };
+        // With settings for another project or machine, this device would make a second one.
+        let name = MachineName::of(&team.id, &cvm.id);
+        let is_ours = fleet.is_configured(context)?
+            && (cvm.nodes.is_empty()
+                || fleet.machines(context, &team.id).await?.iter().any(|it| it.name == name));
+        let disk =
+            CvmImage::find(&context.cache, &cvm.image).ok().map(|image| image.disk(cvm.role));
+        is_ours.then(|| fleet.machine(context, &team.id, name, disk)).transpose()
+    }
+
     /// Checks that this machine can run `cvm`, if it is a local one that is yet to be started.
     pub(super) fn check_startable(&self, cvm: &Cvm) -> Result<()> {
         let is_down =
@@ -34,9 +63,14 @@ impl Session<'_> {
         }
     }
 
-    /// Starts a CVM and waits until it is attested and usable. Says `false`, and does nothing, if it is
-    /// neither this home's nor a host's, or the ledger does not want it running.
+    /// Starts a CVM, unlocks it, and waits until it is attested and usable. Says `false`, and does
+    /// nothing, if the ledger does not want it running or this device can do neither.
     pub(super) async fn start(&mut self, id: &CvmId) -> Result<bool> {
+        self.start_at(id, Vec::new()).await
+    }
+
+    /// The same, for one that someone else has started at `addresses`.
+    pub(super) async fn start_at(&mut self, id: &CvmId, addresses: Vec<Multiaddr>) -> Result<bool> {
         let team = self.team();
         let Some(cvm) = team.cvms.get(id).filter(|cvm| cvm.should_run()) else { return Ok(false) };
         self.check_startable(cvm)?;
@@ -44,26 +78,24 @@ impl Session<'_> {
             // The nodes that it will dial must know of it. If this fails, it tells them itself.
             let _ = self.device.sync(link).await;
         }
-        let link = match (self.device.local_home(cvm), team.host_of(cvm)) {
-            (Some(home), _) => {
-                let local = Local::at(home.clone());
-                let start = async {
-                    let running = local
-                        .start(&self.device.local_ticket(cvm, &home)?, &self.context.cache, &[])
-                        .await?;
-                    let link = self.device.connect(cvm, READY).await?.link;
-                    self.await_usable(cvm, &link, &running.addresses, READY).await.map(|()| link)
-                };
-                start.await.with_context(|| {
-                    format!("cannot start {} (its log is {})", cvm.name, local.log().display())
-                })?
+        let provider = match self.provider(cvm).await? {
+            _ if !addresses.is_empty() => Box::new(Manual(addresses)),
+            Some(provider) => provider,
+            None if !self.context.offline && self.device.is_locked(cvm).await => {
+                Box::new(Manual(self.device.addresses(cvm)))
             }
-            (None, Some(host)) if !self.context.offline => self
-                .start_hosted(cvm, host)
-                .await
-                .with_context(|| format!("cannot start {} on {}", cvm.name, host.name))?,
-            _ => return Ok(false),
+            None => return Ok(false),
         };
+        let link = self.bring_into_service(&*provider, cvm).await.with_context(|| {
+            match (self.device.local_home(cvm), team.host_of(cvm)) {
+                (Some(home), _) => format!("cannot start {} (its log is {})", cvm.name, Local::at(home).log().display()),
+                (_, Some(host)) => format!("cannot start {} on {}", cvm.name, host.name),
+                _ => format!(
+                    "cannot start {0}, whose machine may be billing (`umbra cvm start {0}` tries again, and `umbra cvm terminate {0}` deletes it)",
+                    self.cvm_name(cvm)
+                ),
+            }
+        })?;
         match &self.link {
             Some(other) => drop(self.device.sync(other).await),
             None => self.link = Some(link),
@@ -71,41 +103,103 @@ impl Session<'_> {
         Ok(true)
     }
 
-    async fn start_hosted(&self, cvm: &Cvm, host: &Host) -> Result<Link> {
-        let address =
-            self.started_by(host, cvm).await.map_err(|error| match error.downcast_ref() {
-                Some(MeshError::Unreachable(_)) if self.link.is_some() => {
-                    error.context("it is signed for, and it starts when the host is back")
-                }
-                _ => error,
-            })?;
-        let link = self.device.connect_at(vec![address.clone()], READY).await?.link;
-        if link.peer().node() != Some((cvm.id, cvm.role)) {
-            bail!("the host has given the address of another node");
+    /// Stops or deletes the machine of a CVM whose record now has this `power`.
+    pub(super) async fn turn_off(&self, cvm: &Cvm, power: Power) -> Result<()> {
+        let left = || {
+            format!(
+                "the machine of {} may still be billing; `umbra provider prune` tries again",
+                cvm.name
+            )
+        };
+        let turn_off = async {
+            match (self.provider(cvm).await?, Fleet::of(cvm)) {
+                (Some(provider), _) if power == Power::Terminated => provider.delete().await?,
+                (Some(provider), _) => provider.stop().await?,
+                (None, Some(fleet)) => output::warn(format_args!(
+                    "this device does not have the machine of {} at {}; run `umbra provider prune` on one that does",
+                    cvm.name,
+                    fleet.name()
+                )),
+                (None, None) => {}
+            }
+            anyhow::Ok(())
+        };
+        turn_off
+            .await
+            .map_err(|error| if Fleet::of(cvm).is_some() { error.context(left()) } else { error })
+    }
+
+    async fn bring_into_service(&self, provider: &dyn Provider, cvm: &Cvm) -> Result<Link> {
+        let key = match self.device.boot_key(cvm)? {
+            Some(key) => key,
+            None if Fleet::of(cvm).is_some() => return Err(DeviceError::NotAKeeper.into()),
+            // A host or a person has the true ticket already, and is given no other.
+            None => SigningKey::generate(),
+        };
+        let (team, ticket) =
+            (self.team(), self.device.boot_ticket(cvm.id, cvm.role, cvm.image.clone(), key));
+        if Fleet::of(cvm).is_some() {
+            output::note(format_args!("Starting the machine of {} at {}.", cvm.name, cvm.provider));
         }
-        self.await_usable(cvm, &link, &[address.to_string()], BUILT).await.map(|()| link)
+        let addresses = match provider.start(&Order::of(&team, cvm, &ticket)?).await {
+            Err(error @ FleetError::Mesh(MeshError::Unreachable(_))) if self.link.is_some() => {
+                return Err(error).context("it is signed for, and it starts when the host is back");
+            }
+            started => started?,
+        };
+        if self.device.local_home(cvm).is_some() {
+            let link = self.device.connect(cvm, READY).await?.link;
+            return self.await_usable(cvm, &link, &addresses, READY).await.map(|()| link);
+        }
+        let link = self.await_boot(provider, cvm, &addresses).await?;
+        self.await_usable(cvm, &link, &addresses, BOOTED).await.map(|()| link)
+    }
+
+    async fn await_boot(
+        &self,
+        provider: &dyn Provider,
+        cvm: &Cvm,
+        addresses: &[Multiaddr],
+    ) -> Result<Link> {
+        let started = Instant::now();
+        let patience = if cvm.provider.as_str() == "manual" { READY } else { BOOTED / 3 };
+        loop {
+            self.device.unlock(cvm, addresses).await?;
+            match self.device.connect_at(addresses.to_vec(), 5 * PROMPTLY).await {
+                Ok(it) if it.link.peer().node() == Some((cvm.id, cvm.role)) => return Ok(it.link),
+                Ok(_) => bail!("another node answers at its address"),
+                Err(error) if error.is_refusal() || started.elapsed() > patience => {
+                    return Err(error.into());
+                }
+                Err(_) => sleep((started.elapsed() / 10).clamp(POLL, GRACE)).await,
+            }
+            if let Some(fault) = provider.fault().await {
+                bail!("{fault}");
+            }
+        }
     }
 
     async fn await_usable(
         &self,
         cvm: &Cvm,
         link: &Link,
-        addresses: &[String],
+        addresses: &[Multiaddr],
         patience: Duration,
     ) -> Result<()> {
         let (started, mut is_slow) = (Instant::now(), false);
         while started.elapsed() < patience {
             self.device.sync(link).await?;
             let ((health, _), team) = (link.ask::<Health>(&Request::Health).await?, self.team());
-            let listed = team
-                .cvms
-                .get(&cvm.id)
-                .and_then(Cvm::node)
-                .is_some_and(|it| it.addresses == addresses);
+            // Behind a cloud's own proxy, a node does not know the address at which it is reached.
+            let listed = team.cvms.get(&cvm.id).and_then(Cvm::node).is_some_and(|it| {
+                it.addresses.iter().cloned().eq(addresses.iter().map(Multiaddr::to_string))
+                    || (started.elapsed() > GRACE && !it.addresses.is_empty())
+            });
             let has_way_out = cvm.role == CvmRole::Gateway || health.gateways > 0;
             let is_usable = has_way_out
                 && !team.secrets.iter().any(|it| Holding::of(&team, it).is_coming_to(&cvm.id));
             let hopeless = started.elapsed() > GRACE || !team.gateways().any(Cvm::should_run);
+            let may_be_building = cvm.placement.is_some() && !CvmImage::is_id(&cvm.image);
             match health.fault {
                 Some(fault) => bail!("{fault}"),
                 None if health.ready && listed && (is_usable || hopeless) => {
@@ -117,7 +211,7 @@ impl Session<'_> {
                     }
                     return Ok(());
                 }
-                None if patience == BUILT
+                None if may_be_building
                     && started.elapsed() > 3 * GRACE
                     && !std::mem::replace(&mut is_slow, true) =>
                 {
@@ -125,7 +219,7 @@ impl Session<'_> {
                         "The host may be building the sandbox image. That is done once, and takes a few minutes.",
                     );
                 }
-                None => sleep(if is_slow { GRACE } else { POLL }).await,
+                None => sleep((started.elapsed() / 10).clamp(POLL, GRACE)).await,
             }
         }
         Err(exit::with(exit::TIMED_OUT, format!("it is not ready after {} s", patience.as_secs())))

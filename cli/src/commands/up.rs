@@ -4,13 +4,14 @@ use anyhow::Result;
 use futures::future::join_all;
 use serde_json::json;
 use umbra_device::DeviceError;
-use umbra_fleet::Local;
+use umbra_fleet::{Local, Provider, Qemu, QemuSettings};
 use umbra_ledger::Cvm;
 use umbra_ledger::act::{Attestation, CvmRole, Power, SetPower};
 use umbra_rules::Name;
 use umbra_store::{NodeFolder, files};
 
-use super::launch::Plan;
+use super::launch::{Plan, Where};
+use super::provider::Fleet;
 use super::{join, status};
 use crate::context::{Context, Session};
 use crate::input::{self, fixed_name};
@@ -87,9 +88,11 @@ pub(super) async fn bring_up<'a>(
                 .filter(|cvm| cvm.role == role && (cvm.owner == me.id || role == CvmRole::Gateway))
         };
         let name = fixed_name(if role == CvmRole::Dev { "dev" } else { "gateway" });
-        let is_default = |cvm: &Cvm| embedded && cvm.name == name;
+        // A roll gives a gateway's successor its name and a suffix.
+        let is_default =
+            |cvm: &Cvm| embedded && cvm.name.as_str().split("--").next() == Some(name.as_str());
         if embedded && !of_role().any(is_default) {
-            session.launch_local(Plan::new(name.clone(), role)).await?;
+            session.launch(Plan::new(name.clone(), role), Where::Local).await?;
             running.push(name.clone());
         }
         for cvm in of_role().filter(|cvm| cvm.owner == me.id) {
@@ -125,15 +128,33 @@ impl Down {
         if self.purge {
             let what =
                 format!("delete every key, team and sandbox disk in {}", home.path().display());
+            for team in home.teams().unwrap_or_default().iter().map(|device| device.team()) {
+                let in_cloud = team
+                    .live_cvms()
+                    .filter(|cvm| Fleet::of(cvm).is_some_and(|it| it != Fleet::Qemu));
+                in_cloud.for_each(|cvm| {
+                    output::warn(format_args!(
+                        "{} stays at {}, and goes on billing",
+                        team.full_name(cvm),
+                        cvm.provider
+                    ))
+                });
+            }
             input::confirm(context.yes, &what)?;
         }
         let _alone = home.path().exists().then(|| home.lock()).transpose()?;
         let own_node =
             Some(home.path().to_owned()).filter(|home| NodeFolder::in_home(home).is_a_nodes());
-        let cvms: Vec<Local> =
-            home.local_cvms().into_iter().chain(own_node).map(Local::at).collect();
+        let (guests, processes): (Vec<_>, Vec<_>) =
+            home.local_cvms().into_iter().partition(|it| Qemu::is_in(it));
+        let guests = Vec::from_iter(
+            guests.into_iter().map(|it| QemuSettings::default().machine(it, &context.cache)),
+        );
+        let cvms: Vec<Local> = processes.into_iter().chain(own_node).map(Local::at).collect();
         let pids: Vec<u32> = cvms.iter().filter_map(|cvm| Some(cvm.running()?.pid)).collect();
-        let running = pids.len();
+        let running = pids.len() + guests.iter().filter_map(Qemu::pid).count();
+        let off = guests.iter().map(|guest| if self.purge { guest.delete() } else { guest.stop() });
+        join_all(off).await.into_iter().collect::<Result<(), _>>()?;
         join_all(cvms.iter().map(Local::stop)).await.into_iter().collect::<Result<(), _>>()?;
         if self.purge {
             join_all(cvms.iter().map(Local::erase)).await.into_iter().collect::<Result<(), _>>()?;

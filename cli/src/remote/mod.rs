@@ -16,7 +16,7 @@ use umbra_mesh::wire::Request;
 use umbra_mesh::{Link, MeshError, Stream};
 
 use crate::context::{Context, Session};
-use crate::exit;
+use crate::{exit, output};
 
 const PATIENCE: Duration = Duration::from_secs(15);
 
@@ -153,6 +153,8 @@ impl<'a> Remote<'a> {
                 .await
         };
         let link = match connect().await {
+            // Its host has restarted it.
+            Err(MeshError::Unreachable(_)) if self.unlock().await => connect().await,
             // It may have moved since this device last synced.
             Err(MeshError::Unreachable(_)) if device.connect_any(PATIENCE).await.is_ok() => {
                 connect().await
@@ -161,6 +163,29 @@ impl<'a> Remote<'a> {
         };
         let link = link?.link;
         link.ask(&Request::Session).await.map(|((), stream)| (link, stream))
+    }
+
+    async fn unlock(&self) -> bool {
+        let (device, team) = (&self.session.device, self.session.team());
+        let Some(cvm) = team.cvms.get(&self.cvm.id).filter(|it| !it.kept.is_empty()) else {
+            return false;
+        };
+        let addresses = device.addresses(cvm);
+        // A key is released by the newest ledger that can be had, which may have withdrawn its trust.
+        if !device.is_locked(cvm).await {
+            return false;
+        }
+        let (_, team) = (device.connect_any(PATIENCE).await, device.team());
+        let unlocked = device.unlock(team.cvms.get(&cvm.id).unwrap_or(cvm), &addresses).await;
+        if !unlocked
+            .inspect_err(|error| output::warn(format_args!("{} is locked: {error}", cvm.name)))
+            .unwrap_or(false)
+        {
+            return false;
+        }
+        // The node that takes over the port needs a moment.
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        true
     }
 
     /// Waits until the sandbox can be entered again, for as long as there is reason to hope.

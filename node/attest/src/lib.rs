@@ -26,7 +26,7 @@ pub use collateral::{
 pub use emulator::{Emulator, Flaw, Issue};
 pub use event_log::{EventLog, Replayed};
 pub use judge::{Attested, Judge};
-pub use measurements::read_measurements;
+pub use measurements::{Expected, ImageRegisters, MeasurementsFile, Platform};
 pub use platform::{Hardware, QuoteError, Quoter};
 pub use queue::Quotes;
 pub use rejection::Rejection;

@@ -4,16 +4,18 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::join_all;
 use futures::stream::{FuturesUnordered, StreamExt};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use umbra_ledger::act::Attestation;
 use umbra_ledger::{Cvm, Host, Team};
 use umbra_mesh::hosts::{self, Report};
+use umbra_mesh::unlock::Locked;
 use umbra_mesh::wire::Request;
 use umbra_mesh::{Client, Credential, Link, MeshError, Multiaddr, Synced};
 use umbra_store::NodeFolder;
 
-use crate::Device;
+use crate::{Device, DeviceError};
 
 /// How long an address gets before the next is tried beside it.
 const STAGGER: Duration = Duration::from_millis(200);
@@ -56,7 +58,29 @@ impl Device {
         cvms.sort_by_key(|cvm| (self.local_home(cvm).is_none(), std::cmp::Reverse(cvm.role)));
         let listed = cvms.into_iter().flat_map(|cvm| self.addresses(cvm)).chain(self.seeds.clone());
         // Any node will do, also one that has taken the address of another since the last sync.
-        self.connect_at(listed.map(umbra_mesh::without_peer_id).collect(), patience).await
+        let deadline = Instant::now() + patience;
+        match self.connect_at(listed.map(umbra_mesh::without_peer_id).collect(), patience).await {
+            // Every node that this replica knows may have been replaced since.
+            Err(error @ MeshError::Unreachable(_)) => {
+                match timeout_at(deadline, self.hosted()).await {
+                    Ok(hosted) if !hosted.is_empty() => self.connect_at(hosted, patience).await,
+                    _ => Err(error),
+                }
+            }
+            connected => connected,
+        }
+    }
+
+    /// Where the team's hosts say that nodes are running.
+    async fn hosted(&self) -> Vec<Multiaddr> {
+        let team = self.replica.team();
+        let hosts = team.iter().flat_map(|team| team.hosts.values()).filter(|host| !host.removed);
+        let reports = join_all(hosts.map(|host| self.tell(host)).collect::<Vec<_>>())
+            .await
+            .into_iter()
+            .flatten()
+            .flatten();
+        reports.filter_map(|report| report.address?.parse().ok()).collect()
     }
 
     /// Connects to the node of `cvm` and no other, and syncs with it. If it does not answer at its own
@@ -129,6 +153,23 @@ impl Device {
         let is_emulated =
             self.replica.team().is_some_and(|team| team.attestation == Attestation::Emulated);
         if is_emulated { Duration::ZERO } else { QUOTE }
+    }
+
+    /// Whether a node that is locked answers where `cvm` last listened.
+    pub async fn is_locked(&self, cvm: &Cvm) -> bool {
+        !cvm.kept.is_empty() && Locked::find(&self.addresses(cvm)).await.is_some()
+    }
+
+    /// If the node at `addresses` is locked, checks that it is `cvm` and releases its disk key. Says
+    /// whether it was.
+    pub async fn unlock(&self, cvm: &Cvm, addresses: &[Multiaddr]) -> Result<bool, DeviceError> {
+        let Some(locked) = Locked::find(addresses).await else { return Ok(false) };
+        let key = cvm.disk_key(&self.replica.id(), &self.key).ok_or(DeviceError::NotAKeeper)?;
+        match locked.unlock(&self.replica, cvm, &key).await {
+            // Another keeper has been quicker.
+            Err(MeshError::Io(_)) => Ok(false),
+            unlocked => Ok(unlocked.map(|()| true)?),
+        }
     }
 
     /// Gives a host the records that it goes by, and hears how its CVMs are.

@@ -160,13 +160,11 @@ impl Device {
             .filter(|home| home.join(BOOT_KEY).exists())
     }
 
-    /// The boot ticket of the local CVM whose home is `home`.
-    pub fn local_ticket(&self, cvm: &Cvm, home: &Path) -> Result<Ticket, StoreError> {
-        Ok(self.boot_ticket(
-            cvm.id,
-            cvm.role,
-            cvm.image.clone(),
-            SigningKey::from_seed(&*files::seed(&home.join(BOOT_KEY))?),
-        ))
+    /// The key of the boot ticket of `cvm`, if it is a local one or this device keeps its disk key.
+    pub fn boot_key(&self, cvm: &Cvm) -> Result<Option<SigningKey>, StoreError> {
+        Ok(match self.local_home(cvm) {
+            Some(home) => Some(SigningKey::from_seed(&*files::seed(&home.join(BOOT_KEY))?)),
+            None => cvm.disk_key(&self.replica.id(), &self.key).map(|key| key.boot_key()),
+        })
     }
 }

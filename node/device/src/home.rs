@@ -14,6 +14,8 @@ use crate::{Device, DeviceError};
 const KEY: &str = "device.key";
 const CURRENT: &str = "current-team";
 const TEAMS: &str = "teams";
+const PROVIDERS: &str = "providers.json";
+const GUESTS: &str = "guests";
 const LOCK: &str = "home.lock";
 /// The label of the image that an emulated team trusts from the start.
 const DEFAULT_IMAGE: &str = "umbra";
@@ -120,13 +122,25 @@ impl Home {
         Ok(device)
     }
 
-    /// The homes of every local CVM, whatever team it is of and whether or not that still opens.
+    /// The homes of every local CVM and guest, whatever team it is of and whether or not that still opens.
     pub fn local_cvms(&self) -> Vec<PathBuf> {
-        let folders =
-            self.team_ids().into_iter().map(|id| self.team_folder(&id).join(crate::device::CVMS));
+        let folders = self
+            .team_ids()
+            .into_iter()
+            .flat_map(|id| [self.team_folder(&id).join(crate::device::CVMS), self.guests(&id)]);
         let entries =
             folders.flat_map(|folder| std::fs::read_dir(folder).into_iter().flatten().flatten());
-        entries.map(|entry| entry.path()).collect()
+        entries.map(|entry| entry.path()).filter(|path| path.is_dir()).collect()
+    }
+
+    /// The folder of a team's QEMU guests.
+    pub fn guests(&self, team: &TeamId) -> PathBuf {
+        self.team_folder(team).join(GUESTS)
+    }
+
+    /// The file of this device's settings for providers.
+    pub fn providers(&self) -> PathBuf {
+        self.0.join(PROVIDERS)
     }
 
     /// Deletes all that umbra has put in the home, and nothing that anyone else has.
@@ -137,7 +151,7 @@ impl Home {
             .map(|it| it.path().to_owned());
         teams
             .chain(node)
-            .chain([CURRENT, KEY, LOCK].map(|file| self.0.join(file)))
+            .chain([CURRENT, KEY, PROVIDERS, LOCK].map(|file| self.0.join(file)))
             .try_for_each(|it| files::remove(&it))?;
         // This fails, rightly, if anything of someone else's is in it.
         let _ = std::fs::remove_dir(self.0.join(TEAMS));

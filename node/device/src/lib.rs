@@ -35,6 +35,11 @@ pub enum DeviceError {
         "the team has no gateway to seal a secret to; start one with `umbra up` or `umbra cvm launch --role gateway`"
     )]
     NoGateway,
+    #[error(
+        "this device does not keep its disk key; use a device that its owner had when it last ran, or \
+         for a gateway an admin's"
+    )]
+    NotAKeeper,
     #[error("no secret is sealed to gateway {0}, because {1}")]
     Unattested(Name, umbra_attest::Rejection),
     #[error(transparent)]

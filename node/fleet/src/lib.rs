@@ -8,7 +8,11 @@ mod dstack;
 mod gcp;
 mod host;
 mod local;
+mod manual;
+mod ports;
 mod provider;
+mod qemu;
+mod settings;
 #[cfg(test)]
 mod stand_in;
 
@@ -16,7 +20,14 @@ pub use dstack::DstackSettings;
 pub use gcp::GcpSettings;
 pub use host::run_host;
 pub use local::Local;
+pub use manual::Manual;
 pub use provider::{GUEST_PORT, Listed, MachineName, Order, Provider};
+pub use qemu::{Qemu, QemuSettings};
+pub use settings::Settings;
+use umbra_rules::Name;
+
+/// In a CVM's folder, the record by which it was last started.
+const REVISION: &str = "revision";
 
 /// Why a CVM could not be started or stopped.
 #[derive(Debug, thiserror::Error)]
@@ -30,18 +41,36 @@ pub enum FleetError {
     NotAHostTicket,
     #[error("cannot listen on {0}: {1}")]
     Listen(std::net::SocketAddr, std::io::Error),
-    #[error("this host runs CVMs as processes, whose emulated quotes a TDX team never accepts")]
+    #[error("host {0} says: {1}")]
+    Host(Name, String),
+    #[error("the settings for {0} will not do: {1}. `umbra provider configure {0}` shows them")]
+    Settings(&'static str, String),
+    #[error(
+        "the team does not trust its image {0}; move it to another with `umbra cvm update --image`"
+    )]
+    Untrusted(Name),
+    #[error(
+        "this machine cannot run TDX guests, and a TDX team accepts no others; that needs Linux 6.16 \
+         with kvm_intel.tdx=1, access to /dev/kvm, and QEMU 10.1"
+    )]
     NoTdx,
     #[error("{provider} cannot {doing}: {cause}")]
     Provider { provider: &'static str, doing: String, cause: String },
     #[error("its boot key is not sealed to this host")]
     BootKey,
-    #[error("the 1,000 ports above the host's own are all taken")]
+    #[error("the 1,000 ports that CVMs may take on this machine are all in use")]
     NoPort,
+    #[error(transparent)]
+    Image(#[from] umbra_images::ImageError),
     #[error(transparent)]
     Mesh(#[from] umbra_mesh::MeshError),
     #[error(transparent)]
     Sandbox(#[from] umbra_sandbox::SandboxError),
     #[error(transparent)]
     Store(#[from] umbra_store::StoreError),
+}
+
+/// The value in one of the small files of a CVM's folder.
+fn noted<T: std::str::FromStr>(home: &std::path::Path, file: &str) -> Option<T> {
+    std::fs::read_to_string(home.join(file)).ok()?.trim().parse().ok()
 }

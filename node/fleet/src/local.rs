@@ -4,13 +4,16 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::Command;
 use tokio::time::{Instant, sleep};
 use umbra_ledger::Ticket;
+use umbra_mesh::Multiaddr;
+use umbra_mesh::hosts::Address;
 use umbra_store::{AtPath, NodeFolder, Running, files};
 
-use crate::FleetError;
+use crate::{FleetError, Order, Provider, REVISION, noted, ports};
 
 const POLL: Duration = Duration::from_millis(5);
 const START: Duration = Duration::from_secs(60);
@@ -46,12 +49,22 @@ impl Local {
         self.home.join("node.log")
     }
 
+    /// Whether its node has ever run.
+    pub(crate) fn has_run(&self) -> bool {
+        self.node.is_a_nodes()
+    }
+
+    /// As a provider. Its node takes a port from that of `address`, or without one listens on loopback.
+    pub fn process(self, cache: &Path, address: Option<Address>) -> impl Provider + use<> {
+        Process { local: self, cache: cache.to_owned(), address }
+    }
+
     /// Starts its node with these options of `node run`, unless it is running, and waits until it listens.
-    pub async fn start(
+    async fn start(
         &self,
         ticket: &Ticket,
         cache: &Path,
-        options: &[&str],
+        options: &[String],
     ) -> Result<Running, FleetError> {
         let _alone = self.lock()?;
         let mut child = match self.running() {
@@ -61,12 +74,9 @@ impl Local {
         let deadline = Instant::now() + START;
         while Instant::now() < deadline {
             if let Some(status) = child.as_mut().and_then(|child| child.try_wait().transpose()) {
-                let log = String::from_utf8_lossy(&files::read(&self.log())?.unwrap_or_default())
-                    .into_owned();
-                let said = log.lines().rev().find_map(|line| line.strip_prefix("error: "));
                 let status = status.at(&self.home)?;
                 return Err(FleetError::Start(
-                    said.map_or(format!("it ended with {status}"), Into::into),
+                    self.last_error().unwrap_or(format!("it ended with {status}")),
                 ));
             }
             let is_ours = |running: &Running| {
@@ -84,6 +94,17 @@ impl Local {
         )))
     }
 
+    fn last_error(&self) -> Option<String> {
+        let log = files::read(&self.log()).ok()??;
+        Some(
+            String::from_utf8_lossy(&log)
+                .lines()
+                .rev()
+                .find_map(|line| line.strip_prefix("error: "))?
+                .into(),
+        )
+    }
+
     fn lock(&self) -> Result<std::fs::File, FleetError> {
         files::create_folder(self.node.path())?;
         Ok(files::lock(&self.node.path().join("provider.lock"))?)
@@ -93,7 +114,7 @@ impl Local {
         &self,
         ticket: &Ticket,
         cache: &Path,
-        options: &[&str],
+        options: &[String],
     ) -> Result<tokio::process::Child, FleetError> {
         let (ticket_file, log) = (self.home.join("ticket"), self.log());
         files::write(&ticket_file, ticket.encode().as_bytes())?;
@@ -155,11 +176,56 @@ impl Local {
         self.stop().await?;
         Ok(umbra_sandbox::erase(&self.node.sandbox())?)
     }
+}
 
-    /// Stops it, and deletes its keys and its disk.
-    pub async fn delete(&self) -> Result<(), FleetError> {
-        self.erase().await?;
-        Ok(files::remove(&self.home)?)
+struct Process {
+    local: Local,
+    cache: PathBuf,
+    address: Option<Address>,
+}
+
+#[async_trait]
+impl Provider for Process {
+    async fn start(&self, order: &Order<'_>) -> Result<Vec<Multiaddr>, FleetError> {
+        let Self { local: local @ Local { home, .. }, cache, address } = self;
+        let is_current = noted(home, REVISION).map(|revision| order.revision == revision);
+        if is_current == Some(false) {
+            local.stop().await?;
+        }
+        let (mut options, mut announced) = (Vec::new(), None);
+        if let Some(address) = address {
+            let port = local
+                .running()
+                .and(ports::noted(home))
+                .map_or_else(|| ports::claim(home, address), Ok)?;
+            let (listen, public) = (
+                format!("{}/tcp/{port}", Multiaddr::from(address.interface)),
+                address.with_port(port),
+            );
+            options = vec!["--listen".into(), listen, "--announce".into(), public.to_string()];
+            announced = Some(vec![public]);
+        }
+        let running = local.start(order.ticket, cache, &options).await?;
+        if is_current != Some(true) {
+            files::write(&home.join(REVISION), order.revision.to_string().as_bytes())?;
+        }
+        Ok(announced
+            .unwrap_or_else(|| running.addresses.iter().filter_map(|it| it.parse().ok()).collect()))
+    }
+
+    async fn stop(&self) -> Result<(), FleetError> {
+        self.local.stop().await
+    }
+
+    async fn delete(&self) -> Result<(), FleetError> {
+        self.local.erase().await?;
+        Ok(files::remove(&self.local.home)?)
+    }
+
+    async fn fault(&self) -> Option<String> {
+        self.local
+            .has_crashed()
+            .then(|| format!("it has ended; see {}", self.local.log().display()))
     }
 }
 

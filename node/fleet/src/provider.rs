@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use umbra_ledger::act::{CvmRole, Size};
-use umbra_ledger::{CvmId, Hash, Measurements, TeamId, Ticket};
+use umbra_ledger::{Cvm, CvmId, Hash, Measurements, Team, TeamId, Ticket};
 use umbra_mesh::Multiaddr;
 use umbra_rules::Name;
 
@@ -57,7 +57,14 @@ pub(crate) struct Shape {
     pub(crate) disk_gib: u64,
 }
 
-impl Order<'_> {
+impl<'a> Order<'a> {
+    /// What the record of `cvm` asks for.
+    pub fn of(team: &'a Team, cvm: &'a Cvm, ticket: &'a Ticket) -> Result<Self, FleetError> {
+        let Cvm { role, revision, ref image, size, .. } = *cvm;
+        let measurements =
+            team.trusted(image).ok_or_else(|| FleetError::Untrusted(image.clone()))?;
+        Ok(Self { role, revision, image, measurements, size, ticket })
+    }
     /// The size, or the default, with room for the node beside the sandbox.
     pub(crate) fn shape(&self) -> Shape {
         let (memory, disk) = if self.role == CvmRole::Dev { (4, 40) } else { (2, 20) };

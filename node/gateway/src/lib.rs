@@ -22,11 +22,14 @@ mod upload;
 mod websocket;
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use grant::Grants;
+use http::header::CONNECTION;
+use http::{HeaderValue, Version};
 use http_body_util::combinators::UnsyncBoxBody;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -34,6 +37,8 @@ use hyper_util::server::conn::auto;
 use origin::Origins;
 pub use rehearse::rehearse;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::watch;
+use tokio::time::sleep;
 use umbra_ledger::{CvmId, OpeningKey};
 use umbra_rules::{Endpoint, Reason, Refusal, Scheme};
 use umbra_store::{AuditLog, Replica};
@@ -44,6 +49,9 @@ const MAX_STREAMS_PER_CONNECTION: u32 = 256;
 /// How long a connection may sit between requests, or within a request's headers.
 const IDLE: Duration = Duration::from_secs(600);
 
+/// How long a gateway that is leaving keeps a connection that sits between requests.
+const LEAVING: Duration = Duration::from_secs(5);
+
 type Body = UnsyncBoxBody<Bytes, failure::Failure>;
 
 /// One gateway, shared by all of its connections.
@@ -52,6 +60,7 @@ pub struct Gateway {
     origins: Origins,
     log: Arc<AuditLog>,
     server: auto::Builder<TokioExecutor>,
+    leaving: watch::Sender<bool>,
 }
 
 impl Gateway {
@@ -76,6 +85,7 @@ impl Gateway {
             origins: Origins::from_env(),
             log,
             server,
+            leaving: watch::Sender::new(false),
         })
     }
 
@@ -87,6 +97,26 @@ impl Gateway {
     /// Stops using the open connections to origins. After a change of address they would only hang.
     pub fn forget_connections(&self) {
         self.origins.forget();
+    }
+
+    /// Has it close each connection once that is between requests, or calls that off.
+    pub fn set_leaving(&self, is_leaving: bool) {
+        self.leaving.send_replace(is_leaving);
+    }
+
+    /// Whether it has been told to.
+    pub fn is_leaving(&self) -> bool {
+        *self.leaving.borrow()
+    }
+
+    async fn left(&self) {
+        loop {
+            let _ = self.leaving.subscribe().wait_for(|is_leaving| *is_leaving).await;
+            sleep(LEAVING).await;
+            if self.is_leaving() {
+                return;
+            }
+        }
     }
 
     /// Serves one connection of `cvm`'s sandbox, whose TLS has been removed. Without an endpoint
@@ -110,11 +140,26 @@ impl Gateway {
                 request.extensions_mut().insert(finding);
             }
             let (gateway, endpoint) = (gateway.clone(), endpoint.clone());
-            async move { Ok::<_, Infallible>(gateway.handle(cvm, (*endpoint).as_ref(), request).await) }
+            async move {
+                let is_http1 = request.version() < Version::HTTP_2;
+                let mut response = gateway.clone().handle(cvm, (*endpoint).as_ref(), request).await;
+                // Closing with no word would cross the client's next request.
+                if is_http1 && gateway.is_leaving() && !response.status().is_informational() {
+                    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                }
+                Ok::<_, Infallible>(response)
+            }
         });
-        if let Err(error) =
-            self.server.serve_connection_with_upgrades(TokioIo::new(io), service).await
-        {
+        let mut serving =
+            pin!(self.server.serve_connection_with_upgrades(TokioIo::new(io), service));
+        let served = tokio::select! {
+            served = &mut serving => served,
+            () = self.left() => {
+                serving.as_mut().graceful_shutdown();
+                serving.await
+            }
+        };
+        if let Err(error) = served {
             tracing::debug!("a connection ended badly: {error}");
             // hyper has answered 400 itself, and the service never saw the request.
             if error.downcast_ref::<hyper::Error>().is_some_and(hyper::Error::is_parse) {

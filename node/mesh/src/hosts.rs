@@ -67,8 +67,8 @@ pub async fn tell(
     let unreachable = |why: &dyn std::fmt::Display| {
         MeshError::Unreachable(format!("host {} at {}: {why}", host.name, host.address))
     };
-    let Address { name, port, .. } = host.address.parse().map_err(|why| unreachable(&why))?;
-    let socket = timeout(CONNECT, TcpStream::connect((name.as_str(), port))).await;
+    let address: Address = host.address.parse().map_err(|why| unreachable(&why))?;
+    let socket = timeout(CONNECT, address.connect()).await;
     let socket =
         socket.map_err(|_| unreachable(&"nothing within 5 s"))?.map_err(|why| unreachable(&why))?;
     socket.set_nodelay(true)?;
@@ -145,6 +145,10 @@ pub struct Address {
 }
 
 impl Address {
+    pub(crate) async fn connect(&self) -> std::io::Result<TcpStream> {
+        TcpStream::connect((self.name.as_str(), self.port)).await
+    }
+
     /// The multiaddr of a port on that machine.
     pub fn with_port(&self, port: u16) -> Multiaddr {
         self.machine.clone().with(Protocol::Tcp(port))

@@ -20,6 +20,7 @@ mod sync;
 mod tests;
 mod tls;
 mod transport;
+pub mod unlock;
 mod upgrade;
 mod vigil;
 pub mod wire;

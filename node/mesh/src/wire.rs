@@ -40,6 +40,9 @@ pub enum Request {
     /// From a dev node: the rest of the stream is a sandbox's connection, with its TLS removed.
     /// Without an endpoint it is plain HTTP whose requests each name their own.
     Egress(Option<Endpoint>),
+    /// From an admin, to a gateway: until the stream ends, it sends dev nodes to other gateways and
+    /// closes connections between their requests. The answer is `()`.
+    Leave,
     /// The answer says whether the rest of the stream leads to the node that is sought.
     Relay(Search),
     /// Has the node sync with these CVMs' nodes. The answer is those that then enforce all that it does.
@@ -69,6 +72,8 @@ pub struct Health {
     pub stale: bool,
     /// How many gateways it is connected to.
     pub gateways: usize,
+    /// How many of sandboxes' connections it carries, if it is a gateway.
+    pub open: usize,
     /// Its clock.
     pub time: Time,
 }

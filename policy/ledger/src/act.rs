@@ -7,8 +7,8 @@ use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Item, Key, Name, Ru
 
 use crate::cbor::{self, Malformed};
 use crate::{
-    CvmId, Domain, Evidence, Hash, Measurements, MemberId, Placement, ProfileId, PublicKey, Seal,
-    SealingKey, Signature, SigningKey, TcbPolicy, TeamId, Time,
+    CvmId, Domain, Evidence, Hash, KeptKey, Measurements, MemberId, Placement, ProfileId,
+    PublicKey, Seal, SealingKey, Signature, SigningKey, TcbPolicy, TeamId, Time,
 };
 
 /// Declares each kind of record: its name on the wire, whether its body may be shown to a peer
@@ -101,6 +101,11 @@ acts! {
     "team.sandbox" private SetSandbox {
         /// The recipe.
         recipe: SandboxRecipe,
+    }
+    /// Sets after how long without use a dev CVM stops itself.
+    "team.idle-stop" private SetIdleStop {
+        /// In seconds, or `None` for never.
+        after: Option<u64>,
     }
     /// Sets how long nodes keep audit entries.
     "team.retention" private SetRetention {
@@ -311,6 +316,20 @@ acts! {
         expires: Option<Time>,
         /// The host that is to run it.
         placement: Option<Placement>,
+        /// Its disk key, for each who may release it. A local CVM has none.
+        kept: Vec<KeptKey>,
+    }
+    /// Seals a CVM's disk key to more keepers. Its author is the node.
+    "cvm.keep" private KeepKey {
+        /// The CVM.
+        cvm: CvmId,
+        /// The new seals.
+        kept: Vec<KeptKey>,
+    }
+    /// Stops a CVM that nobody has used for the team's idle time. Its author is the node.
+    "cvm.idle" public Idle {
+        /// A record that enrols the author for that CVM.
+        enrolment: Hash,
     }
     /// Moves a CVM to another image or size, with its disk.
     "cvm.update" public Update {
@@ -372,6 +391,16 @@ acts! {
         member: MemberId,
         /// Whether they may.
         shared: bool,
+    }
+}
+
+impl Act {
+    /// Whether a node signs it, and so no ballot is held on it.
+    pub(crate) fn is_a_nodes(&self) -> bool {
+        matches!(
+            self,
+            Self::Enrol(_) | Self::Announce(_) | Self::Reseal(_) | Self::KeepKey(_) | Self::Idle(_)
+        )
     }
 }
 

@@ -7,7 +7,8 @@ use umbra_rules::{Name, Rule};
 
 use crate::act::{CvmRole, Power, Size};
 use crate::{
-    CvmId, Evidence, Hash, Member, MemberId, Placement, ProfileId, PublicKey, SealingKey, Time,
+    CvmId, Evidence, Hash, KeptKey, Member, MemberId, Placement, ProfileId, PublicKey, SealingKey,
+    Time,
 };
 
 /// A server that starts CVMs. It is not trusted.
@@ -48,6 +49,8 @@ pub struct Cvm {
     pub size: Size,
     /// The boot ticket's public key.
     pub ticket: PublicKey,
+    /// Its disk key, for each who may release it.
+    pub kept: Vec<KeptKey>,
     /// When it ends, if it is a throwaway one.
     pub expires: Option<Time>,
     /// The record that gave it its image and size: its launch, or its latest update.
@@ -98,6 +101,11 @@ impl Cvm {
     /// Whether the ledger wants it on.
     pub fn should_run(&self) -> bool {
         self.power == Power::Running && !self.suspended
+    }
+
+    /// Whether it should be answering: it is wanted, has enrolled, and is within its time to live.
+    pub fn is_due(&self, now: Time) -> bool {
+        self.should_run() && self.node().is_some() && !self.has_expired(now)
     }
 
     /// Whether its time to live is over.

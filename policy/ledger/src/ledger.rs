@@ -104,7 +104,8 @@ impl Ledger {
         let of_charter = bears_on_charter(dag, act);
         let tally = if of_charter { &roll.tally } else { &fold.tally };
         match act {
-            Act::Enrol(_) | Act::Announce(_) | Act::Reseal(_) | Act::Recover(_) => Ok(()),
+            Act::Recover(_) => Ok(()),
+            act if act.is_a_nodes() => Ok(()),
             Act::Join(join) => roll.redemption(dag, &join.invite, NOW).map(drop),
             Act::Approve(approve) => {
                 let (record, _) = tally.approval(dag, roll, (NOW, key), &approve.proposal)?;
@@ -134,9 +135,8 @@ impl Ledger {
         let motion = self.roll.tally.0.get(&at).or_else(|| self.fold.tally.0.get(&at));
         let passed = match self.dag[at].act() {
             Act::Approve(approve) => return self.standing(&approve.proposal),
-            Act::Found(_) | Act::Enrol(_) | Act::Announce(_) | Act::Reseal(_) | Act::Reject(_) => {
-                true
-            }
+            Act::Found(_) | Act::Reject(_) => true,
+            act if act.is_a_nodes() => true,
             Act::Join(_) => self.roll.devices.contains_key(&at),
             _ => motion.is_some_and(|motion| motion.ballot.passed()),
         };

@@ -1,4 +1,4 @@
-//! Secrets sealed to one gateway, and boot keys to one host, with HPKE (X25519, HKDF-SHA256, ChaCha20-Poly1305).
+//! Sealing secrets to a gateway and keys to their holders, with HPKE (X25519, HKDF-SHA256, ChaCha20-Poly1305).
 
 use hpke::aead::ChaCha20Poly1305;
 use hpke::kdf::HkdfSha256;
@@ -45,7 +45,7 @@ pub struct Placement {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Sealed {
+pub(crate) struct Sealed {
     #[serde(with = "serde_bytes")]
     encapsulated: Vec<u8>,
     #[serde(with = "serde_bytes")]
@@ -97,8 +97,22 @@ impl Host {
     }
 }
 
+impl PublicKey {
+    /// The same point as an X25519 key, so that a device needs no second key to be sealed to.
+    pub(crate) fn for_sealing(&self) -> Result<SealingKey, SealError> {
+        let key =
+            ed25519_dalek::VerifyingKey::from_bytes(&self.0).map_err(|_| SealError::BadKey)?;
+        Ok(SealingKey(key.to_montgomery().to_bytes()))
+    }
+}
+
 impl SealingKey {
-    fn seal(&self, purpose: &[u8], plain: &[u8], context: &[u8]) -> Result<Sealed, SealError> {
+    pub(crate) fn seal(
+        &self,
+        purpose: &[u8],
+        plain: &[u8],
+        context: &[u8],
+    ) -> Result<Sealed, SealError> {
         let key = Deserializable::from_bytes(&self.0).map_err(|_| SealError::BadKey)?;
         let sealed = hpke::single_shot_seal::<ChaCha20Poly1305, HkdfSha256, Kem>(
             &OpModeS::Base,
@@ -112,7 +126,7 @@ impl SealingKey {
     }
 }
 
-/// A gateway's private key for secrets, or a host's for boot keys.
+/// A private key for seals: a gateway's for secrets, a host's for boot keys, or a locked node's.
 #[derive(Clone)]
 pub struct OpeningKey {
     private: <Kem as hpke::Kem>::PrivateKey,
@@ -124,6 +138,13 @@ impl OpeningKey {
     pub fn from_seed(seed: &[u8; 32]) -> Self {
         let (private, public) = Kem::derive_keypair(seed);
         Self { private, public: SealingKey(public.to_bytes().into()) }
+    }
+
+    /// The key that opens what was sealed to the public half of `key`.
+    pub(crate) fn of_signer(key: &SigningKey) -> Self {
+        let private =
+            Deserializable::from_bytes(&*key.scalar()).expect("any 32 bytes are an X25519 key");
+        Self { public: SealingKey(Kem::sk_to_pk(&private).to_bytes().into()), private }
     }
 
     /// Its public half.
@@ -152,7 +173,7 @@ impl OpeningKey {
         ))
     }
 
-    fn unseal(
+    pub(crate) fn unseal(
         &self,
         purpose: &[u8],
         sealed: &Sealed,

@@ -38,6 +38,8 @@ pub struct Team {
     pub needs_upgrade: bool,
     /// How long a gateway may go without word from an admin's device.
     pub staleness_limit: Option<Duration>,
+    /// After how long without use a dev CVM stops itself.
+    pub idle_stop: Option<Duration>,
     /// Which platforms it accepts.
     pub tcb: TcbPolicy,
     /// The caching service from which collateral is fetched, if it is not Intel's own.
@@ -277,6 +279,11 @@ impl Team {
     /// The name of a member, present or past.
     pub fn name_of(&self, member: &MemberId) -> String {
         self.members.get(member).map_or_else(|| member.short(), |member| member.name.to_string())
+    }
+
+    /// `OWNER/NAME`, as others call a CVM.
+    pub fn full_name(&self, cvm: &Cvm) -> String {
+        format!("{}/{}", self.name_of(&cvm.owner), cvm.name)
     }
 
     /// The name of whoever holds or held `key`: a member, a node or the recovery key.

@@ -135,10 +135,7 @@ fn place((chain, number): (Chain, u64)) -> String {
 
 fn words(team: &Team, chain: &Chain, heading: &Heading, entry: Option<&Entry>) -> Event {
     let gateway = as_given(&team.signer_name(&chain.node)).to_owned();
-    let actor = chain
-        .subject
-        .and_then(|cvm| team.cvms.get(&cvm))
-        .map(|cvm| format!("{}/{}", team.name_of(&cvm.owner), cvm.name));
+    let actor = chain.subject.and_then(|cvm| team.cvms.get(&cvm)).map(|cvm| team.full_name(cvm));
     let (action, target, details) = match entry {
         Some(Entry::Event(event)) => return (**event).clone(),
         Some(Entry::Decision(it)) => {

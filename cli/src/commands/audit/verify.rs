@@ -157,11 +157,9 @@ impl Faults {
 }
 
 fn describe(team: &Team, chain: &Chain) -> String {
-    let cvm = chain.subject.map(|id| {
-        team.cvms
-            .get(&id)
-            .map_or_else(|| id.short(), |cvm| format!("{}/{}", team.name_of(&cvm.owner), cvm.name))
-    });
+    let cvm = chain
+        .subject
+        .map(|id| team.cvms.get(&id).map_or_else(|| id.short(), |cvm| team.full_name(cvm)));
     let subject = cvm.map_or("events".into(), |cvm| format!("traffic of {cvm}"));
     format!("chain {} ({subject} at {})", chain.id().short(), team.signer_name(&chain.node))
 }

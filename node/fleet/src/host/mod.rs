@@ -17,7 +17,7 @@ use umbra_ledger::{
 use umbra_mesh::hosts::{self, Address, Listener, Report};
 use umbra_store::{AtPath, files};
 
-use crate::FleetError;
+use crate::{FleetError, QemuSettings};
 
 const OUTLINE: &str = "outline";
 const MAGIC: &[u8] = b"umbra-outline-1\n";
@@ -31,12 +31,16 @@ struct Server {
     outline: Mutex<Outline>,
     team: watch::Sender<Option<Arc<Team>>>,
     reports: Mutex<BTreeMap<CvmId, Report>>,
-    /// Held while a port is chosen.
-    choosing: Mutex<()>,
+    qemu: QemuSettings,
 }
 
 /// Runs a host with its state in `folder`. Its CVMs go on when it ends, and the next one takes them over.
-pub async fn run_host(ticket: Ticket, folder: &Path, cache: &Path) -> Result<(), FleetError> {
+pub async fn run_host(
+    ticket: Ticket,
+    folder: &Path,
+    cache: &Path,
+    qemu: QemuSettings,
+) -> Result<(), FleetError> {
     let Purpose::Host { id, address } = &ticket.purpose else {
         return Err(FleetError::NotAHostTicket);
     };
@@ -66,7 +70,7 @@ pub async fn run_host(ticket: Ticket, folder: &Path, cache: &Path) -> Result<(),
         team: watch::Sender::new(outline.team().map(Arc::new)),
         outline: Mutex::new(outline),
         reports: Mutex::default(),
-        choosing: Mutex::default(),
+        qemu,
     });
     tracing::info!("listening on {}", server.address.with_port(at.port()));
     tokio::select! {

@@ -1,44 +1,45 @@
 //! Bringing one CVM on a host to the state that its record asks for, and keeping it there.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
+use umbra_images::CvmImage;
 use umbra_ledger::act::{Attestation, CvmRole, Power};
 use umbra_ledger::{Cvm, CvmId, OpeningKey, Purpose, Team, Ticket};
 use umbra_mesh::Multiaddr;
 use umbra_mesh::hosts::Report;
-use umbra_store::files;
 
 use super::Server;
-use crate::{FleetError, Local};
+use crate::{FleetError, Local, Order, Provider, Qemu, ports};
 
-/// How soon a node that has ended is noticed. After each failure to start it, the wait doubles.
+/// How soon a node that has ended is noticed. After each failure, the wait doubles.
 const LOOK: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
-/// How many ports above the host's own its nodes may take.
-const PORTS: u16 = 1000;
-const PORT: &str = "host-port";
-const REVISION: &str = "host-revision";
+/// One that has run for this long has not failed to start.
+const STEADY: Duration = Duration::from_secs(120);
 const MAX_PEERS: usize = 16;
 
 pub(super) struct Tenant {
     server: Arc<Server>,
     id: CvmId,
     home: PathBuf,
-    local: Local,
+    /// Whether it has been stopped since it was last started or this host was.
+    is_stopped: bool,
+    has_reported_end: bool,
 }
 
 impl Tenant {
     pub(super) fn new(server: Arc<Server>, id: CvmId) -> Self {
         let home = server.folder.join("cvms").join(id.to_string());
-        Self { server, id, local: Local::at(home.clone()), home }
+        Self { server, id, home, is_stopped: false, has_reported_end: true }
     }
 
     /// Ends once the CVM has been deleted.
-    pub(super) async fn keep(self) {
-        let (mut watch, mut wait) = (self.server.team.subscribe(), LOOK);
+    pub(super) async fn keep(mut self) {
+        let (mut watch, mut backoff, mut failed) =
+            (self.server.team.subscribe(), LOOK, None::<Instant>);
         loop {
             let Some(team) = watch.borrow_and_update().clone() else { return };
             let cvm = team.cvms.get(&self.id);
@@ -46,54 +47,60 @@ impl Tenant {
                 cvm.power == Power::Terminated || cvm.has_expired(umbra_store::now())
             });
             let is_removed = team.hosts.get(&self.server.id).is_none_or(|host| host.removed);
+            let provider = self.provider(&team, cvm);
             let outcome = match cvm.filter(|cvm| cvm.should_run() && !is_removed) {
-                _ if !self.home.exists() && is_over => Ok(()),
-                _ if is_over => self.local.delete().await,
-                Some(cvm) => self.run(&team, cvm).await,
+                _ if is_over && self.home.exists() => provider.delete().await.map(|()| None),
+                Some(cvm) if !is_over => self.run(&*provider, &team, cvm).await,
                 // Also one whose launch has become void, which keeps its disk: a dispute may yet be settled.
-                None if self.local.running().is_some() || self.local.has_crashed() => {
-                    self.local.stop().await
+                None if self.home.exists() && !self.is_stopped => {
+                    provider.stop().await.inspect(|()| self.is_stopped = true).map(|()| None)
                 }
-                None => Ok(()),
+                _ => Ok(None),
             };
-            let fault = outcome.err().map(|error| error.to_string());
-            if is_over && fault.is_none() {
+            if is_over && outcome.is_ok() {
                 self.server.reports.lock().remove(&self.id);
                 return;
             }
-            wait = fault.as_ref().map_or(LOOK, |_| (2 * wait).min(LONGEST_WAIT));
-            let port = self.local.running().and_then(|_| noted(&self.home, PORT));
-            let address = port.map(|port| self.server.address.with_port(port).to_string());
-            let report =
-                Report { cvm: self.id, revision: noted(&self.home, REVISION), address, fault };
-            if self.server.reports.lock().insert(self.id, report.clone()).as_ref() != Some(&report)
-            {
-                let state = report
-                    .address
-                    .map_or("not running".into(), |address| format!("running at {address}"));
-                tracing::info!(
-                    "{}: {}",
-                    cvm.map_or_else(|| self.id.short(), |it| it.name.to_string()),
-                    report.fault.unwrap_or(state)
-                );
+            let mut wait = LOOK;
+            if outcome.is_err() {
+                let is_again =
+                    failed.replace(Instant::now()).is_some_and(|it| it.elapsed() < STEADY);
+                backoff = if is_again { (2 * backoff).min(LONGEST_WAIT) } else { LOOK };
+                wait = backoff;
             }
+            self.report(cvm, outcome);
             let _ = timeout(wait, watch.changed()).await;
         }
     }
 
-    async fn run(&self, team: &Team, cvm: &Cvm) -> Result<(), FleetError> {
-        match noted(&self.home, REVISION) {
-            Some(revision) if cvm.revision != revision => self.local.stop().await?,
-            Some(_) if self.local.running().is_some() => return Ok(()),
-            _ => {}
+    /// A guest for a built image, and a process for a label of the emulator's.
+    fn provider(&self, team: &Team, cvm: Option<&Cvm>) -> Box<dyn Provider> {
+        let Server { cache, address, qemu, .. } = &*self.server;
+        let is_built = cvm.is_some_and(|cvm| CvmImage::is_id(&cvm.image));
+        let local = Local::at(self.home.clone());
+        match Qemu::is_in(&self.home)
+            || team.attestation == Attestation::Tdx
+            || (is_built && !local.has_run())
+        {
+            true => Box::new(qemu.reached_at(address.clone()).machine(self.home.clone(), cache)),
+            false => Box::new(local.process(cache, Some(address.clone()))),
         }
-        if team.attestation == Attestation::Tdx {
-            return Err(FleetError::NoTdx);
+    }
+
+    async fn run(
+        &mut self,
+        provider: &dyn Provider,
+        team: &Team,
+        cvm: &Cvm,
+    ) -> Result<Option<Multiaddr>, FleetError> {
+        self.is_stopped = false;
+        // Whoever waits for it gets to hear why it has ended, before it is started again.
+        if let Some(why) = provider.fault().await.filter(|_| !self.has_reported_end) {
+            self.has_reported_end = true;
+            return Err(FleetError::Start(why));
         }
         let opening = OpeningKey::from_seed(&self.server.key.seed());
-        let key = cvm
-            .placement
-            .as_ref()
+        let key = (cvm.placement.as_ref())
             .and_then(|it| opening.open_boot_key(&team.id, it))
             .filter(|key| key.public() == cvm.ticket);
         let purpose = Purpose::Boot {
@@ -101,20 +108,30 @@ impl Tenant {
             role: cvm.role,
             image: cvm.image.clone(),
             attestation: team.attestation,
-            pccs: None,
+            pccs: team.pccs.clone(),
         };
-        let ticket = Ticket {
-            team: team.id,
-            purpose,
-            key: key.ok_or(FleetError::BootKey)?,
-            peers: self.peers(team),
-            side: Vec::new(),
+        let (key, peers) = (key.ok_or(FleetError::BootKey)?, self.peers(team));
+        let ticket = Ticket { team: team.id, purpose, key, peers, side: Vec::new() };
+        let addresses = provider.start(&Order::of(team, cvm, &ticket)?).await?;
+        self.has_reported_end = false;
+        Ok(addresses.into_iter().next())
+    }
+
+    fn report(&self, cvm: Option<&Cvm>, outcome: Result<Option<Multiaddr>, FleetError>) {
+        let address = outcome.as_ref().ok().and_then(|it| Some(it.as_ref()?.to_string()));
+        let report = Report {
+            cvm: self.id,
+            revision: cvm.filter(|_| address.is_some()).map(|cvm| cvm.revision),
+            address,
+            fault: outcome.err().map(|error| error.to_string()),
         };
-        let (address, port) = (&self.server.address, self.port()?);
-        let listen = format!("{}/tcp/{port}", Multiaddr::from(address.interface));
-        let options = ["--listen", &listen, "--announce", &address.with_port(port).to_string()];
-        self.local.start(&ticket, &self.server.cache, &options).await?;
-        Ok(files::write(&self.home.join(REVISION), cvm.revision.to_string().as_bytes())?)
+        if self.server.reports.lock().insert(self.id, report.clone()).as_ref() != Some(&report) {
+            let state = report
+                .address
+                .map_or("not running".into(), |address| format!("running at {address}"));
+            let name = cvm.map_or_else(|| self.id.short(), |it| it.name.to_string());
+            tracing::info!("{name}: {}", report.fault.unwrap_or(state));
+        }
     }
 
     /// Where its node looks for the team. A neighbour is also given by loopback, since not every
@@ -126,33 +143,10 @@ impl Tenant {
         let loopback =
             if self.server.address.interface.is_ipv4() { "/ip4/127.0.0.1" } else { "/ip6/::1" };
         let addresses = others.into_iter().flat_map(|cvm| {
-            let port: Option<u16> = noted(&self.home.with_file_name(cvm.id.to_string()), PORT);
+            let port = ports::noted(&self.home.with_file_name(cvm.id.to_string()));
             let listed = cvm.node().into_iter().flat_map(|node| node.addresses.clone());
             port.map(|port| format!("{loopback}/tcp/{port}")).into_iter().chain(listed)
         });
         addresses.take(MAX_PEERS).collect()
     }
-
-    /// The port that it has had, or the lowest that is free and no other tenant's.
-    fn port(&self) -> Result<u16, FleetError> {
-        let (_alone, address) = (self.server.choosing.lock(), &self.server.address);
-        if let Some(port) = noted(&self.home, PORT) {
-            return Ok(port);
-        }
-        files::create_folder(&self.home)?;
-        let homes = self.home.with_file_name("").read_dir().into_iter().flatten().flatten();
-        let taken: Vec<u16> = homes.filter_map(|home| noted(&home.path(), PORT)).collect();
-        let is_free = |port: &u16| {
-            !taken.contains(port) && std::net::TcpListener::bind((address.interface, *port)).is_ok()
-        };
-        let port = (address.port..=address.port.saturating_add(PORTS))
-            .find(is_free)
-            .ok_or(FleetError::NoPort)?;
-        files::write(&self.home.join(PORT), port.to_string().as_bytes())?;
-        Ok(port)
-    }
-}
-
-fn noted<T: std::str::FromStr>(home: &Path, file: &str) -> Option<T> {
-    std::fs::read_to_string(home.join(file)).ok()?.parse().ok()
 }

@@ -74,6 +74,7 @@ impl World {
                 ticket: key(TICKET).public(),
                 expires: None,
                 placement: None,
+                kept: Vec::new(),
             })
         });
         world

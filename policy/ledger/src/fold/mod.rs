@@ -30,6 +30,7 @@ pub(crate) struct Fold {
     open: BTreeSet<Ix>,
     needs_upgrade: bool,
     staleness_limit: Register<Option<u64>>,
+    idle_stop: Register<Option<u64>>,
     tcb: Register<TcbPolicy>,
     pccs: Register<Option<String>>,
     sandbox: Register<SandboxRecipe>,
@@ -58,6 +59,8 @@ struct CvmEntry {
     terminated: bool,
     power: Register<Power>,
     updates: Register<()>,
+    /// The records that seal its disk key to more keepers.
+    kept: Vec<Ix>,
     attached: BTreeMap<ProfileId, Register<bool>>,
     shared: BTreeMap<MemberId, Register<bool>>,
     allowances: BTreeMap<Id, Register<()>>,
@@ -103,6 +106,17 @@ impl Fold {
                 let entry = self.cvms.get_mut(&announce.cvm).ok_or(Denied::NoSuchThing)?;
                 let node = entry.nodes.entry(key).or_default();
                 node.1.set(dag, &self.tally, at, ());
+            }
+            Act::KeepKey(keep) => self.cvms.entry(keep.cvm).or_default().kept.push(at),
+            Act::Idle(idle) => {
+                let enrolment = dag.place_before(&idle.enrolment, at).map(|it| &dag[it]);
+                match enrolment.filter(|it| it.author() == key).map(|it| it.act()) {
+                    Some(Act::Enrol(enrol)) => {
+                        let power = &mut self.cvms.entry(enrol.cvm).or_default().power;
+                        power.set(dag, &self.tally, at, Power::Stopped);
+                    }
+                    _ => return Err(Denied::NotTheOwner),
+                }
             }
             Act::Reseal(reseal) => {
                 for (place, (secret, _)) in reseal.seals.iter().enumerate() {
@@ -293,6 +307,7 @@ impl Fold {
                 );
             }
             Act::SetStalenessLimit(set) => self.staleness_limit.set(dag, tally, record, set.limit),
+            Act::SetIdleStop(set) => self.idle_stop.set(dag, tally, record, set.after),
             Act::SetTcbPolicy(set) => self.tcb.set(dag, tally, record, set.policy.clone()),
             Act::SetPccs(set) => self.pccs.set(dag, tally, record, set.url.clone()),
             Act::SetSandbox(set) => self.sandbox.set(dag, tally, record, set.recipe.clone()),

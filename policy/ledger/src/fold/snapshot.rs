@@ -36,6 +36,7 @@ impl Fold {
                 .min()
                 .copied()
                 .map(Duration::from_secs),
+            idle_stop: self.idle_stop.values().flatten().min().copied().map(Duration::from_secs),
             tcb: self.tcb.values().cloned().reduce(TcbPolicy::and).unwrap_or_default(),
             pccs: self.pccs.lowest(dag).and_then(|(_, url)| url.clone()),
             sandbox: self.sandbox.lowest(dag).map(|(_, recipe)| recipe.clone()).unwrap_or_default(),
@@ -297,6 +298,15 @@ impl Fold {
                 addresses,
             })
         });
+        let nodes: Vec<Enrolled> = nodes.collect();
+        let mut keeps = entry.kept.clone();
+        keeps.sort_by_key(|at| rank(dag, *at));
+        // A seal from anyone else would open to nothing, and keep the node from making a true one.
+        let added = keeps.into_iter().filter_map(|at| match (dag[at].act(), &nodes[..]) {
+            (Act::KeepKey(keep), [node]) if node.key == dag[at].author() => Some(&keep.kept),
+            _ => None,
+        });
+        let kept = launch.kept.iter().chain(added.flatten()).cloned().collect();
         let revision = &dag[entry.updates.lowest(dag).map_or(record, |(update, ())| update)];
         let (image, size) = match revision.act() {
             Act::Update(update) => (update.image.clone(), update.size),
@@ -312,6 +322,7 @@ impl Fold {
             placement: launch.placement.clone(),
             size,
             ticket: launch.ticket,
+            kept,
             expires: launch.expires,
             revision: revision.hash(),
             power: if entry.terminated { Power::Terminated } else { power },
@@ -324,7 +335,7 @@ impl Fold {
                 .map(|(m, _)| *m)
                 .collect(),
             allowances: allowances.collect(),
-            nodes: nodes.collect(),
+            nodes,
         })
     }
 }

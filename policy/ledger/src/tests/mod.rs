@@ -1,6 +1,7 @@
 //! Tests of the ledger as a whole.
 
 mod cases;
+mod disks;
 mod model;
 mod properties;
 

@@ -57,5 +57,8 @@ impl Host {
 /// A launch of the example image.
 fn launch(cvm: u8) -> Launch {
     let example = include_str!("../../../../../packaging/dstack/measurements.json");
-    Launch::of(cvm, umbra_attest::read_measurements(example).unwrap().measurements)
+    Launch::of(
+        cvm,
+        example.parse::<umbra_attest::MeasurementsFile>().unwrap().on(&[].into()).unwrap(),
+    )
 }

@@ -1,0 +1,15 @@
+#!/bin/sh
+# What udhcpc calls with each lease.
+set -eu
+[ "$1" = bound ] || [ "$1" = renew ] || exit 0
+
+if [ "$1" = bound ]; then
+    ip -4 address flush dev "${interface:?}"
+    ip address add "${ip:?}/${mask:?}" dev "$interface"
+    [ -z "${mtu:-}" ] || ip link set "$interface" mtu "$mtu"
+    # A cloud may give an address with no network around it.
+    router=${router:?} && router=${router%% *}
+    ip route replace "$router" dev "$interface"
+    ip route replace default via "$router"
+fi
+for server in ${dns:-}; do echo "nameserver $server"; done >/run/resolv.conf

@@ -1,0 +1,50 @@
+#!/bin/bash
+# Prints a lock for what Debian and npm have today. Arguments are more packages for the sandbox.
+set -euo pipefail
+suite=trixie
+
+mkdir -p apt/lists/partial apt/cache apt/none
+touch apt/status
+for source in "$MIRROR $suite" "$MIRROR $suite-updates" "$MIRROR $suite-backports" "$MIRROR-security $suite-security"; do
+    echo "deb [arch=amd64 signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $source main"
+done >apt/sources.list
+apart=(
+    -o "Dir::State=$PWD/apt" -o "Dir::State::status=$PWD/apt/status" -o "Dir::Cache=$PWD/apt/cache"
+    -o "Dir::Etc::SourceList=$PWD/apt/sources.list" -o "Dir::Etc::SourceParts=$PWD/apt/none"
+    -o "Dir::Etc::Preferences=$PWD/apt/status" -o "Dir::Etc::PreferencesParts=$PWD/apt/none"
+    -o APT::Architecture=amd64 -o APT::Sandbox::User=root -o Acquire::ForceHash=SHA256
+    -o APT::Install-Recommends=false
+)
+apt-get "${apart[@]}" --error-on=any update >&2
+
+# pin SET COMMAND PACKAGE...
+pin() {
+    apt-get "${apart[@]}" -qq --print-uris "${@:2}" | while read -r url file _ digest; do
+        url=${url//\'/} file=${file//%3a/:}
+        IFS=_ read -r name version _ <<<"$file"
+        echo "deb $name $version ${digest/SHA256:/sha256:} ${url#"$MIRROR"} $1"
+    done
+}
+
+agent() { grep -o "$1@[0-9.]*" customize.sh; }
+claude=$(agent @anthropic-ai/claude-code) codex=$(agent @openai/codex)
+# Extending RTMR3 needs Linux 6.16, which only backports have.
+kernel=$(apt-cache "${apart[@]}" depends "linux-image-cloud-amd64/$suite-backports" |
+    sed -n 's/.*Depends: linux-image-//p')
+mapfile -t sandbox < <(grep '^[^#]' sandbox-packages)
+
+echo '# The inputs of the CVM images, from "umbra image lock": kind, name, version, digest, path, sets.'
+echo 'version 1'
+for spec in "$claude" "${claude/code@/code-linux-x64@}" "$codex" "$codex-linux-x64"; do
+    digest=$(npm view "$spec" dist.integrity | cut -d- -f2 | base64 -d | od -An -vtx1 | tr -d ' \n')
+    echo "npm ${spec%@*} ${spec##*@} sha512:$digest - sandbox"
+done
+{
+    grep '^[^#]' packages | while read -ra words; do pin "${words[0]}" install "${words[@]:1}"; done
+    pin sandbox install '?essential' apt "${sandbox[@]}" "$@"
+    pin kernel download "linux-"{base,binary,modules}"-$kernel"
+    pin firmware download ovmf
+} | sort | awk '{ key = $1 " " $2 " " $3 " " $4 " " $5 }
+    key == last { printf ",%s", $6; next }
+    { printf "%s%s", last ? "\n" : "", $0; last = key }
+    END { print "" }'

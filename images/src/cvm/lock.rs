@@ -1,0 +1,149 @@
+//! The lock file: every package that goes into a CVM image or shapes one, by its digest.
+
+use crate::ImageError;
+
+const BUILT_IN: &str = include_str!("../../cvm/lock");
+const VERSION: &str = "version 1";
+
+/// A lock whose every field is safe in the recipes' commands and paths.
+#[derive(Debug, Clone)]
+pub struct Lock(Vec<Pin>);
+
+#[derive(Debug, Clone)]
+pub(super) struct Pin {
+    /// `deb` or `npm`.
+    pub(super) kind: String,
+    pub(super) name: String,
+    pub(super) version: String,
+    pub(super) algorithm: String,
+    pub(super) digest: String,
+    /// What follows the mirror's URL.
+    path: String,
+    /// The parts that it goes into, with commas between.
+    pub(super) sets: String,
+}
+
+impl Default for Lock {
+    fn default() -> Self {
+        BUILT_IN.parse().expect("a test reads the built-in lock")
+    }
+}
+
+impl std::str::FromStr for Lock {
+    type Err = ImageError;
+
+    fn from_str(text: &str) -> Result<Self, ImageError> {
+        let mut lines = (1..).zip(text.lines().map(str::trim));
+        let mut lines =
+            lines.by_ref().filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
+        match lines.next() {
+            Some((_, VERSION)) => {}
+            other => {
+                return Err(ImageError::Lock(
+                    other.map_or(1, |it| it.0),
+                    "it is not a lock of version 1",
+                ));
+            }
+        }
+        let pin = |(number, line)| {
+            Pin::read(line).ok_or(ImageError::Lock(number, "it is not a pinned package"))
+        };
+        lines.map(pin).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl std::fmt::Display for Lock {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        writeln!(f, "{VERSION}")?;
+        self.0.iter().try_for_each(|Pin { kind, name, version, algorithm, digest, path, sets }| {
+            writeln!(f, "{kind} {name} {version} {algorithm}:{digest} {path} {sets}")
+        })
+    }
+}
+
+impl Lock {
+    pub(super) fn pins(&self) -> &[Pin] {
+        &self.0
+    }
+}
+
+impl Pin {
+    fn read(line: &str) -> Option<Self> {
+        let is_plain =
+            line.chars().all(|c| c.is_ascii_alphanumeric() || " \t+-.,:~_%@/".contains(c));
+        let [kind, name, version, digest, path, sets] =
+            line.split_whitespace().collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        let (algorithm, digest) = digest.split_once(':')?;
+        let is_sound = matches!(
+            (kind, algorithm, digest.len()),
+            ("deb", "sha256", 64) | ("npm", "sha512", 128)
+        ) && digest.bytes().all(|it| it.is_ascii_hexdigit())
+            && !name.starts_with('-')
+            && (kind == "npm" || path.starts_with("/pool/") || path.starts_with("-security/pool/"));
+        let [kind, name, version, algorithm, path, sets] =
+            [kind, name, version, algorithm, path, sets].map(Into::into);
+        (is_plain && is_sound).then(|| Self {
+            kind,
+            name,
+            version,
+            algorithm,
+            digest: digest.to_ascii_lowercase(),
+            path,
+            sets,
+        })
+    }
+
+    pub(super) fn is_in(&self, set: &str) -> bool {
+        self.sets.split(',').any(|it| it == set)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_built_in_lock_pins_all_that_the_recipes_name() {
+        let lock = Lock::default();
+        let has = |set: &str, name: &str| lock.0.iter().any(|it| it.name == name && it.is_in(set));
+        let words = |text: &'static str| {
+            text.lines().filter(|it| !it.starts_with('#')).map(str::split_whitespace)
+        };
+        for mut line in words(include_str!("../../cvm/packages")) {
+            let set = line.next().unwrap_or_default();
+            line.filter(|it| !it.starts_with('?'))
+                .for_each(|name| assert!(has(set, name), "{name}"));
+        }
+        let sandbox = words(crate::sandbox::PACKAGES).flatten().filter(|it| !it.starts_with('?'));
+        sandbox.for_each(|name| assert!(has("sandbox", name), "{name}"));
+        for agent in crate::sandbox::CUSTOMIZE.split_whitespace().filter(|it| it.starts_with('@')) {
+            assert!(
+                lock.0.iter().any(|it| format!("{}@{}", it.name, it.version) == agent),
+                "{agent}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_lock_reads_the_same_however_it_was_saved_and_a_line_that_could_mislead_a_command_is_refused()
+     {
+        let line = format!("deb bash 5.2 sha256:{} /pool/main/b/bash.deb tools", "ab".repeat(32));
+        let read = |line: &str| format!("# mine\r\n {VERSION} \r\n\r\n{line}\r\n").parse::<Lock>();
+        assert_eq!(
+            read(&line.replace("ab", "AB").replace(' ', "  ")).unwrap().to_string(),
+            format!("{VERSION}\n{line}\n")
+        );
+        for (from, to) in [
+            ("sha256", "md5"),
+            ("/pool", "@elsewhere/pool"),
+            ("bash 5", "--bash 5"),
+            ("5.2", "$(id)"),
+            ("abab", "../."),
+        ] {
+            assert!(matches!(read(&line.replace(from, to)), Err(ImageError::Lock(4, _))), "{to}");
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! QEMU's command line.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+use umbra_ledger::act::Attestation;
+
+use super::{CONSOLE, DISK, MONITOR, PID};
+use crate::provider::Shape;
+use crate::{FleetError, GUEST_PORT};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Acceleration {
+    Tdx,
+    Kvm,
+    Software,
+}
+
+pub(super) struct Guest<'a> {
+    pub(super) shape: Shape,
+    pub(super) acceleration: Acceleration,
+    pub(super) quote_socket: Option<&'a Path>,
+    pub(super) listen: (IpAddr, u16),
+}
+
+pub(super) fn program() -> Result<PathBuf, FleetError> {
+    Ok(umbra_sandbox::program("qemu-system-x86_64", "qemu-system-x86")?)
+}
+
+impl Acceleration {
+    pub(super) fn for_team(attestation: Attestation) -> Result<Self, FleetError> {
+        let has_kvm = std::fs::File::options().read(true).write(true).open("/dev/kvm").is_ok();
+        let has_tdx = std::fs::read("/sys/module/kvm_intel/parameters/tdx")
+            .is_ok_and(|it| it.starts_with(b"Y"));
+        match attestation {
+            Attestation::Tdx => (has_kvm && has_tdx).then_some(Self::Tdx).ok_or(FleetError::NoTdx),
+            Attestation::Emulated => Ok(if has_kvm { Self::Kvm } else { Self::Software }),
+        }
+    }
+}
+
+impl Guest<'_> {
+    /// RTMR0 covers the devices and their order, so a change here is a new platform for every team.
+    pub(super) fn arguments(&self) -> Vec<String> {
+        let (Shape { cpus, memory_gib, .. }, (interface, port)) = (self.shape, self.listen);
+        let processor = match self.acceleration {
+            Acceleration::Tdx => "-machine q35,confidential-guest-support=tdx -accel kvm -cpu host",
+            Acceleration::Kvm => "-machine q35 -accel kvm -cpu host",
+            Acceleration::Software => "-machine q35 -accel tcg -cpu max",
+        };
+        let line = format!(
+            "-nodefaults -no-user-config -display none -no-reboot {processor} -smp {cpus} -m {memory_gib}G
+             -bios firmware.fd -serial file:{CONSOLE}
+             -drive if=none,id=boot,format=raw,readonly=on,file=boot.raw -device virtio-blk-pci,drive=boot
+             -drive if=none,id=state,format=raw,file={DISK} -device virtio-blk-pci,drive=state
+             -netdev user,id=net,ipv6=off,hostfwd=tcp:{interface}:{port}-:{GUEST_PORT}
+             -device virtio-net-pci,netdev=net,romfile=
+             -fw_cfg name=opt/umbra/ticket,file=ticket -fw_cfg name=opt/umbra/address,file=address
+             -qmp unix:{MONITOR},server=on,wait=off -sandbox on -pidfile {PID} -daemonize"
+        );
+        let socket = match self.quote_socket {
+            Some(path) => json!({"type": "unix", "path": path.to_string_lossy()}),
+            None => json!({"type": "vsock", "cid": "2", "port": "4050"}),
+        };
+        let tdx = json!({"qom-type": "tdx-guest", "id": "tdx", "quote-generation-socket": socket});
+        let tdx =
+            (self.acceleration == Acceleration::Tdx).then(|| ["-object".into(), tdx.to_string()]);
+        line.split_whitespace().map(Into::into).chain(tdx.into_iter().flatten()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_trust_domain_gets_the_tdx_object_and_its_socket_is_passed_whole() {
+        let arguments = |acceleration| {
+            let shape = Shape { cpus: 2, memory_gib: 4, disk_gib: 40 };
+            let quote_socket = Some(Path::new("/run/a b,c"));
+            Guest { shape, acceleration, quote_socket, listen: ([127, 0, 0, 1].into(), 4100) }
+                .arguments()
+        };
+        let tdx = arguments(Acceleration::Tdx);
+        assert!(tdx.contains(&"q35,confidential-guest-support=tdx".into()));
+        let object: serde_json::Value = tdx.last().unwrap().parse().unwrap();
+        assert_eq!(
+            (&object["id"], &object["quote-generation-socket"]["path"]),
+            (&json!("tdx"), &json!("/run/a b,c"))
+        );
+        assert!(!arguments(Acceleration::Kvm).concat().contains("tdx"));
+    }
+}

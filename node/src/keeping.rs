@@ -1,0 +1,80 @@
+//! Disk keys: sealing a node's own to each new keeper, and releasing other gateways'.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::task::block_in_place;
+use tokio::time::sleep;
+use umbra_ledger::act::{CvmRole, KeepKey};
+use umbra_ledger::{Cvm, DiskKey, KeptKey, Team};
+use umbra_mesh::unlock::Locked;
+use umbra_store::StoreError;
+
+use crate::Node;
+
+const PACE: Duration = Duration::from_secs(1);
+const LOOK: Duration = Duration::from_secs(10);
+
+/// Sees to it that whoever may unlock this node can. Runs for as long as the node does.
+pub(crate) async fn share(node: &Node, key: Option<&DiskKey>) {
+    let Some(key) = key else { return std::future::pending().await };
+    let (mut team, mut collateral) = (node.replica.watch(), node.replica.collateral().watch());
+    loop {
+        let current = team.borrow_and_update().clone();
+        let kept =
+            block_in_place(|| current.and_then(|team| due(node, &team, key))).unwrap_or_default();
+        if !kept.is_empty() {
+            let act = KeepKey { cvm: node.cvm, kept };
+            let sign = || node.replica.sign(&node.key, |_| Ok::<_, StoreError>(act.into()));
+            if let Err(error) = block_in_place(sign) {
+                tracing::error!("cannot give the disk key to a new keeper: {error}");
+            }
+            sleep(PACE).await;
+        }
+        tokio::select! {
+            _ = team.changed() => {}
+            _ = collateral.changed() => {}
+        }
+    }
+}
+
+fn due(node: &Node, team: &Team, key: &DiskKey) -> Option<Vec<KeptKey>> {
+    let own = team
+        .cvms
+        .get(&node.cvm)
+        .filter(|it| it.node().is_some_and(|it| it.key == node.key.public()))?;
+    let (judge, collateral) = (node.replica.judge(), node.replica.collateral().get());
+    let others = team.gateways().filter(|it| own.role == CvmRole::Gateway && it.id != own.id);
+    let gateways = others.filter_map(|gateway| {
+        let enrolled = gateway.node().filter(|it| !own.is_kept_by(&it.key))?;
+        judge.attest_enrolment((team, &collateral), gateway, enrolled, umbra_store::now()).ok()?;
+        Some(enrolled.key)
+    });
+    let devices = team.keepers(own.role, own.owner).filter(|it| !own.is_kept_by(it));
+    Some(devices.chain(gateways).filter_map(|keeper| key.keep(&team.id, keeper).ok()).collect())
+}
+
+/// Unlocks the gateways that have restarted. Runs for as long as the node does.
+pub(crate) async fn release(node: &Node) {
+    loop {
+        sleep(LOOK).await;
+        let (Some(team), links) = (node.replica.team(), node.mesh.links().borrow().clone()) else {
+            continue;
+        };
+        let is_linked =
+            |cvm: &Cvm| links.iter().any(|it| it.peer().node() == Some((cvm.id, cvm.role)));
+        let absent = team.gateways().filter(|it| it.should_run() && !is_linked(it));
+        join_all(absent.map(|gateway| unlock(node, &team, gateway)).collect::<Vec<_>>()).await;
+    }
+}
+
+async fn unlock(node: &Node, team: &Team, gateway: &Cvm) -> Option<()> {
+    let key = gateway.disk_key(&team.id, &node.key)?;
+    let addresses: Vec<_> =
+        gateway.node()?.addresses.iter().filter_map(|it| it.parse().ok()).collect();
+    match Locked::find(&addresses).await?.unlock(&node.replica, gateway, &key).await {
+        Ok(()) => tracing::info!("unlocked {}", gateway.name),
+        Err(error) => tracing::warn!("cannot unlock {}: {error}", gateway.name),
+    }
+    Some(())
+}

@@ -1,0 +1,81 @@
+//! Who gets a disk key, which key a locked node takes, and what a node may say of its own CVM.
+
+use rand::SeedableRng;
+
+use super::*;
+
+const OWNER: usize = 4;
+
+fn launch(history: &mut History, disk: &DiskKey) -> CvmId {
+    let (team, owner) = (history.team(), history.devices[OWNER][0]);
+    let kept = team.keepers(CvmRole::Dev, owner).map(|it| disk.keep(&team.id, it).unwrap());
+    let launch = Launch {
+        name: named("dev"),
+        role: CvmRole::Dev,
+        image: named("umbra"),
+        provider: named("qemu"),
+        size: Size::default(),
+        profiles: BTreeSet::new(),
+        ticket: disk.boot_key().public(),
+        expires: None,
+        placement: None,
+        kept: kept.collect(),
+    };
+    history.sign(&key(OWNER, 0), launch)
+}
+
+fn enrol(history: &mut History, cvm: CvmId, disk: &DiskKey, node: &SigningKey) -> Hash {
+    let proof = consent(&disk.boot_key(), &history.id(), &node.public());
+    history.sign(node, Enrol { cvm, sealing: None, evidence: Evidence::default(), proof })
+}
+
+#[test]
+fn the_owners_devices_keep_a_disk_key_and_only_its_node_can_add_a_keeper() {
+    let (mut history, disk, node) = (History::new(1), DiskKey::generate(), key(7, 0));
+    let (cvm, team) = (launch(&mut history, &disk), history.id());
+    let keeps = |history: &History, key| {
+        history.team().cvms[&cvm].disk_key(&team, &key).map(|it| *it.expose())
+    };
+    assert_eq!(keeps(&history, key(OWNER, 1)), Some(*disk.expose()));
+    assert_eq!(keeps(&history, key(0, 0)), None);
+
+    enrol(&mut history, cvm, &disk, &node);
+    let more = KeepKey { cvm, kept: vec![disk.keep(&team, key(7, 1).public()).unwrap()] };
+    history.sign(&key(0, 0), more.clone());
+    assert!(!history.team().cvms[&cvm].is_kept_by(&key(7, 1).public()));
+    history.sign(&node, more);
+    assert_eq!(keeps(&history, key(7, 1)), Some(*disk.expose()));
+}
+
+#[test]
+fn a_locked_node_takes_the_key_of_its_own_launch_and_no_other() {
+    let (mut history, [own, hosts]) = (History::new(1), [(); 2].map(|()| DiskKey::generate()));
+    let [cvm, other] = [&own, &hosts].map(|disk| launch(&mut history, disk));
+    let (team, boot) = (history.team(), OpeningKey::from_seed(&[1; 32]));
+    let release = |disk: &DiskKey, launch: CvmId, to: &OpeningKey| {
+        let record = history.records.iter().find(|it| it.hash() == launch).unwrap().raw().clone();
+        disk.release(&team.cvms[&cvm], record, &to.public()).unwrap()
+    };
+    assert!(release(&own, cvm, &boot).open(&boot, &cvm).is_some_and(|(_, is_first)| is_first));
+    assert!(release(&hosts, cvm, &boot).open(&boot, &cvm).is_none());
+    assert!(release(&hosts, other, &boot).open(&boot, &cvm).is_none());
+    assert!(release(&own, cvm, &OpeningKey::from_seed(&[2; 32])).open(&boot, &cvm).is_none());
+}
+
+#[test]
+fn a_node_can_stop_its_own_cvm_alone_and_a_later_start_holds() {
+    let (mut history, disks) = (History::new(1), [(); 2].map(|()| DiskKey::generate()));
+    let [own, other] = [&disks[0], &disks[1]].map(|disk| launch(&mut history, disk));
+    let enrolment = enrol(&mut history, own, &disks[0], &key(7, 0));
+    let others = enrol(&mut history, other, &disks[1], &key(7, 1));
+    let powers = |history: &History| {
+        let team = history.team_in_any_order(&mut StdRng::seed_from_u64(1));
+        [own, other].map(|cvm| team.cvms[&cvm].power)
+    };
+    history.sign(&key(7, 0), Idle { enrolment: others });
+    assert_eq!(powers(&history), [Power::Running; 2]);
+    history.sign(&key(7, 0), Idle { enrolment });
+    assert_eq!(powers(&history), [Power::Stopped, Power::Running]);
+    history.sign(&key(OWNER, 0), SetPower { cvm: own, power: Power::Running });
+    assert_eq!(powers(&history), [Power::Running; 2]);
+}
