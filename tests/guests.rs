@@ -24,6 +24,11 @@ fn built(change: fn(String) -> String) -> (String, PathBuf) {
     (image["id"].as_str().unwrap().into(), image["path"].as_str().unwrap().into())
 }
 
+fn in_software(home: Home) -> Home {
+    home.ok("provider configure qemu accelerator=software");
+    home
+}
+
 /// The folder of a CVM's guest.
 fn guest(holder: &Home, cvm: &Value) -> PathBuf {
     let id = &cvm["id"].as_str().unwrap()[..12];
@@ -63,7 +68,7 @@ fn start_of(path: &Path, length: u64) -> Vec<u8> {
 fn the_images_boot_enrol_unlock_serve_the_main_job_and_refuse_what_the_host_has_changed() {
     let ((image, _), switch) = (built(|lock| lock), Machine::switch());
     let (laptop, origin) = (switch.plug(2), switch.serve(Origin::start));
-    let home = laptop.home();
+    let home = in_software(laptop.home());
     home.ok("init acme --name alice --attestation emulated");
     home.ok(&format!("image trust {image}"));
     home.ok(&format!("cvm launch --role gateway --provider qemu {SMALL}"));
@@ -135,7 +140,7 @@ fn the_images_boot_enrol_unlock_serve_the_main_job_and_refuse_what_the_host_has_
 fn a_host_runs_guests_that_it_cannot_read_and_a_gateway_unlocks_another_with_nobody_online() {
     let ((image, _), switch) = (built(|lock| lock), Machine::switch());
     let [laptop, machine] = [2, 3].map(|host| switch.plug(host));
-    let (alice, server) = (laptop.home(), machine.home());
+    let (alice, server) = (laptop.home(), in_software(machine.home()));
     alice.ok("init acme --name alice --attestation emulated");
     alice.ok(&format!("image trust {image}"));
     server.write("ticket", alice.ok("host add build --address /ip4/192.0.2.3/tcp/4000"));
@@ -162,7 +167,7 @@ fn a_host_runs_guests_that_it_cannot_read_and_a_gateway_unlocks_another_with_nob
 #[ignore = "slow: scripts/test-guests runs it"]
 fn a_root_with_one_changed_block_does_not_come_up() {
     let ((image, folder), machine) = (built(|lock| lock), Machine::new());
-    let home = machine.home();
+    let home = in_software(machine.home());
     let copy = home.file("cache/images").join(&image);
     fs::create_dir_all(copy.parent().unwrap()).unwrap();
     assert!(Command::new("cp").arg("-r").arg(folder).arg(&copy).status().unwrap().success());

@@ -10,8 +10,10 @@ use super::{CONSOLE, DISK, MONITOR, PID};
 use crate::provider::Shape;
 use crate::{FleetError, GUEST_PORT};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub(super) enum Acceleration {
+    #[serde(skip)]
     Tdx,
     Kvm,
     Software,
@@ -29,13 +31,18 @@ pub(super) fn program() -> Result<PathBuf, FleetError> {
 }
 
 impl Acceleration {
-    pub(super) fn for_team(attestation: Attestation) -> Result<Self, FleetError> {
+    pub(super) fn for_team(
+        attestation: Attestation,
+        wanted: Option<Self>,
+    ) -> Result<Self, FleetError> {
         let has_kvm = std::fs::File::options().read(true).write(true).open("/dev/kvm").is_ok();
         let has_tdx = std::fs::read("/sys/module/kvm_intel/parameters/tdx")
             .is_ok_and(|it| it.starts_with(b"Y"));
         match attestation {
             Attestation::Tdx => (has_kvm && has_tdx).then_some(Self::Tdx).ok_or(FleetError::NoTdx),
-            Attestation::Emulated => Ok(if has_kvm { Self::Kvm } else { Self::Software }),
+            Attestation::Emulated => {
+                Ok(wanted.unwrap_or(if has_kvm { Self::Kvm } else { Self::Software }))
+            }
         }
     }
 }

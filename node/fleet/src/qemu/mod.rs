@@ -26,6 +26,8 @@ use crate::{FleetError, Listed, MachineName, Order, Provider, REVISION, noted, p
 const POLL: Duration = Duration::from_millis(50);
 /// How long a guest has to obey its power button.
 const SHUTDOWN: Duration = Duration::from_secs(60);
+/// Firmware writes to the console within seconds, but under TDX it first has to accept memory.
+const MUTE: Duration = Duration::from_secs(120);
 const KILLED: Duration = Duration::from_secs(15);
 const DISK: &str = "state.raw";
 const PID: &str = "qemu.pid";
@@ -40,6 +42,7 @@ const HOSTS_LOOPBACK: &str = "/ip4/10.0.2.2/";
 pub struct QemuSettings {
     #[serde(default, deserialize_with = "address")]
     address: Option<Address>,
+    accelerator: Option<Acceleration>,
     firmware: Option<PathBuf>,
     quote_socket: Option<PathBuf>,
 }
@@ -58,6 +61,10 @@ impl QemuSettings {
         (
             "address",
             "where others reach this machine, with the first port to use [default: /ip4/127.0.0.1/tcp/4100]",
+        ),
+        (
+            "accelerator",
+            "kvm or software, in an emulated team [default: kvm, if this user may use it]",
         ),
         ("firmware", "a TDX firmware to boot in place of the image's own"),
         (
@@ -89,7 +96,7 @@ impl QemuSettings {
 
     /// Checks that this machine can run a guest for a team of this kind.
     pub fn check(attestation: Attestation) -> Result<(), FleetError> {
-        command::program().and(Acceleration::for_team(attestation).map(drop))
+        command::program().and(Acceleration::for_team(attestation, None).map(drop))
     }
 }
 
@@ -121,8 +128,10 @@ impl Qemu {
         let Purpose::Boot { attestation, .. } = order.ticket.purpose else {
             return Err(failed("start the guest", "it was given no boot ticket"));
         };
-        let (acceleration, image) =
-            (Acceleration::for_team(attestation)?, CvmImage::find(&self.cache, order.image)?);
+        let (acceleration, image) = (
+            Acceleration::for_team(attestation, self.settings.accelerator)?,
+            CvmImage::find(&self.cache, order.image)?,
+        );
         let (address, shape) = (self.address(), order.shape());
         let port = ports::claim(&self.home, &address)?;
         let firmware = self.settings.firmware.clone().unwrap_or(image.firmware());
@@ -221,6 +230,16 @@ impl Provider for Qemu {
     }
 
     async fn fault(&self) -> Option<String> {
+        let console = self.home.join(CONSOLE).metadata().ok().filter(|_| self.pid().is_some());
+        if console.is_some_and(|it| {
+            it.len() == 0 && it.modified().is_ok_and(|at| at.elapsed().is_ok_and(|it| it > MUTE))
+        }) {
+            return Some(
+                "the guest's firmware has not started. Inside another VM, try `umbra provider configure qemu \
+                 accelerator=software`; under TDX, another `firmware`"
+                    .into(),
+            );
+        }
         (self.pid().is_none() && self.home.join(REVISION).exists()).then(|| {
             let console = fs::read(self.home.join(CONSOLE)).unwrap_or_default();
             let console = String::from_utf8_lossy(&console);
