@@ -114,7 +114,8 @@ fn the_images_boot_enrol_unlock_serve_the_main_job_and_refuse_what_the_host_has_
     home.sh("grep -c a-plain-marker file").ok().has("629145");
 
     home.ok("cvm update dev --disk 4G");
-    home.sh("fallocate -l 3500M big && head -c 3G big | sync; rm big").ok();
+    home.sh("fallocate -l 3500M big; rm big").ok();
+    fs::read_to_string(dev.join("console.log")).unwrap().has("locked").lacks("cannot grow");
     let (next, _) = built(|lock| {
         lock.replace(
             "_amd64.deb sandbox,tools\ndeb binutils ",

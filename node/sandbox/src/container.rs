@@ -24,6 +24,8 @@ const FORWARDER_PORT: u16 = 15001;
 const PROXY_PORT: u16 = 3128;
 /// How long a script of ours may take inside, where the agent may have broken what it calls.
 const SCRIPT: Duration = Duration::from_secs(20);
+/// Under software emulation, the one that sets the sandbox up can take that long by itself.
+const BOOT: Duration = Duration::from_secs(90);
 
 /// What a sandbox is made of.
 #[derive(Debug, Clone)]
@@ -166,11 +168,12 @@ impl Sandbox {
             }
             Ok::<_, std::io::Error>((child.wait().await?, said))
         };
-        match tokio::time::timeout(SCRIPT, run).await {
+        let limit = if name == "boot.sh" { BOOT } else { SCRIPT };
+        match tokio::time::timeout(limit, run).await {
             Ok(Ok((status, _))) if status.success() => Ok(()),
             Ok(Ok((_, said))) => Err(one_line(&said)),
             Ok(Err(error)) => Err(error.to_string()),
-            Err(_) => Err("it did not finish within 20 s".into()),
+            Err(_) => Err(format!("it did not finish within {limit:?}")),
         }
     }
 }

@@ -1,0 +1,116 @@
+//! What is measured of Umbra against other peers than the proxies, or against itself.
+
+use std::hint::black_box;
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use umbra_rules::{Layer, Policy, ProfileFile, Target};
+
+use crate::harness::{Home, Running, median};
+use crate::routes::{Route, Umbra};
+
+const CONNECTIONS: usize = 5000;
+
+pub(crate) fn starts(Umbra { home, .. }: &Umbra) {
+    let srt =
+        median(11, |_| drop(Running::start(home.program("srt").arg("true")).finish(b"").ok()));
+    println!(
+        "| Command | Time | Ratio to `srt true`, which takes {srt:.0?} | At most |\n|---|---|---|---|"
+    );
+    for (command, most) in [("ssh -- true", 0.5), ("run -- true", 2.0)] {
+        let time = median(11, |_| drop(home.ok(command)));
+        println!("| `umbra {command}` | {time:.0?} | {:.2} | {most} |", time.div_duration_f64(srt));
+    }
+}
+
+pub(crate) fn decisions() {
+    println!("| A decision among rules for | 100 | 10,000 | Ratio, at most 2 |\n|---|---|---|---|");
+    let shapes: [(&str, fn(usize) -> [String; 2]); 2] = [
+        ("as many hosts", |n| [format!("service-{n}.example.test"), "/".into()]),
+        ("as many paths of one host", |n| {
+            ["git.example.test".into(), format!("/team/project-{n}/")]
+        }),
+    ];
+    for (shape, place) in shapes {
+        let [few, many] = [100, 10_000].map(|count| decision(count, place));
+        println!("| {shape} | {few:.0?} | {many:.0?} | {:.2} |", many.div_duration_f64(few));
+    }
+}
+
+fn decision(count: usize, place: fn(usize) -> [String; 2]) -> Duration {
+    let rules = (0..count)
+        .map(place)
+        .map(|[host, path]| format!("{{ host = \"{host}\", path_prefixes = [\"{path}\"] }},"));
+    let file = ProfileFile::parse(
+        format!("allowed_destinations = [{}]", rules.collect::<String>()).as_bytes(),
+    )
+    .unwrap();
+    let policy = Policy::compose(&[Layer::of("work".parse().unwrap(), &file.items)]);
+    let target = |[host, path]: [String; 2]| {
+        Target::from_url("GET".parse().unwrap(), &format!("https://{host}{path}file"))
+            .unwrap()
+            .0
+            .unwrap()
+    };
+    let targets: Vec<Target> = (0..1000).map(|n| target(place(n * 7919 % count))).collect();
+    let round = |_| {
+        targets
+            .iter()
+            .for_each(|it| drop(black_box(policy.decide(it).unwrap().permit(None).unwrap())))
+    };
+    median(21, round) / targets.len() as u32
+}
+
+pub(crate) fn memory(Umbra { home, .. }: &Umbra) {
+    // What earlier loads have left with the allocator is not this one's.
+    for cvm in ["dev", "gateway"] {
+        home.kill(cvm);
+    }
+    home.ok("up");
+    let script = shlex::try_quote(include_str!("hold.sh")).unwrap();
+    let mut holder = home.spawn(&format!("ssh -- bash -c {script} hold {CONNECTIONS}"));
+    holder.expect("all are open");
+    println!("| With {CONNECTIONS} open connections | Resident, at most 300 MiB |\n|---|---|");
+    for cvm in ["dev", "gateway"] {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", home.pid(cvm))).unwrap();
+        let kibibytes: u64 = status
+            .split_once("VmRSS:")
+            .unwrap()
+            .1
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap();
+        println!("| {cvm} | {} MiB |", kibibytes >> 10);
+    }
+    holder.finish(b"\n").ok().contains("all still work").then_some(()).unwrap();
+}
+
+pub(crate) fn echo(name: &str, umbra: &Umbra) {
+    let quiet = keystrokes(&umbra.home);
+    let busy = std::thread::scope(|scope| {
+        let download = "for _ in $(seq 100); do [ ! -e enough ] || break; curl -fsS -o /dev/null $URL/large; done; rm -f enough";
+        scope.spawn(|| umbra.sh(download));
+        let times = keystrokes(&umbra.home);
+        umbra.sh("touch enough");
+        times
+    });
+    println!("| {name} | {:.1?} | {:.1?} | {:.1?} |", quiet[50], busy[50], busy[99]);
+}
+
+/// The times of 101 echoes, sorted.
+fn keystrokes(home: &Home) -> Vec<Duration> {
+    let mut cat = home.spawn("ssh -- sh -c 'sleep 0.5; echo ready; exec cat'");
+    cat.expect("ready\n");
+    let stroke = |_| {
+        std::thread::sleep(Duration::from_millis(10));
+        let start = Instant::now();
+        cat.0.stdin.as_mut().unwrap().write_all(b"x").unwrap();
+        cat.expect("x");
+        start.elapsed()
+    };
+    let mut times: Vec<Duration> = (0..101).map(stroke).collect();
+    times.sort();
+    times
+}

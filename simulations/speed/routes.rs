@@ -1,0 +1,92 @@
+//! The ways from a client to nginx.
+
+use std::time::Duration;
+
+use crate::delay::Delay;
+use crate::harness::{HOST, Home, INJECT, Running, TOKEN, eventually};
+use crate::servers::{Site, free_port};
+
+/// Something that runs a script with `$URL` leading to nginx, `$PROXY` as an option for curl and hey,
+/// and the large file at `$LARGE`.
+pub(crate) trait Route {
+    fn sh(&self, script: &str) -> String;
+}
+
+/// A client on the host, with or without a proxy.
+pub(crate) struct Outside<'a> {
+    pub(crate) site: &'a Site,
+    pub(crate) nginx: u16,
+    pub(crate) proxy: Option<u16>,
+}
+
+impl Route for Outside<'_> {
+    fn sh(&self, script: &str) -> String {
+        let proxy =
+            self.proxy.map(|port| format!("-x http://127.0.0.1:{port}")).unwrap_or_default();
+        self.site.sh(&format!(
+            "export URL=https://localhost:{} PROXY='{proxy}' LARGE=$PWD/www/large CA=$PWD/ca.pem no_proxy= NO_PROXY=; {script}",
+            self.nginx
+        ))
+    }
+}
+
+/// A client in a sandbox, with every check on.
+pub(crate) struct Umbra {
+    pub(crate) home: Home,
+    /// Nodes that were started by hand, with what makes them far from everyone.
+    _far: Vec<(Running, Home, Delay)>,
+}
+
+impl Umbra {
+    pub(crate) fn near(site: &Site, nginx: u16) -> Self {
+        Self { home: Home::up(), _far: Vec::new() }.equipped(site, nginx)
+    }
+
+    pub(crate) fn far(site: &Site, nginx: u16, round_trip: Duration) -> Self {
+        let home = Home::new();
+        home.ok("init far --name alice --attestation emulated");
+        let nodes = ["gateway", "dev"].map(|role| {
+            let (port, machine) = (free_port(), Home::new());
+            let delay = Delay::before(port, round_trip);
+            let (ticket, address) = (
+                home.ok(&format!("cvm launch --role {role} --provider manual")),
+                format!("/ip4/127.0.0.1/tcp/{}", delay.port),
+            );
+            let node = machine
+                .node(ticket, &format!("--listen /ip4/127.0.0.1/tcp/{port} --announce {address}"));
+            home.ok(&format!("cvm start {role} --address {address}"));
+            (node, machine, delay)
+        });
+        Self { home, _far: nodes.into() }.equipped(site, nginx)
+    }
+
+    fn equipped(self, site: &Site, nginx: u16) -> Self {
+        let (home, ca) = (&self.home, site.sh("cat ca.pem"));
+        let others = (1..100).map(|n| format!("{{ host = \"service-{n}.example.test\" }},"));
+        let rules = format!(
+            "allowed_destinations = [{} {{ host = \"{HOST}\" }}]",
+            others.collect::<String>()
+        );
+        let way = format!(
+            "[[private_hosts]]\nhost = \"{HOST}\"\naddress = \"127.0.0.1:{nginx}\"\nca = '''\n{ca}'''\n"
+        );
+        home.attach("work", &format!("{rules}{INJECT}\n{way}"));
+        home.write("ca.pem", ca);
+        home.feed(&format!("secret set token --host {HOST} --ca ca.pem --wait"), TOKEN).ok();
+        home.ok(&format!("cp {} dev:hey", which::which("hey").unwrap().display()));
+        eventually("the sandbox has its way out", || {
+            home.curl(&format!("https://{HOST}/small")).contains(" 200 ")
+        });
+        self.sh("curl -fsS $URL/large >$LARGE");
+        self
+    }
+}
+
+impl Route for Umbra {
+    fn sh(&self, script: &str) -> String {
+        let setting = format!(
+            "export PATH=$HOME:$PATH URL=https://{HOST} PROXY= LARGE=$HOME/large CA=$SSL_CERT_FILE"
+        );
+        self.home.sh(&format!("{setting}; {script}")).ok()
+    }
+}
