@@ -135,7 +135,8 @@ fn a_providers_settings_are_checked_kept_private_and_needed_before_anything_is_s
     let home = Home::founded();
     home.ok("image trust cvm-0123456789abcdef");
     let before = home.json("status")["heads"].clone();
-    home.run("cvm launch --provider gcp").fails(1, "umbra provider configure gcp");
+    home.run("cvm launch --provider gcp").fails(1, "only the CVMs of a TDX team");
+    home.run("provider configure gcp project=acme").fails(1, "umbra provider configure gcp");
     home.run("cvm launch --provider dstack").fails(1, "not a dstack app");
     home.run("provider configure gcp projekt=acme").fails(1, "the nearest is project");
     home.run("provider configure qemu address=4100").fails(1, "give an address such as");
@@ -182,10 +183,15 @@ fn a_tdx_team_trusts_a_build_by_its_provenance_on_platforms_that_carry_over_to_t
     home.write("provenance.intoto.json", release("two", '3'));
     trust("").ok();
 
-    let team = umbra_device::Home::at(home.path()).team(None).unwrap().team();
+    let team = || umbra_device::Home::at(home.path()).team(None).unwrap().team();
     let boot = |rtmr0| json!({"mrtd": hex('f'), "rtmr0": hex(rtmr0), "rtmr1": hex('3'), "rtmr2": hex('2')});
     assert_eq!(
-        json!(team.trusted(&"two".parse().unwrap())),
+        json!(team().trusted(&"two".parse().unwrap())),
         json!({"registers": {"dev": [boot('a'), boot('b')]}})
+    );
+    trust(&format!("--only {}", platform('b'))).ok();
+    assert_eq!(
+        json!(team().trusted(&"two".parse().unwrap())),
+        json!({"registers": {"dev": [boot('b')]}})
     );
 }

@@ -36,7 +36,7 @@ make_root() {
     local root=sets/$1
     rm -rf "$root"/usr/share/{doc,locale,man}
     cp -r sets/kernel/usr/lib/modules "$root/usr/lib"
-    link_commands "$root" acpid cat grep ip mount poweroff sh sleep sync udhcpc wget
+    link_commands "$root" acpid cat grep ip mount poweroff rm sh sleep sync udhcpc wget
     install umbra "$root/usr/bin/umbra"
     install guest/init.sh "$root/init"
     install guest/dhcp.sh "$root/etc/dhcp.sh"

@@ -7,8 +7,9 @@ use tokio::sync::{Mutex, mpsc};
 use tokio::task::block_in_place;
 use tokio_util::io::InspectWriter;
 use umbra_gateway::Gateway;
-use umbra_ledger::OpeningKey;
 use umbra_ledger::act::{CvmRole, Role};
+use umbra_ledger::audit::Event;
+use umbra_ledger::{OpeningKey, PublicKey, Team};
 use umbra_mesh::wire::{self, Health, Request};
 use umbra_mesh::{Incoming, MeshError, Stream};
 
@@ -54,11 +55,25 @@ impl Server {
     }
 
     /// Leaves for as long as the admin's stream lasts, so that an admin who is interrupted costs nothing.
-    async fn leave(&self, mut stream: Stream) -> Result<(), MeshError> {
+    async fn leave(&self, admin: &PublicKey, mut stream: Stream) -> Result<(), MeshError> {
         let _alone = self.leaving.lock().await;
         wire::answer(&mut stream, Ok(())).await?;
         self.gateway.set_leaving(true);
-        let _ = stream.read_u8().await;
+        let mut team = self.node.replica.watch();
+        let by = |team: &Team| {
+            Event::by(
+                team,
+                admin,
+                "gateway.leave",
+                team.signer_name(&self.node.key.public()),
+                String::new(),
+            )
+        };
+        self.node.replica.team().iter().for_each(|team| self.node.log.record(by(team)));
+        tokio::select! {
+            _ = stream.read_u8() => {}
+            () = async { drop(team.wait_for(|it| !it.as_ref().is_some_and(|it| is_admin(it, admin))).await) } => {}
+        }
         self.gateway.set_leaving(false);
         Ok(())
     }
@@ -77,9 +92,11 @@ impl Server {
                 .and_then(|it| it.cvms.get(&self.node.cvm))
                 .is_some_and(|it| it.should_run())
         };
-        let role = || team.as_ref()?.member_with(peer.key())?.role;
+
         match (request, peer.node()) {
-            (Request::Leave, None) if role() == Some(Role::Admin) => self.leave(stream).await,
+            (Request::Leave, None) if team.as_ref().is_some_and(|it| is_admin(it, peer.key())) => {
+                self.leave(peer.key(), stream).await
+            }
             (Request::Egress(_), Some((_, CvmRole::Dev))) if !is_on() => Ok(()),
             (Request::Egress(endpoint), Some((cvm, CvmRole::Dev))) => {
                 let counted = self.streams.clone();
@@ -104,4 +121,8 @@ impl Server {
             _ => forbid(stream, "a gateway does not serve that to this peer").await,
         }
     }
+}
+
+fn is_admin(team: &Team, key: &PublicKey) -> bool {
+    team.member_with(key).is_some_and(|member| member.role == Some(Role::Admin))
 }

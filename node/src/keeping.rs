@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::task::block_in_place;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use umbra_ledger::act::{CvmRole, KeepKey};
 use umbra_ledger::{Cvm, DiskKey, KeptKey, Team};
 use umbra_mesh::unlock::Locked;
@@ -64,7 +64,12 @@ pub(crate) async fn release(node: &Node) {
         let is_linked =
             |cvm: &Cvm| links.iter().any(|it| it.peer().node() == Some((cvm.id, cvm.role)));
         let absent = team.gateways().filter(|it| it.should_run() && !is_linked(it));
-        join_all(absent.map(|gateway| unlock(node, &team, gateway)).collect::<Vec<_>>()).await;
+        join_all(
+            absent
+                .map(|gateway| timeout(2 * LOOK, unlock(node, &team, gateway)))
+                .collect::<Vec<_>>(),
+        )
+        .await;
     }
 }
 

@@ -67,6 +67,10 @@ pub enum NodeError {
     OtherCvm,
     #[error("a TDX team never accepts an emulated quote; leave out --emulate-image")]
     NotEmulated,
+    #[error("this machine is a trust domain, which runs only the CVMs of a TDX team")]
+    NotTdx,
+    #[error("nobody has unlocked its disk within an hour")]
+    StillLocked,
     #[error("cannot get a quote: {0}")]
     Quote(#[from] umbra_attest::QuoteError),
     #[error(transparent)]
@@ -105,8 +109,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
     }
     let lock = folder.lock()?;
     let identity = Identity::load(&folder, &options).await?;
-    let replica = Arc::new(Replica::open(folder.path(), options.ticket.team)?);
-    drop(replica.ledger()?);
+    let replica = Arc::new(Replica::open_checked(folder.path(), options.ticket.team)?);
     let log = AuditLog::open(folder.path(), replica.id(), identity.key.clone())?;
     let (requests, incoming) = mpsc::channel(MAX_WAITING);
     let config = NodeConfig {

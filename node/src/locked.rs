@@ -2,8 +2,11 @@
 
 use std::net::SocketAddr;
 use std::path::Path;
+use std::time::Duration;
 
 use tokio::net::TcpListener;
+use tokio::time::timeout;
+use umbra_ledger::act::{Attestation, CvmRole};
 use umbra_ledger::{DiskKey, OpeningKey, Ticket};
 use umbra_mesh::unlock::{self, Offer};
 use umbra_store::AtPath;
@@ -11,6 +14,9 @@ use umbra_store::AtPath;
 use crate::NodeError;
 use crate::boot::Boot;
 use crate::disk::Disk;
+
+/// A locked dev CVM cannot hear that it is idle or past its time, and must not bill for ever.
+const LOCKED: Duration = Duration::from_secs(3600);
 
 /// Waits for a keeper to release the key of the disk on `device`, and mounts that at `folder`.
 pub async fn unlock(
@@ -20,6 +26,8 @@ pub async fn unlock(
     folder: &Path,
 ) -> Result<DiskKey, NodeError> {
     let boot = Boot::bind(ticket, None, None).await?;
+    let processor = Path::new("/proc/cpuinfo");
+    check_bound(boot.attestation, &std::fs::read_to_string(processor).at(processor)?)?;
     let (disk, opening) = (
         Disk { device, team: ticket.team, cvm: boot.cvm },
         OpeningKey::from_seed(&umbra_ledger::random()),
@@ -32,5 +40,29 @@ pub async fn unlock(
         let mounted = disk.mount(key, is_first, folder).map_err(|error| error.to_string());
         mounted.inspect_err(|why| tracing::error!("{why}"))
     };
-    Ok(unlock::await_key(listener, (&Offer { key, evidence }, &opening), &boot.cvm, open).await)
+    let (offer, patience) =
+        (Offer { key, evidence }, if boot.role == CvmRole::Dev { LOCKED } else { Duration::MAX });
+    let unlocked = unlock::await_key(listener, (&offer, &opening), &boot.cvm, open);
+    timeout(patience, unlocked).await.map_err(|_| NodeError::StillLocked)
+}
+
+/// The host writes the ticket, and an emulated one binds nothing. It would leave the true image running
+/// on a disk of the host's making, with RTMR3 still free to take any CVM's ids.
+fn check_bound(attestation: Attestation, processor: &str) -> Result<(), NodeError> {
+    let is_trust_domain = processor.split_whitespace().any(|flag| flag == "tdx_guest");
+    if is_trust_domain && attestation != Attestation::Tdx { Err(NodeError::NotTdx) } else { Ok(()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_trust_domain_takes_no_emulated_ticket_and_another_machine_does() {
+        let [trust_domain, other] =
+            ["flags : fpu tdx_guest aes\n", "flags : fpu tdx_host_platform\n"];
+        assert!(matches!(check_bound(Attestation::Emulated, trust_domain), Err(NodeError::NotTdx)));
+        assert!(check_bound(Attestation::Tdx, trust_domain).is_ok());
+        assert!(check_bound(Attestation::Emulated, other).is_ok());
+    }
 }

@@ -45,7 +45,7 @@ fn decision(count: usize, place: fn(usize) -> [String; 2]) -> Duration {
         format!("allowed_destinations = [{}]", rules.collect::<String>()).as_bytes(),
     )
     .unwrap();
-    let policy = Policy::compose(&[Layer::of("work".parse().unwrap(), &file.items)]);
+    let policy = Policy::compose(&[Layer::new("work".parse().unwrap(), &file.items)]);
     let target = |[host, path]: [String; 2]| {
         Target::from_url("GET".parse().unwrap(), &format!("https://{host}{path}file"))
             .unwrap()

@@ -8,9 +8,7 @@ use futures::future::join_all;
 use serde_json::json;
 use umbra_fleet::Local;
 use umbra_images::CvmImage;
-use umbra_ledger::act::{
-    AllowCvm, Attach, Attestation, CvmRole, Power, SetPower, Share, Size, Update,
-};
+use umbra_ledger::act::{AllowCvm, Attach, CvmRole, Power, SetPower, Share, Size, Update};
 use umbra_ledger::{Cvm, Team};
 use umbra_mesh::Multiaddr;
 use umbra_rules::Name;
@@ -18,7 +16,7 @@ use umbra_rules::Name;
 use super::launch::{LaunchArgs, SizeArgs, attachable, check_trusted};
 use super::profile::RuleArgs;
 use super::provider::Fleet;
-use super::reseal::held_only_by;
+use super::reseal::{forgets, held_only_by};
 use crate::change::{Change, State};
 use crate::context::{Context, PROMPTLY, Session};
 use crate::output::{self, list};
@@ -253,10 +251,11 @@ async fn start(mut session: Session<'_>, name: &str, addresses: Vec<Multiaddr>) 
 async fn stop(mut session: Session<'_>, name: &str, power: Power) -> Result<()> {
     let (cvm, team) = (session.cvm(name)?, session.team());
     let what = format!("{} {name}", if power == Power::Stopped { "stop" } else { "terminate" });
-    if power == Power::Terminated {
-        let holds = match held_only_by(&team, &cvm) {
-            lost if lost.is_empty() => "its disk".into(),
-            lost => format!("the secrets that only it holds ({})", list(lost)),
+    let lost = held_only_by(&team, &cvm);
+    if power == Power::Terminated || (forgets(&team, &cvm) && !lost.is_empty()) {
+        let holds = match lost.is_empty() {
+            true => "its disk".into(),
+            false => format!("the secrets that only it holds ({})", list(lost)),
         };
         input::confirm(session.context.yes, &format!("{what} and delete {holds}"))?;
     }
@@ -282,8 +281,7 @@ async fn update(
         anyhow::bail!("only a disk that was launched with --disk has a size, and it can only grow");
     }
     let lost = held_only_by(&team, &cvm);
-    // On hardware, a gateway's key for secrets does not outlive a restart.
-    if (image != cvm.image || team.attestation == Attestation::Tdx) && !lost.is_empty() {
+    if (image != cvm.image || forgets(&team, &cvm)) && !lost.is_empty() {
         input::confirm(
             session.context.yes,
             &format!("lose the secrets that only {name} holds ({})", list(lost)),

@@ -159,6 +159,7 @@ impl DeviceCommand {
                 let device =
                     find_device(&team, session.device.member()?.id, &device, |it| it.active)?;
                 let what = format!("remove device {}", label(device));
+                super::start::warn_of_last_keeper(&team, &device.key);
                 input::confirm(context.yes, &what)?;
                 if team.threshold > 1
                     && team

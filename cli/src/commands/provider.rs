@@ -10,7 +10,7 @@ use umbra_fleet::{
     DstackSettings, GcpSettings, Listed, MachineName, Provider, QemuSettings, Settings,
 };
 use umbra_images::{CvmImage, ImageError};
-use umbra_ledger::act::Power;
+use umbra_ledger::act::{Attestation, Power};
 use umbra_ledger::{Cvm, Measurements, Team, TeamId};
 use umbra_rules::Name;
 
@@ -112,6 +112,9 @@ impl Fleet {
             _ if context.offline => bail!("a launch at {} cannot be made offline", self.name()),
             Self::Dstack if !matches!(team.trusted(image), Some(Measurements::Dstack { .. })) => {
                 bail!("image {image} is not a dstack app; see docs/specs/clouds.md")
+            }
+            Self::Gcp if team.attestation != Attestation::Tdx => {
+                bail!("a machine at gcp is a trust domain, which runs only the CVMs of a TDX team")
             }
             Self::Gcp if !CvmImage::is_id(image) => {
                 return Err(ImageError::NotBuilt(image.clone()).into());
@@ -279,7 +282,7 @@ async fn prune(session: &Session<'_>) -> Result<()> {
     machines.retain(|machine| machine.waste().is_some());
     if session.link.is_none()
         && machines.iter().any(|it| it.cvm.is_none())
-        && team.live_cvms().any(Cvm::should_run)
+        && team.devices.len() > 1
     {
         let why = "a machine belongs to no CVM in this replica, which may be behind; try again once a node answers";
         return Err(exit::with(exit::TIMED_OUT, why));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::{Instant, sleep};
 use umbra_ledger::act::{Accept, CvmRole};
-use umbra_ledger::{Cvm, CvmId, Hash, Secret, Team};
+use umbra_ledger::{Cvm, CvmId, Hash, Measurements, Secret, Team};
 use umbra_rules::{Id, Name};
 
 use crate::change::{Change, State};
@@ -68,10 +68,20 @@ impl<'a> Holding<'a> {
     }
 }
 
+/// Whether the key for secrets of `gateway` is in its memory alone.
+pub(super) fn forgets(team: &Team, gateway: &Cvm) -> bool {
+    matches!(team.trusted(&gateway.image), Some(Measurements::Registers(_)))
+}
+
 /// The secrets that would be lost with `gateway`.
 pub(super) fn held_only_by<'a>(team: &'a Team, gateway: &Cvm) -> Vec<&'a Id> {
     let is_lost = |secret: &&Secret| {
-        Holding::of(team, secret).holders.iter().map(|it| it.id).eq([gateway.id])
+        let holders = Holding::of(team, secret).holders;
+        holders
+            .iter()
+            .filter(|it| it.should_run() || !forgets(team, it))
+            .map(|it| it.id)
+            .eq([gateway.id])
     };
     team.secrets.iter().filter(is_lost).map(|secret| &secret.binding.name).collect()
 }

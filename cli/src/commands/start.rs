@@ -8,7 +8,7 @@ use umbra_device::DeviceError;
 use umbra_fleet::{FleetError, Local, MachineName, Manual, Order, Provider};
 use umbra_images::CvmImage;
 use umbra_ledger::act::{CvmRole, Power};
-use umbra_ledger::{Cvm, CvmId, SigningKey};
+use umbra_ledger::{Cvm, CvmId, PublicKey, SigningKey, Team};
 use umbra_mesh::wire::{Health, Request};
 use umbra_mesh::{Link, MeshError, Multiaddr};
 
@@ -29,6 +29,14 @@ const GRACE: Duration = Duration::from_secs(3);
 impl Session<'_> {
     /// What starts and stops `cvm`, if this device can have that done.
     pub(super) async fn provider(&self, cvm: &Cvm) -> Result<Option<Box<dyn Provider>>> {
+        self.find_provider(cvm, cvm.nodes.is_empty()).await
+    }
+
+    async fn find_provider(
+        &self,
+        cvm: &Cvm,
+        may_be_unmade: bool,
+    ) -> Result<Option<Box<dyn Provider>>> {
         let (team, context) = (self.team(), self.context);
         if let Some(home) = self.device.local_home(cvm) {
             return Ok(Some(Box::new(Local::at(home).process(&context.cache, None))));
@@ -45,7 +53,7 @@ impl Session<'_> {
         // With settings for another project or machine, this device would make a second one.
         let name = MachineName::of(&team.id, &cvm.id);
         let is_ours = fleet.is_configured(context)?
-            && (cvm.nodes.is_empty()
+            && (may_be_unmade
                 || fleet.machines(context, &team.id).await?.iter().any(|it| it.name == name));
         let disk =
             CvmImage::find(&context.cache, &cvm.image).ok().map(|image| image.disk(cvm.role));
@@ -112,11 +120,11 @@ impl Session<'_> {
             )
         };
         let turn_off = async {
-            match (self.provider(cvm).await?, Fleet::of(cvm)) {
+            match (self.find_provider(cvm, false).await?, Fleet::of(cvm)) {
                 (Some(provider), _) if power == Power::Terminated => provider.delete().await?,
                 (Some(provider), _) => provider.stop().await?,
                 (None, Some(fleet)) => output::warn(format_args!(
-                    "this device does not have the machine of {} at {}; run `umbra provider prune` on one that does",
+                    "this device finds no machine of {} at {}; if another has one, run `umbra provider prune` there",
                     cvm.name,
                     fleet.name()
                 )),
@@ -223,5 +231,15 @@ impl Session<'_> {
             }
         }
         Err(exit::with(exit::TIMED_OUT, format!("it is not ready after {} s", patience.as_secs())))
+    }
+}
+
+/// Before a device's key is removed or deleted.
+pub(super) fn warn_of_last_keeper(team: &Team, device: &PublicKey) {
+    for cvm in team.kept_only_by(device).filter(|it| CvmImage::is_id(&it.image)) {
+        output::warn(format_args!(
+            "no other device can unlock the disk of {}; to keep it, have it running while another device joins",
+            team.full_name(cvm)
+        ));
     }
 }

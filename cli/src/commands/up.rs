@@ -128,7 +128,9 @@ impl Down {
         if self.purge {
             let what =
                 format!("delete every key, team and sandbox disk in {}", home.path().display());
-            for team in home.teams().unwrap_or_default().iter().map(|device| device.team()) {
+            for device in home.teams().unwrap_or_default() {
+                let team = device.team();
+                super::start::warn_of_last_keeper(&team, &device.public_key());
                 let in_cloud = team
                     .live_cvms()
                     .filter(|cvm| Fleet::of(cvm).is_some_and(|it| it != Fleet::Qemu));

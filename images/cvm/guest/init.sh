@@ -60,6 +60,8 @@ serve() {
 serve umbra node unlock --ticket-file /run/ticket --listen 0.0.0.0:4001 --disk "${state_disk:-/dev/no-second-disk}" \
     --mount /state --key-file /run/disk.key
 
+# No container outlives a boot, and runc would run the hooks in whatever state it found on the disk.
+rm -rf $UMBRA_HOME/node/sandbox/runc
 for pause in 1 2 4 8 16 32 0; do
     [ -z "$pressed" ] || break
     UMBRA_LOG=off serve umbra node run --ticket-file /run/ticket --listen /ip4/0.0.0.0/tcp/4001 --announce "$address" \

@@ -11,8 +11,10 @@
 //! The offer is the same for everyone, so strangers cost no quote. One that is replayed gains
 //! nothing: its key has ended with its boot.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
+use futures::future::abortable;
 use futures::stream::{FuturesUnordered, StreamExt};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -34,7 +36,7 @@ const ANSWER: Duration = Duration::from_secs(3);
 /// How long a keeper has to judge the offer, for which it may need to fetch collateral.
 const JUDGING: Duration = Duration::from_secs(90);
 const FORMATTING: Duration = Duration::from_secs(600);
-const MAX_KEEPERS: usize = 256;
+const MAX_KEEPERS: usize = 4096;
 
 /// What a locked node shows to whoever asks.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -128,15 +130,21 @@ pub async fn await_key(
     cvm: &CvmId,
     mut open: impl FnMut(&DiskKey, bool) -> Result<(), String>,
 ) -> DiskKey {
-    let mut keepers = FuturesUnordered::new();
+    let (mut keepers, mut ages) = (FuturesUnordered::new(), VecDeque::new());
     loop {
         tokio::select! {
-            accepted = listener.accept(), if keepers.len() < MAX_KEEPERS => match accepted {
-                Ok((socket, _)) => keepers.push(hear(socket, offer)),
+            accepted = listener.accept() => match accepted {
+                Ok((socket, _)) => {
+                    // The oldest makes room, so that strangers who stall cannot keep a keeper out.
+                    let (hearing, handle) = abortable(hear(socket, offer));
+                    keepers.push(hearing);
+                    ages.push_back(handle);
+                    ages.drain(..ages.len().saturating_sub(MAX_KEEPERS)).for_each(|it| it.abort());
+                }
                 Err(_) => sleep(Duration::from_millis(10)).await,
             },
             Some(heard) = keepers.next() => {
-                let Some((mut socket, release)) = heard else { continue };
+                let Ok(Some((mut socket, release))) = heard else { continue };
                 let opened = match release.open(opening, cvm) {
                     Some((key, is_first)) => block_in_place(|| open(&key, is_first)).map(|()| key),
                     None => Err("that is not this CVM's disk key".into()),

@@ -59,6 +59,16 @@ struct Snapshot {
 impl Replica {
     /// Opens the replica in `folder`, which may be empty.
     pub fn open(folder: &Path, id: TeamId) -> Result<Self, StoreError> {
+        Self::open_believing(folder, id, true)
+    }
+
+    /// The same, with every record checked at once. The cached team is signed by nobody, and whoever
+    /// keeps a node's disk key could write one.
+    pub fn open_checked(folder: &Path, id: TeamId) -> Result<Self, StoreError> {
+        Self::open_believing(folder, id, false)
+    }
+
+    fn open_believing(folder: &Path, id: TeamId, believes_cache: bool) -> Result<Self, StoreError> {
         let replica = Self {
             id,
             path: folder.join("ledger.redb"),
@@ -76,7 +86,7 @@ impl Replica {
             Ok((snapshot, queued(&transaction.open_table(QUEUED)?)?))
         })?;
         replica.snapshot.lock().1 = queued;
-        match snapshot.filter(|snapshot| snapshot.team.id == id) {
+        match snapshot.filter(|snapshot| believes_cache && snapshot.team.id == id) {
             Some(Snapshot { team, summary }) => replica.publish(team, summary),
             None => drop(replica.ledger()?),
         }
@@ -347,4 +357,34 @@ fn rows_from(
 
 fn queued(table: &impl ReadableTable<&'static [u8; 32], ()>) -> Fallible<Vec<Hash>> {
     table.iter()?.map(|row| Ok(Hash(*row?.0.value()))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use umbra_ledger::act::{Attestation, Found};
+
+    use super::*;
+
+    #[test]
+    fn a_node_does_not_believe_a_cached_team_that_no_record_bears_out() {
+        let (folder, key, name) =
+            (tempfile::tempdir().unwrap(), SigningKey::generate(), || "a".parse().unwrap());
+        let (attestation, recovery, images) =
+            (Attestation::Emulated, key.public(), Default::default());
+        let found =
+            Found { name: name(), attestation, founder: name(), device: name(), recovery, images };
+        let first = Record::sign(&key, None, Vec::new(), 0, &found.into()).unwrap();
+        Replica::open(folder.path(), first.hash())
+            .unwrap()
+            .import(vec![first.raw().clone()])
+            .unwrap();
+        assert!(Replica::open_checked(folder.path(), first.hash()).unwrap().team().is_some());
+
+        let database = redb::Database::open(folder.path().join("ledger.redb")).unwrap();
+        let transaction = database.begin_write().unwrap();
+        transaction.open_table(RECORDS).unwrap().retain(|_, _| false).unwrap();
+        transaction.commit().map(|()| drop(database)).unwrap();
+        assert!(Replica::open(folder.path(), first.hash()).unwrap().team().is_some());
+        assert!(Replica::open_checked(folder.path(), first.hash()).unwrap().team().is_none());
+    }
 }

@@ -118,6 +118,14 @@ impl Cvm {
 }
 
 impl Team {
+    /// The CVMs whose disks no other device of the team's could unlock.
+    pub fn kept_only_by<'a>(&'a self, device: &'a PublicKey) -> impl Iterator<Item = &'a Cvm> {
+        self.live_cvms().filter(move |cvm| {
+            let keepers = self.devices.iter().filter(|it| it.active && cvm.is_kept_by(&it.key));
+            keepers.map(|it| &it.key).eq([device])
+        })
+    }
+
     /// The devices that may keep a disk key: the owner's for a dev CVM, and the admins' for a gateway.
     pub fn keepers(&self, role: CvmRole, owner: MemberId) -> impl Iterator<Item = PublicKey> {
         let may_keep = move |member: &MemberId| match role {

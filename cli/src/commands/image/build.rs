@@ -118,6 +118,10 @@ impl Verify {
             )));
         }
         let build = self.mirror.for_lock(context, image.lock()?);
+        let own = Lock::default().to_string();
+        for pin in build.lock.to_string().lines().filter(|pin| !own.lines().any(|it| it == *pin)) {
+            output::warn(format_args!("its lock pins what this binary's own does not: {pin}"));
+        }
         let differing =
             with_progress(|report| build.afresh(report, |again| image.differences(again)))???;
         if !differing.is_empty() {

@@ -6,12 +6,12 @@ use anyhow::{Context as _, Result, bail};
 use serde_json::json;
 use tokio::signal::ctrl_c;
 use tokio::time::{sleep, timeout};
-use umbra_attest::{Claims, Platform};
+use umbra_attest::{INTEL_PCS, Model, Platform, Rejection, Root};
 use umbra_fleet::{MachineName, Order, Provider};
 use umbra_images::CvmImage;
 use umbra_ledger::act::{Attestation, CvmRole, Size};
 use umbra_ledger::{BootRegisters, Hash, Measurements, Purpose, SigningKey, Ticket};
-use umbra_mesh::unlock::Locked;
+use umbra_mesh::unlock::{Locked, Offer, report_data};
 use umbra_rules::Name;
 
 use crate::commands::launch::SizeArgs;
@@ -90,7 +90,7 @@ impl Probe {
             .delete()
             .await
             .context("its machine may still be billing; `umbra provider prune` tries again")?;
-        let boot = booted?;
+        let boot = verified(context, &team, &booted?).await?;
         if !expected.fits(role, &boot) {
             let why = format!(
                 "the machine has measured other than the build expected: RTMR1 {}, RTMR2 {}",
@@ -98,9 +98,24 @@ impl Probe {
             );
             return Err(exit::with(exit::REFUSED, why));
         } else if self.provider == Fleet::Qemu && boot.mrtd != expected.firmware {
-            output::warn(
-                "the machine's firmware is not the image's own, so its MRTD is the host's word alone",
+            let why = format!(
+                "the machine's firmware, whose MRTD is {}, is not the image's own",
+                boot.mrtd
             );
+            match context
+                .providers()?
+                .providers
+                .get("qemu")
+                .is_some_and(|it| it.contains_key("firmware"))
+            {
+                true => output::warn(why),
+                false => return Err(exit::with(exit::REFUSED, why)),
+            }
+        } else if self.provider == Fleet::Gcp {
+            output::note(format_args!(
+                "The firmware is Google's if Google has endorsed the MRTD {}.",
+                boot.mrtd
+            ));
         }
         let platform = Platform { mrtd: boot.mrtd, rtmr0: boot.rtmr0 }.to_string();
         context.result(
@@ -111,14 +126,33 @@ impl Probe {
     }
 }
 
-async fn boot(machine: &dyn Provider, order: &Order<'_>) -> Result<BootRegisters> {
+async fn boot(machine: &dyn Provider, order: &Order<'_>) -> Result<Offer> {
     let addresses = machine.start(order).await?;
     loop {
         if let Some(locked) = Locked::find(&addresses).await {
-            return Ok(Claims::read(&locked.offer.evidence.quote)?.boot);
+            return Ok(locked.offer);
         } else if let Some(fault) = machine.fault().await {
             bail!("{fault}");
         }
         sleep(Duration::from_secs(2)).await;
     }
+}
+
+/// The registers of an offer whose quote Intel vouches for. It has come over a plain socket.
+async fn verified(
+    context: &Context,
+    team: &Hash,
+    Offer { key, evidence }: &Offer,
+) -> Result<BootRegisters> {
+    let pccs = context.device().await.ok().and_then(|device| device.team().pccs.clone());
+    let (root, model) = (&Root::INTEL, Model::of_quote(&evidence.quote)?);
+    let collateral =
+        umbra_attest::fetch(root, pccs.as_deref().unwrap_or(INTEL_PCS), model, 0).await?;
+    let refused =
+        |why: Rejection| exit::with(exit::REFUSED, format!("the machine is refused: {why}"));
+    let claims =
+        root.verify(&evidence.quote, &collateral, umbra_store::now()).map_err(refused)?.claims;
+    (claims.report_data == report_data(team, key))
+        .then_some(claims.boot)
+        .ok_or_else(|| refused(Rejection::NotBound))
 }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use umbra_ledger::act::{CvmRole, DistrustImage, Role};
 use umbra_ledger::{Act, Cvm, Team};
 use umbra_mesh::wire::{Health, Request};
-use umbra_mesh::{Link, Stream};
+use umbra_mesh::{Link, MeshError, Stream};
 use umbra_rules::Name;
 
 use super::trust::Wanted;
@@ -152,7 +152,17 @@ impl Rolling<'_> {
             self.start_successor(old).await?;
         }
         self.carry_secrets(old).await?;
-        let _leaving = self.drain(old).await;
+        let silent = |error| {
+            waiting(format!(
+                "{} cannot be drained: {error}; if it carries nothing, run `umbra cvm stop {0}`",
+                old.name
+            ))
+        };
+        let _leaving = if old.is_due(umbra_store::now()) {
+            Some(self.drain(old).await.map_err(silent)?)
+        } else {
+            None
+        };
         self.session.terminate(old).await?;
         output::note(format_args!("done: terminate {}", old.name));
         Ok(())
@@ -163,7 +173,7 @@ impl Rolling<'_> {
     }
 
     async fn start_successor(&mut self, old: &Cvm) -> Result<()> {
-        let (team, name) = (self.session.team(), successor_name(&old.name, &self.image)?);
+        let (team, name) = (self.session.team(), successor_name(old, &self.image)?);
         let started = self.successors(&team).find(|it| it.name == name);
         if let Some(new) = started {
             return match self.session.start(&new.id).await?
@@ -222,13 +232,13 @@ impl Rolling<'_> {
         }
     }
 
-    /// Gives what keeps the gateway leaving. One that does not answer carries nothing.
-    async fn drain(&self, old: &Cvm) -> Option<(Link, Stream)> {
-        let link = self.session.device.connect(old, PROMPTLY).await.ok()?.link;
-        let ((), leaving) = link.ask(&Request::Leave).await.ok()?;
+    /// Gives what keeps the gateway leaving.
+    async fn drain(&self, old: &Cvm) -> Result<(Link, Stream), MeshError> {
+        let link = self.session.device.connect(old, PROMPTLY).await?.link;
+        let ((), leaving) = link.ask(&Request::Leave).await?;
         sleep(NOTICE).await;
         let started = Instant::now();
-        while let open @ 1.. = link.ask::<Health>(&Request::Health).await.ok()?.0.open {
+        while let open @ 1.. = link.ask::<Health>(&Request::Health).await?.0.open {
             if started.elapsed() > self.drain {
                 output::warn(format_args!(
                     "{} still carries {}, which now end",
@@ -239,7 +249,7 @@ impl Rolling<'_> {
             }
             sleep(POLL).await;
         }
-        Some((link, leaving))
+        Ok((link, leaving))
     }
 
     /// Another member's guest can be unlocked by their devices alone, and their sessions are theirs to end.
@@ -266,10 +276,10 @@ impl Rolling<'_> {
 }
 
 /// `edge` becomes `edge--IMAGE`, and that in turn `edge--NEXT`.
-fn successor_name(old: &Name, image: &Name) -> Result<Name> {
-    let stem = old.as_str().split_once("--").map_or(old.as_str(), |(stem, _)| stem);
-    let tag: String = image.as_str().trim_start_matches("cvm-").chars().take(16).collect();
-    format!("{stem:.40}--{tag}").parse().context("cannot name the new gateway")
+fn successor_name(old: &Cvm, image: &Name) -> Result<Name> {
+    let suffix = |image: &Name| format!("--{:.16}", image.as_str().trim_start_matches("cvm-"));
+    let stem = old.name.as_str().strip_suffix(&suffix(&old.image)).unwrap_or(old.name.as_str());
+    format!("{stem}{}", suffix(image)).parse().context("cannot name the new gateway")
 }
 
 fn went_through(change: &Change, what: &str) -> Result<()> {

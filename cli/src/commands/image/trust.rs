@@ -22,6 +22,9 @@ pub(crate) struct Wanted {
     /// Accept it on this kind of machine, as `umbra image probe` prints it, besides those that the team accepts already
     #[arg(long = "platform", value_name = "MRTD:RTMR0")]
     platforms: Vec<Platform>,
+    /// Accept it on those alone
+    #[arg(long, requires = "platforms")]
+    only: bool,
 }
 
 impl Wanted {
@@ -63,7 +66,11 @@ impl Wanted {
         if file.expected.is_some() {
             check_provenance(&path)?;
             platforms.extend(
-                team.images.keys().filter_map(|id| team.trusted(id)).flat_map(Platform::all_in),
+                team.images
+                    .keys()
+                    .filter(|_| !self.only)
+                    .filter_map(|id| team.trusted(id))
+                    .flat_map(Platform::all_in),
             );
         }
         let measurements = match file.expected.is_some() && is_emulated {
@@ -76,7 +83,7 @@ impl Wanted {
     }
 }
 
-/// An id keeps its meaning: only more platforms may be added under it.
+/// An id keeps its meaning: only its platforms may change.
 fn consistent(team: &Team, act: TrustImage, file: Option<&MeasurementsFile>) -> Result<TrustImage> {
     let is_same = |trusted: &Measurements| {
         *trusted == act.measurements

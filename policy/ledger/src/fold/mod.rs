@@ -111,7 +111,7 @@ impl Fold {
             Act::Idle(idle) => {
                 let enrolment = dag.place_before(&idle.enrolment, at).map(|it| &dag[it]);
                 match enrolment.filter(|it| it.author() == key).map(|it| it.act()) {
-                    Some(Act::Enrol(enrol)) => {
+                    Some(Act::Enrol(enrol)) if is_dev(dag, &enrol.cvm) => {
                         let power = &mut self.cvms.entry(enrol.cvm).or_default().power;
                         power.set(dag, &self.tally, at, Power::Stopped);
                     }
@@ -327,6 +327,10 @@ impl Fold {
             _ => {}
         }
     }
+}
+
+fn is_dev(dag: &Dag, cvm: &CvmId) -> bool {
+    matches!(dag.place(cvm).map(|at| dag[at].act()), Some(Act::Launch(it)) if it.role == CvmRole::Dev)
 }
 
 /// Under what a secret is filed. A profile's id is hashed again, so that no record can reach a
