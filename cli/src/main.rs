@@ -17,6 +17,9 @@ use std::process::ExitCode;
 use clap::Parser;
 use context::{Context, Globals};
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Run AI coding agents with approvals off, in a sandbox whose only way out is an attested gateway.
 #[derive(Debug, Parser)]
 #[command(name = "umbra", version, max_term_width = 100)]

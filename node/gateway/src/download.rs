@@ -143,8 +143,10 @@ impl Download {
                 (Some(None), _) => break,
                 (Some(Some(plain)), None) => plain,
                 (Some(Some(plain)), Some(masker)) => {
-                    let ends_message =
-                        self.grpc.as_mut().is_some_and(|framing| framing.ends_a_message(&plain));
+                    let is_last = self.decompressor.is_none()
+                        && self.source.as_ref().is_some_and(Incoming::is_end_stream);
+                    let ends_message = is_last
+                        || self.grpc.as_mut().is_some_and(|framing| framing.ends_a_message(&plain));
                     let masked = masker.push(&plain).map_or(plain, Bytes::from);
                     if ends_message {
                         [&masked[..], &masker.finish()].concat().into()

@@ -79,10 +79,7 @@ impl Credentials {
         let mask = (!values.is_empty())
             .then(|| Mask::new(values.iter().map(|(injection, value)| (*injection, value))));
         Ok(Self {
-            mask: mask
-                .transpose()
-                .map_err(|why| Refusal::new(Reason::InjectionUnfulfilled, why.0))?
-                .map(Arc::new),
+            mask: mask.map(Arc::new),
             names: secrets.iter().flatten().map(|secret| secret.binding.name.clone()).collect(),
             pins: secrets.iter().flatten().map(|secret| secret.binding.ca.clone()).collect(),
             headers,

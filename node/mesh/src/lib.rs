@@ -11,6 +11,7 @@ mod client;
 mod handshake;
 pub mod hosts;
 mod link;
+mod muxer;
 mod node;
 mod nodes_only;
 mod relay;

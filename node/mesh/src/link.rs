@@ -17,7 +17,7 @@ use crate::wire::{self, Request};
 use crate::{Admitted, MeshError};
 
 /// How many streams one side may have open on a connection. More wait for their turn.
-pub(crate) const MAX_STREAMS: usize = 3000;
+pub(crate) const MAX_STREAMS: usize = 6000;
 /// How long a peer may take to open a stream or to send the next frame of an answer.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 

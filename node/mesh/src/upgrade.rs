@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
+use futures::io::BufReader;
 use futures::{AsyncRead, AsyncWrite, FutureExt};
 use futures_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use libp2p::core::muxing::StreamMuxerBox;
@@ -13,7 +14,7 @@ use libp2p::core::upgrade::{
     InboundConnectionUpgrade, OutboundConnectionUpgrade, UpgradeInfo, Version,
 };
 use libp2p::swarm::NetworkBehaviour;
-use libp2p::{PeerId, Swarm, Transport, swarm, yamux};
+use libp2p::{PeerId, Swarm, Transport, swarm};
 use parking_lot::Mutex;
 use tokio::task::block_in_place;
 use tokio_util::compat::FuturesAsyncReadCompatExt;
@@ -24,6 +25,7 @@ use umbra_store::{AuditLog, Replica};
 
 use crate::handshake::{Channel, Handshake, Identity, Message, Proof, Side, Step};
 use crate::link::MAX_STREAMS;
+use crate::muxer::Yamux;
 use crate::transport::Io;
 use crate::{Admitted, Credential, MeshError, Refusal, tls, wire};
 
@@ -31,6 +33,7 @@ const PROTOCOL: &str = "/umbra/attested-tls/1";
 const EXPORTER_LABEL: &[u8] = b"EXPORTER-umbra-attested-tls-1";
 /// For TLS and the handshake together, which may have a whole outline to carry.
 const TIMEOUT: Duration = Duration::from_secs(30);
+const READ_AHEAD: usize = 64 << 10;
 
 /// One side's means of attesting connections.
 pub(crate) struct Gate {
@@ -130,13 +133,12 @@ impl Gate {
     ) -> Result<Boxed<(PeerId, StreamMuxerBox)>, MeshError> {
         let (client, server) = (tls::client(&self.secret)?, tls::server(&self.secret)?);
         let upgrade = Upgrade { gate: self.clone(), client, server };
-        let mut muxer = yamux::Config::default();
-        // Passing yamux's own limit would close the connection, so links stop well short of it.
-        muxer.set_max_num_streams(4096);
         Ok(carrier
+            // rustls by itself asks for 4 KiB at a time.
+            .map(|io, _| BufReader::with_capacity(READ_AHEAD, io))
             .upgrade(Version::V1Lazy)
             .authenticate(upgrade)
-            .multiplex(muxer)
+            .multiplex(Yamux)
             .timeout(TIMEOUT)
             .boxed())
     }

@@ -19,6 +19,7 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::LazyConfigAcceptor;
 use umbra_rules::{Endpoint, Host, Policy, Scheme};
 
+use crate::carry::{self, ReadAhead};
 use crate::dns::Names;
 use crate::{Authority, Doing, Sandbox, SandboxError};
 
@@ -29,7 +30,6 @@ const GREETING: Duration = Duration::from_secs(60);
 /// How long any other client may be silent before it is taken to be waiting for the server.
 const SILENCE: Duration = Duration::from_millis(500);
 const TLS_HANDSHAKE: u8 = 0x16;
-const BUFFER: usize = 32 << 10;
 
 /// The way out of a sandbox.
 pub trait Egress: Send + Sync + 'static {
@@ -158,7 +158,7 @@ impl<E: Egress> Forwarder<E> {
             return self.pass(client, host.map(|host| Endpoint { scheme, host, port })).await;
         }
         let handshake = async {
-            let hello = LazyConfigAcceptor::new(Default::default(), client).await?;
+            let hello = LazyConfigAcceptor::new(Default::default(), ReadAhead::new(client)).await?;
             let named = hello.client_hello().server_name().and_then(|name| name.parse().ok());
             let host =
                 named.or(host).ok_or_else(|| io::Error::other("the client names no host"))?;
@@ -175,16 +175,12 @@ impl<E: Egress> Forwarder<E> {
 
     async fn pass(
         &self,
-        mut client: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        client: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         endpoint: Option<Endpoint>,
     ) -> io::Result<()> {
         let tunnel = endpoint.as_ref().is_some_and(|endpoint| endpoint.scheme == Scheme::Tcp);
         match self.egress.open(endpoint).await {
-            Ok(mut gateway) => {
-                tokio::io::copy_bidirectional_with_sizes(&mut client, &mut gateway, BUFFER, BUFFER)
-                    .await
-                    .map(drop)
-            }
+            Ok(gateway) => carry::both_ways(client, gateway).await,
             Err(why) if tunnel => Err(io::Error::other(why)),
             Err(why) => timeout(GREETING, closed(client, why)).await?,
         }

@@ -4,6 +4,7 @@
 //! through the [`Egress`] that the caller supplies. Nothing here sees a secret.
 
 mod authority;
+mod carry;
 mod cgroup;
 mod container;
 mod control;

@@ -14,18 +14,19 @@ use crate::{
 impl Policy {
     /// Judges where a request goes. [`Candidates::permit`] then judges what it holds.
     pub fn decide<'a>(&'a self, target: &'a Target) -> Result<Candidates<'a>, Refusal> {
-        let host = &target.endpoint.host;
-        if let Some(block) = self.blocks.get(host).find(|b| b.value.matches(target, Reading::Any)) {
+        if let Some(block) =
+            self.blocks.near(target).find(|b| b.value.matches(target, Reading::Any))
+        {
             let rule = RuleRef::new(&block.profile, &block.value.id);
             let detail = format!("rule {rule} blocks it");
             return Err(Refusal::by(rule, Reason::BlockedDestination, detail));
         }
-        let guards = || self.guards.get(host).filter(|rule| rule.matches(target, Reading::Any));
+        let guards = || self.guards.near(target).filter(|rule| rule.matches(target, Reading::Any));
         let reads_body = |rule: &Rule| !rule.body_assertions.is_empty();
         let (guarded, body_guarded) = (guards().next().is_some(), guards().any(reads_body));
         let allows: Vec<&Arc<Allow>> = self
             .allows
-            .get(host)
+            .near(target)
             .filter(|allow| allow.versions.iter().all(|r| r.matches(target, Reading::Literal)))
             .filter(|allow| !guarded || allow.versions.iter().any(Rule::has_assertions))
             .filter(|allow| !body_guarded || allow.versions.iter().any(reads_body))
@@ -52,7 +53,7 @@ impl Policy {
     }
 
     fn injections_for(&self, target: &Target) -> Result<Vec<(Name, Injection)>, Refusal> {
-        let all = self.injections.get(&target.endpoint.host);
+        let all = self.injections.near(target);
         let matching: Vec<_> =
             all.filter(|from| from.value.requests.matches(target, Reading::Literal)).collect();
         let mut chosen: Vec<(Name, Injection)> = Vec::new();

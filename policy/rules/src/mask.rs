@@ -1,13 +1,14 @@
 //! Hiding injected values that come back in a response.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use data_encoding::BASE64_NOPAD;
+use memchr::memmem::Finder;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use zeroize::Zeroizing;
 
-use crate::{Injection, Invalid, SecretValue};
+use crate::{Injection, SecretValue};
 
 const URL_ESCAPED: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -16,14 +17,12 @@ const URL_ESCAPED: &AsciiSet =
 /// Each of their bytes becomes `*`, so that lengths and offsets stay right.
 pub struct Mask {
     texts: Vec<Zeroizing<String>>,
-    finder: AhoCorasick,
+    finders: Vec<Finder<'static>>,
 }
 
 impl Mask {
     /// The mask for a request into which these secrets were injected.
-    pub fn new<'a>(
-        injected: impl IntoIterator<Item = (&'a Injection, &'a SecretValue)>,
-    ) -> Result<Self, Invalid> {
+    pub fn new<'a>(injected: impl IntoIterator<Item = (&'a Injection, &'a SecretValue)>) -> Self {
         let mut texts: Vec<Zeroizing<String>> = Vec::new();
         for (injection, secret) in injected {
             let header = injection.fill(secret);
@@ -42,18 +41,25 @@ impl Mask {
                 }
             }
         }
-        let finder = AhoCorasick::builder()
-            .kind(Some(AhoCorasickKind::ContiguousNFA))
-            .build(texts.iter().map(|text| text.as_bytes()))
-            .map_err(|error| Invalid(format!("the secret cannot be masked: {error}")))?;
-        Ok(Self { texts, finder })
+        let finders = texts.iter().map(|text| Finder::new(text.as_bytes()).into_owned()).collect();
+        Self { texts, finders }
+    }
+
+    /// Every place of a value in `bytes`, also where two overlap.
+    fn find(&self, bytes: &[u8]) -> Vec<Range<usize>> {
+        let places = self.finders.iter().flat_map(|finder| {
+            let from = move |start: usize| Some(start + finder.find(&bytes[start..])?);
+            std::iter::successors(from(0), move |at| from(at + 1))
+                .map(|at| at..at + finder.needle().len())
+        });
+        places.collect()
     }
 
     /// `bytes` with every value hidden, or `None` if it holds none.
     pub fn apply(&self, bytes: &[u8]) -> Option<Vec<u8>> {
         let mut masked: Option<Vec<u8>> = None;
-        for found in self.finder.find_overlapping_iter(bytes) {
-            masked.get_or_insert_with(|| bytes.to_vec())[found.range()].fill(b'*');
+        for found in self.find(bytes) {
+            masked.get_or_insert_with(|| bytes.to_vec())[found].fill(b'*');
         }
         masked
     }
@@ -125,16 +131,15 @@ impl Masker {
     }
 
     fn release(&mut self, ready: usize) -> Vec<u8> {
-        let mut out = self.held[..ready].to_vec();
+        let (found, rest) = (self.mask.find(&self.held), self.held[ready..].to_vec());
+        let mut out = std::mem::replace(&mut self.held, rest);
+        out.truncate(ready);
         out[..self.hidden.min(ready)].fill(b'*');
-        for found in self.mask.finder.find_overlapping_iter(&self.held) {
-            if found.start() < ready {
-                out[found.start()..found.end().min(ready)].fill(b'*');
-                self.hidden = self.hidden.max(found.end());
-            }
+        for Range { start, end } in found.into_iter().filter(|it| it.start < ready) {
+            out[start..end.min(ready)].fill(b'*');
+            self.hidden = self.hidden.max(end);
         }
         self.hidden = self.hidden.saturating_sub(ready);
-        self.held.drain(..ready);
         out
     }
 }
@@ -151,7 +156,7 @@ mod tests {
             r#"{{"match": {{"host": "a"}}, "header": "x", "value_from": {{"user_secret": "s"}}{extra}}}"#
         ))
         .unwrap();
-        Arc::new(Mask::new([(&injection, &SecretValue::new(secret.into()).unwrap())]).unwrap())
+        Arc::new(Mask::new([(&injection, &SecretValue::new(secret.into()).unwrap())]))
     }
 
     #[test]

@@ -26,6 +26,11 @@ impl RequestPath {
         Self { raw: raw.to_owned(), bare: names.join(&b'/'), decoded }
     }
 
+    /// Its readings once it is decoded.
+    pub(crate) fn decodings(&self) -> impl Iterator<Item = &[u8]> {
+        std::iter::once(&*self.decoded).chain((self.bare != self.decoded).then_some(&*self.bare))
+    }
+
     /// The path as it came, which is also how it is forwarded.
     pub fn as_str(&self) -> &str {
         &self.raw
@@ -97,6 +102,11 @@ impl PathPattern {
             || (reading == Reading::Any && decoded_rests(&self.0, path).next().is_some())
     }
 
+    /// How one of a path's decodings must start for this to match it in any way.
+    pub(crate) fn least_start(&self) -> Vec<u8> {
+        percent_decode_str(self.0.trim_end_matches('/')).collect()
+    }
+
     /// The shortest request path that the pattern matches.
     pub(crate) fn as_path(&self) -> RequestPath {
         RequestPath::read(&self.0)
@@ -106,7 +116,7 @@ impl PathPattern {
 /// What follows `stem` in each decoded reading of `path` that starts with it.
 fn decoded_rests<'a>(stem: &'a str, path: &'a RequestPath) -> impl Iterator<Item = &'a [u8]> {
     let stem = std::borrow::Cow::from(percent_decode_str(stem));
-    [&path.decoded, &path.bare].into_iter().filter_map(move |reading| reading.strip_prefix(&*stem))
+    path.decodings().filter_map(move |reading| reading.strip_prefix(&*stem))
 }
 
 impl FromStr for PathPattern {

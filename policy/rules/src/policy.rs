@@ -85,8 +85,8 @@ impl Policy {
         if let Some(versions) = versions
             && let Some(first) = versions.first()
         {
-            let (host, rule) = (first.host.clone(), RuleRef::new(profile, &first.id));
-            self.allows.insert(&host, Arc::new(Allow { rule, versions }));
+            let allow = Arc::new(Allow { rule: RuleRef::new(profile, &first.id), versions });
+            self.allows.insert_for(&allow.versions[0], allow.clone());
         }
     }
 
@@ -95,13 +95,13 @@ impl Policy {
             Sourced { profile: layer.name.clone(), value: value.clone(), contested }
         }
         match item {
-            Item::Block(rule) => self.blocks.insert(&rule.host, from(layer, rule, contested)),
+            Item::Block(rule) => self.blocks.insert_for(rule, from(layer, rule, contested)),
             Item::Allow(rule) if rule.has_assertions() => {
-                self.guards.insert(&rule.host, rule.clone());
+                self.guards.insert_for(rule, rule.clone());
             }
             _ if layer.restrictions_only => {}
             Item::Injection(injection) => {
-                self.injections.insert(&injection.requests.host, from(layer, injection, contested));
+                self.injections.insert_for(&injection.requests, from(layer, injection, contested));
             }
             Item::PrivateHost(private) => {
                 self.private_hosts.insert(&private.host, from(layer, private, contested));

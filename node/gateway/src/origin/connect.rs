@@ -197,7 +197,8 @@ async fn dial(addresses: &[SocketAddr]) -> Result<Box<dyn Io>, Failure> {
     let mut cause = io::ErrorKind::AddrNotAvailable;
     while let Some(outcome) = attempts.next().await {
         match outcome {
-            Ok(tcp) => return Ok(Box::new(tcp)),
+            // rustls by itself asks for 4 KiB at a time.
+            Ok(tcp) => return Ok(Box::new(tokio::io::BufReader::with_capacity(64 << 10, tcp))),
             Err(error) => cause = error.kind(),
         }
     }

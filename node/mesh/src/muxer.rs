@@ -1,0 +1,196 @@
+//! yamux, on a task of its own. libp2p's adapter would wake every protocol of a connection for each
+//! frame, and cannot let a stream's window grow.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use futures::future::{Ready, ok};
+use futures::io::BufWriter;
+use futures::{AsyncRead, AsyncWrite, FutureExt};
+use libp2p::core::muxing::{StreamMuxer, StreamMuxerEvent};
+use libp2p::core::upgrade::{InboundConnectionUpgrade, OutboundConnectionUpgrade, UpgradeInfo};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinHandle;
+use yamux::{Connection, ConnectionError, Mode, Stream};
+
+use crate::link::MAX_STREAMS;
+
+/// What streams may add in all to their first 256 KiB of window, as the round trip calls for it.
+const WINDOW_GROWTH: usize = 128 << 20;
+/// With its header, a frame fills four TLS records.
+const FRAME: usize = (64 << 10) - 12;
+
+/// The upgrade that starts it.
+#[derive(Clone)]
+pub(crate) struct Yamux;
+
+impl UpgradeInfo for Yamux {
+    type Info = &'static str;
+    type InfoIter = [&'static str; 1];
+
+    fn protocol_info(&self) -> Self::InfoIter {
+        ["/yamux/1.0.0"]
+    }
+}
+
+impl<C: AsyncRead + AsyncWrite + Send + Unpin + 'static> InboundConnectionUpgrade<C> for Yamux {
+    type Output = Muxer;
+    type Error = io::Error;
+    type Future = Ready<io::Result<Muxer>>;
+
+    fn upgrade_inbound(self, io: C, _: Self::Info) -> Self::Future {
+        ok(Muxer::new(io, Mode::Server))
+    }
+}
+
+impl<C: AsyncRead + AsyncWrite + Send + Unpin + 'static> OutboundConnectionUpgrade<C> for Yamux {
+    type Output = Muxer;
+    type Error = io::Error;
+    type Future = Ready<io::Result<Muxer>>;
+
+    fn upgrade_outbound(self, io: C, _: Self::Info) -> Self::Future {
+        ok(Muxer::new(io, Mode::Client))
+    }
+}
+
+pub(crate) struct Muxer {
+    /// `None` once it is closing.
+    openings: Option<mpsc::Sender<oneshot::Sender<Stream>>>,
+    opened: Option<oneshot::Receiver<Stream>>,
+    accepted: mpsc::Receiver<Stream>,
+    task: JoinHandle<Result<(), ConnectionError>>,
+}
+
+impl Muxer {
+    fn new(io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, mode: Mode) -> Self {
+        // Passing yamux's own limit would close the connection, so links stop well short of it.
+        let (mut config, streams) = (yamux::Config::default(), 2 * MAX_STREAMS + 1024);
+        config
+            .set_max_connection_receive_window(Some(
+                streams * yamux::DEFAULT_CREDIT as usize + WINDOW_GROWTH,
+            ))
+            .set_max_num_streams(streams)
+            .set_split_send_size(FRAME);
+        let connection =
+            Connection::new(Batching(BufWriter::with_capacity(FRAME + 12, io)), config, mode);
+        let ((openings, wanted), (accept, accepted)) =
+            (mpsc::channel(1), mpsc::channel(MAX_STREAMS));
+        let task = tokio::spawn(drive(connection, wanted, accept));
+        Self { openings: Some(openings), opened: None, accepted, task }
+    }
+}
+
+async fn drive(
+    mut connection: Connection<impl AsyncRead + AsyncWrite + Unpin>,
+    mut wanted: mpsc::Receiver<oneshot::Sender<Stream>>,
+    accept: mpsc::Sender<Stream>,
+) -> Result<(), ConnectionError> {
+    let mut opening = None;
+    poll_fn(|cx| {
+        loop {
+            if opening.is_none() {
+                match wanted.poll_recv(cx) {
+                    Poll::Ready(None) => return Poll::Ready(Ok::<_, ConnectionError>(())),
+                    Poll::Ready(next) => opening = next,
+                    Poll::Pending => {}
+                }
+            }
+            if opening.is_some()
+                && let Poll::Ready(stream) = connection.poll_new_outbound(cx)?
+            {
+                opening.take().map(|it| it.send(stream));
+                continue;
+            }
+            // Past the limit a stream is dropped, which its sender sees as a reset.
+            let _ = accept.try_send(
+                ready!(connection.poll_next_inbound(cx)).ok_or(ConnectionError::Closed)??,
+            );
+        }
+    })
+    .await?;
+    poll_fn(|cx| connection.poll_close(cx)).await
+}
+
+impl StreamMuxer for Muxer {
+    type Substream = Stream;
+    type Error = ConnectionError;
+
+    fn poll_inbound(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Stream, Self::Error>> {
+        self.accepted.poll_recv(cx).map(|stream| stream.ok_or(ConnectionError::Closed))
+    }
+
+    fn poll_outbound(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Stream, Self::Error>> {
+        let Self { openings, opened, .. } = self.get_mut();
+        let waiting = opened.get_or_insert_with(|| {
+            let (opening, opened) = oneshot::channel();
+            let _ = openings.as_ref().map(|it| it.try_send(opening));
+            opened
+        });
+        let stream = ready!(waiting.poll_unpin(cx));
+        *opened = None;
+        Poll::Ready(stream.map_err(|_| ConnectionError::Closed))
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.openings = None;
+        // The task lets go of the channel as it ends.
+        while ready!(self.accepted.poll_recv(cx)).is_some() {}
+        Poll::Ready(Ok(()))
+    }
+
+    /// `poll_inbound` tells of the end.
+    fn poll(
+        self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Result<StreamMuxerEvent, Self::Error>> {
+        Poll::Pending
+    }
+}
+
+impl Drop for Muxer {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+/// yamux flushes after each frame, and reads only once it has no more to write. So flushing then, and
+/// only then, sends all that is waiting in one TLS record and one system call.
+struct Batching<T>(BufWriter<T>);
+
+impl<T: AsyncRead + AsyncWrite + Unpin> AsyncRead for Batching<T> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        // If it cannot all go now, the task is woken when more can, and reads again.
+        let _ = Pin::new(&mut self.0).poll_flush(cx)?;
+        Pin::new(&mut self.0).poll_read(cx, buf)
+    }
+}
+
+impl<T: AsyncWrite + Unpin> AsyncWrite for Batching<T> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(cx, buf)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_close(cx)
+    }
+}
