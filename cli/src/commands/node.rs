@@ -99,7 +99,8 @@ impl Command {
                     emulate_image,
                     sandbox_image,
                 };
-                Ok(umbra_node::run(options, stop).await?)
+                // On a worker, so that a new connection does not pass through this thread.
+                Ok(tokio::spawn(umbra_node::run(options, stop)).await??)
             }
         }
     }

@@ -4,14 +4,14 @@ use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use futures::{AsyncRead as _, AsyncWrite as _};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
-use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt};
 
 use crate::wire::{self, Request};
 use crate::{Admitted, MeshError};
@@ -20,6 +20,7 @@ use crate::{Admitted, MeshError};
 pub(crate) const MAX_STREAMS: usize = 6000;
 /// How long a peer may take to open a stream or to send the next frame of an answer.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+const SMALL: usize = 4096;
 
 pub(crate) type Opening = oneshot::Sender<Result<libp2p::Stream, String>>;
 
@@ -82,7 +83,7 @@ impl Link {
             let slot = self.slots.clone().acquire_owned().await.ok()?;
             let (opening, opened) = oneshot::channel();
             self.openings.send(opening).await.ok()?;
-            Some(opened.await.ok()?.map(|io| Stream { io: io.compat(), _slot: Some(slot) }))
+            Some(opened.await.ok()?.map(|io| Stream { io, is_bulk: false, _slot: Some(slot) }))
         };
         let opened = patiently(async { Ok(open.await) }).await?;
         let opened = opened.unwrap_or_else(|| Err("the connection has closed".into()));
@@ -112,13 +113,15 @@ pub(crate) async fn patiently<T>(
 /// One stream of an attested connection.
 #[derive(Debug)]
 pub struct Stream {
-    io: Compat<libp2p::Stream>,
+    io: libp2p::Stream,
+    /// Whether the last read was a large one.
+    is_bulk: bool,
     _slot: Option<OwnedSemaphorePermit>,
 }
 
 impl Stream {
     pub(crate) fn accepted(io: libp2p::Stream) -> Self {
-        Self { io: io.compat(), _slot: None }
+        Self { io, is_bulk: false, _slot: None }
     }
 
     /// Waits for the next answer.
@@ -133,7 +136,12 @@ impl AsyncRead for Stream {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_read(cx, buf)
+        // The buffer has to be zeroed first, so a small message is spared most of that.
+        let room = buf.remaining().min(if self.is_bulk { usize::MAX } else { SMALL });
+        let read = ready!(Pin::new(&mut self.io).poll_read(cx, buf.initialize_unfilled_to(room)))?;
+        buf.advance(read);
+        self.is_bulk = read >= SMALL;
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -151,6 +159,6 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_shutdown(cx)
+        Pin::new(&mut self.io).poll_close(cx)
     }
 }

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose, date_time_ymd,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, date_time_ymd,
 };
-use rustls::ServerConfig;
+use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::{NamedGroup, ServerConfig};
 use time::{Duration, OffsetDateTime};
 use umbra_rules::Host;
 use umbra_store::{AtPath, StoreError, files};
@@ -32,7 +33,9 @@ impl Authority {
     /// The authority that is kept in `folder`. It is made on first use, and never changes.
     pub fn open(folder: &Path, id: &str) -> Result<Self, StoreError> {
         let (key_path, certificate_path) = (folder.join("ca.key"), folder.join("ca.crt"));
-        let key = files::read_or_create(&key_path, || Ok(KeyPair::generate()?.serialize_der()))?;
+        let key = files::read_or_create(&key_path, || {
+            Ok(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?.serialize_der())
+        })?;
         let key = KeyPair::try_from(key.as_slice()).at(&key_path)?;
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, format!("Umbra CVM {id}"));
@@ -46,7 +49,7 @@ impl Authority {
         Ok(Self {
             pem: String::from_utf8(pem.to_vec()).at(&certificate_path)?,
             issuer: Issuer::new(params, key),
-            leaf_key: KeyPair::generate().at(&key_path)?,
+            leaf_key: KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).at(&key_path)?,
             leaves: Mutex::default(),
         })
     }
@@ -92,15 +95,17 @@ impl Authority {
         params.use_authority_key_identifier_extension = true;
         (params.not_before, params.not_after) = (now - LEAF_USE, now + LEAF_LIFE);
         let leaf = params.signed_by(&self.leaf_key, &self.issuer)?;
-        let mut config = ServerConfig::builder_with_provider(
-            rustls::crypto::aws_lc_rs::default_provider().into(),
-        )
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(
-            vec![leaf.into()],
-            PrivatePkcs8KeyDer::from(self.leaf_key.serialize_der()).into(),
-        )?;
+        // This TLS never leaves the machine. Nearly every client's first message has an X25519 share,
+        // and preferring any other group would cost it a second one.
+        let mut provider = aws_lc_rs::default_provider();
+        provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519);
+        let mut config = ServerConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(
+                vec![leaf.into()],
+                PrivatePkcs8KeyDer::from(self.leaf_key.serialize_der()).into(),
+            )?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
         Ok(config)
     }

@@ -10,6 +10,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio_util::io::poll_read_buf;
 
 const PIECE: usize = 64 << 10;
+const RECORD: usize = 16 << 10;
 
 /// Copies both ways until both have ended.
 pub(crate) async fn both_ways(
@@ -25,12 +26,21 @@ async fn one_way(
     mut to: impl AsyncWrite + Unpin,
 ) -> io::Result<()> {
     loop {
-        let piece = poll_fn(|cx| poll_piece(&mut from, cx)).await?;
+        let mut piece = poll_fn(|cx| poll_piece(&mut from, cx)).await?;
         if piece.is_empty() {
             return to.shutdown().await;
         }
+        // TLS gives one record at a time. After a full one, more are likely to be waiting.
+        let mut more = Ok(piece.len());
+        while matches!(more, Ok(RECORD..)) && piece.len() < PIECE {
+            more = poll_fn(|cx| match poll_read_buf(Pin::new(&mut from), cx, &mut piece) {
+                Poll::Pending => Poll::Ready(Ok(0)),
+                ready => ready,
+            })
+            .await;
+        }
         to.write_all(&piece).await?;
-        to.flush().await?;
+        to.flush().await.and(more)?;
     }
 }
 

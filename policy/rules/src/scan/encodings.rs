@@ -41,9 +41,13 @@ fn descend<B>(
     }
     look(view)?;
     let Some(depth) = depth.checked_sub(1) else { return ControlFlow::Continue(()) };
-    for alphabet in [&BASE64, &HEX] {
-        let least = (shortest.max(MIN_DECODED).saturating_mul(8)).div_ceil(alphabet.bits);
-        for run in alphabet.runs(view.bytes, least) {
+    let least =
+        |alphabet: &Alphabet| (shortest.max(MIN_DECODED).saturating_mul(8)).div_ceil(alphabet.bits);
+    for outer in BASE64.runs(view.bytes, least(&BASE64)) {
+        // Every run of hex lies within one of base64.
+        let hex = HEX.runs(&view.bytes[outer.clone()], least(&HEX));
+        let hex = hex.map(|run| (&HEX, outer.start + run.start..outer.start + run.end));
+        for (alphabet, run) in [(&BASE64, outer.clone())].into_iter().chain(hex) {
             let cut_start = view.cut_start && run.start == 0;
             let cut_end = view.cut_end && run.end == view.bytes.len();
             // The encoded text may start anywhere in the run, so each alignment is tried.
