@@ -9,9 +9,9 @@ use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, date_time_ymd,
 };
-use rustls::crypto::aws_lc_rs;
+use rustls::ServerConfig;
+use rustls::crypto::aws_lc_rs::{self, kx_group};
 use rustls::pki_types::PrivatePkcs8KeyDer;
-use rustls::{NamedGroup, ServerConfig};
 use time::{Duration, OffsetDateTime};
 use umbra_rules::Host;
 use umbra_store::{AtPath, StoreError, files};
@@ -96,9 +96,9 @@ impl Authority {
         (params.not_before, params.not_after) = (now - LEAF_USE, now + LEAF_LIFE);
         let leaf = params.signed_by(&self.leaf_key, &self.issuer)?;
         // This TLS never leaves the machine. Nearly every client's first message has an X25519 share,
-        // and preferring any other group would cost it a second one.
+        // and rustls would ask for a second with a share of any group that it ranks higher.
         let mut provider = aws_lc_rs::default_provider();
-        provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519);
+        provider.kx_groups = vec![kx_group::X25519, kx_group::SECP256R1];
         let mut config = ServerConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
