@@ -94,7 +94,7 @@ fn hey(route: &dyn Route, options: &str) -> Figure {
 }
 
 fn curl(route: &dyn Route, direction: &str, arguments: &str) -> Figure {
-    let report = route.sh(&format!("curl -fsS --cacert $CA $PROXY $RETRY -o /dev/null -w '%{{size_{direction}}} %{{time_total}}' {arguments}"));
+    let report = route.sh(&format!("curl -fsS --cacert $CA $PROXY -o /dev/null -w '%{{size_{direction}}} %{{time_total}}' {arguments}"));
     let (size, seconds) = report.split_once(' ').unwrap();
     assert_eq!(size, LARGE.to_string());
     Figure { rate: LARGE as f64 / 1e6 / seconds.parse::<f64>().unwrap(), tail: None }

@@ -7,7 +7,7 @@ use crate::harness::{HOST, Home, INJECT, Running, TOKEN, eventually};
 use crate::servers::{Site, free_port};
 
 /// Something that runs a script with `$URL` leading to nginx, `$PROXY` as an option for curl and hey,
-/// and the large file at `$LARGE`. By `$RETRY` a peer that drops a transfer gets another try; Umbra does not.
+/// and the large file at `$LARGE`.
 pub(crate) trait Route {
     fn sh(&self, script: &str) -> String;
 }
@@ -24,7 +24,7 @@ impl Route for Outside<'_> {
         let proxy =
             self.proxy.map(|port| format!("-x http://127.0.0.1:{port}")).unwrap_or_default();
         self.site.sh(&format!(
-            "export RETRY='--retry 2 --retry-all-errors' URL=https://localhost:{} PROXY='{proxy}' LARGE=$PWD/www/large CA=$PWD/ca.pem no_proxy= NO_PROXY=; {script}",
+            "export URL=https://localhost:{} PROXY='{proxy}' LARGE=$PWD/www/large CA=$PWD/ca.pem no_proxy= NO_PROXY=; {script}",
             self.nginx
         ))
     }
@@ -85,7 +85,7 @@ impl Umbra {
 impl Route for Umbra {
     fn sh(&self, script: &str) -> String {
         let setting = format!(
-            "export PATH=$HOME:$PATH URL=https://{HOST} PROXY= RETRY= LARGE=$HOME/large CA=$SSL_CERT_FILE"
+            "export PATH=$HOME:$PATH URL=https://{HOST} PROXY= LARGE=$HOME/large CA=$SSL_CERT_FILE"
         );
         self.home.sh(&format!("{setting}; {script}")).ok()
     }

@@ -78,6 +78,8 @@ impl Site {
                 ssl_bump bump all
                 http_access allow all
                 cache deny all
+                # With the default, it drops most fast uploads.
+                client_request_buffer_max_size 16 MB
                 access_log none
                 cache_log /dev/null
                 pid_filename none
