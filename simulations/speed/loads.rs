@@ -1,5 +1,6 @@
 //! The loads that every route gets. Each checks that all of it was answered.
 
+use crate::harness::HOST;
 use crate::routes::Route;
 use crate::servers::{LARGE, Site};
 
@@ -51,7 +52,7 @@ pub(crate) const LOADS: [Load; 8] = [
         run: |route| {
             job(
                 route,
-                "git -c http.sslCAInfo=$CA -c http.proxy=${PROXY#-x } clone -q $URL/repository.git .; test -s README.md",
+                "/usr/bin/git -c http.sslCAInfo=$CA -c http.proxy=${PROXY#-x } clone -q $URL/repository.git .; test -s README.md",
             )
         },
     },
@@ -60,20 +61,22 @@ pub(crate) const LOADS: [Load; 8] = [
 
 const PACKAGES: usize = 100;
 const NPM_INSTALL: &str = r#"curl -fsS --cacert $CA $PROXY $URL/npm/package.json >package.json
-    npm_config_https_proxy=${PROXY#-x } npm install --silent --no-audit --no-update-notifier --cafile $CA --noproxy none.test \
-        --cache cache --registry $URL/npm/ --replace-registry-host always
+    npm_config_https_proxy=${PROXY#-x } npm install --loglevel error >&2 --no-audit --no-update-notifier --cafile $CA --noproxy none.test \
+        --cache cache --registry $URL/npm/${URL#https://}/
     test "$(ls node_modules | wc -l)" = 100"#;
 
 /// Gives nginx a repository of this project's files and a registry of packages of 64 KiB.
-pub(crate) fn mirror(site: &Site) {
+pub(crate) fn mirror(site: &Site, port: u16) {
     site.sh(&format!(
         r#"git clone -q --bare --no-local {} www/repository.git; git -C www/repository.git update-server-info
-        mkdir www/npm package; cd www/npm; needs=
+        mkdir www/npm package; cd www/npm; hosts="localhost:{port} {HOST}"; mkdir $hosts; needs=
         for n in $(seq {PACKAGES}); do
             about="\"name\": \"part-$n\", \"version\": \"1.0.0\""; needs="$needs${{needs:+,}} \"part-$n\": \"1.0.0\""
             echo "{{$about}}" >../../package/package.json
             dd if=../large of=../../package/index.js bs=64K skip=$n count=1 status=none; tar -czf part-$n.tgz -C ../.. package
-            echo "{{$about, \"versions\": {{\"1.0.0\": {{$about, \"dist\": {{\"tarball\": \"https://localhost/npm/part-$n.tgz\"}}}}}}}}" >part-$n
+            for host in $hosts; do
+                echo "{{$about, \"versions\": {{\"1.0.0\": {{$about, \"dist\": {{\"tarball\": \"https://$host/npm/part-$n.tgz\"}}}}}}}}" >$host/part-$n
+            done
         done
         echo "{{\"dependencies\": {{$needs}}}}" >package.json"#,
         crate::servers::workspace().display()

@@ -26,8 +26,8 @@ fn main() {
     let words: Vec<String> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
     let is_wanted = |part: &str| words.is_empty() || words.iter().any(|word| part.contains(word));
     let site = Site::new();
-    loads::mirror(&site);
     let (nginx, squid, mitmproxy) = (site.nginx(), site.squid(), site.mitmproxy());
+    loads::mirror(&site, nginx.port);
     let outside = |proxy| Outside { site: &site, nginx: nginx.port, proxy };
     let umbra = Umbra::near(&site, nginx.port);
     let routes: [(&str, &dyn Route); 4] = [
