@@ -3,7 +3,7 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 
 use futures::future::{Ready, ok};
@@ -12,7 +12,7 @@ use futures::{AsyncRead, AsyncWrite, FutureExt};
 use libp2p::core::muxing::{StreamMuxer, StreamMuxerEvent};
 use libp2p::core::upgrade::{InboundConnectionUpgrade, OutboundConnectionUpgrade, UpgradeInfo};
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, yield_now};
 use yamux::{Connection, ConnectionError, Mode, Stream};
 
 use crate::link::MAX_STREAMS;
@@ -73,8 +73,11 @@ impl Muxer {
             ))
             .set_max_num_streams(streams)
             .set_split_send_size(FRAME);
-        let connection =
-            Connection::new(Batching(BufWriter::with_capacity(FRAME + 12, io)), config, mode);
+        let connection = Connection::new(
+            Batching { io: BufWriter::with_capacity(FRAME + 12, io), has_waited: false },
+            config,
+            mode,
+        );
         let ((openings, wanted), (accept, accepted)) =
             (mpsc::channel(1), mpsc::channel(MAX_STREAMS));
         let task = tokio::spawn(drive(connection, wanted, accept));
@@ -163,7 +166,11 @@ impl Drop for Muxer {
 
 /// yamux flushes after each frame, and reads only once it has no more to write. So flushing then, and
 /// only then, sends all that is waiting in one TLS record and one system call.
-struct Batching<T>(BufWriter<T>);
+struct Batching<T> {
+    io: BufWriter<T>,
+    /// Whether other tasks have had their turn to add to what is waiting.
+    has_waited: bool,
+}
 
 impl<T: AsyncRead + AsyncWrite + Unpin> AsyncRead for Batching<T> {
     fn poll_read(
@@ -171,9 +178,14 @@ impl<T: AsyncRead + AsyncWrite + Unpin> AsyncRead for Batching<T> {
         cx: &mut Context<'_>,
         buf: &mut [u8],
     ) -> Poll<io::Result<usize>> {
-        // If it cannot all go now, the task is woken when more can, and reads again.
-        let _ = Pin::new(&mut self.0).poll_flush(cx)?;
-        Pin::new(&mut self.0).poll_read(cx, buf)
+        self.has_waited = !self.has_waited && !self.io.buffer().is_empty();
+        if self.has_waited {
+            let _ = pin!(yield_now()).poll(cx);
+        } else {
+            // If it cannot all go now, the task is woken when more can, and reads again.
+            let _ = Pin::new(&mut self.io).poll_flush(cx)?;
+        }
+        Pin::new(&mut self.io).poll_read(cx, buf)
     }
 }
 
@@ -183,7 +195,7 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Batching<T> {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(cx, buf)
+        Pin::new(&mut self.io).poll_write(cx, buf)
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -191,6 +203,6 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Batching<T> {
     }
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_close(cx)
+        Pin::new(&mut self.io).poll_close(cx)
     }
 }
