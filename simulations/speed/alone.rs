@@ -11,6 +11,9 @@ use crate::routes::{Route, Umbra};
 
 const CONNECTIONS: usize = 5000;
 
+/// The host and the path of rule number `n`.
+type Place = fn(usize) -> [String; 2];
+
 pub(crate) fn starts(Umbra { home, .. }: &Umbra) {
     let srt =
         median(11, |_| drop(Running::start(home.program("srt").arg("true")).finish(b"").ok()));
@@ -25,7 +28,7 @@ pub(crate) fn starts(Umbra { home, .. }: &Umbra) {
 
 pub(crate) fn decisions() {
     println!("| A decision among rules for | 100 | 10,000 | Ratio, at most 2 |\n|---|---|---|---|");
-    let shapes: [(&str, fn(usize) -> [String; 2]); 2] = [
+    let shapes: [(&str, Place); 2] = [
         ("as many hosts", |n| [format!("service-{n}.example.test"), "/".into()]),
         ("as many paths of one host", |n| {
             ["git.example.test".into(), format!("/team/project-{n}/")]
@@ -37,7 +40,7 @@ pub(crate) fn decisions() {
     }
 }
 
-fn decision(count: usize, place: fn(usize) -> [String; 2]) -> Duration {
+fn decision(count: usize, place: Place) -> Duration {
     let rules = (0..count)
         .map(place)
         .map(|[host, path]| format!("{{ host = \"{host}\", path_prefixes = [\"{path}\"] }},"));
