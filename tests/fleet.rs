@@ -25,7 +25,7 @@ fn a_roll_waits_for_each_setter_and_owner_and_fails_no_request() {
     load.expect("started");
 
     bob.run("image roll next --yes").fails(2, "only an admin");
-    alice.run("image roll next").fails(4, "replace the gateways gateway");
+    alice.run("image roll next").fails(4, "secrets carried over: gateway");
     alice.run("image roll next --yes").fails(3, "bob must consent to the new image");
     assert_eq!(alice.cvm("gateway")["state"], "running");
     bob.ok("secret reseal");

@@ -21,6 +21,9 @@ const MAGIC: &[u8] = b"umbra-disk-1\n";
 const BLOCK: usize = 4096;
 /// ext4 keeps a copy of its superblock at the start of some groups of this many bytes.
 const GROUP: usize = 128 << 20;
+/// Where ext4's superblock has the halves of its number of blocks.
+const BLOCKS_LOW: usize = 0x404;
+const BLOCKS_HIGH: usize = 0x550;
 const TAGGED: &str = "umbra-tagged";
 const PLAIN: &str = "umbra-plain";
 
@@ -70,6 +73,7 @@ impl Disk<'_> {
                 // Written last, so that a format that was cut short is made again.
                 device.write_all_at(&header, 0).and_then(|()| device.sync_all())?;
             }
+            prepare_growth(&plain)?;
             let options = "noinit_itable,errors=panic";
             run(
                 Command::new("mount").args(["-t", "ext4", "-o", options]).arg(&plain).arg(folder),
@@ -137,6 +141,20 @@ fn format(plain: &Path) -> io::Result<()> {
     let options =
         ["-qFD", "-m1", "-b4096", "-O^resize_inode,meta_bg", "-Enodiscard,lazy_journal_init=0"];
     run(Command::new("mkfs.ext4").args(options).arg(plain), "").map(drop)
+}
+
+/// Linux reads a device's last block before it grows a file system into it. One that is within the
+/// file system is left alone, or the host could have it zeroed by damaging it.
+fn prepare_growth(plain: &Path) -> io::Result<()> {
+    let (mut device, mut first) = (File::options().read(true).write(true).open(plain)?, [0; BLOCK]);
+    device.read_exact_at(&mut first, 0)?;
+    let half =
+        |at: usize| u64::from(u32::from_le_bytes(std::array::from_fn(|byte| first[at + byte])));
+    let used = (half(BLOCKS_LOW) | half(BLOCKS_HIGH) << 32).saturating_mul(BLOCK as u64);
+    match device.seek(SeekFrom::End(-(BLOCK as i64)))? {
+        last if last >= used => device.write_all(&[0; BLOCK]).and_then(|()| device.sync_all()),
+        _ => Ok(()),
+    }
 }
 
 /// The table goes by standard input, since it may hold the key.

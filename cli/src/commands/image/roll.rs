@@ -56,7 +56,8 @@ impl Roll {
         }
         let trust = self.wanted.act(context, &session.team())?;
         let mut roll = Rolling { session, image: trust.image.clone(), drain: self.drain };
-        input::confirm(context.yes, &roll.plan())?;
+        roll.show_plan();
+        input::confirm(context.yes, &format!("move the team to image {}", roll.image))?;
 
         if roll.session.team().trusted(&roll.image) != Some(&trust.measurements) {
             roll.pass(trust.into(), format!("trust image {}", roll.image)).await?;
@@ -110,19 +111,16 @@ impl Rolling<'_> {
             .collect()
     }
 
-    fn plan(&self) -> String {
+    fn show_plan(&self) {
         let names = |role| list(self.behind(role).iter().map(|cvm| self.session.cvm_name(cvm)));
         let steps = [
-            ("trust image", self.image.to_string()),
-            ("carry your secrets over to it, and replace the gateways", names(CvmRole::Gateway)),
-            (
-                "restart with their disks kept, which ends their sessions, the dev CVMs",
-                names(CvmRole::Dev),
-            ),
-            ("distrust", list(self.old_images())),
+            ("Gateways to replace, with your secrets carried over", names(CvmRole::Gateway)),
+            ("Dev CVMs to restart, which keeps disks and ends sessions", names(CvmRole::Dev)),
+            ("Images to distrust", list(self.old_images())),
         ];
-        let steps = steps.iter().filter(|(_, names)| !names.is_empty());
-        steps.map(|(step, names)| format!("{step} {names}")).collect::<Vec<_>>().join("; ")
+        for (step, names) in steps.iter().filter(|(_, names)| !names.is_empty()) {
+            output::note(format_args!("{step}: {names}"));
+        }
     }
 
     /// Gets a record passed, unless it is an open proposal already.
