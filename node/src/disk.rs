@@ -24,6 +24,8 @@ const GROUP: usize = 128 << 20;
 /// Where ext4's superblock has the halves of its number of blocks.
 const BLOCKS_LOW: usize = 0x404;
 const BLOCKS_HIGH: usize = 0x550;
+/// The bitmaps of up to 16 groups are within this much of the start of the first.
+const BITMAPS: u64 = 256 << 10;
 const TAGGED: &str = "umbra-tagged";
 const PLAIN: &str = "umbra-plain";
 
@@ -143,18 +145,22 @@ fn format(plain: &Path) -> io::Result<()> {
     run(Command::new("mkfs.ext4").args(options).arg(plain), "").map(drop)
 }
 
-/// Linux reads a device's last block before it grows a file system into it. One that is within the
-/// file system is left alone, or the host could have it zeroed by damaging it.
+/// To grow a file system, Linux reads the device's last block and each new group's bitmaps. Nothing
+/// within the file system is written here, or the host could have a block zeroed by damaging it.
 fn prepare_growth(plain: &Path) -> io::Result<()> {
     let (mut device, mut first) = (File::options().read(true).write(true).open(plain)?, [0; BLOCK]);
     device.read_exact_at(&mut first, 0)?;
     let half =
         |at: usize| u64::from(u32::from_le_bytes(std::array::from_fn(|byte| first[at + byte])));
     let used = (half(BLOCKS_LOW) | half(BLOCKS_HIGH) << 32).saturating_mul(BLOCK as u64);
-    match device.seek(SeekFrom::End(-(BLOCK as i64)))? {
-        last if last >= used => device.write_all(&[0; BLOCK]).and_then(|()| device.sync_all()),
-        _ => Ok(()),
+    let size = device.seek(SeekFrom::End(0))?;
+    let groups = (0..size).step_by(GROUP).map(|start| (start, (size - start).min(BITMAPS)));
+    for (start, length) in
+        groups.chain([(size - BLOCK as u64, BLOCK as u64)]).filter(|it| it.0 >= used)
+    {
+        device.write_all_at(&vec![0; length as usize], start)?;
     }
+    device.sync_all()
 }
 
 /// The table goes by standard input, since it may hold the key.
