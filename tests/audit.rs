@@ -60,6 +60,9 @@ fn events_tell_of_admissions_refusals_sessions_and_secrets_to_those_who_may_know
         .has("as a device")
         .has("as a node")
         .lacks("stranger");
+    eventually("the dev node's events have spread", || {
+        events(&auditor, "--action session").contains("session.close")
+    });
     events(&auditor, "--action SESSION --actor Alice")
         .has("session.open")
         .has("session.close")
