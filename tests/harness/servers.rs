@@ -27,7 +27,10 @@ pub(crate) fn file_server() -> Origin {
         let Some(file) = files.get(path) else { return status(404) };
         let kind = file.header("content-type").unwrap_or("application/octet-stream");
         let body = if method == "PUT" { Vec::new() } else { file.body.clone() };
-        Response::builder().header("content-type", kind).body(whole(body)).unwrap()
+        let head =
+            Response::builder().header("content-type", kind).header("content-length", body.len());
+        // Over HTTP/2, hyper would send a body even in answer to HEAD.
+        head.body(whole(if method == "HEAD" { Vec::new() } else { body })).unwrap()
     })
 }
 
