@@ -61,9 +61,10 @@ impl<T> Tap<T> {
         while !bytes.is_empty() && self.next != Expected::Nothing {
             let skipped = self.skip.min(bytes.len() as u64);
             self.skip -= skipped;
-            let mut lines = bytes[skipped as usize..].split_inclusive(|byte| *byte == b'\n');
-            let Some(line) = lines.next() else { return };
-            bytes = &bytes[skipped as usize + line.len()..];
+            let rest = &bytes[skipped as usize..];
+            let line;
+            (line, bytes) =
+                rest.split_at(memchr::memchr(b'\n', rest).map_or(rest.len(), |at| at + 1));
             self.partial.extend_from_slice(line);
             if self.partial.len() > MAX_HEAD_BYTES {
                 self.next = Expected::Nothing;

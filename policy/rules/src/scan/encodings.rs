@@ -27,11 +27,13 @@ pub(super) fn visit<B>(
     shortest: usize,
     look: &mut impl FnMut(View<'_>) -> ControlFlow<B>,
 ) -> ControlFlow<B> {
-    descend(view, shortest, MAX_DEPTH, look)
+    descend(view, None, shortest, MAX_DEPTH, look)
 }
 
+/// `escapes` are where the view differs from one whose runs have been decoded already.
 fn descend<B>(
     view: View<'_>,
+    escapes: Option<&[Range<usize>]>,
     shortest: usize,
     depth: usize,
     look: &mut impl FnMut(View<'_>) -> ControlFlow<B>,
@@ -43,17 +45,18 @@ fn descend<B>(
     let Some(depth) = depth.checked_sub(1) else { return ControlFlow::Continue(()) };
     let least =
         |alphabet: &Alphabet| (shortest.max(MIN_DECODED).saturating_mul(8)).div_ceil(alphabet.bits);
-    for outer in BASE64.runs(view.bytes, least(&BASE64)) {
+    let whole = 0..view.bytes.len();
+    let stretches = escapes.map_or(vec![whole], |escapes| BASE64.around(view.bytes, escapes));
+    for outer in stretches.into_iter().flat_map(|it| BASE64.runs(view.bytes, it, least(&BASE64))) {
         // Every run of hex lies within one of base64.
-        let hex = HEX.runs(&view.bytes[outer.clone()], least(&HEX));
-        let hex = hex.map(|run| (&HEX, outer.start + run.start..outer.start + run.end));
+        let hex = HEX.runs(view.bytes, outer.clone(), least(&HEX)).map(|run| (&HEX, run));
         for (alphabet, run) in [(&BASE64, outer.clone())].into_iter().chain(hex) {
             let cut_start = view.cut_start && run.start == 0;
             let cut_end = view.cut_end && run.end == view.bytes.len();
             // The encoded text may start anywhere in the run, so each alignment is tried.
             for skip in 0..alphabet.alignments {
                 let bytes = &alphabet.decode(&view.bytes[run.clone()], skip);
-                descend(View { bytes, cut_start, cut_end }, shortest, depth, look)?;
+                descend(View { bytes, cut_start, cut_end }, None, shortest, depth, look)?;
             }
         }
     }
@@ -61,17 +64,22 @@ fn descend<B>(
     if memchr::memchr(b' ', view.bytes).is_none() && memchr::memchr(b'+', view.bytes).is_some() {
         let spaced: Vec<u8> =
             view.bytes.iter().map(|byte| if *byte == b'+' { b' ' } else { *byte }).collect();
-        look(View { bytes: &unescape(&spaced, view.cut_end).unwrap_or(spaced), ..view })?;
+        look(View {
+            bytes: &unescape(&spaced, view.cut_end).map_or(spaced, |(bytes, _)| bytes),
+            ..view
+        })?;
     }
     match unescape(view.bytes, view.cut_end) {
-        Some(bytes) => descend(View { bytes: &bytes, ..view }, shortest, depth, look),
+        Some((bytes, escapes)) => {
+            descend(View { bytes: &bytes, ..view }, Some(&escapes), shortest, depth, look)
+        }
         None => ControlFlow::Continue(()),
     }
 }
 
-/// Undoes one level of percent and JSON escapes, or gives `None` if there are none.
-fn unescape(text: &[u8], cut_end: bool) -> Option<Vec<u8>> {
-    let mut out = Vec::new();
+/// Undoes one level of percent and JSON escapes, and says where each stood. `None` if there are none.
+fn unescape(text: &[u8], cut_end: bool) -> Option<(Vec<u8>, Vec<Range<usize>>)> {
+    let (mut out, mut escapes) = (Vec::new(), Vec::new());
     let mut copied = 0;
     for at in memchr::memchr2_iter(b'%', b'\\', text) {
         if at < copied {
@@ -93,13 +101,15 @@ fn unescape(text: &[u8], cut_end: bool) -> Option<Vec<u8>> {
             [b'\\', b'u', ..] if cut_end && text.len() - at < 6 => (b"", text.len() - at),
             _ => continue,
         };
+        out.reserve(text.len() - copied);
         out.extend_from_slice(&text[copied..at]);
+        escapes.push(out.len()..out.len() + decoded.len());
         out.extend_from_slice(decoded);
         copied = at + length;
     }
     (copied > 0).then(|| {
         out.extend_from_slice(&text[copied..]);
-        out
+        (out, escapes)
     })
 }
 
@@ -139,11 +149,38 @@ impl Alphabet {
         self
     }
 
+    fn is_outside(&self, byte: &u8) -> bool {
+        self.values[usize::from(*byte)] == OUTSIDE
+    }
+
+    /// `places`, which are in order, each with the symbols on both sides of it.
+    fn around(&self, text: &[u8], places: &[Range<usize>]) -> Vec<Range<usize>> {
+        let (outside, mut stretches) = (|byte| self.is_outside(byte), Vec::<Range<usize>>::new());
+        for place in places {
+            let done = stretches.last().map_or(0, |last| last.end);
+            if place.end > done || stretches.is_empty() {
+                let before =
+                    text.get(done..place.start).and_then(|it| it.iter().rposition(outside));
+                let after = text[place.end..].iter().position(outside);
+                stretches.push(
+                    before.map_or(done, |at| done + at + 1)
+                        ..after.map_or(text.len(), |at| place.end + at),
+                );
+            }
+        }
+        stretches
+    }
+
     /// The stretches of at least `least` bytes that hold only symbols and line breaks. It probes
     /// from the far end of each candidate, and so skips most of ordinary text.
-    fn runs<'a>(&'a self, text: &'a [u8], least: usize) -> impl Iterator<Item = Range<usize>> + 'a {
-        let outside = |byte: &u8| self.values[usize::from(*byte)] == OUTSIDE;
-        let mut start = 0_usize;
+    fn runs<'a>(
+        &'a self,
+        text: &'a [u8],
+        within: Range<usize>,
+        least: usize,
+    ) -> impl Iterator<Item = Range<usize>> + 'a {
+        let outside = |byte: &u8| self.is_outside(byte);
+        let (text, mut start) = (&text[..within.end], within.start);
         std::iter::from_fn(move || {
             while let Some(at) =
                 text.get(start..start.checked_add(least)?)?.iter().rposition(outside)
