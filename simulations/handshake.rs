@@ -69,8 +69,12 @@ fn enrolled(ticket: &Ticket, replica: &Arc<Replica>) -> Client {
     let (team, key) = (ticket.team, SigningKey::from_seed(&[1; 32]));
     let machine = Emulator::boot(&team, &cvm, CvmRole::Dev, image, None);
     let evidence = machine.evidence(&enrolment_report_data(&team, &key.public(), None));
-    let enrol =
-        Enrol { cvm, sealing: None, evidence, proof: consent(&ticket.key, &team, &key.public()) };
+    let enrol = Enrol {
+        cvm,
+        sealing: None,
+        evidence: evidence.into(),
+        proof: consent(&ticket.key, &team, &key.public()),
+    };
     let enrolment =
         Record::sign(&key, Some(team), vec![cvm], 0, &enrol.into()).unwrap().raw().clone();
     if replica.team().is_some() {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use umbra_device::{Device, Home};
-use umbra_ledger::{Team, Ticket};
-use umbra_mesh::{Link, MeshError};
+use umbra_device::{Device, DeviceError, Home};
+use umbra_ledger::{RawRecord, Team, Ticket};
+use umbra_mesh::{Link, MeshError, Multiaddr};
 
 use crate::output::{self, age};
 
@@ -60,7 +60,8 @@ impl Context {
             )
             .with_context(|| format!("cannot use {variable}"))
         };
-        let home = Home::at(folder("UMBRA_HOME", directories::BaseDirs::data_dir)?);
+        let home = Home::at(folder("UMBRA_HOME", directories::BaseDirs::data_dir)?)
+            .reporting(output::warn);
         let cache = folder("UMBRA_CACHE", directories::BaseDirs::cache_dir)?;
         Ok(Self { home, cache, json, offline, yes, wait, timeout, team })
     }
@@ -76,12 +77,30 @@ impl Context {
         token.map(|token| token.parse().context("UMBRA_TOKEN")).transpose()
     }
 
-    /// The device, with no node tried.
+    /// The device, with no node tried unless damage has emptied its replica.
     pub(crate) async fn device(&self) -> Result<Device> {
-        Ok(match self.token()? {
-            Some(token) => self.home.bot(&token).await?,
-            None => self.home.team(self.team.as_deref())?,
-        })
+        self.device_refilled_from(&[], &[]).await
+    }
+
+    /// The same, with more places from which to refill it.
+    pub(crate) async fn device_refilled_from(
+        &self,
+        peers: &[Multiaddr],
+        records: &[RawRecord],
+    ) -> Result<Device> {
+        if let Some(token) = self.token()? {
+            return Ok(self.home.bot(&token).await?);
+        }
+        match self.home.team(self.team.as_deref()) {
+            Err(DeviceError::Emptied(team)) => {
+                self.home
+                    .refill(team, records.to_vec(), Some(peers).filter(|_| !self.offline))
+                    .await?;
+                output::warn("this device's replica has been refilled");
+                Ok(self.home.team(self.team.as_deref())?)
+            }
+            found => Ok(found?),
+        }
     }
 
     /// The device, synced with a node if one answers promptly.

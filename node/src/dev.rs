@@ -205,7 +205,7 @@ impl Dev {
         if !may_enter(&self.node.replica.team()) {
             self.event(device, "session.refuse", String::new())
                 .into_iter()
-                .for_each(|event| self.node.log.note(event));
+                .for_each(|event| _ = self.node.log.note(event));
             return forbid(
                 stream,
                 "only its owner, and those with whom it is shared, may enter a running CVM",

@@ -68,7 +68,12 @@ impl Identity {
         let evidence =
             quoter.quote(enrolment_report_data(team, &key.public(), sealing.as_ref())).await?;
         let model = Model::of_quote(&evidence.quote).ok();
-        let enrol = Enrol { cvm, sealing, evidence, proof: consent(ticket, team, &key.public()) };
+        let enrol = Enrol {
+            cvm,
+            sealing,
+            evidence: evidence.into(),
+            proof: consent(ticket, team, &key.public()),
+        };
         // Its only parent is the launch, whose hash is the CVM's id, so it needs no ledger.
         let record =
             Record::sign(&key, Some(*team), vec![cvm], umbra_store::now(), &enrol.clone().into());

@@ -111,6 +111,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
     let identity = Identity::load(&folder, &options).await?;
     let replica = Arc::new(Replica::open_checked(folder.path(), options.ticket.team)?);
     let log = AuditLog::open(folder.path(), replica.id(), identity.key.clone())?;
+    replica.take_damage().iter().for_each(|damage| log.record_damage(damage.to_string()));
     let (requests, incoming) = mpsc::channel(MAX_WAITING);
     let config = NodeConfig {
         key: identity.key.clone(),

@@ -108,7 +108,16 @@ pub(super) fn value(session: &Session<'_>) -> Value {
 }
 
 fn warnings(session: &Session<'_>) -> Vec<String> {
-    [session.collateral_warnings(), session.secret_warnings()].concat()
+    let replica = session.device.replica();
+    let stranded = replica.deliverable().map_or(0, |it| replica.queued().len() - it.len());
+    let stranded = (stranded > 0).then(|| {
+        format!(
+            "{} cannot be sent until the records before them, which damage has lost here, come back from a node or by `umbra sync --import`",
+            counted(stranded, "queued change")
+        )
+    });
+    [session.collateral_warnings(), session.secret_warnings(), stranded.into_iter().collect()]
+        .concat()
 }
 
 pub(super) fn attestation(team: &Team) -> &'static str {

@@ -38,13 +38,14 @@ pub(crate) struct Sync {
 
 impl Sync {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let device = context.device().await?;
+        let records = self.import.as_deref().map(read_bundle).transpose()?.unwrap_or_default();
+        let device = context.device_refilled_from(&self.peers, &records).await?;
         let by_file = self.export.is_some() || self.import.is_some();
         let (mut value, mut lines) = (json!({}), Vec::new());
         if let Some(path) = &self.import {
             let imported = device
                 .replica()
-                .import(read_bundle(path)?)
+                .import(records)
                 .with_context(|| format!("cannot import {}", path.display()))?;
             value["imported"] = imported.into();
             lines.push(format!("Imported {}.", counted(imported, "new record")));

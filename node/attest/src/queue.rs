@@ -10,6 +10,7 @@ use crate::{QuoteError, Quoter, ReportData};
 
 /// The last in a full queue is served before its handshake's 30 s are up.
 const MAX_WAITING: usize = 20;
+const KEPT_FREE: usize = 12;
 
 /// A quoter behind a bounded queue, in which each peer has one place. Whoever stops waiting gives
 /// up their place, and costs no quote.
@@ -36,6 +37,11 @@ impl Quotes {
         let _turn = turn.lock().await;
         let _place = self.places.try_acquire().map_err(|_| QuoteError::Busy)?;
         self.quoter.lock().await.quote(*report_data).await
+    }
+
+    /// Whether the queue is long enough for those who can wait to be turned away.
+    pub fn is_crowded(&self) -> bool {
+        self.places.available_permits() <= KEPT_FREE
     }
 
     fn turn_of(&self, peer: &PublicKey) -> Arc<Mutex<()>> {

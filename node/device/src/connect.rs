@@ -139,7 +139,7 @@ impl Device {
 
     async fn synced(&self, link: Link) -> Result<Connection, MeshError> {
         let synced = self.sync(&link).await?;
-        match self.replica.team().and_then(|team| link.peer().withdrawn(&team)) {
+        match link.peer().withdrawn(&self.replica) {
             Some(refusal) => Err(refusal.into()),
             None => Ok(Connection { link, synced }),
         }
@@ -179,10 +179,11 @@ impl Device {
 
     /// Exchanges records with a node, which then enforces all that this device has signed.
     pub async fn sync(&self, link: &Link) -> Result<Synced, MeshError> {
-        let queued = self.replica.queued();
+        let queued = self.replica.deliverable()?;
         let synced = link.sync(&self.replica).await?;
         self.replica.delivered(&queued)?;
         self.note_synced();
+        self.note_peers();
         Ok(synced)
     }
 

@@ -122,18 +122,26 @@ impl Device {
     /// A ticket for `key`, with the addresses of some nodes and this replica's side of a dispute.
     pub fn ticket(&self, purpose: Purpose, key: SigningKey) -> Ticket {
         let team = self.team();
-        let mut nodes: Vec<&Cvm> = team.live_cvms().filter(|cvm| cvm.node().is_some()).collect();
-        nodes.retain(|cvm| !matches!(purpose, Purpose::Boot { cvm: own, .. } if own == cvm.id));
-        nodes.sort_by_key(|cvm| (!cvm.should_run(), std::cmp::Reverse(cvm.role)));
-        let peers = nodes.into_iter().take(TICKET_NODES).flat_map(|cvm| self.listed_addresses(cvm));
+        let peers = self.some_addresses(
+            &team,
+            |cvm| !matches!(purpose, Purpose::Boot { cvm: own, .. } if own == cvm.id),
+        );
         let side = team.dispute.iter().flat_map(|dispute| dispute.signatures.iter().copied());
-        Ticket {
-            team: team.id,
-            purpose,
-            key,
-            peers: peers.map(|it| it.to_string()).collect(),
-            side: side.collect(),
-        }
+        Ticket { team: team.id, purpose, key, peers, side: side.collect() }
+    }
+
+    /// Those of a few nodes, running gateways first.
+    pub(crate) fn some_addresses(
+        &self,
+        team: &Team,
+        is_wanted: impl Fn(&Cvm) -> bool,
+    ) -> Vec<String> {
+        let mut nodes: Vec<&Cvm> =
+            team.live_cvms().filter(|cvm| cvm.node().is_some() && is_wanted(cvm)).collect();
+        nodes.sort_by_key(|cvm| (!cvm.should_run(), std::cmp::Reverse(cvm.role)));
+        let addresses =
+            nodes.into_iter().take(TICKET_NODES).flat_map(|cvm| self.listed_addresses(cvm));
+        addresses.map(|it| it.to_string()).collect()
     }
 
     /// The ticket with which a node boots as `cvm`.

@@ -22,17 +22,25 @@ const DEFAULT_IMAGE: &str = "umbra";
 
 /// A device's home. Nothing is written to it until there is something to keep.
 #[derive(Debug, Clone)]
-pub struct Home(PathBuf);
+pub struct Home {
+    path: PathBuf,
+    on_damage: fn(StoreError),
+}
 
 impl Home {
     /// The home at `path`, which need not exist.
     pub fn at(path: PathBuf) -> Self {
-        Self(path)
+        Self { path, on_damage: drop }
+    }
+
+    /// Has it tell of each damaged file that it sets aside.
+    pub fn reporting(self, on_damage: fn(StoreError)) -> Self {
+        Self { on_damage, ..self }
     }
 
     /// The folder.
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
     /// The image that CVMs of an emulated team run unless they are told otherwise.
@@ -42,8 +50,8 @@ impl Home {
 
     /// Keeps other commands from founding a team or starting its CVMs, until the file is dropped.
     pub fn lock(&self) -> Result<File, StoreError> {
-        files::create_folder(&self.0)?;
-        files::lock(&self.0.join(LOCK))
+        files::create_folder(&self.path)?;
+        files::lock(&self.path.join(LOCK))
     }
 
     /// Every team that this device has founded or joined, by name.
@@ -59,16 +67,23 @@ impl Home {
     /// The team of that name or id, or without one the current team.
     pub fn team(&self, name: Option<&str>) -> Result<Device, DeviceError> {
         let Some(name) = name.map(|name| name.trim().to_ascii_lowercase()) else {
-            let current = files::read(&self.0.join(CURRENT))?;
+            let current = files::read(&self.path.join(CURRENT))?;
             let id = current.and_then(|id| str::from_utf8(&id).ok()?.parse().ok());
             let device = id
                 .filter(|id| self.team_folder(id).exists())
                 .map(|id| self.device(id))
                 .transpose()?;
             // A command that was killed may have stored a team without making it current.
-            return match device.filter(|device| device.replica().team().is_some()) {
-                Some(device) => Ok(device),
-                None => self.teams()?.into_iter().next().ok_or(DeviceError::NoTeam),
+            return match device {
+                Some(device) if device.replica().team().is_some() => Ok(device),
+                Some(device) if device.is_emptied() => {
+                    Err(DeviceError::Emptied(device.replica().id()))
+                }
+                _ => self
+                    .teams()?
+                    .into_iter()
+                    .next()
+                    .ok_or_else(|| self.emptied_or(DeviceError::NoTeam)),
             };
         };
         let is_it = |device: &Device| {
@@ -76,12 +91,21 @@ impl Home {
             team.name.as_str() == name
                 || (name.len() >= 8 && team.id.to_string().starts_with(&name))
         };
-        self.teams()?.into_iter().find(is_it).ok_or(DeviceError::NoSuchTeam(name))
+        self.teams()?
+            .into_iter()
+            .find(is_it)
+            .ok_or_else(|| self.emptied_or(DeviceError::NoSuchTeam(name.clone())))
+    }
+
+    /// A team that is not found may be one whose name has been lost with its ledger.
+    fn emptied_or(&self, error: DeviceError) -> DeviceError {
+        let is_emptied = |id: &TeamId| self.device(*id).is_ok_and(|device| device.is_emptied());
+        self.team_ids().into_iter().find(is_emptied).map_or(error, DeviceError::Emptied)
     }
 
     /// Makes a team the one that commands mean.
     pub fn make_current(&self, device: &Device) -> Result<(), StoreError> {
-        files::write(&self.0.join(CURRENT), device.replica().id().to_string().as_bytes())
+        files::write(&self.path.join(CURRENT), device.replica().id().to_string().as_bytes())
     }
 
     /// Founds a team, writes its recovery key, and makes it current.
@@ -140,40 +164,46 @@ impl Home {
 
     /// The file of this device's settings for providers.
     pub fn providers(&self) -> PathBuf {
-        self.0.join(PROVIDERS)
+        self.path.join(PROVIDERS)
     }
 
     /// Deletes all that umbra has put in the home, and nothing that anyone else has.
     pub fn purge(&self) -> Result<(), StoreError> {
         let teams = self.team_ids().into_iter().map(|id| self.team_folder(&id));
-        let node = Some(NodeFolder::in_home(&self.0))
+        let node = Some(NodeFolder::in_home(&self.path))
             .filter(NodeFolder::is_a_nodes)
             .map(|it| it.path().to_owned());
         teams
             .chain(node)
-            .chain([CURRENT, KEY, PROVIDERS, LOCK].map(|file| self.0.join(file)))
+            .chain([CURRENT, KEY, PROVIDERS, LOCK].map(|file| self.path.join(file)))
             .try_for_each(|it| files::remove(&it))?;
         // This fails, rightly, if anything of someone else's is in it.
-        let _ = std::fs::remove_dir(self.0.join(TEAMS));
+        let _ = std::fs::remove_dir(self.path.join(TEAMS));
         Ok(())
     }
 
     pub(crate) fn key(&self) -> Result<SigningKey, StoreError> {
-        files::create_folder(&self.0)?;
-        Ok(SigningKey::from_seed(&*files::seed(&self.0.join(KEY))?))
+        files::create_folder(&self.path)?;
+        Ok(SigningKey::from_seed(&*files::seed(&self.path.join(KEY))?))
     }
 
     pub(crate) fn device(&self, team: TeamId) -> Result<Device, StoreError> {
-        Device::open(self.team_folder(&team), team, self.key()?)
+        self.device_with(team, self.key()?)
+    }
+
+    pub(crate) fn device_with(&self, team: TeamId, key: SigningKey) -> Result<Device, StoreError> {
+        let device = Device::open(self.team_folder(&team), team, key)?;
+        device.replica.take_damage().into_iter().for_each(self.on_damage);
+        Ok(device)
     }
 
     /// The folder for what concerns one team.
     pub fn team_folder(&self, team: &TeamId) -> PathBuf {
-        self.0.join(TEAMS).join(team.to_string())
+        self.path.join(TEAMS).join(team.to_string())
     }
 
     fn team_ids(&self) -> Vec<TeamId> {
-        let entries = std::fs::read_dir(self.0.join(TEAMS)).into_iter().flatten().flatten();
+        let entries = std::fs::read_dir(self.path.join(TEAMS)).into_iter().flatten().flatten();
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
     }
 }

@@ -138,7 +138,7 @@ impl Home {
         key: SigningKey,
         peers: &[Multiaddr],
     ) -> Result<Device, StoreError> {
-        let mut device = Device::open(self.team_folder(&ticket.team), ticket.team, key)?;
+        let mut device = self.device_with(ticket.team, key)?;
         device.seeds = peers
             .iter()
             .cloned()

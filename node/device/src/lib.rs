@@ -7,6 +7,7 @@ mod connect;
 mod device;
 mod home;
 mod join;
+mod refill;
 
 pub use connect::Connection;
 pub use device::Device;
@@ -23,6 +24,12 @@ pub enum DeviceError {
     NoTeam,
     #[error("this home has no team called {0}; `umbra team list` shows those that it has")]
     NoSuchTeam(String),
+    #[error(
+        "this device's replica of team {} was damaged, and no node has refilled it yet. Run `umbra sync --peer \
+         ADDRESS`, or `umbra sync --import FILE` with another device's export. Unsent changes are kept",
+        .0.short()
+    )]
+    Emptied(umbra_ledger::TeamId),
     #[error("this home has a team called {0} already")]
     TeamExists(Name),
     #[error("this device is a member of team {0} already")]

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use umbra_attest::{Attested, Collateral, Judge, Quotes, Rejection, ReportData};
+use umbra_attest::{Attested, Collateral, Judge, Quotes, Rejection, ReportData, Stamp};
 use umbra_ledger::act::{CvmRole, is_consent};
 use umbra_ledger::{
     Act, Cvm, CvmId, Domain, Enrolled, Evidence, Hash, InviteState, PublicKey, RawRecord, Record,
     Signature, SigningKey, Team, Time,
 };
+use umbra_store::Replica;
 
 /// What this side proves about itself.
 #[derive(Clone)]
@@ -88,6 +89,8 @@ pub struct Admitted {
     exporter: [u8; 32],
     /// The replica's heads at the time. The peer may have been judged by newer records than these.
     judged_at: Vec<Hash>,
+    /// The editions of the collateral at the time.
+    pub(crate) judged_by: Vec<Stamp>,
     /// Until when it may be unknown to the replica: it showed records that have yet to be synced.
     excused_until: Time,
 }
@@ -144,7 +147,13 @@ impl Admitted {
     }
 
     /// Why the ledger has since withdrawn its trust, if it has.
-    pub fn withdrawn(&self, team: &Team) -> Option<Refusal> {
+    pub fn withdrawn(&self, replica: &Replica) -> Option<Refusal> {
+        let now = replica.now();
+        self.refused_by(&*replica.team()?, now)
+            .filter(|why| *why != Refusal::Unknown || self.excused_until < now)
+    }
+
+    pub(crate) fn refused_by(&self, team: &Team, now: Time) -> Option<Refusal> {
         if team.heads == self.judged_at {
             return None;
         }
@@ -153,14 +162,11 @@ impl Admitted {
             Peer::Guest => Ok(()),
             Peer::Node { cvm, .. } => team.cvms.get(cvm).ok_or(Refusal::Unknown).and_then(|cvm| {
                 in_good_standing(team, cvm, &self.key)?;
-                let holds =
-                    |it: &Mutex<Attested>| it.lock().still_holds(team, cvm, umbra_store::now());
+                let holds = |it: &Mutex<Attested>| it.lock().still_holds(team, cvm, now);
                 Ok(self.attested.as_deref().map_or(Ok(()), holds)?)
             }),
         };
-        standing
-            .err()
-            .filter(|why| *why != Refusal::Unknown || self.excused_until < umbra_store::now())
+        standing.err()
     }
 }
 
@@ -249,6 +255,7 @@ impl Known<'_> {
             attested,
             exporter,
             judged_at,
+            judged_by: collateral.stamps(),
             excused_until: if is_stored { 0 } else { now + EXCUSE },
         })
     }

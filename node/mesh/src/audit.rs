@@ -6,18 +6,15 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 use umbra_ledger::act::{CvmRole, Role};
 use umbra_ledger::audit::{Chain, Event, Segment};
 use umbra_ledger::{CvmId, MemberId, PublicKey, Team};
 use umbra_store::{AuditLog, Listing, Page, Query, Replica, StoreError, Wanted};
 
-use crate::wire::{self, Declined, Request};
-use crate::{Admitted, Link, MeshError, Stream};
+use crate::wire::{self, Declined, NO_NEWS, Request};
+use crate::{Admitted, Link, MeshError, Stream, blocking};
 
-/// How long a question about news is held open.
-const NO_NEWS: Duration = Duration::from_secs(20);
 /// How long segments gather between two fetches.
 const PACE: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_secs(2);
@@ -88,13 +85,13 @@ pub(crate) async fn serve(
         (Request::Chains { cursor, wait }, Some(rights)) => {
             let (mut grown, mut cursor) = (log.watch(), cursor);
             let mut list = || {
-                let mut listing = block_in_place(|| log.chains(cursor)).map_err(failed)?;
+                let mut listing = blocking(|| log.chains(cursor)).map_err(failed)?;
                 listing.chains.retain(|(chain, _)| rights.cover(chain));
                 cursor = listing.cursor;
                 Ok(listing)
             };
             if !wait {
-                let _ = block_in_place(|| log.flush());
+                let _ = blocking(|| log.flush());
             }
             let mut listing = list();
             if wait && listing.as_ref().is_ok_and(|it| it.chains.is_empty() && !it.more) {
@@ -108,7 +105,7 @@ pub(crate) async fn serve(
         {
             wanted.reverse();
             loop {
-                let page = block_in_place(|| log.segments(&mut wanted)).map_err(failed);
+                let page = blocking(|| log.segments(&mut wanted)).map_err(failed);
                 let is_last = !page.as_ref().is_ok_and(|page| !page.is_empty());
                 wire::answer(stream, page).await?;
                 if is_last {
@@ -119,7 +116,7 @@ pub(crate) async fn serve(
         (Request::Query(mut query), Some(rights)) => {
             let page = rights
                 .confine(&mut query)
-                .and_then(|()| block_in_place(|| log.query(&query)).map_err(failed));
+                .and_then(|()| blocking(|| log.query(&query)).map_err(failed));
             let Ok(Page { rows, cursor }) = page else { return wire::answer(stream, page).await };
             for rows in rows.chunks(ROWS_PER_FRAME).chain([&[][..]]) {
                 wire::answer(stream, Ok(Page { rows: rows.to_vec(), cursor })).await?;
@@ -179,8 +176,12 @@ impl Link {
 
 /// Copies what a neighbour has and this node lacks, for as long as the link lasts.
 pub(crate) async fn keep_copying(link: &Link, replica: &Replica, log: &AuditLog, own: &PublicKey) {
-    let mut cursor = (0, 0);
+    let (mut cursor, mut epoch) = ((0, 0), log.epoch());
     loop {
+        if std::mem::replace(&mut epoch, log.epoch()) != epoch {
+            // What was copied has been set aside.
+            cursor = (0, 0);
+        }
         match copy(link, replica, log, own, cursor).await {
             Ok(next) => cursor = next,
             Err(error) => {
@@ -200,7 +201,7 @@ async fn copy(
     cursor: (u64, u64),
 ) -> Result<(u64, u64), MeshError> {
     let (listing, _): (Listing, _) = link.ask(&Request::Chains { cursor, wait: true }).await?;
-    let mut wanted = block_in_place(|| log.lacking(&listing.chains))?;
+    let mut wanted = blocking(|| log.lacking(&listing.chains))?;
     let knows = |team: &Team, (chain, held): &(Chain, u64)| {
         *held > 0 || team.cvm_with(&chain.node).is_some()
     };
@@ -211,7 +212,7 @@ async fn copy(
     // A new node logs before it has put its enrolment in the ledger. Its chains are asked for again.
     let is_early = wanted.extract_if(.., |it| !knows(&team, it)).count() > 0;
     let take = |segments: Vec<Segment>| {
-        let absorbed = block_in_place(|| log.absorb(&team, &segments))?;
+        let absorbed = blocking(|| log.absorb(&team, &segments))?;
         let event = |action, chain: &Chain, detail| {
             Event::by(&team, own, action, chain.id().short(), detail)
         };

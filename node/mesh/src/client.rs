@@ -5,15 +5,16 @@ use std::sync::Arc;
 use futures::{FutureExt, StreamExt};
 use libp2p::core::transport::Boxed;
 use libp2p::multiaddr::Protocol;
+use libp2p::swarm::SwarmEvent;
 use libp2p::swarm::dial_opts::DialOpts;
-use libp2p::swarm::{DialError, SwarmEvent};
 use libp2p::{Multiaddr, Transport};
 use umbra_ledger::{PublicKey, SigningKey, Team};
 use umbra_store::Replica;
 
+use crate::gate::Gate;
 use crate::streams::{Linked, Streams};
 use crate::transport::{self, Io, Relayed};
-use crate::upgrade::Gate;
+use crate::upgrade::{Upgrade, failure};
 use crate::{Credential, Link, MeshError, Refusal, relay};
 
 /// Makes attested connections to a team's nodes.
@@ -54,29 +55,23 @@ impl Client {
         carrier: Boxed<Box<dyn Io>>,
         address: &Multiaddr,
     ) -> Result<(Link, Arc<Team>), MeshError> {
-        let gate = Gate::new(&self.key, self.credential.clone(), self.replica.clone(), None);
+        let gate =
+            Gate::new(self.key.public(), self.credential.clone(), self.replica.clone(), None);
+        let upgrade = Upgrade::new(&self.key, gate)?;
         // A device serves nothing, so a stream that a node opens is dropped.
-        let streams = Streams::new(gate.clone(), Arc::new(|_, _| {}));
-        let mut swarm = gate.swarm(carrier, Behaviour { streams, ping: Default::default() })?;
-        let unreachable =
-            |error: DialError| MeshError::Unreachable(format!("{address}: {}", cause(&error)));
+        let streams = Streams::new(upgrade.clone(), Arc::new(|_, _| {}));
+        let mut swarm = upgrade.swarm(carrier, Behaviour { streams, ping: Default::default() });
         let dial = DialOpts::unknown_peer_id().address(address.clone()).allocate_new_port();
-        swarm.dial(dial.build()).map_err(unreachable)?;
+        swarm.dial(dial.build()).map_err(failure)?;
         let link = loop {
             match swarm.select_next_some().await {
                 SwarmEvent::Behaviour(BehaviourEvent::Streams(Linked(_, link))) => break link,
-                SwarmEvent::OutgoingConnectionError { error, .. } => {
-                    return Err(gate
-                        .last_dial
-                        .lock()
-                        .take()
-                        .and_then(Result::err)
-                        .unwrap_or(unreachable(error)));
-                }
+                SwarmEvent::OutgoingConnectionError { error, .. } => return Err(failure(error)),
                 _ => {}
             }
         };
-        let team = gate.last_dial.lock().take().ok_or(Refusal::Unknown)??;
+        let passed = crate::peer_id(link.peer().key()).and_then(|peer| upgrade.passed(&peer));
+        let team = passed.and_then(|(_, team)| team).ok_or(Refusal::Unknown)?;
         tokio::spawn(async move {
             loop {
                 match swarm.select_next_some().await {
@@ -93,7 +88,7 @@ impl Client {
 
     /// Keeps a link that lasts attested. Resolves with the reason why it may no longer be used.
     pub async fn guard(&self, link: &Link) -> MeshError {
-        crate::vigil::keep(link.clone(), self.replica.clone(), self.key.public()).await
+        crate::vigil::keep(link, &self.replica, &self.key.public()).await
     }
 }
 
@@ -101,19 +96,4 @@ impl Client {
 struct Behaviour {
     streams: Streams,
     ping: libp2p::ping::Behaviour,
-}
-
-/// The innermost cause, which libp2p wraps in many layers that say nothing.
-pub(crate) fn cause(error: &DialError) -> String {
-    let mut error: &dyn std::error::Error = match error {
-        DialError::Transport(attempts) => match attempts.first() {
-            Some((_, libp2p::TransportError::Other(error))) => error,
-            _ => return "the address is not one such as /ip4/HOST/tcp/PORT or /dns/NAME/tcp/443/tls/ws".into(),
-        },
-        other => other,
-    };
-    while let Some(source) = error.source() {
-        error = source;
-    }
-    error.to_string()
 }

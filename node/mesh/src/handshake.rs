@@ -9,21 +9,22 @@
 //! accepted               ->
 //! ```
 //!
-//! Either side may send `refused` or `failed` in place of its next message. The listener makes its
-//! quote last, so a stranger cannot make it spend one.
+//! Either side may send `refused`, `failed` or `busy` in place of its next message. The listener makes
+//! its quote last, so a stranger cannot make it spend one.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use umbra_attest::{Collateral, Document, Model, Rejection, ReportData, Stamp};
+use umbra_attest::{Collateral, Document, Model, QuoteError, Rejection, ReportData, Stamp};
+use umbra_ledger::act::CvmRole;
 use umbra_ledger::{
     Act, Cvm, Domain, Evidence, Outline, PublicKey, RawRecord, Record, Summary, Team, TeamId, Time,
 };
 use umbra_store::{Replica, StoreError};
 
-use crate::admission::Claim;
+use crate::admission::{Claim, Known};
 use crate::wire::{self, Declined};
 use crate::{Admitted, Credential, MeshError, Refusal};
 
@@ -44,6 +45,8 @@ pub(crate) enum Message {
     Refused(String),
     /// The sender cannot go on, and has not judged the peer.
     Failed(String),
+    /// The sender has too many quotes to make.
+    Busy,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -77,19 +80,26 @@ pub(crate) enum Step {
     Admit(Admitted, Arc<Team>),
 }
 
+/// An end of a connection.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Side {
+pub enum Side {
+    /// The one that made it.
     Dialer,
+    /// The other.
     Listener,
 }
 
 /// What TLS has established.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Channel {
-    pub(crate) side: Side,
-    pub(crate) exporter: [u8; 32],
-    pub(crate) local: PublicKey,
-    pub(crate) remote: PublicKey,
+pub struct Channel {
+    /// Which end this is.
+    pub side: Side,
+    /// A secret that only the two ends have.
+    pub exporter: [u8; 32],
+    /// This end's key.
+    pub local: PublicKey,
+    /// The key that the other end has proved.
+    pub remote: PublicKey,
 }
 
 /// What all of one side's handshakes share.
@@ -131,6 +141,9 @@ pub(crate) struct Handshake<'a> {
     /// A scratch ledger with what the peer has added. None of it is stored.
     outline: Option<Outline>,
     outline_size: usize,
+    has_outline: bool,
+    /// Whether the peer's hello was recognised, and if so whether it is a dev node's.
+    known_as_dev: Option<bool>,
 }
 
 enum State {
@@ -150,10 +163,25 @@ impl<'a> Handshake<'a> {
         let team = identity.replica.team();
         let stored = team.clone();
         let state = State::AwaitingHello;
-        let this =
-            Self { identity, channel, nonce, state, stored, team, outline: None, outline_size: 0 };
+        let this = Self {
+            identity,
+            channel,
+            nonce,
+            state,
+            stored,
+            team,
+            outline: None,
+            outline_size: 0,
+            has_outline: false,
+            known_as_dev: None,
+        };
         let steps = (channel.side == Side::Dialer).then(|| this.hello()).into_iter().collect();
         (this, steps)
+    }
+
+    /// Whether the peer has a key that the team knows, or records that only the team could have signed.
+    pub(crate) fn knows_peer(&self) -> bool {
+        self.known_as_dev.is_some() || self.has_outline
     }
 
     pub(crate) fn receive(&mut self, message: Message, now: Time) -> Result<Vec<Step>, MeshError> {
@@ -161,6 +189,7 @@ impl<'a> Handshake<'a> {
         match (std::mem::replace(&mut self.state, State::Over), message) {
             (_, Message::Refused(why)) => Err(Declined::Forbidden(why).into()),
             (_, Message::Failed(why)) => Err(Declined::Failed(why).into()),
+            (_, Message::Busy) => Err(MeshError::Busy),
             (State::AwaitingHello, Message::Hello(peer)) => self.greet(peer, now),
             (State::AwaitingOutline(peer), Message::Outline(records)) => {
                 self.catch_up(records)?;
@@ -177,6 +206,7 @@ impl<'a> Handshake<'a> {
                 Ok(steps)
             }
             (State::AwaitingOutline(peer), Message::Proof(proof)) if !dialing => {
+                self.check_queue()?;
                 let (admitted, team, keep) = self.judge(&peer, proof, now)?;
                 self.state = State::AwaitingAcceptance(admitted, team);
                 Ok(vec![keep, self.proof(&peer)])
@@ -223,11 +253,16 @@ impl<'a> Handshake<'a> {
             let known = self
                 .team
                 .as_ref()
-                .map(|team| peer.claim.recognise(team, remote, exporter, now).map(drop));
+                .map(|team| peer.claim.recognise(team, remote, exporter, now))
+                .map(|known| {
+                    known.map(|it| matches!(it, Known::Node(cvm, _) if cvm.role == CvmRole::Dev))
+                });
+            self.known_as_dev = known.clone().and_then(Result::ok);
+            self.check_queue()?;
             steps.push(self.hello());
             match (known, &peer.claim) {
                 // A node that is gone gets no more records, so this is how it learns to stop.
-                (Some(Ok(()) | Err(Refusal::CvmGone)), _) => steps.extend(self.outline_for(&peer)?),
+                (Some(Ok(_) | Err(Refusal::CvmGone)), _) => steps.extend(self.outline_for(&peer)?),
                 (Some(Err(refusal)), Claim::Guest { .. }) => return Err(refusal.into()),
                 // A new node has no ledger from which to show that this side is out of date.
                 (Some(Err(refusal)), _) if peer.summary.0.is_empty() => return Err(refusal.into()),
@@ -240,6 +275,16 @@ impl<'a> Handshake<'a> {
         }
         self.state = State::AwaitingOutline(peer);
         Ok(steps)
+    }
+
+    /// When many nodes start at once, the end of the queue for quotes is kept for people and gateways.
+    fn check_queue(&self) -> Result<(), QuoteError> {
+        match (&self.identity.credential, self.known_as_dev) {
+            (Credential::Node { quotes, .. }, Some(true)) if quotes.is_crowded() => {
+                Err(QuoteError::Busy)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn outline_for(&self, peer: &Hello) -> Result<Vec<Step>, StoreError> {
@@ -255,15 +300,24 @@ impl<'a> Handshake<'a> {
         Ok(pages.map(|page| Step::Send(Message::Outline(page))).collect())
     }
 
-    fn catch_up(&mut self, records: Vec<RawRecord>) -> Result<(), MeshError> {
+    fn catch_up(&mut self, mut records: Vec<RawRecord>) -> Result<(), MeshError> {
         self.outline_size += records.iter().map(RawRecord::size).sum::<usize>();
         if self.outline_size > MAX_OUTLINE {
             return Err(MeshError::Protocol("its outline is larger than 128 MiB".into()));
         }
         let outline = match &mut self.outline {
             Some(outline) => outline,
-            None => self.outline.insert(self.identity.replica.ledger()?.outline()),
+            None => {
+                // A copy of the ledger is not made for what anyone could repeat.
+                let ledger = self.identity.replica.ledger()?;
+                records.retain(|raw| ledger.get(&raw.hash()).is_none());
+                if records.is_empty() {
+                    return Ok(());
+                }
+                self.outline.insert(ledger.outline())
+            }
         };
+        self.has_outline = true;
         let inserted = records.into_iter().try_for_each(|record| outline.insert(record));
         inserted.map_err(|error| MeshError::Protocol(error.to_string()))
     }
@@ -272,7 +326,8 @@ impl<'a> Handshake<'a> {
     fn caught_up(&mut self) -> Result<Arc<Team>, Refusal> {
         if let Some(outline) = self.outline.take() {
             self.team = outline.team().map(Arc::new);
-        } else if self.outline_size == 0 {
+            self.identity.replica.note_shown(self.team.clone());
+        } else if !self.has_outline {
             // The peer has left out whatever this side's hello said it holds, which may be more than at the start.
             self.stored = self.identity.replica.team();
             self.team = self.stored.clone();

@@ -1,17 +1,21 @@
 //! Attested libp2p connections, and the gossip and sync that run on them.
 //!
 //! Attestation is the transport's security upgrade, so no protocol can run on a connection that
-//! has not passed it. The handshake and sync are state machines without I/O; `upgrade` and `sync`
+//! has not passed it. The handshake and sync are state machines without I/O; `gate` and `sync`
 //! drive them over sockets. This crate serves the ledger, the audit log and relays; other requests
 //! are handed on.
 
 mod admission;
 mod audit;
 mod client;
+mod gate;
 mod handshake;
 pub mod hosts;
 mod link;
+mod lobby;
 mod muxer;
+#[doc(hidden)]
+pub mod network;
 mod node;
 mod nodes_only;
 mod relay;
@@ -45,6 +49,8 @@ pub enum MeshError {
     Forbidden(String),
     #[error("the peer failed: {0}")]
     Failed(String),
+    #[error("the peer has too many quotes to make; try again in a moment")]
+    Busy,
     #[error("the peer broke the protocol: {0}")]
     Protocol(String),
     #[error("no answer: {0}")]
@@ -67,6 +73,19 @@ impl MeshError {
     /// Whether one side judged the other and said no, as opposed to something having gone wrong.
     pub fn is_refusal(&self) -> bool {
         matches!(self, Self::NotAdmitted(_) | Self::Forbidden(_))
+    }
+
+    /// Whether either side has too many quotes to make.
+    fn is_busy(&self) -> bool {
+        matches!(self, Self::Busy | Self::Quote(umbra_attest::QuoteError::Busy))
+    }
+}
+
+/// Does work that may wait for the disk, while any other threads of the runtime take over its tasks.
+fn blocking<T>(work: impl FnOnce() -> T) -> T {
+    match tokio::runtime::Handle::current().runtime_flavor() {
+        tokio::runtime::RuntimeFlavor::CurrentThread => work(),
+        _ => tokio::task::block_in_place(work),
     }
 }
 

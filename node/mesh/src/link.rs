@@ -13,6 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 
+use crate::transport::Io;
 use crate::wire::{self, Request};
 use crate::{Admitted, MeshError};
 
@@ -22,7 +23,8 @@ pub(crate) const MAX_STREAMS: usize = 6000;
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 const SMALL: usize = 4096;
 
-pub(crate) type Opening = oneshot::Sender<Result<libp2p::Stream, String>>;
+/// A wish for a new stream.
+pub type Opening = oneshot::Sender<Result<Box<dyn Io>, String>>;
 
 /// A handle to one attested connection.
 #[derive(Debug, Clone)]
@@ -36,7 +38,9 @@ pub struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(peer: Arc<Admitted>, is_relayed: bool) -> (Self, mpsc::Receiver<Opening>) {
+    /// A link to `peer`, whose network is to open the streams that are wished for.
+    #[doc(hidden)]
+    pub fn new(peer: Arc<Admitted>, is_relayed: bool) -> (Self, mpsc::Receiver<Opening>) {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (id, closing) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), Arc::default());
         let (openings, requested) = mpsc::channel(MAX_STREAMS);
@@ -111,16 +115,21 @@ pub(crate) async fn patiently<T>(
 }
 
 /// One stream of an attested connection.
-#[derive(Debug)]
 pub struct Stream {
-    io: libp2p::Stream,
+    io: Box<dyn Io>,
     /// Whether the last read was a large one.
     is_bulk: bool,
     _slot: Option<OwnedSemaphorePermit>,
 }
 
+impl std::fmt::Debug for Stream {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Stream")
+    }
+}
+
 impl Stream {
-    pub(crate) fn accepted(io: libp2p::Stream) -> Self {
+    pub(crate) fn accepted(io: Box<dyn Io>) -> Self {
         Self { io, is_bulk: false, _slot: None }
     }
 

@@ -6,54 +6,20 @@ use std::io;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 
-use futures::future::{Ready, ok};
 use futures::io::BufWriter;
 use futures::{AsyncRead, AsyncWrite, FutureExt};
 use libp2p::core::muxing::{StreamMuxer, StreamMuxerEvent};
-use libp2p::core::upgrade::{InboundConnectionUpgrade, OutboundConnectionUpgrade, UpgradeInfo};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinHandle, yield_now};
 use yamux::{Connection, ConnectionError, Mode, Stream};
 
+use crate::handshake::Side;
 use crate::link::MAX_STREAMS;
 
 /// What streams may add in all to their first 256 KiB of window, as the round trip calls for it.
 const WINDOW_GROWTH: usize = 128 << 20;
 /// With its header, a frame fills four TLS records.
 const FRAME: usize = (64 << 10) - 12;
-
-/// The upgrade that starts it.
-#[derive(Clone)]
-pub(crate) struct Yamux;
-
-impl UpgradeInfo for Yamux {
-    type Info = &'static str;
-    type InfoIter = [&'static str; 1];
-
-    fn protocol_info(&self) -> Self::InfoIter {
-        ["/yamux/1.0.0"]
-    }
-}
-
-impl<C: AsyncRead + AsyncWrite + Send + Unpin + 'static> InboundConnectionUpgrade<C> for Yamux {
-    type Output = Muxer;
-    type Error = io::Error;
-    type Future = Ready<io::Result<Muxer>>;
-
-    fn upgrade_inbound(self, io: C, _: Self::Info) -> Self::Future {
-        ok(Muxer::new(io, Mode::Server))
-    }
-}
-
-impl<C: AsyncRead + AsyncWrite + Send + Unpin + 'static> OutboundConnectionUpgrade<C> for Yamux {
-    type Output = Muxer;
-    type Error = io::Error;
-    type Future = Ready<io::Result<Muxer>>;
-
-    fn upgrade_outbound(self, io: C, _: Self::Info) -> Self::Future {
-        ok(Muxer::new(io, Mode::Client))
-    }
-}
 
 pub(crate) struct Muxer {
     /// `None` once it is closing.
@@ -64,7 +30,10 @@ pub(crate) struct Muxer {
 }
 
 impl Muxer {
-    fn new(io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, mode: Mode) -> Self {
+    pub(crate) fn new(
+        io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        side: Side,
+    ) -> Self {
         // Passing yamux's own limit would close the connection, so links stop well short of it.
         let (mut config, streams) = (yamux::Config::default(), 2 * MAX_STREAMS + 1024);
         config
@@ -76,7 +45,7 @@ impl Muxer {
         let connection = Connection::new(
             Batching { io: BufWriter::with_capacity(FRAME + 12, io), has_waited: false },
             config,
-            mode,
+            if side == Side::Dialer { Mode::Client } else { Mode::Server },
         );
         let ((openings, wanted), (accept, accepted)) =
             (mpsc::channel(1), mpsc::channel(MAX_STREAMS));

@@ -13,17 +13,17 @@ use libp2p::swarm::{
     THandlerOutEvent, ToSwarm, dummy,
 };
 
-use crate::upgrade::Gate;
+use crate::upgrade::Upgrade;
 
 pub(crate) struct NodesOnly<B> {
     pub(crate) inner: B,
-    gate: Arc<Gate>,
+    upgrade: Arc<Upgrade>,
     connections: HashSet<ConnectionId>,
 }
 
 impl<B: NetworkBehaviour> NodesOnly<B> {
-    pub(crate) fn new(gate: Arc<Gate>, inner: B) -> Self {
-        Self { inner, gate, connections: HashSet::new() }
+    pub(crate) fn new(upgrade: Arc<Upgrade>, inner: B) -> Self {
+        Self { inner, upgrade, connections: HashSet::new() }
     }
 
     fn handler(
@@ -31,7 +31,7 @@ impl<B: NetworkBehaviour> NodesOnly<B> {
         (connection, peer): (ConnectionId, PeerId),
         inner: impl FnOnce(&mut B) -> Result<THandler<B>, ConnectionDenied>,
     ) -> Result<THandler<Self>, ConnectionDenied> {
-        if self.gate.admitted(&peer).is_none_or(|admitted| admitted.node().is_none()) {
+        if self.upgrade.passed(&peer).is_none_or(|(admitted, _)| admitted.node().is_none()) {
             return Ok(Either::Right(dummy::ConnectionHandler));
         }
         self.connections.insert(connection);

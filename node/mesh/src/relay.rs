@@ -1,8 +1,8 @@
 //! Carrying a stream to a node that the asker cannot dial, through any chain of direct links.
 //!
 //! libp2p's own relay cannot be chained, and a chain is what a team across networks often is. There
-//! is no routing table: the request searches depth first, gateways first, and since gateways are
-//! linked to nearly every node it seldom goes past one. A node behind NAT is reached over the links
+//! is no routing table: the request searches depth first, gateways first, and since they are
+//! linked to one another it seldom goes past two. A node behind NAT is reached over the links
 //! that it has dialled. What the stream carries is the two ends' own TLS.
 
 use std::time::Duration;
@@ -55,7 +55,11 @@ impl Search {
         let mut direct: Vec<&Link> = links.iter().filter(|link| !link.is_relayed()).collect();
         let is_gateway =
             |link: &Link| link.peer().node().is_some_and(|(_, role)| role == CvmRole::Gateway);
-        direct.sort_by_key(|link| (*link.peer().key() != self.to, !is_gateway(link)));
+        // The node that is sought has dialled those that are nearest to it.
+        direct.sort_by_cached_key(|link| {
+            let key = link.peer().key();
+            (*key != self.to, !is_gateway(link), key.distance(&self.to))
+        });
         self.hops = self.hops.saturating_add(1);
         for (left, link) in (0..direct.len()).rev().zip(direct) {
             let key = *link.peer().key();
@@ -64,8 +68,8 @@ impl Search {
                 self.visited.push(key);
                 let request = Request::Relay(self.clone());
                 let answer = tokio::select! {
-                answer = link.ask(&request) => answer,
-                () = is_silent(link), if left > 0 => continue,
+                    answer = link.ask(&request) => answer,
+                    () = is_silent(link), if left > 0 => continue,
                 };
                 match answer {
                     Ok((Answer::Connected, stream)) => return Ok(stream),

@@ -20,20 +20,21 @@ use libp2p::{PeerId, StreamProtocol};
 use tokio::sync::mpsc;
 
 use crate::link::Opening;
-use crate::upgrade::Gate;
-use crate::{Admitted, Link, Refusal, Stream};
+use crate::transport::Io;
+use crate::upgrade::Upgrade;
+use crate::{Admitted, Link, Refusal};
 
 const PROTOCOL: StreamProtocol = StreamProtocol::new("/umbra/stream/1");
 
 /// Takes a stream that the peer has opened. It must not block.
-pub(crate) type Accept = Arc<dyn Fn(Arc<Admitted>, Stream) + Send + Sync>;
+pub type Accept = Arc<dyn Fn(Arc<Admitted>, Box<dyn Io>) + Send + Sync>;
 
 /// A connection has been established.
 #[derive(Debug)]
 pub(crate) struct Linked(pub(crate) ConnectionId, pub(crate) Link);
 
 pub(crate) struct Streams {
-    gate: Arc<Gate>,
+    upgrade: Arc<Upgrade>,
     accept: Accept,
     /// Connections that another behaviour may yet deny.
     tentative: Vec<Linked>,
@@ -41,8 +42,8 @@ pub(crate) struct Streams {
 }
 
 impl Streams {
-    pub(crate) fn new(gate: Arc<Gate>, accept: Accept) -> Self {
-        Self { gate, accept, tentative: Vec::new(), established: VecDeque::new() }
+    pub(crate) fn new(upgrade: Arc<Upgrade>, accept: Accept) -> Self {
+        Self { upgrade, accept, tentative: Vec::new(), established: VecDeque::new() }
     }
 
     fn handler(
@@ -51,8 +52,8 @@ impl Streams {
         peer: PeerId,
         address: &Multiaddr,
     ) -> Result<Handler, ConnectionDenied> {
-        let peer =
-            self.gate.admitted(&peer).ok_or_else(|| ConnectionDenied::new(Refusal::Unknown))?;
+        let (peer, _) =
+            self.upgrade.passed(&peer).ok_or_else(|| ConnectionDenied::new(Refusal::Unknown))?;
         let (link, requested) = Link::new(peer.clone(), crate::transport::is_relayed(address));
         self.tentative.push(Linked(connection, link));
         Ok(Handler { peer, requested, wanted: true, accept: self.accept.clone() })
@@ -152,10 +153,10 @@ impl ConnectionHandler for Handler {
         // Whoever asked for a stream may have given up on it, so sending may fail.
         match event {
             ConnectionEvent::FullyNegotiatedInbound(opened) => {
-                (self.accept)(self.peer.clone(), Stream::accepted(opened.protocol));
+                (self.accept)(self.peer.clone(), Box::new(opened.protocol));
             }
             ConnectionEvent::FullyNegotiatedOutbound(opened) => {
-                drop(opened.info.send(Ok(opened.protocol)))
+                drop(opened.info.send(Ok(Box::new(opened.protocol))))
             }
             ConnectionEvent::DialUpgradeError(failed) => {
                 drop(failed.info.send(Err(failed.error.to_string())))

@@ -11,10 +11,10 @@
 //!
 //! The asker sends second, when it has the server's heads, so it sends only what is missing.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tokio::task::block_in_place;
+use tokio::time::Instant;
 use umbra_attest::{Collateral, Document, Stamp};
 use umbra_ledger::act::Role;
 use umbra_ledger::{Hash, RawRecord, Summary};
@@ -22,10 +22,10 @@ use umbra_store::Replica;
 
 use crate::link::patiently;
 use crate::wire::{self, Declined, Request};
-use crate::{Admitted, Link, MeshError, Stream};
+use crate::{Admitted, Link, MeshError, Stream, blocking};
 
 /// How many bytes of records are gathered before they are folded and stored together.
-const BATCH: usize = 32 << 20;
+const BATCH: usize = 8 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -157,7 +157,7 @@ impl<'a> Exchange<'a> {
                 return Ok(self.synced);
             }
             let message = stream.answer().await?;
-            outbox = block_in_place(|| self.receive(message))?;
+            outbox = blocking(|| self.receive(message))?;
         }
     }
 }
@@ -178,7 +178,7 @@ pub(crate) async fn serve(
     mut stream: Stream,
 ) -> Result<(), MeshError> {
     let mut exchange = Exchange::new(replica, peer, false);
-    let offer = block_in_place(|| exchange.offer(&summary.0))?;
+    let offer = blocking(|| exchange.offer(&summary.0))?;
     match exchange.run(&mut stream, offer).await {
         Err(MeshError::Store(error)) => {
             wire::answer::<()>(&mut stream, Err(Declined::Failed(error.to_string()))).await?;

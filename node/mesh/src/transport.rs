@@ -24,7 +24,11 @@ const CONNECT: Duration = Duration::from_secs(5);
 #[cfg(target_os = "linux")]
 const MAX_UNSENT: u32 = 32 << 10;
 
-pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+/// Ours hold a few TLS records. A stranger could make a node set aside whatever this allows.
+const MAX_WEBSOCKET_MESSAGE: usize = 128 << 10;
+
+/// Bytes in both directions.
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 /// TCP and WebSockets, to addresses and names. `may_need_tls` says whether a WebSocket may be behind a
@@ -42,6 +46,7 @@ pub(crate) fn direct(may_need_tls: bool) -> Boxed<Box<dyn Io>> {
     let named =
         || dns::tokio::Transport::system(sockets()).map_or_else(|_| sockets(), Transport::boxed);
     let mut websockets = websocket::Config::new(named());
+    websockets.set_max_data_size(MAX_WEBSOCKET_MESSAGE);
     if may_need_tls {
         let mut trust = websocket::tls::Config::builder();
         for root in rustls_native_certs::load_native_certs().certs {

@@ -1,274 +1,233 @@
-//! The security upgrade: libp2p's TLS, and then the handshake.
+//! The security upgrade: libp2p's TLS, then the handshake, and only then the multiplexer.
 
 use std::collections::HashMap;
+use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use futures::io::BufReader;
-use futures::{AsyncRead, AsyncWrite, FutureExt};
 use futures_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use libp2p::core::muxing::StreamMuxerBox;
-use libp2p::core::transport::Boxed;
-use libp2p::core::upgrade::{
-    InboundConnectionUpgrade, OutboundConnectionUpgrade, UpgradeInfo, Version,
-};
+use libp2p::core::transport::{Boxed, DialOpts, ListenerId, TransportError, TransportEvent};
 use libp2p::swarm::NetworkBehaviour;
-use libp2p::{PeerId, Swarm, Transport, swarm};
+use libp2p::{Multiaddr, PeerId, Swarm, Transport, swarm};
+use multistream_select::{Version, dialer_select_proto, listener_select_proto};
 use parking_lot::Mutex;
-use tokio::task::block_in_place;
+use tokio::time::timeout;
 use tokio_util::compat::FuturesAsyncReadCompatExt;
+use tokio_util::io::InspectReader;
+use umbra_ledger::{SigningKey, Team};
 
-use umbra_ledger::audit::Event;
-use umbra_ledger::{PublicKey, SigningKey, Team};
-use umbra_store::{AuditLog, Replica};
-
-use crate::handshake::{Channel, Handshake, Identity, Message, Proof, Side, Step};
+use crate::gate::Gate;
+use crate::handshake::{Channel, Side};
 use crate::link::MAX_STREAMS;
-use crate::muxer::Yamux;
+use crate::lobby::{Lobby, Seat};
+use crate::muxer::Muxer;
 use crate::transport::Io;
-use crate::{Admitted, Credential, MeshError, Refusal, tls, wire};
+use crate::{Admitted, MeshError, Refusal, tls};
 
-const PROTOCOL: &str = "/umbra/attested-tls/1";
+const SECURITY: &str = "/umbra/attested-tls/1";
+const MULTIPLEXER: &str = "/yamux/1.0.0";
 const EXPORTER_LABEL: &[u8] = b"EXPORTER-umbra-attested-tls-1";
 /// For TLS and the handshake together, which may have a whole outline to carry.
-const TIMEOUT: Duration = Duration::from_secs(30);
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+/// rustls by itself asks for 4 KiB at a time.
 const READ_AHEAD: usize = 64 << 10;
 
-/// One side's means of attesting connections.
-pub(crate) struct Gate {
-    pub(crate) identity: Identity,
-    secret: SigningKey,
-    pub(crate) key: PublicKey,
-    /// A node's.
-    log: Option<Arc<AuditLog>>,
+type Upgrading = BoxFuture<'static, Result<(PeerId, StreamMuxerBox), MeshError>>;
+
+/// What turns one side's sockets into attested connections.
+pub(crate) struct Upgrade {
+    gate: Arc<Gate>,
+    own: PeerId,
+    client: TlsConnector,
+    server: TlsAcceptor,
     /// libp2p passes only a peer id from the upgrade to the behaviours. The rest waits here.
-    admitted: Mutex<HashMap<PeerId, (Arc<Admitted>, Instant)>>,
-    /// How the last outbound handshake ended, which libp2p would flatten into text.
-    pub(crate) last_dial: Mutex<Option<Result<Arc<Team>, MeshError>>>,
+    passed: Mutex<HashMap<PeerId, (Passed, Instant)>>,
 }
 
-impl Gate {
-    pub(crate) fn new(
-        key: &SigningKey,
-        credential: Credential,
-        replica: Arc<Replica>,
-        log: Option<Arc<AuditLog>>,
-    ) -> Arc<Self> {
-        Arc::new(Self {
-            identity: Identity::new(credential, replica),
-            secret: key.clone(),
-            key: key.public(),
-            log,
-            admitted: Mutex::default(),
-            last_dial: Mutex::default(),
-        })
+/// A peer, and if this side has dialled it, the team by which it was judged.
+pub(crate) type Passed = (Arc<Admitted>, Option<Arc<Team>>);
+
+impl Upgrade {
+    pub(crate) fn new(key: &SigningKey, gate: Arc<Gate>) -> Result<Arc<Self>, MeshError> {
+        Ok(Arc::new(Self {
+            gate,
+            own: tls::keypair(key).public().to_peer_id(),
+            client: tls::client(key)?.into(),
+            server: tls::server(key)?.into(),
+            passed: Mutex::default(),
+        }))
     }
 
-    pub(crate) fn admitted(&self, peer: &PeerId) -> Option<Arc<Admitted>> {
-        self.admitted.lock().get(peer).map(|(admitted, _)| admitted.clone())
+    pub(crate) fn passed(&self, peer: &PeerId) -> Option<Passed> {
+        self.passed.lock().get(peer).map(|(passed, _)| passed.clone())
     }
 
-    /// Logs what became of an admitted peer. A new node's key is not in the ledger yet, but its CVM is.
-    pub(crate) fn note(&self, peer: &Admitted, action: &str, detail: String) {
-        self.log(peer.key(), action, detail, |team, event| {
-            match peer.node().and_then(|(id, _)| team.cvms.get(&id)) {
-                Some(cvm) => {
-                    Event { actor: cvm.name.to_string(), concerns: vec![cvm.owner], ..event }
-                }
-                None => event,
-            }
-        });
-    }
-
-    /// Strangers can make any number of keys, so they are all one actor.
-    fn note_refusal(&self, peer: &PublicKey, why: &Refusal) {
-        self.log(peer, "peer.refuse", why.to_string(), |_, event| {
-            match event.concerns.is_empty() {
-                true => Event {
-                    actor: "stranger".into(),
-                    detail: event.detail.replace(|c: char| c.is_ascii_digit(), ""),
-                    ..event
-                },
-                false => event,
-            }
-        });
-    }
-
-    fn log(
-        &self,
-        peer: &PublicKey,
-        action: &str,
-        detail: String,
-        finish: impl FnOnce(&Team, Event) -> Event,
-    ) {
-        if let (Some(log), Some(team)) = (&self.log, self.identity.replica.team()) {
-            log.note(finish(
-                &team,
-                Event::by(&team, peer, action, team.signer_name(&self.key), detail),
-            ));
-        }
-    }
-
-    /// A swarm whose every connection passes through this gate.
+    /// A swarm whose every connection passes through this.
     pub(crate) fn swarm<B: NetworkBehaviour>(
         self: &Arc<Self>,
         carrier: Boxed<Box<dyn Io>>,
         behaviour: B,
-    ) -> Result<Swarm<B>, MeshError> {
+    ) -> Swarm<B> {
         let config = swarm::Config::with_tokio_executor()
             .with_substream_upgrade_protocol_override(Version::V1Lazy)
             .with_max_negotiating_inbound_streams(MAX_STREAMS);
-        Ok(Swarm::new(
-            self.secure(carrier)?,
-            behaviour,
-            tls::keypair(&self.secret).public().to_peer_id(),
-            config,
-        ))
+        let transport = Attested { carrier, upgrade: self.clone(), lobby: Arc::default() };
+        Swarm::new(transport.boxed(), behaviour, self.own, config)
     }
 
-    fn secure(
-        self: &Arc<Self>,
-        carrier: Boxed<Box<dyn Io>>,
-    ) -> Result<Boxed<(PeerId, StreamMuxerBox)>, MeshError> {
-        let (client, server) = (tls::client(&self.secret)?, tls::server(&self.secret)?);
-        let upgrade = Upgrade { gate: self.clone(), client, server };
-        Ok(carrier
-            // rustls by itself asks for 4 KiB at a time.
-            .map(|io, _| BufReader::with_capacity(READ_AHEAD, io))
-            .upgrade(Version::V1Lazy)
-            .authenticate(upgrade)
-            .multiplex(Yamux)
-            .timeout(TIMEOUT)
-            .boxed())
-    }
-
-    async fn attest<C: AsyncRead + AsyncWrite + Unpin>(
+    /// Only a connection that was made from the other side has a seat.
+    async fn run(
         &self,
-        mut stream: TlsStream<C>,
-    ) -> Result<(PeerId, TlsStream<C>, Arc<Team>), MeshError> {
-        let (peer, channel) = self.channel(&stream).ok_or(Refusal::Unknown)?;
-        let mut io = (&mut stream).compat();
-        match self.converse(&mut io, channel).await {
-            Ok((admitted, team)) => {
-                let mut waiting = self.admitted.lock();
-                waiting.retain(|_, (_, since)| since.elapsed() < TIMEOUT);
-                waiting.insert(peer, (Arc::new(admitted), Instant::now()));
-                Ok((peer, stream, team))
-            }
-            Err(MeshError::NotAdmitted(refusal)) => {
-                tracing::warn!("refused peer {peer}: {refusal}");
-                self.note_refusal(&channel.remote, &refusal);
-                let _ = wire::send(&mut io, &Message::Refused(refusal.to_string())).await;
-                Err(refusal.into())
-            }
-            Err(error @ (MeshError::Quote(_) | MeshError::Collateral(_))) => {
-                tracing::warn!("cannot attest with peer {peer}: {error}");
-                let _ = wire::send(&mut io, &Message::Failed(error.to_string())).await;
-                Err(error)
-            }
-            Err(error) => Err(error),
-        }
+        socket: impl Future<Output = io::Result<Box<dyn Io>>>,
+        seat: Option<&Seat>,
+    ) -> Result<(PeerId, StreamMuxerBox), MeshError> {
+        let side = if seat.is_some() { Side::Listener } else { Side::Dialer };
+        let socket = BufReader::with_capacity(READ_AHEAD, socket.await?);
+        let socket = agree(socket, side, SECURITY).await?;
+        let mut stream: TlsStream<_> = match side {
+            Side::Dialer => self.client.connect(tls::nameless(), socket).await?.into(),
+            Side::Listener => self.server.accept(socket).await?.into(),
+        };
+        let (peer, channel) = self.channel(&stream, side).ok_or(Refusal::Unknown)?;
+        let charge = |bytes: &[u8]| seat.iter().for_each(|seat| seat.charge(bytes.len()));
+        let recognise = || seat.iter().for_each(|seat| seat.recognise(channel.remote));
+        let mut io = InspectReader::new((&mut stream).compat(), charge);
+        let (admitted, team) = self.gate.attest(&mut io, channel, recognise).await?;
+        let muxer = Muxer::new(agree(stream, side, MULTIPLEXER).await?, side);
+        let mut passed = self.passed.lock();
+        passed.retain(|_, (_, since)| since.elapsed() < HANDSHAKE_TIMEOUT);
+        passed.insert(
+            peer,
+            ((Arc::new(admitted), Some(team).filter(|_| seat.is_none())), Instant::now()),
+        );
+        Ok((peer, StreamMuxerBox::new(muxer)))
     }
 
-    fn channel<C>(&self, stream: &TlsStream<C>) -> Option<(PeerId, Channel)> {
-        let (side, exporter) = match stream {
-            TlsStream::Client(tls) => (
-                Side::Dialer,
-                tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None),
-            ),
-            TlsStream::Server(tls) => (
-                Side::Listener,
-                tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None),
-            ),
+    fn channel<C>(&self, stream: &TlsStream<C>, side: Side) -> Option<(PeerId, Channel)> {
+        let exporter = match stream {
+            TlsStream::Client(tls) => {
+                tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None)
+            }
+            TlsStream::Server(tls) => {
+                tls.get_ref().1.export_keying_material([0; 32], EXPORTER_LABEL, None)
+            }
         };
         let remote = tls::peer(stream.get_ref().1)?;
-        let peer = crate::peer_id(&remote)?;
-        Some((peer, Channel { side, exporter: exporter.ok()?, local: self.key, remote }))
+        let channel = Channel { side, exporter: exporter.ok()?, local: self.gate.key, remote };
+        Some((crate::peer_id(&remote)?, channel))
     }
+}
 
-    async fn converse(
+/// Agrees on `protocol`, at no cost of a round trip.
+async fn agree<T: Io>(io: T, side: Side, protocol: &'static str) -> io::Result<impl Io + use<T>> {
+    let agreed = match side {
+        Side::Dialer => dialer_select_proto(io, [protocol], Version::V1Lazy).await,
+        Side::Listener => listener_select_proto(io, [protocol]).await,
+    };
+    Ok(agreed?.1)
+}
+
+/// A carrier with the upgrade on top. libp2p's own builder would leave a stranger who stalls a
+/// WebSocket's opening out of the lobby, and would flatten a refusal into text.
+struct Attested {
+    carrier: Boxed<Box<dyn Io>>,
+    upgrade: Arc<Upgrade>,
+    lobby: Arc<Lobby>,
+}
+
+impl Attested {
+    fn upgrading(
         &self,
-        io: &mut (impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin),
-        channel: Channel,
-    ) -> Result<(Admitted, Arc<Team>), MeshError> {
-        let (mut handshake, mut steps) =
-            Handshake::start(&self.identity, channel, umbra_ledger::random());
-        loop {
-            for step in steps {
-                match step {
-                    Step::Send(message) => wire::send(io, &message).await?,
-                    Step::Quote(report_data, collateral) => {
-                        // The peer has nothing to say now. If it hangs up, it gives up its place in the queue.
-                        let evidence = tokio::select! {
-                            evidence = self.identity.quote(&channel.remote, &report_data) => evidence?,
-                            _ = tokio::io::AsyncReadExt::read_u8(io) => return Err(MeshError::Unreachable("it hung up".into())),
-                        };
-                        wire::send(io, &Message::Proof(Proof { evidence, collateral })).await?;
-                    }
-                    Step::Keep(collateral) => {
-                        // It is in use from here on, even if the disk is full.
-                        let kept =
-                            block_in_place(|| self.identity.replica.collateral().keep(&collateral));
-                        let _ = kept.inspect_err(|error| tracing::warn!("{error}"));
-                    }
-                    Step::Admit(admitted, team) => return Ok((admitted, team)),
+        socket: impl Future<Output = io::Result<Box<dyn Io>>> + Send + 'static,
+        seat: Option<Seat>,
+    ) -> Upgrading {
+        let upgrade = self.upgrade.clone();
+        let upgrading = async move {
+            let evicted = futures::future::OptionFuture::from(seat.as_ref().map(Seat::evicted));
+            let unreachable = |why: &str| MeshError::Unreachable(why.into());
+            tokio::select! {
+                biased;
+                Some(()) = evicted => Err(unreachable("it had to make way")),
+                outcome = timeout(HANDSHAKE_TIMEOUT, upgrade.run(socket, seat.as_ref())) => {
+                    outcome.map_err(|_| unreachable("the handshake took more than 30 s"))?
                 }
             }
-            let message = wire::receive(io, wire::MAX_OUTLINE_PAGE).await?;
-            steps = block_in_place(|| handshake.receive(message, umbra_store::now()))?;
-        }
+        };
+        upgrading.boxed()
     }
 }
 
-#[derive(Clone)]
-struct Upgrade {
-    gate: Arc<Gate>,
-    client: Arc<rustls::ClientConfig>,
-    server: Arc<rustls::ServerConfig>,
-}
-
-impl UpgradeInfo for Upgrade {
-    type Info = &'static str;
-    type InfoIter = [&'static str; 1];
-
-    fn protocol_info(&self) -> Self::InfoIter {
-        [PROTOCOL]
-    }
-}
-
-impl<C: AsyncRead + AsyncWrite + Send + Unpin + 'static> InboundConnectionUpgrade<C> for Upgrade {
-    type Output = (PeerId, TlsStream<C>);
+impl Transport for Attested {
+    type Output = (PeerId, StreamMuxerBox);
     type Error = MeshError;
-    type Future = BoxFuture<'static, Result<Self::Output, MeshError>>;
+    type ListenerUpgrade = Upgrading;
+    type Dial = Upgrading;
 
-    fn upgrade_inbound(self, socket: C, _: Self::Info) -> Self::Future {
-        async move {
-            let stream = TlsAcceptor::from(self.server).accept(socket).await?;
-            self.gate.attest(stream.into()).await.map(|(peer, stream, _)| (peer, stream))
-        }
-        .boxed()
+    fn listen_on(
+        &mut self,
+        id: ListenerId,
+        address: Multiaddr,
+    ) -> Result<(), TransportError<MeshError>> {
+        self.carrier.listen_on(id, address).map_err(|error| error.map(Into::into))
+    }
+
+    fn remove_listener(&mut self, id: ListenerId) -> bool {
+        self.carrier.remove_listener(id)
+    }
+
+    fn dial(
+        &mut self,
+        address: Multiaddr,
+        options: DialOpts,
+    ) -> Result<Upgrading, TransportError<MeshError>> {
+        let socket = self.carrier.dial(address, options).map_err(|error| error.map(Into::into))?;
+        Ok(self.upgrading(socket, None))
+    }
+
+    fn poll(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<TransportEvent<Upgrading, MeshError>> {
+        let event = std::task::ready!(Pin::new(&mut self.carrier).poll(cx));
+        let seat = match &event {
+            TransportEvent::Incoming { send_back_addr, .. } => {
+                Some(self.lobby.enter(send_back_addr))
+            }
+            _ => None,
+        };
+        Poll::Ready(event.map_upgrade(|socket| self.upgrading(socket, seat)).map_err(Into::into))
     }
 }
 
-impl<C: AsyncRead + AsyncWrite + Send + Unpin + 'static> OutboundConnectionUpgrade<C> for Upgrade {
-    type Output = (PeerId, TlsStream<C>);
-    type Error = MeshError;
-    type Future = BoxFuture<'static, Result<Self::Output, MeshError>>;
+/// Why a dial failed. Of several addresses, a peer's answer at one says more than silence at another.
+pub(crate) fn failure(error: swarm::DialError) -> MeshError {
+    let swarm::DialError::Transport(attempts) = error else {
+        return MeshError::Unreachable(innermost(&error));
+    };
+    let failures = attempts.into_iter().map(|(address, error)| {
+        let cause = match error {
+            TransportError::Other(error) => match error.downcast::<MeshError>() {
+                Ok(MeshError::Io(error)) | Err(error) => innermost(&error),
+                Ok(answer) => return answer,
+            },
+            TransportError::MultiaddrNotSupported(_) => {
+                "the address is not one such as /ip4/HOST/tcp/PORT or /dns/NAME/tcp/443/tls/ws"
+                    .into()
+            }
+        };
+        MeshError::Unreachable(format!("{address}: {cause}"))
+    });
+    let telling = failures.min_by_key(|it| matches!(it, MeshError::Unreachable(_)));
+    telling.unwrap_or(MeshError::Unreachable("it has no address".into()))
+}
 
-    fn upgrade_outbound(self, socket: C, _: Self::Info) -> Self::Future {
-        async move {
-            let stream = TlsConnector::from(self.client).connect(tls::nameless(), socket).await?;
-            let (outcome, upgraded) = match self.gate.attest(stream.into()).await {
-                Ok((peer, stream, team)) => (Ok(team), Ok((peer, stream))),
-                Err(error) => {
-                    let told = MeshError::Unreachable(error.to_string());
-                    (Err(error), Err(told))
-                }
-            };
-            *self.gate.last_dial.lock() = Some(outcome);
-            upgraded
-        }
-        .boxed()
-    }
+/// libp2p wraps a cause in many layers that say nothing.
+pub(crate) fn innermost(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |it| it.source()).last().unwrap_or(error).to_string()
 }

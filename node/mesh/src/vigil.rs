@@ -1,16 +1,14 @@
 //! Keeping a connection attested for as long as it lasts, beside the streams that run on it.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use umbra_attest::{Attested, ReportData};
 use umbra_ledger::{Evidence, PublicKey, TeamId};
 use umbra_store::Replica;
 
 use crate::wire::Request;
-use crate::{Link, MeshError, Refusal};
+use crate::{Link, MeshError, Refusal, blocking};
 
 /// How long past its time a peer may go on failing to make a quote, as a busy one may.
 const OVERDUE: Duration = Duration::from_secs(120);
@@ -29,11 +27,11 @@ pub(crate) fn report_data(
 
 /// Asks a node for a new quote at the team's interval, and judges its last one again whenever the
 /// charter or the collateral changes. Resolves with the reason why the link must close.
-pub(crate) async fn keep(link: Link, replica: Arc<Replica>, own: PublicKey) -> MeshError {
+pub(crate) async fn keep(link: &Link, replica: &Replica, own: &PublicKey) -> MeshError {
     // Side by side, so that a node which stalls the one cannot hold up the other.
     tokio::select! {
-        why = renew(&link, &replica, &own) => why,
-        why = review(&link, &replica) => why,
+        why = renew(link, replica, own) => why,
+        why = review(link, replica) => why,
     }
 }
 
@@ -66,9 +64,24 @@ async fn renew(link: &Link, replica: &Replica, own: &PublicKey) -> MeshError {
 
 async fn review(link: &Link, replica: &Replica) -> MeshError {
     let (mut team, mut collateral) = (replica.watch(), replica.collateral().watch());
+    let mut shown = replica.watch_shown();
+    // Either may have changed since the handshake.
+    team.mark_changed();
+    if collateral.borrow().stamps() != link.peer().judged_by {
+        collateral.mark_changed();
+    }
     loop {
         tokio::select! {
             _ = team.changed() => {}
+            // A change that shuts out every node reaches this side in no other way. The peer may be
+            // newer than what was shown.
+            _ = shown.changed() => {
+                let team = shown.borrow_and_update().clone();
+                match team.and_then(|team| link.peer().refused_by(&team, replica.now())) {
+                    None | Some(Refusal::Unknown) => {}
+                    Some(refusal) => return refusal.into(),
+                }
+            }
             _ = collateral.changed() => if let Some(last) = link.peer().attested() {
                 match judge(link, replica, last.evidence(), &last.report().claims.report_data) {
                     Ok(attested) => link.peer().renew(attested),
@@ -77,7 +90,7 @@ async fn review(link: &Link, replica: &Replica) -> MeshError {
                 }
             }
         }
-        if let Some(refusal) = replica.team().and_then(|team| link.peer().withdrawn(&team)) {
+        if let Some(refusal) = link.peer().withdrawn(replica) {
             return refusal.into();
         }
     }
@@ -109,9 +122,8 @@ fn judge(
     // The records by which the peer was admitted may be on their way still.
     let (team, cvm) =
         team.as_ref().zip(cvm).ok_or(MeshError::Failed("its CVM is unknown".into()))?;
-    let now = umbra_store::now();
-    let judged = block_in_place(|| {
-        replica.judge().attest((team, &collateral), cvm, (evidence, expected), now)
-    });
+    let now = replica.now();
+    let judged =
+        blocking(|| replica.judge().attest((team, &collateral), cvm, (evidence, expected), now));
     Ok(judged.map_err(Refusal::from)?)
 }

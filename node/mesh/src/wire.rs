@@ -19,6 +19,8 @@ const MAX_FRAME: usize = 16 << 20;
 pub(crate) const MAX_OPENING: usize = 512 << 10;
 /// A page of an outline, and one record of the largest size that an outline holds.
 pub(crate) const MAX_OUTLINE_PAGE: usize = 2 << 20;
+/// How long a question about news is held open.
+pub(crate) const NO_NEWS: std::time::Duration = std::time::Duration::from_secs(20);
 const PAGE: usize = 1 << 20;
 
 /// The first frame of every stream.

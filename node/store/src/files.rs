@@ -5,14 +5,12 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
-use redb::Database;
 use tempfile::NamedTempFile;
 use zeroize::Zeroizing;
 
 use crate::{AtPath, Fallible, StoreError};
 
 const SEED_HEADER: &[u8] = b"umbra-key-1\n";
-const DATABASE_CACHE: usize = 8 << 20;
 
 /// Makes a folder, and any missing above it, for this user alone.
 pub fn create_folder(path: &Path) -> Result<(), StoreError> {
@@ -78,26 +76,6 @@ pub fn open(path: &Path) -> Result<File, StoreError> {
     OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path).at(path)
 }
 
-/// Opens a database for writing. A new one appears only once `prepare` has filled it.
-pub(crate) fn database(
-    path: &Path,
-    prepare: fn(&redb::WriteTransaction) -> Fallible<()>,
-) -> Fallible<Database> {
-    let mut builder = Database::builder();
-    builder.set_cache_size(DATABASE_CACHE);
-    if path.exists() {
-        return Ok(builder.open(path)?);
-    }
-    let new = draft(path, b"")?.into_temp_path();
-    let database = builder.create(&new)?;
-    let transaction = database.begin_write()?;
-    prepare(&transaction)?;
-    transaction.commit()?;
-    new.persist(path)?;
-    sync_folder(path)?;
-    Ok(database)
-}
-
 fn draft(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
     let mut file = NamedTempFile::with_prefix_in(".draft-", folder_of(path))?;
     file.write_all(bytes)?;
@@ -105,7 +83,7 @@ fn draft(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
     Ok(file)
 }
 
-fn sync_folder(path: &Path) -> io::Result<()> {
+pub(crate) fn sync_folder(path: &Path) -> io::Result<()> {
     File::open(folder_of(path))?.sync_all()
 }
 

@@ -3,9 +3,10 @@
 //! It is kept in memory and by the monotonic clock, so a node that has just booted has had none,
 //! and neither a restored disk nor a wrong clock can make it think otherwise.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 /// Word that is fresher by less than this is not worth passing on at once.
 const NEWSWORTHY: Duration = Duration::from_secs(1);

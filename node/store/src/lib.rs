@@ -4,8 +4,11 @@
 
 mod audit;
 mod collateral;
+mod database;
 pub mod files;
+mod frames;
 mod freshness;
+mod machine;
 mod node_folder;
 mod replica;
 
@@ -17,6 +20,9 @@ pub use collateral::CollateralFile;
 pub use freshness::Freshness;
 pub use node_folder::{NodeFolder, NodeLock, Running};
 pub use replica::Replica;
+// For the simulator. These may change in any release.
+#[doc(hidden)]
+pub use {machine::File, machine::Machine, replica::Holder};
 
 use umbra_ledger::{LedgerError, Time};
 
@@ -26,6 +32,8 @@ use umbra_ledger::{LedgerError, Time};
 pub enum StoreError {
     #[error("cannot use {}: {cause}", path.display())]
     File { path: PathBuf, cause: Box<dyn std::error::Error + Send + Sync> },
+    #[error("a file is damaged ({cause}), and has been set aside as {}", aside.display())]
+    Damaged { aside: PathBuf, cause: String },
     #[error(transparent)]
     Ledger(#[from] LedgerError),
 }

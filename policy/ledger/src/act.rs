@@ -1,6 +1,7 @@
 //! What a record can say. Each kind of record has one body type, which refuses unknown fields.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Item, Key, Name, Rule, Variable};
@@ -354,7 +355,7 @@ acts! {
         /// The key to which secrets are sealed. Only a gateway has one.
         sealing: Option<SealingKey>,
         /// A quote over both keys.
-        evidence: Evidence,
+        evidence: Arc<Evidence>,
         /// The boot ticket's consent to the author's key.
         proof: Signature,
     }

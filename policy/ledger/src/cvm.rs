@@ -1,6 +1,7 @@
 //! CVMs as the ledger has them, their nodes, and the hosts that start them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use umbra_rules::{Name, Rule};
@@ -77,7 +78,7 @@ pub struct Enrolled {
     /// The key to which secrets are sealed.
     pub sealing: Option<SealingKey>,
     /// A quote over both.
-    pub evidence: Evidence,
+    pub evidence: Arc<Evidence>,
     /// Where it last listened.
     pub addresses: Vec<String>,
 }

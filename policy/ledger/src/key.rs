@@ -109,8 +109,10 @@ pub fn random<const N: usize>() -> [u8; N] {
 }
 
 impl PublicKey {
-    /// How far it is from another key. By this, each node finds other nodes nearest.
+    /// How far it is from another key. By this, each node finds other nodes nearest. It is hashed, or
+    /// nodes that link to their nearest would fall into cliques with no link between them.
     pub fn distance(&self, other: &Self) -> [u8; 32] {
-        std::array::from_fn(|at| self.0[at] ^ other.0[at])
+        let apart: [u8; 32] = std::array::from_fn(|at| self.0[at] ^ other.0[at]);
+        crate::Hash::of(Domain::Body, &apart).0
     }
 }

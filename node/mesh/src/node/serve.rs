@@ -1,20 +1,21 @@
 //! Answering the requests that concern the mesh itself, and handing on the rest.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tokio::sync::{Mutex, mpsc, watch};
-use tokio::task::block_in_place;
-use umbra_ledger::{Act, CvmId, InviteState, RawRecord, Record, Standing};
+use tokio::sync::{Mutex, Semaphore, mpsc, watch};
+use umbra_ledger::{Act, CvmId, InviteState, PublicKey, RawRecord, Record, Standing};
 use umbra_store::{AuditLog, Replica};
 
+use crate::gate::Gate;
 use crate::link::patiently;
 use crate::streams::Accept;
-use crate::upgrade::Gate;
-use crate::wire::{self, Declined, Request};
-use crate::{Admitted, Link, MeshError, Peer, Refusal, Stream, audit, sync, vigil};
+use crate::wire::{self, Declined, NO_NEWS, Request};
+use crate::{Admitted, Link, MeshError, Peer, Refusal, Stream, audit, blocking, sync, vigil};
 
-const NO_NEWS: Duration = Duration::from_secs(20);
+/// How many syncs of one peer are served at once. Each may hold a frame and a batch of records.
+const MAX_SYNCS: usize = 8;
 /// How long a neighbour has to confirm a change. The asker then tries it by another way.
 const CONFIRMATION: Duration = Duration::from_secs(2);
 
@@ -39,13 +40,14 @@ pub(super) struct Server {
     pub(super) hand_on: Box<dyn Fn(Incoming) + Send + Sync>,
     /// Held while a ticket is checked and used, so that two guests cannot both find it unused.
     pub(super) redeeming: Mutex<()>,
+    pub(super) syncing: parking_lot::Mutex<HashMap<PublicKey, Weak<Semaphore>>>,
 }
 
 pub(super) fn acceptor(server: Arc<Server>) -> Accept {
     Arc::new(move |peer, stream| {
         let server = server.clone();
         tokio::spawn(async move {
-            if let Err(error) = server.serve(peer, stream).await {
+            if let Err(error) = server.serve(peer, Stream::accepted(stream)).await {
                 tracing::debug!("a request failed: {error}");
             }
         });
@@ -62,17 +64,18 @@ impl Server {
             }
             request => request?,
         };
-        let withdrawn = self.replica.team().and_then(|team| peer.withdrawn(&team));
-        let outcome = match (request, peer.peer(), withdrawn) {
+        let outcome = match (request, peer.peer(), peer.withdrawn(&self.replica)) {
             (_, _, Some(why)) => Err(Declined::Forbidden(why.to_string())),
             (Request::Redeem(record), Peer::Guest, _) => {
                 let _alone = self.redeeming.lock().await;
-                block_in_place(|| self.redeem(&peer, record))
+                blocking(|| self.redeem(&peer, record))
             }
             (Request::Redeem(_), ..) | (_, Peer::Guest, _) => {
                 Err(Declined::Forbidden("a guest, and only a guest, may redeem a ticket".into()))
             }
             (Request::Sync(summary), ..) => {
+                let turns = self.turns_of(peer.key());
+                let _turn = patiently(async { Ok(turns.acquire().await) }).await?;
                 return sync::serve(&self.replica, &peer, summary, stream).await;
             }
             (Request::Relay(search), ..) => {
@@ -110,6 +113,17 @@ impl Server {
         wire::answer(&mut stream, outcome).await
     }
 
+    fn turns_of(&self, peer: &PublicKey) -> Arc<Semaphore> {
+        let mut all = self.syncing.lock();
+        all.retain(|_, turns| turns.strong_count() > 0);
+        let turns = all
+            .get(peer)
+            .and_then(Weak::upgrade)
+            .unwrap_or_else(|| Semaphore::new(MAX_SYNCS).into());
+        all.insert(*peer, Arc::downgrade(&turns));
+        turns
+    }
+
     async fn spread(&self, cvms: &[CvmId]) -> Vec<CvmId> {
         let mut links: Vec<_> = self
             .links
@@ -145,7 +159,7 @@ impl Server {
                     Some(it) if it.state != InviteState::Open => {
                         return Err(forbidden(Refusal::TicketUsed));
                     }
-                    Some(it) if it.expires < umbra_store::now() => {
+                    Some(it) if it.expires < self.replica.now() => {
                         return Err(forbidden(Refusal::TicketExpired));
                     }
                     _ => {}

@@ -129,7 +129,7 @@ fn a_node_that_is_not_what_the_ledger_says_is_refused_in_either_direction_and_co
         (world.newcomer(other.machine(1)), "not from this team's emulator"),
         (other.established(), "another team"),
         (enrolled(&|enrol| enrol.proof = own_consent), "not one that the team knows"),
-        (enrolled(&|enrol| enrol.evidence = Evidence::default()), "is not a TDX quote"),
+        (enrolled(&|enrol| enrol.evidence = Arc::default()), "is not a TDX quote"),
         (enrolled(&|enrol| enrol.sealing = Some(SealingKey([1; 32]))), "other keys"),
     ] {
         let transcript = honestly(&peer, &node);
@@ -142,7 +142,7 @@ fn a_node_that_is_not_what_the_ledger_says_is_refused_in_either_direction_and_co
 #[test]
 fn a_host_that_has_the_boot_ticket_and_no_quote_gains_nothing_from_an_enrolment_in_the_ledger() {
     let mut world = World::emulated();
-    let host = world.node(1, world.machine(1), &[], |enrol| enrol.evidence = Evidence::default());
+    let host = world.node(1, world.machine(1), &[], |enrol| enrol.evidence = Arc::default());
     let Credential::Node { enrolment, .. } = &host.credential else { unreachable!() };
     world.records.push(enrolment.clone());
     let without_quote = |side| (side == 0).then(Evidence::default);

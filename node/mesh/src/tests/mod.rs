@@ -117,7 +117,7 @@ impl World {
         let (own, cvm, machine) = (key(1 + cvm as u8), self.cvms[cvm], Arc::new(machine));
         let evidence = machine.evidence(&enrolment_report_data(&self.id, &own.public(), None));
         let proof = consent(&key(TICKET), &self.id, &own.public());
-        let mut enrol = Enrol { cvm, sealing: None, evidence, proof };
+        let mut enrol = Enrol { cvm, sealing: None, evidence: evidence.into(), proof };
         tamper(&mut enrol);
         let enrolment = Record::sign(&own, Some(self.id), vec![cvm], 0, &enrol.into()).unwrap();
         let quotes = Arc::new(Quotes::new(machine.clone() as Arc<dyn Quoter>));

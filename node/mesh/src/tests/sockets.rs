@@ -131,6 +131,45 @@ impl Quoter for Repeating {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn strangers_cost_no_quote_whatever_they_claim_and_a_member_costs_one() {
+    let world = World::emulated();
+    let (mut node, device) = (world.established(), world.device());
+    let machine = Arc::new(Repeating(world.machine(0), false.into(), Default::default()));
+    let Credential::Node { quotes, .. } = &mut node.credential else { unreachable!() };
+    *quotes = Arc::new(Quotes::new(machine.clone()));
+    let (_mesh, address) = start(&node).await;
+    let stolen = world.newcomer(world.machine(1)).credential;
+    for credential in [Credential::Device, Credential::Guest(None, key(20).into()), stolen] {
+        let stranger = world.party(key(21), credential, &world.records);
+        assert!(dial(&stranger, &address).await.unwrap_err().is_refusal());
+    }
+    assert_eq!(machine.2.lock().len(), 0);
+    dial(&device, &address).await.unwrap();
+    assert_eq!(machine.2.lock().len(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_link_is_given_up_for_a_change_that_came_before_its_guard_or_only_in_a_refused_handshake()
+{
+    for is_stored in [true, false] {
+        let mut world = World::emulated();
+        let (node, device) = (world.established(), world.device());
+        let (_mesh, address) = start(&node).await;
+        let (link, client) = (dial(&device, &address).await.unwrap(), client(&device));
+        assert!(timeout(Duration::from_millis(50), client.guard(&link)).await.is_err());
+        world.sign(DistrustImage { image: name("umbra") });
+        let other = world.node(1, world.machine(1), &world.records, |_| {});
+        let (_other, address) = start(&other).await;
+        if is_stored {
+            device.replica.absorb(world.records.clone()).unwrap();
+        }
+        let refused = async { assert!(is_stored || dial(&device, &address).await.is_err()) };
+        let (why, ()) = tokio::join!(biased; timeout(PATIENCE, client.guard(&link)), refused);
+        assert!(matches!(why.unwrap(), MeshError::NotAdmitted(_)));
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_connection_attests_afresh_under_its_streams_and_is_given_up_on_a_stale_quote() {
     let mut world = World::emulated();
     world.sign(SetTcbPolicy { policy: TcbPolicy { interval: 1, ..TcbPolicy::default() } });

@@ -39,10 +39,10 @@ pub struct Absorbed {
 impl AuditLog {
     /// The chains that have grown since `cursor`, or without a current one all of them.
     pub fn chains(&self, (epoch, first): (u64, u64)) -> Result<Listing, StoreError> {
-        let first = if epoch == self.epoch { first } else { 0 };
         self.read(|transaction| {
+            let first = if epoch == self.epoch() { first } else { 0 };
             let (grown, chains) = (transaction.open_table(GROWN)?, transaction.open_table(CHAINS)?);
-            let mut listing = Listing { cursor: (self.epoch, first), ..Listing::default() };
+            let mut listing = Listing { cursor: (self.epoch(), first), ..Listing::default() };
             for entry in grown.range(first..)?.take(CHAINS_PER_PAGE) {
                 let (row, number) = entry?;
                 listing
@@ -112,7 +112,7 @@ impl AuditLog {
                 }
                 let fits = segment.entries.as_ref().is_none_or(|it| it.len() <= MAX_ENTRIES_SIZE);
                 let may_write = fits && (tip.next > 0 || chain.writer(team).is_some());
-                match segment.extends(&self.team, tip, team.expired(crate::now())) {
+                match segment.extends(&self.team, tip, team.expired(self.machine.now())) {
                     Ok(_) if may_write => {
                         // Entries of a kind that only a newer version knows are kept and passed on.
                         tables.add(segment, &segment.entries().unwrap_or_default())?;

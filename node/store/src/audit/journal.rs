@@ -1,15 +1,16 @@
 //! The entries that are not signed yet, in two files that take turns: one is appended to while
 //! the other's entries are being committed.
+//!
+//! While entries keep coming, a file is written over and not emptied, which halves the cost of a write.
+//! What is left behind them fails its checksum, or has been committed already.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::path::Path;
+use std::io;
 
+use umbra_ledger::CvmId;
 use umbra_ledger::audit::Entry;
-use umbra_ledger::{CvmId, cbor};
 
-use crate::{AtPath, StoreError, files};
+use crate::{AtPath, File, Machine, StoreError, frames};
 
 /// How many entries may wait to be signed before more are refused.
 const MAX_PENDING: usize = 200_000;
@@ -18,10 +19,10 @@ const MAX_PENDING: usize = 200_000;
 pub(super) type Batch = BTreeMap<(u32, Option<CvmId>), BTreeMap<u64, Entry>>;
 
 pub(super) struct Journal {
-    current: File,
-    /// The length of `current` after its last whole entry.
+    current: Box<dyn File>,
+    /// Where the next entry goes in `current`.
     length: u64,
-    other: File,
+    other: Box<dyn File>,
     pub(super) boot: u32,
     /// The next number of each chain of this boot.
     counters: HashMap<Option<CvmId>, u64>,
@@ -35,14 +36,11 @@ pub(super) struct Journal {
 
 impl Journal {
     /// Opens the journal, and reads what is left in it.
-    pub(super) fn open(folder: &Path) -> Result<(Self, Batch), StoreError> {
+    pub(super) fn open(machine: &(dyn Machine + 'static)) -> Result<(Self, Batch), StoreError> {
         let mut leftover = Batch::new();
         let [current, other] = ["audit-1.journal.a", "audit-1.journal.b"].map(|name| {
-            let path = folder.join(name);
-            let (mut file, mut bytes) = (files::open(&path)?, Vec::new());
-            file.read_to_end(&mut bytes).at(&path)?;
-            recover(&bytes, &mut leftover);
-            Ok::<_, StoreError>(file)
+            recover(&machine.read(name).at(&machine.path(name))?, &mut leftover);
+            machine.open(name).at(&machine.path(name))
         });
         let journal = Self {
             current: current?,
@@ -59,8 +57,8 @@ impl Journal {
     }
 
     pub(super) fn clear(&mut self) -> io::Result<()> {
-        self.current.set_len(0)?;
-        self.other.set_len(0)
+        self.current.resize(0)?;
+        self.other.resize(0)
     }
 
     pub(super) fn append(&mut self, cvm: Option<CvmId>, entry: Entry) -> io::Result<u64> {
@@ -68,14 +66,9 @@ impl Journal {
             return Err(io::Error::other("earlier entries could not be committed"));
         }
         let number = self.counters.entry(cvm).or_default();
-        let body = cbor::encode(&(self.boot, cvm, *number, &entry));
-        let frame = [&(body.len() as u32).to_be_bytes(), body.as_slice()].concat();
-        let written = self.current.write_all(&frame);
+        let frame = frames::encode(&(self.boot, cvm, *number, &entry));
+        let written = self.current.write(self.length, &frame);
         self.short = written.is_err();
-        if self.short {
-            // Half an entry would hide all later ones from recovery.
-            self.stuck = self.current.set_len(self.length).is_err();
-        }
         written?;
         self.length += frame.len() as u64;
         self.count += 1;
@@ -88,10 +81,9 @@ impl Journal {
         self.stuck || self.short
     }
 
-    /// Sees whether there is room again. Recovery stops at zeros, should they be left behind.
+    /// Sees whether there is room again. Recovery stops at zeros.
     pub(super) fn probe(&mut self) -> io::Result<()> {
-        let written = self.current.write_all(&[0; 4096]);
-        self.current.set_len(self.length)?;
+        let written = self.current.write(self.length, &[0; 4096]);
         (self.stuck, self.short) = (false, written.is_err());
         written
     }
@@ -107,23 +99,14 @@ impl Journal {
 
     /// Notes whether the entries that were handed over have been committed.
     pub(super) fn settle(&mut self, committed: bool) -> io::Result<()> {
-        self.stuck = true;
-        if committed {
-            self.other.set_len(0)?;
-            self.stuck = false;
-        }
-        Ok(())
+        self.stuck = !committed;
+        if committed && self.count == 0 { self.clear() } else { Ok(()) }
     }
 }
 
 /// Reads entries up to the first that is not whole.
 fn recover(mut bytes: &[u8], into: &mut Batch) {
-    while let Some((length, rest)) = bytes.split_first_chunk()
-        && let Some((body, rest)) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)
-        && let Ok((boot, cvm, number, entry)) =
-            cbor::decode::<(u32, Option<CvmId>, u64, Entry)>(body)
-    {
+    while let Some((boot, cvm, number, entry)) = frames::take(&mut bytes) {
         into.entry((boot, cvm)).or_default().insert(number, entry);
-        bytes = rest;
     }
 }

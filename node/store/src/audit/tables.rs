@@ -141,6 +141,10 @@ pub(super) fn row_of(
     Ok(places.range((chain, 0)..=(chain, at))?.next_back().transpose()?.map(|(_, row)| row.value()))
 }
 
+pub(super) fn prepare(transaction: &WriteTransaction) -> Fallible<()> {
+    Tables::open(transaction, Hash([0; 32])).map(drop)
+}
+
 /// The tables, open for writing.
 pub(super) struct Tables<'a> {
     team: TeamId,

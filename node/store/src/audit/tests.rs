@@ -1,6 +1,6 @@
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use umbra_ledger::audit::{Decision, Outcome, Tip};
+use umbra_ledger::audit::{Decision, Outcome};
 use umbra_ledger::{Hash, Time};
 use umbra_rules::{Reason, Scheme};
 
@@ -60,12 +60,12 @@ fn lengths(log: &AuditLog) -> Vec<u64> {
 #[test]
 fn entries_that_a_killed_process_left_unsigned_are_signed_at_the_next_boot() {
     let folder = tempfile::tempdir().unwrap();
-    let (mut journal, _) = Journal::open(folder.path()).unwrap();
+    let (mut journal, _) = Journal::open(&Folder(folder.path().into())).unwrap();
     journal.append(Some(CVM), decision(1, "a.test", None)).unwrap();
     journal.turn();
     journal.append(Some(CVM), decision(2, "a.test", None)).unwrap();
-    let mut torn = files::open(&folder.path().join("audit-1.journal.b")).unwrap();
-    std::io::Write::write_all(&mut torn, &[0, 0, 0, 99, 1]).unwrap();
+    let mut torn = crate::files::open(&folder.path().join("audit-1.journal.b")).unwrap();
+    std::io::Write::write_all(&mut torn, &[0, 0, 0, 1, 9, 9, 9, 9, 1]).unwrap();
 
     let log = open(&folder);
     log.append(CVM, decision(3, "a.test", None)).unwrap();
@@ -183,4 +183,45 @@ fn expiry_drops_whole_old_segments_and_leaves_a_checkpoint_from_which_the_rest_v
         [(1, false), (2, true)]
     );
     assert_eq!(lengths(&log), [3]);
+}
+
+#[test]
+fn a_damaged_database_is_set_aside_at_boot_or_in_use_and_logging_goes_on_without_a_fork() {
+    for in_use in [false, true] {
+        let folder = tempfile::tempdir().unwrap();
+        let open = || {
+            let (machine, key) =
+                (Arc::new(Folder(folder.path().into())), SigningKey::from_seed(&[3; 32]));
+            AuditLog::open_on(machine, TEAM, key, || {}).unwrap()
+        };
+        let mut log = open();
+        log.append(CVM, decision(1, "a.test", None)).unwrap();
+        log.flush().unwrap();
+        let (epoch, lost) = (log.epoch(), log.chains((0, 0)).unwrap().chains[0].0);
+        log.append(CVM, decision(2, "a.test", None)).unwrap();
+        *log.database.write() = None;
+        std::fs::write(folder.path().join("audit.redb"), [7; 9000]).unwrap();
+        if in_use {
+            assert!(matches!(log.flush(), Err(StoreError::Damaged { .. })));
+            assert!(log.append(CVM, decision(9, "a.test", None)).is_err());
+            log.check().unwrap();
+        } else {
+            log = open();
+        }
+        for time in [3, 4] {
+            log.append(CVM, decision(time, "a.test", None)).unwrap();
+            log.flush().unwrap();
+        }
+        let found = rows(&log.query(&traffic(None, None, false, 9)).unwrap());
+        assert_eq!(found, [(2, None), (3, None), (4, None)]);
+        let chains = log.chains((0, 0)).unwrap().chains;
+        assert!(chains.iter().all(|(chain, _)| *chain != lost) && log.epoch() != epoch);
+        assert_eq!(
+            chains.iter().filter(|(chain, _)| chain.subject.is_none()).count(),
+            1,
+            "it is an event"
+        );
+        assert_eq!(chains.len(), if in_use { 2 } else { 3 });
+        assert!(folder.path().join("audit.redb.damaged-1").exists());
+    }
 }

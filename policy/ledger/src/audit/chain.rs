@@ -25,6 +25,7 @@ pub struct Chain {
 
 /// A later boot signs what it finds in the journal as a chain of its own. It cannot go on with the
 /// old one: its disk may have been restored, and that chain have gone further on other nodes.
+/// A boot whose database was damaged goes on in such a chain too.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Salvage {
     /// The later boot.

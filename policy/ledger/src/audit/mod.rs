@@ -65,6 +65,9 @@ impl Event {
     /// The action of a node that has got back from a peer what it had lost of its own chains.
     pub const RESTORED: &str = "audit.restore";
 
+    /// The action of a node that has set a damaged file aside.
+    pub const DAMAGED: &str = "store.damage";
+
     /// An event whose actor holds `key`. It concerns that member, or that dev CVM's owner.
     pub fn by(team: &Team, key: &PublicKey, action: &str, target: String, detail: String) -> Self {
         let member = team.devices.iter().rfind(|device| device.key == *key).map(|it| it.member);

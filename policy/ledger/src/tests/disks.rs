@@ -26,7 +26,7 @@ fn launch(history: &mut History, disk: &DiskKey) -> CvmId {
 
 fn enrol(history: &mut History, cvm: CvmId, disk: &DiskKey, node: &SigningKey) -> Hash {
     let proof = consent(&disk.boot_key(), &history.id(), &node.public());
-    history.sign(node, Enrol { cvm, sealing: None, evidence: Evidence::default(), proof })
+    history.sign(node, Enrol { cvm, sealing: None, evidence: Default::default(), proof })
 }
 
 #[test]

@@ -1,0 +1,195 @@
+//! A node's network, by libp2p.
+
+use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
+
+use futures::{FutureExt, StreamExt};
+use libp2p::gossipsub::{self, IdentTopic, MessageAcceptance, MessageId};
+use libp2p::swarm::dial_opts::{DialOpts, PeerCondition};
+use libp2p::swarm::{ConnectionId, NetworkBehaviour, SwarmEvent};
+use libp2p::{Multiaddr, Transport, connection_limits, ping};
+use umbra_ledger::SigningKey;
+
+use crate::network::{Event, Network, News, Port, Way};
+use crate::nodes_only::NodesOnly;
+use crate::streams::{Linked, Streams};
+use crate::transport::{self, Relayed};
+use crate::upgrade::{self, Upgrade};
+use crate::{MeshError, Refusal, key_of, peer_id, relay};
+
+const TOPIC: &str = "umbra/1/heads";
+/// A link is closed after two pings in a row have gone unanswered.
+const PING: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_CONNECTIONS: u32 = 4096;
+const MAX_CONNECTIONS_PER_PEER: u32 = 256;
+
+pub(super) struct Swarm {
+    swarm: libp2p::Swarm<Behaviour>,
+    dials: HashMap<ConnectionId, Way>,
+    /// Each link's id, and whether it is to a node.
+    links: HashMap<ConnectionId, (u64, bool)>,
+    events: VecDeque<Event>,
+}
+
+#[derive(NetworkBehaviour)]
+struct Behaviour {
+    limits: connection_limits::Behaviour,
+    streams: Streams,
+    gossip: NodesOnly<gossipsub::Behaviour>,
+    ping: ping::Behaviour,
+}
+
+impl Swarm {
+    pub(super) fn listen(
+        key: &SigningKey,
+        addresses: Vec<Multiaddr>,
+        port: Port,
+    ) -> Result<Self, MeshError> {
+        let (Port { gate, accept, links, relayed }, own) = (port, key.public());
+        let open = move |peer| {
+            let links = links.borrow().clone();
+            async move { relay::open(&links, own, key_of(&peer).ok_or(Refusal::Unknown)?).await }
+                .boxed()
+        };
+        let carrier = Relayed::new(open, Some(relayed)).or_transport(transport::direct(true));
+        let limits = connection_limits::ConnectionLimits::default()
+            .with_max_established_incoming(Some(MAX_CONNECTIONS))
+            .with_max_established_per_peer(Some(MAX_CONNECTIONS_PER_PEER));
+        let upgrade = Upgrade::new(key, gate)?;
+        let behaviour = Behaviour {
+            limits: connection_limits::Behaviour::new(limits),
+            streams: Streams::new(upgrade.clone(), accept),
+            gossip: NodesOnly::new(upgrade.clone(), gossip()),
+            ping: ping::Behaviour::new(
+                ping::Config::new().with_interval(PING).with_timeout(PING_TIMEOUT),
+            ),
+        };
+        let mut swarm = upgrade.swarm(carrier.map(|io, _| io.into_inner()).boxed(), behaviour);
+        for address in addresses {
+            let listening = swarm.listen_on(address.clone());
+            listening.map_err(|error| MeshError::Listen(address, upgrade::innermost(&error)))?;
+        }
+        Ok(Self { swarm, dials: HashMap::new(), links: HashMap::new(), events: VecDeque::new() })
+    }
+
+    fn gossip(&mut self) -> &mut gossipsub::Behaviour {
+        &mut self.swarm.behaviour_mut().gossip.inner
+    }
+
+    fn translate(&mut self, event: SwarmEvent<BehaviourEvent>) -> Option<Event> {
+        use gossipsub::Event::{Message, Subscribed};
+        Some(match event {
+            SwarmEvent::Behaviour(BehaviourEvent::Streams(Linked(connection, link))) => {
+                self.links.insert(connection, (link.id(), link.peer().node().is_some()));
+                self.events
+                    .extend(self.dials.remove(&connection).map(|way| Event::Dialled(way, None)));
+                Event::Linked(link)
+            }
+            SwarmEvent::OutgoingConnectionError { connection_id, error, .. } => {
+                Event::Dialled(self.dials.remove(&connection_id)?, Some(upgrade::failure(error)))
+            }
+            SwarmEvent::ConnectionClosed { connection_id, .. } => {
+                // It may close before its link has been told of.
+                self.events
+                    .extend(self.dials.remove(&connection_id).map(|way| Event::Dialled(way, None)));
+                Event::Closed(self.links.remove(&connection_id)?.0)
+            }
+            SwarmEvent::Behaviour(BehaviourEvent::Gossip(Message {
+                propagation_source,
+                message,
+                ..
+            })) => Event::Heard(News {
+                id: News::id_of(&message.data),
+                source: key_of(&propagation_source)?,
+            }),
+            SwarmEvent::Behaviour(BehaviourEvent::Gossip(Subscribed { peer_id, .. })) => {
+                Event::Subscribed(key_of(&peer_id)?)
+            }
+            SwarmEvent::Behaviour(BehaviourEvent::Ping(ping)) if ping.result.is_err() => {
+                // A device is spared: a laptop that sleeps, or a suspended command, may yet come back.
+                if let Some((_, true)) = self.links.get(&ping.connection) {
+                    self.swarm.close_connection(ping.connection);
+                }
+                return None;
+            }
+            SwarmEvent::NewListenAddr { .. } | SwarmEvent::ExpiredListenAddr { .. } => {
+                Event::Listening(self.swarm.listeners().cloned().collect())
+            }
+            _ => return None,
+        })
+    }
+}
+
+impl Network for Swarm {
+    fn dial(&mut self, way: Way) {
+        let dialled = options(way.clone()).ok_or(Refusal::Unknown.into()).and_then(|options| {
+            let connection = options.connection_id();
+            self.swarm.dial(options).map(|()| connection).map_err(upgrade::failure)
+        });
+        match dialled {
+            Ok(connection) => drop(self.dials.insert(connection, way)),
+            Err(failure) => self.events.push_back(Event::Dialled(way, Some(failure))),
+        }
+    }
+
+    fn close(&mut self, link: u64) {
+        if let Some((connection, _)) = self.links.iter().find(|(_, (id, _))| *id == link) {
+            self.swarm.close_connection(*connection);
+        }
+    }
+
+    fn announce(&mut self, heads: Vec<u8>) {
+        // It fails if no node is listening, or if this is news that has gone round already.
+        let _ = self.gossip().publish(IdentTopic::new(TOPIC), heads);
+    }
+
+    fn pass_on(&mut self, News { id, source }: News) {
+        if let Some(source) = peer_id(&source) {
+            self.gossip().report_message_validation_result(
+                &MessageId::new(&id.0),
+                &source,
+                MessageAcceptance::Accept,
+            );
+        }
+    }
+
+    async fn next(&mut self) -> Event {
+        loop {
+            if let Some(event) = self.events.pop_front() {
+                return event;
+            }
+            let event = self.swarm.select_next_some().await;
+            if let Some(event) = self.translate(event) {
+                return event;
+            }
+        }
+    }
+}
+
+fn options(way: Way) -> Option<DialOpts> {
+    let (key, addresses) = match way {
+        Way::Direct(key, addresses) => (key, addresses),
+        Way::Relayed(key) => (key, vec![transport::relayed_address()]),
+        Way::Anyone(address) => {
+            return Some(DialOpts::unknown_peer_id().address(address).allocate_new_port().build());
+        }
+    };
+    let dial = DialOpts::peer_id(peer_id(&key)?).condition(PeerCondition::Always);
+    Some(dial.addresses(addresses).allocate_new_port().build())
+}
+
+/// Announcements are unsigned hints: the records that they prompt a node to fetch are what it
+/// checks. One is passed on only once this node can serve those records.
+fn gossip() -> gossipsub::Behaviour {
+    let config = gossipsub::ConfigBuilder::default()
+        .validation_mode(gossipsub::ValidationMode::Anonymous)
+        .validate_messages()
+        .message_id_fn(|message| MessageId::new(&News::id_of(&message.data).0))
+        .build()
+        .expect("the settings are fixed and valid");
+    let mut gossip = gossipsub::Behaviour::new(gossipsub::MessageAuthenticity::Anonymous, config)
+        .expect("anonymous messages go with anonymous validation");
+    gossip.subscribe(&IdentTopic::new(TOPIC)).expect("no filter forbids the topic");
+    gossip
+}

@@ -1,0 +1,128 @@
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use tempfile::TempDir;
+use umbra_ledger::act::{Attestation, Found, SetLogBudget};
+
+use super::*;
+
+/// A device's folder, with some records that a node has and two that none has.
+struct Home {
+    folder: TempDir,
+    id: TeamId,
+    delivered: Vec<RawRecord>,
+    unsent: Vec<Hash>,
+}
+
+fn key() -> SigningKey {
+    SigningKey::from_seed(&[1; 32])
+}
+
+fn sign(replica: &Replica, hourly: u32) -> Hash {
+    replica.sign(&key(), |_| Ok::<_, StoreError>(SetLogBudget { hourly }.into())).unwrap()
+}
+
+impl Home {
+    fn new() -> Self {
+        let (folder, name) = (TempDir::new().unwrap(), || "a".parse().unwrap());
+        let (attestation, recovery, images) = (Attestation::Emulated, key().public(), [].into());
+        let found =
+            Found { name: name(), attestation, founder: name(), device: name(), recovery, images };
+        let first = Record::sign(&key(), None, Vec::new(), 0, &found.into()).unwrap();
+        let replica = Replica::open(folder.path(), first.hash()).unwrap();
+        replica.import(vec![first.raw().clone()]).unwrap();
+        sign(&replica, 1);
+        replica.delivered(&replica.deliverable().unwrap()).unwrap();
+        let delivered = replica.beyond(&[]).unwrap().iter().map(|it| it.raw().clone()).collect();
+        Self {
+            folder,
+            id: first.hash(),
+            delivered,
+            unsent: vec![sign(&replica, 2), sign(&replica, 3)],
+        }
+    }
+
+    fn open(&self) -> Replica {
+        Replica::open(self.folder.path(), self.id).unwrap()
+    }
+
+    fn alter(&self, file: &str, change: impl FnOnce(&mut Vec<u8>)) {
+        let path = self.folder.path().join(file);
+        let mut bytes = std::fs::read(&path).unwrap();
+        change(&mut bytes);
+        std::fs::write(path, bytes).unwrap();
+    }
+}
+
+fn budget(replica: &Replica) -> Option<u32> {
+    replica.team().map(|team| team.log_budget)
+}
+
+#[test]
+fn a_node_does_not_believe_a_cached_team_that_no_record_bears_out() {
+    let home = Home::new();
+    home.open().delivered(&home.unsent).unwrap();
+    assert_eq!(budget(&Replica::open_checked(home.folder.path(), home.id).unwrap()), Some(3));
+
+    let database = Database::open(home.folder.path().join(DATABASE)).unwrap();
+    let transaction = database.begin_write().unwrap();
+    let records = redb::TableDefinition::<u64, &[u8]>::new("records/1");
+    transaction.open_table(records).unwrap().retain(|_, _| false).unwrap();
+    transaction.commit().map(|()| drop(database)).unwrap();
+    assert_eq!(budget(&home.open()), Some(3));
+    assert_eq!(budget(&Replica::open_checked(home.folder.path(), home.id).unwrap()), None);
+}
+
+#[test]
+fn a_damaged_database_is_never_believed_and_unsent_records_return_with_their_parents() {
+    let (mut random, mut noticed) = (StdRng::seed_from_u64(1), 0);
+    for round in 0..24 {
+        let home = Home::new();
+        home.alter(DATABASE, |bytes| match round % 4 {
+            0 => bytes.truncate(random.random_range(0..bytes.len()) * round / 24),
+            1 => bytes[random.random_range(0..2) * 4096..][..4096].fill(0xa5),
+            _ => {
+                let used: Vec<usize> = (0..bytes.len()).filter(|at| bytes[*at] != 0).collect();
+                (0..4).for_each(|_| bytes[used[random.random_range(0..used.len())]] ^= 1);
+            }
+        });
+        let replica = home.open();
+        if !replica.take_damage().is_empty() {
+            noticed += 1;
+            assert!(replica.is_emptied() && replica.deliverable().unwrap().is_empty());
+            replica.absorb(home.delivered.clone()).unwrap();
+        }
+        let again = home.open();
+        assert_eq!(
+            (budget(&again), again.deliverable().unwrap()),
+            (Some(3), home.unsent),
+            "round {round}"
+        );
+    }
+    assert!(noticed >= 12, "{noticed}");
+}
+
+#[test]
+fn a_damaged_outbox_is_reported_and_its_records_are_still_in_the_ledger() {
+    let home = Home::new();
+    assert!(home.open().take_damage().is_empty());
+    home.alter("outbox", |bytes| *bytes.last_mut().unwrap() ^= 1);
+    let replica = home.open();
+    assert!(replica.take_damage()[0].to_string().contains("only 1 of the changes"));
+    assert_eq!((budget(&replica), replica.queued()), (Some(3), home.unsent[..1].to_vec()));
+}
+
+#[test]
+fn a_database_that_is_damaged_or_rolled_back_under_a_running_process_is_written_again_from_memory()
+{
+    for is_damaged in [true, false] {
+        let home = Home::new();
+        let (running, backup) =
+            (home.open(), std::fs::read(home.folder.path().join(DATABASE)).unwrap());
+        sign(&running, 4);
+        running.delivered(&running.queued()).unwrap();
+        home.alter(DATABASE, |bytes| *bytes = if is_damaged { vec![7; 9000] } else { backup });
+        sign(&running, 5);
+        assert_eq!(running.take_damage().len(), usize::from(is_damaged));
+        assert_eq!(home.open().ledger().unwrap().records().len(), 6);
+    }
+}
