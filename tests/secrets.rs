@@ -12,7 +12,7 @@ use crate::harness::*;
 
 const CODINGS: [&str; 4] = ["gzip", "deflate", "br", "zstd"];
 
-fn compress(coding: &str, text: &[u8]) -> Vec<u8> {
+pub(crate) fn compress(coding: &str, text: &[u8]) -> Vec<u8> {
     let level = compression_codecs::core::Level::Fastest;
     let mut encoder: Box<dyn EncodeV2> = match coding {
         "gzip" => Box::new(GzipEncoder::new(level.into())),

@@ -1,5 +1,6 @@
 //! What people type and pipe: durations, sizes, times, files and answers.
 
+use std::fs::File;
 use std::io::{IsTerminal, Read};
 use std::path::Path;
 use std::time::Duration;
@@ -23,7 +24,7 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
     let duration = seconds.or_else(spelled).and_then(|duration| Duration::try_from(duration).ok());
     duration
         .filter(|duration| *duration <= LONGEST)
-        .ok_or_else(|| "give a duration such as 90s, 15m, 24h or 7d".into())
+        .ok_or_else(|| "give a duration such as 90s, 15m, 24h or 7d, of up to 100 years".into())
 }
 
 /// An RFC 3339 time, a date, or a duration before now.
@@ -75,16 +76,18 @@ pub(crate) fn url(text: &str) -> Result<String, String> {
 
 /// A file, or standard input for `-`, of at most `limit` bytes.
 pub(crate) fn file(path: &Path, limit: usize) -> Result<Zeroizing<Vec<u8>>> {
+    let is_piped = path.as_os_str() == "-";
+    let name = if is_piped { "standard input".into() } else { path.display().to_string() };
     let mut bytes = Zeroizing::new(Vec::new());
     let mut read = |from: &mut dyn Read| from.take(limit as u64 + 1).read_to_end(&mut bytes);
-    let (name, outcome) = match path.as_os_str() == "-" {
-        true => ("standard input".into(), read(&mut std::io::stdin())),
-        false => (
-            path.display().to_string(),
-            std::fs::File::open(path).and_then(|mut file| read(&mut file)),
-        ),
+    let size = match is_piped {
+        true => read(&mut std::io::stdin()),
+        false => File::open(path).and_then(|mut file| match file.metadata()?.len() as usize {
+            size if size > limit => Ok(size),
+            _ => read(&mut file),
+        }),
     };
-    if outcome.with_context(|| format!("cannot read {name}"))? > limit {
+    if size.with_context(|| format!("cannot read {name}"))? > limit {
         bail!("{name} is larger than the limit of {}", indicatif::HumanBytes(limit as u64));
     }
     Ok(bytes)

@@ -16,7 +16,7 @@ use umbra_ledger::{Cvm, Hash, Team};
 use umbra_mesh::wire::{self, Declined, Health, Request};
 use umbra_mesh::{Admitted, Incoming, MeshError, Stream};
 use umbra_rules::{Endpoint, Policy};
-use umbra_sandbox::{Authority, Egress, Reserve, Sandbox, Spec};
+use umbra_sandbox::{Authority, Egress, Environment, Reserve, Sandbox, Spec};
 use umbra_store::{AtPath, files};
 
 use crate::gateways::Gateways;
@@ -217,19 +217,24 @@ impl Dev {
             Ok(sandbox) => sandbox,
             Err(why) => return wire::answer::<()>(&mut stream, Err(Declined::Failed(why))).await,
         };
-        wire::answer(&mut stream, Ok(())).await?;
         let (policy, mut team) = (self.policy(), self.node.replica.watch());
         let current = team.borrow().clone();
         let record =
             current.as_deref().and_then(|team| Some((team, team.cvms.get(&self.node.cvm)?)));
-        let variables: Vec<_> =
-            record.iter().flat_map(|(team, cvm)| team.environment(cvm, &policy)).collect();
+        let variables = record.iter().flat_map(|(team, cvm)| team.environment(cvm, &policy));
+        let environment = match Environment::new(variables) {
+            Ok(environment) => environment,
+            Err(why) => {
+                return wire::answer::<()>(&mut stream, Err(Declined::Failed(why.into()))).await;
+            }
+        };
+        wire::answer(&mut stream, Ok(())).await?;
         self.event(device, "session.open", String::new())
             .into_iter()
             .for_each(|event| self.node.log.record(event));
         let opened = std::time::Instant::now();
         let served = tokio::select! {
-            served = sandbox.session(variables.into_iter(), stream) => {
+            served = sandbox.session(environment, stream) => {
                 served.inspect_err(|error| tracing::warn!("{error}")).map_err(|error| MeshError::Failed(error.to_string()))
             }
             () = async { drop(team.wait_for(|team| !may_enter(team)).await) } => Ok(()),

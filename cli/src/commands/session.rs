@@ -34,7 +34,15 @@ pub(super) async fn ps(context: &Context, Which { cvm }: Which) -> Result<()> {
     let remote = Remote::find(context, cvm.as_deref()).await?;
     let (mut ssh, mut listing) =
         (remote.sessions(&["list"])?.stdout(Stdio::piped()).spawn()?, Vec::new());
-    ssh.stdout.take().context("ssh has no output")?.take(MAX_LISTING).read_to_end(&mut listing)?;
+    ssh.stdout
+        .take()
+        .context("ssh has no output")?
+        .take(MAX_LISTING + 1)
+        .read_to_end(&mut listing)?;
+    if listing.len() as u64 > MAX_LISTING {
+        ssh.kill()?;
+        bail!("the sandbox's list of sessions is larger than 4 MiB");
+    }
     ensure!(ssh.wait()?.success(), "cannot list the sessions");
     // All of this is the sandbox's own word.
     let (listing, cvm) = (String::from_utf8_lossy(&listing), remote.session.cvm_name(&remote.cvm));

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result, bail, ensure};
 use serde_json::json;
 use umbra_device::Connection;
 use umbra_ledger::{RawRecord, cbor};
@@ -88,7 +88,12 @@ impl Sync {
         if let Some(path) = &self.export {
             let records: Vec<RawRecord> =
                 device.replica().ledger()?.records().map(|record| record.raw().clone()).collect();
-            files::write(path, &[BUNDLE_HEADER, &cbor::encode(&records)].concat())?;
+            let bundle = [BUNDLE_HEADER, &cbor::encode(&records)].concat();
+            ensure!(
+                bundle.len() <= MAX_BUNDLE,
+                "the ledger is larger than the 1 GiB that a file may carry; sync through a node"
+            );
+            files::write(path, &bundle)?;
             value["exported"] = records.len().into();
             lines.push(format!(
                 "Exported {} to {}.",
@@ -104,6 +109,11 @@ impl Sync {
 pub(super) fn read_bundle(path: &Path) -> Result<Vec<RawRecord>> {
     let bytes = input::file(path, MAX_BUNDLE)?;
     let Some(records) = bytes.strip_prefix(BUNDLE_HEADER) else {
+        ensure!(
+            !bytes.starts_with(b"umbra-records-"),
+            "{} was exported by a newer umbra; upgrade this one",
+            path.display()
+        );
         bail!("{} is not a file from `umbra sync --export`", path.display());
     };
     cbor::decode(records).with_context(|| format!("{} is damaged; export it again", path.display()))

@@ -1,18 +1,23 @@
 //! Bringing a sandbox's commits into a repository here, as a fetch that moves branches only forward.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::git::Git;
 use crate::output;
 
 const MAX_BRANCHES: usize = 10_000;
+const MAX_LINE: u64 = 4096;
 
 /// Takes the commits in `bundle` into the repository at `folder`, which is made if it is missing.
 /// `head` is the sandbox's branch, or `HEAD` if it is on none. No file in `folder` is touched.
 pub(super) fn take(folder: &Path, bundle: &Path, head: &str) -> Result<()> {
+    check_header(bundle)?;
     let git = Git(folder);
     if folder.join(".git").symlink_metadata().is_err() {
         git.run(&["init", "--quiet"])?;
@@ -27,19 +32,31 @@ pub(super) fn take(folder: &Path, bundle: &Path, head: &str) -> Result<()> {
     let heads =
         git.run(&["bundle".as_ref(), "unbundle".as_ref(), bundle.as_os_str()] as &[&OsStr])?;
     let heads = heads.to_string_lossy();
-    ensure!(heads.lines().count() <= MAX_BRANCHES, "the sandbox has more than 10,000 branches");
+    let is_wanted =
+        |name: &str| name.starts_with("refs/heads/") || (name == "HEAD" && head == "HEAD");
+    let heads: Vec<(&str, &str)> = heads
+        .lines()
+        .filter_map(|line| line.split_once(' '))
+        .filter(|(_, name)| is_wanted(name))
+        .collect();
+    // No branch may lead to an object that has not come. Each check reads every branch, so they are few.
+    for some in heads.chunks(1000) {
+        let commits: Vec<&str> = some.iter().map(|(commit, _)| *commit).collect();
+        git.run(
+            &[&["rev-list", "--objects", "--quiet"], &commits[..], &["--not", "--all"]].concat(),
+        )?;
+    }
     let in_use = git.run(&[
         "for-each-ref",
         "--format=%(if)%(worktreepath)%(then)%(refname)%(end)",
         "refs/heads",
     ])?;
-    for (commit, name) in heads.lines().filter_map(|line| line.split_once(' ')) {
-        let is_wanted = name.starts_with("refs/heads/") || (name == "HEAD" && head == "HEAD");
-        let here = resolve(name).filter(|_| is_wanted);
-        let is_elsewhere = own.as_deref() != Some(name.as_ref())
-            && in_use.to_string_lossy().lines().any(|it| it == name);
+    let in_use = in_use.to_string_lossy();
+    let in_use: HashSet<&str> = in_use.lines().collect();
+    for (commit, name) in heads {
+        let here = resolve(name);
+        let is_elsewhere = own.as_deref() != Some(name.as_ref()) && in_use.contains(name);
         let moves = match &here {
-            _ if !is_wanted => continue,
             Some(here) if here == commit => false,
             Some(here) if is_behind(commit, here) => continue,
             Some(here)
@@ -59,7 +76,6 @@ pub(super) fn take(folder: &Path, bundle: &Path, head: &str) -> Result<()> {
             _ => true,
         };
         if moves {
-            git.run(&["rev-list", "--objects", "--quiet", commit, "--not", "--all"])?;
             git.run(&["update-ref", "--no-deref", "-m", "umbra", name, commit])?;
         }
         // Commits that no branch has stay where HEAD is.
@@ -76,4 +92,18 @@ pub(super) fn take(folder: &Path, bundle: &Path, head: &str) -> Result<()> {
         git.run(&["read-tree", "HEAD"])?;
     }
     Ok(())
+}
+
+/// git holds a bundle's header in memory: a line or three on its format, `HEAD`, and the branches.
+fn check_header(bundle: &Path) -> Result<()> {
+    let (mut bundle, mut line) = (BufReader::new(File::open(bundle)?), Vec::new());
+    for _ in 0..MAX_BRANCHES + 5 {
+        line.clear();
+        let length = (&mut bundle).take(MAX_LINE + 1).read_until(b'\n', &mut line)?;
+        ensure!(length as u64 <= MAX_LINE, "a branch's name is longer than 4 KiB");
+        if length <= 1 {
+            return Ok(());
+        }
+    }
+    bail!("the sandbox has more than 10,000 branches")
 }

@@ -17,6 +17,8 @@ const MAX_ENTRIES: usize = 5_000_000;
 const MAX_REPOSITORIES: usize = 1000;
 /// The most that an entry's headers may take. The tar crate holds them in memory.
 const MAX_HEADERS: u64 = 1 << 20;
+/// No system takes a longer one, and checking a path costs the square of its length.
+const MAX_PATH: usize = 4096;
 /// How much of this machine's disk is left free.
 const SPARE: u64 = 256 << 20;
 const MAX_WARNINGS: usize = 20;
@@ -77,6 +79,7 @@ impl Landing {
                 "what the sandbox sends would fill this machine's disk"
             );
             allowance.set(MAX_HEADERS + entry.size());
+            ensure!(entry.path_bytes().len() <= MAX_PATH, "a path is longer than 4096 bytes");
             let path: PathBuf =
                 entry.path()?.components().filter(|it| *it != Component::CurDir).collect();
             if let Err(why) = self.take(&path, &mut entry) {

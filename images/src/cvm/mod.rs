@@ -7,7 +7,7 @@ mod measure;
 mod papers;
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -23,6 +23,8 @@ use umbra_store::AtPath;
 use crate::ImageError;
 
 const PREFIX: &str = "cvm-";
+/// The largest lock or provenance. Those of a release may be anybody's.
+const MAX_TEXT: u64 = 4 << 20;
 const FIRMWARE: &str = "firmware.fd";
 const LOCK: &str = "lock";
 const MEASUREMENTS: &str = "measurements.json";
@@ -75,8 +77,7 @@ impl CvmImage {
 
     /// The lock that it was built from.
     pub fn lock(&self) -> Result<Lock, ImageError> {
-        let path = self.0.join(LOCK);
-        umbra_rules::decode_text(&fs::read(&path).at(&path)?).at(&path)?.parse()
+        text(&self.0.join(LOCK))?.parse()
     }
 
     /// The SHA-256 of the binary that its provenance says it was built from, and of this one.
@@ -109,8 +110,7 @@ impl CvmImage {
 
     fn provenance(&self) -> Result<Value, ImageError> {
         let path = self.0.join(PROVENANCE);
-        let text = umbra_rules::decode_text(&fs::read(&path).at(&path)?).at(&path)?;
-        Ok(serde_json::from_str(&text).at(&path)?)
+        Ok(serde_json::from_str(&text(&path)?).at(&path)?)
     }
 
     fn subjects(&self) -> Result<BTreeMap<String, String>, ImageError> {
@@ -133,4 +133,11 @@ fn sha256(path: &Path) -> Result<String, ImageError> {
         hasher.update(&buffer[..read]);
     }
     Ok(HEXLOWER.encode(&hasher.finalize()))
+}
+
+fn text(path: &Path) -> Result<String, ImageError> {
+    let mut bytes = Vec::new();
+    let size = File::open(path).at(path)?.take(MAX_TEXT + 1).read_to_end(&mut bytes).at(path)?;
+    (size as u64 <= MAX_TEXT).then_some(()).ok_or("it is larger than 4 MiB").at(path)?;
+    Ok(umbra_rules::decode_text(&bytes).at(path)?)
 }

@@ -9,6 +9,8 @@ mod emulator;
 mod event_log;
 mod http;
 mod judge;
+#[cfg(test)]
+mod limits;
 mod measurements;
 mod platform;
 mod queue;

@@ -15,6 +15,7 @@ mod qemu;
 mod settings;
 #[cfg(test)]
 mod stand_in;
+mod tail;
 
 pub use dstack::DstackSettings;
 pub use gcp::GcpSettings;

@@ -95,14 +95,8 @@ impl Local {
     }
 
     fn last_error(&self) -> Option<String> {
-        let log = files::read(&self.log()).ok()??;
-        Some(
-            String::from_utf8_lossy(&log)
-                .lines()
-                .rev()
-                .find_map(|line| line.strip_prefix("error: "))?
-                .into(),
-        )
+        let log = crate::tail::read(&self.log()).ok()?;
+        log.lines().rev().find_map(|line| line.strip_prefix("error: ")).map(Into::into)
     }
 
     fn lock(&self) -> Result<std::fs::File, FleetError> {

@@ -33,7 +33,7 @@ pub struct Search {
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Answer {
+pub(crate) enum Answer {
     /// The rest of the stream leads to the node.
     Connected,
     /// With the nodes that have been asked by now.

@@ -29,7 +29,7 @@ const BATCH: usize = 8 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Message {
+pub(crate) enum Message {
     Records(Vec<RawRecord>),
     End {
         heads: Vec<Hash>,

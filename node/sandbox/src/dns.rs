@@ -93,4 +93,13 @@ mod tests {
         }
         assert_eq!(names.answer(b"not a query"), None);
     }
+
+    #[test]
+    fn names_are_remembered_up_to_the_limit_and_then_afresh() {
+        let names = Names::default();
+        for count in 0..150_000 {
+            names.address(format!("h{count}.test").parse().unwrap());
+            assert_eq!(names.0.lock().len(), count % 60_000 + 1);
+        }
+    }
 }

@@ -26,6 +26,7 @@ pub use disk::{Reserve, erase};
 pub use forwarder::{Egress, forward};
 pub use host::{check_host, program};
 pub use runc::remove;
+pub use session::Environment;
 use umbra_store::StoreError;
 pub use userns::{as_owner_of_files, become_root, is_rootless};
 

@@ -13,18 +13,38 @@ const TRUST_VARIABLES: [&str; 4] =
     ["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "PIP_CERT"];
 /// sshd refuses to start a shell with more than a thousand.
 const MAX_VARIABLES: usize = 900;
+/// sshd ends if its settings near 256 KiB, and escaping may double a value.
+const MAX_BYTES: usize = 100 << 10;
+
+/// The variables of a session, which are known to be few enough for one to start.
+#[derive(Debug)]
+pub struct Environment<'a>(BTreeMap<&'a str, &'a str>);
+
+impl<'a> Environment<'a> {
+    /// Adds `variables` to those that every session has.
+    pub fn new(variables: impl Iterator<Item = (&'a str, &'a str)>) -> Result<Self, &'static str> {
+        let mut all = BTreeMap::from(TRUST_VARIABLES.map(|name| (name, TRUST_STORE)));
+        all.insert("LANG", "C.UTF-8");
+        all.extend(variables.filter(|(_, value)| is_one_line(value)));
+        let bytes: usize = all.iter().map(|(name, value)| name.len() + value.len()).sum();
+        match all.len() <= MAX_VARIABLES && bytes <= MAX_BYTES {
+            true => Ok(Self(all)),
+            false => {
+                Err("a session takes at most 900 variables, of 100 KiB in all; detach a profile")
+            }
+        }
+    }
+}
 
 impl Sandbox {
-    /// Serves one SSH connection on `io`, with `variables` in its environment.
-    pub async fn session<'a>(
+    /// Serves one SSH connection on `io`.
+    pub async fn session(
         &self,
-        variables: impl Iterator<Item = (&'a str, &'a str)>,
+        Environment(variables): Environment<'_>,
         io: impl AsyncRead + AsyncWrite,
     ) -> Result<(), SandboxError> {
-        let variables: BTreeMap<&str, &str> =
-            variables.filter(|(_, value)| is_one_line(value)).collect();
         self.write_control("gitconfig", &gitconfig(&variables))?;
-        self.write_control("sshd_config", &sshd_config(variables)?)?;
+        self.write_control("sshd_config", &sshd_config(&variables))?;
         let mut command = self.exec();
         command.args(["/usr/sbin/sshd", "-i", "-f", "/run/umbra/sshd_config"]);
         let mut sshd =
@@ -57,15 +77,9 @@ fn escaped(value: &str) -> String {
     value.replace('\\', "\\\\").replace('"', "\\\"")
 }
 
-fn sshd_config(variables: BTreeMap<&str, &str>) -> Result<String, SandboxError> {
-    let mut all = BTreeMap::from(TRUST_VARIABLES.map(|name| (name, TRUST_STORE)));
-    all.insert("LANG", "C.UTF-8");
-    all.extend(variables);
-    if all.len() > MAX_VARIABLES {
-        return Err("the attached profiles set more than 900 variables").doing("start a session");
-    }
-    let quoted = all.iter().map(|(name, value)| format!(" \"{name}={}\"", escaped(value)));
-    Ok(format!("{}SetEnv{}\n", include_str!("../inside/sshd_config"), quoted.collect::<String>()))
+fn sshd_config(variables: &BTreeMap<&str, &str>) -> String {
+    let quoted = variables.iter().map(|(name, value)| format!(" \"{name}={}\"", escaped(value)));
+    format!("{}SetEnv{}\n", include_str!("../inside/sshd_config"), quoted.collect::<String>())
 }
 
 /// The settings that `github connect` leaves in variables. As git's lowest layer of settings, and

@@ -38,6 +38,9 @@ macro_rules! acts {
         )+
 
         impl Act {
+            #[cfg(test)]
+            pub(crate) const KINDS: &[&str] = &[$($kind),+];
+
             pub(crate) fn encode(&self) -> (&'static str, Vec<u8>) {
                 match self {
                     $(Self::$name(body) => ($kind, cbor::encode(body)),)+

@@ -27,6 +27,9 @@ pub fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T, Malformed> {
         Err(ciborium::de::Error::Semantic(_, why)) => {
             Err(Malformed(why.chars().take(200).collect()))
         }
+        Err(ciborium::de::Error::RecursionLimitExceeded) => {
+            Err(Malformed("values are nested more than 256 deep".into()))
+        }
         Err(_) => Err(Malformed("not CBOR, or cut short".into())),
     }
 }

@@ -10,8 +10,9 @@ use crate::act::is_consent;
 use crate::record::MAX_PARENTS;
 use crate::{Act, Hash, LedgerError, PublicKey, Record, TeamId};
 
-/// The most records that one key may put into a ledger.
-const BUDGET: usize = 250_000;
+/// The most that one key may put into a ledger, all of which every replica holds in memory.
+const MAX_RECORDS: usize = 250_000;
+const MAX_BYTES: usize = 256 << 20;
 
 /// A record's place in the order in which this replica received them. Parents come first.
 pub(crate) type Ix = usize;
@@ -44,6 +45,7 @@ struct Node {
 struct KnownKey {
     introductions: Vec<Ix>,
     records: usize,
+    bytes: usize,
 }
 
 /// Enough of a replica's hashes for a peer to work out what it lacks: its heads, and older
@@ -121,10 +123,11 @@ impl Dag {
         let introduced = self.introduced_by(&record, &parents).ok_or(LedgerError::Stranger)?;
         let (ix, author) = (self.len(), record.author());
         let known = self.keys.entry(author).or_default();
-        if known.records >= BUDGET {
+        let bytes = known.bytes + record.raw().size();
+        if known.records >= MAX_RECORDS || bytes > MAX_BYTES {
             return Err(LedgerError::OverBudget);
         }
-        known.records += 1;
+        (known.records, known.bytes) = (known.records + 1, bytes);
         for key in introduced {
             self.keys.entry(key).or_default().introductions.push(ix);
         }
@@ -199,6 +202,12 @@ impl Dag {
             frontier.extend(self.parents(ix).iter().filter(may_descend));
         }
         false
+    }
+
+    /// Counts records against `key` as if it had signed them, which would take a test a minute.
+    #[cfg(test)]
+    pub(crate) fn charge(&mut self, key: PublicKey, records: usize) {
+        self.keys.entry(key).or_default().records += records;
     }
 
     pub(crate) fn summary(&self) -> Summary {

@@ -23,7 +23,7 @@ pub enum LedgerError {
     MissingParent(Hash),
     #[error("the record is signed by a key that the team has never known")]
     Stranger,
-    #[error("the record's author has used up their budget of 250,000 records")]
+    #[error("the record's author has used up their budget of 250,000 records or 256 MiB")]
     OverBudget,
 }
 

@@ -56,7 +56,10 @@ struct Header {
 pub enum RecordError {
     #[error("the record is malformed: {0}")]
     Malformed(#[from] Malformed),
-    #[error("the record is too large: a body takes at most 8 MiB, and a header 256 parents")]
+    #[error(
+        "the record is too large: a body takes at most 8 MiB, or 256 KiB if it is about members, \
+         images, hosts or a CVM's node, and a header 16 KiB and 256 parents"
+    )]
     TooLarge,
     #[error("the record is of version {0}; upgrade umbra to read it")]
     Version(u32),

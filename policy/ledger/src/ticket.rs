@@ -13,6 +13,9 @@ use crate::{CvmId, Domain, Hash, SigningKey, TeamId, cbor};
 const PREFIX: &str = "umbra1";
 const CHECKSUM: usize = 5;
 const MAX_TEXT: usize = 64 << 10;
+/// Nodes say their own addresses, and none may make the team's tickets too long to read.
+const MAX_PEERS: usize = 64;
+const MAX_ADDRESS: usize = 400;
 
 /// A key that the ledger knows of, and where to take it.
 #[derive(Debug, Clone)]
@@ -76,13 +79,16 @@ pub enum TicketError {
     Checksum,
     #[error("the ticket was made by a newer umbra; upgrade this one")]
     Newer,
+    #[error("this is not a ticket: it is longer than 64 KiB")]
+    TooLong,
 }
 
 impl Ticket {
     /// The ticket as text. It is a secret.
     pub fn encode(&self) -> Zeroizing<String> {
         let Self { team, purpose, key, peers, side } = self;
-        let encoded = Encoded(*team, purpose.clone(), *key.seed(), peers.clone(), side.clone());
+        let peers = peers.iter().filter(|it| it.len() <= MAX_ADDRESS).take(MAX_PEERS).cloned();
+        let encoded = Encoded(*team, purpose.clone(), *key.seed(), peers.collect(), side.clone());
         let mut bytes = Zeroizing::new(cbor::encode(&encoded));
         let checksum = Hash::of(Domain::Ticket, &bytes);
         bytes.extend_from_slice(&checksum.0[..CHECKSUM]);
@@ -97,10 +103,14 @@ impl FromStr for Ticket {
 
     fn from_str(text: &str) -> Result<Self, TicketError> {
         let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
-        let symbols = lines.flat_map(str::chars).filter(char::is_ascii_alphanumeric).take(MAX_TEXT);
+        let symbols =
+            lines.flat_map(str::chars).filter(char::is_ascii_alphanumeric).take(MAX_TEXT + 1);
         let text = Zeroizing::new(symbols.map(|c| c.to_ascii_uppercase()).collect::<String>());
-        let Some(text) = text.strip_prefix(&PREFIX.to_ascii_uppercase()) else {
-            return Err(TicketError::NotATicket);
+        let text = match text.strip_prefix("UMBRA").and_then(|it| it.split_at_checked(1)) {
+            _ if text.len() > MAX_TEXT => return Err(TicketError::TooLong),
+            Some(("1", text)) => text,
+            Some((version, _)) if version.parse::<u8>().is_ok() => return Err(TicketError::Newer),
+            _ => return Err(TicketError::NotATicket),
         };
         let bytes = Zeroizing::new(
             BASE32_NOPAD.decode(text.as_bytes()).map_err(|_| TicketError::Checksum)?,

@@ -1,5 +1,6 @@
 //! Rules that look at a field of a request's body.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
 
@@ -26,17 +27,34 @@ pub struct Content<'a> {
     pub query: &'a str,
 }
 
+/// The fields of one body. Each is read once, however many rules ask for it.
+pub(crate) struct Fields<'a> {
+    /// `None` for a body that is too large to hold.
+    content: Option<Content<'a>>,
+    read: HashMap<(BodyKind, &'a Pointer), Option<String>>,
+}
+
+impl<'a> Fields<'a> {
+    pub(crate) fn of(content: Option<Content<'a>>) -> Self {
+        Self { content, read: HashMap::new() }
+    }
+
+    fn get(&mut self, kind: BodyKind, field: &'a Pointer) -> Option<&String> {
+        self.read.entry((kind, field)).or_insert_with(|| kind.read(field, self.content?)).as_ref()
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct BodyAssertion {
     kind: BodyKind,
-    field: Pointer,
+    pub(crate) field: Pointer,
     allow_values: Vec<String>,
 }
 
 impl BodyAssertion {
-    pub(crate) fn holds(&self, content: Content<'_>) -> bool {
-        self.kind.read(&self.field, content).is_some_and(|text| self.allow_values.contains(&text))
+    pub(crate) fn holds<'a>(&'a self, body: &mut Fields<'a>) -> bool {
+        body.get(self.kind, &self.field).is_some_and(|text| self.allow_values.contains(text))
     }
 }
 
@@ -51,12 +69,12 @@ impl fmt::Display for BodyAssertion {
 pub(crate) struct LogAttribute {
     name: Id,
     kind: BodyKind,
-    field: Pointer,
+    pub(crate) field: Pointer,
 }
 
 impl LogAttribute {
-    pub(crate) fn read(&self, content: Content<'_>) -> Option<(Id, String)> {
-        let text = self.kind.read(&self.field, content)?;
+    pub(crate) fn read<'a>(&'a self, body: &mut Fields<'a>) -> Option<(Id, String)> {
+        let text = body.get(self.kind, &self.field)?;
         Some((self.name.clone(), text.chars().take(MAX_ATTRIBUTE_CHARS).collect()))
     }
 }
@@ -67,7 +85,7 @@ impl fmt::Display for LogAttribute {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum BodyKind {
     Json,
     Form,
@@ -112,7 +130,9 @@ pub(crate) fn scalar_text(value: &Value) -> Option<String> {
 }
 
 /// A JSON pointer, such as `/event/channel`.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
+#[derive(
+    Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr,
+)]
 pub(crate) struct Pointer(String);
 text_type!(Pointer);
 

@@ -1,5 +1,7 @@
 //! Profiles that cannot be attached together.
 
+use std::collections::BTreeSet;
+
 use crate::policy::Sourced;
 use crate::{Injection, Name, Policy, SecretSource};
 
@@ -15,7 +17,7 @@ pub struct Clash {
 impl Policy {
     /// Every clash between the profiles that the policy was composed of.
     pub fn clashes(&self) -> Vec<Clash> {
-        let mut found = Vec::new();
+        let mut found = BTreeSet::new();
         for (name, values) in &self.variables {
             let differ = pairs(values.iter()).filter(|(a, b)| a.value != b.value);
             found.extend(differ.map(|(a, b)| clash(a, b, format!("the variable {name}"))));
@@ -24,15 +26,20 @@ impl Policy {
             let differ = pairs(group.iter()).filter(|(a, b)| a.value != b.value);
             found.extend(differ.map(|(a, b)| clash(a, b, format!("the host {}", a.value.host))));
         }
-        for (a, b) in pairs(self.injections.groups().flatten()) {
-            if disagree(a, b) && a.value.requests.overlaps(&b.value.requests) {
-                let Injection { header, requests, .. } = &a.value;
-                found.push(clash(a, b, format!("the {header} header for {}", requests.host)));
+        // Of two host patterns that overlap, one covers the other.
+        for one in self.injections.groups().flatten() {
+            for other in self.injections.covering(&one.value.requests.host) {
+                let (a, b) = if one.profile < other.profile { (one, other) } else { (other, one) };
+                if a.profile != b.profile
+                    && disagree(a, b)
+                    && a.value.requests.overlaps(&b.value.requests)
+                {
+                    let Injection { header, requests, .. } = &a.value;
+                    found.insert(clash(a, b, format!("the {header} header for {}", requests.host)));
+                }
             }
         }
-        found.sort();
-        found.dedup();
-        found
+        found.into_iter().collect()
     }
 }
 

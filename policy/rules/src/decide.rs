@@ -1,9 +1,11 @@
 //! Deciding one request.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::message::{self, Direction, MessageVerdict};
+use crate::assertion::Fields;
+use crate::message::{self, Direction, Message, MessageVerdict};
 use crate::path::Reading;
 use crate::policy::Allow;
 use crate::{
@@ -54,20 +56,20 @@ impl Policy {
 
     fn injections_for(&self, target: &Target) -> Result<Vec<(Name, Injection)>, Refusal> {
         let all = self.injections.near(target);
-        let matching: Vec<_> =
-            all.filter(|from| from.value.requests.matches(target, Reading::Literal)).collect();
-        let mut chosen: Vec<(Name, Injection)> = Vec::new();
-        for from in &matching {
-            if from.contested || matching.iter().any(|other| clash::disagree(from, other)) {
-                let rule = RuleRef::new(&from.profile, &from.value.id);
+        let (mut chosen, mut by_header) = (Vec::new(), BTreeMap::new());
+        for from in all.filter(|from| from.value.requests.matches(target, Reading::Literal)) {
+            // Those that agree with the first for their header agree with each other.
+            let first = *by_header.entry(&from.value.header).or_insert_with(|| {
+                chosen.push((from.profile.clone(), from.value.clone()));
+                from
+            });
+            if from.contested || clash::disagree(first, from) {
+                let rule = RuleRef::new(&first.profile, &first.value.id);
                 let detail = format!(
                     "injection {rule} and another give its {} header different values",
-                    from.value.header
+                    first.value.header
                 );
                 return Err(Refusal::by(rule, Reason::InjectionConflict, detail));
-            }
-            if !chosen.iter().any(|(_, other)| other.header == from.value.header) {
-                chosen.push((from.profile.clone(), from.value.clone()));
             }
         }
         Ok(chosen)
@@ -107,12 +109,12 @@ impl Candidates<'_> {
 
     /// Completes the decision. `content` is `None` for a body too large to hold.
     pub fn permit(&self, content: Option<Content<'_>>) -> Result<Permit, Refusal> {
-        let mut allows = Vec::new();
-        let mut failure = None;
+        let mut allows: Vec<&Arc<Allow>> = Vec::new();
+        let (mut body, mut failure) = (Fields::of(content), None);
         for allow in &self.allows {
             let mut assertions = allow.versions.iter().flat_map(|rule| &rule.body_assertions);
-            match assertions.find(|assertion| !content.is_some_and(|body| assertion.holds(body))) {
-                None => allows.push(Arc::clone(allow)),
+            match assertions.find(|assertion| !assertion.holds(&mut body)) {
+                None => allows.push(allow),
                 Some(assertion) => failure = failure.or(Some((&allow.rule, assertion))),
             }
         }
@@ -122,11 +124,11 @@ impl Candidates<'_> {
         }
         let fields = allows.iter().flat_map(|allow| &allow.versions[0].traffic_log_attributes);
         Ok(Permit {
-            attributes: fields.filter_map(|field| field.read(content?)).take(4).collect(),
+            attributes: fields.filter_map(|field| field.read(&mut body)).take(4).collect(),
             injections: self.policy.injections_for(self.target)?,
             private_host: self.policy.private_host_for(self.target)?,
             target: self.target.clone(),
-            allows,
+            allows: allows.into_iter().cloned().collect(),
         })
     }
 }
@@ -204,10 +206,10 @@ impl Permit {
 
     /// Judges a WebSocket message. It passes if any rule with message assertions passes it.
     pub fn judge_message(&self, direction: Direction, message: &[u8]) -> MessageVerdict {
-        let mut verdict = MessageVerdict::Pass;
+        let (mut message, mut verdict) = (Message::new(message), MessageVerdict::Pass);
         for allow in self.message_rules() {
             let judge =
-                |rule: &Rule| message::judge(&rule.websocket_assertions, direction, message);
+                |rule: &Rule| message::judge(&rule.websocket_assertions, direction, &mut message);
             match allow.versions.iter().map(judge).find(|v| *v != MessageVerdict::Pass) {
                 None => return MessageVerdict::Pass,
                 Some(dropped) if !matches!(verdict, MessageVerdict::Drop { reply: Some(_) }) => {

@@ -67,6 +67,17 @@ impl<T> HostIndex<T> {
         })
     }
 
+    /// The entries whose pattern matches every host that `pattern` does.
+    pub(crate) fn covering(&self, pattern: &HostPattern) -> impl Iterator<Item = &T> {
+        let (own, host) = match pattern {
+            HostPattern::Exact(host) => (self.exact.get(host), Some(host)),
+            HostPattern::Below(host) => (self.below.get(&host.to_string()), Some(host)),
+            HostPattern::Any => (None, None),
+        };
+        let below = host.into_iter().flat_map(Host::parents).filter_map(|it| self.below.get(it));
+        own.into_iter().chain(below).chain([&self.any]).flat_map(|group| &group.entries)
+    }
+
     fn matching(&self, host: &Host) -> impl Iterator<Item = &Group<T>> {
         let below = host.parents().filter_map(|parent| self.below.get(parent));
         self.exact.get(host).into_iter().chain(below).chain([&self.any])

@@ -62,17 +62,35 @@ enum Violation {
 }
 keywords!(Violation, "an action", { Drop => "drop" });
 
+/// One message. Each of its fields is read once, however many rules ask for it.
+pub(crate) struct Message<'a> {
+    bytes: &'a [u8],
+    /// Each scalar, with its text.
+    read: BTreeMap<Pointer, Option<(String, Value)>>,
+}
+
+impl<'a> Message<'a> {
+    pub(crate) fn new(bytes: &'a [u8]) -> Self {
+        Self { bytes, read: BTreeMap::new() }
+    }
+
+    fn scalar(&mut self, field: &Pointer) -> Option<&(String, Value)> {
+        let read = || field.find(self.bytes)?.and_then(|it| Some((scalar_text(&it)?, it)));
+        self.read.entry(field.clone()).or_insert_with(read).as_ref()
+    }
+}
+
 /// Judges `message` by those of one rule's `assertions` that face `direction`.
 pub(crate) fn judge(
     assertions: &[MessageAssertion],
     direction: Direction,
-    message: &[u8],
+    message: &mut Message<'_>,
 ) -> MessageVerdict {
     let facing = || assertions.iter().filter(|assertion| assertion.direction == direction);
     let selecting: Vec<_> = facing().filter(|assertion| assertion.selects(message)).collect();
     if facing().next().is_none()
         || selecting.iter().any(|assertion| assertion.holds(message))
-        || (direction == Direction::Inbound && is_notice(message))
+        || (direction == Direction::Inbound && is_notice(message.bytes))
     {
         return MessageVerdict::Pass;
     }
@@ -82,25 +100,32 @@ pub(crate) fn judge(
 }
 
 impl MessageAssertion {
-    fn selects(&self, message: &[u8]) -> bool {
+    /// The fields that it reads.
+    pub(crate) fn fields(&self) -> impl Iterator<Item = Pointer> {
+        let emitted = self.on_drop_emit.iter().flat_map(Map::values).filter_map(slot);
+        self.when.keys().chain(self.require.keys()).cloned().chain(emitted)
+    }
+
+    fn selects(&self, message: &mut Message<'_>) -> bool {
         self.when.iter().all(|(field, wanted)| {
-            text_at(field, message).is_some_and(|text| Some(text) == scalar_text(wanted))
+            message
+                .scalar(field)
+                .is_some_and(|(text, _)| Some(text) == scalar_text(wanted).as_ref())
         })
     }
 
-    fn holds(&self, message: &[u8]) -> bool {
+    fn holds(&self, message: &mut Message<'_>) -> bool {
         self.require.iter().all(|(field, allowed)| {
-            text_at(field, message).is_some_and(|text| allowed.values.contains(&text))
+            message.scalar(field).is_some_and(|(text, _)| allowed.values.contains(text))
         })
     }
 
     /// `on_drop_emit` with each `{/pointer}` filled in, if the message has all those fields.
-    fn reply(&self, message: &[u8]) -> Option<String> {
+    fn reply(&self, message: &mut Message<'_>) -> Option<String> {
         let mut reply = self.on_drop_emit.clone()?;
         for value in reply.values_mut() {
-            let inner = value.as_str().and_then(|text| text.strip_prefix('{')?.strip_suffix('}'));
-            if let Some(field) = inner.and_then(|inner| inner.parse::<Pointer>().ok()) {
-                *value = field.find(message)?.filter(|found| scalar_text(found).is_some())?;
+            if let Some(field) = slot(value) {
+                *value = message.scalar(&field)?.1.clone();
             }
         }
         Some(Value::Object(reply).to_string())
@@ -117,8 +142,9 @@ impl fmt::Display for MessageAssertion {
     }
 }
 
-fn text_at(field: &Pointer, message: &[u8]) -> Option<String> {
-    scalar_text(&field.find(message)??)
+/// The field that a value of `on_drop_emit` stands for, if it is a `{/pointer}`.
+fn slot(value: &Value) -> Option<Pointer> {
+    value.as_str()?.strip_prefix('{')?.strip_suffix('}')?.parse().ok()
 }
 
 fn is_notice(message: &[u8]) -> bool {
@@ -140,7 +166,9 @@ mod tests {
                  "on_drop_emit": {"ack": "{/id}"}}]"#,
         )
         .unwrap();
-        let inbound = |message: &str| judge(&assertions, Direction::Inbound, message.as_bytes());
+        let inbound = |message: &str| {
+            judge(&assertions, Direction::Inbound, &mut Message::new(message.as_bytes()))
+        };
         let dropped = |reply: Option<&str>| MessageVerdict::Drop { reply: reply.map(Into::into) };
 
         assert_eq!(inbound(r#"{"type":"event","payload":{"channel":"C1"}}"#), MessageVerdict::Pass);
@@ -151,6 +179,9 @@ mod tests {
         );
         assert_eq!(inbound(r#"{"type":"hello","payload":{}}"#), dropped(None));
         assert_eq!(inbound("not json"), dropped(None));
-        assert_eq!(judge(&assertions, Direction::Outbound, b"anything"), MessageVerdict::Pass);
+        assert_eq!(
+            judge(&assertions, Direction::Outbound, &mut Message::new(b"anything")),
+            MessageVerdict::Pass
+        );
     }
 }

@@ -85,7 +85,9 @@ impl FromStr for Variable {
             && name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
             && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
         fits.then(|| Self(name.to_owned())).ok_or_else(|| {
-            Invalid(format!("{text:?} is not a variable's name: use letters, digits and '_'"))
+            Invalid(format!(
+                "{text:?} is not a variable's name: use up to 128 letters, digits and '_'"
+            ))
         })
     }
 }

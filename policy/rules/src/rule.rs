@@ -8,7 +8,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use crate::assertion::{BodyAssertion, LogAttribute};
+use crate::assertion::{BodyAssertion, LogAttribute, Pointer};
 use crate::message::MessageAssertion;
 use crate::name::keywords;
 use crate::path::Reading;
@@ -117,6 +117,13 @@ impl Rule {
     /// Whether the rule allows only some bodies or messages.
     pub fn has_assertions(&self) -> bool {
         !self.body_assertions.is_empty() || !self.websocket_assertions.is_empty()
+    }
+
+    /// The fields that it reads of bodies and messages.
+    pub(crate) fn fields(&self) -> impl Iterator<Item = Pointer> {
+        (self.body_assertions.iter().map(|assertion| assertion.field.clone()))
+            .chain(self.traffic_log_attributes.iter().map(|attribute| attribute.field.clone()))
+            .chain(self.websocket_assertions.iter().flat_map(MessageAssertion::fields))
     }
 
     fn looks_inside(&self) -> bool {

@@ -140,3 +140,18 @@ fn built_in_patterns_are_off_only_if_every_profile_turns_them_off() {
     assert!(policy(&[off, EVERYTHING]).is_sensitive(&key));
     assert!(!policy(&[off, off]).is_sensitive(&key));
 }
+
+#[test]
+fn injections_clash_wherever_their_hosts_overlap() {
+    let inject = |host: &str, secret: &str| {
+        format!(
+            "secret_injections = [{{ match = {{ host = '{host}' }}, header = 'a', value_from = {{ user_secret = '{secret}' }} }}]"
+        )
+    };
+    let hosts = ["*", "*.test", "*.a.test", "a.test", "b.a.test", "b.test", "192.0.2.7"];
+    for (one, other) in hosts.iter().flat_map(|one| hosts.map(|other| (one, other))) {
+        let clashes = policy(&[&inject(one, "one"), &inject(other, "two")]).clashes();
+        let [a, b] = [*one, other].map(|it| it.parse::<umbra_rules::HostPattern>().unwrap());
+        assert_eq!(clashes.len(), usize::from(a.overlaps(&b)), "{one} and {other}");
+    }
+}

@@ -1,7 +1,9 @@
 //! `audit verify`: checking the nodes' copies of the chains, or an export.
 
+use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap};
-use std::io::{BufRead, BufReader};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -19,6 +21,8 @@ use crate::summary;
 
 /// How many faults an error names.
 const SHOWN: usize = 20;
+/// The most that is held of an export at a time: one line, or the lines of one segment.
+const MAX_HELD: usize = 32 << 20;
 
 impl Session<'_> {
     /// Every node that holds chains which this member may read.
@@ -167,7 +171,8 @@ fn describe(team: &Team, chain: &Chain) -> String {
 pub(super) fn export(session: &Session<'_>, path: &Path) -> Result<()> {
     let (team, ledger) = (session.team(), session.device.replica().ledger()?);
     let check = || {
-        let mut file = BufReader::new(std::fs::File::open(path)?);
+        let held = Cell::new(0);
+        let mut file = BufReader::new(Metered(File::open(path)?, &held));
         if file.fill_buf()?.starts_with("\u{feff}".as_bytes()) {
             file.consume(3);
         }
@@ -177,10 +182,11 @@ pub(super) fn export(session: &Session<'_>, path: &Path) -> Result<()> {
             Format::Csv
         };
         let (first, lines): (usize, Box<dyn Iterator<Item = Result<Line>>>) = match format {
-            Format::Csv => (
-                2,
-                Box::new(csv::Reader::from_reader(file).into_deserialize().map(|line| Ok(line?))),
-            ),
+            Format::Csv => {
+                let mut table = csv::Reader::from_reader(file);
+                table.headers().context("line 1")?;
+                (2, Box::new(table.into_deserialize().map(|line| Ok(line?))))
+            }
             Format::Ndjson => (
                 1,
                 Box::new(
@@ -200,6 +206,9 @@ pub(super) fn export(session: &Session<'_>, path: &Path) -> Result<()> {
         };
         for (number, line) in (first..).zip(lines) {
             line.and_then(|line| reader.check(&line)).with_context(|| format!("line {number}"))?;
+            if reader.open.as_ref().is_none_or(|(_, entries)| entries.len() == 1) {
+                held.set(0);
+            }
         }
         Ok::<_, anyhow::Error>((
             reader
@@ -218,6 +227,18 @@ pub(super) fn export(session: &Session<'_>, path: &Path) -> Result<()> {
     let (chains, time) = (counted(chains.len(), "chain"), output::clock(ending.time));
     session.context.result(value, format_args!("Every signature and link holds: {entries} entries in {chains}, exported by {by} at {time}."));
     Ok(())
+}
+
+/// A file that fails once too much has been read since the count was last reset.
+struct Metered<'a>(File, &'a Cell<usize>);
+
+impl Read for Metered<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.1.get() > MAX_HELD {
+            return Err(io::Error::other("a line or a segment is longer than 32 MiB"));
+        }
+        self.0.read(buffer).inspect(|count| self.1.update(|held| held + count))
+    }
 }
 
 /// Checks an export line by line.

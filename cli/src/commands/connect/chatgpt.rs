@@ -25,6 +25,8 @@ const CLIENT_ID: &str = "app_EMoamEEZ73f0CkXaXp7hrann";
 const ACCOUNT_CLAIM: &str = "https://api.openai.com/auth";
 /// An access token lasts ten days, and is renewed when it has less than this left.
 const MARGIN: Time = 3 * 86_400_000;
+/// The largest `auth.json`, and the largest answer that renews it.
+const MAX_LOGIN: usize = 128 << 10;
 const CHECK: Duration = Duration::from_secs(3600);
 
 /// What Codex signs in with.
@@ -127,7 +129,7 @@ pub(super) fn sign_in() -> Result<Zeroizing<String>> {
         .args(["login", "--config", "cli_auth_credentials_store=file"])
         .env("CODEX_HOME", home.path());
     ensure!(login.stdout(std::io::stderr()).status()?.success(), "`codex login` did not finish");
-    crate::input::text(&home.path().join("auth.json"), 128 << 10)
+    crate::input::text(&home.path().join("auth.json"), MAX_LOGIN)
 }
 
 /// Does `work`, with the login renewed before it and meanwhile, if this device has one.
@@ -191,14 +193,23 @@ async fn renew(device: &Device, margin: Time) -> Result<Option<Hash>> {
         reqwest::Client::builder().no_hickory_dns().redirect(reqwest::redirect::Policy::none());
     let answer =
         client.timeout(Duration::from_secs(30)).build()?.post(url).json(&body).send().await;
-    let answer = answer.context("cannot renew the ChatGPT login")?;
+    let mut answer = answer.context("cannot renew the ChatGPT login")?;
     ensure!(
         answer.status().is_success(),
         "cannot renew the ChatGPT login: OpenAI says {}; if that lasts, run `umbra codex connect --subscription`",
         answer.status()
     );
-    let tokens: Tokens =
-        answer.json().await.ok().context("cannot renew the ChatGPT login: OpenAI gave no token")?;
+    let mut body = Zeroizing::new(Vec::new());
+    while let Some(chunk) = answer.chunk().await.context("cannot renew the ChatGPT login")? {
+        body.extend_from_slice(&chunk);
+        ensure!(
+            body.len() <= MAX_LOGIN,
+            "cannot renew the ChatGPT login: OpenAI's answer is larger than 128 KiB"
+        );
+    }
+    let tokens: Tokens = serde_json::from_slice(&body)
+        .ok()
+        .context("cannot renew the ChatGPT login: OpenAI gave no token")?;
     // The old token is spent, so the new one is kept before anything else can fail.
     let next = tokens.refresh_token.clone().unwrap_or(kept.refresh_token);
     write(device, next.clone(), 0)?;

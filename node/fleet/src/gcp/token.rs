@@ -67,14 +67,14 @@ impl Tokens {
             .await
             .map_err(|_| failed(&format!("has not ended after {} s", TIMEOUT.as_secs())))?
             .map_err(|why| failed(&format!("cannot be read: {why}")))?;
-        if !status.success() {
+        if out.len() as u64 > MAX_OUTPUT {
+            return Err(failed("has printed more than 16 KiB"));
+        } else if !status.success() {
             return Err(failed(&format!("ended with {status}: {}", String::from_utf8_lossy(&err))));
         }
         let token = std::str::from_utf8(out.trim_ascii()).ok();
         token
-            .filter(|it| {
-                out.len() < MAX_OUTPUT as usize && it.chars().all(|c| c.is_ascii_graphic())
-            })
+            .filter(|it| it.chars().all(|c| c.is_ascii_graphic()))
             .and_then(|it| Secret::try_from(it.to_owned()).ok())
             .ok_or_else(|| failed("did not print one token and nothing else"))
     }
@@ -83,7 +83,7 @@ impl Tokens {
 async fn read(pipe: Option<impl AsyncRead + Unpin>) -> std::io::Result<Zeroizing<Vec<u8>>> {
     let mut bytes = Zeroizing::new(Vec::new());
     if let Some(pipe) = pipe {
-        pipe.take(MAX_OUTPUT).read_to_end(&mut bytes).await?;
+        pipe.take(MAX_OUTPUT + 1).read_to_end(&mut bytes).await?;
     }
     Ok(bytes)
 }

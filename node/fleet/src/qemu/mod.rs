@@ -241,8 +241,7 @@ impl Provider for Qemu {
             );
         }
         (self.pid().is_none() && self.home.join(REVISION).exists()).then(|| {
-            let console = fs::read(self.home.join(CONSOLE)).unwrap_or_default();
-            let console = String::from_utf8_lossy(&console);
+            let console = crate::tail::read(&self.home.join(CONSOLE)).unwrap_or_default();
             let said = ["error: ", "Kernel panic - not syncing: "].iter().find_map(|mark| {
                 console
                     .lines()

@@ -1,6 +1,8 @@
 //! A team with something to hide, and peers who are honest or not.
 
+mod formats;
 mod handshake;
+mod limits;
 mod sockets;
 
 use std::sync::Arc;

@@ -5,6 +5,8 @@
 
 mod copies;
 mod journal;
+#[cfg(test)]
+mod limits;
 mod query;
 mod tables;
 #[cfg(test)]

@@ -2,6 +2,8 @@
 
 mod cases;
 mod disks;
+mod formats;
+mod limits;
 mod model;
 mod properties;
 

@@ -3,16 +3,17 @@
 //! Both syntaxes are first read into one tree that remembers lines, and tidied there, so that
 //! they cannot come to differ in what they accept.
 
+mod extent;
 mod text;
 mod tree;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 pub use text::decode_text;
 use tree::{Kind, Node};
 
-use crate::scan::looks_like_a_key;
+use crate::scan::{Room, looks_like_a_key};
 use crate::{Injection, Invalid, Item, Key, Profile, Rule, SecretSource, SecretValue, nearest};
 
 /// The largest profile file, in bytes.
@@ -21,6 +22,10 @@ const MAX_VARIABLE_VALUE: usize = 8 << 10;
 const MAX_VARIABLES: usize = 200;
 /// For patterns, injections and private hosts. Rules are bounded by the file's size.
 const MAX_ENTRIES: usize = 1000;
+/// A body or a message is parsed once for each field that rules ask for.
+const MAX_FIELDS: usize = 100;
+/// How much of each end of a long message is kept. Its middle is some value that it quotes.
+const MESSAGE_END: usize = 200;
 /// The inline value that stands for a secret that has not been set yet.
 const UNMINTED: &str = "umbra-unminted";
 
@@ -54,7 +59,13 @@ pub struct FileError {
 
 impl FileError {
     fn at(line: usize, message: impl ToString) -> Self {
-        Self { line, message: message.to_string() }
+        let mut message = message.to_string();
+        if message.len() > 3 * MESSAGE_END {
+            let [start, end] = [MESSAGE_END, message.len() - MESSAGE_END]
+                .map(|at| message.floor_char_boundary(at));
+            message.replace_range(start..end, "...");
+        }
+        Self { line, message }
     }
 }
 
@@ -78,7 +89,7 @@ impl ProfileFile {
 
     fn check(profile: Profile, mut inline: Inline, root: &Node) -> Result<Self, FileError> {
         let mut file = Self::default();
-        let mut secrets = Vec::new();
+        let (mut secrets, mut fields, mut room) = (Vec::new(), BTreeSet::new(), Room::default());
         let rule_list = |rules: Vec<Rule>, check: fn(Rule) -> Result<Item, Invalid>| {
             rules.into_iter().map(check).collect::<Vec<_>>()
         };
@@ -108,7 +119,10 @@ impl ProfileFile {
                 rule_list(profile.blocked_destinations, |r| r.into_block().map(Item::Block)),
             ),
             ("secret_injections", injections.collect()),
-            ("secret_patterns", patterns.map(|p| p.checked().map(Item::Pattern)).collect()),
+            (
+                "secret_patterns",
+                patterns.map(|p| p.checked(&mut room).map(Item::Pattern)).collect(),
+            ),
             ("private_hosts", private_hosts.collect()),
         ];
         for (list, items) in lists {
@@ -118,6 +132,13 @@ impl ProfileFile {
             }
             for (item, node) in items.into_iter().zip(nodes) {
                 refuse_empty_lists(node.get("match").unwrap_or(node))?;
+                if let Ok(Item::Allow(rule)) = &item {
+                    fields.extend(rule.fields());
+                }
+                if fields.len() > MAX_FIELDS {
+                    let why = "a profile's rules read at most 100 fields of bodies and messages";
+                    return Err(FileError::at(node.line, why));
+                }
                 item.and_then(|item| file.add(item))
                     .map_err(|why| FileError::at(node.line, why))?;
             }

@@ -8,10 +8,10 @@ use serde_json::Value;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::FileError;
+use super::{FileError, extent};
 use crate::assertion::scalar_text;
 
-const MAX_DEPTH: usize = 32;
+pub(super) const MAX_DEPTH: usize = 32;
 /// Tables whose keys are the user's own words, in which letter case counts.
 const USER_KEYED: [&str; 4] = ["sandbox_env", "when", "require", "on_drop_emit"];
 /// Fields that hold text, where a bare number or boolean stands for its text.
@@ -32,6 +32,8 @@ impl Node {
     pub(super) fn parse(text: &str) -> Result<Self, FileError> {
         let lines = Lines(text.match_indices('\n').map(|(at, _)| at).collect());
         let is_json = text.trim_start().starts_with(['{', '/']);
+        let measured = if is_json { extent::check_json(text) } else { extent::check_toml(text) };
+        measured.map_err(|(offset, why)| FileError::at(lines.of(offset), why))?;
         let mut root = if is_json { lines.json(text)? } else { lines.toml(text)? };
         if !matches!(root.kind, Kind::Table(_)) {
             return Err(FileError::at(root.line, "a profile is an object of fields"));
@@ -43,7 +45,7 @@ impl Node {
     /// Puts keys in canonical form, refuses repeated ones, and drops fields that are `null`.
     fn tidy(&mut self, field: &str, depth: usize) -> Result<(), FileError> {
         if depth > MAX_DEPTH {
-            return Err(FileError::at(self.line, "values are nested more than 32 deep"));
+            return Err(FileError::at(self.line, extent::TOO_DEEP));
         }
         let textual = |node: &mut Node| match &mut node.kind {
             Kind::Scalar(value) if TEXTUAL.contains(&field) => {

@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 use encodings::View;
 pub use pattern::Pattern;
+pub(crate) use pattern::Room;
 use pattern::{Match, Matcher};
 
-use crate::{Host, Name, Reason, Refusal, RuleRef};
+use crate::{Host, Invalid, Name, Reason, Refusal, RuleRef};
 
 /// How much of a stream is scanned again with each chunk: the longest match, as encoded, that is
 /// certain to be found wherever the stream is cut.
@@ -22,17 +23,20 @@ const OVERLAP: usize = 8 << 10;
 pub(crate) struct Patterns {
     matchers: Vec<Arc<Matcher>>,
     /// A pattern that this version cannot compile. Nothing is scanned clean while there is one.
-    broken: Option<RuleRef>,
+    broken: Option<(RuleRef, Invalid)>,
 }
 
 impl Patterns {
     pub(crate) fn compile(builtin: bool, patterns: Vec<(&Name, &Pattern)>) -> Self {
-        let mut compiled = Self::default();
+        let (mut compiled, mut room) = (Self::default(), Room::default());
         compiled.matchers.extend(builtin.then(builtin::matcher));
         for (profile, pattern) in patterns {
-            match pattern.compile(Some(profile)) {
+            match pattern.compile(Some(profile), &mut room) {
                 Ok(matcher) => compiled.matchers.push(Arc::new(matcher)),
-                Err(_) => compiled.broken = Some(RuleRef::new(profile, &pattern.id)),
+                Err(why) => {
+                    compiled.broken = Some((RuleRef::new(profile, &pattern.id), why));
+                    break;
+                }
             }
         }
         compiled
@@ -106,8 +110,8 @@ impl Scanner {
     }
 
     fn scan(&mut self, view: View<'_>, part: Part, place: &str) -> Result<Progress, Refusal> {
-        if let Some(rule) = &self.patterns.broken {
-            let detail = format!("the gateway cannot compile pattern {rule}");
+        if let Some((rule, why)) = &self.patterns.broken {
+            let detail = format!("the gateway cannot compile pattern {rule}: {why}");
             return Err(Refusal::by(rule.clone(), Reason::PolicyStale, detail));
         }
         let mut noted = std::mem::take(&mut self.noted);

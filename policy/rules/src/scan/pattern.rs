@@ -14,6 +14,7 @@ use crate::{Host, HostPattern, Id, Invalid, Name, RuleRef};
 
 const MAX_SOURCE: usize = 4096;
 const MAX_COMPILED: usize = 4 << 20;
+const MAX_COMPILED_IN_ALL: usize = 64 << 20;
 
 /// An entry of `secret_patterns`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,8 +49,8 @@ keywords!(Action, "an action", { Block => "block", Log => "log" });
 
 impl Pattern {
     /// Checks the pattern, and fills in what was left out.
-    pub(crate) fn checked(mut self) -> Result<Self, Invalid> {
-        self.compile(None)?;
+    pub(crate) fn checked(mut self, room: &mut Room) -> Result<Self, Invalid> {
+        self.compile(None, room)?;
         if self.id.is_unset() {
             self.id = Id::derive("pattern", &self);
         }
@@ -60,14 +61,21 @@ impl Pattern {
         self.action == Action::Block
     }
 
-    pub(super) fn compile(&self, profile: Option<&Name>) -> Result<Matcher, Invalid> {
+    pub(super) fn compile(
+        &self,
+        profile: Option<&Name>,
+        room: &mut Room,
+    ) -> Result<Matcher, Invalid> {
+        room.take(0)?;
         let rule = RuleRef { profile: profile.cloned(), id: self.id.clone() };
+        let matcher = Matcher::new(vec![(rule, &self.pattern)])?;
+        room.take(matcher.regex.memory_usage())?;
         Ok(Matcher {
             blocks: self.blocks(),
             head: self.scan_headers,
             body: self.scan_body,
             except_hosts: self.except_hosts.clone(),
-            ..Matcher::new(vec![(rule, &self.pattern)])?
+            ..matcher
         })
     }
 }
@@ -81,6 +89,20 @@ impl fmt::Display for Pattern {
             }
         }
         self.except_hosts.iter().try_for_each(|host| write!(f, " except to {host}"))
+    }
+}
+
+/// The memory that the patterns of one file or one policy have taken so far.
+#[derive(Debug, Default)]
+pub(crate) struct Room(usize);
+
+impl Room {
+    fn take(&mut self, bytes: usize) -> Result<(), Invalid> {
+        self.0 += bytes;
+        match self.0 <= MAX_COMPILED_IN_ALL {
+            true => Ok(()),
+            false => Err(Invalid("the patterns compile to more than 64 MiB in all".into())),
+        }
     }
 }
 

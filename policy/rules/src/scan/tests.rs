@@ -8,7 +8,8 @@ fn scanner(builtin: bool, patterns: &[&str]) -> Scanner {
     let name = "work".parse().unwrap();
     let patterns: Vec<Pattern> = patterns
         .iter()
-        .map(|json| serde_json::from_str::<Pattern>(json).unwrap().checked().unwrap())
+        .map(|json| serde_json::from_str::<Pattern>(json).unwrap())
+        .map(|pattern| pattern.checked(&mut Room::default()).unwrap())
         .collect();
     let compiled = Patterns::compile(builtin, patterns.iter().map(|p| (&name, p)).collect());
     Scanner::new(Arc::new(compiled), "api.example.test".parse().ok())
@@ -129,4 +130,14 @@ fn a_pattern_obeys_its_action_its_parts_and_its_exceptions() {
     let refusal = scanner.stream().push(b"a body-only b").unwrap_err();
     assert_eq!(refusal.reason, Reason::SecretDetected);
     assert!(!refusal.detail.contains("body-only"));
+}
+
+#[test]
+fn a_key_is_found_up_to_the_limits_on_its_encodings_and_its_length() {
+    let scanner = scanner(false, &[r#"{"pattern": "key-[0-9]+-end"}"#]);
+    let is_found = |text: String| sent_before_refusal(&scanner, text.as_bytes(), 1000).is_some();
+    let escaped = |depth: usize| format!("%{}6bey-1-end", "25".repeat(depth - 1));
+    assert_eq!([3, 4, 10_000].map(escaped).map(is_found), [true, false, false]);
+    let long = |length: usize| format!("key-{}-end", "1".repeat(length - 8));
+    assert_eq!([8 << 10, 80 << 10].map(long).map(is_found), [true, false]);
 }

@@ -126,13 +126,43 @@ async fn an_endpoint_that_is_not_googles_is_reported_within_bounds() {
     }
     let mut cloud = Cloud::new().await;
     for (status, body, said) in [
-        (200, json!({"nextPageToken": "more"}), "after 200 pages"),
         (200, json!("a page"), "cannot be read"),
         (302, json!("moved"), "HTTP 302"),
         (503, json!("busy ".repeat(999)), "try again later"),
     ] {
         cloud.settings["endpoint"] = StandIn::of(Always(status, body)).await.endpoint.into();
         assert!(fails(cloud.settings().machines(&TEAM).await, &[said]).len() < 800);
+    }
+}
+
+#[tokio::test]
+async fn answers_lists_and_tokens_are_taken_up_to_their_limits() {
+    /// Lists of so many empty pages, each of so many bytes.
+    struct Lists(usize, usize);
+    impl Service for Lists {
+        fn answer(&mut self, request: &Request) -> Reply {
+            let page: usize = request.query.get("pageToken").map_or(1, |it| it.parse().unwrap());
+            let next = (page < self.0).then(|| (page + 1).to_string());
+            let mut body = json!({"nextPageToken": next, "padding": ""});
+            body["padding"] = "x".repeat(self.1 - body.to_string().len()).into();
+            reply(200, &body)
+        }
+    }
+    let mut cloud = Cloud::new().await;
+    cloud.settings.as_object_mut().unwrap().remove("bucket");
+    for (lists, token, refusal) in [
+        (Lists(200, 100), 10, None),
+        (Lists(usize::MAX, 100), 10, Some("after 200 pages")),
+        (Lists(1, 8 << 20), 16 << 10, None),
+        (Lists(1, 16 << 20), 10, Some("over 8 MiB")),
+        (Lists(1, 100), 16 << 20, Some("more than 16 KiB")),
+    ] {
+        cloud.settings["endpoint"] = StandIn::of(lists).await.endpoint.into();
+        cloud.settings["token-command"] = format!("printf %0{token}d 0").into();
+        match (cloud.settings().machines(&TEAM).await, refusal) {
+            (listed, Some(words)) => drop(fails(listed, &[words])),
+            (listed, None) => assert!(listed.unwrap().is_empty()),
+        }
     }
 }
 

@@ -1,0 +1,283 @@
+//! Records, seals, tickets and audit entries as version 1 wrote them, which every version must read.
+
+#[path = "../../../../tests/fixtures/golden.rs"]
+mod golden;
+
+use golden::Golden;
+use umbra_rules::{ProfileFile, Reason, RuleRef, Scheme, SecretValue};
+
+use super::*;
+use crate::audit::{Chain, Decision, Entry, Event, Outcome, Salvage, Segment, Tip};
+
+const TEAM: TeamId = Hash([0xaa; 32]);
+const ID: Hash = Hash([0xbb; 32]);
+const TIME: Time = 1_800_000_000_000;
+const ADDRESS: &str = "/ip4/192.0.2.7/tcp/4001";
+
+#[test]
+fn every_record_seal_ticket_and_audit_entry_of_version_1_reads_and_is_written_alike() {
+    let mut golden = Golden::of(include_str!("../../../../tests/fixtures/1/ledger.txt"));
+    let sealed = seals(&mut golden);
+    records(&mut golden, sealed);
+    values(&mut golden);
+    tickets(&mut golden);
+    audit(&mut golden);
+    golden.finish();
+}
+
+fn items() -> Vec<Item> {
+    let file = ProfileFile::parse(include_bytes!("../../../../tests/fixtures/1/profile.toml"));
+    file.unwrap().items.into_values().collect()
+}
+
+fn binding() -> Binding {
+    let ca = |item| if let Item::PrivateHost(host) = item { host.ca } else { None };
+    Binding {
+        name: named("token"),
+        profile: Some(ID),
+        hosts: [named("*.example.test")].into(),
+        headers: [named("authorization")].into(),
+        ca: items().into_iter().find_map(ca),
+        environment: [(named("API_TOKEN"), "placeholder".into())].into(),
+    }
+}
+
+fn evidence() -> Evidence {
+    Evidence { quote: b"quote".into(), event_log: b"log".into() }
+}
+
+fn disk_key() -> DiskKey {
+    DiskKey::from_bytes(&[4; 32]).unwrap()
+}
+
+fn launch(placement: Option<Placement>, kept: Vec<KeptKey>) -> Launch {
+    Launch {
+        name: named("dev"),
+        role: CvmRole::Dev,
+        image: named("umbra"),
+        provider: named("host"),
+        size: Size { cpus: Some(2), memory: Some(4 << 30), disk: Some(40 << 30) },
+        profiles: [ID].into(),
+        ticket: disk_key().boot_key().public(),
+        expires: Some(TIME),
+        placement,
+        kept,
+    }
+}
+
+fn seals(golden: &mut Golden) -> (Seal, Placement, KeptKey) {
+    let (opening, disk, keeper) = (OpeningKey::from_seed(&[3; 32]), disk_key(), key(0, 0));
+    let (sealing, node) = (opening.public(), key(1, 0).public());
+    golden.check("disk/boot-key", &disk.boot_key().public());
+    golden.check("disk/derived-key", &Hash(*disk.derive("purpose", &TEAM, &ID)));
+
+    let gateway =
+        Enrolled { key: node, sealing: Some(sealing), evidence: evidence(), addresses: vec![] };
+    let (value, binding) = (SecretValue::new("hunter2".into()).unwrap(), binding());
+    let seal = golden.kept("seal/secret", &gateway.seal(&TEAM, &ID, &binding, &value).unwrap());
+    let (seals, images) = (vec![seal.clone()], [].into());
+    let secret = Secret { record: ID, time: TIME, setter: ID, binding, seals, images };
+    assert_eq!(opening.open(&TEAM, &secret), Ok(value));
+
+    let (name, address) = (named("build"), ADDRESS.into());
+    let host = Host { id: ID, name, address, key: node, sealing, removed: false };
+    let placement = golden.kept("seal/boot-key", &host.place(&TEAM, &ticket()).unwrap());
+    assert_eq!(opening.open_boot_key(&TEAM, &placement).unwrap().public(), ticket().public());
+
+    let kept = golden.kept("seal/kept-disk-key", &disk.keep(&TEAM, keeper.public()).unwrap());
+    let launch = launch(None, Vec::new());
+    let record =
+        Record::sign(&keeper, Some(TEAM), vec![TEAM], TIME, &launch.clone().into()).unwrap();
+    let Launch { name, role, image, provider, size, ticket, expires, placement: none, .. } = launch;
+    let (id, (profiles, shared_with, allowances, nodes)) = (record.hash(), Default::default());
+    #[rustfmt::skip]
+    let cvm = Cvm {
+        id, name, role, owner: ID, image, provider, placement: none, size, ticket, expires,
+        kept: vec![kept.clone()], revision: id, power: Power::Running, suspended: false,
+        profiles, shared_with, allowances, nodes,
+    };
+    assert_eq!(cvm.disk_key(&TEAM, &keeper).unwrap().expose(), disk.expose());
+
+    let release = disk.release(&cvm, record.raw().clone(), &sealing).unwrap();
+    let (released, is_first) =
+        golden.kept("seal/released-disk-key", &release).open(&opening, &id).unwrap();
+    assert!(released.expose() == disk.expose() && is_first);
+    (seal, placement, kept)
+}
+
+fn records(golden: &mut Golden, sealed: (Seal, Placement, KeptKey)) {
+    let (mut kinds, mut team) = (Vec::new(), None);
+    for act in acts(sealed) {
+        let signed = Record::sign(&key(0, 0), team, Vec::from_iter(team), TIME, &act).unwrap();
+        let kept = golden.kept(&format!("record/{}", signed.kind()), signed.raw());
+        let kept = Record::verify(kept).unwrap();
+        assert_eq!((kept.act(), kept.raw()), (&act, signed.raw()));
+        // Each later header holds the first record's hash, and so fixes how hashes are made.
+        team.get_or_insert(kept.hash());
+        kinds.push((kept.kind().to_owned(), kept.is_public()));
+    }
+    assert_eq!(Vec::from_iter(kinds.iter().map(|(kind, _)| kind)), Act::KINDS);
+    for (kind, is_public) in kinds {
+        golden.check(&format!("is-public/{kind}"), &is_public);
+    }
+}
+
+/// One of each kind, in the order of their declaration.
+#[rustfmt::skip]
+fn acts((seal, placement, kept): (Seal, Placement, KeptKey)) -> Vec<Act> {
+    let (public, name, ids) = (key(1, 0).public(), || named("name"), || BTreeSet::from([ID]));
+    let (proof, sealing) = (consent(&ticket(), &TEAM, &public), SealingKey([5; 32]));
+    let (cvm, member, profile, size) = (ID, ID, ID, Size::default());
+    let policy = TcbPolicy {
+        statuses: [TcbStatus::UpToDate].into(), grace: 60, least_evaluation: 17,
+        platforms: Some([Fmspc([6; 6])].into()), interval: 3600,
+    };
+    let rule = Box::new(Rule::for_host(named("a.test")).into_allow().unwrap());
+    vec![
+        Found {
+            name: named("acme"), attestation: Attestation::Tdx, founder: named("alice"), device: named("laptop"),
+            recovery: public, images: [(name(), Measurements::Emulated)].into(),
+        }.into(),
+        SetThreshold { threshold: 2 }.into(),
+        SetStalenessLimit { limit: Some(86_400) }.into(),
+        SetTcbPolicy { policy }.into(),
+        SetPccs { url: Some("https://pccs.example.test".into()) }.into(),
+        SetSandbox { recipe: SandboxRecipe::default() }.into(),
+        SetIdleStop { after: Some(7200) }.into(),
+        SetRetention { seconds: 86_400 }.into(),
+        SetLogBudget { hourly: 1000 }.into(),
+        Recover {
+            device: public, proof, device_name: named("laptop"), name: name(),
+            keep: ids(), remove: [TEAM].into(), uphold: [].into(),
+        }.into(),
+        SetQuota { member: Some(member), cvms: 3 }.into(),
+        Invite { name: name(), role: Role::Developer, ticket: public, expires: TIME }.into(),
+        AddBot { name: name(), device: public, proof }.into(),
+        SetRole { member, role: Role::Admin }.into(),
+        RemoveMember { member }.into(),
+        InviteDevice { ticket: public, expires: TIME }.into(),
+        Join { invite: ID, device: name(), proof }.into(),
+        Choose { join: ID }.into(),
+        RemoveDevice { device: ID }.into(),
+        Approve { proposal: ID }.into(),
+        Reject { proposal: ID }.into(),
+        TrustImage { image: name(), measurements: Measurements::Emulated }.into(),
+        DistrustImage { image: name() }.into(),
+        CreateProfile { name: name(), edits: items().into_iter().map(Edit::put).collect() }.into(),
+        EditProfile { profile, edits: items().iter().map(|it| Edit::Remove(it.key())).collect() }.into(),
+        DeleteProfile { profile }.into(),
+        SetAccess { profile, member: None, allowed: true }.into(),
+        SetSecret { binding: binding(), seals: vec![seal.clone()], images: ids() }.into(),
+        Accept { images: ids() }.into(),
+        Reseal { seals: vec![(ID, seal)] }.into(),
+        RemoveSecret { name: named("token"), profile: Some(profile) }.into(),
+        AddHost { name: name(), address: ADDRESS.into(), key: public, sealing }.into(),
+        RemoveHost { host: ID }.into(),
+        SetDefaultHost { host: Some(ID) }.into(),
+        launch(Some(placement), vec![kept.clone()]).into(),
+        KeepKey { cvm, kept: vec![kept] }.into(),
+        Idle { enrolment: ID }.into(),
+        Update { cvm, image: name(), size }.into(),
+        SetPower { cvm, power: Power::Stopped }.into(),
+        Enrol { cvm, sealing: Some(sealing), evidence: evidence(), proof }.into(),
+        Announce { cvm, addresses: vec![ADDRESS.into()] }.into(),
+        Attach { cvm, profiles: ids(), attached: true }.into(),
+        AllowCvm { cvm, rule, until: TIME }.into(),
+        Share { cvm, member, shared: true }.into(),
+    ]
+}
+
+/// The enums in records' bodies, of which one record shows only one variant.
+#[rustfmt::skip]
+fn values(golden: &mut Golden) {
+    use TcbStatus::*;
+    let [mrtd, rtmr0, rtmr1, rtmr2] = [1, 2, 3, 4].map(|byte| Register48([byte; 48]));
+    let boots = vec![BootRegisters { mrtd, rtmr0, rtmr1, rtmr2 }];
+    golden.each("measurements", &[
+        Measurements::Emulated,
+        Measurements::Registers([(CvmRole::Dev, boots.clone())].into()),
+        Measurements::Dstack { os: boots, compose: [(CvmRole::Gateway, "{}".into())].into(), key_provider: "kms".into() },
+    ]);
+    golden.each("tcb-status", &[
+        UpToDate, SwHardeningNeeded, ConfigurationNeeded, ConfigurationAndSwHardeningNeeded,
+        TdRelaunchAdvised, TdRelaunchAdvisedConfigurationNeeded, OutOfDate, OutOfDateConfigurationNeeded,
+    ]);
+    golden.each("recipe", &[SandboxRecipe::Packages(["jq".into()].into()), SandboxRecipe::Oci("oci:dev".into())]);
+    golden.each("attestation", &[Attestation::Tdx, Attestation::Emulated]);
+    golden.each("role", &[Role::Auditor, Role::Developer, Role::Admin]);
+    golden.each("cvm-role", &[CvmRole::Dev, CvmRole::Gateway]);
+    golden.each("power", &[Power::Terminated, Power::Stopped, Power::Running]);
+    golden.each("edit", &[Edit::put(Item::Required), Edit::Remove(Key::Required)]);
+    golden.each("item", &items());
+    golden.each("key", &Vec::from_iter(items().iter().map(Item::key)));
+}
+
+fn tickets(golden: &mut Golden) {
+    let (role, image, attestation) = (CvmRole::Gateway, named("umbra"), Attestation::Tdx);
+    let purposes = [
+        Purpose::Join(ID),
+        Purpose::Boot { cvm: ID, role, image, attestation, pccs: Some("https://a.test".into()) },
+        Purpose::Host { id: ID, address: ADDRESS.into() },
+        Purpose::Bot,
+        Purpose::Recovery,
+    ];
+    golden.each("purpose", &purposes);
+    for (number, purpose) in purposes.into_iter().enumerate() {
+        let made = Ticket {
+            team: TEAM,
+            purpose,
+            key: ticket(),
+            peers: vec![ADDRESS.into()],
+            side: vec![ID],
+        };
+        let text = golden.kept(&format!("ticket/{number}"), &*made.encode());
+        assert_eq!([&text, &text], [&*made.encode(), &*text.parse::<Ticket>().unwrap().encode()]);
+        let later = text.replacen("umbra1", "umbra2", 1);
+        assert_eq!(later.parse::<Ticket>().unwrap_err(), TicketError::Newer);
+    }
+}
+
+#[rustfmt::skip]
+fn audit(golden: &mut Golden) {
+    use Reason::*;
+    golden.check("reasons", &[
+        BlockedDestination, DestinationNotAllowed, AmbiguousRequest, PrivateAddress, BodyAssertionFailed,
+        SecretDetected, BodyUnscannable, InjectionUnfulfilled, InjectionConflict, PolicyStale,
+    ]);
+    let rule = RuleRef::new(&named("work"), &named("post"));
+    let plain = Decision {
+        time: TIME, method: "GET".into(), scheme: Scheme::Http, host: "a.test".into(), port: 80, path: "/".into(),
+        rule: None, refused: None, secrets: vec![], attributes: vec![],
+    };
+    let full = Decision {
+        rule: Some(rule.clone()), refused: Some(BlockedDestination), secrets: vec![named("token")],
+        attributes: vec![(named("user"), "alice".into())], ..plain.clone()
+    };
+    let entries = [
+        Entry::Decision(Box::new(plain)),
+        Entry::Decision(Box::new(full)),
+        Entry::Outcome(Outcome::default()),
+        Entry::Outcome(Outcome {
+            of: 1, status: Some(200), bytes_out: 2, bytes_in: 3,
+            cut: Some((SecretDetected, Some(rule.clone()))), noted: vec![rule],
+        }),
+        Entry::Event(Box::new(Event {
+            time: TIME, actor: "alice".into(), action: "session.open".into(), target: "alice/dev".into(),
+            detail: "detail".into(), concerns: vec![ID],
+        })),
+    ];
+    golden.each("entry", &entries);
+
+    let events = Chain { node: key(1, 0).public(), boot: 7, subject: None, salvage: None };
+    let salvaged = Chain { subject: Some(ID), salvage: Some(Salvage { boot: 8, first: 9 }), ..events };
+    for (name, chain) in [("events", events), ("salvaged", salvaged)] {
+        let mut tip = Tip::default();
+        for place in ["first", "second", "checkpoint"] {
+            let mut signed = Segment::sign(&key(1, 0), (&TEAM, chain), tip, TIME, &entries);
+            signed.entries.take_if(|_| place == "checkpoint");
+            let kept = golden.kept(&format!("segment/{name}/{place}"), &signed);
+            tip = kept.extends(&TEAM, tip, TIME).unwrap();
+            assert!(kept == signed && (place == "checkpoint" || kept.entries().unwrap() == entries));
+        }
+    }
+}
