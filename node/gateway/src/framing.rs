@@ -2,7 +2,8 @@
 //!
 //! hyper settles such a request by dropping the length, and does not say that it did. That is safe
 //! to forward, but it is the mark of an attempt at smuggling and is to be refused and logged. So
-//! this follows the connection's bytes beside hyper. If it loses track, it stops looking.
+//! this follows the connection's bytes beside hyper. If it loses track, the requests that
+//! follow are refused alike.
 
 use std::io;
 use std::pin::Pin;
@@ -21,7 +22,7 @@ pub(crate) struct FramedTwice;
 /// What the tap has seen, for the service that gets the same requests in the same order.
 #[derive(Default)]
 pub(crate) struct Findings {
-    /// The number, from 1, of the request that was framed twice. hyper serves none after it.
+    /// The number, from 1, of the first request that was framed twice or could not be followed.
     suspect: AtomicU64,
     served: AtomicU64,
 }
@@ -29,7 +30,7 @@ pub(crate) struct Findings {
 impl Findings {
     pub(crate) fn on_next_request(&self) -> Option<FramedTwice> {
         let number = self.served.fetch_add(1, Ordering::Relaxed) + 1;
-        (self.suspect.load(Ordering::Relaxed) == number).then_some(FramedTwice)
+        (1..=number).contains(&self.suspect.load(Ordering::Relaxed)).then_some(FramedTwice)
     }
 }
 
@@ -71,6 +72,14 @@ impl<T> Tap<T> {
             } else if line.ends_with(b"\n") {
                 self.end_of_line();
             }
+        }
+        // A connection that never had a head speaks HTTP/2.
+        let suspect = &self.findings.suspect;
+        if self.next == Expected::Nothing
+            && self.requests > 0
+            && suspect.load(Ordering::Relaxed) == 0
+        {
+            suspect.store(self.requests + 1, Ordering::Relaxed);
         }
     }
 
@@ -166,5 +175,18 @@ mod tests {
             let found = [(); 4].map(|()| findings.on_next_request().is_some());
             assert_eq!(found, [false, false, false, true], "in pieces of {size}");
         }
+    }
+
+    #[test]
+    fn requests_after_a_body_that_only_hyper_can_follow_are_suspect() {
+        let suspects = |last_chunk: &str| {
+            let findings = Arc::new(Findings::default());
+            let head = "PUT / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n";
+            let connection = format!("{head}{last_chunk}\r\n\r\n").repeat(3);
+            Tap::new((), findings.clone()).follow(connection.as_bytes());
+            [(); 3].map(|()| findings.on_next_request().is_some())
+        };
+        assert_eq!(suspects("0"), [false; 3]);
+        assert_eq!(suspects(&"0".repeat(17)), [false, true, true]);
     }
 }

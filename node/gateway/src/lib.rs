@@ -9,6 +9,8 @@ mod decompress;
 mod download;
 mod failure;
 mod framing;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod grant;
 mod grpc;
 mod inject;

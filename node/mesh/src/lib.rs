@@ -8,6 +8,8 @@
 mod admission;
 mod audit;
 mod client;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod gate;
 mod handshake;
 pub mod hosts;

@@ -204,7 +204,7 @@ async fn sniff(client: &TcpStream, patience: Duration) -> io::Result<Scheme> {
 }
 
 /// Reads a `CONNECT` request to its last byte and no further.
-async fn connect_target(client: &mut TcpStream) -> io::Result<Option<Endpoint>> {
+pub(crate) async fn connect_target(client: &mut TcpStream) -> io::Result<Option<Endpoint>> {
     let (mut head, mut ahead) = (Vec::new(), [0; 1024]);
     while head.len() < MAX_CONNECT_HEAD {
         let (before, seen) = (head.len(), client.peek(&mut ahead).await?);

@@ -11,6 +11,8 @@ mod control;
 mod disk;
 mod dns;
 mod forwarder;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod host;
 mod ids;
 mod oci;

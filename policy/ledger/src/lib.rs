@@ -14,6 +14,8 @@ mod cvm;
 mod dag;
 mod disk;
 mod fold;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod key;
 mod ledger;
 mod record;

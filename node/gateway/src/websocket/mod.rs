@@ -1,6 +1,8 @@
 //! Relaying a WebSocket: outbound messages are scanned, inbound ones masked, and both judged.
 
 mod frame;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 
 use std::io;
 use std::sync::Arc;

@@ -74,6 +74,14 @@ pub enum Progress {
     Undecided,
 }
 
+/// The gravest kind of pattern whose match depends on a byte that has not come yet.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Pending {
+    None,
+    Log,
+    Block,
+}
+
 impl Scanner {
     pub(crate) fn new(patterns: Arc<Patterns>, host: Option<Host>) -> Self {
         Self { patterns, host, noted: Vec::new() }
@@ -92,7 +100,14 @@ impl Scanner {
     /// Starts on a body or a message.
     pub fn stream(&self) -> StreamScan {
         let scanner = Self::new(self.patterns.clone(), self.host.clone());
-        StreamScan { scanner, window: Vec::new(), cut_start: false, undecided: 0, gathering: false }
+        StreamScan {
+            scanner,
+            window: Vec::new(),
+            cut_start: false,
+            pending: Pending::None,
+            overdue: false,
+            gathering: false,
+        }
     }
 
     /// The `log` patterns that have matched.
@@ -109,7 +124,7 @@ impl Scanner {
         all.filter(move |matcher| matcher.applies(part, self.host.as_ref()))
     }
 
-    fn scan(&mut self, view: View<'_>, part: Part, place: &str) -> Result<Progress, Refusal> {
+    fn scan(&mut self, view: View<'_>, part: Part, place: &str) -> Result<Pending, Refusal> {
         if let Some((rule, why)) = &self.patterns.broken {
             let detail = format!("the gateway cannot compile pattern {rule}: {why}");
             return Err(Refusal::by(rule.clone(), Reason::PolicyStale, detail));
@@ -117,7 +132,7 @@ impl Scanner {
         let mut noted = std::mem::take(&mut self.noted);
         let matchers: Vec<&Matcher> = self.matchers(part).collect();
         let shortest = matchers.iter().map(|matcher| matcher.shortest).min();
-        let mut progress = Progress::Clean;
+        let mut pending = Pending::None;
         let found = shortest.map(|shortest| {
             encodings::visit(view, shortest, &mut |view| {
                 for matcher in &matchers {
@@ -128,9 +143,8 @@ impl Scanner {
                         Some(Match::Certain(rule)) if !noted.contains(rule) => {
                             noted.push(rule.clone());
                         }
-                        Some(Match::Possible) if matcher.blocks => {
-                            progress = Progress::Undecided;
-                        }
+                        Some(Match::Possible) if matcher.blocks => pending = Pending::Block,
+                        Some(Match::Possible) => pending = pending.max(Pending::Log),
                         _ => {}
                     }
                 }
@@ -143,7 +157,7 @@ impl Scanner {
                 let detail = format!("its {place} holds what looks like a secret (pattern {rule})");
                 Err(Refusal::by(rule, Reason::SecretDetected, detail))
             }
-            _ => Ok(progress),
+            _ => Ok(pending),
         }
     }
 }
@@ -154,8 +168,9 @@ pub struct StreamScan {
     scanner: Scanner,
     window: Vec<u8>,
     cut_start: bool,
-    /// The bytes that have come since the stream was last clean.
-    undecided: usize,
+    pending: Pending,
+    /// Whether a match has been pending for so long that the next scan takes it as it stands.
+    overdue: bool,
     gathering: bool,
 }
 
@@ -165,23 +180,21 @@ impl StreamScan {
     pub fn gather(&mut self) {
         self.gathering = true;
     }
+
     /// Scans the next bytes. They must not be sent before this has said that they are clean.
     pub fn push(&mut self, chunk: &[u8]) -> Result<Progress, Refusal> {
         self.window.extend_from_slice(chunk);
         self.gathering &= self.window.len() <= crate::MAX_JUDGED_BODY;
-        if self.gathering || chunk.is_empty() {
-            let clean = !self.gathering && self.undecided == 0;
-            return Ok(if clean { Progress::Clean } else { Progress::Undecided });
+        if !self.gathering && !chunk.is_empty() {
+            self.scan(!self.overdue)?;
         }
-        // What stays undecided for long is judged as it stands, so that little is ever held back.
-        let progress = self.scan(self.undecided <= OVERLAP)?;
-        self.undecided = if progress == Progress::Clean { 0 } else { self.undecided + chunk.len() };
-        Ok(progress)
+        let waits = self.gathering || self.pending == Pending::Block;
+        Ok(if waits { Progress::Undecided } else { Progress::Clean })
     }
 
     /// Settles what the end of the stream leaves open.
     pub fn finish(&mut self) -> Result<(), Refusal> {
-        self.scan(false).map(drop)
+        self.scan(false)
     }
 
     /// The `log` patterns that have matched.
@@ -189,14 +202,17 @@ impl StreamScan {
         self.scanner.noted()
     }
 
-    fn scan(&mut self, cut_end: bool) -> Result<Progress, Refusal> {
+    fn scan(&mut self, cut_end: bool) -> Result<(), Refusal> {
         let view = View { bytes: &self.window, cut_start: self.cut_start, cut_end };
-        let progress = self.scanner.scan(view, Part::Body, "body")?;
-        if self.window.len() > OVERLAP {
+        self.pending = self.scanner.scan(view, Part::Body, "body")?;
+        // A pending match must stay in the window: base64's line breaks can follow it without
+        // settling it. So that little is ever held back, it may not stay for long.
+        if self.pending == Pending::None && self.window.len() > OVERLAP {
             self.window.drain(..self.window.len() - OVERLAP);
             self.cut_start = true;
         }
-        Ok(progress)
+        self.overdue = self.window.len() > 2 * OVERLAP;
+        Ok(())
     }
 }
 

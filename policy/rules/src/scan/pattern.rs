@@ -174,8 +174,12 @@ impl Matcher {
         // After a cut, the first byte serves only as the context of `^` and `\b`.
         let start = usize::from(view.cut_start).min(view.bytes.len());
         let is_example = |text: &[u8]| self.example_suffix.is_some_and(|end| text.ends_with(end));
-        let mut all = self.regex.find_iter(Input::new(view.bytes).range(start..));
-        let found = all.find(|found| !is_example(&view.bytes[found.range()]))?;
+        let from = |start: usize| self.regex.find(Input::new(view.bytes).range(start..));
+        // The search goes on within an example, which could otherwise be wrapped around a key.
+        let mut found = from(start)?;
+        while is_example(&view.bytes[found.range()]) {
+            found = from(found.start() + 1)?;
+        }
         let (rule, looks_around) = &self.rules[found.pattern().as_usize()];
         match *looks_around && view.cut_end && found.end() == view.bytes.len() {
             true => Some(Match::Possible),

@@ -103,6 +103,36 @@ fn a_cut_is_not_mistaken_for_the_edge_of_a_word() {
 }
 
 #[test]
+fn a_match_that_waits_for_its_next_byte_is_not_outwaited_by_line_breaks() {
+    let noting = r#"{"pattern": "note-me\\b", "action": "log"}"#;
+    let scanner = scanner(true, &[noting]);
+    let drawn_out =
+        |text: &str, breaks| BASE64URL_NOPAD.encode(text.as_bytes()) + &"\n".repeat(breaks);
+    for (breaks, chunk_size) in [(OVERLAP, 30), (OVERLAP, 2 * OVERLAP), (5 * OVERLAP, 1000)] {
+        let sent = |text: &str| {
+            sent_before_refusal(&scanner, drawn_out(text, breaks).as_bytes(), chunk_size)
+        };
+        assert_eq!(sent(&keys()[0]), Some(0));
+        assert_eq!(sent(&keys()[0].to_lowercase()), None);
+
+        let mut stream = scanner.stream();
+        for chunk in drawn_out("note-me", breaks).as_bytes().chunks(chunk_size) {
+            assert_eq!(stream.push(chunk), Ok(Progress::Clean));
+        }
+        stream.finish().unwrap();
+        assert_eq!(stream.noted().len(), 1);
+    }
+}
+
+#[test]
+fn an_example_that_is_wrapped_around_a_key_does_not_hide_it() {
+    let wrapped = |inside: &str| format!("sk-proj-{inside:-<33}EXAMPLE");
+    let mut scanner = scanner(true, &[]);
+    assert!(scanner.scan_head("URL", wrapped(&keys()[0]).as_bytes()).is_err());
+    assert!(scanner.scan_head("URL", wrapped("nothing").as_bytes()).is_ok());
+}
+
+#[test]
 fn long_random_base64_and_documented_examples_raise_no_alarm() {
     let scanner = scanner(true, &[]);
     let mut rng = StdRng::seed_from_u64(5);

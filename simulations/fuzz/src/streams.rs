@@ -1,0 +1,168 @@
+//! What a sandbox's connection carries: `CONNECT`, HTTP/1, WebSocket, gRPC, and bodies under their
+//! codings and charsets.
+
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::LazyLock;
+
+use compression_codecs::core::Level;
+use compression_codecs::core::util::{PartialBuffer, WriteBuffer};
+use compression_codecs::{BrotliEncoder, EncodeV2, GzipEncoder, ZlibEncoder, ZstdEncoder};
+use futures::executor::block_on;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::runtime::{self, Runtime};
+use umbra_gateway::fuzz;
+use umbra_rules::{Endpoint, Scanner};
+
+use crate::input::{cut, fields, join};
+use crate::samples::{parsed, policy};
+
+/// Bodies that expand further are slow, and show nothing new.
+const MAX_PLAIN: usize = 256 << 10;
+const SMUGGLED: &[u8] =
+    b"POST /smuggled HTTP/1.1\r\nHost: a.test\r\nContent-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n";
+
+/// The input is a protocol, a header's value, the cuts and a stream. Wherever the stream is cut, it
+/// reads as it does whole.
+pub fn check(input: &[u8]) -> bool {
+    let [protocol, header, cuts, stream] = fields(input);
+    let chunks = cut(cuts, stream);
+    match protocol {
+        b"t" => connect(stream, &chunks),
+        b"h" => http(stream, &chunks),
+        b"w" => websocket(stream, &chunks, header.is_empty()),
+        b"z" => codings(stream, &chunks, &String::from_utf8_lossy(header)),
+        b"c" => body(stream, &chunks, "content-type", header),
+        b"g" => grpc(stream, &chunks) & body(stream, &chunks, "grpc-encoding", header),
+        _ => false,
+    }
+}
+
+/// A stream whose reads end where the chunks do.
+fn reader<'a>(chunks: &[&'a [u8]]) -> Box<dyn AsyncRead + Unpin + 'a> {
+    let empty = Box::new(tokio::io::empty());
+    chunks.iter().fold(empty, |before, chunk| Box::new(before.chain(*chunk)))
+}
+
+/// No byte of the tunnel is taken for the head's.
+fn connect(stream: &[u8], chunks: &[&[u8]]) -> bool {
+    let whole = tunnel(&[stream]);
+    assert_eq!(tunnel(chunks), whole);
+    let Some((endpoint, rest)) = whole else { return false };
+    let head = stream.strip_suffix(rest.as_slice()).unwrap();
+    assert_eq!(tunnel(&[head]), Some((endpoint, Vec::new())));
+    assert_eq!(tunnel(&[&head[..head.len() - 1]]), None);
+    true
+}
+
+/// Where a `CONNECT` leads, and what is left on its socket.
+fn tunnel(chunks: &[&[u8]]) -> Option<(Endpoint, Vec<u8>)> {
+    static RUNTIME: LazyLock<Runtime> =
+        LazyLock::new(|| runtime::Builder::new_current_thread().enable_io().build().unwrap());
+    // A socket pair answers the same calls as TCP, and does not run out of ports.
+    let (mut client, server) = UnixStream::pair().unwrap();
+    let server = std::net::TcpStream::from(OwnedFd::from(server));
+    server.set_nonblocking(true).unwrap();
+    RUNTIME.block_on(async {
+        let mut server = tokio::net::TcpStream::from_std(server).unwrap();
+        let write = async move {
+            for chunk in chunks {
+                client.write_all(chunk).unwrap();
+                tokio::task::yield_now().await;
+            }
+        };
+        let ((), endpoint) = tokio::join!(write, umbra_sandbox::fuzz::connect_target(&mut server));
+        let mut rest = Vec::new();
+        server.into_std().unwrap().read_to_end(&mut rest).unwrap();
+        Some((endpoint?, rest))
+    })
+}
+
+/// Whatever has come before it, a request that is framed twice is refused.
+fn http(stream: &[u8], chunks: &[&[u8]]) -> bool {
+    let read = |chunks: &[&[u8]]| block_on(fuzz::requests(reader(chunks).chain(SMUGGLED)));
+    let requests = read(chunks);
+    assert_eq!(requests, read(&[stream]));
+    let mut paths = requests.iter().flatten().flat_map(|target| &target.request);
+    let has_passed = paths.any(|(_, path)| path.as_str() == "/smuggled");
+    assert!(!has_passed || String::from_utf8_lossy(stream).contains("/smuggled"));
+    requests.first().is_some_and(Result::is_ok)
+}
+
+/// What is passed on reads as the same frames.
+fn websocket(stream: &[u8], chunks: &[&[u8]], masked: bool) -> bool {
+    let frames = |chunks: &[&[u8]], masks| block_on(fuzz::websocket_frames(reader(chunks), masks));
+    let bare = frames(&[stream], (masked, false));
+    let remasked = frames(chunks, (masked, true));
+    assert_eq!(frames(&[&remasked.concat()], (true, false)), bare);
+    !bare.is_empty()
+}
+
+fn codings(stream: &[u8], chunks: &[&[u8]], codings: &str) -> bool {
+    let plain = block_on(fuzz::decompress(codings, &[stream], MAX_PLAIN));
+    assert_eq!(block_on(fuzz::decompress(codings, chunks, MAX_PLAIN)), plain);
+    plain.is_some()
+}
+
+fn grpc(stream: &[u8], chunks: &[&[u8]]) -> bool {
+    let messages = fuzz::grpc_messages(&[stream]);
+    assert_eq!(fuzz::grpc_messages(chunks), messages);
+    !messages.is_empty()
+}
+
+fn body(stream: &[u8], chunks: &[&[u8]], name: &'static str, value: &[u8]) -> bool {
+    static SCANNER: LazyLock<Scanner> = LazyLock::new(|| {
+        let profile = r#"builtin_secret_patterns = false
+            secret_patterns = [{ pattern = "a-long-and-secret-word" }]"#;
+        policy(profile).scanner(&parsed("a.test"))
+    });
+    let Ok(value) = HeaderValue::from_bytes(value) else { return false };
+    let headers = HeaderMap::from_iter([(HeaderName::from_static(name), value)]);
+    let passes = |chunks: &[&[u8]]| block_on(fuzz::inspect(&SCANNER, &headers, chunks)).is_ok();
+    assert_eq!(passes(chunks), passes(&[stream]));
+    true
+}
+
+/// A stream of each protocol, and a body in each coding.
+pub fn seeds() -> Vec<Vec<u8>> {
+    let text = "the body holds a-long-and-secret-word, and the body ends";
+    let gzip = || Box::new(GzipEncoder::new(Level::Best.into()));
+    let gzipped = compress(gzip(), text.as_bytes());
+    let zlib = compress(Box::new(ZlibEncoder::new(Level::Best.into())), text.as_bytes());
+    let requests = "PUT http://a.test/a?q HTTP/1.1\r\nHost: A.test:80\r\nContent-Length: 2\r\n\r\nab\
+        PUT / HTTP/1.1\r\nHost: a.test\r\nTransfer-Encoding: chunked\r\n\r\n2;a=b\r\nab\r\n0\r\nT: v\r\n\r\n";
+    let message = [&[1, 0, 0, 0, gzipped.len() as u8], &gzipped[..], b"\0\0\0\0\x02ab"].concat();
+    let seeds: [(_, _, Vec<u8>); _] = [
+        ("t", "", "CONNECT a.test:443 HTTP/1.1\r\nHost: a.test\r\n\r\nhello".into()),
+        ("h", "", requests.into()),
+        ("w", "", b"\x01\x82keysab\x89\x80keys\x80\xfe\0\x01keysc".into()),
+        ("w", "from the origin", b"\x82\x7f\0\0\0\0\0\0\0\x02ab\x88\x02\x03\xe8".into()),
+        ("z", "gzip", gzipped.repeat(2)),
+        ("z", "deflate", zlib[2..zlib.len() - 4].into()),
+        ("z", "deflate,gzip", compress(gzip(), &zlib)),
+        ("z", "deflate", zlib),
+        ("z", "br", compress(Box::new(BrotliEncoder::new(Default::default())), text.as_bytes())),
+        ("z", "zstd", compress(Box::new(ZstdEncoder::new(3)), text.as_bytes())),
+        (
+            "c",
+            "text/plain; charset=utf-16",
+            text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        ),
+        ("c", "text/plain; charset=\"iso-2022-jp\"", text.replace("-and", "\x1b(B-and").into()),
+        ("g", "gzip", message),
+    ];
+    let seed = |(protocol, header, stream): &(&str, &str, Vec<u8>)| {
+        join(&[protocol.as_bytes(), header.as_bytes(), &[1, 5, 20], stream])
+    };
+    seeds.iter().map(seed).collect()
+}
+
+fn compress(mut encoder: Box<dyn EncodeV2>, plain: &[u8]) -> Vec<u8> {
+    let mut packed = [0; 1024];
+    let mut output = WriteBuffer::new_initialized(&mut packed);
+    encoder.encode(&mut PartialBuffer::new(plain), &mut output).unwrap();
+    assert!(encoder.finish(&mut output).unwrap());
+    output.written().to_vec()
+}
