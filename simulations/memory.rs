@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use harness::origin::{Origin, whole};
-use harness::{ALLOW, Home, INJECT, Running, TOKEN};
+use harness::{ALLOW, Home, INJECT, Running, TOKEN, kibibytes};
 use http::{Method, Response};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
@@ -68,8 +68,5 @@ fn rate(transfer: impl FnOnce() -> String) -> String {
 }
 
 fn peak(pid: i32) -> String {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let kibibytes: u64 =
-        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap();
-    format!("{} MiB", kibibytes >> 10)
+    format!("{} MiB", kibibytes(pid, "VmHWM") >> 10)
 }

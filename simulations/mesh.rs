@@ -9,7 +9,7 @@ use std::io::{BufRead, BufReader};
 use std::time::Duration;
 
 use harness::origin::Origin;
-use harness::{ALLOW, HOST, Home, Running, median};
+use harness::{ALLOW, HOST, Home, Running, kibibytes, median};
 use rustix::process::{Pid, Signal, kill_process};
 
 const IDLE: Duration = Duration::from_secs(60);
@@ -46,16 +46,7 @@ fn main() {
     let before = nodes.map(|(_, pid)| processor_time(pid));
     std::thread::sleep(IDLE);
     for ((name, pid), before) in nodes.into_iter().zip(before) {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        let resident: f64 = status
-            .split_once("VmRSS:")
-            .unwrap()
-            .1
-            .split_whitespace()
-            .next()
-            .unwrap()
-            .parse()
-            .unwrap();
+        let resident = kibibytes(pid, "VmRSS") as f64;
         let load = (processor_time(pid) - before).div_duration_f64(IDLE);
         println!("idle {name}: {:.0} MiB, {:.2}% of a core", resident / 1024.0, 100.0 * load);
     }

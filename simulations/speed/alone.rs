@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use umbra_rules::{Layer, Policy, ProfileFile, Target};
 
-use crate::harness::{Home, Running, median};
+use crate::harness::{Home, Running, kibibytes, median};
 use crate::routes::{Route, Umbra};
 
 const CONNECTIONS: usize = 5000;
@@ -75,17 +75,7 @@ pub(crate) fn memory(Umbra { home, .. }: &Umbra) {
     holder.expect("all are open");
     println!("| With {CONNECTIONS} open connections | Resident, at most 300 MiB |\n|---|---|");
     for cvm in ["dev", "gateway"] {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", home.pid(cvm))).unwrap();
-        let kibibytes: u64 = status
-            .split_once("VmRSS:")
-            .unwrap()
-            .1
-            .split_whitespace()
-            .next()
-            .unwrap()
-            .parse()
-            .unwrap();
-        println!("| {cvm} | {} MiB |", kibibytes >> 10);
+        println!("| {cvm} | {} MiB |", kibibytes(home.pid(cvm), "VmRSS") >> 10);
     }
     holder.finish(b"\n").ok().contains("all still work").then_some(()).unwrap();
 }

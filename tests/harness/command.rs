@@ -11,7 +11,7 @@ use super::PATIENCE;
 /// A command that is still going. It is killed when dropped.
 pub(crate) struct Running(
     pub(crate) Child,
-    #[expect(dead_code, reason = "dropping it calls off the watchdog")] mpsc::Sender<()>,
+    #[expect(dead_code, reason = "dropping it calls off the watchdog")] Option<mpsc::Sender<()>>,
 );
 
 impl Running {
@@ -23,8 +23,14 @@ impl Running {
             let _ = dropped.recv_timeout(10 * PATIENCE);
             let _ = pidfd_send_signal(process, Signal::KILL);
         });
-        Self(child, alive)
+        Self(child, Some(alive))
     }
+
+    /// Starts a `command` whose end nothing waits for, so that it may run for any time.
+    pub(crate) fn lasting(command: &mut Command) -> Self {
+        Self(command.spawn().unwrap(), None)
+    }
+
     /// Reads its output up to and including `text`.
     #[track_caller]
     pub(crate) fn expect(&mut self, text: &str) -> String {

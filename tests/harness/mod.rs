@@ -229,7 +229,7 @@ impl Home {
         let mut command = self.program(&self.umbra[0]);
         command.args(&self.umbra[1..]).args(line.split_whitespace());
         let node =
-            Running::start(command.stderr(std::fs::File::create(self.file("node.log")).unwrap()));
+            Running::lasting(command.stderr(std::fs::File::create(self.file("node.log")).unwrap()));
         self.logged("listening on ");
         node
     }
@@ -282,13 +282,18 @@ impl Home {
 
     /// The host's id of the sandbox's first process.
     pub(crate) fn sandbox_pid(&self) -> i32 {
+        self.running_sandbox().unwrap()
+    }
+
+    /// The same, or `None` while there is no sandbox.
+    pub(crate) fn running_sandbox(&self) -> Option<i32> {
         let is_runcs = |path: &PathBuf| {
             path.ends_with("state.json")
                 && path.ancestors().nth(2).is_some_and(|it| it.ends_with("sandbox/runc"))
         };
-        let state = files_in(&self.path()).into_iter().find(is_runcs).unwrap();
-        let state: Value = serde_json::from_slice(&std::fs::read(state).unwrap()).unwrap();
-        state["init_process_pid"].as_i64().unwrap() as i32
+        let state = files_in(&self.path()).into_iter().find(is_runcs)?;
+        let state: Value = serde_json::from_slice(&std::fs::read(state).ok()?).ok()?;
+        Some(state["init_process_pid"].as_i64()? as i32)
     }
 
     /// A connection to `HOST:port` from inside the sandbox's network, through its proxy port.
@@ -355,6 +360,14 @@ sandbox_env = { API_TOKEN = "umbra-proxy-injected" }
 secret_injections = [
   { match = { host = "api.example.test" }, header = "authorization", value_template = "Bearer ${secret}", value_from = { user_secret = "token" } },
 ]"#;
+
+/// For benchmarks: a size that the kernel gives of a process, such as `VmRSS`.
+#[allow(dead_code, reason = "no test measures memory")]
+pub(crate) fn kibibytes(pid: i32, field: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let size = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    size.unwrap().trim_end_matches("kB").trim().parse().unwrap()
+}
 
 /// For benchmarks: the median time of so many rounds of `work`.
 #[allow(dead_code, reason = "no test is timed")]

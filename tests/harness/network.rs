@@ -1,6 +1,7 @@
 //! Machines that are network namespaces, with no way to anything but each other.
 
 use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use super::origin::Origin;
@@ -11,8 +12,9 @@ pub(crate) struct Machine(Running);
 
 impl Machine {
     pub(crate) fn new() -> Self {
-        let machine = Self(Running::start(
-            Command::new("unshare").args(["--net", "cat"]).stdin(Stdio::piped()),
+        // Its own group keeps Ctrl-C from it, since what runs on it has yet to be cleared away.
+        let machine = Self(Running::lasting(
+            Command::new("unshare").args(["--net", "cat"]).stdin(Stdio::piped()).process_group(0),
         ));
         let namespace = |path: &str| std::fs::read_link(path).unwrap();
         eventually("it has its namespace", || {
@@ -101,9 +103,13 @@ pub(crate) struct Node {
 impl Node {
     /// Has `admin` launch a CVM, runs its node on `machine`, and waits until `admin` can reach it.
     pub(crate) fn launch(admin: &Home, machine: &Machine, launch: &str, options: &str) -> Self {
+        Self::launch_in(admin, machine.home(), launch, options)
+    }
+
+    /// The same, in a home that has been prepared.
+    pub(crate) fn launch_in(admin: &Home, home: Home, launch: &str, options: &str) -> Self {
         let is_first = admin.json("--offline cvm list")[0].is_null();
-        let (home, ticket) =
-            (machine.home(), admin.ok(&format!("cvm launch {launch} --provider manual")));
+        let ticket = admin.ok(&format!("cvm launch {launch} --provider manual"));
         let node =
             Self { process: home.node(&ticket, options), home, ticket, options: options.into() };
         if is_first {

@@ -1,0 +1,34 @@
+//! Holding back a machine's packets, also those of open connections. Not every kernel has netem,
+//! so netfilter hands them to this process.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use nfq::{Queue, Verdict};
+
+use crate::clock;
+use crate::harness::network::Machine;
+
+const TICK: Duration = Duration::from_millis(5);
+
+/// Delays each packet to and from `machine`, and then says how many there were.
+pub(crate) fn hold_back(machine: &Machine, delay: Duration, length: Duration) -> usize {
+    let mut queue = machine.inside(Queue::open).unwrap();
+    queue.bind(0).unwrap();
+    // The kernel keeps the packets, so a notice of each is enough.
+    queue.set_copy_range(0, 0).unwrap();
+    queue.set_nonblocking(true);
+    machine.sh("iptables -A INPUT -i eth0 -j NFQUEUE; iptables -A OUTPUT -o eth0 -j NFQUEUE");
+    let (end, mut held, mut count) = (Instant::now() + length, VecDeque::new(), 0);
+    while Instant::now() < end && clock::sleep(TICK).is_some() {
+        let now = Instant::now();
+        held.extend(std::iter::from_fn(|| queue.recv().ok()).map(|packet| (now + delay, packet)));
+        while let Some((_, mut packet)) = held.pop_front_if(|(due, _)| *due <= now) {
+            packet.set_verdict(Verdict::Accept);
+            queue.verdict(packet).unwrap();
+            count += 1;
+        }
+    }
+    machine.sh("iptables -F");
+    count
+}

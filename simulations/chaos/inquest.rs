@@ -1,0 +1,97 @@
+//! Gathering what the origin and the nodes hold, once the traffic and the edits have ended.
+
+use std::time::{Duration, Instant};
+
+use itertools::Itertools;
+use umbra_rules::Key;
+use umbra_store::{NodeFolder, Replica};
+
+use crate::claims;
+use crate::evidence::{Arrival, Evidence, Logged, Survivor};
+use crate::harness::{HOST, PATIENCE, TOKEN};
+use crate::schedule::GATEWAYS;
+use crate::site::{Laptop, Site};
+
+pub(crate) fn hold(site: &Site, evidence: &mut Evidence) {
+    let (admin, devs) = (&site.laptops[0].home, &site.servers[GATEWAYS..]);
+    // This comes before a device speaks again, since it would give the nodes whatever they had lost.
+    settle(evidence, |it| it.nodes = read_replicas(site), claims::ledgers_agree);
+    settle(evidence, |it| count_entries(&site.laptops[0], &mut it.nodes), claims::logs_agree);
+
+    let arrivals = site.origin.seen().into_iter().map(|seen| {
+        let has_secret = seen.header("authorization") == Some(&format!("Bearer {TOKEN}"));
+        (seen.line.split_once(' ').unwrap().1.to_owned(), Arrival { has_secret })
+    });
+    evidence.arrived = arrivals.into_group_map();
+    let logged = devs.iter().flat_map(|dev| {
+        let entries = admin.json(&format!("traffic-logs --cvm {} --limit 100000", dev.name));
+        serde_json::from_value::<Vec<Logged>>(entries).unwrap()
+    });
+    evidence.logged = logged.into_group_map_by(|entry| entry.path.clone());
+
+    let verified = admin.run("audit verify");
+    let has_all = site.servers.iter().all(|server| verified.stdout.contains(&server.name));
+    let is_sound = verified.code == Some(0) && has_all && !verified.stderr.contains("unreachable");
+    evidence.audit_fault = (!is_sound).then(|| format!("{verified:?}"));
+
+    for node in &mut evidence.nodes[GATEWAYS..] {
+        let curl = format!("ssh --cvm {} -- curl -sSm 30 https://{HOST}/open/last", node.name);
+        let outcome = admin.run(&curl);
+        node.answer = Some(if outcome.code == Some(0) { outcome.stdout } else { outcome.stderr });
+    }
+    for (node, server) in evidence.nodes.iter_mut().zip(&site.servers) {
+        node.panics = server.said().matches("panicked at").count();
+    }
+}
+
+/// Looks until the last records or entries have spread, or until they have had time enough.
+fn settle(
+    evidence: &mut Evidence,
+    look: impl Fn(&mut Evidence),
+    agreement: fn(&Evidence) -> claims::Finding,
+) {
+    let start = Instant::now();
+    look(evidence);
+    while !agreement(evidence).violations.is_empty() && start.elapsed() < PATIENCE {
+        std::thread::sleep(Duration::from_secs(1));
+        look(evidence);
+    }
+}
+
+/// What each node has on its disk, and would have after a crash.
+fn read_replicas(site: &Site) -> Vec<Survivor> {
+    let id = umbra_device::Home::at(site.laptops[0].home.path()).team(None).unwrap().team().id;
+    let replicas = site.servers.iter().map(|server| {
+        let folder = NodeFolder::in_home(&server.node.lock().home.path());
+        let team = Replica::open_checked(folder.path(), id).unwrap().team().unwrap();
+        let items = team.profiles.values().flat_map(|profile| profile.items().into_keys());
+        let rules = items.filter_map(|key| match key {
+            Key::Rule(id) => Some(id.to_string()),
+            _ => None,
+        });
+        let (name, heads) = (server.name.clone(), team.heads.clone());
+        Survivor { name, heads, rules: rules.collect(), ..Survivor::default() }
+    });
+    replicas.collect()
+}
+
+/// Asks each node how long its chains are. `audit verify` would let a copy lag for ever.
+fn count_entries(laptop: &Laptop, nodes: &mut [Survivor]) {
+    let device = umbra_device::Home::at(laptop.home.path()).team(None).unwrap();
+    let team = device.team();
+    let count = async {
+        for node in nodes {
+            let cvm = team.live_cvms().find(|cvm| cvm.name.as_str() == node.name).unwrap();
+            let link = device.connect(cvm, PATIENCE).await.unwrap().link;
+            node.entries.clear();
+            for (chain, length) in link.chains().await.unwrap() {
+                if let Some(subject) = chain.subject {
+                    // A salvaged chain counts too, since every copy must have it.
+                    *node.entries.entry(team.cvms[&subject].name.to_string()).or_default() +=
+                        length;
+                }
+            }
+        }
+    };
+    laptop.machine.inside(|| tokio::runtime::Runtime::new().unwrap().block_on(count));
+}
