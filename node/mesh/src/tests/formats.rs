@@ -50,6 +50,7 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
         "accepted",
         {"refused": "why"},
         {"failed": "why"},
+        "busy",
     ])));
     golden.each::<Claim>("claim", &typed::<Vec<_>>(json!([
         "device",

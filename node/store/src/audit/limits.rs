@@ -26,7 +26,7 @@ fn segments(log: &AuditLog) -> Vec<Segment> {
 #[test]
 fn entries_wait_to_be_signed_up_to_the_limit_and_are_taken_again_once_they_have_been() {
     let folder = tempfile::tempdir().unwrap();
-    let (mut journal, _) = Journal::open(folder.path()).unwrap();
+    let (mut journal, _) = Journal::open(&crate::machine::Folder(folder.path().into())).unwrap();
     let append = |journal: &mut Journal| journal.append(None, Entry::Outcome(Outcome::default()));
     assert_eq!((0..1_000_000).filter(|_| append(&mut journal).is_ok()).count(), 200_000);
     journal.turn();
@@ -76,8 +76,8 @@ fn a_peers_segment_is_kept_up_to_the_limit() {
 fn an_event_that_keeps_happening_is_logged_once_and_only_so_many_are_followed() {
     let folder = tempfile::tempdir().unwrap();
     let log = AuditLog::open(folder.path(), Hash([1; 32]), key()).unwrap();
-    (0..3 * 4096).for_each(|number| log.note(event((number % 4096).to_string())));
+    (0..3 * 4096).for_each(|number| _ = log.note(event((number % 4096).to_string())));
     assert_eq!(segments(&log).iter().map(|it| it.heading.count).sum::<u32>(), 4096);
-    (4096..10_000).for_each(|number| log.note(event(number.to_string())));
+    (4096..10_000).for_each(|number| _ = log.note(event(number.to_string())));
     assert!(log.repeating.lock().len() <= 4096);
 }

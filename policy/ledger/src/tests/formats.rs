@@ -71,8 +71,12 @@ fn seals(golden: &mut Golden) -> (Seal, Placement, KeptKey) {
     golden.check("disk/boot-key", &disk.boot_key().public());
     golden.check("disk/derived-key", &Hash(*disk.derive("purpose", &TEAM, &ID)));
 
-    let gateway =
-        Enrolled { key: node, sealing: Some(sealing), evidence: evidence(), addresses: vec![] };
+    let gateway = Enrolled {
+        key: node,
+        sealing: Some(sealing),
+        evidence: evidence().into(),
+        addresses: vec![],
+    };
     let (value, binding) = (SecretValue::new("hunter2".into()).unwrap(), binding());
     let seal = golden.kept("seal/secret", &gateway.seal(&TEAM, &ID, &binding, &value).unwrap());
     let (seals, images) = (vec![seal.clone()], [].into());
@@ -179,7 +183,7 @@ fn acts((seal, placement, kept): (Seal, Placement, KeptKey)) -> Vec<Act> {
         Idle { enrolment: ID }.into(),
         Update { cvm, image: name(), size }.into(),
         SetPower { cvm, power: Power::Stopped }.into(),
-        Enrol { cvm, sealing: Some(sealing), evidence: evidence(), proof }.into(),
+        Enrol { cvm, sealing: Some(sealing), evidence: evidence().into(), proof }.into(),
         Announce { cvm, addresses: vec![ADDRESS.into()] }.into(),
         Attach { cvm, profiles: ids(), attached: true }.into(),
         AllowCvm { cvm, rule, until: TIME }.into(),
