@@ -1,0 +1,156 @@
+//! What goes wrong by nobody's will.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use crate::net::{self, Place, Poor};
+use crate::owed::{self, AUDIT, LEDGER, OUTBOX};
+use crate::party::{self, Party, Running};
+use crate::station::SILENCE;
+use crate::{chance, trace};
+
+/// No fault lasts longer, in milliseconds.
+const LONGEST: u64 = 25_000;
+const DAY: u64 = 86_400_000;
+/// The outbox's first line only names its format.
+const OUTBOX_HEADER: u64 = 15;
+
+/// How a boot ends.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Stop {
+    Kill,
+    PowerLoss,
+    /// The disk is put back as it was at its backup.
+    Restore,
+    Damage,
+    ForGood,
+}
+
+pub(crate) fn step() {
+    let (victim, length) =
+        (chance::pick(party::all()).unwrap(), chance::milliseconds(100..LONGEST));
+    let until = Instant::now() + length;
+    let fault = match chance::below(14) {
+        0 => {
+            let (one, other): (Vec<_>, Vec<_>) =
+                party::all().map(|it| it.place).partition(|_| chance::one_in(2));
+            cut(&one, &other, length);
+            cut(&other, &one, length);
+            "partitions"
+        }
+        1 => {
+            let others =
+                Vec::from_iter(party::all().map(|it| it.place).filter(|_| !chance::one_in(3)));
+            match chance::one_in(2) {
+                true => cut(&[victim.place], &others, length),
+                false => cut(&others, &[victim.place], length),
+            }
+            "one-way partitions"
+        }
+        2 | 3 => {
+            let (loss, delay) = (2 + chance::below(10), chance::within(1..2_000));
+            net::spoil(victim.place, Poor { until, loss, delay });
+            "lossy and slow lines"
+        }
+        4 => {
+            let skew = [chance::within(0..600_000), chance::within(0..30 * DAY), 50 * 365 * DAY];
+            victim.computer.lock().skew = skew[chance::below(3)] as i64 * [-1, 1][chance::below(2)];
+            "wrong clocks"
+        }
+        5 => {
+            victim.computer.lock().full_until = Some(until);
+            "full disks"
+        }
+        6 | 7 if victim.backup.lock().is_none() => {
+            *victim.backup.lock() = Some(victim.computer.lock().disk.copy());
+            "backups"
+        }
+        6 | 7 => return doom(victim, Stop::Restore),
+        8 | 9 => return doom(victim, Stop::Kill),
+        10 | 11 => return doom(victim, Stop::PowerLoss),
+        _ => return doom(victim, Stop::Damage),
+    };
+    trace::say(format_args!("{fault}: {} for {length:?}", victim.name));
+    trace::count(fault);
+}
+
+fn cut(from: &[Place], to: &[Place], length: Duration) {
+    let ways = from.iter().flat_map(|from| to.iter().map(move |to| (*from, *to)));
+    for (from, to) in ways.filter(|(from, to)| from != to) {
+        net::cut(from, to, Instant::now() + length);
+        if length > SILENCE {
+            tokio::spawn(async move {
+                sleep(SILENCE).await;
+                for (here, there) in [(from, to), (to, from)] {
+                    party::at(here)
+                        .and_then(|it| it.running())
+                        .inspect(|it| it.station.give_up_on(there));
+                }
+            });
+        }
+    }
+}
+
+/// The boot, or if there is none the next, ends at one of its next writes or within some seconds.
+pub(crate) fn doom(victim: Arc<Party>, stop: Stop) {
+    victim.stop.lock().get_or_insert(stop);
+    victim.computer.lock().fuse = Some(chance::within(0..40));
+    tokio::spawn(async move {
+        while victim.stop.lock().is_some() && !victim.is_dismissed() {
+            sleep(chance::milliseconds(0..4_000)).await;
+            victim.stop.lock().inspect(|_| victim.halt());
+        }
+    });
+}
+
+impl Stop {
+    /// Does its harm to the disk, and says how long the party stays down.
+    pub(crate) fn befall(self, victim: &Party, last: Option<Arc<Running>>) -> Duration {
+        trace::say(format_args!("{self:?} of {}", victim.name));
+        match self {
+            Self::ForGood => return Duration::from_millis(DAY),
+            Self::Kill => trace::count("kills"),
+            Self::PowerLoss => {
+                trace::count("losses of power");
+                victim.computer.lock().disk.lose_power();
+                owed::lost_power(victim.place);
+            }
+            Self::Restore => {
+                trace::count("restored disks");
+                victim.computer.lock().disk = victim.backup.lock().as_ref().unwrap().copy();
+                owed::restored(victim);
+            }
+            Self::Damage => {
+                let of_node = [LEDGER, AUDIT, "audit-1.journal.a", "audit-1.journal.b"];
+                let files: &[_] = if victim.cvm.is_some() { &of_node } else { &[LEDGER, OUTBOX] };
+                let file = files[chance::below(files.len())];
+                if victim
+                    .computer
+                    .lock()
+                    .disk
+                    .spoil(file, if file == OUTBOX { OUTBOX_HEADER } else { 0 })
+                {
+                    trace::say(format_args!("its {file} is spoiled"));
+                    trace::count("damaged files");
+                    owed::spoiled(victim, file, last.as_deref());
+                }
+            }
+        }
+        let longest = if chance::one_in(2) { 1_000 } else { LONGEST };
+        chance::milliseconds(0..longest)
+    }
+}
+
+/// Waits until every fault is over. Clocks stay wrong, but by no more than a month.
+pub(crate) async fn cease() {
+    sleep(Duration::from_millis(LONGEST)).await;
+    while party::all()
+        .any(|it| !it.is_dismissed() && (it.stop.lock().is_some() || it.running().is_none()))
+    {
+        sleep(Duration::from_secs(1)).await;
+    }
+    party::all().for_each(|it| it.computer.lock().skew %= 30 * DAY as i64);
+    trace::say("all is calm");
+}

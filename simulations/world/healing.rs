@@ -1,0 +1,146 @@
+//! What must hold once the faults are over. The liar goes on lying.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use umbra_ledger::act::CvmRole;
+use umbra_ledger::audit::{Break, Chain, Verifier};
+use umbra_ledger::{PublicKey, Team};
+use umbra_store::AuditLog;
+
+use crate::acts::{self, ALICE, BOB, Founding, Value};
+use crate::computer::DAWN;
+use crate::faults::{self, Stop};
+use crate::party::{self, Character, Party};
+use crate::{chance, owed, trace, work};
+
+/// How long the replicas may take to agree.
+const PATIENCE: Duration = Duration::from_secs(180);
+
+pub(crate) async fn check(founding: &Founding) {
+    let team = agree().await;
+    let logs = || members(&team).filter_map(|it| Some((it.running()?.log.clone()?, it)));
+    until("the audit logs agree", || have_the_same_chains(&Vec::from_iter(logs()))).await;
+    verify(&team, logs().map(|(log, _)| log));
+    for gateway in members(&team).filter(|it| it.role() == Some(CvmRole::Gateway)) {
+        owed::settle(&gateway.name, &gateway.running().unwrap());
+    }
+
+    let steady = || party::nodes().filter(|it| it.character == Character::Steady);
+    let dev = steady().find(|it| it.role() == Some(CvmRole::Dev)).unwrap();
+    let lost = chance::pick(members(&team).filter(|it| it.cvm.is_some() && it.place != dev.place));
+    faults::doom(lost.unwrap(), Stop::ForGood);
+    sleep(Duration::from_secs(20)).await;
+    for value in [Value::Allow, Value::Block] {
+        party::at(ALICE).unwrap().sign(|_| Some(acts::edit(founding.profile, 0, value))).unwrap();
+        if agree().await.threshold > 1 {
+            work::approve_all(founding, &party::at(BOB).unwrap());
+            agree().await;
+        }
+        let forwarded = work::ask(dev.clone(), 0).await;
+        assert_eq!(
+            forwarded,
+            Some(value == Value::Allow),
+            "promise 8: without one node, after {value:?}"
+        );
+    }
+    trace::count("teams healed");
+}
+
+/// The honest parties that are running, and have a place in the team.
+fn members(team: &Team) -> impl Iterator<Item = Arc<Party>> {
+    let has_place = |it: &Party| {
+        it.cvm.as_ref().is_none_or(|it| team.cvms.get(&it.id).is_some_and(|it| !it.is_gone()))
+    };
+    party::all().filter(move |it| {
+        it.character != Character::Dishonest && it.running().is_some() && has_place(it)
+    })
+}
+
+async fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "after {PATIENCE:?} of calm it is not so that {what}");
+        sleep(Duration::from_secs(3)).await;
+    }
+    trace::say(what);
+}
+
+/// Has each device sync until all replicas are the same.
+async fn agree() -> Arc<Team> {
+    let (mut agreed, mut rounds) = (None, 0);
+    until("the replicas agree", || {
+        rounds += 1;
+        for device in
+            party::all().filter(|it| it.cvm.is_none() && it.character == Character::Steady)
+        {
+            let honest = party::nodes()
+                .filter(|it| it.character == Character::Steady && it.running().is_some());
+            device.sync_with(chance::pick(honest).map(|it| it.place).filter(|_| rounds % 4 == 0));
+        }
+        let is_settled = |party: &Party, team: &Team| {
+            let is_listed =
+                |it: &umbra_ledger::Cvm| it.node().is_some_and(|it| !it.addresses.is_empty());
+            party.team().is_some_and(|it| it.heads == team.heads)
+                && party.cvm.as_ref().is_none_or(|it| is_listed(&team.cvms[&it.id]))
+        };
+        agreed = party::at(ALICE)
+            .unwrap()
+            .team()
+            .filter(|team| members(team).all(|it| is_settled(&it, team)));
+        agreed.is_some()
+    })
+    .await;
+    agreed.unwrap()
+}
+
+fn chains(log: &AuditLog) -> Vec<(Chain, u64)> {
+    log.chains((0, 0)).unwrap().chains
+}
+
+fn is_the_liars(key: &PublicKey) -> bool {
+    party::nodes().any(|it| it.character == Character::Dishonest && it.key.public() == *key)
+}
+
+/// A gateway holds every chain, and a dev node the events and its own traffic.
+fn have_the_same_chains(logs: &[(Arc<AuditLog>, Arc<Party>)]) -> bool {
+    let honest = |log: &AuditLog| {
+        BTreeSet::from_iter(chains(log).into_iter().filter(|(it, _)| !is_the_liars(&it.node)))
+    };
+    let all = BTreeSet::from_iter(logs.iter().flat_map(|(log, _)| honest(log)));
+    logs.iter().all(|(log, party)| {
+        let cvm = party.cvm.as_ref().unwrap();
+        let may_hold = |(it, _): &(Chain, u64)| {
+            cvm.role == CvmRole::Gateway || it.subject.is_none_or(|it| it == cvm.id)
+        };
+        let held = honest(log);
+        assert!(held.iter().all(may_hold), "promise 4: {} holds another CVM's traffic", party.name);
+        held.into_iter().eq(all.iter().copied().filter(may_hold))
+    })
+}
+
+/// No copy is broken, and a fork is found exactly where two copies differ.
+fn verify(team: &Team, logs: impl Iterator<Item = Arc<AuditLog>>) {
+    let (mut verifier, mut first_seen) = (Verifier::new(team, DAWN), BTreeMap::new());
+    for (replica, log) in logs.enumerate() {
+        for (chain, _) in chains(&log) {
+            for segment in log.segments(&mut vec![(chain, 0)]).unwrap() {
+                let at = segment.heading.at.next;
+                let differs =
+                    *first_seen.entry((chain, at)).or_insert(segment.heading) != segment.heading;
+                assert!(
+                    !differs || is_the_liars(&chain.node),
+                    "promise 7: an honest node's chain forks"
+                );
+                let expected = if differs { Err(Break::Fork(at)) } else { Ok(()) };
+                assert_eq!(verifier.check(replica, &segment), expected, "promise 7");
+                trace::count(if differs { "forks detected" } else { "segments verified" });
+                if differs {
+                    break;
+                }
+            }
+        }
+    }
+}

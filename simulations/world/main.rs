@@ -1,0 +1,116 @@
+//! Teams of the shipped ledger, admission, sync and audit code, with virtual time, network and
+//! disks. `docs/reliability.md` has the commands, and says what is modelled.
+//!
+//! Each run has a process to itself, since tokio seeds its choices from a counter that the whole
+//! process shares. So the world's own state may be static, and a broken promise is a panic.
+#![allow(clippy::unwrap_used, reason = "a run stops at the first thing that goes wrong")]
+
+mod acts;
+mod chance;
+mod chart;
+mod cheats;
+mod computer;
+mod device;
+mod disk;
+mod faults;
+mod gossip;
+mod healing;
+mod impostors;
+mod liar;
+mod net;
+mod node;
+mod owed;
+mod party;
+mod pipe;
+mod promises;
+mod run;
+mod scale;
+mod station;
+mod story;
+mod trace;
+mod work;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use trace::Report;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// What any set of seeds must have done and checked, or it would prove little.
+const NEEDED: [&str; 8] = [
+    "allows checked",
+    "replicas compared",
+    "reboots checked",
+    "requests forwarded",
+    "requests refused",
+    "impostors refused",
+    "lies told",
+    "teams healed",
+];
+
+fn setting(name: &str) -> Option<String> {
+    std::env::var(name).ok()
+}
+
+fn tell(seed: u64) -> Result<Report, String> {
+    run::apart("replay", ("UMBRA_SEED", seed))
+}
+
+#[test]
+fn the_promises_hold_under_faults_and_the_team_heals() {
+    let seeds = setting("UMBRA_SEEDS").unwrap_or("0..12".into());
+    let (first, end) = seeds.split_once("..").expect("UMBRA_SEEDS has the form 0..10000");
+    let (next, end) = (AtomicU64::new(first.parse().unwrap()), end.parse().unwrap());
+    let (counts, failures) = (Mutex::new(BTreeMap::<String, u64>::new()), Mutex::new(Vec::new()));
+    let work = || {
+        let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        for seed in seeds.take_while(|seed| *seed < end && failures.lock().len() < 5) {
+            match tell(seed) {
+                Ok(report) => (report.counts.into_iter())
+                    .for_each(|(what, count)| *counts.lock().entry(what).or_default() += count),
+                Err(why) => failures.lock().push(format!("seed {seed}: {why}")),
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| _ = scope.spawn(work))
+    });
+    let (counts, failures) = (counts.into_inner(), failures.into_inner());
+    counts.iter().for_each(|(what, count)| println!("{count:>10} {what}"));
+    assert!(failures.is_empty(), "\n{}", failures.join("\n"));
+    NEEDED.iter().for_each(|what| assert!(counts.contains_key(*what), "no {what}"));
+}
+
+#[test]
+fn a_seed_gives_the_same_bytes_at_the_same_times_and_another_seed_does_not() {
+    let [first, again, other] = [1, 1, 2].map(|seed| tell(seed).unwrap().digest);
+    assert_eq!(first, again);
+    assert_ne!(first, other);
+}
+
+#[test]
+#[ignore = "tells the story of the seed in UMBRA_SEED"]
+fn replay() {
+    run::here(setting("UMBRA_SEED").map_or(0, |it| it.parse().unwrap()), story::tell);
+}
+
+#[test]
+#[ignore = "takes many minutes and much memory"]
+fn at_scale() {
+    let sizes = setting("UMBRA_SIZES").unwrap_or("10,100,1000".into());
+    let measure = |size: &str| run::apart("one_size", ("UMBRA_NODES", size)).unwrap().counts;
+    let figures = Vec::from_iter(sizes.split(',').map(measure));
+    println!("{}", chart::table(&figures));
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reliability.svg");
+    std::fs::write(path, chart::draw(&figures)).unwrap();
+}
+
+#[test]
+#[ignore = "measures a team of as many nodes as UMBRA_NODES says"]
+fn one_size() {
+    let nodes = setting("UMBRA_NODES").map_or(10, |it| it.parse().unwrap());
+    run::here(0, move || scale::measure(nodes));
+}

@@ -1,0 +1,198 @@
+//! A node: the shipped mesh and stores, and around them a model of the daemon.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use tokio::sync::{Notify, mpsc};
+use tokio::time::sleep;
+use umbra_attest::{Emulator, QuoteError, Quoter, Quotes, ReportData, enrolment_report_data};
+use umbra_ledger::act::{Announce, CvmRole, Enrol, consent};
+use umbra_ledger::audit::{Decision, Entry};
+use umbra_ledger::{CvmId, Evidence, OpeningKey, RawRecord, Record, SigningKey, TeamId};
+use umbra_mesh::network::Port;
+use umbra_mesh::wire::{self, Declined};
+use umbra_mesh::{Credential, Incoming, Mesh, MeshError, NodeConfig};
+use umbra_rules::Scheme;
+use umbra_store::{AuditLog, Replica, StoreError};
+
+use crate::acts::{self, IMAGE, named};
+use crate::computer::{Boot, DAWN};
+use crate::net::{self, Place};
+use crate::party::{Character, Party, Running};
+use crate::station::Station;
+use crate::{liar, owed, promises, trace};
+
+/// A CVM that has booted once.
+pub(crate) struct Cvm {
+    pub(crate) id: CvmId,
+    pub(crate) role: CvmRole,
+    pub(crate) opening: Option<OpeningKey>,
+    pub(crate) enrolment: RawRecord,
+    pub(crate) machine: Arc<Hardware>,
+    /// Where its ticket says that the team is.
+    pub(crate) seeds: Vec<Place>,
+    /// Whether what it logs is signed, and so spreads.
+    pub(crate) signs: bool,
+}
+
+/// An emulator that is as slow as the real thing.
+pub(crate) struct Hardware {
+    pub(crate) emulator: Emulator,
+    pub(crate) quotes: parking_lot::Mutex<u64>,
+}
+
+impl Quoter for Hardware {
+    fn quote(&self, data: ReportData) -> BoxFuture<'_, Result<Evidence, QuoteError>> {
+        Box::pin(async move {
+            *self.quotes.lock() += 1;
+            sleep(Duration::from_secs(1)).await;
+            Ok(self.emulator.evidence(&data))
+        })
+    }
+}
+
+impl Cvm {
+    pub(crate) fn new(team: &TeamId, (id, role): (CvmId, CvmRole), keys: [&SigningKey; 2]) -> Self {
+        Self::on(Emulator::boot(team, &id, role, &named(IMAGE), None), team, (id, role), keys)
+    }
+
+    pub(crate) fn on(
+        emulator: Emulator,
+        team: &TeamId,
+        (id, role): (CvmId, CvmRole),
+        [ticket, key]: [&SigningKey; 2],
+    ) -> Self {
+        let opening =
+            (role == CvmRole::Gateway).then(|| OpeningKey::from_seed(&umbra_ledger::random()));
+        let (sealing, own) = (opening.as_ref().map(OpeningKey::public), key.public());
+        let evidence =
+            emulator.evidence(&enrolment_report_data(team, &own, sealing.as_ref())).into();
+        let enrol = Enrol { cvm: id, sealing, evidence, proof: consent(ticket, team, &own) };
+        let enrolment = Record::sign(key, Some(*team), vec![id], DAWN, &enrol.into()).unwrap();
+        let machine = Arc::new(Hardware { emulator, quotes: 0.into() });
+        let enrolment = enrolment.raw().clone();
+        Self { id, role, opening, enrolment, machine, seeds: Vec::new(), signs: true }
+    }
+
+    pub(crate) fn credential(&self) -> Credential {
+        let quotes = Arc::new(Quotes::new(self.machine.clone()));
+        Credential::Node { enrolment: self.enrolment.clone(), quotes }
+    }
+
+    pub(crate) fn announcement(&self, place: Place) -> Announce {
+        Announce { cvm: self.id, addresses: vec![net::address(place).to_string()] }
+    }
+}
+
+/// Runs until the team has no more place for the node.
+pub(crate) async fn run(
+    party: &Arc<Party>,
+    cvm: &Cvm,
+    boot: &Boot,
+    replica: Arc<Replica>,
+) -> Result<(), MeshError> {
+    let (woken, key) = (Arc::new(Notify::new()), party.key.clone());
+    let wake = woken.clone();
+    let log = AuditLog::open_on(Arc::new(boot.clone()), party.team, key.clone(), move || {
+        wake.notify_one()
+    });
+    let log = Arc::new(log?);
+    let config = NodeConfig {
+        key,
+        credential: cvm.credential(),
+        replica: replica.clone(),
+        log: log.clone(),
+        listen: Vec::new(),
+        seeds: cvm.seeds.iter().copied().map(net::address).collect(),
+    };
+    let ((requests, mut incoming), mut station) = (mpsc::unbounded_channel(), None);
+    let network = |Port { gate, mut accept, .. }| {
+        if party.character == Character::Dishonest {
+            accept = liar::lying_in_place_of(accept, party.clone());
+        }
+        let aerial =
+            Station::start((party.place, party.key.public()), (gate, accept), boot.over.clone());
+        station.insert(aerial.0.clone()).listen();
+        Ok(aerial)
+    };
+    let mesh = Mesh::start_on(config, move |it| _ = requests.send(it), network).await?;
+    let running = party.is_up(Running {
+        replica,
+        log: Some(log.clone()),
+        station: station.unwrap(),
+        over: boot.over.clone(),
+        links: mesh.links(),
+        errands: None,
+    });
+    let serve = async {
+        while let Some(request) = incoming.recv().await {
+            tokio::spawn(forward(party.clone(), running.clone(), request));
+        }
+    };
+    let sign = async {
+        loop {
+            woken.notified().await;
+            sleep(AuditLog::GATHER).await;
+            if cvm.signs && log.flush().is_ok() {
+                owed::flushed(party.place);
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        () = promises::watch(party, &running) => {}
+        () = mesh.dismissed() => {}
+        () = stay_listed(party, cvm, &running.replica) => {}
+        () = serve => {}
+        () = sign => {}
+    }
+    Ok(())
+}
+
+/// Ends once the CVM is terminated.
+async fn stay_listed(party: &Party, cvm: &Cvm, replica: &Replica) {
+    let (mut team, announcement) = (replica.watch(), cvm.announcement(party.place));
+    loop {
+        let listed = team.borrow_and_update().as_ref().and_then(|it| it.cvms.get(&cvm.id).cloned());
+        let _ = match listed {
+            Some(listed) if listed.is_gone() => return sleep(Duration::from_millis(500)).await,
+            Some(listed) => match listed.node() {
+                None => replica.absorb(vec![cvm.enrolment.clone()]).map(drop),
+                Some(node) if node.addresses == announcement.addresses => Ok(()),
+                Some(_) => {
+                    let act = |_: &_| Ok::<_, StoreError>(announcement.clone().into());
+                    replica.sign(&party.key, act).map(drop)
+                }
+            },
+            None => Ok(()),
+        };
+        let _ = team.changed().await;
+    }
+}
+
+/// A gateway's pipeline cut down to deciding and logging. The answer says whether it has forwarded.
+async fn forward(
+    party: Arc<Party>,
+    running: Arc<Running>,
+    request: Incoming,
+) -> Result<(), MeshError> {
+    let Incoming { peer, mut stream, .. } = request;
+    let (rule, path): (usize, String) = wire::answered(&mut stream).await?;
+    let (Running { replica, log, .. }, (cvm, _)) = (&*running, peer.node().unwrap());
+    let (log, time) = (log.as_ref().unwrap(), replica.now());
+    let policy = replica.team().and_then(|team| team.policy_for(&cvm, time).ok());
+    let Some(policy) = policy else { return Ok(()) };
+    let refused = policy.decide(&acts::target(rule)).err().map(|refusal| refusal.reason);
+    let (method, scheme, host, port) = ("GET".into(), Scheme::Https, acts::host(rule), 443);
+    let (rule, secrets, attributes) = Default::default();
+    let decision =
+        Decision { time, method, scheme, host, port, path, rule, refused, secrets, attributes };
+    let logged = log.append(cvm, Entry::Decision(Box::new(decision.clone())));
+    if logged.is_ok() {
+        trace::count(if refused.is_none() { "requests forwarded" } else { "requests refused" });
+        owed::logged(&party, decision);
+    }
+    let answer = logged.map(|_| refused.is_none()).map_err(|it| Declined::Failed(it.to_string()));
+    wire::answer(&mut stream, answer).await
+}

@@ -1,0 +1,84 @@
+//! One seed's story: a team is founded, works through a storm of faults and cheats, and heals.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+use umbra_ledger::act::{Attestation, CvmRole, SetThreshold};
+use umbra_ledger::{CvmId, SigningKey, TeamId};
+
+use crate::acts::{self, ALICE, DAVE, Founding, MALLORY, PEOPLE};
+use crate::disk::Disk;
+use crate::node::Cvm;
+use crate::party::{self, Character, Party};
+use crate::{chance, cheats, faults, healing, impostors, promises, trace, work};
+
+const STORM: Duration = Duration::from_secs(60);
+
+pub(crate) async fn tell() {
+    let attestation = if chance::one_in(50) { Attestation::Tdx } else { Attestation::Emulated };
+    let mut founding = Founding::new(attestation);
+    let mut cast = vec![
+        ("gateway0", ALICE, CvmRole::Gateway, Character::Steady),
+        ("gateway1", ALICE, CvmRole::Gateway, Character::Steady),
+        ("dev0", DAVE, CvmRole::Dev, Character::Steady),
+    ];
+    cast.extend(chance::one_in(2).then_some(("dev1", DAVE, CvmRole::Dev, Character::Passing)));
+    cast.extend(chance::one_in(2).then_some(("liar", MALLORY, CvmRole::Dev, Character::Dishonest)));
+    let mut launch = |name, owner, role| {
+        let ticket = SigningKey::generate();
+        (founding.sign(owner, acts::launch(name, role, founding.profile, &ticket)), ticket)
+    };
+    let launched =
+        Vec::from_iter(cast.iter().map(|(name, owner, role, _)| launch(name, *owner, *role)));
+    let spare = launch("spare", DAVE, CvmRole::Dev);
+    if chance::one_in(2) {
+        founding.sign(ALICE, SetThreshold { threshold: 2 });
+    }
+    let founding = Arc::new(founding);
+    promises::hold_to(founding.clone());
+
+    let disk = party::disk_with(founding.team, founding.raw());
+    for (place, (name, person)) in PEOPLE.iter().zip(&founding.people).enumerate() {
+        let character = if place == MALLORY { Character::Dishonest } else { Character::Steady };
+        Party::start((name, character), (founding.team, person.key.clone()), None, disk.copy());
+    }
+    for ((name, _, role, character), (id, ticket)) in cast.into_iter().zip(launched) {
+        boot(founding.team, (name, character), (id, role), &ticket);
+    }
+    sleep(Duration::from_millis(1)).await;
+    party::at(ALICE).unwrap().sync_with(Some(PEOPLE.len()));
+    sleep(chance::milliseconds(2_000..10_000)).await;
+    if attestation == Attestation::Tdx {
+        return trace::count("TDX teams of emulated nodes");
+    }
+
+    // Each seed has a mix of its own, so that no kind of step always crowds out the rest.
+    let [work, faults, cheats, impostors] = [4..12, 0..8, 0..4, 0..2].map(chance::within);
+    let calm = Instant::now() + STORM;
+    while Instant::now() < calm {
+        match chance::within(0..work + faults + cheats + impostors) {
+            roll if roll < work => work::step(&founding),
+            roll if roll < work + faults => faults::step(),
+            roll if roll < work + faults + cheats => cheats::step(&founding),
+            _ => impostors::step(founding.team, &spare),
+        }
+        let longest = if chance::one_in(2) { 100 } else { 4_000 };
+        sleep(chance::milliseconds(0..longest)).await;
+    }
+    faults::cease().await;
+    healing::check(&founding).await;
+}
+
+/// Boots a CVM for the first time. Its ticket names the first two gateways, where they are older.
+pub(crate) fn boot(
+    team: TeamId,
+    who: (&str, Character),
+    cvm: (CvmId, CvmRole),
+    ticket: &SigningKey,
+) {
+    let (key, seeds) =
+        (SigningKey::generate(), party::nodes().take(2).map(|it| it.place).collect());
+    let cvm = Cvm { seeds, ..Cvm::new(&team, cvm, [ticket, &key]) };
+    Party::start(who, (team, key), Some(cvm), Disk::default());
+}
