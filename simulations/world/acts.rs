@@ -56,7 +56,8 @@ pub(crate) fn target(rule: usize) -> Target {
 }
 
 pub(crate) fn edit(profile: ProfileId, rule: usize, value: Value) -> Act {
-    let about = Rule { id: named(rule), ..Rule::for_host(named(host(rule))) };
+    let mut about = Rule::for_host(named(host(rule)));
+    about.id = named(rule);
     let edit = match value {
         Value::Allow => Edit::put(Item::Allow(about.into_allow().unwrap())),
         Value::Block => Edit::put(Item::Block(about.into_block().unwrap())),

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use crate::computer::DAWN;
 use crate::net::{self, Place, Poor};
 use crate::owed::{self, AUDIT, LEDGER, OUTBOX};
 use crate::party::{self, Party, Running};
@@ -13,7 +14,7 @@ use crate::{chance, trace};
 
 /// No fault lasts longer, in milliseconds.
 const LONGEST: u64 = 25_000;
-const DAY: u64 = 86_400_000;
+const MONTH: u64 = 30 * 86_400_000;
 /// The outbox's first line only names its format.
 const OUTBOX_HEADER: u64 = 15;
 
@@ -55,8 +56,10 @@ pub(crate) fn step() {
             "lossy and slow lines"
         }
         4 => {
-            let skew = [chance::within(0..600_000), chance::within(0..30 * DAY), 50 * 365 * DAY];
-            victim.computer.lock().skew = skew[chance::below(3)] as i64 * [-1, 1][chance::below(2)];
+            let most = chance::pick([600_000, MONTH]).unwrap();
+            let skew = chance::within(0..2 * most) as i64 - most as i64;
+            // A dead battery.
+            victim.computer.lock().skew = if chance::one_in(4) { -(DAWN as i64) } else { skew };
             "wrong clocks"
         }
         5 => {
@@ -110,7 +113,7 @@ impl Stop {
     pub(crate) fn befall(self, victim: &Party, last: Option<Arc<Running>>) -> Duration {
         trace::say(format_args!("{self:?} of {}", victim.name));
         match self {
-            Self::ForGood => return Duration::from_millis(DAY),
+            Self::ForGood => return Duration::from_millis(MONTH),
             Self::Kill => trace::count("kills"),
             Self::PowerLoss => {
                 trace::count("losses of power");
@@ -151,6 +154,6 @@ pub(crate) async fn cease() {
     {
         sleep(Duration::from_secs(1)).await;
     }
-    party::all().for_each(|it| it.computer.lock().skew %= 30 * DAY as i64);
+    party::all().for_each(|it| it.computer.lock().skew %= MONTH as i64);
     trace::say("all is calm");
 }

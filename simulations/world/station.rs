@@ -104,7 +104,12 @@ impl Half {
         let ((to_near, at_near), (to_far, at_far)) =
             (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let exporter = umbra_ledger::random();
-        let half = |station: &Arc<_>, peer: &Arc<_>, side, ends: [&End; 2], opened, accepted| {
+        let half = |station: &Arc<Station>,
+                    peer: &Arc<Station>,
+                    side,
+                    ends: [&End; 2],
+                    opened,
+                    accepted| {
             let (station, peer, ends) = (station.clone(), peer.clone(), ends.map(End::clone));
             tokio::spawn(pass_on_closing(ends.clone(), Arc::clone(&station)));
             Self { station, peer, side, ends, exporter, opened, accepted }
