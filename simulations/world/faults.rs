@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::time::{Instant, sleep};
 
 use crate::computer::DAWN;
@@ -58,8 +59,13 @@ pub(crate) fn step() {
         4 => {
             let most = chance::pick([600_000, MONTH]).unwrap();
             let skew = chance::within(0..2 * most) as i64 - most as i64;
-            // A dead battery.
-            victim.computer.lock().skew = if chance::one_in(4) { -(DAWN as i64) } else { skew };
+            victim.computer.lock().skew = skew;
+            if chance::one_in(4) {
+                // It is 1970, until somebody notices.
+                let computer = victim.computer.clone();
+                computer.lock().skew = -(DAWN as i64);
+                tokio::spawn(sleep(length).map(move |()| computer.lock().skew = skew));
+            }
             "wrong clocks"
         }
         5 => {
@@ -154,6 +160,5 @@ pub(crate) async fn cease() {
     {
         sleep(Duration::from_secs(1)).await;
     }
-    party::all().for_each(|it| it.computer.lock().skew %= MONTH as i64);
     trace::say("all is calm");
 }

@@ -67,7 +67,7 @@ fn the_promises_hold_under_faults_and_the_team_heals() {
     let (counts, failures) = (Mutex::new(BTreeMap::<String, u64>::new()), Mutex::new(Vec::new()));
     let work = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        for seed in seeds.take_while(|seed| *seed < end && failures.lock().len() < 5) {
+        for seed in seeds.take_while(|seed| *seed < end && failures.lock().is_empty()) {
             match tell(seed) {
                 Ok(report) => (report.counts.into_iter())
                     .for_each(|(what, count)| *counts.lock().entry(what).or_default() += count),

@@ -16,6 +16,8 @@ const FIRST_RETRY: Duration = Duration::from_millis(100);
 const GATEWAY_RETRY: Duration = Duration::from_secs(1);
 const ANYONE_RETRY: Duration = Duration::from_secs(3);
 const RELAY_RETRY: Duration = Duration::from_secs(5);
+/// The longest wait after a refusal, which may have cost both sides a quote.
+const REFUSED_RETRY: Duration = Duration::from_secs(5);
 const OTHER_RETRY: Duration = Duration::from_secs(10);
 /// How long a way is given before a worse one is tried beside it. Each handshake costs a quote.
 const HEAD_START: Duration = Duration::from_secs(3);
@@ -146,7 +148,9 @@ impl Dialer {
             _ => attempt.wait,
         };
         (attempt.is_under_way, attempt.due) = (false, now + wait);
-        attempt.wait = (2 * attempt.wait).min(attempt.longest);
+        let is_refused = failure.as_ref().is_some_and(MeshError::is_refusal);
+        let longest = attempt.longest.max(if is_refused { REFUSED_RETRY } else { Duration::ZERO });
+        attempt.wait = (2 * attempt.wait).min(longest);
         if let (Way::Direct(key, _), Some(Outcome::Failed)) = (way, attempt.last)
             && let Some(relayed) =
                 self.attempts.get_mut(&Way::Relayed(*key)).filter(|it| it.wait == FIRST_RETRY)
@@ -159,5 +163,27 @@ impl Dialer {
             tracing::info!("cannot connect to a peer: {cause}");
             self.last_failure = cause;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_that_refuses_is_tried_less_often_than_one_that_is_silent() {
+        let longest_wait = |failure: fn(String) -> MeshError| {
+            let mut dialer = Dialer::new(PublicKey([0; 32]), vec![Multiaddr::empty()]);
+            let (mut now, mut wait) = (Instant::now(), Duration::ZERO);
+            for _ in 0..10 {
+                let (ways, _) = dialer.poll(None, &HashMap::new(), now);
+                dialer.ended(&ways[0], Some(failure(String::new())), now);
+                wait = dialer.poll(None, &HashMap::new(), now).1 - now;
+                now += wait;
+            }
+            wait
+        };
+        assert_eq!(longest_wait(MeshError::Unreachable), ANYONE_RETRY);
+        assert_eq!(longest_wait(MeshError::Forbidden), REFUSED_RETRY);
     }
 }
