@@ -15,7 +15,7 @@ use crate::harness::*;
 const URL: &str = "https://api.example.test/";
 
 /// The `audit.redb` of one of this home's running nodes.
-fn store_of(home: &Home, cvm: &str) -> PathBuf {
+pub(crate) fn store_of(home: &Home, cvm: &str) -> PathBuf {
     let open = std::fs::read_dir(format!("/proc/{}/fd", home.pid(cvm))).unwrap();
     open.filter_map(|it| it.ok()?.path().read_link().ok())
         .find(|it| it.ends_with("audit.redb"))
@@ -23,7 +23,7 @@ fn store_of(home: &Home, cvm: &str) -> PathBuf {
 }
 
 /// Makes `count` requests, and waits until the dev node has its own copy of them.
-fn request(home: &Home, count: usize) {
+pub(crate) fn request(home: &Home, count: usize) {
     (0..count).for_each(|_| drop(home.curl(URL)));
     let all = home.json("traffic-logs");
     eventually("the dev node has them too", || {

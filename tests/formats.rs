@@ -33,6 +33,9 @@ fn the_team_that_version_1_stored_opens_whole_and_goes_on_working() {
     let home = (home.with("SSL_CERT_FILE", roots.display()))
         .with("CODEX_REFRESH_TOKEN_URL_OVERRIDE", format!("http://{}/", origin.address));
 
+    let team = umbra_device::Home::at(home.path()).team(None).unwrap().folder().to_owned();
+    let peers = std::fs::read_to_string(team.join("peers")).unwrap();
+    assert_eq!(peers.lines().filter_map(|it| it.parse::<umbra_mesh::Multiaddr>().ok()).count(), 2);
     let status = home.json("--offline status");
     assert!(status["member"] == "alice" && status["queued"] == 1, "{status}");
     assert_eq!(column(&home.json("--offline member list"), "name"), ["alice", "bob"]);
@@ -54,6 +57,7 @@ fn the_team_that_version_1_stored_opens_whole_and_goes_on_working() {
     assert_eq!(column(&traffic, "status"), ["200", "403", "null"]);
     assert_eq!(column(&home.json("audit events --action session.open"), "actor"), ["alice"; 4]);
     home.ok("audit verify").has("holds").has("gateway").has("dev");
+    assert!(!files_in(&team).iter().any(|it| it.to_string_lossy().contains(".damaged-")));
 
     home.attach("way", &origin.listed_as(HOST));
     home.curl(&format!("https://{HOST}/")).has(" 200 ");

@@ -75,13 +75,8 @@ impl Home {
     #[track_caller]
     fn nodes_kept_within_the_cap(&self) {
         for cvm in ["gateway", "dev"] {
-            let status =
-                std::fs::read_to_string(format!("/proc/{}/status", self.pid(cvm))).unwrap();
-            let peak = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
-            assert!(
-                peak.parse::<usize>().unwrap() * KIB < NODE_MEMORY,
-                "{cvm} has held {peak} KiB"
-            );
+            let peak = kibibytes(self.pid(cvm), "VmHWM") as usize;
+            assert!(peak * KIB < NODE_MEMORY, "{cvm} has held {peak} KiB");
         }
     }
 

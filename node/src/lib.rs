@@ -111,7 +111,6 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
     let identity = Identity::load(&folder, &options).await?;
     let replica = Arc::new(Replica::open_checked(folder.path(), options.ticket.team)?);
     let log = AuditLog::open(folder.path(), replica.id(), identity.key.clone())?;
-    replica.take_damage().iter().for_each(|damage| log.record_damage(damage.to_string()));
     let (requests, incoming) = mpsc::channel(MAX_WAITING);
     let config = NodeConfig {
         key: identity.key.clone(),
@@ -143,6 +142,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
             () = node.gone() => Ok(()),
             () = collateral::refresh(&node, &identity) => Ok(()),
             () = node.keep_expiring() => Ok(()),
+            () = node.keep_logging_damage() => Ok(()),
             () = hosts::keep_telling(&node) => Ok(()),
             () = keeping::share(&node, options.disk_key.as_ref()) => Ok(()),
             failed = identity.stay_listed(&node, &lock, &options.announce) => failed,
@@ -190,6 +190,15 @@ impl Node {
             if wish(&team.borrow()) == Some(false) {
                 return;
             }
+        }
+    }
+
+    /// The replica finds damage as it opens, and later when it stores a change.
+    async fn keep_logging_damage(&self) {
+        let mut team = self.replica.watch();
+        loop {
+            self.replica.take_damage().iter().for_each(|it| self.log.record_damage(it.to_string()));
+            let _ = team.changed().await;
         }
     }
 

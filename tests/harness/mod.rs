@@ -361,8 +361,8 @@ secret_injections = [
   { match = { host = "api.example.test" }, header = "authorization", value_template = "Bearer ${secret}", value_from = { user_secret = "token" } },
 ]"#;
 
-/// For benchmarks: a size that the kernel gives of a process, such as `VmRSS`.
-#[allow(dead_code, reason = "no test measures memory")]
+/// A size that the kernel gives of a process, such as `VmRSS`.
+#[allow(dead_code, reason = "not every benchmark measures memory")]
 pub(crate) fn kibibytes(pid: i32, field: &str) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let size = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));

@@ -126,6 +126,7 @@ impl Identity {
         let Credential::Node { quotes, .. } = &self.credential else {
             return Err(Refusal::NotANode.into());
         };
+        tracing::debug!("a quote is wanted for {peer:?}");
         Ok(quotes.get(peer, data).await?)
     }
 }

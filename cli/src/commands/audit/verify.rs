@@ -39,11 +39,13 @@ pub(super) struct Comparison {
     /// For each chain, the number of entries in its longest sound copy.
     longest: HashMap<Chain, u64>,
     restored: BTreeSet<String>,
+    damaged: BTreeSet<String>,
     pub(super) faults: Faults,
 }
 
 pub(super) async fn compare(session: &Session<'_>, sources: &[Source]) -> Result<Comparison> {
-    let (mut copies, mut faults, mut restored) = (Vec::new(), Faults::default(), BTreeSet::new());
+    let (mut copies, mut faults) = (Vec::new(), Faults::default());
+    let (mut restored, mut damaged) = (BTreeSet::new(), BTreeSet::new());
     for (source, link) in sources.iter().filter_map(|source| Some((source, source.link.as_ref()?)))
     {
         copies.push((source, link, link.chains().await?));
@@ -57,7 +59,10 @@ pub(super) async fn compare(session: &Session<'_>, sources: &[Source]) -> Result
                 match verifier.check(index, segment) {
                     Err(fault) => faults.add(&team, &source.name, &segment.chain, fault),
                     Ok(()) if segment.chain.subject.is_none() => {
-                        restored.extend(restorations(segment))
+                        let entries = segment.entries().unwrap_or_default();
+                        restored.extend(events(&entries, Event::RESTORED).map(restoration));
+                        let found = events(&entries, Event::DAMAGED);
+                        damaged.extend(found.map(|it| damage(&team, &segment.chain, it)));
                     }
                     Ok(()) => {}
                 }
@@ -88,19 +93,19 @@ pub(super) async fn compare(session: &Session<'_>, sources: &[Source]) -> Result
         }
     }
 
-    restored.iter().for_each(output::warn);
+    damaged.iter().chain(&restored).for_each(output::warn);
     if copies.len() == 1 {
         output::warn("with one copy, entries that were cut from a chain's end cannot be found");
     }
     if session.device.member()?.role == Some(Role::Developer) {
         output::note("Of the nodes' chains, a developer gets only the traffic of their own CVMs.");
     }
-    Ok(Comparison { longest, restored, faults })
+    Ok(Comparison { longest, restored, damaged, faults })
 }
 
 pub(super) async fn replicas(session: &Session<'_>) -> Result<()> {
     let sources = session.replicas().await?;
-    let Comparison { longest, restored, faults } = compare(session, &sources).await?;
+    let Comparison { longest, restored, damaged, faults } = compare(session, &sources).await?;
     let (entries, nodes) = (
         longest.values().sum::<u64>(),
         sources.iter().filter(|it| it.link.is_some()).map(|it| &it.name),
@@ -111,6 +116,7 @@ pub(super) async fn replicas(session: &Session<'_>) -> Result<()> {
         "replicas": nodes.clone().collect::<Vec<_>>(),
         "unreachable": sources.iter().filter(|it| it.link.is_none()).map(|it| &it.name).collect::<Vec<_>>(),
         "restored": restored,
+        "damaged": damaged,
         "faults": faults.0,
     });
     if faults.0.is_empty() || session.context.json {
@@ -126,18 +132,22 @@ pub(super) async fn replicas(session: &Session<'_>) -> Result<()> {
     faults.into_result()
 }
 
-/// What a node has said of getting back entries that it had lost.
-fn restorations(segment: &Segment) -> impl Iterator<Item = String> {
-    segment.entries().unwrap_or_default().into_iter().filter_map(|entry| match entry {
-        Entry::Event(it) if it.action == Event::RESTORED => Some(format!(
-            "at {}, {} got chain {} back from a peer: {}",
-            output::clock(it.time),
-            it.actor,
-            it.target,
-            it.detail
-        )),
+fn events<'a>(entries: &'a [Entry], action: &'a str) -> impl Iterator<Item = &'a Event> {
+    entries.iter().filter_map(move |entry| match entry {
+        Entry::Event(event) if event.action == action => Some(&**event),
         _ => None,
     })
+}
+
+/// What a node has said of getting back entries that it had lost.
+fn restoration(Event { time, actor, target, detail, .. }: &Event) -> String {
+    format!("at {}, {actor} got chain {target} back from a peer: {detail}", output::clock(*time))
+}
+
+/// No comparison can find the loss of what had only one copy, so the node's word is all there is.
+fn damage(team: &Team, chain: &Chain, Event { time, detail, .. }: &Event) -> String {
+    let (time, node) = (output::clock(*time), team.signer_name(&chain.node));
+    format!("at {time}, {node} may have lost what no other node had yet: {detail}")
 }
 
 /// The breaks that have been found, in words.

@@ -2,9 +2,13 @@
 
 use std::collections::VecDeque;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use serde_json::json;
 use sha2::{Digest, Sha256};
-use umbra_attest::{BOOT_MARK, Claims, Collateral, Document, Issue, Rejection, ReportData, Root};
+use umbra_attest::{
+    BOOT_MARK, Claims, Collateral, Document, Issue, QuoteError, Rejection, ReportData, Root,
+};
 
 use super::*;
 use crate::handshake::{Channel, Handshake, Identity, Message, Proof, Side, Step};
@@ -287,4 +291,47 @@ fn a_new_node_that_gets_the_ledger_from_another_in_mid_handshake_knows_the_devic
     let [said, _] = connect([&device, &node], [1, 1], |_| None).sent;
     let steps = said.into_iter().flat_map(|it| early.receive(it, umbra_store::now()).unwrap());
     assert!(matches!(steps.last(), Some(Step::Admit(..))));
+}
+
+#[test]
+fn a_node_with_a_queue_for_quotes_is_busy_for_a_dev_node_and_not_for_a_device() {
+    struct Stuck;
+    impl Quoter for Stuck {
+        fn quote(&self, _: ReportData) -> BoxFuture<'_, Result<Evidence, QuoteError>> {
+            Box::pin(std::future::pending())
+        }
+    }
+    let world = World::emulated();
+    let (mut node, queue) = (world.established(), Arc::new(Quotes::new(Arc::new(Stuck))));
+    let Credential::Node { quotes, .. } = &mut node.credential else { unreachable!() };
+    *quotes = queue.clone();
+    let (peers, data) = (Vec::from_iter((30..49).map(|it| key(it).public())), ReportData([0; 64]));
+    let mut waiting = Vec::new();
+    for (length, is_busy) in [(7, false), (8, true), (19, true)] {
+        for peer in &peers[waiting.len()..length] {
+            let mut place = Box::pin(queue.get(peer, &data));
+            assert!((&mut place).now_or_never().is_none());
+            waiting.push(place);
+        }
+        let Transcript { error, sent } = honestly(&world.newcomer(world.machine(1)), &node);
+        assert_eq!(error.map(|it| it.is_busy()), is_busy.then_some(true), "{length}");
+        assert_eq!(sent[0].len() == 1, is_busy, "one that is turned away spends no quote");
+        honestly(&world.device(), &node).says("admitted");
+    }
+}
+
+#[test]
+fn an_outline_is_taken_up_to_the_limit() {
+    let mut world = World::emulated();
+    world.sign(Announce { cvm: world.cvms[0], addresses: vec!["x".repeat(250 << 10)] });
+    let (node, device, record) =
+        (world.established(), world.device(), world.records.last().unwrap());
+    let identity = Identity::new(node.credential.clone(), node.replica.clone());
+    let (local, remote) = (node.key.public(), device.key.public());
+    let channel = Channel { side: Side::Listener, exporter: [1; 32], local, remote };
+    let (mut handshake, _) = Handshake::start(&identity, channel, [0; 32]);
+    handshake.receive(honestly(&device, &node).sent[0][0].clone(), 0).unwrap();
+    let mut send = || handshake.receive(Message::Outline(vec![record.clone()]), 0);
+    (0..(128 << 20) / record.size()).for_each(|_| drop(send().unwrap()));
+    assert!(send().unwrap_err().to_string().contains("128 MiB"));
 }

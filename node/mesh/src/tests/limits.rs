@@ -1,15 +1,19 @@
-//! The limits of frames and relays, each at its figure and far past it.
+//! The limits of frames, links and relays, each at its figure and far past it.
 
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::try_join_all;
 use serde::Serialize;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use umbra_ledger::{PublicKey, cbor};
 
 use super::*;
+use crate::gate::Gate;
+use crate::handshake::{Channel, Side};
 use crate::relay::Answer;
 use crate::wire::{self, Declined, Request};
-use crate::{Client, Link, Mesh, MeshError, Multiaddr, NodeConfig};
+use crate::{Client, Link, Mesh, MeshError, Multiaddr, NodeConfig, sync};
 
 async fn start(party: &Party, seeds: Vec<Multiaddr>) -> (Mesh, Multiaddr) {
     let Party { key, credential, replica, .. } = party;
@@ -95,4 +99,69 @@ async fn a_search_is_passed_on_until_it_has_had_its_hops_or_its_nodes() {
     {
         assert_eq!(search(&link, visited, hops).await, after, "{visited} nodes, {hops} hops");
     }
+}
+
+#[tokio::test]
+async fn a_handshakes_frame_is_read_up_to_the_limit() {
+    const LIMIT: u32 = 2 << 20;
+    let node = World::emulated().established();
+    let (local, remote) = (node.key.public(), key(77).public());
+    let gate = Gate::new(local, node.credential.clone(), node.replica.clone(), None);
+    for length in [LIMIT, LIMIT + 1, u32::MAX] {
+        let (mut near, mut far) = tokio::io::duplex(2 * LIMIT as usize);
+        // `refused` and the text's length take 14 bytes.
+        let body =
+            cbor::encode(&crate::handshake::Message::Refused("x".repeat(LIMIT as usize - 14)));
+        near.write_all(&[&length.to_be_bytes()[..], &body].concat()).await.unwrap();
+        let channel = Channel { side: Side::Listener, exporter: [0; 32], local, remote };
+        let error = gate.attest(&mut far, channel, || {}).await.unwrap_err();
+        assert_eq!(error.to_string().contains("over the limit"), length > LIMIT, "{error:.99}");
+        assert_eq!(error.is_refusal(), length == LIMIT);
+    }
+}
+
+async fn is_served(link: &Link) -> bool {
+    link.ask::<Vec<CvmId>>(&Request::Spread(Vec::new())).await.is_ok()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_peers_syncs_and_streams_wait_their_turn_past_each_limit() {
+    let world = World::emulated();
+    let (node, device) = (world.established(), world.device());
+    let (_mesh, address) = start(&node, Vec::new()).await;
+    let link = dial(&device, &address).await;
+    let request = Request::Sync(device.replica.summary());
+    let served = try_join_all((0..8).map(|_| link.ask::<sync::Message>(&request))).await.unwrap();
+    let mut waiting = try_join_all((0..200).map(|_| link.open(&request))).await.unwrap();
+    assert!(is_served(&link).await);
+    assert!(waiting.iter_mut().all(|it| it.read_u8().now_or_never().is_none()));
+    drop((served, waiting));
+    link.sync(&device.replica).await.unwrap();
+
+    let mut open = Vec::new();
+    for _ in 0..60 {
+        open.extend(try_join_all((0..100).map(|_| link.open(&Request::Health))).await.unwrap());
+    }
+    let mut late = Box::pin(is_served(&link));
+    assert!(tokio::time::timeout(Duration::from_millis(200), &mut late).await.is_err());
+    open.pop();
+    assert!(late.await);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_peer_has_connections_up_to_the_limit_and_another_peer_has_its_own() {
+    let world = World::emulated();
+    let (node, device) = (world.established(), world.device());
+    let (_mesh, address) = start(&node, Vec::new()).await;
+    let client = Client::new(device.key.clone(), Credential::Device, device.replica.clone());
+    let mut links = Vec::new();
+    for count in 1..=260 {
+        if let Ok((link, _)) = client.connect(&address).await
+            && is_served(&link).await
+        {
+            links.push(link);
+        }
+        assert_eq!(links.len(), count.min(256));
+    }
+    assert!(is_served(&dial(&world.newcomer(world.machine(1)), &address).await).await);
 }
