@@ -74,7 +74,9 @@ impl Strangers {
                 tls.write_all(&self.hello_and_proof()).await.unwrap();
                 let mut answer = Vec::new();
                 let _ = tls.read_to_end(&mut answer).await;
-                String::from_utf8_lossy(&answer).has("refused").lacks("quote").lacks("alice");
+                String::from_utf8_lossy(&answer).has("refused").lacks("alice");
+                // Its hello has its enrolment, with the quote that it made for that.
+                assert_eq!(memchr::memmem::find_iter(&answer, b"evidence").count(), 1);
             }
             Manner::StallsInAFrame => {
                 let start = [&(2_u32 << 20).to_be_bytes()[..], &[0; 100 << 10]].concat();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-use umbra_ledger::act::CvmRole;
+use umbra_ledger::act::{Approve, CvmRole};
 use umbra_ledger::audit::{Break, Chain, Verifier};
 use umbra_ledger::{PublicKey, Team};
 use umbra_store::AuditLog;
@@ -34,9 +34,11 @@ pub(crate) async fn check(founding: &Founding) {
     faults::doom(lost.unwrap(), Stop::ForGood);
     sleep(Duration::from_secs(20)).await;
     for value in [Value::Allow, Value::Block] {
-        party::at(ALICE).unwrap().sign(|_| Some(acts::edit(founding.profile, 0, value))).unwrap();
-        if agree().await.threshold > 1 {
-            work::approve_all(founding, &party::at(BOB).unwrap());
+        let edit = acts::edit(founding.profile, 0, value);
+        let proposal = party::at(ALICE).unwrap().sign(|_| Some(edit)).unwrap();
+        // Only this one: an older proposal that passed now would conflict with it.
+        if agree().await.proposals.iter().any(|it| it.id == proposal) {
+            party::at(BOB).unwrap().sign(|_| Some(Approve { proposal }.into())).unwrap();
             agree().await;
         }
         let forwarded = work::ask(dev.clone(), 0).await;

@@ -64,7 +64,7 @@ pub(crate) fn step(founding: &Founding) {
 }
 
 /// Approves what the other honest admin has proposed.
-pub(crate) fn approve_all(founding: &Founding, admin: &Party) {
+fn approve_all(founding: &Founding, admin: &Party) {
     let other = founding.people[ALICE + BOB - admin.place].id;
     for proposal in admin.team().iter().flat_map(|it| &it.proposals).filter(|it| it.author == other)
     {
