@@ -19,7 +19,8 @@ fn with_every_node_down_a_device_edits_checks_diffs_and_reverts() {
 
     home.ok("profile check --profile work GET https://b.test/").has("allowed by rule b");
     let change = column(&home.json("profile log work"), "record")[2].clone();
-    assert_eq!(home.ok(&format!("profile diff work {change}")), "+ allow https://b.test [b]\n");
+    let diff = home.json(&format!("profile diff work {change}"));
+    assert_eq!(diff["diff"], serde_json::json!(["+ allow https://b.test [b]"]));
     home.ok(&format!("profile revert work {change}"));
     home.run("profile check --profile work GET https://b.test/").fails(1, "");
     home.ok("profile check --profile work GET https://a.test/");

@@ -14,7 +14,7 @@ use crate::output::{self, age};
 /// How long a command waits for a node before it works from the replica.
 pub(crate) const PROMPTLY: Duration = Duration::from_secs(3);
 
-#[derive(Debug, clap::Args)]
+#[derive(Debug, Default, clap::Args)]
 #[command(next_help_heading = "Everywhere")]
 pub(crate) struct Globals {
     /// Print the result as JSON

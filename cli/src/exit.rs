@@ -6,8 +6,6 @@ use umbra_ledger::{Denied, LedgerError};
 use umbra_mesh::MeshError;
 use umbra_store::StoreError;
 
-use crate::output::tame;
-
 pub(crate) const FAILED: u8 = 1;
 pub(crate) const REFUSED: u8 = 2;
 pub(crate) const TIMED_OUT: u8 = 3;
@@ -55,8 +53,7 @@ pub(crate) fn report(error: &anyhow::Error) -> u8 {
         }
     }
     if !message.is_empty() {
-        let lines: Vec<String> = message.lines().map(tame).collect();
-        crate::output::note(format_args!("error: {}", lines.join("\n")));
+        crate::output::error(&message);
     }
     error.chain().find_map(code).unwrap_or(FAILED)
 }
@@ -68,7 +65,9 @@ fn code(error: &(dyn std::error::Error + 'static)) -> Option<u8> {
             | Denied::NotAnAdmin
             | Denied::Auditor
             | Denied::NotTheOwner
-            | Denied::Ticket,
+            | Denied::Ticket
+            | Denied::Login
+            | Denied::SignedOn,
         )) => Some(REFUSED),
         _ => None,
     };

@@ -1,18 +1,19 @@
 //! Reading the audit log from several nodes at once, as one list.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use futures::future::join_all;
 use futures::stream::{FuturesUnordered, StreamExt};
 use tokio::time::{sleep, timeout};
-use umbra_ledger::act::CvmRole;
+use umbra_ledger::act::{CvmRole, Role};
+use umbra_ledger::audit::Traffic;
 use umbra_ledger::{Cvm, CvmId, Time};
 use umbra_mesh::wire::Request;
 use umbra_mesh::{Link, MeshError};
-use umbra_store::{Logged, Query, Wanted};
+use umbra_store::{Logged, Query, Wanted, What};
 
 use crate::context::{PROMPTLY, Session};
 use crate::{exit, input, output};
@@ -23,7 +24,9 @@ const RETRY: Duration = Duration::from_secs(1);
 /// How many rows a follower remembers at the least, so as not to show them again from another node.
 const REMEMBERED: usize = 200_000;
 /// How many nodes are dialled at a time.
-const AT_ONCE: usize = 32;
+pub(crate) const AT_ONCE: usize = 32;
+/// How many requests a suggestion or a replay goes by.
+const RECENT: usize = 10_000;
 
 /// The flags that say which stretch of the log.
 #[derive(Debug, clap::Args)]
@@ -51,7 +54,17 @@ impl Window {
     }
 }
 
+pub(crate) fn newest(wanted: Wanted, since: Time) -> Query {
+    Query { wanted, since, limit: RECENT, ended: false, after: None }
+}
+
+/// The request that a row holds, and its CVM.
+pub(crate) fn request(row: &Logged) -> Option<(CvmId, &Traffic)> {
+    if let What::Request(traffic) = &row.what { Some((row.chain.subject?, traffic)) } else { None }
+}
+
 /// A node that holds part of the log.
+#[derive(Clone)]
 pub(crate) struct Source {
     pub(crate) name: String,
     pub(crate) cvm: Cvm,
@@ -64,6 +77,32 @@ impl Session<'_> {
     /// The gateways, and the dev nodes that `is_wanted`. A warning names each that does not answer.
     pub(crate) async fn sources(&self, is_wanted: impl Fn(&Cvm) -> bool) -> Vec<Source> {
         self.reach(|cvm| cvm.role == CvmRole::Gateway || is_wanted(cvm)).await
+    }
+
+    /// The gateways, and if one is missing the dev nodes of `cvms`, which have their own traffic.
+    pub(crate) async fn traffic_sources(
+        &self,
+        cvms: Option<&BTreeSet<CvmId>>,
+    ) -> Result<Vec<Source>> {
+        let (mut sources, me) = (self.sources(|_| false).await, self.device.member()?);
+        if sources.is_empty() || sources.iter().any(|source| source.link.is_none()) {
+            let is_wanted = |cvm: &Cvm| {
+                cvm.role == CvmRole::Dev
+                    && cvms.is_none_or(|cvms| cvms.contains(&cvm.id))
+                    && (cvm.owner == me.id || me.role != Some(Role::Developer))
+            };
+            sources.extend(self.reach(is_wanted).await);
+        }
+        Ok(sources)
+    }
+
+    /// The newest requests that are `wanted`, oldest first.
+    pub(crate) async fn recent(&self, wanted: Wanted, since: Time) -> Result<Vec<Logged>> {
+        let cvms = if let Wanted::Traffic { cvms, .. } = &wanted { cvms.as_ref() } else { None };
+        let mut sources = self.traffic_sources(cvms).await?;
+        let mut rows = self.merged(&mut sources, &newest(wanted, since)).await?;
+        self.need_one(&sources)?;
+        Ok(rows.split_off(rows.len().saturating_sub(RECENT)))
     }
 
     /// The nodes that should be running and that `is_wanted`.

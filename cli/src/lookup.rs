@@ -1,11 +1,14 @@
 //! Finding things by the names that people type, and saying what there is when there is no match.
 
-use anyhow::{Result, anyhow, bail};
+use std::collections::BTreeSet;
+
+use anyhow::{Context as _, Result, anyhow, bail};
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{Cvm, Hash, Member, Team, TeamProfile};
+use umbra_ledger::{Cvm, CvmId, Hash, Member, Team, TeamProfile};
 use umbra_rules::{Name, nearest};
 
 use crate::context::Session;
+use crate::defaults::Defaults;
 use crate::output::list;
 
 /// The shortest start of a hash that is taken to name it.
@@ -91,6 +94,21 @@ impl Session<'_> {
         named
     }
 
+    /// The ids of every CVM that goes or went by `typed`, of which there must be one.
+    pub(crate) fn cvm_ids(&self, typed: &str) -> Result<BTreeSet<CvmId>> {
+        match self.cvms_called(typed) {
+            named if named.is_empty() => self.cvm(typed).map(|cvm| [cvm.id].into()),
+            named => Ok(named.iter().map(|cvm| cvm.id).collect()),
+        }
+    }
+
+    /// Those, or without a name every dev CVM that the member has or had.
+    pub(crate) fn cvm_ids_or_own(&self, typed: Option<&str>) -> Result<BTreeSet<CvmId>> {
+        let (team, me) = (self.team(), self.device.member()?.id);
+        let own = team.cvms.values().filter(|cvm| cvm.owner == me && cvm.role == CvmRole::Dev);
+        typed.map_or_else(|| Ok(own.map(|cvm| cvm.id).collect()), |typed| self.cvm_ids(typed))
+    }
+
     /// The member's dev CVMs, but for throwaway ones.
     pub(crate) fn own_cvms(&self) -> Result<Vec<Cvm>> {
         let (team, me) = (self.team(), self.device.member()?);
@@ -103,17 +121,20 @@ impl Session<'_> {
         Ok(team.live_cvms().filter(is_own).cloned().collect())
     }
 
-    /// The dev CVM called `typed`, or without a name the member's only one.
+    /// The dev CVM called `typed`, or without a name the member's default or only one.
     pub(crate) fn dev_cvm(&self, typed: Option<&str>) -> Result<Cvm> {
         let cvm = match typed {
             Some(typed) => self.cvm(typed)?,
+            None if let Some(default) = Defaults::of(&self.device)?.cvm => self
+                .cvm(&default)
+                .context("choose another default with `umbra config set cvm NAME`")?,
             None => {
                 let own = self.own_cvms()?;
                 match &own[..] {
                     [only] => only.clone(),
                     [] => bail!("you have no dev CVM; start one with `umbra cvm launch`"),
                     _ => bail!(
-                        "you have several dev CVMs ({}); choose one with --cvm",
+                        "you have several dev CVMs ({}); choose one with --cvm, or with `umbra config set cvm NAME`",
                         list(own.iter().map(|it| &it.name))
                     ),
                 }

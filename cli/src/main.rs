@@ -3,14 +3,20 @@
 mod change;
 mod commands;
 mod context;
+mod daemon;
+mod defaults;
 mod exit;
+mod help;
 mod input;
 mod logs;
 mod lookup;
 mod output;
 mod remote;
+mod replay;
 mod summary;
 mod transfer;
+mod web;
+mod wishes;
 
 use std::process::ExitCode;
 
@@ -32,9 +38,12 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
+    help::complete::if_asked();
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
+            // The examples are put in only when help may be wanted.
+            let error = help::illustrated().try_get_matches().err().unwrap_or(error);
             let _ = error.print();
             return if error.use_stderr() { exit::USAGE.into() } else { ExitCode::SUCCESS };
         }

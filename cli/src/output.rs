@@ -2,17 +2,24 @@
 
 use std::fmt::Display;
 use std::io::Write;
+use std::sync::OnceLock;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
-use comfy_table::{ContentArrangement, Table, presets};
+use anstream::stream::RawStream;
+use anstream::{AutoStream, ColorChoice};
+use clap::builder::styling::{AnsiColor, Style};
+use comfy_table::{Cell, Color, ContentArrangement, Table, presets};
 use jiff::Timestamp;
 use umbra_ledger::Time;
 
+static DIVERTED: OnceLock<SyncSender<String>> = OnceLock::new();
+
 /// Prints a line of the result. If nobody is reading any more, the command ends quietly.
 pub(crate) fn say(line: impl Display) {
-    if let Err(error) = writeln!(std::io::stdout().lock(), "{line}") {
-        let closed = error.kind() == std::io::ErrorKind::BrokenPipe;
+    if let Err(why) = writeln!(std::io::stdout().lock(), "{line}") {
+        let closed = why.kind() == std::io::ErrorKind::BrokenPipe;
         if !closed {
-            note(format_args!("error: cannot write the result: {error}"));
+            error(&format!("cannot write the result: {why}"));
         }
         std::process::exit(if closed { 0 } else { crate::exit::FAILED.into() });
     }
@@ -24,11 +31,46 @@ pub(crate) fn json(value: &impl serde::Serialize) {
 
 /// Prints progress or advice.
 pub(crate) fn note(line: impl Display) {
-    let _ = writeln!(std::io::stderr().lock(), "{line}");
+    match DIVERTED.get() {
+        Some(notes) => drop(notes.try_send(line.to_string())),
+        None => drop(writeln!(std::io::stderr().lock(), "{line}")),
+    }
+}
+
+/// Has notes and warnings sent to a program that fills the screen.
+pub(crate) fn divert() -> Receiver<String> {
+    let (notes, diverted) = sync_channel(100);
+    DIVERTED.get_or_init(|| notes);
+    diverted
 }
 
 pub(crate) fn warn(line: impl Display) {
-    note(format_args!("warning: {}", tame(&line.to_string())));
+    note(format_args!("{} {}", label("warning:", AnsiColor::Yellow), tame(&line.to_string())));
+}
+
+pub(crate) fn error(text: &str) {
+    let lines = Vec::from_iter(text.lines().map(tame)).join("\n");
+    let _ = writeln!(std::io::stderr().lock(), "{} {lines}", label("error:", AnsiColor::Red));
+}
+
+fn label(word: &str, colour: AnsiColor) -> String {
+    let is_plain = DIVERTED.get().is_some() || !has_colour(&std::io::stderr());
+    let style = if is_plain { Style::new() } else { colour.on_default().bold() };
+    format!("{style}{word}{style:#}")
+}
+
+/// Whether it is a terminal, and `NO_COLOR` and its like allow colour.
+pub(crate) fn has_colour(stream: &impl RawStream) -> bool {
+    AutoStream::choice(stream) != ColorChoice::Never
+}
+
+/// Whether a word for a state is good news or bad, if it is either.
+pub(crate) fn is_good(state: &str) -> Option<bool> {
+    match state {
+        "ok" | "running" | "allowed" => Some(true),
+        "failed" | "unreachable" | "refused" | "blocked" => Some(false),
+        _ => None,
+    }
 }
 
 /// Prints rows under headings, or `when_empty` as a note.
@@ -42,7 +84,16 @@ pub(crate) fn table<const N: usize>(
         .load_style(presets::NOTHING)
         .set_content_arrangement(ContentArrangement::Dynamic)
         .set_header(headings);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| tame(&cell))));
+    let has_colour = has_colour(&std::io::stdout());
+    let cell = |(text, heading): (String, &str)| match is_good(&text)
+        .filter(|_| has_colour && ["STATE", "DECISION"].contains(&heading))
+    {
+        Some(is_good) => {
+            Cell::new(text).fg(if is_good { Color::DarkGreen } else { Color::DarkRed })
+        }
+        None => Cell::new(tame(&text)),
+    };
+    table.add_rows(rows.into_iter().map(|row| row.into_iter().zip(headings).map(cell)));
     table.column_iter_mut().for_each(|column| {
         column.set_padding((0, 2));
     });

@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use umbra_ledger::act::{Edit, Power, SandboxRecipe};
 use umbra_ledger::audit::Event;
-use umbra_ledger::{Act, Hash, Ledger, Measurements, MemberId, ProfileId, Record, TcbPolicy, Team};
+use umbra_ledger::{
+    Act, Hash, Issuer, Ledger, Measurements, MemberId, ProfileId, Record, SignOnSetting, TcbPolicy,
+    Team,
+};
 use umbra_rules::{Item, Key};
 
 use crate::output::{clock, counted, list};
@@ -63,6 +66,13 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
                 text: format!("make sandboxes of {}", recipe(&it.recipe)),
             };
         }
+        Act::SetSignOn(it) => {
+            return Summary { target: team.name.to_string(), text: sign_on(&it.setting) };
+        }
+        Act::Login(it) => (
+            format!("{}/{}", team.signer_name(&record.author()), it.device),
+            "log in on device @".into(),
+        ),
         Act::Update(it) => (cvm(&it.cvm), format!("update CVM @ to image {}", it.image)),
         Act::Recover(it) => (it.name.to_string(), "recover the team, with @ as admin".into()),
         Act::SetQuota(it) => {
@@ -259,13 +269,29 @@ pub(crate) fn tcb(policy: &TcbPolicy) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
 }
 
+pub(crate) fn sign_on(setting: &SignOnSetting) -> String {
+    match setting {
+        SignOnSetting::Issuer(None) => "take no more logins".into(),
+        SignOnSetting::Issuer(Some(issuer)) => format!("take logins from {}", self::issuer(issuer)),
+        SignOnSetting::Client(client) => format!("take logins for the client {client}"),
+        SignOnSetting::Allowed(accounts) => {
+            format!("let [{}] log in as developers", list(accounts))
+        }
+        SignOnSetting::Lifetime(seconds) => format!("have a login last {seconds} s"),
+    }
+}
+
+pub(crate) fn issuer(Issuer { url, keys }: &Issuer) -> String {
+    format!("{url}, by {} with the fingerprint {}", counted(keys.len(), "key"), fingerprint(keys))
+}
+
 pub(crate) fn pccs(url: Option<&str>) -> String {
     format!("fetch collateral from {}", url.unwrap_or("Intel"))
 }
 
-/// What an approver compares with their own copy of a measurements file.
-pub(crate) fn fingerprint(measurements: &Measurements) -> String {
-    Hash::of(umbra_ledger::Domain::Body, &umbra_ledger::cbor::encode(measurements)).to_string()
+/// What an approver compares with their own copy of measurements or keys.
+pub(crate) fn fingerprint(value: &impl serde::Serialize) -> String {
+    Hash::of(umbra_ledger::Domain::Body, &umbra_ledger::cbor::encode(value)).to_string()
 }
 
 pub(crate) fn recipe(recipe: &SandboxRecipe) -> String {

@@ -26,6 +26,8 @@ use crate::{Node, NodeError, forbid};
 /// How long a session waits for the sandbox to start.
 const SANDBOX_WAIT: Duration = Duration::from_secs(25);
 const RESTART: Duration = Duration::from_secs(1);
+const WHO_MAY_ENTER: &str =
+    "only its owner, and those with whom it is shared, may enter a running CVM";
 
 enum State {
     Starting,
@@ -173,44 +175,44 @@ impl Dev {
         Incoming { peer, request, mut stream }: Incoming,
     ) -> Result<(), MeshError> {
         match (request, peer.node()) {
-            (Request::Health, _) => {
-                let (ready, fault) = match &*self.state.borrow() {
-                    State::Starting => (false, None),
-                    State::Running(..) => (true, None),
-                    State::Failed(why) => (false, Some(why.clone())),
-                };
-                let gateways = self.gateways.count();
-                wire::answer(
-                    &mut stream,
-                    Ok(Health {
-                        ready,
-                        fault,
-                        gateways,
-                        time: umbra_store::now(),
-                        ..Health::default()
-                    }),
-                )
-                .await
+            (Request::Health, _) => wire::answer(&mut stream, Ok(self.health())).await,
+            (Request::Metrics, None) => {
+                let health = self.health();
+                let own =
+                    [("gateways", "Gateways that it is connected to.", health.gateways as u64)];
+                self.node.tell_metrics((&peer, stream), &health, &own).await
             }
+            (Request::Sessions, None) if self.may_enter(&self.node.replica.team(), &peer) => {
+                let listing =
+                    async { self.sandbox().await?.sessions().await.map_err(|it| it.to_string()) };
+                wire::answer(&mut stream, listing.await.map_err(Declined::Failed)).await
+            }
+            (Request::Sessions, None) => forbid(stream, WHO_MAY_ENTER).await,
             (Request::Session, None) => self.session(&peer, stream).await,
             _ => forbid(stream, "a dev CVM does not serve that to this peer").await,
         }
     }
 
-    async fn session(&self, device: &Admitted, mut stream: Stream) -> Result<(), MeshError> {
-        let may_enter = |team: &Option<Arc<Team>>| {
-            let member = team.as_ref().and_then(|team| team.member_with(device.key()));
-            member.zip(self.wanted(team.as_deref())).is_some_and(|(member, cvm)| cvm.admits(member))
+    fn health(&self) -> Health {
+        let (ready, fault) = match &*self.state.borrow() {
+            State::Starting => (false, None),
+            State::Running(..) => (true, None),
+            State::Failed(why) => (false, Some(why.clone())),
         };
-        if !may_enter(&self.node.replica.team()) {
+        Health { ready, fault, gateways: self.gateways.count(), ..self.node.health() }
+    }
+
+    fn may_enter(&self, team: &Option<Arc<Team>>, device: &Admitted) -> bool {
+        let member = team.as_ref().and_then(|team| team.member_with(device.key()));
+        member.zip(self.wanted(team.as_deref())).is_some_and(|(member, cvm)| cvm.admits(member))
+    }
+
+    async fn session(&self, device: &Admitted, mut stream: Stream) -> Result<(), MeshError> {
+        if !self.may_enter(&self.node.replica.team(), device) {
             self.event(device, "session.refuse", String::new())
                 .into_iter()
                 .for_each(|event| _ = self.node.log.note(event));
-            return forbid(
-                stream,
-                "only its owner, and those with whom it is shared, may enter a running CVM",
-            )
-            .await;
+            return forbid(stream, WHO_MAY_ENTER).await;
         }
         let _in_use = self.activity.session();
         let sandbox = match self.sandbox().await {
@@ -237,7 +239,7 @@ impl Dev {
             served = sandbox.session(environment, stream) => {
                 served.inspect_err(|error| tracing::warn!("{error}")).map_err(|error| MeshError::Failed(error.to_string()))
             }
-            () = async { drop(team.wait_for(|team| !may_enter(team)).await) } => Ok(()),
+            () = async { drop(team.wait_for(|team| !self.may_enter(team, device)).await) } => Ok(()),
         };
         let lasted = format!("after {} s", opened.elapsed().as_secs());
         self.event(device, "session.close", lasted)

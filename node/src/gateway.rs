@@ -1,6 +1,7 @@
 //! A gateway's node: egress for dev nodes.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::io::AsyncReadExt;
 use tokio::sync::{Mutex, mpsc};
@@ -78,8 +79,16 @@ impl Server {
         Ok(())
     }
 
-    fn open(&self) -> usize {
-        Arc::strong_count(&self.streams) - 1
+    fn health(&self) -> Health {
+        let log = &self.node.log;
+        let fault = log.is_failing().then(|| block_in_place(|| log.check()).err()).flatten();
+        Health {
+            ready: fault.is_none() && !self.gateway.is_leaving(),
+            fault: fault.map(|it| it.to_string()),
+            stale: self.gateway.is_stale(),
+            open: Arc::strong_count(&self.streams) - 1,
+            ..self.node.health()
+        }
     }
 
     async fn handle(
@@ -104,19 +113,34 @@ impl Server {
                 self.gateway.clone().serve(cvm, endpoint, stream).await;
                 Ok(())
             }
-            (Request::Health, _) => {
-                let log = &self.node.log;
-                let fault =
-                    log.is_failing().then(|| block_in_place(|| log.check()).err()).flatten();
-                let health = Health {
-                    ready: fault.is_none() && !self.gateway.is_leaving(),
-                    fault: fault.map(|it| it.to_string()),
-                    stale: self.gateway.is_stale(),
-                    open: self.open(),
-                    time: umbra_store::now(),
-                    ..Health::default()
-                };
-                wire::answer(&mut stream, Ok(health)).await
+            (Request::Health, _) => wire::answer(&mut stream, Ok(self.health())).await,
+            (Request::Metrics, None) => {
+                let (health, counts) = (self.health(), self.gateway.counts());
+                let own = [
+                    ("stale", "Whether it is past the staleness limit.", health.stale.into()),
+                    (
+                        "open_connections",
+                        "Sandboxes' connections that it carries.",
+                        health.open as u64,
+                    ),
+                    (
+                        "requests_allowed_total",
+                        "Requests and tunnels allowed.",
+                        counts.allowed.load(Relaxed),
+                    ),
+                    (
+                        "requests_blocked_total",
+                        "Requests and tunnels refused.",
+                        counts.blocked.load(Relaxed),
+                    ),
+                    ("sent_bytes_total", "Bodies sent to origins.", counts.bytes_out.load(Relaxed)),
+                    (
+                        "received_bytes_total",
+                        "Bodies sent to sandboxes.",
+                        counts.bytes_in.load(Relaxed),
+                    ),
+                ];
+                self.node.tell_metrics((&peer, stream), &health, &own).await
             }
             _ => forbid(stream, "a gateway does not serve that to this peer").await,
         }

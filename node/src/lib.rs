@@ -1,4 +1,5 @@
 //! The daemon. It wires the store, the mesh and one role's crate into a node, and little else.
+#![cfg(all(target_os = "linux", not(portable)))]
 
 mod boot;
 mod collateral;
@@ -11,6 +12,7 @@ mod identity;
 mod idle;
 mod keeping;
 mod locked;
+mod metrics;
 mod reseal;
 
 use std::path::PathBuf;
@@ -21,7 +23,7 @@ use identity::Identity;
 pub use locked::unlock;
 use tokio::sync::mpsc;
 use umbra_ledger::act::{CvmRole, Power};
-use umbra_ledger::{CvmId, DiskKey, Hash, Purpose, SigningKey, Ticket};
+use umbra_ledger::{CvmId, DiskKey, Hash, Purpose, SigningKey, Ticket, Time};
 use umbra_mesh::wire::{self, Declined};
 use umbra_mesh::{Incoming, Mesh, MeshError, Multiaddr, NodeConfig, Stream};
 use umbra_rules::Name;
@@ -94,6 +96,7 @@ struct Node {
     replica: Arc<Replica>,
     log: Arc<AuditLog>,
     mesh: Mesh,
+    started: Time,
 }
 
 /// Runs a node until `stop` resolves or its CVM is terminated.
@@ -128,7 +131,8 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
     let mesh = Mesh::start(config, move |request| drop(requests.try_send(request))).await?;
     let (key, enrolment) = (identity.key.clone(), identity.enrolment.hash());
     let is_guest = options.disk_key.is_some();
-    let node = Node { cvm: identity.cvm, folder, key, enrolment, is_guest, replica, log, mesh };
+    let (cvm, started) = (identity.cvm, umbra_store::now());
+    let node = Node { cvm, folder, key, enrolment, is_guest, replica, log, mesh, started };
     tracing::info!(
         "{} {:?} is starting; its attestation is {}",
         identity.role,

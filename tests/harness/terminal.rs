@@ -40,7 +40,7 @@ impl<'a> Terminal<'a> {
 
     /// Pastes text, between brackets if the program has asked for them.
     pub(crate) fn paste(&self, text: &str) {
-        self.tmux(&["set-buffer", text, ";", "paste-buffer", "-p"]);
+        self.tmux(&["set-buffer", "--", text, ";", "paste-buffer", "-p"]);
     }
 
     pub(crate) fn screen(&self) -> String {

@@ -20,9 +20,6 @@ const MAX_FILE: usize = 1 << 20;
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
     /// Judge a raw quote against Intel's root, by the default TCB policy. Needs no team
-    #[command(
-        after_help = "Example:\n  umbra attest verify quote.bin --collateral collateral.json"
-    )]
     Verify {
         /// The file with the quote
         quote: PathBuf,
@@ -37,7 +34,6 @@ pub(crate) enum Command {
         event_log: Option<PathBuf>,
     },
     /// In a TDX guest: get a quote as a node would, and judge it as a peer would. Changes nothing
-    #[command(after_help = "Example:\n  sudo umbra attest check")]
     Check {
         /// Fetch collateral from this PCCS
         #[arg(long, value_name = "URL", default_value = umbra_attest::INTEL_PCS, value_parser = input::url)]

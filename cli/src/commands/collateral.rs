@@ -19,7 +19,6 @@ pub(crate) enum Command {
     /// List the documents, and when each lapses
     List,
     /// Fetch it now, from the team's PCCS or else from Intel, and pass it on. Gateways do so daily
-    #[command(after_help = "Example:\n  umbra collateral refresh --platform 00806f050000")]
     Refresh {
         /// Fetch it for this model too, besides those that the team's nodes run on
         #[arg(long = "platform", value_name = "FMSPC")]

@@ -15,9 +15,6 @@ use crate::remote::Remote;
 /// When a folder comes from a sandbox, nothing is written outside it or through a link. Of a
 /// repository come its commits, and not its hooks or configuration.
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Examples:\n  umbra cp notes.md dev:\n  umbra cp dev:project/dist .\n  umbra cp ./project :work"
-)]
 pub(crate) struct Cp {
     /// A path here, or CVM:PATH. With one dev CVM, :PATH will do
     #[arg(value_name = "SRC")]

@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use futures::future::join_all;
 use serde_json::json;
 use umbra_fleet::Local;
 use umbra_images::CvmImage;
 use umbra_ledger::act::{AllowCvm, Attach, CvmRole, Power, SetPower, Share, Size, Update};
-use umbra_ledger::{Cvm, Team};
+use umbra_ledger::{Cvm, CvmId, Team};
 use umbra_mesh::Multiaddr;
-use umbra_rules::Name;
+use umbra_rules::{Name, Rule};
 
 use super::launch::{LaunchArgs, SizeArgs, attachable, check_trusted};
 use super::profile::RuleArgs;
@@ -117,19 +117,9 @@ impl Command {
             Self::Unshare(args) => share(session.await?, args, false).await,
             Self::Allow { cvm, rule, duration } => {
                 let (rule, mut session) = (rule.into_rule().into_allow()?, session.await?);
-                let (cvm, until) = (session.dev_cvm(Some(&cvm))?, input::from_now(duration));
-                if session.team().compose(&cvm, umbra_store::now()).has_boundary() {
-                    anyhow::bail!(
-                        "{} has an egress boundary, so only a rule in that profile can allow anything",
-                        cvm.name
-                    );
-                }
-                let what = format!(
-                    "allow {} to reach {rule} until {}",
-                    cvm.name,
-                    crate::output::clock(until)
-                );
-                session.change(AllowCvm { cvm: cvm.id, rule: Box::new(rule), until }, what).await
+                let (act, what) =
+                    session.allowance(session.dev_cvm(Some(&cvm))?.id, rule, duration)?;
+                session.change(act, what).await
             }
         }
     }
@@ -293,6 +283,26 @@ async fn update(
 }
 
 impl Session<'_> {
+    /// The act that gives one CVM `rule` for a time, and that in words.
+    pub(super) fn allowance(
+        &self,
+        cvm: CvmId,
+        rule: Rule,
+        duration: Duration,
+    ) -> Result<(AllowCvm, String)> {
+        let (team, until) = (self.team(), input::from_now(duration));
+        let cvm = team.live_cvms().find(|it| it.id == cvm);
+        let cvm =
+            cvm.context("its CVM is terminated, so only a rule in a profile would be of use")?;
+        let name = self.cvm_name(cvm);
+        ensure!(
+            !team.compose(cvm, umbra_store::now()).has_boundary(),
+            "{name} has an egress boundary, so only a rule in that profile can allow anything"
+        );
+        let what = format!("allow {name} to reach {rule} until {}", output::clock(until));
+        Ok((AllowCvm { cvm: cvm.id, rule: Box::new(rule), until }, what))
+    }
+
     /// Moves `cvm` to an image and a size, with its disk.
     pub(super) async fn update(&mut self, cvm: &Cvm, image: Name, size: Size) -> Result<Change> {
         let (team, local) = (self.team(), self.device.local_home(cvm).map(Local::at));

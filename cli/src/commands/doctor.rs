@@ -36,6 +36,12 @@ fn finding(check: &str, state: State, detail: impl ToString) -> Finding {
 pub(super) async fn run(context: &Context) -> Result<()> {
     let session = context.device().await.map(|device| Session { context, device, link: None });
     let mut findings = vec![host(session.as_ref().ok())];
+    findings.extend(
+        umbra_sandbox::program("ssh", "openssh-client")
+            .err()
+            .map(|why| finding("ssh", State::Failed, why)),
+    );
+    findings.extend(session.as_ref().ok().and_then(|session| clock(session).ok()));
     match session {
         Ok(session) => findings.extend(team(&session).await),
         Err(error) => findings.push(finding("team", State::Warning, error)),
@@ -68,6 +74,22 @@ fn host(session: Option<&Session<'_>>) -> Finding {
     }
 }
 
+/// With no node to compare with, a clock can still be seen to be behind what the team has signed.
+fn clock(session: &Session<'_>) -> Result<Finding> {
+    let (team, ledger) = (session.team(), session.device.replica().ledger()?);
+    let newest = team.heads.iter().filter_map(|head| Some(ledger.get(head)?.time())).max();
+    Ok(match newest.unwrap_or(0).saturating_sub(umbra_store::now()) {
+        ..=SKEW => finding("clock", State::Ok, "it is not behind the ledger's newest record"),
+        ahead => {
+            let detail = format!(
+                "the newest record is dated {} s from now; set clocks by NTP",
+                ahead / 1000
+            );
+            finding("clock", State::Warning, detail)
+        }
+    })
+}
+
 async fn team(session: &Session<'_>) -> Vec<Finding> {
     let mut findings = Vec::new();
     if !session.context.offline {
@@ -92,6 +114,20 @@ async fn team(session: &Session<'_>) -> Vec<Finding> {
             finding("provider", State::Warning, format!("{waste}; run `umbra provider prune`"))
         })),
         Err(error) => findings.push(finding("provider", State::Failed, error)),
+    }
+    findings.extend(session.login_warning().map(|detail| finding("login", State::Warning, detail)));
+    if let Some(known) = team.sign_on.issuer.as_ref().filter(|_| !session.context.offline) {
+        findings.push(match super::auth::issuer::fetch(&known.url).await {
+            Ok(present) if present == *known => {
+                finding("issuer", State::Ok, "the charter has its keys")
+            }
+            Ok(_) => finding(
+                "issuer",
+                State::Warning,
+                "its keys have changed; an admin runs `umbra auth update-keys`",
+            ),
+            Err(why) => finding("issuer", State::Warning, format!("{why:#}")),
+        });
     }
     let warnings = session.collateral_warnings();
     if warnings.is_empty() {

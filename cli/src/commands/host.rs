@@ -17,9 +17,6 @@ use crate::{input, lookup};
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
     /// Add a server, and print the ticket for its `umbra host run`
-    #[command(
-        after_help = "Example:\n  umbra host add build --address /dns/build.example.com/tcp/4000 > host-ticket"
-    )]
     Add {
         /// Its name
         name: Name,
@@ -65,7 +62,7 @@ impl Command {
                 let ticket =
                     input::ticket(&ticket_file).context("cannot read the host's ticket")?;
                 let (folder, stop) =
-                    (context.home.team_folder(&ticket.team), super::node::become_daemon()?);
+                    (context.home.team_folder(&ticket.team), crate::daemon::begin()?);
                 let qemu = context.providers()?.of("qemu")?;
                 tokio::select! {
                     ended = umbra_fleet::run_host(ticket, &folder, &context.cache, qemu) => Ok(ended?),

@@ -98,9 +98,6 @@ pub(super) fn found(
 
 /// Print a single-use ticket for a new member, or for another device of yours
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Examples:\n  umbra invite bob\n  umbra invite carol --role admin --expires 1h\n  umbra invite --device"
-)]
 pub(crate) struct Invite {
     /// The new member's name
     #[arg(required_unless_present = "device")]

@@ -14,14 +14,12 @@ use umbra_rules::{Name, Policy};
 use super::provider::Fleet;
 use crate::change::{Change, State};
 use crate::context::{Context, Session};
+use crate::defaults::Defaults;
 use crate::input::{self, fixed_name};
 use crate::{exit, lookup, output};
 
 /// Launch a CVM, and return once it is attested and usable
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Examples:\n  umbra cvm launch review --profile work\n  umbra cvm launch edge --role gateway --provider manual > ticket"
-)]
 pub(crate) struct LaunchArgs {
     /// Its name [default: the role, numbered if that is taken]
     name: Option<Name>,
@@ -269,7 +267,10 @@ impl LaunchArgs {
         let plan = Plan {
             image: self.image,
             size: self.size.over(Size::default()),
-            profiles: self.profiles,
+            profiles: match role {
+                CvmRole::Dev => Defaults::profiles_unless(&session.device, self.profiles)?,
+                CvmRole::Gateway => self.profiles,
+            },
             expires: self.ttl.map(input::from_now),
             ..Plan::new(name.clone(), role)
         };

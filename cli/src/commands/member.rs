@@ -19,6 +19,7 @@ pub(crate) enum MemberCommand {
     /// Change a member's role
     Role {
         /// The member
+        #[arg(value_name = "MEMBER")]
         name: Name,
         /// developer, admin or auditor
         role: Role,
@@ -26,6 +27,7 @@ pub(crate) enum MemberCommand {
     /// Remove a member: their CVMs stop, and their secrets, shares and invites are void
     Remove {
         /// The member
+        #[arg(value_name = "MEMBER")]
         name: Name,
     },
     /// Add a bot, and print its credential for UMBRA_TOKEN. `member remove` revokes it
@@ -144,7 +146,7 @@ impl DeviceCommand {
             Self::List => {
                 let entries = team.devices.iter().filter(|device| device.active || device.waiting).map(|device| {
                     let (member, state) = (team.name_of(&device.member), if device.active { "active" } else { "waiting" });
-                    let value = json!({"id": device.id, "name": device.name, "member": member, "state": state, "current": device.key == this});
+                    let value = json!({"id": device.id, "name": device.name, "member": member, "state": state, "current": device.key == this, "account": device.login.as_ref().map(|it| &it.account), "expires": device.login.as_ref().map(|it| output::timestamp(it.expires))});
                     let state = if device.key == this { "this device" } else { state };
                     (value, [device.id.short(), member, device.name.to_string(), state.into()])
                 });

@@ -3,7 +3,9 @@
 mod agent;
 mod attest;
 mod audit;
+mod auth;
 mod collateral;
+mod config;
 mod connect;
 mod cp;
 mod cvm;
@@ -15,10 +17,13 @@ mod image;
 mod join;
 mod launch;
 mod member;
+mod metrics;
+#[cfg(all(target_os = "linux", not(portable)))]
 mod node;
 mod profile;
 mod proposal;
 mod provider;
+mod request;
 mod reseal;
 mod run;
 mod secret;
@@ -29,14 +34,17 @@ mod start;
 mod status;
 mod sync;
 mod team;
+mod top;
 mod traffic;
 mod tunnel;
 mod up;
 
+use std::path::PathBuf;
+
 use anyhow::Result;
-use clap::CommandFactory;
 
 use crate::context::Context;
+use crate::{help, output};
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
@@ -46,17 +54,13 @@ pub(crate) enum Command {
     Status,
     /// Find what is wrong, and say how to mend it
     Doctor,
+    /// Watch the mesh, sessions and traffic live, and propose or approve with one key
+    Top,
     Run(run::Run),
     Ssh(ssh::Ssh),
     /// Start Claude Code in a sandbox, with approvals off. Ctrl-\ detaches, and it goes on
-    #[command(
-        after_help = "Examples:\n  umbra claude connect\n  umbra claude --workspace shop\n  umbra claude -- -p 'fix the tests'"
-    )]
     Claude(agent::Agent<connect::Claude>),
     /// Start Codex in a sandbox, with approvals off. Ctrl-\ detaches, and it goes on
-    #[command(
-        after_help = "Examples:\n  umbra codex connect --subscription\n  umbra codex -- exec 'fix the tests'"
-    )]
     Codex(agent::Agent<connect::Codex>),
     /// Open Visual Studio Code on a sandbox, through Remote-SSH
     Code(editor::Editor),
@@ -80,6 +84,9 @@ pub(crate) enum Command {
     /// Say what sandboxes may reach
     #[command(subcommand)]
     Profile(profile::Command),
+    /// See what sandboxes have asked for, and turn that into rules
+    #[command(subcommand)]
+    Request(request::Command),
     /// Set credentials that sandboxes use and never see
     #[command(subcommand)]
     Secret(secret::Command),
@@ -87,9 +94,13 @@ pub(crate) enum Command {
     /// See what the team has signed, and check its logs
     #[command(subcommand)]
     Audit(audit::Command),
+    Metrics(metrics::Metrics),
     Init(join::Init),
     Invite(join::Invite),
     Join(join::Join),
+    /// Join or renew through the team's single sign-on
+    #[command(subcommand)]
+    Auth(auth::Command),
     /// List, change and remove members
     #[command(subcommand)]
     Member(member::MemberCommand),
@@ -122,11 +133,20 @@ pub(crate) enum Command {
     #[command(subcommand)]
     Provider(provider::Command),
     /// Run a node
+    #[cfg(all(target_os = "linux", not(portable)))]
     #[command(subcommand)]
     Node(node::Command),
-    /// Print a shell's completion script
+    Config(config::Config),
+    /// Print a shell's completion script, which also completes the names of CVMs and profiles
     Completions {
+        /// The shell
+        #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
+    },
+    /// Write the manual pages
+    Man {
+        /// Into this folder
+        folder: PathBuf,
     },
     #[command(hide = true)]
     SshProxy(ssh::Proxy),
@@ -181,14 +201,16 @@ impl Command {
             Self::Image(command) => command.run(context).await,
             Self::Host(command) => command.run(context).await,
             Self::Provider(command) => command.run(context).await,
+            #[cfg(all(target_os = "linux", not(portable)))]
             Self::Node(command) => command.run(context).await,
             Self::SshProxy(command) => command.run(context).await,
-            Self::Completions { shell } => {
-                let mut script = Vec::new();
-                clap_complete::generate(shell, &mut crate::Cli::command(), "umbra", &mut script);
-                crate::output::say(String::from_utf8_lossy(&script));
-                Ok(())
-            }
+            Self::Top => top::run(context).await,
+            Self::Request(command) => command.run(context).await,
+            Self::Metrics(command) => command.run(context).await,
+            Self::Auth(command) => command.run(context).await,
+            Self::Config(command) => command.run(context).await,
+            Self::Completions { shell } => help::complete::script(shell).map(output::say),
+            Self::Man { folder } => help::write_manual(&folder),
         }
     }
 }

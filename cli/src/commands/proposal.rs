@@ -1,19 +1,20 @@
 //! `proposal`: changes that lack signatures.
 
 use anyhow::{Context as _, Result};
+use itertools::Itertools;
 use serde_json::{Value, json};
 use umbra_ledger::act::{Approve, Edit, Reject};
-use umbra_ledger::{Act, Ledger, Proposal, Team};
+use umbra_ledger::{Act, Ledger, Proposal, Record, Team};
 
 use crate::context::{Context, Session};
 use crate::output::{self, list};
-use crate::{lookup, summary};
+use crate::{lookup, replay, summary};
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
     /// List the open proposals
     List,
-    /// Show what a proposal would change
+    /// Show what a proposal would change, and replay recent traffic against it
     Show(Id),
     /// Add your signature to a proposal
     Approve(Id),
@@ -24,6 +25,7 @@ pub(crate) enum Command {
 #[derive(Debug, clap::Args)]
 pub(crate) struct Id {
     /// The proposal's id, or the start of it
+    #[arg(value_name = "PROPOSAL")]
     id: String,
 }
 
@@ -63,7 +65,7 @@ impl Command {
                 );
                 Ok(())
             }
-            Self::Show(id) => show(&session, find(id)?),
+            Self::Show(id) => show(&session, find(id)?).await,
             Self::Approve(id) => {
                 let (proposal, me) = (find(id)?, session.device.member()?);
                 let what = words(proposal)?;
@@ -74,6 +76,7 @@ impl Command {
                     let change = session.send(Some(proposal.id)).await?;
                     return session.report(change, what);
                 }
+                session.check_keys(proposal.id).await?;
                 session.change(Approve { proposal: proposal.id }, what).await
             }
             Self::Reject(id) => {
@@ -85,7 +88,7 @@ impl Command {
     }
 }
 
-fn words(ledger: &Ledger, team: &Team, proposal: &Proposal) -> String {
+pub(super) fn words(ledger: &Ledger, team: &Team, proposal: &Proposal) -> String {
     ledger
         .get(&proposal.id)
         .map(|record| summary::of(ledger, team, record).text)
@@ -103,20 +106,34 @@ fn value(team: &Team, proposal: &Proposal, summary: &str) -> Value {
     })
 }
 
-fn show(session: &Session<'_>, proposal: &Proposal) -> Result<()> {
-    let (team, ledger) = (session.team(), session.device.replica().ledger()?);
-    let record = ledger.get(&proposal.id).context("the proposal is gone")?;
+/// What a proposal would change in a profile, if it is about one.
+pub(super) fn diff(team: &Team, record: &Record) -> Vec<String> {
     let items =
         |profile| team.profiles.get(&profile).map(|profile| profile.items()).unwrap_or_default();
-    let diff = match (summary::profile_edits(record), record.act()) {
+    match (summary::profile_edits(record), record.act()) {
         (Some((profile, edits)), _) => summary::diff(&items(profile), edits),
         (None, Act::DeleteProfile(delete)) => {
             let items = items(delete.profile);
             summary::diff(&items, &items.keys().cloned().map(Edit::Remove).collect::<Vec<_>>())
         }
         _ => Vec::new(),
+    }
+}
+
+async fn show(session: &Session<'_>, proposal: &Proposal) -> Result<()> {
+    let team = session.team();
+    let (record, summary) = {
+        let ledger = session.device.replica().ledger()?;
+        (
+            ledger.get(&proposal.id).context("the proposal is gone")?.clone(),
+            words(&ledger, &team, proposal),
+        )
     };
-    let summary = words(&ledger, &team, proposal);
+    let diff = diff(&team, &record);
+    let replay = match replay::after(&team, proposal.id, record.act()) {
+        Some(after) => session.replay((*team).clone(), after).await,
+        None => None,
+    };
     let signers = list(proposal.approvals.iter().map(|member| team.name_of(member)));
     let mut text = format!(
         "Proposal  {}\nAuthor    {}\nSigned    {} of {} {signers}\nEffect    {}",
@@ -130,7 +147,8 @@ fn show(session: &Session<'_>, proposal: &Proposal) -> Result<()> {
         text += "\nIt leaves fewer admins than the threshold: nothing can be widened until `umbra team recover`.";
     }
     let mut value = value(&team, proposal, &summary);
-    value["diff"] = json!(diff);
-    session.context.result(value, format!("{text}\n\n{}", diff.join("\n")).trim_end());
+    (value["diff"], value["replay"]) = (json!(diff), json!(replay));
+    let parts = [text, diff.join("\n"), output::list(replay)];
+    session.context.result(value, parts.iter().filter(|part| !part.is_empty()).join("\n\n"));
     Ok(())
 }

@@ -21,8 +21,6 @@ use crate::{exit, input, lookup};
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
     /// Change this device's settings for a provider, or with none given show them
-    #[command(after_help = "Examples:\n  umbra provider configure gcp\n  \
-        umbra provider configure qemu address=/dns/lab.example.com/tcp/4100")]
     Configure {
         /// The provider
         name: Fleet,

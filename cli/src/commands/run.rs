@@ -13,6 +13,7 @@ use umbra_rules::Name;
 use super::launch::{Plan, SizeArgs, Where};
 use super::provider::Fleet;
 use crate::context::Context;
+use crate::defaults::Defaults;
 use crate::remote::Remote;
 use crate::{exit, input, output, transfer};
 
@@ -23,9 +24,6 @@ const COPYING: Duration = Duration::from_secs(120);
 
 /// Run a command in a new CVM, and terminate that afterwards
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Example:\n  umbra run --profile claude --copy . --copy-back -- claude -p 'fix the tests'"
-)]
 pub(crate) struct Run {
     /// Attach this profile
     #[arg(long = "profile", value_name = "PROFILE")]
@@ -68,7 +66,8 @@ impl Run {
         if matches!(place, Where::Local) {
             super::image::prepare_sandbox(context, &session.team().sandbox)?;
         }
-        (plan.size, plan.profiles) = (self.size.over(plan.size), self.profiles.clone());
+        plan.size = self.size.over(plan.size);
+        plan.profiles = Defaults::profiles_unless(&session.device, self.profiles.clone())?;
         plan.expires = Some(input::from_now(self.ttl));
         // From here on, a signal must not leave the CVM behind.
         let [mut interrupt, mut terminate, mut hang_up] = [

@@ -45,9 +45,6 @@ pub(crate) enum Command {
 /// A profile's injection says which requests get it. It goes only to the hosts and into the
 /// headers that are named here, whatever a profile says.
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Example:\n  umbra secret set github --host api.github.com --host github.com < token.txt"
-)]
 pub(crate) struct Set {
     /// The name by which injections refer to it
     name: Id,

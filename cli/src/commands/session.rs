@@ -1,17 +1,19 @@
 //! `ps`, `attach` and `kill`: the sessions that last in a sandbox.
 
-use std::io::Read;
 use std::process::Stdio;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Result, bail};
+use itertools::Itertools;
 use serde_json::json;
+use umbra_ledger::Time;
+use umbra_mesh::wire::Request;
+use umbra_mesh::{Link, MeshError};
 use umbra_rules::Name;
 
 use crate::context::Context;
 use crate::output::{age, timestamp};
-use crate::remote::{Opening, Remote};
+use crate::remote::{Opening, PATIENCE, Remote};
 
-const MAX_LISTING: u64 = 4 << 20;
 /// How the sessions script says that there is none of that name.
 const NO_SUCH_SESSION: i32 = 3;
 
@@ -30,28 +32,36 @@ pub(crate) struct Named {
     which: Which,
 }
 
+/// A session, by the sandbox's own word.
+#[derive(Debug, Clone)]
+pub(super) struct Listed {
+    pub(super) name: String,
+    pub(super) state: String,
+    pub(super) started: Time,
+    pub(super) command: String,
+}
+
+pub(super) async fn list(link: &Link) -> Result<Vec<Listed>, MeshError> {
+    let (listing, _) = link.ask::<String>(&Request::Sessions).await?;
+    let listed = listing.split('\0').tuples().map(|(name, state, started, command)| {
+        let command = command.trim_end().trim_start_matches("/run/umbra/agent.sh ");
+        Listed {
+            name: name.into(),
+            state: state.into(),
+            started: started.parse().unwrap_or(0_u64).saturating_mul(1000),
+            command: command.replace(r#"sh -c exec "$SHELL" -l"#, "shell"),
+        }
+    });
+    Ok(listed.collect())
+}
+
 pub(super) async fn ps(context: &Context, Which { cvm }: Which) -> Result<()> {
-    let remote = Remote::find(context, cvm.as_deref()).await?;
-    let (mut ssh, mut listing) =
-        (remote.sessions(&["list"])?.stdout(Stdio::piped()).spawn()?, Vec::new());
-    ssh.stdout
-        .take()
-        .context("ssh has no output")?
-        .take(MAX_LISTING + 1)
-        .read_to_end(&mut listing)?;
-    if listing.len() as u64 > MAX_LISTING {
-        ssh.kill()?;
-        bail!("the sandbox's list of sessions is larger than 4 MiB");
-    }
-    ensure!(ssh.wait()?.success(), "cannot list the sessions");
-    // All of this is the sandbox's own word.
-    let (listing, cvm) = (String::from_utf8_lossy(&listing), remote.session.cvm_name(&remote.cvm));
-    let fields: Vec<&str> = listing.split('\0').collect();
-    let entries = fields.as_chunks().0.iter().map(|[name, state, started, command]| {
-        let (started, command) = (started.parse().unwrap_or(0_u64).saturating_mul(1000), command.trim_end());
-        let command = command.trim_start_matches("/run/umbra/agent.sh ").replace(r#"sh -c exec "$SHELL" -l"#, "shell");
+    let Remote { session, cvm, .. } = Remote::find(context, cvm.as_deref()).await?;
+    let listed = list(&session.device.connect(&cvm, PATIENCE).await?.link).await?;
+    let cvm = session.cvm_name(&cvm);
+    let entries = listed.into_iter().map(|Listed { name, state, started, command }| {
         let value = json!({"name": name, "cvm": cvm, "state": state, "started": timestamp(started), "command": command});
-        (value, [name.to_string(), state.to_string(), age(started), command])
+        (value, [name, state, age(started), command])
     });
     context.list(["NAME", "STATE", "STARTED", "COMMAND"], entries, "There are no sessions.");
     Ok(())

@@ -5,11 +5,12 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use anyhow::Result;
+use clap::builder::NonEmptyStringValueParser;
 use umbra_ledger::act::{
     SandboxRecipe, SetDefaultHost, SetIdleStop, SetLogBudget, SetPccs, SetRetention, SetSandbox,
-    SetStalenessLimit, SetTcbPolicy,
+    SetSignOn, SetStalenessLimit, SetTcbPolicy,
 };
-use umbra_ledger::{Fmspc, TcbPolicy, TcbStatus, Team};
+use umbra_ledger::{Accounts, Fmspc, SignOn, SignOnSetting, TcbPolicy, TcbStatus, Team};
 use umbra_rules::Name;
 
 use crate::context::{Context, Session};
@@ -49,6 +50,30 @@ pub(crate) enum Setting {
         /// A number of requests
         #[arg(value_name = "VALUE", value_parser = clap::value_parser!(u32).range(1..))]
         hourly: u32,
+    },
+    /// Let people join through this OpenID provider, with the keys that it has now [at first: none]
+    OidcIssuer {
+        /// Its URL, exactly as its tokens have it, or none
+        #[arg(value_name = "VALUE")]
+        url: String,
+    },
+    /// Take only tokens for this client: a public one, which redirects to http://127.0.0.1/callback
+    OidcClientId {
+        /// The client's id
+        #[arg(value_name = "VALUE", value_parser = NonEmptyStringValueParser::new())]
+        client: String,
+    },
+    /// Let these accounts of the provider's join as developers [at first: none]
+    OidcAllow {
+        /// A list such as @example.com,eve@partner.example,group:contractors, or *, or none
+        #[arg(value_name = "VALUE", value_parser = or_none(several::<Accounts>))]
+        accounts: OrNone<BTreeSet<Accounts>>,
+    },
+    /// Have people log in again after this long [at first: 30d]
+    OidcLifetime {
+        /// A duration such as 7d
+        #[arg(value_name = "VALUE", value_parser = seconds)]
+        seconds: u64,
     },
     /// Accept platforms with these TCB statuses [at first: UpToDate]
     TcbStatuses {
@@ -131,6 +156,22 @@ impl Setting {
             Self::SandboxImage { image } => {
                 set_recipe(session, image.map(SandboxRecipe::Oci).unwrap_or_default()).await
             }
+            Self::OidcIssuer { url } => {
+                let issuer = match url.trim() {
+                    url if url.eq_ignore_ascii_case("none") => None,
+                    url => Some(super::auth::issuer::fetch(url).await?),
+                };
+                set_sign_on(session, SignOnSetting::Issuer(issuer)).await
+            }
+            Self::OidcClientId { client } => {
+                set_sign_on(session, SignOnSetting::Client(client.trim().into())).await
+            }
+            Self::OidcAllow { accounts } => {
+                set_sign_on(session, SignOnSetting::Allowed(accounts.unwrap_or_default())).await
+            }
+            Self::OidcLifetime { seconds } => {
+                set_sign_on(session, SignOnSetting::Lifetime(seconds)).await
+            }
             Self::Pccs { url } => {
                 let what = summary::pccs(url.as_deref());
                 session.change(SetPccs { url }, what).await
@@ -181,6 +222,22 @@ impl Setting {
         }
         policy
     }
+}
+
+async fn set_sign_on(mut session: Session<'_>, setting: SignOnSetting) -> Result<()> {
+    let what = summary::sign_on(&setting);
+    session.change(SetSignOn { setting }, what).await?;
+    let SignOn { issuer, client, allowed, .. } = &session.team().sign_on;
+    let keys = [
+        ("oidc-issuer", issuer.is_none()),
+        ("oidc-client-id", client.is_none()),
+        ("oidc-allow", allowed.is_empty()),
+    ];
+    output::note(match keys.into_iter().find(|(_, is_unset)| *is_unset) {
+        Some((key, _)) => format!("Nobody can log in without `umbra team set {key}`."),
+        None => "People join with `umbra auth login` and the link in `umbra team show`.".into(),
+    });
+    Ok(())
 }
 
 async fn set_recipe(mut session: Session<'_>, recipe: SandboxRecipe) -> Result<()> {

@@ -23,9 +23,6 @@ use crate::{lookup, output};
 ///
 /// A shell, and anything with a --name, is a session that outlives the connection. Ctrl-\ detaches.
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Examples:\n  umbra ssh\n  umbra ssh -- curl https://example.com/\n  umbra ssh --name build -- make\n  tar c . | umbra ssh --cvm review -- tar x"
-)]
 pub(crate) struct Ssh {
     #[command(flatten)]
     place: Place,
@@ -56,7 +53,6 @@ impl Ssh {
 ///
 /// One that another member shares with you is CVM.OWNER.umbra.
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Example:\n  umbra ssh-config --install\n  rsync -a src/ dev.umbra:src/")]
 pub(crate) struct Config {
     /// Write it to ~/.ssh/umbra.conf, and have ~/.ssh/config include that
     #[arg(long)]

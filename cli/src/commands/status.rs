@@ -15,8 +15,11 @@ const SHOWN: usize = 10;
 pub(super) async fn run(context: &Context) -> Result<()> {
     let session = context.session().await?;
     warnings(&session).into_iter().for_each(output::warn);
+    let requests = session.open_requests().await;
     if context.json {
-        output::json(&value(&session));
+        let mut value = value(&session);
+        value["requests"] = requests.into();
+        output::json(&value);
         return Ok(());
     }
     let (team, device) = (session.team(), &session.device);
@@ -60,6 +63,7 @@ pub(super) async fn run(context: &Context) -> Result<()> {
     let waiting = team.devices.iter().filter(|device| device.waiting).count();
     for (label, count, noun, lister) in [
         ("Proposals", team.proposals.len(), "open proposal", "proposal list"),
+        ("Requests", requests.unwrap_or(0), "request", "request list"),
         ("Conflicts", conflicts(&team), "conflict", "profile conflicts"),
         ("Waiting", waiting, "device", "device list"),
     ] {
@@ -116,8 +120,8 @@ fn warnings(session: &Session<'_>) -> Vec<String> {
             counted(stranded, "queued change")
         )
     });
-    [session.collateral_warnings(), session.secret_warnings(), stranded.into_iter().collect()]
-        .concat()
+    let others = stranded.into_iter().chain(session.login_warning()).collect();
+    [session.collateral_warnings(), session.secret_warnings(), others].concat()
 }
 
 pub(super) fn attestation(team: &Team) -> &'static str {

@@ -21,9 +21,6 @@ const NEWCOMER_ROUNDS: usize = 50;
 
 /// Exchange records with any node, or through a file carried by hand
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Examples:\n  umbra sync --peer /ip4/127.0.0.1/tcp/4001\n  umbra sync --export team.umbra"
-)]
 pub(crate) struct Sync {
     /// Sync with the node at this multiaddr
     #[arg(long = "peer", value_name = "ADDRESS")]

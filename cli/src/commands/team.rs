@@ -44,9 +44,6 @@ pub(crate) enum Command {
 /// This device becomes an admin's only one, and the threshold 1. The other admins become
 /// developers, and whatever they sign without knowing of the recovery is void.
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Example, on a new laptop:\n  umbra team recover recovery-key.txt --peer /ip4/127.0.0.1/tcp/4001 --name alice --remove alice"
-)]
 pub(crate) struct Recover {
     /// The file with the recovery key
     #[arg(value_name = "FILE", default_value = "-")]
@@ -142,6 +139,16 @@ fn show(session: &Session<'_>) -> Result<()> {
     sheet.line("Default host", default_host.unwrap_or("none"));
     sheet.line("Retention", summary::retention(team.retention.as_secs()));
     sheet.line("Log budget", summary::log_budget(team.log_budget));
+    let (sign_on, link) = (&team.sign_on, session.device.team_link().map(|link| link.to_string()));
+    if let Some(issuer) = &sign_on.issuer {
+        sheet.line("Issuer", summary::issuer(issuer));
+        sheet.line("Client", sign_on.client.as_deref().unwrap_or("none"));
+        sheet.line(
+            "May log in",
+            format_args!("[{}], for {} s", list(&sign_on.allowed), sign_on.lifetime),
+        );
+        link.iter().for_each(|link| sheet.line("Team link", link));
+    }
     if let Some(dispute) = &team.dispute {
         let ledger = session.device.replica().ledger()?;
         let mut side = |label: &str, records: &BTreeSet<Hash>| {
@@ -163,9 +170,14 @@ fn show(session: &Session<'_>) -> Result<()> {
         "images": images,
         "default_quota": team.default_quota,
         "staleness_limit": staleness_limit,
-    "default_host": default_host,
+        "default_host": default_host,
         "retention": team.retention.as_secs(),
-    "log_budget": team.log_budget,
+        "log_budget": team.log_budget,
+        "oidc_issuer": sign_on.issuer.as_ref().map(|issuer| &issuer.url),
+        "oidc_client_id": sign_on.client,
+        "oidc_allow": Vec::from_iter(sign_on.allowed.iter().map(ToString::to_string)),
+        "oidc_lifetime": sign_on.lifetime,
+        "link": link,
         "tcb": team.tcb,
         "pccs": team.pccs,
         "sandbox": team.sandbox,

@@ -1,11 +1,7 @@
 //! `traffic-logs`: what sandboxes have asked for.
 
-use std::collections::BTreeSet;
-
 use anyhow::Result;
 use serde_json::{Value, json};
-use umbra_ledger::Cvm;
-use umbra_ledger::act::{CvmRole, Role};
 use umbra_ledger::audit::Decision;
 use umbra_rules::{HostPattern, Scheme};
 use umbra_store::{Logged, Wanted, What};
@@ -16,9 +12,6 @@ use crate::output;
 
 /// Show sandboxes' requests and what the gateways decided, oldest first
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Examples:\n  umbra traffic-logs --blocked --since 15m\n  umbra traffic-logs --follow --json"
-)]
 pub(crate) struct TrafficLogs {
     /// Only this CVM's
     #[arg(long)]
@@ -36,21 +29,8 @@ pub(crate) struct TrafficLogs {
 impl TrafficLogs {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let session = context.session().await?;
-        let cvms = self.cvm.map(|name| match session.cvms_called(&name) {
-            named if named.is_empty() => session.cvm(&name).map(|cvm| [cvm.id].into()),
-            named => Ok(named.iter().map(|cvm| cvm.id).collect()),
-        });
-        let (cvms, me): (Option<BTreeSet<_>>, _) = (cvms.transpose()?, session.device.member()?);
-        let mut sources = session.sources(|_| false).await;
-        if sources.is_empty() || sources.iter().any(|source| source.link.is_none()) {
-            // Each dev node has a copy of its own traffic.
-            let is_wanted = |cvm: &Cvm| {
-                cvm.role == CvmRole::Dev
-                    && cvms.as_ref().is_none_or(|cvms| cvms.contains(&cvm.id))
-                    && (cvm.owner == me.id || me.role != Some(Role::Developer))
-            };
-            sources.extend(session.reach(is_wanted).await);
-        }
+        let cvms = self.cvm.map(|name| session.cvm_ids(&name)).transpose()?;
+        let mut sources = session.traffic_sources(cvms.as_ref()).await?;
         let wanted = Wanted::Traffic { cvms, host: self.host, blocked: self.blocked };
         let query = self.window.query(wanted);
         let rows = session.merged(&mut sources, &query).await?;
@@ -77,7 +57,7 @@ impl TrafficLogs {
     }
 }
 
-fn entry(
+pub(super) fn entry(
     session: &Session<'_>,
     Logged { chain, what, .. }: &Logged,
 ) -> Option<(Value, [String; 6])> {

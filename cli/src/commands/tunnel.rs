@@ -10,7 +10,6 @@ use crate::remote::Remote;
 
 /// Reach a port of a sandbox at this machine's localhost, until interrupted
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Example:\n  umbra tunnel 8080:3000")]
 pub(crate) struct Tunnel {
     /// The two ports, or one for both
     #[arg(value_name = "LOCAL:REMOTE", required = true, value_parser = ports)]

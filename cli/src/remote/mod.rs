@@ -18,7 +18,7 @@ use umbra_mesh::{Link, MeshError, Stream};
 use crate::context::{Context, Session};
 use crate::{exit, output};
 
-const PATIENCE: Duration = Duration::from_secs(15);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
 
 /// The node's quote is the trust anchor, so host keys are not kept. Nothing is forwarded back to
 /// this machine, and no key of the user's is offered.

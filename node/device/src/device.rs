@@ -7,7 +7,7 @@ use std::sync::Arc;
 use umbra_ledger::act::{Binding, CvmRole, SetSecret};
 use umbra_ledger::{
     Act, Cvm, CvmId, Domain, Hash, Ledger, Member, PublicKey, Purpose, Signature, SigningKey, Team,
-    TeamId, Ticket, Time,
+    TeamId, TeamLink, Ticket, Time,
 };
 use umbra_mesh::Multiaddr;
 use umbra_rules::{Name, SecretValue};
@@ -126,8 +126,15 @@ impl Device {
             &team,
             |cvm| !matches!(purpose, Purpose::Boot { cvm: own, .. } if own == cvm.id),
         );
-        let side = team.dispute.iter().flat_map(|dispute| dispute.signatures.iter().copied());
-        Ticket { team: team.id, purpose, key, peers, side: side.collect() }
+        Ticket { team: team.id, purpose, key, peers, side: side(&team) }
+    }
+
+    /// The team's link, if it has an issuer and a client.
+    pub fn team_link(&self) -> Option<TeamLink> {
+        let team = self.team();
+        let (issuer, client) = (team.sign_on.issuer.clone()?.url, team.sign_on.client.clone()?);
+        let peers = self.some_addresses(&team, |_| true);
+        Some(TeamLink { team: team.id, issuer, client, peers, side: side(&team) })
     }
 
     /// Those of a few nodes, running gateways first.
@@ -175,4 +182,8 @@ impl Device {
             None => cvm.disk_key(&self.replica.id(), &self.key).map(|key| key.boot_key()),
         })
     }
+}
+
+fn side(team: &Team) -> Vec<Hash> {
+    team.dispute.iter().flat_map(|dispute| dispute.signatures.iter().copied()).collect()
 }

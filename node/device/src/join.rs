@@ -1,11 +1,12 @@
-//! Coming into a team from outside: with a ticket, a bot's token or the recovery key.
+//! Coming into a team from outside: with a ticket, a login, a bot's token or the recovery key.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use umbra_ledger::act::{Join, Recover, consent};
+use umbra_ledger::act::{Join, Login, Recover, consent};
 use umbra_ledger::{
-    Act, Hash, LedgerError, MemberId, Purpose, RawRecord, Record, SigningKey, Team, Ticket,
+    Act, Hash, IdToken, LedgerError, MemberId, Purpose, RawRecord, Record, SigningKey, Team,
+    TeamId, TeamLink, Ticket,
 };
 use umbra_mesh::wire::Request;
 use umbra_mesh::{Credential, MeshError, Multiaddr};
@@ -29,7 +30,7 @@ impl Home {
         let Purpose::Join(invite) = ticket.purpose else {
             return Err(DeviceError::WrongTicket("a ticket from `umbra invite`"));
         };
-        let device = self.newcomer(ticket, self.key()?, peers)?;
+        let device = self.newcomer((ticket.team, &ticket.peers), self.key()?, peers)?;
         if let Some(team) =
             device.replica.team().filter(|team| team.member_with(&device.public_key()).is_some())
         {
@@ -40,12 +41,14 @@ impl Home {
             device: name,
             proof: consent(&ticket.key, &ticket.team, &device.public_key()),
         };
-        let redeemed = device
-            .redeem(ticket, Some(invite), &device.key, |_| Ok::<_, DeviceError>(join.into()))
-            .await;
+        let guest = Credential::Guest(Some(invite), Box::new(ticket.key.clone()));
+        let redeemed =
+            device.redeem(guest, &device.key, |_| Ok::<_, DeviceError>(join.into())).await;
         // The ticket may be used because an earlier try, which was cut short, used it.
         let pulled = match &redeemed {
-            Err(DeviceError::Mesh(MeshError::Forbidden(_))) | Ok(_) => device.pull(ticket).await,
+            Err(DeviceError::Mesh(MeshError::Forbidden(_))) | Ok(_) => {
+                device.pull(&ticket.side).await
+            }
             Err(_) => Ok(()),
         };
         match (redeemed, pulled) {
@@ -56,17 +59,47 @@ impl Home {
         Ok(device)
     }
 
+    /// The nonce with which this device logs in to `team`.
+    pub fn nonce(&self, team: &TeamId, salt: &Hash) -> Result<String, StoreError> {
+        Ok(IdToken::nonce(team, &self.key()?.public(), salt))
+    }
+
+    /// Joins or renews with an ID token that has that nonce, and makes the team current.
+    pub async fn log_in(
+        &self,
+        (link, token): (&TeamLink, IdToken),
+        name: Name,
+        peers: &[Multiaddr],
+    ) -> Result<Device, DeviceError> {
+        let device = self.newcomer((link.team, &link.peers), self.key()?, peers)?;
+        let login = |team: &Team| {
+            let judged =
+                team.sign_on.judge(&token, (&team.id, &device.public_key()), umbra_store::now());
+            let (_, key) = judged.map_err(|why| MeshError::Forbidden(why.to_string()))?;
+            Ok::<_, DeviceError>(
+                Login { token: token.clone(), key: key.into(), device: name }.into(),
+            )
+        };
+        let entered = async {
+            device.redeem(Credential::Login(token.clone()), &device.key, login).await?;
+            device.pull(&link.side).await
+        };
+        entered.await.map_err(|error| self.abandon(&device, error))?;
+        self.make_current(&device)?;
+        Ok(device)
+    }
+
     /// The device that a bot's token stands for. The home only caches its replica.
     pub async fn bot(&self, token: &Ticket) -> Result<Device, DeviceError> {
         if token.purpose != Purpose::Bot {
             return Err(DeviceError::WrongTicket("a token from `umbra member add-bot`"));
         }
-        let device = self.newcomer(token, token.key.clone(), &[])?;
+        let device = self.newcomer((token.team, &token.peers), token.key.clone(), &[])?;
         match device.replica.team() {
             Some(team) if team.devices.iter().any(|known| known.key == device.public_key()) => {
                 Ok(device)
             }
-            _ => match device.pull(token).await {
+            _ => match device.pull(&token.side).await {
                 Ok(()) => Ok(device),
                 Err(error) => Err(self.abandon(&device, error)),
             },
@@ -89,7 +122,7 @@ impl Home {
         }
         let device = self
             .key()
-            .and_then(|key| self.newcomer(ticket, key, peers))
+            .and_then(|key| self.newcomer((ticket.team, &ticket.peers), key, peers))
             .map_err(DeviceError::from)?;
         device.replica.import(records).map_err(DeviceError::from)?;
         let act = |team: &Team| {
@@ -115,34 +148,35 @@ impl Home {
         let seeds = device.seeds.iter().cloned().chain(listed.unwrap_or_else(Vec::new)).collect();
         let device = Device { seeds, ..device.clone() };
         let guest = Credential::Guest(None, Box::new(ticket.key.clone()));
-        let record =
-            match (device.dial(guest, device.seeds.clone(), PATIENCE).await, device.replica.team())
-            {
-                (Ok(_), _) => {
-                    let record = device.redeem(ticket, None, &ticket.key, act).await?;
-                    device.pull(ticket).await.map(|()| record)?
-                }
-                (Err(_), Some(team)) => {
-                    let act = act(&team)?;
-                    device.replica.sign(&ticket.key, |_| Ok::<_, DeviceError>(act))?
-                }
-                (Err(error), None) => return Err(self.abandon(&device, error.into()).into()),
-            };
+        let record = match (
+            device.dial(guest.clone(), device.seeds.clone(), PATIENCE).await,
+            device.replica.team(),
+        ) {
+            (Ok(_), _) => {
+                let record = device.redeem(guest, &ticket.key, act).await?;
+                device.pull(&ticket.side).await.map(|()| record)?
+            }
+            (Err(_), Some(team)) => {
+                let act = act(&team)?;
+                device.replica.sign(&ticket.key, |_| Ok::<_, DeviceError>(act))?
+            }
+            (Err(error), None) => return Err(self.abandon(&device, error.into()).into()),
+        };
         self.make_current(&device).map_err(DeviceError::from)?;
         Ok((device, record))
     }
 
     fn newcomer(
         &self,
-        ticket: &Ticket,
+        (team, listed): (TeamId, &[String]),
         key: SigningKey,
         peers: &[Multiaddr],
     ) -> Result<Device, StoreError> {
-        let mut device = self.device_with(ticket.team, key)?;
+        let mut device = self.device_with(team, key)?;
         device.seeds = peers
             .iter()
             .cloned()
-            .chain(ticket.peers.iter().filter_map(|peer| peer.parse().ok()))
+            .chain(listed.iter().filter_map(|peer| peer.parse().ok()))
             .collect();
         Ok(device)
     }
@@ -155,15 +189,13 @@ impl Home {
 }
 
 impl Device {
-    /// Connects as the holder of `ticket`, and hands the verified node one record by `author`.
+    /// Connects as `guest`, and hands the verified node one record by `author`.
     async fn redeem<E: From<DeviceError>>(
         &self,
-        ticket: &Ticket,
-        invite: Option<Hash>,
+        guest: Credential,
         author: &SigningKey,
         act: impl FnOnce(&Team) -> Result<Act, E>,
     ) -> Result<Hash, E> {
-        let guest = Credential::Guest(invite, Box::new(ticket.key.clone()));
         let (link, team) =
             self.dial(guest, self.seeds.clone(), PATIENCE).await.map_err(DeviceError::from)?;
         // The node lacks whatever this device has queued, so only its own records can be parents.
@@ -190,15 +222,15 @@ impl Device {
         Ok(known.difference(&queued).copied().collect())
     }
 
-    /// Fetches the ledger. Where the ticket names a side of a dispute, that side is taken in first.
-    async fn pull(&self, ticket: &Ticket) -> Result<(), DeviceError> {
-        if !ticket.side.is_empty() && self.replica.team().is_none() {
+    /// Fetches the ledger. The `side` of a dispute that a ticket names is taken in first.
+    async fn pull(&self, side: &[Hash]) -> Result<(), DeviceError> {
+        if !side.is_empty() && self.replica.team().is_none() {
             let scratch = self.folder().join("first-pull");
             files::remove(&scratch)?;
-            let first = Device::open(scratch.clone(), ticket.team, self.key.clone())?;
+            let first = Device::open(scratch.clone(), self.replica.id(), self.key.clone())?;
             first.connect_at(self.seeds.clone(), PATIENCE).await?;
             let later: BTreeSet<Hash> =
-                first.replica.beyond(&ticket.side)?.iter().map(|it| it.hash()).collect();
+                first.replica.beyond(side)?.iter().map(|it| it.hash()).collect();
             let side = first
                 .replica
                 .beyond(&[])?

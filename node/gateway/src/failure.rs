@@ -63,10 +63,8 @@ impl Failure {
                 (*kind, format!("Umbra could not complete {subject}: {cause}.\n"))
             }
         };
-        let mut response = Response::new(whole(text));
-        *response.status_mut() = self.status();
+        let mut response = text_response(self.status(), text);
         let headers = response.headers_mut();
-        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
         if let Ok(status) = HeaderValue::try_from(format!("umbra; error={kind}")) {
             headers.insert("proxy-status", status);
         }
@@ -79,6 +77,14 @@ impl Failure {
     }
 }
 
+pub(crate) fn text_response(status: StatusCode, text: String) -> Response<Body> {
+    let mut response = Response::new(whole(text));
+    *response.status_mut() = status;
+    let plain = HeaderValue::from_static("text/plain; charset=utf-8");
+    response.headers_mut().insert(header::CONTENT_TYPE, plain);
+    response
+}
+
 fn explain(refusal: &Refusal, subject: &Subject) -> String {
     let Refusal { reason, detail, .. } = refusal;
     let advice = advice(refusal, subject);
@@ -87,7 +93,7 @@ fn explain(refusal: &Refusal, subject: &Subject) -> String {
     )
 }
 
-fn advice(refusal: &Refusal, subject: &Subject) -> String {
+pub(crate) fn advice(refusal: &Refusal, subject: &Subject) -> String {
     let Subject { cvm, profile, host, port, scheme, method, .. } = subject;
     let by_rule =
         refusal.rule.as_ref().and_then(|rule| Some((rule.profile.as_ref()?.as_str(), &rule.id)));
@@ -99,7 +105,10 @@ fn advice(refusal: &Refusal, subject: &Subject) -> String {
     let edit = format!("umbra profile edit {name}");
     match (refusal.reason, by_rule) {
         (Reason::DestinationNotAllowed, _) => {
-            let mut allow = format!("umbra profile allow {name} {host} --method {method}");
+            let mut allow = format!("umbra profile allow {name} {host}");
+            if *scheme != Scheme::Tcp {
+                allow += &format!(" --method {method}");
+            }
             if *scheme != Scheme::Https {
                 allow += &format!(" --scheme {scheme}");
             }
@@ -110,7 +119,10 @@ fn advice(refusal: &Refusal, subject: &Subject) -> String {
                 format!("umbra profile create {name}"),
                 format!("umbra cvm attach {cvm} --profile {name}"),
             );
-            if attached.is_some() { outside(&[allow]) } else { outside(&[create, allow, attach]) }
+            let commands =
+                if attached.is_some() { vec![allow] } else { vec![create, allow, attach] };
+            let ask = "To ask its owner for that from in here:\n  umbra request METHOD URL 'why you need it'";
+            format!("{}\n{ask}", outside(&commands))
         }
         (Reason::BlockedDestination, Some((_, id))) => {
             outside(&[format!("umbra profile remove-rule {name} {id}")])

@@ -152,6 +152,7 @@ impl Grants {
                 .iter()
                 .map(|(_, until)| *until)
                 .chain(record.expires)
+                .chain(team.logged_in_until(&record.owner))
                 .filter(|until| now < *until)
                 .min(),
             share: slot.share.clone(),

@@ -6,6 +6,7 @@
 mod budget;
 mod canonical;
 mod decompress;
+mod desk;
 mod download;
 mod failure;
 mod framing;
@@ -29,6 +30,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+pub use desk::{DESK, Plea};
 use grant::Grants;
 use http::header::CONNECTION;
 use http::{HeaderValue, Version};
@@ -36,6 +38,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
+pub use logbook::Counts;
 use origin::Origins;
 pub use rehearse::rehearse;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -63,6 +66,7 @@ pub struct Gateway {
     log: Arc<AuditLog>,
     server: auto::Builder<TokioExecutor>,
     leaving: watch::Sender<bool>,
+    counts: Arc<Counts>,
 }
 
 impl Gateway {
@@ -88,7 +92,13 @@ impl Gateway {
             log,
             server,
             leaving: watch::Sender::new(false),
+            counts: Arc::default(),
         })
+    }
+
+    /// What it has done since it started.
+    pub fn counts(&self) -> &Counts {
+        &self.counts
     }
 
     /// Whether it forwards nothing for want of word from an admin.
@@ -166,8 +176,7 @@ impl Gateway {
             // hyper has answered 400 itself, and the service never saw the request.
             if error.downcast_ref::<hyper::Error>().is_some_and(hyper::Error::is_parse) {
                 self.grants.spend(cvm, 0, &self.log).await;
-                let mut logbook =
-                    logbook::Logbook::new(self.log.clone(), cvm, connection.as_ref(), "", "");
+                let mut logbook = logbook::Logbook::new(&self, cvm, connection.as_ref(), "", "");
                 self.grants.current(cvm).iter().for_each(|grant| logbook.judged_by(grant));
                 logbook.fail(Refusal::new(Reason::AmbiguousRequest, "it is not valid HTTP").into());
             }

@@ -2,20 +2,36 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use http::Request;
+use http::{Request, StatusCode};
 use parking_lot::Mutex;
 use umbra_ledger::CvmId;
 use umbra_ledger::audit::{Decision, Entry, Outcome};
 use umbra_rules::{Endpoint, Id, Name, Permit, Refusal, RuleRef, Scheme, Target};
 use umbra_store::AuditLog;
 
+use crate::Gateway;
 use crate::failure::Failure;
 use crate::grant::{Grant, Watch};
 use crate::inject::Credentials;
 
 pub(crate) const MAX_LOGGED_PATH: usize = 2048;
 const HIDDEN: &str = "[hidden]";
+
+/// What a gateway has logged since it started.
+#[derive(Debug, Default)]
+pub struct Counts {
+    /// Requests and tunnels that were allowed.
+    pub allowed: AtomicU64,
+    /// Those that were refused.
+    pub blocked: AtomicU64,
+    /// Bytes of bodies that have gone to origins.
+    pub bytes_out: AtomicU64,
+    /// Bytes of bodies that have gone to sandboxes.
+    pub bytes_in: AtomicU64,
+}
 
 /// What a request was, as far as it is safe to log and to repeat.
 pub(crate) struct Subject {
@@ -27,6 +43,25 @@ pub(crate) struct Subject {
     pub(crate) host: String,
     pub(crate) port: u16,
     path: String,
+}
+
+impl Subject {
+    pub(crate) fn of(grant: &Grant, decision: &Decision) -> Self {
+        let Decision { method, scheme, host, port, path, .. } = decision.clone();
+        Self {
+            cvm: grant.name.to_string(),
+            profile: first_profile(grant),
+            method,
+            scheme,
+            host,
+            port,
+            path,
+        }
+    }
+}
+
+fn first_profile(grant: &Grant) -> Option<Name> {
+    grant.policy.profiles().iter().find(|name| **name != Name::of_allowances()).cloned()
 }
 
 impl fmt::Display for Subject {
@@ -41,6 +76,7 @@ impl fmt::Display for Subject {
 
 pub(crate) struct Logbook {
     log: Arc<AuditLog>,
+    counts: Arc<Counts>,
     cvm: CvmId,
     subject: Subject,
     grant: Option<Arc<Grant>>,
@@ -51,21 +87,21 @@ pub(crate) struct Logbook {
 }
 
 impl Logbook {
-    pub(crate) fn for_tunnel(log: Arc<AuditLog>, cvm: CvmId, endpoint: &Endpoint) -> Self {
-        Self::new(log, cvm, Some(endpoint), "CONNECT", "")
+    pub(crate) fn for_tunnel(gateway: &Gateway, cvm: CvmId, endpoint: &Endpoint) -> Self {
+        Self::new(gateway, cvm, Some(endpoint), "CONNECT", "")
     }
 
     pub(crate) fn for_request<B>(
-        log: Arc<AuditLog>,
+        gateway: &Gateway,
         cvm: CvmId,
         endpoint: Option<&Endpoint>,
         request: &Request<B>,
     ) -> Self {
-        Self::new(log, cvm, endpoint, request.method().as_str(), request.uri().path())
+        Self::new(gateway, cvm, endpoint, request.method().as_str(), request.uri().path())
     }
 
     pub(crate) fn new(
-        log: Arc<AuditLog>,
+        gateway: &Gateway,
         cvm: CvmId,
         endpoint: Option<&Endpoint>,
         method: &str,
@@ -80,7 +116,9 @@ impl Logbook {
             port: endpoint.map_or(80, |endpoint| endpoint.port),
             path: path.to_owned(),
         };
-        Self { log, cvm, subject, grant: None, rule: None, attributes: Vec::new(), exchange: None }
+        let (log, counts) = (gateway.log.clone(), gateway.counts.clone());
+        let (grant, rule, attributes, exchange) = Default::default();
+        Self { log, counts, cvm, subject, grant, rule, attributes, exchange }
     }
 
     pub(crate) fn subject(&self) -> &Subject {
@@ -88,9 +126,7 @@ impl Logbook {
     }
 
     pub(crate) fn judged_by(&mut self, grant: &Arc<Grant>) {
-        self.subject.cvm = grant.name.to_string();
-        self.subject.profile =
-            grant.policy.profiles().iter().find(|name| **name != Name::of_allowances()).cloned();
+        (self.subject.cvm, self.subject.profile) = (grant.name.to_string(), first_profile(grant));
         self.grant = Some(grant.clone());
     }
 
@@ -117,6 +153,7 @@ impl Logbook {
         let outcome = Mutex::new(Outcome { of, noted: noted.to_vec(), ..Outcome::default() });
         let exchange = Exchange {
             log: self.log.clone(),
+            counts: self.counts.clone(),
             cvm: self.cvm,
             watch,
             outcome,
@@ -137,6 +174,18 @@ impl Logbook {
         }
     }
 
+    /// Logs a request that the gateway has answered itself.
+    pub(crate) fn answered(&mut self, attributes: Vec<(Id, String)>) -> Result<(), Failure> {
+        self.attributes = attributes;
+        self.end(StatusCode::OK)
+    }
+
+    fn end(&mut self, status: StatusCode) -> Result<(), Failure> {
+        let (of, status) = (self.decide(None, Vec::new())?, Some(status.as_u16()));
+        finish(&self.log, self.cvm, Outcome { of, status, ..Outcome::default() });
+        Ok(())
+    }
+
     /// Logs a failure, and gives the one that the sandbox should hear of.
     pub(crate) fn fail(&mut self, failure: Failure) -> Failure {
         if let Some(exchange) = &self.exchange {
@@ -146,19 +195,15 @@ impl Logbook {
         }
         let logged = match &failure {
             Failure::Refused(refusal) => self.decide(Some(refusal), Vec::new()).map(drop),
-            Failure::Broken { status, .. } => self.decide(None, Vec::new()).map(|of| {
-                finish(
-                    &self.log,
-                    self.cvm,
-                    Outcome { of, status: Some(status.as_u16()), ..Outcome::default() },
-                );
-            }),
+            Failure::Broken { status, .. } => self.end(*status),
         };
         logged.err().unwrap_or(failure)
     }
 
     fn decide(&mut self, refusal: Option<&Refusal>, secrets: Vec<Id>) -> Result<u64, Failure> {
         self.conceal();
+        if refusal.is_some() { &self.counts.blocked } else { &self.counts.allowed }
+            .fetch_add(1, Relaxed);
         let Subject { method, scheme, host, port, path, .. } = &self.subject;
         let decision = Decision {
             time: umbra_store::now(),
@@ -210,6 +255,7 @@ impl Logbook {
 /// An allowed request in flight. Its outcome is written when the last part of it is dropped.
 pub(crate) struct Exchange {
     log: Arc<AuditLog>,
+    counts: Arc<Counts>,
     cvm: CvmId,
     pub(crate) watch: Watch,
     outcome: Mutex<Outcome>,
@@ -256,7 +302,10 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        finish(&self.log, self.cvm, std::mem::take(self.outcome.get_mut()));
+        let outcome = std::mem::take(self.outcome.get_mut());
+        self.counts.bytes_out.fetch_add(outcome.bytes_out, Relaxed);
+        self.counts.bytes_in.fetch_add(outcome.bytes_in, Relaxed);
+        finish(&self.log, self.cvm, outcome);
     }
 }
 

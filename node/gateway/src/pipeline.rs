@@ -13,7 +13,7 @@ use crate::inject::Credentials;
 use crate::logbook::Logbook;
 use crate::origin::Route;
 use crate::upload::Upload;
-use crate::{Body, Gateway, canonical, download, inspect, websocket};
+use crate::{Body, DESK, Gateway, canonical, download, inspect, websocket};
 
 impl Gateway {
     pub(crate) async fn handle(
@@ -23,7 +23,7 @@ impl Gateway {
         request: Request<Incoming>,
     ) -> Response<Body> {
         self.grants.spend(cvm, request.uri().path().len(), &self.log).await;
-        let mut logbook = Logbook::for_request(self.log.clone(), cvm, endpoint, &request);
+        let mut logbook = Logbook::for_request(self, cvm, endpoint, &request);
         let outcome = self.forward(cvm, endpoint, request, &mut logbook).await;
         outcome.unwrap_or_else(|failure| {
             let failure = logbook.fail(failure);
@@ -44,6 +44,9 @@ impl Gateway {
         logbook.judged_by(&grant);
         let target = canonical::target(endpoint, &head)?;
         logbook.aimed_at(&target);
+        if target.endpoint.host.name() == Some(DESK) {
+            return self.attend(&grant, (&head, &mut upload), logbook).await;
+        }
 
         let candidates = grant.policy.decide(&target)?;
         let mut scanner = grant.policy.scanner(&target.endpoint.host);

@@ -19,7 +19,7 @@ impl Gateway {
         endpoint: Endpoint,
         io: impl AsyncRead + AsyncWrite,
     ) {
-        let mut logbook = Logbook::for_tunnel(self.log.clone(), cvm, &endpoint);
+        let mut logbook = Logbook::for_tunnel(self, cvm, &endpoint);
         // A tunnel has no way to say why it closes. The traffic log does.
         if let Err(failure) =
             self.dig(cvm, Target { endpoint, request: None }, io, &mut logbook).await

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header;
 use http::request::Parts;
-use http_body_util::{BodyExt, StreamBody};
+use http_body_util::{BodyExt, Limited, StreamBody};
 use hyper::body::{Body as _, Frame, Incoming};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
@@ -86,6 +86,11 @@ impl Upload {
             self.read(share, false).await?;
         }
         Ok(())
+    }
+
+    /// Reads a body that is for the gateway itself, unless it is longer than `limit`.
+    pub(crate) async fn keep(&mut self, limit: usize) -> Option<Bytes> {
+        Some(Limited::new(self.source.as_mut()?, limit).collect().await.ok()?.to_bytes())
     }
 
     /// The whole body, if it has been read and a rule wants it.

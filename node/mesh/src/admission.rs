@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use umbra_attest::{Attested, Collateral, Judge, Quotes, Rejection, ReportData, Stamp};
 use umbra_ledger::act::{CvmRole, is_consent};
 use umbra_ledger::{
-    Act, Cvm, CvmId, Domain, Enrolled, Evidence, Hash, InviteState, PublicKey, RawRecord, Record,
-    Signature, SigningKey, Team, Time,
+    Act, Cvm, CvmId, Domain, Enrolled, Evidence, Hash, IdToken, InviteState, LoginError, PublicKey,
+    RawRecord, Record, Signature, SigningKey, Team, Time,
 };
 use umbra_store::Replica;
 
@@ -19,6 +19,8 @@ pub enum Credential {
     Device,
     /// That it holds a ticket: for this invite, or without one the recovery key.
     Guest(Option<Hash>, Box<SigningKey>),
+    /// That the team's issuer has just logged it in.
+    Login(IdToken),
     /// That it is a CVM.
     Node {
         /// The record that enrols its key.
@@ -38,6 +40,8 @@ pub(crate) enum Claim {
         invite: Option<Hash>,
         proof: Signature,
     },
+    /// The token's nonce names the key of this connection.
+    Login(IdToken),
     Node {
         enrolment: RawRecord,
     },
@@ -75,6 +79,12 @@ pub enum Refusal {
     TicketVoid,
     #[error("the ticket's invite has not reached this node; its issuer should run `umbra sync`")]
     TicketUnknown,
+    #[error("the device's login has expired; renew it with `umbra auth login`")]
+    LoginExpired,
+    #[error("the device is another member's; log in as them, or use another UMBRA_HOME")]
+    OtherMember,
+    #[error(transparent)]
+    Login(#[from] LoginError),
     #[error(transparent)]
     Attestation(#[from] Rejection),
 }
@@ -103,7 +113,7 @@ const EXCUSE: Time = 60_000;
 pub enum Peer {
     /// A member's device.
     Device,
-    /// The holder of a ticket, who may only redeem it.
+    /// The holder of a ticket or an ID token, who may only redeem it.
     Guest,
     /// A node.
     Node {
@@ -154,11 +164,11 @@ impl Admitted {
     }
 
     pub(crate) fn refused_by(&self, team: &Team, now: Time) -> Option<Refusal> {
-        if team.heads == self.judged_at {
+        if team.heads == self.judged_at && !matches!(self.peer, Peer::Device) {
             return None;
         }
         let standing = match &self.peer {
-            Peer::Device => device(team, &self.key),
+            Peer::Device => device(team, &self.key, now),
             Peer::Guest => Ok(()),
             Peer::Node { cvm, .. } => team.cvms.get(cvm).ok_or(Refusal::Unknown).and_then(|cvm| {
                 in_good_standing(team, cvm, &self.key)?;
@@ -186,7 +196,8 @@ impl Claim {
         now: Time,
     ) -> Result<Known<'a>, Refusal> {
         match self {
-            Self::Device => device(team, key).map(|()| Known::Device),
+            Self::Device => device(team, key, now).map(|()| Known::Device),
+            Self::Login(token) => may_log_in(team, token, key, now).map(|()| Known::Guest),
             Self::Guest { invite, proof } => {
                 let invitation =
                     invite.map(|id| team.invitations.get(&id).ok_or(Refusal::TicketUnknown));
@@ -261,8 +272,25 @@ impl Known<'_> {
     }
 }
 
-fn device(team: &Team, key: &PublicKey) -> Result<(), Refusal> {
+pub(crate) fn may_log_in(
+    team: &Team,
+    token: &IdToken,
+    key: &PublicKey,
+    now: Time,
+) -> Result<(), Refusal> {
+    let (member, _) = team.sign_on.judge(token, (&team.id, key), now)?;
+    let is_removed = team.members.get(&member).is_some_and(|it| it.role.is_none())
+        || device(team, key, now) == Err(Refusal::Removed);
+    match team.member_with(key) {
+        _ if is_removed => Err(Refusal::Removed),
+        Some(holder) if holder.id != member => Err(Refusal::OtherMember),
+        _ => Ok(()),
+    }
+}
+
+fn device(team: &Team, key: &PublicKey, now: Time) -> Result<(), Refusal> {
     match team.devices.iter().rfind(|device| device.key == *key) {
+        _ if team.login_of(key).is_some_and(|it| it.expires <= now) => Err(Refusal::LoginExpired),
         _ if team.member_with(key).is_some() => Ok(()),
         Some(device) if device.waiting => Err(Refusal::Waiting),
         Some(_) => Err(Refusal::Removed),

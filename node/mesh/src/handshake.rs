@@ -230,6 +230,7 @@ impl<'a> Handshake<'a> {
                 invite: *invite,
                 proof: ticket.sign(Domain::Guest, &self.channel.exporter),
             },
+            Credential::Login(token) => Claim::Login(token.clone()),
             Credential::Node { enrolment, .. } => Claim::Node { enrolment: enrolment.clone() },
         };
         let (team, summary) = (self.identity.replica.id(), self.identity.replica.summary());
@@ -264,7 +265,9 @@ impl<'a> Handshake<'a> {
             match (known, &peer.claim) {
                 // A node that is gone gets no more records, so this is how it learns to stop.
                 (Some(Ok(_) | Err(Refusal::CvmGone)), _) => steps.extend(self.outline_for(&peer)?),
-                (Some(Err(refusal)), Claim::Guest { .. }) => return Err(refusal.into()),
+                (Some(Err(refusal)), Claim::Guest { .. } | Claim::Login(_)) => {
+                    return Err(refusal.into());
+                }
                 // A new node has no ledger from which to show that this side is out of date.
                 (Some(Err(refusal)), _) if peer.summary.0.is_empty() => return Err(refusal.into()),
                 // This side may be the one that is behind.

@@ -37,6 +37,10 @@ pub enum Request {
     Attest(#[serde(with = "serde_bytes")] [u8; 32]),
     /// The answer is a [`Health`].
     Health,
+    /// The answer is a list of [`Metric`]s.
+    Metrics,
+    /// The answer is text: the sandbox's own list of its lasting sessions.
+    Sessions,
     /// The answer is `()`, and after it the stream is an SSH connection to the sandbox.
     Session,
     /// From a dev node: the rest of the stream is a sandbox's connection, with its TLS removed.
@@ -78,6 +82,19 @@ pub struct Health {
     pub open: usize,
     /// Its clock.
     pub time: Time,
+    /// Some of its ledger's newest records: all of them, unless there are very many.
+    pub heads: Vec<Hash>,
+}
+
+/// One figure of a node's. As in Prometheus, a counter's name ends in `_total`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Metric {
+    /// Its name.
+    pub name: String,
+    /// What it counts.
+    pub help: String,
+    /// The figure.
+    pub value: u64,
 }
 
 /// A request that was not served.

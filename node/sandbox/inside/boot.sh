@@ -20,6 +20,9 @@ echo "$name" >/etc/hostname
 grep -qs localhost /etc/hosts || printf '127.0.0.1 localhost\n::1 localhost\n' >>/etc/hosts
 grep -qxF "127.0.1.1 $name" /etc/hosts || echo "127.0.1.1 $name" >>/etc/hosts
 grep -qs /run/umbra/gitconfig /etc/gitconfig || printf '[include]\n\tpath = /run/umbra/gitconfig\n' >>/etc/gitconfig
+[ -e /usr/local/bin/umbra ] || ln -sf /run/umbra/umbra.sh /usr/local/bin/umbra || true
+# cargo reads this from every folder below, and a mirror has no variable of its own.
+[ -e /.cargo ] || { mkdir /.cargo && ln -s /run/umbra/cargo.toml /.cargo/config.toml; } || true
 
 # What update-ca-certificates would do, in a hundredth of the time.
 ca=/usr/local/share/ca-certificates/umbra.crt

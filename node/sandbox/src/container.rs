@@ -24,6 +24,7 @@ const FORWARDER_PORT: u16 = 15001;
 const PROXY_PORT: u16 = 3128;
 /// How long a script of ours may take inside, where the agent may have broken what it calls.
 const SCRIPT: Duration = Duration::from_secs(20);
+const MAX_LISTING: u64 = 4 << 20;
 /// Under software emulation, the one that sets the sandbox up can take that long by itself.
 const BOOT: Duration = Duration::from_secs(90);
 
@@ -119,6 +120,26 @@ impl Sandbox {
     /// Whether a lasting session is running, by the sandbox's own word.
     pub async fn has_sessions(&self) -> bool {
         self.script("sessions.sh", ["any".into()]).await.is_ok()
+    }
+
+    /// What the sandbox says of its lasting sessions: four fields for each, each ended by a NUL.
+    pub async fn sessions(&self) -> Result<String, SandboxError> {
+        let (mut command, mut listing) = (self.exec(), Vec::new());
+        command.args(["/run/umbra/sessions.sh", "list"]).stdout(Stdio::piped());
+        let read = async {
+            let mut child = command.spawn()?;
+            if let Some(output) = child.stdout.take() {
+                output.take(MAX_LISTING + 1).read_to_end(&mut listing).await?;
+            }
+            match listing.len() as u64 {
+                ..=MAX_LISTING if child.wait().await?.success() => Ok(()),
+                ..=MAX_LISTING => Err(std::io::Error::other("the script failed")),
+                _ => Err(std::io::Error::other("the list is larger than 4 MiB")),
+            }
+        };
+        let doing = "list the sessions";
+        tokio::time::timeout(SCRIPT, read).await.doing(doing)?.doing(doing)?;
+        Ok(String::from_utf8_lossy(&listing).into_owned())
     }
 
     pub(crate) async fn listen(&self) -> Result<Sockets, SandboxError> {

@@ -9,7 +9,7 @@ use umbra_store::{AtPath, files};
 
 use crate::SandboxError;
 
-const FIXED: [(&str, &str); 7] = [
+const FIXED: [(&str, &str); 8] = [
     ("agent.sh", include_str!("../inside/agent.sh")),
     ("boot.sh", include_str!("../inside/boot.sh")),
     ("docker.sh", include_str!("../inside/docker.sh")),
@@ -17,6 +17,7 @@ const FIXED: [(&str, &str); 7] = [
     ("literals.sh", include_str!("../inside/literals.sh")),
     ("sessions.sh", include_str!("../inside/sessions.sh")),
     ("sudoers", include_str!("../inside/sudoers")),
+    ("umbra.sh", include_str!("../inside/umbra.sh")),
 ];
 
 pub(crate) fn folder(sandbox: &Path) -> PathBuf {

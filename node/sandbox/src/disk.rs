@@ -11,7 +11,7 @@ use std::time::Duration;
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use umbra_store::{AtPath, files};
 
-use crate::{Doing, SandboxError, host, one_line, userns};
+use crate::{Doing, SandboxError, one_line, userns};
 
 const IMAGE: &str = "disk.ext4";
 const RESERVE: u64 = 4 * STEP;
@@ -68,7 +68,7 @@ impl Disk {
 }
 
 fn tool(name: &'static str) -> Result<Command, SandboxError> {
-    host::program(name, "e2fsprogs").map(Command::new)
+    crate::program(name, "e2fsprogs").map(Command::new)
 }
 
 fn run(command: &mut Command) -> Result<(), SandboxError> {

@@ -1,10 +1,10 @@
-//! What a sandbox needs of the machine that it runs on.
+//! What a sandbox needs of the machine that it runs on, and saying so when that fails it.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use crate::ids::IdRange;
-use crate::{Doing, SandboxError, userns};
+use crate::{SandboxError, program, userns};
 
 /// Settings by which hosts forbid user namespaces: the value that does, and one that does not.
 const RESTRICTIONS: [(&str, &str, &str); 3] = [
@@ -26,16 +26,8 @@ pub fn check_host() -> Result<(), SandboxError> {
     let output = userns::as_owner_of_files("unshare", mount)?.doing("run nsenter")?;
     match output.status.success() {
         true => Ok(()),
-        false => Err(forbidden(&io::Error::other(crate::one_line(&output.stderr)))),
+        false => Err(forbidden(&io::Error::other(one_line(&output.stderr)))),
     }
-}
-
-/// Finds a program, also in the `sbin` folders that are not on an ordinary user's path.
-pub fn program(name: &'static str, package: &'static str) -> Result<PathBuf, SandboxError> {
-    let in_sbin = || which::which_in(name, Some("/usr/sbin:/sbin"), "/");
-    which::which(name)
-        .or_else(|_| in_sbin())
-        .map_err(|_| SandboxError::MissingProgram { name, package })
 }
 
 /// Names the setting that keeps user namespaces from working, if one does.
@@ -55,4 +47,20 @@ pub(crate) fn forbidden(error: &io::Error) -> SandboxError {
         ),
     };
     SandboxError::UserNamespaces { cause, mend }
+}
+
+/// Says what was being done when an error came.
+pub(crate) trait Doing<T> {
+    fn doing(self, doing: &'static str) -> Result<T, SandboxError>;
+}
+
+impl<T, E: std::fmt::Display> Doing<T> for Result<T, E> {
+    fn doing(self, doing: &'static str) -> Result<T, SandboxError> {
+        self.map_err(|cause| SandboxError::Failed { doing, cause: cause.to_string() })
+    }
+}
+
+/// What a program printed, made fit for a log or a terminal.
+pub(crate) fn one_line(said: &[u8]) -> String {
+    String::from_utf8_lossy(said).trim().replace(char::is_control, " ")
 }

@@ -3,39 +3,56 @@
 //! The container's network namespace has no interface to the outside. Whatever leaves it does so
 //! through the [`Egress`] that the caller supplies. Nothing here sees a secret.
 
-mod authority;
-mod carry;
-mod cgroup;
-mod container;
-mod control;
-mod disk;
-mod dns;
-mod forwarder;
-#[cfg(fuzzing)]
-pub mod fuzz;
-mod host;
-mod ids;
-mod oci;
-mod rootfs;
-mod runc;
-mod session;
-mod sys;
-mod userns;
+// `--cfg portable` has a Linux machine build what any other would.
+cfg_select! {
+    all(target_os = "linux", not(portable)) => {
+        mod authority;
+        mod carry;
+        mod cgroup;
+        mod container;
+        mod control;
+        mod disk;
+        mod dns;
+        mod forwarder;
+        #[cfg(fuzzing)]
+        pub mod fuzz;
+        mod host;
+        mod ids;
+        mod oci;
+        mod rootfs;
+        mod runc;
+        mod session;
+        mod sys;
+        mod userns;
 
-pub use authority::Authority;
-pub use container::{Sandbox, Spec};
-pub use disk::{Reserve, erase};
-pub use forwarder::{Egress, forward};
-pub use host::{check_host, program};
-pub use runc::remove;
-pub use session::Environment;
+        pub use authority::Authority;
+        pub use container::{Sandbox, Spec};
+        pub use disk::{Reserve, erase};
+        pub use forwarder::{Egress, forward};
+        pub use host::check_host;
+        use host::{Doing, one_line};
+        pub use runc::remove;
+        pub use session::Environment;
+        pub use userns::{as_owner_of_files, become_root, is_rootless};
+    }
+    _ => {
+        mod elsewhere;
+        pub use elsewhere::{as_owner_of_files, check_host, erase, is_rootless, remove};
+    }
+}
+
+use std::path::PathBuf;
+
 use umbra_store::StoreError;
-pub use userns::{as_owner_of_files, become_root, is_rootless};
 
 /// Why a sandbox cannot run. Each message says how to mend it, where a person can.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum SandboxError {
+    #[error(
+        "sandboxes run only on Linux; launch one on a server, with `umbra host add`, or in a cloud"
+    )]
+    NotLinux,
     #[error("this CVM was started by another user; run the command as that user, or with sudo")]
     NotOurs,
     #[error("the program {name} is missing; install it with `sudo apt-get install {package}`")]
@@ -59,18 +76,10 @@ pub enum SandboxError {
     Store(#[from] StoreError),
 }
 
-/// Says what was being done when an error came.
-trait Doing<T> {
-    fn doing(self, doing: &'static str) -> Result<T, SandboxError>;
-}
-
-impl<T, E: std::fmt::Display> Doing<T> for Result<T, E> {
-    fn doing(self, doing: &'static str) -> Result<T, SandboxError> {
-        self.map_err(|cause| SandboxError::Failed { doing, cause: cause.to_string() })
-    }
-}
-
-/// What a program printed, made fit for a log or a terminal.
-fn one_line(said: &[u8]) -> String {
-    String::from_utf8_lossy(said).trim().replace(char::is_control, " ")
+/// Finds a program, also in the `sbin` folders that are not on an ordinary user's path.
+pub fn program(name: &'static str, package: &'static str) -> Result<PathBuf, SandboxError> {
+    let in_sbin = || which::which_in(name, Some("/usr/sbin:/sbin"), "/");
+    which::which(name)
+        .or_else(|_| in_sbin())
+        .map_err(|_| SandboxError::MissingProgram { name, package })
 }

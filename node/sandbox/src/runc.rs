@@ -12,7 +12,7 @@ use crate::cgroup::Cgroups;
 use crate::disk::Disk;
 use crate::ids::IdRange;
 use crate::rootfs::Stage;
-use crate::{Doing, SandboxError, Spec, control, host, oci, one_line, userns};
+use crate::{Doing, SandboxError, Spec, control, oci, one_line, userns};
 
 /// runc, with its state in a sandbox's folder.
 #[derive(Debug, Clone)]
@@ -23,7 +23,7 @@ pub(crate) struct Runc {
 
 impl Runc {
     pub(crate) fn at(folder: &Path) -> Result<Self, SandboxError> {
-        Ok(Self { program: host::program("runc", "runc")?, folder: folder.to_owned() })
+        Ok(Self { program: crate::program("runc", "runc")?, folder: folder.to_owned() })
     }
 
     pub(crate) fn command(&self) -> Command {

@@ -44,6 +44,7 @@ impl Sandbox {
         io: impl AsyncRead + AsyncWrite,
     ) -> Result<(), SandboxError> {
         self.write_control("gitconfig", &gitconfig(&variables))?;
+        self.write_control("cargo.toml", &cargo_config(&variables))?;
         self.write_control("sshd_config", &sshd_config(&variables))?;
         let mut command = self.exec();
         command.args(["/usr/sbin/sshd", "-i", "-f", "/run/umbra/sshd_config"]);
@@ -72,7 +73,7 @@ fn is_one_line(value: &str) -> bool {
     !value.contains(char::is_control)
 }
 
-/// Both sshd and git read a value between double quotes so.
+/// sshd, git and cargo all read a value between double quotes so.
 fn escaped(value: &str) -> String {
     value.replace('\\', "\\\\").replace('"', "\\\"")
 }
@@ -94,4 +95,12 @@ fn gitconfig(variables: &BTreeMap<&str, &str>) -> String {
         Some(format!("{setting} = \"{}\"\n", escaped(variables.get(variable)?)))
     });
     lines.collect()
+}
+
+/// The mirror that the `cargo` template leaves in a variable.
+fn cargo_config(variables: &BTreeMap<&str, &str>) -> String {
+    variables.get("UMBRA_CARGO_MIRROR").map_or_else(String::new, |mirror| {
+        let registry = escaped(mirror);
+        format!("source.crates-io.replace-with = \"umbra\"\nsource.umbra.registry = \"{registry}\"\n")
+    })
 }

@@ -104,7 +104,7 @@ fn entering(namespace: &File) -> Result<Command, SandboxError> {
 
 fn create(extents: &[Extent]) -> Result<File, SandboxError> {
     if !geteuid().is_root() {
-        crate::host::program("newuidmap", "uidmap")?;
+        crate::program("newuidmap", "uidmap")?;
     }
     let create = || -> io::Result<File> {
         // It waits for input, and so lives until it is waited for.

@@ -8,8 +8,8 @@ use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Item, Key, Name, Ru
 
 use crate::cbor::{self, Malformed};
 use crate::{
-    CvmId, Domain, Evidence, Hash, KeptKey, Measurements, MemberId, Placement, ProfileId,
-    PublicKey, Seal, SealingKey, Signature, SigningKey, TcbPolicy, TeamId, Time,
+    CvmId, Domain, Evidence, Hash, IdToken, KeptKey, Measurements, MemberId, Placement, ProfileId,
+    PublicKey, Seal, SealingKey, SignOnSetting, Signature, SigningKey, TcbPolicy, TeamId, Time,
 };
 
 /// Declares each kind of record: its name on the wire, whether its body may be shown to a peer
@@ -121,6 +121,11 @@ acts! {
         /// Requests an hour.
         hourly: u32,
     }
+    /// Changes one of the settings for single sign-on.
+    "team.sign-on" public SetSignOn {
+        /// Which, and to what.
+        setting: SignOnSetting,
+    }
     /// Signed by the recovery key: makes one admin, demotes the rest, and sets the threshold to 1.
     "team.recover" public Recover {
         /// The admin's device.
@@ -192,6 +197,15 @@ acts! {
         device: Name,
         /// The ticket's consent to the author's key.
         proof: Signature,
+    }
+    /// Makes its author a developer's device for a time, or renews that.
+    "device.login" public Login {
+        /// The issuer's word for it.
+        token: IdToken,
+        /// The one of the issuer's keys in the charter that signed the token.
+        key: String,
+        /// The device's name.
+        device: Name,
     }
     /// Says which use counts, of a ticket that was redeemed twice.
     "device.choose" public Choose {

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::act::is_consent;
 use crate::record::MAX_PARENTS;
-use crate::{Act, Hash, LedgerError, PublicKey, Record, TeamId};
+use crate::sign_on::Claims;
+use crate::{Act, Hash, LedgerError, PublicKey, Record, SignOnSetting, TeamId};
 
 /// The most that one key may put into a ledger, all of which every replica holds in memory.
 const MAX_RECORDS: usize = 250_000;
@@ -27,6 +28,8 @@ pub(crate) struct Dag {
     places: HashMap<Hash, Ix>,
     heads: BTreeSet<Ix>,
     keys: HashMap<PublicKey, KnownKey>,
+    /// For each key of an issuer's, the records that name it.
+    issuer_keys: HashMap<String, Vec<Ix>>,
 }
 
 #[derive(Debug, Clone)]
@@ -39,6 +42,8 @@ struct Node {
     covers: Ix,
     /// Every record from this place up to the node's own is an ancestor.
     run: Ix,
+    /// A login's, so that its token is verified only once.
+    claims: Option<Arc<Claims>>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -63,8 +68,8 @@ impl Index<Ix> for Dag {
 
 impl Dag {
     pub(crate) fn new(team: TeamId) -> Self {
-        let (nodes, places, heads, keys) = Default::default();
-        Self { team, nodes, places, heads, keys }
+        let (nodes, places, heads, keys, issuer_keys) = Default::default();
+        Self { team, nodes, places, heads, keys, issuer_keys }
     }
 
     pub(crate) fn team(&self) -> TeamId {
@@ -90,6 +95,16 @@ impl Dag {
 
     pub(crate) fn depth(&self, ix: Ix) -> usize {
         self.nodes[ix].depth
+    }
+
+    /// An order of records that is the same on every replica, and puts the past first.
+    pub(crate) fn rank(&self, ix: Ix) -> (usize, Hash) {
+        (self.depth(ix), self[ix].hash())
+    }
+
+    /// What the token says, if the record is a login.
+    pub(crate) fn claims(&self, ix: Ix) -> Option<&Claims> {
+        self.nodes[ix].claims.as_deref()
     }
 
     pub(crate) fn head_places(&self) -> impl DoubleEndedIterator<Item = Ix> {
@@ -122,6 +137,13 @@ impl Dag {
         let parents: Vec<Ix> = record.parents().iter().map(place).collect::<Result<_, _>>()?;
         let introduced = self.introduced_by(&record, &parents).ok_or(LedgerError::Stranger)?;
         let (ix, author) = (self.len(), record.author());
+        let claims = match record.act() {
+            Act::Login(login) => {
+                let claims = login.token.verify(&login.key, &self.team, &author);
+                Some(Arc::new(claims.or(Err(LedgerError::Stranger))?))
+            }
+            _ => None,
+        };
         let known = self.keys.entry(author).or_default();
         let bytes = known.bytes + record.raw().size();
         if known.records >= MAX_RECORDS || bytes > MAX_BYTES {
@@ -130,6 +152,14 @@ impl Dag {
         (known.records, known.bytes) = (known.records + 1, bytes);
         for key in introduced {
             self.keys.entry(key).or_default().introductions.push(ix);
+        }
+        if let Act::SetSignOn(set) = record.act()
+            && let SignOnSetting::Issuer(Some(issuer)) = &set.setting
+        {
+            issuer
+                .keys
+                .iter()
+                .for_each(|it| self.issuer_keys.entry(it.clone()).or_default().push(ix));
         }
         for parent in &parents {
             self.heads.remove(parent);
@@ -146,6 +176,7 @@ impl Dag {
             run: parents.iter().find(|p| **p + 1 == ix).map_or(ix, |p| self.nodes[*p].run),
             record: record.clone(),
             parents,
+            claims,
         });
         self.places.insert(record.hash(), ix);
         self.heads.insert(ix);
@@ -168,6 +199,9 @@ impl Dag {
                 _ => false,
             }
             .then(|| vec![author]),
+            Act::Login(login) => {
+                self.issuer_keys.get(&login.key)?.iter().any(in_past).then(|| vec![author])
+            }
             Act::Enrol(enrol) => {
                 let Act::Launch(launch) = earlier(&enrol.cvm)? else { return None };
                 consents(&launch.ticket, &author, &enrol.proof).then(|| vec![author])

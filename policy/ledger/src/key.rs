@@ -26,6 +26,8 @@ pub enum Domain {
     Chain,
     /// The last line of an export of the audit log.
     Export,
+    /// The nonce of a login, and the id of a member who logs in.
+    Login,
 }
 
 impl Domain {
@@ -40,6 +42,7 @@ impl Domain {
             Self::Entries => b"umbra/1/entries\0",
             Self::Chain => b"umbra/1/chain\0",
             Self::Export => b"umbra/1/export\0",
+            Self::Login => b"umbra/1/login\0",
         }
     }
 }

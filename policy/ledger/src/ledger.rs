@@ -138,6 +138,7 @@ impl Ledger {
             Act::Found(_) | Act::Reject(_) => true,
             act if act.is_a_nodes() => true,
             Act::Join(_) => self.roll.devices.contains_key(&at),
+            Act::Login(_) => self.roll.logins.values().flatten().any(|login| *login == at),
             _ => motion.is_some_and(|motion| motion.ballot.passed()),
         };
         match (open, passed) {

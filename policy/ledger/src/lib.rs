@@ -20,6 +20,7 @@ mod key;
 mod ledger;
 mod record;
 mod seal;
+mod sign_on;
 mod team;
 #[cfg(test)]
 mod tests;
@@ -38,18 +39,19 @@ pub use key::{Domain, PublicKey, Signature, SigningKey, random};
 pub use ledger::{Ledger, LedgerError, Outline, Standing};
 pub use record::{MAX_BODY, RawRecord, Record, RecordError};
 pub use seal::{OpeningKey, Placement, Seal, SealError, SealingKey};
+pub use sign_on::{Accounts, IdToken, Issuer, LoginError, MAX_ISSUER_KEYS, SignOn, SignOnSetting};
 pub use team::{
-    Device, Dispute, Image, Invitation, InviteState, Member, PolicyError, Proposal, Secret, Team,
-    TeamProfile, Version,
+    Device, Dispute, Image, Invitation, InviteState, Member, PolicyError, Proposal, Secret,
+    SignedOn, Team, TeamProfile, Version,
 };
-pub use ticket::{Purpose, Ticket, TicketError};
+pub use ticket::{Purpose, TeamLink, Ticket, TicketError};
 
 /// Milliseconds since the Unix epoch. In a record it is its author's claim, and decides nothing.
 pub type Time = u64;
 
 /// A team, by the hash of its first record.
 pub type TeamId = Hash;
-/// A member, by the hash of the record that gave them their first device.
+/// A member, by the hash of the record that gave them their first device, or of their account.
 pub type MemberId = Hash;
 /// A profile, by the hash of the record that created it.
 pub type ProfileId = Hash;

@@ -9,8 +9,8 @@ use umbra_rules::{Id, Item, Key, Layer, Name, Policy, SecretSource};
 
 use crate::act::{Attestation, Binding, CvmRole, Power, Role, SandboxRecipe};
 use crate::{
-    Cvm, CvmId, Hash, Host, Measurements, MemberId, ProfileId, PublicKey, Seal, TcbPolicy, TeamId,
-    Time,
+    Cvm, CvmId, Hash, Host, Measurements, MemberId, ProfileId, PublicKey, Seal, SignOn, TcbPolicy,
+    TeamId, Time,
 };
 
 /// How many dev CVMs a member may have until the team says otherwise.
@@ -58,6 +58,8 @@ pub struct Team {
     pub log_budget: u32,
     /// How many dev CVMs a member with no quota of their own may have.
     pub default_quota: u32,
+    /// Who may join by single sign-on.
+    pub sign_on: SignOn,
     /// Records that void each other, if there are any.
     pub dispute: Option<Dispute>,
     /// Everyone who is or was a member.
@@ -119,6 +121,17 @@ pub struct Device {
     pub active: bool,
     /// Whether its ticket was redeemed twice, and the issuer has yet to choose.
     pub waiting: bool,
+    /// Its newest login, if it came in by one.
+    pub login: Option<SignedOn>,
+}
+
+/// A login. It expires by the clock of whoever relies on it, and never in the fold.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SignedOn {
+    /// The account at the issuer.
+    pub account: String,
+    /// When it must be renewed.
+    pub expires: Time,
 }
 
 /// An invite for a member or a device.
@@ -267,6 +280,8 @@ pub enum PolicyError {
     NeedsUpgrade,
     #[error("the ledger does not have this dev CVM as running")]
     NotRunning,
+    #[error("its owner's login has expired, which they renew with `umbra auth login`")]
+    LoginExpired,
 }
 
 impl Team {
@@ -274,6 +289,17 @@ impl Team {
     pub fn member_with(&self, key: &PublicKey) -> Option<&Member> {
         let device = self.devices.iter().find(|device| device.key == *key && device.active)?;
         self.members.get(&device.member)
+    }
+
+    /// The login of the device that has `key`, if it came in by one.
+    pub fn login_of(&self, key: &PublicKey) -> Option<&SignedOn> {
+        self.devices.iter().find(|device| device.key == *key && device.active)?.login.as_ref()
+    }
+
+    /// When the last of a member's logins expires, unless they have a device that needs none.
+    pub fn logged_in_until(&self, member: &MemberId) -> Option<Time> {
+        let mut devices = self.devices.iter().filter(|it| it.member == *member && it.active);
+        devices.try_fold(0, |until, device| Some(device.login.as_ref()?.expires.max(until)))
     }
 
     /// The name of a member, present or past.
@@ -379,8 +405,11 @@ impl Team {
             return Err(PolicyError::NeedsUpgrade);
         }
         let cvm = self.cvms.get(cvm).filter(|cvm| cvm.role == CvmRole::Dev && cvm.should_run());
-        let cvm = cvm.filter(|cvm| !cvm.has_expired(now));
-        Ok(self.compose(cvm.ok_or(PolicyError::NotRunning)?, now))
+        let cvm = cvm.filter(|cvm| !cvm.has_expired(now)).ok_or(PolicyError::NotRunning)?;
+        if self.logged_in_until(&cvm.owner).is_some_and(|until| until <= now) {
+            return Err(PolicyError::LoginExpired);
+        }
+        Ok(self.compose(cvm, now))
     }
 
     /// The variables of a CVM's new sessions: its secrets', and over those its profiles'.

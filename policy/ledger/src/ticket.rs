@@ -1,8 +1,9 @@
-//! Tickets: a private key and a way to find the team, as one word that survives being pasted.
+//! Tickets and team links: a way to find the team, as one word that survives being pasted.
 
 use std::str::FromStr;
 
 use data_encoding::BASE32_NOPAD;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use umbra_rules::Name;
 use zeroize::Zeroizing;
@@ -10,7 +11,8 @@ use zeroize::Zeroizing;
 use crate::act::{Attestation, CvmRole};
 use crate::{CvmId, Domain, Hash, SigningKey, TeamId, cbor};
 
-const PREFIX: &str = "umbra1";
+const TICKET: &str = "UMBRA";
+const LINK: &str = "UMBRATEAM";
 const CHECKSUM: usize = 5;
 const MAX_TEXT: usize = 64 << 10;
 /// Nodes say their own addresses, and none may make the team's tickets too long to read.
@@ -73,6 +75,12 @@ struct Encoded(TeamId, Purpose, #[serde(with = "serde_bytes")] [u8; 32], Vec<Str
 pub enum TicketError {
     #[error("this is not a ticket: a ticket starts with \"umbra1\"")]
     NotATicket,
+    #[error("this is a team link, which is for `umbra auth login`")]
+    Link,
+    #[error(
+        "this is not a team link: one starts with \"umbrateam1\", and `umbra team show` has it"
+    )]
+    NotALink,
     #[error(
         "the ticket is mistyped or cut short: its checksum does not match. Copy all of it again"
     )]
@@ -87,42 +95,80 @@ impl Ticket {
     /// The ticket as text. It is a secret.
     pub fn encode(&self) -> Zeroizing<String> {
         let Self { team, purpose, key, peers, side } = self;
-        let peers = peers.iter().filter(|it| it.len() <= MAX_ADDRESS).take(MAX_PEERS).cloned();
-        let encoded = Encoded(*team, purpose.clone(), *key.seed(), peers.collect(), side.clone());
-        let mut bytes = Zeroizing::new(cbor::encode(&encoded));
-        let checksum = Hash::of(Domain::Ticket, &bytes);
-        bytes.extend_from_slice(&checksum.0[..CHECKSUM]);
-        format!("{PREFIX}{}", BASE32_NOPAD.encode(&bytes).to_ascii_lowercase()).into()
+        write(TICKET, &Encoded(*team, purpose.clone(), *key.seed(), few(peers), side.clone()))
     }
 }
 
-/// Reads a ticket as mail and chat pass it on: wrapped, indented, quoted or in other letter case.
-/// Lines that start with `#` are comments.
 impl FromStr for Ticket {
     type Err = TicketError;
 
     fn from_str(text: &str) -> Result<Self, TicketError> {
-        let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
-        let symbols =
-            lines.flat_map(str::chars).filter(char::is_ascii_alphanumeric).take(MAX_TEXT + 1);
-        let text = Zeroizing::new(symbols.map(|c| c.to_ascii_uppercase()).collect::<String>());
-        let text = match text.strip_prefix("UMBRA").and_then(|it| it.split_at_checked(1)) {
-            _ if text.len() > MAX_TEXT => return Err(TicketError::TooLong),
-            Some(("1", text)) => text,
-            Some((version, _)) if version.parse::<u8>().is_ok() => return Err(TicketError::Newer),
-            _ => return Err(TicketError::NotATicket),
-        };
-        let bytes = Zeroizing::new(
-            BASE32_NOPAD.decode(text.as_bytes()).map_err(|_| TicketError::Checksum)?,
-        );
-        let (body, checksum) = bytes.split_last_chunk::<CHECKSUM>().ok_or(TicketError::Checksum)?;
-        if !Hash::of(Domain::Ticket, body).0.starts_with(checksum) {
-            return Err(TicketError::Checksum);
-        }
-        let Encoded(team, purpose, seed, peers, side) =
-            cbor::decode(body).map_err(|_| TicketError::Newer)?;
+        let Encoded(team, purpose, seed, peers, side) = read(TICKET, text)?;
         Ok(Self { team, purpose, key: SigningKey::from_seed(&Zeroizing::new(seed)), peers, side })
     }
+}
+
+/// How to find a team and log in to it. It holds no secret.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TeamLink {
+    /// The team.
+    pub team: TeamId,
+    /// The URL of its issuer.
+    pub issuer: String,
+    /// Its client's id there.
+    pub client: String,
+    /// As in a ticket.
+    pub peers: Vec<String>,
+    /// As in a ticket.
+    pub side: Vec<Hash>,
+}
+
+impl std::fmt::Display for TeamLink {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&write(LINK, &Self { peers: few(&self.peers), ..self.clone() }))
+    }
+}
+
+impl FromStr for TeamLink {
+    type Err = TicketError;
+
+    fn from_str(text: &str) -> Result<Self, TicketError> {
+        read(LINK, text)
+    }
+}
+
+fn few(peers: &[String]) -> Vec<String> {
+    peers.iter().filter(|it| it.len() <= MAX_ADDRESS).take(MAX_PEERS).cloned().collect()
+}
+
+fn write(prefix: &str, value: &impl Serialize) -> Zeroizing<String> {
+    let mut bytes = Zeroizing::new(cbor::encode(value));
+    let checksum = Hash::of(Domain::Ticket, &bytes);
+    bytes.extend_from_slice(&checksum.0[..CHECKSUM]);
+    format!("{prefix}1{}", BASE32_NOPAD.encode(&bytes)).to_ascii_lowercase().into()
+}
+
+/// Reads it as mail and chat pass it on: wrapped, indented, quoted or in other letter case.
+/// Lines that start with `#` are comments.
+fn read<T: DeserializeOwned>(prefix: &str, text: &str) -> Result<T, TicketError> {
+    let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+    let symbols = lines.flat_map(str::chars).filter(char::is_ascii_alphanumeric).take(MAX_TEXT + 1);
+    let text = Zeroizing::new(symbols.map(|c| c.to_ascii_uppercase()).collect::<String>());
+    let text = match text.strip_prefix(prefix).and_then(|it| it.split_at_checked(1)) {
+        _ if text.len() > MAX_TEXT => return Err(TicketError::TooLong),
+        Some(("1", text)) => text,
+        Some((version, _)) if version.parse::<u8>().is_ok() => return Err(TicketError::Newer),
+        _ if prefix == LINK => return Err(TicketError::NotALink),
+        _ if text.starts_with(LINK) => return Err(TicketError::Link),
+        _ => return Err(TicketError::NotATicket),
+    };
+    let bytes =
+        Zeroizing::new(BASE32_NOPAD.decode(text.as_bytes()).or(Err(TicketError::Checksum))?);
+    let (body, checksum) = bytes.split_last_chunk::<CHECKSUM>().ok_or(TicketError::Checksum)?;
+    if !Hash::of(Domain::Ticket, body).0.starts_with(checksum) {
+        return Err(TicketError::Checksum);
+    }
+    cbor::decode(body).or(Err(TicketError::Newer))
 }
 
 #[cfg(test)]
@@ -138,7 +184,7 @@ mod tests {
         let wrapped = format!("# mine\n> `{}`\n", lines.join("\r\n>  ").to_uppercase());
         assert_eq!(wrapped.parse::<Ticket>().unwrap().encode(), text);
 
-        for at in PREFIX.len()..text.len() {
+        for at in TICKET.len() + 1..text.len() {
             let other = if &text[at..=at] == "a" { "b" } else { "a" };
             let mistyped = format!("{}{other}{}", &text[..at], &text[at + 1..]);
             assert_eq!(mistyped.parse::<Ticket>().unwrap_err(), TicketError::Checksum);

@@ -39,6 +39,11 @@ impl Policy {
         }
     }
 
+    /// Whether a rule with assertions covers `target`, so that no plain rule can allow it.
+    pub fn is_guarded(&self, target: &Target) -> bool {
+        self.guards.near(target).any(|rule| rule.matches(target, Reading::Any))
+    }
+
     fn why_no_allow(&self, guarded: bool) -> String {
         let names = self.profiles.iter().map(Name::as_str).collect::<Vec<_>>().join(", ");
         if names.is_empty() {

@@ -23,6 +23,7 @@ mod refusal;
 mod rule;
 mod scan;
 mod secret_value;
+mod suggest;
 mod target;
 
 pub use address::is_public;
@@ -44,6 +45,7 @@ pub use refusal::{Reason, Refusal, RuleRef};
 pub use rule::{Method, Rule, Scheme};
 pub use scan::{Pattern, Progress, Scanner, StreamScan};
 pub use secret_value::SecretValue;
+pub use suggest::suggest;
 pub use target::{Endpoint, Target};
 
 /// Text that does not parse as the type that was asked for. The message says what would.

@@ -41,6 +41,9 @@ pub struct Rule {
     /// Plain string prefixes of the path.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub path_prefixes: BTreeSet<PathPattern>,
+    /// In an allow, how the path must also end.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) path_endings: BTreeSet<PathPattern>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) body_assertions: Vec<BodyAssertion>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -60,6 +63,7 @@ impl Rule {
             methods: BTreeSet::new(),
             paths: BTreeSet::new(),
             path_prefixes: BTreeSet::new(),
+            path_endings: BTreeSet::new(),
             body_assertions: Vec::new(),
             websocket_assertions: Vec::new(),
             traffic_log_attributes: Vec::new(),
@@ -77,7 +81,9 @@ impl Rule {
     pub fn into_block(self) -> Result<Self, Invalid> {
         self.check()?;
         if self.looks_inside() {
-            return Err(Invalid("only an allow rule takes assertions or log attributes".into()));
+            return Err(Invalid(
+                "only an allow rule takes assertions, log attributes or path_endings".into(),
+            ));
         }
         Ok(self.with_id("no-"))
     }
@@ -88,7 +94,9 @@ impl Rule {
             return Err(Invalid("a secret is injected only over https".into()));
         }
         if !self.id.is_unset() || self.looks_inside() {
-            return Err(Invalid("a match takes no id, assertions or log attributes".into()));
+            return Err(Invalid(
+                "a match takes no id, assertions, log attributes or path_endings".into(),
+            ));
         }
         Ok(self)
     }
@@ -127,7 +135,9 @@ impl Rule {
     }
 
     fn looks_inside(&self) -> bool {
-        self.has_assertions() || !self.traffic_log_attributes.is_empty()
+        self.has_assertions()
+            || !self.traffic_log_attributes.is_empty()
+            || !self.path_endings.is_empty()
     }
 
     fn is_about_requests(&self) -> bool {
@@ -144,6 +154,7 @@ impl Rule {
                 self.covers_endpoint(&target.endpoint)
                     && (self.methods.is_empty() || self.methods.contains(method))
                     && self.covers_path(path, reading)
+                    && (reading == Reading::Any || self.covers_ending(path))
             }
             // A tunnel can carry any request, so a block on some requests stops all of it.
             None if reading == Reading::Any => self.covers_address(&target.endpoint),
@@ -170,6 +181,11 @@ impl Rule {
         self.covers_all_paths()
             || self.paths.iter().any(|pattern| pattern.contains(path, reading))
             || self.path_prefixes.iter().any(|pattern| pattern.starts(path, reading))
+    }
+
+    fn covers_ending(&self, path: &RequestPath) -> bool {
+        self.path_endings.is_empty()
+            || self.path_endings.iter().any(|ending| path.as_str().ends_with(ending.as_str()))
     }
 
     /// Whether some request matches both of two rules that have the same scheme.
@@ -208,6 +224,7 @@ impl fmt::Display for Rule {
         }
         self.paths.iter().try_for_each(|path| write!(f, " {path}"))?;
         self.path_prefixes.iter().try_for_each(|prefix| write!(f, " {prefix}*"))?;
+        self.path_endings.iter().try_for_each(|ending| write!(f, " ending in {ending}"))?;
         self.body_assertions.iter().try_for_each(|assertion| write!(f, " if {assertion}"))?;
         self.websocket_assertions.iter().try_for_each(|assertion| write!(f, " if {assertion}"))?;
         self.traffic_log_attributes.iter().try_for_each(|field| write!(f, " logging {field}"))

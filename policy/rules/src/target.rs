@@ -82,6 +82,16 @@ impl Target {
     }
 }
 
+/// A method and a URL, which [`Target::from_url`] reads back.
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.request {
+            Some((method, path)) => write!(f, "{method} {}{}", self.endpoint, path.as_str()),
+            None => write!(f, "CONNECT {}", self.endpoint),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -16,9 +16,6 @@ use crate::{output, summary};
 ///
 /// A developer sees only those of the nodes' events that concern them.
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Examples:\n  umbra audit events --actor bob --since 7d\n  umbra audit events --action secret.use --follow"
-)]
 pub(crate) struct Events {
     /// Only this member's or node's
     #[arg(long, value_name = "NAME")]

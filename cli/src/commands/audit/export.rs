@@ -17,7 +17,6 @@ use crate::summary;
 /// A developer gets the records, and the requests of their own CVMs.
 /// `umbra audit verify FILE` checks the file later, with no node.
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Example:\n  umbra audit export --format csv > audit.csv")]
 pub(crate) struct Export {
     /// The kind of file
     #[arg(long, default_value = "ndjson", ignore_case = true)]

@@ -189,24 +189,19 @@ async fn renew(device: &Device, margin: Time) -> Result<Option<Hash>> {
     };
     let url = std::env::var(TOKEN_URL_VARIABLE).unwrap_or(TOKEN_URL.into());
     let body = json!({"client_id": CLIENT_ID, "grant_type": "refresh_token", "refresh_token": kept.refresh_token});
-    let client =
-        reqwest::Client::builder().no_hickory_dns().redirect(reqwest::redirect::Policy::none());
-    let answer =
-        client.timeout(Duration::from_secs(30)).build()?.post(url).json(&body).send().await;
-    let mut answer = answer.context("cannot renew the ChatGPT login")?;
+    let request = http::Request::post(url).header(http::header::CONTENT_TYPE, "application/json");
+    let answer = crate::web::send(request.body(body.to_string().into())?).await;
+    let (head, body) = answer.context("cannot renew the ChatGPT login")?.into_parts();
+    let body = Zeroizing::new(body);
     ensure!(
-        answer.status().is_success(),
+        head.status.is_success(),
         "cannot renew the ChatGPT login: OpenAI says {}; if that lasts, run `umbra codex connect --subscription`",
-        answer.status()
+        head.status
     );
-    let mut body = Zeroizing::new(Vec::new());
-    while let Some(chunk) = answer.chunk().await.context("cannot renew the ChatGPT login")? {
-        body.extend_from_slice(&chunk);
-        ensure!(
-            body.len() <= MAX_LOGIN,
-            "cannot renew the ChatGPT login: OpenAI's answer is larger than 128 KiB"
-        );
-    }
+    ensure!(
+        body.len() <= MAX_LOGIN,
+        "cannot renew the ChatGPT login: OpenAI's answer is larger than 128 KiB"
+    );
     let tokens: Tokens = serde_json::from_slice(&body)
         .ok()
         .context("cannot renew the ChatGPT login: OpenAI gave no token")?;

@@ -1,10 +1,11 @@
 //! `github connect`: git, gh and the commit identity.
 
 use anyhow::Result;
-use serde_json::{Value, json};
-use umbra_rules::{ProfileFile, SecretValue};
+use serde_json::json;
+use umbra_rules::{Item, ProfileFile, SecretValue};
 
 use super::{PLACEHOLDER, Service, Target};
+use crate::commands::profile::github;
 use crate::commands::secret;
 use crate::context::Context;
 use crate::output;
@@ -12,10 +13,9 @@ use crate::output;
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Github {
     /// Let your sandboxes clone, push and use gh with your token, without showing it
-    #[command(after_help = "Example:\n  gh auth token | umbra github connect --repo acme/shop")]
     Connect {
         /// Allow only this repository, and any others so named [default: all that the token reaches]
-        #[arg(long = "repo", value_name = "OWNER/REPO", value_parser = repository)]
+        #[arg(long = "repo", value_name = "OWNER/REPO", value_parser = github::repository)]
         repositories: Vec<String>,
         /// The name on commits [default: this machine's git has it]
         #[arg(long, value_name = "NAME")]
@@ -60,36 +60,14 @@ impl Github {
         let (rules, hosts) = (rules(&repositories)?, &["github.com", "api.github.com"]);
         let service =
             Service { name: "github", rules, hosts, header: "authorization", environment };
-        service.connect(&mut session, (&target, cvm), &value, !repositories.is_empty()).await
+        // A profile that the template has made stays as narrow as it is.
+        let extend = |item: &Item| !repositories.is_empty() || matches!(item, Item::Injection(_));
+        service.connect(&mut session, (&target, cvm), &value, extend).await
     }
 }
 
 fn rules(repositories: &[String]) -> Result<ProfileFile> {
-    let mut allowed: Vec<Value> = Vec::new();
-    for repository in repositories {
-        // GitHub reads names in any case, and rules do not.
-        let spellings = [repository.clone(), repository.to_lowercase()];
-        let paths = |forms: &[(&str, &str)]| -> Vec<String> {
-            spellings
-                .iter()
-                .flat_map(|name| {
-                    forms.iter().map(move |(before, after)| format!("{before}/{name}{after}"))
-                })
-                .collect()
-        };
-        allowed.extend([
-            json!({"host": "github.com", "paths": paths(&[("", ""), ("", ".git")])}),
-            json!({"host": "api.github.com", "paths": paths(&[("/repos", "")])}),
-            json!({"host": "codeload.github.com", "methods": ["GET"], "paths": paths(&[("", "")])}),
-        ]);
-    }
-    if repositories.is_empty() {
-        allowed.extend(["github.com", "api.github.com"].map(|host| json!({"host": host})));
-        allowed.extend(
-            ["codeload.github.com", "*.githubusercontent.com"]
-                .map(|host| json!({"host": host, "methods": ["GET", "HEAD"]})),
-        );
-    }
+    let allowed = github::rules(repositories);
     let injection = |id, host, template, encoding: Option<&str>| json!({"id": id, "match": {"host": host}, "header": "authorization", "value_template": template, "encoding": encoding, "value_from": {"user_secret": "github"}});
     let injections = [
         injection("github-git", "github.com", "x-access-token:${secret}", Some("basic")),
@@ -97,19 +75,6 @@ fn rules(repositories: &[String]) -> Result<ProfileFile> {
     ];
     let file = json!({"allowed_destinations": allowed, "secret_injections": injections});
     Ok(ProfileFile::parse(file.to_string().as_bytes())?)
-}
-
-/// `OWNER/REPO`, also as it is copied from a browser or a remote.
-fn repository(text: &str) -> Result<String, String> {
-    let text =
-        text.trim().trim_start_matches("https://github.com/").trim_start_matches("git@github.com:");
-    let text = text.trim_end_matches('/').trim_end_matches(".git");
-    let is_name = |name: &str| {
-        !name.trim_matches('.').is_empty()
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
-    };
-    let fits = text.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name));
-    fits.then(|| text.to_owned()).ok_or("give a repository such as acme/shop".into())
 }
 
 fn configured(key: &str) -> Option<String> {

@@ -11,7 +11,7 @@ pub(super) use github::Github;
 use serde_json::json;
 use umbra_ledger::act::{Attach, Binding, CreateProfile, Edit, EditProfile, SetAccess};
 use umbra_ledger::{Act, Cvm, Hash, ProfileId};
-use umbra_rules::{Name, ProfileFile, SecretValue};
+use umbra_rules::{Item, Name, ProfileFile, SecretValue};
 
 use super::profile::Template;
 use super::secret;
@@ -35,7 +35,6 @@ pub(crate) struct Target {
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Claude {
     /// Give your sandboxes your API key, or the token from `claude setup-token`, without showing it
-    #[command(after_help = "Example:\n  umbra claude connect < key.txt")]
     Connect(Target),
 }
 
@@ -45,9 +44,6 @@ pub(crate) enum Codex {
     ///
     /// A login is an auth.json on standard input, or is made by --subscription. Its refresh token
     /// stays on this device, which renews the login whenever `umbra codex` runs.
-    #[command(
-        after_help = "Examples:\n  umbra codex connect < key.txt\n  umbra codex connect --subscription"
-    )]
     Connect {
         #[command(flatten)]
         target: Target,
@@ -81,10 +77,10 @@ impl Claude {
             false => ("x-api-key", "ANTHROPIC_API_KEY"),
         };
         let (rules, environment) =
-            (Template::Claude.rules()?, vec![(variable, PLACEHOLDER.into())]);
+            (Template::Claude.rules().await?, vec![(variable, PLACEHOLDER.into())]);
         let service =
             Service { name: "claude", rules, hosts: &["api.anthropic.com"], header, environment };
-        service.connect(&mut session, (&target, cvm), &value, false).await
+        service.connect(&mut session, (&target, cvm), &value, |_| false).await
     }
 }
 
@@ -109,11 +105,11 @@ impl Codex {
             }
         };
         let (rules, environment) =
-            (Template::Codex.rules()?, vec![("UMBRA_CODEX_AUTH", auth.to_string())]);
+            (Template::Codex.rules().await?, vec![("UMBRA_CODEX_AUTH", auth.to_string())]);
         let service =
             Service { name: "codex", rules, hosts: &[host], header: "authorization", environment };
         let connected = service
-            .connect(&mut session, (&target, cvm), &SecretValue::new(value.clone())?, false)
+            .connect(&mut session, (&target, cvm), &SecretValue::new(value.clone())?, |_| false)
             .await;
         login.keep(&session.device).and(connected)?;
         if !subscription && matches!(login, chatgpt::Login::Subscription(_)) {
@@ -135,13 +131,13 @@ impl Target {
 
 impl Service<'_> {
     /// Signs all that it takes at once, so that what needs an admin works as soon as they approve.
-    /// With `extend`, a profile that exists gets whichever of the rules it lacks.
+    /// A profile that exists gets those of the rules that it lacks and `extend` chooses.
     async fn connect(
         self,
         session: &mut Session<'_>,
         (target, cvm): (&Target, Option<Cvm>),
         value: &SecretValue,
-        extend: bool,
+        extend: impl Fn(&Item) -> bool,
     ) -> Result<()> {
         let (name, team, me) =
             (self.name.parse::<Name>()?, session.team(), session.device.member()?);
@@ -161,14 +157,12 @@ impl Service<'_> {
         };
         let mut records = vec![session.sign_once(secret::seal(session, binding, value)?)?];
         let existing = team.profile(&name);
-        let missing = self
-            .rules
-            .items
-            .into_iter()
-            .filter(|(key, _)| existing.is_none_or(|it| !it.items().contains_key(key)));
+        let missing = self.rules.items.into_iter().filter(|(key, item)| {
+            existing.is_none_or(|it| extend(item) && !it.items().contains_key(key))
+        });
         let edits: Vec<Edit> = missing.map(|(_, item)| Edit::put(item)).collect();
         let profile: ProfileId = match existing {
-            Some(existing) if extend && !edits.is_empty() => {
+            Some(existing) if !edits.is_empty() => {
                 records.push(session.sign_once(EditProfile { profile: existing.id, edits })?);
                 existing.id
             }

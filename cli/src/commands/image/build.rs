@@ -52,9 +52,6 @@ pub(crate) struct Verify {
 
 /// Print a lock for today's packages, with the team's sandbox packages among them
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Example:\n  umbra image lock > team.lock\n  sudo umbra image build cvm --lock team.lock"
-)]
 pub(crate) struct Relock {
     #[command(flatten)]
     mirror: Mirror,

@@ -25,9 +25,6 @@ const BOOT: Duration = Duration::from_secs(30 * 60);
 ///
 /// MRTD and RTMR0 depend on the firmware and the size, so probe each size that the team will use.
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Example:\n  umbra image trust ID --platform \"$(umbra image probe ID --provider gcp)\""
-)]
 pub(crate) struct Probe {
     /// A built image's id
     id: Name,

@@ -30,7 +30,6 @@ const SETTLING: Duration = Duration::from_secs(30);
 ///
 /// Where it needs someone else, it says who must do what and exits 3. Run it again to go on.
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Example:\n  umbra image roll \"$(umbra image build cvm)\"")]
 pub(crate) struct Roll {
     #[command(flatten)]
     wanted: Wanted,

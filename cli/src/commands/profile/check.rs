@@ -15,9 +15,6 @@ const MAX_BODY: usize = 256 << 20;
 
 /// Decide a request with the gateway's own code and no network. Exits 0 if allowed, 1 if blocked
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Examples:\n  umbra profile check --cvm dev GET https://api.github.com/user\n  umbra profile check --policy-file work.toml POST https://a.test/post --body message.json"
-)]
 pub(crate) struct Check {
     /// By the policy of this CVM [default: your only one]
     #[arg(long, conflicts_with_all = ["profiles", "policy_files"])]

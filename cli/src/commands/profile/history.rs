@@ -13,12 +13,13 @@ use umbra_rules::{Item, Key, Name};
 use super::edit::toward;
 use crate::commands::audit::standing;
 use crate::context::Session;
-use crate::{lookup, output, summary};
+use crate::{lookup, output, replay, summary};
 
-/// Show what a change did to a profile, or what a file would do
+/// Show what a change did to a profile, or what a file would do, and replay recent traffic against it
 #[derive(Debug, clap::Args)]
 pub(crate) struct Diff {
     /// The profile
+    #[arg(value_name = "PROFILE")]
     name: Name,
     /// The change, from `umbra profile log` [default: the latest]
     record: Option<String>,
@@ -31,6 +32,7 @@ pub(crate) struct Diff {
 #[derive(Debug, clap::Args)]
 pub(crate) struct Revert {
     /// The profile
+    #[arg(value_name = "PROFILE")]
     name: Name,
     /// The change to undo, from `umbra profile log` [default: the latest]
     record: Option<String>,
@@ -94,22 +96,28 @@ pub(super) fn log(session: &Session<'_>, name: &Name) -> Result<()> {
 }
 
 impl Diff {
-    pub(super) fn run(self, session: &Session<'_>) -> Result<()> {
+    pub(super) async fn run(self, session: &Session<'_>) -> Result<()> {
         let team = session.team();
         let profile = lookup::profile(&team, &self.name)?;
-        let lines = match &self.policy_file {
-            Some(path) => {
-                summary::diff(&profile.items(), &toward(profile, &super::read(path)?.items))
-            }
+        let (items, edits) = match &self.policy_file {
+            Some(path) => (profile.items(), toward(profile, &super::read(path)?.items)),
             None => {
                 let ledger = session.device.replica().ledger()?;
                 let record = change(&ledger, (profile.id, &self.name), self.record.as_deref())?;
-                summary::diff(&items_at(&ledger, profile.id, record.parents()), edits(record))
+                (items_at(&ledger, profile.id, record.parents()), edits(record).to_vec())
             }
         };
-        let text =
+        let (lines, mut before) = (summary::diff(&items, &edits), (*team).clone());
+        if self.policy_file.is_none() {
+            replay::edit(&mut before, profile.id, &toward(profile, &items));
+        }
+        let mut after = before.clone();
+        replay::edit(&mut after, profile.id, &edits);
+        let replay = if lines.is_empty() { None } else { session.replay(before, after).await };
+        let mut text =
             if lines.is_empty() { "There is no difference.".into() } else { lines.join("\n") };
-        session.context.result(json!(lines), text);
+        text.extend(replay.iter().map(|replay| format!("\n\n{replay}")));
+        session.context.result(json!({"diff": lines, "replay": replay}), text);
         Ok(())
     }
 }

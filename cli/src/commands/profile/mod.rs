@@ -4,13 +4,14 @@ mod check;
 mod edit;
 mod history;
 mod show;
+mod suggest;
 mod template;
 
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
-pub(super) use template::Template;
+pub(super) use template::{Template, github};
 use umbra_rules::{
     HostPattern, Id, Item, MAX_FILE_SIZE, Method, Name, PathPattern, ProfileFile, Rule, Scheme,
 };
@@ -21,9 +22,6 @@ use crate::input;
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
     /// Create a profile: empty, or from a file and templates
-    #[command(
-        after_help = "Examples:\n  umbra profile create work --policy-file work.toml\n  umbra profile create packages --template apt"
-    )]
     Create {
         /// Its name
         name: Name,
@@ -33,10 +31,14 @@ pub(crate) enum Command {
         /// Add the rules of this template
         #[arg(long = "template", value_name = "TEMPLATE", ignore_case = true)]
         templates: Vec<Template>,
+        /// For the github template: all access to this repository, and none to others
+        #[arg(long = "repo", value_name = "OWNER/REPO", value_parser = github::repository, requires = "templates")]
+        repositories: Vec<String>,
     },
     /// Make a profile match a file. Only the rules that differ are recorded
     Configure {
         /// The profile
+        #[arg(value_name = "PROFILE")]
         name: Name,
         /// Its rules, in TOML or JSON
         #[arg(long, value_name = "FILE")]
@@ -45,19 +47,18 @@ pub(crate) enum Command {
     /// Change a profile in $EDITOR
     Edit(Named),
     /// Add a rule that allows requests
-    #[command(
-        after_help = "Example:\n  umbra profile allow work api.github.com --method GET --path /repos"
-    )]
     Allow(Put),
     /// Add a rule that blocks requests, whatever allows them
     Deny(Put),
     /// Remove a rule, a pattern or an injection
     RemoveRule {
         /// The profile
+        #[arg(value_name = "PROFILE")]
         name: Name,
         /// The id, from `umbra profile show`
         id: Id,
     },
+    Suggest(suggest::Suggest),
     /// List the profiles
     List,
     /// Print a profile, in the form that --policy-file reads
@@ -69,6 +70,7 @@ pub(crate) enum Command {
     /// Show where concurrent edits differ. The stricter holds until a later edit settles it
     Conflicts {
         /// Only in this profile
+        #[arg(value_name = "PROFILE")]
         name: Option<Name>,
     },
     /// Delete a profile, and detach it everywhere
@@ -89,12 +91,14 @@ pub(crate) enum Command {
 #[derive(Debug, clap::Args)]
 pub(crate) struct Named {
     /// The profile
+    #[arg(value_name = "PROFILE")]
     name: Name,
 }
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Put {
     /// The profile
+    #[arg(value_name = "PROFILE")]
     name: Name,
     #[command(flatten)]
     rule: RuleArgs,
@@ -136,9 +140,15 @@ impl RuleArgs {
 impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         match self {
-            Self::Create { name, policy_file, templates } => {
+            Self::Create { name, policy_file, templates, repositories } => {
                 let mut file = policy_file.as_deref().map(read).transpose()?.unwrap_or_default();
-                templates.into_iter().try_for_each(|template| template.add_to(&mut file))?;
+                ensure!(
+                    repositories.is_empty() || templates.contains(&Template::Github),
+                    "--repo is for --template github"
+                );
+                for template in templates {
+                    template.add_to(&mut file, &repositories).await?;
+                }
                 edit::create(context.session().await?, name, file).await
             }
             Self::Configure { name, policy_file } => {
@@ -169,8 +179,9 @@ impl Command {
             Self::Conflicts { name } => show::conflicts(&context.session().await?, name.as_ref()),
             Self::Lint { file } => show::lint(context, &file),
             Self::Log(Named { name }) => history::log(&context.session().await?, &name),
-            Self::Diff(diff) => diff.run(&context.session().await?),
+            Self::Diff(diff) => diff.run(&context.session().await?).await,
             Self::Revert(revert) => revert.run(context.session().await?).await,
+            Self::Suggest(suggest) => suggest.run(context.session().await?).await,
             Self::Check(check) => check.run(context).await,
             Self::Templates => {
                 template::list(context);

@@ -18,6 +18,8 @@ use crate::{Link, MeshError, Peer, audit, vigil};
 /// How often a link syncs when no news prompts it.
 const ANTI_ENTROPY: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(2);
+/// A timer stands still while a laptop sleeps, so the clock is read again this often.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// How many announcements may wait for one link's next sync.
 const MAX_NEWS: usize = 64;
 
@@ -39,6 +41,8 @@ pub(super) struct Reactor<N> {
     fetched: (mpsc::Sender<News>, mpsc::Receiver<News>),
     /// One for each link to a node. It ends with its link, or says why that must close.
     tasks: JoinSet<Option<(u64, MeshError)>>,
+    /// When a peer's login may have expired.
+    next_expiry: Instant,
 }
 
 impl<N: Network> Reactor<N> {
@@ -59,6 +63,7 @@ impl<N: Network> Reactor<N> {
             addresses: watch::Sender::default(),
             fetched: mpsc::channel(MAX_NEWS),
             tasks: JoinSet::new(),
+            next_expiry: Instant::now(),
         }
     }
 
@@ -82,6 +87,7 @@ impl<N: Network> Reactor<N> {
                     self.on_links_changed();
                 },
                 () = sleep_until(next_dial) => {}
+                () = sleep_until(self.next_expiry) => self.on_links_changed(),
                 () = self.addresses.closed() => return,
             }
             next_dial = self.dial();
@@ -187,6 +193,11 @@ impl<N: Network> Reactor<N> {
         for (id, why) in withdrawn.collect::<Vec<_>>() {
             self.close(id, why);
         }
+        let (team, now) = (self.replica.team(), self.replica.now());
+        let devices = self.links.values().filter(|(link, _)| link.peer().node().is_none());
+        let logins = devices.filter_map(|(link, _)| team.as_ref()?.login_of(link.peer().key()));
+        let left = logins.map(|login| Duration::from_millis(login.expires.saturating_sub(now)));
+        self.next_expiry = Instant::now() + left.fold(LONGEST_WAIT, Duration::min);
         let nodes =
             self.links.values().map(|(link, _)| link).filter(|link| link.peer().node().is_some());
         let nodes: Vec<Link> = nodes.cloned().collect();

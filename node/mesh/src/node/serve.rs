@@ -8,6 +8,7 @@ use tokio::sync::{Mutex, Semaphore, mpsc, watch};
 use umbra_ledger::{Act, CvmId, InviteState, PublicKey, RawRecord, Record, Standing};
 use umbra_store::{AuditLog, Replica};
 
+use crate::admission::may_log_in;
 use crate::gate::Gate;
 use crate::link::patiently;
 use crate::streams::Accept;
@@ -165,11 +166,18 @@ impl Server {
                     _ => {}
                 }
             }
+            Act::Login(login) if record.author() == *guest.key() => {
+                may_log_in(&team, &login.token, guest.key(), self.replica.now())
+                    .map_err(forbidden)?
+            }
             Act::Recover(recover) if recover.device == *guest.key() => {}
             _ => return Err(forbidden(Refusal::Unknown)),
         }
         self.replica.absorb(vec![raw]).map_err(failed)?;
         match self.replica.ledger().map_err(failed)?.standing(&record.hash()) {
+            Standing::Void if matches!(record.act(), Act::Login(_)) => {
+                Err(Declined::Failed("the charter has changed meanwhile; log in again".into()))
+            }
             Standing::Void => Err(forbidden(Refusal::TicketVoid)),
             Standing::Passed | Standing::Proposed => Ok(()),
         }

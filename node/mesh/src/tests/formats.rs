@@ -55,6 +55,7 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
     golden.each::<Claim>("claim", &typed::<Vec<_>>(json!([
         "device",
         {"guest": {"invite": ID, "proof": signature}},
+        {"login": {"text": "a.b.c", "salt": ID}},
         {"node": {"enrolment": record}},
     ])));
     golden.each("subject", &[
@@ -72,6 +73,8 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
         {"news": [ID]},
         {"attest": bytes},
         "health",
+        "metrics",
+        "sessions",
         "session",
         {"egress": null},
         {"egress": {"scheme": "https", "host": "a.test", "port": 443}},
@@ -101,12 +104,14 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
         {"event": {"time": TIME, "actor": "alice", "action": "session.open", "target": "dev", "detail": "", "concerns": [ID]}},
     ]);
     let heading = json!({"at": {"next": 3, "previous": ID}, "count": 1, "time": TIME, "entries": ID, "signature": signature});
-    let health = json!({"ready": true, "fault": "why", "stale": true, "gateways": 2, "open": 3, "time": TIME});
+    let health = json!({"ready": true, "fault": "why", "stale": true, "gateways": 2, "open": 3, "time": TIME, "heads": [ID]});
     golden.each::<What>("what", &typed::<Vec<_>>(what.clone()));
     golden.each("declined", &[Declined::Forbidden("why".into()), Declined::Failed("why".into())]);
     golden.each("answer", &[Ok(()), Err(Declined::Failed("why".into()))]);
     golden.check("answer/attest", &answer::<Evidence>(evidence.clone()));
     golden.check("answer/health", &answer::<Health>(health));
+    golden.check("answer/metrics", &answer::<Vec<wire::Metric>>(json!([{"name": "umbra_up", "help": "Up.", "value": 1}])));
+    golden.check("answer/sessions", &answer::<String>(json!("shell\0attached\01\0sh\0")));
     golden.check("answer/spread", &answer::<Vec<CvmId>>(json!([ID])));
     golden.check("answer/query", &answer::<Page>(json!({"rows": [{"chain": chain, "number": 1, "what": what[0]}], "cursor": 9})));
     golden.check("answer/chains", &answer::<Listing>(json!({"chains": [[chain, 3]], "cursor": [1, 2], "more": true})));

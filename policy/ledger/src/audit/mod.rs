@@ -7,7 +7,7 @@ mod chain;
 
 pub use chain::{Break, Chain, Heading, Salvage, Segment, Tip, Verifier};
 use serde::{Deserialize, Serialize};
-use umbra_rules::{Id, Reason, RuleRef, Scheme};
+use umbra_rules::{Endpoint, Id, Reason, RuleRef, Scheme, Target};
 
 use crate::{MemberId, PublicKey, Team, Time};
 
@@ -118,6 +118,19 @@ pub struct Decision {
     /// The body fields that the rule asked to have logged.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub attributes: Vec<(Id, String)>,
+}
+
+impl Decision {
+    /// What it was aimed at, unless that was malformed.
+    pub fn target(&self) -> Option<Target> {
+        let endpoint =
+            Endpoint { scheme: self.scheme, host: self.host.parse().ok()?, port: self.port };
+        let request = match self.scheme {
+            Scheme::Tcp => None,
+            _ => Some((self.method.parse().ok()?, self.path.parse().ok()?)),
+        };
+        Some(Target { endpoint, request })
+    }
 }
 
 /// How an allowed request ended.

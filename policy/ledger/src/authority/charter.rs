@@ -44,6 +44,7 @@ impl Roll {
             Act::Recover(recover) => self.recover(dag, at, recover),
             _ if self.recovered_between(dag, at, at) => return Err(Denied::Closed),
             Act::Join(join) => self.join(dag, at, join)?,
+            Act::Login(login) => self.log_in(dag, at, login)?,
             Act::Approve(approve) => {
                 let (record, vote) =
                     self.tally.approval(dag, self, (at, &key), &approve.proposal)?;
@@ -96,6 +97,8 @@ impl Roll {
             Act::InviteDevice(_) if self.seats.get(&by.member).is_some_and(|seat| seat.bot) => {
                 Err(Denied::NotTheOwner)
             }
+            // A device that was invited would never have to log in again.
+            Act::InviteDevice(_) if dag.claims(by.device).is_some() => Err(Denied::SignedOn),
             Act::InviteDevice(_) => Ok(Need::Author(Role::Auditor)),
             Act::Choose(choose) => {
                 let join = dag.place_before(&choose.join, at).ok_or(Denied::NoSuchThing)?;
@@ -141,6 +144,7 @@ impl Roll {
                 self.passed
                     .extend(dag.place(&remove.device).map(|d| (record, Effect::RemoveDevice(d))));
             }
+            Act::SetSignOn(_) => self.passed.push((record, Effect::SignOn)),
             Act::Choose(choose) => self.chosen.extend(dag.place(&choose.join)),
             Act::AddBot(bot) => {
                 self.seat(dag, record, &bot.name, Role::Developer, true);
@@ -239,11 +243,17 @@ impl Roll {
     }
 
     fn seat(&mut self, dag: &Dag, at: Ix, name: &Name, role: Role, bot: bool) {
-        let seat = Seat { name: name.clone(), bot, first: (at, role), roles: Vec::new() };
-        self.seats.insert(dag[at].hash(), seat);
+        self.seats.insert(dag[at].hash(), Seat::new(at, name, role, bot));
     }
 
-    fn grant(&mut self, at: Ix, key: PublicKey, name: &Name, member: MemberId, voted: bool) {
+    pub(super) fn grant(
+        &mut self,
+        at: Ix,
+        key: PublicKey,
+        name: &Name,
+        member: MemberId,
+        voted: bool,
+    ) {
         self.devices.insert(at, Grant { key, name: name.clone(), member, voted });
         self.by_key.entry(key).or_default().push(at);
     }

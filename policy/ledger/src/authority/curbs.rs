@@ -66,7 +66,7 @@ impl Roll {
         let is_elder = |vote: &Vote| {
             self.seats
                 .get(&vote.member)
-                .is_some_and(|seat| uses.iter().all(|each| dag.precedes(seat.first.0, *each)))
+                .is_some_and(|seat| uses.iter().all(|each| seat.is_taken(dag, *each)))
         };
         let promoted = |join: &Ix| {
             let roles = self.seats.get(&dag[*join].hash()).into_iter().flat_map(|seat| &seat.roles);
@@ -88,7 +88,7 @@ impl Roll {
         match effect {
             Effect::RemoveMember(member) => Some(member),
             Effect::RemoveDevice(device) => Some(self.devices.get(&device)?.member),
-            Effect::SetRole(..) | Effect::Threshold(_) => None,
+            Effect::SetRole(..) | Effect::Threshold(_) | Effect::SignOn => None,
         }
     }
 

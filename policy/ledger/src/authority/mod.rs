@@ -8,6 +8,7 @@
 mod ballot;
 mod charter;
 mod curbs;
+mod logins;
 mod roll;
 mod tally;
 
@@ -43,6 +44,10 @@ pub enum Denied {
     Closed,
     #[error("the ticket is used, expired or void")]
     Ticket,
+    #[error("the charter does not accept this login")]
+    Login,
+    #[error("a member who logs in adds a device by running `umbra auth login` on it")]
+    SignedOn,
 }
 
 /// A passed record that takes authority away, also from signatures concurrent with it.
@@ -64,6 +69,8 @@ enum Effect {
     /// Also a promotion, which takes from one admin the power to remove that member.
     SetRole(MemberId, Role),
     Threshold(usize),
+    /// The record says how.
+    SignOn,
 }
 
 impl Curb {
@@ -171,6 +178,8 @@ pub(crate) fn bears_on_charter(dag: &Dag, act: &Act) -> bool {
                 | Act::RemoveMember(_)
                 | Act::InviteDevice(_)
                 | Act::Join(_)
+                | Act::SetSignOn(_)
+                | Act::Login(_)
                 | Act::Choose(_)
                 | Act::RemoveDevice(_)
         )

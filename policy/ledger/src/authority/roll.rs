@@ -25,6 +25,8 @@ pub(crate) struct Roll {
     pub(crate) uses: BTreeMap<Ix, Vec<Ix>>,
     /// The uses that a ticket's issuer chose.
     pub(super) chosen: Vec<Ix>,
+    /// The logins that count.
+    pub(crate) logins: HashMap<(MemberId, PublicKey), Vec<Ix>>,
 }
 
 #[derive(Debug, Clone)]
@@ -32,9 +34,22 @@ pub(crate) struct Seat {
     pub(crate) name: Name,
     pub(crate) bot: bool,
     /// The member's first record, and the role that it gave.
-    pub(super) first: (Ix, Role),
+    pub(crate) first: (Ix, Role),
     /// The records that have changed the role since.
     pub(super) roles: Vec<(Ix, Role)>,
+    /// The first login of each device, for a member who logs in. Any of them may have come first.
+    pub(crate) logins: Vec<Ix>,
+}
+
+impl Seat {
+    pub(super) fn new(at: Ix, name: &Name, role: Role, bot: bool) -> Self {
+        Self { name: name.clone(), bot, first: (at, role), roles: Vec::new(), logins: Vec::new() }
+    }
+
+    /// Whether the member had come in by `at`.
+    pub(super) fn is_taken(&self, dag: &Dag, at: Ix) -> bool {
+        [&self.first.0].into_iter().chain(&self.logins).any(|entry| dag.precedes(*entry, at))
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -75,7 +90,14 @@ impl Roll {
     pub(crate) fn through(&self, dag: &Dag, device: Ix, at: Ix, view: View) -> Option<Signer> {
         let Grant { member, voted, .. } = *self.devices.get(&device)?;
         let granted = if voted { self.in_force(dag, device, at) } else { dag.precedes(device, at) };
-        if !granted || self.curbed(dag, Effect::RemoveDevice(device), at, view) {
+        // One token can be recorded again and again, so a removal reaches every login of that key.
+        let is_removal = |effect| match effect {
+            Effect::RemoveDevice(other) if dag.claims(device).is_some() => {
+                dag.claims(other).is_some() && dag[other].author() == dag[device].author()
+            }
+            effect => effect == Effect::RemoveDevice(device),
+        };
+        if !granted || self.curbed(dag, is_removal, at, view) {
             return None;
         }
         Some(Signer { member, role: self.role(dag, member, at, view)?, device })
@@ -83,8 +105,8 @@ impl Roll {
 
     /// The role of `member` at `at`, or `None` if they are not a member there.
     pub(crate) fn role(&self, dag: &Dag, member: MemberId, at: Ix, view: View) -> Option<Role> {
-        let seat = self.seats.get(&member).filter(|seat| dag.precedes(seat.first.0, at))?;
-        if self.curbed(dag, Effect::RemoveMember(member), at, view) {
+        let seat = self.seats.get(&member).filter(|seat| seat.is_taken(dag, at))?;
+        if self.curbed(dag, |effect| effect == Effect::RemoveMember(member), at, view) {
             return None;
         }
         let changes = seat.roles.iter().filter(|(record, _)| self.in_force(dag, *record, at));
@@ -180,11 +202,11 @@ impl Roll {
         self.assumed == other.assumed && self.recoveries == other.recoveries
     }
 
-    fn curbed(&self, dag: &Dag, effect: Effect, at: Ix, view: View) -> bool {
+    fn curbed(&self, dag: &Dag, is_it: impl Fn(Effect) -> bool, at: Ix, view: View) -> bool {
         let known =
-            |(record, passed): &(Ix, Effect)| *passed == effect && self.in_force(dag, *record, at);
+            |(record, passed): &(Ix, Effect)| is_it(*passed) && self.in_force(dag, *record, at);
         let assumed = |curb: &Curb| {
-            curb.effect == effect
+            is_it(curb.effect)
                 && match view {
                     View::Past => curb.ballot.passed_before(dag, at),
                     View::All => curb.reaches(dag, at),

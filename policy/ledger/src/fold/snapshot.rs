@@ -12,7 +12,7 @@ use crate::dag::{Dag, Ix, NOW};
 use crate::team::{DEFAULT_LOG_BUDGET, DEFAULT_QUOTA, DEFAULT_RETENTION};
 use crate::{
     Act, Cvm, CvmId, Device, Dispute, Enrolled, Hash, Host, Image, Invitation, InviteState, Member,
-    MemberId, ProfileId, Proposal, Seal, Secret, TcbPolicy, Team, TeamProfile, Time,
+    MemberId, ProfileId, Proposal, Seal, Secret, SignOn, TcbPolicy, Team, TeamProfile, Time,
 };
 
 impl Fold {
@@ -21,6 +21,7 @@ impl Fold {
         let Act::Found(found) = dag[dag.place(&dag.team())?].act() else { return None };
         let hashes = |places: &BTreeSet<Ix>| places.iter().map(|ix| dag[*ix].hash()).collect();
         let (members, hosts) = (self.members(dag, roll), self.hosts(dag));
+        let sign_on = roll.sign_on(dag, NOW);
         Some(Team {
             id: dag.team(),
             name: found.name.clone(),
@@ -58,7 +59,8 @@ impl Fold {
                 voided: hashes(&standoff.voided),
                 signatures: hashes(&standoff.signatures),
             }),
-            devices: devices(dag, roll),
+            devices: devices(dag, roll, &sign_on),
+            sign_on,
             invitations: invitations(dag, roll),
             proposals: self.proposals(dag, roll),
             images: self.images(dag),
@@ -108,7 +110,10 @@ impl Fold {
         let roles: HashMap<MemberId, Role> =
             signers.map(|signer| (signer.member, signer.role)).collect();
         let mut names = Names::default();
-        let members = roll.seats.iter().map(|(id, seat)| {
+        // Nobody has approved the name of one who logs in, so it cannot displace another's.
+        let mut seats = Vec::from_iter(&roll.seats);
+        seats.sort_by_key(|(_, seat)| seat.logins.first().map(|_| dag.rank(seat.first.0)));
+        let members = seats.into_iter().map(|(id, seat)| {
             let role = roles.get(id).copied();
             let name =
                 if role.is_some() { names.claim(None, &seat.name, id) } else { seat.name.clone() };
@@ -127,7 +132,7 @@ impl Fold {
                 && roll.through(dag, motion.author.device, NOW, View::All).is_some()
         });
         let mut open: Vec<&Motion> = open.collect();
-        open.sort_by_key(|motion| rank(dag, motion.ballot.record));
+        open.sort_by_key(|motion| dag.rank(motion.ballot.record));
         let is_admin =
             |member: &MemberId| roll.role(dag, *member, NOW, View::All) == Some(Role::Admin);
         let proposal = |motion: &Motion| Proposal {
@@ -219,7 +224,7 @@ impl Fold {
     /// own to a gateway, so a seal from anybody else would let them swap the credential.
     fn seals(&self, dag: &Dag, record: Ix, mut seals: Vec<Seal>) -> Vec<Seal> {
         let mut reseals = self.reseals.get(&dag[record].hash()).cloned().unwrap_or_default();
-        reseals.sort_by_key(|(at, place)| (rank(dag, *at), *place));
+        reseals.sort_by_key(|(at, place)| (dag.rank(*at), *place));
         for (at, place) in reseals {
             if let Act::Reseal(reseal) = dag[at].act()
                 && let (_, new) = &reseal.seals[place]
@@ -262,7 +267,7 @@ impl Fold {
             cvm.name =
                 names.claim((cvm.role == CvmRole::Dev).then_some(cvm.owner), &cvm.name, &cvm.id);
         }
-        live.sort_by_key(|cvm| dag.place(&cvm.id).map(|launch| rank(dag, launch)));
+        live.sort_by_key(|cvm| dag.place(&cvm.id).map(|launch| dag.rank(launch)));
         let mut counts: HashMap<MemberId, u32> = HashMap::new();
         for cvm in live.into_iter().filter(|cvm| cvm.role == CvmRole::Dev) {
             let count = counts.entry(cvm.owner).or_default();
@@ -300,7 +305,7 @@ impl Fold {
         });
         let nodes: Vec<Enrolled> = nodes.collect();
         let mut keeps = entry.kept.clone();
-        keeps.sort_by_key(|at| rank(dag, *at));
+        keeps.sort_by_key(|at| dag.rank(*at));
         // A seal from anyone else would open to nothing, and keep the node from making a true one.
         let added = keeps.into_iter().filter_map(|at| match (dag[at].act(), &nodes[..]) {
             (Act::KeepKey(keep), [node]) if node.key == dag[at].author() => Some(&keep.kept),
@@ -340,9 +345,9 @@ impl Fold {
     }
 }
 
-fn devices(dag: &Dag, roll: &Roll) -> Vec<Device> {
+fn devices(dag: &Dag, roll: &Roll, sign_on: &SignOn) -> Vec<Device> {
     let mut devices: Vec<Ix> = roll.devices.keys().copied().collect();
-    devices.sort_by_key(|device| rank(dag, *device));
+    devices.sort_by_key(|device| dag.rank(*device));
     let device = |at: Ix| {
         let grant = &roll.devices[&at];
         Device {
@@ -352,6 +357,7 @@ fn devices(dag: &Dag, roll: &Roll) -> Vec<Device> {
             member: grant.member,
             active: roll.signer(dag, &grant.key, NOW, View::All).is_some_and(|s| s.device == at),
             waiting: roll.is_waiting(dag, at),
+            login: roll.newest_login(dag, at, sign_on),
         }
     };
     devices.into_iter().map(device).collect()
@@ -376,11 +382,6 @@ fn invitations(dag: &Dag, roll: &Roll) -> BTreeMap<Hash, Invitation> {
         Some((id, Invitation { ticket, expires, name, issuer: motion.author.member, state }))
     });
     invitations.collect()
-}
-
-/// An order of records that is the same on every replica, and puts the past first.
-fn rank(dag: &Dag, record: Ix) -> (usize, Hash) {
-    (dag.depth(record), dag[record].hash())
 }
 
 /// Hands out names in the order of the claimants' hashes. A later claimant gets a suffix.

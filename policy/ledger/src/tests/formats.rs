@@ -150,6 +150,7 @@ fn acts((seal, placement, kept): (Seal, Placement, KeptKey)) -> Vec<Act> {
         SetIdleStop { after: Some(7200) }.into(),
         SetRetention { seconds: 86_400 }.into(),
         SetLogBudget { hourly: 1000 }.into(),
+        SetSignOn { setting: SignOnSetting::Issuer(None) }.into(),
         Recover {
             device: public, proof, device_name: named("laptop"), name: name(),
             keep: ids(), remove: [TEAM].into(), uphold: [].into(),
@@ -161,6 +162,7 @@ fn acts((seal, placement, kept): (Seal, Placement, KeptKey)) -> Vec<Act> {
         RemoveMember { member }.into(),
         InviteDevice { ticket: public, expires: TIME }.into(),
         Join { invite: ID, device: name(), proof }.into(),
+        Login { token: IdToken { text: "a.b.c".into(), salt: ID }, key: "{}".into(), device: name() }.into(),
         Choose { join: ID }.into(),
         RemoveDevice { device: ID }.into(),
         Approve { proposal: ID }.into(),
@@ -207,6 +209,13 @@ fn values(golden: &mut Golden) {
         TdRelaunchAdvised, TdRelaunchAdvisedConfigurationNeeded, OutOfDate, OutOfDateConfigurationNeeded,
     ]);
     golden.each("recipe", &[SandboxRecipe::Packages(["jq".into()].into()), SandboxRecipe::Oci("oci:dev".into())]);
+    let accounts = ["*", "@example.test", "bob@example.test", "group:eng"].map(named::<Accounts>);
+    golden.each("accounts", &accounts);
+    golden.each("sign-on", &[
+        SignOnSetting::Issuer(Some(Issuer { url: "https://id.example.test".into(), keys: ["{}".into()].into() })),
+        SignOnSetting::Client("umbra".into()), SignOnSetting::Allowed(accounts.into()), SignOnSetting::Lifetime(60),
+    ]);
+    golden.check("login/nonce", &IdToken::nonce(&TEAM, &key(1, 0).public(), &ID));
     golden.each("attestation", &[Attestation::Tdx, Attestation::Emulated]);
     golden.each("role", &[Role::Auditor, Role::Developer, Role::Admin]);
     golden.each("cvm-role", &[CvmRole::Dev, CvmRole::Gateway]);
@@ -226,6 +235,9 @@ fn tickets(golden: &mut Golden) {
         Purpose::Recovery,
     ];
     golden.each("purpose", &purposes);
+    let (issuer, client) = ("https://id.example.test".into(), "umbra".into());
+    let link = TeamLink { team: TEAM, issuer, client, peers: vec![ADDRESS.into()], side: vec![ID] };
+    assert_eq!(golden.kept("team-link", &link.to_string()).parse(), Ok(link));
     for (number, purpose) in purposes.into_iter().enumerate() {
         let made = Ticket {
             team: TEAM,

@@ -4,6 +4,7 @@ mod cases;
 mod disks;
 mod formats;
 mod limits;
+mod logins;
 mod model;
 mod properties;
 

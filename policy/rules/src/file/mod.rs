@@ -201,10 +201,10 @@ fn take_inline_values(root: &mut Node) -> Result<Inline, FileError> {
 fn refuse_empty_lists(rule: &Node) -> Result<(), FileError> {
     let filled = |field| rule.get(field).is_some_and(|list| !list.elements().is_empty());
     let some_path = filled("paths") || filled("path_prefixes");
-    for field in ["ports", "methods", "paths", "path_prefixes"] {
+    for field in ["ports", "methods", "paths", "path_prefixes", "path_endings"] {
         if let Some(list) = rule.get(field)
             && !filled(field)
-            && !(field.starts_with("path") && some_path)
+            && !(["paths", "path_prefixes"].contains(&field) && some_path)
         {
             let message = format!("{field} is empty: list some, or leave it out for the default");
             return Err(FileError::at(list.line, message));

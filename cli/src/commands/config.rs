@@ -1,0 +1,88 @@
+//! `config`: this device's defaults.
+
+use anyhow::Result;
+use serde_json::json;
+use umbra_device::DeviceError;
+use umbra_rules::Name;
+
+use crate::context::Context;
+use crate::defaults::Defaults;
+use crate::lookup;
+use crate::output::{Sheet, list};
+
+/// Show and set this device's defaults for the current team
+#[derive(Debug, clap::Args)]
+pub(crate) struct Config {
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Command {
+    /// Show them, and where this device keeps its files
+    Show,
+    /// Set one
+    Set {
+        #[arg(ignore_case = true)]
+        key: Key,
+        /// A name, or for profiles a list with commas
+        value: String,
+    },
+    /// Go back to having none
+    Unset {
+        #[arg(ignore_case = true)]
+        key: Key,
+    },
+}
+
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+enum Key {
+    /// The dev CVM that commands mean without --cvm
+    Cvm,
+    /// The profiles that `run` and `cvm launch` attach without --profile
+    Profiles,
+}
+
+impl Config {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        match self.command {
+            Some(Command::Set { key, value }) => set(context, key, Some(&value)).await?,
+            Some(Command::Unset { key }) => set(context, key, None).await?,
+            Some(Command::Show) | None => {}
+        }
+        let Defaults { cvm, profiles, .. } = match context.device().await {
+            Err(why) if matches!(why.downcast_ref(), Some(DeviceError::NoTeam)) => {
+                Defaults::default()
+            }
+            device => Defaults::of(&device?)?,
+        };
+        let (home, cache) =
+            (context.home.path().to_string_lossy(), context.cache.to_string_lossy());
+        let mut sheet = Sheet::default();
+        sheet.line("cvm", cvm.as_deref().unwrap_or("none"));
+        sheet.line("profiles", if profiles.is_empty() { "none".into() } else { list(&profiles) });
+        sheet.line("UMBRA_HOME", &home);
+        sheet.line("UMBRA_CACHE", &cache);
+        context
+            .result(json!({"cvm": cvm, "profiles": profiles, "home": home, "cache": cache}), sheet);
+        Ok(())
+    }
+}
+
+async fn set(context: &Context, key: Key, value: Option<&str>) -> Result<()> {
+    let session = context.session().await?;
+    let (team, mut defaults) = (session.team(), Defaults::of(&session.device)?);
+    match key {
+        Key::Cvm => {
+            let cvm = value.map(|name| session.dev_cvm(Some(name))).transpose()?;
+            defaults.cvm = cvm.map(|cvm| session.cvm_name(&cvm));
+        }
+        Key::Profiles => {
+            let known =
+                |name: &str| Ok(lookup::profile(&team, &name.parse::<Name>()?)?.name.clone());
+            let names = value.iter().flat_map(|names| names.split(','));
+            defaults.profiles = names.map(known).collect::<Result<_>>()?;
+        }
+    }
+    defaults.keep(&session.device)
+}

@@ -1,0 +1,122 @@
+//! `profile suggest`: from what was blocked to the rules that would let it through.
+
+use anyhow::{Context as _, Result};
+use itertools::Itertools;
+use serde_json::json;
+use umbra_ledger::Time;
+use umbra_ledger::act::Edit;
+use umbra_rules::{HostPattern, Item, Name, Profile, Reason};
+use umbra_store::{Logged, Wanted};
+
+use crate::context::Session;
+use crate::output::{self, counted, tame};
+use crate::replay::{self, Policies};
+use crate::wishes::{Wish, Wishes};
+use crate::{input, logs, lookup};
+
+/// How many causes of blocks that get no rule are named.
+const SHOWN: usize = 10;
+
+/// Print the narrowest rules that would let recent blocked requests through
+///
+/// A sandbox chooses what it asks for, so read the rules before you apply them.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Suggest {
+    /// For this CVM's requests [default: those of all your own]
+    #[arg(long)]
+    cvm: Option<String>,
+    /// Only for those to this host, or to *.example.com
+    #[arg(long)]
+    host: Option<HostPattern>,
+    /// For those since this time, or of the last 15m, 2h, 7d
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = input::time)]
+    since: Time,
+    /// Record the rules in this profile
+    #[arg(long, value_name = "PROFILE")]
+    apply: Option<Name>,
+}
+
+impl Suggest {
+    pub(super) async fn run(self, session: Session<'_>) -> Result<()> {
+        let cvms = Some(session.cvm_ids_or_own(self.cvm.as_deref())?);
+        let wanted = Wanted::Traffic { cvms, host: self.host, blocked: true };
+        let (rows, mut policies) =
+            (session.recent(wanted, self.since).await?, Policies::of(session.team()));
+        let (open, mut left) = (Wishes::among(&rows).open(&mut policies), other_causes(&rows));
+        let wishes = Vec::from_iter(open.iter().filter(|wish| {
+            let rule = wish.rule(policies.get(wish.cvm));
+            rule.inspect_err(|why| left.push(format!("{}: {why}", wish.target.endpoint))).is_ok()
+        }));
+        for cause in left.iter().unique().take(SHOWN) {
+            output::warn(format_args!("no rule is suggested for {cause}"));
+        }
+        let rules = umbra_rules::suggest(wishes.iter().map(|wish| &wish.target));
+        let items = Vec::from_iter(rules.into_iter().map(Item::Allow));
+        if let Some(name) = &self.apply {
+            items.iter().for_each(|item| output::note(tame(&format!("+ {item}"))));
+            return session.grant(name, items, &wishes).await;
+        }
+        let (count, profile) = (items.len(), Profile::from_iter(items));
+        if count > 0 || session.context.json {
+            let text = toml::to_string(&profile)?.lines().map(tame).join("\n");
+            session.context.result(json!(profile), text);
+        }
+        output::note(match count {
+            0 => "No recent request lacks a rule.".into(),
+            _ => format!(
+                "To record {}, add --apply PROFILE. --host chooses among them.",
+                counted(count, "rule")
+            ),
+        });
+        Ok(())
+    }
+}
+
+/// The blocks that no rule about destinations would lift.
+fn other_causes(rows: &[Logged]) -> Vec<String> {
+    let causes =
+        rows.iter().rev().filter_map(logs::request).filter_map(|(_, traffic)| {
+            match traffic.blocked()?.0 {
+                Reason::DestinationNotAllowed | Reason::BlockedDestination => None,
+                reason => Some(format!("{}: it was refused as {reason}", traffic.decision.host)),
+            }
+        });
+    causes.collect()
+}
+
+impl Session<'_> {
+    /// Puts `items` in a profile, and says where that is not enough for `wishes`.
+    pub(in crate::commands) async fn grant(
+        self,
+        name: &Name,
+        items: Vec<Item>,
+        wishes: &[&Wish],
+    ) -> Result<()> {
+        let what = match &items[..] {
+            [only] => format!("{only} in profile {name}"),
+            all => format!("add {} to profile {name}", counted(all.len(), "rule")),
+        };
+        let (mut team, edits) =
+            ((*self.team()).clone(), Vec::from_iter(items.into_iter().map(Edit::put)));
+        let profile = lookup::profile(&team, name)
+            .with_context(|| format!("make it first, with `umbra profile create {name}`"))?
+            .id;
+        replay::edit(&mut team, profile, &edits);
+        let mut policies = Policies::of(team);
+        let unmet = wishes.iter().filter(|it| policies.get(it.cvm).decide(&it.target).is_err());
+        let (unmet, team) = (Vec::from_iter(unmet.map(|it| it.cvm)), self.team());
+        for cvm in team.live_cvms().filter(|cvm| unmet.contains(&cvm.id)) {
+            let cvm_name = self.cvm_name(cvm);
+            output::warn(match cvm.profiles.contains_key(&profile) {
+                true => format!(
+                    "the allows of {name} do not count in {cvm_name}; see `umbra profile check`"
+                ),
+                false => format!(
+                    "{cvm_name} gets them after `umbra cvm attach {cvm_name} --profile {name}`"
+                ),
+            });
+        }
+        let record = self.sign_edits(name, |_| Ok(edits))?;
+        self.finish(record, what).await
+    }
+}

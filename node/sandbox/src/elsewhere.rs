@@ -1,0 +1,35 @@
+//! What the other crates ask of this one, on a system that has no sandboxes.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::process::Command;
+
+use crate::SandboxError;
+
+/// Fails.
+pub fn check_host() -> Result<(), SandboxError> {
+    Err(SandboxError::NotLinux)
+}
+
+/// Fails.
+pub fn as_owner_of_files<T>(
+    _: impl AsRef<OsStr>,
+    _: impl FnOnce(Command) -> T,
+) -> Result<T, SandboxError> {
+    Err(SandboxError::NotLinux)
+}
+
+/// Nothing that needs Linux's root can be done.
+pub fn is_rootless() -> bool {
+    true
+}
+
+/// There is none to remove.
+pub fn remove(_: &Path) -> Result<(), SandboxError> {
+    Ok(())
+}
+
+/// There is none to erase.
+pub fn erase(_: &Path) -> Result<(), SandboxError> {
+    Ok(())
+}

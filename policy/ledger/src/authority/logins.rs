@@ -1,0 +1,79 @@
+//! Reading logins into a roll. The settings for single sign-on are an invite that stays open.
+
+use std::mem::discriminant;
+
+use super::roll::Seat;
+use super::{Denied, Effect, Roll, View};
+use crate::act::{Login, Role};
+use crate::dag::{Dag, Ix};
+use crate::{Act, SignOn, SignOnSetting, SignedOn};
+
+impl Roll {
+    /// The settings that stand in the past of `at`.
+    pub(crate) fn sign_on(&self, dag: &Dag, at: Ix) -> SignOn {
+        SignOn::of(self.sign_on_settings(dag, at).into_iter())
+    }
+
+    fn sign_on_settings<'a>(&self, dag: &'a Dag, at: Ix) -> Vec<&'a SignOnSetting> {
+        let passed =
+            self.passed.iter().filter_map(|(record, _)| Some((*record, setting(dag, *record)?)));
+        let known = Vec::from_iter(passed.filter(|(it, _)| self.tally.passed_before(dag, *it, at)));
+        let stands = |(record, value): &&(Ix, &SignOnSetting)| {
+            !known.iter().rev().any(|(later, other)| {
+                discriminant(*other) == discriminant(*value)
+                    && self.tally.passed_before(dag, *record, *later)
+            })
+        };
+        known.iter().filter(stands).map(|(_, value)| *value).collect()
+    }
+
+    pub(super) fn log_in(&mut self, dag: &Dag, at: Ix, login: &Login) -> Result<(), Denied> {
+        let (claims, key) = (dag.claims(at).ok_or(Denied::Login)?, dag[at].author());
+        // Backdating gains nothing: it must also pass under each setting that did not know of it.
+        let concurrent = self.assumed.iter().filter(|curb| {
+            curb.effect == Effect::SignOn
+                && !curb.ballot.passed_before(dag, at)
+                && curb.ballot.passed_unaware_of(dag, at)
+        });
+        let concurrent = concurrent.filter_map(|curb| setting(dag, curb.ballot.record));
+        let known = self.sign_on_settings(dag, at);
+        for sign_on in [SignOn::of(known.iter().copied()), SignOn::of(concurrent.chain(known))] {
+            sign_on.admits(claims, &login.key).or(Err(Denied::Login))?;
+        }
+
+        let (member, name) = (claims.member(), claims.name().ok_or(Denied::Login)?);
+        let grants = self.by_key.get(&key).into_iter().flatten();
+        let earlier = Vec::from_iter(grants.copied().filter(|grant| dag.precedes(*grant, at)));
+        let is_theirs = |grant: &Ix| {
+            self.through(dag, *grant, at, View::Past).is_some_and(|it| it.member == member)
+        };
+        if !earlier.iter().all(is_theirs) {
+            return Err(Denied::Login);
+        }
+        self.logins.entry((member, key)).or_default().push(at);
+        if earlier.is_empty() {
+            let seat = Seat::new(at, &name, Role::Developer, false);
+            let seat = self.seats.entry(member).or_insert(seat);
+            seat.logins.push(at);
+            // Of concurrent first logins, every replica must take the same one for the first.
+            if dag.rank(at) < dag.rank(seat.first.0) {
+                (seat.first.0, seat.name) = (at, name);
+            }
+            self.grant(at, key, &login.device, member, false);
+        }
+        Ok(())
+    }
+
+    /// The newest login of the device that `device` added, if it came in by one.
+    pub(crate) fn newest_login(&self, dag: &Dag, device: Ix, sign_on: &SignOn) -> Option<SignedOn> {
+        let logins = self.logins.get(&(dag.claims(device)?.member(), dag[device].author()))?;
+        let claims = logins.iter().filter_map(|at| dag.claims(*at));
+        let newest = claims.max_by_key(|it| (it.issued(), it.account()))?;
+        let expires = newest.issued().saturating_add(sign_on.lifetime.saturating_mul(1000));
+        Some(SignedOn { account: newest.account().into(), expires })
+    }
+}
+
+fn setting(dag: &Dag, record: Ix) -> Option<&SignOnSetting> {
+    if let Act::SetSignOn(set) = dag[record].act() { Some(&set.setting) } else { None }
+}

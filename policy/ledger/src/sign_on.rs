@@ -1,0 +1,313 @@
+//! Single sign-on: what the charter says of it, and ID tokens judged by that alone.
+//!
+//! The issuer's keys are in the charter, so judging a token needs no network, and gives the same
+//! verdict for ever.
+
+use std::collections::BTreeSet;
+use std::str::FromStr;
+
+use data_encoding::BASE64URL_NOPAD;
+use openidconnect::JsonWebKey;
+use openidconnect::core::{CoreJsonWebKey, CoreJwsSigningAlgorithm};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use umbra_rules::{Invalid, Name};
+
+use crate::{Domain, Hash, MemberId, PublicKey, TeamId, Time, cbor};
+
+const DEFAULT_LIFETIME: u64 = 30 * 86_400;
+const MAX_TOKEN: usize = 64 << 10;
+/// No more of an issuer's keys are tried on a token.
+pub const MAX_ISSUER_KEYS: usize = 32;
+const CLOCK_SKEW: Time = 300_000;
+/// Those with a shared key are left out: whoever can verify one could also forge it.
+const ALGORITHMS: [&str; 9] =
+    ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "EdDSA"];
+
+/// One of the charter's settings for single sign-on.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SignOnSetting {
+    /// Whose tokens count, if anyone's.
+    Issuer(Option<Issuer>),
+    /// The id of the client for which they must be issued.
+    Client(String),
+    /// Who may join.
+    Allowed(BTreeSet<Accounts>),
+    /// For how many seconds a login lasts.
+    Lifetime(u64),
+}
+
+/// An OpenID provider.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Issuer {
+    /// As its tokens name it.
+    pub url: String,
+    /// Each a JSON Web Key.
+    pub keys: BTreeSet<String>,
+}
+
+/// Some of an issuer's accounts.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Accounts {
+    /// All of them.
+    Any,
+    /// Those with a verified address at this domain.
+    Domain(String),
+    /// The one with this verified address.
+    Address(String),
+    /// Those whose `groups` claim has this.
+    Group(String),
+}
+
+impl FromStr for Accounts {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let (text, lower) = (text.trim(), text.trim().to_ascii_lowercase());
+        let (user, domain) = lower.rsplit_once('@').unwrap_or(("", &lower));
+        match text.split_once(':') {
+            _ if text == "*" => Ok(Self::Any),
+            Some((kind, group)) if kind.eq_ignore_ascii_case("group") && !group.is_empty() => {
+                Ok(Self::Group(group.trim().into()))
+            }
+            _ if !domain.contains('.') || domain.parse::<umbra_rules::Host>().is_err() => {
+                Err(Invalid("give @example.com, bob@example.com, group:NAME or *".into()))
+            }
+            _ if ["", "*"].contains(&user) => Ok(Self::Domain(domain.into())),
+            _ => Ok(Self::Address(lower)),
+        }
+    }
+}
+
+impl std::fmt::Display for Accounts {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Any => f.write_str("*"),
+            Self::Domain(domain) => write!(f, "@{domain}"),
+            Self::Address(address) => f.write_str(address),
+            Self::Group(group) => write!(f, "group:{group}"),
+        }
+    }
+}
+
+/// What those settings come to. Nobody can log in until it has an issuer, a client and accounts.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SignOn {
+    /// Whose tokens count.
+    pub issuer: Option<Issuer>,
+    /// For which client.
+    pub client: Option<String>,
+    /// Who may join.
+    pub allowed: BTreeSet<Accounts>,
+    /// For how many seconds a login lasts.
+    pub lifetime: u64,
+}
+
+/// Why a token lets nobody in.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum LoginError {
+    #[error("the team has no single sign-on; ask an admin for an invite")]
+    Off,
+    #[error(
+        "the ID token is not signed with a key that the charter has; if the issuer has new keys, \
+         an admin takes them in with `umbra auth update-keys`"
+    )]
+    UnknownKey,
+    #[error("the ID token is malformed, or larger than 64 KiB")]
+    Malformed,
+    #[error("the ID token was issued for another device or team")]
+    OtherDevice,
+    #[error("the ID token is from another issuer or for another client; ask for a new team link")]
+    OtherClient,
+    #[error("the ID token has expired, or a clock is wrong; log in again")]
+    Stale,
+    #[error(
+        "the charter does not let this account join, or the issuer has not verified its address; \
+         an admin names accounts with `umbra team set oidc-allow`"
+    )]
+    NotAllowed,
+}
+
+impl SignOn {
+    /// The stricter reading, where there are several values of one setting.
+    pub(crate) fn of<'a>(settings: impl Iterator<Item = &'a SignOnSetting>) -> Self {
+        let (mut issuers, mut clients, mut lists, mut lifetimes) = (vec![], vec![], vec![], vec![]);
+        for setting in settings {
+            match setting.clone() {
+                SignOnSetting::Issuer(issuer) => issuers.push(issuer),
+                SignOnSetting::Client(client) => clients.push(Some(client)),
+                SignOnSetting::Allowed(list) => lists.push(list),
+                SignOnSetting::Lifetime(seconds) => lifetimes.push(seconds),
+            }
+        }
+        let issuer = issuers.into_iter().reduce(|one, other| {
+            let (one, other) = one.zip(other).filter(|(one, other)| one.url == other.url)?;
+            Some(Issuer { keys: &one.keys & &other.keys, url: one.url })
+        });
+        let client =
+            clients.into_iter().reduce(|one, other| other.filter(|it| one.as_ref() == Some(it)));
+        Self {
+            issuer: issuer.flatten(),
+            client: client.flatten(),
+            allowed: lists.into_iter().reduce(|one, other| &one & &other).unwrap_or_default(),
+            lifetime: lifetimes.into_iter().min().unwrap_or(DEFAULT_LIFETIME),
+        }
+    }
+
+    /// Judges a token that `device` has just been given. Gives its member, and the key that signed it.
+    pub fn judge(
+        &self,
+        token: &IdToken,
+        (team, device): (&TeamId, &PublicKey),
+        now: Time,
+    ) -> Result<(MemberId, &str), LoginError> {
+        let keys = self.issuer.as_ref().ok_or(LoginError::Off)?.keys.iter().take(MAX_ISSUER_KEYS);
+        let (key, claims) = keys
+            .map(|key| (key, token.verify(key, team, device)))
+            .find(|(_, claims)| !matches!(claims, Err(LoginError::UnknownKey)))
+            .ok_or(LoginError::UnknownKey)?;
+        let claims = claims?;
+        self.admits(&claims, key)?;
+        let valid = claims.issued().saturating_sub(CLOCK_SKEW)
+            ..claims.exp.saturating_mul(1000).saturating_add(CLOCK_SKEW);
+        valid.contains(&now).then(|| (claims.member(), key.as_str())).ok_or(LoginError::Stale)
+    }
+
+    /// Whether it lets in the holder of a token that `key` has signed, whatever the time.
+    pub(crate) fn admits(&self, claims: &Claims, key: &str) -> Result<(), LoginError> {
+        let (issuer, client) =
+            self.issuer.as_ref().zip(self.client.as_ref()).ok_or(LoginError::Off)?;
+        if !issuer.keys.contains(key) {
+            Err(LoginError::UnknownKey)
+        } else if claims.iss != issuer.url || !claims.is_for(client) {
+            Err(LoginError::OtherClient)
+        } else if !self.allowed.iter().any(|accounts| claims.is_among(accounts)) {
+            Err(LoginError::NotAllowed)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// An ID token, and what ties it to one device.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct IdToken {
+    /// As the issuer gave it.
+    pub text: String,
+    /// What makes the nonce of each login a new one.
+    pub salt: Hash,
+}
+
+impl IdToken {
+    /// The nonce of a token that is good for `device` in `team`, and for nothing else.
+    pub fn nonce(team: &TeamId, device: &PublicKey, salt: &Hash) -> String {
+        Hash::of(Domain::Login, &[team.0, device.0, salt.0].concat()).to_string()
+    }
+
+    /// Its claims, if `key` has signed it for `device`.
+    pub(crate) fn verify(
+        &self,
+        key: &str,
+        team: &TeamId,
+        device: &PublicKey,
+    ) -> Result<Claims, LoginError> {
+        #[derive(Deserialize)]
+        struct Header {
+            alg: String,
+            crit: Option<Value>,
+        }
+        let parts = || {
+            let (signed, signature) = self.text.rsplit_once('.')?;
+            let (header, claims) = signed.split_once('.').filter(|_| signed.len() <= MAX_TOKEN)?;
+            let Header { alg, crit: None } = decode(header)? else { return None };
+            let algorithm: CoreJwsSigningAlgorithm =
+                ALGORITHMS.contains(&&*alg).then(|| serde_json::from_value(alg.into()).ok())??;
+            Some((signed, algorithm, claims, BASE64URL_NOPAD.decode(signature.as_bytes()).ok()?))
+        };
+        let (signed, algorithm, claims, signature) = parts().ok_or(LoginError::Malformed)?;
+        let key: CoreJsonWebKey = serde_json::from_str(key).or(Err(LoginError::UnknownKey))?;
+        key.verify_signature(&algorithm, signed.as_bytes(), &signature)
+            .or(Err(LoginError::UnknownKey))?;
+        let claims: Claims = decode(claims).ok_or(LoginError::Malformed)?;
+        let is_bound = claims.nonce == Self::nonce(team, device, &self.salt);
+        is_bound.then_some(claims).ok_or(LoginError::OtherDevice)
+    }
+}
+
+fn decode<T: DeserializeOwned>(part: &str) -> Option<T> {
+    serde_json::from_slice(&BASE64URL_NOPAD.decode(part.as_bytes()).ok()?).ok()
+}
+
+/// What a verified token says. These are read here and not by a library, whose next version might
+/// judge an old record otherwise.
+#[derive(Debug, Deserialize)]
+pub(crate) struct Claims {
+    iss: String,
+    sub: String,
+    aud: Value,
+    azp: Option<String>,
+    nonce: String,
+    iat: u64,
+    exp: u64,
+    email: Option<String>,
+    #[serde(default)]
+    email_verified: Value,
+    #[serde(default)]
+    groups: Value,
+    preferred_username: Option<String>,
+}
+
+impl Claims {
+    /// An account is one member on all of its devices, so removing the member keeps it out.
+    pub(crate) fn member(&self) -> MemberId {
+        Hash::of(Domain::Login, &cbor::encode(&(&self.iss, &self.sub)))
+    }
+
+    pub(crate) fn issued(&self) -> Time {
+        self.iat.saturating_mul(1000)
+    }
+
+    /// What people know the account by.
+    pub(crate) fn account(&self) -> &str {
+        self.address().or(self.preferred_username.as_deref()).unwrap_or(&self.sub)
+    }
+
+    /// The start of that, if it makes a name, and otherwise the start of the member's id.
+    pub(crate) fn name(&self) -> Option<Name> {
+        let user = self.account().split(['@', '+']).next()?.replace([' ', '|'], "-");
+        user.parse().or_else(|_| self.member().short().parse()).ok()
+    }
+
+    fn address(&self) -> Option<&str> {
+        let is_verified = self.email_verified == true || self.email_verified == "true";
+        self.email.as_deref().filter(|_| is_verified)
+    }
+
+    fn is_for(&self, client: &str) -> bool {
+        let is_alone = !self.aud.as_array().is_some_and(|all| all.len() > 1);
+        has(&self.aud, client) && self.azp.as_ref().map_or(is_alone, |party| party == client)
+    }
+
+    fn is_among(&self, accounts: &Accounts) -> bool {
+        let address = self.address().unwrap_or_default();
+        match accounts {
+            Accounts::Any => true,
+            Accounts::Domain(domain) => {
+                address.split_once('@').is_some_and(|(_, at)| at.eq_ignore_ascii_case(domain))
+            }
+            Accounts::Address(only) => !only.is_empty() && address.eq_ignore_ascii_case(only),
+            Accounts::Group(group) => has(&self.groups, group),
+        }
+    }
+}
+
+/// Whether a claim is `wanted`, or a list with that in it.
+fn has(claim: &Value, wanted: &str) -> bool {
+    claim == wanted || claim.as_array().is_some_and(|all| all.iter().any(|it| it == wanted))
+}

@@ -1,0 +1,111 @@
+//! The narrowest rules that would allow some requests, and that a person can still read.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroU16;
+
+use crate::{Endpoint, HostPattern, Method, PathPattern, Rule, Target};
+
+/// A rule names no more paths than this. Past it, paths give way to the folders that hold them.
+const MAX_PATHS: usize = 8;
+const MAX_DEPTH: usize = 32;
+
+type Segments<'a> = Vec<&'a str>;
+
+/// Rules for exactly the hosts, ports and methods of `targets`. One whose path no rule can name is
+/// left out.
+pub fn suggest<'a>(targets: impl IntoIterator<Item = &'a Target>) -> Vec<Rule> {
+    let mut places = BTreeMap::<String, (&Endpoint, BTreeMap<&Method, BTreeSet<Segments>>)>::new();
+    for Target { endpoint, request } in targets {
+        if request.as_ref().is_none_or(|(_, path)| path.as_str().parse::<PathPattern>().is_ok()) {
+            let (_, methods) = places.entry(endpoint.to_string()).or_insert((endpoint, [].into()));
+            if let Some((method, path)) = request {
+                let segments = path.as_str().split('/').filter(|it| !it.is_empty());
+                methods.entry(method).or_default().insert(segments.collect());
+            }
+        }
+    }
+    places.into_values().flat_map(|(endpoint, methods)| rules_for(endpoint, methods)).collect()
+}
+
+fn rules_for(endpoint: &Endpoint, asked: BTreeMap<&Method, BTreeSet<Segments>>) -> Vec<Rule> {
+    let mut base = Rule::for_host(HostPattern::Exact(endpoint.host.clone()));
+    base.scheme = Some(endpoint.scheme);
+    let is_own = |port: &NonZeroU16| endpoint.scheme.default_port() == Some(port.get());
+    base.ports.extend(NonZeroU16::new(endpoint.port).filter(|port| !is_own(port)));
+    let mut by_paths = BTreeMap::<BTreeSet<PathPattern>, BTreeSet<Method>>::new();
+    for (method, paths) in asked {
+        let patterns = cover(&paths).into_iter().map(|path| format!("/{}", path.join("/")).parse());
+        if let Ok(patterns) = patterns.collect() {
+            by_paths.entry(patterns).or_default().insert(method.clone());
+        }
+    }
+    let is_tunnel = endpoint.scheme == crate::Scheme::Tcp;
+    let rules =
+        by_paths.into_iter().map(|(paths, methods)| Rule { paths, methods, ..base.clone() });
+    rules.chain(is_tunnel.then(|| base.clone())).filter_map(|it| it.into_allow().ok()).collect()
+}
+
+/// Cuts the paths at the greatest depth that leaves few enough, and keeps what each group shares.
+fn cover<'a>(paths: &'a BTreeSet<Segments<'a>>) -> Vec<&'a [&'a str]> {
+    let cut_at = |depth: usize| {
+        let mut stems: Vec<&[&str]> = Vec::new();
+        // They are in order, so a path follows those that it lies below.
+        for path in paths {
+            match stems.last_mut() {
+                Some(stem) if path.starts_with(&stem[..stem.len().min(depth)]) => {
+                    *stem = &stem[..stem.iter().zip(path).take_while(|(a, b)| a == b).count()];
+                }
+                _ => stems.push(path),
+            }
+        }
+        stems
+    };
+    let mut cuts = [usize::MAX].into_iter().chain((0..MAX_DEPTH).rev()).map(cut_at);
+    cuts.find(|stems| stems.len() <= MAX_PATHS).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn suggested(requests: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
+        let targets = Vec::from_iter(requests.into_iter().map(|request| {
+            let (method, url) = request.as_ref().split_once(' ').unwrap();
+            Target::from_url(method.parse().unwrap(), url).unwrap().0.unwrap()
+        }));
+        suggest(&targets).iter().map(Rule::to_string).collect()
+    }
+
+    #[test]
+    fn a_rule_has_only_the_host_port_methods_and_paths_that_were_asked_for() {
+        let rules = suggested([
+            "GET https://a.test/x/1?token=2",
+            "GET https://a.test/x/1/below",
+            "HEAD https://a.test/x/1/",
+            "POST https://a.test/y",
+            "GET http://a.test:8080/",
+            "CONNECT tcp://db.test:5432",
+            "GET https://b.test/x/*",
+        ]);
+        let expected = [
+            "GET http://a.test:8080 /",
+            "GET,HEAD https://a.test /x/1",
+            "POST https://a.test /y",
+            "tcp://db.test:5432",
+        ];
+        assert_eq!(rules, expected);
+    }
+
+    #[test]
+    fn only_past_eight_do_paths_give_way_to_their_folder_and_the_others_stay() {
+        let files = |count| (0..count).map(|n| format!("GET https://a.test/v1/pool/{n}/file"));
+        assert_eq!(suggested(files(8))[0].matches("/file").count(), 8);
+        let other = ["GET https://a.test/v1/user/keys/1".to_owned()];
+        for count in [8, 10_000] {
+            let rules = suggested(files(count).chain(other.clone()));
+            assert_eq!(rules, ["GET https://a.test /v1/pool /v1/user/keys/1"]);
+        }
+        let spread = (0..9).map(|n| format!("GET https://a.test/{n}"));
+        assert_eq!(suggested(spread), ["GET https://a.test /"]);
+    }
+}

@@ -1,0 +1,108 @@
+//! Templates, and the hosts that they learn from this machine's clients.
+
+use http::Response;
+use serde_json::json;
+
+use crate::harness::origin::{Origin, whole};
+use crate::harness::servers::status;
+use crate::harness::*;
+
+fn offline_team() -> Home {
+    let home = Home::new();
+    home.ok("init acme --attestation emulated");
+    home
+}
+
+fn allows(home: &Home, profile: &str, request: &str) -> bool {
+    home.run(&format!("profile check --profile {profile} {request}")).code == Some(0)
+}
+
+#[test]
+fn the_github_template_reads_and_clones_or_gives_some_repositories_whole() {
+    let home = offline_team();
+    home.ok("profile create read --template github");
+    home.ok("profile create shop --template github --repo https://github.com/acme/shop");
+    home.run("profile create other --template claude --repo acme/shop")
+        .fails(1, "--template github");
+    for (request, expected) in [
+        ("GET https://api.github.com/repos/acme/shop", [true, true]),
+        ("POST https://github.com/acme/shop.git/git-upload-pack", [true, true]),
+        ("POST https://github.com/acme/shop.git/git-receive-pack", [false, true]),
+        ("POST https://github.com/acme/shop.git/git-receive-pack?/git-upload-pack", [false, true]),
+        ("POST https://github.com/evil/x.git/git-upload-pack", [true, false]),
+        ("POST https://github.com/evil/x.git/git-receive-pack", [false, false]),
+        ("POST https://api.github.com/graphql", [false, false]),
+    ] {
+        assert_eq!(["read", "shop"].map(|it| allows(&home, it, request)), expected, "{request}");
+    }
+    home.write(
+        "block.toml",
+        r#"blocked_destinations = [{ host = "a.test", path_endings = ["/x"] }]"#,
+    );
+    home.run("profile lint block.toml").fails(1, "only an allow");
+}
+
+#[test]
+fn package_templates_learn_a_mirror_from_the_clients_settings_and_its_files_from_its_answers() {
+    let files = Origin::start();
+    let elsewhere = format!("http://{}/blob/1", files.address);
+    let target = elsewhere.clone();
+    let mirror = Origin::answering(false, move |seen| {
+        let own = format!("http://{}", seen.header("host").unwrap());
+        let text = match seen.line.split_once(' ').unwrap().1 {
+            "/py/simple/pip/" => r##"<a href="../../files/ab/pip-1.whl#sha256=0">pip-1.whl</a>"##.into(),
+            "/js/ms" => json!({"versions": {"1.0.0": {"dist": {"tarball": format!("{own}/js/ms/-/ms.tgz")}}}}).to_string(),
+            "/rs/index/config.json" => json!({"dl": format!("{own}/rs/api")}).to_string(),
+            "/js/ms/-/ms.tgz" | "/rs/api/itoa/1.0.0/download" => {
+                return Response::builder().status(302).header("location", &target).body(whole("")).unwrap();
+            }
+            _ => return status(404),
+        };
+        Response::new(whole(text))
+    });
+    let own = format!("http://{}", mirror.address);
+    let home = offline_team();
+    let cargo_home = home.file("");
+    let home = (home
+        .with("PIP_INDEX_URL", format!("http://me:hunter2@{}/py/simple", mirror.address)))
+    .with("PIP_CONFIG_FILE", "/dev/null")
+    .with("NPM_CONFIG_REGISTRY", format!("{own}/js"))
+    .with("CARGO_HOME", cargo_home.display());
+    let source = format!(
+        "source.crates-io.replace-with = 'm'\r\nsource.m.registry = 'sparse+{own}/rs/index/'"
+    );
+    home.write("config.toml", format!("\u{feff}{source}"));
+    for (name, setting, allowed) in [
+        (
+            "pip",
+            format!("PIP_INDEX_URL = \"{own}/py/simple/"),
+            vec![format!("{own}/py/files/cd/six.whl")],
+        ),
+        (
+            "npm",
+            format!("NPM_CONFIG_REGISTRY = \"{own}/js/"),
+            vec![format!("{own}/js/@a%2fb"), elsewhere.clone()],
+        ),
+        (
+            "cargo",
+            format!("MIRROR = \"sparse+{own}/rs/index/"),
+            vec![format!("{own}/rs/api/x"), elsewhere],
+        ),
+    ] {
+        home.run(&format!("profile create {name} --template {name}"))
+            .fails(0, "+ allow")
+            .stderr
+            .lacks("cannot learn");
+        home.ok(&format!("profile show {name}")).has(&setting).lacks("hunter2");
+        for url in allowed {
+            assert!(
+                allows(&home, name, &format!("GET {url}"))
+                    && !allows(&home, name, &format!("PUT {url}"))
+            );
+        }
+        assert!(!allows(&home, name, &format!("GET {own}/admin")));
+    }
+    drop(mirror);
+    home.run("profile create down --template npm").warns("cannot learn");
+    assert!(allows(&home, "down", &format!("GET {own}/js/ms")));
+}
