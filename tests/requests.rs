@@ -30,6 +30,18 @@ fn suggested_rules_let_through_what_was_blocked_and_nothing_beside_it() {
     home.ok("profile create spare");
     home.run("profile suggest --apply spare").warns("umbra cvm attach dev --profile spare");
     home.run("profile suggest --apply wrok").fails(1, "the nearest is work");
+    let terminal = terminal::Terminal::open(&home, 200, 30);
+    terminal
+        .enter("umbra profile suggest --apply work")
+        .shows("/search")
+        .shows("[y/N]")
+        .enter("n")
+        .shows("nothing was changed");
+    let id =
+        home.json("profile suggest")["allowed_destinations"][0]["id"].as_str().unwrap().to_owned();
+    home.ok(&format!("profile deny work bad.test --id {id}"));
+    home.run("profile suggest --apply work").fails(1, "would replace");
+    home.ok(&format!("profile remove-rule work {id}"));
     assert_eq!(home.json("profile suggest --apply work --wait")["state"], "applied");
     let tried = [("GET", "/docs/a"), ("POST", "/search"), ("POST", "/docs/a"), ("GET", "/docs/c")];
     assert_eq!(
@@ -110,6 +122,20 @@ fn a_diff_says_which_recent_requests_would_newly_pass_and_which_would_break() {
     home.ok("profile configure work --policy-file next.toml");
     assert_eq!(home.json("profile diff work")["replay"], expected);
     home.run("--offline profile diff work").warns("nothing is replayed").has("+ allow");
+
+    let asserting = |value: &str| {
+        let assertion = format!(
+            r#"body_assertions = [{{ kind = "json", field = "/a", allow_values = ["{value}"] }}]"#
+        );
+        rules(r#""/added""#).replace("paths", &format!("{assertion}, paths"))
+    };
+    home.attach("strict", &asserting("one"));
+    home.write("next.toml", asserting("other"));
+    let replay = &home.json("profile diff strict --policy-file next.toml")["replay"];
+    assert_eq!(replay["depends_on_body"], moved("/added", 1));
+    home.write("next.toml", rules(r#""/kept", "/added""#));
+    let replay = &home.json("profile diff work --policy-file next.toml")["replay"];
+    assert_eq!(replay["newly_blocked"], moved("/kept", 1), "its host is no longer listed");
 
     let bob = home.invite("bob");
     let proposal = bob.json("profile deny work '*.example.test' --path /kept")["record"].clone();

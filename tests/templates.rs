@@ -45,7 +45,7 @@ fn the_github_template_reads_and_clones_or_gives_some_repositories_whole() {
 #[test]
 fn package_templates_learn_a_mirror_from_the_clients_settings_and_its_files_from_its_answers() {
     let files = Origin::start();
-    let elsewhere = format!("http://{}/blob/1", files.address);
+    let elsewhere = format!("http://{}/bucket/1", files.address);
     let target = elsewhere.clone();
     let mirror = Origin::answering(false, move |seen| {
         let own = format!("http://{}", seen.header("host").unwrap());
@@ -102,7 +102,13 @@ fn package_templates_learn_a_mirror_from_the_clients_settings_and_its_files_from
         }
         assert!(!allows(&home, name, &format!("GET {own}/admin")));
     }
+    assert!(!allows(&home, "npm", &format!("GET http://{}/other/1", files.address)));
     drop(mirror);
     home.run("profile create down --template npm").warns("cannot learn");
     assert!(allows(&home, "down", &format!("GET {own}/js/ms")));
+    let home = home.with("NPM_CONFIG_REGISTRY", format!("{own}/Zq7Xw3Lk9Zq7Xw3L/js"));
+    home.run("profile create leaky --template npm")
+        .fails(1, "seems to hold a token")
+        .stderr
+        .lacks("Zq7");
 }

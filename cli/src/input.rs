@@ -124,6 +124,11 @@ pub(crate) fn confirm(yes: bool, what: &str) -> Result<()> {
     Ok(())
 }
 
+/// Lets a person see what a sandbox has had a say in, before it is signed. A script goes on.
+pub(crate) fn review(yes: bool, what: &str) -> Result<()> {
+    confirm(yes || !std::io::stdin().is_terminal(), &crate::output::tame(what))
+}
+
 /// The name of the person at the keyboard, or `me`.
 pub(crate) fn user_name() -> Name {
     let mut names = ["SUDO_USER", "USER", "LOGNAME"]

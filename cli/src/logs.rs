@@ -102,6 +102,12 @@ impl Session<'_> {
         let mut sources = self.traffic_sources(cvms).await?;
         let mut rows = self.merged(&mut sources, &newest(wanted, since)).await?;
         self.need_one(&sources)?;
+        if let Some(oldest) = rows.len().checked_sub(RECENT).and_then(|place| rows.get(place)) {
+            let since = output::clock(oldest.key().0);
+            output::warn(format_args!(
+                "this goes by the newest {RECENT} requests alone, which began at {since}"
+            ));
+        }
         Ok(rows.split_off(rows.len().saturating_sub(RECENT)))
     }
 

@@ -9,7 +9,7 @@ use serde::Serialize;
 use umbra_gateway::DESK;
 use umbra_ledger::act::Edit;
 use umbra_ledger::{Act, CvmId, Hash, ProfileId, Team, TeamProfile, Time, Version};
-use umbra_rules::{Policy, Reason, Target};
+use umbra_rules::{Candidates, Policy, Reason, Rule, Target};
 use umbra_store::Wanted;
 
 use crate::context::Session;
@@ -102,23 +102,29 @@ struct Moved {
 enum Verdict {
     Allowed,
     Blocked,
-    DependsOnBody,
+    DependsOnBody(Vec<Rule>),
 }
 
-/// `logged` is why the gateway refused it, which may be something that the log does not keep.
-fn verdict(policy: &Policy, target: &Target, logged: Option<Reason>) -> Verdict {
-    match policy.decide(target).map(|rules| (rules.need_body(), rules.permit(None))) {
+/// Under the old policy and the new. `logged` is why the gateway refused the request, which may be
+/// for something that the log does not keep.
+fn verdicts(policies: [&Policy; 2], target: &Target, logged: Option<Reason>) -> [Verdict; 2] {
+    let decided = policies.map(|policy| policy.decide(target).ok());
+    let is_listed =
+        |rules: &Candidates<'_>| rules.permit(None).is_ok_and(|it| it.private_host().is_some());
+    let is_private =
+        logged == Some(Reason::PrivateAddress) || decided[0].as_ref().is_some_and(is_listed);
+    decided.map(|rules| match rules {
         _ if matches!(logged, Some(Reason::SecretDetected | Reason::BodyUnscannable)) => {
             Verdict::Blocked
         }
-        Ok((true, _)) => Verdict::DependsOnBody,
-        Ok((_, Ok(permit)))
-            if logged != Some(Reason::PrivateAddress) || permit.private_host().is_some() =>
-        {
+        Some(rules) if !rules.conditional().is_empty() => {
+            Verdict::DependsOnBody(rules.conditional())
+        }
+        Some(rules) if is_listed(&rules) || (!is_private && rules.permit(None).is_ok()) => {
             Verdict::Allowed
         }
         _ => Verdict::Blocked,
-    }
+    })
 }
 
 impl Session<'_> {
@@ -135,7 +141,7 @@ impl Session<'_> {
             let target = traffic.decision.target().filter(|_| traffic.decision.host != DESK);
             let Some(target) = target else { continue };
             let logged = traffic.blocked().map(|(reason, _)| reason);
-            let [old, new] = policies.each_mut().map(|it| verdict(it.get(cvm), &target, logged));
+            let [old, new] = verdicts(policies.each_mut().map(|it| it.get(cvm)), &target, logged);
             replay.requests += 1;
             if old != new
                 && let Some(cvm) = policies[0].team.cvms.get(&cvm)
@@ -149,7 +155,7 @@ impl Session<'_> {
             match new {
                 Verdict::Allowed => &mut replay.newly_allowed,
                 Verdict::Blocked => &mut replay.newly_blocked,
-                Verdict::DependsOnBody => &mut replay.depends_on_body,
+                Verdict::DependsOnBody(_) => &mut replay.depends_on_body,
             }
             .push(Moved { cvm, request, count });
         }
@@ -169,7 +175,11 @@ impl std::fmt::Display for Replay {
         } else {
             ""
         };
-        write!(f, "Replayed {} of the last week.{same}", counted(self.requests, "request"))?;
+        write!(
+            f,
+            "Replayed {}, without the headers and bodies that patterns read.{same}",
+            counted(self.requests, "request")
+        )?;
         for (heading, all) in kinds.into_iter().filter(|(_, all)| !all.is_empty()) {
             write!(f, "\n{heading}:")?;
             for Moved { cvm, request, count } in all.iter().take(SHOWN) {

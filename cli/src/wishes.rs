@@ -14,6 +14,8 @@ use crate::logs;
 use crate::replay::Policies;
 
 pub(crate) const DAY: Time = 86_400_000;
+/// What a person might not see in a rule.
+pub(crate) const BELOW: &str = "with all that lies below each path";
 /// Past twice this many, only the newest so many are kept.
 const KEPT: usize = 10_000;
 

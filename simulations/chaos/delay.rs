@@ -30,5 +30,7 @@ pub(crate) fn hold_back(machine: &Machine, delay: Duration, length: Duration) ->
         }
     }
     machine.sh("iptables -F");
+    // A process that was started meanwhile may have inherited the socket.
+    queue.unbind(0).unwrap();
     count
 }

@@ -46,7 +46,7 @@ pub(crate) fn admitted(here: Place, there: Place, team: &Team) {
     trace::count("admissions checked");
     assert!(!impostors::is_at(there), "promise 4: {here} has admitted an impostor");
     assert!(team.attestation == Attestation::Emulated, "promise 9: an emulated quote has passed");
-    party::at(here).map(check_links_soon);
+    party::at(here).into_iter().for_each(check_links_soon);
 }
 
 /// Checks a replica each time that it changes.
@@ -67,7 +67,7 @@ pub(crate) async fn watch(party: &Party, running: &Running) {
                 Reading::of(founding, &running.replica.ledger().unwrap()).check(&team);
                 TEAMS.lock().insert(team.heads.clone(), team);
             }
-            party::at(party.place).map(check_links_soon);
+            party::at(party.place).into_iter().for_each(check_links_soon);
         }
         let _ = changes.changed().await;
     }

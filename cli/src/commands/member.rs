@@ -110,7 +110,13 @@ async fn remove(mut session: Session<'_>, member: &Member) -> Result<()> {
             format!("rotate the shared secret {} of profile {}", secret.binding.name, profile.name)
         })
     });
-    let chores: Vec<String> = machines.chain(secrets).collect();
+    let account = before.sign_on.issuer.iter().map(|issuer| {
+        format!(
+            "close their accounts at {}, with which they could join as somebody new",
+            issuer.url
+        )
+    });
+    let chores: Vec<String> = machines.chain(secrets).chain(account).collect();
     let when = if change.state == State::Proposed { " once it is approved" } else { "" };
     let reported = session.report(change, what);
     if !chores.is_empty() {

@@ -9,7 +9,7 @@ use umbra_rules::{Item, Name};
 
 use crate::context::{Context, Session};
 use crate::replay::Policies;
-use crate::wishes::{self, DAY, Wish, Wishes};
+use crate::wishes::{self, BELOW, DAY, Wish, Wishes};
 use crate::{input, logs, lookup, output};
 
 #[derive(Debug, clap::Subcommand)]
@@ -68,6 +68,7 @@ impl Command {
             Some(name) => session.grant(&name, vec![Item::Allow(rule)], &[wish]).await,
             None => {
                 let (act, what) = session.allowance(wish.cvm, rule, duration)?;
+                input::review(context.yes, &format!("{what}, {BELOW}"))?;
                 session.change(act, what).await
             }
         }

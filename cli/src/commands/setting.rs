@@ -234,7 +234,9 @@ async fn set_sign_on(mut session: Session<'_>, setting: SignOnSetting) -> Result
         ("oidc-allow", allowed.is_empty()),
     ];
     output::note(match keys.into_iter().find(|(_, is_unset)| *is_unset) {
-        Some((key, _)) => format!("Nobody can log in without `umbra team set {key}`."),
+        Some((key, _)) => {
+            format!("Nobody can log in without `umbra team set {key}`. Logins that exist go on.")
+        }
         None => "People join with `umbra auth login` and the link in `umbra team show`.".into(),
     });
     Ok(())

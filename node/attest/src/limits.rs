@@ -35,7 +35,8 @@ fn evidence_and_collateral_are_read_up_to_each_limit() {
         authenticate(Document::from_json(&edition.to_string()).unwrap())
     };
     let of_documents = |count| authenticate(vec![documents[0].clone(); count]);
-    let rows: [(usize, &str, &dyn Fn(usize) -> Result<(), String>); 4] = [
+    type Row<'a> = (usize, &'a str, &'a dyn Fn(usize) -> Result<(), String>);
+    let rows: [Row<'_>; 4] = [
         (64 << 10, "larger than 64 KiB", &of_quote),
         (1 << 20, "larger than 1 MiB", &of_log),
         (256 << 10, "larger than 256 KiB", &of_document),

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use umbra_ledger::act::{Binding, CvmRole, SetSecret};
 use umbra_ledger::{
-    Act, Cvm, CvmId, Domain, Hash, Ledger, Member, PublicKey, Purpose, Signature, SigningKey, Team,
-    TeamId, TeamLink, Ticket, Time,
+    Accounts, Act, Cvm, CvmId, Domain, Hash, Ledger, Member, PublicKey, Purpose, Signature,
+    SigningKey, Team, TeamId, TeamLink, Ticket, Time,
 };
 use umbra_mesh::Multiaddr;
 use umbra_rules::{Name, SecretValue};
@@ -134,7 +134,8 @@ impl Device {
         let team = self.team();
         let (issuer, client) = (team.sign_on.issuer.clone()?.url, team.sign_on.client.clone()?);
         let peers = self.some_addresses(&team, |_| true);
-        Some(TeamLink { team: team.id, issuer, client, peers, side: side(&team) })
+        let groups = team.sign_on.allowed.iter().any(|it| matches!(it, Accounts::Group(_)));
+        Some(TeamLink { team: team.id, issuer, client, groups, peers, side: side(&team) })
     }
 
     /// Those of a few nodes, running gateways first.

@@ -71,17 +71,23 @@ impl Gateway {
         (head, upload): (&Parts, &mut Upload),
         logbook: &mut Logbook,
     ) -> Result<Response<Body>, Failure> {
-        let (text, attributes) = match (&head.method, head.uri.path()) {
-            (&Method::GET, "/why") => (self.why(grant).await?, Vec::new()),
+        match (&head.method, head.uri.path()) {
+            (&Method::GET, "/why") => {
+                logbook.answered(Vec::new())?;
+                Ok(self.why(grant).await.map_or_else(
+                    |failure| failure.response(logbook.subject()),
+                    |text| text_response(StatusCode::OK, text),
+                ))
+            }
             (&Method::POST, "/request") => {
                 let plea = read_plea(upload).await?;
                 self.grants.spend(grant.cvm, MAX_LOGGED_PATH + MAX_REASON, &self.log).await;
-                (answer(grant, &plea)?, plea.attributes())
+                let text = answer(grant, &plea)?;
+                logbook.answered(plea.attributes())?;
+                Ok(text_response(StatusCode::OK, text))
             }
-            _ => return Err(Failure::client("there is only GET /why and POST /request")),
-        };
-        logbook.answered(attributes)?;
-        Ok(text_response(StatusCode::OK, text))
+            _ => Err(Failure::client("there is only GET /why and POST /request")),
+        }
     }
 
     async fn why(&self, grant: &Grant) -> Result<String, Failure> {
@@ -91,10 +97,11 @@ impl Gateway {
             self.log.clone(),
             Query { wanted, since, limit: BLOCKS_READ, ended: true, after: None },
         );
-        let look = async {
-            tokio::join!(tokio::task::spawn_blocking(move || log.query(&query)), sleep(PACE)).0
-        };
-        let Ok(Ok(page)) = grant.share.in_turn(look).await else {
+        let turn = grant.share.asking.clone().lock_owned().await;
+        sleep(PACE).await;
+        // The turn goes with the work, which a sandbox that hangs up does not stop.
+        let look = tokio::task::spawn_blocking(move || (log.query(&query), drop(turn)).0);
+        let Ok(Ok(page)) = look.await else {
             return Err(Failure::unavailable("the gateway cannot read its traffic log"));
         };
         let mut seen = HashSet::new();

@@ -43,11 +43,14 @@ struct Slot {
 pub(crate) struct Share {
     memory: Arc<Semaphore>,
     scanning: tokio::sync::Mutex<()>,
+    /// Held while the log is read for it.
+    pub(crate) asking: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Default for Share {
     fn default() -> Self {
-        Self { memory: Arc::new(Semaphore::new(MEMORY)), scanning: Default::default() }
+        let (scanning, asking) = Default::default();
+        Self { memory: Arc::new(Semaphore::new(MEMORY)), scanning, asking }
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::act::is_consent;
+use crate::act::{Login, is_consent};
 use crate::record::MAX_PARENTS;
 use crate::sign_on::Claims;
 use crate::{Act, Hash, LedgerError, PublicKey, Record, SignOnSetting, TeamId};
@@ -28,8 +28,8 @@ pub(crate) struct Dag {
     places: HashMap<Hash, Ix>,
     heads: BTreeSet<Ix>,
     keys: HashMap<PublicKey, KnownKey>,
-    /// For each key of an issuer's, the records that name it.
-    issuer_keys: HashMap<String, Vec<Ix>>,
+    /// The settings for single sign-on, passed or not.
+    sign_on: Vec<Ix>,
 }
 
 #[derive(Debug, Clone)]
@@ -68,8 +68,8 @@ impl Index<Ix> for Dag {
 
 impl Dag {
     pub(crate) fn new(team: TeamId) -> Self {
-        let (nodes, places, heads, keys, issuer_keys) = Default::default();
-        Self { team, nodes, places, heads, keys, issuer_keys }
+        let (nodes, places, heads, keys, sign_on) = Default::default();
+        Self { team, nodes, places, heads, keys, sign_on }
     }
 
     pub(crate) fn team(&self) -> TeamId {
@@ -139,8 +139,7 @@ impl Dag {
         let (ix, author) = (self.len(), record.author());
         let claims = match record.act() {
             Act::Login(login) => {
-                let claims = login.token.verify(&login.key, &self.team, &author);
-                Some(Arc::new(claims.or(Err(LedgerError::Stranger))?))
+                Some(self.vouch(login, &author, &parents).ok_or(LedgerError::Stranger)?)
             }
             _ => None,
         };
@@ -153,14 +152,7 @@ impl Dag {
         for key in introduced {
             self.keys.entry(key).or_default().introductions.push(ix);
         }
-        if let Act::SetSignOn(set) = record.act()
-            && let SignOnSetting::Issuer(Some(issuer)) = &set.setting
-        {
-            issuer
-                .keys
-                .iter()
-                .for_each(|it| self.issuer_keys.entry(it.clone()).or_default().push(ix));
-        }
+        self.sign_on.extend(matches!(record.act(), Act::SetSignOn(_)).then_some(ix));
         for parent in &parents {
             self.heads.remove(parent);
         }
@@ -183,9 +175,27 @@ impl Dag {
         Ok(())
     }
 
+    /// A login's claims, unless no settings in its past could let it in. Anybody can get some token
+    /// from a public issuer.
+    fn vouch(&self, login: &Login, author: &PublicKey, parents: &[Ix]) -> Option<Arc<Claims>> {
+        let claims = login.token.verify(&login.key, &self.team, author).ok()?;
+        let earlier = self.sign_on.iter().filter(|ix| self.is_behind(**ix, parents));
+        let settings = Vec::from_iter(earlier.filter_map(|ix| self.sign_on_setting(*ix)));
+        claims.may_pass(&settings, &login.key).then(|| claims.into())
+    }
+
+    /// What the record sets, if it is about single sign-on.
+    pub(crate) fn sign_on_setting(&self, ix: Ix) -> Option<&SignOnSetting> {
+        if let Act::SetSignOn(set) = self[ix].act() { Some(&set.setting) } else { None }
+    }
+
+    fn is_behind(&self, ix: Ix, parents: &[Ix]) -> bool {
+        parents.iter().any(|parent| *parent == ix || self.precedes(ix, *parent))
+    }
+
     /// The keys that `record` introduces, or `None` if its author is a stranger.
     fn introduced_by(&self, record: &Record, parents: &[Ix]) -> Option<Vec<PublicKey>> {
-        let in_past = |ix: &Ix| parents.iter().any(|p| p == ix || self.precedes(*ix, *p));
+        let in_past = |ix: &Ix| self.is_behind(*ix, parents);
         let earlier = |hash| self.place(hash).filter(in_past).map(|ix| self[ix].act());
         let author = record.author();
         let consents = |by, to, proof| is_consent(by, &self.team, to, proof);
@@ -199,9 +209,7 @@ impl Dag {
                 _ => false,
             }
             .then(|| vec![author]),
-            Act::Login(login) => {
-                self.issuer_keys.get(&login.key)?.iter().any(in_past).then(|| vec![author])
-            }
+            Act::Login(_) => Some(vec![author]),
             Act::Enrol(enrol) => {
                 let Act::Launch(launch) = earlier(&enrol.cvm)? else { return None };
                 consents(&launch.ticket, &author, &enrol.proof).then(|| vec![author])

@@ -20,6 +20,7 @@ const DEFAULT_LIFETIME: u64 = 30 * 86_400;
 const MAX_TOKEN: usize = 64 << 10;
 /// No more of an issuer's keys are tried on a token.
 pub const MAX_ISSUER_KEYS: usize = 32;
+const GOOGLE: &str = "https://accounts.google.com";
 const CLOCK_SKEW: Time = 300_000;
 /// Those with a shared key are left out: whoever can verify one could also forge it.
 const ALGORITHMS: [&str; 9] =
@@ -128,7 +129,7 @@ pub enum LoginError {
     Stale,
     #[error(
         "the charter does not let this account join, or the issuer has not verified its address; \
-         an admin names accounts with `umbra team set oidc-allow`"
+         an admin names accounts or groups with `umbra team set oidc-allow`"
     )]
     NotAllowed,
 }
@@ -258,6 +259,11 @@ pub(crate) struct Claims {
     email: Option<String>,
     #[serde(default)]
     email_verified: Value,
+    /// Entra's word that the address is at a domain whose owner it has verified.
+    #[serde(default)]
+    xms_edov: Value,
+    /// The Google Workspace that the account belongs to.
+    hd: Option<String>,
     #[serde(default)]
     groups: Value,
     preferred_username: Option<String>,
@@ -267,6 +273,15 @@ impl Claims {
     /// An account is one member on all of its devices, so removing the member keeps it out.
     pub(crate) fn member(&self) -> MemberId {
         Hash::of(Domain::Login, &cbor::encode(&(&self.iss, &self.sub)))
+    }
+
+    /// Whether some choice among `settings` lets it in, if `key` has signed it.
+    pub(crate) fn may_pass(&self, settings: &[&SignOnSetting], key: &str) -> bool {
+        use SignOnSetting::{Allowed, Client, Issuer};
+        let any = |fits: &dyn Fn(&SignOnSetting) -> bool| settings.iter().any(|it| fits(it));
+        any(&|it| matches!(it, Issuer(Some(it)) if it.url == self.iss && it.keys.contains(key)))
+            && any(&|it| matches!(it, Client(client) if self.is_for(client)))
+            && any(&|it| matches!(it, Allowed(all) if all.iter().any(|it| self.is_among(it))))
     }
 
     pub(crate) fn issued(&self) -> Time {
@@ -285,12 +300,14 @@ impl Claims {
     }
 
     fn address(&self) -> Option<&str> {
-        let is_verified = self.email_verified == true || self.email_verified == "true";
+        let is_verified = [&self.email_verified, &self.xms_edov]
+            .into_iter()
+            .any(|it| *it == true || it == "true");
         self.email.as_deref().filter(|_| is_verified)
     }
 
     fn is_for(&self, client: &str) -> bool {
-        let is_alone = !self.aud.as_array().is_some_and(|all| all.len() > 1);
+        let is_alone = self.aud.as_array().is_none_or(|all| all.len() <= 1);
         has(&self.aud, client) && self.azp.as_ref().map_or(is_alone, |party| party == client)
     }
 
@@ -298,6 +315,8 @@ impl Claims {
         let address = self.address().unwrap_or_default();
         match accounts {
             Accounts::Any => true,
+            // Whoever has once had mail at a domain can keep a private Google account in its name.
+            Accounts::Domain(_) if self.iss == GOOGLE && self.hd.is_none() => false,
             Accounts::Domain(domain) => {
                 address.split_once('@').is_some_and(|(_, at)| at.eq_ignore_ascii_case(domain))
             }

@@ -121,7 +121,7 @@ pub struct Device {
     pub active: bool,
     /// Whether its ticket was redeemed twice, and the issuer has yet to choose.
     pub waiting: bool,
-    /// Its newest login, if it came in by one.
+    /// Its login, if it came in by one.
     pub login: Option<SignedOn>,
 }
 

@@ -117,6 +117,8 @@ pub struct TeamLink {
     pub issuer: String,
     /// Its client's id there.
     pub client: String,
+    /// Whether the team goes by groups, so that a login must ask for them.
+    pub groups: bool,
     /// As in a ticket.
     pub peers: Vec<String>,
     /// As in a ticket.

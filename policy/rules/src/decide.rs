@@ -112,6 +112,12 @@ impl Candidates<'_> {
         self.allows.iter().all(|allow| allow.versions.iter().any(|r| !r.body_assertions.is_empty()))
     }
 
+    /// Those of them that have assertions.
+    pub fn conditional(&self) -> Vec<Rule> {
+        let rules = self.allows.iter().flat_map(|allow| &allow.versions);
+        rules.filter(|rule| rule.has_assertions()).cloned().collect()
+    }
+
     /// Completes the decision. `content` is `None` for a body too large to hold.
     pub fn permit(&self, content: Option<Content<'_>>) -> Result<Permit, Refusal> {
         let mut allows: Vec<&Arc<Allow>> = Vec::new();

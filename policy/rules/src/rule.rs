@@ -114,6 +114,8 @@ impl Rule {
             "a tcp rule needs ports"
         } else if tunnel && (self.is_about_requests() || self.looks_inside()) {
             "a tcp tunnel is not inspected, so its rule takes no methods, paths or assertions"
+        } else if self.has_assertions() && !self.path_endings.is_empty() {
+            "a rule with assertions takes no path_endings, since another spelling could dodge them"
         } else if self.traffic_log_attributes.len() > MAX_LOG_ATTRIBUTES {
             "a rule takes at most 4 traffic_log_attributes"
         } else {
@@ -154,7 +156,7 @@ impl Rule {
                 self.covers_endpoint(&target.endpoint)
                     && (self.methods.is_empty() || self.methods.contains(method))
                     && self.covers_path(path, reading)
-                    && (reading == Reading::Any || self.covers_ending(path))
+                    && self.covers_ending(path)
             }
             // A tunnel can carry any request, so a block on some requests stops all of it.
             None if reading == Reading::Any => self.covers_address(&target.endpoint),

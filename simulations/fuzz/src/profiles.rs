@@ -92,7 +92,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         host = "*.test"
         body_assertions = [{ kind = "form", field = "/f", allow_values = ["x"] }]"#;
     let utf16: Vec<u8> = form.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let template = include_bytes!("../../../cli/src/commands/profile/templates/codex.toml");
+    let template = include_bytes!("../../../cli/src/commands/profile/template/codex.toml");
     let files =
         [PROFILE.as_bytes(), json.as_bytes(), inline.as_bytes(), form.as_bytes(), &utf16, template];
     let bodies = [

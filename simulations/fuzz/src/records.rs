@@ -194,6 +194,8 @@ fn settings() -> Vec<Step> {
         (0, "host.add", cbor!({"name" => "h", "address" => "", "key" => public(2), "sealing" => HASH})),
         (0, "team.default-host", cbor!({"host" => record(11)})),
         (0, "host.remove", cbor!({"host" => record(11)})),
+        (0, "team.sign-on", cbor!({"setting" => {"issuer" => {"url" => "a", "keys" => ["{}"]}}})),
+        (0, "team.sign-on", cbor!({"setting" => {"allowed" => [{"domain" => "a.test"}]}})),
     ]
 }
 

@@ -44,7 +44,9 @@ fn change(value: &mut Value, dice: &mut Dice) {
             }
         }
         // The last byte of a stand-in says what it stands for.
-        Value::Bytes(bytes) if let Some(last) = bytes.last_mut() => *last = dice.below(24) as u8,
+        Value::Bytes(bytes) => {
+            bytes.iter_mut().rev().take(1).for_each(|last| *last = dice.below(24) as u8)
+        }
         Value::Integer(_) => {
             *value = [0, 1, 2, 3, u16::MAX.into(), u32::MAX.into(), u64::MAX][dice.below(7)].into();
         }

@@ -1,8 +1,8 @@
-//! Tickets, as any text and as any bytes under a good checksum.
+//! Tickets and team links, as any text and as any bytes under a good checksum.
 
 use data_encoding::BASE32_NOPAD;
 use umbra_ledger::act::{Attestation, CvmRole};
-use umbra_ledger::{Domain, Hash, Purpose, Ticket};
+use umbra_ledger::{Domain, Hash, Purpose, TeamLink, Ticket};
 
 use crate::samples::{HASH, key, parsed};
 
@@ -16,6 +16,10 @@ pub fn check(input: &[u8]) -> bool {
         String::from_utf8_lossy(input).into(),
         format!("{PREFIX}{}", BASE32_NOPAD.encode(&summed)),
     ];
+    if let Ok(link) = texts[1].replacen(PREFIX, "umbrateam1", 1).parse::<TeamLink>() {
+        assert_eq!(parsed::<TeamLink>(&link.to_string()).team, link.team);
+        return true;
+    }
     let Some(ticket) = texts.iter().find_map(|text| text.parse::<Ticket>().ok()) else {
         return false;
     };
@@ -52,5 +56,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         [text.as_bytes().to_vec(), bytes[..bytes.len() - CHECKSUM].to_vec()]
     };
     let purposes = [Purpose::Join(HASH), boot, host, Purpose::Bot, Purpose::Recovery];
-    purposes.into_iter().flat_map(both).collect()
+    let (issuer, client, peers) = ("https://a.test".into(), "umbra".into(), vec![address.clone()]);
+    let link = TeamLink { team: HASH, issuer, client, groups: true, peers, side: vec![HASH] };
+    purposes.into_iter().flat_map(both).chain([umbra_ledger::cbor::encode(&link)]).collect()
 }

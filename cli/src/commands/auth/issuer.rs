@@ -67,7 +67,7 @@ pub(super) async fn log_in(
     let is_offered = |scope: &Scope| {
         provider.scopes_supported().map_or(**scope == "email", |offered| offered.contains(scope))
     };
-    let scopes = ["email", "profile", "groups"].map(|scope| Scope::new(scope.into()));
+    let scopes = ["email", "profile"].into_iter().chain(link.groups.then_some("groups"));
     let (id, secret) = (ClientId::new(link.client.clone()), secret.map(ClientSecret::new));
     let client = CoreClient::from_provider_metadata(provider.clone(), id, secret)
         .set_redirect_uri(RedirectUrl::new(callback.url()?)?);
@@ -76,7 +76,7 @@ pub(super) async fn log_in(
         .authorize_url(CoreAuthenticationFlow::AuthorizationCode, CsrfToken::new_random, || {
             Nonce::new(nonce)
         })
-        .add_scopes(scopes.into_iter().filter(is_offered))
+        .add_scopes(scopes.map(|scope| Scope::new(scope.into())).filter(is_offered))
         .set_pkce_challenge(challenge);
     if provider.claims_parameter_supported() == Some(true) {
         request = request.add_extra_param("claims", CLAIMS);

@@ -1,6 +1,6 @@
 //! `profile suggest`: from what was blocked to the rules that would let it through.
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, bail};
 use itertools::Itertools;
 use serde_json::json;
 use umbra_ledger::Time;
@@ -11,7 +11,7 @@ use umbra_store::{Logged, Wanted};
 use crate::context::Session;
 use crate::output::{self, counted, tame};
 use crate::replay::{self, Policies};
-use crate::wishes::{Wish, Wishes};
+use crate::wishes::{BELOW, Wish, Wishes};
 use crate::{input, logs, lookup};
 
 /// How many causes of blocks that get no rule are named.
@@ -116,7 +116,21 @@ impl Session<'_> {
                 ),
             });
         }
-        let record = self.sign_edits(name, |_| Ok(edits))?;
+        input::review(self.context.yes || edits.is_empty(), &format!("{what}, {BELOW}"))?;
+        let record = self.sign_edits(name, |profile| {
+            // A sandbox has a say in a rule's id, and could aim at that of a block.
+            let items = profile.items();
+            match edits
+                .iter()
+                .find(|it| items.get(&it.key()).is_some_and(|old| Some(old) != it.item()))
+            {
+                Some(edit) => bail!(
+                    "that would replace {}; add it with `umbra profile allow --id`",
+                    edit.key()
+                ),
+                None => Ok(edits),
+            }
+        })?;
         self.finish(record, what).await
     }
 }

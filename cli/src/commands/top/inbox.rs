@@ -15,7 +15,7 @@ use umbra_store::Logged;
 use crate::commands::proposal;
 use crate::context::Session;
 use crate::replay::Policies;
-use crate::wishes::{DAY, Wish, Wishes};
+use crate::wishes::{BELOW, DAY, Wish, Wishes};
 
 const MAX_WISHES: usize = 200;
 
@@ -133,7 +133,7 @@ impl Item {
         let (offer, action) = match wish.rule(policies.get(wish.cvm)) {
             Ok(rule) if wish.proposal(ledger, &rule).is_some() => return None,
             Ok(rule) => (
-                format!("Key p allows {from}, for 24 h: {rule}"),
+                format!("Key p allows {from}, for 24 h: {rule}, {BELOW}"),
                 Action::Propose(wish.cvm, rule.into()),
             ),
             Err(why) => (why.to_string(), Action::None),

@@ -194,7 +194,8 @@ impl<N: Network> Reactor<N> {
             self.close(id, why);
         }
         let (team, now) = (self.replica.team(), self.replica.now());
-        let devices = self.links.values().filter(|(link, _)| link.peer().node().is_none());
+        let devices =
+            self.links.values().filter(|(link, _)| matches!(link.peer().peer(), Peer::Device));
         let logins = devices.filter_map(|(link, _)| team.as_ref()?.login_of(link.peer().key()));
         let left = logins.map(|login| Duration::from_millis(login.expires.saturating_sub(now)));
         self.next_expiry = Instant::now() + left.fold(LONGEST_WAIT, Duration::min);

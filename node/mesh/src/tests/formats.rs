@@ -111,7 +111,7 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
     golden.check("answer/attest", &answer::<Evidence>(evidence.clone()));
     golden.check("answer/health", &answer::<Health>(health));
     golden.check("answer/metrics", &answer::<Vec<wire::Metric>>(json!([{"name": "umbra_up", "help": "Up.", "value": 1}])));
-    golden.check("answer/sessions", &answer::<String>(json!("shell\0attached\01\0sh\0")));
+    golden.check("answer/sessions", &answer::<String>(json!("shell\0attached\x001\0sh\0")));
     golden.check("answer/spread", &answer::<Vec<CvmId>>(json!([ID])));
     golden.check("answer/query", &answer::<Page>(json!({"rows": [{"chain": chain, "number": 1, "what": what[0]}], "cursor": 9})));
     golden.check("answer/chains", &answer::<Listing>(json!({"chains": [[chain, 3]], "cursor": [1, 2], "more": true})));

@@ -6,7 +6,7 @@ use super::roll::Seat;
 use super::{Denied, Effect, Roll, View};
 use crate::act::{Login, Role};
 use crate::dag::{Dag, Ix};
-use crate::{Act, SignOn, SignOnSetting, SignedOn};
+use crate::{SignOn, SignOnSetting, SignedOn};
 
 impl Roll {
     /// The settings that stand in the past of `at`.
@@ -15,8 +15,10 @@ impl Roll {
     }
 
     fn sign_on_settings<'a>(&self, dag: &'a Dag, at: Ix) -> Vec<&'a SignOnSetting> {
-        let passed =
-            self.passed.iter().filter_map(|(record, _)| Some((*record, setting(dag, *record)?)));
+        let passed = self
+            .passed
+            .iter()
+            .filter_map(|(record, _)| Some((*record, dag.sign_on_setting(*record)?)));
         let known = Vec::from_iter(passed.filter(|(it, _)| self.tally.passed_before(dag, *it, at)));
         let stands = |(record, value): &&(Ix, &SignOnSetting)| {
             !known.iter().rev().any(|(later, other)| {
@@ -35,7 +37,7 @@ impl Roll {
                 && !curb.ballot.passed_before(dag, at)
                 && curb.ballot.passed_unaware_of(dag, at)
         });
-        let concurrent = concurrent.filter_map(|curb| setting(dag, curb.ballot.record));
+        let concurrent = concurrent.filter_map(|curb| dag.sign_on_setting(curb.ballot.record));
         let known = self.sign_on_settings(dag, at);
         for sign_on in [SignOn::of(known.iter().copied()), SignOn::of(concurrent.chain(known))] {
             sign_on.admits(claims, &login.key).or(Err(Denied::Login))?;
@@ -64,16 +66,28 @@ impl Roll {
         Ok(())
     }
 
-    /// The newest login of the device that `device` added, if it came in by one.
-    pub(crate) fn newest_login(&self, dag: &Dag, device: Ix, sign_on: &SignOn) -> Option<SignedOn> {
+    /// The longest-lasting login of the device that `device` added, if it came in by one.
+    pub(crate) fn best_login(&self, dag: &Dag, device: Ix) -> Option<SignedOn> {
         let logins = self.logins.get(&(dag.claims(device)?.member(), dag[device].author()))?;
-        let claims = logins.iter().filter_map(|at| dag.claims(*at));
-        let newest = claims.max_by_key(|it| (it.issued(), it.account()))?;
-        let expires = newest.issued().saturating_add(sign_on.lifetime.saturating_mul(1000));
-        Some(SignedOn { account: newest.account().into(), expires })
+        let each = logins.iter().filter_map(|at| {
+            let (claims, lifetime) =
+                (dag.claims(*at)?, self.lifetime(dag, *at).saturating_mul(1000));
+            Some((claims.issued().saturating_add(lifetime), claims.account()))
+        });
+        each.max().map(|(expires, account)| SignedOn { account: account.into(), expires })
     }
-}
 
-fn setting(dag: &Dag, record: Ix) -> Option<&SignOnSetting> {
-    if let Act::SetSignOn(set) = dag[record].act() { Some(&set.setting) } else { None }
+    /// The shortest that has held since `login`, so that a longer one revives nobody.
+    fn lifetime(&self, dag: &Dag, login: Ix) -> u64 {
+        let since =
+            self.passed.iter().filter_map(|(record, _)| match dag.sign_on_setting(*record)? {
+                SignOnSetting::Lifetime(seconds)
+                    if !self.tally.passed_before(dag, *record, login) =>
+                {
+                    Some(*seconds)
+                }
+                _ => None,
+            });
+        since.fold(self.sign_on(dag, login).lifetime, u64::min)
+    }
 }

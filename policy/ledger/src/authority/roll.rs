@@ -34,7 +34,7 @@ pub(crate) struct Seat {
     pub(crate) name: Name,
     pub(crate) bot: bool,
     /// The member's first record, and the role that it gave.
-    pub(crate) first: (Ix, Role),
+    pub(super) first: (Ix, Role),
     /// The records that have changed the role since.
     pub(super) roles: Vec<(Ix, Role)>,
     /// The first login of each device, for a member who logs in. Any of them may have come first.

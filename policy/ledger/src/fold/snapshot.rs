@@ -12,7 +12,7 @@ use crate::dag::{Dag, Ix, NOW};
 use crate::team::{DEFAULT_LOG_BUDGET, DEFAULT_QUOTA, DEFAULT_RETENTION};
 use crate::{
     Act, Cvm, CvmId, Device, Dispute, Enrolled, Hash, Host, Image, Invitation, InviteState, Member,
-    MemberId, ProfileId, Proposal, Seal, Secret, SignOn, TcbPolicy, Team, TeamProfile, Time,
+    MemberId, ProfileId, Proposal, Seal, Secret, TcbPolicy, Team, TeamProfile, Time,
 };
 
 impl Fold {
@@ -21,7 +21,6 @@ impl Fold {
         let Act::Found(found) = dag[dag.place(&dag.team())?].act() else { return None };
         let hashes = |places: &BTreeSet<Ix>| places.iter().map(|ix| dag[*ix].hash()).collect();
         let (members, hosts) = (self.members(dag, roll), self.hosts(dag));
-        let sign_on = roll.sign_on(dag, NOW);
         Some(Team {
             id: dag.team(),
             name: found.name.clone(),
@@ -59,8 +58,8 @@ impl Fold {
                 voided: hashes(&standoff.voided),
                 signatures: hashes(&standoff.signatures),
             }),
-            devices: devices(dag, roll, &sign_on),
-            sign_on,
+            devices: devices(dag, roll),
+            sign_on: roll.sign_on(dag, NOW),
             invitations: invitations(dag, roll),
             proposals: self.proposals(dag, roll),
             images: self.images(dag),
@@ -109,14 +108,20 @@ impl Fold {
             roll.devices.keys().filter_map(|device| roll.through(dag, *device, NOW, View::All));
         let roles: HashMap<MemberId, Role> =
             signers.map(|signer| (signer.member, signer.role)).collect();
+        // Nobody has approved the name of one who logs in, so they get it only if nobody else wants it.
+        let mut wanted = HashMap::<&Name, usize>::new();
+        let present = roll.seats.iter().filter(|(id, _)| roles.contains_key(id));
+        present.for_each(|(_, seat)| *wanted.entry(&seat.name).or_default() += 1);
         let mut names = Names::default();
-        // Nobody has approved the name of one who logs in, so it cannot displace another's.
-        let mut seats = Vec::from_iter(&roll.seats);
-        seats.sort_by_key(|(_, seat)| seat.logins.first().map(|_| dag.rank(seat.first.0)));
-        let members = seats.into_iter().map(|(id, seat)| {
+        let members = roll.seats.iter().map(|(id, seat)| {
             let role = roles.get(id).copied();
-            let name =
-                if role.is_some() { names.claim(None, &seat.name, id) } else { seat.name.clone() };
+            let name = match role {
+                None => seat.name.clone(),
+                Some(_) if !seat.logins.is_empty() && wanted[&seat.name] > 1 => {
+                    suffixed(&seat.name, id)
+                }
+                Some(_) => names.claim(None, &seat.name, id),
+            };
             let quota = self.quota(Some(*id)).or(self.quota(None)).unwrap_or(DEFAULT_QUOTA);
             (*id, Member { id: *id, name, role, bot: seat.bot, quota })
         });
@@ -345,7 +350,7 @@ impl Fold {
     }
 }
 
-fn devices(dag: &Dag, roll: &Roll, sign_on: &SignOn) -> Vec<Device> {
+fn devices(dag: &Dag, roll: &Roll) -> Vec<Device> {
     let mut devices: Vec<Ix> = roll.devices.keys().copied().collect();
     devices.sort_by_key(|device| dag.rank(*device));
     let device = |at: Ix| {
@@ -357,7 +362,7 @@ fn devices(dag: &Dag, roll: &Roll, sign_on: &SignOn) -> Vec<Device> {
             member: grant.member,
             active: roll.signer(dag, &grant.key, NOW, View::All).is_some_and(|s| s.device == at),
             waiting: roll.is_waiting(dag, at),
-            login: roll.newest_login(dag, at, sign_on),
+            login: roll.best_login(dag, at),
         }
     };
     devices.into_iter().map(device).collect()
@@ -390,10 +395,11 @@ struct Names(HashSet<(Option<MemberId>, Name)>);
 
 impl Names {
     fn claim(&mut self, scope: Option<MemberId>, name: &Name, claimant: &Hash) -> Name {
-        if self.0.insert((scope, name.clone())) {
-            return name.clone();
-        }
-        let stem: String = name.as_str().chars().take(50).collect();
-        format!("{stem}-{}", claimant.short()).parse().unwrap_or_else(|_| name.clone())
+        if self.0.insert((scope, name.clone())) { name.clone() } else { suffixed(name, claimant) }
     }
+}
+
+fn suffixed(name: &Name, claimant: &Hash) -> Name {
+    let stem: String = name.as_str().chars().take(50).collect();
+    format!("{stem}-{}", claimant.short()).parse().unwrap_or_else(|_| name.clone())
 }

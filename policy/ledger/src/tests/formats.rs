@@ -236,7 +236,14 @@ fn tickets(golden: &mut Golden) {
     ];
     golden.each("purpose", &purposes);
     let (issuer, client) = ("https://id.example.test".into(), "umbra".into());
-    let link = TeamLink { team: TEAM, issuer, client, peers: vec![ADDRESS.into()], side: vec![ID] };
+    let link = TeamLink {
+        team: TEAM,
+        issuer,
+        client,
+        groups: true,
+        peers: vec![ADDRESS.into()],
+        side: vec![ID],
+    };
     assert_eq!(golden.kept("team-link", &link.to_string()).parse(), Ok(link));
     for (number, purpose) in purposes.into_iter().enumerate() {
         let made = Ticket {

@@ -24,7 +24,8 @@ fn a_record_is_taken_up_to_each_of_its_limits() {
         let act = SetPccs { url: Some("x".repeat(size - 10)) }.into();
         Record::sign(&key(0, 0), Some(history.id()), history.heads(), 0, &act)
     };
-    let rows: [(usize, &dyn Fn(usize) -> Result<Record, RecordError>); 4] = [
+    type Make<'a> = &'a dyn Fn(usize) -> Result<Record, RecordError>;
+    let rows: [(usize, Make<'_>); 4] = [
         (8 << 20, &|size| filler(&history, "future", 1, size)),
         (256 << 10, &public),
         (256, &|parents| filler(&history, "future", parents, 0)),

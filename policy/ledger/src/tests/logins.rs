@@ -84,6 +84,7 @@ fn a_token_counts_only_for_the_charters_issuer_client_and_accounts() {
     for (changes, refusal) in [
         (json!({}), None),
         (json!({"email": "EVE@partner.test", "email_verified": "true"}), None),
+        (json!({"email_verified": null, "xms_edov": true}), None),
         (json!({"email": null, "groups": ["ops", "eng"]}), None),
         (json!({"aud": ["umbra", "other"], "azp": "umbra"}), None),
         (json!({"aud": ["umbra", "other"]}), Some(LoginError::OtherClient)),
@@ -100,7 +101,9 @@ fn a_token_counts_only_for_the_charters_issuer_client_and_accounts() {
         let judged = team.sign_on.judge(&token, (&team.id, &device.public()), ISSUED);
         assert_eq!(judged.err(), refusal, "{changes}");
         history.log_in(history.heads(), 0, changes);
-        let role = history.team().member_with(&device.public()).and_then(|it| it.role);
+        let mut ledger = Ledger::new(history.id());
+        assert_eq!(ledger.extend(history.records).is_ok(), refusal.is_none());
+        let role = ledger.team().unwrap().member_with(&device.public()).and_then(|it| it.role);
         assert_eq!(role, refusal.is_none().then_some(Role::Developer));
     }
 }
@@ -224,5 +227,29 @@ fn a_members_sandboxes_close_when_their_login_expires_and_no_invite_gets_round_t
     assert_eq!(closed(&history, ISSUED + MONTH), None);
     assert_eq!(history.team().devices.iter().filter(|it| it.login.is_some()).count(), 1);
     history.set(SignOnSetting::Lifetime(60));
+    history.set(SignOnSetting::Lifetime(MONTH));
     assert!(closed(&history, ISSUED + MONTH + 60_000).is_some());
+}
+
+#[test]
+fn nobody_gets_a_name_that_two_accounts_want_however_early_one_claims_it() {
+    let mut history = History::with_sign_on();
+    let early = history.heads();
+    history.set(SignOnSetting::Lifetime(60));
+    history.log_in(history.heads(), 0, json!({}));
+    assert_eq!(history.holder(0).unwrap().name.as_str(), "bob");
+    history.log_in(early, 1, json!({"sub": "8", "email": "bob+x@example.test"}));
+    assert!([0, 1].iter().all(|it| history.holder(*it).unwrap().name.as_str().starts_with("bob-")));
+}
+
+#[test]
+fn at_google_a_domain_means_its_workspace() {
+    let (mut history, url) = (History::with_sign_on(), "https://accounts.google.com");
+    history.set(SignOnSetting::Issuer(Some(Issuer { url: url.into(), keys: [jwk(0)].into() })));
+    let (team, device) = (history.team(), laptop(0));
+    let passes = [Some("example.test"), None].map(|hd| {
+        let token = history.login(&device, 0, json!({"iss": url, "hd": hd})).token;
+        team.sign_on.judge(&token, (&team.id, &device.public()), ISSUED).is_ok()
+    });
+    assert_eq!(passes, [true, false]);
 }

@@ -31,6 +31,11 @@ impl<'a> Archive<'a> {
                 "{url} has a password here; a sandbox gets it through `umbra secret set` and an injection"
             ));
         }
+        ensure!(
+            url.query().is_none() && !url.path().split('/').any(looks_like_a_token),
+            "the URL of its index at {} seems to hold a token, which a profile would show to all; write its rule by hand",
+            url.authority()
+        );
         let mut archive = Self { is_private: is_private(&url), url: url.clone(), file };
         archive.allow(&url, url.path()).map(|()| archive)
     }
@@ -73,13 +78,20 @@ impl<'a> Archive<'a> {
         bail!("it redirects more than {MAX_REDIRECTS} times")
     }
 
-    /// On the index's own host, the folder beside the index's that `url` is in. Elsewhere, all.
+    /// On the index's own host, the folder beside the index's that `url` is in. On another, which
+    /// may be shared, the first folder, unless that is different for each package.
     fn folder_for(&self, url: &Url) -> String {
         let (ours, theirs) = (self.url.path().split('/'), url.path().split('/'));
         let shared = ours.zip(theirs.clone()).take_while(|(a, b)| a == b).count();
         match url.origin() == self.url.origin() {
             true => Vec::from_iter(theirs.take(shared + 1)).join("/"),
-            false => "/".into(),
+            false => {
+                let is_word = |it: &&str| {
+                    it.len() > 4 && it.chars().all(|c| c.is_ascii_alphabetic() || "-_.".contains(c))
+                };
+                let folder = theirs.clone().nth(1).filter(is_word).filter(|_| theirs.count() > 2);
+                format!("/{}", folder.unwrap_or_default())
+            }
         }
     }
 
@@ -109,4 +121,10 @@ fn is_private(url: &Url) -> bool {
     let addresses =
         url.host_str().and_then(|host| (host.trim_matches(['[', ']']), 0).to_socket_addrs().ok());
     addresses.into_iter().flatten().any(|address| !is_public(address.ip()))
+}
+
+fn looks_like_a_token(segment: &str) -> bool {
+    segment.len() >= 16
+        && segment.chars().all(|c| c.is_ascii_alphanumeric())
+        && segment.chars().any(|c| !c.is_ascii_lowercase())
 }
