@@ -19,12 +19,17 @@ mod web;
 mod wishes;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Parser;
 use context::{Context, Globals};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// How long a spare thread is kept. They take turns, and each has a heap of its own, so under a longer
+/// time a busy node keeps every thread that a burst has ever needed.
+const SPARE_THREAD: Duration = Duration::from_millis(100);
 
 /// Run AI coding agents with approvals off, in a sandbox whose only way out is an attested gateway.
 #[derive(Debug, Parser)]
@@ -49,7 +54,9 @@ fn main() -> ExitCode {
         }
     };
     let own_failure = cli.command.runs_remote_command().then_some(exit::OWN_FAILURE);
-    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = runtime.enable_all().thread_keep_alive(SPARE_THREAD).build();
+    let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome =
             runtime.block_on(async { cli.command.run(&Context::new(cli.globals)?).await });
         // A read of standard input cannot be cancelled, so it is not waited for.

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout_at};
 use umbra_ledger::act::{CvmRole, Role};
 use umbra_ledger::audit::{Chain, Event, Segment};
 use umbra_ledger::{CvmId, MemberId, PublicKey, Team};
@@ -85,7 +85,8 @@ pub(crate) async fn serve(
         (Request::Chains { cursor, wait }, Some(rights)) => {
             let (mut grown, mut cursor) = (log.watch(), cursor);
             let mut list = || {
-                let mut listing = blocking(|| log.chains(cursor)).map_err(failed)?;
+                // This reads a few cached pages and waits for no writer, so it needs no thread of its own.
+                let mut listing = log.chains(cursor).map_err(failed)?;
                 listing.chains.retain(|(chain, _)| rights.cover(chain));
                 cursor = listing.cursor;
                 Ok(listing)
@@ -93,9 +94,13 @@ pub(crate) async fn serve(
             if !wait {
                 let _ = blocking(|| log.flush());
             }
-            let mut listing = list();
-            if wait && listing.as_ref().is_ok_and(|it| it.chains.is_empty() && !it.more) {
-                let _ = timeout(NO_NEWS, grown.changed()).await;
+            let (mut listing, end) = (list(), Instant::now() + NO_NEWS);
+            // Most of what grows at a gateway is not for this peer, which need not hear of that.
+            while wait
+                && listing.as_ref().is_ok_and(|it| it.chains.is_empty() && !it.more)
+                && timeout_at(end, grown.changed()).await.is_ok()
+                && Instant::now() < end
+            {
                 listing = list();
             }
             wire::answer(stream, listing).await
@@ -201,7 +206,7 @@ async fn copy(
     cursor: (u64, u64),
 ) -> Result<(u64, u64), MeshError> {
     let (listing, _): (Listing, _) = link.ask(&Request::Chains { cursor, wait: true }).await?;
-    let mut wanted = blocking(|| log.lacking(&listing.chains))?;
+    let mut wanted = log.lacking(&listing.chains)?;
     let knows = |team: &Team, (chain, held): &(Chain, u64)| {
         *held > 0 || team.cvm_with(&chain.node).is_some()
     };
