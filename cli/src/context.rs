@@ -103,12 +103,17 @@ impl Context {
         }
     }
 
+    /// The device, with no node asked.
+    pub(crate) async fn unsynced(&self) -> Result<Session<'_>> {
+        Ok(Session { context: self, device: self.device().await?, link: None })
+    }
+
     /// The device, synced with a node if one answers promptly.
     pub(crate) async fn session(&self) -> Result<Session<'_>> {
-        let device = self.device().await?;
         if self.offline {
-            return Ok(Session { context: self, device, link: None });
+            return self.unsynced().await;
         }
+        let device = self.device().await?;
         let link = match device.connect_any(PROMPTLY).await {
             Ok(connection) => Some(connection.link),
             Err(error @ MeshError::Forbidden(_)) => return Err(error.into()),

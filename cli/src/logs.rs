@@ -8,7 +8,7 @@ use anyhow::{Context as _, Result};
 use futures::future::join_all;
 use futures::stream::{FuturesUnordered, StreamExt};
 use tokio::time::{sleep, timeout};
-use umbra_ledger::act::{CvmRole, Role};
+use umbra_ledger::act::CvmRole;
 use umbra_ledger::audit::Traffic;
 use umbra_ledger::{Cvm, CvmId, Time};
 use umbra_mesh::wire::Request;
@@ -89,7 +89,7 @@ impl Session<'_> {
             let is_wanted = |cvm: &Cvm| {
                 cvm.role == CvmRole::Dev
                     && cvms.is_none_or(|cvms| cvms.contains(&cvm.id))
-                    && (cvm.owner == me.id || me.role != Some(Role::Developer))
+                    && me.may_watch(cvm)
             };
             sources.extend(self.reach(is_wanted).await);
         }
@@ -132,7 +132,7 @@ impl Session<'_> {
     }
 
     async fn link_to(&self, cvm: &Cvm) -> Result<Link, MeshError> {
-        match self.link.as_ref().filter(|link| link.peer().node() == Some((cvm.id, cvm.role))) {
+        match self.link.as_ref().filter(|link| link.leads_to(cvm)) {
             Some(link) => Ok(link.clone()),
             None => Ok(self.device.connect(cvm, PROMPTLY).await?.link),
         }

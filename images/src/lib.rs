@@ -1,7 +1,8 @@
 //! Recipes for images, embedded in the binary, and building them into a cache.
 //!
 //! Building runs mmdebstrap, which fetches packages from this machine's own apt sources, and npm;
-//! or, for a team's own image, skopeo and umoci. A CVM image takes only what its lock pins.
+//! or, for a team's own image, skopeo and umoci. A CVM image takes only what its lock pins. It holds no
+//! key, and asks no node.
 
 mod apt;
 mod build;

@@ -8,7 +8,7 @@ use tokio::sync::{Mutex, mpsc};
 use tokio::task::block_in_place;
 use tokio_util::io::InspectWriter;
 use umbra_gateway::Gateway;
-use umbra_ledger::act::{CvmRole, Role};
+use umbra_ledger::act::CvmRole;
 use umbra_ledger::audit::Event;
 use umbra_ledger::{OpeningKey, PublicKey, Team};
 use umbra_mesh::wire::{self, Health, Request};
@@ -148,5 +148,5 @@ impl Server {
 }
 
 fn is_admin(team: &Team, key: &PublicKey) -> bool {
-    team.member_with(key).is_some_and(|member| member.role == Some(Role::Admin))
+    team.member_with(key).is_some_and(|member| member.is_admin())
 }

@@ -4,10 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 use umbra_ledger::act::Idle;
-use umbra_store::StoreError;
 
 use crate::Node;
 
@@ -47,11 +45,7 @@ impl Activity {
             if is_used || !is_on {
                 used = Instant::now();
             } else if can_tell && team.idle_stop.is_some_and(|limit| used.elapsed() >= limit) {
-                let act = Idle { enrolment: node.enrolment };
-                let sign = || node.replica.sign(&node.key, |_| Ok::<_, StoreError>(act.into()));
-                if let Err(error) = block_in_place(sign) {
-                    tracing::error!("cannot stop the idle CVM: {error}");
-                }
+                node.sign("stop the idle CVM", Idle { enrolment: node.enrolment }.into());
                 used = Instant::now();
             }
         }

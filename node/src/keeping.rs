@@ -3,39 +3,23 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 use umbra_ledger::act::{CvmRole, KeepKey};
 use umbra_ledger::{Cvm, DiskKey, KeptKey, Team};
 use umbra_mesh::unlock::Locked;
-use umbra_store::StoreError;
 
 use crate::Node;
 
-const PACE: Duration = Duration::from_secs(1);
 const LOOK: Duration = Duration::from_secs(10);
 
 /// Sees to it that whoever may unlock this node can. Runs for as long as the node does.
 pub(crate) async fn share(node: &Node, key: Option<&DiskKey>) {
     let Some(key) = key else { return std::future::pending().await };
-    let (mut team, mut collateral) = (node.replica.watch(), node.replica.collateral().watch());
-    loop {
-        let current = team.borrow_and_update().clone();
-        let kept =
-            block_in_place(|| current.and_then(|team| due(node, &team, key))).unwrap_or_default();
-        if !kept.is_empty() {
-            let act = KeepKey { cvm: node.cvm, kept };
-            let sign = || node.replica.sign(&node.key, |_| Ok::<_, StoreError>(act.into()));
-            if let Err(error) = block_in_place(sign) {
-                tracing::error!("cannot give the disk key to a new keeper: {error}");
-            }
-            sleep(PACE).await;
-        }
-        tokio::select! {
-            _ = team.changed() => {}
-            _ = collateral.changed() => {}
-        }
-    }
+    let act = |team: &Team| {
+        let kept = due(node, team, key).filter(|kept| !kept.is_empty())?;
+        Some(KeepKey { cvm: node.cvm, kept }.into())
+    };
+    node.keep_signing("give the disk key to a new keeper", act).await;
 }
 
 fn due(node: &Node, team: &Team, key: &DiskKey) -> Option<Vec<KeptKey>> {
@@ -61,8 +45,7 @@ pub(crate) async fn release(node: &Node) {
         let (Some(team), links) = (node.replica.team(), node.mesh.links().borrow().clone()) else {
             continue;
         };
-        let is_linked =
-            |cvm: &Cvm| links.iter().any(|it| it.peer().node() == Some((cvm.id, cvm.role)));
+        let is_linked = |cvm: &Cvm| links.iter().any(|it| it.leads_to(cvm));
         let absent = team.gateways().filter(|it| it.should_run() && !is_linked(it));
         join_all(
             absent

@@ -5,6 +5,7 @@ mod boot;
 mod collateral;
 mod dev;
 mod disk;
+mod duties;
 mod gateway;
 mod gateways;
 mod hosts;
@@ -17,12 +18,11 @@ mod reseal;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use identity::Identity;
 pub use locked::unlock;
 use tokio::sync::mpsc;
-use umbra_ledger::act::{CvmRole, Power};
+use umbra_ledger::act::CvmRole;
 use umbra_ledger::{CvmId, DiskKey, Hash, Purpose, SigningKey, Ticket, Time};
 use umbra_mesh::wire::{self, Declined};
 use umbra_mesh::{Incoming, Mesh, MeshError, Multiaddr, NodeConfig, Stream};
@@ -31,11 +31,6 @@ use umbra_store::{AuditLog, NodeFolder, Replica, StoreError};
 
 /// How many requests may wait for the node to take them up.
 const MAX_WAITING: usize = 8192;
-/// The longest between two looks for audit entries to drop.
-const EXPIRY: Duration = Duration::from_secs(600);
-const FIRST_SYNC: Duration = Duration::from_secs(120);
-/// How long a guest stays on once it is stopped, so that its peers get its last records and entries.
-const FAREWELL: Duration = Duration::from_secs(5);
 
 /// What a node is started with.
 pub struct Options {
@@ -157,97 +152,6 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
         None => dev::run(&node, options.cache, options.sandbox_image, incoming, end).await,
     };
     ended.and(node.log.flush().map_err(Into::into))
-}
-
-impl Node {
-    async fn gone(&self) {
-        let mut team = self.replica.watch();
-        let power = |team: &umbra_ledger::Team| team.cvms.get(&self.cvm).map(|cvm| cvm.power);
-        tokio::select! {
-            () = self.mesh.dismissed() => {}
-            () = self.expired() => {}
-            () = async {
-                drop(team.wait_for(|team| team.as_deref().and_then(power) == Some(Power::Terminated)).await);
-                // Whoever brought the news is still owed the answer that it is stored.
-                tokio::time::sleep(Duration::from_millis(500)).await;
-            } => {}
-        }
-        tracing::info!(
-            "the CVM is terminated or past its time, or its owner is removed or over quota"
-        );
-    }
-
-    /// Resolves in a guest whose CVM has been stopped, so that the machine turns itself off.
-    async fn stopped(&self) {
-        if !self.is_guest {
-            return std::future::pending().await;
-        }
-        let mut team = self.replica.watch();
-        let wish = |team: &Option<Arc<umbra_ledger::Team>>| {
-            Some(team.as_ref()?.cvms.get(&self.cvm)?.should_run())
-        };
-        // Its disk remembers the last stop, and the start has yet to be heard of.
-        let _ = tokio::time::timeout(FIRST_SYNC, team.wait_for(|it| wish(it) == Some(true))).await;
-        loop {
-            let _ = team.wait_for(|it| wish(it) == Some(false)).await;
-            tokio::time::sleep(FAREWELL).await;
-            if wish(&team.borrow()) == Some(false) {
-                return;
-            }
-        }
-    }
-
-    /// The replica finds damage as it opens, and later when it stores a change.
-    async fn keep_logging_damage(&self) {
-        let mut team = self.replica.watch();
-        loop {
-            self.replica.take_damage().iter().for_each(|it| self.log.record_damage(it.to_string()));
-            let _ = team.changed().await;
-        }
-    }
-
-    /// Drops audit entries as they pass the retention time.
-    async fn keep_expiring(&self) {
-        let mut team = self.replica.watch();
-        loop {
-            let retention = team.borrow_and_update().as_ref().map(|team| team.retention);
-            if let Some(retention) = retention {
-                let (log, oldest) = (
-                    self.log.clone(),
-                    umbra_store::now().saturating_sub(retention.as_millis() as u64),
-                );
-                if let Ok(Err(error)) =
-                    tokio::task::spawn_blocking(move || log.expire(oldest)).await
-                {
-                    tracing::error!("cannot drop old audit entries: {error}");
-                }
-            }
-            let pause =
-                retention.map_or(EXPIRY, |it| (it / 10).clamp(Duration::from_secs(1), EXPIRY));
-            let _ = tokio::time::timeout(
-                pause,
-                team.wait_for(|team| team.as_ref().map(|it| it.retention) != retention),
-            )
-            .await;
-        }
-    }
-
-    async fn expired(&self) {
-        let mut team = self.replica.watch();
-        let expires =
-            |team: &Option<Arc<umbra_ledger::Team>>| team.as_ref()?.cvms.get(&self.cvm)?.expires;
-        let expires = team
-            .wait_for(|team| expires(team).is_some())
-            .await
-            .ok()
-            .and_then(|team| expires(&team));
-        // A timer stands still while a laptop sleeps, so the clock is read again and again.
-        while let Some(left @ 1..) =
-            expires.map(|expires| expires.saturating_sub(umbra_store::now()))
-        {
-            tokio::time::sleep(Duration::from_millis(left.min(10_000))).await;
-        }
-    }
 }
 
 /// Serves each request on a task of its own.

@@ -1,6 +1,5 @@
 //! What a node says of itself: its health to any peer, and its figures to those who may see them.
 
-use umbra_ledger::act::Role;
 use umbra_mesh::wire::{self, Health, Metric};
 use umbra_mesh::{Admitted, MeshError, Stream};
 
@@ -27,9 +26,9 @@ impl Node {
         own: &[Figure],
     ) -> Result<(), MeshError> {
         let may_see = self.replica.team().is_some_and(|team| {
-            let owner = team.cvms.get(&self.cvm).map(|cvm| cvm.owner);
-            let member = team.member_with(device.key());
-            member.is_some_and(|it| it.role != Some(Role::Developer) || Some(it.id) == owner)
+            team.member_with(device.key())
+                .zip(team.cvms.get(&self.cvm))
+                .is_some_and(|(it, cvm)| it.may_watch(cvm))
         });
         if !may_see {
             return forbid(stream, "a developer sees only the metrics of their own CVMs").await;

@@ -1,9 +1,7 @@
 //! A gateway passing secrets on to other gateways, where their setters have accepted the image.
 
-use tokio::task::block_in_place;
 use umbra_ledger::act::Reseal;
 use umbra_ledger::{Hash, OpeningKey, Seal, Team};
-use umbra_store::StoreError;
 
 use crate::Node;
 
@@ -12,25 +10,11 @@ const MAX_SEALS: usize = 100;
 
 /// Runs for as long as the node does.
 pub(crate) async fn keep_resealing(node: &Node, key: &OpeningKey) {
-    let (mut team, mut collateral) = (node.replica.watch(), node.replica.collateral().watch());
-    loop {
-        let current = team.borrow_and_update().clone();
-        let seals =
-            block_in_place(|| current.map(|team| due(node, &team, key))).unwrap_or_default();
-        if !seals.is_empty() {
-            let sign =
-                || node.replica.sign(&node.key, |_| Ok::<_, StoreError>(Reseal { seals }.into()));
-            if let Err(error) = block_in_place(sign) {
-                tracing::error!("cannot pass secrets on to a new gateway: {error}");
-            }
-            // Should a seal not count, it would be made again; this keeps that from being a flood.
-            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-        }
-        tokio::select! {
-            _ = team.changed() => {}
-            _ = collateral.changed() => {}
-        }
-    }
+    let act = |team: &Team| {
+        let seals = due(node, team, key);
+        (!seals.is_empty()).then(|| Reseal { seals }.into())
+    };
+    node.keep_signing("pass secrets on to a new gateway", act).await;
 }
 
 fn due(node: &Node, team: &Team, key: &OpeningKey) -> Vec<(Hash, Seal)> {

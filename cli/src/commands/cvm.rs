@@ -13,9 +13,9 @@ use umbra_ledger::{Cvm, CvmId, Team};
 use umbra_mesh::Multiaddr;
 use umbra_rules::{Name, Rule};
 
+use super::fleet::Fleet;
 use super::launch::{LaunchArgs, SizeArgs, attachable, check_trusted};
 use super::profile::RuleArgs;
-use super::provider::Fleet;
 use super::reseal::{forgets, held_only_by};
 use crate::change::{Change, State};
 use crate::context::{Context, PROMPTLY, Session};
@@ -177,7 +177,7 @@ async fn state(session: &Session<'_>, cvm: &Cvm) -> &'static str {
         .as_ref()
         .and_then(|link| link.peer().node())
         .is_some_and(|(id, _)| id == cvm.id);
-    if cvm.power == Power::Terminated || cvm.has_expired(umbra_store::now()) {
+    if cvm.is_over(umbra_store::now()) {
         "terminated"
     } else if !cvm.should_run()
         || (is_up == Some(false) && !local.is_some_and(|local| local.has_crashed()))
@@ -323,7 +323,7 @@ impl Session<'_> {
         let record = self.sign(|_| Ok(Some(Update { cvm: cvm.id, image, size }.into())))?;
         if self.team().cvms.get(&cvm.id).map(|it| it.revision) == record {
             // The node that is about to end may be the one that this device is linked to.
-            if self.link.as_ref().is_some_and(|it| it.peer().node() == Some((cvm.id, cvm.role))) {
+            if self.link.as_ref().is_some_and(|it| it.leads_to(cvm)) {
                 self.link = None;
             }
             if let Some(local) = local {

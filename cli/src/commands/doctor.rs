@@ -34,7 +34,7 @@ fn finding(check: &str, state: State, detail: impl ToString) -> Finding {
 }
 
 pub(super) async fn run(context: &Context) -> Result<()> {
-    let session = context.device().await.map(|device| Session { context, device, link: None });
+    let session = context.unsynced().await;
     let mut findings = vec![host(session.as_ref().ok())];
     findings.extend(
         umbra_sandbox::program("ssh", "openssh-client")

@@ -7,7 +7,7 @@ use futures::future::join_all;
 use serde_json::json;
 use umbra_ledger::act::{AddHost, RemoveHost};
 use umbra_ledger::{Host, OpeningKey, Purpose, SigningKey, Team};
-use umbra_mesh::hosts::Address;
+use umbra_mesh::Address;
 use umbra_rules::Name;
 
 use crate::context::{Context, Session};

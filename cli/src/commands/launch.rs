@@ -11,7 +11,7 @@ use umbra_ledger::{
 };
 use umbra_rules::{Name, Policy};
 
-use super::provider::Fleet;
+use super::fleet::Fleet;
 use crate::change::{Change, State};
 use crate::context::{Context, Session};
 use crate::defaults::Defaults;

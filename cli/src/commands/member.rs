@@ -2,10 +2,11 @@
 
 use anyhow::{Result, bail};
 use serde_json::json;
+use umbra_images::CvmImage;
 use umbra_ledger::act::{
     self, AddBot, Choose, CvmRole, RemoveDevice, RemoveMember, Role, SetQuota, SetRole,
 };
-use umbra_ledger::{Device, Member, MemberId, Purpose, SigningKey, Team};
+use umbra_ledger::{Device, Member, MemberId, PublicKey, Purpose, SigningKey, Team};
 use umbra_rules::Name;
 
 use crate::change::State;
@@ -167,13 +168,10 @@ impl DeviceCommand {
                 let device =
                     find_device(&team, session.device.member()?.id, &device, |it| it.active)?;
                 let what = format!("remove device {}", label(device));
-                super::start::warn_of_last_keeper(&team, &device.key);
+                warn_of_last_keeper(&team, &device.key);
                 input::confirm(context.yes, &what)?;
                 if team.threshold > 1
-                    && team
-                        .members
-                        .get(&device.member)
-                        .is_some_and(|it| it.role == Some(Role::Admin))
+                    && team.members.get(&device.member).is_some_and(|it| it.is_admin())
                 {
                     output::note(
                         "What that device backdates stays valid until the other admins have signed some change after this one.",
@@ -254,5 +252,15 @@ impl QuotaCommand {
         session
             .change(SetQuota { member, cvms }, format_args!("set {whose} to {cvms} dev CVMs"))
             .await
+    }
+}
+
+/// Before a device's key is removed or deleted.
+pub(super) fn warn_of_last_keeper(team: &Team, device: &PublicKey) {
+    for cvm in team.kept_only_by(device).filter(|it| CvmImage::is_id(&it.image)) {
+        output::warn(format_args!(
+            "no other device can unlock the disk of {}; to keep it, have it running while another device joins",
+            team.full_name(cvm)
+        ));
     }
 }

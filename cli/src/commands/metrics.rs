@@ -7,7 +7,6 @@ use futures::stream::{self, StreamExt};
 use itertools::Itertools;
 use serde_json::json;
 use umbra_ledger::Cvm;
-use umbra_ledger::act::Role;
 use umbra_mesh::MeshError;
 use umbra_mesh::wire::{Metric, Request};
 
@@ -33,9 +32,7 @@ impl Metrics {
         }
         let session = context.session().await?;
         let (team, me, now) = (session.team(), session.device.member()?, umbra_store::now());
-        let is_wanted = |cvm: &&Cvm| {
-            cvm.is_due(now) && (cvm.owner == me.id || me.role != Some(Role::Developer))
-        };
+        let is_wanted = |cvm: &&Cvm| cvm.is_due(now) && me.may_watch(cvm);
         let cvms = match &self.cvm {
             Some(name) => vec![session.cvm(name)?],
             None => team.live_cvms().filter(is_wanted).cloned().collect(),

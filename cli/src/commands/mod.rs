@@ -11,6 +11,7 @@ mod cp;
 mod cvm;
 mod doctor;
 mod editor;
+mod fleet;
 mod host;
 mod hosted;
 mod image;

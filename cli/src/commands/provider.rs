@@ -1,19 +1,15 @@
 //! `provider`: this device's settings for what starts CVMs, and the machines that it has there.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
 use serde_json::json;
-use umbra_fleet::{
-    DstackSettings, GcpSettings, Listed, MachineName, Provider, QemuSettings, Settings,
-};
-use umbra_images::{CvmImage, ImageError};
-use umbra_ledger::act::{Attestation, Power};
-use umbra_ledger::{Cvm, Measurements, Team, TeamId};
-use umbra_rules::Name;
+use umbra_fleet::{Listed, MachineName};
+use umbra_ledger::{Cvm, Team};
 
+use super::fleet::Fleet;
 use crate::context::{Context, Session};
 use crate::output::{self, counted, list};
 use crate::{exit, input, lookup};
@@ -34,17 +30,6 @@ pub(crate) enum Command {
     Prune,
 }
 
-/// A provider that keeps machines of its own, and so has settings.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Fleet {
-    /// Guests on this machine
-    Qemu,
-    /// A dstack server
-    Dstack,
-    /// Google Cloud
-    Gcp,
-}
-
 /// A machine that a provider has, with its CVM if the ledger knows of one.
 pub(super) struct Machine {
     fleet: Fleet,
@@ -59,97 +44,6 @@ impl Command {
             Self::List => show(&context.session().await?).await,
             Self::Prune => prune(&context.session().await?).await,
         }
-    }
-}
-
-impl Fleet {
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::Qemu => "qemu",
-            Self::Dstack => "dstack",
-            Self::Gcp => "gcp",
-        }
-    }
-
-    pub(super) fn of(cvm: &Cvm) -> Option<Self> {
-        Self::from_str(cvm.provider.as_str(), false).ok()
-    }
-
-    fn keys(self) -> &'static [(&'static str, &'static str)] {
-        match self {
-            Self::Qemu => QemuSettings::KEYS,
-            Self::Dstack => DstackSettings::KEYS,
-            Self::Gcp => GcpSettings::KEYS,
-        }
-    }
-
-    fn check(self, settings: &Settings) -> Result<(), umbra_fleet::FleetError> {
-        match self {
-            Self::Qemu => settings.of::<QemuSettings>(self.name()).map(drop),
-            Self::Dstack => settings.of::<DstackSettings>(self.name()).map(drop),
-            Self::Gcp => settings.of::<GcpSettings>(self.name()).map(drop),
-        }
-    }
-
-    pub(super) fn is_configured(self, context: &Context) -> Result<bool> {
-        Ok(self == Self::Qemu || context.providers()?.providers.contains_key(self.name()))
-    }
-
-    /// Finds what would keep a launch from working, before anything is signed.
-    pub(super) async fn check_launch(
-        self,
-        context: &Context,
-        team: &Team,
-        image: &Name,
-    ) -> Result<()> {
-        match self {
-            Self::Qemu => {
-                QemuSettings::check(team.attestation)?;
-                CvmImage::find(&context.cache, image)?;
-            }
-            _ if context.offline => bail!("a launch at {} cannot be made offline", self.name()),
-            Self::Dstack if !matches!(team.trusted(image), Some(Measurements::Dstack { .. })) => {
-                bail!("image {image} is not a dstack app; see docs/specs/clouds.md")
-            }
-            Self::Gcp if team.attestation != Attestation::Tdx => {
-                bail!("a machine at gcp is a trust domain, which runs only the CVMs of a TDX team")
-            }
-            Self::Gcp if !CvmImage::is_id(image) => {
-                return Err(ImageError::NotBuilt(image.clone()).into());
-            }
-            Self::Dstack | Self::Gcp => {}
-        }
-        self.machines(context, &team.id)
-            .await
-            .and(self.check(&context.providers()?).map_err(Into::into))
-    }
-
-    /// `disk` is what it boots, if this device has that.
-    pub(super) fn machine(
-        self,
-        context: &Context,
-        team: &TeamId,
-        name: MachineName,
-        disk: Option<PathBuf>,
-    ) -> Result<Box<dyn Provider>> {
-        let (settings, provider) = (context.providers()?, self.name());
-        Ok(match self {
-            Self::Qemu => {
-                let home = context.home.guests(team).join(name.to_string());
-                Box::new(settings.of::<QemuSettings>(provider)?.machine(home, &context.cache))
-            }
-            Self::Dstack => settings.of::<DstackSettings>(provider)?.machine(name)?,
-            Self::Gcp => settings.of::<GcpSettings>(provider)?.machine(name, disk)?,
-        })
-    }
-
-    pub(super) async fn machines(self, context: &Context, team: &TeamId) -> Result<Vec<Listed>> {
-        let (settings, provider) = (context.providers()?, self.name());
-        Ok(match self {
-            Self::Qemu => QemuSettings::machines(&context.home.guests(team), team),
-            Self::Dstack => settings.of::<DstackSettings>(provider)?.machines(team).await?,
-            Self::Gcp => settings.of::<GcpSettings>(provider)?.machines(team).await?,
-        })
     }
 }
 
@@ -200,9 +94,7 @@ fn configure(context: &Context, fleet: Fleet, pairs: Vec<(String, String)>) -> R
 impl Machine {
     /// A CVM that the ledger does not know may only be news to this replica.
     fn is_spent(&self) -> bool {
-        self.cvm
-            .as_ref()
-            .is_none_or(|cvm| cvm.power == Power::Terminated || cvm.has_expired(umbra_store::now()))
+        self.cvm.as_ref().is_none_or(|cvm| cvm.is_over(umbra_store::now()))
     }
 
     fn is_needlessly_on(&self) -> bool {
@@ -226,8 +118,7 @@ impl Session<'_> {
     pub(super) async fn machines(&self) -> Result<Vec<Machine>> {
         let (team, mut machines) = (self.team(), Vec::new());
         for fleet in Fleet::value_variants().iter().copied() {
-            if fleet.is_configured(self.context)? && (fleet == Fleet::Qemu || !self.context.offline)
-            {
+            if fleet.is_configured(self.context)? && fleet.is_reachable(self.context) {
                 let listed = fleet.machines(self.context, &team.id).await?;
                 machines.extend(listed.into_iter().map(|listed| Machine {
                     fleet,

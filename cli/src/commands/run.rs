@@ -10,8 +10,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use umbra_ledger::act::CvmRole;
 use umbra_rules::Name;
 
+use super::fleet::Fleet;
 use super::launch::{Plan, SizeArgs, Where};
-use super::provider::Fleet;
 use crate::context::Context;
 use crate::defaults::Defaults;
 use crate::remote::Remote;

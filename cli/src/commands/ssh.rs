@@ -61,7 +61,7 @@ pub(crate) struct Config {
 
 impl Config {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let session = Session { context, device: context.device().await?, link: None };
+        let session = context.unsynced().await?;
         let (config, path) = (
             session.ssh_config()?,
             self.install.then(|| session.install_ssh_config()).transpose()?,
@@ -122,7 +122,7 @@ pub(crate) struct Proxy {
 
 impl Proxy {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let mut session = Session { context, device: context.device().await?, link: None };
+        let mut session = context.unsynced().await?;
         if self.find(&session).is_err() {
             session.reconnect().await;
         }

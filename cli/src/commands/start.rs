@@ -1,19 +1,18 @@
-//! Bringing a CVM into service and taking it out, through whatever provider it has.
+//! Bringing a CVM into service, through whatever provider it has.
 
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use tokio::time::{Instant, sleep};
 use umbra_device::DeviceError;
-use umbra_fleet::{FleetError, Local, MachineName, Manual, Order, Provider};
+use umbra_fleet::{FleetError, Local, Manual, Order, Provider};
 use umbra_images::CvmImage;
-use umbra_ledger::act::{CvmRole, Power};
-use umbra_ledger::{Cvm, CvmId, PublicKey, SigningKey, Team};
+use umbra_ledger::act::CvmRole;
+use umbra_ledger::{Cvm, CvmId, SigningKey};
 use umbra_mesh::wire::{Health, Request};
 use umbra_mesh::{Link, MeshError, Multiaddr};
 
-use super::hosted::Hosted;
-use super::provider::Fleet;
+use super::fleet::Fleet;
 use super::reseal::Holding;
 use crate::context::{PROMPTLY, Session};
 use crate::{exit, output};
@@ -27,39 +26,6 @@ const BOOTED: Duration = Duration::from_secs(30 * 60);
 const GRACE: Duration = Duration::from_secs(3);
 
 impl Session<'_> {
-    /// What starts and stops `cvm`, if this device can have that done.
-    pub(super) async fn provider(&self, cvm: &Cvm) -> Result<Option<Box<dyn Provider>>> {
-        self.find_provider(cvm, cvm.nodes.is_empty()).await
-    }
-
-    async fn find_provider(
-        &self,
-        cvm: &Cvm,
-        may_be_unmade: bool,
-    ) -> Result<Option<Box<dyn Provider>>> {
-        let (team, context) = (self.team(), self.context);
-        if let Some(home) = self.device.local_home(cvm) {
-            return Ok(Some(Box::new(Local::at(home).process(&context.cache, None))));
-        } else if let Some(host) = team.host_of(cvm).filter(|_| !context.offline) {
-            return Ok(Some(Box::new(Hosted {
-                device: self.device.clone(),
-                host: host.clone(),
-                cvm: cvm.id,
-            })));
-        }
-        let Some(fleet) = Fleet::of(cvm).filter(|it| *it == Fleet::Qemu || !context.offline) else {
-            return Ok(None);
-        };
-        // With settings for another project or machine, this device would make a second one.
-        let name = MachineName::of(&team.id, &cvm.id);
-        let is_ours = fleet.is_configured(context)?
-            && (may_be_unmade
-                || fleet.machines(context, &team.id).await?.iter().any(|it| it.name == name));
-        let disk =
-            CvmImage::find(&context.cache, &cvm.image).ok().map(|image| image.disk(cvm.role));
-        is_ours.then(|| fleet.machine(context, &team.id, name, disk)).transpose()
-    }
-
     /// Checks that this machine can run `cvm`, if it is a local one that is yet to be started.
     pub(super) fn check_startable(&self, cvm: &Cvm) -> Result<()> {
         let is_down =
@@ -111,32 +77,6 @@ impl Session<'_> {
         Ok(true)
     }
 
-    /// Stops or deletes the machine of a CVM whose record now has this `power`.
-    pub(super) async fn turn_off(&self, cvm: &Cvm, power: Power) -> Result<()> {
-        let left = || {
-            format!(
-                "the machine of {} may still be billing; `umbra provider prune` tries again",
-                cvm.name
-            )
-        };
-        let turn_off = async {
-            match (self.find_provider(cvm, false).await?, Fleet::of(cvm)) {
-                (Some(provider), _) if power == Power::Terminated => provider.delete().await?,
-                (Some(provider), _) => provider.stop().await?,
-                (None, Some(fleet)) => output::warn(format_args!(
-                    "this device finds no machine of {} at {}; if another has one, run `umbra provider prune` there",
-                    cvm.name,
-                    fleet.name()
-                )),
-                (None, None) => {}
-            }
-            anyhow::Ok(())
-        };
-        turn_off
-            .await
-            .map_err(|error| if Fleet::of(cvm).is_some() { error.context(left()) } else { error })
-    }
-
     async fn bring_into_service(&self, provider: &dyn Provider, cvm: &Cvm) -> Result<Link> {
         let key = match self.device.boot_key(cvm)? {
             Some(key) => key,
@@ -174,7 +114,7 @@ impl Session<'_> {
         loop {
             self.device.unlock(cvm, addresses).await?;
             match self.device.connect_at(addresses.to_vec(), 5 * PROMPTLY).await {
-                Ok(it) if it.link.peer().node() == Some((cvm.id, cvm.role)) => return Ok(it.link),
+                Ok(it) if it.link.leads_to(cvm) => return Ok(it.link),
                 Ok(_) => bail!("another node answers at its address"),
                 Err(error) if error.is_refusal() || started.elapsed() > patience => {
                     return Err(error.into());
@@ -231,15 +171,5 @@ impl Session<'_> {
             }
         }
         Err(exit::with(exit::TIMED_OUT, format!("it is not ready after {} s", patience.as_secs())))
-    }
-}
-
-/// Before a device's key is removed or deleted.
-pub(super) fn warn_of_last_keeper(team: &Team, device: &PublicKey) {
-    for cvm in team.kept_only_by(device).filter(|it| CvmImage::is_id(&it.image)) {
-        output::warn(format_args!(
-            "no other device can unlock the disk of {}; to keep it, have it running while another device joins",
-            team.full_name(cvm)
-        ));
     }
 }

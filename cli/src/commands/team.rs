@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
-use umbra_ledger::act::{Role, SetThreshold};
+use umbra_ledger::act::SetThreshold;
 use umbra_ledger::{Hash, MemberId, Team};
 use umbra_mesh::Multiaddr;
 use umbra_rules::Name;
@@ -115,11 +115,8 @@ impl Command {
 
 fn show(session: &Session<'_>) -> Result<()> {
     let team = session.team();
-    let admins: BTreeSet<&Name> = team
-        .current_members()
-        .filter(|it| it.role == Some(Role::Admin))
-        .map(|it| &it.name)
-        .collect();
+    let admins: BTreeSet<&Name> =
+        team.current_members().filter(|it| it.is_admin()).map(|it| &it.name).collect();
     let images: Vec<&Name> =
         team.images.keys().filter(|image| team.trusted(image).is_some()).collect();
     let (mut sheet, staleness_limit) =

@@ -10,8 +10,8 @@ use umbra_ledger::act::{Attestation, CvmRole, Power, SetPower};
 use umbra_rules::Name;
 use umbra_store::{NodeFolder, files};
 
+use super::fleet::Fleet;
 use super::launch::{Plan, Where};
-use super::provider::Fleet;
 use super::{join, status};
 use crate::context::{Context, Session};
 use crate::input::{self, fixed_name};
@@ -130,7 +130,7 @@ impl Down {
                 format!("delete every key, team and sandbox disk in {}", home.path().display());
             for device in home.teams().unwrap_or_default() {
                 let team = device.team();
-                super::start::warn_of_last_keeper(&team, &device.public_key());
+                super::member::warn_of_last_keeper(&team, &device.public_key());
                 let in_cloud = team
                     .live_cvms()
                     .filter(|cvm| Fleet::of(cvm).is_some_and(|it| it != Fleet::Qemu));

@@ -62,7 +62,7 @@ impl<'a> Remote<'a> {
     /// The CVM called `typed`, or the member's only one.
     pub(crate) async fn find(context: &'a Context, typed: Option<&str>) -> Result<Self> {
         // The proxy syncs with the CVM's own node, so another is asked only about an unknown name.
-        let mut session = Session { context, device: context.device().await?, link: None };
+        let mut session = context.unsynced().await?;
         if !session.dev_cvm(typed).is_ok_and(|cvm| cvm.should_run() && cvm.node().is_some()) {
             session = context.session().await?;
         }

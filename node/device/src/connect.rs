@@ -86,7 +86,7 @@ impl Device {
     /// Connects to the node of `cvm` and no other, and syncs with it. If it does not answer at its own
     /// addresses at once, the way through other nodes is tried beside them.
     pub async fn connect(&self, cvm: &Cvm, patience: Duration) -> Result<Connection, MeshError> {
-        let is_it = |link: &Link| link.peer().node().is_some_and(|(id, _)| id == cvm.id);
+        let is_it = |link: &Link| link.leads_to(cvm);
         let direct = async {
             let (link, _) = self.dial(Credential::Device, self.addresses(cvm), patience).await?;
             is_it(&link)
@@ -194,9 +194,7 @@ impl Device {
         let stay_informed = async {
             loop {
                 let team = self.team();
-                let others = team
-                    .gateways()
-                    .filter(|it| it.should_run() && link.peer().node() != Some((it.id, it.role)));
+                let others = team.gateways().filter(|it| it.should_run() && !link.leads_to(it));
                 for gateway in others {
                     let Ok(Connection { link: other, .. }) = self.connect(gateway, INFORMANT).await
                     else {

@@ -9,8 +9,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::Command;
 use tokio::time::{Instant, sleep};
 use umbra_ledger::Ticket;
+use umbra_mesh::Address;
 use umbra_mesh::Multiaddr;
-use umbra_mesh::hosts::Address;
 use umbra_store::{AtPath, NodeFolder, Running, files};
 
 use crate::{FleetError, Order, Provider, REVISION, noted, ports};

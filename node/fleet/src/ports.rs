@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 use std::path::Path;
 
-use umbra_mesh::hosts::Address;
+use umbra_mesh::Address;
 use umbra_store::files;
 
 use crate::FleetError;

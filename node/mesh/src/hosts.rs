@@ -10,14 +10,10 @@
 //!                       <-    reports, if the team knows the teller's key
 //! ```
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_rustls::{TlsAcceptor, TlsConnector};
-use libp2p::Multiaddr;
-use libp2p::multiaddr::Protocol;
 use serde::{Deserialize, Serialize};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
@@ -27,6 +23,7 @@ use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 use umbra_ledger::{CvmId, Hash, Host, PublicKey, RawRecord, SigningKey, Summary};
 use umbra_store::Replica;
 
+use crate::Address;
 use crate::link::patiently;
 use crate::wire::{self, Declined};
 use crate::{MeshError, Refusal, tls};
@@ -131,51 +128,4 @@ async fn serve(
         }
     };
     wire::answer(&mut stream, answer).await
-}
-
-/// Where a host is dialled. Its nodes are at the same name, on the ports above.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Address {
-    machine: Multiaddr,
-    name: String,
-    /// What to listen on, to be reached there.
-    pub interface: IpAddr,
-    /// The host's own port.
-    pub port: u16,
-}
-
-impl Address {
-    pub(crate) async fn connect(&self) -> std::io::Result<TcpStream> {
-        TcpStream::connect((self.name.as_str(), self.port)).await
-    }
-
-    /// The multiaddr of a port on that machine.
-    pub fn with_port(&self, port: u16) -> Multiaddr {
-        self.machine.clone().with(Protocol::Tcp(port))
-    }
-}
-
-impl FromStr for Address {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const FORM: &str =
-            "give an address such as /ip4/192.0.2.7/tcp/4000 or /dns/build.example.com/tcp/4000";
-        let whole: Multiaddr = text.trim().parse().map_err(|_| FORM)?;
-        let [machine, Protocol::Tcp(port @ 1..)] = &whole.iter().collect::<Vec<_>>()[..] else {
-            return Err(FORM);
-        };
-        let (any4, any6) =
-            (IpAddr::from(Ipv4Addr::UNSPECIFIED), IpAddr::from(Ipv6Addr::UNSPECIFIED));
-        // A cloud's public address is often on no interface.
-        let of_ip = |ip: IpAddr, any| (ip.to_string(), if ip.is_loopback() { ip } else { any });
-        let (name, interface) = match machine {
-            Protocol::Ip4(ip) if !ip.is_unspecified() => of_ip((*ip).into(), any4),
-            Protocol::Ip6(ip) if !ip.is_unspecified() => of_ip((*ip).into(), any6),
-            Protocol::Dns(name) | Protocol::Dns4(name) => (name.to_string(), any4),
-            Protocol::Dns6(name) => (name.to_string(), any6),
-            _ => return Err(FORM),
-        };
-        Ok(Self { machine: machine.clone().into(), name, interface, port: *port })
-    }
 }

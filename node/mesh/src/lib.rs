@@ -5,6 +5,7 @@
 //! drive them over sockets. This crate serves the ledger, the audit log and relays; other requests
 //! are handed on.
 
+mod address;
 mod admission;
 mod audit;
 mod client;
@@ -32,6 +33,7 @@ mod upgrade;
 mod vigil;
 pub mod wire;
 
+pub use address::Address;
 pub use admission::{Admitted, Credential, Peer, Refusal};
 pub use client::Client;
 pub use libp2p::Multiaddr;

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
+use umbra_ledger::Cvm;
 
 use crate::transport::Io;
 use crate::wire::{self, Request};
@@ -79,6 +80,11 @@ impl Link {
     /// Who is at the other end.
     pub fn peer(&self) -> &Admitted {
         &self.peer
+    }
+
+    /// Whether that is the node of `cvm`.
+    pub fn leads_to(&self, cvm: &Cvm) -> bool {
+        self.peer.node().is_some_and(|(id, _)| id == cvm.id)
     }
 
     /// Opens a stream and sends `request`, without waiting for the peer.

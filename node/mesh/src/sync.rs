@@ -55,7 +55,7 @@ pub struct Synced {
 }
 
 /// One side of an exchange.
-struct Exchange<'a> {
+struct Round<'a> {
     replica: &'a Replica,
     peer: &'a Admitted,
     started: Instant,
@@ -66,7 +66,7 @@ struct Exchange<'a> {
     done: bool,
 }
 
-impl<'a> Exchange<'a> {
+impl<'a> Round<'a> {
     fn new(replica: &'a Replica, peer: &'a Admitted, asking: bool) -> Self {
         Self {
             replica,
@@ -165,7 +165,7 @@ impl<'a> Exchange<'a> {
 impl Link {
     /// Exchanges records with the peer. When this returns, the peer enforces all that was here.
     pub async fn sync(&self, replica: &Replica) -> Result<Synced, MeshError> {
-        let exchange = Exchange::new(replica, self.peer(), true);
+        let exchange = Round::new(replica, self.peer(), true);
         let mut stream = self.open(&Request::Sync(replica.summary())).await?;
         exchange.run(&mut stream, Vec::new()).await
     }
@@ -177,7 +177,7 @@ pub(crate) async fn serve(
     summary: Summary,
     mut stream: Stream,
 ) -> Result<(), MeshError> {
-    let mut exchange = Exchange::new(replica, peer, false);
+    let mut exchange = Round::new(replica, peer, false);
     let offer = blocking(|| exchange.offer(&summary.0))?;
     match exchange.run(&mut stream, offer).await {
         Err(MeshError::Store(error)) => {

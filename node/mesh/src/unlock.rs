@@ -26,7 +26,7 @@ use umbra_ledger::act::Attestation;
 use umbra_ledger::{Cvm, CvmId, DiskKey, Evidence, OpeningKey, Release, SealingKey, Team, TeamId};
 use umbra_store::Replica;
 
-use crate::hosts::Address;
+use crate::Address;
 use crate::wire::{self, Declined};
 use crate::{MeshError, Multiaddr, Refusal};
 

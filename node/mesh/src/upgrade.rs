@@ -77,7 +77,7 @@ impl Upgrade {
         let config = swarm::Config::with_tokio_executor()
             .with_substream_upgrade_protocol_override(Version::V1Lazy)
             .with_max_negotiating_inbound_streams(MAX_STREAMS);
-        let transport = Attested { carrier, upgrade: self.clone(), lobby: Arc::default() };
+        let transport = Attesting { carrier, upgrade: self.clone(), lobby: Arc::default() };
         Swarm::new(transport.boxed(), behaviour, self.own, config)
     }
 
@@ -135,13 +135,13 @@ async fn agree<T: Io>(io: T, side: Side, protocol: &'static str) -> io::Result<i
 
 /// A carrier with the upgrade on top. libp2p's own builder would leave a stranger who stalls a
 /// WebSocket's opening out of the lobby, and would flatten a refusal into text.
-struct Attested {
+struct Attesting {
     carrier: Boxed<Box<dyn Io>>,
     upgrade: Arc<Upgrade>,
     lobby: Arc<Lobby>,
 }
 
-impl Attested {
+impl Attesting {
     fn upgrading(
         &self,
         socket: impl Future<Output = io::Result<Box<dyn Io>>> + Send + 'static,
@@ -163,7 +163,7 @@ impl Attested {
     }
 }
 
-impl Transport for Attested {
+impl Transport for Attesting {
     type Output = (PeerId, StreamMuxerBox);
     type Error = MeshError;
     type ListenerUpgrade = Upgrading;

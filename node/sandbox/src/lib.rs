@@ -19,6 +19,7 @@ cfg_select! {
         mod host;
         mod ids;
         mod oci;
+        mod reserve;
         mod rootfs;
         mod runc;
         mod session;
@@ -27,10 +28,11 @@ cfg_select! {
 
         pub use authority::Authority;
         pub use container::{Sandbox, Spec};
-        pub use disk::{Reserve, erase};
+        pub use disk::erase;
         pub use forwarder::{Egress, forward};
         pub use host::check_host;
         use host::{Doing, one_line};
+        pub use reserve::Reserve;
         pub use runc::remove;
         pub use session::Environment;
         pub use userns::{as_owner_of_files, become_root, is_rootless};

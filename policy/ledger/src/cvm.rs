@@ -114,6 +114,11 @@ impl Cvm {
         self.expires.is_some_and(|expires| expires <= now)
     }
 
+    /// Whether it is terminated or past its time to live.
+    pub fn is_over(&self, now: Time) -> bool {
+        self.power == Power::Terminated || self.has_expired(now)
+    }
+
     /// Whether `member` may open a session in it. Being an admin does not count.
     pub fn admits(&self, member: &Member) -> bool {
         self.role == CvmRole::Dev

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 use zeroize::Zeroizing;
 
-use crate::act::{CvmRole, Role};
+use crate::act::CvmRole;
 use crate::seal::Sealed;
 use crate::{
     Act, Cvm, CvmId, MemberId, OpeningKey, PublicKey, RawRecord, Record, SealError, SealingKey,
@@ -130,9 +130,7 @@ impl Team {
     pub fn keepers(&self, role: CvmRole, owner: MemberId) -> impl Iterator<Item = PublicKey> {
         let may_keep = move |member: &MemberId| match role {
             CvmRole::Dev => *member == owner,
-            CvmRole::Gateway => {
-                self.members.get(member).is_some_and(|it| it.role == Some(Role::Admin))
-            }
+            CvmRole::Gateway => self.members.get(member).is_some_and(|it| it.is_admin()),
         };
         self.devices.iter().filter(move |it| it.active && may_keep(&it.member)).map(|it| it.key)
     }

@@ -106,6 +106,18 @@ pub struct Member {
     pub quota: u32,
 }
 
+impl Member {
+    /// Whether they count toward the threshold.
+    pub fn is_admin(&self) -> bool {
+        self.role == Some(Role::Admin)
+    }
+
+    /// Whether they may see a CVM's traffic and metrics.
+    pub fn may_watch(&self, cvm: &Cvm) -> bool {
+        self.role.is_some_and(|role| role != Role::Developer || cvm.owner == self.id)
+    }
+}
+
 /// One computer of a member's.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Device {
@@ -240,9 +252,7 @@ impl TeamProfile {
 
     /// Whether `member` may attach it.
     pub fn is_open_to(&self, member: &Member) -> bool {
-        member.role == Some(Role::Admin)
-            || self.access.contains(&None)
-            || self.access.contains(&Some(member.id))
+        member.is_admin() || self.access.contains(&None) || self.access.contains(&Some(member.id))
     }
 }
 
@@ -356,7 +366,7 @@ impl Team {
 
     /// Whether fewer admins are left than the threshold, so that nothing can be widened.
     pub fn is_frozen(&self) -> bool {
-        self.current_members().filter(|m| m.role == Some(Role::Admin)).count() < self.threshold
+        self.current_members().filter(|m| m.is_admin()).count() < self.threshold
     }
 
     /// The CVMs that are not terminated.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use crate::name::keywords;
+use crate::keywords::keywords;
 use crate::{Id, Invalid, text_type};
 
 /// The largest body whose fields are read, and the largest that is judged whole before sending.

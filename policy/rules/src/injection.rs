@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 use zeroize::Zeroizing;
 
-use crate::name::keywords;
+use crate::keywords::keywords;
 use crate::{Id, Invalid, Rule, SecretValue, text_type};
 
 const SLOT: &str = "${secret}";

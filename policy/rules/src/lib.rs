@@ -12,6 +12,7 @@ mod host;
 mod index;
 mod injection;
 mod item;
+mod keywords;
 mod mask;
 mod message;
 mod name;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::assertion::{Pointer, scalar_text};
-use crate::name::keywords;
+use crate::keywords::keywords;
 
 /// The largest `hello` or `disconnect` notice that passes without an assertion.
 const MAX_NOTICE: usize = 4096;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::name::keywords;
+use crate::keywords::keywords;
 use crate::{Id, Name};
 
 /// A request that policy does not let out. Nothing in it repeats a secret.

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use crate::assertion::{BodyAssertion, LogAttribute, Pointer};
+use crate::keywords::keywords;
 use crate::message::MessageAssertion;
-use crate::name::keywords;
 use crate::path::Reading;
 use crate::{Endpoint, HostPattern, Id, Invalid, PathPattern, RequestPath, Target, text_type};
 

@@ -1,6 +1,6 @@
 //! Hosts, paths, URLs, and the other words that profiles and people give.
 
-use umbra_mesh::hosts::Address;
+use umbra_mesh::Address;
 use umbra_rules::{
     Certificates, Endpoint, HeaderName, Host, HostPattern, Id, Item, Layer, Method, Name,
     PathPattern, Pin, Policy, Rule, Target, Variable,

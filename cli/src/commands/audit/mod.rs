@@ -4,6 +4,7 @@ mod events;
 mod export;
 mod lines;
 mod verify;
+mod verify_file;
 
 use std::path::PathBuf;
 
@@ -32,7 +33,7 @@ impl Command {
             Self::Events(events) => events.show(&session).await,
             Self::Export(export) => export.run(&session).await,
             Self::Verify { file: None } => verify::replicas(&session).await,
-            Self::Verify { file: Some(file) } => verify::export(&session, &file),
+            Self::Verify { file: Some(file) } => verify_file::run(&session, &file),
         }
     }
 }

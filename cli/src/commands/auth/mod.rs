@@ -46,7 +46,7 @@ impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         match self {
             Self::Login(login) => login.run(context).await,
-            Self::Status => show(&Session { context, device: context.device().await?, link: None }),
+            Self::Status => show(&context.unsynced().await?),
             Self::UpdateKeys => {
                 let mut session = context.session().await?;
                 let known = session.team().sign_on.issuer.clone().ok_or(LoginError::Off)?;

@@ -171,9 +171,7 @@ impl Service<'_> {
                 *records.push_mut(session.sign_once(CreateProfile { name: name.clone(), edits })?)
             }
         };
-        if me.role != Some(umbra_ledger::act::Role::Admin)
-            && existing.is_none_or(|it| !it.is_open_to(&me))
-        {
+        if !me.is_admin() && existing.is_none_or(|it| !it.is_open_to(&me)) {
             records.push(session.sign_once(SetAccess {
                 profile,
                 member: Some(me.id),

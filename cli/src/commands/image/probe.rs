@@ -14,8 +14,8 @@ use umbra_ledger::{BootRegisters, Hash, Measurements, Purpose, SigningKey, Ticke
 use umbra_mesh::unlock::{Locked, Offer, report_data};
 use umbra_rules::Name;
 
+use crate::commands::fleet::Fleet;
 use crate::commands::launch::SizeArgs;
-use crate::commands::provider::Fleet;
 use crate::context::Context;
 use crate::{exit, output};
 

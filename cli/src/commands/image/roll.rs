@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
-use umbra_ledger::act::{CvmRole, DistrustImage, Role};
+use umbra_ledger::act::{CvmRole, DistrustImage};
 use umbra_ledger::{Act, Cvm, Team};
 use umbra_mesh::wire::{Health, Request};
 use umbra_mesh::{Link, MeshError, Stream};
@@ -47,7 +47,7 @@ struct Rolling<'a> {
 impl Roll {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let session = context.session().await?;
-        if session.device.member()?.role != Some(Role::Admin) {
+        if !session.device.member()?.is_admin() {
             return Err(exit::with(
                 exit::REFUSED,
                 "only an admin can roll the team; `umbra cvm update` moves your own CVMs",

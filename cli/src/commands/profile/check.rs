@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, header};
 use serde_json::json;
 use umbra_rules::{Layer, Method, Name, Policy, Reason, Refusal, Target};
 
-use crate::context::{Context, Session};
+use crate::context::Context;
 use crate::{exit, input, lookup, output};
 
 const MAX_BODY: usize = 256 << 20;
@@ -116,7 +116,7 @@ impl Check {
                 });
             return Ok((Policy::compose(&layers.collect::<Result<Vec<_>>>()?), None));
         }
-        let session = Session { context, device: context.device().await?, link: None };
+        let session = context.unsynced().await?;
         let team = session.team();
         if self.profiles.is_empty() {
             let cvm = session

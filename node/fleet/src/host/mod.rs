@@ -14,7 +14,8 @@ use tokio::task::JoinSet;
 use umbra_ledger::{
     CvmId, Hash, Outline, PublicKey, Purpose, RawRecord, SigningKey, Summary, Team, Ticket, cbor,
 };
-use umbra_mesh::hosts::{self, Address, Listener, Report};
+use umbra_mesh::Address;
+use umbra_mesh::hosts::{self, Listener, Report};
 use umbra_store::{AtPath, files};
 
 use crate::{FleetError, QemuSettings};

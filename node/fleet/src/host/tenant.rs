@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 use umbra_images::CvmImage;
-use umbra_ledger::act::{Attestation, CvmRole, Power};
+use umbra_ledger::act::{Attestation, CvmRole};
 use umbra_ledger::{Cvm, CvmId, OpeningKey, Purpose, Team, Ticket};
 use umbra_mesh::Multiaddr;
 use umbra_mesh::hosts::Report;
@@ -43,9 +43,7 @@ impl Tenant {
         loop {
             let Some(team) = watch.borrow_and_update().clone() else { return };
             let cvm = team.cvms.get(&self.id);
-            let is_over = cvm.is_some_and(|cvm| {
-                cvm.power == Power::Terminated || cvm.has_expired(umbra_store::now())
-            });
+            let is_over = cvm.is_some_and(|cvm| cvm.is_over(umbra_store::now()));
             let is_removed = team.hosts.get(&self.server.id).is_none_or(|host| host.removed);
             let provider = self.provider(&team, cvm);
             let outcome = match cvm.filter(|cvm| cvm.should_run() && !is_removed) {

@@ -17,8 +17,8 @@ use tokio::time::{Instant, sleep, timeout};
 use umbra_images::CvmImage;
 use umbra_ledger::act::Attestation;
 use umbra_ledger::{Purpose, TeamId, Ticket};
+use umbra_mesh::Address;
 use umbra_mesh::Multiaddr;
-use umbra_mesh::hosts::Address;
 use umbra_store::{AtPath, files};
 
 use crate::{FleetError, Listed, MachineName, Order, Provider, REVISION, noted, ports};
@@ -124,14 +124,11 @@ impl Qemu {
         self.settings.address.clone().unwrap_or_else(default)
     }
 
-    async fn boot(&self, order: &Order<'_>) -> Result<u16, FleetError> {
+    async fn boot(&self, order: &Order<'_>, image: CvmImage) -> Result<u16, FleetError> {
         let Purpose::Boot { attestation, .. } = order.ticket.purpose else {
             return Err(failed("start the guest", "it was given no boot ticket"));
         };
-        let (acceleration, image) = (
-            Acceleration::for_team(attestation, self.settings.accelerator)?,
-            CvmImage::find(&self.cache, order.image)?,
-        );
+        let acceleration = Acceleration::for_team(attestation, self.settings.accelerator)?;
         let (address, shape) = (self.address(), order.shape());
         let port = ports::claim(&self.home, &address)?;
         let firmware = self.settings.firmware.clone().unwrap_or(image.firmware());
@@ -210,9 +207,9 @@ impl Provider for Qemu {
             Some(port) => port,
             None => {
                 // An image that is missing must not cost the guest that is running.
-                CvmImage::find(&self.cache, order.image)?;
+                let image = CvmImage::find(&self.cache, order.image)?;
                 self.end(SHUTDOWN).await?;
-                self.boot(order).await?
+                self.boot(order, image).await?
             }
         };
         Ok(vec![self.address().with_port(port)])

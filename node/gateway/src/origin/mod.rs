@@ -2,13 +2,14 @@
 
 mod connect;
 mod trust;
+mod upstream;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use connect::{Connector, Io, Upstream};
+use connect::{Connector, Io};
 use http::{Request, Response, header};
 use hyper::body::Incoming;
 use hyper_util::client::legacy::Client;
@@ -20,6 +21,7 @@ use trust::Roots;
 pub(crate) use trust::Trust;
 use umbra_ledger::CvmId;
 use umbra_rules::{Endpoint, Permit, PrivateHost};
+use upstream::Upstream;
 
 use crate::canonical::Protocol;
 use crate::failure::Failure;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Part;
 use super::encodings::View;
-use crate::name::keywords;
+use crate::keywords::keywords;
 use crate::{Host, HostPattern, Id, Invalid, Name, RuleRef};
 
 const MAX_SOURCE: usize = 4096;

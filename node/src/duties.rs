@@ -1,0 +1,133 @@
+//! What a node of either role keeps doing, and when it ends.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::block_in_place;
+use umbra_ledger::act::Power;
+use umbra_ledger::{Act, Team};
+use umbra_store::StoreError;
+
+use crate::Node;
+
+/// The longest between two looks for audit entries to drop.
+const EXPIRY: Duration = Duration::from_secs(600);
+const FIRST_SYNC: Duration = Duration::from_secs(120);
+/// How long a guest stays on once it is stopped, so that its peers get its last records and entries.
+const FAREWELL: Duration = Duration::from_secs(5);
+/// Should a record not count, it would be signed again; this keeps that from being a flood.
+const PACE: Duration = Duration::from_secs(1);
+
+impl Node {
+    pub(crate) async fn gone(&self) {
+        let mut team = self.replica.watch();
+        let power = |team: &Team| team.cvms.get(&self.cvm).map(|cvm| cvm.power);
+        tokio::select! {
+            () = self.mesh.dismissed() => {}
+            () = self.expired() => {}
+            () = async {
+                drop(team.wait_for(|team| team.as_deref().and_then(power) == Some(Power::Terminated)).await);
+                // Whoever brought the news is still owed the answer that it is stored.
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            } => {}
+        }
+        tracing::info!(
+            "the CVM is terminated or past its time, or its owner is removed or over quota"
+        );
+    }
+
+    /// Resolves in a guest whose CVM has been stopped, so that the machine turns itself off.
+    pub(crate) async fn stopped(&self) {
+        if !self.is_guest {
+            return std::future::pending().await;
+        }
+        let mut team = self.replica.watch();
+        let wish =
+            |team: &Option<Arc<Team>>| Some(team.as_ref()?.cvms.get(&self.cvm)?.should_run());
+        // Its disk remembers the last stop, and the start has yet to be heard of.
+        let _ = tokio::time::timeout(FIRST_SYNC, team.wait_for(|it| wish(it) == Some(true))).await;
+        loop {
+            let _ = team.wait_for(|it| wish(it) == Some(false)).await;
+            tokio::time::sleep(FAREWELL).await;
+            if wish(&team.borrow()) == Some(false) {
+                return;
+            }
+        }
+    }
+
+    /// The replica finds damage as it opens, and later when it stores a change.
+    pub(crate) async fn keep_logging_damage(&self) {
+        let mut team = self.replica.watch();
+        loop {
+            self.replica.take_damage().iter().for_each(|it| self.log.record_damage(it.to_string()));
+            let _ = team.changed().await;
+        }
+    }
+
+    /// Drops audit entries as they pass the retention time.
+    pub(crate) async fn keep_expiring(&self) {
+        let mut team = self.replica.watch();
+        loop {
+            let retention = team.borrow_and_update().as_ref().map(|team| team.retention);
+            if let Some(retention) = retention {
+                let (log, oldest) = (
+                    self.log.clone(),
+                    umbra_store::now().saturating_sub(retention.as_millis() as u64),
+                );
+                if let Ok(Err(error)) =
+                    tokio::task::spawn_blocking(move || log.expire(oldest)).await
+                {
+                    tracing::error!("cannot drop old audit entries: {error}");
+                }
+            }
+            let pause =
+                retention.map_or(EXPIRY, |it| (it / 10).clamp(Duration::from_secs(1), EXPIRY));
+            let _ = tokio::time::timeout(
+                pause,
+                team.wait_for(|team| team.as_ref().map(|it| it.retention) != retention),
+            )
+            .await;
+        }
+    }
+
+    async fn expired(&self) {
+        let mut team = self.replica.watch();
+        let expires = |team: &Option<Arc<Team>>| team.as_ref()?.cvms.get(&self.cvm)?.expires;
+        let expires = team
+            .wait_for(|team| expires(team).is_some())
+            .await
+            .ok()
+            .and_then(|team| expires(&team));
+        // A timer stands still while a laptop sleeps, so the clock is read again and again.
+        while let Some(left @ 1..) =
+            expires.map(|expires| expires.saturating_sub(umbra_store::now()))
+        {
+            tokio::time::sleep(Duration::from_millis(left.min(10_000))).await;
+        }
+    }
+
+    /// A failure is only logged, with what the node was `doing`.
+    pub(crate) fn sign(&self, doing: &str, act: Act) {
+        if let Err(error) =
+            block_in_place(|| self.replica.sign(&self.key, |_| Ok::<_, StoreError>(act)))
+        {
+            tracing::error!("cannot {doing}: {error}");
+        }
+    }
+
+    /// Signs whatever is `due`, each time that the ledger or the collateral changes.
+    pub(crate) async fn keep_signing(&self, doing: &str, due: impl Fn(&Team) -> Option<Act>) {
+        let (mut team, mut collateral) = (self.replica.watch(), self.replica.collateral().watch());
+        loop {
+            let current = team.borrow_and_update().clone();
+            if let Some(act) = block_in_place(|| due(current.as_ref()?)) {
+                self.sign(doing, act);
+                tokio::time::sleep(PACE).await;
+            }
+            tokio::select! {
+                _ = team.changed() => {}
+                _ = collateral.changed() => {}
+            }
+        }
+    }
+}
