@@ -128,6 +128,8 @@ impl Context {
                         "{error}; working from the replica, last synced {}",
                         age(time)
                     )),
+                    // A team that is being set up has no node to miss.
+                    None if device.team().cvms.is_empty() => {}
                     None => {
                         output::warn("no node has answered yet; working from this device's replica")
                     }

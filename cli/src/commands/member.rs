@@ -96,6 +96,12 @@ async fn remove(mut session: Session<'_>, member: &Member) -> Result<()> {
     }
     let machines =
         before.live_cvms().filter(|cvm| cvm.owner == member.id).map(|cvm| match cvm.role {
+            CvmRole::Dev if cvm.placement.is_some() => {
+                format!(
+                    "free the disk of their CVM, with `umbra cvm terminate {}`",
+                    session.cvm_name(cvm)
+                )
+            }
             CvmRole::Dev => format!(
                 "shut down the machine of {} ({}), which may still be billing",
                 session.cvm_name(cvm),

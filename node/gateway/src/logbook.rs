@@ -60,8 +60,12 @@ impl Subject {
     }
 }
 
+/// Those that `connect` makes are each for one service, and for every member who uses it.
 fn first_profile(grant: &Grant) -> Option<Name> {
-    grant.policy.profiles().iter().find(|name| **name != Name::of_allowances()).cloned()
+    let is_general = |name: &&Name| {
+        **name != Name::of_allowances() && !["claude", "codex", "github"].contains(&name.as_str())
+    };
+    grant.policy.profiles().iter().find(is_general).cloned()
 }
 
 impl fmt::Display for Subject {
