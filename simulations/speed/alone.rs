@@ -35,12 +35,16 @@ pub(crate) fn decisions() {
         }),
     ];
     for (shape, place) in shapes {
-        let [few, many] = [100, 10_000].map(|count| decision(count, place));
+        let timers = [100, 10_000].map(|count| decision_timer(count, place));
+        // The two take turns, so that a slow spell of the machine's falls on both.
+        let mut rounds = Vec::from_iter((0..101).map(|_| timers.each_ref().map(|time| time())));
+        rounds.sort_by(|a, b| a[1].div_duration_f64(a[0]).total_cmp(&b[1].div_duration_f64(b[0])));
+        let [few, many] = rounds[rounds.len() / 2];
         println!("| {shape} | {few:.0?} | {many:.0?} | {:.2} |", many.div_duration_f64(few));
     }
 }
 
-fn decision(count: usize, place: Place) -> Duration {
+fn decision_timer(count: usize, place: Place) -> impl Fn() -> Duration {
     let rules = (0..count)
         .map(place)
         .map(|[host, path]| format!("{{ host = \"{host}\", path_prefixes = [\"{path}\"] }},"));
@@ -56,12 +60,10 @@ fn decision(count: usize, place: Place) -> Duration {
             .unwrap()
     };
     let targets: Vec<Target> = (0..1000).map(|n| target(place(n * 7919 % count))).collect();
-    let round = |_| {
-        targets
-            .iter()
-            .for_each(|it| drop(black_box(policy.decide(it).unwrap().permit(None).unwrap())))
-    };
-    median(21, round) / targets.len() as u32
+    move || {
+        let decide = |it| drop(black_box(policy.decide(it).unwrap().permit(None).unwrap()));
+        median(3, |_| targets.iter().for_each(decide)) / targets.len() as u32
+    }
 }
 
 pub(crate) fn memory(Umbra { home, .. }: &Umbra) {

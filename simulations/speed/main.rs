@@ -30,6 +30,8 @@ fn main() {
     loads::mirror(&site, nginx.port);
     let outside = |proxy| Outside { site: &site, nginx: nginx.port, proxy };
     let umbra = Umbra::near(&site, nginx.port);
+    // What setting up has written would otherwise go to the disk during the first load.
+    site.sh("sync");
     let routes: [(&str, &dyn Route); 4] = [
         ("direct", &outside(None)),
         ("Squid", &outside(Some(squid.port))),
@@ -90,6 +92,7 @@ fn medians(load: &Load, routes: &[&dyn Route]) -> Vec<Figure> {
             .for_each(|(route, figures)| figures.push((load.run)(*route)));
     }
     let median = |mut figures: Vec<Figure>| {
+        eprintln!("{}: {}", load.name, Vec::from_iter(figures.iter().map(cell)).join(", "));
         figures.sort_by(|a, b| a.rate.total_cmp(&b.rate));
         figures[ROUNDS / 2]
     };
