@@ -74,6 +74,8 @@ fn an_agent_asks_why_and_files_a_request_which_only_people_can_grant() {
         (&url, "x".repeat(100_000), "16 KiB"),
         (&url, " ".into(), "no reason"),
         (&url, leaked_key(), "looks like a secret"),
+        (&format!("https://a.test/{}", "x".repeat(2034)), "why".into(), "2 KiB"),
+        (&format!("https://a.test/{}", "x".repeat(15_000)), "why".into(), "2 KiB"),
         ("https://a.test/../x", "why".into(), "segment"),
     ] {
         ask(url, &reason).fails(22, "400").stdout.has(words);

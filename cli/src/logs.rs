@@ -188,14 +188,11 @@ impl Session<'_> {
     ) -> Result<()> {
         let since: Time =
             first.last().map_or(umbra_store::now(), |row| row.key().0).max(query.since);
-        let seen = [first.iter().map(Logged::key).collect(), HashSet::new()];
+        let seen = Seen { recent: first.iter().map(Logged::key).collect(), older: HashSet::new() };
         let shown = RefCell::new((seen, show));
         let show_new = |mut rows: Vec<Logged>| {
-            let ([recent, older], show) = &mut *shown.borrow_mut();
-            rows.retain(|row| !older.contains(&row.key()) && recent.insert(row.key()));
-            if recent.len() > REMEMBERED {
-                *older = std::mem::take(recent);
-            }
+            let (seen, show) = &mut *shown.borrow_mut();
+            rows.retain(|row| seen.is_new(row.key()));
             show(rows)
         };
         let (query, show_new) = (&query, &show_new);
@@ -294,5 +291,34 @@ impl Source {
                 connected => connected.ok().map(|connection| connection.link),
             };
         }
+    }
+}
+
+/// The rows that a follower has shown lately.
+#[derive(Default)]
+struct Seen<K> {
+    recent: HashSet<K>,
+    older: HashSet<K>,
+}
+
+impl<K: Eq + std::hash::Hash> Seen<K> {
+    fn is_new(&mut self, key: K) -> bool {
+        if self.recent.len() >= REMEMBERED {
+            self.older = std::mem::take(&mut self.recent);
+        }
+        !self.older.contains(&key) && self.recent.insert(key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_follower_remembers_rows_up_to_the_limit_and_no_more_than_twice_that() {
+        let mut seen = Seen::default();
+        assert!((0..200_000).all(|row| seen.is_new(row)) && !seen.is_new(0));
+        assert!((200_000..999_999).all(|row| seen.is_new(row)) && !seen.is_new(800_000));
+        assert!(seen.recent.len() + seen.older.len() <= 400_000 && seen.is_new(0));
     }
 }

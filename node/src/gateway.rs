@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
 use tokio::sync::{Mutex, mpsc};
@@ -14,7 +15,12 @@ use umbra_ledger::{OpeningKey, PublicKey, Team};
 use umbra_mesh::wire::{self, Health, Request};
 use umbra_mesh::{Incoming, MeshError, Stream};
 
+use crate::metrics::resident;
 use crate::{Node, NodeError, forbid};
+
+/// What a gateway may hold, unless its record says. Its machine has a gibibyte more.
+const MEMORY: u64 = 1 << 30;
+const MEMORY_CHECK: Duration = Duration::from_millis(100);
 
 struct Server {
     node: Node,
@@ -39,6 +45,7 @@ pub(crate) async fn run(
     });
     tokio::select! {
         () = server.follow_moves() => Ok(()),
+        () = server.keep_within_memory() => Ok(()),
         () = node.stopped() => Ok(()),
         () = crate::serve(incoming, |request| server.clone().handle(request)) => Ok(()),
         () = crate::reseal::keep_resealing(node, opening) => Ok(()),
@@ -52,6 +59,17 @@ impl Server {
         let mut addresses = self.node.mesh.addresses();
         while addresses.changed().await.is_ok() {
             self.gateway.forget_connections();
+        }
+    }
+
+    async fn keep_within_memory(&self) {
+        loop {
+            tokio::time::sleep(MEMORY_CHECK).await;
+            let team = self.node.replica.team();
+            let allowed = team.and_then(|team| team.cvms.get(&self.node.cvm)?.size.memory);
+            if resident().is_some_and(|bytes| bytes > allowed.unwrap_or(MEMORY)) {
+                self.gateway.shed();
+            }
         }
     }
 

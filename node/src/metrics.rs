@@ -56,7 +56,8 @@ impl Node {
     }
 }
 
-fn resident() -> Option<u64> {
+/// The bytes of memory that the node holds.
+pub(crate) fn resident() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let kibibytes = status.split_once("VmRSS:")?.1.split_whitespace().next()?;
     Some(kibibytes.parse::<u64>().ok()? << 10)

@@ -18,16 +18,21 @@ pub(crate) fn starts(Umbra { home, .. }: &Umbra) {
     let srt =
         median(11, |_| drop(Running::start(home.program("srt").arg("true")).finish(b"").ok()));
     println!(
-        "| Command | Time | Ratio to `srt true`, which takes {srt:.0?} | At most |\n|---|---|---|---|"
+        "| Command | Time | Ratio to `srt true`, which takes {srt:.0?} | At most | Goal |\n|---|---|---|---|---|"
     );
-    for (command, most) in [("ssh -- true", 0.5), ("run -- true", 2.0)] {
+    for (command, target) in [("ssh -- true", "0.5 | 0.2"), ("run -- true", "2 | 1")] {
         let time = median(11, |_| drop(home.ok(command)));
-        println!("| `umbra {command}` | {time:.0?} | {:.2} | {most} |", time.div_duration_f64(srt));
+        println!(
+            "| `umbra {command}` | {time:.0?} | {:.2} | {target} |",
+            time.div_duration_f64(srt)
+        );
     }
 }
 
 pub(crate) fn decisions() {
-    println!("| A decision among rules for | 100 | 10,000 | Ratio, at most 2 |\n|---|---|---|---|");
+    println!(
+        "| A decision among rules for | 100 | 10,000 | Ratio: at most 2, goal 1.2 |\n|---|---|---|---|"
+    );
     let shapes: [(&str, Place); 2] = [
         ("as many hosts", |n| [format!("service-{n}.example.test"), "/".into()]),
         ("as many paths of one host", |n| {
@@ -40,7 +45,7 @@ pub(crate) fn decisions() {
         let mut rounds = Vec::from_iter((0..101).map(|_| timers.each_ref().map(|time| time())));
         rounds.sort_by(|a, b| a[1].div_duration_f64(a[0]).total_cmp(&b[1].div_duration_f64(b[0])));
         let [few, many] = rounds[rounds.len() / 2];
-        println!("| {shape} | {few:.0?} | {many:.0?} | {:.2} |", many.div_duration_f64(few));
+        println!("| {shape} | {few:.2?} | {many:.2?} | {:.2} |", many.div_duration_f64(few));
     }
 }
 
@@ -75,7 +80,9 @@ pub(crate) fn memory(Umbra { home, .. }: &Umbra) {
     let script = shlex::try_quote(include_str!("hold.sh")).unwrap();
     let mut holder = home.spawn(&format!("ssh -- bash -c {script} hold {CONNECTIONS}"));
     holder.expect("all are open");
-    println!("| With {CONNECTIONS} open connections | Resident, at most 300 MiB |\n|---|---|");
+    println!(
+        "| With {CONNECTIONS} open, idle connections | Resident: at most 300 MiB, goal 100 |\n|---|---|"
+    );
     for cvm in ["dev", "gateway"] {
         println!("| {cvm} | {} MiB |", kibibytes(home.pid(cvm), "VmRSS") >> 10);
     }

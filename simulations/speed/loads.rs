@@ -6,8 +6,8 @@ use crate::servers::{LARGE, Site};
 
 pub(crate) struct Load {
     pub(crate) name: &'static str,
-    /// The least ratio to Squid that will do.
-    pub(crate) target: Option<f64>,
+    /// The least ratio to Squid that will do, and the goal.
+    pub(crate) target: Option<[f64; 2]>,
     pub(crate) run: fn(&dyn Route) -> Figure,
 }
 
@@ -22,23 +22,27 @@ pub(crate) struct Figure {
 pub(crate) const LOADS: [Load; 8] = [
     Load {
         name: "requests/s, 32 connections",
-        target: Some(1.0),
+        target: Some([1.0, 1.5]),
         run: |route| hey(route, "-c 32"),
     },
-    Load { name: "requests/s, one connection", target: Some(0.7), run: |route| hey(route, "-c 1") },
+    Load {
+        name: "requests/s, one connection",
+        target: Some([0.7, 1.0]),
+        run: |route| hey(route, "-c 1"),
+    },
     Load {
         name: "new TLS connections/s",
-        target: Some(1.0),
+        target: Some([1.0, 1.5]),
         run: |route| hey(route, "-c 32 -disable-keepalive"),
     },
     Load {
         name: "download MB/s",
-        target: Some(1.0),
+        target: Some([1.0, 1.5]),
         run: |route| curl(route, "download", "--http1.1 $URL/large"),
     },
     Load {
         name: "scanned upload MB/s",
-        target: Some(0.5),
+        target: Some([0.5, 1.0]),
         run: |route| curl(route, "upload", "--http1.1 -T $LARGE $URL/up/large"),
     },
     Load {

@@ -40,7 +40,7 @@ fn main() {
     ];
 
     println!(
-        "| Load | Direct | Squid | mitmproxy | Umbra | Ratio to Squid | At least |\n|---|---|---|---|---|---|---|"
+        "| Load | Direct | Squid | mitmproxy | Umbra | Ratio to Squid | At least | Goal |\n|---|---|---|---|---|---|---|---|"
     );
     let mut charted = Vec::new();
     for load in LOADS.iter().filter(|load| is_wanted(load.name)) {
@@ -48,7 +48,8 @@ fn main() {
         let (cells, ratio) = (Vec::from_iter(figures.iter().map(cell)), |at: usize| {
             figures[at].rate / figures[1].rate
         });
-        let target = load.target.map(|it| format!("{it:.1}")).unwrap_or_default();
+        let target =
+            load.target.map_or("|".into(), |[least, goal]| format!("{least:.1} | {goal:.1}"));
         println!("| {} | {} | {:.2} | {target} |", load.name, cells.join(" | "), ratio(3));
         charted.extend(
             load.target.map(|_| (load.name, (0..4).map(|at| (routes[at].0, ratio(at))).collect())),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::delay::Delay;
-use crate::harness::{HOST, Home, INJECT, Running, TOKEN, eventually};
+use crate::harness::{HOST, Home, INJECT, Running, TOKEN, Text, column, eventually, leaked_key};
 use crate::servers::{Site, free_port};
 
 /// Something that runs a script with `$URL` leading to nginx, `$PROXY` as an option for curl and hey,
@@ -74,11 +74,27 @@ impl Umbra {
         home.write("ca.pem", ca);
         home.feed(&format!("secret set token --host {HOST} --ca ca.pem --wait"), TOKEN).ok();
         home.ok(&format!("cp {} dev:hey", which::which("hey").unwrap().display()));
+        let npm = which::which("npm").unwrap().canonicalize().unwrap();
+        home.ok(&format!("cp {} dev:npm-10", npm.ancestors().nth(2).unwrap().display()));
+        home.sh("ln -s npm-10/bin/npm-cli.js npm; ./npm --version").ok();
         eventually("the sandbox has its way out", || {
             home.curl(&format!("https://{HOST}/small")).contains(" 200 ")
         });
         self.sh("curl -fsS $URL/large >$LARGE");
+        self.has_every_check_on();
         self
+    }
+
+    fn has_every_check_on(&self) {
+        let echoed = self.sh("curl -fsS $URL/echo");
+        assert_eq!(echoed, format!("Bearer {}", "*".repeat(TOKEN.len())), "injection and masking");
+        let leak = format!("{{ head -c 4M $LARGE; echo ' {} '; }} >leak", leaked_key());
+        self.sh(&format!("{leak}; curl -sS --http1.1 -T leak $URL/up/leak || true"));
+        eventually("the scan's refusal is in the traffic log", || {
+            column(&self.home.json("traffic-logs --blocked"), "reason")
+                .contains(&"secret_detected".into())
+        });
+        self.home.curl("https://other.example.test/").refused("destination_not_allowed");
     }
 }
 

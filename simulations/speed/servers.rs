@@ -60,6 +60,7 @@ impl Site {
                         listen 127.0.0.1:{port} ssl; ssl_protocols TLSv1.2 TLSv1.3;
                         ssl_certificate site.pem; ssl_certificate_key site.key;
                         root www; dav_methods PUT;
+                        location = /echo {{ return 200 $http_authorization; }}
                     }}
                 }}"
             )

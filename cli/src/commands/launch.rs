@@ -50,7 +50,7 @@ pub(crate) struct SizeArgs {
     /// How many processors its sandbox may use
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4096))]
     cpus: Option<u32>,
-    /// How much memory its sandbox may use, such as 4G
+    /// How much memory its sandbox may use, or a gateway itself, such as 4G
     #[arg(long, value_name = "SIZE", value_parser = input::size)]
     memory: Option<u64>,
     /// Give its sandbox a disk of its own, of this size, such as 50G

@@ -65,3 +65,13 @@ pub(crate) fn certificates(chain: &[u8]) -> Option<Vec<Vec<u8>>> {
     let chain: Vec<_> = blocks.map(|pem| Some(pem.ok()?.contents)).collect::<Option<_>>()?;
     (2..=MAX_CHAIN).contains(&chain.len()).then_some(chain)
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_chain_has_up_to_three_certificates() {
+        let block = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n";
+        let read = |count| super::certificates(block.repeat(count).as_bytes()).map(|it| it.len());
+        assert_eq!([3, 4, 100_000].map(read), [Some(3), None, None]);
+    }
+}

@@ -17,6 +17,7 @@ use crate::Gateway;
 use crate::budget::Budget;
 use crate::failure::Failure;
 use crate::inject::Credentials;
+use crate::load::{self, Burden, Load};
 
 /// How much memory one CVM's held bodies, messages and decompressors may take. More must wait.
 const MEMORY: usize = 256 << 20;
@@ -45,12 +46,13 @@ pub(crate) struct Share {
     scanning: tokio::sync::Mutex<()>,
     /// Held while the log is read for it.
     pub(crate) asking: Arc<tokio::sync::Mutex<()>>,
+    pub(crate) load: Load,
 }
 
 impl Default for Share {
     fn default() -> Self {
-        let (scanning, asking) = Default::default();
-        Self { memory: Arc::new(Semaphore::new(MEMORY)), scanning, asking }
+        let (scanning, asking, load) = Default::default();
+        Self { memory: Arc::new(Semaphore::new(MEMORY)), scanning, asking, load }
     }
 }
 
@@ -105,6 +107,15 @@ impl Grants {
             .borrow()
             .as_ref()
             .is_none_or(|team| self.fresh_for(team).is_some_and(|left| left.is_zero()))
+    }
+
+    pub(crate) fn load(&self, cvm: CvmId) -> Load {
+        self.cvms.lock().entry(cvm).or_default().share.load.clone()
+    }
+
+    /// The CVM that is most to blame for the gateway's memory.
+    pub(crate) fn heaviest(&self) -> Option<CvmId> {
+        self.cvms.lock().iter().max_by_key(|(_, slot)| slot.share.load.blame()).map(|(cvm, _)| *cvm)
     }
 
     /// Waits until the CVM's log budget has room for a request.
@@ -212,11 +223,13 @@ pub(crate) struct Watch {
     gateway: Arc<Gateway>,
     grant: Arc<Grant>,
     pub(crate) permit: Arc<Permit>,
+    _response: Burden,
 }
 
 impl Gateway {
     pub(crate) fn watch(self: &Arc<Self>, grant: &Arc<Grant>, permit: &Arc<Permit>) -> Watch {
-        Watch { gateway: self.clone(), grant: grant.clone(), permit: permit.clone() }
+        let _response = grant.share.load.add(load::RESPONSE);
+        Watch { gateway: self.clone(), grant: grant.clone(), permit: permit.clone(), _response }
     }
 }
 
@@ -263,5 +276,25 @@ impl Watch {
                 "the rules that allowed it have changed",
             )),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_sandboxs_scans_run_one_at_a_time_and_beside_anothers() {
+        let (shares, running, most) = (<[Share; 2]>::default(), Cell::new(0), Cell::new(0));
+        let scan = async || {
+            running.update(|it| it + 1);
+            most.update(|it| running.get().max(it));
+            tokio::task::yield_now().await;
+            running.update(|it| it - 1);
+        };
+        futures::future::join_all((0..1000).map(|at| shares[at % 2].in_turn(scan()))).await;
+        assert_eq!(most.get(), 2);
     }
 }

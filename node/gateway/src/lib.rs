@@ -16,6 +16,7 @@ mod grant;
 mod grpc;
 mod inject;
 mod inspect;
+mod load;
 mod logbook;
 mod origin;
 mod pipeline;
@@ -84,6 +85,7 @@ impl Gateway {
             .timer(TokioTimer::new())
             .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION))
         .max_header_list_size(MAX_HEAD_BYTES as u32)
+        .initial_stream_window_size(load::REQUEST as u32)
         .initial_connection_window_size(8 << 20)
         .auto_date_header(false);
         Arc::new(Self {
@@ -111,6 +113,19 @@ impl Gateway {
         self.origins.forget();
     }
 
+    /// Closes every connection of the sandbox that can be holding most memory, unless even that one
+    /// has little under way.
+    pub fn shed(&self) {
+        let Some(cvm) = self.grants.heaviest().filter(|cvm| self.grants.load(*cvm).cut()) else {
+            return;
+        };
+        self.origins.forget_those_of(cvm);
+        if let Ok(grant) = self.grants.current(cvm) {
+            let why = "the gateway was short of memory, and this sandbox had most under way";
+            self.log.note(grant.event("gateway.shed", grant.name.to_string(), why.into()));
+        }
+    }
+
     /// Has it close each connection once that is between requests, or calls that off.
     pub fn set_leaving(&self, is_leaving: bool) {
         self.leaving.send_replace(is_leaving);
@@ -134,6 +149,20 @@ impl Gateway {
     /// Serves one connection of `cvm`'s sandbox, whose TLS has been removed. Without an endpoint
     /// it is plain HTTP whose requests each name their own, as they do to a proxy.
     pub async fn serve(
+        self: Arc<Self>,
+        cvm: CvmId,
+        endpoint: Option<Endpoint>,
+        io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    ) {
+        let load = self.grants.load(cvm);
+        let _connection = load.add(load::CONNECTION);
+        tokio::select! {
+            () = self.carry(cvm, endpoint, io) => {}
+            () = load.is_cut() => {}
+        }
+    }
+
+    async fn carry(
         self: Arc<Self>,
         cvm: CvmId,
         endpoint: Option<Endpoint>,

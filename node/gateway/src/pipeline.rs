@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use http::{Request, Response, StatusCode};
 use hyper::body::Incoming;
+use hyper::rt::Executor;
 use umbra_ledger::CvmId;
 use umbra_rules::{Endpoint, Permit};
 
@@ -13,7 +14,7 @@ use crate::inject::Credentials;
 use crate::logbook::Logbook;
 use crate::origin::Route;
 use crate::upload::Upload;
-use crate::{Body, DESK, Gateway, canonical, download, inspect, websocket};
+use crate::{Body, DESK, Gateway, canonical, download, inspect, load, websocket};
 
 impl Gateway {
     pub(crate) async fn handle(
@@ -22,6 +23,7 @@ impl Gateway {
         endpoint: Option<&Endpoint>,
         request: Request<Incoming>,
     ) -> Response<Body> {
+        let _request = self.grants.load(cvm).add(load::REQUEST);
         self.grants.spend(cvm, request.uri().path().len(), &self.log).await;
         let mut logbook = Logbook::for_request(self, cvm, endpoint, &request);
         let outcome = self.forward(cvm, endpoint, request, &mut logbook).await;
@@ -72,12 +74,8 @@ impl Gateway {
         match upgrade.filter(|_| protocol == canonical::Protocol::WebSocket) {
             Some(sandbox) if switching => {
                 let origin = hyper::upgrade::on(&mut response);
-                tokio::spawn(websocket::relay(
-                    exchange.clone(),
-                    credentials.mask(),
-                    sandbox,
-                    origin,
-                ));
+                let relay = websocket::relay(exchange.clone(), credentials.mask(), sandbox, origin);
+                grant.share.load.execute(Box::pin(relay));
             }
             _ if switching => return Err(Failure::origin("the origin switched protocols unasked")),
             _ => {}
@@ -93,8 +91,7 @@ impl Gateway {
         protocol: canonical::Protocol,
     ) -> Result<(Arc<Credentials>, Arc<Route>), Failure> {
         let credentials = self.grants.credentials(grant, permit)?;
-        let route =
-            self.origins.route(grant.cvm, permit, protocol, credentials.trust(permit)).await?;
+        let route = self.origins.route(grant, permit, protocol, credentials.trust(permit)).await?;
         Ok((credentials, route))
     }
 }

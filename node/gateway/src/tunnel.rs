@@ -44,7 +44,7 @@ impl Gateway {
         let credentials = self.grants.credentials(&grant, &permit)?;
         let route = self
             .origins
-            .route(cvm, &permit, Protocol::Negotiated, credentials.trust(&permit))
+            .route(&grant, &permit, Protocol::Negotiated, credentials.trust(&permit))
             .await?;
 
         let exchange = logbook.allow(&credentials, scanner.noted(), self.watch(&grant, &permit))?;

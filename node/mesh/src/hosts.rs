@@ -10,14 +10,14 @@
 //!                       <-    reports, if the team knows the teller's key
 //! ```
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_rustls::{TlsAcceptor, TlsConnector};
 use serde::{Deserialize, Serialize};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
-use tokio::task::block_in_place;
+use tokio::task::{JoinHandle, block_in_place};
 use tokio::time::{sleep, timeout};
 use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 use umbra_ledger::{CvmId, Hash, Host, PublicKey, RawRecord, SigningKey, Summary};
@@ -88,24 +88,25 @@ pub async fn tell(
 
 /// Serves tellers for ever.
 pub async fn listen(socket: TcpListener, key: &SigningKey, host: Arc<impl Listener>) -> MeshError {
-    let (acceptor, slots) = match tls::server(key) {
-        Ok(config) => (TlsAcceptor::from(config), Arc::new(Semaphore::new(MAX_TELLERS))),
+    let acceptor = match tls::server(key) {
+        Ok(config) => TlsAcceptor::from(config),
         Err(error) => return error.into(),
     };
+    let mut tellers = VecDeque::<JoinHandle<()>>::new();
     loop {
-        let (Ok((socket, _)), Ok(slot)) =
-            (socket.accept().await, slots.clone().try_acquire_owned())
-        else {
+        let Ok((socket, _)) = socket.accept().await else {
             sleep(Duration::from_millis(10)).await;
             continue;
         };
+        // The oldest makes room, so that strangers who stall cannot keep a teller out.
+        tellers.retain(|it| !it.is_finished());
+        tellers.drain(..tellers.len().saturating_sub(MAX_TELLERS - 1)).for_each(|it| it.abort());
         let (acceptor, host) = (acceptor.clone(), host.clone());
-        tokio::spawn(async move {
+        tellers.push_back(tokio::spawn(async move {
             if let Err(error) = patiently(serve(socket, acceptor, &*host)).await {
                 tracing::debug!("a teller failed: {error}");
             }
-            drop(slot);
-        });
+        }));
     }
 }
 

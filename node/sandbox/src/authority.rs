@@ -161,4 +161,16 @@ mod tests {
         }
         assert!(!is_valid(&first, start + Duration::days(8)));
     }
+
+    #[test]
+    fn leaves_are_kept_up_to_the_limit_and_then_made_again() {
+        let folder = tempfile::tempdir().unwrap();
+        let (authority, now) = (Authority::open(folder.path(), "id").unwrap(), date_time_ymd(2030, 1, 1));
+        let server = |n: usize| authority.server_for(&format!("h{n}.test").parse().unwrap(), now).unwrap();
+        let first = server(0);
+        (1..2048).for_each(|n| drop(server(n)));
+        assert!(Arc::ptr_eq(&first, &server(0)));
+        (2048..5000).for_each(|n| drop(server(n)));
+        assert!(!Arc::ptr_eq(&first, &server(0)) && authority.leaves.lock().len() <= 2048);
+    }
 }

@@ -14,7 +14,7 @@ use http::{Request, Response, header};
 use hyper::body::Incoming;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::proxy::matcher::Matcher;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use hyper_util::rt::TokioTimer;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 use trust::Roots;
@@ -25,6 +25,8 @@ use upstream::Upstream;
 
 use crate::canonical::Protocol;
 use crate::failure::Failure;
+use crate::grant::Grant;
+use crate::load::{self, Load};
 use crate::{Body, MAX_HEADERS};
 
 /// How long an answer from DNS is used.
@@ -68,14 +70,18 @@ impl Origins {
         self.routes.lock().clear();
     }
 
+    pub(crate) fn forget_those_of(&self, cvm: CvmId) {
+        self.routes.lock().remove(&cvm);
+    }
+
     pub(crate) async fn route(
         &self,
-        cvm: CvmId,
+        grant: &Grant,
         permit: &Permit,
         protocol: Protocol,
         trust: Trust,
     ) -> Result<Arc<Route>, Failure> {
-        let endpoint = permit.target().endpoint.clone();
+        let (cvm, endpoint) = (grant.cvm, permit.target().endpoint.clone());
         let key = RouteKey { endpoint, private: permit.private_host().cloned(), protocol, trust };
         let known = self.routes.lock().get(&cvm).and_then(|routes| routes.get(&key).cloned());
         if let Some((_, route)) = known.as_ref().filter(|(resolved, _)| resolved.elapsed() < FRESH)
@@ -101,7 +107,7 @@ impl Origins {
                 let carries_secret = matches!(key.trust, Trust::AllOf(_));
                 let connector =
                     Connector::new(key.endpoint.clone(), addresses, upstream, tls, carries_secret);
-                Arc::new(Route::new(connector, protocol))
+                Arc::new(Route::new(connector, protocol, grant.share.load.clone()))
             }
         };
         let mut all = self.routes.lock();
@@ -130,8 +136,8 @@ async fn resolve(endpoint: &Endpoint, pin: Option<SocketAddr>) -> Result<Vec<Soc
 }
 
 impl Route {
-    fn new(connector: Connector, protocol: Protocol) -> Self {
-        let client = Client::builder(TokioExecutor::new())
+    fn new(connector: Connector, protocol: Protocol, load: Load) -> Self {
+        let client = Client::builder(load)
             .timer(TokioTimer::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(POOL_IDLE)
@@ -140,7 +146,7 @@ impl Route {
             .http1_preserve_header_case(true)
             .http1_title_case_headers(true)
             .http2_only(protocol == Protocol::PlainHttp2)
-            .http2_initial_stream_window_size(4 << 20)
+            .http2_initial_stream_window_size(load::RESPONSE as u32)
             .http2_initial_connection_window_size(32 << 20)
             .http2_max_header_list_size(256 << 10)
             .build(connector.clone());

@@ -98,4 +98,24 @@ mod tests {
         let wanted = |lost: u8| neighbours.wanted(|it| it.key.0[0] < lost).count();
         assert_eq!([0, 1, 5, 16].map(wanted), [4, 5, 9, 16]);
     }
+
+    #[test]
+    fn a_node_dials_only_so_many_of_each_role_at_only_so_many_addresses() {
+        let mut team = crate::tests::team_with_a_node();
+        let model = team.live_cvms().find(|it| it.node().is_some()).unwrap().clone();
+        for (count, gateways, dev_nodes) in [(8, 8, 8), (16, 16, 8), (120, 16, 8)] {
+            let cvm = |at: u8| {
+                let role = [CvmRole::Gateway, CvmRole::Dev][usize::from(at % 2)];
+                let mut cvm = umbra_ledger::Cvm { id: Hash([at; 32]), role, ..model.clone() };
+                cvm.nodes[0].key = PublicKey([at; 32]);
+                cvm.nodes[0].addresses = vec!["/ip4/127.0.0.1/tcp/1".into(); count.into()];
+                (cvm.id, cvm)
+            };
+            team.cvms = (0..2 * count).map(cvm).collect();
+            let nearest = Neighbours::of(&PublicKey([255; 32]), &team).nearest;
+            let of = |role| nearest.iter().filter(|it| it.role == role).count();
+            assert_eq!([CvmRole::Gateway, CvmRole::Dev].map(of), [gateways, dev_nodes]);
+            assert_eq!(nearest[0].addresses.len(), usize::from(count.min(16)));
+        }
+    }
 }

@@ -165,3 +165,26 @@ async fn a_peer_has_connections_up_to_the_limit_and_another_peer_has_its_own() {
     }
     assert!(is_served(&dial(&world.newcomer(world.machine(1)), &address).await).await);
 }
+
+#[tokio::test]
+async fn a_websocket_message_that_carries_the_mesh_is_read_up_to_the_limit() {
+    use futures::{AsyncReadExt, AsyncWriteExt, StreamExt};
+    use libp2p::core::transport::{DialOpts, ListenerId, PortUse};
+    use libp2p::{Transport, core::Endpoint};
+
+    const LIMIT: usize = 128 << 10;
+    let [mut listener, mut dialer] = [false; 2].map(crate::transport::direct);
+    listener.listen_on(ListenerId::next(), "/ip4/127.0.0.1/tcp/0/ws".parse().unwrap()).unwrap();
+    let address = listener.next().await.unwrap().into_new_address().unwrap();
+    for length in [LIMIT, LIMIT + 1, 100 * LIMIT] {
+        let options = DialOpts { role: Endpoint::Dialer, port_use: PortUse::New };
+        let dialling = dialer.dial(address.clone(), options).unwrap();
+        tokio::spawn(async move {
+            let mut io = dialling.await.unwrap();
+            let _ = (io.write_all(&vec![0; length]).await, io.flush().await);
+            io.read(&mut [0]).await
+        });
+        let mut io = listener.next().await.unwrap().into_incoming().unwrap().0.await.unwrap();
+        assert_eq!(io.read_exact(&mut vec![0; length]).await.is_ok(), length == LIMIT, "{length}");
+    }
+}

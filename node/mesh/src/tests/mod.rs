@@ -1,5 +1,6 @@
 //! A team with something to hide, and peers who are honest or not.
 
+mod crowds;
 mod formats;
 mod handshake;
 mod limits;
@@ -136,6 +137,14 @@ impl World {
     fn established(&self) -> Party {
         self.node(0, self.machine(0), &self.records, |_| {})
     }
+}
+
+/// A team with a dev CVM whose node has enrolled.
+pub(crate) fn team_with_a_node() -> Team {
+    let node = World::emulated().established();
+    let Credential::Node { enrolment, .. } = node.credential else { unreachable!() };
+    node.replica.absorb(vec![enrolment]).unwrap();
+    Team::clone(&node.replica.team().unwrap())
 }
 
 fn reveals(bytes: &[u8]) -> bool {

@@ -225,3 +225,20 @@ fn a_damaged_database_is_set_aside_at_boot_or_in_use_and_logging_goes_on_without
         assert!(folder.path().join("audit.redb.damaged-1").exists());
     }
 }
+
+#[test]
+fn a_query_gives_rows_up_to_the_limit_and_a_follower_gets_the_rest_next() {
+    let folder = tempfile::tempdir().unwrap();
+    let log = open(&folder);
+    for time in 1..=101_000 {
+        log.append(CVM, decision(time, "a.test", Some(Reason::DestinationNotAllowed))).unwrap();
+    }
+    log.flush().unwrap();
+    let ask =
+        |after| log.query(&Query { after, ..traffic(None, None, false, usize::MAX) }).unwrap();
+    let newest = rows(&ask(None));
+    assert_eq!((newest.len(), newest[0].0), (100_000, 1001));
+    let first = ask(Some(0));
+    assert!((100_000..100_200).contains(&first.rows.len()));
+    assert_eq!(first.rows.len() + ask(Some(first.cursor)).rows.len(), 101_000);
+}
