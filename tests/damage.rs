@@ -206,4 +206,9 @@ fn a_damaged_outbox_is_reported_and_an_edit_is_lost_only_with_both_of_its_copies
         .has("in-the-database.test")
         .has("first.test")
         .lacks("last.test");
+
+    // The command that found it may have been one whose warnings nobody sees, such as a completion.
+    home.run("status").fails(0, "some may be lost").warns("outbox.damaged-1");
+    std::fs::remove_file(outbox.with_extension("damaged-1")).unwrap();
+    home.run("status").fails(0, "").stderr.lacks("may be lost");
 }

@@ -67,8 +67,10 @@ impl Server {
             tokio::time::sleep(MEMORY_CHECK).await;
             let team = self.node.replica.team();
             let allowed = team.and_then(|team| team.cvms.get(&self.node.cvm)?.size.memory);
-            if resident().is_some_and(|bytes| bytes > allowed.unwrap_or(MEMORY)) {
-                self.gateway.shed();
+            if let Some(excess) =
+                resident().and_then(|it| it.checked_sub(allowed.unwrap_or(MEMORY)))
+            {
+                self.gateway.shed(excess as usize);
             }
         }
     }

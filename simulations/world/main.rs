@@ -40,7 +40,10 @@ use trace::Report;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// What any set of seeds must have done and checked, or it would prove little.
-const NEEDED: [&str; 8] = [
+const NEEDED: [&str; 11] = [
+    "secrets checked",
+    "closings checked",
+    "TDX teams of emulated nodes",
     "allows checked",
     "replicas compared",
     "reboots checked",
@@ -94,7 +97,8 @@ fn a_seed_gives_the_same_bytes_at_the_same_times_and_another_seed_does_not() {
 #[test]
 #[ignore = "tells the story of the seed in UMBRA_SEED"]
 fn replay() {
-    run::here(setting("UMBRA_SEED").map_or(0, |it| it.parse().unwrap()), story::tell);
+    let seed = setting("UMBRA_SEED").map_or(0, |it| it.parse().unwrap());
+    run::here(seed, move || story::tell(seed));
 }
 
 #[test]

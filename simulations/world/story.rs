@@ -15,8 +15,8 @@ use crate::{chance, cheats, faults, healing, impostors, promises, trace, work};
 
 const STORM: Duration = Duration::from_secs(60);
 
-pub(crate) async fn tell() {
-    let attestation = if chance::one_in(50) { Attestation::Tdx } else { Attestation::Emulated };
+pub(crate) async fn tell(seed: u64) {
+    let attestation = if seed % 50 == 11 { Attestation::Tdx } else { Attestation::Emulated };
     let mut founding = Founding::new(attestation);
     let mut cast = vec![
         ("gateway0", ALICE, CvmRole::Gateway, Character::Steady),
@@ -50,6 +50,7 @@ pub(crate) async fn tell() {
     party::at(ALICE).unwrap().sync_with(Some(PEOPLE.len()));
     sleep(chance::milliseconds(2_000..10_000)).await;
     if attestation == Attestation::Tdx {
+        assert!(trace::counted("handshakes begun") > 0, "no emulated node has tried");
         return trace::count("TDX teams of emulated nodes");
     }
 

@@ -212,11 +212,12 @@ fn a_gateway_that_is_short_of_memory_cuts_the_sandbox_that_has_most_under_way_an
         [&hog, &other].iter().all(|it| it.curl("https://other.test/").contains(" 403 "))
     });
     let descriptors = format!("/proc/{}/fd", hog.pid("gateway"));
-    let (few, mut many) = ([start(&other)], Vec::from_iter((0..300).map(|_| start(&hog))));
+    let (few, many) = ([start(&other)], Vec::from_iter((0..300).map(|_| start(&hog))));
+    // Those that reach the gateway only after the cut are spared.
     eventually("the hog is cut", || feed(&many) < 150);
-    many.retain(|it| feed(std::slice::from_ref(it)) == 0);
+    let spared = feed(&many);
     eventually("its connections to the origin have gone too", || {
-        std::fs::read_dir(&descriptors).unwrap().count() < 100
+        std::fs::read_dir(&descriptors).unwrap().count() < spared + 100
     });
     assert_eq!(feed(&few), 1);
     assert!(held("VmHWM") < allowed + 64 * MIB);

@@ -120,7 +120,13 @@ fn warnings(session: &Session<'_>) -> Vec<String> {
             counted(stranded, "queued change")
         )
     });
-    let others = stranded.into_iter().chain(session.login_warning()).collect();
+    let damaged = replica.damaged_outbox().map(|path| {
+        format!(
+            "a file of unsent changes was damaged, so some may be lost. Look for your last changes in `umbra audit events`, sign again what is missing, and delete {} and its like",
+            path.display()
+        )
+    });
+    let others = stranded.into_iter().chain(damaged).chain(session.login_warning()).collect();
     [session.collateral_warnings(), session.secret_warnings(), others].concat()
 }
 

@@ -14,6 +14,9 @@ const FREE_OUTPUT: u64 = 64 << 20;
 const MAX_RATIO: u64 = 200;
 /// The largest window that brotli has, and twice what HTTP asks of zstd.
 const MAX_WINDOW_LOG: u32 = 24;
+/// How many times its reckoned memory a decompressor can take. Few streams ask for the largest
+/// window, and pages that are never written cost nothing.
+pub(crate) const UNDERCOUNT: usize = 4;
 
 /// Why a body cannot be read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -66,12 +69,11 @@ impl Decompressor {
         Ok((!stages.is_empty()).then_some(Self { stages, consumed: 0, produced: 0 }))
     }
 
-    /// The most memory that it can come to take.
+    /// The memory that it is reckoned to take.
     pub(crate) fn memory(&self) -> usize {
         let window = |stage: &Stage| match stage.coding {
             Coding::Gzip | Coding::Deflate => 2 * PIECE,
-            // Few streams ask for the largest window, and pages that are never written cost nothing.
-            Coding::Brotli | Coding::Zstd => 1 << (MAX_WINDOW_LOG - 2),
+            Coding::Brotli | Coding::Zstd => (1 << MAX_WINDOW_LOG) / UNDERCOUNT,
         };
         self.stages.iter().map(window).sum()
     }

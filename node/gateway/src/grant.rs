@@ -13,11 +13,11 @@ use umbra_rules::{Id, Name, Permit, Policy, Reason, Refusal};
 use umbra_store::AuditLog;
 use umbra_store::{Freshness, Replica};
 
-use crate::Gateway;
 use crate::budget::Budget;
 use crate::failure::Failure;
 use crate::inject::Credentials;
 use crate::load::{self, Burden, Load};
+use crate::{Gateway, decompress};
 
 /// How much memory one CVM's held bodies, messages and decompressors may take. More must wait.
 const MEMORY: usize = 256 << 20;
@@ -113,9 +113,9 @@ impl Grants {
         self.cvms.lock().entry(cvm).or_default().share.load.clone()
     }
 
-    /// The CVM that is most to blame for the gateway's memory.
-    pub(crate) fn heaviest(&self) -> Option<CvmId> {
-        self.cvms.lock().iter().max_by_key(|(_, slot)| slot.share.load.blame()).map(|(cvm, _)| *cvm)
+    /// The CVM that can be holding most memory, and how much.
+    pub(crate) fn heaviest(&self) -> Option<(usize, CvmId)> {
+        self.cvms.lock().iter().map(|(cvm, slot)| (slot.share.weight(), *cvm)).max()
     }
 
     /// Waits until the CVM's log budget has room for a request.
@@ -208,6 +208,11 @@ impl Share {
         outcome
     }
 
+    /// The most memory that the CVM can be holding.
+    fn weight(&self) -> usize {
+        self.load.bytes() + decompress::UNDERCOUNT * (MEMORY - self.memory.available_permits())
+    }
+
     /// Takes `bytes` from the CVM's share of memory, until the result is dropped.
     pub(crate) async fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Failure> {
         let reserved = self.memory.clone().acquire_many_owned(bytes.min(MEMORY) as u32);
@@ -296,5 +301,15 @@ mod tests {
         };
         futures::future::join_all((0..1000).map(|at| shares[at % 2].in_turn(scan()))).await;
         assert_eq!(most.get(), 2);
+    }
+
+    #[tokio::test]
+    async fn a_decompressor_weighs_as_much_as_its_largest_windows() {
+        let (share, codings) = (Share::default(), ["zstd", "br", "zstd"].map(String::from));
+        let decompressor = decompress::Decompressor::new(codings.into_iter()).unwrap().unwrap();
+        let held = share.reserve(decompressor.memory()).await;
+        assert_eq!(share.weight(), 3 * (16 << 20));
+        drop(held);
+        assert_eq!(share.weight(), 0);
     }
 }

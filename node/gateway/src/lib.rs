@@ -68,6 +68,7 @@ pub struct Gateway {
     server: auto::Builder<TokioExecutor>,
     leaving: watch::Sender<bool>,
     counts: Arc<Counts>,
+    blame: parking_lot::Mutex<load::Blame>,
 }
 
 impl Gateway {
@@ -95,6 +96,7 @@ impl Gateway {
             server,
             leaving: watch::Sender::new(false),
             counts: Arc::default(),
+            blame: Default::default(),
         })
     }
 
@@ -113,12 +115,14 @@ impl Gateway {
         self.origins.forget();
     }
 
-    /// Closes every connection of the sandbox that can be holding most memory, unless even that one
-    /// has little under way.
-    pub fn shed(&self) {
-        let Some(cvm) = self.grants.heaviest().filter(|cvm| self.grants.load(*cvm).cut()) else {
+    /// For a gateway that holds `excess` bytes too many: closes every connection of the sandbox that
+    /// can be holding most, unless that one is hardly to blame.
+    pub fn shed(&self, excess: usize) {
+        let Some((weight, cvm)) = self.grants.heaviest() else { return };
+        if !self.blame.lock().falls_on(cvm, weight, excess) {
             return;
-        };
+        }
+        self.grants.load(cvm).cut();
         self.origins.forget_those_of(cvm);
         if let Ok(grant) = self.grants.current(cvm) {
             let why = "the gateway was short of memory, and this sandbox had most under way";

@@ -8,9 +8,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
+use umbra_ledger::CvmId;
 
 /// A stream's first window, and a buffer each way.
 pub(crate) const CONNECTION: usize = 512 << 10;
@@ -18,10 +18,12 @@ pub(crate) const CONNECTION: usize = 512 << 10;
 pub(crate) const REQUEST: usize = 1 << 20;
 /// The window of an HTTP/2 stream from an origin.
 pub(crate) const RESPONSE: usize = 4 << 20;
-/// A load that cannot take more than this is never cut.
+/// What a load may take and still be spared. Half of the gateway's excess comes off it.
 const HARMLESS: usize = 256 << 20;
-/// How long the allocator may keep what a cut has freed. Meanwhile that is held against the same CVM.
+/// How long the allocator may keep what a cut has freed.
 const AFTERMATH: Duration = Duration::from_secs(10);
+/// How much the excess may grow meanwhile before another sandbox is blamed for it.
+const DRIFT: usize = 32 << 20;
 
 #[derive(Clone, Default)]
 pub(crate) struct Load(Arc<State>);
@@ -29,8 +31,6 @@ pub(crate) struct Load(Arc<State>);
 #[derive(Default)]
 struct State {
     bytes: AtomicUsize,
-    /// When it was last cut, and its blame at the time.
-    last_cut: Mutex<Option<(Instant, usize)>>,
     cut: Notify,
 }
 
@@ -48,21 +48,12 @@ impl Load {
         self.0.cut.notified().await;
     }
 
-    /// How much of the gateway's memory may be its doing.
-    pub(crate) fn blame(&self) -> usize {
-        let lately = self.0.last_cut.lock().filter(|(at, _)| at.elapsed() < AFTERMATH);
-        self.0.bytes.load(Relaxed).max(lately.map_or(0, |(_, blame)| blame))
+    pub(crate) fn bytes(&self) -> usize {
+        self.0.bytes.load(Relaxed)
     }
 
-    /// Ends all of it, unless it is harmless. Says whether it did.
-    pub(crate) fn cut(&self) -> bool {
-        let is_harmful = self.0.bytes.load(Relaxed) > HARMLESS;
-        if is_harmful {
-            let blame = self.blame();
-            *self.0.last_cut.lock() = Some((Instant::now(), blame));
-            self.0.cut.notify_waiters();
-        }
-        is_harmful
+    pub(crate) fn cut(&self) {
+        self.0.cut.notify_waiters();
     }
 }
 
@@ -85,20 +76,49 @@ impl Drop for Burden {
     }
 }
 
+/// Decides whether the heaviest load is cut. It remembers the last cut: when, whose, and the excess.
+#[derive(Default)]
+pub(crate) struct Blame(Option<(Instant, CvmId, usize)>);
+
+impl Blame {
+    /// Whether it falls on `cvm`, whose load may take `weight`, while the gateway holds `excess` too much.
+    pub(crate) fn falls_on(&mut self, cvm: CvmId, weight: usize, excess: usize) -> bool {
+        let is_anothers = self.0.is_some_and(|(at, culprit, then)| {
+            culprit != cvm && at.elapsed() < AFTERMATH && excess <= then + DRIFT
+        });
+        let falls = !is_anothers && weight > HARMLESS.saturating_sub(excess / 2);
+        if falls {
+            self.0 = Some((Instant::now(), cvm, excess));
+        }
+        falls
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use umbra_ledger::Hash;
+
     use super::*;
 
+    const HOG: CvmId = Hash([1; 32]);
+    const OTHER: CvmId = Hash([2; 32]);
+
+    #[test]
+    fn the_shorter_of_memory_a_gateway_is_the_less_it_spares() {
+        for (excess, spared) in [(1, HARMLESS), (HARMLESS, HARMLESS / 2), (2 * HARMLESS, 0)] {
+            assert!(!Blame::default().falls_on(HOG, spared, excess));
+            assert!(Blame::default().falls_on(HOG, spared + 1, excess));
+        }
+    }
+
     #[tokio::test(start_paused = true)]
-    async fn only_a_harmful_load_is_cut_and_it_keeps_the_blame_for_a_while() {
-        let load = Load::default();
-        let most = load.add(HARMLESS);
-        assert!(!load.cut());
-        let more = load.add(1);
-        assert!(load.cut());
-        drop((most, more));
-        assert!(load.blame() > HARMLESS && !load.cut());
+    async fn after_a_cut_another_is_blamed_only_for_growth_or_once_memory_had_time_to_come_back() {
+        let (mut blame, heavy) = (Blame::default(), 2 * HARMLESS);
+        assert!(blame.falls_on(HOG, heavy, 1) && blame.falls_on(HOG, heavy, 1));
+        assert!(!blame.falls_on(OTHER, heavy, 1 + DRIFT));
+        assert!(blame.falls_on(OTHER, heavy, 2 + DRIFT));
+        assert!(!blame.falls_on(HOG, heavy, 1));
         tokio::time::advance(AFTERMATH).await;
-        assert_eq!(load.blame(), 0);
+        assert!(blame.falls_on(HOG, heavy, 1));
     }
 }

@@ -4,7 +4,7 @@ use futures::FutureExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use umbra_ledger::audit::Segment;
-use umbra_ledger::{Evidence, RawRecord, Release, Summary};
+use umbra_ledger::{CvmId, Evidence, RawRecord, Release, Summary};
 use umbra_store::{Listing, Page};
 
 use crate::wire::{self, Declined};
@@ -14,7 +14,7 @@ use crate::{handshake, hosts, relay, sync, unlock};
 pub type Echo = fn(&mut &[u8]) -> Option<Vec<u8>>;
 
 /// Each kind of frame that a peer can send.
-pub const FRAMES: [(&str, Echo); 14] = [
+pub const FRAMES: [(&str, Echo); 16] = [
     ("handshake", echo::<handshake::Message>),
     ("request", echo::<wire::Request>),
     ("sync", echo::<Answer<sync::Message>>),
@@ -29,6 +29,8 @@ pub const FRAMES: [(&str, Echo); 14] = [
     ("reports", echo::<Answer<Vec<hosts::Report>>>),
     ("offer", echo::<unlock::Offer>),
     ("release", echo::<Release>),
+    ("text", echo::<Answer<String>>),
+    ("spread", echo::<Answer<Vec<CvmId>>>),
 ];
 
 type Answer<T> = Result<T, Declined>;

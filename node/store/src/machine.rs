@@ -63,8 +63,8 @@ impl dyn Machine {
         self.rename(name, &aside).map(|()| self.path(&aside))
     }
 
-    pub(crate) fn has_set_aside(&self, name: &str) -> bool {
-        self.exists(&format!("{name}.damaged-1"))
+    pub(crate) fn first_set_aside(&self, name: &str) -> Option<PathBuf> {
+        Some(format!("{name}.damaged-1")).filter(|it| self.exists(it)).map(|it| self.path(&it))
     }
 }
 

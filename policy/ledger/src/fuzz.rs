@@ -1,6 +1,9 @@
 //! What the fuzzers need of this crate's insides.
 
-use crate::{Act, Hash, Record, RecordError, SigningKey, TeamId};
+use umbra_rules::Name;
+
+use crate::sign_on::Claims;
+use crate::{Act, Hash, Record, RecordError, SignOn, SigningKey, TeamId};
 
 /// The kind and the body of a record that says `act`.
 pub fn encode(act: &Act) -> (&'static str, Vec<u8>) {
@@ -16,4 +19,11 @@ pub fn sign(
     body: Vec<u8>,
 ) -> Result<Record, RecordError> {
     Record::sign_bytes(key, team, parents, 0, (kind, critical), body)
+}
+
+/// Reads an ID token's claims as if their signature had held. Gives the name of whoever they let in.
+pub fn claims(sign_on: &SignOn, key: &str, json: &[u8]) -> Option<Name> {
+    let claims: Claims = serde_json::from_slice(json).ok()?;
+    let (name, _) = (claims.name(), claims.issued());
+    sign_on.admits(&claims, key).ok().map(|()| name.expect("every account has a name"))
 }

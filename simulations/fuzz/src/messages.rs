@@ -38,7 +38,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     messages().into_iter().chain(requests).map(seed).collect()
 }
 
-fn requests() -> [Request; 12] {
+fn requests() -> [Request; 14] {
     let query = |wanted| Query { wanted, since: 0, limit: 1, ended: true, after: Some(1) };
     let host = Some(parsed("*.a.test"));
     let events = Wanted::Events { actor: Some("ada".into()), action: None, member: Some(HASH) };
@@ -49,6 +49,8 @@ fn requests() -> [Request; 12] {
         Request::Attest(HASH.0),
         Request::Health,
         Request::Session,
+        Request::Sessions,
+        Request::Metrics,
         Request::Egress(Some(Endpoint { scheme: Scheme::Https, host: parsed("a.test"), port: 1 })),
         Request::Spread(vec![HASH]),
         Request::Query(query(Wanted::Traffic { cvms: Some([HASH].into()), host, blocked: true })),
@@ -102,6 +104,8 @@ fn messages() -> Vec<(&'static str, Result<Value, ciborium::value::Error>)> {
         ("segments", cbor!({"Ok" => [segment]})),
         ("summary", cbor!({"Ok" => [HASH]})),
         ("outline", cbor!([record])),
+        ("text", cbor!({"Ok" => "text"})),
+        ("spread", cbor!({"Ok" => [HASH]})),
         ("reports", cbor!({"Ok" => [{"cvm" => HASH, "revision" => HASH, "fault" => "why"}]})),
         ("offer", cbor!({"key" => HASH, "evidence" => evidence})),
         ("release", cbor!({"launch" => record, "is_first" => true, "sealed" => sealed})),

@@ -126,7 +126,8 @@ fn latest_first(mut waiting: Vec<Arc<Record>>) -> impl Iterator<Item = Arc<Recor
     })
 }
 
-/// A record, a segment, and short histories that have every kind of record between them.
+/// A record, a segment, and short histories that have every kind of record between them
+/// but a login, which needs an issuer's signature. `tickets` has its token.
 pub fn seeds() -> Vec<Vec<u8>> {
     let step = |(author, kind, body): Step| {
         let head = [RECORD, author, 0, 0, 0];

@@ -1,5 +1,8 @@
-//! What a sandbox's connection carries: `CONNECT`, HTTP/1, WebSocket, gRPC, and bodies under their
-//! codings and charsets.
+//! What a sandbox's connection carries: `CONNECT`, HTTP/1, WebSocket, gRPC, bodies under their
+//! codings and charsets, a request to its owner, and a session's output.
+
+#[path = "../../../cli/src/remote/screen.rs"]
+mod screen;
 
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
@@ -13,11 +16,12 @@ use futures::executor::block_on;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::runtime::{self, Runtime};
-use umbra_gateway::fuzz;
+use umbra_gateway::{DESK, Plea, fuzz};
+use umbra_ledger::audit::Decision;
 use umbra_rules::{Endpoint, Scanner};
 
 use crate::input::{cut, fields, join};
-use crate::samples::{parsed, policy};
+use crate::samples::{decision, parsed, policy};
 
 /// Bodies that expand further are slow, and show nothing new.
 const MAX_PLAIN: usize = 256 << 10;
@@ -36,8 +40,32 @@ pub fn check(input: &[u8]) -> bool {
         b"z" => codings(stream, &chunks, &String::from_utf8_lossy(header)),
         b"c" => body(stream, &chunks, "content-type", header),
         b"g" => grpc(stream, &chunks) & body(stream, &chunks, "grpc-encoding", header),
+        b"p" => plea(header, stream),
+        b"s" => session(stream, &chunks),
         _ => false,
     }
+}
+
+/// What the owner is shown reads as the same request.
+fn plea(reason: &[u8], request: &[u8]) -> bool {
+    let logged = |request: &str| {
+        let fields =
+            [("request", request.into()), ("reason", String::from_utf8_lossy(reason).into())];
+        let attributes = fields.map(|(name, text)| (parsed(name), text)).into();
+        Plea::of(&Decision { host: DESK.into(), attributes, ..decision() })
+    };
+    let Some(plea) = logged(&String::from_utf8_lossy(request)) else { return false };
+    assert_eq!(logged(&plea.target.to_string()), Some(plea));
+    true
+}
+
+/// Wherever the output is cut, the same is undone in the terminal. Any output can be shown again.
+fn session(output: &[u8], chunks: &[&[u8]]) -> bool {
+    let [mut whole, mut live, mut again] = <[screen::Screen; 3]>::default();
+    whole.note(output);
+    chunks.iter().for_each(|chunk| _ = live.note(chunk));
+    assert_eq!(live.reset(), whole.reset());
+    !again.restore(output).is_empty()
 }
 
 /// A stream whose reads end where the chunks do.
@@ -152,6 +180,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
         ),
         ("c", "text/plain; charset=\"iso-2022-jp\"", text.replace("-and", "\x1b(B-and").into()),
         ("g", "gzip", message),
+        ("p", "to build", "GET https://a.test:8443/a%2Fb/c?q".into()),
+        ("s", "", "\x1b[?1049;1h\x1b[>1u\x1b[>4;2m\x1b=\x1b[2;9r\x1b[3;79H\u{754c}e\u{301}\x1b[2@\x1b[P\x1b[31m".into()),
     ];
     let seed = |(protocol, header, stream): &(&str, &str, Vec<u8>)| {
         join(&[protocol.as_bytes(), header.as_bytes(), &[1, 5, 20], stream])

@@ -1,16 +1,44 @@
-//! Tickets and team links, as any text and as any bytes under a good checksum.
+//! Tickets and team links, as any text and as any bytes under a good checksum; and ID tokens.
 
-use data_encoding::BASE32_NOPAD;
+use data_encoding::{BASE32_NOPAD, BASE64URL_NOPAD};
 use umbra_ledger::act::{Attestation, CvmRole};
-use umbra_ledger::{Domain, Hash, Purpose, TeamLink, Ticket};
+use umbra_ledger::{
+    Accounts, Domain, Hash, IdToken, Issuer, LoginError, PublicKey, Purpose, SignOn, TeamLink,
+    Ticket,
+};
 
 use crate::samples::{HASH, key, parsed};
 
 const PREFIX: &str = "umbra1";
 const CHECKSUM: usize = 5;
+const ISSUER_KEY: &str =
+    r#"{"kty": "OKP", "crv": "Ed25519", "x": "WGZmZmZmZmZmZmZmZmZmZmZmZmZmZmZmZmZmZmZmZmY"}"#;
+const CLAIMS: &str = r#"{"iss": "https://a.test", "sub": "1", "aud": ["umbra", "other"], "azp": "umbra",
+    "nonce": "", "iat": 1, "exp": 2, "email": "ada+x@a.test", "email_verified": true, "xms_edov": "true",
+    "hd": "a.test", "groups": ["staff"], "preferred_username": "Ada L"}"#;
 
 /// A ticket that reads is the same when it is written anew, and when mail has passed it on.
 pub fn check(input: &[u8]) -> bool {
+    ticket(input) | login(input)
+}
+
+/// No text is a signed token, and no claims get in that do not name the charter's issuer and client.
+fn login(input: &[u8]) -> bool {
+    let issuer = Issuer { url: "https://a.test".into(), keys: [ISSUER_KEY.into()].into() };
+    let allowed = [Accounts::Domain("a.test".into()), Accounts::Group("staff".into())].into();
+    let sign_on =
+        SignOn { issuer: Some(issuer), client: Some("umbra".into()), allowed, lifetime: 1 };
+    let token = IdToken { text: String::from_utf8_lossy(input).into(), salt: HASH };
+    let refusal = sign_on.judge(&token, (&HASH, &PublicKey(HASH.0)), 0).unwrap_err();
+    let is_in = umbra_ledger::fuzz::claims(&sign_on, ISSUER_KEY, input).is_some();
+    if is_in && let Ok(claims) = serde_json::from_slice::<serde_json::Value>(input) {
+        assert!(claims.is_array() || claims["iss"] == "https://a.test");
+        assert!(claims.to_string().contains("umbra"));
+    }
+    is_in || matches!(refusal, LoginError::UnknownKey)
+}
+
+fn ticket(input: &[u8]) -> bool {
     let summed = [input, &Hash::of(Domain::Ticket, input).0[..CHECKSUM]].concat();
     let texts = [
         String::from_utf8_lossy(input).into(),
@@ -58,5 +86,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let purposes = [Purpose::Join(HASH), boot, host, Purpose::Bot, Purpose::Recovery];
     let (issuer, client, peers) = ("https://a.test".into(), "umbra".into(), vec![address.clone()]);
     let link = TeamLink { team: HASH, issuer, client, groups: true, peers, side: vec![HASH] };
-    purposes.into_iter().flat_map(both).chain([umbra_ledger::cbor::encode(&link)]).collect()
+    let token = [r#"{"alg": "EdDSA"}"#, CLAIMS, &"s".repeat(64)];
+    let token = token.map(|part| BASE64URL_NOPAD.encode(part.as_bytes())).join(".");
+    let others = [umbra_ledger::cbor::encode(&link), token.into(), CLAIMS.into()];
+    purposes.into_iter().flat_map(both).chain(others).collect()
 }

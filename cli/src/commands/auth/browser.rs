@@ -106,3 +106,33 @@ async fn receive(mut stream: TcpStream, state: &str) -> Option<HashMap<String, S
     let _ = stream.write_all(format!("HTTP/1.1 {status}\r\n{head}\r\n\r\n{text}").as_bytes()).await;
     is_awaited.then_some(query)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn is_answered(port: u16, length: usize) -> bool {
+        let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.unwrap();
+        let head = format!("GET /{} HTTP/1.1\r\n\r\n", "x".repeat(length - 18));
+        let _ = stream.write_all(head.as_bytes()).await;
+        stream.read_u8().await.is_ok()
+    }
+
+    #[tokio::test]
+    async fn visits_of_the_browser_are_read_up_to_the_limits_on_their_size_and_their_number() {
+        let callback = Browser { no_browser: true, port: None }.listen().await.unwrap();
+        let port = callback.0.local_addr().unwrap().port();
+        tokio::spawn(callback.code("state"));
+        assert!(is_answered(port, 64 << 10).await);
+        assert!(!is_answered(port, 64 << 20).await);
+
+        let stall = || std::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
+        let mut stalled = Vec::from_iter((0..63).map(|_| stall()));
+        assert!(is_answered(port, 100).await);
+        stalled.extend((0..50).map(|_| stall()));
+        let mut late = Box::pin(is_answered(port, 100));
+        assert!(timeout(Duration::from_millis(200), &mut late).await.is_err());
+        drop(stalled);
+        assert!(late.await);
+    }
+}

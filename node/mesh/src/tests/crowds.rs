@@ -11,10 +11,14 @@ use super::*;
 use crate::hosts::{self, Listener, Report};
 use crate::unlock::{self, Locked, Offer};
 
-/// Connections that send `opening`, wait for a byte if that is not empty, and then stall.
-async fn crowd(address: SocketAddr, count: usize, opening: &[u8]) -> Vec<TcpStream> {
+pub(super) fn allow_descriptors() {
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
+}
+
+/// Connections that send `opening`, wait for a byte if that is not empty, and then stall.
+async fn crowd(address: SocketAddr, count: usize, opening: &[u8]) -> Vec<TcpStream> {
+    allow_descriptors();
     let mut crowd = Vec::new();
     for _ in 0..count {
         let mut socket = TcpStream::connect(address).await.unwrap();

@@ -166,6 +166,31 @@ async fn a_peer_has_connections_up_to_the_limit_and_another_peer_has_its_own() {
     assert!(is_served(&dial(&world.newcomer(world.machine(1)), &address).await).await);
 }
 
+#[ignore = "makes over 4,000 attested connections, which takes minutes"]
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_admits_connections_up_to_the_limit() {
+    super::crowds::allow_descriptors();
+    let mut world = World::emulated();
+    let bots = Vec::from_iter((100..120).map(key));
+    for (number, bot) in bots.iter().enumerate() {
+        let proof = consent(bot, &world.id, &key(0).public());
+        world.sign(AddBot { name: name(&format!("bot{number}")), device: bot.public(), proof });
+    }
+    let (node, device) = (world.established(), world.device());
+    let (_mesh, address) = start(&node, Vec::new()).await;
+    let clients =
+        bots.into_iter().map(|it| Client::new(it, Credential::Device, device.replica.clone()));
+    let (clients, mut links) = (Vec::from_iter(clients), Vec::new());
+    for (count, client) in (1..=4200).zip(clients.iter().cycle()) {
+        if let Ok((link, _)) = client.connect(&address).await
+            && is_served(&link).await
+        {
+            links.push(link);
+        }
+        assert_eq!(links.len(), count.min(4096));
+    }
+}
+
 #[tokio::test]
 async fn a_websocket_message_that_carries_the_mesh_is_read_up_to_the_limit() {
     use futures::{AsyncReadExt, AsyncWriteExt, StreamExt};

@@ -160,7 +160,12 @@ impl Replica {
 
     /// Whether it is empty because its database has been set aside.
     pub fn is_emptied(&self) -> bool {
-        self.team().is_none() && self.machine.has_set_aside(DATABASE)
+        self.team().is_none() && self.machine.first_set_aside(DATABASE).is_some()
+    }
+
+    /// Where an outbox has been set aside as damaged, perhaps by a process whose warning nobody saw.
+    pub fn damaged_outbox(&self) -> Option<std::path::PathBuf> {
+        outbox::set_aside(&*self.machine)
     }
 
     /// What someone who holds `held` lacks of the charter. Other records' headers only link that up.

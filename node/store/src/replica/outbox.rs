@@ -1,6 +1,8 @@
 //! The records that no node is known to have. They are kept beside the database as well as in it,
 //! since no peer could give them back.
 
+use std::path::PathBuf;
+
 use umbra_ledger::RawRecord;
 
 use crate::{AtPath, Machine, StoreError, frames};
@@ -10,6 +12,11 @@ const HEADER: &[u8] = b"umbra-outbox-1\n";
 
 pub(super) fn exists(machine: &dyn Machine) -> bool {
     machine.exists(NAME)
+}
+
+/// The first of the damaged ones, for as long as nobody has deleted it.
+pub(super) fn set_aside(machine: &(dyn Machine + 'static)) -> Option<PathBuf> {
+    machine.first_set_aside(NAME)
 }
 
 /// Its records, parents first. A damaged one is set aside, and what can be read of it is kept.

@@ -9,8 +9,6 @@ use umbra_rules::{Item, ProfileFile, decode_text};
 
 use super::archive::Archive;
 
-/// How many of cargo's sources may replace each other in a row.
-const MAX_REPLACEMENTS: usize = 8;
 /// A crate that every mirror has, and its folder in an index.
 const CRATE: [&str; 3] = ["itoa", "1.0.0", "it/oa"];
 
@@ -93,7 +91,8 @@ pub(super) async fn npm(file: &mut ProfileFile) -> Result<()> {
 pub(super) async fn cargo(file: &mut ProfileFile) -> Result<()> {
     let settings = cargo_settings()?;
     let mut name = "crates-io";
-    for _ in 0..MAX_REPLACEMENTS {
+    // A row of replacements that is no circle has each source once at most.
+    for _ in settings["source"].as_object().into_iter().flatten() {
         name = settings["source"][name]["replace-with"].as_str().unwrap_or(name);
     }
     let mirror = settings["source"][name]["registry"]
