@@ -85,7 +85,7 @@ fn a_chatgpt_login_is_renewed_by_an_answer_of_up_to_the_limit() {
     let home = Home::founded()
         .with("CODEX_REFRESH_TOKEN_URL_OVERRIDE", format!("http://{}/", issuer.address));
     home.feed("codex connect", format!(r#"{{"tokens": {tokens}}}"#)).ok();
-    holds(&around(128 * KIB, 500), "128 KiB", |bytes| {
+    holds(&around(128 * KIB, 50), "128 KiB", |bytes| {
         size.store(bytes, Ordering::Relaxed);
         home.capped("codex connect --refresh", "")
     });

@@ -28,7 +28,7 @@ fn a_list_of_sessions_is_taken_up_to_the_limit() {
     home.sh("mkdir /run/umbra-sessions/one; touch /run/umbra-sessions/one/command").ok();
     holds(&[4 * MIB - KIB, 16 * MIB], "4 MiB", |size| {
         let stat = format!("#!/bin/sh\nprintf %0{size}d 0");
-        home.feed("ssh -- sudo install /dev/stdin /usr/local/bin/stat", stat).ok();
+        home.feed("ssh -- sudo install /dev/stdin /usr/bin/stat", stat).ok();
         home.capped("ps", "")
     });
 }
@@ -43,9 +43,17 @@ fn a_sessions_history_is_shown_again_up_to_the_limit_and_the_session_goes_on_pas
         let history = format!("{{ head -c {} /dev/zero; echo restored; }}", size / 4 * 3);
         let base64 = format!("#!/bin/sh\n{history} | /usr/bin/base64 -w0");
         home.feed("ssh -- sudo install /dev/stdin /usr/local/bin/base64", base64).ok();
+        let is = |state| eventually(state, || column(&home.json("ps"), "state") == [state]);
+        is("detached");
         let mut attached = home.spawn("attach job");
-        attached.0.stdin.as_mut().unwrap().write_all(b"typed\n").unwrap();
-        let shown = attached.expect("typed");
+        let shown = std::thread::scope(|scope| {
+            let output = attached.0.stdout.as_mut().unwrap();
+            let shown = scope.spawn(move || read_until(output, "typed"));
+            is("attached");
+            attached.0.stdin.as_mut().unwrap().write_all(b"typed\n").unwrap();
+            shown.join().unwrap()
+        });
+        attached.finish(b"\x1c").warns("Detached");
         if shown.contains("restored") { Ok(()) } else { Err("not restored".into()) }
     });
 }
