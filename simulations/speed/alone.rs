@@ -31,7 +31,7 @@ pub(crate) fn starts(Umbra { home, .. }: &Umbra) {
 
 pub(crate) fn decisions() {
     println!(
-        "| A decision among rules for | 100 | 10,000 | Ratio: at most 2, goal 1.2 |\n|---|---|---|---|"
+        "| A decision among rules for | Rules in use | 100 | 10,000 | Ratio: at most 2, goal 1.2 |\n|---|---|---|---|---|"
     );
     let shapes: [(&str, Place); 2] = [
         ("as many hosts", |n| [format!("service-{n}.example.test"), "/".into()]),
@@ -39,17 +39,19 @@ pub(crate) fn decisions() {
             ["git.example.test".into(), format!("/team/project-{n}/")]
         }),
     ];
-    for (shape, place) in shapes {
-        let timers = [100, 10_000].map(|count| decision_timer(count, place));
+    // With a thousand in use, the rules that are read no longer fit in a core's own cache.
+    for ((shape, place), used) in shapes.into_iter().flat_map(|it| [(it, 100), (it, 1000)]) {
+        let timers = [100, 10_000].map(|count| decision_timer(count, used, place));
         // The two take turns, so that a slow spell of the machine's falls on both.
         let mut rounds = Vec::from_iter((0..101).map(|_| timers.each_ref().map(|time| time())));
         rounds.sort_by(|a, b| a[1].div_duration_f64(a[0]).total_cmp(&b[1].div_duration_f64(b[0])));
         let [few, many] = rounds[rounds.len() / 2];
-        println!("| {shape} | {few:.2?} | {many:.2?} | {:.2} |", many.div_duration_f64(few));
+        let ratio = many.div_duration_f64(few);
+        println!("| {shape} | up to {used} | {few:.2?} | {many:.2?} | {ratio:.2} |");
     }
 }
 
-fn decision_timer(count: usize, place: Place) -> impl Fn() -> Duration {
+fn decision_timer(count: usize, used: usize, place: Place) -> impl Fn() -> Duration {
     let rules = (0..count)
         .map(place)
         .map(|[host, path]| format!("{{ host = \"{host}\", path_prefixes = [\"{path}\"] }},"));
@@ -64,7 +66,7 @@ fn decision_timer(count: usize, place: Place) -> impl Fn() -> Duration {
             .0
             .unwrap()
     };
-    let targets: Vec<Target> = (0..1000).map(|n| target(place(n * 7919 % count))).collect();
+    let targets: Vec<Target> = (0..1000).map(|n| target(place(n % used * 7919 % count))).collect();
     move || {
         let decide = |it| drop(black_box(policy.decide(it).unwrap().permit(None).unwrap()));
         median(3, |_| targets.iter().for_each(decide)) / targets.len() as u32

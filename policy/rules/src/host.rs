@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 
+use compact_str::CompactString;
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use crate::Invalid;
@@ -19,7 +20,7 @@ pub struct Host(Form);
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Form {
-    Name(String),
+    Name(CompactString),
     Ip(IpAddr),
 }
 
@@ -84,7 +85,7 @@ impl FromStr for Host {
                     name.pop();
                 }
                 let fits = name.len() <= MAX_NAME && name.split('.').all(is_label);
-                fits.then_some(Self(Form::Name(name))).ok_or_else(invalid)
+                fits.then_some(Self(Form::Name(name.into()))).ok_or_else(invalid)
             }
         }
     }

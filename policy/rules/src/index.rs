@@ -1,6 +1,11 @@
 //! Entries filed by host and path, so that a decision costs the same with few rules or many.
+//!
+//! Many rules do not fit in the processor's cache, and then each pointer costs more than a
+//! comparison. So short lists and names are held inline, here and in what a decision reads.
 
 use std::collections::{BTreeSet, HashMap};
+
+use smallvec::SmallVec;
 
 use crate::{Host, HostPattern, Rule, Target};
 
@@ -14,9 +19,9 @@ pub(crate) struct HostIndex<T> {
 /// The entries that share a host pattern.
 #[derive(Debug)]
 struct Group<T> {
-    entries: Vec<T>,
+    entries: SmallVec<[T; 1]>,
     /// The places of the entries, by how a decoded path must start for them to match.
-    by_start: HashMap<Vec<u8>, Vec<usize>>,
+    by_start: HashMap<SmallVec<[u8; 24]>, SmallVec<[usize; 2]>>,
     lengths: BTreeSet<usize>,
 }
 
@@ -28,7 +33,7 @@ impl<T> Default for HostIndex<T> {
 
 impl<T> Default for Group<T> {
     fn default() -> Self {
-        Self { entries: Vec::new(), by_start: HashMap::new(), lengths: BTreeSet::new() }
+        Self { entries: SmallVec::new(), by_start: HashMap::new(), lengths: BTreeSet::new() }
     }
 }
 
@@ -84,12 +89,12 @@ impl<T> HostIndex<T> {
     }
 
     /// Every group of entries that share a pattern.
-    pub(crate) fn groups(&self) -> impl Iterator<Item = &Vec<T>> {
+    pub(crate) fn groups(&self) -> impl Iterator<Item = &[T]> {
         self.exact
             .values()
             .chain(self.below.values())
             .chain([&self.any])
-            .map(|group| &group.entries)
+            .map(|group| group.entries.as_slice())
     }
 }
 
@@ -100,7 +105,7 @@ impl<T> Group<T> {
     fn push(&mut self, starts: Vec<Vec<u8>>, entry: T) {
         for start in if starts.is_empty() { vec![Vec::new()] } else { starts } {
             self.lengths.insert(start.len());
-            self.by_start.entry(start).or_default().push(self.entries.len());
+            self.by_start.entry(start.into()).or_default().push(self.entries.len());
         }
         self.entries.push(entry);
     }

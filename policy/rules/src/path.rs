@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use compact_str::CompactString;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
@@ -83,7 +84,7 @@ pub(crate) enum Reading {
 
 /// An entry of a rule's `paths` or `path_prefixes`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
-pub struct PathPattern(String);
+pub struct PathPattern(CompactString);
 text_type!(PathPattern);
 
 impl PathPattern {
@@ -98,7 +99,7 @@ impl PathPattern {
 
     /// Whether `path` starts with this text.
     pub(crate) fn starts(&self, path: &RequestPath, reading: Reading) -> bool {
-        path.raw.starts_with(&self.0)
+        path.raw.starts_with(self.as_str())
             || (reading == Reading::Any && decoded_rests(&self.0, path).next().is_some())
     }
 
@@ -136,7 +137,7 @@ impl FromStr for PathPattern {
         let completed =
             if escaped.ends_with("/.") { format!("{escaped}x") } else { escaped.clone() };
         completed.parse::<RequestPath>().map_err(|why| invalid(&why.0))?;
-        Ok(Self(escaped))
+        Ok(Self(escaped.into()))
     }
 }
 

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use crate::index::HostIndex;
 use crate::profile::Variable;
 use crate::scan::Patterns;
@@ -31,7 +33,7 @@ pub struct Policy {
 #[derive(Debug)]
 pub(crate) struct Allow {
     pub(crate) rule: RuleRef,
-    pub(crate) versions: Vec<Rule>,
+    pub(crate) versions: SmallVec<[Rule; 1]>,
 }
 
 /// A value, and the profile that it is from.
@@ -75,7 +77,7 @@ impl Policy {
     }
 
     fn add_allow(&mut self, profile: &Name, values: &[Option<&Item>]) {
-        let versions: Option<Vec<Rule>> = values
+        let versions: Option<SmallVec<[Rule; 1]>> = values
             .iter()
             .map(|value| match value {
                 Some(Item::Allow(rule)) => Some(rule.clone()),
