@@ -150,9 +150,10 @@ fn verify_names_the_place_of_an_altered_removed_reordered_or_cut_off_entry() {
         home.curl(URL);
         home.last_request();
     }
-    let store = store_of(&home, "gateway");
-    home.ok("cvm stop gateway");
-    let whole = std::fs::read(&store).unwrap();
+    // Both are put back, or the dev node would hold chains that the gateway has lost.
+    let stores = [store_of(&home, "gateway"), store_of(&home, "dev")];
+    home.ok("down");
+    let whole = stores.each_ref().map(|store| std::fs::read(store).unwrap());
     type Change = fn(&mut Vec<Option<Vec<u8>>>);
     let changes: [(Change, &str); 4] = [
         (|it| *it[1].as_mut().unwrap().last_mut().unwrap() ^= 1, "is altered in entries 1 to 1"),
@@ -161,15 +162,15 @@ fn verify_names_the_place_of_an_altered_removed_reordered_or_cut_off_entry() {
         (|it| it[2] = None, "is truncated: it lacks entries 2 to 2"),
     ];
     for (change, words) in changes {
-        tamper(&store, change);
-        home.ok("cvm start gateway");
+        tamper(&stores[0], change);
+        home.ok("up");
         home.run("audit verify")
             .fails(1, "on gateway, chain ")
             .fails(1, &format!("(traffic of alice/dev at gateway) {words}"));
-        home.ok("cvm stop gateway");
-        std::fs::write(&store, &whole).unwrap();
+        home.ok("down");
+        stores.iter().zip(&whole).for_each(|(store, it)| std::fs::write(store, it).unwrap());
     }
-    home.ok("cvm start gateway");
+    home.ok("up");
     home.ok("audit verify");
 }
 
