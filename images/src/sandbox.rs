@@ -17,7 +17,7 @@ pub(crate) const CUSTOMIZE: &str = include_str!("../sandbox/customize.sh");
 const EXTEND: &str = include_str!("../sandbox/extend.sh");
 const UNPACK: &str = include_str!("../sandbox/unpack.sh");
 /// The programs that the node runs in a sandbox, and Debian's packages for them.
-const NEEDED: [(&str, &str); 13] = [
+const NEEDED: [(&str, &str); 14] = [
     ("bash", "bash"),
     ("catatonit", "catatonit"),
     ("dtach", "dtach"),
@@ -27,6 +27,7 @@ const NEEDED: [(&str, &str); 13] = [
     ("openssl", "openssl"),
     ("pkill", "procps"),
     ("script", "bsdutils"),
+    ("setpriv", "util-linux"),
     ("sshd", "openssh-server"),
     ("sudo", "sudo"),
     ("update-ca-certificates", "ca-certificates"),

@@ -21,7 +21,8 @@ join() {
     local session=$1
     shift
     echo "umbra-session ${session##*/} $(history_of "$session" | base64 -w0)"
-    [ -e "$session/status" ] || dtach "$@" || true
+    # On a hang-up dtach's client may deadlock, still attached, and hold up the program for good.
+    [ -e "$session/status" ] || setpriv --pdeathsig KILL dtach "$@" || true
     if status=$(cat "$session/status" 2>/dev/null); then
         rm -rf "$session"
         exit "$status"
