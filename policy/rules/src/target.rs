@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 use crate::{Host, Invalid, Method, RequestPath, Scheme};
@@ -74,12 +75,21 @@ impl Target {
         let slash = if resource.starts_with('/') { "" } else { "/" };
         let resource = format!("{slash}{resource}");
         let target = Endpoint::from_authority(scheme, authority).and_then(|endpoint| {
-            let path = resource.split('?').next().unwrap_or_default();
+            let path = escape_blanks(resource.split('?').next().unwrap_or_default());
             let request = if scheme == Scheme::Tcp { None } else { Some((method, path.parse()?)) };
             Ok(Self { endpoint, request })
         });
         Ok((target, resource))
     }
+}
+
+/// No request line has a blank in its path, and one at the end would be lost in reading it back.
+fn escape_blanks(path: &str) -> String {
+    let escape = |it: char| match it.is_whitespace() {
+        true => utf8_percent_encode(&it.to_string(), NON_ALPHANUMERIC).to_string(),
+        false => it.into(),
+    };
+    path.chars().map(escape).collect()
 }
 
 /// A method and a URL, which [`Target::from_url`] reads back.
@@ -95,6 +105,15 @@ impl fmt::Display for Target {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn blanks_in_a_urls_path_are_escaped_as_a_client_would() {
+        let read = |url| Target::from_url("GET".parse().unwrap(), url).unwrap().0;
+        let shown = |url| read(url).unwrap().to_string();
+        assert_eq!(shown("https://a.test/a b ?q"), "GET https://a.test/a%20b%20");
+        assert_eq!(shown("https://a.test/a\u{a0}#f"), "GET https://a.test/a%C2%A0");
+        assert!(read("https://a.test/a\tb").is_err());
+    }
 
     #[test]
     fn an_authority_has_one_reading_or_none() {
