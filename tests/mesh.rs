@@ -1,6 +1,7 @@
 //! Teams that are spread over machines and networks, each machine a network namespace.
 
 use std::io::Write;
+use std::time::Instant;
 
 use serde_json::json;
 
@@ -81,10 +82,31 @@ fn nodes_behind_nats_are_reached_by_relay_until_there_is_a_direct_way() {
     let works = || admin.run(&format!("ssh --cvm dev -- curl -fsm 10 {URL}")).code == Some(0);
     eventually("a session and a request both cross the relay", works);
 
+    let ask =
+        format!(r"printf 'GET / HTTP/1.1\r\nHost: {HOST}\r\n\r\n' >&3; grep -am1 ' 200 ' <&3");
+    admin.write("held", format!("exec 3<>/dev/tcp/{HOST}/80; {ask}; read; {ask}"));
+    admin.ok("cp held dev:held");
+    let mut held = admin.spawn("ssh --cvm dev -- bash held");
+    held.expect("200");
+    let mut edits = 0..;
+    let mut links = || {
+        // An edit has the node look its links over.
+        admin.ok(&format!("profile deny work h{}.test --wait", edits.next().unwrap()));
+        let metrics = admin.ok("metrics --cvm dev");
+        let line = metrics.lines().find(|line| line.starts_with("umbra_links")).unwrap();
+        line.rsplit_once(' ').unwrap().1.parse::<u8>().unwrap()
+    };
+    let before = links();
+
     home.0.sh("ip route add 203.0.113.0/24 via 192.0.2.5");
     eventually("the dev node has dialled the gateway itself", || {
         office.1.sh("ss -Htn state established sport = 4001").contains("192.0.2.4")
     });
+    let since = Instant::now();
+    eventually("both links are old enough", || since.elapsed().as_secs() > 17);
+    assert_eq!(links(), before + 1, "the relayed link stays while it carries a connection");
+    held.finish(b"\n").ok().has(" 200 ");
+    eventually("the relayed link is closed", || links() == before);
     relay.kill();
     laptop.sh("ip route add 203.0.113.0/24 via 192.0.2.5");
     eventually("the gateway relays the session", works);

@@ -10,9 +10,10 @@ use std::time::Duration;
 use futures::{AsyncRead as _, AsyncWrite as _};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
-use tokio::time::timeout;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
+use tokio::time::{Instant, timeout};
 use umbra_ledger::Cvm;
+use umbra_ledger::act::CvmRole;
 
 use crate::transport::Io;
 use crate::wire::{self, Request};
@@ -23,6 +24,8 @@ pub(crate) const MAX_STREAMS: usize = 6000;
 /// How long a peer may take to open a stream or to send the next frame of an answer.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 const SMALL: usize = 4096;
+/// A link that is this old has answered pings, since a dead one is closed sooner.
+const PROVEN: Duration = Duration::from_secs(15);
 
 /// A wish for a new stream.
 pub type Opening = oneshot::Sender<Result<Box<dyn Io>, String>>;
@@ -36,6 +39,9 @@ pub struct Link {
     id: u64,
     is_relayed: bool,
     closing: Arc<Notify>,
+    made: Instant,
+    /// Has a receiver for each of a sandbox's connections that this side has opened.
+    egress: watch::Sender<()>,
 }
 
 impl Link {
@@ -53,6 +59,8 @@ impl Link {
                 id,
                 is_relayed,
                 closing,
+                made: Instant::now(),
+                egress: watch::Sender::default(),
             },
             requested,
         )
@@ -66,6 +74,15 @@ impl Link {
     /// Whether it runs through other nodes.
     pub fn is_relayed(&self) -> bool {
         self.is_relayed
+    }
+
+    /// Whether it is a relayed link to a gateway that carries no sandbox's connection, and `other`
+    /// is a direct one that has long been beside it. A gateway cannot tell this of a dev node.
+    pub(crate) fn gives_way_to(&self, other: &Self) -> bool {
+        (self.is_relayed && !other.is_relayed && self.peer.key() == other.peer.key())
+            && matches!(self.peer.node(), Some((_, CvmRole::Gateway)))
+            && self.made.max(other.made).elapsed() > PROVEN
+            && self.egress.receiver_count() == 0
     }
 
     /// Has a node give up its link to another, with every stream on it.
@@ -89,11 +106,13 @@ impl Link {
 
     /// Opens a stream and sends `request`, without waiting for the peer.
     pub async fn open(&self, request: &Request) -> Result<Stream, MeshError> {
+        let _egress = matches!(request, Request::Egress(_)).then(|| self.egress.subscribe());
         let open = async {
             let slot = self.slots.clone().acquire_owned().await.ok()?;
             let (opening, opened) = oneshot::channel();
             self.openings.send(opening).await.ok()?;
-            Some(opened.await.ok()?.map(|io| Stream { io, is_bulk: false, _slot: Some(slot) }))
+            let stream = |io| Stream { io, is_bulk: false, _slot: Some(slot), _egress };
+            Some(opened.await.ok()?.map(stream))
         };
         let opened = patiently(async { Ok(open.await) }).await?;
         let opened = opened.unwrap_or_else(|| Err("the connection has closed".into()));
@@ -126,6 +145,7 @@ pub struct Stream {
     /// Whether the last read was a large one.
     is_bulk: bool,
     _slot: Option<OwnedSemaphorePermit>,
+    _egress: Option<watch::Receiver<()>>,
 }
 
 impl std::fmt::Debug for Stream {
@@ -136,7 +156,7 @@ impl std::fmt::Debug for Stream {
 
 impl Stream {
     pub(crate) fn accepted(io: Box<dyn Io>) -> Self {
-        Self { io, is_bulk: false, _slot: None }
+        Self { io, is_bulk: false, _slot: None, _egress: None }
     }
 
     /// Waits for the next answer.

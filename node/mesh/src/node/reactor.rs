@@ -184,8 +184,21 @@ impl<N: Network> Reactor<N> {
         self.heads().into_iter().for_each(|heads| self.network.announce(heads));
     }
 
-    /// Closes the links whose peers the ledger no longer trusts, and says which nodes are left.
+    /// Or each fault would leave relayed links behind, until every node had one to every gateway.
+    fn close_spare_relays(&mut self) {
+        let links = || self.links.values().map(|(link, _)| link);
+        let relayed = links().filter(|link| link.is_relayed());
+        let spare = relayed.filter(|link| links().any(|other| link.gives_way_to(other)));
+        for id in spare.map(Link::id).collect::<Vec<_>>() {
+            self.links.remove(&id);
+            self.network.close(id);
+        }
+    }
+
+    /// Closes the links that are spare or whose peers the ledger no longer trusts, and says which
+    /// nodes are left.
     fn on_links_changed(&mut self) {
+        self.close_spare_relays();
         let withdrawn = self
             .links
             .iter()
