@@ -219,12 +219,15 @@ impl Dev {
             Ok(sandbox) => sandbox,
             Err(why) => return wire::answer::<()>(&mut stream, Err(Declined::Failed(why))).await,
         };
-        let (policy, mut team) = (self.policy(), self.node.replica.watch());
-        let current = team.borrow().clone();
-        let record =
-            current.as_deref().and_then(|team| Some((team, team.cvms.get(&self.node.cvm)?)));
-        let variables = record.iter().flat_map(|(team, cvm)| team.environment(cvm, &policy));
-        let environment = match Environment::new(variables) {
+        let mut team = self.node.replica.watch();
+        // A session lasts for days, and must not keep the team and the policy of its first moment.
+        let environment = {
+            let (policy, current) = (self.policy(), self.node.replica.team());
+            let record =
+                current.as_deref().and_then(|team| Some((team, team.cvms.get(&self.node.cvm)?)));
+            Environment::new(record.iter().flat_map(|(team, cvm)| team.environment(cvm, &policy)))
+        };
+        let environment = match environment {
             Ok(environment) => environment,
             Err(why) => {
                 return wire::answer::<()>(&mut stream, Err(Declined::Failed(why.into()))).await;

@@ -115,15 +115,14 @@ impl Server {
         self: Arc<Self>,
         Incoming { peer, request, mut stream }: Incoming,
     ) -> Result<(), MeshError> {
-        let team = self.node.replica.team();
+        // The team is not held here, or each lasting connection would keep its own version of it.
+        let team = || self.node.replica.team();
         let is_on = || {
-            team.as_ref()
-                .and_then(|it| it.cvms.get(&self.node.cvm))
-                .is_some_and(|it| it.should_run())
+            team().is_some_and(|it| it.cvms.get(&self.node.cvm).is_some_and(|it| it.should_run()))
         };
 
         match (request, peer.node()) {
-            (Request::Leave, None) if team.as_ref().is_some_and(|it| is_admin(it, peer.key())) => {
+            (Request::Leave, None) if team().is_some_and(|it| is_admin(&it, peer.key())) => {
                 self.leave(peer.key(), stream).await
             }
             (Request::Egress(_), Some((_, CvmRole::Dev))) if !is_on() => Ok(()),

@@ -153,7 +153,7 @@ impl Grants {
         {
             return Ok(grant.clone());
         }
-        self.cvms.lock().retain(|id, _| team.cvms.get(id).is_some_and(|cvm| cvm.should_run()));
+        self.forget_before(&team);
         let policy = team.policy_for(&cvm, now).map_err(|error| stale(error.to_string()))?;
         let record = &team.cvms[&cvm];
         let grant = Grant {
@@ -174,6 +174,21 @@ impl Grants {
             team,
         };
         Ok(cached.insert(Arc::new(grant)).clone())
+    }
+
+    /// Lets go of the CVMs that have stopped, and of outdated grants, each of which holds a policy
+    /// and a version of the team. A CVM that has moved to another gateway would never replace its own.
+    fn forget_before(&self, team: &Arc<Team>) {
+        let mut outdated = Vec::new();
+        self.cvms.lock().retain(|id, slot| {
+            // One that is locked is being looked at, and replaced if need be.
+            if let Some(mut grant) = slot.grant.try_lock() {
+                outdated.extend(grant.take_if(|it| !Arc::ptr_eq(&it.team, team)));
+            }
+            team.cvms.get(id).is_some_and(|cvm| cvm.should_run())
+        });
+        // Freeing large policies takes a while, so it is done outside the lock.
+        drop(outdated);
     }
 
     /// The secrets that `permit` calls for, if every one of them may go where it is aimed.

@@ -4,6 +4,7 @@
 //! that it lacks. So what is sent is proportional to the difference, and each segment comes once.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
@@ -76,12 +77,15 @@ impl Rights {
 /// Answers a request for the log.
 pub(crate) async fn serve(
     log: &AuditLog,
-    (team, peer): (&Team, &Admitted),
+    (team, peer): (Arc<Team>, &Admitted),
     request: Request,
     stream: &mut Stream,
 ) -> Result<(), MeshError> {
     let failed = |error: StoreError| Declined::Failed(error.to_string());
-    match (request, Rights::of(peer, team)) {
+    let rights = Rights::of(peer, &team);
+    // Each peer that waits for news would otherwise keep its own version of the team.
+    drop(team);
+    match (request, rights) {
         (Request::Chains { cursor, wait }, Some(rights)) => {
             let (mut grown, mut cursor) = (log.watch(), cursor);
             let mut list = || {

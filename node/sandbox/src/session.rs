@@ -18,17 +18,17 @@ const MAX_BYTES: usize = 100 << 10;
 
 /// The variables of a session, which are known to be few enough for one to start.
 #[derive(Debug)]
-pub struct Environment<'a>(BTreeMap<&'a str, &'a str>);
+pub struct Environment(Vec<(String, String)>);
 
-impl<'a> Environment<'a> {
+impl Environment {
     /// Adds `variables` to those that every session has.
-    pub fn new(variables: impl Iterator<Item = (&'a str, &'a str)>) -> Result<Self, &'static str> {
+    pub fn new<'a>(variables: impl Iterator<Item = (&'a str, &'a str)>) -> Result<Self, &'static str> {
         let mut all = BTreeMap::from(TRUST_VARIABLES.map(|name| (name, TRUST_STORE)));
         all.insert("LANG", "C.UTF-8");
         all.extend(variables.filter(|(_, value)| is_one_line(value)));
         let bytes: usize = all.iter().map(|(name, value)| name.len() + value.len()).sum();
         match all.len() <= MAX_VARIABLES && bytes <= MAX_BYTES {
-            true => Ok(Self(all)),
+            true => Ok(Self(all.into_iter().map(|(name, value)| (name.into(), value.into())).collect())),
             false => {
                 Err("a session takes at most 900 variables, of 100 KiB in all; detach a profile")
             }
@@ -40,9 +40,10 @@ impl Sandbox {
     /// Serves one SSH connection on `io`.
     pub async fn session(
         &self,
-        Environment(variables): Environment<'_>,
+        Environment(variables): Environment,
         io: impl AsyncRead + AsyncWrite,
     ) -> Result<(), SandboxError> {
+        let variables = BTreeMap::from_iter(variables.iter().map(|(name, value)| (&**name, &**value)));
         self.write_control("gitconfig", &gitconfig(&variables))?;
         self.write_control("cargo.toml", &cargo_config(&variables))?;
         self.write_control("sshd_config", &sshd_config(&variables))?;

@@ -13,7 +13,8 @@ use umbra_ledger::{LedgerError, RecordError};
 use crate::machine::{File, Machine};
 use crate::{AtPath, Fallible, StoreError};
 
-const CACHE: usize = 8 << 20;
+/// Enough for the pages that are being added to. The kernel caches the rest.
+const CACHE: usize = 4 << 20;
 
 /// The caller sees to it that the file is open only once at a time.
 #[derive(Debug)]

@@ -87,7 +87,7 @@ impl Server {
             }
             (request @ (Request::Query(_) | Request::Chains { .. } | Request::Segments(_)), ..) => {
                 let team = self.replica.team().ok_or(Refusal::Unknown)?;
-                return audit::serve(&self.log, (&team, &peer), request, &mut stream).await;
+                return audit::serve(&self.log, (team, &peer), request, &mut stream).await;
             }
             (Request::News(heads), ..) => {
                 let (mut team, mut collateral) =
