@@ -31,14 +31,14 @@ fn due(node: &Node, team: &Team, key: &OpeningKey) -> Vec<(Hash, Seal)> {
                 .attest_enrolment((team, &collateral), gateway, enrolled, umbra_store::now())
                 .is_ok()
         {
-            seals.extend(owed.filter_map(|(secret, value)| {
+            let sealed = owed.filter_map(|(secret, value)| {
                 Some((
                     secret.record,
                     enrolled.seal(&team.id, &secret.setter, &secret.binding, &value).ok()?,
                 ))
-            }));
+            });
+            seals.extend(sealed.take(MAX_SEALS - seals.len()));
         }
     }
-    seals.truncate(MAX_SEALS);
     seals
 }

@@ -4,6 +4,7 @@
 
 mod commands;
 mod copies;
+mod nodes;
 mod profiles;
 mod sandbox;
 mod traffic;

@@ -264,6 +264,20 @@ fn why_and_suggest_go_by_the_newest_blocks_up_to_their_limits() {
 }
 
 #[test]
+fn a_crowd_of_questions_why_is_answered_in_turn() {
+    let home = Home::up();
+    for count in [10, 100] {
+        let (start, url) =
+            (std::time::Instant::now(), format!("'http://umbra.internal/why?[1-{count}]'"));
+        let answers = home.sh(&format!("curl -sS --parallel --parallel-immediate {url}")).ok();
+        assert_eq!(answers.matches("blocked nothing").count(), count);
+        // A slow machine only adds to this.
+        assert!(start.elapsed().as_millis() >= 100 * count as u128);
+    }
+    home.nodes_kept_within_the_cap();
+}
+
+#[test]
 fn top_lists_blocks_up_to_the_limit() {
     let (home, list) = (Home::up(), "Blocks, requests and proposals");
     let terminal = terminal::Terminal::open(&home, 120, 36);

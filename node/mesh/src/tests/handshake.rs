@@ -7,7 +7,7 @@ use futures::future::BoxFuture;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use umbra_attest::{
-    BOOT_MARK, Claims, Collateral, Document, Issue, QuoteError, Rejection, ReportData, Root,
+    BOOT_MARK, Claims, Collateral, Document, Issue, Model, QuoteError, Rejection, ReportData, Root,
 };
 
 use super::*;
@@ -28,7 +28,19 @@ fn connect(
     exporters: [u8; 2],
     forge: impl Fn(usize) -> Option<Evidence>,
 ) -> Transcript {
-    let identities = parties.map(|it| Identity::new(it.credential.clone(), it.replica.clone()));
+    connect_as(&parties.map(identity), parties, exporters, forge)
+}
+
+fn identity(party: &Party) -> Identity {
+    Identity::new(party.credential.clone(), party.replica.clone())
+}
+
+fn connect_as(
+    identities: &[Identity; 2],
+    parties: [&Party; 2],
+    exporters: [u8; 2],
+    forge: impl Fn(usize) -> Option<Evidence>,
+) -> Transcript {
     let (mut handshakes, mut steps) = (Vec::new(), VecDeque::new());
     for (at, side) in [Side::Dialer, Side::Listener].into_iter().enumerate() {
         let (local, remote) = (parties[at].key.public(), parties[1 - at].key.public());
@@ -229,6 +241,27 @@ fn hand(party: &Party, age: Time, evaluation: u32, finding: Option<Flaw>) -> usi
     let collateral =
         Collateral::authenticate(&Root::emulated(&team), Document::from_json(&json).unwrap());
     party.replica.collateral().keep(&collateral.unwrap()).unwrap()
+}
+
+#[test]
+fn models_whose_collateral_is_missing_are_noted_up_to_the_limit() {
+    let world = World::emulated();
+    let (device, node) = (world.device(), world.established());
+    assert_eq!((hand(&device, 90, 2, None), hand(&node, 90, 2, None)), (4, 4));
+    let model =
+        Model::of_quote(&node.machine.as_ref().unwrap().evidence(&ReportData([0; 64])).quote)
+            .unwrap();
+    for (others, is_noted) in [(31, true), (32, false)] {
+        let identities = [&device, &node].map(identity);
+        let other = |number| {
+            let mut other = model;
+            other.fmspc = Fmspc([0xff, 0xff, 0xff, 0xff, 0xff, number]);
+            other
+        };
+        identities[0].missed.send_replace((0..others).map(other).collect());
+        connect_as(&identities, [&device, &node], [1, 1], |_| None).says("has expired");
+        assert_eq!(identities[0].missed.borrow().contains(&model), is_noted);
+    }
 }
 
 #[test]
