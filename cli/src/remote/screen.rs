@@ -34,7 +34,10 @@ struct Modes {
 impl Screen {
     /// Takes note of output that is on its way to the terminal.
     pub(super) fn note<'a>(&mut self, output: &'a [u8]) -> &'a [u8] {
-        self.parser.advance(&mut self.modes, output);
+        // Only ASCII sets modes, and vte may skip the bytes that follow a character cut in two.
+        for ascii in output.split(|byte| !byte.is_ascii()) {
+            self.parser.advance(&mut self.modes, ascii);
+        }
         output
     }
 
@@ -120,6 +123,22 @@ impl Modes {
             _ if ALTERNATE_SCREENS.contains(&mode) => self.alternate = on,
             _ if on && INPUT_MODES.contains(&mode) => drop(self.input.insert(mode)),
             _ => drop(self.input.remove(&mode)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mode_is_undone_wherever_the_output_was_cut() {
+        let output = ["\u{301}\x1b".as_bytes(), b"\xce="].concat();
+        for at in 0..=output.len() {
+            let mut screen = Screen::default();
+            screen.note(&output[..at]);
+            screen.note(&output[at..]);
+            assert!(screen.reset().ends_with(b"\x1b>"), "{at}");
         }
     }
 }
