@@ -1,10 +1,12 @@
 //! What goes wrong by nobody's will.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures::FutureExt;
 use tokio::time::{Instant, sleep};
+use umbra_store::AuditLog;
 
 use crate::computer::DAWN;
 use crate::net::{self, Place, Poor};
@@ -18,6 +20,9 @@ const LONGEST: u64 = 25_000;
 const MONTH: u64 = 30 * 86_400_000;
 /// The outbox's first line only names its format.
 const OUTBOX_HEADER: u64 = 15;
+
+/// Whether the next gateway to log a request is to be killed.
+static IS_AMBUSH_SET: AtomicBool = AtomicBool::new(false);
 
 /// How a boot ends.
 #[derive(Debug, Clone, Copy)]
@@ -34,7 +39,7 @@ pub(crate) fn step() {
     let (victim, length) =
         (chance::pick(party::all()).unwrap(), chance::milliseconds(100..LONGEST));
     let until = Instant::now() + length;
-    let fault = match chance::below(14) {
+    let fault = match chance::below(15) {
         0 => {
             let (one, other): (Vec<_>, Vec<_>) =
                 party::all().map(|it| it.place).partition(|_| chance::one_in(2));
@@ -79,6 +84,7 @@ pub(crate) fn step() {
         6 | 7 => return doom(victim, Stop::Restore),
         8 | 9 => return doom(victim, Stop::Kill),
         10 | 11 => return doom(victim, Stop::PowerLoss),
+        12 => return IS_AMBUSH_SET.store(true, Ordering::Relaxed),
         _ => return doom(victim, Stop::Damage),
     };
     trace::say(format_args!("{fault}: {} for {length:?}", victim.name));
@@ -112,6 +118,16 @@ pub(crate) fn doom(victim: Arc<Party>, stop: Stop) {
             victim.stop.lock().inspect(|_| victim.halt());
         }
     });
+}
+
+/// An entry is in the journal alone for so short a time that a kill at random hardly ever meets one.
+pub(crate) fn after_logging(gateway: Arc<Party>) {
+    if IS_AMBUSH_SET.swap(false, Ordering::Relaxed) {
+        trace::count("kills just after logging");
+        doom(gateway.clone(), Stop::Kill);
+        let wait = chance::milliseconds(0..AuditLog::GATHER.as_millis() as u64);
+        tokio::spawn(sleep(wait).map(move |()| gateway.halt()));
+    }
 }
 
 impl Stop {
@@ -154,6 +170,7 @@ impl Stop {
 
 /// Waits until every fault is over. Clocks stay wrong, but by no more than a month.
 pub(crate) async fn cease() {
+    IS_AMBUSH_SET.store(false, Ordering::Relaxed);
     sleep(Duration::from_millis(LONGEST)).await;
     while party::all()
         .any(|it| !it.is_dismissed() && (it.stop.lock().is_some() || it.running().is_none()))

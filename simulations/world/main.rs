@@ -40,13 +40,14 @@ use trace::Report;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// What any set of seeds must have done and checked, or it would prove little.
-const NEEDED: [&str; 11] = [
+const NEEDED: [&str; 12] = [
     "secrets checked",
     "closings checked",
     "TDX teams of emulated nodes",
     "allows checked",
     "replicas compared",
     "reboots checked",
+    "kills just after logging",
     "requests forwarded",
     "requests refused",
     "impostors refused",

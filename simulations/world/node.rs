@@ -21,7 +21,7 @@ use crate::computer::{Boot, DAWN};
 use crate::net::{self, Place};
 use crate::party::{Character, Party, Running};
 use crate::station::Station;
-use crate::{liar, owed, promises, trace};
+use crate::{faults, liar, owed, promises, trace};
 
 /// A CVM that has booted once.
 pub(crate) struct Cvm {
@@ -192,6 +192,7 @@ async fn forward(
     if logged.is_ok() {
         trace::count(if refused.is_none() { "requests forwarded" } else { "requests refused" });
         owed::logged(&party, decision);
+        faults::after_logging(party);
     }
     let answer = logged.map(|_| refused.is_none()).map_err(|it| Declined::Failed(it.to_string()));
     wire::answer(&mut stream, answer).await
