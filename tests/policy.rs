@@ -70,6 +70,7 @@ fn the_gateway_and_profile_check_agree_on_every_request() {
         assert_eq!(origin.seen().len() - before, usize::from(reason.is_none()), "{url}");
     }
     assert_eq!(origin.seen()[0].line, "GET /v1/@scope%2fname");
+    home.ok("profile check --cvm dev GET 'https://api.example.test/v1/a b?c d'");
     let logged = home.last_request();
     assert_eq!(
         (&logged["attributes"]["channel"], &logged["patterns"][0]),

@@ -115,7 +115,7 @@ impl Server {
         self: Arc<Self>,
         Incoming { peer, request, mut stream }: Incoming,
     ) -> Result<(), MeshError> {
-        // The team is not held here, or each lasting connection would keep its own version of it.
+        // The team is not held here, or each idle connection would keep its own version of it.
         let team = || self.node.replica.team();
         let is_on = || {
             team().is_some_and(|it| it.cvms.get(&self.node.cvm).is_some_and(|it| it.should_run()))

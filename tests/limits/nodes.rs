@@ -25,14 +25,18 @@ fn a_local_nodes_log_is_kept_up_to_the_limit_and_set_aside_past_it() {
 #[test]
 fn a_new_gateway_gets_every_secret_in_records_of_up_to_a_hundred_seals() {
     let home = Home::up();
-    for number in 0..110 {
-        home.feed(&format!("--offline secret set s{number} --host {HOST}"), TOKEN).ok();
+    for (gateway, secrets, records) in [("second", 0..100, 1), ("third", 100..101, 1 + 2)] {
+        for number in secrets.clone() {
+            home.feed(&format!("--offline secret set s{number} --host {HOST}"), TOKEN).ok();
+        }
+        home.ok("sync");
+        home.ok(&format!("cvm launch {gateway} --role gateway"));
+        eventually("no gateway lacks a secret", || {
+            column(&home.json("secret list"), "missing_on") == vec!["[]"; secrets.end]
+        });
+        let reseals = home.json("audit events --action secret.reseal");
+        assert_eq!(column(&reseals, "action").len(), records);
+        home.ok(&format!("cvm terminate {gateway} --yes"));
     }
-    home.ok("sync");
-    home.ok("cvm launch second --role gateway");
-    eventually("no gateway lacks a secret", || {
-        column(&home.json("secret list"), "missing_on") == ["[]"; 110]
-    });
-    assert_eq!(column(&home.json("audit events --action secret.reseal"), "action").len(), 2);
     home.nodes_kept_within_the_cap();
 }

@@ -153,7 +153,7 @@ impl Grants {
         {
             return Ok(grant.clone());
         }
-        self.forget_before(&team);
+        self.forget_outdated();
         let policy = team.policy_for(&cvm, now).map_err(|error| stale(error.to_string()))?;
         let record = &team.cvms[&cvm];
         let grant = Grant {
@@ -178,12 +178,13 @@ impl Grants {
 
     /// Lets go of the CVMs that have stopped, and of outdated grants, each of which holds a policy
     /// and a version of the team. A CVM that has moved to another gateway would never replace its own.
-    fn forget_before(&self, team: &Arc<Team>) {
+    fn forget_outdated(&self) {
+        let Some(team) = self.team.borrow().clone() else { return };
         let mut outdated = Vec::new();
         self.cvms.lock().retain(|id, slot| {
             // One that is locked is being looked at, and replaced if need be.
             if let Some(mut grant) = slot.grant.try_lock() {
-                outdated.extend(grant.take_if(|it| !Arc::ptr_eq(&it.team, team)));
+                outdated.extend(grant.take_if(|it| !Arc::ptr_eq(&it.team, &team)));
             }
             team.cvms.get(id).is_some_and(|cvm| cvm.should_run())
         });

@@ -165,8 +165,10 @@ mod tests {
     #[test]
     fn leaves_are_kept_up_to_the_limit_and_then_made_again() {
         let folder = tempfile::tempdir().unwrap();
-        let (authority, now) = (Authority::open(folder.path(), "id").unwrap(), date_time_ymd(2030, 1, 1));
-        let server = |n: usize| authority.server_for(&format!("h{n}.test").parse().unwrap(), now).unwrap();
+        let (authority, now) =
+            (Authority::open(folder.path(), "id").unwrap(), date_time_ymd(2030, 1, 1));
+        let server =
+            |n: usize| authority.server_for(&format!("h{n}.test").parse().unwrap(), now).unwrap();
         let first = server(0);
         (1..2048).for_each(|n| drop(server(n)));
         assert!(Arc::ptr_eq(&first, &server(0)));

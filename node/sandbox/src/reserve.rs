@@ -61,4 +61,3 @@ impl Reserve {
         self.0.metadata().map_or(0, |found| found.len())
     }
 }
-

@@ -22,13 +22,17 @@ pub struct Environment(Vec<(String, String)>);
 
 impl Environment {
     /// Adds `variables` to those that every session has.
-    pub fn new<'a>(variables: impl Iterator<Item = (&'a str, &'a str)>) -> Result<Self, &'static str> {
+    pub fn new<'a>(
+        variables: impl Iterator<Item = (&'a str, &'a str)>,
+    ) -> Result<Self, &'static str> {
         let mut all = BTreeMap::from(TRUST_VARIABLES.map(|name| (name, TRUST_STORE)));
         all.insert("LANG", "C.UTF-8");
         all.extend(variables.filter(|(_, value)| is_one_line(value)));
         let bytes: usize = all.iter().map(|(name, value)| name.len() + value.len()).sum();
         match all.len() <= MAX_VARIABLES && bytes <= MAX_BYTES {
-            true => Ok(Self(all.into_iter().map(|(name, value)| (name.into(), value.into())).collect())),
+            true => {
+                Ok(Self(all.into_iter().map(|(name, value)| (name.into(), value.into())).collect()))
+            }
             false => {
                 Err("a session takes at most 900 variables, of 100 KiB in all; detach a profile")
             }
@@ -43,7 +47,8 @@ impl Sandbox {
         Environment(variables): Environment,
         io: impl AsyncRead + AsyncWrite,
     ) -> Result<(), SandboxError> {
-        let variables = BTreeMap::from_iter(variables.iter().map(|(name, value)| (&**name, &**value)));
+        let variables =
+            BTreeMap::from_iter(variables.iter().map(|(name, value)| (&**name, &**value)));
         self.write_control("gitconfig", &gitconfig(&variables))?;
         self.write_control("cargo.toml", &cargo_config(&variables))?;
         self.write_control("sshd_config", &sshd_config(&variables))?;
@@ -102,6 +107,8 @@ fn gitconfig(variables: &BTreeMap<&str, &str>) -> String {
 fn cargo_config(variables: &BTreeMap<&str, &str>) -> String {
     variables.get("UMBRA_CARGO_MIRROR").map_or_else(String::new, |mirror| {
         let registry = escaped(mirror);
-        format!("source.crates-io.replace-with = \"umbra\"\nsource.umbra.registry = \"{registry}\"\n")
+        format!(
+            "source.crates-io.replace-with = \"umbra\"\nsource.umbra.registry = \"{registry}\"\n"
+        )
     })
 }

@@ -73,9 +73,9 @@ impl Target {
         let rest = rest.split('#').next().unwrap_or_default();
         let (authority, resource) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
         let slash = if resource.starts_with('/') { "" } else { "/" };
-        let resource = format!("{slash}{resource}");
+        let resource = format!("{slash}{}", escape_blanks(resource));
         let target = Endpoint::from_authority(scheme, authority).and_then(|endpoint| {
-            let path = escape_blanks(resource.split('?').next().unwrap_or_default());
+            let path = resource.split('?').next().unwrap_or_default();
             let request = if scheme == Scheme::Tcp { None } else { Some((method, path.parse()?)) };
             Ok(Self { endpoint, request })
         });
@@ -83,13 +83,13 @@ impl Target {
     }
 }
 
-/// No request line has a blank in its path, and one at the end would be lost in reading it back.
-fn escape_blanks(path: &str) -> String {
+/// No request has a blank in its URL, and one at the end of a path would be lost in reading it back.
+fn escape_blanks(resource: &str) -> String {
     let escape = |it: char| match it.is_whitespace() {
         true => utf8_percent_encode(&it.to_string(), NON_ALPHANUMERIC).to_string(),
         false => it.into(),
     };
-    path.chars().map(escape).collect()
+    resource.chars().map(escape).collect()
 }
 
 /// A method and a URL, which [`Target::from_url`] reads back.
