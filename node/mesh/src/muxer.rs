@@ -175,3 +175,81 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for Batching<T> {
         Pin::new(&mut self.io).poll_close(cx)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+    use tokio_util::compat::TokioAsyncReadCompatExt;
+
+    use super::*;
+
+    const FIRST_WINDOW: u32 = 256 << 10;
+    const DATA: u8 = 0;
+    const WINDOW_UPDATE: u8 = 1;
+    const PING: u8 = 2;
+    const SYN: u8 = 1;
+    const ACK: u8 = 2;
+
+    /// The far end of a muxer, which speaks yamux by hand.
+    struct Sender(DuplexStream, Muxer);
+
+    impl Sender {
+        async fn send(&mut self, kind: u8, flags: u8, stream: u32, value: u32) {
+            let header = [[0, kind, 0, flags], stream.to_be_bytes(), value.to_be_bytes()];
+            self.0.write_all(header.as_flattened()).await.unwrap();
+        }
+
+        /// The value of the next frame of that kind and stream.
+        async fn next(&mut self, kind: u8, stream: u32) -> u32 {
+            loop {
+                let mut header = [0; 12];
+                self.0.read_exact(&mut header).await.unwrap();
+                if header[1] == kind && header[4..8] == stream.to_be_bytes() {
+                    return u32::from_be_bytes(header[8..].try_into().unwrap());
+                }
+            }
+        }
+
+        /// Sends `total` bytes to a reader that keeps up. Gives the most credit that came at once,
+        /// which is at least half of the window, and the stream, which keeps its window.
+        async fn flood(&mut self, id: u32, total: u32) -> (u32, Stream) {
+            self.send(WINDOW_UPDATE, SYN, id, 0).await;
+            let mut stream = self.1.accepted.recv().await.unwrap();
+            let write = async {
+                let (mut credit, mut most, piece) = (FIRST_WINDOW, 0, vec![0; 64 << 10]);
+                for _ in 0..total as usize / piece.len() {
+                    while (credit as usize) < piece.len() {
+                        let more = self.next(WINDOW_UPDATE, id).await;
+                        (credit, most) = (credit + more, most.max(more));
+                    }
+                    self.send(DATA, 0, id, piece.len() as u32).await;
+                    self.0.write_all(&piece).await.unwrap();
+                    credit -= piece.len() as u32;
+                }
+                most
+            };
+            let mut sink = futures::io::sink();
+            let most = tokio::select! {
+                most = write => most,
+                ended = futures::io::copy(&mut stream, &mut sink) => panic!("{ended:?}"),
+            };
+            (most, stream)
+        }
+    }
+
+    #[tokio::test]
+    async fn the_windows_of_a_connection_grow_up_to_the_limit_between_them() {
+        let (near, far) = tokio::io::duplex(1 << 20);
+        let mut sender = Sender(far, Muxer::new(near.compat(), Side::Listener));
+        // A window grows whenever half of it is used within two round trips, so this one is long.
+        let ping = sender.next(PING, 0).await;
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        sender.send(PING, ACK, 0, ping).await;
+
+        let (most, _first) = sender.flood(1, 1 << 30).await;
+        assert!(most > 64 << 20 && most <= (128 << 20) + FIRST_WINDOW, "{most}");
+        assert!(sender.flood(3, 16 << 20).await.0 <= FIRST_WINDOW);
+    }
+}
