@@ -160,7 +160,16 @@ impl Admitted {
     pub fn withdrawn(&self, replica: &Replica) -> Option<Refusal> {
         let now = replica.now();
         self.refused_by(&*replica.team()?, now)
-            .filter(|why| *why != Refusal::Unknown || self.excused_until < now)
+            .filter(|why| *why != Refusal::Unknown || !self.is_excused(replica, now))
+    }
+
+    /// The fold cannot tell what a newer record means for a peer that it does not know, so any that
+    /// could shut one out ends the excuse.
+    fn is_excused(&self, replica: &Replica, now: Time) -> bool {
+        let is_harmless = |it: &Record| !it.is_public() || matches!(it.act(), Act::Announce(_));
+        now <= self.excused_until
+            && (replica.beyond(&self.judged_at))
+                .is_ok_and(|newer| newer.iter().all(|it| is_harmless(it)))
     }
 
     pub(crate) fn refused_by(&self, team: &Team, now: Time) -> Option<Refusal> {

@@ -12,7 +12,7 @@ use umbra_attest::{
 
 use super::*;
 use crate::handshake::{Channel, Handshake, Identity, Message, Proof, Side, Step};
-use crate::{MeshError, Refusal};
+use crate::{Admitted, MeshError, Refusal};
 
 const DAY: Time = 86_400_000;
 
@@ -20,6 +20,8 @@ const DAY: Time = 86_400_000;
 struct Transcript {
     error: Option<MeshError>,
     sent: [Vec<Message>; 2],
+    /// Whom each side has admitted.
+    admitted: [Option<Admitted>; 2],
 }
 
 /// Runs a handshake. `forge` may replace the evidence of the dialer (0) or the listener (1).
@@ -50,7 +52,7 @@ fn connect_as(
         handshakes.push(handshake);
         steps.extend(first.into_iter().map(|step| (at, step)));
     }
-    let (mut sent, mut admitted, mut error) = ([Vec::new(), Vec::new()], 0, None);
+    let (mut sent, mut admitted, mut error) = ([Vec::new(), Vec::new()], [None, None], None);
     while let Some((from, step)) = steps.pop_front().filter(|_| error.is_none()) {
         let message = match step {
             Step::Send(message) => message,
@@ -62,8 +64,8 @@ fn connect_as(
                 parties[from].replica.collateral().keep(&collateral).unwrap();
                 continue;
             }
-            Step::Admit(..) => {
-                admitted += 1;
+            Step::Admit(peer, _) => {
+                admitted[from] = Some(peer);
                 continue;
             }
         };
@@ -73,9 +75,9 @@ fn connect_as(
             Err(refusal) => error = Some(refusal),
         }
     }
-    assert_eq!(admitted, if error.is_none() { 2 } else { 0 });
+    assert_eq!(admitted.iter().flatten().count(), if error.is_none() { 2 } else { 0 });
     assert!(!reveals(&cbor::encode(&sent)), "no handshake carries a profile or a secret");
-    Transcript { error, sent }
+    Transcript { error, sent, admitted }
 }
 
 fn honestly(dialer: &Party, listener: &Party) -> Transcript {
@@ -346,7 +348,7 @@ fn a_node_with_a_queue_for_quotes_is_busy_for_a_dev_node_and_not_for_a_device() 
             assert!((&mut place).now_or_never().is_none());
             waiting.push(place);
         }
-        let Transcript { error, sent } = honestly(&world.newcomer(world.machine(1)), &node);
+        let Transcript { error, sent, .. } = honestly(&world.newcomer(world.machine(1)), &node);
         assert_eq!(error.map(|it| it.is_busy()), is_busy.then_some(true), "{length}");
         assert_eq!(sent[0].len() == 1, is_busy, "one that is turned away spends no quote");
         honestly(&world.device(), &node).says("admitted");
@@ -367,4 +369,31 @@ fn an_outline_is_taken_up_to_the_limit() {
     let mut send = || handshake.receive(Message::Outline(vec![record.clone()]), 0);
     (0..(128 << 20) / record.size()).for_each(|_| drop(send().unwrap()));
     assert!(send().unwrap_err().to_string().contains("128 MiB"));
+}
+
+#[test]
+fn a_peer_that_has_yet_to_bring_its_records_is_not_excused_from_a_change_of_trust() {
+    let mut world = World::emulated();
+    let (behind, bot) = (world.records[..4].to_vec(), key(100));
+    let proof = consent(&bot, &world.id, &key(0).public());
+    world.sign(AddBot { name: name("bot"), device: bot.public(), proof });
+    let concurrent = |act: Act| {
+        let record = Record::sign(&key(0), Some(world.id), vec![world.cvms[0]], 0, &act);
+        vec![record.unwrap().raw().clone()]
+    };
+    let edit = concurrent(CreateProfile { name: name("other"), edits: Vec::new() }.into());
+    let stop = concurrent(SetPower { cvm: world.cvms[0], power: Power::Stopped }.into());
+    for peer in [
+        world.node(1, world.machine(1), &world.records, |_| {}),
+        world.party(bot, Credential::Device, &world.records),
+    ] {
+        let node = world.node(0, world.machine(0), &behind, |_| {});
+        let [_, Some(admitted)] = honestly(&peer, &node).admitted else { panic!("refused") };
+        for (records, refusal) in
+            [(&edit, None), (&stop, Some(Refusal::Unknown)), (&world.records, None)]
+        {
+            node.replica.absorb(records.clone()).unwrap();
+            assert_eq!(admitted.withdrawn(&node.replica), refusal);
+        }
+    }
 }
