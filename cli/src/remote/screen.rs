@@ -10,6 +10,9 @@ use std::time::{Duration, Instant};
 const INPUT_MODES: [u16; 11] = [1, 9, 1000, 1002, 1003, 1004, 1005, 1006, 1015, 2004, 2031];
 const ALTERNATE_SCREENS: [u16; 3] = [47, 1047, 1049];
 const CURSOR_SHOWN: u16 = 25;
+/// How much of a sequence is read. vte holds all of a title, and the sandbox need never end one.
+const MAX_SEQUENCE: usize = 4096;
+const ESC: u8 = 0x1b;
 const REDRAW: Duration = Duration::from_secs(2);
 
 /// The modes of the user's terminal.
@@ -17,6 +20,8 @@ const REDRAW: Duration = Duration::from_secs(2);
 pub(super) struct Screen {
     parser: vte::Parser,
     modes: Modes,
+    /// How many more bytes the parser is given, unless another sequence begins.
+    allowance: usize,
 }
 
 #[derive(Debug, Default)]
@@ -35,8 +40,14 @@ impl Screen {
     /// Takes note of output that is on its way to the terminal.
     pub(super) fn note<'a>(&mut self, output: &'a [u8]) -> &'a [u8] {
         // Only ASCII sets modes, and vte may skip the bytes that follow a character cut in two.
-        for ascii in output.split(|byte| !byte.is_ascii()) {
-            self.parser.advance(&mut self.modes, ascii);
+        for byte in output.iter().copied().filter(u8::is_ascii) {
+            if byte == ESC {
+                self.allowance = MAX_SEQUENCE;
+            }
+            if self.allowance > 0 {
+                self.allowance -= 1;
+                self.parser.advance(&mut self.modes, &[byte]);
+            }
         }
         output
     }
@@ -55,7 +66,7 @@ impl Screen {
         let mut emulator = vt100::Parser::new(rows, columns, 0);
         let started = Instant::now();
         // Some sequences cost the emulator a great deal, and the sandbox chooses them.
-        let pieces = self.note(history).split_inclusive(|byte| *byte == 0x1b);
+        let pieces = self.note(history).split_inclusive(|byte| *byte == ESC);
         pieces.take_while(|_| started.elapsed() < REDRAW).for_each(|piece| emulator.process(piece));
         let Modes { input, alternate, keypad, keyboard, other_keys, .. } = &mut self.modes;
         keyboard.drain(..keyboard.len().saturating_sub(1));
@@ -139,6 +150,17 @@ mod tests {
             screen.note(&output[..at]);
             screen.note(&output[at..]);
             assert!(screen.reset().ends_with(b"\x1b>"), "{at}");
+        }
+    }
+
+    #[test]
+    fn a_sequence_is_read_up_to_the_limit_and_the_next_one_after_any_length() {
+        for (length, is_read) in [(4096, true), (4097, false), (4 << 20, false)] {
+            let mut screen = Screen::default();
+            screen.note(format!("\x1b[?{}25l", "0".repeat(length - 6)).as_bytes());
+            assert_eq!(screen.modes.cursor_hidden, is_read, "{length}");
+            screen.note(format!("\x1b]0;{}\x07\x1b=", "x".repeat(length)).as_bytes());
+            assert!(screen.modes.keypad, "{length}");
         }
     }
 }
