@@ -7,6 +7,7 @@ mod watch;
 
 use std::cell::RefCell;
 use std::io::IsTerminal;
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -33,8 +34,9 @@ pub(super) async fn run(context: &Context) -> Result<()> {
     let [mut terminate, mut hang_up] =
         [signal(SignalKind::terminate())?, signal(SignalKind::hangup())?];
     let (board, mut terminal) = (RefCell::new(Board::new(&session)), ratatui::try_init()?);
+    let notes = output::divert();
     let ended = tokio::select! {
-        ended = interact(&session, &board, &mut terminal) => ended,
+        ended = interact(&session, &board, &mut terminal, notes) => ended,
         ended = watch::traffic(&session, &board) => ended,
         never = watch::nodes(&session, &board) => match never {},
         _ = terminate.recv() => Ok(()),
@@ -48,8 +50,9 @@ async fn interact(
     session: &Session<'_>,
     board: &RefCell<Board>,
     terminal: &mut DefaultTerminal,
+    notes: Receiver<String>,
 ) -> Result<()> {
-    let (notes, (sender, mut events)) = (output::divert(), mpsc::channel(64));
+    let (sender, mut events) = mpsc::channel(64);
     std::thread::spawn(
         move || while event::read().is_ok_and(|it| sender.blocking_send(it).is_ok()) {},
     );
