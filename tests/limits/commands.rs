@@ -72,6 +72,7 @@ fn each_file_and_value_that_a_command_reads_is_taken_up_to_its_limit() {
     ] {
         home.capped(line, "").unwrap_err().has(words);
     }
+    home.nodes_kept_within_the_cap();
 }
 
 #[test]

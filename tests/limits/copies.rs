@@ -45,6 +45,7 @@ with tarfile.open(fileobj=sys.stdout.buffer, mode='w|') as out:
         home.sh(&format!("cd repository; {branches}")).ok();
         home.capped("cp dev:repository .", "")
     });
+    home.nodes_kept_within_the_cap();
 }
 
 #[test]
@@ -58,4 +59,5 @@ fn a_copy_leaves_room_on_the_disk() {
         let outcome = Running::start(&mut command).finish(b"");
         if outcome.code == Some(0) { Ok(()) } else { Err(outcome.stderr) }
     });
+    home.nodes_kept_within_the_cap();
 }

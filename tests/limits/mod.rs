@@ -78,13 +78,13 @@ impl Home {
         File::options().write(true).open(self.file(name)).unwrap().set_len(size as u64).unwrap();
     }
 
-    /// Asserts that no node has ever held too much memory.
+    /// Asserts that none of its running nodes has ever held too much memory.
     #[track_caller]
     fn nodes_kept_within_the_cap(&self) {
-        for cvm in ["gateway", "dev"] {
-            let peak = kibibytes(self.pid(cvm), "VmHWM") as usize;
-            assert!(peak * KIB < NODE_MEMORY, "{cvm} has held {peak} KiB");
-        }
+        let homes = umbra_device::Home::at(self.path()).local_cvms();
+        let nodes = homes.iter().filter_map(|it| umbra_store::NodeFolder::in_home(it).running());
+        let peaks = Vec::from_iter(nodes.map(|it| kibibytes(it.pid as i32, "VmHWM") as usize));
+        assert!(peaks.iter().max().unwrap() * KIB < NODE_MEMORY, "they have held {peaks:?} KiB");
     }
 
     /// Sends `request` as the sandbox, which takes a response that is not a 200 for a refusal.

@@ -1,6 +1,13 @@
-//! What a node writes of its own accord.
+//! What nodes and hosts write and say of their own accord.
+
+use std::time::Duration;
+
+use umbra_ledger::act::Reject;
+use umbra_ledger::{Record, Ticket};
+use umbra_mesh::wire::{self, Health};
 
 use super::*;
+use crate::harness::network::{Machine, Node};
 
 #[test]
 fn a_local_nodes_log_is_kept_up_to_the_limit_and_set_aside_past_it() {
@@ -20,6 +27,7 @@ fn a_local_nodes_log_is_kept_up_to_the_limit_and_set_aside_past_it() {
             assert_eq!(log.metadata().unwrap().len() < MIB as u64, is_set_aside);
         }
     }
+    home.nodes_kept_within_the_cap();
 }
 
 #[test]
@@ -39,4 +47,66 @@ fn a_new_gateway_gets_every_secret_in_records_of_up_to_a_hundred_seals() {
         home.ok(&format!("cvm terminate {gateway} --yes"));
     }
     home.nodes_kept_within_the_cap();
+}
+
+#[test]
+fn a_nodes_health_names_heads_up_to_the_limit() {
+    let (home, runtime) = (Home::founded(), tokio::runtime::Runtime::new().unwrap());
+    let bot: Ticket = home.ok("member add-bot ci").parse().unwrap();
+    let device = umbra_device::Home::at(home.path()).team(None).unwrap();
+    let team = device.team();
+    let act = Reject { proposal: team.heads[0] }.into();
+    for (siblings, named) in [(0..63, 63), (63..1000, 64)] {
+        let sign = |time| Record::sign(&bot.key, Some(team.id), team.heads.clone(), time, &act);
+        let records = siblings.clone().map(|time| sign(time).unwrap().raw().clone());
+        device.replica().import(records.collect()).unwrap();
+        assert_eq!(device.team().heads.len() as u64, siblings.end);
+        let (health, _): (Health, _) = runtime.block_on(async {
+            let link = device.connect_any(Duration::from_secs(60)).await.unwrap().link;
+            link.ask(&wire::Request::Health).await.unwrap()
+        });
+        assert_eq!(health.heads.len(), named);
+    }
+    home.nodes_kept_within_the_cap();
+}
+
+#[test]
+fn a_host_gives_a_node_addresses_up_to_the_limit() {
+    let machine = Machine::new();
+    let (admin, server) = (machine.home(), machine.home());
+    admin.ok("init acme --name alice --attestation emulated");
+    server.write("ticket", admin.ok("host add build --address /ip4/127.0.0.1/tcp/4000"));
+    let (_host, mut nodes) = (server.daemon("host run --ticket-file ticket"), Vec::new());
+    for (listening, given) in [(15, 15), (100, 16)] {
+        let listen = "--listen /ip4/127.0.0.1/tcp/0 ".repeat(listening);
+        let launch = format!("has-{listening} --role gateway");
+        nodes.push(Node::launch(&admin, &machine, &launch, &listen));
+        admin.ok(&format!("cvm launch given-{given} --role gateway --on build"));
+        let tenant = umbra_device::Home::at(server.path()).local_cvms().remove(0);
+        let ticket = std::fs::read_to_string(tenant.join("ticket")).unwrap();
+        assert_eq!(ticket.parse::<Ticket>().unwrap().peers.len(), given);
+        admin.ok(&format!("cvm terminate given-{given} --yes"));
+        eventually("its home is gone", || !tenant.exists());
+    }
+}
+
+#[ignore = "launches 70 nodes, which takes minutes"]
+#[test]
+fn top_watches_nodes_up_to_the_limit() {
+    let home = Home::founded();
+    for name in (1..70).map(|number| format!("lost-{number}")) {
+        home.ok(&format!("cvm launch {name} --role gateway"));
+        home.kill(&name);
+    }
+    let terminal = terminal::Terminal::open(&home, 160, 450);
+    terminal.enter("umbra top").shows("Mesh: 70 nodes").shows("running");
+    let rows = |state| {
+        terminal
+            .screen()
+            .lines()
+            .filter(|it| it.starts_with("│lost-") && it.contains(state))
+            .count()
+    };
+    eventually("each node that it watches has a state", || rows("unreachable") >= 63);
+    assert_eq!((rows("unreachable"), rows("")), (63, 69));
 }

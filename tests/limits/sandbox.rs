@@ -20,6 +20,7 @@ fn a_session_starts_with_variables_up_to_the_limits() {
     // Every session has five of its own.
     holds(&[95, 96, 200], "900 variables", |count| enter(count, 1));
     holds(&[12, 13, 95], "100 KiB", |count| enter(count, 8 * KIB));
+    home.nodes_kept_within_the_cap();
 }
 
 #[test]
@@ -31,6 +32,7 @@ fn a_list_of_sessions_is_taken_up_to_the_limit() {
         home.feed("ssh -- sudo install /dev/stdin /usr/bin/stat", stat).ok();
         home.capped("ps", "")
     });
+    home.nodes_kept_within_the_cap();
 }
 
 #[test]
@@ -56,4 +58,5 @@ fn a_sessions_history_is_shown_again_up_to_the_limit_and_the_session_goes_on_pas
         attached.finish(b"\x1c").warns("Detached");
         if shown.contains("restored") { Ok(()) } else { Err("not restored".into()) }
     });
+    home.nodes_kept_within_the_cap();
 }

@@ -242,6 +242,7 @@ fn a_gateway_forgets_a_sandboxs_routes_past_the_limit_and_makes_them_again() {
     visit("{1500,1}");
     let connections = Vec::from_iter(origin.seen().iter().map(|it| it.connection));
     assert_eq!(connections[1499..], [1499, 1499, 1500]);
+    home.nodes_kept_within_the_cap();
 }
 
 #[test]
@@ -261,6 +262,13 @@ fn why_and_suggest_go_by_the_newest_blocks_up_to_their_limits() {
     suggested().ok().has("first.test");
     block("later.test", 500);
     suggested().fails(0, "newest 10000").stdout.has("later.test").lacks("first.test");
+    for (hosts, oldest) in [("1-10", 1), ("11-100", 91)] {
+        home.sh(&format!("curl -sS 'http://h[{hosts}].test/' >/dev/null")).ok();
+        let shown = why();
+        let is_shown = |number: &usize| shown.contains(&format!("h{number}.test"));
+        assert!((1..=100).filter(is_shown).eq(oldest..oldest + 10), "{shown}");
+    }
+    home.nodes_kept_within_the_cap();
 }
 
 #[test]
@@ -286,4 +294,5 @@ fn top_lists_blocks_up_to_the_limit() {
         home.sh(&format!("curl -sS 'http://h[{hosts}].test/' >/dev/null")).ok();
         terminal.shows(&format!("{list}: {listed} "));
     }
+    home.nodes_kept_within_the_cap();
 }

@@ -107,3 +107,18 @@ fn check_header(bundle: &Path) -> Result<()> {
     }
     bail!("the sandbox has more than 10,000 branches")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bundles_header_is_taken_up_to_the_limit_on_its_lines() {
+        let bundle = tempfile::NamedTempFile::new().unwrap();
+        for (length, is_taken) in [(4096, true), (4097, false), (40 << 20, false)] {
+            let header = format!("# v2 git bundle\n{}\n\nPACK", "x".repeat(length - 1));
+            std::fs::write(&bundle, header).unwrap();
+            assert_eq!(check_header(bundle.path()).is_ok(), is_taken, "{length}");
+        }
+    }
+}

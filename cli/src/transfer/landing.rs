@@ -267,3 +267,34 @@ impl<R: Read> Read for Rationed<'_, R> {
         Ok(count)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[ignore = "takes minutes"]
+    #[test]
+    fn a_copy_has_up_to_five_million_files() {
+        let (root, mut header) = (tempfile::tempdir().unwrap(), tar::Header::new_ustar());
+        header.set_entry_type(tar::EntryType::Directory);
+        header.set_path("folder").unwrap();
+        header.set_mode(0o755);
+        header.set_size(0);
+        header.set_cksum();
+        let thousand = &header.as_bytes().repeat(1000);
+        let unpack = |thousands: usize| {
+            let (reader, mut writer) = io::pipe().unwrap();
+            std::thread::scope(|scope| {
+                scope.spawn(move || {
+                    (0..thousands).try_for_each(|_| writer.write_all(thousand))?;
+                    writer.write_all(&[0; 1024])
+                });
+                Landing::at(root.path(), None)?.unpack(reader)?.finish()
+            })
+        };
+        unpack(5000).unwrap();
+        assert!(unpack(usize::MAX).unwrap_err().to_string().contains("5 million files"));
+    }
+}

@@ -241,3 +241,13 @@ impl std::fmt::Debug for Secret {
         f.write_str("[hidden]")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_providers_words_are_repeated_up_to_the_limit() {
+        for length in [600, 1_000_000] {
+            assert_eq!(super::tame(&"é".repeat(length)), "é".repeat(600));
+        }
+    }
+}

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::try_join_all;
+use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::Serialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use umbra_ledger::{PublicKey, cbor};
@@ -170,6 +171,9 @@ async fn a_peer_has_connections_up_to_the_limit_and_another_peer_has_its_own() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_node_admits_connections_up_to_the_limit() {
     super::crowds::allow_descriptors();
+    // Both ends of each connection are in this process.
+    let cap = Some(4 << 30);
+    setrlimit(Resource::Data, Rlimit { current: cap, maximum: cap }).unwrap();
     let mut world = World::emulated();
     let bots = Vec::from_iter((100..120).map(key));
     for (number, bot) in bots.iter().enumerate() {
