@@ -159,8 +159,13 @@ impl Admitted {
     /// Why the ledger has since withdrawn its trust, if it has.
     pub fn withdrawn(&self, replica: &Replica) -> Option<Refusal> {
         let now = replica.now();
-        self.refused_by(&*replica.team()?, now)
-            .filter(|why| *why != Refusal::Unknown || !self.is_excused(replica, now))
+        let judge = || self.refused_by(&*replica.team()?, now);
+        match judge()? {
+            Refusal::Unknown if self.is_excused(replica, now) => None,
+            // What ended the excuse may be the peer's own records, which have landed since.
+            Refusal::Unknown => judge(),
+            why => Some(why),
+        }
     }
 
     /// The fold cannot tell what a newer record means for a peer that it does not know, so any that

@@ -383,17 +383,33 @@ fn a_peer_that_has_yet_to_bring_its_records_is_not_excused_from_a_change_of_trus
     };
     let edit = concurrent(CreateProfile { name: name("other"), edits: Vec::new() }.into());
     let stop = concurrent(SetPower { cvm: world.cvms[0], power: Power::Stopped }.into());
+    let moved = concurrent(Announce { cvm: world.cvms[0], addresses: Vec::new() }.into());
     for peer in [
         world.node(1, world.machine(1), &world.records, |_| {}),
         world.party(bot, Credential::Device, &world.records),
     ] {
-        let node = world.node(0, world.machine(0), &behind, |_| {});
-        let [_, Some(admitted)] = honestly(&peer, &node).admitted else { panic!("refused") };
+        let meet = || {
+            let node = world.node(0, world.machine(0), &behind, |_| {});
+            let [_, Some(admitted)] = honestly(&peer, &node).admitted else { panic!("refused") };
+            (node, admitted)
+        };
+        let (node, admitted) = meet();
         for (records, refusal) in
-            [(&edit, None), (&stop, Some(Refusal::Unknown)), (&world.records, None)]
+            [(&edit, None), (&moved, None), (&stop, Some(Refusal::Unknown)), (&world.records, None)]
         {
             node.replica.absorb(records.clone()).unwrap();
             assert_eq!(admitted.withdrawn(&node.replica), refusal);
         }
+
+        // Its own records change trust too, and it may be judged at the moment when they land.
+        let (node, admitted) = meet();
+        let replica = &node.replica;
+        replica.absorb(edit.clone()).unwrap();
+        std::thread::scope(|scope| {
+            let landing = scope.spawn(|| replica.absorb(world.records.clone()).unwrap());
+            while !landing.is_finished() {
+                assert_eq!(admitted.withdrawn(replica), None);
+            }
+        });
     }
 }
