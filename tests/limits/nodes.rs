@@ -85,6 +85,7 @@ fn a_host_gives_a_node_addresses_up_to_the_limit() {
         let tenant = umbra_device::Home::at(server.path()).local_cvms().remove(0);
         let ticket = std::fs::read_to_string(tenant.join("ticket")).unwrap();
         assert_eq!(ticket.parse::<Ticket>().unwrap().peers.len(), given);
+        server.nodes_kept_within_the_cap();
         admin.ok(&format!("cvm terminate given-{given} --yes"));
         eventually("its home is gone", || !tenant.exists());
     }

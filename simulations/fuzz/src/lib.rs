@@ -17,6 +17,7 @@ pub mod records;
 pub mod reshape;
 mod samples;
 pub mod scanner;
+pub mod stores;
 pub mod streams;
 pub mod tickets;
 

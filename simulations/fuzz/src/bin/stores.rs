@@ -1,0 +1,7 @@
+#![no_main]
+
+use umbra_fuzz::stores::{check, seeds};
+
+libfuzzer_sys::fuzz_target!(init: umbra_fuzz::sow(seeds, check), |input: &[u8]| {
+    check(input);
+});
