@@ -29,7 +29,7 @@ use tables::Tables;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use umbra_ledger::audit::{Chain, Entry, Event, Salvage, Segment, Tip};
-use umbra_ledger::{CvmId, SigningKey, TeamId};
+use umbra_ledger::{CvmId, SigningKey, TeamId, Time};
 
 use crate::database::{DatabaseFile, Fault};
 use crate::machine::Folder;
@@ -47,6 +47,8 @@ pub struct AuditLog {
     team: TeamId,
     key: SigningKey,
     epoch: AtomicU64,
+    /// The latest time that the clock has shown in this boot.
+    latest: AtomicU64,
     file: DatabaseFile,
     /// `None` after a failure, since redb then refuses all work until it is opened again.
     database: RwLock<Option<Database>>,
@@ -90,6 +92,7 @@ impl AuditLog {
         let (journal, leftover) = Journal::open(&*machine)?;
         let log = Self {
             file: DatabaseFile::new(machine.clone(), "audit.redb", tables::prepare),
+            latest: AtomicU64::default(),
             machine,
             team,
             key,
@@ -124,6 +127,7 @@ impl AuditLog {
     /// Writes an event. A node goes on without, so that a full disk does not lock its owner out.
     pub fn record(&self, event: Event) {
         let event = Event { time: self.machine.now(), ..event };
+        self.latest.fetch_max(event.time, Ordering::Relaxed);
         if let Err(error) = self.write_ahead(None, Entry::Event(Box::new(event))) {
             tracing::error!("cannot log an event: {error}");
         }
@@ -220,19 +224,32 @@ impl AuditLog {
                             Chain { salvage: Some(Salvage { boot: this_boot, first }), ..original };
                         self.sequels.lock().extend(is_live.then_some((subject, chain)));
                     }
-                    self.sign(tables, chain, &run)?;
+                    let earliest = self.earliest(tables, original)?;
+                    self.sign(tables, chain, earliest, &run)?;
                 }
             }
             Ok(())
         })
     }
 
-    fn sign(&self, tables: &mut Tables<'_>, chain: Chain, entries: &[Entry]) -> Fallible<Tip> {
+    /// The earliest date for a new segment of `chain`. Retention goes by that date, so one from a clock
+    /// that has been set back would let every node drop the segment at once.
+    fn earliest(&self, tables: &Tables<'_>, chain: Chain) -> Fallible<Time> {
+        let now = self.machine.now();
+        // The chain may be an earlier boot's, whose clock is known only by its events.
+        let events = tables.held(&Chain { subject: None, ..chain })?;
+        Ok(self.latest.fetch_max(now, Ordering::Relaxed).max(now).max(events.time))
+    }
+
+    fn sign(
+        &self,
+        tables: &mut Tables<'_>,
+        chain: Chain,
+        earliest: Time,
+        entries: &[Entry],
+    ) -> Fallible<Tip> {
         let held = tables.held(&chain)?;
-        let time = entries
-            .iter()
-            .filter_map(Entry::time)
-            .fold(held.time.max(self.machine.now()), Ord::max);
+        let time = entries.iter().filter_map(Entry::time).fold(held.time.max(earliest), Ord::max);
         entries.chunks(MAX_SEGMENT_ENTRIES).try_fold(held.tip, |at, entries| {
             tables.add(&Segment::sign(&self.key, (&self.team, chain), at, time, entries), entries)
         })

@@ -185,6 +185,67 @@ fn expiry_drops_whole_old_segments_and_leaves_a_checkpoint_from_which_the_rest_v
     assert_eq!(lengths(&log), [3]);
 }
 
+/// A folder on a machine whose clock shows what it is set to.
+#[derive(Debug)]
+struct Clocked(Folder, AtomicU64);
+
+impl Machine for Clocked {
+    fn now(&self) -> Time {
+        self.1.load(Ordering::Relaxed)
+    }
+
+    fn path(&self, name: &str) -> std::path::PathBuf {
+        self.0.path(name)
+    }
+
+    fn exists(&self, name: &str) -> bool {
+        self.0.exists(name)
+    }
+
+    fn open(&self, name: &str) -> std::io::Result<Box<dyn crate::File>> {
+        self.0.open(name)
+    }
+
+    fn rename(&self, from: &str, to: &str) -> std::io::Result<()> {
+        self.0.rename(from, to)
+    }
+
+    fn lock(&self, name: &str) -> std::io::Result<Box<dyn Send>> {
+        self.0.lock(name)
+    }
+}
+
+#[test]
+fn what_is_logged_under_a_clock_that_was_set_back_is_kept_as_long_as_what_came_before() {
+    const BEFORE: Time = 1_800_000_000_000;
+    for mishap in ["none", "killed", "damaged"] {
+        let folder = tempfile::tempdir().unwrap();
+        let machine = Arc::new(Clocked(Folder(folder.path().into()), BEFORE.into()));
+        let key = SigningKey::from_seed(&[3; 32]);
+        let open = || AuditLog::open_on(machine.clone(), TEAM, key.clone(), || {}).unwrap();
+        let mut log = open();
+        log.record_damage("any event".into());
+        log.flush().unwrap();
+
+        machine.1.store(5, Ordering::Relaxed);
+        log.append(CVM, decision(5, "a.test", None)).unwrap();
+        if mishap == "killed" {
+            drop(log);
+            log = open();
+        } else if mishap == "damaged" {
+            *log.database.write() = None;
+            std::fs::write(folder.path().join("audit.redb"), [7; 9000]).unwrap();
+            log.flush().unwrap_err();
+        }
+        log.flush().unwrap();
+        for (oldest, kept) in [(BEFORE, 1), (BEFORE + 1, 0)] {
+            log.expire(oldest).unwrap();
+            let found = log.query(&traffic(None, None, false, 9)).unwrap().rows.len();
+            assert_eq!(found, kept, "mishap: {mishap}");
+        }
+    }
+}
+
 #[test]
 fn a_damaged_database_is_set_aside_at_boot_or_in_use_and_logging_goes_on_without_a_fork() {
     for in_use in [false, true] {
