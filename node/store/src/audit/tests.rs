@@ -218,13 +218,16 @@ impl Machine for Clocked {
 #[test]
 fn what_is_logged_under_a_clock_that_was_set_back_is_kept_as_long_as_what_came_before() {
     const BEFORE: Time = 1_800_000_000_000;
-    for mishap in ["none", "killed", "damaged"] {
+    for mishap in ["none", "no event", "killed", "damaged"] {
         let folder = tempfile::tempdir().unwrap();
         let machine = Arc::new(Clocked(Folder(folder.path().into()), BEFORE.into()));
         let key = SigningKey::from_seed(&[3; 32]);
         let open = || AuditLog::open_on(machine.clone(), TEAM, key.clone(), || {}).unwrap();
         let mut log = open();
-        log.record_damage("any event".into());
+        match mishap {
+            "no event" => drop(log.append(Hash([4; 32]), decision(BEFORE, "a.test", None))),
+            _ => log.record_damage("any event".into()),
+        }
         log.flush().unwrap();
 
         machine.1.store(5, Ordering::Relaxed);
@@ -240,7 +243,7 @@ fn what_is_logged_under_a_clock_that_was_set_back_is_kept_as_long_as_what_came_b
         log.flush().unwrap();
         for (oldest, kept) in [(BEFORE, 1), (BEFORE + 1, 0)] {
             log.expire(oldest).unwrap();
-            let found = log.query(&traffic(None, None, false, 9)).unwrap().rows.len();
+            let found = log.query(&traffic(Some(CVM), None, false, 9)).unwrap().rows.len();
             assert_eq!(found, kept, "mishap: {mishap}");
         }
     }
