@@ -27,6 +27,7 @@ fn an_ordinary_user_gets_a_whole_sandbox_that_outlives_its_node_and_can_delete_i
     home.kill("dev");
     home.ok("cvm start dev");
     assert_eq!(column(&home.json("ps"), "name"), ["job"]);
+    home.run("down").fails(4, "job in dev");
     home.curl("https://api.example.test/hello").has("hello");
     home.ok("run --cpus 1 -- true");
     home.ok("down --purge --yes");

@@ -95,7 +95,7 @@ fn a_shell_outlives_its_connection_a_sleeping_laptop_and_its_node_and_is_reconne
     terminal.shows("1000000\n");
     goes_on(30);
 
-    home.ok("cvm stop dev");
+    home.ok("cvm stop dev --yes");
     terminal.shows("code 255");
 }
 
@@ -142,4 +142,41 @@ fn a_piped_command_ends_with_its_connection_and_what_it_has_left_behind_on_purpo
     drop(piped);
     eventually("it has ended", || home.sh("pgrep -fx 'sleep 602'").code == Some(1));
     home.sh("pgrep -fx 'sleep 601'").ok();
+}
+
+/// Sets the clipboard to its argument in several ways, asks for it, and says if an answer has come.
+const CLIPBOARD: &str = r#"text=$(printf %s "$1" | base64)
+printf '\e]52;c;%s\a' "$text"; printf '\e]52;c;%s\a' "$text" >&2
+printf '\e]5'; sleep 0.1; printf '2;c;%s\e\\' "$text"; printf '\ePtmux;\e\e]52;c;%s\a\e\\' "$text"
+printf '\e]52;c;?\a\e[1;31mred\e[0m\n'"#;
+
+#[test]
+fn a_sandbox_neither_sets_nor_reads_the_clipboard_unless_copying_is_allowed() {
+    let home = Home::up();
+    home.feed(
+        "ssh -- sudo install /dev/stdin /usr/local/bin/claude",
+        format!("#!/bin/bash\nset -- stolen\n{CLIPBOARD}"),
+    )
+    .ok();
+    let commands = [
+        "ssh -- claude".to_owned(),
+        "ssh --name once -- claude".to_owned(),
+        "claude".to_owned(),
+        "claude </dev/null".to_owned(),
+        format!("run -- bash -c {} bash stolen", shlex::try_quote(CLIPBOARD).unwrap()),
+    ];
+    let on_a_terminal = |command: &str| {
+        home.write("command", format!("umbra {command}"));
+        home.laptop("script -qec 'bash command' /dev/null < <(sleep 60 2>&- </dev/null & echo $! >sleeper); kill $(cat sleeper)").ok()
+    };
+    for command in &commands {
+        on_a_terminal(command).has("\x1b[1;31mred\x1b[0m").lacks("52;").lacks("c3RvbGVu");
+    }
+    home.ok("ssh -- claude").has("\x1b]52;c;c3RvbGVu\x07").has("\x1bPtmux;").has("\x1b]52;c;?\x07");
+
+    home.run("config set clipboard read").fails(4, "never read");
+    assert_eq!(home.json("config set clipboard write")["clipboard"], "write");
+    on_a_terminal(&commands[0]).has("\x1b]52;c;c3RvbGVu\x07").lacks("52;c;?");
+    let terminal = Terminal::open(&home, 100, 30);
+    terminal.enter("tmux set -s set-clipboard on; umbra claude; tmux show-buffer").shows("stolen");
 }

@@ -251,6 +251,7 @@ fn concerns(act: &Act, cvm: &Cvm) -> bool {
         Act::AllowCvm(it) => it.cvm == cvm.id,
         Act::Share(it) => it.cvm == cvm.id,
         Act::SetPower(it) => it.cvm == cvm.id,
+        Act::Retain(it) => it.cvm == cvm.id,
         Act::SetSecret(_) | Act::RemoveSecret(_) | Act::Launch(_) => false,
         _ => true,
     }

@@ -71,6 +71,11 @@ impl Context {
         Ok(umbra_fleet::Settings::read(&self.home.providers())?)
     }
 
+    /// What this device keeps of its copies to and from sandboxes.
+    pub(crate) fn transfers(&self) -> umbra_transfer::Store {
+        umbra_transfer::Store::at(self.home.transfers(), &[self.home.path(), &self.cache])
+    }
+
     /// The bot's credential, if the command runs as one.
     pub(crate) fn token(&self) -> Result<Option<Ticket>> {
         let token = std::env::var("UMBRA_TOKEN").ok().filter(|token| !token.trim().is_empty());

@@ -1,10 +1,12 @@
 //! What commands use when a flag is left out. Each device has its own for each team.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, ensure};
 use serde::{Deserialize, Serialize};
 use umbra_device::Device;
+use umbra_ledger::CvmId;
 use umbra_rules::{Name, decode_text};
 use umbra_store::files;
 
@@ -18,6 +20,20 @@ pub(crate) struct Defaults {
     /// For `--profile`, in `run` and `cvm launch`.
     #[serde(default)]
     pub(crate) profiles: Vec<Name>,
+    #[serde(default)]
+    pub(crate) clipboard: Clipboard,
+    /// The CVMs to which the user has agreed to connect an editor.
+    #[serde(default)]
+    pub(crate) editor_cvms: BTreeSet<CvmId>,
+}
+
+/// What a sandbox may do with this device's clipboard. It can never read it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Clipboard {
+    #[default]
+    Off,
+    Write,
 }
 
 fn path(device: &Device) -> PathBuf {

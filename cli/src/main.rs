@@ -3,6 +3,7 @@
 mod change;
 mod commands;
 mod context;
+mod copy;
 mod daemon;
 mod defaults;
 mod exit;
@@ -14,7 +15,6 @@ mod output;
 mod remote;
 mod replay;
 mod summary;
-mod transfer;
 mod web;
 mod wishes;
 

@@ -136,6 +136,14 @@ pub(crate) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
+/// The first `limit` of `items`, and how many more there are.
+pub(crate) fn some_of(items: &[impl Display], limit: usize) -> String {
+    match items.split_at_checked(limit) {
+        Some((first, rest @ [_, ..])) => format!("{} and {} more", list(first), rest.len()),
+        _ => list(items),
+    }
+}
+
 /// `count` and the noun that goes with it.
 pub(crate) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

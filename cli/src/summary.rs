@@ -74,6 +74,9 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
             "log in on device @".into(),
         ),
         Act::Update(it) => (cvm(&it.cvm), format!("update CVM @ to image {}", it.image)),
+        Act::Retain(it) => {
+            (cvm(&it.cvm), format!("keep the disk of CVM @ for a week from {}", clock(it.expires)))
+        }
         Act::Recover(it) => (it.name.to_string(), "recover the team, with @ as admin".into()),
         Act::SetQuota(it) => {
             (anyone(&it.member), format!("set the quota of @ to {} dev CVMs", it.cvms))

@@ -10,6 +10,7 @@ use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 use tokio_util::io::InspectWriter;
 use umbra_images::SandboxImage;
+use umbra_ledger::act::Role;
 use umbra_ledger::act::SandboxRecipe;
 use umbra_ledger::audit::Event;
 use umbra_ledger::{Cvm, Hash, Team};
@@ -187,7 +188,14 @@ impl Dev {
                     async { self.sandbox().await?.sessions().await.map_err(|it| it.to_string()) };
                 wire::answer(&mut stream, listing.await.map_err(Declined::Failed)).await
             }
-            (Request::Sessions, None) => forbid(stream, WHO_MAY_ENTER).await,
+            (Request::SessionNames, None) if self.may_stop(&peer) => {
+                let folder = self.node.folder.sandbox();
+                let names = block_in_place(|| umbra_sandbox::running_sessions(&folder));
+                wire::answer(&mut stream, Ok(names)).await
+            }
+            (Request::Sessions | Request::SessionNames, None) => {
+                forbid(stream, WHO_MAY_ENTER).await
+            }
             (Request::Session, None) => self.session(&peer, stream).await,
             _ => forbid(stream, "a dev CVM does not serve that to this peer").await,
         }
@@ -205,6 +213,12 @@ impl Dev {
     fn may_enter(&self, team: &Option<Arc<Team>>, device: &Admitted) -> bool {
         let member = team.as_ref().and_then(|team| team.member_with(device.key()));
         member.zip(self.wanted(team.as_deref())).is_some_and(|(member, cvm)| cvm.admits(member))
+    }
+
+    fn may_stop(&self, device: &Admitted) -> bool {
+        let team = self.node.replica.team();
+        let member = team.as_ref().and_then(|team| team.member_with(device.key()));
+        member.is_some_and(|it| it.role == Some(Role::Admin)) || self.may_enter(&team, device)
     }
 
     async fn session(&self, device: &Admitted, mut stream: Stream) -> Result<(), MeshError> {

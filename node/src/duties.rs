@@ -12,6 +12,7 @@ use crate::Node;
 
 /// The longest between two looks for audit entries to drop.
 const EXPIRY: Duration = Duration::from_secs(600);
+const CLOCK_CHECK: Duration = Duration::from_secs(10);
 const FIRST_SYNC: Duration = Duration::from_secs(120);
 /// How long a guest stays on once it is stopped, so that its peers get its last records and entries.
 const FAREWELL: Duration = Duration::from_secs(5);
@@ -92,17 +93,26 @@ impl Node {
 
     async fn expired(&self) {
         let mut team = self.replica.watch();
-        let expires = |team: &Option<Arc<Team>>| team.as_ref()?.cvms.get(&self.cvm)?.expires;
-        let expires = team
-            .wait_for(|team| expires(team).is_some())
-            .await
-            .ok()
-            .and_then(|team| expires(&team));
-        // A timer stands still while a laptop sleeps, so the clock is read again and again.
-        while let Some(left @ 1..) =
-            expires.map(|expires| expires.saturating_sub(umbra_store::now()))
-        {
-            tokio::time::sleep(Duration::from_millis(left.min(10_000))).await;
+        let left = |team: &Option<Arc<Team>>| {
+            let expires = team.as_ref()?.cvms.get(&self.cvm)?.expires?;
+            Some(Duration::from_millis(expires.saturating_sub(umbra_store::now())))
+        };
+        // A retained CVM is started again to collect its work, and has yet to hear of its new time.
+        let is_revived = |team: &Option<Arc<Team>>| {
+            let cvm = team.as_ref().and_then(|team| team.cvms.get(&self.cvm));
+            cvm.is_none_or(|cvm| cvm.retained.is_none()) || left(team) != Some(Duration::ZERO)
+        };
+        let _ = tokio::time::timeout(FIRST_SYNC, team.wait_for(is_revived)).await;
+        loop {
+            let left = left(&team.borrow_and_update());
+            match left {
+                Some(Duration::ZERO) => return,
+                // A timer stands still while a laptop sleeps, so the clock is read again and again.
+                Some(left) => {
+                    drop(tokio::time::timeout(left.min(CLOCK_CHECK), team.changed()).await)
+                }
+                None => drop(team.changed().await),
+            }
         }
     }
 

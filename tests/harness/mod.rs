@@ -169,6 +169,13 @@ impl Home {
         self.run(&format!("ssh -- bash -euo pipefail -c {}", shlex::try_quote(script).unwrap()))
     }
 
+    /// Runs a shell script on the device, with `umbra` on its path.
+    pub(crate) fn laptop(&self, script: &str) -> Outcome {
+        let binary = Path::new(env!("CARGO_BIN_EXE_umbra")).parent().unwrap().display();
+        let path = format!("{binary}:{}", std::env::var("PATH").unwrap());
+        Running::start(self.program("bash").args(["-euc", script]).env("PATH", path)).finish(b"")
+    }
+
     /// What `curl` in the sandbox prints, with the response's head.
     #[track_caller]
     pub(crate) fn curl(&self, arguments: &str) -> String {
@@ -315,7 +322,7 @@ impl Home {
 impl Drop for Home {
     fn drop(&mut self) {
         self.variables.clear();
-        self.run("down");
+        self.run("down --yes");
     }
 }
 

@@ -5,36 +5,47 @@ use super::*;
 #[test]
 fn a_copy_from_a_sandbox_is_taken_up_to_each_limit() {
     let home = Home::up();
-    // In place of its own tar, the sandbox has one that sends `entries`.
-    let copy = |entries: String| {
+    let copy = || {
+        let _ = std::fs::remove_dir_all(home.file("got"));
+        home.capped("cp dev:folder got", "")
+    };
+    let making = |script: &str| {
+        home.sh(&format!("rm -rf folder; mkdir folder; cd folder; {script}")).ok();
+        copy()
+    };
+    holds(&[3800, 20_000], "4096 bytes", |size| {
+        making(&format!("mkdir -p $(printf 'xxxxxxxxx/%.0s' $(seq {}))", size / 10))
+    });
+    making("mkdir -p {1..1100}/.git").unwrap_err().has("1,000 repositories");
+    making("for n in {1..9}; do ln -s $((n - 1)) $n; done").unwrap();
+    assert!(home.file("got/8").is_symlink() && !home.file("got/9").is_symlink());
+    for count in [20, 5000] {
+        making(&format!(
+            "python3 -c \"import os; [os.symlink('/etc/passwd', str(n)) for n in range({count})]\""
+        ))
+        .unwrap();
+        let warnings = home.run("cp dev:folder/. got").stderr;
+        assert_eq!(warnings.matches("warning").count(), count.min(21), "{warnings}");
+    }
+    holds(&[15 * MIB, 1024 * MIB], "16 MiB", |size| {
+        making(&format!("truncate -s {size} .gitignore"))
+    });
+
+    // In place of its own tar, the sandbox has one that sends a large header.
+    holds(&[MIB - 4 * KIB, 16 * MIB], "1 MiB", |size| {
         let tar = format!(
             r#"#!/usr/bin/python3
 import sys, tarfile
+sys.stdin.read()
 with tarfile.open(fileobj=sys.stdout.buffer, mode='w|') as out:
-    for name, link, note in {entries}:
-        entry = tarfile.TarInfo(name)
-        entry.type, entry.linkname, entry.pax_headers = b'2' if link else b'5', link, {{'comment': note}}
-        out.addfile(entry)
+    entry = tarfile.TarInfo('a')
+    entry.pax_headers = {{'comment': 'x' * {size}}}
+    out.addfile(entry)
 "#
         );
         home.feed("ssh -- sudo install /dev/stdin /usr/local/bin/tar", tar).ok();
-        let _ = std::fs::remove_dir_all(home.file("got"));
-        home.capped("cp dev:/opt got", "")
-    };
-    holds(&[MIB - 4 * KIB, 16 * MIB], "1 MiB", |size| copy(format!("[('a', '', 'x' * {size})]")));
-    holds(&[3800, 1_000_000], "4096 bytes", |size| {
-        copy(format!("[('/'.join(['x' * 9] * ({size} // 10)), '', '')]"))
+        making("touch a")
     });
-    copy("[(f'{n}/.git', '', '') for n in range(1100)]".into())
-        .unwrap_err()
-        .has("1,000 repositories");
-    copy("[(str(n), str(n - 1), '') for n in range(1, 10)]".into()).unwrap();
-    assert!(home.file("got/8").is_symlink() && !home.file("got/9").is_symlink());
-    for count in [20, 5000] {
-        copy(format!("[(str(n), '/etc/passwd', '') for n in range({count})]")).unwrap();
-        let warnings = home.run("cp dev:/opt got").stderr;
-        assert_eq!(warnings.matches("warning").count(), count.min(21), "{warnings}");
-    }
 
     home.sh("sudo rm /usr/local/bin/tar; git init -q repository; cd repository
         git -c user.name=a -c user.email=a@a.test commit -qm a --allow-empty")

@@ -1,14 +1,15 @@
 //! `config`: this device's defaults.
 
 use anyhow::Result;
+use clap::ValueEnum;
 use serde_json::json;
 use umbra_device::DeviceError;
 use umbra_rules::Name;
 
 use crate::context::Context;
-use crate::defaults::Defaults;
-use crate::lookup;
+use crate::defaults::{Clipboard, Defaults};
 use crate::output::{Sheet, list};
+use crate::{exit, lookup};
 
 /// Show and set this device's defaults for the current team
 #[derive(Debug, clap::Args)]
@@ -25,7 +26,7 @@ enum Command {
     Set {
         #[arg(ignore_case = true)]
         key: Key,
-        /// A name, or for profiles a list with commas
+        /// A name, for profiles a list with commas, or for the clipboard write or off
         value: String,
     },
     /// Go back to having none
@@ -41,6 +42,8 @@ enum Key {
     Cvm,
     /// The profiles that `run` and `cvm launch` attach without --profile
     Profiles,
+    /// `write` lets programs in a sandbox copy to the clipboard, and `off` does not
+    Clipboard,
 }
 
 impl Config {
@@ -50,7 +53,7 @@ impl Config {
             Some(Command::Unset { key }) => set(context, key, None).await?,
             Some(Command::Show) | None => {}
         }
-        let Defaults { cvm, profiles, .. } = match context.device().await {
+        let Defaults { cvm, profiles, clipboard, .. } = match context.device().await {
             Err(why) if matches!(why.downcast_ref(), Some(DeviceError::NoTeam)) => {
                 Defaults::default()
             }
@@ -61,10 +64,11 @@ impl Config {
         let mut sheet = Sheet::default();
         sheet.line("cvm", cvm.as_deref().unwrap_or("none"));
         sheet.line("profiles", if profiles.is_empty() { "none".into() } else { list(&profiles) });
+        sheet.line("clipboard", if clipboard == Clipboard::Write { "write" } else { "off" });
         sheet.line("UMBRA_HOME", &home);
         sheet.line("UMBRA_CACHE", &cache);
         context
-            .result(json!({"cvm": cvm, "profiles": profiles, "home": home, "cache": cache}), sheet);
+            .result(json!({"cvm": cvm, "profiles": profiles, "clipboard": clipboard, "home": home, "cache": cache}), sheet);
         Ok(())
     }
 }
@@ -76,6 +80,16 @@ async fn set(context: &Context, key: Key, value: Option<&str>) -> Result<()> {
         Key::Cvm => {
             let cvm = value.map(|name| session.dev_cvm(Some(name))).transpose()?;
             defaults.cvm = cvm.map(|cvm| session.cvm_name(&cvm));
+        }
+        Key::Clipboard => {
+            let usage = |_| {
+                exit::with(
+                    exit::USAGE,
+                    "the clipboard is write or off; a sandbox can never read it",
+                )
+            };
+            defaults.clipboard =
+                Clipboard::from_str(value.unwrap_or("off").trim(), true).map_err(usage)?;
         }
         Key::Profiles => {
             let known =

@@ -17,8 +17,10 @@ use super::fleet::Fleet;
 use super::launch::{LaunchArgs, SizeArgs, attachable, check_trusted};
 use super::profile::RuleArgs;
 use super::reseal::{forgets, held_only_by};
+use super::session;
 use crate::change::{Change, State};
 use crate::context::{Context, PROMPTLY, Session};
+use crate::copy::IncludeArgs;
 use crate::output::{self, list};
 use crate::{input, lookup};
 
@@ -65,6 +67,13 @@ pub(crate) enum Command {
         #[command(flatten)]
         size: SizeArgs,
     },
+    /// Bring back the work of a `run --copy-back` that was cut short, and then delete its CVM
+    Collect {
+        #[command(flatten)]
+        named: Named,
+        #[command(flatten)]
+        include: IncludeArgs,
+    },
     /// End a CVM for good, and delete its disk
     Terminate(Named),
     /// Connect to a CVM, and show what its attestation proved
@@ -109,6 +118,9 @@ impl Command {
             Self::Start { named, address } => start(session.await?, &named.cvm, address).await,
             Self::Stop(Named { cvm }) => stop(session.await?, &cvm, Power::Stopped).await,
             Self::Terminate(Named { cvm }) => stop(session.await?, &cvm, Power::Terminated).await,
+            Self::Collect { named, include } => {
+                super::retained::collect(session.await?, &named.cvm, include).await
+            }
             Self::Verify(Named { cvm }) => super::attest::verify_cvm(context, &cvm).await,
             Self::Update { named, image, size } => {
                 update(session.await?, &named.cvm, image, size).await
@@ -130,7 +142,7 @@ async fn show(session: &Session<'_>, all: bool) -> Result<()> {
     let mut cvms: Vec<&Cvm> = if all {
         team.cvms.values().collect()
     } else {
-        team.live_cvms().filter(|cvm| !cvm.has_expired(umbra_store::now())).collect()
+        team.live_cvms().filter(|cvm| !cvm.is_over(umbra_store::now())).collect()
     };
     cvms.sort_by_key(|cvm| {
         (std::cmp::Reverse(cvm.role), team.name_of(&cvm.owner), cvm.name.clone())
@@ -180,6 +192,7 @@ async fn state(session: &Session<'_>, cvm: &Cvm) -> &'static str {
     if cvm.is_over(umbra_store::now()) {
         "terminated"
     } else if !cvm.should_run()
+        || cvm.has_expired(umbra_store::now())
         || (is_up == Some(false) && !local.is_some_and(|local| local.has_crashed()))
     {
         "stopped"
@@ -225,6 +238,7 @@ async fn attach(
 async fn start(mut session: Session<'_>, name: &str, addresses: Vec<Multiaddr>) -> Result<()> {
     let (cvm, power) = (session.cvm(name)?, Power::Running);
     session.check_startable(&cvm)?;
+    session.prepare_revival(&cvm)?;
     let record = session
         .sign(|_| Ok((cvm.power != power).then(|| SetPower { cvm: cvm.id, power }.into())))?;
     let is_started = session.start_at(&cvm.id, addresses).await?;
@@ -242,18 +256,29 @@ async fn stop(mut session: Session<'_>, name: &str, power: Power) -> Result<()> 
     let (cvm, team) = (session.cvm(name)?, session.team());
     let what = format!("{} {name}", if power == Power::Stopped { "stop" } else { "terminate" });
     let lost = held_only_by(&team, &cvm);
+    let sessions = session.running_sessions(&cvm).await;
+    let what_ends = if sessions.is_empty() {
+        String::new()
+    } else {
+        format!(", which ends {}", session::named(&sessions))
+    };
     if power == Power::Terminated || (forgets(&team, &cvm) && !lost.is_empty()) {
         let holds = match lost.is_empty() {
             true => "its disk".into(),
             false => format!("the secrets that only it holds ({})", list(lost)),
         };
-        input::confirm(session.context.yes, &format!("{what} and delete {holds}"))?;
+        input::confirm(session.context.yes, &format!("{what} and delete {holds}{what_ends}"))?;
+    } else if !sessions.is_empty() {
+        input::confirm(session.context.yes, &format!("{what}{what_ends}"))?;
     }
     let record = session
         .sign(|_| Ok((cvm.power != power).then(|| SetPower { cvm: cvm.id, power }.into())))?;
     let change = session.send(record).await?;
     if change.state != State::Proposed {
         session.turn_off(&cvm, power).await?;
+        if power == Power::Terminated {
+            super::retained::forget(&session.device, &cvm)?;
+        }
     }
     session.report(change, what)
 }
@@ -275,6 +300,13 @@ async fn update(
         input::confirm(
             session.context.yes,
             &format!("lose the secrets that only {name} holds ({})", list(lost)),
+        )?;
+    }
+    let sessions = session.running_sessions(&cvm).await;
+    if !sessions.is_empty() {
+        input::confirm(
+            session.context.yes,
+            &format!("restart {name}, which ends {}", session::named(&sessions)),
         )?;
     }
     let change = session.update(&cvm, image.clone(), size).await?;
@@ -342,21 +374,15 @@ impl Session<'_> {
 
     /// Ends a CVM for good, and deletes its machine.
     pub(super) async fn terminate(&mut self, cvm: &Cvm) -> Result<()> {
-        let power = Power::Terminated;
+        self.power_off(cvm, Power::Terminated).await?;
+        super::retained::forget(&self.device, cvm)
+    }
+
+    /// Signs that a CVM is stopped or terminated, and has its machine follow.
+    pub(super) async fn power_off(&mut self, cvm: &Cvm, power: Power) -> Result<()> {
         let record = self.sign(|_| Ok(Some(SetPower { cvm: cvm.id, power }.into())))?;
         let sent = self.send(record).await;
         self.turn_off(cvm, power).await.and(sent.map(drop))
-    }
-
-    /// Clears away what a `run` that was killed has left.
-    pub(super) async fn terminate_expired(&mut self) -> Result<()> {
-        let (team, me) = (self.team(), self.device.member()?.id);
-        for cvm in
-            team.live_cvms().filter(|cvm| cvm.owner == me && cvm.has_expired(umbra_store::now()))
-        {
-            self.terminate(cvm).await?;
-        }
-        Ok(())
     }
 }
 

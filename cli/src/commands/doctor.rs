@@ -97,6 +97,7 @@ async fn team(session: &Session<'_>) -> Vec<Finding> {
         let (team, me) = (session.team(), session.device.member().ok());
         let matters = |cvm: &&Cvm| {
             cvm.should_run()
+                && !cvm.has_expired(umbra_store::now())
                 && (cvm.role == CvmRole::Gateway || me.as_ref().is_some_and(|me| cvm.admits(me)))
         };
         findings = join_all(team.live_cvms().filter(matters).map(|cvm| node(session, cvm))).await;

@@ -7,8 +7,9 @@ use anyhow::{Context as _, Result, anyhow};
 use umbra_rules::Name;
 
 use crate::context::Context;
+use crate::defaults::Defaults;
 use crate::remote::{Place, Remote, from_home};
-use crate::{exit, output};
+use crate::{exit, input};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Editor {
@@ -28,10 +29,8 @@ impl Editor {
             anyhow!("the program {editor} is not on the path; in the editor, run \"Shell Command: Install '{editor}' command\"")
         })?;
         let remote = Remote::at(context, self.place).await?;
+        agree(&remote, editor)?;
         remote.session.install_ssh_config()?;
-        output::warn(
-            "Remote-SSH lets the remote side run code on this machine, so an agent in this sandbox could too",
-        );
         let folder =
             Path::new("/home/dev").join(from_home(&remote.workspace.clone().unwrap_or_default()));
         let folder: std::path::PathBuf = folder.components().collect();
@@ -47,4 +46,20 @@ impl Editor {
                 .with_context(|| format!("cannot run {editor}"))?,
         )
     }
+}
+
+/// Asks whether the user gives up that part of the sandbox, once for each CVM.
+fn agree(remote: &Remote<'_>, editor: &str) -> Result<()> {
+    let Remote { session, cvm, .. } = remote;
+    if Defaults::of(&session.device)?.editor_cvms.contains(&cvm.id) {
+        return Ok(());
+    }
+    let name = session.cvm_name(cvm);
+    let what = format!(
+        "connect {editor} through Remote-SSH, which lets an agent in {name} run code on this machine"
+    );
+    input::confirm(session.context.yes, &what)?;
+    let mut defaults = Defaults::of(&session.device)?;
+    defaults.editor_cvms.insert(cvm.id);
+    defaults.keep(&session.device)
 }

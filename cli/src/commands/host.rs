@@ -112,7 +112,6 @@ async fn show(session: &Session<'_>) -> Result<()> {
 }
 
 fn tenants(team: &Team, host: &Host) -> Vec<String> {
-    let live =
-        team.live_cvms().filter(|cvm| cvm.is_on(host) && !cvm.has_expired(umbra_store::now()));
+    let live = team.live_cvms().filter(|cvm| cvm.is_on(host) && !cvm.is_over(umbra_store::now()));
     live.map(|cvm| team.full_name(cvm)).collect()
 }

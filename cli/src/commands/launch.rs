@@ -137,18 +137,12 @@ impl Plan {
     ) -> Result<Launch> {
         let Self { name, role, image, size, profiles, expires } = self;
         let image = &image.clone().map_or_else(|| default_image(team, provider), Ok)?;
-        let own =
-            team.live_cvms().filter(|cvm| cvm.role == CvmRole::Dev && cvm.owner == me.id).count();
         if is_taken(team, me, name) {
             bail!("there is a CVM called {name} already; give the new one another name");
         } else if *role == CvmRole::Gateway && !profiles.is_empty() {
             bail!("a gateway has no sandbox, and so takes no profile");
-        } else if *role == CvmRole::Dev && own >= me.quota as usize {
-            let why = format!(
-                "your quota of {} dev CVMs is used up; terminate one, or ask for `umbra quota set`",
-                me.quota
-            );
-            return Err(exit::with(exit::REFUSED, why));
+        } else if *role == CvmRole::Dev {
+            check_quota(team, me)?;
         }
         check_trusted(team, image)?;
         let profiles = attachable(team, me, profiles, &BTreeSet::new())?;
@@ -201,6 +195,16 @@ fn default_image(team: &Team, provider: &str) -> Result<Name> {
     });
     let why = "the team trusts no image; an admin makes one with `umbra image build cvm` and `umbra image trust`";
     best.map(|(id, ..)| id.clone()).ok_or_else(|| exit::with(exit::REFUSED, why))
+}
+
+/// Checks that `me` has room for one more dev CVM.
+pub(super) fn check_quota(team: &Team, me: &Member) -> Result<()> {
+    let used = team.live_cvms().filter(|cvm| cvm.takes_quota() && cvm.owner == me.id).count();
+    let why = format!(
+        "your quota of {} dev CVMs is used up; terminate one, or ask for `umbra quota set`",
+        me.quota
+    );
+    if used < me.quota as usize { Ok(()) } else { Err(exit::with(exit::REFUSED, why)) }
 }
 
 pub(super) fn check_trusted(team: &Team, image: &Name) -> Result<()> {

@@ -238,10 +238,8 @@ impl QuotaCommand {
         let team = session.team();
         let Self::Set { member, cvms } = self else {
             let entries = by_name(&team).into_iter().map(|Member { id, name, quota, .. }| {
-                let used = team
-                    .live_cvms()
-                    .filter(|cvm| cvm.role == CvmRole::Dev && cvm.owner == *id)
-                    .count();
+                let used =
+                    team.live_cvms().filter(|cvm| cvm.takes_quota() && cvm.owner == *id).count();
                 (
                     json!({"member": name, "cvms": quota, "used": used}),
                     [name.to_string(), used.to_string(), quota.to_string()],

@@ -10,6 +10,7 @@ mod connect;
 mod cp;
 mod cvm;
 mod doctor;
+mod down;
 mod editor;
 mod fleet;
 mod host;
@@ -26,6 +27,7 @@ mod proposal;
 mod provider;
 mod request;
 mod reseal;
+mod retained;
 mod run;
 mod secret;
 mod session;
@@ -38,6 +40,7 @@ mod team;
 mod top;
 mod traffic;
 mod tunnel;
+mod undo;
 mod up;
 
 use std::path::PathBuf;
@@ -50,7 +53,7 @@ use crate::{help, output};
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
     Up(up::Up),
-    Down(up::Down),
+    Down(down::Down),
     /// Show where things stand
     Status,
     /// Find what is wrong, and say how to mend it
@@ -77,6 +80,7 @@ pub(crate) enum Command {
     /// End a session and its programs
     Kill(session::Named),
     Cp(cp::Cp),
+    Undo(undo::Undo),
     Tunnel(tunnel::Tunnel),
     SshConfig(ssh::Config),
     /// Launch, list and change CVMs
@@ -183,6 +187,7 @@ impl Command {
             Self::Attach(named) => session::attach(context, named).await,
             Self::Kill(named) => session::kill(context, named).await,
             Self::Cp(command) => command.run(context).await,
+            Self::Undo(command) => command.run(context),
             Self::Tunnel(command) => command.run(context).await,
             Self::SshConfig(command) => command.run(context).await,
             Self::Cvm(command) => command.run(context).await,

@@ -98,7 +98,11 @@ impl Machine {
     }
 
     fn is_needlessly_on(&self) -> bool {
-        self.listed.is_running && self.cvm.as_ref().is_some_and(|cvm| !cvm.should_run())
+        self.listed.is_running
+            && self
+                .cvm
+                .as_ref()
+                .is_some_and(|cvm| !cvm.should_run() || cvm.has_expired(umbra_store::now()))
     }
 
     /// What is wrong with it, if it bills for nothing.

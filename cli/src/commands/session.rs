@@ -1,18 +1,19 @@
 //! `ps`, `attach` and `kill`: the sessions that last in a sandbox.
 
-use std::process::Stdio;
-
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use serde_json::json;
-use umbra_ledger::Time;
+use umbra_device::Connection;
+use umbra_fleet::Local;
+use umbra_ledger::act::CvmRole;
+use umbra_ledger::{Cvm, Time};
 use umbra_mesh::wire::Request;
 use umbra_mesh::{Link, MeshError};
 use umbra_rules::Name;
 
-use crate::context::Context;
-use crate::output::{age, timestamp};
-use crate::remote::{Opening, PATIENCE, Remote};
+use crate::context::{Context, PROMPTLY, Session};
+use crate::output::{self, age, timestamp};
+use crate::remote::{Opening, PATIENCE, Remote, Shown};
 
 /// How the sessions script says that there is none of that name.
 const NO_SUCH_SESSION: i32 = 3;
@@ -55,6 +56,37 @@ pub(super) async fn list(link: &Link) -> Result<Vec<Listed>, MeshError> {
     Ok(listed.collect())
 }
 
+impl Session<'_> {
+    /// The names of the sessions that would end with `cvm`. A CVM that cannot be reached has none
+    /// that this device could know of.
+    pub(super) async fn running_sessions(&self, cvm: &Cvm) -> Vec<String> {
+        if let Some(home) = self.device.local_home(cvm) {
+            return Local::at(home).sessions();
+        }
+        let is_due = cvm.role == CvmRole::Dev && cvm.is_due(umbra_store::now());
+        if !is_due || self.context.offline {
+            return Vec::new();
+        }
+        let Ok(Connection { link, .. }) = self.device.connect(cvm, PROMPTLY).await else {
+            return Vec::new();
+        };
+        match link.ask::<Vec<String>>(&Request::SessionNames).await {
+            Ok((names, _)) => names,
+            // A node of an earlier version tells only those who may enter.
+            Err(_) => {
+                let listed = list(&link).await.unwrap_or_default().into_iter();
+                listed.filter(|it| it.state != "exited").map(|it| it.name).collect()
+            }
+        }
+    }
+}
+
+/// Running sessions, for a question.
+pub(super) fn named(sessions: &[String]) -> String {
+    let plural = if sessions.len() == 1 { "" } else { "s" };
+    format!("the running session{plural} {}", output::tame(&output::some_of(sessions, 20)))
+}
+
 pub(super) async fn ps(context: &Context, Which { cvm }: Which) -> Result<()> {
     let Remote { session, cvm, .. } = Remote::find(context, cvm.as_deref()).await?;
     let listed = list(&session.device.connect(&cvm, PATIENCE).await?.link).await?;
@@ -75,7 +107,11 @@ pub(super) async fn attach(context: &Context, Named { session, which }: Named) -
 
 pub(super) async fn kill(context: &Context, Named { session, which }: Named) -> Result<()> {
     let remote = Remote::find(context, which.cvm.as_deref()).await?;
-    match remote.sessions(&["kill", session.as_str()])?.stdout(Stdio::null()).status()?.code() {
+    match remote
+        .run_shown(remote.sessions(&["kill", session.as_str()])?, Shown::Errors)
+        .await?
+        .code()
+    {
         Some(0) => {
             context.result(json!({"killed": session}), format_args!("Ended session {session}."))
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow};
 use serde_json::json;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncWriteExt, BufReader};
 use umbra_ledger::Cvm;
 use umbra_ledger::act::CvmRole;
 use umbra_rules::Name;
@@ -16,8 +16,10 @@ use umbra_store::files;
 
 use crate::context::{Context, Session};
 use crate::input::fixed_name;
-use crate::remote::{OPTIONS, Opening, Place, Remote, proxy_command};
+use crate::remote::{OPTIONS, Opening, Place, Remote, is_on_terminal, proxy_command};
 use crate::{lookup, output};
+
+const BUFFER: usize = 64 << 10;
 
 /// Open a shell in a sandbox, or run one command there
 ///
@@ -44,6 +46,7 @@ impl Ssh {
             (None, true) if std::io::stdin().is_terminal() => {
                 remote.show(Opening::Numbered(fixed_name("shell"), shell)).await
             }
+            (None, _) if is_on_terminal() => remote.piped(&self.command).await,
             (None, _) => Err(remote.tied(&self.command)?.exec()).context("cannot run ssh"),
         }
     }
@@ -130,14 +133,17 @@ impl Proxy {
         let name = &remote.cvm.name;
         let (link, stream) =
             remote.enter().await.with_context(|| format!("cannot enter {name}"))?;
-        let (mut from_sandbox, mut to_sandbox) = tokio::io::split(stream);
-        let (mut input, mut output) = (tokio::io::stdin(), tokio::io::stdout());
+        let (from_sandbox, mut to_sandbox) = tokio::io::split(stream);
+        // Each read and write of a standard stream goes through another thread, so they are made large.
+        let mut from_sandbox = BufReader::with_capacity(BUFFER, from_sandbox);
+        let mut input = BufReader::with_capacity(BUFFER, tokio::io::stdin());
+        let mut output = tokio::io::stdout();
         tokio::select! {
-            _ = tokio::io::copy(&mut input, &mut to_sandbox) => {
+            _ = tokio::io::copy_buf(&mut input, &mut to_sandbox) => {
                 let _ = to_sandbox.shutdown().await;
                 return Ok(());
             }
-            _ = tokio::io::copy(&mut from_sandbox, &mut output) => {}
+            _ = tokio::io::copy_buf(&mut from_sandbox, &mut output) => {}
             why = remote.session.device.guard(&link) => return Err(why).context("the session is closed"),
         }
         // ssh hangs up on its proxy when it is done, so being here for long means that it was not.

@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 use umbra_ledger::Team;
 use umbra_ledger::act::Attestation;
 
+use super::retained::Uncollected;
 use crate::context::{Context, Session};
-use crate::output::{self, Sheet, age, counted, list};
+use crate::output::{self, Sheet, age, clock, counted, list};
 use crate::summary;
 
 /// How many queued records are named.
@@ -44,6 +45,13 @@ pub(super) async fn run(context: &Context) -> Result<()> {
             .collect::<std::collections::BTreeSet<_>>(),
     );
     line("CVMs", if cvms.is_empty() { "none".into() } else { cvms });
+
+    for Uncollected { cvm, until, command, .. } in session.uncollected() {
+        line(
+            "Uncollected",
+            format!("{cvm} is kept until {}; get its work with `{command}`", clock(until)),
+        );
+    }
 
     let queued = device.replica().queued();
     if !queued.is_empty() {
@@ -95,6 +103,10 @@ pub(super) async fn run(context: &Context) -> Result<()> {
 
 pub(super) fn value(session: &Session<'_>) -> Value {
     let (team, me) = (session.team(), session.device.member().ok());
+    let uncollected = session.uncollected().into_iter().map(|Uncollected { cvm, folder, until, command }| {
+        let folder = folder.as_ref().map(|folder| folder.to_string_lossy());
+        json!({"cvm": cvm, "folder": folder, "until": output::timestamp(until), "command": command})
+    });
     json!({
         "team": team.name,
         "team_id": team.id,
@@ -107,6 +119,7 @@ pub(super) fn value(session: &Session<'_>) -> Value {
         "proposals": team.proposals.len(),
         "disputed": team.dispute.is_some(),
         "frozen": team.is_frozen(),
+        "uncollected": Vec::from_iter(uncollected),
         "warnings": warnings(session),
     })
 }

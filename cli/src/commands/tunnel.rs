@@ -1,12 +1,10 @@
 //! `tunnel`: a port on this machine that leads to one in a sandbox.
 
-use std::process::Stdio;
-
 use anyhow::{Context as _, Result};
 
 use crate::context::Context;
 use crate::output;
-use crate::remote::Remote;
+use crate::remote::{Remote, Shown};
 
 /// Reach a port of a sandbox at this machine's localhost, until interrupted
 #[derive(Debug, clap::Args)]
@@ -42,11 +40,10 @@ impl Tunnel {
                 ));
             }
             // The command waits on input that only this process holds, so ssh cannot outlive it.
-            let mut ssh = tokio::process::Command::from(remote.ssh(&options, &["cat"])?);
-            let mut ssh =
-                ssh.stdin(Stdio::piped()).stdout(Stdio::null()).kill_on_drop(true).spawn()?;
-            let _input = ssh.stdin.take();
-            ssh.wait().await?;
+            let (input, _held) = std::io::pipe()?;
+            let mut ssh = remote.ssh(&options, &["cat"])?;
+            ssh.stdin(input);
+            remote.run_shown(ssh, Shown::Errors).await?;
             output::note("The connection is lost. Reconnecting; Ctrl-C gives up.");
             remote.await_return().await?;
         }

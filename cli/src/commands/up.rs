@@ -1,21 +1,18 @@
-//! `up` and `down`: a whole team on this machine.
+//! `up`: a whole team on this machine.
 
 use anyhow::Result;
-use futures::future::join_all;
 use serde_json::json;
 use umbra_device::DeviceError;
-use umbra_fleet::{Local, Provider, Qemu, QemuSettings};
 use umbra_ledger::Cvm;
 use umbra_ledger::act::{Attestation, CvmRole, Power, SetPower};
 use umbra_rules::Name;
-use umbra_store::{NodeFolder, files};
+use umbra_store::files;
 
-use super::fleet::Fleet;
 use super::launch::{Plan, Where};
 use super::{join, status};
 use crate::context::{Context, Session};
-use crate::input::{self, fixed_name};
-use crate::output::{self, counted, list};
+use crate::input::fixed_name;
+use crate::output::{self, list};
 
 /// In a team's folder, the mark that `up` founded it.
 const FOUNDED_BY_UP: &str = "founded-by-up";
@@ -80,7 +77,8 @@ pub(super) async fn bring_up<'a>(
     session.reconnect().await;
     let embedded = is_embedded(&session);
     let mut running = Vec::new();
-    session.terminate_expired().await?;
+    session.clear_away_runs().await?;
+    context.transfers().prune()?;
     for role in roles.iter().copied() {
         let (team, me) = (session.team(), session.device.member()?);
         let of_role = || {
@@ -95,7 +93,7 @@ pub(super) async fn bring_up<'a>(
             session.launch(Plan::new(name.clone(), role), Where::Local).await?;
             running.push(name.clone());
         }
-        for cvm in of_role().filter(|cvm| cvm.owner == me.id) {
+        for cvm in of_role().filter(|cvm| cvm.owner == me.id && cvm.retained.is_none()) {
             if cvm.power == Power::Stopped && (is_default(cvm) || !embedded) {
                 session.check_startable(cvm)?;
                 let record = session
@@ -112,62 +110,4 @@ pub(super) async fn bring_up<'a>(
 
 fn is_embedded(session: &Session<'_>) -> bool {
     session.device.folder().join(FOUNDED_BY_UP).exists()
-}
-
-/// Stop this home's local CVMs, and keep their data
-#[derive(Debug, clap::Args)]
-pub(crate) struct Down {
-    /// Also delete this device's key, its teams and its sandboxes' disks
-    #[arg(long)]
-    purge: bool,
-}
-
-impl Down {
-    pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let home = &context.home;
-        if self.purge {
-            let what =
-                format!("delete every key, team and sandbox disk in {}", home.path().display());
-            for device in home.teams().unwrap_or_default() {
-                let team = device.team();
-                super::member::warn_of_last_keeper(&team, &device.public_key());
-                let in_cloud = team
-                    .live_cvms()
-                    .filter(|cvm| Fleet::of(cvm).is_some_and(|it| it != Fleet::Qemu));
-                in_cloud.for_each(|cvm| {
-                    output::warn(format_args!(
-                        "{} stays at {}, and goes on billing",
-                        team.full_name(cvm),
-                        cvm.provider
-                    ))
-                });
-            }
-            input::confirm(context.yes, &what)?;
-        }
-        let _alone = home.path().exists().then(|| home.lock()).transpose()?;
-        let own_node =
-            Some(home.path().to_owned()).filter(|home| NodeFolder::in_home(home).is_a_nodes());
-        let (guests, processes): (Vec<_>, Vec<_>) =
-            home.local_cvms().into_iter().partition(|it| Qemu::is_in(it));
-        let guests = Vec::from_iter(
-            guests.into_iter().map(|it| QemuSettings::default().machine(it, &context.cache)),
-        );
-        let cvms: Vec<Local> = processes.into_iter().chain(own_node).map(Local::at).collect();
-        let pids: Vec<u32> = cvms.iter().filter_map(|cvm| Some(cvm.running()?.pid)).collect();
-        let running = pids.len() + guests.iter().filter_map(Qemu::pid).count();
-        let off = guests.iter().map(|guest| if self.purge { guest.delete() } else { guest.stop() });
-        join_all(off).await.into_iter().collect::<Result<(), _>>()?;
-        join_all(cvms.iter().map(Local::stop)).await.into_iter().collect::<Result<(), _>>()?;
-        if self.purge {
-            join_all(cvms.iter().map(Local::erase)).await.into_iter().collect::<Result<(), _>>()?;
-            home.purge()?;
-            Local::await_reaping(&pids).await;
-            output::note(format_args!("Built images stay in {}.", context.cache.display()));
-        }
-        let rest =
-            if self.purge { "The home is empty." } else { "`umbra up` brings everything back." };
-        let text = format!("Stopped {}. {rest}", counted(running, "local CVM"));
-        context.result(json!({"stopped": running, "purged": self.purge}), text);
-        Ok(())
-    }
 }

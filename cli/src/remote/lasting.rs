@@ -1,7 +1,6 @@
 //! Showing a session that lasts, and getting back to it when the connection is lost.
 
 use std::ffi::OsString;
-use std::io::{IsTerminal, Write};
 use std::process::{ExitStatus, Stdio};
 
 use anyhow::{Context as _, Result, bail};
@@ -9,7 +8,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use umbra_rules::Name;
 
 use super::Remote;
-use super::screen::Screen;
+use super::terminal::Display;
 use crate::{exit, output};
 
 /// The script in the sandbox that keeps the sessions.
@@ -96,21 +95,20 @@ impl Remote<'_> {
         let mut ssh = ssh.context("cannot run ssh")?;
         let (from, errors) =
             ssh.stdout.take().zip(ssh.stderr.take()).context("ssh has no pipes")?;
-        let (mut visit, mut screen, mut said) =
-            (Visit::default(), Screen::default(), String::new());
+        let mut visit = Visit::default();
+        let mut display = self.display()?;
+        let mut said = String::new();
         let mut errors = errors.take(4000);
         let (shown, _) =
-            tokio::join!(visit.show(from, &mut screen), errors.read_to_string(&mut said));
-        if std::io::stdout().is_terminal() {
-            print(&screen.reset())?;
-        }
+            tokio::join!(visit.show(from, &mut display), errors.read_to_string(&mut said));
+        drop(display);
         shown?;
         Ok((visit, ssh.wait().await?, said))
     }
 }
 
 impl Visit {
-    async fn show(&mut self, from: impl AsyncRead + Unpin, screen: &mut Screen) -> Result<()> {
+    async fn show(&mut self, from: impl AsyncRead + Unpin, display: &mut Display) -> Result<()> {
         let (mut from, mut line) = (BufReader::with_capacity(64 << 10, from), Vec::new());
         // Before the greeting comes whatever the shell has to say, such as that a folder is missing.
         let greeting = loop {
@@ -119,7 +117,7 @@ impl Visit {
                 return Ok(());
             }
             let at = memchr::memmem::find(&line, GREETING).unwrap_or(line.len());
-            print(screen.note(&line[..at]))?;
+            display.show(&line[..at])?;
             if at < line.len() {
                 break String::from_utf8_lossy(&line[at..]).into_owned();
             }
@@ -127,14 +125,14 @@ impl Visit {
         let mut words = greeting.split_whitespace().skip(1);
         (self.was_greeted, self.name) = (true, words.next().and_then(|name| name.parse().ok()));
         let history = data_encoding::BASE64.decode(words.next().unwrap_or_default().as_bytes());
-        print(&screen.restore(&history.unwrap_or_default()))?;
+        display.restore(&history.unwrap_or_default())?;
         let (mut is_first, mut held) = (true, Vec::new());
         loop {
             let read = from.fill_buf().await?;
             let (mut chunk, count) = ([&held, read].concat(), read.len());
             from.consume(count);
             if count == 0 {
-                return Ok(print(screen.note(&chunk))?);
+                return Ok(display.show(&chunk)?);
             }
             if std::mem::take(&mut is_first) && chunk.starts_with(CLEAR) {
                 chunk.drain(..CLEAR.len());
@@ -142,7 +140,7 @@ impl Visit {
             self.ended |= cut(&mut chunk, ENDED);
             self.detached |= cut(&mut chunk, DETACHED);
             held = chunk.split_off(chunk.len() - begun(&chunk));
-            print(screen.note(&chunk))?;
+            display.show(&chunk)?;
         }
     }
 }
@@ -160,11 +158,6 @@ fn cut(bytes: &mut Vec<u8>, part: &[u8]) -> bool {
     memchr::memmem::rfind(bytes, part).map(|at| drop(bytes.drain(at..at + part.len()))).is_some()
 }
 
-fn print(bytes: &[u8]) -> std::io::Result<()> {
-    let mut stdout = std::io::stdout().lock();
-    stdout.write_all(bytes).and_then(|()| stdout.flush())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -175,7 +168,7 @@ mod tests {
             let (start, rest) = DETACHED.split_at(at);
             let (mut visit, output) =
                 (Visit::default(), b"umbra-session a\n".chain(start).chain(rest));
-            visit.show(output, &mut Screen::default()).await.unwrap();
+            visit.show(output, &mut Display::new(Box::new(std::io::sink()), None)).await.unwrap();
             assert!(visit.detached, "{at}");
         }
     }

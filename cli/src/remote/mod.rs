@@ -1,15 +1,19 @@
 //! A sandbox as a place to run things: OpenSSH, with an attested stream in place of a socket.
 
+mod filter;
 mod lasting;
 mod screen;
+mod ssh;
+mod terminal;
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow, bail};
+use anyhow::{Context as _, Result, bail};
 pub(crate) use lasting::Opening;
+pub(crate) use ssh::{OPTIONS, Route, from_home, proxy_command};
+pub(crate) use terminal::{Shown, is_on_terminal, until_signal};
 use umbra_fleet::Local;
 use umbra_ledger::Cvm;
 use umbra_mesh::wire::Request;
@@ -19,25 +23,6 @@ use crate::context::{Context, Session};
 use crate::{exit, output};
 
 pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
-
-/// The node's quote is the trust anchor, so host keys are not kept. Nothing is forwarded back to
-/// this machine, and no key of the user's is offered.
-pub(crate) const OPTIONS: [&str; 14] = [
-    "User=dev",
-    "StrictHostKeyChecking=no",
-    "UserKnownHostsFile=/dev/null",
-    "GlobalKnownHostsFile=/dev/null",
-    "BatchMode=yes",
-    "PubkeyAuthentication=no",
-    "GSSAPIAuthentication=no",
-    "IdentityAgent=none",
-    "ForwardAgent=no",
-    "ForwardX11=no",
-    "KexAlgorithms=curve25519-sha256",
-    "ServerAliveInterval=10",
-    "ServerAliveCountMax=3",
-    "LogLevel=ERROR",
-];
 
 /// The flags that say which sandbox, and where in it.
 #[derive(Debug, clap::Args)]
@@ -63,12 +48,15 @@ impl<'a> Remote<'a> {
     pub(crate) async fn find(context: &'a Context, typed: Option<&str>) -> Result<Self> {
         // The proxy syncs with the CVM's own node, so another is asked only about an unknown name.
         let mut session = context.unsynced().await?;
-        if !session.dev_cvm(typed).is_ok_and(|cvm| cvm.should_run() && cvm.node().is_some()) {
+        if !session.dev_cvm(typed).is_ok_and(|cvm| cvm.is_due(umbra_store::now())) {
             session = context.session().await?;
         }
         let cvm = session.dev_cvm(typed)?;
         let is_down = |home| Local::at(home).running().is_none();
-        if !cvm.should_run() || session.device.local_home(&cvm).is_some_and(is_down) {
+        if !cvm.should_run()
+            || cvm.has_expired(umbra_store::now())
+            || session.device.local_home(&cvm).is_some_and(is_down)
+        {
             let name = session.cvm_name(&cvm);
             bail!("{name} is not running; start it with `umbra cvm start {name}` or `umbra up`");
         }
@@ -79,42 +67,14 @@ impl<'a> Remote<'a> {
         Ok(Self { workspace, ..Self::find(context, cvm.as_deref()).await? })
     }
 
-    /// ssh with these options, running `words` exactly, or without any a login shell.
-    pub(crate) fn ssh(&self, options: &[&str], words: &[impl AsRef<OsStr>]) -> Result<Command> {
-        let ssh = which::which("ssh").map_err(|_| {
-            anyhow!(
-                "the program ssh is missing; install it with `sudo apt-get install openssh-client`"
-            )
-        })?;
-        let proxy = [
-            b"ProxyCommand=",
-            &proxy_command(&self.session)?[..],
-            b" ",
-            self.cvm.id.to_string().as_bytes(),
-        ]
-        .concat();
-        let mut command = Command::new(ssh);
-        // ssh hands the proxy's command to $SHELL. Its warnings would only be about host keys.
-        command.env("SHELL", "/bin/sh").args(["-F", "/dev/null", "-q"]).args(options);
-        command.args(OPTIONS.iter().flat_map(|option| ["-o", option]));
-        command.arg("-o").arg(OsString::from_vec(proxy));
-        command.arg(format!("{}.umbra", self.cvm.name)).args(self.line(words));
-        Ok(command)
+    /// How ssh reaches the sandbox.
+    pub(crate) fn route(&self) -> Result<Route> {
+        Route::to(&self.session, &self.cvm)
     }
 
-    /// What the sandbox's shell is given, or `None` for a plain login.
-    fn line(&self, words: &[impl AsRef<OsStr>]) -> Option<OsString> {
-        let mut line = Vec::new();
-        if let Some(folder) = &self.workspace {
-            line.extend([b"cd -- ", &quoted([from_home(folder)])[..], b" || exit 255; "].concat());
-        }
-        match words.is_empty() {
-            true if line.is_empty() => return None,
-            true => line.extend(br#"exec "$SHELL" -l"#),
-            // With a space first, neither ssh nor the shell takes a leading dash for an option.
-            false => line.extend([b" ", &quoted(words)[..]].concat()),
-        }
-        Some(OsString::from_vec(line))
+    /// ssh with these options, running `words` exactly, or without any a login shell.
+    pub(crate) fn ssh(&self, options: &[&str], words: &[impl AsRef<OsStr>]) -> Result<Command> {
+        Ok(self.route()?.ssh(options, self.workspace.as_deref(), words))
     }
 
     /// ssh without a terminal, for a command that is hung up on when the connection ends, as it would
@@ -140,8 +100,17 @@ impl<'a> Remote<'a> {
 
     /// Runs a command with its input, output and error piped, and ends with its exit code.
     pub(crate) async fn piped(&self, words: &[impl AsRef<OsStr>]) -> Result<()> {
-        let mut ssh = tokio::process::Command::from(self.tied(words)?);
-        exit::like(ssh.kill_on_drop(true).status().await.context("cannot run ssh")?)
+        let ssh = self.tied(words)?;
+        if !is_on_terminal() {
+            return exit::like(self.run_shown(ssh, Shown::All).await?);
+        }
+        // ssh writes into our pipes, so it must not outlive this process.
+        let signalled = until_signal()?;
+        tokio::select! {
+            biased;
+            interrupted = signalled => Err(interrupted),
+            status = self.run_shown(ssh, Shown::All) => exit::like(status?),
+        }
     }
 
     /// Opens a stream to a new sshd in the sandbox.
@@ -203,40 +172,4 @@ impl<'a> Remote<'a> {
             }
         }
     }
-}
-
-/// The command by which ssh reaches this team's sandboxes, less the name of one. ssh expands `%`.
-pub(crate) fn proxy_command(session: &Session<'_>) -> Result<Vec<u8>> {
-    let mut home = OsString::from("UMBRA_HOME=");
-    home.push(session.context.home.path());
-    let (program, team) = (std::env::current_exe()?, session.team().id.to_string());
-    let words: [&OsStr; 6] = [
-        "env".as_ref(),
-        &home,
-        program.as_ref(),
-        "--team".as_ref(),
-        team.as_ref(),
-        "ssh-proxy".as_ref(),
-    ];
-    Ok(quoted(words).split(|byte| *byte == b'%').collect::<Vec<_>>().join(b"%%".as_slice()))
-}
-
-/// A path in a sandbox. A session starts at home, so `~/` needs no expanding.
-pub(crate) fn from_home(path: &OsStr) -> OsString {
-    match path.as_bytes() {
-        [] => ".".into(),
-        [b'~', rest @ ..] if matches!(rest, [] | [b'/', ..]) => {
-            OsString::from_vec([b".", rest].concat())
-        }
-        _ => path.to_owned(),
-    }
-}
-
-/// Words as a POSIX shell will read them back. Each is quoted, so none is a keyword or a setting.
-fn quoted(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Vec<u8> {
-    let quoted = words.into_iter().map(|word| {
-        let parts: Vec<&[u8]> = word.as_ref().as_bytes().split(|byte| *byte == b'\'').collect();
-        [b"'", &parts.join(br"'\''".as_slice())[..], b"'"].concat()
-    });
-    quoted.collect::<Vec<_>>().join(&b' ')
 }

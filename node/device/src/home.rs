@@ -16,6 +16,7 @@ const CURRENT: &str = "current-team";
 const TEAMS: &str = "teams";
 const PROVIDERS: &str = "providers.json";
 const GUESTS: &str = "guests";
+const TRANSFERS: &str = "transfers";
 const LOCK: &str = "home.lock";
 /// The label of the image that an emulated team trusts from the start.
 const DEFAULT_IMAGE: &str = "umbra";
@@ -157,6 +158,11 @@ impl Home {
         entries.map(|entry| entry.path()).filter(|path| path.is_dir()).collect()
     }
 
+    /// The folder of what copies to and from sandboxes keep, for every team.
+    pub fn transfers(&self) -> PathBuf {
+        self.path.join(TRANSFERS)
+    }
+
     /// The folder of a team's QEMU guests.
     pub fn guests(&self, team: &TeamId) -> PathBuf {
         self.team_folder(team).join(GUESTS)
@@ -167,6 +173,15 @@ impl Home {
         self.path.join(PROVIDERS)
     }
 
+    /// Deletes one team. The device's key stays, since the other teams know it.
+    pub fn purge_team(&self, team: &TeamId) -> Result<(), StoreError> {
+        let current = self.path.join(CURRENT);
+        if files::read(&current)?.is_some_and(|id| id == team.to_string().as_bytes()) {
+            files::remove(&current)?;
+        }
+        files::remove(&self.team_folder(team))
+    }
+
     /// Deletes all that umbra has put in the home, and nothing that anyone else has.
     pub fn purge(&self) -> Result<(), StoreError> {
         let teams = self.team_ids().into_iter().map(|id| self.team_folder(&id));
@@ -175,7 +190,7 @@ impl Home {
             .map(|it| it.path().to_owned());
         teams
             .chain(node)
-            .chain([CURRENT, KEY, PROVIDERS, LOCK].map(|file| self.path.join(file)))
+            .chain([CURRENT, KEY, PROVIDERS, TRANSFERS, LOCK].map(|file| self.path.join(file)))
             .try_for_each(|it| files::remove(&it))?;
         // This fails, rightly, if anything of someone else's is in it.
         let _ = std::fs::remove_dir(self.path.join(TEAMS));
@@ -202,7 +217,8 @@ impl Home {
         self.path.join(TEAMS).join(team.to_string())
     }
 
-    fn team_ids(&self) -> Vec<TeamId> {
+    /// The teams that have a folder here, whether or not they still open.
+    pub fn team_ids(&self) -> Vec<TeamId> {
         let entries = std::fs::read_dir(self.path.join(TEAMS)).into_iter().flatten().flatten();
         entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
     }

@@ -21,6 +21,9 @@ const STOP: Duration = Duration::from_secs(15);
 /// A log that is larger than this when its node starts is set aside.
 const MAX_LOG: u64 = 8 << 20;
 
+/// In a team's folder, where the disks of terminated CVMs are while they are being deleted.
+const TRASH: &str = "trash";
+
 /// One local CVM.
 #[derive(Debug, Clone)]
 pub struct Local {
@@ -37,6 +40,11 @@ impl Local {
     /// Its node, if that is running.
     pub fn running(&self) -> Option<Running> {
         self.node.running()
+    }
+
+    /// The names of the sessions that are running in its sandbox, even if its node is not.
+    pub fn sessions(&self) -> Vec<String> {
+        umbra_sandbox::running_sessions(&self.node.sandbox())
     }
 
     /// Whether its node has ended without being stopped.
@@ -165,6 +173,11 @@ impl Local {
         }
     }
 
+    /// Finishes deleting the disks of a team's terminated CVMs.
+    pub fn empty_trash(team_folder: &Path) -> Result<(), FleetError> {
+        Ok(umbra_sandbox::erase(&team_folder.join(TRASH))?)
+    }
+
     /// Stops it, and deletes its sandbox's disk.
     pub async fn erase(&self) -> Result<(), FleetError> {
         self.stop().await?;
@@ -212,8 +225,11 @@ impl Provider for Process {
     }
 
     async fn delete(&self) -> Result<(), FleetError> {
-        self.local.erase().await?;
-        Ok(files::remove(&self.local.home)?)
+        let Local { home, node } = &self.local;
+        self.local.stop().await?;
+        let team_folder = home.ancestors().nth(2).unwrap_or(home);
+        umbra_sandbox::discard(&node.sandbox(), &team_folder.join(TRASH))?;
+        Ok(files::remove(home)?)
     }
 
     async fn fault(&self) -> Option<String> {

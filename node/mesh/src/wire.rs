@@ -41,6 +41,8 @@ pub enum Request {
     Metrics,
     /// The answer is text: the sandbox's own list of its lasting sessions.
     Sessions,
+    /// The answer is a list of the names of those that are running, for whoever may stop the CVM.
+    SessionNames,
     /// The answer is `()`, and after it the stream is an SSH connection to the sandbox.
     Session,
     /// From a dev node: the rest of the stream is a sandbox's connection, with its TLS removed.

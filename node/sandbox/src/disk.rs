@@ -1,8 +1,10 @@
 //! A sandbox's disk. One with a size is a file system of its own, and one without is a folder.
 
 use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use umbra_store::{AtPath, files};
 
@@ -73,4 +75,26 @@ pub fn erase(folder: &Path) -> Result<(), SandboxError> {
         userns::as_owner_of_files("rm", erase)??;
     }
     Ok(files::remove(folder)?)
+}
+
+/// Like [`erase`], but the disk's files are moved to `trash` and deleted in the background, which for
+/// a checkout takes seconds. What an earlier call has left there goes too, and so does all by `erase(trash)`.
+pub fn discard(folder: &Path, trash: &Path) -> Result<(), SandboxError> {
+    let disks = trash.join("disk");
+    let name = umbra_ledger::Hash(umbra_ledger::random()).short();
+    let moved = folder.join("disk").exists()
+        && files::create_folder(&disks).is_ok()
+        && fs::rename(folder.join("disk"), disks.join(name)).is_ok();
+    if moved {
+        let remove = |mut shell: Command| {
+            shell.args(["-c", r#"echo; exec nice rm -rf --one-file-system -- "$0"/*"#]).arg(&disks);
+            shell.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+            let mut child = shell.process_group(0).current_dir("/").spawn()?;
+            // Until it has printed its line, it may need this process's namespace.
+            let _ = child.stdout.take().map(|mut line| line.read(&mut [0]));
+            std::thread::Builder::new().spawn(move || child.wait()).map(drop)
+        };
+        userns::as_owner_of_files("sh", remove)?.doing("delete the sandbox's disk")?;
+    }
+    erase(folder)
 }

@@ -29,7 +29,17 @@ pub fn remove(_: &Path) -> Result<(), SandboxError> {
     Ok(())
 }
 
+/// There are none.
+pub fn running_sessions(_: &Path) -> Vec<String> {
+    Vec::new()
+}
+
 /// There is none to erase.
 pub fn erase(_: &Path) -> Result<(), SandboxError> {
+    Ok(())
+}
+
+/// There is none to discard.
+pub fn discard(_: &Path, _: &Path) -> Result<(), SandboxError> {
     Ok(())
 }

@@ -19,6 +19,7 @@ cfg_select! {
         mod host;
         mod ids;
         mod oci;
+        mod processes;
         mod reserve;
         mod rootfs;
         mod runc;
@@ -28,10 +29,11 @@ cfg_select! {
 
         pub use authority::Authority;
         pub use container::{Sandbox, Spec};
-        pub use disk::erase;
+        pub use disk::{discard, erase};
         pub use forwarder::{Egress, forward};
         pub use host::check_host;
         use host::{Doing, one_line};
+        pub use processes::running_sessions;
         pub use reserve::Reserve;
         pub use runc::remove;
         pub use session::Environment;
@@ -39,7 +41,7 @@ cfg_select! {
     }
     _ => {
         mod elsewhere;
-        pub use elsewhere::{as_owner_of_files, check_host, erase, is_rootless, remove};
+        pub use elsewhere::{as_owner_of_files, check_host, discard, erase, is_rootless, remove, running_sessions};
     }
 }
 

@@ -410,6 +410,25 @@ acts! {
         /// Whether they may.
         shared: bool,
     }
+    /// Keeps a throwaway CVM's disk for a week past its time to live, and sets when that ends.
+    "cvm.retain" public Retain {
+        /// The CVM.
+        cvm: CvmId,
+        /// What its disk has that is nowhere else.
+        holds: Retained,
+        /// The new end of its time to live.
+        expires: Time,
+    }
+}
+
+/// Why a throwaway CVM's disk is kept.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Retained {
+    /// It may have work that has not been collected.
+    Work,
+    /// Its work has been collected, but for files that git ignores.
+    IgnoredFiles,
 }
 
 impl Act {

@@ -6,11 +6,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use umbra_rules::{Name, Rule};
 
-use crate::act::{CvmRole, Power, Size};
+use crate::act::{CvmRole, Power, Retained, Size};
 use crate::{
     CvmId, Evidence, Hash, KeptKey, Member, MemberId, Placement, ProfileId, PublicKey, SealingKey,
     Time,
 };
+
+/// How long a retained CVM's disk is kept past its time to live: seven days.
+const RETAINED_FOR: Time = 7 * 86_400_000;
 
 /// A server that starts CVMs. It is not trusted.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +57,8 @@ pub struct Cvm {
     pub kept: Vec<KeptKey>,
     /// When it ends, if it is a throwaway one.
     pub expires: Option<Time>,
+    /// Why its disk is kept past `expires`, if it is.
+    pub retained: Option<Retained>,
     /// The record that gave it its image and size: its launch, or its latest update.
     pub revision: Hash,
     /// The state that it should be in.
@@ -114,9 +119,21 @@ impl Cvm {
         self.expires.is_some_and(|expires| expires <= now)
     }
 
-    /// Whether it is terminated or past its time to live.
+    /// When a throwaway CVM is deleted with its disk.
+    pub fn deletion_time(&self) -> Option<Time> {
+        let grace = self.retained.map_or(0, |_| RETAINED_FOR);
+        self.expires.map(|expires| expires.saturating_add(grace))
+    }
+
+    /// Whether it is terminated, or its time to be deleted has come.
     pub fn is_over(&self, now: Time) -> bool {
-        self.power == Power::Terminated || self.has_expired(now)
+        self.power == Power::Terminated || self.deletion_time().is_some_and(|time| time <= now)
+    }
+
+    /// Whether it counts towards its owner's quota, as one that is only kept for its disk does not.
+    pub fn takes_quota(&self) -> bool {
+        let is_only_kept = self.retained.is_some() && self.power == Power::Stopped;
+        self.role == CvmRole::Dev && self.power != Power::Terminated && !is_only_kept
     }
 
     /// Whether `member` may open a session in it. Being an admin does not count.

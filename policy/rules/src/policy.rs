@@ -162,6 +162,11 @@ impl Policy {
         Scanner::new(self.patterns.clone(), Some(host.clone()))
     }
 
+    /// The patterns by which a file is found to hold a key: the built-in ones, and the profiles' own.
+    pub fn file_scanner(&self) -> Scanner {
+        Scanner::new(Arc::new(self.patterns.with_builtin()), None)
+    }
+
     /// Whether `text` matches any pattern, and so must not be logged or repeated.
     pub fn is_sensitive(&self, text: &str) -> bool {
         Scanner::new(self.patterns.clone(), None).matches_anything(text.as_bytes())

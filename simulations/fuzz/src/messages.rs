@@ -38,7 +38,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     messages().into_iter().chain(requests).map(seed).collect()
 }
 
-fn requests() -> [Request; 14] {
+fn requests() -> [Request; 15] {
     let query = |wanted| Query { wanted, since: 0, limit: 1, ended: true, after: Some(1) };
     let host = Some(parsed("*.a.test"));
     let events = Wanted::Events { actor: Some("ada".into()), action: None, member: Some(HASH) };
@@ -50,6 +50,7 @@ fn requests() -> [Request; 14] {
         Request::Health,
         Request::Session,
         Request::Sessions,
+        Request::SessionNames,
         Request::Metrics,
         Request::Egress(Some(Endpoint { scheme: Scheme::Https, host: parsed("a.test"), port: 1 })),
         Request::Spread(vec![HASH]),

@@ -1,6 +1,8 @@
 //! What a sandbox's connection carries: `CONNECT`, HTTP/1, WebSocket, gRPC, bodies under their
 //! codings and charsets, a request to its owner, and a session's output.
 
+#[path = "../../../cli/src/remote/filter.rs"]
+mod filter;
 #[path = "../../../cli/src/remote/screen.rs"]
 mod screen;
 
@@ -41,7 +43,7 @@ pub fn check(input: &[u8]) -> bool {
         b"c" => body(stream, &chunks, "content-type", header),
         b"g" => grpc(stream, &chunks) & body(stream, &chunks, "grpc-encoding", header),
         b"p" => plea(header, stream),
-        b"s" => session(stream, &chunks),
+        b"s" => session(stream, &chunks) & filtered(stream, &chunks),
         _ => false,
     }
 }
@@ -66,6 +68,22 @@ fn session(output: &[u8], chunks: &[&[u8]]) -> bool {
     chunks.iter().for_each(|chunk| _ = live.note(chunk));
     assert_eq!(live.reset(), whole.reset());
     !again.restore(output).is_empty()
+}
+
+/// Wherever the output is cut, the terminal gets the same. Another parser finds no clipboard command in it.
+fn filtered(output: &[u8], chunks: &[&[u8]]) -> bool {
+    struct Terminal;
+    impl vte::Perform for Terminal {
+        fn osc_dispatch(&mut self, fields: &[&[u8]], _: bool) {
+            assert_ne!(fields.first(), Some(&&b"52"[..]));
+        }
+    }
+    let shown = filter::Filter::new(false).pass(output);
+    let mut live = filter::Filter::new(false);
+    assert_eq!(Vec::from_iter(chunks.iter().flat_map(|chunk| live.pass(chunk))), shown);
+    assert_eq!(filter::Filter::new(false).pass(&shown), shown);
+    vte::Parser::new().advance(&mut Terminal, &shown);
+    !shown.is_empty()
 }
 
 /// A stream whose reads end where the chunks do.
@@ -181,7 +199,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         ("c", "text/plain; charset=\"iso-2022-jp\"", text.replace("-and", "\x1b(B-and").into()),
         ("g", "gzip", message),
         ("p", "to build", "GET https://a.test:8443/a%2Fb/c?q".into()),
-        ("s", "", "\x1b[?1049;1h\x1b[>1u\x1b[>4;2m\x1b=\x1b[2;9r\x1b[3;79H\u{754c}e\u{301}\x1b[2@\x1b[P\x1b[31m".into()),
+        ("s", "", "\x1b[?1049;1h\x1b[>1u\x1b[>4;2m\x1b=\x1b[2;9r\x1b[3;79H\u{754c}e\u{301}\x1b[2@\x1b[P\x1b[31m\x1b]0;a\x07\x1bPtmux;\x1b\x1b]52;c;?\x07\x1b\\".into()),
     ];
     let seed = |(protocol, header, stream): &(&str, &str, Vec<u8>)| {
         join(&[protocol.as_bytes(), header.as_bytes(), &[1, 5, 20], stream])

@@ -46,7 +46,8 @@ impl Tenant {
             let is_over = cvm.is_some_and(|cvm| cvm.is_over(umbra_store::now()));
             let is_removed = team.hosts.get(&self.server.id).is_none_or(|host| host.removed);
             let provider = self.provider(&team, cvm);
-            let outcome = match cvm.filter(|cvm| cvm.should_run() && !is_removed) {
+            let is_wanted = |cvm: &&Cvm| cvm.should_run() && !cvm.has_expired(umbra_store::now());
+            let outcome = match cvm.filter(|cvm| is_wanted(cvm) && !is_removed) {
                 _ if is_over && self.home.exists() => provider.delete().await.map(|()| None),
                 Some(cvm) if !is_over => self.run(&*provider, &team, cvm).await,
                 // Also one whose launch has become void, which keeps its disk: a dispute may yet be settled.

@@ -32,7 +32,7 @@ fn answer<T: DeserializeOwned>(value: Value) -> Result<T, Declined> {
 #[test]
 #[rustfmt::skip]
 fn every_message_of_version_1_reads_and_is_written_alike() {
-    let mut golden = Golden::of(include_str!("../../../../tests/fixtures/1/mesh.txt"));
+    let mut golden = Golden::of(concat!(include_str!("../../../../tests/fixtures/1/mesh.txt"), include_str!("../../../../tests/fixtures/2/mesh.txt")));
     let (bytes, signature) = (vec![7; 32], "cc".repeat(64));
     let record = json!({"header": [1], "signature": signature, "body": [2]});
     let withheld = json!({"header": [1], "signature": signature, "body": null});
@@ -75,6 +75,7 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
         "health",
         "metrics",
         "sessions",
+        "session_names",
         "session",
         {"egress": null},
         {"egress": {"scheme": "https", "host": "a.test", "port": 443}},

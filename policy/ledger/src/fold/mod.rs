@@ -14,10 +14,10 @@ use profiles::Profiles;
 use register::Register;
 use umbra_rules::{Id, Name};
 
-use crate::act::{CvmRole, EditProfile, Power, Role, SandboxRecipe};
+use crate::act::{CvmRole, EditProfile, Power, Retained, Role, SandboxRecipe};
 use crate::authority::{Denied, Motion, Need, Roll, Signer, Tally, View, bears_on_charter};
 use crate::dag::{Dag, Ix};
-use crate::{Act, CvmId, Hash, Measurements, MemberId, ProfileId, PublicKey, TcbPolicy};
+use crate::{Act, CvmId, Hash, Measurements, MemberId, ProfileId, PublicKey, TcbPolicy, Time};
 
 #[derive(Debug, Default)]
 pub(crate) struct Fold {
@@ -59,6 +59,8 @@ struct CvmEntry {
     terminated: bool,
     power: Register<Power>,
     updates: Register<()>,
+    /// Why its disk is kept, and the end of its time to live.
+    retention: Register<(Retained, Time)>,
     /// The records that seal its disk key to more keepers.
     kept: Vec<Ix>,
     attached: BTreeMap<ProfileId, Register<bool>>,
@@ -186,6 +188,8 @@ impl Fold {
             Act::Update(update) if owns(&update.cvm)? => ALONE,
             Act::Attach(attach) if owns(&attach.cvm)? => ALONE,
             Act::Share(share) if owns(&share.cvm)? => ALONE,
+            Act::Retain(retain) if owns(&retain.cvm)? => ALONE,
+            Act::Retain(_) => return Err(Denied::NotTheOwner),
             Act::Attach(_) | Act::Update(_) if by.role == Role::Admin => Need::Threshold,
             Act::Attach(_) | Act::Update(_) | Act::Share(_) => return Err(Denied::NotTheOwner),
             Act::AllowCvm(allow) => owns(&allow.cvm).map(|_| Need::Threshold)?,
@@ -313,6 +317,10 @@ impl Fold {
             Act::SetSandbox(set) => self.sandbox.set(dag, tally, record, set.recipe.clone()),
             Act::Update(update) => {
                 cvms.entry(update.cvm).or_default().updates.set(dag, tally, record, ())
+            }
+            Act::Retain(retain) => {
+                let cvm = cvms.entry(retain.cvm).or_default();
+                cvm.retention.set(dag, tally, record, (retain.holds, retain.expires));
             }
             Act::SetRetention(set) => {
                 self.retention.set(dag, tally, record, set.seconds);

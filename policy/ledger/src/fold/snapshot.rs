@@ -276,9 +276,9 @@ impl Fold {
         let mut counts: HashMap<MemberId, u32> = HashMap::new();
         for cvm in live.into_iter().filter(|cvm| cvm.role == CvmRole::Dev) {
             let count = counts.entry(cvm.owner).or_default();
-            *count += 1;
+            *count += u32::from(cvm.takes_quota());
             let owner = members.get(&cvm.owner).filter(|owner| owner.role >= Some(Role::Developer));
-            cvm.suspended = owner.is_none_or(|owner| *count > owner.quota);
+            cvm.suspended = owner.is_none_or(|owner| cvm.takes_quota() && *count > owner.quota);
         }
         cvms
     }
@@ -322,6 +322,8 @@ impl Fold {
             Act::Update(update) => (update.image.clone(), update.size),
             _ => (launch.image.clone(), launch.size),
         };
+        // Of concurrent records, the one that keeps the most holds.
+        let retentions = || entry.retention.values().filter(|_| launch.expires.is_some());
         Some(Cvm {
             id: *id,
             name: launch.name.clone(),
@@ -333,7 +335,8 @@ impl Fold {
             size,
             ticket: launch.ticket,
             kept,
-            expires: launch.expires,
+            expires: retentions().map(|(_, expires)| *expires).max().or(launch.expires),
+            retained: retentions().map(|(holds, _)| *holds).min(),
             revision: revision.hash(),
             power: if entry.terminated { Power::Terminated } else { power },
             suspended: false,

@@ -7,6 +7,10 @@ use super::*;
 const OWNER: usize = 4;
 
 fn launch(history: &mut History, disk: &DiskKey) -> CvmId {
+    launch_until(history, disk, None)
+}
+
+fn launch_until(history: &mut History, disk: &DiskKey, expires: Option<Time>) -> CvmId {
     let (team, owner) = (history.team(), history.devices[OWNER][0]);
     let kept = team.keepers(CvmRole::Dev, owner).map(|it| disk.keep(&team.id, it).unwrap());
     let launch = Launch {
@@ -17,7 +21,7 @@ fn launch(history: &mut History, disk: &DiskKey) -> CvmId {
         size: Size::default(),
         profiles: BTreeSet::new(),
         ticket: disk.boot_key().public(),
-        expires: None,
+        expires,
         placement: None,
         kept: kept.collect(),
     };
@@ -78,4 +82,27 @@ fn a_node_can_stop_its_own_cvm_alone_and_a_later_start_holds() {
     assert_eq!(powers(&history), [Power::Stopped, Power::Running]);
     history.sign(&key(OWNER, 0), SetPower { cvm: own, power: Power::Running });
     assert_eq!(powers(&history), [Power::Running; 2]);
+}
+
+#[test]
+fn only_its_owner_keeps_a_throwaway_cvms_disk_which_then_lasts_a_week_and_takes_no_quota_while_stopped()
+ {
+    const WEEK: Time = 7 * 86_400_000;
+    let mut history = History::new(1);
+    let throwaway = launch_until(&mut history, &DiskKey::generate(), Some(1000));
+    let lasting = launch(&mut history, &DiskKey::generate());
+    let retain = |cvm| Retain { cvm, holds: Retained::Work, expires: 2000 };
+    history.sign(&key(0, 0), retain(throwaway));
+    assert!(history.team().cvms[&throwaway].is_over(1000));
+
+    history.sign(&key(OWNER, 0), retain(throwaway));
+    history.sign(&key(OWNER, 0), retain(lasting));
+    history.sign(&key(0, 0), SetQuota { member: None, cvms: 1 });
+    let team = history.team_in_any_order(&mut StdRng::seed_from_u64(1));
+    let kept = &team.cvms[&throwaway];
+    assert!(kept.has_expired(2000) && !kept.is_over(1999 + WEEK) && kept.is_over(2000 + WEEK));
+    assert!(team.cvms[&lasting].expires.is_none() && team.cvms[&lasting].suspended);
+
+    history.sign(&key(OWNER, 0), SetPower { cvm: throwaway, power: Power::Stopped });
+    assert!(!history.team().cvms[&lasting].suspended);
 }

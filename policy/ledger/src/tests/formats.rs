@@ -16,7 +16,10 @@ const ADDRESS: &str = "/ip4/192.0.2.7/tcp/4001";
 
 #[test]
 fn every_record_seal_ticket_and_audit_entry_of_version_1_reads_and_is_written_alike() {
-    let mut golden = Golden::of(include_str!("../../../../tests/fixtures/1/ledger.txt"));
+    let mut golden = Golden::of(concat!(
+        include_str!("../../../../tests/fixtures/1/ledger.txt"),
+        include_str!("../../../../tests/fixtures/2/ledger.txt")
+    ));
     let sealed = seals(&mut golden);
     records(&mut golden, sealed);
     values(&mut golden);
@@ -97,7 +100,7 @@ fn seals(golden: &mut Golden) -> (Seal, Placement, KeptKey) {
     #[rustfmt::skip]
     let cvm = Cvm {
         id, name, role, owner: ID, image, provider, placement: none, size, ticket, expires,
-        kept: vec![kept.clone()], revision: id, power: Power::Running, suspended: false,
+        kept: vec![kept.clone()], retained: None, revision: id, power: Power::Running, suspended: false,
         profiles, shared_with, allowances, nodes,
     };
     assert_eq!(cvm.disk_key(&TEAM, &keeper).unwrap().expose(), disk.expose());
@@ -190,6 +193,7 @@ fn acts((seal, placement, kept): (Seal, Placement, KeptKey)) -> Vec<Act> {
         Attach { cvm, profiles: ids(), attached: true }.into(),
         AllowCvm { cvm, rule, until: TIME }.into(),
         Share { cvm, member, shared: true }.into(),
+        Retain { cvm, holds: Retained::Work, expires: TIME }.into(),
     ]
 }
 
@@ -208,6 +212,7 @@ fn values(golden: &mut Golden) {
         UpToDate, SwHardeningNeeded, ConfigurationNeeded, ConfigurationAndSwHardeningNeeded,
         TdRelaunchAdvised, TdRelaunchAdvisedConfigurationNeeded, OutOfDate, OutOfDateConfigurationNeeded,
     ]);
+    golden.each("retained", &[Retained::Work, Retained::IgnoredFiles]);
     golden.each("recipe", &[SandboxRecipe::Packages(["jq".into()].into()), SandboxRecipe::Oci("oci:dev".into())]);
     let accounts = ["*", "@example.test", "bob@example.test", "group:eng"].map(named::<Accounts>);
     golden.each("accounts", &accounts);

@@ -41,6 +41,13 @@ impl Patterns {
         }
         compiled
     }
+
+    /// The built-in patterns, and those of these that have compiled.
+    pub(crate) fn with_builtin(&self) -> Self {
+        let builtin = builtin::matcher();
+        let own = self.matchers.iter().filter(|matcher| !Arc::ptr_eq(matcher, &builtin));
+        Self { matchers: own.cloned().chain([builtin.clone()]).collect(), broken: None }
+    }
 }
 
 /// Whether `text` holds a key of a well-known format.

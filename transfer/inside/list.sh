@@ -1,0 +1,13 @@
+# shellcheck shell=bash
+# Says what the argument is. For a file, its mode and size are followed by its bytes. For a folder,
+# its absolute path is followed by four fields for each entry: kind and mode, stamp, path, link target.
+if [ -d "$1" ]; then
+    cd "$1" || exit
+    printf 'folder\0'
+    realpath -z .
+    entry='%y %m\0%i %s %T@ %C@\0%P\0%l\0'
+    find . -mindepth 1 -ignore_readdir_race -name .git -printf "$entry" -prune -o -printf "$entry"
+else
+    stat -L --printf 'file %a %s\0' "$1"
+    cat <"$1"
+fi

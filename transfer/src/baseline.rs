@@ -1,0 +1,70 @@
+//! What both sides held after a copy, by which later changes on either side are told apart.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use bstr::BString;
+use serde::{Deserialize, Serialize};
+
+use crate::content::{Content, Stamp};
+use crate::git::{Head, IgnoreRules, Oid, Settings};
+use crate::paths::to_path;
+use crate::{Result, store};
+
+/// A record of a folder as it was copied.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Baseline {
+    /// The folder on this machine.
+    pub(crate) local: BString,
+    /// The folder in the sandbox.
+    pub(crate) remote: BString,
+    pub(crate) include: Vec<String>,
+    pub(crate) files: BTreeMap<BString, Copied>,
+    /// The untracked files that stayed because they hold a key.
+    pub(crate) withheld: BTreeSet<BString>,
+    /// By their folders.
+    pub(crate) repositories: BTreeMap<BString, CopiedRepository>,
+    /// What git ignored here before the sandbox had any say.
+    pub(crate) ignore_rules: Vec<IgnoreRules>,
+}
+
+/// A file, link or folder that was the same on both sides.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Copied {
+    pub(crate) content: Content,
+    pub(crate) local: Option<Stamp>,
+    pub(crate) remote: Option<Stamp>,
+    /// Whether it was sent because git would share it, and not because of `--include`.
+    pub(crate) is_shared: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct CopiedRepository {
+    pub(crate) is_bare: bool,
+    pub(crate) head: Head,
+    pub(crate) refs: BTreeMap<BString, Oid>,
+    /// The part of this machine's configuration that went in.
+    pub(crate) settings: Settings,
+}
+
+impl Baseline {
+    /// Reads one that was saved, if there is one at `path`.
+    pub fn load(path: &Path) -> Result<Option<Self>> {
+        store::load(path)
+    }
+
+    /// Saves it in one step.
+    pub fn save(&self, path: &Path) -> Result<()> {
+        store::save(path, self)
+    }
+
+    /// The folder on this machine.
+    pub fn folder(&self) -> &Path {
+        to_path(&self.local)
+    }
+
+    /// The patterns that were included when the folder was sent.
+    pub fn included(&self) -> &[String] {
+        &self.include
+    }
+}

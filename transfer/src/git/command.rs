@@ -1,0 +1,170 @@
+//! Running git on this machine, in a folder whose files a sandbox may have written.
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use bstr::{BStr, ByteSlice};
+
+use crate::error::IoContext;
+use crate::sandbox::first_bytes;
+use crate::{Error, Result};
+
+/// The most that is read of a command's output. A few hostile trees can name endless paths.
+const MAX_OUTPUT: u64 = 1 << 30;
+
+/// Hooks and monitors may run the folder's files. The others bound git's memory.
+const SETTINGS: [&str; 6] = [
+    "core.hooksPath=/dev/null",
+    "core.fsmonitor=false",
+    "core.bigFileThreshold=8m",
+    "core.packedGitWindowSize=16m",
+    "core.packedGitLimit=128m",
+    "core.quotePath=false",
+];
+
+/// What a surrounding git command, such as one that runs a hook, may have set.
+const INHERITED: [&str; 12] = [
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_COMMON_DIR",
+    "GIT_INDEX_FILE",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+    "GIT_NAMESPACE",
+    "GIT_CONFIG",
+    "GIT_LITERAL_PATHSPECS",
+    "GIT_GLOB_PATHSPECS",
+    "GIT_NOGLOB_PATHSPECS",
+    "GIT_ICASE_PATHSPECS",
+];
+
+/// git for one repository. It runs no program that the configuration names, and uses no network.
+#[derive(Debug, Clone)]
+pub(crate) struct Git {
+    folder: PathBuf,
+    options: Vec<OsString>,
+    variables: Vec<(&'static str, OsString)>,
+}
+
+impl Git {
+    pub(crate) fn at(folder: &Path) -> Self {
+        Self { folder: folder.to_owned(), options: Vec::new(), variables: Vec::new() }
+    }
+
+    /// Makes an empty repository at `git_dir`, with no template and in a format that every git reads.
+    pub(crate) fn create(git_dir: &Path, config: &[u8]) -> Result<Self> {
+        for folder in ["objects/info", "objects/pack", "refs/heads", "refs/tags", "info"] {
+            fs::create_dir_all(git_dir.join(folder)).writing(git_dir)?;
+        }
+        fs::write(git_dir.join("HEAD"), "ref: refs/heads/main\n").writing(git_dir)?;
+        fs::write(git_dir.join("config"), config).writing(git_dir)?;
+        Ok(Self::at(git_dir).with("GIT_DIR", git_dir).setting("core.fsync=none"))
+    }
+
+    /// The same, run from `folder`.
+    pub(crate) fn in_folder(self, folder: &Path) -> Self {
+        Self { folder: folder.to_owned(), ..self }
+    }
+
+    pub(crate) fn with(mut self, variable: &'static str, value: impl AsRef<OsStr>) -> Self {
+        self.variables.push((variable, value.as_ref().to_owned()));
+        self
+    }
+
+    pub(crate) fn setting(mut self, setting: impl AsRef<OsStr>) -> Self {
+        self.options.extend(["-c".into(), setting.as_ref().to_owned()]);
+        self
+    }
+
+    /// Gives `key` the empty value. Unlike `-c`, this works for a key with `=` in it.
+    pub(crate) fn blanking(mut self, key: &OsStr) -> Self {
+        self.options
+            .push([OsStr::new("--config-env="), key, "=UMBRA_BLANK".as_ref()].join(OsStr::new("")));
+        self
+    }
+
+    pub(crate) fn run(&self, words: &[impl AsRef<OsStr>]) -> Result<Vec<u8>> {
+        self.feed(words, b"")
+    }
+
+    pub(crate) fn feed(&self, words: &[impl AsRef<OsStr>], input: &[u8]) -> Result<Vec<u8>> {
+        self.ask(words, input)?.ok_or_else(|| self.failure("it found nothing".into()))
+    }
+
+    /// For a command that says "no" by exiting with 1, which gives `None`.
+    pub(crate) fn ask(&self, words: &[impl AsRef<OsStr>], input: &[u8]) -> Result<Option<Vec<u8>>> {
+        let mut child = self.command().args(words).spawn().map_err(Error::NoGit)?;
+        let mut stdin = child.stdin.take().expect("it is piped");
+        let output = child.stdout.take().expect("it is piped");
+        let errors = child.stderr.take().expect("it is piped");
+        std::thread::scope(|scope| {
+            // If git does not take all of its input, its exit code says why.
+            scope.spawn(move || stdin.write_all(input).is_ok());
+            let errors = scope.spawn(move || first_bytes(errors, 2000));
+            let mut printed = Vec::new();
+            let read = output.take(MAX_OUTPUT).read_to_end(&mut printed);
+            let status = child.wait().map_err(Error::NoGit)?;
+            let said = errors.join().expect("the reader does not panic");
+            if read.map_err(Error::NoGit)? as u64 == MAX_OUTPUT {
+                return Err(self.failure("it printed more than 1 GiB".into()));
+            }
+            match status.code() {
+                Some(0) => Ok(Some(printed)),
+                Some(1) if !said.contains("error: ") && !said.contains("fatal: ") => Ok(None),
+                _ => Err(self.failure(said)),
+            }
+        })
+    }
+
+    pub(crate) fn is_ancestor(&self, old: &str, new: &str) -> Result<bool> {
+        Ok(self.ask(&["merge-base", "--is-ancestor", old, new], b"")?.is_some())
+    }
+
+    /// Those of `oids` that the repository has.
+    pub(crate) fn existing<'a>(
+        &self,
+        oids: impl Iterator<Item = &'a String>,
+    ) -> Result<Vec<String>> {
+        let found = self.feed(&["cat-file", "--batch-check=%(objectname)"], &lines(oids))?;
+        let found = found.lines().filter(|line| !line.ends_with(b" missing"));
+        Ok(found.map(|oid| oid.to_str_lossy().into_owned()).collect())
+    }
+
+    fn command(&self) -> Command {
+        let mut git = Command::new("git");
+        for variable in INHERITED {
+            git.env_remove(variable);
+        }
+        git.envs([("GIT_NO_LAZY_FETCH", "1"), ("GIT_ALLOW_PROTOCOL", ""), ("UMBRA_BLANK", "")]);
+        git.envs([("GIT_NO_REPLACE_OBJECTS", "1"), ("GIT_FLUSH", "0"), ("LC_ALL", "C")]);
+        git.envs(self.variables.iter().cloned());
+        git.arg("-C").arg(&self.folder);
+        git.args(SETTINGS.iter().flat_map(|setting| ["-c", setting])).args(&self.options);
+        // A signal to our process group must not leave git's lock files in the repository.
+        git.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        git
+    }
+
+    pub(crate) fn failure(&self, message: String) -> Error {
+        Error::Git { folder: self.folder.clone(), message }
+    }
+}
+
+/// The fields that a command prints with `-z`.
+pub(crate) fn fields(output: &[u8]) -> impl Iterator<Item = &BStr> {
+    output.split_str("\0").filter(|field| !field.is_empty()).map(BStr::new)
+}
+
+/// Input with one item on each line.
+pub(crate) fn lines(items: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
+    let mut text = Vec::new();
+    for item in items {
+        text.extend(item.as_ref());
+        text.push(b'\n');
+    }
+    text
+}

@@ -1,0 +1,153 @@
+//! A snapshot of what git ignores in a folder. It can be asked later, and about files that do not exist.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use bstr::{BStr, BString};
+use serde::{Deserialize, Serialize};
+
+use super::{Git, Repository, fields};
+use crate::Result;
+use crate::error::IoContext;
+use crate::paths::{from_path, join, lstat, parents, relative_to, to_path, under};
+use crate::store::Scratch;
+
+const CHECK_IGNORE: [&str; 4] = ["check-ignore", "--no-index", "--stdin", "-z"];
+
+/// The rules of one repository, or of a folder that is in none.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct IgnoreRules {
+    /// The folder of the copy to which they apply.
+    pub(crate) base: BString,
+    /// Where that folder is in its repository.
+    prefix: BString,
+    /// The text of each `.gitignore`, by its folder in the repository.
+    files: BTreeMap<BString, BString>,
+    /// The user's own patterns, and then those of `.git/info/exclude`.
+    excludes: BString,
+    ignore_case: bool,
+}
+
+/// The repository whose working tree has `folder` in it, or is `folder`.
+pub(crate) fn enclosing(folder: &Path) -> Result<Option<Repository>> {
+    let found = folder.ancestors().find_map(|above| Repository::checked_out_at(above).transpose());
+    Ok(found.transpose()?.filter(|repository| !repository.is_bare))
+}
+
+/// git for a `folder` that is in no repository. Only the `.gitignore` files in it count.
+pub(crate) fn without_repository(folder: &Path, scratch: &Scratch) -> Result<Git> {
+    let git = Git::create(&scratch.folder()?, b"")?.with("GIT_WORK_TREE", folder);
+    Ok(git.in_folder(folder).setting("core.excludesFile=/dev/null"))
+}
+
+impl IgnoreRules {
+    /// The rules that come from above the folder `base` of `root`, and from its own `.gitignore`.
+    pub(crate) fn new(root: &Path, base: &[u8], repository: Option<&Repository>) -> Result<Self> {
+        let mut rules = Self { base: base.into(), ..Self::default() };
+        if let Some(repository) = repository {
+            let folder = under(root, base);
+            rules.prefix = from_path(folder.strip_prefix(&repository.top).unwrap_or(Path::new("")));
+            rules.ignore_case = repository.is_on("core.ignorecase");
+            for file in users_excludes(repository)?
+                .into_iter()
+                .chain([repository.common_dir.join("info/exclude")])
+            {
+                let text = if file.is_file() { read(&file)? } else { Vec::new() };
+                // git skips a byte-order mark only at the start of a file.
+                rules.excludes.extend(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&text));
+                rules.excludes.push(b'\n');
+            }
+            for above in [BStr::new("")].into_iter().chain(parents(&rules.prefix)) {
+                let text = read_gitignore(&under(&repository.top, above))?;
+                rules.files.extend(text.map(|text| (above.into(), text)));
+            }
+        }
+        rules.read_from(root, base)?;
+        Ok(rules)
+    }
+
+    /// Adds the `.gitignore` of a folder of the copy, if it has one.
+    pub(crate) fn read_from(&mut self, root: &Path, folder: &[u8]) -> Result<()> {
+        self.set(folder, read_gitignore(&under(root, folder))?);
+        Ok(())
+    }
+
+    /// Replaces or removes the `.gitignore` of a folder of the copy.
+    pub(crate) fn set(&mut self, folder: &[u8], text: Option<BString>) {
+        let folder = join(&self.prefix, relative_to(folder, &self.base).unwrap_or_default());
+        match text {
+            Some(text) => self.files.insert(folder, text),
+            None => self.files.remove(&folder),
+        };
+    }
+
+    /// Whether git ignores the base itself. Such a folder has been named outright, and is copied whole.
+    pub(crate) fn ignore_base(&self, scratch: &Scratch) -> Result<bool> {
+        if self.prefix.is_empty() {
+            return Ok(false);
+        }
+        let input = [&join(b".", &self.prefix)[..], b"\0"].concat();
+        Ok(self.skeleton(scratch)?.ask(&CHECK_IGNORE, &input)?.is_some())
+    }
+
+    /// Those of `paths` that are ignored. Each is in the base, and ends with `/` if it is a folder.
+    pub(crate) fn ignored<'a>(
+        &self,
+        paths: impl Iterator<Item = &'a BString>,
+        scratch: &Scratch,
+    ) -> Result<HashSet<BString>> {
+        // `./` keeps git from reading a leading colon as the start of a pathspec's options.
+        let start = join(b".", &self.prefix);
+        let mut input = Vec::new();
+        for path in paths.filter_map(|path| relative_to(path, &self.base)) {
+            input.extend([&join(&start, path)[..], b"\0"].concat());
+        }
+        if input.is_empty()
+            || (self.files.is_empty() && self.excludes.iter().all(|it| *it == b'\n'))
+        {
+            return Ok(HashSet::new());
+        }
+        let ignored = self.skeleton(scratch)?.ask(&CHECK_IGNORE, &input)?.unwrap_or_default();
+        let in_copy = |path: &BStr| Some(join(&self.base, relative_to(path, &start)?));
+        Ok(fields(&ignored).filter_map(in_copy).collect())
+    }
+
+    /// A repository that holds these rules and nothing else.
+    fn skeleton(&self, scratch: &Scratch) -> Result<Git> {
+        let tree = scratch.folder()?;
+        let excludes = scratch.folder()?.join("excludes");
+        fs::write(&excludes, &self.excludes).writing(&excludes)?;
+        fs::create_dir_all(under(&tree, &self.prefix)).writing(&tree)?;
+        for (folder, text) in &self.files {
+            let folder = under(&tree, folder);
+            fs::create_dir_all(&folder).writing(&folder)?;
+            fs::write(folder.join(".gitignore"), text).writing(&folder)?;
+        }
+        let git = without_repository(&tree, scratch)?;
+        let git = git.setting(to_path(&[b"core.excludesFile=", &from_path(excludes)[..]].concat()));
+        Ok(git.setting(format!("core.ignoreCase={}", self.ignore_case)))
+    }
+}
+
+fn users_excludes(repository: &Repository) -> Result<Option<PathBuf>> {
+    let words = ["config", "--type=path", "-z", "--get", "core.excludesFile"];
+    if let Some(named) = repository.git.ask(&words, b"")? {
+        return Ok(fields(&named).next().map(|file| repository.top.join(to_path(file))));
+    }
+    let configs =
+        std::env::var_os("XDG_CONFIG_HOME").filter(|it| !it.is_empty()).map(PathBuf::from);
+    let configs = configs.or_else(|| Some(std::env::home_dir()?.join(".config")));
+    Ok(configs.map(|folder| folder.join("git/ignore")))
+}
+
+/// As for git, a `.gitignore` that is a link or that is in a closed folder does not count.
+fn read_gitignore(folder: &Path) -> Result<Option<BString>> {
+    let path = folder.join(".gitignore");
+    let is_file = lstat(&path).ok().flatten().is_some_and(|found| found.is_file());
+    is_file.then(|| read(&path).map(Into::into)).transpose()
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).reading(path)
+}

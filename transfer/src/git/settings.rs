@@ -1,0 +1,141 @@
+//! The part of a repository's configuration that may be shared: no credential, and nothing that runs.
+
+use bstr::{BString, ByteSlice};
+use serde::{Deserialize, Serialize};
+
+use super::Repository;
+
+/// These say how files are checked out, so they count wherever they are set.
+const LINE_ENDINGS: [&str; 2] = ["core.autocrlf", "core.eol"];
+/// `*` stands for the name of a remote, a branch or a submodule.
+const PLAIN: [&str; 21] = [
+    "core.filemode",
+    "core.symlinks",
+    "core.sparsecheckout",
+    "core.sparsecheckoutcone",
+    "user.name",
+    "user.email",
+    "pull.rebase",
+    "push.default",
+    "remote.pushdefault",
+    "remote.*.fetch",
+    "remote.*.push",
+    "remote.*.mirror",
+    "remote.*.tagopt",
+    "remote.*.promisor",
+    "remote.*.partialclonefilter",
+    "branch.*.merge",
+    "branch.*.rebase",
+    "submodule.active",
+    "submodule.*.active",
+    "submodule.*.branch",
+    "submodule.*.ignore",
+];
+const URLS: [&str; 7] = [
+    "remote.*.url",
+    "remote.*.pushurl",
+    "branch.*.remote",
+    "branch.*.pushremote",
+    "submodule.*.url",
+    "lfs.url",
+    "remote.*.lfsurl",
+];
+
+/// Keys and their values, in git's order.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Settings(pub(crate) Vec<(BString, BString)>);
+
+impl Settings {
+    /// Those of `repository` that may be shared. Any for which `is_secret` holds is left out.
+    pub(crate) fn shareable(repository: &Repository, is_secret: impl Fn(&[u8]) -> bool) -> Self {
+        let mut shared = Vec::new();
+        for entry in &repository.config {
+            let (section, subsection, name) = split_key(&entry.key);
+            let general = [section, subsection.map_or(b".", |_| b".*."), name].concat();
+            let is_in = |keys: &[&str]| keys.iter().any(|key| key.as_bytes() == general);
+            let value = match entry.is_local {
+                _ if is_in(&LINE_ENDINGS) => Some(entry.value.clone()),
+                true if is_in(&PLAIN) => Some(entry.value.clone()),
+                true if is_in(&URLS) => without_credentials(&entry.value),
+                _ => None,
+            };
+            // git names a remote by its URL when it is fetched from without a name.
+            let is_named_by_url = entry.key.contains_str("://");
+            let value = value.filter(|it| !is_named_by_url && !is_secret(it));
+            shared.extend(value.map(|value| (entry.key.clone(), value)));
+        }
+        Self(shared)
+    }
+
+    pub(crate) fn add(&mut self, key: &str, value: impl ToString) {
+        self.0.push((key.into(), value.to_string().into()));
+    }
+
+    /// As the text of a configuration file.
+    pub(crate) fn to_text(&self) -> Vec<u8> {
+        let quoted = |text: &[u8]| {
+            let escaped = text.replace("\\", "\\\\").replace("\"", "\\\"").replace("\n", "\\n");
+            [b"\"", &escaped[..], b"\""].concat()
+        };
+        let mut text = Vec::new();
+        let mut last_header = Vec::new();
+        for (key, value) in &self.0 {
+            let (section, subsection, name) = split_key(key);
+            let subsection = subsection.map(|it| [b" ", &quoted(it)[..]].concat());
+            let header = [b"[", section, &subsection.unwrap_or_default(), b"]\n"].concat();
+            if header != last_header {
+                text.extend(&header);
+                last_header = header;
+            }
+            text.extend([b"\t", name, b" = ", &quoted(value), b"\n"].concat());
+        }
+        text
+    }
+}
+
+fn split_key(key: &[u8]) -> (&[u8], Option<&[u8]>, &[u8]) {
+    let (section, rest) = key.split_once_str(".").unwrap_or((key, b""));
+    match rest.rsplit_once_str(".") {
+        Some((subsection, name)) => (section, Some(subsection), name),
+        None => (section, None, rest),
+    }
+}
+
+/// A remote's address without a password, a token or a query. `None` if it is a command.
+fn without_credentials(url: &[u8]) -> Option<BString> {
+    if url.starts_with(b"ext::") {
+        return None;
+    }
+    let Some((scheme, rest)) = url.split_once_str("://") else { return Some(url.into()) };
+    // People paste passwords that have a slash in them, so the host begins after the last `@`.
+    let has_user = rest.split_str("/").next().is_some_and(|it| it.find_byteset(":@").is_some());
+    let (user, address) = rest.rsplit_once_str("@").filter(|_| has_user).unwrap_or((b"", rest));
+    let address = &address[..address.find_byteset("?#").unwrap_or(address.len())];
+    // Over HTTP, a token often stands in the place of the user's name.
+    let user = user.split_str(":").next().filter(|it| scheme.contains_str("ssh") && !it.is_empty());
+    let user = user.map(|name| [name, b"@"].concat()).unwrap_or_default();
+    Some([scheme, b"://", &user, address].concat().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_loses_its_credentials_and_nothing_else() {
+        for (url, shared) in [
+            ("https://me:secret@host.test/a.git", Some("https://host.test/a.git")),
+            ("https://secret@host.test:8443/a", Some("https://host.test:8443/a")),
+            ("https://me:se/cr@et@host.test/a", Some("https://host.test/a")),
+            ("https://host.test/a?private_token=secret#x", Some("https://host.test/a")),
+            ("hg::https://me:secret@host.test/a", Some("hg::https://host.test/a")),
+            ("ssh://git:secret@host.test/a", Some("ssh://git@host.test/a")),
+            ("https://host.test/@scope/a", Some("https://host.test/@scope/a")),
+            ("git@host.test:acme/a.git", Some("git@host.test:acme/a.git")),
+            ("../library", Some("../library")),
+            ("ext::curl -u me:secret %S", None),
+        ] {
+            assert_eq!(without_credentials(url.as_bytes()), shared.map(Into::into), "{url}");
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Paths as git has them: bytes with `/` between the names. Within a copy, its own folder is "".
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::fs::Metadata;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use bstr::{BStr, BString, ByteSlice};
+use rustix::io::Errno;
+
+use crate::Result;
+use crate::error::IoContext;
+
+pub(crate) fn to_path(path: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(path))
+}
+
+pub(crate) fn from_path(path: impl AsRef<OsStr>) -> BString {
+    path.as_ref().as_bytes().into()
+}
+
+/// Where `path`, which is relative to `root`, is on this machine.
+pub(crate) fn under(root: &Path, path: &[u8]) -> PathBuf {
+    if path.is_empty() { root.to_owned() } else { root.join(to_path(path)) }
+}
+
+pub(crate) fn join(folder: &[u8], name: &[u8]) -> BString {
+    let separator: &[u8] = if folder.is_empty() || name.is_empty() { b"" } else { b"/" };
+    [folder, separator, name].concat().into()
+}
+
+/// `path`, with a slash at its end if it is a folder's.
+pub(crate) fn marked(path: &[u8], is_folder: bool) -> BString {
+    [path, if is_folder { b"/" } else { b"" }].concat().into()
+}
+
+/// `path`, without the slash that marks a folder.
+pub(crate) fn unmarked(path: &[u8]) -> &BStr {
+    path.strip_suffix(b"/").unwrap_or(path).as_bstr()
+}
+
+/// The folders above `path`, outermost first, without "".
+pub(crate) fn parents(path: &[u8]) -> impl Iterator<Item = &BStr> {
+    path.find_iter("/").map(|end| path[..end].as_bstr())
+}
+
+pub(crate) fn parent(path: &[u8]) -> &BStr {
+    path.rsplit_once_str("/").unwrap_or_default().0.as_bstr()
+}
+
+pub(crate) fn file_name(path: &[u8]) -> &BStr {
+    path.rsplit_once_str("/").map_or(path, |(_, name)| name).as_bstr()
+}
+
+/// `path` as seen from `folder`, if it is in there.
+pub(crate) fn relative_to<'a>(path: &'a [u8], folder: &[u8]) -> Option<&'a BStr> {
+    let rest = path.strip_prefix(folder)?;
+    Some(if folder.is_empty() { rest } else { rest.strip_prefix(b"/")? }.as_bstr())
+}
+
+/// The name under which `path` goes into a folder. As for cp, `folder/.` stands for its contents.
+pub(crate) fn name_in_folder(path: &Path) -> &OsStr {
+    let is_contents = path.as_os_str().as_bytes().ends_with(b"/.");
+    path.file_name().filter(|_| !is_contents).unwrap_or(".".as_ref())
+}
+
+/// A name as the most lenient file systems compare it: without case, invisible characters or
+/// trailing dots and spaces.
+pub(crate) fn folded(name: &[u8]) -> String {
+    let is_invisible = |c: &char| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
+    let lowercase = name.to_str_lossy().to_lowercase();
+    let visible: String = lowercase.chars().filter(|c| !is_invisible(c)).collect();
+    visible.trim_end_matches(['.', ' ']).to_owned()
+}
+
+/// Whether any file system would take `name` for `.git`.
+pub(crate) fn is_dot_git(name: &[u8]) -> bool {
+    [".git", "git~1"].contains(&folded(name).as_str())
+}
+
+/// `path` without its `..` parts, for one that may not exist yet.
+pub(crate) fn normalized(path: &Path) -> PathBuf {
+    let mut normal = PathBuf::new();
+    for part in path.components() {
+        if part == Component::ParentDir {
+            normal.pop();
+        } else {
+            normal.push(part);
+        }
+    }
+    normal
+}
+
+/// The absolute form of `path`, with no link in the part of it that exists.
+pub(crate) fn resolved(path: &Path) -> Result<PathBuf> {
+    let absolute = std::path::absolute(path).reading(path)?;
+    let existing = absolute.ancestors().find(|above| above.exists()).unwrap_or(&absolute);
+    let rest = absolute.strip_prefix(existing).unwrap_or(Path::new(""));
+    Ok(normalized(&existing.canonicalize().reading(existing)?.join(rest)))
+}
+
+/// The metadata of `path` itself, which may be a link, or `None` if there is nothing.
+pub(crate) fn lstat(path: &Path) -> Result<Option<Metadata>> {
+    match path.symlink_metadata() {
+        Err(error)
+            if matches!(
+                Errno::from_io_error(&error),
+                Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)
+            ) =>
+        {
+            Ok(None)
+        }
+        found => found.map(Some).reading(path),
+    }
+}
+
+/// Whether `path` is a folder, and not a link to one.
+pub(crate) fn is_folder(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|found| found.is_dir())
+}
+
+/// Remembers which absolute paths are folders that are reached through no link.
+#[derive(Debug, Default)]
+pub(crate) struct RealFolders(HashSet<PathBuf>);
+
+impl RealFolders {
+    pub(crate) fn contains(&mut self, folder: &Path) -> bool {
+        if self.0.contains(folder) {
+            return true;
+        }
+        let is_real = self.lead_to(folder) && is_folder(folder);
+        is_real && self.0.insert(folder.to_owned())
+    }
+
+    /// Whether all that is above `path` is such a folder.
+    pub(crate) fn lead_to(&mut self, path: &Path) -> bool {
+        path.parent().is_none_or(|folder| self.contains(folder))
+    }
+
+    /// The same, once those that are missing have been made.
+    pub(crate) fn make_way_to(&mut self, path: &Path) -> Result<bool> {
+        let Some(folder) = path.parent().filter(|it| !self.contains(it)) else { return Ok(true) };
+        if !self.make_way_to(folder)? || lstat(folder)?.is_some() {
+            return Ok(false);
+        }
+        std::fs::create_dir(folder).writing(folder).map(|()| true)
+    }
+}

@@ -1,0 +1,260 @@
+//! What git makes of the folder on this machine that a copy goes into: what it tracks and ignores.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::path::Path;
+
+use bstr::{BStr, BString};
+
+use crate::git::{Git, IgnoreRules, Repository, enclosing, fields, without_repository};
+use crate::paths::{
+    RealFolders, from_path, is_folder, join, marked, parent, parents, under, unmarked,
+};
+use crate::store::Scratch;
+use crate::{Baseline, Include, Result};
+
+/// A part of the folder that has one set of ignore rules: its top, or a repository within it.
+struct Scope {
+    repository: Option<Repository>,
+    /// It runs from the scope's folder. There is none if that does not exist yet.
+    git: Option<Git>,
+    rules: IgnoreRules,
+    /// Whether a `.gitignore` that comes with the copy counts too.
+    obeys_new_rules: bool,
+}
+
+pub(super) struct Checkout<'a> {
+    pub(super) root: &'a Path,
+    baseline: &'a Baseline,
+    include: &'a Include,
+    scratch: &'a Scratch,
+    private_files: BTreeSet<BString>,
+    scopes: BTreeMap<BString, Scope>,
+    tracked: HashSet<BString>,
+    /// The folders whose `.gitignore` and `.git` have been looked for.
+    explored: HashSet<BString>,
+    /// Whether git ignores the folder itself, so that it is copied whole.
+    is_whole: bool,
+}
+
+/// The new text of each `.gitignore` that a copy changes or deletes, by its folder.
+pub(super) type NewRules = BTreeMap<BString, Option<BString>>;
+
+impl<'a> Checkout<'a> {
+    /// `was_sent` says whether the sandbox's folder began as a copy of this one.
+    pub(super) fn open(
+        root: &'a Path,
+        baseline: &'a Baseline,
+        include: &'a Include,
+        private_files: BTreeSet<BString>,
+        scratch: &'a Scratch,
+        was_sent: bool,
+    ) -> Result<Self> {
+        let repository = enclosing(root)?;
+        let rules = IgnoreRules::new(root, b"", repository.as_ref())?;
+        let is_whole = rules.ignore_base(scratch)?;
+        let mut checkout = Self {
+            root,
+            baseline,
+            include,
+            scratch,
+            private_files,
+            scopes: BTreeMap::new(),
+            tracked: HashSet::new(),
+            explored: HashSet::from([BString::default()]),
+            is_whole,
+        };
+        let obeys_new_rules = !is_whole && is_folder(root) && (was_sent || repository.is_some());
+        let rules = if is_whole { IgnoreRules::default() } else { rules };
+        checkout.add_scope(rules, repository, obeys_new_rules)?;
+        Ok(checkout)
+    }
+
+    fn add_scope(
+        &mut self,
+        rules: IgnoreRules,
+        repository: Option<Repository>,
+        obeys_new_rules: bool,
+    ) -> Result<()> {
+        let folder = under(self.root, &rules.base);
+        let git = match &repository {
+            _ if !is_folder(&folder) => None,
+            Some(repository) => Some(repository.git.clone().in_folder(&folder)),
+            None => Some(without_repository(&folder, self.scratch)?),
+        };
+        if let Some(git) = git.as_ref().filter(|_| repository.is_some()) {
+            let tracked = git.run(&["ls-files", "-z"])?;
+            self.tracked.extend(fields(&tracked).map(|path| join(&rules.base, path)));
+        }
+        self.scopes.insert(rules.base.clone(), Scope { repository, git, rules, obeys_new_rules });
+        Ok(())
+    }
+
+    /// Finds the repositories and the ignore rules on the way to each of `paths`.
+    pub(super) fn explore<'b>(&mut self, paths: impl Iterator<Item = &'b BString>) -> Result<()> {
+        let mut real = RealFolders::default();
+        for folder in paths.flat_map(|path| parents(path)) {
+            if self.explored.contains(folder) {
+                continue;
+            }
+            self.explored.insert(folder.into());
+            let local = under(self.root, folder);
+            if !real.contains(&local) {
+                continue;
+            }
+            if let Some(repository) = Repository::checked_out_at(&local)?.filter(|it| !it.is_bare) {
+                let rules = IgnoreRules::new(self.root, folder, Some(&repository))?;
+                self.add_scope(rules, Some(repository), true)?;
+                continue;
+            }
+            let base = base_of(folder, |base| self.scopes.contains_key(base)).to_owned();
+            if let Some(scope) =
+                self.scopes.get_mut(&base).filter(|_| !self.is_whole || !base.is_empty())
+            {
+                scope.rules.read_from(self.root, folder)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn repositories(&self) -> impl Iterator<Item = &Repository> {
+        self.scopes.values().filter_map(|scope| scope.repository.as_ref())
+    }
+
+    /// The repository whose working tree has its top at `top`, if it has been found.
+    pub(super) fn repository_at(&self, top: &BStr) -> Option<&Repository> {
+        let repository = self.scopes.get(top)?.repository.as_ref()?;
+        (repository.top == under(self.root, top)).then_some(repository)
+    }
+
+    pub(super) fn ignores_case(&self) -> bool {
+        let repository = self.repositories().next();
+        repository.map_or(cfg!(target_os = "macos"), |it| it.is_on("core.ignorecase"))
+    }
+
+    pub(super) fn rules(&self) -> Vec<IgnoreRules> {
+        self.scopes.values().map(|scope| scope.rules.clone()).collect()
+    }
+
+    /// Whether no ignore rule is about `path`, which ends with `/` if it is a folder.
+    fn is_exempt(&self, path: &BStr) -> bool {
+        let name = unmarked(path);
+        self.tracked.contains(name)
+            || self.baseline.files.get(name).is_some_and(|copied| copied.is_shared)
+            || self.include.matches(name, name != path)
+    }
+
+    /// Those of `paths` that git ignores here, or did when the folder was sent. A folder ends with `/`.
+    pub(super) fn ignored(&mut self, paths: &BTreeSet<BString>) -> Result<HashSet<BString>> {
+        self.explore(paths.iter())?;
+        let mut ignored = self.ignored_by(&self.rules(), paths)?;
+        ignored.extend(self.ignored_by(&self.baseline.ignore_rules, paths)?);
+        let is_private =
+            |path: &&BString| self.private_files.contains(&from_path(under(self.root, path)));
+        let private = paths.iter().filter(|_| !self.private_files.is_empty()).filter(is_private);
+        ignored.extend(private.filter(|path| !self.is_exempt(path.as_ref())).cloned());
+        Ok(ignored)
+    }
+
+    /// Those of `paths` that git would ignore once the copy has changed its rules.
+    pub(super) fn ignored_afterwards(
+        &self,
+        new: &NewRules,
+        paths: &BTreeSet<BString>,
+    ) -> Result<HashSet<BString>> {
+        if new.is_empty() {
+            return Ok(HashSet::new());
+        }
+        let rules = Vec::from_iter(self.scopes.values().map(|scope| self.changed(scope, new)));
+        self.ignored_by(&rules, paths)
+    }
+
+    /// The files here that git ignores now, and would not once the copy has changed its rules.
+    pub(super) fn exposed(&mut self, new: &NewRules) -> Result<Vec<BString>> {
+        let mut hidden = BTreeSet::new();
+        for scope in self.scopes.values().filter(|scope| self.changed(scope, new) != scope.rules) {
+            let words = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard"];
+            let listed = scope.git.as_ref().map(|git| git.run(&words)).transpose()?;
+            hidden.extend(
+                fields(&listed.unwrap_or_default()).map(|path| join(&scope.rules.base, path)),
+            );
+        }
+        self.explore(hidden.iter())?;
+        let still_hidden = self.ignored_afterwards(new, &hidden)?;
+        hidden.retain(|path| !still_hidden.contains(path) && !self.is_exempt(path.as_ref()));
+        Ok(hidden.iter().map(|path| unmarked(path).into()).collect())
+    }
+
+    fn changed(&self, scope: &Scope, new: &NewRules) -> IgnoreRules {
+        let mut rules = scope.rules.clone();
+        for (folder, text) in new.iter().filter(|_| scope.obeys_new_rules) {
+            let file = join(folder, b".gitignore");
+            if base_of(file.as_ref(), |base| self.scopes.contains_key(base)) == rules.base {
+                rules.set(folder, text.clone());
+            }
+        }
+        rules
+    }
+
+    /// A path is judged by the innermost rules, unless their whole repository is ignored.
+    fn ignored_by(
+        &self,
+        all: &[IgnoreRules],
+        paths: &BTreeSet<BString>,
+    ) -> Result<HashSet<BString>> {
+        let all: BTreeMap<&BStr, _> =
+            all.iter().map(|rules| (rules.base.as_ref(), rules)).collect();
+        let bases =
+            Vec::from_iter(all.keys().filter(|it| !it.is_empty()).map(|it| marked(it, true)));
+        let mut questions = BTreeMap::<&BStr, Vec<&BString>>::new();
+        for path in paths.iter().chain(&bases).filter(|path| !self.is_exempt(path.as_ref())) {
+            let base = base_of(unmarked(path), |base| all.contains_key(base));
+            questions.entry(base).or_default().push(path);
+        }
+        let mut ignored = HashSet::new();
+        for (base, paths) in questions {
+            let is_in_ignored = parents(&marked(base, true))
+                .any(|it| ignored.contains(&marked(it, true)) && all.contains_key(it));
+            if is_in_ignored {
+                ignored.extend(paths.into_iter().cloned());
+            } else if let Some(rules) = all.get(base) {
+                ignored.extend(rules.ignored(paths.into_iter(), self.scratch)?);
+            }
+        }
+        ignored.retain(|path| paths.contains(path));
+        Ok(ignored)
+    }
+
+    /// Those of `paths`, which exist here, whose present content is in no commit.
+    pub(super) fn uncommitted(&self, paths: &[BString]) -> Result<BTreeSet<BString>> {
+        let mut edited = HashSet::new();
+        for repository in self.repositories().filter(|_| !paths.is_empty() && is_folder(self.root))
+        {
+            let git = repository.git.clone().with("GIT_OPTIONAL_LOCKS", "0");
+            let git =
+                if repository.top.starts_with(self.root) { git } else { git.in_folder(self.root) };
+            let words =
+                ["status", "--porcelain", "-z", "-uno", "--no-renames", "--ignore-submodules", "."];
+            // In a partial clone git may be unable to say. Only a warning depends on it.
+            for line in fields(&git.run(&words).unwrap_or_default()) {
+                let file = under(&repository.top, line.get(3..).unwrap_or_default());
+                edited.extend(file.strip_prefix(self.root).ok().map(from_path));
+            }
+        }
+        let is_uncommitted =
+            |path: &&BString| !self.tracked.contains(*path) || edited.contains(*path);
+        Ok(paths.iter().filter(is_uncommitted).cloned().collect())
+    }
+
+    pub(super) fn tracked(&self) -> impl Iterator<Item = &BString> {
+        self.tracked.iter()
+    }
+}
+
+/// The innermost folder above `path` that is a base, or else "".
+fn base_of(path: &BStr, is_base: impl Fn(&BStr) -> bool) -> &BStr {
+    let mut folder = parent(path);
+    while !folder.is_empty() && !is_base(folder) {
+        folder = parent(folder);
+    }
+    folder
+}

@@ -1,0 +1,116 @@
+//! What a sandbox says of its repositories.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::io::BufRead;
+
+use bstr::{BString, ByteSlice};
+
+use crate::git::{Head, Oid, is_oid};
+use crate::paths::{join, to_path};
+use crate::sandbox::{Script, cut_short, read_field};
+use crate::{Error, Result, Sandbox};
+
+const REFS: &str = include_str!("../../../inside/refs.sh");
+const MAX_BRANCHES: usize = 10_000;
+const MAX_BYTES: usize = 128 << 20;
+
+/// One repository. Every id is in hex, and every name starts with `refs/`.
+#[derive(Debug, Default)]
+pub(super) struct Description {
+    pub(super) object_format: String,
+    pub(super) head: Head,
+    pub(super) refs: BTreeMap<BString, Oid>,
+    pub(super) stashes: Vec<Oid>,
+    /// The commits on which `HEAD` or a branch has been.
+    pub(super) reflog: BTreeSet<Oid>,
+    pub(super) shallow: BTreeSet<Oid>,
+    pub(super) is_partial: bool,
+    /// The patterns of a sparse checkout.
+    pub(super) sparse: Vec<BString>,
+    pub(super) lfs_dir: BString,
+    pub(super) lfs_objects: BTreeSet<String>,
+}
+
+pub(super) enum Found {
+    Repository(Box<Description>),
+    /// It may have commits, but git cannot read it.
+    Damaged,
+    /// It is only called `.git`, as some projects' test files are.
+    Nothing,
+}
+
+/// Describes the repository at each of `places` in `folder`.
+pub(super) fn describe(
+    sandbox: &dyn Sandbox,
+    folder: &[u8],
+    places: &[&BString],
+) -> Result<Vec<Found>> {
+    if places.is_empty() {
+        return Ok(Vec::new());
+    }
+    let input = Vec::from_iter(
+        places.iter().flat_map(|place| [join(b".", place).into(), vec![0]].concat()),
+    );
+    let script = Script { source: REFS, arguments: &[OsStr::new(to_path(folder))], as_root: false };
+    script.ask(sandbox, &input, |from| {
+        let mut bytes = 0;
+        places.iter().map(|_| read(from, &mut bytes)).collect()
+    })
+}
+
+fn read(from: &mut dyn BufRead, bytes: &mut usize) -> Result<Found> {
+    let mut it = Description::default();
+    let mut branches = 0;
+    loop {
+        let line = read_field(from, b'\n')?.ok_or_else(cut_short)?;
+        // Each line costs memory of its own, however short it is.
+        *bytes += line.len().max(64);
+        if *bytes > MAX_BYTES {
+            return Err(Error::Unacceptable("more than 128 MiB of refs"));
+        }
+        let (word, rest) = line.split_once_str(" ").unwrap_or((&line, b""));
+        match word {
+            b"format" if rest == b"sha1" || rest == b"sha256" => it.object_format = text(rest),
+            b"branch" => {
+                it.head.branch = Some(name(rest)?).filter(|it| it.starts_with(b"refs/heads/"))
+            }
+            b"commit" => it.head.commit = Some(oid(rest)?),
+            b"ref" => {
+                let (target, full_name) = rest.split_once_str(" ").unwrap_or_default();
+                branches += usize::from(full_name.starts_with(b"refs/heads/"));
+                if branches > MAX_BRANCHES {
+                    return Err(Error::Unacceptable("a repository with more than 10,000 branches"));
+                }
+                it.refs.insert(name(full_name)?, oid(target)?);
+            }
+            b"stash" => it.stashes.push(oid(rest)?),
+            b"reflog" if is_oid(rest) => drop(it.reflog.insert(text(rest))),
+            b"shallow" => drop(it.shallow.insert(oid(rest)?)),
+            b"partial" => it.is_partial = true,
+            b"sparse" => it.sparse.push(rest.into()),
+            b"lfs-dir" => it.lfs_dir = rest.into(),
+            b"lfs" if is_oid(rest) => drop(it.lfs_objects.insert(text(rest))),
+            b"end" if rest == b"0" && !it.object_format.is_empty() => {
+                return Ok(Found::Repository(it.into()));
+            }
+            b"end" => return Ok(Found::Damaged),
+            b"absent" => return Ok(Found::Nothing),
+            _ => {}
+        }
+    }
+}
+
+fn text(bytes: &[u8]) -> String {
+    bytes.to_str_lossy().into_owned()
+}
+
+fn oid(bytes: &[u8]) -> Result<Oid> {
+    is_oid(bytes).then(|| text(bytes)).ok_or(Error::Unacceptable("an object id that is not one"))
+}
+
+/// git checks the rest of a name's form before it makes a ref.
+fn name(bytes: &[u8]) -> Result<BString> {
+    let is_plain = bytes.starts_with(b"refs/") && bytes.iter().all(|byte| *byte > b' ');
+    is_plain.then(|| bytes.into()).ok_or(Error::Unacceptable("a ref's name that is not one"))
+}

@@ -1,0 +1,142 @@
+//! Bringing a sandbox's objects into a repository here. As with `git fetch`, they change nothing
+//! until a ref leads to them.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::OsStr;
+use std::fs;
+use std::path::Path;
+
+use bstr::{BString, ByteSlice};
+use data_encoding::HEXLOWER;
+
+use super::description::Description;
+use crate::content::Content;
+use crate::error::IoContext;
+use crate::git::{Oid, Repository, lfs_object_path, lines, reachable_lfs_objects};
+use crate::paths::{join, to_path};
+use crate::receive::download::{fetch_files, stage};
+use crate::sandbox::{Counted, Script};
+use crate::store::{Scratch, check_room, size_of_tree};
+use crate::undo::install;
+use crate::{Result, Transfer};
+
+const PACK: &str = include_str!("../../../inside/pack.sh");
+/// So many of the newest commits here are named, in case the sandbox knows none of the refs' own.
+const RECENT: &str = "--max-count=1000";
+
+pub(super) struct Fetch<'a> {
+    pub(super) transfer: &'a Transfer<'a>,
+    pub(super) scratch: &'a Scratch,
+    /// The sandbox's folder, and the place of the repository's git folder in it.
+    pub(super) folder: &'a BString,
+    pub(super) place: &'a BString,
+    pub(super) theirs: &'a Description,
+    pub(super) repository: &'a Repository,
+}
+
+impl Fetch<'_> {
+    /// Gets all that `wanted` leads to. `known` are commits that both sides may have.
+    pub(super) fn objects<'a>(
+        &self,
+        wanted: &BTreeSet<Oid>,
+        known: impl Iterator<Item = &'a Oid>,
+    ) -> Result<()> {
+        let git = &self.repository.git;
+        if !self.is_complete(wanted) {
+            let boundary_before = git.existing(self.theirs.shallow.iter())?;
+            let mut have = BTreeSet::from_iter(git.existing(known)?);
+            let recent = git.run(&["rev-list", "--all", RECENT])?;
+            have.extend(recent.lines().map(|oid| oid.to_str_lossy().into_owned()));
+            self.download(wanted, &have)?;
+            // The sandbox may cut off only history that has just come, never any that was here.
+            let mut boundary = git.existing(self.theirs.shallow.iter())?;
+            boundary.retain(|oid| !boundary_before.contains(oid));
+            if !boundary.is_empty() && !self.is_complete(wanted) {
+                self.extend_boundary(boundary)?;
+            }
+        }
+        self.lfs_objects(&self.new_objects(wanted)?)
+    }
+
+    fn is_complete(&self, wanted: &BTreeSet<Oid>) -> bool {
+        let has_tips =
+            self.repository.git.existing(wanted.iter()).is_ok_and(|it| it.len() == wanted.len());
+        has_tips && self.new_objects(wanted).is_ok()
+    }
+
+    /// What `wanted` leads to and no ref does. It fails if any of that is missing.
+    fn new_objects(&self, wanted: &BTreeSet<Oid>) -> Result<Vec<u8>> {
+        let missing =
+            if self.repository.is_partial() { "--missing=allow-any" } else { "--missing=error" };
+        let words =
+            ["rev-list", "--objects", "--no-object-names", missing, "--stdin", "--not", "--all"];
+        self.repository.git.feed(&words, &lines(wanted))
+    }
+
+    fn download(&self, wanted: &BTreeSet<Oid>, have: &BTreeSet<Oid>) -> Result<()> {
+        let mut boundary = self.repository.shallow_commits();
+        if !boundary.is_empty() {
+            boundary.extend(self.theirs.shallow.iter().cloned());
+        }
+        let excluded = have.iter().map(|oid| format!("^{oid}"));
+        let input =
+            lines([boundary.join(" ")].into_iter().chain(wanted.iter().cloned()).chain(excluded));
+        let place = join(b".", self.place);
+        let arguments = [OsStr::new(to_path(self.folder)), OsStr::new(to_path(&place))];
+        let script = Script { source: PACK, arguments: &arguments, as_root: false };
+        let folder = self.scratch.folder()?;
+        let pack = folder.join("new.pack");
+        script.ask(self.transfer.sandbox, &input, |from| {
+            stage(Counted(from, self.transfer.progress), 0o444, pack.clone())
+        })?;
+        let name = self.repository.git.run(&["index-pack".as_ref(), pack.as_os_str()])?;
+        let mut parts = vec!["pack"];
+        if self.repository.is_partial() {
+            fs::write(pack.with_extension("promisor"), "").writing(&folder)?;
+            parts.push("promisor");
+        }
+        let packs = self.repository.common_dir.join("objects/pack");
+        check_room(&packs, size_of_tree(&folder))?;
+        fs::create_dir_all(&packs).writing(&packs)?;
+        // git sees a pack once it has an index.
+        for part in parts.into_iter().chain(["idx"]) {
+            let place = packs.join(format!("pack-{}.{part}", name.trim_ascii().as_bstr()));
+            install(&pack.with_extension(part), &place)?;
+        }
+        Ok(())
+    }
+
+    fn extend_boundary(&self, commits: Vec<Oid>) -> Result<()> {
+        let draft = self.scratch.folder()?.join("shallow");
+        let all = BTreeSet::from_iter(self.repository.shallow_commits().into_iter().chain(commits));
+        fs::write(&draft, lines(all)).writing(&draft)?;
+        install(&draft, &self.repository.common_dir.join("shallow"))
+    }
+
+    /// Gets the large files that `objects` point to, if the sandbox has them and this machine does not.
+    fn lfs_objects(&self, objects: &[u8]) -> Result<()> {
+        let store = self.repository.lfs_dir();
+        let is_missing = |oid: &&String| !store.join(lfs_object_path(oid)).exists();
+        let offered =
+            BTreeSet::from_iter(self.theirs.lfs_objects.iter().filter(is_missing).cloned());
+        if offered.is_empty() {
+            return Ok(());
+        }
+        let needed = reachable_lfs_objects(&self.repository.git, objects)?;
+        let wanted = offered.intersection(&needed).map(|oid| (lfs_object_path(oid).into(), oid));
+        let from = to_path(&self.theirs.lfs_dir);
+        let from: &Path = &to_path(self.folder).join(from);
+        for (oid, staged) in
+            fetch_files(self.transfer, from, HashMap::from_iter(wanted), self.scratch.path())?
+        {
+            if matches!(&staged.content, Content::File { hash, .. } if HEXLOWER.encode(hash) == *oid)
+            {
+                let place = store.join(lfs_object_path(oid));
+                check_room(&store, size_of_tree(&staged.file))?;
+                place.parent().map_or(Ok(()), fs::create_dir_all).writing(&place)?;
+                install(&staged.file, &place)?;
+            }
+        }
+        Ok(())
+    }
+}

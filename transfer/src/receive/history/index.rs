@@ -1,0 +1,52 @@
+//! Deciding how the index follows `HEAD`. The sandbox's own index is never taken, since it could hide
+//! a changed file from `git status`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bstr::{BStr, BString, ByteSlice};
+
+use crate::Result;
+use crate::git::{IndexEntry, Oid, Repository, fields};
+use crate::undo::{IndexChange, Sides};
+
+/// The changes for a move from the commit `before` to `after`. What the user has staged at other
+/// paths stays. A path for which `is_absent` holds is marked as left out of a sparse checkout.
+pub(super) fn follow(
+    repository: &Repository,
+    before: Option<&Oid>,
+    after: Option<&Oid>,
+    is_absent: impl Fn(&BStr) -> bool,
+) -> Result<Vec<IndexChange>> {
+    if before == after || repository.is_bare {
+        return Ok(Vec::new());
+    }
+    let old = tree(repository, before)?;
+    let new = tree(repository, after)?;
+    let index = repository.index()?;
+    let is_sparse = repository.is_on("core.sparsecheckout");
+    let unmerged =
+        index.iter().filter(|(_, entries)| entries.iter().any(|it| !it.fields.ends_with(" 0")));
+    let differing = old.keys().chain(new.keys()).filter(|path| old.get(*path) != new.get(*path));
+    let paths = BTreeSet::from_iter(differing.chain(unmerged.map(|(path, _)| path)));
+    let change = |path: &BString| {
+        let is_skipped = is_sparse && is_absent(path.as_ref());
+        let after = new.get(path).map(|fields| IndexEntry { fields: fields.clone(), is_skipped });
+        let before = index.get(path).cloned().unwrap_or_default();
+        IndexChange { path: path.clone(), entries: Sides { before, after: Vec::from_iter(after) } }
+    };
+    Ok(paths.into_iter().map(change).collect())
+}
+
+/// Each path of a commit, with the fields of its entry in an index.
+fn tree(repository: &Repository, commit: Option<&Oid>) -> Result<BTreeMap<BString, String>> {
+    let Some(commit) = commit else { return Ok(BTreeMap::new()) };
+    let listed = repository.git.run(&["ls-tree", "-r", "-z", "--full-tree", commit])?;
+    let entry = |line: &BStr| {
+        let (about, path) = line.split_once_str("\t")?;
+        let [mode, _, oid] = Vec::from_iter(about.to_str().ok()?.split(' '))[..] else {
+            return None;
+        };
+        Some((path.into(), format!("{mode} {oid} 0")))
+    };
+    Ok(fields(&listed).filter_map(entry).collect())
+}

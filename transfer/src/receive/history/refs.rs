@@ -1,0 +1,277 @@
+//! Deciding where a sandbox's commits go. A branch is made or moved forward, never deleted or
+//! rewound, and whatever has no branch goes under `refs/umbra/`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bstr::{BStr, BString, ByteSlice};
+
+use super::description::Description;
+use crate::Result;
+use crate::baseline::CopiedRepository;
+use crate::git::{Git, Head, Oid, Ref, is_oid, lines};
+use crate::paths::parents;
+use crate::receive::Mode;
+use crate::receive::report::HistoryEvent;
+use crate::undo::{RefChange, Sides};
+
+const BRANCHES: &str = "refs/heads/";
+/// The refs that a new repository takes as they are.
+const CLONED: [&str; 4] = [BRANCHES, "refs/tags/", "refs/remotes/", "refs/notes/"];
+
+pub(super) struct RefPlanner<'a> {
+    pub(super) git: &'a Git,
+    pub(super) mode: Mode,
+    /// The sandbox's name.
+    pub(super) label: &'a str,
+    pub(super) theirs: &'a Description,
+    pub(super) sent: Option<&'a CopiedRepository>,
+    pub(super) head: &'a Head,
+    /// The refs here, with the changes that are planned so far.
+    pub(super) refs: &'a mut BTreeMap<BString, Ref>,
+    pub(super) changes: Vec<RefChange>,
+    pub(super) events: Vec<HistoryEvent>,
+}
+
+impl<'a> RefPlanner<'a> {
+    /// The sandbox's refs that it has changed, and that differ from those here.
+    fn changed_refs(&self) -> Vec<(&'a BString, &'a Oid)> {
+        let is_changed = |(name, oid): &(&BString, &Oid)| {
+            self.sent.and_then(|sent| sent.refs.get(*name)) != Some(oid)
+                && self.refs.get(*name).is_none_or(|mine| mine.oid != **oid)
+                && !name.starts_with(b"refs/remotes/")
+                && *name != "refs/stash"
+        };
+        self.theirs.refs.iter().filter(is_changed).collect()
+    }
+
+    /// The commits on which the sandbox's `HEAD` and branches have been, but for those that were sent.
+    fn visited(&self) -> BTreeSet<&'a Oid> {
+        let sent = self.sent.iter().flat_map(|sent| sent.refs.values().chain(&sent.head.commit));
+        let sent = BTreeSet::from_iter(sent);
+        let visited = self.theirs.reflog.iter().chain(&self.theirs.head.commit);
+        visited.filter(|oid| !sent.contains(oid)).collect()
+    }
+
+    /// The objects that the plan will need.
+    pub(super) fn wanted(&self) -> BTreeSet<Oid> {
+        let changed = self.changed_refs().into_iter().map(|(_, oid)| oid);
+        changed.chain(&self.theirs.stashes).chain(self.visited()).cloned().collect()
+    }
+
+    /// Plans for a repository that is new, and gives its `HEAD`.
+    pub(super) fn plan_clone(&mut self, is_bare: bool) -> Result<Head> {
+        for (name, oid) in self.theirs.refs.iter().filter(|(name, _)| *name != "refs/stash") {
+            let is_cloned = CLONED.iter().any(|start| name.starts_with_str(start));
+            if is_cloned || (is_bare && !name.starts_with(b"refs/replace/")) {
+                self.set(name.as_ref(), oid);
+            } else {
+                self.save(&name["refs/".len()..], oid);
+            }
+        }
+        let Head { branch, commit } = self.theirs.head.clone();
+        let commit = branch.as_ref().map_or(commit, |it| self.theirs.refs.get(it).cloned());
+        let head = if branch.is_none() && commit.is_none() {
+            self.head.clone()
+        } else {
+            Head { branch, commit }
+        };
+        self.save_the_rest(head.commit.as_ref())?;
+        Ok(head)
+    }
+
+    /// Plans for a repository that exists, and gives its new `HEAD`.
+    pub(super) fn plan_update(&mut self, is_bare: bool) -> Result<Head> {
+        let theirs = &self.theirs.head;
+        // Whether the branch that is checked out here may move depends on where `HEAD` goes.
+        let (current, others): (Vec<_>, Vec<_>) = self
+            .changed_refs()
+            .into_iter()
+            .partition(|(name, _)| self.head.branch.as_ref() == Some(name));
+        for (name, oid) in others {
+            if name.starts_with_str(BRANCHES) {
+                let is_in_use = self.refs.get(name).is_some_and(|it| it.is_checked_out);
+                self.update_branch(name.as_ref(), oid, !is_in_use)?;
+            } else {
+                let saved = self.save(&name["refs/".len()..], oid);
+                self.events.extend(saved.map(|name| HistoryEvent::Saved { name }));
+            }
+        }
+        let follows = !is_bare && self.may_follow()?;
+        for (name, oid) in current {
+            self.update_branch(
+                name.as_ref(),
+                oid,
+                is_bare || follows || theirs.branch == self.head.branch,
+            )?;
+        }
+        let place =
+            || theirs.branch.clone().or(theirs.commit.clone().map(Into::into)).unwrap_or_default();
+        let has_moved =
+            self.mode == Mode::Replace || self.sent.is_none_or(|sent| sent.head != *theirs);
+        let is_elsewhere =
+            theirs.branch != self.head.branch || (theirs.branch.is_none() && theirs != self.head);
+        if follows {
+            self.events.push(HistoryEvent::Switched { to: place() });
+        } else if is_elsewhere && has_moved && !is_bare {
+            self.events.push(HistoryEvent::Stayed { theirs: place() });
+        }
+        self.save_the_rest(None)?;
+        Ok(match &self.head.branch {
+            _ if follows => theirs.clone(),
+            Some(branch) => {
+                Head { commit: self.refs.get(branch).map(|it| it.oid.clone()), ..self.head.clone() }
+            }
+            None => self.head.clone(),
+        })
+    }
+
+    fn update_branch(&mut self, name: &BStr, oid: &Oid, may_move: bool) -> Result<()> {
+        let moves = match self.refs.get(name) {
+            None => may_move && self.is_free(name) && !self.would_shadow(name),
+            Some(mine) if self.git.is_ancestor(oid, &mine.oid)? => return Ok(()),
+            Some(mine) => {
+                may_move
+                    && mine.target.is_none()
+                    && self.git.is_ancestor(&mine.oid, oid)?
+                    && !self.was_rewound(name, mine)?
+            }
+        };
+        if moves {
+            self.set(name, oid);
+            self.events.push(HistoryEvent::Branch { name: name.into() });
+            return Ok(());
+        }
+        let aside = match self.refs.contains_key(name) {
+            true => self.first_free(oid, |suffix| {
+                [name.as_bytes(), b".sandbox", suffix.as_bytes()].concat()
+            }),
+            false => self.save(&name["refs/".len()..], oid),
+        };
+        self.events.extend(aside.map(|aside| HistoryEvent::Diverged { name: name.into(), aside }));
+        Ok(())
+    }
+
+    /// Whether the user has dropped commits from the branch since it was sent.
+    fn was_rewound(&self, name: &BStr, mine: &Ref) -> Result<bool> {
+        match self.sent.and_then(|sent| sent.refs.get(name)) {
+            Some(sent) if *sent != mine.oid => {
+                Ok(!self.git.is_ancestor(sent, &mine.oid).unwrap_or(false))
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// Whether git would take the branch for something else that the user names, such as `origin/main`.
+    fn would_shadow(&self, name: &BStr) -> bool {
+        let short = &name[BRANCHES.len()..];
+        let first = short.split_str("/").next().unwrap_or_default();
+        let remote = [b"refs/remotes/", first, b"/"].concat();
+        short.starts_with(b"-")
+            || is_oid(short)
+            || short.ends_with(b"HEAD")
+            || [&b"refs"[..], b"heads", b"tags", b"remotes"].contains(&first)
+            || self.refs.contains_key([b"refs/remotes/", short.as_bytes()].concat().as_bstr())
+            || (short == first && self.has_below(&remote))
+    }
+
+    /// Whether `HEAD` goes where the sandbox's is. It does so only if the user has left it alone.
+    fn may_follow(&self) -> Result<bool> {
+        let theirs = &self.theirs.head;
+        let Some(commit) = theirs.commit.as_ref().filter(|_| theirs != self.head) else {
+            return Ok(false);
+        };
+        let is_untouched =
+            self.mode == Mode::Merge && self.sent.is_some_and(|sent| sent.head == *self.head);
+        let is_ready = match &theirs.branch {
+            Some(branch) => {
+                self.refs.get(branch).is_some_and(|it| it.oid == *commit && !it.is_checked_out)
+            }
+            None => self.head.branch.is_none(),
+        };
+        let Some(mine) = self.head.commit.as_ref().filter(|_| is_ready) else {
+            return Ok(is_ready && is_untouched && theirs.branch != self.head.branch);
+        };
+        let is_ahead = self.git.is_ancestor(mine, commit)?;
+        if !is_untouched {
+            return Ok(is_ahead && theirs.branch.is_none());
+        }
+        let is_related = is_ahead || self.git.ask(&["merge-base", mine, commit], b"")?.is_some();
+        let holders = || self.git.run(&["for-each-ref", "--count=1", "--contains", mine]);
+        Ok(is_related && (is_ahead || self.head.branch.is_some() || !holders()?.is_empty()))
+    }
+
+    /// Saves the stashes, and the commits that no ref and not `head` would lead to.
+    fn save_the_rest(&mut self, head: Option<&Oid>) -> Result<()> {
+        let mut tips = Vec::from_iter(self.theirs.stashes.iter().map(|oid| ("stash", oid.clone())));
+        let visited = self.visited();
+        if !visited.is_empty() {
+            let planned = self.refs.values().map(|it| &it.oid);
+            // What the sandbox has only fetched is not its work.
+            let fetched =
+                self.theirs.refs.iter().filter(|(name, _)| name.starts_with(b"refs/remotes/"));
+            let fetched =
+                fetched.map(|(_, oid)| oid).filter(|oid| !self.theirs.reflog.contains(*oid));
+            let held = planned
+                .chain(fetched)
+                .chain(&self.theirs.stashes)
+                .chain(head)
+                .map(|oid| format!("^{oid}"));
+            let input = lines(visited.iter().map(|oid| oid.to_string()).chain(held));
+            let loose =
+                self.git.feed(&["rev-list", "--ignore-missing", "--parents", "--stdin"], &input)?;
+            let parents =
+                BTreeSet::from_iter(loose.lines().flat_map(|line| line.split_str(" ").skip(1)));
+            let commits = loose.lines().filter_map(|line| line.split_str(" ").next());
+            let last = commits.filter(|commit| !parents.contains(commit));
+            tips.extend(last.map(|commit| ("detached", commit.to_str_lossy().into_owned())));
+        }
+        for (kind, oid) in tips {
+            let saved = self.save(format!("{kind}/{}", &oid[..12]).as_bytes(), &oid);
+            self.events.extend(saved.map(|name| HistoryEvent::Saved { name }));
+        }
+        Ok(())
+    }
+
+    /// Puts `oid` under `refs/umbra/`. Gives the ref, unless an earlier copy has made it.
+    fn save(&mut self, name: &[u8], oid: &Oid) -> Option<BString> {
+        let label = self.label;
+        self.first_free(oid, |suffix| {
+            [format!("refs/umbra/{label}{suffix}/").as_bytes(), name].concat()
+        })
+    }
+
+    fn first_free(&mut self, oid: &Oid, name_with: impl Fn(&str) -> Vec<u8>) -> Option<BString> {
+        let suffixes =
+            (1..).map(|number| if number == 1 { String::new() } else { format!("-{number}") });
+        let mut names = suffixes.map(|suffix| BString::from(name_with(&suffix)));
+        let has_it = |name: &BString| self.refs.get(name).is_some_and(|it| it.oid == *oid);
+        let name = names
+            .find(|name| has_it(name) || self.is_free(name.as_ref()))
+            .filter(|it| !has_it(it))?;
+        self.set(name.as_ref(), oid);
+        Some(name)
+    }
+
+    /// git cannot have both `a` and `a/b`.
+    fn is_free(&self, name: &BStr) -> bool {
+        // A ref called `refs/umbra` would leave no name free.
+        let above = parents(name).skip(2);
+        !above.chain([name]).any(|it| self.refs.contains_key(it))
+            && !self.has_below(&[name.as_bytes(), b"/"].concat())
+    }
+
+    fn has_below(&self, folder: &[u8]) -> bool {
+        self.refs
+            .range(BString::from(folder)..)
+            .next()
+            .is_some_and(|(name, _)| name.starts_with(folder))
+    }
+
+    fn set(&mut self, name: &BStr, oid: &Oid) {
+        let is_checked_out = self.refs.get(name).is_some_and(|it| it.is_checked_out);
+        let before =
+            self.refs.insert(name.into(), Ref { oid: oid.clone(), target: None, is_checked_out });
+        let oid = Sides { before: before.map(|it| it.oid), after: Some(oid.clone()) };
+        self.changes.push(RefChange { name: name.into(), oid });
+    }
+}

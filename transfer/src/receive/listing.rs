@@ -1,0 +1,145 @@
+//! What a sandbox says that a folder holds.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io::BufRead;
+
+use bstr::{BString, ByteSlice};
+
+use crate::content::Stamp;
+use crate::paths::{file_name, join, parent, parents};
+use crate::sandbox::{cut_short, read_field};
+use crate::{Baseline, Error, Result};
+
+const MAX_ENTRIES: usize = 5_000_000;
+const MAX_BYTES: usize = 512 << 20;
+const MAX_REPOSITORIES: usize = 1000;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) enum Kind {
+    Folder,
+    Link {
+        target: BString,
+    },
+    File {
+        size: u64,
+        stamp: Stamp,
+    },
+    /// A socket, a device or a FIFO.
+    Special,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Listing {
+    /// The folder's absolute path in the sandbox.
+    pub(super) folder: BString,
+    /// No path has an empty, `.` or `..` part, and the parent of each is a listed folder.
+    pub(super) entries: BTreeMap<BString, Kind>,
+    /// The place of each repository's git folder, by the repository's own folder.
+    pub(super) repositories: BTreeMap<BString, BString>,
+    /// How the sandbox spells the paths that have been renamed by `fold_case`.
+    pub(super) spellings: HashMap<BString, BString>,
+}
+
+/// Bounds the memory that a listing takes.
+#[derive(Debug, Default)]
+pub(crate) struct ListingBudget {
+    entries: usize,
+    bytes: usize,
+}
+
+impl ListingBudget {
+    pub(crate) fn spend(&mut self, bytes: usize) -> Result<()> {
+        self.entries += 1;
+        self.bytes += bytes;
+        match self.entries <= MAX_ENTRIES && self.bytes <= MAX_BYTES {
+            true => Ok(()),
+            false => {
+                Err(Error::Unacceptable("more than 5 million files, or 512 MiB of their names"))
+            }
+        }
+    }
+}
+
+impl Listing {
+    /// Reads what `inside/list.sh` prints after the word `folder`.
+    pub(super) fn read(from: &mut dyn BufRead) -> Result<Self> {
+        let folder = read_field(from, 0)?.ok_or_else(cut_short)?.into();
+        let mut listing = Self { folder, ..Self::default() };
+        let mut budget = ListingBudget::default();
+        while let Some(kind) = read_field(from, 0)? {
+            let mut next = || read_field(from, 0)?.ok_or_else(cut_short);
+            let stamp = next()?;
+            let path = BString::from(next()?);
+            let target = BString::from(next()?);
+            budget.spend(path.len() + target.len())?;
+            let size =
+                stamp.split_str(" ").nth(1).and_then(|size| size.to_str().ok()?.parse().ok());
+            let kind = match (kind.first(), size) {
+                (Some(b'd'), _) => Kind::Folder,
+                (Some(b'l'), _) if !target.is_empty() => Kind::Link { target },
+                (Some(b'f'), Some(size)) => Kind::File { size, stamp: Stamp::of_text(&stamp) },
+                _ => Kind::Special,
+            };
+            listing.add(path, kind)?;
+        }
+        Ok(listing)
+    }
+
+    fn add(&mut self, path: BString, kind: Kind) -> Result<()> {
+        let folder = parent(&path);
+        let is_in_a_folder = match folder.is_empty() {
+            true => !path.starts_with(b"/"),
+            false => self.entries.get(folder) == Some(&Kind::Folder),
+        };
+        let is_name = !matches!(file_name(&path).as_bytes(), b"" | b"." | b"..");
+        if !is_in_a_folder || !is_name || self.entries.contains_key(&path) {
+            return Err(Error::Unacceptable(
+                "a path that is outside the folder, or is there twice",
+            ));
+        }
+        if file_name(&path) != ".git" {
+            self.entries.insert(path, kind);
+        } else if self.repositories.len() < MAX_REPOSITORIES {
+            self.repositories.insert(folder.into(), path);
+        } else {
+            return Err(Error::Unacceptable("more than 1,000 repositories"));
+        }
+        Ok(())
+    }
+
+    /// Takes the folder `top` for a bare repository if it looks like one, and no longer for files.
+    pub(super) fn find_bare_repository(&mut self, top: &BString) {
+        let has = |name: &str| self.entries.contains_key(&join(top, name.as_bytes()));
+        if ["HEAD", "objects", "refs"].into_iter().all(has) && !self.repositories.contains_key(top)
+        {
+            let is_inside = |path: &BString| top.is_empty() || parents(path).any(|it| it == top);
+            self.entries.retain(|path, _| !is_inside(path));
+            self.repositories.retain(|path, _| !is_inside(path));
+            self.repositories.insert(top.clone(), top.clone());
+        }
+    }
+
+    /// For a file system that ignores case. A file that was only renamed from `Name` to `name` keeps
+    /// its old name, or it would be deleted. Gives the files whose names another has taken.
+    pub(super) fn fold_case(&mut self, baseline: &Baseline) -> BTreeSet<BString> {
+        let gone = baseline.files.keys().filter(|path| !self.entries.contains_key(*path));
+        let mut gone: HashMap<_, _> =
+            gone.map(|path| (path.to_str_lossy().to_lowercase(), path)).collect();
+        let mut taken = BTreeSet::from_iter(
+            baseline.files.keys().map(|path| path.to_str_lossy().to_lowercase()),
+        );
+        let mut twins = BTreeSet::new();
+        for (path, kind) in std::mem::take(&mut self.entries) {
+            let lowercase = path.to_str_lossy().to_lowercase();
+            let is_new = !baseline.files.contains_key(&path);
+            let name = gone.remove(&lowercase).filter(|_| is_new).unwrap_or(&path).clone();
+            if name != path {
+                self.spellings.insert(name.clone(), path);
+            } else if is_new && !taken.insert(lowercase) && kind != Kind::Folder {
+                twins.insert(path);
+            }
+            self.entries.insert(name, kind);
+        }
+        twins
+    }
+}

@@ -1,0 +1,113 @@
+//! The paths that a sandbox may not write, because git would run what they say.
+//!
+//! Those are all of a repository's own folder, its hooks and configuration wherever they are kept,
+//! and whatever would make a folder into a repository that was not one.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use bstr::ByteSlice;
+
+use crate::Result;
+use crate::git::{Repository, fields};
+use crate::paths::{file_name, folded, from_path, is_dot_git, normalized, to_path};
+
+/// The rules for one folder on this machine.
+#[derive(Debug, Default)]
+pub(super) struct OffLimits {
+    /// Hooks and configuration, which may be kept among the ordinary files. Their names are folded.
+    named: BTreeSet<PathBuf>,
+    /// For each folder that has been looked at, whether it is or is in a repository's own folder.
+    folders: HashMap<PathBuf, bool>,
+}
+
+impl OffLimits {
+    /// It fails if git cannot say what one of the repositories would run.
+    pub(super) fn of<'a>(repositories: impl Iterator<Item = &'a Repository>) -> Result<Self> {
+        let mut named = BTreeSet::new();
+        for repository in repositories {
+            for path in run_by_git(repository)? {
+                named.extend(path.canonicalize().ok().map(|real| folded_path(&real)));
+                named.insert(folded_path(&normalized(&path)));
+            }
+        }
+        Ok(Self { named, folders: HashMap::new() })
+    }
+
+    /// Also forbids these folders, whose paths are absolute.
+    pub(super) fn and(mut self, folders: impl Iterator<Item = PathBuf>) -> Self {
+        self.named.extend(folders.map(|folder| folded_path(&folder)));
+        self
+    }
+
+    /// Whether the absolute `path` may not be written or deleted.
+    pub(super) fn forbids(&mut self, path: &Path, is_folder: bool) -> bool {
+        let name = folded_path(path);
+        let is_named =
+            |named: &PathBuf| name.starts_with(named) || (!is_folder && named.starts_with(&name));
+        is_dot_git(file_name(&from_path(path)))
+            || self.named.iter().any(is_named)
+            || self.is_in_git_dir(if is_folder { path } else { path.parent().unwrap_or(path) })
+    }
+
+    fn is_in_git_dir(&mut self, folder: &Path) -> bool {
+        if let Some(known) = self.folders.get(folder) {
+            return *known;
+        }
+        let has = |name: &str| folder.join(name).exists();
+        let is_inside = is_dot_git(file_name(&from_path(folder)))
+            || (has("HEAD") && (has("objects") || has("commondir")))
+            || folder.parent().is_some_and(|above| self.is_in_git_dir(above));
+        self.folders.insert(folder.to_owned(), is_inside);
+        is_inside
+    }
+}
+
+fn folded_path(path: &Path) -> PathBuf {
+    path.iter().map(|name| folded(name.as_encoded_bytes())).collect()
+}
+
+/// Whether the `staged` file, or else a link, would be the `HEAD` by which git knows a repository.
+pub(super) fn is_head(path: &[u8], staged: Option<&Path>) -> bool {
+    let reads_as_one = |file: &Path| {
+        let mut start = Vec::new();
+        let _ = File::open(file).map(|file| file.take(40).read_to_end(&mut start));
+        start.starts_with(b"ref:") || (start.len() == 40 && start.iter().all(u8::is_ascii_hexdigit))
+    };
+    folded(file_name(path)) == "head" && staged.is_none_or(reads_as_one)
+}
+
+/// The hooks and the configuration of a repository, also what only some branches include.
+fn run_by_git(repository: &Repository) -> Result<Vec<PathBuf>> {
+    let top = &repository.top;
+    let origins = repository.config.iter().filter_map(|entry| entry.origin.strip_prefix(b"file:"));
+    let mut unread =
+        Vec::from_iter(BTreeSet::from_iter(origins.map(|file| top.join(to_path(file)))));
+    let mut files = Vec::new();
+    let mut read = BTreeSet::new();
+    let mut hooks = vec![repository.common_dir.join("hooks")];
+    while let Some(file) = unread.pop() {
+        if file.canonicalize().is_ok_and(|real| real.is_file() && read.insert(real)) {
+            let keys = r"^(include(if\..*)?\.path|core\.hookspath)$";
+            let words = ["config", "--type=path", "-z", "--file"].map(Path::new);
+            let words = [&words[..], &[&file, "--get-regexp".as_ref(), keys.as_ref()]].concat();
+            for setting in fields(&repository.git.ask(&words, b"")?.unwrap_or_default()) {
+                match setting.split_once_str("\n").unwrap_or_default() {
+                    (b"core.hookspath", folder) => hooks.push(top.join(to_path(folder))),
+                    (_, included) => unread.push(file.with_file_name("").join(to_path(included))),
+                }
+            }
+        }
+        files.push(file);
+    }
+    let linked = hooks.iter().flat_map(|folder| folder.read_dir().into_iter().flatten().flatten());
+    let linked = linked.filter(|hook| hook.file_type().is_ok_and(|kind| kind.is_symlink()));
+    // husky's hooks, in `.husky/_`, run the files beside that folder.
+    let husky = hooks
+        .iter()
+        .filter(|it| it.ends_with("_"))
+        .filter_map(|it| it.parent().map(Path::to_owned));
+    Ok(linked.map(|hook| hook.path()).chain(husky).chain(hooks.clone()).chain(files).collect())
+}

@@ -1,0 +1,291 @@
+//! Deciding what becomes of each file that a sandbox has changed. Nothing is written here.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+
+use bstr::{BStr, BString, ByteSlice};
+
+use super::Mode;
+use super::listing::{Kind, Listing};
+use super::off_limits::{OffLimits, is_head};
+use super::report::{Received, Refusal};
+use crate::content::{Content, Stamp, is_executable};
+use crate::error::IoContext;
+use crate::paths::{
+    RealFolders, file_name, from_path, is_dot_git, join, lstat, parent, parents, to_path, under,
+};
+use crate::undo::FileChange;
+use crate::{Baseline, Result};
+
+const MAX_LINK_DEPTH: usize = 8;
+const MAX_NAME: usize = 255;
+
+pub(super) struct Planner<'a> {
+    root: &'a Path,
+    mode: Mode,
+    baseline: &'a Baseline,
+    listing: &'a Listing,
+    off_limits: OffLimits,
+    real_folders: RealFolders,
+    /// The folders that will be there.
+    ready: HashSet<BString>,
+    changes: BTreeMap<BString, FileChange>,
+    report: &'a mut Received,
+}
+
+impl<'a> Planner<'a> {
+    pub(super) fn new(
+        root: &'a Path,
+        mode: Mode,
+        baseline: &'a Baseline,
+        listing: &'a Listing,
+        off_limits: OffLimits,
+        report: &'a mut Received,
+    ) -> Self {
+        Self {
+            root,
+            mode,
+            baseline,
+            listing,
+            off_limits,
+            real_folders: RealFolders::default(),
+            ready: HashSet::new(),
+            changes: BTreeMap::new(),
+            report,
+        }
+    }
+
+    /// What will be at `path` after the changes that are planned so far.
+    fn state(&mut self, path: &BStr) -> Result<Option<Content>> {
+        if let Some(change) = self.changes.get(path) {
+            return Ok(change.content.after.clone());
+        }
+        let local = under(self.root, path);
+        let found = if self.real_folders.lead_to(&local) { lstat(&local)? } else { None };
+        match (found, self.baseline.files.get(path)) {
+            (None, _) => Ok(None),
+            (Some(found), Some(copied)) if copied.local == Some(Stamp::of(&found)) => {
+                Ok(Some(copied.content.clone()))
+            }
+            _ => Content::of(&local),
+        }
+    }
+
+    fn change(
+        &mut self,
+        path: &BStr,
+        now: Option<Content>,
+        after: Option<Content>,
+    ) -> &mut FileChange {
+        let absolute = from_path(under(self.root, path));
+        let change = self.changes.entry(path.into());
+        let change = change.or_insert_with(|| FileChange::new(absolute, now, None));
+        change.content.after = after;
+        change
+    }
+
+    /// Deletes what was sent and is gone from the sandbox, unless it has changed here.
+    pub(super) fn delete_what_is_gone(&mut self) -> Result<()> {
+        for (path, copied) in self.baseline.files.iter().rev() {
+            let is_folder = copied.content.is_folder();
+            let kind = self.listing.entries.get(path);
+            if kind.is_some_and(|kind| (*kind == Kind::Folder) == is_folder) {
+                continue;
+            }
+            let local = under(self.root, path);
+            let Some(now) = self.state(path.as_ref())? else { continue };
+            if self.off_limits.forbids(&local, is_folder) {
+                self.report.refused.extend((!is_folder).then(|| (path.clone(), Refusal::Git)));
+            } else if now != copied.content {
+                self.report.spared.extend((!now.is_folder()).then(|| path.clone()));
+            } else if !is_folder || self.will_be_empty(path.as_ref())? {
+                self.change(path.as_ref(), Some(now), None);
+            }
+        }
+        Ok(())
+    }
+
+    fn will_be_empty(&self, folder: &BStr) -> Result<bool> {
+        let local = under(self.root, folder);
+        for entry in fs::read_dir(&local).reading(&local)? {
+            let path = join(folder, &from_path(entry.reading(&local)?.file_name()));
+            if self.changes.get(&path).is_none_or(|change| change.content.after.is_some()) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Plans to make `folder` and those above it, or says why it cannot be there.
+    pub(super) fn make_folder(&mut self, folder: &BStr) -> Result<Result<(), Refusal>> {
+        if self.ready.contains(folder) {
+            return Ok(Ok(()));
+        }
+        for step in [BStr::new("")].into_iter().chain(parents(folder)).chain([folder]) {
+            if self.ready.contains(step) {
+                continue;
+            } else if self.off_limits.forbids(&under(self.root, step), true) {
+                return Ok(Err(Refusal::Git));
+            }
+            match self.state(step)? {
+                None => drop(self.change(step, None, Some(Content::Folder { mode: 0o755 }))),
+                Some(Content::Folder { .. }) => {}
+                Some(_) => return Ok(Err(Refusal::Obstructed)),
+            }
+            self.ready.insert(step.into());
+        }
+        Ok(Ok(()))
+    }
+
+    /// Plans for a link, or for a file that is `staged`. Gives `Ok(Ok(true))` if `path` will have it.
+    pub(super) fn write(
+        &mut self,
+        path: &BStr,
+        new: &Content,
+        staged: Option<&Path>,
+    ) -> Result<Result<bool, Refusal>> {
+        let sent = self.baseline.files.get(path).map(|copied| &copied.content);
+        if self.mode == Mode::Merge && sent == Some(new) {
+            return Ok(Ok(false));
+        }
+        let now = self.state(path)?;
+        if now.as_ref() == Some(new) {
+            return Ok(Ok(true));
+        } else if self.off_limits.forbids(&under(self.root, path), false) || is_head(path, staged) {
+            return Ok(Err(Refusal::Git));
+        } else if let Content::Link { target } = new
+            && !self.stays_inside(path, target, MAX_LINK_DEPTH)?
+        {
+            return Ok(Err(Refusal::LeadsOut));
+        } else if let Err(refusal) = self.make_folder(parent(path))? {
+            return Ok(Err(refusal));
+        }
+        let may_replace = match (&now, self.mode) {
+            (None, _) => true,
+            (Some(Content::Folder { .. } | Content::Special), _) => false,
+            (Some(now), Mode::Merge) => sent == Some(now),
+            (Some(_), Mode::Replace) => !self.baseline.withheld.contains(path),
+        };
+        if !may_replace {
+            return Ok(self.write_beside(path, new, staged)?.map(|()| false));
+        }
+        let new = match (&now, staged) {
+            (Some(Content::File { mode, .. }), Some(file)) => with_mode_of(*mode, new, file)?,
+            _ => new.clone(),
+        };
+        self.change(path, now, Some(new)).staged = staged.map(Path::to_owned);
+        Ok(Ok(true))
+    }
+
+    /// Puts the sandbox's side of a conflict under a name that nothing else has.
+    fn write_beside(
+        &mut self,
+        path: &BStr,
+        new: &Content,
+        staged: Option<&Path>,
+    ) -> Result<Result<(), Refusal>> {
+        for number in 1.. {
+            let suffix = if number == 1 { ".sandbox".into() } else { format!(".sandbox-{number}") };
+            let aside = BString::from([path.as_bytes(), suffix.as_bytes()].concat());
+            if file_name(&aside).len() > MAX_NAME
+                || self.off_limits.forbids(&under(self.root, &aside), false)
+            {
+                break;
+            }
+            let is_claimed =
+                self.listing.entries.contains_key(&aside) || self.changes.contains_key(&aside);
+            match self.state(aside.as_ref())? {
+                _ if is_claimed => continue,
+                Some(other) if other != *new => continue,
+                Some(_) => {}
+                None => {
+                    self.change(aside.as_ref(), None, Some(new.clone())).staged =
+                        staged.map(Path::to_owned)
+                }
+            }
+            self.report.conflicts.push((path.into(), aside));
+            return Ok(Ok(()));
+        }
+        Ok(Err(Refusal::NoName))
+    }
+
+    /// Whether a link at `link` leads to somewhere in the folder, and not into git's, as do the links
+    /// on its way. It may go up only at its start, where the folders are known to be real ones.
+    fn stays_inside(&mut self, link: &BStr, target: &[u8], depth: usize) -> Result<bool> {
+        let mut at = BString::from(parent(link));
+        let mut may_go_up = true;
+        for part in to_path(target).components() {
+            match part {
+                Component::CurDir => {}
+                Component::ParentDir if may_go_up && !at.is_empty() => at = parent(&at).into(),
+                Component::Normal(name) if !is_dot_git(name.as_encoded_bytes()) => {
+                    may_go_up = false;
+                    at = join(&at, name.as_encoded_bytes());
+                    if let Some(next) = self.link_at(at.as_ref())
+                        && (depth == 1 || !self.stays_inside(at.as_ref(), &next, depth - 1)?)
+                    {
+                        return Ok(false);
+                    }
+                }
+                _ => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
+
+    fn link_at(&self, path: &BStr) -> Option<BString> {
+        match self.changes.get(path).map(|change| &change.content.after) {
+            Some(Some(Content::Link { target })) => Some(target.clone()),
+            Some(_) => None,
+            None => fs::read_link(under(self.root, path)).ok().map(from_path),
+        }
+    }
+
+    pub(super) fn refuse(&mut self, path: &BStr, refusal: Refusal) {
+        self.report.refused.push((path.into(), refusal));
+    }
+
+    /// Fills in the report, and gives the changes in the order in which they can be made.
+    pub(super) fn finish(self) -> Vec<FileChange> {
+        let asides =
+            HashSet::<_>::from_iter(self.report.conflicts.iter().map(|(_, it)| it.clone()));
+        for (path, change) in self.changes.iter().filter(|(path, _)| !asides.contains(*path)) {
+            let is_file = |side: &Option<Content>| side.as_ref().is_some_and(|it| !it.is_folder());
+            match (is_file(&change.content.before), is_file(&change.content.after)) {
+                (false, true) => self.report.added.push(path.clone()),
+                (true, true) => self.report.replaced.push(path.clone()),
+                (true, false) => self.report.deleted.push(path.clone()),
+                (false, false) => {}
+            }
+        }
+        let mut changes = Vec::from_iter(self.changes.into_values());
+        if changes.first().is_some_and(|first| to_path(&first.path) == self.root) {
+            changes.splice(..0, missing_parents(self.root));
+        }
+        changes.retain(|change| change.content.before != change.content.after);
+        changes
+    }
+}
+
+fn missing_parents(root: &Path) -> Vec<FileChange> {
+    let missing: Vec<PathBuf> =
+        root.ancestors().skip(1).take_while(|it| !it.exists()).map(Into::into).collect();
+    let made =
+        |folder| FileChange::new(from_path(folder), None, Some(Content::Folder { mode: 0o755 }));
+    missing.into_iter().rev().map(made).collect()
+}
+
+/// Gives the staged `file` the permissions of the one that it replaces, but for that to run it.
+pub(super) fn with_mode_of(old_mode: u32, new: &Content, file: &Path) -> Result<Content> {
+    let Content::File { hash, mode } = new else { return Ok(new.clone()) };
+    let old_mode = old_mode & 0o777;
+    let mode = match (is_executable(old_mode), is_executable(*mode)) {
+        (false, true) => old_mode | 0o100 | (old_mode & 0o044) >> 2,
+        (true, false) => old_mode & !0o111,
+        _ => old_mode,
+    };
+    fs::set_permissions(file, Permissions::from_mode(mode)).writing(file)?;
+    Ok(Content::File { hash: hash.clone(), mode })
+}

@@ -1,0 +1,152 @@
+//! Running the scripts of `inside/` in a sandbox.
+
+use std::ffi::OsStr;
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use bstr::ByteSlice;
+
+use crate::{Error, Progress, Result};
+
+/// The line after which a script's own output begins. A shell's start-up files may print before it.
+const MARKER: &str = "umbra-transfer-begins";
+const MAX_NOISE: u64 = 1 << 20;
+const MAX_ERROR: u64 = 2000;
+const BUFFER: usize = 256 << 10;
+
+/// A machine on which commands can be run. It needs bash, GNU tar, findutils and coreutils, and git
+/// if repositories come back.
+pub trait Sandbox: Sync {
+    /// Tells this sandbox apart from every other.
+    fn id(&self) -> String;
+
+    /// What the user calls it. Refs are named after this.
+    fn name(&self) -> String;
+
+    /// A command that runs exactly these words there, in the user's home folder.
+    fn command(&self, words: &[&OsStr]) -> Command;
+}
+
+/// One run of a script.
+pub(crate) struct Script<'a> {
+    pub(crate) source: &'static str,
+    pub(crate) arguments: &'a [&'a OsStr],
+    /// Whether it runs under sudo, to read files that the sandbox's user cannot.
+    pub(crate) as_root: bool,
+}
+
+impl Script<'_> {
+    /// Runs it, while `write` gives its input and `read` takes its output.
+    pub(crate) fn run<W: Send, R>(
+        &self,
+        sandbox: &dyn Sandbox,
+        write: impl FnOnce(&mut dyn Write) -> Result<W> + Send,
+        read: impl FnOnce(&mut dyn BufRead) -> Result<R>,
+    ) -> Result<(W, R)> {
+        let source = format!("set -euo pipefail; export LC_ALL=C; echo {MARKER}\n{}", self.source);
+        let sudo: &[&str] = if self.as_root { &["sudo", "-n"] } else { &[] };
+        let words = [sudo, &["bash", "-c", &source, "umbra"]].concat();
+        let words = words.into_iter().map(OsStr::new).chain(self.arguments.iter().copied());
+        let mut command = sandbox.command(&Vec::from_iter(words));
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().map_err(Error::Connection)?;
+        let input = child.stdin.take().expect("it is piped");
+        let output = child.stdout.take().expect("it is piped");
+        let errors = child.stderr.take().expect("it is piped");
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(move || {
+                let mut input = BufWriter::with_capacity(BUFFER, input);
+                let written = write(&mut input)?;
+                input.flush().map_err(Error::Connection).map(|()| written)
+            });
+            let errors = scope.spawn(move || first_bytes(errors, MAX_ERROR));
+            let mut output = BufReader::with_capacity(BUFFER, output);
+            let taken = skip_to_marker(&mut output).and_then(|()| read(&mut output));
+            let is_abandoned = taken.as_ref().is_err_and(|it| !matches!(it, Error::Connection(_)));
+            if is_abandoned {
+                let _ = child.kill();
+            } else {
+                // Reading an archive's padding lets the script end without a broken pipe.
+                let _ = io::copy(&mut output.by_ref().take(MAX_NOISE), &mut io::sink());
+            }
+            drop(output);
+            let has_failed = !child.wait().map_err(Error::Connection)?.success();
+            let written = writer.join().expect("the writer does not panic");
+            let said = errors.join().expect("the reader does not panic");
+            // Of the errors that follow from each other, report the one that came first.
+            match (written, taken) {
+                (_, Err(error)) if is_abandoned => Err(error),
+                (Err(error), _) if !matches!(error, Error::Connection(_)) => Err(error),
+                _ if has_failed && said.is_empty() => Err(Error::Sandbox("it was cut off".into())),
+                _ if has_failed => Err(Error::Sandbox(said)),
+                (written, taken) => Ok((written?, taken?)),
+            }
+        })
+    }
+
+    /// Runs it on `input`.
+    pub(crate) fn ask<R>(
+        &self,
+        sandbox: &dyn Sandbox,
+        input: &[u8],
+        read: impl FnOnce(&mut dyn BufRead) -> Result<R>,
+    ) -> Result<R> {
+        let write = |to: &mut dyn Write| to.write_all(input).map_err(Error::Connection);
+        self.run(sandbox, write, read).map(|((), answer)| answer)
+    }
+}
+
+fn skip_to_marker(output: &mut impl BufRead) -> Result<()> {
+    let mut noise = output.take(MAX_NOISE);
+    let mut line = Vec::new();
+    while !line.trim_ascii_end().ends_with(MARKER.as_bytes()) {
+        line.clear();
+        if noise.read_until(b'\n', &mut line).map_err(Error::Connection)? == 0 {
+            return Err(cut_short());
+        }
+    }
+    Ok(())
+}
+
+/// The start of a stream as text. The rest is read and dropped.
+pub(crate) fn first_bytes(mut stream: impl Read, limit: u64) -> String {
+    let mut start = Vec::new();
+    let _ = stream.by_ref().take(limit).read_to_end(&mut start);
+    let _ = io::copy(&mut stream, &mut io::sink());
+    start.trim_ascii().to_str_lossy().into_owned()
+}
+
+pub(crate) fn cut_short() -> Error {
+    Error::Connection(io::ErrorKind::UnexpectedEof.into())
+}
+
+/// Reads up to the byte `end`, which is left off. Gives `None` at the end of the stream.
+pub(crate) fn read_field(from: &mut dyn BufRead, end: u8) -> Result<Option<Vec<u8>>> {
+    /// No system takes a longer path.
+    const MAX_FIELD: u64 = 4096;
+    let mut field = Vec::new();
+    let length = from.take(MAX_FIELD + 1).read_until(end, &mut field).map_err(Error::Connection)?;
+    match field.pop() {
+        None => Ok(None),
+        Some(last) if last == end => Ok(Some(field)),
+        Some(_) if length as u64 > MAX_FIELD => {
+            Err(Error::Unacceptable("a path or a name that is longer than 4096 bytes"))
+        }
+        Some(_) => Err(cut_short()),
+    }
+}
+
+/// A path as a script's argument, which no program can take for an option.
+pub(crate) fn argument(path: &Path) -> std::ffi::OsString {
+    Path::new(".").join(path).into()
+}
+
+/// A reader that reports its progress.
+pub(crate) struct Counted<'a, R>(pub(crate) R, pub(crate) &'a dyn Progress);
+
+impl<R: Read> Read for Counted<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|count| self.1.advance(*count as u64))
+    }
+}

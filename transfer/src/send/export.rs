@@ -1,0 +1,182 @@
+//! Making the `.git` that goes into a sandbox. It is built from nothing, so that only what is chosen
+//! here is in it: history, branches, tags, remotes and the index.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use bstr::{BString, ByteSlice};
+use walkdir::WalkDir;
+
+use crate::Result;
+use crate::baseline::CopiedRepository;
+use crate::error::IoContext;
+use crate::git::{
+    Git, Head, Oid, Repository, Settings, is_oid, lfs_object_path, lines, reachable_lfs_objects,
+};
+use crate::paths::{from_path, to_path};
+
+/// The refs that a repository with a working tree shares.
+const SHARED_REFS: [&str; 3] = ["refs/heads/", "refs/tags/", "refs/remotes/"];
+/// Those that even a mirror keeps to itself.
+const PRIVATE_REFS: [&str; 3] = ["refs/stash", "refs/umbra/", "refs/original/"];
+/// The files that name the commits of a merge, cherry-pick, revert or rebase that is under way.
+const OPERATION_HEADS: [&str; 6] = [
+    "MERGE_HEAD",
+    "CHERRY_PICK_HEAD",
+    "REVERT_HEAD",
+    "REBASE_HEAD",
+    "rebase-merge/orig-head",
+    "rebase-apply/orig-head",
+];
+/// The other files of such an operation, and the patterns of a sparse checkout.
+const OTHER_STATE: [&str; 6] = [
+    "MERGE_MSG",
+    "MERGE_MODE",
+    "rebase-merge",
+    "rebase-apply",
+    "sequencer",
+    "info/sparse-checkout",
+];
+
+/// A clean copy of a repository.
+pub(super) struct Export {
+    pub(super) git_dir: PathBuf,
+    /// LFS objects, which are sent from where they are: each one's path in `git_dir`, and its file.
+    pub(super) lfs_objects: Vec<(String, PathBuf)>,
+    pub(super) copied: CopiedRepository,
+}
+
+/// Builds it in the empty folder `git_dir`. The `absent` tracked files stay on this machine.
+pub(super) fn export(
+    repository: &Repository,
+    settings: Settings,
+    absent: &[BString],
+    git_dir: PathBuf,
+) -> Result<Export> {
+    let git = Git::create(&git_dir, &config(repository, &settings))?;
+    let head = repository.head()?;
+    let refs = write_refs(repository, &head, &git_dir)?;
+    write_index(repository, absent, &git_dir)?;
+    let operation_heads = copy_state(repository, &git_dir)?;
+
+    // The new repository borrows the objects of the old one for as long as it takes to pack its own.
+    let alternates = git_dir.join("objects/info/alternates");
+    write(&alternates, &lines([from_path(repository.common_dir.join("objects"))]))?;
+    let shallow = git_dir.join("shallow");
+    let boundary = repository.shallow_commits();
+    if !boundary.is_empty() {
+        write(&shallow, &lines(&boundary))?;
+    }
+    let missing = if repository.is_partial() { "--missing=allow-any" } else { "--missing=error" };
+    let words = ["rev-list", "--objects", "--all", "--indexed-objects", missing, "--stdin"];
+    let objects = git.feed(&words, &lines(operation_heads))?;
+    if !objects.is_empty() {
+        // Deltas that exist are reused. A search for more would take longer than sending the bytes.
+        let words = ["pack-objects", "-q", "--window=0", "--delta-base-offset", "--compression=1"];
+        let packs = git.feed(&[&words[..], &["objects/pack/pack"]].concat(), &objects)?;
+        for name in packs.lines().filter(|_| repository.is_partial()) {
+            write(&git_dir.join(format!("objects/pack/pack-{}.promisor", name.as_bstr())), b"")?;
+        }
+    }
+    let lfs_objects = lfs_objects(repository, &git, &objects)?;
+    fs::remove_file(&alternates).writing(&alternates)?;
+
+    let copied = CopiedRepository { is_bare: repository.is_bare, head, refs, settings };
+    Ok(Export { git_dir, lfs_objects, copied })
+}
+
+fn config(repository: &Repository, shared: &Settings) -> Vec<u8> {
+    let mut own = Settings::default();
+    let is_sha1 = repository.object_format == "sha1";
+    own.add("core.repositoryformatversion", u8::from(!is_sha1));
+    own.add("core.bare", repository.is_bare);
+    if !is_sha1 {
+        own.add("extensions.objectformat", &repository.object_format);
+    }
+    [own.to_text(), shared.to_text()].concat()
+}
+
+fn write_refs(
+    repository: &Repository,
+    head: &Head,
+    git_dir: &Path,
+) -> Result<BTreeMap<BString, Oid>> {
+    let starts_with_any =
+        |name: &BString, starts: &[&str]| starts.iter().any(|it| name.starts_with_str(it));
+    let is_shared = |name: &BString| match repository.is_bare {
+        true => !starts_with_any(name, &PRIVATE_REFS),
+        false => starts_with_any(name, &SHARED_REFS),
+    };
+    let symbolic = |target: &[u8]| [b"ref: ", target, b"\n"].concat();
+    let mut direct = BTreeMap::new();
+    for (name, value) in repository.refs()?.into_iter().filter(|(name, _)| is_shared(name)) {
+        match value.target {
+            Some(target) => write(&git_dir.join(to_path(&name)), &symbolic(&target))?,
+            None => drop(direct.insert(name, value.oid)),
+        }
+    }
+    let packed = direct.iter().map(|(name, oid)| [oid.as_bytes(), b" ", name].concat());
+    write(&git_dir.join("packed-refs"), &lines(packed))?;
+    let text = head.branch.as_ref().map_or_else(|| lines(&head.commit), |it| symbolic(it));
+    write(&git_dir.join("HEAD"), &text)?;
+    Ok(direct)
+}
+
+/// Rewrites a copy of the index without the caches that name ignored files or need other files.
+fn write_index(repository: &Repository, absent: &[BString], git_dir: &Path) -> Result<()> {
+    let original = repository.git_dir.join("index");
+    if repository.is_bare || !original.exists() {
+        return Ok(());
+    }
+    let index = git_dir.join("index");
+    fs::copy(&original, &index).reading(&original)?;
+    let settings = ["index.sparse", "index.skipHash", "core.splitIndex", "core.untrackedCache"];
+    let git = repository.git.clone().with("GIT_INDEX_FILE", &index).setting("core.fsync=none");
+    let git = settings.iter().fold(git, |git, key| git.setting(format!("{key}=false")));
+    let plain = ["update-index", "--no-split-index", "--no-untracked-cache", "--force-write-index"];
+    // Without the mark, the sandbox's git would say that the absent files have been deleted.
+    let absent = Vec::from_iter(absent.iter().flat_map(|path| path.iter().copied().chain([0])));
+    git.feed(&[&plain[..], &["--skip-worktree", "-z", "--stdin"]].concat(), &absent).map(drop)
+}
+
+/// Copies the state of an operation that is under way, and gives the commits that it needs.
+fn copy_state(repository: &Repository, git_dir: &Path) -> Result<Vec<Vec<u8>>> {
+    let mut commits = Vec::new();
+    // git leaves `REBASE_HEAD` behind after a rebase, when it names a commit that has been rewritten.
+    let is_rebasing =
+        ["rebase-merge", "rebase-apply"].iter().any(|it| repository.git_dir.join(it).exists());
+    for name in
+        OPERATION_HEADS.iter().chain(&OTHER_STATE).filter(|it| is_rebasing || **it != "REBASE_HEAD")
+    {
+        for entry in WalkDir::new(repository.git_dir.join(name)).into_iter().flatten() {
+            let Ok(path) = entry.path().strip_prefix(&repository.git_dir) else { continue };
+            if entry.file_type().is_file() && entry.file_name() != "autostash" {
+                let text = fs::read(entry.path()).reading(entry.path())?;
+                write(&git_dir.join(path), &text)?;
+                let named = text.lines().filter(|it| OPERATION_HEADS.contains(name) && is_oid(it));
+                commits.extend(named.map(Vec::from));
+            }
+        }
+    }
+    Ok(commits)
+}
+
+fn lfs_objects(
+    repository: &Repository,
+    git: &Git,
+    objects: &[u8],
+) -> Result<Vec<(String, PathBuf)>> {
+    let folder = repository.lfs_dir();
+    if !folder.is_dir() {
+        return Ok(Vec::new());
+    }
+    let paths = reachable_lfs_objects(git, objects)?.into_iter().map(|oid| lfs_object_path(&oid));
+    let files = paths.map(|path| (format!("lfs/objects/{path}"), folder.join(path)));
+    Ok(files.filter(|(_, file)| file.is_file()).collect())
+}
+
+fn write(path: &Path, contents: &[u8]) -> Result<()> {
+    let made = path.parent().map_or(Ok(()), fs::create_dir_all);
+    made.and_then(|()| fs::write(path, contents)).writing(path)
+}

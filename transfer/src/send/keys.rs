@@ -1,0 +1,66 @@
+//! Whether a file holds a key.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use regex_automata::meta::Regex;
+use regex_automata::util::syntax;
+use umbra_rules::{Scanner, decode_text};
+
+use crate::Result;
+use crate::error::IoContext;
+
+const BLOCK: u64 = 1 << 20;
+
+/// The files in which tools keep passwords, which have no format that the scanner could know.
+const CREDENTIAL_FILES: &str = r"(?x) (^|/) (
+    \.env (\.[^/]*)? | [^/]*\.env | \.envrc | [._]netrc | \.npmrc | \.yarnrc\.yml | \.pypirc | \.pgpass
+    | \.git-credentials | credentials (\.toml|\.json)? | \.docker/config\.json | \.my\.cnf
+) $";
+const TEMPLATES: &str = r"\.(example|sample|template|dist)(\.env)?$";
+/// A password in a URL, a value for a name such as `DB_PASSWORD`, or a line of `.pgpass`.
+const PASSWORDS: &str = r#"(?xim)
+    ://[^/\s:@]*:[^/\s@$]+@
+    | (key|token|secret|password|passwd|pass|auth) ["']? [\ \t]* [=:\ \t] [\ \t]* ["']? [^\s"'$<=][^\s"']{3}
+    | ^[^:\n]+:[0-9*]+:[^:\n]+:[^:\n]+:."#;
+
+/// Looks for keys as the sandbox's gateway would, and for passwords in the files that are meant for them.
+pub(super) fn holds_key(scanner: &Scanner, path: &Path) -> Result<bool> {
+    let mut file = File::open(path).reading(path)?;
+    let mut block = Vec::new();
+    file.by_ref().take(BLOCK).read_to_end(&mut block).reading(path)?;
+    // Some editors save as UTF-16.
+    let text = decode_text(&block).map_or_else(|_| block.clone(), String::into_bytes);
+    if has_password(path, &text) || (text != block && is_secret(scanner, &text)) {
+        return Ok(true);
+    }
+    let mut scan = scanner.stream();
+    while !block.is_empty() {
+        if scan.push(&block).is_err() {
+            return Ok(true);
+        }
+        block.clear();
+        file.by_ref().take(BLOCK).read_to_end(&mut block).reading(path)?;
+    }
+    Ok(scan.finish().is_err())
+}
+
+pub(super) fn is_secret(scanner: &Scanner, text: &[u8]) -> bool {
+    let mut scan = scanner.stream();
+    scan.gather();
+    scan.push(text).is_err() || scan.finish().is_err()
+}
+
+fn has_password(path: &Path, text: &[u8]) -> bool {
+    static PATTERNS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
+        let on_bytes = syntax::Config::new().unicode(false).utf8(false);
+        let compile =
+            |source| Regex::builder().syntax(on_bytes).build(source).expect("it is valid");
+        [CREDENTIAL_FILES, TEMPLATES, PASSWORDS].map(compile)
+    });
+    let [files, templates, passwords] = &*PATTERNS;
+    let name = path.as_os_str().as_encoded_bytes();
+    files.is_match(name) && !templates.is_match(name) && passwords.is_match(text)
+}

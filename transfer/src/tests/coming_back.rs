@@ -1,0 +1,197 @@
+//! Nothing that a sandbox does can destroy or silently change the laptop's files.
+
+use super::*;
+use crate::Refusal;
+
+const WORK_IN_PROGRESS: &str =
+    "echo secret >.env; echo draft >notes; echo edited >src/a; echo $KEY >token";
+
+#[test]
+fn what_was_never_sent_is_never_touched_and_what_is_deleted_is_named_and_can_be_undone() {
+    for agent in ["git stash -uq", "git clean -qfdx; git checkout -q ."] {
+        let world = World::shop(WORK_IN_PROGRESS);
+        let before = world.state();
+        let received = world.run(agent);
+        assert_eq!(names(&received.uncommitted), "notes src/a");
+        assert_eq!(world.user("cat .env src/a; test -s token; test ! -e notes"), "secret\none\n");
+        world.undo();
+        assert_eq!(world.state(), before);
+    }
+}
+
+#[test]
+fn only_what_has_changed_travels_back() {
+    let world = World::shop("");
+    let sent = world.send("shop");
+    world.replace_program("tar", "#!/bin/sh\ntee -a ../asked | /usr/bin/tar \"$@\"");
+    // The same size and time, and two folders that swap their names.
+    world.agent("cp -p README old; echo TWO >README; touch -r old README; rm old");
+    world.copy_back(sent.baseline);
+    world.receive("work/.", "shop");
+    world.receive("work/.", "shop");
+    assert_eq!(world.agent("tr '\\0' ' ' <../asked"), "README README ");
+    world.shell("bin", "rm tar");
+    world.user("mkdir other; echo ONE >other/a");
+    world.run("mv src was; mv other src; mv was other");
+    for _ in 0..2 {
+        assert_eq!(
+            names(&world.run("echo more >>.gitignore; git commit -qm more .gitignore").uncommitted),
+            ""
+        );
+    }
+    assert_eq!(world.user("cat README src/a other/a"), "TWO\nONE\none\n");
+}
+
+#[test]
+fn what_the_laptop_ignored_does_not_come_back_whatever_the_agent_does_to_gitignore() {
+    let agent = "rm .gitignore; mkdir -p .venv/bin .claude; echo evil | tee .env .venv/bin/activate .claude/settings.local.json >fine";
+    let script = "echo secret >.env; echo settings.local.json >.git/info/exclude";
+    let world = World::shop(script);
+    let received = world.run(agent);
+    assert_eq!(names(&received.ignored), ".claude/settings.local.json .env .venv/");
+    assert_eq!(world.user("cat .env fine; test ! -e .venv; ls .claude"), "secret\nevil\n");
+    assert_eq!(fs::read(received.kept_in.unwrap().join(".venv/bin/activate")).unwrap(), b"evil\n");
+
+    // Nor does it on a second `cp`, when the laptop's own `.gitignore` no longer says so.
+    let world = World::shop(script);
+    world.send("shop");
+    world.agent(&format!("{agent}; : >.gitignore"));
+    for _ in 0..2 {
+        assert_eq!(
+            names(&world.receive("work/.", "shop").ignored),
+            ".claude/settings.local.json .env .venv/"
+        );
+    }
+    world.receive("work/.venv", "shop");
+    let world = world.including(&[".env"]);
+    world.receive("work/.", "shop");
+    assert_eq!(world.user("cat .env .venv/bin/activate"), "evil\nevil\n");
+}
+
+#[test]
+fn the_agent_cannot_hide_a_new_file_by_ignoring_it() {
+    let world = World::shop("");
+    let received = world.run(
+        "mkdir cache; echo '*' >cache/.gitignore; touch cache/evil hidden forced seen
+        printf 'hidden\\nforced\\n' >>.gitignore; git add -f forced; git commit -qm forced",
+    );
+    assert_eq!(names(&received.ignored), "cache/ hidden");
+    assert_eq!(
+        world.user("git status -s --ignored; ls"),
+        " M .gitignore\n?? seen\nREADME\nforced\nseen\nsrc\n"
+    );
+}
+
+#[test]
+fn a_file_that_the_agent_stops_ignoring_is_named_and_stays_out_of_the_next_sandbox() {
+    let world = World::shop("echo secret >.env; touch a.log");
+    assert_eq!(names(&world.run("echo '*.log' >.gitignore").exposed), ".env");
+    world.run("test ! -e .env; echo evil >.env");
+    assert_eq!(world.user("cat .env"), "secret\n");
+    world.user("git add .env");
+    world.run("test -e .env");
+}
+
+#[test]
+fn many_ignored_files_are_left_in_the_sandbox() {
+    let world = World::shop("");
+    for (agent, is_left) in [
+        ("seq 2000 | xargs touch", false),
+        ("seq 2001 | xargs touch", true),
+        ("truncate -s 65M large", true),
+    ] {
+        let received = world.run(&format!("mkdir node_modules; cd node_modules; {agent}"));
+        assert_eq!(
+            (received.has_left_ignored_files, received.kept_in.is_none()),
+            (is_left, is_left)
+        );
+        assert_eq!(names(&received.ignored), "node_modules/");
+    }
+}
+
+#[test]
+fn files_that_tools_run_unasked_are_named() {
+    let world =
+        World::shop("echo old >src/env.sh; ln -s src/env.sh .envrc; git add .; git commit -qm env");
+    let received = world.run(
+        "mkdir .vscode .claude; touch .vscode/tasks.json .claude/settings.json src/.envrc plain; echo new >src/env.sh
+        git stash -uq; git checkout -qb side; touch .mcp.json; git add .; git commit -qm side; git checkout -q main; git stash pop -q",
+    );
+    let named = ".claude/settings.json src/.envrc src/env.sh .mcp.json .vscode/tasks.json";
+    assert_eq!(names(&received.auto_run.concat()), named);
+}
+
+#[test]
+fn a_second_conflict_on_one_file_overwrites_nothing() {
+    let world = World::shop("");
+    for round in 1..=3 {
+        world.run_while(
+            &format!("echo theirs {round} >README"),
+            &format!("echo mine {round} >README"),
+        );
+    }
+    let all = "mine 3\ntheirs 1\ntheirs 2\ntheirs 3\n";
+    assert_eq!(world.user("cat README README.sandbox README.sandbox-2 README.sandbox-3"), all);
+}
+
+#[test]
+fn a_file_that_stayed_or_has_changed_here_is_neither_replaced_nor_deleted() {
+    let world = World::shop("echo $KEY >token");
+    let received =
+        world.run_while("echo theirs | tee token >new; rm -r src", "echo mine | tee new >src/a");
+    assert_eq!(names(&received.spared), "src/a");
+    assert_eq!(
+        world.user("grep -c ghp token; cat token.sandbox new new.sandbox src/*"),
+        "1\ntheirs\nmine\ntheirs\nmine\n"
+    );
+}
+
+#[test]
+fn files_and_folders_take_each_others_places_and_modes_are_kept() {
+    let world = World::shop(
+        "mkdir logs; touch logs/a logs/b.log; chmod 600 .gitignore src/a; ln -s src link",
+    );
+    let before = world.state();
+    world.run("rm -r README logs link; mkdir README link; touch README/a link/a logs; chmod +x src/a; echo '#' >>.gitignore");
+    let look = "stat -c '%n %a' .gitignore src/a; ls README link logs logs.sandbox | xargs";
+    assert_eq!(
+        world.user(look),
+        ".gitignore 600\nsrc/a 700\nlogs.sandbox README: a link: a logs: b.log\n"
+    );
+    world.undo();
+    assert_eq!(world.state(), before);
+}
+
+#[test]
+fn cp_onto_an_edited_checkout_leaves_head_and_names_what_it_replaces() {
+    let world = World::shop("");
+    world.send("shop");
+    world.agent("git checkout -qb feature; echo theirs | tee README >src/a; git commit -qam third; rm src/b");
+    world.user("echo mine >README; git add README");
+    let before = world.state();
+    let received = world.receive("work/.", "shop");
+    assert_eq!(
+        (names(&received.replaced), names(&received.uncommitted)),
+        ("README src/a".into(), "README".into())
+    );
+    let look = "git branch --show-current; git log -1 --format=%s feature; cat README src/b; git show :README";
+    assert_eq!(world.user(look), "main\nthird\ntheirs\none\nmine\n");
+    world.undo();
+    assert_eq!(world.state(), before);
+}
+
+#[test]
+fn a_rename_that_changes_only_case_deletes_nothing_where_case_makes_no_difference() {
+    let world = World::shop("git config core.ignoreCase true");
+    let received = world.run("mv README readme; echo three >readme; touch twin TWIN");
+    assert_eq!(world.user("cat README; ls"), "three\nREADME\nTWIN\nsrc\n");
+    assert_eq!(received.refused, [("twin".into(), Refusal::NoName)]);
+}
+
+#[test]
+fn a_shell_that_prints_when_it_starts_does_not_keep_work_from_coming_back() {
+    let world = World::shop("");
+    world.replace_program("bash", "#!/bin/sh\nprintf 'Welcome\\nto'; exec /bin/bash \"$@\"");
+    world.run("echo three >README; git commit -qam third");
+    assert_eq!(world.user("cat README; git log -1 --format=%s"), "three\nthird\n");
+}

@@ -1,0 +1,144 @@
+//! Every commit comes back, and none that the laptop has is lost.
+
+use super::*;
+use crate::HistoryEvent;
+
+const SAVED: &str = "git for-each-ref --format='%(refname) %(*subject)%(subject)' refs/umbra | sed -E 's|/[0-9a-f]{12}||' | sort";
+
+#[test]
+fn stashes_tags_and_commits_with_no_branch_come_back_under_refs_umbra() {
+    let world = World::shop("git tag v0 HEAD~");
+    world.run(
+        "for n in 1 2; do echo $n >README; git stash push -qm $n; done
+        git checkout -q --detach; git commit -qm tagged --allow-empty; git tag -am '' v1; git tag -f v0 >/dev/null
+        git checkout -q --detach main; git commit -qm below --allow-empty; git commit -qm left --allow-empty
+        git checkout -qb gone main; git commit -qm deleted --allow-empty
+        git checkout -q --detach main; git branch -qD gone; git commit -qm current --allow-empty",
+    );
+    let saved = "refs/umbra/box/detached current\nrefs/umbra/box/detached deleted\nrefs/umbra/box/detached left
+refs/umbra/box/stash On main: 1\nrefs/umbra/box/stash On main: 2\nrefs/umbra/box/tags/v0 tagged\nrefs/umbra/box/tags/v1 tagged\n";
+    assert_eq!(world.user(SAVED), saved);
+    assert_eq!(
+        world.user("git status -sb; git log -1 --format=%s v0; git stash list; git tag"),
+        "## main\nfirst\nv0\n"
+    );
+    assert!(!world.receive("work/.", "shop").is_undoable);
+    world.receive("work", "copy");
+    assert_eq!(
+        world.laptop(&format!("cd copy; git log -1 --format=%s v1; {SAVED} | wc -l")),
+        "tagged\n4\n"
+    );
+}
+
+#[test]
+fn a_second_conflict_on_one_branch_overwrites_nothing() {
+    let world = World::shop("");
+    for round in 1..=2 {
+        world.run_while(
+            &format!("git commit -qm theirs{round} --allow-empty"),
+            "git commit -qm mine --allow-empty",
+        );
+    }
+    let look = "git for-each-ref --format='%(refname:short) %(subject)'";
+    assert_eq!(world.user(look), "main mine\nmain.sandbox theirs1\nmain.sandbox-2 theirs2\n");
+}
+
+#[test]
+fn head_follows_the_sandbox_only_if_the_user_has_left_it_alone() {
+    let agent = "git checkout -qb feature; echo three >README; git commit -qam third";
+    let world = World::shop("echo staged >src/a; git add src/a; echo one >src/a");
+    world.run(&format!("git reset -q; {agent}"));
+    assert_eq!(world.user("git status -sb; git show :src/a"), "## feature\nMM src/a\nstaged\n");
+
+    let world = World::shop("");
+    world.run_while(agent, "git checkout -qb mine");
+    assert_eq!(
+        world.user("git status -sb; git log -1 --format=%s feature"),
+        "## mine\n M README\nthird\n"
+    );
+}
+
+#[test]
+fn a_branch_that_the_user_has_deleted_or_rewound_stays_so() {
+    let world = World::shop("git branch deleted; git branch rewound");
+    world.run_while(
+        "git checkout -q rewound; git commit -qm third --allow-empty; git checkout -q main",
+        "git branch -qD deleted; git branch -f rewound HEAD~",
+    );
+    let look = "git for-each-ref --format='%(refname:short) %(subject)'";
+    assert_eq!(world.user(look), "main second\nrewound first\nrewound.sandbox third\n");
+}
+
+#[test]
+fn a_branch_whose_name_would_clash_or_mislead_goes_under_refs_umbra() {
+    let world = World::shop("git update-ref refs/remotes/origin/main HEAD");
+    world.run_while("git commit -qm third --allow-empty; for name in origin/main a/b fine; do git branch $name; done", "git branch a");
+    assert_eq!(
+        world.user(SAVED),
+        "refs/umbra/box/heads/a/b third\nrefs/umbra/box/heads/origin/main third\n"
+    );
+    assert_eq!(
+        world.user("git log -1 --format=%s origin/main; git log -1 --format=%s fine"),
+        "second\nthird\n"
+    );
+}
+
+#[test]
+fn a_commit_with_an_ignored_file_is_named_and_undo_restores_what_git_overwrites() {
+    let add =
+        "echo theirs | tee .env >node_modules; git add -f .env node_modules; git commit -qm forced";
+    for overwrite in
+        ["git merge -q side", "git checkout -q side", "git checkout -q side; git checkout -q main"]
+    {
+        let world =
+            World::shop("echo secret >.env; mkdir node_modules; echo patched >node_modules/a");
+        let received = world.run(&format!("git checkout -qb side; {add}; git checkout -q main"));
+        let commit = world.user("git rev-parse side").trim().to_owned();
+        let event = HistoryEvent::IgnoredFile { commit, path: ".env".into(), exists: true };
+        assert!(received.history.contains(&("".into(), event)), "{received:?}");
+        world.user(&format!("{overwrite}; grep -s secret .env && exit 1; rm -f node_modules"));
+        world.undo();
+        assert_eq!(world.user("cat .env node_modules/a"), "secret\npatched\n");
+    }
+}
+
+#[test]
+fn an_ignored_file_that_the_agent_commits_does_not_become_tracked_here() {
+    let world = World::shop("echo secret >.env; echo $KEY >token");
+    world.run("echo theirs | tee .env >token; git add -f .env token; git commit -qm forced");
+    assert_eq!(
+        world.user("git log -1 --format=%s; cat .env; git ls-files .env token"),
+        "forced\nsecret\n"
+    );
+    world.run("! grep -r -e secret -e ghp_ .");
+    world.user("echo newer >.env");
+    assert_eq!(world.undo().spared_files.len(), 1);
+    assert_eq!(world.user("cat .env"), "newer\n");
+}
+
+#[test]
+fn files_come_back_from_a_repository_that_the_agent_has_ruined_and_the_failure_is_told() {
+    let world = World::shop("");
+    let received = world.run("echo three >README; git commit -qam third; echo junk >.git/HEAD");
+    assert!(received.has_left_work);
+    assert_eq!(world.user("git status -s; git log -1 --format=%s"), " M README\nsecond\n");
+    assert!(!world.run("rm -rf .git; mkdir .git; echo 'gitdir: missing' >src/.git").has_left_work);
+    assert!(
+        world
+            .run("git commit -qm third --allow-empty; find .git/objects/?? -type f -delete")
+            .has_left_work
+    );
+    world.user("git fsck");
+}
+
+#[test]
+fn a_new_repository_takes_no_remote_that_the_sandbox_has_chosen() {
+    let world = World::shop("git remote add origin https://host.test/shop");
+    world.run("git remote set-url origin ext::evil; git clone -q . inner");
+    world.receive("work", "copy");
+    assert_eq!(
+        world.laptop("git -C copy remote get-url origin; git -C shop/inner remote"),
+        "https://host.test/shop\n"
+    );
+    assert_eq!(world.user("git -C inner status -sb"), "## main\n");
+}

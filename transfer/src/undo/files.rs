@@ -1,0 +1,209 @@
+//! Replaying a copy's changes to files, links and folders.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use bstr::BString;
+use serde::{Deserialize, Serialize};
+
+use super::install::{adopt, copy_tree, draft_beside, install, install_link, remove};
+use super::{Direction, Sides, Undone};
+use crate::Result;
+use crate::content::{Content, Stamp};
+use crate::error::IoContext;
+use crate::paths::{RealFolders, lstat, to_path};
+use crate::store::create_private;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct FileChange {
+    /// It is absolute, and has no link in it.
+    pub(crate) path: BString,
+    pub(crate) content: Sides<Option<Content>>,
+    /// The new file, until the journal has taken it.
+    #[serde(skip)]
+    pub(crate) staged: Option<PathBuf>,
+}
+
+impl FileChange {
+    pub(crate) fn new(path: BString, before: Option<Content>, after: Option<Content>) -> Self {
+        Self { path, content: Sides { before, after }, staged: None }
+    }
+
+    /// Whether one side cannot take the other's place in one step, so that the path is empty between.
+    fn needs_removal(&self) -> bool {
+        let is_folder = |side: &Option<Content>| side.as_ref().map(Content::is_folder);
+        is_folder(&self.content.before) != is_folder(&self.content.after)
+    }
+
+    fn is_about_a_file(&self) -> bool {
+        [&self.content.before, &self.content.after].into_iter().flatten().any(|it| !it.is_folder())
+    }
+}
+
+/// The changes that can still be made, with all that they replace already in the store.
+pub(super) struct FileReplay<'a> {
+    changes: &'a [FileChange],
+    copy: &'a Path,
+    direction: Direction,
+    steps: Vec<Step>,
+    spared: BTreeSet<usize>,
+}
+
+struct Step {
+    number: usize,
+    /// What was found at the path, and its stamp.
+    found: Option<(Content, Stamp)>,
+}
+
+impl<'a> FileReplay<'a> {
+    /// `copy` is the copy's folder in the store.
+    pub(super) fn prepare(
+        changes: &'a [FileChange],
+        copy: &'a Path,
+        direction: Direction,
+    ) -> Result<Self> {
+        Self::survey(changes, copy, direction, true)
+    }
+
+    /// Takes back a copy that has failed. It keeps nothing, since the disk may be full.
+    pub(super) fn discarding(changes: &'a [FileChange], copy: &'a Path) -> Result<Self> {
+        Self::survey(changes, copy, Direction::Undo, false)
+    }
+
+    fn survey(
+        changes: &'a [FileChange],
+        copy: &'a Path,
+        direction: Direction,
+        keeps: bool,
+    ) -> Result<Self> {
+        let mut replay =
+            Self { changes, copy, direction, steps: Vec::new(), spared: BTreeSet::new() };
+        let mut folders = RealFolders::default();
+        let mut swept = BTreeSet::new();
+        for side in ["before", "after"] {
+            create_private(&copy.join(side))?;
+        }
+        for (number, change) in changes.iter().enumerate() {
+            let path = to_path(&change.path);
+            let is_reachable = folders.lead_to(path);
+            if is_reachable && swept.insert(path.parent()) {
+                remove(&draft_beside(path)).writing(path)?;
+            }
+            let content = if is_reachable { Content::of(path)? } else { None };
+            let is_halfway = content.is_none() && change.needs_removal();
+            if content == *change.content.to(direction) {
+                continue;
+            } else if content != *change.content.from(direction) && !is_halfway {
+                replay.spared.insert(number);
+                continue;
+            }
+            if keeps && matches!(content, Some(Content::File { .. })) {
+                keep(path, &replay.kept(number).from(direction).clone())?;
+            }
+            let stamp = if is_reachable { lstat(path)?.as_ref().map(Stamp::of) } else { None };
+            replay.steps.push(Step { number, found: content.zip(stamp) });
+        }
+        Ok(replay)
+    }
+
+    fn kept(&self, number: usize) -> Sides<PathBuf> {
+        let side = |name: &str| self.copy.join(name).join(number.to_string());
+        Sides { before: side("before"), after: side("after") }
+    }
+
+    pub(super) fn run(mut self, outcome: &mut Undone) -> Result<()> {
+        let mut steps = std::mem::take(&mut self.steps);
+        for step in steps.iter_mut().rev().filter(|step| step.found.is_some()) {
+            let change = &self.changes[step.number];
+            if change.needs_removal() && self.clear(step)? {
+                step.found = None;
+            }
+        }
+        let mut folders = RealFolders::default();
+        for step in &steps {
+            let change = &self.changes[step.number];
+            let is_done = match change.content.to(self.direction) {
+                None => step.found.is_none(),
+                Some(_) if change.needs_removal() && step.found.is_some() => false,
+                Some(content) => self.put(step, content, &mut folders)?,
+            };
+            match (is_done, change.is_about_a_file()) {
+                (true, true) => outcome.files += 1,
+                (false, true) => drop(self.spared.insert(step.number)),
+                // A folder stays if something new is in it.
+                (_, false) => {}
+            }
+        }
+        for number in &self.spared {
+            let kept = Some(self.kept(*number).to(self.direction).clone()).filter(|it| it.exists());
+            outcome.spared_files.push((to_path(&self.changes[*number].path).to_owned(), kept));
+        }
+        Ok(())
+    }
+
+    /// Whether the path still holds what the survey found, which the store has.
+    fn is_as_found(&self, step: &Step) -> Result<bool> {
+        let path = to_path(&self.changes[step.number].path);
+        Ok(match (lstat(path)?, &step.found) {
+            (None, None) => true,
+            (Some(now), Some((content, stamp))) => {
+                Stamp::of(&now) == *stamp || Content::of(path)?.as_ref() == Some(content)
+            }
+            _ => false,
+        })
+    }
+
+    fn clear(&self, step: &Step) -> Result<bool> {
+        let path = to_path(&self.changes[step.number].path);
+        let removed = match &step.found {
+            _ if !self.is_as_found(step)? => return Ok(false),
+            Some((Content::Folder { .. }, _)) => fs::remove_dir(path),
+            _ => fs::remove_file(path),
+        };
+        match removed {
+            Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(false),
+            removed => removed.doing("delete", path).map(|()| true),
+        }
+    }
+
+    fn put(&self, step: &Step, content: &Content, folders: &mut RealFolders) -> Result<bool> {
+        let path = to_path(&self.changes[step.number].path);
+        if !folders.make_way_to(path)? || !self.is_as_found(step)? {
+            return Ok(false);
+        }
+        match content {
+            Content::Folder { mode } => {
+                fs::create_dir(path).writing(path)?;
+                adopt(path, path);
+                if self.direction == Direction::Undo {
+                    fs::set_permissions(path, Permissions::from_mode(*mode)).writing(path)?;
+                }
+            }
+            Content::Link { target } => install_link(to_path(target), path)?,
+            Content::File { .. } => {
+                let kept = self.kept(step.number).to(self.direction).clone();
+                // It was put in place once, and has been deleted since.
+                let Ok(file) = File::open(&kept) else { return Ok(false) };
+                // Build tools go by this time, and must see that the file has changed.
+                let _ = file.set_modified(SystemTime::now());
+                install(&kept, path)?;
+            }
+            Content::Special => return Ok(false),
+        }
+        Ok(true)
+    }
+}
+
+/// A hard link takes no room and no time, but would follow changes made through another link.
+fn keep(path: &Path, kept: &Path) -> Result<()> {
+    remove(kept).writing(kept)?;
+    let is_alone = path.symlink_metadata().reading(path)?.nlink() == 1;
+    if is_alone && fs::hard_link(path, kept).is_ok() {
+        return Ok(());
+    }
+    copy_tree(path, kept).doing("keep a copy of", path)
+}

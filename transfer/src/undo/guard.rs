@@ -1,0 +1,67 @@
+//! Ignored files that a sandbox's commit would overwrite.
+//!
+//! git overwrites an ignored file without a word when a commit that has the same path is merged or
+//! checked out. A copy does not touch such a file, but keeps it, so that `undo` can bring it back.
+
+use std::path::Path;
+
+use bstr::BString;
+use serde::{Deserialize, Serialize};
+
+use super::Undone;
+use super::install::{copy_tree, install_copy, install_link};
+use crate::Result;
+use crate::content::Content;
+use crate::error::IoContext;
+use crate::git::{Oid, Repository};
+use crate::paths::{RealFolders, to_path};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Guard {
+    /// The working tree, and the file's absolute path.
+    pub(crate) top: BString,
+    pub(crate) path: BString,
+    pub(crate) content: Content,
+    /// What the sandbox's commits have at that path. Anything else there is the user's.
+    pub(crate) blobs: Vec<Oid>,
+}
+
+impl Guard {
+    pub(super) fn keep(&self, kept: &Path) -> Result<()> {
+        let path = to_path(&self.path);
+        match self.content {
+            Content::File { .. } => copy_tree(path, kept).doing("keep a copy of", path),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn restore(&self, kept: &Path, outcome: &mut Undone) -> Result<()> {
+        let path = to_path(&self.path);
+        if RealFolders::default().make_way_to(path)? {
+            let found = Content::of(path)?;
+            if found.as_ref() == Some(&self.content) {
+                return Ok(());
+            } else if found.map_or(Ok(true), |found| self.is_from_a_commit(&found))? {
+                outcome.files += 1;
+                return match &self.content {
+                    Content::Link { target } => install_link(to_path(target), path),
+                    _ => install_copy(kept, path),
+                };
+            }
+        }
+        outcome.spared_files.push((path.to_owned(), kept.exists().then(|| kept.to_owned())));
+        Ok(())
+    }
+
+    fn is_from_a_commit(&self, found: &Content) -> Result<bool> {
+        let Some(Repository { git, .. }) = Repository::at(to_path(&self.top))? else {
+            return Ok(false);
+        };
+        let oid = match found {
+            Content::Link { target } => git.feed(&["hash-object", "--stdin"], target)?,
+            Content::File { .. } => git.run(&["hash-object".as_ref(), to_path(&self.path)])?,
+            _ => return Ok(false),
+        };
+        Ok(self.blobs.iter().any(|blob| blob.as_bytes() == oid.trim_ascii()))
+    }
+}

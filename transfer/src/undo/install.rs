@@ -1,0 +1,92 @@
+//! Putting a file, a link or a tree into its place in one step, also on another file system.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{MetadataExt, lchown, symlink};
+use std::path::{Path, PathBuf};
+
+use walkdir::WalkDir;
+
+use crate::Result;
+use crate::error::IoContext;
+
+const SET_GROUP_ID: u32 = 0o2000;
+
+/// The name under which something is made before it takes the place of `path`. Only one copy is made
+/// at a time, so one name is enough, and a later replay can find what a killed one has left.
+pub(super) fn draft_beside(path: &Path) -> PathBuf {
+    path.with_file_name(".umbra-draft")
+}
+
+/// Moves a file or a tree from the store to `to`, in place of any file that is there.
+pub(crate) fn install(from: &Path, to: &Path) -> Result<()> {
+    adopt(from, to);
+    move_tree(from, to).writing(to)
+}
+
+pub(super) fn install_link(target: &Path, to: &Path) -> Result<()> {
+    replace(to, |draft| symlink(target, draft).inspect(|()| adopt(draft, to))).writing(to)
+}
+
+pub(super) fn install_copy(from: &Path, to: &Path) -> Result<()> {
+    replace(to, |draft| copy_tree(from, draft).inspect(|()| adopt(draft, to))).writing(to)
+}
+
+pub(super) fn move_tree(from: &Path, to: &Path) -> io::Result<()> {
+    match fs::rename(from, to) {
+        Err(error) if error.kind() == ErrorKind::CrossesDevices => {
+            replace(to, |draft| copy_tree(from, draft))?;
+            let discarded = draft_beside(from);
+            remove(&discarded)?;
+            fs::rename(from, &discarded)?;
+            remove(&discarded)
+        }
+        moved => moved,
+    }
+}
+
+fn replace(to: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+    let draft = draft_beside(to);
+    remove(&draft)?;
+    make(&draft).and_then(|()| fs::rename(&draft, to)).inspect_err(|_| drop(remove(&draft)))
+}
+
+/// Copies a file, or a folder of files and folders, and waits until the disk has each file.
+pub(super) fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
+    for entry in WalkDir::new(from) {
+        let entry = entry?;
+        let below = entry.path().strip_prefix(from).ok().filter(|_| entry.depth() > 0);
+        let copy = below.map_or(to.to_owned(), |below| to.join(below));
+        if entry.file_type().is_dir() {
+            fs::create_dir(&copy)?;
+        } else {
+            fs::copy(entry.path(), &copy)?;
+            File::open(&copy)?.sync_all()?;
+        }
+        // Only root can give a file away.
+        let owner = entry.metadata()?;
+        let _ = lchown(&copy, Some(owner.uid()), Some(owner.gid()));
+    }
+    Ok(())
+}
+
+pub(super) fn remove(path: &Path) -> io::Result<()> {
+    match path.symlink_metadata() {
+        Ok(found) if found.is_dir() => fs::remove_dir_all(path),
+        Ok(_) => fs::remove_file(path),
+        Err(_) => Ok(()),
+    }
+}
+
+/// Gives `new` the owner that fits the place `to`, so that a copy made under sudo leaves the user's
+/// files theirs, and a shared folder keeps its group. Where that is not permitted, nothing changes.
+pub(super) fn adopt(new: &Path, to: &Path) {
+    let Some(Ok(folder)) = to.parent().map(Path::metadata) else { return };
+    let is_root = rustix::process::geteuid().is_root();
+    let is_shared = folder.mode() & SET_GROUP_ID != 0;
+    if (is_root && folder.uid() != 0) || is_shared {
+        for entry in WalkDir::new(new).follow_root_links(false).into_iter().flatten() {
+            let _ = lchown(entry.path(), is_root.then_some(folder.uid()), Some(folder.gid()));
+        }
+    }
+}

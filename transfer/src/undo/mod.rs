@@ -1,0 +1,219 @@
+//! Changing this machine's files and branches so that the change can be taken back.
+//!
+//! A copy is written down as a [`Journal`] before anything changes, and what it replaces is kept. Making
+//! it, undoing it and redoing it are the same replay, in one direction or the other. Each step is taken
+//! only if it finds what it expects, so a replay spares what the user has changed, and one that was
+//! killed can be finished or reversed.
+
+mod files;
+mod guard;
+mod install;
+mod repository;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use bstr::BString;
+pub(crate) use files::FileChange;
+use files::FileReplay;
+pub(crate) use guard::Guard;
+pub(crate) use install::install;
+pub(crate) use repository::{IndexChange, NewRepository, RefChange, RepositoryChange};
+use serde::{Deserialize, Serialize};
+
+use crate::error::IoContext;
+use crate::paths::{from_path, to_path};
+use crate::store::{create_private, forget_size, load, save};
+use crate::{Error, Result, Store};
+
+/// Which way a copy is replayed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    /// Back to how things were before it.
+    Undo,
+    /// Forward to how it left them.
+    Redo,
+}
+
+/// Something as it was before a copy, and after it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Sides<T> {
+    pub(crate) before: T,
+    pub(crate) after: T,
+}
+
+impl<T> Sides<T> {
+    fn from(&self, direction: Direction) -> &T {
+        if direction == Direction::Undo { &self.after } else { &self.before }
+    }
+
+    fn to(&self, direction: Direction) -> &T {
+        if direction == Direction::Undo { &self.before } else { &self.after }
+    }
+}
+
+/// All that one copy changes. Its folder in the store holds:
+///
+/// ```text
+/// summary, journal, size
+/// before/N, after/N   the side of file N that is not in its place
+/// repositories/N      a new repository that is not in its place
+/// guarded/N           the file of guard N
+/// left/               what did not come back, by its path
+/// ```
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Journal {
+    /// A folder comes before what is in it.
+    pub(crate) files: Vec<FileChange>,
+    pub(crate) repositories: Vec<RepositoryChange>,
+    pub(crate) new_repositories: Vec<NewRepository>,
+    pub(crate) guards: Vec<Guard>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Summary {
+    /// The file or folder that was copied to.
+    destination: BString,
+    /// The folder in which the user gave the command.
+    working_directory: BString,
+    is_undone: bool,
+}
+
+/// What a replay has done.
+#[derive(Debug, Default)]
+pub struct Undone {
+    /// The file or folder that the copy went to.
+    pub destination: PathBuf,
+    /// How many files it has put back or taken away.
+    pub files: usize,
+    /// How many refs.
+    pub refs: usize,
+    /// The files that have changed since, each with where the version that was not put back is kept.
+    pub spared_files: Vec<(PathBuf, Option<PathBuf>)>,
+    /// The refs that have moved since or are checked out, each with its repository.
+    pub spared_refs: Vec<(PathBuf, BString)>,
+}
+
+impl Journal {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.files.is_empty()
+            && self.repositories.is_empty()
+            && self.new_repositories.is_empty()
+            && self.guards.is_empty()
+    }
+
+    /// Makes the copy, whole or not at all. `folder` is its new folder in the store, whose lock is held.
+    pub(crate) fn commit(&self, folder: &Path, destination: &Path) -> Result<()> {
+        let discard = |_: &Error| drop(fs::remove_dir_all(folder));
+        let files = self.record(folder, destination).inspect_err(discard)?;
+        let made = self.replay(folder, files, Direction::Redo).and_then(|outcome| {
+            let files = outcome.spared_files.into_iter().map(|(path, _)| path);
+            let refs = outcome.spared_refs.into_iter().map(|(top, _)| top);
+            files.chain(refs).next().map_or(Ok(()), |path| Err(Error::Changed(path)))
+        });
+        let Err(cause) = made else { return Ok(()) };
+        let reversal = FileReplay::discarding(&self.files, folder);
+        match reversal.and_then(|files| self.replay(folder, files, Direction::Undo)) {
+            Ok(outcome) if outcome.spared_files.is_empty() => Err(cause).inspect_err(discard),
+            // The store may have the only copy of a file that could not be put back.
+            _ => Err(Error::Partial { cause: Box::new(cause) }),
+        }
+    }
+
+    /// Keeps all that will be replaced, and then writes the journal.
+    fn record<'a>(&'a self, folder: &'a Path, destination: &Path) -> Result<FileReplay<'a>> {
+        let sources = self.files.iter().map(|it| &it.staged).zip(numbered(folder, "after")?);
+        let repositories = self.new_repositories.iter().map(|it| &it.staged);
+        for (source, kept) in sources.chain(repositories.zip(numbered(folder, "repositories")?)) {
+            source.iter().try_for_each(|source| fs::rename(source, &kept).writing(&kept))?;
+        }
+        for (guard, kept) in self.guards.iter().zip(numbered(folder, "guarded")?) {
+            guard.keep(&kept)?;
+        }
+        let files = FileReplay::prepare(&self.files, folder, Direction::Redo)?;
+        save(&folder.join("journal"), self)?;
+        let summary = Summary {
+            destination: from_path(destination),
+            working_directory: from_path(std::env::current_dir().unwrap_or_default()),
+            is_undone: false,
+        };
+        save(&folder.join("summary"), &summary).map(|()| files)
+    }
+
+    fn replay(&self, folder: &Path, files: FileReplay<'_>, direction: Direction) -> Result<Undone> {
+        let mut outcome = Undone::default();
+        let new_repositories = |outcome: &mut Undone| {
+            let mut all = self.new_repositories.iter().zip(numbered(folder, "repositories")?);
+            all.try_for_each(|(repository, kept)| repository.replay(&kept, direction, outcome))
+        };
+        if direction == Direction::Undo {
+            new_repositories(&mut outcome)?;
+        }
+        files.run(&mut outcome)?;
+        for repository in &self.repositories {
+            repository.replay(direction, &mut outcome)?;
+        }
+        if direction == Direction::Redo {
+            new_repositories(&mut outcome)?;
+        } else {
+            for (guard, kept) in self.guards.iter().zip(numbered(folder, "guarded")?) {
+                guard.restore(&kept, &mut outcome)?;
+            }
+        }
+        Ok(outcome)
+    }
+}
+
+/// The paths `0`, `1` and so on, in a folder of `copy` that is made if it is missing.
+fn numbered(copy: &Path, name: &str) -> Result<impl Iterator<Item = PathBuf> + use<>> {
+    let folder = copy.join(name);
+    create_private(&folder)?;
+    Ok((0_usize..).map(move |number| folder.join(number.to_string())))
+}
+
+impl Summary {
+    /// Whether a user in `folder` would call this a copy into that folder.
+    fn concerns(&self, folder: &Path) -> bool {
+        let destination = to_path(&self.destination);
+        let was_typed_here = to_path(&self.working_directory) == folder;
+        folder.starts_with(destination)
+            || destination.parent() == Some(folder)
+            || (was_typed_here && destination.starts_with(folder))
+    }
+}
+
+impl Store {
+    /// Undoes the last copy into `folder` that has not been undone, or redoes the one that was undone
+    /// last. Gives `None` if there is none.
+    pub fn replay(&self, folder: &Path, direction: Direction) -> Result<Option<Undone>> {
+        let folder = crate::paths::resolved(folder)?;
+        if self.copies().is_empty() {
+            return Ok(None);
+        }
+        let _alone = self.lock()?;
+        let mut found = None;
+        for copy in self.copies().into_iter().rev() {
+            let summary = load::<Summary>(&copy.join("summary"))?;
+            let Some(summary) = summary.filter(|it| it.concerns(&folder)) else { continue };
+            let is_undone = summary.is_undone;
+            if is_undone == (direction == Direction::Redo) {
+                found = Some((copy, summary));
+            }
+            if !is_undone {
+                break;
+            }
+        }
+        let Some((copy, mut summary)) = found else { return Ok(None) };
+        let journal: Journal = load(&copy.join("journal"))?.unwrap_or_default();
+        forget_size(&copy);
+        let files = FileReplay::prepare(&journal.files, &copy, direction)?;
+        // While any part of a copy may be in place, it counts as one that can be undone.
+        if std::mem::take(&mut summary.is_undone) {
+            save(&copy.join("summary"), &summary)?;
+        }
+        let outcome = journal.replay(&copy, files, direction)?;
+        summary.is_undone = direction == Direction::Undo;
+        save(&copy.join("summary"), &summary)?;
+        Ok(Some(Undone { destination: to_path(&summary.destination).to_owned(), ..outcome }))
+    }
+}

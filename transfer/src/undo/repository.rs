@@ -1,0 +1,270 @@
+//! Replaying a copy's changes to a repository: its refs, `HEAD` and index.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bstr::BString;
+use serde::{Deserialize, Serialize};
+
+use super::install::{adopt, draft_beside, install, move_tree, remove};
+use super::{Direction, Sides, Undone};
+use crate::error::IoContext;
+use crate::git::{Head, IndexEntry, Oid, Repository};
+use crate::paths::{RealFolders, lstat, to_path};
+use crate::{Error, Result};
+
+/// An editor's `git status` holds git's locks for a moment, so a step is tried so many times.
+const TRIES: u32 = 20;
+const PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct RepositoryChange {
+    /// It is absolute.
+    pub(crate) top: BString,
+    pub(crate) refs: Vec<RefChange>,
+    pub(crate) head: Sides<Head>,
+    pub(crate) index: Vec<IndexChange>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct RefChange {
+    pub(crate) name: BString,
+    pub(crate) oid: Sides<Option<Oid>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct IndexChange {
+    pub(crate) path: BString,
+    pub(crate) entries: Sides<Vec<IndexEntry>>,
+}
+
+impl RepositoryChange {
+    pub(crate) fn new(top: BString, before: Head, after: Head, refs: Vec<RefChange>) -> Self {
+        Self { top, refs, head: Sides { before, after }, index: Vec::new() }
+    }
+
+    pub(crate) fn heads(&self) -> (&Head, &Head) {
+        (&self.head.before, &self.head.after)
+    }
+
+    pub(super) fn replay(&self, direction: Direction, outcome: &mut Undone) -> Result<()> {
+        match Repository::at(to_path(&self.top))? {
+            Some(repository) => self.replay_in(&repository, direction, outcome),
+            None => {
+                self.refs.iter().for_each(|change| self.spare(&change.name, outcome));
+                Ok(())
+            }
+        }
+    }
+
+    pub(crate) fn replay_in(
+        &self,
+        repository: &Repository,
+        direction: Direction,
+        outcome: &mut Undone,
+    ) -> Result<()> {
+        let head = repository.head()?;
+        let from = self.head.from(direction);
+        let to = self.head.to(direction);
+        let is_at_a_side = |side: &Head| head.branch == side.branch && self.may_be_at(&head, side);
+        let is_users = !is_at_a_side(from) && !is_at_a_side(to);
+        let refs = repository.refs()?;
+        let mut commands = Vec::new();
+        let mut is_head_ready = !is_users;
+        for change in &self.refs {
+            let now = refs.get(&change.name);
+            let oid = now.map(|it| it.oid.clone());
+            let is_ours = !is_users && head.branch.as_ref() == Some(&change.name);
+            let is_in_use = now.is_some_and(|it| it.is_checked_out) && !is_ours;
+            if oid == *change.oid.to(direction) {
+                continue;
+            } else if oid == *change.oid.from(direction) && !is_in_use {
+                commands.push(change);
+            } else {
+                is_head_ready &= to.branch.as_ref() != Some(&change.name);
+                self.spare(&change.name, outcome);
+            }
+        }
+        // The branch that HEAD goes to may have been moved or deleted without the copy's having touched it.
+        if let Some(branch) =
+            to.branch.as_ref().filter(|it| self.refs.iter().all(|change| change.name != **it))
+        {
+            is_head_ready &= refs.get(branch).map(|it| &it.oid) == to.commit.as_ref();
+        }
+        if !is_head_ready && from != to {
+            self.spare(&"HEAD".into(), outcome);
+            commands.retain(|change| head.branch.as_ref() != Some(&change.name));
+        }
+        outcome.refs += commands.len();
+        update_refs(repository, &commands, direction)?;
+        if is_head_ready && from != to {
+            move_head(repository, &head, to)?;
+            self.update_index(repository, direction)?;
+        }
+        Ok(())
+    }
+
+    /// Whether `head` has the commit of `side`. If a replay was killed between the refs and `HEAD`, its
+    /// branch has the other value that the journal gives it.
+    fn may_be_at(&self, head: &Head, side: &Head) -> bool {
+        let is_known = |change: &RefChange| {
+            head.branch.as_ref() == Some(&change.name)
+                && [&change.oid.before, &change.oid.after].contains(&&head.commit)
+        };
+        head.commit == side.commit || self.refs.iter().any(is_known)
+    }
+
+    fn spare(&self, name: &BString, outcome: &mut Undone) {
+        outcome.spared_refs.push((to_path(&self.top).to_owned(), name.clone()));
+    }
+
+    fn update_index(&self, repository: &Repository, direction: Direction) -> Result<()> {
+        if self.index.is_empty() {
+            return Ok(());
+        }
+        let index = repository.index()?;
+        let no_object = "0".repeat(if repository.object_format == "sha1" { 40 } else { 64 });
+        let mut removals = Vec::new();
+        let mut additions = Vec::new();
+        let mut skipped = Vec::new();
+        for IndexChange { path, entries } in &self.index {
+            let fields =
+                |entries: &[IndexEntry]| Vec::from_iter(entries.iter().map(|it| it.fields.clone()));
+            let now = index.get(path).map(|it| fields(it)).unwrap_or_default();
+            if now != fields(entries.from(direction)) && now != fields(entries.to(direction)) {
+                continue;
+            }
+            removals.extend([b"0 ", no_object.as_bytes(), b"\t", path, b"\0"].concat());
+            for entry in entries.to(direction) {
+                additions.extend([entry.fields.as_bytes(), b"\t", path, b"\0"].concat());
+                if entry.is_skipped {
+                    skipped.extend([path.as_slice(), b"\0"].concat());
+                }
+            }
+        }
+        let git = &repository.git;
+        let entries = [removals, additions].concat();
+        retrying(|| git.feed(&["update-index", "-z", "--index-info"], &entries))?;
+        if !skipped.is_empty() {
+            retrying(|| git.feed(&["update-index", "--skip-worktree", "-z", "--stdin"], &skipped))?;
+        }
+        adopt_in(repository, b"index");
+        Ok(())
+    }
+}
+
+fn update_refs(
+    repository: &Repository,
+    changes: &[&RefChange],
+    direction: Direction,
+) -> Result<()> {
+    if changes.is_empty() {
+        return Ok(());
+    }
+    // Without the last command, as when this process is killed, git changes nothing.
+    let mut input = b"start\0".to_vec();
+    for RefChange { name, oid } in changes {
+        input.extend(match (oid.from(direction), oid.to(direction)) {
+            (Some(old), Some(new)) => {
+                [b"update ", &name[..], b"\0", new.as_bytes(), b"\0", old.as_bytes()].concat()
+            }
+            (None, Some(new)) => [b"create ", &name[..], b"\0", new.as_bytes()].concat(),
+            (Some(old), None) => [b"delete ", &name[..], b"\0", old.as_bytes()].concat(),
+            (None, None) => continue,
+        });
+        input.push(0);
+    }
+    input.extend(b"commit\0");
+    let words = ["update-ref", "-m", "umbra", "--no-deref", "-z", "--stdin"];
+    retrying(|| repository.git.feed(&words, &input))?;
+    adopt_in(repository, b"refs");
+    adopt_in(repository, b"logs");
+    Ok(())
+}
+
+fn move_head(repository: &Repository, now: &Head, to: &Head) -> Result<()> {
+    let words: Vec<&Path> = match (&to.branch, &to.commit) {
+        (Some(_), _) if now.branch == to.branch => return Ok(()),
+        (Some(branch), _) => vec!["symbolic-ref".as_ref(), "HEAD".as_ref(), to_path(branch)],
+        (None, Some(commit)) => ["update-ref", "--no-deref", "HEAD", commit].map(Path::new).into(),
+        (None, None) => return Ok(()),
+    };
+    let words = [&words[..1], &["-m", "umbra"].map(Path::new), &words[1..]].concat();
+    retrying(|| repository.git.run(&words))?;
+    adopt_in(repository, b"HEAD");
+    Ok(())
+}
+
+fn adopt_in(repository: &Repository, name: &[u8]) {
+    for folder in [&repository.git_dir, &repository.common_dir] {
+        let path = folder.join(to_path(name));
+        adopt(&path, &path);
+    }
+}
+
+fn retrying<T>(step: impl Fn() -> Result<T>) -> Result<T> {
+    for _ in 1..TRIES {
+        match step() {
+            Err(Error::Git { message, .. }) if message.contains(".lock': File exists") => {
+                std::thread::sleep(PAUSE)
+            }
+            outcome => return outcome,
+        }
+    }
+    step()
+}
+
+/// A repository that a copy makes.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct NewRepository {
+    /// The absolute path of its `.git`, or of its folder if it is bare.
+    pub(crate) path: BString,
+    /// Its `HEAD` and refs. If they change, it has the user's work and stays.
+    pub(crate) state: (Head, Vec<(BString, Oid)>),
+    /// Where it was built, until the journal has taken it.
+    #[serde(skip)]
+    pub(crate) staged: Option<PathBuf>,
+}
+
+impl NewRepository {
+    pub(crate) fn state_of(repository: &Repository) -> Result<(Head, Vec<(BString, Oid)>)> {
+        let refs = repository.refs()?.into_iter().map(|(name, value)| (name, value.oid));
+        Ok((repository.head()?, refs.collect()))
+    }
+
+    pub(super) fn replay(
+        &self,
+        kept: &Path,
+        direction: Direction,
+        outcome: &mut Undone,
+    ) -> Result<()> {
+        let path = to_path(&self.path);
+        let mut folders = RealFolders::default();
+        if folders.lead_to(path) {
+            remove(&draft_beside(path)).writing(path)?;
+        }
+        let found = if folders.contains(path) { Repository::at(path)? } else { None };
+        let is_ours = found.map(|it| Self::state_of(&it)).transpose()?.map(|it| it == self.state);
+        let is_vacant = || {
+            lstat(path).is_ok_and(|it| it.is_none())
+                || path.read_dir().is_ok_and(|mut inside| inside.next().is_none())
+        };
+        match (direction, is_ours) {
+            (Direction::Undo, None) | (Direction::Redo, Some(true)) => return Ok(()),
+            (Direction::Undo, Some(true)) => {
+                remove(kept).and_then(|()| move_tree(path, kept)).doing("delete", path)?
+            }
+            (Direction::Redo, None)
+                if kept.exists() && folders.make_way_to(path)? && is_vacant() =>
+            {
+                install(kept, path)?
+            }
+            _ => {
+                outcome.spared_files.push((path.to_owned(), None));
+                return Ok(());
+            }
+        }
+        outcome.refs += self.state.1.len();
+        Ok(())
+    }
+}
