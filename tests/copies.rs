@@ -93,7 +93,7 @@ fn copy_back_neither_loses_work_nor_wrecks_or_blinds_the_repository() {
             .ok(),
         "second\nrewritten\n"
     );
-    copy_back(&home, "--ttl 40s", "echo late >late; sleep 600").fails(255, "time to live");
+    copy_back(&home, "--ttl 20s", "echo late >late; sleep 600").fails(255, "time to live");
     assert!(home.file("project/late").exists());
 }
 
@@ -141,9 +141,9 @@ fn the_guides_command_leaks_nothing_tells_what_it_has_done_and_can_be_undone() {
         .has("Deleted: notes")
         .has("is under refs/umbra/run-")
         .has("HEAD is now on feature")
-        .has("has .env, which git ignores here. Merging it")
+        .has("overwrites your .env, which is not in git")
         .has("Not brought back, since git ignores them: .env, .venv/. They are kept for 14 days in")
-        .has("is in no commit: file, notes")
+        .has("you had not committed them: file, notes")
         .has("read them first: .envrc");
     assert!(home.files_with("evil").iter().any(|path| path.ends_with("left/.venv/bin/activate")));
     home.laptop("cd project; test ! -e .venv; git show HEAD:.env >.env; umbra undo").ok();
@@ -209,6 +209,7 @@ fn a_copy_that_is_killed_at_any_moment_leaves_the_folder_as_it_was_or_undoable()
         home.run("undo project");
         assert_eq!(home.laptop(look).ok(), before);
         assert_eq!(files_in(&home.path().join("transfers/scratch")), [] as [std::path::PathBuf; 0]);
+        assert!(has_in_home("summary") || !has_in_home("after"));
         std::fs::remove_dir_all(home.path().join("transfers/copies")).ok();
     }
 }

@@ -84,7 +84,11 @@ fn a_run_that_is_interrupted_or_killed_is_stopped_and_kept() {
     drop(working(&home, ""));
     home.ok("run -- true");
     assert_eq!(column(&home.json("cvm list"), "state"), ["running", "stopped"]);
-    home.ok(&collecting(&home));
+    let collect = collecting(&home);
+    home.laptop("mv project moved").ok();
+    home.run(&collect).fails(1, "there is no folder");
+    home.ok(&format!("{collect} moved"));
+    home.laptop("mv -T moved project").ok();
     has_the_work(&home);
 }
 

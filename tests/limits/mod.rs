@@ -128,7 +128,7 @@ fn variables(prefix: &str, count: usize, length: usize) -> Value {
 #[test]
 fn every_test_that_the_table_names_exists() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let folders = ["cli", "images", "node", "policy", "simulations", "tests"];
+    let folders = ["cli", "images", "node", "policy", "simulations", "tests", "transfer"];
     let files = folders.iter().flat_map(|folder| files_in(&root.join(folder)));
     let sources: String = files
         .filter(|path| path.extension().is_some_and(|it| it == "rs"))

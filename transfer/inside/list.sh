@@ -8,6 +8,7 @@ if [ -d "$1" ]; then
     entry='%y %m\0%i %s %T@ %C@\0%P\0%l\0'
     find . -mindepth 1 -ignore_readdir_race -name .git -printf "$entry" -prune -o -printf "$entry"
 else
+    [ -e "$1" ] || { echo "${1#./}: No such file or directory" >&2 && exit 1; }
     stat -L --printf 'file %a %s\0' "$1"
     cat <"$1"
 fi

@@ -3,7 +3,7 @@
 #
 # Arguments: the destination, the name to use if that is a folder already, and "file" or "folder".
 # The archive holds `files`, `git/N` for each repository, `repositories` with their places, and `complete`.
-# For a folder, it prints where that is, and each file's stamp and path.
+# For a folder, it prints where that is, where any work that it has replaced is, and each file's stamp and path.
 to=$1 name=$2 kind=$3
 fail() { echo "$*" >&2 && exit 1; }
 
@@ -31,12 +31,12 @@ if [ "$kind" = file ]; then
     exit
 fi
 
-# Adds the new repository $1 to the one at $2. A commit that only the old one has keeps a ref.
+saved=refs/umbra/replaced-$(date +%s.%N)
+# Adds the new repository $1 to the one at $2. Commits and edits that only the old one has keep a ref.
 merge_repository() {
-    local new=$1 old=$2 oid ref was saved
-    saved=refs/umbra/replaced-$(date +%s.%N)
+    local new=$1 old=$2 oid ref was
     git() { command git -c core.hooksPath=/dev/null --git-dir="$old" "$@"; }
-    save() { [ -z "$1" ] || git merge-base --is-ancestor "$1" "$2" 2>/dev/null || git update-ref "$saved/$3" "$1"; }
+    save() { [ -z "$1" ] || git merge-base --is-ancestor "$1" "$2" 2>/dev/null || { git update-ref "$saved/$3" "$1" && touch has-saved; }; }
     common=$(git rev-parse --path-format=absolute --git-common-dir)
     if [ -e "$new/shallow" ]; then
         git cat-file --batch-check <"$new/shallow" | sed -n 's/ missing$//p' >shallow
@@ -44,6 +44,7 @@ merge_repository() {
     fi
     cp -rln "$new/objects" "$common/" || [ $? = 1 ]
     [ ! -d "$new/lfs" ] || cp -rln "$new/lfs" "$common/" || [ $? = 1 ]
+    [[ $old != */.git ]] || save "$(cd "${old%.git}" && git stash create 2>/dev/null)" HEAD uncommitted
     was=$(git symbolic-ref -q HEAD >/dev/null || git rev-parse HEAD)
     save "$was" "$(command git --git-dir="$new" rev-parse -q --verify HEAD || true)" HEAD
     git for-each-ref --format='%(objectname) %(refname)' | sort >old-refs
@@ -91,7 +92,7 @@ else
     mv -T files "$to"
 fi
 
-printf '%s\0' "$to"
+printf '%s\0' "$to" "$([ ! -e has-saved ] || echo "$saved/")"
 find "$to/" -name .git -prune -o -type f ! -newer complete -printf '%i %s %T@ %C@\0%P\0' 2>/dev/null || true
 # A change is seen by its time, so none may fall within the same tick of the clock as the copy.
 touch complete

@@ -17,11 +17,12 @@ describe() {
     git log -g --format='reflog %H' --no-show-signature --ignore-missing HEAD --branches -- 2>/dev/null | sort -u || true
     git worktree list --porcelain | sed -n '/^HEAD 0*$/d; s/^HEAD /reflog /p'
     cut -d ' ' -f 2 "$common"/worktrees/*/logs/HEAD 2>/dev/null | sed '/^0*$/d; s/^/reflog /' || true
-    [ ! -e "$common/shallow" ] || sed 's/^/shallow /' "$common/shallow"
+    [ ! -f "$common/shallow" ] || sed 's/^/shallow /' "$common/shallow"
     ! git config --get-regexp '^(remote\..*\.promisor|extensions\.partialclone)$' >/dev/null || echo partial
     if [[ $(git config --bool core.sparseCheckout) = true && -e $own/info/sparse-checkout ]]; then
         awk '{ print "sparse " $0 }' "$own/info/sparse-checkout"
     fi
+    git ls-files --unmerged 2>/dev/null | sed -n '1s/.*/unmerged/p' || true
     echo "lfs-dir $common/lfs/objects"
     [ ! -d "$common/lfs/objects" ] || find "$common/lfs/objects" -type f -printf 'lfs %f\n'
 }

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use bstr::BString;
+use bstr::{BStr, BString};
 use serde::{Deserialize, Serialize};
 
 use crate::content::{Content, Stamp};
 use crate::git::{Head, IgnoreRules, Oid, Settings};
-use crate::paths::to_path;
+use crate::paths::{from_path, resolved, to_path};
 use crate::{Result, store};
 
 /// A record of a folder as it was copied.
@@ -20,8 +20,8 @@ pub struct Baseline {
     pub(crate) remote: BString,
     pub(crate) include: Vec<String>,
     pub(crate) files: BTreeMap<BString, Copied>,
-    /// The untracked files that stayed because they hold a key.
-    pub(crate) withheld: BTreeSet<BString>,
+    /// The files that hold a key which git does not share. Only those that were included are in `files`.
+    pub(crate) keys: BTreeSet<BString>,
     /// By their folders.
     pub(crate) repositories: BTreeMap<BString, CopiedRepository>,
     /// What git ignored here before the sandbox had any say.
@@ -58,9 +58,19 @@ impl Baseline {
         store::save(path, self)
     }
 
+    /// Whether `path` stayed on this machine because it holds a key.
+    pub(crate) fn has_withheld(&self, path: &BStr) -> bool {
+        self.keys.contains(path) && !self.files.contains_key(path)
+    }
+
     /// The folder on this machine.
     pub fn folder(&self) -> &Path {
         to_path(&self.local)
+    }
+
+    /// The same baseline, for the folder's new place.
+    pub fn moved_to(self, folder: &Path) -> Result<Self> {
+        Ok(Self { local: from_path(resolved(folder)?), ..self })
     }
 
     /// The patterns that were included when the folder was sent.

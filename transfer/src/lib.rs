@@ -19,6 +19,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 mod undo;
+mod watchdog;
 
 pub use baseline::Baseline;
 pub use error::Error;
@@ -27,7 +28,7 @@ pub use receive::{HistoryEvent, Received, Refusal};
 pub use sandbox::Sandbox;
 pub use send::Sent;
 pub use store::{KEPT_FOR, Store};
-pub use undo::{Direction, Undone};
+pub use undo::{Direction, SparedRef, Undone};
 
 /// The result of a copy, or of a step of one.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 
 use bstr::ByteSlice;
 
+use crate::watchdog::{SILENCE, Watchdog};
 use crate::{Error, Progress, Result};
 
 /// The line after which a script's own output begins. A shell's start-up files may print before it.
@@ -54,6 +55,9 @@ impl Script<'_> {
         let input = child.stdin.take().expect("it is piped");
         let output = child.stdout.take().expect("it is piped");
         let errors = child.stderr.take().expect("it is piped");
+        let watchdog = Watchdog::start(child, SILENCE);
+        let input = watchdog.watch(input);
+        let output = watchdog.watch(output);
         std::thread::scope(|scope| {
             let writer = scope.spawn(move || {
                 let mut input = BufWriter::with_capacity(BUFFER, input);
@@ -65,13 +69,14 @@ impl Script<'_> {
             let taken = skip_to_marker(&mut output).and_then(|()| read(&mut output));
             let is_abandoned = taken.as_ref().is_err_and(|it| !matches!(it, Error::Connection(_)));
             if is_abandoned {
-                let _ = child.kill();
+                watchdog.kill();
             } else {
                 // Reading an archive's padding lets the script end without a broken pipe.
                 let _ = io::copy(&mut output.by_ref().take(MAX_NOISE), &mut io::sink());
             }
             drop(output);
-            let has_failed = !child.wait().map_err(Error::Connection)?.success();
+            let has_failed =
+                !watchdog.wait().map_err(|error| Error::Sandbox(error.to_string()))?.success();
             let written = writer.join().expect("the writer does not panic");
             let said = errors.join().expect("the reader does not panic");
             // Of the errors that follow from each other, report the one that came first.

@@ -4,7 +4,7 @@
 //! copies/TIME/        one copy that came back: see `undo::Journal`
 //! baselines/A/B       by the digests of the sandbox's folder and of this machine's
 //! scratch/NAME/       the files of a copy that is under way
-//! private             paths that git ignored until a sandbox changed a `.gitignore`
+//! exposed, guarded    see `FileList`
 //! ```
 
 use std::collections::BTreeSet;
@@ -43,6 +43,24 @@ pub struct Store {
     path: PathBuf,
     /// The program's own folders, such as the one that has the device's key.
     own_folders: Vec<PathBuf>,
+}
+
+/// Lists of private files that git would now share because of what a sandbox did. They stay out of sandboxes.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum FileList {
+    /// git ignored them until a copy changed its rules. They count as ignored until they are tracked.
+    Exposed,
+    /// A sandbox's commit has their path. They stay, even if tracked, while they differ from `HEAD`'s.
+    Guarded,
+}
+
+impl FileList {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Exposed => "exposed",
+            Self::Guarded => "guarded",
+        }
+    }
 }
 
 /// A private folder that is deleted when it is dropped, or by a later copy if this process is killed.
@@ -130,13 +148,19 @@ impl Store {
         };
         let is_abandoned = |path: &PathBuf| File::open(path).is_ok_and(|it| it.try_lock().is_ok());
         let mut total = 0;
-        let copies = self.copies().into_iter().rev().enumerate().filter(|(rank, copy)| {
+        // A copy that was killed before it had changed anything has neither of these.
+        let is_finished =
+            |copy: &PathBuf| copy.join("summary").exists() || copy.join("left").exists();
+        let (finished, unfinished): (Vec<_>, Vec<_>) =
+            self.copies().into_iter().partition(is_finished);
+        let copies = finished.into_iter().rev().enumerate().filter(|(rank, copy)| {
             total += size_of_copy(copy);
             is_old(copy) || (*rank > 0 && total > limit)
         });
         let baselines = entries(&self.path.join("baselines")).into_iter().filter(is_old);
         let scratch = entries(&self.path.join("scratch")).into_iter().filter(is_abandoned);
-        for folder in copies.map(|(_, copy)| copy).chain(baselines).chain(scratch) {
+        for folder in copies.map(|(_, copy)| copy).chain(unfinished).chain(baselines).chain(scratch)
+        {
             // What cannot be deleted now is tried again by the next copy.
             let _ = fs::remove_dir_all(folder);
         }
@@ -168,16 +192,19 @@ impl Store {
         self.path.join("baselines").join(digest(&[sandbox.as_bytes(), remote].join(&0)))
     }
 
-    /// The files that count as ignored because they were, until a sandbox changed a `.gitignore`.
-    pub(crate) fn private_files(&self) -> Result<BTreeSet<BString>> {
-        Ok(load(&self.path.join("private"))?.unwrap_or_default())
+    /// The absolute paths on one of the lists.
+    pub(crate) fn files(&self, list: FileList) -> Result<BTreeSet<BString>> {
+        Ok(load(&self.path.join(list.name()))?.unwrap_or_default())
     }
 
-    pub(crate) fn add_private_files(&self, files: impl Iterator<Item = PathBuf>) -> Result<()> {
-        let mut all = self.private_files()?;
-        all.retain(|file| to_path(file).symlink_metadata().is_ok());
-        all.extend(files.map(from_path));
-        save(&self.path.join("private"), &all)
+    /// Replaces a list with `files`, but for any that no longer exist.
+    pub(crate) fn set_files(
+        &self,
+        list: FileList,
+        files: impl Iterator<Item = BString>,
+    ) -> Result<()> {
+        let existing = files.filter(|file| to_path(file).symlink_metadata().is_ok());
+        save(&self.path.join(list.name()), &BTreeSet::from_iter(existing))
     }
 }
 

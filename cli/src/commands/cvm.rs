@@ -1,6 +1,7 @@
 //! `cvm`: what the ledger asks of each machine.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
@@ -71,6 +72,8 @@ pub(crate) enum Command {
     Collect {
         #[command(flatten)]
         named: Named,
+        /// Where the folder that was sent is now, if it has moved
+        folder: Option<PathBuf>,
         #[command(flatten)]
         include: IncludeArgs,
     },
@@ -118,8 +121,8 @@ impl Command {
             Self::Start { named, address } => start(session.await?, &named.cvm, address).await,
             Self::Stop(Named { cvm }) => stop(session.await?, &cvm, Power::Stopped).await,
             Self::Terminate(Named { cvm }) => stop(session.await?, &cvm, Power::Terminated).await,
-            Self::Collect { named, include } => {
-                super::retained::collect(session.await?, &named.cvm, include).await
+            Self::Collect { named, folder, include } => {
+                super::retained::collect(session.await?, &named.cvm, folder, include).await
             }
             Self::Verify(Named { cvm }) => super::attest::verify_cvm(context, &cvm).await,
             Self::Update { named, image, size } => {

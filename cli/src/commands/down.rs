@@ -6,7 +6,7 @@ use anyhow::Result;
 use futures::future::join_all;
 use serde_json::json;
 use umbra_device::Device;
-use umbra_fleet::{Local, Provider, Qemu, QemuSettings};
+use umbra_fleet::{Local, MachineName, Provider, Qemu, QemuSettings};
 use umbra_ledger::{Cvm, TeamId};
 use umbra_store::NodeFolder;
 
@@ -52,18 +52,19 @@ impl Scope {
         Ok(Self { only, ids, teams, guests, processes })
     }
 
+    /// Whether `cvm` is on this machine. A QEMU guest may be on another member's.
+    fn has(&self, device: &Device, cvm: &Cvm) -> bool {
+        let machine = MachineName::of(&device.team().id, &cvm.id).to_string();
+        device.local_home(cvm).is_some() || self.guests.iter().any(|home| home.ends_with(&machine))
+    }
+
     /// The sessions that would end, each with its CVM where this device knows that.
     async fn sessions(&self, context: &Context) -> Vec<String> {
         let mut named = Vec::new();
         let mut unknown = self.processes.clone();
         for device in &self.teams {
             let session = Session { context, device: device.clone(), link: None };
-            let has_guests = self.guests.iter().any(|it| it.starts_with(device.folder()));
-            let is_here = |cvm: &&Cvm| {
-                device.local_home(cvm).is_some()
-                    || (has_guests && Fleet::of(cvm) == Some(Fleet::Qemu))
-            };
-            for cvm in device.team().live_cvms().filter(is_here) {
+            for cvm in device.team().live_cvms().filter(|cvm| self.has(device, cvm)) {
                 unknown.retain(|home| Some(home) != device.local_home(cvm).as_ref());
                 let names = session.running_sessions(cvm).await;
                 named.extend(
@@ -91,10 +92,8 @@ impl Scope {
                     cvm.provider
                 ));
             }
-            let is_here = |cvm: &&Cvm| {
-                device.local_home(cvm).is_some() || Fleet::of(cvm) == Some(Fleet::Qemu)
-            };
-            let disks = list(team.live_cvms().filter(is_here).map(|cvm| &cvm.name));
+            let disks =
+                list(team.live_cvms().filter(|cvm| self.has(device, cvm)).map(|cvm| &cvm.name));
             let disks =
                 if disks.is_empty() { disks } else { format!(" (with the disks of {disks})") };
             losses.push(format!("the team {}{disks}", team.name));

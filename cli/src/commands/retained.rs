@@ -8,13 +8,13 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use umbra_device::Device;
 use umbra_ledger::act::{Power, Retain, Retained, SetPower};
 use umbra_ledger::{Cvm, Time};
 use umbra_store::{files, now};
-use umbra_transfer::{Baseline, Include, Received};
+use umbra_transfer::{Baseline, Received};
 
 use super::launch::check_quota;
 use super::run::WORK;
@@ -203,18 +203,9 @@ impl<'a> Remote<'a> {
         let name = &self.cvm.name;
         let until = clock(self.cvm.deletion_time().unwrap_or(0));
         output::note(format_args!(
-            "{name} is stopped, and kept until {until}. `umbra cvm collect {name}` brings its work back."
+            "{name} is stopped, and kept until {until}. `umbra cvm collect {name}` brings its work back, and `umbra cvm terminate {name}` gives that up."
         ));
         stopped
-    }
-
-    /// Copies the work back into the folder that was sent.
-    pub(super) async fn collect_work(
-        &self,
-        baseline: Baseline,
-        include: Include,
-    ) -> Result<Received> {
-        self.copy_back(baseline, include).await.context("cannot copy back")
     }
 
     /// Says what has been `received`, and deletes the CVM unless it has more.
@@ -243,16 +234,30 @@ impl<'a> Remote<'a> {
 }
 
 /// `cvm collect`.
-pub(super) async fn collect(session: Session<'_>, name: &str, include: IncludeArgs) -> Result<()> {
+pub(super) async fn collect(
+    session: Session<'_>,
+    name: &str,
+    folder: Option<PathBuf>,
+    include: IncludeArgs,
+) -> Result<()> {
     let cvm = session.dev_cvm(Some(name))?;
     let Some(baseline) = Baseline::load(&baseline_path(&session.device, &cvm))? else {
         bail!(
             "{name} is not from a `run --copy-back` on this device; `umbra cp {name}:PATH DIR` gets its files"
         );
     };
+    let baseline = match folder {
+        Some(folder) => baseline.moved_to(&folder)?,
+        None => baseline,
+    };
+    ensure!(
+        baseline.folder().is_dir(),
+        "there is no folder {}; if it has moved, give its new place after the CVM's name",
+        baseline.folder().display()
+    );
     let include = include.after(baseline.included())?;
     let (mut remote, claim) = Remote::revive(session, cvm).await?;
-    let received = match remote.collect_work(baseline, include).await {
+    let received = match remote.copy_back(baseline, include).await {
         Ok(received) => received,
         Err(error) => return remote.keep_uncollected(claim).await.and(Err(error)),
     };

@@ -130,7 +130,7 @@ impl Run {
         if remote.cvm.has_expired(input::from_now(COPYING)) {
             remote.resume().await?;
         }
-        Ok(Outcome { status, received: Some(remote.collect_work(baseline, include).await?) })
+        Ok(Outcome { status, received: Some(remote.copy_back(baseline, include).await?) })
     }
 
     async fn command(&self, remote: &Remote<'_>) -> Result<ExitStatus> {

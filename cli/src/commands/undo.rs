@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use serde_json::json;
-use umbra_transfer::{Direction, KEPT_FOR};
+use umbra_transfer::{Direction, KEPT_FOR, SparedRef};
 
 use crate::context::Context;
 use crate::output::{self, counted};
@@ -45,12 +45,23 @@ impl Undo {
             ));
             spared.push(path.to_string_lossy().into_owned());
         }
-        for (repository, name) in &undone.spared_refs {
-            output::warn(format_args!(
-                "{name} in {} has moved since or is checked out, and stays",
-                repository.display()
-            ));
+        for SparedRef { repository, name, has_moved } in &undone.spared_refs {
+            let why = match (name == "HEAD", has_moved) {
+                (true, _) => {
+                    "has moved since, and stays, so git shows the files that were put back as uncommitted changes"
+                }
+                (false, true) => "has moved since, and stays",
+                (false, false) => "is checked out, and stays",
+            };
+            let short = name.to_string().replace("refs/heads/", "");
+            output::warn(format_args!("{short} in {} {why}", repository.display()));
             spared.push(name.to_string());
+        }
+        for path in &undone.restored {
+            output::warn(format_args!(
+                "git had overwritten {}, which is now as it was when the copy came; if git tracks it, take care not to commit it",
+                path.display()
+            ));
         }
         let destination = undone.destination.to_string_lossy();
         let counts =

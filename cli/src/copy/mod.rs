@@ -6,7 +6,7 @@ mod report;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use connection::Connection;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 pub(crate) use report::{json_of_received, json_of_sent, tell_of_received, tell_of_sent};
@@ -56,7 +56,9 @@ impl Remote<'_> {
     }
 
     pub(crate) async fn copy_back(&self, baseline: Baseline, include: Include) -> Result<Received> {
-        self.transfer(include, move |transfer| transfer.copy_back(baseline)).await
+        self.transfer(include, move |transfer| transfer.copy_back(baseline))
+            .await
+            .context("cannot copy back")
     }
 
     /// Runs a copy on a thread of its own, so that signals are still heard.

@@ -27,6 +27,11 @@ pub(crate) fn tell_of_sent(sent: &Sent) {
             "Stayed here, since git ignores them: {ignored}. --include PATTERN sends more."
         ));
     }
+    if let Some(refs) = &sent.replaced_work {
+        note(format_args!(
+            "The sandbox's own commits and edits there were replaced. It keeps them under {refs}"
+        ));
+    }
     if !sent.withheld.is_empty() {
         let withheld = some_of(&sent.withheld, IN_A_WARNING);
         note(format_args!(
@@ -46,18 +51,25 @@ pub(crate) fn tell_of_received(received: &Received, fetch: Option<&str>) {
         note(format_args!("{verb}: {}", some_of(paths, IN_A_SUMMARY)));
     }
     tell_of_history(received);
+    for (path, kept) in received.guarded.iter().take(IN_A_SUMMARY) {
+        let path = path.strip_prefix(&received.folder).unwrap_or(path).display();
+        note(format_args!(
+            "Your {path}, as it is now, is kept for `umbra undo` in {}",
+            kept.display()
+        ));
+    }
     if !received.ignored.is_empty() {
         let ignored = some_of(&received.ignored, IN_A_SUMMARY);
         let remedy = match (fetch, &received.kept_in) {
             (Some(fetch), _) => fetch.to_owned(),
-            (None, Some(folder)) => kept_in(folder),
+            (None, Some(folder)) => format!("They are {}", kept_in(folder)),
             (None, None) => String::new(),
         };
         note(format_args!("Not brought back, since git ignores them: {ignored}. {remedy}"));
     }
     warn_of_each(&received.refused, |(path, why)| format!("{path} is left out: {why}"));
     if let Some(folder) = received.kept_in.as_ref().filter(|_| !received.refused.is_empty()) {
-        note(kept_in(folder));
+        note(format_args!("What was left out is {}", kept_in(folder)));
     }
     warn_of_each(&received.conflicts, |(path, aside)| {
         format!("{path} has changed here too; the sandbox's is {aside}")
@@ -65,12 +77,9 @@ pub(crate) fn tell_of_received(received: &Received, fetch: Option<&str>) {
     warn_of_all(&received.spared, "the sandbox deleted these, which have changed here and so stay");
     warn_of_all(
         &received.uncommitted,
-        "these were replaced or deleted, and what they held is in no commit",
+        "these were replaced or deleted, and you had not committed them",
     );
-    warn_of_all(
-        &received.exposed,
-        "a changed .gitignore no longer hides these from git, so take care not to commit them",
-    );
+    warn_of_all(&received.exposed, "git no longer ignores these, so take care not to commit them");
     if !received.auto_run.is_empty() {
         let kinds = received.auto_run.iter().map(|paths| some_of(paths, IN_A_WARNING));
         warn(format_args!("tools run these unasked, so read them first: {}", output::list(kinds)));
@@ -81,7 +90,7 @@ pub(crate) fn tell_of_received(received: &Received, fetch: Option<&str>) {
 }
 
 fn kept_in(folder: &Path) -> String {
-    format!("They are kept for {} days in {}", KEPT_FOR.as_secs() / 86_400, folder.display())
+    format!("kept for {} days in {}", KEPT_FOR.as_secs() / 86_400, folder.display())
 }
 
 /// The folder as an argument of `undo`, unless it is the present one or is in it.
@@ -131,9 +140,14 @@ fn tell_of_history(received: &Received) {
                     short(name),
                     short(aside)
                 )),
-                HistoryEvent::IgnoredFile { commit, path, exists } => warnings.push(format!(
-                    "commit {commit:.12} has {path}, which git ignores here{}",
-                    if *exists { ". Merging it or checking it out overwrites yours, which `umbra undo` then restores" } else { "" }
+                HistoryEvent::IgnoredFile { commit, path, exists: true } => warnings.push(format!(
+                    "merging or checking out commit {commit:.12} overwrites your {path}, which is not in git"
+                )),
+                HistoryEvent::IgnoredFile { commit, path, exists: false } => {
+                    warnings.push(format!("commit {commit:.12} has {path}, which git ignores here"))
+                }
+                HistoryEvent::Unmerged => warnings.push(format!(
+                    "the sandbox left a merge{place} unfinished, so some files may have conflict markers"
                 )),
                 HistoryEvent::Shallow => {
                     warnings.push(format!("the sandbox's commits{place} lack older history, so this clone is now shallow"))

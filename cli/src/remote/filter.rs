@@ -16,10 +16,12 @@ const MAX_SEQUENCE: usize = 4 << 20;
 
 /// The operating system commands that set the title, colours, the pointer's shape, the size of text
 /// or a prompt's mark, or that ask for a colour.
-const DRAWING_COMMANDS: [u32; 35] = [
-    0, 1, 2, 4, 5, 6, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 21, 22, 66, 104, 105, 106, 110, 111,
-    112, 113, 114, 115, 116, 117, 118, 119, 133, 30001, 30101,
+const DRAWING_COMMANDS: [u32; 30] = [
+    0, 1, 2, 4, 5, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 22, 66, 104, 105, 110, 111, 112, 113,
+    114, 115, 116, 117, 118, 119, 133,
 ];
+/// The private modes for VT52 and Tektronix, in which a terminal reads what follows in another way.
+const OTHER_LANGUAGES: [u32; 2] = [2, 38];
 /// The window operations that report a size or a state, or that save and restore the title. Others
 /// move the window, or type its title as input.
 const WINDOW_REPORTS: [u32; 9] = [11, 13, 14, 15, 16, 18, 19, 22, 23];
@@ -200,13 +202,15 @@ fn is_allowed_control(sequence: &[u8]) -> bool {
     let is_parameter = |byte: &&u8| (b'0'..=b'?').contains(*byte);
     let (parameters, function) =
         sequence.split_at(sequence.iter().take_while(is_parameter).count());
+    let text = str::from_utf8(parameters).unwrap_or_default();
+    let mut numbers = text.trim_start_matches('?').split([';', ':']).map(plain_number);
     match function {
         b"t" => {
-            let first = parameters.split(|byte| *byte == b';').next().unwrap_or_default();
-            str::from_utf8(first)
-                .ok()
-                .and_then(plain_number)
-                .is_some_and(|it| WINDOW_REPORTS.contains(&it))
+            !text.starts_with('?')
+                && numbers.next().flatten().is_some_and(|it| WINDOW_REPORTS.contains(&it))
+        }
+        b"h" | b"l" if text.starts_with('?') => {
+            numbers.all(|mode| mode.is_some_and(|it| !OTHER_LANGUAGES.contains(&it)))
         }
         // Not among these is `i`, which prints.
         [last] => b"@ABCDEFGHIJKLMPSTWXZ`abcdefghjklmnpqrsu".contains(last),
@@ -311,6 +315,7 @@ mod tests {
             b"\x1b_Ga=T,t=f;L2V0Yw==\x1b\\",
             b"\x1bkname\x1b\\",
             b"\x1b[5i\x1b[?4i\x1b[21t\x1b[021t\x1b[8;1;1t\x1b[1;1;1;1;1;1*y",
+            b"\x1b[?2l\x1b[?25;038h\x1b]6;file:///etc\x07\x1b]21;typed=?\x07",
             b"\x05\x18\x1b G\x1b%@",
         ];
         for sequence in sequences {

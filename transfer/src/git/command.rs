@@ -11,6 +11,7 @@ use bstr::{BStr, ByteSlice};
 
 use crate::error::IoContext;
 use crate::sandbox::first_bytes;
+use crate::watchdog::{SILENCE, Watchdog};
 use crate::{Error, Result};
 
 /// The most that is read of a command's output. A few hostile trees can name endless paths.
@@ -48,11 +49,17 @@ pub(crate) struct Git {
     folder: PathBuf,
     options: Vec<OsString>,
     variables: Vec<(&'static str, OsString)>,
+    is_uninterruptible: bool,
 }
 
 impl Git {
     pub(crate) fn at(folder: &Path) -> Self {
-        Self { folder: folder.to_owned(), options: Vec::new(), variables: Vec::new() }
+        Self {
+            folder: folder.to_owned(),
+            options: Vec::new(),
+            variables: Vec::new(),
+            is_uninterruptible: false,
+        }
     }
 
     /// Makes an empty repository at `git_dir`, with no template and in a format that every git reads.
@@ -68,6 +75,11 @@ impl Git {
     /// The same, run from `folder`.
     pub(crate) fn in_folder(self, folder: &Path) -> Self {
         Self { folder: folder.to_owned(), ..self }
+    }
+
+    /// For a command that takes git's locks, which a signal to our process group must not leave behind.
+    pub(crate) fn uninterruptible(self) -> Self {
+        Self { is_uninterruptible: true, ..self }
     }
 
     pub(crate) fn with(mut self, variable: &'static str, value: impl AsRef<OsStr>) -> Self {
@@ -101,13 +113,14 @@ impl Git {
         let mut stdin = child.stdin.take().expect("it is piped");
         let output = child.stdout.take().expect("it is piped");
         let errors = child.stderr.take().expect("it is piped");
+        let watchdog = Watchdog::start(child, SILENCE);
         std::thread::scope(|scope| {
             // If git does not take all of its input, its exit code says why.
             scope.spawn(move || stdin.write_all(input).is_ok());
             let errors = scope.spawn(move || first_bytes(errors, 2000));
             let mut printed = Vec::new();
-            let read = output.take(MAX_OUTPUT).read_to_end(&mut printed);
-            let status = child.wait().map_err(Error::NoGit)?;
+            let read = watchdog.watch(output).take(MAX_OUTPUT).read_to_end(&mut printed);
+            let status = watchdog.wait().map_err(|error| self.failure(error.to_string()))?;
             let said = errors.join().expect("the reader does not panic");
             if read.map_err(Error::NoGit)? as u64 == MAX_OUTPUT {
                 return Err(self.failure("it printed more than 1 GiB".into()));
@@ -144,8 +157,10 @@ impl Git {
         git.envs(self.variables.iter().cloned());
         git.arg("-C").arg(&self.folder);
         git.args(SETTINGS.iter().flat_map(|setting| ["-c", setting])).args(&self.options);
-        // A signal to our process group must not leave git's lock files in the repository.
-        git.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        if self.is_uninterruptible {
+            git.process_group(0);
+        }
+        git.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         git
     }
 

@@ -9,5 +9,7 @@ mod settings;
 pub(crate) use command::{Git, fields, lines};
 pub(crate) use ignore_rules::{IgnoreRules, enclosing, without_repository};
 pub(crate) use lfs::{lfs_object_path, reachable_lfs_objects};
-pub(crate) use repository::{Head, IndexEntry, Oid, Ref, Repository, is_git_dir, is_oid};
+pub(crate) use repository::{
+    Head, IndexEntry, Oid, Ref, Repository, SUBMODULE, is_git_dir, is_oid,
+};
 pub(crate) use settings::Settings;

@@ -11,6 +11,9 @@ use super::{Git, fields};
 use crate::Result;
 use crate::paths::to_path;
 
+/// The mode of a submodule's entry in a tree or an index.
+pub(crate) const SUBMODULE: &str = "160000";
+
 /// An object's id, in hex.
 pub(crate) type Oid = String;
 

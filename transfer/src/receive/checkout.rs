@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
 
-use bstr::{BStr, BString};
+use bstr::{BStr, BString, ByteSlice};
 
-use crate::git::{Git, IgnoreRules, Repository, enclosing, fields, without_repository};
+use super::new_rules::NewRules;
+use crate::git::{Git, IgnoreRules, Repository, SUBMODULE, enclosing, fields, without_repository};
 use crate::paths::{
-    RealFolders, from_path, is_folder, join, marked, parent, parents, under, unmarked,
+    RealFolders, from_path, is_folder, join, marked, parent, parents, relative_to, under, unmarked,
 };
 use crate::store::Scratch;
-use crate::{Baseline, Include, Result};
+use crate::{Baseline, Result};
 
 /// A part of the folder that has one set of ignore rules: its top, or a repository within it.
 struct Scope {
@@ -25,26 +26,25 @@ struct Scope {
 pub(super) struct Checkout<'a> {
     pub(super) root: &'a Path,
     baseline: &'a Baseline,
-    include: &'a Include,
     scratch: &'a Scratch,
     private_files: BTreeSet<BString>,
     scopes: BTreeMap<BString, Scope>,
     tracked: HashSet<BString>,
+    /// The tracked files whose changes git has been told to overlook.
+    overlooked: HashSet<BString>,
+    /// The folders that the index has as submodules.
+    pub(super) submodules: BTreeSet<BString>,
     /// The folders whose `.gitignore` and `.git` have been looked for.
     explored: HashSet<BString>,
     /// Whether git ignores the folder itself, so that it is copied whole.
     is_whole: bool,
 }
 
-/// The new text of each `.gitignore` that a copy changes or deletes, by its folder.
-pub(super) type NewRules = BTreeMap<BString, Option<BString>>;
-
 impl<'a> Checkout<'a> {
     /// `was_sent` says whether the sandbox's folder began as a copy of this one.
     pub(super) fn open(
         root: &'a Path,
         baseline: &'a Baseline,
-        include: &'a Include,
         private_files: BTreeSet<BString>,
         scratch: &'a Scratch,
         was_sent: bool,
@@ -55,11 +55,12 @@ impl<'a> Checkout<'a> {
         let mut checkout = Self {
             root,
             baseline,
-            include,
             scratch,
             private_files,
             scopes: BTreeMap::new(),
             tracked: HashSet::new(),
+            overlooked: HashSet::new(),
+            submodules: BTreeSet::new(),
             explored: HashSet::from([BString::default()]),
             is_whole,
         };
@@ -82,8 +83,17 @@ impl<'a> Checkout<'a> {
             None => Some(without_repository(&folder, self.scratch)?),
         };
         if let Some(git) = git.as_ref().filter(|_| repository.is_some()) {
-            let tracked = git.run(&["ls-files", "-z"])?;
-            self.tracked.extend(fields(&tracked).map(|path| join(&rules.base, path)));
+            let index = git.run(&["ls-files", "-z", "-v", "--stage"])?;
+            for (about, path) in fields(&index).filter_map(|line| line.split_once_str("\t")) {
+                let path = join(&rules.base, path);
+                if matches!(about, [b'S' | b'a'..=b'z', ..]) {
+                    self.overlooked.insert(path.clone());
+                }
+                if about.contains_str(format!(" {SUBMODULE} ")) {
+                    self.submodules.insert(path.clone());
+                }
+                self.tracked.insert(path);
+            }
         }
         self.scopes.insert(rules.base.clone(), Scope { repository, git, rules, obeys_new_rules });
         Ok(())
@@ -140,7 +150,6 @@ impl<'a> Checkout<'a> {
         let name = unmarked(path);
         self.tracked.contains(name)
             || self.baseline.files.get(name).is_some_and(|copied| copied.is_shared)
-            || self.include.matches(name, name != path)
     }
 
     /// Those of `paths` that git ignores here, or did when the folder was sent. A folder ends with `/`.
@@ -168,20 +177,30 @@ impl<'a> Checkout<'a> {
         self.ignored_by(&rules, paths)
     }
 
-    /// The files here that git ignores now, and would not once the copy has changed its rules.
-    pub(super) fn exposed(&mut self, new: &NewRules) -> Result<Vec<BString>> {
-        let mut hidden = BTreeSet::new();
-        for scope in self.scopes.values().filter(|scope| self.changed(scope, new) != scope.rules) {
-            let words = ["ls-files", "-z", "--others", "--ignored", "--exclude-standard"];
-            let listed = scope.git.as_ref().map(|git| git.run(&words)).transpose()?;
-            hidden.extend(
-                fields(&listed.unwrap_or_default()).map(|path| join(&scope.rules.base, path)),
-            );
+    /// The files here that git ignores, and might not once `new` rules and repositories have come.
+    /// A repository counts as a file, and ends with `/`.
+    pub(super) fn at_risk(
+        &self,
+        new: &NewRules,
+        new_repositories: &[BString],
+    ) -> Result<BTreeSet<BString>> {
+        let mut ignored = BTreeSet::new();
+        for scope in self.scopes.values() {
+            let is_in_new = |path: &BString| {
+                new_repositories.iter().any(|top| relative_to(path, top).is_some())
+            };
+            let has_new_rules = self.changed(scope, new) != scope.rules;
+            let Some(git) =
+                scope.git.as_ref().filter(|_| has_new_rules || !new_repositories.is_empty())
+            else {
+                continue;
+            };
+            let listed =
+                git.run(&["ls-files", "-z", "--others", "--ignored", "--exclude-standard"])?;
+            let listed = fields(&listed).map(|path| join(&scope.rules.base, path));
+            ignored.extend(listed.filter(|path| has_new_rules || is_in_new(path)));
         }
-        self.explore(hidden.iter())?;
-        let still_hidden = self.ignored_afterwards(new, &hidden)?;
-        hidden.retain(|path| !still_hidden.contains(path) && !self.is_exempt(path.as_ref()));
-        Ok(hidden.iter().map(|path| unmarked(path).into()).collect())
+        Ok(ignored)
     }
 
     fn changed(&self, scope: &Scope, new: &NewRules) -> IgnoreRules {
@@ -240,8 +259,11 @@ impl<'a> Checkout<'a> {
                 edited.extend(file.strip_prefix(self.root).ok().map(from_path));
             }
         }
-        let is_uncommitted =
-            |path: &&BString| !self.tracked.contains(*path) || edited.contains(*path);
+        let is_uncommitted = |path: &&BString| {
+            !self.tracked.contains(*path)
+                || self.overlooked.contains(*path)
+                || edited.contains(*path)
+        };
         Ok(paths.iter().filter(is_uncommitted).cloned().collect())
     }
 

@@ -1,29 +1,31 @@
 //! Copying a folder from a sandbox, step by step.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::Path;
 
 use bstr::{BStr, BString};
 
-use super::checkout::{Checkout, NewRules};
-use super::download::{Downloads, Staged};
+use super::checkout::Checkout;
+use super::download::Downloads;
 use super::history::{Import, Importer};
 use super::listing::{Kind, Listing};
+use super::new_rules::{self, NewRules};
 use super::off_limits::OffLimits;
-use super::plan::Planner;
+use super::plan::{Outcome, Planner};
 use super::report::{HistoryEvent, Received, Refusal};
 use super::{Mode, auto_run, leftovers};
 use crate::baseline::Copied;
 use crate::content::{Content, Stamp};
 use crate::error::IoContext;
 use crate::git::{Repository, is_git_dir};
-use crate::paths::{file_name, is_folder, lstat, marked, parent, parents, under, unmarked};
-use crate::store::{Scratch, check_room, size_of_tree};
+use crate::paths::{
+    file_name, from_path, is_folder, lstat, marked, parent, parents, under, unmarked,
+};
+use crate::store::{FileList, Scratch, check_room, size_of_tree};
 use crate::undo::Journal;
 use crate::{Baseline, Error, Result, Transfer};
 
-const MAX_GITIGNORE: u64 = 16 << 20;
 /// For more files than this, it is quicker to write out all disks than each file.
 const MAX_SYNCED: usize = 200;
 
@@ -39,16 +41,15 @@ pub(super) fn receive(
     if lstat(&root)?.is_some() && !is_folder(&root) {
         return Err(Error::Destination { path: root, why: "is not a folder" });
     }
+    if mode == Mode::Merge && !is_folder(&root) {
+        return Err(Error::Destination {
+            path: root,
+            why: "has been moved or deleted since it was sent",
+        });
+    }
     find_bare_repositories(&mut listing, baseline, mode);
-    let private_files = transfer.store.private_files()?;
-    let checkout = Checkout::open(
-        &root,
-        baseline,
-        transfer.include,
-        private_files,
-        scratch,
-        mode == Mode::Merge,
-    )?;
+    let private_files = transfer.store.files(FileList::Exposed)?;
+    let checkout = Checkout::open(&root, baseline, private_files, scratch, mode == Mode::Merge)?;
     let twins = if checkout.ignores_case() { listing.fold_case(baseline) } else { BTreeSet::new() };
     let mut copy = FolderCopy {
         transfer,
@@ -108,31 +109,89 @@ impl<'a> FolderCopy<'a> {
         let repositories = self.listing.repositories.keys().filter(|top| !top.is_empty());
         let mut questions = BTreeSet::from_iter(repositories.map(|top| marked(top, true)));
         questions.extend(changed.iter().map(|path| self.marked(path)));
+        self.checkout.explore(questions.iter())?;
+        questions
+            .retain(|path| !self.transfer.include.matches(unmarked(path), path.ends_with(b"/")));
         let mut ignored = self.checkout.ignored(&questions)?;
         let new_rules = self.new_rules(&changed, &ignored)?;
-        let mut hidden = self.checkout.ignored_afterwards(&new_rules, &questions)?;
+        let mut hidden = new_rules::hidden(&self.checkout, new_rules.clone(), &questions, |it| {
+            self.has_conflict(it)
+        })?;
 
         let imports = self.import(|top| !ignored.contains(top) && !hidden.contains(top))?;
         for path in imports.iter().flat_map(|import| &import.tracked) {
             hidden.remove(path);
         }
         ignored.extend(hidden);
-        let (left, incoming): (Vec<_>, Vec<_>) =
+        ignored.extend(self.in_absent_submodules(&questions, &imports));
+        let (mut left, incoming): (Vec<_>, Vec<_>) =
             changed.into_iter().partition(|it| ignored.contains(&self.marked(it)));
-        let left = Vec::from_iter(
-            left.into_iter().filter(|path| self.listing.entries[*path] != Kind::Folder),
-        );
+        left.retain(|path| self.listing.entries[*path] != Kind::Folder);
         self.report.ignored = outermost(&left, &ignored, self.listing);
-        let keeps_left = self.mode == Mode::Merge && leftovers::are_few(&left, self.listing);
-        self.report.has_left_ignored_files |= !keeps_left && !left.is_empty();
-        let left = if keeps_left { left } else { Vec::new() };
+        if self.mode == Mode::Replace || !leftovers::are_few(&left, self.listing) {
+            self.report.has_left_ignored_files |= !std::mem::take(&mut left).is_empty();
+        }
         self.downloads.fetch(incoming.iter().chain(&left).copied())?;
-        self.report.exposed = self.checkout.exposed(&new_rules)?;
 
         let _alone = self.transfer.store.lock()?;
+        let new_repositories =
+            imports.iter().filter(|it| it.new.is_some()).map(|it| it.top.clone());
+        let at_risk = self.checkout.at_risk(&new_rules, &Vec::from_iter(new_repositories))?;
         let (journal, arrived) = self.plan(&incoming, imports)?;
-        self.apply(&journal, left)?;
+        self.keeping_private(&at_risk, |copy| copy.apply(&journal, left))?;
         Ok(arrived)
+    }
+
+    /// Runs `apply`, and has those of the files `at_risk` that git then no longer ignores go on counting
+    /// as ignored. If it is killed, all of them do.
+    fn keeping_private(
+        &mut self,
+        at_risk: &BTreeSet<BString>,
+        apply: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        if at_risk.is_empty() {
+            return apply(self);
+        }
+        let store = self.transfer.store;
+        let root = self.root;
+        let absolute = |path: &BString| from_path(under(root, unmarked(path)));
+        let earlier = store.files(FileList::Exposed)?;
+        store.set_files(
+            FileList::Exposed,
+            earlier.iter().cloned().chain(at_risk.iter().map(absolute)),
+        )?;
+        let applied = apply(self);
+        self.report.exposed = new_rules::exposed(root, at_risk, self.scratch)?;
+        store.set_files(
+            FileList::Exposed,
+            earlier.into_iter().chain(self.report.exposed.iter().map(absolute)),
+        )?;
+        applied
+    }
+
+    /// Whether the sandbox's file at `path` will go beside this machine's, and not take its place.
+    fn has_conflict(&self, path: &BString) -> bool {
+        let sent = self.baseline.files.get(path).map(|copied| &copied.content);
+        Content::of(&under(self.root, path)).ok().flatten().is_some_and(|here| match self.mode {
+            Mode::Merge => Some(&here) != sent,
+            Mode::Replace => here.is_folder() || self.baseline.has_withheld(path.as_ref()),
+        })
+    }
+
+    /// Those of `paths` in the folder of a submodule that has no repository. git never looks in there.
+    fn in_absent_submodules(&self, paths: &BTreeSet<BString>, imports: &[Import]) -> Vec<BString> {
+        let mut absent = self.checkout.submodules.clone();
+        for import in imports {
+            absent.retain(|path| !import.former_submodules.contains(path));
+            absent.extend(import.submodules.iter().cloned());
+        }
+        for import in imports.iter().filter(|it| it.new.is_some()) {
+            absent.remove(&import.top);
+        }
+        absent.retain(|top| self.checkout.repository_at(top.as_ref()).is_none());
+        let is_inside =
+            |path: &&BString| parents(unmarked(path)).any(|folder| absent.contains(folder));
+        paths.iter().filter(is_inside).cloned().collect()
     }
 
     fn marked(&self, path: &BString) -> BString {
@@ -170,23 +229,11 @@ impl<'a> FolderCopy<'a> {
         let coming =
             changed.iter().copied().filter(is_gitignore).filter(|it| !ignored.contains(*it));
         let coming = Vec::from_iter(coming);
-        self.downloads.fetch(coming.iter().copied())?;
         let sent =
             self.baseline.files.keys().filter(is_gitignore).filter(|_| self.mode == Mode::Merge);
         let gone = Vec::from_iter(sent.filter(|path| !self.listing.entries.contains_key(*path)));
         self.checkout.explore(gone.iter().copied())?;
-        let mut rules = NewRules::new();
-        let mut total = 0;
-        for path in coming.into_iter().chain(gone) {
-            let file = self.downloads.files.get(path).map(|staged| &staged.file);
-            total += file.map_or(0, |file| size_of_tree(file));
-            if total > MAX_GITIGNORE {
-                return Err(Error::Unacceptable("more than 16 MiB of .gitignore files"));
-            }
-            let text = file.map(|file| fs::read(file).reading(file)).transpose()?;
-            rules.insert(parent(path).into(), text.map(Into::into));
-        }
-        Ok(rules)
+        new_rules::fetch(&[coming, gone].concat(), self.listing, &mut self.downloads)
     }
 
     /// `is_wanted` is asked about each repository's folder, which ends with `/`.
@@ -240,41 +287,27 @@ impl<'a> FolderCopy<'a> {
             planner.delete_what_is_gone()?;
         }
         let is_bare = |path: &BString| self.listing.repositories.get(path) == Some(path);
-        if !is_bare(&BString::default()) && planner.make_folder(BStr::new(""))?.is_err() {
+        if !is_bare(&BString::default()) && planner.make_folder(BStr::new(""))?.is_some() {
             let why =
                 "is a place from which git takes hooks or configuration; copy single files there";
             return Err(Error::Destination { path: self.root.to_owned(), why });
         }
         for path in incoming.iter().filter(|path| !is_bare(path)) {
-            let staged = self.downloads.files.get(*path);
-            let new = match (&self.listing.entries[*path], staged) {
-                _ if self.twins.contains(*path) => Err(Refusal::NoName),
-                // If a folder cannot be made, each file in it says so.
-                (Kind::Folder, _) => {
-                    planner.make_folder(path.as_ref())?.map(|()| Content::Folder { mode: 0o755 })
-                }
-                (Kind::Link { target }, _) => Ok(Content::Link { target: target.clone() }),
-                (Kind::File { .. }, Some(Staged { content, .. })) => Ok(content.clone()),
-                (Kind::File { .. }, None) => Err(Refusal::Unreadable),
-                (Kind::Special, _) => Err(Refusal::Special),
+            let outcome = match self.twins.contains(*path) {
+                true => Outcome::Refused(Refusal::NoName),
+                false => planner.take(path.as_ref(), self.downloads.files.get(*path))?,
             };
-            let outcome = match &new {
-                Ok(Content::Folder { .. }) => Ok(true),
-                Ok(new) => planner.write(path.as_ref(), new, staged.map(|it| it.file.as_path()))?,
-                Err(_) if self.listing.entries[*path] == Kind::Folder => Ok(false),
-                Err(refusal) => Err(*refusal),
-            };
-            match (outcome, new) {
-                (Ok(true), Ok(new)) => drop(arrived.insert((*path).clone(), new)),
-                (Err(refusal), _) => planner.refuse(path.as_ref(), refusal),
-                _ => {}
+            match outcome {
+                Outcome::Arrives(content) => drop(arrived.insert((*path).clone(), content)),
+                Outcome::Differs => {}
+                Outcome::Refused(refusal) => planner.refuse(path.as_ref(), refusal),
             }
         }
         for mut import in imports {
             let folder =
                 if is_bare(&import.top) { parent(&import.top) } else { import.top.as_ref() };
             let needs_folder = import.new.is_some() && !import.top.is_empty();
-            if needs_folder && let Err(refusal) = planner.make_folder(folder)? {
+            if needs_folder && let Some(refusal) = planner.make_folder(folder)? {
                 import.new = None;
                 import.events = vec![HistoryEvent::Failed { why: refusal.to_string() }];
             }
@@ -297,6 +330,8 @@ impl<'a> FolderCopy<'a> {
         let lost = [&report.replaced[..], &report.deleted].concat();
         self.checkout.explore(lost.iter())?;
         report.uncommitted = Vec::from_iter(self.checkout.uncommitted(&lost)?);
+        let refused = HashSet::<_>::from_iter(report.refused.iter().map(|(path, _)| path));
+        let touched = touched.into_iter().filter(|path| !refused.contains(path));
         let written = report.added.iter().chain(&report.replaced).cloned().chain(touched);
         let written = Vec::from_iter(BTreeSet::from_iter(written));
         report.auto_run = auto_run::among(&written, self.root, self.checkout.tracked());
@@ -332,14 +367,18 @@ impl<'a> FolderCopy<'a> {
                 File::open(file).and_then(|it| it.sync_data()).writing(file)
             })?;
         }
-        if !self.report.exposed.is_empty() {
-            store
-                .add_private_files(self.report.exposed.iter().map(|path| under(self.root, path)))?;
+        if !journal.guards.is_empty() {
+            let guarded = journal.guards.iter().map(|guard| guard.path.clone());
+            store.set_files(
+                FileList::Guarded,
+                store.files(FileList::Guarded)?.into_iter().chain(guarded),
+            )?;
         }
         let copy = store.new_copy()?;
         if !journal.is_empty() {
             journal.commit(&copy, self.root)?;
             self.report.is_undoable = true;
+            self.report.guarded = journal.guarded_files(&copy)?;
         }
         if !left.is_empty() {
             let folder = copy.join("left");

@@ -17,11 +17,7 @@ const MAX_FILES: usize = 2000;
 const MAX_BYTES: u64 = 64 << 20;
 
 pub(super) fn are_few(paths: &[&BString], listing: &Listing) -> bool {
-    let size = |path: &&BString| match listing.entries.get(*path) {
-        Some(Kind::File { size, .. }) => *size,
-        _ => 0,
-    };
-    paths.len() <= MAX_FILES && paths.iter().map(size).fold(0, u64::saturating_add) <= MAX_BYTES
+    paths.len() <= MAX_FILES && listing.size_of(paths) <= MAX_BYTES
 }
 
 /// Puts the files and links among `paths` into `folder`.

@@ -107,6 +107,15 @@ impl Listing {
         Ok(())
     }
 
+    /// How many bytes the files among `paths` are said to have.
+    pub(super) fn size_of(&self, paths: &[&BString]) -> u64 {
+        let size = |path: &&BString| match self.entries.get(*path) {
+            Some(Kind::File { size, .. }) => *size,
+            _ => 0,
+        };
+        paths.iter().map(size).fold(0, u64::saturating_add)
+    }
+
     /// Takes the folder `top` for a bare repository if it looks like one, and no longer for files.
     pub(super) fn find_bare_repository(&mut self, top: &BString) {
         let has = |name: &str| self.entries.contains_key(&join(top, name.as_bytes()));

@@ -6,16 +6,20 @@ mod download;
 mod folder;
 mod history;
 mod leftovers;
+mod links;
 mod listing;
+mod new_rules;
 mod off_limits;
 mod plan;
 mod report;
 
+use std::collections::BTreeSet;
 use std::fs::OpenOptions;
 use std::io::BufRead;
 use std::path::{Path, PathBuf};
 
 use bstr::ByteSlice;
+use checkout::Checkout;
 use download::{Staged, stage};
 use listing::Listing;
 pub(crate) use listing::ListingBudget;
@@ -30,6 +34,7 @@ use crate::undo::{FileChange, Journal};
 use crate::{Baseline, Error, Result, Transfer};
 
 const LIST: &str = include_str!("../../inside/list.sh");
+const NO_FOLDER: Error = Error::Unacceptable("a file in place of the folder");
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Mode {
@@ -54,7 +59,7 @@ impl Transfer<'_> {
         let scratch = self.store.scratch()?;
         match self.open(from, &scratch, Some(&to))? {
             Source::Streamed => Ok(Received::default()),
-            Source::File(staged) => self.place_file(staged, &to),
+            Source::File(staged) => self.place_file(staged, &to, &scratch),
             Source::Folder(listing) => {
                 let root = resolved(&to)?;
                 let sandbox = self.sandbox.id();
@@ -75,7 +80,7 @@ impl Transfer<'_> {
             Source::Folder(listing) => {
                 folder::receive(self, Mode::Merge, listing, &mut baseline, &scratch)
             }
-            _ => Err(Error::Unacceptable("a file in place of the folder")),
+            _ => Err(NO_FOLDER),
         }
     }
 
@@ -91,7 +96,7 @@ impl Transfer<'_> {
                 match to {
                     _ if is_folder => Listing::read(answer).map(Source::Folder),
                     Some(to) => self.fetch_file(&heading, answer, to, scratch),
-                    None => Ok(Source::Streamed),
+                    None => Err(NO_FOLDER),
                 }
             });
             (source, is_folder)
@@ -133,7 +138,7 @@ impl Transfer<'_> {
         stage(data, mode as u32 & 0o777, scratch.folder()?.join("file")).map(Source::File)
     }
 
-    fn place_file(&self, staged: Staged, to: &Path) -> Result<Received> {
+    fn place_file(&self, staged: Staged, to: &Path, scratch: &Scratch) -> Result<Received> {
         let to = resolved(to)?;
         let name = from_path(to.file_name().unwrap_or_default());
         let folder = to.parent().unwrap_or(&to);
@@ -148,6 +153,11 @@ impl Transfer<'_> {
             _ => staged.content,
         };
         if before.is_some() { &mut report.replaced } else { &mut report.added }.push(name);
+        // Copying one file must work without git, which then has none of its content.
+        let no_baseline = Baseline::default();
+        let checkout = Checkout::open(folder, &no_baseline, BTreeSet::new(), scratch, false);
+        let uncommitted = checkout.and_then(|checkout| checkout.uncommitted(&report.replaced));
+        report.uncommitted = uncommitted.map_or_else(|_| report.replaced.clone(), Vec::from_iter);
         check_room(folder, size_of_tree(&staged.file))?;
         let change = FileChange {
             staged: Some(staged.file),

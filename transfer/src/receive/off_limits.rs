@@ -27,13 +27,18 @@ impl OffLimits {
     /// It fails if git cannot say what one of the repositories would run.
     pub(super) fn of<'a>(repositories: impl Iterator<Item = &'a Repository>) -> Result<Self> {
         let mut named = BTreeSet::new();
+        let mut folders = HashMap::new();
         for repository in repositories {
-            for path in run_by_git(repository)? {
-                named.extend(path.canonicalize().ok().map(|real| folded_path(&real)));
-                named.insert(folded_path(&normalized(&path)));
-            }
+            named.extend(
+                run_by_git(repository)?
+                    .iter()
+                    .flat_map(|path| spellings(path))
+                    .map(|it| folded_path(&it)),
+            );
+            // A worktree may lie within a bare repository.
+            folders.insert(repository.top.clone(), false);
         }
-        Ok(Self { named, folders: HashMap::new() })
+        Ok(Self { named, folders })
     }
 
     /// Also forbids these folders, whose paths are absolute.
@@ -63,6 +68,24 @@ impl OffLimits {
         self.folders.insert(folder.to_owned(), is_inside);
         is_inside
     }
+}
+
+/// `path`, and what it becomes as each link in it is followed, also if the last one leads nowhere yet.
+fn spellings(path: &Path) -> Vec<PathBuf> {
+    /// The kernel follows no more.
+    const MAX_LINKS: usize = 40;
+    let follow_first_link = |path: &PathBuf| {
+        let link = path.ancestors().filter(|it| it.is_symlink()).last()?;
+        Some(
+            link.parent()?
+                .join(link.read_link().ok()?)
+                .join(path.strip_prefix(link).ok()?)
+                .components()
+                .collect(),
+        )
+    };
+    let followed = std::iter::successors(Some(path.to_owned()), follow_first_link);
+    followed.take(MAX_LINKS).map(|path| normalized(&path)).collect()
 }
 
 fn folded_path(path: &Path) -> PathBuf {
@@ -95,6 +118,7 @@ fn run_by_git(repository: &Repository) -> Result<Vec<PathBuf>> {
             let words = [&words[..], &[&file, "--get-regexp".as_ref(), keys.as_ref()]].concat();
             for setting in fields(&repository.git.ask(&words, b"")?.unwrap_or_default()) {
                 match setting.split_once_str("\n").unwrap_or_default() {
+                    (_, b"") => {}
                     (b"core.hookspath", folder) => hooks.push(top.join(to_path(folder))),
                     (_, included) => unread.push(file.with_file_name("").join(to_path(included))),
                 }

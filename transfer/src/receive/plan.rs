@@ -3,24 +3,34 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use bstr::{BStr, BString, ByteSlice};
 
-use super::Mode;
+use super::download::Staged;
 use super::listing::{Kind, Listing};
 use super::off_limits::{OffLimits, is_head};
 use super::report::{Received, Refusal};
+use super::{Mode, links};
 use crate::content::{Content, Stamp, is_executable};
 use crate::error::IoContext;
 use crate::paths::{
-    RealFolders, file_name, from_path, is_dot_git, join, lstat, parent, parents, to_path, under,
+    RealFolders, file_name, from_path, join, lstat, parent, parents, to_path, under,
 };
 use crate::undo::FileChange;
 use crate::{Baseline, Result};
 
-const MAX_LINK_DEPTH: usize = 8;
 const MAX_NAME: usize = 255;
+const NEW_FOLDER: Content = Content::Folder { mode: 0o755 };
+
+/// What becomes of a path that the sandbox has changed.
+pub(super) enum Outcome {
+    /// It will be the same on both sides.
+    Arrives(Content),
+    /// This machine keeps its own, with or without the sandbox's beside it.
+    Differs,
+    Refused(Refusal),
+}
 
 pub(super) struct Planner<'a> {
     root: &'a Path,
@@ -118,65 +128,75 @@ impl<'a> Planner<'a> {
         Ok(true)
     }
 
-    /// Plans to make `folder` and those above it, or says why it cannot be there.
-    pub(super) fn make_folder(&mut self, folder: &BStr) -> Result<Result<(), Refusal>> {
+    /// Plans to make `folder` and those above it. Gives the reason if it cannot be there.
+    pub(super) fn make_folder(&mut self, folder: &BStr) -> Result<Option<Refusal>> {
         if self.ready.contains(folder) {
-            return Ok(Ok(()));
+            return Ok(None);
         }
         for step in [BStr::new("")].into_iter().chain(parents(folder)).chain([folder]) {
             if self.ready.contains(step) {
                 continue;
             } else if self.off_limits.forbids(&under(self.root, step), true) {
-                return Ok(Err(Refusal::Git));
+                return Ok(Some(Refusal::Git));
             }
             match self.state(step)? {
-                None => drop(self.change(step, None, Some(Content::Folder { mode: 0o755 }))),
+                None => drop(self.change(step, None, Some(NEW_FOLDER))),
                 Some(Content::Folder { .. }) => {}
-                Some(_) => return Ok(Err(Refusal::Obstructed)),
+                Some(_) => return Ok(Some(Refusal::Obstructed)),
             }
             self.ready.insert(step.into());
         }
-        Ok(Ok(()))
+        Ok(None)
     }
 
-    /// Plans for a link, or for a file that is `staged`. Gives `Ok(Ok(true))` if `path` will have it.
-    pub(super) fn write(
-        &mut self,
-        path: &BStr,
-        new: &Content,
-        staged: Option<&Path>,
-    ) -> Result<Result<bool, Refusal>> {
+    /// Plans for a listed path. If it is a file's, the file is `staged` unless it could not be read.
+    pub(super) fn take(&mut self, path: &BStr, staged: Option<&Staged>) -> Result<Outcome> {
+        match (&self.listing.entries[path], staged) {
+            // If a folder cannot be made, each file in it says so.
+            (Kind::Folder, _) => Ok(self
+                .make_folder(path)?
+                .map_or(Outcome::Arrives(NEW_FOLDER), |_| Outcome::Differs)),
+            (Kind::Link { target }, _) => {
+                self.write(path, &Content::Link { target: target.clone() }, None)
+            }
+            (Kind::File { .. }, Some(Staged { content, file })) => {
+                self.write(path, content, Some(file))
+            }
+            (Kind::File { .. }, None) => Ok(Outcome::Refused(Refusal::Unreadable)),
+            (Kind::Special, _) => Ok(Outcome::Refused(Refusal::Special)),
+        }
+    }
+
+    fn write(&mut self, path: &BStr, new: &Content, staged: Option<&Path>) -> Result<Outcome> {
         let sent = self.baseline.files.get(path).map(|copied| &copied.content);
         if self.mode == Mode::Merge && sent == Some(new) {
-            return Ok(Ok(false));
+            return Ok(Outcome::Differs);
         }
         let now = self.state(path)?;
         if now.as_ref() == Some(new) {
-            return Ok(Ok(true));
+            return Ok(Outcome::Arrives(new.clone()));
         } else if self.off_limits.forbids(&under(self.root, path), false) || is_head(path, staged) {
-            return Ok(Err(Refusal::Git));
-        } else if let Content::Link { target } = new
-            && !self.stays_inside(path, target, MAX_LINK_DEPTH)?
-        {
-            return Ok(Err(Refusal::LeadsOut));
-        } else if let Err(refusal) = self.make_folder(parent(path))? {
-            return Ok(Err(refusal));
+            return Ok(Outcome::Refused(Refusal::Git));
+        } else if matches!(new, Content::Link { target } if !self.stays_inside(path, target)) {
+            return Ok(Outcome::Refused(Refusal::LeadsOut));
+        } else if let Some(refusal) = self.make_folder(parent(path))? {
+            return Ok(Outcome::Refused(refusal));
         }
         let may_replace = match (&now, self.mode) {
             (None, _) => true,
             (Some(Content::Folder { .. } | Content::Special), _) => false,
             (Some(now), Mode::Merge) => sent == Some(now),
-            (Some(_), Mode::Replace) => !self.baseline.withheld.contains(path),
+            (Some(_), Mode::Replace) => !self.baseline.has_withheld(path),
         };
         if !may_replace {
-            return Ok(self.write_beside(path, new, staged)?.map(|()| false));
+            return self.write_beside(path, new, staged);
         }
         let new = match (&now, staged) {
             (Some(Content::File { mode, .. }), Some(file)) => with_mode_of(*mode, new, file)?,
             _ => new.clone(),
         };
-        self.change(path, now, Some(new)).staged = staged.map(Path::to_owned);
-        Ok(Ok(true))
+        self.change(path, now, Some(new.clone())).staged = staged.map(Path::to_owned);
+        Ok(Outcome::Arrives(new))
     }
 
     /// Puts the sandbox's side of a conflict under a name that nothing else has.
@@ -185,7 +205,7 @@ impl<'a> Planner<'a> {
         path: &BStr,
         new: &Content,
         staged: Option<&Path>,
-    ) -> Result<Result<(), Refusal>> {
+    ) -> Result<Outcome> {
         for number in 1.. {
             let suffix = if number == 1 { ".sandbox".into() } else { format!(".sandbox-{number}") };
             let aside = BString::from([path.as_bytes(), suffix.as_bytes()].concat());
@@ -206,41 +226,24 @@ impl<'a> Planner<'a> {
                 }
             }
             self.report.conflicts.push((path.into(), aside));
-            return Ok(Ok(()));
+            return Ok(Outcome::Differs);
         }
-        Ok(Err(Refusal::NoName))
+        Ok(Outcome::Refused(Refusal::NoName))
     }
 
-    /// Whether a link at `link` leads to somewhere in the folder, and not into git's, as do the links
-    /// on its way. It may go up only at its start, where the folders are known to be real ones.
-    fn stays_inside(&mut self, link: &BStr, target: &[u8], depth: usize) -> Result<bool> {
-        let mut at = BString::from(parent(link));
-        let mut may_go_up = true;
-        for part in to_path(target).components() {
-            match part {
-                Component::CurDir => {}
-                Component::ParentDir if may_go_up && !at.is_empty() => at = parent(&at).into(),
-                Component::Normal(name) if !is_dot_git(name.as_encoded_bytes()) => {
-                    may_go_up = false;
-                    at = join(&at, name.as_encoded_bytes());
-                    if let Some(next) = self.link_at(at.as_ref())
-                        && (depth == 1 || !self.stays_inside(at.as_ref(), &next, depth - 1)?)
-                    {
-                        return Ok(false);
-                    }
-                }
-                _ => return Ok(false),
-            }
-        }
-        Ok(true)
-    }
-
-    fn link_at(&self, path: &BStr) -> Option<BString> {
-        match self.changes.get(path).map(|change| &change.content.after) {
+    /// A link must stay inside by way of the links that are here, and by way of those that may yet come.
+    fn stays_inside(&self, link: &BStr, target: &[u8]) -> bool {
+        let planned = |path: &BStr| match self.changes.get(path).map(|change| &change.content.after)
+        {
             Some(Some(Content::Link { target })) => Some(target.clone()),
             Some(_) => None,
             None => fs::read_link(under(self.root, path)).ok().map(from_path),
-        }
+        };
+        let coming = |path: &BStr| match self.listing.entries.get(path) {
+            Some(Kind::Link { target }) => Some(target.clone()),
+            _ => planned(path),
+        };
+        links::stays_inside(link, target, planned) && links::stays_inside(link, target, coming)
     }
 
     pub(super) fn refuse(&mut self, path: &BStr, refusal: Refusal) {
@@ -272,8 +275,7 @@ impl<'a> Planner<'a> {
 fn missing_parents(root: &Path) -> Vec<FileChange> {
     let missing: Vec<PathBuf> =
         root.ancestors().skip(1).take_while(|it| !it.exists()).map(Into::into).collect();
-    let made =
-        |folder| FileChange::new(from_path(folder), None, Some(Content::Folder { mode: 0o755 }));
+    let made = |folder| FileChange::new(from_path(folder), None, Some(NEW_FOLDER));
     missing.into_iter().rev().map(made).collect()
 }
 

@@ -27,9 +27,11 @@ pub struct Received {
     pub refused: Vec<(BString, Refusal)>,
     /// Where this machine keeps what did not come, after a copy back.
     pub kept_in: Option<PathBuf>,
+    /// Each file here that a commit would overwrite, and where a copy of it is kept.
+    pub guarded: Vec<(PathBuf, PathBuf)>,
     /// New or changed files that tools run unasked, in one group for each kind.
     pub auto_run: Vec<Vec<BString>>,
-    /// Files here that a changed `.gitignore` no longer hides. They still do not go into sandboxes.
+    /// Files here that git ignored until this copy. They still do not go into sandboxes.
     pub exposed: Vec<BString>,
     /// What has happened to each repository, by its folder.
     pub history: Vec<(BString, HistoryEvent)>,
@@ -75,8 +77,11 @@ pub enum HistoryEvent {
     Switched { to: BString },
     /// `HEAD` has stayed, although the sandbox's is on this branch or commit.
     Stayed { theirs: BString },
-    /// A commit has a file that git ignores here, and would overwrite if it `exists`.
+    /// A commit has a path that git ignores here. If this machine's private file `exists` there, or in
+    /// its way, git would overwrite that.
     IgnoredFile { commit: String, path: BString, exists: bool },
+    /// The sandbox's files have conflicts from a merge that was not finished.
+    Unmerged,
     /// The repository now lacks some history, as the sandbox's does.
     Shallow,
     /// The new repository lacks some objects, and has no remote to get them from.

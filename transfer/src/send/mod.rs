@@ -22,7 +22,7 @@ use crate::error::IoContext;
 use crate::git::{Repository, Settings};
 use crate::paths::{from_path, join, name_in_folder, relative_to, to_path, under};
 use crate::sandbox::{Script, argument, cut_short, read_field};
-use crate::store::{Scratch, size_of_tree};
+use crate::store::{FileList, Scratch, size_of_tree};
 use crate::{Baseline, Result, Transfer};
 
 const PUT: &str = include_str!("../../inside/put.sh");
@@ -36,6 +36,8 @@ pub struct Sent {
     pub ignored: Vec<BString>,
     /// What stayed because it holds a key.
     pub withheld: Vec<BString>,
+    /// The refs under which the sandbox keeps its own commits and edits, if the copy has replaced any.
+    pub replaced_work: Option<BString>,
 }
 
 impl Transfer<'_> {
@@ -90,7 +92,8 @@ impl Transfer<'_> {
                 root,
                 include: self.include,
                 scanner,
-                private_files: self.store.private_files()?,
+                exposed: self.store.files(FileList::Exposed)?,
+                guarded: self.store.files(FileList::Guarded)?,
                 own_folders: self.store.own_folders_in(root),
                 scratch,
                 selection: Selection::default(),
@@ -108,18 +111,18 @@ impl Transfer<'_> {
             archive.finish()?;
             Ok((selection, baseline))
         };
-        let ((selection, mut baseline), (remote, stamps)) =
-            script.run(self.sandbox, write, read_stamps)?;
+        let ((selection, mut baseline), Placed { folder, replaced_work, stamps }) =
+            script.run(self.sandbox, write, read_placed)?;
         for (path, copied) in &mut baseline.files {
             copied.remote = stamps.get(path).copied();
         }
         baseline.local = from_path(root);
-        baseline.remote = remote;
+        baseline.remote = folder;
         baseline.include = self.include.patterns().to_vec();
-        baseline.withheld = selection.withheld.clone();
+        baseline.keys = selection.keys;
         baseline.ignore_rules = selection.ignore_rules;
         let ignored = Vec::from_iter(selection.ignored);
-        Ok(Sent { baseline, ignored, withheld: Vec::from_iter(selection.withheld) })
+        Ok(Sent { baseline, ignored, withheld: Vec::from_iter(selection.withheld), replaced_work })
     }
 
     fn add_files(
@@ -191,9 +194,16 @@ fn export_all(selection: &Selection, scanner: &Scanner, scratch: &Scratch) -> Re
     selection.repositories.iter().map(export_one).collect()
 }
 
-/// Reads where the folder has gone, and the stamp that each file has there.
-fn read_stamps(from: &mut dyn BufRead) -> Result<(BString, HashMap<BString, Stamp>)> {
-    let folder = read_field(from, 0)?.ok_or_else(cut_short)?;
+/// What `inside/put.sh` says of a folder that it has put in its place.
+struct Placed {
+    folder: BString,
+    replaced_work: Option<BString>,
+    stamps: HashMap<BString, Stamp>,
+}
+
+fn read_placed(from: &mut dyn BufRead) -> Result<Placed> {
+    let folder = read_field(from, 0)?.ok_or_else(cut_short)?.into();
+    let replaced_work = read_field(from, 0)?.filter(|refs| !refs.is_empty()).map(Into::into);
     let mut stamps = HashMap::new();
     let mut budget = crate::receive::ListingBudget::default();
     while let Some(stamp) = read_field(from, 0)? {
@@ -201,5 +211,5 @@ fn read_stamps(from: &mut dyn BufRead) -> Result<(BString, HashMap<BString, Stam
         budget.spend(path.len())?;
         stamps.insert(path.into(), Stamp::of_text(&stamp));
     }
-    Ok((folder.into(), stamps))
+    Ok(Placed { folder, replaced_work, stamps })
 }

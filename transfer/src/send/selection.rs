@@ -12,14 +12,14 @@ use super::keys::holds_key;
 use crate::error::IoContext;
 use crate::git::{Git, IgnoreRules, Repository, enclosing, fields, is_git_dir, without_repository};
 use crate::paths::{
-    file_name, from_path, is_folder, join, lstat, marked, parent, parents, relative_to, under,
-    unmarked,
+    file_name, from_path, is_folder, join, lstat, marked, parent, parents, relative_to, to_path,
+    under, unmarked,
 };
 use crate::store::Scratch;
 use crate::{Include, Result};
 
-/// Files that git-crypt and transcrypt share only in encrypted form, and decrypt in the working tree.
-const ENCRYPTED: [&str; 2] = [":(attr:filter=git-crypt)", ":(attr:filter=crypt)"];
+/// The filters of git-crypt and transcrypt, whose files are shared only in encrypted form.
+const ENCRYPTING_FILTERS: &str = r"^filter\.(git-)?crypt(-[[:alnum:]_-]+)?\.clean$";
 
 #[derive(Debug, Default)]
 pub(super) struct Selection {
@@ -31,6 +31,8 @@ pub(super) struct Selection {
     pub(super) ignored: BTreeSet<BString>,
     /// What stays because it holds a key.
     pub(super) withheld: BTreeSet<BString>,
+    /// What holds a key, also if it goes because it is included.
+    pub(super) keys: BTreeSet<BString>,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -44,8 +46,9 @@ pub(super) struct Selector<'a> {
     pub(super) root: &'a Path,
     pub(super) include: &'a Include,
     pub(super) scanner: &'a Scanner,
-    /// See `Store::private_files`.
-    pub(super) private_files: BTreeSet<BString>,
+    /// See `FileList`.
+    pub(super) exposed: BTreeSet<BString>,
+    pub(super) guarded: BTreeSet<BString>,
     /// See `Store::own_folders_in`.
     pub(super) own_folders: Vec<BString>,
     pub(super) scratch: &'a Scratch,
@@ -92,11 +95,7 @@ impl Selector<'_> {
     /// Adds what `git` would share of the folder `base`. Without `rules`, nothing is ignored.
     fn add_tree(&mut self, git: &Git, mut rules: Option<IgnoreRules>, base: &BStr) -> Result<()> {
         let mut listed = list(git, base, rules.is_some())?;
-        if !self.private_files.is_empty() {
-            let is_private =
-                |path: &BString| self.private_files.contains(&from_path(under(self.root, path)));
-            listed.retain(|path, listed| *listed != Listed::Untracked || !is_private(path));
-        }
+        self.hide_private(git, base, &mut listed)?;
         listed.retain(|path, _| !self.is_own(path));
         let folders = self.add_folders(base, &listed)?;
         let mut unexplored = folders.clone();
@@ -127,6 +126,34 @@ impl Selector<'_> {
         Ok(())
     }
 
+    /// Keeps back the files that git would share only because of what an earlier sandbox did.
+    fn hide_private(
+        &self,
+        git: &Git,
+        base: &BStr,
+        listed: &mut BTreeMap<BString, Listed>,
+    ) -> Result<()> {
+        let root = from_path(self.root);
+        for path in self.exposed.iter().filter_map(|file| relative_to(file, &root)) {
+            if listed.get(path) == Some(&Listed::Untracked) {
+                listed.remove(path);
+            }
+        }
+        for path in self.guarded.iter().filter_map(|file| relative_to(file, &root)) {
+            let Some(kind) = listed.get_mut(path).filter(|kind| **kind != Listed::Untracked) else {
+                continue;
+            };
+            let words = ["status", "--porcelain", "--"].map(Path::new);
+            let words = [&words[..], &[to_path(relative_to(path, base).unwrap_or(path))]].concat();
+            let git =
+                git.clone().with("GIT_OPTIONAL_LOCKS", "0").with("GIT_LITERAL_PATHSPECS", "1");
+            if !git.run(&words)?.is_empty() {
+                *kind = Listed::Private;
+            }
+        }
+        Ok(())
+    }
+
     /// Adds and gives the ordinary folders that hold `listed`. git also lists tracked files whose
     /// folder has become a link, and the insides of a bare repository.
     fn add_folders(
@@ -153,11 +180,12 @@ impl Selector<'_> {
     fn add_file(&mut self, path: &BStr, found: &fs::Metadata, listed: Listed) -> Result<()> {
         let has_key = match listed {
             Listed::Tracked => false,
-            Listed::Encrypted => true,
+            Listed::Private => true,
             Listed::Hidden | Listed::Untracked => {
                 found.is_file() && holds_key(self.scanner, &under(self.root, path))?
             }
         };
+        self.selection.keys.extend(has_key.then(|| path.into()));
         if has_key && !self.include.matches(path, false) {
             self.selection.withheld.insert(path.into());
         } else {
@@ -235,7 +263,8 @@ enum Listed {
     Tracked,
     /// It is tracked, and git has been told to overlook its changes.
     Hidden,
-    Encrypted,
+    /// It is tracked, but what git shares of it is not what it holds.
+    Private,
     Untracked,
 }
 
@@ -254,9 +283,11 @@ fn list(git: &Git, base: &BStr, obeys_rules: bool) -> Result<BTreeMap<BString, L
             listed.insert(join(base, unmarked(path)), kind);
         }
     }
-    if git.ask(&["config", "--get-regexp", r"^filter\.(git-)?crypt\."], b"")?.is_some() {
-        let encrypted = git.run(&[&["ls-files", "-z", "--"], &ENCRYPTED[..]].concat())?;
-        listed.extend(fields(&encrypted).map(|path| (join(base, path), Listed::Encrypted)));
+    let words = ["config", "--name-only", "--get-regexp", ENCRYPTING_FILTERS];
+    for key in git.ask(&words, b"")?.unwrap_or_default().lines() {
+        let filter = key.split_str(".").nth(1).unwrap_or_default().as_bstr();
+        let encrypted = git.run(&["ls-files", "-z", "--", &format!(":(attr:filter={filter})")])?;
+        listed.extend(fields(&encrypted).map(|path| (join(base, path), Listed::Private)));
     }
     Ok(listed)
 }

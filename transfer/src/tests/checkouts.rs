@@ -171,6 +171,18 @@ fn a_linked_worktree_works_and_its_commits_come_back_to_its_branch() {
 }
 
 #[test]
+fn a_worktree_within_a_bare_repository_and_a_checkout_with_hooks_turned_off_work() {
+    let world = World::new(&format!(
+        "{ORIGIN}; git clone -q --bare origin all.git; git -C all.git worktree add -q main; ln -s all.git/main shop"
+    ));
+    world.run("echo new >README; git commit -qam new");
+    assert_eq!(world.user("cat README; git status -s"), "new\n");
+    for off in ["''", "/dev/null"] {
+        works(&format!("git clone -qc core.hooksPath={off} origin shop"));
+    }
+}
+
+#[test]
 fn lfs_files_go_both_ways_and_one_that_no_commit_has_stays() {
     let world = works(
         "git init -q shop; cd shop; git lfs track '*.bin' >/dev/null; echo first >a.bin; git add .; git commit -qm a

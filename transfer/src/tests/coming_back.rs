@@ -195,3 +195,19 @@ fn a_shell_that_prints_when_it_starts_does_not_keep_work_from_coming_back() {
     world.run("echo three >README; git commit -qam third");
     assert_eq!(world.user("cat README; git log -1 --format=%s"), "three\nthird\n");
 }
+
+#[test]
+fn a_gitignore_that_does_not_come_itself_neither_hides_nor_uncovers_anything() {
+    let world = World::shop("echo secret >src/a.log");
+    let received = world.run(r"echo payload >.gitignore; printf '*.log\n.gitignore\n!payload\n' >src/.gitignore; touch src/payload");
+    assert_eq!(names(&received.ignored), "src/.gitignore src/payload");
+    assert_eq!(names(&received.exposed), "src/a.log");
+    world.run("test ! -e src/a.log; echo '!payload' >src/.gitignore; touch src/payload");
+    world.user("test ! -e src/payload; test -e src/.gitignore");
+}
+
+#[test]
+fn a_file_whose_changes_git_overlooks_is_named_when_it_is_replaced() {
+    let world = World::shop("git update-index --skip-worktree README; echo local >README");
+    assert_eq!(names(&world.run("echo theirs | tee README >src/a").uncommitted), "README");
+}

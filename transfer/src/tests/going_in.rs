@@ -64,7 +64,7 @@ fn an_untracked_file_with_a_key_stays_in_a_repository_and_in_a_plain_folder() {
 #[test]
 fn a_file_that_git_shares_only_encrypted_stays() {
     let world = World::shop(
-        "git config filter.git-crypt.clean 'tr a-z b-za'; echo 'vault filter=git-crypt' >.gitattributes
+        "git config filter.git-crypt-prod.clean 'tr a-z b-za'; echo 'vault filter=git-crypt-prod' >.gitattributes
         echo hunter >vault; git add .; git commit -qm vault",
     );
     assert_eq!(names(&world.send("shop").withheld), "vault");
@@ -132,9 +132,18 @@ fn nothing_that_the_repository_configures_is_run() {
 fn sending_again_keeps_the_commits_that_only_the_sandbox_has() {
     let world = World::shop("");
     world.send("shop");
-    world.agent("git commit -qm theirs --allow-empty; git branch side; touch own");
+    world.agent(
+        "git commit -qm theirs --allow-empty; git branch side; touch own; echo edited >src/a",
+    );
     world.user("echo three >README; git commit -qam mine");
-    world.send("shop");
+    let saved = world.send("shop").replaced_work.unwrap();
+    assert_eq!(
+        world.agent(&format!(
+            "git show {saved}uncommitted:src/a; git update-ref -d {saved}uncommitted"
+        )),
+        "edited\n"
+    );
+    assert_eq!(world.send("shop").replaced_work, None);
     let look = "cat README; git log -1 --format=%s; git status -s; git for-each-ref --format='%(subject)' refs/umbra refs/heads/side";
     assert_eq!(world.agent(look), "three\nmine\n?? own\ntheirs\ntheirs\n");
 }

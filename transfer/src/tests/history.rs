@@ -71,11 +71,11 @@ fn a_branch_that_the_user_has_deleted_or_rewound_stays_so() {
 
 #[test]
 fn a_branch_whose_name_would_clash_or_mislead_goes_under_refs_umbra() {
-    let world = World::shop("git update-ref refs/remotes/origin/main HEAD");
-    world.run_while("git commit -qm third --allow-empty; for name in origin/main a/b fine; do git branch $name; done", "git branch a");
+    let world = World::shop("git update-ref refs/remotes/origin/main HEAD; git tag v1");
+    world.run_while("git commit -qm third --allow-empty; for name in origin/main a/b v1 fine; do git branch $name; done", "git branch a");
     assert_eq!(
         world.user(SAVED),
-        "refs/umbra/box/heads/a/b third\nrefs/umbra/box/heads/origin/main third\n"
+        "refs/umbra/box/heads/a/b third\nrefs/umbra/box/heads/origin/main third\nrefs/umbra/box/heads/v1 third\n"
     );
     assert_eq!(
         world.user("git log -1 --format=%s origin/main; git log -1 --format=%s fine"),
@@ -110,10 +110,32 @@ fn an_ignored_file_that_the_agent_commits_does_not_become_tracked_here() {
         world.user("git log -1 --format=%s; cat .env; git ls-files .env token"),
         "forced\nsecret\n"
     );
-    world.run("! grep -r -e secret -e ghp_ .");
+    for unstage in ["true", "git reset -q"] {
+        world.user(unstage);
+        world.run("! grep -r -e secret -e ghp_ .");
+    }
     world.user("echo newer >.env");
     assert_eq!(world.undo().spared_files.len(), 1);
     assert_eq!(world.user("cat .env"), "newer\n");
+}
+
+#[test]
+fn a_guarded_file_goes_into_a_sandbox_only_while_it_is_as_committed() {
+    let world = World::shop("echo secret >.env");
+    let received = world.run("git switch -qc side; echo theirs >.env; git add -f .env; git commit -qm forced; git switch -q main");
+    assert_eq!(fs::read(&received.guarded[0].1).unwrap(), b"secret\n");
+    world.user("git merge -q side");
+    world.run("grep theirs .env");
+    assert_eq!(world.undo().restored.len(), 1);
+    world.run("test ! -e .env");
+}
+
+#[test]
+fn a_stash_of_untracked_files_touches_nothing_else_and_an_unfinished_merge_is_told_of() {
+    let world = World::shop("touch .envrc; git add .; git commit -qm third; touch notes");
+    assert_eq!(names(&world.run("git stash -uq").auto_run.concat()), "");
+    let received = world.run("git switch -qc side HEAD~2; echo side >README; git commit -qam side; git merge -q main || true");
+    assert!(received.history.contains(&("".into(), HistoryEvent::Unmerged)));
 }
 
 #[test]
@@ -141,4 +163,46 @@ fn a_new_repository_takes_no_remote_that_the_sandbox_has_chosen() {
         "https://host.test/shop\n"
     );
     assert_eq!(world.user("git -C inner status -sb"), "## main\n");
+}
+
+#[test]
+fn a_private_file_is_guarded_and_stays_untracked_whatever_kind_of_repository_commits_its_path() {
+    let commit = "echo PASSWORD=theirs >.env; git add -f .env; git commit -qm theirs";
+    let secret = "echo PASSWORD=secret >.env";
+    let plain = format!("mkdir shop; cd shop; {secret}");
+    for (world, agent) in [
+        (World::new(&plain), format!("git init -q; {commit}")),
+        (World::new(&format!("{plain}; echo .env >.gitignore")), format!("git init -q; {commit}")),
+        (World::shop(&format!(": >.gitignore; git commit -qam open; {secret}")), commit.into()),
+        (World::shop(secret).including(&[".env"]), "git add -f .env; git commit -qm theirs".into()),
+    ] {
+        let received = world.run(&agent);
+        let is_named =
+            |event: &HistoryEvent| matches!(event, HistoryEvent::IgnoredFile { exists: true, .. });
+        assert!(received.history.iter().any(|(_, event)| is_named(event)), "{received:?}");
+        assert_eq!(world.user("git ls-files .env; git reset -q --hard; git rm -q .env"), "");
+        world.undo();
+        assert_eq!(world.user("cat .env"), "PASSWORD=secret\n");
+    }
+}
+
+#[test]
+fn a_repository_that_the_agent_makes_does_not_uncover_what_the_checkout_around_it_ignores() {
+    let world = World::shop("echo secret >src/a.log; touch b.log");
+    let sent = world.send("shop/src");
+    world.agent("git init -q");
+    assert_eq!(names(&world.copy_back(sent.baseline).exposed), "a.log");
+    assert_eq!(names(&world.send("shop/src").ignored), "a.log");
+}
+
+#[test]
+fn a_file_in_the_folder_of_a_submodule_that_has_no_repository_does_not_come() {
+    let world = World::shop("");
+    let link = "git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),tools; git commit -qm link";
+    for agent in [link, "true"] {
+        let received = world.run(&format!("{agent}; mkdir -p tools; touch tools/evil"));
+        assert_eq!(names(&received.ignored), "tools/evil");
+    }
+    world.run("git rm -q tools; mkdir tools; touch tools/fine; git commit -qm plain");
+    assert_eq!(world.user("git status -s"), "?? tools/\n");
 }

@@ -77,3 +77,25 @@ fn a_listing_is_taken_up_to_its_limits() {
     budget.spend(512 << 20).unwrap();
     budget.spend(1).unwrap_err();
 }
+
+#[test]
+fn a_hook_that_is_a_link_to_a_missing_file_does_not_get_that_file() {
+    let world = World::shop(
+        "mkdir -p .git/hooks; ln -s ../../middle .git/hooks/pre-commit; ln -s tools/check middle",
+    );
+    let received = world.run("mkdir tools; touch tools/check tools/fine; ln -sf README middle");
+    assert_eq!(
+        Vec::from_iter(received.refused.iter().map(|(path, _)| path)),
+        ["middle", "tools/check"]
+    );
+    assert_eq!(world.user("ls tools"), "fine\n");
+}
+
+#[test]
+fn a_link_does_not_lead_out_by_way_of_links_that_come_with_it() {
+    let world = World::shop("ln -s .. out");
+    let received = world.run(
+        "ln -s . m; for name in a z; do ln -s m/out/x $name; ln -s m/m/src/a $name-fine; done",
+    );
+    assert_eq!(names(&received.added), "a-fine m z-fine");
+}

@@ -48,11 +48,11 @@ fn undo_spares_what_the_user_has_changed_since() {
 
 #[test]
 fn a_single_file_and_a_new_folder_can_be_undone() {
-    let world = World::shop("chmod 600 README");
+    let world = World::shop("echo draft >README; chmod 600 README");
     world.send("shop");
     world.agent("echo three >README");
     let before = world.state();
-    assert_eq!(names(&world.receive("work/README", "shop").replaced), "README");
+    assert_eq!(names(&world.receive("work/README", "shop").uncommitted), "README");
     world.receive("work", "shop/deep/copy");
     world.store.replay(&world.path("laptop/shop/deep"), Direction::Undo).unwrap().unwrap();
     world.undo();

@@ -43,6 +43,7 @@ impl Guard {
                 return Ok(());
             } else if found.map_or(Ok(true), |found| self.is_from_a_commit(&found))? {
                 outcome.files += 1;
+                outcome.restored.push(path.to_owned());
                 return match &self.content {
                     Content::Link { target } => install_link(to_path(target), path),
                     _ => install_copy(kept, path),

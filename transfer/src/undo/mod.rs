@@ -88,10 +88,23 @@ pub struct Undone {
     pub files: usize,
     /// How many refs.
     pub refs: usize,
+    /// The private files that git had overwritten, which are now as they were when the copy came.
+    pub restored: Vec<PathBuf>,
     /// The files that have changed since, each with where the version that was not put back is kept.
     pub spared_files: Vec<(PathBuf, Option<PathBuf>)>,
-    /// The refs that have moved since or are checked out, each with its repository.
-    pub spared_refs: Vec<(PathBuf, BString)>,
+    /// The refs that stay as they are.
+    pub spared_refs: Vec<SparedRef>,
+}
+
+/// A ref that the user has moved since a copy, or else has checked out.
+#[derive(Debug)]
+pub struct SparedRef {
+    /// Its repository's folder.
+    pub repository: PathBuf,
+    /// Its full name, or `HEAD`.
+    pub name: BString,
+    /// Which of the two it is.
+    pub has_moved: bool,
 }
 
 impl Journal {
@@ -108,7 +121,7 @@ impl Journal {
         let files = self.record(folder, destination).inspect_err(discard)?;
         let made = self.replay(folder, files, Direction::Redo).and_then(|outcome| {
             let files = outcome.spared_files.into_iter().map(|(path, _)| path);
-            let refs = outcome.spared_refs.into_iter().map(|(top, _)| top);
+            let refs = outcome.spared_refs.into_iter().map(|spared| spared.repository);
             files.chain(refs).next().map_or(Ok(()), |path| Err(Error::Changed(path)))
         });
         let Err(cause) = made else { return Ok(()) };
@@ -118,6 +131,12 @@ impl Journal {
             // The store may have the only copy of a file that could not be put back.
             _ => Err(Error::Partial { cause: Box::new(cause) }),
         }
+    }
+
+    /// Each guarded file, and where its copy is in the copy's `folder`.
+    pub(crate) fn guarded_files(&self, folder: &Path) -> Result<Vec<(PathBuf, PathBuf)>> {
+        let paths = self.guards.iter().map(|guard| to_path(&guard.path).to_owned());
+        Ok(paths.zip(numbered(folder, "guarded")?).filter(|(_, kept)| kept.exists()).collect())
     }
 
     /// Keeps all that will be replaced, and then writes the journal.

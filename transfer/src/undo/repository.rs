@@ -7,7 +7,7 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use super::install::{adopt, draft_beside, install, move_tree, remove};
-use super::{Direction, Sides, Undone};
+use super::{Direction, Sides, SparedRef, Undone};
 use crate::error::IoContext;
 use crate::git::{Head, IndexEntry, Oid, Repository};
 use crate::paths::{RealFolders, lstat, to_path};
@@ -43,15 +43,11 @@ impl RepositoryChange {
         Self { top, refs, head: Sides { before, after }, index: Vec::new() }
     }
 
-    pub(crate) fn heads(&self) -> (&Head, &Head) {
-        (&self.head.before, &self.head.after)
-    }
-
     pub(super) fn replay(&self, direction: Direction, outcome: &mut Undone) -> Result<()> {
         match Repository::at(to_path(&self.top))? {
             Some(repository) => self.replay_in(&repository, direction, outcome),
             None => {
-                self.refs.iter().for_each(|change| self.spare(&change.name, outcome));
+                self.refs.iter().for_each(|change| self.spare(&change.name, true, outcome));
                 Ok(())
             }
         }
@@ -82,7 +78,7 @@ impl RepositoryChange {
                 commands.push(change);
             } else {
                 is_head_ready &= to.branch.as_ref() != Some(&change.name);
-                self.spare(&change.name, outcome);
+                self.spare(&change.name, oid != *change.oid.from(direction), outcome);
             }
         }
         // The branch that HEAD goes to may have been moved or deleted without the copy's having touched it.
@@ -92,14 +88,18 @@ impl RepositoryChange {
             is_head_ready &= refs.get(branch).map(|it| &it.oid) == to.commit.as_ref();
         }
         if !is_head_ready && from != to {
-            self.spare(&"HEAD".into(), outcome);
+            self.spare(&"HEAD".into(), true, outcome);
             commands.retain(|change| head.branch.as_ref() != Some(&change.name));
         }
         outcome.refs += commands.len();
-        update_refs(repository, &commands, direction)?;
-        if is_head_ready && from != to {
-            move_head(repository, &head, to)?;
+        let moves_head = is_head_ready && from != to;
+        // The index goes first. If this is killed, a later copy then sees that the refs are yet to move.
+        if moves_head {
             self.update_index(repository, direction)?;
+        }
+        update_refs(repository, &commands, direction)?;
+        if moves_head {
+            move_head(repository, &head, to)?;
         }
         Ok(())
     }
@@ -114,8 +114,9 @@ impl RepositoryChange {
         head.commit == side.commit || self.refs.iter().any(is_known)
     }
 
-    fn spare(&self, name: &BString, outcome: &mut Undone) {
-        outcome.spared_refs.push((to_path(&self.top).to_owned(), name.clone()));
+    fn spare(&self, name: &BString, has_moved: bool, outcome: &mut Undone) {
+        let repository = to_path(&self.top).to_owned();
+        outcome.spared_refs.push(SparedRef { repository, name: name.clone(), has_moved });
     }
 
     fn update_index(&self, repository: &Repository, direction: Direction) -> Result<()> {
@@ -142,7 +143,7 @@ impl RepositoryChange {
                 }
             }
         }
-        let git = &repository.git;
+        let git = repository.git.clone().uninterruptible();
         let entries = [removals, additions].concat();
         retrying(|| git.feed(&["update-index", "-z", "--index-info"], &entries))?;
         if !skipped.is_empty() {
@@ -176,7 +177,7 @@ fn update_refs(
     }
     input.extend(b"commit\0");
     let words = ["update-ref", "-m", "umbra", "--no-deref", "-z", "--stdin"];
-    retrying(|| repository.git.feed(&words, &input))?;
+    retrying(|| repository.git.clone().uninterruptible().feed(&words, &input))?;
     adopt_in(repository, b"refs");
     adopt_in(repository, b"logs");
     Ok(())
@@ -190,7 +191,7 @@ fn move_head(repository: &Repository, now: &Head, to: &Head) -> Result<()> {
         (None, None) => return Ok(()),
     };
     let words = [&words[..1], &["-m", "umbra"].map(Path::new), &words[1..]].concat();
-    retrying(|| repository.git.run(&words))?;
+    retrying(|| repository.git.clone().uninterruptible().run(&words))?;
     adopt_in(repository, b"HEAD");
     Ok(())
 }

@@ -26,6 +26,7 @@ pub(super) struct Description {
     pub(super) reflog: BTreeSet<Oid>,
     pub(super) shallow: BTreeSet<Oid>,
     pub(super) is_partial: bool,
+    pub(super) has_conflicts: bool,
     /// The patterns of a sparse checkout.
     pub(super) sparse: Vec<BString>,
     pub(super) lfs_dir: BString,
@@ -87,6 +88,7 @@ fn read(from: &mut dyn BufRead, bytes: &mut usize) -> Result<Found> {
             b"stash" => it.stashes.push(oid(rest)?),
             b"reflog" if is_oid(rest) => drop(it.reflog.insert(text(rest))),
             b"shallow" => drop(it.shallow.insert(oid(rest)?)),
+            b"unmerged" => it.has_conflicts = true,
             b"partial" => it.is_partial = true,
             b"sparse" => it.sparse.push(rest.into()),
             b"lfs-dir" => it.lfs_dir = rest.into(),

@@ -12,7 +12,7 @@ use data_encoding::HEXLOWER;
 use super::description::Description;
 use crate::content::Content;
 use crate::error::IoContext;
-use crate::git::{Oid, Repository, lfs_object_path, lines, reachable_lfs_objects};
+use crate::git::{Git, Oid, Repository, lfs_object_path, lines, reachable_lfs_objects};
 use crate::paths::{join, to_path};
 use crate::receive::download::{fetch_files, stage};
 use crate::sandbox::{Counted, Script};
@@ -52,25 +52,25 @@ impl Fetch<'_> {
             let mut boundary = git.existing(self.theirs.shallow.iter())?;
             boundary.retain(|oid| !boundary_before.contains(oid));
             if !boundary.is_empty() && !self.is_complete(wanted) {
-                self.extend_boundary(boundary)?;
+                self.extend_boundary(boundary, wanted)?;
             }
         }
-        self.lfs_objects(&self.new_objects(wanted)?)
+        self.lfs_objects(&self.new_objects(&self.repository.git, wanted)?)
     }
 
     fn is_complete(&self, wanted: &BTreeSet<Oid>) -> bool {
         let has_tips =
             self.repository.git.existing(wanted.iter()).is_ok_and(|it| it.len() == wanted.len());
-        has_tips && self.new_objects(wanted).is_ok()
+        has_tips && self.new_objects(&self.repository.git, wanted).is_ok()
     }
 
     /// What `wanted` leads to and no ref does. It fails if any of that is missing.
-    fn new_objects(&self, wanted: &BTreeSet<Oid>) -> Result<Vec<u8>> {
+    fn new_objects(&self, git: &Git, wanted: &BTreeSet<Oid>) -> Result<Vec<u8>> {
         let missing =
             if self.repository.is_partial() { "--missing=allow-any" } else { "--missing=error" };
         let words =
             ["rev-list", "--objects", "--no-object-names", missing, "--stdin", "--not", "--all"];
-        self.repository.git.feed(&words, &lines(wanted))
+        git.feed(&words, &lines(wanted))
     }
 
     fn download(&self, wanted: &BTreeSet<Oid>, have: &BTreeSet<Oid>) -> Result<()> {
@@ -106,10 +106,12 @@ impl Fetch<'_> {
         Ok(())
     }
 
-    fn extend_boundary(&self, commits: Vec<Oid>) -> Result<()> {
+    fn extend_boundary(&self, commits: Vec<Oid>, wanted: &BTreeSet<Oid>) -> Result<()> {
         let draft = self.scratch.folder()?.join("shallow");
         let all = BTreeSet::from_iter(self.repository.shallow_commits().into_iter().chain(commits));
         fs::write(&draft, lines(all)).writing(&draft)?;
+        // The repository changes only if that makes the history whole.
+        self.new_objects(&self.repository.git.clone().with("GIT_SHALLOW_FILE", &draft), wanted)?;
         install(&draft, &self.repository.common_dir.join("shallow"))
     }
 

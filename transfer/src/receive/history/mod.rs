@@ -23,10 +23,12 @@ use super::listing::Listing;
 use super::report::HistoryEvent;
 use crate::content::Content;
 use crate::error::IoContext;
-use crate::git::{Git, Ref, Repository, Settings, lines};
-use crate::paths::{RealFolders, from_path, join, lstat, under};
+use crate::git::{Git, IndexEntry, Ref, Repository, SUBMODULE, Settings, lines};
+use crate::paths::{RealFolders, from_path, is_folder, join, lstat, under};
 use crate::store::Scratch;
-use crate::undo::{Direction, FileChange, Guard, NewRepository, RepositoryChange, Undone};
+use crate::undo::{
+    Direction, FileChange, Guard, IndexChange, NewRepository, RepositoryChange, Undone,
+};
 use crate::{Baseline, Error, Result, Transfer};
 
 /// These say that a merge or the like is under way, which ends when the sandbox's commit concludes it.
@@ -45,6 +47,9 @@ pub(super) struct Import {
     pub(super) events: Vec<HistoryEvent>,
     /// The paths of the copy that it will newly track.
     pub(super) tracked: Vec<BString>,
+    /// Those that become submodules, and those that cease to be.
+    pub(super) submodules: Vec<BString>,
+    pub(super) former_submodules: BTreeSet<BString>,
     /// Those that its new commits write.
     pub(super) touched: Vec<BString>,
 }
@@ -102,14 +107,16 @@ impl Importer<'_, '_> {
             true => local.read_dir().is_ok_and(|mut inside| inside.next().is_some()),
             false => lstat(&place).is_ok_and(|found| found.is_some()),
         };
-        match repository {
+        let mut import = match repository {
             Some(it) if it.object_format != theirs.object_format => {
                 refuse("has another object format")
             }
             Some(repository) => self.update(top, theirs, &repository),
             None if is_real && is_taken() => refuse("is not a repository"),
             None => self.create(top, theirs, place == local),
-        }
+        }?;
+        import.events.extend(theirs.has_conflicts.then_some(HistoryEvent::Unmerged));
+        Ok(import)
     }
 
     fn fetch<'a>(
@@ -175,56 +182,69 @@ impl Importer<'_, '_> {
         if changes.is_empty() && new_head == head {
             return Ok(import);
         }
-        let tips =
-            changes.iter().filter_map(|it| it.oid.after.clone()).chain(new_head.commit.clone());
-        let tips = BTreeSet::from_iter(tips);
         let mut change = RepositoryChange::new(from_path(&repository.top), head, new_head, changes);
-        if !repository.is_bare {
-            self.follow_head(top.as_ref(), repository, &tips, &mut change, &mut import)?;
+        self.plan_working_tree(top.as_ref(), repository, &mut change, &mut import)?;
+        if change.head.before.commit != change.head.after.commit {
+            let git_dir = repository.git_dir.canonicalize().reading(&repository.git_dir)?;
+            for file in OPERATION_FILES.map(|name| git_dir.join(name)) {
+                let deletion = |content| FileChange::new(from_path(&file), Some(content), None);
+                import.files.extend(Content::of(&file)?.map(deletion));
+            }
         }
         self.refs.insert(repository.common_dir.clone(), refs);
         Ok(Import { change: Some(change), ..import })
     }
 
-    /// Plans for the index and the working tree's ignored files.
-    fn follow_head(
+    /// Plans for the index, and for this machine's private files that the new commits would overwrite.
+    fn plan_working_tree(
         &mut self,
         top: &BStr,
         repository: &Repository,
-        tips: &BTreeSet<String>,
         change: &mut RepositoryChange,
         import: &mut Import,
     ) -> Result<()> {
-        let (before, after) = change.heads();
-        let touched = touched::touched(repository, top, tips, before.commit.as_ref())?;
-        let ignored = touched::guard_ignored(
-            self.checkout,
-            repository,
-            &touched,
-            &mut import.guards,
-            &mut import.events,
-        )?;
-        if before.commit != after.commit {
-            for name in OPERATION_FILES {
-                let file =
-                    repository.git_dir.canonicalize().reading(&repository.git_dir)?.join(name);
-                import.files.extend(
-                    Content::of(&file)?.map(|it| FileChange::new(from_path(&file), Some(it), None)),
-                );
-            }
+        if repository.is_bare {
+            return Ok(());
         }
-        let is_absent = |path: &BStr| self.is_absent(top, path);
-        change.index =
-            index::follow(repository, before.commit.as_ref(), after.commit.as_ref(), is_absent)?;
+        let before = change.head.before.commit.as_ref();
+        let after = change.head.after.commit.as_ref();
+        let tips = change
+            .refs
+            .iter()
+            .filter_map(|it| it.oid.after.as_ref())
+            .chain(after)
+            .cloned()
+            .collect();
+        // A new folder has nothing to overwrite, and all of its history would have to be read.
+        let touched = match is_folder(&under(self.checkout.root, top)) {
+            true => touched::touched(repository, top, &tips, before)?,
+            false => BTreeMap::new(),
+        };
+        let private = touched::guard_private(
+            self.checkout,
+            self.baseline,
+            self.transfer.include,
+            top,
+            &touched,
+            import,
+        )?;
+        change.index = index::follow(repository, before, after, |path| self.is_absent(top, path))?;
         // In the index, this machine's private file would count as a tracked one with changes. It would
         // then go into the next sandbox, and into the next `git commit -a`.
-        change.index.retain(|it| {
-            let path = join(top, &it.path);
-            !it.entries.before.is_empty()
-                || !(ignored.contains(&path) || self.baseline.withheld.contains(&path))
-        });
-        let tracked = change.index.iter().filter(|it| !it.entries.after.is_empty());
-        import.tracked = tracked.map(|it| join(top, &it.path)).collect();
+        change
+            .index
+            .retain(|it| !it.entries.before.is_empty() || !private.contains(&join(top, &it.path)));
+        for IndexChange { path, entries } in &change.index {
+            let path = join(top, path);
+            let is_submodule =
+                |entries: &[IndexEntry]| entries.iter().any(|it| it.fields.starts_with(SUBMODULE));
+            if is_submodule(&entries.after) {
+                import.submodules.push(path.clone());
+            } else if is_submodule(&entries.before) {
+                import.former_submodules.insert(path.clone());
+            }
+            import.tracked.extend((!entries.after.is_empty()).then_some(path));
+        }
         import.touched = touched.into_keys().collect();
         Ok(())
     }
@@ -253,20 +273,16 @@ impl Importer<'_, '_> {
         }
         let new_head = planner.plan_clone(is_bare)?;
         let RefPlanner { changes, events, .. } = planner;
-        let is_absent = |path: &BStr| self.is_absent(top.as_ref(), path);
-        let index = index::follow(&repository, None, new_head.commit.as_ref(), is_absent)?;
-        let tracked = index.iter().map(|it| join(top, &it.path)).collect();
-        let change = RepositoryChange {
-            index,
-            ..RepositoryChange::new(BString::default(), head, new_head, changes)
-        };
+        let mut import = Import { events, ..Import::default() };
+        let mut change = RepositoryChange::new(BString::default(), head, new_head, changes);
+        self.plan_working_tree(top.as_ref(), &repository, &mut change, &mut import)?;
         change.replay_in(&repository, Direction::Redo, &mut Undone::default())?;
         let new = NewRepository {
             path: from_path(under(self.checkout.root, &self.listing.repositories[top])),
             state: NewRepository::state_of(&repository)?,
             staged: Some(repository.git_dir),
         };
-        Ok(Import { new: Some(new), events, tracked, ..Import::default() })
+        Ok(Import { new: Some(new), ..import })
     }
 
     fn init(

@@ -9,7 +9,7 @@ use super::description::Description;
 use crate::Result;
 use crate::baseline::CopiedRepository;
 use crate::git::{Git, Head, Oid, Ref, is_oid, lines};
-use crate::paths::parents;
+use crate::paths::{join, parents};
 use crate::receive::Mode;
 use crate::receive::report::HistoryEvent;
 use crate::undo::{RefChange, Sides};
@@ -170,7 +170,9 @@ impl<'a> RefPlanner<'a> {
             || is_oid(short)
             || short.ends_with(b"HEAD")
             || [&b"refs"[..], b"heads", b"tags", b"remotes"].contains(&first)
-            || self.refs.contains_key([b"refs/remotes/", short.as_bytes()].concat().as_bstr())
+            || ["refs/remotes", "refs/tags"]
+                .iter()
+                .any(|it| self.refs.contains_key(&join(it.as_bytes(), short)))
             || (short == first && self.has_below(&remote))
     }
 

@@ -1,17 +1,19 @@
 //! Which paths a sandbox's commits write, and which ignored files here git would overwrite for them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use bstr::{BStr, BString, ByteSlice};
 use walkdir::WalkDir;
 
-use crate::Result;
+use super::Import;
 use crate::content::Content;
 use crate::git::{Oid, Repository, fields, lines};
-use crate::paths::{from_path, is_folder, join, lstat, parents, under};
+use crate::paths::{from_path, is_folder, join, parents, under};
 use crate::receive::checkout::Checkout;
 use crate::receive::report::HistoryEvent;
 use crate::undo::Guard;
+use crate::{Baseline, Include, Result};
 
 /// A path that new commits write.
 #[derive(Debug, Default)]
@@ -37,8 +39,16 @@ pub(super) fn touched(
     for (tip, head) in commits.lines().flat_map(|tip| head.map(|head| (tip, head))) {
         input.extend([tip, b" ", head.as_bytes(), b"\n"].concat());
     }
-    let words =
-        ["diff-tree", "--stdin", "-r", "-z", "-m", "--root", "--no-renames", "--diff-filter=d"];
+    let words = [
+        "diff-tree",
+        "--stdin",
+        "-r",
+        "-z",
+        "--diff-merges=first-parent",
+        "--root",
+        "--no-renames",
+        "--diff-filter=d",
+    ];
     let listed = git.feed(&words, &input)?;
     let mut touched = BTreeMap::<BString, Touched>::new();
     let mut commit = String::new();
@@ -60,62 +70,62 @@ pub(super) fn touched(
     Ok(touched)
 }
 
-/// Finds the `touched` paths that git ignores here, and guards the ignored files that are in their way.
-pub(super) fn guard_ignored(
+/// Gives the `touched` paths that git ignores here or that have a key here. It guards each such file
+/// that is in a commit's way, even if it is included in the copy.
+pub(super) fn guard_private(
     checkout: &mut Checkout<'_>,
-    repository: &Repository,
+    baseline: &Baseline,
+    include: &Include,
+    top: &BStr,
     touched: &BTreeMap<BString, Touched>,
-    guards: &mut Vec<Guard>,
-    events: &mut Vec<HistoryEvent>,
+    import: &mut Import,
 ) -> Result<BTreeSet<BString>> {
-    let mut in_the_way = BTreeMap::new();
-    for path in touched.keys() {
-        in_the_way.insert(path, files_in_the_way(checkout, path.as_ref())?);
-    }
+    let in_the_way = BTreeMap::from_iter(
+        touched.keys().map(|path| (path, files_in_the_way(checkout.root, path.as_ref()))),
+    );
     let questions = touched.keys().chain(in_the_way.values().flatten()).cloned().collect();
     let ignored = checkout.ignored(&questions)?;
+    let is_private = |file: &&BString| ignored.contains(*file) || baseline.keys.contains(*file);
     let mut guarded = BTreeSet::new();
-    let mut concerned = BTreeSet::new();
+    let mut private = BTreeSet::new();
     for (path, Touched { commit, blobs }) in touched {
-        let victims =
-            Vec::from_iter(in_the_way[path].iter().filter(|file| ignored.contains(*file)));
-        if victims.is_empty() && !ignored.contains(path) {
+        let victims = Vec::from_iter(in_the_way[path].iter().filter(is_private));
+        let exists = !victims.is_empty();
+        if !exists && (!ignored.contains(path) || include.matches(path, false)) {
             continue;
         }
-        concerned.insert(path.clone());
-        let exists = !victims.is_empty();
-        events.push(HistoryEvent::IgnoredFile {
+        private.insert(path.clone());
+        let named = victims.first().copied().unwrap_or(path).clone();
+        import.events.push(HistoryEvent::IgnoredFile {
             commit: commit.clone(),
-            path: path.clone(),
+            path: named,
             exists,
         });
         for file in victims.into_iter().filter(|file| guarded.insert(*file)) {
             let file = under(checkout.root, file);
-            guards.extend(Content::of(&file)?.filter(|it| *it != Content::Special).map(
-                |content| Guard {
-                    top: from_path(&repository.top),
-                    path: from_path(&file),
-                    content,
-                    blobs: blobs.iter().cloned().collect(),
-                },
-            ));
+            let Some(content) = Content::of(&file)?.filter(|it| *it != Content::Special) else {
+                continue;
+            };
+            let top = from_path(under(checkout.root, top));
+            import.guards.push(Guard {
+                top,
+                path: from_path(file),
+                content,
+                blobs: blobs.iter().cloned().collect(),
+            });
         }
     }
-    Ok(concerned)
+    Ok(private)
 }
 
 /// The files that git would have to remove to write `path`: itself, one above it, or those below it.
-fn files_in_the_way(checkout: &Checkout<'_>, path: &BStr) -> Result<Vec<BString>> {
-    let root = checkout.root;
-    let Some(first) = parents(path).chain([path]).find(|it| !is_folder(&under(root, it))) else {
-        let local = under(root, path);
-        // A submodule's files are its own business.
-        let inside =
-            WalkDir::new(&local).into_iter().filter_entry(|it| !it.path().join(".git").exists());
-        let files = inside.flatten().filter(|entry| !entry.file_type().is_dir());
-        return Ok(files
-            .filter_map(|it| it.path().strip_prefix(root).ok().map(from_path))
-            .collect());
-    };
-    Ok(Vec::from_iter(lstat(&under(root, first)).ok().flatten().map(|_| first.into())))
+fn files_in_the_way(root: &Path, path: &BStr) -> Vec<BString> {
+    if let Some(first) = parents(path).chain([path]).find(|it| !is_folder(&under(root, it))) {
+        return Vec::from_iter(under(root, first).symlink_metadata().ok().map(|_| first.into()));
+    }
+    // A submodule's files are its own business.
+    let inside = WalkDir::new(under(root, path)).into_iter();
+    let inside = inside.filter_entry(|entry| !entry.path().join(".git").exists()).flatten();
+    let files = inside.filter(|entry| !entry.file_type().is_dir());
+    files.filter_map(|entry| entry.path().strip_prefix(root).ok().map(from_path)).collect()
 }

@@ -1,0 +1,101 @@
+//! The `.gitignore` files that a sandbox has changed. They must neither hide its own files from
+//! `git status`, nor uncover this machine's private ones.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::fs;
+use std::path::Path;
+
+use bstr::{BString, ByteSlice};
+
+use super::checkout::Checkout;
+use super::download::Downloads;
+use super::listing::Listing;
+use crate::error::IoContext;
+use crate::git::lines;
+use crate::paths::{join, parent, unmarked};
+use crate::store::{Scratch, size_of_tree};
+use crate::{Baseline, Error, Result};
+
+const MAX_BYTES: u64 = 16 << 20;
+/// After so many rounds of `hidden`, no new file's exceptions are believed.
+const MAX_ROUNDS: usize = 4;
+
+/// The new text of each `.gitignore` that a copy changes or deletes, by its folder.
+pub(super) type NewRules = BTreeMap<BString, Option<BString>>;
+
+/// Fetches the `.gitignore` files at `paths`. One that is not listed as a file counts as deleted.
+pub(super) fn fetch(
+    paths: &[&BString],
+    listing: &Listing,
+    downloads: &mut Downloads<'_>,
+) -> Result<NewRules> {
+    let too_large = Error::Unacceptable("more than 16 MiB of .gitignore files");
+    if listing.size_of(paths) > MAX_BYTES {
+        return Err(too_large);
+    }
+    downloads.fetch(paths.iter().copied())?;
+    let files =
+        Vec::from_iter(paths.iter().map(|path| downloads.files.get(*path).map(|it| &it.file)));
+    // The listing may have lied.
+    if files.iter().flatten().map(|file| size_of_tree(file)).sum::<u64>() > MAX_BYTES {
+        return Err(too_large);
+    }
+    let mut rules = NewRules::new();
+    for (path, file) in paths.iter().zip(files) {
+        let text = file.map(|file| fs::read(file).reading(file)).transpose()?;
+        rules.insert(parent(path).into(), text.map(Into::into));
+    }
+    Ok(rules)
+}
+
+/// Those of `paths` that git may ignore after the copy.
+///
+/// A `.gitignore` may not arrive, because it is ignored itself or `has_conflict`. Its exceptions, the
+/// lines with `!`, then uncover nothing, so they are left out, which may hide yet another `.gitignore`.
+pub(super) fn hidden(
+    checkout: &Checkout<'_>,
+    mut rules: NewRules,
+    paths: &BTreeSet<BString>,
+    has_conflict: impl Fn(&BString) -> bool,
+) -> Result<HashSet<BString>> {
+    let mut round = 0;
+    loop {
+        round += 1;
+        let hidden = checkout.ignored_afterwards(&rules, paths)?;
+        let mut is_settled = true;
+        for (folder, text) in
+            rules.iter_mut().filter_map(|(folder, text)| Some((folder, text.as_mut()?)))
+        {
+            let path = join(folder, b".gitignore");
+            let is_exception =
+                |line: &&[u8]| line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).starts_with(b"!");
+            let is_in_doubt = round >= MAX_ROUNDS || hidden.contains(&path) || has_conflict(&path);
+            if is_in_doubt && text.lines().any(|line| is_exception(&line)) {
+                *text = lines(text.lines().filter(|line| !is_exception(line))).into();
+                is_settled = false;
+            }
+        }
+        if is_settled {
+            return Ok(hidden);
+        }
+    }
+}
+
+/// Those of `paths`, which git used to ignore in `root`, that it no longer does.
+pub(super) fn exposed(
+    root: &Path,
+    paths: &BTreeSet<BString>,
+    scratch: &Scratch,
+) -> Result<Vec<BString>> {
+    if paths.is_empty() {
+        return Ok(Vec::new());
+    }
+    let no_baseline = Baseline::default();
+    let ignored =
+        Checkout::open(root, &no_baseline, BTreeSet::new(), scratch, false)?.ignored(paths)?;
+    Ok(paths
+        .iter()
+        .filter(|path| !ignored.contains(*path))
+        .map(|path| unmarked(path).into())
+        .collect())
+}
