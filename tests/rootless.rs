@@ -29,7 +29,9 @@ fn an_ordinary_user_gets_a_whole_sandbox_that_outlives_its_node_and_can_delete_i
     assert_eq!(column(&home.json("ps"), "name"), ["job"]);
     home.run("down").fails(4, "job in dev");
     home.curl("https://api.example.test/hello").has("hello");
-    home.ok("run --cpus 1 -- true");
+    home.laptop("mkdir project; echo old >project/file; chown -R 61234:61234 project").ok();
+    home.ok("run --cpus 1 --copy project --copy-back -- sh -c 'echo new >file'");
+    assert_eq!(std::fs::read(home.file("project/file")).unwrap(), b"new\n");
     home.ok("down --purge --yes");
     assert_eq!(files_in(&home.path()), [] as [std::path::PathBuf; 0]);
 }

@@ -20,7 +20,7 @@ const PATTERNS: &str = "
     .gitattributes .gitmodules .lfsconfig **/.github/workflows/ .gitlab-ci.yml
     **/.cargo/config **/.cargo/config.toml rust-toolchain rust-toolchain.toml build.rs
     .npmrc .yarnrc .yarnrc.yml .pnpmfile.cjs eslint.config.* .eslintrc.*js .prettierrc.*js prettier.config.*
-    conftest.py sitecustomize.py usercustomize.py
+    conftest.py sitecustomize.py usercustomize.py **/site-packages/*.pth **/bin/activate
     .bashrc .bash_profile .profile .zshrc .zshenv .zprofile
 ";
 

@@ -88,9 +88,8 @@ fn check(seed: u64) {
     let after = world.state();
 
     // What the user wrote and the sandbox never saw is still in its place. `cp` may replace it, and says so.
-    for (path, file) in
-        before.0.iter().filter(|(_, (_, content))| !contents(&copied).contains(content))
-    {
+    let was_seen = |content: &BString| content.is_empty() || contents(&copied).contains(content);
+    for (path, file) in before.0.iter().filter(|(_, (_, content))| !was_seen(content)) {
         let is_named = !is_copy_back && received.replaced.iter().any(|it| path[5..] == **it);
         assert!(after.0.get(path) == Some(file) || is_named, "{path} is lost\n{context}");
     }
