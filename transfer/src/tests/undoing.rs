@@ -47,6 +47,18 @@ fn undo_spares_what_the_user_has_changed_since() {
 }
 
 #[test]
+fn a_staged_file_that_was_in_the_way_of_a_commits_folder_is_staged_again() {
+    let world = World::shop("");
+    let sent = world.send("shop");
+    world.agent("mkdir notes; touch notes/a; git add .; git commit -qm third");
+    world.user("echo mine >notes; git add notes");
+    let before = world.state();
+    world.copy_back(sent.baseline);
+    world.undo();
+    assert_eq!(world.state(), before);
+}
+
+#[test]
 fn a_single_file_and_a_new_folder_can_be_undone() {
     let world = World::shop("echo draft >README; chmod 600 README");
     world.send("shop");

@@ -7,6 +7,7 @@ use bstr::{BStr, BString, ByteSlice};
 
 use crate::Result;
 use crate::git::{IndexEntry, Oid, Repository, fields};
+use crate::paths::parents;
 use crate::undo::{IndexChange, Sides};
 
 /// The changes for a move from the commit `before` to `after`. What the user has staged at other
@@ -27,7 +28,14 @@ pub(super) fn follow(
     let unmerged =
         index.iter().filter(|(_, entries)| entries.iter().any(|it| !it.fields.ends_with(" 0")));
     let differing = old.keys().chain(new.keys()).filter(|path| old.get(*path) != new.get(*path));
-    let paths = BTreeSet::from_iter(differing.chain(unmerged.map(|(path, _)| path)));
+    // An index cannot have both `a` and `a/b`, so git drops a staged entry that is in a new one's way.
+    let folders = BTreeSet::from_iter(new.keys().flat_map(|path| parents(path)));
+    let is_in_the_way = |path: &&BString| {
+        folders.contains(path.as_bstr()) || parents(path).any(|it| new.contains_key(it))
+    };
+    let displaced = index.keys().filter(|path| !new.contains_key(*path)).filter(is_in_the_way);
+    let paths =
+        BTreeSet::from_iter(differing.chain(unmerged.map(|(path, _)| path)).chain(displaced));
     let change = |path: &BString| {
         let is_skipped = is_sparse && is_absent(path.as_ref());
         let after = new.get(path).map(|fields| IndexEntry { fields: fields.clone(), is_skipped });
