@@ -1,6 +1,6 @@
 //! Which gateway a dev node sends a new connection to: the nearest that is healthy.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -60,8 +60,10 @@ impl Gateways {
         Self { node: node.clone(), own: node.key.public(), pulses, ranked }
     }
 
+    /// How many gateways it is connected to. Two nodes that dial each other at once have two links.
     pub(crate) fn count(&self) -> usize {
-        self.ranked.borrow().len()
+        let links = self.ranked.borrow();
+        links.iter().map(|link| link.peer().key()).collect::<HashSet<_>>().len()
     }
 
     /// Opens a stream for one of the sandbox's connections. The error says why there is none.
