@@ -302,5 +302,5 @@ fn entries_past_the_retention_time_leave_a_checkpoint_from_which_the_rest_verifi
         umbra_device::Home::at(home.path()).team(None).unwrap().team(),
         umbra_store::now() + 86_400_000,
     );
-    assert!(team.expired(tomorrow) < umbra_store::now() + 300_000);
+    assert!(team.retention.expired(tomorrow) < umbra_store::now() + 300_000);
 }

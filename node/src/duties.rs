@@ -69,7 +69,7 @@ impl Node {
     pub(crate) async fn keep_expiring(&self) {
         let mut team = self.replica.watch();
         loop {
-            let retention = team.borrow_and_update().as_ref().map(|team| team.retention);
+            let retention = team.borrow_and_update().as_ref().map(|team| team.retention.period);
             if let Some(retention) = retention {
                 let (log, oldest) = (
                     self.log.clone(),
@@ -85,7 +85,7 @@ impl Node {
                 retention.map_or(EXPIRY, |it| (it / 10).clamp(Duration::from_secs(1), EXPIRY));
             let _ = tokio::time::timeout(
                 pause,
-                team.wait_for(|team| team.as_ref().map(|it| it.retention) != retention),
+                team.wait_for(|team| team.as_ref().map(|it| it.retention.period) != retention),
             )
             .await;
         }

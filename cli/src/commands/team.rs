@@ -134,7 +134,7 @@ fn show(session: &Session<'_>) -> Result<()> {
     let default_host =
         team.default_host.and_then(|id| team.hosts.get(&id)).map(|host| host.name.as_str());
     sheet.line("Default host", default_host.unwrap_or("none"));
-    sheet.line("Retention", summary::retention(team.retention.as_secs()));
+    sheet.line("Retention", summary::retention(team.retention.period.as_secs()));
     sheet.line("Log budget", summary::log_budget(team.log_budget));
     let (sign_on, link) = (&team.sign_on, session.device.team_link().map(|link| link.to_string()));
     if let Some(issuer) = &sign_on.issuer {
@@ -168,7 +168,7 @@ fn show(session: &Session<'_>) -> Result<()> {
         "default_quota": team.default_quota,
         "staleness_limit": staleness_limit,
         "default_host": default_host,
-        "retention": team.retention.as_secs(),
+        "retention": team.retention.period.as_secs(),
         "log_budget": team.log_budget,
         "oidc_issuer": sign_on.issuer.as_ref().map(|issuer| &issuer.url),
         "oidc_client_id": sign_on.client,

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Item, Key, Name, Rule, Variable};
+use umbra_rules::{Id, Item, Key, Name, Rule};
 
+pub use crate::binding::Binding;
 use crate::cbor::{self, Malformed};
 use crate::{
     CvmId, Domain, Evidence, Hash, IdToken, KeptKey, Measurements, MemberId, Placement, ProfileId,
@@ -432,6 +433,18 @@ pub enum Retained {
 }
 
 impl Act {
+    /// The first version of the formats that knows every field that it uses.
+    pub(crate) fn version(&self) -> u8 {
+        let newest = |edits: &[Edit]| edits.iter().filter_map(Edit::item).map(Item::version).max();
+        match self {
+            Self::CreateProfile(create) => newest(&create.edits).unwrap_or(1),
+            Self::EditProfile(edit) => newest(&edit.edits).unwrap_or(1),
+            Self::AllowCvm(allow) => Item::Allow((*allow.rule).clone()).version(),
+            Self::SetSecret(set) => set.binding.version(),
+            _ => 1,
+        }
+    }
+
     /// Whether a node signs it, and so no ballot is held on it.
     pub(crate) fn is_a_nodes(&self) -> bool {
         matches!(
@@ -573,22 +586,4 @@ impl Edit {
             Self::Remove(_) => None,
         }
     }
-}
-
-/// All that is said about a secret besides its value. It is signed, and bound into each seal.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Binding {
-    /// The secret's name.
-    pub name: Id,
-    /// The profile that shares it, or `None` if it is personal.
-    pub profile: Option<ProfileId>,
-    /// The only hosts that may receive it.
-    pub hosts: BTreeSet<HostPattern>,
-    /// The only headers that may carry it.
-    pub headers: BTreeSet<HeaderName>,
-    /// The only CA that may vouch for those hosts. Without one, the public roots do.
-    pub ca: Option<Certificates>,
-    /// Placeholders and settings that a sandbox gets while its policy injects the secret.
-    pub environment: BTreeMap<Variable, String>,
 }

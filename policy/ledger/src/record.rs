@@ -12,6 +12,9 @@ pub const MAX_BODY: usize = 8 << 20;
 const MAX_PUBLIC_BODY: usize = 256 << 10;
 pub(crate) const MAX_PARENTS: usize = 256;
 const MAX_HEADER: usize = 16 << 10;
+/// Ends the kind of a record whose body has a field that version 1 would refuse. Version 1 takes
+/// it for an unknown kind instead, so it stays in sync, and closes because the record is critical.
+const EXTENDED: &str = "/2";
 
 /// A record as it is sent and stored. Hashes and the signature cover these very bytes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +53,12 @@ struct Header {
     body: Hash,
 }
 
+impl Header {
+    fn base_kind(&self) -> &str {
+        self.kind.strip_suffix(EXTENDED).unwrap_or(&self.kind)
+    }
+}
+
 /// Why bytes are not a record.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
@@ -69,6 +78,8 @@ pub enum RecordError {
     Body,
     #[error("only a team's first record founds it, and only that one has no parents")]
     Genesis,
+    #[error("the record has a field that its kind does not declare")]
+    Unmarked,
 }
 
 /// A record whose signature and body have been checked. Whether it has any effect is the fold's
@@ -91,7 +102,9 @@ impl Record {
         act: &Act,
     ) -> Result<Self, RecordError> {
         let (kind, body) = act.encode();
-        Self::sign_bytes(key, team, parents, time, (kind, false), body)
+        let is_extended = act.version() > 1;
+        let kind = if is_extended { format!("{kind}{EXTENDED}") } else { kind.to_owned() };
+        Self::sign_bytes(key, team, parents, time, (&kind, is_extended), body)
     }
 
     pub(crate) fn sign_bytes(
@@ -141,7 +154,7 @@ impl Record {
                 other => return Err(RecordError::Version(other)),
             },
         };
-        let public = Act::is_public(&header.kind);
+        let public = Act::is_public(header.base_kind());
         let limit = if public { MAX_PUBLIC_BODY } else { MAX_BODY };
         if header.parents.len() > MAX_PARENTS || raw.body.as_ref().is_some_and(|b| b.len() > limit)
         {
@@ -149,11 +162,15 @@ impl Record {
         }
         let act = match &raw.body {
             Some(body) if Hash::of(Domain::Body, body) == header.body => {
-                Act::decode(&header.kind, body)?
+                Act::decode(header.base_kind(), body)?
             }
             None if !public => Act::Opaque,
             _ => return Err(RecordError::Body),
         };
+        let is_marked = header.critical && header.kind.ends_with(EXTENDED);
+        if act.version() > 1 && !is_marked {
+            return Err(RecordError::Unmarked);
+        }
         let founds = matches!(act, Act::Found(_));
         if founds != header.team.is_none() || founds != header.parents.is_empty() {
             return Err(RecordError::Genesis);
@@ -188,7 +205,7 @@ impl Record {
 
     /// Its kind, such as `profile.edit`.
     pub fn kind(&self) -> &str {
-        &self.header.kind
+        self.header.base_kind()
     }
 
     /// What it says.

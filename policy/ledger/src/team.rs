@@ -9,14 +9,12 @@ use umbra_rules::{Id, Item, Key, Layer, Name, Policy, SecretSource};
 
 use crate::act::{Attestation, Binding, CvmRole, Power, Role, SandboxRecipe};
 use crate::{
-    Cvm, CvmId, Hash, Host, Measurements, MemberId, ProfileId, PublicKey, Seal, SignOn, TcbPolicy,
-    TeamId, Time,
+    Cvm, CvmId, Hash, Host, Measurements, MemberId, ProfileId, PublicKey, Retention, Seal, SignOn,
+    TcbPolicy, TeamId, Time,
 };
 
 /// How many dev CVMs a member may have until the team says otherwise.
 pub(crate) const DEFAULT_QUOTA: u32 = 20;
-pub(crate) const DEFAULT_RETENTION: u64 = 90 * 86_400;
-const CLOCK_SKEW: Time = 300_000;
 pub(crate) const DEFAULT_LOG_BUDGET: u32 = 5_000_000;
 
 /// The state of a team at one set of heads.
@@ -51,9 +49,7 @@ pub struct Team {
     /// The one on which CVMs are launched if nobody says otherwise.
     pub default_host: Option<Hash>,
     /// How long nodes keep audit entries.
-    pub retention: Duration,
-    /// Up to when entries were dropped under retention times that have since been replaced.
-    pub dropped_until: Time,
+    pub retention: Retention,
     /// How many requests an hour a CVM may log at a gateway before it is slowed.
     pub log_budget: u32,
     /// How many dev CVMs a member with no quota of their own may have.
@@ -331,12 +327,6 @@ impl Team {
             None if *key == self.recovery => "recovery key".into(),
             None => self.cvm_with(key).map_or_else(|| key.short(), |cvm| cvm.name.to_string()),
         }
-    }
-
-    /// Up to when a node may rightly have dropped audit entries, if its clock is a little ahead.
-    pub fn expired(&self, now: Time) -> Time {
-        let due = now.saturating_sub(self.retention.as_millis().try_into().unwrap_or(Time::MAX));
-        due.max(self.dropped_until).saturating_add(CLOCK_SKEW)
     }
 
     /// The host to which `cvm` is assigned.

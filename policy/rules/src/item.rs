@@ -63,6 +63,11 @@ impl Item {
         }
     }
 
+    /// The first version of the formats that knows every field that it uses.
+    pub fn version(&self) -> u8 {
+        1
+    }
+
     /// Whether the item's presence can only ever stop requests.
     pub fn only_restricts(&self) -> bool {
         matches!(self, Self::Block(_)) || matches!(self, Self::Pattern(pattern) if pattern.blocks())

@@ -67,7 +67,7 @@ fn history(script: &[u8]) -> bool {
     for cvm in team.cvms.values() {
         team.environment(cvm, &team.compose(cvm, 0)).for_each(drop);
     }
-    assert!(team.expired(Time::MAX) >= team.expired(0));
+    assert!(team.retention.expired(Time::MAX) >= team.retention.expired(0));
 
     let mut other = Ledger::new(FIRST.hash());
     other.extend(latest_first(records.clone())).unwrap();

@@ -112,7 +112,7 @@ impl AuditLog {
                 }
                 let fits = segment.entries.as_ref().is_none_or(|it| it.len() <= MAX_ENTRIES_SIZE);
                 let may_write = fits && (tip.next > 0 || chain.writer(team).is_some());
-                match segment.extends(&self.team, tip, team.expired(self.machine.now())) {
+                match segment.extends(&self.team, tip, team.retention.expired(self.machine.now())) {
                     Ok(_) if may_write => {
                         // Entries of a kind that only a newer version knows are kept and passed on.
                         tables.add(segment, &segment.entries().unwrap_or_default())?;

@@ -195,7 +195,12 @@ pub struct Verifier<'a> {
 impl<'a> Verifier<'a> {
     /// Starts on the chains of `team`.
     pub fn new(team: &'a Team, now: Time) -> Self {
-        Self { team, expired: team.expired(now), tips: HashMap::new(), seen: HashMap::new() }
+        Self {
+            team,
+            expired: team.retention.expired(now),
+            tips: HashMap::new(),
+            seen: HashMap::new(),
+        }
     }
 
     /// Checks the next segment of one replica's copy. Only a copy's first break is reported.

@@ -6,12 +6,15 @@
 mod document;
 mod profiles;
 mod register;
+mod retention;
 mod snapshot;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use profiles::Profiles;
 use register::Register;
+pub use retention::Retention;
+use retention::RetentionHistory;
 use umbra_rules::{Id, Name};
 
 use crate::act::{CvmRole, EditProfile, Power, Retained, Role, SandboxRecipe};
@@ -37,9 +40,7 @@ pub(crate) struct Fold {
     /// By the record that added each, whether it has been removed.
     hosts: BTreeMap<Hash, bool>,
     default_host: Register<Option<Hash>>,
-    retention: Register<u64>,
-    /// Every record that has set it, with its value.
-    retentions: Vec<(Ix, u64)>,
+    retention: RetentionHistory,
     log_budget: Register<u32>,
     /// By member, their acceptances of images.
     acceptances: BTreeMap<MemberId, Vec<Ix>>,
@@ -174,6 +175,8 @@ impl Fold {
             }
         };
         Ok(match act {
+            // An older node closes only for a critical record that the threshold has signed.
+            Act::EditProfile(_) if act.version() > 1 => Need::Threshold,
             Act::EditProfile(edit) if self.one_admin_suffices(dag, roll, at, by, edit) => {
                 Need::OneAdmin
             }
@@ -322,10 +325,7 @@ impl Fold {
                 let cvm = cvms.entry(retain.cvm).or_default();
                 cvm.retention.set(dag, tally, record, (retain.holds, retain.expires));
             }
-            Act::SetRetention(set) => {
-                self.retention.set(dag, tally, record, set.seconds);
-                self.retentions.push((record, set.seconds));
-            }
+            Act::SetRetention(set) => self.retention.set(dag, tally, record, set.seconds),
             Act::AddHost(_) => drop(self.hosts.entry(id).or_default()),
             Act::RemoveHost(remove) => drop(self.hosts.insert(remove.host, true)),
             Act::SetDefaultHost(set) => self.default_host.set(dag, tally, record, set.host),

@@ -9,7 +9,7 @@ use super::{CvmEntry, Fold};
 use crate::act::{AddHost, CvmRole, Power, Role};
 use crate::authority::{Motion, Need, Roll, Standoff, View};
 use crate::dag::{Dag, Ix, NOW};
-use crate::team::{DEFAULT_LOG_BUDGET, DEFAULT_QUOTA, DEFAULT_RETENTION};
+use crate::team::{DEFAULT_LOG_BUDGET, DEFAULT_QUOTA};
 use crate::{
     Act, Cvm, CvmId, Device, Dispute, Enrolled, Hash, Host, Image, Invitation, InviteState, Member,
     MemberId, ProfileId, Proposal, Seal, Secret, TcbPolicy, Team, TeamProfile, Time,
@@ -46,11 +46,7 @@ impl Fold {
                 .and_then(|(_, host)| *host)
                 .filter(|id| hosts.get(id).is_some_and(|it| !it.removed)),
             hosts,
-            // The stricter of two retention times is the one that loses less.
-            retention: Duration::from_secs(
-                self.retention.values().copied().max().unwrap_or(DEFAULT_RETENTION),
-            ),
-            dropped_until: self.dropped_until(dag),
+            retention: self.retention.snapshot(dag, &self.tally),
             log_budget: self.log_budget.values().copied().min().unwrap_or(DEFAULT_LOG_BUDGET),
             default_quota: self.quota(None).unwrap_or(DEFAULT_QUOTA),
             dispute: (!standoff.voided.is_empty()).then(|| Dispute {
@@ -68,35 +64,6 @@ impl Fold {
             cvms: self.cvms(dag, &members),
             members,
         })
-    }
-
-    /// A retention time held until the last signature on the first record that came after it. One that
-    /// a concurrent record overrides is taken to have held until the newest of them.
-    fn dropped_until(&self, dag: &Dag) -> Time {
-        let signed = |record: &Ix| {
-            self.tally.0[record].ballot.votes.iter().map(|vote| dag[vote.at].time()).max()
-        };
-        let longest = self.retention.values().max();
-        let all = self
-            .retentions
-            .iter()
-            .map(|(record, seconds)| (Some(*record), *seconds))
-            .chain([(None, DEFAULT_RETENTION)]);
-        let dropped = all.filter_map(|(record, seconds)| {
-            let later = self.retentions.iter().filter(|(later, _)| {
-                record.is_none_or(|it| it != *later && dag.precedes(it, *later))
-            });
-            let overridden = || {
-                self.retentions
-                    .iter()
-                    .filter(|_| longest > Some(&seconds))
-                    .filter_map(|(it, _)| signed(it))
-                    .max()
-            };
-            let until = later.filter_map(|(later, _)| signed(later)).min().or_else(overridden)?;
-            Some(until.saturating_sub(seconds.saturating_mul(1000)))
-        });
-        dropped.max().unwrap_or(0)
     }
 
     fn quota(&self, member: Option<MemberId>) -> Option<u32> {
