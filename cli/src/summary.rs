@@ -53,6 +53,7 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
             (team.name.to_string(), format!("set the staleness limit to {}", seconds(it.limit)))
         }
         Act::SetRetention(it) => (team.name.to_string(), retention(it.seconds)),
+        Act::ShortenRetention(it) => (team.name.to_string(), retention(it.seconds)),
         Act::SetLogBudget(it) => (team.name.to_string(), log_budget(it.hourly)),
         Act::SetTcbPolicy(it) => {
             (team.name.to_string(), format!("set the TCB policy to {}", tcb(&it.policy)))

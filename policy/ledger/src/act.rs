@@ -117,6 +117,12 @@ acts! {
         /// In seconds.
         seconds: u64,
     }
+    /// The same, for a period below the team's longest. Version 1 ignores this kind, where it would
+    /// apply a shorter `team.retention` to earlier entries too.
+    "team.shorten-retention" private ShortenRetention {
+        /// In seconds.
+        seconds: u64,
+    }
     /// Sets how much of each gateway's log one CVM may fill before it is slowed.
     "team.log-budget" private SetLogBudget {
         /// Requests an hour.

@@ -326,6 +326,7 @@ impl Fold {
                 cvm.retention.set(dag, tally, record, (retain.holds, retain.expires));
             }
             Act::SetRetention(set) => self.retention.set(dag, tally, record, set.seconds),
+            Act::ShortenRetention(set) => self.retention.set(dag, tally, record, set.seconds),
             Act::AddHost(_) => drop(self.hosts.entry(id).or_default()),
             Act::RemoveHost(remove) => drop(self.hosts.insert(remove.host, true)),
             Act::SetDefaultHost(set) => self.default_host.set(dag, tally, record, set.host),

@@ -152,6 +152,7 @@ fn acts((seal, placement, kept): (Seal, Placement, KeptKey)) -> Vec<Act> {
         SetSandbox { recipe: SandboxRecipe::default() }.into(),
         SetIdleStop { after: Some(7200) }.into(),
         SetRetention { seconds: 86_400 }.into(),
+        ShortenRetention { seconds: 86_400 }.into(),
         SetLogBudget { hourly: 1000 }.into(),
         SetSignOn { setting: SignOnSetting::Issuer(None) }.into(),
         Recover {
