@@ -284,23 +284,19 @@ fn an_export_is_safe_in_a_spreadsheet_and_verifies_offline_unless_it_is_changed(
 }
 
 #[test]
-fn entries_past_the_retention_time_leave_a_checkpoint_from_which_the_rest_verifies() {
+fn a_shorter_retention_drops_only_later_entries_and_leaves_a_checkpoint_that_verifies() {
     let home = Home::up();
-    home.curl(&format!("{URL}old"));
+    home.curl(&format!("{URL}before"));
     home.ok("team set retention 1s --wait");
+    home.curl(&format!("{URL}brief"));
     eventually("every node has dropped it", || {
-        !home.ok("audit export").contains("/old") && home.json("traffic-logs")[0].is_null()
+        column(&home.json("traffic-logs"), "path") == ["/before"]
+            && !home.ok("audit export").contains("/brief")
     });
     home.ok("team set retention 90d --wait");
-    home.curl(&format!("{URL}new"));
-    assert_eq!(column(&home.json("traffic-logs"), "path"), ["/new"]);
+    home.curl(&format!("{URL}after"));
+    assert_eq!(column(&home.json("traffic-logs"), "path"), ["/before", "/after"]);
     home.ok("audit verify");
-    home.write("export", home.ok("audit export").has("audit.checkpoint"));
+    home.write("export", home.ok("audit export").has("audit.checkpoint").has("/before"));
     home.ok("audit verify export");
-    // The short time excuses only what was dropped while it held.
-    let (team, tomorrow) = (
-        umbra_device::Home::at(home.path()).team(None).unwrap().team(),
-        umbra_store::now() + 86_400_000,
-    );
-    assert!(team.retention.expired(tomorrow) < umbra_store::now() + 300_000);
 }

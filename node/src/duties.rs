@@ -5,13 +5,11 @@ use std::time::Duration;
 
 use tokio::task::block_in_place;
 use umbra_ledger::act::Power;
-use umbra_ledger::{Act, Team};
-use umbra_store::StoreError;
+use umbra_ledger::{Act, Retention, Team};
+use umbra_store::{AuditLog, StoreError};
 
 use crate::Node;
 
-/// The longest between two looks for audit entries to drop.
-const EXPIRY: Duration = Duration::from_secs(600);
 const CLOCK_CHECK: Duration = Duration::from_secs(10);
 const FIRST_SYNC: Duration = Duration::from_secs(120);
 /// How long a guest stays on once it is stopped, so that its peers get its last records and entries.
@@ -65,29 +63,33 @@ impl Node {
         }
     }
 
-    /// Drops audit entries as they pass the retention time.
+    /// Has the log follow the retention setting, and drops entries as they pass their period.
     pub(crate) async fn keep_expiring(&self) {
         let mut team = self.replica.watch();
+        let retention_of = |team: &Option<Arc<Team>>| {
+            team.as_ref().map(|team| team.retention.clone()).unwrap_or_default()
+        };
         loop {
-            let retention = team.borrow_and_update().as_ref().map(|team| team.retention.period);
-            if let Some(retention) = retention {
-                let (log, oldest) = (
-                    self.log.clone(),
-                    umbra_store::now().saturating_sub(retention.as_millis() as u64),
-                );
-                if let Ok(Err(error)) =
-                    tokio::task::spawn_blocking(move || log.expire(oldest)).await
-                {
-                    tracing::error!("cannot drop old audit entries: {error}");
+            let retention = retention_of(&team.borrow_and_update());
+            self.log.write_under(&retention);
+            let expire = async {
+                // Without a ledger, the team's period is not known.
+                if self.replica.team().is_some_and(|team| team.retention == retention) {
+                    self.expire(retention.clone()).await;
                 }
+                tokio::time::sleep(AuditLog::expiry_interval(&retention)).await;
+            };
+            tokio::select! {
+                () = expire => {}
+                _ = team.wait_for(|team| retention_of(team) != retention) => {}
             }
-            let pause =
-                retention.map_or(EXPIRY, |it| (it / 10).clamp(Duration::from_secs(1), EXPIRY));
-            let _ = tokio::time::timeout(
-                pause,
-                team.wait_for(|team| team.as_ref().map(|it| it.retention.period) != retention),
-            )
-            .await;
+        }
+    }
+
+    async fn expire(&self, retention: Retention) {
+        let log = self.log.clone();
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || log.expire(&retention)).await {
+            tracing::error!("cannot drop old audit entries: {error}");
         }
     }
 

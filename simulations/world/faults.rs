@@ -13,11 +13,12 @@ use crate::net::{self, Place, Poor};
 use crate::owed::{self, AUDIT, LEDGER, OUTBOX};
 use crate::party::{self, Party, Running};
 use crate::station::SILENCE;
-use crate::{chance, trace};
+use crate::{chance, story, trace};
 
 /// No fault lasts longer, in milliseconds.
 const LONGEST: u64 = 25_000;
 const MONTH: u64 = 30 * 86_400_000;
+const YEAR: u64 = 12 * MONTH;
 /// The outbox's first line only names its format.
 const OUTBOX_HEADER: u64 = 15;
 
@@ -61,10 +62,9 @@ pub(crate) fn step() {
             net::spoil(victim.place, Poor { until, loss, delay });
             "lossy and slow lines"
         }
+        4 if !story::plot().has_wrong_clocks => return,
         4 => {
-            let most = chance::pick([600_000, MONTH]).unwrap();
-            let skew = chance::within(0..2 * most) as i64 - most as i64;
-            victim.computer.lock().skew = skew;
+            let skew = set_clock_wrong(&victim);
             if chance::one_in(4) {
                 // It is 1970, until somebody notices.
                 let computer = victim.computer.clone();
@@ -89,6 +89,19 @@ pub(crate) fn step() {
     };
     trace::say(format_args!("{fault}: {} for {length:?}", victim.name));
     trace::count(fault);
+}
+
+/// Says by how many milliseconds it is now ahead. Further behind, the emulator's collateral would
+/// not be valid yet, and the party would admit nobody.
+pub(crate) fn set_clock_wrong(victim: &Party) -> i64 {
+    let most = chance::pick([600_000, MONTH, 6 * YEAR, 6 * YEAR]).unwrap();
+    let skew = chance::within(0..2 * most) as i64 - most as i64;
+    trace::say(format_args!("the clock of {} is {} days ahead", victim.name, skew / 86_400_000));
+    if skew.unsigned_abs() > YEAR {
+        trace::count("clocks wrong by years");
+    }
+    victim.computer.lock().skew = skew;
+    skew
 }
 
 fn cut(from: &[Place], to: &[Place], length: Duration) {
@@ -168,7 +181,7 @@ impl Stop {
     }
 }
 
-/// Waits until every fault is over. Clocks stay wrong, but by no more than a month.
+/// Waits until every fault is over. Clocks stay wrong.
 pub(crate) async fn cease() {
     IS_AMBUSH_SET.store(false, Ordering::Relaxed);
     sleep(Duration::from_millis(LONGEST)).await;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-use umbra_ledger::act::{Approve, CvmRole};
+use umbra_ledger::act::{Act, Approve, CvmRole};
 use umbra_ledger::audit::{Break, Chain, Verifier};
 use umbra_ledger::{PublicKey, Team};
 use umbra_store::AuditLog;
@@ -14,7 +14,7 @@ use crate::acts::{self, ALICE, BOB, Founding, Value};
 use crate::computer::DAWN;
 use crate::faults::{self, Stop};
 use crate::party::{self, Character, Party};
-use crate::{chance, owed, trace, work};
+use crate::{chance, owed, story, trace, work};
 
 /// How long the replicas may take to agree.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -30,17 +30,14 @@ pub(crate) async fn check(founding: &Founding) {
 
     let steady = || party::nodes().filter(|it| it.character == Character::Steady);
     let dev = steady().find(|it| it.role() == Some(CvmRole::Dev)).unwrap();
+    if story::plot().changes_retention && !story::plot().has_wrong_clocks {
+        entries_expire(&team, &dev).await;
+    }
     let lost = chance::pick(members(&team).filter(|it| it.cvm.is_some() && it.place != dev.place));
     faults::doom(lost.unwrap(), Stop::ForGood);
     sleep(Duration::from_secs(20)).await;
     for value in [Value::Allow, Value::Block] {
-        let edit = acts::edit(founding.profile, 0, value);
-        let proposal = party::at(ALICE).unwrap().sign(|_| Some(edit)).unwrap();
-        // Only this one: an older proposal that passed now would conflict with it.
-        if agree().await.proposals.iter().any(|it| it.id == proposal) {
-            party::at(BOB).unwrap().sign(|_| Some(Approve { proposal }.into())).unwrap();
-            agree().await;
-        }
+        enact(acts::edit(founding.profile, 0, value)).await;
         let forwarded = work::ask(dev.clone(), 0).await;
         assert_eq!(
             forwarded,
@@ -49,6 +46,31 @@ pub(crate) async fn check(founding: &Founding) {
         );
     }
     trace::count("teams healed");
+}
+
+/// Has Alice sign `act`, and Bob too if that is needed, and waits until every replica has it.
+async fn enact(act: Act) {
+    let proposal = party::at(ALICE).unwrap().sign(|_| Some(act)).unwrap();
+    // Only this one: an older proposal that passed now would conflict with it.
+    if agree().await.proposals.iter().any(|it| it.id == proposal) {
+        party::at(BOB).unwrap().sign(|_| Some(Approve { proposal }.into())).unwrap();
+        agree().await;
+    }
+}
+
+/// Under right clocks, a request that is logged under a short period goes from every gateway.
+async fn entries_expire(team: &Team, dev: &Arc<Party>) {
+    enact(team.retention.change_to(10)).await;
+    work::ask(dev.clone(), 0).await.expect("a healed team answers a request");
+    let path = format!("/{}", trace::counted("requests made"));
+    let holders = || {
+        let gateways = members(team).filter(|it| it.role() == Some(CvmRole::Gateway));
+        let traffic = gateways.map(|it| owed::traffic(&it.running().unwrap()));
+        Vec::from_iter(traffic.map(|held| held.iter().any(|it| it.path == path)))
+    };
+    until("a gateway has the request", || holders().contains(&true)).await;
+    until("the request has expired everywhere", || !holders().contains(&true)).await;
+    trace::count("expiries awaited");
 }
 
 /// The honest parties that are running, and have a place in the team.
@@ -102,14 +124,24 @@ fn chains(log: &AuditLog) -> Vec<(Chain, u64)> {
     log.chains((0, 0)).unwrap().chains
 }
 
+fn with_checkpoints(log: &AuditLog) -> Vec<Chain> {
+    let segments =
+        chains(log).into_iter().flat_map(|(it, _)| log.segments(&mut vec![(it, 0)]).unwrap());
+    segments.filter(|it| it.entries.is_none()).map(|it| it.chain).collect()
+}
+
 fn is_the_liars(key: &PublicKey) -> bool {
     party::nodes().any(|it| it.character == Character::Dishonest && it.key.public() == *key)
 }
 
 /// A gateway holds every chain, and a dev node the events and its own traffic.
 fn have_the_same_chains(logs: &[(Arc<AuditLog>, Arc<Party>)]) -> bool {
+    // A node refuses a checkpoint that comes too soon by its own clock.
+    let disputed = logs.iter().filter(|_| story::plot().has_wrong_clocks);
+    let disputed = BTreeSet::from_iter(disputed.flat_map(|(log, _)| with_checkpoints(log)));
     let honest = |log: &AuditLog| {
-        BTreeSet::from_iter(chains(log).into_iter().filter(|(it, _)| !is_the_liars(&it.node)))
+        let counts = |chain: &Chain| !is_the_liars(&chain.node) && !disputed.contains(chain);
+        BTreeSet::from_iter(chains(log).into_iter().filter(|(chain, _)| counts(chain)))
     };
     let all = BTreeSet::from_iter(logs.iter().flat_map(|(log, _)| honest(log)));
     logs.iter().all(|(log, party)| {
@@ -125,7 +157,8 @@ fn have_the_same_chains(logs: &[(Arc<AuditLog>, Arc<Party>)]) -> bool {
 
 /// No copy is broken, and a fork is found exactly where two copies differ.
 fn verify(team: &Team, logs: impl Iterator<Item = Arc<AuditLog>>) {
-    let (mut verifier, mut first_seen) = (Verifier::new(team, DAWN), BTreeMap::new());
+    let mut verifier = Verifier::new(team, DAWN + trace::elapsed().as_millis() as u64);
+    let mut first_seen = BTreeMap::new();
     for (replica, log) in logs.enumerate() {
         for (chain, _) in chains(&log) {
             for segment in log.segments(&mut vec![(chain, 0)]).unwrap() {
@@ -137,7 +170,12 @@ fn verify(team: &Team, logs: impl Iterator<Item = Arc<AuditLog>>) {
                     "promise 7: an honest node's chain forks"
                 );
                 let expected = if differs { Err(Break::Fork(at)) } else { Ok(()) };
-                assert_eq!(verifier.check(replica, &segment), expected, "promise 7");
+                let found = verifier.check(replica, &segment);
+                if matches!(found, Err(Break::DroppedEarly(_))) && story::plot().has_wrong_clocks {
+                    // What a wrong clock has dated can look early. Each drop has been checked in true time.
+                    break;
+                }
+                assert_eq!(found, expected, "promise 7");
                 trace::count(if differs { "forks detected" } else { "segments verified" });
                 if differs {
                     break;

@@ -16,7 +16,7 @@ use umbra_mesh::wire::{self, Request};
 use crate::acts::{self, ALICE, PRIVATE, Value, named};
 use crate::computer::DAWN;
 use crate::party::{self, Character, Party};
-use crate::{chance, promises, trace};
+use crate::{chance, promises, story, trace};
 
 const FLOOD: usize = 30;
 
@@ -82,17 +82,22 @@ fn forge(team: &Team) -> Option<RawRecord> {
     cbor::decode(&bytes).ok().inspect(|it: &RawRecord| promises::forged(it.hash()))
 }
 
-/// Of its own chains it makes forks. Others' it alters, signs anew, hollows out or leaves out.
+/// Of its own chains it makes forks. Others' it alters, signs anew, hollows out, ages or leaves out.
 fn tamper(liar: &Party, segment: Segment) -> Option<Segment> {
     let Segment { chain, heading, .. } = segment;
     let other = Entry::Outcome(Outcome { of: chance::within(0..1 << 40), ..Outcome::default() });
     let others = vec![other; heading.count as usize];
     let signed =
         |chain| Segment::sign(&liar.key, (&liar.team, chain), heading.at, heading.time, &others);
-    match chance::below(5) {
+    let lies_about_time = !story::plot().has_wrong_clocks;
+    match chance::below(6) {
         0 => Some(Segment { entries: signed(chain).entries, ..segment }),
         1 => Some(signed(chain)),
-        2 => Some(Segment { entries: None, ..segment }),
+        // Within the allowance for skew, a short period has always passed.
+        2 if lies_about_time && !story::plot().changes_retention => {
+            Some(Segment { entries: None, ..segment })
+        }
+        4 if lies_about_time => Some(Segment { age: Some(u64::MAX), ..segment }),
         3 => Some(signed(Chain { node: liar.key.public(), subject: Some(liar.team), ..chain })),
         _ => None,
     }

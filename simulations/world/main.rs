@@ -23,6 +23,7 @@ mod owed;
 mod party;
 mod pipe;
 mod promises;
+mod retention;
 mod run;
 mod scale;
 mod station;
@@ -40,7 +41,7 @@ use trace::Report;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// What any set of seeds must have done and checked, or it would prove little.
-const NEEDED: [&str; 12] = [
+const NEEDED: [&str; 15] = [
     "secrets checked",
     "closings checked",
     "TDX teams of emulated nodes",
@@ -53,6 +54,9 @@ const NEEDED: [&str; 12] = [
     "impostors refused",
     "lies told",
     "teams healed",
+    "clocks wrong by years",
+    "expired requests checked",
+    "expiries awaited",
 ];
 
 fn setting(name: &str) -> Option<String> {

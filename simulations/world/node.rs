@@ -21,7 +21,7 @@ use crate::computer::{Boot, DAWN};
 use crate::net::{self, Place};
 use crate::party::{Character, Party, Running};
 use crate::station::Station;
-use crate::{faults, liar, owed, promises, trace};
+use crate::{faults, liar, owed, promises, retention, trace};
 
 /// A CVM that has booted once.
 pub(crate) struct Cvm {
@@ -142,6 +142,7 @@ pub(crate) async fn run(
     tokio::select! {
         biased;
         () = promises::watch(party, &running) => {}
+        () = retention::keep_expiring(party, &running, &log), if cvm.signs => {}
         () = mesh.dismissed() => {}
         () = stay_listed(party, cvm, &running.replica) => {}
         () = serve => {}
@@ -191,6 +192,7 @@ async fn forward(
     let logged = log.append(cvm, Entry::Decision(Box::new(decision.clone())));
     if logged.is_ok() {
         trace::count(if refused.is_none() { "requests forwarded" } else { "requests refused" });
+        retention::logged(&party, &decision.path);
         owed::logged(&party, decision);
         faults::after_logging(party);
     }

@@ -11,7 +11,7 @@ use umbra_store::{Query, Wanted, What};
 
 use crate::net::Place;
 use crate::party::{self, Character, Party, Running};
-use crate::trace;
+use crate::{retention, trace};
 
 pub(crate) const LEDGER: &str = "ledger.redb";
 pub(crate) const AUDIT: &str = "audit.redb";
@@ -152,14 +152,18 @@ pub(crate) fn booted(party: &Party, running: &Running) {
 }
 
 pub(crate) fn traffic(running: &Running) -> Vec<Decision> {
+    try_traffic(running).unwrap_or_default()
+}
+
+/// The requests in a node's log, unless that cannot be read just now.
+pub(crate) fn try_traffic(running: &Running) -> Option<Vec<Decision>> {
     let wanted = Wanted::Traffic { cvms: None, host: None, blocked: false };
     let query = Query { wanted, since: 0, limit: 10_000, ended: false, after: None };
-    let rows =
-        running.log.iter().filter_map(|log| log.query(&query).ok()).flat_map(|page| page.rows);
-    Vec::from_iter(rows.filter_map(|row| match row.what {
+    let rows = running.log.as_ref()?.query(&query).ok()?.rows;
+    Some(Vec::from_iter(rows.into_iter().filter_map(|row| match row.what {
         What::Request(request) => Some(request.decision),
         What::Event(_) => None,
-    }))
+    })))
 }
 
 /// Once the team has healed, a gateway has all that is owed, and nothing made up.
@@ -173,7 +177,8 @@ pub(crate) fn settle(name: &str, gateway: &Running) {
         assert!(is_true, "promise 7: {name} holds an entry that no gateway wrote: {decision:?}");
         assert!(logged.insert(decision.path.clone()), "{name} shows {} twice", decision.path);
     }
-    let owed = Vec::from_iter(requests.iter().filter(|(_, it)| it.is_owed).map(|(path, _)| path));
+    let owed = requests.iter().filter(|(path, it)| it.is_owed && !retention::may_be_gone(path));
+    let owed = Vec::from_iter(owed.map(|(path, _)| path));
     owed.iter().for_each(|path| assert!(logged.contains(*path), "promise 7: {name} lacks {path}"));
     trace::add("records found after healing", records.len() as u64);
     trace::add("requests found after healing", owed.len() as u64);

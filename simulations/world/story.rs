@@ -1,6 +1,6 @@
 //! One seed's story: a team is founded, works through a storm of faults and cheats, and heals.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -14,6 +14,21 @@ use crate::party::{self, Character, Party};
 use crate::{chance, cheats, faults, healing, impostors, promises, trace, work};
 
 const STORM: Duration = Duration::from_secs(60);
+
+/// What a story is about, besides the faults that every one has.
+pub(crate) struct Plot {
+    /// Where clocks go wrong, the liar does not lie about time: the promise is against either alone.
+    pub(crate) has_wrong_clocks: bool,
+    pub(crate) changes_retention: bool,
+}
+
+pub(crate) fn plot() -> &'static Plot {
+    static PLOT: LazyLock<Plot> = LazyLock::new(|| Plot {
+        has_wrong_clocks: !chance::one_in(3),
+        changes_retention: chance::one_in(2),
+    });
+    &PLOT
+}
 
 pub(crate) async fn tell(seed: u64) {
     let attestation = if seed % 50 == 11 { Attestation::Tdx } else { Attestation::Emulated };
@@ -54,6 +69,9 @@ pub(crate) async fn tell(seed: u64) {
         return trace::count("TDX teams of emulated nodes");
     }
 
+    if plot().has_wrong_clocks {
+        party::all().filter(|_| chance::one_in(4)).for_each(|it| _ = faults::set_clock_wrong(&it));
+    }
     // Each seed has a mix of its own, so that no kind of step always crowds out the rest.
     let [work, faults, cheats, impostors] = [4..12, 0..8, 0..4, 0..2].map(chance::within);
     let calm = Instant::now() + STORM;

@@ -14,7 +14,7 @@ use umbra_store::{Holder, Replica};
 use crate::acts::{self, ALICE, BOB, DAVE, Founding, MALLORY, RULES, SECRET, Value, named};
 use crate::computer::{Boot, DAWN};
 use crate::party::{self, Character, Party};
-use crate::{chance, device, story, trace};
+use crate::{chance, device, retention, story, trace};
 
 /// Guests' places start here.
 const GUESTS: usize = 1000;
@@ -24,7 +24,7 @@ pub(crate) fn step(founding: &Founding) {
     let (admin, dave) =
         (party::at(chance::pick([ALICE, BOB]).unwrap()).unwrap(), party::at(DAVE).unwrap());
     let mut actor = &admin;
-    match chance::below(20) {
+    match chance::below(22) {
         0..5 => {
             let value =
                 [Value::Allow, Value::Allow, Value::Block, Value::Removed][chance::below(4)];
@@ -49,6 +49,7 @@ pub(crate) fn step(founding: &Founding) {
             });
         }
         17 => _ = admin.sign(|_| Some(RemoveMember { member: founding.people[MALLORY].id }.into())),
+        20 | 21 if story::plot().changes_retention => retention::change(&admin),
         18 => invite(founding, &admin),
         _ => {
             let name = named(format!("p{}", chance::below(2)));

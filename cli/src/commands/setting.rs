@@ -7,8 +7,8 @@ use std::str::FromStr;
 use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
 use umbra_ledger::act::{
-    SandboxRecipe, SetDefaultHost, SetIdleStop, SetLogBudget, SetPccs, SetRetention, SetSandbox,
-    SetSignOn, SetStalenessLimit, SetTcbPolicy,
+    SandboxRecipe, SetDefaultHost, SetIdleStop, SetLogBudget, SetPccs, SetSandbox, SetSignOn,
+    SetStalenessLimit, SetTcbPolicy,
 };
 use umbra_ledger::{Accounts, Fmspc, SignOn, SignOnSetting, TcbPolicy, TcbStatus, Team};
 use umbra_rules::Name;
@@ -39,7 +39,7 @@ pub(crate) enum Setting {
         #[arg(value_name = "VALUE", value_parser = or_none(seconds))]
         after: OrNone<u64>,
     },
-    /// Have nodes keep audit entries for this long [at first: 90d]
+    /// Have nodes keep audit entries for this long. A shorter time reaches only later entries [at first: 90d]
     Retention {
         /// A duration such as 400d
         #[arg(value_name = "VALUE", value_parser = seconds)]
@@ -145,7 +145,8 @@ impl Setting {
                 session.change(SetIdleStop { after }, summary::idle_stop(after)).await
             }
             Self::Retention { seconds } => {
-                session.change(SetRetention { seconds }, summary::retention(seconds)).await
+                let act = |team: &Team| Ok(Some(team.retention.change_to(seconds)));
+                session.change_with(act, summary::retention(seconds)).await
             }
             Self::LogBudget { hourly } => {
                 session.change(SetLogBudget { hourly }, summary::log_budget(hourly)).await

@@ -49,7 +49,7 @@ fn forged_segment(bytes: &[u8]) -> bool {
     let Ok(segment) = wire::decode::<Segment>(bytes) else { return false };
     segment.entries().iter().for_each(survives_cbor);
     if segment.extends(&HASH, Tip::default(), 0).is_ok() {
-        assert_eq!(segment, *SEGMENT);
+        assert_eq!(Segment { age: None, ..segment }, *SEGMENT);
     }
     true
 }
@@ -67,7 +67,8 @@ fn history(script: &[u8]) -> bool {
     for cvm in team.cvms.values() {
         team.environment(cvm, &team.compose(cvm, 0)).for_each(drop);
     }
-    assert!(team.retention.expired(Time::MAX) >= team.retention.expired(0));
+    let expired = |now| team.retention.expired(&SEGMENT.chain, now);
+    assert!(expired(Time::MAX) >= expired(0));
 
     let mut other = Ledger::new(FIRST.hash());
     other.extend(latest_first(records.clone())).unwrap();

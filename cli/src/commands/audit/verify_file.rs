@@ -187,10 +187,8 @@ impl Reader<'_> {
         (chain, heading): (Chain, Heading),
         entries: Option<&[Entry]>,
     ) -> Result<()> {
-        match self
-            .verifier
-            .check(0, &Segment { chain, heading, entries: entries.map(|it| cbor::encode(&it)) })
-        {
+        let entries = entries.map(|it| cbor::encode(&it));
+        match self.verifier.check(0, &Segment { chain, heading, entries, age: None }) {
             Ok(()) => Ok(()),
             Err(fault) => bail!("up to here, {} {fault}", describe(self.team, &chain)),
         }

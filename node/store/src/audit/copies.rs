@@ -1,20 +1,18 @@
-//! Whole chains: saying which are held, handing them over, taking in others', and dropping the old.
+//! Whole chains: saying which are held, handing them over, and taking in others'.
 
-use redb::{ReadableTable, ReadableTableMetadata};
+use redb::ReadableTable;
 use serde::{Deserialize, Serialize};
+use umbra_ledger::Team;
 use umbra_ledger::audit::{Break, Chain, Segment};
-use umbra_ledger::{Team, Time};
 
 use super::AuditLog;
 use super::tables::{
-    CHAINS, GROWN, Held, INDEX, MAX_ENTRIES_SIZE, NUMBERS, PLACES, SEGMENTS, Stored, Tag, get,
+    BORN, CHAINS, GROWN, Held, MAX_ENTRIES_SIZE, NUMBERS, PLACES, SEGMENTS, Stored, age_of, get,
 };
 use crate::StoreError;
 
 const CHAINS_PER_PAGE: usize = 2000;
 const PAGE: usize = 1 << 20;
-/// How many segments are dropped in one transaction, during which no entry can be committed.
-const EXPIRED_AT_ONCE: usize = 100;
 
 /// Some chains, each with its number of entries.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -77,6 +75,8 @@ impl AuditLog {
             let (numbers, places) =
                 (transaction.open_table(NUMBERS)?, transaction.open_table(PLACES)?);
             let (segments, mut page, mut size) = (transaction.open_table(SEGMENTS)?, Vec::new(), 0);
+            let born = transaction.open_table(BORN)?;
+            let uptime = self.uptime.lock().read();
             while let Some((chain, first)) = wanted.pop() {
                 let Some(number) = numbers.get(&chain.id().0)?.map(|it| it.value()) else {
                     continue;
@@ -89,7 +89,8 @@ impl AuditLog {
                     }
                     // One that does not read is left out, which a verifier finds as a gap.
                     let stored = get::<Stored>(&segments, row.value()).unwrap_or_default();
-                    let segment = stored.map(|stored| stored.segment(chain));
+                    let age = Some(age_of(&born, row.value(), uptime)?);
+                    let segment = stored.map(|stored| Segment { age, ..stored.segment(chain) });
                     size += 400
                         + segment.as_ref().and_then(|it| it.entries.as_ref()).map_or(0, Vec::len);
                     page.extend(segment);
@@ -103,6 +104,7 @@ impl AuditLog {
     pub fn absorb(&self, team: &Team, segments: &[Segment]) -> Result<Absorbed, StoreError> {
         self.write(|tables| {
             let mut absorbed = Absorbed::default();
+            let now = self.machine.now();
             for segment @ Segment { chain, heading, .. } in segments {
                 let tip = tables.held(chain)?.tip;
                 if heading.at.next < tip.next
@@ -112,10 +114,13 @@ impl AuditLog {
                 }
                 let fits = segment.entries.as_ref().is_none_or(|it| it.len() <= MAX_ENTRIES_SIZE);
                 let may_write = fits && (tip.next > 0 || chain.writer(team).is_some());
-                match segment.extends(&self.team, tip, team.retention.expired(self.machine.now())) {
+                match segment.extends(&self.team, tip, team.retention.expired(chain, now)) {
                     Ok(_) if may_write => {
+                        // The peer's count is taken over, or a team that keeps replacing its nodes
+                        // would never drop anything. The date bounds what a liar can claim.
+                        let age = segment.age.unwrap_or(0).min(now.saturating_sub(heading.time));
                         // Entries of a kind that only a newer version knows are kept and passed on.
-                        tables.add(segment, &segment.entries().unwrap_or_default())?;
+                        tables.add(segment, &segment.entries().unwrap_or_default(), age)?;
                         absorbed.new.push((*chain, heading.at.next));
                     }
                     checked => {
@@ -125,19 +130,5 @@ impl AuditLog {
             }
             Ok(absorbed)
         })
-    }
-
-    /// Drops the segments that were signed before `time`, but for each chain's checkpoint.
-    pub fn expire(&self, time: Time) -> Result<(), StoreError> {
-        let is_due = |transaction: &redb::ReadTransaction| {
-            let index = transaction.open_table(INDEX)?;
-            Ok(!index.is_empty()? && index.range(..(Tag::Kept.key(), time, 0))?.next().is_some())
-        };
-        while self.read(is_due)? {
-            self.write(|tables| {
-                (0..EXPIRED_AT_ONCE).try_for_each(|_| tables.expire_oldest(time).map(drop))
-            })?;
-        }
-        Ok(())
     }
 }

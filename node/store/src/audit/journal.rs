@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 
 use umbra_ledger::CvmId;
-use umbra_ledger::audit::Entry;
+use umbra_ledger::audit::{Entry, RetentionTag};
 
 use crate::{AtPath, File, Machine, StoreError, frames};
 
@@ -16,7 +16,14 @@ use crate::{AtPath, File, Machine, StoreError, frames};
 const MAX_PENDING: usize = 200_000;
 
 /// Entries by their boot and subject, and then by their number.
-pub(super) type Batch = BTreeMap<(u32, Option<CvmId>), BTreeMap<u64, Entry>>;
+pub(super) type Batch = BTreeMap<(u32, Option<CvmId>), BTreeMap<u64, Pending>>;
+
+/// An entry that is yet to be signed.
+pub(super) struct Pending {
+    pub(super) entry: Entry,
+    /// The setting under which it was written. The files do not say, so a crash has it kept longest.
+    pub(super) retention: Option<RetentionTag>,
+}
 
 pub(super) struct Journal {
     current: Box<dyn File>,
@@ -24,6 +31,8 @@ pub(super) struct Journal {
     length: u64,
     other: Box<dyn File>,
     pub(super) boot: u32,
+    /// The setting under which entries are being written.
+    pub(super) retention: Option<RetentionTag>,
     /// The next number of each chain of this boot.
     counters: HashMap<Option<CvmId>, u64>,
     pending: Batch,
@@ -47,6 +56,7 @@ impl Journal {
             length: 0,
             other: other?,
             boot: u32::from_le_bytes(umbra_ledger::random()),
+            retention: None,
             counters: HashMap::new(),
             pending: Batch::new(),
             count: 0,
@@ -72,7 +82,8 @@ impl Journal {
         written?;
         self.length += frame.len() as u64;
         self.count += 1;
-        self.pending.entry((self.boot, cvm)).or_default().insert(*number, entry);
+        let pending = Pending { entry, retention: self.retention };
+        self.pending.entry((self.boot, cvm)).or_default().insert(*number, pending);
         *number += 1;
         Ok(*number - 1)
     }
@@ -107,6 +118,6 @@ impl Journal {
 /// Reads entries up to the first that is not whole.
 fn recover(mut bytes: &[u8], into: &mut Batch) {
     while let Some((boot, cvm, number, entry)) = frames::take(&mut bytes) {
-        into.entry((boot, cvm)).or_default().insert(number, entry);
+        into.entry((boot, cvm)).or_default().insert(number, Pending { entry, retention: None });
     }
 }

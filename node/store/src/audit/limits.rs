@@ -68,7 +68,8 @@ fn a_peers_segment_is_kept_up_to_the_limit() {
         let (at, entries) = (heading.tip(&id, &chain), entries(size - framing));
         let segment = Segment::sign(&key(), (&id, chain), at, heading.time, &entries);
         log.absorb(ledger.team().unwrap(), std::slice::from_ref(&segment)).unwrap();
-        assert_eq!(segments(&log)[1..], vec![segment; kept]);
+        let held = segments(&log).into_iter().skip(1).map(|it| Segment { age: None, ..it });
+        assert_eq!(Vec::from_iter(held), vec![segment; kept]);
     }
 }
 

@@ -4,6 +4,9 @@
 //! Shortly after, a thread signs what has gathered into segments and commits them to redb.
 
 mod copies;
+mod expiry;
+#[cfg(test)]
+mod expiry_tests;
 mod journal;
 #[cfg(test)]
 mod limits;
@@ -11,8 +14,9 @@ mod query;
 mod tables;
 #[cfg(test)]
 mod tests;
+mod uptime;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -21,15 +25,16 @@ use std::time::Duration;
 
 pub use copies::{Absorbed, Listing};
 use itertools::Itertools;
-use journal::{Batch, Journal};
+use journal::{Batch, Journal, Pending};
 use parking_lot::{Mutex, RwLock};
 pub use query::{Logged, Page, Query, Wanted, What};
-use redb::{Database, ReadTransaction, ReadableDatabase};
-use tables::Tables;
+use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableError};
+use tables::{Tables, UPTIME};
 use tokio::sync::watch;
 use tokio::time::Instant;
-use umbra_ledger::audit::{Chain, Entry, Event, Salvage, Segment, Tip};
+use umbra_ledger::audit::{Chain, Entry, Event, RetentionTag, Salvage, Segment, Tip};
 use umbra_ledger::{CvmId, SigningKey, TeamId, Time};
+use uptime::Uptime;
 
 use crate::database::{DatabaseFile, Fault};
 use crate::machine::Folder;
@@ -41,6 +46,13 @@ const MAX_SEGMENT_ENTRIES: usize = 200;
 const REPEAT: Duration = Duration::from_secs(300);
 const MAX_REPEATING: usize = 4096;
 
+/// A chain that is being written, and the retention setting of its entries.
+#[derive(Clone, Copy)]
+struct Writing {
+    chain: Chain,
+    retention: Option<RetentionTag>,
+}
+
 /// The chains that one node holds.
 pub struct AuditLog {
     machine: Arc<dyn Machine>,
@@ -49,14 +61,15 @@ pub struct AuditLog {
     epoch: AtomicU64,
     /// The latest time that the clock has shown in this boot.
     latest: AtomicU64,
+    uptime: Mutex<Uptime>,
     file: DatabaseFile,
     /// `None` after a failure, since redb then refuses all work until it is opened again.
     database: RwLock<Option<Database>>,
     journal: Mutex<Journal>,
     /// What has left the journal and is not committed yet. Whoever holds it is committing.
     batch: Mutex<Batch>,
-    /// By subject, the chain in which this boot goes on, where it has lost the one that it started.
-    sequels: Mutex<HashMap<Option<CvmId>, Chain>>,
+    /// By subject, the chain in which this boot goes on.
+    writing: Mutex<HashMap<Option<CvmId>, Writing>>,
     /// What has been set aside, and is yet to be logged.
     damage: Mutex<Vec<String>>,
     wake: Box<dyn Fn() + Send + Sync>,
@@ -93,6 +106,7 @@ impl AuditLog {
         let log = Self {
             file: DatabaseFile::new(machine.clone(), "audit.redb", tables::prepare),
             latest: AtomicU64::default(),
+            uptime: Mutex::new(Uptime::starting_at(0)),
             machine,
             team,
             key,
@@ -100,18 +114,28 @@ impl AuditLog {
             database: RwLock::default(),
             journal: Mutex::new(journal),
             batch: Mutex::default(),
-            sequels: Mutex::default(),
+            writing: Mutex::default(),
             damage: Mutex::default(),
             wake: Box::new(wake),
             repeating: Mutex::default(),
             grown: watch::Sender::default(),
         };
-        match log.commit(&leftover) {
-            Err(StoreError::Damaged { .. }) => log.commit(&leftover)?,
-            committed => committed?,
+        let resume = || log.resume_uptime().and_then(|()| log.commit(&leftover));
+        match resume() {
+            Err(StoreError::Damaged { .. }) => resume()?,
+            resumed => resumed?,
         }
         log.journal.lock().clear().at(&log.file.path())?;
         Ok(log)
+    }
+
+    fn resume_uptime(&self) -> Result<(), StoreError> {
+        let stored = self.read(|transaction| match transaction.open_table(UPTIME) {
+            Err(TableError::TableDoesNotExist(_)) => Ok(0),
+            table => Ok(table?.get(())?.map_or(0, |uptime| uptime.value())),
+        })?;
+        *self.uptime.lock() = Uptime::starting_at(stored);
+        Ok(())
     }
 
     /// Tells this database from an earlier one, of another run or set aside, and so its cursors.
@@ -203,37 +227,57 @@ impl AuditLog {
     }
 
     fn commit(&self, batch: &Batch) -> Result<(), StoreError> {
-        let (node, this_boot) = (self.key.public(), self.journal.lock().boot);
-        self.write(|tables| {
+        let this_boot = self.journal.lock().boot;
+        let written = self.write(|tables| {
+            let mut written = Vec::new();
             for (&(boot, subject), entries) in batch {
-                let (original, is_live) =
-                    (Chain { node, boot, subject, salvage: None }, boot == this_boot);
-                let sequel = self.sequels.lock().get(&subject).copied().filter(|_| is_live);
-                let mut chain = sequel.unwrap_or(original);
-                let (_, next) = chain.origin(tables.held(&chain)?.tip.next);
-                // The journal may repeat what was committed, and after damage it may have gaps.
-                let runs =
-                    entries.range(next..).zip(0..).chunk_by(|((number, _), at)| *number - at);
-                for (_, run) in &runs {
-                    let (numbers, run): (Vec<u64>, Vec<Entry>) =
-                        run.map(|((n, entry), _)| (*n, entry.clone())).unzip();
-                    if let Some(&first) =
-                        numbers.first().filter(|first| !is_live || **first != next)
-                    {
-                        chain =
-                            Chain { salvage: Some(Salvage { boot: this_boot, first }), ..original };
-                        self.sequels.lock().extend(is_live.then_some((subject, chain)));
-                    }
-                    let earliest = self.earliest(tables, original)?;
-                    self.sign(tables, chain, earliest, &run)?;
-                }
+                let original = Chain { node: self.key.public(), boot, subject, salvage: None };
+                let writing = self.sign_pending(tables, original, this_boot, entries)?;
+                written.extend((boot == this_boot).then_some((subject, writing)));
             }
-            Ok(())
-        })
+            Ok(written)
+        })?;
+        self.writing.lock().extend(written);
+        Ok(())
     }
 
-    /// The earliest date for a new segment of `chain`. Retention goes by that date, so one from a clock
-    /// that has been set back would let every node drop the segment at once.
+    /// Signs entries that were written for the chain `original`, and says where the next ones go.
+    fn sign_pending(
+        &self,
+        tables: &mut Tables<'_>,
+        original: Chain,
+        this_boot: u32,
+        entries: &BTreeMap<u64, Pending>,
+    ) -> Fallible<Writing> {
+        let is_live = original.boot == this_boot;
+        let known = self.writing.lock().get(&original.subject).copied().filter(|_| is_live);
+        let mut writing = known.unwrap_or(Writing { chain: original, retention: None });
+        let next_in = |tables: &Tables<'_>, chain: Chain| -> Fallible<u64> {
+            Ok(chain.origin(tables.held(&chain)?.tip.next).1)
+        };
+        // The journal may repeat what was committed, and after damage it may have gaps.
+        let runs = (entries.range(next_in(tables, writing.chain)?..).zip(0..))
+            .chunk_by(|((number, pending), at)| (*number - at, pending.retention));
+        for ((_, retention), run) in &runs {
+            let mut run = run.map(|(numbered, _)| numbered).peekable();
+            let Some(&(&first, _)) = run.peek() else { continue };
+            let follows = is_live && first == next_in(tables, writing.chain)?;
+            if !follows || retention != writing.retention {
+                let salvage = Some(Salvage { boot: retention.unwrap_or(this_boot), first });
+                writing = Writing { chain: Chain { salvage, ..original }, retention };
+            }
+            // A commit that was reported as failed may have reached the disk all the same.
+            let next = next_in(tables, writing.chain)?;
+            let unsigned = run.filter(|(number, _)| **number >= next);
+            let unsigned = Vec::from_iter(unsigned.map(|(_, pending)| pending.entry.clone()));
+            let earliest = self.earliest(tables, original)?;
+            self.sign(tables, writing.chain, earliest, &unsigned)?;
+        }
+        Ok(writing)
+    }
+
+    /// The earliest date for a new segment of `chain`. A verifier judges a checkpoint by that date,
+    /// so one from a clock that has been set back would excuse dropping the segment at once.
     fn earliest(&self, tables: &Tables<'_>, chain: Chain) -> Fallible<Time> {
         let now = self.machine.now();
         // The chain may be an earlier boot's, whose clock is known only by its events.
@@ -251,7 +295,8 @@ impl AuditLog {
         let held = tables.held(&chain)?;
         let time = entries.iter().filter_map(Entry::time).fold(held.time.max(earliest), Ord::max);
         entries.chunks(MAX_SEGMENT_ENTRIES).try_fold(held.tip, |at, entries| {
-            tables.add(&Segment::sign(&self.key, (&self.team, chain), at, time, entries), entries)
+            let segment = Segment::sign(&self.key, (&self.team, chain), at, time, entries);
+            tables.add(&segment, entries, 0)
         })
     }
 
@@ -261,7 +306,8 @@ impl AuditLog {
     ) -> Result<T, StoreError> {
         self.with_database(|database| {
             let transaction = database.begin_write()?;
-            let outcome = change(&mut Tables::open(&transaction, self.team)?)?;
+            let uptime = self.uptime.lock().read();
+            let outcome = change(&mut Tables::open(&transaction, self.team, uptime)?)?;
             transaction.commit()?;
             self.grown.send_replace(());
             Ok(outcome)

@@ -11,8 +11,8 @@ use umbra_rules::HostPattern;
 
 use super::AuditLog;
 use super::tables::{
-    CHAINS, GROWN, Held, INDEX, NUMBERS, Number, OUTCOMES, PLACES, Row, SEGMENTS, Stored, Tag,
-    family, get, row_of,
+    CHAINS, GROWN, Held, INDEX, NUMBERS, Number, OUTCOMES, PLACES, Row, SEGMENTS, SEQUELS, Stored,
+    Tag, family, get, row_of,
 };
 use crate::{Fallible, StoreError};
 
@@ -133,6 +133,7 @@ struct Reader<'a> {
     numbers: ReadOnlyTable<&'static [u8; 32], Number>,
     places: ReadOnlyTable<(Number, u64), Row>,
     outcomes: ReadOnlyTable<(Number, u64), Row>,
+    sequels: ReadOnlyTable<(Number, u64), (Number, u64)>,
     rows: BTreeMap<(Time, Chain, u64), Logged>,
 }
 
@@ -153,6 +154,7 @@ impl<'a> Reader<'a> {
             numbers: transaction.open_table(NUMBERS)?,
             places: transaction.open_table(PLACES)?,
             outcomes: transaction.open_table(OUTCOMES)?,
+            sequels: transaction.open_table(SEQUELS)?,
             rows: BTreeMap::new(),
         })
     }
@@ -231,10 +233,16 @@ impl<'a> Reader<'a> {
                     it.entries.get(outcome.of.checked_sub(it.first)? as usize).cloned()
                 };
                 if find(&opened).or_else(|| find(earlier.as_ref()?)).is_none() {
-                    earlier = row_of((&self.numbers, &self.places), &opened.chain, outcome.of)?
-                        .map(|row| self.open(row))
-                        .transpose()?
-                        .flatten();
+                    earlier = row_of(
+                        &self.numbers,
+                        &self.places,
+                        &self.sequels,
+                        &opened.chain,
+                        outcome.of,
+                    )?
+                    .map(|row| self.open(row))
+                    .transpose()?
+                    .flatten();
                 }
                 if let Some(decision) = find(&opened).or_else(|| find(earlier.as_ref()?)) {
                     self.take((opened.chain, outcome.of), decision, Some(outcome.clone()));

@@ -27,7 +27,16 @@ pub(super) const PLACES: TableDefinition<(Number, u64), Row> = TableDefinition::
 pub(super) const OUTCOMES: TableDefinition<(Number, u64), Row> = TableDefinition::new("outcomes/1");
 /// The segments that have each [`Tag`], by their time.
 pub(super) const INDEX: TableDefinition<(u32, Time, Row), ()> = TableDefinition::new("index/1");
+/// By a segment that has its entries, the log's uptime at which its age was zero.
+pub(super) const BORN: TableDefinition<Row, i64> = TableDefinition::new("born/1");
+/// The log's uptime at the last commit.
+pub(super) const UPTIME: TableDefinition<(), i64> = TableDefinition::new("uptime/1");
+/// By a [`family`] and an entry's number there, the chain that takes up at it, and where that ends.
+pub(super) const SEQUELS: TableDefinition<(Number, u64), (Number, u64)> =
+    TableDefinition::new("sequels/1");
 
+/// How many chains back the decision of an outcome is looked for.
+const MAX_SEQUELS_SEARCHED: usize = 64;
 /// The most that a segment's entries take, with every path and attribute at its longest.
 pub(super) const MAX_ENTRIES_SIZE: usize = 8 << 20;
 
@@ -60,6 +69,10 @@ impl Stored {
         Heading { at: Tip { next, previous }, count, time, entries, signature }
     }
 
+    pub(super) fn has_entries(&self) -> bool {
+        self.7.is_some()
+    }
+
     /// Entries that do not decompress come out empty, so that a verifier finds them altered.
     pub(super) fn segment(&self, chain: Chain) -> Segment {
         let unpack = |packed: &ByteBuf| {
@@ -67,7 +80,7 @@ impl Stored {
             zstd::bulk::decompress(packed, MAX_ENTRIES_SIZE.min(size as usize)).ok()
         };
         let entries = self.7.as_ref().map(|packed| unpack(packed).unwrap_or_default());
-        Segment { chain, heading: self.heading(), entries }
+        Segment { chain, heading: self.heading(), entries, age: None }
     }
 }
 
@@ -124,25 +137,41 @@ pub(super) fn family(chain: &Chain) -> u64 {
     chain.origin(0).0.id().0[..8].iter().fold(0, |sum, byte| sum << 8 | u64::from(*byte))
 }
 
+/// For how many milliseconds a segment has been held. What version 1 stored counts from the upgrade.
+pub(super) fn age_of(born: &impl ReadableTable<Row, i64>, row: Row, uptime: i64) -> Fallible<u64> {
+    let born = born.get(row)?.map_or(0, |born| born.value());
+    Ok(uptime.saturating_sub(born).try_into().unwrap_or(0))
+}
+
 /// The row of the segment that has the decision which an outcome in `chain` is `of`.
 pub(super) fn row_of(
-    (numbers, places): (
-        &impl ReadableTable<&'static [u8; 32], Number>,
-        &impl ReadableTable<(Number, u64), Row>,
-    ),
+    numbers: &impl ReadableTable<&'static [u8; 32], Number>,
+    places: &impl ReadableTable<(Number, u64), Row>,
+    sequels: &impl ReadableTable<(Number, u64), (Number, u64)>,
     chain: &Chain,
     of: u64,
 ) -> Fallible<Option<Row>> {
-    let (origin, first) = chain.origin(0);
-    let (chain, at) = of.checked_sub(first).map_or((origin, of), |at| (*chain, at));
-    let Some(chain) = numbers.get(&chain.id().0)?.map(|number| number.value()) else {
-        return Ok(None);
+    let row_in = |number: Number, at: u64| -> Fallible<Option<Row>> {
+        let place = places.range((number, 0)..=(number, at))?.next_back().transpose()?;
+        Ok(place.map(|(_, row)| row.value()))
     };
-    Ok(places.range((chain, 0)..=(chain, at))?.next_back().transpose()?.map(|(_, row)| row.value()))
+    let (origin, first) = chain.origin(0);
+    if of < first {
+        let family = family(chain);
+        for sequel in sequels.range((family, 0)..=(family, of))?.rev().take(MAX_SEQUELS_SEARCHED) {
+            let (key, sequel) = sequel?;
+            let (number, end) = sequel.value();
+            if of < end {
+                return row_in(number, of - key.value().1);
+            }
+        }
+    }
+    let (chain, at) = of.checked_sub(first).map_or((origin, of), |at| (*chain, at));
+    numbers.get(&chain.id().0)?.map_or(Ok(None), |number| row_in(number.value(), at))
 }
 
 pub(super) fn prepare(transaction: &WriteTransaction) -> Fallible<()> {
-    Tables::open(transaction, Hash([0; 32])).map(drop)
+    Tables::open(transaction, Hash([0; 32]), 0).map(drop)
 }
 
 /// The tables, open for writing.
@@ -155,10 +184,18 @@ pub(super) struct Tables<'a> {
     places: Table<'a, (Number, u64), Row>,
     outcomes: Table<'a, (Number, u64), Row>,
     index: Table<'a, (u32, Time, Row), ()>,
+    born: Table<'a, Row, i64>,
+    sequels: Table<'a, (Number, u64), (Number, u64)>,
+    uptime: i64,
 }
 
 impl<'a> Tables<'a> {
-    pub(super) fn open(transaction: &'a WriteTransaction, team: TeamId) -> Fallible<Self> {
+    pub(super) fn open(
+        transaction: &'a WriteTransaction,
+        team: TeamId,
+        uptime: i64,
+    ) -> Fallible<Self> {
+        transaction.open_table(UPTIME)?.insert((), uptime)?;
         Ok(Self {
             team,
             segments: transaction.open_table(SEGMENTS)?,
@@ -168,6 +205,9 @@ impl<'a> Tables<'a> {
             places: transaction.open_table(PLACES)?,
             outcomes: transaction.open_table(OUTCOMES)?,
             index: transaction.open_table(INDEX)?,
+            born: transaction.open_table(BORN)?,
+            sequels: transaction.open_table(SEQUELS)?,
+            uptime,
         })
     }
 
@@ -181,8 +221,8 @@ impl<'a> Tables<'a> {
         }))
     }
 
-    /// Adds a segment that has been checked, and gives its chain's new tip.
-    pub(super) fn add(&mut self, segment: &Segment, entries: &[Entry]) -> Fallible<Tip> {
+    /// Adds a checked segment that is `age` milliseconds old, and gives its chain's new tip.
+    pub(super) fn add(&mut self, segment: &Segment, entries: &[Entry], age: u64) -> Fallible<Tip> {
         let Segment { chain, heading: heading @ Heading { at, time, .. }, .. } = segment;
         let row = self.grown.last()?.map_or(0, |(row, _)| row.value() + 1);
         let known = self.numbers.get(&chain.id().0)?.map(|number| number.value());
@@ -200,6 +240,13 @@ impl<'a> Tables<'a> {
         self.chains.insert(number, cbor::encode(&held).as_slice())?;
         self.grown.insert(row, number)?;
         self.places.insert((number, at.next), row)?;
+        if let Some(salvage) = chain.salvage {
+            let key = (family(chain), salvage.first);
+            let (_, end) = chain.origin(held.tip.next);
+            if self.sequels.get(key)?.is_none_or(|known| known.value().1 < end) {
+                self.sequels.insert(key, (number, end))?;
+            }
+        }
         let packed =
             segment.entries.as_ref().map(|entries| zstd::bulk::compress(entries, 1)).transpose()?;
         let Heading { count, entries: digest, signature, .. } = *heading;
@@ -215,9 +262,10 @@ impl<'a> Tables<'a> {
         );
         self.segments.insert(row, cbor::encode(&stored).as_slice())?;
         if segment.entries.is_none() {
-            // What is held before it goes by this node's own clock, and not on a peer's word.
+            // What is held before it goes by this node's own count, and not on a peer's word.
             return Ok(held.tip);
         }
+        self.born.insert(row, self.uptime.saturating_sub_unsigned(age))?;
         for tag in Tag::all_of(chain, entries) {
             self.index.insert((tag, *time, row), ())?;
         }
@@ -226,7 +274,8 @@ impl<'a> Tables<'a> {
                 self.outcomes.insert((family(chain), outcome.of), row)?;
             }
             if outcome.cut.is_some()
-                && let Some(decided) = row_of((&self.numbers, &self.places), chain, outcome.of)?
+                && let Some(decided) =
+                    row_of(&self.numbers, &self.places, &self.sequels, chain, outcome.of)?
                 && let Some(stored @ Stored(.., Some(_))) = get(&self.segments, decided)?
             {
                 self.index.insert((Tag::Blocked.key(), stored.heading().time, decided), ())?;
@@ -235,11 +284,8 @@ impl<'a> Tables<'a> {
         Ok(held.tip)
     }
 
-    /// Makes the oldest segment into its chain's checkpoint, if it is from before `time`.
-    pub(super) fn expire_oldest(&mut self, time: Time) -> Fallible<bool> {
-        let oldest = self.index.range(..(Tag::Kept.key(), time, 0))?.next().transpose()?;
-        let Some(key @ (.., row)) = oldest.map(|(key, _)| key.value()) else { return Ok(false) };
-        self.index.remove(key)?;
+    /// Makes a segment into its chain's checkpoint, and forgets those before it.
+    pub(super) fn make_checkpoint(&mut self, row: Row) -> Fallible<()> {
         if let Some(mut stored) = get::<Stored>(&self.segments, row).unwrap_or_default()
             && let Some(Held { chain, .. }) = get(&self.chains, stored.0)?
         {
@@ -248,7 +294,7 @@ impl<'a> Tables<'a> {
             self.segments.insert(row, cbor::encode(&stored).as_slice())?;
             self.forget_before(stored.0, &chain, &stored.heading())?;
         }
-        Ok(true)
+        Ok(())
     }
 
     fn forget_before(
@@ -269,12 +315,15 @@ impl<'a> Tables<'a> {
                 self.unindex(row, &stored.segment(*chain))?;
             }
         }
-        let (family, (_, end)) =
-            (family(chain), chain.origin(checkpoint.tip(&self.team, chain).next));
-        Ok(self.outcomes.retain_in((family, 0)..(family, end), |_, _| false)?)
+        // Earlier chains of the family may be kept for longer.
+        let family = family(chain);
+        let (_, first) = chain.origin(0);
+        let (_, end) = chain.origin(checkpoint.tip(&self.team, chain).next);
+        Ok(self.outcomes.retain_in((family, first)..(family, end), |_, _| false)?)
     }
 
     fn unindex(&mut self, row: Row, segment: &Segment) -> Fallible<()> {
+        self.born.remove(row)?;
         for tag in Tag::all_of(&segment.chain, &segment.entries().unwrap_or_default())
             .into_iter()
             .chain([Tag::Blocked.key()])

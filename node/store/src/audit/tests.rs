@@ -6,14 +6,14 @@ use umbra_rules::{Reason, Scheme};
 
 use super::*;
 
-const TEAM: TeamId = Hash([1; 32]);
-const CVM: CvmId = Hash([2; 32]);
+pub(super) const TEAM: TeamId = Hash([1; 32]);
+pub(super) const CVM: CvmId = Hash([2; 32]);
 
 fn open(folder: &tempfile::TempDir) -> Arc<AuditLog> {
     AuditLog::open(folder.path(), TEAM, SigningKey::from_seed(&[3; 32])).unwrap()
 }
 
-fn decision(time: Time, host: &str, refused: Option<Reason>) -> Entry {
+pub(super) fn decision(time: Time, host: &str, refused: Option<Reason>) -> Entry {
     let (method, host, path) = ("GET".into(), host.into(), "/".into());
     let (secrets, attributes) = Default::default();
     Entry::Decision(Box::new(Decision {
@@ -30,7 +30,12 @@ fn decision(time: Time, host: &str, refused: Option<Reason>) -> Entry {
     }))
 }
 
-fn traffic(cvm: Option<CvmId>, host: Option<&str>, blocked: bool, limit: usize) -> Query {
+pub(super) fn traffic(
+    cvm: Option<CvmId>,
+    host: Option<&str>,
+    blocked: bool,
+    limit: usize,
+) -> Query {
     let wanted = Wanted::Traffic {
         cvms: cvm.map(|cvm| [cvm].into()),
         host: host.map(|it| it.parse().unwrap()),
@@ -40,7 +45,7 @@ fn traffic(cvm: Option<CvmId>, host: Option<&str>, blocked: bool, limit: usize) 
 }
 
 /// The time of each row, and the status of its outcome.
-fn rows(page: &Page) -> Vec<(Time, Option<u16>)> {
+pub(super) fn rows(page: &Page) -> Vec<(Time, Option<u16>)> {
     let status = |row: &Logged| {
         if let What::Request(it) = &row.what { it.outcome.as_ref()?.status } else { None }
     };
@@ -161,91 +166,6 @@ fn queries_and_followers_agree_with_a_plain_list_however_requests_fall_into_segm
             expected[expected.len().saturating_sub(limit)..],
             "{cvm:?} {host:?} {blocked} {limit}"
         );
-    }
-}
-
-#[test]
-fn expiry_drops_whole_old_segments_and_leaves_a_checkpoint_from_which_the_rest_verifies() {
-    let folder = tempfile::tempdir().unwrap();
-    let (log, now) = (open(&folder), crate::now());
-    for time in [10_000, 20_000, 30_000] {
-        log.append(CVM, decision(now + time, "a.test", None)).unwrap();
-        log.flush().unwrap();
-    }
-    log.expire(now + 25_000).unwrap();
-    assert_eq!(
-        rows(&log.query(&traffic(None, Some("a.test"), false, 9)).unwrap()),
-        [(now + 30_000, None)]
-    );
-    let left = log.segments(&mut vec![(log.chains((0, 0)).unwrap().chains[0].0, 0)]).unwrap();
-    assert_eq!(
-        left.iter().map(|it| (it.heading.at.next, it.entries.is_some())).collect::<Vec<_>>(),
-        [(1, false), (2, true)]
-    );
-    assert_eq!(lengths(&log), [3]);
-}
-
-/// A folder on a machine whose clock shows what it is set to.
-#[derive(Debug)]
-struct Clocked(Folder, AtomicU64);
-
-impl Machine for Clocked {
-    fn now(&self) -> Time {
-        self.1.load(Ordering::Relaxed)
-    }
-
-    fn path(&self, name: &str) -> std::path::PathBuf {
-        self.0.path(name)
-    }
-
-    fn exists(&self, name: &str) -> bool {
-        self.0.exists(name)
-    }
-
-    fn open(&self, name: &str) -> std::io::Result<Box<dyn crate::File>> {
-        self.0.open(name)
-    }
-
-    fn rename(&self, from: &str, to: &str) -> std::io::Result<()> {
-        self.0.rename(from, to)
-    }
-
-    fn lock(&self, name: &str) -> std::io::Result<Box<dyn Send>> {
-        self.0.lock(name)
-    }
-}
-
-#[test]
-fn what_is_logged_under_a_clock_that_was_set_back_is_kept_as_long_as_what_came_before() {
-    const BEFORE: Time = 1_800_000_000_000;
-    for mishap in ["none", "no event", "killed", "damaged"] {
-        let folder = tempfile::tempdir().unwrap();
-        let machine = Arc::new(Clocked(Folder(folder.path().into()), BEFORE.into()));
-        let key = SigningKey::from_seed(&[3; 32]);
-        let open = || AuditLog::open_on(machine.clone(), TEAM, key.clone(), || {}).unwrap();
-        let mut log = open();
-        match mishap {
-            "no event" => drop(log.append(Hash([4; 32]), decision(BEFORE, "a.test", None))),
-            _ => log.record_damage("any event".into()),
-        }
-        log.flush().unwrap();
-
-        machine.1.store(5, Ordering::Relaxed);
-        log.append(CVM, decision(5, "a.test", None)).unwrap();
-        if mishap == "killed" {
-            drop(log);
-            log = open();
-        } else if mishap == "damaged" {
-            *log.database.write() = None;
-            std::fs::write(folder.path().join("audit.redb"), [7; 9000]).unwrap();
-            log.flush().unwrap_err();
-        }
-        log.flush().unwrap();
-        for (oldest, kept) in [(BEFORE, 1), (BEFORE + 1, 0)] {
-            log.expire(oldest).unwrap();
-            let found = log.query(&traffic(Some(CVM), None, false, 9)).unwrap().rows.len();
-            assert_eq!(found, kept, "mishap: {mishap}");
-        }
     }
 }
 

@@ -18,21 +18,24 @@ pub struct Chain {
     pub boot: u32,
     /// The CVM whose traffic it holds, or `None` for the node's events.
     pub subject: Option<CvmId>,
-    /// Set if it holds what that boot left unsigned.
+    /// Set if it takes up the entries where another chain of that boot has left off.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub salvage: Option<Salvage>,
 }
 
 /// A later boot signs what it finds in the journal as a chain of its own. It cannot go on with the
 /// old one: its disk may have been restored, and that chain have gone further on other nodes.
-/// A boot whose database was damaged goes on in such a chain too.
+/// A boot goes on in such a chain too when its database is damaged, or the retention period changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Salvage {
-    /// The later boot.
+    /// The boot that signs it, or the [`RetentionTag`] under which its entries were written.
     pub boot: u32,
     /// The number that its first entry had in the old chain.
     pub first: u64,
 }
+
+/// Names a setting of the retention period: the first four bytes of its record's hash.
+pub type RetentionTag = u32;
 
 impl Chain {
     /// The chain for which its entries were written, and the number there of its entry `number`.
@@ -112,6 +115,9 @@ pub struct Segment {
     /// Its entries in CBOR, or `None` in a checkpoint.
     #[serde(with = "serde_bytes")]
     pub entries: Option<Vec<u8>>,
+    /// For how many milliseconds nodes have held it, by the sender's count. It is not signed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub age: Option<u64>,
 }
 
 impl Segment {
@@ -128,7 +134,7 @@ impl Segment {
         let mut heading =
             Heading { at, count, time, entries: digest, signature: Signature([0; 64]) };
         heading.signature = key.sign(Domain::Segment, &heading.signed_bytes(team, &chain));
-        Self { chain, heading, entries: Some(entries) }
+        Self { chain, heading, entries: Some(entries), age: None }
     }
 
     /// Its entries, unchecked. A checkpoint has none.
@@ -137,9 +143,9 @@ impl Segment {
     }
 
     /// Checks that it is genuine and may follow `tip`, and gives the tip after it. A checkpoint may
-    /// stand for any entries up to `expired`, which is [`Team::expired`].
+    /// stand for any entries up to `expired`, which is [`crate::Retention::expired`].
     pub fn extends(&self, team: &TeamId, tip: Tip, expired: Time) -> Result<Tip, Break> {
-        let Self { chain, heading: heading @ Heading { at, .. }, entries } = self;
+        let Self { chain, heading: heading @ Heading { at, .. }, entries, .. } = self;
         let after = heading.tip(team, chain);
         let is_genuine = heading.count > 0
             && entries
@@ -185,7 +191,7 @@ pub enum Break {
 #[derive(Debug)]
 pub struct Verifier<'a> {
     team: &'a Team,
-    expired: Time,
+    now: Time,
     /// By replica and chain, how far the copy is sound, and whether it has broken there.
     tips: HashMap<(usize, Chain), (Tip, bool)>,
     /// By chain and first entry, the hash of the segment that was seen first.
@@ -195,12 +201,7 @@ pub struct Verifier<'a> {
 impl<'a> Verifier<'a> {
     /// Starts on the chains of `team`.
     pub fn new(team: &'a Team, now: Time) -> Self {
-        Self {
-            team,
-            expired: team.retention.expired(now),
-            tips: HashMap::new(),
-            seen: HashMap::new(),
-        }
+        Self { team, now, tips: HashMap::new(), seen: HashMap::new() }
     }
 
     /// Checks the next segment of one replica's copy. Only a copy's first break is reported.
@@ -212,7 +213,8 @@ impl<'a> Verifier<'a> {
         } else if is_new && segment.chain.writer(self.team).is_none() {
             return Err(Break::Stranger);
         }
-        let after = segment.extends(&self.team.id, *tip, self.expired)?;
+        let expired = self.team.retention.expired(&segment.chain, self.now);
+        let after = segment.extends(&self.team.id, *tip, expired)?;
         let first = segment.heading.at.next;
         if *self.seen.entry(segment.chain).or_default().entry(first).or_insert(after.previous)
             != after.previous

@@ -5,7 +5,7 @@
 
 mod chain;
 
-pub use chain::{Break, Chain, Heading, Salvage, Segment, Tip, Verifier};
+pub use chain::{Break, Chain, Heading, RetentionTag, Salvage, Segment, Tip, Verifier};
 use serde::{Deserialize, Serialize};
 use umbra_rules::{Endpoint, Id, Reason, RuleRef, Scheme, Target};
 
@@ -67,6 +67,12 @@ impl Event {
 
     /// The action of a node that has set a damaged file aside.
     pub const DAMAGED: &str = "store.damage";
+
+    /// The action with which a node begins each boot.
+    pub const STARTED: &str = "node.start";
+
+    /// The action with which a node ends a boot in good order.
+    pub const STOPPED: &str = "node.stop";
 
     /// An event whose actor holds `key`. It concerns that member, or that dev CVM's owner.
     pub fn by(team: &Team, key: &PublicKey, action: &str, target: String, detail: String) -> Self {
