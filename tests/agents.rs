@@ -1,10 +1,13 @@
 //! The real Claude Code, Codex, git and gh, against stand-ins for their services.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use data_encoding::BASE64URL_NOPAD;
+use futures::{SinkExt, StreamExt};
 use http::Response;
 use serde_json::{Value, json};
+use tokio_tungstenite::tungstenite::Message;
 
 use crate::harness::origin::{Body, Origin, Seen, whole};
 use crate::harness::servers::{git_server, status};
@@ -86,7 +89,30 @@ fn openai(seen: &Seen) -> Response<Body> {
     } else if !seen.line.starts_with("POST ") || !seen.line.ends_with("/responses") {
         return status(if seen.header("upgrade").is_some() { 426 } else { 404 });
     }
-    let item = match body(seen).contains("ran-as-root") {
+    events(openai_turn(&body(seen)))
+}
+
+/// The same over WebSockets alone, with the messages that it has had.
+fn openai_over_websockets() -> (Origin, Arc<Mutex<Vec<String>>>) {
+    let heard = Arc::new(Mutex::new(Vec::new()));
+    let notes = heard.clone();
+    let origin = Origin::speaking(false, move |io, _| {
+        let notes = notes.clone();
+        async move {
+            let Ok(mut socket) = tokio_tungstenite::accept_async(io).await else { return };
+            while let Some(Ok(Message::Text(request))) = socket.next().await {
+                notes.lock().unwrap().push(request.to_string());
+                for event in openai_turn(&request) {
+                    let _ = socket.send(Message::text(event.to_string())).await;
+                }
+            }
+        }
+    });
+    (origin, heard)
+}
+
+fn openai_turn(request: &str) -> [Value; 3] {
+    let item = match request.contains("ran-as-root") {
         true => {
             json!({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "the turn is complete"}]})
         }
@@ -94,11 +120,11 @@ fn openai(seen: &Seen) -> Response<Body> {
             json!({"type": "function_call", "call_id": "call_1", "name": "exec_command", "arguments": json!({"cmd": TOOL_CALL}).to_string()})
         }
     };
-    events([
+    [
         json!({"type": "response.created", "response": {"id": "resp_1"}}),
         json!({"type": "response.output_item.done", "item": item}),
         json!({"type": "response.completed", "response": {"id": "resp_1"}}),
-    ])
+    ]
 }
 
 fn last_turn(origin: &Origin) -> Seen {
@@ -131,6 +157,10 @@ fn claude_completes_a_turn_with_either_kind_of_credential_and_never_has_it() {
         .enter("clear; umbra attach claude")
         .shows("the turn is complete");
 
+    let log = home.json("traffic-logs");
+    let mut refused = log.as_array().unwrap().iter().filter(|it| !it["reason"].is_null());
+    assert_eq!(refused.find(|it| it["host"] == "api.anthropic.com"), None);
+
     home.feed("claude connect --ca ca.pem", &token).ok();
     home.ok("claude -- -p hello").has("the turn is complete");
     let turn = last_turn(&origin);
@@ -139,6 +169,71 @@ fn claude_completes_a_turn_with_either_kind_of_credential_and_never_has_it() {
         (None, Some(format!("Bearer {token}").as_str()))
     );
     home.has_nowhere(TOKEN);
+}
+
+#[test]
+fn connect_narrows_a_claude_profile_of_version_1_so_that_no_other_profile_widens_it() {
+    let origin = Origin::start();
+    let home = Home::up();
+    home.stand_in(&origin, &["api.anthropic.com"]);
+    home.attach(
+        "claude",
+        include_str!("../cli/src/commands/profile/template/version-1/claude.toml"),
+    );
+    home.ok("profile allow claude docs.example.test");
+    home.run("status").stderr.has("profile claude is behind");
+    home.feed("claude connect --ca ca.pem", TOKEN).ok();
+    home.run("status").stderr.lacks("behind");
+    home.ok("profile check GET https://docs.example.test/");
+
+    let others =
+        ["DELETE /v1/files/1", "POST /v1/organizations/invites", "POST /v1/messages/batches"];
+    let ask = |request: &str| {
+        home.curl(&format!("-X {}", request.replace(' ', " https://api.anthropic.com")))
+    };
+    for request in others {
+        ask(request).refused("destination_not_allowed");
+    }
+    home.ok("profile create everything --template internet");
+    home.ok("cvm attach dev --profile everything --wait");
+    for request in others {
+        ask(request).has(" 200 ");
+        assert_eq!(origin.last().header("x-api-key"), None);
+    }
+
+    // It is past what an assertion can read, and what matters comes last.
+    let conversation = |tools: Value| {
+        json!({"messages": [{"content": "word ".repeat(300_000)}], "tools": tools}).to_string()
+    };
+    let send = |body: &str| {
+        let curl = "ssh -- curl -sSi --json @- https://api.anthropic.com/v1/messages?beta=true";
+        home.feed(curl, body).ok()
+    };
+    let plain = conversation(json!([{"name": "Bash"}]));
+    let fetching = conversation(json!([{"type": "web_fetch_20250910"}]));
+    send(&plain).has(" 200 ");
+    assert!(
+        origin.last().body == plain.as_bytes() && origin.last().header("x-api-key") == Some(TOKEN)
+    );
+    send(&fetching).refused("body_assertion_failed").has("web_fetch");
+    assert!(origin.seen().iter().all(|seen| seen.body != fetching.as_bytes()));
+    let rule = r#"{ host = "api.anthropic.com", exact_paths = ["/v1/messages"], model_api = "anthropic", provider_access = ["web_fetch"] }"#;
+    home.attach("fetch", &format!("allowed_destinations = [{rule}]"));
+    send(&fetching).has(" 200 ");
+    send(r#"{"mcp_servers": [{"url": "https://a.test"}]}"#).refused("body_assertion_failed");
+}
+
+#[test]
+fn codex_completes_a_turn_over_a_websocket_but_cannot_have_the_provider_open_pages() {
+    let (origin, heard) = openai_over_websockets();
+    let home = Home::up();
+    home.stand_in(&origin, &["api.openai.com", "chatgpt.com"]);
+    home.feed("codex connect --ca ca.pem", TOKEN).ok();
+    // With this model, Codex would by itself ask for live web search.
+    home.ok("codex -- exec --model gpt-5.5 hello").has("the turn is complete");
+    let live = "codex -- exec --model gpt-5.5 --config 'web_search=\"live\"' hello";
+    home.run(live).fails(1, "body_assertion_failed");
+    heard.lock().unwrap().concat().has("ran-as-root").lacks("external_web_access");
 }
 
 #[test]
@@ -241,4 +336,42 @@ fn a_newcomer_connects_github_and_once_an_admin_approves_pushes_a_branch_to_that
     assert_eq!(origin.last().header("authorization").unwrap(), format!("Bearer {TOKEN}"));
     bob.sh("git ls-remote https://github.com/acme/other.git").fails(128, "403");
     bob.has_nowhere(TOKEN);
+}
+
+#[test]
+fn a_github_token_goes_only_to_the_named_repositories_whatever_the_profiles_allow() {
+    let origin = Origin::start();
+    let home = Home::up();
+    home.stand_in(&origin, &["github.com", "api.github.com"]);
+    let has_token = |url: &str| {
+        home.curl(&format!("https://{url}")).has(" 200 ");
+        origin.last().header("authorization").is_some()
+    };
+    let connect =
+        |options: &str| home.feed(&format!("github connect --ca ca.pem {options}"), TOKEN);
+    connect("").ok();
+    assert!(has_token("api.github.com/user/keys"));
+    // That is how version 1 left things after a `connect --repo`.
+    home.ok("profile allow github api.github.com --path /repos/acme/shop");
+    home.run("status").stderr.has("your token is behind");
+
+    connect("--repo acme/shop").ok();
+    home.run("status").stderr.lacks("behind");
+    // A gateway of version 1 cannot read the new record, and must not keep the earlier token.
+    home.ok("audit events").has("remove secret github");
+    assert!(
+        has_token("github.com/acme/shop.git/info/refs")
+            && has_token("api.github.com/repos/acme/shop")
+    );
+    for path in
+        ["graphql", "gists", "user/keys", "repos/acme/other", "repos/acme/shop2", "acme/shop"]
+    {
+        assert!(!has_token(&format!("api.github.com/{path}")), "{path}");
+    }
+    assert!(!has_token("github.com/acme/other.git/info/refs"));
+
+    connect("--repo acme/other").stderr.has("no longer goes to acme/shop");
+    connect("").ok();
+    assert!(has_token("api.github.com/user/keys"));
+    home.run("status").stderr.lacks("behind");
 }

@@ -9,6 +9,7 @@ mod audit;
 mod bad_input;
 mod clients;
 mod copies;
+mod credentials;
 mod damage;
 mod destroying;
 mod fleet;

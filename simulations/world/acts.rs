@@ -110,6 +110,7 @@ pub(crate) fn binding(rule: usize) -> Binding {
         headers,
         ca: None,
         environment: [].into(),
+        paths: [].into(),
     }
 }
 

@@ -1,13 +1,14 @@
 //! `secret`: credentials that are sealed on this device, and that no command reads back.
 
+use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
-use umbra_ledger::Secret;
-use umbra_ledger::act::{Attestation, Binding, RemoveSecret, Role, SetSecret};
-use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Name, SecretValue};
+use umbra_ledger::act::{Attestation, Binding, RemoveSecret, Role};
+use umbra_ledger::{Hash, Secret};
+use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Name, PathPattern, SecretValue};
 use zeroize::Zeroizing;
 
 use super::reseal::Holding;
@@ -42,8 +43,8 @@ pub(crate) enum Command {
 
 /// Set a secret from standard input, sealed to the team's gateways
 ///
-/// A profile's injection says which requests get it. It goes only to the hosts and into the
-/// headers that are named here, whatever a profile says.
+/// A profile's injection says which requests get it. It goes only to the hosts and paths, and
+/// into the headers, that are named here, whatever a profile says.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Set {
     /// The name by which injections refer to it
@@ -51,6 +52,9 @@ pub(crate) struct Set {
     /// A host that may receive it
     #[arg(long = "host", value_name = "HOST", required = true)]
     hosts: Vec<HostPattern>,
+    /// Only this path of those hosts, and all below it. Other requests go without the secret
+    #[arg(long = "path", value_name = "PATH")]
+    paths: Vec<PathPattern>,
     /// A header that may carry it
     #[arg(long = "header", value_name = "HEADER", default_value = "authorization")]
     headers: Vec<HeaderName>,
@@ -108,7 +112,10 @@ impl Set {
             ));
         }
         let team = session.team();
+        let paths = BTreeSet::from_iter(self.paths);
+        let confined = self.hosts.iter().filter(|_| !paths.is_empty());
         let binding = Binding {
+            paths: confined.map(|host| (host.clone(), paths.clone())).collect(),
             name: self.name,
             profile: self
                 .profile
@@ -119,24 +126,35 @@ impl Set {
             ca: self.ca.as_deref().map(read_ca).transpose()?,
             environment: Default::default(),
         };
-        let what = format!("set secret {} for {}", binding.name, list(&binding.hosts));
-        let sealed = seal(&session, binding, &SecretValue::new(read("Value: ")?.to_string())?)?;
-        session.change(sealed, what).await
+        let what = format!("set secret {} for {}", binding.name, list(binding.destinations()));
+        let record = sign(&session, binding, &SecretValue::new(read("Value: ")?.to_string())?)?;
+        let change = session.send(Some(record)).await?;
+        session.report(change, what)
     }
 }
 
-pub(super) fn seal(
-    session: &Session<'_>,
-    binding: Binding,
-    value: &SecretValue,
-) -> Result<SetSecret> {
+/// Seals `value`, and signs the record that sets it.
+pub(super) fn sign(session: &Session<'_>, binding: Binding, value: &SecretValue) -> Result<Hash> {
     let sealed = session.device.seal(binding, value)?;
     if session.team().attestation == Attestation::Emulated {
         output::note(
             "Attestation is emulated: whoever controls a gateway's machine can read this secret.",
         );
     }
-    Ok(sealed)
+    // An older gateway ignores a personal secret that it cannot read, and would go on using the
+    // wider one that this replaces. So that one is removed first.
+    let Binding { name, profile, .. } = &sealed.binding;
+    let me = session.device.member()?.id;
+    let is_replaced = |old: &Secret| {
+        old.setter == me
+            && old.binding.name == *name
+            && old.binding.profile.is_none()
+            && old.binding.version() < sealed.binding.version()
+    };
+    if profile.is_none() && session.team().secrets.iter().any(is_replaced) {
+        session.sign(|_| Ok(Some(RemoveSecret { name: name.clone(), profile: None }.into())))?;
+    }
+    session.device.sign(|_| Ok(sealed.into()))
 }
 
 pub(super) fn read_ca(path: &Path) -> Result<Certificates> {
@@ -160,7 +178,7 @@ fn show(session: &Session<'_>) -> Result<()> {
     let mut secrets: Vec<&Secret> = team.secrets.iter().filter(visible).collect();
     secrets.sort_by_key(|secret| &secret.binding.name);
     let entries = secrets.into_iter().map(|secret| {
-        let Binding { name, profile, hosts, headers, ca, .. } = &secret.binding;
+        let Binding { name, profile, hosts, paths, headers, ca, .. } = &secret.binding;
         let profile = profile.and_then(|id| team.profiles.get(&id)).map(|profile| &profile.name);
         let (owner, holding) = (team.name_of(&secret.setter), Holding::of(&team, secret));
         let value = json!({
@@ -168,6 +186,7 @@ fn show(session: &Session<'_>) -> Result<()> {
             "owner": owner,
             "profile": profile,
             "hosts": hosts,
+            "paths": paths,
             "headers": headers,
             "ca": ca.as_ref().map(|ca| ca.fingerprint()),
             "time": output::timestamp(secret.time),
@@ -175,7 +194,10 @@ fn show(session: &Session<'_>) -> Result<()> {
         });
         let state = holding.advice().unwrap_or("sealed".into());
         let scope = profile.map_or(owner, |profile| format!("profile {profile}"));
-        (value, [name.to_string(), scope, list(hosts), list(headers), state])
+        (
+            value,
+            [name.to_string(), scope, list(secret.binding.destinations()), list(headers), state],
+        )
     });
     session.context.list(
         ["NAME", "FOR", "HOSTS", "HEADERS", "STATE"],

@@ -140,7 +140,8 @@ fn warnings(session: &Session<'_>) -> Vec<String> {
         )
     });
     let others = stranded.into_iter().chain(damaged).chain(session.login_warning()).collect();
-    [session.collateral_warnings(), session.secret_warnings(), others].concat()
+    [session.collateral_warnings(), session.secret_warnings(), session.connect_warnings(), others]
+        .concat()
 }
 
 pub(super) fn attestation(team: &Team) -> &'static str {

@@ -1,4 +1,4 @@
-//! A response on its way in, with every injected value masked.
+//! A response on its way in, with the secrets of its host masked.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,67 +6,109 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::response::Parts;
-use http::{Response, StatusCode, Version};
+use http::{Request, Response, StatusCode, Version};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Body as _, Frame, Incoming};
 use hyper::ext::ReasonPhrase;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
-use umbra_rules::{Mask, Masker};
+use umbra_rules::{Mask, Masker, Scheme};
 
 use crate::canonical::{self, tokens};
 use crate::decompress::{Decompressor, Unreadable};
 use crate::failure::Failure;
-use crate::grant::Grant;
+use crate::grant::{Grant, Watch};
+use crate::issued::{BodyReader, Issuing};
 use crate::logbook::Exchange;
+use crate::range::{self, Trim, Widened};
 use crate::{Body, grpc, whole};
 
 /// How long a response may be silent before the text that the masker holds back is let go.
 const PAUSE: Duration = Duration::from_millis(40);
 
-pub(crate) async fn pass_on(
-    response: Response<Incoming>,
-    mask: Option<Arc<Mask>>,
-    grant: &Grant,
-    exchange: Arc<Exchange>,
-) -> Result<Response<Body>, Failure> {
-    let (mut head, source) = response.into_parts();
-    let decompressor = if source.is_end_stream() {
-        None
-    } else {
-        decompressor(&mut head.headers, mask.is_some())?
-    };
-    canonical::strip_hop_by_hop(&mut head.headers);
-    if head.status == StatusCode::SWITCHING_PROTOCOLS {
-        canonical::mark_upgrade(&mut head.headers);
-    }
-    mask.iter().for_each(|mask| mask_head(mask, &mut head));
-    head.version = Version::HTTP_11;
-    exchange.update(|outcome| outcome.status = Some(head.status.as_u16()));
-    if source.is_end_stream() {
-        return Ok(Response::from_parts(head, whole(Bytes::new())));
-    }
-    let is_grpc = tokens(&head.headers, &header::CONTENT_TYPE)
-        .any(|kind| kind.starts_with("application/grpc"));
-    let download = Download {
-        _memory: grant.share.reserve(decompressor.as_ref().map_or(0, Decompressor::memory)).await?,
-        source: Some(source),
-        decompressor,
-        masker: mask.clone().map(Masker::new),
-        mask,
-        relented: false,
-        grpc: is_grpc.then(grpc::Framing::default),
-        trailers: None,
-    };
-    let frames =
-        futures::stream::try_unfold((download, exchange), |(mut download, exchange)| async move {
-            let Some(frame) = exchange.unless_cut(download.next()).await? else { return Ok(None) };
-            exchange.update(|outcome| {
-                outcome.bytes_in += frame.data_ref().map_or(0, Bytes::len) as u64
-            });
-            Ok(Some((frame, (download, exchange))))
+/// What will be done with a response. For most hosts that is nothing.
+pub(crate) struct Plan {
+    /// Set if the response is masked.
+    range: Option<Widened>,
+    /// Set if the host has an injection.
+    issuing: Option<Issuing>,
+}
+
+impl Plan {
+    /// Makes the plan, and has `request` ask for a response that can be masked.
+    pub(crate) fn new(grant: &Grant, watch: &Watch, request: &mut Request<Body>) -> Self {
+        let range = watch.mask().map(|mask| {
+            let method = request.method().clone();
+            let headers = request.headers_mut();
+            headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+            headers.remove("grpc-accept-encoding");
+            Widened::request(&method, headers, mask.reach() as u64)
         });
-    Ok(Response::from_parts(head, StreamBody::new(frames).boxed_unsync()))
+        Self { range, issuing: Issuing::of(grant, watch, request) }
+    }
+
+    pub(crate) async fn pass_on(
+        self,
+        response: Response<Incoming>,
+        exchange: Arc<Exchange>,
+    ) -> Result<Response<Body>, Failure> {
+        let (mut head, source) = response.into_parts();
+        let mask = exchange.watch.mask();
+        let decompressor = match source.is_end_stream() {
+            true => None,
+            false => decompressor(&mut head.headers, mask.is_some())?,
+        };
+        canonical::strip_hop_by_hop(&mut head.headers);
+        if head.status == StatusCode::SWITCHING_PROTOCOLS {
+            canonical::mark_upgrade(&mut head.headers);
+        }
+        let trim = self.range.map(|range| range.response(&mut head)).transpose()?.flatten();
+        if trim.is_some() && decompressor.is_some() {
+            return Err(range::unmaskable());
+        }
+        let issued = self.issuing.and_then(|issuing| issuing.read_head(&head));
+        mask.iter().for_each(|mask| mask_head(mask, &mut head));
+        head.version = Version::HTTP_11;
+        exchange.update(|outcome| outcome.status = Some(head.status.as_u16()));
+        if source.is_end_stream() {
+            return Ok(Response::from_parts(head, whole(Bytes::new())));
+        }
+        let is_grpc = tokens(&head.headers, &header::CONTENT_TYPE)
+            .any(|kind| kind.starts_with("application/grpc"));
+        let memory = decompressor.as_ref().map_or(0, Decompressor::memory);
+        let download = Download {
+            _memory: exchange.watch.share().reserve(memory).await?,
+            source: Some(source),
+            decompressor,
+            issued,
+            may_relent: mask.is_some() && is_authentic(&exchange.watch),
+            masker: mask.map(Masker::new),
+            relented: false,
+            trim,
+            grpc: is_grpc.then(grpc::Framing::default),
+            trailers: None,
+        };
+        let frames = futures::stream::try_unfold(
+            (download, exchange),
+            |(mut download, exchange)| async move {
+                let next = exchange.unless_cut(download.next(&exchange.watch)).await?;
+                let Some(frame) = next else { return Ok(None) };
+                exchange.update(|outcome| {
+                    outcome.bytes_in += frame.data_ref().map_or(0, Bytes::len) as u64
+                });
+                Ok(Some((frame, (download, exchange))))
+            },
+        );
+        Ok(Response::from_parts(head, StreamBody::new(frames).boxed_unsync()))
+    }
+}
+
+/// Whether the origin is known to be the host that a secret was set for. One that an admin or the
+/// network has put in its place could send guesses at the secret, to see which are held back.
+fn is_authentic(watch: &Watch) -> bool {
+    let has_own_ca = watch.permit.private_host().is_some_and(|private| private.ca.is_some());
+    let is_https = watch.permit.target().endpoint.scheme == Scheme::Https;
+    !watch.credentials.is_empty() || (is_https && !has_own_ca)
 }
 
 /// What must be undone: any transfer coding, and the content's own if it has to be masked.
@@ -90,7 +132,7 @@ fn decompressor(headers: &mut HeaderMap, masked: bool) -> Result<Option<Decompre
 }
 
 fn unreadable(why: Unreadable) -> Failure {
-    Failure::origin(format!("the response cannot be checked for the injected secret: {why}"))
+    Failure::origin(format!("the response cannot be checked for secrets: {why}"))
 }
 
 fn mask_head(mask: &Mask, head: &mut Parts) {
@@ -121,50 +163,63 @@ struct Download {
     /// `None` once it has ended.
     source: Option<Incoming>,
     decompressor: Option<Decompressor>,
+    issued: Option<BodyReader>,
     masker: Option<Masker>,
-    mask: Option<Arc<Mask>>,
+    /// Whether the masker gives up what it holds when the response pauses.
+    may_relent: bool,
     /// Whether the masker has given up all that it can during the present pause.
     relented: bool,
+    trim: Option<Trim>,
     grpc: Option<grpc::Framing>,
     trailers: Option<HeaderMap>,
     _memory: OwnedSemaphorePermit,
 }
 
 impl Download {
-    async fn next(&mut self) -> Result<Option<Frame<Bytes>>, Failure> {
-        loop {
-            let may_relent = !self.relented && self.masker.as_ref().is_some_and(Masker::is_holding);
-            let next = match may_relent {
-                true => timeout(PAUSE, self.next_plain()).await.ok(),
-                false => Some(self.next_plain().await),
-            };
-            self.relented = next.is_none();
-            let data = match (next.transpose()?, &mut self.masker) {
-                (Some(None), _) => break,
-                (Some(Some(plain)), None) => plain,
-                (Some(Some(plain)), Some(masker)) => {
-                    let is_last = self.decompressor.is_none()
-                        && self.source.as_ref().is_some_and(Incoming::is_end_stream);
-                    let ends_message = is_last
-                        || self.grpc.as_mut().is_some_and(|framing| framing.ends_a_message(&plain));
-                    let masked = masker.push(&plain).map_or(plain, Bytes::from);
-                    if ends_message {
-                        [&masked[..], &masker.finish()].concat().into()
-                    } else {
-                        masked
-                    }
-                }
-                (None, masker) => masker.as_mut().map(Masker::relent).unwrap_or_default().into(),
-            };
+    async fn next(&mut self, watch: &Watch) -> Result<Option<Frame<Bytes>>, Failure> {
+        while let Some(mut data) = self.next_masked(watch).await? {
+            if let Some(trim) = &mut self.trim {
+                data = trim.apply(data);
+            }
             if !data.is_empty() {
                 return Ok(Some(Frame::data(data)));
             }
         }
-        let rest =
-            self.masker.take().map(|mut masker| masker.finish()).filter(|rest| !rest.is_empty());
-        Ok(rest
-            .map(|rest| Frame::data(rest.into()))
-            .or_else(|| self.trailers.take().map(Frame::trailers)))
+        if let (Some(mask), Some(trailers)) = (watch.mask(), &mut self.trailers) {
+            mask_fields(&mask, trailers);
+        }
+        Ok(self.trailers.take().map(Frame::trailers))
+    }
+
+    /// The next piece of the body, which may be empty, or `None` at its end.
+    async fn next_masked(&mut self, watch: &Watch) -> Result<Option<Bytes>, Failure> {
+        let is_holding = self.masker.as_ref().is_some_and(Masker::is_holding);
+        let next = match is_holding && self.may_relent && !self.relented {
+            true => timeout(PAUSE, self.next_plain()).await.ok(),
+            false => Some(self.next_plain().await),
+        };
+        self.relented = next.is_none();
+        if let (Some(masker), Some(mask)) = (&mut self.masker, watch.mask()) {
+            masker.widen(mask);
+        }
+        let Some(next) = next else { return Ok(self.masker.as_mut().map(|it| it.relent().into())) };
+        let Some(plain) = next? else {
+            self.issued.take().into_iter().for_each(BodyReader::finish);
+            return Ok(self.masker.take().map(|mut masker| masker.finish().into()));
+        };
+        let is_last = self.decompressor.is_none()
+            && self.source.as_ref().is_some_and(Incoming::is_end_stream);
+        self.issued.iter_mut().for_each(|issued| issued.push(&plain));
+        self.issued.take_if(|_| is_last).into_iter().for_each(BodyReader::finish);
+        let Some(masker) = &mut self.masker else { return Ok(Some(plain)) };
+        let ends_message =
+            is_last || self.grpc.as_mut().is_some_and(|framing| framing.ends_a_message(&plain));
+        let masked = masker.push(&plain).map_or(plain, Bytes::from);
+        Ok(Some(if ends_message {
+            [&masked[..], &masker.finish()].concat().into()
+        } else {
+            masked
+        }))
     }
 
     async fn next_plain(&mut self) -> Result<Option<Bytes>, Failure> {
@@ -185,9 +240,6 @@ impl Download {
                 (end, decompressor) => {
                     decompressor.iter().try_for_each(Decompressor::finish).map_err(unreadable)?;
                     self.trailers = end.and_then(|frame| frame.err()?.into_trailers().ok());
-                    if let (Some(mask), Some(trailers)) = (&self.mask, &mut self.trailers) {
-                        mask_fields(mask, trailers);
-                    }
                     self.source = None;
                 }
             }

@@ -135,9 +135,10 @@ pub(crate) fn advice(refusal: &Refusal, subject: &Subject) -> String {
              will be refused too: rewind to before it, or start a new conversation. If it is no secret:\n{}",
             outside(&[format!("{edit}    # change secret_patterns or builtin_secret_patterns")])
         ),
-        (Reason::InjectionUnfulfilled, _) => {
+        (Reason::InjectionUnfulfilled, Some(_)) => {
             "The command above is for a person, outside the sandbox.".into()
         }
+        (Reason::InjectionUnfulfilled, None) => "A new request is judged by the new secret.".into(),
         (Reason::InjectionConflict, _) => {
             outside(&[format!("umbra cvm detach {cvm} --profile {name}")])
         }

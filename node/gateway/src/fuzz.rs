@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{HeaderMap, Request, Response};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri, header};
 use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -12,11 +12,14 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::io::AsyncRead;
-use umbra_rules::{Refusal, Scanner, Target};
+use umbra_rules::{Policy, Refusal, Scanner, Target};
 
 use crate::decompress::Decompressor;
 use crate::framing::{Findings, Tap};
 use crate::inspect::Inspector;
+use crate::issued::{Issued, Issuing};
+use crate::presented::Presented;
+use crate::range::Widened;
 pub use crate::websocket::fuzz::websocket_frames;
 use crate::{canonical, grpc};
 
@@ -64,13 +67,54 @@ pub async fn decompress(codings: &str, chunks: &[&[u8]], limit: usize) -> Option
     decompressor.finish().ok().map(|()| plain)
 }
 
+/// The `Content-Range` and the body that a sandbox gets for `range`, when the origin answers so.
+pub fn trim(
+    range: HeaderValue,
+    content_range: HeaderValue,
+    margin: u64,
+    chunks: &[&[u8]],
+) -> Option<(HeaderValue, Vec<u8>)> {
+    let mut headers = HeaderMap::from_iter([(header::RANGE, range)]);
+    let widened = Widened::request(&Method::GET, &mut headers, margin);
+    let response = Response::builder().status(206).header(header::CONTENT_RANGE, content_range);
+    let (mut head, ()) = response.body(()).ok()?.into_parts();
+    let mut trim = widened.response(&mut head).ok()??;
+    let body = chunks.iter().flat_map(|chunk| trim.apply(Bytes::copy_from_slice(chunk))).collect();
+    Some((head.headers.remove(header::CONTENT_RANGE)?, body))
+}
+
+/// What is left of a request that has `credential` as its authorization, cookies and query, once a
+/// login at its host has been answered with `set_cookie` and `chunks`.
+pub fn credentials(
+    policy: &Policy,
+    set_cookie: &[u8],
+    chunks: &[&[u8]],
+    credential: &str,
+) -> Option<(Uri, HeaderMap)> {
+    let host = "a.test".parse().ok()?;
+    let issued = Arc::new(Issued::default());
+    let mut login = Request::post("/login").body(crate::whole("")).ok()?;
+    let mut issuing = Issuing::new(issued.clone(), &host, &[], &login);
+    issuing.expect_tokens(&mut login, true);
+    let answer = Response::builder().header(header::SET_COOKIE, set_cookie).body(()).ok()?;
+    let mut reader = issuing.read_head(&answer.into_parts().0)?;
+    chunks.iter().for_each(|chunk| reader.push(chunk));
+    reader.finish();
+    let request = Request::get(format!("/?{}", credential.replace(' ', "+")))
+        .header(header::AUTHORIZATION, credential)
+        .header(header::COOKIE, credential);
+    let (mut head, ()) = request.body(()).ok()?.into_parts();
+    Presented { policy, issued: &issued, host: &host }.drop_foreign(&mut head);
+    Some((head.uri, head.headers))
+}
+
 /// Scans a body in every form that `headers` give it.
 pub async fn inspect(
     scanner: &Scanner,
     headers: &HeaderMap,
     chunks: &[&[u8]],
 ) -> Result<(), Refusal> {
-    let mut inspector = Inspector::new(scanner, headers, false)?;
+    let mut inspector = Inspector::new(scanner, headers, false, None)?;
     for chunk in chunks {
         let _ = inspector.push(Bytes::copy_from_slice(chunk)).await?;
     }

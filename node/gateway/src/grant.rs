@@ -9,14 +9,19 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use umbra_ledger::audit::Event;
 use umbra_ledger::{CvmId, MemberId, OpeningKey, Team, Time};
-use umbra_rules::{Id, Name, Permit, Policy, Reason, Refusal};
+use umbra_rules::{
+    Endpoint, Host, Id, Injection, Mask, Name, Permit, Policy, Reason, Refusal, Scheme,
+};
 use umbra_store::AuditLog;
 use umbra_store::{Freshness, Replica};
 
 use crate::budget::Budget;
 use crate::failure::Failure;
-use crate::inject::Credentials;
+use crate::inject::{Credentials, Found};
+use crate::issued::Issued;
 use crate::load::{self, Burden, Load};
+use crate::masks::Masks;
+use crate::presented::Presented;
 use crate::{Gateway, decompress};
 
 /// How much memory one CVM's held bodies, messages and decompressors may take. More must wait.
@@ -47,12 +52,18 @@ pub(crate) struct Share {
     /// Held while the log is read for it.
     pub(crate) asking: Arc<tokio::sync::Mutex<()>>,
     pub(crate) load: Load,
+    pub(crate) issued: Arc<Issued>,
 }
 
 impl Default for Share {
     fn default() -> Self {
-        let (scanning, asking, load) = Default::default();
-        Self { memory: Arc::new(Semaphore::new(MEMORY)), scanning, asking, load }
+        Self {
+            memory: Arc::new(Semaphore::new(MEMORY)),
+            scanning: Default::default(),
+            asking: Arc::default(),
+            load: Load::default(),
+            issued: Arc::default(),
+        }
     }
 }
 
@@ -68,9 +79,15 @@ pub(crate) struct Grant {
     pub(crate) share: Arc<Share>,
     /// By the injections that call for them.
     credentials: Mutex<HashMap<Injections, Arc<Credentials>>>,
+    masks: Masks,
 }
 
 impl Grant {
+    /// The judge of the credentials that the CVM itself sends to `host`.
+    pub(crate) fn presented_to<'a>(&'a self, host: &'a Host) -> Presented<'a> {
+        Presented { policy: &self.policy, issued: &self.share.issued, host }
+    }
+
     /// An event in the name of the CVM's owner.
     pub(crate) fn event(&self, action: &str, target: String, detail: String) -> Event {
         Event {
@@ -171,6 +188,7 @@ impl Grants {
                 .min(),
             share: slot.share.clone(),
             credentials: Mutex::default(),
+            masks: Masks::new(&team, &record.owner),
             team,
         };
         Ok(cached.insert(Arc::new(grant)).clone())
@@ -197,10 +215,10 @@ impl Grants {
         &self,
         grant: &Grant,
         permit: &Permit,
+        applies: impl Fn(&Name, &Injection) -> bool,
     ) -> Result<Arc<Credentials>, Refusal> {
-        let secrets = Credentials::find(&grant.team, &grant.owner, permit)?;
-        let injections =
-            permit.injections().iter().map(|(profile, it)| (profile.clone(), it.id.clone()));
+        let secrets = Credentials::find(&grant.team, &grant.owner, permit, applies)?;
+        let injections = secrets.iter().map(Found::id);
         let mut opened = grant.credentials.lock();
         match opened.entry(injections.collect()) {
             std::collections::hash_map::Entry::Occupied(known) => Ok(known.get().clone()),
@@ -208,6 +226,12 @@ impl Grants {
                 .insert(Arc::new(Credentials::open(&self.key, grant, permit, &secrets)?))
                 .clone()),
         }
+    }
+
+    /// What is hidden in the responses from `endpoint`, if it is at one of a secret's hosts.
+    fn mask(&self, grant: &Grant, endpoint: &Endpoint) -> Option<Arc<Mask>> {
+        let is_read = endpoint.scheme != Scheme::Tcp;
+        is_read.then(|| grant.masks.get(&self.key, grant, &endpoint.host))?
     }
 }
 
@@ -244,17 +268,36 @@ pub(crate) struct Watch {
     gateway: Arc<Gateway>,
     grant: Arc<Grant>,
     pub(crate) permit: Arc<Permit>,
+    pub(crate) credentials: Arc<Credentials>,
+    /// It grows if a secret is set while the response is under way.
+    mask: Option<Mutex<Arc<Mask>>>,
     _response: Burden,
 }
 
 impl Gateway {
-    pub(crate) fn watch(self: &Arc<Self>, grant: &Arc<Grant>, permit: &Arc<Permit>) -> Watch {
-        let _response = grant.share.load.add(load::RESPONSE);
-        Watch { gateway: self.clone(), grant: grant.clone(), permit: permit.clone(), _response }
+    pub(crate) fn watch(
+        self: &Arc<Self>,
+        grant: &Arc<Grant>,
+        permit: &Arc<Permit>,
+        credentials: &Arc<Credentials>,
+    ) -> Watch {
+        Watch {
+            gateway: self.clone(),
+            grant: grant.clone(),
+            permit: permit.clone(),
+            credentials: credentials.clone(),
+            mask: self.grants.mask(grant, &permit.target().endpoint).map(Mutex::new),
+            _response: grant.share.load.add(load::RESPONSE),
+        }
     }
 }
 
 impl Watch {
+    /// What is hidden in the response from now on.
+    pub(crate) fn mask(&self) -> Option<Arc<Mask>> {
+        self.mask.as_ref().map(|mask| mask.lock().clone())
+    }
+
     pub(crate) fn share(&self) -> &Share {
         &self.grant.share
     }
@@ -289,7 +332,7 @@ impl Watch {
     fn recheck(&self) -> Result<Arc<Grant>, Refusal> {
         let grant = self.grant()?;
         grant.policy.decide(self.permit.target())?;
-        Credentials::find(&grant.team, &grant.owner, &self.permit)?;
+        self.recheck_secrets(&grant)?;
         match self.permit.survives(&grant.policy) {
             true => Ok(grant),
             false => Err(Refusal::new(
@@ -297,6 +340,30 @@ impl Watch {
                 "the rules that allowed it have changed",
             )),
         }
+    }
+
+    fn recheck_secrets(&self, grant: &Grant) -> Result<(), Refusal> {
+        let changed = |what| Err(Refusal::new(Reason::InjectionUnfulfilled, what));
+        let used = &self.credentials.injections;
+        let was_used = |profile: &Name, injection: &Injection| {
+            used.iter().any(|(name, id)| name == profile && *id == injection.id)
+        };
+        if Credentials::find(&grant.team, &grant.owner, &self.permit, was_used)?.len() < used.len()
+        {
+            return changed("its secret is no longer set for this request");
+        }
+        let endpoint = &self.permit.target().endpoint;
+        match (&self.mask, self.gateway.grants.mask(grant, endpoint)) {
+            (_, None) => {}
+            (None, Some(_)) => return changed("its host has been given a secret since it began"),
+            (Some(mask), Some(current)) => {
+                let mut mask = mask.lock();
+                if let Some(wider) = mask.widened_by(&current) {
+                    *mask = Arc::new(wider);
+                }
+            }
+        }
+        Ok(())
     }
 }
 

@@ -1,89 +1,105 @@
 //! Opening secrets, and putting them into the requests that they were set for.
 
-use std::sync::Arc;
-
-use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use http::header::{HeaderMap, HeaderName, HeaderValue};
 use umbra_ledger::{MemberId, OpeningKey, Secret, Team};
 use umbra_rules::{
-    Certificates, Id, Injection, Mask, Name, Permit, Reason, Refusal, RuleRef, SecretSource,
+    Certificates, HostPattern, Id, Injection, Name, Permit, Reason, Refusal, RuleRef, SecretSource,
 };
 
 use crate::grant::Grant;
 use crate::origin::Trust;
 
 /// The headers that one request is given. Most requests are given none.
+#[derive(Default)]
 pub(crate) struct Credentials {
     headers: Vec<(HeaderName, HeaderValue)>,
+    /// The injections that call for them.
+    pub(crate) injections: Vec<(Name, Id)>,
     pub(crate) names: Vec<Id>,
+    /// All the hosts that the secrets were set for.
+    pub(crate) hosts: Vec<HostPattern>,
     /// For each secret, the CA that its setter pinned.
     pins: Vec<Option<Certificates>>,
-    mask: Option<Arc<Mask>>,
+}
+
+/// An injection that a request gets, and the sealed secret for it.
+pub(crate) struct Found<'a> {
+    profile: &'a Name,
+    injection: &'a Injection,
+    pub(crate) secret: &'a Secret,
+}
+
+impl Found<'_> {
+    pub(crate) fn id(&self) -> (Name, Id) {
+        (self.profile.clone(), self.injection.id.clone())
+    }
 }
 
 impl Credentials {
-    /// The sealed secret for each injection, or `None` where it is skipped. What a profile asks for
-    /// is never enough: the secret's setter must have named this host and this header.
+    /// The secrets for those of the permit's injections that `applies` chooses. What a profile asks
+    /// for is never enough: the secret's setter must have named this host, path and header.
     pub(crate) fn find<'a>(
         team: &'a Team,
         owner: &MemberId,
-        permit: &Permit,
-    ) -> Result<Vec<Option<&'a Secret>>, Refusal> {
-        let host = &permit.target().endpoint.host;
-        let find = |wanted @ (profile, injection): &(Name, Injection)| {
-            let refuse = |why: &str| Err(unfulfilled((team, owner), permit, wanted, why));
-            match team.secret(&injection.value_from, profile, owner) {
-                None => refuse("is not set"),
-                Some(it) if !it.binding.hosts.iter().any(|named| named.matches(host)) => {
-                    refuse("was not set for this host")
-                }
-                Some(it) if !it.binding.headers.contains(&injection.header) => {
-                    if injection.optional {
-                        Ok(None)
-                    } else {
-                        refuse("was not set for that header")
-                    }
-                }
-                secret => Ok(secret),
+        permit: &'a Permit,
+        applies: impl Fn(&Name, &Injection) -> bool,
+    ) -> Result<Vec<Found<'a>>, Refusal> {
+        let target = permit.target();
+        let mut found = Vec::new();
+        for (profile, injection) in permit.injections() {
+            if !applies(profile, injection) {
+                continue;
             }
-        };
-        permit.injections().iter().map(find).collect()
+            let refuse = |why| Err(unfulfilled(team, owner, permit, profile, injection, why));
+            let Some(secret) = team.secret(&injection.value_from, profile, owner) else {
+                return refuse("is not set");
+            };
+            let binding = &secret.binding;
+            if !binding.hosts.iter().any(|named| named.matches(&target.endpoint.host)) {
+                return refuse("was not set for this host");
+            }
+            // Elsewhere on the host, a request goes as anybody's would.
+            if !binding.covers_path(target) {
+                continue;
+            }
+            if binding.headers.contains(&injection.header) {
+                found.push(Found { profile, injection, secret });
+            } else if !injection.optional {
+                return refuse("was not set for that header");
+            }
+        }
+        Ok(found)
     }
 
     pub(crate) fn open(
         key: &OpeningKey,
         grant: &Grant,
         permit: &Permit,
-        secrets: &[Option<&Secret>],
+        found: &[Found<'_>],
     ) -> Result<Self, Refusal> {
-        let (mut headers, mut values) = (Vec::new(), Vec::new());
-        for (wanted @ (_, injection), secret) in permit.injections().iter().zip(secrets) {
-            let Some(secret) = secret else { continue };
-            let refuse = |why: String| {
-                unfulfilled(
-                    (&grant.team, &grant.owner),
-                    permit,
-                    wanted,
-                    &format!("cannot be used: {why}"),
-                )
+        let mut credentials = Self::default();
+        for found @ Found { profile, injection, secret } in found {
+            let refuse = |why: &dyn std::error::Error| {
+                let why = format!("cannot be used: {why}");
+                unfulfilled(&grant.team, &grant.owner, permit, profile, injection, &why)
             };
-            let value =
-                key.open(&grant.team.id, secret).map_err(|error| refuse(error.to_string()))?;
-            let name = HeaderName::try_from(injection.header.as_str())
-                .map_err(|error| refuse(error.to_string()))?;
+            let value = key.open(&grant.team.id, secret).map_err(|why| refuse(&why))?;
+            let name =
+                HeaderName::try_from(injection.header.as_str()).map_err(|why| refuse(&why))?;
             let filled = HeaderValue::from_bytes(injection.fill(&value).trim().as_bytes());
-            let mut filled = filled.map_err(|error| refuse(error.to_string()))?;
+            let mut filled = filled.map_err(|why| refuse(&why))?;
             filled.set_sensitive(true);
-            headers.push((name, filled));
-            values.push((injection, value));
+            credentials.headers.push((name, filled));
+            credentials.injections.push(found.id());
+            credentials.names.push(secret.binding.name.clone());
+            credentials.hosts.extend(secret.binding.hosts.iter().cloned());
+            credentials.pins.push(secret.binding.ca.clone());
         }
-        let mask = (!values.is_empty())
-            .then(|| Mask::new(values.iter().map(|(injection, value)| (*injection, value))));
-        Ok(Self {
-            mask: mask.map(Arc::new),
-            names: secrets.iter().flatten().map(|secret| secret.binding.name.clone()).collect(),
-            pins: secrets.iter().flatten().map(|secret| secret.binding.ca.clone()).collect(),
-            headers,
-        })
+        Ok(credentials)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.headers.is_empty()
     }
 
     /// Who must vouch for the origin. A profile's CA does not count where a secret is at stake,
@@ -99,22 +115,15 @@ impl Credentials {
         for (name, value) in &self.headers {
             headers.insert(name, value.clone());
         }
-        if self.mask.is_some() {
-            // The response has to be read to be masked.
-            headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-            headers.remove("grpc-accept-encoding");
-        }
-    }
-
-    pub(crate) fn mask(&self) -> Option<Arc<Mask>> {
-        self.mask.clone()
     }
 }
 
 fn unfulfilled(
-    (team, owner): (&Team, &MemberId),
+    team: &Team,
+    owner: &MemberId,
     permit: &Permit,
-    (profile, injection): &(Name, Injection),
+    profile: &Name,
+    injection: &Injection,
     why: &str,
 ) -> Refusal {
     let Injection { value_from, header, id, .. } = injection;

@@ -5,7 +5,8 @@ use encoding_rs::{Decoder, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use http::header::{self, HeaderMap, HeaderName};
 use http::request::Parts;
 use umbra_rules::{
-    MAX_JUDGED_BODY, Progress, Reason, Refusal, RuleRef, Scanner, StreamScan, Target,
+    MAX_JUDGED_BODY, Progress, ProviderCheck, ProviderLimits, Reason, Refusal, RuleRef, Scanner,
+    StreamScan, Target,
 };
 
 use crate::canonical::tokens;
@@ -51,6 +52,7 @@ pub(crate) struct Inspector {
     grpc: Option<GrpcMessages>,
     plain: StreamScan,
     charsets: Vec<(Decoder, StreamScan)>,
+    provider: Option<ProviderCheck>,
     /// The decompressed body, while it is wanted and small enough.
     content: Option<Vec<u8>>,
     progress: Progress,
@@ -62,6 +64,7 @@ impl Inspector {
         scanner: &Scanner,
         headers: &HeaderMap,
         keep_content: bool,
+        provider: Option<&ProviderLimits>,
     ) -> Result<Self, Refusal> {
         let decompressor = Decompressor::new(tokens(headers, &header::CONTENT_ENCODING))?;
         let grpc = Decompressor::new(tokens(headers, &HeaderName::from_static("grpc-encoding")))?;
@@ -73,6 +76,7 @@ impl Inspector {
             grpc: grpc.map(|decompressor| GrpcMessages::new(decompressor, scanner.stream())),
             plain: scanner.stream(),
             charsets: charsets(headers)?.into_iter().map(decoder).collect(),
+            provider: provider.map(|limits| provider_check(limits, headers)).transpose()?,
             content: keep_content.then(Vec::new),
             progress: Progress::Clean,
             inner_progress: Progress::Clean,
@@ -131,6 +135,7 @@ impl Inspector {
             let _ = decoder.decode_to_string(&plain, &mut text, false);
             progress = progress.max(scan.push(text.as_bytes())?);
         }
+        self.provider.iter_mut().try_for_each(|provider| provider.push(&plain))?;
         if let Some(grpc) = &mut self.grpc {
             progress = progress.max(grpc.push(plain).await?);
         }
@@ -140,7 +145,8 @@ impl Inspector {
 
     pub(crate) fn finish(&mut self) -> Result<(), Refusal> {
         self.packed.iter().try_for_each(|(decompressor, _)| decompressor.finish())?;
-        self.scans().try_for_each(StreamScan::finish)
+        self.scans().try_for_each(StreamScan::finish)?;
+        self.provider.iter().try_for_each(ProviderCheck::finish)
     }
 
     pub(crate) fn noted(&mut self) -> Vec<RuleRef> {
@@ -153,6 +159,17 @@ impl Inspector {
             .chain(self.charsets.iter_mut().map(|(_, scan)| scan))
             .chain([&mut self.plain])
     }
+}
+
+/// The check must read the same JSON as the provider does, whichever headers that one heeds. Unlike
+/// gzip and zstd, the other codings can spell a text that is JSON both packed and unpacked.
+fn provider_check(limits: &ProviderLimits, headers: &HeaderMap) -> Result<ProviderCheck, Refusal> {
+    let mut codings = tokens(headers, &header::CONTENT_ENCODING);
+    if codings.any(|coding| coding == "br" || coding == "deflate") || !charsets(headers)?.is_empty()
+    {
+        return Err(limits.unreadable("it is not UTF-8, plain or under gzip or zstd"));
+    }
+    Ok(limits.check())
 }
 
 /// The declared charsets in which a key would not look like ASCII.

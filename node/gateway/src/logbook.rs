@@ -1,5 +1,6 @@
 //! One request's entries in the traffic log: its decision before it is forwarded, and its outcome.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -9,7 +10,9 @@ use http::{Request, StatusCode};
 use parking_lot::Mutex;
 use umbra_ledger::CvmId;
 use umbra_ledger::audit::{Decision, Entry, Outcome};
-use umbra_rules::{Endpoint, Id, Name, Permit, Refusal, RuleRef, Scheme, Target};
+use umbra_rules::{
+    Endpoint, Id, MAX_ATTRIBUTE_CHARS, Name, Permit, Refusal, RuleRef, Scheme, Target,
+};
 use umbra_store::AuditLog;
 
 use crate::Gateway;
@@ -145,15 +148,22 @@ impl Logbook {
         (self.rule, self.attributes) = (Some(permit.rule().clone()), permit.attributes().to_vec());
     }
 
+    /// Notes which headers and parameters have lost the sandbox's own credentials.
+    pub(crate) fn dropped(&mut self, names: &BTreeSet<String>) {
+        if let (false, Ok(attribute)) = (names.is_empty(), "dropped_credentials".parse()) {
+            let names = Vec::from_iter(names.iter().map(String::as_str)).join(",");
+            self.attributes.push((attribute, names.chars().take(MAX_ATTRIBUTE_CHARS).collect()));
+        }
+    }
+
     /// Writes the decision to allow. Only with the result can anything be forwarded.
     pub(crate) fn allow(
         &mut self,
-        credentials: &Credentials,
         noted: &[RuleRef],
         watch: Watch,
     ) -> Result<Arc<Exchange>, Failure> {
-        let of = self.decide(None, credentials.names.clone())?;
-        self.note_use(credentials);
+        let of = self.decide(None, watch.credentials.names.clone())?;
+        self.note_use(&watch.credentials);
         let outcome = Mutex::new(Outcome { of, noted: noted.to_vec(), ..Outcome::default() });
         let exchange = Exchange {
             log: self.log.clone(),

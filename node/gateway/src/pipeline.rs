@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use http::request::Parts;
 use http::{Request, Response, StatusCode};
 use hyper::body::Incoming;
 use hyper::rt::Executor;
@@ -57,16 +58,20 @@ impl Gateway {
         if canonical::expects_continue(&head) && !candidates.want_body() {
             // Reading the body tells the client to send it, so all other refusals come first.
             let permit = candidates.permit(None)?;
-            self.prepare(&grant, &permit, protocol).await?;
+            self.prepare(&grant, &permit, &head, protocol).await?;
         }
         upload.judge(&grant, &head, &scanner, &candidates).await?;
         let permit = Arc::new(candidates.permit(upload.content(&head))?);
         logbook.permitted_by(&permit);
-        let (credentials, route) = self.prepare(&grant, &permit, protocol).await?;
+        let (credentials, route) = self.prepare(&grant, &permit, &head, protocol).await?;
+        if permit.drops_credentials() {
+            logbook.dropped(&grant.presented_to(&target.endpoint.host).drop_foreign(&mut head));
+        }
 
-        let exchange = logbook.allow(&credentials, scanner.noted(), self.watch(&grant, &permit))?;
+        let exchange = logbook.allow(scanner.noted(), self.watch(&grant, &permit, &credentials))?;
         let upgrade = head.extensions.remove::<hyper::upgrade::OnUpgrade>();
         let mut request = canonical::outbound(head, &permit, protocol, upload.send(&exchange))?;
+        let download = download::Plan::new(&grant, &exchange.watch, &mut request);
         credentials.inject(request.headers_mut());
         let mut response = exchange.unless_cut(route.send(request)).await?;
 
@@ -74,13 +79,13 @@ impl Gateway {
         match upgrade.filter(|_| protocol == canonical::Protocol::WebSocket) {
             Some(sandbox) if switching => {
                 let origin = hyper::upgrade::on(&mut response);
-                let relay = websocket::relay(exchange.clone(), credentials.mask(), sandbox, origin);
+                let relay = websocket::relay(exchange.clone(), sandbox, origin);
                 grant.share.load.execute(Box::pin(relay));
             }
             _ if switching => return Err(Failure::origin("the origin switched protocols unasked")),
             _ => {}
         }
-        download::pass_on(response, credentials.mask(), &grant, exchange).await
+        download.pass_on(response, exchange).await
     }
 
     /// Finds the request's secrets and checks its address. Nothing reaches the origin yet.
@@ -88,9 +93,12 @@ impl Gateway {
         &self,
         grant: &Grant,
         permit: &Permit,
+        head: &Parts,
         protocol: canonical::Protocol,
     ) -> Result<(Arc<Credentials>, Arc<Route>), Failure> {
-        let credentials = self.grants.credentials(grant, permit)?;
+        let presented = grant.presented_to(&permit.target().endpoint.host);
+        let applies = |_: &_, injection: &_| presented.calls_for(injection, &head.headers);
+        let credentials = self.grants.credentials(grant, permit, applies)?;
         let route = self.origins.route(grant, permit, protocol, credentials.trust(permit)).await?;
         Ok((credentials, route))
     }

@@ -41,13 +41,13 @@ impl Gateway {
         logbook.permitted_by(&permit);
         let mut scanner = grant.policy.scanner(&target.endpoint.host);
         scanner.scan_head("host name", target.endpoint.to_string().as_bytes())?;
-        let credentials = self.grants.credentials(&grant, &permit)?;
+        let credentials = self.grants.credentials(&grant, &permit, |_, _| false)?;
         let route = self
             .origins
             .route(&grant, &permit, Protocol::Negotiated, credentials.trust(&permit))
             .await?;
 
-        let exchange = logbook.allow(&credentials, scanner.noted(), self.watch(&grant, &permit))?;
+        let exchange = logbook.allow(scanner.noted(), self.watch(&grant, &permit, &credentials))?;
         let (from_origin, to_origin) =
             tokio::io::split(exchange.unless_cut(route.connect()).await?);
         let (from_sandbox, to_sandbox) = tokio::io::split(sandbox);

@@ -67,8 +67,9 @@ impl Upload {
             None => rules.need_body().then_some(MAX_JUDGED_BODY),
         };
         let keep_content = rules.want_body() && to_hold.is_some();
-        if scanner.reads_bodies() || keep_content {
-            self.inspector = Some(Inspector::new(scanner, &head.headers, keep_content)?);
+        let provider = rules.provider_limits();
+        if scanner.reads_bodies() || keep_content || provider.is_some() {
+            self.inspector = Some(Inspector::new(scanner, &head.headers, keep_content, provider)?);
         }
         self.scanner = Some(scanner.clone());
         let memory = self.inspector.as_ref().map_or(0, Inspector::memory) + to_hold.unwrap_or(0);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Variable};
+use umbra_rules::{Certificates, HeaderName, HostPattern, Id, PathPattern, Target, Variable};
 
 use crate::ProfileId;
 
@@ -23,11 +23,34 @@ pub struct Binding {
     pub ca: Option<Certificates>,
     /// Placeholders and settings that a sandbox gets while its policy injects the secret.
     pub environment: BTreeMap<Variable, String>,
+    /// For each of its hosts, the only paths that it goes to, each with all that is below it.
+    /// If this is empty, it goes to every path.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub paths: BTreeMap<HostPattern, BTreeSet<PathPattern>>,
 }
 
 impl Binding {
+    /// Whether the request's path is one that the secret may go to.
+    pub fn covers_path(&self, target: &Target) -> bool {
+        let Some((_, path)) = &target.request else { return false };
+        let on_host = self.paths.iter().filter(|(host, _)| host.matches(&target.endpoint.host));
+        self.paths.is_empty() || on_host.flat_map(|(_, paths)| paths).any(|it| it.covers(path))
+    }
+
+    /// Each of its hosts, with each of its paths there if it is confined to some.
+    pub fn destinations(&self) -> Vec<String> {
+        let confined = self
+            .paths
+            .iter()
+            .flat_map(|(host, paths)| paths.iter().map(move |path| format!("{host}{path}")));
+        match self.paths.is_empty() {
+            true => self.hosts.iter().map(ToString::to_string).collect(),
+            false => confined.collect(),
+        }
+    }
+
     /// The first version of the formats that knows every field that it uses.
-    pub(crate) fn version(&self) -> u8 {
-        1
+    pub fn version(&self) -> u8 {
+        if self.paths.is_empty() { 1 } else { 2 }
     }
 }

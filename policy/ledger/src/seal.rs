@@ -60,7 +60,7 @@ pub enum SealError {
     BadKey,
     #[error("it was not sealed to this gateway")]
     NotForThisKey,
-    #[error("its seal does not fit its owner, name, hosts, headers and CA")]
+    #[error("its seal does not fit its owner, name, hosts, paths, headers and CA")]
     Broken,
 }
 
@@ -207,6 +207,7 @@ mod tests {
             headers: ["authorization".parse().unwrap()].into(),
             ca: None,
             environment: Default::default(),
+            paths: [("a.test".parse().unwrap(), ["/a".parse().unwrap()].into())].into(),
         };
         let value = SecretValue::new("hunter2".into()).unwrap();
         let (evidence, addresses) = Default::default();
@@ -223,11 +224,12 @@ mod tests {
         let other_gateway = OpeningKey::from_seed(&[4; 32]);
         assert_eq!(other_gateway.open(&team, &secret), Err(SealError::NotForThisKey));
         assert_eq!(gateway.open(&setter, &secret), Err(SealError::Broken));
-        let changes: [fn(&mut Secret); 5] = [
+        let changes: [fn(&mut Secret); 6] = [
             |secret| secret.setter = Hash([9; 32]),
             |secret| secret.binding.name = "other".parse().unwrap(),
             |secret| secret.binding.profile = Some(Hash([9; 32])),
             |secret| secret.binding.hosts = ["b.test".parse().unwrap()].into(),
+            |secret| secret.binding.paths.clear(),
             |secret| secret.binding.headers = ["x-echo".parse().unwrap()].into(),
         ];
         for change in changes {

@@ -14,7 +14,8 @@ use crate::{Id, Invalid, text_type};
 
 /// The largest body whose fields are read, and the largest that is judged whole before sending.
 pub const MAX_JUDGED_BODY: usize = 1 << 20;
-const MAX_ATTRIBUTE_CHARS: usize = 256;
+/// The longest value of an attribute in the traffic log.
+pub const MAX_ATTRIBUTE_CHARS: usize = 256;
 
 /// A whole request body, decompressed.
 #[derive(Debug, Clone, Copy)]

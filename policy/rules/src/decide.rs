@@ -9,8 +9,8 @@ use crate::message::{self, Direction, Message, MessageVerdict};
 use crate::path::Reading;
 use crate::policy::Allow;
 use crate::{
-    Content, Id, Injection, Name, Policy, PrivateHost, Reason, Refusal, Rule, RuleRef, Target,
-    clash, is_public,
+    Content, Id, Injection, Name, Policy, PrivateHost, ProviderLimits, Reason, Refusal, Rule,
+    RuleRef, Target, clash, is_public,
 };
 
 impl Policy {
@@ -27,16 +27,46 @@ impl Policy {
         let reads_body = |rule: &Rule| !rule.body_assertions.is_empty();
         let (guarded, body_guarded) = (guards().next().is_some(), guards().any(reads_body));
         let allows: Vec<&Arc<Allow>> = self
-            .allows
-            .near(target)
-            .filter(|allow| allow.versions.iter().all(|r| r.matches(target, Reading::Literal)))
+            .allows_for(target)
             .filter(|allow| !guarded || allow.versions.iter().any(Rule::has_assertions))
             .filter(|allow| !body_guarded || allow.versions.iter().any(reads_body))
             .collect();
-        match allows.is_empty() {
-            true => Err(Refusal::new(Reason::DestinationNotAllowed, self.why_no_allow(guarded))),
-            false => Ok(Candidates { policy: self, target, allows }),
+        if allows.is_empty() {
+            return Err(Refusal::new(Reason::DestinationNotAllowed, self.why_no_allow(guarded)));
         }
+        Ok(Candidates { policy: self, target, allows, provider: self.provider_limits(target)? })
+    }
+
+    fn allows_for(&self, target: &Target) -> impl Iterator<Item = &Arc<Allow>> {
+        self.allows
+            .near(target)
+            .filter(|allow| allow.versions.iter().all(|it| it.matches(target, Reading::Literal)))
+    }
+
+    /// Any rule can call for the check. Only an allow that counts can turn something on, and only
+    /// if all of its concurrent versions do.
+    fn provider_limits(&self, target: &Target) -> Result<Option<ProviderLimits>, Refusal> {
+        let near = self.model_rules.near(target);
+        let mut rules = near.filter(|from| from.value.matches(target, Reading::Any));
+        let Some(first) = rules.next() else { return Ok(None) };
+        let Some(api) = first.value.model_api else { return Ok(None) };
+        let rule = RuleRef::new(&first.profile, &first.value.id);
+        if rules.any(|other| other.value.model_api != Some(api)) {
+            let detail = format!("rule {rule} and another give it different values of model_api");
+            return Err(Refusal::by(rule, Reason::BodyAssertionFailed, detail));
+        }
+        let access = self.allows_for(target).flat_map(|allow| {
+            let listed = allow.versions[0].provider_access.iter().copied();
+            listed.filter(|kind| allow.versions.iter().all(|it| it.provider_access.contains(kind)))
+        });
+        Ok(Some(ProviderLimits { rule, api, access: access.collect() }))
+    }
+
+    fn drops_credentials(&self, target: &Target) -> bool {
+        let passes = |allow: &Arc<Allow>| allow.versions.iter().all(|it| it.pass_credentials);
+        target.request.is_some()
+            && self.injections_at(&target.endpoint.host).next().is_some()
+            && !self.allows_for(target).any(passes)
     }
 
     /// Whether a rule with assertions covers `target`, so that no plain rule can allow it.
@@ -98,9 +128,15 @@ pub struct Candidates<'a> {
     policy: &'a Policy,
     target: &'a Target,
     allows: Vec<&'a Arc<Allow>>,
+    provider: Option<ProviderLimits>,
 }
 
 impl Candidates<'_> {
+    /// What the body is checked against as it streams, if the request is for a model.
+    pub fn provider_limits(&self) -> Option<&ProviderLimits> {
+        self.provider.as_ref()
+    }
+
     /// Whether [`Candidates::permit`] will read the body, if it is given one.
     pub fn want_body(&self) -> bool {
         let mut rules = self.allows.iter().flat_map(|allow| &allow.versions);
@@ -138,6 +174,8 @@ impl Candidates<'_> {
             attributes: fields.filter_map(|field| field.read(&mut body)).take(4).collect(),
             injections: self.policy.injections_for(self.target)?,
             private_host: self.policy.private_host_for(self.target)?,
+            provider: self.provider.clone(),
+            drops_credentials: self.policy.drops_credentials(self.target),
             target: self.target.clone(),
             allows: allows.into_iter().cloned().collect(),
         })
@@ -153,6 +191,8 @@ pub struct Permit {
     attributes: Vec<(Id, String)>,
     injections: Vec<(Name, Injection)>,
     private_host: Option<PrivateHost>,
+    provider: Option<ProviderLimits>,
+    drops_credentials: bool,
 }
 
 impl Permit {
@@ -174,6 +214,16 @@ impl Permit {
     /// The headers to set, each with the profile that asks for it.
     pub fn injections(&self) -> &[(Name, Injection)] {
         &self.injections
+    }
+
+    /// Whether the sandbox's own credentials are taken out, but for those that the origin issued.
+    pub fn drops_credentials(&self) -> bool {
+        self.drops_credentials
+    }
+
+    /// What each outbound WebSocket message is checked against, if the request is for a model.
+    pub fn provider_limits(&self) -> Option<&ProviderLimits> {
+        self.provider.as_ref()
     }
 
     /// The host's entry in `private_hosts`.
@@ -198,7 +248,12 @@ impl Permit {
         let unchanged =
             |old: &Arc<Allow>| now.allows.iter().any(|new| new.versions == old.versions);
         let injections = policy.injections_for(&self.target);
+        let was_checked = |now: &ProviderLimits| {
+            self.provider.as_ref().is_some_and(|then| now.admit_all_of(then))
+        };
         (now.allows.iter().any(|allow| unconditional(allow)) || self.allows.iter().all(unchanged))
+            && now.provider.as_ref().is_none_or(was_checked)
+            && (self.drops_credentials || !policy.drops_credentials(&self.target))
             && injections.is_ok_and(|now| self.injections.iter().all(|old| now.contains(old)))
             && policy
                 .private_host_for(&self.target)

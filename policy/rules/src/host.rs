@@ -46,6 +46,12 @@ impl Host {
         self.ip().map_or_else(|| self.to_string(), |ip| ip.to_string())
     }
 
+    /// Every pattern that matches it, but for `*`.
+    pub fn patterns(&self) -> impl Iterator<Item = HostPattern> {
+        let below = self.parents().map(|name| HostPattern::Below(Self(Form::Name(name.into()))));
+        std::iter::once(HostPattern::Exact(self.clone())).chain(below)
+    }
+
     /// The names of which this is a subdomain, the longest first.
     pub(crate) fn parents(&self) -> impl Iterator<Item = &str> {
         let name = self.name().unwrap_or_default();

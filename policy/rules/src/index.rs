@@ -9,8 +9,9 @@ use smallvec::SmallVec;
 
 use crate::{Host, HostPattern, Rule, Target};
 
+/// Entries that are found by the hosts that their patterns match.
 #[derive(Debug)]
-pub(crate) struct HostIndex<T> {
+pub struct HostIndex<T> {
     exact: HashMap<Host, Group<T>>,
     below: HashMap<String, Group<T>>,
     any: Group<T>,
@@ -39,14 +40,13 @@ impl<T> Default for Group<T> {
 
 impl<T> HostIndex<T> {
     /// Files an entry that is about every path.
-    pub(crate) fn insert(&mut self, pattern: &HostPattern, entry: T) {
+    pub fn insert(&mut self, pattern: &HostPattern, entry: T) {
         self.group(pattern).push(Vec::new(), entry);
     }
 
     /// Files an entry that counts only where `rule` matches.
     pub(crate) fn insert_for(&mut self, rule: &Rule, entry: T) {
-        let starts =
-            rule.paths.iter().chain(&rule.path_prefixes).map(|pattern| pattern.least_start());
+        let starts = rule.path_patterns().map(|pattern| pattern.least_start());
         self.group(&rule.host).push(starts.collect(), entry);
     }
 
@@ -59,7 +59,7 @@ impl<T> HostIndex<T> {
     }
 
     /// The entries whose pattern matches `host`, the most specific first.
-    pub(crate) fn get(&self, host: &Host) -> impl Iterator<Item = &T> {
+    pub fn get(&self, host: &Host) -> impl Iterator<Item = &T> {
         self.matching(host).flat_map(|group| &group.entries)
     }
 

@@ -11,6 +11,9 @@ use zeroize::Zeroizing;
 use crate::keywords::keywords;
 use crate::{Id, Invalid, Rule, SecretValue, text_type};
 
+/// What stands for a credential in a sandbox.
+pub const PLACEHOLDER: &str = "umbra-proxy-injected";
+
 const SLOT: &str = "${secret}";
 
 /// Headers that steer or frame a request, and so are the gateway's own.
@@ -54,6 +57,8 @@ pub struct Injection {
     /// Whether it is skipped, and the request not refused, if the secret was set for other headers.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub optional: bool,
+    #[serde(default, skip_serializing_if = "When::is_always")]
+    when: When,
 }
 
 impl Injection {
@@ -66,6 +71,16 @@ impl Injection {
         Ok(self)
     }
 
+    /// Whether it is only for requests whose header holds a placeholder.
+    pub fn needs_placeholder(&self) -> bool {
+        self.when == When::Placeholder
+    }
+
+    /// The first version of the formats that knows every field that it uses.
+    pub(crate) fn version(&self) -> u8 {
+        if self.needs_placeholder() { 2 } else { self.requests.version() }
+    }
+
     /// The header's value.
     pub fn fill(&self, secret: &SecretValue) -> Zeroizing<String> {
         let filled =
@@ -76,9 +91,11 @@ impl Injection {
         }
     }
 
-    /// Whether both write the same text, given the same secret.
+    /// Whether both write the same text at the same times, given the same secret.
     pub(crate) fn writes_like(&self, other: &Self) -> bool {
-        self.value_template == other.value_template && self.encoding == other.encoding
+        self.value_template == other.value_template
+            && self.encoding == other.encoding
+            && self.when == other.when
     }
 }
 
@@ -86,7 +103,11 @@ impl fmt::Display for Injection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { header, value_template, value_from, requests, .. } = self;
         let basic = if self.encoding.is_some() { "Basic " } else { "" };
-        write!(f, "{header}: {basic}{value_template} from {value_from} into {requests}")
+        write!(f, "{header}: {basic}{value_template} from {value_from} into {requests}")?;
+        if self.needs_placeholder() {
+            f.write_str(" in place of a placeholder")?;
+        }
+        Ok(())
     }
 }
 
@@ -98,6 +119,14 @@ pub enum SecretSource {
     UserSecret(Id),
     /// The secret of that name that the profile shares.
     ProfileSecret(Id),
+}
+
+impl SecretSource {
+    /// The secret's name.
+    pub fn name(&self) -> &Id {
+        let (Self::UserSecret(name) | Self::ProfileSecret(name)) = self;
+        name
+    }
 }
 
 impl fmt::Display for SecretSource {
@@ -159,6 +188,20 @@ enum Place {
     RequestHeader,
 }
 keywords!(Place, "a type of injection", { RequestHeader => "request_header" });
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum When {
+    #[default]
+    Always,
+    Placeholder,
+}
+keywords!(When, "a condition", { Always => "always", Placeholder => "placeholder" });
+
+impl When {
+    fn is_always(&self) -> bool {
+        *self == Self::Always
+    }
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Encoding {

@@ -65,7 +65,11 @@ impl Item {
 
     /// The first version of the formats that knows every field that it uses.
     pub fn version(&self) -> u8 {
-        1
+        match self {
+            Self::Allow(rule) | Self::Block(rule) => rule.version(),
+            Self::Injection(injection) => injection.version(),
+            _ => 1,
+        }
     }
 
     /// Whether the item's presence can only ever stop requests.

@@ -1,4 +1,4 @@
-//! Hiding injected values that come back in a response.
+//! Hiding secrets that come back in a response.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,28 +21,44 @@ pub struct Mask {
 }
 
 impl Mask {
-    /// The mask for a request into which these secrets were injected.
-    pub fn new<'a>(injected: impl IntoIterator<Item = (&'a Injection, &'a SecretValue)>) -> Self {
-        let mut texts: Vec<Zeroizing<String>> = Vec::new();
-        for (injection, secret) in injected {
-            let header = injection.fill(secret);
-            let encoded = header.strip_prefix("Basic ").map(|text| text.trim_end_matches('='));
-            let base64 = Zeroizing::new(BASE64_NOPAD.encode(secret.expose().as_bytes()));
-            // Its last character also depends on whatever follows the secret.
-            let base64 = base64.get(..secret.expose().len() * 4 / 3).filter(|text| text.len() >= 8);
-            for sent in [Some(secret.expose().trim()), encoded, base64].into_iter().flatten() {
-                let json = Zeroizing::new(sent.replace('\\', "\\\\").replace('"', "\\\""));
-                let url = utf8_percent_encode(sent, URL_ESCAPED).to_string();
-                for text in [sent.to_owned(), json.replace('/', "\\/"), json.to_string(), url] {
-                    let text = Zeroizing::new(text);
-                    if !text.is_empty() && !texts.contains(&text) {
-                        texts.push(text);
-                    }
-                }
+    /// The mask for these secrets, each with the injections that might have sent it.
+    pub fn new<'a>(
+        secrets: impl IntoIterator<Item = (&'a SecretValue, Vec<&'a Injection>)>,
+    ) -> Self {
+        let mut texts = Vec::new();
+        for (secret, injections) in secrets {
+            let plain = secret.expose().trim();
+            texts.extend(spellings(plain));
+            for offset in 0..3 {
+                texts.extend(within_base64(plain, offset).iter().flat_map(|it| spellings(it)));
+            }
+            for header in injections.into_iter().map(|injection| injection.fill(secret)) {
+                let basic = header.strip_prefix("Basic ").map(|text| text.trim_end_matches('='));
+                texts.extend(basic.into_iter().flat_map(spellings));
             }
         }
+        Self::of(texts)
+    }
+
+    fn of(mut texts: Vec<Zeroizing<String>>) -> Self {
+        texts.retain(|text| !text.is_empty());
+        texts.sort_unstable_by(|a, b| a.cmp(b));
+        texts.dedup();
         let finders = texts.iter().map(|text| Finder::new(text.as_bytes()).into_owned()).collect();
         Self { texts, finders }
+    }
+
+    /// A mask that hides what `other` does too, or `None` if this one does already.
+    pub fn widened_by(&self, other: &Self) -> Option<Self> {
+        let is_known =
+            |text: &Zeroizing<String>| self.texts.binary_search_by(|it| it.cmp(text)).is_ok();
+        let is_wider = !other.texts.iter().all(is_known);
+        is_wider.then(|| Self::of([&self.texts[..], &other.texts].concat()))
+    }
+
+    /// How far a value can reach past a byte that belongs to it.
+    pub fn reach(&self) -> usize {
+        self.texts.iter().map(|text| text.len() - 1).max().unwrap_or(0)
     }
 
     /// Every place of a value in `bytes`, also where two overlap.
@@ -74,8 +90,7 @@ impl Mask {
 
     /// The length of the text at the end of `bytes`, up to the length of a value.
     fn open_end(&self, bytes: &[u8]) -> usize {
-        let longest = self.texts.iter().map(|text| text.len() - 1).max().unwrap_or(0);
-        bytes.iter().rev().take(longest).take_while(|byte| !byte.is_ascii_control()).count()
+        bytes.iter().rev().take(self.reach()).take_while(|byte| !byte.is_ascii_control()).count()
     }
 
     /// The length of the longest end of `bytes` that more bytes could complete to a value.
@@ -87,6 +102,22 @@ impl Mask {
         };
         self.texts.iter().map(|text| longest(text.as_bytes())).max().unwrap_or(0)
     }
+}
+
+/// `text` itself, and as JSON and URLs would echo it.
+fn spellings(text: &str) -> [Zeroizing<String>; 4] {
+    let json = text.replace('\\', "\\\\").replace('"', "\\\"");
+    let url = utf8_percent_encode(text, URL_ESCAPED).to_string();
+    [text.to_owned(), json.replace('/', "\\/"), json, url].map(Zeroizing::new)
+}
+
+/// The characters of base64 that depend on `text` alone, when `offset` bytes come before it.
+/// `None` if they are so few that other text would have them by chance.
+fn within_base64(text: &str, offset: usize) -> Option<Zeroizing<String>> {
+    let shifted = Zeroizing::new([&[0; 2][..offset], text.as_bytes()].concat());
+    let encoded = Zeroizing::new(BASE64_NOPAD.encode(&shifted));
+    let own = encoded.get((offset * 4).div_ceil(3)..shifted.len() * 4 / 3)?;
+    (own.len() >= 8).then(|| own.to_owned().into())
 }
 
 /// Masks a stream, however it is cut.
@@ -104,6 +135,11 @@ impl Masker {
     /// Starts a stream.
     pub fn new(mask: Arc<Mask>) -> Self {
         Self { mask, held: Vec::new(), hidden: 0 }
+    }
+
+    /// Goes on with a mask that hides more.
+    pub fn widen(&mut self, mask: Arc<Mask>) {
+        self.mask = mask;
     }
 
     /// What may be passed on now that `chunk` has come, or `None` for exactly `chunk`.
@@ -156,7 +192,7 @@ mod tests {
             r#"{{"match": {{"host": "a"}}, "header": "x", "value_from": {{"user_secret": "s"}}{extra}}}"#
         ))
         .unwrap();
-        Arc::new(Mask::new([(&injection, &SecretValue::new(secret.into()).unwrap())]))
+        Arc::new(Mask::new([(&SecretValue::new(secret.into()).unwrap(), vec![&injection])]))
     }
 
     #[test]
@@ -192,5 +228,22 @@ mod tests {
         let mask = mask("pa/ss", r#", "encoding": "basic", "value_template": "u:${secret}""#);
         let masked = mask.apply(br"pa/ss pa\/ss pa%2Fss Basic dTpwYS9zcw==").unwrap();
         assert_eq!(masked, b"***** ****** ******* Basic **********==");
+    }
+
+    #[test]
+    fn a_value_is_hidden_within_base64_whatever_comes_before_it() {
+        let mask = mask("a-long-secret", "");
+        for user in ["", "a:", "ab:", "abc:"] {
+            let encoded = BASE64_NOPAD.encode(format!("{user}a-long-secret!").as_bytes());
+            let masked = mask.apply(encoded.as_bytes()).unwrap();
+            assert!(masked.iter().filter(|byte| **byte == b'*').count() >= 16, "{user}");
+        }
+    }
+
+    #[test]
+    fn a_widened_mask_hides_the_old_value_and_the_new() {
+        let both = mask("first", "").widened_by(&mask("second", "")).unwrap();
+        assert_eq!(both.apply(b"first second third").unwrap(), b"***** ****** third");
+        assert!(both.widened_by(&mask("second", "")).is_none());
     }
 }

@@ -82,7 +82,7 @@ pub(crate) enum Reading {
     Any,
 }
 
-/// An entry of a rule's `paths` or `path_prefixes`.
+/// An entry of a rule's `paths`, `exact_paths` or `path_prefixes`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
 pub struct PathPattern(CompactString);
 text_type!(PathPattern);
@@ -95,6 +95,19 @@ impl PathPattern {
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
             || (reading == Reading::Any
                 && decoded_rests(stem, path).any(|rest| matches!(rest, [] | [b'/', ..])))
+    }
+
+    /// Whether `path`, as it came, is this path or lies below it.
+    pub fn covers(&self, path: &RequestPath) -> bool {
+        self.contains(path, Reading::Literal)
+    }
+
+    /// Whether `path` is this path and nothing below it.
+    pub(crate) fn equals(&self, path: &RequestPath, reading: Reading) -> bool {
+        let stem = self.0.trim_end_matches('/');
+        path.raw == self.0
+            || (reading == Reading::Any
+                && decoded_rests(stem, path).any(|rest| matches!(rest, [] | [b'/'])))
     }
 
     /// Whether `path` starts with this text.

@@ -22,6 +22,8 @@ pub struct Policy {
     pub(crate) allows: HostIndex<Arc<Allow>>,
     /// Rules with assertions. Where one matches, a rule without any cannot allow.
     pub(crate) guards: HostIndex<Rule>,
+    /// Rules with `model_api`. Where one matches, the request is checked, whatever allows it.
+    pub(crate) model_rules: HostIndex<Sourced<Rule>>,
     pub(crate) blocks: HostIndex<Sourced<Rule>>,
     pub(crate) injections: HostIndex<Sourced<Injection>>,
     pub(crate) private_hosts: HostIndex<Sourced<PrivateHost>>,
@@ -98,8 +100,13 @@ impl Policy {
         }
         match item {
             Item::Block(rule) => self.blocks.insert_for(rule, from(layer, rule, contested)),
-            Item::Allow(rule) if rule.has_assertions() => {
-                self.guards.insert_for(rule, rule.clone());
+            Item::Allow(rule) => {
+                if rule.has_assertions() {
+                    self.guards.insert_for(rule, rule.clone());
+                }
+                if rule.model_api.is_some() {
+                    self.model_rules.insert_for(rule, from(layer, rule, contested));
+                }
             }
             _ if layer.restrictions_only => {}
             Item::Injection(injection) => {
@@ -137,6 +144,11 @@ impl Policy {
     /// Every injection, and the profile that it is from.
     pub fn injections(&self) -> impl Iterator<Item = (&Name, &Injection)> {
         self.injections.groups().flatten().map(|sourced| (&sourced.profile, &sourced.value))
+    }
+
+    /// The injections for any request to `host`, on any port.
+    pub fn injections_at(&self, host: &Host) -> impl Iterator<Item = &Injection> {
+        self.injections.get(host).map(|sourced| &sourced.value)
     }
 
     /// Whether some allow rule is about this host and port under `scheme`. It decides nothing.

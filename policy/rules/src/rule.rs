@@ -12,9 +12,11 @@ use crate::assertion::{BodyAssertion, LogAttribute, Pointer};
 use crate::keywords::keywords;
 use crate::message::MessageAssertion;
 use crate::path::Reading;
+use crate::provider::{ModelApi, ProviderAccess};
 use crate::{Endpoint, HostPattern, Id, Invalid, PathPattern, RequestPath, Target, text_type};
 
 const MAX_LOG_ATTRIBUTES: usize = 4;
+const ALLOW_ONLY: &str = "assertions, log attributes, path_endings, model_api or pass_credentials";
 
 /// An entry of `allowed_destinations` or `blocked_destinations`, or an injection's `match`.
 /// An empty set restricts nothing.
@@ -38,6 +40,9 @@ pub struct Rule {
     /// Paths, each with all that is below it.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub paths: BTreeSet<PathPattern>,
+    /// Paths, with nothing that is below them.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) exact_paths: BTreeSet<PathPattern>,
     /// Plain string prefixes of the path.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub path_prefixes: BTreeSet<PathPattern>,
@@ -50,6 +55,15 @@ pub struct Rule {
     pub(crate) websocket_assertions: Vec<MessageAssertion>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) traffic_log_attributes: Vec<LogAttribute>,
+    /// Every request that the rule covers is checked as one to this API, whatever allows it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) model_api: Option<ModelApi>,
+    /// What that check lets through.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) provider_access: BTreeSet<ProviderAccess>,
+    /// Whether the sandbox's own credentials go to a host that has an injection.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) pass_credentials: bool,
 }
 
 impl Rule {
@@ -62,11 +76,15 @@ impl Rule {
             ports: BTreeSet::new(),
             methods: BTreeSet::new(),
             paths: BTreeSet::new(),
+            exact_paths: BTreeSet::new(),
             path_prefixes: BTreeSet::new(),
             path_endings: BTreeSet::new(),
             body_assertions: Vec::new(),
             websocket_assertions: Vec::new(),
             traffic_log_attributes: Vec::new(),
+            model_api: None,
+            provider_access: BTreeSet::new(),
+            pass_credentials: false,
         }
     }
 
@@ -81,9 +99,7 @@ impl Rule {
     pub fn into_block(self) -> Result<Self, Invalid> {
         self.check()?;
         if self.looks_inside() {
-            return Err(Invalid(
-                "only an allow rule takes assertions, log attributes or path_endings".into(),
-            ));
+            return Err(Invalid(format!("only an allow rule takes {ALLOW_ONLY}")));
         }
         Ok(self.with_id("no-"))
     }
@@ -94,9 +110,7 @@ impl Rule {
             return Err(Invalid("a secret is injected only over https".into()));
         }
         if !self.id.is_unset() || self.looks_inside() {
-            return Err(Invalid(
-                "a match takes no id, assertions, log attributes or path_endings".into(),
-            ));
+            return Err(Invalid(format!("a match takes no id, {ALLOW_ONLY}")));
         }
         Ok(self)
     }
@@ -116,6 +130,14 @@ impl Rule {
             "a tcp tunnel is not inspected, so its rule takes no methods, paths or assertions"
         } else if self.has_assertions() && !self.path_endings.is_empty() {
             "a rule with assertions takes no path_endings, since another spelling could dodge them"
+        } else if self.model_api.is_some() && !self.path_endings.is_empty() {
+            "a rule with model_api takes no path_endings, since another spelling could dodge it"
+        } else if self.model_api.is_none() && !self.provider_access.is_empty() {
+            "provider_access needs model_api"
+        } else if self.has_assertions()
+            && (self.pass_credentials || !self.provider_access.is_empty())
+        {
+            "a rule with assertions takes no provider_access or pass_credentials; give them their own"
         } else if self.traffic_log_attributes.len() > MAX_LOG_ATTRIBUTES {
             "a rule takes at most 4 traffic_log_attributes"
         } else {
@@ -129,6 +151,20 @@ impl Rule {
         !self.body_assertions.is_empty() || !self.websocket_assertions.is_empty()
     }
 
+    /// Whether it also restricts what other rules allow, so that removing it can widen a policy.
+    pub fn restricts_others(&self) -> bool {
+        self.has_assertions() || self.model_api.is_some()
+    }
+
+    /// The first version of the formats that knows every field that it uses.
+    pub fn version(&self) -> u8 {
+        let is_new = !self.exact_paths.is_empty()
+            || self.model_api.is_some()
+            || !self.provider_access.is_empty()
+            || self.pass_credentials;
+        if is_new { 2 } else { 1 }
+    }
+
     /// The fields that it reads of bodies and messages.
     pub(crate) fn fields(&self) -> impl Iterator<Item = Pointer> {
         (self.body_assertions.iter().map(|assertion| assertion.field.clone()))
@@ -137,7 +173,9 @@ impl Rule {
     }
 
     fn looks_inside(&self) -> bool {
-        self.has_assertions()
+        self.restricts_others()
+            || self.pass_credentials
+            || !self.provider_access.is_empty()
             || !self.traffic_log_attributes.is_empty()
             || !self.path_endings.is_empty()
     }
@@ -146,8 +184,13 @@ impl Rule {
         !self.methods.is_empty() || !self.covers_all_paths()
     }
 
+    /// All that it says of how a path starts. With none, it covers every path.
+    pub fn path_patterns(&self) -> impl Iterator<Item = &PathPattern> {
+        self.paths.iter().chain(&self.exact_paths).chain(&self.path_prefixes)
+    }
+
     fn covers_all_paths(&self) -> bool {
-        self.paths.is_empty() && self.path_prefixes.is_empty()
+        self.paths.is_empty() && self.exact_paths.is_empty() && self.path_prefixes.is_empty()
     }
 
     pub(crate) fn matches(&self, target: &Target, reading: Reading) -> bool {
@@ -182,6 +225,7 @@ impl Rule {
     fn covers_path(&self, path: &RequestPath, reading: Reading) -> bool {
         self.covers_all_paths()
             || self.paths.iter().any(|pattern| pattern.contains(path, reading))
+            || self.exact_paths.iter().any(|pattern| pattern.equals(path, reading))
             || self.path_prefixes.iter().any(|pattern| pattern.starts(path, reading))
     }
 
@@ -190,15 +234,16 @@ impl Rule {
             || self.path_endings.iter().any(|ending| path.as_str().ends_with(ending.as_str()))
     }
 
-    /// Whether some request matches both of two rules that have the same scheme.
-    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+    /// Whether some request matches both of two allows, or of two injections.
+    pub fn overlaps(&self, other: &Self) -> bool {
         let mut ports = self.ports.iter().map(|port| port.get());
         let own_port = self.scheme.and_then(Scheme::default_port).filter(|_| self.ports.is_empty());
         let reaches_into = |a: &Self, b: &Self| {
-            let mut starts = a.paths.iter().chain(&a.path_prefixes).map(PathPattern::as_path);
+            let mut starts = a.path_patterns().map(PathPattern::as_path);
             a.covers_all_paths() || starts.any(|path| b.covers_path(&path, Reading::Literal))
         };
-        self.host.overlaps(&other.host)
+        self.scheme == other.scheme
+            && self.host.overlaps(&other.host)
             && (ports.any(|port| other.covers_port(port))
                 || own_port.is_some_and(|port| other.covers_port(port)))
             && (self.methods.is_empty()
@@ -225,10 +270,18 @@ impl fmt::Display for Rule {
             write!(f, ":{}", list(&self.ports))?;
         }
         self.paths.iter().try_for_each(|path| write!(f, " {path}"))?;
+        self.exact_paths.iter().try_for_each(|path| write!(f, " exactly {path}"))?;
         self.path_prefixes.iter().try_for_each(|prefix| write!(f, " {prefix}*"))?;
         self.path_endings.iter().try_for_each(|ending| write!(f, " ending in {ending}"))?;
         self.body_assertions.iter().try_for_each(|assertion| write!(f, " if {assertion}"))?;
         self.websocket_assertions.iter().try_for_each(|assertion| write!(f, " if {assertion}"))?;
+        self.model_api.iter().try_for_each(|api| write!(f, " checked as the {api} API"))?;
+        if !self.provider_access.is_empty() {
+            write!(f, " with {}", list(&self.provider_access))?;
+        }
+        if self.pass_credentials {
+            f.write_str(" passing the sandbox's own credentials")?;
+        }
         self.traffic_log_attributes.iter().try_for_each(|field| write!(f, " logging {field}"))
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use umbra_rules::{Content, Item, Key, Layer, Policy, ProfileFile, Reason, Target};
+use umbra_rules::{Content, Item, Key, Layer, Permit, Policy, ProfileFile, Reason, Target};
 
 fn items(toml: &str) -> BTreeMap<Key, Item> {
     ProfileFile::parse(toml.as_bytes()).unwrap().items
@@ -153,5 +153,94 @@ fn injections_clash_wherever_their_hosts_overlap() {
         let clashes = policy(&[&inject(one, "one"), &inject(other, "two")]).clashes();
         let [a, b] = [*one, other].map(|it| it.parse::<umbra_rules::HostPattern>().unwrap());
         assert_eq!(clashes.len(), usize::from(a.overlaps(&b)), "{one} and {other}");
+    }
+}
+
+const MODEL: &str =
+    r#"id = "m", host = "a.test", exact_paths = ["/v1/messages"], model_api = "anthropic""#;
+
+fn allow(fields: &str) -> String {
+    format!("allowed_destinations = [{{ {fields} }}]")
+}
+
+fn permit(policy: &Policy, path: &str) -> Permit {
+    let url = format!("https://a.test{path}");
+    let target = Target::from_url("POST".parse().unwrap(), &url).unwrap().0.unwrap();
+    policy.decide(&target).unwrap().permit(None).unwrap()
+}
+
+fn may_call_servers(policy: &Policy, path: &str) -> bool {
+    let permit = permit(policy, path);
+    permit.provider_limits().is_none_or(|it| it.check().push(br#"{"mcp_servers": [{}]}"#).is_ok())
+}
+
+/// A policy in which concurrent edits have left each of `versions` in one place, beside `others`.
+fn contested(versions: [&str; 2], others: &str) -> Policy {
+    let versions = versions.map(|fields| items(&allow(fields)));
+    let others = items(others);
+    let mut layer = Layer::new("p".parse().unwrap(), &others);
+    layer.places.push(versions.iter().map(|items| items.values().next()).collect());
+    Policy::compose(&[layer])
+}
+
+#[test]
+fn an_exact_path_covers_nothing_below_it() {
+    let policy = policy(&[&allow(MODEL)]);
+    assert_eq!(refusal(&policy, "POST https://a.test/v1/messages?beta=true"), None);
+    for path in ["/v1/messages/batches", "/v1/messages/", "/v1/%6dessages", "/v1"] {
+        assert_eq!(refusal(&policy, &format!("POST https://a.test{path}")), NOT_ALLOWED, "{path}");
+    }
+}
+
+#[test]
+fn no_wider_allow_lifts_the_check_of_a_model_api_and_only_an_agreed_rule_turns_something_on() {
+    let checked = policy(&[&allow(MODEL), EVERYTHING]);
+    for path in ["/v1/messages", "/v1/messages/", "/v1/%6dessages;x"] {
+        assert!(!may_call_servers(&checked, path), "{path}");
+    }
+    assert!(may_call_servers(&checked, "/elsewhere"));
+
+    let on = format!(r#"{MODEL}, provider_access = ["mcp_servers"]"#);
+    let turned_on = policy(&[&allow(MODEL), &allow(&on)]);
+    assert!(may_call_servers(&turned_on, "/v1/messages"));
+    let boundary = format!("egress_boundary = true\n{}", allow(MODEL));
+    assert!(!may_call_servers(&policy(&[&boundary, &allow(&on)]), "/v1/messages"));
+    for other in [MODEL, r#"id = "m", host = "a.test""#] {
+        assert!(!may_call_servers(&contested([&on, other], ""), "/v1/messages"));
+    }
+    assert!(permit(&checked, "/v1/messages").survives(&turned_on));
+    assert!(!permit(&turned_on, "/v1/messages").survives(&checked));
+}
+
+#[test]
+fn credentials_are_dropped_all_over_a_host_with_an_injection_unless_an_agreed_rule_passes_them() {
+    let inject = r#"secret_injections = [{ match = { host = "a.test", paths = ["/api"] }, header = "x", value_from = { user_secret = "s" } }]"#;
+    let plain = r#"id = "a", host = "a.test""#;
+    let passing = format!("{plain}, pass_credentials = true");
+    let drops = |policy: &Policy| permit(policy, "/elsewhere").drops_credentials();
+    assert!(!drops(&policy(&[EVERYTHING])) && drops(&policy(&[EVERYTHING, inject])));
+    assert!(!drops(&policy(&[&allow(&passing), inject])));
+    assert!(drops(&contested([&passing, plain], inject)));
+    assert!(!permit(&policy(&[EVERYTHING]), "/").survives(&policy(&[EVERYTHING, inject])));
+}
+
+#[test]
+fn an_item_is_of_version_2_only_if_it_uses_a_field_that_version_1_lacks() {
+    let version = |text: &str| items(text).values().map(Item::version).max().unwrap();
+    let inject = |matching: &str, when: &str| {
+        format!(
+            r#"secret_injections = [{{ match = {{ host = "a.test"{matching} }}, when = "{when}", header = "x", value_from = {{ user_secret = "s" }} }}]"#
+        )
+    };
+    assert_eq!(version(include_str!("../../../tests/fixtures/1/profile.toml")), 1);
+    assert_eq!(version(&inject("", "always")), 1);
+    for text in [
+        inject("", "placeholder"),
+        inject(r#", exact_paths = ["/a"]"#, "always"),
+        allow(r#"host = "a.test", model_api = "openai""#),
+        allow(r#"host = "a.test", pass_credentials = true"#),
+        r#"blocked_destinations = [{ host = "a.test", exact_paths = ["/a"] }]"#.into(),
+    ] {
+        assert_eq!(version(&text), 2, "{text}");
     }
 }

@@ -20,7 +20,7 @@ pub fn check(input: &[u8]) -> bool {
         "value_template": "user:${secret}", "encoding": "basic",
     });
     let injection: Injection = serde_json::from_value(injection).unwrap();
-    let mask = Arc::new(Mask::new([(&injection, &secret)]));
+    let mask = Arc::new(Mask::new([(&secret, vec![&injection])]));
     let echo = secret.expose().trim().as_bytes();
     let between: Vec<&[u8]> = response.splitn(8, |byte| *byte == ECHO).collect();
     let response = between.join(echo);

@@ -93,8 +93,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         body_assertions = [{ kind = "form", field = "/f", allow_values = ["x"] }]"#;
     let utf16: Vec<u8> = form.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let template = include_bytes!("../../../cli/src/commands/profile/template/codex.toml");
-    let files =
-        [PROFILE.as_bytes(), json.as_bytes(), inline.as_bytes(), form.as_bytes(), &utf16, template];
+    let version_2 = include_bytes!("../../../tests/fixtures/2/profile.toml");
+    let texts = [PROFILE, &json, inline, form].map(str::as_bytes);
+    let files = texts.into_iter().chain([&utf16[..], template, version_2]);
     let bodies = [
         [JSON, r#"{"type": "event", "id": 1, "a": [null, {"b": 7}]}"#],
         ["application/x-www-form-urlencoded", "f=x&g[]=%79"],
@@ -102,5 +103,5 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let seeds = |file| {
         bodies.map(|[kind, body]| join(&[URL.as_bytes(), kind.as_bytes(), body.as_bytes(), file]))
     };
-    files.into_iter().flat_map(seeds).collect()
+    files.flat_map(seeds).collect()
 }

@@ -1,5 +1,5 @@
 //! What a sandbox's connection carries: `CONNECT`, HTTP/1, WebSocket, gRPC, bodies under their
-//! codings and charsets, a request to its owner, and a session's output.
+//! codings and charsets, requests to a model, ranges, credentials, a request to its owner, and a session's output.
 
 #[path = "../../../cli/src/remote/filter.rs"]
 mod filter;
@@ -16,11 +16,12 @@ use compression_codecs::core::util::{PartialBuffer, WriteBuffer};
 use compression_codecs::{BrotliEncoder, EncodeV2, GzipEncoder, ZlibEncoder, ZstdEncoder};
 use futures::executor::block_on;
 use http::{HeaderMap, HeaderName, HeaderValue};
+use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::runtime::{self, Runtime};
 use umbra_gateway::{DESK, Plea, fuzz};
 use umbra_ledger::audit::Decision;
-use umbra_rules::{Endpoint, Scanner};
+use umbra_rules::{Endpoint, Policy, Scanner, Target};
 
 use crate::input::{cut, fields, join};
 use crate::samples::{decision, parsed, policy};
@@ -42,10 +43,63 @@ pub fn check(input: &[u8]) -> bool {
         b"z" => codings(stream, &chunks, &String::from_utf8_lossy(header)),
         b"c" => body(stream, &chunks, "content-type", header),
         b"g" => grpc(stream, &chunks) & body(stream, &chunks, "grpc-encoding", header),
+        b"m" => model(stream, &chunks, header),
+        b"r" => range(stream, &chunks, header),
+        b"i" => issued(stream, &chunks, header),
         b"p" => plea(header, stream),
         b"s" => session(stream, &chunks) & filtered(stream, &chunks),
         _ => false,
     }
+}
+
+/// What passes has no `mcp` tool for a parser that builds the whole tree, and what that parser reads
+/// as an object is never called malformed.
+fn model(stream: &[u8], chunks: &[&[u8]], api: &[u8]) -> bool {
+    static POLICY: LazyLock<Policy> = LazyLock::new(|| {
+        policy(
+            r#"allowed_destinations = [
+                { host = "anthropic", model_api = "anthropic" }, { host = "openai", model_api = "openai" },
+            ]"#,
+        )
+    });
+    let url = format!("https://{}/", String::from_utf8_lossy(api));
+    let Ok((Ok(target), _)) = Target::from_url(parsed("POST"), &url) else { return false };
+    let Ok(rules) = POLICY.decide(&target) else { return false };
+    let verdict = |chunks: &[&[u8]]| {
+        let mut check = rules.provider_limits().unwrap().check();
+        chunks.iter().try_for_each(|chunk| check.push(chunk)).and_then(|()| check.finish())
+    };
+    assert_eq!(verdict(chunks), verdict(&[stream]));
+    let Ok(tree @ Value::Object(_)) = serde_json::from_slice(stream) else { return false };
+    match verdict(chunks) {
+        Ok(()) => {
+            let mut tools = tree["tools"].as_array().into_iter().flatten();
+            assert!(tools.all(|tool| tool["type"] != "mcp"));
+        }
+        Err(refusal) => assert!(refusal.detail.contains("provider_access"), "{refusal}"),
+    }
+    true
+}
+
+/// The header is a `Range` and a `Content-Range`, each on a line. What passes is a part of the body.
+fn range(stream: &[u8], chunks: &[&[u8]], header: &[u8]) -> bool {
+    let mut lines = header.split(|byte| *byte == b'\n').map(HeaderValue::from_bytes);
+    let (Some(Ok(asked)), Some(Ok(sent))) = (lines.next(), lines.next()) else { return false };
+    let trim = |chunks: &[&[u8]]| fuzz::trim(asked.clone(), sent.clone(), 4, chunks);
+    assert_eq!(trim(chunks), trim(&[stream]));
+    let Some((_, body)) = trim(chunks) else { return false };
+    assert!(body.is_empty() || stream.windows(body.len()).any(|part| part == body));
+    true
+}
+
+/// The header is a `Set-Cookie` and a credential, each on a line. With no answer, no authorization passes.
+fn issued(stream: &[u8], chunks: &[&[u8]], header: &[u8]) -> bool {
+    static POLICY: LazyLock<Policy> = LazyLock::new(|| policy(crate::samples::PROFILE));
+    let header = String::from_utf8_lossy(header);
+    let Some((cookie, credential)) = header.split_once('\n') else { return false };
+    let left = |chunks: &[&[u8]]| fuzz::credentials(&POLICY, cookie.as_bytes(), chunks, credential);
+    assert_eq!(left(chunks), left(&[stream]));
+    left(&[]).inspect(|(_, headers)| assert!(!headers.contains_key("authorization"))).is_some()
 }
 
 /// What the owner is shown reads as the same request.
@@ -198,6 +252,11 @@ pub fn seeds() -> Vec<Vec<u8>> {
         ),
         ("c", "text/plain; charset=\"iso-2022-jp\"", text.replace("-and", "\x1b(B-and").into()),
         ("g", "gzip", message),
+        ("m", "anthropic", r#"{"tools": [{"type": "b\u0061sh"}], "a": [{"source": {"url": null}}]}"#.into()),
+        ("m", "openai", r#"{"tools": [{"type": "web_search", "external_web_access": false}]}"#.into()),
+        ("r", "bytes=10-19\nbytes 6-23/57", text.into()),
+        ("i", "a=b; Domain=a.test\nBearer t", r#"{"data": {"token": "t"}}"#.into()),
+        ("i", "a=b\na=b;api_key=t", "token=t".into()),
         ("p", "to build", "GET https://a.test:8443/a%2Fb/c?q".into()),
         ("s", "", "\x1b[?1049;1h\x1b[>1u\x1b[>4;2m\x1b=\x1b[2;9r\x1b[3;79H\u{754c}e\u{301}\x1b[2@\x1b[P\x1b[31m\x1b]0;a\x07\x1bPtmux;\x1b\x1b]52;c;?\x07\x1b\\".into()),
     ];

@@ -10,11 +10,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use umbra_device::Device;
 use umbra_ledger::{Hash, Time};
-use umbra_rules::SecretValue;
+use umbra_rules::{PLACEHOLDER, SecretValue};
 use umbra_store::files;
 use zeroize::Zeroizing;
 
-use super::PLACEHOLDER;
 use crate::context::PROMPTLY;
 use crate::output;
 

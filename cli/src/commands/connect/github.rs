@@ -1,20 +1,28 @@
 //! `github connect`: git, gh and the commit identity.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use serde_json::json;
-use umbra_rules::{Item, ProfileFile, SecretValue};
+use umbra_ledger::act::Binding;
+use umbra_ledger::{MemberId, Team};
+use umbra_rules::{Item, PLACEHOLDER, PathPattern, ProfileFile, Rule, SecretValue};
 
-use super::{PLACEHOLDER, Service, Target};
+use super::{HostPaths, Service, Target};
 use crate::commands::profile::github;
 use crate::commands::secret;
 use crate::context::Context;
 use crate::output;
 
+/// The name of the profile and of the secret.
+const NAME: &str = "github";
+const HOSTS: [&str; 2] = ["github.com", "api.github.com"];
+
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Github {
     /// Let your sandboxes clone, push and use gh with your token, without showing it
     Connect {
-        /// Allow only this repository, and any others so named [default: all that the token reaches]
+        /// Send the token only to this repository, and to any others so named [default: wherever the profile allows]
         #[arg(long = "repo", value_name = "OWNER/REPO", value_parser = github::repository)]
         repositories: Vec<String>,
         /// The name on commits [default: this machine's git has it]
@@ -47,22 +55,102 @@ impl Github {
             ("UMBRA_GIT_EMAIL", email),
             ("UMBRA_GIT_SSH_REMOTE", "git@github.com:".into()),
         ];
-        let is_new = session.team().profile(&"github".parse()?).is_none();
-        match repositories.is_empty() {
-            true if is_new => {
-                output::note("Sandboxes may do all that the token may. --repo confines them.")
-            }
-            true => {}
-            false => output::note(
-                "GitHub's GraphQL cannot be confined to a repository and stays closed; `gh api` works.",
-            ),
-        }
-        let (rules, hosts) = (rules(&repositories)?, &["github.com", "api.github.com"]);
-        let service =
-            Service { name: "github", rules, hosts, header: "authorization", environment };
+        let rules = rules(&repositories)?;
+        let team = session.team();
+        let profile = profile_items(&team);
+        let paths = match repositories.is_empty() {
+            true => paths_by_default(&profile)?,
+            false => confining_paths(rules.items.values()).unwrap_or_default(),
+        };
+        explain(&paths, token(&team, &session.device.member()?.id));
+        let service = Service {
+            name: NAME,
+            rules,
+            hosts: &HOSTS,
+            paths,
+            header: "authorization",
+            environment,
+        };
         // A profile that the template has made stays as narrow as it is.
         let extend = |item: &Item| !repositories.is_empty() || matches!(item, Item::Injection(_));
         service.connect(&mut session, (&target, cvm), &value, extend).await
+    }
+}
+
+fn profile_items(team: &Team) -> Vec<Item> {
+    let profile = team.profiles.values().find(|profile| profile.name.as_str() == NAME);
+    profile.into_iter().flat_map(|profile| profile.items().into_values()).collect()
+}
+
+fn token<'a>(team: &'a Team, owner: &MemberId) -> Option<&'a Binding> {
+    let own = team.secrets.iter().filter(|secret| secret.setter == *owner);
+    own.map(|it| &it.binding).find(|it| it.name.as_str() == NAME && it.profile.is_none())
+}
+
+/// The allows that name one of the token's hosts.
+fn allows<'a>(items: impl IntoIterator<Item = &'a Item>) -> impl Iterator<Item = &'a Rule> {
+    items.into_iter().filter_map(|item| match item {
+        Item::Allow(rule) if HOSTS.contains(&rule.host.to_string().as_str()) => Some(rule),
+        _ => None,
+    })
+}
+
+/// The paths that `items` allow on the token's hosts, unless they allow more than listed paths.
+fn confining_paths<'a>(items: impl IntoIterator<Item = &'a Item>) -> Option<HostPaths> {
+    let mut paths = HostPaths::new();
+    for rule in allows(items) {
+        if rule.path_patterns().next().is_none() || !rule.path_prefixes.is_empty() {
+            return None;
+        }
+        paths.entry(rule.host.clone()).or_default().extend(rule.path_patterns().cloned());
+    }
+    Some(paths)
+}
+
+/// The repositories among some paths of the API.
+fn repositories<'a>(paths: impl IntoIterator<Item = &'a PathPattern>) -> BTreeSet<String> {
+    let names = paths.into_iter().filter_map(|path| path.as_str().strip_prefix("/repos/"));
+    names.filter_map(|name| github::repository(&name.to_lowercase()).ok()).collect()
+}
+
+fn names_repositories(profile: &[Item]) -> bool {
+    !repositories(allows(profile).flat_map(|rule| &rule.paths)).is_empty()
+}
+
+/// Without `--repo`, the token goes as far as the profile does now. Where that names repositories
+/// and allows the rest too, the seal says `/`, which tells it from a token that is behind.
+fn paths_by_default(profile: &[Item]) -> Result<HostPaths> {
+    if !names_repositories(profile) {
+        return Ok(HostPaths::new());
+    }
+    let whole = |host: &str| Ok((host.parse()?, ["/".parse()?].into()));
+    confining_paths(profile).map_or_else(|| HOSTS.into_iter().map(whole).collect(), Ok)
+}
+
+/// Whether the profile names repositories, and the member's token was sealed with no regard to that.
+pub(super) fn is_token_behind(team: &Team, owner: &MemberId) -> bool {
+    token(team, owner).is_some_and(|token| token.paths.is_empty())
+        && names_repositories(&profile_items(team))
+}
+
+/// Says where the token will go, and where an earlier one went that this one does not.
+fn explain(paths: &HostPaths, earlier: Option<&Binding>) {
+    let named = repositories(paths.values().flatten());
+    if named.is_empty() {
+        return output::note(
+            "The token goes wherever on GitHub a profile allows. --repo confines it.",
+        );
+    }
+    output::note(format_args!(
+        "The token goes only to {}. GitHub's GraphQL cannot be confined so and does not get it; `gh api` works.",
+        output::list(&named)
+    ));
+    let before = repositories(earlier.into_iter().flat_map(|it| it.paths.values().flatten()));
+    if !before.is_subset(&named) {
+        output::note(format_args!(
+            "It no longer goes to {}. To keep a repository, name it again with --repo.",
+            output::list(before.difference(&named))
+        ));
     }
 }
 

@@ -2,8 +2,9 @@
 
 pub(super) mod chatgpt;
 mod github;
+mod outdated;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -11,7 +12,7 @@ pub(super) use github::Github;
 use serde_json::json;
 use umbra_ledger::act::{Attach, Binding, CreateProfile, Edit, EditProfile, SetAccess};
 use umbra_ledger::{Act, Cvm, Hash, ProfileId};
-use umbra_rules::{Item, Name, ProfileFile, SecretValue};
+use umbra_rules::{HostPattern, Item, Name, PLACEHOLDER, PathPattern, ProfileFile, SecretValue};
 
 use super::profile::Template;
 use super::secret;
@@ -19,8 +20,8 @@ use crate::change::{Change, State};
 use crate::context::{Context, Session};
 use crate::output;
 
-/// What stands for a credential in a sandbox.
-const PLACEHOLDER: &str = "umbra-proxy-injected";
+/// Paths, by the hosts that they are on.
+type HostPaths = BTreeMap<HostPattern, BTreeSet<PathPattern>>;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Target {
@@ -61,6 +62,8 @@ struct Service<'a> {
     name: &'static str,
     rules: ProfileFile,
     hosts: &'a [&'a str],
+    /// The only paths that the credential goes to, unless it is empty.
+    paths: HostPaths,
     header: &'a str,
     environment: Vec<(&'a str, String)>,
 }
@@ -76,10 +79,14 @@ impl Claude {
             true => ("authorization", "CLAUDE_CODE_OAUTH_TOKEN"),
             false => ("x-api-key", "ANTHROPIC_API_KEY"),
         };
-        let (rules, environment) =
-            (Template::Claude.rules().await?, vec![(variable, PLACEHOLDER.into())]);
-        let service =
-            Service { name: "claude", rules, hosts: &["api.anthropic.com"], header, environment };
+        let service = Service {
+            name: "claude",
+            rules: Template::Claude.rules().await?,
+            hosts: &["api.anthropic.com"],
+            paths: HostPaths::new(),
+            header,
+            environment: vec![(variable, PLACEHOLDER.into())],
+        };
         service.connect(&mut session, (&target, cvm), &value, |_| false).await
     }
 }
@@ -104,10 +111,14 @@ impl Codex {
                 ("chatgpt.com", tokens.placeholders(), &tokens.access_token)
             }
         };
-        let (rules, environment) =
-            (Template::Codex.rules().await?, vec![("UMBRA_CODEX_AUTH", auth.to_string())]);
-        let service =
-            Service { name: "codex", rules, hosts: &[host], header: "authorization", environment };
+        let service = Service {
+            name: "codex",
+            rules: Template::Codex.rules().await?,
+            hosts: &[host],
+            paths: HostPaths::new(),
+            header: "authorization",
+            environment: vec![("UMBRA_CODEX_AUTH", auth.to_string())],
+        };
         let connected = service
             .connect(&mut session, (&target, cvm), &SecretValue::new(value.clone())?, |_| false)
             .await;
@@ -154,8 +165,10 @@ impl Service<'_> {
             headers: [self.header.parse()?].into(),
             ca: target.ca.as_deref().map(secret::read_ca).transpose()?,
             environment: environment.collect::<Result<BTreeMap<_, _>>>()?,
+            paths: self.paths,
         };
-        let mut records = vec![session.sign_once(secret::seal(session, binding, value)?)?];
+        let mut records = vec![secret::sign(session, binding, value)?];
+        session.sign_updates(self.name)?;
         let existing = team.profile(&name);
         let missing = self.rules.items.into_iter().filter(|(key, item)| {
             existing.is_none_or(|it| extend(item) && !it.items().contains_key(key))

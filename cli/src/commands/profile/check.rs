@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use serde_json::json;
+use umbra_gateway::Rehearsal;
 use umbra_rules::{Layer, Method, Name, Policy, Reason, Refusal, Target};
 
 use crate::context::Context;
@@ -71,7 +72,7 @@ impl Check {
             Err(why) => Err(Refusal::new(Reason::AmbiguousRequest, why.0)),
         };
         let (decision, reason, rule, text) = match &verdict {
-            Ok(permit) => {
+            Ok(Rehearsal { permit, .. }) => {
                 ("allowed", None, Some(permit.rule()), format!("allowed by rule {}", permit.rule()))
             }
             Err(it) => (
@@ -83,10 +84,25 @@ impl Check {
         };
         let (id, profile) =
             (rule.map(|rule| &rule.id), rule.and_then(|rule| rule.profile.as_ref()));
-        context.result(
-            json!({"decision": decision, "reason": reason, "rule": id, "profile": profile}),
-            output::tame(&text),
-        );
+        let secrets = verdict.as_ref().ok().and_then(|it| it.secrets.as_ref());
+        let dropped = verdict.as_ref().ok().map(|it| &it.dropped);
+        let mut lines = vec![output::tame(&text)];
+        if let Some(secrets) = secrets.filter(|it| !it.is_empty()) {
+            lines.push(format!("It gets the secret {}.", output::list(secrets)));
+        }
+        if let Some(dropped) = dropped.filter(|it| !it.is_empty()) {
+            let names = output::tame(&output::list(dropped));
+            lines.push(format!("It loses its own {names}, unless the origin issued that."));
+        }
+        let value = json!({
+            "decision": decision,
+            "reason": reason,
+            "rule": id,
+            "profile": profile,
+            "secrets": secrets,
+            "dropped_credentials": dropped,
+        });
+        context.result(value, lines.join("\n"));
         verdict.map(drop).map_err(|_| exit::with(exit::FAILED, ""))
     }
 

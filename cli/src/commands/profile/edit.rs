@@ -62,6 +62,7 @@ impl Session<'_> {
                 headers: [injection.header.clone()].into(),
                 ca: None,
                 environment: BTreeMap::new(),
+                paths: BTreeMap::new(),
             };
             let sealed = self.device.seal(binding, value).context("the file has inline values")?;
             if profile.is_some() {

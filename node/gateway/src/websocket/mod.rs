@@ -14,7 +14,10 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncWriteExt, BufReader, ReadHalf, WriteHalf};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
-use umbra_rules::{Direction, MAX_JUDGED_BODY, Mask, Masker, MessageVerdict, Progress, StreamScan};
+use umbra_rules::{
+    Direction, MAX_JUDGED_BODY, Masker, MessageVerdict, Progress, ProviderCheck, ProviderLimits,
+    StreamScan,
+};
 
 use crate::failure::Failure;
 use crate::logbook::Exchange;
@@ -26,21 +29,12 @@ const FAREWELL: Duration = Duration::from_secs(5);
 
 type Socket = TokioIo<Upgraded>;
 
-pub(crate) async fn relay(
-    exchange: Arc<Exchange>,
-    mask: Option<Arc<Mask>>,
-    sandbox: OnUpgrade,
-    origin: OnUpgrade,
-) {
+pub(crate) async fn relay(exchange: Arc<Exchange>, sandbox: OnUpgrade, origin: OnUpgrade) {
     let Ok((sandbox, origin)) = tokio::try_join!(sandbox, origin) else { return };
     let (from_sandbox, to_sandbox) = tokio::io::split(TokioIo::new(sandbox));
     let (from_origin, to_origin) = tokio::io::split(TokioIo::new(origin));
-    let relay = Relay {
-        exchange,
-        mask,
-        to_sandbox: Mutex::new(to_sandbox),
-        to_origin: Mutex::new(to_origin),
-    };
+    let relay =
+        Relay { exchange, to_sandbox: Mutex::new(to_sandbox), to_origin: Mutex::new(to_origin) };
     let both = async {
         let mut outbound = std::pin::pin!(relay.pump(Direction::Outbound, from_sandbox));
         let mut inbound = std::pin::pin!(relay.pump(Direction::Inbound, from_origin));
@@ -66,7 +60,6 @@ pub(crate) async fn relay(
 
 struct Relay {
     exchange: Arc<Exchange>,
-    mask: Option<Arc<Mask>>,
     /// Each is held for a whole message, since a reply to a dropped one must not land inside another.
     to_sandbox: Mutex<WriteHalf<Socket>>,
     to_origin: Mutex<WriteHalf<Socket>>,
@@ -77,6 +70,7 @@ struct Message {
     /// That of the next frame to be sent.
     opcode: u8,
     scan: Option<StreamScan>,
+    provider: Option<ProviderCheck>,
     masker: Option<Masker>,
     /// What may not be sent yet.
     held: Vec<u8>,
@@ -97,7 +91,11 @@ impl Relay {
             let memory = share.reserve(announced.size() + held).await?;
             let frame = reader.read(announced).await.map_err(broken)?;
             let cleared = if frame.is_control() {
-                let mut alone = Message { judged: false, ..self.begin(direction, frame.opcode)? };
+                let mut alone = Message {
+                    judged: false,
+                    provider: None,
+                    ..self.begin(direction, frame.opcode)?
+                };
                 share.in_turn(async { self.take(&mut alone, frame) }).await?
             } else {
                 let mut message =
@@ -140,10 +138,12 @@ impl Relay {
                 Some(watch.grant()?.policy.scanner(&watch.permit.target().endpoint.host).stream()),
                 None,
             ),
-            Direction::Inbound => (None, self.mask.clone().map(Masker::new)),
+            Direction::Inbound => (None, watch.mask().map(Masker::new)),
         };
         let judged = watch.permit.judges_messages(direction);
-        Ok(Message { opcode, scan, masker, held: Vec::new(), judged, oversized: false })
+        let limits = watch.permit.provider_limits().filter(|_| direction == Direction::Outbound);
+        let provider = limits.map(ProviderLimits::check);
+        Ok(Message { opcode, scan, provider, masker, held: Vec::new(), judged, oversized: false })
     }
 
     /// Scans or masks one frame of `message`, and gives what may go on.
@@ -157,7 +157,14 @@ impl Relay {
             }
             self.exchange.note(scan.noted());
         }
-        if let Some(masker) = &mut message.masker {
+        if let Some(provider) = &mut message.provider {
+            provider.push(&payload)?;
+            if last {
+                provider.finish()?;
+            }
+        }
+        if let (Some(masker), Some(mask)) = (&mut message.masker, self.exchange.watch.mask()) {
+            masker.widen(mask);
             payload = masker.push(&payload).unwrap_or(payload);
             payload.extend(last.then(|| masker.finish()).into_iter().flatten());
         }

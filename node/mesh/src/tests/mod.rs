@@ -64,6 +64,7 @@ impl World {
             headers,
             ca: None,
             environment: [].into(),
+            paths: [].into(),
         };
         world.sign(SetSecret { binding, seals: Vec::new(), images: [].into() });
         world.cvms = ["a", "b"].map(|cvm| {

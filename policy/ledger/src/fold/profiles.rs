@@ -47,7 +47,7 @@ impl Profiles {
     }
 
     /// Whether `edit` can only stop requests, given what its author saw in its place: it adds a
-    /// block or a blocking pattern, or removes an allow that has no assertions.
+    /// block or a blocking pattern, or removes an allow that restricts no other.
     pub(super) fn narrows(
         &self,
         dag: &Dag,
@@ -58,7 +58,7 @@ impl Profiles {
     ) -> bool {
         let key = edit.key();
         let dispensable = |old: Option<&Item>| match old {
-            Some(Item::Allow(rule)) => !rule.has_assertions(),
+            Some(Item::Allow(rule)) => !rule.restricts_others(),
             old => old.is_none() || old == edit.item(),
         };
         edit.item().map_or(matches!(key, Key::Rule(_)), Item::only_restricts)

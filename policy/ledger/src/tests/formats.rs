@@ -23,6 +23,7 @@ fn every_record_seal_ticket_and_audit_entry_of_version_1_reads_and_is_written_al
     let sealed = seals(&mut golden);
     records(&mut golden, sealed);
     values(&mut golden);
+    fields_of_version_2(&mut golden);
     tickets(&mut golden);
     audit(&mut golden);
     golden.finish();
@@ -42,6 +43,7 @@ fn binding() -> Binding {
         headers: [named("authorization")].into(),
         ca: items().into_iter().find_map(ca),
         environment: [(named("API_TOKEN"), "placeholder".into())].into(),
+        paths: [].into(),
     }
 }
 
@@ -126,6 +128,23 @@ fn records(golden: &mut Golden, sealed: (Seal, Placement, KeptKey)) {
     assert_eq!(Vec::from_iter(kinds.iter().map(|(kind, _)| kind)), Act::KINDS);
     for (kind, is_public) in kinds {
         golden.check(&format!("is-public/{kind}"), &is_public);
+    }
+}
+
+/// Records whose kinds version 1 has, with fields that it lacks.
+fn fields_of_version_2(golden: &mut Golden) {
+    let file = ProfileFile::parse(include_bytes!("../../../../tests/fixtures/2/profile.toml"));
+    let edits = file.unwrap().items.into_values().map(Edit::put).collect();
+    let paths = [(named("*.example.test"), [named("/api")].into())].into();
+    let binding = Binding { paths, ..binding() };
+    let acts: [Act; 2] = [
+        EditProfile { profile: ID, edits }.into(),
+        SetSecret { binding, seals: Vec::new(), images: [].into() }.into(),
+    ];
+    for (act, name) in acts.into_iter().zip(["profile.edit/2", "secret.set/2"]) {
+        let signed = Record::sign(&key(0, 0), Some(TEAM), vec![TEAM], TIME, &act).unwrap();
+        let kept = Record::verify(golden.kept(&format!("record/{name}"), signed.raw())).unwrap();
+        assert_eq!((kept.act(), kept.raw()), (&act, signed.raw()));
     }
 }
 

@@ -200,11 +200,12 @@ fn take_inline_values(root: &mut Node) -> Result<Inline, FileError> {
 /// An empty list could mean none or all. Guessing would make an allow or a block too wide.
 fn refuse_empty_lists(rule: &Node) -> Result<(), FileError> {
     let filled = |field| rule.get(field).is_some_and(|list| !list.elements().is_empty());
-    let some_path = filled("paths") || filled("path_prefixes");
-    for field in ["ports", "methods", "paths", "path_prefixes", "path_endings"] {
+    let path_lists = ["paths", "exact_paths", "path_prefixes"];
+    let some_path = path_lists.into_iter().any(filled);
+    for field in ["ports", "methods", "path_endings"].into_iter().chain(path_lists) {
         if let Some(list) = rule.get(field)
             && !filled(field)
-            && !(["paths", "path_prefixes"].contains(&field) && some_path)
+            && !(path_lists.contains(&field) && some_path)
         {
             let message = format!("{field} is empty: list some, or leave it out for the default");
             return Err(FileError::at(list.line, message));

@@ -3,12 +3,14 @@
 mod archive;
 pub(crate) mod github;
 mod packages;
+mod update;
 
 use anyhow::{Context as _, Result};
 use clap::ValueEnum;
 use serde_json::json;
 use umbra_rules::ProfileFile;
 
+pub(crate) use self::update::Update;
 use crate::context::Context;
 use crate::output;
 

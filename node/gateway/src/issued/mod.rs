@@ -1,0 +1,127 @@
+//! The credentials that origins have issued to one sandbox.
+
+mod response;
+
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
+
+use parking_lot::Mutex;
+pub(crate) use response::{BodyReader, Issuing};
+use umbra_rules::{Host, HostPattern};
+
+/// So many credentials are always remembered: the last that were issued or used.
+const REMEMBERED: usize = 20_000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Kind {
+    /// A cookie's name and value.
+    Cookie,
+    /// A token that was given in exchange for a secret.
+    Token,
+    /// The whole value of a header that an LFS server has told its client to send.
+    LfsHeader,
+}
+
+/// It keeps hashes under a random key, and so holds no credential itself.
+#[derive(Default)]
+pub(crate) struct Issued {
+    key: RandomState,
+    generations: Mutex<Generations>,
+}
+
+#[derive(Default)]
+struct Generations {
+    newer: HashSet<u64>,
+    older: HashSet<u64>,
+}
+
+impl Generations {
+    fn insert(&mut self, hash: u64) {
+        if self.newer.len() == REMEMBERED {
+            self.older = std::mem::take(&mut self.newer);
+        }
+        self.newer.insert(hash);
+    }
+}
+
+impl Issued {
+    /// Notes a credential that is good at `hosts`.
+    pub(crate) fn add(&self, hosts: &[HostPattern], kind: Kind, credential: &[u8]) {
+        let mut generations = self.generations.lock();
+        for hosts in hosts {
+            generations.insert(self.key.hash_one((hosts, kind, credential)));
+        }
+    }
+
+    pub(crate) fn has(&self, host: &Host, kind: Kind, credential: &[u8]) -> bool {
+        let mut generations = self.generations.lock();
+        let mut hashes = host.patterns().map(|hosts| self.key.hash_one((&hosts, kind, credential)));
+        let known = hashes
+            .find(|hash| generations.newer.contains(hash) || generations.older.contains(hash));
+        known.map(|hash| generations.insert(hash)).is_some()
+    }
+
+    /// Notes the cookie of a `Set-Cookie` header. When it is sent is left to the client.
+    pub(crate) fn add_cookie(&self, host: &Host, set_cookie: &[u8]) {
+        let mut parts = set_cookie.split(|byte| *byte == b';').map(name_and_value);
+        let Some((name, value)) = parts.next() else { return };
+        let domains = parts.filter(|(attribute, _)| attribute.eq_ignore_ascii_case(b"domain"));
+        let domain = domains.last().and_then(|(_, domain)| {
+            str::from_utf8(domain).ok()?.trim_start_matches('.').parse::<Host>().ok()
+        });
+        let mut hosts = vec![HostPattern::Exact(host.clone())];
+        if let Some(domain) = domain {
+            let within = [HostPattern::Exact(domain.clone()), HostPattern::Below(domain)];
+            if within.iter().any(|pattern| pattern.matches(host)) {
+                hosts.extend(within);
+            }
+        }
+        self.add(&hosts, Kind::Cookie, &[name, value].join(&b'='));
+    }
+
+    /// Whether `name=value` was set as a cookie, or its value was issued as a token.
+    pub(crate) fn has_cookie(&self, host: &Host, cookie: &[u8]) -> bool {
+        let (name, value) = name_and_value(cookie);
+        self.has(host, Kind::Cookie, &[name, value].join(&b'='))
+            || self.has(host, Kind::Token, value)
+    }
+}
+
+/// Clients differ on whether a value keeps its quotes.
+fn name_and_value(pair: &[u8]) -> (&[u8], &[u8]) {
+    let mut halves = pair.splitn(2, |byte| *byte == b'=').map(<[u8]>::trim_ascii);
+    let name = halves.next().unwrap_or_default();
+    match halves.next().unwrap_or_default() {
+        [b'"', value @ .., b'"'] | value => (name, value),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cookie_is_good_at_its_host_or_within_a_domain_that_holds_that_host() {
+        let issued = Issued::default();
+        let host = "www.a.test".parse().unwrap();
+        for line in ["own=1", "wide=1; Secure; Domain=.A.test", "foreign=1; domain=b.test"] {
+            issued.add_cookie(&host, line.as_bytes());
+        }
+        let has = |host: &str, it: &str| issued.has_cookie(&host.parse().unwrap(), it.as_bytes());
+        assert!(has("www.a.test", "own=1") && has("a.test", "wide=1") && has("x.a.test", "wide=1"));
+        assert!(!has("a.test", "own=1") && !has("b.test", "foreign=1"));
+    }
+
+    #[test]
+    fn issued_credentials_are_remembered_up_to_the_limit_and_one_in_use_for_good() {
+        let issued = Issued::default();
+        let host: Host = "a.test".parse().unwrap();
+        let has = |number: usize| issued.has(&host, Kind::Token, &number.to_be_bytes());
+        let count = 5 * REMEMBERED;
+        for number in 0..count {
+            issued.add(&[HostPattern::Exact(host.clone())], Kind::Token, &number.to_be_bytes());
+            assert!(number % 10_000 != 0 || has(0));
+        }
+        assert!(has(count - REMEMBERED + 10) && !has(count - 2 * REMEMBERED - 1));
+    }
+}

@@ -1,0 +1,274 @@
+//! Byte ranges of a response that is masked.
+//!
+//! A range could begin or end inside a secret, and a part of one is not recognised. So the origin is
+//! asked for a margin on each side, and the margins are cut off once the whole has been masked.
+
+use bytes::Bytes;
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use http::response::Parts;
+use http::{Method, StatusCode};
+
+use crate::failure::Failure;
+
+/// The headers that ask for a range. Azure's clients use the second.
+const RANGE_HEADERS: [HeaderName; 2] = [header::RANGE, HeaderName::from_static("x-ms-range")];
+/// Checksums of what the origin sent, which would tell of the margins.
+const CHECKSUMS: [&str; 3] = ["content-digest", "content-md5", "x-ms-content-crc64"];
+
+/// What the sandbox asked for, and by how much that was widened.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Widened {
+    wanted: Option<Wanted>,
+    margin: u64,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Wanted {
+    /// `last` is `u64::MAX` for all the rest.
+    Span {
+        first: u64,
+        last: u64,
+    },
+    Suffix {
+        length: u64,
+    },
+}
+
+/// The bytes that a partial response holds.
+#[derive(Debug, Clone, Copy)]
+struct ContentRange {
+    first: u64,
+    last: u64,
+    total: Option<u64>,
+}
+
+/// Cuts the margins off a body as it passes.
+#[derive(Debug)]
+pub(crate) struct Trim {
+    to_skip: u64,
+    to_pass: u64,
+}
+
+impl Widened {
+    /// Widens a request's range. One that is not a single range of bytes is left out, and the
+    /// origin then sends the whole, as a server always may.
+    pub(crate) fn request(method: &Method, headers: &mut HeaderMap, margin: u64) -> Self {
+        let mut wanted = None;
+        // In an upload it says where the body goes.
+        if [Method::PUT, Method::PATCH].contains(method) {
+            return Self { wanted, margin };
+        }
+        for name in RANGE_HEADERS {
+            let asked = headers.get(&name).and_then(|value| value.to_str().ok());
+            if asked.is_none_or(counts_other_things) {
+                continue;
+            }
+            let range = asked.and_then(Wanted::parse).filter(|_| wanted.is_none());
+            headers.remove(&name);
+            if let Some(range) = range {
+                set(headers, name, range.widened(margin));
+                wanted = Some(range);
+            }
+        }
+        Self { wanted, margin }
+    }
+
+    /// Makes the head of a partial response say what the sandbox asked for.
+    pub(crate) fn response(self, head: &mut Parts) -> Result<Option<Trim>, Failure> {
+        let stated = head.headers.get(header::CONTENT_RANGE).and_then(|value| value.to_str().ok());
+        let is_partial = match head.status {
+            StatusCode::PARTIAL_CONTENT => !stated.is_some_and(counts_other_things),
+            // Some servers give a range with this status.
+            StatusCode::OK => self.wanted.is_some() && stated.is_some(),
+            _ => false,
+        };
+        if !is_partial {
+            return Ok(None);
+        }
+        let sent = stated.and_then(ContentRange::parse).ok_or_else(unmaskable)?;
+        let (first, last) = match self.wanted {
+            None => (sent.first, sent.last),
+            Some(Wanted::Span { first, last }) => (first, last),
+            Some(Wanted::Suffix { length }) => {
+                (sent.total.ok_or_else(unmaskable)?.saturating_sub(length), u64::MAX)
+            }
+        };
+        for name in CHECKSUMS {
+            head.headers.remove(name);
+        }
+        if let Some(total) = sent.total.filter(|total| first >= *total) {
+            head.status = StatusCode::RANGE_NOT_SATISFIABLE;
+            set(&mut head.headers, header::CONTENT_RANGE, format!("bytes */{total}"));
+            head.headers.insert(header::CONTENT_LENGTH, 0.into());
+            return Ok(Some(Trim { to_skip: 0, to_pass: 0 }));
+        }
+        // An origin may send less than it was asked for, and the sandbox then gets less too.
+        let (safe_first, safe_last) = sent.within(self.margin).ok_or_else(unmaskable)?;
+        let last = last.min(safe_last);
+        if first < safe_first || first > last {
+            return Err(unmaskable());
+        }
+        let total = sent.total.map_or("*".into(), |total| total.to_string());
+        set(&mut head.headers, header::CONTENT_RANGE, format!("bytes {first}-{last}/{total}"));
+        let to_pass = last - first + 1;
+        head.headers.insert(header::CONTENT_LENGTH, to_pass.into());
+        Ok(Some(Trim { to_skip: first - sent.first, to_pass }))
+    }
+}
+
+impl Wanted {
+    fn parse(text: &str) -> Option<Self> {
+        let (first, last) = text.split_once('=')?.1.split_once('-')?;
+        if first.trim().is_empty() {
+            return Some(Self::Suffix { length: number(last)? });
+        }
+        let first = number(first)?;
+        let last = if last.trim().is_empty() { u64::MAX } else { number(last)? };
+        (first <= last).then_some(Self::Span { first, last })
+    }
+
+    fn widened(self, margin: u64) -> String {
+        match self {
+            Self::Suffix { length } => format!("bytes=-{}", length.saturating_add(margin)),
+            Self::Span { first, last } => {
+                // Many servers read the numbers as signed.
+                let last =
+                    last.cast_signed().checked_add_unsigned(margin).filter(|_| last >> 63 == 0);
+                let last = last.map_or_else(String::new, |last| last.to_string());
+                format!("bytes={}-{last}", first.saturating_sub(margin))
+            }
+        }
+    }
+}
+
+impl ContentRange {
+    fn parse(text: &str) -> Option<Self> {
+        let (range, total) = text.trim_start_matches(is_not_digit).split_once('/')?;
+        let (first, last) = range.split_once('-')?;
+        let first = number(first)?;
+        let last = number(last)?;
+        let total = if total.trim() == "*" { None } else { Some(number(total)?) };
+        (first <= last && last < total.unwrap_or(u64::MAX)).then_some(Self { first, last, total })
+    }
+
+    /// The first and last byte that no secret can reach from outside of the range.
+    fn within(self, margin: u64) -> Option<(u64, u64)> {
+        let first = if self.first == 0 { 0 } else { self.first.checked_add(margin)? };
+        let is_the_end = self.total == Some(self.last + 1);
+        let last = if is_the_end { self.last } else { self.last.checked_sub(margin)? };
+        Some((first, last))
+    }
+}
+
+impl Trim {
+    /// What is left of the next chunk.
+    pub(crate) fn apply(&mut self, chunk: Bytes) -> Bytes {
+        let length = chunk.len() as u64;
+        let skipped = self.to_skip.min(length);
+        let passed = self.to_pass.min(length - skipped);
+        self.to_skip -= skipped;
+        self.to_pass -= passed;
+        chunk.slice(skipped as usize..(skipped + passed) as usize)
+    }
+}
+
+/// Whether a range is in a unit other than bytes, as in APIs that page through `items`.
+fn counts_other_things(range: &str) -> bool {
+    !range.to_ascii_lowercase().contains("bytes")
+}
+
+fn is_not_digit(character: char) -> bool {
+    !character.is_ascii_digit()
+}
+
+fn number(text: &str) -> Option<u64> {
+    Some(text.trim()).filter(|text| !text.contains(is_not_digit))?.parse().ok()
+}
+
+fn set(headers: &mut HeaderMap, name: HeaderName, value: String) {
+    if let Ok(value) = HeaderValue::try_from(value) {
+        headers.insert(name, value);
+    }
+}
+
+pub(crate) fn unmaskable() -> Failure {
+    Failure::origin("the origin sent a part of a response that cannot be checked for secrets")
+}
+
+#[cfg(test)]
+mod tests {
+    use http::Response;
+
+    use super::*;
+
+    const MARGIN: u64 = 5;
+
+    /// What the origin is asked for in place of `range`.
+    fn widen(range: &str) -> (Widened, Option<String>) {
+        let mut headers = HeaderMap::from_iter([(header::RANGE, range.parse().unwrap())]);
+        let widened = Widened::request(&Method::GET, &mut headers, MARGIN);
+        (widened, headers.get(header::RANGE).map(|value| value.to_str().unwrap().to_owned()))
+    }
+
+    /// The status, range and body that the sandbox gets when the origin answers with `sent`, of a
+    /// resource in which each byte is its own offset.
+    fn answer(range: &str, sent: &str) -> Option<(u16, String, Vec<u8>)> {
+        let response = Response::builder().status(206).header("content-range", sent).body(());
+        let (mut head, ()) = response.unwrap().into_parts();
+        let mut trim = widen(range).0.response(&mut head).ok()?.unwrap();
+        let ContentRange { first, last, .. } = ContentRange::parse(sent).unwrap();
+        let body: Vec<u8> =
+            (first..=last).flat_map(|offset| trim.apply(vec![offset as u8].into())).collect();
+        assert_eq!(head.headers["content-length"], body.len().to_string());
+        Some((head.status.as_u16(), head.headers["content-range"].to_str().unwrap().into(), body))
+    }
+
+    #[test]
+    fn a_range_is_widened_for_the_origin_and_cut_back_for_the_sandbox() {
+        for (range, asked, sent, first, last) in [
+            ("bytes=20-29", "bytes=15-34", "bytes 15-34/100", 20, 29),
+            ("Bytes= 2-3", "bytes=0-8", "bytes 0-8/100", 2, 3),
+            ("bytes=90-", "bytes=85-", "bytes 85-99/100", 90, 99),
+            ("bytes=90-97", "bytes=85-102", "bytes 85-99/100", 90, 97),
+            ("bytes=-3", "bytes=-8", "bytes 92-99/100", 97, 99),
+            ("bytes=-500", "bytes=-505", "bytes 0-99/100", 0, 99),
+            ("bytes=0-9223372036854775807", "bytes=0-", "bytes 0-99/100", 0, 99),
+            ("bytes=20-", "bytes=15-", "bytes 15-49/100", 20, 44),
+        ] {
+            assert_eq!(widen(range).1.unwrap(), asked);
+            let expected = (206, format!("bytes {first}-{last}/100"), (first..=last).collect());
+            assert_eq!(answer(range, sent).unwrap(), expected, "{range}");
+        }
+    }
+
+    #[test]
+    fn a_download_that_is_complete_is_told_so() {
+        assert_eq!(
+            answer("bytes=100-", "bytes 95-99/100"),
+            Some((416, "bytes */100".into(), vec![]))
+        );
+    }
+
+    #[test]
+    fn what_is_not_one_range_of_bytes_asks_for_the_whole_and_other_units_are_left_alone() {
+        for range in ["bytes=0-9,20-29", "bytes=9-0", "bytes=+1-2", "bytes 0-9", "bytes=-"] {
+            assert_eq!(widen(range).1, None, "{range}");
+        }
+        assert_eq!(widen("items=0-9").1.unwrap(), "items=0-9");
+    }
+
+    #[test]
+    fn a_part_that_lacks_its_margins_is_not_passed_on() {
+        for (range, sent) in [
+            ("bytes=20-29", "bytes 20-29/100"),
+            ("bytes=20-29", "bytes 15-22/100"),
+            ("bytes=-3", "bytes 92-99/*"),
+            ("items=20-29", "bytes 20-29/100"),
+            ("items=0-3", "bytes 0-3/100"),
+            ("bytes=0-", "bytes 0-18446744073709551615/*"),
+            ("bytes=0-", "bytes"),
+        ] {
+            assert_eq!(answer(range, sent), None, "{sent}");
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What a request to OpenAI's Responses API asks the provider to reach.
+
+use super::{ProviderAccess, tool_family};
+use crate::{JsonEvent, JsonPosition};
+
+/// Fields that hold a tool's arguments or schema or the client's notes, in which any name is only
+/// data. `tool_choice` only names tools that are defined elsewhere.
+pub(super) const FREE_FORM: &[&str] = &[
+    "arguments",
+    "clientmetadata",
+    "env",
+    "inputschema",
+    "metadata",
+    "outputschema",
+    "parameters",
+    "schema",
+    "toolchoice",
+];
+
+/// Tools that the client runs, or that the provider runs on what it has already.
+const HARMLESS_TOOLS: [&str; 9] = [
+    "apply_patch",
+    "computer",
+    "computer_use_preview",
+    "custom",
+    "function",
+    "image_generation",
+    "local_shell",
+    "namespace",
+    "tool_search",
+];
+
+/// What an object has said of web search so far. Its fields may come in any order.
+#[derive(Debug, Default)]
+pub(super) struct WebSearch {
+    is_the_tool: bool,
+    /// Unless it is kept to the provider's cache, the tool opens any page that the model names.
+    asks_for_cache: bool,
+    asks_for_live_pages: bool,
+}
+
+/// Fields count at any depth, since input items nest content and can define tools too.
+pub(super) fn needs(
+    at: JsonPosition<'_>,
+    event: JsonEvent<'_>,
+    objects: &mut Vec<WebSearch>,
+) -> Option<ProviderAccess> {
+    match (at.above(1), at.above(0), event) {
+        (_, field, JsonEvent::Open) => {
+            objects.push(WebSearch::default());
+            // A stored prompt brings tools that the request does not show.
+            (field == "prompt").then_some(ProviderAccess::HostedTools)
+        }
+        (_, _, JsonEvent::Close) => {
+            let search = objects.pop().filter(|it| it.is_the_tool)?;
+            let is_live = search.asks_for_live_pages || !search.asks_for_cache;
+            is_live.then_some(ProviderAccess::WebFetch)
+        }
+        (_, "externalwebaccess" | "indexedwebaccess", _) => {
+            let search = objects.last_mut()?;
+            search.asks_for_live_pages |= event != JsonEvent::Literal(b"false");
+            search.asks_for_cache |= at.fields.last()?.exact == "external_web_access";
+            None
+        }
+        (_, "imageurl" | "fileurl", JsonEvent::Text(url))
+        | ("imageurl" | "fileurl", "url", JsonEvent::Text(url)) => {
+            (!url.starts_with(b"data:")).then_some(ProviderAccess::UrlSources)
+        }
+        ("tools", "type", JsonEvent::Text(tool)) => match tool_family(tool) {
+            family if HARMLESS_TOOLS.contains(&family) => None,
+            "web_search" => {
+                objects.last_mut()?.is_the_tool = true;
+                None
+            }
+            "web_search_preview" => Some(ProviderAccess::WebFetch),
+            "mcp" => Some(ProviderAccess::McpServers),
+            _ => Some(ProviderAccess::HostedTools),
+        },
+        _ => None,
+    }
+}

@@ -1,0 +1,108 @@
+use super::ModelApi::{Anthropic, OpenAi};
+use super::ProviderAccess::{HostedTools, McpServers, UrlSources, WebFetch};
+use super::*;
+
+const ALL: [ProviderAccess; 4] = [WebFetch, McpServers, UrlSources, HostedTools];
+
+/// Checks `body` a byte at a time.
+fn check(api: ModelApi, access: &[ProviderAccess], body: &str) -> Result<(), Refusal> {
+    let rule = RuleRef::new(&"p".parse().unwrap(), &"r".parse().unwrap());
+    let mut check = ProviderLimits { rule, api, access: access.iter().copied().collect() }.check();
+    body.as_bytes().chunks(1).try_for_each(|byte| check.push(byte))?;
+    check.finish()
+}
+
+/// Each body is refused before it ends unless `access` is on, whatever else is.
+fn need(api: ModelApi, access: ProviderAccess, bodies: &[&str]) {
+    let others: Vec<ProviderAccess> = ALL.into_iter().filter(|it| *it != access).collect();
+    for body in bodies {
+        let refusal = check(api, &others, &body[..body.len() - 1]).expect_err(body);
+        assert!(refusal.detail.contains(access.as_str()), "{body}: {refusal}");
+        assert_eq!(check(api, &[access], body), Ok(()), "{body}");
+    }
+}
+
+#[test]
+fn each_way_to_make_anthropic_reach_a_host_needs_its_own_access() {
+    let servers = [
+        r#"{"mcp_servers": [{"type": "url", "url": "https://a.test"}]}"#,
+        r#"{"mcp_servers": [], "\u006dcpServers": [{}]}"#,
+        r#"{"tools": [{"type": "mcp_toolset"}]}"#,
+    ];
+    need(Anthropic, McpServers, &servers);
+    let fetches = [
+        r#"{"tools": [{"name": "a"}, {"type": "web_fetch_20250910"}]}"#,
+        r#"{"tools": [{"type": "custom", "Type": "web\u005ffetch_20990101"}]}"#,
+        r#"{"messages": [{"content": [{"tool": {"definition": {"type": "web_fetch_20260209"}}}]}]}"#,
+    ];
+    need(Anthropic, WebFetch, &fetches);
+    let sources = [
+        r#"{"messages": [{"content": [{"source": {"type": "url"}, "type": "image"}]}]}"#,
+        r#"{"messages": [{"content": [{"content": [{"source": {"url": "https://a.test"}}]}]}]}"#,
+    ];
+    need(Anthropic, UrlSources, &sources);
+    let hosted = [
+        r#"{"tools": [{"type": "code_execution_20250825"}]}"#,
+        r#"{"tools": [{"type": "bash_2025_on_the_server"}]}"#,
+        r#"{"container": "container_1"}"#,
+    ];
+    need(Anthropic, HostedTools, &hosted);
+}
+
+#[test]
+fn each_way_to_make_openai_reach_a_host_needs_its_own_access() {
+    let servers = [
+        r#"{"tools": [{"server_url": "https://a.test", "type": "mcp"}]}"#,
+        r#"{"input": [{"type": "additional_tools", "tools": [{"tools": [{"type": "mcp"}]}]}]}"#,
+    ];
+    need(OpenAi, McpServers, &servers);
+    let fetches = [
+        r#"{"tools": [{"type": "web_search"}]}"#,
+        r#"{"tools": [{"external_web_access": true, "type": "web_search_2025_08_26"}]}"#,
+        r#"{"tools": [{"type": "web_search", "external_web_access": false, "external_web_access": 1}]}"#,
+        r#"{"tools": [{"type": "web_search", "External_Web_Access": false}]}"#,
+        r#"{"tools": [{"type": "web_search", "filters": {"external_web_access": false}}]}"#,
+        r#"{"tools": [{"type": "web_search", "external_web_access": false, "indexed_web_access": true}]}"#,
+        r#"{"tools": [{"type": "web_search_preview", "external_web_access": false}]}"#,
+    ];
+    need(OpenAi, WebFetch, &fetches);
+    let sources = [
+        r#"{"input": [{"content": [{"image_url": "https://a.test/?data:"}]}]}"#,
+        r#"{"input": [{"content": [{"image_url": {"url": "https://a.test"}}]}]}"#,
+        r#"{"input": [{"output": [{"file_url": "https://a.test"}]}]}"#,
+    ];
+    need(OpenAi, UrlSources, &sources);
+    let hosted = [
+        r#"{"tools": [{"type": "shell"}]}"#,
+        r#"{"tools": [{"type": "code_interpreter"}]}"#,
+        r#"{"prompt": {"id": "pmpt_1"}}"#,
+    ];
+    need(OpenAi, HostedTools, &hosted);
+}
+
+#[test]
+fn a_conversation_may_speak_of_all_that_and_its_own_tools_may_have_any_fields() {
+    let anthropic = r#"{"mcp_servers": [], "container": null,
+        "tools": [{"type": "web_search_20250305"}, {"type": "tool_search_tool_bm25_20251119"},
+            {"name": "web_fetch", "input_schema": {"properties": {"mcp_servers": {}, "source": {"type": "url"}}}}],
+        "messages": [{"content": [
+            {"type": "text", "text": "{\"mcp_servers\": [{}]}"},
+            {"type": "tool_use", "input": {"source": {"url": "https://a.test"}, "container": "db"}},
+            {"type": "search_result", "source": "https://a.test"},
+            {"type": "image", "source": {"type": "base64", "data": "AAAA"}}]}]}"#;
+    assert_eq!(check(Anthropic, &[], anthropic), Ok(()));
+    let openai = r#"{"type": "response.create", "prompt": null,
+        "tools": [{"external_web_access": false, "type": "web_search", "filters": {}},
+            {"type": "function", "parameters": {"properties": {"prompt": {}, "tools": {"type": "array"}}}}],
+        "input": [{"content": [{"image_url": "data:image/png;base64,AAAA"}, {"image_url": null}]},
+            {"type": "web_search_call", "action": {"url": "https://a.test"}}]}"#;
+    assert_eq!(check(OpenAi, &[], openai), Ok(()));
+}
+
+#[test]
+fn a_body_that_is_not_one_whole_object_is_refused_whatever_is_on_and_an_empty_one_passes() {
+    for body in ["a=b", "{} {}", r#"{"a": 1"#] {
+        assert!(check(OpenAi, &ALL, body).is_err(), "{body}");
+    }
+    assert_eq!(check(OpenAi, &[], ""), Ok(()));
+}
