@@ -93,6 +93,29 @@ fn events_tell_of_admissions_refusals_sessions_and_secrets_to_those_who_may_know
 }
 
 #[test]
+fn a_node_that_ends_in_good_order_leaves_its_events_and_verify_tells_of_one_that_does_not() {
+    let home = Home::up();
+    (0..3).for_each(|_| drop(home.ok("run -- true")));
+    // A session that is open when its CVM is terminated is closed in the log too.
+    let mut open = home.spawn("ssh -- sh -c 'echo in; sleep 600'");
+    open.expect("in\n");
+    home.ok("cvm terminate dev --yes");
+    let count = |action: &str| {
+        column(&home.json(&format!("audit events --action {action}")), "actor").len()
+    };
+    assert_eq!(["session.open", "session.close", "node.stop"].map(count), [4; 3]);
+    assert_eq!(home.json("audit verify")["unfinished"], serde_json::json!([]));
+
+    home.ok("cvm launch lost");
+    home.kill("lost");
+    home.ok("cvm terminate lost --yes");
+    home.run("audit verify").warns("did not end in good order");
+    let unfinished = home.json("audit verify")["unfinished"].take();
+    assert_eq!(unfinished.as_array().unwrap().len(), 1);
+    unfinished.to_string().has("lost");
+}
+
+#[test]
 fn a_follower_sees_each_request_once_though_gateways_come_and_go() {
     let home = Home::up();
     home.ok("cvm launch second --role gateway");

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, watch};
-use tokio::task::block_in_place;
+use tokio::task::{JoinSet, block_in_place};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::InspectWriter;
 use umbra_images::SandboxImage;
@@ -69,14 +69,16 @@ pub(crate) async fn run(
         state,
         policy: Default::default(),
     });
+    let mut requests = JoinSet::new();
     let ended = tokio::select! {
-        () = crate::serve(incoming, |request| dev.clone().handle(request)) => Ok(()),
+        () = crate::serve(incoming, &mut requests, |request| dev.clone().handle(request)) => Ok(()),
         () = dev.supervise() => Ok(()),
         () = dev.gateways.follow(|| dev.policy()) => Ok(()),
         () = dev.activity.stop_when_idle(node) => Ok(()),
         () = node.stopped() => Ok(()),
         ended = end => ended,
     };
+    requests.shutdown().await;
     // Sessions outlive a node that is only being restarted. The next one takes the sandbox over.
     let running = match &*dev.state.borrow() {
         State::Running(sandbox, _) => Some(sandbox.clone()),
@@ -248,21 +250,13 @@ impl Dev {
             }
         };
         wire::answer(&mut stream, Ok(())).await?;
-        self.event(device, "session.open", String::new())
-            .into_iter()
-            .for_each(|event| self.node.log.record(event));
-        let opened = std::time::Instant::now();
-        let served = tokio::select! {
+        let _logged = LoggedSession::open(self, device);
+        tokio::select! {
             served = sandbox.session(environment, stream) => {
                 served.inspect_err(|error| tracing::warn!("{error}")).map_err(|error| MeshError::Failed(error.to_string()))
             }
             () = async { drop(team.wait_for(|team| !self.may_enter(team, device)).await) } => Ok(()),
-        };
-        let lasted = format!("after {} s", opened.elapsed().as_secs());
-        self.event(device, "session.close", lasted)
-            .into_iter()
-            .for_each(|event| self.node.log.record(event));
-        served
+        }
     }
 
     /// What a device has done at this CVM, which concerns its owner too.
@@ -289,6 +283,33 @@ impl Dev {
             Some(State::Failed(why)) => Err(why.clone()),
             _ => Err("the sandbox is still starting".into()),
         }
+    }
+}
+
+/// Logs the end of a session however that comes, also when the node is ending.
+struct LoggedSession<'a> {
+    dev: &'a Dev,
+    device: &'a Admitted,
+    opened: Instant,
+}
+
+impl<'a> LoggedSession<'a> {
+    fn open(dev: &'a Dev, device: &'a Admitted) -> Self {
+        let session = Self { dev, device, opened: Instant::now() };
+        session.record("session.open", String::new());
+        session
+    }
+
+    fn record(&self, action: &str, detail: String) {
+        if let Some(event) = self.dev.event(self.device, action, detail) {
+            self.dev.node.log.record(event);
+        }
+    }
+}
+
+impl Drop for LoggedSession<'_> {
+    fn drop(&mut self) {
+        self.record("session.close", format!("after {} s", self.opened.elapsed().as_secs()));
     }
 }
 

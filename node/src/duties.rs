@@ -12,7 +12,7 @@ use crate::Node;
 
 const CLOCK_CHECK: Duration = Duration::from_secs(10);
 const FIRST_SYNC: Duration = Duration::from_secs(120);
-/// How long a guest stays on once it is stopped, so that its peers get its last records and entries.
+/// How long a guest stays on once it is stopped, so that its peers get its last records.
 const FAREWELL: Duration = Duration::from_secs(5);
 /// Should a record not count, it would be signed again; this keeps that from being a flood.
 const PACE: Duration = Duration::from_secs(1);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
 use tokio::sync::{Mutex, mpsc};
-use tokio::task::block_in_place;
+use tokio::task::{JoinSet, block_in_place};
 use tokio_util::io::InspectWriter;
 use umbra_gateway::Gateway;
 use umbra_ledger::act::CvmRole;
@@ -43,15 +43,18 @@ pub(crate) async fn run(
         streams: Arc::default(),
         leaving: Mutex::default(),
     });
-    tokio::select! {
+    let mut requests = JoinSet::new();
+    let ended = tokio::select! {
         () = server.follow_moves() => Ok(()),
         () = server.keep_within_memory() => Ok(()),
         () = node.stopped() => Ok(()),
-        () = crate::serve(incoming, |request| server.clone().handle(request)) => Ok(()),
+        () = crate::serve(incoming, &mut requests, |request| server.clone().handle(request)) => Ok(()),
         () = crate::reseal::keep_resealing(node, opening) => Ok(()),
         () = crate::keeping::release(node) => Ok(()),
         ended = end => ended,
-    }
+    };
+    requests.shutdown().await;
+    ended
 }
 
 impl Server {

@@ -22,6 +22,7 @@ use std::sync::Arc;
 use identity::Identity;
 pub use locked::unlock;
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::{CvmId, DiskKey, Hash, Purpose, SigningKey, Ticket, Time};
 use umbra_mesh::wire::{self, Declined};
@@ -151,17 +152,23 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
         Some(opening) => gateway::run(&node, opening, incoming, end).await,
         None => dev::run(&node, options.cache, options.sandbox_image, incoming, end).await,
     };
+    if !node.mesh.leave(node.replica.team().as_deref(), &node.log).await {
+        tracing::info!("no other node has taken its last audit entries");
+    }
     ended.and(node.log.flush().map_err(Into::into))
 }
 
-/// Serves each request on a task of its own.
+/// Serves each request on a task of its own. The caller shuts `tasks` down before the node ends, so
+/// that what they log as they end is handed over.
 async fn serve<F: Future<Output = Result<(), MeshError>> + Send + 'static>(
     mut incoming: mpsc::Receiver<Incoming>,
+    tasks: &mut JoinSet<()>,
     handle: impl Fn(Incoming) -> F,
 ) {
     while let Some(request) = incoming.recv().await {
+        while tasks.try_join_next().is_some() {}
         let handling = handle(request);
-        tokio::spawn(async {
+        tasks.spawn(async {
             if let Err(error) = handling.await {
                 tracing::debug!("a request failed: {error}");
             }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-use umbra_ledger::act::{Act, Approve, CvmRole};
-use umbra_ledger::audit::{Break, Chain, Verifier};
-use umbra_ledger::{PublicKey, Team};
+use umbra_ledger::act::{Act, Approve, CvmRole, Power, SetPower};
+use umbra_ledger::audit::{Break, Chain, Endings, Verifier};
+use umbra_ledger::{PublicKey, SigningKey, Team};
+use umbra_mesh::Link;
 use umbra_store::AuditLog;
 
 use crate::acts::{self, ALICE, BOB, Founding, Value};
@@ -32,6 +33,9 @@ pub(crate) async fn check(founding: &Founding) {
     let dev = steady().find(|it| it.role() == Some(CvmRole::Dev)).unwrap();
     if story::plot().changes_retention && !story::plot().has_wrong_clocks {
         entries_expire(&team, &dev).await;
+    }
+    if story::plot().ends_a_node {
+        a_terminated_node_leaves_its_events(founding).await;
     }
     let lost = chance::pick(members(&team).filter(|it| it.cvm.is_some() && it.place != dev.place));
     faults::doom(lost.unwrap(), Stop::ForGood);
@@ -71,6 +75,37 @@ async fn entries_expire(team: &Team, dev: &Arc<Party>) {
     until("a gateway has the request", || holders().contains(&true)).await;
     until("the request has expired everywhere", || !holders().contains(&true)).await;
     trace::count("expiries awaited");
+}
+
+/// Its links are closed before it learns why, and its last events reach the gateways all the same.
+async fn a_terminated_node_leaves_its_events(founding: &Founding) {
+    let alice = party::at(ALICE).unwrap();
+    let ticket = SigningKey::generate();
+    let launch = acts::launch("brief", CvmRole::Dev, founding.profile, &ticket);
+    let cvm = alice.sign(|_| Some(launch)).unwrap();
+    agree().await;
+    story::boot(founding.team, ("brief", Character::Passing), (cvm, CvmRole::Dev), &ticket);
+    let node = party::nodes().last().unwrap();
+    until("the new node has a gateway", || {
+        let is_gateway = |link: &Link| matches!(link.peer().node(), Some((_, CvmRole::Gateway)));
+        node.running().is_some_and(|it| it.links.borrow().iter().any(is_gateway))
+    })
+    .await;
+    let team = agree().await;
+    enact(SetPower { cvm, power: Power::Terminated }.into()).await;
+    until("the terminated node has ended", || node.is_dismissed()).await;
+
+    let mut endings = Endings::default();
+    for log in members(&team).filter_map(|it| it.running()?.log.clone()) {
+        for (chain, _) in chains(&log).into_iter().filter(|(it, _)| it.node == node.key.public()) {
+            for segment in log.segments(&mut vec![(chain, 0)]).unwrap() {
+                endings.note(&segment, &segment.entries().unwrap());
+            }
+        }
+    }
+    let is_whole = endings.knows(&node.key.public()) && endings.unfinished(|_| false).is_empty();
+    assert!(is_whole, "promise 7: a node that ended in good order has taken events with it");
+    trace::count("handovers checked");
 }
 
 /// The honest parties that are running, and have a place in the team.

@@ -41,7 +41,7 @@ use trace::Report;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// What any set of seeds must have done and checked, or it would prove little.
-const NEEDED: [&str; 15] = [
+const NEEDED: [&str; 17] = [
     "secrets checked",
     "closings checked",
     "TDX teams of emulated nodes",
@@ -57,6 +57,8 @@ const NEEDED: [&str; 15] = [
     "clocks wrong by years",
     "expired requests checked",
     "expiries awaited",
+    "handovers checked",
+    "departing nodes checked",
 ];
 
 fn setting(name: &str) -> Option<String> {

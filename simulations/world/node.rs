@@ -9,7 +9,7 @@ use tokio::time::sleep;
 use umbra_attest::{Emulator, QuoteError, Quoter, Quotes, ReportData, enrolment_report_data};
 use umbra_ledger::act::{Announce, CvmRole, Enrol, consent};
 use umbra_ledger::audit::{Decision, Entry};
-use umbra_ledger::{CvmId, Evidence, OpeningKey, RawRecord, Record, SigningKey, TeamId};
+use umbra_ledger::{CvmId, Evidence, OpeningKey, RawRecord, Record, SigningKey, Team, TeamId};
 use umbra_mesh::network::Port;
 use umbra_mesh::wire::{self, Declined};
 use umbra_mesh::{Credential, Incoming, Mesh, MeshError, NodeConfig};
@@ -19,7 +19,7 @@ use umbra_store::{AuditLog, Replica, StoreError};
 use crate::acts::{self, IMAGE, named};
 use crate::computer::{Boot, DAWN};
 use crate::net::{self, Place};
-use crate::party::{Character, Party, Running};
+use crate::party::{self, Character, Party, Running};
 use crate::station::Station;
 use crate::{faults, liar, owed, promises, retention, trace};
 
@@ -148,7 +148,23 @@ pub(crate) async fn run(
         () = serve => {}
         () = sign => {}
     }
+    mesh.leave(running.replica.team().as_deref(), &log).await;
+    try_to_read(cvm, &running).await;
     Ok(())
+}
+
+/// A node that is gone is let in only to hand over its log.
+async fn try_to_read(cvm: &Cvm, running: &Running) {
+    let links = running.links.borrow().clone();
+    for link in links {
+        let peer = party::nodes().find(|it| it.key.public() == *link.peer().key()).unwrap();
+        let knows = |team: Arc<Team>| team.cvms.get(&cvm.id).is_some_and(|it| it.is_gone());
+        if peer.character != Character::Dishonest && peer.team().is_some_and(knows) {
+            trace::count("departing nodes checked");
+            let read = link.chains().await;
+            assert!(read.is_err(), "promise 4: {} serves a node that is gone", peer.name);
+        }
+    }
 }
 
 /// Ends once the CVM is terminated.

@@ -88,10 +88,10 @@ fn check_links_soon(party: Arc<Party>) {
         Some(cvm) => terminated.contains(&cvm.id),
         None => peer.place == MALLORY && is_mallory_out,
     };
-    let mut links = Vec::from_iter(running.station.links.lock().values().cloned());
+    let mut links = running.station.serving();
     tokio::spawn(async move {
         tokio::task::yield_now().await;
-        links.extend(running.station.links.lock().values().cloned());
+        links.extend(running.station.serving());
         sleep(Duration::from_millis(1)).await;
         for link in links.iter().filter(|it| party::at(it.there).is_some_and(|it| is_out(&it))) {
             trace::count("closings checked");

@@ -1,6 +1,6 @@
 //! One boot's presence on the network: dialling, passing the gate, and keeping links.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use umbra_ledger::{PublicKey, Team};
 use umbra_mesh::network::{
     Accept, Channel, Event, Gate, HANDSHAKE_TIMEOUT, Network, News, Side, Way,
 };
-use umbra_mesh::{Link, MeshError};
+use umbra_mesh::{Link, MeshError, Peer};
 
 use crate::gossip::Gossip;
 use crate::net::{self, Place};
@@ -34,6 +34,8 @@ pub(crate) struct Station {
     pub(crate) events: mpsc::UnboundedSender<Event>,
     /// Its end of each link, by the link's id.
     pub(crate) links: Mutex<BTreeMap<u64, End>>,
+    /// The links of nodes that have come back only to hand over their logs.
+    departing: Mutex<BTreeSet<u64>>,
     pub(crate) gossip: Gossip,
 }
 
@@ -58,7 +60,11 @@ impl Station {
         over: CancellationToken,
     ) -> Aerial {
         let ((events, heard), (links, gossip)) = (mpsc::unbounded_channel(), Default::default());
-        Aerial(Arc::new(Self { place, key, gate, accept, over, events, links, gossip }), heard)
+        let departing = Mutex::default();
+        Aerial(
+            Arc::new(Self { place, key, gate, accept, over, events, links, departing, gossip }),
+            heard,
+        )
     }
 
     pub(crate) fn listen(self: &Arc<Self>) {
@@ -89,6 +95,13 @@ impl Station {
             near.attest(ours).await
         };
         timeout(HANDSHAKE_TIMEOUT, connect).await.unwrap_or_else(|_| Err(unreachable("timed out")))
+    }
+
+    /// Its ends of the links over which it serves a peer.
+    pub(crate) fn serving(&self) -> Vec<End> {
+        let departing = self.departing.lock();
+        let links = self.links.lock();
+        links.iter().filter(|(id, _)| !departing.contains(id)).map(|(_, end)| end.clone()).collect()
     }
 
     /// Closes its links to `place`, as the pings would after a silence.
@@ -132,6 +145,7 @@ impl Half {
         let (link, mut openings) = Link::new(admitted.clone(), false);
         let id = link.id();
         station.links.lock().insert(id, end.clone());
+        station.departing.lock().extend(matches!(admitted.peer(), Peer::Departing).then_some(id));
         let _ = station.events.send(Event::Linked(link.clone()));
         if admitted.node().is_some() {
             Gossip::join(&station, id, &self.peer, &self.ends);

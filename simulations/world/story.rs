@@ -1,6 +1,6 @@
 //! One seed's story: a team is founded, works through a storm of faults and cheats, and heals.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -20,17 +20,22 @@ pub(crate) struct Plot {
     /// Where clocks go wrong, the liar does not lie about time: the promise is against either alone.
     pub(crate) has_wrong_clocks: bool,
     pub(crate) changes_retention: bool,
+    pub(crate) ends_a_node: bool,
 }
 
+static PLOT: OnceLock<Plot> = OnceLock::new();
+
 pub(crate) fn plot() -> &'static Plot {
-    static PLOT: LazyLock<Plot> = LazyLock::new(|| Plot {
-        has_wrong_clocks: !chance::one_in(3),
-        changes_retention: chance::one_in(2),
-    });
-    &PLOT
+    PLOT.get().unwrap()
 }
 
 pub(crate) async fn tell(seed: u64) {
+    // Not by chance, so that any six seeds in a row have every mix.
+    PLOT.get_or_init(|| Plot {
+        has_wrong_clocks: !seed.is_multiple_of(3),
+        changes_retention: seed.is_multiple_of(2),
+        ends_a_node: seed % 3 == 1,
+    });
     let attestation = if seed % 50 == 11 { Attestation::Tdx } else { Attestation::Emulated };
     let mut founding = Founding::new(attestation);
     let mut cast = vec![

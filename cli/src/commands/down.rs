@@ -129,12 +129,21 @@ impl Down {
         let guests = Vec::from_iter(
             guests.into_iter().map(|it| QemuSettings::default().machine(it, &context.cache)),
         );
-        let cvms = Vec::from_iter(processes.into_iter().map(Local::at));
+        let mut gateway_homes = Vec::new();
+        for device in &teams {
+            gateway_homes.extend(device.team().gateways().filter_map(|cvm| device.local_home(cvm)));
+        }
+        let (gateways, dev_nodes): (Vec<_>, Vec<_>) =
+            processes.into_iter().partition(|home| gateway_homes.contains(home));
+        let cvms = Vec::from_iter(dev_nodes.iter().chain(&gateways).cloned().map(Local::at));
         let pids: Vec<u32> = cvms.iter().filter_map(|cvm| Some(cvm.running()?.pid)).collect();
         let running = pids.len() + guests.iter().filter_map(Qemu::pid).count();
         let off = guests.iter().map(|guest| if self.purge { guest.delete() } else { guest.stop() });
         join_all(off).await.into_iter().collect::<Result<(), _>>()?;
-        join_all(cvms.iter().map(Local::stop)).await.into_iter().collect::<Result<(), _>>()?;
+        // The gateways go last, so that they can take the dev nodes' last audit entries.
+        for group in <[_; 2]>::from(cvms.split_at(dev_nodes.len())) {
+            join_all(group.iter().map(Local::stop)).await.into_iter().collect::<Result<(), _>>()?;
+        }
         if self.purge {
             join_all(cvms.iter().map(Local::erase)).await.into_iter().collect::<Result<(), _>>()?;
             ids.iter().try_for_each(|id| Local::empty_trash(&home.team_folder(id)))?;

@@ -105,7 +105,7 @@ pub struct Admitted {
     excused_until: Time,
 }
 
-/// How long a peer has to bring the records by which it was admitted.
+/// How long a peer has to bring the records by which it was admitted, or to hand over its log.
 const EXCUSE: Time = 60_000;
 
 /// What a peer turned out to be.
@@ -115,6 +115,8 @@ pub enum Peer {
     Device,
     /// The holder of a ticket or an ID token, who may only redeem it.
     Guest,
+    /// A node whose CVM has just gone, which may only hand over its log.
+    Departing,
     /// A node.
     Node {
         /// Its CVM.
@@ -178,12 +180,14 @@ impl Admitted {
     }
 
     pub(crate) fn refused_by(&self, team: &Team, now: Time) -> Option<Refusal> {
-        if team.heads == self.judged_at && !matches!(self.peer, Peer::Device) {
+        if team.heads == self.judged_at && !matches!(self.peer, Peer::Device | Peer::Departing) {
             return None;
         }
         let standing = match &self.peer {
             Peer::Device => device(team, &self.key, now),
             Peer::Guest => Ok(()),
+            Peer::Departing if now <= self.excused_until => Ok(()),
+            Peer::Departing => Err(Refusal::CvmGone),
             Peer::Node { cvm, .. } => team.cvms.get(cvm).ok_or(Refusal::Unknown).and_then(|cvm| {
                 in_good_standing(team, cvm, &self.key)?;
                 let holds = |it: &Mutex<Attested>| it.lock().still_holds(team, cvm, now);
@@ -198,6 +202,7 @@ impl Admitted {
 pub(crate) enum Known<'a> {
     Device,
     Guest,
+    Departing,
     Node(&'a Cvm, Enrolled),
 }
 
@@ -261,6 +266,7 @@ impl Known<'_> {
         let (peer, attested) = match self {
             Self::Device => (Peer::Device, None),
             Self::Guest => (Peer::Guest, None),
+            Self::Departing => (Peer::Departing, None),
             Self::Node(cvm, enrolled) => {
                 let attested = judge.attest((team, collateral), cvm, proof, now)?;
                 if cvm.nodes.is_empty() {

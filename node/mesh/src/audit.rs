@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use umbra_ledger::act::{CvmRole, Role};
 use umbra_ledger::audit::{Chain, Event, Segment};
 use umbra_ledger::{CvmId, MemberId, PublicKey, Team};
@@ -20,6 +20,7 @@ use crate::{Admitted, Link, MeshError, Stream, blocking};
 const PACE: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_secs(2);
 const ROWS_PER_FRAME: usize = 500;
+pub(crate) const CHAINS_PER_REQUEST: usize = 2000;
 
 /// What a peer may read.
 enum Rights {
@@ -72,6 +73,10 @@ impl Rights {
         }
         Ok(())
     }
+}
+
+pub(crate) fn may_read(peer: &Admitted, team: &Team, chain: &Chain) -> bool {
+    Rights::of(peer, team).is_some_and(|rights| rights.cover(chain))
 }
 
 /// Answers a request for the log.
@@ -171,7 +176,7 @@ impl Link {
         wanted: &[(Chain, u64)],
         mut take: impl FnMut(Vec<Segment>) -> Result<(), E>,
     ) -> Result<(), E> {
-        for wanted in wanted.chunks(2000) {
+        for wanted in wanted.chunks(CHAINS_PER_REQUEST) {
             let (mut page, mut stream): (Vec<Segment>, _) =
                 self.ask(&Request::Segments(wanted.to_vec())).await?;
             while !page.is_empty() {
@@ -246,7 +251,10 @@ async fn copy(
     };
     link.segments(&wanted, take).await?;
     if is_early && !listing.more {
-        sleep(RETRY).await;
+        let mut newest = replica.watch();
+        let is_newer =
+            |it: &Option<Arc<Team>>| it.as_ref().is_some_and(|it| it.heads != team.heads);
+        let _ = timeout(RETRY, newest.wait_for(is_newer)).await;
         return Ok(cursor);
     }
     Ok(listing.cursor)

@@ -12,11 +12,13 @@
 //! Either side may send `refused`, `failed` or `busy` in place of its next message. The listener makes
 //! its quote last, so a stranger cannot make it spend one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
+use tokio::time::Instant;
 use umbra_attest::{Collateral, Document, Model, QuoteError, Rejection, ReportData, Stamp};
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::{
@@ -29,6 +31,8 @@ use crate::wire::{self, Declined};
 use crate::{Admitted, Credential, MeshError, Refusal};
 
 const VERSION: u32 = 1;
+/// For how long after its last link a node that is gone may come back to hand over its log.
+const DEPARTURE: Duration = Duration::from_secs(60);
 const MAX_MISSED: usize = 32;
 /// The most bytes of outline that a peer may send: enough for some 400,000 records.
 const MAX_OUTLINE: usize = 128 << 20;
@@ -110,11 +114,30 @@ pub(crate) struct Identity {
     pub(crate) missed: watch::Sender<BTreeSet<Model>>,
     /// Set once a peer has shown this node that its own CVM is gone.
     pub(crate) dismissed: watch::Sender<bool>,
+    /// The nodes that have lately had a link to this one, each with when that was last so.
+    last_linked: parking_lot::Mutex<HashMap<PublicKey, Instant>>,
 }
 
 impl Identity {
     pub(crate) fn new(credential: Credential, replica: Arc<Replica>) -> Self {
-        Self { credential, replica, missed: Default::default(), dismissed: Default::default() }
+        Self {
+            credential,
+            replica,
+            missed: Default::default(),
+            dismissed: Default::default(),
+            last_linked: Default::default(),
+        }
+    }
+
+    /// Notes that these nodes have had a link until now.
+    pub(crate) fn note_linked(&self, nodes: impl Iterator<Item = PublicKey>) {
+        let mut last_linked = self.last_linked.lock();
+        last_linked.retain(|_, time| time.elapsed() < DEPARTURE);
+        last_linked.extend(nodes.map(|key| (key, Instant::now())));
+    }
+
+    fn was_just_linked(&self, node: &PublicKey) -> bool {
+        self.last_linked.lock().get(node).is_some_and(|time| time.elapsed() < DEPARTURE)
     }
 
     /// Evidence of this node for `peer`.
@@ -358,7 +381,14 @@ impl<'a> Handshake<'a> {
         let (team, replica) = (self.caught_up()?, &self.identity.replica);
         let Channel { side, remote, exporter, .. } = self.channel;
         let sender = if side == Side::Dialer { Side::Listener } else { Side::Dialer };
-        let known = peer.claim.recognise(&team, &remote, &exporter, now)?;
+        let known = match peer.claim.recognise(&team, &remote, &exporter, now) {
+            Err(Refusal::CvmGone)
+                if side == Side::Listener && self.identity.was_just_linked(&remote) =>
+            {
+                Known::Departing
+            }
+            known => known?,
+        };
         let offered = Collateral::authenticate(replica.judge().root(team.attestation), collateral)?;
         let mut collateral = Collateral::clone(&replica.collateral().get());
         collateral.merge(&offered, now);

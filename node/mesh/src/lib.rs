@@ -12,6 +12,7 @@ mod client;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod gate;
+mod handover;
 mod handshake;
 pub mod hosts;
 mod link;

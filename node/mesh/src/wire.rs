@@ -66,6 +66,10 @@ pub enum Request {
     },
     /// The answers are lists of these chains' segments, each from an entry on, up to an empty list.
     Segments(Vec<(Chain, u64)>),
+    /// From a node that is ending: its own chains, with their lengths. The answer is those of which
+    /// less is held, each with what is. Their segments follow in lists up to an empty one, and the
+    /// last answer is `()`.
+    HandOver(Vec<(Chain, u64)>),
 }
 
 /// How a node is doing.

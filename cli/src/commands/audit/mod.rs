@@ -20,6 +20,7 @@ pub(crate) enum Command {
     /// Check every chain of the log on every node, and compare the copies
     ///
     /// It exits 1 if an entry is altered, missing, reordered or forked, and names the place.
+    /// It warns of each node that has ended without handing over its last events.
     Verify {
         /// Check this export against the ledger instead, which needs no node
         file: Option<PathBuf>,

@@ -4,9 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context as _, Result, ensure};
 use serde_json::json;
-use umbra_ledger::Team;
 use umbra_ledger::act::Role;
-use umbra_ledger::audit::{Break, Chain, Entry, Event, Segment, Verifier};
+use umbra_ledger::audit::{Break, Chain, Endings, Entry, Event, Segment, Verifier};
+use umbra_ledger::{Cvm, PublicKey, Team};
 use umbra_mesh::MeshError;
 
 use crate::context::Session;
@@ -31,6 +31,7 @@ pub(super) struct Comparison {
     longest: HashMap<Chain, u64>,
     restored: BTreeSet<String>,
     damaged: BTreeSet<String>,
+    unfinished: Vec<String>,
     pub(super) faults: Faults,
 }
 
@@ -44,6 +45,7 @@ pub(super) async fn compare(session: &Session<'_>, sources: &[Source]) -> Result
     }
     let team = session.team();
     let mut verifier = Verifier::new(&team, umbra_store::now());
+    let mut endings = Endings::default();
     for (index, (source, link, listed)) in copies.iter().enumerate() {
         let check = |page: Vec<Segment>| {
             for segment in &page {
@@ -51,6 +53,7 @@ pub(super) async fn compare(session: &Session<'_>, sources: &[Source]) -> Result
                     Err(fault) => faults.add(&team, &source.name, &segment.chain, fault),
                     Ok(()) if segment.chain.subject.is_none() => {
                         let entries = segment.entries().unwrap_or_default();
+                        endings.note(segment, &entries);
                         restored.extend(events(&entries, Event::RESTORED).map(restoration));
                         let found = events(&entries, Event::DAMAGED);
                         damaged.extend(found.map(|it| damage(&team, &segment.chain, it)));
@@ -85,18 +88,55 @@ pub(super) async fn compare(session: &Session<'_>, sources: &[Source]) -> Result
     }
 
     damaged.iter().chain(&restored).for_each(output::warn);
+    let is_developer = session.device.member()?.role == Some(Role::Developer);
+    let unfinished =
+        if is_developer { Vec::new() } else { unfinished(session, sources, &endings)? };
+    let hidden = unfinished.len().saturating_sub(SHOWN);
+    unfinished[hidden..].iter().for_each(output::warn);
+    if hidden > 0 {
+        output::warn(format_args!("so have {hidden} more; `--json` lists them all"));
+    }
     if copies.len() == 1 {
         output::warn("with one copy, entries that were cut from a chain's end cannot be found");
     }
-    if session.device.member()?.role == Some(Role::Developer) {
+    if is_developer {
         output::note("Of the nodes' chains, a developer gets only the traffic of their own CVMs.");
     }
-    Ok(Comparison { longest, restored, damaged, faults })
+    Ok(Comparison { longest, restored, damaged, unfinished, faults })
+}
+
+/// The nodes that have ended without handing over their last events, in words.
+fn unfinished(session: &Session<'_>, sources: &[Source], endings: &Endings) -> Result<Vec<String>> {
+    let team = session.team();
+    let now = umbra_store::now();
+    let is_running = |cvm: &Cvm| {
+        let name = session.cvm_name(cvm);
+        cvm.is_due(now) && !sources.iter().any(|it| it.name == name && it.link.is_none())
+    };
+    let ledger = session.device.replica().ledger()?;
+    let oldest = now.saturating_sub(team.retention.period.as_millis() as u64);
+    let has_left_nothing = |cvm: &&Cvm| {
+        !is_running(cvm)
+            && cvm.node().is_some_and(|node| !endings.knows(&node.key))
+            && ledger.get(&cvm.id).is_some_and(|launch| launch.time() > oldest)
+    };
+    let silent = team.cvms.values().filter(has_left_nothing).map(|cvm| {
+        format!("{} did not end in good order: none of its events are here", team.full_name(cvm))
+    });
+    let cut_off =
+        endings.unfinished(|node: &PublicKey| team.cvm_with(node).is_some_and(is_running));
+    let cut_off = cut_off.into_iter().map(|it| {
+        let chain = describe(&team, &it.chain);
+        let time = output::clock(it.time);
+        format!("{chain} did not end in good order: events after {time} may be missing")
+    });
+    Ok(silent.chain(cut_off).collect())
 }
 
 pub(super) async fn replicas(session: &Session<'_>) -> Result<()> {
     let sources = session.replicas().await?;
-    let Comparison { longest, restored, damaged, faults } = compare(session, &sources).await?;
+    let Comparison { longest, restored, damaged, unfinished, faults } =
+        compare(session, &sources).await?;
     let (entries, nodes) = (
         longest.values().sum::<u64>(),
         sources.iter().filter(|it| it.link.is_some()).map(|it| &it.name),
@@ -108,6 +148,7 @@ pub(super) async fn replicas(session: &Session<'_>) -> Result<()> {
         "unreachable": sources.iter().filter(|it| it.link.is_none()).map(|it| &it.name).collect::<Vec<_>>(),
         "restored": restored,
         "damaged": damaged,
+        "unfinished": unfinished,
         "faults": faults.0,
     });
     if faults.0.is_empty() || session.context.json {

@@ -27,6 +27,8 @@ const POLL: Duration = Duration::from_millis(50);
 /// How long a guest has to obey its power button.
 const SHUTDOWN: Duration = Duration::from_secs(60);
 /// Firmware writes to the console within seconds, but under TDX it first has to accept memory.
+/// How long a guest that is to be deleted has to hand over its audit log.
+const HANDOVER: Duration = Duration::from_secs(15);
 const MUTE: Duration = Duration::from_secs(120);
 const KILLED: Duration = Duration::from_secs(15);
 const DISK: &str = "state.raw";
@@ -222,7 +224,7 @@ impl Provider for Qemu {
 
     async fn delete(&self) -> Result<(), FleetError> {
         let _alone = self.alone()?;
-        self.end(Duration::ZERO).await?;
+        self.end(HANDOVER).await?;
         Ok(files::remove(&self.home)?)
     }
 

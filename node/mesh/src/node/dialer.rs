@@ -114,8 +114,8 @@ impl Dialer {
             }
             if linked.get(key) != Some(&true) && !addresses.is_empty() {
                 // Of two nodes that want each other, one waits a little, so that one link is made.
-                let first =
-                    if is_needed || self.own < *key { Duration::ZERO } else { GATEWAY_RETRY };
+                let goes_first = is_needed || self.neighbours.is_gone || self.own < *key;
+                let first = if goes_first { Duration::ZERO } else { GATEWAY_RETRY };
                 wanted.insert(
                     direct(it),
                     (first, if is_needed { GATEWAY_RETRY } else { OTHER_RETRY }),
@@ -132,6 +132,14 @@ impl Dialer {
             );
         }
         wanted
+    }
+
+    /// Whether some node is being dialled that has not failed to answer before.
+    pub(super) fn has_first_try_under_way(&self) -> bool {
+        let has_begun = |it: &Attempt| it.is_under_way || it.wait > FIRST_RETRY;
+        self.attempts.iter().any(|(way, attempt)| {
+            matches!(way, Way::Direct(..)) && attempt.last.is_none() && has_begun(attempt)
+        })
     }
 
     /// Notes that a dial has ended, with its cause if it has failed.

@@ -17,14 +17,16 @@ use serve::Server;
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use umbra_attest::Model;
-use umbra_ledger::SigningKey;
+use umbra_ledger::{PublicKey, SigningKey, Team};
 use umbra_store::{AuditLog, Replica};
 
 use crate::network::{Gate, Network, Port};
-use crate::{Credential, Link, MeshError};
+use crate::{Credential, Link, MeshError, handover};
 
 /// How many relayed streams may wait to become connections.
 const MAX_RELAYED: usize = 256;
+/// How long a node that is ending tries to hand over its log. A provider waits longer before it kills.
+const HANDOVER: Duration = Duration::from_secs(10);
 
 /// What a node joins the mesh with.
 pub struct NodeConfig {
@@ -45,6 +47,8 @@ pub struct NodeConfig {
 /// A handle to a running node's part in the mesh. The node leaves when the last one is dropped.
 #[derive(Debug, Clone)]
 pub struct Mesh {
+    key: PublicKey,
+    is_dialing: watch::Receiver<bool>,
     links: watch::Receiver<Vec<Link>>,
     addresses: watch::Receiver<Vec<Multiaddr>>,
     dismissed: watch::Receiver<bool>,
@@ -69,6 +73,7 @@ impl Mesh {
         serve: impl Fn(Incoming) + Send + Sync + 'static,
         network: impl FnOnce(Port) -> Result<N, MeshError>,
     ) -> Result<Self, MeshError> {
+        log.record_start();
         let gate = Gate::new(key.public(), credential, replica.clone(), Some(log.clone()));
         let ((nodes, links), (arrived, relayed)) =
             (watch::channel(Vec::new()), mpsc::channel(MAX_RELAYED));
@@ -85,6 +90,8 @@ impl Mesh {
         let network = network(Port { gate: gate.clone(), accept, links: links.clone(), relayed })?;
         let reactor = Reactor::new(network, (gate.clone(), log), seeds, nodes);
         let mut mesh = Self {
+            key: key.public(),
+            is_dialing: reactor.is_dialing.subscribe(),
             links,
             addresses: reactor.addresses.subscribe(),
             dismissed: gate.identity.dismissed.subscribe(),
@@ -96,6 +103,15 @@ impl Mesh {
             .map_err(|_| std::io::Error::other("no address to listen on came up"))?
             .map_err(std::io::Error::other)?;
         Ok(mesh)
+    }
+
+    /// Logs that the node is ending, and gives its chains to another node. Says whether one has them.
+    pub async fn leave(&self, team: Option<&Team>, log: &AuditLog) -> bool {
+        log.record_stop();
+        let Some(team) = team else { return false };
+        let is_dialing = self.is_dialing.clone();
+        let handover = handover::hand_over(team, log, &self.key, self.links(), is_dialing);
+        timeout(HANDOVER, handover).await.unwrap_or(false)
     }
 
     /// The links to other nodes.

@@ -2,7 +2,7 @@
 
 use libp2p::Multiaddr;
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{Hash, PublicKey, Team};
+use umbra_ledger::{Cvm, Hash, PublicKey, Team};
 
 /// How many gateways and how many dev nodes a node may try.
 const MAX_GATEWAYS: usize = 16;
@@ -25,6 +25,8 @@ pub(super) struct Neighbours {
     /// Those of the team from which it was worked out.
     pub(super) heads: Vec<Hash>,
     is_gateway: bool,
+    /// Whether the node's own CVM is gone, so that nobody dials it.
+    pub(super) is_gone: bool,
     nearest: Vec<Neighbour>,
 }
 
@@ -45,7 +47,8 @@ impl Neighbours {
             }
         });
         let is_gateway = own_roles.iter().any(|(role, _)| *role == CvmRole::Gateway);
-        Self { heads: team.heads.clone(), is_gateway, nearest: nearest.collect() }
+        let is_gone = team.cvm_with(own).is_some_and(Cvm::is_gone);
+        Self { heads: team.heads.clone(), is_gateway, is_gone, nearest: nearest.collect() }
     }
 
     /// The nearest few, and one more for each of them that is out of reach.
@@ -106,7 +109,7 @@ mod tests {
         for (count, gateways, dev_nodes) in [(8, 8, 8), (16, 16, 8), (120, 16, 8)] {
             let cvm = |at: u8| {
                 let role = [CvmRole::Gateway, CvmRole::Dev][usize::from(at % 2)];
-                let mut cvm = umbra_ledger::Cvm { id: Hash([at; 32]), role, ..model.clone() };
+                let mut cvm = Cvm { id: Hash([at; 32]), role, ..model.clone() };
                 cvm.nodes[0].key = PublicKey([at; 32]);
                 cvm.nodes[0].addresses = vec!["/ip4/127.0.0.1/tcp/1".into(); count.into()];
                 (cvm.id, cvm)

@@ -37,6 +37,8 @@ pub(super) struct Reactor<N> {
     /// The links to nodes.
     nodes: watch::Sender<Vec<Link>>,
     pub(super) addresses: watch::Sender<Vec<Multiaddr>>,
+    /// Whether a link may be about to come up.
+    pub(super) is_dialing: watch::Sender<bool>,
     /// News whose records have been fetched.
     fetched: (mpsc::Sender<News>, mpsc::Receiver<News>),
     /// One for each link to a node. It ends with its link, or says why that must close.
@@ -61,6 +63,7 @@ impl<N: Network> Reactor<N> {
             links: BTreeMap::new(),
             nodes,
             addresses: watch::Sender::default(),
+            is_dialing: watch::Sender::new(true),
             fetched: mpsc::channel(MAX_NEWS),
             tasks: JoinSet::new(),
             next_expiry: Instant::now(),
@@ -103,6 +106,7 @@ impl<N: Network> Reactor<N> {
         let (ways, next) =
             self.dialer.poll(self.replica.team().as_deref(), &linked, Instant::now());
         ways.into_iter().for_each(|way| self.network.dial(way));
+        self.is_dialing.send_replace(self.dialer.has_first_try_under_way());
         next
     }
 
@@ -134,6 +138,9 @@ impl<N: Network> Reactor<N> {
         match link.peer().peer() {
             Peer::Node { .. } => self.gate.note(link.peer(), "peer.admit", "as a node".into()),
             Peer::Device => self.gate.note(link.peer(), "peer.admit", "as a device".into()),
+            Peer::Departing => {
+                self.gate.note(link.peer(), "peer.admit", "to hand over its log".into())
+            }
             Peer::Guest => {}
         }
         let prompt = link.peer().node().map(|_| self.tend(link.clone()));
@@ -215,9 +222,12 @@ impl<N: Network> Reactor<N> {
         let nodes =
             self.links.values().map(|(link, _)| link).filter(|link| link.peer().node().is_some());
         let nodes: Vec<Link> = nodes.cloned().collect();
-        self.nodes.send_if_modified(|old| {
-            std::mem::replace(old, nodes).iter().map(Link::id).ne(old.iter().map(Link::id))
-        });
+        if self.nodes.borrow().iter().map(Link::id).ne(nodes.iter().map(Link::id)) {
+            // Until the dialer has had its turn.
+            self.is_dialing.send_replace(true);
+            let old = self.nodes.send_replace(nodes);
+            self.gate.identity.note_linked(old.iter().map(|link| *link.peer().key()));
+        }
     }
 
     /// Starts what runs on a link to a node for as long as that lasts.

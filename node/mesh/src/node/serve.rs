@@ -13,7 +13,9 @@ use crate::gate::Gate;
 use crate::link::patiently;
 use crate::streams::Accept;
 use crate::wire::{self, Declined, NO_NEWS, Request};
-use crate::{Admitted, Link, MeshError, Peer, Refusal, Stream, audit, blocking, sync, vigil};
+use crate::{
+    Admitted, Link, MeshError, Peer, Refusal, Stream, audit, blocking, handover, sync, vigil,
+};
 
 /// How many syncs of one peer are served at once. Each may hold a frame and a batch of records.
 const MAX_SYNCS: usize = 8;
@@ -67,6 +69,11 @@ impl Server {
         };
         let outcome = match (request, peer.peer(), peer.withdrawn(&self.replica)) {
             (_, _, Some(why)) => Err(Declined::Forbidden(why.to_string())),
+            (Request::HandOver(offered), Peer::Node { .. } | Peer::Departing, _) => {
+                let team = self.replica.team().ok_or(Refusal::Unknown)?;
+                return handover::serve(&self.log, &team, &peer, offered, &mut stream).await;
+            }
+            (_, Peer::Departing, _) => Err(Declined::Forbidden(Refusal::CvmGone.to_string())),
             (Request::Redeem(record), Peer::Guest, _) => {
                 let _alone = self.redeeming.lock().await;
                 blocking(|| self.redeem(&peer, record))

@@ -86,6 +86,7 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
         {"query": {"wanted": wanted[0], "since": TIME, "limit": 100, "ended": true, "after": 9}},
         {"chains": {"cursor": [1, 2], "wait": true}},
         {"segments": [[chain, 3]]},
+        {"hand_over": [[chain, 3]]},
     ])));
 
     // Each of these travels within `Ok`.
@@ -117,6 +118,7 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
     golden.check("answer/query", &answer::<Page>(json!({"rows": [{"chain": chain, "number": 1, "what": what[0]}], "cursor": 9})));
     golden.check("answer/chains", &answer::<Listing>(json!({"chains": [[chain, 3]], "cursor": [1, 2], "more": true})));
     golden.check("answer/segments", &answer::<Vec<umbra_ledger::audit::Segment>>(json!([{"chain": chain, "heading": heading, "entries": [8]}])));
+    golden.check("answer/segments-with-age", &answer::<Vec<umbra_ledger::audit::Segment>>(json!([{"chain": chain, "heading": heading, "entries": [8], "age": 9}])));
 
     golden.check("host/summary", &answer::<Summary>(json!([ID])));
     golden.check("host/records", &typed::<Vec<RawRecord>>(json!([record, withheld])));

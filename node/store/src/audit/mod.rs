@@ -159,12 +159,28 @@ impl AuditLog {
 
     /// Writes the event that a file of this node's has been set aside.
     pub fn record_damage(&self, detail: String) {
-        let (actor, action) = (self.key.public().short(), Event::DAMAGED.into());
+        self.record_own(Event::DAMAGED, detail);
+    }
+
+    /// Writes the event that begins a boot.
+    pub fn record_start(&self) {
+        self.record_own(Event::STARTED, String::new());
+    }
+
+    /// Writes the event that ends a boot in good order.
+    pub fn record_stop(&self) {
+        self.record_own(Event::STOPPED, String::new());
+    }
+
+    /// The node goes by its key, since it may have no ledger that names it.
+    fn record_own(&self, action: &str, detail: String) {
+        let actor = self.key.public().short();
+        let target = actor.clone();
         self.record(Event {
             time: 0,
-            target: actor.clone(),
             actor,
-            action,
+            action: action.into(),
+            target,
             detail,
             concerns: Vec::new(),
         });

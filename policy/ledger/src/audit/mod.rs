@@ -4,8 +4,10 @@
 //! CVM's owner can be shown whole chains that reveal nothing about anyone else.
 
 mod chain;
+mod endings;
 
 pub use chain::{Break, Chain, Heading, RetentionTag, Salvage, Segment, Tip, Verifier};
+pub use endings::{Endings, Unfinished};
 use serde::{Deserialize, Serialize};
 use umbra_rules::{Endpoint, Id, Reason, RuleRef, Scheme, Target};
 
