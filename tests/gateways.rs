@@ -85,6 +85,37 @@ fn a_gateway_with_a_new_image_gets_a_secret_only_once_its_setter_accepts_that_im
         alice.run("status").stderr.contains("over to spare (image unseen)")
     });
 }
+
+#[test]
+fn a_lone_gateway_that_has_lost_its_key_gets_a_secret_back_when_its_setter_next_syncs() {
+    let origin = Origin::start();
+    let alice = Home::reaching(&origin, &[ALLOW, INJECT].concat());
+    alice.set_token(&origin, TOKEN);
+    let bob = alice.invite("bob");
+    bob.feed("secret set bobs --host other.example.test --wait", "bob's own value").ok();
+    let files = |part: &str| {
+        let mut files = files_in(&alice.path());
+        files.retain(|it| it.is_file() && it.to_string_lossy().contains(part));
+        files
+    };
+    eventually("both are on its disk", || files("/escrow/").len() == 2);
+    let missing = || column(&alice.json("secret list"), "missing_on");
+
+    // On hardware, this key is in memory alone.
+    alice.ok("cvm stop gateway");
+    std::fs::remove_file(&files("/opening-")[0]).unwrap();
+    alice.ok("cvm start gateway");
+    eventually("hers alone is back", || missing() == [r#"["gateway"]"#, "[]"]);
+    eventually("it is injected", || alice.curl(URL).contains(" 200 "));
+    assert!(origin.last().header("authorization").unwrap().contains(TOKEN));
+    bob.ok("sync");
+    assert_eq!(missing(), ["[]", "[]"]);
+    assert!(alice.files_with(TOKEN).is_empty() && alice.files_with("bob's own value").is_empty());
+
+    bob.ok("secret remove bobs");
+    eventually("its file is gone", || files("/escrow/").len() == 1);
+}
+
 #[test]
 fn a_sandbox_past_its_log_budget_is_slowed_and_another_is_not() {
     let home = Home::up();

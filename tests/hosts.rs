@@ -1,6 +1,8 @@
 //! A team whose CVMs are on a shared server, and whose laptops run only the command line.
 
 use serde_json::json;
+use umbra_ledger::SigningKey;
+use umbra_ledger::act::{CvmRole, Launch};
 
 use crate::harness::network::Machine;
 use crate::harness::origin::Origin;
@@ -147,4 +149,70 @@ fn a_device_that_slept_through_a_roll_finds_the_new_gateway_through_the_host() {
     alice.ok("image roll next --yes");
     assert_eq!(running(&server), 1);
     assert_eq!(column(&bob.json("cvm list"), "name"), ["gateway--next"]);
+}
+
+#[test]
+fn one_admin_can_neither_collect_a_members_secret_nor_delete_their_disk() {
+    let machine = Machine::new();
+    let [alice, server, bob, laptop] = [(); 4].map(|()| machine.home());
+    alice.ok("init acme --name alice --attestation emulated");
+    server.write("ticket", alice.ok("host add build --address /ip4/127.0.0.1/tcp/4000"));
+    alice.ok("team set default-host build");
+    let _host = run_host(&server);
+    alice.ok("cvm launch --role gateway");
+    bob.feed("join -", alice.ok("invite bob")).ok();
+    let set_secret =
+        || bob.feed("secret set token --host a.test", TOKEN).warns("on the host build");
+    set_secret();
+
+    alice.ok("cvm launch own --role gateway --provider local");
+    let _node = laptop.node(launch_as_if_hosted(&alice, "posing"), "");
+    eventually("it has enrolled", || alice.cvm("posing")["state"] == "running");
+    alice.ok("cvm launch second --role gateway");
+    let missing = || bob.json("secret list")[0]["missing_on"].clone();
+    eventually("the host's own gateway has it", || missing() == json!(["own", "posing"]));
+    set_secret();
+    assert_eq!(missing(), json!(["own", "posing"]));
+    bob.ok("secret reseal").has("own on a device of alice's");
+    eventually("the accepted place has it", || missing() == json!(["posing"]));
+
+    bob.ok("cvm launch");
+    bob.sh("echo kept >file").ok();
+    alice.run("cvm terminate bob/dev --yes").warns("Its disk stays for 7 days");
+    assert_eq!(running(&server), 2);
+    bob.ok("status").has("`umbra cvm start dev` brings it back");
+    bob.ok("cvm start dev");
+    assert_eq!(bob.sh("cat file").ok(), "kept\n");
+    let before = tenants(&server).len();
+    bob.ok("cvm terminate dev --yes");
+    eventually("the disk is gone", || tenants(&server).len() == before - 1);
+}
+
+/// Signs for a gateway on the team's host, which is given a wrong boot key, and gives the true ticket.
+fn launch_as_if_hosted(admin: &Home, name: &str) -> String {
+    let device = umbra_device::Home::at(admin.path()).team(None).unwrap();
+    let team = device.team();
+    let key = SigningKey::generate();
+    let image = umbra_device::Home::default_image();
+    let launch = Launch {
+        name: name.parse().unwrap(),
+        role: CvmRole::Gateway,
+        image: image.clone(),
+        provider: "host".parse().unwrap(),
+        size: Default::default(),
+        profiles: Default::default(),
+        ticket: key.public(),
+        expires: None,
+        placement: team
+            .hosts
+            .values()
+            .next()
+            .unwrap()
+            .place(&team.id, &SigningKey::generate())
+            .ok(),
+        kept: Vec::new(),
+    };
+    let cvm = device.sign(|_| Ok::<_, umbra_store::StoreError>(launch.into())).unwrap();
+    admin.ok("sync");
+    device.boot_ticket(cvm, CvmRole::Gateway, image, key).encode().to_string()
 }

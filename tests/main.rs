@@ -28,6 +28,7 @@ mod mesh;
 mod offline;
 mod policy;
 mod protocols;
+mod recovery;
 mod requests;
 mod rootless;
 mod runs;

@@ -13,12 +13,20 @@ fn a_ticket_works_once_even_wrapped_and_otherwise_says_why_not() {
     Home::new().run(&format!("join {mistyped}")).fails(1, "mistyped");
     Home::new().feed("join -", alice.ok("invite late --expires 0s")).fails(2, "expired");
 
+    let revoked = alice.ok("invite carol --role admin");
+    assert_eq!(column(&alice.json("invite list"), "state"), ["expired", "open", "open"]);
+    alice.ok("invite revoke carol");
+    Home::new().feed("join -", revoked).fails(2, "revoked");
+    assert_eq!(column(&alice.json("invite list"), "name"), ["late", "bob"]);
+    alice.run("invite LIST").fails(1, "choose another name");
+
     let wrapped: Vec<_> = ticket.as_bytes().chunks(60).map(String::from_utf8_lossy).collect();
     let bob = Home::new();
     bob.feed("join -", wrapped.join("\r\n  ")).ok().has("as bob, developer").has("emulated");
     let thief = Home::new();
     thief.feed("join -", &ticket).fails(2, "used already");
     thief.run("status").fails(1, "no team");
+    alice.run("invite revoke bob").fails(1, "has joined already");
 
     let laptop = bob.invite("--device");
     assert_eq!(laptop.json("status")["member"], "bob");
@@ -172,25 +180,6 @@ fn auditors_read_bots_need_no_setup_and_quotas_hold() {
     assert_eq!(bot.json("quota set ci 5")["state"], "proposed");
     alice.ok("member remove ci --yes");
     bot.run("status").fails(2, "removed");
-}
-
-#[test]
-fn the_recovery_key_restores_a_team_whose_only_admin_is_lost() {
-    let lost = Home::founded();
-    lost.ok("profile create work");
-    let key = lost.recovery_key();
-    let gateway = lost.address("gateway");
-
-    let stranger = Home::new();
-    stranger.ok("init other");
-    let wrong = stranger.recovery_key();
-    let new = Home::new();
-    new.feed(&format!("team recover --peer {gateway}"), wrong).fails(2, "another team");
-    new.feed(&format!("team recover --peer {gateway} --name alice --remove alice"), key).ok();
-
-    assert_eq!(new.json("profile allow work a.test")["state"], "applied");
-    assert_eq!(column(&new.json("member list"), "role"), ["admin"]);
-    lost.run("profile allow work b.test").fails(2, "removed");
 }
 
 #[test]

@@ -78,21 +78,3 @@ fn whoever_issues_an_admins_ticket_gets_no_second_vote_by_using_it() {
         assert_eq!(carol.json("status")["role"], role);
     }
 }
-
-#[test]
-fn admins_who_remove_each_other_are_in_dispute_until_the_recovery_key_settles_it() {
-    let alice = Home::founded();
-    let bob = alice.invite("bob --role admin");
-    bob.ok("--offline member remove alice --yes");
-    alice.ok("member remove bob --yes");
-    bob.carry_to(&alice);
-    alice.ok("team show").has("kept here: alice signed").has("void here: bob signed");
-    let newcomer = alice.invite("carol");
-    assert_eq!(column(&newcomer.json("member list"), "name"), ["alice", "carol"]);
-
-    let key = alice.recovery_key();
-    alice.feed("team recover", key).ok();
-    assert_eq!(newcomer.json("status")["disputed"], false);
-    alice.carry_to(&bob);
-    assert_eq!(column(&bob.json("--offline member list"), "name"), ["alice", "carol"]);
-}

@@ -184,6 +184,9 @@ impl Session<'_> {
 
     pub(crate) fn report(&self, change: Change, what: impl Display) -> Result<()> {
         self.context.result(change.value(), self.describe(&change, what)?);
+        if self.subject(change.record)?.is_some_and(|it| bears_on_recovery(it.act())) {
+            self.recovery_warning().into_iter().for_each(output::warn);
+        }
         self.check_waited(&change)
     }
 
@@ -241,6 +244,18 @@ impl Session<'_> {
             format!("the change is still {still} after {:?}", self.context.timeout),
         ))
     }
+}
+
+fn bears_on_recovery(act: &Act) -> bool {
+    matches!(
+        act,
+        Act::SetThreshold(_)
+            | Act::SetRole(_)
+            | Act::RemoveMember(_)
+            | Act::RemoveDevice(_)
+            | Act::SetRecoveryKey(_)
+            | Act::Recover(_)
+    )
 }
 
 /// Whether a dev CVM must hear of `act` for it to be enforced. A profile may be a required one,

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use umbra_device::{Device, DeviceError, Home};
-use umbra_ledger::{RawRecord, Team, Ticket};
+use umbra_ledger::{Cvm, RawRecord, Team, Ticket};
+use umbra_mesh::wire::{Health, Request};
 use umbra_mesh::{Link, MeshError, Multiaddr};
 
 use crate::output::{self, age};
@@ -142,7 +143,9 @@ impl Context {
                 None
             }
         };
-        Ok(Session { context: self, device, link })
+        let mut session = Session { context: self, device, link };
+        session.revoke_lapsed_invites().await?;
+        Ok(session)
     }
 
     /// Prints a list: its `entries` as JSON, or else a table of their rows.
@@ -178,6 +181,12 @@ pub(crate) struct Session<'a> {
 impl Session<'_> {
     pub(crate) fn team(&self) -> Arc<Team> {
         self.device.team()
+    }
+
+    /// Asks the node of `cvm` how it is.
+    pub(crate) async fn health(&self, cvm: &Cvm) -> Result<Health, MeshError> {
+        let link = self.device.connect(cvm, PROMPTLY).await?.link;
+        Ok(link.ask(&Request::Health).await?.0)
     }
 
     /// Syncs with any node that answers promptly, or quietly goes on without one.

@@ -67,7 +67,8 @@ fn code(error: &(dyn std::error::Error + 'static)) -> Option<u8> {
             | Denied::NotTheOwner
             | Denied::Ticket
             | Denied::Login
-            | Denied::SignedOn,
+            | Denied::SignedOn
+            | Denied::RecoveryKeys,
         )) => Some(REFUSED),
         _ => None,
     };
@@ -76,9 +77,12 @@ fn code(error: &(dyn std::error::Error + 'static)) -> Option<u8> {
         error => error.is_refusal().then_some(REFUSED),
     };
     let of_device = |error: &DeviceError| match error {
-        DeviceError::NotAMember | DeviceError::NotAKeeper | DeviceError::Unattested(..) => {
-            Some(REFUSED)
-        }
+        DeviceError::NotAMember
+        | DeviceError::NotAKeeper
+        | DeviceError::Unattested(..)
+        | DeviceError::NoAcceptedPlace
+        | DeviceError::TooFewKeys(_)
+        | DeviceError::RetiredKey => Some(REFUSED),
         DeviceError::Mesh(error) => of_mesh(error),
         DeviceError::Store(error) => of_store(error),
         _ => None,

@@ -104,6 +104,11 @@ pub(crate) fn ticket(path: &Path) -> Result<Ticket> {
     Ok(text(path, MAX_TICKET)?.parse()?)
 }
 
+/// The tickets in a file that may have several, one after another.
+pub(crate) fn tickets(path: &Path) -> Result<Vec<Ticket>> {
+    Ok(Ticket::parse_all(&text(path, MAX_TICKET)?)?)
+}
+
 /// Asks before something that cannot be undone, unless `yes` has answered already.
 pub(crate) fn confirm(yes: bool, what: &str) -> Result<()> {
     if yes {

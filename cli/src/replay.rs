@@ -43,7 +43,10 @@ pub(crate) fn after(team: &Team, record: Hash, act: &Act) -> Option<Team> {
     match act {
         Act::CreateProfile(create) => {
             let (name, (access, places)) = (create.name.clone(), Default::default());
-            team.profiles.insert(record, TeamProfile { id: record, name, access, places });
+            team.profiles.insert(
+                record,
+                TeamProfile { id: record, name, access, is_withdrawn: false, places },
+            );
             edit(&mut team, record, &create.edits);
         }
         Act::EditProfile(it) => edit(&mut team, it.profile, &it.edits),
@@ -73,7 +76,7 @@ pub(crate) fn after(team: &Team, record: Hash, act: &Act) -> Option<Team> {
 
 pub(crate) fn edit(team: &mut Team, profile: ProfileId, edits: &[Edit]) {
     // A policy takes no notice of who put a value.
-    let (record, author) = (team.id, team.recovery);
+    let (record, author) = (team.id, team.recovery.founding);
     if let Some(profile) = team.profiles.get_mut(&profile) {
         let put = |edit: &Edit| {
             (edit.key(), [Version { record, author, item: edit.item().cloned() }].into())

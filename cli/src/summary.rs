@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use umbra_ledger::act::{Edit, Power, SandboxRecipe};
 use umbra_ledger::audit::Event;
 use umbra_ledger::{
-    Act, Hash, Issuer, Ledger, Measurements, MemberId, ProfileId, Record, SignOnSetting, TcbPolicy,
-    Team,
+    Act, Cvm, Hash, Issuer, Ledger, Measurements, MemberId, Place, ProfileId, Record,
+    SignOnSetting, TcbPolicy, Team,
 };
 use umbra_rules::{Item, Key};
 
@@ -30,11 +30,14 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
     let anyone = |member: &Option<MemberId>| {
         member.map_or("everyone".into(), |member| team.name_of(&member))
     };
-    let image = |print: &Hash| {
-        team.images
-            .keys()
-            .find(|it| team.fingerprint(it) == Some(*print))
-            .map_or_else(|| print.short(), ToString::to_string)
+    let accepted = |print: &Hash| {
+        let image = team.images.keys().find(|it| team.fingerprint(it) == Some(*print));
+        let gateway = || {
+            let has_it = |it: &&Cvm| team.place_of(it).is_some_and(|it| it.fingerprint() == *print);
+            place(team, team.cvms.values().find(has_it)?)
+        };
+        let image = image.map(|name| format!("with image {name}"));
+        image.or_else(gateway).unwrap_or_else(|| print.short())
     };
     let device = |id: &Hash| match team.devices.iter().find(|device| device.id == *id) {
         Some(device) => {
@@ -79,6 +82,22 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
             (cvm(&it.cvm), format!("keep the disk of CVM @ for a week from {}", clock(it.expires)))
         }
         Act::Recover(it) => (it.name.to_string(), "recover the team, with @ as admin".into()),
+        Act::SetRecoveryKey(it) if it.is_for_safe => (
+            team.signer_name(&record.author()),
+            format!(
+                "let the key {}, which @ has made for a safe, recover the team alone",
+                it.key.short()
+            ),
+        ),
+        Act::SetRecoveryKey(it) => (
+            team.signer_name(&record.author()),
+            format!("give @ the recovery key {}", it.key.short()),
+        ),
+        Act::RevokeInvite(it) => match act_of(&it.invite) {
+            Some(Act::Invite(invite)) => (invite.name.to_string(), "revoke the invite of @".into()),
+            _ => (it.invite.short(), "revoke the invite @".into()),
+        },
+        Act::Witness(it) => (device(&it.join), "witness that device @ has joined in time".into()),
         Act::SetQuota(it) => {
             (anyone(&it.member), format!("set the quota of @ to {} dev CVMs", it.cvms))
         }
@@ -135,8 +154,8 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
         Act::Accept(it) => (
             team.signer_name(&record.author()),
             format!(
-                "accept the gateway images [{}] for the secrets of @",
-                list(it.images.iter().map(image))
+                "accept gateways [{}] for the secrets of @",
+                list(it.images.iter().map(accepted))
             ),
         ),
         Act::Reseal(it) => {
@@ -211,6 +230,15 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
 pub(crate) fn event(ledger: &Ledger, team: &Team, record: &Record) -> Event {
     let Summary { target, text } = of(ledger, team, record);
     Event { time: record.time(), ..Event::by(team, &record.author(), record.kind(), target, text) }
+}
+
+/// Where a gateway runs, if that matters.
+pub(crate) fn place(team: &Team, gateway: &Cvm) -> Option<String> {
+    Some(match team.place_of(gateway)? {
+        Place::Host(_) => format!("on the host {}", team.host_of(gateway)?.name),
+        Place::Device(member) => format!("on a device of {}'s", team.name_of(&member)),
+        Place::Node(_) => format!("wherever {} has started it", team.name_of(&gateway.owner)),
+    })
 }
 
 pub(crate) fn idle_stop(after: Option<u64>) -> String {

@@ -25,6 +25,10 @@ impl Node {
             () = self.mesh.dismissed() => {}
             () = self.expired() => {}
             () = async {
+                // Its owner may be bringing it back, which it has yet to hear.
+                let may_be_restored = |team: &Team| team.cvms.get(&self.cvm).is_some_and(|it| it.termination.is_some());
+                let has_heard = team.wait_for(|team| !team.as_deref().is_some_and(may_be_restored));
+                drop(tokio::time::timeout(FIRST_SYNC, has_heard).await);
                 drop(team.wait_for(|team| team.as_deref().and_then(power) == Some(Power::Terminated)).await);
                 // Whoever brought the news is still owed the answer that it is stored.
                 tokio::time::sleep(Duration::from_millis(500)).await;

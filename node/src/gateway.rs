@@ -15,6 +15,7 @@ use umbra_ledger::{OpeningKey, PublicKey, Team};
 use umbra_mesh::wire::{self, Health, Request};
 use umbra_mesh::{Incoming, MeshError, Stream};
 
+use crate::escrow::Escrows;
 use crate::metrics::resident;
 use crate::{Node, NodeError, forbid};
 
@@ -25,6 +26,7 @@ const MEMORY_CHECK: Duration = Duration::from_millis(100);
 struct Server {
     node: Node,
     gateway: Arc<Gateway>,
+    opening: OpeningKey,
     /// Each stream holds a clone, also once it has become a WebSocket.
     streams: Arc<()>,
     leaving: Mutex<()>,
@@ -40,6 +42,7 @@ pub(crate) async fn run(
     let server = Arc::new(Server {
         node: node.clone(),
         gateway,
+        opening: opening.clone(),
         streams: Arc::default(),
         leaving: Mutex::default(),
     });
@@ -50,6 +53,7 @@ pub(crate) async fn run(
         () = node.stopped() => Ok(()),
         () = crate::serve(incoming, &mut requests, |request| server.clone().handle(request)) => Ok(()),
         () = crate::reseal::keep_resealing(node, opening) => Ok(()),
+        () = async { Escrows::of(node, opening).keep_current().await } => Ok(()),
         () = crate::keeping::release(node) => Ok(()),
         ended = end => ended,
     };
@@ -134,6 +138,9 @@ impl Server {
                 let stream = InspectWriter::new(stream, move |_: &[u8]| _ = &counted);
                 self.gateway.clone().serve(cvm, endpoint, stream).await;
                 Ok(())
+            }
+            (Request::Escrow, None) => {
+                Escrows::of(&self.node, &self.opening).restore(&peer, stream).await
             }
             (Request::Health, _) => wire::answer(&mut stream, Ok(self.health())).await,
             (Request::Metrics, None) => {

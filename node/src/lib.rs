@@ -6,6 +6,7 @@ mod collateral;
 mod dev;
 mod disk;
 mod duties;
+mod escrow;
 mod gateway;
 mod gateways;
 mod hosts;

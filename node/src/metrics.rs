@@ -15,7 +15,12 @@ impl Node {
     pub(crate) fn health(&self) -> Health {
         let heads =
             self.replica.team().map(|team| team.heads.iter().take(MAX_HEADS).copied().collect());
-        Health { time: umbra_store::now(), heads: heads.unwrap_or_default(), ..Health::default() }
+        Health {
+            time: umbra_store::now(),
+            heads: heads.unwrap_or_default(),
+            version: Some(umbra_store::VERSION.into()),
+            ..Health::default()
+        }
     }
 
     /// Answers with the figures that both roles have, and with the role's `own`.

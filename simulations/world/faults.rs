@@ -37,10 +37,19 @@ pub(crate) enum Stop {
 }
 
 pub(crate) fn step() {
+    inflict(chance::below(15));
+}
+
+/// A fault that takes nothing from a disk: of the network, a kill or a loss of power.
+pub(crate) fn passing_step() {
+    inflict(chance::pick([0, 1, 2, 8, 10]).unwrap());
+}
+
+fn inflict(kind: usize) {
     let (victim, length) =
         (chance::pick(party::all()).unwrap(), chance::milliseconds(100..LONGEST));
     let until = Instant::now() + length;
-    let fault = match chance::below(15) {
+    let fault = match kind {
         0 => {
             let (one, other): (Vec<_>, Vec<_>) =
                 party::all().map(|it| it.place).partition(|_| chance::one_in(2));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 use umbra_ledger::act::{Act, Approve, CvmRole, Power, SetPower};
 use umbra_ledger::audit::{Break, Chain, Endings, Verifier};
-use umbra_ledger::{PublicKey, SigningKey, Team};
+use umbra_ledger::{Hash, PublicKey, SigningKey, Team};
 use umbra_mesh::Link;
 use umbra_store::AuditLog;
 
@@ -53,13 +53,14 @@ pub(crate) async fn check(founding: &Founding) {
 }
 
 /// Has Alice sign `act`, and Bob too if that is needed, and waits until every replica has it.
-async fn enact(act: Act) {
+pub(crate) async fn enact(act: Act) -> Hash {
     let proposal = party::at(ALICE).unwrap().sign(|_| Some(act)).unwrap();
     // Only this one: an older proposal that passed now would conflict with it.
     if agree().await.proposals.iter().any(|it| it.id == proposal) {
         party::at(BOB).unwrap().sign(|_| Some(Approve { proposal }.into())).unwrap();
         agree().await;
     }
+    proposal
 }
 
 /// Under right clocks, a request that is logged under a short period goes from every gateway.
@@ -109,7 +110,7 @@ async fn a_terminated_node_leaves_its_events(founding: &Founding) {
 }
 
 /// The honest parties that are running, and have a place in the team.
-fn members(team: &Team) -> impl Iterator<Item = Arc<Party>> {
+pub(crate) fn members(team: &Team) -> impl Iterator<Item = Arc<Party>> {
     let has_place = |it: &Party| {
         it.cvm.as_ref().is_none_or(|it| team.cvms.get(&it.id).is_some_and(|it| !it.is_gone()))
     };
@@ -118,7 +119,7 @@ fn members(team: &Team) -> impl Iterator<Item = Arc<Party>> {
     })
 }
 
-async fn until(what: &str, mut holds: impl FnMut() -> bool) {
+pub(crate) async fn until(what: &str, mut holds: impl FnMut() -> bool) {
     let deadline = Instant::now() + PATIENCE;
     while !holds() {
         assert!(Instant::now() < deadline, "after {PATIENCE:?} of calm it is not so that {what}");
@@ -128,7 +129,7 @@ async fn until(what: &str, mut holds: impl FnMut() -> bool) {
 }
 
 /// Has each device sync until all replicas are the same.
-async fn agree() -> Arc<Team> {
+pub(crate) async fn agree() -> Arc<Team> {
     let (mut agreed, mut rounds) = (None, 0);
     until("the replicas agree", || {
         rounds += 1;

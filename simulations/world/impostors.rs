@@ -20,6 +20,10 @@ use crate::{chance, device, trace};
 
 const FIRST_PLACE: Place = 100_000;
 
+pub(crate) fn any_place() -> Place {
+    FIRST_PLACE + chance::below(FIRST_PLACE)
+}
+
 pub(crate) fn is_at(place: Place) -> bool {
     place >= FIRST_PLACE
 }
@@ -38,7 +42,7 @@ pub(crate) fn step(team: TeamId, spare: &(CvmId, SigningKey)) {
     let (key, boot) = (SigningKey::generate(), Boot::default());
     let (kind, credential) = disguise(team, spare, &key);
     let replica = Arc::new(Replica::open_on(Arc::new(boot.clone()), team, Holder::Node).unwrap());
-    let place = FIRST_PLACE + chance::below(FIRST_PLACE);
+    let place = any_place();
     let station = device::client((place, key.public()), credential, (&boot, replica));
     let (alice, node) = (party::at(ALICE).unwrap(), chance::pick(party::nodes()).unwrap());
     trace::say(format_args!("an impostor with {kind}"));

@@ -6,6 +6,7 @@
 #![allow(clippy::unwrap_used, reason = "a run stops at the first thing that goes wrong")]
 
 mod acts;
+mod authority;
 mod chance;
 mod chart;
 mod cheats;
@@ -41,7 +42,7 @@ use trace::Report;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// What any set of seeds must have done and checked, or it would prove little.
-const NEEDED: [&str; 17] = [
+const NEEDED: [&str; 20] = [
     "secrets checked",
     "closings checked",
     "TDX teams of emulated nodes",
@@ -54,6 +55,9 @@ const NEEDED: [&str; 17] = [
     "impostors refused",
     "lies told",
     "teams healed",
+    "late joins refused",
+    "disputes reported",
+    "teams recovered",
     "clocks wrong by years",
     "expired requests checked",
     "expiries awaited",

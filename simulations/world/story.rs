@@ -11,7 +11,7 @@ use crate::acts::{self, ALICE, DAVE, Founding, MALLORY, PEOPLE};
 use crate::disk::Disk;
 use crate::node::Cvm;
 use crate::party::{self, Character, Party};
-use crate::{chance, cheats, faults, healing, impostors, promises, trace, work};
+use crate::{authority, chance, cheats, faults, healing, impostors, promises, trace, work};
 
 const STORM: Duration = Duration::from_secs(60);
 
@@ -30,6 +30,9 @@ pub(crate) fn plot() -> &'static Plot {
 }
 
 pub(crate) async fn tell(seed: u64) {
+    if seed % 6 == 4 {
+        return authority::tell().await;
+    }
     // Not by chance, so that any six seeds in a row have every mix.
     PLOT.get_or_init(|| Plot {
         has_wrong_clocks: !seed.is_multiple_of(3),
@@ -58,11 +61,7 @@ pub(crate) async fn tell(seed: u64) {
     let founding = Arc::new(founding);
     promises::hold_to(founding.clone());
 
-    let disk = party::disk_with(founding.team, founding.raw());
-    for (place, (name, person)) in PEOPLE.iter().zip(&founding.people).enumerate() {
-        let character = if place == MALLORY { Character::Dishonest } else { Character::Steady };
-        Party::start((name, character), (founding.team, person.key.clone()), None, disk.copy());
-    }
+    seat_people(&founding);
     for ((name, _, role, character), (id, ticket)) in cast.into_iter().zip(launched) {
         boot(founding.team, (name, character), (id, role), &ticket);
     }
@@ -92,6 +91,15 @@ pub(crate) async fn tell(seed: u64) {
     }
     faults::cease().await;
     healing::check(&founding).await;
+}
+
+/// Starts each person's device.
+pub(crate) fn seat_people(founding: &Founding) {
+    let disk = party::disk_with(founding.team, founding.raw());
+    for (place, (name, person)) in PEOPLE.iter().zip(&founding.people).enumerate() {
+        let character = if place == MALLORY { Character::Dishonest } else { Character::Steady };
+        Party::start((name, character), (founding.team, person.key.clone()), None, disk.copy());
+    }
 }
 
 /// Boots a CVM for the first time. Its ticket names the first two gateways, where they are older.

@@ -115,7 +115,11 @@ fn invite(founding: &Founding, admin: &Party) {
     }
 }
 
-async fn redeem(team: TeamId, invite: Hash, ticket: SigningKey) -> Result<(), MeshError> {
+pub(crate) async fn redeem(
+    team: TeamId,
+    invite: Hash,
+    ticket: SigningKey,
+) -> Result<(), MeshError> {
     sleep(chance::milliseconds(2_000..5_000)).await;
     let (boot, key) = (Boot::default(), SigningKey::generate());
     let _leaves = boot.over.clone().drop_guard();

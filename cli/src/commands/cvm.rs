@@ -17,7 +17,7 @@ use umbra_rules::{Name, Rule};
 use super::fleet::Fleet;
 use super::launch::{LaunchArgs, SizeArgs, attachable, check_trusted};
 use super::profile::RuleArgs;
-use super::reseal::{forgets, held_only_by};
+use super::reseal::held_only_by;
 use super::session;
 use crate::change::{Change, State};
 use crate::context::{Context, PROMPTLY, Session};
@@ -48,7 +48,7 @@ pub(crate) enum Command {
         #[arg(long = "for", value_name = "DURATION", default_value = "1h", value_parser = input::duration)]
         duration: Duration,
     },
-    /// Start a stopped CVM, unlock its disk, or revive one that has crashed
+    /// Start a stopped CVM, unlock its disk, or revive one that has crashed or an admin has terminated
     Start {
         #[command(flatten)]
         named: Named,
@@ -77,7 +77,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         include: IncludeArgs,
     },
-    /// End a CVM for good, and delete its disk
+    /// End a CVM, and delete its disk: at once if it is yours, and otherwise in 7 days
     Terminate(Named),
     /// Connect to a CVM, and show what its attestation proved
     Verify(Named),
@@ -119,8 +119,10 @@ impl Command {
             Self::Attach(args) => attach(session.await?, args, true).await,
             Self::Detach(args) => attach(session.await?, args, false).await,
             Self::Start { named, address } => start(session.await?, &named.cvm, address).await,
-            Self::Stop(Named { cvm }) => stop(session.await?, &cvm, Power::Stopped).await,
-            Self::Terminate(Named { cvm }) => stop(session.await?, &cvm, Power::Terminated).await,
+            Self::Stop(Named { cvm }) => stop(session.await?, &cvm).await,
+            Self::Terminate(Named { cvm }) => {
+                super::terminated::terminate(session.await?, &cvm).await
+            }
             Self::Collect { named, folder, include } => {
                 super::retained::collect(session.await?, &named.cvm, folder, include).await
             }
@@ -192,7 +194,7 @@ async fn state(session: &Session<'_>, cvm: &Cvm) -> &'static str {
         .as_ref()
         .and_then(|link| link.peer().node())
         .is_some_and(|(id, _)| id == cvm.id);
-    if cvm.is_over(umbra_store::now()) {
+    if cvm.power == Power::Terminated || cvm.is_over(umbra_store::now()) {
         "terminated"
     } else if !cvm.should_run()
         || cvm.has_expired(umbra_store::now())
@@ -239,7 +241,9 @@ async fn attach(
 }
 
 async fn start(mut session: Session<'_>, name: &str, addresses: Vec<Multiaddr>) -> Result<()> {
-    let (cvm, power) = (session.cvm(name)?, Power::Running);
+    let cvm = session.cvm_with_disk(name)?;
+    let power = Power::Running;
+    session.check_restorable(&cvm).await?;
     session.check_startable(&cvm)?;
     session.prepare_revival(&cvm)?;
     let record = session
@@ -255,35 +259,18 @@ async fn start(mut session: Session<'_>, name: &str, addresses: Vec<Multiaddr>) 
     session.report(change, format_args!("start {name}"))
 }
 
-async fn stop(mut session: Session<'_>, name: &str, power: Power) -> Result<()> {
-    let (cvm, team) = (session.cvm(name)?, session.team());
-    let what = format!("{} {name}", if power == Power::Stopped { "stop" } else { "terminate" });
-    let lost = held_only_by(&team, &cvm);
-    let sessions = session.running_sessions(&cvm).await;
-    let what_ends = if sessions.is_empty() {
-        String::new()
-    } else {
-        format!(", which ends {}", session::named(&sessions))
-    };
-    if power == Power::Terminated || (forgets(&team, &cvm) && !lost.is_empty()) {
-        let holds = match lost.is_empty() {
-            true => "its disk".into(),
-            false => format!("the secrets that only it holds ({})", list(lost)),
-        };
-        input::confirm(session.context.yes, &format!("{what} and delete {holds}{what_ends}"))?;
-    } else if !sessions.is_empty() {
-        input::confirm(session.context.yes, &format!("{what}{what_ends}"))?;
-    }
+async fn stop(mut session: Session<'_>, name: &str) -> Result<()> {
+    let cvm = session.cvm(name)?;
+    let power = Power::Stopped;
+    let ending = session.what_ends_with(&cvm).await;
+    input::confirm(session.context.yes || ending.is_empty(), &format!("stop {name}{ending}"))?;
     let record = session
         .sign(|_| Ok((cvm.power != power).then(|| SetPower { cvm: cvm.id, power }.into())))?;
     let change = session.send(record).await?;
     if change.state != State::Proposed {
         session.turn_off(&cvm, power).await?;
-        if power == Power::Terminated {
-            super::retained::forget(&session.device, &cvm)?;
-        }
     }
-    session.report(change, what)
+    session.report(change, format_args!("stop {name}"))
 }
 
 async fn update(
@@ -299,10 +286,13 @@ async fn update(
         anyhow::bail!("only a disk that was launched with --disk has a size, and it can only grow");
     }
     let lost = held_only_by(&team, &cvm);
-    if (image != cvm.image || forgets(&team, &cvm)) && !lost.is_empty() {
+    if image != cvm.image && !lost.is_empty() {
         input::confirm(
             session.context.yes,
-            &format!("lose the secrets that only {name} holds ({})", list(lost)),
+            &format!(
+                "put the secrets that only {name} holds ({}) out of use until their setters run `umbra secret reseal`",
+                list(lost)
+            ),
         )?;
     }
     let sessions = session.running_sessions(&cvm).await;
@@ -318,6 +308,15 @@ async fn update(
 }
 
 impl Session<'_> {
+    /// The clause that names the sessions which would end with `cvm`, or nothing.
+    pub(super) async fn what_ends_with(&self, cvm: &Cvm) -> String {
+        let sessions = self.running_sessions(cvm).await;
+        match sessions.is_empty() {
+            true => String::new(),
+            false => format!(", which ends {}", session::named(&sessions)),
+        }
+    }
+
     /// The act that gives one CVM `rule` for a time, and that in words.
     pub(super) fn allowance(
         &self,

@@ -5,7 +5,7 @@ use futures::future::join_all;
 use serde::Serialize;
 use umbra_ledger::act::{Attestation, CvmRole};
 use umbra_ledger::{Cvm, Time};
-use umbra_mesh::wire::{Health, Request};
+use umbra_mesh::wire::Health;
 
 use super::provider::Machine;
 use crate::context::{Context, PROMPTLY, Session};
@@ -116,6 +116,7 @@ async fn team(session: &Session<'_>) -> Vec<Finding> {
         })),
         Err(error) => findings.push(finding("provider", State::Failed, error)),
     }
+    findings.extend(session.recovery_warning().map(|it| finding("recovery", State::Warning, it)));
     findings.extend(session.login_warning().map(|detail| finding("login", State::Warning, detail)));
     if let Some(known) = team.sign_on.issuer.as_ref().filter(|_| !session.context.offline) {
         findings.push(match super::auth::issuer::fetch(&known.url).await {
@@ -147,11 +148,7 @@ async fn team(session: &Session<'_>) -> Vec<Finding> {
 
 async fn node(session: &Session<'_>, cvm: &Cvm) -> Finding {
     let name = session.cvm_name(cvm);
-    let ask = async {
-        let link = session.device.connect(cvm, PROMPTLY).await?.link;
-        link.ask::<Health>(&Request::Health).await
-    };
-    let (state, detail) = match ask.await.map(|(health, _)| health) {
+    let (state, detail) = match session.health(cvm).await {
         Err(error) if error.is_refusal() => (State::Failed, error.to_string()),
         Err(error) => {
             (State::Failed, format!("{error}; try `umbra cvm start {name}`, or check its host"))
@@ -165,6 +162,10 @@ Ok(Health { time, .. }) if time.abs_diff(umbra_store::now()) > SKEW => {
                 format!("its clock and this machine's differ by {seconds} s; set both by NTP"),
             )
         }
+        Ok(Health { version: None, .. }) => (
+            State::Warning,
+            "it runs the first release of umbra; see how to upgrade in the operator's guide".into(),
+        ),
         Ok(Health { gateways: 0, .. }) if cvm.role == CvmRole::Dev => {
             (State::Warning, "it reaches no gateway, so its sandbox is closed".into())
         }

@@ -53,7 +53,7 @@ impl Provider for Hosted {
 }
 
 impl Hosted {
-    async fn report(&self) -> Result<Option<Report>, MeshError> {
+    pub(super) async fn report(&self) -> Result<Option<Report>, MeshError> {
         Ok(self.device.tell(&self.host).await?.into_iter().find(|report| report.cvm == self.cvm))
     }
 

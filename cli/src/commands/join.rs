@@ -1,12 +1,11 @@
-//! `init`, `invite` and `join`: how a team begins, and how people come into it.
+//! `init` and `join`: how a team begins, and how people come into it.
 
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use umbra_device::Device;
-use umbra_ledger::act::{self, Attestation, CreateProfile, Edit, InviteDevice, Role};
-use umbra_ledger::{Act, Purpose, SigningKey, Team, Ticket};
+use umbra_ledger::Ticket;
+use umbra_ledger::act::{Attestation, CreateProfile, Edit};
 use umbra_mesh::Multiaddr;
 use umbra_rules::Name;
 
@@ -90,69 +89,10 @@ pub(super) fn found(
         attestation,
     )?;
     output::note(format_args!(
-        "The recovery key is in {}\nIt restores the team if its admins are lost. Move it off this machine.",
+        "The recovery key is in {}\nIt restores the team if this machine is lost, so keep it elsewhere. Once there is a second admin, it is deleted from here.",
         device.recovery_key_path().display()
     ));
     Ok(device)
-}
-
-/// Print a single-use ticket for a new member, or for another device of yours
-#[derive(Debug, clap::Args)]
-pub(crate) struct Invite {
-    /// The new member's name
-    #[arg(required_unless_present = "device")]
-    name: Option<Name>,
-    /// developer, admin or auditor
-    #[arg(long, default_value = "developer")]
-    role: Role,
-    /// How long the ticket is good for
-    #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = input::duration)]
-    expires: Duration,
-    /// Invite another device of your own
-    #[arg(long, conflicts_with_all = ["name", "role"])]
-    device: bool,
-}
-
-impl Invite {
-    pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let mut session = context.session().await?;
-        let (key, expires, role) =
-            (SigningKey::generate(), input::from_now(self.expires), self.role);
-        let ticket = key.public();
-        let (act, what): (Act, _) = match self.name {
-            Some(name) => {
-                refuse_taken(&session.team(), &name)?;
-                (
-                    act::Invite { name: name.clone(), role, ticket, expires }.into(),
-                    format!("invite {name} as {role}"),
-                )
-            }
-            None => (InviteDevice { ticket, expires }.into(), "invite another device".into()),
-        };
-        let invite = session.sign(|_| Ok(Some(act)))?.context("the invite was not signed")?;
-        let change = session.send(Some(invite)).await?;
-        let ticket = session.device.ticket(Purpose::Join(invite), key);
-        session.report_with(change, what, "ticket", &ticket.encode())?;
-        output::note(format_args!(
-            "It works once, until {}, with `umbra join TICKET`.",
-            output::clock(expires)
-        ));
-        if ticket.peers.is_empty() {
-            output::warn(
-                "the team has no node yet, so the ticket has no address; it will need `umbra join --peer ADDRESS`",
-            );
-        }
-        Ok(())
-    }
-}
-
-pub(super) fn refuse_taken(team: &Team, name: &Name) -> Result<()> {
-    if team.current_members().any(|member| member.name == *name) {
-        bail!(
-            "there is a member called {name} already; they can add a device with `umbra invite --device`"
-        );
-    }
-    Ok(())
 }
 
 /// Join a team: verify one of its nodes, redeem the ticket there, and pull the ledger

@@ -61,7 +61,7 @@ impl MemberCommand {
             }
             Self::Remove { name } => remove(session, lookup::member(&team, &name)?).await,
             Self::AddBot { name } => {
-                super::join::refuse_taken(&team, &name)?;
+                super::invite::refuse_taken(&team, &name)?;
                 let key = SigningKey::generate();
                 let proof = act::consent(&key, &team.id, &session.device.public_key());
                 let record = session.sign(|_| {
@@ -98,7 +98,7 @@ async fn remove(mut session: Session<'_>, member: &Member) -> Result<()> {
         before.live_cvms().filter(|cvm| cvm.owner == member.id).map(|cvm| match cvm.role {
             CvmRole::Dev if cvm.placement.is_some() => {
                 format!(
-                    "free the disk of their CVM, with `umbra cvm terminate {}`",
+                    "free the disk of their CVM in 7 days, with `umbra cvm terminate {}`",
                     session.cvm_name(cvm)
                 )
             }

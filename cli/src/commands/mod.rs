@@ -16,6 +16,7 @@ mod fleet;
 mod host;
 mod hosted;
 mod image;
+mod invite;
 mod join;
 mod launch;
 mod member;
@@ -25,6 +26,7 @@ mod node;
 mod profile;
 mod proposal;
 mod provider;
+mod recovery;
 mod request;
 mod reseal;
 mod retained;
@@ -37,6 +39,7 @@ mod start;
 mod status;
 mod sync;
 mod team;
+mod terminated;
 mod top;
 mod traffic;
 mod tunnel;
@@ -101,7 +104,7 @@ pub(crate) enum Command {
     Audit(audit::Command),
     Metrics(metrics::Metrics),
     Init(join::Init),
-    Invite(join::Invite),
+    Invite(invite::Invite),
     Join(join::Join),
     /// Join or renew through the team's single sign-on
     #[command(subcommand)]

@@ -34,6 +34,8 @@ pub(crate) enum Command {
 pub(super) struct Machine {
     fleet: Fleet,
     listed: Listed,
+    /// Whether its disk may go. A CVM that the ledger does not know may only be news to this replica.
+    is_spent: bool,
     cvm: Option<Cvm>,
 }
 
@@ -92,11 +94,6 @@ fn configure(context: &Context, fleet: Fleet, pairs: Vec<(String, String)>) -> R
 }
 
 impl Machine {
-    /// A CVM that the ledger does not know may only be news to this replica.
-    fn is_spent(&self) -> bool {
-        self.cvm.as_ref().is_none_or(|cvm| cvm.is_over(umbra_store::now()))
-    }
-
     fn is_needlessly_on(&self) -> bool {
         self.listed.is_running
             && self
@@ -109,7 +106,7 @@ impl Machine {
     pub(super) fn waste(&self) -> Option<String> {
         let what = match &self.cvm {
             None => "belongs to no CVM that this device knows of",
-            Some(_) if self.is_spent() => "is left of a terminated CVM",
+            Some(_) if self.is_spent => "is left of a terminated CVM",
             Some(_) if self.is_needlessly_on() => "is on, though its CVM is stopped",
             Some(_) => return None,
         };
@@ -124,10 +121,16 @@ impl Session<'_> {
         for fleet in Fleet::value_variants().iter().copied() {
             if fleet.is_configured(self.context)? && fleet.is_reachable(self.context) {
                 let listed = fleet.machines(self.context, &team.id).await?;
-                machines.extend(listed.into_iter().map(|listed| Machine {
-                    fleet,
-                    cvm: cvm_of(&team, &listed),
-                    listed,
+                machines.extend(listed.into_iter().map(|listed| {
+                    let cvm = cvm_of(&team, &listed);
+                    let is_spent = cvm.as_ref().is_none_or(|cvm| {
+                        umbra_fleet::is_due_for_deletion(
+                            cvm,
+                            self.device.folder(),
+                            umbra_store::now(),
+                        )
+                    });
+                    Machine { fleet, cvm, listed, is_spent }
                 }));
             }
         }
@@ -181,7 +184,7 @@ async fn prune(session: &Session<'_>) -> Result<()> {
         return Err(exit::with(exit::TIMED_OUT, why));
     }
     let spent: Vec<_> =
-        machines.iter().filter(|it| it.is_spent()).map(|it| &it.listed.name).collect();
+        machines.iter().filter(|it| it.is_spent).map(|it| &it.listed.name).collect();
     if !spent.is_empty() {
         input::confirm(context.yes, &format!("delete {}, with any disk", list(&spent)))?;
     }
@@ -190,7 +193,7 @@ async fn prune(session: &Session<'_>) -> Result<()> {
         let provider =
             machine.fleet.machine(context, &team.id, machine.listed.name.clone(), None)?;
         failures.extend(
-            if machine.is_spent() { provider.delete().await } else { provider.stop().await }.err(),
+            if machine.is_spent { provider.delete().await } else { provider.stop().await }.err(),
         );
     }
     if !failures.is_empty() {

@@ -1,42 +1,38 @@
-//! Which gateways hold a secret, and carrying secrets over to those with a new image.
+//! Which gateways hold a secret, and carrying secrets over to those with a new image or place.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::Result;
 use tokio::time::{Instant, sleep};
 use umbra_ledger::act::{Accept, CvmRole};
-use umbra_ledger::{Cvm, CvmId, Hash, Measurements, Secret, Team};
+use umbra_ledger::{Cvm, CvmId, Hash, Secret, Team};
 use umbra_rules::{Id, Name};
 
 use crate::change::{Change, State};
 use crate::context::{PROMPTLY, Session};
-use crate::input;
 use crate::output::{self, list};
+use crate::{input, summary};
 
 const POLL: Duration = Duration::from_millis(50);
 
 /// The gateways, by how they stand with one secret.
-#[derive(Default)]
 pub(super) struct Holding<'a> {
+    team: &'a Team,
+    secret: &'a Secret,
     holders: Vec<&'a Cvm>,
-    /// Those that a holder will pass it on to.
+    /// Those that will get it, from a holder or from their own disks.
     accepted: Vec<&'a Cvm>,
     unaccepted: Vec<&'a Cvm>,
 }
 
 impl<'a> Holding<'a> {
-    pub(super) fn of(team: &'a Team, secret: &Secret) -> Self {
-        let mut holding = Self::default();
-        for gateway in team.gateways().filter(|gateway| gateway.node().is_some()) {
-            match (secret.is_held_by(gateway), team.may_hold(gateway, secret)) {
-                (true, _) => holding.holders.push(gateway),
-                (false, true) => holding.accepted.push(gateway),
-                (false, false) => holding.unaccepted.push(gateway),
-            }
-        }
-        holding
+    pub(super) fn of(team: &'a Team, secret: &'a Secret) -> Self {
+        let enrolled = team.gateways().filter(|gateway| gateway.node().is_some());
+        let (holders, others): (Vec<_>, Vec<_>) = enrolled.partition(|it| secret.is_held_by(it));
+        let (accepted, unaccepted) = others.into_iter().partition(|it| team.may_hold(it, secret));
+        Self { team, secret, holders, accepted, unaccepted }
     }
 
     pub(super) fn lacking(&self) -> BTreeSet<&'a Name> {
@@ -48,40 +44,46 @@ impl<'a> Holding<'a> {
             && self.accepted.iter().any(|it| it.id == *gateway)
     }
 
-    fn awaits_consent(&self) -> bool {
-        !self.holders.is_empty() && !self.unaccepted.is_empty()
+    /// The gateways that would get it if its setter agreed.
+    fn awaiting_consent(&self) -> Vec<&'a Cvm> {
+        let has_source = |it: &&Cvm| !self.holders.is_empty() || self.secret.has_been_at(it);
+        self.unaccepted.iter().copied().filter(has_source).collect()
+    }
+
+    /// The place of `gateway` in words, if the setter has yet to accept it.
+    fn new_place(&self, gateway: &Cvm) -> String {
+        let place = summary::place(self.team, gateway);
+        let place = place.filter(|_| !self.team.accepts_place(gateway, self.secret));
+        place.map(|place| format!(" {place}")).unwrap_or_default()
     }
 
     /// What is to be done, unless every gateway holds it.
     pub(super) fn advice(&self) -> Option<String> {
         let lacking = list(self.lacking());
+        let awaiting = self.awaiting_consent();
+        let describe =
+            |it: &&Cvm| format!("{} (image {}){}", it.name, it.image, self.new_place(it));
         match self.holders.first() {
-            None if lacking.is_empty() => Some("no gateway holds it; set it again".into()),
-            None => Some(format!("set it again for {lacking}")),
-            Some(_) if self.awaits_consent() => Some(format!(
+            _ if !awaiting.is_empty() => Some(format!(
                 "`umbra secret reseal` carries it over to {}",
-                list(self.unaccepted.iter().map(|it| format!("{} (image {})", it.name, it.image)))
+                list(awaiting.iter().map(describe))
             )),
+            None if lacking.is_empty() => Some("no gateway holds it; set it again".into()),
+            None if self.accepted.iter().any(|it| self.secret.has_been_at(it)) => Some(format!(
+                "it comes back when a device of {}'s reaches {lacking}; if it does not, set it again",
+                self.team.name_of(&self.secret.setter)
+            )),
+            None => Some(format!("set it again for {lacking}")),
             Some(holder) => (!lacking.is_empty())
                 .then(|| format!("{} is yet to pass it on to {lacking}", holder.name)),
         }
     }
 }
 
-/// Whether the key for secrets of `gateway` is in its memory alone.
-pub(super) fn forgets(team: &Team, gateway: &Cvm) -> bool {
-    matches!(team.trusted(&gateway.image), Some(Measurements::Registers(_)))
-}
-
-/// The secrets that would be lost with `gateway`.
+/// The secrets that no other gateway than this one holds, or has on its disk.
 pub(super) fn held_only_by<'a>(team: &'a Team, gateway: &Cvm) -> Vec<&'a Id> {
     let is_lost = |secret: &&Secret| {
-        let holders = Holding::of(team, secret).holders;
-        holders
-            .iter()
-            .filter(|it| it.should_run() || !forgets(team, it))
-            .map(|it| it.id)
-            .eq([gateway.id])
+        team.gateways().filter(|it| secret.has_been_at(it)).map(|it| it.id).eq([gateway.id])
     };
     team.secrets.iter().filter(is_lost).map(|secret| &secret.binding.name).collect()
 }
@@ -95,7 +97,7 @@ pub(super) async fn run(mut session: Session<'_>, only: &[Name]) -> Result<()> {
     session.report(change, offer.words)
 }
 
-/// Images that a member has yet to accept. Exactly those that the words name are signed for.
+/// Images and places that a member has yet to accept. Exactly those that the words name are signed for.
 struct Offer {
     images: BTreeSet<Hash>,
     words: String,
@@ -135,35 +137,39 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Consents to `image` for the member's secrets. The caller has asked.
+    /// Consents to the member's own gateways with `image`, for their secrets. The caller has asked.
     pub(super) async fn accept(&mut self, image: &Name) -> Result<()> {
-        let images = self.offer(|gateway| gateway.image == *image).images;
+        let me = self.device.member()?.id;
+        let images = self.offer(|gateway| gateway.image == *image && gateway.owner == me).images;
         self.reseal(images).await.map(drop)
     }
 
     /// A gateway that has not enrolled is left out: nobody has been warned of it.
     fn offer(&self, is_wanted: impl Fn(&Cvm) -> bool) -> Offer {
-        let (team, mut secrets, mut gateways) = (self.team(), BTreeSet::new(), BTreeMap::new());
+        let team = self.team();
+        let mut secrets = BTreeSet::new();
+        let mut gateways = BTreeSet::new();
+        let mut images = BTreeSet::new();
         for secret in self.own_secrets(&team) {
             let holding = Holding::of(&team, secret);
-            for gateway in
-                holding.unaccepted.iter().filter(|it| holding.awaits_consent() && is_wanted(it))
-            {
+            for gateway in holding.awaiting_consent().into_iter().filter(|it| is_wanted(it)) {
                 secrets.insert(&secret.binding.name);
-                gateways.insert(&gateway.name, &gateway.image);
+                let place = holding.new_place(gateway);
+                gateways.insert(format!("the image {} of {}{place}", gateway.image, gateway.name));
+                if !team.accepts_image(gateway, secret) {
+                    images.extend(team.fingerprint(&gateway.image));
+                }
+                if !team.accepts_place(gateway, secret) {
+                    images.extend(team.place_of(gateway).map(|place| place.fingerprint()));
+                }
             }
         }
-        let named =
-            list(gateways.iter().map(|(name, image)| format!("the image {image} of {name}")));
         let words = if gateways.is_empty() {
             "carry your secrets over to the gateways".into()
         } else {
-            format!("carry your secrets ({}) over to {named}", list(secrets))
+            format!("carry your secrets ({}) over to {}", list(secrets), list(gateways))
         };
-        Offer {
-            images: gateways.values().filter_map(|image| team.fingerprint(image)).collect(),
-            words,
-        }
+        Offer { images, words }
     }
 
     fn own_secrets<'a>(&self, team: &'a Team) -> impl Iterator<Item = &'a Secret> + use<'a> {

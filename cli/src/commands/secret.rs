@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
-use umbra_ledger::act::{Attestation, Binding, RemoveSecret, Role};
+use umbra_ledger::act::{Binding, RemoveSecret, Role};
 use umbra_ledger::{Hash, Secret};
 use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Name, PathPattern, SecretValue};
 use zeroize::Zeroizing;
@@ -14,7 +14,7 @@ use zeroize::Zeroizing;
 use super::reseal::Holding;
 use crate::context::{Context, Session};
 use crate::output::{self, list};
-use crate::{exit, input, lookup};
+use crate::{exit, input, lookup, summary};
 
 const MAX_INPUT: usize = 128 << 10;
 
@@ -23,7 +23,7 @@ pub(crate) enum Command {
     Set(Set),
     /// List your secrets and the shared ones, without their values
     List,
-    /// Let your secrets be passed on to gateways with the images that the team's now run
+    /// Let your secrets be passed on to gateways with the images and in the places of the team's present ones
     ///
     /// A gateway that holds a secret passes it on, so do this before the last old one is terminated.
     Reseal {
@@ -127,19 +127,28 @@ impl Set {
             environment: Default::default(),
         };
         let what = format!("set secret {} for {}", binding.name, list(binding.destinations()));
-        let record = sign(&session, binding, &SecretValue::new(read("Value: ")?.to_string())?)?;
+        let value = SecretValue::new(read("Value: ")?.to_string())?;
+        let record = sign(&session, binding, &value).await?;
         let change = session.send(Some(record)).await?;
         session.report(change, what)
     }
 }
 
 /// Seals `value`, and signs the record that sets it.
-pub(super) fn sign(session: &Session<'_>, binding: Binding, value: &SecretValue) -> Result<Hash> {
-    let sealed = session.device.seal(binding, value)?;
-    if session.team().attestation == Attestation::Emulated {
-        output::note(
-            "Attestation is emulated: whoever controls a gateway's machine can read this secret.",
-        );
+pub(super) async fn sign(
+    session: &Session<'_>,
+    binding: Binding,
+    value: &SecretValue,
+) -> Result<Hash> {
+    let sealed = session.device.seal(binding, value).await?;
+    let team = session.team();
+    let gateways = sealed.seals.iter().filter_map(|seal| team.cvm_with(&seal.node));
+    let places = BTreeSet::from_iter(gateways.filter_map(|it| summary::place(&team, it)));
+    if !places.is_empty() {
+        output::note(format_args!(
+            "Attestation is emulated: whoever controls a gateway's machine can read this secret. It goes to those {}.",
+            list(places)
+        ));
     }
     // An older gateway ignores a personal secret that it cannot read, and would go on using the
     // wider one that this replaces. So that one is removed first.

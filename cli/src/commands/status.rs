@@ -6,6 +6,7 @@ use umbra_ledger::Team;
 use umbra_ledger::act::Attestation;
 
 use super::retained::Uncollected;
+use super::terminated::Restorable;
 use crate::context::{Context, Session};
 use crate::output::{self, Sheet, age, clock, counted, list};
 use crate::summary;
@@ -53,6 +54,11 @@ pub(super) async fn run(context: &Context) -> Result<()> {
         );
     }
 
+    for Restorable { cvm, by, until, command } in session.restorable() {
+        let until = clock(until);
+        line("Terminated", format!("{cvm}, by {by}; until {until}, `{command}` brings it back"));
+    }
+
     let queued = device.replica().queued();
     if !queued.is_empty() {
         line(
@@ -82,7 +88,7 @@ pub(super) async fn run(context: &Context) -> Result<()> {
     for (holds, text) in [
         (
             team.dispute.is_some(),
-            "Admins' records void each other; see `umbra team show`. `umbra team recover` settles it.",
+            "Admins' records void each other; see `umbra team show`. `umbra team recover` settles it, and `umbra team choose` changes sides.",
         ),
         (
             team.is_frozen(),
@@ -107,6 +113,9 @@ pub(super) fn value(session: &Session<'_>) -> Value {
         let folder = folder.as_ref().map(|folder| folder.to_string_lossy());
         json!({"cvm": cvm, "folder": folder, "until": output::timestamp(until), "command": command})
     });
+    let restorable = session.restorable().into_iter().map(|Restorable { cvm, by, until, command }| {
+        json!({"cvm": cvm, "by": by, "until": output::timestamp(until), "command": command})
+    });
     json!({
         "team": team.name,
         "team_id": team.id,
@@ -120,6 +129,7 @@ pub(super) fn value(session: &Session<'_>) -> Value {
         "disputed": team.dispute.is_some(),
         "frozen": team.is_frozen(),
         "uncollected": Vec::from_iter(uncollected),
+        "restorable": Vec::from_iter(restorable),
         "warnings": warnings(session),
     })
 }
@@ -139,7 +149,17 @@ fn warnings(session: &Session<'_>) -> Vec<String> {
             path.display()
         )
     });
-    let others = stranded.into_iter().chain(damaged).chain(session.login_warning()).collect();
+    let team = session.team();
+    let withdrawn = team.profiles.values().filter(|it| it.is_withdrawn).map(|profile| {
+        format!(
+            "profile {0} was deleted on a signature that has lost its authority, so only its restrictions count; `umbra profile delete {0}` finishes that",
+            profile.name
+        )
+    });
+    let others = (stranded.into_iter().chain(damaged).chain(withdrawn))
+        .chain(session.login_warning())
+        .chain(session.recovery_warning())
+        .collect();
     [session.collateral_warnings(), session.secret_warnings(), session.connect_warnings(), others]
         .concat()
 }

@@ -1,20 +1,18 @@
 //! `team`: choosing among a home's teams, and the charter's own settings.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use serde_json::json;
 use umbra_ledger::act::SetThreshold;
-use umbra_ledger::{Hash, MemberId, Team};
-use umbra_mesh::Multiaddr;
+use umbra_ledger::{Hash, Team};
 use umbra_rules::Name;
 
 use super::setting::Setting;
-use super::status;
+use super::{recovery, status};
 use crate::context::{Context, Session};
-use crate::output::{self, Sheet, list};
-use crate::{input, lookup, summary};
+use crate::output::{Sheet, list};
+use crate::summary;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
@@ -36,33 +34,9 @@ pub(crate) enum Command {
     /// Change one of the team's settings
     #[command(subcommand)]
     Set(Setting),
-    Recover(Recover),
-}
-
-/// Take over a team whose admins are lost or in dispute, with its recovery key
-///
-/// This device becomes an admin's only one, and the threshold 1. The other admins become
-/// developers, and whatever they sign without knowing of the recovery is void.
-#[derive(Debug, clap::Args)]
-pub(crate) struct Recover {
-    /// The file with the recovery key
-    #[arg(value_name = "FILE", default_value = "-")]
-    key_file: PathBuf,
-    /// A node of the team, as a multiaddr
-    #[arg(long = "peer", value_name = "ADDRESS")]
-    peers: Vec<Multiaddr>,
-    /// A file from `umbra sync --export`, if no node can be reached
-    #[arg(long, value_name = "FILE")]
-    import: Option<PathBuf>,
-    /// Your name, if this device is not a member's
-    #[arg(long, value_name = "ME")]
-    name: Option<Name>,
-    /// An admin who stays one
-    #[arg(long, value_name = "MEMBER")]
-    keep: Vec<Name>,
-    /// A member to remove, such as the one whose laptop is lost
-    #[arg(long, value_name = "MEMBER")]
-    remove: Vec<Name>,
+    RecoveryKey(recovery::MakeKey),
+    Recover(recovery::Recover),
+    Choose(recovery::Choose),
 }
 
 impl Command {
@@ -108,7 +82,9 @@ impl Command {
                     .await
             }
             Self::Set(setting) => setting.run(context).await,
-            Self::Recover(recover) => recover.run(context).await,
+            Self::RecoveryKey(command) => command.run(context).await,
+            Self::Recover(command) => command.run(context).await,
+            Self::Choose(command) => command.run(context).await,
         }
     }
 }
@@ -126,6 +102,11 @@ fn show(session: &Session<'_>) -> Result<()> {
     sheet.line("Attestation", status::attestation(&team));
     sheet.line("Threshold", team.threshold);
     sheet.line("Admins", list(&admins));
+    let recovery_keys = recovery::holders(&team);
+    sheet.line(
+        "Recovery keys",
+        if recovery_keys.is_empty() { "none".into() } else { list(&recovery_keys) },
+    );
     sheet.line("Images", list(&images));
     sheet.line("Sandboxes", summary::recipe(&team.sandbox));
     sheet.line("TCB policy", summary::tcb(&team.tcb));
@@ -152,7 +133,10 @@ fn show(session: &Session<'_>) -> Result<()> {
             for record in records.iter().filter_map(|record| ledger.get(record)) {
                 let (author, what) =
                     (team.signer_name(&record.author()), summary::of(&ledger, &team, record).text);
-                sheet.line("In dispute", format_args!("{label}: {author} signed \"{what}\""));
+                sheet.line(
+                    "In dispute",
+                    format_args!("{label}: {author} signed \"{what}\" ({})", record.hash().short()),
+                );
             }
         };
         side("kept here", &dispute.kept);
@@ -164,6 +148,7 @@ fn show(session: &Session<'_>) -> Result<()> {
         "attestation": team.attestation,
         "threshold": team.threshold,
         "admins": admins,
+        "recovery_keys": recovery_keys,
         "images": images,
         "default_quota": team.default_quota,
         "staleness_limit": staleness_limit,
@@ -182,46 +167,4 @@ fn show(session: &Session<'_>) -> Result<()> {
     });
     session.context.result(value, sheet);
     Ok(())
-}
-
-impl Recover {
-    async fn run(self, context: &Context) -> Result<()> {
-        if self.key_file.as_os_str() == "-" && std::io::IsTerminal::is_terminal(&std::io::stdin()) {
-            output::note("Paste the recovery key, and end it with Ctrl-D.");
-        }
-        let ticket = input::ticket(&self.key_file).context("cannot read the recovery key")?;
-        let records =
-            self.import.as_deref().map(super::sync::read_bundle).transpose()?.unwrap_or_default();
-        let name = self.name.clone().unwrap_or_else(input::user_name);
-        let ids = |team: &Team, names: &[Name]| -> Result<BTreeSet<MemberId>> {
-            names.iter().map(|name| Ok(lookup::member(team, name)?.id)).collect()
-        };
-        let plan = |team: &Team, is_new: bool| {
-            if is_new
-                && !self.remove.contains(&name)
-                && team.current_members().any(|member| member.name == name)
-            {
-                anyhow::bail!(
-                    "there is a member called {name}; replace them with --remove {name}, or choose another --name"
-                );
-            }
-            Ok((ids(team, &self.keep)?, ids(team, &self.remove)?))
-        };
-        let recovered = context.home.recover(
-            &ticket,
-            (name.clone(), input::device_name()),
-            (&self.peers, records),
-            plan,
-        );
-        let (device, record) = recovered.await.context("cannot recover the team")?;
-        let mut session = Session { context, device, link: None };
-        session.reconnect().await;
-        let change = session.send(Some(record)).await?;
-        let what = format!(
-            "recover team {}, with {} as admin",
-            session.team().name,
-            session.device.member()?.name
-        );
-        session.report(change, what)
-    }
 }

@@ -145,7 +145,7 @@ impl Device {
         }
     }
 
-    fn client(&self) -> Client {
+    pub(crate) fn client(&self) -> Client {
         Client::new(self.key.clone(), Credential::Device, self.replica.clone())
     }
 
@@ -184,6 +184,8 @@ impl Device {
         self.replica.delivered(&queued)?;
         self.note_synced();
         self.note_peers();
+        self.discard_founding_key()?;
+        self.restore_secrets(link).await;
         Ok(synced)
     }
 

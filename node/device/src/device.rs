@@ -1,16 +1,15 @@
 //! This device in one team.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use umbra_ledger::act::{Binding, CvmRole, SetSecret};
+use umbra_ledger::act::CvmRole;
 use umbra_ledger::{
     Accounts, Act, Cvm, CvmId, Domain, Hash, Ledger, Member, PublicKey, Purpose, Signature,
     SigningKey, Team, TeamId, TeamLink, Ticket, Time,
 };
 use umbra_mesh::Multiaddr;
-use umbra_rules::{Name, SecretValue};
+use umbra_rules::Name;
 use umbra_store::{Replica, StoreError, files};
 
 use crate::DeviceError;
@@ -72,11 +71,6 @@ impl Device {
         &self.folder
     }
 
-    /// Where founding wrote the recovery key.
-    pub fn recovery_key_path(&self) -> PathBuf {
-        self.folder.join("recovery-key.txt")
-    }
-
     /// Signs the act that `act` makes of the latest state, and queues it.
     pub fn sign<E: From<StoreError>>(
         &self,
@@ -94,29 +88,6 @@ impl Device {
         // It only dates a warning, so it is not worth a wait for the disk or an error.
         let path = self.folder.join(SYNCED);
         let _ = files::open(&path).map(|_| std::fs::write(path, umbra_store::now().to_string()));
-    }
-
-    /// Seals `value` to every gateway, after checking that its key was made in a trusted image.
-    pub fn seal(&self, binding: Binding, value: &SecretValue) -> Result<SetSecret, DeviceError> {
-        let (team, setter) = (self.team(), self.member()?.id);
-        let (judge, collateral) = (self.replica.judge(), self.replica.collateral().get());
-        let (mut seals, mut images, mut doubt) = (Vec::new(), BTreeSet::new(), None);
-        for (gateway, node) in
-            team.gateways().filter_map(|gateway| Some((gateway, gateway.node()?)))
-        {
-            match judge.attest_enrolment((&team, &collateral), gateway, node, umbra_store::now()) {
-                Ok(_) => {
-                    seals.push(node.seal(&team.id, &setter, &binding, value)?);
-                    images.extend(team.fingerprint(&gateway.image));
-                }
-                Err(why) => doubt = Some(DeviceError::Unattested(gateway.name.clone(), why)),
-            }
-        }
-        if seals.is_empty() {
-            Err(doubt.unwrap_or(DeviceError::NoGateway))
-        } else {
-            Ok(SetSecret { binding, seals, images })
-        }
     }
 
     /// A ticket for `key`, with the addresses of some nodes and this replica's side of a dispute.

@@ -9,7 +9,7 @@ use umbra_ledger::{LedgerError, Measurements, Purpose, Record, SigningKey, TeamI
 use umbra_rules::Name;
 use umbra_store::{NodeFolder, StoreError, files};
 
-use crate::{Device, DeviceError};
+use crate::{Device, DeviceError, recovery_key_text};
 
 const KEY: &str = "device.key";
 const CURRENT: &str = "current-team";
@@ -136,13 +136,12 @@ impl Home {
             peers: vec![],
             side: vec![],
         };
-        let text = format!(
-            "# The recovery key of an Umbra team. Whoever has it can replace the admins.\n\
-             # Keep it off this machine. It is used with `umbra team recover`.\n{}\n",
-            *ticket.encode()
-        );
-        files::write(&device.recovery_key_path(), text.as_bytes())?;
-        device.replica().import(vec![record.raw().clone()])?;
+        // The second record makes the key the founder's own, which counts for no more than they do.
+        let own = device.recovery_key_act(&ticket.key, false);
+        let second = Record::sign(&key, Some(ticket.team), vec![ticket.team], record.time(), &own);
+        let second = second.map_err(|error| StoreError::from(LedgerError::from(error)))?;
+        files::write(&device.recovery_key_path(), recovery_key_text(&ticket).as_bytes())?;
+        device.replica().import(vec![record.raw().clone(), second.raw().clone()])?;
         self.make_current(&device)?;
         Ok(device)
     }
@@ -209,6 +208,7 @@ impl Home {
     pub(crate) fn device_with(&self, team: TeamId, key: SigningKey) -> Result<Device, StoreError> {
         let device = Device::open(self.team_folder(&team), team, key)?;
         device.replica.take_damage().into_iter().for_each(self.on_damage);
+        device.discard_founding_key()?;
         Ok(device)
     }
 

@@ -1,12 +1,11 @@
-//! Coming into a team from outside: with a ticket, a login, a bot's token or the recovery key.
+//! Coming into a team from outside: with a ticket, a login or a bot's token.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use umbra_ledger::act::{Join, Login, Recover, consent};
+use umbra_ledger::act::{Join, Login, consent};
 use umbra_ledger::{
-    Act, Hash, IdToken, LedgerError, MemberId, Purpose, RawRecord, Record, SigningKey, Team,
-    TeamId, TeamLink, Ticket,
+    Act, Hash, IdToken, LedgerError, Purpose, Record, SigningKey, Team, TeamId, TeamLink, Ticket,
 };
 use umbra_mesh::wire::Request;
 use umbra_mesh::{Credential, MeshError, Multiaddr};
@@ -16,7 +15,7 @@ use umbra_store::{AtPath, StoreError, files};
 use crate::{Device, DeviceError, Home};
 
 /// A newcomer may have a whole ledger to fetch and check.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
 impl Home {
     /// Verifies a node, redeems the ticket there, pulls the ledger and makes the team current.
@@ -106,67 +105,7 @@ impl Home {
         }
     }
 
-    /// Makes this device the admin's, by the recovery key. `plan` picks the admins who stay and
-    /// the members who go, and is told whether this device would be a new member's.
-    /// `records` are a ledger carried by hand; with it, or with a replica
-    /// here, no node need answer.
-    pub async fn recover<E: From<DeviceError>>(
-        &self,
-        ticket: &Ticket,
-        (name, device_name): (Name, Name),
-        (peers, records): (&[Multiaddr], Vec<RawRecord>),
-        plan: impl Fn(&Team, bool) -> Result<(BTreeSet<MemberId>, BTreeSet<MemberId>), E>,
-    ) -> Result<(Device, Hash), E> {
-        if ticket.purpose != Purpose::Recovery {
-            return Err(DeviceError::WrongTicket("a recovery key").into());
-        }
-        let device = self
-            .key()
-            .and_then(|key| self.newcomer((ticket.team, &ticket.peers), key, peers))
-            .map_err(DeviceError::from)?;
-        device.replica.import(records).map_err(DeviceError::from)?;
-        let act = |team: &Team| {
-            let (keep, remove) = plan(team, team.member_with(&device.public_key()).is_none())?;
-            Ok::<Act, E>(Act::from(Recover {
-                device: device.public_key(),
-                proof: consent(&device.key, &team.id, &ticket.key.public()),
-                device_name: device_name.clone(),
-                name: name.clone(),
-                keep,
-                remove,
-                uphold: team
-                    .dispute
-                    .iter()
-                    .flat_map(|dispute| dispute.kept.iter().copied())
-                    .collect(),
-            }))
-        };
-        let listed = device
-            .replica
-            .team()
-            .map(|team| team.live_cvms().flat_map(|it| device.addresses(it)).collect());
-        let seeds = device.seeds.iter().cloned().chain(listed.unwrap_or_else(Vec::new)).collect();
-        let device = Device { seeds, ..device.clone() };
-        let guest = Credential::Guest(None, Box::new(ticket.key.clone()));
-        let record = match (
-            device.dial(guest.clone(), device.seeds.clone(), PATIENCE).await,
-            device.replica.team(),
-        ) {
-            (Ok(_), _) => {
-                let record = device.redeem(guest, &ticket.key, act).await?;
-                device.pull(&ticket.side).await.map(|()| record)?
-            }
-            (Err(_), Some(team)) => {
-                let act = act(&team)?;
-                device.replica.sign(&ticket.key, |_| Ok::<_, DeviceError>(act))?
-            }
-            (Err(error), None) => return Err(self.abandon(&device, error.into()).into()),
-        };
-        self.make_current(&device).map_err(DeviceError::from)?;
-        Ok((device, record))
-    }
-
-    fn newcomer(
+    pub(crate) fn newcomer(
         &self,
         (team, listed): (TeamId, &[String]),
         key: SigningKey,
@@ -182,7 +121,7 @@ impl Home {
     }
 
     /// Removes the folder of a team that was never entered, if nothing is in it.
-    fn abandon(&self, device: &Device, error: DeviceError) -> DeviceError {
+    pub(crate) fn abandon(&self, device: &Device, error: DeviceError) -> DeviceError {
         let _ = std::fs::remove_dir(self.team_folder(&device.replica.id()));
         error
     }
@@ -190,7 +129,7 @@ impl Home {
 
 impl Device {
     /// Connects as `guest`, and hands the verified node one record by `author`.
-    async fn redeem<E: From<DeviceError>>(
+    pub(crate) async fn redeem<E: From<DeviceError>>(
         &self,
         guest: Credential,
         author: &SigningKey,
@@ -223,7 +162,7 @@ impl Device {
     }
 
     /// Fetches the ledger. The `side` of a dispute that a ticket names is taken in first.
-    async fn pull(&self, side: &[Hash]) -> Result<(), DeviceError> {
+    pub(crate) async fn pull(&self, side: &[Hash]) -> Result<(), DeviceError> {
         if !side.is_empty() && self.replica.team().is_none() {
             let scratch = self.folder().join("first-pull");
             files::remove(&scratch)?;

@@ -7,11 +7,14 @@ mod connect;
 mod device;
 mod home;
 mod join;
+mod recovery;
 mod refill;
+mod secrets;
 
 pub use connect::Connection;
 pub use device::Device;
 pub use home::Home;
+pub use recovery::{Recovery, recovery_key_text};
 use umbra_rules::Name;
 
 /// Why a device could not do something.
@@ -47,6 +50,24 @@ pub enum DeviceError {
          for a gateway an admin's"
     )]
     NotAKeeper,
+    #[error(
+        "no gateway runs in a place that you have accepted for your secrets, and that its host confirms. \
+         Launch one on a host of the team's or on this device, or see that the host is running and upgraded"
+    )]
+    NoAcceptedPlace,
+    #[error("these recovery keys are of different teams")]
+    KeysOfOtherTeams,
+    #[error(
+        "the threshold is {0}, so it takes the current recovery keys of as many admins, or the key in the \
+         team's safe; `umbra team show` says who has one"
+    )]
+    TooFewKeys(usize),
+    #[error("a recovery key has been retired")]
+    RetiredKey,
+    #[error(
+        "to contest a team's records it takes them all; give --import with a member's `umbra sync --export`"
+    )]
+    NothingToContest,
     #[error("no secret is sealed to gateway {0}, because {1}")]
     Unattested(Name, umbra_attest::Rejection),
     #[error(transparent)]

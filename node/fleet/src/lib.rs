@@ -4,6 +4,7 @@
 //! admitted only on its own quote.
 
 mod api;
+mod deletion;
 mod dstack;
 mod gcp;
 mod host;
@@ -17,6 +18,7 @@ mod settings;
 mod stand_in;
 mod tail;
 
+pub use deletion::is_due_for_deletion;
 pub use dstack::DstackSettings;
 pub use gcp::GcpSettings;
 pub use host::run_host;

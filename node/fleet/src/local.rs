@@ -142,6 +142,19 @@ impl Local {
     /// Ends its node and its sandbox, also one that a crashed node left behind. Its disk stays.
     pub async fn stop(&self) -> Result<(), FleetError> {
         let _alone = self.lock()?;
+        self.end_process().await?;
+        umbra_sandbox::remove(&self.node.sandbox())?;
+        Ok(self.node.note_stopped()?)
+    }
+
+    /// Ends its node alone. A sandbox with sessions goes on, for the next node to take over.
+    pub async fn end_node(&self) -> Result<(), FleetError> {
+        let _alone = self.lock()?;
+        self.end_process().await?;
+        Ok(self.node.note_stopped()?)
+    }
+
+    async fn end_process(&self) -> Result<(), FleetError> {
         for signal in [Signal::TERM, Signal::KILL] {
             // The lock shows that the process is still the node, and not a later one with its id.
             let Some(pid) = self.running().and_then(|running| Pid::from_raw(running.pid as i32))
@@ -156,11 +169,7 @@ impl Local {
                 sleep(POLL).await;
             }
         }
-        if let Some(running) = self.running() {
-            return Err(FleetError::Stuck(running.pid));
-        }
-        umbra_sandbox::remove(&self.node.sandbox())?;
-        Ok(self.node.note_stopped()?)
+        self.running().map_or(Ok(()), |running| Err(FleetError::Stuck(running.pid)))
     }
 
     /// Gives the system a moment to take ended processes off its list. Not every init does so.
@@ -198,6 +207,8 @@ impl Provider for Process {
         let is_current = noted(home, REVISION).map(|revision| order.revision == revision);
         if is_current == Some(false) {
             local.stop().await?;
+        } else if local.running().is_some_and(|node| node.is_outdated()) {
+            local.end_node().await?;
         }
         let (mut options, mut announced) = (Vec::new(), None);
         if let Some(address) = address {

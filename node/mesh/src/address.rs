@@ -1,6 +1,6 @@
 //! The address of a machine that is dialled without libp2p.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 use libp2p::Multiaddr;
@@ -21,6 +21,16 @@ pub struct Address {
 impl Address {
     pub(crate) async fn connect(&self) -> std::io::Result<TcpStream> {
         TcpStream::connect((self.name.as_str(), self.port)).await
+    }
+
+    /// Where that machine itself reaches one of its ports.
+    pub fn loopback(&self, port: u16) -> SocketAddr {
+        let ip = match self.interface {
+            ip if ip.is_loopback() => ip,
+            IpAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+            IpAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+        };
+        SocketAddr::new(ip, port)
     }
 
     /// The multiaddr of a port on that machine.

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use umbra_attest::{Attested, Collateral, Judge, Quotes, Rejection, ReportData, Stamp};
 use umbra_ledger::act::{CvmRole, is_consent};
 use umbra_ledger::{
-    Act, Cvm, CvmId, Domain, Enrolled, Evidence, Hash, IdToken, InviteState, LoginError, PublicKey,
-    RawRecord, Record, Signature, SigningKey, Team, Time,
+    Act, Cvm, CvmId, Domain, Enrolled, Evidence, Hash, IdToken, Invitation, InviteState,
+    LoginError, PublicKey, RawRecord, Record, Signature, SigningKey, Team, Time,
 };
 use umbra_store::Replica;
 
@@ -17,7 +17,7 @@ use umbra_store::Replica;
 pub enum Credential {
     /// That its key is a member's device.
     Device,
-    /// That it holds a ticket: for this invite, or without one the recovery key.
+    /// That it holds a ticket: for this invite, or without one a recovery key.
     Guest(Option<Hash>, Box<SigningKey>),
     /// That the team's issuer has just logged it in.
     Login(IdToken),
@@ -71,6 +71,12 @@ pub enum Refusal {
     TicketUsed,
     #[error("the ticket has expired; ask for a new one")]
     TicketExpired,
+    #[error("the invite has been revoked")]
+    TicketRevoked,
+    #[error("the recovery key has been retired")]
+    RecoveryKeyRetired,
+    #[error("the recovery keys are too few for the threshold")]
+    TooFewKeys,
     #[error("the invite still lacks the admins' signatures; try again once it is approved")]
     TicketProposed,
     #[error(
@@ -217,20 +223,21 @@ impl Claim {
         match self {
             Self::Device => device(team, key, now).map(|()| Known::Device),
             Self::Login(token) => may_log_in(team, token, key, now).map(|()| Known::Guest),
-            Self::Guest { invite, proof } => {
-                let invitation =
-                    invite.map(|id| team.invitations.get(&id).ok_or(Refusal::TicketUnknown));
-                let invitation = invitation.transpose()?;
-                let ticket = invitation.map_or(team.recovery, |invitation| invitation.ticket);
-                if !ticket.signed(Domain::Guest, exporter, proof) {
+            Self::Guest { invite: Some(invite), proof } => {
+                let invitation = team.invitations.get(invite).ok_or(Refusal::TicketUnknown)?;
+                if !invitation.ticket.signed(Domain::Guest, exporter, proof) {
                     return Err(Refusal::Unknown);
                 }
-                match invitation.map(|invitation| (invitation.state, invitation.expires)) {
-                    Some((InviteState::Used, _)) => Err(Refusal::TicketUsed),
-                    Some((_, expires)) if expires < now => Err(Refusal::TicketExpired),
-                    Some((InviteState::Proposed, _)) => Err(Refusal::TicketProposed),
-                    Some((InviteState::Void, _)) => Err(Refusal::TicketVoid),
-                    Some((InviteState::Open, _)) | None => Ok(Known::Guest),
+                may_redeem(invitation, now).map(|()| Known::Guest)
+            }
+            Self::Guest { invite: None, proof } => {
+                let has_signed = |key: &PublicKey| key.signed(Domain::Guest, exporter, proof);
+                if team.recovery.current.iter().any(|it| has_signed(&it.key)) {
+                    Ok(Known::Guest)
+                } else if team.recovery.retired.iter().any(has_signed) {
+                    Err(Refusal::RecoveryKeyRetired)
+                } else {
+                    Err(Refusal::Unknown)
                 }
             }
             Self::Node { enrolment } => {
@@ -289,6 +296,17 @@ impl Known<'_> {
             judged_by: collateral.stamps(),
             excused_until: if is_stored { 0 } else { now + EXCUSE },
         })
+    }
+}
+
+pub(crate) fn may_redeem(invitation: &Invitation, now: Time) -> Result<(), Refusal> {
+    match invitation.state {
+        InviteState::Used => Err(Refusal::TicketUsed),
+        _ if invitation.expires < now => Err(Refusal::TicketExpired),
+        InviteState::Revoked => Err(Refusal::TicketRevoked),
+        InviteState::Proposed => Err(Refusal::TicketProposed),
+        InviteState::Void => Err(Refusal::TicketVoid),
+        InviteState::Open => Ok(()),
     }
 }
 

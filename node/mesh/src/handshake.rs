@@ -221,7 +221,7 @@ impl<'a> Handshake<'a> {
                 Ok(Vec::new())
             }
             (State::AwaitingOutline(peer), Message::OutlineEnd) if dialing => {
-                let team = self.caught_up()?;
+                let team = self.caught_up(now)?;
                 self.notice_dismissal(&team);
                 peer.claim.recognise(&team, &self.channel.remote, &self.channel.exporter, now)?;
                 let mut steps = self.outline_for(&peer)?;
@@ -350,9 +350,15 @@ impl<'a> Handshake<'a> {
     }
 
     /// The team by everything that this side has and the peer has shown.
-    fn caught_up(&mut self) -> Result<Arc<Team>, Refusal> {
+    fn caught_up(&mut self, now: Time) -> Result<Arc<Team>, Refusal> {
         if let Some(outline) = self.outline.take() {
-            self.team = outline.team().map(Arc::new);
+            // Nothing shows whether a join came in time for an invite of version 1, so a node takes
+            // one that it knows to have expired only from a peer that is admitted without it.
+            let is_node = matches!(self.identity.credential, Credential::Node { .. });
+            let invitations = self.stored.iter().flat_map(|team| &team.invitations);
+            let lapsed = invitations.filter(|(_, it)| is_node && it.has_lapsed_unenforced(now));
+            let lapsed = lapsed.map(|(invite, _)| *invite).collect();
+            self.team = outline.team_without_joins(&lapsed).map(Arc::new);
             self.identity.replica.note_shown(self.team.clone());
         } else if !self.has_outline {
             // The peer has left out whatever this side's hello said it holds, which may be more than at the start.
@@ -378,7 +384,7 @@ impl<'a> Handshake<'a> {
         Proof { evidence, collateral }: Proof,
         now: Time,
     ) -> Result<(Admitted, Arc<Team>, Step), MeshError> {
-        let (team, replica) = (self.caught_up()?, &self.identity.replica);
+        let (team, replica) = (self.caught_up(now)?, &self.identity.replica);
         let Channel { side, remote, exporter, .. } = self.channel;
         let sender = if side == Side::Dialer { Side::Listener } else { Side::Dialer };
         let known = match peer.claim.recognise(&team, &remote, &exporter, now) {

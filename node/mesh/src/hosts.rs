@@ -11,6 +11,7 @@
 //! ```
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,11 +21,15 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{JoinHandle, block_in_place};
 use tokio::time::{sleep, timeout};
 use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
-use umbra_ledger::{CvmId, Hash, Host, PublicKey, RawRecord, SigningKey, Summary};
+use umbra_ledger::{
+    Cvm, CvmId, Hash, Host, Place, PublicKey, RawRecord, SigningKey, Summary, Team,
+};
 use umbra_store::Replica;
 
 use crate::Address;
+use crate::handshake::Side;
 use crate::link::patiently;
+use crate::upgrade::{SECURITY, agree};
 use crate::wire::{self, Declined};
 use crate::{MeshError, Refusal, tls};
 
@@ -32,7 +37,7 @@ const CONNECT: Duration = Duration::from_secs(5);
 /// How many tellers are served at a time, each for up to 30 s.
 const MAX_TELLERS: usize = 256;
 
-/// What a host says of one of its CVMs. Nobody need believe it.
+/// What a host says of one of its CVMs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
     /// The CVM.
@@ -43,6 +48,9 @@ pub struct Report {
     pub address: Option<String>,
     /// Why it could not be started, stopped or deleted.
     pub fault: Option<String>,
+    /// In an emulated team, the key of the gateway's node that it runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<PublicKey>,
 }
 
 /// A host's side.
@@ -84,6 +92,32 @@ pub async fn tell(
         wire::answered(&mut stream).await
     })
     .await
+}
+
+/// Whether `gateway` is where its record says, as far as that matters and can be checked. An admin
+/// can assign one to a host and run its node on a laptop, but cannot answer at the host's address.
+pub async fn is_in_its_place(
+    team: &Team,
+    gateway: &Cvm,
+    key: &SigningKey,
+    replica: &Replica,
+) -> bool {
+    let Some(Place::Host(host)) = team.place_of(gateway) else { return true };
+    let Some(host) = team.hosts.get(&host).filter(|host| !host.removed) else { return false };
+    let node = gateway.node().map(|node| node.key);
+    let reports = tell(host, key, replica).await.unwrap_or_default();
+    reports.iter().any(|report| report.cvm == gateway.id && report.node == node)
+}
+
+/// The key that the node at `address` proves by TLS. No handshake follows.
+pub async fn key_at(address: SocketAddr, own: &SigningKey) -> Option<PublicKey> {
+    let ask = async {
+        let socket = TcpStream::connect(address).await?.compat();
+        let socket = agree(socket, Side::Dialer, SECURITY).await?;
+        let stream = TlsConnector::from(tls::client(own)?).connect(tls::nameless(), socket).await?;
+        Ok::<_, MeshError>(tls::peer(stream.get_ref().1))
+    };
+    timeout(CONNECT, ask).await.ok()?.ok()?
 }
 
 /// Serves tellers for ever.

@@ -30,7 +30,7 @@ use crate::muxer::Muxer;
 use crate::transport::Io;
 use crate::{Admitted, MeshError, Refusal, tls};
 
-const SECURITY: &str = "/umbra/attested-tls/1";
+pub(crate) const SECURITY: &str = "/umbra/attested-tls/1";
 const MULTIPLEXER: &str = "/yamux/1.0.0";
 const EXPORTER_LABEL: &[u8] = b"EXPORTER-umbra-attested-tls-1";
 /// For TLS and the handshake together, which may have a whole outline to carry.
@@ -125,7 +125,11 @@ impl Upgrade {
 }
 
 /// Agrees on `protocol`, at no cost of a round trip.
-async fn agree<T: Io>(io: T, side: Side, protocol: &'static str) -> io::Result<impl Io + use<T>> {
+pub(crate) async fn agree<T: Io>(
+    io: T,
+    side: Side,
+    protocol: &'static str,
+) -> io::Result<impl Io + use<T>> {
     let agreed = match side {
         Side::Dialer => dialer_select_proto(io, [protocol], Version::V1Lazy).await,
         Side::Listener => listener_select_proto(io, [protocol]).await,

@@ -55,6 +55,9 @@ pub enum Request {
     Relay(Search),
     /// Has the node sync with these CVMs' nodes. The answer is those that then enforce all that it does.
     Spread(Vec<CvmId>),
+    /// From a device, to a gateway that has lost secrets of its member's. The answer is a list of
+    /// their escrow keys. The device sends back those that it releases, and the last answer is `()`.
+    Escrow,
     /// The answers are pages of requests or events, up to an empty one.
     Query(Query),
     /// The answer is a listing of the audit chains that have grown.
@@ -90,6 +93,9 @@ pub struct Health {
     pub time: Time,
     /// Some of its ledger's newest records: all of them, unless there are very many.
     pub heads: Vec<Hash>,
+    /// The version of its program. The first release does not say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
 }
 
 /// One figure of a node's. As in Prometheus, a counter's name ends in `_total`.

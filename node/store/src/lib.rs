@@ -57,3 +57,6 @@ pub fn now() -> Time {
 
 /// Any failure inside a transaction: redb's, or a stored value that does not decode.
 type Fallible<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// The version of the program.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -19,6 +19,15 @@ pub struct Running {
     pub pid: u32,
     /// Where it listens.
     pub addresses: Vec<String>,
+    /// The version of its program. The first release does not say.
+    pub version: Option<String>,
+}
+
+impl Running {
+    /// Whether it is another version of the program than this one.
+    pub fn is_outdated(&self) -> bool {
+        self.version.as_deref() != Some(crate::VERSION)
+    }
 }
 
 /// Held for as long as a node runs. The kernel frees it however the node ends.
@@ -96,8 +105,9 @@ impl NodeLock {
     /// Says where this process listens.
     pub fn announce(&self, addresses: Vec<String>) -> Result<(), StoreError> {
         let path = self.folder.0.join("running.json");
-        let running =
-            serde_json::to_vec(&Running { pid: std::process::id(), addresses }).at(&path)?;
+        let version = Some(crate::VERSION.into());
+        let running = serde_json::to_vec(&Running { pid: std::process::id(), addresses, version })
+            .at(&path)?;
         files::write(&path, &running)
     }
 }

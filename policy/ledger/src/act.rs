@@ -77,7 +77,7 @@ acts! {
         founder: Name,
         /// The name of the author's device.
         device: Name,
-        /// The key that can replace the admins.
+        /// The first recovery key.
         recovery: PublicKey,
         /// The images that are trusted from the start.
         images: BTreeMap<Name, Measurements>,
@@ -133,7 +133,7 @@ acts! {
         /// Which, and to what.
         setting: SignOnSetting,
     }
-    /// Signed by the recovery key: makes one admin, demotes the rest, and sets the threshold to 1.
+    /// Signed by recovery keys: makes one admin, demotes the rest, and sets the threshold to 1.
     "team.recover" public Recover {
         /// The admin's device.
         device: PublicKey,
@@ -149,6 +149,9 @@ acts! {
         remove: BTreeSet<MemberId>,
         /// The side that holds in each dispute.
         uphold: BTreeSet<Hash>,
+        /// The other recovery keys, each with its signature over the fields above.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        cosignatures: Vec<(PublicKey, Signature)>,
     }
     /// Sets how many dev CVMs a member may have.
     "quota.set" public SetQuota {
@@ -280,12 +283,12 @@ acts! {
         binding: Binding,
         /// The value, once for each gateway.
         seals: Vec<Seal>,
-        /// The fingerprints of those gateways' images. Another gateway with one may be given it too.
+        /// The fingerprints of those gateways' images and places. Another such gateway may be given it too.
         images: BTreeSet<Hash>,
     }
-    /// Lets gateways with more images be given the secrets that the author has set so far.
+    /// Lets gateways with more images, or in more places, be given the secrets that the author has set so far.
     "secret.accept" private Accept {
-        /// The images' fingerprints.
+        /// The fingerprints of the images and places.
         images: BTreeSet<Hash>,
     }
     /// Passes secrets on to other gateways. Its author is a gateway that holds them.
@@ -426,6 +429,27 @@ acts! {
         /// The new end of its time to live.
         expires: Time,
     }
+    /// Gives the author a recovery key, or the team one for its safe, and retires the one before.
+    "team.recovery-key" public SetRecoveryKey {
+        /// The public half.
+        key: PublicKey,
+        /// That key's consent.
+        proof: Signature,
+        /// Whether it is to recover the team alone, which needs the threshold.
+        is_for_safe: bool,
+    }
+    /// Withdraws an invite.
+    "invite.revoke" public RevokeInvite {
+        /// The invite.
+        invite: Hash,
+    }
+    /// Says that an invite had not expired when a join reached the author, which is a gateway.
+    "device.witness" public Witness {
+        /// The join.
+        join: Hash,
+        /// An admin's signature for that gateway: its launch, or an approval of that.
+        sponsor: Hash,
+    }
 }
 
 /// Why a throwaway CVM's disk is kept.
@@ -447,15 +471,31 @@ impl Act {
             Self::EditProfile(edit) => newest(&edit.edits).unwrap_or(1),
             Self::AllowCvm(allow) => Item::Allow((*allow.rule).clone()).version(),
             Self::SetSecret(set) => set.binding.version(),
+            Self::Recover(recover) if !recover.cosignatures.is_empty() => 2,
             _ => 1,
         }
+    }
+
+    /// Whether a node that cannot read it must close.
+    pub(crate) fn is_critical(&self) -> bool {
+        self.version() > 1 || matches!(self, Self::SetRecoveryKey(_) | Self::RevokeInvite(_))
+    }
+
+    /// Whether version 1 takes this public kind for a private one, and so withholds its body.
+    pub(crate) fn is_withheld_by_version_1(kind: &str) -> bool {
+        ["cvm.retain", "team.recovery-key", "invite.revoke", "device.witness"].contains(&kind)
     }
 
     /// Whether a node signs it, and so no ballot is held on it.
     pub(crate) fn is_a_nodes(&self) -> bool {
         matches!(
             self,
-            Self::Enrol(_) | Self::Announce(_) | Self::Reseal(_) | Self::KeepKey(_) | Self::Idle(_)
+            Self::Enrol(_)
+                | Self::Announce(_)
+                | Self::Reseal(_)
+                | Self::KeepKey(_)
+                | Self::Idle(_)
+                | Self::Witness(_)
         )
     }
 }

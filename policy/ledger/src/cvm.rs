@@ -12,7 +12,7 @@ use crate::{
     Time,
 };
 
-/// How long a retained CVM's disk is kept past its time to live: seven days.
+/// How long a disk is kept past its CVM's time to live, or a termination that can be undone: seven days.
 const RETAINED_FOR: Time = 7 * 86_400_000;
 
 /// A server that starts CVMs. It is not trusted.
@@ -63,6 +63,8 @@ pub struct Cvm {
     pub revision: Hash,
     /// The state that it should be in.
     pub power: Power,
+    /// What has terminated it, if its owner can still undo that.
+    pub termination: Option<Termination>,
     /// Whether its owner is gone or over quota, so that it may not run whatever `power` says.
     pub suspended: bool,
     /// The attached profiles. `false` where a concurrent record detaches one.
@@ -73,6 +75,24 @@ pub struct Cvm {
     pub allowances: Vec<(Rule, Time)>,
     /// The keys that have used the boot ticket.
     pub nodes: Vec<Enrolled>,
+}
+
+/// A termination that neither the CVM's owner nor a threshold above 1 has signed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Termination {
+    /// Its record.
+    pub record: Hash,
+    /// Who signed it.
+    pub by: MemberId,
+    /// When they say that they did.
+    pub time: Time,
+}
+
+impl Termination {
+    /// Until when a disk is kept by whoever first heard of a termination at `time`.
+    pub fn kept_until(time: Time) -> Time {
+        time.saturating_add(RETAINED_FOR)
+    }
 }
 
 /// A node's claim to a CVM. Its quote is checked by whoever relies on it.
@@ -125,9 +145,10 @@ impl Cvm {
         self.expires.map(|expires| expires.saturating_add(grace))
     }
 
-    /// Whether it is terminated, or its time to be deleted has come.
+    /// Whether it is terminated for good, or its time to be deleted has come.
     pub fn is_over(&self, now: Time) -> bool {
-        self.power == Power::Terminated || self.deletion_time().is_some_and(|time| time <= now)
+        (self.power == Power::Terminated && self.termination.is_none())
+            || self.deletion_time().is_some_and(|time| time <= now)
     }
 
     /// Whether it counts towards its owner's quota, as one that is only kept for its disk does not.

@@ -217,13 +217,30 @@ impl Dag {
             Act::AddBot(bot) => {
                 (known() && consents(&bot.device, &author, &bot.proof)).then(|| vec![bot.device])
             }
-            Act::Recover(recover) => {
-                let Act::Found(found) = earlier(&self.team)? else { return None };
-                (found.recovery == author && consents(&recover.device, &author, &recover.proof))
-                    .then(|| vec![recover.device])
+            Act::SetRecoveryKey(set) => {
+                (known() && consents(&set.key, &author, &set.proof)).then(|| vec![set.key])
             }
+            Act::Recover(recover) => (known()
+                && consents(&recover.device, &author, &recover.proof)
+                && recover.is_cosigned(&self.team))
+            .then(|| vec![recover.device]),
             _ => known().then(Vec::new),
         }
+    }
+
+    /// Whether `key` had enrolled for `cvm` by `at`.
+    pub(crate) fn has_enrolled(&self, key: &PublicKey, cvm: &Hash, at: Ix) -> bool {
+        let introductions = self.keys.get(key).into_iter().flat_map(|key| &key.introductions);
+        introductions
+            .filter(|ix| self.precedes(**ix, at))
+            .any(|ix| matches!(self[*ix].act(), Act::Enrol(enrol) if enrol.cvm == *cvm))
+    }
+
+    /// The heads as they were before the record at `end` arrived.
+    pub(crate) fn heads_before(&self, end: Ix) -> Vec<Hash> {
+        let parents: BTreeSet<&Ix> = (0..end).flat_map(|ix| self.parents(ix)).collect();
+        let heads = (0..end).rev().filter(|ix| !parents.contains(ix));
+        heads.take(MAX_PARENTS).map(|ix| self[ix].hash()).collect()
     }
 
     /// Whether `earlier` is in the causal past of `later`. A record is not in its own.

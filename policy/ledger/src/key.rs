@@ -28,6 +28,10 @@ pub enum Domain {
     Export,
     /// The nonce of a login, and the id of a member who logs in.
     Login,
+    /// A recovery that another recovery key is the author of.
+    Recovery,
+    /// Where a gateway runs.
+    Place,
 }
 
 impl Domain {
@@ -43,12 +47,14 @@ impl Domain {
             Self::Chain => b"umbra/1/chain\0",
             Self::Export => b"umbra/1/export\0",
             Self::Login => b"umbra/1/login\0",
+            Self::Recovery => b"umbra/1/recovery\0",
+            Self::Place => b"umbra/1/place\0",
         }
     }
 }
 
 fixed_bytes!(
-    /// The public key of a device, a node, a ticket or the recovery key.
+    /// The public key of a device, a node, a ticket or a recovery key.
     PublicKey,
     32
 );

@@ -1,7 +1,9 @@
 //! One replica's records, and the team state that they come to.
 
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
+use crate::act::Witness;
 use crate::authority::{self, Denied, Motion, Roll, Standoff, bears_on_charter};
 use crate::dag::{Dag, Ix, NOW};
 use crate::fold::Fold;
@@ -104,7 +106,10 @@ impl Ledger {
         let of_charter = bears_on_charter(dag, act);
         let tally = if of_charter { &roll.tally } else { &fold.tally };
         match act {
-            Act::Recover(_) => Ok(()),
+            Act::Recover(recover) if roll.may_recover(dag, &recover.keys(*key)) => Ok(()),
+            Act::Recover(_) => Err(Denied::RecoveryKeys),
+            // It changes nothing here. Version 1 closes once it counts enough signatures on the key.
+            Act::Approve(approve) if self.names_own_recovery_key(&approve.proposal) => Ok(()),
             act if act.is_a_nodes() => Ok(()),
             Act::Join(join) => roll.redemption(dag, &join.invite, NOW).map(drop),
             Act::Approve(approve) => {
@@ -120,12 +125,67 @@ impl Ledger {
             Act::Reject(reject) => {
                 tally.rejection(dag, roll, (NOW, key), &reject.proposal).map(drop)
             }
-            act => Motion::new(dag, roll, (NOW, key), |by| match of_charter {
+            act => Motion::new(dag, roll, (NOW, key), act, |by| match of_charter {
                 true => roll.need(dag, NOW, by, act),
                 false => fold.need(dag, roll, NOW, by, act),
             })
             .map(drop),
         }
+    }
+
+    fn names_own_recovery_key(&self, record: &Hash) -> bool {
+        let act = self.get(record).map(|it| it.act());
+        matches!(act, Some(Act::SetRecoveryKey(set)) if !set.is_for_safe)
+    }
+
+    /// What the gateway with the key `node` should sign at `now`, if a join is waiting for that.
+    pub fn due_witness(&self, node: &PublicKey, now: Time) -> Option<Witness> {
+        let Self { dag, roll, fold, .. } = self;
+        let team = self.team.as_ref()?;
+        let gateway = team.cvm_with(node).filter(|it| it.should_run())?;
+        let sponsors = &fold.tally.get(dag, &gateway.id, NOW).ok()?.ballot.votes;
+        let mut in_time = roll.unwitnessed.iter().filter(|(_, invite)| {
+            team.invitations.get(*invite).is_some_and(|it| it.can_be_redeemed(now))
+        });
+        in_time.find_map(|(join, _)| {
+            let mut sponsors = sponsors.iter().map(|vote| dag[vote.at].hash());
+            let sponsor = sponsors.find(|it| roll.may_witness(dag, (NOW, node), it, *join))?;
+            Some(Witness { join: dag[*join].hash(), sponsor })
+        })
+    }
+
+    /// The heads from the last time at which `keys` could have recovered the team.
+    pub fn last_recoverable(&self, keys: &BTreeSet<PublicKey>) -> Option<Vec<Hash>> {
+        let Self { dag, charter, .. } = self;
+        let count = (1..=charter.len()).rev().find(|count| {
+            let (roll, _) = authority::settle(dag, &charter[..*count]);
+            roll.may_recover(dag, keys)
+        })?;
+        Some(dag.heads_before(charter.get(count).copied().unwrap_or(dag.len())))
+    }
+
+    /// Every record, in an order of arrival under which a replica keeps the side of `chosen`.
+    pub fn in_favour_of(&self, chosen: &BTreeSet<Hash>) -> Vec<Arc<Record>> {
+        let upheld = chosen.iter().filter_map(|it| match self.get(it)?.act() {
+            Act::Recover(recover) => Some(&recover.uphold),
+            _ => None,
+        });
+        let upheld: BTreeSet<Hash> = upheld.flatten().copied().collect();
+        let outside = |side: &BTreeSet<Hash>| {
+            let signatures = self.records().filter(|record| match record.act() {
+                Act::Approve(approve) if side.contains(&approve.proposal) => true,
+                _ => side.contains(&record.hash()),
+            });
+            let signatures = Vec::from_iter(signatures.map(|it| it.hash()));
+            HashSet::<Hash>::from_iter(self.beyond(&signatures).iter().map(|it| it.hash()))
+        };
+        let after_upheld = outside(&upheld);
+        let after_chosen = outside(chosen);
+        let mut records = Vec::from_iter(self.records().cloned());
+        records.sort_by_key(|it| {
+            (after_upheld.contains(&it.hash()), after_chosen.contains(&it.hash()))
+        });
+        records
     }
 
     /// What has become of a record. An approval or a rejection stands as its proposal does.
@@ -170,8 +230,7 @@ impl Ledger {
 
     /// The team as it was to the author of a record that had these parents.
     pub fn team_at(&self, parents: &[Hash]) -> Option<Arc<Team>> {
-        let later: std::collections::HashSet<Hash> =
-            self.beyond(parents).iter().map(|r| r.hash()).collect();
+        let later: HashSet<Hash> = self.beyond(parents).iter().map(|r| r.hash()).collect();
         let mut past = Self::new(self.dag.team());
         past.extend(self.records().filter(|record| !later.contains(&record.hash())).cloned())
             .ok()?;
@@ -212,11 +271,28 @@ impl Outline {
         }
     }
 
+    /// The same, for an outline that is stored. It would never be sent a body that it took as withheld.
+    pub fn insert_whole(&mut self, raw: RawRecord) -> Result<(), LedgerError> {
+        let record = Record::verify(raw)?;
+        match record.is_public() && !record.has_body() {
+            true => Err(RecordError::Body.into()),
+            false => self.0.insert(Arc::new(record)),
+        }
+    }
+
     /// The team, without its profiles and secrets.
     pub fn team(&self) -> Option<Team> {
+        self.team_without_joins(&BTreeSet::new())
+    }
+
+    /// The same, as if nobody had redeemed these invites.
+    pub fn team_without_joins(&self, invites: &BTreeSet<Hash>) -> Option<Team> {
         let dag = &self.0;
-        let charter: Vec<Ix> =
-            (0..dag.len()).filter(|ix| bears_on_charter(dag, dag[*ix].act())).collect();
+        let counts = |ix: &Ix| match dag[*ix].act() {
+            Act::Join(join) => !invites.contains(&join.invite),
+            act => bears_on_charter(dag, act),
+        };
+        let charter: Vec<Ix> = (0..dag.len()).filter(counts).collect();
         let (roll, standoff) = authority::settle(dag, &charter);
         let mut fold = Fold::outline();
         fold.catch_up(dag, &roll);

@@ -14,12 +14,15 @@ pub mod cbor;
 mod cvm;
 mod dag;
 mod disk;
+mod escrow;
 mod fold;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod key;
 mod ledger;
+mod place;
 mod record;
+mod recovery;
 mod seal;
 mod sign_on;
 mod team;
@@ -33,13 +36,16 @@ pub use attestation::{
 };
 pub use authority::Denied;
 pub use bytes::Hash;
-pub use cvm::{Cvm, Enrolled, Host};
+pub use cvm::{Cvm, Enrolled, Host, Termination};
 pub use dag::Summary;
 pub use disk::{DiskKey, KeptKey, Release};
+pub use escrow::{Escrow, EscrowKey};
 pub use fold::Retention;
 pub use key::{Domain, PublicKey, Signature, SigningKey, random};
 pub use ledger::{Ledger, LedgerError, Outline, Standing};
+pub use place::Place;
 pub use record::{MAX_BODY, RawRecord, Record, RecordError};
+pub use recovery::{Custody, RecoveryKey, RecoveryKeys};
 pub use seal::{OpeningKey, Placement, Seal, SealError, SealingKey};
 pub use sign_on::{Accounts, IdToken, Issuer, LoginError, MAX_ISSUER_KEYS, SignOn, SignOnSetting};
 pub use team::{

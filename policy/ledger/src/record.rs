@@ -102,9 +102,8 @@ impl Record {
         act: &Act,
     ) -> Result<Self, RecordError> {
         let (kind, body) = act.encode();
-        let is_extended = act.version() > 1;
-        let kind = if is_extended { format!("{kind}{EXTENDED}") } else { kind.to_owned() };
-        Self::sign_bytes(key, team, parents, time, (&kind, is_extended), body)
+        let kind = if act.version() > 1 { format!("{kind}{EXTENDED}") } else { kind.to_owned() };
+        Self::sign_bytes(key, team, parents, time, (&kind, act.is_critical()), body)
     }
 
     pub(crate) fn sign_bytes(
@@ -164,7 +163,7 @@ impl Record {
             Some(body) if Hash::of(Domain::Body, body) == header.body => {
                 Act::decode(header.base_kind(), body)?
             }
-            None if !public => Act::Opaque,
+            None if !public || Act::is_withheld_by_version_1(&header.kind) => Act::Opaque,
             _ => return Err(RecordError::Body),
         };
         let is_marked = header.critical && header.kind.ends_with(EXTENDED);

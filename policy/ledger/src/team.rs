@@ -9,8 +9,8 @@ use umbra_rules::{Id, Item, Key, Layer, Name, Policy, SecretSource};
 
 use crate::act::{Attestation, Binding, CvmRole, Power, Role, SandboxRecipe};
 use crate::{
-    Cvm, CvmId, Hash, Host, Measurements, MemberId, ProfileId, PublicKey, Retention, Seal, SignOn,
-    TcbPolicy, TeamId, Time,
+    Cvm, CvmId, Hash, Host, Measurements, MemberId, ProfileId, PublicKey, RecoveryKeys, Retention,
+    Seal, SignOn, TcbPolicy, TeamId, Time,
 };
 
 /// How many dev CVMs a member may have until the team says otherwise.
@@ -26,8 +26,8 @@ pub struct Team {
     pub name: Name,
     /// Whose quotes it accepts.
     pub attestation: Attestation,
-    /// The public half of the recovery key.
-    pub recovery: PublicKey,
+    /// The keys that can replace the admins.
+    pub recovery: RecoveryKeys,
     /// The newest records, sorted.
     pub heads: Vec<Hash>,
     /// How many admins must sign a change.
@@ -76,7 +76,7 @@ pub struct Team {
     pub cvms: BTreeMap<CvmId, Cvm>,
 }
 
-/// Records that void each other in a cycle. Replicas may differ on it until recovery.
+/// Records that void each other in a cycle. Replicas may differ on it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dispute {
     /// The side that this replica accepted first.
@@ -155,6 +155,22 @@ pub struct Invitation {
     pub issuer: MemberId,
     /// Whether it can be redeemed, its expiry aside.
     pub state: InviteState,
+    /// Whether a join counts only once a gateway has witnessed it, as it did not in version 1.
+    pub needs_witness: bool,
+    /// Whether a join lacks only that.
+    pub awaits_witness: bool,
+}
+
+impl Invitation {
+    /// Whether it is open and has not expired.
+    pub fn can_be_redeemed(&self, now: Time) -> bool {
+        self.state == InviteState::Open && now <= self.expires
+    }
+
+    /// Whether it is open and has expired, and nothing in the ledger would show that a join was late.
+    pub fn has_lapsed_unenforced(&self, now: Time) -> bool {
+        self.state == InviteState::Open && self.expires < now && !self.needs_witness
+    }
 }
 
 /// Whether an invite can be redeemed.
@@ -166,6 +182,8 @@ pub enum InviteState {
     Proposed,
     /// It has been.
     Used,
+    /// It has been withdrawn.
+    Revoked,
     /// It was rejected, its issuer was removed, or the threshold has risen since.
     Void,
 }
@@ -209,6 +227,8 @@ pub struct TeamProfile {
     pub name: Name,
     /// Who may attach it besides the admins. `None` is everyone.
     pub access: BTreeSet<Option<MemberId>>,
+    /// Whether an admin has deleted it while losing the right to, so that only its restrictions count.
+    pub is_withdrawn: bool,
     /// What stands at each place, sorted by the hash of the record that put it.
     pub places: Arc<BTreeMap<Key, Arc<[Version]>>>,
 }
@@ -243,6 +263,7 @@ impl TeamProfile {
     /// Its part in a policy.
     pub fn layer(&self, restrictions_only: bool) -> Layer<'_> {
         let places = self.places.values().map(|all| all.iter().map(|v| v.item.as_ref()).collect());
+        let restrictions_only = restrictions_only || self.is_withdrawn;
         Layer { name: self.name.clone(), places: places.collect(), restrictions_only }
     }
 
@@ -265,7 +286,7 @@ pub struct Secret {
     pub binding: Binding,
     /// Its value, once for each gateway.
     pub seals: Vec<Seal>,
-    /// The fingerprints of the images that its setter has accepted for it.
+    /// The fingerprints of the images, and of the places, that its setter has accepted for it.
     pub images: BTreeSet<Hash>,
 }
 
@@ -275,6 +296,11 @@ impl Secret {
         gateway.node().is_some_and(|node| {
             self.seals.iter().any(|seal| (seal.node, Some(seal.to)) == (node.key, node.sealing))
         })
+    }
+
+    /// Whether it has ever been sealed to the node of `gateway`, which then has it in escrow.
+    pub fn has_been_at(&self, gateway: &Cvm) -> bool {
+        gateway.node().is_some_and(|node| self.seals.iter().any(|seal| seal.node == node.key))
     }
 }
 
@@ -318,13 +344,17 @@ impl Team {
         format!("{}/{}", self.name_of(&cvm.owner), cvm.name)
     }
 
-    /// The name of whoever holds or held `key`: a member, a node or the recovery key.
+    /// The name of whoever holds or held `key`: a member, a node or a recovery key.
     pub fn signer_name(&self, key: &PublicKey) -> String {
         let device = self.devices.iter().rfind(|device| device.key == *key);
 
         match device {
             Some(device) => self.name_of(&device.member),
-            None if *key == self.recovery => "recovery key".into(),
+            None if self.recovery.current.iter().any(|it| it.key == *key)
+                || self.recovery.retired.contains(key) =>
+            {
+                "recovery key".into()
+            }
             None => self.cvm_with(key).map_or_else(|| key.short(), |cvm| cvm.name.to_string()),
         }
     }
@@ -342,11 +372,6 @@ impl Team {
     /// What names a trusted image together with its measurements, which an admin could change.
     pub fn fingerprint(&self, image: &Name) -> Option<Hash> {
         Some(Hash::of(crate::Domain::Body, &crate::cbor::encode(&(image, self.trusted(image)?))))
-    }
-
-    /// Whether the setter of `secret` has accepted the image of `gateway`.
-    pub fn may_hold(&self, gateway: &Cvm, secret: &Secret) -> bool {
-        self.fingerprint(&gateway.image).is_some_and(|image| secret.images.contains(&image))
     }
 
     /// The members who have a role.

@@ -97,6 +97,21 @@ impl Ticket {
         let Self { team, purpose, key, peers, side } = self;
         write(TICKET, &Encoded(*team, purpose.clone(), *key.seed(), few(peers), side.clone()))
     }
+
+    /// Reads one or more, each of which starts on a line of its own.
+    pub fn parse_all(text: &str) -> Result<Vec<Self>, TicketError> {
+        let mut texts = vec![Zeroizing::new(String::new())];
+        for line in text.split_inclusive('\n').filter(|it| !it.trim_start().starts_with('#')) {
+            // Base32 has no 1, so no other line starts like this.
+            let start = line.trim_start_matches(|c: char| !c.is_ascii_alphanumeric());
+            if start.get(..TICKET.len() + 1).is_some_and(|it| it.eq_ignore_ascii_case("umbra1")) {
+                texts.retain(|it| it.contains(char::is_alphanumeric));
+                texts.push(Zeroizing::default());
+            }
+            texts.last_mut().into_iter().for_each(|it| it.push_str(line));
+        }
+        texts.iter().map(|it| it.parse()).collect()
+    }
 }
 
 impl FromStr for Ticket {
@@ -192,6 +207,8 @@ mod tests {
             assert_eq!(mistyped.parse::<Ticket>().unwrap_err(), TicketError::Checksum);
             assert_eq!(text[..at].parse::<Ticket>().unwrap_err(), TicketError::Checksum);
         }
+        assert_eq!(Ticket::parse_all(&format!("\n{wrapped}\n{wrapped}")).unwrap().len(), 2);
+        assert_eq!(Ticket::parse_all("# none\n").unwrap_err(), TicketError::NotATicket);
         assert_eq!("hello".parse::<Ticket>().unwrap_err(), TicketError::NotATicket);
     }
 }

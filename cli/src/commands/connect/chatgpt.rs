@@ -207,8 +207,9 @@ async fn renew(device: &Device, margin: Time) -> Result<Option<Hash>> {
     // The old token is spent, so the new one is kept before anything else can fail.
     let next = tokens.refresh_token.clone().unwrap_or(kept.refresh_token);
     write(device, next.clone(), 0)?;
-    let sealed =
-        device.seal(secret.binding.clone(), &SecretValue::new(tokens.access_token.clone())?)?;
+    let sealed = device
+        .seal(secret.binding.clone(), &SecretValue::new(tokens.access_token.clone())?)
+        .await?;
     let record = device.sign(|_| anyhow::Ok(sealed.into()))?;
     write(device, next, tokens.expires()).map(|()| Some(record))
 }

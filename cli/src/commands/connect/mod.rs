@@ -167,7 +167,7 @@ impl Service<'_> {
             environment: environment.collect::<Result<BTreeMap<_, _>>>()?,
             paths: self.paths,
         };
-        let mut records = vec![secret::sign(session, binding, value)?];
+        let mut records = vec![secret::sign(session, binding, value).await?];
         session.sign_updates(self.name)?;
         let existing = team.profile(&name);
         let missing = self.rules.items.into_iter().filter(|(key, item)| {

@@ -48,7 +48,11 @@ impl Session<'_> {
 
     /// Seals a file's inline values as secrets of the profile. Without one, it only checks that
     /// they could be, so that a failure comes before anything has changed.
-    fn seal_inline(&self, secrets: &[InlineSecret], profile: Option<ProfileId>) -> Result<()> {
+    async fn seal_inline(
+        &self,
+        secrets: &[InlineSecret],
+        profile: Option<ProfileId>,
+    ) -> Result<()> {
         for InlineSecret { injection, value } in secrets {
             let (name, host) = (injection.id.clone(), injection.requests.host.clone());
             ensure!(
@@ -64,7 +68,8 @@ impl Session<'_> {
                 environment: BTreeMap::new(),
                 paths: BTreeMap::new(),
             };
-            let sealed = self.device.seal(binding, value).context("the file has inline values")?;
+            let sealed =
+                self.device.seal(binding, value).await.context("the file has inline values")?;
             if profile.is_some() {
                 self.sign(|_| Ok(Some(sealed.into())))?;
                 output::note(format_args!(
@@ -78,7 +83,7 @@ impl Session<'_> {
 }
 
 pub(super) async fn create(session: Session<'_>, name: Name, file: ProfileFile) -> Result<()> {
-    session.seal_inline(&file.secrets, None)?;
+    session.seal_inline(&file.secrets, None).await?;
     let record = session.sign(|team| {
         ensure!(name != Name::of_allowances(), "{name} stands for the rules that `umbra cvm allow` makes; choose another name");
         if team.profile(&name).is_some() {
@@ -86,7 +91,7 @@ pub(super) async fn create(session: Session<'_>, name: Name, file: ProfileFile) 
         }
         Ok(Some(CreateProfile { name: name.clone(), edits: file.items.into_values().map(Edit::put).collect() }.into()))
     })?;
-    session.seal_inline(&file.secrets, record)?;
+    session.seal_inline(&file.secrets, record).await?;
     session.finish(record, format_args!("create profile {name}")).await
 }
 
@@ -101,13 +106,13 @@ async fn replace(
     edits: impl FnOnce(&TeamProfile) -> Vec<Edit>,
 ) -> Result<()> {
     let id = lookup::profile(&session.team(), name)?.id;
-    session.seal_inline(secrets, None)?;
+    session.seal_inline(secrets, None).await?;
     let record = session.sign_edits(name, |profile| {
         let edits = effective(profile, edits(profile));
         crate::summary::diff(&profile.items(), &edits).iter().take(50).for_each(output::note);
         Ok(edits)
     })?;
-    session.seal_inline(secrets, Some(id))?;
+    session.seal_inline(secrets, Some(id)).await?;
     session.finish(record, format_args!("configure profile {name}")).await
 }
 

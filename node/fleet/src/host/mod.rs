@@ -53,7 +53,8 @@ pub async fn run_host(
     let stored = files::read(&path)?
         .map(|bytes| cbor::decode::<Vec<RawRecord>>(bytes.strip_prefix(MAGIC)?).ok());
     if stored.is_some_and(|records| {
-        records.is_none_or(|records| records.into_iter().any(|it| outline.insert(it).is_err()))
+        records
+            .is_none_or(|records| records.into_iter().any(|it| outline.insert_whole(it).is_err()))
     }) {
         // A part of it could ask for less than the whole does. Any node will tell it all again.
         tracing::warn!(
@@ -106,7 +107,7 @@ impl Listener for Server {
     fn take(&self, records: Vec<RawRecord>) -> Result<(), String> {
         let (mut outline, path) = (self.outline.lock(), self.folder.join(OUTLINE));
         let before = outline.records().len();
-        let inserted = records.into_iter().try_for_each(|record| outline.insert(record));
+        let inserted = records.into_iter().try_for_each(|record| outline.insert_whole(record));
         if outline.records().len() > before {
             let all: Vec<_> = outline.records().map(|record| record.redacted()).collect();
             // A full disk must not keep a CVM from being deleted.

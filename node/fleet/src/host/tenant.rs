@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 use umbra_images::CvmImage;
-use umbra_ledger::act::{Attestation, CvmRole};
-use umbra_ledger::{Cvm, CvmId, OpeningKey, Purpose, Team, Ticket};
+use umbra_ledger::act::{Attestation, CvmRole, Power};
+use umbra_ledger::{Cvm, CvmId, OpeningKey, PublicKey, Purpose, Team, Ticket};
 use umbra_mesh::Multiaddr;
-use umbra_mesh::hosts::Report;
+use umbra_mesh::hosts::{Report, key_at};
 
 use super::Server;
-use crate::{FleetError, Local, Order, Provider, Qemu, ports};
+use crate::{FleetError, Local, Order, Provider, Qemu, is_due_for_deletion, ports};
 
 /// How soon a node that has ended is noticed. After each failure, the wait doubles.
 const LOOK: Duration = Duration::from_secs(1);
@@ -28,12 +28,14 @@ pub(super) struct Tenant {
     /// Whether it has been stopped since it was last started or this host was.
     is_stopped: bool,
     has_reported_end: bool,
+    /// The key of its node, once that has been seen to listen here.
+    node: Option<PublicKey>,
 }
 
 impl Tenant {
     pub(super) fn new(server: Arc<Server>, id: CvmId) -> Self {
         let home = server.folder.join("cvms").join(id.to_string());
-        Self { server, id, home, is_stopped: false, has_reported_end: true }
+        Self { server, id, home, is_stopped: false, has_reported_end: true, node: None }
     }
 
     /// Ends once the CVM has been deleted.
@@ -43,7 +45,10 @@ impl Tenant {
         loop {
             let Some(team) = watch.borrow_and_update().clone() else { return };
             let cvm = team.cvms.get(&self.id);
-            let is_over = cvm.is_some_and(|cvm| cvm.is_over(umbra_store::now()));
+            let is_over = cvm.is_some_and(|cvm| {
+                is_due_for_deletion(cvm, &self.home, umbra_store::now())
+                    || (cvm.power == Power::Terminated && !self.home.exists())
+            });
             let is_removed = team.hosts.get(&self.server.id).is_none_or(|host| host.removed);
             let provider = self.provider(&team, cvm);
             let is_wanted = |cvm: &&Cvm| cvm.should_run() && !cvm.has_expired(umbra_store::now());
@@ -113,6 +118,13 @@ impl Tenant {
         let ticket = Ticket { team: team.id, purpose, key, peers, side: Vec::new() };
         let addresses = provider.start(&Order::of(team, cvm, &ticket)?).await?;
         self.has_reported_end = false;
+        let needs_confirming =
+            cvm.role == CvmRole::Gateway && team.attestation == Attestation::Emulated;
+        if let Some(port) =
+            ports::noted(&self.home).filter(|_| needs_confirming && self.node.is_none())
+        {
+            self.node = key_at(self.server.address.loopback(port), &self.server.key).await;
+        }
         Ok(addresses.into_iter().next())
     }
 
@@ -122,6 +134,7 @@ impl Tenant {
             cvm: self.id,
             revision: cvm.filter(|_| address.is_some()).map(|cvm| cvm.revision),
             address,
+            node: self.node,
             fault: outcome.err().map(|error| error.to_string()),
         };
         if self.server.reports.lock().insert(self.id, report.clone()).as_ref() != Some(&report) {

@@ -1,6 +1,7 @@
 //! A node's end of the mesh.
 
 mod dialer;
+mod guests;
 mod neighbours;
 mod reactor;
 mod serve;
@@ -79,7 +80,7 @@ impl Mesh {
             (watch::channel(Vec::new()), mpsc::channel(MAX_RELAYED));
         let accept = serve::acceptor(Arc::new(Server {
             gate: gate.clone(),
-            replica,
+            replica: replica.clone(),
             log: log.clone(),
             links: links.clone(),
             arrived,
@@ -97,7 +98,10 @@ impl Mesh {
             dismissed: gate.identity.dismissed.subscribe(),
             missed: gate.identity.missed.subscribe(),
         };
-        tokio::spawn(reactor.run());
+        tokio::spawn(async move {
+            let witnessing = std::pin::pin!(guests::witness_joins(&replica, &key));
+            futures::future::select(std::pin::pin!(reactor.run()), witnessing).await;
+        });
         let listening = timeout(Duration::from_secs(10), mesh.addresses.changed()).await;
         listening
             .map_err(|_| std::io::Error::other("no address to listen on came up"))?

@@ -5,17 +5,14 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::sync::{Mutex, Semaphore, mpsc, watch};
-use umbra_ledger::{Act, CvmId, InviteState, PublicKey, RawRecord, Record, Standing};
+use umbra_ledger::{CvmId, PublicKey};
 use umbra_store::{AuditLog, Replica};
 
-use crate::admission::may_log_in;
 use crate::gate::Gate;
 use crate::link::patiently;
 use crate::streams::Accept;
 use crate::wire::{self, Declined, NO_NEWS, Request};
-use crate::{
-    Admitted, Link, MeshError, Peer, Refusal, Stream, audit, blocking, handover, sync, vigil,
-};
+use crate::{Admitted, Link, MeshError, Peer, Refusal, Stream, audit, handover, sync, vigil};
 
 /// How many syncs of one peer are served at once. Each may hold a frame and a batch of records.
 const MAX_SYNCS: usize = 8;
@@ -76,7 +73,7 @@ impl Server {
             (_, Peer::Departing, _) => Err(Declined::Forbidden(Refusal::CvmGone.to_string())),
             (Request::Redeem(record), Peer::Guest, _) => {
                 let _alone = self.redeeming.lock().await;
-                blocking(|| self.redeem(&peer, record))
+                super::guests::redeem(&self.replica, &peer, record).await
             }
             (Request::Redeem(_), ..) | (_, Peer::Guest, _) => {
                 Err(Declined::Forbidden("a guest, and only a guest, may redeem a ticket".into()))
@@ -153,40 +150,5 @@ impl Server {
             .into_iter()
             .flatten()
             .collect()
-    }
-
-    fn redeem(&self, guest: &Admitted, raw: RawRecord) -> Result<(), Declined> {
-        let forbidden = |why: Refusal| Declined::Forbidden(why.to_string());
-        let failed = |error: umbra_store::StoreError| Declined::Failed(error.to_string());
-        let record =
-            Record::verify(raw.clone()).map_err(|error| Declined::Failed(error.to_string()))?;
-        let team = self.replica.team().ok_or(forbidden(Refusal::TicketUnknown))?;
-        match record.act() {
-            Act::Join(join) if record.author() == *guest.key() => {
-                match team.invitations.get(&join.invite) {
-                    Some(it) if it.state != InviteState::Open => {
-                        return Err(forbidden(Refusal::TicketUsed));
-                    }
-                    Some(it) if it.expires < self.replica.now() => {
-                        return Err(forbidden(Refusal::TicketExpired));
-                    }
-                    _ => {}
-                }
-            }
-            Act::Login(login) if record.author() == *guest.key() => {
-                may_log_in(&team, &login.token, guest.key(), self.replica.now())
-                    .map_err(forbidden)?
-            }
-            Act::Recover(recover) if recover.device == *guest.key() => {}
-            _ => return Err(forbidden(Refusal::Unknown)),
-        }
-        self.replica.absorb(vec![raw]).map_err(failed)?;
-        match self.replica.ledger().map_err(failed)?.standing(&record.hash()) {
-            Standing::Void if matches!(record.act(), Act::Login(_)) => {
-                Err(Declined::Failed("the charter has changed meanwhile; log in again".into()))
-            }
-            Standing::Void => Err(forbidden(Refusal::TicketVoid)),
-            Standing::Passed | Standing::Proposed => Ok(()),
-        }
     }
 }

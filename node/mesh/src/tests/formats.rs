@@ -81,6 +81,7 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
         {"egress": {"scheme": "https", "host": "a.test", "port": 443}},
         {"egress": {"scheme": "tcp", "host": "2001:db8::7", "port": 22}},
         "leave",
+        "escrow",
         {"relay": {"to": ID, "visited": [ID], "hops": 1}},
         {"spread": [ID]},
         {"query": {"wanted": wanted[0], "since": TIME, "limit": 100, "ended": true, "after": 9}},

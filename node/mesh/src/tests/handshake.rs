@@ -413,3 +413,33 @@ fn a_peer_that_has_yet_to_bring_its_records_is_not_excused_from_a_change_of_trus
         });
     }
 }
+
+#[test]
+fn a_join_that_its_holder_has_signed_for_an_expired_invite_admits_nobody() {
+    // An invite of version 1 needs no witness, and only its expiry can keep such a join out.
+    for (has_recovery_key, is_expired) in
+        [(false, false), (false, true), (true, false), (true, true)]
+    {
+        let mut world = World::emulated();
+        if has_recovery_key {
+            let proof = consent(&key(9), &world.id, &key(0).public());
+            world.sign(SetRecoveryKey { key: key(9).public(), proof, is_for_safe: false });
+        }
+        let expires = if is_expired { 0 } else { Time::MAX };
+        let ticket = key(TICKET);
+        let invite = world.sign(Invite {
+            name: name("bob"),
+            role: Role::Admin,
+            ticket: ticket.public(),
+            expires,
+        });
+        let node = world.established();
+        let proof = consent(&ticket, &world.id, &key(5).public());
+        let join = Join { invite, device: name("laptop"), proof };
+        let join = Record::sign(&key(5), Some(world.id), vec![invite], 0, &join.into()).unwrap();
+        world.records.push(join.raw().clone());
+        let holder = world.party(key(5), Credential::Device, &world.records);
+        let refusal = (has_recovery_key || is_expired).then_some(Refusal::Unknown);
+        assert_eq!(honestly(&holder, &node).refusal(), refusal);
+    }
+}

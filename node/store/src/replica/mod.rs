@@ -8,7 +8,7 @@ mod rows;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -266,6 +266,21 @@ impl Replica {
             let record = Arc::new(ledger.sign(key, self.now(), &act)?);
             ledger.extend([record.clone()]).map(|()| Ok(record.hash()))
         })?
+    }
+
+    /// Takes the side of `chosen` in a dispute, as if those records had come first.
+    pub fn take_side(&self, chosen: &BTreeSet<Hash>) -> Result<(), StoreError> {
+        let mut loaded = self.loaded()?;
+        let _lock = self.lock()?;
+        let (database, transaction) = self.or_afresh(|| self.begin(&mut loaded))?;
+        let stored = self.database.attempt(|| {
+            let _open = database;
+            loaded.reorder(&transaction, self.id, chosen)?;
+            loaded.store(transaction, self.holder == Holder::Device)
+        });
+        stored.map_err(|fault| self.database.deal_with(fault))?;
+        Snapshot::of(&loaded.ledger).into_iter().for_each(|it| self.publish(it));
+        Ok(())
     }
 
     /// Notes that a node has these records.

@@ -1,6 +1,6 @@
 //! The ledger in memory, and keeping it in step with the rows of a database that others write too.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use redb::{ReadTransaction, ReadableTable, TableDefinition, WriteTransaction};
@@ -13,7 +13,7 @@ use crate::Fallible;
 const RECORDS: TableDefinition<u64, &[u8]> = TableDefinition::new("records/1");
 /// A cache, under the version of the program that folded it.
 const SNAPSHOT: TableDefinition<&str, &[u8]> = TableDefinition::new("snapshot/1");
-const FOLDED_BY: &str = env!("CARGO_PKG_VERSION");
+const FOLDED_BY: &str = crate::VERSION;
 
 pub(super) fn prepare(transaction: &WriteTransaction) -> Fallible<()> {
     transaction.open_table(RECORDS)?;
@@ -109,6 +109,20 @@ impl Loaded {
         });
         let fitting: Vec<_> = fitting.map(Arc::new).collect();
         let _ = self.change(|ledger| ledger.extend(fitting));
+    }
+
+    /// Has the next store write every row again, in an order that favours `chosen`.
+    pub(super) fn reorder(
+        &mut self,
+        transaction: &WriteTransaction,
+        team: TeamId,
+        chosen: &BTreeSet<Hash>,
+    ) -> Fallible<()> {
+        let mut reordered = Self::empty(team);
+        reordered.change(|ledger| ledger.extend(self.ledger.in_favour_of(chosen))).0?;
+        transaction.open_table(RECORDS)?.retain(|_, _| false)?;
+        *self = reordered;
+        Ok(())
     }
 
     pub(super) fn store(

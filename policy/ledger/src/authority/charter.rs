@@ -2,6 +2,7 @@
 
 use umbra_rules::Name;
 
+use super::recovery_keys::Registration;
 use super::roll::{Grant, Seat};
 use super::{Ballot, Curb, Denied, Effect, Motion, Need, Roll, Signer, View, Vote};
 use crate::act::{Join, Recover, Role};
@@ -24,9 +25,19 @@ pub(crate) enum Redemption {
 
 impl Roll {
     pub(super) fn read(dag: &Dag, records: &[Ix], assumed: Vec<Curb>) -> Self {
-        let recovers = |ix: &Ix| matches!(dag[*ix].act(), Act::Recover(_));
-        let recoveries = records.iter().copied().filter(recovers).collect();
-        let mut roll = Self { assumed, recoveries, ..Self::default() };
+        let mut roll = Self { assumed, ..Self::default() };
+        for at in records.iter().copied() {
+            match dag[at].act() {
+                Act::Recover(_) => roll.recoveries.push(at),
+                Act::SetRecoveryKey(_) => roll.key_records.push(at),
+                Act::Witness(witness) => {
+                    if let Some(join) = dag.place_before(&witness.join, at) {
+                        roll.witnesses.entry(join).or_default().push(at);
+                    }
+                }
+                _ => {}
+            }
+        }
         for at in records {
             // A record that is denied stays in the ledger, and changes nothing.
             let _ = roll.step(dag, *at);
@@ -42,6 +53,7 @@ impl Roll {
                 self.grant(at, key, &found.device, dag[at].hash(), false);
             }
             Act::Recover(recover) => self.recover(dag, at, recover),
+            Act::Witness(_) => {}
             _ if self.recovered_between(dag, at, at) => return Err(Denied::Closed),
             Act::Join(join) => self.join(dag, at, join)?,
             Act::Login(login) => self.log_in(dag, at, login)?,
@@ -57,7 +69,8 @@ impl Roll {
                 self.tally.close(record, at);
             }
             act => {
-                let motion = Motion::new(dag, self, (at, &key), |by| self.need(dag, at, by, act))?;
+                let motion =
+                    Motion::new(dag, self, (at, &key), act, |by| self.need(dag, at, by, act))?;
                 let passed = motion.ballot.passed();
                 self.tally.0.insert(at, motion);
                 if passed {
@@ -100,6 +113,18 @@ impl Roll {
             // A device that was invited would never have to log in again.
             Act::InviteDevice(_) if dag.claims(by.device).is_some() => Err(Denied::SignedOn),
             Act::InviteDevice(_) => Ok(Need::Author(Role::Auditor)),
+            Act::RevokeInvite(revoke) => {
+                let invite = self.tally.get(dag, &revoke.invite, at)?;
+                let is_own = invite.author.member == by.member;
+                match dag[invite.ballot.record].act() {
+                    _ if self.is_used(dag, invite.ballot.record, at) => Err(Denied::Ticket),
+                    Act::InviteDevice(_) if is_own => Ok(Need::Author(Role::Auditor)),
+                    Act::InviteDevice(_) | Act::Invite(_) => Ok(Need::OneAdmin),
+                    _ => Err(Denied::NoSuchThing),
+                }
+            }
+            Act::SetRecoveryKey(_) if by.role != Role::Admin => Err(Denied::NotAnAdmin),
+            Act::SetRecoveryKey(set) if !set.is_for_safe => Ok(Need::Author(Role::Admin)),
             Act::Choose(choose) => {
                 let join = dag.place_before(&choose.join, at).ok_or(Denied::NoSuchThing)?;
                 let Act::Join(join) = dag[join].act() else { return Err(Denied::NoSuchThing) };
@@ -146,6 +171,17 @@ impl Roll {
             }
             Act::SetSignOn(_) => self.passed.push((record, Effect::SignOn)),
             Act::Choose(choose) => self.chosen.extend(dag.place(&choose.join)),
+            Act::RevokeInvite(revoke) => {
+                if let Some(invite) = dag.place(&revoke.invite) {
+                    self.revocations.entry(invite).or_default().push(record);
+                }
+            }
+            Act::SetRecoveryKey(set) => self.registrations.push(Registration {
+                record,
+                key: set.key,
+                by: self.tally.0[&record].author,
+                is_for_safe: set.is_for_safe,
+            }),
             Act::AddBot(bot) => {
                 self.seat(dag, record, &bot.name, Role::Developer, true);
                 self.grant(record, bot.device, &bot.name, dag[record].hash(), true);
@@ -164,13 +200,10 @@ impl Roll {
     ) -> Result<Redemption, Denied> {
         let Motion { author, ballot, .. } =
             self.tally.get(dag, invite, at).map_err(|_| Denied::Ticket)?;
-        let used = self
-            .uses
-            .get(&ballot.record)
-            .is_some_and(|uses| uses.iter().any(|u| dag.precedes(*u, at)));
-        let superseded = self.recovered_between(dag, ballot.record, at);
-        let issuer =
-            self.through(dag, author.device, at, View::All).filter(|_| !used && !superseded);
+        let is_closed = self.is_used(dag, ballot.record, at)
+            || self.is_revoked(dag, ballot.record, at)
+            || self.recovered_between(dag, ballot.record, at);
+        let issuer = self.through(dag, author.device, at, View::All).filter(|_| !is_closed);
         let raised = self.raised_since(dag, ballot.record, at);
         let standing = ballot.votes.iter().filter(|vote| {
             dag.precedes(vote.at, at)
@@ -190,8 +223,18 @@ impl Roll {
         }
     }
 
+    fn is_used(&self, dag: &Dag, invite: Ix, at: Ix) -> bool {
+        self.uses.get(&invite).into_iter().flatten().any(|join| dag.precedes(*join, at))
+    }
+
     fn join(&mut self, dag: &Dag, at: Ix, join: &Join) -> Result<(), Denied> {
-        let member = match self.redemption(dag, &join.invite, at)? {
+        let redemption = self.redemption(dag, &join.invite, at)?;
+        let invite = dag.place(&join.invite).ok_or(Denied::Ticket)?;
+        if self.needs_witness(dag, invite) && !self.is_witnessed(dag, at) {
+            self.unwitnessed.insert(at, join.invite);
+            return Err(Denied::Ticket);
+        }
+        let member = match redemption {
             Redemption::Device(member) => member,
             Redemption::Member { name, role, unconfirmed } => {
                 let (member, role) =
@@ -205,29 +248,39 @@ impl Roll {
             }
         };
         self.grant(at, dag[at].author(), &join.device, member, false);
-        self.uses.entry(dag.place(&join.invite).ok_or(Denied::Ticket)?).or_default().push(at);
+        self.uses.entry(invite).or_default().push(at);
         Ok(())
     }
 
     fn recover(&mut self, dag: &Dag, at: Ix, recover: &Recover) {
         let existing = self.signer(dag, &recover.device, at, View::Past);
-        let member = match existing.filter(|signer| !recover.remove.contains(&signer.member)) {
-            Some(signer) => {
-                // One of the member's other devices may be why the team needs recovering.
-                let others = self.devices.iter().filter(|(added, grant)| {
-                    grant.member == signer.member
-                        && **added != signer.device
-                        && dag.precedes(**added, at)
-                });
-                self.passed.extend(others.map(|(added, _)| (at, Effect::RemoveDevice(*added))));
-                signer.member
-            }
-            None => {
-                self.seat(dag, at, &recover.name, Role::Admin, false);
-                self.grant(at, recover.device, &recover.device_name, dag[at].hash(), false);
-                dag[at].hash()
-            }
-        };
+        let (member, device) =
+            match existing.filter(|signer| !recover.remove.contains(&signer.member)) {
+                Some(signer) => {
+                    // One of the member's other devices may be why the team needs recovering.
+                    let others = self.devices.iter().filter(|(added, grant)| {
+                        grant.member == signer.member
+                            && **added != signer.device
+                            && dag.precedes(**added, at)
+                    });
+                    self.passed.extend(others.map(|(added, _)| (at, Effect::RemoveDevice(*added))));
+                    (signer.member, signer.device)
+                }
+                None => {
+                    self.seat(dag, at, &recover.name, Role::Admin, false);
+                    self.grant(at, recover.device, &recover.device_name, dag[at].hash(), false);
+                    (dag[at].hash(), at)
+                }
+            };
+        // A key that has recovered the team alone goes on as the new admin's.
+        let used = self.registrations.iter().filter(|it| {
+            it.key == dag[at].author()
+                && recover.cosignatures.is_empty()
+                && self.in_force(dag, it.record, at)
+        });
+        let by = Signer { member, role: Role::Admin, device };
+        let kept = used.max_by_key(|it| dag.rank(it.record));
+        self.registrations.extend(kept.map(|it| Registration { record: at, by, ..*it }));
         self.put_forward(
             Signer { member, role: Role::Admin, device: at },
             Ballot::sole(at, member),
@@ -238,7 +291,13 @@ impl Roll {
     }
 
     fn put_forward(&mut self, author: Signer, ballot: Ballot) {
-        let motion = Motion { author, need: Need::Threshold, ballot, rejections: Vec::new() };
+        let motion = Motion {
+            author,
+            need: Need::Threshold,
+            narrows: false,
+            ballot,
+            rejections: Vec::new(),
+        };
         self.tally.0.insert(motion.ballot.record, motion);
     }
 

@@ -1,6 +1,6 @@
 //! Finding the curbs in a roll that has been read.
 
-use super::{Ballot, Curb, Effect, Need, Roll, View, Vote};
+use super::{Ballot, Curb, Effect, Motion, Need, Roll, View, Vote};
 use crate::act::Role;
 use crate::dag::{Dag, Ix};
 use crate::{Act, MemberId};
@@ -27,7 +27,7 @@ impl Roll {
             })
         });
         let mut curbs = Vec::new();
-        for (ballot, effect, by_threshold) in signed.chain(rivals) {
+        for (ballot, effect, by_threshold) in signed.chain(rivals).chain(self.revoked_joins(dag)) {
             let weak =
                 !by_threshold && self.target(effect).is_some_and(|member| self.was_admin(member));
             let ratification = weak.then(|| self.ratification(dag, &ballot)).flatten();
@@ -37,6 +37,30 @@ impl Roll {
                 heirs.map(|heir| Curb { effect: Effect::RemoveDevice(heir), ..curb.clone() }),
             );
             curbs.push(curb);
+        }
+        curbs
+    }
+
+    /// A revocation removes whoever has joined without knowing of it. It is no way round the rules
+    /// for removing an admin, which one admin cannot do under a threshold or once removed.
+    fn revoked_joins(&self, dag: &Dag) -> Vec<(Ballot, Effect, bool)> {
+        let mut curbs = Vec::new();
+        for (invite, revocations) in &self.revocations {
+            for Motion { ballot, .. } in revocations.iter().filter_map(|it| self.tally.0.get(it)) {
+                let record = ballot.record;
+                let is_by_admin = |vote: &Vote| {
+                    let signer = self.signer(dag, &dag[vote.at].author(), vote.at, View::All);
+                    signer.is_some_and(|it| it.role == Role::Admin)
+                };
+                let reaches_admins = ballot.passes_on(is_by_admin)
+                    && self.threshold(dag, record).max(self.raised_since(dag, record, record)) == 1;
+                for join in self.uses.get(invite).into_iter().flatten() {
+                    let effect = Effect::RemoveDevice(*join);
+                    if reaches_admins || !self.target(effect).is_some_and(|it| self.was_admin(it)) {
+                        curbs.push((ballot.clone(), effect, true));
+                    }
+                }
+            }
         }
         curbs
     }

@@ -9,12 +9,17 @@ mod ballot;
 mod charter;
 mod curbs;
 mod logins;
+mod narrowing;
+mod recoveries;
+mod recovery_keys;
 mod roll;
 mod tally;
+mod witnesses;
 
 use std::collections::BTreeSet;
 
 pub(crate) use ballot::{Ballot, Vote};
+pub(crate) use recoveries::settle;
 pub(crate) use roll::{Roll, Signer, View};
 pub(crate) use tally::{Motion, Need, Tally};
 
@@ -48,6 +53,8 @@ pub enum Denied {
     Login,
     #[error("a member who logs in adds a device by running `umbra auth login` on it")]
     SignedOn,
+    #[error("these recovery keys are retired, or too few for the threshold")]
+    RecoveryKeys,
 }
 
 /// A passed record that takes authority away, also from signatures concurrent with it.
@@ -96,8 +103,8 @@ pub(crate) struct Standoff {
     pub(crate) signatures: BTreeSet<Ix>,
 }
 
-/// Reads the charter from `records`, the places of those that bear on it.
-pub(crate) fn settle(dag: &Dag, records: &[Ix]) -> (Roll, Standoff) {
+/// Reads the charter from `records`, among which every recovery counts.
+fn settle_curbs(dag: &Dag, records: &[Ix]) -> (Roll, Standoff) {
     let upheld: BTreeSet<Hash> = records
         .iter()
         .filter_map(
@@ -182,6 +189,9 @@ pub(crate) fn bears_on_charter(dag: &Dag, act: &Act) -> bool {
                 | Act::Login(_)
                 | Act::Choose(_)
                 | Act::RemoveDevice(_)
+                | Act::SetRecoveryKey(_)
+                | Act::RevokeInvite(_)
+                | Act::Witness(_)
         )
     })
 }

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use umbra_rules::Name;
 
+use super::recovery_keys::Registration;
 use super::{Curb, Effect, Tally};
 use crate::act::Role;
 use crate::dag::{Dag, Ix};
-use crate::{Act, MemberId, PublicKey};
+use crate::{Act, Hash, MemberId, PublicKey};
 
 /// Every grant that has passed, given a set of curbs that is assumed to hold.
 #[derive(Debug, Clone, Default)]
@@ -25,6 +26,15 @@ pub(crate) struct Roll {
     pub(crate) uses: BTreeMap<Ix, Vec<Ix>>,
     /// The uses that a ticket's issuer chose.
     pub(super) chosen: Vec<Ix>,
+    /// By the invite, the revocations that have passed.
+    pub(super) revocations: BTreeMap<Ix, Vec<Ix>>,
+    /// By the join, the records that claim to witness it.
+    pub(super) witnesses: HashMap<Ix, Vec<Ix>>,
+    /// The joins that lack only a witness, each with its invite.
+    pub(crate) unwitnessed: BTreeMap<Ix, Hash>,
+    /// The records that name a recovery key, passed or not.
+    pub(super) key_records: Vec<Ix>,
+    pub(super) registrations: Vec<Registration>,
     /// The logins that count.
     pub(crate) logins: HashMap<(MemberId, PublicKey), Vec<Ix>>,
 }
@@ -178,7 +188,7 @@ impl Roll {
     }
 
     /// Those who have been removed or demoted by `at`, and whose earlier votes it cannot join.
-    pub(super) fn lapsed(&self, dag: &Dag, at: Ix) -> BTreeSet<MemberId> {
+    pub(super) fn lapsed(&self, dag: &Dag, at: Ix, view: View) -> BTreeSet<MemberId> {
         let curbed = self.assumed.iter().filter_map(|curb| match curb.effect {
             Effect::RemoveMember(member)
             | Effect::SetRole(member, Role::Auditor | Role::Developer) => {
@@ -186,9 +196,7 @@ impl Roll {
             }
             _ => None,
         });
-        curbed
-            .filter(|member| self.role(dag, *member, at, View::All) != Some(Role::Admin))
-            .collect()
+        curbed.filter(|member| self.role(dag, *member, at, view) != Some(Role::Admin)).collect()
     }
 
     /// Whether a recovery came after `from` or beside it, and did not know of `to`.
@@ -197,9 +205,17 @@ impl Roll {
         self.recoveries.iter().any(between)
     }
 
-    /// Whether the two give the same answers about every record that both have read.
-    pub(crate) fn agrees_with(&self, other: &Self) -> bool {
-        self.assumed == other.assumed && self.recoveries == other.recoveries
+    /// Whether `invite` has been revoked by `at`.
+    pub(crate) fn is_revoked(&self, dag: &Dag, invite: Ix, at: Ix) -> bool {
+        let mut revocations = self.revocations.get(&invite).into_iter().flatten();
+        revocations.any(|record| self.in_force(dag, *record, at))
+    }
+
+    /// Whether it gives the same answers as an `earlier` roll about every record that both have read.
+    pub(crate) fn agrees_with(&self, earlier: &Self) -> bool {
+        self.assumed == earlier.assumed
+            && self.recoveries == earlier.recoveries
+            && earlier.unwitnessed.keys().all(|join| !self.devices.contains_key(join))
     }
 
     fn curbed(&self, dag: &Dag, is_it: impl Fn(Effect) -> bool, at: Ix, view: View) -> bool {
@@ -215,7 +231,7 @@ impl Roll {
         self.passed.iter().any(known) || self.assumed.iter().any(assumed)
     }
 
-    fn in_force(&self, dag: &Dag, record: Ix, at: Ix) -> bool {
+    pub(super) fn in_force(&self, dag: &Dag, record: Ix, at: Ix) -> bool {
         self.tally.passed_before(dag, record, at)
     }
 

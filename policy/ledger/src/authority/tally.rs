@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{Ballot, Denied, Roll, Signer, View, Vote};
 use crate::act::Role;
 use crate::dag::{Dag, Ix};
-use crate::{Hash, MemberId, PublicKey};
+use crate::{Act, Hash, MemberId, PublicKey};
 
 /// Whose signatures a record needs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,6 +25,8 @@ pub(crate) enum Need {
 pub(crate) struct Motion {
     pub(crate) author: Signer,
     pub(crate) need: Need,
+    /// Whether it only takes something away.
+    pub(super) narrows: bool,
     pub(crate) ballot: Ballot,
     pub(crate) rejections: Vec<Ix>,
 }
@@ -38,16 +40,22 @@ impl Motion {
         dag: &Dag,
         roll: &Roll,
         (at, key): (Ix, &PublicKey),
+        act: &Act,
         need: impl FnOnce(&Signer) -> Result<Need, Denied>,
     ) -> Result<Self, Denied> {
         let author = roll.signer(dag, key, at, View::Past).ok_or(Denied::NotAMember)?;
         let need = need(&author)?;
         let ballot = Ballot { record: at, votes: Vec::new() };
-        let mut motion = Self { author, need, ballot, rejections: Vec::new() };
-        match (need, roll.signer(dag, key, at, View::All)) {
+        let narrows = roll.narrows(dag, at, act, need);
+        let mut motion = Self { author, need, narrows, ballot, rejections: Vec::new() };
+        match (need, roll.signer(dag, key, at, roll.view_for(dag, at, narrows))) {
             (Need::Author(_), None) => return Err(Denied::NotAMember),
             (Need::Author(least), Some(signer)) if signer.role < least => {
-                return Err(Denied::Auditor);
+                return Err(if least == Role::Admin {
+                    Denied::NotAnAdmin
+                } else {
+                    Denied::Auditor
+                });
             }
             (Need::Author(_), Some(signer)) => motion.ballot = Ballot::sole(at, signer.member),
             (_, Some(signer)) => {
@@ -81,7 +89,7 @@ impl Motion {
             at,
             member: signer.member,
             bar: self.bar(dag, roll, at),
-            lapsed: roll.lapsed(dag, at),
+            lapsed: roll.lapsed(dag, at, roll.view_for(dag, at, self.narrows)),
         })
     }
 
@@ -109,8 +117,9 @@ impl Tally {
         (at, key): (Ix, &PublicKey),
         proposal: &Hash,
     ) -> Result<(Ix, Vote), Denied> {
-        let signer = roll.signer(dag, key, at, View::All).ok_or(Denied::NotAMember)?;
         let motion = self.get(dag, proposal, at)?;
+        let view = roll.view_for(dag, at, motion.narrows);
+        let signer = roll.signer(dag, key, at, view).ok_or(Denied::NotAMember)?;
         Ok((motion.ballot.record, motion.vote(dag, roll, at, &signer)?))
     }
 

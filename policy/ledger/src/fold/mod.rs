@@ -8,6 +8,8 @@ mod profiles;
 mod register;
 mod retention;
 mod snapshot;
+mod termination;
+mod voided;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,6 +17,7 @@ use profiles::Profiles;
 use register::Register;
 pub use retention::Retention;
 use retention::RetentionHistory;
+use termination::Terminations;
 use umbra_rules::{Id, Name};
 
 use crate::act::{CvmRole, EditProfile, Power, Retained, Role, SandboxRecipe};
@@ -57,7 +60,7 @@ pub(crate) struct Fold {
 #[derive(Debug, Default)]
 struct CvmEntry {
     launched: bool,
-    terminated: bool,
+    terminations: Terminations,
     power: Register<Power>,
     updates: Register<()>,
     /// Why its disk is kept, and the end of its time to live.
@@ -130,7 +133,7 @@ impl Fold {
                 let (record, vote) =
                     self.tally.approval(dag, roll, (at, &key), &approve.proposal)?;
                 if self.tally.count(record, vote) {
-                    self.enact(dag, record, at);
+                    self.enact(dag, roll, record, at);
                 }
                 self.profiles.document.approved(dag, &self.tally, record, at);
             }
@@ -140,17 +143,18 @@ impl Fold {
             }
             Act::Opaque if !dag[at].is_critical_unknown() => {}
             act => {
-                let motion =
-                    Motion::new(dag, roll, (at, &key), |by| self.need(dag, roll, at, by, act))?;
+                let motion = Motion::new(dag, roll, (at, &key), act, |by| {
+                    self.need(dag, roll, at, by, act)
+                })?;
                 let passed = motion.ballot.passed();
                 let voided = motion.author.role == Role::Admin
                     && (motion.need == Need::OneAdmin || roll.threshold(dag, at) == 1);
                 self.tally.0.insert(at, motion);
                 self.open.insert(at);
-                match act {
-                    _ if passed => self.enact(dag, at, at),
-                    Act::EditProfile(edit) if voided => self.keep_blocks(dag, at, edit),
-                    _ => {}
+                if passed {
+                    self.enact(dag, roll, at, at);
+                } else if voided {
+                    self.keep_what_narrows(dag, roll, at);
                 }
             }
         }
@@ -219,18 +223,8 @@ impl Fold {
                 .all(|e| self.profiles.narrows(dag, &self.tally, at, edit.profile, e))
     }
 
-    /// An edit that would have passed, but for something concurrent, still adds its blocks.
-    fn keep_blocks(&mut self, dag: &Dag, at: Ix, edit: &EditProfile) {
-        let blocks: Vec<_> = (edit.edits.iter().enumerate())
-            .filter(|(_, e)| {
-                e.item().is_some() && self.profiles.narrows(dag, &self.tally, at, edit.profile, e)
-            })
-            .collect();
-        self.profiles.edit(dag, &self.tally, (at, at), edit.profile, blocks.into_iter());
-    }
-
     /// Gives effect to `record`, which has passed with the arrival of `at`.
-    fn enact(&mut self, dag: &Dag, record: Ix, at: Ix) {
+    fn enact(&mut self, dag: &Dag, roll: &Roll, record: Ix, at: Ix) {
         self.open.remove(&record);
         let Self { tally, images, quotas, profiles, secrets, cvms, .. } = self;
         let (id, author) = (dag[record].hash(), tally.0[&record].author.member);
@@ -285,8 +279,12 @@ impl Fold {
             }
             Act::SetPower(set) => {
                 let cvm = cvms.entry(set.cvm).or_default();
-                cvm.terminated |= set.power == Power::Terminated;
-                cvm.power.set(dag, tally, record, set.power);
+                match set.power {
+                    Power::Terminated => cvm.terminations.add(dag, roll, tally, record, &set.cvm),
+                    Power::Running => cvm.terminations.add_start(record),
+                    Power::Stopped => {}
+                }
+                cvm.power.set(dag, tally, record, set.power.max(Power::Stopped));
             }
             Act::Attach(attach) => {
                 let cvm = cvms.entry(attach.cvm).or_default();

@@ -16,6 +16,8 @@ use crate::{Act, MemberId, ProfileId, Version};
 pub(super) struct Profiles {
     pub(super) document: Document,
     pub(super) entries: BTreeMap<ProfileId, Entry>,
+    /// Voided edits, which count only against what else stands in their place.
+    voided: BTreeMap<(ProfileId, Key), Vec<EditRef>>,
     /// The places that have been edited since `entries` was last brought up to date.
     stale: BTreeSet<(ProfileId, Key)>,
 }
@@ -25,6 +27,7 @@ pub(super) struct Entry {
     /// `None` until the record that creates it has passed.
     pub(super) name: Option<Name>,
     pub(super) deleted: bool,
+    pub(super) is_withdrawn: bool,
     pub(super) access: BTreeMap<Option<MemberId>, Register<bool>>,
     pub(super) places: Arc<BTreeMap<Key, Arc<[Version]>>>,
 }
@@ -44,6 +47,23 @@ impl Profiles {
     ) {
         self.stale.extend(edits.clone().map(|(_, edit)| (profile, edit.key())));
         self.document.apply(dag, tally, (record, at), profile, edits);
+    }
+
+    pub(super) fn keep_beside(&mut self, profile: ProfileId, key: Key, edit: EditRef) {
+        self.stale.insert((profile, key.clone()));
+        self.voided.entry((profile, key)).or_default().push(edit);
+    }
+
+    /// The voided edits of a place that could narrow what is `standing` there, and that no
+    /// standing edit has known of.
+    fn beside(&self, dag: &Dag, place: &(ProfileId, Key), standing: &[EditRef]) -> Vec<EditRef> {
+        let grants = |it: &Item| !it.only_restricts() && !matches!(it, Item::Variable(..));
+        let can_be_narrowed = standing.iter().filter_map(|it| item(dag, *it)).any(grants);
+        let is_settled = |(record, _): &EditRef| {
+            standing.iter().any(|(other, _)| other == record || dag.precedes(*record, *other))
+        };
+        let voided = self.voided.get(place).into_iter().flatten().copied();
+        voided.filter(|it| can_be_narrowed && !is_settled(it)).collect()
     }
 
     /// Whether `edit` can only stop requests, given what its author saw in its place: it adds a
@@ -77,7 +97,9 @@ impl Profiles {
                 author: dag[edit.0].author(),
                 item: item(dag, edit).cloned(),
             };
-            let edits = self.document.read(dag, tally, NOW, profile, &key);
+            let mut edits = self.document.read(dag, tally, NOW, profile, &key);
+            edits.extend(self.beside(dag, &(profile, key.clone()), &edits));
+            edits.sort_by_key(|(record, number)| (dag[*record].hash(), *number));
             let versions: Arc<[Version]> = edits.into_iter().map(version).collect();
             let places = Arc::make_mut(&mut self.entry(profile).places);
             match versions.iter().any(|version| version.item.is_some()) {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use umbra_rules::Name;
 
+use super::termination::Terminated;
 use super::{CvmEntry, Fold};
 use crate::act::{AddHost, CvmRole, Power, Role};
 use crate::authority::{Motion, Need, Roll, Standoff, View};
@@ -12,7 +13,7 @@ use crate::dag::{Dag, Ix, NOW};
 use crate::team::{DEFAULT_LOG_BUDGET, DEFAULT_QUOTA};
 use crate::{
     Act, Cvm, CvmId, Device, Dispute, Enrolled, Hash, Host, Image, Invitation, InviteState, Member,
-    MemberId, ProfileId, Proposal, Seal, Secret, TcbPolicy, Team, TeamProfile, Time,
+    MemberId, Place, ProfileId, Proposal, Seal, Secret, TcbPolicy, Team, TeamProfile,
 };
 
 impl Fold {
@@ -21,23 +22,25 @@ impl Fold {
         let Act::Found(found) = dag[dag.place(&dag.team())?].act() else { return None };
         let hashes = |places: &BTreeSet<Ix>| places.iter().map(|ix| dag[*ix].hash()).collect();
         let (members, hosts) = (self.members(dag, roll), self.hosts(dag));
+        let tcb = self.tcb.values().cloned().reduce(TcbPolicy::and).unwrap_or_default();
         Some(Team {
             id: dag.team(),
             name: found.name.clone(),
             attestation: found.attestation,
-            recovery: found.recovery,
+            recovery: roll.recovery_keys(dag)?,
             heads: dag.heads(),
             threshold: roll.threshold(dag, NOW),
             needs_upgrade: self.needs_upgrade,
             staleness_limit: self
                 .staleness_limit
                 .values()
+                .chain(self.staleness_limit.voided())
                 .flatten()
                 .min()
                 .copied()
                 .map(Duration::from_secs),
             idle_stop: self.idle_stop.values().flatten().min().copied().map(Duration::from_secs),
-            tcb: self.tcb.values().cloned().reduce(TcbPolicy::and).unwrap_or_default(),
+            tcb: self.tcb.voided().cloned().fold(tcb, TcbPolicy::and),
             pccs: self.pccs.lowest(dag).and_then(|(_, url)| url.clone()),
             sandbox: self.sandbox.lowest(dag).map(|(_, recipe)| recipe.clone()).unwrap_or_default(),
             default_host: self
@@ -61,7 +64,7 @@ impl Fold {
             images: self.images(dag),
             profiles: self.profiles(),
             secrets: self.secrets(dag, &members),
-            cvms: self.cvms(dag, &members),
+            cvms: self.cvms(dag, roll, &members),
             members,
         })
     }
@@ -100,6 +103,7 @@ impl Fold {
         let open = roll.tally.0.values().chain(ours).filter(|motion| {
             !motion.ballot.passed()
                 && motion.rejections.is_empty()
+                && !roll.is_revoked(dag, motion.ballot.record, NOW)
                 && !roll.recovered_between(dag, motion.ballot.record, NOW)
                 && roll.through(dag, motion.author.device, NOW, View::All).is_some()
         });
@@ -158,6 +162,7 @@ impl Fold {
                 id: *id,
                 name: names.claim(None, entry.name.as_ref()?, id),
                 access: allowed.map(|(member, _)| *member).collect(),
+                is_withdrawn: entry.is_withdrawn,
                 places: entry.places.clone(),
             };
             Some((*id, profile))
@@ -186,6 +191,7 @@ impl Fold {
                     .iter()
                     .chain(self.accepted_since(dag, &setter, record))
                     .copied()
+                    .chain(self.default_places(dag, setter, record).map(|it| it.fingerprint()))
                     .collect(),
             })
         });
@@ -209,6 +215,20 @@ impl Fold {
         seals
     }
 
+    /// The places that setting a secret accepts: the team's hosts at the time, and the setter's devices.
+    fn default_places(
+        &self,
+        dag: &Dag,
+        setter: MemberId,
+        record: Ix,
+    ) -> impl Iterator<Item = Place> {
+        let is_known = move |host: &&Hash| {
+            dag.place(host).is_some_and(|added| self.tally.passed_before(dag, added, record))
+        };
+        let hosts = self.hosts.iter().filter(|(_, removed)| !**removed).map(|(host, _)| host);
+        hosts.filter(is_known).copied().map(Place::Host).chain([Place::Device(setter)])
+    }
+
     fn accepted_since<'a>(
         &'a self,
         dag: &'a Dag,
@@ -228,10 +248,16 @@ impl Fold {
             .flatten()
     }
 
-    fn cvms(&self, dag: &Dag, members: &BTreeMap<MemberId, Member>) -> BTreeMap<CvmId, Cvm> {
+    fn cvms(
+        &self,
+        dag: &Dag,
+        roll: &Roll,
+        members: &BTreeMap<MemberId, Member>,
+    ) -> BTreeMap<CvmId, Cvm> {
         let launched = self.cvms.iter().filter(|(_, entry)| entry.launched);
-        let mut cvms: BTreeMap<CvmId, Cvm> =
-            launched.filter_map(|(id, entry)| Some((*id, self.cvm(dag, id, entry)?))).collect();
+        let mut cvms: BTreeMap<CvmId, Cvm> = launched
+            .filter_map(|(id, entry)| Some((*id, self.cvm(dag, roll, id, entry)?)))
+            .collect();
         let mut names = Names::default();
         let mut live: Vec<&mut Cvm> =
             cvms.values_mut().filter(|cvm| cvm.power != Power::Terminated).collect();
@@ -250,10 +276,14 @@ impl Fold {
         cvms
     }
 
-    fn cvm(&self, dag: &Dag, id: &CvmId, entry: &CvmEntry) -> Option<Cvm> {
+    fn cvm(&self, dag: &Dag, roll: &Roll, id: &CvmId, entry: &CvmEntry) -> Option<Cvm> {
         let record = dag.place(id)?;
         let Act::Launch(launch) = dag[record].act() else { return None };
-        let power = entry.power.values().min().copied().unwrap_or(Power::Running);
+        let (power, termination) = match entry.terminations.state(dag, roll, &self.tally) {
+            Some(Terminated::ForGood) => (Power::Terminated, None),
+            Some(Terminated::Reversibly(termination)) => (Power::Terminated, Some(termination)),
+            None => (entry.power.values().min().copied().unwrap_or(Power::Running), None),
+        };
         let attached =
             entry.attached.iter().filter(|(_, it)| it.values().any(|attached| *attached));
         let allowances =
@@ -305,7 +335,8 @@ impl Fold {
             expires: retentions().map(|(_, expires)| *expires).max().or(launch.expires),
             retained: retentions().map(|(holds, _)| *holds).min(),
             revision: revision.hash(),
-            power: if entry.terminated { Power::Terminated } else { power },
+            power,
+            termination,
             suspended: false,
             profiles: attached.map(|(profile, it)| (*profile, it.holds())).collect(),
             shared_with: entry
@@ -348,13 +379,23 @@ fn invitations(dag: &Dag, roll: &Roll) -> BTreeMap<Hash, Invitation> {
         let id = dag[*at].hash();
         let state = match roll.redemption(dag, &id, NOW) {
             Ok(_) => InviteState::Open,
+            Err(_) if roll.is_revoked(dag, *at, NOW) => InviteState::Revoked,
             Err(_) if roll.uses.contains_key(at) => InviteState::Used,
             Err(_) if !motion.ballot.passed() && motion.rejections.is_empty() => {
                 InviteState::Proposed
             }
             Err(_) => InviteState::Void,
         };
-        Some((id, Invitation { ticket, expires, name, issuer: motion.author.member, state }))
+        let invitation = Invitation {
+            ticket,
+            expires,
+            name,
+            issuer: motion.author.member,
+            state,
+            needs_witness: roll.needs_witness(dag, *at),
+            awaits_witness: roll.unwitnessed.values().any(|invite| *invite == id),
+        };
+        Some((id, invitation))
     });
     invitations.collect()
 }

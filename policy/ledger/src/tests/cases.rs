@@ -4,10 +4,6 @@ use super::*;
 
 const ALL_CLOSED: [Value; RULES] = [Value::Removed; RULES];
 
-fn role(history: &History, person: usize) -> Option<Role> {
-    history.team().members[&history.devices[person][0]].role
-}
-
 #[test]
 fn what_a_removed_admin_backdates_is_void_with_all_that_came_of_it_but_for_blocks() {
     let mut history = History::new(1);
@@ -79,7 +75,7 @@ fn one_admin_cannot_remove_another_by_backdating_to_before_their_promotion() {
     history.sign(&key(0, 0), SetRole { member: history.devices[4][0], role: Role::Admin });
     history.sign(&key(0, 0), SetThreshold { threshold: 2 });
     history.sign_on(before, &key(0, 1), RemoveMember { member: history.devices[4][0] });
-    assert_eq!(role(&history, 4), Some(Role::Admin));
+    assert_eq!(history.role(4), Some(Role::Admin));
 }
 
 #[test]
@@ -87,10 +83,10 @@ fn all_the_other_admins_can_remove_one_and_the_team_is_then_frozen_until_recover
     let mut history = History::new(ADMINS);
     let proposal = history.sign(&key(0, 0), RemoveMember { member: history.devices[3][0] });
     for admin in [1, 2] {
-        assert_eq!(role(&history, 3), Some(Role::Admin));
+        assert_eq!(history.role(3), Some(Role::Admin));
         history.sign(&key(admin, 0), Approve { proposal });
     }
-    assert!(role(&history, 3).is_none() && history.team().is_frozen());
+    assert!(history.role(3).is_none() && history.team().is_frozen());
 
     let (before, recovery, rescuer) = (history.heads(), key(9, 9), key(1, 1));
     let recover = Recover {
@@ -101,6 +97,7 @@ fn all_the_other_admins_can_remove_one_and_the_team_is_then_frozen_until_recover
         keep: [].into(),
         remove: [].into(),
         uphold: [].into(),
+        cosignatures: Vec::new(),
     };
     history.sign(&recovery, recover);
     history.sign_on(before, &key(1, 0), RemoveDevice { device: history.devices[1][1] });
@@ -108,7 +105,7 @@ fn all_the_other_admins_can_remove_one_and_the_team_is_then_frozen_until_recover
     history.sign(&key(1, 0), history.edit(2, Value::Allow));
     history.sign(&rescuer, history.edit(0, Value::Allow));
     assert_eq!(verdicts(&history.team()), [Value::Allow, Value::Removed, Value::Removed]);
-    assert_eq!([role(&history, 0), role(&history, 1)], [Some(Role::Developer), Some(Role::Admin)]);
+    assert_eq!([history.role(0), history.role(1)], [Some(Role::Developer), Some(Role::Admin)]);
 }
 
 #[test]

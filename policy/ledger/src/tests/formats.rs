@@ -23,6 +23,8 @@ fn every_record_seal_ticket_and_audit_entry_of_version_1_reads_and_is_written_al
     let sealed = seals(&mut golden);
     records(&mut golden, sealed);
     values(&mut golden);
+    cosigned_recovery(&mut golden);
+    places_and_escrow(&mut golden);
     fields_of_version_2(&mut golden);
     tickets(&mut golden);
     audit(&mut golden);
@@ -34,7 +36,7 @@ fn items() -> Vec<Item> {
     file.unwrap().items.into_values().collect()
 }
 
-fn binding() -> Binding {
+pub(super) fn binding() -> Binding {
     let ca = |item| if let Item::PrivateHost(host) = item { host.ca } else { None };
     Binding {
         name: named("token"),
@@ -102,7 +104,7 @@ fn seals(golden: &mut Golden) -> (Seal, Placement, KeptKey) {
     #[rustfmt::skip]
     let cvm = Cvm {
         id, name, role, owner: ID, image, provider, placement: none, size, ticket, expires,
-        kept: vec![kept.clone()], retained: None, revision: id, power: Power::Running, suspended: false,
+        kept: vec![kept.clone()], retained: None, revision: id, power: Power::Running, termination: None, suspended: false,
         profiles, shared_with, allowances, nodes,
     };
     assert_eq!(cvm.disk_key(&TEAM, &keeper).unwrap().expose(), disk.expose());
@@ -176,7 +178,7 @@ fn acts((seal, placement, kept): (Seal, Placement, KeptKey)) -> Vec<Act> {
         SetSignOn { setting: SignOnSetting::Issuer(None) }.into(),
         Recover {
             device: public, proof, device_name: named("laptop"), name: name(),
-            keep: ids(), remove: [TEAM].into(), uphold: [].into(),
+            keep: ids(), remove: [TEAM].into(), uphold: [].into(), cosignatures: vec![],
         }.into(),
         SetQuota { member: Some(member), cvms: 3 }.into(),
         Invite { name: name(), role: Role::Developer, ticket: public, expires: TIME }.into(),
@@ -214,6 +216,9 @@ fn acts((seal, placement, kept): (Seal, Placement, KeptKey)) -> Vec<Act> {
         AllowCvm { cvm, rule, until: TIME }.into(),
         Share { cvm, member, shared: true }.into(),
         Retain { cvm, holds: Retained::Work, expires: TIME }.into(),
+        SetRecoveryKey { key: public, proof, is_for_safe: true }.into(),
+        RevokeInvite { invite: ID }.into(),
+        Witness { join: ID, sponsor: TEAM }.into(),
     ]
 }
 
@@ -248,6 +253,42 @@ fn values(golden: &mut Golden) {
     golden.each("edit", &[Edit::put(Item::Required), Edit::Remove(Key::Required)]);
     golden.each("item", &items());
     golden.each("key", &Vec::from_iter(items().iter().map(Item::key)));
+}
+
+fn cosigned_recovery(golden: &mut Golden) {
+    let device = key(1, 0);
+    let mut recover = Recover {
+        device: device.public(),
+        proof: consent(&device, &TEAM, &ticket().public()),
+        device_name: named("laptop"),
+        name: named("name"),
+        keep: [].into(),
+        remove: [].into(),
+        uphold: [].into(),
+        cosignatures: Vec::new(),
+    };
+    recover.cosign(&TEAM, &key(2, 0));
+    let signed = Record::sign(&ticket(), Some(TEAM), vec![TEAM], TIME, &recover.into()).unwrap();
+    golden.check("record/team.recover/2", signed.raw());
+}
+
+fn places_and_escrow(golden: &mut Golden) {
+    let places = [Place::Host(ID), Place::Device(ID), Place::Node(key(1, 0).public())];
+    golden.check("place/fingerprints", &places.map(|it| it.fingerprint()));
+
+    let (history, _, cvm) = super::secrets::with_a_secret();
+    let team = history.team();
+    let gateway = &team.cvms[&cvm];
+    golden.check("place/image", &team.accepted_with(gateway)[0]);
+    let secret = Secret { record: ID, ..team.secrets[0].clone() };
+    let value = SecretValue::new("hunter2".into()).unwrap();
+    let escrow = Escrow::new(&team, gateway.node().unwrap(), &secret, &value).unwrap();
+    let escrow = golden.kept("escrow", &escrow);
+    let device = key(1, 0);
+    let opening = OpeningKey::from_seed(&[3; 32]);
+    let released = escrow.key_for(&device.public()).unwrap().release(&device, &opening.public());
+    let released = golden.kept("escrow/released", &released.unwrap());
+    assert_eq!(escrow.open(&team, &secret, &released, &opening), Some(value));
 }
 
 fn tickets(golden: &mut Golden) {

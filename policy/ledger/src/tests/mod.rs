@@ -3,10 +3,15 @@
 mod cases;
 mod disks;
 mod formats;
+mod invites;
 mod limits;
 mod logins;
 mod model;
+mod narrowing;
 mod properties;
+mod recovery;
+mod secrets;
+mod terminations;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -156,11 +161,44 @@ impl History {
         EditProfile { profile: self.profile, edits: vec![edit] }
     }
 
-    /// The team on a replica that got the records in the order of their signing.
-    fn team(&self) -> Arc<Team> {
+    fn member(&self, person: usize) -> MemberId {
+        self.devices[person][0]
+    }
+
+    fn role(&self, person: usize) -> Option<Role> {
+        self.team().members[&self.member(person)].role
+    }
+
+    /// Signs as the first of `admins`, and has the others approve.
+    fn pass(&mut self, admins: &[usize], act: impl Into<Act>) -> Hash {
+        let proposal = self.sign(&key(admins[0], 0), act);
+        admins[1..].iter().for_each(|it| _ = self.sign(&key(*it, 0), Approve { proposal }));
+        proposal
+    }
+
+    fn key_act(&self, person: usize, key: &SigningKey, is_for_safe: bool) -> SetRecoveryKey {
+        let proof = consent(key, &self.id(), &self::key(person, 0).public());
+        SetRecoveryKey { key: key.public(), proof, is_for_safe }
+    }
+
+    /// Launches a CVM, and enrols `node` for it.
+    fn boot(&mut self, person: usize, launch: Launch, node: &SigningKey) -> CvmId {
+        let cvm = self.sign(&key(person, 0), launch);
+        let proof = consent(&ticket(), &self.id(), &node.public());
+        let sealing = Some(OpeningKey::from_seed(&node.seed()).public());
+        self.sign(node, Enrol { cvm, sealing, evidence: Default::default(), proof });
+        cvm
+    }
+
+    /// A replica that got the records in the order of their signing.
+    fn ledger(&self) -> Ledger {
         let mut ledger = Ledger::new(self.id());
         ledger.extend(self.records.clone()).unwrap();
-        ledger.team().unwrap().clone()
+        ledger
+    }
+
+    fn team(&self) -> Arc<Team> {
+        self.ledger().team().unwrap().clone()
     }
 
     /// The team on a replica that got them in a random order, and in random batches.
@@ -178,6 +216,21 @@ impl History {
             }
         }
         ledger.team().unwrap().clone()
+    }
+}
+
+fn local(role: CvmRole) -> Launch {
+    Launch {
+        name: named(role),
+        role,
+        image: named("umbra"),
+        provider: named("local"),
+        size: Size::default(),
+        profiles: BTreeSet::new(),
+        ticket: ticket().public(),
+        expires: None,
+        placement: None,
+        kept: Vec::new(),
     }
 }
 

@@ -22,7 +22,7 @@ fn do_anything(history: &mut History, person: usize, rng: &mut StdRng) {
     let (someone, puppet) =
         (history.devices[rng.random_range(0..PEOPLE)], key(10 + person, rng.random_range(0..2)));
     let role = *[Role::Admin, Role::Developer].choose(rng).unwrap();
-    let act: Act = match rng.random_range(0..14) {
+    let act: Act = match rng.random_range(0..16) {
         0..4 => history.edit(rng.random_range(0..RULES), any_value(rng)).into(),
         4..7 => Approve { proposal: subject }.into(),
         7 => Reject { proposal: subject }.into(),
@@ -30,6 +30,8 @@ fn do_anything(history: &mut History, person: usize, rng: &mut StdRng) {
         9 => RemoveMember { member: someone[0] }.into(),
         10 => RemoveDevice { device: history.devices[person][rng.random_range(0..2)] }.into(),
         11 => SetRole { member: someone[0], role }.into(),
+        14 => RevokeInvite { invite: subject }.into(),
+        15 => SetStalenessLimit { limit: Some(rng.random_range(1..9)) }.into(),
         choice => {
             let invite: Act = match choice {
                 12 => Invite { name: named("puppet"), role, ticket: ticket().public(), expires: 0 }
@@ -44,7 +46,9 @@ fn do_anything(history: &mut History, person: usize, rng: &mut StdRng) {
             return;
         }
     };
-    parents.extend(matches!(act, Act::Approve(_) | Act::Reject(_)).then_some(subject));
+    parents.extend(
+        matches!(act, Act::Approve(_) | Act::Reject(_) | Act::RevokeInvite(_)).then_some(subject),
+    );
     history.sign_on(parents, &key(person, rng.random_range(0..2)), act);
 }
 

@@ -1,0 +1,205 @@
+//! `invite`: tickets for new members and devices.
+
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use serde_json::json;
+use umbra_ledger::act::{self, InviteDevice, RevokeInvite, Role};
+use umbra_ledger::{Act, Hash, Invitation, InviteState, Purpose, SigningKey, Team};
+use umbra_rules::Name;
+
+use crate::context::{Context, Session};
+use crate::{input, lookup, output};
+
+/// Print a single-use ticket for a new member, or for another device of yours
+#[derive(Debug, clap::Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+#[command(disable_help_subcommand = true)]
+pub(crate) struct Invite {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// The new member's name
+    #[arg(required_unless_present = "device")]
+    name: Option<Name>,
+    /// developer, admin or auditor
+    #[arg(long, default_value = "developer")]
+    role: Role,
+    /// How long the ticket is good for
+    #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = input::duration)]
+    expires: Duration,
+    /// Invite another device of your own
+    #[arg(long, conflicts_with_all = ["name", "role"])]
+    device: bool,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Command {
+    /// List the invites that have not been used
+    List {
+        /// Show used, revoked and void ones too
+        #[arg(long)]
+        all: bool,
+    },
+    /// Withdraw an invite, so that its ticket admits nobody
+    Revoke {
+        /// The name that was invited, or the invite's id
+        name: String,
+    },
+}
+
+impl Invite {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let session = context.session().await?;
+        match self.command {
+            Some(Command::List { all }) => show(&session, all),
+            Some(Command::Revoke { ref name }) => revoke(session, name).await,
+            None => self.issue(session).await,
+        }
+    }
+
+    async fn issue(self, mut session: Session<'_>) -> Result<()> {
+        let key = SigningKey::generate();
+        let ticket = key.public();
+        let expires = input::from_now(self.expires);
+        let role = self.role;
+        let (act, what): (Act, _) = match self.name {
+            Some(name) => {
+                ensure!(
+                    !["list", "revoke"].contains(&name.as_str()),
+                    "{name} is a command of `umbra invite`; choose another name"
+                );
+                refuse_taken(&session.team(), &name)?;
+                let what = format!("invite {name} as {role}");
+                (act::Invite { name, role, ticket, expires }.into(), what)
+            }
+            None => (InviteDevice { ticket, expires }.into(), "invite another device".into()),
+        };
+        let invite = session.sign(|_| Ok(Some(act)))?.context("the invite was not signed")?;
+        let change = session.send(Some(invite)).await?;
+        let ticket = session.device.ticket(Purpose::Join(invite), key);
+        session.report_with(change, what, "ticket", &ticket.encode())?;
+        output::note(format_args!(
+            "It works once, until {}, with `umbra join TICKET`.",
+            output::clock(expires)
+        ));
+        if ticket.peers.is_empty() {
+            output::warn(
+                "the team has no node yet, so the ticket has no address; it will need `umbra join --peer ADDRESS`",
+            );
+        }
+        let key_file = session.device.recovery_key_path();
+        if role == Role::Admin && key_file.exists() && !session.team().recovery.has_legacy_key() {
+            output::note(format_args!(
+                "Once they are an admin, {} is deleted. Make yourself a key to keep elsewhere with `umbra team recovery-key FILE`.",
+                key_file.display()
+            ));
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn refuse_taken(team: &Team, name: &Name) -> Result<()> {
+    if team.current_members().any(|member| member.name == *name) {
+        bail!(
+            "there is a member called {name} already; they can add a device with `umbra invite --device`"
+        );
+    }
+    Ok(())
+}
+
+fn is_unused(invitation: &Invitation) -> bool {
+    matches!(invitation.state, InviteState::Open | InviteState::Proposed)
+}
+
+fn state(invitation: &Invitation) -> &'static str {
+    match invitation.state {
+        InviteState::Used => "used",
+        InviteState::Revoked => "revoked",
+        InviteState::Void => "void",
+        _ if invitation.expires < umbra_store::now() => "expired",
+        InviteState::Proposed => "proposed",
+        InviteState::Open => "open",
+    }
+}
+
+fn show(session: &Session<'_>, all: bool) -> Result<()> {
+    let team = session.team();
+    let ledger = session.device.replica().ledger()?;
+    let mut invitations =
+        Vec::from_iter(team.invitations.iter().filter(|(_, it)| all || is_unused(it)));
+    invitations.sort_by_key(|(_, invitation)| invitation.expires);
+    let entries = invitations.into_iter().map(|(id, invitation)| {
+        let role = match ledger.get(id).map(|record| record.act()) {
+            Some(Act::Invite(invite)) => Some(invite.role),
+            _ => None,
+        };
+        let issuer = team.name_of(&invitation.issuer);
+        let value = json!({
+            "id": id,
+            "name": invitation.name,
+            "role": role,
+            "issuer": issuer,
+            "expires": output::timestamp(invitation.expires),
+            "state": state(invitation),
+        });
+        let name = invitation.name.as_ref().map_or("(a device)".into(), Name::to_string);
+        let expires = output::clock(invitation.expires);
+        (value, [id.short(), name, output::list(role), issuer, expires, state(invitation).into()])
+    });
+    let headings = ["ID", "NAME", "ROLE", "ISSUER", "EXPIRES", "STATE"];
+    session.context.list(headings, entries, "There are no unused invites.");
+    Ok(())
+}
+
+async fn revoke(mut session: Session<'_>, typed: &str) -> Result<()> {
+    let team = session.team();
+    let name = typed.parse::<Name>().ok();
+    // One that is void may count again, as when its issuer's removal is undone by a recovery.
+    let revocable = || {
+        let is_over =
+            |it: &Invitation| matches!(it.state, InviteState::Used | InviteState::Revoked);
+        team.invitations.iter().filter(move |(_, invitation)| !is_over(invitation))
+    };
+    let named = revocable().filter(|(_, it)| name.is_some() && it.name == name);
+    let mut invites = Vec::from_iter(named.map(|(id, _)| *id));
+    if invites.is_empty() {
+        if let Some(member) = team.current_members().find(|it| Some(&it.name) == name.as_ref()) {
+            bail!("{0} has joined already; `umbra member remove {0}` removes them", member.name);
+        }
+        let known = revocable().filter_map(|(_, it)| Some(it.name.as_ref()?.to_string()));
+        let by_id =
+            lookup::by_prefix("invite", typed, revocable().map(|(id, _)| *id), "invite list");
+        invites.push(
+            by_id.map_err(|_| lookup::unknown("unused invite", typed, known, "invite list"))?,
+        );
+    }
+    let record = session.sign_revocations(&invites)?;
+    let change = session.send(record).await?;
+    session.report(change, format_args!("revoke the invite of {typed}"))
+}
+
+impl Session<'_> {
+    /// Gives the last record.
+    fn sign_revocations(&self, invites: &[Hash]) -> Result<Option<Hash>> {
+        let sign =
+            |_, invite: &Hash| self.sign(|_| Ok(Some(RevokeInvite { invite: *invite }.into())));
+        invites.iter().try_fold(None, sign)
+    }
+
+    /// An invite from before the team's first recovery key of this version needs no witness, so only
+    /// a revocation keeps its holder from backdating a join. That would close nodes of version 1, and
+    /// so waits until the recovery keys have done so anyway.
+    pub(crate) async fn revoke_lapsed_invites(&mut self) -> Result<()> {
+        let team = self.team();
+        let is_admin = self.device.member().is_ok_and(|me| me.is_admin());
+        if self.link.is_none() || !is_admin || team.recovery.has_legacy_key() {
+            return Ok(());
+        }
+        let now = umbra_store::now();
+        let lapsed = team.invitations.iter().filter(|(_, it)| it.has_lapsed_unenforced(now));
+        if self.sign_revocations(&Vec::from_iter(lapsed.map(|(id, _)| *id)))?.is_some() {
+            self.reconnect().await;
+        }
+        Ok(())
+    }
+}

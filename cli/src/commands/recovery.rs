@@ -1,0 +1,348 @@
+//! `team recovery-key`, `team recover` and `team choose`: getting a team back.
+
+use std::collections::BTreeSet;
+use std::fs::OpenOptions;
+use std::io::{IsTerminal, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use serde_json::json;
+use umbra_device::{Recovery, recovery_key_text};
+use umbra_fleet::Local;
+use umbra_ledger::act::{Approve, Role};
+use umbra_ledger::{Act, Custody, Hash, MemberId, Purpose, RecoveryKey, SigningKey, Team};
+use umbra_mesh::Multiaddr;
+use umbra_rules::Name;
+use umbra_store::{NodeFolder, Replica, files};
+
+use crate::context::{Context, Session};
+use crate::output::{self, list};
+use crate::{exit, input, lookup, summary};
+
+/// Make your recovery key, and retire the one that you had
+///
+/// It takes the keys of as many admins as the threshold to recover the team. Keep the file where a
+/// thief of your laptop would not find it.
+#[derive(Debug, clap::Args)]
+pub(crate) struct MakeKey {
+    /// The new file, outside umbra's home, or - for standard output
+    file: PathBuf,
+    /// Make the one key for the company's safe. It recovers alone, once the threshold has signed for it
+    #[arg(long)]
+    safe: bool,
+}
+
+impl MakeKey {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let mut session = context.session().await?;
+        let me = session.device.member()?;
+        if !me.is_admin() {
+            return Err(exit::with(exit::REFUSED, "only an admin has a recovery key"));
+        }
+        let was_legacy = session.team().recovery.has_legacy_key();
+        if was_legacy {
+            session.confirm_closing_old_gateways().await?;
+        }
+        let ticket = session.device.ticket(Purpose::Recovery, SigningKey::generate());
+        let is_piped = self.file.as_os_str() == "-";
+        if !is_piped {
+            write_new(context, &self.file, &recovery_key_text(&ticket))
+                .with_context(|| format!("cannot write {}", self.file.display()))?;
+        }
+        let record =
+            session.sign(|_| Ok(Some(session.device.recovery_key_act(&ticket.key, self.safe))))?;
+        if was_legacy {
+            session.countersign_keys(me.id)?;
+        }
+        let recovery = &session.team().recovery;
+        if recovery.retired.contains(&recovery.founding) {
+            files::remove(&session.device.recovery_key_path())?;
+        }
+        let change = session.send(record).await?;
+        let what =
+            if self.safe { "make a recovery key for the safe" } else { "make your recovery key" };
+        match is_piped {
+            true => session.report_with(change, what, "key", &ticket.encode()),
+            false => session.report(change, format_args!("{what}, in {}", self.file.display())),
+        }
+    }
+}
+
+/// The file may be the only copy of a key that counts, so none is ever replaced.
+fn write_new(context: &Context, path: &Path, text: &str) -> Result<()> {
+    let folder = std::path::absolute(path)?.with_file_name("").canonicalize()?;
+    let is_at_home = context.home.path().canonicalize().is_ok_and(|home| folder.starts_with(home));
+    ensure!(
+        !is_at_home,
+        "a key in umbra's home would be lost or stolen with it; name another place"
+    );
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
+    file.write_all(text.as_bytes())?;
+    Ok(file.sync_all()?)
+}
+
+/// Take over a team whose admins are lost or in dispute, with its recovery keys
+///
+/// This device becomes an admin's only one, and the threshold 1. The other admins become
+/// developers, and whatever they sign without knowing of the recovery is void.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Recover {
+    /// The files with the keys of as many admins as the threshold, or with the key from the safe
+    #[arg(value_name = "FILE", default_value = "-")]
+    key_files: Vec<PathBuf>,
+    /// A node of the team, as a multiaddr
+    #[arg(long = "peer", value_name = "ADDRESS")]
+    peers: Vec<Multiaddr>,
+    /// A file from `umbra sync --export`, if no node can be reached
+    #[arg(long, value_name = "FILE")]
+    import: Option<PathBuf>,
+    /// Your name, if this device is not a member's
+    #[arg(long, value_name = "ME")]
+    name: Option<Name>,
+    /// An admin who stays one
+    #[arg(long, value_name = "MEMBER")]
+    keep: Vec<Name>,
+    /// A member to remove, such as the one whose laptop is lost
+    #[arg(long, value_name = "MEMBER")]
+    remove: Vec<Name>,
+    /// Use keys that a thief has retired. It counts only for members who run `umbra team choose`
+    #[arg(long)]
+    contest: bool,
+}
+
+impl Recover {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let mut keys = Vec::new();
+        for file in &self.key_files {
+            if file.as_os_str() == "-" && std::io::stdin().is_terminal() {
+                output::note("Paste the recovery keys, and end them with Ctrl-D.");
+            }
+            keys.extend(input::tickets(file).context("cannot read the recovery key")?);
+        }
+        let records =
+            self.import.as_deref().map(super::sync::read_bundle).transpose()?.unwrap_or_default();
+        let name = self.name.clone().unwrap_or_else(input::user_name);
+        let ids = |team: &Team, names: &[Name]| -> Result<BTreeSet<MemberId>> {
+            names.iter().map(|name| Ok(lookup::member(team, name)?.id)).collect()
+        };
+        let plan = |team: &Team, is_new: bool| {
+            let is_taken = team.current_members().any(|member| member.name == name);
+            if is_new && is_taken && !self.remove.contains(&name) {
+                bail!(
+                    "there is a member called {name}; replace them with --remove {name}, or choose another --name"
+                );
+            }
+            Ok((ids(team, &self.keep)?, ids(team, &self.remove)?))
+        };
+        let recovery = Recovery {
+            keys: &keys,
+            name: name.clone(),
+            device_name: input::device_name(),
+            peers: &self.peers,
+            records,
+            contests: self.contest,
+        };
+        let recovered = context.home.recover(recovery, plan).await;
+        let (device, record) = recovered.context("cannot recover the team")?;
+        let mut session = Session { context, device, link: None };
+        session.reconnect().await;
+        let change = session.send(Some(record)).await?;
+        let team = session.team();
+        let what =
+            format!("recover team {}, with {} as admin", team.name, session.device.member()?.name);
+        session.report(change, what)?;
+        if team.dispute.as_ref().is_some_and(|it| it.kept.contains(&record)) {
+            output::note(format_args!(
+                "It changes nothing for the others until they choose it. Give each a file from `umbra sync --export FILE`, \
+                 for `umbra sync --import FILE` and `umbra team choose {}`.",
+                record.short()
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Take the other side of a dispute, on this device and its local CVMs
+///
+/// Do so only once you have checked with the people concerned. Nodes elsewhere keep their side.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Choose {
+    /// The id of a record that `umbra team show` gives as void here
+    #[arg(value_name = "RECORD", required = true)]
+    records: Vec<String>,
+}
+
+impl Choose {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        // The nodes may be on the side that has removed this device.
+        let mut session = context.unsynced().await?;
+        let team = session.team();
+        let (chosen, what) = {
+            let ledger = session.device.replica().ledger()?;
+            let disputed = team.dispute.iter().flat_map(|it| it.voided.iter().chain(&it.kept));
+            let recoveries = ledger.records().filter(|it| matches!(it.act(), Act::Recover(_)));
+            let known =
+                BTreeSet::from_iter(disputed.copied().chain(recoveries.map(|it| it.hash())));
+            let find = |typed: &String| {
+                lookup::by_prefix("record in dispute", typed, known.iter().copied(), "team show")
+            };
+            let chosen: BTreeSet<Hash> = self.records.iter().map(find).collect::<Result<_>>()?;
+            let records = chosen.iter().filter_map(|it| ledger.get(it));
+            let words =
+                list(records.map(|it| format!("\"{}\"", summary::of(&ledger, &team, it).text)));
+            (chosen, format!("take the side of {}", output::tame(&words)))
+        };
+        input::confirm(context.yes, &what)?;
+        let replica = session.device.replica();
+        replica.take_side(&chosen)?;
+        let is_void = |record: &Hash| {
+            replica.ledger().map(|it| it.standing(record) == umbra_ledger::Standing::Void)
+        };
+        for record in &chosen {
+            ensure!(
+                !is_void(record)?,
+                "{} is void on either side, so it has changed nothing",
+                record.short()
+            );
+        }
+        session.take_side_locally(&chosen).await?;
+        let team = session.team();
+        let admins =
+            Vec::from_iter(team.current_members().filter(|it| it.is_admin()).map(|it| &it.name));
+        let text =
+            format!("The admins are now {}, on this device and its local CVMs.", list(&admins));
+        context.result(json!({"chosen": chosen, "admins": admins}), text);
+        Ok(())
+    }
+}
+
+/// Who has a recovery key that counts.
+pub(super) fn holders(team: &Team) -> BTreeSet<String> {
+    let holder = |key: &RecoveryKey| match key.custody {
+        Custody::Admin(admin) => Some(team.name_of(&admin)),
+        Custody::Safe(signers) => (signers >= team.threshold).then(|| "the safe".into()),
+        Custody::Legacy => Some("whoever has the founding key".into()),
+    };
+    team.recovery.current.iter().filter_map(holder).collect()
+}
+
+/// What must be done for the team to be recoverable under `threshold`, without the admin `leaving`.
+fn shortfall(team: &Team, threshold: usize, leaving: Option<MemberId>) -> Option<String> {
+    let admins = team.current_members().filter(|it| it.is_admin() && Some(it.id) != leaving);
+    let admins = Vec::from_iter(admins);
+    // With two admins the founding key has been deleted from its home, and may have had no other copy.
+    let is_reliable = |it: &&RecoveryKey| {
+        it.custody != Custody::Legacy
+            && (leaving.is_none() || it.admin() != leaving)
+            && (admins.len() == 1 || it.key != team.recovery.founding)
+    };
+    let keys = Vec::from_iter(team.recovery.current.iter().filter(is_reliable));
+    if team.recovery.suffice(&keys.iter().map(|it| it.key).collect(), threshold) {
+        return None;
+    }
+    let lacking = admins.iter().filter(|admin| keys.iter().all(|it| it.admin() != Some(admin.id)));
+    let lacking = BTreeSet::from_iter(lacking.map(|admin| &admin.name));
+    let needed = threshold.saturating_sub(admins.len() - lacking.len());
+    let who = match needed.cmp(&lacking.len()) {
+        std::cmp::Ordering::Greater => {
+            return Some("the admins must sign for a key in a safe, with `umbra team recovery-key --safe FILE`".into());
+        }
+        std::cmp::Ordering::Equal => list(lacking),
+        std::cmp::Ordering::Less => format!("{needed} of {}", list(lacking)),
+    };
+    Some(format!("{who} must make a recovery key with `umbra team recovery-key FILE`"))
+}
+
+impl Session<'_> {
+    /// What an admin should know, if the recovery keys are too few or an open proposal would make them so.
+    pub(crate) fn recovery_warning(&self) -> Option<String> {
+        let team = self.team();
+        self.device.member().ok().filter(|me| me.is_admin())?;
+        if let Some(advice) = shortfall(&team, team.threshold, None) {
+            return Some(match team.recovery.has_legacy_key() {
+                true => format!(
+                    "whoever has the team's founding key can replace its admins; to retire it, {advice}"
+                ),
+                false => format!("the team could not recover from a lost laptop: {advice}"),
+            });
+        }
+        team.proposals.iter().find_map(|proposal| {
+            let record = self.device.replica().ledger().ok()?.get(&proposal.id)?.clone();
+            let advice = match record.act() {
+                Act::SetThreshold(set) => shortfall(&team, set.threshold.into(), None),
+                Act::RemoveMember(remove) => shortfall(&team, team.threshold, Some(remove.member)),
+                Act::SetRole(set) if set.role != Role::Admin => {
+                    shortfall(&team, team.threshold, Some(set.member))
+                }
+                _ => None,
+            }?;
+            let id = proposal.id.short();
+            Some(format!(
+                "after proposal {id}, the team could not recover from a lost laptop: {advice}"
+            ))
+        })
+    }
+
+    /// A gateway of version 1 would go on honouring the founding key, so new keys close it.
+    async fn confirm_closing_old_gateways(&self) -> Result<()> {
+        let team = self.team();
+        let mut old = Vec::new();
+        for gateway in team.gateways().filter(|it| it.should_run() && !self.context.offline) {
+            if self.health(gateway).await.is_ok_and(|it| it.version.is_none()) {
+                old.push(&gateway.name);
+            }
+        }
+        let what = format!(
+            "close {} until upgraded, which `umbra up` or `umbra image roll` does",
+            list(&old)
+        );
+        input::confirm(self.context.yes || old.is_empty(), &what)
+    }
+
+    /// Version 1 closes on a record that it cannot read only once the threshold has signed that.
+    fn countersign_keys(&self, me: MemberId) -> Result<()> {
+        let team = self.team();
+        let is_anothers = |key| {
+            team.recovery
+                .current
+                .iter()
+                .any(|it| it.key == key && it.admin().is_some_and(|it| it != me))
+        };
+        let records = {
+            let ledger = self.device.replica().ledger()?;
+            let keys = ledger.records().filter(|record| {
+                matches!(record.act(), Act::SetRecoveryKey(set) if !set.is_for_safe && is_anothers(set.key))
+            });
+            Vec::from_iter(keys.map(|it| it.hash()))
+        };
+        for proposal in records {
+            self.sign(|_| Ok(Some(Approve { proposal }.into())))?;
+        }
+        Ok(())
+    }
+
+    /// Gives this home's nodes the device's side. Their sandboxes go on meanwhile.
+    async fn take_side_locally(&mut self, chosen: &BTreeSet<Hash>) -> Result<()> {
+        let team = self.team();
+        let records = self.device.replica().beyond(&[])?;
+        let mut were_running = Vec::new();
+        for cvm in team.cvms.values() {
+            let Some(home) = self.device.local_home(cvm) else { continue };
+            let folder = NodeFolder::in_home(&home);
+            if folder.running().is_some() {
+                were_running.push(cvm.id);
+                Local::at(home).end_node().await?;
+            }
+            if folder.is_a_nodes() {
+                let replica = Replica::open_checked(folder.path(), team.id)?;
+                replica.absorb(records.iter().map(|it| it.raw().clone()).collect())?;
+                replica.take_side(chosen)?;
+            }
+        }
+        for cvm in were_running {
+            self.start(&cvm).await?;
+        }
+        Ok(())
+    }
+}

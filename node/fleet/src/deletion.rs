@@ -1,0 +1,44 @@
+//! When the disk of a CVM may be deleted.
+
+use std::path::Path;
+
+use umbra_ledger::{Cvm, Termination, Time};
+use umbra_store::files;
+
+/// Whether the time has come at `now`. A record's date is only its author's claim, so the week in
+/// which an owner can undo a termination runs from when this is first asked. A file in `folder` says when.
+pub fn is_due_for_deletion(cvm: &Cvm, folder: &Path, now: Time) -> bool {
+    let first_heard = |termination: Termination| {
+        let path = folder.join(format!("terminated-{}", termination.record.short()));
+        let time = files::read_or_create(&path, || Ok(now.to_string().into())).ok()?;
+        str::from_utf8(&time).ok()?.parse().ok()
+    };
+    cvm.is_over(now)
+        || cvm
+            .termination
+            .and_then(first_heard)
+            .is_some_and(|it| Termination::kept_until(it) <= now)
+}
+
+#[cfg(test)]
+mod tests {
+    use umbra_ledger::Hash;
+
+    use super::*;
+
+    #[test]
+    fn a_backdated_termination_still_leaves_the_disk_for_a_week() {
+        const WEEK: Time = 7 * 86_400_000;
+        let folder = tempfile::tempdir().unwrap();
+        let id = Hash([1; 32]);
+        let cvm = serde_json::json!({
+            "id": id, "name": "dev", "role": "dev", "owner": id, "image": "umbra", "provider": "host",
+            "size": {}, "ticket": id, "kept": [], "revision": id, "power": "terminated",
+            "termination": {"record": id, "by": id, "time": 0},
+            "suspended": false, "profiles": {}, "shared_with": [], "allowances": [], "nodes": [],
+        });
+        let cvm: Cvm = serde_json::from_value(cvm).unwrap();
+        let is_due = |now| is_due_for_deletion(&cvm, folder.path(), now);
+        assert!(!is_due(9 * WEEK) && !is_due(10 * WEEK - 1) && is_due(10 * WEEK));
+    }
+}

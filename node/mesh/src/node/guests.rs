@@ -1,0 +1,88 @@
+//! Taking the one record that makes a guest a device, and witnessing joins.
+
+use std::time::Duration;
+
+use tokio::time::timeout;
+use umbra_ledger::{Act, RawRecord, Record, SigningKey, Standing, Team};
+use umbra_store::{Replica, StoreError};
+
+use crate::admission::{may_log_in, may_redeem};
+use crate::wire::Declined;
+use crate::{Admitted, Refusal, blocking};
+
+/// How long a guest waits for a gateway to witness its join.
+const WITNESSING: Duration = Duration::from_secs(10);
+
+fn forbidden(why: Refusal) -> Declined {
+    Declined::Forbidden(why.to_string())
+}
+
+fn failed(error: impl ToString) -> Declined {
+    Declined::Failed(error.to_string())
+}
+
+pub(super) async fn redeem(
+    replica: &Replica,
+    guest: &Admitted,
+    raw: RawRecord,
+) -> Result<(), Declined> {
+    let record = Record::verify(raw.clone()).map_err(failed)?;
+    let team = replica.team().ok_or(forbidden(Refusal::TicketUnknown))?;
+    check(&team, guest, &record, replica.now()).map_err(forbidden)?;
+    blocking(|| replica.absorb(vec![raw])).map_err(failed)?;
+    if let Act::Join(join) = record.act() {
+        let is_waiting = |team: &Team| {
+            let invitation = team.invitations.get(&join.invite);
+            invitation.is_some_and(|it| it.awaits_witness && it.can_be_redeemed(replica.now()))
+        };
+        let mut watch = replica.watch();
+        let witnessed = watch.wait_for(|team| !team.as_deref().is_some_and(is_waiting));
+        if timeout(WITNESSING, witnessed).await.is_err() {
+            return Err(failed("no gateway has confirmed the join; try again once one is running"));
+        }
+    }
+    match blocking(|| replica.ledger().map(|it| it.standing(&record.hash()))).map_err(failed)? {
+        Standing::Void if matches!(record.act(), Act::Login(_)) => {
+            Err(failed("the charter has changed meanwhile; log in again"))
+        }
+        Standing::Void => Err(forbidden(Refusal::TicketVoid)),
+        Standing::Passed | Standing::Proposed => Ok(()),
+    }
+}
+
+fn check(team: &Team, guest: &Admitted, record: &Record, now: u64) -> Result<(), Refusal> {
+    let is_own = record.author() == *guest.key();
+    match record.act() {
+        Act::Join(join) if is_own => {
+            may_redeem(team.invitations.get(&join.invite).ok_or(Refusal::TicketUnknown)?, now)
+        }
+        Act::Login(login) if is_own => may_log_in(team, &login.token, guest.key(), now),
+        Act::Recover(recover) if recover.device == *guest.key() => {
+            let keys = recover.keys(record.author());
+            team.recovery.suffice(&keys, team.threshold).then_some(()).ok_or(Refusal::TooFewKeys)
+        }
+        _ => Err(Refusal::Unknown),
+    }
+}
+
+/// On a gateway, signs for each join that reaches it before the invite expires. It never ends.
+pub(super) async fn witness_joins(replica: &Replica, key: &SigningKey) {
+    let mut watch = replica.watch();
+    loop {
+        let is_waiting = watch.borrow_and_update().iter().any(|team| {
+            let mut invitations = team.invitations.values();
+            invitations.any(|it| it.awaits_witness && it.can_be_redeemed(replica.now()))
+        });
+        if is_waiting && let Err(error) = blocking(|| witness(replica, key)) {
+            tracing::error!("cannot witness a join: {error}");
+        }
+        let _ = watch.changed().await;
+    }
+}
+
+fn witness(replica: &Replica, key: &SigningKey) -> Result<(), StoreError> {
+    let Some(witness) = replica.ledger()?.due_witness(&key.public(), replica.now()) else {
+        return Ok(());
+    };
+    replica.sign(key, |_| Ok(witness.into())).map(drop)
+}

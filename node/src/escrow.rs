@@ -1,0 +1,118 @@
+//! A gateway's copies of its secrets on its disk, which only their setters' devices can unlock.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::PathBuf;
+
+use tokio::task::block_in_place;
+use umbra_ledger::act::Reseal;
+use umbra_ledger::{Cvm, Escrow, EscrowKey, Hash, OpeningKey, PublicKey, Secret, Team, cbor};
+use umbra_mesh::wire;
+use umbra_mesh::{Admitted, MeshError, Stream};
+use umbra_store::{AtPath, StoreError, files};
+
+use crate::Node;
+use crate::reseal::{MAX_SEALS, seal};
+
+const MAGIC: &[u8] = b"umbra-escrow-1\n";
+
+/// The folder with a file for each secret, named after the record that set it.
+pub(crate) struct Escrows<'a> {
+    node: &'a Node,
+    key: &'a OpeningKey,
+    folder: PathBuf,
+}
+
+impl<'a> Escrows<'a> {
+    pub(crate) fn of(node: &'a Node, key: &'a OpeningKey) -> Self {
+        Self { node, key, folder: node.folder.path().join("escrow") }
+    }
+
+    /// Keeps a file for each secret that the gateway holds. Runs for as long as the node does.
+    pub(crate) async fn keep_current(&self) {
+        let mut watch = self.node.replica.watch();
+        let mut written = HashMap::new();
+        loop {
+            let team = watch.borrow_and_update().clone();
+            if let Some(team) = team
+                && let Err(error) = block_in_place(|| self.update(&team, &mut written))
+            {
+                tracing::error!("cannot keep the secrets for after a reboot: {error}");
+            }
+            let _ = watch.changed().await;
+        }
+    }
+
+    /// `written` has, for each secret, the devices for which this boot has written its file.
+    fn update(
+        &self,
+        team: &Team,
+        written: &mut HashMap<Hash, BTreeSet<PublicKey>>,
+    ) -> Result<(), StoreError> {
+        let Some(own) = team.cvms.get(&self.node.cvm).and_then(|it| it.node()) else {
+            return Ok(());
+        };
+        for secret in &team.secrets {
+            let holders = team.escrow_holders(secret);
+            if written.get(&secret.record) != Some(&holders)
+                && let Ok(value) = self.key.open(&team.id, secret)
+            {
+                let path = self.path(secret);
+                let escrow = Escrow::new(team, own, secret, &value).at(&path)?;
+                files::create_folder(&self.folder)?;
+                files::write(&path, &[MAGIC, &cbor::encode(&escrow)].concat())?;
+                written.insert(secret.record, holders);
+            }
+        }
+        // A replica that is being refilled lacks secrets that still count, so only a record that is
+        // here and has been replaced or removed shows that a file is of no more use.
+        let current = BTreeSet::from_iter(team.secrets.iter().map(|it| it.record));
+        for entry in self.folder.read_dir().into_iter().flatten().flatten() {
+            let record = entry.file_name().to_str().and_then(|name| name.parse::<Hash>().ok());
+            if let Some(record) = record.filter(|it| !current.contains(it))
+                && self.node.replica.ledger()?.get(&record).is_some()
+            {
+                files::remove(&entry.path())?;
+                written.remove(&record);
+            }
+        }
+        Ok(())
+    }
+
+    /// Shows `device` its keys to the secrets that this boot lacks, and takes those that it releases.
+    pub(crate) async fn restore(
+        &self,
+        device: &Admitted,
+        mut stream: Stream,
+    ) -> Result<(), MeshError> {
+        let Some(team) = self.node.replica.team() else { return Ok(()) };
+        let Some(own) = team.cvms.get(&self.node.cvm) else { return Ok(()) };
+        let lost = block_in_place(|| self.lost(&team, own, device.key()));
+        let keys = Vec::from_iter(lost.iter().filter_map(|(_, it)| it.key_for(device.key())));
+        wire::answer(&mut stream, Ok(keys)).await?;
+
+        let released: Vec<EscrowKey> = stream.answer().await?;
+        let seals = Vec::from_iter(lost.iter().filter_map(|(secret, escrow)| {
+            let key = released.iter().find(|it| it.secret == secret.record)?;
+            seal(&team, own, secret, &escrow.open(&team, secret, key, self.key)?)
+        }));
+        for seals in seals.chunks(MAX_SEALS) {
+            self.node.sign("take secrets back", Reseal { seals: seals.to_vec() }.into());
+        }
+        wire::answer(&mut stream, Ok(())).await
+    }
+
+    /// The secrets that this boot lacks, and that `device` could release.
+    fn lost<'t>(&self, team: &'t Team, own: &Cvm, device: &PublicKey) -> Vec<(&'t Secret, Escrow)> {
+        let is_lost =
+            |it: &&Secret| !it.is_held_by(own) && team.escrow_holders(it).contains(device);
+        team.secrets.iter().filter(is_lost).filter_map(|it| Some((it, self.read(it)?))).collect()
+    }
+
+    fn read(&self, secret: &Secret) -> Option<Escrow> {
+        cbor::decode(files::read(&self.path(secret)).ok()??.strip_prefix(MAGIC)?).ok()
+    }
+
+    fn path(&self, secret: &Secret) -> PathBuf {
+        self.folder.join(secret.record.to_string())
+    }
+}

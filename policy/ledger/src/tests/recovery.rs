@@ -1,0 +1,169 @@
+//! Whose keys can recover a team.
+
+use super::*;
+
+const DEVELOPER: usize = 4;
+
+fn own_key(person: usize) -> SigningKey {
+    key(20 + person, 0)
+}
+
+fn founding_key() -> SigningKey {
+    key(9, 9)
+}
+
+/// A team in which each admin has made a key.
+fn with_keys(threshold: usize) -> History {
+    let mut history = History::new(1);
+    for admin in 0..ADMINS {
+        history.sign(&key(admin, 0), history.key_act(admin, &own_key(admin), false));
+    }
+    if threshold > 1 {
+        history.sign(&key(0, 0), SetThreshold { threshold: threshold as u16 });
+    }
+    history
+}
+
+/// Has a new device recover the team, on top of `parents`.
+fn recover_on(history: &mut History, parents: Vec<Hash>, keys: &[SigningKey]) -> Hash {
+    let device = SigningKey::from_seed(&[100 + history.records.len() as u8; 32]);
+    let mut recover = Recover {
+        device: device.public(),
+        proof: consent(&device, &history.id(), &keys[0].public()),
+        device_name: named("d"),
+        name: named("rescuer"),
+        keep: [].into(),
+        remove: [].into(),
+        uphold: [].into(),
+        cosignatures: Vec::new(),
+    };
+    keys[1..].iter().for_each(|key| recover.cosign(&history.id(), key));
+    history.sign_on(parents, &keys[0], recover)
+}
+
+/// Whether a recovery on top of `parents` would count, which is tried on a copy.
+fn recovers_on(history: &History, parents: Vec<Hash>, keys: &[SigningKey]) -> bool {
+    let mut tried = history.clone();
+    let rescuer = recover_on(&mut tried, parents, keys);
+    tried.team().members.get(&rescuer).is_some_and(Member::is_admin)
+}
+
+fn recovers(history: &History, keys: &[SigningKey]) -> bool {
+    recovers_on(history, history.heads(), keys)
+}
+
+#[test]
+fn it_takes_the_keys_of_as_many_admins_as_the_threshold_however_a_recovery_is_backdated() {
+    let mut history = with_keys(1);
+    let before = history.heads();
+    assert!(recovers(&history, &[own_key(0)]));
+    history.sign(&key(0, 0), SetThreshold { threshold: 2 });
+    assert!(!recovers(&history, &[own_key(0)]));
+    assert!(!recovers(&history, &[own_key(0), own_key(0), founding_key()]));
+    assert!(!recovers_on(&history, before, &[own_key(0)]));
+    assert!(!recovers_on(&history, vec![history.id()], &[founding_key()]));
+    assert!(recovers(&history, &[own_key(0), own_key(1)]));
+
+    let developers = history.key_act(DEVELOPER, &own_key(DEVELOPER), false);
+    history.sign(&key(DEVELOPER, 0), developers);
+    assert!(!recovers(&history, &[own_key(0), own_key(DEVELOPER)]));
+}
+
+#[test]
+fn a_cosignature_holds_for_one_recovery_and_one_recovery_has_at_most_256_keys() {
+    let mut history = with_keys(2);
+    let heads = history.heads();
+    recover_on(&mut history, heads.clone(), &[own_key(0), own_key(1)]);
+    let Act::Recover(signed) = history.records.pop().unwrap().act().clone() else { panic!() };
+    let is_taken = |recover: Recover| {
+        let record =
+            Record::sign(&own_key(0), Some(history.id()), heads.clone(), 0, &recover.into());
+        history.ledger().extend([Arc::new(record.unwrap())]).is_ok()
+    };
+    assert!(!is_taken(Recover { remove: [history.member(1)].into(), ..signed.clone() }));
+    let with =
+        |count| Recover { cosignatures: signed.cosignatures.repeat(count), ..signed.clone() };
+    assert!(is_taken(with(255)) && !is_taken(with(256)));
+}
+
+#[test]
+fn a_key_is_retired_for_good_with_its_admin_its_device_or_by_the_next() {
+    let retirements: [fn(&History) -> Act; 4] = [
+        |it| RemoveMember { member: it.member(0) }.into(),
+        |it| SetRole { member: it.member(0), role: Role::Developer }.into(),
+        |it| RemoveDevice { device: it.devices[0][0] }.into(),
+        |it| it.key_act(0, &key(30, 0), false).into(),
+    ];
+    for (number, retirement) in retirements.into_iter().enumerate() {
+        let mut history = with_keys(1);
+        let before = history.heads();
+        history.sign(&key(if number == 3 { 0 } else { 1 }, 0), retirement(&history));
+        history.sign(&key(1, 0), SetRole { member: history.member(0), role: Role::Admin });
+        assert!(!recovers(&history, &[own_key(0)]), "{number}");
+        assert!(!recovers_on(&history, before, &[own_key(0)]), "{number}");
+        assert!(recovers(&history, &[own_key(1)]), "{number}");
+    }
+}
+
+#[test]
+fn a_member_can_take_the_side_of_a_recovery_whose_key_a_thief_has_retired() {
+    let mut history = with_keys(1);
+    let theft = history.sign(&key(1, 0), RemoveMember { member: history.member(0) });
+    history.sign(&key(1, 0), RemoveMember { member: history.member(DEVELOPER) });
+    let parents = history.ledger().last_recoverable(&[own_key(0).public()].into()).unwrap();
+    let recovery = recover_on(&mut history, parents, &[own_key(0)]);
+    let dispute = history.team().dispute.clone().unwrap();
+    assert!(dispute.kept.contains(&theft) && dispute.voided == [recovery].into());
+    assert_eq!((history.role(1), history.role(DEVELOPER)), (Some(Role::Admin), None));
+
+    history.records = history.ledger().in_favour_of(&[recovery].into());
+    assert!(history.team().members[&recovery].is_admin());
+    assert_eq!([history.role(1), history.role(DEVELOPER)], [Some(Role::Developer); 2]);
+    assert!(history.team().dispute.as_ref().unwrap().voided.contains(&theft));
+
+    history.records = history.ledger().in_favour_of(&[theft].into());
+    assert_eq!(history.role(1), Some(Role::Admin));
+}
+
+#[test]
+fn a_key_in_the_safe_recovers_alone_while_the_threshold_has_signed_for_it() {
+    let mut history = with_keys(2);
+    let safe = [key(30, 0)];
+    let proposal = history.sign(&key(0, 0), history.key_act(0, &safe[0], true));
+    assert!(!recovers(&history, &safe));
+    history.sign(&key(1, 0), Approve { proposal });
+    assert!(recovers(&history, &safe));
+
+    let mut raised = history.clone();
+    raised.pass(&[0, 1], SetThreshold { threshold: 3 });
+    assert!(!recovers(&raised, &[safe[0].clone(), own_key(2)]));
+    // Whoever made it has held it, however many others have signed.
+    history.sign(&key(2, 0), Approve { proposal });
+    history.pass(&[1, 2], RemoveMember { member: history.member(0) });
+    assert!(!recovers(&history, &safe));
+}
+
+#[test]
+fn keys_that_were_gathered_are_used_up_and_one_that_recovered_alone_goes_on() {
+    let mut history = with_keys(2);
+    let heads = history.heads();
+    recover_on(&mut history, heads, &[own_key(0), own_key(1)]);
+    assert!((0..ADMINS).all(|admin| !recovers(&history, &[own_key(admin)])));
+
+    let mut history = with_keys(1);
+    let heads = history.heads();
+    recover_on(&mut history, heads, &[own_key(0)]);
+    assert!(recovers(&history, &[own_key(0)]) && !recovers(&history, &[own_key(1)]));
+}
+
+#[test]
+fn a_team_of_version_1_keeps_its_key_until_enough_admins_have_their_own() {
+    let mut history = History::new(2);
+    for admin in [0, 1] {
+        assert!(recovers(&history, &[founding_key()]));
+        history.sign(&key(admin, 0), history.key_act(admin, &own_key(admin), false));
+    }
+    assert!(!recovers(&history, &[founding_key()]));
+    history.pass(&[0, 1], SetThreshold { threshold: 3 });
+    assert!(!recovers(&history, &[founding_key()]));
+}

@@ -1,0 +1,39 @@
+//! Whose termination deletes a disk.
+
+use super::*;
+
+const OWNER: usize = 4;
+
+fn set(history: &mut History, person: usize, cvm: CvmId, power: Power) -> Cvm {
+    history.sign(&key(person, 0), SetPower { cvm, power });
+    history.team().cvms[&cvm].clone()
+}
+
+#[test]
+fn admins_delete_a_disk_only_as_a_threshold_above_one_and_otherwise_its_owner_can_bring_it_back() {
+    for threshold in [1, 2] {
+        let mut history = History::new(threshold);
+        let cvm = history.boot(OWNER, local(CvmRole::Dev), &key(7, 0));
+        for _ in 0..2 {
+            let ended = set(&mut history, 0, cvm, Power::Terminated);
+            assert!(ended.is_gone() && !ended.is_over(Time::MAX));
+        }
+        assert!(set(&mut history, OWNER, cvm, Power::Running).should_run());
+        assert!(!set(&mut history, 1, cvm, Power::Terminated).is_over(0));
+        let by_two = set(&mut history, 2, cvm, Power::Terminated);
+        assert_eq!(by_two.is_over(0), threshold == 2);
+        assert!(set(&mut history, OWNER, cvm, Power::Terminated).is_over(0));
+        assert!(set(&mut history, OWNER, cvm, Power::Running).is_over(0));
+    }
+}
+
+#[test]
+fn a_stolen_device_that_backdates_a_termination_deletes_nothing() {
+    let mut history = History::new(1);
+    let cvm = history.boot(OWNER, local(CvmRole::Dev), &key(7, 0));
+    let before = history.heads();
+    history.sign(&key(OWNER, 0), RemoveDevice { device: history.devices[OWNER][1] });
+    history.sign_on(before, &key(OWNER, 1), SetPower { cvm, power: Power::Terminated });
+    assert!(!history.team().cvms[&cvm].is_over(Time::MAX));
+    assert!(set(&mut history, OWNER, cvm, Power::Running).should_run());
+}
