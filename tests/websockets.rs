@@ -62,6 +62,22 @@ fn send_in_pieces(socket: &mut WebSocket<TcpStream>, text: &str) {
 }
 
 #[test]
+fn a_socket_is_closed_when_its_host_gets_a_secret_and_a_later_one_masks_each_new_value() {
+    let (origin, _) = echo();
+    let home = Home::reaching(&origin, ALLOW);
+    let mut unmasked = open(&home);
+    home.set_token(&origin, "first-value");
+    assert!(
+        matches!(unmasked.read(), Ok(Message::Close(Some(it))) if it.code == CloseCode::Policy)
+    );
+
+    let mut socket = open(&home);
+    home.set_token(&origin, "second-value");
+    socket.send(Message::text("first-value second-value other")).unwrap();
+    assert_eq!(socket.read().unwrap(), Message::text("*********** ************ other"));
+}
+
+#[test]
 fn messages_flow_whole_or_fragmented_and_a_key_among_the_fragments_closes_the_socket() {
     let (origin, heard) = echo();
     let home = Home::reaching(&origin, ALLOW);

@@ -84,8 +84,9 @@ impl Plan {
             may_relent: mask.is_some() && is_authentic(&exchange.watch),
             masker: mask.map(Masker::new),
             relented: false,
+            // In a range, what looks like the end of a message could be the middle of a secret.
+            grpc: (is_grpc && trim.is_none()).then(grpc::Framing::default),
             trim,
-            grpc: is_grpc.then(grpc::Framing::default),
             trailers: None,
         };
         let frames = futures::stream::try_unfold(

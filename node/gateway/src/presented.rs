@@ -14,11 +14,12 @@ use umbra_rules::{Host, Injection, PLACEHOLDER, Policy};
 use crate::issued::{Issued, Kind};
 
 /// How the names of headers and query parameters that hold credentials end, in letters alone.
-const CREDENTIAL_NAMES: [&str; 19] = [
+const CREDENTIAL_NAMES: [&str; 20] = [
     "accesskey",
     "accesstoken",
     "apikey",
     "apitoken",
+    "auth",
     "authentication",
     "authkey",
     "authorization",
@@ -81,6 +82,9 @@ impl Presented<'_> {
                 }
             }
         }
+        if drop_from_subprotocols(&mut head.headers) {
+            dropped.insert(header::SEC_WEBSOCKET_PROTOCOL.to_string());
+        }
         self.drop_from_query(&mut head.uri, &mut dropped);
         dropped
     }
@@ -126,9 +130,8 @@ impl Presented<'_> {
         // CGI gives `x_api_key` and `x-api-key` to a program under one name.
         let is_injected =
             |injection: &Injection| letters(injection.header.as_str()).eq(letters(name.as_str()));
-        let spelled: String = letters(name.as_str()).collect();
         name == header::COOKIE
-            || CREDENTIAL_NAMES.iter().any(|ending| spelled.ends_with(ending))
+            || is_named_like_a_credential(name.as_str())
             || self.policy.injections_at(self.host).any(is_injected)
     }
 
@@ -147,6 +150,31 @@ impl Presented<'_> {
                 || self.policy.environment().any(is_variable)
         })
     }
+}
+
+/// A browser cannot set a WebSocket's headers, so some APIs take a key as a subprotocol, such as
+/// `openai-insecure-api-key.KEY`. Says whether there was one.
+fn drop_from_subprotocols(headers: &mut HeaderMap) -> bool {
+    let is_key = |protocol: &&[u8]| {
+        let mut parts = protocol.split(|byte| *byte == b'.').rev().skip(1);
+        parts.any(|part| is_named_like_a_credential(&String::from_utf8_lossy(part)))
+    };
+    let values = headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).iter();
+    let protocols = values.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
+    let (keys, others): (Vec<_>, Vec<_>) = protocols.map(<[u8]>::trim_ascii).partition(is_key);
+    if keys.is_empty() {
+        return false;
+    }
+    match HeaderValue::from_bytes(&others.join(b", ".as_slice())) {
+        Ok(kept) if !kept.is_empty() => headers.insert(header::SEC_WEBSOCKET_PROTOCOL, kept),
+        _ => headers.remove(header::SEC_WEBSOCKET_PROTOCOL),
+    };
+    true
+}
+
+fn is_named_like_a_credential(name: &str) -> bool {
+    let spelled: String = letters(name).collect();
+    CREDENTIAL_NAMES.iter().any(|ending| spelled.ends_with(ending))
 }
 
 /// A parameter's whole name counts, since one such as `X-Amz-Security-Token` is part of a URL
@@ -230,6 +258,14 @@ mod tests {
         });
         assert_eq!(request.headers, head("/", &[&kept[..], &["cookie: sid=1"]].concat()).headers);
         assert_eq!(request.uri, "/p?a=1&api_key=session&b=;");
+    }
+
+    #[test]
+    fn a_key_is_taken_out_of_a_websockets_subprotocols() {
+        let offered = "sec-websocket-protocol: realtime, openai-insecure-api-key.theirs, v1.auth";
+        let mut request = head("/", &[offered]);
+        with_presented(|presented| assert_eq!(presented.drop_foreign(&mut request).len(), 1));
+        assert_eq!(request.headers["sec-websocket-protocol"], "realtime, v1.auth");
     }
 
     #[test]

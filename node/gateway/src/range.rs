@@ -108,6 +108,7 @@ impl Widened {
         if first < safe_first || first > last {
             return Err(unmaskable());
         }
+        head.status = StatusCode::PARTIAL_CONTENT;
         let total = sent.total.map_or("*".into(), |total| total.to_string());
         set(&mut head.headers, header::CONTENT_RANGE, format!("bytes {first}-{last}/{total}"));
         let to_pass = last - first + 1;

@@ -148,10 +148,10 @@ impl Candidates<'_> {
         self.allows.iter().all(|allow| allow.versions.iter().any(|r| !r.body_assertions.is_empty()))
     }
 
-    /// Those of them that have assertions.
+    /// Those of them under which the verdict depends on the body or on messages.
     pub fn conditional(&self) -> Vec<Rule> {
         let rules = self.allows.iter().flat_map(|allow| &allow.versions);
-        rules.filter(|rule| rule.has_assertions()).cloned().collect()
+        rules.filter(|rule| rule.restricts_others()).cloned().collect()
     }
 
     /// Completes the decision. `content` is `None` for a body too large to hold.

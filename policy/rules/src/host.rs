@@ -46,14 +46,15 @@ impl Host {
         self.ip().map_or_else(|| self.to_string(), |ip| ip.to_string())
     }
 
-    /// Every pattern that matches it, but for `*`.
+    /// Every pattern that matches it, but for `*`: its own, and then those of its parents, the widest first.
     pub fn patterns(&self) -> impl Iterator<Item = HostPattern> {
-        let below = self.parents().map(|name| HostPattern::Below(Self(Form::Name(name.into()))));
+        let parents = self.parents().rev();
+        let below = parents.map(|name| HostPattern::Below(Self(Form::Name(name.into()))));
         std::iter::once(HostPattern::Exact(self.clone())).chain(below)
     }
 
     /// The names of which this is a subdomain, the longest first.
-    pub(crate) fn parents(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn parents(&self) -> impl DoubleEndedIterator<Item = &str> {
         let name = self.name().unwrap_or_default();
         name.match_indices('.').map(move |(dot, _)| &name[dot + 1..])
     }

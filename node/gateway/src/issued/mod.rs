@@ -11,6 +11,9 @@ use umbra_rules::{Host, HostPattern};
 
 /// So many credentials are always remembered: the last that were issued or used.
 const REMEMBERED: usize = 20_000;
+/// The most labels of a domain within which a credential is good. The sandbox chooses the host, and
+/// must not be able to make each look-up long.
+const MAX_LABELS: usize = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
@@ -55,7 +58,10 @@ impl Issued {
 
     pub(crate) fn has(&self, host: &Host, kind: Kind, credential: &[u8]) -> bool {
         let mut generations = self.generations.lock();
-        let mut hashes = host.patterns().map(|hosts| self.key.hash_one((&hosts, kind, credential)));
+        let mut hashes = host
+            .patterns()
+            .take(1 + MAX_LABELS)
+            .map(|hosts| self.key.hash_one((&hosts, kind, credential)));
         let known = hashes
             .find(|hash| generations.newer.contains(hash) || generations.older.contains(hash));
         known.map(|hash| generations.insert(hash)).is_some()
@@ -110,6 +116,18 @@ mod tests {
         let has = |host: &str, it: &str| issued.has_cookie(&host.parse().unwrap(), it.as_bytes());
         assert!(has("www.a.test", "own=1") && has("a.test", "wide=1") && has("x.a.test", "wide=1"));
         assert!(!has("a.test", "own=1") && !has("b.test", "foreign=1"));
+    }
+
+    #[test]
+    fn a_credential_is_good_within_a_domain_of_up_to_eight_labels() {
+        let host: Host = format!("{}test", "a.".repeat(100)).parse().unwrap();
+        let is_good_within = |labels: usize| {
+            let issued = Issued::default();
+            let domain = format!("*.{}test", "a.".repeat(labels - 1)).parse().unwrap();
+            issued.add(&[domain], Kind::Token, b"t");
+            issued.has(&host, Kind::Token, b"t")
+        };
+        assert!(is_good_within(MAX_LABELS) && !is_good_within(MAX_LABELS + 1));
     }
 
     #[test]

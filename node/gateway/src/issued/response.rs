@@ -139,9 +139,10 @@ impl Issuing {
         }
         let content_type = tokens(&head.headers, &header::CONTENT_TYPE).next();
         let media_type = content_type.as_deref().and_then(|it| it.split(';').next()).map(str::trim);
-        self.is_lfs_batch &= media_type == Some("application/vnd.git-lfs+json");
         let is_json = media_type.is_none_or(|it| it == "application/json");
-        self.trade.take_if(|trade| !trade.reads_any_type && !is_json);
+        self.is_lfs_batch &= is_json || media_type == Some("application/vnd.git-lfs+json");
+        let is_stored_file = head.headers.contains_key(header::LAST_MODIFIED);
+        self.trade.take_if(|trade| !trade.reads_any_type && (is_stored_file || !is_json));
         (self.is_lfs_batch || self.trade.is_some()).then(|| BodyReader {
             issuing: self,
             json: Some(JsonStream::new(MAX_TOKEN)),
