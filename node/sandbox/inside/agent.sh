@@ -30,9 +30,12 @@ codex)
     mkdir -p ~/.codex
     [ -z "${UMBRA_CODEX_AUTH:-}" ] || echo "$UMBRA_CODEX_AUTH" >~/.codex/auth.json
     # With approvals off, Codex has OpenAI open live pages for it, and the template refuses such a turn.
-    if [ -n "${UMBRA_CODEX_AUTH:-}" ] && ! grep -qs web_search ~/.codex/config.toml; then
-        { echo 'web_search = "disabled"' && cat ~/.codex/config.toml 2>/dev/null || true; } >~/.codex/config.toml.$$
-        mv ~/.codex/config.toml.$$ ~/.codex/config.toml
+    config=~/.codex/config.toml
+    if [ -n "${UMBRA_CODEX_AUTH:-}" ] && ! grep -qs web_search "$config"; then
+        touch "$config"
+        # A top-level key must come before the first table.
+        echo 'web_search = "disabled"' | cat - "$config" >"$config.$$"
+        mv "$config.$$" "$config"
     fi
     trusted="projects={$(jq -n --arg folder "$PWD" '$folder')={trust_level=\"trusted\"}}"
     exec codex --config "$trusted" --config check_for_update_on_startup=false \

@@ -71,8 +71,8 @@ impl Issued {
     pub(crate) fn add_cookie(&self, host: &Host, set_cookie: &[u8]) {
         let mut parts = set_cookie.split(|byte| *byte == b';').map(name_and_value);
         let Some((name, value)) = parts.next() else { return };
-        let domains = parts.filter(|(attribute, _)| attribute.eq_ignore_ascii_case(b"domain"));
-        let domain = domains.last().and_then(|(_, domain)| {
+        let domain = parts.rfind(|(attribute, _)| attribute.eq_ignore_ascii_case(b"domain"));
+        let domain = domain.and_then(|(_, domain)| {
             str::from_utf8(domain).ok()?.trim_start_matches('.').parse::<Host>().ok()
         });
         let mut hosts = vec![HostPattern::Exact(host.clone())];
