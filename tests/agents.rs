@@ -370,7 +370,10 @@ fn a_github_token_goes_only_to_the_named_repositories_whatever_the_profiles_allo
     }
     assert!(!has_token("github.com/acme/other.git/info/refs"));
 
-    connect("--repo acme/other").stderr.has("no longer goes to acme/shop");
+    connect("--repo acme/other").stderr.has("only to acme/other, acme/shop");
+    assert!(has_token("api.github.com/repos/acme/shop"));
+    home.ok("secret remove github");
+    connect("--repo acme/other").ok();
     connect("").ok();
     assert!(has_token("api.github.com/user/keys"));
     home.run("status").stderr.lacks("behind");

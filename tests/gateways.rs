@@ -114,6 +114,16 @@ fn a_lone_gateway_that_has_lost_its_key_gets_a_secret_back_when_its_setter_next_
 
     bob.ok("secret remove bobs");
     eventually("its file is gone", || files("/escrow/").len() == 1);
+
+    // An admin who puts a gateway of her own in its place gets nothing unasked.
+    let eve = alice.invite("eve --role admin");
+    eve.ok("cvm launch own --role gateway");
+    bob.ok("sync");
+    eve.ok("cvm terminate gateway --yes");
+    let set = || bob.feed("secret set bobs --host other.example.test", "bob's own value");
+    set().fails(2, "`umbra secret reseal` names");
+    bob.ok("secret reseal").has("own on a device of eve's");
+    set().ok();
 }
 
 #[test]

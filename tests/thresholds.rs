@@ -60,6 +60,14 @@ fn under_a_threshold_of_two_one_admin_can_narrow_and_cannot_widen() {
     {
         assert_eq!(alice.json(widening)["state"], "proposed", "{widening}");
     }
+
+    // What a stolen laptop backdates is void as soon as the other admin has heard of its removal.
+    let device = alice.json("device list")[2]["id"].clone();
+    alice.ok(&format!("device remove {} --yes", device.as_str().unwrap()));
+    bob.ok("sync");
+    laptop.feed("--offline secret set planted --host a.test", "the thief's").ok();
+    laptop.carry_to(&alice);
+    assert!(column(&alice.json("secret list"), "name").is_empty());
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use umbra_device::{Device, DeviceError, Home};
-use umbra_ledger::{Cvm, RawRecord, Team, Ticket};
+use umbra_ledger::{Cvm, CvmId, RawRecord, Team, Ticket};
 use umbra_mesh::wire::{Health, Request};
 use umbra_mesh::{Link, MeshError, Multiaddr};
 
@@ -144,7 +144,9 @@ impl Context {
             }
         };
         let mut session = Session { context: self, device, link };
-        session.revoke_lapsed_invites().await?;
+        if session.link.is_some() {
+            session.sign_what_is_due().await;
+        }
         Ok(session)
     }
 
@@ -187,6 +189,28 @@ impl Session<'_> {
     pub(crate) async fn health(&self, cvm: &Cvm) -> Result<Health, MeshError> {
         let link = self.device.connect(cvm, PROMPTLY).await?.link;
         Ok(link.ask(&Request::Health).await?.0)
+    }
+
+    /// The gateways of version 1 that answer and are open. The team's own recovery keys close them.
+    pub(crate) async fn old_gateways(&self) -> Vec<Cvm> {
+        let team = self.team();
+        let may_be_open = team.recovery.has_legacy_key() && !self.context.offline;
+        let mut old = Vec::new();
+        for gateway in team.gateways().filter(|it| may_be_open && it.should_run()) {
+            if self.health(gateway).await.is_ok_and(|it| it.version.is_none()) {
+                old.push(gateway.clone());
+            }
+        }
+        old
+    }
+
+    /// Asks before a change that those cannot enforce, and gives them.
+    pub(crate) async fn confirm_closing_old_gateways(&self) -> Result<Vec<CvmId>> {
+        let old = self.old_gateways().await;
+        let names = output::list(old.iter().map(|it| &it.name));
+        let what = format!("close {names} until upgraded, as the operator's guide says");
+        crate::input::confirm(self.context.yes || old.is_empty(), &what)?;
+        Ok(old.iter().map(|it| it.id).collect())
     }
 
     /// Syncs with any node that answers promptly, or quietly goes on without one.

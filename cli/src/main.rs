@@ -15,6 +15,7 @@ mod output;
 mod remote;
 mod replay;
 mod summary;
+mod upkeep;
 mod web;
 mod wishes;
 

@@ -31,13 +31,15 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
         member.map_or("everyone".into(), |member| team.name_of(&member))
     };
     let accepted = |print: &Hash| {
+        let gateway = team.cvms.values().find(|it| team.accepted_with(it).contains(print));
+        let is_place = |it: &&Cvm| team.place_of(it).is_some_and(|it| it.fingerprint() == *print);
         let image = team.images.keys().find(|it| team.fingerprint(it) == Some(*print));
-        let gateway = || {
-            let has_it = |it: &&Cvm| team.place_of(it).is_some_and(|it| it.fingerprint() == *print);
-            place(team, team.cvms.values().find(has_it)?)
-        };
-        let image = image.map(|name| format!("with image {name}"));
-        image.or_else(gateway).unwrap_or_else(|| print.short())
+        let image = image.or(gateway.map(|it| &it.image)).map(|name| format!("with image {name}"));
+        gateway
+            .filter(is_place)
+            .and_then(|it| place(team, it))
+            .or(image)
+            .unwrap_or_else(|| print.short())
     };
     let device = |id: &Hash| match team.devices.iter().find(|device| device.id == *id) {
         Some(device) => {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use serde_json::json;
-use umbra_ledger::act::{self, InviteDevice, RevokeInvite, Role};
-use umbra_ledger::{Act, Hash, Invitation, InviteState, Purpose, SigningKey, Team};
+use umbra_ledger::act::{self, InviteDevice, Power, RevokeInvite, Role, SetPower};
+use umbra_ledger::{Act, Invitation, InviteState, Purpose, SigningKey, Team};
 use umbra_rules::Name;
 
 use crate::context::{Context, Session};
@@ -58,6 +58,14 @@ impl Invite {
     }
 
     async fn issue(self, mut session: Session<'_>) -> Result<()> {
+        let recovery = &session.team().recovery;
+        let needs_witness = recovery.current.len() + recovery.retired.len() > 1;
+        if needs_witness && let Some(old) = session.old_gateways().await.first() {
+            bail!(
+                "{} runs the first release, and could not witness a join; upgrade it first",
+                old.name
+            );
+        }
         let key = SigningKey::generate();
         let ticket = key.public();
         let expires = input::from_now(self.expires);
@@ -173,33 +181,15 @@ async fn revoke(mut session: Session<'_>, typed: &str) -> Result<()> {
             by_id.map_err(|_| lookup::unknown("unused invite", typed, known, "invite list"))?,
         );
     }
-    let record = session.sign_revocations(&invites)?;
+    let old = session.confirm_closing_old_gateways().await?;
+    let mut record = None;
+    for invite in invites {
+        record = session.sign(|_| Ok(Some(RevokeInvite { invite }.into())))?;
+    }
+    // One admin's signature is too few to close them there.
+    for cvm in old.into_iter().filter(|_| team.threshold > 1) {
+        session.sign(|_| Ok(Some(SetPower { cvm, power: Power::Stopped }.into())))?;
+    }
     let change = session.send(record).await?;
     session.report(change, format_args!("revoke the invite of {typed}"))
-}
-
-impl Session<'_> {
-    /// Gives the last record.
-    fn sign_revocations(&self, invites: &[Hash]) -> Result<Option<Hash>> {
-        let sign =
-            |_, invite: &Hash| self.sign(|_| Ok(Some(RevokeInvite { invite: *invite }.into())));
-        invites.iter().try_fold(None, sign)
-    }
-
-    /// An invite from before the team's first recovery key of this version needs no witness, so only
-    /// a revocation keeps its holder from backdating a join. That would close nodes of version 1, and
-    /// so waits until the recovery keys have done so anyway.
-    pub(crate) async fn revoke_lapsed_invites(&mut self) -> Result<()> {
-        let team = self.team();
-        let is_admin = self.device.member().is_ok_and(|me| me.is_admin());
-        if self.link.is_none() || !is_admin || team.recovery.has_legacy_key() {
-            return Ok(());
-        }
-        let now = umbra_store::now();
-        let lapsed = team.invitations.iter().filter(|(_, it)| it.has_lapsed_unenforced(now));
-        if self.sign_revocations(&Vec::from_iter(lapsed.map(|(id, _)| *id)))?.is_some() {
-            self.reconnect().await;
-        }
-        Ok(())
-    }
 }

@@ -176,13 +176,6 @@ impl DeviceCommand {
                 let what = format!("remove device {}", label(device));
                 warn_of_last_keeper(&team, &device.key);
                 input::confirm(context.yes, &what)?;
-                if team.threshold > 1
-                    && team.members.get(&device.member).is_some_and(|it| it.is_admin())
-                {
-                    output::note(
-                        "What that device backdates stays valid until the other admins have signed some change after this one.",
-                    );
-                }
                 session.change(RemoveDevice { device: device.id }, what).await
             }
             Self::Choose { device } => {

@@ -41,9 +41,7 @@ impl MakeKey {
             return Err(exit::with(exit::REFUSED, "only an admin has a recovery key"));
         }
         let was_legacy = session.team().recovery.has_legacy_key();
-        if was_legacy {
-            session.confirm_closing_old_gateways().await?;
-        }
+        session.confirm_closing_old_gateways().await?;
         let ticket = session.device.ticket(Purpose::Recovery, SigningKey::generate());
         let is_piped = self.file.as_os_str() == "-";
         if !is_piped {
@@ -282,22 +280,6 @@ impl Session<'_> {
                 "after proposal {id}, the team could not recover from a lost laptop: {advice}"
             ))
         })
-    }
-
-    /// A gateway of version 1 would go on honouring the founding key, so new keys close it.
-    async fn confirm_closing_old_gateways(&self) -> Result<()> {
-        let team = self.team();
-        let mut old = Vec::new();
-        for gateway in team.gateways().filter(|it| it.should_run() && !self.context.offline) {
-            if self.health(gateway).await.is_ok_and(|it| it.version.is_none()) {
-                old.push(&gateway.name);
-            }
-        }
-        let what = format!(
-            "close {} until upgraded, which `umbra up` or `umbra image roll` does",
-            list(&old)
-        );
-        input::confirm(self.context.yes || old.is_empty(), &what)
     }
 
     /// Version 1 closes on a record that it cannot read only once the threshold has signed that.

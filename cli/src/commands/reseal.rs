@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::time::{Instant, sleep};
+use umbra_images::CvmImage;
 use umbra_ledger::act::{Accept, CvmRole};
 use umbra_ledger::{Cvm, CvmId, Hash, Secret, Team};
 use umbra_rules::{Id, Name};
@@ -156,16 +157,26 @@ impl Session<'_> {
                 secrets.insert(&secret.binding.name);
                 let place = holding.new_place(gateway);
                 gateways.insert(format!("the image {} of {}{place}", gateway.image, gateway.name));
-                if !team.accepts_image(gateway, secret) {
-                    images.extend(team.fingerprint(&gateway.image));
-                }
-                if !team.accepts_place(gateway, secret) {
-                    images.extend(team.place_of(gateway).map(|place| place.fingerprint()));
-                }
+                images.extend(team.accepted_with(gateway));
+                // A guest of version 1 cannot be upgraded in place, and knows only an image's plain fingerprint.
+                let is_in_guest = holding.holders.iter().any(|it| CvmImage::is_id(&it.image));
+                let plain = team.fingerprint(&gateway.image);
+                images.extend(plain.filter(|_| is_in_guest && team.recovery.has_legacy_key()));
+            }
+        }
+        let enrolled = || team.gateways().filter(|it| it.node().is_some());
+        if gateways.is_empty() && !enrolled().any(|it| self.device.accepts_place(&team, it)) {
+            for gateway in enrolled().filter(|it| is_wanted(it)) {
+                gateways.extend(
+                    summary::place(&team, gateway).map(|it| format!("{} {it}", gateway.name)),
+                );
+                images.extend(team.accepted_with(gateway));
             }
         }
         let words = if gateways.is_empty() {
             "carry your secrets over to the gateways".into()
+        } else if secrets.is_empty() {
+            format!("let the secrets that you set go to {}", list(gateways))
         } else {
             format!("carry your secrets ({}) over to {}", list(secrets), list(gateways))
         };

@@ -10,7 +10,7 @@ use umbra_ledger::{RawRecord, cbor};
 use umbra_mesh::Multiaddr;
 use umbra_store::files;
 
-use crate::context::Context;
+use crate::context::{Context, Session};
 use crate::output::counted;
 use crate::{exit, input};
 
@@ -71,6 +71,7 @@ impl Sync {
                     tokio::time::sleep(Duration::from_millis(20)).await;
                     synced.received += device.sync(&link).await?.received;
                 }
+                Session { context, device: device.clone(), link: None }.sign_what_is_due().await;
                 let name = node().map(|cvm| cvm.name.to_string()).unwrap_or_default();
                 (value["sent"], value["received"]) = (synced.sent.into(), synced.received.into());
                 lines.push(format!(

@@ -4,6 +4,7 @@ use anyhow::{Result, bail};
 use umbra_ledger::act::{CvmRole, Power, SetPower};
 use umbra_ledger::{Cvm, Termination, Time};
 
+use super::fleet::Fleet;
 use super::hosted::Hosted;
 use super::launch::check_quota;
 use super::reseal::held_only_by;
@@ -29,8 +30,10 @@ pub(super) async fn terminate(mut session: Session<'_>, name: &str) -> Result<()
     let lost = held_only_by(&team, &cvm);
     let consequence = if !lost.is_empty() {
         format!("delete the secrets that only it holds ({})", list(lost))
-    } else if is_own || adds_signature {
+    } else if is_own {
         "delete its disk".into()
+    } else if adds_signature {
+        format!("delete its disk once {} admins have", team.threshold)
     } else {
         "delete its disk in 7 days, unless its owner starts it again".into()
     };
@@ -88,8 +91,20 @@ impl Session<'_> {
             if hosted.report().await?.is_none() {
                 bail!("the host {} has deleted the disk of {}", host.name, cvm.name);
             }
+        } else if Fleet::of(cvm).is_some() && self.provider(cvm).await?.is_none() {
+            bail!("this device finds no machine of {} at {}", cvm.name, cvm.provider);
         }
         Ok(())
+    }
+
+    /// About when this device heard of `termination`, whose own date may be a lie.
+    fn time_of(&self, termination: &Termination) -> Time {
+        let previous = self.device.replica().ledger().ok().and_then(|ledger| {
+            let mut earlier =
+                ledger.records().rev().skip_while(|it| it.hash() != termination.record);
+            earlier.nth(1).map(|record| record.time())
+        });
+        termination.time.max(previous.unwrap_or(0))
     }
 
     pub(super) fn restorable(&self) -> Vec<Restorable> {
@@ -99,7 +114,7 @@ impl Session<'_> {
         let own = team.cvms.values().filter(|cvm| Some(cvm.owner) == me && !cvm.is_over(now));
         let describe = |cvm: &Cvm| {
             let termination = cvm.termination?;
-            let until = Termination::kept_until(termination.time);
+            let until = Termination::kept_until(self.time_of(&termination));
             let is_unique = self.cvm_with_disk(cvm.name.as_str()).is_ok_and(|it| it.id == cvm.id);
             let name = if is_unique { cvm.name.to_string() } else { cvm.id.short() };
             (now < until).then(|| Restorable {

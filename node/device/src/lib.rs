@@ -51,8 +51,8 @@ pub enum DeviceError {
     )]
     NotAKeeper,
     #[error(
-        "no gateway runs in a place that you have accepted for your secrets, and that its host confirms. \
-         Launch one on a host of the team's or on this device, or see that the host is running and upgraded"
+        "no gateway runs in a place that you have accepted for your secrets. `umbra secret reseal` names and \
+         accepts the places. If a gateway is on a host, that must be running and upgraded, to confirm it"
     )]
     NoAcceptedPlace,
     #[error("these recovery keys are of different teams")]

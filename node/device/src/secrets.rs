@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::time::timeout;
-use umbra_ledger::act::{Binding, SetSecret};
-use umbra_ledger::{Cvm, CvmId, Enrolled, EscrowKey, MemberId, Place, Secret, Team};
+use umbra_ledger::act::{Binding, CvmRole, SetSecret};
+use umbra_ledger::{Cvm, Enrolled, EscrowKey, MemberId, Place, Secret, Team};
 use umbra_mesh::hosts::is_in_its_place;
 use umbra_mesh::wire::{self, Request};
 use umbra_mesh::{Credential, Link, MeshError};
@@ -30,13 +30,10 @@ impl Device {
         let mut seals = Vec::new();
         let mut images = BTreeSet::new();
         let mut doubt = None;
-        let arrival =
-            |cvm: &CvmId| self.replica.ledger().ok()?.records().position(|it| it.hash() == *cvm);
         for (gateway, node) in team.gateways().filter_map(|it| Some((it, it.node()?))) {
-            let has_held_one = own_secrets(&team, setter).any(|it| it.has_been_at(gateway));
-            let is_accepted = has_held_one
-                || is_in_default_place(&team, gateway, setter, arrival)
-                    && is_in_its_place(&team, gateway, &self.key, &self.replica).await;
+            let is_accepted = self.accepts_place(&team, gateway)
+                && (own_secrets(&team, setter).any(|it| it.has_been_at(gateway))
+                    || is_in_its_place(&team, gateway, &self.key, &self.replica).await);
             if !is_accepted {
                 doubt.get_or_insert(DeviceError::NoAcceptedPlace);
             } else if let Err(why) = self.attest_enrolment(&team, gateway, node) {
@@ -51,6 +48,35 @@ impl Device {
         } else {
             Ok(SetSecret { binding, seals, images })
         }
+    }
+
+    /// Whether this member's new secrets may go where `gateway` runs: on a host, where they have started
+    /// it, or in a place that they have accepted by name.
+    pub fn accepts_place(&self, team: &Team, gateway: &Cvm) -> bool {
+        let Some(me) = team.member_with(&self.key.public()).map(|it| it.id) else { return false };
+        let is_accepted = |it: &Cvm| match team.place_of(it) {
+            None | Some(Place::Host(_)) => true,
+            Some(place) => {
+                it.owner == me
+                    || team.accepted.get(&me).is_some_and(|all| all.contains(&place.fingerprint()))
+            }
+        };
+        // A team that has never had a host has always used the machines of whoever set it up.
+        let is_needed = || {
+            own_secrets(team, me).any(|secret| secret.has_been_at(gateway))
+                || !team.gateways().any(|it| it.node().is_some() && is_accepted(it))
+        };
+        is_accepted(gateway)
+            || (team.hosts.is_empty()
+                && is_needed()
+                && self.first_launcher(team) == Some(gateway.owner))
+    }
+
+    /// Who launched the first gateway, in this replica's order of arrival, which nobody can backdate.
+    fn first_launcher(&self, team: &Team) -> Option<MemberId> {
+        let ledger = self.replica.ledger().ok()?;
+        let mut cvms = ledger.records().filter_map(|record| team.cvms.get(&record.hash()));
+        cvms.find(|cvm| cvm.role == CvmRole::Gateway).map(|gateway| gateway.owner)
     }
 
     fn attest_enrolment(
@@ -124,28 +150,4 @@ fn own_secrets(team: &Team, member: MemberId) -> impl Iterator<Item = &Secret> {
 
 fn is_restorable(team: &Team, secret: &Secret, gateway: &Cvm) -> bool {
     secret.has_been_at(gateway) && !secret.is_held_by(gateway) && team.may_hold(gateway, secret)
-}
-
-/// Whether `setter` seals to `gateway` without being asked: on a host, or where they have started it.
-/// A team that has never had a host must use somebody's machine. There it is that of its first gateway.
-fn is_in_default_place(
-    team: &Team,
-    gateway: &Cvm,
-    setter: MemberId,
-    arrival: impl Fn(&CvmId) -> Option<usize>,
-) -> bool {
-    let is_usual = |it: &Cvm| match team.place_of(it) {
-        None | Some(Place::Host(_)) => true,
-        Some(Place::Device(_) | Place::Node(_)) => it.owner == setter,
-    };
-    let enrolled = || team.gateways().filter(|it| it.node().is_some());
-    let has_chosen = || {
-        enrolled()
-            .any(|it| is_usual(it) || own_secrets(team, setter).any(|own| own.has_been_at(it)))
-    };
-    let is_with_first = || {
-        let first = enrolled().min_by_key(|it| arrival(&it.id));
-        first.is_some_and(|first| team.place_of(first) == team.place_of(gateway))
-    };
-    is_usual(gateway) || (team.hosts.is_empty() && !has_chosen() && is_with_first())
 }

@@ -9,7 +9,7 @@ use umbra_store::files;
 /// which an owner can undo a termination runs from when this is first asked. A file in `folder` says when.
 pub fn is_due_for_deletion(cvm: &Cvm, folder: &Path, now: Time) -> bool {
     let first_heard = |termination: Termination| {
-        let path = folder.join(format!("terminated-{}", termination.record.short()));
+        let path = folder.join(format!("terminated-{}", termination.record));
         let time = files::read_or_create(&path, || Ok(now.to_string().into())).ok()?;
         str::from_utf8(&time).ok()?.parse().ok()
     };

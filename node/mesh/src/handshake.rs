@@ -352,11 +352,11 @@ impl<'a> Handshake<'a> {
     /// The team by everything that this side has and the peer has shown.
     fn caught_up(&mut self, now: Time) -> Result<Arc<Team>, Refusal> {
         if let Some(outline) = self.outline.take() {
-            // Nothing shows whether a join came in time for an invite of version 1, so a node takes
-            // one that it knows to have expired only from a peer that is admitted without it.
+            // A node takes a join for an invite that it knows to have lapsed only from a peer that is
+            // admitted without it. Version 1 made no witnesses, and an old gateway's key could make one.
             let is_node = matches!(self.identity.credential, Credential::Node { .. });
             let invitations = self.stored.iter().flat_map(|team| &team.invitations);
-            let lapsed = invitations.filter(|(_, it)| is_node && it.has_lapsed_unenforced(now));
+            let lapsed = invitations.filter(|(_, it)| is_node && it.has_lapsed(now));
             let lapsed = lapsed.map(|(invite, _)| *invite).collect();
             self.team = outline.team_without_joins(&lapsed).map(Arc::new);
             self.identity.replica.note_shown(self.team.clone());

@@ -110,6 +110,8 @@ impl Ledger {
             Act::Recover(_) => Err(Denied::RecoveryKeys),
             // It changes nothing here. Version 1 closes once it counts enough signatures on the key.
             Act::Approve(approve) if self.names_own_recovery_key(&approve.proposal) => Ok(()),
+            // Any signature on top of such a removal ratifies it.
+            Act::Approve(approve) if roll.unratified(dag).contains_key(&approve.proposal) => Ok(()),
             act if act.is_a_nodes() => Ok(()),
             Act::Join(join) => roll.redemption(dag, &join.invite, NOW).map(drop),
             Act::Approve(approve) => {

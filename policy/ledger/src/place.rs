@@ -53,7 +53,7 @@ impl Team {
     }
 
     /// Whether the setter of `secret` has accepted the image of `gateway`.
-    pub fn accepts_image(&self, gateway: &Cvm, secret: &Secret) -> bool {
+    fn accepts_image(&self, gateway: &Cvm, secret: &Secret) -> bool {
         self.fingerprint(&gateway.image).is_some_and(|image| {
             secret.images.contains(&image) || secret.images.contains(&in_accepted_places(image))
         })

@@ -66,12 +66,17 @@ pub struct Team {
     pub invitations: BTreeMap<Hash, Invitation>,
     /// The open proposals, oldest first.
     pub proposals: Vec<Proposal>,
+    /// The removals of admins' devices that do not yet void what those backdate, each with the admins
+    /// who have signed on top of it.
+    pub unratified: BTreeMap<Hash, Vec<MemberId>>,
     /// Every image that is or was trusted.
     pub images: BTreeMap<Name, Image>,
     /// The profiles.
     pub profiles: BTreeMap<ProfileId, TeamProfile>,
     /// The secrets that can be used.
     pub secrets: Vec<Secret>,
+    /// By member, the fingerprints of all the images and places that they have accepted by name.
+    pub accepted: BTreeMap<MemberId, BTreeSet<Hash>>,
     /// Every CVM, terminated ones included.
     pub cvms: BTreeMap<CvmId, Cvm>,
 }
@@ -167,9 +172,13 @@ impl Invitation {
         self.state == InviteState::Open && now <= self.expires
     }
 
-    /// Whether it is open and has expired, and nothing in the ledger would show that a join was late.
-    pub fn has_lapsed_unenforced(&self, now: Time) -> bool {
-        self.state == InviteState::Open && self.expires < now && !self.needs_witness
+    /// Whether it is unused, and has expired or is void.
+    pub fn has_lapsed(&self, now: Time) -> bool {
+        match self.state {
+            InviteState::Open | InviteState::Proposed => self.expires < now,
+            InviteState::Void => true,
+            InviteState::Used | InviteState::Revoked => false,
+        }
     }
 }
 

@@ -22,7 +22,7 @@ const HOSTS: [&str; 2] = ["github.com", "api.github.com"];
 pub(crate) enum Github {
     /// Let your sandboxes clone, push and use gh with your token, without showing it
     Connect {
-        /// Send the token only to this repository, and to any others so named [default: wherever the profile allows]
+        /// Send the token only to this repository, and to any others that you have so named [default: wherever the profile allows]
         #[arg(long = "repo", value_name = "OWNER/REPO", value_parser = github::repository)]
         repositories: Vec<String>,
         /// The name on commits [default: this machine's git has it]
@@ -60,9 +60,12 @@ impl Github {
         let profile = profile_items(&team);
         let paths = match repositories.is_empty() {
             true => paths_by_default(&profile)?,
-            false => confining_paths(rules.items.values()).unwrap_or_default(),
+            false => {
+                let named = confining_paths(rules.items.values()).unwrap_or_default();
+                with_earlier(named, token(&team, &session.device.member()?.id))
+            }
         };
-        explain(&paths, token(&team, &session.device.member()?.id));
+        explain(&paths);
         let service = Service {
             name: NAME,
             rules,
@@ -133,8 +136,17 @@ pub(super) fn is_token_behind(team: &Team, owner: &MemberId) -> bool {
         && names_repositories(&profile_items(team))
 }
 
-/// Says where the token will go, and where an earlier one went that this one does not.
-fn explain(paths: &HostPaths, earlier: Option<&Binding>) {
+/// Adds the repositories to which the member's earlier token was confined.
+fn with_earlier(mut paths: HostPaths, earlier: Option<&Binding>) -> HostPaths {
+    let confined = earlier.filter(|it| !repositories(it.paths.values().flatten()).is_empty());
+    for (host, earlier) in confined.into_iter().flat_map(|it| &it.paths) {
+        paths.entry(host.clone()).or_default().extend(earlier.iter().cloned());
+    }
+    paths
+}
+
+/// Says where the token will go.
+fn explain(paths: &HostPaths) {
     let named = repositories(paths.values().flatten());
     if named.is_empty() {
         return output::note(
@@ -145,13 +157,6 @@ fn explain(paths: &HostPaths, earlier: Option<&Binding>) {
         "The token goes only to {}. GitHub's GraphQL cannot be confined so and does not get it; `gh api` works.",
         output::list(&named)
     ));
-    let before = repositories(earlier.into_iter().flat_map(|it| it.paths.values().flatten()));
-    if !before.is_subset(&named) {
-        output::note(format_args!(
-            "It no longer goes to {}. To keep a repository, name it again with --repo.",
-            output::list(before.difference(&named))
-        ));
-    }
 }
 
 fn rules(repositories: &[String]) -> Result<ProfileFile> {

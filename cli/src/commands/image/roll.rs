@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
+use umbra_fleet::Local;
 use umbra_ledger::act::{CvmRole, DistrustImage};
 use umbra_ledger::{Act, Cvm, Team};
 use umbra_mesh::wire::{Health, Request};
@@ -145,6 +146,11 @@ impl Rolling<'_> {
     }
 
     async fn replace(&mut self, old: &Cvm) -> Result<()> {
+        let local = self.session.device.local_home(old).and_then(|home| Local::at(home).running());
+        if local.is_some_and(|node| node.is_outdated()) {
+            // An older one would not know where it may pass its secrets on.
+            self.session.start(&old.id).await?;
+        }
         if old.should_run() || self.successors(&self.session.team()).next().is_none() {
             self.start_successor(old).await?;
         }

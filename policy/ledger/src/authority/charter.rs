@@ -203,7 +203,11 @@ impl Roll {
         let is_closed = self.is_used(dag, ballot.record, at)
             || self.is_revoked(dag, ballot.record, at)
             || self.recovered_between(dag, ballot.record, at);
-        let issuer = self.through(dag, author.device, at, View::All).filter(|_| !is_closed);
+        // Any admin can backdate the removal of a developer, which must not undo what admins approved.
+        let is_proposed = matches!(dag[ballot.record].act(), Act::Invite(_))
+            && self.role(dag, author.member, at, View::Past) != Some(Role::Admin);
+        let view = if is_proposed { View::Past } else { View::All };
+        let issuer = self.through(dag, author.device, at, view).filter(|_| !is_closed);
         let raised = self.raised_since(dag, ballot.record, at);
         let standing = ballot.votes.iter().filter(|vote| {
             dag.precedes(vote.at, at)

@@ -1,9 +1,11 @@
 //! Finding the curbs in a roll that has been read.
 
+use std::collections::BTreeMap;
+
 use super::{Ballot, Curb, Effect, Motion, Need, Roll, View, Vote};
 use crate::act::Role;
 use crate::dag::{Dag, Ix};
-use crate::{Act, MemberId};
+use crate::{Act, Hash, MemberId};
 
 impl Roll {
     pub(super) fn curbs(&self, dag: &Dag) -> Vec<Curb> {
@@ -72,6 +74,14 @@ impl Roll {
                 .as_ref()
                 .is_some_and(|so_far| self.ratifier(dag, &curb.ballot, so_far, at).is_some())
         })
+    }
+
+    /// The removals of admins' devices that too few admins have built on, each with those who have.
+    pub(crate) fn unratified(&self, dag: &Dag) -> BTreeMap<Hash, Vec<MemberId>> {
+        let ballots = self.assumed.iter().filter_map(|curb| curb.ratification.as_ref());
+        let open = ballots
+            .filter(|it| !it.passed() && matches!(dag[it.record].act(), Act::RemoveDevice(_)));
+        open.map(|ballot| (dag[ballot.record].hash(), ballot.members())).collect()
     }
 
     /// Whether the device is held up only because its ticket was redeemed twice.

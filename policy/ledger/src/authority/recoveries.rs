@@ -4,25 +4,31 @@
 //! Nothing in the two records shows whether a former admin has backdated the recovery or a thief has
 //! retired the owner's key. So a replica keeps what it had first, and reports a dispute.
 
+use std::collections::BTreeSet;
+
 use super::{Roll, Standoff, settle_curbs};
-use crate::Act;
 use crate::dag::{Dag, Ix};
+use crate::{Act, PublicKey};
 
 /// Reads the charter from `records`, the places of those that bear on it.
 pub(crate) fn settle(dag: &Dag, records: &[Ix]) -> (Roll, Standoff) {
     let mut counted: Vec<Ix> = Vec::new();
     let mut refused: Vec<Ix> = Vec::new();
+    let mut known_keys = None;
     for at in records.iter().copied() {
-        if !matches!(dag[at].act(), Act::Recover(_)) {
+        if !is_recovery(dag, at) {
             counted.push(at);
-            continue;
+        } else if !known_keys
+            .get_or_insert_with(|| keys_ever(dag, records, &counted))
+            .contains(&dag[at].author())
+        {
+            // Any key that the DAG knows can sign these, and judging each would take a reading of the charter.
+        } else if counts(dag, &counted, at) {
+            counted.push(at);
+            known_keys = None;
+        } else {
+            refused.push(at);
         }
-        let past = Vec::from_iter(counted.iter().copied().filter(|it| dag.precedes(*it, at)));
-        if !has_enough_keys(dag, &past, at) {
-            continue;
-        }
-        let is_unopposed = past.len() == counted.len() || has_enough_keys(dag, &counted, at);
-        if is_unopposed { &mut counted } else { &mut refused }.push(at);
     }
 
     let (roll, mut standoff) = settle_curbs(dag, &counted);
@@ -46,6 +52,33 @@ pub(crate) fn settle(dag: &Dag, records: &[Ix]) -> (Roll, Standoff) {
         }
     }
     (roll, standoff)
+}
+
+fn is_recovery(dag: &Dag, at: Ix) -> bool {
+    matches!(dag[at].act(), Act::Recover(_))
+}
+
+/// Every key that an admin has made, whether or not something concurrent has voided that.
+fn keys_ever(dag: &Dag, records: &[Ix], counted: &[Ix]) -> BTreeSet<PublicKey> {
+    let mut records = records.to_vec();
+    records.retain(|it| !is_recovery(dag, *it) || counted.binary_search(it).is_ok());
+    let rolls = [Roll::read(dag, &records, Vec::new()), settle_curbs(dag, &records).0];
+    let all = rolls.iter().filter_map(|roll| roll.recovery_keys(dag));
+    all.flat_map(|keys| keys.current.into_iter().map(|it| it.key).chain(keys.retired)).collect()
+}
+
+/// Whether `recovery` counts on a replica that had the records `earlier` before it.
+fn counts(dag: &Dag, earlier: &[Ix], recovery: Ix) -> bool {
+    let (past, concurrent): (Vec<Ix>, Vec<Ix>) =
+        earlier.iter().partition(|it| dag.precedes(**it, recovery));
+    // Two would depose each other's admins and retire every key, but for that of version 1.
+    let has_rival = || {
+        let keys = || settle_curbs(dag, earlier).0.recovery_keys(dag);
+        concurrent.iter().any(|it| is_recovery(dag, *it))
+            && !keys().is_some_and(|it| it.has_legacy_key())
+    };
+    has_enough_keys(dag, &past, recovery)
+        && (concurrent.is_empty() || (has_enough_keys(dag, earlier, recovery) && !has_rival()))
 }
 
 /// Whether the keys of `recovery` suffice in the team that `records` come to.

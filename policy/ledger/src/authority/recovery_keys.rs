@@ -31,8 +31,10 @@ impl Roll {
         let founding = found.recovery;
         let mut current = self.registered_keys(dag, NOW);
         // Once it has gone, a higher threshold does not bring it back.
-        let is_replaced =
-            |at| suffice(self.registered_keys(dag, at).iter(), self.threshold(dag, at));
+        let is_replaced = |at| {
+            let threshold = self.threshold(dag, at).max(self.raised_since(dag, at, at));
+            suffice(self.registered_keys(dag, at).iter(), threshold)
+        };
         if self.registrations.is_empty()
             || !self.tally.0.keys().copied().chain([NOW]).any(is_replaced)
         {

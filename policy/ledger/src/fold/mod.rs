@@ -143,9 +143,19 @@ impl Fold {
             }
             Act::Opaque if !dag[at].is_critical_unknown() => {}
             act => {
-                let motion = Motion::new(dag, roll, (at, &key), act, |by| {
-                    self.need(dag, roll, at, by, act)
-                })?;
+                let need = |by: &Signer| self.need(dag, roll, at, by, act);
+                let motion = match Motion::new(dag, roll, (at, &key), act, need) {
+                    Ok(motion) => motion,
+                    Err(denied) => {
+                        let author = roll.signer(dag, &key, at, View::Past);
+                        if author.is_some_and(
+                            |by| matches!(need(&by), Ok(Need::Author(least)) if by.role >= least),
+                        ) {
+                            self.keep_what_narrows(dag, roll, at);
+                        }
+                        return Err(denied);
+                    }
+                };
                 let passed = motion.ballot.passed();
                 let voided = motion.author.role == Role::Admin
                     && (motion.need == Need::OneAdmin || roll.threshold(dag, at) == 1);

@@ -61,6 +61,12 @@ impl Fold {
             sign_on: roll.sign_on(dag, NOW),
             invitations: invitations(dag, roll),
             proposals: self.proposals(dag, roll),
+            accepted: self
+                .acceptances
+                .keys()
+                .map(|it| (*it, self.accepted_since(dag, it, 0).copied().collect()))
+                .collect(),
+            unratified: roll.unratified(dag),
             images: self.images(dag),
             profiles: self.profiles(),
             secrets: self.secrets(dag, &members),
@@ -320,7 +326,13 @@ impl Fold {
             _ => (launch.image.clone(), launch.size),
         };
         // Of concurrent records, the one that keeps the most holds.
-        let retentions = || entry.retention.values().filter(|_| launch.expires.is_some());
+        let retentions = || {
+            entry
+                .retention
+                .values()
+                .chain(entry.retention.voided())
+                .filter(|_| launch.expires.is_some())
+        };
         Some(Cvm {
             id: *id,
             name: launch.name.clone(),

@@ -1,8 +1,8 @@
-//! What remains of an admin's record that something concurrent has voided: whatever narrows.
+//! What remains of a record that something concurrent has voided: whatever narrows, or keeps a disk.
 
 use super::Fold;
 use crate::Act;
-use crate::act::{Edit, EditProfile};
+use crate::act::{Edit, EditProfile, Power};
 use crate::authority::Roll;
 use crate::dag::{Dag, Ix};
 
@@ -13,6 +13,13 @@ impl Fold {
         let is_recovered_from = roll.recovered_between(dag, at, at);
         match dag[at].act() {
             Act::EditProfile(edit) => self.keep_edits(dag, at, edit, is_recovered_from),
+            Act::SetPower(set) if set.power == Power::Running => {
+                self.cvms.entry(set.cvm).or_default().terminations.add_start(at)
+            }
+            Act::Retain(retain) => {
+                let retention = &mut self.cvms.entry(retain.cvm).or_default().retention;
+                retention.keep(at, (retain.holds, retain.expires))
+            }
             _ if is_recovered_from => {}
             Act::DeleteProfile(delete) => self.profiles.entry(delete.profile).is_withdrawn = true,
             Act::SetStalenessLimit(set) => self.staleness_limit.keep(at, set.limit),
@@ -31,8 +38,7 @@ impl Fold {
         let Self { profiles, tally, .. } = self;
         let narrows = |(_, it): &(usize, &Edit)| {
             (it.item().is_some() || !only_blocks)
-                && (it.item() == Some(&umbra_rules::Item::Boundary) && !only_blocks
-                    || profiles.narrows(dag, tally, at, edit.profile, it))
+                && profiles.narrows(dag, tally, at, edit.profile, it)
         };
         let (narrowing, others): (Vec<_>, Vec<_>) =
             edit.edits.iter().enumerate().partition(narrows);

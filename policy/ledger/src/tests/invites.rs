@@ -54,6 +54,7 @@ fn a_revoked_invite_admits_nobody_whether_or_not_the_join_knows_of_that() {
         assert!(has_joined(&by_developer));
 
         let revocation = history.sign(&key(1, 0), RevokeInvite { invite });
+        assert_eq!(history.team().invitations[&invite].state, InviteState::Revoked);
         for parent in [revocation, invite] {
             history.sign_on(vec![parent], &guest(), history.join(invite, &guest()));
             assert!(!has_joined(&history));

@@ -124,3 +124,35 @@ fn a_recovery_voids_what_a_thief_has_removed_and_leaves_their_blocks() {
     assert_eq!(history.role(DEVELOPER), Some(Role::Developer));
     assert_eq!(verdicts(&history.team()), [Value::Allow, Value::Block, Value::Removed]);
 }
+
+#[test]
+fn a_boundary_is_not_kept_since_it_makes_a_profiles_allows_count_against_another_boundary() {
+    let mut history = History::new(1);
+    let boundary = EditProfile { profile: history.profile, edits: vec![Edit::put(Item::Boundary)] };
+    sign_while_demoted(&mut history, [boundary.into()]);
+    assert!(history.team().profiles[&history.profile].places.is_empty());
+}
+
+#[test]
+fn removing_a_developer_by_backdating_does_not_undo_an_invite_that_they_proposed() {
+    let mut history = History::new(1);
+    let invite =
+        Invite { name: named("carol"), role: Role::Admin, ticket: ticket().public(), expires: 0 };
+    let invite = history.pass(&[DEVELOPER, 1], invite);
+    let before = history.heads();
+    let carol = key(7, 0);
+    history.sign(&carol, history.join(invite, &carol));
+    history.sign(&carol, RemoveMember { member: history.member(0) });
+    history.sign_on(before, &key(0, 0), RemoveMember { member: history.member(DEVELOPER) });
+    assert_eq!([history.role(0), history.role(DEVELOPER)], [None, None]);
+    assert!(history.team().member_with(&carol.public()).is_some_and(Member::is_admin));
+}
+
+#[test]
+fn ratifying_a_backdated_removal_of_a_device_undoes_nothing_that_the_ratifier_knew() {
+    let mut history = History::new(2);
+    let removal = RemoveDevice { device: history.devices[0][0] };
+    let proposal = history.sign_on(vec![history.profile], &key(0, 1), removal);
+    history.sign(&key(1, 0), Approve { proposal });
+    assert!(history.team().threshold == 2 && history.team().unratified.is_empty());
+}

@@ -167,3 +167,38 @@ fn a_team_of_version_1_keeps_its_key_until_enough_admins_have_their_own() {
     history.pass(&[0, 1], SetThreshold { threshold: 3 });
     assert!(!recovers(&history, &[founding_key()]));
 }
+
+#[test]
+fn one_admin_cannot_retire_the_key_of_version_1_by_backdating_their_own() {
+    let mut history = History::new(2);
+    let own =
+        history.sign_on(vec![history.profile], &key(0, 0), history.key_act(0, &own_key(0), false));
+    history.sign_on(vec![own], &key(0, 0), InviteDevice { ticket: ticket().public(), expires: 0 });
+    assert!(recovers(&history, &[founding_key()]));
+}
+
+#[test]
+fn of_two_concurrent_recoveries_the_first_holds_and_each_side_reports_the_others_next() {
+    let mut history = with_keys(1);
+    let heads = history.heads();
+    let rescuers = [(); 2].map(|()| recover_on(&mut history, heads.clone(), &[own_key(0)]));
+    let is_admin =
+        |history: &History, id| history.team().members.get(&id).is_some_and(Member::is_admin);
+    assert_eq!(rescuers.map(|it| is_admin(&history, it)), [true, false]);
+    assert_eq!(history.team().dispute.as_ref().unwrap().voided, [rescuers[1]].into());
+
+    let heads = history.heads();
+    let next = [(); 2].map(|()| recover_on(&mut history, heads.clone(), &[own_key(0)]));
+    assert!(is_admin(&history, next[0]) && history.team().dispute.is_some());
+    history.records = history.ledger().in_favour_of(&[rescuers[1]].into());
+    assert!(history.team().dispute.is_some());
+}
+
+#[test]
+fn a_recovery_by_a_key_that_no_admin_has_made_is_not_even_a_dispute() {
+    let mut history = with_keys(1);
+    history.sign(&key(DEVELOPER, 0), history.key_act(DEVELOPER, &own_key(DEVELOPER), false));
+    let heads = history.heads();
+    recover_on(&mut history, heads, &[own_key(DEVELOPER)]);
+    assert!(history.team().dispute.is_none() && history.role(0) == Some(Role::Admin));
+}

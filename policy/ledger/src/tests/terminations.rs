@@ -37,3 +37,17 @@ fn a_stolen_device_that_backdates_a_termination_deletes_nothing() {
     assert!(!history.team().cvms[&cvm].is_over(Time::MAX));
     assert!(set(&mut history, OWNER, cvm, Power::Running).should_run());
 }
+
+#[test]
+fn a_backdated_removal_of_the_owner_brings_no_deletion_forward() {
+    let mut history = History::new(1);
+    let cvm =
+        history.boot(OWNER, Launch { expires: Some(1000), ..local(CvmRole::Dev) }, &key(7, 0));
+    set(&mut history, 0, cvm, Power::Terminated);
+    let before = history.heads();
+    set(&mut history, OWNER, cvm, Power::Running);
+    history.sign(&key(OWNER, 0), Retain { cvm, holds: Retained::Work, expires: 1000 });
+    history.sign_on(before, &key(0, 0), RemoveMember { member: history.member(OWNER) });
+    let kept = &history.team().cvms[&cvm];
+    assert!(!kept.should_run() && kept.termination.is_none() && !kept.is_over(2000));
+}
