@@ -155,27 +155,33 @@ impl Drop for SmallDisk {
 }
 
 #[test]
-fn a_sandbox_that_fills_the_machines_disk_is_restarted_and_the_nodes_go_on() {
+fn a_sandbox_that_fills_its_disk_or_the_machines_stops_no_neighbour_and_no_node() {
     let disk = SmallDisk(tempfile::tempdir().unwrap());
-    let make = "mkdir mount && mkfs.ext4 -qm0 image 300M && mount -o loop image mount";
-    assert!(
-        Command::new("sh")
-            .args(["-c", make])
-            .current_dir(disk.0.path())
-            .status()
-            .unwrap()
-            .success()
-    );
-    let home = Home::within(&disk.0.path().join("mount"));
+    let make = "mkdir mount && mkfs.ext4 -qm0 image 400M && mount -o loop image mount";
+    let made = Command::new("sh").args(["-c", make]).current_dir(disk.0.path()).status();
+    assert!(made.unwrap().success());
+    let [home, neighbour] = [(); 2].map(|()| Home::within(&disk.0.path().join("mount")));
     home.ok("up");
-    for round in 0..2 {
-        let first = home.sandbox_pid();
-        home.sh("while :; do cat /dev/zero >>hoard || sleep 0.05; done");
-        assert!(!is_alive(first));
-        home.ok(&format!("profile create still-works-{round} --wait"));
-        home.curl("https://api.example.test/").refused("destination_not_allowed");
-    }
-    home.sh("test -s hoard && rm hoard").ok();
+    neighbour.ok("up");
+    let bystander = neighbour.sandbox_pid();
+
+    let first = home.sandbox_pid();
+    home.sh("head -c 50M /dev/zero >some; sync; cat /dev/zero >hoard").fails(1, "No space left");
+    home.sh("sync").ok();
+    neighbour.sh("head -c 20M /dev/zero >some; sync").ok();
+    assert!(is_alive(first));
+
+    // This one's disk is larger than the machine's.
+    home.ok("cvm terminate dev --yes");
+    home.ok("cvm launch dev --disk 2G");
+    home.sh("echo kept >some; sync").ok();
+    let first = home.sandbox_pid();
+    home.sh("while :; do dd if=/dev/zero of=hoard bs=4M oflag=append,dsync conv=notrunc; done");
+    assert!(!is_alive(first) && is_alive(bystander));
+    home.ok("profile create still-works --wait");
+    home.curl("https://api.example.test/").refused("destination_not_allowed");
+    home.ok("audit events --action sandbox.restart").has("filling the machine's disk");
+    home.sh("test -s some && rm hoard").ok();
 }
 
 #[test]

@@ -32,6 +32,14 @@ fn an_ordinary_user_gets_a_whole_sandbox_that_outlives_its_node_and_can_delete_i
     home.laptop("mkdir project; echo old >project/file; chown -R 61234:61234 project").ok();
     home.ok("run --cpus 1 --copy project --copy-back -- sh -c 'echo new >file'");
     assert_eq!(std::fs::read(home.file("project/file")).unwrap(), b"new\n");
+
+    // Its disk is a folder, which the node keeps to its size.
+    let neighbour = home.sandbox_pid();
+    home.ok("cvm launch small --disk 64M");
+    let write = |script: &str| home.run(&format!("ssh --cvm small -- sh -c '{script}'")).code;
+    assert_eq!(write("head -c 40M /dev/zero >some && ! fallocate -l 1G all"), Some(0));
+    assert_eq!(write("for it in a b c; do cp some $it; done; sleep 600"), Some(255));
+    assert!(write("rm some") == Some(0) && is_alive(neighbour));
     home.ok("down --purge --yes");
     assert_eq!(files_in(&home.path()), [] as [std::path::PathBuf; 0]);
 }

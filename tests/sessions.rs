@@ -180,3 +180,45 @@ fn a_sandbox_neither_sets_nor_reads_the_clipboard_unless_copying_is_allowed() {
     let terminal = Terminal::open(&home, 100, 30);
     terminal.enter("tmux set -s set-clipboard on; umbra claude; tmux show-buffer").shows("stolen");
 }
+
+#[test]
+fn what_a_guest_has_started_ends_with_the_share_or_the_membership_and_the_rest_goes_on() {
+    let alice = Home::up();
+    let [bob, carol] = ["bob", "carol"].map(|name| alice.invite(name));
+    let files = "/bin/sleep $(ldd /bin/sleep | grep -o '/[^ ]*')";
+    alice.sh(&format!("tar -ch {files} | docker import - tiny")).ok();
+    // Each sleeps for a time that tells whose it is.
+    for (home, name, seconds) in
+        [(&alice, "alice", 901), (&bob, "bob", 902), (&carol, "carol", 903)]
+    {
+        if name != "alice" {
+            alice.ok(&format!("cvm share dev {name} --wait"));
+        }
+        let command = format!("sh -c 'echo started; exec sleep {seconds}'");
+        let mut session = home.spawn(&format!("ssh --cvm alice/dev --name {name} -- {command}"));
+        session.expect("started");
+        session.finish(b"\x1c").warns("Detached");
+        let script = format!(
+            "sudo setsid -f env -i unshare -pf sleep {seconds} &>/dev/null; docker run -d --restart always tiny /bin/sleep {seconds}"
+        );
+        home.ok(&format!("ssh --cvm alice/dev -- bash -ec '{script}'"));
+    }
+    let running = || {
+        let script =
+            "for it in 901 902 903; do pgrep -fc \"^(/bin/)?sleep $it\" || true; done | xargs";
+        alice.sh(script).ok()
+    };
+    assert_eq!(running(), "3 3 3\n");
+
+    alice.ok("cvm unshare dev bob --wait");
+    eventually("bob's have ended", || column(&alice.json("ps"), "name") == ["alice", "carol"]);
+    eventually("his container stays down", || alice.sh("docker ps -q | wc -l").ok() == "2\n");
+    assert_eq!(running(), "3 0 3\n");
+
+    // A node that was away when it happened catches up.
+    alice.kill("dev");
+    alice.ok("member remove carol --yes");
+    alice.ok("cvm start dev");
+    eventually("carol's have ended", || running() == "3 0 0\n");
+    alice.ok("audit events --action session.end").has("bob may no longer").has("carol may no");
+}

@@ -13,11 +13,11 @@ use umbra_images::SandboxImage;
 use umbra_ledger::act::Role;
 use umbra_ledger::act::SandboxRecipe;
 use umbra_ledger::audit::Event;
-use umbra_ledger::{Cvm, Hash, Team};
+use umbra_ledger::{Cvm, Hash, MemberId, PublicKey, Team};
 use umbra_mesh::wire::{self, Declined, Health, Request};
 use umbra_mesh::{Admitted, Incoming, MeshError, Stream};
 use umbra_rules::{Endpoint, Policy};
-use umbra_sandbox::{Authority, Egress, Environment, Reserve, Sandbox, Spec};
+use umbra_sandbox::{Authority, DiskWatch, Egress, Environment, Guest, Sandbox, Spec};
 use umbra_store::{AtPath, files};
 
 use crate::gateways::Gateways;
@@ -132,7 +132,8 @@ impl Dev {
     /// Runs the sandbox until it ends or is no longer wanted.
     async fn host(self: &Arc<Self>, cvm: &Cvm) -> Result<(), NodeError> {
         let (folder, cache) = (self.node.folder.sandbox(), self.cache.clone());
-        let (disk_folder, reserve, revision) = (folder.clone(), Reserve::of(&folder), cvm.revision);
+        let disk_folder = folder.clone();
+        let revision = cvm.revision;
         let recipe = self.node.replica.team().map(|team| team.sandbox.clone()).unwrap_or_default();
         let build = move || image_under(&disk_folder, revision, &cache, &recipe);
         let image = match &self.image {
@@ -140,8 +141,14 @@ impl Dev {
             None => tokio::task::spawn_blocking(build).await.at(&folder)??,
         };
         let (id, hostname) = (cvm.id.short(), cvm.name.to_string());
-        let spec = Spec { folder, id, hostname, image, size: cvm.size };
-        let sandbox = Arc::new(Sandbox::start(spec, &self.authority).await?);
+        let is_alone = self.node.is_guest || cvm.provider.as_str() == "dstack";
+        let spec = Spec { folder, id, hostname, image, size: cvm.size, is_alone };
+        let sandbox = Arc::new(Sandbox::start(spec.clone(), &self.authority).await?);
+        // Before it has a way out, since a guest may have left while no node was running.
+        let mut guests = self.guests(self.node.replica.team().as_deref());
+        self.set_guests(&sandbox, &guests).await?;
+        let disk = block_in_place(|| DiskWatch::new(&sandbox, &spec))?;
+        let mut overrun = std::pin::pin!(disk.overrun());
         let _forwarder = umbra_sandbox::forward(&sandbox, self.authority.clone(), self.clone())
             .await
             .inspect_err(|error| tracing::warn!("the sandbox has no way out: {error}"));
@@ -150,6 +157,11 @@ impl Dev {
             let current = team.borrow_and_update().clone();
             if self.wanted(current.as_deref()).is_none_or(|now| now.revision != revision) {
                 break;
+            }
+            let admitted = self.guests(current.as_deref());
+            if admitted != guests {
+                self.set_guests(&sandbox, &admitted).await?;
+                guests = admitted;
             }
             let literals = self.policy().literal_addresses();
             if literals != routed {
@@ -162,15 +174,51 @@ impl Dev {
             self.state.send_replace(State::Running(sandbox.clone(), current));
             tokio::select! {
                 () = sandbox.ended() => break,
-                () = reserve.needed() => {
-                    block_in_place(|| umbra_sandbox::remove(&self.node.folder.sandbox()).and(reserve.release()))?;
-                    tracing::warn!("the machine's disk is full, so the sandbox was restarted; delete some files");
+                why = &mut overrun => {
+                    block_in_place(|| umbra_sandbox::remove(&spec.folder))?;
+                    disk.make_room();
+                    tracing::warn!("the sandbox was restarted: {why}");
+                    self.record("sandbox.restart", why.to_string(), None);
                     break;
                 }
                 _ = team.changed() => {}
             }
         }
         Ok(())
+    }
+
+    /// The members besides its owner who may enter.
+    fn guests(&self, team: Option<&Team>) -> BTreeSet<Guest> {
+        let Some((team, cvm)) = team.zip(self.wanted(team)) else { return BTreeSet::new() };
+        let members = cvm.shared_with.iter().filter_map(|id| team.members.get(id));
+        let guests = members.filter(|member| member.id != cvm.owner && cvm.admits(member));
+        guests.map(|member| Guest::of(&member.id)).collect()
+    }
+
+    /// If this fails, the sandbox is restarted, which ends everybody's programs.
+    async fn set_guests(
+        &self,
+        sandbox: &Sandbox,
+        guests: &BTreeSet<Guest>,
+    ) -> Result<(), NodeError> {
+        let former = sandbox.set_guests(guests).await.inspect_err(|error| {
+            self.record("sandbox.restart", error.to_string(), None);
+        })?;
+        let Some(team) = self.node.replica.team() else { return Ok(()) };
+        for member in team.members.values().filter(|it| former.contains(&Guest::of(&it.id))) {
+            let detail =
+                format!("{} may no longer enter, so what they started is ended", member.name);
+            self.record("session.end", detail, Some(member.id));
+        }
+        Ok(())
+    }
+
+    /// Logs what this node has done to its sandbox, for its owner and perhaps another member.
+    fn record(&self, action: &str, detail: String, other: Option<MemberId>) {
+        if let Some(mut event) = self.event(&self.node.key.public(), action, detail) {
+            event.concerns.extend(other);
+            self.node.log.record(event);
+        }
     }
 
     async fn handle(
@@ -217,6 +265,14 @@ impl Dev {
         member.zip(self.wanted(team.as_deref())).is_some_and(|(member, cvm)| cvm.admits(member))
     }
 
+    /// If a device may enter, the mark that its sessions get. The owner's get none.
+    fn entrant(&self, device: &Admitted) -> Option<Option<Guest>> {
+        let team = self.node.replica.team()?;
+        let member = team.member_with(device.key())?;
+        let cvm = self.wanted(Some(&team)).filter(|cvm| cvm.admits(member))?;
+        Some((member.id != cvm.owner).then(|| Guest::of(&member.id)))
+    }
+
     fn may_stop(&self, device: &Admitted) -> bool {
         let team = self.node.replica.team();
         let member = team.as_ref().and_then(|team| team.member_with(device.key()));
@@ -224,12 +280,12 @@ impl Dev {
     }
 
     async fn session(&self, device: &Admitted, mut stream: Stream) -> Result<(), MeshError> {
-        if !self.may_enter(&self.node.replica.team(), device) {
-            self.event(device, "session.refuse", String::new())
+        let Some(guest) = self.entrant(device) else {
+            self.event(device.key(), "session.refuse", String::new())
                 .into_iter()
                 .for_each(|event| _ = self.node.log.note(event));
             return forbid(stream, WHO_MAY_ENTER).await;
-        }
+        };
         let _in_use = self.activity.session();
         let sandbox = match self.sandbox().await {
             Ok(sandbox) => sandbox,
@@ -252,18 +308,18 @@ impl Dev {
         wire::answer(&mut stream, Ok(())).await?;
         let _logged = LoggedSession::open(self, device);
         tokio::select! {
-            served = sandbox.session(environment, stream) => {
+            served = sandbox.session(environment, guest, stream) => {
                 served.inspect_err(|error| tracing::warn!("{error}")).map_err(|error| MeshError::Failed(error.to_string()))
             }
             () = async { drop(team.wait_for(|team| !self.may_enter(team, device)).await) } => Ok(()),
         }
     }
 
-    /// What a device has done at this CVM, which concerns its owner too.
-    fn event(&self, device: &Admitted, action: &str, detail: String) -> Option<Event> {
+    /// What the holder of `key` has done at this CVM, which concerns its owner too.
+    fn event(&self, key: &PublicKey, action: &str, detail: String) -> Option<Event> {
         let team = self.node.replica.team()?;
         let cvm = team.cvms.get(&self.node.cvm)?;
-        let mut event = Event::by(&team, device.key(), action, team.full_name(cvm), detail);
+        let mut event = Event::by(&team, key, action, team.full_name(cvm), detail);
         event.concerns.push(cvm.owner);
         event.concerns.dedup();
         Some(event)
@@ -301,7 +357,7 @@ impl<'a> LoggedSession<'a> {
     }
 
     fn record(&self, action: &str, detail: String) {
-        if let Some(event) = self.dev.event(self.device, action, detail) {
+        if let Some(event) = self.dev.event(self.device.key(), action, detail) {
             self.dev.node.log.record(event);
         }
     }

@@ -7,7 +7,7 @@ pub(crate) mod servers;
 pub(crate) mod terminal;
 
 use std::ffi::OsString;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -276,8 +276,7 @@ impl Home {
     pub(crate) fn files_with(&self, text: &str) -> Vec<PathBuf> {
         let has_it = |path: &PathBuf| {
             path.symlink_metadata().is_ok_and(|found| found.is_file())
-                && memchr::memmem::find(&std::fs::read(path).unwrap_or_default(), text.as_bytes())
-                    .is_some()
+                && memchr::memmem::find(&without_holes(path), text.as_bytes()).is_some()
         };
         files_in(&self.path()).into_iter().filter(has_it).collect()
     }
@@ -349,6 +348,20 @@ pub(crate) fn files_in(folder: &Path) -> Vec<PathBuf> {
             false => vec![entry.path()],
         };
     entries.flat_map(with_contents).collect()
+}
+
+/// What a file holds. A sandbox's disk is a sparse file of many gigabytes.
+fn without_holes(path: &Path) -> Vec<u8> {
+    use rustix::fs::{SeekFrom, seek};
+    let Ok(file) = std::fs::File::open(path) else { return Vec::new() };
+    let mut bytes = Vec::new();
+    let mut end = 0;
+    while let Ok(start) = seek(&file, SeekFrom::Data(end)) {
+        end = seek(&file, SeekFrom::Hole(start)).unwrap_or(u64::MAX);
+        let _ = seek(&file, SeekFrom::Start(start));
+        let _ = (&file).take(end - start).read_to_end(&mut bytes);
+    }
+    bytes
 }
 
 /// The given field of each entry of a JSON list.

@@ -83,7 +83,7 @@ pub(crate) enum Command {
     Verify(Named),
     /// Let another member enter your sandbox
     Share(Guest),
-    /// Take that back, and close their sessions
+    /// Take that back, and end their sessions and all that those have started
     Unshare(Guest),
 }
 
@@ -282,8 +282,11 @@ async fn update(
     let (cvm, team) = (session.cvm(name)?, session.team());
     let (image, size) = (image.unwrap_or(cvm.image.clone()), size.over(cvm.size));
     check_trusted(&team, &image)?;
-    if size.disk != cvm.size.disk && (cvm.size.disk.is_none() || size.disk < cvm.size.disk) {
-        anyhow::bail!("only a disk that was launched with --disk has a size, and it can only grow");
+    ensure!(size.disk >= cvm.size.disk, "a disk can only grow");
+    if size.disk.is_some() && cvm.size.disk.is_none() {
+        let is_guest = CvmImage::is_id(&cvm.image) || Fleet::of(&cvm).is_some();
+        ensure!(!is_guest, "a guest's disk can grow only if it was launched with --disk");
+        output::note("A disk only grows: if its default size is larger, it keeps that.");
     }
     let lost = held_only_by(&team, &cvm);
     if image != cvm.image && !lost.is_empty() {

@@ -53,7 +53,7 @@ pub(crate) struct SizeArgs {
     /// How much memory its sandbox may use, or a gateway itself, such as 4G
     #[arg(long, value_name = "SIZE", value_parser = input::size)]
     memory: Option<u64>,
-    /// Give its sandbox a disk of its own, of this size, such as 50G
+    /// How much disk its sandbox may use, such as 50G [default: half of what is free; in a guest, 40G]
     #[arg(long, value_name = "SIZE", value_parser = input::size)]
     disk: Option<u64>,
 }
@@ -215,8 +215,10 @@ pub(super) fn check_trusted(team: &Team, image: &Name) -> Result<()> {
 }
 
 pub(super) fn warn_of_limits(size: Size) {
-    if umbra_sandbox::is_rootless() && size != Size::default() {
-        output::warn("without root on this machine, --cpus, --memory and --disk are not enforced");
+    for flag in umbra_sandbox::unenforced_limits(size) {
+        output::warn(format_args!(
+            "{flag} is not enforced here: it needs root, or a cgroup that systemd delegates to this user"
+        ));
     }
 }
 

@@ -48,6 +48,8 @@ start() {
     shift
     read -r rows columns < <(stty size)
     printf '%s\0' "$@" >"$session/command"
+    # The mark of the guest who starts it. See guests.rs.
+    ulimit -Hx >"$session/mark"
     : >"$session/record"
     join "$session" -c "$session/socket" -z -r winch "$0" record "$session" "$rows" "$columns"
 }
@@ -92,6 +94,12 @@ run)
     echo $$ >"$2/leader"
     mapfile -d '' command <"$2/command"
     UMBRA_SESSION=${2##*/} exec "${command[@]}"
+    ;;
+forget-guests)
+    for session in "$all"/*; do
+        mark=$(cat "$session/mark") || continue
+        [ "$mark" = "$(ulimit -Hx)" ] || grep -qxF "$mark" /run/umbra/guests || rm -rf "$session"
+    done
     ;;
 any) compgen -G "$all/*/socket" ;;
 list)

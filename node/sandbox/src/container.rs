@@ -3,11 +3,11 @@
 use std::fs::{self, File};
 use std::net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket};
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use rustix::process::{PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
@@ -41,6 +41,8 @@ pub struct Spec {
     pub image: PathBuf,
     /// How much of the machine it may use.
     pub size: Size,
+    /// Whether the machine is this CVM's alone, so that all of its disk may be used.
+    pub is_alone: bool,
 }
 
 /// A running container. It outlives this handle, and the node too, until it is [removed](crate::remove).
@@ -49,6 +51,7 @@ pub struct Sandbox {
     runc: Runc,
     container: String,
     network: File,
+    pid: Pid,
     /// The first process's pidfd, which becomes readable like a pipe when the process ends.
     init: pipe::Receiver,
 }
@@ -86,6 +89,7 @@ impl Sandbox {
             init: pipe::Receiver::from_owned_fd_unchecked(init).doing("watch the sandbox")?,
             runc,
             container,
+            pid,
         };
         if !booted.exists() {
             match sandbox.script("boot.sh", [hostname]).await.doing("set up the sandbox") {
@@ -171,11 +175,20 @@ impl Sandbox {
         command
     }
 
+    pub(crate) fn folder(&self) -> &Path {
+        &self.runc.folder
+    }
+
+    /// The machine's id of its first process.
+    pub(crate) fn pid(&self) -> Pid {
+        self.pid
+    }
+
     pub(crate) fn write_control(&self, name: &str, text: &str) -> Result<(), SandboxError> {
         control::write(&self.runc.folder, name, text)
     }
 
-    async fn script(
+    pub(crate) async fn script(
         &self,
         name: &str,
         arguments: impl IntoIterator<Item = String>,

@@ -4,6 +4,8 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
 
+use umbra_ledger::act::Size;
+
 use crate::SandboxError;
 
 /// Fails.
@@ -22,6 +24,11 @@ pub fn as_owner_of_files<T>(
 /// Nothing that needs Linux's root can be done.
 pub fn is_rootless() -> bool {
     true
+}
+
+/// No sandbox starts here.
+pub fn unenforced_limits(_: Size) -> Vec<&'static str> {
+    Vec::new()
 }
 
 /// There is none to remove.

@@ -11,11 +11,14 @@ cfg_select! {
         mod cgroup;
         mod container;
         mod control;
+        mod delegation;
         mod disk;
+        mod disk_watch;
         mod dns;
         mod forwarder;
         #[cfg(fuzzing)]
         pub mod fuzz;
+        mod guests;
         mod host;
         mod ids;
         mod oci;
@@ -29,19 +32,21 @@ cfg_select! {
 
         pub use authority::Authority;
         pub use container::{Sandbox, Spec};
+        pub use delegation::unenforced_limits;
         pub use disk::{discard, erase};
+        pub use disk_watch::{DiskWatch, Overrun};
         pub use forwarder::{Egress, forward};
+        pub use guests::Guest;
         pub use host::check_host;
         use host::{Doing, one_line};
         pub use processes::running_sessions;
-        pub use reserve::Reserve;
         pub use runc::remove;
         pub use session::Environment;
         pub use userns::{as_owner_of_files, become_root, is_rootless};
     }
     _ => {
         mod elsewhere;
-        pub use elsewhere::{as_owner_of_files, check_host, discard, erase, is_rootless, remove, running_sessions};
+        pub use elsewhere::{as_owner_of_files, check_host, discard, erase, is_rootless, remove, running_sessions, unenforced_limits};
     }
 }
 

@@ -1,8 +1,10 @@
 //! The container's configuration, as runc reads it.
 
 use serde_json::{Value, json};
+use umbra_ledger::act::Size;
 
 use crate::Spec;
+use crate::delegation::Delegated;
 use crate::ids::IdRange;
 use crate::rootfs::Stage;
 
@@ -16,7 +18,32 @@ const CAPABILITIES: &str = "AUDIT_CONTROL AUDIT_READ AUDIT_WRITE BLOCK_SUSPEND B
     SETGID SETPCAP SETUID SYSLOG SYS_ADMIN SYS_BOOT SYS_CHROOT SYS_MODULE SYS_NICE SYS_PACCT \
     SYS_PTRACE SYS_RAWIO SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG WAKE_ALARM";
 
-pub(crate) fn config(spec: &Spec, ids: IdRange, stage: &Stage, is_rootless: bool) -> Value {
+/// Which cgroups the node can make.
+#[derive(Clone, Copy)]
+pub(crate) enum Cgroups<'a> {
+    /// It has the machine's root.
+    All,
+    Within(&'a Delegated),
+    None,
+}
+
+/// `folder_limit` is that of a disk which is a folder, and so has no size of its own.
+pub(crate) fn config(
+    spec: &Spec,
+    ids: IdRange,
+    stage: &Stage,
+    cgroups: Cgroups<'_>,
+    folder_limit: Option<u64>,
+) -> Value {
+    // Where there are no cgroups, only the first holds a fork bomb.
+    let processes = (!matches!(cgroups, Cgroups::All)).then_some(MAX_PROCESSES.into());
+    let rlimits = [("RLIMIT_NPROC", processes), ("RLIMIT_FSIZE", folder_limit)].into_iter();
+    let rlimits = rlimits
+        .filter_map(|(kind, limit)| Some(json!({"type": kind, "soft": limit?, "hard": limit})));
+    let cgroup = match cgroups {
+        Cgroups::Within(delegated) => Some(delegated.child(&format!("umbra-{}", spec.id))),
+        Cgroups::All | Cgroups::None => None,
+    };
     let capabilities: Vec<String> =
         CAPABILITIES.split_whitespace().map(|name| format!("CAP_{name}")).collect();
     let mapping = json!([{"containerID": 0, "hostID": ids.first, "size": IdRange::COUNT}]);
@@ -37,8 +64,7 @@ pub(crate) fn config(spec: &Spec, ids: IdRange, stage: &Stage, is_rootless: bool
             "noNewPrivileges": false,
             // When memory runs out, the kernel ends the agent's processes before a node.
             "oomScoreAdj": 500,
-            // Without root there are no cgroups, and only this holds a fork bomb.
-            "rlimits": is_rootless.then(|| json!([{"type": "RLIMIT_NPROC", "soft": MAX_PROCESSES, "hard": MAX_PROCESSES}])),
+            "rlimits": Vec::from_iter(rlimits),
         },
         "mounts": [
             mount("/proc", "proc", "nosuid,noexec,nodev"),
@@ -57,19 +83,33 @@ pub(crate) fn config(spec: &Spec, ids: IdRange, stage: &Stage, is_rootless: bool
             "namespaces": namespaces,
             "uidMappings": mapping,
             "gidMappings": mapping,
-            "resources": (!is_rootless).then(|| resources(spec)),
+            "cgroupsPath": cgroup,
+            "resources": resources(spec.size, cgroups),
             "seccomp": seccomp(),
             "maskedPaths": ["/proc/kcore", "/proc/keys", "/proc/timer_list", "/sys/firmware"],
         },
     })
 }
 
-fn resources(Spec { size, .. }: &Spec) -> Value {
-    json!({
-        "pids": {"limit": MAX_PROCESSES},
-        "memory": {"limit": size.memory.unwrap_or_else(most_of_the_memory)},
-        "cpu": size.cpus.map(|cpus| json!({"quota": u64::from(cpus) * CPU_PERIOD, "period": CPU_PERIOD})),
-    })
+fn resources(size: Size, cgroups: Cgroups<'_>) -> Option<Value> {
+    let limits =
+        [
+            ("pids", json!({"limit": MAX_PROCESSES})),
+            ("memory", json!({"limit": size.memory.unwrap_or_else(most_of_the_memory)})),
+            (
+                "cpu",
+                json!(size.cpus.map(
+                    |cpus| json!({"quota": u64::from(cpus) * CPU_PERIOD, "period": CPU_PERIOD})
+                )),
+            ),
+        ];
+    match cgroups {
+        Cgroups::All => Some(Value::from_iter(limits)),
+        Cgroups::Within(delegated) => {
+            Some(limits.into_iter().filter(|(controller, _)| delegated.has(controller)).collect())
+        }
+        Cgroups::None => None,
+    }
 }
 
 /// No other architecture is listed: 32-bit x86 has `socketcall`, whose arguments no filter can see.

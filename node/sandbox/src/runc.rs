@@ -9,10 +9,11 @@ use rustix::process::Pid;
 use umbra_store::files;
 
 use crate::cgroup::Cgroups;
+use crate::delegation::Delegated;
 use crate::disk::Disk;
 use crate::ids::IdRange;
 use crate::rootfs::Stage;
-use crate::{Doing, SandboxError, Spec, control, oci, one_line, userns};
+use crate::{Doing, SandboxError, Spec, control, guests, oci, one_line, userns};
 
 /// runc, with its state in a sandbox's folder.
 #[derive(Debug, Clone)]
@@ -52,10 +53,17 @@ impl Runc {
         let (is_rootless, log) = (userns::is_rootless(), self.folder.join("runc.log"));
         let ids = if is_rootless { IdRange::SUBORDINATE } else { IdRange::claim(&self.folder)? };
         let stage = Stage::make().map_err(SandboxError::Mount)?;
-        let config = oci::config(spec, ids, &stage, is_rootless).to_string();
+        let disk = Disk::prepare(spec)?;
+        let delegated = is_rootless.then(Delegated::prepare).flatten();
+        let cgroups = match &delegated {
+            _ if !is_rootless => oci::Cgroups::All,
+            Some(delegated) => oci::Cgroups::Within(delegated),
+            None => oci::Cgroups::None,
+        };
+        let config = oci::config(spec, ids, &stage, cgroups, disk.folder_limit()).to_string();
         files::write(&self.folder.join("config.json"), config.as_bytes())?;
         files::remove(&log)?;
-        let disk = Disk::prepare(&self.folder, spec.size.disk)?;
+        guests::note_launch(&self.folder)?;
         stage.assemble(&spec.image, &disk, &control::folder(&self.folder), ids)?;
         // The container inherits runc's output, so runc is told to write its errors elsewhere.
         let mut run = self.command();
@@ -68,7 +76,7 @@ impl Runc {
             if started { "its first process ended at once".into() } else { one_line(&said) }
         });
         let pid = pid.doing("start the sandbox")?;
-        if !is_rootless {
+        if !is_rootless || delegated.is_some() {
             self.cgroups(container).delegate(ids).doing("give the sandbox its cgroups")?;
         }
         Ok(pid)

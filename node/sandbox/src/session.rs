@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-use crate::{Doing, Sandbox, SandboxError};
+use crate::{Doing, Guest, Sandbox, SandboxError, sys};
 
 const TRUST_STORE: &str = "/etc/ssl/certs/ca-certificates.crt";
 /// Variables by which tools that bring their own roots are pointed at the system's.
@@ -41,10 +41,11 @@ impl Environment {
 }
 
 impl Sandbox {
-    /// Serves one SSH connection on `io`.
+    /// Serves one SSH connection on `io`, for a guest or else for the owner.
     pub async fn session(
         &self,
         Environment(variables): Environment,
+        guest: Option<Guest>,
         io: impl AsyncRead + AsyncWrite,
     ) -> Result<(), SandboxError> {
         let variables =
@@ -53,6 +54,12 @@ impl Sandbox {
         self.write_control("cargo.toml", &cargo_config(&variables))?;
         self.write_control("sshd_config", &sshd_config(&variables))?;
         let mut command = self.exec();
+        if let Some(guest) = guest {
+            if !self.guests()?.contains(&guest) {
+                return Err("the guest could not be noted on the disk").doing("start sshd");
+            }
+            sys::with_lock_limit(command.as_std_mut(), guest.0);
+        }
         command.args(["/usr/sbin/sshd", "-i", "-f", "/run/umbra/sshd_config"]);
         let mut sshd =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().doing("start sshd")?;

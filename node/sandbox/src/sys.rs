@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 /// Gives the calling thread a mount namespace of its own.
@@ -21,7 +22,14 @@ pub(crate) fn in_new_user_namespace(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(|| Ok(unshare_unsafe(UnshareFlags::NEWUSER)?)) }
 }
 
-/// The user namespace in which `namespace` was made.
+/// Makes `command` start with this soft and hard limit on file locks.
+pub(crate) fn with_lock_limit(command: &mut Command, limit: u64) -> &mut Command {
+    let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
+    // SAFETY: between fork and exec the closure makes one system call, which neither allocates nor locks.
+    unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Locks, limit)?)) }
+}
+
+/// The user or PID namespace in which `namespace` was made.
 pub(crate) fn parent_namespace(namespace: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     // SAFETY: this request takes no argument, and so touches none of our memory.
     match unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_PARENT) } {

@@ -15,7 +15,7 @@ use rustix::process::{getegid, geteuid};
 
 use crate::ids::IdRange;
 use crate::runc::Runc;
-use crate::{Doing, SandboxError, sys};
+use crate::{Doing, SandboxError, delegation, sys};
 
 /// `count` ids from `inside`, which are the user and group ids from `outside`.
 struct Extent {
@@ -36,6 +36,7 @@ pub fn become_root(folder: &Path) -> Result<(), SandboxError> {
     if geteuid().is_root() {
         return Ok(());
     }
+    delegation::enter_scope();
     let surviving = Runc::at(folder)?.running().and_then(|pid| {
         let own = File::open(format!("/proc/{}/ns/user", pid.as_raw_nonzero())).ok()?;
         sys::parent_namespace(own.as_fd()).ok()
