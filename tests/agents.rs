@@ -220,7 +220,29 @@ fn connect_narrows_a_claude_profile_of_version_1_so_that_no_other_profile_widens
     let rule = r#"{ host = "api.anthropic.com", exact_paths = ["/v1/messages"], model_api = "anthropic", provider_access = ["web_fetch"] }"#;
     home.attach("fetch", &format!("allowed_destinations = [{rule}]"));
     send(&fetching).has(" 200 ");
-    send(r#"{"mcp_servers": [{"url": "https://a.test"}]}"#).refused("body_assertion_failed");
+    let calling = r#"{"mcp_servers": [{"url": "https://a.test"}]}"#;
+    send(calling).refused("body_assertion_failed");
+
+    // The check goes with the key, and no other profile's injection takes the key further.
+    home.ok("cvm detach dev --profile fetch");
+    home.ok("profile remove-rule claude claude-messages");
+    let inject = r#"secret_injections = [{ match = { host = "api.anthropic.com", paths = ["/v1/files"] }, header = "x-api-key", value_from = { user_secret = "claude" } }]"#;
+    home.attach("files", inject);
+    send(calling).refused("body_assertion_failed");
+    ask("GET /v1/files").has(" 200 ");
+    assert_eq!(origin.last().header("x-api-key"), None);
+    home.write("own.toml", inject);
+    home.ok("profile configure claude --policy-file own.toml");
+    home.feed("claude connect --ca ca.pem", TOKEN).ok();
+    ask("GET /v1/files").has(" 200 ");
+    assert_eq!(origin.last().header("x-api-key"), Some(TOKEN));
+
+    home.write("wide.toml", inject.replace(r#", paths = ["/v1/files"]"#, ""));
+    home.ok("profile configure claude --policy-file wide.toml");
+    home.feed("claude connect --ca ca.pem", TOKEN).stderr.has("all of the API");
+    home.run("status").stderr.lacks("behind");
+    home.ok("profile configure claude --policy-file own.toml");
+    home.run("status").stderr.has("your claude credential is behind");
 }
 
 #[test]
@@ -230,10 +252,17 @@ fn codex_completes_a_turn_over_a_websocket_but_cannot_have_the_provider_open_pag
     home.stand_in(&origin, &["api.openai.com", "chatgpt.com"]);
     home.feed("codex connect --ca ca.pem", TOKEN).ok();
     // With this model, Codex would by itself ask for live web search.
-    home.ok("codex -- exec --model gpt-5.5 hello").has("the turn is complete");
+    home.sh("mkdir -p .codex; echo '# web_search = 1' >.codex/config.toml").ok();
+    home.ok("codex -- exec --model gpt-5.5 --config hide_agent_reasoning=true hello")
+        .has("the turn is complete");
     let live = "codex -- exec --model gpt-5.5 --config 'web_search=\"live\"' hello";
     home.run(live).fails(1, "body_assertion_failed");
     heard.lock().unwrap().concat().has("ran-as-root").lacks("external_web_access");
+
+    let rule = r#"{ host = "api.openai.com", exact_paths = ["/v1/responses"], model_api = "openai", provider_access = ["web_fetch"] }"#;
+    home.attach("search", &format!("allowed_destinations = [{rule}]"));
+    home.ok("codex -- exec --model gpt-5.5 hello").has("the turn is complete");
+    heard.lock().unwrap().concat().has("external_web_access");
 }
 
 #[test]
@@ -336,6 +365,21 @@ fn a_newcomer_connects_github_and_once_an_admin_approves_pushes_a_branch_to_that
     assert_eq!(origin.last().header("authorization").unwrap(), format!("Bearer {TOKEN}"));
     bob.sh("git ls-remote https://github.com/acme/other.git").fails(128, "403");
     bob.has_nowhere(TOKEN);
+
+    // A weak shared secret is masked only for those who have its profile.
+    alice.write("ca.pem", &origin.ca);
+    alice.ok("profile create closed");
+    let share = |name: &str, value: &str| {
+        let set =
+            format!("secret set {name} --host api.github.com --profile closed --ca ca.pem --wait");
+        alice.feed(&set, value).ok();
+    };
+    share("weak", "name");
+    share("strong", "from-the-api");
+    let fetch = || bob.curl("https://api.github.com/repos/acme/shop");
+    fetch().has(r#"{"name": "************"}"#);
+    alice.ok("profile members add closed bob --wait");
+    fetch().has(r#"{"****": "************"}"#);
 }
 
 #[test]
@@ -374,7 +418,11 @@ fn a_github_token_goes_only_to_the_named_repositories_whatever_the_profiles_allo
     assert!(has_token("api.github.com/repos/acme/shop"));
     home.ok("secret remove github");
     connect("--repo acme/other").ok();
+    connect("").stderr.has("only to acme/other.");
+    assert!(!has_token("api.github.com/user/keys"));
+    home.ok("secret remove github");
     connect("").ok();
+    home.ok("secret list").lacks("github.com/");
     assert!(has_token("api.github.com/user/keys"));
     home.run("status").stderr.lacks("behind");
 }

@@ -1,8 +1,10 @@
 //! A host that is given a secret takes no other credential of the sandbox's, and gives none back.
 
 use std::sync::Mutex;
+use std::time::Duration;
 
 use http::Response;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::harness::origin::{Body, Origin, Seen, whole};
 use crate::harness::*;
@@ -22,6 +24,8 @@ value_from = { user_secret = "token" }
 when = "placeholder"
 "#;
 
+const SIGNATURE: &str = "0123456789abcdef0123456789abcdef";
+
 /// Issues a cookie and a session's token for the real key, and an LFS token. It repeats all else.
 fn issuer(seen: &Seen) -> Response<Body> {
     let has_key = seen.header("authorization") == Some(&format!("Bearer {TOKEN}"));
@@ -35,6 +39,17 @@ fn issuer(seen: &Seen) -> Response<Body> {
             let lfs = Response::builder().header("content-type", "application/vnd.git-lfs+json");
             lfs.body(whole(batch))
         }
+        "POST /api/a.git/info/lfs/objects/batch" => {
+            let mut batch: serde_json::Value = serde_json::from_slice(&seen.body).unwrap();
+            batch["objects"][0]["actions"] = serde_json::json!({"upload": {
+                "href": format!("https://{HOST}/api/objects/2?token={SIGNATURE}"),
+                "header": {"Authorization": "RemoteAuth lfs-2"},
+            }});
+            let lfs = Response::builder().header("content-type", "application/vnd.git-lfs+json");
+            lfs.body(whole(batch.to_string()))
+        }
+        "POST /token" => json.body(whole(r#"{"token": "a-strangers"}"#)),
+        "GET /token?scope=pull" => json.body(whole(r#"{"token": "anonymous"}"#)),
         _ => json.body(whole(seen.body.clone())),
     };
     response.unwrap()
@@ -75,6 +90,21 @@ fn a_sandboxs_own_credentials_are_dropped_unless_the_origin_issued_them_or_a_pro
     assert_eq!(arriving(&upload), ours);
     home.curl(&format!("-d x https://{HOST}/api/objects/batch"));
     assert_eq!(arriving(&upload), "RemoteAuth lfs-1, -, -");
+    let push = format!(
+        "git init -q a; cd a; echo large | git lfs clean >/dev/null; git remote add origin https://{HOST}/api/a.git
+        git -c lfs.locksverify=false lfs push --object-id origin $(echo large | sha256sum | cut -c-64)"
+    );
+    home.sh(&push).ok();
+    assert_eq!(origin.last().line, format!("PUT /api/objects/2?token={SIGNATURE}"));
+    assert_eq!(origin.last().header("authorization"), Some("RemoteAuth lfs-2"));
+
+    home.curl(&format!("https://{HOST}/token?scope=pull"));
+    let pull = format!("-H 'Authorization: Bearer anonymous' https://{HOST}/v2/a");
+    assert_eq!(arriving(&pull), "Bearer anonymous, -, -");
+    home.curl(&format!(
+        "-H 'Authorization: Bearer anonymous' -d password=theirs https://{HOST}/token"
+    ));
+    assert_eq!(arriving(&pull.replace("anonymous", "a-strangers")), "-, -, -");
 
     home.curl(&format!(r#"{placeholder} -d '{{"token": "theirs"}}' https://{HOST}/session"#))
         .has("theirs");
@@ -149,4 +179,36 @@ fn a_secret_goes_only_to_its_paths_and_is_masked_in_every_response_and_range_of_
 
     home.ok("cvm detach dev --profile inject --wait");
     home.curl(&format!("http://{HOST}/")).has(&masked);
+}
+
+#[test]
+fn a_server_that_a_secrets_own_trust_does_not_vouch_for_cannot_test_guesses_at_it() {
+    // It sends a line and an unfinished one, and pauses. What is held back when it hangs up is lost.
+    let origin = Origin::speaking(false, async |mut io, _| {
+        let mut head = Vec::new();
+        while !head.ends_with(b"\r\n\r\n") {
+            head.push(io.read_u8().await.unwrap());
+        }
+        let answer = b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\npostgres\nwrong";
+        io.write_all(answer).await.unwrap();
+        io.flush().await.unwrap();
+        if head.starts_with(b"GET /stay") {
+            std::future::pending::<()>().await;
+        }
+        tokio::time::sleep(Duration::from_millis(300)).await;
+    });
+    let home = Home::reaching(&origin, &[ALLOW, INJECT].concat());
+    home.set_token(&origin, TOKEN);
+    home.write("other.pem", &Origin::start().ca);
+    let share = |name: &str, ca: &str, value: &str| {
+        let set = format!("secret set {name} --host {HOST} --profile work --ca {ca} --wait");
+        home.feed(&set, value).ok();
+    };
+    share("weak", "ca.pem", "postgres");
+    let first = format!("bash -c 'head -c 14 <(curl -sN --max-time 60 https://{HOST}/stay 2>&1)'");
+    assert_eq!(home.sh(&first).ok(), "********\nwrong");
+
+    share("weak", "other.pem", "postgres");
+    share("strong", "other.pem", "shared-token-8d41b07c");
+    assert_eq!(home.sh(&format!("curl -sN https://{HOST}/ || true")).ok(), "postgres\n");
 }

@@ -12,7 +12,7 @@ use hyper::body::{Body as _, Frame, Incoming};
 use hyper::ext::ReasonPhrase;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
-use umbra_rules::{Mask, Masker, Scheme};
+use umbra_rules::{Mask, Masker};
 
 use crate::canonical::{self, tokens};
 use crate::decompress::{Decompressor, Unreadable};
@@ -81,7 +81,6 @@ impl Plan {
             source: Some(source),
             decompressor,
             issued,
-            may_relent: mask.is_some() && is_authentic(&exchange.watch),
             masker: mask.map(Masker::new),
             relented: false,
             // In a range, what looks like the end of a message could be the middle of a secret.
@@ -102,14 +101,6 @@ impl Plan {
         );
         Ok(Response::from_parts(head, StreamBody::new(frames).boxed_unsync()))
     }
-}
-
-/// Whether the origin is known to be the host that a secret was set for. One that an admin or the
-/// network has put in its place could send guesses at the secret, to see which are held back.
-fn is_authentic(watch: &Watch) -> bool {
-    let has_own_ca = watch.permit.private_host().is_some_and(|private| private.ca.is_some());
-    let is_https = watch.permit.target().endpoint.scheme == Scheme::Https;
-    !watch.credentials.is_empty() || (is_https && !has_own_ca)
 }
 
 /// What must be undone: any transfer coding, and the content's own if it has to be masked.
@@ -166,8 +157,6 @@ struct Download {
     decompressor: Option<Decompressor>,
     issued: Option<BodyReader>,
     masker: Option<Masker>,
-    /// Whether the masker gives up what it holds when the response pauses.
-    may_relent: bool,
     /// Whether the masker has given up all that it can during the present pause.
     relented: bool,
     trim: Option<Trim>,
@@ -195,7 +184,7 @@ impl Download {
     /// The next piece of the body, which may be empty, or `None` at its end.
     async fn next_masked(&mut self, watch: &Watch) -> Result<Option<Bytes>, Failure> {
         let is_holding = self.masker.as_ref().is_some_and(Masker::is_holding);
-        let next = match is_holding && self.may_relent && !self.relented {
+        let next = match is_holding && !self.relented && watch.is_authentic() {
             true => timeout(PAUSE, self.next_plain()).await.ok(),
             false => Some(self.next_plain().await),
         };
@@ -203,7 +192,11 @@ impl Download {
         if let (Some(masker), Some(mask)) = (&mut self.masker, watch.mask()) {
             masker.widen(mask);
         }
-        let Some(next) = next else { return Ok(self.masker.as_mut().map(|it| it.relent().into())) };
+        let Some(next) = next else {
+            // The mask may have gained a secret during the pause.
+            let masker = self.masker.as_mut().filter(|_| watch.is_authentic());
+            return Ok(Some(masker.map(Masker::relent).unwrap_or_default().into()));
+        };
         let Some(plain) = next? else {
             self.issued.take().into_iter().for_each(BodyReader::finish);
             return Ok(self.masker.take().map(|mut masker| masker.finish().into()));

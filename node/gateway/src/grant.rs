@@ -9,9 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use umbra_ledger::audit::Event;
 use umbra_ledger::{CvmId, MemberId, OpeningKey, Team, Time};
-use umbra_rules::{
-    Endpoint, Host, Id, Injection, Mask, Name, Permit, Policy, Reason, Refusal, Scheme,
-};
+use umbra_rules::{Host, Id, Injection, Mask, Name, Permit, Policy, Reason, Refusal};
 use umbra_store::AuditLog;
 use umbra_store::{Freshness, Replica};
 
@@ -20,7 +18,7 @@ use crate::failure::Failure;
 use crate::inject::{Credentials, Found};
 use crate::issued::Issued;
 use crate::load::{self, Burden, Load};
-use crate::masks::Masks;
+use crate::masks::{Masking, Masks};
 use crate::presented::Presented;
 use crate::{Gateway, decompress};
 
@@ -228,10 +226,9 @@ impl Grants {
         }
     }
 
-    /// What is hidden in the responses from `endpoint`, if it is at one of a secret's hosts.
-    fn mask(&self, grant: &Grant, endpoint: &Endpoint) -> Option<Arc<Mask>> {
-        let is_read = endpoint.scheme != Scheme::Tcp;
-        is_read.then(|| grant.masks.get(&self.key, grant, &endpoint.host))?
+    /// What is hidden in the response to a request, if that is for one of a secret's hosts.
+    fn masking(&self, grant: &Grant, permit: &Permit, carried: &Credentials) -> Option<Masking> {
+        grant.masks.get(&self.key, grant, permit, &carried.trust(permit))
     }
 }
 
@@ -270,7 +267,7 @@ pub(crate) struct Watch {
     pub(crate) permit: Arc<Permit>,
     pub(crate) credentials: Arc<Credentials>,
     /// It grows if a secret is set while the response is under way.
-    mask: Option<Mutex<Arc<Mask>>>,
+    masking: Option<Mutex<Masking>>,
     _response: Burden,
 }
 
@@ -286,7 +283,7 @@ impl Gateway {
             grant: grant.clone(),
             permit: permit.clone(),
             credentials: credentials.clone(),
-            mask: self.grants.mask(grant, &permit.target().endpoint).map(Mutex::new),
+            masking: self.grants.masking(grant, permit, credentials).map(Mutex::new),
             _response: grant.share.load.add(load::RESPONSE),
         }
     }
@@ -295,7 +292,12 @@ impl Gateway {
 impl Watch {
     /// What is hidden in the response from now on.
     pub(crate) fn mask(&self) -> Option<Arc<Mask>> {
-        self.mask.as_ref().map(|mask| mask.lock().clone())
+        self.masking.as_ref().map(|masking| masking.lock().mask.clone())
+    }
+
+    /// Whether the origin is vouched for as the host of every secret that has been masked so far.
+    pub(crate) fn is_authentic(&self) -> bool {
+        self.masking.as_ref().is_some_and(|masking| masking.lock().is_authentic)
     }
 
     pub(crate) fn share(&self) -> &Share {
@@ -352,16 +354,10 @@ impl Watch {
         {
             return changed("its secret is no longer set for this request");
         }
-        let endpoint = &self.permit.target().endpoint;
-        match (&self.mask, self.gateway.grants.mask(grant, endpoint)) {
+        match (&self.masking, self.gateway.grants.masking(grant, &self.permit, &self.credentials)) {
             (_, None) => {}
             (None, Some(_)) => return changed("its host has been given a secret since it began"),
-            (Some(mask), Some(current)) => {
-                let mut mask = mask.lock();
-                if let Some(wider) = mask.widened_by(&current) {
-                    *mask = Arc::new(wider);
-                }
-            }
+            (Some(masking), Some(current)) => masking.lock().widen(&current),
         }
         Ok(())
     }

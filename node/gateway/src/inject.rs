@@ -98,10 +98,6 @@ impl Credentials {
         Ok(credentials)
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.headers.is_empty()
-    }
-
     /// Who must vouch for the origin. A profile's CA does not count where a secret is at stake,
     /// or an admin could have it sent to a server of their own.
     pub(crate) fn trust(&self, permit: &Permit) -> Trust {

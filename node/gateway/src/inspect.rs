@@ -52,7 +52,8 @@ pub(crate) struct Inspector {
     grpc: Option<GrpcMessages>,
     plain: StreamScan,
     charsets: Vec<(Decoder, StreamScan)>,
-    provider: Option<ProviderCheck>,
+    /// The check of a request to a model, or why it can have no body but an empty one.
+    provider: Option<Result<ProviderCheck, Refusal>>,
     /// The decompressed body, while it is wanted and small enough.
     content: Option<Vec<u8>>,
     progress: Progress,
@@ -76,7 +77,7 @@ impl Inspector {
             grpc: grpc.map(|decompressor| GrpcMessages::new(decompressor, scanner.stream())),
             plain: scanner.stream(),
             charsets: charsets(headers)?.into_iter().map(decoder).collect(),
-            provider: provider.map(|limits| provider_check(limits, headers)).transpose()?,
+            provider: provider.map(|limits| provider_check(limits, headers)),
             content: keep_content.then(Vec::new),
             progress: Progress::Clean,
             inner_progress: Progress::Clean,
@@ -135,7 +136,9 @@ impl Inspector {
             let _ = decoder.decode_to_string(&plain, &mut text, false);
             progress = progress.max(scan.push(text.as_bytes())?);
         }
-        self.provider.iter_mut().try_for_each(|provider| provider.push(&plain))?;
+        if let Some(provider) = &mut self.provider {
+            provider.as_mut().map_err(|refusal| refusal.clone())?.push(&plain)?;
+        }
         if let Some(grpc) = &mut self.grpc {
             progress = progress.max(grpc.push(plain).await?);
         }
@@ -146,7 +149,7 @@ impl Inspector {
     pub(crate) fn finish(&mut self) -> Result<(), Refusal> {
         self.packed.iter().try_for_each(|(decompressor, _)| decompressor.finish())?;
         self.scans().try_for_each(StreamScan::finish)?;
-        self.provider.iter().try_for_each(ProviderCheck::finish)
+        self.provider.iter().flatten().try_for_each(ProviderCheck::finish)
     }
 
     pub(crate) fn noted(&mut self) -> Vec<RuleRef> {
@@ -169,7 +172,19 @@ fn provider_check(limits: &ProviderLimits, headers: &HeaderMap) -> Result<Provid
     {
         return Err(limits.unreadable("it is not UTF-8, plain or under gzip or zstd"));
     }
+    // One text can be both JSON and a form, with other fields in each reading.
+    if !is_json(headers) {
+        return Err(limits.unreadable("its Content-Type is not application/json"));
+    }
     Ok(limits.check())
+}
+
+fn is_json(headers: &HeaderMap) -> bool {
+    let [content_type] = &Vec::from_iter(tokens(headers, &header::CONTENT_TYPE))[..] else {
+        return false;
+    };
+    let mut parts = content_type.split(';').map(str::trim).filter(|part| !part.is_empty());
+    parts.next() == Some("application/json") && parts.all(|part| part.starts_with("charset="))
 }
 
 /// The declared charsets in which a key would not look like ASCII.
@@ -235,5 +250,44 @@ impl GrpcMessages {
             }
         }
         Ok(self.progress)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use umbra_rules::{Layer, Policy, ProfileFile};
+
+    use super::*;
+
+    async fn passes(content_type: Option<&str>, body: &'static str) -> bool {
+        let profile = br#"allowed_destinations = [{ host = "a.test", model_api = "anthropic" }]"#;
+        let items = ProfileFile::parse(profile).unwrap().items;
+        let policy = Policy::compose(&[Layer::new("p".parse().unwrap(), &items)]);
+        let target =
+            Target::from_url("POST".parse().unwrap(), "https://a.test/").unwrap().0.unwrap();
+        let rules = policy.decide(&target).unwrap();
+        let headers = content_type.map(|it| (header::CONTENT_TYPE, it.parse().unwrap()));
+        let headers = HeaderMap::from_iter(headers);
+        let scanner = policy.scanner(&target.endpoint.host);
+        let mut inspector =
+            Inspector::new(&scanner, &headers, false, rules.provider_limits()).unwrap();
+        inspector.push(body.into()).await.is_ok() && inspector.finish().is_ok()
+    }
+
+    #[tokio::test]
+    async fn a_body_for_a_model_must_be_json_by_its_type_too() {
+        let both = r#"{"a": "&mcp_servers[0][url]=https://b.test&"}"#;
+        assert!(passes(Some("application/json"), both).await);
+        assert!(passes(Some("Application/JSON; charset=utf-8"), both).await);
+        for content_type in [
+            None,
+            Some("application/x-www-form-urlencoded"),
+            Some("multipart/form-data; boundary=a"),
+            Some("application/json, multipart/form-data"),
+            Some("application/json; boundary=a"),
+        ] {
+            assert!(!passes(content_type, both).await, "{content_type:?}");
+            assert!(passes(content_type, "").await);
+        }
     }
 }

@@ -6,7 +6,6 @@
 use std::collections::BTreeSet;
 
 use data_encoding::BASE64;
-use http::Uri;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::request::Parts;
 use umbra_rules::{Host, Injection, PLACEHOLDER, Policy};
@@ -36,6 +35,10 @@ const CREDENTIAL_NAMES: [&str; 20] = [
     "vaulttoken",
     "xtoken",
 ];
+/// The shortest value that makes a credential of a parameter called `key` or `token`.
+const MIN_KEY: usize = 20;
+/// The most cookies, parameters and subprotocols of one request that are looked up. More are dropped.
+const MAX_LOOKUPS: usize = 1000;
 /// The longest word that is taken for a scheme such as `Bearer`, and not for a part of a credential.
 const MAX_SCHEME: usize = 16;
 
@@ -44,6 +47,15 @@ pub(crate) struct Presented<'a> {
     pub(crate) policy: &'a Policy,
     pub(crate) issued: &'a Issued,
     pub(crate) host: &'a Host,
+}
+
+/// How many more look-ups one request may cause.
+struct Lookups(usize);
+
+impl Lookups {
+    fn take(&mut self) -> bool {
+        self.0.checked_sub(1).map(|left| self.0 = left).is_some()
+    }
 }
 
 impl Presented<'_> {
@@ -61,19 +73,22 @@ impl Presented<'_> {
     /// Whether a header holds a token for which a secret has been traded.
     pub(crate) fn has_token(&self, headers: &HeaderMap) -> bool {
         let mut credentials = headers.iter().filter(|(name, _)| self.is_credential(name));
-        credentials.any(|(_, value)| self.is_token(value.as_bytes()))
+        credentials.any(|(_, value)| {
+            self.issued.has(self.host, Kind::Token, without_scheme(value.as_bytes()))
+        })
     }
 
     /// Takes out each credential that the origin has not issued. Gives the names of the headers and
     /// parameters that lost more than a placeholder.
     pub(crate) fn drop_foreign(&self, head: &mut Parts) -> BTreeSet<String> {
         let mut dropped = BTreeSet::new();
+        let mut lookups = Lookups(MAX_LOOKUPS);
         let names = head.headers.keys().filter(|name| self.is_credential(name));
         for name in names.cloned().collect::<Vec<_>>() {
             let values: Vec<HeaderValue> = head.headers.get_all(&name).iter().cloned().collect();
             head.headers.remove(&name);
             for value in values {
-                let kept = self.issued_part(&name, &value);
+                let kept = self.issued_part(&name, &value, &mut lookups);
                 if kept.as_ref() != Some(&value) && !self.is_placeholder(value.as_bytes()) {
                     dropped.insert(name.to_string());
                 }
@@ -82,14 +97,19 @@ impl Presented<'_> {
                 }
             }
         }
-        if drop_from_subprotocols(&mut head.headers) {
+        if self.drop_from_subprotocols(&mut head.headers, &mut lookups) {
             dropped.insert(header::SEC_WEBSOCKET_PROTOCOL.to_string());
         }
-        self.drop_from_query(&mut head.uri, &mut dropped);
+        self.drop_from_query(head, &mut lookups, &mut dropped);
         dropped
     }
 
-    fn issued_part(&self, name: &HeaderName, value: &HeaderValue) -> Option<HeaderValue> {
+    fn issued_part(
+        &self,
+        name: &HeaderName,
+        value: &HeaderValue,
+        lookups: &mut Lookups,
+    ) -> Option<HeaderValue> {
         let bytes = value.as_bytes();
         if self.is_token(bytes) || self.issued.has(self.host, Kind::LfsHeader, bytes) {
             return Some(value.clone());
@@ -98,11 +118,20 @@ impl Presented<'_> {
             return None;
         }
         let cookies = bytes.split(|byte| *byte == b';').map(<[u8]>::trim_ascii);
-        let kept: Vec<&[u8]> = cookies.filter(|it| self.issued.has_cookie(self.host, it)).collect();
+        let kept: Vec<&[u8]> = cookies
+            .filter(|it| !it.is_empty() && lookups.take() && self.issued.has_cookie(self.host, it))
+            .collect();
         HeaderValue::from_bytes(&kept.join(b"; ".as_slice())).ok().filter(|_| !kept.is_empty())
     }
 
-    fn drop_from_query(&self, uri: &mut Uri, dropped: &mut BTreeSet<String>) {
+    fn drop_from_query(
+        &self,
+        head: &mut Parts,
+        lookups: &mut Lookups,
+        dropped: &mut BTreeSet<String>,
+    ) {
+        let may_write = !head.method.is_safe();
+        let uri = &mut head.uri;
         let Some(query) = uri.query() else { return };
         let mut kept = Vec::new();
         let mut is_changed = false;
@@ -110,7 +139,11 @@ impl Presented<'_> {
         for parameter in query.split_inclusive(['&', ';']) {
             let pair = form_urlencoded::parse(parameter.trim_end_matches(';').as_bytes()).next();
             let foreign = pair.filter(|(name, value)| {
-                is_credential_parameter(name) && !self.is_token(value.as_bytes())
+                let is_issued = || {
+                    self.is_token(value.as_bytes())
+                        || self.issued.has_parameter(self.host, uri.path(), name, value)
+                };
+                is_credential_parameter(name, value, may_write) && !(lookups.take() && is_issued())
             });
             match foreign {
                 Some((name, _)) => {
@@ -126,6 +159,26 @@ impl Presented<'_> {
         }
     }
 
+    /// A browser cannot set a WebSocket's headers, so some APIs take a key as a subprotocol. Says
+    /// whether one was dropped.
+    fn drop_from_subprotocols(&self, headers: &mut HeaderMap, lookups: &mut Lookups) -> bool {
+        let is_foreign = |protocol: &&[u8]| {
+            key_in_subprotocol(protocol).is_some_and(|key| !(lookups.take() && self.is_token(key)))
+        };
+        let values = headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).iter();
+        let protocols = values.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
+        let (foreign, others): (Vec<_>, Vec<_>) =
+            protocols.map(<[u8]>::trim_ascii).partition(is_foreign);
+        if foreign.is_empty() {
+            return false;
+        }
+        match HeaderValue::from_bytes(&others.join(b", ".as_slice())) {
+            Ok(kept) if !kept.is_empty() => headers.insert(header::SEC_WEBSOCKET_PROTOCOL, kept),
+            _ => headers.remove(header::SEC_WEBSOCKET_PROTOCOL),
+        };
+        true
+    }
+
     fn is_credential(&self, name: &HeaderName) -> bool {
         // CGI gives `x_api_key` and `x-api-key` to a program under one name.
         let is_injected =
@@ -136,7 +189,10 @@ impl Presented<'_> {
     }
 
     fn is_token(&self, value: &[u8]) -> bool {
-        self.issued.has(self.host, Kind::Token, without_scheme(value))
+        let token = without_scheme(value);
+        [Kind::Token, Kind::AnonymousToken]
+            .into_iter()
+            .any(|kind| self.issued.has(self.host, kind, token))
     }
 
     /// Whether it holds Umbra's placeholder, or is the value of one of the profiles' variables.
@@ -152,24 +208,17 @@ impl Presented<'_> {
     }
 }
 
-/// A browser cannot set a WebSocket's headers, so some APIs take a key as a subprotocol, such as
-/// `openai-insecure-api-key.KEY`. Says whether there was one.
-fn drop_from_subprotocols(headers: &mut HeaderMap) -> bool {
-    let is_key = |protocol: &&[u8]| {
-        let mut parts = protocol.split(|byte| *byte == b'.').rev().skip(1);
-        parts.any(|part| is_named_like_a_credential(&String::from_utf8_lossy(part)))
-    };
-    let values = headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).iter();
-    let protocols = values.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
-    let (keys, others): (Vec<_>, Vec<_>) = protocols.map(<[u8]>::trim_ascii).partition(is_key);
-    if keys.is_empty() {
-        return false;
+/// What follows the name of a credential in a subprotocol such as `openai-insecure-api-key.KEY`.
+fn key_in_subprotocol(protocol: &[u8]) -> Option<&[u8]> {
+    let mut rest = protocol;
+    loop {
+        let dot = memchr::memchr(b'.', rest)?;
+        let name = String::from_utf8_lossy(&rest[..dot]);
+        rest = &rest[dot + 1..];
+        if is_named_like_a_credential(&name) {
+            return Some(rest);
+        }
     }
-    match HeaderValue::from_bytes(&others.join(b", ".as_slice())) {
-        Ok(kept) if !kept.is_empty() => headers.insert(header::SEC_WEBSOCKET_PROTOCOL, kept),
-        _ => headers.remove(header::SEC_WEBSOCKET_PROTOCOL),
-    };
-    true
 }
 
 fn is_named_like_a_credential(name: &str) -> bool {
@@ -177,11 +226,21 @@ fn is_named_like_a_credential(name: &str) -> bool {
     CREDENTIAL_NAMES.iter().any(|ending| spelled.ends_with(ending))
 }
 
-/// A parameter's whole name counts, since one such as `X-Amz-Security-Token` is part of a URL
-/// that the origin has signed.
-fn is_credential_parameter(name: &str) -> bool {
-    let spelled: String = letters(name).collect();
-    spelled == "oauthtoken" || CREDENTIAL_NAMES.contains(&spelled.as_str())
+/// Whether a query parameter is taken for a credential, in a request that `may_write` or only reads.
+pub(crate) fn is_credential_parameter(name: &str, value: &str, may_write: bool) -> bool {
+    match letters(name).collect::<String>().as_str() {
+        // These also name an object, a page, or a download that the origin has signed.
+        "key" | "token" => may_write && looks_like_a_key(value),
+        // This is one part of a signed URL, and no use without the signature.
+        "xamzsecuritytoken" => false,
+        _ => is_named_like_a_credential(name) && !["true", "false", "0", "1"].contains(&value),
+    }
+}
+
+fn looks_like_a_key(value: &str) -> bool {
+    let is_jwt = value.starts_with("eyJ");
+    let is_word = value.chars().all(|it| it.is_ascii_alphanumeric() || "-_=".contains(it));
+    value.len() >= MIN_KEY && (is_jwt || is_word)
 }
 
 fn letters(name: &str) -> impl Iterator<Item = char> {
@@ -219,6 +278,7 @@ mod tests {
         issued.add(&here, Kind::Token, b"session");
         issued.add(&here, Kind::LfsHeader, b"RemoteAuth lfs");
         issued.add(&["b.test".parse().unwrap()], Kind::Token, b"for-b");
+        issued.add_parameter(&"a.test".parse().unwrap(), "/signed", "auth", "granted");
         issued.add_cookie(&"a.test".parse().unwrap(), b"sid=\"1\"; Path=/");
         test(&Presented { policy: &policy, issued: &issued, host: &"a.test".parse().unwrap() });
     }
@@ -262,10 +322,10 @@ mod tests {
 
     #[test]
     fn a_key_is_taken_out_of_a_websockets_subprotocols() {
-        let offered = "sec-websocket-protocol: realtime, openai-insecure-api-key.theirs, v1.auth";
+        let offered = "sec-websocket-protocol: realtime, openai-insecure-api-key.theirs, v1.auth, api-key.session";
         let mut request = head("/", &[offered]);
         with_presented(|presented| assert_eq!(presented.drop_foreign(&mut request).len(), 1));
-        assert_eq!(request.headers["sec-websocket-protocol"], "realtime, v1.auth");
+        assert_eq!(request.headers["sec-websocket-protocol"], "realtime, v1.auth, api-key.session");
     }
 
     #[test]
@@ -282,5 +342,37 @@ mod tests {
             assert!(!gets("authorization: Bearer session") && !gets("authorization"));
             assert!(gets("x-own") && gets("x-own: session") && !gets("x-own: RemoteAuth lfs"));
         });
+    }
+
+    #[test]
+    fn a_key_is_taken_out_of_a_query_and_signed_urls_and_page_tokens_stay() {
+        let stays = |method: &str, resource: &str| {
+            let resource = resource.replace("LONG", "0123456789abcdef0123456789abcdef");
+            let mut request = head(&resource, &[]);
+            request.method = method.parse().unwrap();
+            with_presented(|presented| drop(presented.drop_foreign(&mut request)));
+            request.uri == *resource
+        };
+        for resource in ["/?x-api-key=a", "/?oauth_token=a", "/?auth=granted", "/signed?auth=a"] {
+            assert!(!stays("GET", resource), "{resource}");
+        }
+        for resource in ["/?key=LONG", "/?token=LONG"] {
+            assert!(!stays("POST", resource) && stays("GET", resource), "{resource}");
+        }
+        let ordinary = "/?page_token=LONG&key=logs/LONG&X-Amz-Security-Token=LONG&use_auth=true";
+        assert!(stays("POST", ordinary) && stays("PUT", "/signed?auth=granted"));
+    }
+
+    #[test]
+    fn cookies_are_looked_up_to_the_limit_and_the_rest_are_dropped() {
+        let is_kept_after = |others: String| {
+            let mut request = head("/", &[&format!("cookie: {others}sid=1")]);
+            with_presented(|presented| drop(presented.drop_foreign(&mut request)));
+            request.headers.contains_key("cookie")
+        };
+        assert!(
+            is_kept_after("a;".repeat(MAX_LOOKUPS - 1)) && is_kept_after(";".repeat(128 << 10))
+        );
+        assert!(!is_kept_after("a;".repeat(MAX_LOOKUPS)));
     }
 }

@@ -8,6 +8,7 @@ use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::response::Parts;
 use http::{Method, StatusCode};
 
+use crate::canonical::tokens;
 use crate::failure::Failure;
 
 /// The headers that ask for a range. Azure's clients use the second.
@@ -20,6 +21,10 @@ const CHECKSUMS: [&str; 3] = ["content-digest", "content-md5", "x-ms-content-crc
 pub(crate) struct Widened {
     wanted: Option<Wanted>,
     margin: u64,
+    /// Whether any header asks for bytes, also one that could not be widened.
+    asks_for_bytes: bool,
+    /// Whether the request sends a part, which the response may name in turn.
+    sends_part: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -53,39 +58,55 @@ impl Widened {
     /// Widens a request's range. One that is not a single range of bytes is left out, and the
     /// origin then sends the whole, as a server always may.
     pub(crate) fn request(method: &Method, headers: &mut HeaderMap, margin: u64) -> Self {
-        let mut wanted = None;
         // In an upload it says where the body goes.
-        if [Method::PUT, Method::PATCH].contains(method) {
-            return Self { wanted, margin };
-        }
-        for name in RANGE_HEADERS {
-            let asked = headers.get(&name).and_then(|value| value.to_str().ok());
-            if asked.is_none_or(counts_other_things) {
+        let is_upload = [Method::PUT, Method::PATCH].contains(method);
+        let mut wanted = None;
+        for name in RANGE_HEADERS.into_iter().filter(|_| !is_upload) {
+            let values = Vec::from_iter(headers.get_all(&name));
+            if !values.iter().copied().any(counts_bytes) {
                 continue;
             }
-            let range = asked.and_then(Wanted::parse).filter(|_| wanted.is_none());
+            let range = match values[..] {
+                [only] if wanted.is_none() => only.to_str().ok().and_then(Wanted::parse),
+                _ => None,
+            };
             headers.remove(&name);
             if let Some(range) = range {
                 set(headers, name, range.widened(margin));
                 wanted = Some(range);
             }
         }
-        Self { wanted, margin }
+        let asks_for_bytes = headers.iter().any(|(name, value)| {
+            name.as_str().ends_with("range") && name != header::CONTENT_RANGE && counts_bytes(value)
+        });
+        let sends_part = method != Method::GET && headers.contains_key(header::CONTENT_RANGE);
+        Self { wanted, margin, asks_for_bytes, sends_part }
+    }
+
+    /// Whether the body is a range of bytes, however the origin was brought to send one.
+    fn is_partial(self, head: &Parts) -> bool {
+        let is_206 = head.status == StatusCode::PARTIAL_CONTENT;
+        let Some(stated) = head.headers.get(header::CONTENT_RANGE) else {
+            let is_multipart = tokens(&head.headers, &header::CONTENT_TYPE)
+                .any(|kind| kind.contains("byteranges"));
+            return is_206 && (self.asks_for_bytes || is_multipart);
+        };
+        // Some servers give a range with the status 200.
+        let may_be_part = is_206 || head.status == StatusCode::OK;
+        let names_bytes = counts_bytes(stated) && !stated.as_bytes().starts_with(b"bytes */");
+        may_be_part && (self.asks_for_bytes || (names_bytes && (is_206 || !self.sends_part)))
     }
 
     /// Makes the head of a partial response say what the sandbox asked for.
     pub(crate) fn response(self, head: &mut Parts) -> Result<Option<Trim>, Failure> {
-        let stated = head.headers.get(header::CONTENT_RANGE).and_then(|value| value.to_str().ok());
-        let is_partial = match head.status {
-            StatusCode::PARTIAL_CONTENT => !stated.is_some_and(counts_other_things),
-            // Some servers give a range with this status.
-            StatusCode::OK => self.wanted.is_some() && stated.is_some(),
-            _ => false,
-        };
-        if !is_partial {
+        if !self.is_partial(head) {
             return Ok(None);
         }
+        let stated = head.headers.get(header::CONTENT_RANGE).and_then(|value| value.to_str().ok());
         let sent = stated.and_then(ContentRange::parse).ok_or_else(unmaskable)?;
+        if self.wanted.is_none() && sent.first == 0 && sent.total == Some(sent.last + 1) {
+            return Ok(None);
+        }
         let (first, last) = match self.wanted {
             None => (sent.first, sent.last),
             Some(Wanted::Span { first, last }) => (first, last),
@@ -173,9 +194,9 @@ impl Trim {
     }
 }
 
-/// Whether a range is in a unit other than bytes, as in APIs that page through `items`.
-fn counts_other_things(range: &str) -> bool {
-    !range.to_ascii_lowercase().contains("bytes")
+/// Whether a range is in bytes. Some APIs page through other units, such as `items`.
+fn counts_bytes(range: &HeaderValue) -> bool {
+    range.as_bytes().windows(5).any(|word| word.eq_ignore_ascii_case(b"bytes"))
 }
 
 fn is_not_digit(character: char) -> bool {
@@ -271,5 +292,45 @@ mod tests {
         ] {
             assert_eq!(answer(range, sent), None, "{sent}");
         }
+    }
+
+    /// The status that the sandbox gets, or `None` for a 502.
+    fn status(asked: &[&str], status: u16, sent: &[&str]) -> Option<u16> {
+        let headers = |lines: &[&str]| -> HeaderMap {
+            let fields = lines.iter().map(|line| line.split_once(": ").unwrap());
+            let value = |text: &str| HeaderValue::from_bytes(text.as_bytes()).unwrap();
+            fields.map(|(name, text)| (name.parse().unwrap(), value(text))).collect()
+        };
+        let widened = Widened::request(&Method::GET, &mut headers(asked), MARGIN);
+        let (mut head, ()) = Response::builder().status(status).body(()).unwrap().into_parts();
+        head.headers = headers(sent);
+        widened.response(&mut head).ok().map(|_| head.status.as_u16())
+    }
+
+    #[test]
+    fn a_range_with_the_status_200_needs_its_margins_however_it_was_asked_for() {
+        for asked in [
+            &["range: bytes=20-29"][..],
+            &["request-range: bytes=20-29"],
+            &["range: bytes=20-29,\u{e9}"],
+            &["range: items=0-0", "range: bytes=20-29"],
+            &[],
+        ] {
+            assert_eq!(status(asked, 200, &["content-range: bytes 20-29/100"]), None, "{asked:?}");
+        }
+        let asked = ["range: bytes=20-29"];
+        assert_eq!(status(&asked, 200, &["content-range: bytes 15-34/100"]), Some(206));
+        assert_eq!(status(&asked, 206, &["content-range: 20-29/100"]), None);
+        for whole in ["content-range: bytes 0-99/100", "content-range: 0-24/*"] {
+            assert_eq!(status(&[], 200, &[whole]), Some(200));
+        }
+    }
+
+    #[test]
+    fn a_206_that_names_no_range_passes_only_if_no_bytes_were_asked_for() {
+        assert_eq!(status(&[], 206, &[]), Some(206));
+        assert_eq!(status(&["range: items=0-9"], 206, &[]), Some(206));
+        assert_eq!(status(&["request-range: bytes=0-9"], 206, &[]), None);
+        assert_eq!(status(&[], 206, &["content-type: multipart/byteranges; boundary=a"]), None);
     }
 }

@@ -15,6 +15,12 @@ settle() {
     fi
 }
 
+# Whether Codex's settings have a top-level key, which must come before the first table.
+has_codex_setting() {
+    awk -v key="$1" '/^[ \t]*\[/ { exit } $0 ~ "^[ \t]*\"?" key "\"?[ \t]*=" { found = 1 } END { exit !found }' \
+        ~/.codex/config.toml 2>/dev/null
+}
+
 case $agent in
 claude)
     # shellcheck disable=SC2016 # These are jq's variables.
@@ -29,16 +35,14 @@ claude)
 codex)
     mkdir -p ~/.codex
     [ -z "${UMBRA_CODEX_AUTH:-}" ] || echo "$UMBRA_CODEX_AUTH" >~/.codex/auth.json
-    # With approvals off, Codex has OpenAI open live pages for it, and the template refuses such a turn.
-    config=~/.codex/config.toml
-    if [ -n "${UMBRA_CODEX_AUTH:-}" ] && ! grep -qs web_search "$config"; then
-        touch "$config"
-        # A top-level key must come before the first table.
-        echo 'web_search = "disabled"' | cat - "$config" >"$config.$$"
-        mv "$config.$$" "$config"
+    # With approvals off, Codex has OpenAI open live pages for it, and the template refuses such a
+    # turn. So search is off, unless a profile allows it or the user's own settings decide.
+    search=()
+    if [ -n "${UMBRA_CODEX_AUTH:-}" ] && [ -z "${UMBRA_CODEX_LIVE_SEARCH:-}" ] && ! has_codex_setting web_search; then
+        search=(--config 'web_search="disabled"')
     fi
     trusted="projects={$(jq -n --arg folder "$PWD" '$folder')={trust_level=\"trusted\"}}"
-    exec codex --config "$trusted" --config check_for_update_on_startup=false \
+    exec codex --config "$trusted" --config check_for_update_on_startup=false "${search[@]}" \
         --dangerously-bypass-approvals-and-sandbox "$@"
     ;;
 esac

@@ -456,7 +456,9 @@ impl Team {
             self.secret(&injection.value_from, profile, &cvm.owner)
         });
         let variables = secrets.flat_map(|secret| &secret.binding.environment);
-        variables.map(|(name, value)| (name.as_str(), value.as_str())).chain(policy.environment())
+        let variables = variables.map(|(name, value)| (name.as_str(), value.as_str()));
+        let live_search = policy.allows_live_search().then_some(("UMBRA_CODEX_LIVE_SEARCH", "1"));
+        variables.chain(live_search).chain(policy.environment())
     }
 
     /// Composes the required profiles, the attached ones and the CVM's own rules. Of a profile

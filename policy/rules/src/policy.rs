@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use crate::index::HostIndex;
 use crate::profile::Variable;
+use crate::provider::{ModelApi, ProviderAccess};
 use crate::scan::Patterns;
 use crate::{
     Endpoint, Host, HostPattern, Injection, Item, Layer, Name, PrivateHost, Rule, RuleRef, Scanner,
@@ -22,7 +23,7 @@ pub struct Policy {
     pub(crate) allows: HostIndex<Arc<Allow>>,
     /// Rules with assertions. Where one matches, a rule without any cannot allow.
     pub(crate) guards: HostIndex<Rule>,
-    /// Rules with `model_api`. Where one matches, the request is checked, whatever allows it.
+    /// Allows and matches with `model_api`. Where one matches, the request is checked, whatever allows it.
     pub(crate) model_rules: HostIndex<Sourced<Rule>>,
     pub(crate) blocks: HostIndex<Sourced<Rule>>,
     pub(crate) injections: HostIndex<Sourced<Injection>>,
@@ -98,6 +99,12 @@ impl Policy {
         fn from<T: Clone>(layer: &Layer<'_>, value: &T, contested: bool) -> Sourced<T> {
             Sourced { profile: layer.name.clone(), value: value.clone(), contested }
         }
+        if let Item::Injection(Injection { id, requests, .. }) = item
+            && requests.model_api.is_some()
+        {
+            let rule = Rule { id: id.clone(), ..requests.clone() };
+            self.model_rules.insert_for(&rule, from(layer, &rule, contested));
+        }
         match item {
             Item::Block(rule) => self.blocks.insert_for(rule, from(layer, rule, contested)),
             Item::Allow(rule) => {
@@ -139,6 +146,15 @@ impl Policy {
             let agreed = values.iter().all(|other| !other.contested && other.value == first.value);
             agreed.then_some((name.as_str(), first.value.as_str()))
         })
+    }
+
+    /// Whether some allow lets OpenAI open live pages.
+    pub fn allows_live_search(&self) -> bool {
+        let allows = |rule: &Rule| {
+            rule.model_api == Some(ModelApi::OpenAi)
+                && rule.provider_access.contains(&ProviderAccess::WebFetch)
+        };
+        self.allows.groups().flatten().any(|allow| allow.versions.iter().all(allows))
     }
 
     /// Every injection, and the profile that it is from.

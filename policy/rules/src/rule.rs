@@ -16,7 +16,8 @@ use crate::provider::{ModelApi, ProviderAccess};
 use crate::{Endpoint, HostPattern, Id, Invalid, PathPattern, RequestPath, Target, text_type};
 
 const MAX_LOG_ATTRIBUTES: usize = 4;
-const ALLOW_ONLY: &str = "assertions, log attributes, path_endings, model_api or pass_credentials";
+const ALLOW_ONLY: &str =
+    "assertions, log attributes, path_endings, provider_access or pass_credentials";
 
 /// An entry of `allowed_destinations` or `blocked_destinations`, or an injection's `match`.
 /// An empty set restricts nothing.
@@ -99,7 +100,9 @@ impl Rule {
     pub fn into_block(self) -> Result<Self, Invalid> {
         self.check()?;
         if self.looks_inside() {
-            return Err(Invalid(format!("only an allow rule takes {ALLOW_ONLY}")));
+            return Err(Invalid(format!(
+                "a block takes no model_api, and only an allow rule takes {ALLOW_ONLY}"
+            )));
         }
         Ok(self.with_id("no-"))
     }
@@ -109,7 +112,7 @@ impl Rule {
         if *self.scheme.get_or_insert(Scheme::Https) != Scheme::Https {
             return Err(Invalid("a secret is injected only over https".into()));
         }
-        if !self.id.is_unset() || self.looks_inside() {
+        if !self.id.is_unset() || self.has_fields_of_an_allow() {
             return Err(Invalid(format!("a match takes no id, {ALLOW_ONLY}")));
         }
         Ok(self)
@@ -173,7 +176,11 @@ impl Rule {
     }
 
     fn looks_inside(&self) -> bool {
-        self.restricts_others()
+        self.model_api.is_some() || self.has_fields_of_an_allow()
+    }
+
+    fn has_fields_of_an_allow(&self) -> bool {
+        self.has_assertions()
             || self.pass_credentials
             || !self.provider_access.is_empty()
             || !self.traffic_log_attributes.is_empty()

@@ -213,6 +213,24 @@ fn no_wider_allow_lifts_the_check_of_a_model_api_and_only_an_agreed_rule_turns_s
 }
 
 #[test]
+fn an_injection_carries_the_check_of_a_model_api_whatever_allows_the_request() {
+    let inject = r#"secret_injections = [{ match = { host = "a.test", paths = ["/v1"], model_api = "anthropic" }, header = "x", value_from = { user_secret = "s" } }]"#;
+    assert!(!may_call_servers(&policy(&[EVERYTHING, inject]), "/v1/messages"));
+    let on = allow(&format!(r#"{MODEL}, provider_access = ["mcp_servers"]"#));
+    assert!(may_call_servers(&policy(&[&on, inject]), "/v1/messages"));
+}
+
+#[test]
+fn live_search_is_allowed_only_by_web_fetch_at_openai() {
+    let allows = |fields: &str| {
+        policy(&[&allow(&format!(r#"host = "a.test", {fields}"#))]).allows_live_search()
+    };
+    assert!(allows(r#"model_api = "openai", provider_access = ["web_fetch"]"#));
+    assert!(!allows(r#"model_api = "openai""#));
+    assert!(!allows(r#"model_api = "anthropic", provider_access = ["web_fetch"]"#));
+}
+
+#[test]
 fn credentials_are_dropped_all_over_a_host_with_an_injection_unless_an_agreed_rule_passes_them() {
     let inject = r#"secret_injections = [{ match = { host = "a.test", paths = ["/api"] }, header = "x", value_from = { user_secret = "s" } }]"#;
     let plain = r#"id = "a", host = "a.test""#;

@@ -16,13 +16,15 @@ use crate::output;
 
 /// The name of the profile and of the secret.
 const NAME: &str = "github";
+/// Marks a token that was left unconfined on purpose, which tells it from one that is behind.
+const UNCONFINED: &str = "UMBRA_GITHUB_UNCONFINED";
 const HOSTS: [&str; 2] = ["github.com", "api.github.com"];
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Github {
     /// Let your sandboxes clone, push and use gh with your token, without showing it
     Connect {
-        /// Send the token only to this repository, and to any others that you have so named [default: wherever the profile allows]
+        /// Send the token only to this repository, and to any others that you have so named [default: those named before, or else wherever the profile allows]
         #[arg(long = "repo", value_name = "OWNER/REPO", value_parser = github::repository)]
         repositories: Vec<String>,
         /// The name on commits [default: this machine's git has it]
@@ -46,7 +48,7 @@ impl Github {
             output::warn("git has no user.email here, so commits get a made-up one; give yours with --git-email");
             format!("{me}@umbra.invalid")
         });
-        let environment = vec![
+        let mut environment = vec![
             ("GH_TOKEN", PLACEHOLDER.into()),
             (
                 "UMBRA_GIT_NAME",
@@ -58,13 +60,16 @@ impl Github {
         let rules = rules(&repositories)?;
         let team = session.team();
         let profile = profile_items(&team);
+        let earlier = token(&team, &session.device.member()?.id);
         let paths = match repositories.is_empty() {
-            true => paths_by_default(&profile)?,
+            true => paths_by_default(&profile, earlier),
             false => {
-                let named = confining_paths(rules.items.values()).unwrap_or_default();
-                with_earlier(named, token(&team, &session.device.member()?.id))
+                with_earlier(confining_paths(rules.items.values()).unwrap_or_default(), earlier)
             }
         };
+        if paths.is_empty() && names_repositories(&profile) {
+            environment.push((UNCONFINED, "1".into()));
+        }
         explain(&paths);
         let service = Service {
             name: NAME,
@@ -120,26 +125,25 @@ fn names_repositories(profile: &[Item]) -> bool {
     !repositories(allows(profile).flat_map(|rule| &rule.paths)).is_empty()
 }
 
-/// Without `--repo`, the token goes as far as the profile does now. Where that names repositories
-/// and allows the rest too, the seal says `/`, which tells it from a token that is behind.
-fn paths_by_default(profile: &[Item]) -> Result<HostPaths> {
-    if !names_repositories(profile) {
-        return Ok(HostPaths::new());
+/// Without `--repo`, the token goes as far as the earlier one did, or else as the profile does now.
+fn paths_by_default(profile: &[Item], earlier: Option<&Binding>) -> HostPaths {
+    match earlier {
+        Some(earlier) if !earlier.paths.is_empty() => earlier.paths.clone(),
+        _ if names_repositories(profile) => confining_paths(profile).unwrap_or_default(),
+        _ => HostPaths::new(),
     }
-    let whole = |host: &str| Ok((host.parse()?, ["/".parse()?].into()));
-    confining_paths(profile).map_or_else(|| HOSTS.into_iter().map(whole).collect(), Ok)
 }
 
 /// Whether the profile names repositories, and the member's token was sealed with no regard to that.
 pub(super) fn is_token_behind(team: &Team, owner: &MemberId) -> bool {
-    token(team, owner).is_some_and(|token| token.paths.is_empty())
+    let is_marked = |token: &Binding| token.environment.keys().any(|it| it.as_str() == UNCONFINED);
+    token(team, owner).is_some_and(|token| token.paths.is_empty() && !is_marked(token))
         && names_repositories(&profile_items(team))
 }
 
 /// Adds the repositories to which the member's earlier token was confined.
 fn with_earlier(mut paths: HostPaths, earlier: Option<&Binding>) -> HostPaths {
-    let confined = earlier.filter(|it| !repositories(it.paths.values().flatten()).is_empty());
-    for (host, earlier) in confined.into_iter().flat_map(|it| &it.paths) {
+    for (host, earlier) in earlier.into_iter().flat_map(|it| &it.paths) {
         paths.entry(host.clone()).or_default().extend(earlier.iter().cloned());
     }
     paths
@@ -154,7 +158,7 @@ fn explain(paths: &HostPaths) {
         );
     }
     output::note(format_args!(
-        "The token goes only to {}. GitHub's GraphQL cannot be confined so and does not get it; `gh api` works.",
+        "The token goes only to {}. `gh api` gets it for /repos/OWNER/REPO, but GraphQL and the later pages of --paginate do not; ask for those with ?page=N.",
         output::list(&named)
     ));
 }

@@ -3,6 +3,7 @@
 pub(super) mod chatgpt;
 mod github;
 mod outdated;
+mod reach;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -79,11 +80,14 @@ impl Claude {
             true => ("authorization", "CLAUDE_CODE_OAUTH_TOKEN"),
             false => ("x-api-key", "ANTHROPIC_API_KEY"),
         };
+        let host = "api.anthropic.com";
+        let paths = reach::paths(&session.team(), "claude", host)?;
+        reach::explain("claude", &paths);
         let service = Service {
             name: "claude",
             rules: Template::Claude.rules().await?,
-            hosts: &["api.anthropic.com"],
-            paths: HostPaths::new(),
+            hosts: &[host],
+            paths,
             header,
             environment: vec![(variable, PLACEHOLDER.into())],
         };
@@ -111,11 +115,13 @@ impl Codex {
                 ("chatgpt.com", tokens.placeholders(), &tokens.access_token)
             }
         };
+        let paths = reach::paths(&session.team(), "codex", host)?;
+        reach::explain("codex", &paths);
         let service = Service {
             name: "codex",
             rules: Template::Codex.rules().await?,
             hosts: &[host],
-            paths: HostPaths::new(),
+            paths,
             header: "authorization",
             environment: vec![("UMBRA_CODEX_AUTH", auth.to_string())],
         };

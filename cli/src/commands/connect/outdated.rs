@@ -3,7 +3,7 @@
 use anyhow::Result;
 use umbra_ledger::act::EditProfile;
 
-use super::github;
+use super::{github, reach};
 use crate::commands::profile::Update;
 use crate::context::Session;
 use crate::output;
@@ -24,7 +24,15 @@ impl Session<'_> {
                 )
             }));
         }
-        if self.device.member().is_ok_and(|me| github::is_token_behind(&team, &me.id)) {
+        let Ok(me) = self.device.member() else { return warnings };
+        for Update { name, .. } in &updates {
+            if reach::is_key_behind(&team, &me.id, name) {
+                warnings.push(format!(
+                    "your {name} credential is behind its profile and can go to all of the API; `umbra {name} connect` confines it"
+                ));
+            }
+        }
+        if github::is_token_behind(&team, &me.id) {
             warnings.push(
                 "profile github names repositories, but your token is behind it and can go to any; `umbra github connect --repo OWNER/REPO` confines it".into(),
             );

@@ -1,11 +1,14 @@
 //! The credentials that origins have issued to one sandbox.
 
 mod response;
+mod sent;
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 
 use parking_lot::Mutex;
+#[cfg(fuzzing)]
+pub(crate) use response::Carries;
 pub(crate) use response::{BodyReader, Issuing};
 use umbra_rules::{Host, HostPattern};
 
@@ -21,8 +24,14 @@ pub(crate) enum Kind {
     Cookie,
     /// A token that was given in exchange for a secret.
     Token,
+    /// A token that anybody can get. Unlike the other kind, it cannot be traded for more.
+    AnonymousToken,
     /// The whole value of a header that an LFS server has told its client to send.
     LfsHeader,
+    /// A path, with a parameter that the origin has put into a URL for that path.
+    Parameter,
+    /// A path that the origin has named as the place to get a token.
+    Realm,
 }
 
 /// It keeps hashes under a random key, and so holds no credential itself.
@@ -83,6 +92,16 @@ impl Issued {
             }
         }
         self.add(&hosts, Kind::Cookie, &[name, value].join(&b'='));
+    }
+
+    /// Notes a parameter of a URL that the origin has made. It is good for that path alone.
+    pub(crate) fn add_parameter(&self, host: &Host, path: &str, name: &str, value: &str) {
+        let hosts = [HostPattern::Exact(host.clone())];
+        self.add(&hosts, Kind::Parameter, format!("{path}?{name}={value}").as_bytes());
+    }
+
+    pub(crate) fn has_parameter(&self, host: &Host, path: &str, name: &str, value: &str) -> bool {
+        self.has(host, Kind::Parameter, format!("{path}?{name}={value}").as_bytes())
     }
 
     /// Whether `name=value` was set as a cookie, or its value was issued as a token.

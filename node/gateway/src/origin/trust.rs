@@ -16,6 +16,32 @@ pub(crate) enum Trust {
     AllOf(Vec<Option<Certificates>>),
 }
 
+impl Trust {
+    /// Whether every origin that passes is one to which a secret with this pin could be sent.
+    pub(crate) fn satisfies(&self, pin: Option<&Certificates>) -> bool {
+        match self {
+            Self::PublicOr(ca) => ca.is_none() && pin.is_none(),
+            Self::AllOf(pins) => pins.iter().any(|own| is_within(own.as_ref(), pin)),
+        }
+    }
+
+    /// Whether it accepts a CA that is neither public nor in `pin`, and so may be anybody's own.
+    pub(crate) fn has_foreign_ca(&self, pin: Option<&Certificates>) -> bool {
+        match self {
+            Self::PublicOr(ca) => ca.is_some() && !is_within(ca.as_ref(), pin),
+            Self::AllOf(_) => !self.satisfies(pin) && !self.satisfies(None),
+        }
+    }
+}
+
+/// Whether `outer` has all the roots of `inner`. `None` stands for the system's.
+fn is_within(inner: Option<&Certificates>, outer: Option<&Certificates>) -> bool {
+    match (inner, outer) {
+        (Some(inner), Some(outer)) => inner.der().iter().all(|root| outer.der().contains(root)),
+        _ => inner.is_none() && outer.is_none(),
+    }
+}
+
 pub(super) struct Roots {
     certificates: Vec<CertificateDer<'static>>,
     store: Arc<RootCertStore>,

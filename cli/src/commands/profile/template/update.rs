@@ -37,6 +37,12 @@ impl Update {
         CHANGED.into_iter().map(read).collect()
     }
 
+    /// The template's items of today, and those of `items` that its earlier version did not write.
+    pub(crate) fn with_own<'a>(&'a self, items: &'a Items) -> impl Iterator<Item = &'a Item> {
+        let own = items.values().filter(|item| self.outdated.get(&item.key()) != Some(item));
+        self.current.values().chain(own)
+    }
+
     /// The edits for a profile with these items. There are none unless it is behind.
     pub(crate) fn edits(&self, items: &Items) -> Vec<Edit> {
         let stale: Vec<&Item> =
