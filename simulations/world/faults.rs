@@ -100,15 +100,23 @@ fn inflict(kind: usize) {
     trace::count(fault);
 }
 
-/// Says by how many milliseconds it is now ahead. Further behind, the emulator's collateral would
-/// not be valid yet, and the party would admit nobody.
+/// Says by how many milliseconds it is now ahead.
 pub(crate) fn set_clock_wrong(victim: &Party) -> i64 {
-    let most = chance::pick([600_000, MONTH, 6 * YEAR, 6 * YEAR]).unwrap();
-    let skew = chance::within(0..2 * most) as i64 - most as i64;
-    trace::say(format_args!("the clock of {} is {} days ahead", victim.name, skew / 86_400_000));
-    if skew.unsigned_abs() > YEAR {
-        trace::count("clocks wrong by years");
+    match chance::pick([Some(600_000), Some(MONTH), None]).unwrap() {
+        Some(most) => shift_clock(victim, chance::within(0..most)),
+        None => set_clock_wrong_by_years(victim),
     }
+}
+
+/// Further behind, the emulator's collateral would not be valid yet, and it would admit nobody.
+pub(crate) fn set_clock_wrong_by_years(victim: &Party) -> i64 {
+    trace::count("clocks wrong by years");
+    shift_clock(victim, chance::within(2 * YEAR..6 * YEAR))
+}
+
+fn shift_clock(victim: &Party, milliseconds: u64) -> i64 {
+    let skew = chance::pick([1, -1]).unwrap() * milliseconds as i64;
+    trace::say(format_args!("the clock of {} is {} days ahead", victim.name, skew / 86_400_000));
     victim.computer.lock().skew = skew;
     skew
 }

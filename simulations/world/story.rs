@@ -65,6 +65,10 @@ pub(crate) async fn tell(seed: u64) {
     for ((name, _, role, character), (id, ticket)) in cast.into_iter().zip(launched) {
         boot(founding.team, (name, character), (id, role), &ticket);
     }
+    if plot().has_wrong_clocks {
+        // From its first boot, so that it has never seen the right time.
+        faults::set_clock_wrong_by_years(&party::nodes().next().unwrap());
+    }
     sleep(Duration::from_millis(1)).await;
     party::at(ALICE).unwrap().sync_with(Some(PEOPLE.len()));
     sleep(chance::milliseconds(2_000..10_000)).await;

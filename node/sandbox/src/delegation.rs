@@ -128,7 +128,9 @@ pub(crate) fn enter_scope() {
         &scope,
         "fail",
     ]);
-    call.args(["3", "PIDs", "au", "1", &pid, "Delegate", "b", "true"]);
+    call.args(["4", "PIDs", "au", "1", &pid, "Delegate", "b", "true"]);
+    // By default a scope may have fewer tasks than its sandbox, which could then leave the node none.
+    call.args(["TasksMax", "t", &u64::MAX.to_string()]);
     call.args(["CollectMode", "s", "inactive-or-failed", "0"]);
     let is_asked = quiet(&mut call).status().is_ok_and(|status| status.success());
     // systemd answers before it has moved the process.

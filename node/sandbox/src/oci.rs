@@ -1,5 +1,6 @@
 //! The container's configuration, as runc reads it.
 
+use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 use umbra_ledger::act::Size;
 
@@ -37,7 +38,10 @@ pub(crate) fn config(
 ) -> Value {
     // Where there are no cgroups, only the first holds a fork bomb.
     let processes = (!matches!(cgroups, Cgroups::All)).then_some(MAX_PROCESSES.into());
-    let rlimits = [("RLIMIT_NPROC", processes), ("RLIMIT_FSIZE", folder_limit)].into_iter();
+    // runc cannot raise the node's own limit.
+    let most = getrlimit(Resource::Fsize).maximum.unwrap_or(u64::MAX);
+    let file_size = folder_limit.map(|limit| limit.min(most));
+    let rlimits = [("RLIMIT_NPROC", processes), ("RLIMIT_FSIZE", file_size)].into_iter();
     let rlimits = rlimits
         .filter_map(|(kind, limit)| Some(json!({"type": kind, "soft": limit?, "hard": limit})));
     let cgroup = match cgroups {
