@@ -41,4 +41,5 @@ mod templates;
 mod thresholds;
 mod tools;
 mod top;
+mod upgrade;
 mod websockets;

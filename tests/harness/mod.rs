@@ -107,6 +107,12 @@ impl Home {
         self
     }
 
+    /// Has its commands run by another build of umbra from now on.
+    pub(crate) fn install(&mut self, program: impl Into<OsString>) {
+        self.umbra.pop();
+        self.umbra.push(program.into());
+    }
+
     pub(crate) fn path(&self) -> PathBuf {
         self.folder.path().join("home")
     }

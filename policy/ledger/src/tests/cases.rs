@@ -88,18 +88,9 @@ fn all_the_other_admins_can_remove_one_and_the_team_is_then_frozen_until_recover
     }
     assert!(history.role(3).is_none() && history.team().is_frozen());
 
-    let (before, recovery, rescuer) = (history.heads(), key(9, 9), key(1, 1));
-    let recover = Recover {
-        device: rescuer.public(),
-        proof: consent(&rescuer, &history.id(), &recovery.public()),
-        device_name: named("d"),
-        name: named("p1"),
-        keep: [].into(),
-        remove: [].into(),
-        uphold: [].into(),
-        cosignatures: Vec::new(),
-    };
-    history.sign(&recovery, recover);
+    let before = history.heads();
+    let rescuer = key(1, 1);
+    history.sign(&key(9, 9), recovery(&history.id(), &rescuer, &key(9, 9)));
     history.sign_on(before, &key(1, 0), RemoveDevice { device: history.devices[1][1] });
     history.sign(&key(0, 0), history.edit(1, Value::Allow));
     history.sign(&key(1, 0), history.edit(2, Value::Allow));

@@ -256,17 +256,7 @@ fn values(golden: &mut Golden) {
 }
 
 fn cosigned_recovery(golden: &mut Golden) {
-    let device = key(1, 0);
-    let mut recover = Recover {
-        device: device.public(),
-        proof: consent(&device, &TEAM, &ticket().public()),
-        device_name: named("laptop"),
-        name: named("name"),
-        keep: [].into(),
-        remove: [].into(),
-        uphold: [].into(),
-        cosignatures: Vec::new(),
-    };
+    let mut recover = recovery(&TEAM, &key(1, 0), &ticket());
     recover.cosign(&TEAM, &key(2, 0));
     let signed = Record::sign(&ticket(), Some(TEAM), vec![TEAM], TIME, &recover.into()).unwrap();
     golden.check("record/team.recover/2", signed.raw());

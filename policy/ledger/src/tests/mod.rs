@@ -219,6 +219,20 @@ impl History {
     }
 }
 
+/// A recovery that makes `device` the only admin's.
+fn recovery(team: &TeamId, device: &SigningKey, recovery_key: &SigningKey) -> Recover {
+    Recover {
+        device: device.public(),
+        proof: consent(device, team, &recovery_key.public()),
+        device_name: named("laptop"),
+        name: named("name"),
+        keep: [].into(),
+        remove: [].into(),
+        uphold: [].into(),
+        cosignatures: Vec::new(),
+    }
+}
+
 fn local(role: CvmRole) -> Launch {
     Launch {
         name: named(role),

@@ -110,16 +110,7 @@ fn a_recovery_voids_what_a_thief_has_removed_and_leaves_their_blocks() {
     history.sign(&key(0, 0), RemoveMember { member: history.member(DEVELOPER) });
     history.sign(&key(0, 0), history.edit(0, Value::Removed));
     history.sign(&key(0, 0), history.edit(1, Value::Block));
-    let recover = Recover {
-        device: key(1, 0).public(),
-        proof: consent(&key(1, 0), &history.id(), &key(9, 9).public()),
-        device_name: named("d"),
-        name: named("p1"),
-        keep: [].into(),
-        remove: [].into(),
-        uphold: [].into(),
-        cosignatures: Vec::new(),
-    };
+    let recover = recovery(&history.id(), &key(1, 0), &key(9, 9));
     history.sign_on(before, &key(9, 9), recover);
     assert_eq!(history.role(DEVELOPER), Some(Role::Developer));
     assert_eq!(verdicts(&history.team()), [Value::Allow, Value::Block, Value::Removed]);

@@ -27,16 +27,7 @@ fn with_keys(threshold: usize) -> History {
 /// Has a new device recover the team, on top of `parents`.
 fn recover_on(history: &mut History, parents: Vec<Hash>, keys: &[SigningKey]) -> Hash {
     let device = SigningKey::from_seed(&[100 + history.records.len() as u8; 32]);
-    let mut recover = Recover {
-        device: device.public(),
-        proof: consent(&device, &history.id(), &keys[0].public()),
-        device_name: named("d"),
-        name: named("rescuer"),
-        keep: [].into(),
-        remove: [].into(),
-        uphold: [].into(),
-        cosignatures: Vec::new(),
-    };
+    let mut recover = recovery(&history.id(), &device, &keys[0]);
     keys[1..].iter().for_each(|key| recover.cosign(&history.id(), key));
     history.sign_on(parents, &keys[0], recover)
 }
