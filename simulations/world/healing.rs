@@ -76,6 +76,12 @@ async fn entries_expire(team: &Team, dev: &Arc<Party>) {
     until("a gateway has the request", || holders().contains(&true)).await;
     until("the request has expired everywhere", || !holders().contains(&true)).await;
     trace::count("expiries awaited");
+
+    // A longer period that comes in time saves a request. Dropping it would break the promise.
+    enact(team.retention.change_to(30)).await;
+    work::ask(dev.clone(), 0).await.expect("a healed team answers a request");
+    enact(team.retention.change_to(400 * 86_400)).await;
+    sleep(Duration::from_secs(50)).await;
 }
 
 /// Its links are closed before it learns why, and its last events reach the gateways all the same.
