@@ -1,12 +1,13 @@
 //! What a node of either role keeps doing, and when it ends.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::block_in_place;
 use umbra_ledger::act::Power;
 use umbra_ledger::{Act, Retention, Team};
-use umbra_store::{AuditLog, StoreError};
+use umbra_store::{AuditLog, StoreError, files};
 
 use crate::Node;
 
@@ -92,7 +93,12 @@ impl Node {
 
     async fn expire(&self, retention: Retention) {
         let log = self.log.clone();
-        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || log.expire(&retention)).await {
+        let seen = self.folder.path().join("retention-count");
+        let expire = move || match is_up_to_date(&seen, &retention)? {
+            true => log.expire(&retention),
+            false => Ok(()),
+        };
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(expire).await {
             tracing::error!("cannot drop old audit entries: {error}");
         }
     }
@@ -145,5 +151,32 @@ impl Node {
                 _ = collateral.changed() => {}
             }
         }
+    }
+}
+
+/// Whether `retention` has every setting that this node has ever known, whose number is in the file
+/// `seen`. A ledger that is being refilled may lack one that lengthened the period.
+fn is_up_to_date(seen: &Path, retention: &Retention) -> Result<bool, StoreError> {
+    let most =
+        files::read(seen)?.and_then(|it| str::from_utf8(&it).ok()?.parse().ok()).unwrap_or(0);
+    if retention.count > most {
+        files::write(seen, retention.count.to_string().as_bytes())?;
+    }
+    Ok(retention.count >= most)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ledger_that_lacks_a_retention_which_the_node_has_known_drops_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let may_drop = |count| {
+            let mut retention = Retention::default();
+            retention.count = count;
+            is_up_to_date(&folder.path().join("seen"), &retention).unwrap()
+        };
+        assert_eq!([0, 2, 1, 2].map(may_drop), [true, true, false, true]);
     }
 }

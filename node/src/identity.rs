@@ -163,6 +163,11 @@ fn reachable(listening: &[Multiaddr]) -> Vec<String> {
     all.into_iter().filter(|address| !has_other || !is_local(address)).collect()
 }
 
+/// Whether a node has got as far as listening in this folder.
+pub(crate) fn has_listened(folder: &NodeFolder) -> bool {
+    folder.path().join(PORT_FILE).exists()
+}
+
 /// Loopback, at the port that the node had last time if that is still free.
 pub(crate) fn loopback(folder: &NodeFolder) -> Multiaddr {
     let last = std::fs::read_to_string(folder.path().join(PORT_FILE))

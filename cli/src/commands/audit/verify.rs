@@ -114,7 +114,7 @@ fn unfinished(session: &Session<'_>, sources: &[Source], endings: &Endings) -> R
         cvm.is_due(now) && !sources.iter().any(|it| it.name == name && it.link.is_none())
     };
     let ledger = session.device.replica().ledger()?;
-    let oldest = now.saturating_sub(team.retention.period.as_millis() as u64);
+    let oldest = now.saturating_sub(team.retention.longest().as_millis() as u64);
     let has_left_nothing = |cvm: &&Cvm| {
         !is_running(cvm)
             && cvm.node().is_some_and(|node| !endings.knows(&node.key))

@@ -1,6 +1,8 @@
 //! What is dropped and what is kept, under right and wrong clocks.
 
-use umbra_ledger::act::{Attestation, CvmRole, Enrol, Found, Launch, SetRetention, consent};
+use umbra_ledger::act::{
+    Attestation, CvmRole, Enrol, Found, Launch, SetRecoveryKey, SetRetention, consent,
+};
 use umbra_ledger::audit::{Break, Outcome, Verifier};
 use umbra_ledger::{Act, Evidence, Hash, Ledger, Record, Team};
 
@@ -267,6 +269,16 @@ fn what_version_1_dropped_under_its_own_short_period_verifies_and_no_more_is_dro
     node.run_for(&acme, DAY);
     assert_eq!(node.marks(), [1]);
     assert_eq!(verify(&acme, START + DAY, &as_checkpoints(node.segments())), Ok(()));
+
+    // Once the team has closed such nodes, their rule excuses nothing later.
+    let proof = consent(&key(9), &acme.team().id, &key(1).public());
+    let own = SetRecoveryKey { key: key(9).public(), proof, is_for_safe: false };
+    acme.sign(&key(1), START + DAY / 2, own.into());
+    assert_eq!(verify(&acme, START + DAY, &as_checkpoints(node.segments())), Ok(()));
+    let node = node.reboot(&acme, START + DAY);
+    node.log.append(CVM, decision(2, "a.test", None)).unwrap();
+    let wiped = as_checkpoints(node.segments());
+    assert!(matches!(verify(&acme, START + 2 * DAY, &wiped), Err(Break::DroppedEarly(_))));
 }
 
 #[test]

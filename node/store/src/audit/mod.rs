@@ -40,6 +40,7 @@ use crate::database::{DatabaseFile, Fault};
 use crate::machine::Folder;
 use crate::{AtPath, Fallible, Machine, StoreError};
 
+const DATABASE: &str = "audit.redb";
 /// A query decodes a whole segment for one entry of it.
 const MAX_SEGMENT_ENTRIES: usize = 200;
 /// For how long an event that keeps happening is not logged again, and how many such are followed.
@@ -82,6 +83,11 @@ impl AuditLog {
     /// How long entries gather before they are signed.
     pub const GATHER: Duration = Duration::from_millis(50);
 
+    /// Whether there is a log in `folder`.
+    pub fn exists(folder: &Path) -> bool {
+        folder.join(DATABASE).exists()
+    }
+
     /// Opens the log in `folder`, and signs what the last boot left in its journal.
     pub fn open(folder: &Path, team: TeamId, key: SigningKey) -> Result<Arc<Self>, StoreError> {
         let (wake, woken) = mpsc::sync_channel(1);
@@ -104,7 +110,7 @@ impl AuditLog {
     ) -> Result<Self, StoreError> {
         let (journal, leftover) = Journal::open(&*machine)?;
         let log = Self {
-            file: DatabaseFile::new(machine.clone(), "audit.redb", tables::prepare),
+            file: DatabaseFile::new(machine.clone(), DATABASE, tables::prepare),
             latest: AtomicU64::default(),
             uptime: Mutex::new(Uptime::starting_at(0)),
             machine,

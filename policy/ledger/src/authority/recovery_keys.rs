@@ -6,7 +6,7 @@ use super::{Roll, Signer, View};
 use crate::act::Role;
 use crate::dag::{Dag, Ix, NOW};
 use crate::recovery::suffice;
-use crate::{Act, Custody, MemberId, PublicKey, RecoveryKey, RecoveryKeys};
+use crate::{Act, Custody, MemberId, PublicKey, RecoveryKey, RecoveryKeys, Time};
 
 /// A recovery key, from the record that made it or the recovery that used it.
 #[derive(Debug, Clone, Copy)]
@@ -49,6 +49,11 @@ impl Roll {
     /// Whether `keys` could recover the team as this roll has it.
     pub(crate) fn may_recover(&self, dag: &Dag, keys: &BTreeSet<PublicKey>) -> bool {
         self.recovery_keys(dag).is_some_and(|all| all.suffice(keys, self.threshold(dag, NOW)))
+    }
+
+    /// The earliest date of a record that makes one, which version 1 could not.
+    pub(crate) fn first_recovery_key_time(&self, dag: &Dag) -> Option<Time> {
+        self.registrations.iter().map(|it| dag[it.record].time()).min()
     }
 
     fn registered_keys(&self, dag: &Dag, at: Ix) -> Vec<RecoveryKey> {

@@ -83,6 +83,7 @@ impl Fold {
     pub(crate) fn catch_up(&mut self, dag: &Dag, roll: &Roll) {
         for at in std::mem::replace(&mut self.next, dag.len())..dag.len() {
             self.profiles.document.advance(dag, &self.tally, at);
+            self.retention.note_signature(dag, roll, at);
             // A record that is denied stays in the ledger, and changes nothing.
             let _ = self.step(dag, roll, at);
         }

@@ -3,17 +3,17 @@
 //! A node starts new chains when the period changes, and names the new setting in them. So which
 //! period covers an entry follows from signatures and the DAG, and from nobody's clock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::register::Register;
-use crate::act::{SetRetention, ShortenRetention};
+use crate::act::{Role, SetRetention, ShortenRetention};
 use crate::audit::{Chain, RetentionTag};
-use crate::authority::Tally;
-use crate::dag::{Dag, Ix};
-use crate::{Act, Time};
+use crate::authority::{Roll, Tally, View};
+use crate::dag::{Dag, Ix, NOW};
+use crate::{Act, MemberId, Time};
 
 const DEFAULT_PERIOD: Time = 90 * 86_400_000;
 const CLOCK_SKEW: Time = 300_000;
@@ -28,6 +28,11 @@ pub struct Retention {
     settings: BTreeMap<RetentionTag, Terms>,
     /// For chains that name no setting, or one that is unknown here.
     untagged: Terms,
+    /// When the team made its first new recovery key. Until then, nodes of version 1 may have dropped
+    /// entries by their own rule.
+    upgraded: Option<Time>,
+    /// How many settings the threshold has signed. It only grows, so a replica with fewer is behind.
+    pub count: usize,
 }
 
 /// What holds for the entries that were written under one setting.
@@ -62,10 +67,19 @@ impl Retention {
             Some(terms) => terms.expired(now),
             None => (self.settings.values())
                 .filter(|terms| terms.is_known_to_version_1)
-                .map(|terms| terms.expired(now))
+                .map(|terms| {
+                    terms
+                        .expired(now)
+                        .min(self.upgraded.unwrap_or(now).saturating_sub(terms.initial))
+                })
                 .fold(self.untagged.expired(now), Time::max),
         };
         expired.saturating_add(CLOCK_SKEW)
+    }
+
+    /// The longest period that the team has ever had.
+    pub fn longest(&self) -> Duration {
+        Duration::from_millis(self.untagged.longest)
     }
 
     /// The act that sets the period to `seconds`.
@@ -88,6 +102,8 @@ impl Default for Retention {
             tag: None,
             settings: BTreeMap::new(),
             untagged: Setting::DEFAULT.terms([]),
+            upgraded: None,
+            count: 0,
         }
     }
 }
@@ -122,34 +138,68 @@ impl Setting {
     }
 }
 
-/// The records that have set the retention period, each with its period in milliseconds.
+/// The records that have set the retention period.
 #[derive(Debug, Default)]
 pub(super) struct RetentionHistory {
     current: Register<(Time, RetentionTag)>,
-    records: Vec<(Ix, Time)>,
+    proposed: BTreeMap<Ix, Proposed>,
+}
+
+/// A setting, as its signers knew the team. Nodes may have written entries under it before something
+/// concurrent voided it, so it goes on lengthening periods even then.
+#[derive(Debug)]
+struct Proposed {
+    period: Time,
+    threshold: usize,
+    signatures: Vec<(Ix, MemberId)>,
+}
+
+impl Proposed {
+    fn was_signed_before(&self, dag: &Dag, at: Ix) -> bool {
+        let known = self.signatures.iter().filter(|(signature, _)| dag.precedes(*signature, at));
+        known.map(|(_, admin)| admin).collect::<BTreeSet<_>>().len() >= self.threshold
+    }
 }
 
 impl RetentionHistory {
-    pub(super) fn set(&mut self, dag: &Dag, tally: &Tally, record: Ix, seconds: u64) {
-        let period = seconds.saturating_mul(1000);
-        self.current.set(dag, tally, record, (period, tag_of(dag, record)));
-        self.records.push((record, period));
+    /// Notes the record at `at`, if it sets the period or approves of that.
+    pub(super) fn note_signature(&mut self, dag: &Dag, roll: &Roll, at: Ix) {
+        let record = match dag[at].act() {
+            Act::SetRetention(SetRetention { seconds })
+            | Act::ShortenRetention(ShortenRetention { seconds }) => {
+                let period = seconds.saturating_mul(1000);
+                let threshold = roll.threshold(dag, at);
+                self.proposed.insert(at, Proposed { period, threshold, signatures: Vec::new() });
+                Some(at)
+            }
+            Act::Approve(approve) => dag.place_before(&approve.proposal, at),
+            _ => None,
+        };
+        if let Some(proposed) = record.and_then(|record| self.proposed.get_mut(&record)) {
+            let signer = roll.signer(dag, &dag[at].author(), at, View::Past);
+            let admin = signer.filter(|it| it.role == Role::Admin);
+            proposed.signatures.extend(admin.map(|it| (at, it.member)));
+        }
     }
 
-    pub(super) fn snapshot(&self, dag: &Dag, tally: &Tally) -> Retention {
-        // The stricter of two periods is the one that loses less.
-        let Some(&(period, tag)) = self.current.values().max() else { return Retention::default() };
-        let ballot = |record: Ix| &tally.0[&record].ballot;
-        let mut all = Vec::from_iter(self.records.iter().map(|&(record, period)| {
-            let signed = ballot(record).votes.iter().map(|vote| dag[vote.at].time()).max();
-            let is_known_to_version_1 = matches!(dag[record].act(), Act::SetRetention(_));
-            (record, Setting { period, signed: signed.unwrap_or(0), is_known_to_version_1 })
+    pub(super) fn set(&mut self, dag: &Dag, tally: &Tally, record: Ix, seconds: u64) {
+        self.current.set(dag, tally, record, (seconds.saturating_mul(1000), tag_of(dag, record)));
+    }
+
+    pub(super) fn snapshot(&self, dag: &Dag, roll: &Roll, tally: &Tally) -> Retention {
+        let signed = self.proposed.iter().filter(|(_, it)| it.was_signed_before(dag, NOW));
+        let mut all = Vec::from_iter(signed.map(|(record, proposed)| {
+            let signed = proposed.signatures.iter().map(|(at, _)| dag[*at].time()).max();
+            let is_known_to_version_1 = matches!(dag[*record].act(), Act::SetRetention(_));
+            let period = proposed.period;
+            (*record, Setting { period, signed: signed.unwrap_or(0), is_known_to_version_1 })
         }));
         all.sort_by_key(|(record, setting)| (setting.signed, dag[*record].hash()));
 
         let mut settings = BTreeMap::new();
-        for (record, setting) in &all {
-            let later = all.iter().filter(|(other, _)| !ballot(*other).passed_before(dag, *record));
+        for (record, setting) in all.iter().filter(|(it, _)| tally.passed_before(dag, *it, NOW)) {
+            let is_later = |other: &Ix| !self.proposed[other].was_signed_before(dag, *record);
+            let later = all.iter().filter(|(other, _)| is_later(other));
             let terms = setting.terms(later.map(|(_, other)| *other));
             // A tag is short enough to be matched on purpose, which must not shorten anything.
             let known = settings.entry(tag_of(dag, *record)).or_insert(terms);
@@ -157,11 +207,15 @@ impl RetentionHistory {
                 *known = terms;
             }
         }
+        // The stricter of two periods is the one that loses less.
+        let current = self.current.values().max();
         Retention {
-            period: Duration::from_millis(period),
-            tag: Some(tag),
+            period: Duration::from_millis(current.map_or(DEFAULT_PERIOD, |(period, _)| *period)),
+            tag: current.map(|(_, tag)| *tag),
             settings,
             untagged: Setting::DEFAULT.terms(all.iter().map(|(_, setting)| *setting)),
+            upgraded: roll.first_recovery_key_time(dag),
+            count: all.len(),
         }
     }
 }

@@ -49,7 +49,7 @@ impl Fold {
                 .and_then(|(_, host)| *host)
                 .filter(|id| hosts.get(id).is_some_and(|it| !it.removed)),
             hosts,
-            retention: self.retention.snapshot(dag, &self.tally),
+            retention: self.retention.snapshot(dag, roll, &self.tally),
             log_budget: self.log_budget.values().copied().min().unwrap_or(DEFAULT_LOG_BUDGET),
             default_quota: self.quota(None).unwrap_or(DEFAULT_QUOTA),
             dispute: (!standoff.voided.is_empty()).then(|| Dispute {

@@ -147,3 +147,15 @@ fn ratifying_a_backdated_removal_of_a_device_undoes_nothing_that_the_ratifier_kn
     history.sign(&key(1, 0), Approve { proposal });
     assert!(history.team().threshold == 2 && history.team().unratified.is_empty());
 }
+
+#[test]
+fn a_longer_retention_goes_on_keeping_entries_and_a_shorter_one_or_a_mere_proposal_does_nothing() {
+    const YEAR: u64 = 365 * 86_400;
+    let mut history = History::new(1);
+    let default = history.team().retention.period;
+    history.sign(&key(DEVELOPER, 0), SetRetention { seconds: 9 * YEAR });
+    let acts = [SetRetention { seconds: YEAR }.into(), ShortenRetention { seconds: 1 }.into()];
+    sign_while_demoted(&mut history, acts);
+    let retention = &history.team().retention;
+    assert_eq!((retention.period, retention.longest()), (default, Duration::from_secs(YEAR)));
+}
