@@ -168,20 +168,26 @@ fn a_sandbox_that_fills_its_disk_or_the_machines_stops_no_neighbour_and_no_node(
     let first = home.sandbox_pid();
     home.sh("head -c 50M /dev/zero >some; sync; cat /dev/zero >hoard").fails(1, "No space left");
     home.sh("sync").ok();
-    neighbour.sh("head -c 20M /dev/zero >some; sync").ok();
-    assert!(is_alive(first));
+    // Both defaults fit on the machine's disk.
+    neighbour.sh("cat /dev/zero >hoard").fails(1, "No space left");
+    neighbour.sh("sync; rm hoard; head -c 20M /dev/zero >some; sync").ok();
+    assert!(is_alive(first) && is_alive(bystander));
 
     // This one's disk is larger than the machine's.
     home.ok("cvm terminate dev --yes");
     home.ok("cvm launch dev --disk 2G");
     home.sh("echo kept >some; sync").ok();
     let first = home.sandbox_pid();
-    home.sh("while :; do dd if=/dev/zero of=hoard bs=4M oflag=append,dsync conv=notrunc; done");
-    assert!(!is_alive(first) && is_alive(bystander));
+    // It is slowed to suit the small margin of a small disk, and leaves its writes in memory.
+    home.sh("while head -c 2M /dev/zero >>hoard; do sleep 0.01; done");
+    home.sh("true").ok();
+    neighbour.sh("dd if=/dev/zero of=more bs=1M count=8 conv=fsync").ok();
+    assert!(!is_alive(first));
     home.ok("profile create still-works --wait");
     home.curl("https://api.example.test/").refused("destination_not_allowed");
     home.ok("audit events --action sandbox.restart").has("filling the machine's disk");
     home.sh("test -s some && rm hoard").ok();
+    assert!(is_alive(bystander));
 }
 
 #[test]

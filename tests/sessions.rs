@@ -208,7 +208,19 @@ fn what_a_guest_has_started_ends_with_the_share_or_the_membership_and_the_rest_g
             "for it in 901 902 903; do pgrep -fc \"^(/bin/)?sleep $it\" || true; done | xargs";
         alice.sh(script).ok()
     };
+    // A container stays the owner's when a guest starts it, also if version 1 has left it no note.
+    let owners = alice.sh("docker ps -q --no-trunc | tail -n1").ok();
+    let note = format!("/var/lib/docker/containers/{}/umbra-guest", owners.trim());
+    let restart = format!("ssh --cvm alice/dev -- docker restart -t 0 {}", owners.trim());
+    alice.sh(&format!("sudo rm {note}")).ok();
+    bob.ok(&restart);
+    alice.sh(&format!("sudo test -e {note} -a ! -s {note}")).ok();
+    bob.ok(&restart);
     assert_eq!(running(), "3 3 3\n");
+
+    let tmux_folder = "ssh --cvm alice/dev -- sh -c 'cd ${TMUX_TMPDIR:-/tmp} && test -w . && pwd'";
+    let [first, second, third] = [&alice, &bob, &carol].map(|home| home.ok(tmux_folder));
+    assert!(first == "/tmp\n" && second != first && third != first && second != third);
 
     alice.ok("cvm unshare dev bob --wait");
     eventually("bob's have ended", || column(&alice.json("ps"), "name") == ["alice", "carol"]);
@@ -221,4 +233,13 @@ fn what_a_guest_has_started_ends_with_the_share_or_the_membership_and_the_rest_g
     alice.ok("cvm start dev");
     eventually("carol's have ended", || running() == "3 0 0\n");
     alice.ok("audit events --action session.end").has("bob may no longer").has("carol may no");
+
+    // As if version 1 had started the sandbox, and so had left the former guests' processes running.
+    let unmarked = alice.sandbox_pid();
+    alice.kill("dev");
+    let note = files_in(&alice.path()).into_iter().find(|path| path.ends_with("unmarked-guests"));
+    std::fs::remove_file(note.unwrap()).unwrap();
+    alice.ok("cvm start dev");
+    alice.ok("audit events --action sandbox.restart").has("under version 1");
+    assert!(!is_alive(unmarked));
 }

@@ -10,14 +10,15 @@ use tokio::task::{JoinSet, block_in_place};
 use tokio::time::{sleep, timeout};
 use tokio_util::io::InspectWriter;
 use umbra_images::SandboxImage;
-use umbra_ledger::act::Role;
-use umbra_ledger::act::SandboxRecipe;
+use umbra_ledger::act::{Act, Role, SandboxRecipe};
 use umbra_ledger::audit::Event;
 use umbra_ledger::{Cvm, Hash, MemberId, PublicKey, Team};
 use umbra_mesh::wire::{self, Declined, Health, Request};
 use umbra_mesh::{Admitted, Incoming, MeshError, Stream};
 use umbra_rules::{Endpoint, Policy};
-use umbra_sandbox::{Authority, DiskWatch, Egress, Environment, Guest, Sandbox, Spec};
+use umbra_sandbox::{
+    Authority, DiskWatch, Egress, Environment, Guest, Sandbox, SandboxError, Spec,
+};
 use umbra_store::{AtPath, files};
 
 use crate::gateways::Gateways;
@@ -46,16 +47,20 @@ struct Dev {
     authority: Arc<Authority>,
     gateways: Gateways,
     state: watch::Sender<State>,
+    /// Held while the sandbox is being removed, which goes on if its caller is cancelled.
+    removal: Arc<tokio::sync::Mutex<()>>,
     /// The policy, and the team that it was composed from.
     policy: parking_lot::Mutex<(Option<Arc<Team>>, Arc<Policy>)>,
 }
 
+/// Serves until `end`, and then runs `hand_over` once the last session has been logged.
 pub(crate) async fn run(
     node: &Node,
     cache: PathBuf,
     image: Option<PathBuf>,
     incoming: mpsc::Receiver<Incoming>,
     end: impl Future<Output = Result<(), NodeError>>,
+    hand_over: impl Future<Output = ()>,
 ) -> Result<(), NodeError> {
     let authority = Arc::new(Authority::open(node.folder.path(), &node.cvm.short())?);
     let state = watch::Sender::new(State::Starting);
@@ -67,6 +72,7 @@ pub(crate) async fn run(
         authority,
         gateways: Gateways::new(node),
         state,
+        removal: Arc::default(),
         policy: Default::default(),
     });
     let mut requests = JoinSet::new();
@@ -79,23 +85,42 @@ pub(crate) async fn run(
         ended = end => ended,
     };
     requests.shutdown().await;
-    // Sessions outlive a node that is only being restarted. The next one takes the sandbox over.
-    let running = match &*dev.state.borrow() {
-        State::Running(sandbox, _) => Some(sandbox.clone()),
-        _ => None,
-    };
-    match running.filter(|_| {
-        dev.wanted(node.replica.team().as_deref()).is_some() && !node.mesh.is_dismissed()
-    }) {
-        Some(sandbox) if sandbox.has_sessions().await => {
-            tracing::info!("the sandbox is left running for its sessions; `umbra down` ends it")
-        }
-        _ => umbra_sandbox::remove(&node.folder.sandbox())?,
-    }
-    ended
+    // Unmounting a disk can take longer than the node is given to end.
+    let ((), released) = tokio::join!(hand_over, dev.release_sandbox());
+    released.and(ended)
 }
 
 impl Dev {
+    /// Sessions outlive a node that is only being restarted. The next one takes the sandbox over.
+    async fn release_sandbox(&self) -> Result<(), NodeError> {
+        let is_wanted = self.wanted(self.node.replica.team().as_deref()).is_some()
+            && !self.node.mesh.is_dismissed();
+        let running = match &*self.state.borrow() {
+            State::Running(sandbox, _) if is_wanted => Some(sandbox.clone()),
+            _ => None,
+        };
+        match running {
+            Some(sandbox) if sandbox.has_sessions().await => {
+                tracing::info!(
+                    "the sandbox is left running for its sessions; `umbra down` ends it"
+                );
+                Ok(())
+            }
+            _ => self.remove_sandbox().await,
+        }
+    }
+
+    /// It waits until the sandbox's writes are on the disk, so it runs on a thread of its own.
+    async fn remove_sandbox(&self) -> Result<(), NodeError> {
+        let folder = self.node.folder.sandbox();
+        let turn = self.removal.clone().lock_owned().await;
+        let remove = move || {
+            let _turn = turn;
+            umbra_sandbox::remove(&folder)
+        };
+        Ok(tokio::task::spawn_blocking(remove).await.at(self.node.folder.path())??)
+    }
+
     /// The CVM's record, if the ledger wants it running.
     fn wanted(&self, team: Option<&Team>) -> Option<Cvm> {
         team?
@@ -115,13 +140,17 @@ impl Dev {
                 }
                 continue;
             };
-            let outcome = self.host(&cvm).await;
+            let outcome = match self.host(&cvm).await {
+                // A restart is all that this takes.
+                Err(NodeError::Sandbox(SandboxError::UnmarkedGuest)) => Ok(()),
+                outcome => outcome,
+            };
             self.state.send_replace(match &outcome {
                 Ok(()) => State::Starting,
                 Err(error) => State::Failed(error.to_string()),
             });
-            let removed = block_in_place(|| umbra_sandbox::remove(&self.node.folder.sandbox()));
-            if let Err(error) = outcome.and(removed.map_err(Into::into)) {
+            let removed = self.remove_sandbox().await;
+            if let Err(error) = outcome.and(removed) {
                 tracing::error!("{error}");
                 sleep(5 * RESTART).await;
             }
@@ -144,6 +173,9 @@ impl Dev {
         let is_alone = self.node.is_guest || cvm.provider.as_str() == "dstack";
         let spec = Spec { folder, id, hostname, image, size: cvm.size, is_alone };
         let sandbox = Arc::new(Sandbox::start(spec.clone(), &self.authority).await?);
+        if sandbox.may_have_unmarked() {
+            sandbox.note_unmarked(&block_in_place(|| self.guests_ever(cvm))?)?;
+        }
         // Before it has a way out, since a guest may have left while no node was running.
         let mut guests = self.guests(self.node.replica.team().as_deref());
         self.set_guests(&sandbox, &guests).await?;
@@ -175,10 +207,14 @@ impl Dev {
             tokio::select! {
                 () = sandbox.ended() => break,
                 why = &mut overrun => {
-                    block_in_place(|| umbra_sandbox::remove(&spec.folder))?;
+                    self.state.send_replace(State::Starting);
+                    sandbox.kill();
                     disk.make_room();
                     tracing::warn!("the sandbox was restarted: {why}");
                     self.record("sandbox.restart", why.to_string(), None);
+                    self.remove_sandbox().await?;
+                    // Its last writes may have taken that room.
+                    disk.make_room();
                     break;
                 }
                 _ = team.changed() => {}
@@ -193,6 +229,16 @@ impl Dev {
         let members = cvm.shared_with.iter().filter_map(|id| team.members.get(id));
         let guests = members.filter(|member| member.id != cvm.owner && cvm.admits(member));
         guests.map(|member| Guest::of(&member.id)).collect()
+    }
+
+    /// Everybody with whom the CVM has ever been shared.
+    fn guests_ever(&self, cvm: &Cvm) -> Result<BTreeSet<Guest>, NodeError> {
+        let ledger = self.node.replica.ledger()?;
+        let members = ledger.records().filter_map(|record| match record.act() {
+            Act::Share(share) if share.cvm == cvm.id && share.shared => Some(share.member),
+            _ => None,
+        });
+        Ok(members.filter(|member| *member != cvm.owner).map(|member| Guest::of(&member)).collect())
     }
 
     /// If this fails, the sandbox is restarted, which ends everybody's programs.

@@ -149,13 +149,21 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
             failed = identity.stay_listed(&node, &lock, &options.announce) => failed,
         }
     };
-    let ended = match &identity.opening {
-        Some(opening) => gateway::run(&node, opening, incoming, end).await,
-        None => dev::run(&node, options.cache, options.sandbox_image, incoming, end).await,
+    let hand_over = async {
+        if !node.mesh.leave(node.replica.team().as_deref(), &node.log).await {
+            tracing::info!("no other node has taken its last audit entries");
+        }
     };
-    if !node.mesh.leave(node.replica.team().as_deref(), &node.log).await {
-        tracing::info!("no other node has taken its last audit entries");
-    }
+    let ended = match &identity.opening {
+        Some(opening) => {
+            let ended = gateway::run(&node, opening, incoming, end).await;
+            hand_over.await;
+            ended
+        }
+        None => {
+            dev::run(&node, options.cache, options.sandbox_image, incoming, end, hand_over).await
+        }
+    };
     ended.and(node.log.flush().map_err(Into::into))
 }
 

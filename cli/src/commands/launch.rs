@@ -53,7 +53,7 @@ pub(crate) struct SizeArgs {
     /// How much memory its sandbox may use, or a gateway itself, such as 4G
     #[arg(long, value_name = "SIZE", value_parser = input::size)]
     memory: Option<u64>,
-    /// How much disk its sandbox may use, such as 50G [default: half of what is free; in a guest, 40G]
+    /// How much disk its sandbox may use, such as 50G [default: up to half of what is free; in a guest, 40G]
     #[arg(long, value_name = "SIZE", value_parser = input::size)]
     disk: Option<u64>,
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
@@ -106,6 +106,11 @@ impl Sandbox {
     /// Resolves when the sandbox's first process has ended, and with it all the others.
     pub async fn ended(&self) {
         let _ = self.init.readable().await;
+    }
+
+    /// Kills its processes without waiting for anything. It must still be [removed](crate::remove).
+    pub fn kill(&self) {
+        let _ = pidfd_send_signal(&self.init, Signal::KILL);
     }
 
     /// Lets the sandbox dial these addresses, which no DNS answer leads to. The gateway still

@@ -1,7 +1,8 @@
 //! Cgroups for a node without root: those that systemd delegates, under cgroup v2.
 //!
-//! A node that is part of a system service with `Delegate=yes` uses that service's cgroup. Any other
-//! asks the user's own systemd for a scope. The sandbox's cgroup is made inside, beside the nodes'.
+//! A node that is part of a system service with `Delegate=yes` uses that service's cgroup, unless
+//! it outlives the service. Any other asks the user's own systemd for a scope. The sandbox's
+//! cgroup is made inside, beside the nodes'.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -30,10 +31,10 @@ pub(crate) struct Delegated {
 impl Delegated {
     /// The one that this process is in.
     fn current() -> Option<Self> {
-        Self::of(Path::new(MOUNT), &fs::read_to_string("/proc/self/cgroup").ok()?)
+        Self::of(Path::new(MOUNT), &fs::read_to_string("/proc/self/cgroup").ok()?, kill_mode)
     }
 
-    fn of(mount: &Path, membership: &str) -> Option<Self> {
+    fn of(mount: &Path, membership: &str, kill_mode: impl Fn(&str) -> String) -> Option<Self> {
         let own = Path::new(membership.lines().find_map(|line| line.strip_prefix("0::"))?);
         let name = if own.ends_with(LEAF) { own.parent()? } else { own };
         let has_part = |prefix| name.iter().any(|part| part.to_string_lossy().starts_with(prefix));
@@ -43,6 +44,12 @@ impl Delegated {
         }
         let folder = mount.join(name.strip_prefix("/").ok()?);
         access(folder.join("cgroup.subtree_control"), Access::WRITE_OK).ok()?;
+        // systemd cannot start a service in a cgroup that still passes controllers on to survivors.
+        let service =
+            name.file_name().and_then(|it| it.to_str()).filter(|it| it.ends_with(".service"));
+        if service.is_some_and(|it| matches!(kill_mode(it).trim(), "process" | "none")) {
+            return None;
+        }
         let controllers = controllers_of(&folder);
         (!controllers.is_empty()).then(|| Self { name: name.to_owned(), folder, controllers })
     }
@@ -80,6 +87,12 @@ impl Delegated {
     pub(crate) fn child(&self, name: &str) -> PathBuf {
         self.name.join(name)
     }
+}
+
+fn kill_mode(service: &str) -> String {
+    let mut show = Command::new("systemctl");
+    show.args(["show", "--property=KillMode", "--value", "--", service]);
+    show.output().map(|it| String::from_utf8_lossy(&it.stdout).into_owned()).unwrap_or_default()
 }
 
 fn controllers_of(folder: &Path) -> Vec<&'static str> {
@@ -173,13 +186,19 @@ mod tests {
         fs::create_dir_all(&folder).unwrap();
         fs::write(folder.join("cgroup.controllers"), controllers).unwrap();
         fs::write(folder.join("cgroup.subtree_control"), "").unwrap();
-        let delegated = Delegated::of(mount.path(), &format!("0::/{group}{own}\n"))?;
+        let kill_mode = |service: &str| match service {
+            "umbra-host.service" => "process\n".to_owned(),
+            _ => "control-group\n".to_owned(),
+        };
+        let delegated = Delegated::of(mount.path(), &format!("0::/{group}{own}\n"), kill_mode)?;
         Some((delegated.child("box"), delegated.controllers))
     }
 
     #[test]
-    fn a_service_and_a_nodes_own_scope_are_used_and_a_terminals_scope_is_not() {
-        let service = "system.slice/umbra-host.service";
+    fn a_service_and_a_nodes_own_scope_are_used_but_not_a_terminals_or_a_service_that_nodes_outlive()
+     {
+        assert_eq!(found("system.slice/umbra-host.service", "cpu memory pids", ""), None);
+        let service = "system.slice/runner.service";
         let in_service = Some((format!("/{service}/box").into(), vec!["cpu", "memory", "pids"]));
         assert_eq!(found(service, "cpuset cpu io memory pids", ""), in_service);
         assert_eq!(found(service, "cpuset cpu io memory pids", "/umbra-nodes"), in_service);

@@ -2,21 +2,21 @@
 
 use std::fs::{self, File};
 use std::io::Read;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use umbra_store::{AtPath, files};
 
+use crate::disk_usage::{self, Space};
+use crate::neighbours::{Allotment, Neighbours};
 use crate::{Doing, SandboxError, Spec, one_line, userns};
 
 const IMAGE: &str = "disk.ext4";
 const FOLDER: &str = "disk";
 /// Holds the limit that a folder was given by default.
 const DEFAULT_LIMIT: &str = "disk-limit";
-const SMALLEST_DEFAULT: u64 = 64 << 20;
-const LARGEST_DEFAULT: u64 = 256 << 30;
 
 #[derive(Debug, Clone)]
 pub(crate) enum Disk {
@@ -34,19 +34,26 @@ impl Disk {
     pub(crate) fn prepare(spec: &Spec) -> Result<Self, SandboxError> {
         let image = spec.folder.join(IMAGE);
         let folder = spec.folder.join(FOLDER);
-        match (image.metadata(), spec.size.disk) {
-            (Ok(found), Some(size)) if found.len() < size => {
-                // e2fsck exits with 1 when it has mended something, and resize2fs checks its work.
-                let _ = run(tool("e2fsck")?.args(["-f", "-p"]).arg(&image));
-                run(tool("resize2fs")?.arg(&image).arg(format!("{}K", size >> 10)))?;
+        let neighbours = Neighbours::of(spec)?;
+        let is_image = image.exists()
+            || (!folder.exists()
+                && (spec.size.disk.is_some() || !spec.is_alone)
+                && can_mount_images());
+        if !is_image {
+            files::create_folder(&folder)?;
+            if spec.size.disk.is_none() && !spec.is_alone {
+                set_default_limit(&spec.folder, &neighbours)?;
             }
-            (Ok(_), _) => {}
-            (Err(_), _) if folder.exists() => {}
-            (Err(_), Some(size)) if can_mount_images() => format(&image, size)?,
-            (Err(_), None) if !spec.is_alone && can_mount_images() => {
-                format(&image, default_size(&spec.folder)?)?
-            }
-            (Err(_), _) => files::create_folder(&folder)?,
+            return Self::find(spec);
+        }
+        let size = image_size(spec, &neighbours)?;
+        match image.metadata() {
+            Ok(found) if found.len() >= size => {}
+            Ok(_) => match grow(&image, size) {
+                Err(error) if spec.size.disk.is_none() => tracing::warn!("{error}"),
+                grown => grown?,
+            },
+            Err(_) => format(&image, size)?,
         }
         Self::find(spec)
     }
@@ -58,9 +65,12 @@ impl Disk {
             return Ok(Self::Image(image));
         }
         let path = spec.folder.join(FOLDER);
-        let limit = match spec.size.disk {
-            None if !spec.is_alone => Some(default_limit(&spec.folder)?),
-            size => size.max(noted_limit(&spec.folder)),
+        let limit = match spec.size.disk.max(noted_limit(&spec.folder)) {
+            // Version 1 has started it.
+            None if !spec.is_alone => {
+                Some(set_default_limit(&spec.folder, &Neighbours::of(spec)?)?)
+            }
+            limit => limit,
         };
         Ok(Self::Folder { path, limit })
     }
@@ -69,11 +79,10 @@ impl Disk {
         if let Self::Folder { limit, .. } = self { *limit } else { None }
     }
 
-    /// How many bytes of the machine's disk it takes. For a folder, this reads every file's size.
-    pub(crate) fn usage(&self) -> u64 {
+    pub(crate) fn limit(&self) -> Option<u64> {
         match self {
-            Self::Folder { path, .. } => usage_of(path),
-            Self::Image(image) => image.metadata().map_or(0, |found| found.blocks() * 512),
+            Self::Folder { limit, .. } => *limit,
+            Self::Image(image) => image.metadata().ok().map(|found| found.len()),
         }
     }
 
@@ -92,34 +101,44 @@ impl Disk {
     }
 }
 
-/// Half of what is free, so that filling it leaves the other half to its neighbours.
-fn default_size(folder: &Path) -> Result<u64, SandboxError> {
-    let disk = rustix::fs::statvfs(folder).at(folder)?;
-    let half = disk.f_bavail * disk.f_frsize / 2;
-    Ok(half.clamp(SMALLEST_DEFAULT, LARGEST_DEFAULT) >> 20 << 20)
+/// The size that the sandbox's image should have.
+fn image_size(spec: &Spec, neighbours: &Neighbours) -> Result<u64, SandboxError> {
+    let image = spec.folder.join(IMAGE);
+    let used = disk_usage::of_image(&image);
+    let current = image.metadata().map_or(0, |found| found.len());
+    let _alone = neighbours.lock();
+    let free = Space::at(&spec.folder).at(&spec.folder)?.free_bytes;
+    let limit = match spec.size.disk {
+        Some(size) => size,
+        None if spec.is_alone => current,
+        None => neighbours.revised_default(Allotment { used, limit: current }, free),
+    };
+    neighbours.publish(Allotment { used, limit });
+    Ok(limit)
 }
 
-/// It is set once, or each start would give a full sandbox half of what it has left to the others.
-fn default_limit(folder: &Path) -> Result<u64, SandboxError> {
-    if let Some(noted) = noted_limit(folder) {
-        return Ok(noted);
+/// Gives a folder its default limit, or revises it. One from version 1 gets it on top of what it has.
+fn set_default_limit(folder: &Path, neighbours: &Neighbours) -> Result<u64, SandboxError> {
+    let space = Space::at(folder).at(folder)?;
+    let noted = noted_limit(folder);
+    let used = match noted {
+        Some(_) => neighbours.own().used,
+        None => disk_usage::of_folder(&folder.join(FOLDER), space.bytes_per_inode),
+    };
+    let _alone = neighbours.lock();
+    let limit = match noted {
+        Some(limit) => neighbours.revised_default(Allotment { used, limit }, space.free()),
+        None => used + neighbours.default_size(space.free()),
+    };
+    neighbours.publish(Allotment { used, limit });
+    if noted != Some(limit) {
+        files::write(&folder.join(DEFAULT_LIMIT), limit.to_string().as_bytes())?;
     }
-    let limit = usage_of(&folder.join(FOLDER)) + default_size(folder)?;
-    files::write(&folder.join(DEFAULT_LIMIT), limit.to_string().as_bytes())?;
     Ok(limit)
 }
 
 fn noted_limit(folder: &Path) -> Option<u64> {
     fs::read_to_string(folder.join(DEFAULT_LIMIT)).ok()?.parse().ok()
-}
-
-/// `du` takes any depth, and counts a file once however many names it has.
-fn usage_of(folder: &Path) -> u64 {
-    // It fails if a file goes while it reads, and prints the sum all the same.
-    let output = Command::new("du").arg("-skx").arg(folder).stderr(Stdio::null()).output();
-    let printed = output.map(|it| it.stdout).unwrap_or_default();
-    let kibibytes = String::from_utf8_lossy(&printed).split('\t').next().map(str::parse::<u64>);
-    kibibytes.and_then(Result::ok).unwrap_or(0) << 10
 }
 
 /// It takes root, e2fsprogs and a loop device, which a container may lack.
@@ -141,6 +160,12 @@ fn format(image: &Path, size: u64) -> Result<(), SandboxError> {
     let lazily = "lazy_itable_init=1,lazy_journal_init=1,nodiscard";
     run(tool("mkfs.ext4")?.args(["-qF", "-m0", "-E", lazily]).arg(&draft))?;
     Ok(fs::rename(&draft, image).at(image)?)
+}
+
+fn grow(image: &Path, size: u64) -> Result<(), SandboxError> {
+    // e2fsck exits with 1 when it has fixed something, and resize2fs checks its work.
+    let _ = run(tool("e2fsck")?.args(["-f", "-p"]).arg(image));
+    run(tool("resize2fs")?.arg(image).arg(format!("{}K", size >> 10)))
 }
 
 fn tool(name: &'static str) -> Result<Command, SandboxError> {

@@ -13,6 +13,8 @@ cfg_select! {
         mod control;
         mod delegation;
         mod disk;
+        mod disk_account;
+        mod disk_usage;
         mod disk_watch;
         mod dns;
         mod forwarder;
@@ -21,6 +23,7 @@ cfg_select! {
         mod guests;
         mod host;
         mod ids;
+        mod neighbours;
         mod oci;
         mod processes;
         mod reserve;
@@ -34,7 +37,8 @@ cfg_select! {
         pub use container::{Sandbox, Spec};
         pub use delegation::unenforced_limits;
         pub use disk::{discard, erase};
-        pub use disk_watch::{DiskWatch, Overrun};
+        pub use disk_account::Overrun;
+        pub use disk_watch::DiskWatch;
         pub use forwarder::{Egress, forward};
         pub use guests::Guest;
         pub use host::check_host;
@@ -79,6 +83,8 @@ pub enum SandboxError {
          UMBRA_CACHE on a local file system such as ext4, XFS or Btrfs"
     )]
     Mount(std::io::Error),
+    #[error("a former guest could enter under version 1, which did not mark what guests started")]
+    UnmarkedGuest,
     #[error("cannot {doing}: {cause}")]
     Failed { doing: &'static str, cause: String },
     #[error(transparent)]

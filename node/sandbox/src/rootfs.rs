@@ -55,6 +55,11 @@ impl Stage {
         self.0.join("control")
     }
 
+    /// Where nodes publish what their sandboxes' disks take. It is seen only outside the namespace.
+    pub(crate) fn disks(&self) -> PathBuf {
+        self.0.join("disks")
+    }
+
     /// Docker cannot keep its layers on an overlay, so they go straight on the disk.
     pub(crate) fn docker(&self) -> PathBuf {
         self.0.join("disk/docker")

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-use crate::{Doing, Guest, Sandbox, SandboxError, sys};
+use crate::{Doing, Guest, Sandbox, SandboxError};
 
 const TRUST_STORE: &str = "/etc/ssl/certs/ca-certificates.crt";
 /// Variables by which tools that bring their own roots are pointed at the system's.
@@ -48,19 +48,25 @@ impl Sandbox {
         guest: Option<Guest>,
         io: impl AsyncRead + AsyncWrite,
     ) -> Result<(), SandboxError> {
-        let variables =
+        let tmux_folder = guest.map(|Guest(mark)| format!("/run/umbra-tmux/{mark}"));
+        let mut variables =
             BTreeMap::from_iter(variables.iter().map(|(name, value)| (&**name, &**value)));
+        // Jobs inherit the mark of their tmux server, so a guest must not share one with anybody.
+        variables.extend(tmux_folder.as_deref().map(|folder| ("TMUX_TMPDIR", folder)));
+        let config =
+            guest.map_or("sshd_config".into(), |Guest(mark)| format!("sshd_config-{mark}"));
         self.write_control("gitconfig", &gitconfig(&variables))?;
         self.write_control("cargo.toml", &cargo_config(&variables))?;
-        self.write_control("sshd_config", &sshd_config(&variables))?;
+        self.write_control(&config, &sshd_config(&variables))?;
         let mut command = self.exec();
-        if let Some(guest) = guest {
+        if let Some((guest, tmux_folder)) = guest.zip(tmux_folder.as_deref()) {
             if !self.guests()?.contains(&guest) {
                 return Err("the guest could not be noted on the disk").doing("start sshd");
             }
-            sys::with_lock_limit(command.as_std_mut(), guest.0);
+            guest.mark(command.as_std_mut());
+            command.args(["sh", "-c", r#"install -d -o dev -m 700 "$0"; exec "$@""#, tmux_folder]);
         }
-        command.args(["/usr/sbin/sshd", "-i", "-f", "/run/umbra/sshd_config"]);
+        command.args(["/usr/sbin/sshd", "-i", "-f", &format!("/run/umbra/{config}")]);
         let mut sshd =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().doing("start sshd")?;
         let (mut input, mut output) =

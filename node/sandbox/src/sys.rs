@@ -22,11 +22,11 @@ pub(crate) fn in_new_user_namespace(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(|| Ok(unshare_unsafe(UnshareFlags::NEWUSER)?)) }
 }
 
-/// Makes `command` start with this soft and hard limit on file locks.
-pub(crate) fn with_lock_limit(command: &mut Command, limit: u64) -> &mut Command {
+/// Makes `command` start with this soft and hard limit.
+pub(crate) fn with_limit(command: &mut Command, resource: Resource, limit: u64) -> &mut Command {
     let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
     // SAFETY: between fork and exec the closure makes one system call, which neither allocates nor locks.
-    unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Locks, limit)?)) }
+    unsafe { command.pre_exec(move || Ok(setrlimit(resource, limit)?)) }
 }
 
 /// The user or PID namespace in which `namespace` was made.

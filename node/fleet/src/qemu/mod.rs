@@ -26,9 +26,9 @@ use crate::{FleetError, Listed, MachineName, Order, Provider, REVISION, noted, p
 const POLL: Duration = Duration::from_millis(50);
 /// How long a guest has to obey its power button.
 const SHUTDOWN: Duration = Duration::from_secs(60);
-/// Firmware writes to the console within seconds, but under TDX it first has to accept memory.
 /// How long a guest that is to be deleted has to hand over its audit log.
 const HANDOVER: Duration = Duration::from_secs(15);
+/// Firmware writes to the console within seconds, but under TDX it first has to accept memory.
 const MUTE: Duration = Duration::from_secs(120);
 const KILLED: Duration = Duration::from_secs(15);
 const DISK: &str = "state.raw";

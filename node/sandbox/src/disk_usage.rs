@@ -1,0 +1,132 @@
+//! Measuring a file system's free space, and what a sandbox's disk takes of it.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use rustix::process::Pid;
+
+use crate::processes;
+
+/// A file system's room. An inode counts as its share of the bytes, so one limit covers both.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Space {
+    pub(crate) size: u64,
+    pub(crate) free_bytes: u64,
+    /// The worth of the free inodes, in bytes.
+    pub(crate) free_inodes: u64,
+    /// Zero where the number of inodes has no limit.
+    pub(crate) bytes_per_inode: u64,
+}
+
+impl Space {
+    pub(crate) fn at(path: &Path) -> std::io::Result<Self> {
+        let found = rustix::fs::statvfs(path)?;
+        let size = found.f_blocks * found.f_frsize;
+        let bytes_per_inode = size.checked_div(found.f_files).unwrap_or(0);
+        Ok(Self {
+            size,
+            free_bytes: found.f_bavail * found.f_frsize,
+            free_inodes: match bytes_per_inode {
+                0 => u64::MAX,
+                _ => found.f_favail.saturating_mul(bytes_per_inode),
+            },
+            bytes_per_inode,
+        })
+    }
+
+    /// The scarcer of the two.
+    pub(crate) fn free(self) -> u64 {
+        self.free_bytes.min(self.free_inodes)
+    }
+
+    /// How much has gone since `earlier`.
+    pub(crate) fn taken_since(self, earlier: Self) -> u64 {
+        let bytes = earlier.free_bytes.saturating_sub(self.free_bytes);
+        bytes.max(earlier.free_inodes.saturating_sub(self.free_inodes))
+    }
+}
+
+/// The bytes in a folder, or the worth of its inodes if that is more. It reads every file's size.
+pub(crate) fn of_folder(folder: &Path, bytes_per_inode: u64) -> u64 {
+    let inodes = if bytes_per_inode == 0 { 0 } else { du(folder, "--inodes") };
+    (du(folder, "-k") << 10).max(inodes.saturating_mul(bytes_per_inode))
+}
+
+/// `du` takes any depth, and counts a file once however many names it has.
+fn du(folder: &Path, unit: &str) -> u64 {
+    // It fails if a file goes while it reads, and prints the sum all the same.
+    let output = Command::new("du").args(["-sx", unit]).arg(folder).stderr(Stdio::null()).output();
+    let printed = output.map(|it| it.stdout).unwrap_or_default();
+    let sum = String::from_utf8_lossy(&printed).split('\t').next().map(str::parse::<u64>);
+    sum.and_then(Result::ok).unwrap_or(0)
+}
+
+/// The bytes that a sparse file takes.
+pub(crate) fn of_image(image: &Path) -> u64 {
+    image.metadata().map_or(0, |found| found.blocks() * 512)
+}
+
+/// The file system in an image, while a sandbox runs on it.
+#[derive(Debug, Clone)]
+pub(crate) struct MountedImage {
+    image: PathBuf,
+    /// The sandbox's root. An overlay reports the space of its upper layer.
+    root: PathBuf,
+    /// Where ext4 shows its counters.
+    counters: Option<PathBuf>,
+}
+
+impl MountedImage {
+    pub(crate) fn find(image: &Path, init: Pid) -> Self {
+        let counters = || {
+            let mut losetup = Command::new(crate::program("losetup", "mount").ok()?);
+            losetup.args(["--noheadings", "--output", "NAME", "--associated"]).arg(image);
+            let devices = String::from_utf8(losetup.output().ok()?.stdout).ok()?;
+            let device = Path::new(devices.split_whitespace().next()?);
+            Some(Path::new("/sys/fs/ext4").join(device.file_name()?))
+        };
+        let root = processes::path(init).join("root");
+        Self { image: image.to_owned(), root, counters: counters() }
+    }
+
+    /// What the image will take once all that the sandbox has written is in it.
+    pub(crate) fn usage(&self) -> u64 {
+        self.unwritten() + of_image(&self.image)
+    }
+
+    /// Bytes that are still in memory. They reach the image even if the sandbox is killed.
+    pub(crate) fn unwritten(&self) -> u64 {
+        let Ok(inner) = rustix::fs::statvfs(&self.root) else { return 0 };
+        // The first misses blocks that are allocated already, and the second as much as the journal takes.
+        let delayed = self.counter("delayed_allocation_blocks") * inner.f_frsize;
+        let used = inner.f_blocks.saturating_sub(inner.f_bfree) * inner.f_frsize;
+        delayed.max(used.saturating_sub(of_image(&self.image)))
+    }
+
+    /// How often the file system has failed, which leaves it read-only if its journal was hit.
+    pub(crate) fn errors(&self) -> u64 {
+        self.counter("errors_count")
+    }
+
+    fn counter(&self, name: &str) -> u64 {
+        let text = self.counters.as_ref().and_then(|it| fs::read_to_string(it.join(name)).ok());
+        text.and_then(|text| text.trim().parse().ok()).unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn empty_files_count_by_their_inodes() {
+        let folder = tempfile::tempdir().unwrap();
+        for name in 0..99 {
+            fs::write(folder.path().join(name.to_string()), "").unwrap();
+        }
+        assert_eq!(of_folder(folder.path(), 1 << 20), 100 << 20);
+        assert!(of_folder(folder.path(), 0) < 1 << 20);
+    }
+}
