@@ -90,11 +90,10 @@ impl Disk {
         match self {
             Self::Folder { path, .. } => Ok(rustix::mount::mount_bind(path, at)?),
             Self::Image(image) => {
+                // With `nodev`, which a user namespace locks, BuildKit could not mount a layer read-only.
+                // Nothing in the sandbox can make a device.
                 let mut mount = Command::new("mount");
-                mount
-                    .args(["-t", "ext4", "-o", "loop,nodev,discard,noinit_itable"])
-                    .arg(image)
-                    .arg(at);
+                mount.args(["-t", "ext4", "-o", "loop,discard,noinit_itable"]).arg(image).arg(at);
                 run(&mut mount).map_err(std::io::Error::other)
             }
         }
