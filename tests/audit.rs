@@ -113,6 +113,15 @@ fn a_node_that_ends_in_good_order_leaves_its_events_and_verify_tells_of_one_that
     let unfinished = home.json("audit verify")["unfinished"].take();
     assert_eq!(unfinished.as_array().unwrap().len(), 1);
     unfinished.to_string().has("lost");
+
+    // The only copy is wiped, so nothing is left to compare with.
+    let store = store_of(&home, "gateway");
+    home.ok("down");
+    std::fs::remove_file(store).unwrap();
+    home.ok("cvm start gateway");
+    eventually("verify tells of it", || {
+        home.run("audit verify").stderr.contains("log was missing")
+    });
 }
 
 #[test]

@@ -110,7 +110,11 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
     let lock = folder.lock()?;
     let identity = Identity::load(&folder, &options).await?;
     let replica = Arc::new(Replica::open_checked(folder.path(), options.ticket.team)?);
+    let has_lost_log = identity::has_listened(&folder) && !AuditLog::exists(folder.path());
     let log = AuditLog::open(folder.path(), replica.id(), identity.key.clone())?;
+    if has_lost_log {
+        log.record_damage("its audit log was missing, though it had run before".into());
+    }
     let (requests, incoming) = mpsc::channel(MAX_WAITING);
     let config = NodeConfig {
         key: identity.key.clone(),
