@@ -120,6 +120,10 @@ fn a_lone_gateway_that_has_lost_its_key_gets_a_secret_back_when_its_setter_next_
     eve.ok("cvm launch own --role gateway");
     bob.ok("sync");
     eve.ok("cvm terminate gateway --yes");
+    eventually("bob has heard", || {
+        bob.run("sync");
+        !column(&bob.json("cvm list"), "name").contains(&"gateway".to_owned())
+    });
     let set = || bob.feed("secret set bobs --host other.example.test", "bob's own value");
     set().fails(2, "`umbra secret reseal` names");
     bob.ok("secret reseal").has("own on a device of eve's");

@@ -25,7 +25,8 @@ fn files_last_across_stop_start_and_update_and_an_update_brings_the_teams_packag
     eventually("it has enrolled a new key", || {
         home.json("secret list")[0]["missing_on"][0] == "gateway"
     });
-    home.feed("secret set token --host api.example.test", TOKEN).ok();
+    home.ok("secret reseal").has("the image next of gateway");
+    assert_eq!(home.json("secret list")[0]["missing_on"], serde_json::json!([]));
     eventually("there is a way out", || home.curl("https://api.example.test/").contains(" 403 "));
 }
 

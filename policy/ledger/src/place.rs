@@ -2,14 +2,14 @@
 //! its setter has accepted.
 
 use crate::act::Attestation;
-use crate::{Cvm, Domain, Hash, MemberId, PublicKey, Secret, Team, cbor};
+use crate::{Cvm, Domain, Hash, KeptKey, MemberId, PublicKey, Secret, Team, cbor};
 
 /// Where a gateway runs. Whoever controls that machine can read what an emulated gateway holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
     /// On this host, if the host confirms it: whoever launches a CVM can also run its node elsewhere.
     Host(Hash),
-    /// On a device of this member's.
+    /// On a device of this member's, or a machine that only they could have started it on.
     Device(MemberId),
     /// Wherever the node with this key was started, which any admin could have done.
     Node(PublicKey),
@@ -37,9 +37,13 @@ impl Team {
     /// Where `gateway` runs, unless hardware makes that of no concern or it has no node.
     pub fn place_of(&self, gateway: &Cvm) -> Option<Place> {
         let node = gateway.node().filter(|_| self.attestation == Attestation::Emulated)?;
+        // Whoever keeps its disk key has its boot key, and could have started its node.
+        let is_owners = |kept: &KeptKey| {
+            self.devices.iter().any(|it| it.key == kept.keeper && it.member == gateway.owner)
+        };
         Some(match &gateway.placement {
             Some(placement) => Place::Host(placement.host),
-            None if gateway.provider.as_str() == "local" => Place::Device(gateway.owner),
+            None if gateway.kept.iter().all(is_owners) => Place::Device(gateway.owner),
             None => Place::Node(node.key),
         })
     }

@@ -44,12 +44,19 @@ fn without_hardware_a_secret_goes_to_the_hosts_of_its_time_and_its_setters_devic
     let (mut history, host, _) = with_a_secret();
     let later = add_host(&mut history, "later");
     let on = |host| Launch { placement: Some(host), ..local(CvmRole::Gateway) };
+    let team = history.id();
+    let kept_by = |person| Launch {
+        provider: named("manual"),
+        kept: vec![DiskKey::generate().keep(&team, key(person, 0).public()).unwrap()],
+        ..local(CvmRole::Gateway)
+    };
     let launches = [
         (0, on(host), true),
         (SETTER, local(CvmRole::Gateway), true),
         (0, local(CvmRole::Gateway), false),
         (0, on(later), false),
-        (SETTER, Launch { provider: named("manual"), ..local(CvmRole::Gateway) }, false),
+        (SETTER, kept_by(SETTER), true),
+        (SETTER, kept_by(0), false),
     ];
     for (number, (person, launch, is_accepted)) in launches.into_iter().enumerate() {
         let cvm = history.boot(person, launch, &key(31 + number, 0));
