@@ -122,7 +122,12 @@ impl Context {
         let device = self.device().await?;
         let link = match device.connect_any(PROMPTLY).await {
             Ok(connection) => Some(connection.link),
-            Err(error @ MeshError::Forbidden(_)) => return Err(error.into()),
+            // In a dispute, the nodes may be on the side that has shut this device out.
+            Err(error @ MeshError::Forbidden(_))
+                if device.team().dispute.is_none() || device.member().is_err() =>
+            {
+                return Err(error.into());
+            }
             Err(error) => {
                 if error.is_refusal() {
                     output::warn(

@@ -88,7 +88,8 @@ impl Session<'_> {
     /// Every CVM that goes or went by `typed`: those of present members and dev CVMs first.
     pub(crate) fn cvms_called(&self, typed: &str) -> Vec<Cvm> {
         let (team, typed) = (self.team(), typed.trim().to_ascii_lowercase());
-        let is_it = |cvm: &&Cvm| self.cvm_name(cvm) == typed || team.full_name(cvm) == typed;
+        let is_it =
+            |cvm: &&Cvm| [self.cvm_name(cvm), team.full_name(cvm), cvm.id.short()].contains(&typed);
         let mut named: Vec<Cvm> = team.cvms.values().filter(is_it).cloned().collect();
         named.sort_by_key(|cvm| (cvm.suspended, cvm.role));
         named
@@ -132,6 +133,12 @@ impl Session<'_> {
                 let own = self.own_cvms()?;
                 match &own[..] {
                     [only] => only.clone(),
+                    [] if let Some(last) = self.restorable().last() => {
+                        bail!(
+                            "an admin has terminated your dev CVM; `{}` brings it back",
+                            last.command
+                        )
+                    }
                     [] => bail!("you have no dev CVM; start one with `umbra cvm launch`"),
                     _ => bail!(
                         "you have several dev CVMs ({}); choose one with --cvm, or with `umbra config set cvm NAME`",

@@ -83,7 +83,18 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
         Act::Retain(it) => {
             (cvm(&it.cvm), format!("keep the disk of CVM @ for a week from {}", clock(it.expires)))
         }
-        Act::Recover(it) => (it.name.to_string(), "recover the team, with @ as admin".into()),
+        Act::Recover(it) => {
+            let is_known = team.devices.iter().any(|device| device.key == it.device);
+            let admin = if is_known { team.signer_name(&it.device) } else { it.name.to_string() };
+            (
+                admin,
+                format!(
+                    "recover the team, with @ as admin on {} (key {})",
+                    it.device_name,
+                    it.device.short()
+                ),
+            )
+        }
         Act::SetRecoveryKey(it) if it.is_for_safe => (
             team.signer_name(&record.author()),
             format!(
@@ -238,8 +249,12 @@ pub(crate) fn event(ledger: &Ledger, team: &Team, record: &Record) -> Event {
 pub(crate) fn place(team: &Team, gateway: &Cvm) -> Option<String> {
     Some(match team.place_of(gateway)? {
         Place::Host(_) => format!("on the host {}", team.host_of(gateway)?.name),
-        Place::Device(member) => format!("on a device of {}'s", team.name_of(&member)),
-        Place::Node(_) => format!("wherever {} has started it", team.name_of(&gateway.owner)),
+        Place::Device(member) if gateway.provider.as_str() == "local" => {
+            format!("on a device of {}'s", team.name_of(&member))
+        }
+        Place::Device(_) | Place::Node(_) => {
+            format!("wherever {} has started it", team.name_of(&gateway.owner))
+        }
     })
 }
 

@@ -293,7 +293,7 @@ async fn update(
         input::confirm(
             session.context.yes,
             &format!(
-                "put the secrets that only {name} holds ({}) out of use until their setters run `umbra secret reseal`",
+                "lose the secrets that only {name} holds ({}) until their setters run `umbra secret reseal`",
                 list(lost)
             ),
         )?;

@@ -42,7 +42,7 @@ enum Command {
     },
     /// Withdraw an invite, so that its ticket admits nobody
     Revoke {
-        /// The name that was invited, or the invite's id
+        /// The name that was invited, the member who has invited a device, or the invite's id
         name: String,
     },
 }
@@ -168,7 +168,10 @@ async fn revoke(mut session: Session<'_>, typed: &str) -> Result<()> {
             |it: &Invitation| matches!(it.state, InviteState::Used | InviteState::Revoked);
         team.invitations.iter().filter(move |(_, invitation)| !is_over(invitation))
     };
-    let named = revocable().filter(|(_, it)| name.is_some() && it.name == name);
+    let invitee = |it: &Invitation| {
+        it.name.clone().or_else(|| Some(team.members.get(&it.issuer)?.name.clone()))
+    };
+    let named = revocable().filter(|(_, it)| name.is_some() && invitee(it) == name);
     let mut invites = Vec::from_iter(named.map(|(id, _)| *id));
     if invites.is_empty() {
         if let Some(member) = team.current_members().find(|it| Some(&it.name) == name.as_ref()) {

@@ -89,7 +89,7 @@ pub(super) fn found(
         attestation,
     )?;
     output::note(format_args!(
-        "The recovery key is in {}\nIt restores the team if this machine is lost, so keep it elsewhere. Once there is a second admin, it is deleted from here.",
+        "The recovery key is in {}\nIt makes a new device the team's admin if this one is lost, so keep it elsewhere. Once there is a second admin, it is deleted from here.",
         device.recovery_key_path().display()
     ));
     Ok(device)

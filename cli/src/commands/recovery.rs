@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use serde_json::json;
-use umbra_device::{Recovery, recovery_key_text};
+use umbra_device::{DeviceError, Recovery, recovery_key_text};
 use umbra_fleet::Local;
 use umbra_ledger::act::{Approve, Role};
 use umbra_ledger::{Act, Custody, Hash, MemberId, Purpose, RecoveryKey, SigningKey, Team};
-use umbra_mesh::Multiaddr;
+use umbra_mesh::{MeshError, Multiaddr};
 use umbra_rules::Name;
 use umbra_store::{NodeFolder, Replica, files};
 
@@ -26,7 +26,7 @@ use crate::{exit, input, lookup, summary};
 /// thief of your laptop would not find it.
 #[derive(Debug, clap::Args)]
 pub(crate) struct MakeKey {
-    /// The new file, outside umbra's home, or - for standard output
+    /// The new file, outside umbra's home
     file: PathBuf,
     /// Make the one key for the company's safe. It recovers alone, once the threshold has signed for it
     #[arg(long)]
@@ -43,11 +43,9 @@ impl MakeKey {
         let was_legacy = session.team().recovery.has_legacy_key();
         session.confirm_closing_old_gateways().await?;
         let ticket = session.device.ticket(Purpose::Recovery, SigningKey::generate());
-        let is_piped = self.file.as_os_str() == "-";
-        if !is_piped {
-            write_new(context, &self.file, &recovery_key_text(&ticket))
-                .with_context(|| format!("cannot write {}", self.file.display()))?;
-        }
+        write_new(context, &self.file, &recovery_key_text(&ticket))
+            .with_context(|| format!("cannot write {}", self.file.display()))?;
+        let retired_before = session.team().recovery.retired.len();
         let record =
             session.sign(|_| Ok(Some(session.device.recovery_key_act(&ticket.key, self.safe))))?;
         if was_legacy {
@@ -60,15 +58,17 @@ impl MakeKey {
         let change = session.send(record).await?;
         let what =
             if self.safe { "make a recovery key for the safe" } else { "make your recovery key" };
-        match is_piped {
-            true => session.report_with(change, what, "key", &ticket.encode()),
-            false => session.report(change, format_args!("{what}, in {}", self.file.display())),
+        session.report(change, format_args!("{what}, in {}", self.file.display()))?;
+        if recovery.retired.len() > retired_before {
+            output::note("The key that it replaces is retired, and its file is of no more use.");
         }
+        Ok(())
     }
 }
 
 /// The file may be the only copy of a key that counts, so none is ever replaced.
 fn write_new(context: &Context, path: &Path, text: &str) -> Result<()> {
+    ensure!(path.as_os_str() != "-", "name a file, so that the key is stored before it counts");
     let folder = std::path::absolute(path)?.with_file_name("").canonicalize()?;
     let is_at_home = context.home.path().canonicalize().is_ok_and(|home| folder.starts_with(home));
     ensure!(
@@ -116,7 +116,12 @@ impl Recover {
             if file.as_os_str() == "-" && std::io::stdin().is_terminal() {
                 output::note("Paste the recovery keys, and end them with Ctrl-D.");
             }
-            keys.extend(input::tickets(file).context("cannot read the recovery key")?);
+            let failed = || format!("cannot read a recovery key from {}", file.display());
+            let tickets = input::tickets(file).with_context(failed)?;
+            if tickets.iter().any(|ticket| ticket.purpose != Purpose::Recovery) {
+                bail!("{}: this is not a recovery key", failed());
+            }
+            keys.extend(tickets);
         }
         let records =
             self.import.as_deref().map(super::sync::read_bundle).transpose()?.unwrap_or_default();
@@ -131,6 +136,13 @@ impl Recover {
                     "there is a member called {name}; replace them with --remove {name}, or choose another --name"
                 );
             }
+            for kept in &self.keep {
+                ensure!(
+                    lookup::member(team, kept)?.is_admin(),
+                    "--keep is for admins, and {kept} is none"
+                );
+                ensure!(!self.remove.contains(kept), "{kept} cannot be both kept and removed");
+            }
             Ok((ids(team, &self.keep)?, ids(team, &self.remove)?))
         };
         let recovery = Recovery {
@@ -142,22 +154,34 @@ impl Recover {
             contests: self.contest,
         };
         let recovered = context.home.recover(recovery, plan).await;
-        let (device, record) = recovered.context("cannot recover the team")?;
+        let (device, record) = recovered.map_err(|error| match error.downcast_ref() {
+            Some(DeviceError::Mesh(MeshError::Unreachable(_))) => {
+                error.context("cannot find the team; give a node's --peer ADDRESS, or --import a member's `umbra sync --export`")
+            }
+            _ => error.context("cannot recover the team"),
+        })?;
         let mut session = Session { context, device, link: None };
         session.reconnect().await;
         let change = session.send(Some(record)).await?;
         let team = session.team();
-        let what =
-            format!("recover team {}, with {} as admin", team.name, session.device.member()?.name);
-        session.report(change, what)?;
         if team.dispute.as_ref().is_some_and(|it| it.kept.contains(&record)) {
-            output::note(format_args!(
-                "It changes nothing for the others until they choose it. Give each a file from `umbra sync --export FILE`, \
-                 for `umbra sync --import FILE` and `umbra team choose {}`.",
+            let text = format!(
+                "Team {} is recovered on this device alone. To bring the others over:\n\
+                 1. Launch a new gateway where the thief has no say, and terminate the old nodes.\n\
+                 2. Give each member a file from `umbra sync --export FILE`.\n\
+                 3. Have them run `umbra sync --import FILE` and `umbra team choose {}`.",
+                team.name,
                 record.short()
-            ));
+            );
+            context.result(json!({"record": record, "state": change.state}), text);
+            return Ok(());
         }
-        Ok(())
+        let what = format!(
+            "recover team {}, with {} as admin and a threshold of 1",
+            team.name,
+            list(admins(&team))
+        );
+        session.report(change, what)
     }
 }
 
@@ -206,18 +230,26 @@ impl Choose {
         }
         session.take_side_locally(&chosen).await?;
         let team = session.team();
-        let admins =
-            Vec::from_iter(team.current_members().filter(|it| it.is_admin()).map(|it| &it.name));
-        let text =
-            format!("The admins are now {}, on this device and its local CVMs.", list(&admins));
+        let admins = admins(&team);
+        let text = format!(
+            "This device and its local CVMs {what}.\nThe admins are now {}.",
+            list(&admins)
+        );
         context.result(json!({"chosen": chosen, "admins": admins}), text);
         Ok(())
     }
 }
 
+pub(super) fn admins(team: &Team) -> BTreeSet<&Name> {
+    team.current_members().filter(|it| it.is_admin()).map(|it| &it.name).collect()
+}
+
 /// Who has a recovery key that counts.
 pub(super) fn holders(team: &Team) -> BTreeSet<String> {
     let holder = |key: &RecoveryKey| match key.custody {
+        Custody::Admin(admin) if key.key == team.recovery.founding && admins(team).len() > 1 => {
+            Some(format!("{} (the founding key, if a copy was kept)", team.name_of(&admin)))
+        }
         Custody::Admin(admin) => Some(team.name_of(&admin)),
         Custody::Safe(signers) => (signers >= team.threshold).then(|| "the safe".into()),
         Custody::Legacy => Some("whoever has the founding key".into()),

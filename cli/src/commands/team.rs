@@ -91,8 +91,7 @@ impl Command {
 
 fn show(session: &Session<'_>) -> Result<()> {
     let team = session.team();
-    let admins: BTreeSet<&Name> =
-        team.current_members().filter(|it| it.is_admin()).map(|it| &it.name).collect();
+    let admins = recovery::admins(&team);
     let images: Vec<&Name> =
         team.images.keys().filter(|image| team.trusted(image).is_some()).collect();
     let (mut sheet, staleness_limit) =

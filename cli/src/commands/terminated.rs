@@ -14,11 +14,11 @@ use crate::input;
 use crate::output::{self, list};
 
 /// A CVM of this member's that an admin has terminated.
-pub(super) struct Restorable {
+pub(crate) struct Restorable {
     pub(super) cvm: String,
     pub(super) by: String,
     pub(super) until: Time,
-    pub(super) command: String,
+    pub(crate) command: String,
 }
 
 pub(super) async fn terminate(mut session: Session<'_>, name: &str) -> Result<()> {
@@ -53,7 +53,10 @@ pub(super) async fn terminate(mut session: Session<'_>, name: &str) -> Result<()
     if is_kept {
         let others = match team.threshold {
             1 => String::new(),
-            count => format!(" It goes at once if {count} admins run this command."),
+            count => format!(
+                " It goes at once when {count} admins have run `umbra cvm terminate {}`.",
+                cvm.id.short()
+            ),
         };
         let owner = team.name_of(&cvm.owner);
         output::note(format_args!(
@@ -67,9 +70,7 @@ impl Session<'_> {
     /// The CVM called `typed`, or else the last terminated one of that name or id whose disk may be left.
     pub(super) fn cvm_with_disk(&self, typed: &str) -> Result<Cvm> {
         self.cvm(typed).or_else(|unknown| {
-            let team = self.team();
-            let by_id = team.cvms.values().filter(|it| it.id.short() == typed.trim()).cloned();
-            let named = self.cvms_called(typed).into_iter().chain(by_id);
+            let named = self.cvms_called(typed).into_iter();
             let kept =
                 named.filter(|it| it.termination.is_some() && !it.is_over(umbra_store::now()));
             kept.max_by_key(|it| it.termination.map(|it| it.time)).ok_or(unknown)
@@ -107,7 +108,7 @@ impl Session<'_> {
         termination.time.max(previous.unwrap_or(0))
     }
 
-    pub(super) fn restorable(&self) -> Vec<Restorable> {
+    pub(crate) fn restorable(&self) -> Vec<Restorable> {
         let team = self.team();
         let now = umbra_store::now();
         let me = self.device.member().ok().map(|me| me.id);

@@ -59,10 +59,12 @@ pub enum DeviceError {
     KeysOfOtherTeams,
     #[error(
         "the threshold is {0}, so it takes the current recovery keys of as many admins, or the key in the \
-         team's safe; `umbra team show` says who has one"
+         team's safe; any member's `umbra team show` says who has one"
     )]
     TooFewKeys(usize),
-    #[error("a recovery key has been retired")]
+    #[error(
+        "one of these recovery keys has been retired; if a thief has done that, see `umbra team recover --contest`"
+    )]
     RetiredKey,
     #[error(
         "to contest a team's records it takes them all; give --import with a member's `umbra sync --export`"

@@ -73,7 +73,9 @@ pub enum Refusal {
     TicketExpired,
     #[error("the invite has been revoked")]
     TicketRevoked,
-    #[error("the recovery key has been retired")]
+    #[error(
+        "the recovery key has been retired; if a thief has done that, see `umbra team recover --contest`"
+    )]
     RecoveryKeyRetired,
     #[error("the recovery keys are too few for the threshold")]
     TooFewKeys,

@@ -98,19 +98,22 @@ impl Ticket {
         write(TICKET, &Encoded(*team, purpose.clone(), *key.seed(), few(peers), side.clone()))
     }
 
-    /// Reads one or more, each of which starts on a line of its own.
+    /// Reads one or more, each of which starts on a line of its own. Lines of prose are skipped.
     pub fn parse_all(text: &str) -> Result<Vec<Self>, TicketError> {
-        let mut texts = vec![Zeroizing::new(String::new())];
-        for line in text.split_inclusive('\n').filter(|it| !it.trim_start().starts_with('#')) {
-            // Base32 has no 1, so no other line starts like this.
-            let start = line.trim_start_matches(|c: char| !c.is_ascii_alphanumeric());
-            if start.get(..TICKET.len() + 1).is_some_and(|it| it.eq_ignore_ascii_case("umbra1")) {
-                texts.retain(|it| it.contains(char::is_alphanumeric));
-                texts.push(Zeroizing::default());
+        let mut texts: Vec<Zeroizing<String>> = Vec::new();
+        for line in text.lines().filter_map(|line| line.split('#').next()) {
+            let line = line.trim_matches(|c: char| !c.is_ascii_alphanumeric());
+            // Base32 has no 1, so no other line of a ticket starts like this.
+            if line.get(..TICKET.len() + 1).is_some_and(|it| it.eq_ignore_ascii_case("umbra1")) {
+                texts.push(line.to_owned().into());
+            } else if let Some(last) = texts.last_mut().filter(|_| !line.contains(' ')) {
+                last.push_str(line);
             }
-            texts.last_mut().into_iter().for_each(|it| it.push_str(line));
         }
-        texts.iter().map(|it| it.parse()).collect()
+        match texts.is_empty() {
+            true => Ok(vec![text.parse()?]),
+            false => texts.iter().map(|it| it.parse()).collect(),
+        }
     }
 }
 
@@ -208,6 +211,8 @@ mod tests {
             assert_eq!(text[..at].parse::<Ticket>().unwrap_err(), TicketError::Checksum);
         }
         assert_eq!(Ticket::parse_all(&format!("\n{wrapped}\n{wrapped}")).unwrap().len(), 2);
+        let joined = format!("Alice's key\n{0}\u{feff}# next\n{0}\nBob's key:\n{0}", *text);
+        assert_eq!(Ticket::parse_all(&joined).unwrap().len(), 3);
         assert_eq!(Ticket::parse_all("# none\n").unwrap_err(), TicketError::NotATicket);
         assert_eq!("hello".parse::<Ticket>().unwrap_err(), TicketError::NotATicket);
     }

@@ -220,7 +220,7 @@ impl Rolling<'_> {
                 return Ok(());
             } else if !setters.is_empty() {
                 return Err(waiting(format!(
-                    "{} must consent to the new gateways with `umbra secret reseal`",
+                    "{} must consent to the new image and its place with `umbra secret reseal`",
                     list(setters)
                 )));
             } else if started.elapsed() > SETTLING {

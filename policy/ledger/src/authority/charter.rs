@@ -276,10 +276,13 @@ impl Roll {
                     (dag[at].hash(), at)
                 }
             };
-        // A key that has recovered the team alone goes on as the new admin's.
+        // A key that has recovered the team alone goes on as the new admin's, if it was theirs. In a
+        // team of one it is taken to be, since a new device is a new member.
+        let is_alone = self.admins(dag, at).len() <= 1;
         let used = self.registrations.iter().filter(|it| {
             it.key == dag[at].author()
                 && recover.cosignatures.is_empty()
+                && (is_alone || it.by.member == member)
                 && self.in_force(dag, it.record, at)
         });
         let by = Signer { member, role: Role::Admin, device };

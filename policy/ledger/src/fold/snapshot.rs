@@ -264,12 +264,16 @@ impl Fold {
         let mut cvms: BTreeMap<CvmId, Cvm> = launched
             .filter_map(|(id, entry)| Some((*id, self.cvm(dag, roll, id, entry)?)))
             .collect();
+        let superseded = self.superseded(dag, &cvms);
         let mut names = Names::default();
         let mut live: Vec<&mut Cvm> =
             cvms.values_mut().filter(|cvm| cvm.power != Power::Terminated).collect();
         for cvm in &mut live {
-            cvm.name =
-                names.claim((cvm.role == CvmRole::Dev).then_some(cvm.owner), &cvm.name, &cvm.id);
+            let scope = (cvm.role == CvmRole::Dev).then_some(cvm.owner);
+            cvm.name = match superseded.contains(&cvm.id) {
+                true => suffixed(&cvm.name, &cvm.id),
+                false => names.claim(scope, &cvm.name, &cvm.id),
+            };
         }
         live.sort_by_key(|cvm| dag.place(&cvm.id).map(|launch| dag.rank(launch)));
         let mut counts: HashMap<MemberId, u32> = HashMap::new();
@@ -280,6 +284,22 @@ impl Fold {
             cvm.suspended = owner.is_none_or(|owner| cvm.takes_quota() && *count > owner.quota);
         }
         cvms
+    }
+
+    /// The CVMs that have been brought back after a later one took their name. They never get it
+    /// again, or a command that is repeated could hit another CVM than the first time.
+    fn superseded(&self, dag: &Dag, cvms: &BTreeMap<CvmId, Cvm>) -> BTreeSet<CvmId> {
+        let is_restored = |cvm: &&Cvm| {
+            cvm.power != Power::Terminated && !self.cvms[&cvm.id].terminations.is_empty()
+        };
+        let has_successor = |old: &&Cvm| {
+            let mut namesakes =
+                cvms.values().filter(|it| (it.owner, &it.name) == (old.owner, &old.name));
+            namesakes.any(|new| {
+                dag.place(&new.id).is_some_and(|at| dag.place_before(&old.id, at).is_some())
+            })
+        };
+        cvms.values().filter(is_restored).filter(has_successor).map(|cvm| cvm.id).collect()
     }
 
     fn cvm(&self, dag: &Dag, roll: &Roll, id: &CvmId, entry: &CvmEntry) -> Option<Cvm> {

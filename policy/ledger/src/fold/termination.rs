@@ -47,6 +47,10 @@ impl Terminations {
         }
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        !self.is_final && self.others.is_empty()
+    }
+
     pub(super) fn add_start(&mut self, record: Ix) {
         self.starts.push(record);
     }

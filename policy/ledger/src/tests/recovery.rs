@@ -24,6 +24,15 @@ fn with_keys(threshold: usize) -> History {
     history
 }
 
+/// The same, after admin 0 has demoted all the others.
+fn team_of_one() -> History {
+    let mut history = with_keys(1);
+    for admin in 1..ADMINS {
+        history.sign(&key(0, 0), SetRole { member: history.member(admin), role: Role::Developer });
+    }
+    history
+}
+
 /// Has a new device recover the team, on top of `parents`.
 fn recover_on(history: &mut History, parents: Vec<Hash>, keys: &[SigningKey]) -> Hash {
     let device = SigningKey::from_seed(&[100 + history.records.len() as u8; 32]);
@@ -135,13 +144,14 @@ fn a_key_in_the_safe_recovers_alone_while_the_threshold_has_signed_for_it() {
 }
 
 #[test]
-fn keys_that_were_gathered_are_used_up_and_one_that_recovered_alone_goes_on() {
-    let mut history = with_keys(2);
-    let heads = history.heads();
-    recover_on(&mut history, heads, &[own_key(0), own_key(1)]);
-    assert!((0..ADMINS).all(|admin| !recovers(&history, &[own_key(admin)])));
-
-    let mut history = with_keys(1);
+fn a_recovery_uses_up_other_admins_keys_and_a_team_of_one_keeps_its_own() {
+    for threshold in [1, 2] {
+        let mut history = with_keys(threshold);
+        let heads = history.heads();
+        recover_on(&mut history, heads, &[own_key(0), own_key(1)][..threshold]);
+        assert!((0..ADMINS).all(|admin| !recovers(&history, &[own_key(admin)])));
+    }
+    let mut history = team_of_one();
     let heads = history.heads();
     recover_on(&mut history, heads, &[own_key(0)]);
     assert!(recovers(&history, &[own_key(0)]) && !recovers(&history, &[own_key(1)]));
@@ -170,7 +180,7 @@ fn one_admin_cannot_retire_the_key_of_version_1_by_backdating_their_own() {
 
 #[test]
 fn of_two_concurrent_recoveries_the_first_holds_and_each_side_reports_the_others_next() {
-    let mut history = with_keys(1);
+    let mut history = team_of_one();
     let heads = history.heads();
     let rescuers = [(); 2].map(|()| recover_on(&mut history, heads.clone(), &[own_key(0)]));
     let is_admin =

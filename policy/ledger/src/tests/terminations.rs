@@ -51,3 +51,15 @@ fn a_backdated_removal_of_the_owner_brings_no_deletion_forward() {
     let kept = &history.team().cvms[&cvm];
     assert!(!kept.should_run() && kept.termination.is_none() && !kept.is_over(2000));
 }
+
+#[test]
+fn a_cvm_that_is_brought_back_never_takes_the_name_of_its_successor() {
+    let mut history = History::new(1);
+    let old = history.boot(OWNER, local(CvmRole::Dev), &key(7, 0));
+    set(&mut history, 0, old, Power::Terminated);
+    let new = history.boot(OWNER, local(CvmRole::Dev), &key(7, 1));
+    let name = set(&mut history, OWNER, old, Power::Running).name;
+    assert_eq!(name.as_str(), format!("dev-{}", old.short()));
+    assert_eq!(set(&mut history, OWNER, new, Power::Terminated).name.as_str(), "dev");
+    assert_eq!(history.team().cvms[&old].name, name);
+}
