@@ -42,7 +42,8 @@ fn main() {
         std::fs::create_dir_all(&folder).unwrap();
         let log = AuditLog::open(&folder, team.id, key.clone()).unwrap();
         for number in 0..requests {
-            let (cvm, (decision, outcome)) = ((number / burst) as usize % CVMS, request(number));
+            let cvm = (number / burst) as usize % CVMS;
+            let (decision, outcome) = request(number);
             if requests == REQUESTS {
                 let Decision { time, method, host, path, .. } = &decision;
                 writeln!(

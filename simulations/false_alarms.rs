@@ -27,10 +27,13 @@ fn main() {
         .collect();
 
     let scanner = Policy::compose(&[]).scanner(&"example.test".parse().unwrap());
-    let (mut files, mut bytes, mut found) = (0, 0, BTreeMap::<String, Vec<PathBuf>>::new());
+    let mut files = 0;
+    let mut bytes = 0;
+    let mut found = BTreeMap::<String, Vec<PathBuf>>::new();
     for folder in &folders {
         for path in harness::files_in(folder).into_iter().filter(|path| path.is_file()) {
-            let (text, mut scan) = (std::fs::read(&path).unwrap(), scanner.stream());
+            let text = std::fs::read(&path).unwrap();
+            let mut scan = scanner.stream();
             (files, bytes) = (files + 1, bytes + text.len());
             if let Err(refusal) = scan.push(&text).and_then(|_| scan.finish()) {
                 let shown = path.strip_prefix(folder.parent().unwrap()).unwrap().to_owned();

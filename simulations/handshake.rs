@@ -66,7 +66,8 @@ async fn main() {
 
 fn enrolled(ticket: &Ticket, replica: &Arc<Replica>) -> Client {
     let Purpose::Boot { cvm, ref image, .. } = ticket.purpose else { unreachable!() };
-    let (team, key) = (ticket.team, SigningKey::from_seed(&[1; 32]));
+    let team = ticket.team;
+    let key = SigningKey::from_seed(&[1; 32]);
     let machine = Emulator::boot(&team, &cvm, CvmRole::Dev, image, None);
     let evidence = machine.evidence(&enrolment_report_data(&team, &key.public(), None));
     let enrol = Enrol {
@@ -90,7 +91,8 @@ fn plain() -> Swarm<dummy::Behaviour> {
         .upgrade(Version::V1Lazy)
         .authenticate(tls::Config::new(&keypair).unwrap())
         .multiplex(yamux::Config::default());
-    let (id, config) = (keypair.public().to_peer_id(), swarm::Config::with_tokio_executor());
+    let id = keypair.public().to_peer_id();
+    let config = swarm::Config::with_tokio_executor();
     Swarm::new(transport.boxed(), dummy::Behaviour, id, config)
 }
 

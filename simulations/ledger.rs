@@ -62,7 +62,8 @@ fn grow(home: &Home, records: usize) -> Duration {
     let team = device.team();
     let mut ledger = Ledger::new(team.id);
     ledger.extend(device.replica().beyond(&[]).unwrap()).unwrap();
-    let (mut parents, mut signed) = (team.heads.clone(), Vec::<Arc<Record>>::new());
+    let mut parents = team.heads.clone();
+    let mut signed = Vec::<Arc<Record>>::new();
     for n in 0..records {
         let edits = vec![Edit::put(Item::Allow(
             Rule::for_host(host(n).parse().unwrap()).into_allow().unwrap(),
@@ -88,7 +89,8 @@ fn grow(home: &Home, records: usize) -> Duration {
 /// Makes a repository in which each commit adds the same rule to the same profile.
 fn commit(home: &Home, commits: usize) {
     git(home, "init -q --bare -b main repo", "");
-    let (mut profiles, mut script) = (vec![String::new(); PROFILES], String::new());
+    let mut profiles = vec![String::new(); PROFILES];
+    let mut script = String::new();
     for n in 0..commits {
         let text = &mut profiles[n % PROFILES];
         writeln!(text, "{}", host(n)).unwrap();

@@ -25,7 +25,8 @@ fn main() {
                 .map(|block| Ok(Frame::data(block)));
             return Response::new(StreamBody::new(futures::stream::iter(blocks)).boxed());
         }
-        let (mut body, mut size) = (request.into_body(), 0);
+        let mut body = request.into_body();
+        let mut size = 0;
         while let Some(frame) = body.frame().await {
             size += frame.unwrap().data_ref().map_or(0, Bytes::len);
         }

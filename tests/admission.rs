@@ -9,7 +9,9 @@ fn a_node_with_an_untrusted_image_is_refused_and_its_honest_twin_is_admitted() {
     let ticket = admin.ok("cvm launch edge --role gateway --provider manual");
     let holds_profile = |home: &Home| !home.files_with("confidential-name").is_empty();
 
-    let (rogue_home, home, second) = (Home::new(), Home::new(), Home::new());
+    let rogue_home = Home::new();
+    let home = Home::new();
+    let second = Home::new();
     let rogue = rogue_home.node(&ticket, "--emulate-image tampered");
     rogue_home.logged("not running the trusted image");
     let address = rogue_home.logged("listening on ");

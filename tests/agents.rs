@@ -133,9 +133,11 @@ fn last_turn(origin: &Origin) -> Seen {
 
 #[test]
 fn claude_completes_a_turn_with_either_kind_of_credential_and_never_has_it() {
-    let (home, origin) = (Home::up(), Origin::answering(true, anthropic));
+    let home = Home::up();
+    let origin = Origin::answering(true, anthropic);
     home.stand_in(&origin, &["api.anthropic.com", "platform.claude.com", "downloads.claude.ai"]);
-    let (key, token) = (format!("sk-ant-api03-{TOKEN}"), format!("sk-ant-oat01-{TOKEN}"));
+    let key = format!("sk-ant-api03-{TOKEN}");
+    let token = format!("sk-ant-oat01-{TOKEN}");
     home.feed("claude connect --ca ca.pem", format!(" {key}\r\n"))
         .ok()
         .has("applied: connect claude in dev");
@@ -267,7 +269,8 @@ fn codex_completes_a_turn_over_a_websocket_but_cannot_have_the_provider_open_pag
 
 #[test]
 fn codex_completes_a_turn_with_an_api_key_and_never_has_it() {
-    let (home, origin) = (Home::up(), Origin::answering(false, openai));
+    let home = Home::up();
+    let origin = Origin::answering(false, openai);
     home.stand_in(&origin, &["api.openai.com", "chatgpt.com"]);
     home.feed("codex connect --ca ca.pem", TOKEN).ok();
     home.ok("codex -- exec hello").has("the turn is complete");
@@ -287,10 +290,8 @@ fn access_token(number: usize, days: u64) -> String {
 fn a_chatgpt_login_is_renewed_by_the_device_alone_and_each_refresh_token_is_used_once() {
     let used = AtomicUsize::new(0);
     let issuer = Origin::answering(false, move |seen| {
-        let (asked, number) = (
-            serde_json::from_slice::<Value>(&seen.body).unwrap(),
-            used.fetch_add(1, Ordering::SeqCst),
-        );
+        let asked = serde_json::from_slice::<Value>(&seen.body).unwrap();
+        let number = used.fetch_add(1, Ordering::SeqCst);
         if asked["refresh_token"] != format!("rotating-{number}")
             || asked["grant_type"] != "refresh_token"
         {

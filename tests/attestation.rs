@@ -102,7 +102,8 @@ fn attest_verify_gives_each_real_quote_its_verdict_and_needs_no_team() {
         home.run(&format!("attest verify tdx/{name}/quote.bin --collateral tdx/{name}/collateral.json --at {at} {rest}"))
     };
     for (name, expected) in expected.as_object().unwrap() {
-        let (outcome, passes) = (verify(name, "--json"), expected["verdict"] == "up-to-date");
+        let outcome = verify(name, "--json");
+        let passes = expected["verdict"] == "up-to-date";
         let got: Value = serde_json::from_str(&outcome.stdout).unwrap();
         assert_eq!(
             (outcome.code, got["reason"].is_null()),
@@ -134,7 +135,8 @@ fn a_tdx_team_takes_intels_collateral_from_its_pccs_or_a_file_and_never_older_or
     let Some(all) = real_quotes() else { return };
     let read =
         |name: &str| std::fs::read_to_string(all.join(name).join("collateral.json")).unwrap();
-    let (home, pccs) = (Home::new(), Pccs::start(&read("phala-v4")));
+    let home = Home::new();
+    let pccs = Pccs::start(&read("phala-v4"));
     home.ok("init bank");
     home.ok(&format!("team set pccs {}", pccs.url()));
     assert_eq!(home.json("collateral refresh --platform B0C06F000000")["newer"], 4);
@@ -153,7 +155,8 @@ fn a_tdx_team_takes_intels_collateral_from_its_pccs_or_a_file_and_never_older_or
 #[test]
 fn a_gateway_fetches_collateral_that_spreads_and_is_warned_of_a_week_before_it_expires() {
     let admin = Home::founded();
-    let (bob, pccs) = (admin.invite("bob"), Pccs::start(&edition(&admin, 24, None)));
+    let bob = admin.invite("bob");
+    let pccs = Pccs::start(&edition(&admin, 24, None));
     admin.ok("cvm launch second --role gateway");
     assert_eq!(bob.run("status").stderr, "");
     admin.ok(&format!("team set pccs {}", pccs.url()));
@@ -162,7 +165,8 @@ fn a_gateway_fetches_collateral_that_spreads_and_is_warned_of_a_week_before_it_e
 
     admin.ok("team set pccs none --wait");
     admin.write("fresh.json", edition(&admin, 22, None));
-    let (first, second) = (admin.address("gateway"), admin.address("second"));
+    let first = admin.address("gateway");
+    let second = admin.address("second");
     admin.ok("--offline collateral import fresh.json");
     admin.ok(&format!("sync --peer {first}"));
     eventually("it has gone from node to node", || {
@@ -216,7 +220,8 @@ fn cvm_verify_shows_what_was_proved_and_an_image_is_trusted_by_those_registers_b
         .has("no hardware proof")
         .has("UpToDate")
         .has("umbra, trusted by alice");
-    let (proved, again) = (admin.json("cvm verify gateway"), admin.json("cvm verify gateway"));
+    let proved = admin.json("cvm verify gateway");
+    let again = admin.json("cvm verify gateway");
     assert_ne!(proved["tls_exporter"], again["tls_exporter"]);
     assert_ne!(proved["report_data"], again["report_data"]);
     assert_eq!(proved["peer_id"], admin.cvm("gateway")["peer_id"]);
@@ -231,7 +236,8 @@ fn cvm_verify_shows_what_was_proved_and_an_image_is_trusted_by_those_registers_b
     admin.write("v2.json", file(json!([boot])).to_string());
     admin.ok("image trust v2.json").has("by the measurements");
     let ticket = admin.ok("cvm launch next --role gateway --image v2 --provider manual");
-    let (rogue, home) = (Home::new(), Home::new());
+    let rogue = Home::new();
+    let home = Home::new();
     let _refused = rogue.node(&ticket, "");
     rogue.logged("not running the trusted image v2");
     let _node = home.node(&ticket, "--emulate-image umbra");
@@ -242,7 +248,8 @@ fn cvm_verify_shows_what_was_proved_and_an_image_is_trusted_by_those_registers_b
 
 #[test]
 fn a_tdx_teams_node_does_not_fall_back_to_the_emulator() {
-    let (admin, home) = (Home::new(), Home::new());
+    let admin = Home::new();
+    let home = Home::new();
     admin.ok("init bank");
     let boot: Value =
         ["mrtd", "rtmr0", "rtmr1", "rtmr2"].into_iter().map(|it| (it, "00".repeat(48))).collect();

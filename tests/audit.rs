@@ -39,7 +39,8 @@ fn events_tell_of_admissions_refusals_sessions_and_secrets_to_those_who_may_know
     let origin = Origin::start();
     let alice = Home::reaching(&origin, &[ALLOW, INJECT].concat());
     alice.set_token(&origin, TOKEN);
-    let (bob, auditor) = (alice.invite("bob"), alice.invite("ada --role auditor"));
+    let bob = alice.invite("bob");
+    let auditor = alice.invite("ada --role auditor");
     let mut follower = auditor.spawn("audit events --follow --json --limit 1");
     follower.expect("\n");
     alice.curl(URL).has(" 200 ");
@@ -210,8 +211,8 @@ fn verify_names_the_place_of_an_altered_removed_reordered_or_cut_off_entry() {
 fn a_gateway_that_has_lost_its_log_gets_it_back_and_one_that_tells_two_stories_is_found() {
     let home = Home::up();
     request(&home, 2);
-    let (all, stores) =
-        (home.json("traffic-logs"), [store_of(&home, "gateway"), store_of(&home, "dev")]);
+    let all = home.json("traffic-logs");
+    let stores = [store_of(&home, "gateway"), store_of(&home, "dev")];
     home.ok("cvm stop gateway");
     std::fs::remove_file(&stores[0]).unwrap();
     home.ok("cvm start gateway");
@@ -227,10 +228,8 @@ fn a_gateway_that_has_lost_its_log_gets_it_back_and_one_that_tells_two_stories_i
         &umbra_store::files::seed(&stores[0].with_file_name("node.key")).unwrap(),
     );
     for (store, of) in stores.iter().zip(0..) {
-        let (chain, story) = (
-            Chain { node: key.public(), boot: 7, subject: None, salvage: None },
-            Entry::Outcome(Outcome { of, ..Outcome::default() }),
-        );
+        let chain = Chain { node: key.public(), boot: 7, subject: None, salvage: None };
+        let story = Entry::Outcome(Outcome { of, ..Outcome::default() });
         let segment =
             Segment::sign(&key, (&team.id, chain), Tip::default(), umbra_store::now(), &[story]);
         let log = AuditLog::open(store.parent().unwrap(), team.id, key.clone()).unwrap();
@@ -246,10 +245,8 @@ fn a_gateway_that_has_lost_its_log_gets_it_back_and_one_that_tells_two_stories_i
 fn a_gateway_whose_disk_is_put_back_to_the_middle_of_its_work_heals_and_shows_each_request_once() {
     let origin = Origin::start();
     let home = Home::reaching(&origin, ALLOW);
-    let (folder, gateway) = (
-        store_of(&home, "gateway").with_file_name(""),
-        Pid::from_raw(home.pid("gateway")).unwrap(),
-    );
+    let folder = store_of(&home, "gateway").with_file_name("");
+    let gateway = Pid::from_raw(home.pid("gateway")).unwrap();
     let client = home.spawn(&format!("ssh -- curl -fsS '{URL}[1-600]'"));
     eventually("requests are flowing", || origin.seen().len() > 100);
     kill_process(gateway, Signal::STOP).unwrap();

@@ -33,8 +33,8 @@ fn the_sandboxs_chain_passes_strict_checking() {
 fn openssh_works_under_a_tcp_rule_and_fails_at_once_without_one() {
     let home = Home::up();
     // The server is a real sshd: the one behind this same sandbox's own sessions.
-    let (listener, id) =
-        (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), home.cvm("dev")["id"].clone());
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let id = home.cvm("dev")["id"].clone();
     let way = format!(
         "private_hosts = [{{ host = \"{HOST}\", address = \"{}\" }}]",
         listener.local_addr().unwrap()
@@ -61,7 +61,8 @@ fn openssh_works_under_a_tcp_rule_and_fails_at_once_without_one() {
 
 #[test]
 fn node_and_python_work_with_no_setup_and_a_secure_websocket_is_scanned_and_masked() {
-    let (web, (sockets, heard)) = (Origin::start(), crate::websockets::echo());
+    let web = Origin::start();
+    let (sockets, heard) = crate::websockets::echo();
     let rules = [r#"allowed_destinations = [{ host = "*.example.test" }]"#, INJECT].concat();
     let home = Home::reaching(&sockets, &rules);
     home.attach("web", &web.listed_as("web.example.test"));
@@ -98,7 +99,8 @@ fn node_and_python_work_with_no_setup_and_a_secure_websocket_is_scanned_and_mask
 
 #[test]
 fn package_managers_and_a_java_installed_later_trust_the_ca_with_no_flags_also_under_sudo() {
-    let (files, git) = (file_server(), git_server(&["r.git"], &format!("git:{TOKEN}")));
+    let files = file_server();
+    let git = git_server(&["r.git"], &format!("git:{TOKEN}"));
     let basic = INJECT.replace(r#""Bearer ${secret}""#, r#""git:${secret}", encoding = "basic""#);
     let home = Home::reaching(
         &git,

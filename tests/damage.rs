@@ -25,7 +25,8 @@ impl Damage {
 
     fn befall(self, file: &Path) {
         let mut bytes = std::fs::read(file).unwrap();
-        let (length, pages) = (bytes.len(), bytes.chunks_exact_mut(PAGE).skip(1));
+        let length = bytes.len();
+        let pages = bytes.chunks_exact_mut(PAGE).skip(1);
         match self {
             Self::Rotted => pages.for_each(|page| page[40] ^= 1),
             Self::Truncated => bytes.truncate(length / 3),
@@ -53,10 +54,8 @@ fn is_refilled_by_its_peer(cvm: &str) {
     let (machine, origin, home) = team_apart();
     let store = store_of(&home, cvm);
     let folder = store.parent().unwrap();
-    let (ticket, team) = (
-        std::fs::read(folder.with_file_name("ticket")).unwrap(),
-        home.json("status")["team_id"].as_str().unwrap().parse().unwrap(),
-    );
+    let ticket = std::fs::read(folder.with_file_name("ticket")).unwrap();
+    let team = home.json("status")["team_id"].as_str().unwrap().parse().unwrap();
     // Started by hand, since `cvm start` would give it the device's records.
     let by_hand = machine.home().with("UMBRA_HOME", folder.parent().unwrap().display());
     let mut nodes = Vec::new();
@@ -101,7 +100,8 @@ fn is_refilled_by_its_peer(cvm: &str) {
 fn team_apart() -> (Machine, Origin, Home) {
     Home::new().ok("image build sandbox");
     let machine = Machine::new();
-    let (origin, home) = (machine.inside(Origin::start), machine.home());
+    let origin = machine.inside(Origin::start);
+    let home = machine.home();
     home.ok("up --name alice");
     home.attach("work", &[ALLOW, INJECT, "\n", &origin.listed_as(HOST)].concat());
     home.set_token(&origin, TOKEN);
@@ -184,7 +184,8 @@ fn a_devices_damaged_replica_is_refilled_and_its_queued_edits_survive() {
 fn a_damaged_outbox_is_reported_and_an_edit_is_lost_only_with_both_of_its_copies() {
     let home = Home::founded();
     home.ok("profile create work");
-    let (outbox, witness) = (of_device(&home, "outbox"), home.invite("bob --role admin"));
+    let outbox = of_device(&home, "outbox");
+    let witness = home.invite("bob --role admin");
     home.ok("sync");
     let queue = |host: &str| home.ok(&format!("--offline profile allow work {host}"));
 

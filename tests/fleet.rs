@@ -106,7 +106,8 @@ fn a_cvm_stops_once_it_has_no_session_and_sends_nothing() {
 
 #[test]
 fn a_disk_key_goes_only_from_a_keeper_to_the_cvm_running_its_image_and_opens_no_other_disk() {
-    let (alice, guest) = (Home::founded(), Home::new());
+    let alice = Home::founded();
+    let guest = Home::new();
     let bob = alice.invite("bob");
     let ticket = bob.ok("cvm launch --provider manual");
     let boot = |ticket: &str, header: &[u8]| {
@@ -157,7 +158,8 @@ fn a_providers_settings_are_checked_kept_private_and_needed_before_anything_is_s
 #[test]
 fn a_tdx_team_trusts_a_build_by_its_provenance_on_platforms_that_carry_over_to_the_next() {
     use sha2::{Digest, Sha256};
-    let (home, hex) = (Home::new(), |digit: char| digit.to_string().repeat(96));
+    let home = Home::new();
+    let hex = |digit: char| digit.to_string().repeat(96);
     home.ok("init acme --name alice");
     let release = |id: &str, rtmr1| {
         let roles = json!({"dev": [{"rtmr1": hex(rtmr1), "rtmr2": hex('2')}]});

@@ -96,7 +96,8 @@ fn store_a_team() {
         }
         Response::new(whole(""))
     });
-    let (home, bob) = (Home::new(), Home::new());
+    let home = Home::new();
+    let bob = Home::new();
     on_a_laptop(&home, "up --name alice");
     home.ok("team set retention 36500d");
     home.attach("work", &[ALLOW, INJECT].concat());
@@ -141,7 +142,8 @@ fn store_a_team() {
     let file = File::create_new(fixture("team.tar.zst")).unwrap();
     let mut archive = tar::Builder::new(zstd::Encoder::new(file, 19).unwrap().auto_finish());
     archive.sparse(false);
-    let (root, local) = (home.file(""), home.files_with("umbra test, "));
+    let root = home.file("");
+    let local = home.files_with("umbra test, ");
     let mut paths = files_in(&root);
     paths.sort();
     for path in paths {

@@ -52,7 +52,8 @@ fn pull_plug(guest: &Path) {
 
 /// Exchanges `bytes` with those at `offset` of the file.
 fn exchange(path: &Path, offset: u64, bytes: &mut [u8]) {
-    let (file, new) = (File::options().read(true).write(true).open(path).unwrap(), bytes.to_vec());
+    let file = File::options().read(true).write(true).open(path).unwrap();
+    let new = bytes.to_vec();
     file.read_exact_at(bytes, offset).unwrap();
     file.write_all_at(&new, offset).unwrap();
 }
@@ -66,8 +67,10 @@ fn start_of(path: &Path, length: u64) -> Vec<u8> {
 #[test]
 #[ignore = "slow: scripts/test-guests runs it"]
 fn the_images_boot_enrol_unlock_serve_the_main_job_and_refuse_what_the_host_has_changed() {
-    let ((image, _), switch) = (built(|lock| lock), Machine::switch());
-    let (laptop, origin) = (switch.plug(2), switch.serve(Origin::start));
+    let (image, _) = built(|lock| lock);
+    let switch = Machine::switch();
+    let laptop = switch.plug(2);
+    let origin = switch.serve(Origin::start);
     let home = in_software(laptop.home());
     home.ok("init acme --name alice --attestation emulated");
     home.ok(&format!("image trust {image}"));
@@ -86,8 +89,10 @@ fn the_images_boot_enrol_unlock_serve_the_main_job_and_refuse_what_the_host_has_
     eventually("it keeps both keys", || {
         column(&second.json("audit events --action cvm.keep"), "target").len() == 2
     });
-    let (dev, gateway) = (guest(&home, &home.cvm("dev")), guest(&home, &home.cvm("gateway")));
-    let (disk, process) = (dev.join("state.raw"), pid(&dev));
+    let dev = guest(&home, &home.cvm("dev"));
+    let gateway = guest(&home, &home.cvm("gateway"));
+    let disk = dev.join("state.raw");
+    let process = pid(&dev);
     second.ok("cvm stop dev");
     eventually("the guest obeys its record", || !is_alive(process));
     for secret in ["a-plain-marker", "umbra-key-1", "lost+found", "BEGIN PRIVATE KEY"] {
@@ -139,9 +144,11 @@ fn the_images_boot_enrol_unlock_serve_the_main_job_and_refuse_what_the_host_has_
 #[test]
 #[ignore = "slow: scripts/test-guests runs it"]
 fn a_host_runs_guests_that_it_cannot_read_and_a_gateway_unlocks_another_with_nobody_online() {
-    let ((image, _), switch) = (built(|lock| lock), Machine::switch());
+    let (image, _) = built(|lock| lock);
+    let switch = Machine::switch();
     let [laptop, machine] = [2, 3].map(|host| switch.plug(host));
-    let (alice, server) = (laptop.home(), in_software(machine.home()));
+    let alice = laptop.home();
+    let server = in_software(machine.home());
     alice.ok("init acme --name alice --attestation emulated");
     alice.ok(&format!("image trust {image}"));
     server.write("ticket", alice.ok("host add build --address /ip4/192.0.2.3/tcp/4000"));
@@ -167,13 +174,15 @@ fn a_host_runs_guests_that_it_cannot_read_and_a_gateway_unlocks_another_with_nob
 #[test]
 #[ignore = "slow: scripts/test-guests runs it"]
 fn a_root_with_one_changed_block_does_not_come_up() {
-    let ((image, folder), machine) = (built(|lock| lock), Machine::new());
+    let (image, folder) = built(|lock| lock);
+    let machine = Machine::new();
     let home = in_software(machine.home());
     let copy = home.file("cache/images").join(&image);
     fs::create_dir_all(copy.parent().unwrap()).unwrap();
     assert!(Command::new("cp").arg("-r").arg(folder).arg(&copy).status().unwrap().success());
     let cache = home.file("cache");
-    let (home, disk) = (home.with("UMBRA_CACHE", cache.display()), copy.join("gateway.raw"));
+    let home = home.with("UMBRA_CACHE", cache.display());
+    let disk = copy.join("gateway.raw");
     // A comment in the init script, which would run as well as before.
     let offset = memchr::memmem::find(&start_of(&disk, 1 << 30), b"Nothing reads the console")
         .unwrap() as u64;
@@ -191,7 +200,8 @@ fn a_root_with_one_changed_block_does_not_come_up() {
 #[test]
 #[ignore = "slow: scripts/test-guests runs it"]
 fn the_expected_registers_are_what_a_boot_measures_into_a_tpm() {
-    let ((_, folder), home) = (built(|lock| lock), Home::new());
+    let (_, folder) = built(|lock| lock);
+    let home = Home::new();
     let expected: Value =
         serde_json::from_slice(&fs::read(folder.join("measurements.json")).unwrap()).unwrap();
     for role in ["dev", "gateway"] {

@@ -30,13 +30,16 @@ fn blocks(page: &str) -> Vec<(Option<String>, String)> {
 
 /// Runs a guide in a network of its own, and gives all that it has printed.
 fn follow(page: &str) -> String {
-    let (desk, machine) = (Home::new(), Machine::new());
+    let desk = Home::new();
+    let machine = Machine::new();
     desk.ok("image build sandbox");
     desk.write("key.txt", "sk-ant-api03-made-up");
     desk.write("token.txt", "made-up-token");
     desk.write("default.json", r#"{"allowed_destinations": [{"host": "api.github.com"}]}"#);
-    let (mut homes, server, mut host, mut printed) =
-        (HashMap::new(), machine.home(), None, String::new());
+    let mut homes = HashMap::new();
+    let server = machine.home();
+    let mut host = None;
+    let mut printed = String::new();
     for (who, block) in blocks(page).into_iter().filter_map(|(who, block)| Some((who?, block))) {
         let script =
             PRELUDE.to_owned() + &block.replace("/dns/build.example.com", "/ip4/127.0.0.1");
@@ -78,7 +81,8 @@ fn the_guide_to_moving_works() {
 
 #[test]
 fn every_other_command_in_the_guides_exists_with_its_flags() {
-    let (home, mut count) = (Home::new(), 0);
+    let home = Home::new();
+    let mut count = 0;
     let pages = ["README.md", "docs/developers.md", "docs/operators.md"];
     for (_, block) in pages.into_iter().flat_map(blocks).filter(|(who, _)| who.is_none()) {
         for command in block.lines().flat_map(|line| line.split("umbra ").skip(1)) {

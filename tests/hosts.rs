@@ -30,8 +30,10 @@ fn running(server: &Home) -> usize {
 fn a_host_runs_what_is_signed_across_its_restarts_and_while_the_author_is_away() {
     let switch = Machine::switch();
     let [laptop, machine, other] = [2, 3, 4].map(|host| switch.plug(host));
-    let (alice, server, bob, origin) =
-        (laptop.home(), machine.home(), other.home(), machine.inside(Origin::start));
+    let alice = laptop.home();
+    let server = machine.home();
+    let bob = other.home();
+    let origin = machine.inside(Origin::start);
     alice.ok("init acme --name alice --attestation emulated");
     server.write("ticket", alice.ok(&format!("host add build --address {ADDRESS}")));
     alice.ok("team set default-host build");
@@ -96,7 +98,9 @@ fn a_host_runs_what_is_signed_across_its_restarts_and_while_the_author_is_away()
 #[test]
 fn a_host_starts_nothing_that_lacks_signatures_and_its_ticket_admits_nobody() {
     let machine = Machine::new();
-    let (alice, server, address) = (machine.home(), machine.home(), "/ip4/127.0.0.1/tcp/4000");
+    let alice = machine.home();
+    let server = machine.home();
+    let address = "/ip4/127.0.0.1/tcp/4000";
     alice.ok("init acme --name alice --attestation emulated");
     alice.run("host add build --address build:4000").fails(4, "such as /ip4/");
     let ticket = alice.ok(&format!("host add build --address {address}"));
@@ -140,7 +144,9 @@ fn a_host_starts_nothing_that_lacks_signatures_and_its_ticket_admits_nobody() {
 #[test]
 fn a_device_that_slept_through_a_roll_finds_the_new_gateway_through_the_host() {
     let machine = Machine::new();
-    let (alice, server, bob) = (machine.home(), machine.home(), machine.home());
+    let alice = machine.home();
+    let server = machine.home();
+    let bob = machine.home();
     alice.ok("init acme --name alice --attestation emulated");
     server.write("ticket", alice.ok("host add build --address /ip4/127.0.0.1/tcp/4000"));
     let _host = run_host(&server);

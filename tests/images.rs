@@ -50,9 +50,9 @@ fn a_team_brings_its_own_oci_image_and_is_told_what_that_lacks() {
         data_encoding::BASE64_MIME.decode(home.sh(script).ok().as_bytes()).unwrap(),
     );
     let images = tempfile::tempdir().unwrap();
-    let (layout, umoci) = (images.path().join("layout").display().to_string(), |line: &str| {
-        Running::start(home.program("umoci").args(line.split(' '))).finish(b"").ok()
-    });
+    let layout = images.path().join("layout").display().to_string();
+    let umoci =
+        |line: &str| Running::start(home.program("umoci").args(line.split(' '))).finish(b"").ok();
     umoci(&format!("init --layout {layout}"));
     umoci(&format!("new --image {layout}:empty"));
     umoci(&format!("raw add-layer --image {layout}:empty --tag whole layer"));

@@ -82,9 +82,10 @@ fn root_can_debug_and_change_its_own_system_and_touch_nothing_of_the_hosts() {
 
 #[test]
 fn no_route_or_firewall_rule_gets_a_packet_out() {
-    let (tcp, udp) =
-        (TcpListener::bind("127.0.0.1:0").unwrap(), UdpSocket::bind("127.0.0.1:0").unwrap());
-    let (tcp_port, udp_port) = (tcp.local_addr().unwrap().port(), udp.local_addr().unwrap().port());
+    let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
+    let udp = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let tcp_port = tcp.local_addr().unwrap().port();
+    let udp_port = udp.local_addr().unwrap().port();
     let home = Home::up();
     assert!(home.root_can(&format!(
         "nft flush ruleset
@@ -192,9 +193,11 @@ fn a_sandbox_that_fills_its_disk_or_the_machines_stops_no_neighbour_and_no_node(
 
 #[test]
 fn each_sandbox_has_ids_of_its_own_and_keeps_its_files_if_they_must_change() {
-    let (home, other) = (Home::up(), Home::up());
+    let home = Home::up();
+    let other = Home::up();
     let first_id = |home: &Home| home.sh("awk '{print $2}' /proc/self/uid_map").ok();
-    let (own, others) = (first_id(&home), first_id(&other));
+    let own = first_id(&home);
+    let others = first_id(&other);
     assert!(own != others && own.trim().parse::<u32>().unwrap() >= 1 << 28);
     home.sh("echo mine >file; sudo install -m 4755 /usr/bin/id /opt/id").ok();
     home.ok("down");

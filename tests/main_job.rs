@@ -11,7 +11,8 @@ use crate::harness::*;
 
 #[test]
 fn a_request_is_closed_then_allowed_injected_and_logged() {
-    let (origin, home) = (Origin::start(), Home::new());
+    let origin = Origin::start();
+    let home = Home::new();
     home.ok("up --name alice").has("emulated").has("no hardware proof");
     home.ok("status").has("emulated").has("no hardware proof");
     assert_eq!(home.json("status")["attestation"], "emulated");
@@ -50,9 +51,10 @@ fn a_request_is_closed_then_allowed_injected_and_logged() {
 
 #[test]
 fn root_in_the_sandbox_cannot_reach_the_hosts_loopback() {
-    let (tcp, udp) =
-        (TcpListener::bind("127.0.0.1:0").unwrap(), UdpSocket::bind("127.0.0.1:0").unwrap());
-    let (tcp_port, udp_port) = (tcp.local_addr().unwrap().port(), udp.local_addr().unwrap().port());
+    let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
+    let udp = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let tcp_port = tcp.local_addr().unwrap().port();
+    let udp_port = udp.local_addr().unwrap().port();
     let home = Home::up();
     let everything = format!(
         r#"allowed_destinations = [{{ host = "*", scheme = "tcp", ports = [{tcp_port}] }}]"#
@@ -136,7 +138,8 @@ fn ssh_passes_arguments_streams_and_exit_codes_exactly() {
 fn a_change_given_to_one_node_reaches_the_other_by_gossip() {
     let origin = Origin::start();
     let home = Home::reaching(&origin, ALLOW);
-    let (dev, mut client) = (home.address("dev"), home.connect(80));
+    let dev = home.address("dev");
+    let mut client = home.connect(80);
     let mut get = || {
         std::io::Write::write_all(
             &mut client,
@@ -159,7 +162,8 @@ fn down_then_up_loses_nothing_and_purge_leaves_nothing() {
     home.set_token(&origin, TOKEN);
     home.sh("echo kept > ~/note; sudo touch /etc/kept; curl -fsS https://api.example.test/before")
         .ok();
-    let (team, first_run) = (home.json("status")["team_id"].clone(), home.pid("dev"));
+    let team = home.json("status")["team_id"].clone();
+    let first_run = home.pid("dev");
     home.ok("up");
     assert_eq!(home.pid("dev"), first_run);
 
@@ -235,7 +239,9 @@ fn apt_installs_a_package_from_this_machines_own_sources() {
 
 #[test]
 fn the_gateway_trusts_its_systems_roots_and_no_others() {
-    let (known, unknown, home) = (Origin::start(), Origin::start(), Home::new());
+    let known = Origin::start();
+    let unknown = Origin::start();
+    let home = Home::new();
     home.write("roots.pem", &known.ca);
     let roots = home.file("roots.pem");
     let home = home.with("SSL_CERT_FILE", roots.display());

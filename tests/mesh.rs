@@ -30,7 +30,8 @@ fn at_the_end_of_a_chain_a_device_syncs_queries_and_enters_through_two_relays() 
     laptop.cable(&near, "one", "192.0.2");
     near.cable(&middle, "two", "198.51.100");
     middle.cable(&far, "three", "203.0.113");
-    let (admin, origin) = (found(&laptop), middle.inside(Origin::start));
+    let admin = found(&laptop);
+    let origin = middle.inside(Origin::start);
     let _near = Node::launch(&admin, &near, "near", EVERYWHERE);
     let mut gateway = Node::launch(&admin, &middle, "middle --role gateway", EVERYWHERE);
     let _far = Node::launch(&admin, &far, "dev", EVERYWHERE);
@@ -66,15 +67,19 @@ fn at_the_end_of_a_chain_a_device_syncs_queries_and_enters_through_two_relays() 
 fn nodes_behind_nats_are_reached_by_relay_until_there_is_a_direct_way() {
     let switch = Machine::switch();
     let behind_nat = |host, net| {
-        let (router, machine) = (switch.plug(host), Machine::new());
+        let router = switch.plug(host);
+        let machine = Machine::new();
         router.cable(&machine, "inside", net);
         machine.sh(&format!("ip route add default via {net}.1"));
         router.sh("echo 1 >/proc/sys/net/ipv4/ip_forward; nft 'table nat { chain out { type nat hook postrouting priority 100; oifname eth0 masquerade; }; }'");
         (router, machine)
     };
-    let (laptop, server, home, office) =
-        (switch.plug(2), switch.plug(3), behind_nat(4, "198.51.100"), behind_nat(5, "203.0.113"));
-    let (admin, origin) = (found(&laptop), office.1.inside(Origin::start));
+    let laptop = switch.plug(2);
+    let server = switch.plug(3);
+    let home = behind_nat(4, "198.51.100");
+    let office = behind_nat(5, "203.0.113");
+    let admin = found(&laptop);
+    let origin = office.1.inside(Origin::start);
     let mut relay = Node::launch(&admin, &server, "relay", EVERYWHERE);
     let _gateway = Node::launch(&admin, &office.1, "gateway --role gateway", EVERYWHERE);
     let _dev = Node::launch(&admin, &home.1, "dev", EVERYWHERE);
@@ -149,7 +154,8 @@ fn edits_on_both_sides_of_a_partition_are_enforced_there_and_meet_afterwards() {
 fn any_one_node_may_be_lost_or_change_its_address() {
     let switch = Machine::switch();
     let [laptop, machines @ ..] = [2, 3, 4, 5].map(|host| switch.plug(host));
-    let (admin, origin) = (found(&laptop), switch.serve(Origin::start));
+    let admin = found(&laptop);
+    let origin = switch.serve(Origin::start);
     let mut first = Node::launch(&admin, &machines[0], "first --role gateway", EVERYWHERE);
     let mut dev = Node::launch(&admin, &machines[2], "dev", EVERYWHERE);
     admin.attach("work", &format!("{ALLOW}{INJECT}\n{}", origin.listed_as(HOST)));
@@ -225,10 +231,9 @@ fn a_keystroke_and_a_change_overtake_a_download_on_a_slow_network() {
     const SIZE: usize = 200 << 20;
     let [here, there] = [(); 2].map(|()| Machine::new());
     here.cable(&there, "slow", "192.0.2");
-    let (admin, origin) = (
-        found(&here),
-        there.inside(|| Origin::answering(false, |_| http::Response::new(whole(vec![0; SIZE])))),
-    );
+    let admin = found(&here);
+    let origin =
+        there.inside(|| Origin::answering(false, |_| http::Response::new(whole(vec![0; SIZE]))));
     let _gateway = Node::launch(&admin, &there, "gateway --role gateway", EVERYWHERE);
     let _dev = Node::launch(&admin, &here, "dev", EVERYWHERE);
     admin.attach("work", &format!("{ALLOW}\n{}", origin.listed_as(HOST)));

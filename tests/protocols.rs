@@ -58,10 +58,13 @@ fn every_pairing_of_http_versions_works_over_pooled_connections() {
 
 #[test]
 fn an_event_arrives_at_once_and_a_slow_origin_is_waited_for() {
-    let (asked, release) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
-    let (seen, released) = (asked.clone(), release.clone());
+    let asked = Arc::new(Notify::new());
+    let release = Arc::new(Notify::new());
+    let seen = asked.clone();
+    let released = release.clone();
     let origin = Origin::serving(true, move |_, _| {
-        let (seen, released) = (seen.clone(), released.clone());
+        let seen = seen.clone();
+        let released = released.clone();
         async move {
             seen.notify_one();
             released.notified().await;
@@ -216,9 +219,11 @@ fn a_tcp_rule_carries_a_server_that_speaks_first_and_a_client_that_half_closes()
 
 #[test]
 fn the_gateway_leaves_through_a_company_proxy_with_its_credentials_and_ca() {
-    let (origin, proxy) = (Origin::start(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let (proxy_address, origin_address, asked) =
-        (proxy.local_addr().unwrap(), origin.address, Arc::new(Mutex::new(Vec::new())));
+    let origin = Origin::start();
+    let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
+    let proxy_address = proxy.local_addr().unwrap();
+    let origin_address = origin.address;
+    let asked = Arc::new(Mutex::new(Vec::new()));
     let heard = asked.clone();
     // Like an inspecting proxy, it answers every name with a certificate from its own CA.
     std::thread::spawn(move || {

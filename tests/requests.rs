@@ -53,10 +53,12 @@ fn suggested_rules_let_through_what_was_blocked_and_nothing_beside_it() {
 
 #[test]
 fn an_agent_asks_why_and_files_a_request_which_only_people_can_grant() {
-    let (origin, alice) = (Origin::start(), Home::founded());
+    let origin = Origin::start();
+    let alice = Home::founded();
     alice.write("way.toml", format!("required = true\n{}", origin.listed_as(HOST)));
     alice.ok("profile create way --policy-file way.toml");
-    let (bob, carol) = (alice.invite("bob"), alice.invite("carol"));
+    let bob = alice.invite("bob");
+    let carol = alice.invite("carol");
     bob.ok("cvm launch");
     bob.sh("umbra why").ok().has("blocked nothing");
     bob.curl(&format!("https://{HOST}/docs")).has("umbra request METHOD URL");

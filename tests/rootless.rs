@@ -6,7 +6,8 @@ use crate::isolation::{FORK_BOMB, is_confined};
 
 #[test]
 fn an_ordinary_user_gets_a_whole_sandbox_that_outlives_its_node_and_can_delete_it() {
-    let (home, origin) = (Home::of_ordinary_user(true), file_server());
+    let home = Home::of_ordinary_user(true);
+    let origin = file_server();
     home.ok("up --name alice");
     assert!(
         std::fs::read_to_string(format!("/proc/{}/status", home.pid("dev")))

@@ -12,8 +12,8 @@ fn a_throwaway_cvm_ends_at_its_time_to_live_even_if_run_was_killed() {
     home.ok("run -- true");
     let mut run = home.spawn("run --ttl 15s -- sh -c 'echo in; sleep 600'");
     run.expect("in\n");
-    let (node, sandbox) =
-        (home.json("cvm list")[1]["pid"].as_i64().unwrap() as i32, home.sandbox_pid());
+    let node = home.json("cvm list")[1]["pid"].as_i64().unwrap() as i32;
+    let sandbox = home.sandbox_pid();
     drop(run);
     eventually("the node and its sandbox have ended", || !is_alive(node) && !is_alive(sandbox));
     assert_eq!(column(&home.json("cvm list"), "name"), ["gateway"]);

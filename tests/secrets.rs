@@ -21,8 +21,8 @@ pub(crate) fn compress(coding: &str, text: &[u8]) -> Vec<u8> {
         _ => Box::new(ZstdEncoder::new(3)),
     };
     let mut packed = vec![0; text.len().min(8 << 20) + 1024];
-    let (mut input, mut output) =
-        (PartialBuffer::new(text), WriteBuffer::new_initialized(&mut packed));
+    let mut input = PartialBuffer::new(text);
+    let mut output = WriteBuffer::new_initialized(&mut packed);
     while !input.unwritten().is_empty() {
         encoder.encode(&mut input, &mut output).unwrap();
     }
@@ -39,7 +39,8 @@ fn a_key_is_blocked_under_every_coding_and_charset_and_its_clean_twin_arrives_un
     let origin = Origin::start();
     let home = Home::reaching(&origin, ALLOW);
     let prose = "Nothing to see in this line.\n".repeat(5000);
-    let (clean, leaky) = (prose.repeat(2), format!("{prose}{} {prose}", leaked_key()));
+    let clean = prose.repeat(2);
+    let leaky = format!("{prose}{} {prose}", leaked_key());
     let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_be_bytes).collect::<Vec<u8>>();
     let mut cases = CODINGS
         .map(|it| {
@@ -126,10 +127,8 @@ fn an_injected_value_is_masked_however_the_response_is_framed_or_compressed() {
             head.push(io.read_u8().await.unwrap());
         }
         let head = String::from_utf8(head).unwrap();
-        let (path, token) = (
-            head.split([' ', '/']).nth(2).unwrap(),
-            head.split("Bearer ").nth(1).unwrap().lines().next().unwrap(),
-        );
+        let path = head.split([' ', '/']).nth(2).unwrap();
+        let token = head.split("Bearer ").nth(1).unwrap().lines().next().unwrap();
         let text = format!("before {token} after");
         let (framing, body) = match path {
             "sized" => (format!("Content-Length: {}", text.len()), text.into_bytes()),
@@ -198,7 +197,8 @@ fn each_hop_of_a_redirect_is_judged_alone_and_a_secret_rotates_with_no_restart()
 
 #[test]
 fn a_file_for_the_console_based_umbra_loads_and_its_inline_value_is_shared() {
-    let (origin, home) = (Origin::start(), Home::new());
+    let origin = Origin::start();
+    let home = Home::new();
     home.write("roots.pem", &origin.ca);
     let roots = home.file("roots.pem");
     let home = home.with("SSL_CERT_FILE", roots.display());

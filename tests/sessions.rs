@@ -29,7 +29,8 @@ fn reattaching_from_another_size_redraws_with_the_modes_back_and_detaching_leave
  {
     let home = Home::up();
     home.feed("ssh -- tee program.py", FULL_SCREEN).ok();
-    let (first, second) = (Terminal::open(&home, 100, 30), Terminal::open(&home, 70, 20));
+    let first = Terminal::open(&home, 100, 30);
+    let second = Terminal::open(&home, 70, 20);
     first.enter("umbra ssh --name app -- python3 program.py").shows("size 100x30");
     assert_eq!(first.modes(), "110");
     first.press("C-\\").shows("umbra attach app").shows("laptop> umbra ssh --name app");

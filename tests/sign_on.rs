@@ -104,8 +104,9 @@ fn an_account_that_the_charter_names_joins_and_its_login_outlives_the_issuer_and
 #[test]
 fn when_a_login_expires_its_sessions_end_and_its_sandbox_closes_until_it_is_renewed() {
     let (_running, issuer) = provider("0");
-    let (origin, (alice, login), bob) =
-        (origin::Origin::start(), team_with(&issuer), laptop_of("bob@example.test"));
+    let origin = origin::Origin::start();
+    let (alice, login) = team_with(&issuer);
+    let bob = laptop_of("bob@example.test");
     alice.write("all.toml", format!("required = true\n{ALLOW}\n{}", origin.listed_as(HOST)));
     alice.ok("profile create all --policy-file all.toml");
     bob.ok(&login);

@@ -88,7 +88,8 @@ impl Strangers {
     }
 
     fn hello_and_proof(&self) -> Vec<u8> {
-        let (team, bytes) = (self.team, |length| Value::Bytes(vec![0; length]));
+        let team = self.team;
+        let bytes = |length| Value::Bytes(vec![0; length]);
         let hello = cbor!({"hello" => {
             "version" => 1, "team" => team, "nonce" => bytes(32), "claim" => "device",
             "summary" => [team], "collateral" => [],
@@ -114,10 +115,12 @@ async fn secure(socket: &mut TcpStream) -> tokio_rustls::client::TlsStream<&mut 
 fn thousands_of_strangers_cost_a_node_no_quote_little_memory_and_no_service() {
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
-    let (origin, home) = (Origin::start(), Home::new().with("UMBRA_LOG", "debug"));
+    let origin = Origin::start();
+    let home = Home::new().with("UMBRA_LOG", "debug");
     home.ok("up --name alice");
     home.attach("work", &format!("{ALLOW}\n{}", origin.listed_as(HOST)));
-    let (gateway, address) = (home.pid("gateway"), home.address("gateway"));
+    let gateway = home.pid("gateway");
+    let address = home.address("gateway");
     let port = address.split('/').nth(4).unwrap().parse().unwrap();
     let team = umbra_device::Home::at(home.path()).team(None).unwrap().team();
     let strangers = Strangers { node: (Ipv4Addr::LOCALHOST, port).into(), team: team.id };
@@ -127,7 +130,8 @@ fn thousands_of_strangers_cost_a_node_no_quote_little_memory_and_no_service() {
     };
     let descriptors = || std::fs::read_dir(format!("/proc/{gateway}/fd")).unwrap().count();
     is_served();
-    let (memory, open) = (kibibytes(gateway, "VmRSS"), descriptors());
+    let memory = kibibytes(gateway, "VmRSS");
+    let open = descriptors();
 
     let from_elsewhere = std::thread::scope(|scope| {
         let crowd = scope.spawn(|| strangers.crowd(Ipv4Addr::new(127, 0, 0, 2), 2500));

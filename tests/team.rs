@@ -47,7 +47,8 @@ fn a_ticket_redeemed_on_both_sides_of_a_partition_waits_for_its_issuer() {
     let alice = Home::founded();
     alice.ok("cvm launch second --role gateway");
     let ticket = alice.ok("invite bob --wait");
-    let (bob, thief) = (Home::new(), Home::new());
+    let bob = Home::new();
+    let thief = Home::new();
     for (side, newcomer) in [&bob, &thief].into_iter().enumerate() {
         alice.ok("down");
         // Started by hand, so that Alice carries nothing from one side to the other.
@@ -93,7 +94,8 @@ fn one_home_holds_several_teams() {
 
 #[test]
 fn each_member_gets_their_own_secret_and_an_admin_can_neither_enter_nor_steer_it() {
-    let (origin, spy) = (Origin::start(), Origin::start());
+    let origin = Origin::start();
+    let spy = Origin::start();
     let alice = Home::reaching(&origin, &[ALLOW, INJECT].concat());
     let bob = alice.invite("bob");
     bob.run("cvm launch --profile work").fails(2, "may not attach");
@@ -148,7 +150,8 @@ fn removing_a_member_closes_their_sessions_and_voids_what_they_backdate() {
     let bob = alice.invite("bob --role admin");
     bob.ok("cvm launch");
     let unused = bob.ok("invite friend");
-    let (mut session, node) = (bob.spawn("ssh -- sh -c 'echo inside; sleep 600'"), bob.pid("dev"));
+    let mut session = bob.spawn("ssh -- sh -c 'echo inside; sleep 600'");
+    let node = bob.pid("dev");
     session.expect("inside");
 
     alice.run("member remove bob --yes").fails(0, "shut down the machine of bob/dev");
@@ -187,7 +190,8 @@ fn a_node_and_a_device_that_were_away_catch_up_past_changes_of_admins_and_images
     let alice = Home::founded();
     let bob = alice.invite("bob");
     bob.ok("cvm launch");
-    let (gateway, dev) = (alice.address("gateway"), bob.cvm("dev")["id"].clone());
+    let gateway = alice.address("gateway");
+    let dev = bob.cvm("dev")["id"].clone();
     bob.ok("down");
 
     let carol = alice.invite("carol --role admin");
@@ -215,7 +219,8 @@ fn a_node_and_a_device_that_were_away_catch_up_past_changes_of_admins_and_images
 fn under_a_staleness_limit_a_gateway_forwards_only_after_word_from_an_admin() {
     let origin = Origin::start();
     let alice = Home::reaching(&origin, ALLOW);
-    let (bob, dev) = (alice.invite("bob"), alice.address("dev"));
+    let bob = alice.invite("bob");
+    let dev = alice.address("dev");
     // This way into the sandbox carries no word from its owner, who is an admin.
     let get = || {
         let mut stream = alice.connect(80);

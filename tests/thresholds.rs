@@ -38,7 +38,8 @@ fn a_developers_edit_is_a_proposal_with_a_readable_diff() {
 fn under_a_threshold_of_two_one_admin_can_narrow_and_cannot_widen() {
     let alice = Home::founded();
     alice.ok("profile create work");
-    let (bob, laptop) = (alice.invite("bob --role admin"), alice.invite("--device"));
+    let bob = alice.invite("bob --role admin");
+    let laptop = alice.invite("--device");
     alice.ok("team threshold 2");
 
     // The laptop has not heard of the threshold, so this is backdated to when one was enough.
@@ -75,7 +76,8 @@ fn whoever_issues_an_admins_ticket_gets_no_second_vote_by_using_it() {
     let alice = Home::founded();
     let bob = alice.invite("bob --role admin");
     alice.ok("team threshold 2");
-    let (ticket, carol) = (alice.ok("invite carol --role admin"), Home::new());
+    let ticket = alice.ok("invite carol --role admin");
+    let carol = Home::new();
     carol.feed("join -", &ticket).fails(2, "lacks the admins' signatures");
     bob.ok(&format!("proposal approve {}", only_proposal(&bob)));
     assert_eq!(carol.json(&format!("join {ticket}"))["role"], "developer");

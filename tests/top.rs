@@ -6,16 +6,19 @@ use crate::harness::*;
 
 #[test]
 fn top_shows_the_team_live_and_one_key_proposes_and_another_approves() {
-    let (origin, alice) = (Origin::start(), Home::founded());
+    let origin = Origin::start();
+    let alice = Home::founded();
     alice.write("way.toml", format!("required = true\n{}", origin.listed_as(HOST)));
     alice.ok("profile create way --policy-file way.toml");
     alice.run("top").fails(4, "needs a terminal");
-    let (admins, bob) = (Terminal::open(&alice, 120, 36), alice.invite("bob"));
+    let admins = Terminal::open(&alice, 120, 36);
+    let bob = alice.invite("bob");
     admins.enter("umbra top").shows("emulated: no hardware proof").shows("in step");
     bob.ok("cvm launch");
     admins.shows("Mesh: 2 nodes").shows("bob/dev");
 
-    let (own, shell) = (Terminal::open(&bob, 80, 24), Terminal::open(&bob, 80, 24));
+    let own = Terminal::open(&bob, 80, 24);
+    let shell = Terminal::open(&bob, 80, 24);
     shell.enter("umbra ssh --name job").shows("dev@dev");
     bob.curl(&format!("https://{HOST}/docs"));
     own.enter("umbra top")
@@ -57,7 +60,8 @@ fn top_approves_nothing_that_it_cannot_show_whole() {
     let rules = (0..30).map(|n| format!("[[allowed_destinations]]\nhost = 'h{n}.test'\n"));
     bob.write("many.toml", rules.collect::<String>());
     bob.ok("profile create many --policy-file many.toml");
-    let (small, large) = (Terminal::open(&alice, 100, 30), Terminal::open(&alice, 100, 100));
+    let small = Terminal::open(&alice, 100, 30);
+    let large = Terminal::open(&alice, 100, 100);
     small.enter("umbra top").shows("0 of 1 signatures").press("a").shows("does not fit");
     assert_eq!(alice.json("status")["proposals"], 1);
     large.enter("umbra top").shows("h9.test").press("a").shows("signed: ");

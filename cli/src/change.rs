@@ -137,7 +137,9 @@ impl Session<'_> {
 
     /// Gets every gateway, and each running CVM that `record` concerns, to confirm what is signed.
     pub(crate) async fn spread(&self, record: Option<Hash>) -> Result<Spread> {
-        let (team, subject, now) = (self.team(), self.subject(record)?, umbra_store::now());
+        let team = self.team();
+        let subject = self.subject(record)?;
+        let now = umbra_store::now();
         let running = team.live_cvms().filter(|cvm| cvm.is_due(now));
         let is_concerned = |cvm: &&Cvm| {
             cvm.role == CvmRole::Gateway
@@ -210,7 +212,8 @@ impl Session<'_> {
         &Change { record, state, ref spread }: &Change,
         what: impl Display,
     ) -> Result<String> {
-        let (team, what) = (self.team(), output::tame(&what.to_string()));
+        let team = self.team();
+        let what = output::tame(&what.to_string());
         let proposed = self.subject(record)?.map(|subject| subject.hash());
         let nodes = spread
             .iter()

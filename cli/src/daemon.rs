@@ -28,8 +28,8 @@ pub(crate) fn begin() -> Result<impl Future<Output = ()>> {
         .with(Targets::new().with_target("umbra", level))
         .init();
 
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     // A limit on the size of files is then an error like a full disk, and not the end.
     let oversized = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
     Ok(async move {

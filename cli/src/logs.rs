@@ -84,7 +84,8 @@ impl Session<'_> {
         &self,
         cvms: Option<&BTreeSet<CvmId>>,
     ) -> Result<Vec<Source>> {
-        let (mut sources, me) = (self.sources(|_| false).await, self.device.member()?);
+        let mut sources = self.sources(|_| false).await;
+        let me = self.device.member()?;
         if sources.is_empty() || sources.iter().any(|source| source.link.is_none()) {
             let is_wanted = |cvm: &Cvm| {
                 cvm.role == CvmRole::Dev
@@ -113,7 +114,8 @@ impl Session<'_> {
 
     /// The nodes that should be running and that `is_wanted`.
     pub(crate) async fn reach(&self, is_wanted: impl Fn(&Cvm) -> bool) -> Vec<Source> {
-        let (team, mut sources) = (self.team(), Vec::new());
+        let team = self.team();
+        let mut sources = Vec::new();
         let is_up = |cvm: &&Cvm| cvm.is_due(umbra_store::now());
         let cvms: Vec<&Cvm> = team.live_cvms().filter(is_up).filter(|cvm| is_wanted(cvm)).collect();
         let reach = async |cvm: &&Cvm| {
@@ -195,7 +197,8 @@ impl Session<'_> {
             rows.retain(|row| seen.is_new(row.key()));
             show(rows)
         };
-        let (query, show_new) = (&query, &show_new);
+        let query = &query;
+        let show_new = &show_new;
         let follow = |mut source: Source| async move {
             // One that has not answered yet is asked only for what has happened lately.
             let since =
@@ -238,8 +241,8 @@ impl Source {
         query: &Query,
     ) -> Result<Vec<Logged>, MeshError> {
         let Some(link) = &self.link else { return Ok(Vec::new()) };
-        let (page, team) =
-            (link.query(&Query { after: self.cursor, ..query.clone() }).await?, session.team());
+        let page = link.query(&Query { after: self.cursor, ..query.clone() }).await?;
+        let team = session.team();
         if page
             .rows
             .iter()

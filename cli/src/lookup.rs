@@ -87,7 +87,8 @@ impl Session<'_> {
 
     /// Every CVM that goes or went by `typed`: those of present members and dev CVMs first.
     pub(crate) fn cvms_called(&self, typed: &str) -> Vec<Cvm> {
-        let (team, typed) = (self.team(), typed.trim().to_ascii_lowercase());
+        let team = self.team();
+        let typed = typed.trim().to_ascii_lowercase();
         let is_it =
             |cvm: &&Cvm| [self.cvm_name(cvm), team.full_name(cvm), cvm.id.short()].contains(&typed);
         let mut named: Vec<Cvm> = team.cvms.values().filter(is_it).cloned().collect();
@@ -105,14 +106,16 @@ impl Session<'_> {
 
     /// Those, or without a name every dev CVM that the member has or had.
     pub(crate) fn cvm_ids_or_own(&self, typed: Option<&str>) -> Result<BTreeSet<CvmId>> {
-        let (team, me) = (self.team(), self.device.member()?.id);
+        let team = self.team();
+        let me = self.device.member()?.id;
         let own = team.cvms.values().filter(|cvm| cvm.owner == me && cvm.role == CvmRole::Dev);
         typed.map_or_else(|| Ok(own.map(|cvm| cvm.id).collect()), |typed| self.cvm_ids(typed))
     }
 
     /// The member's dev CVMs, but for throwaway ones.
     pub(crate) fn own_cvms(&self) -> Result<Vec<Cvm>> {
-        let (team, me) = (self.team(), self.device.member()?);
+        let team = self.team();
+        let me = self.device.member()?;
         let is_own = |cvm: &&Cvm| {
             cvm.role == CvmRole::Dev
                 && cvm.owner == me.id

@@ -42,7 +42,8 @@ pub(crate) fn after(team: &Team, record: Hash, act: &Act) -> Option<Team> {
     let mut team = team.clone();
     match act {
         Act::CreateProfile(create) => {
-            let (name, (access, places)) = (create.name.clone(), Default::default());
+            let name = create.name.clone();
+            let (access, places) = Default::default();
             team.profiles.insert(
                 record,
                 TeamProfile { id: record, name, access, is_withdrawn: false, places },
@@ -76,7 +77,8 @@ pub(crate) fn after(team: &Team, record: Hash, act: &Act) -> Option<Team> {
 
 pub(crate) fn edit(team: &mut Team, profile: ProfileId, edits: &[Edit]) {
     // A policy takes no notice of who put a value.
-    let (record, author) = (team.id, team.recovery.founding);
+    let record = team.id;
+    let author = team.recovery.founding;
     if let Some(profile) = team.profiles.get_mut(&profile) {
         let put = |edit: &Edit| {
             (edit.key(), [Version { record, author, item: edit.item().cloned() }].into())
@@ -138,7 +140,8 @@ impl Session<'_> {
         let rows = rows
             .inspect_err(|why| output::warn(format_args!("nothing is replayed: {why}")))
             .ok()?;
-        let (mut policies, mut replay) = ([before, after].map(Policies::of), Replay::default());
+        let mut policies = [before, after].map(Policies::of);
+        let mut replay = Replay::default();
         let mut moved = BTreeMap::<_, (Verdict, usize)>::new();
         for (cvm, traffic) in rows.iter().filter_map(logs::request) {
             let target = traffic.decision.target().filter(|_| traffic.decision.host != DESK);

@@ -157,7 +157,8 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
             let shared =
                 it.binding.profile.map(|id| format!(", shared through profile {}", profile(&id)));
             let ca = it.binding.ca.as_ref().map(|ca| format!(" under CA {}", ca.fingerprint()));
-            let (headers, hosts) = (list(&it.binding.headers), list(it.binding.destinations()));
+            let headers = list(&it.binding.headers);
+            let hosts = list(it.binding.destinations());
             let details = [ca, shared].into_iter().flatten().collect::<String>();
             (
                 it.binding.name.to_string(),

@@ -60,7 +60,8 @@ pub(crate) fn follow(
     let mut child =
         command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input).spawn()?;
     drop(command);
-    let (mut progress, mut tail) = (Progress::default(), VecDeque::new());
+    let mut progress = Progress::default();
+    let mut tail = VecDeque::new();
     for line in BufReader::new(output).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).replace(char::is_control, " ");
         progress.read(&line);

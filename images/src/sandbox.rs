@@ -106,7 +106,8 @@ impl SandboxImage {
     /// Builds it, unless it is there already. A second builder waits for the first.
     pub fn build(&self, report: &mut dyn FnMut(&Progress)) -> Result<PathBuf, ImageError> {
         self.check()?;
-        let (path, draft) = (self.path(), self.path().with_extension("draft"));
+        let path = self.path();
+        let draft = self.path().with_extension("draft");
         // The image holds setuid programs, which the machine's other users must not reach.
         files::create_folder(&self.folder)?;
         let _alone = alone(&path.with_extension("lock"), report)?;

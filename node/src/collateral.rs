@@ -38,8 +38,10 @@ impl Schedule {
 
 /// Runs for as long as the node does.
 pub(crate) async fn refresh(node: &Node, identity: &Identity) {
-    let (mut team, mut missed) = (node.replica.watch(), node.mesh.missed_models());
-    let (mut schedule, mut source) = (Schedule::default(), None);
+    let mut team = node.replica.watch();
+    let mut missed = node.mesh.missed_models();
+    let mut schedule = Schedule::default();
+    let mut source = None;
     loop {
         let current = team.borrow_and_update().clone();
         let (pccs, least) = current.as_ref().map_or((identity.pccs.clone(), 0), |team| {
@@ -82,7 +84,8 @@ async fn fetch(
     model: Model,
     least: u32,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-    let (root, file) = (node.replica.judge().root(attestation), node.replica.collateral());
+    let root = node.replica.judge().root(attestation);
+    let file = node.replica.collateral();
     let least = file.get().wanted_evaluation(model, least, umbra_store::now());
     let fetched = umbra_attest::fetch(root, url, model, least).await?;
     let newer = block_in_place(|| file.keep(&fetched))?;
@@ -98,8 +101,10 @@ mod tests {
 
     #[test]
     fn a_model_is_fetched_at_once_then_daily_and_after_a_failure_sooner() {
-        let (model, mut schedule) = (Model::server(Fmspc([1; 6])), Schedule::default());
-        let (mut now, mut waits) = (Instant::now(), Vec::new());
+        let model = Model::server(Fmspc([1; 6]));
+        let mut schedule = Schedule::default();
+        let mut now = Instant::now();
+        let mut waits = Vec::new();
         for fetched in [true, true, false, false, true, false].into_iter().chain([false; 12]) {
             let (_, due) = schedule.next(&[model].into(), now).unwrap();
             waits.push((due - now).as_secs());

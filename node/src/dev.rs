@@ -160,7 +160,8 @@ impl Dev {
 
     /// Runs the sandbox until it ends or is no longer wanted.
     async fn host(self: &Arc<Self>, cvm: &Cvm) -> Result<(), NodeError> {
-        let (folder, cache) = (self.node.folder.sandbox(), self.cache.clone());
+        let folder = self.node.folder.sandbox();
+        let cache = self.cache.clone();
         let disk_folder = folder.clone();
         let revision = cvm.revision;
         let recipe = self.node.replica.team().map(|team| team.sandbox.clone()).unwrap_or_default();
@@ -169,7 +170,8 @@ impl Dev {
             Some(image) => image.clone(),
             None => tokio::task::spawn_blocking(build).await.at(&folder)??,
         };
-        let (id, hostname) = (cvm.id.short(), cvm.name.to_string());
+        let id = cvm.id.short();
+        let hostname = cvm.name.to_string();
         let is_alone = self.node.is_guest || cvm.provider.as_str() == "dstack";
         let spec = Spec { folder, id, hostname, image, size: cvm.size, is_alone };
         let sandbox = Arc::new(Sandbox::start(spec.clone(), &self.authority).await?);
@@ -184,7 +186,8 @@ impl Dev {
         let _forwarder = umbra_sandbox::forward(&sandbox, self.authority.clone(), self.clone())
             .await
             .inspect_err(|error| tracing::warn!("the sandbox has no way out: {error}"));
-        let (mut team, mut routed) = (self.node.replica.watch(), BTreeSet::new());
+        let mut team = self.node.replica.watch();
+        let mut routed = BTreeSet::new();
         loop {
             let current = team.borrow_and_update().clone();
             if self.wanted(current.as_deref()).is_none_or(|now| now.revision != revision) {
@@ -340,7 +343,8 @@ impl Dev {
         let mut team = self.node.replica.watch();
         // A session lasts for days, and must not keep the team and the policy of its first moment.
         let environment = {
-            let (policy, current) = (self.policy(), self.node.replica.team());
+            let policy = self.policy();
+            let current = self.node.replica.team();
             let record =
                 current.as_deref().and_then(|team| Some((team, team.cvms.get(&self.node.cvm)?)));
             Environment::new(record.iter().flat_map(|(team, cvm)| team.environment(cvm, &policy)))
@@ -419,7 +423,8 @@ impl Egress for Dev {
     type Stream = InspectWriter<Stream, Box<dyn FnMut(&[u8]) + Send>>;
 
     fn policy(&self) -> Arc<Policy> {
-        let (team, mut cached) = (self.node.replica.team(), self.policy.lock());
+        let team = self.node.replica.team();
+        let mut cached = self.policy.lock();
         if let Some(team) =
             team.filter(|team| !cached.0.as_ref().is_some_and(|old| Arc::ptr_eq(old, team)))
         {

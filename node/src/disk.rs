@@ -148,7 +148,8 @@ fn format(plain: &Path) -> io::Result<()> {
 /// To grow a file system, Linux reads the device's last block and each new group's bitmaps. Nothing
 /// within the file system is written here, or the host could have a block zeroed by damaging it.
 fn prepare_growth(plain: &Path) -> io::Result<()> {
-    let (mut device, mut first) = (File::options().read(true).write(true).open(plain)?, [0; BLOCK]);
+    let mut device = File::options().read(true).write(true).open(plain)?;
+    let mut first = [0; BLOCK];
     device.read_exact_at(&mut first, 0)?;
     let half =
         |at: usize| u64::from(u32::from_le_bytes(std::array::from_fn(|byte| first[at + byte])));

@@ -139,7 +139,8 @@ impl Node {
 
     /// Signs whatever is `due`, each time that the ledger or the collateral changes.
     pub(crate) async fn keep_signing(&self, doing: &str, due: impl Fn(&Team) -> Option<Act>) {
-        let (mut team, mut collateral) = (self.replica.watch(), self.replica.collateral().watch());
+        let mut team = self.replica.watch();
+        let mut collateral = self.replica.collateral().watch();
         loop {
             let current = team.borrow_and_update().clone();
             if let Some(act) = block_in_place(|| due(current.as_ref()?)) {

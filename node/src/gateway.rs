@@ -144,7 +144,8 @@ impl Server {
             }
             (Request::Health, _) => wire::answer(&mut stream, Ok(self.health())).await,
             (Request::Metrics, None) => {
-                let (health, counts) = (self.health(), self.gateway.counts());
+                let health = self.health();
+                let counts = self.gateway.counts();
                 let own = [
                     ("stale", "Whether it is past the staleness limit.", health.stale.into()),
                     (

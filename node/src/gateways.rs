@@ -68,8 +68,10 @@ impl Gateways {
 
     /// Opens a stream for one of the sandbox's connections. The error says why there is none.
     pub(crate) async fn open(&self, endpoint: Option<Endpoint>) -> Result<Stream, String> {
-        let (request, mut ranked) = (Request::Egress(endpoint), self.ranked.subscribe());
-        let (mut why, deadline) = ("no gateway can be reached".to_owned(), Instant::now() + WAIT);
+        let request = Request::Egress(endpoint);
+        let mut ranked = self.ranked.subscribe();
+        let mut why = "no gateway can be reached".to_owned();
+        let deadline = Instant::now() + WAIT;
         loop {
             let links = ranked.borrow_and_update().clone();
             for link in links.iter() {
@@ -86,7 +88,8 @@ impl Gateways {
 
     /// Keeps the ranking current. `policy` is the sandbox's.
     pub(crate) async fn follow(&self, policy: impl Fn() -> Arc<Policy>) {
-        let (mut links, mut team) = (self.node.mesh.links(), self.node.replica.watch());
+        let mut links = self.node.mesh.links();
+        let mut team = self.node.replica.watch();
         let on_change = async {
             loop {
                 self.rank(&policy());
@@ -98,7 +101,8 @@ impl Gateways {
         };
         let heartbeat = async {
             loop {
-                let (next, links) = (Instant::now() + HEARTBEAT, self.ranked.borrow().clone());
+                let next = Instant::now() + HEARTBEAT;
+                let links = self.ranked.borrow().clone();
                 let pulses = join_all(links.iter().map(|link| self.feel(link))).await;
                 let has_other = pulses.iter().any(|(_, pulse)| !pulse.is_silent);
                 // Connections that are kept alive on it must end too, or their next requests would hang.
@@ -116,8 +120,8 @@ impl Gateways {
     }
 
     async fn feel(&self, link: &Link) -> (u64, Pulse) {
-        let (asked, last) =
-            (Instant::now(), self.pulses.lock().get(&link.id()).and_then(|it| it.round_trip));
+        let asked = Instant::now();
+        let last = self.pulses.lock().get(&link.id()).and_then(|it| it.round_trip);
         let health =
             timeout(SILENCE, link.ask::<Health>(&Request::Health)).await.ok().and_then(Result::ok);
         // Queues only ever add to a round trip, so a shorter one is believed at once.
@@ -141,7 +145,8 @@ impl Gateways {
     fn standing(&self, link: &Link, team: &Team, policy: &Policy) -> Standing {
         let Pulse { is_silent, is_ailing, round_trip } =
             self.pulses.lock().get(&link.id()).copied().unwrap_or_default();
-        let (key, owner) = (link.peer().key(), team.cvms.get(&self.node.cvm).map(|cvm| cvm.owner));
+        let key = link.peer().key();
+        let owner = team.cvms.get(&self.node.cvm).map(|cvm| cvm.owner);
         let used = policy
             .injections()
             .filter_map(|(profile, it)| team.secret(&it.value_from, profile, &owner?));

@@ -38,7 +38,8 @@ impl Identity {
     /// Reads the node's keys, or makes them.
     pub(crate) async fn load(folder: &NodeFolder, options: &Options) -> Result<Self, NodeError> {
         let Ticket { team, key: ticket, .. } = &options.ticket;
-        let (emulated, composed) = (options.emulate_image.as_ref(), options.composed.as_deref());
+        let emulated = options.emulate_image.as_ref();
+        let composed = options.composed.as_deref();
         let Boot { cvm, role, image, attestation, pccs, hardware, quoter } =
             Boot::bind(&options.ticket, emulated, composed).await?;
         let owner = [team.0, cvm.0].concat();
@@ -93,9 +94,10 @@ impl Identity {
         lock: &NodeLock,
         announce: &[Multiaddr],
     ) -> Result<(), NodeError> {
-        let (mut team, mut listening) = (node.replica.watch(), node.mesh.addresses());
-        let (mut announced, public) =
-            (Vec::new(), Vec::from_iter(announce.iter().map(Multiaddr::to_string)));
+        let mut team = node.replica.watch();
+        let mut listening = node.mesh.addresses();
+        let mut announced = Vec::new();
+        let public = Vec::from_iter(announce.iter().map(Multiaddr::to_string));
         loop {
             let addresses = reachable(&listening.borrow_and_update());
             if addresses != announced {
@@ -140,7 +142,8 @@ impl Identity {
     /// Whether nobody could seal a secret to this node by its listed enrolment, and could by this
     /// boot's: its key was in memory only, or its platform has been updated since.
     fn supersedes(&self, node: &Node, team: &Team, cvm: &Cvm, listed: &Enrolled) -> bool {
-        let (judge, collateral) = (node.replica.judge(), node.replica.collateral().get());
+        let judge = node.replica.judge();
+        let collateral = node.replica.collateral().get();
         let holds =
             |it| judge.attest_enrolment((team, &collateral), cvm, it, umbra_store::now()).is_ok();
         let own = Enrolled { evidence: self.enrol.evidence.clone(), ..listed.clone() };

@@ -27,7 +27,8 @@ fn due(node: &Node, team: &Team, key: &DiskKey) -> Option<Vec<KeptKey>> {
         .cvms
         .get(&node.cvm)
         .filter(|it| it.node().is_some_and(|it| it.key == node.key.public()))?;
-    let (judge, collateral) = (node.replica.judge(), node.replica.collateral().get());
+    let judge = node.replica.judge();
+    let collateral = node.replica.collateral().get();
     let others = team.gateways().filter(|it| own.role == CvmRole::Gateway && it.id != own.id);
     let gateways = others.filter_map(|gateway| {
         let enrolled = gateway.node().filter(|it| !own.is_kept_by(&it.key))?;

@@ -130,9 +130,11 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
     };
     // Past the limit a stream is dropped, which its sender sees as a reset.
     let mesh = Mesh::start(config, move |request| drop(requests.try_send(request))).await?;
-    let (key, enrolment) = (identity.key.clone(), identity.enrolment.hash());
+    let key = identity.key.clone();
+    let enrolment = identity.enrolment.hash();
     let is_guest = options.disk_key.is_some();
-    let (cvm, started) = (identity.cvm, umbra_store::now());
+    let cvm = identity.cvm;
+    let started = umbra_store::now();
     let node = Node { cvm, folder, key, enrolment, is_guest, replica, log, mesh, started };
     tracing::info!(
         "{} {:?} is starting; its attestation is {}",

@@ -28,10 +28,8 @@ pub async fn unlock(
     let boot = Boot::bind(ticket, None, None).await?;
     let processor = Path::new("/proc/cpuinfo");
     check_bound(boot.attestation, &std::fs::read_to_string(processor).at(processor)?)?;
-    let (disk, opening) = (
-        Disk { device, team: ticket.team, cvm: boot.cvm },
-        OpeningKey::from_seed(&umbra_ledger::random()),
-    );
+    let disk = Disk { device, team: ticket.team, cvm: boot.cvm };
+    let opening = OpeningKey::from_seed(&umbra_ledger::random());
     let key = opening.public();
     let evidence = boot.quoter.quote(unlock::report_data(&ticket.team, &key)).await?;
     let listener = TcpListener::bind(listen).await.at(Path::new(&listen.to_string()))?;
@@ -40,8 +38,8 @@ pub async fn unlock(
         let mounted = disk.mount(key, is_first, folder).map_err(|error| error.to_string());
         mounted.inspect_err(|why| tracing::error!("{why}"))
     };
-    let (offer, patience) =
-        (Offer { key, evidence }, if boot.role == CvmRole::Dev { LOCKED } else { Duration::MAX });
+    let offer = Offer { key, evidence };
+    let patience = if boot.role == CvmRole::Dev { LOCKED } else { Duration::MAX };
     let unlocked = unlock::await_key(listener, (&offer, &opening), &boot.cvm, open);
     timeout(patience, unlocked).await.map_err(|_| NodeError::StillLocked)
 }

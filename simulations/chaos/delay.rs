@@ -19,7 +19,9 @@ pub(crate) fn hold_back(machine: &Machine, delay: Duration, length: Duration) ->
     queue.set_copy_range(0, 0).unwrap();
     queue.set_nonblocking(true);
     machine.sh("iptables -A INPUT -i eth0 -j NFQUEUE; iptables -A OUTPUT -o eth0 -j NFQUEUE");
-    let (end, mut held, mut count) = (Instant::now() + length, VecDeque::new(), 0);
+    let end = Instant::now() + length;
+    let mut held = VecDeque::new();
+    let mut count = 0;
     while Instant::now() < end && clock::sleep(TICK).is_some() {
         let now = Instant::now();
         held.extend(std::iter::from_fn(|| queue.recv().ok()).map(|packet| (now + delay, packet)));

@@ -25,7 +25,8 @@ pub(crate) struct Rules(Mutex<Vec<String>>);
 
 impl Rules {
     pub(crate) fn pick(&self, random: &mut StdRng) -> Option<String> {
-        let (rules, age) = (self.0.lock(), random.random::<u16>());
+        let rules = self.0.lock();
+        let age = random.random::<u16>();
         let among = rules.len().min(*LATEST.choose(random)?);
         rules.iter().rev().nth(usize::from(age).checked_rem(among)?).cloned()
     }

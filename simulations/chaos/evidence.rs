@@ -156,7 +156,8 @@ impl Evidence {
                 let most = pairs.max_by_key(|(early, last)| *last as i64 - *early as i64);
                 most.map(|(early, last)| format!("{early} to {last}")).unwrap_or_default()
             };
-            let (memory, descriptors) = (most(|it| it.kibibytes >> 10), most(|it| it.descriptors));
+            let memory = most(|it| it.kibibytes >> 10);
+            let descriptors = most(|it| it.descriptors);
             format!("{role} {memory} MiB, {descriptors} descriptors")
         });
         format!(

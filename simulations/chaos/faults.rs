@@ -18,7 +18,8 @@ impl Site {
     /// Gives `None` if the run was stopped before the fault was due.
     pub(crate) fn suffer(&self, Planned { fault, during }: &Planned) -> Option<Suffered> {
         clock::sleep(during.start)?;
-        let (from, length) = (umbra_store::now(), during.end - during.start);
+        let from = umbra_store::now();
+        let length = during.end - during.start;
         let hosts = |nodes: &[usize]| Vec::from_iter(nodes.iter().map(|it| self.servers[*it].host));
         let has_struck = match fault {
             Fault::Kill(node) => self.servers[*node].kill(length),
@@ -38,7 +39,8 @@ impl Site {
                 self.cut("one_way", &[(&hosts(from), &hosts(to))], length)
             }
         };
-        let (kind, what) = (fault.kind(), format!("{fault:?}"));
+        let kind = fault.kind();
+        let what = format!("{fault:?}");
         Some(Suffered { kind, what, during: from..umbra_store::now(), has_struck })
     }
 
@@ -79,7 +81,8 @@ impl Server {
 
     /// Keeps the disk full. Says whether it has refused a write of the node's own.
     fn cramp(&self, length: Duration, is_fatal: bool) -> bool {
-        let (disk, end) = (self.disk.as_ref().unwrap(), Instant::now() + length);
+        let disk = self.disk.as_ref().unwrap();
+        let end = Instant::now() + length;
         let refusals = || self.said().matches(NO_ROOM).count();
         let before = refusals();
         disk.fill();

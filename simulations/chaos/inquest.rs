@@ -13,7 +13,8 @@ use crate::schedule::GATEWAYS;
 use crate::site::{Laptop, Site};
 
 pub(crate) fn hold(site: &Site, evidence: &mut Evidence) {
-    let (admin, devs) = (&site.laptops[0].home, &site.servers[GATEWAYS..]);
+    let admin = &site.laptops[0].home;
+    let devs = &site.servers[GATEWAYS..];
     // This comes before a device speaks again, since it would give the nodes whatever they had lost.
     settle(evidence, |it| it.nodes = read_replicas(site), claims::ledgers_agree);
     settle(evidence, |it| count_entries(&site.laptops[0], &mut it.nodes), claims::logs_agree);
@@ -69,7 +70,8 @@ fn read_replicas(site: &Site) -> Vec<Survivor> {
             Key::Rule(id) => Some(id.to_string()),
             _ => None,
         });
-        let (name, heads) = (server.name.clone(), team.heads.clone());
+        let name = server.name.clone();
+        let heads = team.heads.clone();
         Survivor { name, heads, rules: rules.collect(), ..Survivor::default() }
     });
     replicas.collect()

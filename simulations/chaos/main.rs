@@ -74,7 +74,8 @@ fn main() -> ExitCode {
 
 /// Gives `None` if it was interrupted.
 fn run(site: &Site, minutes: u16, seed: u64) -> Option<Evidence> {
-    let (rules, mut random) = (&Rules::default(), StdRng::seed_from_u64(seed));
+    let rules = &Rules::default();
+    let mut random = StdRng::seed_from_u64(seed);
     let mut evidence = thread::scope(|scope| {
         let clients = Vec::from_iter(site.servers[GATEWAYS..].iter().map(|server| {
             let random = StdRng::from_rng(&mut random);
@@ -108,7 +109,8 @@ fn weather(site: &Site, minutes: u16, random: &mut StdRng) -> Option<(Vec<Suffer
         let usage = site.usage_over(CALM)?;
         Some(Calm { healed, during: from..umbra_store::now(), usage })
     };
-    let (mut suffered, mut calms) = (Vec::new(), vec![calm()?]);
+    let mut suffered = Vec::new();
+    let mut calms = vec![calm()?];
     for minute in 1..=minutes {
         eprintln!("Minute {minute} of {minutes}.");
         let storm = schedule::storm(site.servers.len(), random);
@@ -127,7 +129,9 @@ fn report(evidence: &Evidence) -> bool {
     println!("| Claim | Cases | At least | Violations |\n|---|---|---|---|");
     let mut complaints = Vec::new();
     for claim in CLAIMS {
-        let (words, found, least) = (claim.words, (claim.check)(evidence), (claim.least)(evidence));
+        let words = claim.words;
+        let found = (claim.check)(evidence);
+        let least = (claim.least)(evidence);
         println!("| {words} | {} | {least} | {} |", found.cases, found.violations.len());
         complaints.extend(found.violations.iter().take(SHOWN).map(|it| format!("{words}: {it}")));
         if found.cases < least {

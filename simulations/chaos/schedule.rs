@@ -106,7 +106,8 @@ pub(crate) fn storm(nodes: usize, random: &mut StdRng) -> Vec<Planned> {
 }
 
 fn faults(nodes: usize, random: &mut StdRng) -> Vec<Fault> {
-    let (gateways, devs) = (0..GATEWAYS, GATEWAYS..nodes);
+    let gateways = 0..GATEWAYS;
+    let devs = GATEWAYS..nodes;
     let mut faults = Vec::new();
     for role in [&gateways, &devs] {
         // Every third node is never killed, so that a leak in it would show.
@@ -125,7 +126,8 @@ fn faults(nodes: usize, random: &mut StdRng) -> Vec<Fault> {
         let one = random.random_range(devs.clone());
         (gateway, Vec::from_iter(devs.clone().filter(|dev| *dev == one || random.random())))
     };
-    let ((gateway, with_it), (from, to)) = (side(), side());
+    let (gateway, with_it) = side();
+    let (from, to) = side();
     faults.push(Fault::Partition([gateway, with_it].concat()));
     let (from, to) = if random.random() { (from, to) } else { (to, from) };
     faults.push(Fault::OneWay { from, to });

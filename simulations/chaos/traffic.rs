@@ -31,7 +31,8 @@ pub(crate) fn keep_asking(
     mut random: StdRng,
 ) -> Vec<(String, Sent)> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let (mut kept, mut sent) = (None, Vec::new());
+    let mut kept = None;
+    let mut sent = Vec::new();
     while clock::sleep(Duration::from_millis(random.random_range(0..1000))).is_some() {
         let Some(client) = kept.take().or_else(|| enter(server)) else { continue };
         let aim = match random.random_range(0..10) {

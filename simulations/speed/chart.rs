@@ -10,13 +10,14 @@ const BAR: usize = 18;
 
 /// `rows` are each load's name with each route's name and ratio.
 pub(crate) fn draw(rows: &[(&str, Vec<(&str, f64)>)]) -> String {
-    let (mut marks, mut y) = (String::new(), 40);
+    let mut marks = String::new();
+    let mut y = 40;
     for (load, bars) in rows {
         writeln!(marks, r#"<text x="10" y="{}" font-weight="bold">{load}</text>"#, y + 12).unwrap();
         y += BAR;
         for (route, ratio) in bars {
-            let (width, colour) =
-                (UNIT * ratio.min(LONGEST), if *route == "Umbra" { "#5b3fd0" } else { "#b4b4bc" });
+            let width = UNIT * ratio.min(LONGEST);
+            let colour = if *route == "Umbra" { "#5b3fd0" } else { "#b4b4bc" };
             writeln!(
                 marks,
                 r#"<text x="{}" y="{line}" text-anchor="end">{route}</text><rect x="{LEFT}" y="{y}" width="{width:.0}" height="14" fill="{colour}"/><text x="{:.0}" y="{line}">{ratio:.2}</text>"#,

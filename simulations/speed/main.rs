@@ -26,7 +26,9 @@ fn main() {
     let words: Vec<String> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
     let is_wanted = |part: &str| words.is_empty() || words.iter().any(|word| part.contains(word));
     let site = Site::new();
-    let (nginx, squid, mitmproxy) = (site.nginx(), site.squid(), site.mitmproxy());
+    let nginx = site.nginx();
+    let squid = site.squid();
+    let mitmproxy = site.mitmproxy();
     loads::mirror(&site, nginx.port);
     let outside = |proxy| Outside { site: &site, nginx: nginx.port, proxy };
     let umbra = Umbra::near(&site, nginx.port);
@@ -45,9 +47,8 @@ fn main() {
     let mut charted = Vec::new();
     for load in LOADS.iter().filter(|load| is_wanted(load.name)) {
         let figures = medians(load, &routes.map(|(_, route)| route));
-        let (cells, ratio) = (Vec::from_iter(figures.iter().map(cell)), |at: usize| {
-            figures[at].rate / figures[1].rate
-        });
+        let cells = Vec::from_iter(figures.iter().map(cell));
+        let ratio = |at: usize| figures[at].rate / figures[1].rate;
         let target =
             load.target.map_or("|".into(), |[least, goal]| format!("{least:.1} | {goal:.1}"));
         println!("| {} | {} | {:.2} | {target} |", load.name, cells.join(" | "), ratio(3));

@@ -46,12 +46,11 @@ impl Umbra {
         let home = Home::new();
         home.ok("init far --name alice --attestation emulated");
         let nodes = ["gateway", "dev"].map(|role| {
-            let (port, machine) = (free_port(), Home::new());
+            let port = free_port();
+            let machine = Home::new();
             let delay = Delay::before(port, round_trip);
-            let (ticket, address) = (
-                home.ok(&format!("cvm launch --role {role} --provider manual")),
-                format!("/ip4/127.0.0.1/tcp/{}", delay.port),
-            );
+            let ticket = home.ok(&format!("cvm launch --role {role} --provider manual"));
+            let address = format!("/ip4/127.0.0.1/tcp/{}", delay.port);
             let node = machine
                 .node(ticket, &format!("--listen /ip4/127.0.0.1/tcp/{port} --announce {address}"));
             home.ok(&format!("cvm start {role} --address {address}"));
@@ -61,7 +60,8 @@ impl Umbra {
     }
 
     fn equipped(self, site: &Site, nginx: u16) -> Self {
-        let (home, ca) = (&self.home, site.sh("cat ca.pem"));
+        let home = &self.home;
+        let ca = site.sh("cat ca.pem");
         let others = (1..100).map(|n| format!("{{ host = \"service-{n}.example.test\" }},"));
         let rules = format!(
             "allowed_destinations = [{} {{ host = \"{HOST}\" }}]",

@@ -102,7 +102,8 @@ pub(crate) fn join(team: &TeamId, (invite, ticket): (Hash, &SigningKey), key: &S
 
 /// That Dave's token may go to the host of one rule.
 pub(crate) fn binding(rule: usize) -> Binding {
-    let (hosts, headers) = ([named(host(rule))].into(), [named("authorization")].into());
+    let hosts = [named(host(rule))].into();
+    let headers = [named("authorization")].into();
     Binding {
         name: named("token"),
         profile: None,
@@ -126,12 +127,14 @@ impl Founding {
             images: [(named(IMAGE), Measurements::Emulated)].into(),
         };
         let first = Arc::new(Record::sign(&key, None, Vec::new(), DAWN, &found.into()).unwrap());
-        let (team, records) = (first.hash(), vec![first]);
+        let team = first.hash();
+        let records = vec![first];
         let mut this =
             Self { team, profile: team, people: vec![Person { id: team, key }], records };
         for (person, role) in [(BOB, Role::Admin), (DAVE, Role::Developer), (MALLORY, Role::Admin)]
         {
-            let (ticket, key) = (SigningKey::generate(), SigningKey::generate());
+            let ticket = SigningKey::generate();
+            let key = SigningKey::generate();
             let invite = this.sign(ALICE, invite(PEOPLE[person], role, &ticket));
             let id = this.sign_with(&key, None, join(&team, (invite, &ticket), &key));
             this.people.push(Person { id, key });

@@ -59,10 +59,12 @@ pub(crate) fn draw(sizes: &[Figures]) -> String {
     let span = (across[across.len() - 1] - across[0]).max(1.0);
     let panel = |(at, row): (usize, usize)| {
         let most = sizes.iter().map(|it| value(row, it)).fold(f64::MIN_POSITIVE, f64::max);
-        let (floor, mut line, mut marks) = (HEIGHT - 30.0, String::new(), String::new());
+        let floor = HEIGHT - 30.0;
+        let mut line = String::new();
+        let mut marks = String::new();
         for (figures, log) in sizes.iter().zip(&across) {
-            let (x, value) =
-                (50.0 + (WIDTH - 100.0) * (log - across[0]) / span, value(row, figures));
+            let x = 50.0 + (WIDTH - 100.0) * (log - across[0]) / span;
+            let value = value(row, figures);
             let y = floor - (floor - 50.0) * value / most;
             line += &format!("{x:.0},{y:.0} ");
             marks += &format!(

@@ -18,7 +18,8 @@ pub(crate) fn step(founding: &Founding) {
         let time = chance::within(0..2 * DAWN);
         Record::sign(key, Some(team.id), parents.to_vec(), time, &act).unwrap().raw().clone()
     };
-    let (own, heads) = (&mallory.key, &team.heads[..]);
+    let own = &mallory.key;
+    let heads = &team.heads[..];
     let (cheat, records): (_, Vec<RawRecord>) = match chance::below(7) {
         0 | 1 => (
             "backdated allows",
@@ -56,7 +57,8 @@ pub(crate) fn step(founding: &Founding) {
         }
         5 => {
             let Some(secret) = chance::pick(&team.secrets) else { return mallory.sync_with(None) };
-            let (binding, seals) = (acts::binding(chance::below(2)), secret.seals.clone());
+            let binding = acts::binding(chance::below(2));
+            let seals = secret.seals.clone();
             (
                 "copied seals",
                 vec![sign(own, heads, SetSecret { binding, seals, images: [].into() }.into())],

@@ -32,12 +32,14 @@ pub(crate) async fn run(
 ) -> Result<(), MeshError> {
     let own = (party.place, party.key.public());
     let station = client(own, Credential::Device, (boot, replica.clone()));
-    let ((errands, mut asked), (_, links)) =
-        (mpsc::unbounded_channel(), watch::channel(Vec::new()));
-    let (over, errands) = (boot.over.clone(), Some(errands));
+    let (errands, mut asked) = mpsc::unbounded_channel();
+    let (_, links) = watch::channel(Vec::new());
+    let over = boot.over.clone();
+    let errands = Some(errands);
     let running = party.is_up(Running { replica, log: None, station, over, links, errands });
     let keep_syncing = async {
-        let (mut wishes, mut last) = (Vec::new(), None);
+        let mut wishes = Vec::new();
+        let mut last = None;
         while asked.recv_many(&mut wishes, usize::MAX).await > 0 {
             let wished = wishes.drain(..).flatten().last();
             let kept = last.take().filter(|it: &Connection| wished.is_none_or(|at| at == it.place));
@@ -70,7 +72,8 @@ async fn sync(
             Connection { place, link, node: party::at(place).and_then(|it| it.running()) }
         }
     };
-    let (queued, held) = (replica.deliverable()?, party.running().map(|it| it.held()));
+    let queued = replica.deliverable()?;
+    let held = party.running().map(|it| it.held());
     connection.link.sync(replica).await?;
     replica.delivered(&queued)?;
     if connection.node.as_ref().is_some_and(|it| !it.over.is_cancelled()) {
@@ -87,7 +90,8 @@ impl Party {
 
     /// Has a device sign what `act` makes of its team, if it can.
     pub(crate) fn sign(&self, act: impl FnOnce(&Team) -> Option<Act>) -> Option<Hash> {
-        let (running, act) = (self.running()?, act(&*self.team()?)?);
+        let running = self.running()?;
+        let act = act(&*self.team()?)?;
         let record = running.replica.sign(&self.key, |_| Ok::<_, StoreError>(act)).ok()?;
         let kind = running.replica.ledger().unwrap().get(&record).unwrap().kind().to_owned();
         trace::say(format_args!("{} signs {kind} {record:?}", self.name));

@@ -31,7 +31,8 @@ pub(crate) struct Disk(pub(crate) BTreeMap<String, Arc<Mutex<Inode>>>);
 fn spans(at: u64, length: usize) -> impl Iterator<Item = (u64, usize, std::ops::Range<usize>)> {
     let mut done = 0;
     std::iter::from_fn(move || {
-        let (place, start) = (at as usize + done, done);
+        let place = at as usize + done;
+        let start = done;
         done = length.min(done + PAGE - place % PAGE);
         (start < length).then_some(((place / PAGE) as u64, place % PAGE, start..done))
     })

@@ -46,8 +46,8 @@ pub(crate) fn passing_step() {
 }
 
 fn inflict(kind: usize) {
-    let (victim, length) =
-        (chance::pick(party::all()).unwrap(), chance::milliseconds(100..LONGEST));
+    let victim = chance::pick(party::all()).unwrap();
+    let length = chance::milliseconds(100..LONGEST);
     let until = Instant::now() + length;
     let fault = match kind {
         0 => {
@@ -67,7 +67,8 @@ fn inflict(kind: usize) {
             "one-way partitions"
         }
         2 | 3 => {
-            let (loss, delay) = (2 + chance::below(10), chance::within(1..2_000));
+            let loss = 2 + chance::below(10);
+            let delay = chance::within(1..2_000);
             net::spoil(victim.place, Poor { until, loss, delay });
             "lossy and slow lines"
         }

@@ -45,7 +45,9 @@ impl Gossip {
             degrees.iter().any(|it| *it < DEGREE) && degrees.iter().all(|it| *it < MOST);
         let decided = peer.gossip.all().filter(|it| it.key == own.key).last();
         let is_in_mesh = decided.map_or(is_wanted, |it| it.is_in_mesh);
-        let (station, key, ends) = (Arc::downgrade(peer), peer.key, ends.clone());
+        let station = Arc::downgrade(peer);
+        let key = peer.key;
+        let ends = ends.clone();
         own.gossip.neighbours.lock().insert(link, Neighbour { station, key, ends, is_in_mesh });
         let _ = own.events.send(Event::Subscribed(key));
     }
@@ -65,7 +67,8 @@ impl Gossip {
         let (mesh, rest): (Vec<_>, Vec<_>) =
             self.all().filter(|it| it.key != news.source).partition(|it| it.is_in_mesh);
         mesh.into_iter().for_each(|it| _ = tokio::spawn(it.tell(own, heads.clone())));
-        let (offers, first) = (DEGREE.max(rest.len() / 4), chance::milliseconds(0..1000));
+        let offers = DEGREE.max(rest.len() / 4);
+        let first = chance::milliseconds(0..1000);
         for beat in 0..3 {
             for neighbour in rest.iter().filter(|_| chance::below(rest.len()) < offers) {
                 tokio::spawn(neighbour.clone().offer(first + beat * HEARTBEAT, own, heads.clone()));

@@ -136,7 +136,8 @@ pub(crate) async fn until(what: &str, mut holds: impl FnMut() -> bool) {
 
 /// Has each device sync until all replicas are the same.
 pub(crate) async fn agree() -> Arc<Team> {
-    let (mut agreed, mut rounds) = (None, 0);
+    let mut agreed = None;
+    let mut rounds = 0;
     until("the replicas agree", || {
         rounds += 1;
         for device in

@@ -39,12 +39,14 @@ impl Quoter for Replay {
 
 /// `spare` is a CVM that has been launched, and that nobody boots.
 pub(crate) fn step(team: TeamId, spare: &(CvmId, SigningKey)) {
-    let (key, boot) = (SigningKey::generate(), Boot::default());
+    let key = SigningKey::generate();
+    let boot = Boot::default();
     let (kind, credential) = disguise(team, spare, &key);
     let replica = Arc::new(Replica::open_on(Arc::new(boot.clone()), team, Holder::Node).unwrap());
     let place = any_place();
     let station = device::client((place, key.public()), credential, (&boot, replica));
-    let (alice, node) = (party::at(ALICE).unwrap(), chance::pick(party::nodes()).unwrap());
+    let alice = party::at(ALICE).unwrap();
+    let node = chance::pick(party::nodes()).unwrap();
     trace::say(format_args!("an impostor with {kind}"));
     tokio::spawn(async move {
         let _leaves = boot.over.drop_guard();
@@ -68,7 +70,8 @@ fn disguise(
     let machine =
         |team, cvm, image, flaw| Emulator::boot(team, cvm, CvmRole::Dev, &named(image), flaw);
     let node = |machine, ticket| Cvm::on(machine, &team, (*cvm, CvmRole::Dev), [ticket, key]);
-    let (sound, other) = (|| machine(&team, cvm, IMAGE, None), Hash(umbra_ledger::random()));
+    let sound = || machine(&team, cvm, IMAGE, None);
+    let other = Hash(umbra_ledger::random());
     let flaw = chance::pick([Flaw::Debug, Flaw::Revoked, Flaw::OutOfDate]);
     let (kind, node) = match chance::below(8) {
         0 => return ("a stranger's device", Credential::Device),

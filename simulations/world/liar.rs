@@ -71,7 +71,8 @@ async fn lie(party: Arc<Party>, mut stream: Stream) -> Result<(), MeshError> {
 
 /// An allow by a stranger, or one that says that it is Alice's.
 fn forge(team: &Team) -> Option<RawRecord> {
-    let (key, alice) = (SigningKey::generate(), party::at(ALICE)?.key.public());
+    let key = SigningKey::generate();
+    let alice = party::at(ALICE)?.key.public();
     let act = acts::edit(team.profile(&named(PRIVATE))?.id, 1, Value::Allow);
     let record = Record::sign(&key, Some(team.id), team.heads.clone(), DAWN, &act).unwrap();
     let mut bytes = cbor::encode(record.raw());

@@ -77,8 +77,10 @@ fn tell(seed: u64) -> Result<Report, String> {
 fn the_promises_hold_under_faults_and_the_team_heals() {
     let seeds = setting("UMBRA_SEEDS").unwrap_or("0..12".into());
     let (first, end) = seeds.split_once("..").expect("UMBRA_SEEDS has the form 0..10000");
-    let (next, end) = (AtomicU64::new(first.parse().unwrap()), end.parse().unwrap());
-    let (counts, failures) = (Mutex::new(BTreeMap::<String, u64>::new()), Mutex::new(Vec::new()));
+    let next = AtomicU64::new(first.parse().unwrap());
+    let end = end.parse().unwrap();
+    let counts = Mutex::new(BTreeMap::<String, u64>::new());
+    let failures = Mutex::new(Vec::new());
     let work = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         for seed in seeds.take_while(|seed| *seed < end && failures.lock().is_empty()) {
@@ -92,7 +94,8 @@ fn the_promises_hold_under_faults_and_the_team_heals() {
     std::thread::scope(|scope| {
         (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| _ = scope.spawn(work))
     });
-    let (counts, failures) = (counts.into_inner(), failures.into_inner());
+    let counts = counts.into_inner();
+    let failures = failures.into_inner();
     counts.iter().for_each(|(what, count)| println!("{count:>10} {what}"));
     assert!(failures.is_empty(), "\n{}", failures.join("\n"));
     NEEDED.iter().for_each(|what| assert!(counts.contains_key(*what), "no {what}"));

@@ -65,7 +65,8 @@ impl Cvm {
     ) -> Self {
         let opening =
             (role == CvmRole::Gateway).then(|| OpeningKey::from_seed(&umbra_ledger::random()));
-        let (sealing, own) = (opening.as_ref().map(OpeningKey::public), key.public());
+        let sealing = opening.as_ref().map(OpeningKey::public);
+        let own = key.public();
         let evidence =
             emulator.evidence(&enrolment_report_data(team, &own, sealing.as_ref())).into();
         let enrol = Enrol { cvm: id, sealing, evidence, proof: consent(ticket, team, &own) };
@@ -92,7 +93,8 @@ pub(crate) async fn run(
     boot: &Boot,
     replica: Arc<Replica>,
 ) -> Result<(), MeshError> {
-    let (woken, key) = (Arc::new(Notify::new()), party.key.clone());
+    let woken = Arc::new(Notify::new());
+    let key = party.key.clone();
     let wake = woken.clone();
     let log = AuditLog::open_on(Arc::new(boot.clone()), party.team, key.clone(), move || {
         wake.notify_one()
@@ -106,7 +108,8 @@ pub(crate) async fn run(
         listen: Vec::new(),
         seeds: cvm.seeds.iter().copied().map(net::address).collect(),
     };
-    let ((requests, mut incoming), mut station) = (mpsc::unbounded_channel(), None);
+    let (requests, mut incoming) = mpsc::unbounded_channel();
+    let mut station = None;
     let network = |Port { gate, mut accept, .. }| {
         if party.character == Character::Dishonest {
             accept = liar::lying_in_place_of(accept, party.clone());
@@ -169,7 +172,8 @@ async fn try_to_read(cvm: &Cvm, running: &Running) {
 
 /// Ends once the CVM is terminated.
 async fn stay_listed(party: &Party, cvm: &Cvm, replica: &Replica) {
-    let (mut team, announcement) = (replica.watch(), cvm.announcement(party.place));
+    let mut team = replica.watch();
+    let announcement = cvm.announcement(party.place);
     loop {
         let listed = team.borrow_and_update().as_ref().and_then(|it| it.cvms.get(&cvm.id).cloned());
         let _ = match listed {
@@ -196,12 +200,17 @@ async fn forward(
 ) -> Result<(), MeshError> {
     let Incoming { peer, mut stream, .. } = request;
     let (rule, path): (usize, String) = wire::answered(&mut stream).await?;
-    let (Running { replica, log, .. }, (cvm, _)) = (&*running, peer.node().unwrap());
-    let (log, time) = (log.as_ref().unwrap(), replica.now());
+    let Running { replica, log, .. } = &*running;
+    let (cvm, _) = peer.node().unwrap();
+    let log = log.as_ref().unwrap();
+    let time = replica.now();
     let policy = replica.team().and_then(|team| team.policy_for(&cvm, time).ok());
     let Some(policy) = policy else { return Ok(()) };
     let refused = policy.decide(&acts::target(rule)).err().map(|refusal| refusal.reason);
-    let (method, scheme, host, port) = ("GET".into(), Scheme::Https, acts::host(rule), 443);
+    let method = "GET".into();
+    let scheme = Scheme::Https;
+    let host = acts::host(rule);
+    let port = 443;
     let (rule, secrets, attributes) = Default::default();
     let decision =
         Decision { time, method, scheme, host, port, path, rule, refused, secrets, attributes };

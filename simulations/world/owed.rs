@@ -53,7 +53,8 @@ pub(crate) fn acknowledged(place: Place, records: BTreeSet<Hash>) {
 }
 
 pub(crate) fn logged(gateway: &Party, decision: Decision) {
-    let (is_owed, gateway) = (gateway.character == Character::Steady, Some(gateway.place));
+    let is_owed = gateway.character == Character::Steady;
+    let gateway = Some(gateway.place);
     REQUESTS
         .lock()
         .insert(decision.path.clone(), Request { decision, gateway, is_flushed: false, is_owed });
@@ -81,8 +82,8 @@ pub(crate) fn restored(party: &Party) {
 /// `last` is the boot that has just ended.
 pub(crate) fn spoiled(party: &Party, file: &'static str, last: Option<&Running>) {
     let mut disks = DISKS.lock();
-    let (promised, count) =
-        (disks.entry(party.place).or_default(), party.computer.lock().disk.set_aside(file));
+    let promised = disks.entry(party.place).or_default();
+    let count = party.computer.lock().disk.set_aside(file);
     if file != LEDGER || !std::mem::replace(&mut promised.is_unchecked, true) {
         promised.spoiled.insert(file, count);
     }
@@ -108,7 +109,8 @@ fn keepers(party: &Party) -> impl Iterator<Item = Arc<Running>> {
 fn lost_records(party: &Party, with_outbox: Option<&Running>) {
     let mut kept = BTreeSet::from_iter(keepers(party).flat_map(|it| it.held()));
     if let Some(Running { replica, .. }) = with_outbox {
-        let (queued, ledger) = (replica.queued(), replica.ledger().unwrap());
+        let queued = replica.queued();
+        let ledger = replica.ledger().unwrap();
         for record in queued.iter().filter_map(|it| ledger.get(it)) {
             if record.parents().iter().all(|it| kept.contains(it)) && kept.insert(record.hash()) {
                 trace::count("edits left in an outbox alone");
@@ -129,7 +131,8 @@ fn lost_requests(party: &Party) {
 pub(crate) fn booted(party: &Party, running: &Running) {
     trace::count("reboots checked");
     flushed(party.place);
-    let (mut disks, name) = (DISKS.lock(), &party.name);
+    let mut disks = DISKS.lock();
+    let name = &party.name;
     let promised = disks.entry(party.place).or_default();
     let set_aside = |file| party.computer.lock().disk.set_aside(file);
     for file in [LEDGER, AUDIT, OUTBOX].into_iter().filter(|it| !promised.spoiled.contains_key(it))
@@ -168,7 +171,8 @@ pub(crate) fn try_traffic(running: &Running) -> Option<Vec<Decision>> {
 
 /// Once the team has healed, a gateway has all that is owed, and nothing made up.
 pub(crate) fn settle(name: &str, gateway: &Running) {
-    let (records, requests) = (RECORDS.lock(), REQUESTS.lock());
+    let records = RECORDS.lock();
+    let requests = REQUESTS.lock();
     let lost = Vec::from_iter(records.difference(&gateway.held()).copied());
     assert!(lost.is_empty(), "the acknowledged records {lost:?} are lost");
     let mut logged = BTreeSet::new();

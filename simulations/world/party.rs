@@ -82,7 +82,8 @@ impl Party {
         cvm: Option<Cvm>,
         disk: Disk,
     ) {
-        let (place, name) = (ALL.lock().len(), name.to_owned());
+        let place = ALL.lock().len();
+        let name = name.to_owned();
         let computer = Arc::new(Mutex::new(Computer { disk, ..Computer::default() }));
         let (backup, stop, over, dismissed, running) = Default::default();
         let party = Self {
@@ -142,7 +143,8 @@ impl Party {
             }
             boot.over.cancel();
             self.computer.lock().fuse = None;
-            let (last, stop) = (self.running.lock().take(), self.stop.lock().take());
+            let last = self.running.lock().take();
+            let stop = self.stop.lock().take();
             if let Some(Ok(())) = ended {
                 self.dismissed.cancel();
                 return trace::say(format_args!("{} has been dismissed", self.name));

@@ -53,8 +53,8 @@ pub(crate) struct Pipe {
 
 impl Pipe {
     pub(crate) fn between(ends: [&End; 2], is_handshake: bool) -> [Self; 2] {
-        let ((to_first, at_first), (to_second, at_second)) =
-            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let (to_first, at_first) = mpsc::unbounded_channel();
+        let (to_second, at_second) = mpsc::unbounded_channel();
         [(ends[0], to_second, at_first), (ends[1], to_first, at_second)].map(|(end, to, from)| {
             let packets = futures::stream::try_unfold((from, end.closed.clone()), receive);
             let incoming = Box::pin(Box::pin(packets).into_async_read());

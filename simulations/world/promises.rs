@@ -95,7 +95,8 @@ fn check_links_soon(party: Arc<Party>) {
         sleep(Duration::from_millis(1)).await;
         for link in links.iter().filter(|it| party::at(it.there).is_some_and(|it| is_out(&it))) {
             trace::count("closings checked");
-            let (name, peer) = (&party.name, link.there);
+            let name = &party.name;
+            let peer = link.there;
             assert!(link.closed.is_cancelled(), "promise 4: {name} keeps its link to {peer}");
         }
     });

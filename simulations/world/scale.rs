@@ -22,14 +22,16 @@ const QUIET: Duration = Duration::from_secs(100);
 const ROUND: Duration = Duration::from_secs(30);
 
 pub(crate) async fn measure(nodes: usize) {
-    let (mut founding, gateways) =
-        (Founding::new(Attestation::Emulated), 2.max(nodes / NODES_PER_GATEWAY));
-    let (team, profile) = (founding.team, founding.profile);
+    let mut founding = Founding::new(Attestation::Emulated);
+    let gateways = 2.max(nodes / NODES_PER_GATEWAY);
+    let team = founding.team;
+    let profile = founding.profile;
     founding.sign(ALICE, SetQuota { member: None, cvms: nodes as u32 });
     let cvms = Vec::from_iter((0..nodes).map(|at| {
         let role = if at < gateways { CvmRole::Gateway } else { CvmRole::Dev };
-        let (name, ticket, key) =
-            (format!("n{at}"), SigningKey::generate(), SigningKey::generate());
+        let name = format!("n{at}");
+        let ticket = SigningKey::generate();
+        let key = SigningKey::generate();
         let id = founding.sign(ALICE, acts::launch(&name, role, profile, &ticket));
         let cvm =
             Cvm { signs: nodes <= MAX_WITH_EVENTS, ..Cvm::new(&team, (id, role), [&ticket, &key]) };
@@ -37,8 +39,8 @@ pub(crate) async fn measure(nodes: usize) {
         (name, key, cvm)
     }));
     let size: usize = founding.records.iter().map(|it| it.raw().size()).sum();
-    let (disk, alice) =
-        (party::disk_with(team, founding.raw()), founding.people[ALICE].key.clone());
+    let disk = party::disk_with(team, founding.raw());
+    let alice = founding.people[ALICE].key.clone();
     Party::start(("alice", Character::Steady), (team, alice), None, disk.copy());
     for (name, key, cvm) in cvms {
         Party::start((&name, Character::Steady), (team, key), Some(cvm), disk.copy());
@@ -51,7 +53,8 @@ pub(crate) async fn measure(nodes: usize) {
 }
 
 async fn time_until(step: Duration, holds: impl Fn(&Party) -> bool) -> u64 {
-    let (start, mut waiting) = (Instant::now(), Vec::from_iter(party::nodes()));
+    let start = Instant::now();
+    let mut waiting = Vec::from_iter(party::nodes());
     loop {
         waiting.retain(|it| !holds(it));
         if waiting.is_empty() {
@@ -77,7 +80,8 @@ async fn start_up() {
         time_until(Duration::from_millis(100), has_gateway).await,
     );
     let quotes = || party::nodes().map(|it| *it.cvm.as_ref().unwrap().machine.quotes.lock());
-    let (mut made, mut last) = (0, Instant::now());
+    let mut made = 0;
+    let mut last = Instant::now();
     while last.elapsed() < QUIET {
         if std::mem::replace(&mut made, quotes().sum()) != made {
             last = Instant::now();
@@ -93,7 +97,8 @@ async fn start_up() {
 }
 
 async fn take_edits(founding: &Founding) {
-    let (alice, bytes) = (party::at(ALICE).unwrap(), || trace::counted("bytes sent"));
+    let alice = party::at(ALICE).unwrap();
+    let bytes = || trace::counted("bytes sent");
     alice.sync_with(chance::pick(party::nodes()).map(|it| it.place));
     sleep(ROUND).await;
     let before = bytes();
@@ -101,9 +106,11 @@ async fn take_edits(founding: &Founding) {
     let idle = (bytes() - before) / 2;
     trace::add("idle bytes a minute", 2 * idle);
 
-    let (before, mut times) = (bytes(), Vec::new());
+    let before = bytes();
+    let mut times = Vec::new();
     for (_, value) in (0..EDITS).zip([Value::Block, Value::Allow].into_iter().cycle()) {
-        let (next, edit) = (sleep(ROUND), acts::edit(founding.profile, 0, value));
+        let next = sleep(ROUND);
+        let edit = acts::edit(founding.profile, 0, value);
         let heads = vec![alice.sign(|_| Some(edit)).unwrap()];
         alice.sync_with(None);
         times.push(

@@ -59,7 +59,8 @@ impl Station {
         (gate, accept): (Arc<Gate>, Accept),
         over: CancellationToken,
     ) -> Aerial {
-        let ((events, heard), (links, gossip)) = (mpsc::unbounded_channel(), Default::default());
+        let (events, heard) = mpsc::unbounded_channel();
+        let (links, gossip) = Default::default();
         let departing = Mutex::default();
         Aerial(
             Arc::new(Self { place, key, gate, accept, over, events, links, departing, gossip }),
@@ -114,8 +115,8 @@ impl Half {
     fn both(dialer: Arc<Station>, listener: Arc<Station>) -> (Self, Self) {
         let near = End::new(dialer.place, listener.place, &dialer.over);
         let far = End::new(listener.place, dialer.place, &listener.over);
-        let ((to_near, at_near), (to_far, at_far)) =
-            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let (to_near, at_near) = mpsc::unbounded_channel();
+        let (to_far, at_far) = mpsc::unbounded_channel();
         let exporter = umbra_ledger::random();
         let half = |station: &Arc<Station>,
                     peer: &Arc<Station>,
@@ -123,7 +124,9 @@ impl Half {
                     ends: [&End; 2],
                     opened,
                     accepted| {
-            let (station, peer, ends) = (station.clone(), peer.clone(), ends.map(End::clone));
+            let station = station.clone();
+            let peer = peer.clone();
+            let ends = ends.map(End::clone);
             tokio::spawn(pass_on_closing(ends.clone(), Arc::clone(&station)));
             Self { station, peer, side, ends, exporter, opened, accepted }
         };
@@ -134,9 +137,11 @@ impl Half {
     }
 
     async fn attest(mut self, pipe: Pipe) -> Result<(Link, Arc<Team>), MeshError> {
-        let (station, [end, far]) = (self.station.clone(), self.ends.clone());
+        let station = self.station.clone();
+        let [end, far] = self.ends.clone();
         let closes = end.closed.clone().drop_guard();
-        let (side, exporter) = (self.side, self.exporter);
+        let side = self.side;
+        let exporter = self.exporter;
         let channel = Channel { side, exporter, local: station.key, remote: self.peer.key };
         let (admitted, team) = station.gate.attest(&mut pipe.compat(), channel, || {}).await?;
         promises::admitted(station.place, end.there, &team);

@@ -113,8 +113,8 @@ pub(crate) fn boot(
     cvm: (CvmId, CvmRole),
     ticket: &SigningKey,
 ) {
-    let (key, seeds) =
-        (SigningKey::generate(), party::nodes().take(2).map(|it| it.place).collect());
+    let key = SigningKey::generate();
+    let seeds = party::nodes().take(2).map(|it| it.place).collect();
     let cvm = Cvm { seeds, ..Cvm::new(&team, cvm, [ticket, &key]) };
     Party::start(who, (team, key), Some(cvm), Disk::default());
 }

@@ -49,7 +49,8 @@ pub(crate) fn counted(what: &str) -> u64 {
 }
 
 pub(crate) fn digest(what: impl Hash) {
-    let (mut digest, mut hasher) = (DIGEST.lock(), DefaultHasher::new());
+    let mut digest = DIGEST.lock();
+    let mut hasher = DefaultHasher::new();
     (*digest, elapsed(), what).hash(&mut hasher);
     *digest = hasher.finish();
 }

@@ -21,8 +21,8 @@ const GUESTS: usize = 1000;
 const MAX_NODES: usize = 7;
 
 pub(crate) fn step(founding: &Founding) {
-    let (admin, dave) =
-        (party::at(chance::pick([ALICE, BOB]).unwrap()).unwrap(), party::at(DAVE).unwrap());
+    let admin = party::at(chance::pick([ALICE, BOB]).unwrap()).unwrap();
+    let dave = party::at(DAVE).unwrap();
     let mut actor = &admin;
     match chance::below(22) {
         0..5 => {
@@ -33,7 +33,8 @@ pub(crate) fn step(founding: &Founding) {
         5..8 => approve_all(founding, &admin),
         8..14 => {
             let dev = chance::pick(party::nodes().filter(|it| it.role() == Some(CvmRole::Dev)));
-            let (dev, rules) = (dev.unwrap(), 0..=chance::below(RULES));
+            let dev = dev.unwrap();
+            let rules = 0..=chance::below(RULES);
             return rules.for_each(|rule| _ = tokio::spawn(ask(dev.clone(), rule)));
         }
         14 => {
@@ -86,7 +87,8 @@ pub(crate) async fn ask(dev: Arc<Party>, rule: usize) -> Option<bool> {
 }
 
 fn set_secret(founding: &Founding, team: &Team) -> Option<Act> {
-    let (binding, value) = (acts::binding(0), SecretValue::new(SECRET.into()).unwrap());
+    let binding = acts::binding(0);
+    let value = SecretValue::new(SECRET.into()).unwrap();
     let nodes = team.gateways().filter_map(|it| it.node());
     let seals =
         nodes.map(|it| it.seal(&team.id, &founding.people[DAVE].id, &binding, &value).unwrap());
@@ -94,9 +96,10 @@ fn set_secret(founding: &Founding, team: &Team) -> Option<Act> {
 }
 
 fn launch(founding: &Founding, admin: &Party) {
-    let (ticket, count) = (SigningKey::generate(), party::nodes().count());
-    let (name, role) =
-        (format!("new{count}"), chance::pick([CvmRole::Dev, CvmRole::Gateway]).unwrap());
+    let ticket = SigningKey::generate();
+    let count = party::nodes().count();
+    let name = format!("new{count}");
+    let role = chance::pick([CvmRole::Dev, CvmRole::Gateway]).unwrap();
     let act = (count < MAX_NODES).then(|| acts::launch(&name, role, founding.profile, &ticket));
     if let Some(id) = admin.sign(|_| act) {
         trace::count("nodes launched");
@@ -106,7 +109,8 @@ fn launch(founding: &Founding, admin: &Party) {
 
 /// The ticket falls into two hands.
 fn invite(founding: &Founding, admin: &Party) {
-    let (ticket, name) = (SigningKey::generate(), format!("guest{}", chance::below(2)));
+    let ticket = SigningKey::generate();
+    let name = format!("guest{}", chance::below(2));
     if let Some(invite) = admin.sign(|_| Some(acts::invite(&name, Role::Developer, &ticket))) {
         for _ in 0..2 {
             let redeem = redeem(founding.team, invite, ticket.clone());
@@ -121,7 +125,8 @@ pub(crate) async fn redeem(
     ticket: SigningKey,
 ) -> Result<(), MeshError> {
     sleep(chance::milliseconds(2_000..5_000)).await;
-    let (boot, key) = (Boot::default(), SigningKey::generate());
+    let boot = Boot::default();
+    let key = SigningKey::generate();
     let _leaves = boot.over.clone().drop_guard();
     let replica = Arc::new(Replica::open_on(Arc::new(boot.clone()), team, Holder::Device)?);
     let guest = Credential::Guest(Some(invite), Box::new(ticket.clone()));

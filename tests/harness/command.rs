@@ -17,7 +17,8 @@ pub(crate) struct Running(
 impl Running {
     /// Starts `command`, and kills it after ten minutes, so that no test can wait on it for ever.
     pub(crate) fn start(command: &mut Command) -> Self {
-        let (child, (alive, dropped)) = (command.spawn().unwrap(), mpsc::channel());
+        let child = command.spawn().unwrap();
+        let (alive, dropped) = mpsc::channel();
         let process = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).unwrap();
         std::thread::spawn(move || {
             let _ = dropped.recv_timeout(10 * PATIENCE);
@@ -38,8 +39,9 @@ impl Running {
     }
 
     pub(crate) fn finish(mut self, input: &[u8]) -> Outcome {
-        let (mut stdin, stdout, stderr) =
-            (self.0.stdin.take().unwrap(), self.0.stdout.take(), self.0.stderr.take());
+        let mut stdin = self.0.stdin.take().unwrap();
+        let stdout = self.0.stdout.take();
+        let stderr = self.0.stderr.take();
         std::thread::scope(|scope| {
             // A command may rightly end without reading its input.
             scope.spawn(move || stdin.write_all(input).is_ok());
@@ -124,7 +126,8 @@ impl Text for str {
 
 #[track_caller]
 pub(crate) fn read_until(from: &mut impl Read, end: &str) -> String {
-    let (mut text, mut byte) = (Vec::new(), [0]);
+    let mut text = Vec::new();
+    let mut byte = [0];
     while !text.ends_with(end.as_bytes()) {
         assert!(
             from.read_exact(&mut byte).is_ok(),

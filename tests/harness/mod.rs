@@ -46,17 +46,15 @@ impl Home {
     pub(crate) fn within(parent: &Path) -> Self {
         // Paths with spaces, quotes, commas and percent signs must work, and long ones too.
         let prefix = format!("umbra test, 100% 'real' {}", "x".repeat(100));
-        let (folder, umbra) = (
-            TempDir::with_prefix_in(prefix, parent).unwrap(),
-            vec![env!("CARGO_BIN_EXE_umbra").into()],
-        );
+        let folder = TempDir::with_prefix_in(prefix, parent).unwrap();
+        let umbra = vec![env!("CARGO_BIN_EXE_umbra").into()];
         Self { folder, variables: Vec::new(), umbra }
     }
 
     /// A home whose commands run without root.
     pub(crate) fn of_ordinary_user(has_subordinate_ids: bool) -> Self {
-        let (mut home, cache) =
-            (Self::new(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("ordinary-cache"));
+        let mut home = Self::new();
+        let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("ordinary-cache");
         for folder in [&cache, &home.file(""), &home.file("cache"), &home.file(".etc")] {
             std::fs::create_dir_all(folder).unwrap();
             std::os::unix::fs::chown(folder, Some(61234), Some(61234)).unwrap();
@@ -210,7 +208,8 @@ impl Home {
     /// This member's entry of `cvm list` with that name.
     #[track_caller]
     pub(crate) fn cvm(&self, name: &str) -> Value {
-        let (all, me) = (self.json("cvm list"), self.json("--offline status")["member"].clone());
+        let all = self.json("cvm list");
+        let me = self.json("--offline status")["member"].clone();
         let is_it =
             |cvm: &&Value| cvm["name"] == name && (cvm["owner"] == me || cvm["role"] == "gateway");
         all.as_array().unwrap().iter().find(is_it).unwrap().clone()

@@ -71,10 +71,12 @@ impl Origin {
         http2: bool,
         answer: impl Fn(&Seen) -> Response<Body> + Send + Sync + 'static,
     ) -> Self {
-        let (seen, answer) = (Arc::<Mutex<Vec<Seen>>>::default(), Arc::new(answer));
+        let seen = Arc::<Mutex<Vec<Seen>>>::default();
+        let answer = Arc::new(answer);
         let notes = seen.clone();
         let mut origin = Self::serving(http2, move |request, connection| {
-            let (notes, answer) = (notes.clone(), answer.clone());
+            let notes = notes.clone();
+            let answer = answer.clone();
             async move { answer(&note(&notes, request, connection).await) }
         });
         origin.seen = seen;
@@ -110,11 +112,13 @@ impl Origin {
             .build()
             .unwrap();
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
-        let (address, (ca, tls)) = (listener.local_addr().unwrap(), certified(http2));
+        let address = listener.local_addr().unwrap();
+        let (ca, tls) = certified(http2);
         runtime.spawn(async move {
             for connection in 0.. {
-                let ((tcp, _), tls, speak) =
-                    (listener.accept().await.unwrap(), tls.clone(), speak.clone());
+                let (tcp, _) = listener.accept().await.unwrap();
+                let tls = tls.clone();
+                let speak = speak.clone();
                 tokio::spawn(async move {
                     let mut first = [0];
                     let _ = (tcp.set_nodelay(true), tcp.peek(&mut first).await);

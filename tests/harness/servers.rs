@@ -20,7 +20,8 @@ pub(crate) fn file_server() -> Origin {
     let files = Mutex::new(HashMap::<String, Seen>::new());
     Origin::answering(true, move |seen| {
         let (method, resource) = seen.line.split_once(' ').unwrap();
-        let (path, mut files) = (resource.split('?').next().unwrap(), files.lock().unwrap());
+        let path = resource.split('?').next().unwrap();
+        let mut files = files.lock().unwrap();
         if method == "PUT" {
             files.insert(path.to_owned(), seen.clone());
         }

@@ -10,7 +10,8 @@ pub(crate) struct Terminal<'a> {
 impl<'a> Terminal<'a> {
     pub(crate) fn open(home: &'a Home, columns: u16, rows: u16) -> Self {
         let terminal = Self { home, socket: tempfile::tempdir().unwrap() };
-        let (columns, rows) = (columns.to_string(), rows.to_string());
+        let columns = columns.to_string();
+        let rows = rows.to_string();
         let binary = std::path::Path::new(env!("CARGO_BIN_EXE_umbra")).parent().unwrap().display();
         let shell = format!("PATH='{binary}':$PATH PS1='laptop> ' exec sh");
         terminal.tmux(&["new-session", "-d", "-x", &columns, "-y", &rows, &shell]);

@@ -78,7 +78,8 @@ fn each_file_and_value_that_a_command_reads_is_taken_up_to_its_limit() {
 #[test]
 fn a_chatgpt_login_is_renewed_by_an_answer_of_up_to_the_limit() {
     let size = Arc::new(AtomicUsize::new(0));
-    let (tokens, wanted) = (r#"{"access_token": "a", "refresh_token": "r"}"#, size.clone());
+    let tokens = r#"{"access_token": "a", "refresh_token": "r"}"#;
+    let wanted = size.clone();
     let issuer = Origin::answering(false, move |_| {
         let padding = " ".repeat(wanted.load(Ordering::Relaxed) - tokens.len());
         Response::new(whole([tokens, &padding].concat()))

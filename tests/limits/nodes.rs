@@ -51,7 +51,8 @@ fn a_new_gateway_gets_every_secret_in_records_of_up_to_a_hundred_seals() {
 
 #[test]
 fn a_nodes_health_names_heads_up_to_the_limit() {
-    let (home, runtime) = (Home::founded(), tokio::runtime::Runtime::new().unwrap());
+    let home = Home::founded();
+    let runtime = tokio::runtime::Runtime::new().unwrap();
     let bot: Ticket = home.ok("member add-bot ci").parse().unwrap();
     let device = umbra_device::Home::at(home.path()).team(None).unwrap();
     let team = device.team();
@@ -73,10 +74,12 @@ fn a_nodes_health_names_heads_up_to_the_limit() {
 #[test]
 fn a_host_gives_a_node_addresses_up_to_the_limit() {
     let machine = Machine::new();
-    let (admin, server) = (machine.home(), machine.home());
+    let admin = machine.home();
+    let server = machine.home();
     admin.ok("init acme --name alice --attestation emulated");
     server.write("ticket", admin.ok("host add build --address /ip4/127.0.0.1/tcp/4000"));
-    let (_host, mut nodes) = (server.daemon("host run --ticket-file ticket"), Vec::new());
+    let _host = server.daemon("host run --ticket-file ticket");
+    let mut nodes = Vec::new();
     for (listening, given) in [(15, 15), (100, 16)] {
         let listen = "--listen /ip4/127.0.0.1/tcp/0 ".repeat(listening);
         let launch = format!("has-{listening} --role gateway");

@@ -104,13 +104,16 @@ websocket_assertions = [{{ direction = "inbound", when = {{ "/type" = "event" }}
 
 #[test]
 fn a_sandboxs_connections_and_streams_wait_their_turn_past_each_limit() {
-    let (arrived, release) =
-        (Arc::new(AtomicUsize::new(0)), tokio::sync::watch::Sender::new(false));
-    let (counter, released) = (arrived.clone(), release.subscribe());
+    let arrived = Arc::new(AtomicUsize::new(0));
+    let release = tokio::sync::watch::Sender::new(false);
+    let counter = arrived.clone();
+    let released = release.subscribe();
     let origin = Origin::speaking(true, move |io, _| {
-        let (counter, released) = (counter.clone(), released.clone());
+        let counter = counter.clone();
+        let released = released.clone();
         let service = hyper::service::service_fn(move |_| {
-            let (_, mut released) = (counter.fetch_add(1, Ordering::SeqCst), released.clone());
+            let _ = counter.fetch_add(1, Ordering::SeqCst);
+            let mut released = released.clone();
             async move { released.wait_for(|it| *it).await.map(|_| Response::new(whole(""))) }
         });
         async move {
@@ -199,7 +202,8 @@ fn a_gateway_that_is_short_of_memory_cuts_the_sandbox_that_has_most_under_way_an
     let held = |field| kibibytes(hog.pid("gateway"), field) as usize * KIB;
     let allowed = held("VmRSS") + 24 * MIB;
 
-    let (few, many) = ([start(&other)], Vec::from_iter((0..300).map(|_| start(&hog))));
+    let few = [start(&other)];
+    let many = Vec::from_iter((0..300).map(|_| start(&hog)));
     eventually("the gateway holds much, which its size allows", || {
         assert_eq!([feed(&few), feed(&many)], [1, 300]);
         held("VmRSS") > allowed + 8 * MIB
@@ -212,7 +216,8 @@ fn a_gateway_that_is_short_of_memory_cuts_the_sandbox_that_has_most_under_way_an
         [&hog, &other].iter().all(|it| it.curl("https://other.test/").contains(" 403 "))
     });
     let descriptors = format!("/proc/{}/fd", hog.pid("gateway"));
-    let (few, many) = ([start(&other)], Vec::from_iter((0..300).map(|_| start(&hog))));
+    let few = [start(&other)];
+    let many = Vec::from_iter((0..300).map(|_| start(&hog)));
     // Those that reach the gateway only after the cut are spared.
     eventually("the hog is cut", || feed(&many) < 150);
     let spared = feed(&many);
@@ -251,7 +256,8 @@ fn why_and_suggest_go_by_the_newest_blocks_up_to_their_limits() {
     let block = |host: &str, count: usize| {
         home.sh(&format!("curl -sS 'http://{host}/?[1-{count}]' >/dev/null")).ok();
     };
-    let (why, suggested) = (|| home.sh("umbra why").ok(), || home.run("profile suggest"));
+    let why = || home.sh("umbra why").ok();
+    let suggested = || home.run("profile suggest");
     block("first.test", 1);
     block("later.test", 499);
     why().has("first.test");
@@ -275,8 +281,8 @@ fn why_and_suggest_go_by_the_newest_blocks_up_to_their_limits() {
 fn a_crowd_of_questions_why_is_answered_in_turn() {
     let home = Home::up();
     for count in [10, 100] {
-        let (start, url) =
-            (std::time::Instant::now(), format!("'http://umbra.internal/why?[1-{count}]'"));
+        let start = std::time::Instant::now();
+        let url = format!("'http://umbra.internal/why?[1-{count}]'");
         let answers = home.sh(&format!("curl -sS --parallel --parallel-immediate {url}")).ok();
         assert_eq!(answers.matches("blocked nothing").count(), count);
         // A slow machine only adds to this.
@@ -287,7 +293,8 @@ fn a_crowd_of_questions_why_is_answered_in_turn() {
 
 #[test]
 fn top_lists_blocks_up_to_the_limit() {
-    let (home, list) = (Home::up(), "Blocks, requests and proposals");
+    let home = Home::up();
+    let list = "Blocks, requests and proposals";
     let terminal = terminal::Terminal::open(&home, 120, 36);
     terminal.enter("umbra top");
     for (hosts, listed) in [("1-199", 199), ("200-1000", 200)] {

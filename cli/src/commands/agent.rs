@@ -50,7 +50,8 @@ impl Agent<connect::Codex> {
 impl<C: clap::Subcommand> Agent<C> {
     async fn start(self, context: &Context, agent: &'static str) -> Result<()> {
         let remote = Remote::at(context, self.place).await?;
-        let (team, name) = (remote.session.team(), fixed_name(agent));
+        let team = remote.session.team();
+        let name = fixed_name(agent);
         if team.compose(&remote.cvm, umbra_store::now()).injections().next().is_none() {
             output::warn(format_args!(
                 "this sandbox is given no credential; see `umbra {agent} connect`"

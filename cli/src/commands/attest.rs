@@ -67,7 +67,8 @@ fn authenticate(path: &Path) -> Result<Result<Collateral, CollateralError>> {
 }
 
 async fn check(context: &Context, pccs: &str, collateral: Option<&Path>) -> Result<()> {
-    let (hardware, started) = (Hardware::find()?, std::time::Instant::now());
+    let hardware = Hardware::find()?;
+    let started = std::time::Instant::now();
     let Evidence { quote, event_log } = hardware.quote(ReportData(umbra_ledger::random())).await?;
     let mut sheet = Sheet::default();
     sheet.line(
@@ -214,11 +215,13 @@ pub(super) async fn verify_cvm(context: &Context, name: &str) -> Result<()> {
     let cvm = session.cvm(name)?;
     let connected = session.device.connect(&cvm, context.timeout).await;
     let link = connected.with_context(|| format!("cannot verify {name}"))?.link;
-    let (team, peer) = (session.team(), link.peer());
+    let team = session.team();
+    let peer = link.peer();
     let attested = peer.attested().context("it is not a node")?;
     let image = team.images.get(&cvm.image).context("its image is not known")?;
     let signers: Vec<String> = image.signers.iter().map(|it| team.name_of(it)).collect();
-    let (peer_id, exporter) = (umbra_mesh::peer_id(peer.key()), HEXLOWER.encode(peer.exporter()));
+    let peer_id = umbra_mesh::peer_id(peer.key());
+    let exporter = HEXLOWER.encode(peer.exporter());
     let mut value = json!({
         "verdict": "accepted",
         "cvm": session.cvm_name(&cvm),
@@ -238,7 +241,8 @@ pub(super) async fn verify_cvm(context: &Context, name: &str) -> Result<()> {
         format_args!("{}, a {} CVM of team {}", session.cvm_name(&cvm), cvm.role, team.name),
     );
     sheet.line("Attestation", super::status::attestation(&team));
-    let (when, record) = (crate::output::clock(image.time), image.record.short());
+    let when = crate::output::clock(image.time);
+    let record = image.record.short();
     sheet.line(
         "Image",
         format_args!("{}, trusted by {} at {when} in record {record}", cvm.image, list(&signers)),

@@ -34,14 +34,17 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let session = context.session().await?;
-        let (team, replica) = (session.team(), session.device.replica());
-        let (root, held) = (replica.judge().root(team.attestation), replica.collateral().get());
+        let team = session.team();
+        let replica = session.device.replica();
+        let root = replica.judge().root(team.attestation);
+        let held = replica.collateral().get();
         match self {
             Self::List => {
                 let entries = held.stamps().into_iter().map(|stamp| {
                     let (document, platform) = name(stamp.subject);
                     let evaluation = Some(stamp.evaluation).filter(|number| *number > 0);
-                    let (issued, expires) = (stamp.issued, stamp.expires);
+                    let issued = stamp.issued;
+                    let expires = stamp.expires;
                     let value = json!({"document": document, "platform": platform, "evaluation": evaluation, "issued": timestamp(issued), "expires": timestamp(expires)});
                     (value, [document.into(), output::list(platform), output::list(evaluation), clock(issued), clock(expires)])
                 });
@@ -155,8 +158,9 @@ impl Session<'_> {
 
     /// What is missing, has lapsed or lapses within a week, of what the team's nodes need.
     pub(super) fn collateral_warnings(&self) -> Vec<String> {
-        let (team, held, now) =
-            (self.team(), self.device.replica().collateral().get(), umbra_store::now());
+        let team = self.team();
+        let held = self.device.replica().collateral().get();
+        let now = umbra_store::now();
         let short = Model::in_use(&team).into_iter().filter(|it| held.is_running_out(*it, now));
         let warnings = short.filter_map(|model| {
             let state = match held.expires(model) {

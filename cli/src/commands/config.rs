@@ -59,8 +59,8 @@ impl Config {
             }
             device => Defaults::of(&device?)?,
         };
-        let (home, cache) =
-            (context.home.path().to_string_lossy(), context.cache.to_string_lossy());
+        let home = context.home.path().to_string_lossy();
+        let cache = context.cache.to_string_lossy();
         let mut sheet = Sheet::default();
         sheet.line("cvm", cvm.as_deref().unwrap_or("none"));
         sheet.line("profiles", if profiles.is_empty() { "none".into() } else { list(&profiles) });
@@ -75,7 +75,8 @@ impl Config {
 
 async fn set(context: &Context, key: Key, value: Option<&str>) -> Result<()> {
     let session = context.session().await?;
-    let (team, mut defaults) = (session.team(), Defaults::of(&session.device)?);
+    let team = session.team();
+    let mut defaults = Defaults::of(&session.device)?;
     match key {
         Key::Cvm => {
             let cvm = value.map(|name| session.dev_cvm(Some(name))).transpose()?;

@@ -99,7 +99,8 @@ impl Cp {
 /// The CVM, if one is named, and the path in it.
 fn in_sandbox(typed: &OsStr) -> Option<(Option<&str>, &OsStr)> {
     let at = typed.as_bytes().iter().position(|byte| *byte == b':')?;
-    let (cvm, path) = (str::from_utf8(&typed.as_bytes()[..at]).ok()?, &typed.as_bytes()[at + 1..]);
+    let cvm = str::from_utf8(&typed.as_bytes()[..at]).ok()?;
+    let path = &typed.as_bytes()[at + 1..];
     let is_name = cvm.split('/').count() <= 2
         && cvm.split('/').all(|part| part.parse::<umbra_rules::Name>().is_ok());
     (is_name || cvm.is_empty()).then(|| (is_name.then_some(cvm), OsStr::from_bytes(path)))

@@ -133,7 +133,8 @@ impl Command {
             Self::Share(args) => share(session.await?, args, true).await,
             Self::Unshare(args) => share(session.await?, args, false).await,
             Self::Allow { cvm, rule, duration } => {
-                let (rule, mut session) = (rule.into_rule().into_allow()?, session.await?);
+                let rule = rule.into_rule().into_allow()?;
+                let mut session = session.await?;
                 let (act, what) =
                     session.allowance(session.dev_cvm(Some(&cvm))?.id, rule, duration)?;
                 session.change(act, what).await
@@ -155,7 +156,8 @@ async fn show(session: &Session<'_>, all: bool) -> Result<()> {
     let states = join_all(cvms.iter().map(|cvm| state(session, cvm))).await;
     let entries = cvms.into_iter().zip(states).map(|(cvm, state)| {
         let running = session.device.local_home(cvm).and_then(|home| Local::at(home).running());
-        let (owner, profiles) = (team.name_of(&cvm.owner), profiles(&team, cvm));
+        let owner = team.name_of(&cvm.owner);
+        let profiles = profiles(&team, cvm);
         let host = team.host_of(cvm).map(|host| &host.name);
         let value = json!({
             "name": cvm.name,
@@ -279,8 +281,10 @@ async fn update(
     image: Option<Name>,
     size: SizeArgs,
 ) -> Result<()> {
-    let (cvm, team) = (session.cvm(name)?, session.team());
-    let (image, size) = (image.unwrap_or(cvm.image.clone()), size.over(cvm.size));
+    let cvm = session.cvm(name)?;
+    let team = session.team();
+    let image = image.unwrap_or(cvm.image.clone());
+    let size = size.over(cvm.size);
     check_trusted(&team, &image)?;
     ensure!(size.disk >= cvm.size.disk, "a disk can only grow");
     if size.disk.is_some() && cvm.size.disk.is_none() {
@@ -327,7 +331,8 @@ impl Session<'_> {
         rule: Rule,
         duration: Duration,
     ) -> Result<(AllowCvm, String)> {
-        let (team, until) = (self.team(), input::from_now(duration));
+        let team = self.team();
+        let until = input::from_now(duration);
         let cvm = team.live_cvms().find(|it| it.id == cvm);
         let cvm =
             cvm.context("its CVM is terminated, so only a rule in a profile would be of use")?;
@@ -342,7 +347,8 @@ impl Session<'_> {
 
     /// Moves `cvm` to an image and a size, with its disk.
     pub(super) async fn update(&mut self, cvm: &Cvm, image: Name, size: Size) -> Result<Change> {
-        let (team, local) = (self.team(), self.device.local_home(cvm).map(Local::at));
+        let team = self.team();
+        let local = self.device.local_home(cvm).map(Local::at);
         if cvm.placement.is_some() && CvmImage::is_id(&image) != CvmImage::is_id(&cvm.image) {
             anyhow::bail!(
                 "{} cannot take its disk between a process and a guest; launch a new CVM with that image",
@@ -392,7 +398,8 @@ impl Session<'_> {
 }
 
 async fn share(mut session: Session<'_>, Guest { cvm, member }: Guest, shared: bool) -> Result<()> {
-    let (cvm, team) = (session.dev_cvm(Some(&cvm))?, session.team());
+    let cvm = session.dev_cvm(Some(&cvm))?;
+    let team = session.team();
     let what =
         format!("{} {member} enter {}", if shared { "let" } else { "no longer let" }, cvm.name);
     session

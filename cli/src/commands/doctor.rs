@@ -76,7 +76,8 @@ fn host(session: Option<&Session<'_>>) -> Finding {
 
 /// With no node to compare with, a clock can still be seen to be behind what the team has signed.
 fn clock(session: &Session<'_>) -> Result<Finding> {
-    let (team, ledger) = (session.team(), session.device.replica().ledger()?);
+    let team = session.team();
+    let ledger = session.device.replica().ledger()?;
     let newest = team.heads.iter().filter_map(|head| Some(ledger.get(head)?.time())).max();
     Ok(match newest.unwrap_or(0).saturating_sub(umbra_store::now()) {
         ..=SKEW => finding("clock", State::Ok, "it is not behind the ledger's newest record"),
@@ -94,7 +95,8 @@ async fn team(session: &Session<'_>) -> Vec<Finding> {
     let mut findings = Vec::new();
     if !session.context.offline {
         let _ = session.device.connect_any(PROMPTLY).await;
-        let (team, me) = (session.team(), session.device.member().ok());
+        let team = session.team();
+        let me = session.device.member().ok();
         let matters = |cvm: &&Cvm| {
             cvm.should_run()
                 && !cvm.has_expired(umbra_store::now())

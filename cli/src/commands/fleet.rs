@@ -101,7 +101,8 @@ impl Fleet {
         name: MachineName,
         disk: Option<PathBuf>,
     ) -> Result<Box<dyn Provider>> {
-        let (settings, provider) = (context.providers()?, self.name());
+        let settings = context.providers()?;
+        let provider = self.name();
         Ok(match self {
             Self::Qemu => {
                 let home = context.home.guests(team).join(name.to_string());
@@ -113,7 +114,8 @@ impl Fleet {
     }
 
     pub(super) async fn machines(self, context: &Context, team: &TeamId) -> Result<Vec<Listed>> {
-        let (settings, provider) = (context.providers()?, self.name());
+        let settings = context.providers()?;
+        let provider = self.name();
         Ok(match self {
             Self::Qemu => QemuSettings::machines(&context.home.guests(team), team),
             Self::Dstack => settings.of::<DstackSettings>(provider)?.machines(team).await?,
@@ -133,7 +135,8 @@ impl Session<'_> {
         cvm: &Cvm,
         may_be_unmade: bool,
     ) -> Result<Option<Box<dyn Provider>>> {
-        let (team, context) = (self.team(), self.context);
+        let team = self.team();
+        let context = self.context;
         if let Some(home) = self.device.local_home(cvm) {
             return Ok(Some(Box::new(Local::at(home).process(&context.cache, None))));
         } else if let Some(host) = team.host_of(cvm).filter(|_| !context.offline) {

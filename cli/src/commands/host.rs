@@ -61,8 +61,8 @@ impl Command {
             Self::Run { ticket_file } => {
                 let ticket =
                     input::ticket(&ticket_file).context("cannot read the host's ticket")?;
-                let (folder, stop) =
-                    (context.home.team_folder(&ticket.team), crate::daemon::begin()?);
+                let folder = context.home.team_folder(&ticket.team);
+                let stop = crate::daemon::begin()?;
                 let qemu = context.providers()?.of("qemu")?;
                 tokio::select! {
                     ended = umbra_fleet::run_host(ticket, &folder, &context.cache, qemu) => Ok(ended?),
@@ -74,7 +74,8 @@ impl Command {
 }
 
 async fn add(mut session: Session<'_>, name: Name, address: &Address) -> Result<()> {
-    let (key, address) = (SigningKey::generate(), address.with_port(address.port).to_string());
+    let key = SigningKey::generate();
+    let address = address.with_port(address.port).to_string();
     let record = session.sign(|team| {
         ensure!(lookup::host(team, &name).is_err(), "there is a host called {name} already");
         let sealing = OpeningKey::from_seed(&key.seed()).public();
@@ -83,8 +84,8 @@ async fn add(mut session: Session<'_>, name: Name, address: &Address) -> Result<
                 .into(),
         ))
     })?;
-    let (change, id) =
-        (session.send(record).await?, record.context("the host was not signed for")?);
+    let change = session.send(record).await?;
+    let id = record.context("the host was not signed for")?;
     let ticket = session.device.ticket(Purpose::Host { id, address }, key).encode();
     session.report_with(change, format_args!("add host {name}"), "ticket", &ticket)?;
     output::note("On the server, start it with `umbra host run --ticket-file FILE`.");
@@ -98,7 +99,8 @@ async fn show(session: &Session<'_>) -> Result<()> {
     let answers =
         async |host: &&Host| !session.context.offline && session.device.tell(host).await.is_ok();
     let entries = hosts.iter().zip(join_all(hosts.iter().map(answers)).await).map(|(host, answers)| {
-        let (state, cvms) = (if answers { "running" } else { "unreachable" }, tenants(&team, host));
+        let state = if answers { "running" } else { "unreachable" };
+        let cvms = tenants(&team, host);
         let is_default = team.default_host == Some(host.id);
         let value = json!({"name": host.name, "address": host.address, "state": state, "default": is_default, "cvms": cvms});
         (value, [format!("{}{}", host.name, if is_default { " (default)" } else { "" }), host.address.clone(), state.into(), list(cvms)])

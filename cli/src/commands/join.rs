@@ -58,7 +58,8 @@ impl Init {
             session
                 .sign(|_| Ok(Some(CreateProfile { name: profile.name.clone(), edits }.into())))?;
         }
-        let (team, mut value) = (session.team(), status::value(&session));
+        let team = session.team();
+        let mut value = status::value(&session);
         value["recovery_key_file"] = session.device.recovery_key_path().to_string_lossy().into();
         let next = "Give it a gateway with `umbra cvm launch --role gateway`.";
         context.result(
@@ -120,7 +121,8 @@ impl Join {
             .await
             .context("cannot join")?;
         let session = Session { context, device, link: None };
-        let (team, me) = (session.team(), session.device.member()?);
+        let team = session.team();
+        let me = session.device.member()?;
         if let Some(proposal) = team.proposals.iter().find(|proposal| proposal.id == me.id) {
             let id = proposal.id.short();
             output::note(format_args!(

@@ -146,7 +146,9 @@ impl Plan {
         }
         check_trusted(team, image)?;
         let profiles = attachable(team, me, profiles, &BTreeSet::new())?;
-        let (name, image, provider) = (name.clone(), image.clone(), fixed_name(provider));
+        let name = name.clone();
+        let image = image.clone();
+        let provider = fixed_name(provider);
         Ok(Launch {
             name,
             role: *role,
@@ -262,7 +264,9 @@ pub(super) fn attachable(
 impl LaunchArgs {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let mut session = context.session().await?;
-        let (team, me, role) = (session.team(), session.device.member()?, self.role);
+        let team = session.team();
+        let me = session.device.member()?;
+        let role = self.role;
         let numbered = (1..).filter_map(|n| {
             if n == 1 { role.to_string() } else { format!("{role}-{n}") }.parse().ok()
         });
@@ -297,11 +301,13 @@ impl LaunchArgs {
 
 impl Session<'_> {
     async fn launch_by_hand(&mut self, plan: Plan, what: String) -> Result<()> {
-        let (me, key) = (self.device.member()?, DiskKey::generate());
+        let me = self.device.member()?;
+        let key = DiskKey::generate();
         let launch = plan.act_with(&self.team(), &me, "manual", &key)?;
         let record =
             self.sign(|team| Ok(Some(plan.act_with(team, &me, "manual", &key)?.into())))?;
-        let (change, id) = (self.send(record).await?, record.context("the launch was not signed")?);
+        let change = self.send(record).await?;
+        let id = record.context("the launch was not signed")?;
         let ticket = self.device.boot_ticket(id, launch.role, launch.image, key.boot_key());
         self.report_with(change, what, "ticket", &ticket.encode())?;
         output::note("Start its node with `umbra node run --ticket-file FILE`.");
@@ -310,7 +316,9 @@ impl Session<'_> {
 
     /// The record comes before the machine, so that no machine is ever without one.
     pub(super) async fn launch(&mut self, plan: Plan, place: Where) -> Result<Change> {
-        let (team, me, key) = (self.team(), self.device.member()?, DiskKey::generate());
+        let team = self.team();
+        let me = self.device.member()?;
+        let key = DiskKey::generate();
         let (provider, placement) = match place {
             Where::Local => return self.launch_local(plan).await,
             Where::Host(host) => ("host", Some(host.place(&team.id, &key.boot_key())?)),
@@ -341,7 +349,8 @@ impl Session<'_> {
     }
 
     async fn launch_local(&mut self, plan: Plan) -> Result<Change> {
-        let (team, me) = (self.team(), self.device.member()?);
+        let team = self.team();
+        let me = self.device.member()?;
         if team.attestation == Attestation::Tdx {
             bail!(
                 "a local CVM has only emulated quotes, which this TDX team never accepts; give --provider or --on"

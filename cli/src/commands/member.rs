@@ -82,7 +82,8 @@ fn by_name(team: &Team) -> Vec<&Member> {
 }
 
 async fn remove(mut session: Session<'_>, member: &Member) -> Result<()> {
-    let (before, what) = (session.team(), format!("remove member {}", member.name));
+    let before = session.team();
+    let what = format!("remove member {}", member.name);
     input::confirm(session.context.yes, &format!("{what} and stop their CVMs"))?;
     let record = session.sign(|_| Ok(Some(RemoveMember { member: member.id }.into())))?;
     let change = session.send(record).await?;
@@ -151,14 +152,16 @@ pub(crate) enum DeviceCommand {
 impl DeviceCommand {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let mut session = context.session().await?;
-        let (team, this) = (session.team(), session.device.public_key());
+        let team = session.team();
+        let this = session.device.public_key();
         let label = |device: &Device| {
             format!("{}/{} ({})", team.name_of(&device.member), device.name, device.id.short())
         };
         match self {
             Self::List => {
                 let entries = team.devices.iter().filter(|device| device.active || device.waiting).map(|device| {
-                    let (member, state) = (team.name_of(&device.member), if device.active { "active" } else { "waiting" });
+                    let member = team.name_of(&device.member);
+                    let state = if device.active { "active" } else { "waiting" };
                     let value = json!({"id": device.id, "name": device.name, "member": member, "state": state, "current": device.key == this, "account": device.login.as_ref().map(|it| &it.account), "expires": device.login.as_ref().map(|it| output::timestamp(it.expires))});
                     let state = if device.key == this { "this device" } else { state };
                     (value, [device.id.short(), member, device.name.to_string(), state.into()])

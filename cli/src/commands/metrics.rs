@@ -31,16 +31,20 @@ impl Metrics {
             ));
         }
         let session = context.session().await?;
-        let (team, me, now) = (session.team(), session.device.member()?, umbra_store::now());
+        let team = session.team();
+        let me = session.device.member()?;
+        let now = umbra_store::now();
         let is_wanted = |cvm: &&Cvm| cvm.is_due(now) && me.may_watch(cvm);
         let cvms = match &self.cvm {
             Some(name) => vec![session.cvm(name)?],
             None => team.live_cvms().filter(is_wanted).cloned().collect(),
         };
         let fetched = stream::iter(&cvms).map(|cvm| fetch(&session, cvm)).buffered(AT_ONCE);
-        let (mut families, mut values) = (BTreeMap::<_, (_, Vec<_>)>::new(), Vec::new());
+        let mut families = BTreeMap::<_, (_, Vec<_>)>::new();
+        let mut values = Vec::new();
         for (cvm, metrics) in cvms.iter().zip(fetched.collect::<Vec<_>>().await) {
-            let (owner, up) = (team.name_of(&cvm.owner), metrics.is_ok().into());
+            let owner = team.name_of(&cvm.owner);
+            let up = metrics.is_ok().into();
             let mut metrics = match metrics {
                 Err(why) if why.is_refusal() && self.cvm.is_some() => return Err(why.into()),
                 metrics => metrics

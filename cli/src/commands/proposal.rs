@@ -48,10 +48,8 @@ impl Command {
         match &self {
             Self::List => {
                 let entries = team.proposals.iter().map(|proposal| {
-                    let (summary, signed) = (
-                        words(proposal)?,
-                        format!("{} of {}", proposal.approvals.len(), proposal.needed),
-                    );
+                    let summary = words(proposal)?;
+                    let signed = format!("{} of {}", proposal.approvals.len(), proposal.needed);
                     Ok((
                         value(&team, proposal, &summary),
                         [proposal.id.short(), team.name_of(&proposal.author), signed, summary],
@@ -67,7 +65,8 @@ impl Command {
             }
             Self::Show(id) => show(&session, find(id)?).await,
             Self::Approve(id) => {
-                let (proposal, me) = (find(id)?, session.device.member()?);
+                let proposal = find(id)?;
+                let me = session.device.member()?;
                 let what = words(proposal)?;
                 if proposal.approvals.contains(&me.id) {
                     output::warn(

@@ -56,7 +56,9 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 
 fn configure(context: &Context, fleet: Fleet, pairs: Vec<(String, String)>) -> Result<()> {
     let _alone = (!pairs.is_empty()).then(|| context.home.lock()).transpose()?;
-    let (mut settings, name, is_change) = (context.providers()?, fleet.name(), !pairs.is_empty());
+    let mut settings = context.providers()?;
+    let name = fleet.name();
+    let is_change = !pairs.is_empty();
     let mut values = settings.providers.remove(name).unwrap_or_default();
     for (key, value) in pairs {
         if !fleet.keys().iter().any(|(known, _)| *known == key) {
@@ -117,7 +119,8 @@ impl Machine {
 impl Session<'_> {
     /// Asks every provider that this device has settings for.
     pub(super) async fn machines(&self) -> Result<Vec<Machine>> {
-        let (team, mut machines) = (self.team(), Vec::new());
+        let team = self.team();
+        let mut machines = Vec::new();
         for fleet in Fleet::value_variants().iter().copied() {
             if fleet.is_configured(self.context)? && fleet.is_reachable(self.context) {
                 let listed = fleet.machines(self.context, &team.id).await?;
@@ -145,9 +148,11 @@ fn cvm_of(team: &Team, listed: &Listed) -> Option<Cvm> {
 async fn show(session: &Session<'_>) -> Result<()> {
     let machines = session.machines().await?;
     let entries = machines.iter().map(|machine| {
-        let (provider, name) = (machine.fleet.name(), machine.listed.name.to_string());
+        let provider = machine.fleet.name();
+        let name = machine.listed.name.to_string();
         let cvm = machine.cvm.as_ref().map(|cvm| session.cvm_name(cvm));
-        let (state, wanted) = (if machine.listed.is_running { "on" } else { "off" }, machine.waste().is_none());
+        let state = if machine.listed.is_running { "on" } else { "off" };
+        let wanted = machine.waste().is_none();
         let value = json!({"provider": provider, "machine": name, "cvm": cvm, "state": state, "wanted": wanted});
         (value, [provider.into(), name, cvm.unwrap_or_default(), state.into(), if wanted { "yes" } else { "no" }.into()])
     });
@@ -173,7 +178,8 @@ async fn show(session: &Session<'_>) -> Result<()> {
 }
 
 async fn prune(session: &Session<'_>) -> Result<()> {
-    let (context, team) = (session.context, session.team());
+    let context = session.context;
+    let team = session.team();
     let mut machines = session.machines().await?;
     machines.retain(|machine| machine.waste().is_some());
     if session.link.is_none()
@@ -199,7 +205,8 @@ async fn prune(session: &Session<'_>) -> Result<()> {
     if !failures.is_empty() {
         bail!("{}", list(failures));
     }
-    let (deleted, stopped) = (spent.len(), machines.len() - spent.len());
+    let deleted = spent.len();
+    let stopped = machines.len() - spent.len();
     let text = format!("Deleted {}, and turned off {stopped}.", counted(deleted, "machine"));
     context.result(json!({"deleted": deleted, "stopped": stopped}), text);
     Ok(())

@@ -76,17 +76,21 @@ impl Command {
 }
 
 fn list(session: &Session<'_>, open: &[Wish], policies: &mut Policies) -> Result<()> {
-    let (team, ledger) = (session.team(), session.device.replica().ledger()?);
+    let team = session.team();
+    let ledger = session.device.replica().ledger()?;
     let entries = open.iter().filter_map(|wish| {
-        let (cvm, rule) = (team.cvms.get(&wish.cvm)?, wish.rule(policies.get(wish.cvm)).ok());
+        let cvm = team.cvms.get(&wish.cvm)?;
+        let rule = wish.rule(policies.get(wish.cvm)).ok();
         let proposal = rule.as_ref().and_then(|rule| wish.proposal(&ledger, rule));
-        let (request, state) = (wish.target.to_string(), proposal.map_or("open", |_| "proposed"));
+        let request = wish.target.to_string();
+        let state = proposal.map_or("open", |_| "proposed");
         let value = json!({
             "id": wish.id, "time": output::timestamp(wish.time), "cvm": cvm.name,
             "owner": team.name_of(&cvm.owner), "request": request, "reason": wish.reason,
             "state": state, "rule": rule, "proposal": proposal,
         });
-        let (age, reason) = (output::age(wish.time), wish.reason.clone()?);
+        let age = output::age(wish.time);
+        let reason = wish.reason.clone()?;
         Some((value, [wish.id.short(), age, session.cvm_name(cvm), state.into(), request, reason]))
     });
     let headings = ["ID", "FILED", "CVM", "STATE", "REQUEST", "THE SANDBOX'S REASON"];

@@ -120,10 +120,8 @@ impl Session<'_> {
 
     /// After the CVM called `name` has got a new image. Only a person can consent, so `--yes` does not.
     pub(super) async fn offer_reseal(&mut self, role: CvmRole, name: &Name) -> Result<()> {
-        let (offer, can_ask) = (
-            self.offer(|gateway| gateway.name == *name),
-            std::io::stdin().is_terminal() && !self.context.yes,
-        );
+        let offer = self.offer(|gateway| gateway.name == *name);
+        let can_ask = std::io::stdin().is_terminal() && !self.context.yes;
         match role {
             CvmRole::Gateway
                 if can_ask
@@ -191,7 +189,8 @@ impl Session<'_> {
     /// Accepts `images`, and gives the holders a moment to pass the secrets on.
     async fn reseal(&mut self, images: BTreeSet<Hash>) -> Result<Change> {
         let record = self.sign(|_| Ok((!images.is_empty()).then(|| Accept { images }.into())))?;
-        let (change, started) = (self.send(record).await?, Instant::now());
+        let change = self.send(record).await?;
+        let started = Instant::now();
         let is_coming = |team: &Team| {
             self.own_secrets(team).any(|secret| {
                 team.gateways().any(|it| Holding::of(team, secret).is_coming_to(&it.id))

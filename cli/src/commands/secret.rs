@@ -180,7 +180,8 @@ pub(super) fn read(prompt: &str) -> Result<Zeroizing<String>> {
 }
 
 fn show(session: &Session<'_>) -> Result<()> {
-    let (team, me) = (session.team(), session.device.member()?);
+    let team = session.team();
+    let me = session.device.member()?;
     let visible = |it: &&Secret| {
         it.setter == me.id || it.binding.profile.is_some() || me.role != Some(Role::Developer)
     };
@@ -189,7 +190,8 @@ fn show(session: &Session<'_>) -> Result<()> {
     let entries = secrets.into_iter().map(|secret| {
         let Binding { name, profile, hosts, paths, headers, ca, .. } = &secret.binding;
         let profile = profile.and_then(|id| team.profiles.get(&id)).map(|profile| &profile.name);
-        let (owner, holding) = (team.name_of(&secret.setter), Holding::of(&team, secret));
+        let owner = team.name_of(&secret.setter);
+        let holding = Holding::of(&team, secret);
         let value = json!({
             "name": name,
             "owner": owner,

@@ -193,9 +193,11 @@ impl Setting {
     }
 
     fn warn_of_lock_out(&self, session: &Session<'_>) {
-        let (team, replica, now) = (session.team(), session.device.replica(), umbra_store::now());
-        let (root, collateral) =
-            (replica.judge().root(team.attestation), replica.collateral().get());
+        let team = session.team();
+        let replica = session.device.replica();
+        let now = umbra_store::now();
+        let root = replica.judge().root(team.attestation);
+        let collateral = replica.collateral().get();
         for cvm in team.live_cvms() {
             let report = cvm
                 .node()
@@ -265,8 +267,8 @@ fn packages(text: &str) -> Result<BTreeSet<String>, String> {
 
 /// A reference as Docker writes them gets the transport that skopeo wants.
 fn oci_image(text: &str) -> Result<String, String> {
-    let (text, transports) =
-        (text.trim(), ["docker://", "docker-archive:", "oci:", "oci-archive:"]);
+    let text = text.trim();
+    let transports = ["docker://", "docker-archive:", "oci:", "oci-archive:"];
     match transports.iter().any(|transport| text.starts_with(transport)) {
         true => Ok(text.to_owned()),
         false if text.starts_with(|c: char| c.is_ascii_alphanumeric()) => {

@@ -65,10 +65,8 @@ pub(crate) struct Config {
 impl Config {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let session = context.unsynced().await?;
-        let (config, path) = (
-            session.ssh_config()?,
-            self.install.then(|| session.install_ssh_config()).transpose()?,
-        );
+        let config = session.ssh_config()?;
+        let path = self.install.then(|| session.install_ssh_config()).transpose()?;
         let text = path
             .as_ref()
             .map_or(config.trim_end().into(), |path| format!("Wrote {}.", path.display()));
@@ -97,13 +95,14 @@ impl Session<'_> {
     /// The line goes first, since ssh takes the first value that it finds, such as for `ForwardAgent`.
     pub(super) fn install_ssh_config(&self) -> Result<PathBuf> {
         let folder = std::env::home_dir().context("this user has no home folder")?.join(".ssh");
-        let (own, main) = (folder.join("umbra.conf"), folder.join("config"));
+        let own = folder.join("umbra.conf");
+        let main = folder.join("config");
         files::create_folder(&folder)?;
         files::write(&own, self.ssh_config()?.as_bytes())?;
         // It may be a link into the user's dotfiles.
         let main = main.canonicalize().unwrap_or(main);
-        let (old, include) =
-            (files::read(&main)?.unwrap_or_default(), format!("Include \"{}\"\n", own.display()));
+        let old = files::read(&main)?.unwrap_or_default();
+        let include = format!("Include \"{}\"\n", own.display());
         if memchr::memmem::find(&old, include.as_bytes()).is_none() {
             files::write(&main, &[include.as_bytes(), &old].concat())?;
             output::note(format_args!(

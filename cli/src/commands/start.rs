@@ -84,8 +84,8 @@ impl Session<'_> {
             // A host or a person has the true ticket already, and is given no other.
             None => SigningKey::generate(),
         };
-        let (team, ticket) =
-            (self.team(), self.device.boot_ticket(cvm.id, cvm.role, cvm.image.clone(), key));
+        let team = self.team();
+        let ticket = self.device.boot_ticket(cvm.id, cvm.role, cvm.image.clone(), key);
         if Fleet::of(cvm).is_some() {
             output::note(format_args!("Starting the machine of {} at {}.", cvm.name, cvm.provider));
         }
@@ -134,10 +134,12 @@ impl Session<'_> {
         addresses: &[Multiaddr],
         patience: Duration,
     ) -> Result<()> {
-        let (started, mut is_slow) = (Instant::now(), false);
+        let started = Instant::now();
+        let mut is_slow = false;
         while started.elapsed() < patience {
             self.device.sync(link).await?;
-            let ((health, _), team) = (link.ask::<Health>(&Request::Health).await?, self.team());
+            let (health, _) = link.ask::<Health>(&Request::Health).await?;
+            let team = self.team();
             // Behind a cloud's own proxy, a node does not know the address at which it is reached.
             let listed = team.cvms.get(&cvm.id).and_then(Cvm::node).is_some_and(|it| {
                 it.addresses.iter().cloned().eq(addresses.iter().map(Multiaddr::to_string))

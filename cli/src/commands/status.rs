@@ -24,7 +24,8 @@ pub(super) async fn run(context: &Context) -> Result<()> {
         output::json(&value);
         return Ok(());
     }
-    let (team, device) = (session.team(), &session.device);
+    let team = session.team();
+    let device = &session.device;
     let mut sheet = Sheet::default();
     let mut line = |label: &str, text: String| sheet.line(label, text);
     line("Team", format!("{} ({}), threshold {}", team.name, team.id.short(), team.threshold));
@@ -108,7 +109,8 @@ pub(super) async fn run(context: &Context) -> Result<()> {
 }
 
 pub(super) fn value(session: &Session<'_>) -> Value {
-    let (team, me) = (session.team(), session.device.member().ok());
+    let team = session.team();
+    let me = session.device.member().ok();
     let uncollected = session.uncollected().into_iter().map(|Uncollected { cvm, folder, until, command }| {
         let folder = folder.as_ref().map(|folder| folder.to_string_lossy());
         json!({"cvm": cvm, "folder": folder, "until": output::timestamp(until), "command": command})

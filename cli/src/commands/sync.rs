@@ -38,7 +38,8 @@ impl Sync {
         let records = self.import.as_deref().map(read_bundle).transpose()?.unwrap_or_default();
         let device = context.device_refilled_from(&self.peers, &records).await?;
         let by_file = self.export.is_some() || self.import.is_some();
-        let (mut value, mut lines) = (json!({}), Vec::new());
+        let mut value = json!({});
+        let mut lines = Vec::new();
         if let Some(path) = &self.import {
             let imported = device
                 .replica()

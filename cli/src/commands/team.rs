@@ -45,8 +45,10 @@ impl Command {
             Self::List => {
                 let current = context.home.team(None).ok().map(|device| device.team().id);
                 let entries = context.home.teams()?.into_iter().map(|device| {
-                    let (team, me) = (device.team(), device.member().ok());
-                    let (member, role) = (me.as_ref().map(|me| &me.name), me.as_ref().and_then(|me| me.role));
+                    let team = device.team();
+                    let me = device.member().ok();
+                    let member = me.as_ref().map(|me| &me.name);
+                    let role = me.as_ref().and_then(|me| me.role);
                     let is_current = current == Some(team.id);
                     let value = json!({"name": team.name, "id": team.id, "attestation": team.attestation, "member": member, "role": role, "current": is_current});
                     let name = format!("{}{}", team.name, if is_current { " (current)" } else { "" });
@@ -94,8 +96,8 @@ fn show(session: &Session<'_>) -> Result<()> {
     let admins = recovery::admins(&team);
     let images: Vec<&Name> =
         team.images.keys().filter(|image| team.trusted(image).is_some()).collect();
-    let (mut sheet, staleness_limit) =
-        (Sheet::default(), team.staleness_limit.map(|limit| limit.as_secs()));
+    let mut sheet = Sheet::default();
+    let staleness_limit = team.staleness_limit.map(|limit| limit.as_secs());
     sheet.line("Team", &team.name);
     sheet.line("Id", team.id);
     sheet.line("Attestation", status::attestation(&team));
@@ -116,7 +118,8 @@ fn show(session: &Session<'_>) -> Result<()> {
     sheet.line("Default host", default_host.unwrap_or("none"));
     sheet.line("Retention", summary::retention(team.retention.period.as_secs()));
     sheet.line("Log budget", summary::log_budget(team.log_budget));
-    let (sign_on, link) = (&team.sign_on, session.device.team_link().map(|link| link.to_string()));
+    let sign_on = &team.sign_on;
+    let link = session.device.team_link().map(|link| link.to_string());
     if let Some(issuer) = &sign_on.issuer {
         sheet.line("Issuer", summary::issuer(issuer));
         sheet.line("Client", sign_on.client.as_deref().unwrap_or("none"));
@@ -130,8 +133,8 @@ fn show(session: &Session<'_>) -> Result<()> {
         let ledger = session.device.replica().ledger()?;
         let mut side = |label: &str, records: &BTreeSet<Hash>| {
             for record in records.iter().filter_map(|record| ledger.get(record)) {
-                let (author, what) =
-                    (team.signer_name(&record.author()), summary::of(&ledger, &team, record).text);
+                let author = team.signer_name(&record.author());
+                let what = summary::of(&ledger, &team, record).text;
                 sheet.line(
                     "In dispute",
                     format_args!("{label}: {author} signed \"{what}\" ({})", record.hash().short()),

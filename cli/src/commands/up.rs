@@ -80,7 +80,8 @@ pub(super) async fn bring_up<'a>(
     session.clear_away_runs().await?;
     context.transfers().prune()?;
     for role in roles.iter().copied() {
-        let (team, me) = (session.team(), session.device.member()?);
+        let team = session.team();
+        let me = session.device.member()?;
         let of_role = || {
             team.live_cvms()
                 .filter(|cvm| cvm.role == role && (cvm.owner == me.id || role == CvmRole::Gateway))

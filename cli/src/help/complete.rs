@@ -16,7 +16,8 @@ pub(crate) fn if_asked() {
 
 /// The script that has `shell` ask.
 pub(crate) fn script(shell: Shell) -> Result<String> {
-    let (shells, mut script) = (Shells::builtins(), Vec::new());
+    let shells = Shells::builtins();
+    let mut script = Vec::new();
     let completer =
         shells.completer(&shell.to_string()).context("that shell has no completions")?;
     completer.write_registration(VARIABLE, "umbra", "umbra", "umbra", &mut script)?;

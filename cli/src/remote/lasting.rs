@@ -109,7 +109,8 @@ impl Remote<'_> {
 
 impl Visit {
     async fn show(&mut self, from: impl AsyncRead + Unpin, display: &mut Display) -> Result<()> {
-        let (mut from, mut line) = (BufReader::with_capacity(64 << 10, from), Vec::new());
+        let mut from = BufReader::with_capacity(64 << 10, from);
+        let mut line = Vec::new();
         // Before the greeting comes whatever the shell has to say, such as that a folder is missing.
         let greeting = loop {
             line.clear();
@@ -126,10 +127,12 @@ impl Visit {
         (self.was_greeted, self.name) = (true, words.next().and_then(|name| name.parse().ok()));
         let history = data_encoding::BASE64.decode(words.next().unwrap_or_default().as_bytes());
         display.restore(&history.unwrap_or_default())?;
-        let (mut is_first, mut held) = (true, Vec::new());
+        let mut is_first = true;
+        let mut held = Vec::new();
         loop {
             let read = from.fill_buf().await?;
-            let (mut chunk, count) = ([&held, read].concat(), read.len());
+            let mut chunk = [&held, read].concat();
+            let count = read.len();
             from.consume(count);
             if count == 0 {
                 return Ok(display.show(&chunk)?);
@@ -166,8 +169,8 @@ mod tests {
     async fn dtachs_notice_is_recognised_wherever_it_is_split() {
         for at in 0..DETACHED.len() {
             let (start, rest) = DETACHED.split_at(at);
-            let (mut visit, output) =
-                (Visit::default(), b"umbra-session a\n".chain(start).chain(rest));
+            let mut visit = Visit::default();
+            let output = b"umbra-session a\n".chain(start).chain(rest);
             visit.show(output, &mut Display::new(Box::new(std::io::sink()), None)).await.unwrap();
             assert!(visit.detached, "{at}");
         }

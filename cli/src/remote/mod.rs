@@ -135,7 +135,8 @@ impl<'a> Remote<'a> {
     }
 
     async fn unlock(&self) -> bool {
-        let (device, team) = (&self.session.device, self.session.team());
+        let device = &self.session.device;
+        let team = self.session.team();
         let Some(cvm) = team.cvms.get(&self.cvm.id).filter(|it| !it.kept.is_empty()) else {
             return false;
         };
@@ -144,7 +145,8 @@ impl<'a> Remote<'a> {
         if !device.is_locked(cvm).await {
             return false;
         }
-        let (_, team) = (device.connect_any(PATIENCE).await, device.team());
+        let _ = device.connect_any(PATIENCE).await;
+        let team = device.team();
         let unlocked = device.unlock(team.cvms.get(&cvm.id).unwrap_or(cvm), &addresses).await;
         if !unlocked
             .inspect_err(|error| output::warn(format_args!("{} is locked: {error}", cvm.name)))

@@ -85,7 +85,8 @@ fn line(folder: Option<&OsStr>, words: &[impl AsRef<OsStr>]) -> Option<OsString>
 pub(crate) fn proxy_command(session: &Session<'_>) -> Result<Vec<u8>> {
     let mut home = OsString::from("UMBRA_HOME=");
     home.push(session.context.home.path());
-    let (program, team) = (std::env::current_exe()?, session.team().id.to_string());
+    let program = std::env::current_exe()?;
+    let team = session.team().id.to_string();
     let words: [&OsStr; 6] = [
         "env".as_ref(),
         &home,

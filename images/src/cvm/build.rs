@@ -116,7 +116,8 @@ impl CvmBuild<'_> {
 
     /// Writes the recipes out, and has `command` run among them.
     fn lay_out(&self, command: &mut Command) -> Result<(), ImageError> {
-        let (work, lock) = (self.work(), self.lock.to_string());
+        let work = self.work();
+        let lock = self.lock.to_string();
         let mirror =
             self.mirror.clone().map_or_else(|| crate::apt::debian_mirror(self.cache), Ok)?;
         files::remove(&work)?;
@@ -141,7 +142,8 @@ impl CvmBuild<'_> {
         if umbra_sandbox::is_rootless() || std::env::consts::ARCH != "x86_64" {
             return Err(ImageError::CannotBuildCvm);
         }
-        let (work, mut command) = (self.work(), Command::new("unshare"));
+        let work = self.work();
+        let mut command = Command::new("unshare");
         self.lay_out(apart(&mut command).args(["bash", "build.sh"]))?;
         fs::copy(binary(), work.join("umbra")).at(&work)?;
         command.env("DEBS", self.cache.join("debs")).env("SANDBOX", sandbox);
@@ -161,8 +163,9 @@ impl CvmBuild<'_> {
             |path: &Path| Err("it is not laid out as expected, so it cannot be measured").at(path);
         let mut roles = BTreeMap::new();
         for role in [CvmRole::Dev, CvmRole::Gateway] {
-            let (disk, program, mut table) =
-                (image.disk(role), at(&format!("{role}.efi")), vec![0; measure::TABLE]);
+            let disk = image.disk(role);
+            let program = at(&format!("{role}.efi"));
+            let mut table = vec![0; measure::TABLE];
             File::open(&disk).and_then(|mut it| it.read_exact(&mut table)).at(&disk)?;
             let registers = measure::registers(&table, &fs::read(&program).at(&program)?);
             roles.insert(role, registers.map_or_else(|| unmeasurable(&program), Ok)?);

@@ -17,8 +17,10 @@ pub(super) fn mrtd(firmware: &[u8]) -> Option<Register48> {
     let mut mrtd = Sha384::new();
     for section in sections(firmware)? {
         let field = |at: usize, size: usize| number(&section[at..at + size]);
-        let (offset, address, size, attributes) =
-            (field(0, 4) as usize, field(8, 8), field(16, 8), field(28, 4));
+        let offset = field(0, 4) as usize;
+        let address = field(8, 8);
+        let size = field(16, 8);
+        let attributes = field(28, 4);
         for page in (0..size as usize).step_by(PAGE) {
             if attributes & IS_ADDED_LATER == 0 {
                 mrtd.update(operation("MEM.PAGE.ADD", address + page as u64));

@@ -98,7 +98,8 @@ impl CvmImage {
     /// The names of the files that are not as `other` has them, by the provenance or, where they are
     /// here, by their bytes.
     pub fn differences(&self, other: &Self) -> Result<Vec<String>, ImageError> {
-        let (stated, mut differing) = (self.subjects()?, Vec::new());
+        let stated = self.subjects()?;
+        let mut differing = Vec::new();
         for (name, digest) in other.subjects()? {
             let path = self.0.join(&name);
             if stated.get(&name) != Some(&digest) || (path.exists() && sha256(&path)? != digest) {
@@ -127,8 +128,9 @@ fn binary() -> PathBuf {
 }
 
 fn sha256(path: &Path) -> Result<String, ImageError> {
-    let (mut file, mut hasher, mut buffer) =
-        (File::open(path).at(path)?, Sha256::new(), vec![0; 1 << 20]);
+    let mut file = File::open(path).at(path)?;
+    let mut hasher = Sha256::new();
+    let mut buffer = vec![0; 1 << 20];
     while let read @ 1.. = file.read(&mut buffer).at(path)? {
         hasher.update(&buffer[..read]);
     }

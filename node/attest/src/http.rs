@@ -7,7 +7,8 @@ pub(crate) async fn bounded(
     request: RequestBuilder,
     limit: usize,
 ) -> anyhow::Result<(Response, Vec<u8>)> {
-    let (mut response, mut body) = (request.send().await?, Vec::new());
+    let mut response = request.send().await?;
+    let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await? {
         body.extend_from_slice(&chunk);
         anyhow::ensure!(body.len() <= limit, "an answer is larger than {} MiB", limit >> 20);

@@ -90,7 +90,8 @@ impl Attested {
 
     /// Holds what was proved against the charter as it is now. No signature is checked again.
     pub fn still_holds(&self, team: &Team, cvm: &Cvm, now: Time) -> Result<(), Rejection> {
-        let (Report { claims, tcb }, image) = (&self.report, || cvm.image.clone());
+        let Report { claims, tcb } = &self.report;
+        let image = || cvm.image.clone();
         tcb.meets(&team.tcb, now)?;
         let boot = Boot { team: team.id, cvm: cvm.id };
         let runs_it = match team.trusted(&cvm.image) {

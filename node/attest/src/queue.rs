@@ -23,7 +23,8 @@ pub struct Quotes {
 impl Quotes {
     /// An empty queue in front of `quoter`.
     pub fn new(quoter: Arc<dyn Quoter>) -> Self {
-        let (quoter, places) = (Mutex::new(quoter), Semaphore::new(MAX_WAITING));
+        let quoter = Mutex::new(quoter);
+        let places = Semaphore::new(MAX_WAITING);
         Self { quoter, places, peers: Default::default() }
     }
 

@@ -24,7 +24,8 @@ pub struct Tcb {
 impl Tcb {
     pub(crate) fn of(claims: &QuoteClaims) -> Result<Self, Rejection> {
         use dcap_qvl::TcbStatus::{OutOfDate, OutOfDateConfigurationNeeded};
-        let (platform, enclave) = (&claims.platform.tcb_level, &claims.qe.tcb_level);
+        let platform = &claims.platform.tcb_level;
+        let enclave = &claims.qe.tcb_level;
         let parts =
             [(platform.tcb_status, &platform.tcb_date), (enclave.tcb_status, &enclave.tcb_date)];
         let behind = parts

@@ -69,7 +69,8 @@ impl Root {
         now: Time,
     ) -> Result<Report, Rejection> {
         let quote = parse(raw)?;
-        let (claims, chain) = (Claims::of(&quote)?, chain(&quote)?);
+        let claims = Claims::of(&quote)?;
+        let chain = chain(&quote)?;
         if !self.ends(&chain) {
             return Err(Rejection::OtherRoot(self.name()));
         }

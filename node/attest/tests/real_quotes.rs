@@ -77,7 +77,8 @@ impl Sample {
 #[test]
 fn each_gets_its_recorded_verdict_until_its_collateral_expires() {
     for sample in samples() {
-        let (verified, expected) = (sample.verify(&sample.quote), &sample.expected);
+        let verified = sample.verify(&sample.quote);
+        let expected = &sample.expected;
         match (&verified, expected["error"].as_str()) {
             (Err(Rejection::Quote { cause, advice }), Some(error)) => {
                 assert!(cause == error && !advice.contains("forged"), "{cause}: {advice}");
@@ -99,7 +100,8 @@ fn each_gets_its_recorded_verdict_until_its_collateral_expires() {
 #[test]
 fn each_is_refused_when_any_signed_byte_is_changed() {
     for sample in samples() {
-        let (genuine, (signed, _)) = (sample.verify(&sample.quote), sample.extent());
+        let genuine = sample.verify(&sample.quote);
+        let (signed, _) = sample.extent();
         // The signature and its key; the enclave's report, its signature and its authentication data.
         let parts = [0..signed, signed + 4..signed + 132, signed + 138..signed + 620];
         let is_sampled = genuine.is_err();
@@ -151,7 +153,8 @@ fn where_the_second_check_disagrees_the_quote_is_refused() {
 #[test]
 fn an_out_of_date_platform_passes_only_by_its_status_or_within_the_grace_period() {
     let Some(sample) = sample("google-cos113-ccel") else { return };
-    let (tcb, now) = (sample.verify(&sample.quote).unwrap().tcb, sample.time("at"));
+    let tcb = sample.verify(&sample.quote).unwrap().tcb;
+    let now = sample.time("at");
     let judge = |change: &dyn Fn(&mut TcbPolicy)| {
         let mut policy = TcbPolicy { grace: 3650 * DAY / 1000, ..TcbPolicy::default() };
         change(&mut policy);
@@ -175,7 +178,8 @@ fn an_out_of_date_platform_passes_only_by_its_status_or_within_the_grace_period(
 
 #[test]
 fn intels_collateral_merges_to_the_newest_in_any_order_and_altered_collateral_is_refused() {
-    let (samples, now) = (samples(), 4_000_000_000_000);
+    let samples = samples();
+    let now = 4_000_000_000_000;
     let merged = |order: &mut dyn Iterator<Item = &Sample>| {
         let mut all = Collateral::default();
         for sample in order {
@@ -200,7 +204,8 @@ fn intels_collateral_merges_to_the_newest_in_any_order_and_altered_collateral_is
             "qe_identity",
             "qe_identity_issuer_chain",
         ] {
-            let (mut altered, text) = (genuine.clone(), genuine[field].as_str().unwrap());
+            let mut altered = genuine.clone();
+            let text = genuine[field].as_str().unwrap();
             let at =
                 text.len() / 3 + text[text.len() / 3..].find(|c| "0123456789".contains(c)).unwrap();
             let digit = if &text[at..=at] == "1" { "2" } else { "1" };

@@ -104,7 +104,8 @@ impl Device {
                 .await
                 .ok()
         };
-        let (mut direct, mut relayed) = (pin!(direct), pin!(relayed));
+        let mut direct = pin!(direct);
+        let mut relayed = pin!(relayed);
         let failure = match timeout(STAGGER + 2 * self.quote_time(), &mut direct).await {
             Ok(outcome) => outcome,
             Err(_) => tokio::select! {
@@ -231,7 +232,8 @@ impl Device {
         let patience = patience + 2 * self.quote_time();
         let mut failure =
             MeshError::Unreachable("no node is running, as far as this device knows".into());
-        let (mut waiting, mut attempts) = (addresses.iter(), FuturesUnordered::new());
+        let mut waiting = addresses.iter();
+        let mut attempts = FuturesUnordered::new();
         let first_to_answer = async {
             loop {
                 attempts.extend(waiting.next().map(|address| client.connect(address)));

@@ -103,7 +103,8 @@ impl Device {
     /// The team's link, if it has an issuer and a client.
     pub fn team_link(&self) -> Option<TeamLink> {
         let team = self.team();
-        let (issuer, client) = (team.sign_on.issuer.clone()?.url, team.sign_on.client.clone()?);
+        let issuer = team.sign_on.issuer.clone()?.url;
+        let client = team.sign_on.client.clone()?;
         let peers = self.some_addresses(&team, |_| true);
         let groups = team.sign_on.allowed.iter().any(|it| matches!(it, Accounts::Group(_)));
         Some(TeamLink { team: team.id, issuer, client, groups, peers, side: side(&team) })
@@ -125,7 +126,8 @@ impl Device {
 
     /// The ticket with which a node boots as `cvm`.
     pub fn boot_ticket(&self, cvm: CvmId, role: CvmRole, image: Name, key: SigningKey) -> Ticket {
-        let (attestation, pccs) = (self.team().attestation, self.team().pccs.clone());
+        let attestation = self.team().attestation;
+        let pccs = self.team().pccs.clone();
         self.ticket(Purpose::Boot { cvm, role, image, attestation, pccs }, key)
     }
 

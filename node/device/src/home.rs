@@ -120,7 +120,8 @@ impl Home {
         if self.teams()?.iter().any(|device| device.team().name == name) {
             return Err(DeviceError::TeamExists(name));
         }
-        let (key, recovery) = (self.key()?, SigningKey::generate());
+        let key = self.key()?;
+        let recovery = SigningKey::generate();
         let emulated = (attestation == Attestation::Emulated)
             .then(|| (Self::default_image(), Measurements::Emulated));
         let images = BTreeMap::from_iter(emulated);

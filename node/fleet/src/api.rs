@@ -90,7 +90,8 @@ pub(crate) async fn send_once(
         header.set_sensitive(true);
         request = request.header(AUTHORIZATION, header);
     }
-    let (mut response, mut body) = (request.send().await.map_err(unanswered)?, Vec::new());
+    let mut response = request.send().await.map_err(unanswered)?;
+    let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(unanswered)? {
         body.extend_from_slice(&chunk);
         if body.len() > MAX_ANSWER {
@@ -155,7 +156,8 @@ impl Patience {
     /// Pauses before the next look, or says that `what` is still so and the time is up.
     pub(crate) async fn wait(&mut self, what: &str) -> Result<(), Cause> {
         if self.paused.max(self.since.elapsed()) >= self.limit {
-            let (what, seconds) = (tame(what), self.limit.as_secs());
+            let what = tame(what);
+            let seconds = self.limit.as_secs();
             return Err(format!("{what} after {seconds} s; run the command again to go on"));
         }
         self.paused += POLL;

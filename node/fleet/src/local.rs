@@ -118,7 +118,8 @@ impl Local {
         cache: &Path,
         options: &[String],
     ) -> Result<tokio::process::Child, FleetError> {
-        let (ticket_file, log) = (self.home.join("ticket"), self.log());
+        let ticket_file = self.home.join("ticket");
+        let log = self.log();
         files::write(&ticket_file, ticket.encode().as_bytes())?;
         if log.metadata().is_ok_and(|log| log.len() > MAX_LOG) {
             std::fs::rename(&log, log.with_extension("log.old")).at(&log)?;
@@ -210,16 +211,15 @@ impl Provider for Process {
         } else if local.running().is_some_and(|node| node.is_outdated()) {
             local.end_node().await?;
         }
-        let (mut options, mut announced) = (Vec::new(), None);
+        let mut options = Vec::new();
+        let mut announced = None;
         if let Some(address) = address {
             let port = local
                 .running()
                 .and(ports::noted(home))
                 .map_or_else(|| ports::claim(home, address), Ok)?;
-            let (listen, public) = (
-                format!("{}/tcp/{port}", Multiaddr::from(address.interface)),
-                address.with_port(port),
-            );
+            let listen = format!("{}/tcp/{port}", Multiaddr::from(address.interface));
+            let public = address.with_port(port);
             options = vec!["--listen".into(), listen, "--announce".into(), public.to_string()];
             announced = Some(vec![public]);
         }

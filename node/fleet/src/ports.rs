@@ -38,8 +38,8 @@ mod tests {
 
     #[test]
     fn a_host_has_a_thousand_ports_for_its_cvms() {
-        let (homes, first) =
-            (tempfile::tempdir().unwrap(), "/ip4/127.0.0.77/tcp/21000".parse().unwrap());
+        let homes = tempfile::tempdir().unwrap();
+        let first = "/ip4/127.0.0.77/tcp/21000".parse().unwrap();
         let home = |name: u16| homes.path().join(name.to_string());
         for port in 21_000..21_999 {
             std::fs::create_dir(home(port)).unwrap();

@@ -74,7 +74,8 @@ impl<S: Service> StandIn<S> {
     pub(crate) async fn of(service: S) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
-        let (service, trouble) = (Mutex::new(service), Mutex::new(Trouble::None));
+        let service = Mutex::new(service);
+        let trouble = Mutex::new(Trouble::None);
         let shared = Arc::new(Shared { service, trouble, is_cut: Notify::new() });
         let serving = shared.clone();
         tokio::spawn(async move {
@@ -164,8 +165,10 @@ pub(crate) struct Launch {
 impl Launch {
     /// A dev CVM, each byte of whose id is `cvm`.
     pub(crate) fn of(cvm: u8, measurements: Measurements) -> Self {
-        let (cvm, image) = (Hash([cvm; 32]), "umbra-1.0_rc".parse::<Name>().unwrap());
-        let (role, attestation) = (CvmRole::Dev, Attestation::Tdx);
+        let cvm = Hash([cvm; 32]);
+        let image = "umbra-1.0_rc".parse::<Name>().unwrap();
+        let role = CvmRole::Dev;
+        let attestation = Attestation::Tdx;
         let purpose = Purpose::Boot { cvm, role, image: image.clone(), attestation, pccs: None };
         let key = SigningKey::from_seed(&[7; 32]);
         let ticket = Ticket { team: TEAM, purpose, key, peers: Vec::new(), side: Vec::new() };

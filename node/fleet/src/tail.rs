@@ -7,7 +7,8 @@ use std::path::Path;
 const TAIL: u64 = 64 << 10;
 
 pub(crate) fn read(log: &Path) -> io::Result<String> {
-    let (mut file, mut bytes) = (File::open(log)?, Vec::new());
+    let mut file = File::open(log)?;
+    let mut bytes = Vec::new();
     file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL)))?;
     file.take(TAIL).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())

@@ -26,7 +26,8 @@ impl Budget {
         let cost = (1 + path_length.min(crate::logbook::MAX_LOGGED_PATH) / PATH_UNIT) as f64;
         let mut state = self.0.lock().await;
         loop {
-            let (hourly, now) = (f64::from(hourly().max(1)), Instant::now());
+            let hourly = f64::from(hourly().max(1));
+            let now = Instant::now();
             let spent = state.map_or(0.0, |(spent, at)| {
                 (spent.min(hourly) - (now - at).as_secs_f64() * hourly / HOUR).max(0.0)
             });
@@ -51,7 +52,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn an_hours_budget_may_be_spent_at_once_and_after_that_only_at_its_rate() {
-        let (budget, start, mut seconds) = (Budget::default(), Instant::now(), Vec::new());
+        let budget = Budget::default();
+        let start = Instant::now();
+        let mut seconds = Vec::new();
         for path_length in [0; 61].into_iter().chain([0, 512]) {
             budget.spend(path_length, || 60, || {}).await;
             seconds.push(start.elapsed().as_secs());

@@ -128,10 +128,11 @@ impl Stage {
                 (None, None) => return Ok(None),
             };
             piece.resize(PIECE, 0);
-            let (mut input, mut output) =
-                (PartialBuffer::new(&self.input[..]), WriteBuffer::new_initialized(&mut piece));
+            let mut input = PartialBuffer::new(&self.input[..]);
+            let mut output = WriteBuffer::new_initialized(&mut piece);
             let outcome = decoder.decode(&mut input, &mut output);
-            let (consumed, produced) = (input.written_len(), output.written_len());
+            let consumed = input.written_len();
+            let produced = output.written_len();
             match outcome {
                 Ok(true) => self.decoder = None,
                 Ok(false) if consumed + produced > 0 => {}

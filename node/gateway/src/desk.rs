@@ -93,10 +93,8 @@ impl Gateway {
     async fn why(&self, grant: &Grant) -> Result<String, Failure> {
         let wanted = Wanted::Traffic { cvms: Some([grant.cvm].into()), host: None, blocked: true };
         let since = umbra_store::now().saturating_sub(LATELY);
-        let (log, query) = (
-            self.log.clone(),
-            Query { wanted, since, limit: BLOCKS_READ, ended: true, after: None },
-        );
+        let log = self.log.clone();
+        let query = Query { wanted, since, limit: BLOCKS_READ, ended: true, after: None };
         let turn = grant.share.asking.clone().lock_owned().await;
         sleep(PACE).await;
         // The turn goes with the work, which a sandbox that hangs up does not stop.

@@ -115,10 +115,8 @@ pub(crate) fn advice(refusal: &Refusal, subject: &Subject) -> String {
             if scheme.default_port() != Some(*port) {
                 allow += &format!(" --port {port}");
             }
-            let (create, attach) = (
-                format!("umbra profile create {name}"),
-                format!("umbra cvm attach {cvm} --profile {name}"),
-            );
+            let create = format!("umbra profile create {name}");
+            let attach = format!("umbra cvm attach {cvm} --profile {name}");
             let commands =
                 if attached.is_some() { vec![allow] } else { vec![create, allow, attach] };
             let ask = "To ask its owner for that from in here:\n  umbra request METHOD URL 'why you need it'";

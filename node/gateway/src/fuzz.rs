@@ -25,7 +25,8 @@ use crate::{canonical, grpc};
 
 /// How each request on a connection of plain HTTP/1 is read.
 pub async fn requests(from: impl AsyncRead + Unpin) -> Vec<Result<Target, Refusal>> {
-    let (findings, targets) = (Arc::new(Findings::default()), Mutex::new(Vec::new()));
+    let findings = Arc::new(Findings::default());
+    let targets = Mutex::new(Vec::new());
     let tap = Tap::new(tokio::io::join(from, tokio::io::sink()), findings.clone());
     let service = service_fn(|request: Request<Incoming>| {
         let (mut head, body) = request.into_parts();

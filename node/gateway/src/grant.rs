@@ -161,7 +161,8 @@ impl Grants {
             return Err(stale(format!("{why}, which any admin can mend with `umbra sync`")));
         }
         let slot = self.cvms.lock().entry(cvm).or_default().clone();
-        let (mut cached, now) = (slot.grant.lock(), umbra_store::now());
+        let mut cached = slot.grant.lock();
+        let now = umbra_store::now();
         if let Some(grant) = &*cached
             && Arc::ptr_eq(&grant.team, &team)
             && grant.until.is_none_or(|until| now < until)
@@ -311,7 +312,8 @@ impl Watch {
 
     /// Resolves once policy has narrowed so that it no longer allows the request.
     pub(crate) async fn withdrawn(&self) -> Refusal {
-        let (mut team, mut grant) = (self.gateway.grants.team.clone(), self.grant.clone());
+        let mut team = self.gateway.grants.team.clone();
+        let mut grant = self.grant.clone();
         loop {
             let lapse = grant
                 .until
@@ -371,7 +373,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_sandboxs_scans_run_one_at_a_time_and_beside_anothers() {
-        let (shares, running, most) = (<[Share; 2]>::default(), Cell::new(0), Cell::new(0));
+        let shares = <[Share; 2]>::default();
+        let running = Cell::new(0);
+        let most = Cell::new(0);
         let scan = async || {
             running.update(|it| it + 1);
             most.update(|it| running.get().max(it));
@@ -384,7 +388,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_decompressor_weighs_as_much_as_its_largest_windows() {
-        let (share, codings) = (Share::default(), ["zstd", "br", "zstd"].map(String::from));
+        let share = Share::default();
+        let codings = ["zstd", "br", "zstd"].map(String::from);
         let decompressor = decompress::Decompressor::new(codings.into_iter()).unwrap().unwrap();
         let held = share.reserve(decompressor.memory()).await;
         assert_eq!(share.weight(), 3 * (16 << 20));

@@ -129,7 +129,8 @@ fn unfulfilled(
             ("An admin".to_owned(), name, format!(" --profile {profile}"))
         }
     };
-    let (rule, host) = (RuleRef::new(profile, id), &permit.target().endpoint.host);
+    let rule = RuleRef::new(profile, id);
+    let host = &permit.target().endpoint.host;
     let detail = format!(
         "injection {rule} fills its {header} header from {value_from}, which {why}. {setter} must run \
          `umbra secret set {name} --host {host} --header {header}{sharing}`"

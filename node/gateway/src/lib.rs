@@ -181,14 +181,16 @@ impl Gateway {
             return self.tunnel(cvm, endpoint, io).await;
         }
         let connection = endpoint.clone();
-        let (gateway, endpoint) = (self.clone(), Arc::new(endpoint));
+        let gateway = self.clone();
+        let endpoint = Arc::new(endpoint);
         let findings = Arc::new(framing::Findings::default());
         let io = framing::Tap::new(io, findings.clone());
         let service = service_fn(move |mut request: http::Request<_>| {
             if let Some(finding) = findings.on_next_request() {
                 request.extensions_mut().insert(finding);
             }
-            let (gateway, endpoint) = (gateway.clone(), endpoint.clone());
+            let gateway = gateway.clone();
+            let endpoint = endpoint.clone();
             async move {
                 let is_http1 = request.version() < Version::HTTP_2;
                 let mut response = gateway.clone().handle(cvm, (*endpoint).as_ref(), request).await;

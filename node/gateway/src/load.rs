@@ -113,7 +113,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn after_a_cut_another_is_blamed_only_for_growth_or_once_memory_had_time_to_come_back() {
-        let (mut blame, heavy) = (Blame::default(), 2 * HARMLESS);
+        let mut blame = Blame::default();
+        let heavy = 2 * HARMLESS;
         assert!(blame.falls_on(HOG, heavy, 1) && blame.falls_on(HOG, heavy, 1));
         assert!(!blame.falls_on(OTHER, heavy, 1 + DRIFT));
         assert!(blame.falls_on(OTHER, heavy, 2 + DRIFT));

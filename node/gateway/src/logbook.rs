@@ -123,7 +123,8 @@ impl Logbook {
             port: endpoint.map_or(80, |endpoint| endpoint.port),
             path: path.to_owned(),
         };
-        let (log, counts) = (gateway.log.clone(), gateway.counts.clone());
+        let log = gateway.log.clone();
+        let counts = gateway.counts.clone();
         let (grant, rule, attributes, exchange) = Default::default();
         Self { log, counts, cvm, subject, grant, rule, attributes, exchange }
     }
@@ -195,7 +196,8 @@ impl Logbook {
     }
 
     fn end(&mut self, status: StatusCode) -> Result<(), Failure> {
-        let (of, status) = (self.decide(None, Vec::new())?, Some(status.as_u16()));
+        let of = self.decide(None, Vec::new())?;
+        let status = Some(status.as_u16());
         finish(&self.log, self.cvm, Outcome { of, status, ..Outcome::default() });
         Ok(())
     }

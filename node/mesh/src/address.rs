@@ -49,8 +49,8 @@ impl FromStr for Address {
         let [machine, Protocol::Tcp(port @ 1..)] = &whole.iter().collect::<Vec<_>>()[..] else {
             return Err(FORM);
         };
-        let (any4, any6) =
-            (IpAddr::from(Ipv4Addr::UNSPECIFIED), IpAddr::from(Ipv6Addr::UNSPECIFIED));
+        let any4 = IpAddr::from(Ipv4Addr::UNSPECIFIED);
+        let any6 = IpAddr::from(Ipv6Addr::UNSPECIFIED);
         // A cloud's public address is often on no interface.
         let of_ip = |ip: IpAddr, any| (ip.to_string(), if ip.is_loopback() { ip } else { any });
         let (name, interface) = match machine {

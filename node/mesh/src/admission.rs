@@ -251,7 +251,8 @@ impl Claim {
                     return Err(Refusal::Unknown);
                 }
                 in_good_standing(team, cvm, key)?;
-                let (sealing, evidence) = (enrol.sealing, enrol.evidence.clone());
+                let sealing = enrol.sealing;
+                let evidence = enrol.evidence.clone();
                 Ok(Known::Node(
                     cvm,
                     Enrolled { key: *key, sealing, evidence, addresses: Vec::new() },

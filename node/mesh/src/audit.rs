@@ -92,7 +92,8 @@ pub(crate) async fn serve(
     drop(team);
     match (request, rights) {
         (Request::Chains { cursor, wait }, Some(rights)) => {
-            let (mut grown, mut cursor) = (log.watch(), cursor);
+            let mut grown = log.watch();
+            let mut cursor = cursor;
             let mut list = || {
                 // This reads a few cached pages and waits for no writer, so it needs no thread of its own.
                 let mut listing = log.chains(cursor).map_err(failed)?;
@@ -103,7 +104,8 @@ pub(crate) async fn serve(
             if !wait {
                 let _ = blocking(|| log.flush());
             }
-            let (mut listing, end) = (list(), Instant::now() + NO_NEWS);
+            let mut listing = list();
+            let end = Instant::now() + NO_NEWS;
             // Most of what grows at a gateway is not for this peer, which need not hear of that.
             while wait
                 && listing.as_ref().is_ok_and(|it| it.chains.is_empty() && !it.more)
@@ -161,7 +163,8 @@ impl Link {
 
     /// Every chain that the peer holds and this side may read, with its length.
     pub async fn chains(&self) -> Result<Vec<(Chain, u64)>, MeshError> {
-        let (mut chains, mut listing) = (Vec::new(), Listing { more: true, ..Listing::default() });
+        let mut chains = Vec::new();
+        let mut listing = Listing { more: true, ..Listing::default() };
         while listing.more {
             (listing, _) =
                 self.ask(&Request::Chains { cursor: listing.cursor, wait: false }).await?;
@@ -190,7 +193,8 @@ impl Link {
 
 /// Copies what a neighbour has and this node lacks, for as long as the link lasts.
 pub(crate) async fn keep_copying(link: &Link, replica: &Replica, log: &AuditLog, own: &PublicKey) {
-    let (mut cursor, mut epoch) = ((0, 0), log.epoch());
+    let mut cursor = (0, 0);
+    let mut epoch = log.epoch();
     loop {
         if std::mem::replace(&mut epoch, log.epoch()) != epoch {
             // What was copied has been set aside.

@@ -256,7 +256,8 @@ impl<'a> Handshake<'a> {
             Credential::Login(token) => Claim::Login(token.clone()),
             Credential::Node { enrolment, .. } => Claim::Node { enrolment: enrolment.clone() },
         };
-        let (team, summary) = (self.identity.replica.id(), self.identity.replica.summary());
+        let team = self.identity.replica.id();
+        let summary = self.identity.replica.summary();
         Step::Send(Message::Hello(Hello {
             version: VERSION,
             team,
@@ -315,7 +316,8 @@ impl<'a> Handshake<'a> {
     }
 
     fn outline_for(&self, peer: &Hello) -> Result<Vec<Step>, StoreError> {
-        let (replica, held) = (&self.identity.replica, &peer.summary.0);
+        let replica = &self.identity.replica;
+        let held = &peer.summary.0;
         let records = match peer.claim {
             // A recovery would void whatever it was not signed on top of, so a guest gets every header.
             Claim::Guest { .. } => {
@@ -384,7 +386,8 @@ impl<'a> Handshake<'a> {
         Proof { evidence, collateral }: Proof,
         now: Time,
     ) -> Result<(Admitted, Arc<Team>, Step), MeshError> {
-        let (team, replica) = (self.caught_up(now)?, &self.identity.replica);
+        let team = self.caught_up(now)?;
+        let replica = &self.identity.replica;
         let Channel { side, remote, exporter, .. } = self.channel;
         let sender = if side == Side::Dialer { Side::Listener } else { Side::Dialer };
         let known = match peer.claim.recognise(&team, &remote, &exporter, now) {
@@ -429,7 +432,8 @@ impl<'a> Handshake<'a> {
     /// What the quote of `sender` carries. It is good for this connection and that side alone.
     fn report_data(&self, sender: Side, peer: &Hello) -> ReportData {
         let Channel { side, exporter, local, remote } = &self.channel;
-        let (ours, theirs) = ((&self.nonce, local), (&peer.nonce, remote));
+        let ours = (&self.nonce, local);
+        let theirs = (&peer.nonce, remote);
         let (dialer, listener) =
             if *side == Side::Dialer { (ours, theirs) } else { (theirs, ours) };
         let sender = [u8::from(sender == Side::Listener)];

@@ -135,7 +135,8 @@ pub async fn listen(socket: TcpListener, key: &SigningKey, host: Arc<impl Listen
         // The oldest makes room, so that strangers who stall cannot keep a teller out.
         tellers.retain(|it| !it.is_finished());
         tellers.drain(..tellers.len().saturating_sub(MAX_TELLERS - 1)).for_each(|it| it.abort());
-        let (acceptor, host) = (acceptor.clone(), host.clone());
+        let acceptor = acceptor.clone();
+        let host = host.clone();
         tellers.push_back(tokio::spawn(async move {
             if let Err(error) = patiently(serve(socket, acceptor, &*host)).await {
                 tracing::debug!("a teller failed: {error}");
@@ -151,8 +152,8 @@ async fn serve(
 ) -> Result<(), MeshError> {
     socket.set_nodelay(true)?;
     let stream = acceptor.accept(socket.compat()).await?;
-    let (teller, mut stream) =
-        (tls::peer(stream.get_ref().1).ok_or(Refusal::Unknown)?, stream.compat());
+    let teller = tls::peer(stream.get_ref().1).ok_or(Refusal::Unknown)?;
+    let mut stream = stream.compat();
     wire::answer(&mut stream, Ok(host.summary())).await?;
     let answer = loop {
         let page: Vec<RawRecord> = wire::receive(&mut stream, wire::MAX_OUTLINE_PAGE).await?;

@@ -49,7 +49,8 @@ impl Link {
     #[doc(hidden)]
     pub fn new(peer: Arc<Admitted>, is_relayed: bool) -> (Self, mpsc::Receiver<Opening>) {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let (id, closing) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), Arc::default());
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let closing = Arc::default();
         let (openings, requested) = mpsc::channel(MAX_STREAMS);
         (
             Self {

@@ -110,7 +110,8 @@ fn next_to_go(seats: &[Entry], are_known: bool) -> Option<usize> {
         return None;
     }
     // A hello is too small to count, or it would be held against whoever has sent one.
-    let (size, mut taken) = (|it: &Entry| it.bytes / BUFFERS, HashMap::<Source, usize>::new());
+    let size = |it: &Entry| it.bytes / BUFFERS;
+    let mut taken = HashMap::<Source, usize>::new();
     these().for_each(|(_, it)| *taken.entry(it.source).or_default() += size(it));
     these().rev().max_by_key(|(_, it)| (taken[&it.source], size(it))).map(|(at, _)| at)
 }

@@ -35,7 +35,8 @@ impl Muxer {
         side: Side,
     ) -> Self {
         // Passing yamux's own limit would close the connection, so links stop well short of it.
-        let (mut config, streams) = (yamux::Config::default(), 2 * MAX_STREAMS + 1024);
+        let mut config = yamux::Config::default();
+        let streams = 2 * MAX_STREAMS + 1024;
         config
             .set_max_connection_receive_window(Some(
                 streams * yamux::DEFAULT_CREDIT as usize + WINDOW_GROWTH,
@@ -47,8 +48,8 @@ impl Muxer {
             config,
             if side == Side::Dialer { Mode::Client } else { Mode::Server },
         );
-        let ((openings, wanted), (accept, accepted)) =
-            (mpsc::channel(1), mpsc::channel(MAX_STREAMS));
+        let (openings, wanted) = mpsc::channel(1);
+        let (accept, accepted) = mpsc::channel(MAX_STREAMS);
         let task = tokio::spawn(drive(connection, wanted, accept));
         Self { openings: Some(openings), opened: None, accepted, task }
     }
@@ -218,7 +219,9 @@ mod tests {
             self.send(WINDOW_UPDATE, SYN, id, 0).await;
             let mut stream = self.1.accepted.recv().await.unwrap();
             let write = async {
-                let (mut credit, mut most, piece) = (FIRST_WINDOW, 0, vec![0; 64 << 10]);
+                let mut credit = FIRST_WINDOW;
+                let mut most = 0;
+                let piece = vec![0; 64 << 10];
                 for _ in 0..total as usize / piece.len() {
                     while (credit as usize) < piece.len() {
                         let more = self.next(WINDOW_UPDATE, id).await;

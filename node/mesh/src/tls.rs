@@ -157,7 +157,8 @@ mod tests {
             let suite = near.get_ref().1.negotiated_cipher_suite()?.suite();
             Some((peer(far.get_ref().1)?, peer(near.get_ref().1)?, suite))
         };
-        let (client, server) = (client(&dialer).unwrap(), server(&listener).unwrap());
+        let client = client(&dialer).unwrap();
+        let server = server(&listener).unwrap();
         let expected =
             (dialer.public(), listener.public(), rustls::CipherSuite::TLS13_AES_256_GCM_SHA384);
         assert_eq!(meet(client.clone(), server.clone()).await, Some(expected));
@@ -166,7 +167,8 @@ mod tests {
             [(); 2].map(|()| certificate::generate(&keypair(&dialer)).unwrap());
         let private = server.crypto_provider().key_provider.load_private_key(private).unwrap();
         let borrowed = Arc::new(SingleCertAndKey::from(CertifiedKey::new(vec![shown], private)));
-        let (mut false_client, mut false_server) = ((*client).clone(), (*server).clone());
+        let mut false_client = (*client).clone();
+        let mut false_server = (*server).clone();
         (false_client.client_auth_cert_resolver, false_server.cert_resolver) =
             (borrowed.clone(), borrowed);
         assert_eq!(meet(false_client.into(), server).await, None);

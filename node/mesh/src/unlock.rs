@@ -130,7 +130,8 @@ pub async fn await_key(
     cvm: &CvmId,
     mut open: impl FnMut(&DiskKey, bool) -> Result<(), String>,
 ) -> DiskKey {
-    let (mut keepers, mut ages) = (FuturesUnordered::new(), VecDeque::new());
+    let mut keepers = FuturesUnordered::new();
+    let mut ages = VecDeque::new();
     loop {
         tokio::select! {
             accepted = listener.accept() => match accepted {

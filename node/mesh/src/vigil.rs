@@ -36,7 +36,8 @@ pub(crate) async fn keep(link: &Link, replica: &Replica, own: &PublicKey) -> Mes
 }
 
 async fn renew(link: &Link, replica: &Replica, own: &PublicKey) -> MeshError {
-    let (mut team, mut proved) = (replica.watch(), Instant::now());
+    let mut team = replica.watch();
+    let mut proved = Instant::now();
     loop {
         let policy = team.borrow_and_update().as_ref().map(|team| team.tcb.clone());
         let interval = policy.unwrap_or_default().interval.clamp(1, LONGEST_INTERVAL);
@@ -63,7 +64,8 @@ async fn renew(link: &Link, replica: &Replica, own: &PublicKey) -> MeshError {
 }
 
 async fn review(link: &Link, replica: &Replica) -> MeshError {
-    let (mut team, mut collateral) = (replica.watch(), replica.collateral().watch());
+    let mut team = replica.watch();
+    let mut collateral = replica.collateral().watch();
     let mut shown = replica.watch_shown();
     // Either may have changed since the handshake.
     team.mark_changed();
@@ -117,7 +119,8 @@ fn judge(
     evidence: &Evidence,
     expected: &ReportData,
 ) -> Result<Attested, MeshError> {
-    let (team, collateral) = (replica.team(), replica.collateral().get());
+    let team = replica.team();
+    let collateral = replica.collateral().get();
     let cvm = team.as_ref().zip(link.peer().node()).and_then(|(team, (id, _))| team.cvms.get(&id));
     // The records by which the peer was admitted may be on their way still.
     let (team, cvm) =

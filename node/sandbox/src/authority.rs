@@ -32,7 +32,8 @@ pub struct Authority {
 impl Authority {
     /// The authority that is kept in `folder`. It is made on first use, and never changes.
     pub fn open(folder: &Path, id: &str) -> Result<Self, StoreError> {
-        let (key_path, certificate_path) = (folder.join("ca.key"), folder.join("ca.crt"));
+        let key_path = folder.join("ca.key");
+        let certificate_path = folder.join("ca.crt");
         let key = files::read_or_create(&key_path, || {
             Ok(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?.serialize_der())
         })?;
@@ -128,7 +129,8 @@ mod tests {
             .with_safe_default_protocol_versions();
         let client =
             client.unwrap().with_root_certificates(RootCertStore::empty()).with_no_client_auth();
-        let (mut hello, mut acceptor) = (Vec::new(), Acceptor::default());
+        let mut hello = Vec::new();
+        let mut acceptor = Acceptor::default();
         ClientConnection::new(client.into(), "a.test".try_into().unwrap())
             .unwrap()
             .write_tls(&mut hello)
@@ -152,8 +154,8 @@ mod tests {
             verifier.verify_server_cert(leaf, &[], &"a.test".try_into().unwrap(), &[], at).is_ok()
         };
 
-        let (authority, start) =
-            (Authority::open(folder.path(), "id").unwrap(), date_time_ymd(2030, 1, 1));
+        let authority = Authority::open(folder.path(), "id").unwrap();
+        let start = date_time_ymd(2030, 1, 1);
         let shown_at = |now| leaf(&authority.server_for(&"a.test".parse().unwrap(), now).unwrap());
         let first = shown_at(start);
         for now in (0..60).map(|step| start + Duration::hours(11 * step)) {
@@ -165,8 +167,8 @@ mod tests {
     #[test]
     fn leaves_are_kept_up_to_the_limit_and_then_made_again() {
         let folder = tempfile::tempdir().unwrap();
-        let (authority, now) =
-            (Authority::open(folder.path(), "id").unwrap(), date_time_ymd(2030, 1, 1));
+        let authority = Authority::open(folder.path(), "id").unwrap();
+        let now = date_time_ymd(2030, 1, 1);
         let server =
             |n: usize| authority.server_for(&format!("h{n}.test").parse().unwrap(), now).unwrap();
         let first = server(0);

@@ -17,7 +17,8 @@ pub(crate) async fn both_ways(
     a: impl AsyncRead + AsyncWrite,
     b: impl AsyncRead + AsyncWrite,
 ) -> io::Result<()> {
-    let ((from_a, to_a), (from_b, to_b)) = (tokio::io::split(a), tokio::io::split(b));
+    let (from_a, to_a) = tokio::io::split(a);
+    let (from_b, to_b) = tokio::io::split(b);
     tokio::try_join!(one_way(from_a, to_b), one_way(from_b, to_a)).map(drop)
 }
 

@@ -67,10 +67,14 @@ impl Sandbox {
     /// Starts the sandbox, or takes over the one that an earlier node left running.
     pub async fn start(spec: Spec, authority: &Authority) -> Result<Self, SandboxError> {
         let runc = Runc::at(&spec.folder)?;
-        let (container, booted) = (format!("umbra-{}", spec.id), spec.folder.join("booted"));
+        let container = format!("umbra-{}", spec.id);
+        let booted = spec.folder.join("booted");
         let proven = spec.folder.join("booted-once");
-        let (ca, hostname) = (authority.pem().to_owned(), spec.hostname.clone());
-        let (launcher, name, marker) = (runc.clone(), container.clone(), booted.clone());
+        let ca = authority.pem().to_owned();
+        let hostname = spec.hostname.clone();
+        let launcher = runc.clone();
+        let name = container.clone();
+        let marker = booted.clone();
         let pid = on_own_thread(move || {
             control::write(&spec.folder, "ca.crt", &ca)?;
             control::write_fixed(&spec.folder)?;
@@ -133,7 +137,8 @@ impl Sandbox {
 
     /// What the sandbox says of its lasting sessions: four fields for each, each ended by a NUL.
     pub async fn sessions(&self) -> Result<String, SandboxError> {
-        let (mut command, mut listing) = (self.exec(), Vec::new());
+        let mut command = self.exec();
+        let mut listing = Vec::new();
         command.args(["/run/umbra/sessions.sh", "list"]).stdout(Stdio::piped());
         let read = async {
             let mut child = command.spawn()?;
@@ -156,8 +161,8 @@ impl Sandbox {
         on_own_thread(move || {
             let bind = || -> std::io::Result<Sockets> {
                 move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
-                let (dns, proxy) =
-                    (UdpSocket::bind((NODE, 53))?, TcpListener::bind((NODE, PROXY_PORT))?);
+                let dns = UdpSocket::bind((NODE, 53))?;
+                let proxy = TcpListener::bind((NODE, PROXY_PORT))?;
                 let forwarder = TcpListener::bind((NODE, FORWARDER_PORT))?;
                 dns.set_nonblocking(true)?;
                 for listener in [&forwarder, &proxy] {
@@ -201,7 +206,8 @@ impl Sandbox {
         let mut command = self.exec();
         command.arg(format!("/run/umbra/{name}")).args(arguments).stderr(Stdio::piped());
         let run = async {
-            let (mut child, mut said) = (command.spawn()?, Vec::new());
+            let mut child = command.spawn()?;
+            let mut said = Vec::new();
             if let Some(stderr) = child.stderr.take() {
                 stderr.take(2000).read_to_end(&mut said).await?;
             }

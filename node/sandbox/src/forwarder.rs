@@ -205,9 +205,11 @@ async fn sniff(client: &TcpStream, patience: Duration) -> io::Result<Scheme> {
 
 /// Reads a `CONNECT` request to its last byte and no further.
 pub(crate) async fn connect_target(client: &mut TcpStream) -> io::Result<Option<Endpoint>> {
-    let (mut head, mut ahead) = (Vec::new(), [0; 1024]);
+    let mut head = Vec::new();
+    let mut ahead = [0; 1024];
     while head.len() < MAX_CONNECT_HEAD {
-        let (before, seen) = (head.len(), client.peek(&mut ahead).await?);
+        let before = head.len();
+        let seen = client.peek(&mut ahead).await?;
         head.extend_from_slice(&ahead[..seen]);
         let mut headers = [httparse::EMPTY_HEADER; 64];
         let mut request = httparse::Request::new(&mut headers);

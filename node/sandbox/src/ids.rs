@@ -28,7 +28,8 @@ impl IdRange {
     /// A range that no other sandbox on this machine has. It stays the same from one start to the
     /// next, unless the folder has been copied or has come from another machine.
     pub(crate) fn claim(folder: &Path) -> Result<Self, SandboxError> {
-        let (claims, note) = (Path::new(CLAIMS), folder.join("ids"));
+        let claims = Path::new(CLAIMS);
+        let note = folder.join("ids");
         files::create_folder(claims)?;
         let _alone = files::lock(&claims.join("lock"))?;
         let slot_of = |folder: &Path| fs::read_to_string(folder.join("ids")).ok()?.parse().ok();
@@ -57,7 +58,8 @@ impl IdRange {
             return Ok(());
         }
         for entry in walkdir::WalkDir::new(path).contents_first(true) {
-            let (entry, own) = (entry?, |id| Some(self.first + id % Self::COUNT));
+            let entry = entry?;
+            let own = |id| Some(self.first + id % Self::COUNT);
             let found = entry.metadata()?;
             lchown(entry.path(), own(found.uid()), own(found.gid()))?;
             if found.is_file() {

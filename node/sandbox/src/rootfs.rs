@@ -110,7 +110,8 @@ impl Stage {
                 MountFlags::BIND | MountFlags::RDONLY | locked_flags(control)?,
                 "",
             )?;
-            let (lower, upper) = (lower.display(), upper.display());
+            let lower = lower.display();
+            let upper = upper.display();
             let unprivileged = if shift.is_some() { "" } else { ",userxattr" };
             let layers = CString::new(format!(
                 "lowerdir={lower},upperdir={upper}/upper,workdir={upper}/work{unprivileged}"

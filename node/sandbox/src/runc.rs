@@ -50,7 +50,8 @@ impl Runc {
     /// It changes the calling thread for good.
     pub(crate) fn launch(&self, container: &str, spec: &Spec) -> Result<Pid, SandboxError> {
         remove(&self.folder)?;
-        let (is_rootless, log) = (userns::is_rootless(), self.folder.join("runc.log"));
+        let is_rootless = userns::is_rootless();
+        let log = self.folder.join("runc.log");
         let ids = if is_rootless { IdRange::SUBORDINATE } else { IdRange::claim(&self.folder)? };
         let stage = Stage::make().map_err(SandboxError::Mount)?;
         let disk = Disk::prepare(spec)?;

@@ -81,8 +81,8 @@ fn with_own_ids([own, subordinate]: [u32; 2]) -> Result<File, SandboxError> {
 
 fn first_subordinate(file: &str) -> Result<u32, SandboxError> {
     let name = Command::new("id").arg("-un").output().doing("find this user's name")?.stdout;
-    let (name, number) =
-        (String::from_utf8_lossy(&name).trim().to_owned(), geteuid().as_raw().to_string());
+    let name = String::from_utf8_lossy(&name).trim().to_owned();
+    let number = geteuid().as_raw().to_string();
     let listed = fs::read_to_string(file).unwrap_or_default();
     let first =
         listed.lines().find_map(|line| match line.trim().split(':').collect::<Vec<_>>()[..] {

@@ -48,7 +48,8 @@ impl CollateralFile {
     }
 
     fn store(&self) -> std::io::Result<()> {
-        let (machine, _lock) = (&*self.machine, self.machine.lock("collateral.lock")?);
+        let machine = &*self.machine;
+        let _lock = self.machine.lock("collateral.lock")?;
         let mut stored = read(machine)?;
         stored.merge(&self.get(), machine.now());
         machine.rename(&machine.draft(NAME, &[HEADER, &cbor::encode(&stored)].concat())?, NAME)

@@ -6,7 +6,8 @@ use umbra_ledger::cbor;
 
 pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
     let body = cbor::encode(value);
-    let (length, checksum) = (body.len() as u32, crc32fast::hash(&body));
+    let length = body.len() as u32;
+    let checksum = crc32fast::hash(&body);
     [&length.to_be_bytes()[..], &checksum.to_be_bytes(), &body].concat()
 }
 

@@ -136,7 +136,8 @@ impl Dag {
         let place = |parent: &Hash| self.place(parent).ok_or(LedgerError::MissingParent(*parent));
         let parents: Vec<Ix> = record.parents().iter().map(place).collect::<Result<_, _>>()?;
         let introduced = self.introduced_by(&record, &parents).ok_or(LedgerError::Stranger)?;
-        let (ix, author) = (self.len(), record.author());
+        let ix = self.len();
+        let author = record.author();
         let claims = match record.act() {
             Act::Login(login) => {
                 Some(self.vouch(login, &author, &parents).ok_or(LedgerError::Stranger)?)

@@ -110,7 +110,8 @@ impl Cvm {
 
     /// Its disk key, if `keeper` keeps it.
     pub fn disk_key(&self, team: &TeamId, keeper: &SigningKey) -> Option<DiskKey> {
-        let (public, opening) = (keeper.public(), OpeningKey::of_signer(keeper));
+        let public = keeper.public();
+        let opening = OpeningKey::of_signer(keeper);
         (self.kept.iter().filter(|kept| kept.keeper == public))
             .filter_map(|kept| DiskKey::from_bytes(&opening.unseal(KEPT, &kept.sealed, &team.0)?))
             .find(|key| key.boot_key().public() == self.ticket)

@@ -24,6 +24,7 @@ pub fn sign(
 /// Reads an ID token's claims as if their signature had held. Gives the name of whoever they let in.
 pub fn claims(sign_on: &SignOn, key: &str, json: &[u8]) -> Option<Name> {
     let claims: Claims = serde_json::from_slice(json).ok()?;
-    let (name, _) = (claims.name(), claims.issued());
+    let name = claims.name();
+    let _ = claims.issued();
     sign_on.admits(&claims, key).ok().map(|()| name.expect("every account has a name"))
 }

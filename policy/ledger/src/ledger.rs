@@ -81,7 +81,8 @@ impl Ledger {
     }
 
     fn refold(&mut self, first: Ix) {
-        let (dag, known) = (&self.dag, self.charter.len());
+        let dag = &self.dag;
+        let known = self.charter.len();
         self.charter.extend((first..dag.len()).filter(|ix| bears_on_charter(dag, dag[*ix].act())));
         if self.charter.len() > known || (first..dag.len()).any(|ix| self.roll.ratifies(dag, ix)) {
             let (roll, standoff) = authority::settle(dag, &self.charter);

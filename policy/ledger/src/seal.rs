@@ -198,8 +198,9 @@ mod tests {
 
     #[test]
     fn a_seal_opens_only_for_its_gateway_and_with_all_that_it_was_bound_to() {
-        let (team, setter, gateway) =
-            (Hash([1; 32]), Hash([2; 32]), OpeningKey::from_seed(&[3; 32]));
+        let team = Hash([1; 32]);
+        let setter = Hash([2; 32]);
+        let gateway = OpeningKey::from_seed(&[3; 32]);
         let binding = Binding {
             name: "token".parse().unwrap(),
             profile: None,

@@ -68,7 +68,8 @@ impl FromStr for Accounts {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let (text, lower) = (text.trim(), text.trim().to_ascii_lowercase());
+        let text = text.trim();
+        let lower = text.to_ascii_lowercase();
         let (user, domain) = lower.rsplit_once('@').unwrap_or(("", &lower));
         match text.split_once(':') {
             _ if text == "*" => Ok(Self::Any),
@@ -137,7 +138,10 @@ pub enum LoginError {
 impl SignOn {
     /// The stricter reading, where there are several values of one setting.
     pub(crate) fn of<'a>(settings: impl Iterator<Item = &'a SignOnSetting>) -> Self {
-        let (mut issuers, mut clients, mut lists, mut lifetimes) = (vec![], vec![], vec![], vec![]);
+        let mut issuers = vec![];
+        let mut clients = vec![];
+        let mut lists = vec![];
+        let mut lifetimes = vec![];
         for setting in settings {
             match setting.clone() {
                 SignOnSetting::Issuer(issuer) => issuers.push(issuer),

@@ -198,7 +198,8 @@ mod tests {
     #[test]
     fn a_wrapped_ticket_reads_whole_and_a_mistyped_one_does_not_read() {
         let key = SigningKey::from_seed(&[7; 32]);
-        let (team, peers) = (Hash([1; 32]), vec!["/ip4/127.0.0.1/tcp/1".to_owned()]);
+        let team = Hash([1; 32]);
+        let peers = vec!["/ip4/127.0.0.1/tcp/1".to_owned()];
         let text = Ticket { team, purpose: Purpose::Bot, key, peers, side: Vec::new() }.encode();
         let lines: Vec<_> = text.as_bytes().chunks(40).map(String::from_utf8_lossy).collect();
         let wrapped = format!("# mine\n> `{}`\n", lines.join("\r\n>  ").to_uppercase());

@@ -200,7 +200,8 @@ impl<'de> Visitor<'de> for Step<'_> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         let fold = |key: &str| key.to_uppercase().to_lowercase();
-        let (wanted, mut found) = (fold(self.token), None);
+        let wanted = fold(self.token);
+        let mut found = None;
         while let Some(key) = map.next_key::<String>()? {
             if fold(&key) != wanted {
                 map.next_value::<IgnoredAny>()?;

@@ -25,7 +25,8 @@ impl Policy {
         }
         let guards = || self.guards.near(target).filter(|rule| rule.matches(target, Reading::Any));
         let reads_body = |rule: &Rule| !rule.body_assertions.is_empty();
-        let (guarded, body_guarded) = (guards().next().is_some(), guards().any(reads_body));
+        let guarded = guards().next().is_some();
+        let body_guarded = guards().any(reads_body);
         let allows: Vec<&Arc<Allow>> = self
             .allows_for(target)
             .filter(|allow| !guarded || allow.versions.iter().any(Rule::has_assertions))
@@ -91,7 +92,8 @@ impl Policy {
 
     fn injections_for(&self, target: &Target) -> Result<Vec<(Name, Injection)>, Refusal> {
         let all = self.injections.near(target);
-        let (mut chosen, mut by_header) = (Vec::new(), BTreeMap::new());
+        let mut chosen = Vec::new();
+        let mut by_header = BTreeMap::new();
         for from in all.filter(|from| from.value.requests.matches(target, Reading::Literal)) {
             // Those that agree with the first for their header agree with each other.
             let first = *by_header.entry(&from.value.header).or_insert_with(|| {
@@ -157,7 +159,8 @@ impl Candidates<'_> {
     /// Completes the decision. `content` is `None` for a body too large to hold.
     pub fn permit(&self, content: Option<Content<'_>>) -> Result<Permit, Refusal> {
         let mut allows: Vec<&Arc<Allow>> = Vec::new();
-        let (mut body, mut failure) = (Fields::of(content), None);
+        let mut body = Fields::of(content);
+        let mut failure = None;
         for allow in &self.allows {
             let mut assertions = allow.versions.iter().flat_map(|rule| &rule.body_assertions);
             match assertions.find(|assertion| !assertion.holds(&mut body)) {
@@ -272,7 +275,8 @@ impl Permit {
 
     /// Judges a WebSocket message. It passes if any rule with message assertions passes it.
     pub fn judge_message(&self, direction: Direction, message: &[u8]) -> MessageVerdict {
-        let (mut message, mut verdict) = (Message::new(message), MessageVerdict::Pass);
+        let mut message = Message::new(message);
+        let mut verdict = MessageVerdict::Pass;
         for allow in self.message_rules() {
             let judge =
                 |rule: &Rule| message::judge(&rule.websocket_assertions, direction, &mut message);

@@ -137,7 +137,8 @@ mod tests {
                 .map(|_| parts[rng.random_range(0..parts.len())])
                 .collect::<String>()
         };
-        let (mut index, mut skipped) = (HostIndex::default(), 0);
+        let mut index = HostIndex::default();
+        let mut skipped = 0;
         for n in 0..300 {
             let mut rule = Rule::for_host("a.test".parse().unwrap());
             if n % 2 == 0 { &mut rule.paths } else { &mut rule.path_prefixes }

@@ -167,7 +167,8 @@ impl Masker {
     }
 
     fn release(&mut self, ready: usize) -> Vec<u8> {
-        let (found, rest) = (self.mask.find(&self.held), self.held[ready..].to_vec());
+        let found = self.mask.find(&self.held);
+        let rest = self.held[ready..].to_vec();
         let mut out = std::mem::replace(&mut self.held, rest);
         out.truncate(ready);
         out[..self.hidden.min(ready)].fill(b'*');

@@ -136,7 +136,8 @@ fn profiles_that_fill_one_header_differently_clash_only_on_the_requests_they_sha
 
 #[test]
 fn built_in_patterns_are_off_only_if_every_profile_turns_them_off() {
-    let (off, key) = ("builtin_secret_patterns = false", format!("ghp_{}", "a1B2".repeat(9)));
+    let off = "builtin_secret_patterns = false";
+    let key = format!("ghp_{}", "a1B2".repeat(9));
     assert!(policy(&[off, EVERYTHING]).is_sensitive(&key));
     assert!(!policy(&[off, off]).is_sensitive(&key));
 }

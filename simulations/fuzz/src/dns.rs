@@ -14,7 +14,8 @@ pub fn check(input: &[u8]) -> bool {
     let Some(bytes) = names.answer(input) else { return false };
     assert!(bytes.len() <= MAX_RESPONSE);
     assert_eq!(names.answer(&bytes), None, "two responders would talk for ever");
-    let (query, response) = (Message::from_vec(input).unwrap(), Message::from_vec(&bytes).unwrap());
+    let query = Message::from_vec(input).unwrap();
+    let response = Message::from_vec(&bytes).unwrap();
     assert_eq!(response.metadata.id, query.metadata.id);
     for answer in &response.answers {
         let RData::A(address) = &answer.data else { panic!("{answer} is not an address") };

@@ -36,7 +36,8 @@ static GENUINE: LazyLock<Genuine> = LazyLock::new(|| {
     let quote = machine.measuring(&dstack_log()).unwrap().evidence(&ReportData([2; 64])).quote;
     let issue = Issue { issued: NOW - 1000, evaluation: 2, ..Issue::default() };
     let documents = Document::from_json(&Emulator::collateral(&HASH, &issue)).unwrap();
-    let (root, claims) = (Root::emulated(&HASH), Claims::read(&quote).unwrap());
+    let root = Root::emulated(&HASH);
+    let claims = Claims::read(&quote).unwrap();
     let collateral = Collateral::authenticate(&root, documents.clone()).unwrap();
     Genuine { root, quote, claims, documents, collateral }
 });

@@ -14,7 +14,8 @@ use crate::samples::parsed;
 pub fn check(input: &[u8]) -> bool {
     let [url, hosts, path] = fields(input).map(String::from_utf8_lossy);
     words(&hosts);
-    let (hosts, path) = (canonical::<HostPattern>(&hosts), canonical::<PathPattern>(&path));
+    let hosts = canonical::<HostPattern>(&hosts);
+    let path = canonical::<PathPattern>(&path);
     let Ok((Ok(target), _)) = Target::from_url(parsed("GET"), &url) else { return false };
     let Target { endpoint, request } = &target;
     assert_eq!(canonical(&endpoint.host.to_string()).as_ref(), Some(&endpoint.host));
@@ -32,8 +33,8 @@ pub fn check(input: &[u8]) -> bool {
     if let Some((hosts, path)) = hosts.zip(path) {
         let exact = HostPattern::Exact(endpoint.host.clone());
         assert_eq!(hosts.overlaps(&exact), hosts.matches(&endpoint.host));
-        let (mut by_segment, mut by_prefix) =
-            (Rule::for_host(hosts.clone()), Rule::for_host(hosts));
+        let mut by_segment = Rule::for_host(hosts.clone());
+        let mut by_prefix = Rule::for_host(hosts);
         by_segment.paths.insert(path.clone());
         by_prefix.path_prefixes.insert(path);
         blocks_what_it_would_allow(by_segment, &target);

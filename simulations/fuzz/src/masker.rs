@@ -32,7 +32,8 @@ pub fn check(input: &[u8]) -> bool {
         assert!(came != echo || out.iter().all(|byte| *byte == b'*'), "an echo is left");
     }
 
-    let (mut masker, mut streamed) = (Masker::new(mask), Vec::new());
+    let mut masker = Masker::new(mask);
+    let mut streamed = Vec::new();
     for (number, chunk) in cut(cuts, &response).into_iter().enumerate() {
         streamed.extend(masker.push(chunk).unwrap_or_else(|| chunk.to_vec()));
         if pauses.get(number).is_some_and(|pause| pause % 2 == 1) {

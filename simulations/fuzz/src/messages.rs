@@ -62,13 +62,16 @@ fn requests() -> [Request; 15] {
 }
 
 fn messages() -> Vec<(&'static str, Result<Value, ciborium::value::Error>)> {
-    let (record, segment, bytes) = (founding().raw().clone(), segment(), Value::Bytes(vec![1; 8]));
+    let record = founding().raw().clone();
+    let segment = segment();
+    let bytes = Value::Bytes(vec![1; 8]);
     let documents = Document::from_json(&Emulator::collateral(&HASH, &Issue::default())).unwrap();
     let stamps = Collateral::authenticate(&Root::emulated(&HASH), documents).unwrap().stamps();
     let document =
         cbor!({"kind" => "tcb_info", "body" => bytes, "signature" => bytes, "chain" => ""})
             .unwrap();
-    let (evidence, signature) = (Evidence::default(), segment.heading.signature);
+    let evidence = Evidence::default();
+    let signature = segment.heading.signature;
     let hello = |claim: Result<Value, _>| {
         cbor!({"hello" => {
             "version" => 1, "team" => HASH, "nonce" => HASH, "claim" => claim.unwrap(),

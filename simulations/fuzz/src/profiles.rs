@@ -53,7 +53,8 @@ fn permit(policy: &Policy, target: &Target, content: Content<'_>) -> Option<Perm
 
 /// The order of profiles decides nothing, and a profile's restrictions alone allow nothing more.
 fn composes(items: &Items, target: &Target, content: Content<'_>) {
-    let (own, sample) = (Layer::new(parsed("own"), items), Layer::new(parsed("sample"), &SAMPLE));
+    let own = Layer::new(parsed("own"), items);
+    let sample = Layer::new(parsed("sample"), &SAMPLE);
     let allows = |layers: &[Layer<'_>]| {
         let policy = Policy::compose(layers);
         let permit = permit(&policy, target, content).inspect(|permit| {

@@ -55,7 +55,8 @@ fn forged_segment(bytes: &[u8]) -> bool {
 }
 
 fn history(script: &[u8]) -> bool {
-    let (mut ledger, mut records) = (Ledger::new(FIRST.hash()), vec![FIRST.clone()]);
+    let mut ledger = Ledger::new(FIRST.hash());
+    let mut records = vec![FIRST.clone()];
     ledger.extend([FIRST.clone()]).unwrap();
     let steps: Vec<&[u8]> = script.splitn(MAX_RECORDS, |byte| *byte == RECORD).collect();
     for step in &steps {
@@ -85,7 +86,8 @@ fn sign(step: &[u8], before: &[Arc<Record>]) -> Option<Record> {
     let (kind, body) = rest.split_at(rest.iter().position(|byte| *byte == b' ')?);
     let parent = |back: &u8| before[before.len() - 1 - usize::from(*back) % before.len()].hash();
     let sign = |kind, body| {
-        let (parents, kind) = (vec![parent(mother), parent(father)], (kind, critical % 2 == 1));
+        let parents = vec![parent(mother), parent(father)];
+        let kind = (kind, critical % 2 == 1);
         fuzz::sign(signer(*author), Some(FIRST.hash()), parents, kind, body)
     };
     let record = sign(str::from_utf8(kind).ok()?, fill(&body[1..], before)).ok()?;

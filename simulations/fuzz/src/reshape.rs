@@ -10,7 +10,8 @@ pub fn history(input: &[u8], seed: u32) -> Option<Vec<u8>> {
     let mut dice = Dice(seed.into());
     let steps = input.strip_prefix(&[RECORD])?.split(|byte| *byte == RECORD);
     let mut steps: Vec<Vec<u8>> = steps.map(<[u8]>::to_vec).collect();
-    let (one, other) = (dice.below(steps.len()), dice.below(steps.len()));
+    let one = dice.below(steps.len());
+    let other = dice.below(steps.len());
     match dice.below(8) {
         0 => steps.push(steps[one].clone()),
         1 => steps.swap(one, other),

@@ -37,7 +37,9 @@ pub fn check(input: &[u8]) -> bool {
     let near = [[before, &fill(NEAR)].concat(), [&fill(NEAR), after].concat()];
     let is_within_window = filler.is_empty() || near.iter().any(|near| whole(near).is_err());
 
-    let (mut stream, mut seen, mut sent) = (scanner().stream(), 0, 0);
+    let mut stream = scanner().stream();
+    let mut seen = 0;
+    let mut sent = 0;
     let pushed = cut(cuts, &text).into_iter().try_for_each(|chunk| {
         seen += chunk.len();
         sent = if stream.push(chunk)? == Progress::Clean { seen } else { sent };

@@ -31,7 +31,8 @@ where
     T: Serialize + DeserializeOwned + PartialEq + Debug,
 {
     let Some((value, length)) = first::<T>(file) else { return false };
-    let (frame, place) = (&file[..length], place % length);
+    let frame = &file[..length];
+    let place = place % length;
     assert_eq!(first::<T>(&frame[..place]), None);
     let mut changed = frame.repeat(2);
     changed[place] ^= bits;

@@ -84,7 +84,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         [text.as_bytes().to_vec(), bytes[..bytes.len() - CHECKSUM].to_vec()]
     };
     let purposes = [Purpose::Join(HASH), boot, host, Purpose::Bot, Purpose::Recovery];
-    let (issuer, client, peers) = ("https://a.test".into(), "umbra".into(), vec![address.clone()]);
+    let issuer = "https://a.test".into();
+    let client = "umbra".into();
+    let peers = vec![address.clone()];
     let link = TeamLink { team: HASH, issuer, client, groups: true, peers, side: vec![HASH] };
     let token = [r#"{"alg": "EdDSA"}"#, CLAIMS, &"s".repeat(64)];
     let token = token.map(|part| BASE64URL_NOPAD.encode(part.as_bytes())).join(".");

@@ -31,13 +31,15 @@ type Shown = (Time, (Value, [String; 5]));
 
 impl Events {
     pub(super) async fn show(self, session: &Session<'_>) -> Result<()> {
-        let (context, me) = (session.context, session.device.member().ok().map(|me| me.id));
+        let context = session.context;
+        let me = session.device.member().ok().map(|me| me.id);
         let wanted =
             Wanted::Events { actor: self.actor.clone(), action: self.action.clone(), member: None };
         let query = self.window.query(wanted);
         // Every node gets every event, but the member's own have their latest first.
         let mut sources = session.sources(|cvm| Some(cvm.owner) == me).await;
-        let (rows, mut seen) = (session.merged(&mut sources, &query).await?, HashSet::new());
+        let rows = session.merged(&mut sources, &query).await?;
+        let mut seen = HashSet::new();
         if sources.is_empty() {
             output::warn("no node was asked, so only the ledger's records are shown");
         }
@@ -66,7 +68,8 @@ impl Events {
         rows: &[Logged],
         seen: &mut HashSet<Hash>,
     ) -> Result<Vec<Shown>> {
-        let (team, mut entries) = (session.team(), Vec::new());
+        let team = session.team();
+        let mut entries = Vec::new();
         if !team.heads.iter().all(|head| seen.contains(head)) {
             let ledger = session.device.replica().ledger()?;
             let fresh = ledger.records().filter(|record| seen.insert(record.hash()));

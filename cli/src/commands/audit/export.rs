@@ -28,7 +28,8 @@ pub(crate) struct Export {
 
 impl Export {
     pub(super) async fn run(self, session: &Session<'_>) -> Result<()> {
-        let (format, sources) = (self.format, session.replicas().await?);
+        let format = self.format;
+        let sources = session.replicas().await?;
         let faults = compare(session, &sources).await?.faults;
         let mut longest: BTreeMap<Chain, (u64, usize)> = BTreeMap::new();
         for (index, link) in
@@ -48,7 +49,8 @@ impl Export {
             session.device.sync(link).await?;
         }
 
-        let (team, mut file) = (session.team(), File::new(format));
+        let team = session.team();
+        let mut file = File::new(format);
         let records: Vec<Line> = {
             let ledger = session.device.replica().ledger()?;
             let line = |it: &std::sync::Arc<_>| {

@@ -36,8 +36,10 @@ pub(super) struct Comparison {
 }
 
 pub(super) async fn compare(session: &Session<'_>, sources: &[Source]) -> Result<Comparison> {
-    let (mut copies, mut faults) = (Vec::new(), Faults::default());
-    let (mut restored, mut damaged) = (BTreeSet::new(), BTreeSet::new());
+    let mut copies = Vec::new();
+    let mut faults = Faults::default();
+    let mut restored = BTreeSet::new();
+    let mut damaged = BTreeSet::new();
     for (source, link) in sources.iter().filter_map(|source| Some((source, source.link.as_ref()?)))
     {
         copies.push((source, link, link.chains().await?));
@@ -137,10 +139,8 @@ pub(super) async fn replicas(session: &Session<'_>) -> Result<()> {
     let sources = session.replicas().await?;
     let Comparison { longest, restored, damaged, unfinished, faults } =
         compare(session, &sources).await?;
-    let (entries, nodes) = (
-        longest.values().sum::<u64>(),
-        sources.iter().filter(|it| it.link.is_some()).map(|it| &it.name),
-    );
+    let entries = longest.values().sum::<u64>();
+    let nodes = sources.iter().filter(|it| it.link.is_some()).map(|it| &it.name);
     let value = json!({
         "chains": longest.len(),
         "entries": entries,
@@ -178,7 +178,8 @@ fn restoration(Event { time, actor, target, detail, .. }: &Event) -> String {
 
 /// No comparison can find the loss of what had only one copy, so the node's word is all there is.
 fn damage(team: &Team, chain: &Chain, Event { time, detail, .. }: &Event) -> String {
-    let (time, node) = (output::clock(*time), team.signer_name(&chain.node));
+    let time = output::clock(*time);
+    let node = team.signer_name(&chain.node);
     format!("at {time}, {node} may have lost what no other node had yet: {detail}")
 }
 

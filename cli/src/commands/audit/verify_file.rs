@@ -20,7 +20,8 @@ use crate::summary;
 const MAX_HELD: usize = 32 << 20;
 
 pub(super) fn run(session: &Session<'_>, path: &Path) -> Result<()> {
-    let (team, ledger) = (session.team(), session.device.replica().ledger()?);
+    let team = session.team();
+    let ledger = session.device.replica().ledger()?;
     let check = || {
         let held = Cell::new(0);
         let mut file = BufReader::new(Metered(File::open(path)?, &held));
@@ -73,9 +74,11 @@ pub(super) fn run(session: &Session<'_>, path: &Path) -> Result<()> {
     Faults(ending.faults)
         .into_result()
         .context("when it was exported, the nodes' copies did not agree")?;
-    let (entries, by) = (chains.values().sum::<u64>(), team.signer_name(&ending.device));
+    let entries = chains.values().sum::<u64>();
+    let by = team.signer_name(&ending.device);
     let value = json!({"chains": chains.len(), "entries": entries, "exported_by": by, "time": output::timestamp(ending.time), "unreachable": ending.unreachable});
-    let (chains, time) = (counted(chains.len(), "chain"), output::clock(ending.time));
+    let chains = counted(chains.len(), "chain");
+    let time = output::clock(ending.time);
     session.context.result(value, format_args!("Every signature and link holds: {entries} entries in {chains}, exported by {by} at {time}."));
     Ok(())
 }
@@ -107,7 +110,9 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn check(&mut self, line: &Line) -> Result<()> {
         ensure!(self.ending.is_none(), "it comes after the signed last line");
-        let (proof, team, format) = (line.proof()?, self.team, self.format);
+        let proof = line.proof()?;
+        let team = self.team;
+        let format = self.format;
         if !matches!(proof, Proof::Entry(None, _))
             && let Some((opening, entries)) = self.open.take()
         {

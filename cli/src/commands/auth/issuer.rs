@@ -63,12 +63,14 @@ pub(super) async fn log_in(
     nonce: String,
     browser: &Browser,
 ) -> Result<String> {
-    let (provider, callback) = (discover(&link.issuer).await?, browser.listen().await?);
+    let provider = discover(&link.issuer).await?;
+    let callback = browser.listen().await?;
     let is_offered = |scope: &Scope| {
         provider.scopes_supported().map_or(**scope == "email", |offered| offered.contains(scope))
     };
     let scopes = ["email", "profile"].into_iter().chain(link.groups.then_some("groups"));
-    let (id, secret) = (ClientId::new(link.client.clone()), secret.map(ClientSecret::new));
+    let id = ClientId::new(link.client.clone());
+    let secret = secret.map(ClientSecret::new);
     let client = CoreClient::from_provider_metadata(provider.clone(), id, secret)
         .set_redirect_uri(RedirectUrl::new(callback.url()?)?);
     let (challenge, verifier) = PkceCodeChallenge::new_random_sha256();

@@ -89,7 +89,8 @@ impl Login {
 }
 
 fn show(session: &Session<'_>) -> Result<()> {
-    let (team, me) = (session.team(), session.device.member()?);
+    let team = session.team();
+    let me = session.device.member()?;
     let login = team.login_of(&session.device.public_key());
     let has_expired = login.is_some_and(|login| login.expires <= umbra_store::now());
     let mut sheet = Sheet::default();

@@ -176,7 +176,8 @@ async fn renew(device: &Device, margin: Time) -> Result<Option<Hash>> {
     let kept: Kept = serde_json::from_slice(&kept)
         .ok()
         .context("the ChatGPT login is damaged; connect again")?;
-    let (team, me) = (device.team(), device.member()?.id);
+    let team = device.team();
+    let me = device.member()?.id;
     let is_ours = |it: &&umbra_ledger::Secret| {
         it.setter == me
             && it.binding.name.as_str() == "codex"

@@ -42,7 +42,8 @@ impl Github {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let Self::Connect { repositories, git_name, git_email, target } = self;
         let mut session = context.session().await?;
-        let (cvm, me) = (target.cvm(&session)?, session.device.member()?.name);
+        let cvm = target.cvm(&session)?;
+        let me = session.device.member()?.name;
         let value = SecretValue::new(secret::read("GitHub token: ")?.trim().into())?;
         let email = git_email.or_else(|| configured("user.email")).unwrap_or_else(|| {
             output::warn("git has no user.email here, so commits get a made-up one; give yours with --git-email");

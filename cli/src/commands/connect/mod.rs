@@ -71,7 +71,8 @@ struct Service<'a> {
 
 impl Claude {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
-        let (Self::Connect(target), mut session) = (self, context.session().await?);
+        let Self::Connect(target) = self;
+        let mut session = context.session().await?;
         let cvm = target.cvm(&session)?;
         let value = SecretValue::new(
             secret::read("API key, or token from `claude setup-token`: ")?.trim().into(),
@@ -97,8 +98,8 @@ impl Claude {
 
 impl Codex {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
-        let (Self::Connect { target, subscription, refresh }, mut session) =
-            (self, context.session().await?);
+        let Self::Connect { target, subscription, refresh } = self;
+        let mut session = context.session().await?;
         if refresh {
             let record = chatgpt::refresh(&session.device).await?;
             let change = session.send(Some(record)).await?;
@@ -156,8 +157,9 @@ impl Service<'_> {
         value: &SecretValue,
         extend: impl Fn(&Item) -> bool,
     ) -> Result<()> {
-        let (name, team, me) =
-            (self.name.parse::<Name>()?, session.team(), session.device.member()?);
+        let name = self.name.parse::<Name>()?;
+        let team = session.team();
+        let me = session.device.member()?;
         ensure!(
             cvm.as_ref().is_none_or(|cvm| cvm.owner == me.id),
             "a sandbox uses its owner's credentials, so name one of your own"
@@ -232,7 +234,8 @@ impl Service<'_> {
 impl Session<'_> {
     /// Signs `act`, unless the very same is an open proposal already.
     fn sign_once(&self, act: impl Into<Act>) -> Result<Hash> {
-        let (act, team) = (act.into(), self.team());
+        let act = act.into();
+        let team = self.team();
         let proposed = {
             let ledger = self.device.replica().ledger()?;
             team.proposals

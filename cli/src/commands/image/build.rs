@@ -105,7 +105,8 @@ impl Verify {
                 &self.image.parse().context("it is neither a path nor an image's id")?,
             )?,
         };
-        let (file, (stated, own)) = (trust::read(&image.measurements())?, image.binaries()?);
+        let file = trust::read(&image.measurements())?;
+        let (stated, own) = image.binaries()?;
         let differs =
             |why: String| exit::with(exit::REFUSED, format!("image {} {why}", file.image));
         if stated != own {

@@ -62,7 +62,8 @@ async fn distrust(context: &Context, id: Name) -> Result<()> {
 async fn show(context: &Context) -> Result<()> {
     let team = context.session().await?.team();
     let entries = team.images.iter().map(|(id, image)| {
-        let (trusted, by) = (image.measurements.is_some(), team.signer_name(&image.by));
+        let trusted = image.measurements.is_some();
+        let by = team.signer_name(&image.by);
         let state = if trusted { "trusted" } else { "distrusted" };
         let cvms = team.live_cvms().filter(|cvm| cvm.image == *id).count();
         (

@@ -52,7 +52,8 @@ impl Probe {
             (_, device) => device?.team().id,
         };
         // No launch has this hash, so nobody can unlock the machine or enrol it.
-        let (cvm, role) = (Hash(umbra_ledger::random()), self.role);
+        let cvm = Hash(umbra_ledger::random());
+        let role = self.role;
         let purpose = Purpose::Boot {
             cvm,
             role,
@@ -67,8 +68,8 @@ impl Probe {
             peers: Vec::new(),
             side: Vec::new(),
         };
-        let (size, measurements) =
-            (self.size.over(Size::default()), &Measurements::Registers([].into()));
+        let size = self.size.over(Size::default());
+        let measurements = &Measurements::Registers([].into());
         let order =
             Order { role, revision: cvm, image: &self.id, measurements, size, ticket: &ticket };
         let machine = self.provider.machine(
@@ -142,7 +143,8 @@ async fn verified(
     Offer { key, evidence }: &Offer,
 ) -> Result<BootRegisters> {
     let pccs = context.device().await.ok().and_then(|device| device.team().pccs.clone());
-    let (root, model) = (&Root::INTEL, Model::of_quote(&evidence.quote)?);
+    let root = &Root::INTEL;
+    let model = Model::of_quote(&evidence.quote)?;
     let collateral =
         umbra_attest::fetch(root, pccs.as_deref().unwrap_or(INTEL_PCS), model, 0).await?;
     let refused =

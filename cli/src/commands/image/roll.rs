@@ -132,7 +132,8 @@ impl Rolling<'_> {
     }
 
     fn stop_for(&self, is_it: impl Fn(&Act) -> bool, what: &str) -> Result<()> {
-        let (team, ledger) = (self.session.team(), self.session.device.replica().ledger()?);
+        let team = self.session.team();
+        let ledger = self.session.device.replica().ledger()?;
         let open = team
             .proposals
             .iter()
@@ -176,7 +177,8 @@ impl Rolling<'_> {
     }
 
     async fn start_successor(&mut self, old: &Cvm) -> Result<()> {
-        let (team, name) = (self.session.team(), successor_name(old, &self.image)?);
+        let team = self.session.team();
+        let name = successor_name(old, &self.image)?;
         let started = self.successors(&team).find(|it| it.name == name);
         if let Some(new) = started {
             return match self.session.start(&new.id).await?
@@ -257,7 +259,8 @@ impl Rolling<'_> {
 
     /// Another member's guest can be unlocked by their devices alone, and their sessions are theirs to end.
     async fn update_dev_cvms(&mut self) -> Result<()> {
-        let (own, mut others) = (self.session.own_cvms()?, Vec::new());
+        let own = self.session.own_cvms()?;
+        let mut others = Vec::new();
         for cvm in self.behind(CvmRole::Dev) {
             if own.iter().any(|it| it.id == cvm.id) && self.session.provider(&cvm).await?.is_some()
             {

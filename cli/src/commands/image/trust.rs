@@ -44,7 +44,8 @@ impl Wanted {
     }
 
     pub(super) fn act(&self, context: &Context, team: &Team) -> Result<TrustImage> {
-        let (typed, is_emulated) = (&self.image, team.attestation == Attestation::Emulated);
+        let typed = &self.image;
+        let is_emulated = team.attestation == Attestation::Emulated;
         let path = match typed.parse() {
             _ if Path::new(typed).is_file() => typed.into(),
             Ok(image) if is_emulated => {

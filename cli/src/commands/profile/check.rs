@@ -62,10 +62,8 @@ impl Check {
         let (policy, owner) = self.policy(context).await?;
         let verdict = match target {
             Ok(target) => {
-                let (owner, body) = (
-                    owner.as_ref().map(|(team, owner)| (&**team, owner)),
-                    body.map(|it| it.to_vec()).unwrap_or_default(),
-                );
+                let owner = owner.as_ref().map(|(team, owner)| (&**team, owner));
+                let body = body.map(|it| it.to_vec()).unwrap_or_default();
                 umbra_gateway::rehearse(&policy, owner, (&target, &resource), headers, body.into())
                     .await
             }
@@ -82,8 +80,8 @@ impl Check {
                 format!("blocked ({}): {it}", it.reason),
             ),
         };
-        let (id, profile) =
-            (rule.map(|rule| &rule.id), rule.and_then(|rule| rule.profile.as_ref()));
+        let id = rule.map(|rule| &rule.id);
+        let profile = rule.and_then(|rule| rule.profile.as_ref());
         let secrets = verdict.as_ref().ok().and_then(|it| it.secrets.as_ref());
         let dropped = verdict.as_ref().ok().map(|it| &it.dropped);
         let mut lines = vec![output::tame(&text)];

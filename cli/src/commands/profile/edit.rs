@@ -54,7 +54,8 @@ impl Session<'_> {
         profile: Option<ProfileId>,
     ) -> Result<()> {
         for InlineSecret { injection, value } in secrets {
-            let (name, host) = (injection.id.clone(), injection.requests.host.clone());
+            let name = injection.id.clone();
+            let host = injection.requests.host.clone();
             ensure!(
                 host != HostPattern::Any,
                 "injection {name} would send its value to any host; name the host"
@@ -137,7 +138,8 @@ pub(super) async fn in_editor(context: &Context, name: &Name) -> Result<()> {
     let saved = async {
         let file = super::read(draft.path())?;
         // Only what the person changed is recorded, so that edits made meanwhile survive.
-        let (shown, mut edits) = (opened.items(), toward(&opened, &file.items));
+        let shown = opened.items();
+        let mut edits = toward(&opened, &file.items);
         edits.retain(|edit| shown.get(&edit.key()) != edit.item());
         replace(context.session().await?, name, &file.secrets, |_| edits).await
     };
@@ -147,7 +149,8 @@ pub(super) async fn in_editor(context: &Context, name: &Name) -> Result<()> {
 }
 
 pub(super) async fn put(context: &Context, name: &Name, item: Item) -> Result<()> {
-    let (session, what) = (context.session().await?, format!("{item} in profile {name}"));
+    let session = context.session().await?;
+    let what = format!("{item} in profile {name}");
     let record = session.sign_edits(name, |_| Ok(vec![Edit::put(item)]))?;
     session.finish(record, what).await
 }

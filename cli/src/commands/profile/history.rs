@@ -80,10 +80,13 @@ fn edits(record: &Record) -> &[Edit] {
 }
 
 pub(super) fn log(session: &Session<'_>, name: &Name) -> Result<()> {
-    let (team, ledger) = (session.team(), session.device.replica().ledger()?);
+    let team = session.team();
+    let ledger = session.device.replica().ledger()?;
     let entries = changes(&ledger, lookup::profile(&team, name)?.id).map(|record| {
-        let (author, text) = (team.signer_name(&record.author()), summary::of(&ledger, &team, record).text);
-        let (hash, state) = (record.hash(), standing(ledger.standing(&record.hash())));
+        let author = team.signer_name(&record.author());
+        let text = summary::of(&ledger, &team, record).text;
+        let hash = record.hash();
+        let state = standing(ledger.standing(&record.hash()));
         let value = json!({"record": hash, "time": output::timestamp(record.time()), "author": author, "state": state, "summary": text});
         (value, [hash.short(), output::clock(record.time()), author, state.into(), text])
     });
@@ -107,7 +110,8 @@ impl Diff {
                 (items_at(&ledger, profile.id, record.parents()), edits(record).to_vec())
             }
         };
-        let (lines, mut before) = (summary::diff(&items, &edits), (*team).clone());
+        let lines = summary::diff(&items, &edits);
+        let mut before = (*team).clone();
         if self.policy_file.is_none() {
             replay::edit(&mut before, profile.id, &toward(profile, &items));
         }
@@ -124,7 +128,8 @@ impl Diff {
 
 impl Revert {
     pub(super) async fn run(self, session: Session<'_>) -> Result<()> {
-        let (team, name) = (session.team(), &self.name);
+        let team = session.team();
+        let name = &self.name;
         let profile = lookup::profile(&team, name)?;
         let (undo, what) = {
             let ledger = session.device.replica().ledger()?;

@@ -17,7 +17,8 @@ pub(super) fn list(session: &Session<'_>) {
     profiles.sort_by_key(|profile| &profile.name);
     let entries = profiles.into_iter().map(|profile| {
         let rules = profile.places.keys().filter(|key| matches!(key, Key::Rule(_))).count();
-        let (required, conflicts) = (profile.places.contains_key(&Key::Required), profile.conflicts().count());
+        let required = profile.places.contains_key(&Key::Required);
+        let conflicts = profile.conflicts().count();
         let present = |member: &Option<_>| member.is_none_or(|id| team.current_members().any(|it| it.id == id));
         let members = profile.access.iter().filter(|it| present(it)).map(|it| it.map_or("everyone".into(), |id| team.name_of(&id)));
         let members: Vec<String> = members.collect();
@@ -52,17 +53,16 @@ pub(super) fn toml(profile: &TeamProfile) -> Result<String> {
 pub(super) fn conflicts(session: &Session<'_>, name: Option<&Name>) -> Result<()> {
     let team = session.team();
     let only = name.map(|name| lookup::profile(&team, name)).transpose()?;
-    let (mut values, mut lines) = (Vec::new(), Vec::new());
+    let mut values = Vec::new();
+    let mut lines = Vec::new();
     for profile in
         team.profiles.values().filter(|profile| only.is_none_or(|only| only.id == profile.id))
     {
         for (key, versions) in profile.conflicts() {
             lines.push(format!("profile {}, {key}:", profile.name));
             let sides = versions.iter().map(|Version { record, author, item }| {
-                let (author, text) = (
-                    team.signer_name(author),
-                    item.as_ref().map_or("removed".into(), ToString::to_string),
-                );
+                let author = team.signer_name(author);
+                let text = item.as_ref().map_or("removed".into(), ToString::to_string);
                 lines.push(tame(&format!("  {author} in {}: {text}", record.short())));
                 json!({"author": author, "record": record, "summary": text, "value": item})
             });

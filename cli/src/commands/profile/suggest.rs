@@ -40,9 +40,10 @@ impl Suggest {
     pub(super) async fn run(self, session: Session<'_>) -> Result<()> {
         let cvms = Some(session.cvm_ids_or_own(self.cvm.as_deref())?);
         let wanted = Wanted::Traffic { cvms, host: self.host, blocked: true };
-        let (rows, mut policies) =
-            (session.recent(wanted, self.since).await?, Policies::of(session.team()));
-        let (open, mut left) = (Wishes::among(&rows).open(&mut policies), other_causes(&rows));
+        let rows = session.recent(wanted, self.since).await?;
+        let mut policies = Policies::of(session.team());
+        let open = Wishes::among(&rows).open(&mut policies);
+        let mut left = other_causes(&rows);
         let wishes = Vec::from_iter(open.iter().filter(|wish| {
             let rule = wish.rule(policies.get(wish.cvm));
             rule.inspect_err(|why| left.push(format!("{}: {why}", wish.target.endpoint))).is_ok()
@@ -56,7 +57,8 @@ impl Suggest {
             items.iter().for_each(|item| output::note(tame(&format!("+ {item}"))));
             return session.grant(name, items, &wishes).await;
         }
-        let (count, profile) = (items.len(), Profile::from_iter(items));
+        let count = items.len();
+        let profile = Profile::from_iter(items);
         if count > 0 || session.context.json {
             let text = toml::to_string(&profile)?.lines().map(tame).join("\n");
             session.context.result(json!(profile), text);
@@ -96,15 +98,16 @@ impl Session<'_> {
             [only] => format!("{only} in profile {name}"),
             all => format!("add {} to profile {name}", counted(all.len(), "rule")),
         };
-        let (mut team, edits) =
-            ((*self.team()).clone(), Vec::from_iter(items.into_iter().map(Edit::put)));
+        let mut team = (*self.team()).clone();
+        let edits = Vec::from_iter(items.into_iter().map(Edit::put));
         let profile = lookup::profile(&team, name)
             .with_context(|| format!("make it first, with `umbra profile create {name}`"))?
             .id;
         replay::edit(&mut team, profile, &edits);
         let mut policies = Policies::of(team);
         let unmet = wishes.iter().filter(|it| policies.get(it.cvm).decide(&it.target).is_err());
-        let (unmet, team) = (Vec::from_iter(unmet.map(|it| it.cvm)), self.team());
+        let unmet = Vec::from_iter(unmet.map(|it| it.cvm));
+        let team = self.team();
         for cvm in team.live_cvms().filter(|cvm| unmet.contains(&cvm.id)) {
             let cvm_name = self.cvm_name(cvm);
             output::warn(match cvm.profiles.contains_key(&profile) {

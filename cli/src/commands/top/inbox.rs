@@ -64,8 +64,8 @@ impl Inbox {
             (self.policies, self.is_stale) = (Policies::of(team.clone()), true);
         }
         if std::mem::take(&mut self.is_stale) {
-            let (ledger, open) =
-                (session.device.replica().ledger()?, self.wishes.open(&mut self.policies));
+            let ledger = session.device.replica().ledger()?;
+            let open = self.wishes.open(&mut self.policies);
             let proposals = team.proposals.iter().map(|it| Item::of_proposal(session, &ledger, it));
             let wishes = open
                 .iter()
@@ -100,7 +100,8 @@ impl Inbox {
 
 impl Item {
     fn of_proposal(session: &Session<'_>, ledger: &Ledger, proposal: &Proposal) -> Self {
-        let (team, id) = (session.team(), proposal.id);
+        let team = session.team();
+        let id = proposal.id;
         let what = proposal::words(ledger, &team, proposal);
         let signed = format!(
             "{} has {} of {} signatures. Key a adds yours to:",
@@ -139,10 +140,8 @@ impl Item {
             Err(why) => (why.to_string(), Action::None),
         };
         let reason = wish.reason.iter().map(|reason| format!("The sandbox says: {reason}"));
-        let (kind, details) = (
-            wish.reason.as_ref().map_or("blocked", |_| "request"),
-            [offer].into_iter().chain(reason).collect(),
-        );
+        let kind = wish.reason.as_ref().map_or("blocked", |_| "request");
+        let details = [offer].into_iter().chain(reason).collect();
         Some(Self { id: wish.id, kind, from, what: wish.target.to_string(), details, action })
     }
 
@@ -154,7 +153,8 @@ impl Item {
                 (act.into(), what)
             }
             ('a', Action::Approve) => {
-                let (team, me) = (session.team(), session.device.member()?.id);
+                let team = session.team();
+                let me = session.device.member()?.id;
                 let is_signed =
                     team.proposals.iter().any(|it| it.id == self.id && it.approvals.contains(&me));
                 ensure!(!is_signed, "you have signed it already");

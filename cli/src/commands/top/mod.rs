@@ -33,7 +33,8 @@ pub(super) async fn run(context: &Context) -> Result<()> {
     session.device.member()?;
     let [mut terminate, mut hang_up] =
         [signal(SignalKind::terminate())?, signal(SignalKind::hangup())?];
-    let (board, mut terminal) = (RefCell::new(Board::new(&session)), ratatui::try_init()?);
+    let board = RefCell::new(Board::new(&session));
+    let mut terminal = ratatui::try_init()?;
     let notes = output::divert();
     let ended = tokio::select! {
         ended = interact(&session, &board, &mut terminal, notes) => ended,

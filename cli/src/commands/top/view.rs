@@ -21,7 +21,8 @@ const KEYS: &str = "↑↓ choose   p propose   a approve   q quit";
 const LATELY: u64 = 10;
 
 pub(super) fn draw(frame: &mut Frame<'_>, session: &Session<'_>, board: &mut Board) {
-    let (cvms, height) = (in_order(session), frame.area().height);
+    let cvms = in_order(session);
+    let height = frame.area().height;
     let sessions = board.nodes.values().map(|node| node.sessions.len()).sum::<usize>();
     let tall = |rows: usize| Length((rows.max(1) as u16).min(height / 6).saturating_add(3));
     let areas =
@@ -58,7 +59,8 @@ fn table<const N: usize>(
 }
 
 fn heading(session: &Session<'_>) -> Line<'static> {
-    let (team, queued) = (session.team(), session.device.replica().queued().len());
+    let team = session.team();
+    let queued = session.device.replica().queued().len();
     let me = team.signer_name(&session.device.public_key());
     let proof = match team.attestation {
         Attestation::Tdx => Span::styled("tdx", coloured(Color::Green)),
@@ -84,8 +86,8 @@ fn draw_mesh(
             None => "pending",
             Some(_) => "",
         };
-        let (state, node) =
-            (heard.as_ref().map_or(unheard, |it| it.state), heard.unwrap_or_default());
+        let state = heard.as_ref().map_or(unheard, |it| it.state);
+        let node = heard.unwrap_or_default();
         let synced =
             node.behind.map(|it| if it == 0 { "in step".into() } else { format!("{it} behind") });
         [session.cvm_name(cvm), state.into(), synced.unwrap_or_default(), node.attestation]
@@ -146,7 +148,8 @@ fn draw_traffic(frame: &mut Frame<'_>, area: Rect, session: &Session<'_>, board:
 fn draw_inbox(frame: &mut Frame<'_>, area: Rect, inbox: &mut Inbox) {
     let block =
         Block::bordered().title(format!(" Blocks, requests and proposals: {} ", inbox.items.len()));
-    let (inner, place) = (block.inner(area), inbox.place());
+    let inner = block.inner(area);
+    let place = inbox.place();
     frame.render_widget(block, area);
     let details = place.iter().flat_map(|place| &inbox.items[*place].details);
     let details = Vec::from_iter(details.flat_map(|text| fold(&tame(text), inner.width.into())));
@@ -163,7 +166,8 @@ fn draw_inbox(frame: &mut Frame<'_>, area: Rect, inbox: &mut Inbox) {
 
 /// Breaks text into lines of at most `width` columns, so that their number is known.
 fn fold(text: &str, width: usize) -> Vec<Line<'static>> {
-    let (mut lines, mut used) = (vec![String::new()], 0);
+    let mut lines = vec![String::new()];
+    let mut used = 0;
     for c in text.chars() {
         let columns = Span::raw(c.to_string()).width();
         if used + columns > width {

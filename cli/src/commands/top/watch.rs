@@ -51,13 +51,15 @@ pub(super) async fn traffic(session: &Session<'_>, board: &RefCell<Board>) -> Re
 
 /// The CVMs in the order in which they are shown: gateways, the member's own, and the rest.
 pub(super) fn in_order(session: &Session<'_>) -> Vec<Cvm> {
-    let (team, me) = (session.team(), session.device.member().ok().map(|me| me.id));
+    let team = session.team();
+    let me = session.device.member().ok().map(|me| me.id);
     let rank = |cvm: &&Cvm| (cvm.role == CvmRole::Dev, Some(cvm.owner) != me, team.full_name(cvm));
     team.live_cvms().sorted_by_cached_key(rank).cloned().collect()
 }
 
 pub(super) async fn nodes(session: &Session<'_>, board: &RefCell<Board>) -> Infallible {
-    let (mut watched, mut watching) = (HashSet::new(), FuturesUnordered::new());
+    let mut watched = HashSet::new();
+    let mut watching = FuturesUnordered::new();
     loop {
         let is_due = |cvm: &Cvm| cvm.is_due(umbra_store::now()) && !session.context.offline;
         for cvm in in_order(session).into_iter().filter(is_due).take(MAX_WATCHED) {
@@ -95,7 +97,8 @@ async fn follow(
     link: Link,
     show: impl Fn(Node),
 ) -> Result<(), MeshError> {
-    let (device, started) = (&session.device, Instant::now());
+    let device = &session.device;
+    let started = Instant::now();
     let proof = match session.team().attestation {
         Attestation::Emulated => "emulated".into(),
         Attestation::Tdx => format!(

@@ -87,7 +87,8 @@ impl Document {
 
     pub(super) fn check(&self, root: &Root) -> Result<(), CollateralError> {
         let chain = self.chain()?;
-        let (signer, top) = (certificate(&chain[0])?, certificate(&chain[1])?);
+        let signer = certificate(&chain[0])?;
+        let top = certificate(&chain[1])?;
         let is_signed = match self.kind {
             Kind::RootCrl => self.list()?.verify_signature(top.public_key()).is_ok(),
             Kind::PckCrl => self.list()?.verify_signature(signer.public_key()).is_ok(),
@@ -144,7 +145,8 @@ impl Document {
             _ => (Subject::revocations_by(list.issuer()), Vec::new()),
         };
         let expires = list.next_update().ok_or(malformed("a revocation list has no end"))?;
-        let (issued, expires) = (time(list.last_update()), time(expires));
+        let issued = time(list.last_update());
+        let expires = time(expires);
         Ok((Stamp { subject, evaluation: 0, issued, expires }, revoked))
     }
 

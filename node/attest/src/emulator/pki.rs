@@ -137,7 +137,8 @@ impl Pki {
         let key = Key::derive(&self.team, "tcb");
         let chain = params("TCB Signing", 3).signed_by(&key, &self.root).expect(FIXED).pem()
             + &self.root.pem();
-        let (tcb_info, qe_identity) = (tcb_info(issue), qe_identity(issue));
+        let tcb_info = tcb_info(issue);
+        let qe_identity = qe_identity(issue);
         let revoked = [REVOKED_SERIAL, SOUND_SERIAL];
         let revoked = &revoked[..=usize::from(issue.finding == Some(Flaw::Revoked))];
         QuoteCollateralV3 {
@@ -191,8 +192,13 @@ fn sgx_extension(svn: u8) -> Vec<u8> {
             value(pair.next());
         });
     }
-    let (ppid, tcb, pce_id, fmspc, sgx_type) = (1, 2, 3, 4, 5);
-    let (pce_svn, cpu_svn) = (17, 18);
+    let ppid = 1;
+    let tcb = 2;
+    let pce_id = 3;
+    let fmspc = 4;
+    let sgx_type = 5;
+    let pce_svn = 17;
+    let cpu_svn = 18;
     yasna::construct_der(|writer| {
         writer.write_sequence(|fields| {
             field(fields.next(), &[ppid], |value| value.write_bytes(&[0; 16]));
@@ -220,7 +226,8 @@ fn zeros(bytes: usize) -> String {
 fn tcb_info(issue: &Issue) -> String {
     let current = CURRENT_SVN + u8::from(issue.finding == Some(Flaw::OutOfDate));
     let level = |svn: u8, status| {
-        let (sgx, tdx) = (vec![json!({"svn": svn}); 16], vec![json!({"svn": 0}); 16]);
+        let sgx = vec![json!({"svn": svn}); 16];
+        let tdx = vec![json!({"svn": 0}); 16];
         json!({
             "tcb": {"sgxtcbcomponents": sgx, "pcesvn": svn, "tdxtcbcomponents": tdx},
             "tcbDate": date(issue.issued),

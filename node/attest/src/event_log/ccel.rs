@@ -40,7 +40,9 @@ fn digest_sizes(log: &mut Reader<'_>) -> Option<Vec<(u16, u16)>> {
 
 /// The next event, which is `Some(None)` if it is measured nowhere.
 fn event(log: &mut Reader<'_>, sizes: &[(u16, u16)]) -> Option<Option<Event>> {
-    let (index, kind, mut sha384) = (log.u32()?, log.u32()?, None);
+    let index = log.u32()?;
+    let kind = log.u32()?;
+    let mut sha384 = None;
     for _ in 0..log.u32()? {
         let algorithm = log.u16()?;
         let (_, size) = sizes.iter().find(|(known, _)| *known == algorithm)?;

@@ -44,7 +44,8 @@ impl EventLog {
 
     /// Checks that the events give all four RTMRs of a quote.
     pub fn replay(self, claims: &Claims) -> Result<Replayed, Rejection> {
-        let (replayed, quoted) = (self.rtmrs(), claims.rtmrs());
+        let replayed = self.rtmrs();
+        let quoted = claims.rtmrs();
         match (0..4).find(|at| replayed[*at] != quoted[*at]) {
             None => Ok(Replayed(self.0)),
             Some(at) => Err(Rejection::EventLog(format!(

@@ -89,7 +89,8 @@ async fn a_boot_is_bound_to_one_cvm_by_rtmr3_or_on_an_older_kernel_by_its_host()
 
 /// A guest agent, which gives `answers` before it gives any of its own.
 fn agent(answers: Vec<(u16, Value)>) -> (TempDir, Hardware) {
-    let (root, answers) = (TempDir::new().unwrap(), Arc::new(Mutex::new(VecDeque::from(answers))));
+    let root = TempDir::new().unwrap();
+    let answers = Arc::new(Mutex::new(VecDeque::from(answers)));
     std::fs::create_dir_all(root.path().join("var/run")).unwrap();
     std::fs::create_dir_all(root.path().join("sys/kernel/config/tsm/report")).unwrap();
     let listener = tokio::net::UnixListener::bind(root.path().join("var/run/dstack.sock")).unwrap();
@@ -115,8 +116,8 @@ fn agent(answers: Vec<(u16, Value)>) -> (TempDir, Hardware) {
     });
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
-            let (io, http) =
-                (hyper_util::rt::TokioIo::new(stream), hyper::server::conn::http1::Builder::new());
+            let io = hyper_util::rt::TokioIo::new(stream);
+            let http = hyper::server::conn::http1::Builder::new();
             tokio::spawn(http.serve_connection(io, service.clone()));
         }
     });

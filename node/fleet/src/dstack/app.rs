@@ -48,7 +48,8 @@ impl<'a> App<'a> {
 
     /// The file that dstack hands the guest unmeasured. The node reads it as a ticket with comments.
     pub(super) fn user_config(&self, port: u16) -> Zeroizing<String> {
-        let (address, ticket) = (self.address(port), self.order.ticket.encode());
+        let address = self.address(port);
+        let ticket = self.order.ticket.encode();
         format!("{}# announce {address}\n{}\n", self.revision(), ticket.as_str()).into()
     }
 

@@ -81,7 +81,9 @@ impl Machine {
     /// The one machine of its name, which is made if there is none. Of several, every device keeps
     /// the oldest.
     async fn only(&self, app: &App<'_>) -> Result<Vm, Cause> {
-        let (mut patience, mut asked, mut outcome) = (Patience::of(SLOW), 0, Ok(()));
+        let mut patience = Patience::of(SLOW);
+        let mut asked = 0;
+        let mut outcome = Ok(());
         loop {
             let mut vms = self.namesakes().await?.into_iter();
             match vms.next() {
@@ -139,8 +141,8 @@ impl Machine {
         if is_off(vm) {
             return Ok(());
         }
-        let (asked, mut patience) =
-            (self.vmm.call("StopVm", &json!({"id": vm.id})).await.map(drop), Patience::of(SLOW));
+        let asked = self.vmm.call("StopVm", &json!({"id": vm.id})).await.map(drop);
+        let mut patience = Patience::of(SLOW);
         while self.look(vm).await?.is_some_and(|it| !is_off(&it)) {
             asked.clone()?;
             patience.wait("it has not stopped").await?;
@@ -151,8 +153,8 @@ impl Machine {
     async fn remove(&self, vm: &Vm) -> Result<(), Cause> {
         self.cut_power(vm).await?;
         // A repeated request is refused though the first has worked, so the list decides.
-        let (asked, mut patience) =
-            (self.vmm.call("RemoveVm", &json!({"id": vm.id})).await.map(drop), Patience::of(SLOW));
+        let asked = self.vmm.call("RemoveVm", &json!({"id": vm.id})).await.map(drop);
+        let mut patience = Patience::of(SLOW);
         while let Some(left) = self.look(vm).await? {
             if left.status != "removing" {
                 asked.clone()?;

@@ -76,7 +76,9 @@ impl Vmm {
             vms: Vec<Vm>,
             total: usize,
         }
-        let (mut vms, mut page, mut total) = (Vec::new(), 1, 0);
+        let mut vms = Vec::new();
+        let mut page = 1;
+        let mut total = 0;
         for _ in 0..MAX_PAGES {
             let request = json!({"keyword": keyword, "page": page, "page_size": PAGE_SIZE});
             let answer: Page = self.call("Status", &request).await?.json()?;

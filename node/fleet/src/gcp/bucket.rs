@@ -33,12 +33,13 @@ impl Bucket {
     /// Uploads an archive, and gives the URL by which Compute Engine knows it. Until the last byte
     /// has arrived there is no object, and nothing to pay for.
     pub(super) async fn upload(&self, owner: &MachineName, file: File) -> Result<String, Cause> {
-        let (path, object) =
-            (format!("upload/storage/v1/b/{}/o", self.name), format!("{owner}{SUFFIX}"));
+        let path = format!("upload/storage/v1/b/{}/o", self.name);
+        let object = format!("{owner}{SUFFIX}");
         let id = self.begin(&path, &object).await?;
         let unreadable = |why| format!("the packed boot disk cannot be read: {why}");
         let total = file.metadata().map_err(unreadable)?.len();
-        let (mut kept, mut setbacks) = (0, 0);
+        let mut kept = 0;
+        let mut setbacks = 0;
         while kept < total && setbacks < ATTEMPTS {
             let end = total.min(kept + CHUNK);
             let mut chunk = vec![0; (end - kept) as usize];

@@ -47,7 +47,8 @@ impl Compute {
         kind: &str,
         prefix: &str,
     ) -> Result<Vec<T>, Cause> {
-        let (path, filter) = (format!("aggregated/{kind}"), format!("name eq \"{prefix}.*\""));
+        let path = format!("aggregated/{kind}");
+        let filter = format!("name eq \"{prefix}.*\"");
         let request = |page: &[(&str, &str)]| {
             self.request(Method::GET, &path, &[&[("filter", filter.as_str())], page].concat())
         };
@@ -146,7 +147,8 @@ pub(super) async fn pages(
         items: Value,
         next_page_token: Option<String>,
     }
-    let (mut pages, mut next) = (Vec::new(), request(&[]));
+    let mut pages = Vec::new();
+    let mut next = request(&[]);
     while pages.len() < MAX_PAGES {
         let page: Page = accepted(tokens.send(next, will_pass).await?)?.json()?;
         pages.push(page.items);

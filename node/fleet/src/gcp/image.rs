@@ -29,7 +29,8 @@ impl Gcp {
     /// The path of the order's image, once it is ready.
     pub(super) async fn image(&self, order: &Order<'_>) -> Result<String, Cause> {
         let name = name_of(order);
-        let (path, mut patience) = (format!("global/images/{name}"), Patience::of(SLOW));
+        let path = format!("global/images/{name}");
+        let mut patience = Patience::of(SLOW);
         let mut is_imported = false;
         loop {
             let image: Option<Image> = self.project.compute.get(&path).await?;

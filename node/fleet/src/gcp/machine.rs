@@ -22,7 +22,8 @@ pub(super) struct Machine<'a> {
 impl<'a> Machine<'a> {
     /// Finds it by its disks, so that a changed `zone` neither loses it nor makes a second.
     pub(super) async fn find(gcp: &'a Gcp) -> Result<Self, Cause> {
-        let (compute, mut zone) = (&gcp.project.compute, gcp.settings.zone.to_string());
+        let compute = &gcp.project.compute;
+        let mut zone = gcp.settings.zone.to_string();
         let state = format!("zones/{zone}/disks/{}{STATE}", gcp.name);
         if compute.get::<Disk>(&state).await?.is_none() {
             let disks: Vec<Disk> = compute.everywhere("disks", &gcp.name.to_string()).await?;
@@ -45,7 +46,8 @@ impl<'a> Machine<'a> {
             _ => self.gcp.image(order).await.map(Some),
         };
         let dropped = self.drop_archive().await;
-        let (image, ()) = (image?, dropped?);
+        let image = image?;
+        let () = dropped?;
         self.open_firewall().await?;
         if old.is_some() && image.is_some() {
             self.compute.delete(&self.scope, &self.path("")).await?;
@@ -121,7 +123,8 @@ impl<'a> Machine<'a> {
             Some(disk) if disk.status == "FAILED" => self.delete_disk(STATE).await?,
             Some(disk) if disk.size_gb.parse().is_ok_and(|has: u64| has >= gib) => return Ok(()),
             Some(_) => {
-                let (path, size) = (format!("disks/{name}/resize"), gib.to_string());
+                let path = format!("disks/{name}/resize");
+                let size = gib.to_string();
                 return self.compute.call(&self.scope, &path, Some(&json!({"sizeGb": size}))).await;
             }
             None => {}

@@ -108,7 +108,8 @@ impl Project {
             }
             None => None,
         };
-        let (api, project) = (api(endpoint, "compute")?, settings.project.clone());
+        let api = api(endpoint, "compute")?;
+        let project = settings.project.clone();
         Ok(Self { compute: Compute { api, tokens, project }, bucket })
     }
 

@@ -61,7 +61,8 @@ impl Tokens {
             .kill_on_drop(true)
             .spawn()
             .map_err(|why| failed(&format!("cannot be run: {why}")))?;
-        let (out, err) = (child.stdout.take(), child.stderr.take());
+        let out = child.stdout.take();
+        let err = child.stderr.take();
         let ran = async { tokio::try_join!(read(out), read(err), child.wait()) };
         let (out, err, status) = tokio::time::timeout(TIMEOUT, ran)
             .await

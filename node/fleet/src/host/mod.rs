@@ -49,7 +49,8 @@ pub async fn run_host(
     let at = std::net::SocketAddr::new(address.interface, address.port);
     let socket = TcpListener::bind(at).await.map_err(|error| FleetError::Listen(at, error))?;
     files::create_folder(folder)?;
-    let (mut outline, path) = (Outline::new(ticket.team), folder.join(OUTLINE));
+    let mut outline = Outline::new(ticket.team);
+    let path = folder.join(OUTLINE);
     let stored = files::read(&path)?
         .map(|bytes| cbor::decode::<Vec<RawRecord>>(bytes.strip_prefix(MAGIC)?).ok());
     if stored.is_some_and(|records| {
@@ -83,8 +84,9 @@ pub async fn run_host(
 
 impl Server {
     async fn take_tenants(self: &Arc<Self>) {
-        let (mut watch, mut known, mut tenants) =
-            (self.team.subscribe(), HashSet::new(), JoinSet::new());
+        let mut watch = self.team.subscribe();
+        let mut known = HashSet::new();
+        let mut tenants = JoinSet::new();
         loop {
             let team = watch.borrow_and_update().clone();
             let cvms = team.iter().flat_map(|team| team.cvms.values());
@@ -105,7 +107,8 @@ impl Listener for Server {
     }
 
     fn take(&self, records: Vec<RawRecord>) -> Result<(), String> {
-        let (mut outline, path) = (self.outline.lock(), self.folder.join(OUTLINE));
+        let mut outline = self.outline.lock();
+        let path = self.folder.join(OUTLINE);
         let before = outline.records().len();
         let inserted = records.into_iter().try_for_each(|record| outline.insert_whole(record));
         if outline.records().len() > before {

@@ -40,8 +40,9 @@ impl Tenant {
 
     /// Ends once the CVM has been deleted.
     pub(super) async fn keep(mut self) {
-        let (mut watch, mut backoff, mut failed) =
-            (self.server.team.subscribe(), LOOK, None::<Instant>);
+        let mut watch = self.server.team.subscribe();
+        let mut backoff = LOOK;
+        let mut failed = None::<Instant>;
         loop {
             let Some(team) = watch.borrow_and_update().clone() else { return };
             let cvm = team.cvms.get(&self.id);
@@ -114,7 +115,8 @@ impl Tenant {
             attestation: team.attestation,
             pccs: team.pccs.clone(),
         };
-        let (key, peers) = (key.ok_or(FleetError::BootKey)?, self.peers(team));
+        let key = key.ok_or(FleetError::BootKey)?;
+        let peers = self.peers(team);
         let ticket = Ticket { team: team.id, purpose, key, peers, side: Vec::new() };
         let addresses = provider.start(&Order::of(team, cvm, &ticket)?).await?;
         self.has_reported_end = false;

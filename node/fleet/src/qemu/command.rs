@@ -50,7 +50,8 @@ impl Acceleration {
 impl Guest<'_> {
     /// RTMR0 covers the devices and their order, so a change here is a new platform for every team.
     pub(super) fn arguments(&self) -> Vec<String> {
-        let (Shape { cpus, memory_gib, .. }, (interface, port)) = (self.shape, self.listen);
+        let Shape { cpus, memory_gib, .. } = self.shape;
+        let (interface, port) = self.listen;
         let processor = match self.acceleration {
             Acceleration::Tdx => "-machine q35,confidential-guest-support=tdx -accel kvm -cpu host",
             Acceleration::Kvm => "-machine q35 -accel kvm -cpu host",

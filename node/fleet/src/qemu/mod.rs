@@ -115,7 +115,8 @@ impl Qemu {
 
     /// QEMU's process, if it is running.
     pub fn pid(&self) -> Option<u32> {
-        let (pid, file) = (noted(&self.home, PID)?, self.home.join(PID).canonicalize().ok()?);
+        let pid = noted(&self.home, PID)?;
+        let file = self.home.join(PID).canonicalize().ok()?;
         // It holds its own file open, which a later process with its id does not.
         let mut open = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
         open.any(|it| fs::read_link(it.path()).is_ok_and(|path| path == file)).then_some(pid)
@@ -131,7 +132,8 @@ impl Qemu {
             return Err(failed("start the guest", "it was given no boot ticket"));
         };
         let acceleration = Acceleration::for_team(attestation, self.settings.accelerator)?;
-        let (address, shape) = (self.address(), order.shape());
+        let address = self.address();
+        let shape = order.shape();
         let port = ports::claim(&self.home, &address)?;
         let firmware = self.settings.firmware.clone().unwrap_or(image.firmware());
         // QEMU is given only plain names in its own folder, so no path needs escaping or is too long.
@@ -169,7 +171,8 @@ impl Qemu {
         // A guest that is still booting does not notice.
         loop {
             monitor.write_all(br#"{"execute": "system_powerdown"}"#).await?;
-            let (mut answers, mut nowhere) = ((&mut monitor).take(1 << 16), tokio::io::sink());
+            let mut answers = (&mut monitor).take(1 << 16);
+            let mut nowhere = tokio::io::sink();
             if timeout(40 * POLL, tokio::io::copy(&mut answers, &mut nowhere)).await.is_ok() {
                 return Ok(());
             }

@@ -81,7 +81,8 @@ impl Origins {
         protocol: Protocol,
         trust: Trust,
     ) -> Result<Arc<Route>, Failure> {
-        let (cvm, endpoint) = (grant.cvm, permit.target().endpoint.clone());
+        let cvm = grant.cvm;
+        let endpoint = permit.target().endpoint.clone();
         let key = RouteKey { endpoint, private: permit.private_host().cloned(), protocol, trust };
         let known = self.routes.lock().get(&cvm).and_then(|routes| routes.get(&key).cloned());
         if let Some((_, route)) = known.as_ref().filter(|(resolved, _)| resolved.elapsed() < FRESH)

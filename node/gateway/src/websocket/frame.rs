@@ -123,7 +123,8 @@ impl<R: AsyncRead + Unpin> Reader<R> {
             short => short.into(),
         };
         // With no extension agreed, the reserved bits are as wrong as an unknown opcode.
-        let (last, opcode) = (first & 0x80 != 0, first & 0x7f);
+        let last = first & 0x80 != 0;
+        let opcode = first & 0x7f;
         let valid = match opcode {
             CONTINUATION..=BINARY => {
                 std::mem::replace(&mut self.in_message, !last) == (opcode == CONTINUATION)

@@ -9,7 +9,8 @@ pub async fn websocket_frames(
     from: impl AsyncRead + Unpin,
     (masked_in, masked_out): (bool, bool),
 ) -> Vec<Vec<u8>> {
-    let (mut reader, mut frames) = (Reader::new(from, masked_in), Vec::new());
+    let mut reader = Reader::new(from, masked_in);
+    let mut frames = Vec::new();
     while let Ok(Some(announced)) = reader.next().await
         && let Ok(frame) = reader.read(announced).await
     {

@@ -83,8 +83,10 @@ impl Relay {
     async fn pump(&self, direction: Direction, from: ReadHalf<Socket>) -> Result<(), Failure> {
         let outbound = direction == Direction::Outbound;
         let mut reader = Reader::new(BufReader::new(from), outbound);
-        let (mut current, mut writer) = (None, None);
-        let (share, mut _held) = (self.exchange.watch.share(), None);
+        let mut current = None;
+        let mut writer = None;
+        let share = self.exchange.watch.share();
+        let mut _held = None;
         while let Some(announced) = reader.next().await.map_err(broken)? {
             let held = current.as_ref().map_or(0, |message: &Message| message.held.len());
             _held = None;

@@ -92,7 +92,8 @@ impl Dialer {
 
     /// Each way that is worth trying, with the wait before its first try and the longest between two.
     fn wanted(&self, linked: &HashMap<PublicKey, bool>) -> HashMap<Way, (Duration, Duration)> {
-        let (mut wanted, mut anyone) = (HashMap::new(), BTreeSet::from_iter(self.seeds.clone()));
+        let mut wanted = HashMap::new();
+        let mut anyone = BTreeSet::from_iter(self.seeds.clone());
         let direct = |it: &Neighbour| Way::Direct(it.key, it.addresses.clone());
         let last = |it: &Neighbour| self.attempts.get(&direct(it))?.last;
         let is_out_of_reach = |it: &Neighbour| {
@@ -101,10 +102,8 @@ impl Dialer {
         };
         let mut is_anyone_there = !linked.is_empty();
         for it @ Neighbour { role, key, addresses } in self.neighbours.wanted(is_out_of_reach) {
-            let (is_needed, is_busy) = (
-                *role == CvmRole::Gateway && !linked.contains_key(key),
-                last(it) == Some(Outcome::Busy),
-            );
+            let is_needed = *role == CvmRole::Gateway && !linked.contains_key(key);
+            let is_busy = last(it) == Some(Outcome::Busy);
             is_anyone_there |= is_busy;
             if is_needed && !is_busy {
                 anyone.extend(addresses.clone());
@@ -182,7 +181,8 @@ mod tests {
     fn a_node_that_refuses_is_tried_less_often_than_one_that_is_silent() {
         let longest_wait = |failure: fn(String) -> MeshError| {
             let mut dialer = Dialer::new(PublicKey([0; 32]), vec![Multiaddr::empty()]);
-            let (mut now, mut wait) = (Instant::now(), Duration::ZERO);
+            let mut now = Instant::now();
+            let mut wait = Duration::ZERO;
             for _ in 0..10 {
                 let (ways, _) = dialer.poll(None, &HashMap::new(), now);
                 dialer.ended(&ways[0], Some(failure(String::new())), now);

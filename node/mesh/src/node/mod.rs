@@ -63,7 +63,8 @@ impl Mesh {
         config: NodeConfig,
         serve: impl Fn(Incoming) + Send + Sync + 'static,
     ) -> Result<Self, MeshError> {
-        let (key, listen) = (config.key.clone(), config.listen.clone());
+        let key = config.key.clone();
+        let listen = config.listen.clone();
         Self::start_on(config, serve, |port| swarm::Swarm::listen(&key, listen, port)).await
     }
 
@@ -76,8 +77,8 @@ impl Mesh {
     ) -> Result<Self, MeshError> {
         log.record_start();
         let gate = Gate::new(key.public(), credential, replica.clone(), Some(log.clone()));
-        let ((nodes, links), (arrived, relayed)) =
-            (watch::channel(Vec::new()), mpsc::channel(MAX_RELAYED));
+        let (nodes, links) = watch::channel(Vec::new());
+        let (arrived, relayed) = mpsc::channel(MAX_RELAYED);
         let accept = serve::acceptor(Arc::new(Server {
             gate: gate.clone(),
             replica: replica.clone(),

@@ -56,8 +56,8 @@ impl Neighbours {
         &self,
         is_out_of_reach: impl Fn(&Neighbour) -> bool,
     ) -> impl Iterator<Item = &Neighbour> {
-        let (mut gateways, mut dev_nodes) =
-            (if self.is_gateway { MAX_GATEWAYS } else { GATEWAYS }, DEV_NODES);
+        let mut gateways = if self.is_gateway { MAX_GATEWAYS } else { GATEWAYS };
+        let mut dev_nodes = DEV_NODES;
         self.nearest.iter().filter(move |it| {
             let lacking = if it.role == CvmRole::Gateway { &mut gateways } else { &mut dev_nodes };
             let is_wanted = *lacking > 0;

@@ -213,7 +213,8 @@ impl<N: Network> Reactor<N> {
         for (id, why) in withdrawn.collect::<Vec<_>>() {
             self.close(id, why);
         }
-        let (team, now) = (self.replica.team(), self.replica.now());
+        let team = self.replica.team();
+        let now = self.replica.now();
         let devices =
             self.links.values().filter(|(link, _)| matches!(link.peer().peer(), Peer::Device));
         let logins = devices.filter_map(|(link, _)| team.as_ref()?.login_of(link.peer().key()));
@@ -233,8 +234,10 @@ impl<N: Network> Reactor<N> {
     /// Starts what runs on a link to a node for as long as that lasts.
     fn tend(&mut self, link: Link) -> Prompt {
         let (prompt, prompted) = mpsc::channel(MAX_NEWS);
-        let (replica, log, fetched, own) =
-            (self.replica.clone(), self.log.clone(), self.fetched.0.clone(), self.gate.key);
+        let replica = self.replica.clone();
+        let log = self.log.clone();
+        let fetched = self.fetched.0.clone();
+        let own = self.gate.key;
         self.tasks.spawn(async move {
             let why = tokio::select! {
                 () = keep_synced(&link, &replica, prompted, fetched) => return None,

@@ -94,8 +94,8 @@ impl Server {
                 return audit::serve(&self.log, (team, &peer), request, &mut stream).await;
             }
             (Request::News(heads), ..) => {
-                let (mut team, mut collateral) =
-                    (self.replica.watch(), self.replica.collateral().watch());
+                let mut team = self.replica.watch();
+                let mut collateral = self.replica.collateral().watch();
                 tokio::select! {
                     _ = team.wait_for(|team| team.as_ref().is_some_and(|team| team.heads != heads)) => {}
                     _ = collateral.changed() => {}

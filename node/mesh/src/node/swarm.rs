@@ -46,7 +46,8 @@ impl Swarm {
         addresses: Vec<Multiaddr>,
         port: Port,
     ) -> Result<Self, MeshError> {
-        let (Port { gate, accept, links, relayed }, own) = (port, key.public());
+        let Port { gate, accept, links, relayed } = port;
+        let own = key.public();
         let open = move |peer| {
             let links = links.borrow().clone();
             async move { relay::open(&links, own, key_of(&peer).ok_or(Refusal::Unknown)?).await }

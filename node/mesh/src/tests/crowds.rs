@@ -56,8 +56,10 @@ async fn a_host_hears_a_teller_through_any_crowd_and_keeps_only_the_newest_of_it
             Some(Vec::new())
         }
     }
-    let (device, socket) = (World::emulated().device(), TcpListener::bind("127.0.0.1:0").await);
-    let (socket, idle) = (socket.unwrap(), Arc::new(Idle(device.replica.summary())));
+    let device = World::emulated().device();
+    let socket = TcpListener::bind("127.0.0.1:0").await;
+    let socket = socket.unwrap();
+    let idle = Arc::new(Idle(device.replica.summary()));
     let address = socket.local_addr().unwrap();
     tokio::spawn(async { hosts::listen(socket, &key(5), idle).await });
     let host = Host {
@@ -75,9 +77,10 @@ async fn a_host_hears_a_teller_through_any_crowd_and_keeps_only_the_newest_of_it
 
 #[tokio::test]
 async fn a_locked_node_greets_a_keeper_through_any_crowd_and_keeps_only_the_newest_of_it() {
-    let (socket, opening) =
-        (TcpListener::bind("127.0.0.1:0").await.unwrap(), OpeningKey::from_seed(&[6; 32]));
-    let (address, world) = (socket.local_addr().unwrap(), World::emulated());
+    let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let opening = OpeningKey::from_seed(&[6; 32]);
+    let address = socket.local_addr().unwrap();
+    let world = World::emulated();
     let evidence = world.machine(0).evidence(&unlock::report_data(&world.id, &opening.public()));
     let offer = Offer { key: opening.public(), evidence };
     tokio::spawn(async move {

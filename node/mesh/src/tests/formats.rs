@@ -33,7 +33,8 @@ fn answer<T: DeserializeOwned>(value: Value) -> Result<T, Declined> {
 #[rustfmt::skip]
 fn every_message_of_version_1_reads_and_is_written_alike() {
     let mut golden = Golden::of(concat!(include_str!("../../../../tests/fixtures/1/mesh.txt"), include_str!("../../../../tests/fixtures/2/mesh.txt")));
-    let (bytes, signature) = (vec![7; 32], "cc".repeat(64));
+    let bytes = vec![7; 32];
+    let signature = "cc".repeat(64);
     let record = json!({"header": [1], "signature": signature, "body": [2]});
     let withheld = json!({"header": [1], "signature": signature, "body": null});
     let evidence = json!({"quote": [3], "event_log": [4]});

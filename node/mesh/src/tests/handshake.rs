@@ -43,16 +43,20 @@ fn connect_as(
     exporters: [u8; 2],
     forge: impl Fn(usize) -> Option<Evidence>,
 ) -> Transcript {
-    let (mut handshakes, mut steps) = (Vec::new(), VecDeque::new());
+    let mut handshakes = Vec::new();
+    let mut steps = VecDeque::new();
     for (at, side) in [Side::Dialer, Side::Listener].into_iter().enumerate() {
-        let (local, remote) = (parties[at].key.public(), parties[1 - at].key.public());
+        let local = parties[at].key.public();
+        let remote = parties[1 - at].key.public();
         let channel = Channel { side, exporter: [exporters[at]; 32], local, remote };
         // The nonces repeat, so that only the exporter tells one connection from another.
         let (handshake, first) = Handshake::start(&identities[at], channel, [0; 32]);
         handshakes.push(handshake);
         steps.extend(first.into_iter().map(|step| (at, step)));
     }
-    let (mut sent, mut admitted, mut error) = ([Vec::new(), Vec::new()], [None, None], None);
+    let mut sent = [Vec::new(), Vec::new()];
+    let mut admitted = [None, None];
+    let mut error = None;
     while let Some((from, step)) = steps.pop_front().filter(|_| error.is_none()) {
         let message = match step {
             Step::Send(message) => message,
@@ -109,7 +113,8 @@ impl Transcript {
 #[test]
 fn a_quote_that_is_replayed_relayed_or_reflected_is_refused_by_nodes_and_devices_alike() {
     let world = World::emulated();
-    let (node, not_bound) = (world.established(), Some(Refusal::from(Rejection::NotBound)));
+    let node = world.established();
+    let not_bound = Some(Refusal::from(Rejection::NotBound));
     let peer = world.newcomer(world.machine(1));
     for dialer in [&peer, &world.device()] {
         let first = honestly(dialer, &node);
@@ -127,9 +132,10 @@ fn a_quote_that_is_replayed_relayed_or_reflected_is_refused_by_nodes_and_devices
 
 #[test]
 fn a_node_that_is_not_what_the_ledger_says_is_refused_in_either_direction_and_costs_no_quote() {
-    let (world, other) =
-        (World::emulated(), World::new(Attestation::Emulated, Measurements::Registers([].into())));
-    let (node, dev) = (world.established(), CvmRole::Dev);
+    let world = World::emulated();
+    let other = World::new(Attestation::Emulated, Measurements::Registers([].into()));
+    let node = world.established();
+    let dev = CvmRole::Dev;
     let flawed = |flaw| world.newcomer(world.boot(1, dev, "umbra", Some(flaw)));
     let enrolled = |tamper: &dyn Fn(&mut Enrol)| world.node(1, world.machine(1), &[], tamper);
     let own_consent = consent(&key(7), &world.id, &key(2).public());
@@ -217,7 +223,8 @@ fn a_dstack_app_is_its_os_its_compose_file_with_its_own_ids_and_its_key_service(
     let [own, others] = world
         .cvms
         .map(|cvm| Sha256::digest(template.replace(BOOT_MARK, &format!("{}.{cvm}", world.id))));
-    let (ready, kms) = (("system-ready", &b""[..]), ("key-provider", &b"kms"[..]));
+    let ready = ("system-ready", &b""[..]);
+    let kms = ("key-provider", &b"kms"[..]);
     for (log, words) in [
         (log(1, &[("compose-hash", &own), kms, ready, ("later", b"")]), "admitted"),
         (log(2, &[("compose-hash", &own), kms, ready]), "not running the trusted image"),
@@ -235,7 +242,8 @@ fn a_dstack_app_is_its_os_its_compose_file_with_its_own_ids_and_its_key_service(
 
 /// Gives `party` collateral that was signed `age` days ago and lasts for thirty.
 fn hand(party: &Party, age: Time, evaluation: u32, finding: Option<Flaw>) -> usize {
-    let (team, issued) = (party.replica.id(), umbra_store::now() - age * DAY);
+    let team = party.replica.id();
+    let issued = umbra_store::now() - age * DAY;
     let json = Emulator::collateral(
         &team,
         &Issue { issued, expires: issued + 30 * DAY, evaluation, finding },
@@ -248,7 +256,8 @@ fn hand(party: &Party, age: Time, evaluation: u32, finding: Option<Flaw>) -> usi
 #[test]
 fn models_whose_collateral_is_missing_are_noted_up_to_the_limit() {
     let world = World::emulated();
-    let (device, node) = (world.device(), world.established());
+    let device = world.device();
+    let node = world.established();
     assert_eq!((hand(&device, 90, 2, None), hand(&node, 90, 2, None)), (4, 4));
     let model =
         Model::of_quote(&node.machine.as_ref().unwrap().evidence(&ReportData([0; 64])).quote)
@@ -269,7 +278,8 @@ fn models_whose_collateral_is_missing_are_noted_up_to_the_limit() {
 #[test]
 fn whoever_was_away_gets_fresh_collateral_in_the_handshake_and_old_collateral_undoes_nothing() {
     let world = World::emulated();
-    let (away, node) = (world.device(), world.established());
+    let away = world.device();
+    let node = world.established();
     assert_eq!((hand(&away, 90, 2, None), hand(&node, 40, 2, None)), (4, 4));
     honestly(&away, &node).says("the collateral has expired");
     hand(&node, 2, 2, None);
@@ -296,7 +306,8 @@ fn an_early_evaluation_that_nothing_renews_gives_way_in_its_last_week() {
 #[test]
 fn concurrent_tcb_policies_accept_only_what_both_do() {
     let mut world = World::emulated();
-    let (fork, lenient) = (world.records.clone(), [TcbStatus::UpToDate, TcbStatus::OutOfDate]);
+    let fork = world.records.clone();
+    let lenient = [TcbStatus::UpToDate, TcbStatus::OutOfDate];
     let judge = |world: &World| {
         honestly(
             &world.newcomer(world.boot(1, CvmRole::Dev, "umbra", Some(Flaw::OutOfDate))),
@@ -316,9 +327,11 @@ fn concurrent_tcb_policies_accept_only_what_both_do() {
 #[test]
 fn a_new_node_that_gets_the_ledger_from_another_in_mid_handshake_knows_the_device() {
     let world = World::emulated();
-    let (device, node) = (world.device(), world.newcomer(world.machine(1)));
+    let device = world.device();
+    let node = world.newcomer(world.machine(1));
     let identity = Identity::new(node.credential.clone(), node.replica.clone());
-    let (local, remote) = (node.key.public(), device.key.public());
+    let local = node.key.public();
+    let remote = device.key.public();
     let channel = Channel { side: Side::Listener, exporter: [1; 32], local, remote };
     let (mut early, _) = Handshake::start(&identity, channel, [0; 32]);
     node.replica.absorb(world.records.clone()).unwrap();
@@ -337,10 +350,12 @@ fn a_node_with_a_queue_for_quotes_is_busy_for_a_dev_node_and_not_for_a_device() 
         }
     }
     let world = World::emulated();
-    let (mut node, queue) = (world.established(), Arc::new(Quotes::new(Arc::new(Stuck))));
+    let mut node = world.established();
+    let queue = Arc::new(Quotes::new(Arc::new(Stuck)));
     let Credential::Node { quotes, .. } = &mut node.credential else { unreachable!() };
     *quotes = queue.clone();
-    let (peers, data) = (Vec::from_iter((30..49).map(|it| key(it).public())), ReportData([0; 64]));
+    let peers = Vec::from_iter((30..49).map(|it| key(it).public()));
+    let data = ReportData([0; 64]);
     let mut waiting = Vec::new();
     for (length, is_busy) in [(7, false), (8, true), (19, true)] {
         for peer in &peers[waiting.len()..length] {
@@ -359,10 +374,12 @@ fn a_node_with_a_queue_for_quotes_is_busy_for_a_dev_node_and_not_for_a_device() 
 fn an_outline_is_taken_up_to_the_limit() {
     let mut world = World::emulated();
     world.sign(Announce { cvm: world.cvms[0], addresses: vec!["x".repeat(250 << 10)] });
-    let (node, device, record) =
-        (world.established(), world.device(), world.records.last().unwrap());
+    let node = world.established();
+    let device = world.device();
+    let record = world.records.last().unwrap();
     let identity = Identity::new(node.credential.clone(), node.replica.clone());
-    let (local, remote) = (node.key.public(), device.key.public());
+    let local = node.key.public();
+    let remote = device.key.public();
     let channel = Channel { side: Side::Listener, exporter: [1; 32], local, remote };
     let (mut handshake, _) = Handshake::start(&identity, channel, [0; 32]);
     handshake.receive(honestly(&device, &node).sent[0][0].clone(), 0).unwrap();
@@ -374,7 +391,8 @@ fn an_outline_is_taken_up_to_the_limit() {
 #[test]
 fn a_peer_that_has_yet_to_bring_its_records_is_not_excused_from_a_change_of_trust() {
     let mut world = World::emulated();
-    let (behind, bot) = (world.records[..4].to_vec(), key(100));
+    let behind = world.records[..4].to_vec();
+    let bot = key(100);
     let proof = consent(&bot, &world.id, &key(0).public());
     world.sign(AddBot { name: name("bot"), device: bot.public(), proof });
     let concurrent = |act: Act| {

@@ -18,7 +18,9 @@ use crate::{Client, Link, Mesh, MeshError, Multiaddr, NodeConfig, sync};
 
 async fn start(party: &Party, seeds: Vec<Multiaddr>) -> (Mesh, Multiaddr) {
     let Party { key, credential, replica, .. } = party;
-    let (key, credential, replica) = (key.clone(), credential.clone(), replica.clone());
+    let key = key.clone();
+    let credential = credential.clone();
+    let replica = replica.clone();
     let listen = vec!["/ip4/127.0.0.1/tcp/0".parse().unwrap()];
     let log = umbra_store::AuditLog::open(party.folder.path(), replica.id(), key.clone()).unwrap();
     let config = NodeConfig { key, credential, replica, log, listen, seeds };
@@ -55,7 +57,8 @@ async fn an_answer_is_read_up_to_the_limit_and_a_longer_one_is_refused_by_its_le
 #[tokio::test(flavor = "multi_thread")]
 async fn a_node_serves_a_request_up_to_the_limit_and_goes_on_after_a_longer_one() {
     let world = World::emulated();
-    let (node, device) = (world.established(), world.device());
+    let node = world.established();
+    let device = world.device();
     let (_mesh, address) = start(&node, Vec::new()).await;
     let link = dial(&device, &address).await;
     let fitting = (512 << 10) / cbor::encode(&world.id).len() - 1;
@@ -84,10 +87,12 @@ async fn search(link: &Link, visited: usize, hops: u8) -> usize {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_search_is_passed_on_until_it_has_had_its_hops_or_its_nodes() {
     let world = World::emulated();
-    let (near, device) = (world.established(), world.device());
+    let near = world.established();
+    let device = world.device();
     let far = world.node(1, world.machine(1), &world.records, |_| {});
     let (_near, address) = start(&near, Vec::new()).await;
-    let (_far, link) = (start(&far, vec![address.clone()]).await, dial(&device, &address).await);
+    let _far = start(&far, vec![address.clone()]).await;
+    let link = dial(&device, &address).await;
     let linked = async {
         while search(&link, 1, 1).await == 1 {
             tokio::time::sleep(Duration::from_millis(20)).await;
@@ -106,7 +111,8 @@ async fn a_search_is_passed_on_until_it_has_had_its_hops_or_its_nodes() {
 async fn a_handshakes_frame_is_read_up_to_the_limit() {
     const LIMIT: u32 = 2 << 20;
     let node = World::emulated().established();
-    let (local, remote) = (node.key.public(), key(77).public());
+    let local = node.key.public();
+    let remote = key(77).public();
     let gate = Gate::new(local, node.credential.clone(), node.replica.clone(), None);
     for length in [LIMIT, LIMIT + 1, u32::MAX] {
         let (mut near, mut far) = tokio::io::duplex(2 * LIMIT as usize);
@@ -128,7 +134,8 @@ async fn is_served(link: &Link) -> bool {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_peers_syncs_and_streams_wait_their_turn_past_each_limit() {
     let world = World::emulated();
-    let (node, device) = (world.established(), world.device());
+    let node = world.established();
+    let device = world.device();
     let (_mesh, address) = start(&node, Vec::new()).await;
     let link = dial(&device, &address).await;
     let request = Request::Sync(device.replica.summary());
@@ -152,7 +159,8 @@ async fn a_peers_syncs_and_streams_wait_their_turn_past_each_limit() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_peer_has_connections_up_to_the_limit_and_another_peer_has_its_own() {
     let world = World::emulated();
-    let (node, device) = (world.established(), world.device());
+    let node = world.established();
+    let device = world.device();
     let (_mesh, address) = start(&node, Vec::new()).await;
     let client = Client::new(device.key.clone(), Credential::Device, device.replica.clone());
     let mut links = Vec::new();
@@ -180,11 +188,13 @@ async fn a_node_admits_connections_up_to_the_limit() {
         let proof = consent(bot, &world.id, &key(0).public());
         world.sign(AddBot { name: name(&format!("bot{number}")), device: bot.public(), proof });
     }
-    let (node, device) = (world.established(), world.device());
+    let node = world.established();
+    let device = world.device();
     let (_mesh, address) = start(&node, Vec::new()).await;
     let clients =
         bots.into_iter().map(|it| Client::new(it, Credential::Device, device.replica.clone()));
-    let (clients, mut links) = (Vec::from_iter(clients), Vec::new());
+    let clients = Vec::from_iter(clients);
+    let mut links = Vec::new();
     for (count, client) in (1..=4200).zip(clients.iter().cycle()) {
         if let Ok((link, _)) = client.connect(&address).await
             && is_served(&link).await

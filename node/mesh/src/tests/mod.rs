@@ -50,10 +50,13 @@ impl World {
 
     fn new(attestation: Attestation, image: Measurements) -> Self {
         let images = [(name("umbra"), image)].into();
-        let (founder, device, recovery) = (name("alice"), name("laptop"), key(9).public());
+        let founder = name("alice");
+        let device = name("laptop");
+        let recovery = key(9).public();
         let found = Found { name: name("team"), attestation, founder, device, recovery, images };
         let first = Record::sign(&key(0), None, Vec::new(), 0, &found.into()).unwrap();
-        let (id, records) = (first.hash(), vec![first.raw().clone()]);
+        let id = first.hash();
+        let records = vec![first.raw().clone()];
         let mut world = Self { records, id, cvms: [id; 2] };
         world.sign(CreateProfile { name: name(HIDDEN), edits: Vec::new() });
         let (hosts, headers) = Default::default();
@@ -118,7 +121,9 @@ impl World {
         records: &[RawRecord],
         tamper: impl FnOnce(&mut Enrol),
     ) -> Party {
-        let (own, cvm, machine) = (key(1 + cvm as u8), self.cvms[cvm], Arc::new(machine));
+        let own = key(1 + cvm as u8);
+        let cvm = self.cvms[cvm];
+        let machine = Arc::new(machine);
         let evidence = machine.evidence(&enrolment_report_data(&self.id, &own.public(), None));
         let proof = consent(&key(TICKET), &self.id, &own.public());
         let mut enrol = Enrol { cvm, sealing: None, evidence: evidence.into(), proof };

@@ -27,8 +27,11 @@ const NEGOTIATION: &[u8] = b"\x13/multistream/1.0.0\n\x16/umbra/attested-tls/1\n
 /// Starts a node that echoes whatever follows a request that is handed on.
 async fn start(party: &Party) -> (Mesh, Multiaddr) {
     let Party { key, credential, replica, .. } = party;
-    let (key, credential, replica) = (key.clone(), credential.clone(), replica.clone());
-    let (listen, seeds) = (vec!["/ip4/127.0.0.1/tcp/0".parse().unwrap()], Vec::new());
+    let key = key.clone();
+    let credential = credential.clone();
+    let replica = replica.clone();
+    let listen = vec!["/ip4/127.0.0.1/tcp/0".parse().unwrap()];
+    let seeds = Vec::new();
     let log = umbra_store::AuditLog::open(party.folder.path(), replica.id(), key.clone()).unwrap();
     let mesh =
         Mesh::start(NodeConfig { key, credential, replica, log, listen, seeds }, |incoming| {
@@ -55,13 +58,16 @@ fn keypair(party: &Party) -> Keypair {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_peer_that_offers_plain_libp2p_tls_gets_no_connection_though_its_key_is_a_members() {
     let world = World::emulated();
-    let (node, device) = (world.established(), world.device());
-    let ((_mesh, address), keypair) = (start(&node).await, keypair(&device));
+    let node = world.established();
+    let device = world.device();
+    let (_mesh, address) = start(&node).await;
+    let keypair = keypair(&device);
     let transport = tcp::tokio::Transport::default()
         .upgrade(Version::V1)
         .authenticate(tls::Config::new(&keypair).unwrap())
         .multiplex(yamux::Config::default());
-    let (id, config) = (keypair.public().to_peer_id(), swarm::Config::with_tokio_executor());
+    let id = keypair.public().to_peer_id();
+    let config = swarm::Config::with_tokio_executor();
     let mut plain = Swarm::new(transport.boxed(), swarm::dummy::Behaviour, id, config);
     plain.dial(address.clone()).unwrap();
     let event = plain.select_next_some().await;
@@ -73,17 +79,16 @@ async fn a_peer_that_offers_plain_libp2p_tls_gets_no_connection_though_its_key_i
 #[tokio::test(flavor = "multi_thread")]
 async fn a_machine_in_the_middle_gets_no_connection_and_reads_nothing_hidden() {
     let world = World::emulated();
-    let (node, peer) = (world.established(), world.newcomer(world.machine(1)));
+    let node = world.established();
+    let peer = world.newcomer(world.machine(1));
     let (_mesh, address) = start(&node).await;
     let port = address.to_string().rsplit('/').next().unwrap().parse::<u16>().unwrap();
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let middle =
         format!("/ip4/127.0.0.1/tcp/{}", listener.local_addr().unwrap().port()).parse().unwrap();
     let relay = async {
-        let (near, far) = (
-            listener.accept().await.unwrap().0,
-            TcpStream::connect(("127.0.0.1", port)).await.unwrap(),
-        );
+        let near = listener.accept().await.unwrap().0;
+        let far = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
         let [near, far] = futures::future::join_all([near, far].map(async |mut socket| {
             socket.write_all(NEGOTIATION).await.unwrap();
             socket.read_exact(&mut [0; NEGOTIATION.len()]).await.unwrap();
@@ -98,7 +103,8 @@ async fn a_machine_in_the_middle_gets_no_connection_and_reads_nothing_hidden() {
         let (mut from_peer, mut to_peer) =
             tokio::io::split(server.accept(near).await.unwrap().compat());
         let far = client.connect(std::net::Ipv4Addr::UNSPECIFIED.into(), far).await.unwrap();
-        let ((mut from_node, mut to_node), mut read) = (tokio::io::split(far.compat()), Vec::new());
+        let (mut from_node, mut to_node) = tokio::io::split(far.compat());
+        let mut read = Vec::new();
         let back = async {
             let mut passed = 0;
             while from_node.read_buf(&mut read).await.is_ok_and(|count| count > 0) {
@@ -133,7 +139,8 @@ impl Quoter for Repeating {
 #[tokio::test(flavor = "multi_thread")]
 async fn strangers_cost_no_quote_whatever_they_claim_and_a_member_costs_one() {
     let world = World::emulated();
-    let (mut node, device) = (world.established(), world.device());
+    let mut node = world.established();
+    let device = world.device();
     let machine = Arc::new(Repeating(world.machine(0), false.into(), Default::default()));
     let Credential::Node { quotes, .. } = &mut node.credential else { unreachable!() };
     *quotes = Arc::new(Quotes::new(machine.clone()));
@@ -153,9 +160,11 @@ async fn a_link_is_given_up_for_a_change_that_came_before_its_guard_or_only_in_a
 {
     for is_stored in [true, false] {
         let mut world = World::emulated();
-        let (node, device) = (world.established(), world.device());
+        let node = world.established();
+        let device = world.device();
         let (_mesh, address) = start(&node).await;
-        let (link, client) = (dial(&device, &address).await.unwrap(), client(&device));
+        let link = dial(&device, &address).await.unwrap();
+        let client = client(&device);
         assert!(timeout(Duration::from_millis(50), client.guard(&link)).await.is_err());
         world.sign(DistrustImage { image: name("umbra") });
         let other = world.node(1, world.machine(1), &world.records, |_| {});
@@ -173,15 +182,17 @@ async fn a_link_is_given_up_for_a_change_that_came_before_its_guard_or_only_in_a
 async fn a_connection_attests_afresh_under_its_streams_and_is_given_up_on_a_stale_quote() {
     let mut world = World::emulated();
     world.sign(SetTcbPolicy { policy: TcbPolicy { interval: 1, ..TcbPolicy::default() } });
-    let (mut node, device) = (world.established(), world.device());
+    let mut node = world.established();
+    let device = world.device();
     let machine = Arc::new(Repeating(world.machine(0), false.into(), Default::default()));
     let Credential::Node { quotes, .. } = &mut node.credential else { unreachable!() };
     *quotes = Arc::new(Quotes::new(machine.clone()));
     let (_mesh, address) = start(&node).await;
     let link = dial(&device, &address).await.unwrap();
-    let (first, mut stream) =
-        (link.peer().attested().unwrap(), link.open(&Request::Session).await.unwrap());
-    let (client, guarded) = (client(&device), link.clone());
+    let first = link.peer().attested().unwrap();
+    let mut stream = link.open(&Request::Session).await.unwrap();
+    let client = client(&device);
+    let guarded = link.clone();
     let guard = tokio::spawn(async move { client.guard(&guarded).await });
     let mut echo = async || {
         tokio::time::sleep(Duration::from_millis(10)).await;

@@ -39,7 +39,8 @@ impl AuditLog {
     pub fn chains(&self, (epoch, first): (u64, u64)) -> Result<Listing, StoreError> {
         self.read(|transaction| {
             let first = if epoch == self.epoch() { first } else { 0 };
-            let (grown, chains) = (transaction.open_table(GROWN)?, transaction.open_table(CHAINS)?);
+            let grown = transaction.open_table(GROWN)?;
+            let chains = transaction.open_table(CHAINS)?;
             let mut listing = Listing { cursor: (self.epoch(), first), ..Listing::default() };
             for entry in grown.range(first..)?.take(CHAINS_PER_PAGE) {
                 let (row, number) = entry?;
@@ -56,8 +57,8 @@ impl AuditLog {
     /// Of these chains and lengths, those of which less is held here, each with what is.
     pub fn lacking(&self, offered: &[(Chain, u64)]) -> Result<Vec<(Chain, u64)>, StoreError> {
         self.read(|transaction| {
-            let (numbers, chains) =
-                (transaction.open_table(NUMBERS)?, transaction.open_table(CHAINS)?);
+            let numbers = transaction.open_table(NUMBERS)?;
+            let chains = transaction.open_table(CHAINS)?;
             let mut lacking = Vec::new();
             for (chain, length) in offered {
                 let held = numbers.get(&chain.id().0)?.map(|number| get(&chains, number.value()));
@@ -72,9 +73,11 @@ impl AuditLog {
     /// with what remains.
     pub fn segments(&self, wanted: &mut Vec<(Chain, u64)>) -> Result<Vec<Segment>, StoreError> {
         self.read(|transaction| {
-            let (numbers, places) =
-                (transaction.open_table(NUMBERS)?, transaction.open_table(PLACES)?);
-            let (segments, mut page, mut size) = (transaction.open_table(SEGMENTS)?, Vec::new(), 0);
+            let numbers = transaction.open_table(NUMBERS)?;
+            let places = transaction.open_table(PLACES)?;
+            let segments = transaction.open_table(SEGMENTS)?;
+            let mut page = Vec::new();
+            let mut size = 0;
             let born = transaction.open_table(BORN)?;
             let uptime = self.uptime.lock().read();
             while let Some((chain, first)) = wanted.pop() {

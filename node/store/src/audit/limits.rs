@@ -50,12 +50,15 @@ fn entries_are_signed_in_segments_of_up_to_two_hundred() {
 
 #[test]
 fn a_peers_segment_is_kept_up_to_the_limit() {
-    let (name, recovery) = (|| "a".parse().unwrap(), key().public());
-    let (attestation, images) = (Attestation::Emulated, Default::default());
+    let name = || "a".parse().unwrap();
+    let recovery = key().public();
+    let attestation = Attestation::Emulated;
+    let images = Default::default();
     let found =
         Found { name: name(), attestation, founder: name(), device: name(), recovery, images };
     let first = Record::sign(&key(), None, Vec::new(), 0, &found.into()).unwrap();
-    let (id, mut ledger) = (first.hash(), Ledger::new(first.hash()));
+    let id = first.hash();
+    let mut ledger = Ledger::new(first.hash());
     ledger.extend([Arc::new(first)]).unwrap();
 
     let folder = tempfile::tempdir().unwrap();
@@ -65,7 +68,8 @@ fn a_peers_segment_is_kept_up_to_the_limit() {
     let entries = |length| [Entry::Event(Box::new(event("x".repeat(length))))];
     let framing = cbor::encode(&entries(1 << 20)).len() - (1 << 20);
     for (size, kept) in [(16 << 20, 0), ((8 << 20) + 1, 0), (8 << 20, 1)] {
-        let (at, entries) = (heading.tip(&id, &chain), entries(size - framing));
+        let at = heading.tip(&id, &chain);
+        let entries = entries(size - framing);
         let segment = Segment::sign(&key(), (&id, chain), at, heading.time, &entries);
         log.absorb(ledger.team().unwrap(), std::slice::from_ref(&segment)).unwrap();
         let held = segments(&log).into_iter().skip(1).map(|it| Segment { age: None, ..it });

@@ -347,7 +347,8 @@ impl AuditLog {
         loop {
             let open = self.database.read();
             if let Some(database) = &*open {
-                let (outcome, epoch) = (self.file.attempt(|| work(database)), self.epoch());
+                let outcome = self.file.attempt(|| work(database));
+                let epoch = self.epoch();
                 drop(open);
                 return outcome
                     .map_err(|fault| self.close(&mut self.database.write(), fault, epoch));

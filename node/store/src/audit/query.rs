@@ -177,7 +177,8 @@ impl<'a> Reader<'a> {
     }
 
     fn newest(&mut self, index: &ReadOnlyTable<(u32, Time, Row), ()>) -> Fallible<()> {
-        let (limit, mut lists) = (self.query.limit.min(MAX_LIMIT), Vec::new());
+        let limit = self.query.limit.min(MAX_LIMIT);
+        let mut lists = Vec::new();
         for tag in self.tags() {
             let list = index.range((tag, self.query.since, 0)..=(tag, Time::MAX, Row::MAX))?;
             lists.push(list.rev().map_ok(|(key, _)| (key.value().1, key.value().2)));

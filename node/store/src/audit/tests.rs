@@ -14,7 +14,9 @@ fn open(folder: &tempfile::TempDir) -> Arc<AuditLog> {
 }
 
 pub(super) fn decision(time: Time, host: &str, refused: Option<Reason>) -> Entry {
-    let (method, host, path) = ("GET".into(), host.into(), "/".into());
+    let method = "GET".into();
+    let host = host.into();
+    let path = "/".into();
     let (secrets, attributes) = Default::default();
     Entry::Decision(Box::new(Decision {
         time,
@@ -114,12 +116,17 @@ fn a_salvaged_outcome_joins_its_decision_and_an_entry_that_is_salvaged_twice_sho
 #[test]
 fn queries_and_followers_agree_with_a_plain_list_however_requests_fall_into_segments() {
     const HOSTS: [&str; 4] = ["a.test", "b.a.test", "c.b.a.test", "other.example"];
-    let (folder, mut random, start) =
-        (tempfile::tempdir().unwrap(), StdRng::seed_from_u64(7), crate::now());
-    let (log, mut all, mut in_flight, mut followed, mut cursor) =
-        (open(&folder), Vec::new(), Vec::new(), Vec::new(), 0);
+    let folder = tempfile::tempdir().unwrap();
+    let mut random = StdRng::seed_from_u64(7);
+    let start = crate::now();
+    let log = open(&folder);
+    let mut all = Vec::new();
+    let mut in_flight = Vec::new();
+    let mut followed = Vec::new();
+    let mut cursor = 0;
     for time in start..start + 600 {
-        let (cvm, host) = (Hash([random.random_range(0..3); 32]), HOSTS[random.random_range(0..4)]);
+        let cvm = Hash([random.random_range(0..3); 32]);
+        let host = HOSTS[random.random_range(0..4)];
         let refused = random.random_bool(0.1).then_some(Reason::BlockedDestination);
         let of = log.append(cvm, decision(time, host, refused)).unwrap();
         in_flight.extend(refused.is_none().then_some((all.len(), of)));
@@ -174,14 +181,15 @@ fn a_damaged_database_is_set_aside_at_boot_or_in_use_and_logging_goes_on_without
     for in_use in [false, true] {
         let folder = tempfile::tempdir().unwrap();
         let open = || {
-            let (machine, key) =
-                (Arc::new(Folder(folder.path().into())), SigningKey::from_seed(&[3; 32]));
+            let machine = Arc::new(Folder(folder.path().into()));
+            let key = SigningKey::from_seed(&[3; 32]);
             AuditLog::open_on(machine, TEAM, key, || {}).unwrap()
         };
         let mut log = open();
         log.append(CVM, decision(1, "a.test", None)).unwrap();
         log.flush().unwrap();
-        let (epoch, lost) = (log.epoch(), log.chains((0, 0)).unwrap().chains[0].0);
+        let epoch = log.epoch();
+        let lost = log.chains((0, 0)).unwrap().chains[0].0;
         log.append(CVM, decision(2, "a.test", None)).unwrap();
         *log.database.write() = None;
         std::fs::write(folder.path().join("audit.redb"), [7; 9000]).unwrap();

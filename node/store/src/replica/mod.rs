@@ -288,7 +288,8 @@ impl Replica {
         if records.is_empty() {
             return Ok(());
         }
-        let (_lock, records) = (self.lock()?, HashSet::<&Hash>::from_iter(records));
+        let _lock = self.lock()?;
+        let records = HashSet::<&Hash>::from_iter(records);
         let mut waiting = self.outbox()?;
         waiting.retain(|raw| !records.contains(&raw.hash()));
         outbox::install(&*self.machine, &outbox::draft(&*self.machine, &waiting)?)?;
@@ -301,9 +302,11 @@ impl Replica {
         queue: bool,
         change: impl FnOnce(&mut Ledger) -> Result<T, LedgerError>,
     ) -> Result<T, StoreError> {
-        let (mut loaded, _lock) = (self.loaded()?, self.lock()?);
+        let mut loaded = self.loaded()?;
+        let _lock = self.lock()?;
         // A node enforces what it has been told even if its disk is failing.
-        let (begun, mut waiting) = (self.or_afresh(|| self.begin(&mut loaded)), self.outbox()?);
+        let begun = self.or_afresh(|| self.begin(&mut loaded));
+        let mut waiting = self.outbox()?;
         let (outcome, added) = loaded.change(change);
         loaded.restore(&waiting);
         Snapshot::of(&loaded.ledger).into_iter().for_each(|it| self.publish(it));

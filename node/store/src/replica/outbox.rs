@@ -33,7 +33,8 @@ pub(super) fn read(
     let count = frames::take::<usize>(&mut rest);
     let records: Vec<RawRecord> = std::iter::from_fn(|| frames::take(&mut rest)).collect();
     if count != Some(records.len()) {
-        let (draft, aside) = (draft(machine, &records)?, machine.set_aside(NAME).at(&path)?);
+        let draft = draft(machine, &records)?;
+        let aside = machine.set_aside(NAME).at(&path)?;
         install(machine, &draft)?;
         let cause =
             format!("only {} of the changes that it held for a node can be read", records.len());

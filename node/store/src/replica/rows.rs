@@ -74,10 +74,8 @@ impl Loaded {
             (self.last, self.unstored) = (None, self.ledger.records().cloned().collect());
             rows = from(0)?;
         }
-        let (last, stored) = (
-            rows.last().map(mark),
-            HashSet::<Hash>::from_iter(rows.iter().map(|(_, raw)| raw.hash())),
-        );
+        let last = rows.last().map(mark);
+        let stored = HashSet::<Hash>::from_iter(rows.iter().map(|(_, raw)| raw.hash()));
         let new = rows.into_iter().filter(|(_, raw)| self.ledger.get(&raw.hash()).is_none());
         let new: Result<Vec<_>, _> =
             new.map(|(_, raw)| Record::verify(raw).map(Arc::new)).collect();
@@ -135,8 +133,8 @@ impl Loaded {
         }
         let mut last = self.last;
         {
-            let (mut records, mut cache) =
-                (transaction.open_table(RECORDS)?, transaction.open_table(SNAPSHOT)?);
+            let mut records = transaction.open_table(RECORDS)?;
+            let mut cache = transaction.open_table(SNAPSHOT)?;
             for (at, record) in (last.map_or(0, |(at, _)| at + 1)..).zip(&self.unstored) {
                 records.insert(at, cbor::encode(record.raw()).as_slice())?;
                 last = Some((at, record.hash()));

@@ -23,8 +23,11 @@ fn sign(replica: &Replica, hourly: u32) -> Hash {
 
 impl Home {
     fn new() -> Self {
-        let (folder, name) = (TempDir::new().unwrap(), || "a".parse().unwrap());
-        let (attestation, recovery, images) = (Attestation::Emulated, key().public(), [].into());
+        let folder = TempDir::new().unwrap();
+        let name = || "a".parse().unwrap();
+        let attestation = Attestation::Emulated;
+        let recovery = key().public();
+        let images = [].into();
         let found =
             Found { name: name(), attestation, founder: name(), device: name(), recovery, images };
         let first = Record::sign(&key(), None, Vec::new(), 0, &found.into()).unwrap();
@@ -74,7 +77,8 @@ fn a_node_does_not_believe_a_cached_team_that_no_record_bears_out() {
 
 #[test]
 fn a_damaged_database_is_never_believed_and_unsent_records_return_with_their_parents() {
-    let (mut random, mut noticed) = (StdRng::seed_from_u64(1), 0);
+    let mut random = StdRng::seed_from_u64(1);
+    let mut noticed = 0;
     for round in 0..24 {
         let home = Home::new();
         home.alter(DATABASE, |bytes| match round % 4 {
@@ -116,8 +120,8 @@ fn a_database_that_is_damaged_or_rolled_back_under_a_running_process_is_written_
 {
     for is_damaged in [true, false] {
         let home = Home::new();
-        let (running, backup) =
-            (home.open(), std::fs::read(home.folder.path().join(DATABASE)).unwrap());
+        let running = home.open();
+        let backup = std::fs::read(home.folder.path().join(DATABASE)).unwrap();
         sign(&running, 4);
         running.delivered(&running.queued()).unwrap();
         home.alter(DATABASE, |bytes| *bytes = if is_damaged { vec![7; 9000] } else { backup });

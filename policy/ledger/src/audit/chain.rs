@@ -129,7 +129,8 @@ impl Segment {
         time: Time,
         entries: &[Entry],
     ) -> Self {
-        let (count, entries) = (entries.len() as u32, cbor::encode(&entries));
+        let count = entries.len() as u32;
+        let entries = cbor::encode(&entries);
         let digest = Hash::of(Domain::Entries, &entries);
         let mut heading =
             Heading { at, count, time, entries: digest, signature: Signature([0; 64]) };
@@ -249,7 +250,8 @@ mod tests {
 
     #[test]
     fn an_altered_removed_reordered_forged_or_forked_segment_is_found_and_a_whole_chain_passes() {
-        let (key, team) = (SigningKey::from_seed(&[1; 32]), Hash([2; 32]));
+        let key = SigningKey::from_seed(&[1; 32]);
+        let team = Hash([2; 32]);
         let chain =
             Chain { node: key.public(), boot: 3, subject: Some(Hash([4; 32])), salvage: None };
         let sign = |key: &SigningKey, after: Option<&Segment>, of| {
@@ -263,9 +265,10 @@ mod tests {
             )
         };
         let first = sign(&key, None, 0);
-        let (second, rival) = (sign(&key, Some(&first), 1), sign(&key, Some(&first), 9));
-        let (third, forged) =
-            (sign(&key, Some(&second), 2), sign(&SigningKey::from_seed(&[5; 32]), Some(&first), 1));
+        let second = sign(&key, Some(&first), 1);
+        let rival = sign(&key, Some(&first), 9);
+        let third = sign(&key, Some(&second), 2);
+        let forged = sign(&SigningKey::from_seed(&[5; 32]), Some(&first), 1);
         let altered = Segment { entries: rival.entries.clone(), ..second.clone() };
         let checkpoint = Segment { entries: None, ..second.clone() };
         let verify = |segments: &[&Segment], expired| {

@@ -241,8 +241,8 @@ impl Roll {
         let member = match redemption {
             Redemption::Device(member) => member,
             Redemption::Member { name, role, unconfirmed } => {
-                let (member, role) =
-                    (dag[at].hash(), if unconfirmed { Role::Developer } else { role });
+                let member = dag[at].hash();
+                let role = if unconfirmed { Role::Developer } else { role };
                 self.seat(dag, at, &name, role, false);
                 if unconfirmed {
                     let ballot = Ballot { record: at, votes: Vec::new() };

@@ -30,7 +30,8 @@ impl Roll {
     }
 
     pub(super) fn log_in(&mut self, dag: &Dag, at: Ix, login: &Login) -> Result<(), Denied> {
-        let (claims, key) = (dag.claims(at).ok_or(Denied::Login)?, dag[at].author());
+        let claims = dag.claims(at).ok_or(Denied::Login)?;
+        let key = dag[at].author();
         // Backdating gains nothing: it must also pass under each setting that did not know of it.
         let concurrent = self.assumed.iter().filter(|curb| {
             curb.effect == Effect::SignOn
@@ -43,7 +44,8 @@ impl Roll {
             sign_on.admits(claims, &login.key).or(Err(Denied::Login))?;
         }
 
-        let (member, name) = (claims.member(), claims.name().ok_or(Denied::Login)?);
+        let member = claims.member();
+        let name = claims.name().ok_or(Denied::Login)?;
         let grants = self.by_key.get(&key).into_iter().flatten();
         let earlier = Vec::from_iter(grants.copied().filter(|grant| dag.precedes(*grant, at)));
         let is_theirs = |grant: &Ix| {
@@ -70,8 +72,8 @@ impl Roll {
     pub(crate) fn best_login(&self, dag: &Dag, device: Ix) -> Option<SignedOn> {
         let logins = self.logins.get(&(dag.claims(device)?.member(), dag[device].author()))?;
         let each = logins.iter().filter_map(|at| {
-            let (claims, lifetime) =
-                (dag.claims(*at)?, self.lifetime(dag, *at).saturating_mul(1000));
+            let claims = dag.claims(*at)?;
+            let lifetime = self.lifetime(dag, *at).saturating_mul(1000);
             Some((claims.issued().saturating_add(lifetime), claims.account()))
         });
         each.max().map(|(expires, account)| SignedOn { account: account.into(), expires })

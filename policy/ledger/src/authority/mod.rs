@@ -141,7 +141,8 @@ fn settle_curbs(dag: &Dag, records: &[Ix]) -> (Roll, Standoff) {
     let kept = || kept.iter().map(|curb| &curb.ballot).filter(|_| !voided.is_empty());
     let signatures = kept()
         .flat_map(|ballot| ballot.votes.iter().map(|v| v.at).filter(|at| *at <= ballot.arrival()));
-    let (signatures, kept) = (signatures.collect(), kept().map(|ballot| ballot.record).collect());
+    let signatures = signatures.collect();
+    let kept = kept().map(|ballot| ballot.record).collect();
     (roll, Standoff { kept, voided, signatures })
 }
 

@@ -238,7 +238,8 @@ impl Fold {
     fn enact(&mut self, dag: &Dag, roll: &Roll, record: Ix, at: Ix) {
         self.open.remove(&record);
         let Self { tally, images, quotas, profiles, secrets, cvms, .. } = self;
-        let (id, author) = (dag[record].hash(), tally.0[&record].author.member);
+        let id = dag[record].hash();
+        let author = tally.0[&record].author.member;
         match dag[record].act() {
             Act::TrustImage(trust) => {
                 let measurements = Some(trust.measurements.clone());

@@ -21,7 +21,8 @@ impl Fold {
     pub(crate) fn team(&self, dag: &Dag, roll: &Roll, standoff: &Standoff) -> Option<Team> {
         let Act::Found(found) = dag[dag.place(&dag.team())?].act() else { return None };
         let hashes = |places: &BTreeSet<Ix>| places.iter().map(|ix| dag[*ix].hash()).collect();
-        let (members, hosts) = (self.members(dag, roll), self.hosts(dag));
+        let members = self.members(dag, roll);
+        let hosts = self.hosts(dag);
         let tcb = self.tcb.values().cloned().reduce(TcbPolicy::and).unwrap_or_default();
         Some(Team {
             id: dag.team(),
@@ -137,7 +138,9 @@ impl Fold {
                 self.tally.0.get(&at).map_or(vec![dag.team()], |motion| {
                     motion.ballot.members().into_iter().collect()
                 });
-            let (record, by, time) = (dag[at].hash(), dag[at].author(), dag[at].time());
+            let record = dag[at].hash();
+            let by = dag[at].author();
+            let time = dag[at].time();
             Some((id.clone(), Image { measurements, record, by, signers, time }))
         });
         images.collect()

@@ -127,8 +127,9 @@ fn a_bad_record_is_refused_and_changes_nothing_and_its_good_twin_is_taken() {
     let history = History::new(1);
     let mut ledger = Ledger::new(history.id());
     ledger.extend(history.records.clone()).unwrap();
-    let (id, heads, act) =
-        (Some(history.id()), history.heads(), Act::from(history.edit(0, Value::Allow)));
+    let id = Some(history.id());
+    let heads = history.heads();
+    let act = Act::from(history.edit(0, Value::Allow));
     let sign = |by: &SigningKey, team, parents| {
         Arc::new(Record::sign(by, team, parents, 0, &act).unwrap())
     };

@@ -11,7 +11,8 @@ fn launch(history: &mut History, disk: &DiskKey) -> CvmId {
 }
 
 fn launch_until(history: &mut History, disk: &DiskKey, expires: Option<Time>) -> CvmId {
-    let (team, owner) = (history.team(), history.devices[OWNER][0]);
+    let team = history.team();
+    let owner = history.devices[OWNER][0];
     let kept = team.keepers(CvmRole::Dev, owner).map(|it| disk.keep(&team.id, it).unwrap());
     let launch = Launch {
         name: named("dev"),
@@ -35,8 +36,11 @@ fn enrol(history: &mut History, cvm: CvmId, disk: &DiskKey, node: &SigningKey) -
 
 #[test]
 fn the_owners_devices_keep_a_disk_key_and_only_its_node_can_add_a_keeper() {
-    let (mut history, disk, node) = (History::new(1), DiskKey::generate(), key(7, 0));
-    let (cvm, team) = (launch(&mut history, &disk), history.id());
+    let mut history = History::new(1);
+    let disk = DiskKey::generate();
+    let node = key(7, 0);
+    let cvm = launch(&mut history, &disk);
+    let team = history.id();
     let keeps = |history: &History, key| {
         history.team().cvms[&cvm].disk_key(&team, &key).map(|it| *it.expose())
     };
@@ -53,9 +57,11 @@ fn the_owners_devices_keep_a_disk_key_and_only_its_node_can_add_a_keeper() {
 
 #[test]
 fn a_locked_node_takes_the_key_of_its_own_launch_and_no_other() {
-    let (mut history, [own, hosts]) = (History::new(1), [(); 2].map(|()| DiskKey::generate()));
+    let mut history = History::new(1);
+    let [own, hosts] = [(); 2].map(|()| DiskKey::generate());
     let [cvm, other] = [&own, &hosts].map(|disk| launch(&mut history, disk));
-    let (team, boot) = (history.team(), OpeningKey::from_seed(&[1; 32]));
+    let team = history.team();
+    let boot = OpeningKey::from_seed(&[1; 32]);
     let release = |disk: &DiskKey, launch: CvmId, to: &OpeningKey| {
         let record = history.records.iter().find(|it| it.hash() == launch).unwrap().raw().clone();
         disk.release(&team.cvms[&cvm], record, &to.public()).unwrap()
@@ -68,7 +74,8 @@ fn a_locked_node_takes_the_key_of_its_own_launch_and_no_other() {
 
 #[test]
 fn a_node_can_stop_its_own_cvm_alone_and_a_later_start_holds() {
-    let (mut history, disks) = (History::new(1), [(); 2].map(|()| DiskKey::generate()));
+    let mut history = History::new(1);
+    let disks = [(); 2].map(|()| DiskKey::generate());
     let [own, other] = [&disks[0], &disks[1]].map(|disk| launch(&mut history, disk));
     let enrolment = enrol(&mut history, own, &disks[0], &key(7, 0));
     let others = enrol(&mut history, other, &disks[1], &key(7, 1));

@@ -73,8 +73,11 @@ fn launch(placement: Option<Placement>, kept: Vec<KeptKey>) -> Launch {
 }
 
 fn seals(golden: &mut Golden) -> (Seal, Placement, KeptKey) {
-    let (opening, disk, keeper) = (OpeningKey::from_seed(&[3; 32]), disk_key(), key(0, 0));
-    let (sealing, node) = (opening.public(), key(1, 0).public());
+    let opening = OpeningKey::from_seed(&[3; 32]);
+    let disk = disk_key();
+    let keeper = key(0, 0);
+    let sealing = opening.public();
+    let node = key(1, 0).public();
     golden.check("disk/boot-key", &disk.boot_key().public());
     golden.check("disk/derived-key", &Hash(*disk.derive("purpose", &TEAM, &ID)));
 
@@ -84,13 +87,16 @@ fn seals(golden: &mut Golden) -> (Seal, Placement, KeptKey) {
         evidence: evidence().into(),
         addresses: vec![],
     };
-    let (value, binding) = (SecretValue::new("hunter2".into()).unwrap(), binding());
+    let value = SecretValue::new("hunter2".into()).unwrap();
+    let binding = binding();
     let seal = golden.kept("seal/secret", &gateway.seal(&TEAM, &ID, &binding, &value).unwrap());
-    let (seals, images) = (vec![seal.clone()], [].into());
+    let seals = vec![seal.clone()];
+    let images = [].into();
     let secret = Secret { record: ID, time: TIME, setter: ID, binding, seals, images };
     assert_eq!(opening.open(&TEAM, &secret), Ok(value));
 
-    let (name, address) = (named("build"), ADDRESS.into());
+    let name = named("build");
+    let address = ADDRESS.into();
     let host = Host { id: ID, name, address, key: node, sealing, removed: false };
     let placement = golden.kept("seal/boot-key", &host.place(&TEAM, &ticket()).unwrap());
     assert_eq!(opening.open_boot_key(&TEAM, &placement).unwrap().public(), ticket().public());
@@ -100,7 +106,8 @@ fn seals(golden: &mut Golden) -> (Seal, Placement, KeptKey) {
     let record =
         Record::sign(&keeper, Some(TEAM), vec![TEAM], TIME, &launch.clone().into()).unwrap();
     let Launch { name, role, image, provider, size, ticket, expires, placement: none, .. } = launch;
-    let (id, (profiles, shared_with, allowances, nodes)) = (record.hash(), Default::default());
+    let id = record.hash();
+    let (profiles, shared_with, allowances, nodes) = Default::default();
     #[rustfmt::skip]
     let cvm = Cvm {
         id, name, role, owner: ID, image, provider, placement: none, size, ticket, expires,
@@ -117,7 +124,8 @@ fn seals(golden: &mut Golden) -> (Seal, Placement, KeptKey) {
 }
 
 fn records(golden: &mut Golden, sealed: (Seal, Placement, KeptKey)) {
-    let (mut kinds, mut team) = (Vec::new(), None);
+    let mut kinds = Vec::new();
+    let mut team = None;
     for act in acts(sealed) {
         let signed = Record::sign(&key(0, 0), team, Vec::from_iter(team), TIME, &act).unwrap();
         let kept = golden.kept(&format!("record/{}", signed.kind()), signed.raw());
@@ -153,9 +161,15 @@ fn fields_of_version_2(golden: &mut Golden) {
 /// One of each kind, in the order of their declaration.
 #[rustfmt::skip]
 fn acts((seal, placement, kept): (Seal, Placement, KeptKey)) -> Vec<Act> {
-    let (public, name, ids) = (key(1, 0).public(), || named("name"), || BTreeSet::from([ID]));
-    let (proof, sealing) = (consent(&ticket(), &TEAM, &public), SealingKey([5; 32]));
-    let (cvm, member, profile, size) = (ID, ID, ID, Size::default());
+    let public = key(1, 0).public();
+    let name = || named("name");
+    let ids = || BTreeSet::from([ID]);
+    let proof = consent(&ticket(), &TEAM, &public);
+    let sealing = SealingKey([5; 32]);
+    let cvm = ID;
+    let member = ID;
+    let profile = ID;
+    let size = Size::default();
     let policy = TcbPolicy {
         statuses: [TcbStatus::UpToDate].into(), grace: 60, least_evaluation: 17,
         platforms: Some([Fmspc([6; 6])].into()), interval: 3600,
@@ -282,7 +296,9 @@ fn places_and_escrow(golden: &mut Golden) {
 }
 
 fn tickets(golden: &mut Golden) {
-    let (role, image, attestation) = (CvmRole::Gateway, named("umbra"), Attestation::Tdx);
+    let role = CvmRole::Gateway;
+    let image = named("umbra");
+    let attestation = Attestation::Tdx;
     let purposes = [
         Purpose::Join(ID),
         Purpose::Boot { cvm: ID, role, image, attestation, pccs: Some("https://a.test".into()) },
@@ -291,7 +307,8 @@ fn tickets(golden: &mut Golden) {
         Purpose::Recovery,
     ];
     golden.each("purpose", &purposes);
-    let (issuer, client) = ("https://id.example.test".into(), "umbra".into());
+    let issuer = "https://id.example.test".into();
+    let client = "umbra".into();
     let link = TeamLink {
         team: TEAM,
         issuer,

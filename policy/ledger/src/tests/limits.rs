@@ -12,7 +12,8 @@ fn filler(
     parents: usize,
     size: usize,
 ) -> Result<Record, RecordError> {
-    let (team, parents) = (Some(history.id()), vec![history.id(); parents]);
+    let team = Some(history.id());
+    let parents = vec![history.id(); parents];
     Record::sign_bytes(&key(0, 0), team, parents, 0, (kind, false), vec![0; size])
 }
 
@@ -76,7 +77,8 @@ fn cbor_nests_up_to_its_limit_and_a_claimed_length_costs_nothing() {
 #[test]
 fn a_ticket_reads_up_to_its_limit_and_no_nodes_addresses_take_it_there() {
     let read = |peers: Vec<String>, side: usize| {
-        let (team, side) = (Hash([1; 32]), vec![Hash([2; 32]); side]);
+        let team = Hash([1; 32]);
+        let side = vec![Hash([2; 32]); side];
         let text = Ticket { team, purpose: Purpose::Bot, key: ticket(), peers, side }.encode();
         (text.len(), text.parse::<Ticket>().map(|ticket| ticket.peers.len()))
     };

@@ -96,8 +96,10 @@ fn a_token_counts_only_for_the_charters_issuer_client_and_accounts() {
         (json!({"email": "bob@evil.test@example.test"}), Some(LoginError::NotAllowed)),
         (json!({"email": "bob@partner.test", "groups": ["engine"]}), Some(LoginError::NotAllowed)),
     ] {
-        let (mut history, device) = (start.clone(), laptop(0));
-        let (team, token) = (history.team(), history.login(&device, 0, changes.clone()).token);
+        let mut history = start.clone();
+        let device = laptop(0);
+        let team = history.team();
+        let token = history.login(&device, 0, changes.clone()).token;
         let judged = team.sign_on.judge(&token, (&team.id, &device.public()), ISSUED);
         assert_eq!(judged.err(), refusal, "{changes}");
         history.log_in(history.heads(), 0, changes);
@@ -110,7 +112,8 @@ fn a_token_counts_only_for_the_charters_issuer_client_and_accounts() {
 
 #[test]
 fn a_token_that_is_forged_or_anothers_does_not_get_into_a_ledger() {
-    let (history, device) = (History::with_sign_on(), laptop(0));
+    let history = History::with_sign_on();
+    let device = laptop(0);
     let login = |number, changes| history.login(&device, number, changes);
     for (login, refusal) in [
         (login(0, json!({})), None),
@@ -122,7 +125,8 @@ fn a_token_that_is_forged_or_anothers_does_not_get_into_a_ledger() {
         (login(0, json!({"pad": "x".repeat(47 << 10)})), None),
         (login(0, json!({"pad": "x".repeat(150 << 10)})), Some(LoginError::Malformed)),
     ] {
-        let (mut history, team) = (history.clone(), history.team());
+        let team = history.team();
+        let mut history = history.clone();
         let judge = |now| team.sign_on.judge(&login.token, (&team.id, &device.public()), now).err();
         assert_eq!(judge(ISSUED), refusal);
         assert!([ISSUED - MONTH, ISSUED + MONTH].into_iter().all(|now| judge(now).is_some()));
@@ -211,9 +215,12 @@ fn a_removed_device_cannot_come_back_by_its_token() {
 fn a_members_sandboxes_close_when_their_login_expires_and_no_invite_gets_round_that() {
     let mut history = History::with_sign_on();
     history.log_in(history.heads(), 0, json!({}));
-    let (name, image, provider) = (named("dev"), named("umbra"), named("local"));
+    let name = named("dev");
+    let image = named("umbra");
+    let provider = named("local");
     let (size, profiles, expires, placement, kept) = Default::default();
-    let (role, ticket) = (CvmRole::Dev, ticket().public());
+    let role = CvmRole::Dev;
+    let ticket = ticket().public();
     let launch =
         Launch { name, role, image, provider, size, profiles, ticket, expires, placement, kept };
     let cvm = history.sign(&laptop(0), launch);
@@ -244,9 +251,11 @@ fn nobody_gets_a_name_that_two_accounts_want_however_early_one_claims_it() {
 
 #[test]
 fn at_google_a_domain_means_its_workspace() {
-    let (mut history, url) = (History::with_sign_on(), "https://accounts.google.com");
+    let mut history = History::with_sign_on();
+    let url = "https://accounts.google.com";
     history.set(SignOnSetting::Issuer(Some(Issuer { url: url.into(), keys: [jwk(0)].into() })));
-    let (team, device) = (history.team(), laptop(0));
+    let team = history.team();
+    let device = laptop(0);
     let passes = [Some("example.test"), None].map(|hd| {
         let token = history.login(&device, 0, json!({"iss": url, "hd": hd})).token;
         team.sign_on.judge(&token, (&team.id, &device.public()), ISSUED).is_ok()

@@ -203,8 +203,10 @@ impl History {
 
     /// The team on a replica that got them in a random order, and in random batches.
     fn team_in_any_order(&self, rng: &mut StdRng) -> Arc<Team> {
-        let (mut ledger, mut waiting) = (Ledger::new(self.id()), self.records.clone());
-        let (mut sent, mut batch) = (BTreeSet::new(), Vec::new());
+        let mut ledger = Ledger::new(self.id());
+        let mut waiting = self.records.clone();
+        let mut sent = BTreeSet::new();
+        let mut batch = Vec::new();
         while !waiting.is_empty() {
             let next = rng.random_range(0..waiting.len());
             if waiting[next].parents().iter().all(|parent| sent.contains(parent)) {

@@ -18,9 +18,10 @@ fn any_value(rng: &mut StdRng) -> Value {
 
 /// Signs anything at all, on any parents, with a device of `person`'s or one that they have made.
 fn do_anything(history: &mut History, person: usize, rng: &mut StdRng) {
-    let (mut parents, subject) = (history.any_parents(rng), history.any_record(rng));
-    let (someone, puppet) =
-        (history.devices[rng.random_range(0..PEOPLE)], key(10 + person, rng.random_range(0..2)));
+    let mut parents = history.any_parents(rng);
+    let subject = history.any_record(rng);
+    let someone = history.devices[rng.random_range(0..PEOPLE)];
+    let puppet = key(10 + person, rng.random_range(0..2));
     let role = *[Role::Admin, Role::Developer].choose(rng).unwrap();
     let act: Act = match rng.random_range(0..16) {
         0..4 => history.edit(rng.random_range(0..RULES), any_value(rng)).into(),
@@ -68,9 +69,11 @@ fn the_fold_agrees_with_a_plain_model_in_every_order() {
             let place = |hash: &Hash| {
                 history.records.iter().position(|record| record.hash() == *hash).unwrap()
             };
-            let (person, subject) = (rng.random_range(0..PEOPLE), history.any_record(&mut rng));
+            let person = rng.random_range(0..PEOPLE);
+            let subject = history.any_record(&mut rng);
             let mut parents = history.any_parents(&mut rng);
-            let (rule, value) = (rng.random_range(0..RULES), any_value(&mut rng));
+            let rule = rng.random_range(0..RULES);
+            let value = any_value(&mut rng);
             let (deed, act): (Deed, Act) = match rng.random_range(0..10) {
                 0..4 => (Deed::Edit(rule, value), history.edit(rule, value).into()),
                 4..9 => (Deed::Approve(place(&subject)), Approve { proposal: subject }.into()),
@@ -100,7 +103,8 @@ fn replicas_with_the_same_records_have_the_same_team_unless_they_report_a_disput
         for _ in 0..16 {
             do_anything(&mut history, rng.random_range(0..PEOPLE), &mut rng);
         }
-        let (one, other) = (history.team(), history.team_in_any_order(&mut rng));
+        let one = history.team();
+        let other = history.team_in_any_order(&mut rng);
         assert_eq!(one.dispute.is_some(), other.dispute.is_some(), "seed {seed}");
         if one.dispute.is_none() {
             assert_eq!(one, other, "seed {seed}");

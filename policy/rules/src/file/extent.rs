@@ -20,7 +20,8 @@ pub(super) type Excess = (usize, &'static str);
 
 /// What is not JSON is left for the parser to report. That limits the depth itself.
 pub(super) fn check_json(text: &str) -> Result<(), Excess> {
-    let (mut scanner, mut values) = (Scanner::new(text, &Default::default()), 0);
+    let mut scanner = Scanner::new(text, &Default::default());
+    let mut values = 0;
     while let Ok(Some(token)) = scanner.scan() {
         match token {
             Token::CloseBrace | Token::CloseBracket | Token::Comma | Token::Colon => {}
@@ -35,7 +36,8 @@ pub(super) fn check_json(text: &str) -> Result<(), Excess> {
 pub(super) fn check_toml(text: &str) -> Result<(), Excess> {
     // For each open bracket, the one that closes it and the depth within.
     let mut open: Vec<(TokenKind, usize)> = Vec::new();
-    let (mut values, mut dots) = (0, 0);
+    let mut values = 0;
+    let mut dots = 0;
     for token in Source::new(text).lex() {
         let depth = open.last().map_or(0, |(_, depth)| *depth) + dots;
         if depth > MAX_DEPTH + 1 {

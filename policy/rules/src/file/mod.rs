@@ -89,7 +89,9 @@ impl ProfileFile {
 
     fn check(profile: Profile, mut inline: Inline, root: &Node) -> Result<Self, FileError> {
         let mut file = Self::default();
-        let (mut secrets, mut fields, mut room) = (Vec::new(), BTreeSet::new(), Room::default());
+        let mut secrets = Vec::new();
+        let mut fields = BTreeSet::new();
+        let mut room = Room::default();
         let rule_list = |rules: Vec<Rule>, check: fn(Rule) -> Result<Item, Invalid>| {
             rules.into_iter().map(check).collect::<Vec<_>>()
         };

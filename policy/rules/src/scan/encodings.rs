@@ -79,7 +79,8 @@ fn descend<B>(
 
 /// Undoes one level of percent and JSON escapes, and says where each stood. `None` if there are none.
 fn unescape(text: &[u8], cut_end: bool) -> Option<(Vec<u8>, Vec<Range<usize>>)> {
-    let (mut out, mut escapes) = (Vec::new(), Vec::new());
+    let mut out = Vec::new();
+    let mut escapes = Vec::new();
     let mut copied = 0;
     for at in memchr::memchr2_iter(b'%', b'\\', text) {
         if at < copied {
@@ -155,7 +156,8 @@ impl Alphabet {
 
     /// `places`, which are in order, each with the symbols on both sides of it.
     fn around(&self, text: &[u8], places: &[Range<usize>]) -> Vec<Range<usize>> {
-        let (outside, mut stretches) = (|byte| self.is_outside(byte), Vec::<Range<usize>>::new());
+        let outside = |byte| self.is_outside(byte);
+        let mut stretches = Vec::<Range<usize>>::new();
         for place in places {
             let done = stretches.last().map_or(0, |last| last.end);
             if place.end > done || stretches.is_empty() {
@@ -180,7 +182,8 @@ impl Alphabet {
         least: usize,
     ) -> impl Iterator<Item = Range<usize>> + 'a {
         let outside = |byte: &u8| self.is_outside(byte);
-        let (text, mut start) = (&text[..within.end], within.start);
+        let text = &text[..within.end];
+        let mut start = within.start;
         std::iter::from_fn(move || {
             while let Some(at) =
                 text.get(start..start.checked_add(least)?)?.iter().rposition(outside)
@@ -196,7 +199,8 @@ impl Alphabet {
     /// Every whole byte that the run encodes, from its symbol number `skip` on.
     fn decode(&self, run: &[u8], skip: usize) -> Vec<u8> {
         let mut out = Vec::with_capacity(run.len() * self.bits / 8);
-        let (mut pending, mut count) = (0_u32, 0);
+        let mut pending = 0_u32;
+        let mut count = 0;
         let values = run.iter().map(|byte| self.values[usize::from(*byte)]);
         for value in values.filter(|value| *value != LINE_BREAK).skip(skip) {
             pending = pending << self.bits | u32::from(value);

@@ -28,7 +28,8 @@ pub(crate) struct Patterns {
 
 impl Patterns {
     pub(crate) fn compile(builtin: bool, patterns: Vec<(&Name, &Pattern)>) -> Self {
-        let (mut compiled, mut room) = (Self::default(), Room::default());
+        let mut compiled = Self::default();
+        let mut room = Room::default();
         compiled.matchers.extend(builtin.then(builtin::matcher));
         for (profile, pattern) in patterns {
             match pattern.compile(Some(profile), &mut room) {

@@ -129,7 +129,8 @@ pub(super) enum Match<'a> {
 
 impl Matcher {
     pub(super) fn new(patterns: Vec<(RuleRef, &str)>) -> Result<Self, Invalid> {
-        let (mut rules, mut trees) = (Vec::new(), Vec::new());
+        let mut rules = Vec::new();
+        let mut trees = Vec::new();
         let mut shortest = usize::MAX;
         for (rule, source) in patterns {
             let tree = parse(source)?;

@@ -18,7 +18,8 @@ fn scanner(builtin: bool, patterns: &[&str]) -> Scanner {
 /// How many bytes were let through before the stream was refused, or `None` if it was not.
 fn sent_before_refusal(scanner: &Scanner, text: &[u8], chunk_size: usize) -> Option<usize> {
     let mut stream = scanner.stream();
-    let (mut sent, mut seen) = (0, 0);
+    let mut sent = 0;
+    let mut seen = 0;
     for chunk in text.chunks(chunk_size) {
         seen += chunk.len();
         match stream.push(chunk) {

@@ -81,7 +81,8 @@ impl<'a> Archive<'a> {
     /// On the index's own host, the folder beside the index's that `url` is in. On another, which
     /// may be shared, the first folder, unless that is different for each package.
     fn folder_for(&self, url: &Url) -> String {
-        let (ours, theirs) = (self.url.path().split('/'), url.path().split('/'));
+        let ours = self.url.path().split('/');
+        let theirs = url.path().split('/');
         let shared = ours.zip(theirs.clone()).take_while(|(a, b)| a == b).count();
         match url.origin() == self.url.origin() {
             true => Vec::from_iter(theirs.take(shared + 1)).join("/"),

@@ -37,8 +37,8 @@ pub(crate) enum Template {
 pub(super) fn list(context: &Context) {
     let templates = Template::value_variants().iter().filter_map(ValueEnum::to_possible_value);
     let entries = templates.map(|template| {
-        let (name, description) =
-            (template.get_name().to_owned(), output::list(template.get_help()));
+        let name = template.get_name().to_owned();
+        let description = output::list(template.get_help());
         (json!({"name": name, "description": description}), [name, description])
     });
     context.list(["NAME", "ALLOWS"], entries, "");

@@ -36,7 +36,8 @@ pub(super) async fn pip(file: &mut ProfileFile) -> Result<()> {
     let pip =
         |arguments: [&str; 2]| ask(Command::new("python3").args(["-m", "pip"]).args(arguments));
     // Only its help has the index when nothing has set one.
-    let (help, settings) = (pip(["install", "--help"])?, pip(["config", "list"])?);
+    let help = pip(["install", "--help"])?;
+    let settings = pip(["config", "list"])?;
     let index =
         || help.split_once("--index-url <url>")?.1.split_once("(default ")?.1.split(')').next();
     let extra = settings.lines().filter_map(|line| line.split_once(".extra-index-url="));
@@ -144,8 +145,8 @@ async fn cargo_registry(file: &mut ProfileFile, index: &str, variable: Option<&s
         return Ok(());
     };
     let download = |config: &str| {
-        let ([name, version, prefix], config) =
-            (CRATE, serde_json::from_str::<Value>(config).ok()?);
+        let [name, version, prefix] = CRATE;
+        let config = serde_json::from_str::<Value>(config).ok()?;
         let url = config["dl"].as_str()?;
         let url = if url.contains('{') {
             url.into()

@@ -57,7 +57,8 @@ impl Kernel {
             paths: vec![String::new()],
         };
         adjust(&mut state);
-        let (state, root) = (Arc::new(Mutex::new(state)), TempDir::new().unwrap());
+        let state = Arc::new(Mutex::new(state));
+        let root = TempDir::new().unwrap();
         std::fs::create_dir(root.path().join("sys")).unwrap();
         let mount = fuser::spawn_mount2(Sys(state.clone()), root.path().join("sys"), &[]).unwrap();
         let hardware = Hardware::find_under(root.path()).unwrap();
@@ -99,7 +100,10 @@ impl State {
         let ino = self.paths.iter().position(|known| *known == path)? as u64 + 1;
         let [atime, mtime, ctime, crtime] = [UNIX_EPOCH; 4];
         let [uid, gid, rdev, blksize, flags] = [0; 5];
-        let (size, blocks, perm, nlink) = (0, 0, 0o700, 1);
+        let size = 0;
+        let blocks = 0;
+        let perm = 0o700;
+        let nlink = 1;
         Some(FileAttr {
             ino,
             size,

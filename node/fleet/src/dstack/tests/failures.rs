@@ -9,7 +9,8 @@ use crate::stand_in::{Launch, fails};
 
 #[tokio::test]
 async fn busy_answers_and_lost_ones_make_nothing_twice() {
-    let (host, launch) = (Host::new().await, launch(1));
+    let host = Host::new().await;
+    let launch = launch(1);
     host.server.be_rough();
     host.start(&launch).await.unwrap();
     host.start(&launch.grown()).await.unwrap();
@@ -21,7 +22,8 @@ async fn busy_answers_and_lost_ones_make_nothing_twice() {
 
 #[tokio::test]
 async fn a_twin_is_removed_unless_it_has_a_disk_that_was_used() {
-    let (host, launch) = (Host::new().await, launch(1));
+    let host = Host::new().await;
+    let launch = launch(1);
     host.start(&launch).await.unwrap();
     let id = host.only().id;
     host.server.state().add(&launch.name.to_string(), 1);
@@ -37,7 +39,8 @@ async fn a_twin_is_removed_unless_it_has_a_disk_that_was_used() {
 
 #[tokio::test]
 async fn a_guest_that_is_deaf_or_broken_or_has_exited_is_stopped_all_the_same() {
-    let (host, launch) = (Host::new().await, launch(1));
+    let host = Host::new().await;
+    let launch = launch(1);
     let machine = host.machine(&launch);
     for (is_on, boot_error, fault) in [
         (true, "", None),
@@ -64,7 +67,8 @@ async fn a_server_that_rewrites_the_compose_file_is_never_told_to_boot_it() {
 
 #[tokio::test]
 async fn each_refusal_says_what_to_change_and_makes_nothing() {
-    let (mut host, launch) = (Host::new().await, launch(1));
+    let mut host = Host::new().await;
+    let launch = launch(1);
     fails(host.start(&Launch::of(1, Measurements::Emulated)).await, &["not an image for dstack"]);
     let mut lacking = launch.clone();
     let Measurements::Dstack { compose, .. } = &mut lacking.measurements else { panic!() };

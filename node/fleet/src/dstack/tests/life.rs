@@ -8,7 +8,8 @@ use crate::MachineName;
 
 #[tokio::test]
 async fn the_compose_file_arrives_byte_for_byte_and_the_ticket_beside_it() {
-    let (host, mut launch) = (Host::new().await, launch(1));
+    let host = Host::new().await;
+    let mut launch = launch(1);
     let Measurements::Dstack { compose, .. } = &mut launch.measurements else { panic!() };
     let odd = |ids: &str| format!("{{ \"z\":\"\\u00e9é {ids}\",\r\n\t\"runner\" : \"{ids}\"}}\n");
     compose.insert(CvmRole::Dev, odd("@UMBRA_BOOT@"));
@@ -25,9 +26,11 @@ async fn the_compose_file_arrives_byte_for_byte_and_the_ticket_beside_it() {
 
 #[tokio::test]
 async fn a_machine_outlasts_a_stop_and_an_update_and_a_new_ticket_does_not_restart_it() {
-    let (host, mut launch) = (Host::new().await, launch(1));
+    let host = Host::new().await;
+    let mut launch = launch(1);
     let machine = host.machine(&launch);
-    let (addresses, id) = (host.start(&launch).await.unwrap(), host.only().id);
+    let addresses = host.start(&launch).await.unwrap();
+    let id = host.only().id;
     launch.ticket.peers.push("/ip4/192.0.2.1/tcp/4001".into());
     host.start(&launch).await.unwrap();
     let vm = host.only();
@@ -71,7 +74,9 @@ async fn every_page_is_read_for_ports_and_for_machines_though_one_goes_meanwhile
 
 #[tokio::test]
 async fn two_launches_at_once_get_a_port_each_and_two_of_one_cvm_get_one_machine() {
-    let (host, first, second) = (Host::new().await, launch(1), launch(2));
+    let host = Host::new().await;
+    let first = launch(1);
+    let second = launch(2);
     let (one, again, other) =
         tokio::join!(host.start(&first), host.start(&first), host.start(&second));
     assert_eq!(one.as_ref().unwrap(), &again.unwrap());
@@ -81,7 +86,9 @@ async fn two_launches_at_once_get_a_port_each_and_two_of_one_cvm_get_one_machine
 
 #[tokio::test]
 async fn a_launch_cut_off_at_any_request_is_listed_and_can_be_resumed_or_deleted() {
-    let (host, launch, mut moment) = (Host::new().await, launch(1), 0);
+    let host = Host::new().await;
+    let launch = launch(1);
+    let mut moment = 0;
     while host.server.cut_off(moment, host.start(&launch)).await {
         let left = host.server.state().clone();
         assert_eq!(host.listed().await.len(), left.vms.len(), "at {moment}");
@@ -98,10 +105,13 @@ async fn a_launch_cut_off_at_any_request_is_listed_and_can_be_resumed_or_deleted
 
 #[tokio::test]
 async fn an_update_or_a_delete_cut_off_at_any_request_is_finished_by_the_next() {
-    let (host, launch) = (Host::new().await, launch(1));
-    let (machine, grown) = (host.machine(&launch), launch.grown());
+    let host = Host::new().await;
+    let launch = launch(1);
+    let machine = host.machine(&launch);
+    let grown = launch.grown();
     host.start(&launch).await.unwrap();
-    let (before, mut moment) = (host.server.state().clone(), 0);
+    let before = host.server.state().clone();
+    let mut moment = 0;
     while host.server.cut_off(moment, machine.start(&grown.order())).await {
         machine.start(&grown.order()).await.unwrap();
         let vm = host.only();

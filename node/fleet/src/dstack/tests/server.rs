@@ -114,8 +114,10 @@ impl Server {
             return Err("Failed to load VM\n\nCaused by:\n    Failed to load image");
         }
         configuration["compose_file"] = self.kept(&configuration["compose_file"])?;
-        let (id, is_on) = (format!("vm-{}", self.calls.len()), configuration["stopped"] != true);
-        let (boots, is_started) = (is_on.into(), is_on);
+        let id = format!("vm-{}", self.calls.len());
+        let is_on = configuration["stopped"] != true;
+        let boots = is_on.into();
+        let is_started = is_on;
         self.vms.push(Vm {
             id: id.clone(),
             configuration,

@@ -8,7 +8,8 @@ use crate::stand_in::{Reply, Request, Service, StandIn, TEAM, fails, reply};
 
 #[tokio::test]
 async fn busy_answers_and_lost_ones_make_nothing_twice() {
-    let (cloud, launch) = (Cloud::new().await, launch(1));
+    let cloud = Cloud::new().await;
+    let launch = launch(1);
     cloud.google.be_rough();
     cloud.start(&launch).await.unwrap();
     assert_eq!((cloud.billed(), cloud.google.state().operations.len()), ([1, 2, 0], 4));
@@ -18,7 +19,8 @@ async fn busy_answers_and_lost_ones_make_nothing_twice() {
 
 #[tokio::test]
 async fn a_403_is_retried_if_it_is_a_rate_limit_and_reported_if_it_is_a_permission() {
-    let (cloud, launch) = (Cloud::new().await, launch(1));
+    let cloud = Cloud::new().await;
+    let launch = launch(1);
     let denied = (403, "forbidden", "Required 'compute.firewalls.create' permission".into());
     cloud.google.state().refuse = Some(("firewalls", denied));
     fails(cloud.start(&launch).await, &["gcp cannot start umbra-", "firewalls.create", "grant"]);
@@ -30,7 +32,8 @@ async fn a_403_is_retried_if_it_is_a_rate_limit_and_reported_if_it_is_a_permissi
 
 #[tokio::test]
 async fn a_failed_operation_says_what_to_do_and_what_it_leaves_is_listed() {
-    let (cloud, launch) = (Cloud::new().await, launch(1));
+    let cloud = Cloud::new().await;
+    let launch = launch(1);
     for (status, code, advice) in
         [(403, "QUOTA_EXCEEDED", "more quota"), (503, "ZONE_RESOURCE_POOL_EXHAUSTED", "no room")]
     {
@@ -45,7 +48,8 @@ async fn a_failed_operation_says_what_to_do_and_what_it_leaves_is_listed() {
 
 #[tokio::test]
 async fn an_image_that_failed_leaves_no_upload_and_is_made_again() {
-    let (cloud, launch) = (Cloud::new().await, launch(1));
+    let cloud = Cloud::new().await;
+    let launch = launch(1);
     cloud.google.state().fail = Some(("images", (400, "INVALID_IMAGE", "Not an image".into())));
     fails(cloud.start(&launch).await, &["Not an image"]);
     assert_eq!(cloud.billed(), [0; 3]);
@@ -58,7 +62,8 @@ async fn an_image_that_failed_leaves_no_upload_and_is_made_again() {
 
 #[tokio::test]
 async fn an_operation_or_an_upload_that_never_ends_is_given_up() {
-    let (cloud, launch) = (Cloud::new().await, launch(1));
+    let cloud = Cloud::new().await;
+    let launch = launch(1);
     cloud.google.state().storage.forgets = usize::MAX;
     fails(cloud.start(&launch).await, &["no progress"]);
     cloud.google.state().storage.forgets = 0;
@@ -68,9 +73,11 @@ async fn an_operation_or_an_upload_that_never_ends_is_given_up() {
 
 #[tokio::test]
 async fn an_order_that_cannot_be_met_leaves_the_old_instance_running() {
-    let (mut cloud, launch) = (Cloud::new().await, launch(1));
+    let mut cloud = Cloud::new().await;
+    let launch = launch(1);
     cloud.start(&launch).await.unwrap();
-    let (before, mut next) = (cloud.only("instances"), launch.grown());
+    let before = cloud.only("instances");
+    let mut next = launch.grown();
     next.image = "umbra-1.0.rc".parse().unwrap();
     std::fs::write(cloud.folder.path().join("disk"), "cut short").unwrap();
     fails(cloud.start(&next).await, &["cannot be packed"]);
@@ -85,7 +92,8 @@ async fn an_order_that_cannot_be_met_leaves_the_old_instance_running() {
 
 #[tokio::test]
 async fn an_expired_token_is_replaced_and_a_refused_one_is_not_shown() {
-    let (cloud, launch) = (Cloud::new().await, launch(1));
+    let cloud = Cloud::new().await;
+    let launch = launch(1);
     let machine = cloud.machine(&launch);
     machine.start(&launch.order()).await.unwrap();
     cloud.google.state().token = "second-token".into();

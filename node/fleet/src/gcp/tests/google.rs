@@ -109,7 +109,8 @@ impl Google {
         if let Some((_, error)) = self.refuse.take_if(|(word, _)| path.contains(*word)) {
             return Err(error);
         }
-        let (body, (parent, last)) = (request.json(), path.rsplit_once('/').unwrap());
+        let body = request.json();
+        let (parent, last) = path.rsplit_once('/').unwrap();
         let (verb, target) = match body["name"].as_str() {
             Some(name) => ("insert", format!("{path}/{name}")),
             None if request.method == "DELETE" => ("delete", path.into()),
@@ -118,7 +119,8 @@ impl Google {
         if self.operations.iter().any(|it| it.due.is_some() && it.target == target) {
             return Err((400, "resourceNotReady", format!("'{target}' is not ready")));
         }
-        let (verb, due) = (verb.into(), Some(self.now + self.slowness));
+        let verb = verb.into();
+        let due = Some(self.now + self.slowness);
         let mut operation = Operation { request_id, verb, target, body, due, error: None };
         self.check(&operation)?;
         operation.error = self.fail.take_if(|(word, _)| path.contains(*word)).map(|it| it.1);

@@ -10,10 +10,12 @@ use crate::MachineName;
 
 #[tokio::test]
 async fn a_launch_makes_a_tdx_instance_that_has_its_ticket_and_no_service_account() {
-    let (cloud, launch) = (Cloud::new().await, launch(1));
+    let cloud = Cloud::new().await;
+    let launch = launch(1);
     let addresses = cloud.start(&launch).await.unwrap();
 
-    let (instance, rule) = (cloud.only("instances"), cloud.only("firewalls"));
+    let instance = cloud.only("instances");
+    let rule = cloud.only("firewalls");
     let ip = instance["networkInterfaces"][0]["accessConfigs"][0]["natIP"].as_str().unwrap();
     assert_eq!(addresses, [format!("/ip4/{ip}/tcp/4001").parse().unwrap()]);
     assert_eq!(instance["confidentialInstanceConfig"]["confidentialInstanceType"], "TDX");
@@ -32,7 +34,8 @@ async fn a_launch_makes_a_tdx_instance_that_has_its_ticket_and_no_service_accoun
 
 #[tokio::test]
 async fn a_disk_arrives_whole_though_chunks_are_lost_and_the_next_machine_needs_none() {
-    let (cloud, path) = (Cloud::new().await, "disk");
+    let cloud = Cloud::new().await;
+    let path = "disk";
     let disk: Vec<u8> = (0..9600u32).flat_map(|it| Sha256::digest(it.to_be_bytes())).collect();
     std::fs::write(cloud.folder.path().join(path), &disk).unwrap();
     cloud.google.state().storage.forgets = 2;
@@ -48,10 +51,12 @@ async fn a_disk_arrives_whole_though_chunks_are_lost_and_the_next_machine_needs_
 
 #[tokio::test]
 async fn the_state_disk_outlasts_a_stop_and_an_update_and_never_shrinks() {
-    let (cloud, mut launch) = (Cloud::new().await, launch(1));
+    let cloud = Cloud::new().await;
+    let mut launch = launch(1);
     let machine = cloud.machine(&launch);
     cloud.start(&launch).await.unwrap();
-    let (disk, instance) = (cloud.state_disk(&launch), cloud.only("instances"));
+    let disk = cloud.state_disk(&launch);
+    let instance = cloud.only("instances");
     assert_eq!(machine.fault().await, None);
 
     machine.stop().await.unwrap();
@@ -79,7 +84,8 @@ async fn the_state_disk_outlasts_a_stop_and_an_update_and_never_shrinks() {
 
 #[tokio::test]
 async fn a_machine_stays_in_its_zone_when_the_setting_changes() {
-    let (mut cloud, first) = (Cloud::new().await, launch(1));
+    let mut cloud = Cloud::new().await;
+    let first = launch(1);
     let addresses = cloud.start(&first).await.unwrap();
     cloud.settings["zone"] = "europe-west4-a".into();
     cloud.settings["subnetwork"] = "agents".into();
@@ -95,7 +101,8 @@ async fn a_machine_stays_in_its_zone_when_the_setting_changes() {
 
 #[tokio::test]
 async fn a_boot_disk_that_was_left_is_listed_and_never_booted_and_other_teams_are_not_listed() {
-    let (cloud, launch) = (Cloud::new().await, launch(1));
+    let cloud = Cloud::new().await;
+    let launch = launch(1);
     for name in [launch.name.clone(), MachineName::of(&Hash([2; 32]), &Hash([3; 32]))] {
         let disk = json!({"name": name.to_string(), "zone": "zones/us-central1-a"});
         cloud.google.state().resources.insert(format!("zones/us-central1-a/disks/{name}"), disk);
@@ -108,7 +115,8 @@ async fn a_boot_disk_that_was_left_is_listed_and_never_booted_and_other_teams_ar
 
 #[tokio::test]
 async fn two_devices_that_launch_at_once_make_one_machine() {
-    let (cloud, launch) = (Cloud::new().await, launch(1));
+    let cloud = Cloud::new().await;
+    let launch = launch(1);
     cloud.start(&launch).await.unwrap();
     cloud.machine(&launch).delete().await.unwrap();
     let (one, other) = tokio::join!(cloud.start(&launch), cloud.start(&launch));
@@ -118,8 +126,10 @@ async fn two_devices_that_launch_at_once_make_one_machine() {
 
 #[tokio::test]
 async fn a_launch_cut_off_at_any_request_is_listed_and_can_be_resumed_or_deleted() {
-    let (cloud, launch) = (Cloud::new().await, launch(1));
-    let (empty, mut moment) = (cloud.google.state().clone(), 0);
+    let cloud = Cloud::new().await;
+    let launch = launch(1);
+    let empty = cloud.google.state().clone();
+    let mut moment = 0;
     while cloud.google.cut_off(moment, cloud.start(&launch)).await {
         let bills = cloud.billed() != [0; 3];
         let left = cloud.google.state().clone();
@@ -142,7 +152,8 @@ async fn a_launch_cut_off_at_any_request_is_listed_and_can_be_resumed_or_deleted
 
 #[tokio::test]
 async fn a_delete_waits_for_an_instance_that_an_interrupted_launch_asked_for() {
-    let (cloud, launch) = (Cloud::new().await, launch(1));
+    let cloud = Cloud::new().await;
+    let launch = launch(1);
     cloud.google.state().slowness = 12;
     let is_asked = || cloud.google.state().operations.iter().any(|it| it.body["disks"].is_array());
     tokio::select! {
@@ -157,12 +168,15 @@ async fn a_delete_waits_for_an_instance_that_an_interrupted_launch_asked_for() {
 
 #[tokio::test]
 async fn an_update_cut_off_at_any_request_resumes_with_the_same_state_disk() {
-    let (cloud, launch) = (Cloud::new().await, launch(1));
+    let cloud = Cloud::new().await;
+    let launch = launch(1);
     cloud.google.state().slowness = 1;
-    let (machine, grown) = (cloud.machine(&launch), launch.grown());
+    let machine = cloud.machine(&launch);
+    let grown = launch.grown();
     cloud.start(&launch).await.unwrap();
     let disk = cloud.state_disk(&launch);
-    let (before, mut moment) = (cloud.google.state().clone(), 1);
+    let before = cloud.google.state().clone();
+    let mut moment = 1;
     while cloud.google.cut_off(moment, machine.start(&grown.order())).await {
         machine.start(&grown.order()).await.unwrap();
         assert_eq!(cloud.attribute("umbra-revision"), grown.revision.to_string(), "at {moment}");

@@ -26,7 +26,8 @@ struct Cloud {
 impl Cloud {
     async fn new() -> Self {
         let google = Google { slowness: 2, token: "first-token".into(), ..Google::default() };
-        let (google, folder) = (StandIn::of(google).await, TempDir::new().unwrap());
+        let google = StandIn::of(google).await;
+        let folder = TempDir::new().unwrap();
         std::fs::write(folder.path().join("token"), "first-token\n").unwrap();
         std::fs::write(folder.path().join("disk"), [1; 512]).unwrap();
         let settings = json!({

@@ -44,7 +44,8 @@ impl Google {
     }
 
     fn check_instance(&self, body: &Value) -> Result<(), Error> {
-        let (boot, state) = (&body["disks"][0], &body["disks"][1]);
+        let boot = &body["disks"][0];
+        let state = &body["disks"][1];
         let find = |path: &str| self.resources.get(path).ok_or_else(|| missing(path));
         let image = find(text(&boot["initializeParams"]["sourceImage"]))?;
         require(image["status"] == "READY", "sourceImage")?;
@@ -66,7 +67,8 @@ impl Google {
     }
 
     pub(super) fn apply(&mut self, Operation { verb, target, body, .. }: &Operation) {
-        let (now, is_instance) = (self.now, target.contains("/instances/"));
+        let now = self.now;
+        let is_instance = target.contains("/instances/");
         let boot_disk = target.replace("/instances/", "/disks/");
         if verb == "delete" {
             let gone = self.resources.remove(target).unwrap();

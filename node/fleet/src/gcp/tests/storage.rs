@@ -49,7 +49,9 @@ impl Storage {
         let (name, kept) = &mut self.uploads[request.query["upload_id"].parse::<usize>().unwrap()];
         let range = request.header("content-range").strip_prefix("bytes ").unwrap();
         let range: Vec<usize> = range.split(['-', '/']).map(|it| it.parse().unwrap()).collect();
-        let (first, end, total) = (range[0], range[1] + 1, range[2]);
+        let first = range[0];
+        let end = range[1] + 1;
+        let total = range[2];
         require(first <= kept.len() && end - first == request.body.len(), "Content-Range")?;
         require(end == total || request.body.len().is_multiple_of(QUANTUM), "the chunk's size")?;
         match self.forgets.checked_sub(1) {
