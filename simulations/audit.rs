@@ -40,7 +40,8 @@ fn main() {
             home.file(&format!("log{burst}"))
         };
         std::fs::create_dir_all(&folder).unwrap();
-        let log = AuditLog::open(&folder, team.id, key.clone()).unwrap();
+        let log =
+            AuditLog::open(&folder, team.id, key.clone(), umbra_store::Clock::system()).unwrap();
         for number in 0..requests {
             let cvm = (number / burst) as usize % CVMS;
             let (decision, outcome) = request(number);

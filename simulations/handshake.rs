@@ -27,7 +27,8 @@ async fn main() {
     let home = Home::founded();
     let address = home.address("gateway").parse().unwrap();
     let ticket: Ticket = home.ok("cvm launch --provider manual").parse().unwrap();
-    let replica = Arc::new(Replica::open(&home.file(""), ticket.team).unwrap());
+    let replica =
+        Arc::new(Replica::open(&home.file(""), ticket.team, umbra_store::Clock::system()).unwrap());
     let seed = umbra_store::files::seed(&home.path().join("device.key")).unwrap();
     let device = Client::new(SigningKey::from_seed(&seed), Credential::Device, replica.clone());
     let node = enrolled(&ticket, &replica);
@@ -77,7 +78,7 @@ fn enrolled(ticket: &Ticket, replica: &Arc<Replica>) -> Client {
         proof: consent(&ticket.key, &team, &key.public()),
     };
     let enrolment =
-        Record::sign(&key, Some(team), vec![cvm], 0, &enrol.into()).unwrap().raw().clone();
+        Record::sign(&key, Some(team), vec![cvm.record()], 0, &enrol.into()).unwrap().raw().clone();
     if replica.team().is_some() {
         replica.absorb(vec![enrolment.clone()]).unwrap();
     }

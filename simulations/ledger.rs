@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use harness::{Home, Running, median};
 use umbra_ledger::act::{CreateProfile, Edit, EditProfile};
-use umbra_ledger::{Act, Ledger, Record, SigningKey, cbor};
+use umbra_ledger::{Act, Ledger, ProfileId, Record, SigningKey, cbor};
 use umbra_rules::{Item, Rule};
 
 const PROFILES: usize = 100;
@@ -69,7 +69,7 @@ fn grow(home: &Home, records: usize) -> Duration {
             Rule::for_host(host(n).parse().unwrap()).into_allow().unwrap(),
         ))];
         let act: Act = match signed.get(n % PROFILES) {
-            Some(created) => EditProfile { profile: created.hash(), edits }.into(),
+            Some(created) => EditProfile { profile: ProfileId::of(created.hash()), edits }.into(),
             None => CreateProfile { name: format!("p{n}").parse().unwrap(), edits }.into(),
         };
         signed.push(Arc::new(

@@ -78,10 +78,15 @@ fn events_tell_of_admissions_refusals_sessions_and_secrets_to_those_who_may_know
     drop(node);
     let team = umbra_device::Home::at(alice.path()).team(None).unwrap().team();
     let store = files_in(&rogue.path()).into_iter().find(|it| it.ends_with("audit.redb")).unwrap();
-    let held = AuditLog::open(store.parent().unwrap(), team.id, SigningKey::generate())
-        .unwrap()
-        .chains((0, 0))
-        .unwrap();
+    let held = AuditLog::open(
+        store.parent().unwrap(),
+        team.id,
+        SigningKey::generate(),
+        umbra_store::Clock::system(),
+    )
+    .unwrap()
+    .chains((0, 0))
+    .unwrap();
     assert!(
         held.chains.iter().all(|(chain, _)| chain.writer(&team).is_none()),
         "the refused node got entries"
@@ -231,8 +236,14 @@ fn a_gateway_that_has_lost_its_log_gets_it_back_and_one_that_tells_two_stories_i
         let chain = Chain { node: key.public(), boot: 7, subject: None, salvage: None };
         let story = Entry::Outcome(Outcome { of, ..Outcome::default() });
         let segment =
-            Segment::sign(&key, (&team.id, chain), Tip::default(), umbra_store::now(), &[story]);
-        let log = AuditLog::open(store.parent().unwrap(), team.id, key.clone()).unwrap();
+            Segment::sign(&key, &team.id, chain, Tip::default(), umbra_store::now(), &[story]);
+        let log = AuditLog::open(
+            store.parent().unwrap(),
+            team.id,
+            key.clone(),
+            umbra_store::Clock::system(),
+        )
+        .unwrap();
         assert_eq!(log.absorb(&team, &[segment]).unwrap().new.len(), 1);
     }
     home.ok("up");

@@ -67,7 +67,8 @@ fn is_refilled_by_its_peer(cvm: &str) {
         stores.iter().for_each(|it| damage.befall(&folder.join(it)));
         nodes.push(by_hand.node(&ticket, ""));
         eventually("it has the ledger back", || {
-            let held = Replica::open_checked(folder, team).unwrap().team();
+            let held =
+                Replica::open_checked(folder, team, umbra_store::Clock::system()).unwrap().team();
             held.is_some_and(|it| it.profile(&"work".parse().unwrap()).is_some())
         });
         eventually("it serves again", || {
@@ -146,7 +147,10 @@ fn a_ledger_that_is_damaged_under_a_running_node_is_written_again_and_reported()
     home.ok("profile create after");
     eventually("it has said so", || reporters(&home, "ledger.redb.damaged-1") == ["gateway"]);
     let id = home.json("status")["team_id"].as_str().unwrap().parse().unwrap();
-    let team = Replica::open_checked(ledger.parent().unwrap(), id).unwrap().team().unwrap();
+    let team = Replica::open_checked(ledger.parent().unwrap(), id, umbra_store::Clock::system())
+        .unwrap()
+        .team()
+        .unwrap();
     assert!(["before", "after"].iter().all(|it| team.profile(&it.parse().unwrap()).is_some()));
 }
 

@@ -1,8 +1,8 @@
 //! A team whose CVMs are on a shared server, and whose laptops run only the command line.
 
 use serde_json::json;
-use umbra_ledger::SigningKey;
 use umbra_ledger::act::{CvmRole, Launch};
+use umbra_ledger::{CvmId, SigningKey};
 
 use crate::harness::network::Machine;
 use crate::harness::origin::Origin;
@@ -220,5 +220,5 @@ fn launch_as_if_hosted(admin: &Home, name: &str) -> String {
     };
     let cvm = device.sign(|_| Ok::<_, umbra_store::StoreError>(launch.into())).unwrap();
     admin.ok("sync");
-    device.boot_ticket(cvm, CvmRole::Gateway, image, key).encode().to_string()
+    device.boot_ticket(CvmId::of(cvm), CvmRole::Gateway, image, key).encode().to_string()
 }

@@ -10,8 +10,7 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{Act, Cvm, CvmId, Hash, Record, Standing, Team};
-use umbra_mesh::wire::Request;
+use umbra_ledger::{Act, Cvm, CvmId, Hash, Record, RecordStatus, Team};
 
 use crate::context::{PROMPTLY, Session};
 use crate::exit;
@@ -124,10 +123,10 @@ impl Session<'_> {
             .map(|record| replica.ledger().map(|ledger| ledger.standing(&record)))
             .transpose()?;
         Ok(match standing {
-            Some(Standing::Void) => {
+            Some(RecordStatus::Void) => {
                 bail!("the change is void: a concurrent record took away its authority")
             }
-            Some(Standing::Proposed) => State::Proposed,
+            Some(RecordStatus::Proposed) => State::Proposed,
             _ if replica.queued().iter().any(|queued| record.is_none_or(|it| it == *queued)) => {
                 State::Queued
             }
@@ -149,9 +148,7 @@ impl Session<'_> {
         // The node has its connections already, so through it most confirm in one round trip.
         let mut confirmed: Vec<CvmId> = Vec::new();
         if let Some(link) = &self.link
-            && let Ok((others, _)) = link
-                .ask::<Vec<CvmId>>(&Request::Spread(cvms.iter().map(|cvm| cvm.id).collect()))
-                .await
+            && let Ok(others) = link.propagate(cvms.iter().map(|cvm| cvm.id).collect()).await
         {
             confirmed.extend(others.into_iter().chain(link.peer().node().map(|(cvm, _)| cvm)));
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use umbra_device::{Device, DeviceError, Home};
 use umbra_ledger::{Cvm, CvmId, RawRecord, Team, Ticket};
-use umbra_mesh::wire::{Health, Request};
+use umbra_mesh::wire::Health;
 use umbra_mesh::{Link, MeshError, Multiaddr};
 
 use crate::output::{self, age};
@@ -193,7 +193,7 @@ impl Session<'_> {
     /// Asks the node of `cvm` how it is.
     pub(crate) async fn health(&self, cvm: &Cvm) -> Result<Health, MeshError> {
         let link = self.device.connect(cvm, PROMPTLY).await?.link;
-        Ok(link.ask(&Request::Health).await?.0)
+        Ok(link.health().await?)
     }
 
     /// The gateways of version 1 that answer and are open. The team's own recovery keys close them.

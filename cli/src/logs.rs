@@ -11,9 +11,8 @@ use tokio::time::{sleep, timeout};
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::audit::Traffic;
 use umbra_ledger::{Cvm, CvmId, Time};
-use umbra_mesh::wire::Request;
 use umbra_mesh::{Link, MeshError};
-use umbra_store::{Logged, Query, Wanted, What};
+use umbra_store::{LogFilter, LogItem, Logged, Query};
 
 use crate::context::{PROMPTLY, Session};
 use crate::{exit, input, output};
@@ -43,7 +42,7 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    pub(crate) fn query(&self, wanted: Wanted) -> Query {
+    pub(crate) fn query(&self, wanted: LogFilter) -> Query {
         Query {
             wanted,
             since: self.since.unwrap_or(0),
@@ -54,13 +53,17 @@ impl Window {
     }
 }
 
-pub(crate) fn newest(wanted: Wanted, since: Time) -> Query {
+pub(crate) fn newest(wanted: LogFilter, since: Time) -> Query {
     Query { wanted, since, limit: RECENT, ended: false, after: None }
 }
 
 /// The request that a row holds, and its CVM.
 pub(crate) fn request(row: &Logged) -> Option<(CvmId, &Traffic)> {
-    if let What::Request(traffic) = &row.what { Some((row.chain.subject?, traffic)) } else { None }
+    if let LogItem::Request(traffic) = &row.what {
+        Some((row.chain.subject?, traffic))
+    } else {
+        None
+    }
 }
 
 /// A node that holds part of the log.
@@ -98,8 +101,8 @@ impl Session<'_> {
     }
 
     /// The newest requests that are `wanted`, oldest first.
-    pub(crate) async fn recent(&self, wanted: Wanted, since: Time) -> Result<Vec<Logged>> {
-        let cvms = if let Wanted::Traffic { cvms, .. } = &wanted { cvms.as_ref() } else { None };
+    pub(crate) async fn recent(&self, wanted: LogFilter, since: Time) -> Result<Vec<Logged>> {
+        let cvms = if let LogFilter::Traffic { cvms, .. } = &wanted { cvms.as_ref() } else { None };
         let mut sources = self.traffic_sources(cvms).await?;
         let mut rows = self.merged(&mut sources, &newest(wanted, since)).await?;
         self.need_one(&sources)?;
@@ -272,7 +275,7 @@ impl Source {
                 };
                 let records = async {
                     loop {
-                        link.ask::<()>(&Request::News(session.team().heads.clone())).await?;
+                        link.wait_for_change(session.team().heads.clone()).await?;
                         session.device.sync(&link).await?;
                         sleep(POLL).await;
                     }

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 use serde::Serialize;
-use umbra_gateway::DESK;
+use umbra_gateway::INTERNAL_HOST;
 use umbra_ledger::act::Edit;
 use umbra_ledger::{Act, CvmId, Hash, ProfileId, Team, TeamProfile, Time, Version};
 use umbra_rules::{Candidates, Policy, Reason, Rule, Target};
-use umbra_store::Wanted;
+use umbra_store::LogFilter;
 
 use crate::context::Session;
 use crate::logs;
@@ -45,10 +45,16 @@ pub(crate) fn after(team: &Team, record: Hash, act: &Act) -> Option<Team> {
             let name = create.name.clone();
             let (access, places) = Default::default();
             team.profiles.insert(
-                record,
-                TeamProfile { id: record, name, access, is_withdrawn: false, places },
+                ProfileId::of(record),
+                TeamProfile {
+                    id: ProfileId::of(record),
+                    name,
+                    access,
+                    is_withdrawn: false,
+                    places,
+                },
             );
-            edit(&mut team, record, &create.edits);
+            edit(&mut team, ProfileId::of(record), &create.edits);
         }
         Act::EditProfile(it) => edit(&mut team, it.profile, &it.edits),
         Act::DeleteProfile(it) => drop(team.profiles.remove(&it.profile)),
@@ -81,7 +87,10 @@ pub(crate) fn edit(team: &mut Team, profile: ProfileId, edits: &[Edit]) {
     let author = team.recovery.founding;
     if let Some(profile) = team.profiles.get_mut(&profile) {
         let put = |edit: &Edit| {
-            (edit.key(), [Version { record, author, item: edit.item().cloned() }].into())
+            (
+                edit.key(),
+                [Version { record: record.record(), author, item: edit.item().cloned() }].into(),
+            )
         };
         Arc::make_mut(&mut profile.places).extend(edits.iter().map(put));
     }
@@ -135,7 +144,7 @@ fn verdicts(policies: [&Policy; 2], target: &Target, logged: Option<Reason>) -> 
 impl Session<'_> {
     /// Decides the last week's requests under both teams. `None`, with a warning, without the log.
     pub(crate) async fn replay(&self, before: Team, after: Team) -> Option<Replay> {
-        let wanted = Wanted::Traffic { cvms: None, host: None, blocked: false };
+        let wanted = LogFilter::Traffic { cvms: None, host: None, blocked: false };
         let rows = self.recent(wanted, umbra_store::now().saturating_sub(WEEK)).await;
         let rows = rows
             .inspect_err(|why| output::warn(format_args!("nothing is replayed: {why}")))
@@ -144,7 +153,8 @@ impl Session<'_> {
         let mut replay = Replay::default();
         let mut moved = BTreeMap::<_, (Verdict, usize)>::new();
         for (cvm, traffic) in rows.iter().filter_map(logs::request) {
-            let target = traffic.decision.target().filter(|_| traffic.decision.host != DESK);
+            let target =
+                traffic.decision.target().filter(|_| traffic.decision.host != INTERNAL_HOST);
             let Some(target) = target else { continue };
             let logged = traffic.blocked().map(|(reason, _)| reason);
             let [old, new] = verdicts(policies.each_mut().map(|it| it.get(cvm)), &target, logged);

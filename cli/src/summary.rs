@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use umbra_ledger::act::{Edit, Power, SandboxRecipe};
 use umbra_ledger::audit::Event;
 use umbra_ledger::{
-    Act, Cvm, Hash, Issuer, Ledger, Measurements, MemberId, Place, ProfileId, Record,
+    Act, Cvm, CvmId, Hash, Issuer, Ledger, Measurements, MemberId, Place, ProfileId, Record,
     SignOnSetting, TcbPolicy, Team,
 };
 use umbra_rules::{Item, Key};
@@ -20,12 +20,14 @@ pub(crate) struct Summary {
 
 pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
     let act_of = |hash: &Hash| ledger.get(hash).map(|record| record.act());
-    let profile = |id: &ProfileId| match (team.profiles.get(id), act_of(id)) {
+    let profile = |id: &ProfileId| match (team.profiles.get(id), act_of(&id.record())) {
         (Some(profile), _) => profile.name.to_string(),
         (None, Some(Act::CreateProfile(create))) => create.name.to_string(),
         _ => id.short(),
     };
-    let cvm = |id: &Hash| team.cvms.get(id).map_or_else(|| id.short(), |it| team.full_name(it));
+    let cvm = |id: &Hash| {
+        team.cvms.get(&CvmId::of(*id)).map_or_else(|| id.short(), |it| team.full_name(it))
+    };
     let host = |id: &Hash| team.hosts.get(id).map_or_else(|| id.short(), |it| it.name.to_string());
     let anyone = |member: &Option<MemberId>| {
         member.map_or("everyone".into(), |member| team.name_of(&member))
@@ -79,10 +81,11 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
             format!("{}/{}", team.signer_name(&record.author()), it.device),
             "log in on device @".into(),
         ),
-        Act::Update(it) => (cvm(&it.cvm), format!("update CVM @ to image {}", it.image)),
-        Act::Retain(it) => {
-            (cvm(&it.cvm), format!("keep the disk of CVM @ for a week from {}", clock(it.expires)))
-        }
+        Act::Update(it) => (cvm(&it.cvm.record()), format!("update CVM @ to image {}", it.image)),
+        Act::Retain(it) => (
+            cvm(&it.cvm.record()),
+            format!("keep the disk of CVM @ for a week from {}", clock(it.expires)),
+        ),
         Act::Recover(it) => {
             let is_known = team.devices.iter().any(|device| device.key == it.device);
             let admin = if is_known { team.signer_name(&it.device) } else { it.name.to_string() };
@@ -208,32 +211,38 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
                 Power::Stopped => "stop",
                 Power::Terminated => "terminate",
             };
-            (cvm(&it.cvm), format!("{verb} CVM @"))
+            (cvm(&it.cvm.record()), format!("{verb} CVM @"))
         }
-        Act::Enrol(it) => (cvm(&it.cvm), "enrol the node of @".into()),
+        Act::Enrol(it) => (cvm(&it.cvm.record()), "enrol the node of @".into()),
         Act::KeepKey(it) => {
             let keepers: BTreeSet<_> =
-                it.kept.iter().map(|it| team.signer_name(&it.keeper)).collect();
-            (cvm(&it.cvm), format!("let more keys of {} unlock @", list(keepers)))
+                it.kept.iter().map(|it| team.signer_name(&it.holder)).collect();
+            (cvm(&it.cvm.record()), format!("let more keys of {} unlock @", list(keepers)))
         }
         Act::Idle(it) => match act_of(&it.enrolment) {
-            Some(Act::Enrol(enrol)) => (cvm(&enrol.cvm), "stop the idle CVM @".into()),
+            Some(Act::Enrol(enrol)) => (cvm(&enrol.cvm.record()), "stop the idle CVM @".into()),
             _ => (it.enrolment.short(), "stop the idle CVM @".into()),
         },
         Act::SetIdleStop(it) => {
             return Summary { target: team.name.to_string(), text: idle_stop(it.after) };
         }
-        Act::Announce(it) => (cvm(&it.cvm), format!("@ listens on {}", list(&it.addresses))),
+        Act::Announce(it) => {
+            (cvm(&it.cvm.record()), format!("@ listens on {}", list(&it.addresses)))
+        }
         Act::Attach(it) => {
             let (verb, way) = if it.attached { ("attach", "to") } else { ("detach", "from") };
-            (cvm(&it.cvm), format!("{verb} {} {way} @", list(it.profiles.iter().map(profile))))
+            (
+                cvm(&it.cvm.record()),
+                format!("{verb} {} {way} @", list(it.profiles.iter().map(profile))),
+            )
         }
-        Act::AllowCvm(it) => {
-            (cvm(&it.cvm), format!("allow @ to reach {} until {}", it.rule, clock(it.until)))
-        }
+        Act::AllowCvm(it) => (
+            cvm(&it.cvm.record()),
+            format!("allow @ to reach {} until {}", it.rule, clock(it.until)),
+        ),
         Act::Share(it) => {
             let may = if it.shared { "let" } else { "no longer let" };
-            (cvm(&it.cvm), format!("{may} {} enter @", team.name_of(&it.member)))
+            (cvm(&it.cvm.record()), format!("{may} {} enter @", team.name_of(&it.member)))
         }
         Act::Opaque => (String::new(), format!("a record of the unknown kind {}", record.kind())),
     };
@@ -274,7 +283,7 @@ fn edits(edits: &[Edit]) -> String {
 /// The profile that a record creates or edits, and its edits.
 pub(crate) fn profile_edits(record: &Record) -> Option<(ProfileId, &[Edit])> {
     match record.act() {
-        Act::CreateProfile(create) => Some((record.hash(), &create.edits)),
+        Act::CreateProfile(create) => Some((ProfileId::of(record.hash()), &create.edits)),
         Act::EditProfile(edit) => Some((edit.profile, &edit.edits)),
         _ => None,
     }

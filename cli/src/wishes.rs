@@ -4,11 +4,11 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
-use umbra_gateway::{DESK, Plea};
+use umbra_gateway::{AccessRequest, INTERNAL_HOST};
 use umbra_ledger::act::Edit;
 use umbra_ledger::{Act, CvmId, Domain, Hash, Ledger, Time};
 use umbra_rules::{Item, Policy, Reason, Rule, Target};
-use umbra_store::{Logged, Wanted};
+use umbra_store::{LogFilter, Logged};
 
 use crate::logs;
 use crate::replay::Policies;
@@ -35,8 +35,8 @@ pub(crate) struct Wish {
 pub(crate) struct Wishes(HashMap<Hash, Wish>);
 
 /// The entries of the log in which sandboxes file requests.
-pub(crate) fn filed(cvms: Option<BTreeSet<CvmId>>) -> Wanted {
-    Wanted::Traffic { cvms, host: DESK.parse().ok(), blocked: false }
+pub(crate) fn filed(cvms: Option<BTreeSet<CvmId>>) -> LogFilter {
+    LogFilter::Traffic { cvms, host: INTERNAL_HOST.parse().ok(), blocked: false }
 }
 
 impl Wishes {
@@ -48,11 +48,12 @@ impl Wishes {
 
     pub(crate) fn add(&mut self, rows: &[Logged]) {
         for (cvm, traffic) in rows.iter().filter_map(logs::request) {
-            let (target, reason) = match (Plea::of(&traffic.decision), traffic.decision.target()) {
-                (Some(plea), _) => (plea.target, Some(plea.reason)),
-                (_, Some(target)) if traffic.blocked().is_some() => (target, None),
-                _ => continue,
-            };
+            let (target, reason) =
+                match (AccessRequest::of(&traffic.decision), traffic.decision.target()) {
+                    (Some(plea), _) => (plea.target, Some(plea.reason)),
+                    (_, Some(target)) if traffic.blocked().is_some() => (target, None),
+                    _ => continue,
+                };
             let id = Hash::of(Domain::Body, format!("{cvm} {target}").as_bytes());
             let wish = self.0.entry(id).or_insert(Wish { id, cvm, target, reason: None, time: 0 });
             (wish.time, wish.reason) =

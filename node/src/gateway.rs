@@ -86,7 +86,7 @@ impl Server {
     async fn leave(&self, admin: &PublicKey, mut stream: Stream) -> Result<(), MeshError> {
         let _alone = self.leaving.lock().await;
         wire::answer(&mut stream, Ok(())).await?;
-        self.gateway.set_leaving(true);
+        self.gateway.set_draining(true);
         let mut team = self.node.replica.watch();
         let by = |team: &Team| {
             Event::by(
@@ -102,7 +102,7 @@ impl Server {
             _ = stream.read_u8() => {}
             () = async { drop(team.wait_for(|it| !it.as_ref().is_some_and(|it| is_admin(it, admin))).await) } => {}
         }
-        self.gateway.set_leaving(false);
+        self.gateway.set_draining(false);
         Ok(())
     }
 
@@ -110,7 +110,7 @@ impl Server {
         let log = &self.node.log;
         let fault = log.is_failing().then(|| block_in_place(|| log.check()).err()).flatten();
         Health {
-            ready: fault.is_none() && !self.gateway.is_leaving(),
+            ready: fault.is_none() && !self.gateway.is_draining(),
             fault: fault.map(|it| it.to_string()),
             stale: self.gateway.is_stale(),
             open: Arc::strong_count(&self.streams) - 1,
@@ -129,7 +129,7 @@ impl Server {
         };
 
         match (request, peer.node()) {
-            (Request::Leave, None) if team().is_some_and(|it| is_admin(&it, peer.key())) => {
+            (Request::Drain, None) if team().is_some_and(|it| is_admin(&it, peer.key())) => {
                 self.leave(peer.key(), stream).await
             }
             (Request::Egress(_), Some((_, CvmRole::Dev))) if !is_on() => Ok(()),

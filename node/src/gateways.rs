@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::{PublicKey, Team};
-use umbra_mesh::wire::{Health, Request};
+use umbra_mesh::wire::Request;
 use umbra_mesh::{Link, Stream};
 use umbra_rules::{Endpoint, Policy};
 
@@ -25,7 +25,7 @@ const WAIT: Duration = Duration::from_secs(2);
 
 /// How a gateway stands. The least is the best, and each field counts before the next.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Standing {
+struct RecordStatus {
     is_silent: bool,
     /// It cannot log, or it is past the staleness limit.
     is_ailing: bool,
@@ -122,11 +122,10 @@ impl Gateways {
     async fn feel(&self, link: &Link) -> (u64, Pulse) {
         let asked = Instant::now();
         let last = self.pulses.lock().get(&link.id()).and_then(|it| it.round_trip);
-        let health =
-            timeout(SILENCE, link.ask::<Health>(&Request::Health)).await.ok().and_then(Result::ok);
+        let health = timeout(SILENCE, link.health()).await.ok().and_then(Result::ok);
         // Queues only ever add to a round trip, so a shorter one is believed at once.
         let round_trip = last.map_or(asked.elapsed(), |last| asked.elapsed().min(last + last / 8));
-        let is_ailing = health.as_ref().is_some_and(|(health, _)| !health.ready || health.stale);
+        let is_ailing = health.as_ref().is_some_and(|health| !health.ready || health.stale);
         (link.id(), Pulse { is_silent: health.is_none(), is_ailing, round_trip: Some(round_trip) })
     }
 
@@ -142,7 +141,7 @@ impl Gateways {
         self.ranked.send_replace(links.into());
     }
 
-    fn standing(&self, link: &Link, team: &Team, policy: &Policy) -> Standing {
+    fn standing(&self, link: &Link, team: &Team, policy: &Policy) -> RecordStatus {
         let Pulse { is_silent, is_ailing, round_trip } =
             self.pulses.lock().get(&link.id()).copied().unwrap_or_default();
         let key = link.peer().key();
@@ -150,7 +149,7 @@ impl Gateways {
         let used = policy
             .injections()
             .filter_map(|(profile, it)| team.secret(&it.value_from, profile, &owner?));
-        Standing {
+        RecordStatus {
             is_silent,
             is_ailing,
             lacks: used

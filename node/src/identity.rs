@@ -76,8 +76,13 @@ impl Identity {
             proof: consent(ticket, team, &key.public()),
         };
         // Its only parent is the launch, whose hash is the CVM's id, so it needs no ledger.
-        let record =
-            Record::sign(&key, Some(*team), vec![cvm], umbra_store::now(), &enrol.clone().into());
+        let record = Record::sign(
+            &key,
+            Some(*team),
+            vec![cvm.record()],
+            umbra_store::now(),
+            &enrol.clone().into(),
+        );
         let enrolment = record.at(folder.path())?.raw().clone();
         let quotes = Arc::new(Quotes::new(quoter));
         Ok(Self { cvm, role, attestation, pccs, model, key, opening, enrol, enrolment, quotes })
@@ -145,7 +150,7 @@ impl Identity {
         let judge = node.replica.judge();
         let collateral = node.replica.collateral().get();
         let holds =
-            |it| judge.attest_enrolment((team, &collateral), cvm, it, umbra_store::now()).is_ok();
+            |it| judge.attest_enrolment(team, &collateral, cvm, it, umbra_store::now()).is_ok();
         let own = Enrolled { evidence: self.enrol.evidence.clone(), ..listed.clone() };
         listed.sealing != self.enrol.sealing
             || (listed.sealing.is_some()

@@ -1,11 +1,11 @@
-//! Disk keys: sealing a node's own to each new keeper, and releasing other gateways'.
+//! Disk keys: sealing a node's own to each new holder, and releasing other gateways'.
 
 use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 use umbra_ledger::act::{CvmRole, KeepKey};
-use umbra_ledger::{Cvm, DiskKey, KeptKey, Team};
+use umbra_ledger::{Cvm, DiskKey, SealedDiskKey, Team};
 use umbra_mesh::unlock::Locked;
 
 use crate::Node;
@@ -22,7 +22,7 @@ pub(crate) async fn share(node: &Node, key: Option<&DiskKey>) {
     node.keep_signing("give the disk key to a new keeper", act).await;
 }
 
-fn due(node: &Node, team: &Team, key: &DiskKey) -> Option<Vec<KeptKey>> {
+fn due(node: &Node, team: &Team, key: &DiskKey) -> Option<Vec<SealedDiskKey>> {
     let own = team
         .cvms
         .get(&node.cvm)
@@ -31,12 +31,12 @@ fn due(node: &Node, team: &Team, key: &DiskKey) -> Option<Vec<KeptKey>> {
     let collateral = node.replica.collateral().get();
     let others = team.gateways().filter(|it| own.role == CvmRole::Gateway && it.id != own.id);
     let gateways = others.filter_map(|gateway| {
-        let enrolled = gateway.node().filter(|it| !own.is_kept_by(&it.key))?;
-        judge.attest_enrolment((team, &collateral), gateway, enrolled, umbra_store::now()).ok()?;
+        let enrolled = gateway.node().filter(|it| !own.has_key_holder(&it.key))?;
+        judge.attest_enrolment(team, &collateral, gateway, enrolled, umbra_store::now()).ok()?;
         Some(enrolled.key)
     });
-    let devices = team.keepers(own.role, own.owner).filter(|it| !own.is_kept_by(it));
-    Some(devices.chain(gateways).filter_map(|keeper| key.keep(&team.id, keeper).ok()).collect())
+    let devices = team.key_holders(own.role, own.owner).filter(|it| !own.has_key_holder(it));
+    Some(devices.chain(gateways).filter_map(|holder| key.seal_for(&team.id, holder).ok()).collect())
 }
 
 /// Unlocks the gateways that have restarted. Runs for as long as the node does.

@@ -109,9 +109,18 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
     }
     let lock = folder.lock()?;
     let identity = Identity::load(&folder, &options).await?;
-    let replica = Arc::new(Replica::open_checked(folder.path(), options.ticket.team)?);
+    let replica = Arc::new(Replica::open_checked(
+        folder.path(),
+        options.ticket.team,
+        umbra_store::Clock::system(),
+    )?);
     let has_lost_log = identity::has_listened(&folder) && !AuditLog::exists(folder.path());
-    let log = AuditLog::open(folder.path(), replica.id(), identity.key.clone())?;
+    let log = AuditLog::open(
+        folder.path(),
+        replica.id(),
+        identity.key.clone(),
+        umbra_store::Clock::system(),
+    )?;
     if has_lost_log {
         log.record_damage("its audit log was missing, though it had run before".into());
     }
@@ -156,7 +165,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
         }
     };
     let hand_over = async {
-        if !node.mesh.leave(node.replica.team().as_deref(), &node.log).await {
+        if !node.mesh.hand_over_log(node.replica.team().as_deref(), &node.log).await {
             tracing::info!("no other node has taken its last audit entries");
         }
     };

@@ -18,7 +18,7 @@ use crate::disk::Disk;
 /// A locked dev CVM cannot hear that it is idle or past its time, and must not bill for ever.
 const LOCKED: Duration = Duration::from_secs(3600);
 
-/// Waits for a keeper to release the key of the disk on `device`, and mounts that at `folder`.
+/// Waits for a holder to release the key of the disk on `device`, and mounts that at `folder`.
 pub async fn unlock(
     ticket: &Ticket,
     listen: SocketAddr,

@@ -81,9 +81,7 @@ fn owed<'a>(
         let collateral = node.replica.collateral().get();
         gateway.node().is_some_and(|enrolled| {
             let judge = node.replica.judge();
-            judge
-                .attest_enrolment((team, &collateral), gateway, enrolled, umbra_store::now())
-                .is_ok()
+            judge.attest_enrolment(team, &collateral, gateway, enrolled, umbra_store::now()).is_ok()
         })
     };
     if !owed.is_empty() && is_attested() { owed } else { Vec::new() }

@@ -64,7 +64,10 @@ fn read_replicas(site: &Site) -> Vec<Survivor> {
     let id = umbra_device::Home::at(site.laptops[0].home.path()).team(None).unwrap().team().id;
     let replicas = site.servers.iter().map(|server| {
         let folder = NodeFolder::in_home(&server.node.lock().home.path());
-        let team = Replica::open_checked(folder.path(), id).unwrap().team().unwrap();
+        let team = Replica::open_checked(folder.path(), id, umbra_store::Clock::system())
+            .unwrap()
+            .team()
+            .unwrap();
         let items = team.profiles.values().flat_map(|profile| profile.items().into_keys());
         let rules = items.filter_map(|key| match key {
             Key::Rule(id) => Some(id.to_string()),

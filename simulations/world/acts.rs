@@ -129,17 +129,23 @@ impl Founding {
         let first = Arc::new(Record::sign(&key, None, Vec::new(), DAWN, &found.into()).unwrap());
         let team = first.hash();
         let records = vec![first];
-        let mut this =
-            Self { team, profile: team, people: vec![Person { id: team, key }], records };
+        let mut this = Self {
+            team: TeamId::of(team),
+            profile: ProfileId::of(team),
+            people: vec![Person { id: MemberId::of(team), key }],
+            records,
+        };
         for (person, role) in [(BOB, Role::Admin), (DAVE, Role::Developer), (MALLORY, Role::Admin)]
         {
             let ticket = SigningKey::generate();
             let key = SigningKey::generate();
             let invite = this.sign(ALICE, invite(PEOPLE[person], role, &ticket));
-            let id = this.sign_with(&key, None, join(&team, (invite, &ticket), &key));
-            this.people.push(Person { id, key });
+            let id = this.sign_with(&key, None, join(&TeamId::of(team), (invite, &ticket), &key));
+            this.people.push(Person { id: MemberId::of(id), key });
         }
-        this.profile = this.sign(ALICE, CreateProfile { name: named(PRIVATE), edits: Vec::new() });
+        this.profile = ProfileId::of(
+            this.sign(ALICE, CreateProfile { name: named(PRIVATE), edits: Vec::new() }),
+        );
         this.sign(ALICE, SetAccess { profile: this.profile, member: None, allowed: true });
         this.sign(ALICE, edit(this.profile, 0, Value::Allow));
         this

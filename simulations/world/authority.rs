@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 use umbra_ledger::act::*;
-use umbra_ledger::{CvmId, Hash, Member, RawRecord, Record, SigningKey, Team};
+use umbra_ledger::{CvmId, Hash, Member, MemberId, RawRecord, Record, SigningKey, Team, TeamId};
 use umbra_mesh::Credential;
 use umbra_store::{Holder, Replica};
 
@@ -46,7 +46,8 @@ impl Story {
         for admin in [ALICE, BOB, MALLORY] {
             let key = keys[admin].public();
             let proof = consent(&keys[admin], &founding.team, &founding.people[admin].key.public());
-            early = founding.sign(admin, SetRecoveryKey { key, proof, is_for_safe: false });
+            early =
+                TeamId::of(founding.sign(admin, SetRecoveryKey { key, proof, is_for_safe: false }));
         }
         let mut launch = |name, owner, role| {
             let ticket = SigningKey::generate();
@@ -64,9 +65,14 @@ impl Story {
         }
         story::seat_people(&founding);
         for (name, cvm, ticket) in nodes {
-            story::boot(founding.team, (name, Character::Steady), cvm, &ticket);
+            story::boot(
+                founding.team,
+                (name, Character::Steady),
+                (umbra_ledger::CvmId::of(cvm.0), cvm.1),
+                &ticket,
+            );
         }
-        Self { founding, keys, early, spare }
+        Self { founding, keys, early: early.record(), spare: CvmId::of(spare) }
     }
 
     /// Gives the member who has joined in time.
@@ -95,7 +101,7 @@ impl Story {
         let redeem = work::redeem(team, open, ticket);
         timeout(Duration::from_secs(60), redeem).await.unwrap().unwrap();
         let team = agree().await;
-        team.current_members().find(|it| it.name.as_str() == "guest").unwrap().id
+        team.current_members().find(|it| it.name.as_str() == "guest").unwrap().id.record()
     }
 
     async fn one_admin_terminates(&self) {
@@ -115,13 +121,13 @@ impl Story {
         let Founding { profile, people, .. } = &self.founding;
         enact(SetRole { member: people[MALLORY].id, role: Role::Developer }.into()).await;
         let acts = [
-            RemoveMember { member: guest }.into(),
+            RemoveMember { member: MemberId::of(guest) }.into(),
             acts::edit(*profile, 0, Value::Removed),
             acts::edit(*profile, 1, Value::Allow),
         ];
         self.slip_in(acts.map(|act| self.sign(self.key(MALLORY), &before, act)).into()).await;
         check("a demotion has brought a removed member back", |team| {
-            team.members[&guest].role.is_none()
+            team.members[&MemberId::of(guest)].role.is_none()
         });
         check("a demotion has widened a policy", |team| {
             let policy = team.policy_for(&self.spare, DAWN).unwrap();

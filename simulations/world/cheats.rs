@@ -79,6 +79,7 @@ pub(crate) fn step(founding: &Founding) {
 /// Any record since the profile was made, which may be before the threshold rose or she was removed.
 fn long_ago(founding: &Founding, running: &Running) -> Hash {
     let ledger = running.replica.ledger().unwrap();
-    let since = ledger.records().map(|it| it.hash()).skip_while(|it| *it != founding.profile);
-    chance::pick(since).unwrap_or(founding.team)
+    let since =
+        ledger.records().map(|it| it.hash()).skip_while(|it| *it != founding.profile.record());
+    chance::pick(since).unwrap_or(founding.team.record())
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 use umbra_ledger::{Hash, PublicKey};
-use umbra_mesh::network::{Event, News};
+use umbra_mesh::network::{Event, HeadAnnouncement};
 
 use crate::chance;
 use crate::pipe::End;
@@ -62,7 +62,7 @@ impl Gossip {
         }
     }
 
-    pub(crate) fn forward(&self, own: PublicKey, news: News) {
+    pub(crate) fn forward(&self, own: PublicKey, news: HeadAnnouncement) {
         let Some((_, heads)) = self.seen.lock().get(&news.id).cloned() else { return };
         let (mesh, rest): (Vec<_>, Vec<_>) =
             self.all().filter(|it| it.key != news.source).partition(|it| it.is_in_mesh);
@@ -81,14 +81,19 @@ impl Gossip {
     }
 
     fn has_seen(&self, heads: &[u8]) -> bool {
-        self.seen.lock().get(&News::id_of(heads)).is_some_and(|(at, _)| at.elapsed() < MEMORY)
+        self.seen
+            .lock()
+            .get(&HeadAnnouncement::id_of(heads))
+            .is_some_and(|(at, _)| at.elapsed() < MEMORY)
     }
 
     /// Says whether it is news.
     fn note(&self, heads: &[u8]) -> bool {
         let is_news = !self.has_seen(heads);
         if is_news {
-            self.seen.lock().insert(News::id_of(heads), (Instant::now(), heads.to_vec()));
+            self.seen
+                .lock()
+                .insert(HeadAnnouncement::id_of(heads), (Instant::now(), heads.to_vec()));
         }
         is_news
     }
@@ -105,7 +110,10 @@ impl Neighbour {
 
     async fn tell(self, source: PublicKey, heads: Vec<u8>) {
         if let Some(station) = self.carry(0, &heads).await.filter(|it| it.gossip.note(&heads)) {
-            let _ = station.events.send(Event::Heard(News { id: News::id_of(&heads), source }));
+            let _ = station.events.send(Event::Heard(HeadAnnouncement {
+                id: HeadAnnouncement::id_of(&heads),
+                source,
+            }));
         }
     }
 

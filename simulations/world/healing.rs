@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 use umbra_ledger::act::{Act, Approve, CvmRole, Power, SetPower};
 use umbra_ledger::audit::{Break, Chain, Endings, Verifier};
-use umbra_ledger::{Hash, PublicKey, SigningKey, Team};
+use umbra_ledger::{CvmId, Hash, PublicKey, SigningKey, Team};
 use umbra_mesh::Link;
 use umbra_store::AuditLog;
 
@@ -91,7 +91,12 @@ async fn a_terminated_node_leaves_its_events(founding: &Founding) {
     let launch = acts::launch("brief", CvmRole::Dev, founding.profile, &ticket);
     let cvm = alice.sign(|_| Some(launch)).unwrap();
     agree().await;
-    story::boot(founding.team, ("brief", Character::Passing), (cvm, CvmRole::Dev), &ticket);
+    story::boot(
+        founding.team,
+        ("brief", Character::Passing),
+        (CvmId::of(cvm), CvmRole::Dev),
+        &ticket,
+    );
     let node = party::nodes().last().unwrap();
     until("the new node has a gateway", || {
         let is_gateway = |link: &Link| matches!(link.peer().node(), Some((_, CvmRole::Gateway)));
@@ -99,7 +104,7 @@ async fn a_terminated_node_leaves_its_events(founding: &Founding) {
     })
     .await;
     let team = agree().await;
-    enact(SetPower { cvm, power: Power::Terminated }.into()).await;
+    enact(SetPower { cvm: CvmId::of(cvm), power: Power::Terminated }.into()).await;
     until("the terminated node has ended", || node.is_dismissed()).await;
 
     let mut endings = Endings::default();

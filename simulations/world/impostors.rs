@@ -86,8 +86,10 @@ fn disguise(
         }
         3 => ("another image", node(machine(&team, cvm, "tampered", None), ticket)),
         4 => ("a flawed machine", node(machine(&team, cvm, IMAGE, flaw), ticket)),
-        5 => ("another CVM's machine", node(machine(&team, &other, IMAGE, None), ticket)),
-        6 => ("another root", node(machine(&other, cvm, IMAGE, None), ticket)),
+        5 => {
+            ("another CVM's machine", node(machine(&team, &CvmId::of(other), IMAGE, None), ticket))
+        }
+        6 => ("another root", node(machine(&TeamId::of(other), cvm, IMAGE, None), ticket)),
         _ => ("no ticket", node(sound(), key)),
     };
     (kind, node.credential())

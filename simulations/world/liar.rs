@@ -89,7 +89,7 @@ fn tamper(liar: &Party, segment: Segment) -> Option<Segment> {
     let other = Entry::Outcome(Outcome { of: chance::within(0..1 << 40), ..Outcome::default() });
     let others = vec![other; heading.count as usize];
     let signed =
-        |chain| Segment::sign(&liar.key, (&liar.team, chain), heading.at, heading.time, &others);
+        |chain| Segment::sign(&liar.key, &liar.team, chain, heading.at, heading.time, &others);
     let lies_about_time = !story::plot().has_wrong_clocks;
     match chance::below(6) {
         0 => Some(Segment { entries: signed(chain).entries, ..segment }),
@@ -99,7 +99,11 @@ fn tamper(liar: &Party, segment: Segment) -> Option<Segment> {
             Some(Segment { entries: None, ..segment })
         }
         4 if lies_about_time => Some(Segment { age: Some(u64::MAX), ..segment }),
-        3 => Some(signed(Chain { node: liar.key.public(), subject: Some(liar.team), ..chain })),
+        3 => Some(signed(Chain {
+            node: liar.key.public(),
+            subject: Some(umbra_ledger::CvmId(liar.team.0)),
+            ..chain
+        })),
         _ => None,
     }
 }

@@ -70,7 +70,8 @@ impl Cvm {
         let evidence =
             emulator.evidence(&enrolment_report_data(team, &own, sealing.as_ref())).into();
         let enrol = Enrol { cvm: id, sealing, evidence, proof: consent(ticket, team, &own) };
-        let enrolment = Record::sign(key, Some(*team), vec![id], DAWN, &enrol.into()).unwrap();
+        let enrolment =
+            Record::sign(key, Some(*team), vec![id.record()], DAWN, &enrol.into()).unwrap();
         let machine = Arc::new(Hardware { emulator, quotes: 0.into() });
         let enrolment = enrolment.raw().clone();
         Self { id, role, opening, enrolment, machine, seeds: Vec::new(), signs: true }
@@ -151,7 +152,7 @@ pub(crate) async fn run(
         () = serve => {}
         () = sign => {}
     }
-    mesh.leave(running.replica.team().as_deref(), &log).await;
+    mesh.hand_over_log(running.replica.team().as_deref(), &log).await;
     try_to_read(cvm, &running).await;
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use umbra_ledger::Hash;
 use umbra_ledger::audit::Decision;
-use umbra_store::{Query, Wanted, What};
+use umbra_store::{LogFilter, LogItem, Query};
 
 use crate::net::Place;
 use crate::party::{self, Character, Party, Running};
@@ -160,12 +160,12 @@ pub(crate) fn traffic(running: &Running) -> Vec<Decision> {
 
 /// The requests in a node's log, unless that cannot be read just now.
 pub(crate) fn try_traffic(running: &Running) -> Option<Vec<Decision>> {
-    let wanted = Wanted::Traffic { cvms: None, host: None, blocked: false };
+    let wanted = LogFilter::Traffic { cvms: None, host: None, blocked: false };
     let query = Query { wanted, since: 0, limit: 10_000, ended: false, after: None };
     let rows = running.log.as_ref()?.query(&query).ok()?.rows;
     Some(Vec::from_iter(rows.into_iter().filter_map(|row| match row.what {
-        What::Request(request) => Some(request.decision),
-        What::Event(_) => None,
+        LogItem::Request(request) => Some(request.decision),
+        LogItem::Event(_) => None,
     })))
 }
 

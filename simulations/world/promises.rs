@@ -9,7 +9,7 @@ use memchr::memmem::Finder;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use umbra_ledger::act::{Act, Attestation, Power};
-use umbra_ledger::{CvmId, Hash, Ledger, PublicKey, Record, Standing, Team};
+use umbra_ledger::{CvmId, Hash, Ledger, PublicKey, Record, RecordStatus, Team};
 
 use crate::acts::{self, ALICE, BOB, DAVE, Founding, MALLORY, PRIVATE, RULES, SECRET, Value};
 use crate::computer::DAWN;
@@ -157,7 +157,7 @@ impl<'a> Reading<'a> {
         let lifting = edits(Value::Allow).chain(edits(Value::Removed));
         let lifted = self.past_of(lifting.filter(|it| self.meets_the_charter(it)));
         for block in edits(Value::Block).filter(|it| self.is_honest_admin(it.author())) {
-            let stands = self.ledger.standing(&block.hash()) == Standing::Passed
+            let stands = self.ledger.standing(&block.hash()) == RecordStatus::Passed
                 && !lifted.contains(&block.hash());
             assert!(
                 !stands,

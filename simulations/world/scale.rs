@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-use umbra_ledger::SigningKey;
 use umbra_ledger::act::{Attestation, CvmRole, SetQuota};
+use umbra_ledger::{CvmId, SigningKey};
 
 use crate::acts::{self, ALICE, Founding, Value};
 use crate::node::Cvm;
@@ -33,8 +33,10 @@ pub(crate) async fn measure(nodes: usize) {
         let ticket = SigningKey::generate();
         let key = SigningKey::generate();
         let id = founding.sign(ALICE, acts::launch(&name, role, profile, &ticket));
-        let cvm =
-            Cvm { signs: nodes <= MAX_WITH_EVENTS, ..Cvm::new(&team, (id, role), [&ticket, &key]) };
+        let cvm = Cvm {
+            signs: nodes <= MAX_WITH_EVENTS,
+            ..Cvm::new(&team, (CvmId::of(id), role), [&ticket, &key])
+        };
         founding.sign_with(&key, Some(&cvm.enrolment), cvm.announcement(1 + at).into());
         (name, key, cvm)
     }));

@@ -11,7 +11,7 @@ use tokio_util::compat::FuturesAsyncReadCompatExt;
 use tokio_util::sync::CancellationToken;
 use umbra_ledger::{PublicKey, Team};
 use umbra_mesh::network::{
-    Accept, Channel, Event, Gate, HANDSHAKE_TIMEOUT, Network, News, Side, Way,
+    Accept, Channel, Event, Gate, HANDSHAKE_TIMEOUT, HeadAnnouncement, Network, Side, Way,
 };
 use umbra_mesh::{Link, MeshError, Peer};
 
@@ -213,7 +213,7 @@ impl Network for Aerial {
         self.0.gossip.publish(self.0.key, heads);
     }
 
-    fn pass_on(&mut self, news: News) {
+    fn pass_on(&mut self, news: HeadAnnouncement) {
         self.0.gossip.forward(self.0.key, news);
     }
 

@@ -63,7 +63,7 @@ pub(crate) async fn tell(seed: u64) {
 
     seat_people(&founding);
     for ((name, _, role, character), (id, ticket)) in cast.into_iter().zip(launched) {
-        boot(founding.team, (name, character), (id, role), &ticket);
+        boot(founding.team, (name, character), (CvmId::of(id), role), &ticket);
     }
     if plot().has_wrong_clocks {
         // From its first boot, so that it has never seen the right time.
@@ -88,7 +88,7 @@ pub(crate) async fn tell(seed: u64) {
             roll if roll < work => work::step(&founding),
             roll if roll < work + faults => faults::step(),
             roll if roll < work + faults + cheats => cheats::step(&founding),
-            _ => impostors::step(founding.team, &spare),
+            _ => impostors::step(founding.team, &(CvmId::of(spare.0), spare.1.clone())),
         }
         let longest = if chance::one_in(2) { 100 } else { 4_000 };
         sleep(chance::milliseconds(0..longest)).await;

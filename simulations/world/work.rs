@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 use umbra_ledger::act::*;
-use umbra_ledger::{Hash, Record, SigningKey, Team, TeamId};
+use umbra_ledger::{CvmId, Hash, Record, SigningKey, Team, TeamId};
 use umbra_mesh::wire::{self, Request};
 use umbra_mesh::{Credential, MeshError};
 use umbra_rules::SecretValue;
@@ -103,7 +103,7 @@ fn launch(founding: &Founding, admin: &Party) {
     let act = (count < MAX_NODES).then(|| acts::launch(&name, role, founding.profile, &ticket));
     if let Some(id) = admin.sign(|_| act) {
         trace::count("nodes launched");
-        story::boot(founding.team, (&name, Character::Passing), (id, role), &ticket);
+        story::boot(founding.team, (&name, Character::Passing), (CvmId::of(id), role), &ticket);
     }
 }
 
@@ -135,7 +135,7 @@ pub(crate) async fn redeem(
     let (link, shown) = station.connect(chance::pick(party::nodes()).unwrap().place, None).await?;
     let act = acts::join(&team, (invite, &ticket), &key);
     let record = Record::sign(&key, Some(team), shown.heads.clone(), DAWN, &act).unwrap();
-    link.ask::<()>(&Request::Redeem(record.raw().clone())).await?;
+    link.redeem(record.raw().clone()).await?;
     trace::count("tickets redeemed");
     Ok(())
 }

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use umbra_ledger::act::Reject;
 use umbra_ledger::{Record, Ticket};
-use umbra_mesh::wire::{self, Health};
 
 use super::*;
 use crate::harness::network::{Machine, Node};
@@ -62,9 +61,9 @@ fn a_nodes_health_names_heads_up_to_the_limit() {
         let records = siblings.clone().map(|time| sign(time).unwrap().raw().clone());
         device.replica().import(records.collect()).unwrap();
         assert_eq!(device.team().heads.len() as u64, siblings.end);
-        let (health, _): (Health, _) = runtime.block_on(async {
+        let health = runtime.block_on(async {
             let link = device.connect_any(Duration::from_secs(60)).await.unwrap().link;
-            link.ask(&wire::Request::Health).await.unwrap()
+            link.health().await.unwrap()
         });
         assert_eq!(health.heads.len(), named);
     }

@@ -123,7 +123,8 @@ impl Join {
         let session = Session { context, device, link: None };
         let team = session.team();
         let me = session.device.member()?;
-        if let Some(proposal) = team.proposals.iter().find(|proposal| proposal.id == me.id) {
+        if let Some(proposal) = team.proposals.iter().find(|proposal| proposal.id == me.id.record())
+        {
             let id = proposal.id.short();
             output::note(format_args!(
                 "You become an admin once the admins have checked {id} with you, and run `umbra proposal approve {id}`."

@@ -171,8 +171,9 @@ impl Plan {
         provider: &'static str,
         key: &DiskKey,
     ) -> Result<Launch> {
-        let kept =
-            team.keepers(self.role, me.id).filter_map(|keeper| key.keep(&team.id, keeper).ok());
+        let kept = team
+            .key_holders(self.role, me.id)
+            .filter_map(|holder| key.seal_for(&team.id, holder).ok());
         Ok(Launch {
             kept: kept.collect(),
             ..self.act(team, me, provider, key.boot_key().public())?
@@ -308,7 +309,8 @@ impl Session<'_> {
             self.sign(|team| Ok(Some(plan.act_with(team, &me, "manual", &key)?.into())))?;
         let change = self.send(record).await?;
         let id = record.context("the launch was not signed")?;
-        let ticket = self.device.boot_ticket(id, launch.role, launch.image, key.boot_key());
+        let ticket =
+            self.device.boot_ticket(CvmId::of(id), launch.role, launch.image, key.boot_key());
         self.report_with(change, what, "ticket", &ticket.encode())?;
         output::note("Start its node with `umbra node run --ticket-file FILE`.");
         Ok(())
@@ -331,15 +333,15 @@ impl Session<'_> {
         let record = self.sign(|team| {
             Ok(Some(Launch { placement, ..plan.act_with(team, &me, provider, &key)? }.into()))
         })?;
-        self.start_signed(record.context("the launch was not signed")?, &plan.name).await
+        self.start_signed(CvmId::of(record.context("the launch was not signed")?), &plan.name).await
     }
 
     /// A proposal that passes while it is waited for is started then.
     async fn start_signed(&mut self, record: CvmId, name: &Name) -> Result<Change> {
         if self.start(&record).await? {
-            return self.send(Some(record)).await;
+            return self.send(Some(record.record())).await;
         }
-        let change = self.send(Some(record)).await?;
+        let change = self.send(Some(record.record())).await?;
         if change.state == State::Proposed {
             output::note(format_args!(
                 "Once it is approved, start it with `umbra cvm start {name}`."
@@ -366,6 +368,6 @@ impl Session<'_> {
         let record = signed
             .inspect_err(|_| drop(umbra_store::files::remove(&home)))?
             .context("the launch was not signed")?;
-        self.start_signed(record, &plan.name).await
+        self.start_signed(CvmId::of(record), &plan.name).await
     }
 }

@@ -257,7 +257,7 @@ impl QuotaCommand {
 
 /// Before a device's key is removed or deleted.
 pub(super) fn warn_of_last_keeper(team: &Team, device: &PublicKey) {
-    for cvm in team.kept_only_by(device).filter(|it| CvmImage::is_id(&it.image)) {
+    for cvm in team.cvms_unlocked_only_by(device).filter(|it| CvmImage::is_id(&it.image)) {
         output::warn(format_args!(
             "no other device can unlock the disk of {}; to keep it, have it running while another device joins",
             team.full_name(cvm)

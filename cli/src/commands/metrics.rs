@@ -8,7 +8,7 @@ use itertools::Itertools;
 use serde_json::json;
 use umbra_ledger::Cvm;
 use umbra_mesh::MeshError;
-use umbra_mesh::wire::{Metric, Request};
+use umbra_mesh::wire::Metric;
 
 use crate::context::{Context, PROMPTLY, Session};
 use crate::logs::AT_ONCE;
@@ -77,5 +77,5 @@ impl Metrics {
 
 async fn fetch(session: &Session<'_>, cvm: &Cvm) -> Result<Vec<Metric>, MeshError> {
     let link = session.device.connect(cvm, PROMPTLY).await?.link;
-    Ok(link.ask(&Request::Metrics).await?.0)
+    Ok(link.metrics().await?)
 }

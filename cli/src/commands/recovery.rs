@@ -217,9 +217,9 @@ impl Choose {
         };
         input::confirm(context.yes, &what)?;
         let replica = session.device.replica();
-        replica.take_side(&chosen)?;
+        replica.choose_side(&chosen)?;
         let is_void = |record: &Hash| {
-            replica.ledger().map(|it| it.standing(record) == umbra_ledger::Standing::Void)
+            replica.ledger().map(|it| it.standing(record) == umbra_ledger::RecordStatus::Void)
         };
         for record in &chosen {
             ensure!(
@@ -349,9 +349,10 @@ impl Session<'_> {
                 Local::at(home).end_node().await?;
             }
             if folder.is_a_nodes() {
-                let replica = Replica::open_checked(folder.path(), team.id)?;
+                let replica =
+                    Replica::open_checked(folder.path(), team.id, umbra_store::Clock::system())?;
                 replica.absorb(records.iter().map(|it| it.raw().clone()).collect())?;
-                replica.take_side(chosen)?;
+                replica.choose_side(chosen)?;
             }
         }
         for cvm in were_running {

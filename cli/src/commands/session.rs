@@ -7,7 +7,6 @@ use umbra_device::Connection;
 use umbra_fleet::Local;
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::{Cvm, Time};
-use umbra_mesh::wire::Request;
 use umbra_mesh::{Link, MeshError};
 use umbra_rules::Name;
 
@@ -43,7 +42,7 @@ pub(super) struct Listed {
 }
 
 pub(super) async fn list(link: &Link) -> Result<Vec<Listed>, MeshError> {
-    let (listing, _) = link.ask::<String>(&Request::Sessions).await?;
+    let listing = link.sessions().await?;
     let listed = listing.split('\0').tuples().map(|(name, state, started, command)| {
         let command = command.trim_end().trim_start_matches("/run/umbra/agent.sh ");
         Listed {
@@ -70,8 +69,8 @@ impl Session<'_> {
         let Ok(Connection { link, .. }) = self.device.connect(cvm, PROMPTLY).await else {
             return Vec::new();
         };
-        match link.ask::<Vec<String>>(&Request::SessionNames).await {
-            Ok((names, _)) => names,
+        match link.session_names().await {
+            Ok(names) => names,
             // A node of an earlier version tells only those who may enter.
             Err(_) => {
                 let listed = list(&link).await.unwrap_or_default().into_iter();

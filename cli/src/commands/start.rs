@@ -9,7 +9,6 @@ use umbra_fleet::{FleetError, Local, Manual, Order, Provider};
 use umbra_images::CvmImage;
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::{Cvm, CvmId, SigningKey};
-use umbra_mesh::wire::{Health, Request};
 use umbra_mesh::{Link, MeshError, Multiaddr};
 
 use super::fleet::Fleet;
@@ -138,7 +137,7 @@ impl Session<'_> {
         let mut is_slow = false;
         while started.elapsed() < patience {
             self.device.sync(link).await?;
-            let (health, _) = link.ask::<Health>(&Request::Health).await?;
+            let health = link.health().await?;
             let team = self.team();
             // Behind a cloud's own proxy, a node does not know the address at which it is reached.
             let listed = team.cvms.get(&cvm.id).and_then(Cvm::node).is_some_and(|it| {

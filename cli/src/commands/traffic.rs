@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use umbra_ledger::audit::Decision;
 use umbra_rules::{HostPattern, Scheme};
-use umbra_store::{Logged, Wanted, What};
+use umbra_store::{LogFilter, LogItem, Logged};
 
 use crate::context::{Context, Session};
 use crate::logs::Window;
@@ -31,7 +31,7 @@ impl TrafficLogs {
         let session = context.session().await?;
         let cvms = self.cvm.map(|name| session.cvm_ids(&name)).transpose()?;
         let mut sources = session.traffic_sources(cvms.as_ref()).await?;
-        let wanted = Wanted::Traffic { cvms, host: self.host, blocked: self.blocked };
+        let wanted = LogFilter::Traffic { cvms, host: self.host, blocked: self.blocked };
         let query = self.window.query(wanted);
         let rows = session.merged(&mut sources, &query).await?;
         session.need_one(&sources)?;
@@ -61,7 +61,7 @@ pub(super) fn entry(
     session: &Session<'_>,
     Logged { chain, what, .. }: &Logged,
 ) -> Option<(Value, [String; 6])> {
-    let (What::Request(row), Some(id)) = (what, chain.subject) else { return None };
+    let (LogItem::Request(row), Some(id)) = (what, chain.subject) else { return None };
     let Decision { time, method, scheme, host, port, path, secrets, attributes, .. } =
         &row.decision;
     let team = session.team();

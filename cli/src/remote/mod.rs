@@ -16,7 +16,6 @@ pub(crate) use ssh::{OPTIONS, Route, from_home, proxy_command};
 pub(crate) use terminal::{Shown, is_on_terminal, until_signal};
 use umbra_fleet::Local;
 use umbra_ledger::Cvm;
-use umbra_mesh::wire::Request;
 use umbra_mesh::{Link, MeshError, Stream};
 
 use crate::context::{Context, Session};
@@ -131,7 +130,7 @@ impl<'a> Remote<'a> {
             connected => connected,
         };
         let link = link?.link;
-        link.ask(&Request::Session).await.map(|((), stream)| (link, stream))
+        link.open_ssh().await.map(|stream| (link, stream))
     }
 
     async fn unlock(&self) -> bool {

@@ -43,9 +43,11 @@ impl Judge {
     /// Checks that `evidence` is genuine, carries `expected`, and is of `cvm` running its image.
     pub fn attest(
         &self,
-        (team, collateral): (&Team, &Collateral),
+        team: &Team,
+        collateral: &Collateral,
         cvm: &Cvm,
-        (evidence, expected): (&Evidence, &ReportData),
+        evidence: &Evidence,
+        expected: &ReportData,
         now: Time,
     ) -> Result<Attested, Rejection> {
         let report = self.root(team.attestation).verify(&evidence.quote, collateral, now)?;
@@ -62,13 +64,14 @@ impl Judge {
     /// Checks that a node's keys were made inside `cvm`.
     pub fn attest_enrolment(
         &self,
-        grounds: (&Team, &Collateral),
+        team: &Team,
+        collateral: &Collateral,
         cvm: &Cvm,
         node: &Enrolled,
         now: Time,
     ) -> Result<Attested, Rejection> {
         let expected = enrolment_report_data(&self.team, &node.key, node.sealing.as_ref());
-        self.attest(grounds, cvm, (&node.evidence, &expected), now)
+        self.attest(team, collateral, cvm, &node.evidence, &expected, now)
     }
 }
 

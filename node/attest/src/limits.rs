@@ -1,7 +1,7 @@
 //! The limits on evidence and collateral, each at its figure and far past it.
 
-use umbra_ledger::Hash;
 use umbra_ledger::act::CvmRole;
+use umbra_ledger::{CvmId, Hash, TeamId};
 
 use crate::*;
 
@@ -9,10 +9,16 @@ const TEAM: Hash = Hash([1; 32]);
 
 #[test]
 fn evidence_and_collateral_are_read_up_to_each_limit() {
-    let root = Root::emulated(&TEAM);
-    let machine = Emulator::boot(&TEAM, &TEAM, CvmRole::Dev, &"umbra".parse().unwrap(), None);
+    let root = Root::emulated(&TeamId::of(TEAM));
+    let machine = Emulator::boot(
+        &TeamId::of(TEAM),
+        &CvmId::of(TEAM),
+        CvmRole::Dev,
+        &"umbra".parse().unwrap(),
+        None,
+    );
     let quote = machine.evidence(&ReportData([0; 64])).quote;
-    let edition = Emulator::collateral(&TEAM, &Issue::default());
+    let edition = Emulator::collateral(&TeamId::of(TEAM), &Issue::default());
     let documents = Document::from_json(&edition).unwrap();
     let padded =
         |bytes: &[u8], size: usize, with: u8| [bytes, &vec![with; size - bytes.len()]].concat();

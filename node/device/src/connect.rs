@@ -11,7 +11,6 @@ use umbra_ledger::act::Attestation;
 use umbra_ledger::{Cvm, Host, Team};
 use umbra_mesh::hosts::{self, Report};
 use umbra_mesh::unlock::Locked;
-use umbra_mesh::wire::Request;
 use umbra_mesh::{Client, Credential, Link, MeshError, Multiaddr, Synced};
 use umbra_store::NodeFolder;
 
@@ -167,7 +166,7 @@ impl Device {
         let Some(locked) = Locked::find(addresses).await else { return Ok(false) };
         let key = cvm.disk_key(&self.replica.id(), &self.key).ok_or(DeviceError::NotAKeeper)?;
         match locked.unlock(&self.replica, cvm, &key).await {
-            // Another keeper has been quicker.
+            // Another holder has been quicker.
             Err(MeshError::Io(_)) => Ok(false),
             unlocked => Ok(unlocked.map(|()| true)?),
         }
@@ -203,7 +202,7 @@ impl Device {
                     else {
                         continue;
                     };
-                    while other.ask::<()>(&Request::News(self.team().heads.clone())).await.is_ok()
+                    while other.wait_for_change(self.team().heads.clone()).await.is_ok()
                         && self.sync(&other).await.is_ok()
                     {
                         sleep(STAGGER).await;

@@ -35,7 +35,7 @@ impl Device {
         files::create_folder(&folder)?;
         Ok(Self {
             key,
-            replica: Arc::new(Replica::open(&folder, team)?),
+            replica: Arc::new(Replica::open(&folder, team, umbra_store::Clock::system())?),
             folder,
             seeds: Vec::new(),
         })

@@ -129,9 +129,9 @@ impl Home {
             Found { name, attestation, founder, device, recovery: recovery.public(), images };
         let record = Record::sign(&key, None, Vec::new(), umbra_store::now(), &found.into());
         let record = record.map_err(|error| StoreError::from(LedgerError::from(error)))?;
-        let device = self.device(record.hash())?;
+        let device = self.device(TeamId::of(record.hash()))?;
         let ticket = Ticket {
-            team: record.hash(),
+            team: TeamId::of(record.hash()),
             purpose: Purpose::Recovery,
             key: recovery,
             peers: vec![],
@@ -139,7 +139,8 @@ impl Home {
         };
         // The second record makes the key the founder's own, which counts for no more than they do.
         let own = device.recovery_key_act(&ticket.key, false);
-        let second = Record::sign(&key, Some(ticket.team), vec![ticket.team], record.time(), &own);
+        let second =
+            Record::sign(&key, Some(ticket.team), vec![ticket.team.record()], record.time(), &own);
         let second = second.map_err(|error| StoreError::from(LedgerError::from(error)))?;
         files::write(&device.recovery_key_path(), recovery_key_text(&ticket).as_bytes())?;
         device.replica().import(vec![record.raw().clone(), second.raw().clone()])?;

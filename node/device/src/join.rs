@@ -7,7 +7,6 @@ use umbra_ledger::act::{Join, Login, consent};
 use umbra_ledger::{
     Act, Hash, IdToken, LedgerError, Purpose, Record, SigningKey, Team, TeamId, TeamLink, Ticket,
 };
-use umbra_mesh::wire::Request;
 use umbra_mesh::{Credential, MeshError, Multiaddr};
 use umbra_rules::Name;
 use umbra_store::{AtPath, StoreError, files};
@@ -73,7 +72,7 @@ impl Home {
         let device = self.newcomer((link.team, &link.peers), self.key()?, peers)?;
         let login = |team: &Team| {
             let judged =
-                team.sign_on.judge(&token, (&team.id, &device.public_key()), umbra_store::now());
+                team.sign_on.judge(&token, &team.id, &device.public_key(), umbra_store::now());
             let (_, key) = judged.map_err(|why| MeshError::Forbidden(why.to_string()))?;
             Ok::<_, DeviceError>(
                 Login { token: token.clone(), key: key.into(), device: name }.into(),
@@ -145,7 +144,7 @@ impl Device {
         };
         let record = Record::sign(author, Some(team.id), parents, umbra_store::now(), &act(&team)?);
         let record = record.map_err(|error| DeviceError::Store(LedgerError::from(error).into()))?;
-        link.ask::<()>(&Request::Redeem(record.raw().clone())).await.map_err(DeviceError::from)?;
+        link.redeem(record.raw().clone()).await.map_err(DeviceError::from)?;
         Ok(record.hash())
     }
 

@@ -164,7 +164,7 @@ impl Device {
             let record = Record::sign(author, Some(now.id), parents, umbra_store::now(), &act);
             let record = record.map_err(LedgerError::from)?;
             self.replica.import(vec![record.raw().clone()])?;
-            self.replica.take_side(&[record.hash()].into()).map(|()| record.hash())
+            self.replica.choose_side(&[record.hash()].into()).map(|()| record.hash())
         };
         Ok(store().map_err(DeviceError::Store)?)
     }

@@ -25,7 +25,11 @@ impl Home {
         let device = self.device(team)?;
         for home in self.local_cvms().iter().filter(|home| home.starts_with(device.folder())) {
             // One that does not open is no worse than one that is not there.
-            let copy = Replica::open_checked(NodeFolder::in_home(home).path(), team);
+            let copy = Replica::open_checked(
+                NodeFolder::in_home(home).path(),
+                team,
+                umbra_store::Clock::system(),
+            );
             let held = copy.and_then(|copy| copy.beyond(&[])).unwrap_or_default();
             device.replica.absorb(held.iter().map(|record| record.raw().clone()).collect())?;
         }

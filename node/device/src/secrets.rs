@@ -6,9 +6,8 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::time::timeout;
 use umbra_ledger::act::{Binding, CvmRole, SetSecret};
-use umbra_ledger::{Cvm, Enrolled, EscrowKey, MemberId, Place, Secret, Team};
+use umbra_ledger::{Cvm, CvmId, Enrolled, EscrowKey, MemberId, Place, Secret, Team};
 use umbra_mesh::hosts::is_in_its_place;
-use umbra_mesh::wire::{self, Request};
 use umbra_mesh::{Credential, Link, MeshError};
 use umbra_rules::SecretValue;
 
@@ -75,7 +74,8 @@ impl Device {
     /// Who launched the first gateway, in this replica's order of arrival, which nobody can backdate.
     fn first_launcher(&self, team: &Team) -> Option<MemberId> {
         let ledger = self.replica.ledger().ok()?;
-        let mut cvms = ledger.records().filter_map(|record| team.cvms.get(&record.hash()));
+        let mut cvms =
+            ledger.records().filter_map(|record| team.cvms.get(&CvmId::of(record.hash())));
         cvms.find(|cvm| cvm.role == CvmRole::Gateway).map(|gateway| gateway.owner)
     }
 
@@ -87,7 +87,8 @@ impl Device {
     ) -> Result<(), DeviceError> {
         let collateral = self.replica.collateral().get();
         let judged = self.replica.judge().attest_enrolment(
-            (team, &collateral),
+            team,
+            &collateral,
             gateway,
             node,
             umbra_store::now(),
@@ -130,16 +131,13 @@ impl Device {
     ) -> Result<(), MeshError> {
         let node = gateway.node().filter(|it| self.attest_enrolment(team, gateway, it).is_ok());
         let Some(sealing) = node.and_then(|it| it.sealing) else { return Ok(()) };
-        let (kept, mut stream) = link.ask::<Vec<EscrowKey>>(&Request::Escrow).await?;
-        let is_accepted = |key: &&EscrowKey| {
+        let is_accepted = |key: &EscrowKey| {
             team.secrets
                 .iter()
                 .any(|it| it.record == key.secret && is_restorable(team, it, gateway))
         };
-        let released =
-            kept.iter().filter(is_accepted).filter_map(|it| it.release(&self.key, &sealing));
-        wire::answer(&mut stream, Ok(Vec::from_iter(released))).await?;
-        stream.answer::<()>().await?;
+        link.release_escrow(|key| is_accepted(key).then(|| key.release(&self.key, &sealing))?)
+            .await?;
         link.sync(&self.replica).await.map(drop)
     }
 }

@@ -15,12 +15,12 @@ use serde_json::Value;
 use tokio::net::TcpListener;
 use tokio::sync::Notify;
 use umbra_ledger::act::{Attestation, CvmRole, Size};
-use umbra_ledger::{Hash, Measurements, Purpose, SigningKey, TeamId, Ticket};
+use umbra_ledger::{CvmId, Hash, Measurements, Purpose, SigningKey, TeamId, Ticket};
 use umbra_rules::Name;
 
 use crate::{FleetError, MachineName, Order};
 
-pub(crate) const TEAM: TeamId = Hash([0xaa; 32]);
+pub(crate) const TEAM: TeamId = TeamId([0xaa; 32]);
 
 /// A provider's rules.
 pub(crate) trait Service: Send + 'static {
@@ -169,10 +169,16 @@ impl Launch {
         let image = "umbra-1.0_rc".parse::<Name>().unwrap();
         let role = CvmRole::Dev;
         let attestation = Attestation::Tdx;
-        let purpose = Purpose::Boot { cvm, role, image: image.clone(), attestation, pccs: None };
+        let purpose = Purpose::Boot {
+            cvm: CvmId::of(cvm),
+            role,
+            image: image.clone(),
+            attestation,
+            pccs: None,
+        };
         let key = SigningKey::from_seed(&[7; 32]);
         let ticket = Ticket { team: TEAM, purpose, key, peers: Vec::new(), side: Vec::new() };
-        let name = MachineName::of(&TEAM, &cvm);
+        let name = MachineName::of(&TEAM, &CvmId::of(cvm));
         Self { name, revision: cvm, image, measurements, size: Size::default(), ticket }
     }
 

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use umbra_ledger::Time;
 use umbra_ledger::audit::{Decision, Traffic};
 use umbra_rules::{Id, Reason, Refusal, Target};
-use umbra_store::{Query, Wanted, What};
+use umbra_store::{LogFilter, LogItem, Query};
 
 use crate::failure::{Failure, advice, text_response};
 use crate::grant::Grant;
@@ -20,7 +20,7 @@ use crate::upload::Upload;
 use crate::{Body, Gateway};
 
 /// The host that a gateway answers for itself, and never forwards to.
-pub const DESK: &str = "umbra.internal";
+pub const INTERNAL_HOST: &str = "umbra.internal";
 const MAX_REASON: usize = 500;
 const MAX_FORM: usize = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -32,18 +32,18 @@ const BLOCKS_SHOWN: usize = 10;
 
 /// What a sandbox has asked its owner for.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Plea {
+pub struct AccessRequest {
     /// The request that it wants to make.
     pub target: Target,
     /// Why, in its own words.
     pub reason: String,
 }
 
-impl Plea {
+impl AccessRequest {
     /// The one that an entry of the traffic log holds, if any.
     pub fn of(decision: &Decision) -> Option<Self> {
         let [(_, request), (_, reason)] = &decision.attributes[..] else { return None };
-        let (method, url) = request.split_once(' ').filter(|_| decision.host == DESK)?;
+        let (method, url) = request.split_once(' ').filter(|_| decision.host == INTERNAL_HOST)?;
         Self::new(method, url, reason).ok()
     }
 
@@ -91,7 +91,8 @@ impl Gateway {
     }
 
     async fn why(&self, grant: &Grant) -> Result<String, Failure> {
-        let wanted = Wanted::Traffic { cvms: Some([grant.cvm].into()), host: None, blocked: true };
+        let wanted =
+            LogFilter::Traffic { cvms: Some([grant.cvm].into()), host: None, blocked: true };
         let since = umbra_store::now().saturating_sub(LATELY);
         let log = self.log.clone();
         let query = Query { wanted, since, limit: BLOCKS_READ, ended: true, after: None };
@@ -104,8 +105,8 @@ impl Gateway {
         };
         let mut seen = HashSet::new();
         let newest = page.rows.iter().rev().filter_map(|row| match &row.what {
-            What::Request(traffic) => Some((Subject::of(grant, &traffic.decision), traffic)),
-            What::Event(_) => None,
+            LogItem::Request(traffic) => Some((Subject::of(grant, &traffic.decision), traffic)),
+            LogItem::Event(_) => None,
         });
         let distinct = newest.filter(|(subject, _)| seen.insert(subject.to_string()));
         let texts = distinct.filter_map(|(subject, traffic)| explain(grant, &subject, traffic));
@@ -134,16 +135,19 @@ fn explain(grant: &Grant, subject: &Subject, traffic: &Traffic) -> Option<String
     Some(format!("{subject}\n{}: {refusal}.\n{}\n", refusal.reason, advice(&refusal, subject)))
 }
 
-async fn read_plea(upload: &mut Upload) -> Result<Plea, Failure> {
+async fn read_plea(upload: &mut Upload) -> Result<AccessRequest, Failure> {
     let form = timeout(PATIENCE, upload.keep(MAX_FORM)).await.ok().flatten();
     let form = form.ok_or_else(|| Failure::client("its form is over 16 KiB, or did not arrive"))?;
     let field = |name| form_urlencoded::parse(&form).find(|(key, _)| key == name).map(|it| it.1);
     let [url, reason] = ["url", "reason"].map(|name| field(name).unwrap_or_default());
-    Plea::new(&field("method").unwrap_or("GET".into()), &url, &reason)
+    AccessRequest::new(&field("method").unwrap_or("GET".into()), &url, &reason)
         .map_err(|why| Failure::client(why.0))
 }
 
-fn answer(grant: &Grant, Plea { target, reason }: &Plea) -> Result<String, Failure> {
+fn answer(
+    grant: &Grant,
+    AccessRequest { target, reason }: &AccessRequest,
+) -> Result<String, Failure> {
     if grant.policy.is_sensitive(&format!("{target}\n{reason}")) {
         return Err(Failure::client("it holds what looks like a secret; leave that out"));
     }

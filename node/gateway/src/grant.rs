@@ -11,7 +11,7 @@ use umbra_ledger::audit::Event;
 use umbra_ledger::{CvmId, MemberId, OpeningKey, Team, Time};
 use umbra_rules::{Host, Id, Injection, Mask, Name, Permit, Policy, Reason, Refusal};
 use umbra_store::AuditLog;
-use umbra_store::{Freshness, Replica};
+use umbra_store::{LastContact, Replica};
 
 use crate::budget::Budget;
 use crate::failure::Failure;
@@ -30,7 +30,7 @@ const MEMORY_WAIT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Grants {
     team: watch::Receiver<Option<Arc<Team>>>,
-    freshness: Freshness,
+    freshness: LastContact,
     key: OpeningKey,
     /// Each has a lock of its own, so that compiling one CVM's policy holds up no other.
     cvms: Mutex<HashMap<CvmId, Arc<Slot>>>,

@@ -8,6 +8,7 @@ mod canonical;
 mod decompress;
 mod desk;
 mod download;
+mod dry_run;
 mod failure;
 mod framing;
 #[cfg(fuzzing)]
@@ -24,7 +25,6 @@ mod origin;
 mod pipeline;
 mod presented;
 mod range;
-mod rehearse;
 mod tunnel;
 mod upload;
 mod websocket;
@@ -35,7 +35,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-pub use desk::{DESK, Plea};
+pub use desk::{AccessRequest, INTERNAL_HOST};
+pub use dry_run::{DryRun, dry_run};
 use grant::Grants;
 use http::header::CONNECTION;
 use http::{HeaderValue, Version};
@@ -45,7 +46,6 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 pub use logbook::Counts;
 use origin::Origins;
-pub use rehearse::{Rehearsal, rehearse};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -135,20 +135,20 @@ impl Gateway {
     }
 
     /// Has it close each connection once that is between requests, or calls that off.
-    pub fn set_leaving(&self, is_leaving: bool) {
-        self.leaving.send_replace(is_leaving);
+    pub fn set_draining(&self, is_draining: bool) {
+        self.leaving.send_replace(is_draining);
     }
 
     /// Whether it has been told to.
-    pub fn is_leaving(&self) -> bool {
+    pub fn is_draining(&self) -> bool {
         *self.leaving.borrow()
     }
 
     async fn left(&self) {
         loop {
-            let _ = self.leaving.subscribe().wait_for(|is_leaving| *is_leaving).await;
+            let _ = self.leaving.subscribe().wait_for(|is_draining| *is_draining).await;
             sleep(LEAVING).await;
-            if self.is_leaving() {
+            if self.is_draining() {
                 return;
             }
         }
@@ -195,7 +195,7 @@ impl Gateway {
                 let is_http1 = request.version() < Version::HTTP_2;
                 let mut response = gateway.clone().handle(cvm, (*endpoint).as_ref(), request).await;
                 // Closing with no word would cross the client's next request.
-                if is_http1 && gateway.is_leaving() && !response.status().is_informational() {
+                if is_http1 && gateway.is_draining() && !response.status().is_informational() {
                     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
                 }
                 Ok::<_, Infallible>(response)

@@ -96,12 +96,11 @@ impl Blame {
 
 #[cfg(test)]
 mod tests {
-    use umbra_ledger::Hash;
 
     use super::*;
 
-    const HOG: CvmId = Hash([1; 32]);
-    const OTHER: CvmId = Hash([2; 32]);
+    const HOG: CvmId = CvmId([1; 32]);
+    const OTHER: CvmId = CvmId([2; 32]);
 
     #[test]
     fn the_shorter_of_memory_a_gateway_is_the_less_it_spares() {

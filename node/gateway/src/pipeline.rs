@@ -15,7 +15,7 @@ use crate::inject::Credentials;
 use crate::logbook::Logbook;
 use crate::origin::Route;
 use crate::upload::Upload;
-use crate::{Body, DESK, Gateway, canonical, download, inspect, load, websocket};
+use crate::{Body, Gateway, INTERNAL_HOST, canonical, download, inspect, load, websocket};
 
 impl Gateway {
     pub(crate) async fn handle(
@@ -47,7 +47,7 @@ impl Gateway {
         logbook.judged_by(&grant);
         let target = canonical::target(endpoint, &head)?;
         logbook.aimed_at(&target);
-        if target.endpoint.host.name() == Some(DESK) {
+        if target.endpoint.host.name() == Some(INTERNAL_HOST) {
             return self.attend(&grant, (&head, &mut upload), logbook).await;
         }
 

@@ -278,9 +278,9 @@ impl Known<'_> {
             Self::Guest => (Peer::Guest, None),
             Self::Departing => (Peer::Departing, None),
             Self::Node(cvm, enrolled) => {
-                let attested = judge.attest((team, collateral), cvm, proof, now)?;
+                let attested = judge.attest(team, collateral, cvm, proof.0, proof.1, now)?;
                 if cvm.nodes.is_empty() {
-                    judge.attest_enrolment((team, collateral), cvm, &enrolled, now)?;
+                    judge.attest_enrolment(team, collateral, cvm, &enrolled, now)?;
                 }
                 (Peer::Node { cvm: cvm.id, role: cvm.role }, Some(Box::new(Mutex::new(attested))))
             }
@@ -319,7 +319,7 @@ pub(crate) fn may_log_in(
     key: &PublicKey,
     now: Time,
 ) -> Result<(), Refusal> {
-    let (member, _) = team.sign_on.judge(token, (&team.id, key), now)?;
+    let (member, _) = team.sign_on.judge(token, &team.id, key, now)?;
     let is_removed = team.members.get(&member).is_some_and(|it| it.role.is_none())
         || device(team, key, now) == Err(Refusal::Removed);
     match team.member_with(key) {

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use umbra_ledger::act::{CvmRole, Role};
 use umbra_ledger::audit::{Chain, Event, Segment};
 use umbra_ledger::{CvmId, MemberId, PublicKey, Team};
-use umbra_store::{AuditLog, Listing, Page, Query, Replica, StoreError, Wanted};
+use umbra_store::{AuditLog, Listing, LogFilter, Page, Query, Replica, StoreError};
 
 use crate::wire::{self, Declined, NO_NEWS, Request};
 use crate::{Admitted, Link, MeshError, Stream, blocking};
@@ -59,8 +59,8 @@ impl Rights {
     fn confine(self, query: &mut Query) -> Result<(), Declined> {
         match (self, &mut query.wanted) {
             (Self::All, _) => {}
-            (Self::Developer(id, _), Wanted::Events { member, .. }) => *member = Some(id),
-            (Self::Developer(_, own), Wanted::Traffic { cvms, .. })
+            (Self::Developer(id, _), LogFilter::Events { member, .. }) => *member = Some(id),
+            (Self::Developer(_, own), LogFilter::Traffic { cvms, .. })
                 if cvms.as_ref().is_none_or(|it| it.is_subset(&own)) =>
             {
                 cvms.get_or_insert(own);

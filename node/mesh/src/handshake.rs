@@ -22,7 +22,8 @@ use tokio::time::Instant;
 use umbra_attest::{Collateral, Document, Model, QuoteError, Rejection, ReportData, Stamp};
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::{
-    Act, Cvm, Domain, Evidence, Outline, PublicKey, RawRecord, Record, Summary, Team, TeamId, Time,
+    Act, Cvm, Domain, Evidence, PublicKey, RawRecord, Record, RedactedLedger, Summary, Team,
+    TeamId, Time,
 };
 use umbra_store::{Replica, StoreError};
 
@@ -163,7 +164,7 @@ pub(crate) struct Handshake<'a> {
     stored: Option<Arc<Team>>,
     team: Option<Arc<Team>>,
     /// A scratch ledger with what the peer has added. None of it is stored.
-    outline: Option<Outline>,
+    outline: Option<RedactedLedger>,
     outline_size: usize,
     has_outline: bool,
     /// Whether the peer's hello was recognised, and if so whether it is a dev node's.
@@ -323,7 +324,7 @@ impl<'a> Handshake<'a> {
             Claim::Guest { .. } => {
                 replica.beyond(held)?.iter().map(|record| record.redacted()).collect()
             }
-            _ => replica.outline_beyond(held)?,
+            _ => replica.redacted_beyond(held)?,
         };
         let pages = wire::pages(records.into_iter());
         Ok(pages.map(|page| Step::Send(Message::Outline(page))).collect())
@@ -343,7 +344,7 @@ impl<'a> Handshake<'a> {
                 if records.is_empty() {
                     return Ok(());
                 }
-                self.outline.insert(ledger.outline())
+                self.outline.insert(ledger.redacted())
             }
         };
         self.has_outline = true;

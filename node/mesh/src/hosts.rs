@@ -85,7 +85,7 @@ pub async fn tell(
         }
         let mut stream = stream.compat();
         let Summary(held) = wire::answered(&mut stream).await?;
-        let records = block_in_place(|| replica.outline_beyond(&held))?;
+        let records = block_in_place(|| replica.redacted_beyond(&held))?;
         for page in wire::pages(records.into_iter()).chain([Vec::new()]) {
             wire::send(&mut stream, &page).await?;
         }

@@ -23,6 +23,7 @@ pub mod network;
 mod node;
 mod nodes_only;
 mod relay;
+mod requests;
 mod streams;
 mod sync;
 #[cfg(test)]

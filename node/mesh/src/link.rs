@@ -123,7 +123,7 @@ impl Link {
     }
 
     /// Sends `request` and waits for its first answer.
-    pub async fn ask<T: DeserializeOwned>(
+    pub(crate) async fn ask<T: DeserializeOwned>(
         &self,
         request: &Request,
     ) -> Result<(T, Stream), MeshError> {

@@ -25,7 +25,7 @@ pub trait Network: Send + 'static {
     /// Starts news on its way round.
     fn announce(&mut self, heads: Vec<u8>);
     /// Lets news that was heard go on.
-    fn pass_on(&mut self, news: News);
+    fn pass_on(&mut self, news: HeadAnnouncement);
     /// Waits for something to happen. Nothing is lost if the wait is given up.
     fn next(&mut self) -> impl Future<Output = Event> + Send;
 }
@@ -55,7 +55,7 @@ pub enum Way {
 
 /// That some node has other heads.
 #[derive(Debug, Clone, Copy)]
-pub struct News {
+pub struct HeadAnnouncement {
     /// The hash of the heads, as they were announced.
     pub id: Hash,
     /// The neighbour that it came from.
@@ -74,12 +74,12 @@ pub enum Event {
     /// The link with this id has closed.
     Closed(u64),
     /// News has come for the first time.
-    Heard(News),
+    Heard(HeadAnnouncement),
     /// A neighbour has joined gossip.
     Subscribed(PublicKey),
 }
 
-impl News {
+impl HeadAnnouncement {
     /// News is named by its content, so the same heads go round only once.
     pub fn id_of(heads: &[u8]) -> Hash {
         Hash::of(umbra_ledger::Domain::Body, heads)

@@ -10,8 +10,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
+use umbra_ledger::PublicKey;
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{CvmId, PublicKey};
 
 use crate::wire::{self, Request};
 use crate::{Link, MeshError, Stream};
@@ -115,7 +115,7 @@ impl Search {
 /// Resolves if a neighbour is slow to answer even an empty request, and is not just searching.
 async fn is_silent(link: &Link) {
     sleep(SILENCE / 4).await;
-    if timeout(SILENCE, link.ask::<Vec<CvmId>>(&Request::Spread(Vec::new()))).await.is_ok() {
+    if timeout(SILENCE, link.propagate(Vec::new())).await.is_ok() {
         std::future::pending().await
     }
 }

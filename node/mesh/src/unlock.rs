@@ -1,7 +1,7 @@
 //! Releasing a disk key to a locked node, which has no key of its own yet and so is no peer.
 //!
 //! ```text
-//! keeper                locked node
+//! holder                locked node
 //! greeting        ->
 //!                 <-    offer: a key made at this boot, and a quote over it
 //! release         ->
@@ -33,7 +33,7 @@ use crate::{MeshError, Multiaddr, Refusal};
 /// In the form of multistream-select, so that a node that is not locked hangs up at once.
 const GREETING: &[u8; 17] = b"\x10/umbra/unlock/1\n";
 const ANSWER: Duration = Duration::from_secs(3);
-/// How long a keeper has to judge the offer, for which it may need to fetch collateral.
+/// How long a holder has to judge the offer, for which it may need to fetch collateral.
 const JUDGING: Duration = Duration::from_secs(90);
 const FORMATTING: Duration = Duration::from_secs(600);
 const MAX_KEEPERS: usize = 4096;
@@ -106,7 +106,8 @@ impl Locked {
             judged => judged,
         }
         .map_err(Refusal::from)?;
-        let launch = block_in_place(|| replica.ledger().map(|it| it.get(&cvm.id).cloned()))?;
+        let launch =
+            block_in_place(|| replica.ledger().map(|it| it.get(&cvm.id.record()).cloned()))?;
         let release =
             key.release(cvm, launch.ok_or(Refusal::Unknown)?.raw().clone(), &self.offer.key);
         let release = release.map_err(|error| MeshError::Protocol(error.to_string()))?;
@@ -116,9 +117,12 @@ impl Locked {
     }
 
     fn attest(&self, replica: &Replica, team: &Team, cvm: &Cvm) -> Result<(), Rejection> {
-        let proof = (&self.offer.evidence, &report_data(&team.id, &self.offer.key));
-        let grounds = (team, &*replica.collateral().get());
-        replica.judge().attest(grounds, cvm, proof, umbra_store::now()).map(drop)
+        let expected = report_data(&team.id, &self.offer.key);
+        let collateral = replica.collateral().get();
+        replica
+            .judge()
+            .attest(team, &collateral, cvm, &self.offer.evidence, &expected, replica.now())
+            .map(drop)
     }
 }
 
@@ -136,7 +140,7 @@ pub async fn await_key(
         tokio::select! {
             accepted = listener.accept() => match accepted {
                 Ok((socket, _)) => {
-                    // The oldest makes room, so that strangers who stall cannot keep a keeper out.
+                    // The oldest makes room, so that strangers who stall cannot keep a holder out.
                     let (hearing, handle) = abortable(hear(socket, offer));
                     keepers.push(hearing);
                     ages.push_back(handle);

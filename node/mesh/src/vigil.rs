@@ -127,6 +127,6 @@ fn judge(
         team.as_ref().zip(cvm).ok_or(MeshError::Failed("its CVM is unknown".into()))?;
     let now = replica.now();
     let judged =
-        blocking(|| replica.judge().attest((team, &collateral), cvm, (evidence, expected), now));
+        blocking(|| replica.judge().attest(team, &collateral, cvm, evidence, expected, now));
     Ok(judged.map_err(Refusal::from)?)
 }

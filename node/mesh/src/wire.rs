@@ -32,7 +32,8 @@ pub enum Request {
     /// From a guest: the record that makes it a device. The answer is `()`.
     Redeem(RawRecord),
     /// The answer is `()`, once the node has other heads than these or new collateral, or in 20 s.
-    News(Vec<Hash>),
+    #[serde(rename = "news")]
+    WaitForChange(Vec<Hash>),
     /// The answer is evidence that carries this nonce.
     Attest(#[serde(with = "serde_bytes")] [u8; 32]),
     /// The answer is a [`Health`].
@@ -50,11 +51,13 @@ pub enum Request {
     Egress(Option<Endpoint>),
     /// From an admin, to a gateway: until the stream ends, it sends dev nodes to other gateways and
     /// closes connections between their requests. The answer is `()`.
-    Leave,
+    #[serde(rename = "leave")]
+    Drain,
     /// The answer says whether the rest of the stream leads to the node that is sought.
     Relay(Search),
     /// Has the node sync with these CVMs' nodes. The answer is those that then enforce all that it does.
-    Spread(Vec<CvmId>),
+    #[serde(rename = "spread")]
+    Propagate(Vec<CvmId>),
     /// From a device, to a gateway that has lost secrets of its member's. The answer is a list of
     /// their escrow keys. The device sends back those that it releases, and the last answer is `()`.
     Escrow,

@@ -13,9 +13,9 @@ const NEWSWORTHY: Duration = Duration::from_secs(1);
 
 /// When that was.
 #[derive(Debug, Clone, Default)]
-pub struct Freshness(watch::Sender<Option<Instant>>);
+pub struct LastContact(watch::Sender<Option<Instant>>);
 
-impl Freshness {
+impl LastContact {
     /// How long ago, or `None` if never.
     pub fn age(&self) -> Option<Duration> {
         self.0.borrow().map(|heard| heard.elapsed())

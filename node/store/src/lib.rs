@@ -3,6 +3,7 @@
 //! Every call may block on the disk. None waits on the network.
 
 mod audit;
+mod clock;
 mod collateral;
 mod database;
 pub mod files;
@@ -13,11 +14,11 @@ mod node_folder;
 mod replica;
 
 use std::path::{Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
 
-pub use audit::{Absorbed, AuditLog, Listing, Logged, Page, Query, Wanted, What};
+pub use audit::{Absorbed, AuditLog, Listing, LogFilter, LogItem, Logged, Page, Query};
+pub use clock::Clock;
 pub use collateral::CollateralFile;
-pub use freshness::Freshness;
+pub use freshness::LastContact;
 pub use node_folder::{NodeFolder, NodeLock, Running};
 pub use replica::Replica;
 // For the simulator. These may change in any release.
@@ -52,7 +53,7 @@ impl<T, E: Into<Box<dyn std::error::Error + Send + Sync>>> AtPath<T> for Result<
 
 /// The wall clock.
 pub fn now() -> Time {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as Time)
+    Clock::system().now()
 }
 
 /// Any failure inside a transaction: redb's, or a stored value that does not decode.

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use umbra_ledger::Time;
 
-use crate::files;
+use crate::{Clock, files};
 
 /// A wall clock, and one folder of a disk.
 pub trait Machine: Debug + Send + Sync {
@@ -70,11 +70,11 @@ impl dyn Machine {
 
 /// A folder of this machine's.
 #[derive(Debug)]
-pub(crate) struct Folder(pub(crate) PathBuf);
+pub(crate) struct Folder(pub(crate) PathBuf, pub(crate) Clock);
 
 impl Machine for Folder {
     fn now(&self) -> Time {
-        crate::now()
+        self.1.now()
     }
 
     fn path(&self, name: &str) -> PathBuf {

@@ -9,8 +9,9 @@ use umbra_rules::{Id, Item, Key, Name, Rule};
 pub use crate::binding::Binding;
 use crate::cbor::{self, Malformed};
 use crate::{
-    CvmId, Domain, Evidence, Hash, IdToken, KeptKey, Measurements, MemberId, Placement, ProfileId,
-    PublicKey, Seal, SealingKey, SignOnSetting, Signature, SigningKey, TcbPolicy, TeamId, Time,
+    CvmId, Domain, Evidence, Hash, IdToken, Measurements, MemberId, Placement, ProfileId,
+    PublicKey, Seal, SealedDiskKey, SealingKey, SignOnSetting, Signature, SigningKey, TcbPolicy,
+    TeamId, Time,
 };
 
 /// Declares each kind of record: its name on the wire, whether its body may be shown to a peer
@@ -345,14 +346,14 @@ acts! {
         /// The host that is to run it.
         placement: Option<Placement>,
         /// Its disk key, for each who may release it. A local CVM has none.
-        kept: Vec<KeptKey>,
+        kept: Vec<SealedDiskKey>,
     }
     /// Seals a CVM's disk key to more keepers. Its author is the node.
     "cvm.keep" private KeepKey {
         /// The CVM.
         cvm: CvmId,
         /// The new seals.
-        kept: Vec<KeptKey>,
+        kept: Vec<SealedDiskKey>,
     }
     /// Stops a CVM that nobody has used for the team's idle time. Its author is the node.
     "cvm.idle" public Idle {

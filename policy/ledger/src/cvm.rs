@@ -8,8 +8,8 @@ use umbra_rules::{Name, Rule};
 
 use crate::act::{CvmRole, Power, Retained, Size};
 use crate::{
-    CvmId, Evidence, Hash, KeptKey, Member, MemberId, Placement, ProfileId, PublicKey, SealingKey,
-    Time,
+    CvmId, Evidence, Hash, Member, MemberId, Placement, ProfileId, PublicKey, SealedDiskKey,
+    SealingKey, Time,
 };
 
 /// How long a disk is kept past its CVM's time to live, or a termination that can be undone: seven days.
@@ -54,7 +54,7 @@ pub struct Cvm {
     /// The boot ticket's public key.
     pub ticket: PublicKey,
     /// Its disk key, for each who may release it.
-    pub kept: Vec<KeptKey>,
+    pub kept: Vec<SealedDiskKey>,
     /// When it ends, if it is a throwaway one.
     pub expires: Option<Time>,
     /// Why its disk is kept past `expires`, if it is.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::act::{Login, is_consent};
 use crate::record::MAX_PARENTS;
 use crate::sign_on::Claims;
-use crate::{Act, Hash, LedgerError, PublicKey, Record, SignOnSetting, TeamId};
+use crate::{Act, CvmId, Hash, LedgerError, PublicKey, Record, SignOnSetting, TeamId};
 
 /// The most that one key may put into a ledger, all of which every replica holds in memory.
 const MAX_RECORDS: usize = 250_000;
@@ -212,7 +212,7 @@ impl Dag {
             .then(|| vec![author]),
             Act::Login(_) => Some(vec![author]),
             Act::Enrol(enrol) => {
-                let Act::Launch(launch) = earlier(&enrol.cvm)? else { return None };
+                let Act::Launch(launch) = earlier(&enrol.cvm.record())? else { return None };
                 consents(&launch.ticket, &author, &enrol.proof).then(|| vec![author])
             }
             Act::AddBot(bot) => {
@@ -234,7 +234,7 @@ impl Dag {
         let introductions = self.keys.get(key).into_iter().flat_map(|key| &key.introductions);
         introductions
             .filter(|ix| self.precedes(**ix, at))
-            .any(|ix| matches!(self[*ix].act(), Act::Enrol(enrol) if enrol.cvm == *cvm))
+            .any(|ix| matches!(self[*ix].act(), Act::Enrol(enrol) if enrol.cvm == CvmId::of(*cvm)))
     }
 
     /// The heads as they were before the record at `end` arrived.

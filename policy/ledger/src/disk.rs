@@ -25,9 +25,10 @@ pub struct DiskKey(Zeroizing<[u8; 32]>);
 /// A disk key, sealed to a device or a gateway that may release it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct KeptKey {
+pub struct SealedDiskKey {
     /// That device's key, or that gateway's node's.
-    pub keeper: PublicKey,
+    #[serde(rename = "keeper")]
+    pub holder: PublicKey,
     sealed: Sealed,
 }
 
@@ -73,10 +74,10 @@ impl DiskKey {
         key
     }
 
-    /// Seals it to `keeper`.
-    pub fn keep(&self, team: &TeamId, keeper: PublicKey) -> Result<KeptKey, SealError> {
-        let sealed = keeper.for_sealing()?.seal(KEPT, &*self.0, &team.0)?;
-        Ok(KeptKey { keeper, sealed })
+    /// Seals it to `holder`.
+    pub fn seal_for(&self, team: &TeamId, holder: PublicKey) -> Result<SealedDiskKey, SealError> {
+        let sealed = holder.for_sealing()?.seal(KEPT, &*self.0, &team.0)?;
+        Ok(SealedDiskKey { holder, sealed })
     }
 
     /// Seals it to `to`, which the caller has seen a quote of `cvm` vouch for.
@@ -96,7 +97,7 @@ impl Release {
     pub fn open(self, key: &OpeningKey, cvm: &CvmId) -> Option<(DiskKey, bool)> {
         let disk =
             DiskKey::from_bytes(&key.unseal(RELEASED, &self.sealed, &[self.is_first.into()])?)?;
-        let record = Record::verify(self.launch).ok().filter(|it| it.hash() == *cvm)?;
+        let record = Record::verify(self.launch).ok().filter(|it| it.hash() == cvm.record())?;
         matches!(record.act(), Act::Launch(launch) if launch.ticket == disk.boot_key().public())
             .then_some((disk, self.is_first))
     }
@@ -104,15 +105,15 @@ impl Release {
 
 impl Cvm {
     /// Whether its disk key has been sealed to `key`.
-    pub fn is_kept_by(&self, key: &PublicKey) -> bool {
-        self.kept.iter().any(|kept| kept.keeper == *key)
+    pub fn has_key_holder(&self, key: &PublicKey) -> bool {
+        self.kept.iter().any(|kept| kept.holder == *key)
     }
 
-    /// Its disk key, if `keeper` keeps it.
-    pub fn disk_key(&self, team: &TeamId, keeper: &SigningKey) -> Option<DiskKey> {
-        let public = keeper.public();
-        let opening = OpeningKey::of_signer(keeper);
-        (self.kept.iter().filter(|kept| kept.keeper == public))
+    /// Its disk key, if `holder` keeps it.
+    pub fn disk_key(&self, team: &TeamId, holder: &SigningKey) -> Option<DiskKey> {
+        let public = holder.public();
+        let opening = OpeningKey::of_signer(holder);
+        (self.kept.iter().filter(|kept| kept.holder == public))
             .filter_map(|kept| DiskKey::from_bytes(&opening.unseal(KEPT, &kept.sealed, &team.0)?))
             .find(|key| key.boot_key().public() == self.ticket)
     }
@@ -120,15 +121,18 @@ impl Cvm {
 
 impl Team {
     /// The CVMs whose disks no other device of the team's could unlock.
-    pub fn kept_only_by<'a>(&'a self, device: &'a PublicKey) -> impl Iterator<Item = &'a Cvm> {
+    pub fn cvms_unlocked_only_by<'a>(
+        &'a self,
+        device: &'a PublicKey,
+    ) -> impl Iterator<Item = &'a Cvm> {
         self.live_cvms().filter(move |cvm| {
-            let keepers = self.devices.iter().filter(|it| it.active && cvm.is_kept_by(&it.key));
+            let keepers = self.devices.iter().filter(|it| it.active && cvm.has_key_holder(&it.key));
             keepers.map(|it| &it.key).eq([device])
         })
     }
 
     /// The devices that may keep a disk key: the owner's for a dev CVM, and the admins' for a gateway.
-    pub fn keepers(&self, role: CvmRole, owner: MemberId) -> impl Iterator<Item = PublicKey> {
+    pub fn key_holders(&self, role: CvmRole, owner: MemberId) -> impl Iterator<Item = PublicKey> {
         let may_keep = move |member: &MemberId| match role {
             CvmRole::Dev => *member == owner,
             CvmRole::Gateway => self.members.get(member).is_some_and(|it| it.is_admin()),

@@ -15,7 +15,8 @@ pub fn sign(
     key: &SigningKey,
     team: Option<TeamId>,
     parents: Vec<Hash>,
-    (kind, critical): (&str, bool),
+    kind: &str,
+    critical: bool,
     body: Vec<u8>,
 ) -> Result<Record, RecordError> {
     Record::sign_bytes(key, team, parents, 0, (kind, critical), body)

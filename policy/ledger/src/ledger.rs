@@ -31,7 +31,7 @@ pub enum LedgerError {
 
 /// What has become of a record.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
+pub enum RecordStatus {
     /// It has the signatures that it needs.
     Passed,
     /// It lacks signatures.
@@ -146,7 +146,7 @@ impl Ledger {
         let Self { dag, roll, fold, .. } = self;
         let team = self.team.as_ref()?;
         let gateway = team.cvm_with(node).filter(|it| it.should_run())?;
-        let sponsors = &fold.tally.get(dag, &gateway.id, NOW).ok()?.ballot.votes;
+        let sponsors = &fold.tally.get(dag, &gateway.id.record(), NOW).ok()?.ballot.votes;
         let mut in_time = roll.unwitnessed.iter().filter(|(_, invite)| {
             team.invitations.get(*invite).is_some_and(|it| it.can_be_redeemed(now))
         });
@@ -192,8 +192,8 @@ impl Ledger {
     }
 
     /// What has become of a record. An approval or a rejection stands as its proposal does.
-    pub fn standing(&self, record: &Hash) -> Standing {
-        let Some(at) = self.dag.place(record) else { return Standing::Void };
+    pub fn standing(&self, record: &Hash) -> RecordStatus {
+        let Some(at) = self.dag.place(record) else { return RecordStatus::Void };
         let open = self.team.iter().flat_map(|team| &team.proposals).any(|open| open.id == *record);
         let motion = self.roll.tally.0.get(&at).or_else(|| self.fold.tally.0.get(&at));
         let passed = match self.dag[at].act() {
@@ -205,9 +205,9 @@ impl Ledger {
             _ => motion.is_some_and(|motion| motion.ballot.passed()),
         };
         match (open, passed) {
-            (true, _) => Standing::Proposed,
-            (_, true) => Standing::Passed,
-            _ => Standing::Void,
+            (true, _) => RecordStatus::Proposed,
+            (_, true) => RecordStatus::Passed,
+            _ => RecordStatus::Void,
         }
     }
 
@@ -241,16 +241,16 @@ impl Ledger {
     }
 
     /// A scratch copy, to which records without their private bodies can be added.
-    pub fn outline(&self) -> Outline {
-        Outline(self.dag.clone())
+    pub fn redacted(&self) -> RedactedLedger {
+        RedactedLedger(self.dag.clone())
     }
 }
 
 /// A ledger of which only headers and the charter need be known: enough to judge a peer by.
 #[derive(Debug)]
-pub struct Outline(Dag);
+pub struct RedactedLedger(Dag);
 
-impl Outline {
+impl RedactedLedger {
     /// An empty one.
     pub fn new(team: TeamId) -> Self {
         Self(Dag::new(team))

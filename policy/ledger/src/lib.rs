@@ -18,6 +18,7 @@ mod escrow;
 mod fold;
 #[cfg(fuzzing)]
 pub mod fuzz;
+mod id;
 mod key;
 mod ledger;
 mod place;
@@ -38,11 +39,12 @@ pub use authority::Denied;
 pub use bytes::Hash;
 pub use cvm::{Cvm, Enrolled, Host, Termination};
 pub use dag::Summary;
-pub use disk::{DiskKey, KeptKey, Release};
+pub use disk::{DiskKey, Release, SealedDiskKey};
 pub use escrow::{Escrow, EscrowKey};
 pub use fold::Retention;
+pub use id::{CvmId, MemberId, ProfileId, TeamId};
 pub use key::{Domain, PublicKey, Signature, SigningKey, random};
-pub use ledger::{Ledger, LedgerError, Outline, Standing};
+pub use ledger::{Ledger, LedgerError, RecordStatus, RedactedLedger};
 pub use place::Place;
 pub use record::{MAX_BODY, RawRecord, Record, RecordError};
 pub use recovery::{Custody, RecoveryKey, RecoveryKeys};
@@ -56,12 +58,3 @@ pub use ticket::{Purpose, TeamLink, Ticket, TicketError};
 
 /// Milliseconds since the Unix epoch. In a record it is its author's claim, and decides nothing.
 pub type Time = u64;
-
-/// A team, by the hash of its first record.
-pub type TeamId = Hash;
-/// A member, by the hash of the record that gave them their first device, or of their account.
-pub type MemberId = Hash;
-/// A profile, by the hash of the record that created it.
-pub type ProfileId = Hash;
-/// A CVM, by the hash of the record that launched it.
-pub type CvmId = Hash;

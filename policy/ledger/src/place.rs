@@ -2,7 +2,7 @@
 //! its setter has accepted.
 
 use crate::act::Attestation;
-use crate::{Cvm, Domain, Hash, KeptKey, MemberId, PublicKey, Secret, Team, cbor};
+use crate::{Cvm, Domain, Hash, MemberId, PublicKey, SealedDiskKey, Secret, Team, cbor};
 
 /// Where a gateway runs. Whoever controls that machine can read what an emulated gateway holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,7 +20,7 @@ impl Place {
     pub fn fingerprint(&self) -> Hash {
         let named = match self {
             Self::Host(host) => ("host", *host),
-            Self::Device(member) => ("device", *member),
+            Self::Device(member) => ("device", member.record()),
             Self::Node(key) => ("node", Hash(key.0)),
         };
         Hash::of(Domain::Place, &cbor::encode(&named))
@@ -38,8 +38,8 @@ impl Team {
     pub fn place_of(&self, gateway: &Cvm) -> Option<Place> {
         let node = gateway.node().filter(|_| self.attestation == Attestation::Emulated)?;
         // Whoever keeps its disk key has its boot key, and could have started its node.
-        let is_owners = |kept: &KeptKey| {
-            self.devices.iter().any(|it| it.key == kept.keeper && it.member == gateway.owner)
+        let is_owners = |kept: &SealedDiskKey| {
+            self.devices.iter().any(|it| it.key == kept.holder && it.member == gateway.owner)
         };
         Some(match &gateway.placement {
             Some(placement) => Place::Host(placement.host),

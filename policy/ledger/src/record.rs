@@ -184,7 +184,7 @@ impl Record {
 
     /// The team that it belongs to.
     pub fn team(&self) -> TeamId {
-        self.header.team.unwrap_or(self.hash)
+        self.header.team.unwrap_or(TeamId::of(self.hash))
     }
 
     /// The key that signed it.

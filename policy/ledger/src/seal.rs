@@ -218,17 +218,25 @@ mod tests {
             evidence,
             addresses,
         };
-        let seals = vec![node.seal(&team, &setter, &binding, &value).unwrap()];
-        let secret = Secret { record: team, time: 0, setter, binding, seals, images: [].into() };
-        assert_eq!(gateway.open(&team, &secret), Ok(value));
+        let seals =
+            vec![node.seal(&TeamId::of(team), &MemberId::of(setter), &binding, &value).unwrap()];
+        let secret = Secret {
+            record: team,
+            time: 0,
+            setter: MemberId::of(setter),
+            binding,
+            seals,
+            images: [].into(),
+        };
+        assert_eq!(gateway.open(&TeamId::of(team), &secret), Ok(value));
 
         let other_gateway = OpeningKey::from_seed(&[4; 32]);
-        assert_eq!(other_gateway.open(&team, &secret), Err(SealError::NotForThisKey));
-        assert_eq!(gateway.open(&setter, &secret), Err(SealError::Broken));
+        assert_eq!(other_gateway.open(&TeamId::of(team), &secret), Err(SealError::NotForThisKey));
+        assert_eq!(gateway.open(&TeamId::of(setter), &secret), Err(SealError::Broken));
         let changes: [fn(&mut Secret); 6] = [
-            |secret| secret.setter = Hash([9; 32]),
+            |secret| secret.setter = MemberId([9; 32]),
             |secret| secret.binding.name = "other".parse().unwrap(),
-            |secret| secret.binding.profile = Some(Hash([9; 32])),
+            |secret| secret.binding.profile = Some(crate::ProfileId([9; 32])),
             |secret| secret.binding.hosts = ["b.test".parse().unwrap()].into(),
             |secret| secret.binding.paths.clear(),
             |secret| secret.binding.headers = ["x-echo".parse().unwrap()].into(),
@@ -236,7 +244,7 @@ mod tests {
         for change in changes {
             let mut altered = secret.clone();
             change(&mut altered);
-            assert_eq!(gateway.open(&team, &altered), Err(SealError::Broken));
+            assert_eq!(gateway.open(&TeamId::of(team), &altered), Err(SealError::Broken));
         }
     }
 }

@@ -168,7 +168,8 @@ impl SignOn {
     pub fn judge(
         &self,
         token: &IdToken,
-        (team, device): (&TeamId, &PublicKey),
+        team: &TeamId,
+        device: &PublicKey,
         now: Time,
     ) -> Result<(MemberId, &str), LoginError> {
         let keys = self.issuer.as_ref().ok_or(LoginError::Off)?.keys.iter().take(MAX_ISSUER_KEYS);
@@ -276,7 +277,7 @@ pub(crate) struct Claims {
 impl Claims {
     /// An account is one member on all of its devices, so removing the member keeps it out.
     pub(crate) fn member(&self) -> MemberId {
-        Hash::of(Domain::Login, &cbor::encode(&(&self.iss, &self.sub)))
+        MemberId::of(Hash::of(Domain::Login, &cbor::encode(&(&self.iss, &self.sub))))
     }
 
     /// Whether some choice among `settings` lets it in, if `key` has signed it.

@@ -200,7 +200,9 @@ mod tests {
         let key = SigningKey::from_seed(&[7; 32]);
         let team = Hash([1; 32]);
         let peers = vec!["/ip4/127.0.0.1/tcp/1".to_owned()];
-        let text = Ticket { team, purpose: Purpose::Bot, key, peers, side: Vec::new() }.encode();
+        let text =
+            Ticket { team: TeamId::of(team), purpose: Purpose::Bot, key, peers, side: Vec::new() }
+                .encode();
         let lines: Vec<_> = text.as_bytes().chunks(40).map(String::from_utf8_lossy).collect();
         let wrapped = format!("# mine\n> `{}`\n", lines.join("\r\n>  ").to_uppercase());
         assert_eq!(wrapped.parse::<Ticket>().unwrap().encode(), text);

@@ -7,7 +7,7 @@ use umbra_ledger::{Evidence, Summary};
 use umbra_mesh::fuzz::FRAMES;
 use umbra_mesh::wire::{Declined, Health, Request};
 use umbra_rules::{Endpoint, Scheme};
-use umbra_store::{Listing, Logged, Query, Wanted, What};
+use umbra_store::{Listing, LogFilter, LogItem, Logged, Query};
 
 use crate::samples::{HASH, decision, founding, parsed, segment};
 
@@ -41,11 +41,11 @@ pub fn seeds() -> Vec<Vec<u8>> {
 fn requests() -> [Request; 15] {
     let query = |wanted| Query { wanted, since: 0, limit: 1, ended: true, after: Some(1) };
     let host = Some(parsed("*.a.test"));
-    let events = Wanted::Events { actor: Some("ada".into()), action: None, member: Some(HASH) };
+    let events = LogFilter::Events { actor: Some("ada".into()), action: None, member: Some(HASH) };
     [
         Request::Sync(Summary(vec![HASH])),
         Request::Redeem(founding().raw().clone()),
-        Request::News(vec![HASH]),
+        Request::WaitForChange(vec![HASH]),
         Request::Attest(HASH.0),
         Request::Health,
         Request::Session,
@@ -53,8 +53,12 @@ fn requests() -> [Request; 15] {
         Request::SessionNames,
         Request::Metrics,
         Request::Egress(Some(Endpoint { scheme: Scheme::Https, host: parsed("a.test"), port: 1 })),
-        Request::Spread(vec![HASH]),
-        Request::Query(query(Wanted::Traffic { cvms: Some([HASH].into()), host, blocked: true })),
+        Request::Propagate(vec![HASH]),
+        Request::Query(query(LogFilter::Traffic {
+            cvms: Some([HASH].into()),
+            host,
+            blocked: true,
+        })),
         Request::Query(query(events)),
         Request::Chains { cursor: (1, 2), wait: true },
         Request::Segments(vec![(segment().chain, 1)]),
@@ -78,7 +82,7 @@ fn messages() -> Vec<(&'static str, Result<Value, ciborium::value::Error>)> {
             "summary" => [HASH], "collateral" => stamps,
         }})
     };
-    let what = What::Request(Traffic { decision: decision(), outcome: None }.into());
+    let what = LogItem::Request(Traffic { decision: decision(), outcome: None }.into());
     let row = Logged { chain: segment.chain, number: 1, what };
     let listing = Listing { chains: vec![(segment.chain, 1)], cursor: (1, 2), more: true };
     let sealed = cbor!({"encapsulated" => bytes, "ciphertext" => bytes}).unwrap();

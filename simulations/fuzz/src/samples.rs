@@ -62,5 +62,5 @@ pub(crate) fn segment() -> Segment {
     let entries =
         [Entry::Decision(decision().into()), Entry::Outcome(outcome), Entry::Event(event.into())];
     let chain = Chain { node: key(0).public(), boot: 1, subject: Some(HASH), salvage: None };
-    Segment::sign(&key(0), (&HASH, chain), Tip::default(), 1, &entries)
+    Segment::sign(&key(0), &HASH, chain, Tip::default(), 1, &entries)
 }

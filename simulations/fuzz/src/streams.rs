@@ -19,7 +19,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::runtime::{self, Runtime};
-use umbra_gateway::{DESK, Plea, fuzz};
+use umbra_gateway::{AccessRequest, INTERNAL_HOST, fuzz};
 use umbra_ledger::audit::Decision;
 use umbra_rules::{Endpoint, Policy, Scanner, Target};
 
@@ -108,7 +108,7 @@ fn plea(reason: &[u8], request: &[u8]) -> bool {
         let fields =
             [("request", request.into()), ("reason", String::from_utf8_lossy(reason).into())];
         let attributes = fields.map(|(name, text)| (parsed(name), text)).into();
-        Plea::of(&Decision { host: DESK.into(), attributes, ..decision() })
+        AccessRequest::of(&Decision { host: INTERNAL_HOST.into(), attributes, ..decision() })
     };
     let Some(plea) = logged(&String::from_utf8_lossy(request)) else { return false };
     assert_eq!(logged(&plea.target.to_string()), Some(plea));

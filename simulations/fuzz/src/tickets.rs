@@ -29,7 +29,7 @@ fn login(input: &[u8]) -> bool {
     let sign_on =
         SignOn { issuer: Some(issuer), client: Some("umbra".into()), allowed, lifetime: 1 };
     let token = IdToken { text: String::from_utf8_lossy(input).into(), salt: HASH };
-    let refusal = sign_on.judge(&token, (&HASH, &PublicKey(HASH.0)), 0).unwrap_err();
+    let refusal = sign_on.judge(&token, &HASH, &PublicKey(HASH.0), 0).unwrap_err();
     let is_in = umbra_ledger::fuzz::claims(&sign_on, ISSUER_KEY, input).is_some();
     if is_in && let Ok(claims) = serde_json::from_slice::<serde_json::Value>(input) {
         assert!(claims.is_array() || claims["iss"] == "https://a.test");

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use umbra_ledger::audit::Event;
 use umbra_ledger::{Hash, Time};
-use umbra_store::{Logged, Wanted, What};
+use umbra_store::{LogFilter, LogItem, Logged};
 
 use crate::context::Session;
 use crate::logs::Window;
@@ -33,8 +33,11 @@ impl Events {
     pub(super) async fn show(self, session: &Session<'_>) -> Result<()> {
         let context = session.context;
         let me = session.device.member().ok().map(|me| me.id);
-        let wanted =
-            Wanted::Events { actor: self.actor.clone(), action: self.action.clone(), member: None };
+        let wanted = LogFilter::Events {
+            actor: self.actor.clone(),
+            action: self.action.clone(),
+            member: None,
+        };
         let query = self.window.query(wanted);
         // Every node gets every event, but the member's own have their latest first.
         let mut sources = session.sources(|cvm| Some(cvm.owner) == me).await;
@@ -87,7 +90,7 @@ impl Events {
             }
         }
         for Logged { chain, what, .. } in rows {
-            let What::Event(event) = what else { continue };
+            let LogItem::Event(event) = what else { continue };
             let text = [&event.target, &event.detail].into_iter().filter(|part| !part.is_empty());
             let node = ("node", json!(team.signer_name(&chain.node)));
             entries.push(entry(event, &itertools::join(text, ": "), "reported", node));

@@ -9,7 +9,7 @@ mod verify_file;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use umbra_ledger::Standing;
+use umbra_ledger::RecordStatus;
 
 use crate::context::Context;
 
@@ -39,10 +39,10 @@ impl Command {
     }
 }
 
-pub(super) fn standing(standing: Standing) -> &'static str {
+pub(super) fn standing(standing: RecordStatus) -> &'static str {
     match standing {
-        Standing::Passed => "applied",
-        Standing::Proposed => "proposed",
-        Standing::Void => "void",
+        RecordStatus::Passed => "applied",
+        RecordStatus::Proposed => "proposed",
+        RecordStatus::Void => "void",
     }
 }

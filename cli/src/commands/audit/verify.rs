@@ -120,7 +120,7 @@ fn unfinished(session: &Session<'_>, sources: &[Source], endings: &Endings) -> R
     let has_left_nothing = |cvm: &&Cvm| {
         !is_running(cvm)
             && cvm.node().is_some_and(|node| !endings.knows(&node.key))
-            && ledger.get(&cvm.id).is_some_and(|launch| launch.time() > oldest)
+            && ledger.get(&cvm.id.record()).is_some_and(|launch| launch.time() > oldest)
     };
     let silent = team.cvms.values().filter(has_left_nothing).map(|cvm| {
         format!("{} did not end in good order: none of its events are here", team.full_name(cvm))

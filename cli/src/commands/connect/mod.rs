@@ -188,9 +188,9 @@ impl Service<'_> {
                 existing.id
             }
             Some(existing) => existing.id,
-            None => {
-                *records.push_mut(session.sign_once(CreateProfile { name: name.clone(), edits })?)
-            }
+            None => ProfileId::of(
+                *records.push_mut(session.sign_once(CreateProfile { name: name.clone(), edits })?),
+            ),
         };
         if !me.is_admin() && existing.is_none_or(|it| !it.is_open_to(&me)) {
             records.push(session.sign_once(SetAccess {

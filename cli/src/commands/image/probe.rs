@@ -10,7 +10,7 @@ use umbra_attest::{INTEL_PCS, Model, Platform, Rejection, Root};
 use umbra_fleet::{MachineName, Order, Provider};
 use umbra_images::CvmImage;
 use umbra_ledger::act::{Attestation, CvmRole, Size};
-use umbra_ledger::{BootRegisters, Hash, Measurements, Purpose, SigningKey, Ticket};
+use umbra_ledger::{BootRegisters, CvmId, Hash, Measurements, Purpose, SigningKey, TeamId, Ticket};
 use umbra_mesh::unlock::{Locked, Offer, report_data};
 use umbra_rules::Name;
 
@@ -49,20 +49,20 @@ impl Probe {
             }
             // A server has no team, and its guests cost nothing.
             (Fleet::Qemu, Err(_)) => Hash([0; 32]),
-            (_, device) => device?.team().id,
+            (_, device) => device?.team().id.record(),
         };
         // No launch has this hash, so nobody can unlock the machine or enrol it.
         let cvm = Hash(umbra_ledger::random());
         let role = self.role;
         let purpose = Purpose::Boot {
-            cvm,
+            cvm: CvmId::of(cvm),
             role,
             image: self.id.clone(),
             attestation: Attestation::Tdx,
             pccs: None,
         };
         let ticket = Ticket {
-            team,
+            team: TeamId::of(team),
             purpose,
             key: SigningKey::generate(),
             peers: Vec::new(),
@@ -74,8 +74,8 @@ impl Probe {
             Order { role, revision: cvm, image: &self.id, measurements, size, ticket: &ticket };
         let machine = self.provider.machine(
             context,
-            &team,
-            MachineName::of(&team, &cvm),
+            &TeamId::of(team),
+            MachineName::of(&TeamId::of(team), &CvmId::of(cvm)),
             Some(image.disk(role)),
         )?;
 
@@ -151,7 +151,7 @@ async fn verified(
         |why: Rejection| exit::with(exit::REFUSED, format!("the machine is refused: {why}"));
     let claims =
         root.verify(&evidence.quote, &collateral, umbra_store::now()).map_err(refused)?.claims;
-    (claims.report_data == report_data(team, key))
+    (claims.report_data == report_data(&TeamId::of(*team), key))
         .then_some(claims.boot)
         .ok_or_else(|| refused(Rejection::NotBound))
 }

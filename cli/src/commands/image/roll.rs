@@ -10,7 +10,6 @@ use tokio::time::{Instant, sleep};
 use umbra_fleet::Local;
 use umbra_ledger::act::{CvmRole, DistrustImage};
 use umbra_ledger::{Act, Cvm, Team};
-use umbra_mesh::wire::{Health, Request};
 use umbra_mesh::{Link, MeshError, Stream};
 use umbra_rules::Name;
 
@@ -240,10 +239,10 @@ impl Rolling<'_> {
     /// Gives what keeps the gateway leaving.
     async fn drain(&self, old: &Cvm) -> Result<(Link, Stream), MeshError> {
         let link = self.session.device.connect(old, PROMPTLY).await?.link;
-        let ((), leaving) = link.ask(&Request::Leave).await?;
+        let leaving = link.drain().await?;
         sleep(NOTICE).await;
         let started = Instant::now();
-        while let open @ 1.. = link.ask::<Health>(&Request::Health).await?.0.open {
+        while let open @ 1.. = link.health().await?.open {
             if started.elapsed() > self.drain {
                 output::warn(format_args!(
                     "{} still carries {}, which now end",

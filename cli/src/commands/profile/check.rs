@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use serde_json::json;
-use umbra_gateway::Rehearsal;
+use umbra_gateway::DryRun;
 use umbra_rules::{Layer, Method, Name, Policy, Reason, Refusal, Target};
 
 use crate::context::Context;
@@ -64,13 +64,13 @@ impl Check {
             Ok(target) => {
                 let owner = owner.as_ref().map(|(team, owner)| (&**team, owner));
                 let body = body.map(|it| it.to_vec()).unwrap_or_default();
-                umbra_gateway::rehearse(&policy, owner, (&target, &resource), headers, body.into())
+                umbra_gateway::dry_run(&policy, owner, (&target, &resource), headers, body.into())
                     .await
             }
             Err(why) => Err(Refusal::new(Reason::AmbiguousRequest, why.0)),
         };
         let (decision, reason, rule, text) = match &verdict {
-            Ok(Rehearsal { permit, .. }) => {
+            Ok(DryRun { permit, .. }) => {
                 ("allowed", None, Some(permit.rule()), format!("allowed by rule {}", permit.rule()))
             }
             Err(it) => (

@@ -92,7 +92,7 @@ pub(super) async fn create(session: Session<'_>, name: Name, file: ProfileFile) 
         }
         Ok(Some(CreateProfile { name: name.clone(), edits: file.items.into_values().map(Edit::put).collect() }.into()))
     })?;
-    session.seal_inline(&file.secrets, record).await?;
+    session.seal_inline(&file.secrets, record.map(umbra_ledger::ProfileId::of)).await?;
     session.finish(record, format_args!("create profile {name}")).await
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context as _, Result};
 use serde_json::json;
 use umbra_ledger::act::Edit;
-use umbra_ledger::{Hash, Ledger, ProfileId, Record, Standing};
+use umbra_ledger::{Hash, Ledger, ProfileId, Record, RecordStatus};
 use umbra_rules::{Item, Key, Name};
 
 use super::edit::toward;
@@ -62,7 +62,7 @@ fn change<'a>(
         )?),
         None => changes(ledger, profile)
             .map(|it| it.hash())
-            .rfind(|hash| ledger.standing(hash) == Standing::Passed),
+            .rfind(|hash| ledger.standing(hash) == RecordStatus::Passed),
     };
     hash.and_then(|hash| ledger.get(&hash)).context("the profile has no changes")
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 use umbra_ledger::Time;
 use umbra_ledger::act::Edit;
 use umbra_rules::{HostPattern, Item, Name, Profile, Reason};
-use umbra_store::{Logged, Wanted};
+use umbra_store::{LogFilter, Logged};
 
 use crate::context::Session;
 use crate::output::{self, counted, tame};
@@ -39,7 +39,7 @@ pub(crate) struct Suggest {
 impl Suggest {
     pub(super) async fn run(self, session: Session<'_>) -> Result<()> {
         let cvms = Some(session.cvm_ids_or_own(self.cvm.as_deref())?);
-        let wanted = Wanted::Traffic { cvms, host: self.host, blocked: true };
+        let wanted = LogFilter::Traffic { cvms, host: self.host, blocked: true };
         let rows = session.recent(wanted, self.since).await?;
         let mut policies = Policies::of(session.team());
         let open = Wishes::among(&rows).open(&mut policies);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use umbra_ledger::act::Approve;
-use umbra_ledger::{Act, CvmId, Hash, Ledger, Proposal, Standing};
+use umbra_ledger::{Act, CvmId, Hash, Ledger, Proposal, RecordStatus};
 use umbra_rules::Rule;
 use umbra_store::Logged;
 
@@ -164,7 +164,7 @@ impl Item {
             _ => bail!("p proposes a rule for a request that lacks one, and a approves a proposal"),
         };
         let record = session.device.sign(|_| anyhow::Ok(act))?;
-        let passed = session.device.replica().ledger()?.standing(&record) == Standing::Passed;
+        let passed = session.device.replica().ledger()?.standing(&record) == RecordStatus::Passed;
         Ok(format!("{}: {what}", if passed { "signed" } else { "proposed" }))
     }
 }

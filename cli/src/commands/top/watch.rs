@@ -11,9 +11,9 @@ use itertools::Itertools;
 use tokio::time::{Instant, sleep, timeout};
 use umbra_ledger::act::{Attestation, CvmRole};
 use umbra_ledger::{Cvm, CvmId};
-use umbra_mesh::wire::{Health, Request};
+use umbra_mesh::wire::Health;
 use umbra_mesh::{Link, MeshError};
-use umbra_store::{Query, Wanted};
+use umbra_store::{LogFilter, Query};
 
 use super::board::{Board, Node};
 use crate::commands::session;
@@ -32,7 +32,7 @@ pub(super) async fn traffic(session: &Session<'_>, board: &RefCell<Board>) -> Re
         return std::future::pending().await;
     }
     let since = umbra_store::now().saturating_sub(DAY);
-    let all = |blocked| Wanted::Traffic { cvms: None, host: None, blocked };
+    let all = |blocked| LogFilter::Traffic { cvms: None, host: None, blocked };
     let mut sources = session.sources(|_| false).await;
     let query = Query { ended: true, ..newest(all(false), since) };
     for wanted in [all(true), wishes::filed(None)] {
@@ -110,8 +110,7 @@ async fn follow(
         Node { attestation: format!("{proof}, image {:.12}", cvm.image), ..Node::default() };
     for beat in (0..).take_while(|_| started.elapsed().as_secs() < session.team().tcb.interval) {
         let silent = |_| MeshError::Unreachable("it is silent".into());
-        let (health, _): (Health, _) =
-            timeout(PROMPTLY, link.ask(&Request::Health)).await.map_err(silent)??;
+        let health: Health = timeout(PROMPTLY, link.health()).await.map_err(silent)??;
         let is_ahead = {
             let ledger = device.replica().ledger()?;
             node.behind = Some(ledger.beyond(&health.heads).len());

@@ -15,13 +15,13 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
-use umbra_ledger::Hash;
 use umbra_ledger::act::CvmRole;
+use umbra_ledger::{CvmId, Hash, TeamId};
 
 use super::*;
 use crate::Emulator;
 
-const BOOT: Boot = Boot { team: Hash([1; 32]), cvm: Hash([2; 32]) };
+const BOOT: Boot = Boot { team: TeamId([1; 32]), cvm: CvmId([2; 32]) };
 const DATA: ReportData = ReportData([7; 64]);
 
 fn machine() -> Emulator {
@@ -76,15 +76,15 @@ async fn a_boot_is_bound_to_one_cvm_by_rtmr3_or_on_an_older_kernel_by_its_host()
     let other = Hash([3; 32]);
     let (_kernel, hardware) = Kernel::mount(|state| state.config_id = BOOT.digest());
     assert!(hardware.can_bind());
-    assert!(bind(&hardware, other).await, "the first ticket decides");
+    assert!(bind(&hardware, CvmId::of(other)).await, "the first ticket decides");
     assert!(!hardware.can_bind());
-    assert!(bind(&hardware, other).await, "the node may restart");
+    assert!(bind(&hardware, CvmId::of(other)).await, "the node may restart");
     assert!(!bind(&hardware, BOOT.cvm).await, "the host's word no longer counts");
 
     let (_kernel, hardware) = Kernel::mount(|state| {
         (state.can_extend, state.config_id) = (false, BOOT.digest());
     });
-    assert!(bind(&hardware, BOOT.cvm).await && !bind(&hardware, other).await);
+    assert!(bind(&hardware, BOOT.cvm).await && !bind(&hardware, CvmId::of(other)).await);
 }
 
 /// A guest agent, which gives `answers` before it gives any of its own.
@@ -144,7 +144,7 @@ async fn dstack_gives_a_quote_with_its_log_despite_a_race_and_a_key_for_each_pur
     assert!(key("a").await == key("a").await && key("a").await != key("b").await);
 
     assert!(hardware.bind(BOOT.team, BOOT.cvm, Some(&BOOT.text())).await.is_ok());
-    assert!(hardware.bind(BOOT.team, BOOT.team, Some(&BOOT.text())).await.is_err());
+    assert!(hardware.bind(BOOT.team, CvmId(BOOT.team.0), Some(&BOOT.text())).await.is_err());
     assert!(hardware.bind(BOOT.team, BOOT.cvm, None).await.is_err());
 }
 

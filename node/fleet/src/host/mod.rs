@@ -12,7 +12,8 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use umbra_ledger::{
-    CvmId, Hash, Outline, PublicKey, Purpose, RawRecord, SigningKey, Summary, Team, Ticket, cbor,
+    CvmId, Hash, PublicKey, Purpose, RawRecord, RedactedLedger, SigningKey, Summary, Team, Ticket,
+    cbor,
 };
 use umbra_mesh::Address;
 use umbra_mesh::hosts::{self, Listener, Report};
@@ -29,7 +30,7 @@ struct Server {
     address: Address,
     folder: PathBuf,
     cache: PathBuf,
-    outline: Mutex<Outline>,
+    outline: Mutex<RedactedLedger>,
     team: watch::Sender<Option<Arc<Team>>>,
     reports: Mutex<BTreeMap<CvmId, Report>>,
     qemu: QemuSettings,
@@ -49,7 +50,7 @@ pub async fn run_host(
     let at = std::net::SocketAddr::new(address.interface, address.port);
     let socket = TcpListener::bind(at).await.map_err(|error| FleetError::Listen(at, error))?;
     files::create_folder(folder)?;
-    let mut outline = Outline::new(ticket.team);
+    let mut outline = RedactedLedger::new(ticket.team);
     let path = folder.join(OUTLINE);
     let stored = files::read(&path)?
         .map(|bytes| cbor::decode::<Vec<RawRecord>>(bytes.strip_prefix(MAGIC)?).ok());
@@ -62,7 +63,7 @@ pub async fn run_host(
             "{} is damaged, so nothing changes until a node has been heard from",
             path.display()
         );
-        outline = Outline::new(ticket.team);
+        outline = RedactedLedger::new(ticket.team);
     }
     let server = Arc::new(Server {
         id: *id,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tokio::time::timeout;
-use umbra_ledger::{Act, RawRecord, Record, SigningKey, Standing, Team};
+use umbra_ledger::{Act, RawRecord, Record, RecordStatus, SigningKey, Team};
 use umbra_store::{Replica, StoreError};
 
 use crate::admission::{may_log_in, may_redeem};
@@ -42,11 +42,11 @@ pub(super) async fn redeem(
         }
     }
     match blocking(|| replica.ledger().map(|it| it.standing(&record.hash()))).map_err(failed)? {
-        Standing::Void if matches!(record.act(), Act::Login(_)) => {
+        RecordStatus::Void if matches!(record.act(), Act::Login(_)) => {
             Err(failed("the charter has changed meanwhile; log in again"))
         }
-        Standing::Void => Err(forbidden(Refusal::TicketVoid)),
-        Standing::Passed | Standing::Proposed => Ok(()),
+        RecordStatus::Void => Err(forbidden(Refusal::TicketVoid)),
+        RecordStatus::Passed | RecordStatus::Proposed => Ok(()),
     }
 }
 

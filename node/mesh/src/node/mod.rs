@@ -111,7 +111,7 @@ impl Mesh {
     }
 
     /// Logs that the node is ending, and gives its chains to another node. Says whether one has them.
-    pub async fn leave(&self, team: Option<&Team>, log: &AuditLog) -> bool {
+    pub async fn hand_over_log(&self, team: Option<&Team>, log: &AuditLog) -> bool {
         log.record_stop();
         let Some(team) = team else { return false };
         let is_dialing = self.is_dialing.clone();

@@ -109,7 +109,7 @@ mod tests {
         for (count, gateways, dev_nodes) in [(8, 8, 8), (16, 16, 8), (120, 16, 8)] {
             let cvm = |at: u8| {
                 let role = [CvmRole::Gateway, CvmRole::Dev][usize::from(at % 2)];
-                let mut cvm = Cvm { id: Hash([at; 32]), role, ..model.clone() };
+                let mut cvm = Cvm { id: umbra_ledger::CvmId([at; 32]), role, ..model.clone() };
                 cvm.nodes[0].key = PublicKey([at; 32]);
                 cvm.nodes[0].addresses = vec!["/ip4/127.0.0.1/tcp/1".into(); count.into()];
                 (cvm.id, cvm)

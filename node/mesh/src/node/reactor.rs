@@ -12,7 +12,7 @@ use umbra_ledger::{PublicKey, cbor};
 use umbra_store::{AuditLog, Replica};
 
 use super::dialer::Dialer;
-use crate::network::{Event, Gate, Network, News};
+use crate::network::{Event, Gate, HeadAnnouncement, Network};
 use crate::{Link, MeshError, Peer, audit, vigil};
 
 /// How often a link syncs when no news prompts it.
@@ -24,7 +24,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(60);
 const MAX_NEWS: usize = 64;
 
 /// Makes one link sync, perhaps for an announcement that waits on it.
-type Prompt = mpsc::Sender<Option<News>>;
+type Prompt = mpsc::Sender<Option<HeadAnnouncement>>;
 
 pub(super) struct Reactor<N> {
     network: N,
@@ -40,7 +40,7 @@ pub(super) struct Reactor<N> {
     /// Whether a link may be about to come up.
     pub(super) is_dialing: watch::Sender<bool>,
     /// News whose records have been fetched.
-    fetched: (mpsc::Sender<News>, mpsc::Receiver<News>),
+    fetched: (mpsc::Sender<HeadAnnouncement>, mpsc::Receiver<HeadAnnouncement>),
     /// One for each link to a node. It ends with its link, or says why that must close.
     tasks: JoinSet<Option<(u64, MeshError)>>,
     /// When a peer's login may have expired.
@@ -123,7 +123,9 @@ impl<N: Network> Reactor<N> {
                 self.on_links_changed();
                 return true;
             }
-            Event::Heard(news) if self.heads().is_some_and(|it| News::id_of(&it) == news.id) => {
+            Event::Heard(news)
+                if self.heads().is_some_and(|it| HeadAnnouncement::id_of(&it) == news.id) =>
+            {
                 self.network.pass_on(news);
             }
             Event::Heard(news) => self.prompt(&news.source, Some(news)),
@@ -154,7 +156,7 @@ impl<N: Network> Reactor<N> {
         self.replica.team().map(|team| cbor::encode(&team.heads))
     }
 
-    fn prompt(&self, node: &PublicKey, news: Option<News>) {
+    fn prompt(&self, node: &PublicKey, news: Option<HeadAnnouncement>) {
         let links = self.links.values().filter(|(link, _)| link.peer().key() == node);
         // Of several, an older one may lead to an address that the peer has left.
         if let Some((_, Some(prompt))) =
@@ -255,8 +257,8 @@ impl<N: Network> Reactor<N> {
 async fn keep_synced(
     link: &Link,
     replica: &Replica,
-    mut prompted: mpsc::Receiver<Option<News>>,
-    fetched: mpsc::Sender<News>,
+    mut prompted: mpsc::Receiver<Option<HeadAnnouncement>>,
+    fetched: mpsc::Sender<HeadAnnouncement>,
 ) {
     let mut waiting = Vec::new();
     loop {

@@ -86,14 +86,14 @@ impl Server {
             (Request::Relay(search), ..) => {
                 return search.serve(stream, &self.gate.key, (&self.links, &self.arrived)).await;
             }
-            (Request::Spread(cvms), ..) => {
+            (Request::Propagate(cvms), ..) => {
                 return wire::answer(&mut stream, Ok(self.spread(&cvms).await)).await;
             }
             (request @ (Request::Query(_) | Request::Chains { .. } | Request::Segments(_)), ..) => {
                 let team = self.replica.team().ok_or(Refusal::Unknown)?;
                 return audit::serve(&self.log, (team, &peer), request, &mut stream).await;
             }
-            (Request::News(heads), ..) => {
+            (Request::WaitForChange(heads), ..) => {
                 let mut team = self.replica.watch();
                 let mut collateral = self.replica.collateral().watch();
                 tokio::select! {

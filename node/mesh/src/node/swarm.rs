@@ -10,7 +10,7 @@ use libp2p::swarm::{ConnectionId, NetworkBehaviour, SwarmEvent};
 use libp2p::{Multiaddr, Transport, connection_limits, ping};
 use umbra_ledger::SigningKey;
 
-use crate::network::{Event, Network, News, Port, Way};
+use crate::network::{Event, HeadAnnouncement, Network, Port, Way};
 use crate::nodes_only::NodesOnly;
 use crate::streams::{Linked, Streams};
 use crate::transport::{self, Relayed};
@@ -100,8 +100,8 @@ impl Swarm {
                 propagation_source,
                 message,
                 ..
-            })) => Event::Heard(News {
-                id: News::id_of(&message.data),
+            })) => Event::Heard(HeadAnnouncement {
+                id: HeadAnnouncement::id_of(&message.data),
                 source: key_of(&propagation_source)?,
             }),
             SwarmEvent::Behaviour(BehaviourEvent::Gossip(Subscribed { peer_id, .. })) => {
@@ -145,7 +145,7 @@ impl Network for Swarm {
         let _ = self.gossip().publish(IdentTopic::new(TOPIC), heads);
     }
 
-    fn pass_on(&mut self, News { id, source }: News) {
+    fn pass_on(&mut self, HeadAnnouncement { id, source }: HeadAnnouncement) {
         if let Some(source) = peer_id(&source) {
             self.gossip().report_message_validation_result(
                 &MessageId::new(&id.0),
@@ -186,7 +186,7 @@ fn gossip() -> gossipsub::Behaviour {
     let config = gossipsub::ConfigBuilder::default()
         .validation_mode(gossipsub::ValidationMode::Anonymous)
         .validate_messages()
-        .message_id_fn(|message| MessageId::new(&News::id_of(&message.data).0))
+        .message_id_fn(|message| MessageId::new(&HeadAnnouncement::id_of(&message.data).0))
         .build()
         .expect("the settings are fixed and valid");
     let mut gossip = gossipsub::Behaviour::new(gossipsub::MessageAuthenticity::Anonymous, config)

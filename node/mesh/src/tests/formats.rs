@@ -7,8 +7,8 @@ use golden::Golden;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use umbra_attest::Subject;
-use umbra_ledger::{Fmspc, SealingKey, Summary, cbor};
-use umbra_store::{Listing, Page, Wanted, What};
+use umbra_ledger::{Fmspc, SealingKey, Summary, TeamId, cbor};
+use umbra_store::{Listing, LogFilter, LogItem, Page};
 
 use super::*;
 use crate::admission::Claim;
@@ -67,7 +67,7 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
         {"traffic": {"cvms": [ID], "host": "*.example.test", "blocked": true}},
         {"events": {"actor": "alice", "action": "session", "member": ID}},
     ]);
-    golden.each::<Wanted>("wanted", &typed::<Vec<_>>(wanted.clone()));
+    golden.each::<LogFilter>("wanted", &typed::<Vec<_>>(wanted.clone()));
     golden.each::<Request>("request", &typed::<Vec<_>>(json!([
         {"sync": [ID]},
         {"redeem": record},
@@ -109,7 +109,7 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
     ]);
     let heading = json!({"at": {"next": 3, "previous": ID}, "count": 1, "time": TIME, "entries": ID, "signature": signature});
     let health = json!({"ready": true, "fault": "why", "stale": true, "gateways": 2, "open": 3, "time": TIME, "heads": [ID]});
-    golden.each::<What>("what", &typed::<Vec<_>>(what.clone()));
+    golden.each::<LogItem>("what", &typed::<Vec<_>>(what.clone()));
     golden.each("declined", &[Declined::Forbidden("why".into()), Declined::Failed("why".into())]);
     golden.each("answer", &[Ok(()), Err(Declined::Failed("why".into()))]);
     golden.check("answer/attest", &answer::<Evidence>(evidence.clone()));
@@ -127,7 +127,7 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
     golden.check("host/reports", &answer::<Vec<Report>>(json!([{"cvm": ID, "revision": ID, "address": "/ip4/192.0.2.7/tcp/4001", "fault": "why"}])));
     // The release that answers an offer is among the ledger's seals.
     golden.check("unlock/offer", &typed::<unlock::Offer>(json!({"key": ID, "evidence": evidence})));
-    golden.check("unlock/report-data", &unlock::report_data(&ID, &SealingKey([5; 32])).0.to_vec());
+    golden.check("unlock/report-data", &unlock::report_data(&TeamId::of(ID), &SealingKey([5; 32])).0.to_vec());
     golden.check("gossip/heads", &vec![ID]);
 
     let mut frame = Vec::new();

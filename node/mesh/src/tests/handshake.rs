@@ -396,7 +396,7 @@ fn a_peer_that_has_yet_to_bring_its_records_is_not_excused_from_a_change_of_trus
     let proof = consent(&bot, &world.id, &key(0).public());
     world.sign(AddBot { name: name("bot"), device: bot.public(), proof });
     let concurrent = |act: Act| {
-        let record = Record::sign(&key(0), Some(world.id), vec![world.cvms[0]], 0, &act);
+        let record = Record::sign(&key(0), Some(world.id), vec![world.cvms[0].record()], 0, &act);
         vec![record.unwrap().raw().clone()]
     };
     let edit = concurrent(CreateProfile { name: name("other"), edits: Vec::new() }.into());

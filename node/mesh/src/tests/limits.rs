@@ -22,7 +22,13 @@ async fn start(party: &Party, seeds: Vec<Multiaddr>) -> (Mesh, Multiaddr) {
     let credential = credential.clone();
     let replica = replica.clone();
     let listen = vec!["/ip4/127.0.0.1/tcp/0".parse().unwrap()];
-    let log = umbra_store::AuditLog::open(party.folder.path(), replica.id(), key.clone()).unwrap();
+    let log = umbra_store::AuditLog::open(
+        party.folder.path(),
+        replica.id(),
+        key.clone(),
+        umbra_store::Clock::system(),
+    )
+    .unwrap();
     let config = NodeConfig { key, credential, replica, log, listen, seeds };
     let mesh = Mesh::start(config, drop).await.unwrap();
     let address = mesh.addresses().borrow()[0].clone();
@@ -63,7 +69,7 @@ async fn a_node_serves_a_request_up_to_the_limit_and_goes_on_after_a_longer_one(
     let link = dial(&device, &address).await;
     let fitting = (512 << 10) / cbor::encode(&world.id).len() - 1;
     for (hashes, is_served) in [(fitting + 2, false), (fitting * 10, false), (fitting, true)] {
-        let answer = link.ask::<Vec<CvmId>>(&Request::Spread(vec![world.id; hashes])).await;
+        let answer = link.propagate(vec![world.cvms[0]; hashes]).await;
         assert_eq!(answer.is_ok(), is_served, "{hashes}");
     }
 }
@@ -128,7 +134,7 @@ async fn a_handshakes_frame_is_read_up_to_the_limit() {
 }
 
 async fn is_served(link: &Link) -> bool {
-    link.ask::<Vec<CvmId>>(&Request::Spread(Vec::new())).await.is_ok()
+    link.propagate(Vec::new()).await.is_ok()
 }
 
 #[tokio::test(flavor = "multi_thread")]

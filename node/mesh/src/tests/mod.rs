@@ -12,6 +12,7 @@ use tempfile::TempDir;
 use umbra_attest::{Emulator, Flaw, Quoter, Quotes, enrolment_report_data};
 use umbra_ledger::act::*;
 use umbra_ledger::*;
+use umbra_ledger::{CvmId, TeamId};
 use umbra_store::Replica;
 
 use crate::Credential;
@@ -57,7 +58,7 @@ impl World {
         let first = Record::sign(&key(0), None, Vec::new(), 0, &found.into()).unwrap();
         let id = first.hash();
         let records = vec![first.raw().clone()];
-        let mut world = Self { records, id, cvms: [id; 2] };
+        let mut world = Self { records, id: TeamId::of(id), cvms: [CvmId::of(id); 2] };
         world.sign(CreateProfile { name: name(HIDDEN), edits: Vec::new() });
         let (hosts, headers) = Default::default();
         let binding = Binding {
@@ -70,20 +71,22 @@ impl World {
             paths: [].into(),
         };
         world.sign(SetSecret { binding, seals: Vec::new(), images: [].into() });
-        world.cvms = ["a", "b"].map(|cvm| {
-            world.sign(Launch {
-                name: name(cvm),
-                role: CvmRole::Dev,
-                image: name("umbra"),
-                provider: name("manual"),
-                size: Size::default(),
-                profiles: [].into(),
-                ticket: key(TICKET).public(),
-                expires: None,
-                placement: None,
-                kept: Vec::new(),
+        world.cvms = ["a", "b"]
+            .map(|cvm| {
+                world.sign(Launch {
+                    name: name(cvm),
+                    role: CvmRole::Dev,
+                    image: name("umbra"),
+                    provider: name("manual"),
+                    size: Size::default(),
+                    profiles: [].into(),
+                    ticket: key(TICKET).public(),
+                    expires: None,
+                    placement: None,
+                    kept: Vec::new(),
+                })
             })
-        });
+            .map(CvmId::of);
         world
     }
 
@@ -96,7 +99,8 @@ impl World {
 
     fn party(&self, key: SigningKey, credential: Credential, records: &[RawRecord]) -> Party {
         let folder = TempDir::new().unwrap();
-        let replica = Arc::new(Replica::open(folder.path(), self.id).unwrap());
+        let replica =
+            Arc::new(Replica::open(folder.path(), self.id, umbra_store::Clock::system()).unwrap());
         replica.absorb(records.to_vec()).unwrap();
         Party { key, credential, replica, machine: None, folder }
     }
@@ -128,7 +132,8 @@ impl World {
         let proof = consent(&key(TICKET), &self.id, &own.public());
         let mut enrol = Enrol { cvm, sealing: None, evidence: evidence.into(), proof };
         tamper(&mut enrol);
-        let enrolment = Record::sign(&own, Some(self.id), vec![cvm], 0, &enrol.into()).unwrap();
+        let enrolment =
+            Record::sign(&own, Some(self.id), vec![cvm.record()], 0, &enrol.into()).unwrap();
         let quotes = Arc::new(Quotes::new(machine.clone() as Arc<dyn Quoter>));
         let credential = Credential::Node { enrolment: enrolment.raw().clone(), quotes };
         Party { machine: Some(machine), ..self.party(own, credential, records) }

@@ -32,7 +32,13 @@ async fn start(party: &Party) -> (Mesh, Multiaddr) {
     let replica = replica.clone();
     let listen = vec!["/ip4/127.0.0.1/tcp/0".parse().unwrap()];
     let seeds = Vec::new();
-    let log = umbra_store::AuditLog::open(party.folder.path(), replica.id(), key.clone()).unwrap();
+    let log = umbra_store::AuditLog::open(
+        party.folder.path(),
+        replica.id(),
+        key.clone(),
+        umbra_store::Clock::system(),
+    )
+    .unwrap();
     let mesh =
         Mesh::start(NodeConfig { key, credential, replica, log, listen, seeds }, |incoming| {
             let (mut from, mut to) = tokio::io::split(incoming.stream);

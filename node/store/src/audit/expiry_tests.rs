@@ -4,12 +4,12 @@ use umbra_ledger::act::{
     Attestation, CvmRole, Enrol, Found, Launch, SetRecoveryKey, SetRetention, consent,
 };
 use umbra_ledger::audit::{Break, Outcome, Verifier};
-use umbra_ledger::{Act, Evidence, Hash, Ledger, Record, Team};
+use umbra_ledger::{Act, CvmId, Evidence, Hash, Ledger, Record, Team, TeamId};
 
 use super::tests::{decision, rows, traffic};
 use super::*;
 
-const CVM: CvmId = Hash([2; 32]);
+const CVM: CvmId = CvmId([2; 32]);
 const START: Time = 1_800_000_000_000;
 const MINUTE: Time = 60_000;
 const DAY: Time = 86_400_000;
@@ -68,7 +68,7 @@ impl Acme {
         };
         let first = Record::sign(&key(1), None, Vec::new(), START, &found.into()).unwrap();
         let id = first.hash();
-        let mut acme = Self(Ledger::new(id));
+        let mut acme = Self(Ledger::new(TeamId::of(id)));
         acme.0.extend([Arc::new(first)]).unwrap();
         let launch = Launch {
             name: name(),
@@ -83,8 +83,13 @@ impl Acme {
             kept: Vec::new(),
         };
         let cvm = acme.sign(&key(1), START, launch.into());
-        let proof = consent(&key(3), &id, &key(2).public());
-        let enrol = Enrol { cvm, sealing: None, evidence: Evidence::default().into(), proof };
+        let proof = consent(&key(3), &TeamId::of(id), &key(2).public());
+        let enrol = Enrol {
+            cvm: CvmId::of(cvm),
+            sealing: None,
+            evidence: Evidence::default().into(),
+            proof,
+        };
         acme.sign(&key(2), START, enrol.into());
         acme
     }
@@ -118,7 +123,10 @@ impl Node {
     }
 
     fn boot(folder: tempfile::TempDir, acme: &Acme, seed: u8, time: Time) -> Self {
-        let machine = Arc::new(Clocked { folder: Folder(folder.path().into()), time: time.into() });
+        let machine = Arc::new(Clocked {
+            folder: Folder(folder.path().into(), crate::Clock::system()),
+            time: time.into(),
+        });
         let log = AuditLog::open_on(machine.clone(), acme.team().id, key(seed), || {}).unwrap();
         Self { log, machine, folder }
     }

@@ -27,12 +27,12 @@ pub use copies::{Absorbed, Listing};
 use itertools::Itertools;
 use journal::{Batch, Journal, Pending};
 use parking_lot::{Mutex, RwLock};
-pub use query::{Logged, Page, Query, Wanted, What};
+pub use query::{LogFilter, LogItem, Logged, Page, Query};
 use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableError};
 use tables::{Tables, UPTIME};
 use tokio::sync::watch;
 use tokio::time::Instant;
-use umbra_ledger::audit::{Chain, Entry, Event, RetentionTag, Salvage, Segment, Tip};
+use umbra_ledger::audit::{Chain, ChainRecovery, Entry, Event, RetentionTag, Segment, Tip};
 use umbra_ledger::{CvmId, SigningKey, TeamId, Time};
 use uptime::Uptime;
 
@@ -89,11 +89,16 @@ impl AuditLog {
     }
 
     /// Opens the log in `folder`, and signs what the last boot left in its journal.
-    pub fn open(folder: &Path, team: TeamId, key: SigningKey) -> Result<Arc<Self>, StoreError> {
+    pub fn open(
+        folder: &Path,
+        team: TeamId,
+        key: SigningKey,
+        clock: crate::Clock,
+    ) -> Result<Arc<Self>, StoreError> {
         let (wake, woken) = mpsc::sync_channel(1);
         // A full channel means that the signer has been woken already.
         let wake = move || _ = wake.try_send(());
-        let log = Arc::new(Self::open_on(Arc::new(Folder(folder.into())), team, key, wake)?);
+        let log = Arc::new(Self::open_on(Arc::new(Folder(folder.into(), clock)), team, key, wake)?);
         let weak = Arc::downgrade(&log);
         let signer = std::thread::Builder::new().name("audit-log".into());
         signer.spawn(move || keep_signing(&weak, &woken)).at(folder)?;
@@ -285,7 +290,7 @@ impl AuditLog {
             let Some(&(&first, _)) = run.peek() else { continue };
             let follows = is_live && first == next_in(tables, writing.chain)?;
             if !follows || retention != writing.retention {
-                let salvage = Some(Salvage { boot: retention.unwrap_or(this_boot), first });
+                let salvage = Some(ChainRecovery { boot: retention.unwrap_or(this_boot), first });
                 writing = Writing { chain: Chain { salvage, ..original }, retention };
             }
             // A commit that was reported as failed may have reached the disk all the same.
@@ -317,7 +322,7 @@ impl AuditLog {
         let held = tables.held(&chain)?;
         let time = entries.iter().filter_map(Entry::time).fold(held.time.max(earliest), Ord::max);
         entries.chunks(MAX_SEGMENT_ENTRIES).try_fold(held.tip, |at, entries| {
-            let segment = Segment::sign(&self.key, (&self.team, chain), at, time, entries);
+            let segment = Segment::sign(&self.key, &self.team, chain, at, time, entries);
             tables.add(&segment, entries, 0)
         })
     }

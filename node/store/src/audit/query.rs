@@ -23,7 +23,7 @@ const MAX_LIMIT: usize = 100_000;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Query {
     /// Of which kind.
-    pub wanted: Wanted,
+    pub wanted: LogFilter,
     /// Only those from this time on.
     pub since: Time,
     /// Only the newest so many.
@@ -37,7 +37,7 @@ pub struct Query {
 /// Requests or events, and what they must match.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Wanted {
+pub enum LogFilter {
     /// Requests.
     Traffic {
         /// Only those of these CVMs.
@@ -66,13 +66,13 @@ pub struct Logged {
     /// Its number there.
     pub number: u64,
     /// The thing itself.
-    pub what: What,
+    pub what: LogItem,
 }
 
 /// A request or an event.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum What {
+pub enum LogItem {
     /// A request.
     Request(Box<Traffic>),
     /// An event.
@@ -88,13 +88,13 @@ impl Logged {
     }
 
     fn has_ended(&self) -> bool {
-        !matches!(&self.what, What::Request(it) if it.outcome.is_none() && it.decision.refused.is_none())
+        !matches!(&self.what, LogItem::Request(it) if it.outcome.is_none() && it.decision.refused.is_none())
     }
     /// Its time and its place, which is the same on every replica and orders the rows.
     pub fn key(&self) -> (Time, Chain, u64) {
         let time = match &self.what {
-            What::Request(request) => request.decision.time,
-            What::Event(event) => event.time,
+            LogItem::Request(request) => request.decision.time,
+            LogItem::Event(event) => event.time,
         };
         (time, self.chain, self.number)
     }
@@ -161,7 +161,7 @@ impl<'a> Reader<'a> {
 
     /// The tags of which every wanted segment has one: the rarest that the query allows.
     fn tags(&self) -> BTreeSet<u32> {
-        let Wanted::Traffic { cvms, host, blocked } = &self.query.wanted else {
+        let LogFilter::Traffic { cvms, host, blocked } = &self.query.wanted else {
             return [Tag::Events.key()].into();
         };
         let host = host.as_ref().map(ToString::to_string).filter(|host| host != "*");
@@ -259,10 +259,10 @@ impl<'a> Reader<'a> {
             return Ok(None);
         };
         let is_wanted = |held: &Held| match (&self.query.wanted, held.chain.subject) {
-            (Wanted::Traffic { cvms, .. }, Some(cvm)) => {
+            (LogFilter::Traffic { cvms, .. }, Some(cvm)) => {
                 cvms.as_ref().is_none_or(|cvms| cvms.contains(&cvm))
             }
-            (wanted, subject) => subject.is_none() && matches!(wanted, Wanted::Events { .. }),
+            (wanted, subject) => subject.is_none() && matches!(wanted, LogFilter::Events { .. }),
         };
         Ok(get(&self.chains, stored.0)?.filter(is_wanted).map(|Held { chain, .. }| {
             let entries = stored.segment(chain).entries().unwrap_or_default();
@@ -278,13 +278,13 @@ impl<'a> Reader<'a> {
     fn may_want(&self, entry: &Entry) -> bool {
         entry.time() >= Some(self.query.since)
             && match (&self.query.wanted, entry) {
-                (Wanted::Traffic { host, .. }, Entry::Decision(decision)) => {
+                (LogFilter::Traffic { host, .. }, Entry::Decision(decision)) => {
                     host.as_ref().is_none_or(|pattern| match pattern {
                         HostPattern::Exact(host) => host.to_string() == decision.host,
                         _ => decision.host.parse().is_ok_and(|host| pattern.matches(&host)),
                     })
                 }
-                (Wanted::Events { actor, action, member }, Entry::Event(event)) => {
+                (LogFilter::Events { actor, action, member }, Entry::Event(event)) => {
                     member.is_none_or(|member| event.concerns.contains(&member))
                         && event.matches(actor.as_deref(), action.as_deref())
                 }
@@ -295,17 +295,17 @@ impl<'a> Reader<'a> {
     fn take(&mut self, (chain, number): (Chain, u64), entry: Entry, outcome: Option<Outcome>) {
         let what = match entry {
             _ if !self.may_want(&entry) => return,
-            Entry::Event(event) => What::Event(event),
+            Entry::Event(event) => LogItem::Event(event),
             Entry::Decision(decision) => {
                 let has_ended = outcome.is_some() || decision.refused.is_some();
                 let request = Traffic { decision: *decision, outcome };
                 let only_blocked =
-                    matches!(self.query.wanted, Wanted::Traffic { blocked: true, .. });
+                    matches!(self.query.wanted, LogFilter::Traffic { blocked: true, .. });
                 if (self.query.ended && !has_ended) || (only_blocked && request.blocked().is_none())
                 {
                     return;
                 }
-                What::Request(Box::new(request))
+                LogItem::Request(Box::new(request))
             }
             Entry::Outcome(_) => return,
         };

@@ -171,7 +171,7 @@ pub(super) fn row_of(
 }
 
 pub(super) fn prepare(transaction: &WriteTransaction) -> Fallible<()> {
-    Tables::open(transaction, Hash([0; 32]), 0).map(drop)
+    Tables::open(transaction, TeamId([0; 32]), 0).map(drop)
 }
 
 /// The tables, open for writing.

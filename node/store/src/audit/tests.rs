@@ -1,16 +1,17 @@
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use umbra_ledger::audit::{Decision, Outcome};
-use umbra_ledger::{Hash, Time};
+use umbra_ledger::{CvmId, Hash, TeamId, Time};
 use umbra_rules::{Reason, Scheme};
 
 use super::*;
 
-pub(super) const TEAM: TeamId = Hash([1; 32]);
-pub(super) const CVM: CvmId = Hash([2; 32]);
+pub(super) const TEAM: TeamId = TeamId([1; 32]);
+pub(super) const CVM: CvmId = CvmId([2; 32]);
 
 fn open(folder: &tempfile::TempDir) -> Arc<AuditLog> {
-    AuditLog::open(folder.path(), TEAM, SigningKey::from_seed(&[3; 32])).unwrap()
+    AuditLog::open(folder.path(), TEAM, SigningKey::from_seed(&[3; 32]), crate::Clock::system())
+        .unwrap()
 }
 
 pub(super) fn decision(time: Time, host: &str, refused: Option<Reason>) -> Entry {
@@ -38,7 +39,7 @@ pub(super) fn traffic(
     blocked: bool,
     limit: usize,
 ) -> Query {
-    let wanted = Wanted::Traffic {
+    let wanted = LogFilter::Traffic {
         cvms: cvm.map(|cvm| [cvm].into()),
         host: host.map(|it| it.parse().unwrap()),
         blocked,
@@ -49,7 +50,7 @@ pub(super) fn traffic(
 /// The time of each row, and the status of its outcome.
 pub(super) fn rows(page: &Page) -> Vec<(Time, Option<u16>)> {
     let status = |row: &Logged| {
-        if let What::Request(it) = &row.what { it.outcome.as_ref()?.status } else { None }
+        if let LogItem::Request(it) = &row.what { it.outcome.as_ref()?.status } else { None }
     };
     page.rows.iter().map(|row| (row.key().0, status(row))).collect()
 }
@@ -67,7 +68,8 @@ fn lengths(log: &AuditLog) -> Vec<u64> {
 #[test]
 fn entries_that_a_killed_process_left_unsigned_are_signed_at_the_next_boot() {
     let folder = tempfile::tempdir().unwrap();
-    let (mut journal, _) = Journal::open(&Folder(folder.path().into())).unwrap();
+    let (mut journal, _) =
+        Journal::open(&Folder(folder.path().into(), crate::Clock::system())).unwrap();
     journal.append(Some(CVM), decision(1, "a.test", None)).unwrap();
     journal.turn();
     journal.append(Some(CVM), decision(2, "a.test", None)).unwrap();
@@ -128,7 +130,7 @@ fn queries_and_followers_agree_with_a_plain_list_however_requests_fall_into_segm
         let cvm = Hash([random.random_range(0..3); 32]);
         let host = HOSTS[random.random_range(0..4)];
         let refused = random.random_bool(0.1).then_some(Reason::BlockedDestination);
-        let of = log.append(cvm, decision(time, host, refused)).unwrap();
+        let of = log.append(CvmId::of(cvm), decision(time, host, refused)).unwrap();
         in_flight.extend(refused.is_none().then_some((all.len(), of)));
         all.push((cvm, host, refused.is_some(), (time, None)));
         if random.random_bool(0.8) && !in_flight.is_empty() {
@@ -136,7 +138,7 @@ fn queries_and_followers_agree_with_a_plain_list_however_requests_fall_into_segm
             let cut = random.random_bool(0.1).then_some((Reason::BlockedDestination, None));
             (all[at].2, all[at].3.1) = (cut.is_some(), Some(at as u16));
             log.append(
-                all[at].0,
+                CvmId::of(all[at].0),
                 Entry::Outcome(Outcome { of, status: Some(at as u16), cut, ..Outcome::default() }),
             )
             .unwrap();
@@ -163,9 +165,9 @@ fn queries_and_followers_agree_with_a_plain_list_however_requests_fall_into_segm
                 host.strip_prefix('*').map_or(host == it, |end| it.ends_with(end))
             })
         };
-        let matching = all
-            .iter()
-            .filter(|it| cvm.is_none_or(|cvm| cvm == it.0) && is_host(it.1) && (it.2 || !blocked));
+        let matching = all.iter().filter(|it| {
+            cvm.is_none_or(|cvm| cvm == CvmId::of(it.0)) && is_host(it.1) && (it.2 || !blocked)
+        });
         let expected: Vec<_> = matching.map(|it| it.3).collect();
         let found = rows(&log.query(&traffic(cvm, host, blocked, limit)).unwrap());
         assert_eq!(
@@ -181,7 +183,7 @@ fn a_damaged_database_is_set_aside_at_boot_or_in_use_and_logging_goes_on_without
     for in_use in [false, true] {
         let folder = tempfile::tempdir().unwrap();
         let open = || {
-            let machine = Arc::new(Folder(folder.path().into()));
+            let machine = Arc::new(Folder(folder.path().into(), crate::Clock::system()));
             let key = SigningKey::from_seed(&[3; 32]);
             AuditLog::open_on(machine, TEAM, key, || {}).unwrap()
         };

@@ -23,7 +23,7 @@ use umbra_ledger::{
 
 use crate::database::DatabaseFile;
 use crate::machine::Folder;
-use crate::{AtPath, CollateralFile, Fallible, Freshness, Machine, StoreError};
+use crate::{AtPath, CollateralFile, Fallible, LastContact, Machine, StoreError};
 
 const DATABASE: &str = "ledger.redb";
 const LOCK: &str = "ledger.lock";
@@ -43,7 +43,7 @@ pub struct Replica {
     damage: Mutex<Vec<StoreError>>,
     team: watch::Sender<Option<Arc<Team>>>,
     shown: watch::Sender<Option<Arc<Team>>>,
-    freshness: Freshness,
+    freshness: LastContact,
     collateral: CollateralFile,
     judge: Judge,
 }
@@ -60,13 +60,17 @@ pub enum Holder {
 
 impl Replica {
     /// Opens a device's replica in `folder`, which may be empty.
-    pub fn open(folder: &Path, id: TeamId) -> Result<Self, StoreError> {
-        Self::open_on(Arc::new(Folder(folder.into())), id, Holder::Device)
+    pub fn open(folder: &Path, id: TeamId, clock: crate::Clock) -> Result<Self, StoreError> {
+        Self::open_on(Arc::new(Folder(folder.into(), clock)), id, Holder::Device)
     }
 
     /// Opens a node's.
-    pub fn open_checked(folder: &Path, id: TeamId) -> Result<Self, StoreError> {
-        Self::open_on(Arc::new(Folder(folder.into())), id, Holder::Node)
+    pub fn open_checked(
+        folder: &Path,
+        id: TeamId,
+        clock: crate::Clock,
+    ) -> Result<Self, StoreError> {
+        Self::open_on(Arc::new(Folder(folder.into(), clock)), id, Holder::Node)
     }
 
     /// Opens a replica on any machine. A damaged one is set aside whole, and this one is then empty:
@@ -87,7 +91,7 @@ impl Replica {
             damage: Mutex::default(),
             team: watch::Sender::new(None),
             shown: watch::Sender::new(None),
-            freshness: Freshness::default(),
+            freshness: LastContact::default(),
             collateral: CollateralFile::open(machine.clone())?,
             judge: Judge::new(id),
             machine,
@@ -118,6 +122,12 @@ impl Replica {
         self.machine.now()
     }
 
+    /// The same clock, to pass on.
+    pub fn clock(&self) -> crate::Clock {
+        let machine = self.machine.clone();
+        crate::Clock::new(move || machine.now())
+    }
+
     /// The team as it stands, or `None` while the replica is empty.
     pub fn team(&self) -> Option<Arc<Team>> {
         self.team.borrow().clone()
@@ -139,7 +149,7 @@ impl Replica {
     }
 
     /// When the replica was last known to hold all that some admin's device did.
-    pub fn freshness(&self) -> &Freshness {
+    pub fn freshness(&self) -> &LastContact {
         &self.freshness
     }
 
@@ -169,7 +179,7 @@ impl Replica {
     }
 
     /// What someone who holds `held` lacks of the charter. Other records' headers only link that up.
-    pub fn outline_beyond(&self, held: &[Hash]) -> Result<Vec<RawRecord>, StoreError> {
+    pub fn redacted_beyond(&self, held: &[Hash]) -> Result<Vec<RawRecord>, StoreError> {
         let mut records = self.beyond(held)?;
         records.truncate(
             records.iter().rposition(|record| record.is_public()).map_or(0, |last| last + 1),
@@ -269,7 +279,7 @@ impl Replica {
     }
 
     /// Takes the side of `chosen` in a dispute, as if those records had come first.
-    pub fn take_side(&self, chosen: &BTreeSet<Hash>) -> Result<(), StoreError> {
+    pub fn choose_side(&self, chosen: &BTreeSet<Hash>) -> Result<(), StoreError> {
         let mut loaded = self.loaded()?;
         let _lock = self.lock()?;
         let (database, transaction) = self.or_afresh(|| self.begin(&mut loaded))?;

@@ -1,6 +1,7 @@
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tempfile::TempDir;
+use umbra_ledger::TeamId;
 use umbra_ledger::act::{Attestation, Found, SetLogBudget};
 
 use super::*;
@@ -31,21 +32,22 @@ impl Home {
         let found =
             Found { name: name(), attestation, founder: name(), device: name(), recovery, images };
         let first = Record::sign(&key(), None, Vec::new(), 0, &found.into()).unwrap();
-        let replica = Replica::open(folder.path(), first.hash()).unwrap();
+        let replica =
+            Replica::open(folder.path(), TeamId::of(first.hash()), crate::Clock::system()).unwrap();
         replica.import(vec![first.raw().clone()]).unwrap();
         sign(&replica, 1);
         replica.delivered(&replica.deliverable().unwrap()).unwrap();
         let delivered = replica.beyond(&[]).unwrap().iter().map(|it| it.raw().clone()).collect();
         Self {
             folder,
-            id: first.hash(),
+            id: TeamId::of(first.hash()),
             delivered,
             unsent: vec![sign(&replica, 2), sign(&replica, 3)],
         }
     }
 
     fn open(&self) -> Replica {
-        Replica::open(self.folder.path(), self.id).unwrap()
+        Replica::open(self.folder.path(), self.id, crate::Clock::system()).unwrap()
     }
 
     fn alter(&self, file: &str, change: impl FnOnce(&mut Vec<u8>)) {
@@ -64,7 +66,12 @@ fn budget(replica: &Replica) -> Option<u32> {
 fn a_node_does_not_believe_a_cached_team_that_no_record_bears_out() {
     let home = Home::new();
     home.open().delivered(&home.unsent).unwrap();
-    assert_eq!(budget(&Replica::open_checked(home.folder.path(), home.id).unwrap()), Some(3));
+    assert_eq!(
+        budget(
+            &Replica::open_checked(home.folder.path(), home.id, crate::Clock::system()).unwrap()
+        ),
+        Some(3)
+    );
 
     let database = Database::open(home.folder.path().join(DATABASE)).unwrap();
     let transaction = database.begin_write().unwrap();
@@ -72,7 +79,12 @@ fn a_node_does_not_believe_a_cached_team_that_no_record_bears_out() {
     transaction.open_table(records).unwrap().retain(|_, _| false).unwrap();
     transaction.commit().map(|()| drop(database)).unwrap();
     assert_eq!(budget(&home.open()), Some(3));
-    assert_eq!(budget(&Replica::open_checked(home.folder.path(), home.id).unwrap()), None);
+    assert_eq!(
+        budget(
+            &Replica::open_checked(home.folder.path(), home.id, crate::Clock::system()).unwrap()
+        ),
+        None
+    );
 }
 
 #[test]

@@ -20,14 +20,14 @@ pub struct Chain {
     pub subject: Option<CvmId>,
     /// Set if it takes up the entries where another chain of that boot has left off.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub salvage: Option<Salvage>,
+    pub salvage: Option<ChainRecovery>,
 }
 
 /// A later boot signs what it finds in the journal as a chain of its own. It cannot go on with the
 /// old one: its disk may have been restored, and that chain have gone further on other nodes.
 /// A boot goes on in such a chain too when its database is damaged, or the retention period changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Salvage {
+pub struct ChainRecovery {
     /// The boot that signs it, or the [`RetentionTag`] under which its entries were written.
     pub boot: u32,
     /// The number that its first entry had in the old chain.
@@ -124,7 +124,8 @@ impl Segment {
     /// Signs `entries` as the segment of `chain` that goes at `at`.
     pub fn sign(
         key: &SigningKey,
-        (team, chain): (&TeamId, Chain),
+        team: &TeamId,
+        chain: Chain,
         at: Tip,
         time: Time,
         entries: &[Entry],
@@ -253,12 +254,13 @@ mod tests {
         let key = SigningKey::from_seed(&[1; 32]);
         let team = Hash([2; 32]);
         let chain =
-            Chain { node: key.public(), boot: 3, subject: Some(Hash([4; 32])), salvage: None };
+            Chain { node: key.public(), boot: 3, subject: Some(CvmId([4; 32])), salvage: None };
         let sign = |key: &SigningKey, after: Option<&Segment>, of| {
-            let at = after.map_or(Tip::default(), |it| it.heading.tip(&team, &chain));
+            let at = after.map_or(Tip::default(), |it| it.heading.tip(&TeamId::of(team), &chain));
             Segment::sign(
                 key,
-                (&team, chain),
+                &TeamId::of(team),
+                chain,
                 at,
                 50,
                 &[Entry::Outcome(Outcome { of, ..Outcome::default() })],
@@ -274,7 +276,7 @@ mod tests {
         let verify = |segments: &[&Segment], expired| {
             segments
                 .iter()
-                .try_fold(Tip::default(), |tip, it| it.extends(&team, tip, expired))
+                .try_fold(Tip::default(), |tip, it| it.extends(&TeamId::of(team), tip, expired))
                 .map(|tip| tip.next)
         };
 

@@ -68,7 +68,7 @@ impl Endings {
 mod tests {
     use super::*;
     use crate::audit::Tip;
-    use crate::{Hash, SigningKey};
+    use crate::{SigningKey, TeamId};
 
     /// The unfinished ones of these boots. Each action is a segment, and `expired` a checkpoint.
     fn unfinished(boots: &[&[&str]], is_running: bool) -> Vec<u32> {
@@ -83,7 +83,7 @@ mod tests {
                 let entries = [Entry::Event(Box::new(event))];
                 let at = Tip { next, previous: None };
                 let mut segment =
-                    Segment::sign(&key, (&Hash([2; 32]), chain), at, boot.into(), &entries);
+                    Segment::sign(&key, &TeamId([2; 32]), chain, at, boot.into(), &entries);
                 segment.entries.take_if(|_| *action == "expired");
                 endings.note(&segment, &segment.entries().unwrap());
             }

@@ -6,7 +6,7 @@
 mod chain;
 mod endings;
 
-pub use chain::{Break, Chain, Heading, RetentionTag, Salvage, Segment, Tip, Verifier};
+pub use chain::{Break, Chain, ChainRecovery, Heading, RetentionTag, Segment, Tip, Verifier};
 pub use endings::{Endings, Unfinished};
 use serde::{Deserialize, Serialize};
 use umbra_rules::{Endpoint, Id, Reason, RuleRef, Scheme, Target};

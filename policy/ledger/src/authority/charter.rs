@@ -50,7 +50,7 @@ impl Roll {
         match dag[at].act() {
             Act::Found(found) => {
                 self.seat(dag, at, &found.founder, Role::Admin, false);
-                self.grant(at, key, &found.device, dag[at].hash(), false);
+                self.grant(at, key, &found.device, MemberId::of(dag[at].hash()), false);
             }
             Act::Recover(recover) => self.recover(dag, at, recover),
             Act::Witness(_) => {}
@@ -158,7 +158,7 @@ impl Roll {
         };
         match dag[record].act() {
             Act::SetRole(set) => set_role(set.member, set.role),
-            Act::Join(_) => set_role(dag[record].hash(), Role::Admin),
+            Act::Join(_) => set_role(MemberId::of(dag[record].hash()), Role::Admin),
             Act::SetThreshold(set) => {
                 self.passed.push((record, Effect::Threshold(set.threshold.into())))
             }
@@ -184,7 +184,7 @@ impl Roll {
             }),
             Act::AddBot(bot) => {
                 self.seat(dag, record, &bot.name, Role::Developer, true);
-                self.grant(record, bot.device, &bot.name, dag[record].hash(), true);
+                self.grant(record, bot.device, &bot.name, MemberId::of(dag[record].hash()), true);
             }
             _ => {}
         }
@@ -246,9 +246,12 @@ impl Roll {
                 self.seat(dag, at, &name, role, false);
                 if unconfirmed {
                     let ballot = Ballot { record: at, votes: Vec::new() };
-                    self.put_forward(Signer { member, role, device: at }, ballot);
+                    self.put_forward(
+                        Signer { member: MemberId::of(member), role, device: at },
+                        ballot,
+                    );
                 }
-                member
+                MemberId::of(member)
             }
         };
         self.grant(at, dag[at].author(), &join.device, member, false);
@@ -272,8 +275,14 @@ impl Roll {
                 }
                 None => {
                     self.seat(dag, at, &recover.name, Role::Admin, false);
-                    self.grant(at, recover.device, &recover.device_name, dag[at].hash(), false);
-                    (dag[at].hash(), at)
+                    self.grant(
+                        at,
+                        recover.device,
+                        &recover.device_name,
+                        MemberId::of(dag[at].hash()),
+                        false,
+                    );
+                    (MemberId::of(dag[at].hash()), at)
                 }
             };
         // A key that has recovered the team alone goes on as the new admin's, if it was theirs. In a
@@ -309,7 +318,7 @@ impl Roll {
     }
 
     fn seat(&mut self, dag: &Dag, at: Ix, name: &Name, role: Role, bot: bool) {
-        self.seats.insert(dag[at].hash(), Seat::new(at, name, role, bot));
+        self.seats.insert(MemberId::of(dag[at].hash()), Seat::new(at, name, role, bot));
     }
 
     pub(super) fn grant(

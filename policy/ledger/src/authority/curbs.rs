@@ -103,7 +103,11 @@ impl Roll {
                 .is_some_and(|seat| uses.iter().all(|each| seat.is_taken(dag, *each)))
         };
         let promoted = |join: &Ix| {
-            let roles = self.seats.get(&dag[*join].hash()).into_iter().flat_map(|seat| &seat.roles);
+            let roles = self
+                .seats
+                .get(&MemberId::of(dag[*join].hash()))
+                .into_iter()
+                .flat_map(|seat| &seat.roles);
             let mut ballots = roles
                 .filter(|(_, role)| *role == Role::Admin)
                 .filter_map(|(at, _)| self.tally.0.get(at));

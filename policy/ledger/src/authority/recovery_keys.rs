@@ -27,7 +27,7 @@ impl Registration {
 impl Roll {
     /// The keys as they stand, or `None` while the team's first record is missing.
     pub(crate) fn recovery_keys(&self, dag: &Dag) -> Option<RecoveryKeys> {
-        let Act::Found(found) = dag[dag.place(&dag.team())?].act() else { return None };
+        let Act::Found(found) = dag[dag.place(&dag.team().record())?].act() else { return None };
         let founding = found.recovery;
         let mut current = self.registered_keys(dag, NOW);
         // Once it has gone, a higher threshold does not bring it back.

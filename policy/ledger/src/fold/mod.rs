@@ -183,7 +183,7 @@ impl Fold {
     ) -> Result<Need, Denied> {
         const ALONE: Need = Need::Author(Role::Developer);
         let owns = |cvm: &CvmId| {
-            let launch = self.tally.get(dag, cvm, at)?;
+            let launch = self.tally.get(dag, &cvm.record(), at)?;
             match dag[launch.ballot.record].act() {
                 Act::Launch(it) => Ok(it.role == CvmRole::Dev && launch.author.member == by.member),
                 _ => Err(Denied::NoSuchThing),
@@ -257,8 +257,14 @@ impl Fold {
                 quotas.entry(set.member).or_default().set(dag, tally, record, set.cvms)
             }
             Act::CreateProfile(create) => {
-                profiles.entry(id).name = Some(create.name.clone());
-                profiles.edit(dag, tally, (record, at), id, create.edits.iter().enumerate());
+                profiles.entry(ProfileId::of(id)).name = Some(create.name.clone());
+                profiles.edit(
+                    dag,
+                    tally,
+                    (record, at),
+                    ProfileId::of(id),
+                    create.edits.iter().enumerate(),
+                );
             }
             Act::EditProfile(edit) => {
                 profiles.edit(
@@ -283,7 +289,7 @@ impl Fold {
                 secrets.entry(slot).or_default().set(dag, tally, record, false);
             }
             Act::Launch(launch) => {
-                let cvm = cvms.entry(id).or_default();
+                let cvm = cvms.entry(CvmId::of(id)).or_default();
                 cvm.launched = true;
                 for profile in &launch.profiles {
                     cvm.attached.entry(*profile).or_default().set(dag, tally, record, true);
@@ -349,11 +355,11 @@ impl Fold {
 }
 
 fn is_dev(dag: &Dag, cvm: &CvmId) -> bool {
-    matches!(dag.place(cvm).map(|at| dag[at].act()), Some(Act::Launch(it)) if it.role == CvmRole::Dev)
+    matches!(dag.place(&cvm.record()).map(|at| dag[at].act()), Some(Act::Launch(it)) if it.role == CvmRole::Dev)
 }
 
 /// Under what a secret is filed. A profile's id is hashed again, so that no record can reach a
 /// member's own secrets by naming the member as if they were a profile.
 pub(crate) fn holder(profile: Option<ProfileId>, member: MemberId) -> Hash {
-    profile.map_or(member, |profile| Hash::of(crate::Domain::Body, &profile.0))
+    profile.map_or(member.record(), |profile| Hash::of(crate::Domain::Body, &profile.0))
 }

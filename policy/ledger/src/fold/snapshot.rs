@@ -19,7 +19,7 @@ use crate::{
 impl Fold {
     /// The team as it stands, or `None` while its first record is missing.
     pub(crate) fn team(&self, dag: &Dag, roll: &Roll, standoff: &Standoff) -> Option<Team> {
-        let Act::Found(found) = dag[dag.place(&dag.team())?].act() else { return None };
+        let Act::Found(found) = dag[dag.place(&dag.team().record())?].act() else { return None };
         let hashes = |places: &BTreeSet<Ix>| places.iter().map(|ix| dag[*ix].hash()).collect();
         let members = self.members(dag, roll);
         let hosts = self.hosts(dag);
@@ -95,9 +95,9 @@ impl Fold {
             let name = match role {
                 None => seat.name.clone(),
                 Some(_) if !seat.logins.is_empty() && wanted[&seat.name] > 1 => {
-                    suffixed(&seat.name, id)
+                    suffixed(&seat.name, &id.record())
                 }
-                Some(_) => names.claim(None, &seat.name, id),
+                Some(_) => names.claim(None, &seat.name, &id.record()),
             };
             let quota = self.quota(Some(*id)).or(self.quota(None)).unwrap_or(DEFAULT_QUOTA);
             (*id, Member { id: *id, name, role, bot: seat.bot, quota })
@@ -135,7 +135,7 @@ impl Fold {
                 first.clone().filter(|_| register.values().all(|other| other == first));
             // The first record needs no ballot.
             let signers =
-                self.tally.0.get(&at).map_or(vec![dag.team()], |motion| {
+                self.tally.0.get(&at).map_or(vec![MemberId::of(dag.team().record())], |motion| {
                     motion.ballot.members().into_iter().collect()
                 });
             let record = dag[at].hash();
@@ -169,7 +169,7 @@ impl Fold {
             let allowed = entry.access.iter().filter(|(_, access)| access.holds());
             let profile = TeamProfile {
                 id: *id,
-                name: names.claim(None, entry.name.as_ref()?, id),
+                name: names.claim(None, entry.name.as_ref()?, &id.record()),
                 access: allowed.map(|(member, _)| *member).collect(),
                 is_withdrawn: entry.is_withdrawn,
                 places: entry.places.clone(),
@@ -274,11 +274,11 @@ impl Fold {
         for cvm in &mut live {
             let scope = (cvm.role == CvmRole::Dev).then_some(cvm.owner);
             cvm.name = match superseded.contains(&cvm.id) {
-                true => suffixed(&cvm.name, &cvm.id),
-                false => names.claim(scope, &cvm.name, &cvm.id),
+                true => suffixed(&cvm.name, &cvm.id.record()),
+                false => names.claim(scope, &cvm.name, &cvm.id.record()),
             };
         }
-        live.sort_by_key(|cvm| dag.place(&cvm.id).map(|launch| dag.rank(launch)));
+        live.sort_by_key(|cvm| dag.place(&cvm.id.record()).map(|launch| dag.rank(launch)));
         let mut counts: HashMap<MemberId, u32> = HashMap::new();
         for cvm in live.into_iter().filter(|cvm| cvm.role == CvmRole::Dev) {
             let count = counts.entry(cvm.owner).or_default();
@@ -299,14 +299,15 @@ impl Fold {
             let mut namesakes =
                 cvms.values().filter(|it| (it.owner, &it.name) == (old.owner, &old.name));
             namesakes.any(|new| {
-                dag.place(&new.id).is_some_and(|at| dag.place_before(&old.id, at).is_some())
+                dag.place(&new.id.record())
+                    .is_some_and(|at| dag.place_before(&old.id.record(), at).is_some())
             })
         };
         cvms.values().filter(is_restored).filter(has_successor).map(|cvm| cvm.id).collect()
     }
 
     fn cvm(&self, dag: &Dag, roll: &Roll, id: &CvmId, entry: &CvmEntry) -> Option<Cvm> {
-        let record = dag.place(id)?;
+        let record = dag.place(&id.record())?;
         let Act::Launch(launch) = dag[record].act() else { return None };
         let (power, termination) = match entry.terminations.state(dag, roll, &self.tally) {
             Some(Terminated::ForGood) => (Power::Terminated, None),

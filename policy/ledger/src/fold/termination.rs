@@ -32,7 +32,7 @@ pub(super) enum Terminated {
 
 impl Terminations {
     pub(super) fn add(&mut self, dag: &Dag, roll: &Roll, tally: &Tally, record: Ix, cvm: &CvmId) {
-        let Ok(launch) = tally.get(dag, cvm, record) else { return };
+        let Ok(launch) = tally.get(dag, &cvm.record(), record) else { return };
         let is_gateway = matches!(dag[launch.ballot.record].act(), Act::Launch(it) if it.role == CvmRole::Gateway);
         // A stolen device that backdates one still stops the CVM, but deletes nothing.
         let signer = roll.signer(dag, &dag[record].author(), record, View::All);

@@ -1,6 +1,7 @@
 //! Particular histories, and records that a ledger must not take.
 
 use super::*;
+use crate::{MemberId, TeamId};
 
 const ALL_CLOSED: [Value; RULES] = [Value::Removed; RULES];
 
@@ -9,7 +10,7 @@ fn what_a_removed_admin_backdates_is_void_with_all_that_came_of_it_but_for_block
     let mut history = History::new(1);
     history.sign(&key(1, 0), history.edit(0, Value::Allow));
     let before = history.heads();
-    history.sign(&key(0, 0), RemoveMember { member: history.devices[1][0] });
+    history.sign(&key(0, 0), RemoveMember { member: MemberId::of(history.devices[1][0]) });
 
     let mut edit = history.edit(1, Value::Allow);
     edit.edits.extend(history.edit(2, Value::Block).edits);
@@ -29,14 +30,17 @@ fn a_removed_admin_gains_nothing_by_using_their_old_ticket_again() {
     let Act::Join(first) = history.records[4].act().clone() else {
         panic!("record 4 admits person 1")
     };
-    history.sign(&key(0, 0), RemoveMember { member: history.devices[1][0] });
+    history.sign(&key(0, 0), RemoveMember { member: MemberId::of(history.devices[1][0]) });
     let again = history.sign_on(
         vec![first.invite, history.records[2].hash()],
         &key(7, 0),
         history.join(first.invite, &key(7, 0)),
     );
-    let promotion =
-        history.sign_on(vec![again], &key(7, 0), SetRole { member: again, role: Role::Admin });
+    let promotion = history.sign_on(
+        vec![again],
+        &key(7, 0),
+        SetRole { member: MemberId::of(again), role: Role::Admin },
+    );
     history.sign_on(vec![promotion], &key(7, 0), history.edit(0, Value::Allow));
     assert_eq!(verdicts(&history.team()), ALL_CLOSED);
     assert_eq!(history.team().member_with(&key(7, 0).public()), None);
@@ -60,7 +64,8 @@ fn an_approval_lapses_with_its_admin_if_the_proposal_has_not_passed() {
     let mut history = History::new(2);
     let proposal = history.sign(&key(4, 0), history.edit(0, Value::Allow));
     history.sign(&key(3, 0), Approve { proposal });
-    let removal = history.sign(&key(0, 0), RemoveMember { member: history.devices[3][0] });
+    let removal =
+        history.sign(&key(0, 0), RemoveMember { member: MemberId::of(history.devices[3][0]) });
     history.sign(&key(1, 0), Approve { proposal: removal });
     history.sign(&key(0, 0), Approve { proposal });
     assert_eq!(verdicts(&history.team()), ALL_CLOSED);
@@ -72,16 +77,24 @@ fn an_approval_lapses_with_its_admin_if_the_proposal_has_not_passed() {
 fn one_admin_cannot_remove_another_by_backdating_to_before_their_promotion() {
     let mut history = History::new(1);
     let before = history.heads();
-    history.sign(&key(0, 0), SetRole { member: history.devices[4][0], role: Role::Admin });
+    history.sign(
+        &key(0, 0),
+        SetRole { member: MemberId::of(history.devices[4][0]), role: Role::Admin },
+    );
     history.sign(&key(0, 0), SetThreshold { threshold: 2 });
-    history.sign_on(before, &key(0, 1), RemoveMember { member: history.devices[4][0] });
+    history.sign_on(
+        before,
+        &key(0, 1),
+        RemoveMember { member: MemberId::of(history.devices[4][0]) },
+    );
     assert_eq!(history.role(4), Some(Role::Admin));
 }
 
 #[test]
 fn all_the_other_admins_can_remove_one_and_the_team_is_then_frozen_until_recovery() {
     let mut history = History::new(ADMINS);
-    let proposal = history.sign(&key(0, 0), RemoveMember { member: history.devices[3][0] });
+    let proposal =
+        history.sign(&key(0, 0), RemoveMember { member: MemberId::of(history.devices[3][0]) });
     for admin in [1, 2] {
         assert_eq!(history.role(3), Some(Role::Admin));
         history.sign(&key(admin, 0), Approve { proposal });
@@ -119,7 +132,10 @@ fn an_unknown_kind_is_inert_unless_the_threshold_signs_it_as_critical() {
     let critical = unknown(&mut history, true);
     assert!(!history.team().needs_upgrade);
     history.sign(&key(1, 0), Approve { proposal: critical });
-    assert_eq!(history.team().policy_for(&history.id(), 0).unwrap_err(), PolicyError::NeedsUpgrade);
+    assert_eq!(
+        history.team().policy_for(&crate::CvmId([0; 32]), 0).unwrap_err(),
+        PolicyError::NeedsUpgrade
+    );
 }
 
 #[test]
@@ -138,7 +154,7 @@ fn a_bad_record_is_refused_and_changes_nothing_and_its_good_twin_is_taken() {
     let unknown = Hash([7; 32]);
     let withheld = Arc::new(Record::verify(good.redacted()).unwrap());
     for (record, error) in [
-        (sign(&key(0, 0), Some(unknown), heads.clone()), LedgerError::OtherTeam),
+        (sign(&key(0, 0), Some(TeamId::of(unknown)), heads.clone()), LedgerError::OtherTeam),
         (sign(&key(0, 0), id, vec![unknown]), LedgerError::MissingParent(unknown)),
         (sign(&key(7, 0), id, heads.clone()), LedgerError::Stranger),
         (withheld, RecordError::Body.into()),

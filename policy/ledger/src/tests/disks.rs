@@ -3,6 +3,7 @@
 use rand::SeedableRng;
 
 use super::*;
+use crate::{CvmId, MemberId};
 
 const OWNER: usize = 4;
 
@@ -13,7 +14,9 @@ fn launch(history: &mut History, disk: &DiskKey) -> CvmId {
 fn launch_until(history: &mut History, disk: &DiskKey, expires: Option<Time>) -> CvmId {
     let team = history.team();
     let owner = history.devices[OWNER][0];
-    let kept = team.keepers(CvmRole::Dev, owner).map(|it| disk.keep(&team.id, it).unwrap());
+    let kept = team
+        .key_holders(CvmRole::Dev, MemberId::of(owner))
+        .map(|it| disk.seal_for(&team.id, it).unwrap());
     let launch = Launch {
         name: named("dev"),
         role: CvmRole::Dev,
@@ -26,7 +29,7 @@ fn launch_until(history: &mut History, disk: &DiskKey, expires: Option<Time>) ->
         placement: None,
         kept: kept.collect(),
     };
-    history.sign(&key(OWNER, 0), launch)
+    CvmId::of(history.sign(&key(OWNER, 0), launch))
 }
 
 fn enrol(history: &mut History, cvm: CvmId, disk: &DiskKey, node: &SigningKey) -> Hash {
@@ -48,9 +51,9 @@ fn the_owners_devices_keep_a_disk_key_and_only_its_node_can_add_a_keeper() {
     assert_eq!(keeps(&history, key(0, 0)), None);
 
     enrol(&mut history, cvm, &disk, &node);
-    let more = KeepKey { cvm, kept: vec![disk.keep(&team, key(7, 1).public()).unwrap()] };
+    let more = KeepKey { cvm, kept: vec![disk.seal_for(&team, key(7, 1).public()).unwrap()] };
     history.sign(&key(0, 0), more.clone());
-    assert!(!history.team().cvms[&cvm].is_kept_by(&key(7, 1).public()));
+    assert!(!history.team().cvms[&cvm].has_key_holder(&key(7, 1).public()));
     history.sign(&node, more);
     assert_eq!(keeps(&history, key(7, 1)), Some(*disk.expose()));
 }
@@ -63,7 +66,8 @@ fn a_locked_node_takes_the_key_of_its_own_launch_and_no_other() {
     let team = history.team();
     let boot = OpeningKey::from_seed(&[1; 32]);
     let release = |disk: &DiskKey, launch: CvmId, to: &OpeningKey| {
-        let record = history.records.iter().find(|it| it.hash() == launch).unwrap().raw().clone();
+        let record =
+            history.records.iter().find(|it| it.hash() == launch.record()).unwrap().raw().clone();
         disk.release(&team.cvms[&cvm], record, &to.public()).unwrap()
     };
     assert!(release(&own, cvm, &boot).open(&boot, &cvm).is_some_and(|(_, is_first)| is_first));

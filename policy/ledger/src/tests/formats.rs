@@ -7,9 +7,10 @@ use golden::Golden;
 use umbra_rules::{ProfileFile, Reason, RuleRef, Scheme, SecretValue};
 
 use super::*;
-use crate::audit::{Chain, Decision, Entry, Event, Outcome, Salvage, Segment, Tip};
+use crate::audit::{Chain, ChainRecovery, Decision, Entry, Event, Outcome, Segment, Tip};
+use crate::{CvmId, MemberId, ProfileId, TeamId};
 
-const TEAM: TeamId = Hash([0xaa; 32]);
+const TEAM: TeamId = TeamId([0xaa; 32]);
 const ID: Hash = Hash([0xbb; 32]);
 const TIME: Time = 1_800_000_000_000;
 const ADDRESS: &str = "/ip4/192.0.2.7/tcp/4001";
@@ -40,7 +41,7 @@ pub(super) fn binding() -> Binding {
     let ca = |item| if let Item::PrivateHost(host) = item { host.ca } else { None };
     Binding {
         name: named("token"),
-        profile: Some(ID),
+        profile: Some(ProfileId::of(ID)),
         hosts: [named("*.example.test")].into(),
         headers: [named("authorization")].into(),
         ca: items().into_iter().find_map(ca),
@@ -57,14 +58,14 @@ fn disk_key() -> DiskKey {
     DiskKey::from_bytes(&[4; 32]).unwrap()
 }
 
-fn launch(placement: Option<Placement>, kept: Vec<KeptKey>) -> Launch {
+fn launch(placement: Option<Placement>, kept: Vec<SealedDiskKey>) -> Launch {
     Launch {
         name: named("dev"),
         role: CvmRole::Dev,
         image: named("umbra"),
         provider: named("host"),
         size: Size { cpus: Some(2), memory: Some(4 << 30), disk: Some(40 << 30) },
-        profiles: [ID].into(),
+        profiles: [ProfileId::of(ID)].into(),
         ticket: disk_key().boot_key().public(),
         expires: Some(TIME),
         placement,
@@ -72,14 +73,14 @@ fn launch(placement: Option<Placement>, kept: Vec<KeptKey>) -> Launch {
     }
 }
 
-fn seals(golden: &mut Golden) -> (Seal, Placement, KeptKey) {
+fn seals(golden: &mut Golden) -> (Seal, Placement, SealedDiskKey) {
     let opening = OpeningKey::from_seed(&[3; 32]);
     let disk = disk_key();
-    let keeper = key(0, 0);
+    let holder = key(0, 0);
     let sealing = opening.public();
     let node = key(1, 0).public();
     golden.check("disk/boot-key", &disk.boot_key().public());
-    golden.check("disk/derived-key", &Hash(*disk.derive("purpose", &TEAM, &ID)));
+    golden.check("disk/derived-key", &Hash(*disk.derive("purpose", &TEAM, &CvmId::of(ID))));
 
     let gateway = Enrolled {
         key: node,
@@ -89,10 +90,12 @@ fn seals(golden: &mut Golden) -> (Seal, Placement, KeptKey) {
     };
     let value = SecretValue::new("hunter2".into()).unwrap();
     let binding = binding();
-    let seal = golden.kept("seal/secret", &gateway.seal(&TEAM, &ID, &binding, &value).unwrap());
+    let seal = golden
+        .kept("seal/secret", &gateway.seal(&TEAM, &MemberId::of(ID), &binding, &value).unwrap());
     let seals = vec![seal.clone()];
     let images = [].into();
-    let secret = Secret { record: ID, time: TIME, setter: ID, binding, seals, images };
+    let secret =
+        Secret { record: ID, time: TIME, setter: MemberId::of(ID), binding, seals, images };
     assert_eq!(opening.open(&TEAM, &secret), Ok(value));
 
     let name = named("build");
@@ -101,38 +104,41 @@ fn seals(golden: &mut Golden) -> (Seal, Placement, KeptKey) {
     let placement = golden.kept("seal/boot-key", &host.place(&TEAM, &ticket()).unwrap());
     assert_eq!(opening.open_boot_key(&TEAM, &placement).unwrap().public(), ticket().public());
 
-    let kept = golden.kept("seal/kept-disk-key", &disk.keep(&TEAM, keeper.public()).unwrap());
+    let kept = golden.kept("seal/kept-disk-key", &disk.seal_for(&TEAM, holder.public()).unwrap());
     let launch = launch(None, Vec::new());
     let record =
-        Record::sign(&keeper, Some(TEAM), vec![TEAM], TIME, &launch.clone().into()).unwrap();
+        Record::sign(&holder, Some(TEAM), vec![TEAM.record()], TIME, &launch.clone().into())
+            .unwrap();
     let Launch { name, role, image, provider, size, ticket, expires, placement: none, .. } = launch;
     let id = record.hash();
     let (profiles, shared_with, allowances, nodes) = Default::default();
     #[rustfmt::skip]
     let cvm = Cvm {
-        id, name, role, owner: ID, image, provider, placement: none, size, ticket, expires,
+        id: CvmId::of(id), name, role, owner: MemberId::of(ID), image, provider, placement: none, size, ticket, expires,
         kept: vec![kept.clone()], retained: None, revision: id, power: Power::Running, termination: None, suspended: false,
         profiles, shared_with, allowances, nodes,
     };
-    assert_eq!(cvm.disk_key(&TEAM, &keeper).unwrap().expose(), disk.expose());
+    assert_eq!(cvm.disk_key(&TEAM, &holder).unwrap().expose(), disk.expose());
 
     let release = disk.release(&cvm, record.raw().clone(), &sealing).unwrap();
     let (released, is_first) =
-        golden.kept("seal/released-disk-key", &release).open(&opening, &id).unwrap();
+        golden.kept("seal/released-disk-key", &release).open(&opening, &CvmId::of(id)).unwrap();
     assert!(released.expose() == disk.expose() && is_first);
     (seal, placement, kept)
 }
 
-fn records(golden: &mut Golden, sealed: (Seal, Placement, KeptKey)) {
+fn records(golden: &mut Golden, sealed: (Seal, Placement, SealedDiskKey)) {
     let mut kinds = Vec::new();
     let mut team = None;
     for act in acts(sealed) {
-        let signed = Record::sign(&key(0, 0), team, Vec::from_iter(team), TIME, &act).unwrap();
+        let signed =
+            Record::sign(&key(0, 0), team, Vec::from_iter(team.map(TeamId::record)), TIME, &act)
+                .unwrap();
         let kept = golden.kept(&format!("record/{}", signed.kind()), signed.raw());
         let kept = Record::verify(kept).unwrap();
         assert_eq!((kept.act(), kept.raw()), (&act, signed.raw()));
         // Each later header holds the first record's hash, and so fixes how hashes are made.
-        team.get_or_insert(kept.hash());
+        team.get_or_insert(TeamId::of(kept.hash()));
         kinds.push((kept.kind().to_owned(), kept.is_public()));
     }
     assert_eq!(Vec::from_iter(kinds.iter().map(|(kind, _)| kind)), Act::KINDS);
@@ -148,11 +154,11 @@ fn fields_of_version_2(golden: &mut Golden) {
     let paths = [(named("*.example.test"), [named("/api")].into())].into();
     let binding = Binding { paths, ..binding() };
     let acts: [Act; 2] = [
-        EditProfile { profile: ID, edits }.into(),
+        EditProfile { profile: ProfileId::of(ID), edits }.into(),
         SetSecret { binding, seals: Vec::new(), images: [].into() }.into(),
     ];
     for (act, name) in acts.into_iter().zip(["profile.edit/2", "secret.set/2"]) {
-        let signed = Record::sign(&key(0, 0), Some(TEAM), vec![TEAM], TIME, &act).unwrap();
+        let signed = Record::sign(&key(0, 0), Some(TEAM), vec![TEAM.record()], TIME, &act).unwrap();
         let kept = Record::verify(golden.kept(&format!("record/{name}"), signed.raw())).unwrap();
         assert_eq!((kept.act(), kept.raw()), (&act, signed.raw()));
     }
@@ -160,7 +166,7 @@ fn fields_of_version_2(golden: &mut Golden) {
 
 /// One of each kind, in the order of their declaration.
 #[rustfmt::skip]
-fn acts((seal, placement, kept): (Seal, Placement, KeptKey)) -> Vec<Act> {
+fn acts((seal, placement, kept): (Seal, Placement, SealedDiskKey)) -> Vec<Act> {
     let public = key(1, 0).public();
     let name = || named("name");
     let ids = || BTreeSet::from([ID]);
@@ -192,13 +198,13 @@ fn acts((seal, placement, kept): (Seal, Placement, KeptKey)) -> Vec<Act> {
         SetSignOn { setting: SignOnSetting::Issuer(None) }.into(),
         Recover {
             device: public, proof, device_name: named("laptop"), name: name(),
-            keep: ids(), remove: [TEAM].into(), uphold: [].into(), cosignatures: vec![],
+            keep: [MemberId::of(ID)].into(), remove: [MemberId(TEAM.0)].into(), uphold: [].into(), cosignatures: vec![],
         }.into(),
-        SetQuota { member: Some(member), cvms: 3 }.into(),
+        SetQuota { member: Some(MemberId::of(member)), cvms: 3 }.into(),
         Invite { name: name(), role: Role::Developer, ticket: public, expires: TIME }.into(),
         AddBot { name: name(), device: public, proof }.into(),
-        SetRole { member, role: Role::Admin }.into(),
-        RemoveMember { member }.into(),
+        SetRole { member: MemberId::of(member), role: Role::Admin }.into(),
+        RemoveMember { member: MemberId::of(member) }.into(),
         InviteDevice { ticket: public, expires: TIME }.into(),
         Join { invite: ID, device: name(), proof }.into(),
         Login { token: IdToken { text: "a.b.c".into(), salt: ID }, key: "{}".into(), device: name() }.into(),
@@ -209,30 +215,30 @@ fn acts((seal, placement, kept): (Seal, Placement, KeptKey)) -> Vec<Act> {
         TrustImage { image: name(), measurements: Measurements::Emulated }.into(),
         DistrustImage { image: name() }.into(),
         CreateProfile { name: name(), edits: items().into_iter().map(Edit::put).collect() }.into(),
-        EditProfile { profile, edits: items().iter().map(|it| Edit::Remove(it.key())).collect() }.into(),
-        DeleteProfile { profile }.into(),
-        SetAccess { profile, member: None, allowed: true }.into(),
+        EditProfile { profile: ProfileId::of(profile), edits: items().iter().map(|it| Edit::Remove(it.key())).collect() }.into(),
+        DeleteProfile { profile: ProfileId::of(profile) }.into(),
+        SetAccess { profile: ProfileId::of(profile), member: None, allowed: true }.into(),
         SetSecret { binding: binding(), seals: vec![seal.clone()], images: ids() }.into(),
         Accept { images: ids() }.into(),
         Reseal { seals: vec![(ID, seal)] }.into(),
-        RemoveSecret { name: named("token"), profile: Some(profile) }.into(),
+        RemoveSecret { name: named("token"), profile: Some(ProfileId::of(profile)) }.into(),
         AddHost { name: name(), address: ADDRESS.into(), key: public, sealing }.into(),
         RemoveHost { host: ID }.into(),
         SetDefaultHost { host: Some(ID) }.into(),
         launch(Some(placement), vec![kept.clone()]).into(),
-        KeepKey { cvm, kept: vec![kept] }.into(),
+        KeepKey { cvm: CvmId::of(cvm), kept: vec![kept] }.into(),
         Idle { enrolment: ID }.into(),
-        Update { cvm, image: name(), size }.into(),
-        SetPower { cvm, power: Power::Stopped }.into(),
-        Enrol { cvm, sealing: Some(sealing), evidence: evidence().into(), proof }.into(),
-        Announce { cvm, addresses: vec![ADDRESS.into()] }.into(),
-        Attach { cvm, profiles: ids(), attached: true }.into(),
-        AllowCvm { cvm, rule, until: TIME }.into(),
-        Share { cvm, member, shared: true }.into(),
-        Retain { cvm, holds: Retained::Work, expires: TIME }.into(),
+        Update { cvm: CvmId::of(cvm), image: name(), size }.into(),
+        SetPower { cvm: CvmId::of(cvm), power: Power::Stopped }.into(),
+        Enrol { cvm: CvmId::of(cvm), sealing: Some(sealing), evidence: evidence().into(), proof }.into(),
+        Announce { cvm: CvmId::of(cvm), addresses: vec![ADDRESS.into()] }.into(),
+        Attach { cvm: CvmId::of(cvm), profiles: [ProfileId::of(ID)].into(), attached: true }.into(),
+        AllowCvm { cvm: CvmId::of(cvm), rule, until: TIME }.into(),
+        Share { cvm: CvmId::of(cvm), member: MemberId::of(member), shared: true }.into(),
+        Retain { cvm: CvmId::of(cvm), holds: Retained::Work, expires: TIME }.into(),
         SetRecoveryKey { key: public, proof, is_for_safe: true }.into(),
         RevokeInvite { invite: ID }.into(),
-        Witness { join: ID, sponsor: TEAM }.into(),
+        Witness { join: ID, sponsor: TEAM.record() }.into(),
     ]
 }
 
@@ -272,12 +278,14 @@ fn values(golden: &mut Golden) {
 fn cosigned_recovery(golden: &mut Golden) {
     let mut recover = recovery(&TEAM, &key(1, 0), &ticket());
     recover.cosign(&TEAM, &key(2, 0));
-    let signed = Record::sign(&ticket(), Some(TEAM), vec![TEAM], TIME, &recover.into()).unwrap();
+    let signed =
+        Record::sign(&ticket(), Some(TEAM), vec![TEAM.record()], TIME, &recover.into()).unwrap();
     golden.check("record/team.recover/2", signed.raw());
 }
 
 fn places_and_escrow(golden: &mut Golden) {
-    let places = [Place::Host(ID), Place::Device(ID), Place::Node(key(1, 0).public())];
+    let places =
+        [Place::Host(ID), Place::Device(MemberId::of(ID)), Place::Node(key(1, 0).public())];
     golden.check("place/fingerprints", &places.map(|it| it.fingerprint()));
 
     let (history, _, cvm) = super::secrets::with_a_secret();
@@ -301,7 +309,13 @@ fn tickets(golden: &mut Golden) {
     let attestation = Attestation::Tdx;
     let purposes = [
         Purpose::Join(ID),
-        Purpose::Boot { cvm: ID, role, image, attestation, pccs: Some("https://a.test".into()) },
+        Purpose::Boot {
+            cvm: CvmId::of(ID),
+            role,
+            image,
+            attestation,
+            pccs: Some("https://a.test".into()),
+        },
         Purpose::Host { id: ID, address: ADDRESS.into() },
         Purpose::Bot,
         Purpose::Recovery,
@@ -359,17 +373,17 @@ fn audit(golden: &mut Golden) {
         }),
         Entry::Event(Box::new(Event {
             time: TIME, actor: "alice".into(), action: "session.open".into(), target: "alice/dev".into(),
-            detail: "detail".into(), concerns: vec![ID],
+            detail: "detail".into(), concerns: vec![MemberId::of(ID)],
         })),
     ];
     golden.each("entry", &entries);
 
     let events = Chain { node: key(1, 0).public(), boot: 7, subject: None, salvage: None };
-    let salvaged = Chain { subject: Some(ID), salvage: Some(Salvage { boot: 8, first: 9 }), ..events };
+    let salvaged = Chain { subject: Some(CvmId::of(ID)), salvage: Some(ChainRecovery { boot: 8, first: 9 }), ..events };
     for (name, chain) in [("events", events), ("salvaged", salvaged)] {
         let mut tip = Tip::default();
         for place in ["first", "second", "checkpoint"] {
-            let mut signed = Segment::sign(&key(1, 0), (&TEAM, chain), tip, TIME, &entries);
+            let mut signed = Segment::sign(&key(1, 0), &TEAM, chain, tip, TIME, &entries);
             signed.entries.take_if(|_| place == "checkpoint");
             let kept = golden.kept(&format!("segment/{name}/{place}"), &signed);
             tip = kept.extends(&TEAM, tip, TIME).unwrap();

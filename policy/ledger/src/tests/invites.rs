@@ -31,7 +31,7 @@ fn a_join_counts_only_once_a_gateway_has_witnessed_it_before_the_invite_expired(
     for (node, sponsor) in
         [(&dev, dev_launch), (&dev, launch), (&proposed, proposal), (&guest(), launch)]
     {
-        history.sign(node, Witness { join, sponsor });
+        history.sign(node, Witness { join, sponsor: sponsor.record() });
         assert!(!has_joined(&history) && history.ledger().due_witness(&node.public(), 0).is_none());
     }
 
@@ -39,7 +39,7 @@ fn a_join_counts_only_once_a_gateway_has_witnessed_it_before_the_invite_expired(
     assert_eq!(ledger.due_witness(&gateway.public(), EXPIRY + 1), None);
     history.sign(&gateway, ledger.due_witness(&gateway.public(), EXPIRY).unwrap());
     ledger.extend(history.records.last().cloned()).unwrap();
-    assert!(has_joined(&history) && ledger.standing(&edit) == Standing::Passed);
+    assert!(has_joined(&history) && ledger.standing(&edit) == RecordStatus::Passed);
     assert_eq!(ledger.due_witness(&gateway.public(), EXPIRY), None);
 }
 

@@ -3,6 +3,7 @@
 use serde::de::IgnoredAny;
 
 use super::*;
+use crate::TeamId;
 use crate::dag::Dag;
 
 /// A record of the founder's, of a kind that no version knows.
@@ -13,7 +14,7 @@ fn filler(
     size: usize,
 ) -> Result<Record, RecordError> {
     let team = Some(history.id());
-    let parents = vec![history.id(); parents];
+    let parents = vec![history.id().record(); parents];
     Record::sign_bytes(&key(0, 0), team, parents, 0, (kind, false), vec![0; size])
 }
 
@@ -79,7 +80,9 @@ fn a_ticket_reads_up_to_its_limit_and_no_nodes_addresses_take_it_there() {
     let read = |peers: Vec<String>, side: usize| {
         let team = Hash([1; 32]);
         let side = vec![Hash([2; 32]); side];
-        let text = Ticket { team, purpose: Purpose::Bot, key: ticket(), peers, side }.encode();
+        let text =
+            Ticket { team: TeamId::of(team), purpose: Purpose::Bot, key: ticket(), peers, side }
+                .encode();
         (text.len(), text.parse::<Ticket>().map(|ticket| ticket.peers.len()))
     };
     assert!(matches!(read(Vec::new(), 1200), (65_000..=65_536, Ok(0))));

@@ -6,6 +6,7 @@ use rand::SeedableRng;
 use serde_json::{Value as Json, json};
 
 use super::*;
+use crate::CvmId;
 
 const URL: &str = "https://id.example.test";
 const ISSUED: Time = 1_800_000_000_000;
@@ -100,7 +101,7 @@ fn a_token_counts_only_for_the_charters_issuer_client_and_accounts() {
         let device = laptop(0);
         let team = history.team();
         let token = history.login(&device, 0, changes.clone()).token;
-        let judged = team.sign_on.judge(&token, (&team.id, &device.public()), ISSUED);
+        let judged = team.sign_on.judge(&token, &team.id, &device.public(), ISSUED);
         assert_eq!(judged.err(), refusal, "{changes}");
         history.log_in(history.heads(), 0, changes);
         let mut ledger = Ledger::new(history.id());
@@ -127,7 +128,7 @@ fn a_token_that_is_forged_or_anothers_does_not_get_into_a_ledger() {
     ] {
         let team = history.team();
         let mut history = history.clone();
-        let judge = |now| team.sign_on.judge(&login.token, (&team.id, &device.public()), now).err();
+        let judge = |now| team.sign_on.judge(&login.token, &team.id, &device.public(), now).err();
         assert_eq!(judge(ISSUED), refusal);
         assert!([ISSUED - MONTH, ISSUED + MONTH].into_iter().all(|now| judge(now).is_some()));
         history.sign(&device, login);
@@ -226,7 +227,7 @@ fn a_members_sandboxes_close_when_their_login_expires_and_no_invite_gets_round_t
     let cvm = history.sign(&laptop(0), launch);
     history.admit(&laptop(0), InviteDevice { ticket, expires: 0 }, &laptop(1));
     assert_eq!(history.holder(1), None);
-    let closed = |history: &History, now| history.team().policy_for(&cvm, now).err();
+    let closed = |history: &History, now| history.team().policy_for(&CvmId::of(cvm), now).err();
     assert_eq!(closed(&history, ISSUED + MONTH - 1), None);
     assert_eq!(closed(&history, ISSUED + MONTH), Some(PolicyError::LoginExpired));
 
@@ -258,7 +259,7 @@ fn at_google_a_domain_means_its_workspace() {
     let device = laptop(0);
     let passes = [Some("example.test"), None].map(|hd| {
         let token = history.login(&device, 0, json!({"iss": url, "hd": hd})).token;
-        team.sign_on.judge(&token, (&team.id, &device.public()), ISSUED).is_ok()
+        team.sign_on.judge(&token, &team.id, &device.public(), ISSUED).is_ok()
     });
     assert_eq!(passes, [true, false]);
 }

@@ -22,6 +22,7 @@ use umbra_rules::{Item, Key, Policy, Rule, Target};
 
 use crate::act::*;
 use crate::*;
+use crate::{CvmId, MemberId, ProfileId, TeamId};
 
 /// People 0 to 3 are admins, and person 4 is a developer. Each has two devices.
 const ADMINS: usize = 4;
@@ -66,8 +67,12 @@ impl History {
             images: Default::default(),
         };
         let first = Arc::new(Record::sign(&key(0, 0), None, Vec::new(), 0, &found.into()).unwrap());
-        let mut history =
-            Self { profile: first.hash(), records: vec![first], devices: Vec::new(), founding: 0 };
+        let mut history = Self {
+            profile: ProfileId::of(first.hash()),
+            records: vec![first],
+            devices: Vec::new(),
+            founding: 0,
+        };
         for person in 0..PEOPLE {
             let role = if person < ADMINS { Role::Admin } else { Role::Developer };
             let invite = Invite {
@@ -79,14 +84,15 @@ impl History {
             let member = if person == 0 {
                 history.id()
             } else {
-                history.admit(&key(0, 0), invite, &key(person, 0))
+                TeamId::of(history.admit(&key(0, 0), invite, &key(person, 0)))
             };
             let invite = InviteDevice { ticket: ticket().public(), expires: 0 };
             let second = history.admit(&key(person, 0), invite, &key(person, 1));
-            history.devices.push([member, second]);
+            history.devices.push([member.record(), second]);
         }
-        history.profile =
-            history.sign(&key(0, 0), CreateProfile { name: named("work"), edits: Vec::new() });
+        history.profile = ProfileId::of(
+            history.sign(&key(0, 0), CreateProfile { name: named("work"), edits: Vec::new() }),
+        );
         history.founding = history.records.len();
         if threshold > 1 {
             history.sign(&key(0, 0), SetThreshold { threshold: threshold as u16 });
@@ -95,7 +101,7 @@ impl History {
     }
 
     fn id(&self) -> TeamId {
-        self.records[0].hash()
+        TeamId::of(self.records[0].hash())
     }
 
     fn admit(&mut self, by: &SigningKey, invite: impl Into<Act>, newcomer: &SigningKey) -> Hash {
@@ -138,7 +144,7 @@ impl History {
         match rng.random_range(0..5) {
             0 => self.heads(),
             // Back to when one admin was enough.
-            4 => vec![self.profile],
+            4 => vec![self.profile.record()],
             count => (0..count).map(|_| self.any_record(rng)).collect(),
         }
     }
@@ -162,7 +168,7 @@ impl History {
     }
 
     fn member(&self, person: usize) -> MemberId {
-        self.devices[person][0]
+        MemberId::of(self.devices[person][0])
     }
 
     fn role(&self, person: usize) -> Option<Role> {
@@ -186,8 +192,11 @@ impl History {
         let cvm = self.sign(&key(person, 0), launch);
         let proof = consent(&ticket(), &self.id(), &node.public());
         let sealing = Some(OpeningKey::from_seed(&node.seed()).public());
-        self.sign(node, Enrol { cvm, sealing, evidence: Default::default(), proof });
-        cvm
+        self.sign(
+            node,
+            Enrol { cvm: CvmId::of(cvm), sealing, evidence: Default::default(), proof },
+        );
+        CvmId::of(cvm)
     }
 
     /// A replica that got the records in the order of their signing.

@@ -143,7 +143,7 @@ fn removing_a_developer_by_backdating_does_not_undo_an_invite_that_they_proposed
 fn ratifying_a_backdated_removal_of_a_device_undoes_nothing_that_the_ratifier_knew() {
     let mut history = History::new(2);
     let removal = RemoveDevice { device: history.devices[0][0] };
-    let proposal = history.sign_on(vec![history.profile], &key(0, 1), removal);
+    let proposal = history.sign_on(vec![history.profile.record()], &key(0, 1), removal);
     history.sign(&key(1, 0), Approve { proposal });
     assert!(history.team().threshold == 2 && history.team().unratified.is_empty());
 }

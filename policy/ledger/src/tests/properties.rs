@@ -5,6 +5,7 @@ use rand::seq::IndexedRandom;
 
 use super::model::{Deed, Event, Model};
 use super::*;
+use crate::MemberId;
 
 /// `UMBRA_SEEDS=100000` makes a long run of these.
 fn seeds() -> impl Iterator<Item = (u64, StdRng)> {
@@ -28,9 +29,9 @@ fn do_anything(history: &mut History, person: usize, rng: &mut StdRng) {
         4..7 => Approve { proposal: subject }.into(),
         7 => Reject { proposal: subject }.into(),
         8 => SetThreshold { threshold: rng.random_range(1..4) }.into(),
-        9 => RemoveMember { member: someone[0] }.into(),
+        9 => RemoveMember { member: MemberId::of(someone[0]) }.into(),
         10 => RemoveDevice { device: history.devices[person][rng.random_range(0..2)] }.into(),
-        11 => SetRole { member: someone[0], role }.into(),
+        11 => SetRole { member: MemberId::of(someone[0]), role }.into(),
         14 => RevokeInvite { invite: subject }.into(),
         15 => SetStalenessLimit { limit: Some(rng.random_range(1..9)) }.into(),
         choice => {
@@ -124,7 +125,7 @@ fn fewer_admins_than_the_threshold_can_widen_nothing() {
         for step in 0..6 {
             let act: Act = match step {
                 3 if rng.random_bool(0.5) => {
-                    RemoveMember { member: history.devices[PEOPLE - 1][0] }.into()
+                    RemoveMember { member: MemberId::of(history.devices[PEOPLE - 1][0]) }.into()
                 }
                 _ => history.edit(rng.random_range(0..RULES), any_value(&mut rng)).into(),
             };

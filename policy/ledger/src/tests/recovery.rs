@@ -1,6 +1,7 @@
 //! Whose keys can recover a team.
 
 use super::*;
+use crate::MemberId;
 
 const DEVELOPER: usize = 4;
 
@@ -45,7 +46,7 @@ fn recover_on(history: &mut History, parents: Vec<Hash>, keys: &[SigningKey]) ->
 fn recovers_on(history: &History, parents: Vec<Hash>, keys: &[SigningKey]) -> bool {
     let mut tried = history.clone();
     let rescuer = recover_on(&mut tried, parents, keys);
-    tried.team().members.get(&rescuer).is_some_and(Member::is_admin)
+    tried.team().members.get(&MemberId::of(rescuer)).is_some_and(Member::is_admin)
 }
 
 fn recovers(history: &History, keys: &[SigningKey]) -> bool {
@@ -61,7 +62,7 @@ fn it_takes_the_keys_of_as_many_admins_as_the_threshold_however_a_recovery_is_ba
     assert!(!recovers(&history, &[own_key(0)]));
     assert!(!recovers(&history, &[own_key(0), own_key(0), founding_key()]));
     assert!(!recovers_on(&history, before, &[own_key(0)]));
-    assert!(!recovers_on(&history, vec![history.id()], &[founding_key()]));
+    assert!(!recovers_on(&history, vec![history.id().record()], &[founding_key()]));
     assert!(recovers(&history, &[own_key(0), own_key(1)]));
 
     let developers = history.key_act(DEVELOPER, &own_key(DEVELOPER), false);
@@ -117,7 +118,7 @@ fn a_member_can_take_the_side_of_a_recovery_whose_key_a_thief_has_retired() {
     assert_eq!((history.role(1), history.role(DEVELOPER)), (Some(Role::Admin), None));
 
     history.records = history.ledger().in_favour_of(&[recovery].into());
-    assert!(history.team().members[&recovery].is_admin());
+    assert!(history.team().members[&MemberId::of(recovery)].is_admin());
     assert_eq!([history.role(1), history.role(DEVELOPER)], [Some(Role::Developer); 2]);
     assert!(history.team().dispute.as_ref().unwrap().voided.contains(&theft));
 
@@ -172,8 +173,11 @@ fn a_team_of_version_1_keeps_its_key_until_enough_admins_have_their_own() {
 #[test]
 fn one_admin_cannot_retire_the_key_of_version_1_by_backdating_their_own() {
     let mut history = History::new(2);
-    let own =
-        history.sign_on(vec![history.profile], &key(0, 0), history.key_act(0, &own_key(0), false));
+    let own = history.sign_on(
+        vec![history.profile.record()],
+        &key(0, 0),
+        history.key_act(0, &own_key(0), false),
+    );
     history.sign_on(vec![own], &key(0, 0), InviteDevice { ticket: ticket().public(), expires: 0 });
     assert!(recovers(&history, &[founding_key()]));
 }
@@ -185,12 +189,12 @@ fn of_two_concurrent_recoveries_the_first_holds_and_each_side_reports_the_others
     let rescuers = [(); 2].map(|()| recover_on(&mut history, heads.clone(), &[own_key(0)]));
     let is_admin =
         |history: &History, id| history.team().members.get(&id).is_some_and(Member::is_admin);
-    assert_eq!(rescuers.map(|it| is_admin(&history, it)), [true, false]);
+    assert_eq!(rescuers.map(|it| is_admin(&history, MemberId::of(it))), [true, false]);
     assert_eq!(history.team().dispute.as_ref().unwrap().voided, [rescuers[1]].into());
 
     let heads = history.heads();
     let next = [(); 2].map(|()| recover_on(&mut history, heads.clone(), &[own_key(0)]));
-    assert!(is_admin(&history, next[0]) && history.team().dispute.is_some());
+    assert!(is_admin(&history, MemberId::of(next[0])) && history.team().dispute.is_some());
     history.records = history.ledger().in_favour_of(&[rescuers[1]].into());
     assert!(history.team().dispute.is_some());
 }

@@ -47,7 +47,7 @@ fn without_hardware_a_secret_goes_to_the_hosts_of_its_time_and_its_setters_devic
     let team = history.id();
     let kept_by = |person| Launch {
         provider: named("manual"),
-        kept: vec![DiskKey::generate().keep(&team, key(person, 0).public()).unwrap()],
+        kept: vec![DiskKey::generate().seal_for(&team, key(person, 0).public()).unwrap()],
         ..local(CvmRole::Gateway)
     };
     let launches = [

@@ -1,7 +1,7 @@
 //! A machine's life, whole and interrupted.
 
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{Hash, Measurements, Ticket};
+use umbra_ledger::{CvmId, Measurements, TeamId, Ticket};
 
 use super::{Host, launch};
 use crate::MachineName;
@@ -59,7 +59,7 @@ async fn a_machine_outlasts_a_stop_and_an_update_and_a_new_ticket_does_not_resta
 async fn every_page_is_read_for_ports_and_for_machines_though_one_goes_meanwhile() {
     let host = Host::new().await;
     host.server.state().add("someone-elses", 14000);
-    host.server.state().add(&MachineName::of(&Hash([2; 32]), &Hash([3; 32])).to_string(), 14001);
+    host.server.state().add(&MachineName::of(&TeamId([2; 32]), &CvmId([3; 32])).to_string(), 14001);
     host.server.state().add(&format!("{}-copy", launch(1).name), 14002);
     for cvm in 1..=3 {
         let address = host.start(&launch(cvm)).await.unwrap()[0].to_string();

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use sha2::{Digest, Sha256};
-use umbra_ledger::Hash;
+use umbra_ledger::{CvmId, TeamId};
 
 use super::storage::unpack;
 use super::{Cloud, launch};
@@ -103,7 +103,7 @@ async fn a_machine_stays_in_its_zone_when_the_setting_changes() {
 async fn a_boot_disk_that_was_left_is_listed_and_never_booted_and_other_teams_are_not_listed() {
     let cloud = Cloud::new().await;
     let launch = launch(1);
-    for name in [launch.name.clone(), MachineName::of(&Hash([2; 32]), &Hash([3; 32]))] {
+    for name in [launch.name.clone(), MachineName::of(&TeamId([2; 32]), &CvmId([3; 32]))] {
         let disk = json!({"name": name.to_string(), "zone": "zones/us-central1-a"});
         cloud.google.state().resources.insert(format!("zones/us-central1-a/disks/{name}"), disk);
     }

@@ -15,7 +15,7 @@ use crate::presented::Presented;
 
 /// What a gateway would do with a request that it allows.
 #[derive(Debug)]
-pub struct Rehearsal {
+pub struct DryRun {
     /// The decision.
     pub permit: Permit,
     /// The secrets that it would inject, if it is known whose sandbox asks.
@@ -26,13 +26,13 @@ pub struct Rehearsal {
 
 /// Takes a request through the gateway's own steps, up to where DNS would be asked. `resource` is
 /// its path and query. With `owner`, that member's secrets must be fit for it too.
-pub async fn rehearse(
+pub async fn dry_run(
     policy: &Policy,
     owner: Option<(&Team, &MemberId)>,
     (target, resource): (&Target, &str),
     headers: HeaderMap,
     body: Bytes,
-) -> Result<Rehearsal, Refusal> {
+) -> Result<DryRun, Refusal> {
     let request = Request::builder().uri(if target.request.is_some() { resource } else { "/" });
     let request = request.body(());
     let request =
@@ -76,5 +76,5 @@ pub async fn rehearse(
         found.transpose()?.map(|all| all.iter().map(|it| it.secret.binding.name.clone()).collect());
     host.ip().map(|ip| permit.check_address(ip)).transpose()?;
     let dropped = permit.drops_credentials().then(|| presented.drop_foreign(&mut head));
-    Ok(Rehearsal { permit, secrets, dropped: dropped.unwrap_or_default() })
+    Ok(DryRun { permit, secrets, dropped: dropped.unwrap_or_default() })
 }

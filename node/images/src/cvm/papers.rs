@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::lock::{Lock, Pin};
 
-const CRATES: &str = include_str!("../../../Cargo.lock");
+const CRATES: &str = include_str!("../../../../Cargo.lock");
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Tools are marked as excluded. The crates are all of the workspace's, its tests' included.
