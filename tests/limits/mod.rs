@@ -1,6 +1,8 @@
-//! The limits of `docs/limits.md` that a user or a sandbox can reach, each at its figure and past it.
+//! Tests of the limits in `docs/limits.md` that a user or a sandbox can reach, at each value and
+//! beyond it. `coverage.txt` names the test for every limit, including those tested elsewhere.
 //!
-//! Commands run under a cap on memory and processor time. Nodes are asked what they have used.
+//! A limit must also bound resources. So commands run under caps on memory and processor time, and
+//! tests check the peak memory of the nodes.
 
 mod commands;
 mod copies;
@@ -35,29 +37,29 @@ const MEMORY: usize = 768 * MIB;
 const NODE_MEMORY: usize = 256 * MIB;
 const SECONDS: usize = 60;
 
-/// What came of an attempt: the words of its refusal, if it was refused.
+/// The result of an attempt. The error is the message with which it was refused.
 type Verdict = Result<(), String>;
 
-/// Asserts that the first of `sizes` is taken, and that each other is refused with `words`.
+/// Asserts that the first of `sizes` is accepted, and each of the others refused with `message`.
 #[track_caller]
-fn holds(sizes: &[usize], words: &str, mut attempt: impl FnMut(usize) -> Verdict) {
-    assert_eq!(attempt(sizes[0]), Ok(()), "{words}: {} should be taken", sizes[0]);
+fn holds(sizes: &[usize], message: &str, mut attempt: impl FnMut(usize) -> Verdict) {
+    assert_eq!(attempt(sizes[0]), Ok(()), "{message}: {} should be accepted", sizes[0]);
     for size in &sizes[1..] {
         let verdict = attempt(*size);
         assert!(
-            verdict.as_ref().is_err_and(|it| it.contains(words)),
-            "{words}: {size} gave {verdict:?}"
+            verdict.as_ref().is_err_and(|it| it.contains(message)),
+            "{message}: {size} gave {verdict:?}"
         );
     }
 }
 
-/// A limit, the least that is over it, and `times` as much.
+/// Three sizes to try: the limit, one more than the limit, and `times` the limit.
 fn around(limit: usize, times: usize) -> [usize; 3] {
     [limit, limit + 1, limit * times]
 }
 
 impl Home {
-    /// Runs a command that must keep within the caps, neither panic nor abort, and refuse briefly.
+    /// Runs a command under the caps. Panics if the command crashes or prints an overlong error.
     #[track_caller]
     fn capped(&self, line: &str, input: impl AsRef<[u8]>) -> Verdict {
         let mut command = self.program("prlimit");
@@ -72,22 +74,22 @@ impl Home {
         }
     }
 
-    /// Makes the file `name` of `text` and spaces. One that is far too large has a hole for them.
+    /// Writes `text` to the file `name`, padded to `size`: with spaces to 32 MiB, then with a hole.
     fn pad(&self, name: &str, text: &str, size: usize) {
         self.write(name, [text, &" ".repeat(size.min(32 * MIB) - text.len())].concat());
         File::options().write(true).open(self.file(name)).unwrap().set_len(size as u64).unwrap();
     }
 
-    /// Asserts that none of its running nodes has ever held too much memory.
+    /// Asserts that the peak memory of each running node of this home is under [`NODE_MEMORY`].
     #[track_caller]
     fn nodes_kept_within_the_cap(&self) {
         let homes = umbra_device::Home::at(self.path()).local_cvms();
         let nodes = homes.iter().filter_map(|it| umbra_store::NodeFolder::in_home(it).running());
         let peaks = Vec::from_iter(nodes.map(|it| kibibytes(it.pid as i32, "VmHWM") as usize));
-        assert!(peaks.iter().max().unwrap() * KIB < NODE_MEMORY, "they have held {peaks:?} KiB");
+        assert!(peaks.iter().max().unwrap() * KIB < NODE_MEMORY, "nodes peaked at {peaks:?} KiB");
     }
 
-    /// Sends `request` as the sandbox, which takes a response that is not a 200 for a refusal.
+    /// Sends `request` from the sandbox. Any response other than a 200 counts as a refusal.
     fn send(&self, request: impl AsRef<[u8]>) -> Verdict {
         exchange(self.connect(80), request.as_ref())
     }
@@ -95,7 +97,7 @@ impl Home {
 
 fn exchange(stream: TcpStream, request: &[u8]) -> Verdict {
     let response = std::thread::scope(|scope| {
-        // A refusal may come before all has been sent.
+        // The refusal may arrive before the whole request is sent, so write and read concurrently.
         scope.spawn(|| (&stream).write_all(request).is_ok());
         let response = read_all(&stream);
         let _ = stream.shutdown(std::net::Shutdown::Both);
@@ -125,10 +127,11 @@ fn variables(prefix: &str, count: usize, length: usize) -> Value {
     json!({"sandbox_env": (0..count).map(|n| (format!("{prefix}{n}"), "\"".repeat(length))).collect::<Value>()})
 }
 
+/// Reports every mismatch at once, so that one run shows all that a rename has broken.
 #[test]
-fn every_test_that_the_table_names_exists() {
+fn every_documented_limit_is_listed_with_a_test_that_exists() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let folders = ["cli", "images", "node", "policy", "simulations", "tests", "transfer"];
+    let folders = ["cli", "client", "images", "node", "policy", "simulations", "tests", "transfer"];
     let files = folders.iter().flat_map(|folder| files_in(&root.join(folder)));
     let sources: String = files
         .filter(|path| path.extension().is_some_and(|it| it == "rs"))
@@ -138,14 +141,26 @@ fn every_test_that_the_table_names_exists() {
         (sources.split("#[").filter(|it| it.starts_with("test]") || it.starts_with("tokio::test")))
             .filter_map(|it| Some(it.split_once("fn ")?.1.split_once('(')?.0))
             .collect();
-    let table = std::fs::read_to_string(root.join("docs/limits.md")).unwrap();
-    let rows = table.lines().filter(|line| line.starts_with("| ") && !line.starts_with("| **"));
-    let cells: Vec<&str> = rows.skip(1).filter_map(|row| row.rsplit('|').nth(1)).collect();
-    assert!(cells.len() > 50);
-    for cell in cells {
-        let mut named = cell.split('`').skip(1).step_by(2).filter(|it| it.contains('_')).peekable();
-        let names_none = [" The same", " Not tried"].iter().any(|words| cell.starts_with(words));
-        assert!(named.peek().is_some() || names_none, "{cell}");
-        named.for_each(|name| assert!(tests.contains(&name), "there is no test {name}"));
+    let page = std::fs::read_to_string(root.join("docs/limits.md")).unwrap();
+    let first_cells = page.lines().filter_map(|row| row.strip_prefix("| ")?.split(" | ").next());
+    let limits: Vec<&str> = first_cells.filter(|cell| *cell != "What").collect();
+    assert!(limits.len() > 50);
+
+    let mut listed = Vec::new();
+    let mut faults = Vec::new();
+    for line in include_str!("coverage.txt").lines().filter(|line| !line.starts_with('#')) {
+        let name = line.split(" # ").next().unwrap().trim();
+        if line.starts_with(' ') {
+            listed.push(name);
+        } else if !["", "untested"].contains(&name) && !tests.contains(&name) {
+            faults.push(format!("there is no test named {name}"));
+        }
     }
+    for name in listed.iter().filter(|name| !limits.contains(name)) {
+        faults.push(format!("docs/limits.md has no limit named \"{name}\""));
+    }
+    for name in limits.iter().filter(|name| !listed.contains(name)) {
+        faults.push(format!("no test is listed for the limit \"{name}\""));
+    }
+    assert!(faults.is_empty(), "update tests/limits/coverage.txt:\n{}", faults.join("\n"));
 }
