@@ -1,4 +1,4 @@
-//! What a node and a host do as they start.
+//! Setting the process up to run as a daemon: a node or a host.
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -6,7 +6,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-/// Sets up limits and logging. The future resolves on a signal to end.
+/// Sets up limits and logging. The returned future completes on SIGTERM or SIGINT.
 pub(crate) fn begin() -> Result<impl Future<Output = ()>> {
     // Each connection of a sandbox takes a descriptor, and the usual soft limit is 1024.
     let most = getrlimit(Resource::Nofile).maximum;
@@ -30,7 +30,7 @@ pub(crate) fn begin() -> Result<impl Future<Output = ()>> {
 
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    // A limit on the size of files is then an error like a full disk, and not the end.
+    // With a handler for SIGXFSZ, exceeding a file size limit is a write error and does not kill the node.
     let oversized = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
     Ok(async move {
         let _kept = oversized;

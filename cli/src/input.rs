@@ -7,10 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
 use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp};
+use umbra_client::team::Identity;
 use umbra_ledger::{Ticket, Time};
 use umbra_rules::{Name, decode_text};
+use umbra_store::Clock;
 use zeroize::Zeroizing;
 
+/// A day, in milliseconds.
+pub(crate) const DAY: Time = 86_400_000;
 const MAX_TICKET: usize = 128 << 10;
 const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
 
@@ -32,14 +36,9 @@ pub(crate) fn time(text: &str) -> Result<Time, String> {
     let midnight = || format!("{}T00:00:00Z", text.trim()).parse().ok();
     match (text.trim().parse::<Timestamp>().ok().or_else(midnight), duration(text)) {
         (Some(time), _) => Ok(time.as_millisecond().max(0) as Time),
-        (None, Ok(ago)) => Ok(umbra_store::now().saturating_sub(ago.as_millis() as Time)),
+        (None, Ok(ago)) => Ok(Clock::system().now().saturating_sub(ago.as_millis() as Time)),
         _ => Err("give a time such as 2030-01-31T12:00:00Z, or how long ago, such as 15m".into()),
     }
-}
-
-/// The time that lies `duration` ahead.
-pub(crate) fn from_now(duration: Duration) -> Time {
-    umbra_store::now() + duration.as_millis() as Time
 }
 
 /// `512M`, `4G` or `4GiB`, in powers of 1024.
@@ -104,12 +103,12 @@ pub(crate) fn ticket(path: &Path) -> Result<Ticket> {
     Ok(text(path, MAX_TICKET)?.parse()?)
 }
 
-/// The tickets in a file that may have several, one after another.
+/// The tickets in a file that may hold several.
 pub(crate) fn tickets(path: &Path) -> Result<Vec<Ticket>> {
     Ok(Ticket::parse_all(&text(path, MAX_TICKET)?)?)
 }
 
-/// Asks before something that cannot be undone, unless `yes` has answered already.
+/// Asks before something that cannot be undone, unless `yes` is set. Without a terminal it fails.
 pub(crate) fn confirm(yes: bool, what: &str) -> Result<()> {
     if yes {
         return Ok(());
@@ -129,13 +128,17 @@ pub(crate) fn confirm(yes: bool, what: &str) -> Result<()> {
     Ok(())
 }
 
-/// Lets a person see what a sandbox has had a say in, before it is signed. A script goes on.
+/// Has a person confirm a rule that a sandbox has influenced. Without a terminal, nothing is asked.
 pub(crate) fn review(yes: bool, what: &str) -> Result<()> {
     confirm(yes || !std::io::stdin().is_terminal(), &crate::output::tame(what))
 }
 
-/// The name of the person at the keyboard, or `me`.
-pub(crate) fn user_name() -> Name {
+/// The `member` name if one is given, or else the login name, and this machine's name.
+pub(crate) fn identity(member: Option<Name>) -> Identity {
+    Identity { member: member.unwrap_or_else(user_name), device: device_name() }
+}
+
+fn user_name() -> Name {
     let mut names = ["SUDO_USER", "USER", "LOGNAME"]
         .into_iter()
         .filter_map(|variable| std::env::var(variable).ok());

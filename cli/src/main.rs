@@ -1,23 +1,21 @@
-//! The `umbra` command. It parses, calls the libraries, and puts their answers into words.
+//! The `umbra` command. It parses arguments, calls `umbra-client`, and prints the outcome.
+//!
+//! It never signs a record, dials a node or waits for one itself: the client does all of that.
 
+mod advice;
 mod change;
 mod commands;
 mod context;
-mod copy;
 mod daemon;
-mod defaults;
 mod exit;
 mod help;
 mod input;
-mod logs;
 mod lookup;
 mod output;
-mod remote;
-mod replay;
+mod progress;
 mod summary;
-mod upkeep;
+mod terminal;
 mod web;
-mod wishes;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -28,8 +26,8 @@ use context::{Context, Globals};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// How long a spare thread is kept. They take turns, and each has a heap of its own, so under a longer
-/// time a busy node keeps every thread that a burst has ever needed.
+/// How long an idle blocking thread is kept. Idle threads are reused in turn and each has its own heap,
+/// so with a longer time a busy node would keep every thread that a burst of work has ever needed.
 const SPARE_THREAD: Duration = Duration::from_millis(100);
 
 /// Run AI coding agents with approvals off, in a sandbox whose only way out is an attested gateway.
@@ -48,8 +46,8 @@ fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
-            // The examples are put in only when help may be wanted.
-            let error = help::illustrated().try_get_matches().err().unwrap_or(error);
+            // Adding the examples takes time, so it is done only when help may be shown.
+            let error = help::with_examples().try_get_matches().err().unwrap_or(error);
             let _ = error.print();
             return if error.use_stderr() { exit::USAGE.into() } else { ExitCode::SUCCESS };
         }
@@ -67,8 +65,8 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            let code = exit::report(&error);
-            own_failure.filter(|_| !exit::is_remote(&error)).unwrap_or(code).into()
+            let own_failure = own_failure.filter(|_| !exit::is_remote(&error));
+            own_failure.unwrap_or(exit::report(error)).into()
         }
     }
 }

@@ -14,7 +14,7 @@ use umbra_ledger::Time;
 
 static DIVERTED: OnceLock<SyncSender<String>> = OnceLock::new();
 
-/// Prints a line of the result. If nobody is reading any more, the command ends quietly.
+/// Prints a line of the result. If the pipe is closed, the command ends quietly.
 pub(crate) fn say(line: impl Display) {
     if let Err(why) = writeln!(std::io::stdout().lock(), "{line}") {
         let closed = why.kind() == std::io::ErrorKind::BrokenPipe;
@@ -37,7 +37,7 @@ pub(crate) fn note(line: impl Display) {
     }
 }
 
-/// Has notes and warnings sent to a program that fills the screen.
+/// Sends all later notes and warnings to the returned channel, for a full-screen program to show.
 pub(crate) fn divert() -> Receiver<String> {
     let (notes, diverted) = sync_channel(100);
     DIVERTED.get_or_init(|| notes);
@@ -59,12 +59,12 @@ fn label(word: &str, colour: AnsiColor) -> String {
     format!("{style}{word}{style:#}")
 }
 
-/// Whether it is a terminal, and `NO_COLOR` and its like allow colour.
+/// Whether the stream is a terminal, and variables such as `NO_COLOR` allow colour.
 pub(crate) fn has_colour(stream: &impl RawStream) -> bool {
     AutoStream::choice(stream) != ColorChoice::Never
 }
 
-/// Whether a word for a state is good news or bad, if it is either.
+/// Whether a state is good or bad, which decides its colour. Other states have none.
 pub(crate) fn is_good(state: &str) -> Option<bool> {
     match state {
         "ok" | "running" | "allowed" => Some(true),
@@ -100,14 +100,14 @@ pub(crate) fn table<const N: usize>(
     if table.is_empty() { note(when_empty) } else { say(table.trim_fmt()) }
 }
 
-/// Text that someone else chose, made unable to control a terminal or to hide part of a line.
+/// Escapes the characters with which untrusted text could control a terminal or reorder a line.
 pub(crate) fn tame(text: &str) -> String {
     let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let mut tamed = String::with_capacity(text.len());
+    let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
-        if c.is_control() || reorders(c) { tamed.extend(c.escape_default()) } else { tamed.push(c) }
+        if c.is_control() || reorders(c) { safe.extend(c.escape_default()) } else { safe.push(c) }
     }
-    tamed
+    safe
 }
 
 pub(crate) fn timestamp(time: Time) -> Timestamp {
@@ -123,8 +123,8 @@ pub(crate) fn clock(time: Time) -> String {
 }
 
 /// How long ago `time` was, roughly.
-pub(crate) fn age(time: Time) -> String {
-    match umbra_store::now().saturating_sub(time) / 1000 {
+pub(crate) fn age(time: Time, now: Time) -> String {
+    match now.saturating_sub(time) / 1000 {
         seconds @ ..120 => format!("{seconds} s ago"),
         seconds @ ..7200 => format!("{} min ago", seconds / 60),
         seconds @ ..172_800 => format!("{} h ago", seconds / 3600),
@@ -149,7 +149,7 @@ pub(crate) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Lines of a label and a value, for showing one thing.
+/// Labelled lines that describe one thing.
 #[derive(Debug, Default)]
 pub(crate) struct Sheet(Vec<String>);
 

@@ -1,4 +1,4 @@
-//! Records in words, for proposals, histories and the audit log.
+//! One-line descriptions of records, for proposals, histories and the audit log.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,9 +25,7 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
         (None, Some(Act::CreateProfile(create))) => create.name.to_string(),
         _ => id.short(),
     };
-    let cvm = |id: &Hash| {
-        team.cvms.get(&CvmId::of(*id)).map_or_else(|| id.short(), |it| team.full_name(it))
-    };
+    let cvm = |id: &CvmId| team.cvms.get(id).map_or_else(|| id.short(), |it| team.full_name(it));
     let host = |id: &Hash| team.hosts.get(id).map_or_else(|| id.short(), |it| it.name.to_string());
     let anyone = |member: &Option<MemberId>| {
         member.map_or("everyone".into(), |member| team.name_of(&member))
@@ -49,6 +47,7 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
         }
         None => id.short(),
     };
+    // In each text, the first `@` stands for the target.
     let (target, text): (String, String) = match record.act() {
         Act::Found(it) => {
             (it.name.to_string(), format!("found team @ with {} attestation", it.attestation))
@@ -81,11 +80,10 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
             format!("{}/{}", team.signer_name(&record.author()), it.device),
             "log in on device @".into(),
         ),
-        Act::Update(it) => (cvm(&it.cvm.record()), format!("update CVM @ to image {}", it.image)),
-        Act::Retain(it) => (
-            cvm(&it.cvm.record()),
-            format!("keep the disk of CVM @ for a week from {}", clock(it.expires)),
-        ),
+        Act::Update(it) => (cvm(&it.cvm), format!("update CVM @ to image {}", it.image)),
+        Act::Retain(it) => {
+            (cvm(&it.cvm), format!("keep the disk of CVM @ for a week from {}", clock(it.expires)))
+        }
         Act::Recover(it) => {
             let is_known = team.devices.iter().any(|device| device.key == it.device);
             let admin = if is_known { team.signer_name(&it.device) } else { it.name.to_string() };
@@ -211,38 +209,32 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
                 Power::Stopped => "stop",
                 Power::Terminated => "terminate",
             };
-            (cvm(&it.cvm.record()), format!("{verb} CVM @"))
+            (cvm(&it.cvm), format!("{verb} CVM @"))
         }
-        Act::Enrol(it) => (cvm(&it.cvm.record()), "enrol the node of @".into()),
+        Act::Enrol(it) => (cvm(&it.cvm), "enrol the node of @".into()),
         Act::KeepKey(it) => {
-            let keepers: BTreeSet<_> =
+            let holders: BTreeSet<_> =
                 it.kept.iter().map(|it| team.signer_name(&it.holder)).collect();
-            (cvm(&it.cvm.record()), format!("let more keys of {} unlock @", list(keepers)))
+            (cvm(&it.cvm), format!("let more keys of {} unlock @", list(holders)))
         }
         Act::Idle(it) => match act_of(&it.enrolment) {
-            Some(Act::Enrol(enrol)) => (cvm(&enrol.cvm.record()), "stop the idle CVM @".into()),
+            Some(Act::Enrol(enrol)) => (cvm(&enrol.cvm), "stop the idle CVM @".into()),
             _ => (it.enrolment.short(), "stop the idle CVM @".into()),
         },
         Act::SetIdleStop(it) => {
             return Summary { target: team.name.to_string(), text: idle_stop(it.after) };
         }
-        Act::Announce(it) => {
-            (cvm(&it.cvm.record()), format!("@ listens on {}", list(&it.addresses)))
-        }
+        Act::Announce(it) => (cvm(&it.cvm), format!("@ listens on {}", list(&it.addresses))),
         Act::Attach(it) => {
             let (verb, way) = if it.attached { ("attach", "to") } else { ("detach", "from") };
-            (
-                cvm(&it.cvm.record()),
-                format!("{verb} {} {way} @", list(it.profiles.iter().map(profile))),
-            )
+            (cvm(&it.cvm), format!("{verb} {} {way} @", list(it.profiles.iter().map(profile))))
         }
-        Act::AllowCvm(it) => (
-            cvm(&it.cvm.record()),
-            format!("allow @ to reach {} until {}", it.rule, clock(it.until)),
-        ),
+        Act::AllowCvm(it) => {
+            (cvm(&it.cvm), format!("allow @ to reach {} until {}", it.rule, clock(it.until)))
+        }
         Act::Share(it) => {
             let may = if it.shared { "let" } else { "no longer let" };
-            (cvm(&it.cvm.record()), format!("{may} {} enter @", team.name_of(&it.member)))
+            (cvm(&it.cvm), format!("{may} {} enter @", team.name_of(&it.member)))
         }
         Act::Opaque => (String::new(), format!("a record of the unknown kind {}", record.kind())),
     };
@@ -255,7 +247,7 @@ pub(crate) fn event(ledger: &Ledger, team: &Team, record: &Record) -> Event {
     Event { time: record.time(), ..Event::by(team, &record.author(), record.kind(), target, text) }
 }
 
-/// Where a gateway runs, if that matters.
+/// Where a gateway runs. It is `None` with TDX, where whoever has the machine cannot read its secrets.
 pub(crate) fn place(team: &Team, gateway: &Cvm) -> Option<String> {
     Some(match team.place_of(gateway)? {
         Place::Host(_) => format!("on the host {}", team.host_of(gateway)?.name),
@@ -348,7 +340,7 @@ pub(crate) fn pccs(url: Option<&str>) -> String {
     format!("fetch collateral from {}", url.unwrap_or("Intel"))
 }
 
-/// What an approver compares with their own copy of measurements or keys.
+/// A hash of measurements or keys, which an approver can compare with that of their own copy.
 pub(crate) fn fingerprint(value: &impl serde::Serialize) -> String {
     Hash::of(umbra_ledger::Domain::Body, &umbra_ledger::cbor::encode(value)).to_string()
 }

@@ -1,13 +1,11 @@
 //! `config`: this device's defaults.
 
 use anyhow::Result;
-use clap::ValueEnum;
 use serde_json::json;
-use umbra_device::DeviceError;
+use umbra_client::{Client, Clipboard, Defaults, Error};
 use umbra_rules::Name;
 
 use crate::context::Context;
-use crate::defaults::{Clipboard, Defaults};
 use crate::output::{Sheet, list};
 use crate::{exit, lookup};
 
@@ -20,16 +18,16 @@ pub(crate) struct Config {
 
 #[derive(Debug, clap::Subcommand)]
 enum Command {
-    /// Show them, and where this device keeps its files
+    /// Show the defaults, and where this device keeps its files
     Show,
-    /// Set one
+    /// Set a default
     Set {
         #[arg(ignore_case = true)]
         key: Key,
         /// A name, for profiles a list with commas, or for the clipboard write or off
         value: String,
     },
-    /// Go back to having none
+    /// Remove a default
     Unset {
         #[arg(ignore_case = true)]
         key: Key,
@@ -53,11 +51,9 @@ impl Config {
             Some(Command::Unset { key }) => set(context, key, None).await?,
             Some(Command::Show) | None => {}
         }
-        let Defaults { cvm, profiles, clipboard, .. } = match context.device().await {
-            Err(why) if matches!(why.downcast_ref(), Some(DeviceError::NoTeam)) => {
-                Defaults::default()
-            }
-            device => Defaults::of(&device?)?,
+        let Defaults { cvm, profiles, clipboard, .. } = match Client::open(&context.config).await {
+            Err(Error::NoTeam) => Defaults::default(),
+            client => client?.defaults()?,
         };
         let home = context.home.path().to_string_lossy();
         let cache = context.cache.to_string_lossy();
@@ -83,18 +79,15 @@ async fn set(context: &Context, key: Key, value: Option<&str>) -> Result<()> {
             defaults.cvm = cvm.map(|cvm| session.cvm_name(&cvm));
         }
         Key::Clipboard => {
-            let usage = |_| {
-                exit::with(
-                    exit::USAGE,
-                    "the clipboard is write or off; a sandbox can never read it",
-                )
-            };
+            let value = json!(value.unwrap_or("off").trim().to_ascii_lowercase());
+            let usage = "the clipboard is write or off; a sandbox can never read it";
             defaults.clipboard =
-                Clipboard::from_str(value.unwrap_or("off").trim(), true).map_err(usage)?;
+                serde_json::from_value(value).map_err(|_| exit::with(exit::USAGE, usage))?;
         }
         Key::Profiles => {
-            let known =
-                |name: &str| Ok(lookup::profile(&team, &name.parse::<Name>()?)?.name.clone());
+            let known = |name: &str| {
+                anyhow::Ok(lookup::profile(&team, &name.parse::<Name>()?)?.name.clone())
+            };
             let names = value.iter().flat_map(|names| names.split(','));
             defaults.profiles = names.map(known).collect::<Result<_>>()?;
         }

@@ -1,54 +1,23 @@
-//! One module for each group of commands.
+//! The commands, in a folder for each topic.
 
-mod agent;
-mod attest;
-mod audit;
-mod auth;
-mod collateral;
+mod attestation;
 mod config;
-mod connect;
-mod cp;
-mod cvm;
-mod doctor;
-mod down;
-mod editor;
 mod fleet;
-mod host;
-mod hosted;
-mod image;
-mod invite;
-mod join;
-mod launch;
-mod member;
-mod metrics;
-#[cfg(all(target_os = "linux", not(portable)))]
-mod node;
-mod profile;
-mod proposal;
-mod provider;
-mod recovery;
-mod request;
-mod reseal;
-mod retained;
-mod run;
-mod secret;
-mod session;
-mod setting;
-mod ssh;
-mod start;
-mod status;
-mod sync;
+mod monitor;
+mod policy;
+mod sandbox;
 mod team;
-mod terminated;
-mod top;
-mod traffic;
-mod tunnel;
-mod undo;
-mod up;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
+use attestation::{attest, collateral};
+use fleet::{cvm, down, host, image, provider, up};
+use monitor::{audit, doctor, metrics, status, top, traffic};
+use policy::{connect, profile, request, secret};
+use sandbox::{agent, cp, editor, run, session, ssh, tunnel, undo};
+pub(crate) use team::recovery::warning as recovery_warning;
+use team::{auth, charter, invite, join, member, proposal, sync};
 
 use crate::context::Context;
 use crate::{help, output};
@@ -57,9 +26,9 @@ use crate::{help, output};
 pub(crate) enum Command {
     Up(up::Up),
     Down(down::Down),
-    /// Show where things stand
+    /// Show the team, your role, and what needs attention
     Status,
-    /// Find what is wrong, and say how to mend it
+    /// Find what is wrong, and say how to fix it
     Doctor,
     /// Watch the mesh, sessions and traffic live, and propose or approve with one key
     Top,
@@ -89,7 +58,7 @@ pub(crate) enum Command {
     /// Launch, list and change CVMs
     #[command(subcommand)]
     Cvm(cvm::Command),
-    /// Say what sandboxes may reach
+    /// Set the rules for what sandboxes may reach
     #[command(subcommand)]
     Profile(profile::Command),
     /// See what sandboxes have asked for, and turn that into rules
@@ -117,7 +86,7 @@ pub(crate) enum Command {
     Device(member::DeviceCommand),
     /// Choose a team, and change its charter
     #[command(subcommand)]
-    Team(team::Command),
+    Team(charter::Command),
     /// Limit how many dev CVMs members have
     #[command(subcommand)]
     Quota(member::QuotaCommand),
@@ -125,13 +94,13 @@ pub(crate) enum Command {
     #[command(subcommand)]
     Proposal(proposal::Command),
     Sync(sync::Sync),
-    /// Build images, and say which are trusted
+    /// Build images, and choose which ones the team trusts
     #[command(subcommand)]
     Image(image::Command),
-    /// Judge a TDX quote, or check this machine's own
+    /// Verify a TDX quote, or check this machine's own
     #[command(subcommand)]
     Attest(attest::Command),
-    /// See and renew Intel's word on the team's platforms
+    /// List and renew the documents from Intel by which quotes are verified
     #[command(subcommand)]
     Collateral(collateral::Command),
     /// Put CVMs on a shared server
@@ -143,7 +112,7 @@ pub(crate) enum Command {
     /// Run a node
     #[cfg(all(target_os = "linux", not(portable)))]
     #[command(subcommand)]
-    Node(node::Command),
+    Node(fleet::node::Command),
     Config(config::Config),
     /// Print a shell's completion script, which also completes the names of CVMs and profiles
     Completions {

@@ -1,20 +1,21 @@
-//! Completion in a shell, which runs this program again for each word.
+//! Shell completion. The shell runs this program again whenever it needs candidates.
 
 use anyhow::{Context as _, Result};
 use clap::{Arg, Command, CommandFactory};
 use clap_complete::env::Shells;
 use clap_complete::{ArgValueCandidates, CompleteEnv, CompletionCandidate, Shell};
+use umbra_client::Client;
 
-use crate::context::{Context, Globals, Session};
+use crate::context::{Context, Globals};
 
 const VARIABLE: &str = "UMBRA_COMPLETE";
 
 /// If a shell is asking for completions, answers it and exits.
 pub(crate) fn if_asked() {
-    CompleteEnv::with_factory(|| knowing_names(crate::Cli::command())).var(VARIABLE).complete();
+    CompleteEnv::with_factory(|| with_candidates(crate::Cli::command())).var(VARIABLE).complete();
 }
 
-/// The script that has `shell` ask.
+/// The script that registers completion in `shell`.
 pub(crate) fn script(shell: Shell) -> Result<String> {
     let shells = Shells::builtins();
     let mut script = Vec::new();
@@ -24,16 +25,16 @@ pub(crate) fn script(shell: Shell) -> Result<String> {
     Ok(String::from_utf8(script)?)
 }
 
-fn knowing_names(command: Command) -> Command {
+fn with_candidates(command: Command) -> Command {
     let complete =
         |argument: Arg| match argument.get_value_names().and_then(|all| names_of(all.first()?)) {
             Some(names) => argument.add(ArgValueCandidates::new(move || candidates(names))),
             None => argument,
         };
-    command.mut_args(complete).mut_subcommands(knowing_names)
+    command.mut_args(complete).mut_subcommands(with_candidates)
 }
 
-type Names = fn(&Session<'_>) -> Vec<String>;
+type Names = fn(&Client) -> Vec<String>;
 
 fn names_of(value_name: &str) -> Option<Names> {
     Some(match value_name {
@@ -45,10 +46,9 @@ fn names_of(value_name: &str) -> Option<Names> {
     })
 }
 
-/// From the current team's replica, with no node asked.
+/// The names in the current team's replica. No node is contacted.
 fn candidates(names: Names) -> Vec<CompletionCandidate> {
-    let found = Context::new(Globals::default()).and_then(|context| {
-        Ok(names(&Session { device: context.home.team(None)?, context: &context, link: None }))
-    });
+    let found = Context::new(Globals::default())
+        .and_then(|context| Ok(names(&Client::named(&context.config, None)?)));
     found.unwrap_or_default().into_iter().map(CompletionCandidate::new).collect()
 }

@@ -1,0 +1,187 @@
+//! Drawing the board.
+
+use ratatui::Frame;
+use ratatui::layout::Constraint::{self, Fill, Length};
+use ratatui::layout::{Layout, Rect};
+use ratatui::style::{Color, Style, Stylize};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{Block, Paragraph, Row, Sparkline, Table, TableState};
+use umbra_ledger::Cvm;
+use umbra_ledger::act::Attestation;
+
+use super::board::Board;
+use super::inbox::Inbox;
+use super::watch::in_order;
+use crate::commands::monitor::traffic;
+use crate::context::Session;
+use crate::output::{self, age, counted, tame};
+
+const KEYS: &str = "↑↓ choose   p propose   a approve   q quit";
+/// How many seconds the rate is an average of.
+const RATE_WINDOW: u64 = 10;
+
+pub(super) fn draw(frame: &mut Frame<'_>, session: &Session<'_>, board: &mut Board) {
+    let cvms = in_order(session);
+    let height = frame.area().height;
+    let sessions = board.nodes.values().map(|node| node.sessions.len()).sum::<usize>();
+    let tall = |rows: usize| Length((rows.max(1) as u16).min(height / 6).saturating_add(3));
+    let areas =
+        Layout::vertical([Length(1), tall(cvms.len().max(sessions)), Fill(1), Fill(1), Length(1)]);
+    let [title, middle, flow, waiting, foot] = areas.areas(frame.area());
+    let [mesh, sessions_area] = Layout::horizontal([Fill(2), Fill(1)]).areas(middle);
+    frame.render_widget(heading(session), title);
+    draw_mesh(frame, mesh, session, &cvms, board);
+    draw_sessions(frame, sessions_area, session, &cvms, board);
+    draw_traffic(frame, flow, session, board);
+    draw_inbox(frame, waiting, &mut board.inbox);
+    let notice = if board.notice.is_empty() { KEYS.into() } else { tame(&board.notice) };
+    frame.render_widget(Line::from(notice), foot);
+}
+
+fn coloured(colour: Color) -> Style {
+    if output::has_colour(&std::io::stdout()) { Style::new().fg(colour) } else { Style::new() }
+}
+
+/// Sanitizes any text, and colours it if it names a state.
+fn cell(text: &str) -> Span<'static> {
+    let colour =
+        output::is_good(text).map(|is_good| if is_good { Color::Green } else { Color::Red });
+    Span::styled(tame(text), colour.map(coloured).unwrap_or_default())
+}
+
+fn table<const N: usize>(
+    columns: [(&'static str, Constraint); N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Table<'static> {
+    let rows = rows.into_iter().map(|row| Row::new(row.map(|text| cell(&text))));
+    Table::new(rows, columns.map(|(_, width)| width))
+        .header(Row::new(columns.map(|(name, _)| name)).bold())
+}
+
+fn heading(session: &Session<'_>) -> Line<'static> {
+    let team = session.team();
+    let queued = session.device.replica().queued().len();
+    let me = team.signer_name(&session.device.public_key());
+    let proof = match team.attestation {
+        Attestation::Tdx => Span::styled("tdx", coloured(Color::Green)),
+        Attestation::Emulated => {
+            Span::styled("emulated: no hardware proof", coloured(Color::Yellow))
+        }
+    };
+    let queued =
+        if queued > 0 { format!("   {} queued", counted(queued, "change")) } else { String::new() };
+    Line::from(vec![format!("{me} in {}   ", team.name).bold(), proof, queued.into()])
+}
+
+fn draw_mesh(
+    frame: &mut Frame<'_>,
+    area: Rect,
+    session: &Session<'_>,
+    cvms: &[Cvm],
+    board: &Board,
+) {
+    let rows = cvms.iter().map(|cvm| {
+        let heard = board.nodes.get(&cvm.id).filter(|_| cvm.should_run()).cloned();
+        let unheard = match cvm.node() {
+            _ if !cvm.should_run() => "stopped",
+            None => "pending",
+            Some(_) => "",
+        };
+        let state = heard.as_ref().map_or(unheard, |it| it.state);
+        let node = heard.unwrap_or_default();
+        let synced =
+            node.behind.map(|it| if it == 0 { "in step".into() } else { format!("{it} behind") });
+        [session.cvm_name(cvm), state.into(), synced.unwrap_or_default(), node.attestation]
+    });
+    let columns =
+        [("NODE", Fill(1)), ("STATE", Length(11)), ("LEDGER", Length(9)), ("ATTESTATION", Fill(2))];
+    let block = Block::bordered().title(format!(" Mesh: {} ", counted(cvms.len(), "node")));
+    frame.render_widget(table(columns, rows).block(block), area);
+}
+
+fn draw_sessions(
+    frame: &mut Frame<'_>,
+    area: Rect,
+    session: &Session<'_>,
+    cvms: &[Cvm],
+    board: &Board,
+) {
+    let nodes = cvms.iter().filter_map(|cvm| Some((cvm, board.nodes.get(&cvm.id)?)));
+    let rows = nodes.flat_map(|(cvm, node)| {
+        node.sessions.iter().map(|it| {
+            [
+                format!("{}:{}", session.cvm_name(cvm), it.name),
+                it.state.clone(),
+                age(it.started, client.now()),
+            ]
+        })
+    });
+    let columns = [("NAME", Fill(3)), ("STATE", Length(8)), ("STARTED", Fill(2))];
+    let block = Block::bordered().title(" Sessions ");
+    frame.render_widget(table(columns, rows.take(area.height.into())).block(block), area);
+}
+
+fn draw_traffic(frame: &mut Frame<'_>, area: Rect, session: &Session<'_>, board: &Board) {
+    let now = umbra_store::now() / 1000;
+    let during = |seconds: u64| {
+        (now.saturating_sub(seconds) + 1..=now).map(|it| board.rate.get(&it).copied().unwrap_or(0))
+    };
+    let rate = during(RATE_WINDOW).sum::<u64>() as f64 / RATE_WINDOW as f64;
+    let block = Block::bordered().title(format!(" Traffic: {rate:.1} requests/s "));
+    let [graph, list] =
+        Layout::vertical([Length((area.height / 4).min(3)), Fill(1)]).areas(block.inner(area));
+    frame.render_widget(block, area);
+    frame.render_widget(
+        Sparkline::default().data(during(graph.width.into())).style(coloured(Color::Cyan)),
+        graph,
+    );
+    let newest = board.traffic.iter().rev().take(list.height.into());
+    let rows = newest.filter_map(|row| traffic::entry(session, row)).map(|(_, mut row)| {
+        row[0] = row[0].chars().skip("2000-01-01T".len()).take(8).collect();
+        row
+    });
+    let columns = [
+        ("UTC", Length(8)),
+        ("CVM", Fill(1)),
+        ("DECISION", Length(8)),
+        ("STATUS", Length(6)),
+        ("REQUEST", Fill(5)),
+        ("WHY", Fill(2)),
+    ];
+    frame.render_widget(table(columns, rows), list);
+}
+
+fn draw_inbox(frame: &mut Frame<'_>, area: Rect, inbox: &mut Inbox) {
+    let block =
+        Block::bordered().title(format!(" Blocks, requests and proposals: {} ", inbox.items.len()));
+    let inner = block.inner(area);
+    let position = inbox.position();
+    frame.render_widget(block, area);
+    let details = position.iter().flat_map(|position| &inbox.items[*position].details);
+    let details = Vec::from_iter(details.flat_map(|text| fold(&tame(text), inner.width.into())));
+    let height = details.len().min(inner.height.saturating_sub(2).into());
+    inbox.is_shown_whole = height == details.len();
+    let [list, below] = Layout::vertical([Fill(1), Length(height as u16)]).areas(inner);
+    let rows =
+        inbox.items.iter().map(|item| [item.kind.into(), item.from.clone(), item.what.clone()]);
+    let table = table([("KIND", Length(8)), ("FROM", Fill(1)), ("WHAT", Fill(5))], rows);
+    let table = table.highlight_symbol("> ").row_highlight_style(Style::new().reversed());
+    frame.render_stateful_widget(table, list, &mut TableState::new().with_selected(position));
+    frame.render_widget(Paragraph::new(details).style(coloured(Color::Cyan)), below);
+}
+
+/// Breaks text into lines of at most `width` columns, so that their number is known.
+fn fold(text: &str, width: usize) -> Vec<Line<'static>> {
+    let mut lines = vec![String::new()];
+    let mut used = 0;
+    for c in text.chars() {
+        let columns = Span::raw(c.to_string()).width();
+        if used + columns > width {
+            lines.push(String::new());
+            used = 0;
+        }
+        lines.last_mut().into_iter().for_each(|line| line.push(c));
+        used += columns;
+    }
+    lines.into_iter().map(Line::from).collect()
+}

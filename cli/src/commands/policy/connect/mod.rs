@@ -1,0 +1,198 @@
+//! `claude connect`, `codex connect` and `github connect`: giving sandboxes a credential.
+
+mod api_paths;
+pub(crate) mod chatgpt;
+mod github;
+pub(crate) mod outdated;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use anyhow::Result;
+pub(crate) use github::Github;
+use serde_json::json;
+use umbra_client::policy::service::{self, Connected};
+use umbra_ledger::Cvm;
+use umbra_ledger::act::{Binding, EditProfile};
+use umbra_rules::{HostPattern, Item, PLACEHOLDER, PathPattern, ProfileFile, SecretValue};
+
+use super::profile::{Template, Update};
+use super::secret;
+use crate::context::{Context, Session};
+use crate::output;
+
+/// Paths, by the hosts that they are on.
+type HostPaths = BTreeMap<HostPattern, BTreeSet<PathPattern>>;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Target {
+    /// The dev CVM to attach the profile to, if you have more than one
+    #[arg(long)]
+    cvm: Option<String>,
+    /// Send the credential only to origins that this CA vouches for, in place of the public roots
+    #[arg(long, value_name = "FILE")]
+    ca: Option<PathBuf>,
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Claude {
+    /// Give your sandboxes your API key, or the token from `claude setup-token`, without showing it
+    Connect(Target),
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Codex {
+    /// Give your sandboxes your API key or your ChatGPT login, without showing it
+    ///
+    /// A login is an auth.json on standard input, or is made by --subscription. Its refresh token
+    /// stays on this device, which renews the login whenever `umbra codex` runs.
+    Connect {
+        #[command(flatten)]
+        target: Target,
+        /// Sign in to ChatGPT, with the codex program on this machine
+        #[arg(long)]
+        subscription: bool,
+        /// Only renew the login that this device has
+        #[arg(long, conflicts_with = "subscription")]
+        refresh: bool,
+    },
+}
+
+/// A service that sandboxes use. Its profile and its secret both have its name.
+struct Service<'a> {
+    name: &'static str,
+    rules: ProfileFile,
+    hosts: &'a [&'a str],
+    /// The paths to which the credential is confined. If there are none, it may go to any.
+    paths: HostPaths,
+    header: &'a str,
+    environment: Vec<(&'a str, String)>,
+}
+
+impl Claude {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let Self::Connect(target) = self;
+        let mut session = context.session().await?;
+        let cvm = target.cvm(client)?;
+        let value = SecretValue::new(
+            secret::read("API key, or token from `claude setup-token`: ")?.trim().into(),
+        )?;
+        let (header, variable) = match value.expose().starts_with("sk-ant-oat") {
+            true => ("authorization", "CLAUDE_CODE_OAUTH_TOKEN"),
+            false => ("x-api-key", "ANTHROPIC_API_KEY"),
+        };
+        let host = "api.anthropic.com";
+        let paths = api_paths::choose(&session.team(), "claude", host)?;
+        let service = Service {
+            name: "claude",
+            rules: Template::Claude.rules().await?,
+            hosts: &[host],
+            paths,
+            header,
+            environment: vec![(variable, PLACEHOLDER.into())],
+        };
+        service.connect(context, client, &target, cvm, &value, |_| false).await
+    }
+}
+
+impl Codex {
+    pub(super) async fn run(self, context: &Context) -> Result<()> {
+        let Self::Connect { target, subscription, refresh } = self;
+        let mut session = context.session().await?;
+        if refresh {
+            let record = chatgpt::refresh(client).await?;
+            let change = session.send(Some(record)).await?;
+            return session.report(change, "renew the ChatGPT login");
+        }
+        let cvm = target.cvm(client)?;
+        let given = if subscription { chatgpt::sign_in()? } else { secret::read("API key: ")? };
+        let login = chatgpt::Login::read(&given)?;
+        let (host, auth, value) = match &login {
+            chatgpt::Login::Key(key) => {
+                ("api.openai.com", json!({"OPENAI_API_KEY": PLACEHOLDER}), key)
+            }
+            chatgpt::Login::Subscription(tokens) => {
+                ("chatgpt.com", tokens.placeholders(), &tokens.access_token)
+            }
+        };
+        let paths = api_paths::choose(&session.team(), "codex", host)?;
+        let service = Service {
+            name: "codex",
+            rules: Template::Codex.rules().await?,
+            hosts: &[host],
+            paths,
+            header: "authorization",
+            environment: vec![("UMBRA_CODEX_AUTH", auth.to_string())],
+        };
+        let connected = service
+            .connect(context, client, &target, cvm, &SecretValue::new(value.clone())?, |_| false)
+            .await;
+        login.save(client).and(connected)?;
+        if !subscription && matches!(login, chatgpt::Login::Subscription(_)) {
+            output::note(
+                "This device now renews that login. Delete the file: a second user of it would sign both out.",
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Target {
+    /// The CVM to attach the profile to. A member who only uses `run` has none.
+    fn cvm(&self, client: &Client) -> Result<Option<Cvm>> {
+        let has_none = self.cvm.is_none() && session.own_cvms()?.is_empty();
+        Ok((!has_none).then(|| client.dev_cvm(self.cvm.as_deref())).transpose()?)
+    }
+}
+
+impl Service<'_> {
+    /// `extends` picks those of the service's rules that an existing profile gets if it lacks them.
+    async fn connect(
+        self,
+        context: &Context,
+        client: &Client,
+        target: &Target,
+        cvm: Option<Cvm>,
+        value: &SecretValue,
+        extends: fn(&Item) -> bool,
+    ) -> Result<()> {
+        let name = self.name;
+        let environment =
+            self.environment.into_iter().map(|(name, value)| Ok((name.parse()?, value)));
+        let binding = Binding {
+            name: self.name.parse()?,
+            profile: None,
+            hosts: self.hosts.iter().map(|host| host.parse()).collect::<Result<_, _>>()?,
+            headers: [self.header.parse()?].into(),
+            ca: target.ca.as_deref().map(secret::read_ca).transpose()?,
+            environment: environment.collect::<Result<BTreeMap<_, _>>>()?,
+            paths: self.paths,
+        };
+        let mut updates = Vec::new();
+        for update in Update::all()?.iter().filter(|update| update.name == name) {
+            let team = client.team();
+            let all = team
+                .profiles
+                .values()
+                .map(|it| EditProfile { profile: it.id, edits: update.edits(&it.items()) });
+            updates.extend(all.filter(|it| !it.edits.is_empty()));
+        }
+        let service = service::Service {
+            name: name.parse()?,
+            binding,
+            items: self.rules.items,
+            extends,
+            updates,
+        };
+        let Connected { change, more_proposals } =
+            service::connect(client, service, cvm.as_ref(), value).await?;
+        let scope = cvm.map_or(format!("for sandboxes with --profile {name}"), |cvm| {
+            format!("in {}", cvm.name)
+        });
+        change::report(context, client, change, format_args!("connect {name} {scope}"))?;
+        for id in more_proposals {
+            output::note(format_args!("So does `umbra proposal approve {}`.", id.short()));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,189 @@
+//! `secret`: credentials that are sealed on this device, and that no command reads back.
+
+use std::collections::BTreeSet;
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result};
+use serde_json::json;
+use umbra_ledger::Secret;
+use umbra_ledger::act::{Binding, RemoveSecret, Role};
+use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Name, PathPattern, SecretValue};
+use zeroize::Zeroizing;
+
+use super::reseal;
+use crate::context::{Context, Session};
+use crate::output::{self, list};
+use crate::{exit, input, lookup};
+
+const MAX_INPUT: usize = 128 << 10;
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    Set(Set),
+    /// List your secrets and the shared ones, without their values
+    List,
+    /// Consent to your secrets going to the team's current gateways, with their images and where they run
+    ///
+    /// A gateway that holds a secret passes it on, so do this before the last old one is terminated.
+    Reseal {
+        /// Accept only this image
+        #[arg(long = "image", value_name = "ID")]
+        images: Vec<Name>,
+    },
+    /// Remove a secret
+    Remove {
+        /// Its name
+        name: Id,
+        /// The profile that shares it
+        #[arg(long)]
+        profile: Option<Name>,
+    },
+}
+
+/// Set a secret from standard input, sealed to the team's gateways
+///
+/// A profile's injection says which requests get it. It goes only to the hosts and paths, and
+/// into the headers, that are named here, whatever a profile says.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Set {
+    /// The name by which injections refer to it
+    name: Id,
+    /// A host that may receive it
+    #[arg(long = "host", value_name = "HOST", required = true)]
+    hosts: Vec<HostPattern>,
+    /// Only this path of those hosts, and all below it. Other requests go without the secret
+    #[arg(long = "path", value_name = "PATH")]
+    paths: Vec<PathPattern>,
+    /// A header that may carry it
+    #[arg(long = "header", value_name = "HEADER", default_value = "authorization")]
+    headers: Vec<HeaderName>,
+    /// Share it through this profile, in place of keeping it personal
+    #[arg(long)]
+    profile: Option<Name>,
+    /// Send it only to origins that this CA vouches for, in place of the public roots
+    #[arg(long, value_name = "FILE")]
+    ca: Option<PathBuf>,
+}
+
+impl Command {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let mut session = context.session().await?;
+        let team = session.team();
+        match self {
+            Self::Set(set) => set.run(context, client).await,
+            Self::List => show(&session),
+            Self::Reseal { images } => reseal::run(context, client, &images).await,
+            Self::Remove { name, profile } => {
+                let profile = profile
+                    .map(|name| lookup::profile(&team, &name).map(|it| it.id))
+                    .transpose()?;
+                let me = session.device.member()?.id;
+                let own = || {
+                    team.secrets.iter().filter(|it| {
+                        it.binding.profile == profile && (profile.is_some() || it.setter == me)
+                    })
+                };
+                if !own().any(|secret| secret.binding.name == name) {
+                    return Err(lookup::unknown(
+                        "secret",
+                        name.as_str(),
+                        own().map(|it| &it.binding.name),
+                        "secret list",
+                    ));
+                }
+                session
+                    .change(
+                        RemoveSecret { name: name.clone(), profile },
+                        format_args!("remove secret {name}"),
+                    )
+                    .await
+            }
+        }
+    }
+}
+
+impl Set {
+    async fn run(self, mut session: Session<'_>) -> Result<()> {
+        if self.hosts.contains(&HostPattern::Any) {
+            return Err(exit::with(
+                exit::USAGE,
+                "a secret for '*' could be sent to anyone; name its hosts",
+            ));
+        }
+        let team = session.team();
+        let paths = BTreeSet::from_iter(self.paths);
+        let confined = self.hosts.iter().filter(|_| !paths.is_empty());
+        let binding = Binding {
+            paths: confined.map(|host| (host.clone(), paths.clone())).collect(),
+            name: self.name,
+            profile: self
+                .profile
+                .map(|name| lookup::profile(&team, &name).map(|it| it.id))
+                .transpose()?,
+            hosts: self.hosts.into_iter().collect(),
+            headers: self.headers.into_iter().collect(),
+            ca: self.ca.as_deref().map(read_ca).transpose()?,
+            environment: Default::default(),
+        };
+        let what = format!("set secret {} for {}", binding.name, list(binding.destinations()));
+        let value = SecretValue::new(read("Value: ")?.to_string())?;
+        change::report(
+            context,
+            client,
+            umbra_client::secret::set(client, binding, &value).await?,
+            what,
+        )
+    }
+}
+
+pub(super) fn read_ca(path: &Path) -> Result<Certificates> {
+    input::text(path, MAX_INPUT)?.parse().with_context(|| path.display().to_string())
+}
+
+/// Reads standard input, without its final newline. On a terminal it prompts, and hides what is typed.
+pub(super) fn read(prompt: &str) -> Result<Zeroizing<String>> {
+    let text = match std::io::stdin().is_terminal() {
+        true => rpassword::prompt_password(prompt)?.into(),
+        false => input::text(Path::new("-"), MAX_INPUT)?,
+    };
+    Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned().into())
+}
+
+fn show(session: &Session<'_>) -> Result<()> {
+    let team = session.team();
+    let me = session.device.member()?;
+    let visible = |it: &&Secret| {
+        it.setter == me.id || it.binding.profile.is_some() || me.role != Some(Role::Developer)
+    };
+    let mut secrets: Vec<&Secret> = team.secrets.iter().filter(visible).collect();
+    secrets.sort_by_key(|secret| &secret.binding.name);
+    let entries = secrets.into_iter().map(|secret| {
+        let Binding { name, profile, hosts, paths, headers, ca, .. } = &secret.binding;
+        let profile = profile.and_then(|id| team.profiles.get(&id)).map(|profile| &profile.name);
+        let owner = team.name_of(&secret.setter);
+        let value = json!({
+            "name": name,
+            "owner": owner,
+            "profile": profile,
+            "hosts": hosts,
+            "paths": paths,
+            "headers": headers,
+            "ca": ca.as_ref().map(|ca| ca.fingerprint()),
+            "time": output::timestamp(secret.time),
+            "missing_on": reseal::lacking(&team, secret),
+        });
+        let state = reseal::advice(&team, secret).unwrap_or("sealed".into());
+        let scope = profile.map_or(owner, |profile| format!("profile {profile}"));
+        (
+            value,
+            [name.to_string(), scope, list(secret.binding.destinations()), list(headers), state],
+        )
+    });
+    session.context.list(
+        ["NAME", "FOR", "HOSTS", "HEADERS", "STATE"],
+        entries,
+        "There are no secrets.",
+    );
+    Ok(())
+}

@@ -1,0 +1,141 @@
+//! `ssh`, and what makes OpenSSH itself reach a sandbox: `ssh-config` and its proxy.
+
+use std::ffi::OsString;
+use std::io::IsTerminal;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+
+use anyhow::{Context as _, Result};
+use serde_json::json;
+use umbra_client::Client;
+use umbra_client::sandbox::{SSH_OPTIONS, Sandbox, proxy_command};
+use umbra_ledger::Cvm;
+use umbra_ledger::act::CvmRole;
+use umbra_rules::Name;
+use umbra_store::files;
+
+use super::SandboxArgs;
+use crate::context::Context;
+use crate::input::fixed_name;
+use crate::terminal::{self, Attach, is_on_terminal};
+use crate::{lookup, output};
+
+/// Open a shell in a sandbox, or run one command there
+///
+/// A shell, and anything with a --name, is a session that outlives the connection. Ctrl-\ detaches.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Ssh {
+    #[command(flatten)]
+    sandbox: SandboxArgs,
+    /// Return to the session of this name, or start it
+    #[arg(long, value_name = "SESSION")]
+    name: Option<Name>,
+    /// The command. Its arguments are passed exactly, and no shell reads them
+    #[arg(trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+impl Ssh {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let sandbox = self.sandbox.find(context).await?;
+        let shell = ["sh", "-c", r#"exec "$SHELL" -l"#].map(OsString::from).to_vec();
+        match (self.name, self.command.is_empty()) {
+            (Some(name), true) => terminal::attach(sandbox, Attach::Named(name, shell)).await,
+            (Some(name), false) => {
+                terminal::attach(sandbox, Attach::Named(name, self.command)).await
+            }
+            (None, true) if std::io::stdin().is_terminal() => {
+                terminal::attach(sandbox, Attach::Numbered(fixed_name("shell"), shell)).await
+            }
+            (None, _) if is_on_terminal() => terminal::run_piped(&sandbox, &self.command).await,
+            (None, _) => Err(sandbox.command(&self.command)?.exec()).context("cannot run ssh"),
+        }
+    }
+}
+
+/// Print the ssh configuration with which ssh, scp, rsync and git reach a sandbox as CVM.umbra
+///
+/// A sandbox that another member shares with you is CVM.OWNER.umbra.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Config {
+    /// Write it to ~/.ssh/umbra.conf, and have ~/.ssh/config include that
+    #[arg(long)]
+    install: bool,
+}
+
+impl Config {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let session = context.unsynced().await?;
+        let config = ssh_config(client)?;
+        let path = self.install.then(|| install_config(client)).transpose()?;
+        let text = path
+            .as_ref()
+            .map_or(config.trim_end().into(), |path| format!("Wrote {}.", path.display()));
+        context.result(json!({"config": config, "path": path}), text);
+        Ok(())
+    }
+}
+
+/// The name by which ssh knows a CVM.
+pub(super) fn host_name(client: &Client, cvm: &Cvm) -> String {
+    client.cvm_name(cvm).rsplit('/').chain(["umbra"]).collect::<Vec<_>>().join(".")
+}
+
+fn ssh_config(client: &Client) -> Result<String> {
+    let proxy = String::from_utf8(proxy_command(client)).ok().filter(|it| !it.contains('\n'));
+    let proxy = proxy.context("ssh's configuration cannot hold the path of this home")?;
+    let options: String =
+        SSH_OPTIONS.iter().map(|option| format!("    {}\n", option.replace('=', " "))).collect();
+    Ok(format!(
+        "# Sandboxes of the Umbra team {}\nHost *.umbra\n    ProxyCommand {proxy} %h\n{options}",
+        client.team().name
+    ))
+}
+
+/// Writes `~/.ssh/umbra.conf`, and includes it at the very top of `~/.ssh/config`, because ssh uses the
+/// first value that it finds for a setting such as `ForwardAgent`.
+pub(super) fn install_config(client: &Client) -> Result<PathBuf> {
+    let folder = std::env::home_dir().context("this user has no home folder")?.join(".ssh");
+    let own = folder.join("umbra.conf");
+    let main = folder.join("config");
+    files::create_folder(&folder)?;
+    files::write(&own, ssh_config(client)?.as_bytes())?;
+    // It may be a link into the user's dotfiles.
+    let main = main.canonicalize().unwrap_or(main);
+    let old = files::read(&main)?.unwrap_or_default();
+    let include = format!("Include \"{}\"\n", own.display());
+    if memchr::memmem::find(&old, include.as_bytes()).is_none() {
+        files::write(&main, &[include.as_bytes(), &old].concat())?;
+        output::note(format_args!("{} now starts by including {}.", main.display(), own.display()));
+    }
+    Ok(own)
+}
+
+/// ssh's proxy command: it connects standard input and output to a sandbox, over an attested stream
+#[derive(Debug, clap::Args)]
+pub(crate) struct Proxy {
+    /// The CVM's id, or its name as ssh has it
+    host: String,
+}
+
+impl Proxy {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let client = &context.open().await?;
+        if self.find(client).is_err() {
+            client.reconnect().await;
+        }
+        Ok(Sandbox::new(client, self.find(client)?)
+            .proxy(tokio::io::stdin(), tokio::io::stdout())
+            .await?)
+    }
+
+    fn find(&self, client: &Client) -> Result<Cvm> {
+        let team = session.team();
+        let named = || team.live_cvms().filter(|cvm| cvm.role == CvmRole::Dev && !cvm.suspended);
+        let by_name =
+            || named().find(|cvm| host_name(client, cvm).eq_ignore_ascii_case(&self.host));
+        let found = self.host.parse().ok().and_then(|id| team.cvms.get(&id)).or_else(by_name);
+        let known = named().map(|cvm| host_name(client, cvm));
+        found.cloned().ok_or_else(|| lookup::unknown("sandbox", &self.host, known, "cvm list"))
+    }
+}

@@ -1,0 +1,138 @@
+//! Sending a person to their browser, and waiting on loopback for it to come back with a code.
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use futures::stream::{FuturesUnordered, StreamExt};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
+use url::Url;
+
+use crate::{exit, output};
+
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(600);
+/// A browser opens connections that it may never use.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_CONNECTIONS: usize = 64;
+const MAX_HEAD: u64 = 64 << 10;
+
+#[derive(Debug, clap::Args)]
+pub(super) struct Browser {
+    /// Only print the address to open. Otherwise $BROWSER or the desktop's own opens it
+    #[arg(long)]
+    no_browser: bool,
+    /// Wait for the browser on this port of 127.0.0.1 [default: any that is free]
+    #[arg(long, value_name = "N")]
+    port: Option<u16>,
+}
+
+pub(super) struct Callback(TcpListener);
+
+impl Browser {
+    pub(super) async fn listen(&self) -> Result<Callback> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, self.port.unwrap_or(0))).await;
+        listener.map(Callback).context("cannot listen for the browser; choose another --port")
+    }
+
+    pub(super) fn open(&self, url: &Url) {
+        output::note(format_args!("Log in at this address, in a browser on this machine:\n{url}"));
+        if !self.no_browser {
+            let own = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
+            let program = std::env::var("BROWSER").ok().filter(|it| !it.is_empty());
+            let mut command = Command::new("/bin/sh");
+            command.args([
+                "-c",
+                &format!("{} \"$1\"", program.as_deref().unwrap_or(own)),
+                "sh",
+                url.as_str(),
+            ]);
+            // If the browser does not start, the user can still open the printed address.
+            let _ =
+                command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        }
+    }
+}
+
+impl Callback {
+    pub(super) fn url(&self) -> Result<String> {
+        Ok(format!("http://{}/callback", self.0.local_addr()?))
+    }
+
+    /// Waits for the request that has `state`, and returns its code. Any other request gets a 404.
+    pub(super) async fn code(self, state: &str) -> Result<String> {
+        let mut visits = FuturesUnordered::new();
+        let awaited = async {
+            loop {
+                tokio::select! {
+                    accepted = self.0.accept(), if visits.len() < MAX_CONNECTIONS => {
+                        visits.push(timeout(IDLE_TIMEOUT, receive(accepted?.0, state)));
+                    }
+                    Some(visit) = visits.next() => if let Ok(Some(query)) = visit {
+                        return anyhow::Ok(query);
+                    },
+                }
+            }
+        };
+        let late = |_| exit::with(exit::TIMED_OUT, "nobody logged in within ten minutes");
+        let mut query = timeout(LOGIN_TIMEOUT, awaited).await.map_err(late)??;
+        query.remove("code").ok_or_else(|| {
+            let why = ["error", "error_description"].into_iter().filter_map(|key| query.get(key));
+            exit::with(
+                exit::REFUSED,
+                format!("the issuer refused the login: {}", output::list(why)),
+            )
+        })
+    }
+}
+
+/// Answers one request, and returns its query if that has `state`.
+async fn receive(mut stream: TcpStream, state: &str) -> Option<HashMap<String, String>> {
+    let mut head = BufReader::new((&mut stream).take(MAX_HEAD)).lines();
+    let first = head.next_line().await.ok()??;
+    while !head.next_line().await.ok()??.is_empty() {}
+    let query = first.split([' ', '?']).nth(2).unwrap_or_default();
+    let query: HashMap<_, _> = url::form_urlencoded::parse(query.as_bytes()).into_owned().collect();
+    let is_awaited = query.get("state").is_some_and(|given| given == state);
+    let (status, text) = match is_awaited {
+        true => ("200 OK", "You can close this page. The terminal says how the login went."),
+        false => ("404 Not Found", "This is not the login that Umbra waits for."),
+    };
+    let head =
+        format!("Content-Type: text/plain\r\nContent-Length: {}\r\nConnection: close", text.len());
+    let _ = stream.write_all(format!("HTTP/1.1 {status}\r\n{head}\r\n\r\n{text}").as_bytes()).await;
+    is_awaited.then_some(query)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn is_answered(port: u16, length: usize) -> bool {
+        let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.unwrap();
+        let head = format!("GET /{} HTTP/1.1\r\n\r\n", "x".repeat(length - 18));
+        let _ = stream.write_all(head.as_bytes()).await;
+        stream.read_u8().await.is_ok()
+    }
+
+    #[tokio::test]
+    async fn visits_of_the_browser_are_read_up_to_the_limits_on_their_size_and_their_number() {
+        let callback = Browser { no_browser: true, port: None }.listen().await.unwrap();
+        let port = callback.0.local_addr().unwrap().port();
+        tokio::spawn(callback.code("state"));
+        assert!(is_answered(port, 64 << 10).await);
+        assert!(!is_answered(port, 64 << 20).await);
+
+        let stall = || std::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
+        let mut stalled = Vec::from_iter((0..63).map(|_| stall()));
+        assert!(is_answered(port, 100).await);
+        stalled.extend((0..50).map(|_| stall()));
+        let mut late = Box::pin(is_answered(port, 100));
+        assert!(timeout(Duration::from_millis(200), &mut late).await.is_err());
+        drop(stalled);
+        assert!(late.await);
+    }
+}

@@ -1,0 +1,155 @@
+//! `auth`: single sign-on, with no server of the team's own.
+
+mod browser;
+pub(crate) mod issuer;
+
+use anyhow::{Context as _, Result, ensure};
+use serde_json::json;
+use umbra_client::team;
+use umbra_ledger::act::SetSignOn;
+use umbra_ledger::{Act, Hash, IdToken, LoginError, SignOnSetting, TeamLink, Time};
+use umbra_mesh::Multiaddr;
+
+use crate::commands::monitor::status;
+use crate::context::{Context, Session};
+use crate::output::{self, Sheet, clock};
+use crate::{exit, input};
+
+/// How long before a login expires the user is warned.
+const SOON: Time = 2 * 86_400_000;
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    Login(Login),
+    /// Show this device's login and when it expires. Exits 2 if it has expired
+    Status,
+    /// Put the issuer's present keys in the charter, after it has rotated them
+    UpdateKeys,
+}
+
+/// Join a team, or renew this device's login, through the team's OpenID provider
+#[derive(Debug, clap::Args)]
+pub(crate) struct Login {
+    /// The link from `umbra team show` [default: the current team's]
+    #[arg(value_name = "TEAM-LINK")]
+    link: Vec<String>,
+    /// Try this node too, as a multiaddr
+    #[arg(long = "peer", value_name = "ADDRESS")]
+    peers: Vec<Multiaddr>,
+    /// For a provider that wants one even from a program on a laptop, as Google does
+    #[arg(long, value_name = "SECRET", env = "UMBRA_OIDC_CLIENT_SECRET", hide_env_values = true)]
+    client_secret: Option<String>,
+    #[command(flatten)]
+    browser: browser::Browser,
+}
+
+impl Command {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        match self {
+            Self::Login(login) => login.run(context).await,
+            Self::Status => show(&context.unsynced().await?),
+            Self::UpdateKeys => {
+                let mut session = context.session().await?;
+                let known = session.team().sign_on.issuer.clone().ok_or(LoginError::Off)?;
+                let present = issuer::fetch(&known.url).await?;
+                let what = format!("trust the present keys of {}", known.url);
+                let is_new = present != known;
+                let act = SetSignOn { setting: SignOnSetting::Issuer(Some(present)) };
+                session.change_with(|_| Ok(is_new.then(|| act.into())), what).await
+            }
+        }
+    }
+}
+
+impl Login {
+    async fn run(self, context: &Context) -> Result<()> {
+        if context.offline || context.config.token.is_some() {
+            return Err(exit::with(
+                exit::USAGE,
+                "a login takes a person, an issuer and a node; leave out --offline and UMBRA_TOKEN",
+            ));
+        }
+        let link: TeamLink = match self.link.concat() {
+            text if text.is_empty() => {
+                let client =
+                    context.device().await.context("give the link from `umbra team show`")?;
+                team::link(&client).ok_or(LoginError::Off)?
+            }
+            text => text.parse()?,
+        };
+        let salt = Hash(umbra_ledger::random());
+        let nonce = context.home.nonce(&link.team, &salt)?;
+        let text = issuer::log_in(&link, self.client_secret, nonce, &self.browser).await?;
+        let entered = team::log_in(
+            &context.config,
+            &link,
+            IdToken { text, salt },
+            input::device_name(),
+            &self.peers,
+        );
+        let client = &entered.await.context("cannot log in")?;
+        output::note(format_args!("Attestation is {}", status::attestation(&session.team())));
+        show(&session)
+    }
+}
+
+fn show(session: &Session<'_>) -> Result<()> {
+    let team = session.team();
+    let me = session.device.member()?;
+    let login = team.login_of(&session.device.public_key());
+    let has_expired = login.is_some_and(|login| login.expires <= umbra_store::now());
+    let mut sheet = Sheet::default();
+    sheet.line("Team", &team.name);
+    sheet.line("You", format_args!("{}, {}", me.name, output::list(me.role)));
+    sheet.line(
+        "Login",
+        match login {
+            Some(login) => format!("as {}, until {}", login.account, clock(login.expires)),
+            None => "none needed: this device's key does not expire".into(),
+        },
+    );
+    let value = json!({
+        "team": team.name, "member": me.name, "role": me.role, "account": login.map(|it| &it.account),
+        "expires": login.map(|it| output::timestamp(it.expires)), "expired": has_expired,
+    });
+    session.context.result(value, sheet);
+    match has_expired {
+        true => Err(exit::with(
+            exit::REFUSED,
+            "the login has expired; renew it with `umbra auth login`",
+        )),
+        false => Ok(()),
+    }
+}
+
+/// If a proposal sets an issuer's keys, checks that the issuer really publishes them. Whoever holds
+/// one of those keys could log in as anyone.
+pub(crate) async fn check_proposed_keys(client: &Client, proposal: Hash) -> Result<()> {
+    let record = client.ledger()?.get(&proposal).cloned();
+    if let Some(Act::SetSignOn(set)) = record.as_ref().map(|record| record.act())
+        && let SignOnSetting::Issuer(Some(proposed)) = &set.setting
+    {
+        ensure!(
+            !client.config().offline,
+            "its keys must be checked with the issuer, so leave out --offline"
+        );
+        ensure!(
+            proposed.keys.is_subset(&issuer::fetch(&proposed.url).await?.keys),
+            "it has keys that {} does not publish; reject it, and run `umbra auth update-keys`",
+            proposed.url
+        );
+    }
+    Ok(())
+}
+
+pub(crate) fn expiry_warning(client: &Client) -> Option<String> {
+    let team = client.team();
+    let expires = team.login_of(&client.public_key())?.expires;
+    let soon = SOON.min(team.sign_on.lifetime.saturating_mul(1000) / 4);
+    (expires < umbra_store::now() + soon).then(|| {
+        format!(
+            "this device's login lasts until {}; renew it with `umbra auth login`",
+            clock(expires)
+        )
+    })
+}

@@ -1,0 +1,152 @@
+//! `proposal`: changes that lack signatures.
+
+use anyhow::{Context as _, Result};
+use itertools::Itertools;
+use serde_json::{Value, json};
+use umbra_client::policy::replay::team_after;
+use umbra_ledger::act::{Approve, Edit, Reject};
+use umbra_ledger::{Act, Ledger, Proposal, Record, Team};
+
+use super::auth;
+use crate::commands::policy::replay;
+use crate::context::{Context, Session};
+use crate::output::{self, list};
+use crate::{lookup, summary};
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    /// List the open proposals
+    List,
+    /// Show what a proposal would change, and replay recent traffic against it
+    Show(Id),
+    /// Add your signature to a proposal
+    Approve(Id),
+    /// Close a proposal, or withdraw your own
+    Reject(Id),
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Id {
+    /// The proposal's id, or the start of it
+    #[arg(value_name = "PROPOSAL")]
+    id: String,
+}
+
+impl Command {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let mut session = context.session().await?;
+        let team = session.team();
+        let find = |Id { id }: &Id| {
+            let id = lookup::by_prefix(
+                "open proposal",
+                id,
+                team.proposals.iter().map(|it| it.id),
+                "proposal list",
+            )?;
+            team.proposals.iter().find(|proposal| proposal.id == id).context("the proposal is gone")
+        };
+        let what_of = |proposal| {
+            session.device.replica().ledger().map(|ledger| describe(&ledger, &team, proposal))
+        };
+        match &self {
+            Self::List => {
+                let entries = team.proposals.iter().map(|proposal| {
+                    let summary = what_of(proposal)?;
+                    let signed = format!("{} of {}", proposal.approvals.len(), proposal.needed);
+                    Ok((
+                        value(&team, proposal, &summary),
+                        [proposal.id.short(), team.name_of(&proposal.author), signed, summary],
+                    ))
+                });
+                let entries = entries.collect::<Result<Vec<_>>>()?;
+                context.list(
+                    ["ID", "AUTHOR", "SIGNED", "SUMMARY"],
+                    entries,
+                    "There are no open proposals.",
+                );
+                Ok(())
+            }
+            Self::Show(id) => show(&session, find(id)?).await,
+            Self::Approve(id) => {
+                let proposal = find(id)?;
+                let me = session.device.member()?;
+                let what = what_of(proposal)?;
+                if proposal.approvals.contains(&me.id) {
+                    output::warn(
+                        "you have signed it already, and a member counts once on any number of devices",
+                    );
+                    let change = session.send(Some(proposal.id)).await?;
+                    return session.report(change, what);
+                }
+                auth::check_proposed_keys(client, proposal.id).await?;
+                session.change(Approve { proposal: proposal.id }, what).await
+            }
+            Self::Reject(id) => {
+                let proposal = find(id)?;
+                let what = format!("reject \"{}\"", what_of(proposal)?);
+                session.change(Reject { proposal: proposal.id }, what).await
+            }
+        }
+    }
+}
+
+pub(super) fn describe(ledger: &Ledger, team: &Team, proposal: &Proposal) -> String {
+    ledger
+        .get(&proposal.id)
+        .map(|record| summary::of(ledger, team, record).text)
+        .unwrap_or_default()
+}
+
+fn value(team: &Team, proposal: &Proposal, summary: &str) -> Value {
+    json!({
+        "id": proposal.id,
+        "author": team.name_of(&proposal.author),
+        "summary": summary,
+        "approvals": proposal.approvals.len(),
+        "needed": proposal.needed,
+        "approved_by": proposal.approvals.iter().map(|member| team.name_of(member)).collect::<Vec<_>>(),
+    })
+}
+
+/// What a proposal would change in a profile, if it is about one.
+pub(super) fn diff(team: &Team, record: &Record) -> Vec<String> {
+    let items =
+        |profile| team.profiles.get(&profile).map(|profile| profile.items()).unwrap_or_default();
+    match (summary::profile_edits(record), record.act()) {
+        (Some((profile, edits)), _) => summary::diff(&items(profile), edits),
+        (None, Act::DeleteProfile(delete)) => {
+            let items = items(delete.profile);
+            summary::diff(&items, &items.keys().cloned().map(Edit::Remove).collect::<Vec<_>>())
+        }
+        _ => Vec::new(),
+    }
+}
+
+async fn show(session: &Session<'_>, proposal: &Proposal) -> Result<()> {
+    let team = session.team();
+    let record = client.ledger()?.get(&proposal.id).context("the proposal is gone")?.clone();
+    let summary = describe(&*client.ledger()?, &team, proposal);
+    let diff = diff(&team, &record);
+    let replay = match team_after(&team, proposal.id, record.act()) {
+        Some(after) => replay::run(client, (*team).clone(), after).await,
+        None => None,
+    };
+    let signers = list(proposal.approvals.iter().map(|member| team.name_of(member)));
+    let mut text = format!(
+        "Proposal  {}\nAuthor    {}\nSigned    {} of {} {signers}\nEffect    {}",
+        proposal.id.short(),
+        team.name_of(&proposal.author),
+        proposal.approvals.len(),
+        proposal.needed,
+        output::tame(&summary)
+    );
+    if proposal.locks_out {
+        text += "\nIt leaves fewer admins than the threshold: nothing can be widened until `umbra team recover`.";
+    }
+    let mut value = value(&team, proposal, &summary);
+    value["diff"] = json!(diff);
+    value["replay"] = json!(replay);
+    let parts = [text, diff.join("\n"), replay.as_ref().map(replay::describe).unwrap_or_default()];
+    session.context.result(value, parts.iter().filter(|part| !part.is_empty()).join("\n\n"));
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! A host as a provider. A host acts on signed records alone, so a device only sends it those and waits.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::time::Instant;
+use umbra_fleet::{FleetError, Order, Provider};
+use umbra_ledger::{CvmId, Host};
+use umbra_mesh::hosts::Report;
+use umbra_mesh::{MeshError, Multiaddr};
+
+use super::boot::back_off;
+use crate::{Client, Event};
+
+/// How long a host has to start or stop a CVM.
+const TIMEOUT: Duration = Duration::from_secs(120);
+/// A fault that is reported sooner than this may be left over from an earlier attempt.
+const STALE_FAULT: Duration = Duration::from_secs(2);
+
+pub(super) struct Hosted {
+    pub(super) client: Client,
+    pub(super) host: Box<Host>,
+    pub(super) cvm: CvmId,
+}
+
+#[async_trait]
+impl Provider for Hosted {
+    async fn start(&self, order: &Order<'_>) -> Result<Vec<Multiaddr>, FleetError> {
+        let address = |report: Option<&Report>| {
+            report.filter(|it| it.revision == Some(order.revision))?.address.as_ref()?.parse().ok()
+        };
+        self.wait_for(address).await.map(|address| vec![address])
+    }
+
+    async fn stop(&self) -> Result<(), FleetError> {
+        let is_off = |report: Option<&Report>| {
+            report.is_none_or(|it| it.address.is_none() && it.fault.is_none()).then_some(())
+        };
+        match self.wait_for(is_off).await {
+            Err(FleetError::Mesh(error)) => self.client.report(Event::HostUnreachable(error)),
+            stopped => stopped?,
+        }
+        Ok(())
+    }
+
+    async fn delete(&self) -> Result<(), FleetError> {
+        self.stop().await
+    }
+
+    async fn fault(&self) -> Option<String> {
+        self.report().await.ok()??.fault
+    }
+}
+
+impl Hosted {
+    pub(super) async fn report(&self) -> Result<Option<Report>, MeshError> {
+        let reports = self.client.device.update_host(&self.host).await?;
+        Ok(reports.into_iter().find(|report| report.cvm == self.cvm))
+    }
+
+    async fn wait_for<T>(
+        &self,
+        outcome: impl Fn(Option<&Report>) -> Option<T>,
+    ) -> Result<T, FleetError> {
+        let started = Instant::now();
+        while started.elapsed() < TIMEOUT {
+            let report = self.report().await?;
+            match (outcome(report.as_ref()), report.and_then(|it| it.fault)) {
+                (Some(outcome), _) => return Ok(outcome),
+                (_, Some(fault)) if started.elapsed() > STALE_FAULT => {
+                    return Err(FleetError::Host(self.host.name.clone(), fault));
+                }
+                _ => back_off(started).await,
+            }
+        }
+        Err(MeshError::Unreachable(format!("host {} has not done it after 120 s", self.host.name))
+            .into())
+    }
+}

@@ -1,0 +1,141 @@
+//! Asking nodes how they are doing, and giving them the collateral by which they verify quotes.
+
+use std::time::Duration;
+
+use futures::stream::{self, StreamExt};
+use tokio::time::{Instant, sleep, timeout};
+use umbra_attest::{Collateral, INTEL_PCS, Model};
+use umbra_ledger::act::Attestation;
+use umbra_ledger::{Cvm, Fmspc, Host, TcbStatus};
+pub use umbra_mesh::wire::{Health, Metric};
+use umbra_mesh::{Link, MeshError};
+
+use crate::client::CONNECT_TIMEOUT;
+use crate::sandbox::{Session, list_sessions};
+use crate::{Client, Error, Result, State};
+
+/// How many nodes are dialed at the same time.
+pub(crate) const MAX_CONCURRENT_DIALS: usize = 32;
+/// How often [`watch`] samples a node.
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
+/// Listing a sandbox's sessions starts a program in it, so only one sample in this many does that.
+const SAMPLES_PER_LISTING: usize = 6;
+
+/// The health of the node of `cvm`.
+pub async fn health(client: &Client, cvm: &Cvm) -> Result<Health, MeshError> {
+    client.dial(cvm).await?.health().await
+}
+
+/// The metrics of each CVM's node, in the same order.
+pub async fn metrics(client: &Client, cvms: &[Cvm]) -> Vec<Result<Vec<Metric>, MeshError>> {
+    let fetch = async |cvm| client.dial(cvm).await?.metrics().await;
+    stream::iter(cvms).map(fetch).buffered(MAX_CONCURRENT_DIALS).collect().await
+}
+
+/// Makes a new connection to the node of `cvm`. [`Link::peer`] has what its attestation proved.
+pub async fn verify(client: &Client, cvm: &Cvm) -> Result<Link> {
+    client.require_online("verifying a CVM")?;
+    Ok(client.device.connect(cvm, client.config().timeout).await?.link)
+}
+
+/// Whether `host` answers.
+pub async fn is_host_up(client: &Client, host: &Host) -> bool {
+    !client.config().offline && client.device.update_host(host).await.is_ok()
+}
+
+/// What [`watch`] has last seen of a node.
+#[derive(Debug, Clone, Default)]
+pub struct Sample {
+    /// Its health.
+    pub health: Health,
+    /// The TCB status of its platform.
+    pub tcb_status: Option<TcbStatus>,
+    /// How many of this device's records it lacks.
+    pub behind: usize,
+    /// Its sandbox's sessions, if this member may enter it.
+    pub sessions: Vec<Session>,
+}
+
+/// Samples the node of `cvm` twice a second, and keeps it in sync with this device. It returns when
+/// the connection fails or is due for re-attestation.
+pub async fn watch(
+    client: &Client,
+    cvm: &Cvm,
+    on_sample: impl Fn(&Sample),
+) -> Result<(), MeshError> {
+    let link = client.dial(cvm).await?;
+    let started = Instant::now();
+    let tcb_status = link.peer().attested().map(|it| it.report().tcb.status);
+    let mut sample = Sample { tcb_status, ..Sample::default() };
+    for count in (0..).take_while(|_| started.elapsed().as_secs() < client.team().tcb.interval) {
+        let silent = |_| MeshError::Unreachable("it is silent".into());
+        sample.health = timeout(CONNECT_TIMEOUT, link.health()).await.map_err(silent)??;
+        let is_ahead = {
+            let ledger = client.replica().ledger()?;
+            sample.behind = ledger.beyond(&sample.health.heads).len();
+            sample.health.heads.iter().any(|head| ledger.get(head).is_none())
+        };
+        if is_ahead || !client.replica().queued().is_empty() {
+            client.device.sync(&link).await?;
+            sample.behind = 0;
+        }
+        link.peer().withdrawn(client.replica()).map_or(Ok(()), Err)?;
+        on_sample(&sample);
+        let may_enter = client
+            .member()
+            .is_ok_and(|me| client.team().cvms.get(&cvm.id).is_some_and(|it| it.admits(&me)));
+        if count % SAMPLES_PER_LISTING == 0 && sample.health.ready && may_enter {
+            sample.sessions = list_sessions(&link).await.unwrap_or_default();
+        }
+        sleep(SAMPLE_INTERVAL).await;
+    }
+    Ok(())
+}
+
+/// The outcome of taking in collateral.
+pub struct CollateralUpdate {
+    /// How many documents were newer than this device's.
+    pub newer: usize,
+    /// Whether a node has them, or they are queued.
+    pub state: State,
+}
+
+/// Stores those documents of `offered` that are newer, and passes them on to a node.
+pub async fn import_collateral(client: &Client, offered: &Collateral) -> Result<CollateralUpdate> {
+    if let Some(early) = offered.stamps().iter().find(|it| it.issued > client.now()) {
+        return Err(Error::FutureCollateral(early.issued));
+    }
+    share_collateral(client, client.replica().collateral().keep(offered)?).await
+}
+
+/// Fetches collateral for the platforms of the team's nodes and for `platforms`, and passes it on.
+pub async fn refresh_collateral(client: &Client, platforms: &[Fmspc]) -> Result<CollateralUpdate> {
+    client.require_online("fetching collateral")?;
+    let team = client.team();
+    let store = client.replica().collateral();
+    let root = client.replica().judge().root(team.attestation);
+    let mut models = Model::in_use(&team);
+    models.extend(platforms.iter().copied().map(Model::server));
+    let url = match (&team.pccs, team.attestation) {
+        _ if models.is_empty() => return Err(Error::NoPlatform),
+        (Some(url), _) => url,
+        (None, Attestation::Tdx) => INTEL_PCS,
+        (None, Attestation::Emulated) => return Err(Error::NoPccs),
+    };
+    let held = store.get();
+    let mut newer = 0;
+    for model in models {
+        let least = held.wanted_evaluation(model, team.tcb.least_evaluation, client.now());
+        newer += store.keep(&umbra_attest::fetch(root, url, model, least).await?)?;
+    }
+    share_collateral(client, newer).await
+}
+
+async fn share_collateral(client: &Client, newer: usize) -> Result<CollateralUpdate> {
+    // A moment ago, every node may have been refused for lack of this collateral.
+    if client.link().is_none() && !client.config().offline && newer > 0 {
+        client.reconnect().await;
+    }
+    let state = client.send(None).await?.state;
+    Ok(CollateralUpdate { newer, state: client.link().map_or(State::Queued, |_| state) })
+}

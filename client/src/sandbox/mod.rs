@@ -1,0 +1,245 @@
+//! Running commands in a sandbox, and copying files to and from it.
+//!
+//! Everything goes through OpenSSH. Its proxy command is `umbra ssh-proxy`, which calls
+//! [`Sandbox::proxy`] to carry the SSH connection over an attested stream to the sandbox's node.
+
+mod connection;
+mod sessions;
+mod ssh;
+
+use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::{Duration, UNIX_EPOCH};
+
+use connection::Connection;
+pub(crate) use sessions::list_sessions;
+pub use sessions::{Session, running_sessions};
+pub use ssh::{SSH_OPTIONS, from_home, proxy_command};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::time::{Instant, sleep, timeout};
+use umbra_ledger::Cvm;
+use umbra_mesh::{Link, MeshError, Stream};
+use umbra_transfer::{Baseline, Include, Received, Sent, Transfer};
+
+use crate::cvm::back_off;
+use crate::{Client, Config, Error, Event, Result};
+
+const TIMEOUT: Duration = Duration::from_secs(15);
+/// Each read or write of a standard stream is handed to another thread, so the buffers are large.
+const PROXY_BUFFER: usize = 64 << 10;
+/// How long ssh gets to close its proxy after the sandbox has closed the stream.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// The sandbox of a dev CVM.
+#[derive(Clone)]
+pub struct Sandbox {
+    client: Client,
+    cvm: Cvm,
+    /// The folder in which commands start. The default is the sandbox's home.
+    pub workspace: Option<OsString>,
+}
+
+impl Sandbox {
+    /// The sandbox of `cvm`. Nothing is checked until it is used.
+    pub fn new(client: &Client, cvm: Cvm) -> Self {
+        Self { client: client.clone(), cvm, workspace: None }
+    }
+
+    /// The sandbox of the dev CVM called `name`, or of the member's default one. It must be running.
+    pub async fn find(config: &Config, name: Option<&str>) -> Result<Self> {
+        // The proxy syncs with the CVM's own node, so a sync here is needed only if the replica is behind.
+        let mut client = Client::open(config).await?;
+        if !client.dev_cvm(name).is_ok_and(|cvm| cvm.is_due(client.now())) {
+            client = Client::connect(config).await?;
+        }
+        let cvm = client.dev_cvm(name)?;
+        if !cvm.should_run()
+            || cvm.has_expired(client.now())
+            || client.device.is_local_and_down(&cvm)
+        {
+            return Err(Error::NotRunning(client.cvm_name(&cvm)));
+        }
+        Ok(Self::new(&client, cvm))
+    }
+
+    /// The client through which it is reached.
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    /// Its CVM, as the replica has it now.
+    pub fn cvm(&self) -> Cvm {
+        self.client.team().cvms.get(&self.cvm.id).unwrap_or(&self.cvm).clone()
+    }
+
+    /// An `ssh` command with these options that runs `arguments` exactly, or a login shell if there are none.
+    pub fn ssh(&self, options: &[&str], arguments: &[impl AsRef<OsStr>]) -> Result<Command> {
+        Ok(ssh::Route::to(&self.client, &self.cvm)?.ssh(
+            options,
+            self.workspace.as_deref(),
+            arguments,
+        ))
+    }
+
+    /// An `ssh` command that runs `arguments` without a terminal. When the connection ends, the
+    /// program gets SIGHUP as it would with a terminal, so an agent cannot go on unseen after Ctrl-C.
+    pub fn command(&self, arguments: &[impl AsRef<OsStr>]) -> Result<Command> {
+        let wrapper = r#"exec setpriv --pdeathsig HUP catatonit -g -- bash -c "$@" bash"#;
+        let wrapper = wrapper.split(' ').map(OsStr::new).filter(|_| !arguments.is_empty());
+        self.ssh(&["-T"], &Vec::from_iter(wrapper.chain(arguments.iter().map(AsRef::as_ref))))
+    }
+
+    /// The sandbox's persistent sessions.
+    pub async fn sessions(&self) -> Result<Vec<Session>> {
+        Ok(list_sessions(&self.client.device.connect(&self.cvm, TIMEOUT).await?.link).await?)
+    }
+
+    /// Checks that this member can enter the sandbox now.
+    pub async fn check_access(&self) -> Result<()> {
+        self.enter().await.map(drop)
+    }
+
+    /// After a lost connection, waits until the sandbox can be entered again. It gives up only if the
+    /// member is refused or the CVM is stopped.
+    pub async fn wait_until_reachable(&self) -> Result<()> {
+        let mut pause = Duration::from_millis(250);
+        loop {
+            sleep(pause).await;
+            match self.enter().await {
+                Ok(_) => return Ok(()),
+                Err(error) if error.kind() == crate::ErrorKind::Refused => return Err(error),
+                Err(_) if !self.cvm().should_run() => return Err(Error::Stopped(self.cvm().name)),
+                Err(_) => pause = (2 * pause).min(Duration::from_secs(4)),
+            }
+        }
+    }
+
+    /// Carries an SSH connection between ssh, which is `input` and `output`, and a new sshd in the sandbox.
+    pub async fn proxy(
+        &self,
+        input: impl AsyncRead + Unpin,
+        mut output: impl AsyncWrite + Unpin,
+    ) -> Result<()> {
+        let (link, stream) = self.enter().await?;
+        let (from_sandbox, mut to_sandbox) = tokio::io::split(stream);
+        let mut from_sandbox = BufReader::with_capacity(PROXY_BUFFER, from_sandbox);
+        let mut input = BufReader::with_capacity(PROXY_BUFFER, input);
+        tokio::select! {
+            _ = tokio::io::copy_buf(&mut input, &mut to_sandbox) => {
+                let _ = to_sandbox.shutdown().await;
+                return Ok(());
+            }
+            _ = tokio::io::copy_buf(&mut from_sandbox, &mut output) => {}
+            error = self.client.device.guard(&link) => return Err(Error::SessionClosed(error)),
+        }
+        output.flush().await.map_err(|error| Error::Io("write to ssh", error))?;
+        // If the session ended normally, ssh now closes our input. Otherwise the sandbox has hung up.
+        let closed =
+            timeout(CLOSE_TIMEOUT, tokio::io::copy_buf(&mut input, &mut tokio::io::sink())).await;
+        closed.map(drop).map_err(|_| Error::HungUp(self.cvm().name))
+    }
+
+    async fn enter(&self) -> Result<(Link, Stream)> {
+        let device = &self.client.device;
+        let connect = async || device.connect(&self.cvm(), TIMEOUT).await;
+        let enter = async {
+            let connected = match connect().await {
+                // The host may have restarted the CVM, which then waits for its disk key.
+                Err(MeshError::Unreachable(_)) if self.unlock().await => {
+                    // The node takes a moment to start on the unlocked disk.
+                    let started = Instant::now();
+                    loop {
+                        match connect().await {
+                            Err(error) if !error.is_refusal() && started.elapsed() < TIMEOUT => {
+                                back_off(started).await
+                            }
+                            connected => break connected,
+                        }
+                    }
+                }
+                // The CVM may have moved since this device last synced.
+                Err(MeshError::Unreachable(_)) if device.connect_any(TIMEOUT).await.is_ok() => {
+                    connect().await
+                }
+                connected => connected,
+            };
+            let link = connected?.link;
+            link.open_ssh().await.map(|stream| (link, stream))
+        };
+        enter.await.map_err(|error| Error::Enter(self.cvm().name, error))
+    }
+
+    async fn unlock(&self) -> bool {
+        let device = &self.client.device;
+        let addresses = device.addresses(&self.cvm());
+        if !device.is_locked(&self.cvm()).await {
+            return false;
+        }
+        // Sync first: the team may have withdrawn its trust in the CVM since this device last did.
+        let _ = device.connect_any(TIMEOUT).await;
+        let cvm = &self.cvm();
+        let unlocked = device.unlock(cvm, &addresses).await;
+        unlocked
+            .inspect_err(|error| self.client.report(Event::StillLocked { cvm, error }))
+            .unwrap_or(false)
+    }
+
+    /// Copies a file or a folder into the sandbox. For a folder, returns what was sent and left out.
+    pub async fn send(&self, from: PathBuf, to: PathBuf, include: Include) -> Result<Option<Sent>> {
+        let scanner = self.client.team().compose(&self.cvm(), self.client.now()).file_scanner();
+        self.transfer(include, move |transfer| transfer.send(&from, &to, &scanner)).await
+    }
+
+    /// Copies a file or a folder out of the sandbox.
+    pub async fn receive(&self, from: PathBuf, to: PathBuf, include: Include) -> Result<Received> {
+        self.transfer(include, move |transfer| transfer.receive(&from, &to)).await
+    }
+
+    /// Brings back what has changed in the sandbox since `baseline` was sent.
+    pub async fn copy_back(&self, baseline: Baseline, include: Include) -> Result<Received> {
+        self.transfer(include, move |transfer| transfer.copy_back(baseline)).await
+    }
+
+    /// Runs a copy on a thread of its own, so that the caller can still react to signals.
+    async fn transfer<T: Send + 'static>(
+        &self,
+        include: Include,
+        copy: impl FnOnce(&Transfer<'_>) -> umbra_transfer::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let Self { client, cvm, .. } = self.clone();
+        let work = move || {
+            let store = client.config().transfers();
+            let connection = Connection::open(ssh::Route::to(&client, &cvm)?, &cvm)?;
+            let progress = &Reporter(&client);
+            let now = UNIX_EPOCH + Duration::from_millis(client.now());
+            Ok(copy(&Transfer {
+                sandbox: &connection,
+                store: &store,
+                include: &include,
+                progress,
+                now,
+            })?)
+        };
+        tokio::task::spawn_blocking(work).await.map_err(|error| Error::Io("copy", error.into()))?
+    }
+}
+
+/// Passes a transfer's progress on to the client's sink.
+struct Reporter<'a>(&'a Client);
+
+impl umbra_transfer::Progress for Reporter<'_> {
+    fn expect(&self, bytes: u64) {
+        self.0.report(Event::TransferGrew(bytes));
+    }
+
+    fn advance(&self, bytes: u64) {
+        self.0.report(Event::Transferred(bytes));
+    }
+}
+
+impl Drop for Reporter<'_> {
+    fn drop(&mut self) {
+        self.0.report(Event::Finished);
+    }
+}

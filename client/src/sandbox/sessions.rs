@@ -1,0 +1,54 @@
+//! Listing the persistent sessions of a sandbox.
+
+use itertools::Itertools;
+use umbra_fleet::Local;
+use umbra_ledger::act::CvmRole;
+use umbra_ledger::{Cvm, Time};
+use umbra_mesh::{Link, MeshError};
+
+use crate::Client;
+
+/// A persistent session. The sandbox reports these fields, so they cannot be trusted.
+#[derive(Debug, Clone)]
+pub struct Session {
+    /// Its name.
+    pub name: String,
+    /// `attached`, `detached` or `exited`.
+    pub state: String,
+    /// When it started.
+    pub started: Time,
+    /// The command that it runs.
+    pub command: String,
+}
+
+pub(crate) async fn list_sessions(link: &Link) -> Result<Vec<Session>, MeshError> {
+    let listing = link.sessions().await?;
+    let sessions = listing.split('\0').tuples().map(|(name, state, started, command)| {
+        let command = command.trim_end().trim_start_matches("/run/umbra/agent.sh ");
+        Session {
+            name: name.into(),
+            state: state.into(),
+            started: started.parse().unwrap_or(0_u64).saturating_mul(1000),
+            command: command.replace(r#"sh -c exec "$SHELL" -l"#, "shell"),
+        }
+    });
+    Ok(sessions.collect())
+}
+
+/// The names of the sessions that stopping `cvm` would end. It is empty if the CVM cannot be reached.
+pub async fn running_sessions(client: &Client, cvm: &Cvm) -> Vec<String> {
+    if let Some(home) = client.device.local_home(cvm) {
+        return Local::at(home).sessions();
+    } else if cvm.role != CvmRole::Dev || !cvm.is_due(client.now()) || client.config().offline {
+        return Vec::new();
+    }
+    let Ok(link) = client.dial(cvm).await else { return Vec::new() };
+    match link.session_names().await {
+        Ok(names) => names,
+        // A version 1 node lacks that request, and lists sessions only for members who may enter.
+        Err(_) => {
+            let sessions = list_sessions(&link).await.unwrap_or_default().into_iter();
+            sessions.filter(|it| it.state != "exited").map(|it| it.name).collect()
+        }
+    }
+}
