@@ -1,7 +1,7 @@
 //! What both sides held after a copy, by which later changes on either side are told apart.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bstr::{BStr, BString};
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::content::{Content, Stamp};
 use crate::git::{Head, IgnoreRules, Oid, Settings};
 use crate::paths::{from_path, resolved, to_path};
-use crate::{Result, store};
+use crate::{Result, state_file};
 
 /// A record of a folder as it was copied.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -50,12 +50,17 @@ pub(crate) struct CopiedRepository {
 impl Baseline {
     /// Reads one that was saved, if there is one at `path`.
     pub fn load(path: &Path) -> Result<Option<Self>> {
-        store::load(path)
+        state_file::load(path)
+    }
+
+    /// Reads only the [`folder`](Self::folder) of a saved baseline, whose list of files can be large.
+    pub fn load_folder(path: &Path) -> Result<Option<PathBuf>> {
+        Ok(state_file::load_first_field(path)?.map(|local: BString| to_path(&local).to_owned()))
     }
 
     /// Saves it in one step.
     pub fn save(&self, path: &Path) -> Result<()> {
-        store::save(path, self)
+        state_file::save(path, self)
     }
 
     /// Whether `path` stayed on this machine because it holds a key.

@@ -33,6 +33,12 @@ pub enum Error {
     Partial { cause: Box<Error> },
 }
 
+impl Error {
+    pub(crate) fn destination(path: &Path, why: &'static str) -> Self {
+        Self::Destination { path: path.to_owned(), why }
+    }
+}
+
 /// Says which file an I/O error is about.
 pub(crate) trait IoContext<T>: Sized {
     fn doing(self, action: &'static str, path: &Path) -> Result<T>;

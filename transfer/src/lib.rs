@@ -8,27 +8,31 @@
 
 mod baseline;
 mod content;
+mod disk;
 mod error;
 mod git;
 mod include;
 mod paths;
+mod process;
 mod receive;
 mod sandbox;
 mod send;
+mod state_file;
 mod store;
 #[cfg(test)]
 mod tests;
 mod undo;
-mod watchdog;
+
+use std::time::SystemTime;
 
 pub use baseline::Baseline;
 pub use error::Error;
 pub use include::Include;
-pub use receive::{HistoryEvent, Received, Refusal};
+pub use receive::{Conflict, HistoryEvent, Received, Refusal};
 pub use sandbox::Sandbox;
 pub use send::Sent;
 pub use store::{KEPT_FOR, Store};
-pub use undo::{Direction, SparedRef, Undone};
+pub use undo::{Backup, Direction, SparedFile, SparedRef, Undone};
 
 /// The result of a copy, or of a step of one.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -55,4 +59,6 @@ pub struct Transfer<'a> {
     pub include: &'a Include,
     /// Who is told how far the copy has come.
     pub progress: &'a dyn Progress,
+    /// The current time, after which a received copy's folder in the store is named.
+    pub now: SystemTime,
 }

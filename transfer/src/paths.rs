@@ -30,14 +30,19 @@ pub(crate) fn join(folder: &[u8], name: &[u8]) -> BString {
     [folder, separator, name].concat().into()
 }
 
-/// `path`, with a slash at its end if it is a folder's.
-pub(crate) fn marked(path: &[u8], is_folder: bool) -> BString {
-    [path, if is_folder { b"/" } else { b"" }].concat().into()
+/// Appends the slash that marks a folder for git's ignore rules.
+pub(crate) fn with_slash(path: &[u8]) -> BString {
+    [path, b"/"].concat().into()
 }
 
 /// `path`, without the slash that marks a folder.
 pub(crate) fn unmarked(path: &[u8]) -> &BStr {
     path.strip_suffix(b"/").unwrap_or(path).as_bstr()
+}
+
+/// Encodes a list of paths as `git -z` and `tar --null` read it.
+pub(crate) fn nul_terminated(paths: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
+    paths.into_iter().flat_map(|path| [path.as_ref(), b"\0"].concat()).collect()
 }
 
 /// The folders above `path`, outermost first, without "".
@@ -102,17 +107,18 @@ pub(crate) fn resolved(path: &Path) -> Result<PathBuf> {
 
 /// The metadata of `path` itself, which may be a link, or `None` if there is nothing.
 pub(crate) fn lstat(path: &Path) -> Result<Option<Metadata>> {
+    let absent = [Errno::NOENT, Errno::NOTDIR, Errno::LOOP].map(Some);
     match path.symlink_metadata() {
-        Err(error)
-            if matches!(
-                Errno::from_io_error(&error),
-                Some(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)
-            ) =>
-        {
-            Ok(None)
-        }
+        Err(error) if absent.contains(&Errno::from_io_error(&error)) => Ok(None),
         found => found.map(Some).reading(path),
     }
+}
+
+/// The paths of the entries of `folder`, which is relative to `root`.
+pub(crate) fn children(root: &Path, folder: &[u8]) -> Result<Vec<BString>> {
+    let local = under(root, folder);
+    let entries = std::fs::read_dir(&local).reading(&local)?;
+    entries.map(|entry| Ok(join(folder, entry.reading(&local)?.file_name().as_bytes()))).collect()
 }
 
 /// Whether `path` is a folder, and not a link to one.

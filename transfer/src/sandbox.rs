@@ -3,17 +3,18 @@
 use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use bstr::ByteSlice;
+use bstr::BString;
 
-use crate::watchdog::{SILENCE, Watchdog};
+use crate::process::{IDLE_TIMEOUT, Process};
 use crate::{Error, Progress, Result};
 
 /// The line after which a script's own output begins. A shell's start-up files may print before it.
 const MARKER: &str = "umbra-transfer-begins";
 const MAX_NOISE: u64 = 1 << 20;
-const MAX_ERROR: u64 = 2000;
+const MAX_ENTRIES: usize = 5_000_000;
+const MAX_NAME_BYTES: usize = 512 << 20;
 const BUFFER: usize = 256 << 10;
 
 /// A machine on which commands can be run. It needs bash, GNU tar, findutils and coreutils, and git
@@ -50,22 +51,15 @@ impl Script<'_> {
         let words = [sudo, &["bash", "-c", &source, "umbra"]].concat();
         let words = words.into_iter().map(OsStr::new).chain(self.arguments.iter().copied());
         let mut command = sandbox.command(&Vec::from_iter(words));
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.spawn().map_err(Error::Connection)?;
-        let input = child.stdin.take().expect("it is piped");
-        let output = child.stdout.take().expect("it is piped");
-        let errors = child.stderr.take().expect("it is piped");
-        let watchdog = Watchdog::start(child, SILENCE);
-        let input = watchdog.watch(input);
-        let output = watchdog.watch(output);
+        let Process { stdin, stdout, watchdog } =
+            Process::spawn(&mut command, IDLE_TIMEOUT).map_err(Error::Connection)?;
         std::thread::scope(|scope| {
             let writer = scope.spawn(move || {
-                let mut input = BufWriter::with_capacity(BUFFER, input);
+                let mut input = BufWriter::with_capacity(BUFFER, stdin);
                 let written = write(&mut input)?;
                 input.flush().map_err(Error::Connection).map(|()| written)
             });
-            let errors = scope.spawn(move || first_bytes(errors, MAX_ERROR));
-            let mut output = BufReader::with_capacity(BUFFER, output);
+            let mut output = BufReader::with_capacity(BUFFER, stdout);
             let taken = skip_to_marker(&mut output).and_then(|()| read(&mut output));
             let is_abandoned = taken.as_ref().is_err_and(|it| !matches!(it, Error::Connection(_)));
             if is_abandoned {
@@ -75,17 +69,16 @@ impl Script<'_> {
                 let _ = io::copy(&mut output.by_ref().take(MAX_NOISE), &mut io::sink());
             }
             drop(output);
-            let has_failed =
-                !watchdog.wait().map_err(|error| Error::Sandbox(error.to_string()))?.success();
+            let (status, stderr) =
+                watchdog.wait().map_err(|error| Error::Sandbox(error.to_string()))?;
             let written = writer.join().expect("the writer does not panic");
-            let said = errors.join().expect("the reader does not panic");
             // Of the errors that follow from each other, report the one that came first.
             match (written, taken) {
                 (_, Err(error)) if is_abandoned => Err(error),
                 (Err(error), _) if !matches!(error, Error::Connection(_)) => Err(error),
-                _ if has_failed && said.is_empty() => Err(Error::Sandbox("it was cut off".into())),
-                _ if has_failed => Err(Error::Sandbox(said)),
-                (written, taken) => Ok((written?, taken?)),
+                (written, taken) if status.success() => Ok((written?, taken?)),
+                _ if stderr.is_empty() => Err(Error::Sandbox("the script was cut off".into())),
+                _ => Err(Error::Sandbox(stderr)),
             }
         })
     }
@@ -114,14 +107,6 @@ fn skip_to_marker(output: &mut impl BufRead) -> Result<()> {
     Ok(())
 }
 
-/// The start of a stream as text. The rest is read and dropped.
-pub(crate) fn first_bytes(mut stream: impl Read, limit: u64) -> String {
-    let mut start = Vec::new();
-    let _ = stream.by_ref().take(limit).read_to_end(&mut start);
-    let _ = io::copy(&mut stream, &mut io::sink());
-    start.trim_ascii().to_str_lossy().into_owned()
-}
-
 pub(crate) fn cut_short() -> Error {
     Error::Connection(io::ErrorKind::UnexpectedEof.into())
 }
@@ -139,6 +124,29 @@ pub(crate) fn read_field(from: &mut dyn BufRead, end: u8) -> Result<Option<Vec<u
             Err(Error::Unacceptable("a path or a name that is longer than 4096 bytes"))
         }
         Some(_) => Err(cut_short()),
+    }
+}
+
+/// Reads a NUL-terminated field that must be present.
+pub(crate) fn expect_field(from: &mut dyn BufRead) -> Result<BString> {
+    read_field(from, 0)?.map(BString::from).ok_or_else(cut_short)
+}
+
+/// Bounds the memory that a sandbox's list of files can take.
+#[derive(Debug, Default)]
+pub(crate) struct ListingBudget {
+    entries: usize,
+    bytes: usize,
+}
+
+impl ListingBudget {
+    pub(crate) fn spend(&mut self, bytes: usize) -> Result<()> {
+        self.entries += 1;
+        self.bytes += bytes;
+        if self.entries > MAX_ENTRIES || self.bytes > MAX_NAME_BYTES {
+            return Err(Error::Unacceptable("over 5 million files, or 512 MiB of file names"));
+        }
+        Ok(())
     }
 }
 

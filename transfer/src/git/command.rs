@@ -1,17 +1,17 @@
 //! Running git on this machine, in a folder whose files a sandbox may have written.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use bstr::{BStr, ByteSlice};
 
 use crate::error::IoContext;
-use crate::sandbox::first_bytes;
-use crate::watchdog::{SILENCE, Watchdog};
+use crate::process::{IDLE_TIMEOUT, Process};
 use crate::{Error, Result};
 
 /// The most that is read of a command's output. A few hostile trees can name endless paths.
@@ -44,7 +44,7 @@ const INHERITED: [&str; 12] = [
 ];
 
 /// git for one repository. It runs no program that the configuration names, and uses no network.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Git {
     folder: PathBuf,
     options: Vec<OsString>,
@@ -54,12 +54,7 @@ pub(crate) struct Git {
 
 impl Git {
     pub(crate) fn at(folder: &Path) -> Self {
-        Self {
-            folder: folder.to_owned(),
-            options: Vec::new(),
-            variables: Vec::new(),
-            is_uninterruptible: false,
-        }
+        Self::default().in_folder(folder)
     }
 
     /// Makes an empty repository at `git_dir`, with no template and in a format that every git reads.
@@ -94,8 +89,8 @@ impl Git {
 
     /// Gives `key` the empty value. Unlike `-c`, this works for a key with `=` in it.
     pub(crate) fn blanking(mut self, key: &OsStr) -> Self {
-        self.options
-            .push([OsStr::new("--config-env="), key, "=UMBRA_BLANK".as_ref()].join(OsStr::new("")));
+        let option = ["--config-env=".as_ref(), key, "=UMBRA_BLANK".as_ref()];
+        self.options.push(OsString::from_iter(option));
         self
     }
 
@@ -104,31 +99,27 @@ impl Git {
     }
 
     pub(crate) fn feed(&self, words: &[impl AsRef<OsStr>], input: &[u8]) -> Result<Vec<u8>> {
-        self.ask(words, input)?.ok_or_else(|| self.failure("it found nothing".into()))
+        self.ask(words, input)?.ok_or_else(|| self.failure("git found no result".into()))
     }
 
     /// For a command that says "no" by exiting with 1, which gives `None`.
     pub(crate) fn ask(&self, words: &[impl AsRef<OsStr>], input: &[u8]) -> Result<Option<Vec<u8>>> {
-        let mut child = self.command().args(words).spawn().map_err(Error::NoGit)?;
-        let mut stdin = child.stdin.take().expect("it is piped");
-        let output = child.stdout.take().expect("it is piped");
-        let errors = child.stderr.take().expect("it is piped");
-        let watchdog = Watchdog::start(child, SILENCE);
+        let process = Process::spawn(self.command().args(words), IDLE_TIMEOUT);
+        let Process { mut stdin, stdout, watchdog } = process.map_err(Error::NoGit)?;
         std::thread::scope(|scope| {
             // If git does not take all of its input, its exit code says why.
             scope.spawn(move || stdin.write_all(input).is_ok());
-            let errors = scope.spawn(move || first_bytes(errors, 2000));
-            let mut printed = Vec::new();
-            let read = watchdog.watch(output).take(MAX_OUTPUT).read_to_end(&mut printed);
-            let status = watchdog.wait().map_err(|error| self.failure(error.to_string()))?;
-            let said = errors.join().expect("the reader does not panic");
+            let mut output = Vec::new();
+            let read = stdout.take(MAX_OUTPUT).read_to_end(&mut output);
+            let (status, stderr) =
+                watchdog.wait().map_err(|error| self.failure(error.to_string()))?;
             if read.map_err(Error::NoGit)? as u64 == MAX_OUTPUT {
-                return Err(self.failure("it printed more than 1 GiB".into()));
+                return Err(self.failure("its output exceeded 1 GiB".into()));
             }
             match status.code() {
-                Some(0) => Ok(Some(printed)),
-                Some(1) if !said.contains("error: ") && !said.contains("fatal: ") => Ok(None),
-                _ => Err(self.failure(said)),
+                Some(0) => Ok(Some(output)),
+                Some(1) if !stderr.contains("error: ") && !stderr.contains("fatal: ") => Ok(None),
+                _ => Err(self.failure(stderr)),
             }
         })
     }
@@ -138,10 +129,7 @@ impl Git {
     }
 
     /// Those of `oids` that the repository has.
-    pub(crate) fn existing<'a>(
-        &self,
-        oids: impl Iterator<Item = &'a String>,
-    ) -> Result<Vec<String>> {
+    pub(crate) fn existing(&self, oids: &BTreeSet<String>) -> Result<Vec<String>> {
         let found = self.feed(&["cat-file", "--batch-check=%(objectname)"], &lines(oids))?;
         let found = found.lines().filter(|line| !line.ends_with(b" missing"));
         Ok(found.map(|oid| oid.to_str_lossy().into_owned()).collect())
@@ -160,7 +148,6 @@ impl Git {
         if self.is_uninterruptible {
             git.process_group(0);
         }
-        git.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         git
     }
 

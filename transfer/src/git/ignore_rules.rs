@@ -1,17 +1,17 @@
 //! A snapshot of what git ignores in a folder. It can be asked later, and about files that do not exist.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use bstr::{BStr, BString};
 use serde::{Deserialize, Serialize};
 
 use super::{Git, Repository, fields};
 use crate::Result;
+use crate::disk::{Scratch, write};
 use crate::error::IoContext;
-use crate::paths::{from_path, join, lstat, parents, relative_to, to_path, under};
-use crate::store::Scratch;
+use crate::paths::{from_path, join, nul_terminated, parents, relative_to, to_path, under};
 
 const CHECK_IGNORE: [&str; 4] = ["check-ignore", "--no-index", "--stdin", "-z"];
 
@@ -37,7 +37,7 @@ pub(crate) fn enclosing(folder: &Path) -> Result<Option<Repository>> {
 
 /// git for a `folder` that is in no repository. Only the `.gitignore` files in it count.
 pub(crate) fn without_repository(folder: &Path, scratch: &Scratch) -> Result<Git> {
-    let git = Git::create(&scratch.folder()?, b"")?.with("GIT_WORK_TREE", folder);
+    let git = Git::create(&scratch.new_folder()?, b"")?.with("GIT_WORK_TREE", folder);
     Ok(git.in_folder(folder).setting("core.excludesFile=/dev/null"))
 }
 
@@ -49,11 +49,10 @@ impl IgnoreRules {
             let folder = under(root, base);
             rules.prefix = from_path(folder.strip_prefix(&repository.top).unwrap_or(Path::new("")));
             rules.ignore_case = repository.is_on("core.ignorecase");
-            for file in users_excludes(repository)?
-                .into_iter()
-                .chain([repository.common_dir.join("info/exclude")])
-            {
-                let text = if file.is_file() { read(&file)? } else { Vec::new() };
+            let own = repository.common_dir.join("info/exclude");
+            for file in users_excludes(repository)?.into_iter().chain([own]) {
+                let text =
+                    if file.is_file() { fs::read(&file).reading(&file)? } else { Vec::new() };
                 // git skips a byte-order mark only at the start of a file.
                 rules.excludes.extend(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&text));
                 rules.excludes.push(b'\n');
@@ -87,7 +86,7 @@ impl IgnoreRules {
         if self.prefix.is_empty() {
             return Ok(false);
         }
-        let input = [&join(b".", &self.prefix)[..], b"\0"].concat();
+        let input = nul_terminated([join(b".", &self.prefix)]);
         Ok(self.skeleton(scratch)?.ask(&CHECK_IGNORE, &input)?.is_some())
     }
 
@@ -99,13 +98,10 @@ impl IgnoreRules {
     ) -> Result<HashSet<BString>> {
         // `./` keeps git from reading a leading colon as the start of a pathspec's options.
         let start = join(b".", &self.prefix);
-        let mut input = Vec::new();
-        for path in paths.filter_map(|path| relative_to(path, &self.base)) {
-            input.extend([&join(&start, path)[..], b"\0"].concat());
-        }
-        if input.is_empty()
-            || (self.files.is_empty() && self.excludes.iter().all(|it| *it == b'\n'))
-        {
+        let paths = paths.filter_map(|path| relative_to(path, &self.base));
+        let input = nul_terminated(paths.map(|path| join(&start, path)));
+        let has_no_rules = self.files.is_empty() && self.excludes.iter().all(|it| *it == b'\n');
+        if input.is_empty() || has_no_rules {
             return Ok(HashSet::new());
         }
         let ignored = self.skeleton(scratch)?.ask(&CHECK_IGNORE, &input)?.unwrap_or_default();
@@ -115,14 +111,12 @@ impl IgnoreRules {
 
     /// A repository that holds these rules and nothing else.
     fn skeleton(&self, scratch: &Scratch) -> Result<Git> {
-        let tree = scratch.folder()?;
-        let excludes = scratch.folder()?.join("excludes");
-        fs::write(&excludes, &self.excludes).writing(&excludes)?;
+        let tree = scratch.new_folder()?;
+        let excludes = scratch.new_folder()?.join("excludes");
+        write(&excludes, &self.excludes)?;
         fs::create_dir_all(under(&tree, &self.prefix)).writing(&tree)?;
         for (folder, text) in &self.files {
-            let folder = under(&tree, folder);
-            fs::create_dir_all(&folder).writing(&folder)?;
-            fs::write(folder.join(".gitignore"), text).writing(&folder)?;
+            write(&under(&tree, folder).join(".gitignore"), text)?;
         }
         let git = without_repository(&tree, scratch)?;
         let git = git.setting(to_path(&[b"core.excludesFile=", &from_path(excludes)[..]].concat()));
@@ -135,19 +129,14 @@ fn users_excludes(repository: &Repository) -> Result<Option<PathBuf>> {
     if let Some(named) = repository.git.ask(&words, b"")? {
         return Ok(fields(&named).next().map(|file| repository.top.join(to_path(file))));
     }
-    let configs =
-        std::env::var_os("XDG_CONFIG_HOME").filter(|it| !it.is_empty()).map(PathBuf::from);
-    let configs = configs.or_else(|| Some(std::env::home_dir()?.join(".config")));
+    let configs = env::var_os("XDG_CONFIG_HOME").filter(|it| !it.is_empty()).map(PathBuf::from);
+    let configs = configs.or_else(|| Some(env::home_dir()?.join(".config")));
     Ok(configs.map(|folder| folder.join("git/ignore")))
 }
 
 /// As for git, a `.gitignore` that is a link or that is in a closed folder does not count.
 fn read_gitignore(folder: &Path) -> Result<Option<BString>> {
     let path = folder.join(".gitignore");
-    let is_file = lstat(&path).ok().flatten().is_some_and(|found| found.is_file());
-    is_file.then(|| read(&path).map(Into::into)).transpose()
-}
-
-fn read(path: &Path) -> Result<Vec<u8>> {
-    fs::read(path).reading(path)
+    let is_file = path.symlink_metadata().is_ok_and(|found| found.is_file());
+    is_file.then(|| fs::read(&path).map(Into::into).reading(&path)).transpose()
 }

@@ -89,14 +89,14 @@ impl Repository {
         // With its folder named, git opens a repository whoever owns it. That is safe since `Git` runs
         // nothing from the configuration.
         let mut git = Git::at(top).with("GIT_DIR", git_dir);
-        let questions = [
+        let options = [
             "--show-object-format",
             "--is-bare-repository",
             "--absolute-git-dir",
             "--git-common-dir",
         ];
-        let answers = git.run(&[&["rev-parse"], &questions[..]].concat())?;
-        let [object_format, is_bare, own, common] = Vec::from_iter(answers.lines())[..] else {
+        let output = git.run(&[&["rev-parse"], &options[..]].concat())?;
+        let [object_format, is_bare, own, common] = Vec::from_iter(output.lines())[..] else {
             return Err(git.failure("the repository's path has a line break in it".into()));
         };
         let is_bare = is_bare == b"true" || top == git_dir;
@@ -128,11 +128,21 @@ impl Repository {
 
     /// Whether it is a partial clone, which lacks some objects on purpose.
     pub(crate) fn is_partial(&self) -> bool {
-        let says_so = |entry: &ConfigEntry| {
+        let is_marker = |entry: &ConfigEntry| {
             entry.key == "extensions.partialclone"
                 || (entry.key.ends_with(b".promisor") && self.is_on(&entry.key.to_str_lossy()))
         };
-        self.config.iter().any(says_so)
+        self.config.iter().any(is_marker)
+    }
+
+    /// The option of `git rev-list` that tolerates missing objects only in a partial clone.
+    pub(crate) fn missing_option(&self) -> &'static str {
+        if self.is_partial() { "--missing=allow-any" } else { "--missing=error" }
+    }
+
+    /// The all-zero id, which git reads as "does not exist".
+    pub(crate) fn null_oid(&self) -> Oid {
+        "0".repeat(if self.object_format == "sha1" { 40 } else { 64 })
     }
 
     /// The commits whose parents a shallow clone lacks.

@@ -50,7 +50,7 @@ impl Settings {
     pub(crate) fn shareable(repository: &Repository, is_secret: impl Fn(&[u8]) -> bool) -> Self {
         let mut shared = Vec::new();
         for entry in &repository.config {
-            let (section, subsection, name) = split_key(&entry.key);
+            let Key { section, subsection, name } = split_key(&entry.key);
             let general = [section, subsection.map_or(b".", |_| b".*."), name].concat();
             let is_in = |keys: &[&str]| keys.iter().any(|key| key.as_bytes() == general);
             let value = match entry.is_local {
@@ -80,7 +80,7 @@ impl Settings {
         let mut text = Vec::new();
         let mut last_header = Vec::new();
         for (key, value) in &self.0 {
-            let (section, subsection, name) = split_key(key);
+            let Key { section, subsection, name } = split_key(key);
             let subsection = subsection.map(|it| [b" ", &quoted(it)[..]].concat());
             let header = [b"[", section, &subsection.unwrap_or_default(), b"]\n"].concat();
             if header != last_header {
@@ -93,11 +93,18 @@ impl Settings {
     }
 }
 
-fn split_key(key: &[u8]) -> (&[u8], Option<&[u8]>, &[u8]) {
+/// The parts of a key such as `remote.origin.url`. Only the subsection may contain dots.
+struct Key<'a> {
+    section: &'a [u8],
+    subsection: Option<&'a [u8]>,
+    name: &'a [u8],
+}
+
+fn split_key(key: &[u8]) -> Key<'_> {
     let (section, rest) = key.split_once_str(".").unwrap_or((key, b""));
     match rest.rsplit_once_str(".") {
-        Some((subsection, name)) => (section, Some(subsection), name),
-        None => (section, None, rest),
+        Some((subsection, name)) => Key { section, subsection: Some(subsection), name },
+        None => Key { section, subsection: None, name: rest },
     }
 }
 

@@ -2,16 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
+use std::sync::LazyLock;
 
 use bstr::{BStr, BString, ByteSlice};
 
-use super::new_rules::NewRules;
+use crate::disk::Scratch;
 use crate::git::{Git, IgnoreRules, Repository, SUBMODULE, enclosing, fields, without_repository};
 use crate::paths::{
-    RealFolders, from_path, is_folder, join, marked, parent, parents, relative_to, under, unmarked,
+    RealFolders, from_path, is_folder, join, parent, parents, relative_to, under, unmarked,
+    with_slash,
 };
-use crate::store::Scratch;
 use crate::{Baseline, Result};
+
+/// The new text of each `.gitignore` that a copy changes, by its folder. `None` means that it is deleted.
+pub(super) type NewRules = BTreeMap<BString, Option<BString>>;
 
 /// A part of the folder that has one set of ignore rules: its top, or a repository within it.
 struct Scope {
@@ -70,6 +74,12 @@ impl<'a> Checkout<'a> {
         Ok(checkout)
     }
 
+    /// Opens a folder by its current state alone.
+    pub(super) fn without_baseline(root: &'a Path, scratch: &'a Scratch) -> Result<Self> {
+        static EMPTY: LazyLock<Baseline> = LazyLock::new(Baseline::default);
+        Self::open(root, &EMPTY, BTreeSet::new(), scratch, false)
+    }
+
     fn add_scope(
         &mut self,
         rules: IgnoreRules,
@@ -117,9 +127,8 @@ impl<'a> Checkout<'a> {
                 continue;
             }
             let base = base_of(folder, |base| self.scopes.contains_key(base)).to_owned();
-            if let Some(scope) =
-                self.scopes.get_mut(&base).filter(|_| !self.is_whole || !base.is_empty())
-            {
+            let has_rules = !self.is_whole || !base.is_empty();
+            if let Some(scope) = self.scopes.get_mut(&base).filter(|_| has_rules) {
                 scope.rules.read_from(self.root, folder)?;
             }
         }
@@ -184,17 +193,13 @@ impl<'a> Checkout<'a> {
         new: &NewRules,
         new_repositories: &[BString],
     ) -> Result<BTreeSet<BString>> {
+        let is_in_new =
+            |path: &BString| new_repositories.iter().any(|top| relative_to(path, top).is_some());
         let mut ignored = BTreeSet::new();
         for scope in self.scopes.values() {
-            let is_in_new = |path: &BString| {
-                new_repositories.iter().any(|top| relative_to(path, top).is_some())
-            };
             let has_new_rules = self.changed(scope, new) != scope.rules;
-            let Some(git) =
-                scope.git.as_ref().filter(|_| has_new_rules || !new_repositories.is_empty())
-            else {
-                continue;
-            };
+            let is_affected = has_new_rules || !new_repositories.is_empty();
+            let Some(git) = scope.git.as_ref().filter(|_| is_affected) else { continue };
             let listed =
                 git.run(&["ls-files", "-z", "--others", "--ignored", "--exclude-standard"])?;
             let listed = fields(&listed).map(|path| join(&scope.rules.base, path));
@@ -222,8 +227,7 @@ impl<'a> Checkout<'a> {
     ) -> Result<HashSet<BString>> {
         let all: BTreeMap<&BStr, _> =
             all.iter().map(|rules| (rules.base.as_ref(), rules)).collect();
-        let bases =
-            Vec::from_iter(all.keys().filter(|it| !it.is_empty()).map(|it| marked(it, true)));
+        let bases = Vec::from_iter(all.keys().filter(|it| !it.is_empty()).map(|it| with_slash(it)));
         let mut questions = BTreeMap::<&BStr, Vec<&BString>>::new();
         for path in paths.iter().chain(&bases).filter(|path| !self.is_exempt(path.as_ref())) {
             let base = base_of(unmarked(path), |base| all.contains_key(base));
@@ -231,8 +235,8 @@ impl<'a> Checkout<'a> {
         }
         let mut ignored = HashSet::new();
         for (base, paths) in questions {
-            let is_in_ignored = parents(&marked(base, true))
-                .any(|it| ignored.contains(&marked(it, true)) && all.contains_key(it));
+            let is_in_ignored = parents(&with_slash(base))
+                .any(|it| ignored.contains(&with_slash(it)) && all.contains_key(it));
             if is_in_ignored {
                 ignored.extend(paths.into_iter().cloned());
             } else if let Some(rules) = all.get(base) {

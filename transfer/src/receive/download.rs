@@ -1,7 +1,7 @@
 //! Fetching files from a sandbox into the scratch folder.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::OpenOptions;
 use std::io::{self, BufRead, Read};
@@ -12,10 +12,10 @@ use bstr::BString;
 
 use super::listing::{Kind, Listing};
 use crate::content::{Content, copy_hashed, is_executable};
+use crate::disk::{check_room, room};
 use crate::error::IoContext;
-use crate::paths::to_path;
+use crate::paths::{nul_terminated, to_path};
 use crate::sandbox::{Counted, Script};
-use crate::store::{check_room, room};
 use crate::{Error, Result, Transfer};
 
 const FILES: &str = include_str!("../../inside/files.sh");
@@ -45,20 +45,19 @@ impl<'a> Downloads<'a> {
     /// Fetches those of `paths` that are files and have not come yet. One that the sandbox no longer
     /// has is left out.
     pub(super) fn fetch<'b>(&mut self, paths: impl Iterator<Item = &'b BString>) -> Result<()> {
-        let mut wanted = HashMap::new();
+        let mut wanted = BTreeMap::new();
         let mut bytes = 0_u64;
         for path in paths.filter(|path| !self.files.contains_key(*path)) {
             if let Some(Kind::File { size, .. }) = self.listing.entries.get(path) {
-                wanted
-                    .insert(self.listing.spellings.get(path).unwrap_or(path).clone(), path.clone());
+                let remote = self.listing.spellings.get(path).unwrap_or(path);
+                wanted.insert(remote.clone(), path.clone());
                 bytes = bytes.saturating_add(*size);
             }
         }
         check_room(&self.folder, bytes)?;
         self.transfer.progress.expect(bytes);
-        let fetched =
-            fetch_files(self.transfer, to_path(&self.listing.folder), wanted, &self.folder)?;
-        self.files.extend(fetched);
+        let from = to_path(&self.listing.folder);
+        self.files.extend(fetch_files(self.transfer, from, wanted, &self.folder)?);
         Ok(())
     }
 }
@@ -68,7 +67,7 @@ impl<'a> Downloads<'a> {
 pub(super) fn fetch_files<K>(
     transfer: &Transfer<'_>,
     from: &Path,
-    mut wanted: HashMap<BString, K>,
+    mut wanted: BTreeMap<BString, K>,
     scratch: &Path,
 ) -> Result<Vec<(K, Staged)>> {
     let mut fetched = Vec::new();
@@ -78,10 +77,7 @@ pub(super) fn fetch_files<K>(
     let folder = tempfile::tempdir_in(scratch).writing(scratch)?.keep();
     // Containers leave files that only root can read.
     for as_root in [false, true] {
-        let mut names = Vec::from_iter(wanted.keys());
-        names.sort();
-        let names =
-            Vec::from_iter(names.into_iter().flat_map(|name| name.iter().copied().chain([0])));
+        let names = nul_terminated(wanted.keys());
         let script = Script { source: FILES, arguments: &[OsStr::new(from)], as_root };
         let unpacked = script.ask(transfer.sandbox, &names, |from| {
             unpack(from, |name, mode, data| {

@@ -6,23 +6,24 @@ use std::path::Path;
 
 use bstr::{BStr, BString};
 
-use super::checkout::Checkout;
+use super::checkout::{Checkout, NewRules};
 use super::download::Downloads;
 use super::history::{Import, Importer};
 use super::listing::{Kind, Listing};
-use super::new_rules::{self, NewRules};
+use super::mode::Mode;
 use super::off_limits::OffLimits;
 use super::plan::{Outcome, Planner};
 use super::report::{HistoryEvent, Received, Refusal};
-use super::{Mode, auto_run, leftovers};
+use super::{auto_run, leftovers, new_rules};
 use crate::baseline::Copied;
 use crate::content::{Content, Stamp};
+use crate::disk::{Scratch, check_room, size_of_tree};
 use crate::error::IoContext;
 use crate::git::{Repository, is_git_dir};
 use crate::paths::{
-    file_name, from_path, is_folder, lstat, marked, parent, parents, under, unmarked,
+    file_name, from_path, is_folder, lstat, parent, parents, under, unmarked, with_slash,
 };
-use crate::store::{FileList, Scratch, check_room, size_of_tree};
+use crate::store::FileList;
 use crate::undo::Journal;
 use crate::{Baseline, Error, Result, Transfer};
 
@@ -39,13 +40,10 @@ pub(super) fn receive(
 ) -> Result<Received> {
     let root = baseline.folder().to_owned();
     if lstat(&root)?.is_some() && !is_folder(&root) {
-        return Err(Error::Destination { path: root, why: "is not a folder" });
+        return Err(Error::destination(&root, "is not a folder"));
     }
     if mode == Mode::Merge && !is_folder(&root) {
-        return Err(Error::Destination {
-            path: root,
-            why: "has been moved or deleted since it was sent",
-        });
+        return Err(Error::destination(&root, "has been moved or deleted since it was sent"));
     }
     find_bare_repositories(&mut listing, baseline, mode);
     let private_files = transfer.store.files(FileList::Exposed)?;
@@ -59,13 +57,14 @@ pub(super) fn receive(
         listing: &listing,
         scratch,
         checkout,
-        downloads: Downloads::new(transfer, &listing, scratch.folder()?),
+        downloads: Downloads::new(transfer, &listing, scratch.new_folder()?),
         twins,
+        arrived: BTreeMap::new(),
         report: Received { folder: root.clone(), ..Received::default() },
     };
-    let arrived = copy.run()?;
+    copy.run()?;
     let rules = copy.checkout.rules();
-    let report = copy.report;
+    let FolderCopy { arrived, report, .. } = copy;
     if mode == Mode::Replace {
         record(baseline, arrived, &listing)?;
         if baseline.ignore_rules.is_empty() {
@@ -99,25 +98,28 @@ struct FolderCopy<'a> {
     downloads: Downloads<'a>,
     /// Files whose names differ from another's only in case, where that makes no difference.
     twins: BTreeSet<BString>,
+    /// The entries that are the same on both sides after the copy.
+    arrived: BTreeMap<BString, Content>,
     report: Received,
 }
 
 impl<'a> FolderCopy<'a> {
-    /// Gives the files that are now the same on both sides.
-    fn run(&mut self) -> Result<BTreeMap<BString, Content>> {
+    fn run(&mut self) -> Result<()> {
+        // Find the changed paths that git ignores, by the old rules or by the incoming ones.
         let changed = self.changed()?;
         let repositories = self.listing.repositories.keys().filter(|top| !top.is_empty());
-        let mut questions = BTreeSet::from_iter(repositories.map(|top| marked(top, true)));
-        questions.extend(changed.iter().map(|path| self.marked(path)));
+        let mut questions = BTreeSet::from_iter(repositories.map(|top| with_slash(top)));
+        questions.extend(changed.iter().map(|path| self.slashed(path)));
         self.checkout.explore(questions.iter())?;
         questions
             .retain(|path| !self.transfer.include.matches(unmarked(path), path.ends_with(b"/")));
         let mut ignored = self.checkout.ignored(&questions)?;
         let new_rules = self.new_rules(&changed, &ignored)?;
-        let mut hidden = new_rules::hidden(&self.checkout, new_rules.clone(), &questions, |it| {
-            self.has_conflict(it)
-        })?;
+        let has_conflict = |path: &BString| self.has_conflict(path);
+        let mut hidden =
+            new_rules::hidden(&self.checkout, new_rules.clone(), &questions, has_conflict)?;
 
+        // Fetch the commits, which can make hidden paths tracked, and then the files.
         let imports = self.import(|top| !ignored.contains(top) && !hidden.contains(top))?;
         for path in imports.iter().flat_map(|import| &import.tracked) {
             hidden.remove(path);
@@ -125,21 +127,21 @@ impl<'a> FolderCopy<'a> {
         ignored.extend(hidden);
         ignored.extend(self.in_absent_submodules(&questions, &imports));
         let (mut left, incoming): (Vec<_>, Vec<_>) =
-            changed.into_iter().partition(|it| ignored.contains(&self.marked(it)));
+            changed.into_iter().partition(|it| ignored.contains(&self.slashed(it)));
         left.retain(|path| self.listing.entries[*path] != Kind::Folder);
-        self.report.ignored = outermost(&left, &ignored, self.listing);
+        self.report.ignored = leftovers::summarize(&left, &ignored, self.listing);
         if self.mode == Mode::Replace || !leftovers::are_few(&left, self.listing) {
             self.report.has_left_ignored_files |= !std::mem::take(&mut left).is_empty();
         }
         self.downloads.fetch(incoming.iter().chain(&left).copied())?;
 
+        // Plan under the lock, so that no other copy changes the folder in between.
         let _alone = self.transfer.store.lock()?;
         let new_repositories =
             imports.iter().filter(|it| it.new.is_some()).map(|it| it.top.clone());
         let at_risk = self.checkout.at_risk(&new_rules, &Vec::from_iter(new_repositories))?;
-        let (journal, arrived) = self.plan(&incoming, imports)?;
-        self.keeping_private(&at_risk, |copy| copy.apply(&journal, left))?;
-        Ok(arrived)
+        let journal = self.plan(&incoming, imports)?;
+        self.keeping_private(&at_risk, |copy| copy.apply(&journal, &left))
     }
 
     /// Runs `apply`, and has those of the files `at_risk` that git then no longer ignores go on counting
@@ -155,17 +157,12 @@ impl<'a> FolderCopy<'a> {
         let store = self.transfer.store;
         let root = self.root;
         let absolute = |path: &BString| from_path(under(root, unmarked(path)));
-        let earlier = store.files(FileList::Exposed)?;
-        store.set_files(
-            FileList::Exposed,
-            earlier.iter().cloned().chain(at_risk.iter().map(absolute)),
-        )?;
+        let mut exposed = store.files(FileList::Exposed)?;
+        store.set_files(FileList::Exposed, &exposed | &at_risk.iter().map(absolute).collect())?;
         let applied = apply(self);
         self.report.exposed = new_rules::exposed(root, at_risk, self.scratch)?;
-        store.set_files(
-            FileList::Exposed,
-            earlier.into_iter().chain(self.report.exposed.iter().map(absolute)),
-        )?;
+        exposed.extend(self.report.exposed.iter().map(absolute));
+        store.set_files(FileList::Exposed, exposed)?;
         applied
     }
 
@@ -194,8 +191,9 @@ impl<'a> FolderCopy<'a> {
         paths.iter().filter(is_inside).cloned().collect()
     }
 
-    fn marked(&self, path: &BString) -> BString {
-        marked(path, self.listing.entries[path] == Kind::Folder)
+    /// A listed path as ignore rules match it: with a trailing `/` if it is a folder.
+    fn slashed(&self, path: &BString) -> BString {
+        if self.listing.entries[path] == Kind::Folder { with_slash(path) } else { path.clone() }
     }
 
     /// The listed paths that may differ from this machine's.
@@ -239,7 +237,7 @@ impl<'a> FolderCopy<'a> {
     /// `is_wanted` is asked about each repository's folder, which ends with `/`.
     fn import(&mut self, is_wanted: impl Fn(&BString) -> bool) -> Result<Vec<Import>> {
         let (tops, ignored): (Vec<_>, Vec<_>) =
-            self.listing.repositories.keys().partition(|top| is_wanted(&marked(top, true)));
+            self.listing.repositories.keys().partition(|top| is_wanted(&with_slash(top)));
         self.report.has_left_ignored_files = !ignored.is_empty();
         let importer = Importer {
             transfer: self.transfer,
@@ -254,7 +252,7 @@ impl<'a> FolderCopy<'a> {
     }
 
     fn off_limits(&mut self) -> Result<OffLimits> {
-        let sent = Vec::from_iter(self.baseline.repositories.keys().map(|top| marked(top, true)));
+        let sent = Vec::from_iter(self.baseline.repositories.keys().map(|top| with_slash(top)));
         self.checkout.explore(sent.iter())?;
         let inner = self.checkout.repositories().next().map_or(self.root, |it| &it.top);
         let outer =
@@ -262,35 +260,24 @@ impl<'a> FolderCopy<'a> {
         let outer = outer.collect::<Result<Vec<_>>>()?;
         let own = self.transfer.store.own_folders_in(self.root);
         let own = own.iter().map(|folder| under(self.root, folder));
-        Ok(OffLimits::of(self.checkout.repositories().chain(&outer))?.and(own))
+        OffLimits::of(self.checkout.repositories().chain(&outer), own)
     }
 
-    fn plan(
-        &mut self,
-        incoming: &[&BString],
-        imports: Vec<Import>,
-    ) -> Result<(Journal, BTreeMap<BString, Content>)> {
+    fn plan(&mut self, incoming: &[&BString], imports: Vec<Import>) -> Result<Journal> {
         let off_limits = self.off_limits()?;
         let mut history = Vec::new();
         let mut touched = Vec::new();
         let mut journal = Journal::default();
-        let mut arrived = BTreeMap::new();
-        let mut planner = Planner::new(
-            self.root,
-            self.mode,
-            self.baseline,
-            self.listing,
-            off_limits,
-            &mut self.report,
-        );
+
+        let mut planner =
+            Planner::new(self.mode, self.baseline, self.listing, off_limits, &mut self.report);
         if self.mode == Mode::Merge {
             planner.delete_what_is_gone()?;
         }
         let is_bare = |path: &BString| self.listing.repositories.get(path) == Some(path);
         if !is_bare(&BString::default()) && planner.make_folder(BStr::new(""))?.is_some() {
-            let why =
-                "is a place from which git takes hooks or configuration; copy single files there";
-            return Err(Error::Destination { path: self.root.to_owned(), why });
+            let why = "holds git's hooks or configuration; copy single files there instead";
+            return Err(Error::destination(self.root, why));
         }
         for path in incoming.iter().filter(|path| !is_bare(path)) {
             let outcome = match self.twins.contains(*path) {
@@ -298,7 +285,7 @@ impl<'a> FolderCopy<'a> {
                 false => planner.take(path.as_ref(), self.downloads.files.get(*path))?,
             };
             match outcome {
-                Outcome::Arrives(content) => drop(arrived.insert((*path).clone(), content)),
+                Outcome::Arrives(content) => drop(self.arrived.insert((*path).clone(), content)),
                 Outcome::Differs => {}
                 Outcome::Refused(refusal) => planner.refuse(path.as_ref(), refusal),
             }
@@ -321,7 +308,7 @@ impl<'a> FolderCopy<'a> {
         journal.files.extend(planner.finish());
         self.report.history = history;
         self.complete_report(touched)?;
-        Ok((journal, arrived))
+        Ok(journal)
     }
 
     /// `touched` are the paths that new commits write.
@@ -341,67 +328,52 @@ impl<'a> FolderCopy<'a> {
     }
 
     /// Changes the folder. What is refused, and what is `left` as ignored, is kept after a copy back.
-    fn apply(&mut self, journal: &Journal, left: Vec<&BString>) -> Result<()> {
+    fn apply(&mut self, journal: &Journal, ignored: &[&BString]) -> Result<()> {
+        let mut left = ignored.to_vec();
         let store = self.transfer.store;
-        let refused =
-            self.report.refused.iter().map(|(path, _)| path).filter(|_| self.mode == Mode::Merge);
-        let is_keepable = |path: &&BString| {
+        if self.mode == Mode::Merge {
+            left.extend(self.report.refused.iter().map(|(path, _)| path));
+        }
+        left.retain(|path| {
             matches!(self.listing.entries.get(*path), Some(Kind::File { .. } | Kind::Link { .. }))
-        };
-        let left = Vec::from_iter(left.into_iter().chain(refused).filter(is_keepable));
+        });
         if journal.is_empty() && left.is_empty() {
             return Ok(());
         }
         let staged =
             Vec::from_iter(journal.files.iter().filter_map(|change| change.staged.as_ref()));
         let repositories = journal.new_repositories.iter().filter_map(|it| it.staged.as_ref());
-        check_room(
-            self.root,
-            staged.iter().copied().chain(repositories).map(|it| size_of_tree(it)).sum(),
-        )?;
+        let size = staged.iter().copied().chain(repositories).map(|it| size_of_tree(it)).sum();
+        check_room(self.root, size)?;
         // The sandbox is deleted next, so its work must survive a loss of power here.
         if self.mode == Mode::Merge && staged.len() > MAX_SYNCED {
             rustix::fs::sync();
         } else if self.mode == Mode::Merge {
-            staged.iter().try_for_each(|file| {
-                File::open(file).and_then(|it| it.sync_data()).writing(file)
-            })?;
-        }
-        if !journal.guards.is_empty() {
-            let guarded = journal.guards.iter().map(|guard| guard.path.clone());
-            store.set_files(
-                FileList::Guarded,
-                store.files(FileList::Guarded)?.into_iter().chain(guarded),
-            )?;
-        }
-        let copy = store.new_copy()?;
-        if !journal.is_empty() {
-            journal.commit(&copy, self.root)?;
-            self.report.is_undoable = true;
-            self.report.guarded = journal.guarded_files(&copy)?;
-        }
-        if !left.is_empty() {
-            let folder = copy.join("left");
-            match leftovers::keep(&left, self.listing, &self.downloads.files, &folder) {
-                Ok(()) => self.report.kept_in = Some(folder),
-                Err(_) => self.report.has_left_ignored_files = true,
+            for file in staged {
+                File::open(file).and_then(|it| it.sync_data()).writing(file)?;
             }
         }
-        Ok(())
+        if !journal.guards.is_empty() {
+            let mut guarded = store.files(FileList::Guarded)?;
+            guarded.extend(journal.guards.iter().map(|guard| guard.path.clone()));
+            store.set_files(FileList::Guarded, guarded)?;
+        }
+        store.add_copy(self.transfer.now, |copy| {
+            if !journal.is_empty() {
+                journal.commit(copy, self.root)?;
+                self.report.is_undoable = true;
+                self.report.guarded = journal.guarded_files(copy)?;
+            }
+            if !left.is_empty() {
+                let folder = copy.join("left");
+                match leftovers::keep(&left, self.listing, &self.downloads.files, &folder) {
+                    Ok(()) => self.report.kept_in = Some(folder),
+                    Err(_) => self.report.has_left_ignored_files = true,
+                }
+            }
+            Ok(())
+        })
     }
-}
-
-/// Names the `left` files, and the repositories, by the outermost folders that are `ignored` whole.
-fn outermost(left: &[&BString], ignored: &HashSet<BString>, listing: &Listing) -> Vec<BString> {
-    let repositories =
-        listing.repositories.keys().map(|top| marked(top, true)).filter(|it| ignored.contains(it));
-    let name = |path: BString| {
-        let folder =
-            parents(unmarked(&path)).map(|it| marked(it, true)).find(|it| ignored.contains(it));
-        folder.unwrap_or(path)
-    };
-    let names = left.iter().map(|path| (*path).clone()).chain(repositories).map(name);
-    Vec::from_iter(BTreeSet::from_iter(names))
 }
 
 /// Notes the files that have `arrived`, so that the next copy can pass over them.

@@ -1,6 +1,6 @@
 //! Keeping, in the store, what did not come back from a sandbox that is about to be deleted.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
 use std::io;
 use std::os::unix::fs::symlink;
@@ -10,7 +10,7 @@ use bstr::BString;
 
 use super::download::Staged;
 use super::listing::{Kind, Listing};
-use crate::paths::{parent, to_path, under};
+use crate::paths::{parent, parents, to_path, under, unmarked, with_slash};
 
 /// More than this, as after `npm install`, would slow every run down, and stays in the sandbox.
 const MAX_FILES: usize = 2000;
@@ -40,4 +40,21 @@ pub(super) fn keep(
         }
     }
     Ok(())
+}
+
+/// Names the ignored `files` and repositories for the report. Everything in a folder that is `ignored` as a
+/// whole is named by the outermost such folder, such as `node_modules/`.
+pub(super) fn summarize(
+    files: &[&BString],
+    ignored: &HashSet<BString>,
+    listing: &Listing,
+) -> Vec<BString> {
+    let tops = listing.repositories.keys().map(|top| with_slash(top));
+    let paths = files.iter().copied().cloned().chain(tops.filter(|top| ignored.contains(top)));
+    let outermost = |path: BString| {
+        let folder =
+            parents(unmarked(&path)).map(|it| with_slash(it)).find(|it| ignored.contains(it));
+        folder.unwrap_or(path)
+    };
+    Vec::from_iter(BTreeSet::from_iter(paths.map(outermost)))
 }

@@ -7,11 +7,9 @@ use bstr::{BString, ByteSlice};
 
 use crate::content::Stamp;
 use crate::paths::{file_name, join, parent, parents};
-use crate::sandbox::{cut_short, read_field};
+use crate::sandbox::{ListingBudget, expect_field, read_field};
 use crate::{Baseline, Error, Result};
 
-const MAX_ENTRIES: usize = 5_000_000;
-const MAX_BYTES: usize = 512 << 20;
 const MAX_REPOSITORIES: usize = 1000;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -40,37 +38,15 @@ pub(super) struct Listing {
     pub(super) spellings: HashMap<BString, BString>,
 }
 
-/// Bounds the memory that a listing takes.
-#[derive(Debug, Default)]
-pub(crate) struct ListingBudget {
-    entries: usize,
-    bytes: usize,
-}
-
-impl ListingBudget {
-    pub(crate) fn spend(&mut self, bytes: usize) -> Result<()> {
-        self.entries += 1;
-        self.bytes += bytes;
-        match self.entries <= MAX_ENTRIES && self.bytes <= MAX_BYTES {
-            true => Ok(()),
-            false => {
-                Err(Error::Unacceptable("more than 5 million files, or 512 MiB of their names"))
-            }
-        }
-    }
-}
-
 impl Listing {
     /// Reads what `inside/list.sh` prints after the word `folder`.
     pub(super) fn read(from: &mut dyn BufRead) -> Result<Self> {
-        let folder = read_field(from, 0)?.ok_or_else(cut_short)?.into();
-        let mut listing = Self { folder, ..Self::default() };
+        let mut listing = Self { folder: expect_field(from)?, ..Self::default() };
         let mut budget = ListingBudget::default();
         while let Some(kind) = read_field(from, 0)? {
-            let mut next = || read_field(from, 0)?.ok_or_else(cut_short);
-            let stamp = next()?;
-            let path = BString::from(next()?);
-            let target = BString::from(next()?);
+            let stamp = expect_field(from)?;
+            let path = expect_field(from)?;
+            let target = expect_field(from)?;
             budget.spend(path.len() + target.len())?;
             let size =
                 stamp.split_str(" ").nth(1).and_then(|size| size.to_str().ok()?.parse().ok());
@@ -93,9 +69,7 @@ impl Listing {
         };
         let is_name = !matches!(file_name(&path).as_bytes(), b"" | b"." | b"..");
         if !is_in_a_folder || !is_name || self.entries.contains_key(&path) {
-            return Err(Error::Unacceptable(
-                "a path that is outside the folder, or is there twice",
-            ));
+            return Err(Error::Unacceptable("a duplicate path, or one outside the folder"));
         }
         if file_name(&path) != ".git" {
             self.entries.insert(path, kind);
@@ -131,15 +105,13 @@ impl Listing {
     /// For a file system that ignores case. A file that was only renamed from `Name` to `name` keeps
     /// its old name, or it would be deleted. Gives the files whose names another has taken.
     pub(super) fn fold_case(&mut self, baseline: &Baseline) -> BTreeSet<BString> {
+        let lowercase = |path: &BString| path.to_str_lossy().to_lowercase();
         let gone = baseline.files.keys().filter(|path| !self.entries.contains_key(*path));
-        let mut gone: HashMap<_, _> =
-            gone.map(|path| (path.to_str_lossy().to_lowercase(), path)).collect();
-        let mut taken = BTreeSet::from_iter(
-            baseline.files.keys().map(|path| path.to_str_lossy().to_lowercase()),
-        );
+        let mut gone: HashMap<_, _> = gone.map(|path| (lowercase(path), path)).collect();
+        let mut taken = BTreeSet::from_iter(baseline.files.keys().map(lowercase));
         let mut twins = BTreeSet::new();
         for (path, kind) in std::mem::take(&mut self.entries) {
-            let lowercase = path.to_str_lossy().to_lowercase();
+            let lowercase = lowercase(&path);
             let is_new = !baseline.files.contains_key(&path);
             let name = gone.remove(&lowercase).filter(|_| is_new).unwrap_or(&path).clone();
             if name != path {

@@ -8,12 +8,13 @@ mod history;
 mod leftovers;
 mod links;
 mod listing;
+mod mode;
 mod new_rules;
 mod off_limits;
 mod plan;
 mod report;
 
-use std::collections::BTreeSet;
+use std::cell::Cell;
 use std::fs::OpenOptions;
 use std::io::BufRead;
 use std::path::{Path, PathBuf};
@@ -22,27 +23,19 @@ use bstr::ByteSlice;
 use checkout::Checkout;
 use download::{Staged, stage};
 use listing::Listing;
-pub(crate) use listing::ListingBudget;
-pub use report::{HistoryEvent, Received, Refusal};
+use mode::Mode;
+pub use report::{Conflict, HistoryEvent, Received, Refusal};
 
 use crate::content::Content;
+use crate::disk::{Scratch, check_room, size_of_tree};
 use crate::error::IoContext;
 use crate::paths::{from_path, name_in_folder, resolved, to_path};
-use crate::sandbox::{Counted, Script, argument, cut_short, read_field};
-use crate::store::{Scratch, check_room, size_of_tree};
+use crate::sandbox::{Counted, Script, argument, expect_field};
 use crate::undo::{FileChange, Journal};
 use crate::{Baseline, Error, Result, Transfer};
 
 const LIST: &str = include_str!("../../inside/list.sh");
 const NO_FOLDER: Error = Error::Unacceptable("a file in place of the folder");
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Mode {
-    /// As cp does: the sandbox's files take the place of this machine's, and none is deleted.
-    Replace,
-    /// Only what the sandbox has changed is applied, deletions included, and a conflict keeps both sides.
-    Merge,
-}
 
 /// What a path in the sandbox has turned out to be.
 enum Source {
@@ -87,39 +80,39 @@ impl Transfer<'_> {
     /// Lists a folder, or fetches a file that is to go to `to`.
     fn open(&self, from: &Path, scratch: &Scratch, to: Option<&Path>) -> Result<Source> {
         let from = argument(from);
-        let mut is_folder = false;
-        let mut open = |as_root| {
-            let script = Script { source: LIST, arguments: &[&from], as_root };
-            let source = script.ask(self.sandbox, b"", |answer| {
-                let heading = read_field(answer, 0)?.ok_or_else(cut_short)?;
-                is_folder = heading == b"folder";
-                match to {
-                    _ if is_folder => Listing::read(answer).map(Source::Folder),
-                    Some(to) => self.fetch_file(&heading, answer, to, scratch),
-                    None => Err(NO_FOLDER),
-                }
-            });
-            (source, is_folder)
+        let is_folder = Cell::new(false);
+        let read = |response: &mut dyn BufRead| {
+            let header = expect_field(response)?;
+            is_folder.set(header == "folder");
+            match to {
+                _ if is_folder.get() => Listing::read(response).map(Source::Folder),
+                Some(to) => self.fetch_file(&header, response, to, scratch),
+                None => Err(NO_FOLDER),
+            }
         };
+        let arguments = &[from.as_os_str()];
+        let open =
+            |as_root| Script { source: LIST, arguments, as_root }.ask(self.sandbox, b"", read);
         match open(false) {
             // Containers leave folders that only root can read.
-            (Err(first @ Error::Sandbox(_)), true) => open(true).0.map_err(|_| first),
-            (source, _) => source,
+            Err(first @ Error::Sandbox(_)) if is_folder.get() => open(true).map_err(|_| first),
+            source => source,
         }
     }
 
     fn fetch_file(
         &self,
-        heading: &[u8],
+        header: &[u8],
         data: &mut dyn BufRead,
         to: &Path,
         scratch: &Scratch,
     ) -> Result<Source> {
         let number = |at, radix| {
-            u64::from_str_radix(heading.split_str(" ").nth(at)?.to_str().ok()?, radix).ok()
+            u64::from_str_radix(header.split_str(" ").nth(at)?.to_str().ok()?, radix).ok()
         };
-        let (mode, size) =
-            number(1, 8).zip(number(2, 10)).ok_or(Error::Unacceptable("no file and no folder"))?;
+        let invalid = || Error::Unacceptable("an invalid file header");
+        let mode = number(1, 8).ok_or_else(invalid)?;
+        let size = number(2, 10).ok_or_else(invalid)?;
         self.progress.expect(size);
         let mut data = Counted(data, self.progress);
         if to.metadata().is_ok_and(|found| !found.is_file()) {
@@ -128,14 +121,11 @@ impl Transfer<'_> {
         }
         let folder = to.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
         if !folder.is_dir() || to.as_os_str().as_encoded_bytes().ends_with(b"/") {
-            return Err(Error::Destination {
-                path: to.to_owned(),
-                why: "is in a folder that does not exist",
-            });
+            return Err(Error::destination(to, "is in a folder that does not exist"));
         }
         check_room(folder, size)?;
         check_room(scratch.path(), size)?;
-        stage(data, mode as u32 & 0o777, scratch.folder()?.join("file")).map(Source::File)
+        stage(data, mode as u32 & 0o777, scratch.new_folder()?.join("file")).map(Source::File)
     }
 
     fn place_file(&self, staged: Staged, to: &Path, scratch: &Scratch) -> Result<Received> {
@@ -154,17 +144,14 @@ impl Transfer<'_> {
         };
         if before.is_some() { &mut report.replaced } else { &mut report.added }.push(name);
         // Copying one file must work without git, which then has none of its content.
-        let no_baseline = Baseline::default();
-        let checkout = Checkout::open(folder, &no_baseline, BTreeSet::new(), scratch, false);
+        let checkout = Checkout::without_baseline(folder, scratch);
         let uncommitted = checkout.and_then(|checkout| checkout.uncommitted(&report.replaced));
         report.uncommitted = uncommitted.map_or_else(|_| report.replaced.clone(), Vec::from_iter);
         check_room(folder, size_of_tree(&staged.file))?;
-        let change = FileChange {
-            staged: Some(staged.file),
-            ..FileChange::new(from_path(&to), before, Some(after))
-        };
-        Journal { files: vec![change], ..Journal::default() }
-            .commit(&self.store.new_copy()?, &to)?;
+        let mut change = FileChange::new(from_path(&to), before, Some(after));
+        change.staged = Some(staged.file);
+        let journal = Journal { files: vec![change], ..Journal::default() };
+        self.store.add_copy(self.now, |copy| journal.commit(copy, &to))?;
         Ok(Received { is_undoable: true, ..report })
     }
 }
@@ -178,10 +165,7 @@ fn destination(from: &Path, typed: &Path) -> Result<PathBuf> {
     let to = typed.join(name);
     // An earlier copy may have put the link there.
     if to.is_symlink() {
-        return Err(Error::Destination {
-            path: to,
-            why: "is a link; name it as the destination if it is meant",
-        });
+        return Err(Error::destination(&to, "is a link; to follow it, name it as the destination"));
     }
     Ok(to)
 }

@@ -1,27 +1,24 @@
 //! The `.gitignore` files that a sandbox has changed. They must neither hide its own files from
 //! `git status`, nor uncover this machine's private ones.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::fs;
 use std::path::Path;
 
 use bstr::{BString, ByteSlice};
 
-use super::checkout::Checkout;
+use super::checkout::{Checkout, NewRules};
 use super::download::Downloads;
 use super::listing::Listing;
+use crate::disk::{Scratch, size_of_tree};
 use crate::error::IoContext;
 use crate::git::lines;
 use crate::paths::{join, parent, unmarked};
-use crate::store::{Scratch, size_of_tree};
-use crate::{Baseline, Error, Result};
+use crate::{Error, Result};
 
 const MAX_BYTES: u64 = 16 << 20;
 /// After so many rounds of `hidden`, no new file's exceptions are believed.
 const MAX_ROUNDS: usize = 4;
-
-/// The new text of each `.gitignore` that a copy changes or deletes, by its folder.
-pub(super) type NewRules = BTreeMap<BString, Option<BString>>;
 
 /// Fetches the `.gitignore` files at `paths`. One that is not listed as a file counts as deleted.
 pub(super) fn fetch(
@@ -63,9 +60,8 @@ pub(super) fn hidden(
         round += 1;
         let hidden = checkout.ignored_afterwards(&rules, paths)?;
         let mut is_settled = true;
-        for (folder, text) in
-            rules.iter_mut().filter_map(|(folder, text)| Some((folder, text.as_mut()?)))
-        {
+        for (folder, text) in &mut rules {
+            let Some(text) = text else { continue };
             let path = join(folder, b".gitignore");
             let is_exception =
                 |line: &&[u8]| line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).starts_with(b"!");
@@ -87,15 +83,7 @@ pub(super) fn exposed(
     paths: &BTreeSet<BString>,
     scratch: &Scratch,
 ) -> Result<Vec<BString>> {
-    if paths.is_empty() {
-        return Ok(Vec::new());
-    }
-    let no_baseline = Baseline::default();
-    let ignored =
-        Checkout::open(root, &no_baseline, BTreeSet::new(), scratch, false)?.ignored(paths)?;
-    Ok(paths
-        .iter()
-        .filter(|path| !ignored.contains(*path))
-        .map(|path| unmarked(path).into())
-        .collect())
+    let ignored = Checkout::without_baseline(root, scratch)?.ignored(paths)?;
+    let exposed = paths.iter().filter(|path| !ignored.contains(*path));
+    Ok(exposed.map(|path| unmarked(path).into()).collect())
 }

@@ -15,7 +15,7 @@ use crate::git::{Repository, fields};
 use crate::paths::{file_name, folded, from_path, is_dot_git, normalized, to_path};
 
 /// The rules for one folder on this machine.
-#[derive(Debug, Default)]
+
 pub(super) struct OffLimits {
     /// Hooks and configuration, which may be kept among the ordinary files. Their names are folded.
     named: BTreeSet<PathBuf>,
@@ -25,26 +25,19 @@ pub(super) struct OffLimits {
 
 impl OffLimits {
     /// It fails if git cannot say what one of the repositories would run.
-    pub(super) fn of<'a>(repositories: impl Iterator<Item = &'a Repository>) -> Result<Self> {
-        let mut named = BTreeSet::new();
+    pub(super) fn of<'a>(
+        repositories: impl Iterator<Item = &'a Repository>,
+        own_folders: impl Iterator<Item = PathBuf>,
+    ) -> Result<Self> {
+        let mut named = BTreeSet::from_iter(own_folders.map(|folder| folded_path(&folder)));
         let mut folders = HashMap::new();
         for repository in repositories {
-            named.extend(
-                run_by_git(repository)?
-                    .iter()
-                    .flat_map(|path| spellings(path))
-                    .map(|it| folded_path(&it)),
-            );
+            let paths = run_by_git(repository)?.into_iter().flat_map(|path| spellings(&path));
+            named.extend(paths.map(|path| folded_path(&path)));
             // A worktree may lie within a bare repository.
             folders.insert(repository.top.clone(), false);
         }
         Ok(Self { named, folders })
-    }
-
-    /// Also forbids these folders, whose paths are absolute.
-    pub(super) fn and(mut self, folders: impl Iterator<Item = PathBuf>) -> Self {
-        self.named.extend(folders.map(|folder| folded_path(&folder)));
-        self
     }
 
     /// Whether the absolute `path` may not be written or deleted.
@@ -76,13 +69,8 @@ fn spellings(path: &Path) -> Vec<PathBuf> {
     const MAX_LINKS: usize = 40;
     let follow_first_link = |path: &PathBuf| {
         let link = path.ancestors().filter(|it| it.is_symlink()).last()?;
-        Some(
-            link.parent()?
-                .join(link.read_link().ok()?)
-                .join(path.strip_prefix(link).ok()?)
-                .components()
-                .collect(),
-        )
+        let target = link.parent()?.join(link.read_link().ok()?);
+        Some(target.join(path.strip_prefix(link).ok()?).components().collect())
     };
     let followed = std::iter::successors(Some(path.to_owned()), follow_first_link);
     followed.take(MAX_LINKS).map(|path| normalized(&path)).collect()
@@ -129,9 +117,7 @@ fn run_by_git(repository: &Repository) -> Result<Vec<PathBuf>> {
     let linked = hooks.iter().flat_map(|folder| folder.read_dir().into_iter().flatten().flatten());
     let linked = linked.filter(|hook| hook.file_type().is_ok_and(|kind| kind.is_symlink()));
     // husky's hooks, in `.husky/_`, run the files beside that folder.
-    let husky = hooks
-        .iter()
-        .filter(|it| it.ends_with("_"))
-        .filter_map(|it| it.parent().map(Path::to_owned));
+    let husky = hooks.iter().filter(|folder| folder.ends_with("_"));
+    let husky = husky.filter_map(|folder| folder.parent().map(Path::to_owned));
     Ok(linked.map(|hook| hook.path()).chain(husky).chain(hooks.clone()).chain(files).collect())
 }

@@ -3,19 +3,20 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use bstr::{BStr, BString, ByteSlice};
 
 use super::download::Staged;
+use super::links;
 use super::listing::{Kind, Listing};
+use super::mode::Mode;
 use super::off_limits::{OffLimits, is_head};
-use super::report::{Received, Refusal};
-use super::{Mode, links};
+use super::report::{Conflict, Received, Refusal};
 use crate::content::{Content, Stamp, is_executable};
 use crate::error::IoContext;
 use crate::paths::{
-    RealFolders, file_name, from_path, join, lstat, parent, parents, to_path, under,
+    RealFolders, children, file_name, from_path, lstat, parent, parents, to_path, under,
 };
 use crate::undo::FileChange;
 use crate::{Baseline, Result};
@@ -47,7 +48,6 @@ pub(super) struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     pub(super) fn new(
-        root: &'a Path,
         mode: Mode,
         baseline: &'a Baseline,
         listing: &'a Listing,
@@ -55,7 +55,7 @@ impl<'a> Planner<'a> {
         report: &'a mut Received,
     ) -> Self {
         Self {
-            root,
+            root: baseline.folder(),
             mode,
             baseline,
             listing,
@@ -118,14 +118,8 @@ impl<'a> Planner<'a> {
     }
 
     fn will_be_empty(&self, folder: &BStr) -> Result<bool> {
-        let local = under(self.root, folder);
-        for entry in fs::read_dir(&local).reading(&local)? {
-            let path = join(folder, &from_path(entry.reading(&local)?.file_name()));
-            if self.changes.get(&path).is_none_or(|change| change.content.after.is_some()) {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+        let is_deleted = |path| self.changes.get(path).is_some_and(|it| it.content.after.is_none());
+        Ok(children(self.root, folder)?.iter().all(is_deleted))
     }
 
     /// Plans to make `folder` and those above it. Gives the reason if it cannot be there.
@@ -225,7 +219,7 @@ impl<'a> Planner<'a> {
                         staged.map(Path::to_owned)
                 }
             }
-            self.report.conflicts.push((path.into(), aside));
+            self.report.conflicts.push(Conflict { path: path.into(), aside });
             return Ok(Outcome::Differs);
         }
         Ok(Outcome::Refused(Refusal::NoName))
@@ -253,7 +247,7 @@ impl<'a> Planner<'a> {
     /// Fills in the report, and gives the changes in the order in which they can be made.
     pub(super) fn finish(self) -> Vec<FileChange> {
         let asides =
-            HashSet::<_>::from_iter(self.report.conflicts.iter().map(|(_, it)| it.clone()));
+            HashSet::<_>::from_iter(self.report.conflicts.iter().map(|it| it.aside.clone()));
         for (path, change) in self.changes.iter().filter(|(path, _)| !asides.contains(*path)) {
             let is_file = |side: &Option<Content>| side.as_ref().is_some_and(|it| !it.is_folder());
             match (is_file(&change.content.before), is_file(&change.content.after)) {
@@ -273,10 +267,9 @@ impl<'a> Planner<'a> {
 }
 
 fn missing_parents(root: &Path) -> Vec<FileChange> {
-    let missing: Vec<PathBuf> =
-        root.ancestors().skip(1).take_while(|it| !it.exists()).map(Into::into).collect();
-    let made = |folder| FileChange::new(from_path(folder), None, Some(NEW_FOLDER));
-    missing.into_iter().rev().map(made).collect()
+    let missing = Vec::from_iter(root.ancestors().skip(1).take_while(|it| !it.exists()));
+    let create = |folder| FileChange::new(from_path(folder), None, Some(NEW_FOLDER));
+    missing.into_iter().rev().map(create).collect()
 }
 
 /// Gives the staged `file` the permissions of the one that it replaces, but for that to run it.

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use bstr::BString;
 
+use crate::undo::Backup;
+
 /// What a copy from a sandbox has done.
 #[derive(Debug, Default)]
 pub struct Received {
@@ -18,7 +20,7 @@ pub struct Received {
     /// Those of `replaced` and `deleted` whose old content is in no commit.
     pub uncommitted: Vec<BString>,
     /// Each file that this machine keeps, and the name under which the sandbox's went beside it.
-    pub conflicts: Vec<(BString, BString)>,
+    pub conflicts: Vec<Conflict>,
     /// Files that the sandbox deleted, and that stay because they have changed here.
     pub spared: Vec<BString>,
     /// What did not come because git ignores it. A folder ends with `/`.
@@ -28,7 +30,7 @@ pub struct Received {
     /// Where this machine keeps what did not come, after a copy back.
     pub kept_in: Option<PathBuf>,
     /// Each file here that a commit would overwrite, and where a copy of it is kept.
-    pub guarded: Vec<(PathBuf, PathBuf)>,
+    pub guarded: Vec<Backup>,
     /// New or changed files that tools run unasked, in one group for each kind.
     pub auto_run: Vec<Vec<BString>>,
     /// Files here that git ignored until this copy. They still do not go into sandboxes.
@@ -41,6 +43,15 @@ pub struct Received {
     pub has_left_work: bool,
     /// Whether anything has changed here, which can then be undone.
     pub is_undoable: bool,
+}
+
+/// A local file that was kept, with the sandbox's version written beside it.
+#[derive(Debug)]
+pub struct Conflict {
+    /// The local file.
+    pub path: BString,
+    /// The sandbox's version, such as `README.sandbox`.
+    pub aside: BString,
 }
 
 /// Why a file did not come.

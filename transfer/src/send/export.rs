@@ -5,16 +5,20 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use bstr::{BString, ByteSlice};
+use bstr::{BStr, BString, ByteSlice};
+use umbra_rules::Scanner;
 use walkdir::WalkDir;
 
+use super::keys::is_secret;
+use super::selection::Selection;
 use crate::Result;
 use crate::baseline::CopiedRepository;
+use crate::disk::{Scratch, write};
 use crate::error::IoContext;
 use crate::git::{
     Git, Head, Oid, Repository, Settings, is_oid, lfs_object_path, lines, reachable_lfs_objects,
 };
-use crate::paths::{from_path, to_path};
+use crate::paths::{from_path, join, nul_terminated, relative_to, to_path};
 
 /// The refs that a repository with a working tree shares.
 const SHARED_REFS: [&str; 3] = ["refs/heads/", "refs/tags/", "refs/remotes/"];
@@ -41,34 +45,46 @@ const OTHER_STATE: [&str; 6] = [
 
 /// A clean copy of a repository.
 pub(super) struct Export {
-    pub(super) git_dir: PathBuf,
-    /// LFS objects, which are sent from where they are: each one's path in `git_dir`, and its file.
-    pub(super) lfs_objects: Vec<(String, PathBuf)>,
+    pub(super) top: BString,
+    /// Where its git folder goes: `top/.git`, or `top` for a bare repository.
+    pub(super) git_path: BString,
+    /// The local file to send for each path in the git folder. LFS objects are sent from where they are.
+    pub(super) files: BTreeMap<PathBuf, PathBuf>,
     pub(super) copied: CopiedRepository,
 }
 
-/// Builds it in the empty folder `git_dir`. The `absent` tracked files stay on this machine.
-pub(super) fn export(
-    repository: &Repository,
-    settings: Settings,
-    absent: &[BString],
-    git_dir: PathBuf,
+pub(super) fn export_all(
+    selection: &Selection,
+    scanner: &Scanner,
+    scratch: &Scratch,
+) -> Result<Vec<Export>> {
+    selection.repositories.keys().map(|top| export(selection, top, scanner, scratch)).collect()
+}
+
+fn export(
+    selection: &Selection,
+    top: &BString,
+    scanner: &Scanner,
+    scratch: &Scratch,
 ) -> Result<Export> {
+    let repository = &selection.repositories[top];
+    let settings = Settings::shareable(repository, |text| is_secret(scanner, text));
+    let withheld = selection.withheld.iter().filter_map(|path| relative_to(path, top));
+    let git_dir = scratch.new_folder()?;
     let git = Git::create(&git_dir, &config(repository, &settings))?;
     let head = repository.head()?;
     let refs = write_refs(repository, &head, &git_dir)?;
-    write_index(repository, absent, &git_dir)?;
+    write_index(repository, withheld.collect(), &git_dir)?;
     let operation_heads = copy_state(repository, &git_dir)?;
 
     // The new repository borrows the objects of the old one for as long as it takes to pack its own.
     let alternates = git_dir.join("objects/info/alternates");
     write(&alternates, &lines([from_path(repository.common_dir.join("objects"))]))?;
-    let shallow = git_dir.join("shallow");
     let boundary = repository.shallow_commits();
     if !boundary.is_empty() {
-        write(&shallow, &lines(&boundary))?;
+        write(&git_dir.join("shallow"), &lines(&boundary))?;
     }
-    let missing = if repository.is_partial() { "--missing=allow-any" } else { "--missing=error" };
+    let missing = repository.missing_option();
     let words = ["rev-list", "--objects", "--all", "--indexed-objects", missing, "--stdin"];
     let objects = git.feed(&words, &lines(operation_heads))?;
     if !objects.is_empty() {
@@ -79,11 +95,24 @@ pub(super) fn export(
             write(&git_dir.join(format!("objects/pack/pack-{}.promisor", name.as_bstr())), b"")?;
         }
     }
-    let lfs_objects = lfs_objects(repository, &git, &objects)?;
+    let mut files = BTreeMap::new();
+    let lfs_dir = repository.lfs_dir();
+    if lfs_dir.is_dir() {
+        for path in reachable_lfs_objects(&git, &objects)?.iter().map(|oid| lfs_object_path(oid)) {
+            files.insert(Path::new("lfs/objects").join(&path), lfs_dir.join(path));
+        }
+        files.retain(|_, file| file.is_file());
+    }
     fs::remove_file(&alternates).writing(&alternates)?;
 
+    for entry in WalkDir::new(&git_dir) {
+        let path = entry.reading(&git_dir)?.into_path();
+        files.insert(path.strip_prefix(&git_dir).unwrap_or(&path).to_owned(), path);
+    }
+    let git_path =
+        if repository.top == repository.git_dir { top.clone() } else { join(top, b".git") };
     let copied = CopiedRepository { is_bare: repository.is_bare, head, refs, settings };
-    Ok(Export { git_dir, lfs_objects, copied })
+    Ok(Export { top: top.clone(), git_path, files, copied })
 }
 
 fn config(repository: &Repository, shared: &Settings) -> Vec<u8> {
@@ -124,10 +153,14 @@ fn write_refs(
 }
 
 /// Rewrites a copy of the index without the caches that name ignored files or need other files.
-fn write_index(repository: &Repository, absent: &[BString], git_dir: &Path) -> Result<()> {
+fn write_index(repository: &Repository, mut withheld: Vec<&BStr>, git_dir: &Path) -> Result<()> {
     let original = repository.git_dir.join("index");
     if repository.is_bare || !original.exists() {
         return Ok(());
+    }
+    if !withheld.is_empty() {
+        let tracked = repository.index()?;
+        withheld.retain(|path| tracked.contains_key(*path));
     }
     let index = git_dir.join("index");
     fs::copy(&original, &index).reading(&original)?;
@@ -136,8 +169,8 @@ fn write_index(repository: &Repository, absent: &[BString], git_dir: &Path) -> R
     let git = settings.iter().fold(git, |git, key| git.setting(format!("{key}=false")));
     let plain = ["update-index", "--no-split-index", "--no-untracked-cache", "--force-write-index"];
     // Without the mark, the sandbox's git would say that the absent files have been deleted.
-    let absent = Vec::from_iter(absent.iter().flat_map(|path| path.iter().copied().chain([0])));
-    git.feed(&[&plain[..], &["--skip-worktree", "-z", "--stdin"]].concat(), &absent).map(drop)
+    let words = [&plain[..], &["--skip-worktree", "-z", "--stdin"]].concat();
+    git.feed(&words, &nul_terminated(withheld)).map(drop)
 }
 
 /// Copies the state of an operation that is under way, and gives the commits that it needs.
@@ -146,9 +179,8 @@ fn copy_state(repository: &Repository, git_dir: &Path) -> Result<Vec<Vec<u8>>> {
     // git leaves `REBASE_HEAD` behind after a rebase, when it names a commit that has been rewritten.
     let is_rebasing =
         ["rebase-merge", "rebase-apply"].iter().any(|it| repository.git_dir.join(it).exists());
-    for name in
-        OPERATION_HEADS.iter().chain(&OTHER_STATE).filter(|it| is_rebasing || **it != "REBASE_HEAD")
-    {
+    let names = OPERATION_HEADS.iter().chain(&OTHER_STATE);
+    for name in names.filter(|name| is_rebasing || **name != "REBASE_HEAD") {
         for entry in WalkDir::new(repository.git_dir.join(name)).into_iter().flatten() {
             let Ok(path) = entry.path().strip_prefix(&repository.git_dir) else { continue };
             if entry.file_type().is_file() && entry.file_name() != "autostash" {
@@ -160,23 +192,4 @@ fn copy_state(repository: &Repository, git_dir: &Path) -> Result<Vec<Vec<u8>>> {
         }
     }
     Ok(commits)
-}
-
-fn lfs_objects(
-    repository: &Repository,
-    git: &Git,
-    objects: &[u8],
-) -> Result<Vec<(String, PathBuf)>> {
-    let folder = repository.lfs_dir();
-    if !folder.is_dir() {
-        return Ok(Vec::new());
-    }
-    let paths = reachable_lfs_objects(git, objects)?.into_iter().map(|oid| lfs_object_path(&oid));
-    let files = paths.map(|path| (format!("lfs/objects/{path}"), folder.join(path)));
-    Ok(files.filter(|(_, file)| file.is_file()).collect())
-}
-
-fn write(path: &Path, contents: &[u8]) -> Result<()> {
-    let made = path.parent().map_or(Ok(()), fs::create_dir_all);
-    made.and_then(|()| fs::write(path, contents)).writing(path)
 }

@@ -5,24 +5,22 @@ mod export;
 mod keys;
 mod selection;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{BufRead, Write};
 use std::path::Path;
 
 use archive::Archive;
 use bstr::BString;
-use export::{Export, export};
-use selection::{Selection, Selector};
+use export::{Export, export_all};
+use selection::{Selection, select};
 use umbra_rules::Scanner;
-use walkdir::WalkDir;
 
 use crate::content::Stamp;
+use crate::disk::{Scratch, size_of_tree};
 use crate::error::IoContext;
-use crate::git::{Repository, Settings};
-use crate::paths::{from_path, join, name_in_folder, relative_to, to_path, under};
-use crate::sandbox::{Script, argument, cut_short, read_field};
-use crate::store::{FileList, Scratch, size_of_tree};
+use crate::paths::{from_path, join, name_in_folder, nul_terminated, to_path, under};
+use crate::sandbox::{ListingBudget, Script, argument, expect_field, read_field};
 use crate::{Baseline, Result, Transfer};
 
 const PUT: &str = include_str!("../../inside/put.sh");
@@ -50,12 +48,17 @@ impl Transfer<'_> {
         let arguments = [&to, name_in_folder(from), kind.as_ref()];
         let script = Script { source: PUT, arguments: &arguments, as_root: false };
         let scratch = self.store.scratch()?;
-        if is_folder {
-            self.send_folder(&script, &from.canonicalize().reading(from)?, scanner, &scratch)
-                .map(Some)
-        } else {
-            self.send_file(&script, from, &scratch).map(|()| None)
+        if !is_folder {
+            return self.send_file(&script, from, &scratch).map(|()| None);
         }
+        let root = from.canonicalize().reading(from)?;
+        let write = |to: &mut dyn Write| self.write_folder(to, &root, scanner, &scratch);
+        let (mut sent, response) = script.run(self.sandbox, write, PutResponse::read)?;
+        for (path, copied) in &mut sent.baseline.files {
+            copied.remote = response.stamps.get(path).copied();
+        }
+        sent.baseline.remote = response.folder;
+        Ok(Some(Sent { replaced_work: response.replaced_work, ..sent }))
     }
 
     fn send_file(&self, script: &Script<'_>, from: &Path, scratch: &Scratch) -> Result<()> {
@@ -80,64 +83,44 @@ impl Transfer<'_> {
         script.run(self.sandbox, write, |_| Ok(())).map(drop)
     }
 
-    fn send_folder(
+    /// Writes the archive of the folder `root`. The result lacks the parts that only the sandbox knows.
+    fn write_folder(
         &self,
-        script: &Script<'_>,
+        to: &mut dyn Write,
         root: &Path,
         scanner: &Scanner,
         scratch: &Scratch,
     ) -> Result<Sent> {
-        let write = |to: &mut dyn Write| {
-            let selector = Selector {
-                root,
-                include: self.include,
-                scanner,
-                exposed: self.store.files(FileList::Exposed)?,
-                guarded: self.store.files(FileList::Guarded)?,
-                own_folders: self.store.own_folders_in(root),
-                scratch,
-                selection: Selection::default(),
-            };
-            let selection = selector.select()?;
-            let mut archive = Archive::new(to, self.progress);
-            let mut baseline = Baseline::default();
-            let exports = std::thread::scope(|scope| {
-                // git packs the history while the files are on their way.
-                let exports = scope.spawn(|| export_all(&selection, scanner, scratch));
-                self.add_files(&mut archive, root, &selection, &mut baseline)?;
-                exports.join().expect("exporting does not panic")
-            })?;
-            self.add_repositories(&mut archive, &selection, exports, &mut baseline)?;
-            archive.finish()?;
-            Ok((selection, baseline))
-        };
-        let ((selection, mut baseline), Placed { folder, replaced_work, stamps }) =
-            script.run(self.sandbox, write, read_placed)?;
-        for (path, copied) in &mut baseline.files {
-            copied.remote = stamps.get(path).copied();
-        }
-        baseline.local = from_path(root);
-        baseline.remote = folder;
+        let selection = select(self, root, scanner, scratch)?;
+        let mut archive = Archive::new(to, self.progress);
+        let mut baseline = Baseline { local: from_path(root), ..Baseline::default() };
+        let exports = std::thread::scope(|scope| {
+            // git packs the history while the files are being sent.
+            let exports = scope.spawn(|| export_all(&selection, scanner, scratch));
+            self.add_files(&mut archive, &selection, &mut baseline)?;
+            exports.join().expect("exporting does not panic")
+        })?;
+        self.add_repositories(&mut archive, exports, &mut baseline)?;
+        archive.finish()?;
         baseline.include = self.include.patterns().to_vec();
         baseline.keys = selection.keys;
         baseline.ignore_rules = selection.ignore_rules;
         let ignored = Vec::from_iter(selection.ignored);
-        Ok(Sent { baseline, ignored, withheld: Vec::from_iter(selection.withheld), replaced_work })
+        let withheld = Vec::from_iter(selection.withheld);
+        Ok(Sent { baseline, ignored, withheld, replaced_work: None })
     }
 
     fn add_files(
         &self,
         archive: &mut Archive<'_>,
-        root: &Path,
         selection: &Selection,
         baseline: &mut Baseline,
     ) -> Result<()> {
         self.progress.expect(selection.entries.values().map(|entry| entry.size).sum());
-        archive.add("files".as_ref(), root)?;
+        archive.add("files".as_ref(), baseline.folder())?;
         for (path, selected) in &selection.entries {
-            if let Some(mut copied) =
-                archive.add(to_path(&join(b"files", path)), &under(root, path))?
-            {
+            let local = under(baseline.folder(), path);
+            if let Some(mut copied) = archive.add(to_path(&join(b"files", path)), &local)? {
                 copied.is_shared = !selected.is_included;
                 baseline.files.insert(path.clone(), copied);
             }
@@ -148,68 +131,40 @@ impl Transfer<'_> {
     fn add_repositories(
         &self,
         archive: &mut Archive<'_>,
-        selection: &Selection,
         exports: Vec<Export>,
         baseline: &mut Baseline,
     ) -> Result<()> {
-        let mut places = Vec::new();
-        for (number, ((top, repository), export)) in
-            selection.repositories.iter().zip(exports).enumerate()
-        {
-            let mut files = BTreeMap::new();
-            for entry in WalkDir::new(&export.git_dir) {
-                let path = entry.reading(&export.git_dir)?.into_path();
-                files.insert(
-                    path.strip_prefix(&export.git_dir).unwrap_or(&path).to_owned(),
-                    path.clone(),
-                );
-            }
-            files.extend(export.lfs_objects.into_iter().map(|(name, file)| (name.into(), file)));
-            let sizes = files.values().filter(|it| it.is_file()).map(|file| size_of_tree(file));
-            self.progress.expect(sizes.sum());
-            for (name, file) in files {
+        let git_paths = nul_terminated(exports.iter().map(|export| &export.git_path));
+        for (number, export) in exports.into_iter().enumerate() {
+            let files = export.files.values().filter(|path| path.is_file());
+            self.progress.expect(files.map(|file| size_of_tree(file)).sum());
+            for (name, file) in export.files {
                 archive.add(&Path::new(&format!("git/{number}")).join(name), &file)?;
             }
-            let is_own_git_dir = repository.top == repository.git_dir;
-            places.extend(if is_own_git_dir { top.clone() } else { join(top, b".git") }.iter());
-            places.push(0);
-            baseline.repositories.insert(top.clone(), export.copied);
+            baseline.repositories.insert(export.top, export.copied);
         }
-        archive.add_bytes("repositories", &places)
+        archive.add_bytes("repositories", &git_paths)
     }
 }
 
-fn export_all(selection: &Selection, scanner: &Scanner, scratch: &Scratch) -> Result<Vec<Export>> {
-    let export_one = |(top, repository): (&BString, &Repository)| {
-        let settings = Settings::shareable(repository, |text| keys::is_secret(scanner, text));
-        let mut absent = Vec::from_iter(
-            selection.withheld.iter().filter_map(|path| relative_to(path, top)).map(BString::from),
-        );
-        if !absent.is_empty() {
-            let index = repository.index()?;
-            absent.retain(|path| index.contains_key(path));
-        }
-        export(repository, settings, &absent, scratch.folder()?)
-    };
-    selection.repositories.iter().map(export_one).collect()
-}
-
-/// What `inside/put.sh` says of a folder that it has put in its place.
-struct Placed {
+/// What `inside/put.sh` prints after it has unpacked a folder.
+struct PutResponse {
     folder: BString,
     replaced_work: Option<BString>,
     stamps: HashMap<BString, Stamp>,
 }
 
-fn read_placed(from: &mut dyn BufRead) -> Result<Placed> {
-    let folder = read_field(from, 0)?.ok_or_else(cut_short)?.into();
-    let replaced_work = read_field(from, 0)?.filter(|refs| !refs.is_empty()).map(Into::into);
-    let mut stamps = HashMap::new();
-    let mut budget = crate::receive::ListingBudget::default();
-    while let Some(stamp) = read_field(from, 0)? {
-        let path = read_field(from, 0)?.ok_or_else(cut_short)?;
-        budget.spend(path.len())?;
-        stamps.insert(path.into(), Stamp::of_text(&stamp));
+impl PutResponse {
+    fn read(from: &mut dyn BufRead) -> Result<Self> {
+        let folder = expect_field(from)?;
+        let replaced_work = read_field(from, 0)?.filter(|refs| !refs.is_empty()).map(Into::into);
+        let mut stamps = HashMap::new();
+        let mut budget = ListingBudget::default();
+        while let Some(stamp) = read_field(from, 0)? {
+            let path = expect_field(from)?;
+            budget.spend(path.len())?;
+            stamps.insert(path, Stamp::of_text(&stamp));
+        }
+        Ok(Self { folder, replaced_work, stamps })
     }
-    Ok(Placed { folder, replaced_work, stamps })
 }

@@ -9,14 +9,14 @@ use umbra_rules::Scanner;
 use walkdir::WalkDir;
 
 use super::keys::holds_key;
-use crate::error::IoContext;
+use crate::disk::Scratch;
 use crate::git::{Git, IgnoreRules, Repository, enclosing, fields, is_git_dir, without_repository};
 use crate::paths::{
-    file_name, from_path, is_folder, join, lstat, marked, parent, parents, relative_to, to_path,
-    under, unmarked,
+    children, file_name, from_path, is_folder, join, lstat, parent, parents, relative_to, to_path,
+    under, unmarked, with_slash,
 };
-use crate::store::Scratch;
-use crate::{Include, Result};
+use crate::store::FileList;
+use crate::{Include, Result, Store, Transfer};
 
 /// The filters of git-crypt and transcrypt, whose files are shared only in encrypted form.
 const ENCRYPTING_FILTERS: &str = r"^filter\.(git-)?crypt(-[[:alnum:]_-]+)?\.clean$";
@@ -42,35 +42,41 @@ pub(super) struct Selected {
     pub(super) is_included: bool,
 }
 
-pub(super) struct Selector<'a> {
-    pub(super) root: &'a Path,
-    pub(super) include: &'a Include,
-    pub(super) scanner: &'a Scanner,
-    /// See `FileList`.
-    pub(super) exposed: BTreeSet<BString>,
-    pub(super) guarded: BTreeSet<BString>,
+struct Selector<'a> {
+    root: &'a Path,
+    store: &'a Store,
+    include: &'a Include,
+    scanner: &'a Scanner,
     /// See `Store::own_folders_in`.
-    pub(super) own_folders: Vec<BString>,
-    pub(super) scratch: &'a Scratch,
-    pub(super) selection: Selection,
+    own_folders: Vec<BString>,
+    selection: Selection,
+}
+
+pub(super) fn select(
+    transfer: &Transfer<'_>,
+    root: &Path,
+    scanner: &Scanner,
+    scratch: &Scratch,
+) -> Result<Selection> {
+    let Transfer { store, include, .. } = transfer;
+    let own_folders = store.own_folders_in(root);
+    let selection = Selection::default();
+    let mut selector = Selector { root, store, include, scanner, own_folders, selection };
+    let base = BStr::new("");
+    if !selector.add_repository(base)? {
+        let repository = enclosing(root)?;
+        let rules = IgnoreRules::new(root, base, repository.as_ref())?;
+        let is_ignored = rules.ignore_base(scratch)?;
+        let git = match repository.filter(|_| !is_ignored) {
+            Some(repository) => repository.git,
+            None => without_repository(root, scratch)?,
+        };
+        selector.add_tree(&git.in_folder(root), (!is_ignored).then_some(rules), base)?;
+    }
+    Ok(selector.selection)
 }
 
 impl Selector<'_> {
-    pub(super) fn select(mut self) -> Result<Selection> {
-        let root = BStr::new("");
-        if !self.add_repository(root)? {
-            let repository = enclosing(self.root)?;
-            let rules = IgnoreRules::new(self.root, root, repository.as_ref())?;
-            let is_whole = rules.ignore_base(self.scratch)?;
-            let git = match repository.filter(|_| !is_whole) {
-                Some(repository) => repository.git,
-                None => without_repository(self.root, self.scratch)?,
-            };
-            self.add_tree(&git.in_folder(self.root), (!is_whole).then_some(rules), root)?;
-        }
-        Ok(self.selection)
-    }
-
     /// Adds the repository at `top`, and says whether there is one.
     fn add_repository(&mut self, top: &BStr) -> Result<bool> {
         let Some(repository) = Repository::at(&under(self.root, top))? else { return Ok(false) };
@@ -83,11 +89,8 @@ impl Selector<'_> {
         self.selection.repositories.insert(top.into(), repository.clone());
         if repository.top != repository.git_dir {
             let rules = IgnoreRules::new(self.root, top, Some(&repository))?;
-            self.add_tree(
-                &repository.git.with("GIT_WORK_TREE", &repository.top),
-                Some(rules),
-                top,
-            )?;
+            let git = repository.git.with("GIT_WORK_TREE", &repository.top);
+            self.add_tree(&git, Some(rules), top)?;
         }
         Ok(true)
     }
@@ -127,27 +130,25 @@ impl Selector<'_> {
     }
 
     /// Keeps back the files that git would share only because of what an earlier sandbox did.
-    fn hide_private(
-        &self,
-        git: &Git,
-        base: &BStr,
-        listed: &mut BTreeMap<BString, Listed>,
-    ) -> Result<()> {
+    fn hide_private(&self, git: &Git, base: &BStr, listed: &mut FileStatuses) -> Result<()> {
         let root = from_path(self.root);
-        for path in self.exposed.iter().filter_map(|file| relative_to(file, &root)) {
+        let exposed = self.store.files(FileList::Exposed)?;
+        for path in exposed.iter().filter_map(|file| relative_to(file, &root)) {
             if listed.get(path) == Some(&Listed::Untracked) {
                 listed.remove(path);
             }
         }
-        for path in self.guarded.iter().filter_map(|file| relative_to(file, &root)) {
+        let git = git.clone().with("GIT_OPTIONAL_LOCKS", "0").with("GIT_LITERAL_PATHSPECS", "1");
+        let guarded = self.store.files(FileList::Guarded)?;
+        for path in guarded.iter().filter_map(|file| relative_to(file, &root)) {
             let Some(kind) = listed.get_mut(path).filter(|kind| **kind != Listed::Untracked) else {
                 continue;
             };
-            let words = ["status", "--porcelain", "--"].map(Path::new);
-            let words = [&words[..], &[to_path(relative_to(path, base).unwrap_or(path))]].concat();
-            let git =
-                git.clone().with("GIT_OPTIONAL_LOCKS", "0").with("GIT_LITERAL_PATHSPECS", "1");
-            if !git.run(&words)?.is_empty() {
+            let file = to_path(relative_to(path, base).unwrap_or(path));
+            if !git
+                .run(&["status".as_ref(), "--porcelain".as_ref(), "--".as_ref(), file])?
+                .is_empty()
+            {
                 *kind = Listed::Private;
             }
         }
@@ -156,11 +157,7 @@ impl Selector<'_> {
 
     /// Adds and gives the ordinary folders that hold `listed`. git also lists tracked files whose
     /// folder has become a link, and the insides of a bare repository.
-    fn add_folders(
-        &mut self,
-        base: &BStr,
-        listed: &BTreeMap<BString, Listed>,
-    ) -> Result<BTreeSet<BString>> {
+    fn add_folders(&mut self, base: &BStr, listed: &FileStatuses) -> Result<BTreeSet<BString>> {
         let mut folders = BTreeSet::from([BString::from(base)]);
         for folder in BTreeSet::from_iter(listed.keys().flat_map(|path| parents(path))) {
             let path = under(self.root, folder);
@@ -203,7 +200,7 @@ impl Selector<'_> {
         let local = under(self.root, path);
         let mut inside = WalkDir::new(&local).follow_root_links(false).into_iter();
         let is_empty = inside.all(|entry| entry.is_ok_and(|it| it.file_type().is_dir()));
-        let name = marked(path, is_folder(&local));
+        let name = if is_folder(&local) { with_slash(path) } else { path.into() };
         if self.is_own(path) {
             self.selection.withheld.insert(name);
         } else if (self.include.is_empty() && !is_empty) || !self.add_wanted(path, is_empty)? {
@@ -228,11 +225,11 @@ impl Selector<'_> {
             Err(_) if !is_wanted => return Ok(false),
             children => children?,
         };
-        let mut is_whole = true;
+        let mut is_complete = true;
         for child in children {
-            is_whole &= self.add_wanted(child.as_ref(), is_all)?;
+            is_complete &= self.add_wanted(child.as_ref(), is_all)?;
         }
-        Ok(is_whole)
+        Ok(is_complete)
     }
 
     fn add(&mut self, path: &BStr, selected: Selected) {
@@ -248,11 +245,7 @@ impl Selector<'_> {
     }
 
     fn children(&self, folder: &BStr) -> Result<Vec<BString>> {
-        let local = under(self.root, folder);
-        let mut children = Vec::new();
-        for entry in fs::read_dir(&local).reading(&local)? {
-            children.push(join(folder, &from_path(entry.reading(&local)?.file_name())));
-        }
+        let mut children = children(self.root, folder)?;
         children.retain(|path| file_name(path) != ".git");
         Ok(children)
     }
@@ -268,8 +261,10 @@ enum Listed {
     Untracked,
 }
 
+type FileStatuses = BTreeMap<BString, Listed>;
+
 /// The files and the nested repositories that git would share, as paths of the copy.
-fn list(git: &Git, base: &BStr, obeys_rules: bool) -> Result<BTreeMap<BString, Listed>> {
+fn list(git: &Git, base: &BStr, obeys_rules: bool) -> Result<FileStatuses> {
     let mut words = vec!["ls-files", "-z", "-v", "--cached", "--others"];
     words.extend(obeys_rules.then_some("--exclude-standard"));
     let mut listed = BTreeMap::new();

@@ -27,18 +27,11 @@ fn works(make: &str) -> World {
     world.agent(commit);
     let theirs = world.agent(LOOK);
 
+    let check = format!("git fsck --no-dangling; {LOOK}");
     let received = world.receive("work", "copy");
-    assert_eq!(
-        world.laptop(&format!("cd copy; git fsck --no-dangling; {LOOK}")),
-        theirs,
-        "{make}\n{received:?}"
-    );
+    assert_eq!(world.shell("laptop/copy", &check), theirs, "{make}\n{received:?}");
     let received = world.copy_back(sent.baseline);
-    assert_eq!(
-        world.user(&format!("git fsck --no-dangling; {LOOK}")),
-        theirs,
-        "{make}\n{received:?}"
-    );
+    assert_eq!(world.user(&check), theirs, "{make}\n{received:?}");
     world
 }
 

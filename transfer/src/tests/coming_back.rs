@@ -48,7 +48,8 @@ fn what_the_laptop_ignored_does_not_come_back_whatever_the_agent_does_to_gitigno
     let script = "echo secret >.env; echo settings.local.json >.git/info/exclude";
     let world = World::shop(script);
     let received = world.run(agent);
-    assert_eq!(names(&received.ignored), ".claude/settings.local.json .env .venv/");
+    let ignored = ".claude/settings.local.json .env .venv/";
+    assert_eq!(names(&received.ignored), ignored);
     assert_eq!(world.user("cat .env fine; test ! -e .venv; ls .claude"), "secret\nevil\n");
     assert_eq!(fs::read(received.kept_in.unwrap().join(".venv/bin/activate")).unwrap(), b"evil\n");
 
@@ -57,10 +58,7 @@ fn what_the_laptop_ignored_does_not_come_back_whatever_the_agent_does_to_gitigno
     world.send("shop");
     world.agent(&format!("{agent}; : >.gitignore"));
     for _ in 0..2 {
-        assert_eq!(
-            names(&world.receive("work/.", "shop").ignored),
-            ".claude/settings.local.json .env .venv/"
-        );
+        assert_eq!(names(&world.receive("work/.", "shop").ignored), ignored);
     }
     world.receive("work/.venv", "shop");
     let world = world.including(&[".env"]);
@@ -101,10 +99,8 @@ fn many_ignored_files_are_left_in_the_sandbox() {
         ("truncate -s 65M large", true),
     ] {
         let received = world.run(&format!("mkdir node_modules; cd node_modules; {agent}"));
-        assert_eq!(
-            (received.has_left_ignored_files, received.kept_in.is_none()),
-            (is_left, is_left)
-        );
+        assert_eq!(received.has_left_ignored_files, is_left);
+        assert_eq!(received.kept_in.is_none(), is_left);
         assert_eq!(names(&received.ignored), "node_modules/");
     }
 }
@@ -170,10 +166,8 @@ fn cp_onto_an_edited_checkout_leaves_head_and_names_what_it_replaces() {
     world.user("echo mine >README; git add README");
     let before = world.state();
     let received = world.receive("work/.", "shop");
-    assert_eq!(
-        (names(&received.replaced), names(&received.uncommitted)),
-        ("README src/a".into(), "README".into())
-    );
+    assert_eq!(names(&received.replaced), "README src/a");
+    assert_eq!(names(&received.uncommitted), "README");
     let look = "git branch --show-current; git log -1 --format=%s feature; cat README src/b; git show :README";
     assert_eq!(world.user(look), "main\nthird\ntheirs\none\nmine\n");
     world.undo();

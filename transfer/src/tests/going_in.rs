@@ -12,7 +12,7 @@ fn ignored_files_stay_and_are_named_and_other_untracked_ones_go() {
     );
     assert_eq!(names(&world.send("shop").ignored), ".env local node_modules/ src/x.log");
     assert_eq!(world.agent(FILES), ".gitignore README forced.log notes src/a\n");
-    assert_eq!(world.agent("test -d empty; git status -s"), world.user("git status -s"));
+    world.assert_same("test -d empty; git status -s");
 }
 
 #[test]
@@ -93,10 +93,7 @@ fn history_branches_and_remotes_go_and_no_credential_hook_stash_or_unreachable_o
     let refs =
         "git for-each-ref refs/heads refs/tags refs/remotes; git log --format=%H; git status -s";
     for top in [".", "library"] {
-        assert_eq!(
-            world.agent(&format!("cd {top}; {refs}")),
-            world.user(&format!("cd {top}; {refs}"))
-        );
+        world.assert_same(&format!("cd {top}; {refs}"));
         let look = "git remote get-url origin; git stash list; git fsck --unreachable --no-reflogs";
         assert_eq!(world.agent(&format!("cd {top}; {look}")), "https://host.test/a.git\n");
     }
@@ -165,13 +162,8 @@ fn a_copy_that_is_cut_off_or_cannot_be_made_leaves_the_sandbox_as_it_was() {
     }
     world.shell("bin", "rm tar");
     world.user("rm -r src; touch src");
-    assert!(
-        world
-            .try_send("shop/.", "work")
-            .unwrap_err()
-            .to_string()
-            .contains("work/src is a file on one side")
-    );
+    let error = world.try_send("shop/.", "work").unwrap_err();
+    assert!(error.to_string().contains("work/src is a file on one side"));
     assert!(tree(&world.path("sandbox")) == before);
 }
 
@@ -202,4 +194,15 @@ fn the_programs_own_folder_is_neither_sent_nor_written_to() {
     assert_eq!(names(&world.send("shop").withheld), "ci/home/");
     world.run("test ! -e ci/home; mkdir ci/home; touch ci/home/planted ci/fine");
     assert_eq!(world.user("find ci -type f | sort"), "ci/fine\nci/home/key\nci/script\n");
+}
+
+#[test]
+fn a_baselines_folder_is_read_without_the_rest() {
+    let world = World::shop("");
+    let path = world.path("baseline");
+    let baseline = world.send("shop").baseline;
+    baseline.save(&path).unwrap();
+    world.shell("", "truncate -s -100 baseline");
+    Baseline::load(&path).unwrap_err();
+    assert_eq!(Baseline::load_folder(&path).unwrap().unwrap(), baseline.folder());
 }

@@ -3,6 +3,7 @@
 use super::*;
 use crate::HistoryEvent;
 
+const REFS: &str = "git for-each-ref --format='%(refname:short) %(subject)'";
 const SAVED: &str = "git for-each-ref --format='%(refname) %(*subject)%(subject)' refs/umbra | sed -E 's|/[0-9a-f]{12}||' | sort";
 
 #[test]
@@ -39,8 +40,8 @@ fn a_second_conflict_on_one_branch_overwrites_nothing() {
             "git commit -qm mine --allow-empty",
         );
     }
-    let look = "git for-each-ref --format='%(refname:short) %(subject)'";
-    assert_eq!(world.user(look), "main mine\nmain.sandbox theirs1\nmain.sandbox-2 theirs2\n");
+
+    assert_eq!(world.user(REFS), "main mine\nmain.sandbox theirs1\nmain.sandbox-2 theirs2\n");
 }
 
 #[test]
@@ -65,8 +66,8 @@ fn a_branch_that_the_user_has_deleted_or_rewound_stays_so() {
         "git checkout -q rewound; git commit -qm third --allow-empty; git checkout -q main",
         "git branch -qD deleted; git branch -f rewound HEAD~",
     );
-    let look = "git for-each-ref --format='%(refname:short) %(subject)'";
-    assert_eq!(world.user(look), "main second\nrewound first\nrewound.sandbox third\n");
+
+    assert_eq!(world.user(REFS), "main second\nrewound first\nrewound.sandbox third\n");
 }
 
 #[test]
@@ -123,7 +124,7 @@ fn an_ignored_file_that_the_agent_commits_does_not_become_tracked_here() {
 fn a_guarded_file_goes_into_a_sandbox_only_while_it_is_as_committed() {
     let world = World::shop("echo secret >.env");
     let received = world.run("git switch -qc side; echo theirs >.env; git add -f .env; git commit -qm forced; git switch -q main");
-    assert_eq!(fs::read(&received.guarded[0].1).unwrap(), b"secret\n");
+    assert_eq!(fs::read(&received.guarded[0].backup).unwrap(), b"secret\n");
     world.user("git merge -q side");
     world.run("grep theirs .env");
     assert_eq!(world.undo().restored.len(), 1);

@@ -1,6 +1,7 @@
 //! A sandbox that lies.
 
 use super::*;
+use crate::sandbox::ListingBudget;
 
 fn has_only_the_checkout(world: &World) {
     assert_eq!(world.laptop("ls -A; git -C shop status -s"), "shop\n");
@@ -70,10 +71,10 @@ fn a_work_folder_that_has_become_a_bare_repository_makes_none_here() {
 
 #[test]
 fn a_listing_is_taken_up_to_its_limits() {
-    let mut budget = crate::receive::ListingBudget::default();
+    let mut budget = ListingBudget::default();
     (0..5_000_000).for_each(|_| budget.spend(100).unwrap());
     budget.spend(0).unwrap_err();
-    let mut budget = crate::receive::ListingBudget::default();
+    let mut budget = ListingBudget::default();
     budget.spend(512 << 20).unwrap();
     budget.spend(1).unwrap_err();
 }
@@ -84,10 +85,8 @@ fn a_hook_that_is_a_link_to_a_missing_file_does_not_get_that_file() {
         "mkdir -p .git/hooks; ln -s ../../middle .git/hooks/pre-commit; ln -s tools/check middle",
     );
     let received = world.run("mkdir tools; touch tools/check tools/fine; ln -sf README middle");
-    assert_eq!(
-        Vec::from_iter(received.refused.iter().map(|(path, _)| path)),
-        ["middle", "tools/check"]
-    );
+    let refused = Vec::from_iter(received.refused.iter().map(|(path, _)| path));
+    assert_eq!(refused, ["middle", "tools/check"]);
     assert_eq!(world.user("ls tools"), "fine\n");
 }
 

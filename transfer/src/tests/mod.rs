@@ -14,6 +14,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::SystemTime;
 
 use bstr::BString;
 use tempfile::TempDir;
@@ -85,18 +86,7 @@ impl World {
 
     #[track_caller]
     fn shell(&self, side: &str, script: &str) -> String {
-        let output = self
-            .program("bash".as_ref(), side)
-            .args(["-euo", "pipefail", "-c", script])
-            .output()
-            .unwrap();
-        let printed = String::from_utf8_lossy(&output.stdout).into_owned();
-        assert!(
-            output.status.success(),
-            "{script}\n{printed}{}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        printed
+        stdout_of(self.program("bash".as_ref(), side).args(["-euo", "pipefail", "-c", script]))
     }
 
     #[track_caller]
@@ -116,33 +106,27 @@ impl World {
         self.shell("sandbox/work", script)
     }
 
+    /// Asserts that a script prints the same in the sandbox's copy as in the laptop's checkout.
+    #[track_caller]
+    fn assert_same(&self, script: &str) {
+        assert_eq!(self.agent(script), self.user(script), "{script}");
+    }
+
     /// Puts a script in the place of one of the sandbox's programs.
     fn replace_program(&self, name: &str, script: &str) {
-        let path = self.path("bin").join(name);
         // Written by another process, since a file that one of our threads has open cannot be run.
-        let mut shell = self.program("bash".as_ref(), "bin");
-        assert!(
-            shell
-                .args(["-c", r#"printf %s "$1" >"$0""#])
-                .arg(&path)
-                .arg(script)
-                .status()
-                .unwrap()
-                .success()
-        );
-        fs::set_permissions(path, PermissionsExt::from_mode(0o755)).unwrap();
+        let write = r#"printf %s "$1" >"$0" && chmod 755 "$0""#;
+        stdout_of(self.program("bash".as_ref(), "bin").args(["-c", write, name, script]));
     }
 
     fn transfer(&self) -> Transfer<'_> {
-        Transfer { sandbox: self, store: &self.store, include: &self.include, progress: &() }
+        let Self { store, include, .. } = self;
+        Transfer { sandbox: self, store, include, progress: &(), now: SystemTime::now() }
     }
 
     fn try_send(&self, from: &str, to: &str) -> Result<Option<Sent>> {
-        self.transfer().send(
-            &self.path("laptop").join(from),
-            to.as_ref(),
-            &Policy::default().file_scanner(),
-        )
+        let scanner = Policy::default().file_scanner();
+        self.transfer().send(&self.path("laptop").join(from), to.as_ref(), &scanner)
     }
 
     /// Copies a folder to the sandbox's `work`, as `cp` does.
@@ -213,11 +197,18 @@ impl Sandbox for World {
     fn command(&self, words: &[&OsStr]) -> Command {
         let mut command = self.program(words[0], "sandbox");
         // The system's git comes before any other, as in a sandbox.
-        command
-            .args(&words[1..])
-            .env("PATH", format!("{}:/usr/bin:/bin", self.path("bin").display()));
+        command.env("PATH", format!("{}:/usr/bin:/bin", self.path("bin").display()));
+        command.args(&words[1..]);
         command
     }
+}
+
+/// Runs a command that must succeed.
+#[track_caller]
+fn stdout_of(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}\n{output:#?}");
+    String::from_utf8_lossy(&output.stdout).into_owned()
 }
 
 type Tree = BTreeMap<BString, (u32, BString)>;

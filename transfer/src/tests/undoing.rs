@@ -1,7 +1,6 @@
 //! `undo`, and what is kept for it.
 
 use std::fs::File;
-use std::time::SystemTime;
 
 use super::*;
 use crate::KEPT_FOR;
@@ -39,8 +38,8 @@ fn undo_spares_what_the_user_has_changed_since() {
     world.run(AGENT);
     world.user("echo mine | tee README >new/mine; git commit -qm mine README; git -C inner commit -qm mine --allow-empty");
     let outcome = world.undo();
-    let (_, kept) = outcome.spared_files.iter().find(|(path, _)| path.ends_with("README")).unwrap();
-    assert_eq!(fs::read(kept.as_ref().unwrap()).unwrap(), b"draft\n");
+    let readme = outcome.spared_files.iter().find(|it| it.path.ends_with("README")).unwrap();
+    assert_eq!(fs::read(readme.backup.as_ref().unwrap()).unwrap(), b"draft\n");
     let look =
         "cat README src/b; ls new; git log -1 --format='%D %s'; git -C inner log -1 --format=%s";
     assert_eq!(world.user(look), "mine\none\nmine\nHEAD -> feature mine\nmine\n");
@@ -100,4 +99,14 @@ fn what_is_kept_goes_at_its_limits_of_age_and_size() {
         world.store.prune().unwrap();
         assert_eq!(world.store.copies().len(), left);
     }
+}
+
+#[test]
+fn recording_a_copy_prunes_the_store() {
+    let world = World::shop("");
+    world.run("echo three >README");
+    let expired = world.store.copies().remove(0);
+    File::open(&expired).unwrap().set_modified(SystemTime::now() - KEPT_FOR * 2).unwrap();
+    world.run("echo four >README");
+    assert!(!expired.exists() && world.store.copies().len() == 1);
 }

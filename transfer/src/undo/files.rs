@@ -11,12 +11,12 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use super::install::{adopt, copy_tree, draft_beside, install, install_link, remove};
-use super::{Direction, Sides, Undone};
+use super::replay::{Direction, Sides, Undone};
 use crate::Result;
 use crate::content::{Content, Stamp};
+use crate::disk::create_private;
 use crate::error::IoContext;
 use crate::paths::{RealFolders, lstat, to_path};
-use crate::store::create_private;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct FileChange {
@@ -102,7 +102,7 @@ impl<'a> FileReplay<'a> {
                 continue;
             }
             if keeps && matches!(content, Some(Content::File { .. })) {
-                keep(path, &replay.kept(number).from(direction).clone())?;
+                keep(path, replay.kept(number).from(direction))?;
             }
             let stamp = if is_reachable { lstat(path)?.as_ref().map(Stamp::of) } else { None };
             replay.steps.push(Step { number, found: content.zip(stamp) });
@@ -139,8 +139,8 @@ impl<'a> FileReplay<'a> {
             }
         }
         for number in &self.spared {
-            let kept = Some(self.kept(*number).to(self.direction).clone()).filter(|it| it.exists());
-            outcome.spared_files.push((to_path(&self.changes[*number].path).to_owned(), kept));
+            let path = to_path(&self.changes[*number].path);
+            outcome.spare_file(path, Some(self.kept(*number).to(self.direction)));
         }
         Ok(())
     }

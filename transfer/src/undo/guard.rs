@@ -8,8 +8,8 @@ use std::path::Path;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use super::Undone;
 use super::install::{copy_tree, install_copy, install_link};
+use super::replay::Undone;
 use crate::Result;
 use crate::content::Content;
 use crate::error::IoContext;
@@ -50,7 +50,7 @@ impl Guard {
                 };
             }
         }
-        outcome.spared_files.push((path.to_owned(), kept.exists().then(|| kept.to_owned())));
+        outcome.spare_file(path, Some(kept));
         Ok(())
     }
 

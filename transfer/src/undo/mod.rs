@@ -8,6 +8,7 @@
 mod files;
 mod guard;
 mod install;
+mod replay;
 mod repository;
 
 use std::fs;
@@ -18,39 +19,17 @@ pub(crate) use files::FileChange;
 use files::FileReplay;
 pub(crate) use guard::Guard;
 pub(crate) use install::install;
+pub(crate) use replay::Sides;
+pub use replay::{Direction, SparedFile, SparedRef, Undone};
 pub(crate) use repository::{IndexChange, NewRepository, RefChange, RepositoryChange};
 use serde::{Deserialize, Serialize};
 
+use crate::disk::create_private;
 use crate::error::IoContext;
 use crate::paths::{from_path, to_path};
-use crate::store::{create_private, forget_size, load, save};
+use crate::state_file::{load, save};
+use crate::store::clear_cached_size;
 use crate::{Error, Result, Store};
-
-/// Which way a copy is replayed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
-    /// Back to how things were before it.
-    Undo,
-    /// Forward to how it left them.
-    Redo,
-}
-
-/// Something as it was before a copy, and after it.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Sides<T> {
-    pub(crate) before: T,
-    pub(crate) after: T,
-}
-
-impl<T> Sides<T> {
-    fn from(&self, direction: Direction) -> &T {
-        if direction == Direction::Undo { &self.after } else { &self.before }
-    }
-
-    fn to(&self, direction: Direction) -> &T {
-        if direction == Direction::Undo { &self.before } else { &self.after }
-    }
-}
 
 /// All that one copy changes. Its folder in the store holds:
 ///
@@ -79,32 +58,13 @@ struct Summary {
     is_undone: bool,
 }
 
-/// What a replay has done.
-#[derive(Debug, Default)]
-pub struct Undone {
-    /// The file or folder that the copy went to.
-    pub destination: PathBuf,
-    /// How many files it has put back or taken away.
-    pub files: usize,
-    /// How many refs.
-    pub refs: usize,
-    /// The private files that git had overwritten, which are now as they were when the copy came.
-    pub restored: Vec<PathBuf>,
-    /// The files that have changed since, each with where the version that was not put back is kept.
-    pub spared_files: Vec<(PathBuf, Option<PathBuf>)>,
-    /// The refs that stay as they are.
-    pub spared_refs: Vec<SparedRef>,
-}
-
-/// A ref that the user has moved since a copy, or else has checked out.
+/// A private file that a sandbox's commit would overwrite, and its backup.
 #[derive(Debug)]
-pub struct SparedRef {
-    /// Its repository's folder.
-    pub repository: PathBuf,
-    /// Its full name, or `HEAD`.
-    pub name: BString,
-    /// Which of the two it is.
-    pub has_moved: bool,
+pub struct Backup {
+    /// The file's absolute path.
+    pub path: PathBuf,
+    /// Its copy in the store.
+    pub backup: PathBuf,
 }
 
 impl Journal {
@@ -120,7 +80,7 @@ impl Journal {
         let discard = |_: &Error| drop(fs::remove_dir_all(folder));
         let files = self.record(folder, destination).inspect_err(discard)?;
         let made = self.replay(folder, files, Direction::Redo).and_then(|outcome| {
-            let files = outcome.spared_files.into_iter().map(|(path, _)| path);
+            let files = outcome.spared_files.into_iter().map(|spared| spared.path);
             let refs = outcome.spared_refs.into_iter().map(|spared| spared.repository);
             files.chain(refs).next().map_or(Ok(()), |path| Err(Error::Changed(path)))
         });
@@ -134,9 +94,10 @@ impl Journal {
     }
 
     /// Each guarded file, and where its copy is in the copy's `folder`.
-    pub(crate) fn guarded_files(&self, folder: &Path) -> Result<Vec<(PathBuf, PathBuf)>> {
+    pub(crate) fn guarded_files(&self, folder: &Path) -> Result<Vec<Backup>> {
         let paths = self.guards.iter().map(|guard| to_path(&guard.path).to_owned());
-        Ok(paths.zip(numbered(folder, "guarded")?).filter(|(_, kept)| kept.exists()).collect())
+        let backups = paths.zip(numbered(folder, "guarded")?).filter(|(_, kept)| kept.exists());
+        Ok(backups.map(|(path, backup)| Backup { path, backup }).collect())
     }
 
     /// Keeps all that will be replaced, and then writes the journal.
@@ -224,7 +185,7 @@ impl Store {
         }
         let Some((copy, mut summary)) = found else { return Ok(None) };
         let journal: Journal = load(&copy.join("journal"))?.unwrap_or_default();
-        forget_size(&copy);
+        clear_cached_size(&copy);
         let files = FileReplay::prepare(&journal.files, &copy, direction)?;
         // While any part of a copy may be in place, it counts as one that can be undone.
         if std::mem::take(&mut summary.is_undone) {

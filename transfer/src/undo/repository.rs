@@ -1,5 +1,6 @@
 //! Replaying a copy's changes to a repository: its refs, `HEAD` and index.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -7,10 +8,10 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use super::install::{adopt, draft_beside, install, move_tree, remove};
-use super::{Direction, Sides, SparedRef, Undone};
+use super::replay::{Direction, Sides, SparedRef, Undone};
 use crate::error::IoContext;
 use crate::git::{Head, IndexEntry, Oid, Repository};
-use crate::paths::{RealFolders, lstat, to_path};
+use crate::paths::{RealFolders, lstat, nul_terminated, to_path};
 use crate::{Error, Result};
 
 /// An editor's `git status` holds git's locks for a moment, so a step is tried so many times.
@@ -82,9 +83,8 @@ impl RepositoryChange {
             }
         }
         // The branch that HEAD goes to may have been moved or deleted without the copy's having touched it.
-        if let Some(branch) =
-            to.branch.as_ref().filter(|it| self.refs.iter().all(|change| change.name != **it))
-        {
+        let is_untouched = |name: &&BString| self.refs.iter().all(|change| change.name != **name);
+        if let Some(branch) = to.branch.as_ref().filter(is_untouched) {
             is_head_ready &= refs.get(branch).map(|it| &it.oid) == to.commit.as_ref();
         }
         if !is_head_ready && from != to {
@@ -124,7 +124,7 @@ impl RepositoryChange {
             return Ok(());
         }
         let index = repository.index()?;
-        let no_object = "0".repeat(if repository.object_format == "sha1" { 40 } else { 64 });
+        let null_oid = repository.null_oid();
         let mut removals = Vec::new();
         let mut additions = Vec::new();
         let mut skipped = Vec::new();
@@ -135,19 +135,17 @@ impl RepositoryChange {
             if now != fields(entries.from(direction)) && now != fields(entries.to(direction)) {
                 continue;
             }
-            removals.extend([b"0 ", no_object.as_bytes(), b"\t", path, b"\0"].concat());
+            removals.extend([b"0 ", null_oid.as_bytes(), b"\t", path, b"\0"].concat());
             for entry in entries.to(direction) {
                 additions.extend([entry.fields.as_bytes(), b"\t", path, b"\0"].concat());
-                if entry.is_skipped {
-                    skipped.extend([path.as_slice(), b"\0"].concat());
-                }
+                skipped.extend(entry.is_skipped.then_some(path));
             }
         }
-        let git = repository.git.clone().uninterruptible();
         let entries = [removals, additions].concat();
-        retrying(|| git.feed(&["update-index", "-z", "--index-info"], &entries))?;
+        run_locking(repository, &["update-index", "-z", "--index-info"], &entries)?;
         if !skipped.is_empty() {
-            retrying(|| git.feed(&["update-index", "--skip-worktree", "-z", "--stdin"], &skipped))?;
+            let words = ["update-index", "--skip-worktree", "-z", "--stdin"];
+            run_locking(repository, &words, &nul_terminated(skipped))?;
         }
         adopt_in(repository, b"index");
         Ok(())
@@ -164,20 +162,16 @@ fn update_refs(
     }
     // Without the last command, as when this process is killed, git changes nothing.
     let mut input = b"start\0".to_vec();
+    let null_oid = repository.null_oid();
     for RefChange { name, oid } in changes {
-        input.extend(match (oid.from(direction), oid.to(direction)) {
-            (Some(old), Some(new)) => {
-                [b"update ", &name[..], b"\0", new.as_bytes(), b"\0", old.as_bytes()].concat()
-            }
-            (None, Some(new)) => [b"create ", &name[..], b"\0", new.as_bytes()].concat(),
-            (Some(old), None) => [b"delete ", &name[..], b"\0", old.as_bytes()].concat(),
-            (None, None) => continue,
-        });
-        input.push(0);
+        let old = oid.from(direction).as_ref().unwrap_or(&null_oid);
+        let new = oid.to(direction).as_ref().unwrap_or(&null_oid);
+        input.extend(b"update ");
+        input.extend(nul_terminated([name.as_slice(), new.as_bytes(), old.as_bytes()]));
     }
     input.extend(b"commit\0");
     let words = ["update-ref", "-m", "umbra", "--no-deref", "-z", "--stdin"];
-    retrying(|| repository.git.clone().uninterruptible().feed(&words, &input))?;
+    run_locking(repository, &words, &input)?;
     adopt_in(repository, b"refs");
     adopt_in(repository, b"logs");
     Ok(())
@@ -191,7 +185,7 @@ fn move_head(repository: &Repository, now: &Head, to: &Head) -> Result<()> {
         (None, None) => return Ok(()),
     };
     let words = [&words[..1], &["-m", "umbra"].map(Path::new), &words[1..]].concat();
-    retrying(|| repository.git.clone().uninterruptible().run(&words))?;
+    run_locking(repository, &words, b"")?;
     adopt_in(repository, b"HEAD");
     Ok(())
 }
@@ -203,16 +197,17 @@ fn adopt_in(repository: &Repository, name: &[u8]) {
     }
 }
 
-fn retrying<T>(step: impl Fn() -> Result<T>) -> Result<T> {
+/// Runs a git command that takes git's locks, retrying while another process holds one.
+fn run_locking(repository: &Repository, words: &[impl AsRef<OsStr>], input: &[u8]) -> Result<()> {
+    let git = repository.git.clone().uninterruptible();
     for _ in 1..TRIES {
-        match step() {
-            Err(Error::Git { message, .. }) if message.contains(".lock': File exists") => {
-                std::thread::sleep(PAUSE)
-            }
-            outcome => return outcome,
+        match git.feed(words, input) {
+            Err(Error::Git { message, .. }) if message.contains(".lock': File exists") => {}
+            outcome => return outcome.map(drop),
         }
+        std::thread::sleep(PAUSE);
     }
-    step()
+    git.feed(words, input).map(drop)
 }
 
 /// A repository that a copy makes.
@@ -261,7 +256,7 @@ impl NewRepository {
                 install(kept, path)?
             }
             _ => {
-                outcome.spared_files.push((path.to_owned(), None));
+                outcome.spare_file(path, None);
                 return Ok(());
             }
         }

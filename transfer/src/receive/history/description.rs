@@ -7,7 +7,7 @@ use std::io::BufRead;
 use bstr::{BString, ByteSlice};
 
 use crate::git::{Head, Oid, is_oid};
-use crate::paths::{join, to_path};
+use crate::paths::{join, nul_terminated, to_path};
 use crate::sandbox::{Script, cut_short, read_field};
 use crate::{Error, Result, Sandbox};
 
@@ -50,9 +50,7 @@ pub(super) fn describe(
     if places.is_empty() {
         return Ok(Vec::new());
     }
-    let input = Vec::from_iter(
-        places.iter().flat_map(|place| [join(b".", place).into(), vec![0]].concat()),
-    );
+    let input = nul_terminated(places.iter().map(|place| join(b".", place)));
     let script = Script { source: REFS, arguments: &[OsStr::new(to_path(folder))], as_root: false };
     script.ask(sandbox, &input, |from| {
         let mut bytes = 0;
@@ -61,7 +59,7 @@ pub(super) fn describe(
 }
 
 fn read(from: &mut dyn BufRead, bytes: &mut usize) -> Result<Found> {
-    let mut it = Description::default();
+    let mut state = Description::default();
     let mut branches = 0;
     loop {
         let line = read_field(from, b'\n')?.ok_or_else(cut_short)?;
@@ -72,29 +70,29 @@ fn read(from: &mut dyn BufRead, bytes: &mut usize) -> Result<Found> {
         }
         let (word, rest) = line.split_once_str(" ").unwrap_or((&line, b""));
         match word {
-            b"format" if rest == b"sha1" || rest == b"sha256" => it.object_format = text(rest),
+            b"format" if rest == b"sha1" || rest == b"sha256" => state.object_format = text(rest),
             b"branch" => {
-                it.head.branch = Some(name(rest)?).filter(|it| it.starts_with(b"refs/heads/"))
+                state.head.branch = Some(name(rest)?).filter(|it| it.starts_with(b"refs/heads/"))
             }
-            b"commit" => it.head.commit = Some(oid(rest)?),
+            b"commit" => state.head.commit = Some(oid(rest)?),
             b"ref" => {
                 let (target, full_name) = rest.split_once_str(" ").unwrap_or_default();
                 branches += usize::from(full_name.starts_with(b"refs/heads/"));
                 if branches > MAX_BRANCHES {
                     return Err(Error::Unacceptable("a repository with more than 10,000 branches"));
                 }
-                it.refs.insert(name(full_name)?, oid(target)?);
+                state.refs.insert(name(full_name)?, oid(target)?);
             }
-            b"stash" => it.stashes.push(oid(rest)?),
-            b"reflog" if is_oid(rest) => drop(it.reflog.insert(text(rest))),
-            b"shallow" => drop(it.shallow.insert(oid(rest)?)),
-            b"unmerged" => it.has_conflicts = true,
-            b"partial" => it.is_partial = true,
-            b"sparse" => it.sparse.push(rest.into()),
-            b"lfs-dir" => it.lfs_dir = rest.into(),
-            b"lfs" if is_oid(rest) => drop(it.lfs_objects.insert(text(rest))),
-            b"end" if rest == b"0" && !it.object_format.is_empty() => {
-                return Ok(Found::Repository(it.into()));
+            b"stash" => state.stashes.push(oid(rest)?),
+            b"reflog" if is_oid(rest) => drop(state.reflog.insert(text(rest))),
+            b"shallow" => drop(state.shallow.insert(oid(rest)?)),
+            b"unmerged" => state.has_conflicts = true,
+            b"partial" => state.is_partial = true,
+            b"sparse" => state.sparse.push(rest.into()),
+            b"lfs-dir" => state.lfs_dir = rest.into(),
+            b"lfs" if is_oid(rest) => drop(state.lfs_objects.insert(text(rest))),
+            b"end" if rest == b"0" && !state.object_format.is_empty() => {
+                return Ok(Found::Repository(state.into()));
             }
             b"end" => return Ok(Found::Damaged),
             b"absent" => return Ok(Found::Nothing),
@@ -108,11 +106,11 @@ fn text(bytes: &[u8]) -> String {
 }
 
 fn oid(bytes: &[u8]) -> Result<Oid> {
-    is_oid(bytes).then(|| text(bytes)).ok_or(Error::Unacceptable("an object id that is not one"))
+    is_oid(bytes).then(|| text(bytes)).ok_or(Error::Unacceptable("an invalid object id"))
 }
 
 /// git checks the rest of a name's form before it makes a ref.
 fn name(bytes: &[u8]) -> Result<BString> {
     let is_plain = bytes.starts_with(b"refs/") && bytes.iter().all(|byte| *byte > b' ');
-    is_plain.then(|| bytes.into()).ok_or(Error::Unacceptable("a ref's name that is not one"))
+    is_plain.then(|| bytes.into()).ok_or(Error::Unacceptable("an invalid ref name"))
 }

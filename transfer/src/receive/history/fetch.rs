@@ -1,22 +1,21 @@
 //! Bringing a sandbox's objects into a repository here. As with `git fetch`, they change nothing
 //! until a ref leads to them.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
-use std::path::Path;
 
 use bstr::{BString, ByteSlice};
 use data_encoding::HEXLOWER;
 
 use super::description::Description;
 use crate::content::Content;
+use crate::disk::{Scratch, check_room, size_of_tree};
 use crate::error::IoContext;
 use crate::git::{Git, Oid, Repository, lfs_object_path, lines, reachable_lfs_objects};
 use crate::paths::{join, to_path};
 use crate::receive::download::{fetch_files, stage};
 use crate::sandbox::{Counted, Script};
-use crate::store::{Scratch, check_room, size_of_tree};
 use crate::undo::install;
 use crate::{Result, Transfer};
 
@@ -36,38 +35,33 @@ pub(super) struct Fetch<'a> {
 
 impl Fetch<'_> {
     /// Gets all that `wanted` leads to. `known` are commits that both sides may have.
-    pub(super) fn objects<'a>(
-        &self,
-        wanted: &BTreeSet<Oid>,
-        known: impl Iterator<Item = &'a Oid>,
-    ) -> Result<()> {
+    pub(super) fn objects(&self, wanted: &BTreeSet<Oid>, known: &BTreeSet<Oid>) -> Result<()> {
         let git = &self.repository.git;
         if !self.is_complete(wanted) {
-            let boundary_before = git.existing(self.theirs.shallow.iter())?;
+            let boundary_before = git.existing(&self.theirs.shallow)?;
             let mut have = BTreeSet::from_iter(git.existing(known)?);
             let recent = git.run(&["rev-list", "--all", RECENT])?;
             have.extend(recent.lines().map(|oid| oid.to_str_lossy().into_owned()));
             self.download(wanted, &have)?;
             // The sandbox may cut off only history that has just come, never any that was here.
-            let mut boundary = git.existing(self.theirs.shallow.iter())?;
+            let mut boundary = git.existing(&self.theirs.shallow)?;
             boundary.retain(|oid| !boundary_before.contains(oid));
             if !boundary.is_empty() && !self.is_complete(wanted) {
                 self.extend_boundary(boundary, wanted)?;
             }
         }
-        self.lfs_objects(&self.new_objects(&self.repository.git, wanted)?)
+        self.lfs_objects(&self.new_objects(git, wanted)?)
     }
 
     fn is_complete(&self, wanted: &BTreeSet<Oid>) -> bool {
-        let has_tips =
-            self.repository.git.existing(wanted.iter()).is_ok_and(|it| it.len() == wanted.len());
-        has_tips && self.new_objects(&self.repository.git, wanted).is_ok()
+        let git = &self.repository.git;
+        let has_tips = git.existing(wanted).is_ok_and(|it| it.len() == wanted.len());
+        has_tips && self.new_objects(git, wanted).is_ok()
     }
 
     /// What `wanted` leads to and no ref does. It fails if any of that is missing.
     fn new_objects(&self, git: &Git, wanted: &BTreeSet<Oid>) -> Result<Vec<u8>> {
-        let missing =
-            if self.repository.is_partial() { "--missing=allow-any" } else { "--missing=error" };
+        let missing = self.repository.missing_option();
         let words =
             ["rev-list", "--objects", "--no-object-names", missing, "--stdin", "--not", "--all"];
         git.feed(&words, &lines(wanted))
@@ -84,7 +78,7 @@ impl Fetch<'_> {
         let place = join(b".", self.place);
         let arguments = [OsStr::new(to_path(self.folder)), OsStr::new(to_path(&place))];
         let script = Script { source: PACK, arguments: &arguments, as_root: false };
-        let folder = self.scratch.folder()?;
+        let folder = self.scratch.new_folder()?;
         let pack = folder.join("new.pack");
         script.ask(self.transfer.sandbox, &input, |from| {
             stage(Counted(from, self.transfer.progress), 0o444, pack.clone())
@@ -107,7 +101,7 @@ impl Fetch<'_> {
     }
 
     fn extend_boundary(&self, commits: Vec<Oid>, wanted: &BTreeSet<Oid>) -> Result<()> {
-        let draft = self.scratch.folder()?.join("shallow");
+        let draft = self.scratch.new_folder()?.join("shallow");
         let all = BTreeSet::from_iter(self.repository.shallow_commits().into_iter().chain(commits));
         fs::write(&draft, lines(all)).writing(&draft)?;
         // The repository changes only if that makes the history whole.
@@ -126,10 +120,9 @@ impl Fetch<'_> {
         }
         let needed = reachable_lfs_objects(&self.repository.git, objects)?;
         let wanted = offered.intersection(&needed).map(|oid| (lfs_object_path(oid).into(), oid));
-        let from = to_path(&self.theirs.lfs_dir);
-        let from: &Path = &to_path(self.folder).join(from);
+        let from = to_path(self.folder).join(to_path(&self.theirs.lfs_dir));
         for (oid, staged) in
-            fetch_files(self.transfer, from, HashMap::from_iter(wanted), self.scratch.path())?
+            fetch_files(self.transfer, &from, wanted.collect(), self.scratch.path())?
         {
             if matches!(&staged.content, Content::File { hash, .. } if HEXLOWER.encode(hash) == *oid)
             {

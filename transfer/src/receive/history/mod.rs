@@ -8,8 +8,7 @@ mod refs;
 mod touched;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::{self, OpenOptions};
-use std::io::Write;
+use std::fs;
 use std::path::PathBuf;
 
 use bstr::{BStr, BString, ByteSlice};
@@ -17,15 +16,15 @@ use description::{Description, Found, describe};
 use fetch::Fetch;
 use refs::RefPlanner;
 
-use super::Mode;
 use super::checkout::Checkout;
 use super::listing::Listing;
+use super::mode::Mode;
 use super::report::HistoryEvent;
 use crate::content::Content;
+use crate::disk::{Scratch, write};
 use crate::error::IoContext;
-use crate::git::{Git, IndexEntry, Ref, Repository, SUBMODULE, Settings, lines};
+use crate::git::{Git, IndexEntry, Ref, Repository, SUBMODULE, lines};
 use crate::paths::{RealFolders, from_path, is_folder, join, lstat, under};
-use crate::store::Scratch;
 use crate::undo::{
     Direction, FileChange, Guard, IndexChange, NewRepository, RepositoryChange, Undone,
 };
@@ -102,7 +101,7 @@ impl Importer<'_, '_> {
             None if is_real => Repository::at(&local)?,
             known => known.cloned(),
         };
-        let refuse = |why| Err(Error::Destination { path: place.clone(), why });
+        let refuse = |why| Err(Error::destination(&place, why));
         let is_taken = || match place == local {
             true => local.read_dir().is_ok_and(|mut inside| inside.next().is_some()),
             false => lstat(&place).is_ok_and(|found| found.is_some()),
@@ -111,7 +110,7 @@ impl Importer<'_, '_> {
             Some(it) if it.object_format != theirs.object_format => {
                 refuse("has another object format")
             }
-            Some(repository) => self.update(top, theirs, &repository),
+            Some(repository) => self.plan(top, theirs, &repository, false),
             None if is_real && is_taken() => refuse("is not a repository"),
             None => self.create(top, theirs, place == local),
         }?;
@@ -119,64 +118,52 @@ impl Importer<'_, '_> {
         Ok(import)
     }
 
-    fn fetch<'a>(
-        &'a self,
-        top: &BString,
-        theirs: &'a Description,
-        repository: &'a Repository,
-    ) -> Fetch<'a> {
-        let listing = self.listing;
-        let place = &listing.repositories[top];
-        Fetch {
-            transfer: self.transfer,
-            scratch: self.scratch,
-            folder: &listing.folder,
-            place,
-            theirs,
-            repository,
-        }
-    }
-
-    fn is_absent(&self, top: &BStr, path: &BStr) -> bool {
-        !self.listing.entries.contains_key(&join(top, path))
-    }
-
-    fn update(
+    /// Fetches objects into `repository`, and plans the changes to its refs, `HEAD` and index. `is_new` means
+    /// that the repository is being built in the scratch folder.
+    fn plan(
         &mut self,
         top: &BString,
         theirs: &Description,
         repository: &Repository,
+        is_new: bool,
     ) -> Result<Import> {
         let head = repository.head()?;
-        let mut refs = match self.refs.get(&repository.common_dir) {
+        let refs = match self.refs.get(&repository.common_dir) {
             Some(planned) => planned.clone(),
             None => refs_in_use(repository)?,
         };
-        let sent = self.baseline.repositories.get(top);
-        let known = refs.values().map(|it| it.oid.clone());
-        let known =
-            Vec::from_iter(known.chain(sent.iter().flat_map(|sent| sent.refs.values().cloned())));
-        let label = self.transfer.sandbox.name();
+        let sent = self.baseline.repositories.get(top).filter(|_| !is_new);
+        let mut known = BTreeSet::from_iter(refs.values().map(|it| it.oid.clone()));
+        known.extend(sent.iter().flat_map(|sent| sent.refs.values().cloned()));
         let mut planner = RefPlanner {
             git: &repository.git,
             mode: self.mode,
-            label: &label,
+            label: &self.transfer.sandbox.name(),
             theirs,
             sent,
             head: &head,
-            refs: &mut refs,
+            refs,
             changes: Vec::new(),
             events: Vec::new(),
         };
-        let wanted = planner.wanted();
+        let mut wanted = planner.wanted();
+        if is_new {
+            wanted.extend(theirs.refs.values().cloned());
+        }
         let was_shallow = !repository.shallow_commits().is_empty();
         if !wanted.is_empty() {
-            self.fetch(top, theirs, repository).objects(&wanted, known.iter())?;
+            let Self { transfer, scratch, listing, .. } = *self;
+            let place = &listing.repositories[top];
+            let fetch =
+                Fetch { transfer, scratch, folder: &listing.folder, place, theirs, repository };
+            fetch.objects(&wanted, &known)?;
         }
-        let new_head = planner.plan_update(repository.is_bare)?;
-        let RefPlanner { changes, events, .. } = planner;
+        let is_bare = repository.is_bare;
+        let new_head =
+            if is_new { planner.plan_clone(is_bare)? } else { planner.plan_update(is_bare)? };
+        let RefPlanner { refs, changes, events, .. } = planner;
         let mut import = Import { events, ..Import::default() };
-        if !was_shallow && !repository.shallow_commits().is_empty() {
+        if !is_new && !was_shallow && !repository.shallow_commits().is_empty() {
             import.events.push(HistoryEvent::Shallow);
         }
         if changes.is_empty() && new_head == head {
@@ -208,32 +195,23 @@ impl Importer<'_, '_> {
         }
         let before = change.head.before.commit.as_ref();
         let after = change.head.after.commit.as_ref();
-        let tips = change
-            .refs
-            .iter()
-            .filter_map(|it| it.oid.after.as_ref())
-            .chain(after)
-            .cloned()
-            .collect();
+        let tips = change.refs.iter().filter_map(|it| it.oid.after.as_ref());
+        let tips = tips.chain(after).cloned().collect();
         // A new folder has nothing to overwrite, and all of its history would have to be read.
         let touched = match is_folder(&under(self.checkout.root, top)) {
             true => touched::touched(repository, top, &tips, before)?,
             false => BTreeMap::new(),
         };
-        let private = touched::guard_private(
-            self.checkout,
-            self.baseline,
-            self.transfer.include,
-            top,
-            &touched,
-            import,
-        )?;
-        change.index = index::follow(repository, before, after, |path| self.is_absent(top, path))?;
+        let include = self.transfer.include;
+        let private = touched::guard_private(self.checkout, self.baseline, include, top, &touched)?;
+        import.events.extend(private.events);
+        import.guards = private.guards;
+        let is_absent = |path: &BStr| !self.listing.entries.contains_key(&join(top, path));
+        change.index = index::follow(repository, before, after, is_absent)?;
         // In the index, this machine's private file would count as a tracked one with changes. It would
         // then go into the next sandbox, and into the next `git commit -a`.
-        change
-            .index
-            .retain(|it| !it.entries.before.is_empty() || !private.contains(&join(top, &it.path)));
+        let is_private = |path: &BString| private.paths.contains(&join(top, path));
+        change.index.retain(|it| !it.entries.before.is_empty() || !is_private(&it.path));
         for IndexChange { path, entries } in &change.index {
             let path = join(top, path);
             let is_submodule =
@@ -253,30 +231,12 @@ impl Importer<'_, '_> {
     fn create(&mut self, top: &BString, theirs: &Description, is_bare: bool) -> Result<Import> {
         let mut events = vec![HistoryEvent::Created];
         let repository = self.init(top, theirs, is_bare, &mut events)?;
-        let head = repository.head()?;
-        let label = self.transfer.sandbox.name();
-        let mut planner = RefPlanner {
-            git: &repository.git,
-            mode: self.mode,
-            label: &label,
-            theirs,
-            sent: None,
-            head: &head,
-            refs: &mut BTreeMap::new(),
-            changes: Vec::new(),
-            events,
-        };
-        let mut wanted = planner.wanted();
-        wanted.extend(theirs.refs.values().cloned());
-        if !wanted.is_empty() {
-            self.fetch(top, theirs, &repository).objects(&wanted, [].iter())?;
+        let mut import = self.plan(top, theirs, &repository, true)?;
+        import.events.splice(..0, events);
+        // The journal moves the finished repository as a whole, so its refs and index are written now.
+        if let Some(change) = import.change.take() {
+            change.replay_in(&repository, Direction::Redo, &mut Undone::default())?;
         }
-        let new_head = planner.plan_clone(is_bare)?;
-        let RefPlanner { changes, events, .. } = planner;
-        let mut import = Import { events, ..Import::default() };
-        let mut change = RepositoryChange::new(BString::default(), head, new_head, changes);
-        self.plan_working_tree(top.as_ref(), &repository, &mut change, &mut import)?;
-        change.replay_in(&repository, Direction::Redo, &mut Undone::default())?;
         let new = NewRepository {
             path: from_path(under(self.checkout.root, &self.listing.repositories[top])),
             state: NewRepository::state_of(&repository)?,
@@ -292,17 +252,18 @@ impl Importer<'_, '_> {
         is_bare: bool,
         events: &mut Vec<HistoryEvent>,
     ) -> Result<Repository> {
-        let folder = self.scratch.folder()?.join("new");
+        let folder = self.scratch.new_folder()?.join("new");
         fs::create_dir(&folder).writing(&folder)?;
         let format = format!("--object-format={}", theirs.object_format);
         let mut words = vec!["init", "--quiet", &format];
         words.extend(is_bare.then_some("--bare"));
-        Git::at(&folder).run(&words)?;
+        let git = Git::at(&folder);
+        git.run(&words)?;
         let git_dir = if is_bare { folder.clone() } else { folder.join(".git") };
 
         // Remotes come only from what this machine has sent: git would connect to a sandbox's.
-        let mut settings =
-            self.baseline.repositories.get(top).map(|it| it.settings.clone()).unwrap_or_default();
+        let sent = self.baseline.repositories.get(top);
+        let mut settings = sent.map(|sent| sent.settings.clone()).unwrap_or_default();
         settings
             .0
             .retain(|(key, _)| !key.starts_with(b"core.") || key == "core.sparsecheckoutcone");
@@ -312,19 +273,12 @@ impl Importer<'_, '_> {
         }
         if !theirs.sparse.is_empty() {
             settings.add("core.sparsecheckout", true);
-            let info = git_dir.join("info");
-            fs::create_dir_all(&info).writing(&info)?;
-            fs::write(info.join("sparse-checkout"), lines(&theirs.sparse)).writing(&info)?;
+            write(&git_dir.join("info/sparse-checkout"), &lines(&theirs.sparse))?;
         }
-        append(git_dir.join("config"), &settings)?;
-        Repository::at(&folder)?
-            .ok_or_else(|| Git::at(&folder).failure("it made no repository".into()))
+        let config = git_dir.join("config");
+        write(&config, &[fs::read(&config).reading(&config)?, settings.to_text()].concat())?;
+        Repository::at(&folder)?.ok_or_else(|| git.failure("git init made no repository".into()))
     }
-}
-
-fn append(config: PathBuf, settings: &Settings) -> Result<()> {
-    let file = OpenOptions::new().append(true).open(&config);
-    file.and_then(|mut file| file.write_all(&settings.to_text())).writing(&config)
 }
 
 /// A repository's refs. A branch that is being rebased counts as checked out.

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::baseline::CopiedRepository;
 use crate::git::{Git, Head, Oid, Ref, is_oid, lines};
 use crate::paths::{join, parents};
-use crate::receive::Mode;
+use crate::receive::mode::Mode;
 use crate::receive::report::HistoryEvent;
 use crate::undo::{RefChange, Sides};
 
@@ -27,7 +27,7 @@ pub(super) struct RefPlanner<'a> {
     pub(super) sent: Option<&'a CopiedRepository>,
     pub(super) head: &'a Head,
     /// The refs here, with the changes that are planned so far.
-    pub(super) refs: &'a mut BTreeMap<BString, Ref>,
+    pub(super) refs: BTreeMap<BString, Ref>,
     pub(super) changes: Vec<RefChange>,
     pub(super) events: Vec<HistoryEvent>,
 }
@@ -70,11 +70,8 @@ impl<'a> RefPlanner<'a> {
         }
         let Head { branch, commit } = self.theirs.head.clone();
         let commit = branch.as_ref().map_or(commit, |it| self.theirs.refs.get(it).cloned());
-        let head = if branch.is_none() && commit.is_none() {
-            self.head.clone()
-        } else {
-            Head { branch, commit }
-        };
+        let is_missing = branch.is_none() && commit.is_none();
+        let head = if is_missing { self.head.clone() } else { Head { branch, commit } };
         self.save_the_rest(head.commit.as_ref())?;
         Ok(head)
     }
@@ -98,11 +95,8 @@ impl<'a> RefPlanner<'a> {
         }
         let follows = !is_bare && self.may_follow()?;
         for (name, oid) in current {
-            self.update_branch(
-                name.as_ref(),
-                oid,
-                is_bare || follows || theirs.branch == self.head.branch,
-            )?;
+            let may_move = is_bare || follows || theirs.branch == self.head.branch;
+            self.update_branch(name.as_ref(), oid, may_move)?;
         }
         let place =
             || theirs.branch.clone().or(theirs.commit.clone().map(Into::into)).unwrap_or_default();
@@ -213,12 +207,9 @@ impl<'a> RefPlanner<'a> {
                 self.theirs.refs.iter().filter(|(name, _)| name.starts_with(b"refs/remotes/"));
             let fetched =
                 fetched.map(|(_, oid)| oid).filter(|oid| !self.theirs.reflog.contains(*oid));
-            let held = planned
-                .chain(fetched)
-                .chain(&self.theirs.stashes)
-                .chain(head)
-                .map(|oid| format!("^{oid}"));
-            let input = lines(visited.iter().map(|oid| oid.to_string()).chain(held));
+            let held = planned.chain(fetched).chain(&self.theirs.stashes).chain(head);
+            let held = held.map(|oid| format!("^{oid}"));
+            let input = lines(visited.into_iter().cloned().chain(held));
             let loose =
                 self.git.feed(&["rev-list", "--ignore-missing", "--parents", "--stdin"], &input)?;
             let parents =
@@ -247,9 +238,8 @@ impl<'a> RefPlanner<'a> {
             (1..).map(|number| if number == 1 { String::new() } else { format!("-{number}") });
         let mut names = suffixes.map(|suffix| BString::from(name_with(&suffix)));
         let has_it = |name: &BString| self.refs.get(name).is_some_and(|it| it.oid == *oid);
-        let name = names
-            .find(|name| has_it(name) || self.is_free(name.as_ref()))
-            .filter(|it| !has_it(it))?;
+        let name = names.find(|name| has_it(name) || self.is_free(name.as_ref()));
+        let name = name.filter(|name| !has_it(name))?;
         self.set(name.as_ref(), oid);
         Some(name)
     }
@@ -263,10 +253,8 @@ impl<'a> RefPlanner<'a> {
     }
 
     fn has_below(&self, folder: &[u8]) -> bool {
-        self.refs
-            .range(BString::from(folder)..)
-            .next()
-            .is_some_and(|(name, _)| name.starts_with(folder))
+        let next = self.refs.range(BString::from(folder)..).next();
+        next.is_some_and(|(name, _)| name.starts_with(folder))
     }
 
     fn set(&mut self, name: &BStr, oid: &Oid) {

@@ -6,7 +6,6 @@ use std::path::Path;
 use bstr::{BStr, BString, ByteSlice};
 use walkdir::WalkDir;
 
-use super::Import;
 use crate::content::Content;
 use crate::git::{Oid, Repository, fields, lines};
 use crate::paths::{from_path, is_folder, join, parents, under};
@@ -39,17 +38,9 @@ pub(super) fn touched(
     for (tip, head) in commits.lines().flat_map(|tip| head.map(|head| (tip, head))) {
         input.extend([tip, b" ", head.as_bytes(), b"\n"].concat());
     }
-    let words = [
-        "diff-tree",
-        "--stdin",
-        "-r",
-        "-z",
-        "--diff-merges=first-parent",
-        "--root",
-        "--no-renames",
-        "--diff-filter=d",
-    ];
-    let listed = git.feed(&words, &input)?;
+    let command = ["diff-tree", "--stdin", "-r", "-z", "--root", "--no-renames"];
+    let filters = ["--diff-merges=first-parent", "--diff-filter=d"];
+    let listed = git.feed(&[&command[..], &filters].concat(), &input)?;
     let mut touched = BTreeMap::<BString, Touched>::new();
     let mut commit = String::new();
     let mut listed = fields(&listed);
@@ -58,16 +49,21 @@ pub(super) fn touched(
             commit = field.to_str_lossy().into_owned();
         } else if let Some((blob, path)) = field.split_str(" ").nth(3).zip(listed.next()) {
             let new = || Touched { commit: commit.clone(), blobs: BTreeSet::new() };
-            touched
-                .entry(join(top, path))
-                .or_insert_with(new)
-                .blobs
-                .insert(blob.to_str_lossy().into_owned());
+            let entry = touched.entry(join(top, path)).or_insert_with(new);
+            entry.blobs.insert(blob.to_str_lossy().into_owned());
         }
     }
     // A tree can name `..`, which git never checks out.
     touched.retain(|path, _| path.split_str("/").all(|part| !matches!(part, b"" | b"." | b"..")));
     Ok(touched)
+}
+
+#[derive(Default)]
+pub(super) struct PrivateFiles {
+    /// The touched paths that are ignored locally, or at which a private file would be overwritten.
+    pub(super) paths: BTreeSet<BString>,
+    pub(super) events: Vec<HistoryEvent>,
+    pub(super) guards: Vec<Guard>,
 }
 
 /// Gives the `touched` paths that git ignores here or that have a key here. It guards each such file
@@ -78,8 +74,7 @@ pub(super) fn guard_private(
     include: &Include,
     top: &BStr,
     touched: &BTreeMap<BString, Touched>,
-    import: &mut Import,
-) -> Result<BTreeSet<BString>> {
+) -> Result<PrivateFiles> {
     let in_the_way = BTreeMap::from_iter(
         touched.keys().map(|path| (path, files_in_the_way(checkout.root, path.as_ref()))),
     );
@@ -87,32 +82,24 @@ pub(super) fn guard_private(
     let ignored = checkout.ignored(&questions)?;
     let is_private = |file: &&BString| ignored.contains(*file) || baseline.keys.contains(*file);
     let mut guarded = BTreeSet::new();
-    let mut private = BTreeSet::new();
+    let mut private = PrivateFiles::default();
     for (path, Touched { commit, blobs }) in touched {
         let victims = Vec::from_iter(in_the_way[path].iter().filter(is_private));
         let exists = !victims.is_empty();
         if !exists && (!ignored.contains(path) || include.matches(path, false)) {
             continue;
         }
-        private.insert(path.clone());
-        let named = victims.first().copied().unwrap_or(path).clone();
-        import.events.push(HistoryEvent::IgnoredFile {
-            commit: commit.clone(),
-            path: named,
-            exists,
-        });
+        private.paths.insert(path.clone());
+        let path = victims.first().copied().unwrap_or(path).clone();
+        private.events.push(HistoryEvent::IgnoredFile { commit: commit.clone(), path, exists });
         for file in victims.into_iter().filter(|file| guarded.insert(*file)) {
             let file = under(checkout.root, file);
             let Some(content) = Content::of(&file)?.filter(|it| *it != Content::Special) else {
                 continue;
             };
             let top = from_path(under(checkout.root, top));
-            import.guards.push(Guard {
-                top,
-                path: from_path(file),
-                content,
-                blobs: blobs.iter().cloned().collect(),
-            });
+            let blobs = blobs.iter().cloned().collect();
+            private.guards.push(Guard { top, path: from_path(file), content, blobs });
         }
     }
     Ok(private)
