@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use bstr::{BStr, BString};
 use serde::{Deserialize, Serialize};
 
-use crate::content::{Content, Stamp};
+use crate::content::{Content, StatHash};
 use crate::git::{Head, IgnoreRules, Oid, Settings};
 use crate::paths::{from_path, resolved, to_path};
 use crate::{Result, state_file};
@@ -19,27 +19,27 @@ pub struct Baseline {
     /// The folder in the sandbox.
     pub(crate) remote: BString,
     pub(crate) include: Vec<String>,
-    pub(crate) files: BTreeMap<BString, Copied>,
+    pub(crate) files: BTreeMap<BString, SyncedEntry>,
     /// The files that hold a key which git does not share. Only those that were included are in `files`.
     pub(crate) keys: BTreeSet<BString>,
     /// By their folders.
-    pub(crate) repositories: BTreeMap<BString, CopiedRepository>,
+    pub(crate) repositories: BTreeMap<BString, SentRepository>,
     /// What git ignored here before the sandbox had any say.
     pub(crate) ignore_rules: Vec<IgnoreRules>,
 }
 
 /// A file, link or folder that was the same on both sides.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Copied {
+pub(crate) struct SyncedEntry {
     pub(crate) content: Content,
-    pub(crate) local: Option<Stamp>,
-    pub(crate) remote: Option<Stamp>,
+    pub(crate) local: Option<StatHash>,
+    pub(crate) remote: Option<StatHash>,
     /// Whether it was sent because git would share it, and not because of `--include`.
     pub(crate) is_shared: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct CopiedRepository {
+pub(crate) struct SentRepository {
     pub(crate) is_bare: bool,
     pub(crate) head: Head,
     pub(crate) refs: BTreeMap<BString, Oid>,

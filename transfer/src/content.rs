@@ -71,18 +71,18 @@ pub(crate) fn is_executable(mode: u32) -> bool {
 
 /// Copies a stream, and gives its SHA-256.
 pub(crate) fn copy_hashed(from: impl Read, mut to: impl Write) -> io::Result<BString> {
-    let mut from = Hashing::new(from);
+    let mut from = HashingReader::new(from);
     io::copy(&mut io::BufReader::with_capacity(64 << 10, &mut from), &mut to)?;
     Ok(from.finish())
 }
 
 /// A reader that takes the SHA-256 of all that is read through it.
-pub(crate) struct Hashing<R> {
+pub(crate) struct HashingReader<R> {
     inner: R,
     digest: Sha256,
 }
 
-impl<R> Hashing<R> {
+impl<R> HashingReader<R> {
     pub(crate) fn new(inner: R) -> Self {
         Self { inner, digest: Sha256::new() }
     }
@@ -92,7 +92,7 @@ impl<R> Hashing<R> {
     }
 }
 
-impl<R: Read> Read for Hashing<R> {
+impl<R: Read> Read for HashingReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
         self.digest.update(&buffer[..count]);
@@ -102,9 +102,9 @@ impl<R: Read> Read for Hashing<R> {
 
 /// A digest of a file's inode, size and times. While it stays the same, so does the file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Stamp(u64);
+pub(crate) struct StatHash(u64);
 
-impl Stamp {
+impl StatHash {
     pub(crate) fn of_text(text: &[u8]) -> Self {
         let digest: [u8; 32] = Sha256::digest(text).into();
         Self(u64::from_le_bytes(std::array::from_fn(|at| digest[at])))

@@ -22,7 +22,7 @@ pub(crate) struct Scratch {
 
 impl Scratch {
     pub(crate) fn new_in(parent: &Path) -> Result<Self> {
-        create_private(parent)?;
+        create_private_folder(parent)?;
         let folder = TempDir::new_in(parent).writing(parent)?;
         Ok(Self { _lock: lock(folder.path())?, folder })
     }
@@ -39,10 +39,10 @@ impl Scratch {
 /// Waits for an exclusive lock on `folder`, which is held until the file is dropped.
 pub(crate) fn lock(folder: &Path) -> Result<File> {
     let file = File::open(folder).reading(folder)?;
-    file.lock().doing("lock", folder).map(|()| file)
+    file.lock().context("lock", folder).map(|()| file)
 }
 
-pub(crate) fn create_private(folder: &Path) -> Result<()> {
+pub(crate) fn create_private_folder(folder: &Path) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder).writing(folder)
 }
 
@@ -59,13 +59,13 @@ pub(crate) fn size_of_tree(path: &Path) -> u64 {
 }
 
 /// How many more bytes a copy may write to the disk that holds `path`, which need not exist.
-pub(crate) fn room(path: &Path) -> u64 {
+pub(crate) fn free_space(path: &Path) -> u64 {
     let disk = path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok());
     // Some network file systems report no size at all.
     let disk = disk.filter(|disk| disk.f_blocks > 0);
     disk.map_or(u64::MAX / 2, |disk| (disk.f_bavail * disk.f_frsize).saturating_sub(RESERVED_SPACE))
 }
 
-pub(crate) fn check_room(path: &Path, bytes: u64) -> Result<()> {
-    if bytes <= room(path) { Ok(()) } else { Err(Error::DiskFull(path.to_owned())) }
+pub(crate) fn check_free_space(path: &Path, bytes: u64) -> Result<()> {
+    if bytes <= free_space(path) { Ok(()) } else { Err(Error::DiskFull(path.to_owned())) }
 }

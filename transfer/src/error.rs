@@ -20,7 +20,7 @@ pub enum Error {
     #[error("the connection to the sandbox ended early: {0}")]
     Connection(#[source] io::Error),
     #[error("the sandbox has sent {0}")]
-    Unacceptable(&'static str),
+    InvalidResponse(&'static str),
     #[error("the copy would fill this machine's disk at {}", .0.display())]
     DiskFull(PathBuf),
     #[error("{} was changed during the copy; try again", .0.display())]
@@ -41,19 +41,19 @@ impl Error {
 
 /// Says which file an I/O error is about.
 pub(crate) trait IoContext<T>: Sized {
-    fn doing(self, action: &'static str, path: &Path) -> Result<T>;
+    fn context(self, action: &'static str, path: &Path) -> Result<T>;
 
     fn reading(self, path: &Path) -> Result<T> {
-        self.doing("read", path)
+        self.context("read", path)
     }
 
     fn writing(self, path: &Path) -> Result<T> {
-        self.doing("write", path)
+        self.context("write", path)
     }
 }
 
 impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
-    fn doing(self, action: &'static str, path: &Path) -> Result<T> {
+    fn context(self, action: &'static str, path: &Path) -> Result<T> {
         self.map_err(|source| Error::Io { action, path: path.to_owned(), source: source.into() })
     }
 }

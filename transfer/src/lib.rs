@@ -31,8 +31,8 @@ pub use include::Include;
 pub use receive::{Conflict, HistoryEvent, Received, Refusal};
 pub use sandbox::Sandbox;
 pub use send::Sent;
-pub use store::{KEPT_FOR, Store};
-pub use undo::{Backup, Direction, SparedFile, SparedRef, Undone};
+pub use store::{Store, UNDO_RETENTION};
+pub use undo::{Backup, Direction, ReplayOutcome, SparedFile, SparedRef};
 
 /// The result of a copy, or of a step of one.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

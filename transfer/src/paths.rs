@@ -36,7 +36,7 @@ pub(crate) fn with_slash(path: &[u8]) -> BString {
 }
 
 /// `path`, without the slash that marks a folder.
-pub(crate) fn unmarked(path: &[u8]) -> &BStr {
+pub(crate) fn without_slash(path: &[u8]) -> &BStr {
     path.strip_suffix(b"/").unwrap_or(path).as_bstr()
 }
 
@@ -65,7 +65,7 @@ pub(crate) fn relative_to<'a>(path: &'a [u8], folder: &[u8]) -> Option<&'a BStr>
 }
 
 /// The name under which `path` goes into a folder. As for cp, `folder/.` stands for its contents.
-pub(crate) fn name_in_folder(path: &Path) -> &OsStr {
+pub(crate) fn destination_name(path: &Path) -> &OsStr {
     let is_contents = path.as_os_str().as_bytes().ends_with(b"/.");
     path.file_name().filter(|_| !is_contents).unwrap_or(".".as_ref())
 }
@@ -135,19 +135,19 @@ impl RealFolders {
         if self.0.contains(folder) {
             return true;
         }
-        let is_real = self.lead_to(folder) && is_folder(folder);
+        let is_real = self.is_reachable(folder) && is_folder(folder);
         is_real && self.0.insert(folder.to_owned())
     }
 
     /// Whether all that is above `path` is such a folder.
-    pub(crate) fn lead_to(&mut self, path: &Path) -> bool {
+    pub(crate) fn is_reachable(&mut self, path: &Path) -> bool {
         path.parent().is_none_or(|folder| self.contains(folder))
     }
 
     /// The same, once those that are missing have been made.
-    pub(crate) fn make_way_to(&mut self, path: &Path) -> Result<bool> {
+    pub(crate) fn create_parents(&mut self, path: &Path) -> Result<bool> {
         let Some(folder) = path.parent().filter(|it| !self.contains(it)) else { return Ok(true) };
-        if !self.make_way_to(folder)? || lstat(folder)?.is_some() {
+        if !self.create_parents(folder)? || lstat(folder)?.is_some() {
             return Ok(false);
         }
         std::fs::create_dir(folder).writing(folder).map(|()| true)

@@ -12,7 +12,7 @@ use crate::{Error, Progress, Result};
 
 /// The line after which a script's own output begins. A shell's start-up files may print before it.
 const MARKER: &str = "umbra-transfer-begins";
-const MAX_NOISE: u64 = 1 << 20;
+const MAX_SKIPPED_OUTPUT: u64 = 1 << 20;
 const MAX_ENTRIES: usize = 5_000_000;
 const MAX_NAME_BYTES: usize = 512 << 20;
 const BUFFER: usize = 256 << 10;
@@ -27,7 +27,7 @@ pub trait Sandbox: Sync {
     fn name(&self) -> String;
 
     /// A command that runs exactly these words there, in the user's home folder.
-    fn command(&self, words: &[&OsStr]) -> Command;
+    fn command(&self, args: &[&OsStr]) -> Command;
 }
 
 /// One run of a script.
@@ -48,9 +48,9 @@ impl Script<'_> {
     ) -> Result<(W, R)> {
         let source = format!("set -euo pipefail; export LC_ALL=C; echo {MARKER}\n{}", self.source);
         let sudo: &[&str] = if self.as_root { &["sudo", "-n"] } else { &[] };
-        let words = [sudo, &["bash", "-c", &source, "umbra"]].concat();
-        let words = words.into_iter().map(OsStr::new).chain(self.arguments.iter().copied());
-        let mut command = sandbox.command(&Vec::from_iter(words));
+        let args = [sudo, &["bash", "-c", &source, "umbra"]].concat();
+        let args = args.into_iter().map(OsStr::new).chain(self.arguments.iter().copied());
+        let mut command = sandbox.command(&Vec::from_iter(args));
         let Process { stdin, stdout, watchdog } =
             Process::spawn(&mut command, IDLE_TIMEOUT).map_err(Error::Connection)?;
         std::thread::scope(|scope| {
@@ -60,23 +60,23 @@ impl Script<'_> {
                 input.flush().map_err(Error::Connection).map(|()| written)
             });
             let mut output = BufReader::with_capacity(BUFFER, stdout);
-            let taken = skip_to_marker(&mut output).and_then(|()| read(&mut output));
-            let is_abandoned = taken.as_ref().is_err_and(|it| !matches!(it, Error::Connection(_)));
-            if is_abandoned {
+            let response = skip_to_marker(&mut output).and_then(|()| read(&mut output));
+            let is_aborted = response.as_ref().is_err_and(|it| !matches!(it, Error::Connection(_)));
+            if is_aborted {
                 watchdog.kill();
             } else {
                 // Reading an archive's padding lets the script end without a broken pipe.
-                let _ = io::copy(&mut output.by_ref().take(MAX_NOISE), &mut io::sink());
+                let _ = io::copy(&mut output.by_ref().take(MAX_SKIPPED_OUTPUT), &mut io::sink());
             }
             drop(output);
             let (status, stderr) =
                 watchdog.wait().map_err(|error| Error::Sandbox(error.to_string()))?;
             let written = writer.join().expect("the writer does not panic");
             // Of the errors that follow from each other, report the one that came first.
-            match (written, taken) {
-                (_, Err(error)) if is_abandoned => Err(error),
+            match (written, response) {
+                (_, Err(error)) if is_aborted => Err(error),
                 (Err(error), _) if !matches!(error, Error::Connection(_)) => Err(error),
-                (written, taken) if status.success() => Ok((written?, taken?)),
+                (written, response) if status.success() => Ok((written?, response?)),
                 _ if stderr.is_empty() => Err(Error::Sandbox("the script was cut off".into())),
                 _ => Err(Error::Sandbox(stderr)),
             }
@@ -84,30 +84,30 @@ impl Script<'_> {
     }
 
     /// Runs it on `input`.
-    pub(crate) fn ask<R>(
+    pub(crate) fn run_with_input<R>(
         &self,
         sandbox: &dyn Sandbox,
         input: &[u8],
         read: impl FnOnce(&mut dyn BufRead) -> Result<R>,
     ) -> Result<R> {
         let write = |to: &mut dyn Write| to.write_all(input).map_err(Error::Connection);
-        self.run(sandbox, write, read).map(|((), answer)| answer)
+        self.run(sandbox, write, read).map(|((), response)| response)
     }
 }
 
 fn skip_to_marker(output: &mut impl BufRead) -> Result<()> {
-    let mut noise = output.take(MAX_NOISE);
+    let mut skipped = output.take(MAX_SKIPPED_OUTPUT);
     let mut line = Vec::new();
     while !line.trim_ascii_end().ends_with(MARKER.as_bytes()) {
         line.clear();
-        if noise.read_until(b'\n', &mut line).map_err(Error::Connection)? == 0 {
-            return Err(cut_short());
+        if skipped.read_until(b'\n', &mut line).map_err(Error::Connection)? == 0 {
+            return Err(unexpected_eof());
         }
     }
     Ok(())
 }
 
-pub(crate) fn cut_short() -> Error {
+pub(crate) fn unexpected_eof() -> Error {
     Error::Connection(io::ErrorKind::UnexpectedEof.into())
 }
 
@@ -121,15 +121,15 @@ pub(crate) fn read_field(from: &mut dyn BufRead, end: u8) -> Result<Option<Vec<u
         None => Ok(None),
         Some(last) if last == end => Ok(Some(field)),
         Some(_) if length as u64 > MAX_FIELD => {
-            Err(Error::Unacceptable("a path or a name that is longer than 4096 bytes"))
+            Err(Error::InvalidResponse("a path or a name that is longer than 4096 bytes"))
         }
-        Some(_) => Err(cut_short()),
+        Some(_) => Err(unexpected_eof()),
     }
 }
 
 /// Reads a NUL-terminated field that must be present.
 pub(crate) fn expect_field(from: &mut dyn BufRead) -> Result<BString> {
-    read_field(from, 0)?.map(BString::from).ok_or_else(cut_short)
+    read_field(from, 0)?.map(BString::from).ok_or_else(unexpected_eof)
 }
 
 /// Bounds the memory that a sandbox's list of files can take.
@@ -144,7 +144,7 @@ impl ListingBudget {
         self.entries += 1;
         self.bytes += bytes;
         if self.entries > MAX_ENTRIES || self.bytes > MAX_NAME_BYTES {
-            return Err(Error::Unacceptable("over 5 million files, or 512 MiB of file names"));
+            return Err(Error::InvalidResponse("over 5 million files, or 512 MiB of file names"));
         }
         Ok(())
     }
@@ -156,9 +156,9 @@ pub(crate) fn argument(path: &Path) -> std::ffi::OsString {
 }
 
 /// A reader that reports its progress.
-pub(crate) struct Counted<'a, R>(pub(crate) R, pub(crate) &'a dyn Progress);
+pub(crate) struct ProgressReader<'a, R>(pub(crate) R, pub(crate) &'a dyn Progress);
 
-impl<R: Read> Read for Counted<'_, R> {
+impl<R: Read> Read for ProgressReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer).inspect(|count| self.1.advance(*count as u64))
     }

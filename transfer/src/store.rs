@@ -16,13 +16,13 @@ use bstr::BString;
 use data_encoding::HEXLOWER;
 use sha2::{Digest, Sha256};
 
-use crate::disk::{self, Scratch, create_private, size_of_tree};
+use crate::disk::{self, Scratch, create_private_folder, size_of_tree};
 use crate::paths::{from_path, resolved, to_path};
 use crate::{Baseline, Result, state_file};
 
 /// How long a copy can be undone. Undoing or redoing one may need unreachable objects, and by default git
 /// keeps those for the same time.
-pub const KEPT_FOR: Duration = Duration::from_secs(14 * 86_400);
+pub const UNDO_RETENTION: Duration = Duration::from_secs(14 * 86_400);
 /// Past this many bytes in total, the oldest copies are deleted. The newest is kept at any size.
 const MAX_SIZE: u64 = 5 << 30;
 const SIZE_FILE: &str = "size";
@@ -61,7 +61,7 @@ impl Store {
 
     /// Stops other processes from applying copies or changing the store, until the file is dropped.
     pub(crate) fn lock(&self) -> Result<File> {
-        create_private(&self.path)?;
+        create_private_folder(&self.path)?;
         disk::lock(&self.path)
     }
 
@@ -88,7 +88,7 @@ impl Store {
         let last = self.copies().iter().filter_map(number).max().unwrap_or(0);
         let now = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
         let folder = self.path.join(format!("copies/{:012}", now.max(last + 1)));
-        create_private(&folder)?;
+        create_private_folder(&folder)?;
         fill(&folder).map(|()| self.prune_to(MAX_SIZE))
     }
 
@@ -125,15 +125,20 @@ impl Store {
     }
 
     /// Saves a baseline for later copies between the same two folders. `sandbox` is the sandbox's id.
-    pub fn remember(&self, sandbox: &str, baseline: &Baseline) -> Result<()> {
+    pub fn save_baseline(&self, sandbox: &str, baseline: &Baseline) -> Result<()> {
         let folder = self.baselines_of(sandbox, &baseline.remote);
-        create_private(&folder)?;
+        create_private_folder(&folder)?;
         baseline.save(&folder.join(digest(&baseline.local)))
     }
 
     /// The baseline between the sandbox's folder `remote` and `local`. If there is none, the result lists
     /// only the repositories that were sent to `remote` from other folders, so that their remotes are known.
-    pub(crate) fn recall(&self, sandbox: &str, remote: &[u8], local: &Path) -> Result<Baseline> {
+    pub(crate) fn load_baseline(
+        &self,
+        sandbox: &str,
+        remote: &[u8],
+        local: &Path,
+    ) -> Result<Baseline> {
         let folder = self.baselines_of(sandbox, remote);
         let local = from_path(local);
         if let Some(baseline) = Baseline::load(&folder.join(digest(&local)))? {
@@ -170,7 +175,7 @@ impl Store {
 
 fn has_expired(folder: &Path) -> bool {
     let modified = folder.metadata().and_then(|metadata| metadata.modified());
-    modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > KEPT_FOR))
+    modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > UNDO_RETENTION))
 }
 
 /// The size is cached in the copy's folder, so that each copy is measured only once.

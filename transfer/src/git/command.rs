@@ -18,7 +18,7 @@ use crate::{Error, Result};
 const MAX_OUTPUT: u64 = 1 << 30;
 
 /// Hooks and monitors may run the folder's files. The others bound git's memory.
-const SETTINGS: [&str; 6] = [
+const CONFIG: [&str; 6] = [
     "core.hooksPath=/dev/null",
     "core.fsmonitor=false",
     "core.bigFileThreshold=8m",
@@ -54,7 +54,7 @@ pub(crate) struct Git {
 
 impl Git {
     pub(crate) fn at(folder: &Path) -> Self {
-        Self::default().in_folder(folder)
+        Self::default().current_dir(folder)
     }
 
     /// Makes an empty repository at `git_dir`, with no template and in a format that every git reads.
@@ -64,11 +64,11 @@ impl Git {
         }
         fs::write(git_dir.join("HEAD"), "ref: refs/heads/main\n").writing(git_dir)?;
         fs::write(git_dir.join("config"), config).writing(git_dir)?;
-        Ok(Self::at(git_dir).with("GIT_DIR", git_dir).setting("core.fsync=none"))
+        Ok(Self::at(git_dir).env("GIT_DIR", git_dir).config("core.fsync=none"))
     }
 
     /// The same, run from `folder`.
-    pub(crate) fn in_folder(self, folder: &Path) -> Self {
+    pub(crate) fn current_dir(self, folder: &Path) -> Self {
         Self { folder: folder.to_owned(), ..self }
     }
 
@@ -77,34 +77,42 @@ impl Git {
         Self { is_uninterruptible: true, ..self }
     }
 
-    pub(crate) fn with(mut self, variable: &'static str, value: impl AsRef<OsStr>) -> Self {
+    pub(crate) fn env(mut self, variable: &'static str, value: impl AsRef<OsStr>) -> Self {
         self.variables.push((variable, value.as_ref().to_owned()));
         self
     }
 
-    pub(crate) fn setting(mut self, setting: impl AsRef<OsStr>) -> Self {
+    pub(crate) fn config(mut self, setting: impl AsRef<OsStr>) -> Self {
         self.options.extend(["-c".into(), setting.as_ref().to_owned()]);
         self
     }
 
     /// Gives `key` the empty value. Unlike `-c`, this works for a key with `=` in it.
-    pub(crate) fn blanking(mut self, key: &OsStr) -> Self {
+    pub(crate) fn clear_config(mut self, key: &OsStr) -> Self {
         let option = ["--config-env=".as_ref(), key, "=UMBRA_BLANK".as_ref()];
         self.options.push(OsString::from_iter(option));
         self
     }
 
-    pub(crate) fn run(&self, words: &[impl AsRef<OsStr>]) -> Result<Vec<u8>> {
-        self.feed(words, b"")
+    pub(crate) fn run(&self, args: &[impl AsRef<OsStr>]) -> Result<Vec<u8>> {
+        self.run_with_input(args, b"")
     }
 
-    pub(crate) fn feed(&self, words: &[impl AsRef<OsStr>], input: &[u8]) -> Result<Vec<u8>> {
-        self.ask(words, input)?.ok_or_else(|| self.failure("git found no result".into()))
+    pub(crate) fn run_with_input(
+        &self,
+        args: &[impl AsRef<OsStr>],
+        input: &[u8],
+    ) -> Result<Vec<u8>> {
+        self.query(args, input)?.ok_or_else(|| self.failure("git found no result".into()))
     }
 
     /// For a command that says "no" by exiting with 1, which gives `None`.
-    pub(crate) fn ask(&self, words: &[impl AsRef<OsStr>], input: &[u8]) -> Result<Option<Vec<u8>>> {
-        let process = Process::spawn(self.command().args(words), IDLE_TIMEOUT);
+    pub(crate) fn query(
+        &self,
+        args: &[impl AsRef<OsStr>],
+        input: &[u8],
+    ) -> Result<Option<Vec<u8>>> {
+        let process = Process::spawn(self.command().args(args), IDLE_TIMEOUT);
         let Process { mut stdin, stdout, watchdog } = process.map_err(Error::NoGit)?;
         std::thread::scope(|scope| {
             // If git does not take all of its input, its exit code says why.
@@ -125,12 +133,13 @@ impl Git {
     }
 
     pub(crate) fn is_ancestor(&self, old: &str, new: &str) -> Result<bool> {
-        Ok(self.ask(&["merge-base", "--is-ancestor", old, new], b"")?.is_some())
+        Ok(self.query(&["merge-base", "--is-ancestor", old, new], b"")?.is_some())
     }
 
     /// Those of `oids` that the repository has.
     pub(crate) fn existing(&self, oids: &BTreeSet<String>) -> Result<Vec<String>> {
-        let found = self.feed(&["cat-file", "--batch-check=%(objectname)"], &lines(oids))?;
+        let found =
+            self.run_with_input(&["cat-file", "--batch-check=%(objectname)"], &lines(oids))?;
         let found = found.lines().filter(|line| !line.ends_with(b" missing"));
         Ok(found.map(|oid| oid.to_str_lossy().into_owned()).collect())
     }
@@ -144,7 +153,7 @@ impl Git {
         git.envs([("GIT_NO_REPLACE_OBJECTS", "1"), ("GIT_FLUSH", "0"), ("LC_ALL", "C")]);
         git.envs(self.variables.iter().cloned());
         git.arg("-C").arg(&self.folder);
-        git.args(SETTINGS.iter().flat_map(|setting| ["-c", setting])).args(&self.options);
+        git.args(CONFIG.iter().flat_map(|setting| ["-c", setting])).args(&self.options);
         if self.is_uninterruptible {
             git.process_group(0);
         }

@@ -30,15 +30,15 @@ pub(crate) struct IgnoreRules {
 }
 
 /// The repository whose working tree has `folder` in it, or is `folder`.
-pub(crate) fn enclosing(folder: &Path) -> Result<Option<Repository>> {
+pub(crate) fn enclosing_repository(folder: &Path) -> Result<Option<Repository>> {
     let found = folder.ancestors().find_map(|above| Repository::checked_out_at(above).transpose());
     Ok(found.transpose()?.filter(|repository| !repository.is_bare))
 }
 
 /// git for a `folder` that is in no repository. Only the `.gitignore` files in it count.
 pub(crate) fn without_repository(folder: &Path, scratch: &Scratch) -> Result<Git> {
-    let git = Git::create(&scratch.new_folder()?, b"")?.with("GIT_WORK_TREE", folder);
-    Ok(git.in_folder(folder).setting("core.excludesFile=/dev/null"))
+    let git = Git::create(&scratch.new_folder()?, b"")?.env("GIT_WORK_TREE", folder);
+    Ok(git.current_dir(folder).config("core.excludesFile=/dev/null"))
 }
 
 impl IgnoreRules {
@@ -48,9 +48,9 @@ impl IgnoreRules {
         if let Some(repository) = repository {
             let folder = under(root, base);
             rules.prefix = from_path(folder.strip_prefix(&repository.top).unwrap_or(Path::new("")));
-            rules.ignore_case = repository.is_on("core.ignorecase");
+            rules.ignore_case = repository.is_enabled("core.ignorecase");
             let own = repository.common_dir.join("info/exclude");
-            for file in users_excludes(repository)?.into_iter().chain([own]) {
+            for file in user_excludes_file(repository)?.into_iter().chain([own]) {
                 let text =
                     if file.is_file() { fs::read(&file).reading(&file)? } else { Vec::new() };
                 // git skips a byte-order mark only at the start of a file.
@@ -82,12 +82,12 @@ impl IgnoreRules {
     }
 
     /// Whether git ignores the base itself. Such a folder has been named outright, and is copied whole.
-    pub(crate) fn ignore_base(&self, scratch: &Scratch) -> Result<bool> {
+    pub(crate) fn is_base_ignored(&self, scratch: &Scratch) -> Result<bool> {
         if self.prefix.is_empty() {
             return Ok(false);
         }
         let input = nul_terminated([join(b".", &self.prefix)]);
-        Ok(self.skeleton(scratch)?.ask(&CHECK_IGNORE, &input)?.is_some())
+        Ok(self.materialize(scratch)?.query(&CHECK_IGNORE, &input)?.is_some())
     }
 
     /// Those of `paths` that are ignored. Each is in the base, and ends with `/` if it is a folder.
@@ -104,13 +104,13 @@ impl IgnoreRules {
         if input.is_empty() || has_no_rules {
             return Ok(HashSet::new());
         }
-        let ignored = self.skeleton(scratch)?.ask(&CHECK_IGNORE, &input)?.unwrap_or_default();
+        let ignored = self.materialize(scratch)?.query(&CHECK_IGNORE, &input)?.unwrap_or_default();
         let in_copy = |path: &BStr| Some(join(&self.base, relative_to(path, &start)?));
         Ok(fields(&ignored).filter_map(in_copy).collect())
     }
 
     /// A repository that holds these rules and nothing else.
-    fn skeleton(&self, scratch: &Scratch) -> Result<Git> {
+    fn materialize(&self, scratch: &Scratch) -> Result<Git> {
         let tree = scratch.new_folder()?;
         let excludes = scratch.new_folder()?.join("excludes");
         write(&excludes, &self.excludes)?;
@@ -119,15 +119,15 @@ impl IgnoreRules {
             write(&under(&tree, folder).join(".gitignore"), text)?;
         }
         let git = without_repository(&tree, scratch)?;
-        let git = git.setting(to_path(&[b"core.excludesFile=", &from_path(excludes)[..]].concat()));
-        Ok(git.setting(format!("core.ignoreCase={}", self.ignore_case)))
+        let git = git.config(to_path(&[b"core.excludesFile=", &from_path(excludes)[..]].concat()));
+        Ok(git.config(format!("core.ignoreCase={}", self.ignore_case)))
     }
 }
 
-fn users_excludes(repository: &Repository) -> Result<Option<PathBuf>> {
-    let words = ["config", "--type=path", "-z", "--get", "core.excludesFile"];
-    if let Some(named) = repository.git.ask(&words, b"")? {
-        return Ok(fields(&named).next().map(|file| repository.top.join(to_path(file))));
+fn user_excludes_file(repository: &Repository) -> Result<Option<PathBuf>> {
+    let args = ["config", "--type=path", "-z", "--get", "core.excludesFile"];
+    if let Some(output) = repository.git.query(&args, b"")? {
+        return Ok(fields(&output).next().map(|file| repository.top.join(to_path(file))));
     }
     let configs = env::var_os("XDG_CONFIG_HOME").filter(|it| !it.is_empty()).map(PathBuf::from);
     let configs = configs.or_else(|| Some(env::home_dir()?.join(".config")));

@@ -15,14 +15,14 @@ const BATCH: usize = 20_000;
 /// The LFS objects that are named by pointers among `objects`, which is what `rev-list --objects` prints.
 pub(crate) fn reachable_lfs_objects(git: &Git, objects: &[u8]) -> Result<BTreeSet<String>> {
     let oids = objects.lines().filter_map(|line| line.split_str(" ").next());
-    let described = git.feed(&["cat-file", "--batch-check"], &lines(oids))?;
+    let described = git.run_with_input(&["cat-file", "--batch-check"], &lines(oids))?;
     let small_blobs = Vec::from_iter(described.lines().filter_map(|line| {
         let (oid, size) = line.split_once_str(" blob ")?;
         (size.to_str().ok()?.parse::<u64>().ok()? < MAX_POINTER).then_some(oid)
     }));
     let mut found = BTreeSet::new();
     for batch in small_blobs.chunks(BATCH) {
-        let contents = git.feed(&["cat-file", "--batch"], &lines(batch))?;
+        let contents = git.run_with_input(&["cat-file", "--batch"], &lines(batch))?;
         let named = contents.lines().filter_map(|line| line.strip_prefix(b"oid sha256:"));
         found.extend(named.filter(|oid| is_oid(oid)).map(|oid| oid.to_str_lossy().into_owned()));
     }

@@ -7,7 +7,7 @@ mod repository;
 mod settings;
 
 pub(crate) use command::{Git, fields, lines};
-pub(crate) use ignore_rules::{IgnoreRules, enclosing, without_repository};
+pub(crate) use ignore_rules::{IgnoreRules, enclosing_repository, without_repository};
 pub(crate) use lfs::{lfs_object_path, reachable_lfs_objects};
 pub(crate) use repository::{
     Head, IndexEntry, Oid, Ref, Repository, SUBMODULE, is_git_dir, is_oid,

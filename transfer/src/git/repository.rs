@@ -88,7 +88,7 @@ impl Repository {
     fn open(top: &Path, git_dir: &Path) -> Result<Self> {
         // With its folder named, git opens a repository whoever owns it. That is safe since `Git` runs
         // nothing from the configuration.
-        let mut git = Git::at(top).with("GIT_DIR", git_dir);
+        let mut git = Git::at(top).env("GIT_DIR", git_dir);
         let options = [
             "--show-object-format",
             "--is-bare-repository",
@@ -102,10 +102,10 @@ impl Repository {
         let is_bare = is_bare == b"true" || top == git_dir;
         let config = read_config(&git)?;
         for entry in config.iter().filter(|entry| entry.key.starts_with(b"filter.")) {
-            git = git.blanking(to_path(&entry.key).as_os_str());
+            git = git.clear_config(to_path(&entry.key).as_os_str());
         }
         Ok(Self {
-            git: if is_bare { git } else { git.with("GIT_WORK_TREE", top) },
+            git: if is_bare { git } else { git.env("GIT_WORK_TREE", top) },
             top: top.to_owned(),
             git_dir: to_path(own).to_owned(),
             common_dir: crate::paths::resolved(&top.join(to_path(common)))?,
@@ -119,7 +119,7 @@ impl Repository {
         self.config.iter().rfind(|entry| entry.key == key).map(|entry| &entry.value)
     }
 
-    pub(crate) fn is_on(&self, key: &str) -> bool {
+    pub(crate) fn is_enabled(&self, key: &str) -> bool {
         let is_true = |value: &BString| {
             ["true", "yes", "on", "1"].iter().any(|it| value.eq_ignore_ascii_case(it.as_bytes()))
         };
@@ -130,7 +130,7 @@ impl Repository {
     pub(crate) fn is_partial(&self) -> bool {
         let is_marker = |entry: &ConfigEntry| {
             entry.key == "extensions.partialclone"
-                || (entry.key.ends_with(b".promisor") && self.is_on(&entry.key.to_str_lossy()))
+                || (entry.key.ends_with(b".promisor") && self.is_enabled(&entry.key.to_str_lossy()))
         };
         self.config.iter().any(is_marker)
     }
@@ -157,8 +157,8 @@ impl Repository {
     }
 
     pub(crate) fn head(&self) -> Result<Head> {
-        let branch = self.git.ask(&["symbolic-ref", "--quiet", "HEAD"], b"")?;
-        let commit = self.git.ask(&["rev-parse", "--quiet", "--verify", "HEAD"], b"")?;
+        let branch = self.git.query(&["symbolic-ref", "--quiet", "HEAD"], b"")?;
+        let commit = self.git.query(&["rev-parse", "--quiet", "--verify", "HEAD"], b"")?;
         Ok(Head {
             branch: branch.map(|name| name.trim_end_with(|c| c == '\n').into()),
             commit: commit.map(|oid| oid.trim_ascii().to_str_lossy().into_owned()),

@@ -8,7 +8,7 @@ use super::Repository;
 /// These say how files are checked out, so they count wherever they are set.
 const LINE_ENDINGS: [&str; 2] = ["core.autocrlf", "core.eol"];
 /// `*` stands for the name of a remote, a branch or a submodule.
-const PLAIN: [&str; 21] = [
+const SHARED_KEYS: [&str; 21] = [
     "core.filemode",
     "core.symlinks",
     "core.sparsecheckout",
@@ -31,7 +31,7 @@ const PLAIN: [&str; 21] = [
     "submodule.*.branch",
     "submodule.*.ignore",
 ];
-const URLS: [&str; 7] = [
+const URL_KEYS: [&str; 7] = [
     "remote.*.url",
     "remote.*.pushurl",
     "branch.*.remote",
@@ -51,12 +51,12 @@ impl Settings {
         let mut shared = Vec::new();
         for entry in &repository.config {
             let Key { section, subsection, name } = split_key(&entry.key);
-            let general = [section, subsection.map_or(b".", |_| b".*."), name].concat();
-            let is_in = |keys: &[&str]| keys.iter().any(|key| key.as_bytes() == general);
+            let pattern = [section, subsection.map_or(b".", |_| b".*."), name].concat();
+            let is_in = |keys: &[&str]| keys.iter().any(|key| key.as_bytes() == pattern);
             let value = match entry.is_local {
                 _ if is_in(&LINE_ENDINGS) => Some(entry.value.clone()),
-                true if is_in(&PLAIN) => Some(entry.value.clone()),
-                true if is_in(&URLS) => without_credentials(&entry.value),
+                true if is_in(&SHARED_KEYS) => Some(entry.value.clone()),
+                true if is_in(&URL_KEYS) => without_credentials(&entry.value),
                 _ => None,
             };
             // git names a remote by its URL when it is fetched from without a name.

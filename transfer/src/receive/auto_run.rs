@@ -40,7 +40,7 @@ fn pattern_of(path: &[u8]) -> Option<&'static str> {
 
 /// Those of the `written` paths that tools run, in one group for each kind, so that many of one kind
 /// cannot hide another. One counts too if a link among the `existing` paths of `root` leads to it.
-pub(super) fn among<'a>(
+pub(super) fn find<'a>(
     written: &[BString],
     root: &Path,
     existing: impl Iterator<Item = &'a BString>,

@@ -7,10 +7,12 @@ use std::sync::LazyLock;
 use bstr::{BStr, BString, ByteSlice};
 
 use crate::disk::Scratch;
-use crate::git::{Git, IgnoreRules, Repository, SUBMODULE, enclosing, fields, without_repository};
+use crate::git::{
+    Git, IgnoreRules, Repository, SUBMODULE, enclosing_repository, fields, without_repository,
+};
 use crate::paths::{
-    RealFolders, from_path, is_folder, join, parent, parents, relative_to, under, unmarked,
-    with_slash,
+    RealFolders, from_path, is_folder, join, parent, parents, relative_to, under, with_slash,
+    without_slash,
 };
 use crate::{Baseline, Result};
 
@@ -24,7 +26,7 @@ struct Scope {
     git: Option<Git>,
     rules: IgnoreRules,
     /// Whether a `.gitignore` that comes with the copy counts too.
-    obeys_new_rules: bool,
+    uses_new_rules: bool,
 }
 
 pub(super) struct Checkout<'a> {
@@ -35,13 +37,13 @@ pub(super) struct Checkout<'a> {
     scopes: BTreeMap<BString, Scope>,
     tracked: HashSet<BString>,
     /// The tracked files whose changes git has been told to overlook.
-    overlooked: HashSet<BString>,
+    assumed_unchanged: HashSet<BString>,
     /// The folders that the index has as submodules.
     pub(super) submodules: BTreeSet<BString>,
     /// The folders whose `.gitignore` and `.git` have been looked for.
-    explored: HashSet<BString>,
+    discovered: HashSet<BString>,
     /// Whether git ignores the folder itself, so that it is copied whole.
-    is_whole: bool,
+    is_root_ignored: bool,
 }
 
 impl<'a> Checkout<'a> {
@@ -53,9 +55,9 @@ impl<'a> Checkout<'a> {
         scratch: &'a Scratch,
         was_sent: bool,
     ) -> Result<Self> {
-        let repository = enclosing(root)?;
+        let repository = enclosing_repository(root)?;
         let rules = IgnoreRules::new(root, b"", repository.as_ref())?;
-        let is_whole = rules.ignore_base(scratch)?;
+        let is_root_ignored = rules.is_base_ignored(scratch)?;
         let mut checkout = Self {
             root,
             baseline,
@@ -63,14 +65,15 @@ impl<'a> Checkout<'a> {
             private_files,
             scopes: BTreeMap::new(),
             tracked: HashSet::new(),
-            overlooked: HashSet::new(),
+            assumed_unchanged: HashSet::new(),
             submodules: BTreeSet::new(),
-            explored: HashSet::from([BString::default()]),
-            is_whole,
+            discovered: HashSet::from([BString::default()]),
+            is_root_ignored,
         };
-        let obeys_new_rules = !is_whole && is_folder(root) && (was_sent || repository.is_some());
-        let rules = if is_whole { IgnoreRules::default() } else { rules };
-        checkout.add_scope(rules, repository, obeys_new_rules)?;
+        let uses_new_rules =
+            !is_root_ignored && is_folder(root) && (was_sent || repository.is_some());
+        let rules = if is_root_ignored { IgnoreRules::default() } else { rules };
+        checkout.add_scope(rules, repository, uses_new_rules)?;
         Ok(checkout)
     }
 
@@ -84,39 +87,39 @@ impl<'a> Checkout<'a> {
         &mut self,
         rules: IgnoreRules,
         repository: Option<Repository>,
-        obeys_new_rules: bool,
+        uses_new_rules: bool,
     ) -> Result<()> {
         let folder = under(self.root, &rules.base);
         let git = match &repository {
             _ if !is_folder(&folder) => None,
-            Some(repository) => Some(repository.git.clone().in_folder(&folder)),
+            Some(repository) => Some(repository.git.clone().current_dir(&folder)),
             None => Some(without_repository(&folder, self.scratch)?),
         };
         if let Some(git) = git.as_ref().filter(|_| repository.is_some()) {
             let index = git.run(&["ls-files", "-z", "-v", "--stage"])?;
-            for (about, path) in fields(&index).filter_map(|line| line.split_once_str("\t")) {
+            for (header, path) in fields(&index).filter_map(|line| line.split_once_str("\t")) {
                 let path = join(&rules.base, path);
-                if matches!(about, [b'S' | b'a'..=b'z', ..]) {
-                    self.overlooked.insert(path.clone());
+                if matches!(header, [b'S' | b'a'..=b'z', ..]) {
+                    self.assumed_unchanged.insert(path.clone());
                 }
-                if about.contains_str(format!(" {SUBMODULE} ")) {
+                if header.contains_str(format!(" {SUBMODULE} ")) {
                     self.submodules.insert(path.clone());
                 }
                 self.tracked.insert(path);
             }
         }
-        self.scopes.insert(rules.base.clone(), Scope { repository, git, rules, obeys_new_rules });
+        self.scopes.insert(rules.base.clone(), Scope { repository, git, rules, uses_new_rules });
         Ok(())
     }
 
     /// Finds the repositories and the ignore rules on the way to each of `paths`.
-    pub(super) fn explore<'b>(&mut self, paths: impl Iterator<Item = &'b BString>) -> Result<()> {
+    pub(super) fn discover<'b>(&mut self, paths: impl Iterator<Item = &'b BString>) -> Result<()> {
         let mut real = RealFolders::default();
         for folder in paths.flat_map(|path| parents(path)) {
-            if self.explored.contains(folder) {
+            if self.discovered.contains(folder) {
                 continue;
             }
-            self.explored.insert(folder.into());
+            self.discovered.insert(folder.into());
             let local = under(self.root, folder);
             if !real.contains(&local) {
                 continue;
@@ -127,7 +130,7 @@ impl<'a> Checkout<'a> {
                 continue;
             }
             let base = base_of(folder, |base| self.scopes.contains_key(base)).to_owned();
-            let has_rules = !self.is_whole || !base.is_empty();
+            let has_rules = !self.is_root_ignored || !base.is_empty();
             if let Some(scope) = self.scopes.get_mut(&base).filter(|_| has_rules) {
                 scope.rules.read_from(self.root, folder)?;
             }
@@ -147,7 +150,7 @@ impl<'a> Checkout<'a> {
 
     pub(super) fn ignores_case(&self) -> bool {
         let repository = self.repositories().next();
-        repository.map_or(cfg!(target_os = "macos"), |it| it.is_on("core.ignorecase"))
+        repository.map_or(cfg!(target_os = "macos"), |it| it.is_enabled("core.ignorecase"))
     }
 
     pub(super) fn rules(&self) -> Vec<IgnoreRules> {
@@ -156,14 +159,14 @@ impl<'a> Checkout<'a> {
 
     /// Whether no ignore rule is about `path`, which ends with `/` if it is a folder.
     fn is_exempt(&self, path: &BStr) -> bool {
-        let name = unmarked(path);
+        let name = without_slash(path);
         self.tracked.contains(name)
             || self.baseline.files.get(name).is_some_and(|copied| copied.is_shared)
     }
 
     /// Those of `paths` that git ignores here, or did when the folder was sent. A folder ends with `/`.
     pub(super) fn ignored(&mut self, paths: &BTreeSet<BString>) -> Result<HashSet<BString>> {
-        self.explore(paths.iter())?;
+        self.discover(paths.iter())?;
         let mut ignored = self.ignored_by(&self.rules(), paths)?;
         ignored.extend(self.ignored_by(&self.baseline.ignore_rules, paths)?);
         let is_private =
@@ -182,7 +185,7 @@ impl<'a> Checkout<'a> {
         if new.is_empty() {
             return Ok(HashSet::new());
         }
-        let rules = Vec::from_iter(self.scopes.values().map(|scope| self.changed(scope, new)));
+        let rules = Vec::from_iter(self.scopes.values().map(|scope| self.rules_after(scope, new)));
         self.ignored_by(&rules, paths)
     }
 
@@ -197,7 +200,7 @@ impl<'a> Checkout<'a> {
             |path: &BString| new_repositories.iter().any(|top| relative_to(path, top).is_some());
         let mut ignored = BTreeSet::new();
         for scope in self.scopes.values() {
-            let has_new_rules = self.changed(scope, new) != scope.rules;
+            let has_new_rules = self.rules_after(scope, new) != scope.rules;
             let is_affected = has_new_rules || !new_repositories.is_empty();
             let Some(git) = scope.git.as_ref().filter(|_| is_affected) else { continue };
             let listed =
@@ -208,9 +211,9 @@ impl<'a> Checkout<'a> {
         Ok(ignored)
     }
 
-    fn changed(&self, scope: &Scope, new: &NewRules) -> IgnoreRules {
+    fn rules_after(&self, scope: &Scope, new: &NewRules) -> IgnoreRules {
         let mut rules = scope.rules.clone();
-        for (folder, text) in new.iter().filter(|_| scope.obeys_new_rules) {
+        for (folder, text) in new.iter().filter(|_| scope.uses_new_rules) {
             let file = join(folder, b".gitignore");
             if base_of(file.as_ref(), |base| self.scopes.contains_key(base)) == rules.base {
                 rules.set(folder, text.clone());
@@ -228,13 +231,13 @@ impl<'a> Checkout<'a> {
         let all: BTreeMap<&BStr, _> =
             all.iter().map(|rules| (rules.base.as_ref(), rules)).collect();
         let bases = Vec::from_iter(all.keys().filter(|it| !it.is_empty()).map(|it| with_slash(it)));
-        let mut questions = BTreeMap::<&BStr, Vec<&BString>>::new();
+        let mut candidates = BTreeMap::<&BStr, Vec<&BString>>::new();
         for path in paths.iter().chain(&bases).filter(|path| !self.is_exempt(path.as_ref())) {
-            let base = base_of(unmarked(path), |base| all.contains_key(base));
-            questions.entry(base).or_default().push(path);
+            let base = base_of(without_slash(path), |base| all.contains_key(base));
+            candidates.entry(base).or_default().push(path);
         }
         let mut ignored = HashSet::new();
-        for (base, paths) in questions {
+        for (base, paths) in candidates {
             let is_in_ignored = parents(&with_slash(base))
                 .any(|it| ignored.contains(&with_slash(it)) && all.contains_key(it));
             if is_in_ignored {
@@ -252,20 +255,23 @@ impl<'a> Checkout<'a> {
         let mut edited = HashSet::new();
         for repository in self.repositories().filter(|_| !paths.is_empty() && is_folder(self.root))
         {
-            let git = repository.git.clone().with("GIT_OPTIONAL_LOCKS", "0");
-            let git =
-                if repository.top.starts_with(self.root) { git } else { git.in_folder(self.root) };
-            let words =
+            let git = repository.git.clone().env("GIT_OPTIONAL_LOCKS", "0");
+            let git = if repository.top.starts_with(self.root) {
+                git
+            } else {
+                git.current_dir(self.root)
+            };
+            let args =
                 ["status", "--porcelain", "-z", "-uno", "--no-renames", "--ignore-submodules", "."];
             // In a partial clone git may be unable to say. Only a warning depends on it.
-            for line in fields(&git.run(&words).unwrap_or_default()) {
+            for line in fields(&git.run(&args).unwrap_or_default()) {
                 let file = under(&repository.top, line.get(3..).unwrap_or_default());
                 edited.extend(file.strip_prefix(self.root).ok().map(from_path));
             }
         }
         let is_uncommitted = |path: &&BString| {
             !self.tracked.contains(*path)
-                || self.overlooked.contains(*path)
+                || self.assumed_unchanged.contains(*path)
                 || edited.contains(*path)
         };
         Ok(paths.iter().filter(is_uncommitted).cloned().collect())

@@ -12,10 +12,10 @@ use bstr::BString;
 
 use super::listing::{Kind, Listing};
 use crate::content::{Content, copy_hashed, is_executable};
-use crate::disk::{check_room, room};
+use crate::disk::{check_free_space, free_space};
 use crate::error::IoContext;
 use crate::paths::{nul_terminated, to_path};
-use crate::sandbox::{Counted, Script};
+use crate::sandbox::{ProgressReader, Script};
 use crate::{Error, Result, Transfer};
 
 const FILES: &str = include_str!("../../inside/files.sh");
@@ -49,12 +49,12 @@ impl<'a> Downloads<'a> {
         let mut bytes = 0_u64;
         for path in paths.filter(|path| !self.files.contains_key(*path)) {
             if let Some(Kind::File { size, .. }) = self.listing.entries.get(path) {
-                let remote = self.listing.spellings.get(path).unwrap_or(path);
+                let remote = self.listing.remote_names.get(path).unwrap_or(path);
                 wanted.insert(remote.clone(), path.clone());
                 bytes = bytes.saturating_add(*size);
             }
         }
-        check_room(&self.folder, bytes)?;
+        check_free_space(&self.folder, bytes)?;
         self.transfer.progress.expect(bytes);
         let from = to_path(&self.listing.folder);
         self.files.extend(fetch_files(self.transfer, from, wanted, &self.folder)?);
@@ -79,11 +79,12 @@ pub(super) fn fetch_files<K>(
     for as_root in [false, true] {
         let names = nul_terminated(wanted.keys());
         let script = Script { source: FILES, arguments: &[OsStr::new(from)], as_root };
-        let unpacked = script.ask(transfer.sandbox, &names, |from| {
+        let unpacked = script.run_with_input(transfer.sandbox, &names, |from| {
             unpack(from, |name, mode, data| {
                 if let Some(key) = wanted.remove(name) {
                     let file = folder.join(fetched.len().to_string());
-                    fetched.push((key, stage(Counted(data, transfer.progress), mode, file)?));
+                    fetched
+                        .push((key, stage(ProgressReader(data, transfer.progress), mode, file)?));
                 }
                 Ok(())
             })
@@ -102,30 +103,30 @@ pub(super) fn fetch_files<K>(
 /// Gives `take` the name, mode and data of each ordinary file in an archive.
 fn unpack(
     from: &mut dyn BufRead,
-    mut take: impl FnMut(&BString, u32, &mut dyn Read) -> Result<()>,
+    mut on_file: impl FnMut(&BString, u32, &mut dyn Read) -> Result<()>,
 ) -> Result<()> {
-    let allowance = Cell::new(MAX_HEADERS);
-    let mut archive = tar::Archive::new(Rationed { inner: from, allowance: &allowance });
-    let damaged = |error: io::Error| match allowance.get() {
-        0 => Error::Unacceptable("a header that is larger than 1 MiB"),
+    let remaining = Cell::new(MAX_HEADERS);
+    let mut archive = tar::Archive::new(LimitedReader { inner: from, remaining: &remaining });
+    let to_error = |error: io::Error| match remaining.get() {
+        0 => Error::InvalidResponse("a header that is larger than 1 MiB"),
         _ => Error::Connection(error),
     };
-    for entry in archive.entries().map_err(damaged)? {
-        let mut entry = entry.map_err(damaged)?;
+    for entry in archive.entries().map_err(to_error)? {
+        let mut entry = entry.map_err(to_error)?;
         let size = entry.size();
-        allowance.set(size.saturating_add(MAX_HEADERS));
+        remaining.set(size.saturating_add(MAX_HEADERS));
         if entry.header().entry_type().is_file() {
             let name = entry.path_bytes().into_owned().into();
-            let mode = entry.header().mode().map_err(damaged)?;
+            let mode = entry.header().mode().map_err(to_error)?;
             let mut data = entry.by_ref().take(size);
-            take(&name, mode, &mut data)?;
+            on_file(&name, mode, &mut data)?;
             if data.limit() == size && size > 0 {
-                return Err(Error::Unacceptable("a file that was not asked for"));
+                return Err(Error::InvalidResponse("a file that was not asked for"));
             } else if data.limit() > 0 {
-                return Err(crate::sandbox::cut_short());
+                return Err(crate::sandbox::unexpected_eof());
             }
         }
-        allowance.set(MAX_HEADERS);
+        remaining.set(MAX_HEADERS);
     }
     Ok(())
 }
@@ -135,7 +136,7 @@ pub(super) fn stage(from: impl Read, mode: u32, file: PathBuf) -> Result<Staged>
     let mode = if is_executable(mode) { 0o755 } else { 0o644 } & (mode | 0o700);
     let to =
         OpenOptions::new().write(true).create_new(true).mode(mode).open(&file).writing(&file)?;
-    let mut from = from.take(room(&file).saturating_add(1));
+    let mut from = from.take(free_space(&file).saturating_add(1));
     let hash = copy_hashed(&mut from, &to).writing(&file)?;
     if from.limit() == 0 {
         return Err(Error::DiskFull(file));
@@ -145,15 +146,15 @@ pub(super) fn stage(from: impl Read, mode: u32, file: PathBuf) -> Result<Staged>
 }
 
 /// A reader that fails once it has given as much as it is allowed to.
-struct Rationed<'a, R> {
+struct LimitedReader<'a, R> {
     inner: R,
-    allowance: &'a Cell<u64>,
+    remaining: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
-        self.allowance.set(self.allowance.get().saturating_sub(count as u64));
-        if self.allowance.get() == 0 { Err(io::ErrorKind::InvalidData.into()) } else { Ok(count) }
+        self.remaining.set(self.remaining.get().saturating_sub(count as u64));
+        if self.remaining.get() == 0 { Err(io::ErrorKind::InvalidData.into()) } else { Ok(count) }
     }
 }

@@ -11,24 +11,24 @@ use super::download::Downloads;
 use super::history::{Import, Importer};
 use super::listing::{Kind, Listing};
 use super::mode::Mode;
-use super::off_limits::OffLimits;
 use super::plan::{Outcome, Planner};
+use super::protected::ProtectedPaths;
 use super::report::{HistoryEvent, Received, Refusal};
 use super::{auto_run, leftovers, new_rules};
-use crate::baseline::Copied;
-use crate::content::{Content, Stamp};
-use crate::disk::{Scratch, check_room, size_of_tree};
+use crate::baseline::SyncedEntry;
+use crate::content::{Content, StatHash};
+use crate::disk::{Scratch, check_free_space, size_of_tree};
 use crate::error::IoContext;
 use crate::git::{Repository, is_git_dir};
 use crate::paths::{
-    file_name, from_path, is_folder, lstat, parent, parents, under, unmarked, with_slash,
+    file_name, from_path, is_folder, lstat, parent, parents, under, with_slash, without_slash,
 };
 use crate::store::FileList;
 use crate::undo::Journal;
 use crate::{Baseline, Error, Result, Transfer};
 
 /// For more files than this, it is quicker to write out all disks than each file.
-const MAX_SYNCED: usize = 200;
+const MAX_FSYNCS: usize = 200;
 
 /// Copies the listed folder into that of `baseline`, which then has what both sides hold.
 pub(super) fn receive(
@@ -48,7 +48,8 @@ pub(super) fn receive(
     find_bare_repositories(&mut listing, baseline, mode);
     let private_files = transfer.store.files(FileList::Exposed)?;
     let checkout = Checkout::open(&root, baseline, private_files, scratch, mode == Mode::Merge)?;
-    let twins = if checkout.ignores_case() { listing.fold_case(baseline) } else { BTreeSet::new() };
+    let case_collisions =
+        if checkout.ignores_case() { listing.fold_case(baseline) } else { BTreeSet::new() };
     let mut copy = FolderCopy {
         transfer,
         mode,
@@ -58,15 +59,15 @@ pub(super) fn receive(
         scratch,
         checkout,
         downloads: Downloads::new(transfer, &listing, scratch.new_folder()?),
-        twins,
-        arrived: BTreeMap::new(),
+        case_collisions,
+        synced: BTreeMap::new(),
         report: Received { folder: root.clone(), ..Received::default() },
     };
     copy.run()?;
     let rules = copy.checkout.rules();
-    let FolderCopy { arrived, report, .. } = copy;
+    let FolderCopy { synced, report, .. } = copy;
     if mode == Mode::Replace {
-        record(baseline, arrived, &listing)?;
+        record(baseline, synced, &listing)?;
         if baseline.ignore_rules.is_empty() {
             baseline.ignore_rules = rules;
         }
@@ -78,8 +79,9 @@ pub(super) fn receive(
 /// sent as a bare repository, and one that the user has named and that has a place here.
 fn find_bare_repositories(listing: &mut Listing, baseline: &Baseline, mode: Mode) {
     let root = baseline.folder();
-    let has_place = is_git_dir(root) || root.read_dir().map_or(true, |mut it| it.next().is_none());
-    if mode == Mode::Replace && has_place {
+    let is_eligible =
+        is_git_dir(root) || root.read_dir().map_or(true, |mut it| it.next().is_none());
+    if mode == Mode::Replace && is_eligible {
         listing.find_bare_repository(&BString::default());
     }
     for (top, _) in baseline.repositories.iter().filter(|(_, sent)| sent.is_bare) {
@@ -97,9 +99,9 @@ struct FolderCopy<'a> {
     checkout: Checkout<'a>,
     downloads: Downloads<'a>,
     /// Files whose names differ from another's only in case, where that makes no difference.
-    twins: BTreeSet<BString>,
+    case_collisions: BTreeSet<BString>,
     /// The entries that are the same on both sides after the copy.
-    arrived: BTreeMap<BString, Content>,
+    synced: BTreeMap<BString, Content>,
     report: Received,
 }
 
@@ -108,16 +110,17 @@ impl<'a> FolderCopy<'a> {
         // Find the changed paths that git ignores, by the old rules or by the incoming ones.
         let changed = self.changed()?;
         let repositories = self.listing.repositories.keys().filter(|top| !top.is_empty());
-        let mut questions = BTreeSet::from_iter(repositories.map(|top| with_slash(top)));
-        questions.extend(changed.iter().map(|path| self.slashed(path)));
-        self.checkout.explore(questions.iter())?;
-        questions
-            .retain(|path| !self.transfer.include.matches(unmarked(path), path.ends_with(b"/")));
-        let mut ignored = self.checkout.ignored(&questions)?;
+        let mut candidates = BTreeSet::from_iter(repositories.map(|top| with_slash(top)));
+        candidates.extend(changed.iter().map(|path| self.slashed(path)));
+        self.checkout.discover(candidates.iter())?;
+        candidates.retain(|path| {
+            !self.transfer.include.matches(without_slash(path), path.ends_with(b"/"))
+        });
+        let mut ignored = self.checkout.ignored(&candidates)?;
         let new_rules = self.new_rules(&changed, &ignored)?;
         let has_conflict = |path: &BString| self.has_conflict(path);
         let mut hidden =
-            new_rules::hidden(&self.checkout, new_rules.clone(), &questions, has_conflict)?;
+            new_rules::hidden(&self.checkout, new_rules.clone(), &candidates, has_conflict)?;
 
         // Fetch the commits, which can make hidden paths tracked, and then the files.
         let imports = self.import(|top| !ignored.contains(top) && !hidden.contains(top))?;
@@ -125,28 +128,28 @@ impl<'a> FolderCopy<'a> {
             hidden.remove(path);
         }
         ignored.extend(hidden);
-        ignored.extend(self.in_absent_submodules(&questions, &imports));
-        let (mut left, incoming): (Vec<_>, Vec<_>) =
+        ignored.extend(self.in_absent_submodules(&candidates, &imports));
+        let (mut leftovers, incoming): (Vec<_>, Vec<_>) =
             changed.into_iter().partition(|it| ignored.contains(&self.slashed(it)));
-        left.retain(|path| self.listing.entries[*path] != Kind::Folder);
-        self.report.ignored = leftovers::summarize(&left, &ignored, self.listing);
-        if self.mode == Mode::Replace || !leftovers::are_few(&left, self.listing) {
-            self.report.has_left_ignored_files |= !std::mem::take(&mut left).is_empty();
+        leftovers.retain(|path| self.listing.entries[*path] != Kind::Folder);
+        self.report.ignored = leftovers::summarize(&leftovers, &ignored, self.listing);
+        if self.mode == Mode::Replace || !leftovers::fit_in_store(&leftovers, self.listing) {
+            self.report.has_uncopied_ignored |= !std::mem::take(&mut leftovers).is_empty();
         }
-        self.downloads.fetch(incoming.iter().chain(&left).copied())?;
+        self.downloads.fetch(incoming.iter().chain(&leftovers).copied())?;
 
         // Plan under the lock, so that no other copy changes the folder in between.
-        let _alone = self.transfer.store.lock()?;
+        let _lock = self.transfer.store.lock()?;
         let new_repositories =
             imports.iter().filter(|it| it.new.is_some()).map(|it| it.top.clone());
         let at_risk = self.checkout.at_risk(&new_rules, &Vec::from_iter(new_repositories))?;
         let journal = self.plan(&incoming, imports)?;
-        self.keeping_private(&at_risk, |copy| copy.apply(&journal, &left))
+        self.tracking_exposed(&at_risk, |copy| copy.apply(&journal, &leftovers))
     }
 
     /// Runs `apply`, and has those of the files `at_risk` that git then no longer ignores go on counting
     /// as ignored. If it is killed, all of them do.
-    fn keeping_private(
+    fn tracking_exposed(
         &mut self,
         at_risk: &BTreeSet<BString>,
         apply: impl FnOnce(&mut Self) -> Result<()>,
@@ -156,7 +159,7 @@ impl<'a> FolderCopy<'a> {
         }
         let store = self.transfer.store;
         let root = self.root;
-        let absolute = |path: &BString| from_path(under(root, unmarked(path)));
+        let absolute = |path: &BString| from_path(under(root, without_slash(path)));
         let mut exposed = store.files(FileList::Exposed)?;
         store.set_files(FileList::Exposed, &exposed | &at_risk.iter().map(absolute).collect())?;
         let applied = apply(self);
@@ -187,7 +190,7 @@ impl<'a> FolderCopy<'a> {
         }
         absent.retain(|top| self.checkout.repository_at(top.as_ref()).is_none());
         let is_inside =
-            |path: &&BString| parents(unmarked(path)).any(|folder| absent.contains(folder));
+            |path: &&BString| parents(without_slash(path)).any(|folder| absent.contains(folder));
         paths.iter().filter(is_inside).cloned().collect()
     }
 
@@ -201,20 +204,20 @@ impl<'a> FolderCopy<'a> {
         let mut changed = Vec::new();
         for (path, kind) in &self.listing.entries {
             let copied = self.baseline.files.get(path);
-            let is_same_there = copied.is_some_and(|copied| match (kind, &copied.content) {
+            let is_same_remotely = copied.is_some_and(|copied| match (kind, &copied.content) {
                 (Kind::Folder, Content::Folder { .. }) => true,
                 (Kind::Link { target }, Content::Link { target: sent }) => target == sent,
-                (Kind::File { stamp, .. }, Content::File { .. }) => copied.remote == Some(*stamp),
+                (Kind::File { stat, .. }, Content::File { .. }) => copied.remote == Some(*stat),
                 _ => false,
             });
-            let is_same_here = || {
+            let is_same_locally = || {
                 let found = under(self.root, path).symlink_metadata().ok();
                 found.is_some_and(|it| match kind {
                     Kind::Folder => it.is_dir(),
-                    _ => copied.and_then(|copied| copied.local) == Some(Stamp::of(&it)),
+                    _ => copied.and_then(|copied| copied.local) == Some(StatHash::of(&it)),
                 })
             };
-            if !is_same_there || (self.mode == Mode::Replace && !is_same_here()) {
+            if !is_same_remotely || (self.mode == Mode::Replace && !is_same_locally()) {
                 changed.push(path);
             }
         }
@@ -224,21 +227,21 @@ impl<'a> FolderCopy<'a> {
     /// Fetches the `.gitignore` files that will come, and finds those that will be deleted.
     fn new_rules(&mut self, changed: &[&BString], ignored: &HashSet<BString>) -> Result<NewRules> {
         let is_gitignore = |path: &&BString| file_name(path) == ".gitignore";
-        let coming =
+        let incoming =
             changed.iter().copied().filter(is_gitignore).filter(|it| !ignored.contains(*it));
-        let coming = Vec::from_iter(coming);
+        let incoming = Vec::from_iter(incoming);
         let sent =
             self.baseline.files.keys().filter(is_gitignore).filter(|_| self.mode == Mode::Merge);
         let gone = Vec::from_iter(sent.filter(|path| !self.listing.entries.contains_key(*path)));
-        self.checkout.explore(gone.iter().copied())?;
-        new_rules::fetch(&[coming, gone].concat(), self.listing, &mut self.downloads)
+        self.checkout.discover(gone.iter().copied())?;
+        new_rules::fetch(&[incoming, gone].concat(), self.listing, &mut self.downloads)
     }
 
     /// `is_wanted` is asked about each repository's folder, which ends with `/`.
     fn import(&mut self, is_wanted: impl Fn(&BString) -> bool) -> Result<Vec<Import>> {
         let (tops, ignored): (Vec<_>, Vec<_>) =
             self.listing.repositories.keys().partition(|top| is_wanted(&with_slash(top)));
-        self.report.has_left_ignored_files = !ignored.is_empty();
+        self.report.has_uncopied_ignored = !ignored.is_empty();
         let importer = Importer {
             transfer: self.transfer,
             mode: self.mode,
@@ -251,28 +254,28 @@ impl<'a> FolderCopy<'a> {
         importer.import(&tops)
     }
 
-    fn off_limits(&mut self) -> Result<OffLimits> {
+    fn protected(&mut self) -> Result<ProtectedPaths> {
         let sent = Vec::from_iter(self.baseline.repositories.keys().map(|top| with_slash(top)));
-        self.checkout.explore(sent.iter())?;
+        self.checkout.discover(sent.iter())?;
         let inner = self.checkout.repositories().next().map_or(self.root, |it| &it.top);
         let outer =
             inner.ancestors().skip(1).filter_map(|it| Repository::checked_out_at(it).transpose());
         let outer = outer.collect::<Result<Vec<_>>>()?;
         let own = self.transfer.store.own_folders_in(self.root);
         let own = own.iter().map(|folder| under(self.root, folder));
-        OffLimits::of(self.checkout.repositories().chain(&outer), own)
+        ProtectedPaths::of(self.checkout.repositories().chain(&outer), own)
     }
 
     fn plan(&mut self, incoming: &[&BString], imports: Vec<Import>) -> Result<Journal> {
-        let off_limits = self.off_limits()?;
+        let protected = self.protected()?;
         let mut history = Vec::new();
         let mut touched = Vec::new();
         let mut journal = Journal::default();
 
         let mut planner =
-            Planner::new(self.mode, self.baseline, self.listing, off_limits, &mut self.report);
+            Planner::new(self.mode, self.baseline, self.listing, protected, &mut self.report);
         if self.mode == Mode::Merge {
-            planner.delete_what_is_gone()?;
+            planner.plan_deletions()?;
         }
         let is_bare = |path: &BString| self.listing.repositories.get(path) == Some(path);
         if !is_bare(&BString::default()) && planner.make_folder(BStr::new(""))?.is_some() {
@@ -280,12 +283,12 @@ impl<'a> FolderCopy<'a> {
             return Err(Error::destination(self.root, why));
         }
         for path in incoming.iter().filter(|path| !is_bare(path)) {
-            let outcome = match self.twins.contains(*path) {
-                true => Outcome::Refused(Refusal::NoName),
-                false => planner.take(path.as_ref(), self.downloads.files.get(*path))?,
+            let outcome = match self.case_collisions.contains(*path) {
+                true => Outcome::Refused(Refusal::NoFreeName),
+                false => planner.plan_entry(path.as_ref(), self.downloads.files.get(*path))?,
             };
             match outcome {
-                Outcome::Arrives(content) => drop(self.arrived.insert((*path).clone(), content)),
+                Outcome::Synced(content) => drop(self.synced.insert((*path).clone(), content)),
                 Outcome::Differs => {}
                 Outcome::Refused(refusal) => planner.refuse(path.as_ref(), refusal),
             }
@@ -315,38 +318,41 @@ impl<'a> FolderCopy<'a> {
     fn complete_report(&mut self, touched: Vec<BString>) -> Result<()> {
         let report = &mut self.report;
         let lost = [&report.replaced[..], &report.deleted].concat();
-        self.checkout.explore(lost.iter())?;
+        self.checkout.discover(lost.iter())?;
         report.uncommitted = Vec::from_iter(self.checkout.uncommitted(&lost)?);
         let refused = HashSet::<_>::from_iter(report.refused.iter().map(|(path, _)| path));
         let touched = touched.into_iter().filter(|path| !refused.contains(path));
         let written = report.added.iter().chain(&report.replaced).cloned().chain(touched);
         let written = Vec::from_iter(BTreeSet::from_iter(written));
-        report.auto_run = auto_run::among(&written, self.root, self.checkout.tracked());
-        report.has_left_work = report.refused.iter().any(|(_, why)| *why == Refusal::Unreadable)
+        report.auto_run = auto_run::find(&written, self.root, self.checkout.tracked());
+        report.has_uncopied_work = report
+            .refused
+            .iter()
+            .any(|(_, why)| *why == Refusal::Unreadable)
             || report.history.iter().any(|(_, event)| matches!(event, HistoryEvent::Failed { .. }));
         Ok(())
     }
 
     /// Changes the folder. What is refused, and what is `left` as ignored, is kept after a copy back.
     fn apply(&mut self, journal: &Journal, ignored: &[&BString]) -> Result<()> {
-        let mut left = ignored.to_vec();
+        let mut leftovers = ignored.to_vec();
         let store = self.transfer.store;
         if self.mode == Mode::Merge {
-            left.extend(self.report.refused.iter().map(|(path, _)| path));
+            leftovers.extend(self.report.refused.iter().map(|(path, _)| path));
         }
-        left.retain(|path| {
+        leftovers.retain(|path| {
             matches!(self.listing.entries.get(*path), Some(Kind::File { .. } | Kind::Link { .. }))
         });
-        if journal.is_empty() && left.is_empty() {
+        if journal.is_empty() && leftovers.is_empty() {
             return Ok(());
         }
         let staged =
             Vec::from_iter(journal.files.iter().filter_map(|change| change.staged.as_ref()));
         let repositories = journal.new_repositories.iter().filter_map(|it| it.staged.as_ref());
         let size = staged.iter().copied().chain(repositories).map(|it| size_of_tree(it)).sum();
-        check_room(self.root, size)?;
+        check_free_space(self.root, size)?;
         // The sandbox is deleted next, so its work must survive a loss of power here.
-        if self.mode == Mode::Merge && staged.len() > MAX_SYNCED {
+        if self.mode == Mode::Merge && staged.len() > MAX_FSYNCS {
             rustix::fs::sync();
         } else if self.mode == Mode::Merge {
             for file in staged {
@@ -364,11 +370,11 @@ impl<'a> FolderCopy<'a> {
                 self.report.is_undoable = true;
                 self.report.guarded = journal.guarded_files(copy)?;
             }
-            if !left.is_empty() {
+            if !leftovers.is_empty() {
                 let folder = copy.join("left");
-                match leftovers::keep(&left, self.listing, &self.downloads.files, &folder) {
+                match leftovers::keep(&leftovers, self.listing, &self.downloads.files, &folder) {
                     Ok(()) => self.report.kept_in = Some(folder),
-                    Err(_) => self.report.has_left_ignored_files = true,
+                    Err(_) => self.report.has_uncopied_ignored = true,
                 }
             }
             Ok(())
@@ -379,17 +385,17 @@ impl<'a> FolderCopy<'a> {
 /// Notes the files that have `arrived`, so that the next copy can pass over them.
 fn record(
     baseline: &mut Baseline,
-    arrived: BTreeMap<BString, Content>,
+    synced: BTreeMap<BString, Content>,
     listing: &Listing,
 ) -> Result<()> {
-    for (path, content) in arrived {
-        let local = lstat(&under(baseline.folder(), &path))?.as_ref().map(Stamp::of);
+    for (path, content) in synced {
+        let local = lstat(&under(baseline.folder(), &path))?.as_ref().map(StatHash::of);
         let remote = match listing.entries.get(&path) {
-            Some(Kind::File { stamp, .. }) => Some(*stamp),
+            Some(Kind::File { stat, .. }) => Some(*stat),
             _ => None,
         };
         let is_shared = baseline.files.get(&path).is_some_and(|copied| copied.is_shared);
-        baseline.files.insert(path, Copied { content, local, remote, is_shared });
+        baseline.files.insert(path, SyncedEntry { content, local, remote, is_shared });
     }
     Ok(())
 }

@@ -10,13 +10,13 @@ use bstr::BString;
 
 use super::download::Staged;
 use super::listing::{Kind, Listing};
-use crate::paths::{parent, parents, to_path, under, unmarked, with_slash};
+use crate::paths::{parent, parents, to_path, under, with_slash, without_slash};
 
 /// More than this, as after `npm install`, would slow every run down, and stays in the sandbox.
 const MAX_FILES: usize = 2000;
 const MAX_BYTES: u64 = 64 << 20;
 
-pub(super) fn are_few(paths: &[&BString], listing: &Listing) -> bool {
+pub(super) fn fit_in_store(paths: &[&BString], listing: &Listing) -> bool {
     paths.len() <= MAX_FILES && listing.size_of(paths) <= MAX_BYTES
 }
 
@@ -53,7 +53,7 @@ pub(super) fn summarize(
     let paths = files.iter().copied().cloned().chain(tops.filter(|top| ignored.contains(top)));
     let outermost = |path: BString| {
         let folder =
-            parents(unmarked(&path)).map(|it| with_slash(it)).find(|it| ignored.contains(it));
+            parents(without_slash(&path)).map(|it| with_slash(it)).find(|it| ignored.contains(it));
         folder.unwrap_or(path)
     };
     Vec::from_iter(BTreeSet::from_iter(paths.map(outermost)))

@@ -5,7 +5,7 @@ use std::io::BufRead;
 
 use bstr::{BString, ByteSlice};
 
-use crate::content::Stamp;
+use crate::content::StatHash;
 use crate::paths::{file_name, join, parent, parents};
 use crate::sandbox::{ListingBudget, expect_field, read_field};
 use crate::{Baseline, Error, Result};
@@ -20,7 +20,7 @@ pub(super) enum Kind {
     },
     File {
         size: u64,
-        stamp: Stamp,
+        stat: StatHash,
     },
     /// A socket, a device or a FIFO.
     Special,
@@ -35,7 +35,7 @@ pub(super) struct Listing {
     /// The place of each repository's git folder, by the repository's own folder.
     pub(super) repositories: BTreeMap<BString, BString>,
     /// How the sandbox spells the paths that have been renamed by `fold_case`.
-    pub(super) spellings: HashMap<BString, BString>,
+    pub(super) remote_names: HashMap<BString, BString>,
 }
 
 impl Listing {
@@ -44,16 +44,15 @@ impl Listing {
         let mut listing = Self { folder: expect_field(from)?, ..Self::default() };
         let mut budget = ListingBudget::default();
         while let Some(kind) = read_field(from, 0)? {
-            let stamp = expect_field(from)?;
+            let stat = expect_field(from)?;
             let path = expect_field(from)?;
             let target = expect_field(from)?;
             budget.spend(path.len() + target.len())?;
-            let size =
-                stamp.split_str(" ").nth(1).and_then(|size| size.to_str().ok()?.parse().ok());
+            let size = stat.split_str(" ").nth(1).and_then(|size| size.to_str().ok()?.parse().ok());
             let kind = match (kind.first(), size) {
                 (Some(b'd'), _) => Kind::Folder,
                 (Some(b'l'), _) if !target.is_empty() => Kind::Link { target },
-                (Some(b'f'), Some(size)) => Kind::File { size, stamp: Stamp::of_text(&stamp) },
+                (Some(b'f'), Some(size)) => Kind::File { size, stat: StatHash::of_text(&stat) },
                 _ => Kind::Special,
             };
             listing.add(path, kind)?;
@@ -69,14 +68,14 @@ impl Listing {
         };
         let is_name = !matches!(file_name(&path).as_bytes(), b"" | b"." | b"..");
         if !is_in_a_folder || !is_name || self.entries.contains_key(&path) {
-            return Err(Error::Unacceptable("a duplicate path, or one outside the folder"));
+            return Err(Error::InvalidResponse("a duplicate path, or one outside the folder"));
         }
         if file_name(&path) != ".git" {
             self.entries.insert(path, kind);
         } else if self.repositories.len() < MAX_REPOSITORIES {
             self.repositories.insert(folder.into(), path);
         } else {
-            return Err(Error::Unacceptable("more than 1,000 repositories"));
+            return Err(Error::InvalidResponse("more than 1,000 repositories"));
         }
         Ok(())
     }
@@ -109,18 +108,18 @@ impl Listing {
         let gone = baseline.files.keys().filter(|path| !self.entries.contains_key(*path));
         let mut gone: HashMap<_, _> = gone.map(|path| (lowercase(path), path)).collect();
         let mut taken = BTreeSet::from_iter(baseline.files.keys().map(lowercase));
-        let mut twins = BTreeSet::new();
+        let mut case_collisions = BTreeSet::new();
         for (path, kind) in std::mem::take(&mut self.entries) {
             let lowercase = lowercase(&path);
             let is_new = !baseline.files.contains_key(&path);
             let name = gone.remove(&lowercase).filter(|_| is_new).unwrap_or(&path).clone();
             if name != path {
-                self.spellings.insert(name.clone(), path);
+                self.remote_names.insert(name.clone(), path);
             } else if is_new && !taken.insert(lowercase) && kind != Kind::Folder {
-                twins.insert(path);
+                case_collisions.insert(path);
             }
             self.entries.insert(name, kind);
         }
-        twins
+        case_collisions
     }
 }

@@ -10,8 +10,8 @@ mod links;
 mod listing;
 mod mode;
 mod new_rules;
-mod off_limits;
 mod plan;
+mod protected;
 mod report;
 
 use std::cell::Cell;
@@ -27,15 +27,15 @@ use mode::Mode;
 pub use report::{Conflict, HistoryEvent, Received, Refusal};
 
 use crate::content::Content;
-use crate::disk::{Scratch, check_room, size_of_tree};
+use crate::disk::{Scratch, check_free_space, size_of_tree};
 use crate::error::IoContext;
-use crate::paths::{from_path, name_in_folder, resolved, to_path};
-use crate::sandbox::{Counted, Script, argument, expect_field};
+use crate::paths::{destination_name, from_path, resolved, to_path};
+use crate::sandbox::{ProgressReader, Script, argument, expect_field};
 use crate::undo::{FileChange, Journal};
 use crate::{Baseline, Error, Result, Transfer};
 
 const LIST: &str = include_str!("../../inside/list.sh");
-const NO_FOLDER: Error = Error::Unacceptable("a file in place of the folder");
+const NOT_A_FOLDER: Error = Error::InvalidResponse("a file in place of the folder");
 
 /// What a path in the sandbox has turned out to be.
 enum Source {
@@ -56,11 +56,11 @@ impl Transfer<'_> {
             Source::Folder(listing) => {
                 let root = resolved(&to)?;
                 let sandbox = self.sandbox.id();
-                let mut baseline = self.store.recall(&sandbox, &listing.folder, &root)?;
+                let mut baseline = self.store.load_baseline(&sandbox, &listing.folder, &root)?;
                 let received =
                     folder::receive(self, Mode::Replace, listing, &mut baseline, &scratch)?;
                 // It only spares the next copy some work, and this one has been made.
-                let _ = self.store.remember(&sandbox, &baseline);
+                let _ = self.store.save_baseline(&sandbox, &baseline);
                 Ok(received)
             }
         }
@@ -73,7 +73,7 @@ impl Transfer<'_> {
             Source::Folder(listing) => {
                 folder::receive(self, Mode::Merge, listing, &mut baseline, &scratch)
             }
-            _ => Err(NO_FOLDER),
+            _ => Err(NOT_A_FOLDER),
         }
     }
 
@@ -87,12 +87,13 @@ impl Transfer<'_> {
             match to {
                 _ if is_folder.get() => Listing::read(response).map(Source::Folder),
                 Some(to) => self.fetch_file(&header, response, to, scratch),
-                None => Err(NO_FOLDER),
+                None => Err(NOT_A_FOLDER),
             }
         };
         let arguments = &[from.as_os_str()];
-        let open =
-            |as_root| Script { source: LIST, arguments, as_root }.ask(self.sandbox, b"", read);
+        let open = |as_root| {
+            Script { source: LIST, arguments, as_root }.run_with_input(self.sandbox, b"", read)
+        };
         match open(false) {
             // Containers leave folders that only root can read.
             Err(first @ Error::Sandbox(_)) if is_folder.get() => open(true).map_err(|_| first),
@@ -110,11 +111,11 @@ impl Transfer<'_> {
         let number = |at, radix| {
             u64::from_str_radix(header.split_str(" ").nth(at)?.to_str().ok()?, radix).ok()
         };
-        let invalid = || Error::Unacceptable("an invalid file header");
+        let invalid = || Error::InvalidResponse("an invalid file header");
         let mode = number(1, 8).ok_or_else(invalid)?;
         let size = number(2, 10).ok_or_else(invalid)?;
         self.progress.expect(size);
-        let mut data = Counted(data, self.progress);
+        let mut data = ProgressReader(data, self.progress);
         if to.metadata().is_ok_and(|found| !found.is_file()) {
             let mut device = OpenOptions::new().write(true).open(to).writing(to)?;
             return std::io::copy(&mut data, &mut device).writing(to).map(|_| Source::Streamed);
@@ -123,8 +124,8 @@ impl Transfer<'_> {
         if !folder.is_dir() || to.as_os_str().as_encoded_bytes().ends_with(b"/") {
             return Err(Error::destination(to, "is in a folder that does not exist"));
         }
-        check_room(folder, size)?;
-        check_room(scratch.path(), size)?;
+        check_free_space(folder, size)?;
+        check_free_space(scratch.path(), size)?;
         stage(data, mode as u32 & 0o777, scratch.new_folder()?.join("file")).map(Source::File)
     }
 
@@ -133,7 +134,7 @@ impl Transfer<'_> {
         let name = from_path(to.file_name().unwrap_or_default());
         let folder = to.parent().unwrap_or(&to);
         let mut report = Received { folder: folder.to_owned(), ..Received::default() };
-        let _alone = self.store.lock()?;
+        let _lock = self.store.lock()?;
         let before = Content::of(&to)?;
         let after = match &before {
             Some(same) if *same == staged.content => return Ok(report),
@@ -147,7 +148,7 @@ impl Transfer<'_> {
         let checkout = Checkout::without_baseline(folder, scratch);
         let uncommitted = checkout.and_then(|checkout| checkout.uncommitted(&report.replaced));
         report.uncommitted = uncommitted.map_or_else(|_| report.replaced.clone(), Vec::from_iter);
-        check_room(folder, size_of_tree(&staged.file))?;
+        check_free_space(folder, size_of_tree(&staged.file))?;
         let mut change = FileChange::new(from_path(&to), before, Some(after));
         change.staged = Some(staged.file);
         let journal = Journal { files: vec![change], ..Journal::default() };
@@ -158,7 +159,7 @@ impl Transfer<'_> {
 
 /// Where a copy goes. Its name is the one that the user typed, never one that the sandbox gives.
 fn destination(from: &Path, typed: &Path) -> Result<PathBuf> {
-    let name = name_in_folder(from);
+    let name = destination_name(from);
     if !typed.is_dir() || name == "." {
         return Ok(typed.to_owned());
     }

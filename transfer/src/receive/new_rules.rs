@@ -13,7 +13,7 @@ use super::listing::Listing;
 use crate::disk::{Scratch, size_of_tree};
 use crate::error::IoContext;
 use crate::git::lines;
-use crate::paths::{join, parent, unmarked};
+use crate::paths::{join, parent, without_slash};
 use crate::{Error, Result};
 
 const MAX_BYTES: u64 = 16 << 20;
@@ -26,7 +26,7 @@ pub(super) fn fetch(
     listing: &Listing,
     downloads: &mut Downloads<'_>,
 ) -> Result<NewRules> {
-    let too_large = Error::Unacceptable("more than 16 MiB of .gitignore files");
+    let too_large = Error::InvalidResponse("more than 16 MiB of .gitignore files");
     if listing.size_of(paths) > MAX_BYTES {
         return Err(too_large);
     }
@@ -59,19 +59,19 @@ pub(super) fn hidden(
     loop {
         round += 1;
         let hidden = checkout.ignored_afterwards(&rules, paths)?;
-        let mut is_settled = true;
+        let mut is_stable = true;
         for (folder, text) in &mut rules {
             let Some(text) = text else { continue };
             let path = join(folder, b".gitignore");
-            let is_exception =
+            let is_negation =
                 |line: &&[u8]| line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).starts_with(b"!");
-            let is_in_doubt = round >= MAX_ROUNDS || hidden.contains(&path) || has_conflict(&path);
-            if is_in_doubt && text.lines().any(|line| is_exception(&line)) {
-                *text = lines(text.lines().filter(|line| !is_exception(line))).into();
-                is_settled = false;
+            let is_untrusted = round >= MAX_ROUNDS || hidden.contains(&path) || has_conflict(&path);
+            if is_untrusted && text.lines().any(|line| is_negation(&line)) {
+                *text = lines(text.lines().filter(|line| !is_negation(line))).into();
+                is_stable = false;
             }
         }
-        if is_settled {
+        if is_stable {
             return Ok(hidden);
         }
     }
@@ -85,5 +85,5 @@ pub(super) fn exposed(
 ) -> Result<Vec<BString>> {
     let ignored = Checkout::without_baseline(root, scratch)?.ignored(paths)?;
     let exposed = paths.iter().filter(|path| !ignored.contains(*path));
-    Ok(exposed.map(|path| unmarked(path).into()).collect())
+    Ok(exposed.map(|path| without_slash(path).into()).collect())
 }

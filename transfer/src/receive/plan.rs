@@ -11,9 +11,9 @@ use super::download::Staged;
 use super::links;
 use super::listing::{Kind, Listing};
 use super::mode::Mode;
-use super::off_limits::{OffLimits, is_head};
+use super::protected::{ProtectedPaths, is_head};
 use super::report::{Conflict, Received, Refusal};
-use crate::content::{Content, Stamp, is_executable};
+use crate::content::{Content, StatHash, is_executable};
 use crate::error::IoContext;
 use crate::paths::{
     RealFolders, children, file_name, from_path, lstat, parent, parents, to_path, under,
@@ -27,7 +27,7 @@ const NEW_FOLDER: Content = Content::Folder { mode: 0o755 };
 /// What becomes of a path that the sandbox has changed.
 pub(super) enum Outcome {
     /// It will be the same on both sides.
-    Arrives(Content),
+    Synced(Content),
     /// This machine keeps its own, with or without the sandbox's beside it.
     Differs,
     Refused(Refusal),
@@ -38,10 +38,10 @@ pub(super) struct Planner<'a> {
     mode: Mode,
     baseline: &'a Baseline,
     listing: &'a Listing,
-    off_limits: OffLimits,
+    protected: ProtectedPaths,
     real_folders: RealFolders,
     /// The folders that will be there.
-    ready: HashSet<BString>,
+    planned_folders: HashSet<BString>,
     changes: BTreeMap<BString, FileChange>,
     report: &'a mut Received,
 }
@@ -51,7 +51,7 @@ impl<'a> Planner<'a> {
         mode: Mode,
         baseline: &'a Baseline,
         listing: &'a Listing,
-        off_limits: OffLimits,
+        protected: ProtectedPaths,
         report: &'a mut Received,
     ) -> Self {
         Self {
@@ -59,9 +59,9 @@ impl<'a> Planner<'a> {
             mode,
             baseline,
             listing,
-            off_limits,
+            protected,
             real_folders: RealFolders::default(),
-            ready: HashSet::new(),
+            planned_folders: HashSet::new(),
             changes: BTreeMap::new(),
             report,
         }
@@ -73,10 +73,10 @@ impl<'a> Planner<'a> {
             return Ok(change.content.after.clone());
         }
         let local = under(self.root, path);
-        let found = if self.real_folders.lead_to(&local) { lstat(&local)? } else { None };
+        let found = if self.real_folders.is_reachable(&local) { lstat(&local)? } else { None };
         match (found, self.baseline.files.get(path)) {
             (None, _) => Ok(None),
-            (Some(found), Some(copied)) if copied.local == Some(Stamp::of(&found)) => {
+            (Some(found), Some(copied)) if copied.local == Some(StatHash::of(&found)) => {
                 Ok(Some(copied.content.clone()))
             }
             _ => Content::of(&local),
@@ -97,7 +97,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Deletes what was sent and is gone from the sandbox, unless it has changed here.
-    pub(super) fn delete_what_is_gone(&mut self) -> Result<()> {
+    pub(super) fn plan_deletions(&mut self) -> Result<()> {
         for (path, copied) in self.baseline.files.iter().rev() {
             let is_folder = copied.content.is_folder();
             let kind = self.listing.entries.get(path);
@@ -106,8 +106,10 @@ impl<'a> Planner<'a> {
             }
             let local = under(self.root, path);
             let Some(now) = self.state(path.as_ref())? else { continue };
-            if self.off_limits.forbids(&local, is_folder) {
-                self.report.refused.extend((!is_folder).then(|| (path.clone(), Refusal::Git)));
+            if self.protected.contains(&local, is_folder) {
+                self.report
+                    .refused
+                    .extend((!is_folder).then(|| (path.clone(), Refusal::Protected)));
             } else if now != copied.content {
                 self.report.spared.extend((!now.is_folder()).then(|| path.clone()));
             } else if !is_folder || self.will_be_empty(path.as_ref())? {
@@ -124,55 +126,55 @@ impl<'a> Planner<'a> {
 
     /// Plans to make `folder` and those above it. Gives the reason if it cannot be there.
     pub(super) fn make_folder(&mut self, folder: &BStr) -> Result<Option<Refusal>> {
-        if self.ready.contains(folder) {
+        if self.planned_folders.contains(folder) {
             return Ok(None);
         }
         for step in [BStr::new("")].into_iter().chain(parents(folder)).chain([folder]) {
-            if self.ready.contains(step) {
+            if self.planned_folders.contains(step) {
                 continue;
-            } else if self.off_limits.forbids(&under(self.root, step), true) {
-                return Ok(Some(Refusal::Git));
+            } else if self.protected.contains(&under(self.root, step), true) {
+                return Ok(Some(Refusal::Protected));
             }
             match self.state(step)? {
                 None => drop(self.change(step, None, Some(NEW_FOLDER))),
                 Some(Content::Folder { .. }) => {}
                 Some(_) => return Ok(Some(Refusal::Obstructed)),
             }
-            self.ready.insert(step.into());
+            self.planned_folders.insert(step.into());
         }
         Ok(None)
     }
 
     /// Plans for a listed path. If it is a file's, the file is `staged` unless it could not be read.
-    pub(super) fn take(&mut self, path: &BStr, staged: Option<&Staged>) -> Result<Outcome> {
+    pub(super) fn plan_entry(&mut self, path: &BStr, staged: Option<&Staged>) -> Result<Outcome> {
         match (&self.listing.entries[path], staged) {
             // If a folder cannot be made, each file in it says so.
             (Kind::Folder, _) => Ok(self
                 .make_folder(path)?
-                .map_or(Outcome::Arrives(NEW_FOLDER), |_| Outcome::Differs)),
+                .map_or(Outcome::Synced(NEW_FOLDER), |_| Outcome::Differs)),
             (Kind::Link { target }, _) => {
-                self.write(path, &Content::Link { target: target.clone() }, None)
+                self.plan_write(path, &Content::Link { target: target.clone() }, None)
             }
             (Kind::File { .. }, Some(Staged { content, file })) => {
-                self.write(path, content, Some(file))
+                self.plan_write(path, content, Some(file))
             }
             (Kind::File { .. }, None) => Ok(Outcome::Refused(Refusal::Unreadable)),
             (Kind::Special, _) => Ok(Outcome::Refused(Refusal::Special)),
         }
     }
 
-    fn write(&mut self, path: &BStr, new: &Content, staged: Option<&Path>) -> Result<Outcome> {
+    fn plan_write(&mut self, path: &BStr, new: &Content, staged: Option<&Path>) -> Result<Outcome> {
         let sent = self.baseline.files.get(path).map(|copied| &copied.content);
         if self.mode == Mode::Merge && sent == Some(new) {
             return Ok(Outcome::Differs);
         }
         let now = self.state(path)?;
         if now.as_ref() == Some(new) {
-            return Ok(Outcome::Arrives(new.clone()));
-        } else if self.off_limits.forbids(&under(self.root, path), false) || is_head(path, staged) {
-            return Ok(Outcome::Refused(Refusal::Git));
+            return Ok(Outcome::Synced(new.clone()));
+        } else if self.protected.contains(&under(self.root, path), false) || is_head(path, staged) {
+            return Ok(Outcome::Refused(Refusal::Protected));
         } else if matches!(new, Content::Link { target } if !self.stays_inside(path, target)) {
-            return Ok(Outcome::Refused(Refusal::LeadsOut));
+            return Ok(Outcome::Refused(Refusal::LinkEscapes));
         } else if let Some(refusal) = self.make_folder(parent(path))? {
             return Ok(Outcome::Refused(refusal));
         }
@@ -183,18 +185,18 @@ impl<'a> Planner<'a> {
             (Some(_), Mode::Replace) => !self.baseline.has_withheld(path),
         };
         if !may_replace {
-            return self.write_beside(path, new, staged);
+            return self.plan_conflict(path, new, staged);
         }
         let new = match (&now, staged) {
             (Some(Content::File { mode, .. }), Some(file)) => with_mode_of(*mode, new, file)?,
             _ => new.clone(),
         };
         self.change(path, now, Some(new.clone())).staged = staged.map(Path::to_owned);
-        Ok(Outcome::Arrives(new))
+        Ok(Outcome::Synced(new))
     }
 
     /// Puts the sandbox's side of a conflict under a name that nothing else has.
-    fn write_beside(
+    fn plan_conflict(
         &mut self,
         path: &BStr,
         new: &Content,
@@ -204,7 +206,7 @@ impl<'a> Planner<'a> {
             let suffix = if number == 1 { ".sandbox".into() } else { format!(".sandbox-{number}") };
             let aside = BString::from([path.as_bytes(), suffix.as_bytes()].concat());
             if file_name(&aside).len() > MAX_NAME
-                || self.off_limits.forbids(&under(self.root, &aside), false)
+                || self.protected.contains(&under(self.root, &aside), false)
             {
                 break;
             }
@@ -222,7 +224,7 @@ impl<'a> Planner<'a> {
             self.report.conflicts.push(Conflict { path: path.into(), aside });
             return Ok(Outcome::Differs);
         }
-        Ok(Outcome::Refused(Refusal::NoName))
+        Ok(Outcome::Refused(Refusal::NoFreeName))
     }
 
     /// A link must stay inside by way of the links that are here, and by way of those that may yet come.
@@ -233,11 +235,11 @@ impl<'a> Planner<'a> {
             Some(_) => None,
             None => fs::read_link(under(self.root, path)).ok().map(from_path),
         };
-        let coming = |path: &BStr| match self.listing.entries.get(path) {
+        let incoming = |path: &BStr| match self.listing.entries.get(path) {
             Some(Kind::Link { target }) => Some(target.clone()),
             _ => planned(path),
         };
-        links::stays_inside(link, target, planned) && links::stays_inside(link, target, coming)
+        links::stays_inside(link, target, planned) && links::stays_inside(link, target, incoming)
     }
 
     pub(super) fn refuse(&mut self, path: &BStr, refusal: Refusal) {

@@ -38,9 +38,9 @@ pub struct Received {
     /// What has happened to each repository, by its folder.
     pub history: Vec<(BString, HistoryEvent)>,
     /// Whether the sandbox has ignored files that were too many for `kept_in`.
-    pub has_left_ignored_files: bool,
+    pub has_uncopied_ignored: bool,
     /// Whether it has files or commits that could not be copied.
-    pub has_left_work: bool,
+    pub has_uncopied_work: bool,
     /// Whether anything has changed here, which can then be undone.
     pub is_undoable: bool,
 }
@@ -59,9 +59,9 @@ pub struct Conflict {
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum Refusal {
     #[error("it could change git's hooks or configuration, or umbra's own files")]
-    Git,
+    Protected,
     #[error("it is a link that leads out of the folder")]
-    LeadsOut,
+    LinkEscapes,
     #[error("a file or a link here is in the place of its folder")]
     Obstructed,
     #[error("it is not a file, a folder or a symbolic link")]
@@ -69,7 +69,7 @@ pub enum Refusal {
     #[error("the sandbox could not read it")]
     Unreadable,
     #[error("there is no free name for it here")]
-    NoName,
+    NoFreeName,
 }
 
 /// Something that a copy has done to a repository, or has found in its commits.

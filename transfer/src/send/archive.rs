@@ -7,11 +7,11 @@ use std::path::Path;
 
 use tar::{EntryType, Header};
 
-use crate::baseline::Copied;
-use crate::content::{Content, Hashing, Stamp};
+use crate::baseline::SyncedEntry;
+use crate::content::{Content, HashingReader, StatHash};
 use crate::error::IoContext;
 use crate::paths::{from_path, lstat};
-use crate::sandbox::Counted;
+use crate::sandbox::ProgressReader;
 use crate::{Error, Progress, Result};
 
 pub(super) struct Archive<'a> {
@@ -25,7 +25,7 @@ impl<'a> Archive<'a> {
     }
 
     /// Adds the file, link or folder at `path` as `name`. Gives `None` if it is gone, or is none of these.
-    pub(super) fn add(&mut self, name: &Path, path: &Path) -> Result<Option<Copied>> {
+    pub(super) fn add(&mut self, name: &Path, path: &Path) -> Result<Option<SyncedEntry>> {
         let Some(mut found) = lstat(path)? else { return Ok(None) };
         let mode = found.mode() & 0o777;
         let content = if found.is_dir() {
@@ -42,7 +42,7 @@ impl<'a> Archive<'a> {
                 OpenOptions::new().read(true).custom_flags(no_follow).open(path).reading(path)?;
             found = file.metadata().reading(path)?;
             let mut data = file.take(found.len());
-            let mut hashing = Hashing::new(Counted(&mut data, self.progress));
+            let mut hashing = HashingReader::new(ProgressReader(&mut data, self.progress));
             let mut header = header(EntryType::Regular, mode, found.len());
             match self.builder.append_data(&mut header, name, &mut hashing) {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
@@ -58,7 +58,12 @@ impl<'a> Archive<'a> {
         } else {
             return Ok(None);
         };
-        Ok(Some(Copied { content, local: Some(Stamp::of(&found)), remote: None, is_shared: false }))
+        Ok(Some(SyncedEntry {
+            content,
+            local: Some(StatHash::of(&found)),
+            remote: None,
+            is_shared: false,
+        }))
     }
 
     /// The tar crate would tidy a short target, and so change `a//b` or `./a/.`.

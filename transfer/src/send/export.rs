@@ -12,7 +12,7 @@ use walkdir::WalkDir;
 use super::keys::is_secret;
 use super::selection::Selection;
 use crate::Result;
-use crate::baseline::CopiedRepository;
+use crate::baseline::SentRepository;
 use crate::disk::{Scratch, write};
 use crate::error::IoContext;
 use crate::git::{
@@ -50,7 +50,7 @@ pub(super) struct Export {
     pub(super) git_path: BString,
     /// The local file to send for each path in the git folder. LFS objects are sent from where they are.
     pub(super) files: BTreeMap<PathBuf, PathBuf>,
-    pub(super) copied: CopiedRepository,
+    pub(super) sent: SentRepository,
 }
 
 pub(super) fn export_all(
@@ -85,12 +85,12 @@ fn export(
         write(&git_dir.join("shallow"), &lines(&boundary))?;
     }
     let missing = repository.missing_option();
-    let words = ["rev-list", "--objects", "--all", "--indexed-objects", missing, "--stdin"];
-    let objects = git.feed(&words, &lines(operation_heads))?;
+    let args = ["rev-list", "--objects", "--all", "--indexed-objects", missing, "--stdin"];
+    let objects = git.run_with_input(&args, &lines(operation_heads))?;
     if !objects.is_empty() {
         // Deltas that exist are reused. A search for more would take longer than sending the bytes.
-        let words = ["pack-objects", "-q", "--window=0", "--delta-base-offset", "--compression=1"];
-        let packs = git.feed(&[&words[..], &["objects/pack/pack"]].concat(), &objects)?;
+        let args = ["pack-objects", "-q", "--window=0", "--delta-base-offset", "--compression=1"];
+        let packs = git.run_with_input(&[&args[..], &["objects/pack/pack"]].concat(), &objects)?;
         for name in packs.lines().filter(|_| repository.is_partial()) {
             write(&git_dir.join(format!("objects/pack/pack-{}.promisor", name.as_bstr())), b"")?;
         }
@@ -111,8 +111,8 @@ fn export(
     }
     let git_path =
         if repository.top == repository.git_dir { top.clone() } else { join(top, b".git") };
-    let copied = CopiedRepository { is_bare: repository.is_bare, head, refs, settings };
-    Ok(Export { top: top.clone(), git_path, files, copied })
+    let sent = SentRepository { is_bare: repository.is_bare, head, refs, settings };
+    Ok(Export { top: top.clone(), git_path, files, sent })
 }
 
 fn config(repository: &Repository, shared: &Settings) -> Vec<u8> {
@@ -165,12 +165,12 @@ fn write_index(repository: &Repository, mut withheld: Vec<&BStr>, git_dir: &Path
     let index = git_dir.join("index");
     fs::copy(&original, &index).reading(&original)?;
     let settings = ["index.sparse", "index.skipHash", "core.splitIndex", "core.untrackedCache"];
-    let git = repository.git.clone().with("GIT_INDEX_FILE", &index).setting("core.fsync=none");
-    let git = settings.iter().fold(git, |git, key| git.setting(format!("{key}=false")));
+    let git = repository.git.clone().env("GIT_INDEX_FILE", &index).config("core.fsync=none");
+    let git = settings.iter().fold(git, |git, key| git.config(format!("{key}=false")));
     let plain = ["update-index", "--no-split-index", "--no-untracked-cache", "--force-write-index"];
     // Without the mark, the sandbox's git would say that the absent files have been deleted.
-    let words = [&plain[..], &["--skip-worktree", "-z", "--stdin"]].concat();
-    git.feed(&words, &nul_terminated(withheld)).map(drop)
+    let args = [&plain[..], &["--skip-worktree", "-z", "--stdin"]].concat();
+    git.run_with_input(&args, &nul_terminated(withheld)).map(drop)
 }
 
 /// Copies the state of an operation that is under way, and gives the commits that it needs.

@@ -27,7 +27,7 @@ const PASSWORDS: &str = r#"(?xim)
     | ^[^:\n]+:[0-9*]+:[^:\n]+:[^:\n]+:."#;
 
 /// Looks for keys as the sandbox's gateway would, and for passwords in the files that are meant for them.
-pub(super) fn holds_key(scanner: &Scanner, path: &Path) -> Result<bool> {
+pub(super) fn file_has_key(scanner: &Scanner, path: &Path) -> Result<bool> {
     let mut file = File::open(path).reading(path)?;
     let mut block = Vec::new();
     file.by_ref().take(BLOCK).read_to_end(&mut block).reading(path)?;
@@ -55,9 +55,8 @@ pub(super) fn is_secret(scanner: &Scanner, text: &[u8]) -> bool {
 
 fn has_password(path: &Path, text: &[u8]) -> bool {
     static PATTERNS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
-        let on_bytes = syntax::Config::new().unicode(false).utf8(false);
-        let compile =
-            |source| Regex::builder().syntax(on_bytes).build(source).expect("it is valid");
+        let syntax = syntax::Config::new().unicode(false).utf8(false);
+        let compile = |source| Regex::builder().syntax(syntax).build(source).expect("it is valid");
         [CREDENTIAL_FILES, TEMPLATES, PASSWORDS].map(compile)
     });
     let [files, templates, passwords] = &*PATTERNS;

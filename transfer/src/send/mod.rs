@@ -16,10 +16,10 @@ use export::{Export, export_all};
 use selection::{Selection, select};
 use umbra_rules::Scanner;
 
-use crate::content::Stamp;
+use crate::content::StatHash;
 use crate::disk::{Scratch, size_of_tree};
 use crate::error::IoContext;
-use crate::paths::{from_path, join, name_in_folder, nul_terminated, to_path, under};
+use crate::paths::{destination_name, from_path, join, nul_terminated, to_path, under};
 use crate::sandbox::{ListingBudget, Script, argument, expect_field, read_field};
 use crate::{Baseline, Result, Transfer};
 
@@ -45,7 +45,7 @@ impl Transfer<'_> {
         let is_folder = from.metadata().reading(from)?.is_dir();
         let to = argument(to);
         let kind = if is_folder { "folder" } else { "file" };
-        let arguments = [&to, name_in_folder(from), kind.as_ref()];
+        let arguments = [&to, destination_name(from), kind.as_ref()];
         let script = Script { source: PUT, arguments: &arguments, as_root: false };
         let scratch = self.store.scratch()?;
         if !is_folder {
@@ -54,8 +54,8 @@ impl Transfer<'_> {
         let root = from.canonicalize().reading(from)?;
         let write = |to: &mut dyn Write| self.write_folder(to, &root, scanner, &scratch);
         let (mut sent, response) = script.run(self.sandbox, write, PutResponse::read)?;
-        for (path, copied) in &mut sent.baseline.files {
-            copied.remote = response.stamps.get(path).copied();
+        for (path, synced) in &mut sent.baseline.files {
+            synced.remote = response.stats.get(path).copied();
         }
         sent.baseline.remote = response.folder;
         Ok(Some(Sent { replaced_work: response.replaced_work, ..sent }))
@@ -120,9 +120,9 @@ impl Transfer<'_> {
         archive.add("files".as_ref(), baseline.folder())?;
         for (path, selected) in &selection.entries {
             let local = under(baseline.folder(), path);
-            if let Some(mut copied) = archive.add(to_path(&join(b"files", path)), &local)? {
-                copied.is_shared = !selected.is_included;
-                baseline.files.insert(path.clone(), copied);
+            if let Some(mut synced) = archive.add(to_path(&join(b"files", path)), &local)? {
+                synced.is_shared = !selected.is_included;
+                baseline.files.insert(path.clone(), synced);
             }
         }
         Ok(())
@@ -141,7 +141,7 @@ impl Transfer<'_> {
             for (name, file) in export.files {
                 archive.add(&Path::new(&format!("git/{number}")).join(name), &file)?;
             }
-            baseline.repositories.insert(export.top, export.copied);
+            baseline.repositories.insert(export.top, export.sent);
         }
         archive.add_bytes("repositories", &git_paths)
     }
@@ -151,20 +151,20 @@ impl Transfer<'_> {
 struct PutResponse {
     folder: BString,
     replaced_work: Option<BString>,
-    stamps: HashMap<BString, Stamp>,
+    stats: HashMap<BString, StatHash>,
 }
 
 impl PutResponse {
     fn read(from: &mut dyn BufRead) -> Result<Self> {
         let folder = expect_field(from)?;
         let replaced_work = read_field(from, 0)?.filter(|refs| !refs.is_empty()).map(Into::into);
-        let mut stamps = HashMap::new();
+        let mut stats = HashMap::new();
         let mut budget = ListingBudget::default();
-        while let Some(stamp) = read_field(from, 0)? {
+        while let Some(stat) = read_field(from, 0)? {
             let path = expect_field(from)?;
             budget.spend(path.len())?;
-            stamps.insert(path, Stamp::of_text(&stamp));
+            stats.insert(path, StatHash::of_text(&stat));
         }
-        Ok(Self { folder, replaced_work, stamps })
+        Ok(Self { folder, replaced_work, stats })
     }
 }

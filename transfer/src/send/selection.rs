@@ -8,12 +8,14 @@ use bstr::{BStr, BString, ByteSlice};
 use umbra_rules::Scanner;
 use walkdir::WalkDir;
 
-use super::keys::holds_key;
+use super::keys::file_has_key;
 use crate::disk::Scratch;
-use crate::git::{Git, IgnoreRules, Repository, enclosing, fields, is_git_dir, without_repository};
+use crate::git::{
+    Git, IgnoreRules, Repository, enclosing_repository, fields, is_git_dir, without_repository,
+};
 use crate::paths::{
     children, file_name, from_path, is_folder, join, lstat, parent, parents, relative_to, to_path,
-    under, unmarked, with_slash,
+    under, with_slash, without_slash,
 };
 use crate::store::FileList;
 use crate::{Include, Result, Store, Transfer};
@@ -24,7 +26,7 @@ const ENCRYPTING_FILTERS: &str = r"^filter\.(git-)?crypt(-[[:alnum:]_-]+)?\.clea
 #[derive(Debug, Default)]
 pub(super) struct Selection {
     /// The files, links and folders that go. A folder comes before what is in it.
-    pub(super) entries: BTreeMap<BString, Selected>,
+    pub(super) entries: BTreeMap<BString, SelectedEntry>,
     pub(super) repositories: BTreeMap<BString, Repository>,
     pub(super) ignore_rules: Vec<IgnoreRules>,
     /// What stays because git ignores it. A folder ends with `/`.
@@ -36,7 +38,7 @@ pub(super) struct Selection {
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Selected {
+pub(super) struct SelectedEntry {
     pub(super) size: u64,
     /// Whether it goes only because of `--include`.
     pub(super) is_included: bool,
@@ -64,14 +66,14 @@ pub(super) fn select(
     let mut selector = Selector { root, store, include, scanner, own_folders, selection };
     let base = BStr::new("");
     if !selector.add_repository(base)? {
-        let repository = enclosing(root)?;
+        let repository = enclosing_repository(root)?;
         let rules = IgnoreRules::new(root, base, repository.as_ref())?;
-        let is_ignored = rules.ignore_base(scratch)?;
+        let is_ignored = rules.is_base_ignored(scratch)?;
         let git = match repository.filter(|_| !is_ignored) {
             Some(repository) => repository.git,
             None => without_repository(root, scratch)?,
         };
-        selector.add_tree(&git.in_folder(root), (!is_ignored).then_some(rules), base)?;
+        selector.add_tree(&git.current_dir(root), (!is_ignored).then_some(rules), base)?;
     }
     Ok(selector.selection)
 }
@@ -85,11 +87,11 @@ impl Selector<'_> {
         if known.any(|known| known.common_dir == repository.top) {
             return Ok(true);
         }
-        self.add(top, Selected::default());
+        self.add(top, SelectedEntry::default());
         self.selection.repositories.insert(top.into(), repository.clone());
         if repository.top != repository.git_dir {
             let rules = IgnoreRules::new(self.root, top, Some(&repository))?;
-            let git = repository.git.with("GIT_WORK_TREE", &repository.top);
+            let git = repository.git.env("GIT_WORK_TREE", &repository.top);
             self.add_tree(&git, Some(rules), top)?;
         }
         Ok(true)
@@ -98,22 +100,22 @@ impl Selector<'_> {
     /// Adds what `git` would share of the folder `base`. Without `rules`, nothing is ignored.
     fn add_tree(&mut self, git: &Git, mut rules: Option<IgnoreRules>, base: &BStr) -> Result<()> {
         let mut listed = list(git, base, rules.is_some())?;
-        self.hide_private(git, base, &mut listed)?;
-        listed.retain(|path, _| !self.is_own(path));
+        self.withhold_private(git, base, &mut listed)?;
+        listed.retain(|path, _| !self.is_own_folder(path));
         let folders = self.add_folders(base, &listed)?;
-        let mut unexplored = folders.clone();
+        let mut unscanned = folders.clone();
         for (path, listed) in listed.iter().filter(|(path, _)| folders.contains(parent(path))) {
             let Some(found) = lstat(&under(self.root, path))? else { continue };
             if !found.is_dir() {
                 self.add_file(path.as_ref(), &found, *listed)?;
             } else if !folders.contains(path) && !self.add_repository(path.as_ref())? {
                 // It is a submodule that is not checked out.
-                self.add(path.as_ref(), Selected::default());
-                unexplored.insert(path.clone());
+                self.add(path.as_ref(), SelectedEntry::default());
+                unscanned.insert(path.clone());
             }
         }
         let holds_listed = BTreeSet::from_iter(listed.keys().flat_map(|path| parents(path)));
-        for folder in &unexplored {
+        for folder in &unscanned {
             for path in self.children(folder.as_ref())? {
                 let is_known = listed.contains_key(&path)
                     || (holds_listed.contains(path.as_bstr())
@@ -130,18 +132,19 @@ impl Selector<'_> {
     }
 
     /// Keeps back the files that git would share only because of what an earlier sandbox did.
-    fn hide_private(&self, git: &Git, base: &BStr, listed: &mut FileStatuses) -> Result<()> {
+    fn withhold_private(&self, git: &Git, base: &BStr, listed: &mut FileStatuses) -> Result<()> {
         let root = from_path(self.root);
         let exposed = self.store.files(FileList::Exposed)?;
         for path in exposed.iter().filter_map(|file| relative_to(file, &root)) {
-            if listed.get(path) == Some(&Listed::Untracked) {
+            if listed.get(path) == Some(&FileStatus::Untracked) {
                 listed.remove(path);
             }
         }
-        let git = git.clone().with("GIT_OPTIONAL_LOCKS", "0").with("GIT_LITERAL_PATHSPECS", "1");
+        let git = git.clone().env("GIT_OPTIONAL_LOCKS", "0").env("GIT_LITERAL_PATHSPECS", "1");
         let guarded = self.store.files(FileList::Guarded)?;
         for path in guarded.iter().filter_map(|file| relative_to(file, &root)) {
-            let Some(kind) = listed.get_mut(path).filter(|kind| **kind != Listed::Untracked) else {
+            let Some(kind) = listed.get_mut(path).filter(|kind| **kind != FileStatus::Untracked)
+            else {
                 continue;
             };
             let file = to_path(relative_to(path, base).unwrap_or(path));
@@ -149,7 +152,7 @@ impl Selector<'_> {
                 .run(&["status".as_ref(), "--porcelain".as_ref(), "--".as_ref(), file])?
                 .is_empty()
             {
-                *kind = Listed::Private;
+                *kind = FileStatus::Private;
             }
         }
         Ok(())
@@ -164,34 +167,36 @@ impl Selector<'_> {
             if !folders.contains(parent(folder)) || !is_folder(&path) {
                 continue;
             }
-            if listed.get(&join(folder, b"HEAD")) == Some(&Listed::Untracked) && is_git_dir(&path) {
+            if listed.get(&join(folder, b"HEAD")) == Some(&FileStatus::Untracked)
+                && is_git_dir(&path)
+            {
                 self.add_repository(folder)?;
             } else {
-                self.add(folder, Selected::default());
+                self.add(folder, SelectedEntry::default());
                 folders.insert(folder.into());
             }
         }
         Ok(folders)
     }
 
-    fn add_file(&mut self, path: &BStr, found: &fs::Metadata, listed: Listed) -> Result<()> {
+    fn add_file(&mut self, path: &BStr, found: &fs::Metadata, listed: FileStatus) -> Result<()> {
         let has_key = match listed {
-            Listed::Tracked => false,
-            Listed::Private => true,
-            Listed::Hidden | Listed::Untracked => {
-                found.is_file() && holds_key(self.scanner, &under(self.root, path))?
+            FileStatus::Tracked => false,
+            FileStatus::Private => true,
+            FileStatus::Hidden | FileStatus::Untracked => {
+                found.is_file() && file_has_key(self.scanner, &under(self.root, path))?
             }
         };
         self.selection.keys.extend(has_key.then(|| path.into()));
         if has_key && !self.include.matches(path, false) {
             self.selection.withheld.insert(path.into());
         } else {
-            self.add(path, Selected { size: found.len(), is_included: has_key });
+            self.add(path, SelectedEntry { size: found.len(), is_included: has_key });
         }
         Ok(())
     }
 
-    fn is_own(&self, path: &[u8]) -> bool {
+    fn is_own_folder(&self, path: &[u8]) -> bool {
         self.own_folders.iter().any(|own| own == path || relative_to(path, own).is_some())
     }
 
@@ -201,38 +206,40 @@ impl Selector<'_> {
         let mut inside = WalkDir::new(&local).follow_root_links(false).into_iter();
         let is_empty = inside.all(|entry| entry.is_ok_and(|it| it.file_type().is_dir()));
         let name = if is_folder(&local) { with_slash(path) } else { path.into() };
-        if self.is_own(path) {
+        if self.is_own_folder(path) {
             self.selection.withheld.insert(name);
-        } else if (self.include.is_empty() && !is_empty) || !self.add_wanted(path, is_empty)? {
+        } else if (self.include.is_empty() && !is_empty) || !self.add_included(path, is_empty)? {
             self.selection.ignored.insert(name);
         }
         Ok(())
     }
 
     /// Adds what is included at or below `path`, or with `is_all` everything. Says whether no file stays.
-    fn add_wanted(&mut self, path: &BStr, is_all: bool) -> Result<bool> {
+    fn add_included(&mut self, path: &BStr, selects_all: bool) -> Result<bool> {
         let local = under(self.root, path);
-        let Some(found) = lstat(&local)?.filter(|_| !self.is_own(path)) else { return Ok(false) };
-        let is_wanted = is_all || self.include.matches(path, found.is_dir());
-        if is_wanted {
-            self.add(path, Selected { size: found.len(), is_included: !is_all });
+        let Some(found) = lstat(&local)?.filter(|_| !self.is_own_folder(path)) else {
+            return Ok(false);
+        };
+        let is_selected = selects_all || self.include.matches(path, found.is_dir());
+        if is_selected {
+            self.add(path, SelectedEntry { size: found.len(), is_included: !selects_all });
         }
-        if !found.is_dir() || (is_wanted && self.add_repository(path)?) {
-            return Ok(is_wanted);
+        if !found.is_dir() || (is_selected && self.add_repository(path)?) {
+            return Ok(is_selected);
         }
         let children = match self.children(path) {
             // A database's folder, say, may be closed to this user, and nothing in it was asked for.
-            Err(_) if !is_wanted => return Ok(false),
+            Err(_) if !is_selected => return Ok(false),
             children => children?,
         };
         let mut is_complete = true;
         for child in children {
-            is_complete &= self.add_wanted(child.as_ref(), is_all)?;
+            is_complete &= self.add_included(child.as_ref(), selects_all)?;
         }
         Ok(is_complete)
     }
 
-    fn add(&mut self, path: &BStr, selected: Selected) {
+    fn add(&mut self, path: &BStr, selected: SelectedEntry) {
         let entries = &mut self.selection.entries;
         if !entries.contains_key(parent(path)) {
             for folder in parents(path) {
@@ -252,7 +259,7 @@ impl Selector<'_> {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Listed {
+enum FileStatus {
     Tracked,
     /// It is tracked, and git has been told to overlook its changes.
     Hidden,
@@ -261,28 +268,28 @@ enum Listed {
     Untracked,
 }
 
-type FileStatuses = BTreeMap<BString, Listed>;
+type FileStatuses = BTreeMap<BString, FileStatus>;
 
 /// The files and the nested repositories that git would share, as paths of the copy.
-fn list(git: &Git, base: &BStr, obeys_rules: bool) -> Result<FileStatuses> {
-    let mut words = vec!["ls-files", "-z", "-v", "--cached", "--others"];
-    words.extend(obeys_rules.then_some("--exclude-standard"));
+fn list(git: &Git, base: &BStr, uses_rules: bool) -> Result<FileStatuses> {
+    let mut args = vec!["ls-files", "-z", "-v", "--cached", "--others"];
+    args.extend(uses_rules.then_some("--exclude-standard"));
     let mut listed = BTreeMap::new();
-    for line in fields(&git.run(&words)?) {
+    for line in fields(&git.run(&args)?) {
         if let [tag, b' ', path @ ..] = line.as_bytes() {
             let kind = match tag {
-                b'?' => Listed::Untracked,
-                b'S' | b'a'..=b'z' => Listed::Hidden,
-                _ => Listed::Tracked,
+                b'?' => FileStatus::Untracked,
+                b'S' | b'a'..=b'z' => FileStatus::Hidden,
+                _ => FileStatus::Tracked,
             };
-            listed.insert(join(base, unmarked(path)), kind);
+            listed.insert(join(base, without_slash(path)), kind);
         }
     }
-    let words = ["config", "--name-only", "--get-regexp", ENCRYPTING_FILTERS];
-    for key in git.ask(&words, b"")?.unwrap_or_default().lines() {
+    let args = ["config", "--name-only", "--get-regexp", ENCRYPTING_FILTERS];
+    for key in git.query(&args, b"")?.unwrap_or_default().lines() {
         let filter = key.split_str(".").nth(1).unwrap_or_default().as_bstr();
         let encrypted = git.run(&["ls-files", "-z", "--", &format!(":(attr:filter={filter})")])?;
-        listed.extend(fields(&encrypted).map(|path| (join(base, path), Listed::Private)));
+        listed.extend(fields(&encrypted).map(|path| (join(base, path), FileStatus::Private)));
     }
     Ok(listed)
 }

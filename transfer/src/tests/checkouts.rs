@@ -10,24 +10,24 @@ const ORIGIN: &str =
     for n in 1 2 3; do echo $n | tee README src/a >docs/b; git add .; git commit -qm $n; done
     git branch other HEAD~; git tag -am tag v1 HEAD~2; cd ..; url=file://$PWD/origin";
 /// What has to be the same in each copy.
-const LOOK: &str = "git rev-parse --is-bare-repository --is-shallow-repository --show-object-format
+const INSPECT: &str = "git rev-parse --is-bare-repository --is-shallow-repository --show-object-format
     git symbolic-ref -q HEAD || true; git rev-list --all | sort; git for-each-ref refs/heads refs/tags; git remote -v
     [ $(git rev-parse --is-bare-repository) = true ] || { git status -s; git submodule status; }";
 
 /// `make` makes `shop`.
 #[track_caller]
-fn works(make: &str) -> World {
+fn round_trip(make: &str) -> World {
     let world = World::new(&format!("{ORIGIN}\n{make}"));
     let sent = world.send("shop");
-    assert_eq!(world.agent(LOOK), world.user(LOOK), "{make}");
+    assert_eq!(world.agent(INSPECT), world.user(INSPECT), "{make}");
     world.agent("git fsck --no-dangling; test -z \"$(find . -name alternates)\"");
     let commit = "if [ $(git rev-parse --is-bare-repository) = true ]; then
         git update-ref HEAD $(git commit-tree -p HEAD -m new HEAD^{tree})
         else echo new >new; git add --sparse new; git commit -qm new; fi";
     world.agent(commit);
-    let theirs = world.agent(LOOK);
+    let theirs = world.agent(INSPECT);
 
-    let check = format!("git fsck --no-dangling; {LOOK}");
+    let check = format!("git fsck --no-dangling; {INSPECT}");
     let received = world.receive("work", "copy");
     assert_eq!(world.shell("laptop/copy", &check), theirs, "{make}\n{received:?}");
     let received = world.copy_back(sent.baseline);
@@ -40,21 +40,21 @@ fn a_clone_with_any_choice_of_branches_works() {
     for options in
         ["", "--single-branch --branch other --no-tags", "--origin upstream", "--branch v1"]
     {
-        works(&format!("git clone -q {options} \"$url\" shop"));
+        round_trip(&format!("git clone -q {options} \"$url\" shop"));
     }
 }
 
 #[test]
 fn a_shallow_clone_works() {
     for options in ["--depth 1", "--depth 2 --no-single-branch", "--shallow-exclude v1"] {
-        works(&format!("git clone -q {options} \"$url\" shop"));
+        round_trip(&format!("git clone -q {options} \"$url\" shop"));
     }
 }
 
 #[test]
 fn a_partial_clone_works_and_nothing_is_fetched_for_it() {
     for filter in ["blob:none", "tree:0"] {
-        let world = works(&format!("git clone -q --filter={filter} \"$url\" shop"));
+        let world = round_trip(&format!("git clone -q --filter={filter} \"$url\" shop"));
         assert_ne!(
             world.user("git rev-list --objects --all --missing=print | grep -c '^?'"),
             "0\n"
@@ -70,7 +70,7 @@ fn a_sparse_checkout_works() {
         "git sparse-checkout set --sparse-index src",
         "git sparse-checkout set --no-cone /src",
     ] {
-        let world = works(&format!(
+        let world = round_trip(&format!(
             "git clone -q --sparse --filter=blob:none \"$url\" shop; (cd shop; {more})"
         ));
         world.laptop("test ! -e shop/docs; test ! -e copy/docs; test ! -e ../sandbox/work/docs");
@@ -80,7 +80,7 @@ fn a_sparse_checkout_works() {
 #[test]
 fn a_bare_repository_and_a_mirror_work() {
     for options in ["--bare", "--mirror", "--bare --depth 1"] {
-        works(&format!("git clone -q {options} \"$url\" shop"));
+        round_trip(&format!("git clone -q {options} \"$url\" shop"));
     }
 }
 
@@ -88,14 +88,14 @@ fn a_bare_repository_and_a_mirror_work() {
 fn a_clone_that_borrows_its_objects_or_keeps_them_elsewhere_works() {
     for options in ["--shared", "--reference origin", "--separate-git-dir elsewhere", "--template="]
     {
-        works(&format!("git clone -q {options} origin shop"));
+        round_trip(&format!("git clone -q {options} origin shop"));
     }
 }
 
 #[test]
 fn submodules_work() {
     for options in ["--recurse-submodules", "--recurse-submodules --shallow-submodules --depth 1"] {
-        let world = works(&format!("git clone -q {options} \"$url\" shop"));
+        let world = round_trip(&format!("git clone -q {options} \"$url\" shop"));
         world
             .run("cd library; echo new >code; git commit -qam inner; cd ..; git commit -qam outer");
         assert_eq!(world.user("git status -s; git -C library log -1 --format=%s"), "inner\n");
@@ -108,8 +108,8 @@ fn a_new_repository_of_any_format_works() {
     for options in
         ["", "--object-format=sha256", "--shared=group", "--initial-branch=trunk", "$format"]
     {
-        works(&format!("{has_reftable}; git init -q {options} shop"));
-        works(&format!(
+        round_trip(&format!("{has_reftable}; git init -q {options} shop"));
+        round_trip(&format!(
             "{has_reftable}; git init -q {options} shop; cd shop; touch a; git add a; git commit -qm a"
         ));
     }
@@ -123,8 +123,8 @@ fn an_index_of_any_format_goes_in_with_what_is_staged() {
             echo edited >README; touch later; git add -N later; git rm -q --cached src/a; git status"
         ));
         world.send("shop");
-        let look = "git status -s; git show :README; git fsck --no-dangling";
-        assert_eq!(world.agent(look), world.user(look), "{setting}");
+        let inspect = "git status -s; git show :README; git fsck --no-dangling";
+        assert_eq!(world.agent(inspect), world.user(inspect), "{setting}");
     }
 }
 
@@ -142,7 +142,7 @@ fn a_clone_with_no_checkout_and_one_with_its_git_folder_inside_work() {
 
 #[test]
 fn a_linked_worktree_works_and_its_commits_come_back_to_its_branch() {
-    let world = works("git -C origin worktree add -q ../shop other");
+    let world = round_trip("git -C origin worktree add -q ../shop other");
     assert_eq!(
         world.laptop("cd origin; git log -1 --format=%s other; git status -sb"),
         "new\n## main\n"
@@ -171,19 +171,19 @@ fn a_worktree_within_a_bare_repository_and_a_checkout_with_hooks_turned_off_work
     world.run("echo new >README; git commit -qam new");
     assert_eq!(world.user("cat README; git status -s"), "new\n");
     for off in ["''", "/dev/null"] {
-        works(&format!("git clone -qc core.hooksPath={off} origin shop"));
+        round_trip(&format!("git clone -qc core.hooksPath={off} origin shop"));
     }
 }
 
 #[test]
 fn lfs_files_go_both_ways_and_one_that_no_commit_has_stays() {
-    let world = works(
+    let world = round_trip(
         "git init -q shop; cd shop; git lfs track '*.bin' >/dev/null; echo first >a.bin; git add .; git commit -qm a
         echo second >a.bin; git commit -qam b; echo dropped >b.bin; git add b.bin; git rm -qf b.bin",
     );
-    let look = "git show HEAD~2:a.bin | git lfs smudge; grep -rl dropped .git/lfs || true";
-    assert_eq!(world.agent(look), "first\n");
-    assert_eq!(world.laptop(&format!("cd copy; {look}")), "first\n");
+    let inspect = "git show HEAD~2:a.bin | git lfs smudge; grep -rl dropped .git/lfs || true";
+    assert_eq!(world.agent(inspect), "first\n");
+    assert_eq!(world.laptop(&format!("cd copy; {inspect}")), "first\n");
     world.run("for text in third fourth; do echo $text >a.bin; git commit -qam $text; done");
     assert_eq!(
         world.user("git status -s; git show HEAD~:a.bin | git lfs smudge; cat a.bin"),
@@ -209,7 +209,7 @@ fn a_merge_with_conflicts_can_be_concluded_in_the_sandbox() {
 }
 
 #[test]
-fn history_that_the_agent_has_deepened_or_cut_short_comes_back_whole() {
+fn deepened_or_truncated_history_comes_back_complete() {
     let world = World::new(&format!("{ORIGIN}; git clone -q --depth 1 \"$url\" shop"));
     world.run(
         "git fetch -q --unshallow; git checkout -qb old HEAD~2; git commit -qm new --allow-empty",

@@ -7,7 +7,7 @@ const REFS: &str = "git for-each-ref --format='%(refname:short) %(subject)'";
 const SAVED: &str = "git for-each-ref --format='%(refname) %(*subject)%(subject)' refs/umbra | sed -E 's|/[0-9a-f]{12}||' | sort";
 
 #[test]
-fn stashes_tags_and_commits_with_no_branch_come_back_under_refs_umbra() {
+fn stashes_tags_and_detached_commits_are_saved_under_refs_umbra() {
     let world = World::shop("git tag v0 HEAD~");
     world.run(
         "for n in 1 2; do echo $n >README; git stash push -qm $n; done
@@ -85,7 +85,7 @@ fn a_branch_whose_name_would_clash_or_mislead_goes_under_refs_umbra() {
 }
 
 #[test]
-fn a_commit_with_an_ignored_file_is_named_and_undo_restores_what_git_overwrites() {
+fn undo_restores_an_ignored_file_that_a_commit_overwrote() {
     let add =
         "echo theirs | tee .env >node_modules; git add -f .env node_modules; git commit -qm forced";
     for overwrite in
@@ -132,7 +132,7 @@ fn a_guarded_file_goes_into_a_sandbox_only_while_it_is_as_committed() {
 }
 
 #[test]
-fn a_stash_of_untracked_files_touches_nothing_else_and_an_unfinished_merge_is_told_of() {
+fn a_stash_reports_no_other_paths_and_an_unfinished_merge_is_reported() {
     let world = World::shop("touch .envrc; git add .; git commit -qm third; touch notes");
     assert_eq!(names(&world.run("git stash -uq").auto_run.concat()), "");
     let received = world.run("git switch -qc side HEAD~2; echo side >README; git commit -qam side; git merge -q main || true");
@@ -140,16 +140,18 @@ fn a_stash_of_untracked_files_touches_nothing_else_and_an_unfinished_merge_is_to
 }
 
 #[test]
-fn files_come_back_from_a_repository_that_the_agent_has_ruined_and_the_failure_is_told() {
+fn a_corrupt_repository_is_reported_and_its_files_still_come_back() {
     let world = World::shop("");
     let received = world.run("echo three >README; git commit -qam third; echo junk >.git/HEAD");
-    assert!(received.has_left_work);
+    assert!(received.has_uncopied_work);
     assert_eq!(world.user("git status -s; git log -1 --format=%s"), " M README\nsecond\n");
-    assert!(!world.run("rm -rf .git; mkdir .git; echo 'gitdir: missing' >src/.git").has_left_work);
+    assert!(
+        !world.run("rm -rf .git; mkdir .git; echo 'gitdir: missing' >src/.git").has_uncopied_work
+    );
     assert!(
         world
             .run("git commit -qm third --allow-empty; find .git/objects/?? -type f -delete")
-            .has_left_work
+            .has_uncopied_work
     );
     world.user("git fsck");
 }
@@ -167,7 +169,7 @@ fn a_new_repository_takes_no_remote_that_the_sandbox_has_chosen() {
 }
 
 #[test]
-fn a_private_file_is_guarded_and_stays_untracked_whatever_kind_of_repository_commits_its_path() {
+fn a_private_file_is_guarded_in_new_and_existing_repositories() {
     let commit = "echo PASSWORD=theirs >.env; git add -f .env; git commit -qm theirs";
     let secret = "echo PASSWORD=secret >.env";
     let plain = format!("mkdir shop; cd shop; {secret}");
@@ -188,7 +190,7 @@ fn a_private_file_is_guarded_and_stays_untracked_whatever_kind_of_repository_com
 }
 
 #[test]
-fn a_repository_that_the_agent_makes_does_not_uncover_what_the_checkout_around_it_ignores() {
+fn a_new_repository_does_not_expose_files_that_the_outer_checkout_ignores() {
     let world = World::shop("echo secret >src/a.log; touch b.log");
     let sent = world.send("shop/src");
     world.agent("git init -q");
@@ -197,7 +199,7 @@ fn a_repository_that_the_agent_makes_does_not_uncover_what_the_checkout_around_i
 }
 
 #[test]
-fn a_file_in_the_folder_of_a_submodule_that_has_no_repository_does_not_come() {
+fn files_in_an_uninitialized_submodule_are_not_received() {
     let world = World::shop("");
     let link = "git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),tools; git commit -qm link";
     for agent in [link, "true"] {

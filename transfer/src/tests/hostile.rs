@@ -3,7 +3,7 @@
 use super::*;
 use crate::sandbox::ListingBudget;
 
-fn has_only_the_checkout(world: &World) {
+fn assert_untouched(world: &World) {
     assert_eq!(world.laptop("ls -A; git -C shop status -s"), "shop\n");
 }
 
@@ -23,7 +23,7 @@ fn a_listing_with_a_path_outside_the_folder_is_refused() {
         world.replace_program("find", &format!("#!/bin/sh\nprintf '{entries}'"));
         let error = world.try_receive("work/.", "shop").unwrap_err();
         assert!(error.to_string().contains("outside the folder"), "{entries}: {error}");
-        has_only_the_checkout(&world);
+        assert_untouched(&world);
     }
     world.replace_program("find", &format!("#!/bin/sh\nprintf '{}'", file("README")));
     world.receive("work", "fine");
@@ -39,7 +39,7 @@ fn an_archive_gives_only_the_files_that_were_asked_for() {
     assert!(world.try_receive("work/.", "shop").unwrap_err().to_string().contains("not asked for"));
     world.replace_program("tar", "#!/bin/sh\n/usr/bin/tar -c README | head -c 514");
     world.try_receive("work/.", "shop").unwrap_err();
-    has_only_the_checkout(&world);
+    assert_untouched(&world);
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn a_ref_or_an_id_that_is_an_option_or_a_path_is_refused() {
 }
 
 #[test]
-fn a_work_folder_that_has_become_a_bare_repository_makes_none_here() {
+fn a_sandbox_cannot_turn_a_plain_folder_into_a_bare_repository() {
     let world = World::new("mkdir shop; touch shop/a");
     world.run("git init -q --bare; git config core.fsmonitor evil");
     world.user("test ! -e HEAD");
@@ -91,7 +91,7 @@ fn a_hook_that_is_a_link_to_a_missing_file_does_not_get_that_file() {
 }
 
 #[test]
-fn a_link_does_not_lead_out_by_way_of_links_that_come_with_it() {
+fn a_link_cannot_escape_through_other_incoming_links() {
     let world = World::shop("ln -s .. out");
     let received = world.run(
         "ln -s . m; for name in a z; do ln -s m/out/x $name; ln -s m/m/src/a $name-fine; done",

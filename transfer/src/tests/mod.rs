@@ -1,12 +1,12 @@
 //! Copies with real git, tar and bash. The sandbox is a folder on this machine.
 
 mod checkouts;
-mod coming_back;
-mod going_in;
 mod history;
 mod hostile;
 mod property;
-mod undoing;
+mod receive;
+mod send;
+mod undo;
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -23,7 +23,7 @@ use walkdir::WalkDir;
 
 use crate::paths::from_path;
 use crate::{
-    Baseline, Direction, Include, Received, Result, Sandbox, Sent, Store, Transfer, Undone,
+    Baseline, Direction, Include, Received, ReplayOutcome, Result, Sandbox, Sent, Store, Transfer,
 };
 
 const GIT_CONFIG: &str = "[user]\nname = a\nemail = a@example.test\n[init]\ndefaultBranch = main
@@ -133,7 +133,7 @@ impl World {
     #[track_caller]
     fn send(&self, from: &str) -> Sent {
         let sent = self.try_send(&format!("{from}/."), "work").unwrap().unwrap();
-        self.store.remember(&self.id(), &sent.baseline).unwrap();
+        self.store.save_baseline(&self.id(), &sent.baseline).unwrap();
         sent
     }
 
@@ -167,12 +167,12 @@ impl World {
     }
 
     #[track_caller]
-    fn replay(&self, direction: Direction) -> Undone {
+    fn replay(&self, direction: Direction) -> ReplayOutcome {
         self.store.replay(&self.path("laptop/shop"), direction).unwrap().unwrap()
     }
 
     #[track_caller]
-    fn undo(&self) -> Undone {
+    fn undo(&self) -> ReplayOutcome {
         self.replay(Direction::Undo)
     }
 
@@ -194,11 +194,11 @@ impl Sandbox for World {
         "box".into()
     }
 
-    fn command(&self, words: &[&OsStr]) -> Command {
-        let mut command = self.program(words[0], "sandbox");
+    fn command(&self, args: &[&OsStr]) -> Command {
+        let mut command = self.program(args[0], "sandbox");
         // The system's git comes before any other, as in a sandbox.
         command.env("PATH", format!("{}:/usr/bin:/bin", self.path("bin").display()));
-        command.args(&words[1..]);
+        command.args(&args[1..]);
         command
     }
 }

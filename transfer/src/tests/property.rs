@@ -101,7 +101,7 @@ fn check(seed: u64) {
     assert!(commits.lines().all(|it| now.contains(it)), "a commit is lost\n{context}");
 
     // Nor is the agent's work lost.
-    assert!(!received.has_left_work, "{context}");
+    assert!(!received.has_uncopied_work, "{context}");
     let theirs = world.agent(
         "git log --all --format='%H %s' | grep -e agent- -e ' WIP on' | cut -d ' ' -f 1 || true",
     );

@@ -10,11 +10,11 @@ use std::time::SystemTime;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use super::install::{adopt, copy_tree, draft_beside, install, install_link, remove};
-use super::replay::{Direction, Sides, Undone};
+use super::install::{copy_tree, inherit_owner, install, install_link, remove, temp_beside};
+use super::replay::{Change, Direction, ReplayOutcome};
 use crate::Result;
-use crate::content::{Content, Stamp};
-use crate::disk::create_private;
+use crate::content::{Content, StatHash};
+use crate::disk::create_private_folder;
 use crate::error::IoContext;
 use crate::paths::{RealFolders, lstat, to_path};
 
@@ -22,7 +22,7 @@ use crate::paths::{RealFolders, lstat, to_path};
 pub(crate) struct FileChange {
     /// It is absolute, and has no link in it.
     pub(crate) path: BString,
-    pub(crate) content: Sides<Option<Content>>,
+    pub(crate) content: Change<Option<Content>>,
     /// The new file, until the journal has taken it.
     #[serde(skip)]
     pub(crate) staged: Option<PathBuf>,
@@ -30,7 +30,7 @@ pub(crate) struct FileChange {
 
 impl FileChange {
     pub(crate) fn new(path: BString, before: Option<Content>, after: Option<Content>) -> Self {
-        Self { path, content: Sides { before, after }, staged: None }
+        Self { path, content: Change { before, after }, staged: None }
     }
 
     /// Whether one side cannot take the other's place in one step, so that the path is empty between.
@@ -39,7 +39,7 @@ impl FileChange {
         is_folder(&self.content.before) != is_folder(&self.content.after)
     }
 
-    fn is_about_a_file(&self) -> bool {
+    fn involves_file(&self) -> bool {
         [&self.content.before, &self.content.after].into_iter().flatten().any(|it| !it.is_folder())
     }
 }
@@ -56,7 +56,7 @@ pub(super) struct FileReplay<'a> {
 struct Step {
     number: usize,
     /// What was found at the path, and its stamp.
-    found: Option<(Content, Stamp)>,
+    found: Option<(Content, StatHash)>,
 }
 
 impl<'a> FileReplay<'a> {
@@ -66,56 +66,56 @@ impl<'a> FileReplay<'a> {
         copy: &'a Path,
         direction: Direction,
     ) -> Result<Self> {
-        Self::survey(changes, copy, direction, true)
+        Self::scan(changes, copy, direction, true)
     }
 
     /// Takes back a copy that has failed. It keeps nothing, since the disk may be full.
-    pub(super) fn discarding(changes: &'a [FileChange], copy: &'a Path) -> Result<Self> {
-        Self::survey(changes, copy, Direction::Undo, false)
+    pub(super) fn for_rollback(changes: &'a [FileChange], copy: &'a Path) -> Result<Self> {
+        Self::scan(changes, copy, Direction::Undo, false)
     }
 
-    fn survey(
+    fn scan(
         changes: &'a [FileChange],
         copy: &'a Path,
         direction: Direction,
-        keeps: bool,
+        makes_backups: bool,
     ) -> Result<Self> {
         let mut replay =
             Self { changes, copy, direction, steps: Vec::new(), spared: BTreeSet::new() };
         let mut folders = RealFolders::default();
-        let mut swept = BTreeSet::new();
+        let mut cleaned = BTreeSet::new();
         for side in ["before", "after"] {
-            create_private(&copy.join(side))?;
+            create_private_folder(&copy.join(side))?;
         }
         for (number, change) in changes.iter().enumerate() {
             let path = to_path(&change.path);
-            let is_reachable = folders.lead_to(path);
-            if is_reachable && swept.insert(path.parent()) {
-                remove(&draft_beside(path)).writing(path)?;
+            let is_reachable = folders.is_reachable(path);
+            if is_reachable && cleaned.insert(path.parent()) {
+                remove(&temp_beside(path)).writing(path)?;
             }
             let content = if is_reachable { Content::of(path)? } else { None };
-            let is_halfway = content.is_none() && change.needs_removal();
+            let is_half_done = content.is_none() && change.needs_removal();
             if content == *change.content.to(direction) {
                 continue;
-            } else if content != *change.content.from(direction) && !is_halfway {
+            } else if content != *change.content.from(direction) && !is_half_done {
                 replay.spared.insert(number);
                 continue;
             }
-            if keeps && matches!(content, Some(Content::File { .. })) {
-                keep(path, replay.kept(number).from(direction))?;
+            if makes_backups && matches!(content, Some(Content::File { .. })) {
+                back_up(path, replay.backups(number).from(direction))?;
             }
-            let stamp = if is_reachable { lstat(path)?.as_ref().map(Stamp::of) } else { None };
-            replay.steps.push(Step { number, found: content.zip(stamp) });
+            let stat = if is_reachable { lstat(path)?.as_ref().map(StatHash::of) } else { None };
+            replay.steps.push(Step { number, found: content.zip(stat) });
         }
         Ok(replay)
     }
 
-    fn kept(&self, number: usize) -> Sides<PathBuf> {
+    fn backups(&self, number: usize) -> Change<PathBuf> {
         let side = |name: &str| self.copy.join(name).join(number.to_string());
-        Sides { before: side("before"), after: side("after") }
+        Change { before: side("before"), after: side("after") }
     }
 
-    pub(super) fn run(mut self, outcome: &mut Undone) -> Result<()> {
+    pub(super) fn run(mut self, outcome: &mut ReplayOutcome) -> Result<()> {
         let mut steps = std::mem::take(&mut self.steps);
         for step in steps.iter_mut().rev().filter(|step| step.found.is_some()) {
             let change = &self.changes[step.number];
@@ -131,7 +131,7 @@ impl<'a> FileReplay<'a> {
                 Some(_) if change.needs_removal() && step.found.is_some() => false,
                 Some(content) => self.put(step, content, &mut folders)?,
             };
-            match (is_done, change.is_about_a_file()) {
+            match (is_done, change.involves_file()) {
                 (true, true) => outcome.files += 1,
                 (false, true) => drop(self.spared.insert(step.number)),
                 // A folder stays if something new is in it.
@@ -140,7 +140,7 @@ impl<'a> FileReplay<'a> {
         }
         for number in &self.spared {
             let path = to_path(&self.changes[*number].path);
-            outcome.spare_file(path, Some(self.kept(*number).to(self.direction)));
+            outcome.spare_file(path, Some(self.backups(*number).to(self.direction)));
         }
         Ok(())
     }
@@ -150,8 +150,8 @@ impl<'a> FileReplay<'a> {
         let path = to_path(&self.changes[step.number].path);
         Ok(match (lstat(path)?, &step.found) {
             (None, None) => true,
-            (Some(now), Some((content, stamp))) => {
-                Stamp::of(&now) == *stamp || Content::of(path)?.as_ref() == Some(content)
+            (Some(now), Some((content, stat))) => {
+                StatHash::of(&now) == *stat || Content::of(path)?.as_ref() == Some(content)
             }
             _ => false,
         })
@@ -166,31 +166,31 @@ impl<'a> FileReplay<'a> {
         };
         match removed {
             Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(false),
-            removed => removed.doing("delete", path).map(|()| true),
+            removed => removed.context("delete", path).map(|()| true),
         }
     }
 
     fn put(&self, step: &Step, content: &Content, folders: &mut RealFolders) -> Result<bool> {
         let path = to_path(&self.changes[step.number].path);
-        if !folders.make_way_to(path)? || !self.is_as_found(step)? {
+        if !folders.create_parents(path)? || !self.is_as_found(step)? {
             return Ok(false);
         }
         match content {
             Content::Folder { mode } => {
                 fs::create_dir(path).writing(path)?;
-                adopt(path, path);
+                inherit_owner(path, path);
                 if self.direction == Direction::Undo {
                     fs::set_permissions(path, Permissions::from_mode(*mode)).writing(path)?;
                 }
             }
             Content::Link { target } => install_link(to_path(target), path)?,
             Content::File { .. } => {
-                let kept = self.kept(step.number).to(self.direction).clone();
+                let backup = self.backups(step.number).to(self.direction).clone();
                 // It was put in place once, and has been deleted since.
-                let Ok(file) = File::open(&kept) else { return Ok(false) };
+                let Ok(file) = File::open(&backup) else { return Ok(false) };
                 // Build tools go by this time, and must see that the file has changed.
                 let _ = file.set_modified(SystemTime::now());
-                install(&kept, path)?;
+                install(&backup, path)?;
             }
             Content::Special => return Ok(false),
         }
@@ -199,11 +199,11 @@ impl<'a> FileReplay<'a> {
 }
 
 /// A hard link takes no room and no time, but would follow changes made through another link.
-fn keep(path: &Path, kept: &Path) -> Result<()> {
-    remove(kept).writing(kept)?;
-    let is_alone = path.symlink_metadata().reading(path)?.nlink() == 1;
-    if is_alone && fs::hard_link(path, kept).is_ok() {
+fn back_up(path: &Path, backup: &Path) -> Result<()> {
+    remove(backup).writing(backup)?;
+    let is_only_link = path.symlink_metadata().reading(path)?.nlink() == 1;
+    if is_only_link && fs::hard_link(path, backup).is_ok() {
         return Ok(());
     }
-    copy_tree(path, kept).doing("keep a copy of", path)
+    copy_tree(path, backup).context("keep a copy of", path)
 }

@@ -9,7 +9,7 @@ use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use super::install::{copy_tree, install_copy, install_link};
-use super::replay::Undone;
+use super::replay::ReplayOutcome;
 use crate::Result;
 use crate::content::Content;
 use crate::error::IoContext;
@@ -27,17 +27,17 @@ pub(crate) struct Guard {
 }
 
 impl Guard {
-    pub(super) fn keep(&self, kept: &Path) -> Result<()> {
+    pub(super) fn back_up(&self, backup: &Path) -> Result<()> {
         let path = to_path(&self.path);
         match self.content {
-            Content::File { .. } => copy_tree(path, kept).doing("keep a copy of", path),
+            Content::File { .. } => copy_tree(path, backup).context("keep a copy of", path),
             _ => Ok(()),
         }
     }
 
-    pub(super) fn restore(&self, kept: &Path, outcome: &mut Undone) -> Result<()> {
+    pub(super) fn restore(&self, backup: &Path, outcome: &mut ReplayOutcome) -> Result<()> {
         let path = to_path(&self.path);
-        if RealFolders::default().make_way_to(path)? {
+        if RealFolders::default().create_parents(path)? {
             let found = Content::of(path)?;
             if found.as_ref() == Some(&self.content) {
                 return Ok(());
@@ -46,11 +46,11 @@ impl Guard {
                 outcome.restored.push(path.to_owned());
                 return match &self.content {
                     Content::Link { target } => install_link(to_path(target), path),
-                    _ => install_copy(kept, path),
+                    _ => install_copy(backup, path),
                 };
             }
         }
-        outcome.spare_file(path, Some(kept));
+        outcome.spare_file(path, Some(backup));
         Ok(())
     }
 
@@ -59,7 +59,7 @@ impl Guard {
             return Ok(false);
         };
         let oid = match found {
-            Content::Link { target } => git.feed(&["hash-object", "--stdin"], target)?,
+            Content::Link { target } => git.run_with_input(&["hash-object", "--stdin"], target)?,
             Content::File { .. } => git.run(&["hash-object".as_ref(), to_path(&self.path)])?,
             _ => return Ok(false),
         };

@@ -14,29 +14,29 @@ const SET_GROUP_ID: u32 = 0o2000;
 
 /// The name under which something is made before it takes the place of `path`. Only one copy is made
 /// at a time, so one name is enough, and a later replay can find what a killed one has left.
-pub(super) fn draft_beside(path: &Path) -> PathBuf {
+pub(super) fn temp_beside(path: &Path) -> PathBuf {
     path.with_file_name(".umbra-draft")
 }
 
 /// Moves a file or a tree from the store to `to`, in place of any file that is there.
 pub(crate) fn install(from: &Path, to: &Path) -> Result<()> {
-    adopt(from, to);
+    inherit_owner(from, to);
     move_tree(from, to).writing(to)
 }
 
 pub(super) fn install_link(target: &Path, to: &Path) -> Result<()> {
-    replace(to, |draft| symlink(target, draft).inspect(|()| adopt(draft, to))).writing(to)
+    replace(to, |temp| symlink(target, temp).inspect(|()| inherit_owner(temp, to))).writing(to)
 }
 
 pub(super) fn install_copy(from: &Path, to: &Path) -> Result<()> {
-    replace(to, |draft| copy_tree(from, draft).inspect(|()| adopt(draft, to))).writing(to)
+    replace(to, |temp| copy_tree(from, temp).inspect(|()| inherit_owner(temp, to))).writing(to)
 }
 
 pub(super) fn move_tree(from: &Path, to: &Path) -> io::Result<()> {
     match fs::rename(from, to) {
         Err(error) if error.kind() == ErrorKind::CrossesDevices => {
-            replace(to, |draft| copy_tree(from, draft))?;
-            let discarded = draft_beside(from);
+            replace(to, |temp| copy_tree(from, temp))?;
+            let discarded = temp_beside(from);
             remove(&discarded)?;
             fs::rename(from, &discarded)?;
             remove(&discarded)
@@ -46,9 +46,9 @@ pub(super) fn move_tree(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 fn replace(to: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
-    let draft = draft_beside(to);
-    remove(&draft)?;
-    make(&draft).and_then(|()| fs::rename(&draft, to)).inspect_err(|_| drop(remove(&draft)))
+    let temp = temp_beside(to);
+    remove(&temp)?;
+    make(&temp).and_then(|()| fs::rename(&temp, to)).inspect_err(|_| drop(remove(&temp)))
 }
 
 /// Copies a file, or a folder of files and folders, and waits until the disk has each file.
@@ -80,7 +80,7 @@ pub(super) fn remove(path: &Path) -> io::Result<()> {
 
 /// Gives `new` the owner that fits the place `to`, so that a copy made under sudo leaves the user's
 /// files theirs, and a shared folder keeps its group. Where that is not permitted, nothing changes.
-pub(super) fn adopt(new: &Path, to: &Path) {
+pub(super) fn inherit_owner(new: &Path, to: &Path) {
     let Some(Ok(folder)) = to.parent().map(Path::metadata) else { return };
     let is_root = rustix::process::geteuid().is_root();
     let is_shared = folder.mode() & SET_GROUP_ID != 0;

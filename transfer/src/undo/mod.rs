@@ -19,12 +19,12 @@ pub(crate) use files::FileChange;
 use files::FileReplay;
 pub(crate) use guard::Guard;
 pub(crate) use install::install;
-pub(crate) use replay::Sides;
-pub use replay::{Direction, SparedFile, SparedRef, Undone};
+pub(crate) use replay::Change;
+pub use replay::{Direction, ReplayOutcome, SparedFile, SparedRef};
 pub(crate) use repository::{IndexChange, NewRepository, RefChange, RepositoryChange};
 use serde::{Deserialize, Serialize};
 
-use crate::disk::create_private;
+use crate::disk::create_private_folder;
 use crate::error::IoContext;
 use crate::paths::{from_path, to_path};
 use crate::state_file::{load, save};
@@ -79,14 +79,14 @@ impl Journal {
     pub(crate) fn commit(&self, folder: &Path, destination: &Path) -> Result<()> {
         let discard = |_: &Error| drop(fs::remove_dir_all(folder));
         let files = self.record(folder, destination).inspect_err(discard)?;
-        let made = self.replay(folder, files, Direction::Redo).and_then(|outcome| {
+        let applied = self.replay(folder, files, Direction::Redo).and_then(|outcome| {
             let files = outcome.spared_files.into_iter().map(|spared| spared.path);
             let refs = outcome.spared_refs.into_iter().map(|spared| spared.repository);
             files.chain(refs).next().map_or(Ok(()), |path| Err(Error::Changed(path)))
         });
-        let Err(cause) = made else { return Ok(()) };
-        let reversal = FileReplay::discarding(&self.files, folder);
-        match reversal.and_then(|files| self.replay(folder, files, Direction::Undo)) {
+        let Err(cause) = applied else { return Ok(()) };
+        let rollback = FileReplay::for_rollback(&self.files, folder);
+        match rollback.and_then(|files| self.replay(folder, files, Direction::Undo)) {
             Ok(outcome) if outcome.spared_files.is_empty() => Err(cause).inspect_err(discard),
             // The store may have the only copy of a file that could not be put back.
             _ => Err(Error::Partial { cause: Box::new(cause) }),
@@ -96,7 +96,7 @@ impl Journal {
     /// Each guarded file, and where its copy is in the copy's `folder`.
     pub(crate) fn guarded_files(&self, folder: &Path) -> Result<Vec<Backup>> {
         let paths = self.guards.iter().map(|guard| to_path(&guard.path).to_owned());
-        let backups = paths.zip(numbered(folder, "guarded")?).filter(|(_, kept)| kept.exists());
+        let backups = paths.zip(numbered(folder, "guarded")?).filter(|(_, backup)| backup.exists());
         Ok(backups.map(|(path, backup)| Backup { path, backup }).collect())
     }
 
@@ -104,11 +104,11 @@ impl Journal {
     fn record<'a>(&'a self, folder: &'a Path, destination: &Path) -> Result<FileReplay<'a>> {
         let sources = self.files.iter().map(|it| &it.staged).zip(numbered(folder, "after")?);
         let repositories = self.new_repositories.iter().map(|it| &it.staged);
-        for (source, kept) in sources.chain(repositories.zip(numbered(folder, "repositories")?)) {
-            source.iter().try_for_each(|source| fs::rename(source, &kept).writing(&kept))?;
+        for (source, backup) in sources.chain(repositories.zip(numbered(folder, "repositories")?)) {
+            source.iter().try_for_each(|source| fs::rename(source, &backup).writing(&backup))?;
         }
-        for (guard, kept) in self.guards.iter().zip(numbered(folder, "guarded")?) {
-            guard.keep(&kept)?;
+        for (guard, backup) in self.guards.iter().zip(numbered(folder, "guarded")?) {
+            guard.back_up(&backup)?;
         }
         let files = FileReplay::prepare(&self.files, folder, Direction::Redo)?;
         save(&folder.join("journal"), self)?;
@@ -120,11 +120,16 @@ impl Journal {
         save(&folder.join("summary"), &summary).map(|()| files)
     }
 
-    fn replay(&self, folder: &Path, files: FileReplay<'_>, direction: Direction) -> Result<Undone> {
-        let mut outcome = Undone::default();
-        let new_repositories = |outcome: &mut Undone| {
+    fn replay(
+        &self,
+        folder: &Path,
+        files: FileReplay<'_>,
+        direction: Direction,
+    ) -> Result<ReplayOutcome> {
+        let mut outcome = ReplayOutcome::default();
+        let new_repositories = |outcome: &mut ReplayOutcome| {
             let mut all = self.new_repositories.iter().zip(numbered(folder, "repositories")?);
-            all.try_for_each(|(repository, kept)| repository.replay(&kept, direction, outcome))
+            all.try_for_each(|(repository, backup)| repository.replay(&backup, direction, outcome))
         };
         if direction == Direction::Undo {
             new_repositories(&mut outcome)?;
@@ -136,8 +141,8 @@ impl Journal {
         if direction == Direction::Redo {
             new_repositories(&mut outcome)?;
         } else {
-            for (guard, kept) in self.guards.iter().zip(numbered(folder, "guarded")?) {
-                guard.restore(&kept, &mut outcome)?;
+            for (guard, backup) in self.guards.iter().zip(numbered(folder, "guarded")?) {
+                guard.restore(&backup, &mut outcome)?;
             }
         }
         Ok(outcome)
@@ -147,7 +152,7 @@ impl Journal {
 /// The paths `0`, `1` and so on, in a folder of `copy` that is made if it is missing.
 fn numbered(copy: &Path, name: &str) -> Result<impl Iterator<Item = PathBuf> + use<>> {
     let folder = copy.join(name);
-    create_private(&folder)?;
+    create_private_folder(&folder)?;
     Ok((0_usize..).map(move |number| folder.join(number.to_string())))
 }
 
@@ -155,22 +160,22 @@ impl Summary {
     /// Whether a user in `folder` would call this a copy into that folder.
     fn concerns(&self, folder: &Path) -> bool {
         let destination = to_path(&self.destination);
-        let was_typed_here = to_path(&self.working_directory) == folder;
+        let was_run_here = to_path(&self.working_directory) == folder;
         folder.starts_with(destination)
             || destination.parent() == Some(folder)
-            || (was_typed_here && destination.starts_with(folder))
+            || (was_run_here && destination.starts_with(folder))
     }
 }
 
 impl Store {
     /// Undoes the last copy into `folder` that has not been undone, or redoes the one that was undone
     /// last. Gives `None` if there is none.
-    pub fn replay(&self, folder: &Path, direction: Direction) -> Result<Option<Undone>> {
+    pub fn replay(&self, folder: &Path, direction: Direction) -> Result<Option<ReplayOutcome>> {
         let folder = crate::paths::resolved(folder)?;
         if self.copies().is_empty() {
             return Ok(None);
         }
-        let _alone = self.lock()?;
+        let _lock = self.lock()?;
         let mut found = None;
         for copy in self.copies().into_iter().rev() {
             let summary = load::<Summary>(&copy.join("summary"))?;
@@ -194,6 +199,6 @@ impl Store {
         let outcome = journal.replay(&copy, files, direction)?;
         summary.is_undone = direction == Direction::Undo;
         save(&copy.join("summary"), &summary)?;
-        Ok(Some(Undone { destination: to_path(&summary.destination).to_owned(), ..outcome }))
+        Ok(Some(ReplayOutcome { destination: to_path(&summary.destination).to_owned(), ..outcome }))
     }
 }

@@ -16,12 +16,12 @@ pub enum Direction {
 
 /// Something as it was before a copy, and after it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Sides<T> {
+pub(crate) struct Change<T> {
     pub(crate) before: T,
     pub(crate) after: T,
 }
 
-impl<T> Sides<T> {
+impl<T> Change<T> {
     pub(super) fn from(&self, direction: Direction) -> &T {
         if direction == Direction::Undo { &self.after } else { &self.before }
     }
@@ -33,7 +33,7 @@ impl<T> Sides<T> {
 
 /// What a replay has done.
 #[derive(Debug, Default)]
-pub struct Undone {
+pub struct ReplayOutcome {
     /// The file or folder that the copy went to.
     pub destination: PathBuf,
     /// How many files it has put back or taken away.
@@ -48,7 +48,7 @@ pub struct Undone {
     pub spared_refs: Vec<SparedRef>,
 }
 
-impl Undone {
+impl ReplayOutcome {
     pub(super) fn spare_file(&mut self, path: &Path, backup: Option<&Path>) {
         let backup = backup.filter(|backup| backup.exists()).map(Path::to_owned);
         self.spared_files.push(SparedFile { path: path.to_owned(), backup });

@@ -7,44 +7,44 @@ use std::time::Duration;
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use super::install::{adopt, draft_beside, install, move_tree, remove};
-use super::replay::{Direction, Sides, SparedRef, Undone};
+use super::install::{inherit_owner, install, move_tree, remove, temp_beside};
+use super::replay::{Change, Direction, ReplayOutcome, SparedRef};
 use crate::error::IoContext;
 use crate::git::{Head, IndexEntry, Oid, Repository};
 use crate::paths::{RealFolders, lstat, nul_terminated, to_path};
 use crate::{Error, Result};
 
 /// An editor's `git status` holds git's locks for a moment, so a step is tried so many times.
-const TRIES: u32 = 20;
-const PAUSE: Duration = Duration::from_millis(100);
+const MAX_TRIES: u32 = 20;
+const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct RepositoryChange {
     /// It is absolute.
     pub(crate) top: BString,
     pub(crate) refs: Vec<RefChange>,
-    pub(crate) head: Sides<Head>,
+    pub(crate) head: Change<Head>,
     pub(crate) index: Vec<IndexChange>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct RefChange {
     pub(crate) name: BString,
-    pub(crate) oid: Sides<Option<Oid>>,
+    pub(crate) oid: Change<Option<Oid>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct IndexChange {
     pub(crate) path: BString,
-    pub(crate) entries: Sides<Vec<IndexEntry>>,
+    pub(crate) entries: Change<Vec<IndexEntry>>,
 }
 
 impl RepositoryChange {
     pub(crate) fn new(top: BString, before: Head, after: Head, refs: Vec<RefChange>) -> Self {
-        Self { top, refs, head: Sides { before, after }, index: Vec::new() }
+        Self { top, refs, head: Change { before, after }, index: Vec::new() }
     }
 
-    pub(super) fn replay(&self, direction: Direction, outcome: &mut Undone) -> Result<()> {
+    pub(super) fn replay(&self, direction: Direction, outcome: &mut ReplayOutcome) -> Result<()> {
         match Repository::at(to_path(&self.top))? {
             Some(repository) => self.replay_in(&repository, direction, outcome),
             None => {
@@ -58,20 +58,20 @@ impl RepositoryChange {
         &self,
         repository: &Repository,
         direction: Direction,
-        outcome: &mut Undone,
+        outcome: &mut ReplayOutcome,
     ) -> Result<()> {
         let head = repository.head()?;
         let from = self.head.from(direction);
         let to = self.head.to(direction);
-        let is_at_a_side = |side: &Head| head.branch == side.branch && self.may_be_at(&head, side);
-        let is_users = !is_at_a_side(from) && !is_at_a_side(to);
+        let is_at_side = |side: &Head| head.branch == side.branch && self.is_at(&head, side);
+        let was_moved_by_user = !is_at_side(from) && !is_at_side(to);
         let refs = repository.refs()?;
         let mut commands = Vec::new();
-        let mut is_head_ready = !is_users;
+        let mut is_head_ready = !was_moved_by_user;
         for change in &self.refs {
             let now = refs.get(&change.name);
             let oid = now.map(|it| it.oid.clone());
-            let is_ours = !is_users && head.branch.as_ref() == Some(&change.name);
+            let is_ours = !was_moved_by_user && head.branch.as_ref() == Some(&change.name);
             let is_in_use = now.is_some_and(|it| it.is_checked_out) && !is_ours;
             if oid == *change.oid.to(direction) {
                 continue;
@@ -106,7 +106,7 @@ impl RepositoryChange {
 
     /// Whether `head` has the commit of `side`. If a replay was killed between the refs and `HEAD`, its
     /// branch has the other value that the journal gives it.
-    fn may_be_at(&self, head: &Head, side: &Head) -> bool {
+    fn is_at(&self, head: &Head, side: &Head) -> bool {
         let is_known = |change: &RefChange| {
             head.branch.as_ref() == Some(&change.name)
                 && [&change.oid.before, &change.oid.after].contains(&&head.commit)
@@ -114,7 +114,7 @@ impl RepositoryChange {
         head.commit == side.commit || self.refs.iter().any(is_known)
     }
 
-    fn spare(&self, name: &BString, has_moved: bool, outcome: &mut Undone) {
+    fn spare(&self, name: &BString, has_moved: bool, outcome: &mut ReplayOutcome) {
         let repository = to_path(&self.top).to_owned();
         outcome.spared_refs.push(SparedRef { repository, name: name.clone(), has_moved });
     }
@@ -144,10 +144,10 @@ impl RepositoryChange {
         let entries = [removals, additions].concat();
         run_locking(repository, &["update-index", "-z", "--index-info"], &entries)?;
         if !skipped.is_empty() {
-            let words = ["update-index", "--skip-worktree", "-z", "--stdin"];
-            run_locking(repository, &words, &nul_terminated(skipped))?;
+            let args = ["update-index", "--skip-worktree", "-z", "--stdin"];
+            run_locking(repository, &args, &nul_terminated(skipped))?;
         }
-        adopt_in(repository, b"index");
+        restore_owner(repository, b"index");
         Ok(())
     }
 }
@@ -170,44 +170,44 @@ fn update_refs(
         input.extend(nul_terminated([name.as_slice(), new.as_bytes(), old.as_bytes()]));
     }
     input.extend(b"commit\0");
-    let words = ["update-ref", "-m", "umbra", "--no-deref", "-z", "--stdin"];
-    run_locking(repository, &words, &input)?;
-    adopt_in(repository, b"refs");
-    adopt_in(repository, b"logs");
+    let args = ["update-ref", "-m", "umbra", "--no-deref", "-z", "--stdin"];
+    run_locking(repository, &args, &input)?;
+    restore_owner(repository, b"refs");
+    restore_owner(repository, b"logs");
     Ok(())
 }
 
 fn move_head(repository: &Repository, now: &Head, to: &Head) -> Result<()> {
-    let words: Vec<&Path> = match (&to.branch, &to.commit) {
+    let args: Vec<&Path> = match (&to.branch, &to.commit) {
         (Some(_), _) if now.branch == to.branch => return Ok(()),
         (Some(branch), _) => vec!["symbolic-ref".as_ref(), "HEAD".as_ref(), to_path(branch)],
         (None, Some(commit)) => ["update-ref", "--no-deref", "HEAD", commit].map(Path::new).into(),
         (None, None) => return Ok(()),
     };
-    let words = [&words[..1], &["-m", "umbra"].map(Path::new), &words[1..]].concat();
-    run_locking(repository, &words, b"")?;
-    adopt_in(repository, b"HEAD");
+    let args = [&args[..1], &["-m", "umbra"].map(Path::new), &args[1..]].concat();
+    run_locking(repository, &args, b"")?;
+    restore_owner(repository, b"HEAD");
     Ok(())
 }
 
-fn adopt_in(repository: &Repository, name: &[u8]) {
+fn restore_owner(repository: &Repository, name: &[u8]) {
     for folder in [&repository.git_dir, &repository.common_dir] {
         let path = folder.join(to_path(name));
-        adopt(&path, &path);
+        inherit_owner(&path, &path);
     }
 }
 
 /// Runs a git command that takes git's locks, retrying while another process holds one.
-fn run_locking(repository: &Repository, words: &[impl AsRef<OsStr>], input: &[u8]) -> Result<()> {
+fn run_locking(repository: &Repository, args: &[impl AsRef<OsStr>], input: &[u8]) -> Result<()> {
     let git = repository.git.clone().uninterruptible();
-    for _ in 1..TRIES {
-        match git.feed(words, input) {
+    for _ in 1..MAX_TRIES {
+        match git.run_with_input(args, input) {
             Err(Error::Git { message, .. }) if message.contains(".lock': File exists") => {}
             outcome => return outcome.map(drop),
         }
-        std::thread::sleep(PAUSE);
+        std::thread::sleep(RETRY_DELAY);
     }
-    git.feed(words, input).map(drop)
+    git.run_with_input(args, input).map(drop)
 }
 
 /// A repository that a copy makes.
@@ -230,14 +230,14 @@ impl NewRepository {
 
     pub(super) fn replay(
         &self,
-        kept: &Path,
+        backup: &Path,
         direction: Direction,
-        outcome: &mut Undone,
+        outcome: &mut ReplayOutcome,
     ) -> Result<()> {
         let path = to_path(&self.path);
         let mut folders = RealFolders::default();
-        if folders.lead_to(path) {
-            remove(&draft_beside(path)).writing(path)?;
+        if folders.is_reachable(path) {
+            remove(&temp_beside(path)).writing(path)?;
         }
         let found = if folders.contains(path) { Repository::at(path)? } else { None };
         let is_ours = found.map(|it| Self::state_of(&it)).transpose()?.map(|it| it == self.state);
@@ -248,12 +248,12 @@ impl NewRepository {
         match (direction, is_ours) {
             (Direction::Undo, None) | (Direction::Redo, Some(true)) => return Ok(()),
             (Direction::Undo, Some(true)) => {
-                remove(kept).and_then(|()| move_tree(path, kept)).doing("delete", path)?
+                remove(backup).and_then(|()| move_tree(path, backup)).context("delete", path)?
             }
             (Direction::Redo, None)
-                if kept.exists() && folders.make_way_to(path)? && is_vacant() =>
+                if backup.exists() && folders.create_parents(path)? && is_vacant() =>
             {
-                install(kept, path)?
+                install(backup, path)?
             }
             _ => {
                 outcome.spare_file(path, None);

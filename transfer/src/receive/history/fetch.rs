@@ -8,14 +8,14 @@ use std::fs;
 use bstr::{BString, ByteSlice};
 use data_encoding::HEXLOWER;
 
-use super::description::Description;
+use super::remote::RemoteRepository;
 use crate::content::Content;
-use crate::disk::{Scratch, check_room, size_of_tree};
+use crate::disk::{Scratch, check_free_space, size_of_tree};
 use crate::error::IoContext;
 use crate::git::{Git, Oid, Repository, lfs_object_path, lines, reachable_lfs_objects};
 use crate::paths::{join, to_path};
 use crate::receive::download::{fetch_files, stage};
-use crate::sandbox::{Counted, Script};
+use crate::sandbox::{ProgressReader, Script};
 use crate::undo::install;
 use crate::{Result, Transfer};
 
@@ -28,8 +28,8 @@ pub(super) struct Fetch<'a> {
     pub(super) scratch: &'a Scratch,
     /// The sandbox's folder, and the place of the repository's git folder in it.
     pub(super) folder: &'a BString,
-    pub(super) place: &'a BString,
-    pub(super) theirs: &'a Description,
+    pub(super) git_path: &'a BString,
+    pub(super) theirs: &'a RemoteRepository,
     pub(super) repository: &'a Repository,
 }
 
@@ -62,9 +62,9 @@ impl Fetch<'_> {
     /// What `wanted` leads to and no ref does. It fails if any of that is missing.
     fn new_objects(&self, git: &Git, wanted: &BTreeSet<Oid>) -> Result<Vec<u8>> {
         let missing = self.repository.missing_option();
-        let words =
+        let args =
             ["rev-list", "--objects", "--no-object-names", missing, "--stdin", "--not", "--all"];
-        git.feed(&words, &lines(wanted))
+        git.run_with_input(&args, &lines(wanted))
     }
 
     fn download(&self, wanted: &BTreeSet<Oid>, have: &BTreeSet<Oid>) -> Result<()> {
@@ -75,13 +75,13 @@ impl Fetch<'_> {
         let excluded = have.iter().map(|oid| format!("^{oid}"));
         let input =
             lines([boundary.join(" ")].into_iter().chain(wanted.iter().cloned()).chain(excluded));
-        let place = join(b".", self.place);
-        let arguments = [OsStr::new(to_path(self.folder)), OsStr::new(to_path(&place))];
+        let git_path = join(b".", self.git_path);
+        let arguments = [OsStr::new(to_path(self.folder)), OsStr::new(to_path(&git_path))];
         let script = Script { source: PACK, arguments: &arguments, as_root: false };
         let folder = self.scratch.new_folder()?;
         let pack = folder.join("new.pack");
-        script.ask(self.transfer.sandbox, &input, |from| {
-            stage(Counted(from, self.transfer.progress), 0o444, pack.clone())
+        script.run_with_input(self.transfer.sandbox, &input, |from| {
+            stage(ProgressReader(from, self.transfer.progress), 0o444, pack.clone())
         })?;
         let name = self.repository.git.run(&["index-pack".as_ref(), pack.as_os_str()])?;
         let mut parts = vec!["pack"];
@@ -90,23 +90,23 @@ impl Fetch<'_> {
             parts.push("promisor");
         }
         let packs = self.repository.common_dir.join("objects/pack");
-        check_room(&packs, size_of_tree(&folder))?;
+        check_free_space(&packs, size_of_tree(&folder))?;
         fs::create_dir_all(&packs).writing(&packs)?;
         // git sees a pack once it has an index.
         for part in parts.into_iter().chain(["idx"]) {
-            let place = packs.join(format!("pack-{}.{part}", name.trim_ascii().as_bstr()));
-            install(&pack.with_extension(part), &place)?;
+            let to = packs.join(format!("pack-{}.{part}", name.trim_ascii().as_bstr()));
+            install(&pack.with_extension(part), &to)?;
         }
         Ok(())
     }
 
     fn extend_boundary(&self, commits: Vec<Oid>, wanted: &BTreeSet<Oid>) -> Result<()> {
-        let draft = self.scratch.new_folder()?.join("shallow");
+        let temp = self.scratch.new_folder()?.join("shallow");
         let all = BTreeSet::from_iter(self.repository.shallow_commits().into_iter().chain(commits));
-        fs::write(&draft, lines(all)).writing(&draft)?;
+        fs::write(&temp, lines(all)).writing(&temp)?;
         // The repository changes only if that makes the history whole.
-        self.new_objects(&self.repository.git.clone().with("GIT_SHALLOW_FILE", &draft), wanted)?;
-        install(&draft, &self.repository.common_dir.join("shallow"))
+        self.new_objects(&self.repository.git.clone().env("GIT_SHALLOW_FILE", &temp), wanted)?;
+        install(&temp, &self.repository.common_dir.join("shallow"))
     }
 
     /// Gets the large files that `objects` point to, if the sandbox has them and this machine does not.
@@ -126,10 +126,10 @@ impl Fetch<'_> {
         {
             if matches!(&staged.content, Content::File { hash, .. } if HEXLOWER.encode(hash) == *oid)
             {
-                let place = store.join(lfs_object_path(oid));
-                check_room(&store, size_of_tree(&staged.file))?;
-                place.parent().map_or(Ok(()), fs::create_dir_all).writing(&place)?;
-                install(&staged.file, &place)?;
+                let to = store.join(lfs_object_path(oid));
+                check_free_space(&store, size_of_tree(&staged.file))?;
+                to.parent().map_or(Ok(()), fs::create_dir_all).writing(&to)?;
+                install(&staged.file, &to)?;
             }
         }
         Ok(())

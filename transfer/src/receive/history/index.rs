@@ -8,7 +8,7 @@ use bstr::{BStr, BString, ByteSlice};
 use crate::Result;
 use crate::git::{IndexEntry, Oid, Repository, fields};
 use crate::paths::parents;
-use crate::undo::{IndexChange, Sides};
+use crate::undo::{Change, IndexChange};
 
 /// The changes for a move from the commit `before` to `after`. What the user has staged at other
 /// paths stays. A path for which `is_absent` holds is marked as left out of a sparse checkout.
@@ -24,7 +24,7 @@ pub(super) fn follow(
     let old = tree(repository, before)?;
     let new = tree(repository, after)?;
     let index = repository.index()?;
-    let is_sparse = repository.is_on("core.sparsecheckout");
+    let is_sparse = repository.is_enabled("core.sparsecheckout");
     let unmerged =
         index.iter().filter(|(_, entries)| entries.iter().any(|it| !it.fields.ends_with(" 0")));
     let differing = old.keys().chain(new.keys()).filter(|path| old.get(*path) != new.get(*path));
@@ -40,7 +40,7 @@ pub(super) fn follow(
         let is_skipped = is_sparse && is_absent(path.as_ref());
         let after = new.get(path).map(|fields| IndexEntry { fields: fields.clone(), is_skipped });
         let before = index.get(path).cloned().unwrap_or_default();
-        IndexChange { path: path.clone(), entries: Sides { before, after: Vec::from_iter(after) } }
+        IndexChange { path: path.clone(), entries: Change { before, after: Vec::from_iter(after) } }
     };
     Ok(paths.into_iter().map(change).collect())
 }
@@ -50,8 +50,8 @@ fn tree(repository: &Repository, commit: Option<&Oid>) -> Result<BTreeMap<BStrin
     let Some(commit) = commit else { return Ok(BTreeMap::new()) };
     let listed = repository.git.run(&["ls-tree", "-r", "-z", "--full-tree", commit])?;
     let entry = |line: &BStr| {
-        let (about, path) = line.split_once_str("\t")?;
-        let [mode, _, oid] = Vec::from_iter(about.to_str().ok()?.split(' '))[..] else {
+        let (header, path) = line.split_once_str("\t")?;
+        let [mode, _, oid] = Vec::from_iter(header.to_str().ok()?.split(' '))[..] else {
             return None;
         };
         Some((path.into(), format!("{mode} {oid} 0")))

@@ -1,10 +1,10 @@
 //! Bringing back a sandbox's commits. None of its `.git` is copied: objects come as a pack, and the
 //! refs, the index and a new repository's configuration are made here.
 
-mod description;
 mod fetch;
 mod index;
 mod refs;
+mod remote;
 mod touched;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -12,9 +12,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use bstr::{BStr, BString, ByteSlice};
-use description::{Description, Found, describe};
 use fetch::Fetch;
 use refs::RefPlanner;
+use remote::{Probe, RemoteRepository, describe};
 
 use super::checkout::Checkout;
 use super::listing::Listing;
@@ -26,7 +26,7 @@ use crate::error::IoContext;
 use crate::git::{Git, IndexEntry, Ref, Repository, SUBMODULE, lines};
 use crate::paths::{RealFolders, from_path, is_folder, join, lstat, under};
 use crate::undo::{
-    Direction, FileChange, Guard, IndexChange, NewRepository, RepositoryChange, Undone,
+    Direction, FileChange, Guard, IndexChange, NewRepository, ReplayOutcome, RepositoryChange,
 };
 use crate::{Baseline, Error, Result, Transfer};
 
@@ -67,16 +67,16 @@ pub(super) struct Importer<'a, 'b> {
 impl Importer<'_, '_> {
     /// Fetches the objects of the repositories at `tops`, and plans what is to be done with them.
     pub(super) fn import(mut self, tops: &[&BString]) -> Result<Vec<Import>> {
-        let places = Vec::from_iter(tops.iter().map(|top| &self.listing.repositories[*top]));
-        let described = describe(self.transfer.sandbox, &self.listing.folder, &places)?;
+        let git_paths = Vec::from_iter(tops.iter().map(|top| &self.listing.repositories[*top]));
+        let described = describe(self.transfer.sandbox, &self.listing.folder, &git_paths)?;
         let mut imports = Vec::new();
         for (top, theirs) in tops.iter().zip(described) {
             let import = match theirs {
-                Found::Repository(theirs) => self.import_one(top, &theirs),
-                Found::Damaged => {
+                Probe::Repository(theirs) => self.import_one(top, &theirs),
+                Probe::Damaged => {
                     Err(Error::Sandbox("git cannot read the repository there".into()))
                 }
-                Found::Nothing => continue,
+                Probe::Absent => continue,
             };
             let import = match import {
                 // A repository that the agent has ruined must not keep its files from coming.
@@ -93,18 +93,18 @@ impl Importer<'_, '_> {
         Ok(imports)
     }
 
-    fn import_one(&mut self, top: &BString, theirs: &Description) -> Result<Import> {
+    fn import_one(&mut self, top: &BString, theirs: &RemoteRepository) -> Result<Import> {
         let local = under(self.checkout.root, top);
-        let place = under(self.checkout.root, &self.listing.repositories[top]);
+        let git_path = under(self.checkout.root, &self.listing.repositories[top]);
         let is_real = RealFolders::default().contains(&local);
         let repository = match self.checkout.repository_at(top.as_ref()) {
             None if is_real => Repository::at(&local)?,
             known => known.cloned(),
         };
-        let refuse = |why| Err(Error::destination(&place, why));
-        let is_taken = || match place == local {
+        let refuse = |why| Err(Error::destination(&git_path, why));
+        let is_taken = || match git_path == local {
             true => local.read_dir().is_ok_and(|mut inside| inside.next().is_some()),
-            false => lstat(&place).is_ok_and(|found| found.is_some()),
+            false => lstat(&git_path).is_ok_and(|found| found.is_some()),
         };
         let mut import = match repository {
             Some(it) if it.object_format != theirs.object_format => {
@@ -112,7 +112,7 @@ impl Importer<'_, '_> {
             }
             Some(repository) => self.plan(top, theirs, &repository, false),
             None if is_real && is_taken() => refuse("is not a repository"),
-            None => self.create(top, theirs, place == local),
+            None => self.create(top, theirs, git_path == local),
         }?;
         import.events.extend(theirs.has_conflicts.then_some(HistoryEvent::Unmerged));
         Ok(import)
@@ -123,7 +123,7 @@ impl Importer<'_, '_> {
     fn plan(
         &mut self,
         top: &BString,
-        theirs: &Description,
+        theirs: &RemoteRepository,
         repository: &Repository,
         is_new: bool,
     ) -> Result<Import> {
@@ -138,7 +138,7 @@ impl Importer<'_, '_> {
         let mut planner = RefPlanner {
             git: &repository.git,
             mode: self.mode,
-            label: &self.transfer.sandbox.name(),
+            sandbox_name: &self.transfer.sandbox.name(),
             theirs,
             sent,
             head: &head,
@@ -153,9 +153,9 @@ impl Importer<'_, '_> {
         let was_shallow = !repository.shallow_commits().is_empty();
         if !wanted.is_empty() {
             let Self { transfer, scratch, listing, .. } = *self;
-            let place = &listing.repositories[top];
+            let git_path = &listing.repositories[top];
             let fetch =
-                Fetch { transfer, scratch, folder: &listing.folder, place, theirs, repository };
+                Fetch { transfer, scratch, folder: &listing.folder, git_path, theirs, repository };
             fetch.objects(&wanted, &known)?;
         }
         let is_bare = repository.is_bare;
@@ -203,7 +203,8 @@ impl Importer<'_, '_> {
             false => BTreeMap::new(),
         };
         let include = self.transfer.include;
-        let private = touched::guard_private(self.checkout, self.baseline, include, top, &touched)?;
+        let private =
+            touched::guard_private_files(self.checkout, self.baseline, include, top, &touched)?;
         import.events.extend(private.events);
         import.guards = private.guards;
         let is_absent = |path: &BStr| !self.listing.entries.contains_key(&join(top, path));
@@ -228,14 +229,19 @@ impl Importer<'_, '_> {
     }
 
     /// Builds a new repository in the scratch folder.
-    fn create(&mut self, top: &BString, theirs: &Description, is_bare: bool) -> Result<Import> {
+    fn create(
+        &mut self,
+        top: &BString,
+        theirs: &RemoteRepository,
+        is_bare: bool,
+    ) -> Result<Import> {
         let mut events = vec![HistoryEvent::Created];
         let repository = self.init(top, theirs, is_bare, &mut events)?;
         let mut import = self.plan(top, theirs, &repository, true)?;
         import.events.splice(..0, events);
         // The journal moves the finished repository as a whole, so its refs and index are written now.
         if let Some(change) = import.change.take() {
-            change.replay_in(&repository, Direction::Redo, &mut Undone::default())?;
+            change.replay_in(&repository, Direction::Redo, &mut ReplayOutcome::default())?;
         }
         let new = NewRepository {
             path: from_path(under(self.checkout.root, &self.listing.repositories[top])),
@@ -248,17 +254,17 @@ impl Importer<'_, '_> {
     fn init(
         &self,
         top: &BString,
-        theirs: &Description,
+        theirs: &RemoteRepository,
         is_bare: bool,
         events: &mut Vec<HistoryEvent>,
     ) -> Result<Repository> {
         let folder = self.scratch.new_folder()?.join("new");
         fs::create_dir(&folder).writing(&folder)?;
         let format = format!("--object-format={}", theirs.object_format);
-        let mut words = vec!["init", "--quiet", &format];
-        words.extend(is_bare.then_some("--bare"));
+        let mut args = vec!["init", "--quiet", &format];
+        args.extend(is_bare.then_some("--bare"));
         let git = Git::at(&folder);
-        git.run(&words)?;
+        git.run(&args)?;
         let git_dir = if is_bare { folder.clone() } else { folder.join(".git") };
 
         // Remotes come only from what this machine has sent: git would connect to a sandbox's.

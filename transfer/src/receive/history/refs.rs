@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::{BStr, BString, ByteSlice};
 
-use super::description::Description;
+use super::remote::RemoteRepository;
 use crate::Result;
-use crate::baseline::CopiedRepository;
+use crate::baseline::SentRepository;
 use crate::git::{Git, Head, Oid, Ref, is_oid, lines};
 use crate::paths::{join, parents};
 use crate::receive::mode::Mode;
 use crate::receive::report::HistoryEvent;
-use crate::undo::{RefChange, Sides};
+use crate::undo::{Change, RefChange};
 
 const BRANCHES: &str = "refs/heads/";
 /// The refs that a new repository takes as they are.
@@ -22,9 +22,9 @@ pub(super) struct RefPlanner<'a> {
     pub(super) git: &'a Git,
     pub(super) mode: Mode,
     /// The sandbox's name.
-    pub(super) label: &'a str,
-    pub(super) theirs: &'a Description,
-    pub(super) sent: Option<&'a CopiedRepository>,
+    pub(super) sandbox_name: &'a str,
+    pub(super) theirs: &'a RemoteRepository,
+    pub(super) sent: Option<&'a SentRepository>,
     pub(super) head: &'a Head,
     /// The refs here, with the changes that are planned so far.
     pub(super) refs: BTreeMap<BString, Ref>,
@@ -37,7 +37,7 @@ impl<'a> RefPlanner<'a> {
     fn changed_refs(&self) -> Vec<(&'a BString, &'a Oid)> {
         let is_changed = |(name, oid): &(&BString, &Oid)| {
             self.sent.and_then(|sent| sent.refs.get(*name)) != Some(oid)
-                && self.refs.get(*name).is_none_or(|mine| mine.oid != **oid)
+                && self.refs.get(*name).is_none_or(|ours| ours.oid != **oid)
                 && !name.starts_with(b"refs/remotes/")
                 && *name != "refs/stash"
         };
@@ -72,7 +72,7 @@ impl<'a> RefPlanner<'a> {
         let commit = branch.as_ref().map_or(commit, |it| self.theirs.refs.get(it).cloned());
         let is_missing = branch.is_none() && commit.is_none();
         let head = if is_missing { self.head.clone() } else { Head { branch, commit } };
-        self.save_the_rest(head.commit.as_ref())?;
+        self.save_unreferenced(head.commit.as_ref())?;
         Ok(head)
     }
 
@@ -98,18 +98,18 @@ impl<'a> RefPlanner<'a> {
             let may_move = is_bare || follows || theirs.branch == self.head.branch;
             self.update_branch(name.as_ref(), oid, may_move)?;
         }
-        let place =
+        let their_head =
             || theirs.branch.clone().or(theirs.commit.clone().map(Into::into)).unwrap_or_default();
         let has_moved =
             self.mode == Mode::Replace || self.sent.is_none_or(|sent| sent.head != *theirs);
         let is_elsewhere =
             theirs.branch != self.head.branch || (theirs.branch.is_none() && theirs != self.head);
         if follows {
-            self.events.push(HistoryEvent::Switched { to: place() });
+            self.events.push(HistoryEvent::Switched { to: their_head() });
         } else if is_elsewhere && has_moved && !is_bare {
-            self.events.push(HistoryEvent::Stayed { theirs: place() });
+            self.events.push(HistoryEvent::Stayed { theirs: their_head() });
         }
-        self.save_the_rest(None)?;
+        self.save_unreferenced(None)?;
         Ok(match &self.head.branch {
             _ if follows => theirs.clone(),
             Some(branch) => {
@@ -122,12 +122,12 @@ impl<'a> RefPlanner<'a> {
     fn update_branch(&mut self, name: &BStr, oid: &Oid, may_move: bool) -> Result<()> {
         let moves = match self.refs.get(name) {
             None => may_move && self.is_free(name) && !self.would_shadow(name),
-            Some(mine) if self.git.is_ancestor(oid, &mine.oid)? => return Ok(()),
-            Some(mine) => {
+            Some(ours) if self.git.is_ancestor(oid, &ours.oid)? => return Ok(()),
+            Some(ours) => {
                 may_move
-                    && mine.target.is_none()
-                    && self.git.is_ancestor(&mine.oid, oid)?
-                    && !self.was_rewound(name, mine)?
+                    && ours.target.is_none()
+                    && self.git.is_ancestor(&ours.oid, oid)?
+                    && !self.was_rewound(name, ours)?
             }
         };
         if moves {
@@ -146,10 +146,10 @@ impl<'a> RefPlanner<'a> {
     }
 
     /// Whether the user has dropped commits from the branch since it was sent.
-    fn was_rewound(&self, name: &BStr, mine: &Ref) -> Result<bool> {
+    fn was_rewound(&self, name: &BStr, ours: &Ref) -> Result<bool> {
         match self.sent.and_then(|sent| sent.refs.get(name)) {
-            Some(sent) if *sent != mine.oid => {
-                Ok(!self.git.is_ancestor(sent, &mine.oid).unwrap_or(false))
+            Some(sent) if *sent != ours.oid => {
+                Ok(!self.git.is_ancestor(sent, &ours.oid).unwrap_or(false))
             }
             _ => Ok(false),
         }
@@ -184,20 +184,20 @@ impl<'a> RefPlanner<'a> {
             }
             None => self.head.branch.is_none(),
         };
-        let Some(mine) = self.head.commit.as_ref().filter(|_| is_ready) else {
+        let Some(ours) = self.head.commit.as_ref().filter(|_| is_ready) else {
             return Ok(is_ready && is_untouched && theirs.branch != self.head.branch);
         };
-        let is_ahead = self.git.is_ancestor(mine, commit)?;
+        let is_ahead = self.git.is_ancestor(ours, commit)?;
         if !is_untouched {
             return Ok(is_ahead && theirs.branch.is_none());
         }
-        let is_related = is_ahead || self.git.ask(&["merge-base", mine, commit], b"")?.is_some();
-        let holders = || self.git.run(&["for-each-ref", "--count=1", "--contains", mine]);
-        Ok(is_related && (is_ahead || self.head.branch.is_some() || !holders()?.is_empty()))
+        let is_related = is_ahead || self.git.query(&["merge-base", ours, commit], b"")?.is_some();
+        let containing_refs = || self.git.run(&["for-each-ref", "--count=1", "--contains", ours]);
+        Ok(is_related && (is_ahead || self.head.branch.is_some() || !containing_refs()?.is_empty()))
     }
 
     /// Saves the stashes, and the commits that no ref and not `head` would lead to.
-    fn save_the_rest(&mut self, head: Option<&Oid>) -> Result<()> {
+    fn save_unreferenced(&mut self, head: Option<&Oid>) -> Result<()> {
         let mut tips = Vec::from_iter(self.theirs.stashes.iter().map(|oid| ("stash", oid.clone())));
         let visited = self.visited();
         if !visited.is_empty() {
@@ -207,14 +207,17 @@ impl<'a> RefPlanner<'a> {
                 self.theirs.refs.iter().filter(|(name, _)| name.starts_with(b"refs/remotes/"));
             let fetched =
                 fetched.map(|(_, oid)| oid).filter(|oid| !self.theirs.reflog.contains(*oid));
-            let held = planned.chain(fetched).chain(&self.theirs.stashes).chain(head);
-            let held = held.map(|oid| format!("^{oid}"));
-            let input = lines(visited.into_iter().cloned().chain(held));
-            let loose =
-                self.git.feed(&["rev-list", "--ignore-missing", "--parents", "--stdin"], &input)?;
-            let parents =
-                BTreeSet::from_iter(loose.lines().flat_map(|line| line.split_str(" ").skip(1)));
-            let commits = loose.lines().filter_map(|line| line.split_str(" ").next());
+            let referenced = planned.chain(fetched).chain(&self.theirs.stashes).chain(head);
+            let referenced = referenced.map(|oid| format!("^{oid}"));
+            let input = lines(visited.into_iter().cloned().chain(referenced));
+            let unreferenced = self.git.run_with_input(
+                &["rev-list", "--ignore-missing", "--parents", "--stdin"],
+                &input,
+            )?;
+            let parents = BTreeSet::from_iter(
+                unreferenced.lines().flat_map(|line| line.split_str(" ").skip(1)),
+            );
+            let commits = unreferenced.lines().filter_map(|line| line.split_str(" ").next());
             let last = commits.filter(|commit| !parents.contains(commit));
             tips.extend(last.map(|commit| ("detached", commit.to_str_lossy().into_owned())));
         }
@@ -227,9 +230,9 @@ impl<'a> RefPlanner<'a> {
 
     /// Puts `oid` under `refs/umbra/`. Gives the ref, unless an earlier copy has made it.
     fn save(&mut self, name: &[u8], oid: &Oid) -> Option<BString> {
-        let label = self.label;
+        let sandbox_name = self.sandbox_name;
         self.first_free(oid, |suffix| {
-            [format!("refs/umbra/{label}{suffix}/").as_bytes(), name].concat()
+            [format!("refs/umbra/{sandbox_name}{suffix}/").as_bytes(), name].concat()
         })
     }
 
@@ -237,9 +240,9 @@ impl<'a> RefPlanner<'a> {
         let suffixes =
             (1..).map(|number| if number == 1 { String::new() } else { format!("-{number}") });
         let mut names = suffixes.map(|suffix| BString::from(name_with(&suffix)));
-        let has_it = |name: &BString| self.refs.get(name).is_some_and(|it| it.oid == *oid);
-        let name = names.find(|name| has_it(name) || self.is_free(name.as_ref()));
-        let name = name.filter(|name| !has_it(name))?;
+        let is_saved = |name: &BString| self.refs.get(name).is_some_and(|it| it.oid == *oid);
+        let name = names.find(|name| is_saved(name) || self.is_free(name.as_ref()));
+        let name = name.filter(|name| !is_saved(name))?;
         self.set(name.as_ref(), oid);
         Some(name)
     }
@@ -261,7 +264,7 @@ impl<'a> RefPlanner<'a> {
         let is_checked_out = self.refs.get(name).is_some_and(|it| it.is_checked_out);
         let before =
             self.refs.insert(name.into(), Ref { oid: oid.clone(), target: None, is_checked_out });
-        let oid = Sides { before: before.map(|it| it.oid), after: Some(oid.clone()) };
+        let oid = Change { before: before.map(|it| it.oid), after: Some(oid.clone()) };
         self.changes.push(RefChange { name: name.into(), oid });
     }
 }

@@ -30,17 +30,17 @@ pub(super) fn touched(
     head: Option<&Oid>,
 ) -> Result<BTreeMap<BString, Touched>> {
     let git = &repository.git;
-    let words = ["rev-list", "--reverse", "--ignore-missing", "--stdin", "--not", "--all"];
-    let mut input = git.feed(&words, &lines(tips))?;
+    let args = ["rev-list", "--reverse", "--ignore-missing", "--stdin", "--not", "--all"];
+    let mut input = git.run_with_input(&args, &lines(tips))?;
     // A tip may also have a file from an old commit, which is no longer in `head`.
-    let commits =
-        git.feed(&["rev-list", "--no-walk", "--ignore-missing", "--stdin"], &lines(tips))?;
+    let commits = git
+        .run_with_input(&["rev-list", "--no-walk", "--ignore-missing", "--stdin"], &lines(tips))?;
     for (tip, head) in commits.lines().flat_map(|tip| head.map(|head| (tip, head))) {
         input.extend([tip, b" ", head.as_bytes(), b"\n"].concat());
     }
     let command = ["diff-tree", "--stdin", "-r", "-z", "--root", "--no-renames"];
     let filters = ["--diff-merges=first-parent", "--diff-filter=d"];
-    let listed = git.feed(&[&command[..], &filters].concat(), &input)?;
+    let listed = git.run_with_input(&[&command[..], &filters].concat(), &input)?;
     let mut touched = BTreeMap::<BString, Touched>::new();
     let mut commit = String::new();
     let mut listed = fields(&listed);
@@ -68,31 +68,31 @@ pub(super) struct PrivateFiles {
 
 /// Gives the `touched` paths that git ignores here or that have a key here. It guards each such file
 /// that is in a commit's way, even if it is included in the copy.
-pub(super) fn guard_private(
+pub(super) fn guard_private_files(
     checkout: &mut Checkout<'_>,
     baseline: &Baseline,
     include: &Include,
     top: &BStr,
     touched: &BTreeMap<BString, Touched>,
 ) -> Result<PrivateFiles> {
-    let in_the_way = BTreeMap::from_iter(
-        touched.keys().map(|path| (path, files_in_the_way(checkout.root, path.as_ref()))),
+    let obstacles = BTreeMap::from_iter(
+        touched.keys().map(|path| (path, obstacles_at(checkout.root, path.as_ref()))),
     );
-    let questions = touched.keys().chain(in_the_way.values().flatten()).cloned().collect();
-    let ignored = checkout.ignored(&questions)?;
+    let candidates = touched.keys().chain(obstacles.values().flatten()).cloned().collect();
+    let ignored = checkout.ignored(&candidates)?;
     let is_private = |file: &&BString| ignored.contains(*file) || baseline.keys.contains(*file);
     let mut guarded = BTreeSet::new();
     let mut private = PrivateFiles::default();
     for (path, Touched { commit, blobs }) in touched {
-        let victims = Vec::from_iter(in_the_way[path].iter().filter(is_private));
-        let exists = !victims.is_empty();
+        let overwritten = Vec::from_iter(obstacles[path].iter().filter(is_private));
+        let exists = !overwritten.is_empty();
         if !exists && (!ignored.contains(path) || include.matches(path, false)) {
             continue;
         }
         private.paths.insert(path.clone());
-        let path = victims.first().copied().unwrap_or(path).clone();
+        let path = overwritten.first().copied().unwrap_or(path).clone();
         private.events.push(HistoryEvent::IgnoredFile { commit: commit.clone(), path, exists });
-        for file in victims.into_iter().filter(|file| guarded.insert(*file)) {
+        for file in overwritten.into_iter().filter(|file| guarded.insert(*file)) {
             let file = under(checkout.root, file);
             let Some(content) = Content::of(&file)?.filter(|it| *it != Content::Special) else {
                 continue;
@@ -106,7 +106,7 @@ pub(super) fn guard_private(
 }
 
 /// The files that git would have to remove to write `path`: itself, one above it, or those below it.
-fn files_in_the_way(root: &Path, path: &BStr) -> Vec<BString> {
+fn obstacles_at(root: &Path, path: &BStr) -> Vec<BString> {
     if let Some(first) = parents(path).chain([path]).find(|it| !is_folder(&under(root, it))) {
         return Vec::from_iter(under(root, first).symlink_metadata().ok().map(|_| first.into()));
     }

@@ -3,13 +3,13 @@
 use std::fs::File;
 
 use super::*;
-use crate::KEPT_FOR;
+use crate::UNDO_RETENTION;
 
 const AGENT: &str = "git checkout -qb feature; echo three >README; git rm -q src/b; mkdir new; touch new/a
     git add .; git commit -qm third; git tag v1; git init -q inner; git -C inner commit -qm inner --allow-empty";
 
 #[test]
-fn copies_are_undone_one_after_another_and_can_be_made_again() {
+fn copies_are_undone_and_redone_in_order() {
     let world = World::shop("echo draft >notes");
     let first = world.state();
     world.run(AGENT);
@@ -40,9 +40,9 @@ fn undo_spares_what_the_user_has_changed_since() {
     let outcome = world.undo();
     let readme = outcome.spared_files.iter().find(|it| it.path.ends_with("README")).unwrap();
     assert_eq!(fs::read(readme.backup.as_ref().unwrap()).unwrap(), b"draft\n");
-    let look =
+    let inspect =
         "cat README src/b; ls new; git log -1 --format='%D %s'; git -C inner log -1 --format=%s";
-    assert_eq!(world.user(look), "mine\none\nmine\nHEAD -> feature mine\nmine\n");
+    assert_eq!(world.user(inspect), "mine\none\nmine\nHEAD -> feature mine\nmine\n");
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn a_single_file_and_a_new_folder_can_be_undone() {
 }
 
 #[test]
-fn a_copy_that_fails_halfway_is_taken_back() {
+fn a_copy_that_fails_halfway_is_rolled_back() {
     let world = World::shop("echo draft >src/b");
     let sent = world.send("shop");
     world.agent(&AGENT.replace("rm -q", "rm -qf"));
@@ -94,7 +94,7 @@ fn what_is_kept_goes_at_its_limits_of_age_and_size() {
     assert_eq!(world.store.copies(), copies[2..]);
     world.store.prune_to(0);
     assert_eq!(world.store.copies(), copies[3..]);
-    for (age, left) in [(KEPT_FOR / 100 * 99, 1), (KEPT_FOR / 100 * 101, 0)] {
+    for (age, left) in [(UNDO_RETENTION / 100 * 99, 1), (UNDO_RETENTION / 100 * 101, 0)] {
         File::open(&copies[3]).unwrap().set_modified(SystemTime::now() - age).unwrap();
         world.store.prune().unwrap();
         assert_eq!(world.store.copies().len(), left);
@@ -106,7 +106,7 @@ fn recording_a_copy_prunes_the_store() {
     let world = World::shop("");
     world.run("echo three >README");
     let expired = world.store.copies().remove(0);
-    File::open(&expired).unwrap().set_modified(SystemTime::now() - KEPT_FOR * 2).unwrap();
+    File::open(&expired).unwrap().set_modified(SystemTime::now() - UNDO_RETENTION * 2).unwrap();
     world.run("echo four >README");
     assert!(!expired.exists() && world.store.copies().len() == 1);
 }

@@ -5,7 +5,7 @@ use super::*;
 const FILES: &str = "find . -name .git -prune -o ! -type d -printf '%P\\n' | LC_ALL=C sort | xargs";
 
 #[test]
-fn ignored_files_stay_and_are_named_and_other_untracked_ones_go() {
+fn untracked_files_are_sent_unless_ignored() {
     let world = World::shop(
         "echo secret >.env; mkdir -p node_modules/a empty; touch node_modules/a/b notes src/x.log local forced.log
         echo local >.git/info/exclude; git add -f forced.log; rm src/b",
@@ -16,7 +16,7 @@ fn ignored_files_stay_and_are_named_and_other_untracked_ones_go() {
 }
 
 #[test]
-fn included_paths_go_and_so_does_one_that_is_named_outright() {
+fn included_and_explicitly_named_paths_are_sent() {
     let script = "echo $KEY >.env; mkdir -p node_modules/{a,b}; touch node_modules/{a,b}/{x,y.log} src/x.log";
     let world = World::shop(script).including(&["./.env", "node_modules/a/"]);
     assert_eq!(names(&world.send("shop").ignored), "node_modules/ src/x.log");
@@ -39,7 +39,7 @@ fn a_folder_within_a_checkout_obeys_the_rules_above_it() {
 }
 
 #[test]
-fn an_untracked_file_with_a_key_stays_in_a_repository_and_in_a_plain_folder() {
+fn an_untracked_file_with_a_key_is_withheld() {
     let files = r#"echo "token: $KEY" >notes; echo $KEY | base64 >encoded; echo $KEY | iconv -t UTF-16 >wide
         { head -c 3M /dev/zero; echo " $KEY"; } >large; echo DB_PASSWORD=hunter22 | tee .env.local >.env.example
         echo https://me:hunter22@host.test >.git-credentials; echo DEBUG=1 >.env.test; echo plain >plain"#;
@@ -62,7 +62,7 @@ fn an_untracked_file_with_a_key_stays_in_a_repository_and_in_a_plain_folder() {
 }
 
 #[test]
-fn a_file_that_git_shares_only_encrypted_stays() {
+fn a_file_that_git_encrypts_is_withheld() {
     let world = World::shop(
         "git config filter.git-crypt-prod.clean 'tr a-z b-za'; echo 'vault filter=git-crypt-prod' >.gitattributes
         echo hunter >vault; git add .; git commit -qm vault",
@@ -83,7 +83,7 @@ const SECRETS: &str = r#"git remote remove origin 2>/dev/null || true
     git update-ref refs/remotes/origin/main HEAD; git branch topic; git tag -am tag v1; git repack -qadk"#;
 
 #[test]
-fn history_branches_and_remotes_go_and_no_credential_hook_stash_or_unreachable_object() {
+fn history_is_sent_without_credentials_hooks_stashes_or_unreachable_objects() {
     let world = World::shop(&format!(
         "git clone -q . ../library; git submodule -q add ../library; git commit -qm library
         git config submodule.library.url https://SECRET@host.test/library
@@ -94,8 +94,9 @@ fn history_branches_and_remotes_go_and_no_credential_hook_stash_or_unreachable_o
         "git for-each-ref refs/heads refs/tags refs/remotes; git log --format=%H; git status -s";
     for top in [".", "library"] {
         world.assert_same(&format!("cd {top}; {refs}"));
-        let look = "git remote get-url origin; git stash list; git fsck --unreachable --no-reflogs";
-        assert_eq!(world.agent(&format!("cd {top}; {look}")), "https://host.test/a.git\n");
+        let inspect =
+            "git remote get-url origin; git stash list; git fsck --unreachable --no-reflogs";
+        assert_eq!(world.agent(&format!("cd {top}; {inspect}")), "https://host.test/a.git\n");
     }
     let search = "grep -rl SECRET . || true
         for top in . library nested.git; do git -C $top cat-file --batch-all-objects --batch | grep -a SECRET || true; done";
@@ -141,12 +142,12 @@ fn sending_again_keeps_the_commits_that_only_the_sandbox_has() {
         "edited\n"
     );
     assert_eq!(world.send("shop").replaced_work, None);
-    let look = "cat README; git log -1 --format=%s; git status -s; git for-each-ref --format='%(subject)' refs/umbra refs/heads/side";
-    assert_eq!(world.agent(look), "three\nmine\n?? own\ntheirs\ntheirs\n");
+    let inspect = "cat README; git log -1 --format=%s; git status -s; git for-each-ref --format='%(subject)' refs/umbra refs/heads/side";
+    assert_eq!(world.agent(inspect), "three\nmine\n?? own\ntheirs\ntheirs\n");
 }
 
 #[test]
-fn a_copy_that_is_cut_off_or_cannot_be_made_leaves_the_sandbox_as_it_was() {
+fn a_failed_send_leaves_the_sandbox_unchanged() {
     let world = World::shop("head -c 1M /dev/urandom >large");
     world.send("shop");
     world.user("head -c 1M /dev/urandom >large; echo three >README");
@@ -178,7 +179,7 @@ fn names_of_any_kind_go_in_and_come_back() {
 }
 
 #[test]
-fn a_tracked_file_stays_if_git_overlooks_a_key_that_was_put_into_it() {
+fn a_key_hidden_by_skip_worktree_or_assume_unchanged_is_withheld() {
     let world = World::shop(
         "git update-index --skip-worktree README src/b; git update-index --assume-unchanged src/a
         echo $KEY | tee README >src/a; echo harmless >src/b",
@@ -188,7 +189,7 @@ fn a_tracked_file_stays_if_git_overlooks_a_key_that_was_put_into_it() {
 }
 
 #[test]
-fn the_programs_own_folder_is_neither_sent_nor_written_to() {
+fn umbras_own_folder_is_neither_sent_nor_written_to() {
     let world = World::shop("mkdir -p ci/home; echo secret >ci/home/key; touch ci/script")
         .including(&["*"]);
     assert_eq!(names(&world.send("shop").withheld), "ci/home/");

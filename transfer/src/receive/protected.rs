@@ -16,14 +16,14 @@ use crate::paths::{file_name, folded, from_path, is_dot_git, normalized, to_path
 
 /// The rules for one folder on this machine.
 
-pub(super) struct OffLimits {
+pub(super) struct ProtectedPaths {
     /// Hooks and configuration, which may be kept among the ordinary files. Their names are folded.
     named: BTreeSet<PathBuf>,
     /// For each folder that has been looked at, whether it is or is in a repository's own folder.
     folders: HashMap<PathBuf, bool>,
 }
 
-impl OffLimits {
+impl ProtectedPaths {
     /// It fails if git cannot say what one of the repositories would run.
     pub(super) fn of<'a>(
         repositories: impl Iterator<Item = &'a Repository>,
@@ -32,7 +32,8 @@ impl OffLimits {
         let mut named = BTreeSet::from_iter(own_folders.map(|folder| folded_path(&folder)));
         let mut folders = HashMap::new();
         for repository in repositories {
-            let paths = run_by_git(repository)?.into_iter().flat_map(|path| spellings(&path));
+            let paths =
+                hooks_and_config(repository)?.into_iter().flat_map(|path| link_expansions(&path));
             named.extend(paths.map(|path| folded_path(&path)));
             // A worktree may lie within a bare repository.
             folders.insert(repository.top.clone(), false);
@@ -41,7 +42,7 @@ impl OffLimits {
     }
 
     /// Whether the absolute `path` may not be written or deleted.
-    pub(super) fn forbids(&mut self, path: &Path, is_folder: bool) -> bool {
+    pub(super) fn contains(&mut self, path: &Path, is_folder: bool) -> bool {
         let name = folded_path(path);
         let is_named =
             |named: &PathBuf| name.starts_with(named) || (!is_folder && named.starts_with(&name));
@@ -64,7 +65,7 @@ impl OffLimits {
 }
 
 /// `path`, and what it becomes as each link in it is followed, also if the last one leads nowhere yet.
-fn spellings(path: &Path) -> Vec<PathBuf> {
+fn link_expansions(path: &Path) -> Vec<PathBuf> {
     /// The kernel follows no more.
     const MAX_LINKS: usize = 40;
     let follow_first_link = |path: &PathBuf| {
@@ -82,16 +83,16 @@ fn folded_path(path: &Path) -> PathBuf {
 
 /// Whether the `staged` file, or else a link, would be the `HEAD` by which git knows a repository.
 pub(super) fn is_head(path: &[u8], staged: Option<&Path>) -> bool {
-    let reads_as_one = |file: &Path| {
+    let looks_like_head = |file: &Path| {
         let mut start = Vec::new();
         let _ = File::open(file).map(|file| file.take(40).read_to_end(&mut start));
         start.starts_with(b"ref:") || (start.len() == 40 && start.iter().all(u8::is_ascii_hexdigit))
     };
-    folded(file_name(path)) == "head" && staged.is_none_or(reads_as_one)
+    folded(file_name(path)) == "head" && staged.is_none_or(looks_like_head)
 }
 
 /// The hooks and the configuration of a repository, also what only some branches include.
-fn run_by_git(repository: &Repository) -> Result<Vec<PathBuf>> {
+fn hooks_and_config(repository: &Repository) -> Result<Vec<PathBuf>> {
     let top = &repository.top;
     let origins = repository.config.iter().filter_map(|entry| entry.origin.strip_prefix(b"file:"));
     let mut unread =
@@ -102,9 +103,9 @@ fn run_by_git(repository: &Repository) -> Result<Vec<PathBuf>> {
     while let Some(file) = unread.pop() {
         if file.canonicalize().is_ok_and(|real| real.is_file() && read.insert(real)) {
             let keys = r"^(include(if\..*)?\.path|core\.hookspath)$";
-            let words = ["config", "--type=path", "-z", "--file"].map(Path::new);
-            let words = [&words[..], &[&file, "--get-regexp".as_ref(), keys.as_ref()]].concat();
-            for setting in fields(&repository.git.ask(&words, b"")?.unwrap_or_default()) {
+            let args = ["config", "--type=path", "-z", "--file"].map(Path::new);
+            let args = [&args[..], &[&file, "--get-regexp".as_ref(), keys.as_ref()]].concat();
+            for setting in fields(&repository.git.query(&args, b"")?.unwrap_or_default()) {
                 match setting.split_once_str("\n").unwrap_or_default() {
                     (_, b"") => {}
                     (b"core.hookspath", folder) => hooks.push(top.join(to_path(folder))),

@@ -8,7 +8,7 @@ use bstr::{BString, ByteSlice};
 
 use crate::git::{Head, Oid, is_oid};
 use crate::paths::{join, nul_terminated, to_path};
-use crate::sandbox::{Script, cut_short, read_field};
+use crate::sandbox::{Script, read_field, unexpected_eof};
 use crate::{Error, Result, Sandbox};
 
 const REFS: &str = include_str!("../../../inside/refs.sh");
@@ -17,7 +17,7 @@ const MAX_BYTES: usize = 128 << 20;
 
 /// One repository. Every id is in hex, and every name starts with `refs/`.
 #[derive(Debug, Default)]
-pub(super) struct Description {
+pub(super) struct RemoteRepository {
     pub(super) object_format: String,
     pub(super) head: Head,
     pub(super) refs: BTreeMap<BString, Oid>,
@@ -33,43 +33,43 @@ pub(super) struct Description {
     pub(super) lfs_objects: BTreeSet<String>,
 }
 
-pub(super) enum Found {
-    Repository(Box<Description>),
+pub(super) enum Probe {
+    Repository(Box<RemoteRepository>),
     /// It may have commits, but git cannot read it.
     Damaged,
     /// It is only called `.git`, as some projects' test files are.
-    Nothing,
+    Absent,
 }
 
 /// Describes the repository at each of `places` in `folder`.
 pub(super) fn describe(
     sandbox: &dyn Sandbox,
     folder: &[u8],
-    places: &[&BString],
-) -> Result<Vec<Found>> {
-    if places.is_empty() {
+    git_paths: &[&BString],
+) -> Result<Vec<Probe>> {
+    if git_paths.is_empty() {
         return Ok(Vec::new());
     }
-    let input = nul_terminated(places.iter().map(|place| join(b".", place)));
+    let input = nul_terminated(git_paths.iter().map(|git_path| join(b".", git_path)));
     let script = Script { source: REFS, arguments: &[OsStr::new(to_path(folder))], as_root: false };
-    script.ask(sandbox, &input, |from| {
+    script.run_with_input(sandbox, &input, |from| {
         let mut bytes = 0;
-        places.iter().map(|_| read(from, &mut bytes)).collect()
+        git_paths.iter().map(|_| read(from, &mut bytes)).collect()
     })
 }
 
-fn read(from: &mut dyn BufRead, bytes: &mut usize) -> Result<Found> {
-    let mut state = Description::default();
+fn read(from: &mut dyn BufRead, bytes: &mut usize) -> Result<Probe> {
+    let mut state = RemoteRepository::default();
     let mut branches = 0;
     loop {
-        let line = read_field(from, b'\n')?.ok_or_else(cut_short)?;
+        let line = read_field(from, b'\n')?.ok_or_else(unexpected_eof)?;
         // Each line costs memory of its own, however short it is.
         *bytes += line.len().max(64);
         if *bytes > MAX_BYTES {
-            return Err(Error::Unacceptable("more than 128 MiB of refs"));
+            return Err(Error::InvalidResponse("more than 128 MiB of refs"));
         }
-        let (word, rest) = line.split_once_str(" ").unwrap_or((&line, b""));
-        match word {
+        let (keyword, rest) = line.split_once_str(" ").unwrap_or((&line, b""));
+        match keyword {
             b"format" if rest == b"sha1" || rest == b"sha256" => state.object_format = text(rest),
             b"branch" => {
                 state.head.branch = Some(name(rest)?).filter(|it| it.starts_with(b"refs/heads/"))
@@ -79,7 +79,9 @@ fn read(from: &mut dyn BufRead, bytes: &mut usize) -> Result<Found> {
                 let (target, full_name) = rest.split_once_str(" ").unwrap_or_default();
                 branches += usize::from(full_name.starts_with(b"refs/heads/"));
                 if branches > MAX_BRANCHES {
-                    return Err(Error::Unacceptable("a repository with more than 10,000 branches"));
+                    return Err(Error::InvalidResponse(
+                        "a repository with more than 10,000 branches",
+                    ));
                 }
                 state.refs.insert(name(full_name)?, oid(target)?);
             }
@@ -92,10 +94,10 @@ fn read(from: &mut dyn BufRead, bytes: &mut usize) -> Result<Found> {
             b"lfs-dir" => state.lfs_dir = rest.into(),
             b"lfs" if is_oid(rest) => drop(state.lfs_objects.insert(text(rest))),
             b"end" if rest == b"0" && !state.object_format.is_empty() => {
-                return Ok(Found::Repository(state.into()));
+                return Ok(Probe::Repository(state.into()));
             }
-            b"end" => return Ok(Found::Damaged),
-            b"absent" => return Ok(Found::Nothing),
+            b"end" => return Ok(Probe::Damaged),
+            b"absent" => return Ok(Probe::Absent),
             _ => {}
         }
     }
@@ -106,11 +108,11 @@ fn text(bytes: &[u8]) -> String {
 }
 
 fn oid(bytes: &[u8]) -> Result<Oid> {
-    is_oid(bytes).then(|| text(bytes)).ok_or(Error::Unacceptable("an invalid object id"))
+    is_oid(bytes).then(|| text(bytes)).ok_or(Error::InvalidResponse("an invalid object id"))
 }
 
 /// git checks the rest of a name's form before it makes a ref.
 fn name(bytes: &[u8]) -> Result<BString> {
     let is_plain = bytes.starts_with(b"refs/") && bytes.iter().all(|byte| *byte > b' ');
-    is_plain.then(|| bytes.into()).ok_or(Error::Unacceptable("an invalid ref name"))
+    is_plain.then(|| bytes.into()).ok_or(Error::InvalidResponse("an invalid ref name"))
 }

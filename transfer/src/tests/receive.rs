@@ -7,7 +7,7 @@ const WORK_IN_PROGRESS: &str =
     "echo secret >.env; echo draft >notes; echo edited >src/a; echo $KEY >token";
 
 #[test]
-fn what_was_never_sent_is_never_touched_and_what_is_deleted_is_named_and_can_be_undone() {
+fn cleaning_the_sandbox_spares_unsent_files_and_can_be_undone() {
     for agent in ["git stash -uq", "git clean -qfdx; git checkout -q ."] {
         let world = World::shop(WORK_IN_PROGRESS);
         let before = world.state();
@@ -20,7 +20,7 @@ fn what_was_never_sent_is_never_touched_and_what_is_deleted_is_named_and_can_be_
 }
 
 #[test]
-fn only_what_has_changed_travels_back() {
+fn only_changed_files_are_downloaded() {
     let world = World::shop("");
     let sent = world.send("shop");
     world.replace_program("tar", "#!/bin/sh\ntee -a ../asked | /usr/bin/tar \"$@\"");
@@ -43,7 +43,7 @@ fn only_what_has_changed_travels_back() {
 }
 
 #[test]
-fn what_the_laptop_ignored_does_not_come_back_whatever_the_agent_does_to_gitignore() {
+fn removing_ignore_rules_does_not_let_ignored_files_come_back() {
     let agent = "rm .gitignore; mkdir -p .venv/bin .claude; echo evil | tee .env .venv/bin/activate .claude/settings.local.json >fine";
     let script = "echo secret >.env; echo settings.local.json >.git/info/exclude";
     let world = World::shop(script);
@@ -81,7 +81,7 @@ fn the_agent_cannot_hide_a_new_file_by_ignoring_it() {
 }
 
 #[test]
-fn a_file_that_the_agent_stops_ignoring_is_named_and_stays_out_of_the_next_sandbox() {
+fn an_exposed_file_is_reported_and_not_sent_later() {
     let world = World::shop("echo secret >.env; touch a.log");
     assert_eq!(names(&world.run("echo '*.log' >.gitignore").exposed), ".env");
     world.run("test ! -e .env; echo evil >.env");
@@ -99,14 +99,14 @@ fn many_ignored_files_are_left_in_the_sandbox() {
         ("truncate -s 65M large", true),
     ] {
         let received = world.run(&format!("mkdir node_modules; cd node_modules; {agent}"));
-        assert_eq!(received.has_left_ignored_files, is_left);
+        assert_eq!(received.has_uncopied_ignored, is_left);
         assert_eq!(received.kept_in.is_none(), is_left);
         assert_eq!(names(&received.ignored), "node_modules/");
     }
 }
 
 #[test]
-fn files_that_tools_run_unasked_are_named() {
+fn files_that_tools_run_automatically_are_reported() {
     let world =
         World::shop("echo old >src/env.sh; ln -s src/env.sh .envrc; git add .; git commit -qm env");
     let received = world.run(
@@ -131,7 +131,7 @@ fn a_second_conflict_on_one_file_overwrites_nothing() {
 }
 
 #[test]
-fn a_file_that_stayed_or_has_changed_here_is_neither_replaced_nor_deleted() {
+fn a_withheld_or_locally_changed_file_is_neither_replaced_nor_deleted() {
     let world = World::shop("echo $KEY >token");
     let received =
         world.run_while("echo theirs | tee token >new; rm -r src", "echo mine | tee new >src/a");
@@ -149,9 +149,9 @@ fn files_and_folders_take_each_others_places_and_modes_are_kept() {
     );
     let before = world.state();
     world.run("rm -r README logs link; mkdir README link; touch README/a link/a logs; chmod +x src/a; echo '#' >>.gitignore");
-    let look = "stat -c '%n %a' .gitignore src/a; ls README link logs logs.sandbox | xargs";
+    let inspect = "stat -c '%n %a' .gitignore src/a; ls README link logs logs.sandbox | xargs";
     assert_eq!(
-        world.user(look),
+        world.user(inspect),
         ".gitignore 600\nsrc/a 700\nlogs.sandbox README: a link: a logs: b.log\n"
     );
     world.undo();
@@ -159,7 +159,7 @@ fn files_and_folders_take_each_others_places_and_modes_are_kept() {
 }
 
 #[test]
-fn cp_onto_an_edited_checkout_leaves_head_and_names_what_it_replaces() {
+fn cp_onto_an_edited_checkout_keeps_head_and_reports_replaced_files() {
     let world = World::shop("");
     world.send("shop");
     world.agent("git checkout -qb feature; echo theirs | tee README >src/a; git commit -qam third; rm src/b");
@@ -168,22 +168,22 @@ fn cp_onto_an_edited_checkout_leaves_head_and_names_what_it_replaces() {
     let received = world.receive("work/.", "shop");
     assert_eq!(names(&received.replaced), "README src/a");
     assert_eq!(names(&received.uncommitted), "README");
-    let look = "git branch --show-current; git log -1 --format=%s feature; cat README src/b; git show :README";
-    assert_eq!(world.user(look), "main\nthird\ntheirs\none\nmine\n");
+    let inspect = "git branch --show-current; git log -1 --format=%s feature; cat README src/b; git show :README";
+    assert_eq!(world.user(inspect), "main\nthird\ntheirs\none\nmine\n");
     world.undo();
     assert_eq!(world.state(), before);
 }
 
 #[test]
-fn a_rename_that_changes_only_case_deletes_nothing_where_case_makes_no_difference() {
+fn a_case_only_rename_deletes_nothing_where_case_is_ignored() {
     let world = World::shop("git config core.ignoreCase true");
     let received = world.run("mv README readme; echo three >readme; touch twin TWIN");
     assert_eq!(world.user("cat README; ls"), "three\nREADME\nTWIN\nsrc\n");
-    assert_eq!(received.refused, [("twin".into(), Refusal::NoName)]);
+    assert_eq!(received.refused, [("twin".into(), Refusal::NoFreeName)]);
 }
 
 #[test]
-fn a_shell_that_prints_when_it_starts_does_not_keep_work_from_coming_back() {
+fn output_from_shell_startup_files_is_skipped() {
     let world = World::shop("");
     world.replace_program("bash", "#!/bin/sh\nprintf 'Welcome\\nto'; exec /bin/bash \"$@\"");
     world.run("echo three >README; git commit -qam third");
@@ -191,7 +191,7 @@ fn a_shell_that_prints_when_it_starts_does_not_keep_work_from_coming_back() {
 }
 
 #[test]
-fn a_gitignore_that_does_not_come_itself_neither_hides_nor_uncovers_anything() {
+fn an_ignored_gitignore_has_no_effect() {
     let world = World::shop("echo secret >src/a.log");
     let received = world.run(r"echo payload >.gitignore; printf '*.log\n.gitignore\n!payload\n' >src/.gitignore; touch src/payload");
     assert_eq!(names(&received.ignored), "src/.gitignore src/payload");
@@ -201,7 +201,7 @@ fn a_gitignore_that_does_not_come_itself_neither_hides_nor_uncovers_anything() {
 }
 
 #[test]
-fn a_file_whose_changes_git_overlooks_is_named_when_it_is_replaced() {
+fn a_replaced_skip_worktree_file_is_reported_as_uncommitted() {
     let world = World::shop("git update-index --skip-worktree README; echo local >README");
     assert_eq!(names(&world.run("echo theirs | tee README >src/a").uncommitted), "README");
 }
