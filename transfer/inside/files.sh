@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Prints an archive of the files whose paths are on standard input, in the folder $1. It leaves out
-# any that it cannot read. tar exits with 1 if a file changed while it was read.
+# Prints a tar archive of the files named on standard input, NUL-terminated and relative to the folder $1.
+# Unreadable files are skipped. Exit code 1 from tar only means that a file changed while it was read.
 cd "$1" || exit
 tar -c --blocking-factor=128 --ignore-failed-read --hard-dereference --no-recursion --null -T - || [ $? = 1 ]

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Says what the argument is. For a file, its mode and size are followed by its bytes. For a folder,
-# its absolute path is followed by four fields for each entry: kind and mode, stamp, path, link target.
+# Describes the path $1 in NUL-terminated fields. A file gives "file MODE SIZE" and its bytes. A folder gives
+# "folder", its absolute path, and four fields for each entry: kind and mode, stat data, path, link target.
 if [ -d "$1" ]; then
     cd "$1" || exit
     printf 'folder\0'

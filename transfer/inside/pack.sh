@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Prints a pack of the repository whose git folder is $2, in the folder $1. Standard input has the
-# commits whose parents the receiver lacks on one line, and then revisions for `git rev-list`.
+# Prints a pack of the repository whose git folder is $2, relative to the folder $1. The first line of
+# standard input lists the receiver's shallow commits, and the rest are revisions for `git rev-list`.
 cd "$1" || exit
 export GIT_DIR=$2 GIT_NO_REPLACE_OBJECTS=1 GIT_GRAFT_FILE=/dev/null/none
 read -ra boundary

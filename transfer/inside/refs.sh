@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Describes repositories, one fact on each line. Standard input has the path of each one's `.git`, or
-# of its own folder if it is bare, relative to $1.
+# Describes repositories, one fact on each line. Standard input has the NUL-terminated path of each
+# repository's `.git`, or of the repository itself if it is bare, relative to the folder $1.
 cd "$1" || exit
 export GIT_NO_REPLACE_OBJECTS=1
 
@@ -13,7 +13,7 @@ describe() {
     git rev-parse -q --verify HEAD | sed 's/^/commit /' || true
     git for-each-ref --format='%(if)%(symref)%(then)%(else)ref %(objectname) %(refname)%(end)'
     git log -g --format='stash %H' --no-show-signature refs/stash -- 2>/dev/null || true
-    # The reflogs name the commits that the agent made and then left, as on a detached HEAD.
+    # The reflogs find commits that no ref reaches, such as those made on a detached HEAD.
     git log -g --format='reflog %H' --no-show-signature --ignore-missing HEAD --branches -- 2>/dev/null | sort -u || true
     git worktree list --porcelain | sed -n '/^HEAD 0*$/d; s/^HEAD /reflog /p'
     cut -d ' ' -f 2 "$common"/worktrees/*/logs/HEAD 2>/dev/null | sed '/^0*$/d; s/^/reflog /' || true
@@ -28,9 +28,9 @@ describe() {
 }
 
 set +e
-while IFS= read -rd '' place; do
-    if [[ -d $place/objects ]] || GIT_DIR=$place git rev-parse 2>/dev/null; then
-        (set -e && GIT_DIR=$place describe </dev/null)
+while IFS= read -rd '' git_path; do
+    if [[ -d $git_path/objects ]] || GIT_DIR=$git_path git rev-parse 2>/dev/null; then
+        (set -e && GIT_DIR=$git_path describe </dev/null)
         echo "end $?"
     else
         echo absent

@@ -1,4 +1,4 @@
-//! What both sides held after a copy, by which later changes on either side are told apart.
+//! Baselines: the common ancestor against which later changes on either side are detected.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -11,30 +11,30 @@ use crate::git::{Head, IgnoreRules, Oid, Settings};
 use crate::paths::{from_path, resolved, to_path};
 use crate::{Result, state_file};
 
-/// A record of a folder as it was copied.
+/// The state of a folder when it was last copied.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Baseline {
-    /// The folder on this machine.
+    /// The local folder. This must stay the first field, for `load_folder`.
     pub(crate) local: BString,
     /// The folder in the sandbox.
     pub(crate) remote: BString,
     pub(crate) include: Vec<String>,
     pub(crate) files: BTreeMap<BString, SyncedEntry>,
-    /// The files that hold a key which git does not share. Only those that were included are in `files`.
+    /// The files with a key that git does not share. Those that `--include` sent are also in `files`.
     pub(crate) keys: BTreeSet<BString>,
-    /// By their folders.
+    /// Keyed by each repository's top-level folder.
     pub(crate) repositories: BTreeMap<BString, SentRepository>,
-    /// What git ignored here before the sandbox had any say.
+    /// The local ignore rules as they were before the sandbox could change them.
     pub(crate) ignore_rules: Vec<IgnoreRules>,
 }
 
-/// A file, link or folder that was the same on both sides.
+/// A file, link or folder that was the same on both sides after a copy.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct SyncedEntry {
     pub(crate) content: Content,
     pub(crate) local: Option<StatHash>,
     pub(crate) remote: Option<StatHash>,
-    /// Whether it was sent because git would share it, and not because of `--include`.
+    /// Whether the entry was sent because git would share it, rather than because of `--include`.
     pub(crate) is_shared: bool,
 }
 
@@ -43,12 +43,12 @@ pub(crate) struct SentRepository {
     pub(crate) is_bare: bool,
     pub(crate) head: Head,
     pub(crate) refs: BTreeMap<BString, Oid>,
-    /// The part of this machine's configuration that went in.
+    /// The local git configuration that was sent.
     pub(crate) settings: Settings,
 }
 
 impl Baseline {
-    /// Reads one that was saved, if there is one at `path`.
+    /// Loads a saved baseline. Returns `None` if `path` does not exist.
     pub fn load(path: &Path) -> Result<Option<Self>> {
         state_file::load(path)
     }
@@ -58,27 +58,27 @@ impl Baseline {
         Ok(state_file::load_first_field(path)?.map(|local: BString| to_path(&local).to_owned()))
     }
 
-    /// Saves it in one step.
+    /// Saves the baseline atomically.
     pub fn save(&self, path: &Path) -> Result<()> {
         state_file::save(path, self)
     }
 
-    /// Whether `path` stayed on this machine because it holds a key.
+    /// Whether `path` was not sent because it contains a key.
     pub(crate) fn has_withheld(&self, path: &BStr) -> bool {
         self.keys.contains(path) && !self.files.contains_key(path)
     }
 
-    /// The folder on this machine.
+    /// The local folder.
     pub fn folder(&self) -> &Path {
         to_path(&self.local)
     }
 
-    /// The same baseline, for the folder's new place.
+    /// Points the baseline at the new location of a folder that has been moved.
     pub fn moved_to(self, folder: &Path) -> Result<Self> {
         Ok(Self { local: from_path(resolved(folder)?), ..self })
     }
 
-    /// The patterns that were included when the folder was sent.
+    /// The `--include` patterns with which the folder was sent.
     pub fn included(&self) -> &[String] {
         &self.include
     }

@@ -1,4 +1,4 @@
-//! What is at a path, in a form that can be compared and stored.
+//! The content of a path, in a form that can be compared and stored.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Write};
@@ -29,7 +29,7 @@ pub(crate) enum Content {
     Special,
 }
 
-/// As for git, the only permission that makes a difference is that to run a file.
+/// As in git, the executable bit is the only permission that counts as a difference.
 impl PartialEq for Content {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
@@ -44,7 +44,7 @@ impl PartialEq for Content {
 }
 
 impl Content {
-    /// What is at `path` now.
+    /// Reads the current content of `path`, without following a link. Returns `None` if it does not exist.
     pub(crate) fn of(path: &Path) -> Result<Option<Self>> {
         let Some(found) = lstat(path)? else { return Ok(None) };
         let mode = found.mode() & 0o7777;
@@ -69,14 +69,14 @@ pub(crate) fn is_executable(mode: u32) -> bool {
     mode & 0o100 != 0
 }
 
-/// Copies a stream, and gives its SHA-256.
+/// Copies a stream and returns its SHA-256.
 pub(crate) fn copy_hashed(from: impl Read, mut to: impl Write) -> io::Result<BString> {
     let mut from = HashingReader::new(from);
     io::copy(&mut io::BufReader::with_capacity(64 << 10, &mut from), &mut to)?;
     Ok(from.finish())
 }
 
-/// A reader that takes the SHA-256 of all that is read through it.
+/// Computes the SHA-256 of the bytes that are read through it.
 pub(crate) struct HashingReader<R> {
     inner: R,
     digest: Sha256,
@@ -100,7 +100,7 @@ impl<R: Read> Read for HashingReader<R> {
     }
 }
 
-/// A digest of a file's inode, size and times. While it stays the same, so does the file.
+/// A hash of a file's inode, size, mtime and ctime. While it is unchanged, the file need not be read again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct StatHash(u64);
 

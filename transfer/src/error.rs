@@ -1,11 +1,11 @@
-//! Why a copy fails.
+//! The crate's error type.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::Result;
 
-/// Why a copy has failed. The text of git and of the sandbox is not sanitized for a terminal.
+/// Why a copy failed. Text from git or from the sandbox is not sanitized for a terminal.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum Error {
@@ -19,7 +19,7 @@ pub enum Error {
     Sandbox(String),
     #[error("the connection to the sandbox ended early: {0}")]
     Connection(#[source] io::Error),
-    #[error("the sandbox has sent {0}")]
+    #[error("the sandbox sent {0}")]
     InvalidResponse(&'static str),
     #[error("the copy would fill this machine's disk at {}", .0.display())]
     DiskFull(PathBuf),
@@ -27,9 +27,9 @@ pub enum Error {
     Changed(PathBuf),
     #[error("{} {why}", path.display())]
     Destination { path: PathBuf, why: &'static str },
-    #[error("cannot include {0}")]
+    #[error("invalid --include pattern: {0}")]
     Pattern(String),
-    #[error("{cause}. Part of the copy was made, and `umbra undo` takes it back")]
+    #[error("{cause}. The copy was partly applied; `umbra undo` reverts it")]
     Partial { cause: Box<Error> },
 }
 
@@ -39,7 +39,7 @@ impl Error {
     }
 }
 
-/// Says which file an I/O error is about.
+/// Adds the action and the path to an I/O error.
 pub(crate) trait IoContext<T>: Sized {
     fn context(self, action: &'static str, path: &Path) -> Result<T>;
 

@@ -5,7 +5,7 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use crate::paths::to_path;
 use crate::{Error, Result};
 
-/// Patterns, written as in a `.gitignore`, for paths that are copied although they would stay.
+/// Patterns in `.gitignore` syntax, for paths that are copied even if they are ignored or contain a key.
 #[derive(Debug, Clone)]
 pub struct Include {
     patterns: Vec<String>,
@@ -13,12 +13,12 @@ pub struct Include {
 }
 
 impl Include {
-    /// Compiles the patterns. They are relative to the folder that is copied.
+    /// Compiles the patterns, which are relative to the copied folder.
     pub fn new(patterns: &[String]) -> Result<Self> {
         let invalid = |error: ignore::Error| Error::Pattern(error.to_string());
         let mut builder = GitignoreBuilder::new("");
         for pattern in patterns {
-            // A shell completes a name as `./name`, which in a `.gitignore` matches nothing.
+            // Shells complete a name as `./name`, which matches nothing in a `.gitignore`. Use `/name`.
             let pattern =
                 pattern.strip_prefix('.').filter(|it| it.starts_with('/')).unwrap_or(pattern);
             builder.add_line(None, pattern).map_err(invalid)?;

@@ -1,10 +1,11 @@
 //! Copying files and git history into a sandbox and back, and undoing a copy that came back.
 //!
-//! Two rules hold. What git would not share does not go in, and nothing that a sandbox sends can
-//! destroy or silently change what is on this machine. All that a sandbox says is taken to be hostile.
+//! Two rules hold. Nothing that git would not share is sent, and nothing that a sandbox returns can destroy
+//! or silently change local files. All output of a sandbox is untrusted. "Local" means the user's device,
+//! and "remote" or "theirs" the sandbox.
 //!
-//! This crate never prints or prompts, and knows nothing of teams or networks: a [`Sandbox`] is
-//! anything that can run a command. Start at [`Transfer`].
+//! This crate never prints or prompts, and knows nothing of teams or networks: a [`Sandbox`] is anything
+//! that can run a command. Start at [`Transfer`].
 
 mod baseline;
 mod content;
@@ -34,31 +35,31 @@ pub use send::Sent;
 pub use store::{Store, UNDO_RETENTION};
 pub use undo::{Backup, Direction, ReplayOutcome, SparedFile, SparedRef};
 
-/// The result of a copy, or of a step of one.
+/// The result of a copy, or of one of its steps.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Is told how far a copy has come, in bytes.
+/// Receives a copy's progress, in bytes.
 pub trait Progress: Sync {
-    /// So many more bytes are to be copied.
+    /// Adds to the total that will be copied.
     fn expect(&self, _bytes: u64) {}
 
-    /// So many more bytes have been copied.
+    /// Adds to the amount that has been copied.
     fn advance(&self, _bytes: u64) {}
 }
 
 impl Progress for () {}
 
-/// Copies between this machine and one sandbox, with [`send`](Self::send), [`receive`](Self::receive)
-/// and [`copy_back`](Self::copy_back).
+/// Copies between the device and one sandbox: see [`send`](Self::send), [`receive`](Self::receive) and
+/// [`copy_back`](Self::copy_back).
 pub struct Transfer<'a> {
-    /// The other side.
+    /// The sandbox to copy to or from.
     pub sandbox: &'a dyn Sandbox,
-    /// Where this machine keeps what a copy replaces.
+    /// Holds baselines, and backups of the files that a copy replaces.
     pub store: &'a Store,
-    /// What is copied although it would stay.
+    /// Paths to copy even if they are ignored or contain a key.
     pub include: &'a Include,
-    /// Who is told how far the copy has come.
+    /// Where progress is reported.
     pub progress: &'a dyn Progress,
-    /// The current time, after which a received copy's folder in the store is named.
+    /// The current time, which names the folder of a received copy in the store.
     pub now: SystemTime,
 }

@@ -1,4 +1,4 @@
-//! Paths as git has them: bytes with `/` between the names. Within a copy, its own folder is "".
+//! Paths as git stores them: bytes, with `/` as the separator. A copy's root folder is the empty path.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -20,7 +20,7 @@ pub(crate) fn from_path(path: impl AsRef<OsStr>) -> BString {
     path.as_ref().as_bytes().into()
 }
 
-/// Where `path`, which is relative to `root`, is on this machine.
+/// The local path of `path`, which is relative to `root`.
 pub(crate) fn under(root: &Path, path: &[u8]) -> PathBuf {
     if path.is_empty() { root.to_owned() } else { root.join(to_path(path)) }
 }
@@ -35,7 +35,6 @@ pub(crate) fn with_slash(path: &[u8]) -> BString {
     [path, b"/"].concat().into()
 }
 
-/// `path`, without the slash that marks a folder.
 pub(crate) fn without_slash(path: &[u8]) -> &BStr {
     path.strip_suffix(b"/").unwrap_or(path).as_bstr()
 }
@@ -45,7 +44,7 @@ pub(crate) fn nul_terminated(paths: impl IntoIterator<Item = impl AsRef<[u8]>>) 
     paths.into_iter().flat_map(|path| [path.as_ref(), b"\0"].concat()).collect()
 }
 
-/// The folders above `path`, outermost first, without "".
+/// The ancestors of `path`, outermost first: `a/b/c` yields `a` and `a/b`.
 pub(crate) fn parents(path: &[u8]) -> impl Iterator<Item = &BStr> {
     path.find_iter("/").map(|end| path[..end].as_bstr())
 }
@@ -58,20 +57,20 @@ pub(crate) fn file_name(path: &[u8]) -> &BStr {
     path.rsplit_once_str("/").map_or(path, |(_, name)| name).as_bstr()
 }
 
-/// `path` as seen from `folder`, if it is in there.
+/// Strips `folder` from `path`. Returns `None` if `path` is not inside `folder`.
 pub(crate) fn relative_to<'a>(path: &'a [u8], folder: &[u8]) -> Option<&'a BStr> {
     let rest = path.strip_prefix(folder)?;
     Some(if folder.is_empty() { rest } else { rest.strip_prefix(b"/")? }.as_bstr())
 }
 
-/// The name under which `path` goes into a folder. As for cp, `folder/.` stands for its contents.
+/// The name that `path` gets when copied into a folder. As with `cp`, `folder/.` means its contents.
 pub(crate) fn destination_name(path: &Path) -> &OsStr {
     let is_contents = path.as_os_str().as_bytes().ends_with(b"/.");
     path.file_name().filter(|_| !is_contents).unwrap_or(".".as_ref())
 }
 
-/// A name as the most lenient file systems compare it: without case, invisible characters or
-/// trailing dots and spaces.
+/// Normalizes a name as the most lenient file systems do: no case, invisible characters, or trailing dots
+/// and spaces.
 pub(crate) fn folded(name: &[u8]) -> String {
     let is_invisible = |c: &char| matches!(c, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
     let lowercase = name.to_str_lossy().to_lowercase();
@@ -79,12 +78,12 @@ pub(crate) fn folded(name: &[u8]) -> String {
     visible.trim_end_matches(['.', ' ']).to_owned()
 }
 
-/// Whether any file system would take `name` for `.git`.
+/// Whether any file system would treat `name` as `.git`.
 pub(crate) fn is_dot_git(name: &[u8]) -> bool {
     [".git", "git~1"].contains(&folded(name).as_str())
 }
 
-/// `path` without its `..` parts, for one that may not exist yet.
+/// Removes the `..` components lexically, so `path` need not exist.
 pub(crate) fn normalized(path: &Path) -> PathBuf {
     let mut normal = PathBuf::new();
     for part in path.components() {
@@ -97,7 +96,7 @@ pub(crate) fn normalized(path: &Path) -> PathBuf {
     normal
 }
 
-/// The absolute form of `path`, with no link in the part of it that exists.
+/// Makes `path` absolute, and resolves the links in the part of it that exists.
 pub(crate) fn resolved(path: &Path) -> Result<PathBuf> {
     let absolute = std::path::absolute(path).reading(path)?;
     let existing = absolute.ancestors().find(|above| above.exists()).unwrap_or(&absolute);
@@ -105,7 +104,7 @@ pub(crate) fn resolved(path: &Path) -> Result<PathBuf> {
     Ok(normalized(&existing.canonicalize().reading(existing)?.join(rest)))
 }
 
-/// The metadata of `path` itself, which may be a link, or `None` if there is nothing.
+/// The metadata of `path`, without following a final link. Returns `None` if it does not exist.
 pub(crate) fn lstat(path: &Path) -> Result<Option<Metadata>> {
     let absent = [Errno::NOENT, Errno::NOTDIR, Errno::LOOP].map(Some);
     match path.symlink_metadata() {
@@ -126,7 +125,7 @@ pub(crate) fn is_folder(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|found| found.is_dir())
 }
 
-/// Remembers which absolute paths are folders that are reached through no link.
+/// A cache of absolute paths that are folders and have no link among their components.
 #[derive(Debug, Default)]
 pub(crate) struct RealFolders(HashSet<PathBuf>);
 
@@ -139,12 +138,12 @@ impl RealFolders {
         is_real && self.0.insert(folder.to_owned())
     }
 
-    /// Whether all that is above `path` is such a folder.
+    /// Whether every ancestor of `path` is a real folder, so that writing to `path` follows no link.
     pub(crate) fn is_reachable(&mut self, path: &Path) -> bool {
         path.parent().is_none_or(|folder| self.contains(folder))
     }
 
-    /// The same, once those that are missing have been made.
+    /// Creates the missing ancestors of `path`. Returns false if a file or a link is in the way.
     pub(crate) fn create_parents(&mut self, path: &Path) -> Result<bool> {
         let Some(folder) = path.parent().filter(|it| !self.contains(it)) else { return Ok(true) };
         if !self.create_parents(folder)? || lstat(folder)?.is_some() {

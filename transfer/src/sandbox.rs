@@ -1,4 +1,4 @@
-//! Running the scripts of `inside/` in a sandbox.
+//! Running the scripts of `inside/` in a sandbox, and reading their output within limits.
 
 use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
@@ -10,36 +10,36 @@ use bstr::BString;
 use crate::process::{IDLE_TIMEOUT, Process};
 use crate::{Error, Progress, Result};
 
-/// The line after which a script's own output begins. A shell's start-up files may print before it.
+/// Printed before a script's own output, to separate it from anything that shell startup files print.
 const MARKER: &str = "umbra-transfer-begins";
 const MAX_SKIPPED_OUTPUT: u64 = 1 << 20;
 const MAX_ENTRIES: usize = 5_000_000;
 const MAX_NAME_BYTES: usize = 512 << 20;
 const BUFFER: usize = 256 << 10;
 
-/// A machine on which commands can be run. It needs bash, GNU tar, findutils and coreutils, and git
-/// if repositories come back.
+/// A machine that can run commands. It needs bash, GNU tar, findutils and coreutils, and git if
+/// repositories are copied back.
 pub trait Sandbox: Sync {
-    /// Tells this sandbox apart from every other.
+    /// An id that is unique among all sandboxes.
     fn id(&self) -> String;
 
-    /// What the user calls it. Refs are named after this.
+    /// The name that the user knows. Saved refs go under `refs/umbra/NAME/`.
     fn name(&self) -> String;
 
-    /// A command that runs exactly these words there, in the user's home folder.
+    /// Builds a command that runs `args` unchanged in the sandbox, in the user's home folder.
     fn command(&self, args: &[&OsStr]) -> Command;
 }
 
 /// One run of a script.
 pub(crate) struct Script<'a> {
     pub(crate) source: &'static str,
-    pub(crate) arguments: &'a [&'a OsStr],
-    /// Whether it runs under sudo, to read files that the sandbox's user cannot.
+    pub(crate) args: &'a [&'a OsStr],
+    /// Whether to use sudo, to read files that the sandbox's user cannot.
     pub(crate) as_root: bool,
 }
 
 impl Script<'_> {
-    /// Runs it, while `write` gives its input and `read` takes its output.
+    /// Runs the script, with `write` producing its input while `read` consumes its output.
     pub(crate) fn run<W: Send, R>(
         &self,
         sandbox: &dyn Sandbox,
@@ -49,7 +49,7 @@ impl Script<'_> {
         let source = format!("set -euo pipefail; export LC_ALL=C; echo {MARKER}\n{}", self.source);
         let sudo: &[&str] = if self.as_root { &["sudo", "-n"] } else { &[] };
         let args = [sudo, &["bash", "-c", &source, "umbra"]].concat();
-        let args = args.into_iter().map(OsStr::new).chain(self.arguments.iter().copied());
+        let args = args.into_iter().map(OsStr::new).chain(self.args.iter().copied());
         let mut command = sandbox.command(&Vec::from_iter(args));
         let Process { stdin, stdout, watchdog } =
             Process::spawn(&mut command, IDLE_TIMEOUT).map_err(Error::Connection)?;
@@ -65,14 +65,14 @@ impl Script<'_> {
             if is_aborted {
                 watchdog.kill();
             } else {
-                // Reading an archive's padding lets the script end without a broken pipe.
+                // Drain any tar padding, so that the script does not end with a broken pipe.
                 let _ = io::copy(&mut output.by_ref().take(MAX_SKIPPED_OUTPUT), &mut io::sink());
             }
             drop(output);
             let (status, stderr) =
                 watchdog.wait().map_err(|error| Error::Sandbox(error.to_string()))?;
             let written = writer.join().expect("the writer does not panic");
-            // Of the errors that follow from each other, report the one that came first.
+            // One failure causes others, such as a broken pipe. Report the original one.
             match (written, response) {
                 (_, Err(error)) if is_aborted => Err(error),
                 (Err(error), _) if !matches!(error, Error::Connection(_)) => Err(error),
@@ -83,7 +83,6 @@ impl Script<'_> {
         })
     }
 
-    /// Runs it on `input`.
     pub(crate) fn run_with_input<R>(
         &self,
         sandbox: &dyn Sandbox,
@@ -111,9 +110,9 @@ pub(crate) fn unexpected_eof() -> Error {
     Error::Connection(io::ErrorKind::UnexpectedEof.into())
 }
 
-/// Reads up to the byte `end`, which is left off. Gives `None` at the end of the stream.
+/// Reads up to the delimiter `end`, and strips it. Returns `None` at the end of the stream.
 pub(crate) fn read_field(from: &mut dyn BufRead, end: u8) -> Result<Option<Vec<u8>>> {
-    /// No system takes a longer path.
+    /// Linux's `PATH_MAX`.
     const MAX_FIELD: u64 = 4096;
     let mut field = Vec::new();
     let length = from.take(MAX_FIELD + 1).read_until(end, &mut field).map_err(Error::Connection)?;
@@ -150,7 +149,7 @@ impl ListingBudget {
     }
 }
 
-/// A path as a script's argument, which no program can take for an option.
+/// Prefixes a relative path with `./`, so that no program mistakes it for an option.
 pub(crate) fn argument(path: &Path) -> std::ffi::OsString {
     Path::new(".").join(path).into()
 }

@@ -1,4 +1,4 @@
-//! Running git on this machine, in a folder whose files a sandbox may have written.
+//! Running the local git safely in a folder whose files a sandbox may have written.
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
@@ -14,10 +14,11 @@ use crate::error::IoContext;
 use crate::process::{IDLE_TIMEOUT, Process};
 use crate::{Error, Result};
 
-/// The most that is read of a command's output. A few hostile trees can name endless paths.
+/// Bounds a command's output, since a few malicious tree objects can expand to billions of paths.
 const MAX_OUTPUT: u64 = 1 << 30;
 
-/// Hooks and monitors may run the folder's files. The others bound git's memory.
+/// Disables hooks and the file monitor, which could run the folder's files, bounds git's memory, and keeps
+/// paths unquoted.
 const CONFIG: [&str; 6] = [
     "core.hooksPath=/dev/null",
     "core.fsmonitor=false",
@@ -27,7 +28,7 @@ const CONFIG: [&str; 6] = [
     "core.quotePath=false",
 ];
 
-/// What a surrounding git command, such as one that runs a hook, may have set.
+/// Variables to clear. A parent git process sets them if, for example, Umbra runs from a hook.
 const INHERITED: [&str; 12] = [
     "GIT_DIR",
     "GIT_WORK_TREE",
@@ -43,7 +44,7 @@ const INHERITED: [&str; 12] = [
     "GIT_ICASE_PATHSPECS",
 ];
 
-/// git for one repository. It runs no program that the configuration names, and uses no network.
+/// Runs git in one repository, with no network and without any program that the configuration names.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Git {
     folder: PathBuf,
@@ -57,7 +58,7 @@ impl Git {
         Self::default().current_dir(folder)
     }
 
-    /// Makes an empty repository at `git_dir`, with no template and in a format that every git reads.
+    /// Creates an empty repository at `git_dir`, with no template and in a format that every git reads.
     pub(crate) fn create(git_dir: &Path, config: &[u8]) -> Result<Self> {
         for folder in ["objects/info", "objects/pack", "refs/heads", "refs/tags", "info"] {
             fs::create_dir_all(git_dir.join(folder)).writing(git_dir)?;
@@ -67,12 +68,11 @@ impl Git {
         Ok(Self::at(git_dir).env("GIT_DIR", git_dir).config("core.fsync=none"))
     }
 
-    /// The same, run from `folder`.
     pub(crate) fn current_dir(self, folder: &Path) -> Self {
         Self { folder: folder.to_owned(), ..self }
     }
 
-    /// For a command that takes git's locks, which a signal to our process group must not leave behind.
+    /// Gives git its own process group, so that Ctrl-C cannot kill it while it holds a lock file.
     pub(crate) fn uninterruptible(self) -> Self {
         Self { is_uninterruptible: true, ..self }
     }
@@ -87,7 +87,7 @@ impl Git {
         self
     }
 
-    /// Gives `key` the empty value. Unlike `-c`, this works for a key with `=` in it.
+    /// Sets `key` to the empty string. Unlike `-c`, this works for a key that contains `=`.
     pub(crate) fn clear_config(mut self, key: &OsStr) -> Self {
         let option = ["--config-env=".as_ref(), key, "=UMBRA_BLANK".as_ref()];
         self.options.push(OsString::from_iter(option));
@@ -106,7 +106,7 @@ impl Git {
         self.query(args, input)?.ok_or_else(|| self.failure("git found no result".into()))
     }
 
-    /// For a command that says "no" by exiting with 1, which gives `None`.
+    /// Runs a command for which exit code 1 means "no" or "not found", and returns `None` in that case.
     pub(crate) fn query(
         &self,
         args: &[impl AsRef<OsStr>],
@@ -115,7 +115,7 @@ impl Git {
         let process = Process::spawn(self.command().args(args), IDLE_TIMEOUT);
         let Process { mut stdin, stdout, watchdog } = process.map_err(Error::NoGit)?;
         std::thread::scope(|scope| {
-            // If git does not take all of its input, its exit code says why.
+            // A failed write is ignored: if git stops reading, its exit code says why.
             scope.spawn(move || stdin.write_all(input).is_ok());
             let mut output = Vec::new();
             let read = stdout.take(MAX_OUTPUT).read_to_end(&mut output);
@@ -136,7 +136,7 @@ impl Git {
         Ok(self.query(&["merge-base", "--is-ancestor", old, new], b"")?.is_some())
     }
 
-    /// Those of `oids` that the repository has.
+    /// Filters `oids` to the objects that the repository has.
     pub(crate) fn existing(&self, oids: &BTreeSet<String>) -> Result<Vec<String>> {
         let found =
             self.run_with_input(&["cat-file", "--batch-check=%(objectname)"], &lines(oids))?;
@@ -165,12 +165,12 @@ impl Git {
     }
 }
 
-/// The fields that a command prints with `-z`.
+/// Splits the output of a command that was run with `-z`.
 pub(crate) fn fields(output: &[u8]) -> impl Iterator<Item = &BStr> {
     output.split_str("\0").filter(|field| !field.is_empty()).map(BStr::new)
 }
 
-/// Input with one item on each line.
+/// Ends each item with a newline.
 pub(crate) fn lines(items: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
     let mut text = Vec::new();
     for item in items {

@@ -1,4 +1,4 @@
-//! A snapshot of what git ignores in a folder. It can be asked later, and about files that do not exist.
+//! Snapshots of a folder's ignore rules, which can be queried later and about files that do not exist.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -15,34 +15,34 @@ use crate::paths::{from_path, join, nul_terminated, parents, relative_to, to_pat
 
 const CHECK_IGNORE: [&str; 4] = ["check-ignore", "--no-index", "--stdin", "-z"];
 
-/// The rules of one repository, or of a folder that is in none.
+/// The rules of one repository, or of a folder outside any repository.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct IgnoreRules {
-    /// The folder of the copy to which they apply.
+    /// The folder to which the rules apply, relative to the copy's root.
     pub(crate) base: BString,
-    /// Where that folder is in its repository.
+    /// The same folder, relative to the top of its repository.
     prefix: BString,
-    /// The text of each `.gitignore`, by its folder in the repository.
+    /// The text of each `.gitignore`, keyed by its folder relative to the top of the repository.
     files: BTreeMap<BString, BString>,
-    /// The user's own patterns, and then those of `.git/info/exclude`.
+    /// The user's global patterns, followed by those of `.git/info/exclude`.
     excludes: BString,
     ignore_case: bool,
 }
 
-/// The repository whose working tree has `folder` in it, or is `folder`.
+/// The innermost repository whose working tree contains `folder`, or is `folder`.
 pub(crate) fn enclosing_repository(folder: &Path) -> Result<Option<Repository>> {
     let found = folder.ancestors().find_map(|above| Repository::checked_out_at(above).transpose());
     Ok(found.transpose()?.filter(|repository| !repository.is_bare))
 }
 
-/// git for a `folder` that is in no repository. Only the `.gitignore` files in it count.
+/// Runs git in a `folder` outside any repository, where only the folder's own `.gitignore` files apply.
 pub(crate) fn without_repository(folder: &Path, scratch: &Scratch) -> Result<Git> {
     let git = Git::create(&scratch.new_folder()?, b"")?.env("GIT_WORK_TREE", folder);
     Ok(git.current_dir(folder).config("core.excludesFile=/dev/null"))
 }
 
 impl IgnoreRules {
-    /// The rules that come from above the folder `base` of `root`, and from its own `.gitignore`.
+    /// Reads the rules that `root/base` inherits from its repository, and its own `.gitignore`.
     pub(crate) fn new(root: &Path, base: &[u8], repository: Option<&Repository>) -> Result<Self> {
         let mut rules = Self { base: base.into(), ..Self::default() };
         if let Some(repository) = repository {
@@ -66,13 +66,13 @@ impl IgnoreRules {
         Ok(rules)
     }
 
-    /// Adds the `.gitignore` of a folder of the copy, if it has one.
+    /// Adds the `.gitignore` in `root/folder`, if there is one.
     pub(crate) fn read_from(&mut self, root: &Path, folder: &[u8]) -> Result<()> {
         self.set(folder, read_gitignore(&under(root, folder))?);
         Ok(())
     }
 
-    /// Replaces or removes the `.gitignore` of a folder of the copy.
+    /// Replaces or removes the `.gitignore` of `folder`, which is relative to the copy's root.
     pub(crate) fn set(&mut self, folder: &[u8], text: Option<BString>) {
         let folder = join(&self.prefix, relative_to(folder, &self.base).unwrap_or_default());
         match text {
@@ -81,7 +81,8 @@ impl IgnoreRules {
         };
     }
 
-    /// Whether git ignores the base itself. Such a folder has been named outright, and is copied whole.
+    /// Whether git ignores the base folder itself, as in `umbra cp node_modules dev:`. The user has named
+    /// such a folder explicitly, so no ignore rule applies inside it.
     pub(crate) fn is_base_ignored(&self, scratch: &Scratch) -> Result<bool> {
         if self.prefix.is_empty() {
             return Ok(false);
@@ -90,13 +91,13 @@ impl IgnoreRules {
         Ok(self.materialize(scratch)?.query(&CHECK_IGNORE, &input)?.is_some())
     }
 
-    /// Those of `paths` that are ignored. Each is in the base, and ends with `/` if it is a folder.
+    /// Filters `paths` to the ignored ones. Each must be inside the base. Folders end with `/`.
     pub(crate) fn ignored<'a>(
         &self,
         paths: impl Iterator<Item = &'a BString>,
         scratch: &Scratch,
     ) -> Result<HashSet<BString>> {
-        // `./` keeps git from reading a leading colon as the start of a pathspec's options.
+        // The `./` stops git from reading a leading colon as pathspec magic.
         let start = join(b".", &self.prefix);
         let paths = paths.filter_map(|path| relative_to(path, &self.base));
         let input = nul_terminated(paths.map(|path| join(&start, path)));
@@ -109,7 +110,7 @@ impl IgnoreRules {
         Ok(fields(&ignored).filter_map(in_copy).collect())
     }
 
-    /// A repository that holds these rules and nothing else.
+    /// Writes the rules into an empty scratch repository, for `git check-ignore` to evaluate.
     fn materialize(&self, scratch: &Scratch) -> Result<Git> {
         let tree = scratch.new_folder()?;
         let excludes = scratch.new_folder()?.join("excludes");
@@ -134,7 +135,7 @@ fn user_excludes_file(repository: &Repository) -> Result<Option<PathBuf>> {
     Ok(configs.map(|folder| folder.join("git/ignore")))
 }
 
-/// As for git, a `.gitignore` that is a link or that is in a closed folder does not count.
+/// Like git, skips a `.gitignore` that is a link or is in an unreadable folder.
 fn read_gitignore(folder: &Path) -> Result<Option<BString>> {
     let path = folder.join(".gitignore");
     let is_file = path.symlink_metadata().is_ok_and(|found| found.is_file());

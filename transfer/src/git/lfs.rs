@@ -1,4 +1,4 @@
-//! Git LFS, which keeps large files outside git's objects and commits a small pointer to each.
+//! Git LFS, which stores large files outside git's objects and commits a small pointer to each.
 
 use std::collections::BTreeSet;
 
@@ -7,12 +7,12 @@ use bstr::ByteSlice;
 use super::{Git, is_oid, lines};
 use crate::Result;
 
-/// The specification says that a pointer is smaller than this.
+/// The LFS specification requires a pointer to be smaller than this.
 const MAX_POINTER: u64 = 1024;
-/// How many small files are read at once.
+/// How many possible pointers are read into memory at once.
 const BATCH: usize = 20_000;
 
-/// The LFS objects that are named by pointers among `objects`, which is what `rev-list --objects` prints.
+/// Finds the LFS pointers among `objects`, the output of `rev-list --objects`, and returns their LFS ids.
 pub(crate) fn reachable_lfs_objects(git: &Git, objects: &[u8]) -> Result<BTreeSet<String>> {
     let oids = objects.lines().filter_map(|line| line.split_str(" ").next());
     let described = git.run_with_input(&["cat-file", "--batch-check"], &lines(oids))?;
@@ -29,7 +29,7 @@ pub(crate) fn reachable_lfs_objects(git: &Git, objects: &[u8]) -> Result<BTreeSe
     Ok(found)
 }
 
-/// Where an object is, below the folder of LFS objects. `oid` must be in hex.
+/// An object's path below `lfs/objects`. `oid` must have passed `is_oid`.
 pub(crate) fn lfs_object_path(oid: &str) -> String {
     format!("{}/{}/{oid}", &oid[..2], &oid[2..4])
 }

@@ -1,4 +1,4 @@
-//! Asking git, which decides what is tracked, ignored and reachable.
+//! The interface to the local git, which decides what is tracked, ignored and reachable.
 
 mod command;
 mod ignore_rules;

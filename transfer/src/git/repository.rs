@@ -1,4 +1,4 @@
-//! A repository on this machine: where its parts are, its refs and its index.
+//! Reading a local repository: its folders, configuration, refs and index.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -17,7 +17,7 @@ pub(crate) const SUBMODULE: &str = "160000";
 /// An object's id, in hex.
 pub(crate) type Oid = String;
 
-/// Where `HEAD` is. A detached one has no branch, and an unborn branch has no commit.
+/// The state of `HEAD`. A detached `HEAD` has no branch, and an unborn branch has no commit.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Head {
     pub(crate) branch: Option<BString>,
@@ -27,18 +27,18 @@ pub(crate) struct Head {
 #[derive(Debug, Clone)]
 pub(crate) struct Ref {
     pub(crate) oid: Oid,
-    /// The ref that this one stands for, if it is symbolic.
+    /// The target of a symbolic ref.
     pub(crate) target: Option<BString>,
-    /// Whether any working tree has it checked out.
+    /// Whether any worktree has this branch checked out.
     pub(crate) is_checked_out: bool,
 }
 
 /// A path has one entry in the index, or one for each side of an unresolved conflict.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct IndexEntry {
-    /// Its mode, object and stage, as `git ls-files --stage` prints them.
+    /// The mode, object id and stage, as `git ls-files --stage` prints them.
     pub(crate) fields: String,
-    /// Whether a sparse checkout leaves it out of the working tree.
+    /// The skip-worktree bit, which a sparse checkout sets.
     pub(crate) is_skipped: bool,
 }
 
@@ -52,13 +52,13 @@ pub(crate) struct Repository {
     pub(crate) common_dir: PathBuf,
     pub(crate) object_format: String,
     pub(crate) is_bare: bool,
-    /// All of its configuration, the user's too, in git's order.
+    /// The configuration of every scope, in git's order, so the last entry for a key wins.
     pub(crate) config: Vec<ConfigEntry>,
 }
 
 #[derive(Debug, Clone)]
 pub(crate) struct ConfigEntry {
-    /// Whether it is the repository's own, and not the user's or the system's.
+    /// Whether the entry is the repository's own, rather than global or system-wide.
     pub(crate) is_local: bool,
     /// Such as `file:.git/config`.
     pub(crate) origin: BString,
@@ -67,7 +67,7 @@ pub(crate) struct ConfigEntry {
 }
 
 impl Repository {
-    /// The repository whose `.git` is in `top`, if there is one.
+    /// Opens the repository whose `.git` is directly in `top`, if there is one.
     pub(crate) fn checked_out_at(top: &Path) -> Result<Option<Self>> {
         let dot_git = top.join(".git");
         let named = fs::read(&dot_git).unwrap_or_default();
@@ -77,7 +77,7 @@ impl Repository {
         exists.then(|| Self::open(top, &dot_git)).transpose()
     }
 
-    /// The same, or else the bare repository that `top` itself is.
+    /// Like `checked_out_at`, but also accepts a `top` that is itself a bare repository.
     pub(crate) fn at(top: &Path) -> Result<Option<Self>> {
         match Self::checked_out_at(top)? {
             None if is_git_dir(top) => Self::open(top, top).map(Some),
@@ -86,8 +86,8 @@ impl Repository {
     }
 
     fn open(top: &Path, git_dir: &Path) -> Result<Self> {
-        // With its folder named, git opens a repository whoever owns it. That is safe since `Git` runs
-        // nothing from the configuration.
+        // An explicit `GIT_DIR` skips git's `safe.directory` check of the owner. That is safe because `Git`
+        // runs no program that the configuration names.
         let mut git = Git::at(top).env("GIT_DIR", git_dir);
         let options = [
             "--show-object-format",
@@ -126,7 +126,7 @@ impl Repository {
         self.value(key).is_some_and(is_true)
     }
 
-    /// Whether it is a partial clone, which lacks some objects on purpose.
+    /// Whether this is a partial clone, which lacks some objects on purpose.
     pub(crate) fn is_partial(&self) -> bool {
         let is_marker = |entry: &ConfigEntry| {
             entry.key == "extensions.partialclone"
@@ -208,7 +208,7 @@ fn read_config(git: &Git) -> Result<Vec<ConfigEntry>> {
     Ok(listed.as_chunks().0.iter().map(entry).collect())
 }
 
-/// Whether git would take `folder` for a bare repository or a `.git`.
+/// Whether git would treat `folder` as a bare repository or a `.git`.
 pub(crate) fn is_git_dir(folder: &Path) -> bool {
     folder.join("HEAD").is_file() && folder.join("objects").is_dir() && folder.join("refs").is_dir()
 }

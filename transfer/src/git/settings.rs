@@ -1,11 +1,11 @@
-//! The part of a repository's configuration that may be shared: no credential, and nothing that runs.
+//! The part of a repository's configuration that may be shared: no credentials and no commands.
 
 use bstr::{BString, ByteSlice};
 use serde::{Deserialize, Serialize};
 
 use super::Repository;
 
-/// These say how files are checked out, so they count wherever they are set.
+/// These affect how files are checked out, so they are shared from every scope, not only the repository's.
 const LINE_ENDINGS: [&str; 2] = ["core.autocrlf", "core.eol"];
 /// `*` stands for the name of a remote, a branch or a submodule.
 const SHARED_KEYS: [&str; 21] = [
@@ -46,7 +46,7 @@ const URL_KEYS: [&str; 7] = [
 pub(crate) struct Settings(pub(crate) Vec<(BString, BString)>);
 
 impl Settings {
-    /// Those of `repository` that may be shared. Any for which `is_secret` holds is left out.
+    /// Collects the settings that may be shared, except values for which `is_secret` is true.
     pub(crate) fn shareable(repository: &Repository, is_secret: impl Fn(&[u8]) -> bool) -> Self {
         let mut shared = Vec::new();
         for entry in &repository.config {
@@ -59,7 +59,7 @@ impl Settings {
                 true if is_in(&URL_KEYS) => without_credentials(&entry.value),
                 _ => None,
             };
-            // git names a remote by its URL when it is fetched from without a name.
+            // Fetching from a bare URL can put that URL, with its credentials, into a key.
             let is_named_by_url = entry.key.contains_str("://");
             let value = value.filter(|it| !is_named_by_url && !is_secret(it));
             shared.extend(value.map(|value| (entry.key.clone(), value)));
@@ -71,7 +71,7 @@ impl Settings {
         self.0.push((key.into(), value.to_string().into()));
     }
 
-    /// As the text of a configuration file.
+    /// Formats the settings as a git configuration file.
     pub(crate) fn to_text(&self) -> Vec<u8> {
         let quoted = |text: &[u8]| {
             let escaped = text.replace("\\", "\\\\").replace("\"", "\\\"").replace("\n", "\\n");
@@ -108,17 +108,17 @@ fn split_key(key: &[u8]) -> Key<'_> {
     }
 }
 
-/// A remote's address without a password, a token or a query. `None` if it is a command.
+/// Strips any password, token and query from a remote's URL. Returns `None` for an `ext::` command.
 fn without_credentials(url: &[u8]) -> Option<BString> {
     if url.starts_with(b"ext::") {
         return None;
     }
     let Some((scheme, rest)) = url.split_once_str("://") else { return Some(url.into()) };
-    // People paste passwords that have a slash in them, so the host begins after the last `@`.
+    // A pasted password may contain `/` or `@`, so the host begins after the last `@`.
     let has_user = rest.split_str("/").next().is_some_and(|it| it.find_byteset(":@").is_some());
     let (user, address) = rest.rsplit_once_str("@").filter(|_| has_user).unwrap_or((b"", rest));
     let address = &address[..address.find_byteset("?#").unwrap_or(address.len())];
-    // Over HTTP, a token often stands in the place of the user's name.
+    // Over HTTP the user name is often a token, so it is kept only for ssh.
     let user = user.split_str(":").next().filter(|it| scheme.contains_str("ssh") && !it.is_empty());
     let user = user.map(|name| [name, b"@"].concat()).unwrap_or_default();
     Some([scheme, b"://", &user, address].concat().into())

@@ -1,4 +1,4 @@
-//! Files that tools run, or take orders from, without being asked to.
+//! Files that editors, shells, agents and build tools run or obey automatically.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,7 +9,7 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use crate::paths::{from_path, to_path, under};
 
-/// As in a `.gitignore`.
+/// In `.gitignore` syntax, separated by whitespace.
 const PATTERNS: &str = "
     .envrc .autoenv.zsh mise.toml .mise.toml mise.*.toml .mise.*.toml .mise/ .rtx.toml flake.nix shell.nix
     .vscode/ *.code-workspace .idea/ .run/ .zed/ .helix/ .devcontainer/ .devcontainer.json
@@ -33,13 +33,14 @@ static MATCHER: LazyLock<Gitignore> = LazyLock::new(|| {
     builder.build().expect("the patterns are valid")
 });
 
-/// The pattern that `path` matches, if any. It may be a link that stands for a folder.
+/// The pattern that `path` matches. Folder patterns count too, since `path` may be a link to a folder.
 fn pattern_of(path: &[u8]) -> Option<&'static str> {
     MATCHER.matched_path_or_any_parents(to_path(path), true).inner().map(|glob| glob.original())
 }
 
-/// Those of the `written` paths that tools run, in one group for each kind, so that many of one kind
-/// cannot hide another. One counts too if a link among the `existing` paths of `root` leads to it.
+/// Finds the auto-run files among the `written` paths, grouped by pattern so that many of one kind cannot
+/// push another out of a warning. The target of a link among the `existing` paths counts too: if `.envrc`
+/// links to `src/env.sh`, a change to `src/env.sh` is reported.
 pub(super) fn find<'a>(
     written: &[BString],
     root: &Path,

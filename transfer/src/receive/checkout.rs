@@ -1,4 +1,4 @@
-//! What git makes of the folder on this machine that a copy goes into: what it tracks and ignores.
+//! git's view of a copy's local destination: which paths are tracked, ignored and uncommitted.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
@@ -19,13 +19,13 @@ use crate::{Baseline, Result};
 /// The new text of each `.gitignore` that a copy changes, by its folder. `None` means that it is deleted.
 pub(super) type NewRules = BTreeMap<BString, Option<BString>>;
 
-/// A part of the folder that has one set of ignore rules: its top, or a repository within it.
+/// A part of the destination with its own ignore rules: the root, or a nested repository.
 struct Scope {
     repository: Option<Repository>,
-    /// It runs from the scope's folder. There is none if that does not exist yet.
+    /// Runs in the scope's folder. `None` if that folder does not exist yet.
     git: Option<Git>,
     rules: IgnoreRules,
-    /// Whether a `.gitignore` that comes with the copy counts too.
+    /// Whether incoming `.gitignore` files apply too. For example, they do not in a new folder.
     uses_new_rules: bool,
 }
 
@@ -36,18 +36,18 @@ pub(super) struct Checkout<'a> {
     private_files: BTreeSet<BString>,
     scopes: BTreeMap<BString, Scope>,
     tracked: HashSet<BString>,
-    /// The tracked files whose changes git has been told to overlook.
+    /// Tracked files that are marked `assume-unchanged` or `skip-worktree`.
     assumed_unchanged: HashSet<BString>,
-    /// The folders that the index has as submodules.
+    /// The paths of the submodules in the index.
     pub(super) submodules: BTreeSet<BString>,
-    /// The folders whose `.gitignore` and `.git` have been looked for.
+    /// The folders that have been checked for a `.gitignore` and a `.git`.
     discovered: HashSet<BString>,
-    /// Whether git ignores the folder itself, so that it is copied whole.
+    /// Whether git ignores the root itself. See `IgnoreRules::is_base_ignored`.
     is_root_ignored: bool,
 }
 
 impl<'a> Checkout<'a> {
-    /// `was_sent` says whether the sandbox's folder began as a copy of this one.
+    /// `private_files` is `FileList::Exposed`. `was_sent` means that `root` was sent to the sandbox.
     pub(super) fn open(
         root: &'a Path,
         baseline: &'a Baseline,
@@ -112,7 +112,7 @@ impl<'a> Checkout<'a> {
         Ok(())
     }
 
-    /// Finds the repositories and the ignore rules on the way to each of `paths`.
+    /// Loads the nested repositories and the `.gitignore` files in the ancestors of each of `paths`.
     pub(super) fn discover<'b>(&mut self, paths: impl Iterator<Item = &'b BString>) -> Result<()> {
         let mut real = RealFolders::default();
         for folder in paths.flat_map(|path| parents(path)) {
@@ -142,7 +142,7 @@ impl<'a> Checkout<'a> {
         self.scopes.values().filter_map(|scope| scope.repository.as_ref())
     }
 
-    /// The repository whose working tree has its top at `top`, if it has been found.
+    /// The repository whose top-level folder is `top`, if it has been discovered.
     pub(super) fn repository_at(&self, top: &BStr) -> Option<&Repository> {
         let repository = self.scopes.get(top)?.repository.as_ref()?;
         (repository.top == under(self.root, top)).then_some(repository)
@@ -157,14 +157,14 @@ impl<'a> Checkout<'a> {
         self.scopes.values().map(|scope| scope.rules.clone()).collect()
     }
 
-    /// Whether no ignore rule is about `path`, which ends with `/` if it is a folder.
+    /// Ignore rules do not apply to a path that is tracked, or that git shared when the folder was sent.
     fn is_exempt(&self, path: &BStr) -> bool {
         let name = without_slash(path);
         self.tracked.contains(name)
             || self.baseline.files.get(name).is_some_and(|copied| copied.is_shared)
     }
 
-    /// Those of `paths` that git ignores here, or did when the folder was sent. A folder ends with `/`.
+    /// Filters `paths` to those ignored now or when the folder was sent. Folders end with `/`.
     pub(super) fn ignored(&mut self, paths: &BTreeSet<BString>) -> Result<HashSet<BString>> {
         self.discover(paths.iter())?;
         let mut ignored = self.ignored_by(&self.rules(), paths)?;
@@ -176,7 +176,7 @@ impl<'a> Checkout<'a> {
         Ok(ignored)
     }
 
-    /// Those of `paths` that git would ignore once the copy has changed its rules.
+    /// Filters `paths` to those that git will ignore once the `new` rules are in place.
     pub(super) fn ignored_afterwards(
         &self,
         new: &NewRules,
@@ -189,8 +189,8 @@ impl<'a> Checkout<'a> {
         self.ignored_by(&rules, paths)
     }
 
-    /// The files here that git ignores, and might not once `new` rules and repositories have come.
-    /// A repository counts as a file, and ends with `/`.
+    /// The ignored local files that the `new` rules or `new_repositories` might expose. An ignored
+    /// repository is listed as one entry that ends with `/`.
     pub(super) fn at_risk(
         &self,
         new: &NewRules,
@@ -222,7 +222,7 @@ impl<'a> Checkout<'a> {
         rules
     }
 
-    /// A path is judged by the innermost rules, unless their whole repository is ignored.
+    /// Checks each path against its innermost rules. Everything in an ignored repository is ignored.
     fn ignored_by(
         &self,
         all: &[IgnoreRules],
@@ -250,7 +250,7 @@ impl<'a> Checkout<'a> {
         Ok(ignored)
     }
 
-    /// Those of `paths`, which exist here, whose present content is in no commit.
+    /// Filters the existing `paths` to those whose current content is not committed.
     pub(super) fn uncommitted(&self, paths: &[BString]) -> Result<BTreeSet<BString>> {
         let mut edited = HashSet::new();
         for repository in self.repositories().filter(|_| !paths.is_empty() && is_folder(self.root))
@@ -263,7 +263,7 @@ impl<'a> Checkout<'a> {
             };
             let args =
                 ["status", "--porcelain", "-z", "-uno", "--no-renames", "--ignore-submodules", "."];
-            // In a partial clone git may be unable to say. Only a warning depends on it.
+            // `git status` can fail in a partial clone. Only a warning depends on it, so carry on.
             for line in fields(&git.run(&args).unwrap_or_default()) {
                 let file = under(&repository.top, line.get(3..).unwrap_or_default());
                 edited.extend(file.strip_prefix(self.root).ok().map(from_path));
@@ -282,7 +282,7 @@ impl<'a> Checkout<'a> {
     }
 }
 
-/// The innermost folder above `path` that is a base, or else "".
+/// The innermost ancestor of `path` for which `is_base` is true, or else the root.
 fn base_of(path: &BStr, is_base: impl Fn(&BStr) -> bool) -> &BStr {
     let mut folder = parent(path);
     while !folder.is_empty() && !is_base(folder) {

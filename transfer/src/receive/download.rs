@@ -1,4 +1,4 @@
-//! Fetching files from a sandbox into the scratch folder.
+//! Downloading files from a sandbox into the scratch folder.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -19,10 +19,10 @@ use crate::sandbox::{ProgressReader, Script};
 use crate::{Error, Result, Transfer};
 
 const FILES: &str = include_str!("../../inside/files.sh");
-/// The most that an entry's headers may take. The tar crate holds them in memory.
+/// Bounds the headers of one archive entry, which the tar crate holds in memory.
 const MAX_HEADERS: u64 = 1 << 20;
 
-/// A file that has come, and is not yet in its place.
+/// A downloaded file that is still in the scratch folder.
 #[derive(Debug, Clone)]
 pub(super) struct Staged {
     pub(super) file: PathBuf,
@@ -37,13 +37,12 @@ pub(super) struct Downloads<'a> {
 }
 
 impl<'a> Downloads<'a> {
-    /// They are staged in the empty `folder`.
+    /// Downloads will be staged in the empty `folder`.
     pub(super) fn new(transfer: &'a Transfer<'a>, listing: &'a Listing, folder: PathBuf) -> Self {
         Self { transfer, listing, folder, files: BTreeMap::new() }
     }
 
-    /// Fetches those of `paths` that are files and have not come yet. One that the sandbox no longer
-    /// has is left out.
+    /// Downloads the files among `paths` that are not staged yet. Unreadable ones are skipped.
     pub(super) fn fetch<'b>(&mut self, paths: impl Iterator<Item = &'b BString>) -> Result<()> {
         let mut wanted = BTreeMap::new();
         let mut bytes = 0_u64;
@@ -62,8 +61,8 @@ impl<'a> Downloads<'a> {
     }
 }
 
-/// Fetches files of the sandbox's folder `from` into `scratch`. `wanted` has a key for the result by
-/// each one's path.
+/// Downloads files of the sandbox's folder `from` into `scratch`. `wanted` maps each path to a key, which
+/// is returned with the staged file.
 pub(super) fn fetch_files<K>(
     transfer: &Transfer<'_>,
     from: &Path,
@@ -75,16 +74,16 @@ pub(super) fn fetch_files<K>(
         return Ok(fetched);
     }
     let folder = tempfile::tempdir_in(scratch).writing(scratch)?.keep();
-    // Containers leave files that only root can read.
+    // Containers leave files that only root can read, so missing files are tried again under sudo.
     for as_root in [false, true] {
         let names = nul_terminated(wanted.keys());
-        let script = Script { source: FILES, arguments: &[OsStr::new(from)], as_root };
+        let script = Script { source: FILES, args: &[OsStr::new(from)], as_root };
         let unpacked = script.run_with_input(transfer.sandbox, &names, |from| {
             unpack(from, |name, mode, data| {
                 if let Some(key) = wanted.remove(name) {
                     let file = folder.join(fetched.len().to_string());
-                    fetched
-                        .push((key, stage(ProgressReader(data, transfer.progress), mode, file)?));
+                    let data = ProgressReader(data, transfer.progress);
+                    fetched.push((key, stage(data, mode, file)?));
                 }
                 Ok(())
             })
@@ -100,7 +99,7 @@ pub(super) fn fetch_files<K>(
     Ok(fetched)
 }
 
-/// Gives `take` the name, mode and data of each ordinary file in an archive.
+/// Calls `on_file` with the name, mode and data of each regular file in a tar archive.
 fn unpack(
     from: &mut dyn BufRead,
     mut on_file: impl FnMut(&BString, u32, &mut dyn Read) -> Result<()>,
@@ -131,7 +130,7 @@ fn unpack(
     Ok(())
 }
 
-/// Writes a stream to the new file `file`. Of `mode`, only who may read it and whether it runs count.
+/// Writes a stream to the new `file`. Only the read and execute bits of `mode` are used.
 pub(super) fn stage(from: impl Read, mode: u32, file: PathBuf) -> Result<Staged> {
     let mode = if is_executable(mode) { 0o755 } else { 0o644 } & (mode | 0o700);
     let to =
@@ -145,7 +144,8 @@ pub(super) fn stage(from: impl Read, mode: u32, file: PathBuf) -> Result<Staged>
     Ok(Staged { file, content: Content::File { hash, mode } })
 }
 
-/// A reader that fails once it has given as much as it is allowed to.
+/// A reader that fails once `remaining` reaches zero. Unlike with `Take`, the limit can be reset while the
+/// tar crate owns the reader.
 struct LimitedReader<'a, R> {
     inner: R,
     remaining: &'a Cell<u64>,

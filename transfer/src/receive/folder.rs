@@ -1,4 +1,4 @@
-//! Copying a folder from a sandbox, step by step.
+//! The steps of copying a folder from a sandbox. `FolderCopy::run` has their order.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::File;
@@ -27,10 +27,10 @@ use crate::store::FileList;
 use crate::undo::Journal;
 use crate::{Baseline, Error, Result, Transfer};
 
-/// For more files than this, it is quicker to write out all disks than each file.
+/// Above this many files, one `sync` of all disks is faster than an `fsync` of each file.
 const MAX_FSYNCS: usize = 200;
 
-/// Copies the listed folder into that of `baseline`, which then has what both sides hold.
+/// Copies the listed folder into the local folder of `baseline`. In `Mode::Replace`, updates `baseline`.
 pub(super) fn receive(
     transfer: &Transfer<'_>,
     mode: Mode,
@@ -67,7 +67,7 @@ pub(super) fn receive(
     let rules = copy.checkout.rules();
     let FolderCopy { synced, report, .. } = copy;
     if mode == Mode::Replace {
-        record(baseline, synced, &listing)?;
+        update_baseline(baseline, synced, &listing)?;
         if baseline.ignore_rules.is_empty() {
             baseline.ignore_rules = rules;
         }
@@ -75,8 +75,8 @@ pub(super) fn receive(
     Ok(report)
 }
 
-/// A sandbox must not turn an ordinary folder into a repository, so only these count: one that was
-/// sent as a bare repository, and one that the user has named and that has a place here.
+/// A sandbox must not turn an ordinary folder into a repository. So a bare repository is accepted only if
+/// it was sent as one, or if `cp` names it and the destination is missing, empty or a bare repository.
 fn find_bare_repositories(listing: &mut Listing, baseline: &Baseline, mode: Mode) {
     let root = baseline.folder();
     let is_eligible =
@@ -98,7 +98,7 @@ struct FolderCopy<'a> {
     scratch: &'a Scratch,
     checkout: Checkout<'a>,
     downloads: Downloads<'a>,
-    /// Files whose names differ from another's only in case, where that makes no difference.
+    /// Incoming files whose names differ from another's only in case, on a case-insensitive file system.
     case_collisions: BTreeSet<BString>,
     /// The entries that are the same on both sides after the copy.
     synced: BTreeMap<BString, Content>,
@@ -108,14 +108,13 @@ struct FolderCopy<'a> {
 impl<'a> FolderCopy<'a> {
     fn run(&mut self) -> Result<()> {
         // Find the changed paths that git ignores, by the old rules or by the incoming ones.
-        let changed = self.changed()?;
+        let changed = self.changed();
         let repositories = self.listing.repositories.keys().filter(|top| !top.is_empty());
         let mut candidates = BTreeSet::from_iter(repositories.map(|top| with_slash(top)));
         candidates.extend(changed.iter().map(|path| self.slashed(path)));
         self.checkout.discover(candidates.iter())?;
-        candidates.retain(|path| {
-            !self.transfer.include.matches(without_slash(path), path.ends_with(b"/"))
-        });
+        let include = self.transfer.include;
+        candidates.retain(|path| !include.matches(without_slash(path), path.ends_with(b"/")));
         let mut ignored = self.checkout.ignored(&candidates)?;
         let new_rules = self.new_rules(&changed, &ignored)?;
         let has_conflict = |path: &BString| self.has_conflict(path);
@@ -147,8 +146,8 @@ impl<'a> FolderCopy<'a> {
         self.tracking_exposed(&at_risk, |copy| copy.apply(&journal, &leftovers))
     }
 
-    /// Runs `apply`, and has those of the files `at_risk` that git then no longer ignores go on counting
-    /// as ignored. If it is killed, all of them do.
+    /// Runs `apply`, and adds to `FileList::Exposed` the `at_risk` files that git then no longer ignores.
+    /// All of them are listed beforehand, so that none can be sent if this process is killed.
     fn tracking_exposed(
         &mut self,
         at_risk: &BTreeSet<BString>,
@@ -169,7 +168,7 @@ impl<'a> FolderCopy<'a> {
         applied
     }
 
-    /// Whether the sandbox's file at `path` will go beside this machine's, and not take its place.
+    /// Whether the sandbox's file at `path` will be written beside the local one instead of replacing it.
     fn has_conflict(&self, path: &BString) -> bool {
         let sent = self.baseline.files.get(path).map(|copied| &copied.content);
         Content::of(&under(self.root, path)).ok().flatten().is_some_and(|here| match self.mode {
@@ -178,7 +177,7 @@ impl<'a> FolderCopy<'a> {
         })
     }
 
-    /// Those of `paths` in the folder of a submodule that has no repository. git never looks in there.
+    /// Filters `paths` to those inside an uninitialized submodule, where `git status` would not show them.
     fn in_absent_submodules(&self, paths: &BTreeSet<BString>, imports: &[Import]) -> Vec<BString> {
         let mut absent = self.checkout.submodules.clone();
         for import in imports {
@@ -199,8 +198,8 @@ impl<'a> FolderCopy<'a> {
         if self.listing.entries[path] == Kind::Folder { with_slash(path) } else { path.clone() }
     }
 
-    /// The listed paths that may differ from this machine's.
-    fn changed(&self) -> Result<Vec<&'a BString>> {
+    /// The listed paths that may differ from the local ones, judged by their stat hashes.
+    fn changed(&self) -> Vec<&'a BString> {
         let mut changed = Vec::new();
         for (path, kind) in &self.listing.entries {
             let copied = self.baseline.files.get(path);
@@ -221,23 +220,24 @@ impl<'a> FolderCopy<'a> {
                 changed.push(path);
             }
         }
-        Ok(changed)
+        changed
     }
 
-    /// Fetches the `.gitignore` files that will come, and finds those that will be deleted.
+    /// Downloads the incoming `.gitignore` files, and finds those that will be deleted.
     fn new_rules(&mut self, changed: &[&BString], ignored: &HashSet<BString>) -> Result<NewRules> {
         let is_gitignore = |path: &&BString| file_name(path) == ".gitignore";
-        let incoming =
-            changed.iter().copied().filter(is_gitignore).filter(|it| !ignored.contains(*it));
-        let incoming = Vec::from_iter(incoming);
-        let sent =
-            self.baseline.files.keys().filter(is_gitignore).filter(|_| self.mode == Mode::Merge);
-        let gone = Vec::from_iter(sent.filter(|path| !self.listing.entries.contains_key(*path)));
-        self.checkout.discover(gone.iter().copied())?;
-        new_rules::fetch(&[incoming, gone].concat(), self.listing, &mut self.downloads)
+        let mut paths = Vec::from_iter(changed.iter().copied().filter(is_gitignore));
+        paths.retain(|path| !ignored.contains(*path));
+        if self.mode == Mode::Merge {
+            let sent = self.baseline.files.keys().filter(is_gitignore);
+            let gone = sent.filter(|path| !self.listing.entries.contains_key(*path));
+            self.checkout.discover(gone.clone())?;
+            paths.extend(gone);
+        }
+        new_rules::fetch(&paths, self.listing, &mut self.downloads)
     }
 
-    /// `is_wanted` is asked about each repository's folder, which ends with `/`.
+    /// Imports each repository for whose folder, given with a trailing `/`, `is_wanted` is true.
     fn import(&mut self, is_wanted: impl Fn(&BString) -> bool) -> Result<Vec<Import>> {
         let (tops, ignored): (Vec<_>, Vec<_>) =
             self.listing.repositories.keys().partition(|top| is_wanted(&with_slash(top)));
@@ -254,7 +254,7 @@ impl<'a> FolderCopy<'a> {
         importer.import(&tops)
     }
 
-    fn protected(&mut self) -> Result<ProtectedPaths> {
+    fn protected_paths(&mut self) -> Result<ProtectedPaths> {
         let sent = Vec::from_iter(self.baseline.repositories.keys().map(|top| with_slash(top)));
         self.checkout.discover(sent.iter())?;
         let inner = self.checkout.repositories().next().map_or(self.root, |it| &it.top);
@@ -267,11 +267,10 @@ impl<'a> FolderCopy<'a> {
     }
 
     fn plan(&mut self, incoming: &[&BString], imports: Vec<Import>) -> Result<Journal> {
-        let protected = self.protected()?;
+        let protected = self.protected_paths()?;
         let mut history = Vec::new();
         let mut touched = Vec::new();
         let mut journal = Journal::default();
-
         let mut planner =
             Planner::new(self.mode, self.baseline, self.listing, protected, &mut self.report);
         if self.mode == Mode::Merge {
@@ -314,7 +313,7 @@ impl<'a> FolderCopy<'a> {
         Ok(journal)
     }
 
-    /// `touched` are the paths that new commits write.
+    /// Adds the warnings to the report. `touched` lists the paths that new commits write.
     fn complete_report(&mut self, touched: Vec<BString>) -> Result<()> {
         let report = &mut self.report;
         let lost = [&report.replaced[..], &report.deleted].concat();
@@ -325,18 +324,16 @@ impl<'a> FolderCopy<'a> {
         let written = report.added.iter().chain(&report.replaced).cloned().chain(touched);
         let written = Vec::from_iter(BTreeSet::from_iter(written));
         report.auto_run = auto_run::find(&written, self.root, self.checkout.tracked());
-        report.has_uncopied_work = report
-            .refused
-            .iter()
-            .any(|(_, why)| *why == Refusal::Unreadable)
-            || report.history.iter().any(|(_, event)| matches!(event, HistoryEvent::Failed { .. }));
+        let has_unreadable = report.refused.iter().any(|(_, why)| *why == Refusal::Unreadable);
+        let has_failed = |(_, event): &(_, _)| matches!(event, HistoryEvent::Failed { .. });
+        report.has_uncopied_work = has_unreadable || report.history.iter().any(has_failed);
         Ok(())
     }
 
-    /// Changes the folder. What is refused, and what is `left` as ignored, is kept after a copy back.
+    /// Commits the journal. After a copy back, the `ignored` and the refused files are kept in the store.
     fn apply(&mut self, journal: &Journal, ignored: &[&BString]) -> Result<()> {
-        let mut leftovers = ignored.to_vec();
         let store = self.transfer.store;
+        let mut leftovers = ignored.to_vec();
         if self.mode == Mode::Merge {
             leftovers.extend(self.report.refused.iter().map(|(path, _)| path));
         }
@@ -351,7 +348,7 @@ impl<'a> FolderCopy<'a> {
         let repositories = journal.new_repositories.iter().filter_map(|it| it.staged.as_ref());
         let size = staged.iter().copied().chain(repositories).map(|it| size_of_tree(it)).sum();
         check_free_space(self.root, size)?;
-        // The sandbox is deleted next, so its work must survive a loss of power here.
+        // The sandbox is deleted next, so its work must survive a local power failure.
         if self.mode == Mode::Merge && staged.len() > MAX_FSYNCS {
             rustix::fs::sync();
         } else if self.mode == Mode::Merge {
@@ -382,8 +379,8 @@ impl<'a> FolderCopy<'a> {
     }
 }
 
-/// Notes the files that have `arrived`, so that the next copy can pass over them.
-fn record(
+/// Adds the `synced` entries to the baseline, so that the next copy can skip them.
+fn update_baseline(
     baseline: &mut Baseline,
     synced: BTreeMap<BString, Content>,
     listing: &Listing,

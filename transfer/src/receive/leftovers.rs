@@ -1,4 +1,4 @@
-//! Keeping, in the store, what did not come back from a sandbox that is about to be deleted.
+//! Saving ignored and refused files in the store, because their sandbox is about to be deleted.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
@@ -12,7 +12,7 @@ use super::download::Staged;
 use super::listing::{Kind, Listing};
 use crate::paths::{parent, parents, to_path, under, with_slash, without_slash};
 
-/// More than this, as after `npm install`, would slow every run down, and stays in the sandbox.
+/// Beyond these limits, as after `npm install`, ignored files would slow every run and stay in the sandbox.
 const MAX_FILES: usize = 2000;
 const MAX_BYTES: u64 = 64 << 20;
 
@@ -20,14 +20,14 @@ pub(super) fn fit_in_store(paths: &[&BString], listing: &Listing) -> bool {
     paths.len() <= MAX_FILES && listing.size_of(paths) <= MAX_BYTES
 }
 
-/// Puts the files and links among `paths` into `folder`.
+/// Moves the staged files among `paths` into `folder`, and recreates the links there.
 pub(super) fn keep(
     paths: &[&BString],
     listing: &Listing,
     files: &BTreeMap<BString, Staged>,
     folder: &Path,
 ) -> io::Result<()> {
-    // Links come last, so that nothing is written through one.
+    // Links are created last, so that nothing is written through one.
     for path in paths {
         fs::create_dir_all(under(folder, parent(path)))?;
     }

@@ -1,4 +1,4 @@
-//! Where a link from a sandbox leads.
+//! Checking that a link from a sandbox does not escape the copied folder.
 
 use std::collections::VecDeque;
 
@@ -6,11 +6,11 @@ use bstr::{BStr, BString, ByteSlice};
 
 use crate::paths::{is_dot_git, join, parent};
 
-/// How many links may lead through each other.
+/// The most links that are followed to resolve one target.
 const MAX_LINKS: usize = 8;
 
-/// Whether a link at `link` leads to somewhere in the copy's folder, and not into git's. `link_at` gives
-/// the target of each link on the way.
+/// Whether a link from `link` to `target` resolves inside the copy's root and outside any `.git`. `link_at`
+/// returns the target of any other link on the way.
 pub(super) fn stays_inside(
     link: &BStr,
     target: &[u8],
@@ -23,7 +23,7 @@ pub(super) fn stays_inside(
         at = parent(&at).into();
         let mut names =
             target.split_str("/").filter(|name| !matches!(*name, b"" | b".")).peekable();
-        // A target may go up only at its start, where the folders are known to be real ones.
+        // `..` is allowed only at the start of a target. After a name, as in `a/..`, `a` might be a link.
         while !at.is_empty() && names.next_if(|name| *name == b"..").is_some() {
             at = parent(&at).into();
         }

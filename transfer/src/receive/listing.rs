@@ -1,4 +1,4 @@
-//! What a sandbox says that a folder holds.
+//! Parsing and validating a sandbox's list of a folder's contents.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::BufRead;
@@ -30,11 +30,11 @@ pub(super) enum Kind {
 pub(super) struct Listing {
     /// The folder's absolute path in the sandbox.
     pub(super) folder: BString,
-    /// No path has an empty, `.` or `..` part, and the parent of each is a listed folder.
+    /// No path has an empty, `.` or `..` component, and each path's parent is a listed folder.
     pub(super) entries: BTreeMap<BString, Kind>,
-    /// The place of each repository's git folder, by the repository's own folder.
+    /// Maps each repository's top-level folder to its git folder. For a bare repository they are equal.
     pub(super) repositories: BTreeMap<BString, BString>,
-    /// How the sandbox spells the paths that have been renamed by `fold_case`.
+    /// The sandbox's name for each path that `fold_case` has renamed.
     pub(super) remote_names: HashMap<BString, BString>,
 }
 
@@ -80,7 +80,7 @@ impl Listing {
         Ok(())
     }
 
-    /// How many bytes the files among `paths` are said to have.
+    /// The total size that the sandbox claims for the files among `paths`.
     pub(super) fn size_of(&self, paths: &[&BString]) -> u64 {
         let size = |path: &&BString| match self.entries.get(*path) {
             Some(Kind::File { size, .. }) => *size,
@@ -89,7 +89,7 @@ impl Listing {
         paths.iter().map(size).fold(0, u64::saturating_add)
     }
 
-    /// Takes the folder `top` for a bare repository if it looks like one, and no longer for files.
+    /// If `top` looks like a bare repository, lists it as one and drops the files inside it.
     pub(super) fn find_bare_repository(&mut self, top: &BString) {
         let has = |name: &str| self.entries.contains_key(&join(top, name.as_bytes()));
         if ["HEAD", "objects", "refs"].into_iter().all(has) && !self.repositories.contains_key(top)
@@ -101,8 +101,9 @@ impl Listing {
         }
     }
 
-    /// For a file system that ignores case. A file that was only renamed from `Name` to `name` keeps
-    /// its old name, or it would be deleted. Gives the files whose names another has taken.
+    /// Adapts the listing to a case-insensitive file system, and returns the files whose names collide. A
+    /// file renamed from `Name` to `name` keeps its old name, since deleting `Name` would also delete
+    /// `name`.
     pub(super) fn fold_case(&mut self, baseline: &Baseline) -> BTreeSet<BString> {
         let lowercase = |path: &BString| path.to_str_lossy().to_lowercase();
         let gone = baseline.files.keys().filter(|path| !self.entries.contains_key(*path));

@@ -1,4 +1,4 @@
-//! Copying from a sandbox. All of a copy is fetched and judged before anything here changes.
+//! Copying from a sandbox. Everything is downloaded and checked before any local file changes.
 
 mod auto_run;
 mod checkout;
@@ -35,13 +35,13 @@ use crate::undo::{FileChange, Journal};
 use crate::{Baseline, Error, Result, Transfer};
 
 const LIST: &str = include_str!("../../inside/list.sh");
-const NOT_A_FOLDER: Error = Error::InvalidResponse("a file in place of the folder");
+const NOT_A_FOLDER: Error = Error::InvalidResponse("a file where a folder was expected");
 
-/// What a path in the sandbox has turned out to be.
+/// The path that is being copied from the sandbox.
 enum Source {
     Folder(Listing),
     File(Staged),
-    /// A file that has gone straight to a device or a pipe.
+    /// A file that has been written straight to a device or a pipe.
     Streamed,
 }
 
@@ -59,14 +59,14 @@ impl Transfer<'_> {
                 let mut baseline = self.store.load_baseline(&sandbox, &listing.folder, &root)?;
                 let received =
                     folder::receive(self, Mode::Replace, listing, &mut baseline, &scratch)?;
-                // It only spares the next copy some work, and this one has been made.
+                // The copy has succeeded, so failing to save the baseline for the next one is not an error.
                 let _ = self.store.save_baseline(&sandbox, &baseline);
                 Ok(received)
             }
         }
     }
 
-    /// Applies what has changed in the sandbox since a folder was sent.
+    /// Applies the changes that the sandbox has made to a folder since it was sent.
     pub fn copy_back(&self, mut baseline: Baseline) -> Result<Received> {
         let scratch = self.store.scratch()?;
         match self.open(to_path(&baseline.remote), &scratch, None)? {
@@ -77,7 +77,7 @@ impl Transfer<'_> {
         }
     }
 
-    /// Lists a folder, or fetches a file that is to go to `to`.
+    /// Lists `from` if it is a folder, or downloads it if it is a file. Without `to`, it must be a folder.
     fn open(&self, from: &Path, scratch: &Scratch, to: Option<&Path>) -> Result<Source> {
         let from = argument(from);
         let is_folder = Cell::new(false);
@@ -90,12 +90,12 @@ impl Transfer<'_> {
                 None => Err(NOT_A_FOLDER),
             }
         };
-        let arguments = &[from.as_os_str()];
+        let args = &[from.as_os_str()];
         let open = |as_root| {
-            Script { source: LIST, arguments, as_root }.run_with_input(self.sandbox, b"", read)
+            Script { source: LIST, args, as_root }.run_with_input(self.sandbox, b"", read)
         };
         match open(false) {
-            // Containers leave folders that only root can read.
+            // Containers leave folders that only root can read, so try again under sudo.
             Err(first @ Error::Sandbox(_)) if is_folder.get() => open(true).map_err(|_| first),
             source => source,
         }
@@ -144,7 +144,7 @@ impl Transfer<'_> {
             _ => staged.content,
         };
         if before.is_some() { &mut report.replaced } else { &mut report.added }.push(name);
-        // Copying one file must work without git, which then has none of its content.
+        // Copying one file must work without git. The replaced file then counts as uncommitted.
         let checkout = Checkout::without_baseline(folder, scratch);
         let uncommitted = checkout.and_then(|checkout| checkout.uncommitted(&report.replaced));
         report.uncommitted = uncommitted.map_or_else(|_| report.replaced.clone(), Vec::from_iter);
@@ -157,14 +157,14 @@ impl Transfer<'_> {
     }
 }
 
-/// Where a copy goes. Its name is the one that the user typed, never one that the sandbox gives.
+/// The local path of a copy. Its name comes from what the user typed, never from the sandbox.
 fn destination(from: &Path, typed: &Path) -> Result<PathBuf> {
     let name = destination_name(from);
     if !typed.is_dir() || name == "." {
         return Ok(typed.to_owned());
     }
     let to = typed.join(name);
-    // An earlier copy may have put the link there.
+    // An earlier copy from a sandbox may have planted the link.
     if to.is_symlink() {
         return Err(Error::destination(&to, "is a link; to follow it, name it as the destination"));
     }

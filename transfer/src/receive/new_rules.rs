@@ -1,5 +1,5 @@
-//! The `.gitignore` files that a sandbox has changed. They must neither hide its own files from
-//! `git status`, nor uncover this machine's private ones.
+//! Incoming `.gitignore` files, which must neither hide the sandbox's files from `git status` nor expose
+//! private local ones.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs;
@@ -17,10 +17,10 @@ use crate::paths::{join, parent, without_slash};
 use crate::{Error, Result};
 
 const MAX_BYTES: u64 = 16 << 20;
-/// After so many rounds of `hidden`, no new file's exceptions are believed.
+/// After this many rounds of `hidden`, the negations of every incoming file are dropped.
 const MAX_ROUNDS: usize = 4;
 
-/// Fetches the `.gitignore` files at `paths`. One that is not listed as a file counts as deleted.
+/// Downloads the `.gitignore` files at `paths`. A path that is not listed as a file counts as deleted.
 pub(super) fn fetch(
     paths: &[&BString],
     listing: &Listing,
@@ -33,7 +33,7 @@ pub(super) fn fetch(
     downloads.fetch(paths.iter().copied())?;
     let files =
         Vec::from_iter(paths.iter().map(|path| downloads.files.get(*path).map(|it| &it.file)));
-    // The listing may have lied.
+    // The sizes in the listing are untrusted, so check again.
     if files.iter().flatten().map(|file| size_of_tree(file)).sum::<u64>() > MAX_BYTES {
         return Err(too_large);
     }
@@ -45,10 +45,11 @@ pub(super) fn fetch(
     Ok(rules)
 }
 
-/// Those of `paths` that git may ignore after the copy.
+/// Filters `paths` to those that git may ignore after the copy.
 ///
-/// A `.gitignore` may not arrive, because it is ignored itself or `has_conflict`. Its exceptions, the
-/// lines with `!`, then uncover nothing, so they are left out, which may hide yet another `.gitignore`.
+/// An incoming `.gitignore` is not written if it is ignored itself or `has_conflict`. Its negations, such
+/// as `!payload`, then have no effect and are dropped. That can hide another `.gitignore`, so the check
+/// repeats.
 pub(super) fn hidden(
     checkout: &Checkout<'_>,
     mut rules: NewRules,
@@ -77,7 +78,7 @@ pub(super) fn hidden(
     }
 }
 
-/// Those of `paths`, which git used to ignore in `root`, that it no longer does.
+/// Filters `paths`, which git used to ignore in `root`, to those that it no longer ignores.
 pub(super) fn exposed(
     root: &Path,
     paths: &BTreeSet<BString>,

@@ -1,4 +1,4 @@
-//! Deciding what becomes of each file that a sandbox has changed. Nothing is written here.
+//! Planning what happens to each file that a sandbox has changed. The destination is only read.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, Permissions};
@@ -24,11 +24,10 @@ use crate::{Baseline, Result};
 const MAX_NAME: usize = 255;
 const NEW_FOLDER: Content = Content::Folder { mode: 0o755 };
 
-/// What becomes of a path that the sandbox has changed.
 pub(super) enum Outcome {
-    /// It will be the same on both sides.
+    /// The path will be the same on both sides.
     Synced(Content),
-    /// This machine keeps its own, with or without the sandbox's beside it.
+    /// The local state is kept, possibly with the sandbox's version beside it.
     Differs,
     Refused(Refusal),
 }
@@ -40,7 +39,7 @@ pub(super) struct Planner<'a> {
     listing: &'a Listing,
     protected: ProtectedPaths,
     real_folders: RealFolders,
-    /// The folders that will be there.
+    /// The folders that are known to exist once the plan is applied.
     planned_folders: HashSet<BString>,
     changes: BTreeMap<BString, FileChange>,
     report: &'a mut Received,
@@ -67,7 +66,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// What will be at `path` after the changes that are planned so far.
+    /// The content of `path` after the changes that are planned so far.
     fn state(&mut self, path: &BStr) -> Result<Option<Content>> {
         if let Some(change) = self.changes.get(path) {
             return Ok(change.content.after.clone());
@@ -96,7 +95,7 @@ impl<'a> Planner<'a> {
         change
     }
 
-    /// Deletes what was sent and is gone from the sandbox, unless it has changed here.
+    /// Plans to delete the sent entries that are gone from the sandbox and unchanged locally.
     pub(super) fn plan_deletions(&mut self) -> Result<()> {
         for (path, copied) in self.baseline.files.iter().rev() {
             let is_folder = copied.content.is_folder();
@@ -107,9 +106,9 @@ impl<'a> Planner<'a> {
             let local = under(self.root, path);
             let Some(now) = self.state(path.as_ref())? else { continue };
             if self.protected.contains(&local, is_folder) {
-                self.report
-                    .refused
-                    .extend((!is_folder).then(|| (path.clone(), Refusal::Protected)));
+                if !is_folder {
+                    self.refuse(path.as_ref(), Refusal::Protected);
+                }
             } else if now != copied.content {
                 self.report.spared.extend((!now.is_folder()).then(|| path.clone()));
             } else if !is_folder || self.will_be_empty(path.as_ref())? {
@@ -124,7 +123,7 @@ impl<'a> Planner<'a> {
         Ok(children(self.root, folder)?.iter().all(is_deleted))
     }
 
-    /// Plans to make `folder` and those above it. Gives the reason if it cannot be there.
+    /// Plans to create `folder` and its ancestors. Returns the reason if that is refused.
     pub(super) fn make_folder(&mut self, folder: &BStr) -> Result<Option<Refusal>> {
         if self.planned_folders.contains(folder) {
             return Ok(None);
@@ -145,13 +144,12 @@ impl<'a> Planner<'a> {
         Ok(None)
     }
 
-    /// Plans for a listed path. If it is a file's, the file is `staged` unless it could not be read.
+    /// Plans for one listed path. For a file, `staged` is `None` if the sandbox could not read it.
     pub(super) fn plan_entry(&mut self, path: &BStr, staged: Option<&Staged>) -> Result<Outcome> {
         match (&self.listing.entries[path], staged) {
-            // If a folder cannot be made, each file in it says so.
-            (Kind::Folder, _) => Ok(self
-                .make_folder(path)?
-                .map_or(Outcome::Synced(NEW_FOLDER), |_| Outcome::Differs)),
+            // A refused folder is reported through each of the files in it.
+            (Kind::Folder, _) if self.make_folder(path)?.is_some() => Ok(Outcome::Differs),
+            (Kind::Folder, _) => Ok(Outcome::Synced(NEW_FOLDER)),
             (Kind::Link { target }, _) => {
                 self.plan_write(path, &Content::Link { target: target.clone() }, None)
             }
@@ -195,7 +193,7 @@ impl<'a> Planner<'a> {
         Ok(Outcome::Synced(new))
     }
 
-    /// Puts the sandbox's side of a conflict under a name that nothing else has.
+    /// Puts the sandbox's version under the first free name of `NAME.sandbox`, `NAME.sandbox-2`, etc.
     fn plan_conflict(
         &mut self,
         path: &BStr,
@@ -227,7 +225,7 @@ impl<'a> Planner<'a> {
         Ok(Outcome::Refused(Refusal::NoFreeName))
     }
 
-    /// A link must stay inside by way of the links that are here, and by way of those that may yet come.
+    /// The link must stay inside both with and without the other incoming links, which may be refused.
     fn stays_inside(&self, link: &BStr, target: &[u8]) -> bool {
         let planned = |path: &BStr| match self.changes.get(path).map(|change| &change.content.after)
         {
@@ -246,7 +244,7 @@ impl<'a> Planner<'a> {
         self.report.refused.push((path.into(), refusal));
     }
 
-    /// Fills in the report, and gives the changes in the order in which they can be made.
+    /// Fills in the report, and returns the changes with each folder before its contents.
     pub(super) fn finish(self) -> Vec<FileChange> {
         let asides =
             HashSet::<_>::from_iter(self.report.conflicts.iter().map(|it| it.aside.clone()));
@@ -274,7 +272,7 @@ fn missing_parents(root: &Path) -> Vec<FileChange> {
     missing.into_iter().rev().map(create).collect()
 }
 
-/// Gives the staged `file` the permissions of the one that it replaces, but for that to run it.
+/// Gives the staged `file` the permissions of the file that it replaces, except for the execute bits.
 pub(super) fn with_mode_of(old_mode: u32, new: &Content, file: &Path) -> Result<Content> {
     let Content::File { hash, mode } = new else { return Ok(new.clone()) };
     let old_mode = old_mode & 0o777;

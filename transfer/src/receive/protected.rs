@@ -1,7 +1,7 @@
-//! The paths that a sandbox may not write, because git would run what they say.
+//! The paths that a sandbox may not write, because they could make git run its code.
 //!
-//! Those are all of a repository's own folder, its hooks and configuration wherever they are kept,
-//! and whatever would make a folder into a repository that was not one.
+//! They are everything in a git folder, hooks and configuration wherever they are kept, and any file that
+//! would turn a folder into a repository. Umbra's own folders are protected too.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
@@ -14,17 +14,15 @@ use crate::Result;
 use crate::git::{Repository, fields};
 use crate::paths::{file_name, folded, from_path, is_dot_git, normalized, to_path};
 
-/// The rules for one folder on this machine.
-
 pub(super) struct ProtectedPaths {
-    /// Hooks and configuration, which may be kept among the ordinary files. Their names are folded.
+    /// Hooks, configuration and Umbra's own folders, as `folded_path` normalizes them.
     named: BTreeSet<PathBuf>,
-    /// For each folder that has been looked at, whether it is or is in a repository's own folder.
+    /// A cache for `is_in_git_dir`.
     folders: HashMap<PathBuf, bool>,
 }
 
 impl ProtectedPaths {
-    /// It fails if git cannot say what one of the repositories would run.
+    /// Fails if git cannot read the configuration of one of the repositories. `own_folders` are absolute.
     pub(super) fn of<'a>(
         repositories: impl Iterator<Item = &'a Repository>,
         own_folders: impl Iterator<Item = PathBuf>,
@@ -41,7 +39,7 @@ impl ProtectedPaths {
         Ok(Self { named, folders })
     }
 
-    /// Whether the absolute `path` may not be written or deleted.
+    /// Whether the absolute `path` must not be written or deleted.
     pub(super) fn contains(&mut self, path: &Path, is_folder: bool) -> bool {
         let name = folded_path(path);
         let is_named =
@@ -64,9 +62,9 @@ impl ProtectedPaths {
     }
 }
 
-/// `path`, and what it becomes as each link in it is followed, also if the last one leads nowhere yet.
+/// `path`, and what it becomes after each link in it is followed. The last target need not exist yet.
 fn link_expansions(path: &Path) -> Vec<PathBuf> {
-    /// The kernel follows no more.
+    /// Linux follows at most this many links in one path.
     const MAX_LINKS: usize = 40;
     let follow_first_link = |path: &PathBuf| {
         let link = path.ancestors().filter(|it| it.is_symlink()).last()?;
@@ -81,7 +79,7 @@ fn folded_path(path: &Path) -> PathBuf {
     path.iter().map(|name| folded(name.as_encoded_bytes())).collect()
 }
 
-/// Whether the `staged` file, or else a link, would be the `HEAD` by which git knows a repository.
+/// Whether `path` would be a `HEAD` by which git recognizes a repository. `staged` is `None` for a link.
 pub(super) fn is_head(path: &[u8], staged: Option<&Path>) -> bool {
     let looks_like_head = |file: &Path| {
         let mut start = Vec::new();
@@ -91,7 +89,7 @@ pub(super) fn is_head(path: &[u8], staged: Option<&Path>) -> bool {
     folded(file_name(path)) == "head" && staged.is_none_or(looks_like_head)
 }
 
-/// The hooks and the configuration of a repository, also what only some branches include.
+/// A repository's hooks and configuration files, including those behind an `includeIf` that is false now.
 fn hooks_and_config(repository: &Repository) -> Result<Vec<PathBuf>> {
     let top = &repository.top;
     let origins = repository.config.iter().filter_map(|entry| entry.origin.strip_prefix(b"file:"));
@@ -117,7 +115,7 @@ fn hooks_and_config(repository: &Repository) -> Result<Vec<PathBuf>> {
     }
     let linked = hooks.iter().flat_map(|folder| folder.read_dir().into_iter().flatten().flatten());
     let linked = linked.filter(|hook| hook.file_type().is_ok_and(|kind| kind.is_symlink()));
-    // husky's hooks, in `.husky/_`, run the files beside that folder.
+    // husky's hooks, in `.husky/_`, run the scripts in `.husky`.
     let husky = hooks.iter().filter(|folder| folder.ends_with("_"));
     let husky = husky.filter_map(|folder| folder.parent().map(Path::to_owned));
     Ok(linked.map(|hook| hook.path()).chain(husky).chain(hooks.clone()).chain(files).collect())

@@ -1,4 +1,4 @@
-//! What a copy from a sandbox has done. Paths are relative to the folder that it went into.
+//! The report of a copy from a sandbox.
 
 use std::path::PathBuf;
 
@@ -9,39 +9,39 @@ use crate::undo::Backup;
 /// What a copy from a sandbox has done.
 #[derive(Debug, Default)]
 pub struct Received {
-    /// The folder that the paths are relative to.
+    /// The local folder that the paths are relative to.
     pub folder: PathBuf,
     /// New files and links.
     pub added: Vec<BString>,
-    /// Those that took the place of this machine's.
+    /// Local files and links that were replaced.
     pub replaced: Vec<BString>,
-    /// Those that the sandbox deleted.
+    /// Local files and links that were deleted because the sandbox deleted them.
     pub deleted: Vec<BString>,
-    /// Those of `replaced` and `deleted` whose old content is in no commit.
+    /// Those of `replaced` and `deleted` whose old content was not committed.
     pub uncommitted: Vec<BString>,
-    /// Each file that this machine keeps, and the name under which the sandbox's went beside it.
+    /// Files of which both versions were kept.
     pub conflicts: Vec<Conflict>,
-    /// Files that the sandbox deleted, and that stay because they have changed here.
+    /// Files that the sandbox deleted, but that were kept because they changed locally.
     pub spared: Vec<BString>,
-    /// What did not come because git ignores it. A folder ends with `/`.
+    /// Paths that were not copied because git ignores them. A folder ends with `/`.
     pub ignored: Vec<BString>,
-    /// What did not come for another reason.
+    /// Paths that were not copied for another reason.
     pub refused: Vec<(BString, Refusal)>,
-    /// Where this machine keeps what did not come, after a copy back.
+    /// The folder in the store that has the ignored and refused files, after a copy back.
     pub kept_in: Option<PathBuf>,
-    /// Each file here that a commit would overwrite, and where a copy of it is kept.
+    /// Private local files that a new commit would overwrite.
     pub guarded: Vec<Backup>,
-    /// New or changed files that tools run unasked, in one group for each kind.
+    /// New or changed files that tools run automatically, grouped by kind.
     pub auto_run: Vec<Vec<BString>>,
-    /// Files here that git ignored until this copy. They still do not go into sandboxes.
+    /// Local files that git ignored until this copy. They are still not sent to sandboxes.
     pub exposed: Vec<BString>,
-    /// What has happened to each repository, by its folder.
+    /// What happened to each repository, which is named by its top-level folder.
     pub history: Vec<(BString, HistoryEvent)>,
-    /// Whether the sandbox has ignored files that were too many for `kept_in`.
+    /// Whether the sandbox has ignored files or repositories that are not in `kept_in`.
     pub has_uncopied_ignored: bool,
-    /// Whether it has files or commits that could not be copied.
+    /// Whether the sandbox has files or commits that could not be copied.
     pub has_uncopied_work: bool,
-    /// Whether anything has changed here, which can then be undone.
+    /// Whether the copy recorded a change that `undo` can revert.
     pub is_undoable: bool,
 }
 
@@ -54,7 +54,7 @@ pub struct Conflict {
     pub aside: BString,
 }
 
-/// Why a file did not come.
+/// Why a file was not copied.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum Refusal {
@@ -72,31 +72,30 @@ pub enum Refusal {
     NoFreeName,
 }
 
-/// Something that a copy has done to a repository, or has found in its commits.
+/// Something that a copy did to a repository, or found in its commits.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the variants' comments say it")]
 pub enum HistoryEvent {
-    /// The repository is new.
+    /// The repository was created.
     Created,
-    /// A branch is new, or has moved forward.
+    /// A branch was created or fast-forwarded.
     Branch { name: BString },
-    /// A branch could not move forward, so the sandbox's commits are under another ref.
+    /// A branch could not be fast-forwarded, so the sandbox's commits are on the ref `aside`.
     Diverged { name: BString, aside: BString },
-    /// A stash, a tag or commits with no branch are under this ref.
+    /// A stash, a tag or commits without a branch were saved under this ref.
     Saved { name: BString },
-    /// `HEAD` has followed the sandbox's to this branch or commit.
+    /// `HEAD` followed the sandbox's to this branch or commit.
     Switched { to: BString },
-    /// `HEAD` has stayed, although the sandbox's is on this branch or commit.
+    /// `HEAD` did not move, although the sandbox's is on this branch or commit.
     Stayed { theirs: BString },
-    /// A commit has a path that git ignores here. If this machine's private file `exists` there, or in
-    /// its way, git would overwrite that.
+    /// A commit writes a path that is private locally. If `exists`, git would overwrite the file at `path`.
     IgnoredFile { commit: String, path: BString, exists: bool },
-    /// The sandbox's files have conflicts from a merge that was not finished.
+    /// The sandbox left a merge unfinished, so its files may have conflict markers.
     Unmerged,
-    /// The repository now lacks some history, as the sandbox's does.
+    /// The repository became shallow, because the sandbox's lacks some history.
     Shallow,
-    /// The new repository lacks some objects, and has no remote to get them from.
+    /// The new repository is a partial clone, and has no remote to fetch the missing objects from.
     Partial,
-    /// No commit has come, for this reason.
+    /// No commit was copied, for this reason.
     Failed { why: String },
 }

@@ -24,7 +24,7 @@ impl<'a> Archive<'a> {
         Self { builder: tar::Builder::new(to), progress }
     }
 
-    /// Adds the file, link or folder at `path` as `name`. Gives `None` if it is gone, or is none of these.
+    /// Adds the file, link or folder at `path` as `name`. Returns `None` for a missing or special file.
     pub(super) fn add(&mut self, name: &Path, path: &Path) -> Result<Option<SyncedEntry>> {
         let Some(mut found) = lstat(path)? else { return Ok(None) };
         let mode = found.mode() & 0o777;
@@ -66,7 +66,7 @@ impl<'a> Archive<'a> {
         }))
     }
 
-    /// The tar crate would tidy a short target, and so change `a//b` or `./a/.`.
+    /// `append_link` would normalize a short target such as `a//b` or `./a/.`, so it is only the fallback.
     fn add_link(&mut self, name: &Path, target: &Path) -> io::Result<()> {
         let mut header = header(EntryType::Symlink, 0o777, 0);
         match header.set_link_name_literal(target.as_os_str().as_encoded_bytes()) {
@@ -80,7 +80,7 @@ impl<'a> Archive<'a> {
         self.builder.append_data(&mut header, name, bytes).map_err(Error::Connection)
     }
 
-    /// Ends it with the entry by which the sandbox knows that nothing was cut off.
+    /// Appends the entry `complete`, by which the sandbox knows that the archive was not truncated.
     pub(super) fn finish(mut self) -> Result<()> {
         self.add_bytes("complete", b"")?;
         self.builder.finish().map_err(Error::Connection)

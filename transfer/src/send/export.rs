@@ -1,5 +1,5 @@
-//! Making the `.git` that goes into a sandbox. It is built from nothing, so that only what is chosen
-//! here is in it: history, branches, tags, remotes and the index.
+//! Building the `.git` that is sent to a sandbox. It starts empty, so that it holds only what is chosen
+//! here: history, branches, tags, remotes and the index.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -22,9 +22,9 @@ use crate::paths::{from_path, join, nul_terminated, relative_to, to_path};
 
 /// The refs that a repository with a working tree shares.
 const SHARED_REFS: [&str; 3] = ["refs/heads/", "refs/tags/", "refs/remotes/"];
-/// Those that even a mirror keeps to itself.
+/// The refs that even a bare repository or a mirror does not share.
 const PRIVATE_REFS: [&str; 3] = ["refs/stash", "refs/umbra/", "refs/original/"];
-/// The files that name the commits of a merge, cherry-pick, revert or rebase that is under way.
+/// The files that name the commits of a merge, cherry-pick, revert or rebase in progress.
 const OPERATION_HEADS: [&str; 6] = [
     "MERGE_HEAD",
     "CHERRY_PICK_HEAD",
@@ -43,7 +43,7 @@ const OTHER_STATE: [&str; 6] = [
     "info/sparse-checkout",
 ];
 
-/// A clean copy of a repository.
+/// A sanitized copy of a repository.
 pub(super) struct Export {
     pub(super) top: BString,
     /// Where its git folder goes: `top/.git`, or `top` for a bare repository.
@@ -77,7 +77,7 @@ fn export(
     write_index(repository, withheld.collect(), &git_dir)?;
     let operation_heads = copy_state(repository, &git_dir)?;
 
-    // The new repository borrows the objects of the old one for as long as it takes to pack its own.
+    // The new repository borrows the original's objects only until it has packed the reachable ones.
     let alternates = git_dir.join("objects/info/alternates");
     write(&alternates, &lines([from_path(repository.common_dir.join("objects"))]))?;
     let boundary = repository.shallow_commits();
@@ -88,7 +88,7 @@ fn export(
     let args = ["rev-list", "--objects", "--all", "--indexed-objects", missing, "--stdin"];
     let objects = git.run_with_input(&args, &lines(operation_heads))?;
     if !objects.is_empty() {
-        // Deltas that exist are reused. A search for more would take longer than sending the bytes.
+        // Reuse existing deltas. Searching for new ones would take longer than sending the bytes.
         let args = ["pack-objects", "-q", "--window=0", "--delta-base-offset", "--compression=1"];
         let packs = git.run_with_input(&[&args[..], &["objects/pack/pack"]].concat(), &objects)?;
         for name in packs.lines().filter(|_| repository.is_partial()) {
@@ -152,7 +152,7 @@ fn write_refs(
     Ok(direct)
 }
 
-/// Rewrites a copy of the index without the caches that name ignored files or need other files.
+/// Copies the index, without the extensions that name ignored files or depend on other files.
 fn write_index(repository: &Repository, mut withheld: Vec<&BStr>, git_dir: &Path) -> Result<()> {
     let original = repository.git_dir.join("index");
     if repository.is_bare || !original.exists() {
@@ -168,15 +168,15 @@ fn write_index(repository: &Repository, mut withheld: Vec<&BStr>, git_dir: &Path
     let git = repository.git.clone().env("GIT_INDEX_FILE", &index).config("core.fsync=none");
     let git = settings.iter().fold(git, |git, key| git.config(format!("{key}=false")));
     let plain = ["update-index", "--no-split-index", "--no-untracked-cache", "--force-write-index"];
-    // Without the mark, the sandbox's git would say that the absent files have been deleted.
+    // Without skip-worktree, git in the sandbox would report the withheld files as deleted.
     let args = [&plain[..], &["--skip-worktree", "-z", "--stdin"]].concat();
     git.run_with_input(&args, &nul_terminated(withheld)).map(drop)
 }
 
-/// Copies the state of an operation that is under way, and gives the commits that it needs.
+/// Copies the state of an operation in progress, and returns the commits that the operation needs.
 fn copy_state(repository: &Repository, git_dir: &Path) -> Result<Vec<Vec<u8>>> {
     let mut commits = Vec::new();
-    // git leaves `REBASE_HEAD` behind after a rebase, when it names a commit that has been rewritten.
+    // `REBASE_HEAD` outlives a rebase, and then names a rewritten commit, which must not be sent.
     let is_rebasing =
         ["rebase-merge", "rebase-apply"].iter().any(|it| repository.git_dir.join(it).exists());
     let names = OPERATION_HEADS.iter().chain(&OTHER_STATE);

@@ -1,4 +1,4 @@
-//! Whether a file holds a key.
+//! Detecting keys and passwords in files.
 
 use std::fs::File;
 use std::io::Read;
@@ -14,7 +14,7 @@ use crate::error::IoContext;
 
 const BLOCK: u64 = 1 << 20;
 
-/// The files in which tools keep passwords, which have no format that the scanner could know.
+/// The files in which tools store passwords. A password has no format that the scanner could recognize.
 const CREDENTIAL_FILES: &str = r"(?x) (^|/) (
     \.env (\.[^/]*)? | [^/]*\.env | \.envrc | [._]netrc | \.npmrc | \.yarnrc\.yml | \.pypirc | \.pgpass
     | \.git-credentials | credentials (\.toml|\.json)? | \.docker/config\.json | \.my\.cnf
@@ -26,7 +26,7 @@ const PASSWORDS: &str = r#"(?xim)
     | (key|token|secret|password|passwd|pass|auth) ["']? [\ \t]* [=:\ \t] [\ \t]* ["']? [^\s"'$<=][^\s"']{3}
     | ^[^:\n]+:[0-9*]+:[^:\n]+:[^:\n]+:."#;
 
-/// Looks for keys as the sandbox's gateway would, and for passwords in the files that are meant for them.
+/// Scans for keys as the sandbox's gateway would, and for passwords if `path` is a credentials file.
 pub(super) fn file_has_key(scanner: &Scanner, path: &Path) -> Result<bool> {
     let mut file = File::open(path).reading(path)?;
     let mut block = Vec::new();

@@ -25,28 +25,28 @@ use crate::{Baseline, Result, Transfer};
 
 const PUT: &str = include_str!("../../inside/put.sh");
 
-/// What came of sending a folder.
+/// The report of sending a folder.
 #[derive(Debug)]
 pub struct Sent {
-    /// What both sides now hold.
+    /// The state that both sides now share.
     pub baseline: Baseline,
-    /// What stayed because git ignores it. A folder ends with `/`.
+    /// Paths that were not sent because git ignores them. A folder ends with `/`.
     pub ignored: Vec<BString>,
-    /// What stayed because it holds a key.
+    /// Paths that were not sent because they contain a key.
     pub withheld: Vec<BString>,
-    /// The refs under which the sandbox keeps its own commits and edits, if the copy has replaced any.
+    /// The ref prefix under which the sandbox saved its own commits and edits, if the copy replaced any.
     pub replaced_work: Option<BString>,
 }
 
 impl Transfer<'_> {
-    /// Copies a file or a folder to `to`, or into it if that is a folder. A file goes as it is, and
-    /// gives `None`. Of a folder, the untracked files in which `scanner` finds a key stay.
+    /// Copies a file or a folder to `to`, or into it if that is a folder. A single file is sent unchecked,
+    /// and returns `None`. From a folder, untracked files in which `scanner` finds a key are withheld.
     pub fn send(&self, from: &Path, to: &Path, scanner: &Scanner) -> Result<Option<Sent>> {
         let is_folder = from.metadata().reading(from)?.is_dir();
         let to = argument(to);
         let kind = if is_folder { "folder" } else { "file" };
-        let arguments = [&to, destination_name(from), kind.as_ref()];
-        let script = Script { source: PUT, arguments: &arguments, as_root: false };
+        let args = [&to, destination_name(from), kind.as_ref()];
+        let script = Script { source: PUT, args: &args, as_root: false };
         let scratch = self.store.scratch()?;
         if !is_folder {
             return self.send_file(&script, from, &scratch).map(|()| None);
@@ -63,7 +63,7 @@ impl Transfer<'_> {
 
     fn send_file(&self, script: &Script<'_>, from: &Path, scratch: &Scratch) -> Result<()> {
         let found = from.metadata().reading(from)?;
-        // An archive gives a file's size first, and that of a pipe or of a file in /proc is unknown.
+        // tar needs the size first, so spool a pipe or a file in /proc, whose size is unknown.
         let file = if found.is_file() && found.len() > 0 {
             from.canonicalize().reading(from)?
         } else {

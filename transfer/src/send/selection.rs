@@ -1,4 +1,4 @@
-//! Which of a folder's files go into a sandbox: those that git would share, and those that are included.
+//! Selecting the files to send: those that git would share, and those that `--include` matches.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -25,22 +25,22 @@ const ENCRYPTING_FILTERS: &str = r"^filter\.(git-)?crypt(-[[:alnum:]_-]+)?\.clea
 
 #[derive(Debug, Default)]
 pub(super) struct Selection {
-    /// The files, links and folders that go. A folder comes before what is in it.
+    /// The files, links and folders to send. A folder sorts before its contents.
     pub(super) entries: BTreeMap<BString, SelectedEntry>,
     pub(super) repositories: BTreeMap<BString, Repository>,
     pub(super) ignore_rules: Vec<IgnoreRules>,
-    /// What stays because git ignores it. A folder ends with `/`.
+    /// Paths left out because git ignores them. A folder ends with `/`.
     pub(super) ignored: BTreeSet<BString>,
-    /// What stays because it holds a key.
+    /// Paths left out because they contain a key.
     pub(super) withheld: BTreeSet<BString>,
-    /// What holds a key, also if it goes because it is included.
+    /// All files that contain a key, including those that `--include` sends.
     pub(super) keys: BTreeSet<BString>,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct SelectedEntry {
     pub(super) size: u64,
-    /// Whether it goes only because of `--include`.
+    /// Whether the entry is sent only because of `--include`.
     pub(super) is_included: bool,
 }
 
@@ -79,11 +79,11 @@ pub(super) fn select(
 }
 
 impl Selector<'_> {
-    /// Adds the repository at `top`, and says whether there is one.
+    /// Adds the repository at `top` and its files. Returns false if there is none.
     fn add_repository(&mut self, top: &BStr) -> Result<bool> {
         let Some(repository) = Repository::at(&under(self.root, top))? else { return Ok(false) };
         let mut known = self.selection.repositories.values();
-        // With `--separate-git-dir`, a repository's own folder may lie in its working tree.
+        // With `--separate-git-dir`, `top` may be the git folder of a repository that is already added.
         if known.any(|known| known.common_dir == repository.top) {
             return Ok(true);
         }
@@ -97,7 +97,7 @@ impl Selector<'_> {
         Ok(true)
     }
 
-    /// Adds what `git` would share of the folder `base`. Without `rules`, nothing is ignored.
+    /// Adds the files in `base` that git would share. If `rules` is `None`, nothing is ignored.
     fn add_tree(&mut self, git: &Git, mut rules: Option<IgnoreRules>, base: &BStr) -> Result<()> {
         let mut listed = list(git, base, rules.is_some())?;
         self.withhold_private(git, base, &mut listed)?;
@@ -109,7 +109,7 @@ impl Selector<'_> {
             if !found.is_dir() {
                 self.add_file(path.as_ref(), &found, *listed)?;
             } else if !folders.contains(path) && !self.add_repository(path.as_ref())? {
-                // It is a submodule that is not checked out.
+                // A submodule that is not checked out.
                 self.add(path.as_ref(), SelectedEntry::default());
                 unscanned.insert(path.clone());
             }
@@ -131,7 +131,7 @@ impl Selector<'_> {
         Ok(())
     }
 
-    /// Keeps back the files that git would share only because of what an earlier sandbox did.
+    /// Leaves out the files that git would share only because of an earlier sandbox. See `FileList`.
     fn withhold_private(&self, git: &Git, base: &BStr, listed: &mut FileStatuses) -> Result<()> {
         let root = from_path(self.root);
         let exposed = self.store.files(FileList::Exposed)?;
@@ -148,18 +148,16 @@ impl Selector<'_> {
                 continue;
             };
             let file = to_path(relative_to(path, base).unwrap_or(path));
-            if !git
-                .run(&["status".as_ref(), "--porcelain".as_ref(), "--".as_ref(), file])?
-                .is_empty()
-            {
+            let args = ["status".as_ref(), "--porcelain".as_ref(), "--".as_ref(), file];
+            if !git.run(&args)?.is_empty() {
                 *kind = FileStatus::Private;
             }
         }
         Ok(())
     }
 
-    /// Adds and gives the ordinary folders that hold `listed`. git also lists tracked files whose
-    /// folder has become a link, and the insides of a bare repository.
+    /// Adds and returns the real folders that contain the `listed` paths. git also lists tracked files
+    /// whose folder has become a link, and the files of a nested bare repository, and neither may be sent.
     fn add_folders(&mut self, base: &BStr, listed: &FileStatuses) -> Result<BTreeSet<BString>> {
         let mut folders = BTreeSet::from([BString::from(base)]);
         for folder in BTreeSet::from_iter(listed.keys().flat_map(|path| parents(path))) {
@@ -200,7 +198,7 @@ impl Selector<'_> {
         self.own_folders.iter().any(|own| own == path || relative_to(path, own).is_some())
     }
 
-    /// git lists no empty folder. Whatever else it has not listed is ignored.
+    /// Handles a path that git did not list. Such a path is either a tree of empty folders or ignored.
     fn add_unlisted(&mut self, path: &BStr) -> Result<()> {
         let local = under(self.root, path);
         let mut inside = WalkDir::new(&local).follow_root_links(false).into_iter();
@@ -214,7 +212,8 @@ impl Selector<'_> {
         Ok(())
     }
 
-    /// Adds what is included at or below `path`, or with `is_all` everything. Says whether no file stays.
+    /// Adds the entries at or below `path` that `--include` matches, or all if `selects_all`. Returns
+    /// whether every file was added.
     fn add_included(&mut self, path: &BStr, selects_all: bool) -> Result<bool> {
         let local = under(self.root, path);
         let Some(found) = lstat(&local)?.filter(|_| !self.is_own_folder(path)) else {
@@ -228,7 +227,7 @@ impl Selector<'_> {
             return Ok(is_selected);
         }
         let children = match self.children(path) {
-            // A database's folder, say, may be closed to this user, and nothing in it was asked for.
+            // An ignored folder, such as a database's, may be unreadable. That matters only if selected.
             Err(_) if !is_selected => return Ok(false),
             children => children?,
         };
@@ -261,16 +260,16 @@ impl Selector<'_> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum FileStatus {
     Tracked,
-    /// It is tracked, and git has been told to overlook its changes.
+    /// Tracked, but marked `assume-unchanged` or `skip-worktree`, so it may have a key that git hides.
     Hidden,
-    /// It is tracked, but what git shares of it is not what it holds.
+    /// Tracked, but the local content is not what git shares: it is decrypted, or a guarded file.
     Private,
     Untracked,
 }
 
 type FileStatuses = BTreeMap<BString, FileStatus>;
 
-/// The files and the nested repositories that git would share, as paths of the copy.
+/// The files and nested repositories that git would share, relative to the copy's root.
 fn list(git: &Git, base: &BStr, uses_rules: bool) -> Result<FileStatuses> {
     let mut args = vec!["ls-files", "-z", "-v", "--cached", "--others"];
     args.extend(uses_rules.then_some("--exclude-standard"));

@@ -1,4 +1,4 @@
-//! Every kind of checkout that git can make works in a sandbox, comes back, and can be copied to a new folder.
+//! Every kind of checkout works in a sandbox, comes back, and can be copied to a new folder.
 
 use super::*;
 
@@ -9,12 +9,12 @@ const ORIGIN: &str =
     git init -q origin; cd origin; mkdir src docs; git submodule -q add \"file://$PWD/../library\"
     for n in 1 2 3; do echo $n | tee README src/a >docs/b; git add .; git commit -qm $n; done
     git branch other HEAD~; git tag -am tag v1 HEAD~2; cd ..; url=file://$PWD/origin";
-/// What has to be the same in each copy.
+/// Prints the state that must be the same in each copy.
 const INSPECT: &str = "git rev-parse --is-bare-repository --is-shallow-repository --show-object-format
     git symbolic-ref -q HEAD || true; git rev-list --all | sort; git for-each-ref refs/heads refs/tags; git remote -v
     [ $(git rev-parse --is-bare-repository) = true ] || { git status -s; git submodule status; }";
 
-/// `make` makes `shop`.
+/// Sends the repository `shop` that the script `make` creates, commits to it, and receives it both ways.
 #[track_caller]
 fn round_trip(make: &str) -> World {
     let world = World::new(&format!("{ORIGIN}\n{make}"));
@@ -143,24 +143,18 @@ fn a_clone_with_no_checkout_and_one_with_its_git_folder_inside_work() {
 #[test]
 fn a_linked_worktree_works_and_its_commits_come_back_to_its_branch() {
     let world = round_trip("git -C origin worktree add -q ../shop other");
-    assert_eq!(
-        world.laptop("cd origin; git log -1 --format=%s other; git status -sb"),
-        "new\n## main\n"
-    );
+    let output = world.laptop("cd origin; git log -1 --format=%s other; git status -sb");
+    assert_eq!(output, "new\n## main\n");
 
     world.run("rm -rf .git; git init -qb fresh; git add .; git commit -qm unrelated");
     assert_eq!(world.user("git status -sb; git log -1 --format=%s"), "## other\nnew\n");
     world.run("rm -rf .git; git init -qb other; git add .; git commit -qm unrelated");
-    assert_eq!(
-        world.user("git log -1 --format=%s; git log --format=%s other.sandbox"),
-        "new\nunrelated\n"
-    );
-    // The other worktree's branch must not move under its files.
+    let output = world.user("git log -1 --format=%s; git log --format=%s other.sandbox");
+    assert_eq!(output, "new\nunrelated\n");
+    // A branch that another worktree has checked out must not move.
     world.run("git checkout -q main; git commit -qm moved --allow-empty");
-    assert_eq!(
-        world.user("git log -1 --format=%s main; git log -1 --format=%s main.sandbox"),
-        "3\nmoved\n"
-    );
+    let output = world.user("git log -1 --format=%s main; git log -1 --format=%s main.sandbox");
+    assert_eq!(output, "3\nmoved\n");
 }
 
 #[test]
@@ -185,10 +179,8 @@ fn lfs_files_go_both_ways_and_one_that_no_commit_has_stays() {
     assert_eq!(world.agent(inspect), "first\n");
     assert_eq!(world.laptop(&format!("cd copy; {inspect}")), "first\n");
     world.run("for text in third fourth; do echo $text >a.bin; git commit -qam $text; done");
-    assert_eq!(
-        world.user("git status -s; git show HEAD~:a.bin | git lfs smudge; cat a.bin"),
-        "third\nfourth\n"
-    );
+    let output = world.user("git status -s; git show HEAD~:a.bin | git lfs smudge; cat a.bin");
+    assert_eq!(output, "third\nfourth\n");
 }
 
 #[test]

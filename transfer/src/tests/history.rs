@@ -19,16 +19,12 @@ fn stashes_tags_and_detached_commits_are_saved_under_refs_umbra() {
     let saved = "refs/umbra/box/detached current\nrefs/umbra/box/detached deleted\nrefs/umbra/box/detached left
 refs/umbra/box/stash On main: 1\nrefs/umbra/box/stash On main: 2\nrefs/umbra/box/tags/v0 tagged\nrefs/umbra/box/tags/v1 tagged\n";
     assert_eq!(world.user(SAVED), saved);
-    assert_eq!(
-        world.user("git status -sb; git log -1 --format=%s v0; git stash list; git tag"),
-        "## main\nfirst\nv0\n"
-    );
+    let output = world.user("git status -sb; git log -1 --format=%s v0; git stash list; git tag");
+    assert_eq!(output, "## main\nfirst\nv0\n");
     assert!(!world.receive("work/.", "shop").is_undoable);
     world.receive("work", "copy");
-    assert_eq!(
-        world.laptop(&format!("cd copy; git log -1 --format=%s v1; {SAVED} | wc -l")),
-        "tagged\n4\n"
-    );
+    let output = world.laptop(&format!("cd copy; git log -1 --format=%s v1; {SAVED} | wc -l"));
+    assert_eq!(output, "tagged\n4\n");
 }
 
 #[test]
@@ -53,10 +49,8 @@ fn head_follows_the_sandbox_only_if_the_user_has_left_it_alone() {
 
     let world = World::shop("");
     world.run_while(agent, "git checkout -qb mine");
-    assert_eq!(
-        world.user("git status -sb; git log -1 --format=%s feature"),
-        "## mine\n M README\nthird\n"
-    );
+    let output = world.user("git status -sb; git log -1 --format=%s feature");
+    assert_eq!(output, "## mine\n M README\nthird\n");
 }
 
 #[test]
@@ -78,10 +72,8 @@ fn a_branch_whose_name_would_clash_or_mislead_goes_under_refs_umbra() {
         world.user(SAVED),
         "refs/umbra/box/heads/a/b third\nrefs/umbra/box/heads/origin/main third\nrefs/umbra/box/heads/v1 third\n"
     );
-    assert_eq!(
-        world.user("git log -1 --format=%s origin/main; git log -1 --format=%s fine"),
-        "second\nthird\n"
-    );
+    let output = world.user("git log -1 --format=%s origin/main; git log -1 --format=%s fine");
+    assert_eq!(output, "second\nthird\n");
 }
 
 #[test]
@@ -107,10 +99,8 @@ fn undo_restores_an_ignored_file_that_a_commit_overwrote() {
 fn an_ignored_file_that_the_agent_commits_does_not_become_tracked_here() {
     let world = World::shop("echo secret >.env; echo $KEY >token");
     world.run("echo theirs | tee .env >token; git add -f .env token; git commit -qm forced");
-    assert_eq!(
-        world.user("git log -1 --format=%s; cat .env; git ls-files .env token"),
-        "forced\nsecret\n"
-    );
+    let output = world.user("git log -1 --format=%s; cat .env; git ls-files .env token");
+    assert_eq!(output, "forced\nsecret\n");
     for unstage in ["true", "git reset -q"] {
         world.user(unstage);
         world.run("! grep -r -e secret -e ghp_ .");
@@ -148,11 +138,8 @@ fn a_corrupt_repository_is_reported_and_its_files_still_come_back() {
     assert!(
         !world.run("rm -rf .git; mkdir .git; echo 'gitdir: missing' >src/.git").has_uncopied_work
     );
-    assert!(
-        world
-            .run("git commit -qm third --allow-empty; find .git/objects/?? -type f -delete")
-            .has_uncopied_work
-    );
+    let lose_objects = "git commit -qm third --allow-empty; find .git/objects/?? -type f -delete";
+    assert!(world.run(lose_objects).has_uncopied_work);
     world.user("git fsck");
 }
 
@@ -161,10 +148,8 @@ fn a_new_repository_takes_no_remote_that_the_sandbox_has_chosen() {
     let world = World::shop("git remote add origin https://host.test/shop");
     world.run("git remote set-url origin ext::evil; git clone -q . inner");
     world.receive("work", "copy");
-    assert_eq!(
-        world.laptop("git -C copy remote get-url origin; git -C shop/inner remote"),
-        "https://host.test/shop\n"
-    );
+    let output = world.laptop("git -C copy remote get-url origin; git -C shop/inner remote");
+    assert_eq!(output, "https://host.test/shop\n");
     assert_eq!(world.user("git -C inner status -sb"), "## main\n");
 }
 

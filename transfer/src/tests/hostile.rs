@@ -1,4 +1,4 @@
-//! A sandbox that lies.
+//! A sandbox that sends malicious output.
 
 use super::*;
 use crate::sandbox::ListingBudget;

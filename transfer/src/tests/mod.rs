@@ -36,7 +36,7 @@ const SHOP: &str =
     printf '.env\\nnode_modules/\\n.venv/\\n*.log\\n' >.gitignore; git add .; git commit -qm first
     echo two >README; git commit -qam second";
 
-/// A key that the built-in patterns know, assembled here so that this file is not taken for a leak.
+/// A key that the built-in patterns match. It is assembled so that this file does not look like a leak.
 fn key() -> String {
     format!("ghp_{}", "Zq7Xw3Lk9".repeat(4))
 }
@@ -63,7 +63,7 @@ impl World {
         world
     }
 
-    /// One whose laptop has [`SHOP`], in which `script` has run.
+    /// A world whose laptop has [`SHOP`], in which `script` has run.
     fn shop(script: &str) -> Self {
         Self::new(&format!("{SHOP}\n{script}"))
     }
@@ -112,9 +112,9 @@ impl World {
         assert_eq!(self.agent(script), self.user(script), "{script}");
     }
 
-    /// Puts a script in the place of one of the sandbox's programs.
+    /// Replaces one of the sandbox's programs with a script.
     fn replace_program(&self, name: &str, script: &str) {
-        // Written by another process, since a file that one of our threads has open cannot be run.
+        // Another process writes the file. If this one had it open during a fork, running it could fail.
         let write = r#"printf %s "$1" >"$0" && chmod 755 "$0""#;
         stdout_of(self.program("bash".as_ref(), "bin").args(["-c", write, name, script]));
     }
@@ -151,7 +151,7 @@ impl World {
         self.transfer().copy_back(baseline).unwrap()
     }
 
-    /// As `run --copy shop --copy-back` does, while the user runs `meanwhile`.
+    /// Does `run --copy shop --copy-back -- agent`, while the user runs `meanwhile` on the laptop.
     #[track_caller]
     fn run_while(&self, agent: &str, meanwhile: &str) -> Received {
         self.shell("sandbox", "rm -rf work");
@@ -176,7 +176,7 @@ impl World {
         self.replay(Direction::Undo)
     }
 
-    /// All that `undo` has to restore: the files with their modes, and what git says of the checkout.
+    /// Everything that `undo` must restore: the files with their modes, and the refs, `HEAD` and index.
     fn state(&self) -> (Tree, String) {
         let git =
             "git for-each-ref; git symbolic-ref -q HEAD || git rev-parse HEAD; git ls-files -st
@@ -213,7 +213,7 @@ fn stdout_of(command: &mut Command) -> String {
 
 type Tree = BTreeMap<BString, (u32, BString)>;
 
-/// Each path's mode and content, but for git's own files.
+/// Each path's mode and content, outside `.git`.
 fn tree(root: &Path) -> Tree {
     let entries =
         WalkDir::new(root).min_depth(1).into_iter().filter_entry(|it| it.file_name() != ".git");

@@ -9,7 +9,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::*;
 
-/// They collide: one is another's folder, one is ignored, and one is a conflict's name.
+/// Chosen to collide: some are folders of others, some are ignored, and one is a conflict's name.
 const PATHS: [&str; 12] = [
     "README",
     "README.sandbox",
@@ -25,7 +25,7 @@ const PATHS: [&str; 12] = [
     "d/.gitignore",
 ];
 
-/// Edits at random. What is written is `PREFIX-N`, so each text exists once.
+/// A script of random edits. Each file gets the content `PREFIX-N`, so every text is unique.
 fn edits(random: &mut StdRng, prefix: &str) -> String {
     let mut script = String::from("set +e; exec 2>/dev/null\n");
     for number in 0..random.random_range(0..10) {
@@ -87,7 +87,7 @@ fn check(seed: u64) {
     let context = format!("{context}\n{received:?}");
     let after = world.state();
 
-    // What the user wrote and the sandbox never saw is still in its place. `cp` may replace it, and says so.
+    // Local content that was never sent is still in place, unless `cp` replaced it and reported that.
     let was_seen = |content: &BString| content.is_empty() || contents(&copied).contains(content);
     for (path, file) in before.0.iter().filter(|(_, (_, content))| !was_seen(content)) {
         let is_named = !is_copy_back && received.replaced.iter().any(|it| path[5..] == **it);
@@ -100,7 +100,7 @@ fn check(seed: u64) {
     let now = world.user("git rev-list --all");
     assert!(commits.lines().all(|it| now.contains(it)), "a commit is lost\n{context}");
 
-    // Nor is the agent's work lost.
+    // The agent's work is not lost either.
     assert!(!received.has_uncopied_work, "{context}");
     let theirs = world.agent(
         "git log --all --format='%H %s' | grep -e agent- -e ' WIP on' | cut -d ' ' -f 1 || true",

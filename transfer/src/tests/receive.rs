@@ -24,7 +24,7 @@ fn only_changed_files_are_downloaded() {
     let world = World::shop("");
     let sent = world.send("shop");
     world.replace_program("tar", "#!/bin/sh\ntee -a ../asked | /usr/bin/tar \"$@\"");
-    // The same size and time, and two folders that swap their names.
+    // An edit that keeps the size and mtime, and then two folders that swap names.
     world.agent("cp -p README old; echo TWO >README; touch -r old README; rm old");
     world.copy_back(sent.baseline);
     world.receive("work/.", "shop");
@@ -53,7 +53,7 @@ fn removing_ignore_rules_does_not_let_ignored_files_come_back() {
     assert_eq!(world.user("cat .env fine; test ! -e .venv; ls .claude"), "secret\nevil\n");
     assert_eq!(fs::read(received.kept_in.unwrap().join(".venv/bin/activate")).unwrap(), b"evil\n");
 
-    // Nor does it on a second `cp`, when the laptop's own `.gitignore` no longer says so.
+    // The files also stay out on a second `cp`, when the first has emptied the laptop's `.gitignore`.
     let world = World::shop(script);
     world.send("shop");
     world.agent(&format!("{agent}; : >.gitignore"));
@@ -74,10 +74,8 @@ fn the_agent_cannot_hide_a_new_file_by_ignoring_it() {
         printf 'hidden\\nforced\\n' >>.gitignore; git add -f forced; git commit -qm forced",
     );
     assert_eq!(names(&received.ignored), "cache/ hidden");
-    assert_eq!(
-        world.user("git status -s --ignored; ls"),
-        " M .gitignore\n?? seen\nREADME\nforced\nseen\nsrc\n"
-    );
+    let output = world.user("git status -s --ignored; ls");
+    assert_eq!(output, " M .gitignore\n?? seen\nREADME\nforced\nseen\nsrc\n");
 }
 
 #[test]
@@ -136,10 +134,8 @@ fn a_withheld_or_locally_changed_file_is_neither_replaced_nor_deleted() {
     let received =
         world.run_while("echo theirs | tee token >new; rm -r src", "echo mine | tee new >src/a");
     assert_eq!(names(&received.spared), "src/a");
-    assert_eq!(
-        world.user("grep -c ghp token; cat token.sandbox new new.sandbox src/*"),
-        "1\ntheirs\nmine\ntheirs\nmine\n"
-    );
+    let output = world.user("grep -c ghp token; cat token.sandbox new new.sandbox src/*");
+    assert_eq!(output, "1\ntheirs\nmine\ntheirs\nmine\n");
 }
 
 #[test]
@@ -150,10 +146,8 @@ fn files_and_folders_take_each_others_places_and_modes_are_kept() {
     let before = world.state();
     world.run("rm -r README logs link; mkdir README link; touch README/a link/a logs; chmod +x src/a; echo '#' >>.gitignore");
     let inspect = "stat -c '%n %a' .gitignore src/a; ls README link logs logs.sandbox | xargs";
-    assert_eq!(
-        world.user(inspect),
-        ".gitignore 600\nsrc/a 700\nlogs.sandbox README: a link: a logs: b.log\n"
-    );
+    let output = world.user(inspect);
+    assert_eq!(output, ".gitignore 600\nsrc/a 700\nlogs.sandbox README: a link: a logs: b.log\n");
     world.undo();
     assert_eq!(world.state(), before);
 }

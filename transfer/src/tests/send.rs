@@ -1,4 +1,4 @@
-//! What git would not share does not go in.
+//! Nothing that git would not share is sent.
 
 use super::*;
 
@@ -46,10 +46,8 @@ fn an_untracked_file_with_a_key_is_withheld() {
     let keys = ".env.local .git-credentials encoded large notes wide";
     let world = World::shop(&format!("echo $KEY >fixture; git add fixture; {files}"));
     assert_eq!(names(&world.send("shop").withheld), keys);
-    assert_eq!(
-        world.agent(FILES),
-        ".env.example .env.test .gitignore README fixture plain src/a src/b\n"
-    );
+    let output = world.agent(FILES);
+    assert_eq!(output, ".env.example .env.test .gitignore README fixture plain src/a src/b\n");
 
     let world =
         World::new(&format!("mkdir shop; cd shop; {files}; echo '*.log' >.gitignore; touch a.log"));
@@ -71,7 +69,7 @@ fn a_file_that_git_encrypts_is_withheld() {
     assert_eq!(world.agent("test ! -e vault; git status -s; git show HEAD:vault"), "ivoufs\n");
 }
 
-/// Gives the repository in the present folder every kind of thing that must not leave it.
+/// Adds to the current repository every kind of secret that must not be sent.
 const SECRETS: &str = r#"git remote remove origin 2>/dev/null || true
     git remote add origin https://me:SECRET@host.test/a.git; git remote add other https://SECRET@host.test/b
     git config http.extraHeader 'Authorization: SECRET'; git config credential.helper '!echo SECRET'
@@ -153,7 +151,7 @@ fn a_failed_send_leaves_the_sandbox_unchanged() {
     world.user("head -c 1M /dev/urandom >large; echo three >README");
     world.shell("sandbox", "echo old >file");
     let before = tree(&world.path("sandbox"));
-    // The second length ends between two entries, which tar takes for the archive's end.
+    // The second length ends between two entries, which tar accepts as the end of the archive.
     for length in [600_000, 1536] {
         world.replace_program("tar", &format!("#!/bin/sh\nhead -c {length} | /usr/bin/tar \"$@\""));
         for (from, to) in [("shop/.", "work"), ("shop", "new"), ("shop/large", "file")] {

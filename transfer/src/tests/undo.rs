@@ -1,4 +1,4 @@
-//! `undo`, and what is kept for it.
+//! `undo`, and the retention of copies.
 
 use std::fs::File;
 
@@ -76,7 +76,7 @@ fn a_copy_that_fails_halfway_is_rolled_back() {
     let sent = world.send("shop");
     world.agent(&AGENT.replace("rm -q", "rm -qf"));
     let before = world.state();
-    // The files are in their places by the time that git refuses.
+    // The files have already been written when git fails on this lock.
     world.user("mkdir -p .git/refs/heads/feature/x; echo junk >.git/refs/heads/feature/x/y.lock");
     world.transfer().copy_back(sent.baseline).unwrap_err();
     assert_eq!(world.state(), before);

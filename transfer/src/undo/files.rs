@@ -20,10 +20,10 @@ use crate::paths::{RealFolders, lstat, to_path};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct FileChange {
-    /// It is absolute, and has no link in it.
+    /// An absolute path with no link among its ancestors.
     pub(crate) path: BString,
     pub(crate) content: Change<Option<Content>>,
-    /// The new file, until the journal has taken it.
+    /// The new file in the scratch folder, until `Journal::record` moves it to the store.
     #[serde(skip)]
     pub(crate) staged: Option<PathBuf>,
 }
@@ -33,7 +33,7 @@ impl FileChange {
         Self { path, content: Change { before, after }, staged: None }
     }
 
-    /// Whether one side cannot take the other's place in one step, so that the path is empty between.
+    /// Whether the old entry cannot be replaced by a rename, as when a file becomes a folder or is deleted.
     fn needs_removal(&self) -> bool {
         let is_folder = |side: &Option<Content>| side.as_ref().map(Content::is_folder);
         is_folder(&self.content.before) != is_folder(&self.content.after)
@@ -44,7 +44,7 @@ impl FileChange {
     }
 }
 
-/// The changes that can still be made, with all that they replace already in the store.
+/// The changes that still apply. Every file that they replace has been backed up in the store.
 pub(super) struct FileReplay<'a> {
     changes: &'a [FileChange],
     copy: &'a Path,
@@ -55,12 +55,12 @@ pub(super) struct FileReplay<'a> {
 
 struct Step {
     number: usize,
-    /// What was found at the path, and its stamp.
+    /// The state of the path when it was scanned.
     found: Option<(Content, StatHash)>,
 }
 
 impl<'a> FileReplay<'a> {
-    /// `copy` is the copy's folder in the store.
+    /// Scans the paths, and backs up the files to be replaced in `copy`, the copy's folder in the store.
     pub(super) fn prepare(
         changes: &'a [FileChange],
         copy: &'a Path,
@@ -69,7 +69,7 @@ impl<'a> FileReplay<'a> {
         Self::scan(changes, copy, direction, true)
     }
 
-    /// Takes back a copy that has failed. It keeps nothing, since the disk may be full.
+    /// Prepares to roll back a failed copy. It makes no backups, since the disk may be full.
     pub(super) fn for_rollback(changes: &'a [FileChange], copy: &'a Path) -> Result<Self> {
         Self::scan(changes, copy, Direction::Undo, false)
     }
@@ -134,7 +134,7 @@ impl<'a> FileReplay<'a> {
             match (is_done, change.involves_file()) {
                 (true, true) => outcome.files += 1,
                 (false, true) => drop(self.spared.insert(step.number)),
-                // A folder stays if something new is in it.
+                // A folder is kept, and not reported, if it has new contents.
                 (_, false) => {}
             }
         }
@@ -145,7 +145,7 @@ impl<'a> FileReplay<'a> {
         Ok(())
     }
 
-    /// Whether the path still holds what the survey found, which the store has.
+    /// Whether the path is unchanged since the scan, so that the backup is still current.
     fn is_as_found(&self, step: &Step) -> Result<bool> {
         let path = to_path(&self.changes[step.number].path);
         Ok(match (lstat(path)?, &step.found) {
@@ -186,9 +186,9 @@ impl<'a> FileReplay<'a> {
             Content::Link { target } => install_link(to_path(target), path)?,
             Content::File { .. } => {
                 let backup = self.backups(step.number).to(self.direction).clone();
-                // It was put in place once, and has been deleted since.
+                // The file is missing if an earlier replay installed it and the user has deleted it since.
                 let Ok(file) = File::open(&backup) else { return Ok(false) };
-                // Build tools go by this time, and must see that the file has changed.
+                // Build tools detect changes by the mtime.
                 let _ = file.set_modified(SystemTime::now());
                 install(&backup, path)?;
             }
@@ -198,7 +198,7 @@ impl<'a> FileReplay<'a> {
     }
 }
 
-/// A hard link takes no room and no time, but would follow changes made through another link.
+/// Uses a hard link, which costs no space, unless the file has other links through which it could change.
 fn back_up(path: &Path, backup: &Path) -> Result<()> {
     remove(backup).writing(backup)?;
     let is_only_link = path.symlink_metadata().reading(path)?.nlink() == 1;

@@ -1,7 +1,7 @@
-//! Ignored files that a sandbox's commit would overwrite.
+//! Private files that a sandbox's commit would overwrite.
 //!
-//! git overwrites an ignored file without a word when a commit that has the same path is merged or
-//! checked out. A copy does not touch such a file, but keeps it, so that `undo` can bring it back.
+//! git silently overwrites an ignored file, such as `.env`, when it merges or checks out a commit with that
+//! path. A copy leaves such a file alone but backs it up, so that `undo` can restore it.
 
 use std::path::Path;
 
@@ -18,11 +18,11 @@ use crate::paths::{RealFolders, to_path};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Guard {
-    /// The working tree, and the file's absolute path.
+    /// The absolute path of the working tree. `path` is absolute too.
     pub(crate) top: BString,
     pub(crate) path: BString,
     pub(crate) content: Content,
-    /// What the sandbox's commits have at that path. Anything else there is the user's.
+    /// The blobs that the sandbox's commits have at `path`. Any other content is the user's, and is spared.
     pub(crate) blobs: Vec<Oid>,
 }
 

@@ -1,4 +1,4 @@
-//! Putting a file, a link or a tree into its place in one step, also on another file system.
+//! Atomically moving a file, a link or a tree into place, also across file systems.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -12,13 +12,13 @@ use crate::error::IoContext;
 
 const SET_GROUP_ID: u32 = 0o2000;
 
-/// The name under which something is made before it takes the place of `path`. Only one copy is made
-/// at a time, so one name is enough, and a later replay can find what a killed one has left.
+/// The temporary name from which `path` is renamed. Copies hold the store's lock, so a fixed name is
+/// enough, and it lets a later replay clean up after one that was killed.
 pub(super) fn temp_beside(path: &Path) -> PathBuf {
     path.with_file_name(".umbra-draft")
 }
 
-/// Moves a file or a tree from the store to `to`, in place of any file that is there.
+/// Moves a file or a tree from the store to `to`, replacing any file there.
 pub(crate) fn install(from: &Path, to: &Path) -> Result<()> {
     inherit_owner(from, to);
     move_tree(from, to).writing(to)
@@ -51,7 +51,7 @@ fn replace(to: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<
     make(&temp).and_then(|()| fs::rename(&temp, to)).inspect_err(|_| drop(remove(&temp)))
 }
 
-/// Copies a file, or a folder of files and folders, and waits until the disk has each file.
+/// Copies a file or a tree without links, and syncs each file to disk.
 pub(super) fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
     for entry in WalkDir::new(from) {
         let entry = entry?;
@@ -63,7 +63,7 @@ pub(super) fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
             fs::copy(entry.path(), &copy)?;
             File::open(&copy)?.sync_all()?;
         }
-        // Only root can give a file away.
+        // Changing the owner fails unless this is root.
         let owner = entry.metadata()?;
         let _ = lchown(&copy, Some(owner.uid()), Some(owner.gid()));
     }
@@ -78,8 +78,8 @@ pub(super) fn remove(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Gives `new` the owner that fits the place `to`, so that a copy made under sudo leaves the user's
-/// files theirs, and a shared folder keeps its group. Where that is not permitted, nothing changes.
+/// Gives `new` the owner of the folder that `to` is in, so that files copied under sudo stay the user's and
+/// a setgid folder keeps its group. Where that is not permitted, nothing changes.
 pub(super) fn inherit_owner(new: &Path, to: &Path) {
     let Some(Ok(folder)) = to.parent().map(Path::metadata) else { return };
     let is_root = rustix::process::geteuid().is_root();

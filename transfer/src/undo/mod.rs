@@ -1,9 +1,9 @@
-//! Changing this machine's files and branches so that the change can be taken back.
+//! Changing local files and refs in a way that can be undone.
 //!
-//! A copy is written down as a [`Journal`] before anything changes, and what it replaces is kept. Making
-//! it, undoing it and redoing it are the same replay, in one direction or the other. Each step is taken
-//! only if it finds what it expects, so a replay spares what the user has changed, and one that was
-//! killed can be finished or reversed.
+//! Before anything changes, a copy is recorded as a [`Journal`] and the files that it replaces are backed
+//! up. Applying, undoing and redoing are all the same replay, forward or backward. Each step runs only if
+//! it finds the state that it expects, so a replay spares the user's changes, and a killed replay can be
+//! resumed or reversed.
 
 mod files;
 mod guard;
@@ -31,18 +31,18 @@ use crate::state_file::{load, save};
 use crate::store::clear_cached_size;
 use crate::{Error, Result, Store};
 
-/// All that one copy changes. Its folder in the store holds:
+/// Everything that one copy changes. The copy's folder in the store holds:
 ///
 /// ```text
 /// summary, journal, size
-/// before/N, after/N   the side of file N that is not in its place
-/// repositories/N      a new repository that is not in its place
-/// guarded/N           the file of guard N
-/// left/               what did not come back, by its path
+/// before/N, after/N   the version of file N that is not currently in place
+/// repositories/N      new repository N, while it is not in place
+/// guarded/N           the backup of guard N
+/// left/               the ignored and refused files, by their paths
 /// ```
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Journal {
-    /// A folder comes before what is in it.
+    /// A folder comes before its contents.
     pub(crate) files: Vec<FileChange>,
     pub(crate) repositories: Vec<RepositoryChange>,
     pub(crate) new_repositories: Vec<NewRepository>,
@@ -53,7 +53,7 @@ pub(crate) struct Journal {
 struct Summary {
     /// The file or folder that was copied to.
     destination: BString,
-    /// The folder in which the user gave the command.
+    /// The folder in which the user ran the command.
     working_directory: BString,
     is_undone: bool,
 }
@@ -75,7 +75,7 @@ impl Journal {
             && self.guards.is_empty()
     }
 
-    /// Makes the copy, whole or not at all. `folder` is its new folder in the store, whose lock is held.
+    /// Applies the whole copy, or rolls it back. `folder` is its new folder in the locked store.
     pub(crate) fn commit(&self, folder: &Path, destination: &Path) -> Result<()> {
         let discard = |_: &Error| drop(fs::remove_dir_all(folder));
         let files = self.record(folder, destination).inspect_err(discard)?;
@@ -88,19 +88,19 @@ impl Journal {
         let rollback = FileReplay::for_rollback(&self.files, folder);
         match rollback.and_then(|files| self.replay(folder, files, Direction::Undo)) {
             Ok(outcome) if outcome.spared_files.is_empty() => Err(cause).inspect_err(discard),
-            // The store may have the only copy of a file that could not be put back.
+            // Keep the folder: it may have the only copy of a file that could not be restored.
             _ => Err(Error::Partial { cause: Box::new(cause) }),
         }
     }
 
-    /// Each guarded file, and where its copy is in the copy's `folder`.
+    /// The guarded files that have a backup in the copy's `folder`.
     pub(crate) fn guarded_files(&self, folder: &Path) -> Result<Vec<Backup>> {
         let paths = self.guards.iter().map(|guard| to_path(&guard.path).to_owned());
         let backups = paths.zip(numbered(folder, "guarded")?).filter(|(_, backup)| backup.exists());
         Ok(backups.map(|(path, backup)| Backup { path, backup }).collect())
     }
 
-    /// Keeps all that will be replaced, and then writes the journal.
+    /// Moves the staged files to the store, makes the backups, and then writes the journal.
     fn record<'a>(&'a self, folder: &'a Path, destination: &Path) -> Result<FileReplay<'a>> {
         let sources = self.files.iter().map(|it| &it.staged).zip(numbered(folder, "after")?);
         let repositories = self.new_repositories.iter().map(|it| &it.staged);
@@ -149,7 +149,7 @@ impl Journal {
     }
 }
 
-/// The paths `0`, `1` and so on, in a folder of `copy` that is made if it is missing.
+/// Creates the folder `copy/name`, and yields the paths `0`, `1` and so on in it.
 fn numbered(copy: &Path, name: &str) -> Result<impl Iterator<Item = PathBuf> + use<>> {
     let folder = copy.join(name);
     create_private_folder(&folder)?;
@@ -157,7 +157,7 @@ fn numbered(copy: &Path, name: &str) -> Result<impl Iterator<Item = PathBuf> + u
 }
 
 impl Summary {
-    /// Whether a user in `folder` would call this a copy into that folder.
+    /// Whether `umbra undo` in `folder` should find this copy.
     fn concerns(&self, folder: &Path) -> bool {
         let destination = to_path(&self.destination);
         let was_run_here = to_path(&self.working_directory) == folder;
@@ -168,8 +168,8 @@ impl Summary {
 }
 
 impl Store {
-    /// Undoes the last copy into `folder` that has not been undone, or redoes the one that was undone
-    /// last. Gives `None` if there is none.
+    /// Undoes the last copy into `folder` that is still applied, or redoes the one that was undone last.
+    /// Returns `None` if there is no such copy.
     pub fn replay(&self, folder: &Path, direction: Direction) -> Result<Option<ReplayOutcome>> {
         let folder = crate::paths::resolved(folder)?;
         if self.copies().is_empty() {
@@ -192,7 +192,7 @@ impl Store {
         let journal: Journal = load(&copy.join("journal"))?.unwrap_or_default();
         clear_cached_size(&copy);
         let files = FileReplay::prepare(&journal.files, &copy, direction)?;
-        // While any part of a copy may be in place, it counts as one that can be undone.
+        // Mark the copy as applied before a redo starts, so that a killed redo can be undone.
         if std::mem::take(&mut summary.is_undone) {
             save(&copy.join("summary"), &summary)?;
         }

@@ -5,16 +5,16 @@ use std::path::{Path, PathBuf};
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-/// Which way a copy is replayed.
+/// The direction in which a copy is replayed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
-    /// Back to how things were before it.
+    /// Back to the state before the copy.
     Undo,
-    /// Forward to how it left them.
+    /// Forward to the state after the copy.
     Redo,
 }
 
-/// Something as it was before a copy, and after it.
+/// A value before and after a copy.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Change<T> {
     pub(crate) before: T,
@@ -31,20 +31,20 @@ impl<T> Change<T> {
     }
 }
 
-/// What a replay has done.
+/// The report of an undo or a redo.
 #[derive(Debug, Default)]
 pub struct ReplayOutcome {
     /// The file or folder that the copy went to.
     pub destination: PathBuf,
-    /// How many files it has put back or taken away.
+    /// How many files were written or removed.
     pub files: usize,
-    /// How many refs.
+    /// How many refs were changed.
     pub refs: usize,
-    /// The private files that git had overwritten, which are now as they were when the copy came.
+    /// Private files that git had overwritten, and that were restored from their backups.
     pub restored: Vec<PathBuf>,
-    /// The files that have changed since, each with where the version that was not put back is kept.
+    /// Files that were left alone.
     pub spared_files: Vec<SparedFile>,
-    /// The refs that stay as they are.
+    /// Refs that were left alone.
     pub spared_refs: Vec<SparedRef>,
 }
 
@@ -64,13 +64,13 @@ pub struct SparedFile {
     pub backup: Option<PathBuf>,
 }
 
-/// A ref that the user has moved since a copy, or else has checked out.
+/// A ref that a replay left alone because the user has moved it or checked it out since the copy.
 #[derive(Debug)]
 pub struct SparedRef {
-    /// Its repository's folder.
+    /// The top-level folder of its repository.
     pub repository: PathBuf,
     /// Its full name, or `HEAD`.
     pub name: BString,
-    /// Which of the two it is.
+    /// True if the ref has moved, false if it is only checked out.
     pub has_moved: bool,
 }

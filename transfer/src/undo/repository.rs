@@ -14,13 +14,13 @@ use crate::git::{Head, IndexEntry, Oid, Repository};
 use crate::paths::{RealFolders, lstat, nul_terminated, to_path};
 use crate::{Error, Result};
 
-/// An editor's `git status` holds git's locks for a moment, so a step is tried so many times.
+/// An editor's `git status` holds git's lock files briefly, and git cannot wait for the index's lock.
 const MAX_TRIES: u32 = 20;
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct RepositoryChange {
-    /// It is absolute.
+    /// The absolute path of the repository's top-level folder.
     pub(crate) top: BString,
     pub(crate) refs: Vec<RefChange>,
     pub(crate) head: Change<Head>,
@@ -82,7 +82,7 @@ impl RepositoryChange {
                 self.spare(&change.name, oid != *change.oid.from(direction), outcome);
             }
         }
-        // The branch that HEAD goes to may have been moved or deleted without the copy's having touched it.
+        // The user may also have moved or deleted the target branch of `HEAD` when the copy left it alone.
         let is_untouched = |name: &&BString| self.refs.iter().all(|change| change.name != **name);
         if let Some(branch) = to.branch.as_ref().filter(is_untouched) {
             is_head_ready &= refs.get(branch).map(|it| &it.oid) == to.commit.as_ref();
@@ -93,7 +93,7 @@ impl RepositoryChange {
         }
         outcome.refs += commands.len();
         let moves_head = is_head_ready && from != to;
-        // The index goes first. If this is killed, a later copy then sees that the refs are yet to move.
+        // The index is updated first. If the process is killed, a later copy still finds the refs unmoved.
         if moves_head {
             self.update_index(repository, direction)?;
         }
@@ -104,8 +104,8 @@ impl RepositoryChange {
         Ok(())
     }
 
-    /// Whether `head` has the commit of `side`. If a replay was killed between the refs and `HEAD`, its
-    /// branch has the other value that the journal gives it.
+    /// Whether `head` is at the commit of `side`. Either value that the journal has for its branch counts
+    /// too, since a replay may have been killed between updating the refs and `HEAD`.
     fn is_at(&self, head: &Head, side: &Head) -> bool {
         let is_known = |change: &RefChange| {
             head.branch.as_ref() == Some(&change.name)
@@ -160,7 +160,7 @@ fn update_refs(
     if changes.is_empty() {
         return Ok(());
     }
-    // Without the last command, as when this process is killed, git changes nothing.
+    // One transaction: if this process is killed before it sends `commit`, git changes nothing.
     let mut input = b"start\0".to_vec();
     let null_oid = repository.null_oid();
     for RefChange { name, oid } in changes {
@@ -210,14 +210,14 @@ fn run_locking(repository: &Repository, args: &[impl AsRef<OsStr>], input: &[u8]
     git.run_with_input(args, input).map(drop)
 }
 
-/// A repository that a copy makes.
+/// A repository that a copy creates.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct NewRepository {
     /// The absolute path of its `.git`, or of its folder if it is bare.
     pub(crate) path: BString,
-    /// Its `HEAD` and refs. If they change, it has the user's work and stays.
+    /// Its `HEAD` and refs. If they change, the repository has the user's work, and `undo` spares it.
     pub(crate) state: (Head, Vec<(BString, Oid)>),
-    /// Where it was built, until the journal has taken it.
+    /// Where it was built, until `Journal::record` moves it to the store.
     #[serde(skip)]
     pub(crate) staged: Option<PathBuf>,
 }

@@ -1,5 +1,5 @@
-//! Bringing a sandbox's objects into a repository here. As with `git fetch`, they change nothing
-//! until a ref leads to them.
+//! Fetching a sandbox's objects into a local repository. As with `git fetch`, they have no effect until a
+//! ref points to them.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -20,13 +20,13 @@ use crate::undo::install;
 use crate::{Result, Transfer};
 
 const PACK: &str = include_str!("../../../inside/pack.sh");
-/// So many of the newest commits here are named, in case the sandbox knows none of the refs' own.
+/// The newest local commits are excluded from the pack too, in case the sandbox has none of the ref tips.
 const RECENT: &str = "--max-count=1000";
 
 pub(super) struct Fetch<'a> {
     pub(super) transfer: &'a Transfer<'a>,
     pub(super) scratch: &'a Scratch,
-    /// The sandbox's folder, and the place of the repository's git folder in it.
+    /// The copied folder in the sandbox. `git_path` is relative to it.
     pub(super) folder: &'a BString,
     pub(super) git_path: &'a BString,
     pub(super) theirs: &'a RemoteRepository,
@@ -34,7 +34,7 @@ pub(super) struct Fetch<'a> {
 }
 
 impl Fetch<'_> {
-    /// Gets all that `wanted` leads to. `known` are commits that both sides may have.
+    /// Fetches everything reachable from `wanted`. `known` lists commits that both sides may have.
     pub(super) fn objects(&self, wanted: &BTreeSet<Oid>, known: &BTreeSet<Oid>) -> Result<()> {
         let git = &self.repository.git;
         if !self.is_complete(wanted) {
@@ -43,7 +43,7 @@ impl Fetch<'_> {
             let recent = git.run(&["rev-list", "--all", RECENT])?;
             have.extend(recent.lines().map(|oid| oid.to_str_lossy().into_owned()));
             self.download(wanted, &have)?;
-            // The sandbox may cut off only history that has just come, never any that was here.
+            // Only new commits may become shallow, so that a sandbox cannot truncate local history.
             let mut boundary = git.existing(&self.theirs.shallow)?;
             boundary.retain(|oid| !boundary_before.contains(oid));
             if !boundary.is_empty() && !self.is_complete(wanted) {
@@ -59,7 +59,7 @@ impl Fetch<'_> {
         has_tips && self.new_objects(git, wanted).is_ok()
     }
 
-    /// What `wanted` leads to and no ref does. It fails if any of that is missing.
+    /// Lists the objects that are reachable from `wanted` but from no ref. Fails if any of them is missing.
     fn new_objects(&self, git: &Git, wanted: &BTreeSet<Oid>) -> Result<Vec<u8>> {
         let missing = self.repository.missing_option();
         let args =
@@ -76,8 +76,8 @@ impl Fetch<'_> {
         let input =
             lines([boundary.join(" ")].into_iter().chain(wanted.iter().cloned()).chain(excluded));
         let git_path = join(b".", self.git_path);
-        let arguments = [OsStr::new(to_path(self.folder)), OsStr::new(to_path(&git_path))];
-        let script = Script { source: PACK, arguments: &arguments, as_root: false };
+        let args = [OsStr::new(to_path(self.folder)), OsStr::new(to_path(&git_path))];
+        let script = Script { source: PACK, args: &args, as_root: false };
         let folder = self.scratch.new_folder()?;
         let pack = folder.join("new.pack");
         script.run_with_input(self.transfer.sandbox, &input, |from| {
@@ -92,7 +92,7 @@ impl Fetch<'_> {
         let packs = self.repository.common_dir.join("objects/pack");
         check_free_space(&packs, size_of_tree(&folder))?;
         fs::create_dir_all(&packs).writing(&packs)?;
-        // git sees a pack once it has an index.
+        // The index goes last, because git starts to use a pack as soon as its index exists.
         for part in parts.into_iter().chain(["idx"]) {
             let to = packs.join(format!("pack-{}.{part}", name.trim_ascii().as_bstr()));
             install(&pack.with_extension(part), &to)?;
@@ -104,12 +104,12 @@ impl Fetch<'_> {
         let temp = self.scratch.new_folder()?.join("shallow");
         let all = BTreeSet::from_iter(self.repository.shallow_commits().into_iter().chain(commits));
         fs::write(&temp, lines(all)).writing(&temp)?;
-        // The repository changes only if that makes the history whole.
+        // Try the new boundary first, and install it only if it makes the history complete.
         self.new_objects(&self.repository.git.clone().env("GIT_SHALLOW_FILE", &temp), wanted)?;
         install(&temp, &self.repository.common_dir.join("shallow"))
     }
 
-    /// Gets the large files that `objects` point to, if the sandbox has them and this machine does not.
+    /// Downloads the LFS files that `objects` point to, if the sandbox has them and the device does not.
     fn lfs_objects(&self, objects: &[u8]) -> Result<()> {
         let store = self.repository.lfs_dir();
         let is_missing = |oid: &&String| !store.join(lfs_object_path(oid)).exists();

@@ -1,5 +1,5 @@
-//! Deciding how the index follows `HEAD`. The sandbox's own index is never taken, since it could hide
-//! a changed file from `git status`.
+//! Planning how the index follows `HEAD`. The sandbox's own index is never used, since it could hide a
+//! changed file from `git status`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,8 +10,8 @@ use crate::git::{IndexEntry, Oid, Repository, fields};
 use crate::paths::parents;
 use crate::undo::{Change, IndexChange};
 
-/// The changes for a move from the commit `before` to `after`. What the user has staged at other
-/// paths stays. A path for which `is_absent` holds is marked as left out of a sparse checkout.
+/// The index changes for moving `HEAD` from `before` to `after`. The user's staged changes at other paths
+/// are kept. In a sparse checkout, a path for which `is_absent` is true gets the skip-worktree bit.
 pub(super) fn follow(
     repository: &Repository,
     before: Option<&Oid>,
@@ -28,7 +28,7 @@ pub(super) fn follow(
     let unmerged =
         index.iter().filter(|(_, entries)| entries.iter().any(|it| !it.fields.ends_with(" 0")));
     let differing = old.keys().chain(new.keys()).filter(|path| old.get(*path) != new.get(*path));
-    // An index cannot have both `a` and `a/b`, so git drops a staged entry that is in a new one's way.
+    // An index cannot have both `a` and `a/b`. git drops the old entry, so the journal must record that.
     let folders = BTreeSet::from_iter(new.keys().flat_map(|path| parents(path)));
     let is_in_the_way = |path: &&BString| {
         folders.contains(path.as_bstr()) || parents(path).any(|it| new.contains_key(it))
@@ -45,7 +45,7 @@ pub(super) fn follow(
     Ok(paths.into_iter().map(change).collect())
 }
 
-/// Each path of a commit, with the fields of its entry in an index.
+/// Maps each path of a commit to its `IndexEntry::fields`.
 fn tree(repository: &Repository, commit: Option<&Oid>) -> Result<BTreeMap<BString, String>> {
     let Some(commit) = commit else { return Ok(BTreeMap::new()) };
     let listed = repository.git.run(&["ls-tree", "-r", "-z", "--full-tree", commit])?;

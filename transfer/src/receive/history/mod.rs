@@ -1,5 +1,5 @@
-//! Bringing back a sandbox's commits. None of its `.git` is copied: objects come as a pack, and the
-//! refs, the index and a new repository's configuration are made here.
+//! Importing a sandbox's commits. Its `.git` is never copied: objects arrive as a pack, and the refs, the
+//! index and a new repository's configuration are built locally.
 
 mod fetch;
 mod index;
@@ -30,26 +30,26 @@ use crate::undo::{
 };
 use crate::{Baseline, Error, Result, Transfer};
 
-/// These say that a merge or the like is under way, which ends when the sandbox's commit concludes it.
+/// The state files of an unfinished merge, cherry-pick or revert. They are deleted when `HEAD` moves.
 const OPERATION_FILES: [&str; 5] =
     ["MERGE_HEAD", "MERGE_MSG", "MERGE_MODE", "CHERRY_PICK_HEAD", "REVERT_HEAD"];
 
-/// What is to be done to one repository.
+/// The planned changes to one repository. Its lists of paths are relative to the copy's root.
 #[derive(Debug, Default)]
 pub(super) struct Import {
     pub(super) top: BString,
     pub(super) change: Option<RepositoryChange>,
     pub(super) new: Option<NewRepository>,
-    /// Changes to files in its git folder.
+    /// Changes to files in the git folder.
     pub(super) files: Vec<FileChange>,
     pub(super) guards: Vec<Guard>,
     pub(super) events: Vec<HistoryEvent>,
-    /// The paths of the copy that it will newly track.
+    /// The paths that get a new index entry.
     pub(super) tracked: Vec<BString>,
-    /// Those that become submodules, and those that cease to be.
+    /// The paths that become submodules.
     pub(super) submodules: Vec<BString>,
     pub(super) former_submodules: BTreeSet<BString>,
-    /// Those that its new commits write.
+    /// The paths that the new commits write.
     pub(super) touched: Vec<BString>,
 }
 
@@ -60,12 +60,12 @@ pub(super) struct Importer<'a, 'b> {
     pub(super) listing: &'a Listing,
     pub(super) scratch: &'a Scratch,
     pub(super) checkout: &'a mut Checkout<'b>,
-    /// The refs of each repository, by its common folder, since worktrees share them.
+    /// The planned refs of each repository, keyed by its common folder because worktrees share their refs.
     pub(super) refs: HashMap<PathBuf, BTreeMap<BString, Ref>>,
 }
 
 impl Importer<'_, '_> {
-    /// Fetches the objects of the repositories at `tops`, and plans what is to be done with them.
+    /// Fetches the objects of the repositories at `tops`, and plans the changes to each.
     pub(super) fn import(mut self, tops: &[&BString]) -> Result<Vec<Import>> {
         let git_paths = Vec::from_iter(tops.iter().map(|top| &self.listing.repositories[*top]));
         let described = describe(self.transfer.sandbox, &self.listing.folder, &git_paths)?;
@@ -73,21 +73,17 @@ impl Importer<'_, '_> {
         for (top, theirs) in tops.iter().zip(described) {
             let import = match theirs {
                 Probe::Repository(theirs) => self.import_one(top, &theirs),
-                Probe::Damaged => {
-                    Err(Error::Sandbox("git cannot read the repository there".into()))
-                }
+                Probe::Damaged => Err(Error::Sandbox("git cannot read the repository".into())),
                 Probe::Absent => continue,
             };
-            let import = match import {
-                // A repository that the agent has ruined must not keep its files from coming.
-                Err(
-                    error @ (Error::Git { .. } | Error::Sandbox(_) | Error::Destination { .. }),
-                ) => Import {
-                    events: vec![HistoryEvent::Failed { why: error.to_string() }],
-                    ..Import::default()
-                },
-                import => import?,
-            };
+            let import = import.or_else(|error| match error {
+                // A corrupt repository must not stop the files from being copied.
+                Error::Git { .. } | Error::Sandbox(_) | Error::Destination { .. } => {
+                    let events = vec![HistoryEvent::Failed { why: error.to_string() }];
+                    Ok(Import { events, ..Import::default() })
+                }
+                _ => Err(error),
+            })?;
             imports.push(Import { top: (*top).clone(), ..import });
         }
         Ok(imports)
@@ -108,11 +104,11 @@ impl Importer<'_, '_> {
         };
         let mut import = match repository {
             Some(it) if it.object_format != theirs.object_format => {
-                refuse("has another object format")
+                refuse("uses a different object format")
             }
             Some(repository) => self.plan(top, theirs, &repository, false),
             None if is_real && is_taken() => refuse("is not a repository"),
-            None => self.create(top, theirs, git_path == local),
+            None => self.create(top, theirs),
         }?;
         import.events.extend(theirs.has_conflicts.then_some(HistoryEvent::Unmerged));
         Ok(import)
@@ -182,7 +178,7 @@ impl Importer<'_, '_> {
         Ok(Import { change: Some(change), ..import })
     }
 
-    /// Plans for the index, and for this machine's private files that the new commits would overwrite.
+    /// Plans the index, and guards the private local files that the new commits would overwrite.
     fn plan_working_tree(
         &mut self,
         top: &BStr,
@@ -197,7 +193,7 @@ impl Importer<'_, '_> {
         let after = change.head.after.commit.as_ref();
         let tips = change.refs.iter().filter_map(|it| it.oid.after.as_ref());
         let tips = tips.chain(after).cloned().collect();
-        // A new folder has nothing to overwrite, and all of its history would have to be read.
+        // A new folder has nothing to overwrite, so its whole history need not be read.
         let touched = match is_folder(&under(self.checkout.root, top)) {
             true => touched::touched(repository, top, &tips, before)?,
             false => BTreeMap::new(),
@@ -209,8 +205,8 @@ impl Importer<'_, '_> {
         import.guards = private.guards;
         let is_absent = |path: &BStr| !self.listing.entries.contains_key(&join(top, path));
         change.index = index::follow(repository, before, after, is_absent)?;
-        // In the index, this machine's private file would count as a tracked one with changes. It would
-        // then go into the next sandbox, and into the next `git commit -a`.
+        // A private file stays out of the index. There it would count as tracked and modified, and so be
+        // sent to the next sandbox and included in the next `git commit -a`.
         let is_private = |path: &BString| private.paths.contains(&join(top, path));
         change.index.retain(|it| !it.entries.before.is_empty() || !is_private(&it.path));
         for IndexChange { path, entries } in &change.index {
@@ -229,14 +225,10 @@ impl Importer<'_, '_> {
     }
 
     /// Builds a new repository in the scratch folder.
-    fn create(
-        &mut self,
-        top: &BString,
-        theirs: &RemoteRepository,
-        is_bare: bool,
-    ) -> Result<Import> {
+    fn create(&mut self, top: &BString, theirs: &RemoteRepository) -> Result<Import> {
+        let git_path = &self.listing.repositories[top];
         let mut events = vec![HistoryEvent::Created];
-        let repository = self.init(top, theirs, is_bare, &mut events)?;
+        let repository = self.init(top, theirs, git_path == top, &mut events)?;
         let mut import = self.plan(top, theirs, &repository, true)?;
         import.events.splice(..0, events);
         // The journal moves the finished repository as a whole, so its refs and index are written now.
@@ -244,7 +236,7 @@ impl Importer<'_, '_> {
             change.replay_in(&repository, Direction::Redo, &mut ReplayOutcome::default())?;
         }
         let new = NewRepository {
-            path: from_path(under(self.checkout.root, &self.listing.repositories[top])),
+            path: from_path(under(self.checkout.root, git_path)),
             state: NewRepository::state_of(&repository)?,
             staged: Some(repository.git_dir),
         };
@@ -267,12 +259,11 @@ impl Importer<'_, '_> {
         git.run(&args)?;
         let git_dir = if is_bare { folder.clone() } else { folder.join(".git") };
 
-        // Remotes come only from what this machine has sent: git would connect to a sandbox's.
+        // Only remotes that this device sent are configured, since git would later connect to them.
         let sent = self.baseline.repositories.get(top);
         let mut settings = sent.map(|sent| sent.settings.clone()).unwrap_or_default();
-        settings
-            .0
-            .retain(|(key, _)| !key.starts_with(b"core.") || key == "core.sparsecheckoutcone");
+        let is_core = |key: &[u8]| key.starts_with(b"core.") && key != b"core.sparsecheckoutcone";
+        settings.0.retain(|(key, _)| !is_core(key));
         if theirs.is_partial && settings.0.iter().all(|(key, _)| !key.ends_with(b".promisor")) {
             settings.add("remote.origin.promisor", true);
             events.push(HistoryEvent::Partial);
@@ -287,7 +278,7 @@ impl Importer<'_, '_> {
     }
 }
 
-/// A repository's refs. A branch that is being rebased counts as checked out.
+/// A repository's refs, with a branch that is being rebased marked as checked out.
 fn refs_in_use(repository: &Repository) -> Result<BTreeMap<BString, Ref>> {
     let mut refs = repository.refs()?;
     for file in ["rebase-merge/head-name", "rebase-apply/head-name"] {

@@ -1,5 +1,5 @@
-//! Deciding where a sandbox's commits go. A branch is made or moved forward, never deleted or
-//! rewound, and whatever has no branch goes under `refs/umbra/`.
+//! Planning the refs for a sandbox's commits. A branch is created or fast-forwarded, never deleted or
+//! rewound. Commits without a branch are saved under `refs/umbra/`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,25 +15,24 @@ use crate::receive::report::HistoryEvent;
 use crate::undo::{Change, RefChange};
 
 const BRANCHES: &str = "refs/heads/";
-/// The refs that a new repository takes as they are.
+/// The refs that keep their names in a new repository.
 const CLONED: [&str; 4] = [BRANCHES, "refs/tags/", "refs/remotes/", "refs/notes/"];
 
 pub(super) struct RefPlanner<'a> {
     pub(super) git: &'a Git,
     pub(super) mode: Mode,
-    /// The sandbox's name.
     pub(super) sandbox_name: &'a str,
     pub(super) theirs: &'a RemoteRepository,
     pub(super) sent: Option<&'a SentRepository>,
     pub(super) head: &'a Head,
-    /// The refs here, with the changes that are planned so far.
+    /// The local refs, with the changes that are planned so far.
     pub(super) refs: BTreeMap<BString, Ref>,
     pub(super) changes: Vec<RefChange>,
     pub(super) events: Vec<HistoryEvent>,
 }
 
 impl<'a> RefPlanner<'a> {
-    /// The sandbox's refs that it has changed, and that differ from those here.
+    /// The refs that the sandbox has changed and that differ from the local ones.
     fn changed_refs(&self) -> Vec<(&'a BString, &'a Oid)> {
         let is_changed = |(name, oid): &(&BString, &Oid)| {
             self.sent.and_then(|sent| sent.refs.get(*name)) != Some(oid)
@@ -44,7 +43,7 @@ impl<'a> RefPlanner<'a> {
         self.theirs.refs.iter().filter(is_changed).collect()
     }
 
-    /// The commits on which the sandbox's `HEAD` and branches have been, but for those that were sent.
+    /// The commits in the sandbox's reflogs and at its `HEAD`, except the tips that were sent.
     fn visited(&self) -> BTreeSet<&'a Oid> {
         let sent = self.sent.iter().flat_map(|sent| sent.refs.values().chain(&sent.head.commit));
         let sent = BTreeSet::from_iter(sent);
@@ -52,13 +51,13 @@ impl<'a> RefPlanner<'a> {
         visited.filter(|oid| !sent.contains(oid)).collect()
     }
 
-    /// The objects that the plan will need.
+    /// The objects that must be fetched before planning.
     pub(super) fn wanted(&self) -> BTreeSet<Oid> {
         let changed = self.changed_refs().into_iter().map(|(_, oid)| oid);
         changed.chain(&self.theirs.stashes).chain(self.visited()).cloned().collect()
     }
 
-    /// Plans for a repository that is new, and gives its `HEAD`.
+    /// Plans the refs of a new repository, and returns its `HEAD`.
     pub(super) fn plan_clone(&mut self, is_bare: bool) -> Result<Head> {
         for (name, oid) in self.theirs.refs.iter().filter(|(name, _)| *name != "refs/stash") {
             let is_cloned = CLONED.iter().any(|start| name.starts_with_str(start));
@@ -76,14 +75,12 @@ impl<'a> RefPlanner<'a> {
         Ok(head)
     }
 
-    /// Plans for a repository that exists, and gives its new `HEAD`.
+    /// Plans the refs of an existing repository, and returns its new `HEAD`.
     pub(super) fn plan_update(&mut self, is_bare: bool) -> Result<Head> {
         let theirs = &self.theirs.head;
-        // Whether the branch that is checked out here may move depends on where `HEAD` goes.
-        let (current, others): (Vec<_>, Vec<_>) = self
-            .changed_refs()
-            .into_iter()
-            .partition(|(name, _)| self.head.branch.as_ref() == Some(name));
+        // The current branch is planned last, because whether it may move depends on where `HEAD` goes.
+        let is_current = |(name, _): &(&BString, _)| self.head.branch.as_ref() == Some(name);
+        let (current, others): (Vec<_>, _) = self.changed_refs().into_iter().partition(is_current);
         for (name, oid) in others {
             if name.starts_with_str(BRANCHES) {
                 let is_in_use = self.refs.get(name).is_some_and(|it| it.is_checked_out);
@@ -155,22 +152,25 @@ impl<'a> RefPlanner<'a> {
         }
     }
 
-    /// Whether git would take the branch for something else that the user names, such as `origin/main`.
+    /// Whether the branch's short name could be mistaken for something else, such as the remote branch
+    /// `origin/main`, a tag, an object id or an option.
     fn would_shadow(&self, name: &BStr) -> bool {
         let short = &name[BRANCHES.len()..];
         let first = short.split_str("/").next().unwrap_or_default();
         let remote = [b"refs/remotes/", first, b"/"].concat();
+        let exists_in = |folder: &[u8]| self.refs.contains_key(&join(folder, short));
         short.starts_with(b"-")
             || is_oid(short)
             || short.ends_with(b"HEAD")
             || [&b"refs"[..], b"heads", b"tags", b"remotes"].contains(&first)
-            || ["refs/remotes", "refs/tags"]
-                .iter()
-                .any(|it| self.refs.contains_key(&join(it.as_bytes(), short)))
+            || exists_in(b"refs/remotes")
+            || exists_in(b"refs/tags")
             || (short == first && self.has_below(&remote))
     }
 
-    /// Whether `HEAD` goes where the sandbox's is. It does so only if the user has left it alone.
+    /// Whether the local `HEAD` moves to the sandbox's. After a copy back it does if the user has not moved
+    /// it, the histories are related and no commit becomes unreachable. Otherwise only a detached `HEAD`
+    /// moves, and only by a fast-forward.
     fn may_follow(&self) -> Result<bool> {
         let theirs = &self.theirs.head;
         let Some(commit) = theirs.commit.as_ref().filter(|_| theirs != self.head) else {
@@ -196,13 +196,13 @@ impl<'a> RefPlanner<'a> {
         Ok(is_related && (is_ahead || self.head.branch.is_some() || !containing_refs()?.is_empty()))
     }
 
-    /// Saves the stashes, and the commits that no ref and not `head` would lead to.
+    /// Saves the stashes, and the commits that neither a planned ref nor `head` would reach.
     fn save_unreferenced(&mut self, head: Option<&Oid>) -> Result<()> {
         let mut tips = Vec::from_iter(self.theirs.stashes.iter().map(|oid| ("stash", oid.clone())));
         let visited = self.visited();
         if !visited.is_empty() {
             let planned = self.refs.values().map(|it| &it.oid);
-            // What the sandbox has only fetched is not its work.
+            // Commits that the sandbox has only fetched are not its work.
             let fetched =
                 self.theirs.refs.iter().filter(|(name, _)| name.starts_with(b"refs/remotes/"));
             let fetched =
@@ -228,7 +228,7 @@ impl<'a> RefPlanner<'a> {
         Ok(())
     }
 
-    /// Puts `oid` under `refs/umbra/`. Gives the ref, unless an earlier copy has made it.
+    /// Saves `oid` under `refs/umbra/`. Returns the ref, or `None` if an earlier copy created it.
     fn save(&mut self, name: &[u8], oid: &Oid) -> Option<BString> {
         let sandbox_name = self.sandbox_name;
         self.first_free(oid, |suffix| {
@@ -247,9 +247,9 @@ impl<'a> RefPlanner<'a> {
         Some(name)
     }
 
-    /// git cannot have both `a` and `a/b`.
+    /// Whether `name` can be created. git cannot have both `a` and `a/b`.
     fn is_free(&self, name: &BStr) -> bool {
-        // A ref called `refs/umbra` would leave no name free.
+        // Skip `refs` and `refs/umbra`: if either were a ref, `first_free` would never find a name.
         let above = parents(name).skip(2);
         !above.chain([name]).any(|it| self.refs.contains_key(it))
             && !self.has_below(&[name.as_bytes(), b"/"].concat())

@@ -1,4 +1,4 @@
-//! What a sandbox says of its repositories.
+//! Parsing what `inside/refs.sh` reports about a sandbox's repositories.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -15,14 +15,14 @@ const REFS: &str = include_str!("../../../inside/refs.sh");
 const MAX_BRANCHES: usize = 10_000;
 const MAX_BYTES: usize = 128 << 20;
 
-/// One repository. Every id is in hex, and every name starts with `refs/`.
+/// A repository in the sandbox. Parsing ensures that every id is hex and every name starts with `refs/`.
 #[derive(Debug, Default)]
 pub(super) struct RemoteRepository {
     pub(super) object_format: String,
     pub(super) head: Head,
     pub(super) refs: BTreeMap<BString, Oid>,
     pub(super) stashes: Vec<Oid>,
-    /// The commits on which `HEAD` or a branch has been.
+    /// The commits that `HEAD` or a branch has pointed to.
     pub(super) reflog: BTreeSet<Oid>,
     pub(super) shallow: BTreeSet<Oid>,
     pub(super) is_partial: bool,
@@ -35,13 +35,13 @@ pub(super) struct RemoteRepository {
 
 pub(super) enum Probe {
     Repository(Box<RemoteRepository>),
-    /// It may have commits, but git cannot read it.
+    /// git cannot read the repository, so it may have commits that cannot be copied.
     Damaged,
-    /// It is only called `.git`, as some projects' test files are.
+    /// The path is named `.git` but is no repository, as in some projects' test fixtures.
     Absent,
 }
 
-/// Describes the repository at each of `places` in `folder`.
+/// Describes the repository at each of `git_paths`, which are relative to the sandbox's `folder`.
 pub(super) fn describe(
     sandbox: &dyn Sandbox,
     folder: &[u8],
@@ -51,7 +51,7 @@ pub(super) fn describe(
         return Ok(Vec::new());
     }
     let input = nul_terminated(git_paths.iter().map(|git_path| join(b".", git_path)));
-    let script = Script { source: REFS, arguments: &[OsStr::new(to_path(folder))], as_root: false };
+    let script = Script { source: REFS, args: &[OsStr::new(to_path(folder))], as_root: false };
     script.run_with_input(sandbox, &input, |from| {
         let mut bytes = 0;
         git_paths.iter().map(|_| read(from, &mut bytes)).collect()
@@ -63,7 +63,7 @@ fn read(from: &mut dyn BufRead, bytes: &mut usize) -> Result<Probe> {
     let mut branches = 0;
     loop {
         let line = read_field(from, b'\n')?.ok_or_else(unexpected_eof)?;
-        // Each line costs memory of its own, however short it is.
+        // Even a short line has a fixed cost in memory.
         *bytes += line.len().max(64);
         if *bytes > MAX_BYTES {
             return Err(Error::InvalidResponse("more than 128 MiB of refs"));
@@ -111,7 +111,7 @@ fn oid(bytes: &[u8]) -> Result<Oid> {
     is_oid(bytes).then(|| text(bytes)).ok_or(Error::InvalidResponse("an invalid object id"))
 }
 
-/// git checks the rest of a name's form before it makes a ref.
+/// A partial check of a ref name. git checks the rest when it creates the ref.
 fn name(bytes: &[u8]) -> Result<BString> {
     let is_plain = bytes.starts_with(b"refs/") && bytes.iter().all(|byte| *byte > b' ');
     is_plain.then(|| bytes.into()).ok_or(Error::InvalidResponse("an invalid ref name"))

@@ -1,4 +1,4 @@
-//! Which paths a sandbox's commits write, and which ignored files here git would overwrite for them.
+//! The paths that a sandbox's commits write, and the private local files that git would overwrite for them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -17,12 +17,12 @@ use crate::{Baseline, Include, Result};
 /// A path that new commits write.
 #[derive(Debug, Default)]
 pub(super) struct Touched {
-    /// The first commit that writes it.
+    /// The first commit that writes the path.
     commit: Oid,
     blobs: BTreeSet<Oid>,
 }
 
-/// What the commits that `tips` bring would write, by paths of the copy. `top` is the repository's.
+/// The paths that the new commits of `tips` write, each prefixed with the repository's folder `top`.
 pub(super) fn touched(
     repository: &Repository,
     top: &BStr,
@@ -32,9 +32,9 @@ pub(super) fn touched(
     let git = &repository.git;
     let args = ["rev-list", "--reverse", "--ignore-missing", "--stdin", "--not", "--all"];
     let mut input = git.run_with_input(&args, &lines(tips))?;
-    // A tip may also have a file from an old commit, which is no longer in `head`.
-    let commits = git
-        .run_with_input(&["rev-list", "--no-walk", "--ignore-missing", "--stdin"], &lines(tips))?;
+    // Also diff each tip against `head`: it may have a file from an old commit that `head` has deleted.
+    let args = ["rev-list", "--no-walk", "--ignore-missing", "--stdin"];
+    let commits = git.run_with_input(&args, &lines(tips))?;
     for (tip, head) in commits.lines().flat_map(|tip| head.map(|head| (tip, head))) {
         input.extend([tip, b" ", head.as_bytes(), b"\n"].concat());
     }
@@ -53,7 +53,7 @@ pub(super) fn touched(
             entry.blobs.insert(blob.to_str_lossy().into_owned());
         }
     }
-    // A tree can name `..`, which git never checks out.
+    // A malicious tree can contain `..`, which git never checks out.
     touched.retain(|path, _| path.split_str("/").all(|part| !matches!(part, b"" | b"." | b"..")));
     Ok(touched)
 }
@@ -66,8 +66,8 @@ pub(super) struct PrivateFiles {
     pub(super) guards: Vec<Guard>,
 }
 
-/// Gives the `touched` paths that git ignores here or that have a key here. It guards each such file
-/// that is in a commit's way, even if it is included in the copy.
+/// Finds the `touched` paths that are private locally: ignored by git, or containing a key. Each private
+/// file in a commit's way is guarded, even if `--include` covers it.
 pub(super) fn guard_private_files(
     checkout: &mut Checkout<'_>,
     baseline: &Baseline,
@@ -105,12 +105,12 @@ pub(super) fn guard_private_files(
     Ok(private)
 }
 
-/// The files that git would have to remove to write `path`: itself, one above it, or those below it.
+/// The files that git would remove in order to write `path`: the file itself, an ancestor, or its contents.
 fn obstacles_at(root: &Path, path: &BStr) -> Vec<BString> {
     if let Some(first) = parents(path).chain([path]).find(|it| !is_folder(&under(root, it))) {
         return Vec::from_iter(under(root, first).symlink_metadata().ok().map(|_| first.into()));
     }
-    // A submodule's files are its own business.
+    // git does not overwrite the files of a nested repository.
     let inside = WalkDir::new(under(root, path)).into_iter();
     let inside = inside.filter_entry(|entry| !entry.path().join(".git").exists()).flatten();
     let files = inside.filter(|entry| !entry.file_type().is_dir());
