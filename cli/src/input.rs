@@ -130,7 +130,7 @@ pub(crate) fn confirm(yes: bool, what: &str) -> Result<()> {
 
 /// Has a person confirm a rule that a sandbox has influenced. Without a terminal, nothing is asked.
 pub(crate) fn review(yes: bool, what: &str) -> Result<()> {
-    confirm(yes || !std::io::stdin().is_terminal(), &crate::output::tame(what))
+    confirm(yes || !std::io::stdin().is_terminal(), &crate::output::sanitize(what))
 }
 
 /// The `member` name if one is given, or else the login name, and this machine's name.

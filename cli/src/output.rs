@@ -45,11 +45,11 @@ pub(crate) fn divert() -> Receiver<String> {
 }
 
 pub(crate) fn warn(line: impl Display) {
-    note(format_args!("{} {}", label("warning:", AnsiColor::Yellow), tame(&line.to_string())));
+    note(format_args!("{} {}", label("warning:", AnsiColor::Yellow), sanitize(&line.to_string())));
 }
 
 pub(crate) fn error(text: &str) {
-    let lines = Vec::from_iter(text.lines().map(tame)).join("\n");
+    let lines = Vec::from_iter(text.lines().map(sanitize)).join("\n");
     let _ = writeln!(std::io::stderr().lock(), "{} {lines}", label("error:", AnsiColor::Red));
 }
 
@@ -91,7 +91,7 @@ pub(crate) fn table<const N: usize>(
         Some(is_good) => {
             Cell::new(text).fg(if is_good { Color::DarkGreen } else { Color::DarkRed })
         }
-        None => Cell::new(tame(&text)),
+        None => Cell::new(sanitize(&text)),
     };
     table.add_rows(rows.into_iter().map(|row| row.into_iter().zip(headings).map(cell)));
     table.column_iter_mut().for_each(|column| {
@@ -101,7 +101,7 @@ pub(crate) fn table<const N: usize>(
 }
 
 /// Escapes the characters with which untrusted text could control a terminal or reorder a line.
-pub(crate) fn tame(text: &str) -> String {
+pub(crate) fn sanitize(text: &str) -> String {
     let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -155,7 +155,7 @@ pub(crate) struct Sheet(Vec<String>);
 
 impl Sheet {
     pub(crate) fn line(&mut self, label: &str, text: impl Display) {
-        self.0.push(format!("{label:<14}{}", tame(&text.to_string())));
+        self.0.push(format!("{label:<14}{}", sanitize(&text.to_string())));
     }
 }
 

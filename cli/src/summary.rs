@@ -287,7 +287,7 @@ pub(crate) fn diff(before: &BTreeMap<Key, Item>, edits: &[Edit]) -> Vec<String> 
         let old = before.get(&edit.key()).filter(|old| Some(*old) != edit.item());
         [old.map(|item| format!("- {item}")), edit.item().map(|item| format!("+ {item}"))]
     });
-    lines.flatten().map(|line| crate::output::tame(&line)).collect()
+    lines.flatten().map(|line| crate::output::sanitize(&line)).collect()
 }
 
 pub(crate) fn seconds(limit: Option<u64>) -> String {

@@ -1,4 +1,4 @@
-//! What is at a path, in a form that can be compared and stored.
+//! The content of a path, in a form that can be compared and stored.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Write};
@@ -29,7 +29,7 @@ pub(crate) enum Content {
     Special,
 }
 
-/// As for git, the only permission that makes a difference is that to run a file.
+/// As in git, the executable bit is the only permission that counts as a difference.
 impl PartialEq for Content {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
@@ -44,7 +44,7 @@ impl PartialEq for Content {
 }
 
 impl Content {
-    /// What is at `path` now.
+    /// Reads the current content of `path`, without following a link. Returns `None` if it does not exist.
     pub(crate) fn of(path: &Path) -> Result<Option<Self>> {
         let Some(found) = lstat(path)? else { return Ok(None) };
         let mode = found.mode() & 0o7777;
@@ -69,20 +69,20 @@ pub(crate) fn is_executable(mode: u32) -> bool {
     mode & 0o100 != 0
 }
 
-/// Copies a stream, and gives its SHA-256.
+/// Copies a stream and returns its SHA-256.
 pub(crate) fn copy_hashed(from: impl Read, mut to: impl Write) -> io::Result<BString> {
-    let mut from = Hashing::new(from);
+    let mut from = HashingReader::new(from);
     io::copy(&mut io::BufReader::with_capacity(64 << 10, &mut from), &mut to)?;
     Ok(from.finish())
 }
 
-/// A reader that takes the SHA-256 of all that is read through it.
-pub(crate) struct Hashing<R> {
+/// Computes the SHA-256 of the bytes that are read through it.
+pub(crate) struct HashingReader<R> {
     inner: R,
     digest: Sha256,
 }
 
-impl<R> Hashing<R> {
+impl<R> HashingReader<R> {
     pub(crate) fn new(inner: R) -> Self {
         Self { inner, digest: Sha256::new() }
     }
@@ -92,7 +92,7 @@ impl<R> Hashing<R> {
     }
 }
 
-impl<R: Read> Read for Hashing<R> {
+impl<R: Read> Read for HashingReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
         self.digest.update(&buffer[..count]);
@@ -100,11 +100,11 @@ impl<R: Read> Read for Hashing<R> {
     }
 }
 
-/// A digest of a file's inode, size and times. While it stays the same, so does the file.
+/// A hash of a file's inode, size, mtime and ctime. While it is unchanged, the file need not be read again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Stamp(u64);
+pub(crate) struct StatHash(u64);
 
-impl Stamp {
+impl StatHash {
     pub(crate) fn of_text(text: &[u8]) -> Self {
         let digest: [u8; 32] = Sha256::digest(text).into();
         Self(u64::from_le_bytes(std::array::from_fn(|at| digest[at])))

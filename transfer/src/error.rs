@@ -1,11 +1,11 @@
-//! Why a copy fails.
+//! The crate's error type.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::Result;
 
-/// Why a copy has failed. The text of git and of the sandbox is not sanitized for a terminal.
+/// Why a copy failed. Text from git or from the sandbox is not sanitized for a terminal.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum Error {
@@ -19,35 +19,41 @@ pub enum Error {
     Sandbox(String),
     #[error("the connection to the sandbox ended early: {0}")]
     Connection(#[source] io::Error),
-    #[error("the sandbox has sent {0}")]
-    Unacceptable(&'static str),
+    #[error("the sandbox sent {0}")]
+    InvalidResponse(&'static str),
     #[error("the copy would fill this machine's disk at {}", .0.display())]
     DiskFull(PathBuf),
     #[error("{} was changed during the copy; try again", .0.display())]
     Changed(PathBuf),
     #[error("{} {why}", path.display())]
     Destination { path: PathBuf, why: &'static str },
-    #[error("cannot include {0}")]
+    #[error("invalid --include pattern: {0}")]
     Pattern(String),
-    #[error("{cause}. Part of the copy was made, and `umbra undo` takes it back")]
+    #[error("{cause}. The copy was partly applied; `umbra undo` reverts it")]
     Partial { cause: Box<Error> },
 }
 
-/// Says which file an I/O error is about.
+impl Error {
+    pub(crate) fn destination(path: &Path, why: &'static str) -> Self {
+        Self::Destination { path: path.to_owned(), why }
+    }
+}
+
+/// Adds the action and the path to an I/O error.
 pub(crate) trait IoContext<T>: Sized {
-    fn doing(self, action: &'static str, path: &Path) -> Result<T>;
+    fn context(self, action: &'static str, path: &Path) -> Result<T>;
 
     fn reading(self, path: &Path) -> Result<T> {
-        self.doing("read", path)
+        self.context("read", path)
     }
 
     fn writing(self, path: &Path) -> Result<T> {
-        self.doing("write", path)
+        self.context("write", path)
     }
 }
 
 impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
-    fn doing(self, action: &'static str, path: &Path) -> Result<T> {
+    fn context(self, action: &'static str, path: &Path) -> Result<T> {
         self.map_err(|source| Error::Io { action, path: path.to_owned(), source: source.into() })
     }
 }

@@ -171,9 +171,9 @@ impl Claim {
     pub async fn finish(self, received: &Received) -> Result<()> {
         let client = self.sandbox.client();
         let cvm = &self.sandbox.cvm();
-        if received.has_left_work {
+        if received.has_uncopied_work {
             self.stop().await
-        } else if received.has_left_ignored_files {
+        } else if received.has_uncopied_ignored {
             retain(client, cvm, Retained::IgnoredFiles, client.now())?;
             self.stop().await
         } else {

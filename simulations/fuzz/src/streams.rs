@@ -1,9 +1,9 @@
 //! What a sandbox's connection carries: `CONNECT`, HTTP/1, WebSocket, gRPC, bodies under their
 //! codings and charsets, requests to a model, ranges, credentials, a request to its owner, and a session's output.
 
-#[path = "../../../cli/src/remote/filter.rs"]
+#[path = "../../../cli/src/terminal/filter.rs"]
 mod filter;
-#[path = "../../../cli/src/remote/screen.rs"]
+#[path = "../../../cli/src/terminal/screen.rs"]
 mod screen;
 
 use std::io::{Read, Write};

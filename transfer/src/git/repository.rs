@@ -1,4 +1,4 @@
-//! A repository on this machine: where its parts are, its refs and its index.
+//! Reading a local repository: its folders, configuration, refs and index.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -17,7 +17,7 @@ pub(crate) const SUBMODULE: &str = "160000";
 /// An object's id, in hex.
 pub(crate) type Oid = String;
 
-/// Where `HEAD` is. A detached one has no branch, and an unborn branch has no commit.
+/// The state of `HEAD`. A detached `HEAD` has no branch, and an unborn branch has no commit.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Head {
     pub(crate) branch: Option<BString>,
@@ -27,18 +27,18 @@ pub(crate) struct Head {
 #[derive(Debug, Clone)]
 pub(crate) struct Ref {
     pub(crate) oid: Oid,
-    /// The ref that this one stands for, if it is symbolic.
+    /// The target of a symbolic ref.
     pub(crate) target: Option<BString>,
-    /// Whether any working tree has it checked out.
+    /// Whether any worktree has this branch checked out.
     pub(crate) is_checked_out: bool,
 }
 
 /// A path has one entry in the index, or one for each side of an unresolved conflict.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct IndexEntry {
-    /// Its mode, object and stage, as `git ls-files --stage` prints them.
+    /// The mode, object id and stage, as `git ls-files --stage` prints them.
     pub(crate) fields: String,
-    /// Whether a sparse checkout leaves it out of the working tree.
+    /// The skip-worktree bit, which a sparse checkout sets.
     pub(crate) is_skipped: bool,
 }
 
@@ -52,13 +52,13 @@ pub(crate) struct Repository {
     pub(crate) common_dir: PathBuf,
     pub(crate) object_format: String,
     pub(crate) is_bare: bool,
-    /// All of its configuration, the user's too, in git's order.
+    /// The configuration of every scope, in git's order, so the last entry for a key wins.
     pub(crate) config: Vec<ConfigEntry>,
 }
 
 #[derive(Debug, Clone)]
 pub(crate) struct ConfigEntry {
-    /// Whether it is the repository's own, and not the user's or the system's.
+    /// Whether the entry is the repository's own, rather than global or system-wide.
     pub(crate) is_local: bool,
     /// Such as `file:.git/config`.
     pub(crate) origin: BString,
@@ -67,7 +67,7 @@ pub(crate) struct ConfigEntry {
 }
 
 impl Repository {
-    /// The repository whose `.git` is in `top`, if there is one.
+    /// Opens the repository whose `.git` is directly in `top`, if there is one.
     pub(crate) fn checked_out_at(top: &Path) -> Result<Option<Self>> {
         let dot_git = top.join(".git");
         let named = fs::read(&dot_git).unwrap_or_default();
@@ -77,7 +77,7 @@ impl Repository {
         exists.then(|| Self::open(top, &dot_git)).transpose()
     }
 
-    /// The same, or else the bare repository that `top` itself is.
+    /// Like `checked_out_at`, but also accepts a `top` that is itself a bare repository.
     pub(crate) fn at(top: &Path) -> Result<Option<Self>> {
         match Self::checked_out_at(top)? {
             None if is_git_dir(top) => Self::open(top, top).map(Some),
@@ -86,26 +86,26 @@ impl Repository {
     }
 
     fn open(top: &Path, git_dir: &Path) -> Result<Self> {
-        // With its folder named, git opens a repository whoever owns it. That is safe since `Git` runs
-        // nothing from the configuration.
-        let mut git = Git::at(top).with("GIT_DIR", git_dir);
-        let questions = [
+        // An explicit `GIT_DIR` skips git's `safe.directory` check of the owner. That is safe because `Git`
+        // runs no program that the configuration names.
+        let mut git = Git::at(top).env("GIT_DIR", git_dir);
+        let options = [
             "--show-object-format",
             "--is-bare-repository",
             "--absolute-git-dir",
             "--git-common-dir",
         ];
-        let answers = git.run(&[&["rev-parse"], &questions[..]].concat())?;
-        let [object_format, is_bare, own, common] = Vec::from_iter(answers.lines())[..] else {
+        let output = git.run(&[&["rev-parse"], &options[..]].concat())?;
+        let [object_format, is_bare, own, common] = Vec::from_iter(output.lines())[..] else {
             return Err(git.failure("the repository's path has a line break in it".into()));
         };
         let is_bare = is_bare == b"true" || top == git_dir;
         let config = read_config(&git)?;
         for entry in config.iter().filter(|entry| entry.key.starts_with(b"filter.")) {
-            git = git.blanking(to_path(&entry.key).as_os_str());
+            git = git.clear_config(to_path(&entry.key).as_os_str());
         }
         Ok(Self {
-            git: if is_bare { git } else { git.with("GIT_WORK_TREE", top) },
+            git: if is_bare { git } else { git.env("GIT_WORK_TREE", top) },
             top: top.to_owned(),
             git_dir: to_path(own).to_owned(),
             common_dir: crate::paths::resolved(&top.join(to_path(common)))?,
@@ -119,20 +119,30 @@ impl Repository {
         self.config.iter().rfind(|entry| entry.key == key).map(|entry| &entry.value)
     }
 
-    pub(crate) fn is_on(&self, key: &str) -> bool {
+    pub(crate) fn is_enabled(&self, key: &str) -> bool {
         let is_true = |value: &BString| {
             ["true", "yes", "on", "1"].iter().any(|it| value.eq_ignore_ascii_case(it.as_bytes()))
         };
         self.value(key).is_some_and(is_true)
     }
 
-    /// Whether it is a partial clone, which lacks some objects on purpose.
+    /// Whether this is a partial clone, which lacks some objects on purpose.
     pub(crate) fn is_partial(&self) -> bool {
-        let says_so = |entry: &ConfigEntry| {
+        let is_marker = |entry: &ConfigEntry| {
             entry.key == "extensions.partialclone"
-                || (entry.key.ends_with(b".promisor") && self.is_on(&entry.key.to_str_lossy()))
+                || (entry.key.ends_with(b".promisor") && self.is_enabled(&entry.key.to_str_lossy()))
         };
-        self.config.iter().any(says_so)
+        self.config.iter().any(is_marker)
+    }
+
+    /// The option of `git rev-list` that tolerates missing objects only in a partial clone.
+    pub(crate) fn missing_option(&self) -> &'static str {
+        if self.is_partial() { "--missing=allow-any" } else { "--missing=error" }
+    }
+
+    /// The all-zero id, which git reads as "does not exist".
+    pub(crate) fn null_oid(&self) -> Oid {
+        "0".repeat(if self.object_format == "sha1" { 40 } else { 64 })
     }
 
     /// The commits whose parents a shallow clone lacks.
@@ -147,8 +157,8 @@ impl Repository {
     }
 
     pub(crate) fn head(&self) -> Result<Head> {
-        let branch = self.git.ask(&["symbolic-ref", "--quiet", "HEAD"], b"")?;
-        let commit = self.git.ask(&["rev-parse", "--quiet", "--verify", "HEAD"], b"")?;
+        let branch = self.git.query(&["symbolic-ref", "--quiet", "HEAD"], b"")?;
+        let commit = self.git.query(&["rev-parse", "--quiet", "--verify", "HEAD"], b"")?;
         Ok(Head {
             branch: branch.map(|name| name.trim_end_with(|c| c == '\n').into()),
             commit: commit.map(|oid| oid.trim_ascii().to_str_lossy().into_owned()),
@@ -198,7 +208,7 @@ fn read_config(git: &Git) -> Result<Vec<ConfigEntry>> {
     Ok(listed.as_chunks().0.iter().map(entry).collect())
 }
 
-/// Whether git would take `folder` for a bare repository or a `.git`.
+/// Whether git would treat `folder` as a bare repository or a `.git`.
 pub(crate) fn is_git_dir(folder: &Path) -> bool {
     folder.join("HEAD").is_file() && folder.join("objects").is_dir() && folder.join("refs").is_dir()
 }

@@ -1,4 +1,4 @@
-//! Copying a folder from a sandbox, step by step.
+//! The steps of copying a folder from a sandbox. `FolderCopy::run` has their order.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::fs::File;
@@ -6,30 +6,31 @@ use std::path::Path;
 
 use bstr::{BStr, BString};
 
-use super::checkout::Checkout;
+use super::checkout::{Checkout, NewRules};
 use super::download::Downloads;
 use super::history::{Import, Importer};
 use super::listing::{Kind, Listing};
-use super::new_rules::{self, NewRules};
-use super::off_limits::OffLimits;
+use super::mode::Mode;
 use super::plan::{Outcome, Planner};
+use super::protected::ProtectedPaths;
 use super::report::{HistoryEvent, Received, Refusal};
-use super::{Mode, auto_run, leftovers};
-use crate::baseline::Copied;
-use crate::content::{Content, Stamp};
+use super::{auto_run, leftovers, new_rules};
+use crate::baseline::SyncedEntry;
+use crate::content::{Content, StatHash};
+use crate::disk::{Scratch, check_free_space, size_of_tree};
 use crate::error::IoContext;
 use crate::git::{Repository, is_git_dir};
 use crate::paths::{
-    file_name, from_path, is_folder, lstat, marked, parent, parents, under, unmarked,
+    file_name, from_path, is_folder, lstat, parent, parents, under, with_slash, without_slash,
 };
-use crate::store::{FileList, Scratch, check_room, size_of_tree};
+use crate::store::FileList;
 use crate::undo::Journal;
 use crate::{Baseline, Error, Result, Transfer};
 
-/// For more files than this, it is quicker to write out all disks than each file.
-const MAX_SYNCED: usize = 200;
+/// Above this many files, one `sync` of all disks is faster than an `fsync` of each file.
+const MAX_FSYNCS: usize = 200;
 
-/// Copies the listed folder into that of `baseline`, which then has what both sides hold.
+/// Copies the listed folder into the local folder of `baseline`. In `Mode::Replace`, updates `baseline`.
 pub(super) fn receive(
     transfer: &Transfer<'_>,
     mode: Mode,
@@ -39,18 +40,16 @@ pub(super) fn receive(
 ) -> Result<Received> {
     let root = baseline.folder().to_owned();
     if lstat(&root)?.is_some() && !is_folder(&root) {
-        return Err(Error::Destination { path: root, why: "is not a folder" });
+        return Err(Error::destination(&root, "is not a folder"));
     }
     if mode == Mode::Merge && !is_folder(&root) {
-        return Err(Error::Destination {
-            path: root,
-            why: "has been moved or deleted since it was sent",
-        });
+        return Err(Error::destination(&root, "has been moved or deleted since it was sent"));
     }
     find_bare_repositories(&mut listing, baseline, mode);
     let private_files = transfer.store.files(FileList::Exposed)?;
     let checkout = Checkout::open(&root, baseline, private_files, scratch, mode == Mode::Merge)?;
-    let twins = if checkout.ignores_case() { listing.fold_case(baseline) } else { BTreeSet::new() };
+    let case_collisions =
+        if checkout.ignores_case() { listing.fold_case(baseline) } else { BTreeSet::new() };
     let mut copy = FolderCopy {
         transfer,
         mode,
@@ -59,15 +58,16 @@ pub(super) fn receive(
         listing: &listing,
         scratch,
         checkout,
-        downloads: Downloads::new(transfer, &listing, scratch.folder()?),
-        twins,
+        downloads: Downloads::new(transfer, &listing, scratch.new_folder()?),
+        case_collisions,
+        synced: BTreeMap::new(),
         report: Received { folder: root.clone(), ..Received::default() },
     };
-    let arrived = copy.run()?;
+    copy.run()?;
     let rules = copy.checkout.rules();
-    let report = copy.report;
+    let FolderCopy { synced, report, .. } = copy;
     if mode == Mode::Replace {
-        record(baseline, arrived, &listing)?;
+        update_baseline(baseline, synced, &listing)?;
         if baseline.ignore_rules.is_empty() {
             baseline.ignore_rules = rules;
         }
@@ -75,12 +75,13 @@ pub(super) fn receive(
     Ok(report)
 }
 
-/// A sandbox must not turn an ordinary folder into a repository, so only these count: one that was
-/// sent as a bare repository, and one that the user has named and that has a place here.
+/// A sandbox must not turn an ordinary folder into a repository. So a bare repository is accepted only if
+/// it was sent as one, or if `cp` names it and the destination is missing, empty or a bare repository.
 fn find_bare_repositories(listing: &mut Listing, baseline: &Baseline, mode: Mode) {
     let root = baseline.folder();
-    let has_place = is_git_dir(root) || root.read_dir().map_or(true, |mut it| it.next().is_none());
-    if mode == Mode::Replace && has_place {
+    let is_eligible =
+        is_git_dir(root) || root.read_dir().map_or(true, |mut it| it.next().is_none());
+    if mode == Mode::Replace && is_eligible {
         listing.find_bare_repository(&BString::default());
     }
     for (top, _) in baseline.repositories.iter().filter(|(_, sent)| sent.is_bare) {
@@ -97,54 +98,57 @@ struct FolderCopy<'a> {
     scratch: &'a Scratch,
     checkout: Checkout<'a>,
     downloads: Downloads<'a>,
-    /// Files whose names differ from another's only in case, where that makes no difference.
-    twins: BTreeSet<BString>,
+    /// Incoming files whose names differ from another's only in case, on a case-insensitive file system.
+    case_collisions: BTreeSet<BString>,
+    /// The entries that are the same on both sides after the copy.
+    synced: BTreeMap<BString, Content>,
     report: Received,
 }
 
 impl<'a> FolderCopy<'a> {
-    /// Gives the files that are now the same on both sides.
-    fn run(&mut self) -> Result<BTreeMap<BString, Content>> {
-        let changed = self.changed()?;
+    fn run(&mut self) -> Result<()> {
+        // Find the changed paths that git ignores, by the old rules or by the incoming ones.
+        let changed = self.changed();
         let repositories = self.listing.repositories.keys().filter(|top| !top.is_empty());
-        let mut questions = BTreeSet::from_iter(repositories.map(|top| marked(top, true)));
-        questions.extend(changed.iter().map(|path| self.marked(path)));
-        self.checkout.explore(questions.iter())?;
-        questions
-            .retain(|path| !self.transfer.include.matches(unmarked(path), path.ends_with(b"/")));
-        let mut ignored = self.checkout.ignored(&questions)?;
+        let mut candidates = BTreeSet::from_iter(repositories.map(|top| with_slash(top)));
+        candidates.extend(changed.iter().map(|path| self.slashed(path)));
+        self.checkout.discover(candidates.iter())?;
+        let include = self.transfer.include;
+        candidates.retain(|path| !include.matches(without_slash(path), path.ends_with(b"/")));
+        let mut ignored = self.checkout.ignored(&candidates)?;
         let new_rules = self.new_rules(&changed, &ignored)?;
-        let mut hidden = new_rules::hidden(&self.checkout, new_rules.clone(), &questions, |it| {
-            self.has_conflict(it)
-        })?;
+        let has_conflict = |path: &BString| self.has_conflict(path);
+        let mut hidden =
+            new_rules::hidden(&self.checkout, new_rules.clone(), &candidates, has_conflict)?;
 
+        // Fetch the commits, which can make hidden paths tracked, and then the files.
         let imports = self.import(|top| !ignored.contains(top) && !hidden.contains(top))?;
         for path in imports.iter().flat_map(|import| &import.tracked) {
             hidden.remove(path);
         }
         ignored.extend(hidden);
-        ignored.extend(self.in_absent_submodules(&questions, &imports));
-        let (mut left, incoming): (Vec<_>, Vec<_>) =
-            changed.into_iter().partition(|it| ignored.contains(&self.marked(it)));
-        left.retain(|path| self.listing.entries[*path] != Kind::Folder);
-        self.report.ignored = outermost(&left, &ignored, self.listing);
-        if self.mode == Mode::Replace || !leftovers::are_few(&left, self.listing) {
-            self.report.has_left_ignored_files |= !std::mem::take(&mut left).is_empty();
+        ignored.extend(self.in_absent_submodules(&candidates, &imports));
+        let (mut leftovers, incoming): (Vec<_>, Vec<_>) =
+            changed.into_iter().partition(|it| ignored.contains(&self.slashed(it)));
+        leftovers.retain(|path| self.listing.entries[*path] != Kind::Folder);
+        self.report.ignored = leftovers::summarize(&leftovers, &ignored, self.listing);
+        if self.mode == Mode::Replace || !leftovers::fit_in_store(&leftovers, self.listing) {
+            self.report.has_uncopied_ignored |= !std::mem::take(&mut leftovers).is_empty();
         }
-        self.downloads.fetch(incoming.iter().chain(&left).copied())?;
+        self.downloads.fetch(incoming.iter().chain(&leftovers).copied())?;
 
-        let _alone = self.transfer.store.lock()?;
+        // Plan under the lock, so that no other copy changes the folder in between.
+        let _lock = self.transfer.store.lock()?;
         let new_repositories =
             imports.iter().filter(|it| it.new.is_some()).map(|it| it.top.clone());
         let at_risk = self.checkout.at_risk(&new_rules, &Vec::from_iter(new_repositories))?;
-        let (journal, arrived) = self.plan(&incoming, imports)?;
-        self.keeping_private(&at_risk, |copy| copy.apply(&journal, left))?;
-        Ok(arrived)
+        let journal = self.plan(&incoming, imports)?;
+        self.tracking_exposed(&at_risk, |copy| copy.apply(&journal, &leftovers))
     }
 
-    /// Runs `apply`, and has those of the files `at_risk` that git then no longer ignores go on counting
-    /// as ignored. If it is killed, all of them do.
-    fn keeping_private(
+    /// Runs `apply`, and adds to `FileList::Exposed` the `at_risk` files that git then no longer ignores.
+    /// All of them are listed beforehand, so that none can be sent if this process is killed.
+    fn tracking_exposed(
         &mut self,
         at_risk: &BTreeSet<BString>,
         apply: impl FnOnce(&mut Self) -> Result<()>,
@@ -154,22 +158,17 @@ impl<'a> FolderCopy<'a> {
         }
         let store = self.transfer.store;
         let root = self.root;
-        let absolute = |path: &BString| from_path(under(root, unmarked(path)));
-        let earlier = store.files(FileList::Exposed)?;
-        store.set_files(
-            FileList::Exposed,
-            earlier.iter().cloned().chain(at_risk.iter().map(absolute)),
-        )?;
+        let absolute = |path: &BString| from_path(under(root, without_slash(path)));
+        let mut exposed = store.files(FileList::Exposed)?;
+        store.set_files(FileList::Exposed, &exposed | &at_risk.iter().map(absolute).collect())?;
         let applied = apply(self);
         self.report.exposed = new_rules::exposed(root, at_risk, self.scratch)?;
-        store.set_files(
-            FileList::Exposed,
-            earlier.into_iter().chain(self.report.exposed.iter().map(absolute)),
-        )?;
+        exposed.extend(self.report.exposed.iter().map(absolute));
+        store.set_files(FileList::Exposed, exposed)?;
         applied
     }
 
-    /// Whether the sandbox's file at `path` will go beside this machine's, and not take its place.
+    /// Whether the sandbox's file at `path` will be written beside the local one instead of replacing it.
     fn has_conflict(&self, path: &BString) -> bool {
         let sent = self.baseline.files.get(path).map(|copied| &copied.content);
         Content::of(&under(self.root, path)).ok().flatten().is_some_and(|here| match self.mode {
@@ -178,7 +177,7 @@ impl<'a> FolderCopy<'a> {
         })
     }
 
-    /// Those of `paths` in the folder of a submodule that has no repository. git never looks in there.
+    /// Filters `paths` to those inside an uninitialized submodule, where `git status` would not show them.
     fn in_absent_submodules(&self, paths: &BTreeSet<BString>, imports: &[Import]) -> Vec<BString> {
         let mut absent = self.checkout.submodules.clone();
         for import in imports {
@@ -190,57 +189,59 @@ impl<'a> FolderCopy<'a> {
         }
         absent.retain(|top| self.checkout.repository_at(top.as_ref()).is_none());
         let is_inside =
-            |path: &&BString| parents(unmarked(path)).any(|folder| absent.contains(folder));
+            |path: &&BString| parents(without_slash(path)).any(|folder| absent.contains(folder));
         paths.iter().filter(is_inside).cloned().collect()
     }
 
-    fn marked(&self, path: &BString) -> BString {
-        marked(path, self.listing.entries[path] == Kind::Folder)
+    /// A listed path as ignore rules match it: with a trailing `/` if it is a folder.
+    fn slashed(&self, path: &BString) -> BString {
+        if self.listing.entries[path] == Kind::Folder { with_slash(path) } else { path.clone() }
     }
 
-    /// The listed paths that may differ from this machine's.
-    fn changed(&self) -> Result<Vec<&'a BString>> {
+    /// The listed paths that may differ from the local ones, judged by their stat hashes.
+    fn changed(&self) -> Vec<&'a BString> {
         let mut changed = Vec::new();
         for (path, kind) in &self.listing.entries {
             let copied = self.baseline.files.get(path);
-            let is_same_there = copied.is_some_and(|copied| match (kind, &copied.content) {
+            let is_same_remotely = copied.is_some_and(|copied| match (kind, &copied.content) {
                 (Kind::Folder, Content::Folder { .. }) => true,
                 (Kind::Link { target }, Content::Link { target: sent }) => target == sent,
-                (Kind::File { stamp, .. }, Content::File { .. }) => copied.remote == Some(*stamp),
+                (Kind::File { stat, .. }, Content::File { .. }) => copied.remote == Some(*stat),
                 _ => false,
             });
-            let is_same_here = || {
+            let is_same_locally = || {
                 let found = under(self.root, path).symlink_metadata().ok();
                 found.is_some_and(|it| match kind {
                     Kind::Folder => it.is_dir(),
-                    _ => copied.and_then(|copied| copied.local) == Some(Stamp::of(&it)),
+                    _ => copied.and_then(|copied| copied.local) == Some(StatHash::of(&it)),
                 })
             };
-            if !is_same_there || (self.mode == Mode::Replace && !is_same_here()) {
+            if !is_same_remotely || (self.mode == Mode::Replace && !is_same_locally()) {
                 changed.push(path);
             }
         }
-        Ok(changed)
+        changed
     }
 
-    /// Fetches the `.gitignore` files that will come, and finds those that will be deleted.
+    /// Downloads the incoming `.gitignore` files, and finds those that will be deleted.
     fn new_rules(&mut self, changed: &[&BString], ignored: &HashSet<BString>) -> Result<NewRules> {
         let is_gitignore = |path: &&BString| file_name(path) == ".gitignore";
-        let coming =
-            changed.iter().copied().filter(is_gitignore).filter(|it| !ignored.contains(*it));
-        let coming = Vec::from_iter(coming);
-        let sent =
-            self.baseline.files.keys().filter(is_gitignore).filter(|_| self.mode == Mode::Merge);
-        let gone = Vec::from_iter(sent.filter(|path| !self.listing.entries.contains_key(*path)));
-        self.checkout.explore(gone.iter().copied())?;
-        new_rules::fetch(&[coming, gone].concat(), self.listing, &mut self.downloads)
+        let mut paths = Vec::from_iter(changed.iter().copied().filter(is_gitignore));
+        paths.retain(|path| !ignored.contains(*path));
+        if self.mode == Mode::Merge {
+            let sent = self.baseline.files.keys().filter(is_gitignore);
+            let gone = sent.filter(|path| !self.listing.entries.contains_key(*path));
+            self.checkout.discover(gone.clone())?;
+            paths.extend(gone);
+        }
+        new_rules::fetch(&paths, self.listing, &mut self.downloads)
     }
 
-    /// `is_wanted` is asked about each repository's folder, which ends with `/`.
+    /// Imports each repository for whose folder, given with a trailing `/`, `is_wanted` is true.
     fn import(&mut self, is_wanted: impl Fn(&BString) -> bool) -> Result<Vec<Import>> {
         let (tops, ignored): (Vec<_>, Vec<_>) =
-            self.listing.repositories.keys().partition(|top| is_wanted(&marked(top, true)));
-        self.report.has_left_ignored_files = !ignored.is_empty();
+            self.listing.repositories.keys().partition(|top| is_wanted(&with_slash(top)));
+        self.report.has_uncopied_ignored = !ignored.is_empty();
         let importer = Importer {
             transfer: self.transfer,
             mode: self.mode,
@@ -253,52 +254,40 @@ impl<'a> FolderCopy<'a> {
         importer.import(&tops)
     }
 
-    fn off_limits(&mut self) -> Result<OffLimits> {
-        let sent = Vec::from_iter(self.baseline.repositories.keys().map(|top| marked(top, true)));
-        self.checkout.explore(sent.iter())?;
+    fn protected_paths(&mut self) -> Result<ProtectedPaths> {
+        let sent = Vec::from_iter(self.baseline.repositories.keys().map(|top| with_slash(top)));
+        self.checkout.discover(sent.iter())?;
         let inner = self.checkout.repositories().next().map_or(self.root, |it| &it.top);
         let outer =
             inner.ancestors().skip(1).filter_map(|it| Repository::checked_out_at(it).transpose());
         let outer = outer.collect::<Result<Vec<_>>>()?;
         let own = self.transfer.store.own_folders_in(self.root);
         let own = own.iter().map(|folder| under(self.root, folder));
-        Ok(OffLimits::of(self.checkout.repositories().chain(&outer))?.and(own))
+        ProtectedPaths::of(self.checkout.repositories().chain(&outer), own)
     }
 
-    fn plan(
-        &mut self,
-        incoming: &[&BString],
-        imports: Vec<Import>,
-    ) -> Result<(Journal, BTreeMap<BString, Content>)> {
-        let off_limits = self.off_limits()?;
+    fn plan(&mut self, incoming: &[&BString], imports: Vec<Import>) -> Result<Journal> {
+        let protected = self.protected_paths()?;
         let mut history = Vec::new();
         let mut touched = Vec::new();
         let mut journal = Journal::default();
-        let mut arrived = BTreeMap::new();
-        let mut planner = Planner::new(
-            self.root,
-            self.mode,
-            self.baseline,
-            self.listing,
-            off_limits,
-            &mut self.report,
-        );
+        let mut planner =
+            Planner::new(self.mode, self.baseline, self.listing, protected, &mut self.report);
         if self.mode == Mode::Merge {
-            planner.delete_what_is_gone()?;
+            planner.plan_deletions()?;
         }
         let is_bare = |path: &BString| self.listing.repositories.get(path) == Some(path);
         if !is_bare(&BString::default()) && planner.make_folder(BStr::new(""))?.is_some() {
-            let why =
-                "is a place from which git takes hooks or configuration; copy single files there";
-            return Err(Error::Destination { path: self.root.to_owned(), why });
+            let why = "holds git's hooks or configuration; copy single files there instead";
+            return Err(Error::destination(self.root, why));
         }
         for path in incoming.iter().filter(|path| !is_bare(path)) {
-            let outcome = match self.twins.contains(*path) {
-                true => Outcome::Refused(Refusal::NoName),
-                false => planner.take(path.as_ref(), self.downloads.files.get(*path))?,
+            let outcome = match self.case_collisions.contains(*path) {
+                true => Outcome::Refused(Refusal::NoFreeName),
+                false => planner.plan_entry(path.as_ref(), self.downloads.files.get(*path))?,
             };
             match outcome {
-                Outcome::Arrives(content) => drop(arrived.insert((*path).clone(), content)),
+                Outcome::Synced(content) => drop(self.synced.insert((*path).clone(), content)),
                 Outcome::Differs => {}
                 Outcome::Refused(refusal) => planner.refuse(path.as_ref(), refusal),
             }
@@ -321,103 +310,89 @@ impl<'a> FolderCopy<'a> {
         journal.files.extend(planner.finish());
         self.report.history = history;
         self.complete_report(touched)?;
-        Ok((journal, arrived))
+        Ok(journal)
     }
 
-    /// `touched` are the paths that new commits write.
+    /// Adds the warnings to the report. `touched` lists the paths that new commits write.
     fn complete_report(&mut self, touched: Vec<BString>) -> Result<()> {
         let report = &mut self.report;
         let lost = [&report.replaced[..], &report.deleted].concat();
-        self.checkout.explore(lost.iter())?;
+        self.checkout.discover(lost.iter())?;
         report.uncommitted = Vec::from_iter(self.checkout.uncommitted(&lost)?);
         let refused = HashSet::<_>::from_iter(report.refused.iter().map(|(path, _)| path));
         let touched = touched.into_iter().filter(|path| !refused.contains(path));
         let written = report.added.iter().chain(&report.replaced).cloned().chain(touched);
         let written = Vec::from_iter(BTreeSet::from_iter(written));
-        report.auto_run = auto_run::among(&written, self.root, self.checkout.tracked());
-        report.has_left_work = report.refused.iter().any(|(_, why)| *why == Refusal::Unreadable)
-            || report.history.iter().any(|(_, event)| matches!(event, HistoryEvent::Failed { .. }));
+        report.auto_run = auto_run::find(&written, self.root, self.checkout.tracked());
+        let has_unreadable = report.refused.iter().any(|(_, why)| *why == Refusal::Unreadable);
+        let has_failed = |(_, event): &(_, _)| matches!(event, HistoryEvent::Failed { .. });
+        report.has_uncopied_work = has_unreadable || report.history.iter().any(has_failed);
         Ok(())
     }
 
-    /// Changes the folder. What is refused, and what is `left` as ignored, is kept after a copy back.
-    fn apply(&mut self, journal: &Journal, left: Vec<&BString>) -> Result<()> {
+    /// Commits the journal. After a copy back, the `ignored` and the refused files are kept in the store.
+    fn apply(&mut self, journal: &Journal, ignored: &[&BString]) -> Result<()> {
         let store = self.transfer.store;
-        let refused =
-            self.report.refused.iter().map(|(path, _)| path).filter(|_| self.mode == Mode::Merge);
-        let is_keepable = |path: &&BString| {
+        let mut leftovers = ignored.to_vec();
+        if self.mode == Mode::Merge {
+            leftovers.extend(self.report.refused.iter().map(|(path, _)| path));
+        }
+        leftovers.retain(|path| {
             matches!(self.listing.entries.get(*path), Some(Kind::File { .. } | Kind::Link { .. }))
-        };
-        let left = Vec::from_iter(left.into_iter().chain(refused).filter(is_keepable));
-        if journal.is_empty() && left.is_empty() {
+        });
+        if journal.is_empty() && leftovers.is_empty() {
             return Ok(());
         }
         let staged =
             Vec::from_iter(journal.files.iter().filter_map(|change| change.staged.as_ref()));
         let repositories = journal.new_repositories.iter().filter_map(|it| it.staged.as_ref());
-        check_room(
-            self.root,
-            staged.iter().copied().chain(repositories).map(|it| size_of_tree(it)).sum(),
-        )?;
-        // The sandbox is deleted next, so its work must survive a loss of power here.
-        if self.mode == Mode::Merge && staged.len() > MAX_SYNCED {
+        let size = staged.iter().copied().chain(repositories).map(|it| size_of_tree(it)).sum();
+        check_free_space(self.root, size)?;
+        // The sandbox is deleted next, so its work must survive a local power failure.
+        if self.mode == Mode::Merge && staged.len() > MAX_FSYNCS {
             rustix::fs::sync();
         } else if self.mode == Mode::Merge {
-            staged.iter().try_for_each(|file| {
-                File::open(file).and_then(|it| it.sync_data()).writing(file)
-            })?;
-        }
-        if !journal.guards.is_empty() {
-            let guarded = journal.guards.iter().map(|guard| guard.path.clone());
-            store.set_files(
-                FileList::Guarded,
-                store.files(FileList::Guarded)?.into_iter().chain(guarded),
-            )?;
-        }
-        let copy = store.new_copy()?;
-        if !journal.is_empty() {
-            journal.commit(&copy, self.root)?;
-            self.report.is_undoable = true;
-            self.report.guarded = journal.guarded_files(&copy)?;
-        }
-        if !left.is_empty() {
-            let folder = copy.join("left");
-            match leftovers::keep(&left, self.listing, &self.downloads.files, &folder) {
-                Ok(()) => self.report.kept_in = Some(folder),
-                Err(_) => self.report.has_left_ignored_files = true,
+            for file in staged {
+                File::open(file).and_then(|it| it.sync_data()).writing(file)?;
             }
         }
-        Ok(())
+        if !journal.guards.is_empty() {
+            let mut guarded = store.files(FileList::Guarded)?;
+            guarded.extend(journal.guards.iter().map(|guard| guard.path.clone()));
+            store.set_files(FileList::Guarded, guarded)?;
+        }
+        store.add_copy(self.transfer.now, |copy| {
+            if !journal.is_empty() {
+                journal.commit(copy, self.root)?;
+                self.report.is_undoable = true;
+                self.report.guarded = journal.guarded_files(copy)?;
+            }
+            if !leftovers.is_empty() {
+                let folder = copy.join("left");
+                match leftovers::keep(&leftovers, self.listing, &self.downloads.files, &folder) {
+                    Ok(()) => self.report.kept_in = Some(folder),
+                    Err(_) => self.report.has_uncopied_ignored = true,
+                }
+            }
+            Ok(())
+        })
     }
 }
 
-/// Names the `left` files, and the repositories, by the outermost folders that are `ignored` whole.
-fn outermost(left: &[&BString], ignored: &HashSet<BString>, listing: &Listing) -> Vec<BString> {
-    let repositories =
-        listing.repositories.keys().map(|top| marked(top, true)).filter(|it| ignored.contains(it));
-    let name = |path: BString| {
-        let folder =
-            parents(unmarked(&path)).map(|it| marked(it, true)).find(|it| ignored.contains(it));
-        folder.unwrap_or(path)
-    };
-    let names = left.iter().map(|path| (*path).clone()).chain(repositories).map(name);
-    Vec::from_iter(BTreeSet::from_iter(names))
-}
-
-/// Notes the files that have `arrived`, so that the next copy can pass over them.
-fn record(
+/// Adds the `synced` entries to the baseline, so that the next copy can skip them.
+fn update_baseline(
     baseline: &mut Baseline,
-    arrived: BTreeMap<BString, Content>,
+    synced: BTreeMap<BString, Content>,
     listing: &Listing,
 ) -> Result<()> {
-    for (path, content) in arrived {
-        let local = lstat(&under(baseline.folder(), &path))?.as_ref().map(Stamp::of);
+    for (path, content) in synced {
+        let local = lstat(&under(baseline.folder(), &path))?.as_ref().map(StatHash::of);
         let remote = match listing.entries.get(&path) {
-            Some(Kind::File { stamp, .. }) => Some(*stamp),
+            Some(Kind::File { stat, .. }) => Some(*stat),
             _ => None,
         };
         let is_shared = baseline.files.get(&path).is_some_and(|copied| copied.is_shared);
-        baseline.files.insert(path, Copied { content, local, remote, is_shared });
+        baseline.files.insert(path, SyncedEntry { content, local, remote, is_shared });
     }
     Ok(())
 }

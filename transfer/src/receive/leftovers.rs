@@ -1,6 +1,6 @@
-//! Keeping, in the store, what did not come back from a sandbox that is about to be deleted.
+//! Saving ignored and refused files in the store, because their sandbox is about to be deleted.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
 use std::io;
 use std::os::unix::fs::symlink;
@@ -10,24 +10,24 @@ use bstr::BString;
 
 use super::download::Staged;
 use super::listing::{Kind, Listing};
-use crate::paths::{parent, to_path, under};
+use crate::paths::{parent, parents, to_path, under, with_slash, without_slash};
 
-/// More than this, as after `npm install`, would slow every run down, and stays in the sandbox.
+/// Beyond these limits, as after `npm install`, ignored files would slow every run and stay in the sandbox.
 const MAX_FILES: usize = 2000;
 const MAX_BYTES: u64 = 64 << 20;
 
-pub(super) fn are_few(paths: &[&BString], listing: &Listing) -> bool {
+pub(super) fn fit_in_store(paths: &[&BString], listing: &Listing) -> bool {
     paths.len() <= MAX_FILES && listing.size_of(paths) <= MAX_BYTES
 }
 
-/// Puts the files and links among `paths` into `folder`.
+/// Moves the staged files among `paths` into `folder`, and recreates the links there.
 pub(super) fn keep(
     paths: &[&BString],
     listing: &Listing,
     files: &BTreeMap<BString, Staged>,
     folder: &Path,
 ) -> io::Result<()> {
-    // Links come last, so that nothing is written through one.
+    // Links are created last, so that nothing is written through one.
     for path in paths {
         fs::create_dir_all(under(folder, parent(path)))?;
     }
@@ -40,4 +40,21 @@ pub(super) fn keep(
         }
     }
     Ok(())
+}
+
+/// Names the ignored `files` and repositories for the report. Everything in a folder that is `ignored` as a
+/// whole is named by the outermost such folder, such as `node_modules/`.
+pub(super) fn summarize(
+    files: &[&BString],
+    ignored: &HashSet<BString>,
+    listing: &Listing,
+) -> Vec<BString> {
+    let tops = listing.repositories.keys().map(|top| with_slash(top));
+    let paths = files.iter().copied().cloned().chain(tops.filter(|top| ignored.contains(top)));
+    let outermost = |path: BString| {
+        let folder =
+            parents(without_slash(&path)).map(|it| with_slash(it)).find(|it| ignored.contains(it));
+        folder.unwrap_or(path)
+    };
+    Vec::from_iter(BTreeSet::from_iter(paths.map(outermost)))
 }

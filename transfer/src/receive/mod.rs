@@ -1,4 +1,4 @@
-//! Copying from a sandbox. All of a copy is fetched and judged before anything here changes.
+//! Copying from a sandbox. Everything is downloaded and checked before any local file changes.
 
 mod auto_run;
 mod checkout;
@@ -8,12 +8,13 @@ mod history;
 mod leftovers;
 mod links;
 mod listing;
+mod mode;
 mod new_rules;
-mod off_limits;
 mod plan;
+mod protected;
 mod report;
 
-use std::collections::BTreeSet;
+use std::cell::Cell;
 use std::fs::OpenOptions;
 use std::io::BufRead;
 use std::path::{Path, PathBuf};
@@ -22,33 +23,25 @@ use bstr::ByteSlice;
 use checkout::Checkout;
 use download::{Staged, stage};
 use listing::Listing;
-pub(crate) use listing::ListingBudget;
-pub use report::{HistoryEvent, Received, Refusal};
+use mode::Mode;
+pub use report::{Conflict, HistoryEvent, Received, Refusal};
 
 use crate::content::Content;
+use crate::disk::{Scratch, check_free_space, size_of_tree};
 use crate::error::IoContext;
-use crate::paths::{from_path, name_in_folder, resolved, to_path};
-use crate::sandbox::{Counted, Script, argument, cut_short, read_field};
-use crate::store::{Scratch, check_room, size_of_tree};
+use crate::paths::{destination_name, from_path, resolved, to_path};
+use crate::sandbox::{ProgressReader, Script, argument, expect_field};
 use crate::undo::{FileChange, Journal};
 use crate::{Baseline, Error, Result, Transfer};
 
 const LIST: &str = include_str!("../../inside/list.sh");
-const NO_FOLDER: Error = Error::Unacceptable("a file in place of the folder");
+const NOT_A_FOLDER: Error = Error::InvalidResponse("a file where a folder was expected");
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Mode {
-    /// As cp does: the sandbox's files take the place of this machine's, and none is deleted.
-    Replace,
-    /// Only what the sandbox has changed is applied, deletions included, and a conflict keeps both sides.
-    Merge,
-}
-
-/// What a path in the sandbox has turned out to be.
+/// The path that is being copied from the sandbox.
 enum Source {
     Folder(Listing),
     File(Staged),
-    /// A file that has gone straight to a device or a pipe.
+    /// A file that has been written straight to a device or a pipe.
     Streamed,
 }
 
@@ -63,79 +56,77 @@ impl Transfer<'_> {
             Source::Folder(listing) => {
                 let root = resolved(&to)?;
                 let sandbox = self.sandbox.id();
-                let mut baseline = self.store.recall(&sandbox, &listing.folder, &root)?;
+                let mut baseline = self.store.load_baseline(&sandbox, &listing.folder, &root)?;
                 let received =
                     folder::receive(self, Mode::Replace, listing, &mut baseline, &scratch)?;
-                // It only spares the next copy some work, and this one has been made.
-                let _ = self.store.remember(&sandbox, &baseline);
+                // The copy has succeeded, so failing to save the baseline for the next one is not an error.
+                let _ = self.store.save_baseline(&sandbox, &baseline);
                 Ok(received)
             }
         }
     }
 
-    /// Applies what has changed in the sandbox since a folder was sent.
+    /// Applies the changes that the sandbox has made to a folder since it was sent.
     pub fn copy_back(&self, mut baseline: Baseline) -> Result<Received> {
         let scratch = self.store.scratch()?;
         match self.open(to_path(&baseline.remote), &scratch, None)? {
             Source::Folder(listing) => {
                 folder::receive(self, Mode::Merge, listing, &mut baseline, &scratch)
             }
-            _ => Err(NO_FOLDER),
+            _ => Err(NOT_A_FOLDER),
         }
     }
 
-    /// Lists a folder, or fetches a file that is to go to `to`.
+    /// Lists `from` if it is a folder, or downloads it if it is a file. Without `to`, it must be a folder.
     fn open(&self, from: &Path, scratch: &Scratch, to: Option<&Path>) -> Result<Source> {
         let from = argument(from);
-        let mut is_folder = false;
-        let mut open = |as_root| {
-            let script = Script { source: LIST, arguments: &[&from], as_root };
-            let source = script.ask(self.sandbox, b"", |answer| {
-                let heading = read_field(answer, 0)?.ok_or_else(cut_short)?;
-                is_folder = heading == b"folder";
-                match to {
-                    _ if is_folder => Listing::read(answer).map(Source::Folder),
-                    Some(to) => self.fetch_file(&heading, answer, to, scratch),
-                    None => Err(NO_FOLDER),
-                }
-            });
-            (source, is_folder)
+        let is_folder = Cell::new(false);
+        let read = |response: &mut dyn BufRead| {
+            let header = expect_field(response)?;
+            is_folder.set(header == "folder");
+            match to {
+                _ if is_folder.get() => Listing::read(response).map(Source::Folder),
+                Some(to) => self.fetch_file(&header, response, to, scratch),
+                None => Err(NOT_A_FOLDER),
+            }
+        };
+        let args = &[from.as_os_str()];
+        let open = |as_root| {
+            Script { source: LIST, args, as_root }.run_with_input(self.sandbox, b"", read)
         };
         match open(false) {
-            // Containers leave folders that only root can read.
-            (Err(first @ Error::Sandbox(_)), true) => open(true).0.map_err(|_| first),
-            (source, _) => source,
+            // Containers leave folders that only root can read, so try again under sudo.
+            Err(first @ Error::Sandbox(_)) if is_folder.get() => open(true).map_err(|_| first),
+            source => source,
         }
     }
 
     fn fetch_file(
         &self,
-        heading: &[u8],
+        header: &[u8],
         data: &mut dyn BufRead,
         to: &Path,
         scratch: &Scratch,
     ) -> Result<Source> {
         let number = |at, radix| {
-            u64::from_str_radix(heading.split_str(" ").nth(at)?.to_str().ok()?, radix).ok()
+            u64::from_str_radix(header.split_str(" ").nth(at)?.to_str().ok()?, radix).ok()
         };
-        let (mode, size) =
-            number(1, 8).zip(number(2, 10)).ok_or(Error::Unacceptable("no file and no folder"))?;
+        let invalid = || Error::InvalidResponse("an invalid file header");
+        let mode = number(1, 8).ok_or_else(invalid)?;
+        let size = number(2, 10).ok_or_else(invalid)?;
         self.progress.expect(size);
-        let mut data = Counted(data, self.progress);
+        let mut data = ProgressReader(data, self.progress);
         if to.metadata().is_ok_and(|found| !found.is_file()) {
             let mut device = OpenOptions::new().write(true).open(to).writing(to)?;
             return std::io::copy(&mut data, &mut device).writing(to).map(|_| Source::Streamed);
         }
         let folder = to.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
         if !folder.is_dir() || to.as_os_str().as_encoded_bytes().ends_with(b"/") {
-            return Err(Error::Destination {
-                path: to.to_owned(),
-                why: "is in a folder that does not exist",
-            });
+            return Err(Error::destination(to, "is in a folder that does not exist"));
         }
-        check_room(folder, size)?;
-        check_room(scratch.path(), size)?;
-        stage(data, mode as u32 & 0o777, scratch.folder()?.join("file")).map(Source::File)
+        check_free_space(folder, size)?;
+        check_free_space(scratch.path(), size)?;
+        stage(data, mode as u32 & 0o777, scratch.new_folder()?.join("file")).map(Source::File)
     }
 
     fn place_file(&self, staged: Staged, to: &Path, scratch: &Scratch) -> Result<Received> {
@@ -143,7 +134,7 @@ impl Transfer<'_> {
         let name = from_path(to.file_name().unwrap_or_default());
         let folder = to.parent().unwrap_or(&to);
         let mut report = Received { folder: folder.to_owned(), ..Received::default() };
-        let _alone = self.store.lock()?;
+        let _lock = self.store.lock()?;
         let before = Content::of(&to)?;
         let after = match &before {
             Some(same) if *same == staged.content => return Ok(report),
@@ -153,35 +144,29 @@ impl Transfer<'_> {
             _ => staged.content,
         };
         if before.is_some() { &mut report.replaced } else { &mut report.added }.push(name);
-        // Copying one file must work without git, which then has none of its content.
-        let no_baseline = Baseline::default();
-        let checkout = Checkout::open(folder, &no_baseline, BTreeSet::new(), scratch, false);
+        // Copying one file must work without git. The replaced file then counts as uncommitted.
+        let checkout = Checkout::without_baseline(folder, scratch);
         let uncommitted = checkout.and_then(|checkout| checkout.uncommitted(&report.replaced));
         report.uncommitted = uncommitted.map_or_else(|_| report.replaced.clone(), Vec::from_iter);
-        check_room(folder, size_of_tree(&staged.file))?;
-        let change = FileChange {
-            staged: Some(staged.file),
-            ..FileChange::new(from_path(&to), before, Some(after))
-        };
-        Journal { files: vec![change], ..Journal::default() }
-            .commit(&self.store.new_copy()?, &to)?;
+        check_free_space(folder, size_of_tree(&staged.file))?;
+        let mut change = FileChange::new(from_path(&to), before, Some(after));
+        change.staged = Some(staged.file);
+        let journal = Journal { files: vec![change], ..Journal::default() };
+        self.store.add_copy(self.now, |copy| journal.commit(copy, &to))?;
         Ok(Received { is_undoable: true, ..report })
     }
 }
 
-/// Where a copy goes. Its name is the one that the user typed, never one that the sandbox gives.
+/// The local path of a copy. Its name comes from what the user typed, never from the sandbox.
 fn destination(from: &Path, typed: &Path) -> Result<PathBuf> {
-    let name = name_in_folder(from);
+    let name = destination_name(from);
     if !typed.is_dir() || name == "." {
         return Ok(typed.to_owned());
     }
     let to = typed.join(name);
-    // An earlier copy may have put the link there.
+    // An earlier copy from a sandbox may have planted the link.
     if to.is_symlink() {
-        return Err(Error::Destination {
-            path: to,
-            why: "is a link; name it as the destination if it is meant",
-        });
+        return Err(Error::destination(&to, "is a link; to follow it, name it as the destination"));
     }
     Ok(to)
 }

@@ -1,21 +1,22 @@
-//! Deciding what becomes of each file that a sandbox has changed. Nothing is written here.
+//! Planning what happens to each file that a sandbox has changed. The destination is only read.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use bstr::{BStr, BString, ByteSlice};
 
 use super::download::Staged;
+use super::links;
 use super::listing::{Kind, Listing};
-use super::off_limits::{OffLimits, is_head};
-use super::report::{Received, Refusal};
-use super::{Mode, links};
-use crate::content::{Content, Stamp, is_executable};
+use super::mode::Mode;
+use super::protected::{ProtectedPaths, is_head};
+use super::report::{Conflict, Received, Refusal};
+use crate::content::{Content, StatHash, is_executable};
 use crate::error::IoContext;
 use crate::paths::{
-    RealFolders, file_name, from_path, join, lstat, parent, parents, to_path, under,
+    RealFolders, children, file_name, from_path, lstat, parent, parents, to_path, under,
 };
 use crate::undo::FileChange;
 use crate::{Baseline, Result};
@@ -23,11 +24,10 @@ use crate::{Baseline, Result};
 const MAX_NAME: usize = 255;
 const NEW_FOLDER: Content = Content::Folder { mode: 0o755 };
 
-/// What becomes of a path that the sandbox has changed.
 pub(super) enum Outcome {
-    /// It will be the same on both sides.
-    Arrives(Content),
-    /// This machine keeps its own, with or without the sandbox's beside it.
+    /// The path will be the same on both sides.
+    Synced(Content),
+    /// The local state is kept, possibly with the sandbox's version beside it.
     Differs,
     Refused(Refusal),
 }
@@ -37,46 +37,45 @@ pub(super) struct Planner<'a> {
     mode: Mode,
     baseline: &'a Baseline,
     listing: &'a Listing,
-    off_limits: OffLimits,
+    protected: ProtectedPaths,
     real_folders: RealFolders,
-    /// The folders that will be there.
-    ready: HashSet<BString>,
+    /// The folders that are known to exist once the plan is applied.
+    planned_folders: HashSet<BString>,
     changes: BTreeMap<BString, FileChange>,
     report: &'a mut Received,
 }
 
 impl<'a> Planner<'a> {
     pub(super) fn new(
-        root: &'a Path,
         mode: Mode,
         baseline: &'a Baseline,
         listing: &'a Listing,
-        off_limits: OffLimits,
+        protected: ProtectedPaths,
         report: &'a mut Received,
     ) -> Self {
         Self {
-            root,
+            root: baseline.folder(),
             mode,
             baseline,
             listing,
-            off_limits,
+            protected,
             real_folders: RealFolders::default(),
-            ready: HashSet::new(),
+            planned_folders: HashSet::new(),
             changes: BTreeMap::new(),
             report,
         }
     }
 
-    /// What will be at `path` after the changes that are planned so far.
+    /// The content of `path` after the changes that are planned so far.
     fn state(&mut self, path: &BStr) -> Result<Option<Content>> {
         if let Some(change) = self.changes.get(path) {
             return Ok(change.content.after.clone());
         }
         let local = under(self.root, path);
-        let found = if self.real_folders.lead_to(&local) { lstat(&local)? } else { None };
+        let found = if self.real_folders.is_reachable(&local) { lstat(&local)? } else { None };
         match (found, self.baseline.files.get(path)) {
             (None, _) => Ok(None),
-            (Some(found), Some(copied)) if copied.local == Some(Stamp::of(&found)) => {
+            (Some(found), Some(copied)) if copied.local == Some(StatHash::of(&found)) => {
                 Ok(Some(copied.content.clone()))
             }
             _ => Content::of(&local),
@@ -96,8 +95,8 @@ impl<'a> Planner<'a> {
         change
     }
 
-    /// Deletes what was sent and is gone from the sandbox, unless it has changed here.
-    pub(super) fn delete_what_is_gone(&mut self) -> Result<()> {
+    /// Plans to delete the sent entries that are gone from the sandbox and unchanged locally.
+    pub(super) fn plan_deletions(&mut self) -> Result<()> {
         for (path, copied) in self.baseline.files.iter().rev() {
             let is_folder = copied.content.is_folder();
             let kind = self.listing.entries.get(path);
@@ -106,8 +105,10 @@ impl<'a> Planner<'a> {
             }
             let local = under(self.root, path);
             let Some(now) = self.state(path.as_ref())? else { continue };
-            if self.off_limits.forbids(&local, is_folder) {
-                self.report.refused.extend((!is_folder).then(|| (path.clone(), Refusal::Git)));
+            if self.protected.contains(&local, is_folder) {
+                if !is_folder {
+                    self.refuse(path.as_ref(), Refusal::Protected);
+                }
             } else if now != copied.content {
                 self.report.spared.extend((!now.is_folder()).then(|| path.clone()));
             } else if !is_folder || self.will_be_empty(path.as_ref())? {
@@ -118,67 +119,60 @@ impl<'a> Planner<'a> {
     }
 
     fn will_be_empty(&self, folder: &BStr) -> Result<bool> {
-        let local = under(self.root, folder);
-        for entry in fs::read_dir(&local).reading(&local)? {
-            let path = join(folder, &from_path(entry.reading(&local)?.file_name()));
-            if self.changes.get(&path).is_none_or(|change| change.content.after.is_some()) {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+        let is_deleted = |path| self.changes.get(path).is_some_and(|it| it.content.after.is_none());
+        Ok(children(self.root, folder)?.iter().all(is_deleted))
     }
 
-    /// Plans to make `folder` and those above it. Gives the reason if it cannot be there.
+    /// Plans to create `folder` and its ancestors. Returns the reason if that is refused.
     pub(super) fn make_folder(&mut self, folder: &BStr) -> Result<Option<Refusal>> {
-        if self.ready.contains(folder) {
+        if self.planned_folders.contains(folder) {
             return Ok(None);
         }
         for step in [BStr::new("")].into_iter().chain(parents(folder)).chain([folder]) {
-            if self.ready.contains(step) {
+            if self.planned_folders.contains(step) {
                 continue;
-            } else if self.off_limits.forbids(&under(self.root, step), true) {
-                return Ok(Some(Refusal::Git));
+            } else if self.protected.contains(&under(self.root, step), true) {
+                return Ok(Some(Refusal::Protected));
             }
             match self.state(step)? {
                 None => drop(self.change(step, None, Some(NEW_FOLDER))),
                 Some(Content::Folder { .. }) => {}
                 Some(_) => return Ok(Some(Refusal::Obstructed)),
             }
-            self.ready.insert(step.into());
+            self.planned_folders.insert(step.into());
         }
         Ok(None)
     }
 
-    /// Plans for a listed path. If it is a file's, the file is `staged` unless it could not be read.
-    pub(super) fn take(&mut self, path: &BStr, staged: Option<&Staged>) -> Result<Outcome> {
+    /// Plans for one listed path. For a file, `staged` is `None` if the sandbox could not read it.
+    pub(super) fn plan_entry(&mut self, path: &BStr, staged: Option<&Staged>) -> Result<Outcome> {
         match (&self.listing.entries[path], staged) {
-            // If a folder cannot be made, each file in it says so.
-            (Kind::Folder, _) => Ok(self
-                .make_folder(path)?
-                .map_or(Outcome::Arrives(NEW_FOLDER), |_| Outcome::Differs)),
+            // A refused folder is reported through each of the files in it.
+            (Kind::Folder, _) if self.make_folder(path)?.is_some() => Ok(Outcome::Differs),
+            (Kind::Folder, _) => Ok(Outcome::Synced(NEW_FOLDER)),
             (Kind::Link { target }, _) => {
-                self.write(path, &Content::Link { target: target.clone() }, None)
+                self.plan_write(path, &Content::Link { target: target.clone() }, None)
             }
             (Kind::File { .. }, Some(Staged { content, file })) => {
-                self.write(path, content, Some(file))
+                self.plan_write(path, content, Some(file))
             }
             (Kind::File { .. }, None) => Ok(Outcome::Refused(Refusal::Unreadable)),
             (Kind::Special, _) => Ok(Outcome::Refused(Refusal::Special)),
         }
     }
 
-    fn write(&mut self, path: &BStr, new: &Content, staged: Option<&Path>) -> Result<Outcome> {
+    fn plan_write(&mut self, path: &BStr, new: &Content, staged: Option<&Path>) -> Result<Outcome> {
         let sent = self.baseline.files.get(path).map(|copied| &copied.content);
         if self.mode == Mode::Merge && sent == Some(new) {
             return Ok(Outcome::Differs);
         }
         let now = self.state(path)?;
         if now.as_ref() == Some(new) {
-            return Ok(Outcome::Arrives(new.clone()));
-        } else if self.off_limits.forbids(&under(self.root, path), false) || is_head(path, staged) {
-            return Ok(Outcome::Refused(Refusal::Git));
+            return Ok(Outcome::Synced(new.clone()));
+        } else if self.protected.contains(&under(self.root, path), false) || is_head(path, staged) {
+            return Ok(Outcome::Refused(Refusal::Protected));
         } else if matches!(new, Content::Link { target } if !self.stays_inside(path, target)) {
-            return Ok(Outcome::Refused(Refusal::LeadsOut));
+            return Ok(Outcome::Refused(Refusal::LinkEscapes));
         } else if let Some(refusal) = self.make_folder(parent(path))? {
             return Ok(Outcome::Refused(refusal));
         }
@@ -189,18 +183,18 @@ impl<'a> Planner<'a> {
             (Some(_), Mode::Replace) => !self.baseline.has_withheld(path),
         };
         if !may_replace {
-            return self.write_beside(path, new, staged);
+            return self.plan_conflict(path, new, staged);
         }
         let new = match (&now, staged) {
             (Some(Content::File { mode, .. }), Some(file)) => with_mode_of(*mode, new, file)?,
             _ => new.clone(),
         };
         self.change(path, now, Some(new.clone())).staged = staged.map(Path::to_owned);
-        Ok(Outcome::Arrives(new))
+        Ok(Outcome::Synced(new))
     }
 
-    /// Puts the sandbox's side of a conflict under a name that nothing else has.
-    fn write_beside(
+    /// Puts the sandbox's version under the first free name of `NAME.sandbox`, `NAME.sandbox-2`, etc.
+    fn plan_conflict(
         &mut self,
         path: &BStr,
         new: &Content,
@@ -210,7 +204,7 @@ impl<'a> Planner<'a> {
             let suffix = if number == 1 { ".sandbox".into() } else { format!(".sandbox-{number}") };
             let aside = BString::from([path.as_bytes(), suffix.as_bytes()].concat());
             if file_name(&aside).len() > MAX_NAME
-                || self.off_limits.forbids(&under(self.root, &aside), false)
+                || self.protected.contains(&under(self.root, &aside), false)
             {
                 break;
             }
@@ -225,13 +219,13 @@ impl<'a> Planner<'a> {
                         staged.map(Path::to_owned)
                 }
             }
-            self.report.conflicts.push((path.into(), aside));
+            self.report.conflicts.push(Conflict { path: path.into(), aside });
             return Ok(Outcome::Differs);
         }
-        Ok(Outcome::Refused(Refusal::NoName))
+        Ok(Outcome::Refused(Refusal::NoFreeName))
     }
 
-    /// A link must stay inside by way of the links that are here, and by way of those that may yet come.
+    /// The link must stay inside both with and without the other incoming links, which may be refused.
     fn stays_inside(&self, link: &BStr, target: &[u8]) -> bool {
         let planned = |path: &BStr| match self.changes.get(path).map(|change| &change.content.after)
         {
@@ -239,21 +233,21 @@ impl<'a> Planner<'a> {
             Some(_) => None,
             None => fs::read_link(under(self.root, path)).ok().map(from_path),
         };
-        let coming = |path: &BStr| match self.listing.entries.get(path) {
+        let incoming = |path: &BStr| match self.listing.entries.get(path) {
             Some(Kind::Link { target }) => Some(target.clone()),
             _ => planned(path),
         };
-        links::stays_inside(link, target, planned) && links::stays_inside(link, target, coming)
+        links::stays_inside(link, target, planned) && links::stays_inside(link, target, incoming)
     }
 
     pub(super) fn refuse(&mut self, path: &BStr, refusal: Refusal) {
         self.report.refused.push((path.into(), refusal));
     }
 
-    /// Fills in the report, and gives the changes in the order in which they can be made.
+    /// Fills in the report, and returns the changes with each folder before its contents.
     pub(super) fn finish(self) -> Vec<FileChange> {
         let asides =
-            HashSet::<_>::from_iter(self.report.conflicts.iter().map(|(_, it)| it.clone()));
+            HashSet::<_>::from_iter(self.report.conflicts.iter().map(|it| it.aside.clone()));
         for (path, change) in self.changes.iter().filter(|(path, _)| !asides.contains(*path)) {
             let is_file = |side: &Option<Content>| side.as_ref().is_some_and(|it| !it.is_folder());
             match (is_file(&change.content.before), is_file(&change.content.after)) {
@@ -273,13 +267,12 @@ impl<'a> Planner<'a> {
 }
 
 fn missing_parents(root: &Path) -> Vec<FileChange> {
-    let missing: Vec<PathBuf> =
-        root.ancestors().skip(1).take_while(|it| !it.exists()).map(Into::into).collect();
-    let made = |folder| FileChange::new(from_path(folder), None, Some(NEW_FOLDER));
-    missing.into_iter().rev().map(made).collect()
+    let missing = Vec::from_iter(root.ancestors().skip(1).take_while(|it| !it.exists()));
+    let create = |folder| FileChange::new(from_path(folder), None, Some(NEW_FOLDER));
+    missing.into_iter().rev().map(create).collect()
 }
 
-/// Gives the staged `file` the permissions of the one that it replaces, but for that to run it.
+/// Gives the staged `file` the permissions of the file that it replaces, except for the execute bits.
 pub(super) fn with_mode_of(old_mode: u32, new: &Content, file: &Path) -> Result<Content> {
     let Content::File { hash, mode } = new else { return Ok(new.clone()) };
     let old_mode = old_mode & 0o777;

@@ -1,26 +1,30 @@
-//! Making the `.git` that goes into a sandbox. It is built from nothing, so that only what is chosen
-//! here is in it: history, branches, tags, remotes and the index.
+//! Building the `.git` that is sent to a sandbox. It starts empty, so that it holds only what is chosen
+//! here: history, branches, tags, remotes and the index.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use bstr::{BString, ByteSlice};
+use bstr::{BStr, BString, ByteSlice};
+use umbra_rules::Scanner;
 use walkdir::WalkDir;
 
+use super::keys::is_secret;
+use super::selection::Selection;
 use crate::Result;
-use crate::baseline::CopiedRepository;
+use crate::baseline::SentRepository;
+use crate::disk::{Scratch, write};
 use crate::error::IoContext;
 use crate::git::{
     Git, Head, Oid, Repository, Settings, is_oid, lfs_object_path, lines, reachable_lfs_objects,
 };
-use crate::paths::{from_path, to_path};
+use crate::paths::{from_path, join, nul_terminated, relative_to, to_path};
 
 /// The refs that a repository with a working tree shares.
 const SHARED_REFS: [&str; 3] = ["refs/heads/", "refs/tags/", "refs/remotes/"];
-/// Those that even a mirror keeps to itself.
+/// The refs that even a bare repository or a mirror does not share.
 const PRIVATE_REFS: [&str; 3] = ["refs/stash", "refs/umbra/", "refs/original/"];
-/// The files that name the commits of a merge, cherry-pick, revert or rebase that is under way.
+/// The files that name the commits of a merge, cherry-pick, revert or rebase in progress.
 const OPERATION_HEADS: [&str; 6] = [
     "MERGE_HEAD",
     "CHERRY_PICK_HEAD",
@@ -39,51 +43,76 @@ const OTHER_STATE: [&str; 6] = [
     "info/sparse-checkout",
 ];
 
-/// A clean copy of a repository.
+/// A sanitized copy of a repository.
 pub(super) struct Export {
-    pub(super) git_dir: PathBuf,
-    /// LFS objects, which are sent from where they are: each one's path in `git_dir`, and its file.
-    pub(super) lfs_objects: Vec<(String, PathBuf)>,
-    pub(super) copied: CopiedRepository,
+    pub(super) top: BString,
+    /// Where its git folder goes: `top/.git`, or `top` for a bare repository.
+    pub(super) git_path: BString,
+    /// The local file to send for each path in the git folder. LFS objects are sent from where they are.
+    pub(super) files: BTreeMap<PathBuf, PathBuf>,
+    pub(super) sent: SentRepository,
 }
 
-/// Builds it in the empty folder `git_dir`. The `absent` tracked files stay on this machine.
-pub(super) fn export(
-    repository: &Repository,
-    settings: Settings,
-    absent: &[BString],
-    git_dir: PathBuf,
+pub(super) fn export_all(
+    selection: &Selection,
+    scanner: &Scanner,
+    scratch: &Scratch,
+) -> Result<Vec<Export>> {
+    selection.repositories.keys().map(|top| export(selection, top, scanner, scratch)).collect()
+}
+
+fn export(
+    selection: &Selection,
+    top: &BString,
+    scanner: &Scanner,
+    scratch: &Scratch,
 ) -> Result<Export> {
+    let repository = &selection.repositories[top];
+    let settings = Settings::shareable(repository, |text| is_secret(scanner, text));
+    let withheld = selection.withheld.iter().filter_map(|path| relative_to(path, top));
+    let git_dir = scratch.new_folder()?;
     let git = Git::create(&git_dir, &config(repository, &settings))?;
     let head = repository.head()?;
     let refs = write_refs(repository, &head, &git_dir)?;
-    write_index(repository, absent, &git_dir)?;
+    write_index(repository, withheld.collect(), &git_dir)?;
     let operation_heads = copy_state(repository, &git_dir)?;
 
-    // The new repository borrows the objects of the old one for as long as it takes to pack its own.
+    // The new repository borrows the original's objects only until it has packed the reachable ones.
     let alternates = git_dir.join("objects/info/alternates");
     write(&alternates, &lines([from_path(repository.common_dir.join("objects"))]))?;
-    let shallow = git_dir.join("shallow");
     let boundary = repository.shallow_commits();
     if !boundary.is_empty() {
-        write(&shallow, &lines(&boundary))?;
+        write(&git_dir.join("shallow"), &lines(&boundary))?;
     }
-    let missing = if repository.is_partial() { "--missing=allow-any" } else { "--missing=error" };
-    let words = ["rev-list", "--objects", "--all", "--indexed-objects", missing, "--stdin"];
-    let objects = git.feed(&words, &lines(operation_heads))?;
+    let missing = repository.missing_option();
+    let args = ["rev-list", "--objects", "--all", "--indexed-objects", missing, "--stdin"];
+    let objects = git.run_with_input(&args, &lines(operation_heads))?;
     if !objects.is_empty() {
-        // Deltas that exist are reused. A search for more would take longer than sending the bytes.
-        let words = ["pack-objects", "-q", "--window=0", "--delta-base-offset", "--compression=1"];
-        let packs = git.feed(&[&words[..], &["objects/pack/pack"]].concat(), &objects)?;
+        // Reuse existing deltas. Searching for new ones would take longer than sending the bytes.
+        let args = ["pack-objects", "-q", "--window=0", "--delta-base-offset", "--compression=1"];
+        let packs = git.run_with_input(&[&args[..], &["objects/pack/pack"]].concat(), &objects)?;
         for name in packs.lines().filter(|_| repository.is_partial()) {
             write(&git_dir.join(format!("objects/pack/pack-{}.promisor", name.as_bstr())), b"")?;
         }
     }
-    let lfs_objects = lfs_objects(repository, &git, &objects)?;
+    let mut files = BTreeMap::new();
+    let lfs_dir = repository.lfs_dir();
+    if lfs_dir.is_dir() {
+        for path in reachable_lfs_objects(&git, &objects)?.iter().map(|oid| lfs_object_path(oid)) {
+            files.insert(Path::new("lfs/objects").join(&path), lfs_dir.join(path));
+        }
+        files.retain(|_, file| file.is_file());
+    }
     fs::remove_file(&alternates).writing(&alternates)?;
 
-    let copied = CopiedRepository { is_bare: repository.is_bare, head, refs, settings };
-    Ok(Export { git_dir, lfs_objects, copied })
+    for entry in WalkDir::new(&git_dir) {
+        let path = entry.reading(&git_dir)?.into_path();
+        files.insert(path.strip_prefix(&git_dir).unwrap_or(&path).to_owned(), path);
+    }
+    let git_path =
+        if repository.top == repository.git_dir { top.clone() } else { join(top, b".git") };
+    let sent = SentRepository { is_bare: repository.is_bare, head, refs, settings };
+    Ok(Export { top: top.clone(), git_path, files, sent })
 }
 
 fn config(repository: &Repository, shared: &Settings) -> Vec<u8> {
@@ -123,32 +152,35 @@ fn write_refs(
     Ok(direct)
 }
 
-/// Rewrites a copy of the index without the caches that name ignored files or need other files.
-fn write_index(repository: &Repository, absent: &[BString], git_dir: &Path) -> Result<()> {
+/// Copies the index, without the extensions that name ignored files or depend on other files.
+fn write_index(repository: &Repository, mut withheld: Vec<&BStr>, git_dir: &Path) -> Result<()> {
     let original = repository.git_dir.join("index");
     if repository.is_bare || !original.exists() {
         return Ok(());
     }
+    if !withheld.is_empty() {
+        let tracked = repository.index()?;
+        withheld.retain(|path| tracked.contains_key(*path));
+    }
     let index = git_dir.join("index");
     fs::copy(&original, &index).reading(&original)?;
     let settings = ["index.sparse", "index.skipHash", "core.splitIndex", "core.untrackedCache"];
-    let git = repository.git.clone().with("GIT_INDEX_FILE", &index).setting("core.fsync=none");
-    let git = settings.iter().fold(git, |git, key| git.setting(format!("{key}=false")));
+    let git = repository.git.clone().env("GIT_INDEX_FILE", &index).config("core.fsync=none");
+    let git = settings.iter().fold(git, |git, key| git.config(format!("{key}=false")));
     let plain = ["update-index", "--no-split-index", "--no-untracked-cache", "--force-write-index"];
-    // Without the mark, the sandbox's git would say that the absent files have been deleted.
-    let absent = Vec::from_iter(absent.iter().flat_map(|path| path.iter().copied().chain([0])));
-    git.feed(&[&plain[..], &["--skip-worktree", "-z", "--stdin"]].concat(), &absent).map(drop)
+    // Without skip-worktree, git in the sandbox would report the withheld files as deleted.
+    let args = [&plain[..], &["--skip-worktree", "-z", "--stdin"]].concat();
+    git.run_with_input(&args, &nul_terminated(withheld)).map(drop)
 }
 
-/// Copies the state of an operation that is under way, and gives the commits that it needs.
+/// Copies the state of an operation in progress, and returns the commits that the operation needs.
 fn copy_state(repository: &Repository, git_dir: &Path) -> Result<Vec<Vec<u8>>> {
     let mut commits = Vec::new();
-    // git leaves `REBASE_HEAD` behind after a rebase, when it names a commit that has been rewritten.
+    // `REBASE_HEAD` outlives a rebase, and then names a rewritten commit, which must not be sent.
     let is_rebasing =
         ["rebase-merge", "rebase-apply"].iter().any(|it| repository.git_dir.join(it).exists());
-    for name in
-        OPERATION_HEADS.iter().chain(&OTHER_STATE).filter(|it| is_rebasing || **it != "REBASE_HEAD")
-    {
+    let names = OPERATION_HEADS.iter().chain(&OTHER_STATE);
+    for name in names.filter(|name| is_rebasing || **name != "REBASE_HEAD") {
         for entry in WalkDir::new(repository.git_dir.join(name)).into_iter().flatten() {
             let Ok(path) = entry.path().strip_prefix(&repository.git_dir) else { continue };
             if entry.file_type().is_file() && entry.file_name() != "autostash" {
@@ -160,23 +192,4 @@ fn copy_state(repository: &Repository, git_dir: &Path) -> Result<Vec<Vec<u8>>> {
         }
     }
     Ok(commits)
-}
-
-fn lfs_objects(
-    repository: &Repository,
-    git: &Git,
-    objects: &[u8],
-) -> Result<Vec<(String, PathBuf)>> {
-    let folder = repository.lfs_dir();
-    if !folder.is_dir() {
-        return Ok(Vec::new());
-    }
-    let paths = reachable_lfs_objects(git, objects)?.into_iter().map(|oid| lfs_object_path(&oid));
-    let files = paths.map(|path| (format!("lfs/objects/{path}"), folder.join(path)));
-    Ok(files.filter(|(_, file)| file.is_file()).collect())
-}
-
-fn write(path: &Path, contents: &[u8]) -> Result<()> {
-    let made = path.parent().map_or(Ok(()), fs::create_dir_all);
-    made.and_then(|()| fs::write(path, contents)).writing(path)
 }

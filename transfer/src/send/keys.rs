@@ -1,4 +1,4 @@
-//! Whether a file holds a key.
+//! Detecting keys and passwords in files.
 
 use std::fs::File;
 use std::io::Read;
@@ -14,7 +14,7 @@ use crate::error::IoContext;
 
 const BLOCK: u64 = 1 << 20;
 
-/// The files in which tools keep passwords, which have no format that the scanner could know.
+/// The files in which tools store passwords. A password has no format that the scanner could recognize.
 const CREDENTIAL_FILES: &str = r"(?x) (^|/) (
     \.env (\.[^/]*)? | [^/]*\.env | \.envrc | [._]netrc | \.npmrc | \.yarnrc\.yml | \.pypirc | \.pgpass
     | \.git-credentials | credentials (\.toml|\.json)? | \.docker/config\.json | \.my\.cnf
@@ -26,8 +26,8 @@ const PASSWORDS: &str = r#"(?xim)
     | (key|token|secret|password|passwd|pass|auth) ["']? [\ \t]* [=:\ \t] [\ \t]* ["']? [^\s"'$<=][^\s"']{3}
     | ^[^:\n]+:[0-9*]+:[^:\n]+:[^:\n]+:."#;
 
-/// Looks for keys as the sandbox's gateway would, and for passwords in the files that are meant for them.
-pub(super) fn holds_key(scanner: &Scanner, path: &Path) -> Result<bool> {
+/// Scans for keys as the sandbox's gateway would, and for passwords if `path` is a credentials file.
+pub(super) fn file_has_key(scanner: &Scanner, path: &Path) -> Result<bool> {
     let mut file = File::open(path).reading(path)?;
     let mut block = Vec::new();
     file.by_ref().take(BLOCK).read_to_end(&mut block).reading(path)?;
@@ -55,9 +55,8 @@ pub(super) fn is_secret(scanner: &Scanner, text: &[u8]) -> bool {
 
 fn has_password(path: &Path, text: &[u8]) -> bool {
     static PATTERNS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
-        let on_bytes = syntax::Config::new().unicode(false).utf8(false);
-        let compile =
-            |source| Regex::builder().syntax(on_bytes).build(source).expect("it is valid");
+        let syntax = syntax::Config::new().unicode(false).utf8(false);
+        let compile = |source| Regex::builder().syntax(syntax).build(source).expect("it is valid");
         [CREDENTIAL_FILES, TEMPLATES, PASSWORDS].map(compile)
     });
     let [files, templates, passwords] = &*PATTERNS;

@@ -3,10 +3,11 @@
 use super::*;
 use crate::HistoryEvent;
 
+const REFS: &str = "git for-each-ref --format='%(refname:short) %(subject)'";
 const SAVED: &str = "git for-each-ref --format='%(refname) %(*subject)%(subject)' refs/umbra | sed -E 's|/[0-9a-f]{12}||' | sort";
 
 #[test]
-fn stashes_tags_and_commits_with_no_branch_come_back_under_refs_umbra() {
+fn stashes_tags_and_detached_commits_are_saved_under_refs_umbra() {
     let world = World::shop("git tag v0 HEAD~");
     world.run(
         "for n in 1 2; do echo $n >README; git stash push -qm $n; done
@@ -18,16 +19,12 @@ fn stashes_tags_and_commits_with_no_branch_come_back_under_refs_umbra() {
     let saved = "refs/umbra/box/detached current\nrefs/umbra/box/detached deleted\nrefs/umbra/box/detached left
 refs/umbra/box/stash On main: 1\nrefs/umbra/box/stash On main: 2\nrefs/umbra/box/tags/v0 tagged\nrefs/umbra/box/tags/v1 tagged\n";
     assert_eq!(world.user(SAVED), saved);
-    assert_eq!(
-        world.user("git status -sb; git log -1 --format=%s v0; git stash list; git tag"),
-        "## main\nfirst\nv0\n"
-    );
+    let output = world.user("git status -sb; git log -1 --format=%s v0; git stash list; git tag");
+    assert_eq!(output, "## main\nfirst\nv0\n");
     assert!(!world.receive("work/.", "shop").is_undoable);
     world.receive("work", "copy");
-    assert_eq!(
-        world.laptop(&format!("cd copy; git log -1 --format=%s v1; {SAVED} | wc -l")),
-        "tagged\n4\n"
-    );
+    let output = world.laptop(&format!("cd copy; git log -1 --format=%s v1; {SAVED} | wc -l"));
+    assert_eq!(output, "tagged\n4\n");
 }
 
 #[test]
@@ -39,8 +36,8 @@ fn a_second_conflict_on_one_branch_overwrites_nothing() {
             "git commit -qm mine --allow-empty",
         );
     }
-    let look = "git for-each-ref --format='%(refname:short) %(subject)'";
-    assert_eq!(world.user(look), "main mine\nmain.sandbox theirs1\nmain.sandbox-2 theirs2\n");
+
+    assert_eq!(world.user(REFS), "main mine\nmain.sandbox theirs1\nmain.sandbox-2 theirs2\n");
 }
 
 #[test]
@@ -52,10 +49,8 @@ fn head_follows_the_sandbox_only_if_the_user_has_left_it_alone() {
 
     let world = World::shop("");
     world.run_while(agent, "git checkout -qb mine");
-    assert_eq!(
-        world.user("git status -sb; git log -1 --format=%s feature"),
-        "## mine\n M README\nthird\n"
-    );
+    let output = world.user("git status -sb; git log -1 --format=%s feature");
+    assert_eq!(output, "## mine\n M README\nthird\n");
 }
 
 #[test]
@@ -65,8 +60,8 @@ fn a_branch_that_the_user_has_deleted_or_rewound_stays_so() {
         "git checkout -q rewound; git commit -qm third --allow-empty; git checkout -q main",
         "git branch -qD deleted; git branch -f rewound HEAD~",
     );
-    let look = "git for-each-ref --format='%(refname:short) %(subject)'";
-    assert_eq!(world.user(look), "main second\nrewound first\nrewound.sandbox third\n");
+
+    assert_eq!(world.user(REFS), "main second\nrewound first\nrewound.sandbox third\n");
 }
 
 #[test]
@@ -77,14 +72,12 @@ fn a_branch_whose_name_would_clash_or_mislead_goes_under_refs_umbra() {
         world.user(SAVED),
         "refs/umbra/box/heads/a/b third\nrefs/umbra/box/heads/origin/main third\nrefs/umbra/box/heads/v1 third\n"
     );
-    assert_eq!(
-        world.user("git log -1 --format=%s origin/main; git log -1 --format=%s fine"),
-        "second\nthird\n"
-    );
+    let output = world.user("git log -1 --format=%s origin/main; git log -1 --format=%s fine");
+    assert_eq!(output, "second\nthird\n");
 }
 
 #[test]
-fn a_commit_with_an_ignored_file_is_named_and_undo_restores_what_git_overwrites() {
+fn undo_restores_an_ignored_file_that_a_commit_overwrote() {
     let add =
         "echo theirs | tee .env >node_modules; git add -f .env node_modules; git commit -qm forced";
     for overwrite in
@@ -106,10 +99,8 @@ fn a_commit_with_an_ignored_file_is_named_and_undo_restores_what_git_overwrites(
 fn an_ignored_file_that_the_agent_commits_does_not_become_tracked_here() {
     let world = World::shop("echo secret >.env; echo $KEY >token");
     world.run("echo theirs | tee .env >token; git add -f .env token; git commit -qm forced");
-    assert_eq!(
-        world.user("git log -1 --format=%s; cat .env; git ls-files .env token"),
-        "forced\nsecret\n"
-    );
+    let output = world.user("git log -1 --format=%s; cat .env; git ls-files .env token");
+    assert_eq!(output, "forced\nsecret\n");
     for unstage in ["true", "git reset -q"] {
         world.user(unstage);
         world.run("! grep -r -e secret -e ghp_ .");
@@ -123,7 +114,7 @@ fn an_ignored_file_that_the_agent_commits_does_not_become_tracked_here() {
 fn a_guarded_file_goes_into_a_sandbox_only_while_it_is_as_committed() {
     let world = World::shop("echo secret >.env");
     let received = world.run("git switch -qc side; echo theirs >.env; git add -f .env; git commit -qm forced; git switch -q main");
-    assert_eq!(fs::read(&received.guarded[0].1).unwrap(), b"secret\n");
+    assert_eq!(fs::read(&received.guarded[0].backup).unwrap(), b"secret\n");
     world.user("git merge -q side");
     world.run("grep theirs .env");
     assert_eq!(world.undo().restored.len(), 1);
@@ -131,7 +122,7 @@ fn a_guarded_file_goes_into_a_sandbox_only_while_it_is_as_committed() {
 }
 
 #[test]
-fn a_stash_of_untracked_files_touches_nothing_else_and_an_unfinished_merge_is_told_of() {
+fn a_stash_reports_no_other_paths_and_an_unfinished_merge_is_reported() {
     let world = World::shop("touch .envrc; git add .; git commit -qm third; touch notes");
     assert_eq!(names(&world.run("git stash -uq").auto_run.concat()), "");
     let received = world.run("git switch -qc side HEAD~2; echo side >README; git commit -qam side; git merge -q main || true");
@@ -139,17 +130,16 @@ fn a_stash_of_untracked_files_touches_nothing_else_and_an_unfinished_merge_is_to
 }
 
 #[test]
-fn files_come_back_from_a_repository_that_the_agent_has_ruined_and_the_failure_is_told() {
+fn a_corrupt_repository_is_reported_and_its_files_still_come_back() {
     let world = World::shop("");
     let received = world.run("echo three >README; git commit -qam third; echo junk >.git/HEAD");
-    assert!(received.has_left_work);
+    assert!(received.has_uncopied_work);
     assert_eq!(world.user("git status -s; git log -1 --format=%s"), " M README\nsecond\n");
-    assert!(!world.run("rm -rf .git; mkdir .git; echo 'gitdir: missing' >src/.git").has_left_work);
     assert!(
-        world
-            .run("git commit -qm third --allow-empty; find .git/objects/?? -type f -delete")
-            .has_left_work
+        !world.run("rm -rf .git; mkdir .git; echo 'gitdir: missing' >src/.git").has_uncopied_work
     );
+    let lose_objects = "git commit -qm third --allow-empty; find .git/objects/?? -type f -delete";
+    assert!(world.run(lose_objects).has_uncopied_work);
     world.user("git fsck");
 }
 
@@ -158,15 +148,13 @@ fn a_new_repository_takes_no_remote_that_the_sandbox_has_chosen() {
     let world = World::shop("git remote add origin https://host.test/shop");
     world.run("git remote set-url origin ext::evil; git clone -q . inner");
     world.receive("work", "copy");
-    assert_eq!(
-        world.laptop("git -C copy remote get-url origin; git -C shop/inner remote"),
-        "https://host.test/shop\n"
-    );
+    let output = world.laptop("git -C copy remote get-url origin; git -C shop/inner remote");
+    assert_eq!(output, "https://host.test/shop\n");
     assert_eq!(world.user("git -C inner status -sb"), "## main\n");
 }
 
 #[test]
-fn a_private_file_is_guarded_and_stays_untracked_whatever_kind_of_repository_commits_its_path() {
+fn a_private_file_is_guarded_in_new_and_existing_repositories() {
     let commit = "echo PASSWORD=theirs >.env; git add -f .env; git commit -qm theirs";
     let secret = "echo PASSWORD=secret >.env";
     let plain = format!("mkdir shop; cd shop; {secret}");
@@ -187,7 +175,7 @@ fn a_private_file_is_guarded_and_stays_untracked_whatever_kind_of_repository_com
 }
 
 #[test]
-fn a_repository_that_the_agent_makes_does_not_uncover_what_the_checkout_around_it_ignores() {
+fn a_new_repository_does_not_expose_files_that_the_outer_checkout_ignores() {
     let world = World::shop("echo secret >src/a.log; touch b.log");
     let sent = world.send("shop/src");
     world.agent("git init -q");
@@ -196,7 +184,7 @@ fn a_repository_that_the_agent_makes_does_not_uncover_what_the_checkout_around_i
 }
 
 #[test]
-fn a_file_in_the_folder_of_a_submodule_that_has_no_repository_does_not_come() {
+fn files_in_an_uninitialized_submodule_are_not_received() {
     let world = World::shop("");
     let link = "git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),tools; git commit -qm link";
     for agent in [link, "true"] {

@@ -1,12 +1,12 @@
 //! Copies with real git, tar and bash. The sandbox is a folder on this machine.
 
 mod checkouts;
-mod coming_back;
-mod going_in;
 mod history;
 mod hostile;
 mod property;
-mod undoing;
+mod receive;
+mod send;
+mod undo;
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -14,6 +14,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::SystemTime;
 
 use bstr::BString;
 use tempfile::TempDir;
@@ -22,7 +23,7 @@ use walkdir::WalkDir;
 
 use crate::paths::from_path;
 use crate::{
-    Baseline, Direction, Include, Received, Result, Sandbox, Sent, Store, Transfer, Undone,
+    Baseline, Direction, Include, Received, ReplayOutcome, Result, Sandbox, Sent, Store, Transfer,
 };
 
 const GIT_CONFIG: &str = "[user]\nname = a\nemail = a@example.test\n[init]\ndefaultBranch = main
@@ -35,7 +36,7 @@ const SHOP: &str =
     printf '.env\\nnode_modules/\\n.venv/\\n*.log\\n' >.gitignore; git add .; git commit -qm first
     echo two >README; git commit -qam second";
 
-/// A key that the built-in patterns know, assembled here so that this file is not taken for a leak.
+/// A key that the built-in patterns match. It is assembled so that this file does not look like a leak.
 fn key() -> String {
     format!("ghp_{}", "Zq7Xw3Lk9".repeat(4))
 }
@@ -62,7 +63,7 @@ impl World {
         world
     }
 
-    /// One whose laptop has [`SHOP`], in which `script` has run.
+    /// A world whose laptop has [`SHOP`], in which `script` has run.
     fn shop(script: &str) -> Self {
         Self::new(&format!("{SHOP}\n{script}"))
     }
@@ -85,18 +86,7 @@ impl World {
 
     #[track_caller]
     fn shell(&self, side: &str, script: &str) -> String {
-        let output = self
-            .program("bash".as_ref(), side)
-            .args(["-euo", "pipefail", "-c", script])
-            .output()
-            .unwrap();
-        let printed = String::from_utf8_lossy(&output.stdout).into_owned();
-        assert!(
-            output.status.success(),
-            "{script}\n{printed}{}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        printed
+        stdout_of(self.program("bash".as_ref(), side).args(["-euo", "pipefail", "-c", script]))
     }
 
     #[track_caller]
@@ -116,40 +106,34 @@ impl World {
         self.shell("sandbox/work", script)
     }
 
-    /// Puts a script in the place of one of the sandbox's programs.
+    /// Asserts that a script prints the same in the sandbox's copy as in the laptop's checkout.
+    #[track_caller]
+    fn assert_same(&self, script: &str) {
+        assert_eq!(self.agent(script), self.user(script), "{script}");
+    }
+
+    /// Replaces one of the sandbox's programs with a script.
     fn replace_program(&self, name: &str, script: &str) {
-        let path = self.path("bin").join(name);
-        // Written by another process, since a file that one of our threads has open cannot be run.
-        let mut shell = self.program("bash".as_ref(), "bin");
-        assert!(
-            shell
-                .args(["-c", r#"printf %s "$1" >"$0""#])
-                .arg(&path)
-                .arg(script)
-                .status()
-                .unwrap()
-                .success()
-        );
-        fs::set_permissions(path, PermissionsExt::from_mode(0o755)).unwrap();
+        // Another process writes the file. If this one had it open during a fork, running it could fail.
+        let write = r#"printf %s "$1" >"$0" && chmod 755 "$0""#;
+        stdout_of(self.program("bash".as_ref(), "bin").args(["-c", write, name, script]));
     }
 
     fn transfer(&self) -> Transfer<'_> {
-        Transfer { sandbox: self, store: &self.store, include: &self.include, progress: &() }
+        let Self { store, include, .. } = self;
+        Transfer { sandbox: self, store, include, progress: &(), now: SystemTime::now() }
     }
 
     fn try_send(&self, from: &str, to: &str) -> Result<Option<Sent>> {
-        self.transfer().send(
-            &self.path("laptop").join(from),
-            to.as_ref(),
-            &Policy::default().file_scanner(),
-        )
+        let scanner = Policy::default().file_scanner();
+        self.transfer().send(&self.path("laptop").join(from), to.as_ref(), &scanner)
     }
 
     /// Copies a folder to the sandbox's `work`, as `cp` does.
     #[track_caller]
     fn send(&self, from: &str) -> Sent {
         let sent = self.try_send(&format!("{from}/."), "work").unwrap().unwrap();
-        self.store.remember(&self.id(), &sent.baseline).unwrap();
+        self.store.save_baseline(&self.id(), &sent.baseline).unwrap();
         sent
     }
 
@@ -167,7 +151,7 @@ impl World {
         self.transfer().copy_back(baseline).unwrap()
     }
 
-    /// As `run --copy shop --copy-back` does, while the user runs `meanwhile`.
+    /// Does `run --copy shop --copy-back -- agent`, while the user runs `meanwhile` on the laptop.
     #[track_caller]
     fn run_while(&self, agent: &str, meanwhile: &str) -> Received {
         self.shell("sandbox", "rm -rf work");
@@ -183,16 +167,16 @@ impl World {
     }
 
     #[track_caller]
-    fn replay(&self, direction: Direction) -> Undone {
+    fn replay(&self, direction: Direction) -> ReplayOutcome {
         self.store.replay(&self.path("laptop/shop"), direction).unwrap().unwrap()
     }
 
     #[track_caller]
-    fn undo(&self) -> Undone {
+    fn undo(&self) -> ReplayOutcome {
         self.replay(Direction::Undo)
     }
 
-    /// All that `undo` has to restore: the files with their modes, and what git says of the checkout.
+    /// Everything that `undo` must restore: the files with their modes, and the refs, `HEAD` and index.
     fn state(&self) -> (Tree, String) {
         let git =
             "git for-each-ref; git symbolic-ref -q HEAD || git rev-parse HEAD; git ls-files -st
@@ -210,19 +194,26 @@ impl Sandbox for World {
         "box".into()
     }
 
-    fn command(&self, words: &[&OsStr]) -> Command {
-        let mut command = self.program(words[0], "sandbox");
+    fn command(&self, args: &[&OsStr]) -> Command {
+        let mut command = self.program(args[0], "sandbox");
         // The system's git comes before any other, as in a sandbox.
-        command
-            .args(&words[1..])
-            .env("PATH", format!("{}:/usr/bin:/bin", self.path("bin").display()));
+        command.env("PATH", format!("{}:/usr/bin:/bin", self.path("bin").display()));
+        command.args(&args[1..]);
         command
     }
 }
 
+/// Runs a command that must succeed.
+#[track_caller]
+fn stdout_of(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}\n{output:#?}");
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
 type Tree = BTreeMap<BString, (u32, BString)>;
 
-/// Each path's mode and content, but for git's own files.
+/// Each path's mode and content, outside `.git`.
 fn tree(root: &Path) -> Tree {
     let entries =
         WalkDir::new(root).min_depth(1).into_iter().filter_entry(|it| it.file_name() != ".git");

@@ -1,15 +1,15 @@
-//! Ignored files that a sandbox's commit would overwrite.
+//! Private files that a sandbox's commit would overwrite.
 //!
-//! git overwrites an ignored file without a word when a commit that has the same path is merged or
-//! checked out. A copy does not touch such a file, but keeps it, so that `undo` can bring it back.
+//! git silently overwrites an ignored file, such as `.env`, when it merges or checks out a commit with that
+//! path. A copy leaves such a file alone but backs it up, so that `undo` can restore it.
 
 use std::path::Path;
 
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use super::Undone;
 use super::install::{copy_tree, install_copy, install_link};
+use super::replay::ReplayOutcome;
 use crate::Result;
 use crate::content::Content;
 use crate::error::IoContext;
@@ -18,26 +18,26 @@ use crate::paths::{RealFolders, to_path};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Guard {
-    /// The working tree, and the file's absolute path.
+    /// The absolute path of the working tree. `path` is absolute too.
     pub(crate) top: BString,
     pub(crate) path: BString,
     pub(crate) content: Content,
-    /// What the sandbox's commits have at that path. Anything else there is the user's.
+    /// The blobs that the sandbox's commits have at `path`. Any other content is the user's, and is spared.
     pub(crate) blobs: Vec<Oid>,
 }
 
 impl Guard {
-    pub(super) fn keep(&self, kept: &Path) -> Result<()> {
+    pub(super) fn back_up(&self, backup: &Path) -> Result<()> {
         let path = to_path(&self.path);
         match self.content {
-            Content::File { .. } => copy_tree(path, kept).doing("keep a copy of", path),
+            Content::File { .. } => copy_tree(path, backup).context("keep a copy of", path),
             _ => Ok(()),
         }
     }
 
-    pub(super) fn restore(&self, kept: &Path, outcome: &mut Undone) -> Result<()> {
+    pub(super) fn restore(&self, backup: &Path, outcome: &mut ReplayOutcome) -> Result<()> {
         let path = to_path(&self.path);
-        if RealFolders::default().make_way_to(path)? {
+        if RealFolders::default().create_parents(path)? {
             let found = Content::of(path)?;
             if found.as_ref() == Some(&self.content) {
                 return Ok(());
@@ -46,11 +46,11 @@ impl Guard {
                 outcome.restored.push(path.to_owned());
                 return match &self.content {
                     Content::Link { target } => install_link(to_path(target), path),
-                    _ => install_copy(kept, path),
+                    _ => install_copy(backup, path),
                 };
             }
         }
-        outcome.spared_files.push((path.to_owned(), kept.exists().then(|| kept.to_owned())));
+        outcome.spare_file(path, Some(backup));
         Ok(())
     }
 
@@ -59,7 +59,7 @@ impl Guard {
             return Ok(false);
         };
         let oid = match found {
-            Content::Link { target } => git.feed(&["hash-object", "--stdin"], target)?,
+            Content::Link { target } => git.run_with_input(&["hash-object", "--stdin"], target)?,
             Content::File { .. } => git.run(&["hash-object".as_ref(), to_path(&self.path)])?,
             _ => return Ok(false),
         };

@@ -1,13 +1,14 @@
-//! Changing this machine's files and branches so that the change can be taken back.
+//! Changing local files and refs in a way that can be undone.
 //!
-//! A copy is written down as a [`Journal`] before anything changes, and what it replaces is kept. Making
-//! it, undoing it and redoing it are the same replay, in one direction or the other. Each step is taken
-//! only if it finds what it expects, so a replay spares what the user has changed, and one that was
-//! killed can be finished or reversed.
+//! Before anything changes, a copy is recorded as a [`Journal`] and the files that it replaces are backed
+//! up. Applying, undoing and redoing are all the same replay, forward or backward. Each step runs only if
+//! it finds the state that it expects, so a replay spares the user's changes, and a killed replay can be
+//! resumed or reversed.
 
 mod files;
 mod guard;
 mod install;
+mod replay;
 mod repository;
 
 use std::fs;
@@ -18,52 +19,30 @@ pub(crate) use files::FileChange;
 use files::FileReplay;
 pub(crate) use guard::Guard;
 pub(crate) use install::install;
+pub(crate) use replay::Change;
+pub use replay::{Direction, ReplayOutcome, SparedFile, SparedRef};
 pub(crate) use repository::{IndexChange, NewRepository, RefChange, RepositoryChange};
 use serde::{Deserialize, Serialize};
 
+use crate::disk::create_private_folder;
 use crate::error::IoContext;
 use crate::paths::{from_path, to_path};
-use crate::store::{create_private, forget_size, load, save};
+use crate::state_file::{load, save};
+use crate::store::clear_cached_size;
 use crate::{Error, Result, Store};
 
-/// Which way a copy is replayed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
-    /// Back to how things were before it.
-    Undo,
-    /// Forward to how it left them.
-    Redo,
-}
-
-/// Something as it was before a copy, and after it.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Sides<T> {
-    pub(crate) before: T,
-    pub(crate) after: T,
-}
-
-impl<T> Sides<T> {
-    fn from(&self, direction: Direction) -> &T {
-        if direction == Direction::Undo { &self.after } else { &self.before }
-    }
-
-    fn to(&self, direction: Direction) -> &T {
-        if direction == Direction::Undo { &self.before } else { &self.after }
-    }
-}
-
-/// All that one copy changes. Its folder in the store holds:
+/// Everything that one copy changes. The copy's folder in the store holds:
 ///
 /// ```text
 /// summary, journal, size
-/// before/N, after/N   the side of file N that is not in its place
-/// repositories/N      a new repository that is not in its place
-/// guarded/N           the file of guard N
-/// left/               what did not come back, by its path
+/// before/N, after/N   the version of file N that is not currently in place
+/// repositories/N      new repository N, while it is not in place
+/// guarded/N           the backup of guard N
+/// left/               the ignored and refused files, by their paths
 /// ```
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Journal {
-    /// A folder comes before what is in it.
+    /// A folder comes before its contents.
     pub(crate) files: Vec<FileChange>,
     pub(crate) repositories: Vec<RepositoryChange>,
     pub(crate) new_repositories: Vec<NewRepository>,
@@ -74,37 +53,18 @@ pub(crate) struct Journal {
 struct Summary {
     /// The file or folder that was copied to.
     destination: BString,
-    /// The folder in which the user gave the command.
+    /// The folder in which the user ran the command.
     working_directory: BString,
     is_undone: bool,
 }
 
-/// What a replay has done.
-#[derive(Debug, Default)]
-pub struct Undone {
-    /// The file or folder that the copy went to.
-    pub destination: PathBuf,
-    /// How many files it has put back or taken away.
-    pub files: usize,
-    /// How many refs.
-    pub refs: usize,
-    /// The private files that git had overwritten, which are now as they were when the copy came.
-    pub restored: Vec<PathBuf>,
-    /// The files that have changed since, each with where the version that was not put back is kept.
-    pub spared_files: Vec<(PathBuf, Option<PathBuf>)>,
-    /// The refs that stay as they are.
-    pub spared_refs: Vec<SparedRef>,
-}
-
-/// A ref that the user has moved since a copy, or else has checked out.
+/// A private file that a sandbox's commit would overwrite, and its backup.
 #[derive(Debug)]
-pub struct SparedRef {
-    /// Its repository's folder.
-    pub repository: PathBuf,
-    /// Its full name, or `HEAD`.
-    pub name: BString,
-    /// Which of the two it is.
-    pub has_moved: bool,
+pub struct Backup {
+    /// The file's absolute path.
+    pub path: PathBuf,
+    /// Its copy in the store.
+    pub backup: PathBuf,
 }
 
 impl Journal {
@@ -115,39 +75,40 @@ impl Journal {
             && self.guards.is_empty()
     }
 
-    /// Makes the copy, whole or not at all. `folder` is its new folder in the store, whose lock is held.
+    /// Applies the whole copy, or rolls it back. `folder` is its new folder in the locked store.
     pub(crate) fn commit(&self, folder: &Path, destination: &Path) -> Result<()> {
         let discard = |_: &Error| drop(fs::remove_dir_all(folder));
         let files = self.record(folder, destination).inspect_err(discard)?;
-        let made = self.replay(folder, files, Direction::Redo).and_then(|outcome| {
-            let files = outcome.spared_files.into_iter().map(|(path, _)| path);
+        let applied = self.replay(folder, files, Direction::Redo).and_then(|outcome| {
+            let files = outcome.spared_files.into_iter().map(|spared| spared.path);
             let refs = outcome.spared_refs.into_iter().map(|spared| spared.repository);
             files.chain(refs).next().map_or(Ok(()), |path| Err(Error::Changed(path)))
         });
-        let Err(cause) = made else { return Ok(()) };
-        let reversal = FileReplay::discarding(&self.files, folder);
-        match reversal.and_then(|files| self.replay(folder, files, Direction::Undo)) {
+        let Err(cause) = applied else { return Ok(()) };
+        let rollback = FileReplay::for_rollback(&self.files, folder);
+        match rollback.and_then(|files| self.replay(folder, files, Direction::Undo)) {
             Ok(outcome) if outcome.spared_files.is_empty() => Err(cause).inspect_err(discard),
-            // The store may have the only copy of a file that could not be put back.
+            // Keep the folder: it may have the only copy of a file that could not be restored.
             _ => Err(Error::Partial { cause: Box::new(cause) }),
         }
     }
 
-    /// Each guarded file, and where its copy is in the copy's `folder`.
-    pub(crate) fn guarded_files(&self, folder: &Path) -> Result<Vec<(PathBuf, PathBuf)>> {
+    /// The guarded files that have a backup in the copy's `folder`.
+    pub(crate) fn guarded_files(&self, folder: &Path) -> Result<Vec<Backup>> {
         let paths = self.guards.iter().map(|guard| to_path(&guard.path).to_owned());
-        Ok(paths.zip(numbered(folder, "guarded")?).filter(|(_, kept)| kept.exists()).collect())
+        let backups = paths.zip(numbered(folder, "guarded")?).filter(|(_, backup)| backup.exists());
+        Ok(backups.map(|(path, backup)| Backup { path, backup }).collect())
     }
 
-    /// Keeps all that will be replaced, and then writes the journal.
+    /// Moves the staged files to the store, makes the backups, and then writes the journal.
     fn record<'a>(&'a self, folder: &'a Path, destination: &Path) -> Result<FileReplay<'a>> {
         let sources = self.files.iter().map(|it| &it.staged).zip(numbered(folder, "after")?);
         let repositories = self.new_repositories.iter().map(|it| &it.staged);
-        for (source, kept) in sources.chain(repositories.zip(numbered(folder, "repositories")?)) {
-            source.iter().try_for_each(|source| fs::rename(source, &kept).writing(&kept))?;
+        for (source, backup) in sources.chain(repositories.zip(numbered(folder, "repositories")?)) {
+            source.iter().try_for_each(|source| fs::rename(source, &backup).writing(&backup))?;
         }
-        for (guard, kept) in self.guards.iter().zip(numbered(folder, "guarded")?) {
-            guard.keep(&kept)?;
+        for (guard, backup) in self.guards.iter().zip(numbered(folder, "guarded")?) {
+            guard.back_up(&backup)?;
         }
         let files = FileReplay::prepare(&self.files, folder, Direction::Redo)?;
         save(&folder.join("journal"), self)?;
@@ -159,11 +120,16 @@ impl Journal {
         save(&folder.join("summary"), &summary).map(|()| files)
     }
 
-    fn replay(&self, folder: &Path, files: FileReplay<'_>, direction: Direction) -> Result<Undone> {
-        let mut outcome = Undone::default();
-        let new_repositories = |outcome: &mut Undone| {
+    fn replay(
+        &self,
+        folder: &Path,
+        files: FileReplay<'_>,
+        direction: Direction,
+    ) -> Result<ReplayOutcome> {
+        let mut outcome = ReplayOutcome::default();
+        let new_repositories = |outcome: &mut ReplayOutcome| {
             let mut all = self.new_repositories.iter().zip(numbered(folder, "repositories")?);
-            all.try_for_each(|(repository, kept)| repository.replay(&kept, direction, outcome))
+            all.try_for_each(|(repository, backup)| repository.replay(&backup, direction, outcome))
         };
         if direction == Direction::Undo {
             new_repositories(&mut outcome)?;
@@ -175,41 +141,41 @@ impl Journal {
         if direction == Direction::Redo {
             new_repositories(&mut outcome)?;
         } else {
-            for (guard, kept) in self.guards.iter().zip(numbered(folder, "guarded")?) {
-                guard.restore(&kept, &mut outcome)?;
+            for (guard, backup) in self.guards.iter().zip(numbered(folder, "guarded")?) {
+                guard.restore(&backup, &mut outcome)?;
             }
         }
         Ok(outcome)
     }
 }
 
-/// The paths `0`, `1` and so on, in a folder of `copy` that is made if it is missing.
+/// Creates the folder `copy/name`, and yields the paths `0`, `1` and so on in it.
 fn numbered(copy: &Path, name: &str) -> Result<impl Iterator<Item = PathBuf> + use<>> {
     let folder = copy.join(name);
-    create_private(&folder)?;
+    create_private_folder(&folder)?;
     Ok((0_usize..).map(move |number| folder.join(number.to_string())))
 }
 
 impl Summary {
-    /// Whether a user in `folder` would call this a copy into that folder.
+    /// Whether `umbra undo` in `folder` should find this copy.
     fn concerns(&self, folder: &Path) -> bool {
         let destination = to_path(&self.destination);
-        let was_typed_here = to_path(&self.working_directory) == folder;
+        let was_run_here = to_path(&self.working_directory) == folder;
         folder.starts_with(destination)
             || destination.parent() == Some(folder)
-            || (was_typed_here && destination.starts_with(folder))
+            || (was_run_here && destination.starts_with(folder))
     }
 }
 
 impl Store {
-    /// Undoes the last copy into `folder` that has not been undone, or redoes the one that was undone
-    /// last. Gives `None` if there is none.
-    pub fn replay(&self, folder: &Path, direction: Direction) -> Result<Option<Undone>> {
+    /// Undoes the last copy into `folder` that is still applied, or redoes the one that was undone last.
+    /// Returns `None` if there is no such copy.
+    pub fn replay(&self, folder: &Path, direction: Direction) -> Result<Option<ReplayOutcome>> {
         let folder = crate::paths::resolved(folder)?;
         if self.copies().is_empty() {
             return Ok(None);
         }
-        let _alone = self.lock()?;
+        let _lock = self.lock()?;
         let mut found = None;
         for copy in self.copies().into_iter().rev() {
             let summary = load::<Summary>(&copy.join("summary"))?;
@@ -224,15 +190,15 @@ impl Store {
         }
         let Some((copy, mut summary)) = found else { return Ok(None) };
         let journal: Journal = load(&copy.join("journal"))?.unwrap_or_default();
-        forget_size(&copy);
+        clear_cached_size(&copy);
         let files = FileReplay::prepare(&journal.files, &copy, direction)?;
-        // While any part of a copy may be in place, it counts as one that can be undone.
+        // Mark the copy as applied before a redo starts, so that a killed redo can be undone.
         if std::mem::take(&mut summary.is_undone) {
             save(&copy.join("summary"), &summary)?;
         }
         let outcome = journal.replay(&copy, files, direction)?;
         summary.is_undone = direction == Direction::Undo;
         save(&copy.join("summary"), &summary)?;
-        Ok(Some(Undone { destination: to_path(&summary.destination).to_owned(), ..outcome }))
+        Ok(Some(ReplayOutcome { destination: to_path(&summary.destination).to_owned(), ..outcome }))
     }
 }

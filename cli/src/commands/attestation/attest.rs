@@ -209,7 +209,7 @@ fn describe(
 }
 
 /// `cvm verify`: makes a connection to a node, and shows what its handshake proved.
-pub(super) async fn verify_cvm(context: &Context, client: &Client, name: &str) -> Result<()> {
+pub(crate) async fn verify_cvm(context: &Context, client: &Client, name: &str) -> Result<()> {
     let cvm = client.cvm(name)?;
     let link = umbra_client::node::verify(client, &cvm)
         .await

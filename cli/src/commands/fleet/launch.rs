@@ -55,7 +55,7 @@ pub(crate) struct SizeArgs {
 
 impl SizeArgs {
     /// `old`, overridden by the flags that were given.
-    pub(super) fn over(self, old: Size) -> Size {
+    pub(crate) fn over(self, old: Size) -> Size {
         Size {
             cpus: self.cpus.or(old.cpus),
             memory: self.memory.or(old.memory),

@@ -39,7 +39,7 @@ fn finding(check: &str, state: State, detail: impl ToString) -> Finding {
     Finding { check: check.into(), state, detail: detail.to_string() }
 }
 
-pub(super) async fn run(context: &Context) -> Result<()> {
+pub(crate) async fn run(context: &Context) -> Result<()> {
     let client = context.open().await;
     let mut findings = vec![host(client.as_ref().ok())];
     findings.extend(

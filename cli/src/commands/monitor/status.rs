@@ -21,7 +21,7 @@ use crate::summary;
 /// How many queued records are named.
 const SHOWN: usize = 10;
 
-pub(super) async fn run(context: &Context) -> Result<()> {
+pub(crate) async fn run(context: &Context) -> Result<()> {
     let session = context.session().await?;
     warnings(&session).into_iter().for_each(output::warn);
     let requests = AccessRequests::count_own(client, client.now().saturating_sub(DAY)).await;
@@ -115,7 +115,7 @@ pub(super) async fn run(context: &Context) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn value(session: &Session<'_>) -> Value {
+pub(crate) fn value(session: &Session<'_>) -> Value {
     let team = session.team();
     let me = session.device.member().ok();
     let uncollected = retained::uncollected(client).into_iter().map(|cvm| {
@@ -186,7 +186,7 @@ fn warnings(session: &Session<'_>) -> Vec<String> {
         .concat()
 }
 
-pub(super) fn attestation(team: &Team) -> &'static str {
+pub(crate) fn attestation(team: &Team) -> &'static str {
     match team.attestation {
         Attestation::Tdx => "tdx: only nodes with a quote from Intel TDX hardware are admitted.",
         Attestation::Emulated => {

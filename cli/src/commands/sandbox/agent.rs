@@ -17,7 +17,7 @@ use crate::terminal::{self, Attach};
 #[command(args_conflicts_with_subcommands = true)]
 pub(crate) struct Agent<C: clap::Subcommand> {
     #[command(subcommand)]
-    pub(super) connect: Option<C>,
+    pub(crate) connect: Option<C>,
     #[command(flatten)]
     sandbox: SandboxArgs,
     /// Return to the session of this name, or start it

@@ -82,9 +82,9 @@ pub(super) async fn finish(sandbox: &Sandbox, claim: Claim, received: &Received)
         + received.conflicts.len();
     output::note(format_args!("Brought back changes to {}.", counted(files, "file")));
     let fetch = format!("For 7 days, `umbra cp {name}:{WORK}/PATH DIR` fetches them.");
-    copy_report::print_received(received, received.has_left_ignored_files.then_some(&fetch));
+    copy_report::print_received(received, received.has_uncopied_ignored.then_some(&fetch));
     claim.finish(received).await?;
-    if received.has_left_work {
+    if received.has_uncopied_work {
         let why = format!(
             "not all of the work could be copied, so {name} is stopped and kept; `umbra cvm start {name}` lets you look"
         );

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use itertools::Itertools;
 use serde_json::{Value, json};
-use umbra_transfer::{Backup, Conflict, HistoryEvent, KEPT_FOR, Received, Sent};
+use umbra_transfer::{Backup, Conflict, HistoryEvent, Received, Sent, UNDO_RETENTION};
 
 use crate::output::{self, some_of, tame, warn};
 
@@ -90,7 +90,7 @@ pub(crate) fn tell_of_received(received: &Received, fetch: Option<&str>) {
 }
 
 fn kept_in(folder: &Path) -> String {
-    format!("kept for {} days in {}", KEPT_FOR.as_secs() / 86_400, folder.display())
+    format!("kept for {} days in {}", UNDO_RETENTION.as_secs() / 86_400, folder.display())
 }
 
 /// The folder as an argument for `undo`, unless it is within the current folder.

@@ -97,7 +97,7 @@ impl Cp {
             &received,
             Some("--include PATTERN, or their own path, fetches them."),
         );
-        ensure!(!received.has_left_work, "not all of it could be copied");
+        ensure!(!received.has_uncopied_work, "not all of it could be copied");
         Ok(copy_report::json_of_received(&received).into())
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use serde_json::json;
-use umbra_transfer::{Direction, KEPT_FOR, SparedFile, SparedRef};
+use umbra_transfer::{Direction, SparedFile, SparedRef, UNDO_RETENTION};
 
 use crate::context::Context;
 use crate::output::{self, counted};
@@ -32,7 +32,7 @@ impl Undo {
                 "there is no copy into {} to {}; copies are kept for {} days",
                 std::path::absolute(&self.folder)?.display(),
                 if self.redo { "redo" } else { "undo" },
-                KEPT_FOR.as_secs() / 86_400
+                UNDO_RETENTION.as_secs() / 86_400
             );
         };
         let mut spared = Vec::new();

@@ -256,7 +256,7 @@ impl QuotaCommand {
 }
 
 /// Before a device's key is removed or deleted, warns of each disk that no other device can unlock.
-pub(super) fn warn_if_last_key_holder(team: &Team, device: &PublicKey) {
+pub(crate) fn warn_if_last_key_holder(team: &Team, device: &PublicKey) {
     for cvm in team.cvms_unlocked_only_by(device).filter(|it| CvmImage::is_id(&it.image)) {
         output::warn(format_args!(
             "no other device can unlock the disk of {}; to keep it, have it running while another device joins",

@@ -90,7 +90,7 @@ impl Command {
     }
 }
 
-pub(super) fn describe(ledger: &Ledger, team: &Team, proposal: &Proposal) -> String {
+pub(crate) fn describe(ledger: &Ledger, team: &Team, proposal: &Proposal) -> String {
     ledger
         .get(&proposal.id)
         .map(|record| summary::of(ledger, team, record).text)
@@ -109,7 +109,7 @@ fn value(team: &Team, proposal: &Proposal, summary: &str) -> Value {
 }
 
 /// What a proposal would change in a profile, if it is about one.
-pub(super) fn diff(team: &Team, record: &Record) -> Vec<String> {
+pub(crate) fn diff(team: &Team, record: &Record) -> Vec<String> {
     let items =
         |profile| team.profiles.get(&profile).map(|profile| profile.items()).unwrap_or_default();
     match (summary::profile_edits(record), record.act()) {

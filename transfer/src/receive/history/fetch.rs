@@ -1,76 +1,70 @@
-//! Bringing a sandbox's objects into a repository here. As with `git fetch`, they change nothing
-//! until a ref leads to them.
+//! Fetching a sandbox's objects into a local repository. As with `git fetch`, they have no effect until a
+//! ref points to them.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
-use std::path::Path;
 
 use bstr::{BString, ByteSlice};
 use data_encoding::HEXLOWER;
 
-use super::description::Description;
+use super::remote::RemoteRepository;
 use crate::content::Content;
+use crate::disk::{Scratch, check_free_space, size_of_tree};
 use crate::error::IoContext;
 use crate::git::{Git, Oid, Repository, lfs_object_path, lines, reachable_lfs_objects};
 use crate::paths::{join, to_path};
 use crate::receive::download::{fetch_files, stage};
-use crate::sandbox::{Counted, Script};
-use crate::store::{Scratch, check_room, size_of_tree};
+use crate::sandbox::{ProgressReader, Script};
 use crate::undo::install;
 use crate::{Result, Transfer};
 
 const PACK: &str = include_str!("../../../inside/pack.sh");
-/// So many of the newest commits here are named, in case the sandbox knows none of the refs' own.
+/// The newest local commits are excluded from the pack too, in case the sandbox has none of the ref tips.
 const RECENT: &str = "--max-count=1000";
 
 pub(super) struct Fetch<'a> {
     pub(super) transfer: &'a Transfer<'a>,
     pub(super) scratch: &'a Scratch,
-    /// The sandbox's folder, and the place of the repository's git folder in it.
+    /// The copied folder in the sandbox. `git_path` is relative to it.
     pub(super) folder: &'a BString,
-    pub(super) place: &'a BString,
-    pub(super) theirs: &'a Description,
+    pub(super) git_path: &'a BString,
+    pub(super) theirs: &'a RemoteRepository,
     pub(super) repository: &'a Repository,
 }
 
 impl Fetch<'_> {
-    /// Gets all that `wanted` leads to. `known` are commits that both sides may have.
-    pub(super) fn objects<'a>(
-        &self,
-        wanted: &BTreeSet<Oid>,
-        known: impl Iterator<Item = &'a Oid>,
-    ) -> Result<()> {
+    /// Fetches everything reachable from `wanted`. `known` lists commits that both sides may have.
+    pub(super) fn objects(&self, wanted: &BTreeSet<Oid>, known: &BTreeSet<Oid>) -> Result<()> {
         let git = &self.repository.git;
         if !self.is_complete(wanted) {
-            let boundary_before = git.existing(self.theirs.shallow.iter())?;
+            let boundary_before = git.existing(&self.theirs.shallow)?;
             let mut have = BTreeSet::from_iter(git.existing(known)?);
             let recent = git.run(&["rev-list", "--all", RECENT])?;
             have.extend(recent.lines().map(|oid| oid.to_str_lossy().into_owned()));
             self.download(wanted, &have)?;
-            // The sandbox may cut off only history that has just come, never any that was here.
-            let mut boundary = git.existing(self.theirs.shallow.iter())?;
+            // Only new commits may become shallow, so that a sandbox cannot truncate local history.
+            let mut boundary = git.existing(&self.theirs.shallow)?;
             boundary.retain(|oid| !boundary_before.contains(oid));
             if !boundary.is_empty() && !self.is_complete(wanted) {
                 self.extend_boundary(boundary, wanted)?;
             }
         }
-        self.lfs_objects(&self.new_objects(&self.repository.git, wanted)?)
+        self.lfs_objects(&self.new_objects(git, wanted)?)
     }
 
     fn is_complete(&self, wanted: &BTreeSet<Oid>) -> bool {
-        let has_tips =
-            self.repository.git.existing(wanted.iter()).is_ok_and(|it| it.len() == wanted.len());
-        has_tips && self.new_objects(&self.repository.git, wanted).is_ok()
+        let git = &self.repository.git;
+        let has_tips = git.existing(wanted).is_ok_and(|it| it.len() == wanted.len());
+        has_tips && self.new_objects(git, wanted).is_ok()
     }
 
-    /// What `wanted` leads to and no ref does. It fails if any of that is missing.
+    /// Lists the objects that are reachable from `wanted` but from no ref. Fails if any of them is missing.
     fn new_objects(&self, git: &Git, wanted: &BTreeSet<Oid>) -> Result<Vec<u8>> {
-        let missing =
-            if self.repository.is_partial() { "--missing=allow-any" } else { "--missing=error" };
-        let words =
+        let missing = self.repository.missing_option();
+        let args =
             ["rev-list", "--objects", "--no-object-names", missing, "--stdin", "--not", "--all"];
-        git.feed(&words, &lines(wanted))
+        git.run_with_input(&args, &lines(wanted))
     }
 
     fn download(&self, wanted: &BTreeSet<Oid>, have: &BTreeSet<Oid>) -> Result<()> {
@@ -81,13 +75,13 @@ impl Fetch<'_> {
         let excluded = have.iter().map(|oid| format!("^{oid}"));
         let input =
             lines([boundary.join(" ")].into_iter().chain(wanted.iter().cloned()).chain(excluded));
-        let place = join(b".", self.place);
-        let arguments = [OsStr::new(to_path(self.folder)), OsStr::new(to_path(&place))];
-        let script = Script { source: PACK, arguments: &arguments, as_root: false };
-        let folder = self.scratch.folder()?;
+        let git_path = join(b".", self.git_path);
+        let args = [OsStr::new(to_path(self.folder)), OsStr::new(to_path(&git_path))];
+        let script = Script { source: PACK, args: &args, as_root: false };
+        let folder = self.scratch.new_folder()?;
         let pack = folder.join("new.pack");
-        script.ask(self.transfer.sandbox, &input, |from| {
-            stage(Counted(from, self.transfer.progress), 0o444, pack.clone())
+        script.run_with_input(self.transfer.sandbox, &input, |from| {
+            stage(ProgressReader(from, self.transfer.progress), 0o444, pack.clone())
         })?;
         let name = self.repository.git.run(&["index-pack".as_ref(), pack.as_os_str()])?;
         let mut parts = vec!["pack"];
@@ -96,26 +90,26 @@ impl Fetch<'_> {
             parts.push("promisor");
         }
         let packs = self.repository.common_dir.join("objects/pack");
-        check_room(&packs, size_of_tree(&folder))?;
+        check_free_space(&packs, size_of_tree(&folder))?;
         fs::create_dir_all(&packs).writing(&packs)?;
-        // git sees a pack once it has an index.
+        // The index goes last, because git starts to use a pack as soon as its index exists.
         for part in parts.into_iter().chain(["idx"]) {
-            let place = packs.join(format!("pack-{}.{part}", name.trim_ascii().as_bstr()));
-            install(&pack.with_extension(part), &place)?;
+            let to = packs.join(format!("pack-{}.{part}", name.trim_ascii().as_bstr()));
+            install(&pack.with_extension(part), &to)?;
         }
         Ok(())
     }
 
     fn extend_boundary(&self, commits: Vec<Oid>, wanted: &BTreeSet<Oid>) -> Result<()> {
-        let draft = self.scratch.folder()?.join("shallow");
+        let temp = self.scratch.new_folder()?.join("shallow");
         let all = BTreeSet::from_iter(self.repository.shallow_commits().into_iter().chain(commits));
-        fs::write(&draft, lines(all)).writing(&draft)?;
-        // The repository changes only if that makes the history whole.
-        self.new_objects(&self.repository.git.clone().with("GIT_SHALLOW_FILE", &draft), wanted)?;
-        install(&draft, &self.repository.common_dir.join("shallow"))
+        fs::write(&temp, lines(all)).writing(&temp)?;
+        // Try the new boundary first, and install it only if it makes the history complete.
+        self.new_objects(&self.repository.git.clone().env("GIT_SHALLOW_FILE", &temp), wanted)?;
+        install(&temp, &self.repository.common_dir.join("shallow"))
     }
 
-    /// Gets the large files that `objects` point to, if the sandbox has them and this machine does not.
+    /// Downloads the LFS files that `objects` point to, if the sandbox has them and the device does not.
     fn lfs_objects(&self, objects: &[u8]) -> Result<()> {
         let store = self.repository.lfs_dir();
         let is_missing = |oid: &&String| !store.join(lfs_object_path(oid)).exists();
@@ -126,17 +120,16 @@ impl Fetch<'_> {
         }
         let needed = reachable_lfs_objects(&self.repository.git, objects)?;
         let wanted = offered.intersection(&needed).map(|oid| (lfs_object_path(oid).into(), oid));
-        let from = to_path(&self.theirs.lfs_dir);
-        let from: &Path = &to_path(self.folder).join(from);
+        let from = to_path(self.folder).join(to_path(&self.theirs.lfs_dir));
         for (oid, staged) in
-            fetch_files(self.transfer, from, HashMap::from_iter(wanted), self.scratch.path())?
+            fetch_files(self.transfer, &from, wanted.collect(), self.scratch.path())?
         {
             if matches!(&staged.content, Content::File { hash, .. } if HEXLOWER.encode(hash) == *oid)
             {
-                let place = store.join(lfs_object_path(oid));
-                check_room(&store, size_of_tree(&staged.file))?;
-                place.parent().map_or(Ok(()), fs::create_dir_all).writing(&place)?;
-                install(&staged.file, &place)?;
+                let to = store.join(lfs_object_path(oid));
+                check_free_space(&store, size_of_tree(&staged.file))?;
+                to.parent().map_or(Ok(()), fs::create_dir_all).writing(&to)?;
+                install(&staged.file, &to)?;
             }
         }
         Ok(())

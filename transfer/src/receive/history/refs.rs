@@ -1,50 +1,49 @@
-//! Deciding where a sandbox's commits go. A branch is made or moved forward, never deleted or
-//! rewound, and whatever has no branch goes under `refs/umbra/`.
+//! Planning the refs for a sandbox's commits. A branch is created or fast-forwarded, never deleted or
+//! rewound. Commits without a branch are saved under `refs/umbra/`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use bstr::{BStr, BString, ByteSlice};
 
-use super::description::Description;
+use super::remote::RemoteRepository;
 use crate::Result;
-use crate::baseline::CopiedRepository;
+use crate::baseline::SentRepository;
 use crate::git::{Git, Head, Oid, Ref, is_oid, lines};
 use crate::paths::{join, parents};
-use crate::receive::Mode;
+use crate::receive::mode::Mode;
 use crate::receive::report::HistoryEvent;
-use crate::undo::{RefChange, Sides};
+use crate::undo::{Change, RefChange};
 
 const BRANCHES: &str = "refs/heads/";
-/// The refs that a new repository takes as they are.
+/// The refs that keep their names in a new repository.
 const CLONED: [&str; 4] = [BRANCHES, "refs/tags/", "refs/remotes/", "refs/notes/"];
 
 pub(super) struct RefPlanner<'a> {
     pub(super) git: &'a Git,
     pub(super) mode: Mode,
-    /// The sandbox's name.
-    pub(super) label: &'a str,
-    pub(super) theirs: &'a Description,
-    pub(super) sent: Option<&'a CopiedRepository>,
+    pub(super) sandbox_name: &'a str,
+    pub(super) theirs: &'a RemoteRepository,
+    pub(super) sent: Option<&'a SentRepository>,
     pub(super) head: &'a Head,
-    /// The refs here, with the changes that are planned so far.
-    pub(super) refs: &'a mut BTreeMap<BString, Ref>,
+    /// The local refs, with the changes that are planned so far.
+    pub(super) refs: BTreeMap<BString, Ref>,
     pub(super) changes: Vec<RefChange>,
     pub(super) events: Vec<HistoryEvent>,
 }
 
 impl<'a> RefPlanner<'a> {
-    /// The sandbox's refs that it has changed, and that differ from those here.
+    /// The refs that the sandbox has changed and that differ from the local ones.
     fn changed_refs(&self) -> Vec<(&'a BString, &'a Oid)> {
         let is_changed = |(name, oid): &(&BString, &Oid)| {
             self.sent.and_then(|sent| sent.refs.get(*name)) != Some(oid)
-                && self.refs.get(*name).is_none_or(|mine| mine.oid != **oid)
+                && self.refs.get(*name).is_none_or(|ours| ours.oid != **oid)
                 && !name.starts_with(b"refs/remotes/")
                 && *name != "refs/stash"
         };
         self.theirs.refs.iter().filter(is_changed).collect()
     }
 
-    /// The commits on which the sandbox's `HEAD` and branches have been, but for those that were sent.
+    /// The commits in the sandbox's reflogs and at its `HEAD`, except the tips that were sent.
     fn visited(&self) -> BTreeSet<&'a Oid> {
         let sent = self.sent.iter().flat_map(|sent| sent.refs.values().chain(&sent.head.commit));
         let sent = BTreeSet::from_iter(sent);
@@ -52,13 +51,13 @@ impl<'a> RefPlanner<'a> {
         visited.filter(|oid| !sent.contains(oid)).collect()
     }
 
-    /// The objects that the plan will need.
+    /// The objects that must be fetched before planning.
     pub(super) fn wanted(&self) -> BTreeSet<Oid> {
         let changed = self.changed_refs().into_iter().map(|(_, oid)| oid);
         changed.chain(&self.theirs.stashes).chain(self.visited()).cloned().collect()
     }
 
-    /// Plans for a repository that is new, and gives its `HEAD`.
+    /// Plans the refs of a new repository, and returns its `HEAD`.
     pub(super) fn plan_clone(&mut self, is_bare: bool) -> Result<Head> {
         for (name, oid) in self.theirs.refs.iter().filter(|(name, _)| *name != "refs/stash") {
             let is_cloned = CLONED.iter().any(|start| name.starts_with_str(start));
@@ -70,23 +69,18 @@ impl<'a> RefPlanner<'a> {
         }
         let Head { branch, commit } = self.theirs.head.clone();
         let commit = branch.as_ref().map_or(commit, |it| self.theirs.refs.get(it).cloned());
-        let head = if branch.is_none() && commit.is_none() {
-            self.head.clone()
-        } else {
-            Head { branch, commit }
-        };
-        self.save_the_rest(head.commit.as_ref())?;
+        let is_missing = branch.is_none() && commit.is_none();
+        let head = if is_missing { self.head.clone() } else { Head { branch, commit } };
+        self.save_unreferenced(head.commit.as_ref())?;
         Ok(head)
     }
 
-    /// Plans for a repository that exists, and gives its new `HEAD`.
+    /// Plans the refs of an existing repository, and returns its new `HEAD`.
     pub(super) fn plan_update(&mut self, is_bare: bool) -> Result<Head> {
         let theirs = &self.theirs.head;
-        // Whether the branch that is checked out here may move depends on where `HEAD` goes.
-        let (current, others): (Vec<_>, Vec<_>) = self
-            .changed_refs()
-            .into_iter()
-            .partition(|(name, _)| self.head.branch.as_ref() == Some(name));
+        // The current branch is planned last, because whether it may move depends on where `HEAD` goes.
+        let is_current = |(name, _): &(&BString, _)| self.head.branch.as_ref() == Some(name);
+        let (current, others): (Vec<_>, _) = self.changed_refs().into_iter().partition(is_current);
         for (name, oid) in others {
             if name.starts_with_str(BRANCHES) {
                 let is_in_use = self.refs.get(name).is_some_and(|it| it.is_checked_out);
@@ -98,24 +92,21 @@ impl<'a> RefPlanner<'a> {
         }
         let follows = !is_bare && self.may_follow()?;
         for (name, oid) in current {
-            self.update_branch(
-                name.as_ref(),
-                oid,
-                is_bare || follows || theirs.branch == self.head.branch,
-            )?;
+            let may_move = is_bare || follows || theirs.branch == self.head.branch;
+            self.update_branch(name.as_ref(), oid, may_move)?;
         }
-        let place =
+        let their_head =
             || theirs.branch.clone().or(theirs.commit.clone().map(Into::into)).unwrap_or_default();
         let has_moved =
             self.mode == Mode::Replace || self.sent.is_none_or(|sent| sent.head != *theirs);
         let is_elsewhere =
             theirs.branch != self.head.branch || (theirs.branch.is_none() && theirs != self.head);
         if follows {
-            self.events.push(HistoryEvent::Switched { to: place() });
+            self.events.push(HistoryEvent::Switched { to: their_head() });
         } else if is_elsewhere && has_moved && !is_bare {
-            self.events.push(HistoryEvent::Stayed { theirs: place() });
+            self.events.push(HistoryEvent::Stayed { theirs: their_head() });
         }
-        self.save_the_rest(None)?;
+        self.save_unreferenced(None)?;
         Ok(match &self.head.branch {
             _ if follows => theirs.clone(),
             Some(branch) => {
@@ -128,12 +119,12 @@ impl<'a> RefPlanner<'a> {
     fn update_branch(&mut self, name: &BStr, oid: &Oid, may_move: bool) -> Result<()> {
         let moves = match self.refs.get(name) {
             None => may_move && self.is_free(name) && !self.would_shadow(name),
-            Some(mine) if self.git.is_ancestor(oid, &mine.oid)? => return Ok(()),
-            Some(mine) => {
+            Some(ours) if self.git.is_ancestor(oid, &ours.oid)? => return Ok(()),
+            Some(ours) => {
                 may_move
-                    && mine.target.is_none()
-                    && self.git.is_ancestor(&mine.oid, oid)?
-                    && !self.was_rewound(name, mine)?
+                    && ours.target.is_none()
+                    && self.git.is_ancestor(&ours.oid, oid)?
+                    && !self.was_rewound(name, ours)?
             }
         };
         if moves {
@@ -152,31 +143,34 @@ impl<'a> RefPlanner<'a> {
     }
 
     /// Whether the user has dropped commits from the branch since it was sent.
-    fn was_rewound(&self, name: &BStr, mine: &Ref) -> Result<bool> {
+    fn was_rewound(&self, name: &BStr, ours: &Ref) -> Result<bool> {
         match self.sent.and_then(|sent| sent.refs.get(name)) {
-            Some(sent) if *sent != mine.oid => {
-                Ok(!self.git.is_ancestor(sent, &mine.oid).unwrap_or(false))
+            Some(sent) if *sent != ours.oid => {
+                Ok(!self.git.is_ancestor(sent, &ours.oid).unwrap_or(false))
             }
             _ => Ok(false),
         }
     }
 
-    /// Whether git would take the branch for something else that the user names, such as `origin/main`.
+    /// Whether the branch's short name could be mistaken for something else, such as the remote branch
+    /// `origin/main`, a tag, an object id or an option.
     fn would_shadow(&self, name: &BStr) -> bool {
         let short = &name[BRANCHES.len()..];
         let first = short.split_str("/").next().unwrap_or_default();
         let remote = [b"refs/remotes/", first, b"/"].concat();
+        let exists_in = |folder: &[u8]| self.refs.contains_key(&join(folder, short));
         short.starts_with(b"-")
             || is_oid(short)
             || short.ends_with(b"HEAD")
             || [&b"refs"[..], b"heads", b"tags", b"remotes"].contains(&first)
-            || ["refs/remotes", "refs/tags"]
-                .iter()
-                .any(|it| self.refs.contains_key(&join(it.as_bytes(), short)))
+            || exists_in(b"refs/remotes")
+            || exists_in(b"refs/tags")
             || (short == first && self.has_below(&remote))
     }
 
-    /// Whether `HEAD` goes where the sandbox's is. It does so only if the user has left it alone.
+    /// Whether the local `HEAD` moves to the sandbox's. After a copy back it does if the user has not moved
+    /// it, the histories are related and no commit becomes unreachable. Otherwise only a detached `HEAD`
+    /// moves, and only by a fast-forward.
     fn may_follow(&self) -> Result<bool> {
         let theirs = &self.theirs.head;
         let Some(commit) = theirs.commit.as_ref().filter(|_| theirs != self.head) else {
@@ -190,40 +184,40 @@ impl<'a> RefPlanner<'a> {
             }
             None => self.head.branch.is_none(),
         };
-        let Some(mine) = self.head.commit.as_ref().filter(|_| is_ready) else {
+        let Some(ours) = self.head.commit.as_ref().filter(|_| is_ready) else {
             return Ok(is_ready && is_untouched && theirs.branch != self.head.branch);
         };
-        let is_ahead = self.git.is_ancestor(mine, commit)?;
+        let is_ahead = self.git.is_ancestor(ours, commit)?;
         if !is_untouched {
             return Ok(is_ahead && theirs.branch.is_none());
         }
-        let is_related = is_ahead || self.git.ask(&["merge-base", mine, commit], b"")?.is_some();
-        let holders = || self.git.run(&["for-each-ref", "--count=1", "--contains", mine]);
-        Ok(is_related && (is_ahead || self.head.branch.is_some() || !holders()?.is_empty()))
+        let is_related = is_ahead || self.git.query(&["merge-base", ours, commit], b"")?.is_some();
+        let containing_refs = || self.git.run(&["for-each-ref", "--count=1", "--contains", ours]);
+        Ok(is_related && (is_ahead || self.head.branch.is_some() || !containing_refs()?.is_empty()))
     }
 
-    /// Saves the stashes, and the commits that no ref and not `head` would lead to.
-    fn save_the_rest(&mut self, head: Option<&Oid>) -> Result<()> {
+    /// Saves the stashes, and the commits that neither a planned ref nor `head` would reach.
+    fn save_unreferenced(&mut self, head: Option<&Oid>) -> Result<()> {
         let mut tips = Vec::from_iter(self.theirs.stashes.iter().map(|oid| ("stash", oid.clone())));
         let visited = self.visited();
         if !visited.is_empty() {
             let planned = self.refs.values().map(|it| &it.oid);
-            // What the sandbox has only fetched is not its work.
+            // Commits that the sandbox has only fetched are not its work.
             let fetched =
                 self.theirs.refs.iter().filter(|(name, _)| name.starts_with(b"refs/remotes/"));
             let fetched =
                 fetched.map(|(_, oid)| oid).filter(|oid| !self.theirs.reflog.contains(*oid));
-            let held = planned
-                .chain(fetched)
-                .chain(&self.theirs.stashes)
-                .chain(head)
-                .map(|oid| format!("^{oid}"));
-            let input = lines(visited.iter().map(|oid| oid.to_string()).chain(held));
-            let loose =
-                self.git.feed(&["rev-list", "--ignore-missing", "--parents", "--stdin"], &input)?;
-            let parents =
-                BTreeSet::from_iter(loose.lines().flat_map(|line| line.split_str(" ").skip(1)));
-            let commits = loose.lines().filter_map(|line| line.split_str(" ").next());
+            let referenced = planned.chain(fetched).chain(&self.theirs.stashes).chain(head);
+            let referenced = referenced.map(|oid| format!("^{oid}"));
+            let input = lines(visited.into_iter().cloned().chain(referenced));
+            let unreferenced = self.git.run_with_input(
+                &["rev-list", "--ignore-missing", "--parents", "--stdin"],
+                &input,
+            )?;
+            let parents = BTreeSet::from_iter(
+                unreferenced.lines().flat_map(|line| line.split_str(" ").skip(1)),
+            );
+            let commits = unreferenced.lines().filter_map(|line| line.split_str(" ").next());
             let last = commits.filter(|commit| !parents.contains(commit));
             tips.extend(last.map(|commit| ("detached", commit.to_str_lossy().into_owned())));
         }
@@ -234,11 +228,11 @@ impl<'a> RefPlanner<'a> {
         Ok(())
     }
 
-    /// Puts `oid` under `refs/umbra/`. Gives the ref, unless an earlier copy has made it.
+    /// Saves `oid` under `refs/umbra/`. Returns the ref, or `None` if an earlier copy created it.
     fn save(&mut self, name: &[u8], oid: &Oid) -> Option<BString> {
-        let label = self.label;
+        let sandbox_name = self.sandbox_name;
         self.first_free(oid, |suffix| {
-            [format!("refs/umbra/{label}{suffix}/").as_bytes(), name].concat()
+            [format!("refs/umbra/{sandbox_name}{suffix}/").as_bytes(), name].concat()
         })
     }
 
@@ -246,34 +240,31 @@ impl<'a> RefPlanner<'a> {
         let suffixes =
             (1..).map(|number| if number == 1 { String::new() } else { format!("-{number}") });
         let mut names = suffixes.map(|suffix| BString::from(name_with(&suffix)));
-        let has_it = |name: &BString| self.refs.get(name).is_some_and(|it| it.oid == *oid);
-        let name = names
-            .find(|name| has_it(name) || self.is_free(name.as_ref()))
-            .filter(|it| !has_it(it))?;
+        let is_saved = |name: &BString| self.refs.get(name).is_some_and(|it| it.oid == *oid);
+        let name = names.find(|name| is_saved(name) || self.is_free(name.as_ref()));
+        let name = name.filter(|name| !is_saved(name))?;
         self.set(name.as_ref(), oid);
         Some(name)
     }
 
-    /// git cannot have both `a` and `a/b`.
+    /// Whether `name` can be created. git cannot have both `a` and `a/b`.
     fn is_free(&self, name: &BStr) -> bool {
-        // A ref called `refs/umbra` would leave no name free.
+        // Skip `refs` and `refs/umbra`: if either were a ref, `first_free` would never find a name.
         let above = parents(name).skip(2);
         !above.chain([name]).any(|it| self.refs.contains_key(it))
             && !self.has_below(&[name.as_bytes(), b"/"].concat())
     }
 
     fn has_below(&self, folder: &[u8]) -> bool {
-        self.refs
-            .range(BString::from(folder)..)
-            .next()
-            .is_some_and(|(name, _)| name.starts_with(folder))
+        let next = self.refs.range(BString::from(folder)..).next();
+        next.is_some_and(|(name, _)| name.starts_with(folder))
     }
 
     fn set(&mut self, name: &BStr, oid: &Oid) {
         let is_checked_out = self.refs.get(name).is_some_and(|it| it.is_checked_out);
         let before =
             self.refs.insert(name.into(), Ref { oid: oid.clone(), target: None, is_checked_out });
-        let oid = Sides { before: before.map(|it| it.oid), after: Some(oid.clone()) };
+        let oid = Change { before: before.map(|it| it.oid), after: Some(oid.clone()) };
         self.changes.push(RefChange { name: name.into(), oid });
     }
 }

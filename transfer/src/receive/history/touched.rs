@@ -1,4 +1,4 @@
-//! Which paths a sandbox's commits write, and which ignored files here git would overwrite for them.
+//! The paths that a sandbox's commits write, and the private local files that git would overwrite for them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -6,7 +6,6 @@ use std::path::Path;
 use bstr::{BStr, BString, ByteSlice};
 use walkdir::WalkDir;
 
-use super::Import;
 use crate::content::Content;
 use crate::git::{Oid, Repository, fields, lines};
 use crate::paths::{from_path, is_folder, join, parents, under};
@@ -18,12 +17,12 @@ use crate::{Baseline, Include, Result};
 /// A path that new commits write.
 #[derive(Debug, Default)]
 pub(super) struct Touched {
-    /// The first commit that writes it.
+    /// The first commit that writes the path.
     commit: Oid,
     blobs: BTreeSet<Oid>,
 }
 
-/// What the commits that `tips` bring would write, by paths of the copy. `top` is the repository's.
+/// The paths that the new commits of `tips` write, each prefixed with the repository's folder `top`.
 pub(super) fn touched(
     repository: &Repository,
     top: &BStr,
@@ -31,25 +30,17 @@ pub(super) fn touched(
     head: Option<&Oid>,
 ) -> Result<BTreeMap<BString, Touched>> {
     let git = &repository.git;
-    let words = ["rev-list", "--reverse", "--ignore-missing", "--stdin", "--not", "--all"];
-    let mut input = git.feed(&words, &lines(tips))?;
-    // A tip may also have a file from an old commit, which is no longer in `head`.
-    let commits =
-        git.feed(&["rev-list", "--no-walk", "--ignore-missing", "--stdin"], &lines(tips))?;
+    let args = ["rev-list", "--reverse", "--ignore-missing", "--stdin", "--not", "--all"];
+    let mut input = git.run_with_input(&args, &lines(tips))?;
+    // Also diff each tip against `head`: it may have a file from an old commit that `head` has deleted.
+    let args = ["rev-list", "--no-walk", "--ignore-missing", "--stdin"];
+    let commits = git.run_with_input(&args, &lines(tips))?;
     for (tip, head) in commits.lines().flat_map(|tip| head.map(|head| (tip, head))) {
         input.extend([tip, b" ", head.as_bytes(), b"\n"].concat());
     }
-    let words = [
-        "diff-tree",
-        "--stdin",
-        "-r",
-        "-z",
-        "--diff-merges=first-parent",
-        "--root",
-        "--no-renames",
-        "--diff-filter=d",
-    ];
-    let listed = git.feed(&words, &input)?;
+    let command = ["diff-tree", "--stdin", "-r", "-z", "--root", "--no-renames"];
+    let filters = ["--diff-merges=first-parent", "--diff-filter=d"];
+    let listed = git.run_with_input(&[&command[..], &filters].concat(), &input)?;
     let mut touched = BTreeMap::<BString, Touched>::new();
     let mut commit = String::new();
     let mut listed = fields(&listed);
@@ -58,72 +49,68 @@ pub(super) fn touched(
             commit = field.to_str_lossy().into_owned();
         } else if let Some((blob, path)) = field.split_str(" ").nth(3).zip(listed.next()) {
             let new = || Touched { commit: commit.clone(), blobs: BTreeSet::new() };
-            touched
-                .entry(join(top, path))
-                .or_insert_with(new)
-                .blobs
-                .insert(blob.to_str_lossy().into_owned());
+            let entry = touched.entry(join(top, path)).or_insert_with(new);
+            entry.blobs.insert(blob.to_str_lossy().into_owned());
         }
     }
-    // A tree can name `..`, which git never checks out.
+    // A malicious tree can contain `..`, which git never checks out.
     touched.retain(|path, _| path.split_str("/").all(|part| !matches!(part, b"" | b"." | b"..")));
     Ok(touched)
 }
 
-/// Gives the `touched` paths that git ignores here or that have a key here. It guards each such file
-/// that is in a commit's way, even if it is included in the copy.
-pub(super) fn guard_private(
+#[derive(Default)]
+pub(super) struct PrivateFiles {
+    /// The touched paths that are ignored locally, or at which a private file would be overwritten.
+    pub(super) paths: BTreeSet<BString>,
+    pub(super) events: Vec<HistoryEvent>,
+    pub(super) guards: Vec<Guard>,
+}
+
+/// Finds the `touched` paths that are private locally: ignored by git, or containing a key. Each private
+/// file in a commit's way is guarded, even if `--include` covers it.
+pub(super) fn guard_private_files(
     checkout: &mut Checkout<'_>,
     baseline: &Baseline,
     include: &Include,
     top: &BStr,
     touched: &BTreeMap<BString, Touched>,
-    import: &mut Import,
-) -> Result<BTreeSet<BString>> {
-    let in_the_way = BTreeMap::from_iter(
-        touched.keys().map(|path| (path, files_in_the_way(checkout.root, path.as_ref()))),
+) -> Result<PrivateFiles> {
+    let obstacles = BTreeMap::from_iter(
+        touched.keys().map(|path| (path, obstacles_at(checkout.root, path.as_ref()))),
     );
-    let questions = touched.keys().chain(in_the_way.values().flatten()).cloned().collect();
-    let ignored = checkout.ignored(&questions)?;
+    let candidates = touched.keys().chain(obstacles.values().flatten()).cloned().collect();
+    let ignored = checkout.ignored(&candidates)?;
     let is_private = |file: &&BString| ignored.contains(*file) || baseline.keys.contains(*file);
     let mut guarded = BTreeSet::new();
-    let mut private = BTreeSet::new();
+    let mut private = PrivateFiles::default();
     for (path, Touched { commit, blobs }) in touched {
-        let victims = Vec::from_iter(in_the_way[path].iter().filter(is_private));
-        let exists = !victims.is_empty();
+        let overwritten = Vec::from_iter(obstacles[path].iter().filter(is_private));
+        let exists = !overwritten.is_empty();
         if !exists && (!ignored.contains(path) || include.matches(path, false)) {
             continue;
         }
-        private.insert(path.clone());
-        let named = victims.first().copied().unwrap_or(path).clone();
-        import.events.push(HistoryEvent::IgnoredFile {
-            commit: commit.clone(),
-            path: named,
-            exists,
-        });
-        for file in victims.into_iter().filter(|file| guarded.insert(*file)) {
+        private.paths.insert(path.clone());
+        let path = overwritten.first().copied().unwrap_or(path).clone();
+        private.events.push(HistoryEvent::IgnoredFile { commit: commit.clone(), path, exists });
+        for file in overwritten.into_iter().filter(|file| guarded.insert(*file)) {
             let file = under(checkout.root, file);
             let Some(content) = Content::of(&file)?.filter(|it| *it != Content::Special) else {
                 continue;
             };
             let top = from_path(under(checkout.root, top));
-            import.guards.push(Guard {
-                top,
-                path: from_path(file),
-                content,
-                blobs: blobs.iter().cloned().collect(),
-            });
+            let blobs = blobs.iter().cloned().collect();
+            private.guards.push(Guard { top, path: from_path(file), content, blobs });
         }
     }
     Ok(private)
 }
 
-/// The files that git would have to remove to write `path`: itself, one above it, or those below it.
-fn files_in_the_way(root: &Path, path: &BStr) -> Vec<BString> {
+/// The files that git would remove in order to write `path`: the file itself, an ancestor, or its contents.
+fn obstacles_at(root: &Path, path: &BStr) -> Vec<BString> {
     if let Some(first) = parents(path).chain([path]).find(|it| !is_folder(&under(root, it))) {
         return Vec::from_iter(under(root, first).symlink_metadata().ok().map(|_| first.into()));
     }
-    // A submodule's files are its own business.
+    // git does not overwrite the files of a nested repository.
     let inside = WalkDir::new(under(root, path)).into_iter();
     let inside = inside.filter_entry(|entry| !entry.path().join(".git").exists()).flatten();
     let files = inside.filter(|entry| !entry.file_type().is_dir());

@@ -39,7 +39,7 @@ impl Command {
     }
 }
 
-pub(super) fn status_name(status: RecordStatus) -> &'static str {
+pub(crate) fn status_name(status: RecordStatus) -> &'static str {
     match status {
         RecordStatus::Passed => "applied",
         RecordStatus::Proposed => "proposed",

@@ -23,7 +23,7 @@ use crate::{exit, output};
 
 const FRAME: Duration = Duration::from_millis(250);
 
-pub(super) async fn run(context: &Context) -> Result<()> {
+pub(crate) async fn run(context: &Context) -> Result<()> {
     if context.json || !(std::io::stdin().is_terminal() && std::io::stdout().is_terminal()) {
         let instead =
             "a script has `umbra cvm list`, `umbra traffic-logs --follow` and `umbra metrics`";

@@ -70,7 +70,7 @@ struct Service<'a> {
 }
 
 impl Claude {
-    pub(super) async fn run(self, context: &Context) -> Result<()> {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let Self::Connect(target) = self;
         let mut session = context.session().await?;
         let cvm = target.cvm(client)?;
@@ -96,7 +96,7 @@ impl Claude {
 }
 
 impl Codex {
-    pub(super) async fn run(self, context: &Context) -> Result<()> {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let Self::Connect { target, subscription, refresh } = self;
         let mut session = context.session().await?;
         if refresh {

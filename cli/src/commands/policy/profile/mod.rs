@@ -127,7 +127,7 @@ pub(crate) struct RuleArgs {
 }
 
 impl RuleArgs {
-    pub(super) fn into_rule(self) -> Rule {
+    pub(crate) fn into_rule(self) -> Rule {
         let mut rule = Rule::for_host(self.host);
         rule.id = self.id.unwrap_or(rule.id);
         rule.scheme = self.scheme;

@@ -1,7 +1,7 @@
-//! The paths that a sandbox may not write, because git would run what they say.
+//! The paths that a sandbox may not write, because they could make git run its code.
 //!
-//! Those are all of a repository's own folder, its hooks and configuration wherever they are kept,
-//! and whatever would make a folder into a repository that was not one.
+//! They are everything in a git folder, hooks and configuration wherever they are kept, and any file that
+//! would turn a folder into a repository. Umbra's own folders are protected too.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
@@ -14,41 +14,33 @@ use crate::Result;
 use crate::git::{Repository, fields};
 use crate::paths::{file_name, folded, from_path, is_dot_git, normalized, to_path};
 
-/// The rules for one folder on this machine.
-#[derive(Debug, Default)]
-pub(super) struct OffLimits {
-    /// Hooks and configuration, which may be kept among the ordinary files. Their names are folded.
+pub(super) struct ProtectedPaths {
+    /// Hooks, configuration and Umbra's own folders, as `folded_path` normalizes them.
     named: BTreeSet<PathBuf>,
-    /// For each folder that has been looked at, whether it is or is in a repository's own folder.
+    /// A cache for `is_in_git_dir`.
     folders: HashMap<PathBuf, bool>,
 }
 
-impl OffLimits {
-    /// It fails if git cannot say what one of the repositories would run.
-    pub(super) fn of<'a>(repositories: impl Iterator<Item = &'a Repository>) -> Result<Self> {
-        let mut named = BTreeSet::new();
+impl ProtectedPaths {
+    /// Fails if git cannot read the configuration of one of the repositories. `own_folders` are absolute.
+    pub(super) fn of<'a>(
+        repositories: impl Iterator<Item = &'a Repository>,
+        own_folders: impl Iterator<Item = PathBuf>,
+    ) -> Result<Self> {
+        let mut named = BTreeSet::from_iter(own_folders.map(|folder| folded_path(&folder)));
         let mut folders = HashMap::new();
         for repository in repositories {
-            named.extend(
-                run_by_git(repository)?
-                    .iter()
-                    .flat_map(|path| spellings(path))
-                    .map(|it| folded_path(&it)),
-            );
+            let paths =
+                hooks_and_config(repository)?.into_iter().flat_map(|path| link_expansions(&path));
+            named.extend(paths.map(|path| folded_path(&path)));
             // A worktree may lie within a bare repository.
             folders.insert(repository.top.clone(), false);
         }
         Ok(Self { named, folders })
     }
 
-    /// Also forbids these folders, whose paths are absolute.
-    pub(super) fn and(mut self, folders: impl Iterator<Item = PathBuf>) -> Self {
-        self.named.extend(folders.map(|folder| folded_path(&folder)));
-        self
-    }
-
-    /// Whether the absolute `path` may not be written or deleted.
-    pub(super) fn forbids(&mut self, path: &Path, is_folder: bool) -> bool {
+    /// Whether the absolute `path` must not be written or deleted.
+    pub(super) fn contains(&mut self, path: &Path, is_folder: bool) -> bool {
         let name = folded_path(path);
         let is_named =
             |named: &PathBuf| name.starts_with(named) || (!is_folder && named.starts_with(&name));
@@ -70,19 +62,14 @@ impl OffLimits {
     }
 }
 
-/// `path`, and what it becomes as each link in it is followed, also if the last one leads nowhere yet.
-fn spellings(path: &Path) -> Vec<PathBuf> {
-    /// The kernel follows no more.
+/// `path`, and what it becomes after each link in it is followed. The last target need not exist yet.
+fn link_expansions(path: &Path) -> Vec<PathBuf> {
+    /// Linux follows at most this many links in one path.
     const MAX_LINKS: usize = 40;
     let follow_first_link = |path: &PathBuf| {
         let link = path.ancestors().filter(|it| it.is_symlink()).last()?;
-        Some(
-            link.parent()?
-                .join(link.read_link().ok()?)
-                .join(path.strip_prefix(link).ok()?)
-                .components()
-                .collect(),
-        )
+        let target = link.parent()?.join(link.read_link().ok()?);
+        Some(target.join(path.strip_prefix(link).ok()?).components().collect())
     };
     let followed = std::iter::successors(Some(path.to_owned()), follow_first_link);
     followed.take(MAX_LINKS).map(|path| normalized(&path)).collect()
@@ -92,18 +79,18 @@ fn folded_path(path: &Path) -> PathBuf {
     path.iter().map(|name| folded(name.as_encoded_bytes())).collect()
 }
 
-/// Whether the `staged` file, or else a link, would be the `HEAD` by which git knows a repository.
+/// Whether `path` would be a `HEAD` by which git recognizes a repository. `staged` is `None` for a link.
 pub(super) fn is_head(path: &[u8], staged: Option<&Path>) -> bool {
-    let reads_as_one = |file: &Path| {
+    let looks_like_head = |file: &Path| {
         let mut start = Vec::new();
         let _ = File::open(file).map(|file| file.take(40).read_to_end(&mut start));
         start.starts_with(b"ref:") || (start.len() == 40 && start.iter().all(u8::is_ascii_hexdigit))
     };
-    folded(file_name(path)) == "head" && staged.is_none_or(reads_as_one)
+    folded(file_name(path)) == "head" && staged.is_none_or(looks_like_head)
 }
 
-/// The hooks and the configuration of a repository, also what only some branches include.
-fn run_by_git(repository: &Repository) -> Result<Vec<PathBuf>> {
+/// A repository's hooks and configuration files, including those behind an `includeIf` that is false now.
+fn hooks_and_config(repository: &Repository) -> Result<Vec<PathBuf>> {
     let top = &repository.top;
     let origins = repository.config.iter().filter_map(|entry| entry.origin.strip_prefix(b"file:"));
     let mut unread =
@@ -114,9 +101,9 @@ fn run_by_git(repository: &Repository) -> Result<Vec<PathBuf>> {
     while let Some(file) = unread.pop() {
         if file.canonicalize().is_ok_and(|real| real.is_file() && read.insert(real)) {
             let keys = r"^(include(if\..*)?\.path|core\.hookspath)$";
-            let words = ["config", "--type=path", "-z", "--file"].map(Path::new);
-            let words = [&words[..], &[&file, "--get-regexp".as_ref(), keys.as_ref()]].concat();
-            for setting in fields(&repository.git.ask(&words, b"")?.unwrap_or_default()) {
+            let args = ["config", "--type=path", "-z", "--file"].map(Path::new);
+            let args = [&args[..], &[&file, "--get-regexp".as_ref(), keys.as_ref()]].concat();
+            for setting in fields(&repository.git.query(&args, b"")?.unwrap_or_default()) {
                 match setting.split_once_str("\n").unwrap_or_default() {
                     (_, b"") => {}
                     (b"core.hookspath", folder) => hooks.push(top.join(to_path(folder))),
@@ -128,10 +115,8 @@ fn run_by_git(repository: &Repository) -> Result<Vec<PathBuf>> {
     }
     let linked = hooks.iter().flat_map(|folder| folder.read_dir().into_iter().flatten().flatten());
     let linked = linked.filter(|hook| hook.file_type().is_ok_and(|kind| kind.is_symlink()));
-    // husky's hooks, in `.husky/_`, run the files beside that folder.
-    let husky = hooks
-        .iter()
-        .filter(|it| it.ends_with("_"))
-        .filter_map(|it| it.parent().map(Path::to_owned));
+    // husky's hooks, in `.husky/_`, run the scripts in `.husky`.
+    let husky = hooks.iter().filter(|folder| folder.ends_with("_"));
+    let husky = husky.filter_map(|folder| folder.parent().map(Path::to_owned));
     Ok(linked.map(|hook| hook.path()).chain(husky).chain(hooks.clone()).chain(files).collect())
 }

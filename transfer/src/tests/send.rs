@@ -1,22 +1,22 @@
-//! What git would not share does not go in.
+//! Nothing that git would not share is sent.
 
 use super::*;
 
 const FILES: &str = "find . -name .git -prune -o ! -type d -printf '%P\\n' | LC_ALL=C sort | xargs";
 
 #[test]
-fn ignored_files_stay_and_are_named_and_other_untracked_ones_go() {
+fn untracked_files_are_sent_unless_ignored() {
     let world = World::shop(
         "echo secret >.env; mkdir -p node_modules/a empty; touch node_modules/a/b notes src/x.log local forced.log
         echo local >.git/info/exclude; git add -f forced.log; rm src/b",
     );
     assert_eq!(names(&world.send("shop").ignored), ".env local node_modules/ src/x.log");
     assert_eq!(world.agent(FILES), ".gitignore README forced.log notes src/a\n");
-    assert_eq!(world.agent("test -d empty; git status -s"), world.user("git status -s"));
+    world.assert_same("test -d empty; git status -s");
 }
 
 #[test]
-fn included_paths_go_and_so_does_one_that_is_named_outright() {
+fn included_and_explicitly_named_paths_are_sent() {
     let script = "echo $KEY >.env; mkdir -p node_modules/{a,b}; touch node_modules/{a,b}/{x,y.log} src/x.log";
     let world = World::shop(script).including(&["./.env", "node_modules/a/"]);
     assert_eq!(names(&world.send("shop").ignored), "node_modules/ src/x.log");
@@ -39,17 +39,15 @@ fn a_folder_within_a_checkout_obeys_the_rules_above_it() {
 }
 
 #[test]
-fn an_untracked_file_with_a_key_stays_in_a_repository_and_in_a_plain_folder() {
+fn an_untracked_file_with_a_key_is_withheld() {
     let files = r#"echo "token: $KEY" >notes; echo $KEY | base64 >encoded; echo $KEY | iconv -t UTF-16 >wide
         { head -c 3M /dev/zero; echo " $KEY"; } >large; echo DB_PASSWORD=hunter22 | tee .env.local >.env.example
         echo https://me:hunter22@host.test >.git-credentials; echo DEBUG=1 >.env.test; echo plain >plain"#;
     let keys = ".env.local .git-credentials encoded large notes wide";
     let world = World::shop(&format!("echo $KEY >fixture; git add fixture; {files}"));
     assert_eq!(names(&world.send("shop").withheld), keys);
-    assert_eq!(
-        world.agent(FILES),
-        ".env.example .env.test .gitignore README fixture plain src/a src/b\n"
-    );
+    let output = world.agent(FILES);
+    assert_eq!(output, ".env.example .env.test .gitignore README fixture plain src/a src/b\n");
 
     let world =
         World::new(&format!("mkdir shop; cd shop; {files}; echo '*.log' >.gitignore; touch a.log"));
@@ -62,7 +60,7 @@ fn an_untracked_file_with_a_key_stays_in_a_repository_and_in_a_plain_folder() {
 }
 
 #[test]
-fn a_file_that_git_shares_only_encrypted_stays() {
+fn a_file_that_git_encrypts_is_withheld() {
     let world = World::shop(
         "git config filter.git-crypt-prod.clean 'tr a-z b-za'; echo 'vault filter=git-crypt-prod' >.gitattributes
         echo hunter >vault; git add .; git commit -qm vault",
@@ -71,7 +69,7 @@ fn a_file_that_git_shares_only_encrypted_stays() {
     assert_eq!(world.agent("test ! -e vault; git status -s; git show HEAD:vault"), "ivoufs\n");
 }
 
-/// Gives the repository in the present folder every kind of thing that must not leave it.
+/// Adds to the current repository every kind of secret that must not be sent.
 const SECRETS: &str = r#"git remote remove origin 2>/dev/null || true
     git remote add origin https://me:SECRET@host.test/a.git; git remote add other https://SECRET@host.test/b
     git config http.extraHeader 'Authorization: SECRET'; git config credential.helper '!echo SECRET'
@@ -83,7 +81,7 @@ const SECRETS: &str = r#"git remote remove origin 2>/dev/null || true
     git update-ref refs/remotes/origin/main HEAD; git branch topic; git tag -am tag v1; git repack -qadk"#;
 
 #[test]
-fn history_branches_and_remotes_go_and_no_credential_hook_stash_or_unreachable_object() {
+fn history_is_sent_without_credentials_hooks_stashes_or_unreachable_objects() {
     let world = World::shop(&format!(
         "git clone -q . ../library; git submodule -q add ../library; git commit -qm library
         git config submodule.library.url https://SECRET@host.test/library
@@ -93,12 +91,10 @@ fn history_branches_and_remotes_go_and_no_credential_hook_stash_or_unreachable_o
     let refs =
         "git for-each-ref refs/heads refs/tags refs/remotes; git log --format=%H; git status -s";
     for top in [".", "library"] {
-        assert_eq!(
-            world.agent(&format!("cd {top}; {refs}")),
-            world.user(&format!("cd {top}; {refs}"))
-        );
-        let look = "git remote get-url origin; git stash list; git fsck --unreachable --no-reflogs";
-        assert_eq!(world.agent(&format!("cd {top}; {look}")), "https://host.test/a.git\n");
+        world.assert_same(&format!("cd {top}; {refs}"));
+        let inspect =
+            "git remote get-url origin; git stash list; git fsck --unreachable --no-reflogs";
+        assert_eq!(world.agent(&format!("cd {top}; {inspect}")), "https://host.test/a.git\n");
     }
     let search = "grep -rl SECRET . || true
         for top in . library nested.git; do git -C $top cat-file --batch-all-objects --batch | grep -a SECRET || true; done";
@@ -144,18 +140,18 @@ fn sending_again_keeps_the_commits_that_only_the_sandbox_has() {
         "edited\n"
     );
     assert_eq!(world.send("shop").replaced_work, None);
-    let look = "cat README; git log -1 --format=%s; git status -s; git for-each-ref --format='%(subject)' refs/umbra refs/heads/side";
-    assert_eq!(world.agent(look), "three\nmine\n?? own\ntheirs\ntheirs\n");
+    let inspect = "cat README; git log -1 --format=%s; git status -s; git for-each-ref --format='%(subject)' refs/umbra refs/heads/side";
+    assert_eq!(world.agent(inspect), "three\nmine\n?? own\ntheirs\ntheirs\n");
 }
 
 #[test]
-fn a_copy_that_is_cut_off_or_cannot_be_made_leaves_the_sandbox_as_it_was() {
+fn a_failed_send_leaves_the_sandbox_unchanged() {
     let world = World::shop("head -c 1M /dev/urandom >large");
     world.send("shop");
     world.user("head -c 1M /dev/urandom >large; echo three >README");
     world.shell("sandbox", "echo old >file");
     let before = tree(&world.path("sandbox"));
-    // The second length ends between two entries, which tar takes for the archive's end.
+    // The second length ends between two entries, which tar accepts as the end of the archive.
     for length in [600_000, 1536] {
         world.replace_program("tar", &format!("#!/bin/sh\nhead -c {length} | /usr/bin/tar \"$@\""));
         for (from, to) in [("shop/.", "work"), ("shop", "new"), ("shop/large", "file")] {
@@ -165,13 +161,8 @@ fn a_copy_that_is_cut_off_or_cannot_be_made_leaves_the_sandbox_as_it_was() {
     }
     world.shell("bin", "rm tar");
     world.user("rm -r src; touch src");
-    assert!(
-        world
-            .try_send("shop/.", "work")
-            .unwrap_err()
-            .to_string()
-            .contains("work/src is a file on one side")
-    );
+    let error = world.try_send("shop/.", "work").unwrap_err();
+    assert!(error.to_string().contains("work/src is a file on one side"));
     assert!(tree(&world.path("sandbox")) == before);
 }
 
@@ -186,7 +177,7 @@ fn names_of_any_kind_go_in_and_come_back() {
 }
 
 #[test]
-fn a_tracked_file_stays_if_git_overlooks_a_key_that_was_put_into_it() {
+fn a_key_hidden_by_skip_worktree_or_assume_unchanged_is_withheld() {
     let world = World::shop(
         "git update-index --skip-worktree README src/b; git update-index --assume-unchanged src/a
         echo $KEY | tee README >src/a; echo harmless >src/b",
@@ -196,10 +187,21 @@ fn a_tracked_file_stays_if_git_overlooks_a_key_that_was_put_into_it() {
 }
 
 #[test]
-fn the_programs_own_folder_is_neither_sent_nor_written_to() {
+fn umbras_own_folder_is_neither_sent_nor_written_to() {
     let world = World::shop("mkdir -p ci/home; echo secret >ci/home/key; touch ci/script")
         .including(&["*"]);
     assert_eq!(names(&world.send("shop").withheld), "ci/home/");
     world.run("test ! -e ci/home; mkdir ci/home; touch ci/home/planted ci/fine");
     assert_eq!(world.user("find ci -type f | sort"), "ci/fine\nci/home/key\nci/script\n");
+}
+
+#[test]
+fn a_baselines_folder_is_read_without_the_rest() {
+    let world = World::shop("");
+    let path = world.path("baseline");
+    let baseline = world.send("shop").baseline;
+    baseline.save(&path).unwrap();
+    world.shell("", "truncate -s -100 baseline");
+    Baseline::load(&path).unwrap_err();
+    assert_eq!(Baseline::load_folder(&path).unwrap().unwrap(), baseline.folder());
 }
