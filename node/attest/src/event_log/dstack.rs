@@ -22,7 +22,8 @@ struct Entry {
 }
 
 pub(super) fn events(bytes: &[u8]) -> Result<Vec<Event>, String> {
-    let text = umbra_rules::decode_text(bytes).map_err(|_| "is neither a CCEL nor JSON")?;
+    let text = umbra_rules::decode_text(bytes)
+        .map_err(|error| format!("is neither a CCEL nor JSON: {error}"))?;
     let entries: Vec<Entry> = serde_json::from_str(&text)
         .map_err(|error| format!("is neither a CCEL nor dstack's JSON: {error}"))?;
     let events = entries.into_iter().enumerate().map(|(at, entry)| {

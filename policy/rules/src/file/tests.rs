@@ -24,8 +24,12 @@ fn items(text: impl AsRef<[u8]>) -> BTreeMap<Key, Item> {
     ProfileFile::parse(text.as_ref()).unwrap().items
 }
 
-fn fault(text: &str) -> String {
-    ProfileFile::parse(text.as_bytes()).unwrap_err().to_string()
+fn fault(text: impl AsRef<[u8]>) -> String {
+    ProfileFile::parse(text.as_ref()).unwrap_err().to_string()
+}
+
+fn utf16(text: &str, unit: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(unit).collect()
 }
 
 #[test]
@@ -38,9 +42,6 @@ fn a_profile_survives_the_trip_through_json_and_toml() {
 
 #[test]
 fn a_file_as_people_save_it_reads_like_the_clean_one() {
-    let utf16 = |text: &str, unit: fn(u16) -> [u8; 2]| -> Vec<u8> {
-        text.encode_utf16().flat_map(unit).collect()
-    };
     let sloppy = TOML
         .replace("host = \"api.github.com\"", "Host = \" API.GitHub.com. \"")
         .replace("[\"GET\", \"HEAD\"]", "[\"head\", \" get\"]")
@@ -51,10 +52,22 @@ fn a_file_as_people_save_it_reads_like_the_clean_one() {
         format!("\u{feff}{TOML}").into_bytes(),
         TOML.replace('\n', "\r\n").into_bytes(),
         utf16(&format!("\u{feff}{TOML}"), u16::to_le_bytes),
-        utf16(TOML, u16::to_be_bytes),
+        utf16(&format!("\u{feff}{TOML}"), u16::to_be_bytes),
         sloppy.into_bytes(),
     ] {
         assert_eq!(items(variant), items(TOML));
+    }
+}
+
+#[test]
+fn text_that_cannot_be_decoded_is_refused_with_the_cause() {
+    for text in [TOML, "# café"] {
+        for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+            assert!(fault(utf16(text, unit)).contains("UTF-16 without a byte-order mark"));
+        }
+    }
+    for malformed in [&b"# caf\xe9"[..], b"\xff\xfe#", b"\xfe\xff\xd8\x01"] {
+        assert!(fault(malformed).contains("is not UTF-8 or UTF-16"));
     }
 }
 
@@ -97,7 +110,7 @@ fn a_fault_is_reported_with_its_line_and_its_cause() {
 #[test]
 fn a_real_key_in_the_environment_is_refused_and_not_repeated() {
     let key = format!("ghp_{}", "a1B2".repeat(9));
-    let message = fault(&TOML.replace("umbra-proxy-injected", &key));
+    let message = fault(TOML.replace("umbra-proxy-injected", &key));
     assert!(message.starts_with("line 2: GH_TOKEN") && !message.contains(&key), "{message}");
 }
 

@@ -1,27 +1,19 @@
-//! Text files as editors save them.
+//! Decoding the text files that users write.
 
 use crate::Invalid;
 
-/// Reads UTF-8 or UTF-16, with or without a byte-order mark, and turns every line end into `\n`.
+/// Decodes `bytes` as their byte-order mark says, or else as UTF-8. Every line end becomes `\n`.
 pub fn decode_text(bytes: &[u8]) -> Result<String, Invalid> {
-    let text = match bytes {
-        [0xef, 0xbb, 0xbf, rest @ ..] => utf8(rest),
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [1..=255, 0, ..] => utf16(bytes, u16::from_le_bytes),
-        [0, 1..=255, ..] => utf16(bytes, u16::from_be_bytes),
-        _ => utf8(bytes),
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    // NULs are checked first: UTF-16 without a mark is also malformed UTF-8 if it has an accent.
+    let problem = if text.contains('\0') {
+        "has NUL characters, so it may be UTF-16 without a byte-order mark"
+    } else if is_malformed {
+        "is not UTF-8 or UTF-16"
+    } else if text.contains('\r') {
+        return Ok(text.replace("\r\n", "\n").replace('\r', "\n"));
+    } else {
+        return Ok(text.into_owned());
     };
-    let text =
-        text.ok_or_else(|| Invalid("the text is not UTF-8 or UTF-16; save it as UTF-8".into()))?;
-    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
-}
-
-fn utf8(bytes: &[u8]) -> Option<String> {
-    str::from_utf8(bytes).ok().map(str::to_owned)
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Option<String> {
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+    Err(Invalid(format!("the text {problem}; save it as UTF-8")))
 }
