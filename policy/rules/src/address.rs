@@ -38,8 +38,8 @@ const SPECIAL_V6: [Ipv6Net; 4] = [
     v6(0x3fff, 0, 20),     // documentation
 ];
 
-/// Whether `ip` is a unicast address on the public internet. An IPv6 address that stands for an
-/// IPv4 one is judged as that address.
+/// Whether `ip` is a unicast address on the public internet. An IPv4-mapped or NAT64 address is
+/// treated as the IPv4 address that it embeds.
 pub fn is_public(ip: IpAddr) -> bool {
     match ip.to_canonical() {
         IpAddr::V4(ip) => !SPECIAL_V4.iter().any(|net| net.contains(&ip)),

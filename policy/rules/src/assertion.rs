@@ -1,4 +1,4 @@
-//! Rules that look at a field of a request's body.
+//! Assertions and log attributes, which read a field of a request's body.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -12,25 +12,25 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 use crate::keywords::keywords;
 use crate::{Id, Invalid, text_type};
 
-/// The largest body whose fields are read, and the largest that is judged whole before sending.
-pub const MAX_JUDGED_BODY: usize = 1 << 20;
+/// The largest body that is buffered, so that it can be checked and its fields read before sending.
+pub const MAX_BUFFERED_BODY: usize = 1 << 20;
 /// The longest value of an attribute in the traffic log.
 pub const MAX_ATTRIBUTE_CHARS: usize = 256;
 
 /// A whole request body, decompressed.
 #[derive(Debug, Clone, Copy)]
 pub struct Content<'a> {
-    /// The value of its `Content-Type` header.
+    /// The `Content-Type` header.
     pub content_type: &'a str,
     /// The body.
     pub bytes: &'a [u8],
-    /// The URL's query. Many servers let it override a form's fields.
+    /// The URL's query string. Many servers let it override a form's fields.
     pub query: &'a str,
 }
 
-/// The fields of one body. Each is read once, however many rules ask for it.
+/// A cache of one body's fields, so that each is parsed once however many rules read it.
 pub(crate) struct Fields<'a> {
-    /// `None` for a body that is too large to hold.
+    /// `None` if the body is too large to buffer.
     content: Option<Content<'a>>,
     read: HashMap<(BodyKind, &'a Pointer), Option<String>>,
 }
@@ -94,16 +94,16 @@ enum BodyKind {
 keywords!(BodyKind, "a kind of body", { Json => "json", Form => "form" });
 
 impl BodyKind {
-    /// The field's text, if the body is of this kind and has the field once, as a scalar.
+    /// The field's text, if the body is of this kind and the field is a scalar that occurs once.
     fn read(self, field: &Pointer, content: Content<'_>) -> Option<String> {
         let media_type = content.content_type.split(';').next()?.trim().to_ascii_lowercase();
         let name = field.tokens().next()?;
-        let namesakes = |form| {
+        let same_name = |form| {
             form_urlencoded::parse(form).filter(|(key, _)| {
                 key.split('[').next().is_some_and(|key| key.trim().eq_ignore_ascii_case(&name))
             })
         };
-        if namesakes(content.query.as_bytes()).next().is_some() {
+        if same_name(content.query.as_bytes()).next().is_some() {
             return None;
         }
         match self {
@@ -111,7 +111,7 @@ impl BodyKind {
                 scalar_text(&field.find(content.bytes)??)
             }
             Self::Form if media_type == "application/x-www-form-urlencoded" => {
-                let mut found = namesakes(content.bytes);
+                let mut found = same_name(content.bytes);
                 let (key, value) = found.next()?;
                 let plain = key == name && field.tokens().count() == 1;
                 (plain && found.next().is_none()).then(|| value.into_owned())
@@ -142,8 +142,9 @@ impl Pointer {
         self.as_str().split('/').skip(1).map(|token| token.replace("~1", "/").replace("~0", "~"))
     }
 
-    /// The value here in `json`, or `Some(None)` if there is none. `None` if the text is not JSON
-    /// or if parsers could differ on it: a key on the way occurs twice, or in other letter case.
+    /// The value at this pointer in `json`, or `Some(None)` if it is absent. Returns `None` if the
+    /// JSON is invalid or ambiguous. For `/a`, both `{"a":1,"a":2}` and `{"a":1,"A":2}` are
+    /// ambiguous, because parsers disagree on them.
     pub(crate) fn find(&self, json: &[u8]) -> Option<Option<Value>> {
         let tokens: Vec<String> = self.tokens().collect();
         let mut reader = serde_json::Deserializer::from_slice(json);
@@ -165,7 +166,7 @@ impl FromStr for Pointer {
     }
 }
 
-/// Walks a JSON text to the value at the end of these tokens, building nothing else.
+/// Deserializes only the value at the end of these pointer tokens, and skips the rest.
 struct Seek<'a>(&'a [String]);
 
 impl<'de> DeserializeSeed<'de> for Seek<'_> {
@@ -184,8 +185,8 @@ struct Step<'a> {
     rest: &'a [String],
 }
 
-/// A scalar has no fields, so the walk ends there with nothing.
-macro_rules! nothing_in {
+/// Implements the visitor methods for scalars, which have no fields to descend into.
+macro_rules! scalars {
     ($($method:ident($($value:ty)?)),+) => {
         $(fn $method<E>(self $(, _: $value)?) -> Result<Self::Value, E> { Ok(None) })+
     };
@@ -231,7 +232,7 @@ impl<'de> Visitor<'de> for Step<'_> {
         Ok(found)
     }
 
-    nothing_in!(
+    scalars!(
         visit_unit(),
         visit_bool(bool),
         visit_i64(i64),

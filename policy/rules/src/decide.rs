@@ -1,4 +1,4 @@
-//! Deciding one request.
+//! Deciding whether a policy allows one request.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -10,20 +10,21 @@ use crate::path::Reading;
 use crate::policy::Allow;
 use crate::{
     Content, Id, Injection, Name, Policy, PrivateHost, ProviderLimits, Reason, Refusal, Rule,
-    RuleRef, Target, clash, is_public,
+    RuleRef, Target, conflict, is_public,
 };
 
 impl Policy {
-    /// Judges where a request goes. [`Candidates::permit`] then judges what it holds.
+    /// Checks a request's destination. [`Candidates::permit`] then checks its body.
     pub fn decide<'a>(&'a self, target: &'a Target) -> Result<Candidates<'a>, Refusal> {
         if let Some(block) =
-            self.blocks.near(target).find(|b| b.value.matches(target, Reading::Any))
+            self.blocks.candidates(target).find(|b| b.value.matches(target, Reading::Any))
         {
             let rule = RuleRef::new(&block.profile, &block.value.id);
             let detail = format!("rule {rule} blocks it");
             return Err(Refusal::by(rule, Reason::BlockedDestination, detail));
         }
-        let guards = || self.guards.near(target).filter(|rule| rule.matches(target, Reading::Any));
+        let guards =
+            || self.guards.candidates(target).filter(|rule| rule.matches(target, Reading::Any));
         let reads_body = |rule: &Rule| !rule.body_assertions.is_empty();
         let guarded = guards().next().is_some();
         let body_guarded = guards().any(reads_body);
@@ -40,15 +41,15 @@ impl Policy {
 
     fn allows_for(&self, target: &Target) -> impl Iterator<Item = &Arc<Allow>> {
         self.allows
-            .near(target)
+            .candidates(target)
             .filter(|allow| allow.versions.iter().all(|it| it.matches(target, Reading::Literal)))
     }
 
-    /// Any rule can call for the check. Only an allow that counts can turn something on, and only
-    /// if all of its concurrent versions do.
+    /// Any matching rule with `model_api` turns the provider check on. Only an effective allow can
+    /// grant `provider_access`, and only if all of its concurrent versions grant it.
     fn provider_limits(&self, target: &Target) -> Result<Option<ProviderLimits>, Refusal> {
-        let near = self.model_rules.near(target);
-        let mut rules = near.filter(|from| from.value.matches(target, Reading::Any));
+        let candidates = self.model_rules.candidates(target);
+        let mut rules = candidates.filter(|from| from.value.matches(target, Reading::Any));
         let Some(first) = rules.next() else { return Ok(None) };
         let Some(api) = first.value.model_api else { return Ok(None) };
         let rule = RuleRef::new(&first.profile, &first.value.id);
@@ -70,9 +71,9 @@ impl Policy {
             && !self.allows_for(target).any(passes)
     }
 
-    /// Whether a rule with assertions covers `target`, so that no plain rule can allow it.
+    /// Whether a rule with assertions covers `target`, so that no rule without them can allow it.
     pub fn is_guarded(&self, target: &Target) -> bool {
-        self.guards.near(target).any(|rule| rule.matches(target, Reading::Any))
+        self.guards.candidates(target).any(|rule| rule.matches(target, Reading::Any))
     }
 
     fn why_no_allow(&self, guarded: bool) -> String {
@@ -91,16 +92,16 @@ impl Policy {
     }
 
     fn injections_for(&self, target: &Target) -> Result<Vec<(Name, Injection)>, Refusal> {
-        let all = self.injections.near(target);
+        let all = self.injections.candidates(target);
         let mut chosen = Vec::new();
         let mut by_header = BTreeMap::new();
         for from in all.filter(|from| from.value.requests.matches(target, Reading::Literal)) {
-            // Those that agree with the first for their header agree with each other.
+            // Comparing each injection with the first for its header is enough to find a conflict.
             let first = *by_header.entry(&from.value.header).or_insert_with(|| {
                 chosen.push((from.profile.clone(), from.value.clone()));
                 from
             });
-            if from.contested || clash::disagree(first, from) {
+            if from.contested || conflict::disagree(first, from) {
                 let rule = RuleRef::new(&first.profile, &first.value.id);
                 let detail = format!(
                     "injection {rule} and another give its {} header different values",
@@ -115,8 +116,8 @@ impl Policy {
     fn private_host_for(&self, target: &Target) -> Result<Option<PrivateHost>, Refusal> {
         let mut entries = self.private_hosts.get(&target.endpoint.host).peekable();
         let Some(closest) = entries.peek().map(|from| &from.value) else { return Ok(None) };
-        let mut rivals = entries.filter(|from| from.value.host == closest.host);
-        if rivals.any(|from| from.contested || from.value != *closest) {
+        let mut same_host = entries.filter(|from| from.value.host == closest.host);
+        if same_host.any(|from| from.contested || from.value != *closest) {
             let detail = "private_hosts has conflicting entries for this host";
             return Err(Refusal::new(Reason::PrivateAddress, detail));
         }
@@ -134,7 +135,7 @@ pub struct Candidates<'a> {
 }
 
 impl Candidates<'_> {
-    /// What the body is checked against as it streams, if the request is for a model.
+    /// The limits to check the body against as it streams, if the request is for a model.
     pub fn provider_limits(&self) -> Option<&ProviderLimits> {
         self.provider.as_ref()
     }
@@ -150,13 +151,13 @@ impl Candidates<'_> {
         self.allows.iter().all(|allow| allow.versions.iter().any(|r| !r.body_assertions.is_empty()))
     }
 
-    /// Those of them under which the verdict depends on the body or on messages.
+    /// The matching rules whose verdict depends on the body or on WebSocket messages.
     pub fn conditional(&self) -> Vec<Rule> {
         let rules = self.allows.iter().flat_map(|allow| &allow.versions);
         rules.filter(|rule| rule.restricts_others()).cloned().collect()
     }
 
-    /// Completes the decision. `content` is `None` for a body too large to hold.
+    /// Completes the decision. `content` is `None` if the body is too large to buffer.
     pub fn permit(&self, content: Option<Content<'_>>) -> Result<Permit, Refusal> {
         let mut allows: Vec<&Arc<Allow>> = Vec::new();
         let mut body = Fields::of(content);
@@ -185,7 +186,7 @@ impl Candidates<'_> {
     }
 }
 
-/// Proof that policy allows a request. Every later step of the gateway demands one.
+/// Proof that the policy allows a request. Every later step of the gateway requires one.
 #[derive(Debug)]
 pub struct Permit {
     target: Target,
@@ -199,12 +200,12 @@ pub struct Permit {
 }
 
 impl Permit {
-    /// What was allowed.
+    /// The request that was allowed.
     pub fn target(&self) -> &Target {
         &self.target
     }
 
-    /// The most specific rule that allows it.
+    /// The most specific rule that allows the request.
     pub fn rule(&self) -> &RuleRef {
         &self.allows[0].rule
     }
@@ -219,12 +220,12 @@ impl Permit {
         &self.injections
     }
 
-    /// Whether the sandbox's own credentials are taken out, but for those that the origin issued.
+    /// Whether to remove the sandbox's own credentials, except those that the origin issued.
     pub fn drops_credentials(&self) -> bool {
         self.drops_credentials
     }
 
-    /// What each outbound WebSocket message is checked against, if the request is for a model.
+    /// The limits to check each outbound WebSocket message against, if the request is for a model.
     pub fn provider_limits(&self) -> Option<&ProviderLimits> {
         self.provider.as_ref()
     }
@@ -239,48 +240,48 @@ impl Permit {
         if is_public(ip) || self.private_host.is_some() {
             return Ok(());
         }
-        // The address is not named: that would let a sandbox map the gateway's network.
+        // The message omits the address, which would let a sandbox map the gateway's network.
         let detail = "the host's address is not public, and no private_hosts entry lists the host";
         Err(Refusal::new(Reason::PrivateAddress, detail))
     }
 
-    /// Whether `policy` would still have given this permit, for a request whose body is gone.
+    /// Whether a request in flight may continue under a new `policy`. Its body is gone, so a rule
+    /// with assertions counts only if the rules that allowed the request are unchanged.
     pub fn survives(&self, policy: &Policy) -> bool {
         let Ok(now) = policy.decide(&self.target) else { return false };
         let unconditional = |allow: &Allow| !allow.versions.iter().any(Rule::has_assertions);
         let unchanged =
             |old: &Arc<Allow>| now.allows.iter().any(|new| new.versions == old.versions);
         let injections = policy.injections_for(&self.target);
+        let private_host = policy.private_host_for(&self.target);
         let was_checked = |now: &ProviderLimits| {
-            self.provider.as_ref().is_some_and(|then| now.admit_all_of(then))
+            self.provider.as_ref().is_some_and(|then| now.allows_all_of(then))
         };
         (now.allows.iter().any(|allow| unconditional(allow)) || self.allows.iter().all(unchanged))
             && now.provider.as_ref().is_none_or(was_checked)
             && (self.drops_credentials || !policy.drops_credentials(&self.target))
             && injections.is_ok_and(|now| self.injections.iter().all(|old| now.contains(old)))
-            && policy
-                .private_host_for(&self.target)
-                .is_ok_and(|now| self.private_host.is_none() || now == self.private_host)
+            && private_host.is_ok_and(|now| self.private_host.is_none() || now == self.private_host)
     }
 
-    /// Whether messages that travel in `direction` are judged at all.
-    pub fn judges_messages(&self, direction: Direction) -> bool {
-        self.message_rules().next().is_some_and(|_| {
-            self.message_rules().all(|allow| {
+    /// Whether WebSocket messages in `direction` need to be checked.
+    pub fn checks_messages(&self, direction: Direction) -> bool {
+        let mut rules = self.message_rules().peekable();
+        rules.peek().is_some()
+            && rules.all(|allow| {
                 let mut assertions = allow.versions.iter().flat_map(|r| &r.websocket_assertions);
                 assertions.any(|assertion| assertion.direction == direction)
             })
-        })
     }
 
-    /// Judges a WebSocket message. It passes if any rule with message assertions passes it.
-    pub fn judge_message(&self, direction: Direction, message: &[u8]) -> MessageVerdict {
+    /// Checks a WebSocket message. It passes if any one rule with message assertions passes it.
+    pub fn check_message(&self, direction: Direction, message: &[u8]) -> MessageVerdict {
         let mut message = Message::new(message);
         let mut verdict = MessageVerdict::Pass;
         for allow in self.message_rules() {
-            let judge =
-                |rule: &Rule| message::judge(&rule.websocket_assertions, direction, &mut message);
-            match allow.versions.iter().map(judge).find(|v| *v != MessageVerdict::Pass) {
+            let check =
+                |rule: &Rule| message::check(&rule.websocket_assertions, direction, &mut message);
+            match allow.versions.iter().map(check).find(|v| *v != MessageVerdict::Pass) {
                 None => return MessageVerdict::Pass,
                 Some(dropped) if !matches!(verdict, MessageVerdict::Drop { reply: Some(_) }) => {
                     verdict = dropped;

@@ -1,4 +1,4 @@
-//! Hosts in their one canonical form, and the patterns that select them.
+//! Canonical hosts, and the patterns that match them.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
@@ -12,7 +12,7 @@ use crate::Invalid;
 const MAX_NAME: usize = 253;
 const MAX_LABEL: usize = 63;
 
-/// A lower-case ASCII name with no trailing dot, or an IP address however it was spelled.
+/// A lower-case ASCII name with no trailing dot, or an IP address in canonical form.
 #[derive(
     Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr,
 )]
@@ -41,19 +41,19 @@ impl Host {
         }
     }
 
-    /// The name or address as TLS wants it: without the brackets of an IPv6 URL.
+    /// The name or address as TLS needs it, without the brackets around an IPv6 address.
     pub fn bare(&self) -> String {
         self.ip().map_or_else(|| self.to_string(), |ip| ip.to_string())
     }
 
-    /// Every pattern that matches it, but for `*`: its own, and then those of its parents, the widest first.
+    /// The patterns that match this host, except `*`. For `a.b.c` they are `a.b.c`, `*.c`, `*.b.c`.
     pub fn patterns(&self) -> impl Iterator<Item = HostPattern> {
         let parents = self.parents().rev();
         let below = parents.map(|name| HostPattern::Below(Self(Form::Name(name.into()))));
         std::iter::once(HostPattern::Exact(self.clone())).chain(below)
     }
 
-    /// The names of which this is a subdomain, the longest first.
+    /// The parent domains, the longest first.
     pub(crate) fn parents(&self) -> impl DoubleEndedIterator<Item = &str> {
         let name = self.name().unwrap_or_default();
         name.match_indices('.').map(move |(dot, _)| &name[dot + 1..])
@@ -71,16 +71,16 @@ impl FromStr for Host {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let invalid = || {
-            let shown: String = text.chars().take(80).collect();
+            let excerpt: String = text.chars().take(80).collect();
             Invalid(format!(
-                "{shown:?} is not a host: give a name or an IP address, with no scheme, port or path"
+                "{excerpt:?} is not a host: give a name or an IP address, with no scheme, port or path"
             ))
         };
         let text = text.trim();
         if let Ok(ip) = text.parse::<Ipv6Addr>() {
             return Ok(IpAddr::from(ip).into());
         }
-        // The URL parser would undo percent-escapes, which no resolver does.
+        // The URL parser would decode percent-escapes, but no resolver does.
         if text.contains('%') || text.len() > 4 * MAX_NAME {
             return Err(invalid());
         }
@@ -113,21 +113,21 @@ impl fmt::Display for Host {
     }
 }
 
-/// The hosts that a rule is about.
+/// The hosts that a rule applies to.
 #[derive(
     Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr,
 )]
 pub enum HostPattern {
     /// One host.
     Exact(Host),
-    /// `*.example.com`: names below this one at any depth, and not the name itself.
+    /// `*.example.com`: subdomains at any depth, but not `example.com` itself.
     Below(Host),
     /// `*`.
     Any,
 }
 
 impl HostPattern {
-    /// Whether `host` is among them.
+    /// Whether the pattern matches `host`.
     pub fn matches(&self, host: &Host) -> bool {
         match self {
             Self::Exact(exact) => exact == host,
@@ -136,7 +136,7 @@ impl HostPattern {
         }
     }
 
-    /// Whether some host matches both.
+    /// Whether some host matches both patterns.
     pub fn overlaps(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Any, _) | (_, Self::Any) => true,
@@ -155,7 +155,7 @@ impl FromStr for HostPattern {
             return Ok(Self::Any);
         }
         let misplaced =
-            || Invalid(format!("{text:?}: '*' stands alone, or before a name as in *.example.com"));
+            || Invalid(format!("{text:?}: '*' must be alone, or first as in *.example.com"));
         match text.strip_prefix("*.") {
             Some(parent) => match parent.parse::<Host>() {
                 Ok(parent) if parent.name().is_some() => Ok(Self::Below(parent)),
@@ -199,7 +199,7 @@ mod tests {
     }
 
     #[test]
-    fn what_is_not_plainly_a_host_is_refused() {
+    fn a_malformed_host_is_refused() {
         let long = "a".repeat(64);
         for text in ["", ".", "a..b", "a.b..", "a\0.b", "a b", "a/b", "a:1", "u@a", "%61.b", &long]
         {

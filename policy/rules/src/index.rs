@@ -1,7 +1,8 @@
-//! Entries filed by host and path, so that a decision costs the same with few rules or many.
+//! An index by host and path, so that the cost of a decision does not grow with the rule count.
 //!
-//! Many rules do not fit in the processor's cache, and then each pointer costs more than a
-//! comparison. So short lists and names are held inline, here and in what a decision reads.
+//! A large policy does not fit in the CPU's cache, and following a pointer then costs more than a
+//! comparison. So short lists and names are stored inline, here and in the types that a decision
+//! reads.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -9,7 +10,7 @@ use smallvec::SmallVec;
 
 use crate::{Host, HostPattern, Rule, Target};
 
-/// Entries that are found by the hosts that their patterns match.
+/// A map from host patterns to entries, looked up by host.
 #[derive(Debug)]
 pub struct HostIndex<T> {
     exact: HashMap<Host, Group<T>>,
@@ -21,9 +22,9 @@ pub struct HostIndex<T> {
 #[derive(Debug)]
 struct Group<T> {
     entries: SmallVec<[T; 1]>,
-    /// The places of the entries, by how a decoded path must start for them to match.
-    by_start: HashMap<SmallVec<[u8; 24]>, SmallVec<[usize; 2]>>,
-    lengths: BTreeSet<usize>,
+    /// Indexes into `entries`, by the prefix that a decoded path needs for them to match.
+    by_prefix: HashMap<SmallVec<[u8; 24]>, SmallVec<[usize; 2]>>,
+    prefix_lengths: BTreeSet<usize>,
 }
 
 impl<T> Default for HostIndex<T> {
@@ -34,20 +35,24 @@ impl<T> Default for HostIndex<T> {
 
 impl<T> Default for Group<T> {
     fn default() -> Self {
-        Self { entries: SmallVec::new(), by_start: HashMap::new(), lengths: BTreeSet::new() }
+        Self {
+            entries: SmallVec::new(),
+            by_prefix: HashMap::new(),
+            prefix_lengths: BTreeSet::new(),
+        }
     }
 }
 
 impl<T> HostIndex<T> {
-    /// Files an entry that is about every path.
+    /// Adds an entry that applies to every path.
     pub fn insert(&mut self, pattern: &HostPattern, entry: T) {
         self.group(pattern).push(Vec::new(), entry);
     }
 
-    /// Files an entry that counts only where `rule` matches.
+    /// Adds an entry that applies only where `rule` matches.
     pub(crate) fn insert_for(&mut self, rule: &Rule, entry: T) {
-        let starts = rule.path_patterns().map(|pattern| pattern.least_start());
-        self.group(&rule.host).push(starts.collect(), entry);
+        let prefixes = rule.path_patterns().map(|pattern| pattern.required_prefix());
+        self.group(&rule.host).push(prefixes.collect(), entry);
     }
 
     fn group(&mut self, pattern: &HostPattern) -> &mut Group<T> {
@@ -63,12 +68,12 @@ impl<T> HostIndex<T> {
         self.matching(host).flat_map(|group| &group.entries)
     }
 
-    /// The same in the same order, less some that cannot match the path in any reading.
-    pub(crate) fn near(&self, target: &Target) -> impl Iterator<Item = &T> {
+    /// Like [`Self::get`], but may skip entries that cannot match any reading of the path.
+    pub(crate) fn candidates(&self, target: &Target) -> impl Iterator<Item = &T> {
         self.matching(&target.endpoint.host).flat_map(move |group| {
-            let places = group.places(target);
-            let all = places.is_none().then_some(&group.entries).into_iter().flatten();
-            all.chain(places.into_iter().flatten().map(|place| &group.entries[place]))
+            let indexes = group.indexes(target);
+            let all = indexes.is_none().then_some(&group.entries).into_iter().flatten();
+            all.chain(indexes.into_iter().flatten().map(|index| &group.entries[index]))
         })
     }
 
@@ -90,33 +95,31 @@ impl<T> HostIndex<T> {
 
     /// Every group of entries that share a pattern.
     pub(crate) fn groups(&self) -> impl Iterator<Item = &[T]> {
-        self.exact
-            .values()
-            .chain(self.below.values())
-            .chain([&self.any])
-            .map(|group| group.entries.as_slice())
+        let groups = self.exact.values().chain(self.below.values()).chain([&self.any]);
+        groups.map(|group| group.entries.as_slice())
     }
 }
 
 impl<T> Group<T> {
-    /// So few are quicker to try than to look up.
-    const FEW: usize = 8;
+    /// Up to this many entries are faster to try one by one than to look up.
+    const LINEAR_SEARCH_LIMIT: usize = 8;
 
-    fn push(&mut self, starts: Vec<Vec<u8>>, entry: T) {
-        for start in if starts.is_empty() { vec![Vec::new()] } else { starts } {
-            self.lengths.insert(start.len());
-            self.by_start.entry(start.into()).or_default().push(self.entries.len());
+    fn push(&mut self, prefixes: Vec<Vec<u8>>, entry: T) {
+        for prefix in if prefixes.is_empty() { vec![Vec::new()] } else { prefixes } {
+            self.prefix_lengths.insert(prefix.len());
+            self.by_prefix.entry(prefix.into()).or_default().push(self.entries.len());
         }
         self.entries.push(entry);
     }
 
-    /// `None` is all of them.
-    fn places(&self, target: &Target) -> Option<BTreeSet<usize>> {
-        let (_, path) = target.request.as_ref().filter(|_| self.entries.len() > Self::FEW)?;
-        let starts = path
+    /// The indexes of the entries that might match, or `None` to try them all.
+    fn indexes(&self, target: &Target) -> Option<BTreeSet<usize>> {
+        let (_, path) =
+            target.request.as_ref().filter(|_| self.entries.len() > Self::LINEAR_SEARCH_LIMIT)?;
+        let prefixes = path
             .decodings()
-            .flat_map(|path| self.lengths.iter().map_while(|length| path.get(..*length)));
-        Some(starts.filter_map(|start| self.by_start.get(start)).flatten().copied().collect())
+            .flat_map(|path| self.prefix_lengths.iter().map_while(|length| path.get(..*length)));
+        Some(prefixes.filter_map(|prefix| self.by_prefix.get(prefix)).flatten().copied().collect())
     }
 }
 
@@ -129,7 +132,7 @@ mod tests {
     use crate::path::Reading;
 
     #[test]
-    fn looking_up_by_path_finds_just_the_rules_that_trying_each_does() {
+    fn the_index_finds_the_same_rules_as_a_linear_search() {
         let mut rng = StdRng::seed_from_u64(1);
         let mut path = || {
             let parts = ["/a", "/b", "a", "%61", ";x", "%2F", "%3B", "/"];
@@ -153,13 +156,10 @@ mod tests {
             for reading in [Reading::Literal, Reading::Any] {
                 let matching =
                     |(n, rule): &(usize, Rule)| rule.matches(&target, reading).then_some(*n);
-                let found: Vec<usize> = index.near(&target).filter_map(matching).collect();
-                assert_eq!(
-                    found,
-                    index.get(&target.endpoint.host).filter_map(matching).collect::<Vec<_>>(),
-                    "{url}"
-                );
-                skipped += 300 - index.near(&target).count();
+                let found: Vec<usize> = index.candidates(&target).filter_map(matching).collect();
+                let expected = index.get(&target.endpoint.host).filter_map(matching);
+                assert_eq!(found, Vec::from_iter(expected), "{url}");
+                skipped += 300 - index.candidates(&target).count();
             }
         }
         assert!(skipped > 0);

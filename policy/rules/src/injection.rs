@@ -1,4 +1,4 @@
-//! Putting a secret into a request's header.
+//! Injections, which put a secret into a request's header.
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,12 +11,12 @@ use zeroize::Zeroizing;
 use crate::keywords::keywords;
 use crate::{Id, Invalid, Rule, SecretValue, text_type};
 
-/// What stands for a credential in a sandbox.
+/// The value that a sandbox holds instead of a credential.
 pub const PLACEHOLDER: &str = "umbra-proxy-injected";
 
 const SLOT: &str = "${secret}";
 
-/// Headers that steer or frame a request, and so are the gateway's own.
+/// Headers that route or frame a request. Only the gateway may set them.
 const RESERVED_HEADERS: [&str; 14] = [
     "accept-encoding",
     "connection",
@@ -45,7 +45,7 @@ pub struct Injection {
     #[serde(rename = "match")]
     pub requests: Rule,
     #[serde(default, rename = "type")]
-    place: Place,
+    kind: InjectionType,
     /// The header that is set.
     pub header: HeaderName,
     #[serde(default)]
@@ -54,7 +54,7 @@ pub struct Injection {
     encoding: Option<Encoding>,
     /// The secret that fills the template.
     pub value_from: SecretSource,
-    /// Whether it is skipped, and the request not refused, if the secret was set for other headers.
+    /// Whether to skip the injection, instead of refusing, if the secret was set for other headers.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub optional: bool,
     #[serde(default, skip_serializing_if = "When::is_always")]
@@ -62,7 +62,7 @@ pub struct Injection {
 }
 
 impl Injection {
-    /// Checks the injection, and fills in what was left out.
+    /// Validates the injection and fills in defaults.
     pub(crate) fn checked(mut self) -> Result<Self, Invalid> {
         self.requests = self.requests.into_match()?;
         if self.id.is_unset() {
@@ -71,12 +71,12 @@ impl Injection {
         Ok(self)
     }
 
-    /// Whether it is only for requests whose header holds a placeholder.
+    /// Whether the injection applies only if the request's header has a placeholder.
     pub fn needs_placeholder(&self) -> bool {
         self.when == When::Placeholder
     }
 
-    /// The first version of the formats that knows every field that it uses.
+    /// The oldest format version that has every field in use.
     pub(crate) fn version(&self) -> u8 {
         if self.needs_placeholder() { 2 } else { self.requests.version() }
     }
@@ -91,7 +91,7 @@ impl Injection {
         }
     }
 
-    /// Whether both write the same text at the same times, given the same secret.
+    /// Whether both write the same text under the same condition, given the same secret.
     pub(crate) fn writes_like(&self, other: &Self) -> bool {
         self.value_template == other.value_template
             && self.encoding == other.encoding
@@ -115,9 +115,9 @@ impl fmt::Display for Injection {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SecretSource {
-    /// The personal secret of that name of the CVM's owner.
+    /// A personal secret of the CVM's owner.
     UserSecret(Id),
-    /// The secret of that name that the profile shares.
+    /// A secret that the profile shares.
     ProfileSecret(Id),
 }
 
@@ -174,20 +174,20 @@ impl FromStr for Template {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         // Text copied from a web page has no-break spaces, which no server reads as spaces.
         let text = text.trim().replace('\u{a0}', " ");
-        // The text is not repeated: a template without the slot may well hold a real key.
+        // The error omits the text, because a template without the slot may contain a real key.
         if text.matches(SLOT).count() != 1 || text.contains(char::is_control) {
-            return Err(Invalid(format!("a template is one line that holds {SLOT} exactly once")));
+            return Err(Invalid(format!("a template must be one line with {SLOT} exactly once")));
         }
         Ok(Self(text))
     }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-enum Place {
+enum InjectionType {
     #[default]
     RequestHeader,
 }
-keywords!(Place, "a type of injection", { RequestHeader => "request_header" });
+keywords!(InjectionType, "a type of injection", { RequestHeader => "request_header" });
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 enum When {

@@ -1,4 +1,4 @@
-//! A profile taken apart into the atomic values that are edited, merged and composed.
+//! Items: the units in which a profile is edited, merged and composed.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,7 +9,7 @@ use crate::profile::Variable;
 use crate::scan::Pattern;
 use crate::{HostPattern, Id, Injection, Name, PrivateHost, Rule};
 
-/// One rule or setting. A setting at its default is no item at all.
+/// One rule or setting. A setting that has its default value has no item.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Item {
@@ -33,10 +33,10 @@ pub enum Item {
     Required,
 }
 
-/// The place of an item in its profile. An allow and a block with one id share a place.
+/// Identifies an item within its profile. An allow and a block with the same id share a key.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[expect(missing_docs, reason = "each variant is the place of the `Item` of the same name")]
+#[expect(missing_docs, reason = "each variant is the key of the `Item` of the same name")]
 pub enum Key {
     Rule(Id),
     Pattern(Id),
@@ -49,7 +49,7 @@ pub enum Key {
 }
 
 impl Item {
-    /// Its place.
+    /// The item's key.
     pub fn key(&self) -> Key {
         match self {
             Self::Allow(rule) | Self::Block(rule) => Key::Rule(rule.id.clone()),
@@ -63,7 +63,7 @@ impl Item {
         }
     }
 
-    /// The first version of the formats that knows every field that it uses.
+    /// The oldest format version that has every field in use.
     pub fn version(&self) -> u8 {
         match self {
             Self::Allow(rule) | Self::Block(rule) => rule.version(),
@@ -109,15 +109,14 @@ impl fmt::Display for Key {
     }
 }
 
-/// One profile's part in a policy.
+/// One profile as an input to [`Policy::compose`](crate::Policy::compose).
 #[derive(Debug, Clone)]
 pub struct Layer<'a> {
     /// The profile's name.
     pub name: Name,
-    /// What stands at each place: one value, or several after concurrent edits, among which
-    /// `None` is a removal.
+    /// The values for each key: one, or several after concurrent edits. `None` is a removal.
     pub places: Vec<Vec<Option<&'a Item>>>,
-    /// Whether only its restrictions count, as when it is in dispute whether it is attached.
+    /// Whether only the profile's restrictions apply, as when its attachment is disputed.
     pub restrictions_only: bool,
 }
 
@@ -128,7 +127,7 @@ impl<'a> Layer<'a> {
         Self { name, places, restrictions_only: false }
     }
 
-    /// The allow rules that one CVM has for a time. They leave the built-in patterns as they are.
+    /// One CVM's temporary allow rules. This layer has no effect on the built-in patterns.
     pub fn allowances(items: &'a BTreeMap<Key, Item>) -> Self {
         Self::new(Name::of_allowances(), items)
     }
@@ -140,8 +139,7 @@ impl<'a> Layer<'a> {
 
     /// Whether every concurrent value is `setting`.
     pub(crate) fn surely_has(&self, setting: &Item) -> bool {
-        self.places
-            .iter()
-            .any(|values| !values.is_empty() && values.iter().all(|value| *value == Some(setting)))
+        let is_setting = |value: &Option<&Item>| *value == Some(setting);
+        self.places.iter().any(|values| !values.is_empty() && values.iter().all(is_setting))
     }
 }

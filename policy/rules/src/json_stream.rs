@@ -1,4 +1,4 @@
-//! Reading a JSON object as it streams, in memory that does not grow with its length.
+//! A streaming JSON parser that uses bounded memory.
 
 use compact_str::CompactString;
 
@@ -17,75 +17,75 @@ pub enum JsonError {
     TooDeep,
 }
 
-/// What has been read. An array has no event: each of its elements counts as the field's value.
+/// A parser event. Arrays have no events: each element is reported as a value of the field.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum JsonEvent<'a> {
     /// An object begins.
     Open,
     /// An object ends.
     Close,
-    /// A string with its escapes undone, or the start of a long one.
+    /// An unescaped string, truncated if it is long.
     Text(&'a [u8]),
     /// A number, `true`, `false` or `null`.
     Literal(&'a [u8]),
 }
 
-/// Where an event is.
+/// The position of an event in the document.
 #[derive(Debug, Clone, Copy)]
 pub struct JsonPosition<'a> {
-    /// The fields that lead to it, the outermost first.
+    /// The enclosing fields, the outermost first.
     pub fields: &'a [FieldName],
-    /// Whether an array lies on the way.
+    /// Whether the event is inside an array, at any depth.
     pub in_array: bool,
 }
 
 impl JsonPosition<'_> {
-    /// The loose name of the field that is `levels` above the innermost, or `""` if there is none.
+    /// The normalized name of the field `levels` above the innermost, or `""` if there is none.
     pub fn above(&self, levels: usize) -> &str {
-        self.fields.iter().rev().nth(levels).map_or("", |name| &name.loose)
+        self.fields.iter().rev().nth(levels).map_or("", |name| &name.normalized)
     }
 }
 
-/// The name of a field, with its escapes undone.
+/// An unescaped field name.
 #[derive(Debug, Clone, Default)]
 pub struct FieldName {
-    /// As it was written.
+    /// The name as it was written.
     pub exact: CompactString,
-    /// Its letters and digits, in lower case. Some parsers take `mcpServers` for `mcp_servers`.
-    loose: CompactString,
+    /// Only its letters and digits, in lower case. Some parsers read `mcpServers` as `mcp_servers`.
+    normalized: CompactString,
 }
 
 impl FieldName {
     fn new(bytes: &[u8]) -> Self {
         let exact = CompactString::from_utf8_lossy(bytes);
         let folded = exact.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase);
-        Self { loose: folded.filter(char::is_ascii_alphanumeric).collect(), exact }
+        Self { normalized: folded.filter(char::is_ascii_alphanumeric).collect(), exact }
     }
 }
 
-/// Takes the events of a [`JsonStream`].
+/// Receives the events of a [`JsonStream`].
 pub trait JsonVisitor {
-    /// Why it stops the stream.
+    /// The error that stops the stream.
     type Error: From<JsonError>;
 
-    /// Whether the object that begins here is of no interest. It then causes no event.
+    /// Whether to skip the object that begins here, so that it causes no events.
     fn skips(&self, _position: JsonPosition<'_>) -> bool {
         false
     }
 
-    /// Takes one event. A field that is given twice is visited twice.
+    /// Handles one event. A duplicate field is visited each time.
     fn visit(&mut self, at: JsonPosition<'_>, event: JsonEvent<'_>) -> Result<(), Self::Error>;
 }
 
-/// One JSON object, fed in chunks. Where they are cut makes no difference.
+/// Parses one JSON object in chunks. The chunk boundaries do not affect the result.
 #[derive(Debug)]
 pub struct JsonStream {
     expected: Expected,
     /// The bracket that closes each open object and array.
     closers: Vec<u8>,
-    /// The present field of each open object.
+    /// The current field of each open object.
     fields: Vec<FieldName>,
-    /// The start of the present string or literal.
+    /// The start of the current string or literal.
     token: Vec<u8>,
     max_text: usize,
     /// The depth of the object that is being skipped.
@@ -114,7 +114,7 @@ enum Escape {
 }
 
 impl JsonStream {
-    /// Starts a stream, of whose strings the first `max_text` bytes are given to the visitor.
+    /// Starts a stream. The visitor gets only the first `max_text` bytes of each string.
     pub fn new(max_text: usize) -> Self {
         Self {
             expected: Expected::Document,
@@ -135,7 +135,7 @@ impl JsonStream {
         loop {
             if let Expected::RestOfString { escape: Escape::None, .. } = self.expected {
                 let plain = memchr::memchr2(b'"', b'\\', chunk).unwrap_or(chunk.len());
-                self.keep(&chunk[..plain]);
+                self.append(&chunk[..plain]);
                 chunk = &chunk[plain..];
             }
             let Some(byte) = chunk.split_off_first() else { return Ok(()) };
@@ -161,7 +161,7 @@ impl JsonStream {
             (RestOfString { is_name, escape }, _) => {
                 self.expected = RestOfString { is_name, escape: self.unescape(escape, byte)? };
             }
-            (RestOfLiteral, _) if is_literal => self.keep(&[byte]),
+            (RestOfLiteral, _) if is_literal => self.append(&[byte]),
             (RestOfLiteral, _) => {
                 self.end_literal(visitor)?;
                 self.step(byte, visitor)?;
@@ -176,7 +176,7 @@ impl JsonStream {
             }
             (FirstElement | Value, _) if is_literal => {
                 self.token.clear();
-                self.keep(&[byte]);
+                self.append(&[byte]);
                 self.expected = RestOfLiteral;
             }
             (Colon, b':') => self.expected = Value,
@@ -190,12 +190,12 @@ impl JsonStream {
         Ok(())
     }
 
-    fn keep(&mut self, bytes: &[u8]) {
+    fn append(&mut self, bytes: &[u8]) {
         let room = self.max_text - self.token.len();
         self.token.extend_from_slice(&bytes[..bytes.len().min(room)]);
     }
 
-    /// Takes one byte of an escape, and says how far that has come.
+    /// Consumes one byte of an escape sequence, and returns the next state.
     fn unescape(&mut self, escape: Escape, byte: u8) -> Result<Escape, JsonError> {
         let character = match (escape, byte) {
             (Escape::None, _) => return Ok(Escape::Begun),
@@ -216,7 +216,7 @@ impl JsonStream {
                 char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER)
             }
         };
-        self.keep(character.encode_utf8(&mut [0; 4]).as_bytes());
+        self.append(character.encode_utf8(&mut [0; 4]).as_bytes());
         Ok(Escape::None)
     }
 
@@ -233,7 +233,7 @@ impl JsonStream {
     }
 
     fn end_literal<V: JsonVisitor>(&mut self, visitor: &mut V) -> Result<(), V::Error> {
-        // A number's own grammar is left to the origin, since it does not bear on the structure.
+        // The origin validates numbers. Their syntax cannot change the document's structure.
         if !matches!(&self.token[..], b"true" | b"false" | b"null" | [b'-' | b'0'..=b'9', ..]) {
             return Err(JsonError::Malformed.into());
         }
@@ -285,7 +285,7 @@ impl JsonStream {
 mod tests {
     use super::*;
 
-    /// Each scalar as `field=value`, but for those within `skip`.
+    /// Collects each scalar as `field=value`, except inside objects under `skip`.
     struct Scalars(Vec<String>);
 
     impl JsonVisitor for Scalars {

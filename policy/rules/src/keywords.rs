@@ -1,4 +1,4 @@
-//! Enums that people write as words.
+//! Enums that are written as keywords in profiles.
 
 /// Implements parsing, display and serde for an enum of keywords, read in any letter case.
 macro_rules! keywords {

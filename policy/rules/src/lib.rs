@@ -1,11 +1,11 @@
 //! The rule language: profiles, their composition into a policy, decisions, scanning and masking.
 //!
-//! Everything here is a pure function of its arguments: no I/O, no clock, no runtime. The CLI and
-//! the gateway call the same code, so they cannot disagree about a request.
+//! This crate may not do I/O, read a clock or use an async runtime: every function is pure. The CLI
+//! and the gateway both call it to evaluate a request.
 
 mod address;
 mod assertion;
-mod clash;
+mod conflict;
 mod decide;
 mod file;
 mod host;
@@ -30,8 +30,8 @@ mod suggest;
 mod target;
 
 pub use address::is_public;
-pub use assertion::{Content, MAX_ATTRIBUTE_CHARS, MAX_JUDGED_BODY};
-pub use clash::Clash;
+pub use assertion::{Content, MAX_ATTRIBUTE_CHARS, MAX_BUFFERED_BODY};
+pub use conflict::ProfileConflict;
 pub use decide::{Candidates, Permit};
 pub use file::{FileError, InlineSecret, MAX_FILE_SIZE, ProfileFile, decode_text};
 pub use host::{Host, HostPattern};
@@ -54,7 +54,7 @@ pub use secret_value::SecretValue;
 pub use suggest::suggest;
 pub use target::{Endpoint, Target};
 
-/// Text that does not parse as the type that was asked for. The message says what would.
+/// A parse error. The message says what valid input looks like.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Invalid(pub String);

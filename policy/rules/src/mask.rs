@@ -13,8 +13,8 @@ use crate::{Injection, SecretValue};
 const URL_ESCAPED: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-/// The texts to hide: each secret as it was sent, and as JSON and URLs would echo it.
-/// Each of their bytes becomes `*`, so that lengths and offsets stay right.
+/// The strings to hide: each secret as it was sent, and as JSON, URLs or base64 would echo it.
+/// Every byte of a match becomes `*`, so lengths and offsets are preserved.
 pub struct Mask {
     texts: Vec<Zeroizing<String>>,
     finders: Vec<Finder<'static>>,
@@ -48,7 +48,7 @@ impl Mask {
         Self { texts, finders }
     }
 
-    /// A mask that hides what `other` does too, or `None` if this one does already.
+    /// The union of both masks, or `None` if this mask already covers `other`.
     pub fn widened_by(&self, other: &Self) -> Option<Self> {
         let is_known =
             |text: &Zeroizing<String>| self.texts.binary_search_by(|it| it.cmp(text)).is_ok();
@@ -56,22 +56,22 @@ impl Mask {
         is_wider.then(|| Self::of([&self.texts[..], &other.texts].concat()))
     }
 
-    /// How far a value can reach past a byte that belongs to it.
+    /// The furthest that a match can extend beyond one of its bytes: the longest length minus one.
     pub fn reach(&self) -> usize {
         self.texts.iter().map(|text| text.len() - 1).max().unwrap_or(0)
     }
 
-    /// Every place of a value in `bytes`, also where two overlap.
+    /// Every match in `bytes`, including overlapping ones.
     fn find(&self, bytes: &[u8]) -> Vec<Range<usize>> {
-        let places = self.finders.iter().flat_map(|finder| {
+        let matches = self.finders.iter().flat_map(|finder| {
             let from = move |start: usize| Some(start + finder.find(&bytes[start..])?);
             std::iter::successors(from(0), move |at| from(at + 1))
                 .map(|at| at..at + finder.needle().len())
         });
-        places.collect()
+        matches.collect()
     }
 
-    /// `bytes` with every value hidden, or `None` if it holds none.
+    /// `bytes` with every match hidden, or `None` if there is no match.
     pub fn apply(&self, bytes: &[u8]) -> Option<Vec<u8>> {
         let mut masked: Option<Vec<u8>> = None;
         for found in self.find(bytes) {
@@ -80,7 +80,7 @@ impl Mask {
         masked
     }
 
-    /// Whether a header's name holds a value. Names arrive in lower case.
+    /// Whether a header's name contains a secret. Case is ignored, because names arrive lowercased.
     pub fn is_in_name(&self, name: &str) -> bool {
         self.texts.iter().any(|text| {
             let mut windows = name.as_bytes().windows(text.len());
@@ -88,13 +88,13 @@ impl Mask {
         })
     }
 
-    /// The length of the text at the end of `bytes`, up to the length of a value.
-    fn open_end(&self, bytes: &[u8]) -> usize {
+    /// The length of the run of non-control bytes that ends `bytes`, capped at [`Self::reach`].
+    fn trailing_text(&self, bytes: &[u8]) -> usize {
         bytes.iter().rev().take(self.reach()).take_while(|byte| !byte.is_ascii_control()).count()
     }
 
-    /// The length of the longest end of `bytes` that more bytes could complete to a value.
-    fn unfinished(&self, bytes: &[u8]) -> usize {
+    /// The length of the longest suffix of `bytes` that is the start of a secret.
+    fn partial_match(&self, bytes: &[u8]) -> usize {
         let longest = |text: &[u8]| {
             let starts = bytes.len().saturating_sub(text.len() - 1)..bytes.len();
             let mut tails = starts.filter(|at| bytes[*at] == text[0]).map(|at| &bytes[at..]);
@@ -111,8 +111,8 @@ fn spellings(text: &str) -> [Zeroizing<String>; 4] {
     [text.to_owned(), json.replace('/', "\\/"), json, url].map(Zeroizing::new)
 }
 
-/// The characters of base64 that depend on `text` alone, when `offset` bytes come before it.
-/// `None` if they are so few that other text would have them by chance.
+/// The base64 characters that depend only on `text`, when `offset` bytes precede it. Returns `None`
+/// if they are so few that other text would match by chance.
 fn within_base64(text: &str, offset: usize) -> Option<Zeroizing<String>> {
     let shifted = Zeroizing::new([&[0; 2][..offset], text.as_bytes()].concat());
     let encoded = Zeroizing::new(BASE64_NOPAD.encode(&shifted));
@@ -120,14 +120,14 @@ fn within_base64(text: &str, offset: usize) -> Option<Zeroizing<String>> {
     (own.len() >= 8).then(|| own.to_owned().into())
 }
 
-/// Masks a stream, however it is cut.
+/// Masks a stream, wherever its chunks are split.
 ///
-/// It holds back the end of each chunk, as far as that is text. Were it to hold back only what
-/// really starts a value, a sandbox could guess the secret byte by byte from where chunks are cut.
+/// It holds back the trailing text of each chunk, whether or not that text starts a secret. If it
+/// held back only real prefixes, a sandbox could guess a secret byte by byte from the chunk sizes.
 pub struct Masker {
     mask: Arc<Mask>,
     held: Vec<u8>,
-    /// How many of the held bytes belong to a value that has already been found.
+    /// How many of the held bytes are the rest of a match that has already been found.
     hidden: usize,
 }
 
@@ -137,31 +137,31 @@ impl Masker {
         Self { mask, held: Vec::new(), hidden: 0 }
     }
 
-    /// Goes on with a mask that hides more.
+    /// Switches to a mask that hides more.
     pub fn widen(&mut self, mask: Arc<Mask>) {
         self.mask = mask;
     }
 
-    /// What may be passed on now that `chunk` has come, or `None` for exactly `chunk`.
+    /// Adds `chunk`, and returns the bytes that may be forwarded. `None` means `chunk`, unchanged.
     pub fn push(&mut self, chunk: &[u8]) -> Option<Vec<u8>> {
-        if self.held.is_empty() && self.mask.open_end(chunk) == 0 {
+        if self.held.is_empty() && self.mask.trailing_text(chunk) == 0 {
             return self.mask.apply(chunk);
         }
         self.held.extend_from_slice(chunk);
-        Some(self.release(self.held.len() - self.mask.open_end(&self.held)))
+        Some(self.release(self.held.len() - self.mask.trailing_text(&self.held)))
     }
 
-    /// Whether it holds bytes that [`Masker::relent`] might give.
+    /// Whether any bytes are held back, which [`Masker::flush_on_pause`] might release.
     pub fn is_holding(&self) -> bool {
         !self.held.is_empty()
     }
 
-    /// For when the stream has paused: all that is held, but for what really starts a value.
-    pub fn relent(&mut self) -> Vec<u8> {
-        self.release(self.held.len() - self.mask.unfinished(&self.held))
+    /// Releases the held bytes, except a real prefix of a secret. Call it when the stream pauses.
+    pub fn flush_on_pause(&mut self) -> Vec<u8> {
+        self.release(self.held.len() - self.mask.partial_match(&self.held))
     }
 
-    /// What was still held when the stream, or one message of it, ended.
+    /// Releases all held bytes, at the end of the stream or of a message.
     pub fn finish(&mut self) -> Vec<u8> {
         self.release(self.held.len())
     }
@@ -207,7 +207,7 @@ mod tests {
             for chunk in text.chunks(rng.random_range(1..8)) {
                 out.extend(masker.push(chunk).unwrap_or_else(|| chunk.to_vec()));
                 if rng.random_bool(0.3) {
-                    out.extend(masker.relent());
+                    out.extend(masker.flush_on_pause());
                 }
             }
             out.extend(masker.finish());
@@ -217,7 +217,7 @@ mod tests {
     }
 
     #[test]
-    fn where_a_chunk_is_cut_says_nothing_about_the_secret_and_a_line_is_not_held_back() {
+    fn chunk_sizes_reveal_nothing_and_a_whole_line_is_not_held_back() {
         let passed =
             |chunk: &[u8]| Masker::new(mask("s3cret", "")).push(chunk).map(|out| out.len());
         assert_eq!(passed(b"data: hello\n\n"), None);

@@ -1,4 +1,4 @@
-//! Rules that look at WebSocket messages.
+//! Assertions on WebSocket messages.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -22,14 +22,14 @@ pub enum Direction {
 }
 keywords!(Direction, "a direction", { Inbound => "inbound", Outbound => "outbound" });
 
-/// What becomes of a message.
+/// The result of checking a message.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum MessageVerdict {
-    /// It is delivered.
+    /// Deliver the message.
     Pass,
-    /// It is dropped, and its sender gets `reply` if there is one.
+    /// Drop the message.
     Drop {
-        /// A JSON text.
+        /// JSON to send back to the message's sender, if any.
         reply: Option<String>,
     },
 }
@@ -62,10 +62,10 @@ enum Violation {
 }
 keywords!(Violation, "an action", { Drop => "drop" });
 
-/// One message. Each of its fields is read once, however many rules ask for it.
+/// One message, with a cache so that each field is parsed once however many rules read it.
 pub(crate) struct Message<'a> {
     bytes: &'a [u8],
-    /// Each scalar, with its text.
+    /// The text and the value of each field that has been read, if it is a scalar.
     read: BTreeMap<Pointer, Option<(String, Value)>>,
 }
 
@@ -80,27 +80,27 @@ impl<'a> Message<'a> {
     }
 }
 
-/// Judges `message` by those of one rule's `assertions` that face `direction`.
-pub(crate) fn judge(
+/// Checks `message` against those of one rule's `assertions` that apply to `direction`.
+pub(crate) fn check(
     assertions: &[MessageAssertion],
     direction: Direction,
     message: &mut Message<'_>,
 ) -> MessageVerdict {
-    let facing = || assertions.iter().filter(|assertion| assertion.direction == direction);
-    let selecting: Vec<_> = facing().filter(|assertion| assertion.selects(message)).collect();
-    if facing().next().is_none()
+    let relevant = || assertions.iter().filter(|assertion| assertion.direction == direction);
+    let selecting: Vec<_> = relevant().filter(|assertion| assertion.selects(message)).collect();
+    if relevant().next().is_none()
         || selecting.iter().any(|assertion| assertion.holds(message))
         || (direction == Direction::Inbound && is_notice(message.bytes))
     {
         return MessageVerdict::Pass;
     }
     let reply =
-        selecting.into_iter().chain(facing()).find_map(|assertion| assertion.reply(message));
+        selecting.into_iter().chain(relevant()).find_map(|assertion| assertion.reply(message));
     MessageVerdict::Drop { reply }
 }
 
 impl MessageAssertion {
-    /// The fields that it reads.
+    /// The fields that the assertion reads.
     pub(crate) fn fields(&self) -> impl Iterator<Item = Pointer> {
         let emitted = self.on_drop_emit.iter().flat_map(Map::values).filter_map(slot);
         self.when.keys().chain(self.require.keys()).cloned().chain(emitted)
@@ -108,9 +108,8 @@ impl MessageAssertion {
 
     fn selects(&self, message: &mut Message<'_>) -> bool {
         self.when.iter().all(|(field, wanted)| {
-            message
-                .scalar(field)
-                .is_some_and(|(text, _)| Some(text) == scalar_text(wanted).as_ref())
+            let text = message.scalar(field).map(|(text, _)| text);
+            text.is_some() && text == scalar_text(wanted).as_ref()
         })
     }
 
@@ -142,7 +141,7 @@ impl fmt::Display for MessageAssertion {
     }
 }
 
-/// The field that a value of `on_drop_emit` stands for, if it is a `{/pointer}`.
+/// The pointer in a value of `on_drop_emit`, if the value has the form `{/pointer}`.
 fn slot(value: &Value) -> Option<Pointer> {
     value.as_str()?.strip_prefix('{')?.strip_suffix('}')?.parse().ok()
 }
@@ -167,21 +166,17 @@ mod tests {
         )
         .unwrap();
         let inbound = |message: &str| {
-            judge(&assertions, Direction::Inbound, &mut Message::new(message.as_bytes()))
+            check(&assertions, Direction::Inbound, &mut Message::new(message.as_bytes()))
         };
         let dropped = |reply: Option<&str>| MessageVerdict::Drop { reply: reply.map(Into::into) };
 
         assert_eq!(inbound(r#"{"type":"event","payload":{"channel":"C1"}}"#), MessageVerdict::Pass);
         assert_eq!(inbound(r#"{"type":"hello"}"#), MessageVerdict::Pass);
-        assert_eq!(
-            inbound(r#"{"type":"event","id":"7","payload":{"channel":"C2"}}"#),
-            dropped(Some(r#"{"ack":"7"}"#))
-        );
+        let other_channel = r#"{"type":"event","id":"7","payload":{"channel":"C2"}}"#;
+        assert_eq!(inbound(other_channel), dropped(Some(r#"{"ack":"7"}"#)));
         assert_eq!(inbound(r#"{"type":"hello","payload":{}}"#), dropped(None));
         assert_eq!(inbound("not json"), dropped(None));
-        assert_eq!(
-            judge(&assertions, Direction::Outbound, &mut Message::new(b"anything")),
-            MessageVerdict::Pass
-        );
+        let outbound = check(&assertions, Direction::Outbound, &mut Message::new(b"anything"));
+        assert_eq!(outbound, MessageVerdict::Pass);
     }
 }

@@ -1,4 +1,4 @@
-//! The names that people give to things.
+//! Validated names and ids.
 
 use std::str::FromStr;
 
@@ -15,7 +15,7 @@ pub struct Name(String);
 text_type!(Name);
 
 impl Name {
-    /// What stands for the profile of a rule that `cvm allow` made.
+    /// The profile name that is reported for a rule from `cvm allow`.
     pub fn of_allowances() -> Self {
         Self("cvm-allow".into())
     }
@@ -55,7 +55,7 @@ impl Id {
         Self(format!("{stem}-{}", data_encoding::HEXLOWER.encode(&digest[..4])))
     }
 
-    /// Stands in until [`Id::derive`] has been applied. No text parses to it.
+    /// A placeholder until [`Id::derive`] is applied. No text parses to it.
     pub(crate) fn unset() -> Self {
         Self(String::new())
     }

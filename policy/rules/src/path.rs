@@ -1,4 +1,4 @@
-//! Request paths that every server reads the same way, and the patterns that select them.
+//! Unambiguous request paths, and the patterns that match them.
 
 use std::str::FromStr;
 
@@ -8,31 +8,33 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use crate::{Invalid, text_type};
 
-/// What a client escapes in a path. A pattern that is written unescaped is escaped to match.
+/// The characters that a client escapes in a path. Patterns are escaped the same way.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ');
 
-/// A request's path, without its query, known to have only one reading.
+/// A request's path without its query. Parsing refuses paths that servers could resolve
+/// differently, such as `/a/../b`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RequestPath {
     raw: String,
     decoded: Vec<u8>,
     /// Decoded, and without the `;parameters` that some servers drop from each segment.
-    bare: Vec<u8>,
+    without_parameters: Vec<u8>,
 }
 
 impl RequestPath {
     fn read(raw: &str) -> Self {
         let decoded: Vec<u8> = percent_decode_str(raw).collect();
         let names: Vec<&[u8]> = segment_names(&decoded).collect();
-        Self { raw: raw.to_owned(), bare: names.join(&b'/'), decoded }
+        Self { raw: raw.to_owned(), without_parameters: names.join(&b'/'), decoded }
     }
 
-    /// Its readings once it is decoded.
+    /// The decoded path, with and without `;parameters`.
     pub(crate) fn decodings(&self) -> impl Iterator<Item = &[u8]> {
-        std::iter::once(&*self.decoded).chain((self.bare != self.decoded).then_some(&*self.bare))
+        std::iter::once(&*self.decoded)
+            .chain((self.without_parameters != self.decoded).then_some(&*self.without_parameters))
     }
 
-    /// The path as it came, which is also how it is forwarded.
+    /// The path as it was received, which is also how it is forwarded.
     pub fn as_str(&self) -> &str {
         &self.raw
     }
@@ -43,12 +45,14 @@ impl FromStr for RequestPath {
 
     fn from_str(raw: &str) -> Result<Self, Invalid> {
         let path = Self::read(raw);
-        let fault = match raw.starts_with('/') {
-            true => [raw.as_bytes(), &path.decoded, &path.bare].into_iter().find_map(ambiguity),
+        let problem = match raw.starts_with('/') {
+            true => [raw.as_bytes(), &path.decoded, &path.without_parameters]
+                .into_iter()
+                .find_map(ambiguity),
             false => Some("no leading slash"),
         };
-        match fault {
-            Some(fault) => Err(Invalid(format!("the path has {fault}"))),
+        match problem {
+            Some(problem) => Err(Invalid(format!("the path has {problem}"))),
             None => Ok(path),
         }
     }
@@ -76,9 +80,9 @@ fn ambiguity(path: &[u8]) -> Option<&'static str> {
 /// How a rule reads a request's path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reading {
-    /// As it came. A rule that grants something must match so.
+    /// As it was received. A rule that grants something must match this reading.
     Literal,
-    /// As any server might read it. A rule that withholds something cannot be dodged by spelling.
+    /// As any server might decode it, so that `/%61dmin` cannot evade a block on `/admin`.
     Any,
 }
 
@@ -94,30 +98,30 @@ impl PathPattern {
         let rest = path.raw.strip_prefix(stem);
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
             || (reading == Reading::Any
-                && decoded_rests(stem, path).any(|rest| matches!(rest, [] | [b'/', ..])))
+                && decoded_suffixes(stem, path).any(|rest| matches!(rest, [] | [b'/', ..])))
     }
 
-    /// Whether `path`, as it came, is this path or lies below it.
+    /// Whether the literal `path` is this path or lies below it.
     pub fn covers(&self, path: &RequestPath) -> bool {
         self.contains(path, Reading::Literal)
     }
 
-    /// Whether `path` is this path and nothing below it.
+    /// Whether `path` is exactly this path.
     pub(crate) fn equals(&self, path: &RequestPath, reading: Reading) -> bool {
         let stem = self.0.trim_end_matches('/');
         path.raw == self.0
             || (reading == Reading::Any
-                && decoded_rests(stem, path).any(|rest| matches!(rest, [] | [b'/'])))
+                && decoded_suffixes(stem, path).any(|rest| matches!(rest, [] | [b'/'])))
     }
 
     /// Whether `path` starts with this text.
     pub(crate) fn starts(&self, path: &RequestPath, reading: Reading) -> bool {
         path.raw.starts_with(self.as_str())
-            || (reading == Reading::Any && decoded_rests(&self.0, path).next().is_some())
+            || (reading == Reading::Any && decoded_suffixes(&self.0, path).next().is_some())
     }
 
-    /// How one of a path's decodings must start for this to match it in any way.
-    pub(crate) fn least_start(&self) -> Vec<u8> {
+    /// The prefix that one of a path's decodings must have for this pattern to match at all.
+    pub(crate) fn required_prefix(&self) -> Vec<u8> {
         percent_decode_str(self.0.trim_end_matches('/')).collect()
     }
 
@@ -128,7 +132,7 @@ impl PathPattern {
 }
 
 /// What follows `stem` in each decoded reading of `path` that starts with it.
-fn decoded_rests<'a>(stem: &'a str, path: &'a RequestPath) -> impl Iterator<Item = &'a [u8]> {
+fn decoded_suffixes<'a>(stem: &'a str, path: &'a RequestPath) -> impl Iterator<Item = &'a [u8]> {
     let stem = std::borrow::Cow::from(percent_decode_str(stem));
     path.decodings().filter_map(move |reading| reading.strip_prefix(&*stem))
 }

@@ -15,15 +15,15 @@ use crate::{
     Scheme,
 };
 
-/// What one sandbox may do. With no layers, nothing.
+/// What one sandbox may do. The default policy allows nothing.
 #[derive(Debug, Default)]
 pub struct Policy {
     pub(crate) profiles: Vec<Name>,
     pub(crate) has_boundary: bool,
     pub(crate) allows: HostIndex<Arc<Allow>>,
-    /// Rules with assertions. Where one matches, a rule without any cannot allow.
+    /// Rules with assertions. Where one matches, a rule without assertions cannot allow a request.
     pub(crate) guards: HostIndex<Rule>,
-    /// Allows and matches with `model_api`. Where one matches, the request is checked, whatever allows it.
+    /// Allows and injections with `model_api`. A request that matches one is always checked.
     pub(crate) model_rules: HostIndex<Sourced<Rule>>,
     pub(crate) blocks: HostIndex<Sourced<Rule>>,
     pub(crate) injections: HostIndex<Sourced<Injection>>,
@@ -32,7 +32,7 @@ pub struct Policy {
     pub(crate) patterns: Arc<Patterns>,
 }
 
-/// An allow rule. After concurrent edits it has several versions, all of which must agree.
+/// An allow rule. After concurrent edits it has several versions, and a request must match all.
 #[derive(Debug)]
 pub(crate) struct Allow {
     pub(crate) rule: RuleRef,
@@ -44,12 +44,12 @@ pub(crate) struct Allow {
 pub(crate) struct Sourced<T> {
     pub(crate) profile: Name,
     pub(crate) value: T,
-    /// Whether a concurrent edit put something else in its place.
+    /// Whether a concurrent edit gave the same key another value.
     pub(crate) contested: bool,
 }
 
 impl Policy {
-    /// Allows add up, blocks add up, and where concurrent edits differ the stricter one holds.
+    /// Takes the union of the allows and of the blocks. Of concurrent edits, the stricter wins.
     pub fn compose(layers: &[Layer<'_>]) -> Self {
         let boundaries: Vec<&Name> =
             layers.iter().filter(|l| l.may_have(&Item::Boundary)).map(|l| &l.name).collect();
@@ -80,14 +80,11 @@ impl Policy {
     }
 
     fn add_allow(&mut self, profile: &Name, values: &[Option<&Item>]) {
-        let versions: Option<SmallVec<[Rule; 1]>> = values
-            .iter()
-            .map(|value| match value {
-                Some(Item::Allow(rule)) => Some(rule.clone()),
-                _ => None,
-            })
-            .collect();
-        if let Some(versions) = versions
+        let versions = values.iter().map(|value| match value {
+            Some(Item::Allow(rule)) => Some(rule.clone()),
+            _ => None,
+        });
+        if let Some(versions) = versions.collect::<Option<SmallVec<[Rule; 1]>>>()
             && let Some(first) = versions.first()
         {
             let allow = Arc::new(Allow { rule: RuleRef::new(profile, &first.id), versions });
@@ -129,7 +126,7 @@ impl Policy {
         }
     }
 
-    /// The profiles that it was composed of.
+    /// The profiles that the policy was composed from.
     pub fn profiles(&self) -> &[Name] {
         &self.profiles
     }
@@ -139,7 +136,7 @@ impl Policy {
         self.has_boundary
     }
 
-    /// The sandbox's environment. A variable whose value is in dispute is left out.
+    /// The sandbox's environment. A variable with conflicting values is left out.
     pub fn environment(&self) -> impl Iterator<Item = (&str, &str)> {
         self.variables.iter().filter_map(|(name, values)| {
             let first = values.first()?;
@@ -167,7 +164,7 @@ impl Policy {
         self.injections.get(host).map(|sourced| &sourced.value)
     }
 
-    /// Whether some allow rule is about this host and port under `scheme`. It decides nothing.
+    /// Whether some allow rule covers this endpoint. This is only a hint, and permits nothing.
     pub fn expects(&self, scheme: Scheme, host: &Host, port: u16) -> bool {
         let endpoint = Endpoint { scheme, host: host.clone(), port };
         let covers =
@@ -175,22 +172,22 @@ impl Policy {
         self.allows.get(host).any(covers)
     }
 
-    /// The IP addresses that allow rules name, which a sandbox has no DNS answer for.
+    /// The IP addresses that allow rules name directly. A sandbox reaches them without DNS.
     pub fn literal_addresses(&self) -> BTreeSet<IpAddr> {
         let rules = self.allows.groups().filter_map(|group| group.first()?.versions.first());
-        rules
-            .filter_map(
-                |rule| if let HostPattern::Exact(host) = &rule.host { host.ip() } else { None },
-            )
-            .collect()
+        let address = |rule: &Rule| match &rule.host {
+            HostPattern::Exact(host) => host.ip(),
+            _ => None,
+        };
+        rules.filter_map(address).collect()
     }
 
-    /// The secret patterns that apply to requests for `host`.
+    /// A scanner with the secret patterns that apply to requests for `host`.
     pub fn scanner(&self, host: &Host) -> Scanner {
         Scanner::new(self.patterns.clone(), Some(host.clone()))
     }
 
-    /// The patterns by which a file is found to hold a key: the built-in ones, and the profiles' own.
+    /// A scanner for keys in files. It always has the built-in patterns, plus the profiles' own.
     pub fn file_scanner(&self) -> Scanner {
         Scanner::new(Arc::new(self.patterns.with_builtin()), None)
     }

@@ -1,4 +1,4 @@
-//! Hosts that are off the public internet, by address or by certificate authority.
+//! Hosts with a non-public address or a private certificate authority.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -19,10 +19,10 @@ const MAX_PEM: usize = 64 << 10;
 pub struct PrivateHost {
     /// The hosts that may have non-public addresses.
     pub host: HostPattern,
-    /// Replaces DNS.
+    /// The address to use instead of DNS.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<Pin>,
-    /// Trusted for this host, for requests that carry no secret.
+    /// Extra CAs to trust for this host, only for requests that carry no secret.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ca: Option<Certificates>,
 }
@@ -35,7 +35,7 @@ impl fmt::Display for PrivateHost {
     }
 }
 
-/// An IP address, and perhaps a port, to dial in place of what DNS says.
+/// An IP address and an optional port, to connect to instead of what DNS returns.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, SerializeDisplay, DeserializeFromStr)]
 pub struct Pin(IpAddr, Option<u16>);
 
@@ -68,7 +68,7 @@ impl fmt::Display for Pin {
     }
 }
 
-/// One or more certificates, read from PEM. Anything else in the text, a key included, is dropped.
+/// Certificates parsed from PEM. Anything else in the text, such as a private key, is dropped.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, SerializeDisplay, DeserializeFromStr)]
 pub struct Certificates(Vec<CertificateDer<'static>>);
 
@@ -78,7 +78,7 @@ impl Certificates {
         &self.0
     }
 
-    /// A short digest by which a person can tell two of these apart.
+    /// A short digest, by which a person can tell two CAs apart.
     pub fn fingerprint(&self) -> String {
         use sha2::{Digest, Sha256};
         let digest = self.0.iter().fold(Sha256::new(), Sha256::chain_update).finalize();

@@ -1,4 +1,4 @@
-//! A profile, in the shape that its file has.
+//! A profile in the layout of its file.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -9,7 +9,7 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 use crate::scan::Pattern;
 use crate::{Injection, Invalid, Item, PrivateHost, Rule, text_type};
 
-/// A named set of rules, without its name. It serialises to what `--policy-file` reads.
+/// A profile's rules and settings. It serialises to the format that `--policy-file` reads.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Profile {
@@ -84,10 +84,8 @@ impl FromStr for Variable {
         let fits = name.len() <= 128
             && name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
             && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        fits.then(|| Self(name.to_owned())).ok_or_else(|| {
-            Invalid(format!(
-                "{text:?} is not a variable's name: use up to 128 letters, digits and '_'"
-            ))
-        })
+        let advice = "use up to 128 letters, digits and '_'";
+        let invalid = || Invalid(format!("{text:?} is not a variable's name: {advice}"));
+        fits.then(|| Self(name.to_owned())).ok_or_else(invalid)
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::keywords::keywords;
 use crate::{Id, Name};
 
-/// A request that policy does not let out. Nothing in it repeats a secret.
+/// Why the policy refuses a request. No field contains a secret.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{detail}")]
 pub struct Refusal {
@@ -20,7 +20,7 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    /// A refusal that no one rule caused.
+    /// A refusal that no single rule caused.
     pub fn new(reason: Reason, detail: impl Into<String>) -> Self {
         Self { reason, rule: None, detail: detail.into() }
     }
@@ -48,7 +48,7 @@ pub enum Reason {
     SecretDetected,
     /// The body could not be decoded for scanning.
     BodyUnscannable,
-    /// The secret that the request needs cannot be used.
+    /// The secret that the request needs is not available.
     InjectionUnfulfilled,
     /// Injections disagree about a header.
     InjectionConflict,
@@ -68,12 +68,12 @@ keywords!(Reason, "a reason", {
     PolicyStale => "policy_stale",
 });
 
-/// A rule, pattern or injection, by name.
+/// A reference to a rule, pattern or injection.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RuleRef {
-    /// Its profile. A built-in pattern has none.
+    /// The profile that defines it. A built-in pattern has none.
     pub profile: Option<Name>,
-    /// Its id.
+    /// Its id within that profile.
     pub id: Id,
 }
 

@@ -19,35 +19,35 @@ const MAX_LOG_ATTRIBUTES: usize = 4;
 const ALLOW_ONLY: &str =
     "assertions, log attributes, path_endings, provider_access or pass_credentials";
 
-/// An entry of `allowed_destinations` or `blocked_destinations`, or an injection's `match`.
-/// An empty set restricts nothing.
+/// An entry of `allowed_destinations` or `blocked_destinations`, or an injection's `match`. An
+/// empty set means no restriction, except in `ports`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {
     /// Unique among the profile's rules.
     #[serde(default = "Id::unset", skip_serializing_if = "Id::is_unset")]
     pub id: Id,
-    /// Only a block may leave it out, and then covers every scheme.
+    /// The scheme. After validation only a block can lack one, and it then covers every scheme.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scheme: Option<Scheme>,
     /// The hosts.
     pub host: HostPattern,
-    /// If empty, the scheme's own port.
+    /// The ports. If it is empty, the scheme's default port, or every port if there is no scheme.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub ports: BTreeSet<NonZeroU16>,
     /// The methods.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub methods: BTreeSet<Method>,
-    /// Paths, each with all that is below it.
+    /// Paths that match together with everything below them.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub paths: BTreeSet<PathPattern>,
-    /// Paths, with nothing that is below them.
+    /// Paths that match exactly.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) exact_paths: BTreeSet<PathPattern>,
     /// Plain string prefixes of the path.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub path_prefixes: BTreeSet<PathPattern>,
-    /// In an allow, how the path must also end.
+    /// In an allow, suffixes of which the path must also have one.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) path_endings: BTreeSet<PathPattern>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -56,19 +56,19 @@ pub struct Rule {
     pub(crate) websocket_assertions: Vec<MessageAssertion>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) traffic_log_attributes: Vec<LogAttribute>,
-    /// Every request that the rule covers is checked as one to this API, whatever allows it.
+    /// Every request that matches is checked as a request to this API, whichever rule allows it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) model_api: Option<ModelApi>,
-    /// What that check lets through.
+    /// The provider features that the `model_api` check permits.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) provider_access: BTreeSet<ProviderAccess>,
-    /// Whether the sandbox's own credentials go to a host that has an injection.
+    /// Whether to forward the sandbox's own credentials to a host that has an injection.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) pass_credentials: bool,
 }
 
 impl Rule {
-    /// A rule about `host`, with every other field left out.
+    /// A rule for `host`, with every other field unset.
     pub fn for_host(host: HostPattern) -> Self {
         Self {
             id: Id::unset(),
@@ -89,17 +89,17 @@ impl Rule {
         }
     }
 
-    /// Checks this as an allow, and fills in what was left out.
+    /// Validates the rule as an allow, and fills in defaults.
     pub fn into_allow(mut self) -> Result<Self, Invalid> {
         self.scheme.get_or_insert(Scheme::Https);
         self.check()?;
         Ok(self.with_id(""))
     }
 
-    /// Checks this as a block, and fills in what was left out.
+    /// Validates the rule as a block, and fills in defaults.
     pub fn into_block(self) -> Result<Self, Invalid> {
         self.check()?;
-        if self.looks_inside() {
+        if self.inspects_content() {
             return Err(Invalid(format!(
                 "a block takes no model_api, and only an allow rule takes {ALLOW_ONLY}"
             )));
@@ -107,12 +107,12 @@ impl Rule {
         Ok(self.with_id("no-"))
     }
 
-    /// Checks this as an injection's `match`, and fills in what was left out.
+    /// Validates the rule as an injection's `match`, and fills in defaults.
     pub(crate) fn into_match(mut self) -> Result<Self, Invalid> {
         if *self.scheme.get_or_insert(Scheme::Https) != Scheme::Https {
             return Err(Invalid("a secret is injected only over https".into()));
         }
-        if !self.id.is_unset() || self.has_fields_of_an_allow() {
+        if !self.id.is_unset() || self.has_allow_only_fields() {
             return Err(Invalid(format!("a match takes no id, {ALLOW_ONLY}")));
         }
         Ok(self)
@@ -127,26 +127,26 @@ impl Rule {
 
     fn check(&self) -> Result<(), Invalid> {
         let tunnel = self.scheme == Some(Scheme::Tcp);
-        let fault = if tunnel && self.ports.is_empty() {
+        let problem = if tunnel && self.ports.is_empty() {
             "a tcp rule needs ports"
-        } else if tunnel && (self.is_about_requests() || self.looks_inside()) {
+        } else if tunnel && (self.has_http_fields() || self.inspects_content()) {
             "a tcp tunnel is not inspected, so its rule takes no methods, paths or assertions"
         } else if self.has_assertions() && !self.path_endings.is_empty() {
-            "a rule with assertions takes no path_endings, since another spelling could dodge them"
+            "a rule with assertions takes no path_endings, since an escaped path could evade them"
         } else if self.model_api.is_some() && !self.path_endings.is_empty() {
-            "a rule with model_api takes no path_endings, since another spelling could dodge it"
+            "a rule with model_api takes no path_endings, since an escaped path could evade it"
         } else if self.model_api.is_none() && !self.provider_access.is_empty() {
             "provider_access needs model_api"
         } else if self.has_assertions()
             && (self.pass_credentials || !self.provider_access.is_empty())
         {
-            "a rule with assertions takes no provider_access or pass_credentials; give them their own"
+            "a rule with assertions takes no provider_access or pass_credentials; use a separate rule"
         } else if self.traffic_log_attributes.len() > MAX_LOG_ATTRIBUTES {
             "a rule takes at most 4 traffic_log_attributes"
         } else {
             return Ok(());
         };
-        Err(Invalid(fault.into()))
+        Err(Invalid(problem.into()))
     }
 
     /// Whether the rule allows only some bodies or messages.
@@ -154,12 +154,12 @@ impl Rule {
         !self.body_assertions.is_empty() || !self.websocket_assertions.is_empty()
     }
 
-    /// Whether it also restricts what other rules allow, so that removing it can widen a policy.
+    /// Whether the rule restricts what other rules allow, so that removing it can widen a policy.
     pub fn restricts_others(&self) -> bool {
         self.has_assertions() || self.model_api.is_some()
     }
 
-    /// The first version of the formats that knows every field that it uses.
+    /// The oldest format version that has every field in use.
     pub fn version(&self) -> u8 {
         let is_new = !self.exact_paths.is_empty()
             || self.model_api.is_some()
@@ -168,18 +168,18 @@ impl Rule {
         if is_new { 2 } else { 1 }
     }
 
-    /// The fields that it reads of bodies and messages.
+    /// The body and message fields that the rule reads.
     pub(crate) fn fields(&self) -> impl Iterator<Item = Pointer> {
         (self.body_assertions.iter().map(|assertion| assertion.field.clone()))
             .chain(self.traffic_log_attributes.iter().map(|attribute| attribute.field.clone()))
             .chain(self.websocket_assertions.iter().flat_map(MessageAssertion::fields))
     }
 
-    fn looks_inside(&self) -> bool {
-        self.model_api.is_some() || self.has_fields_of_an_allow()
+    fn inspects_content(&self) -> bool {
+        self.model_api.is_some() || self.has_allow_only_fields()
     }
 
-    fn has_fields_of_an_allow(&self) -> bool {
+    fn has_allow_only_fields(&self) -> bool {
         self.has_assertions()
             || self.pass_credentials
             || !self.provider_access.is_empty()
@@ -187,11 +187,11 @@ impl Rule {
             || !self.path_endings.is_empty()
     }
 
-    fn is_about_requests(&self) -> bool {
+    fn has_http_fields(&self) -> bool {
         !self.methods.is_empty() || !self.covers_all_paths()
     }
 
-    /// All that it says of how a path starts. With none, it covers every path.
+    /// The rule's `paths`, `exact_paths` and `path_prefixes`. With none, it covers every path.
     pub fn path_patterns(&self) -> impl Iterator<Item = &PathPattern> {
         self.paths.iter().chain(&self.exact_paths).chain(&self.path_prefixes)
     }
@@ -208,7 +208,7 @@ impl Rule {
                     && self.covers_path(path, reading)
                     && self.covers_ending(path)
             }
-            // A tunnel can carry any request, so a block on some requests stops all of it.
+            // A tunnel can carry any request, so a block on some requests blocks the whole tunnel.
             None if reading == Reading::Any => self.covers_address(&target.endpoint),
             None => self.covers_endpoint(&target.endpoint),
         }
@@ -241,10 +241,11 @@ impl Rule {
             || self.path_endings.iter().any(|ending| path.as_str().ends_with(ending.as_str()))
     }
 
-    /// Whether some request matches both of two allows, or of two injections.
+    /// Whether some request matches both rules. They must be two allows or two injections.
     pub fn overlaps(&self, other: &Self) -> bool {
         let mut ports = self.ports.iter().map(|port| port.get());
-        let own_port = self.scheme.and_then(Scheme::default_port).filter(|_| self.ports.is_empty());
+        let default_port =
+            self.scheme.and_then(Scheme::default_port).filter(|_| self.ports.is_empty());
         let reaches_into = |a: &Self, b: &Self| {
             let mut starts = a.path_patterns().map(PathPattern::as_path);
             a.covers_all_paths() || starts.any(|path| b.covers_path(&path, Reading::Literal))
@@ -252,7 +253,7 @@ impl Rule {
         self.scheme == other.scheme
             && self.host.overlaps(&other.host)
             && (ports.any(|port| other.covers_port(port))
-                || own_port.is_some_and(|port| other.covers_port(port)))
+                || default_port.is_some_and(|port| other.covers_port(port)))
             && (self.methods.is_empty()
                 || other.methods.is_empty()
                 || !self.methods.is_disjoint(&other.methods))
@@ -293,20 +294,20 @@ impl fmt::Display for Rule {
     }
 }
 
-/// What is spoken on a connection.
+/// The protocol of a connection.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Scheme {
     /// HTTP over TLS.
     Https,
     /// Plain HTTP.
     Http,
-    /// Anything, uninspected.
+    /// An uninspected tunnel.
     Tcp,
 }
 keywords!(Scheme, "a scheme", { Https => "https", Http => "http", Tcp => "tcp" });
 
 impl Scheme {
-    /// The port that a URL of this scheme need not name.
+    /// The port of a URL that names none.
     pub fn default_port(self) -> Option<u16> {
         match self {
             Self::Https => Some(443),
@@ -328,7 +329,7 @@ impl FromStr for Method {
         let method = text.trim().to_ascii_uppercase();
         let fits = (1..=32).contains(&method.len())
             && method.bytes().all(|b| b.is_ascii_uppercase() || b == b'-' || b == b'_');
-        let shown: String = text.chars().take(40).collect();
-        fits.then_some(Self(method)).ok_or_else(|| Invalid(format!("{shown:?} is not a method")))
+        let excerpt: String = text.chars().take(40).collect();
+        fits.then_some(Self(method)).ok_or_else(|| Invalid(format!("{excerpt:?} is not a method")))
     }
 }

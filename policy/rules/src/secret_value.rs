@@ -7,7 +7,7 @@ use zeroize::Zeroizing;
 use crate::Invalid;
 
 const MAX_SECRET: usize = 16 << 10;
-/// A secret of fewer bits might be guessed whole, or be a word that other text has too.
+/// A weaker secret could be guessed, or could be a word that also occurs in other text.
 const STRONG_BITS: f64 = 64.0;
 
 /// A credential that fits in an HTTP header. It has no `Display`, and is zeroed when dropped.
@@ -15,10 +15,10 @@ const STRONG_BITS: f64 = 64.0;
 pub struct SecretValue(Zeroizing<String>);
 
 impl SecretValue {
-    /// Checks `text`. The error does not repeat it.
+    /// Validates `text`. The error never contains it.
     pub fn new(text: String) -> Result<Self, Invalid> {
         let text = Zeroizing::new(text);
-        let fault = if text.trim().is_empty() {
+        let problem = if text.trim().is_empty() {
             "is empty"
         } else if text.len() > MAX_SECRET {
             "is longer than 16 KiB"
@@ -27,10 +27,10 @@ impl SecretValue {
         } else {
             return Ok(Self(text));
         };
-        Err(Invalid(format!("the secret {fault}")))
+        Err(Invalid(format!("the secret {problem}")))
     }
 
-    /// Whether it is short for the kinds of character that it uses.
+    /// Whether the secret has under 64 bits, estimated from its length and character classes.
     pub fn is_weak(&self) -> bool {
         let text = self.0.trim();
         let size =

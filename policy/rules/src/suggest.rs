@@ -1,39 +1,41 @@
-//! The narrowest rules that would allow some requests, and that a person can still read.
+//! Suggests the narrowest readable rules that would allow a set of requests.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU16;
 
 use crate::{Endpoint, HostPattern, Method, PathPattern, Rule, Target};
 
-/// A rule names no more paths than this. Past it, paths give way to the folders that hold them.
+/// The most paths in one rule. Beyond that, paths are replaced by their parent folders.
 const MAX_PATHS: usize = 8;
 const MAX_DEPTH: usize = 32;
 
 type Segments<'a> = Vec<&'a str>;
 
-/// Rules for exactly the hosts, ports and methods of `targets`. One whose path no rule can name is
-/// left out.
+/// Rules for exactly the hosts, ports and methods of `targets`. A target is skipped if no rule can
+/// express its path, as with `/x/*`.
 pub fn suggest<'a>(targets: impl IntoIterator<Item = &'a Target>) -> Vec<Rule> {
-    let mut places = BTreeMap::<String, (&Endpoint, BTreeMap<&Method, BTreeSet<Segments>>)>::new();
+    let mut endpoints =
+        BTreeMap::<String, (&Endpoint, BTreeMap<&Method, BTreeSet<Segments>>)>::new();
     for Target { endpoint, request } in targets {
         if request.as_ref().is_none_or(|(_, path)| path.as_str().parse::<PathPattern>().is_ok()) {
-            let (_, methods) = places.entry(endpoint.to_string()).or_insert((endpoint, [].into()));
+            let (_, methods) =
+                endpoints.entry(endpoint.to_string()).or_insert((endpoint, [].into()));
             if let Some((method, path)) = request {
                 let segments = path.as_str().split('/').filter(|it| !it.is_empty());
                 methods.entry(method).or_default().insert(segments.collect());
             }
         }
     }
-    places.into_values().flat_map(|(endpoint, methods)| rules_for(endpoint, methods)).collect()
+    endpoints.into_values().flat_map(|(endpoint, methods)| rules_for(endpoint, methods)).collect()
 }
 
-fn rules_for(endpoint: &Endpoint, asked: BTreeMap<&Method, BTreeSet<Segments>>) -> Vec<Rule> {
+fn rules_for(endpoint: &Endpoint, requests: BTreeMap<&Method, BTreeSet<Segments>>) -> Vec<Rule> {
     let mut base = Rule::for_host(HostPattern::Exact(endpoint.host.clone()));
     base.scheme = Some(endpoint.scheme);
-    let is_own = |port: &NonZeroU16| endpoint.scheme.default_port() == Some(port.get());
-    base.ports.extend(NonZeroU16::new(endpoint.port).filter(|port| !is_own(port)));
+    let is_default = |port: &NonZeroU16| endpoint.scheme.default_port() == Some(port.get());
+    base.ports.extend(NonZeroU16::new(endpoint.port).filter(|port| !is_default(port)));
     let mut by_paths = BTreeMap::<BTreeSet<PathPattern>, BTreeSet<Method>>::new();
-    for (method, paths) in asked {
+    for (method, paths) in requests {
         let patterns = cover(&paths).into_iter().map(|path| format!("/{}", path.join("/")).parse());
         if let Ok(patterns) = patterns.collect() {
             by_paths.entry(patterns).or_default().insert(method.clone());
@@ -45,11 +47,12 @@ fn rules_for(endpoint: &Endpoint, asked: BTreeMap<&Method, BTreeSet<Segments>>) 
     rules.chain(is_tunnel.then(|| base.clone())).filter_map(|it| it.into_allow().ok()).collect()
 }
 
-/// Cuts the paths at the greatest depth that leaves few enough, and keeps what each group shares.
+/// Groups the paths at the greatest depth that leaves at most [`MAX_PATHS`] groups, and returns
+/// each group's common prefix.
 fn cover<'a>(paths: &'a BTreeSet<Segments<'a>>) -> Vec<&'a [&'a str]> {
     let cut_at = |depth: usize| {
         let mut stems: Vec<&[&str]> = Vec::new();
-        // They are in order, so a path follows those that it lies below.
+        // The paths are sorted, so each comes after its ancestors.
         for path in paths {
             match stems.last_mut() {
                 Some(stem) if path.starts_with(&stem[..stem.len().min(depth)]) => {
@@ -97,7 +100,7 @@ mod tests {
     }
 
     #[test]
-    fn only_past_eight_do_paths_give_way_to_their_folder_and_the_others_stay() {
+    fn more_than_eight_paths_are_merged_into_their_folder() {
         let files = |count| (0..count).map(|n| format!("GET https://a.test/v1/pool/{n}/file"));
         assert_eq!(suggested(files(8))[0].matches("/file").count(), 8);
         let other = ["GET https://a.test/v1/user/keys/1".to_owned()];

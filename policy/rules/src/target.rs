@@ -1,4 +1,4 @@
-//! What a request is aimed at, in the one form that is both judged and sent.
+//! A request's destination, in the single form that is both checked and forwarded.
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,7 +11,7 @@ use crate::{Host, Invalid, Method, RequestPath, Scheme};
 /// Where a connection goes.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Endpoint {
-    /// What is spoken there.
+    /// The protocol.
     pub scheme: Scheme,
     /// The host.
     pub host: Host,
@@ -20,7 +20,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// Reads `host` or `host:port`, as a `Host` header or a URL gives it.
+    /// Parses `host` or `host:port` from a `Host` header or a URL.
     pub fn from_authority(scheme: Scheme, authority: &str) -> Result<Self, Invalid> {
         let (host, port) = match authority.rsplit_once(':') {
             Some((host, port)) if !port.contains(']') => {
@@ -38,7 +38,7 @@ impl Endpoint {
         Ok(Self { scheme, host, port })
     }
 
-    /// `host`, or `host:port` unless the port is the scheme's own.
+    /// `host` for the scheme's default port, and otherwise `host:port`.
     pub fn authority(&self) -> String {
         match self.scheme.default_port() == Some(self.port) {
             true => self.host.to_string(),
@@ -56,15 +56,16 @@ impl fmt::Display for Endpoint {
 /// One HTTP request or one TCP tunnel, as rules see it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Target {
-    /// Where it goes.
+    /// The scheme, host and port.
     pub endpoint: Endpoint,
     /// The method and path. A tunnel has neither.
     pub request: Option<(Method, RequestPath)>,
 }
 
 impl Target {
-    /// Reads a URL as a client would send it, and returns its path and query beside the target.
-    /// The outer error is a URL that no client could send; the inner, one that a gateway refuses.
+    /// Parses a URL as a client would send it. Returns the target, and the path with its query. The
+    /// outer error means that no client could send the URL, and the inner that a gateway refuses
+    /// it.
     pub fn from_url(method: Method, url: &str) -> Result<(Result<Self, Invalid>, String), Invalid> {
         let (scheme, rest) = url.trim().split_once("://").ok_or_else(|| {
             Invalid(format!("{url:?} is not a URL: start it with https://, http:// or tcp://"))
@@ -73,7 +74,7 @@ impl Target {
         let rest = rest.split('#').next().unwrap_or_default();
         let (authority, resource) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
         let slash = if resource.starts_with('/') { "" } else { "/" };
-        let resource = format!("{slash}{}", escape_blanks(resource));
+        let resource = format!("{slash}{}", escape_whitespace(resource));
         let target = Endpoint::from_authority(scheme, authority).and_then(|endpoint| {
             let path = resource.split('?').next().unwrap_or_default();
             let request = if scheme == Scheme::Tcp { None } else { Some((method, path.parse()?)) };
@@ -83,8 +84,8 @@ impl Target {
     }
 }
 
-/// No request has a blank in its URL, and one at the end of a path would be lost in reading it back.
-fn escape_blanks(resource: &str) -> String {
+/// Escapes whitespace as a client would. A trailing space would otherwise be lost on re-parsing.
+fn escape_whitespace(resource: &str) -> String {
     let escape = |it: char| match it.is_whitespace() {
         true => utf8_percent_encode(&it.to_string(), NON_ALPHANUMERIC).to_string(),
         false => it.into(),

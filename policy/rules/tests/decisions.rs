@@ -1,4 +1,4 @@
-//! How profiles compose, and what the result decides.
+//! Tests how profiles compose, and what the resulting policy decides.
 #![cfg(test)]
 
 use std::collections::BTreeMap;
@@ -88,10 +88,8 @@ fn a_broad_rule_never_widens_one_with_assertions() {
     let policy = policy(&[EVERYTHING, narrow, sockets]);
     assert_eq!(refusal(&policy, r#"POST https://a.test/post {"channel":"C1"}"#), None);
     assert_eq!(refusal(&policy, r#"POST https://a.test/other {"channel":"C2"}"#), None);
-    assert_eq!(
-        refusal(&policy, r#"POST https://a.test/post {"channel":"C2"}"#),
-        Some(Reason::BodyAssertionFailed)
-    );
+    let other_channel = refusal(&policy, r#"POST https://a.test/post {"channel":"C2"}"#);
+    assert_eq!(other_channel, Some(Reason::BodyAssertionFailed));
     assert_eq!(refusal(&policy, r#"POST https://a.test/%70ost {"channel":"C2"}"#), NOT_ALLOWED);
 }
 
@@ -116,22 +114,15 @@ fn concurrent_values_of_a_rule_resolve_to_the_stricter_reading() {
 }
 
 #[test]
-fn profiles_that_fill_one_header_differently_clash_only_on_the_requests_they_share() {
-    let inject = |path, secret| {
-        format!(
-            r#"[[secret_injections]]
-            match = {{ host = "a.test", paths = ["{path}"] }}
-            header = "authorization"
-            value_from = {{ user_secret = "{secret}" }}"#
-        )
-    };
-    let clashing = policy(&[EVERYTHING, &inject("/", "one"), &inject("/b", "two")]);
-    assert_eq!(clashing.clashes().len(), 1);
-    assert_eq!(refusal(&clashing, "GET https://a.test/a"), None);
-    assert_eq!(refusal(&clashing, "GET https://a.test/b"), Some(Reason::InjectionConflict));
+fn injections_into_one_header_conflict_only_on_shared_requests() {
+    let inject = |path, secret| inject(&format!("host = 'a.test', paths = ['{path}']"), secret);
+    let conflicting = policy(&[EVERYTHING, &inject("/", "one"), &inject("/b", "two")]);
+    assert_eq!(conflicting.profile_conflicts().len(), 1);
+    assert_eq!(refusal(&conflicting, "GET https://a.test/a"), None);
+    assert_eq!(refusal(&conflicting, "GET https://a.test/b"), Some(Reason::InjectionConflict));
 
-    assert_eq!(policy(&[&inject("/a", "one"), &inject("/b", "two")]).clashes(), []);
-    assert_eq!(policy(&[&inject("/", "one"), &inject("/b", "one")]).clashes(), []);
+    assert_eq!(policy(&[&inject("/a", "one"), &inject("/b", "two")]).profile_conflicts(), []);
+    assert_eq!(policy(&[&inject("/", "one"), &inject("/b", "one")]).profile_conflicts(), []);
 }
 
 #[test]
@@ -143,17 +134,13 @@ fn built_in_patterns_are_off_only_if_every_profile_turns_them_off() {
 }
 
 #[test]
-fn injections_clash_wherever_their_hosts_overlap() {
-    let inject = |host: &str, secret: &str| {
-        format!(
-            "secret_injections = [{{ match = {{ host = '{host}' }}, header = 'a', value_from = {{ user_secret = '{secret}' }} }}]"
-        )
-    };
+fn injections_conflict_wherever_their_hosts_overlap() {
+    let inject = |host: &str, secret| inject(&format!("host = '{host}'"), secret);
     let hosts = ["*", "*.test", "*.a.test", "a.test", "b.a.test", "b.test", "192.0.2.7"];
     for (one, other) in hosts.iter().flat_map(|one| hosts.map(|other| (one, other))) {
-        let clashes = policy(&[&inject(one, "one"), &inject(other, "two")]).clashes();
+        let conflicts = policy(&[&inject(one, "one"), &inject(other, "two")]).profile_conflicts();
         let [a, b] = [*one, other].map(|it| it.parse::<umbra_rules::HostPattern>().unwrap());
-        assert_eq!(clashes.len(), usize::from(a.overlaps(&b)), "{one} and {other}");
+        assert_eq!(conflicts.len(), usize::from(a.overlaps(&b)), "{one} and {other}");
     }
 }
 
@@ -162,6 +149,11 @@ const MODEL: &str =
 
 fn allow(fields: &str) -> String {
     format!("allowed_destinations = [{{ {fields} }}]")
+}
+
+fn inject(matching: &str, secret: &str) -> String {
+    let source = format!("value_from = {{ user_secret = '{secret}' }}");
+    format!("[[secret_injections]]\nmatch = {{ {matching} }}\nheader = 'x'\n{source}")
 }
 
 fn permit(policy: &Policy, path: &str) -> Permit {
@@ -175,7 +167,7 @@ fn may_call_servers(policy: &Policy, path: &str) -> bool {
     permit.provider_limits().is_none_or(|it| it.check().push(br#"{"mcp_servers": [{}]}"#).is_ok())
 }
 
-/// A policy in which concurrent edits have left each of `versions` in one place, beside `others`.
+/// A policy with `others`, plus one rule that concurrent edits have left in both `versions`.
 fn contested(versions: [&str; 2], others: &str) -> Policy {
     let versions = versions.map(|fields| items(&allow(fields)));
     let others = items(others);
@@ -194,7 +186,7 @@ fn an_exact_path_covers_nothing_below_it() {
 }
 
 #[test]
-fn no_wider_allow_lifts_the_check_of_a_model_api_and_only_an_agreed_rule_turns_something_on() {
+fn only_an_uncontested_rule_with_provider_access_relaxes_the_model_check() {
     let checked = policy(&[&allow(MODEL), EVERYTHING]);
     for path in ["/v1/messages", "/v1/messages/", "/v1/%6dessages;x"] {
         assert!(!may_call_servers(&checked, path), "{path}");
@@ -215,7 +207,7 @@ fn no_wider_allow_lifts_the_check_of_a_model_api_and_only_an_agreed_rule_turns_s
 
 #[test]
 fn an_injection_carries_the_check_of_a_model_api_whatever_allows_the_request() {
-    let inject = r#"secret_injections = [{ match = { host = "a.test", paths = ["/v1"], model_api = "anthropic" }, header = "x", value_from = { user_secret = "s" } }]"#;
+    let inject = &inject("host = 'a.test', paths = ['/v1'], model_api = 'anthropic'", "s");
     assert!(!may_call_servers(&policy(&[EVERYTHING, inject]), "/v1/messages"));
     let on = allow(&format!(r#"{MODEL}, provider_access = ["mcp_servers"]"#));
     assert!(may_call_servers(&policy(&[&on, inject]), "/v1/messages"));
@@ -232,8 +224,8 @@ fn live_search_is_allowed_only_by_web_fetch_at_openai() {
 }
 
 #[test]
-fn credentials_are_dropped_all_over_a_host_with_an_injection_unless_an_agreed_rule_passes_them() {
-    let inject = r#"secret_injections = [{ match = { host = "a.test", paths = ["/api"] }, header = "x", value_from = { user_secret = "s" } }]"#;
+fn an_injection_drops_its_hosts_credentials_unless_an_uncontested_rule_passes_them() {
+    let inject = &inject("host = 'a.test', paths = ['/api']", "s");
     let plain = r#"id = "a", host = "a.test""#;
     let passing = format!("{plain}, pass_credentials = true");
     let drops = |policy: &Policy| permit(policy, "/elsewhere").drops_credentials();
@@ -246,16 +238,12 @@ fn credentials_are_dropped_all_over_a_host_with_an_injection_unless_an_agreed_ru
 #[test]
 fn an_item_is_of_version_2_only_if_it_uses_a_field_that_version_1_lacks() {
     let version = |text: &str| items(text).values().map(Item::version).max().unwrap();
-    let inject = |matching: &str, when: &str| {
-        format!(
-            r#"secret_injections = [{{ match = {{ host = "a.test"{matching} }}, when = "{when}", header = "x", value_from = {{ user_secret = "s" }} }}]"#
-        )
-    };
+    let when = |when| inject("host = 'a.test'", "s") + &format!("\nwhen = '{when}'");
     assert_eq!(version(include_str!("../../../tests/fixtures/1/profile.toml")), 1);
-    assert_eq!(version(&inject("", "always")), 1);
+    assert_eq!(version(&when("always")), 1);
     for text in [
-        inject("", "placeholder"),
-        inject(r#", exact_paths = ["/a"]"#, "always"),
+        when("placeholder"),
+        inject("host = 'a.test', exact_paths = ['/a']", "s"),
         allow(r#"host = "a.test", model_api = "openai""#),
         allow(r#"host = "a.test", pass_credentials = true"#),
         r#"blocked_destinations = [{ host = "a.test", exact_paths = ["/a"] }]"#.into(),

@@ -1,9 +1,9 @@
 //! Reading a profile from TOML or JSON, with errors that point at the line.
 //!
-//! Both syntaxes are first read into one tree that remembers lines, and tidied there, so that
-//! they cannot come to differ in what they accept.
+//! Both syntaxes are parsed into one tree with line numbers, and normalized there, so that they
+//! accept exactly the same profiles.
 
-mod extent;
+mod limits;
 mod text;
 mod tree;
 
@@ -13,32 +13,32 @@ use serde_json::{Value, json};
 pub use text::decode_text;
 use tree::{Kind, Node};
 
-use crate::scan::{Room, looks_like_a_key};
+use crate::scan::{MemoryBudget, looks_like_a_key};
 use crate::{Injection, Invalid, Item, Key, Profile, Rule, SecretSource, SecretValue, nearest};
 
 /// The largest profile file, in bytes.
 pub const MAX_FILE_SIZE: usize = 8 << 20;
 const MAX_VARIABLE_VALUE: usize = 8 << 10;
 const MAX_VARIABLES: usize = 200;
-/// For patterns, injections and private hosts. Rules are bounded by the file's size.
+/// The limit on patterns, injections and private hosts. Only the file's size limits rules.
 const MAX_ENTRIES: usize = 1000;
-/// A body or a message is parsed once for each field that rules ask for.
+/// Limited because a body or a message is parsed once for each field that rules read.
 const MAX_FIELDS: usize = 100;
-/// How much of each end of a long message is kept. Its middle is some value that it quotes.
+/// How much of each end of a long error message is kept. The middle is a quoted value.
 const MESSAGE_END: usize = 200;
-/// The inline value that stands for a secret that has not been set yet.
+/// The inline value for a secret that has not been set yet.
 const UNMINTED: &str = "umbra-unminted";
 
-/// What a profile file holds, checked and in canonical form.
+/// The contents of a profile file, validated and in canonical form.
 #[derive(Debug, Default)]
 pub struct ProfileFile {
-    /// Its rules and settings.
+    /// The rules and settings.
     pub items: BTreeMap<Key, Item>,
-    /// The values that its injections gave inline. They are to be sealed, and are in no item.
+    /// The secrets that injections gave inline. No item contains them, and the caller seals them.
     pub secrets: Vec<InlineSecret>,
 }
 
-/// An injection's inline value, now a profile secret that has the injection's id for a name.
+/// An injection's inline value, converted to a profile secret named after the injection's id.
 #[derive(Debug)]
 pub struct InlineSecret {
     /// The injection.
@@ -47,13 +47,13 @@ pub struct InlineSecret {
     pub value: SecretValue,
 }
 
-/// A fault in a profile file. It never quotes a line, which might hold a secret.
+/// An error in a profile file. It never quotes the line, which might contain a secret.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("line {line}: {message}")]
 pub struct FileError {
-    /// Counted from 1.
+    /// The line number, from 1.
     pub line: usize,
-    /// What is wrong there.
+    /// What is wrong on that line.
     pub message: String,
 }
 
@@ -70,7 +70,7 @@ impl FileError {
 }
 
 impl ProfileFile {
-    /// Reads a file's bytes. A text that opens with `{` is JSON, and any other is TOML.
+    /// Parses a file. It is JSON if it starts with `{` or `/`, and TOML otherwise.
     pub fn parse(bytes: &[u8]) -> Result<Self, FileError> {
         if bytes.len() > MAX_FILE_SIZE {
             return Err(FileError::at(1, "the file is larger than 8 MiB"));
@@ -91,10 +91,9 @@ impl ProfileFile {
         let mut file = Self::default();
         let mut secrets = Vec::new();
         let mut fields = BTreeSet::new();
-        let mut room = Room::default();
-        let rule_list = |rules: Vec<Rule>, check: fn(Rule) -> Result<Item, Invalid>| {
-            rules.into_iter().map(check).collect::<Vec<_>>()
-        };
+        let mut budget = MemoryBudget::default();
+        let allows = profile.allowed_destinations.into_iter().map(Rule::into_allow);
+        let blocks = profile.blocked_destinations.into_iter().map(Rule::into_block);
         let injections =
             profile.secret_injections.into_iter().enumerate().map(|(at, injection)| {
                 let mut injection = injection.checked()?;
@@ -111,20 +110,12 @@ impl ProfileFile {
             crate::HostPattern::Any => Err(Invalid("a private host cannot be '*'".into())),
             _ => Ok(Item::PrivateHost(private)),
         });
-        let lists = [
-            (
-                "allowed_destinations",
-                rule_list(profile.allowed_destinations, |r| r.into_allow().map(Item::Allow)),
-            ),
-            (
-                "blocked_destinations",
-                rule_list(profile.blocked_destinations, |r| r.into_block().map(Item::Block)),
-            ),
+        let patterns = patterns.map(|pattern| pattern.checked(&mut budget).map(Item::Pattern));
+        let lists: [(&str, Vec<_>); 5] = [
+            ("allowed_destinations", allows.map(|rule| rule.map(Item::Allow)).collect()),
+            ("blocked_destinations", blocks.map(|rule| rule.map(Item::Block)).collect()),
             ("secret_injections", injections.collect()),
-            (
-                "secret_patterns",
-                patterns.map(|p| p.checked(&mut room).map(Item::Pattern)).collect(),
-            ),
+            ("secret_patterns", patterns.collect()),
             ("private_hosts", private_hosts.collect()),
         ];
         for (list, items) in lists {
@@ -147,11 +138,10 @@ impl ProfileFile {
         }
         for (count, (name, value)) in profile.sandbox_env.into_iter().enumerate() {
             let node = root.get("sandbox_env").and_then(|table| table.get(name.as_str()));
+            let line = node.map_or(1, |node| node.line);
             check_variable(&value, count)
                 .and_then(|()| file.add(Item::Variable(name.clone(), value)))
-                .map_err(|why| {
-                    FileError::at(node.map_or(1, |n| n.line), format!("{name}: {why}"))
-                })?;
+                .map_err(|why| FileError::at(line, format!("{name}: {why}")))?;
         }
         let settings = [
             (!profile.builtin_secret_patterns).then_some(Item::NoBuiltinPatterns),
@@ -163,7 +153,7 @@ impl ProfileFile {
         Ok(file)
     }
 
-    /// Adds an item, unless a different one has its place.
+    /// Adds an item. Fails if a different item has the same key.
     pub fn add(&mut self, item: Item) -> Result<(), Invalid> {
         let key = item.key();
         match *self.items.entry(key.clone()).or_insert_with(|| item.clone()) == item {
@@ -173,10 +163,10 @@ impl ProfileFile {
     }
 }
 
-/// Inline values by the number of their injection. `None` is one that is not set yet.
+/// Inline values by the index of their injection. `None` is a value that is not set yet.
 type Inline = BTreeMap<usize, Option<SecretValue>>;
 
-/// Takes each inline `value` out of the tree, so that no later error or item can hold it.
+/// Removes each inline `value` from the tree, so that no later error or item can leak it.
 fn take_inline_values(root: &mut Node) -> Result<Inline, FileError> {
     let mut inline = Inline::new();
     let injections = root.get_mut("secret_injections").map_or(&mut [][..], Node::elements_mut);
@@ -193,13 +183,13 @@ fn take_inline_values(root: &mut Node) -> Result<Inline, FileError> {
             _ => return Err(FileError::at(line, "value must be a string")),
         };
         inline.insert(at, value);
-        let stand_in = Kind::Scalar(json!({"profile_secret": "inline"}));
-        injection.insert("value_from", Node { line, kind: stand_in });
+        let placeholder = Kind::Scalar(json!({"profile_secret": "inline"}));
+        injection.insert("value_from", Node { line, kind: placeholder });
     }
     Ok(inline)
 }
 
-/// An empty list could mean none or all. Guessing would make an allow or a block too wide.
+/// An empty list could mean "none" or "all", and a wrong guess would make the rule too wide.
 fn refuse_empty_lists(rule: &Node) -> Result<(), FileError> {
     let filled = |field| rule.get(field).is_some_and(|list| !list.elements().is_empty());
     let path_lists = ["paths", "exact_paths", "path_prefixes"];
@@ -217,19 +207,19 @@ fn refuse_empty_lists(rule: &Node) -> Result<(), FileError> {
 }
 
 fn check_variable(value: &str, count: usize) -> Result<(), Invalid> {
-    let fault = if count >= MAX_VARIABLES {
+    let problem = if count >= MAX_VARIABLES {
         "sandbox_env takes at most 200 entries"
     } else if value.len() > MAX_VARIABLE_VALUE || value.contains(char::is_control) {
-        "a value is one line of at most 8 KiB"
+        "a value must be one line of at most 8 KiB"
     } else if looks_like_a_key(value) {
         "the value looks like a real key. Put a placeholder here, and the key in `umbra secret set`"
     } else {
         return Ok(());
     };
-    Err(Invalid(fault.into()))
+    Err(Invalid(problem.into()))
 }
 
-/// Finds the line of a fault that serde reported, and for an unknown field the nearest valid one.
+/// Adds the line to a serde error, and suggests the nearest valid name for an unknown field.
 fn locate(root: &Node, error: &serde_path_to_error::Error<serde_json::Error>) -> FileError {
     use serde_path_to_error::Segment;
     let mut node = root;

@@ -24,7 +24,7 @@ fn items(text: impl AsRef<[u8]>) -> BTreeMap<Key, Item> {
     ProfileFile::parse(text.as_ref()).unwrap().items
 }
 
-fn fault(text: impl AsRef<[u8]>) -> String {
+fn error(text: impl AsRef<[u8]>) -> String {
     ProfileFile::parse(text.as_ref()).unwrap_err().to_string()
 }
 
@@ -41,7 +41,7 @@ fn a_profile_survives_the_trip_through_json_and_toml() {
 }
 
 #[test]
-fn a_file_as_people_save_it_reads_like_the_clean_one() {
+fn encoding_case_and_spacing_make_no_difference() {
     let sloppy = TOML
         .replace("host = \"api.github.com\"", "Host = \" API.GitHub.com. \"")
         .replace("[\"GET\", \"HEAD\"]", "[\"head\", \" get\"]")
@@ -63,16 +63,16 @@ fn a_file_as_people_save_it_reads_like_the_clean_one() {
 fn text_that_cannot_be_decoded_is_refused_with_the_cause() {
     for text in [TOML, "# café"] {
         for unit in [u16::to_le_bytes, u16::to_be_bytes] {
-            assert!(fault(utf16(text, unit)).contains("UTF-16 without a byte-order mark"));
+            assert!(error(utf16(text, unit)).contains("UTF-16 without a byte-order mark"));
         }
     }
     for malformed in [&b"# caf\xe9"[..], b"\xff\xfe#", b"\xfe\xff\xd8\x01"] {
-        assert!(fault(malformed).contains("is not UTF-8 or UTF-16"));
+        assert!(error(malformed).contains("is not UTF-8 or UTF-16"));
     }
 }
 
 #[test]
-fn a_fault_is_reported_with_its_line_and_its_cause() {
+fn an_error_gives_its_line_and_its_cause() {
     let rule = "\n[[allowed_destinations]]\nhost = \"a.test\"\n";
     for (text, expected) in [
         (
@@ -103,14 +103,14 @@ fn a_fault_is_reported_with_its_line_and_its_cause() {
         (format!("{{\"a\": {}", "[".repeat(100_000)), "not valid JSON"),
         (TOML.replace("authorization", "Content-Length"), "line 16: secret_injections[0].header"),
     ] {
-        assert!(fault(&text).contains(expected), "{} lacks {expected}", fault(&text));
+        assert!(error(&text).contains(expected), "{} lacks {expected}", error(&text));
     }
 }
 
 #[test]
 fn a_real_key_in_the_environment_is_refused_and_not_repeated() {
     let key = format!("ghp_{}", "a1B2".repeat(9));
-    let message = fault(TOML.replace("umbra-proxy-injected", &key));
+    let message = error(TOML.replace("umbra-proxy-injected", &key));
     assert!(message.starts_with("line 2: GH_TOKEN") && !message.contains(&key), "{message}");
 }
 

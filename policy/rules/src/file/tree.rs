@@ -1,4 +1,4 @@
-//! One tree for TOML and JSON, which knows the line of each value.
+//! A common tree for TOML and JSON, with the line number of each value.
 
 use std::collections::HashSet;
 
@@ -8,13 +8,12 @@ use serde_json::Value;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::{FileError, extent};
+use super::{FileError, limits};
 use crate::assertion::scalar_text;
 
-pub(super) const MAX_DEPTH: usize = 32;
-/// Tables whose keys are the user's own words, in which letter case counts.
+/// Tables with user-chosen keys, which are case-sensitive.
 const USER_KEYED: [&str; 4] = ["sandbox_env", "when", "require", "on_drop_emit"];
-/// Fields that hold text, where a bare number or boolean stands for its text.
+/// Fields of strings, in which a bare number or boolean is converted to its text.
 const TEXTUAL: [&str; 3] = ["sandbox_env", "allow_values", "in"];
 
 pub(super) struct Node {
@@ -32,22 +31,22 @@ impl Node {
     pub(super) fn parse(text: &str) -> Result<Self, FileError> {
         let lines = Lines(text.match_indices('\n').map(|(at, _)| at).collect());
         let is_json = text.trim_start().starts_with(['{', '/']);
-        let measured = if is_json { extent::check_json(text) } else { extent::check_toml(text) };
-        measured.map_err(|(offset, why)| FileError::at(lines.of(offset), why))?;
+        let checked = if is_json { limits::check_json(text) } else { limits::check_toml(text) };
+        checked.map_err(|limit| FileError::at(lines.of(limit.offset), limit.message))?;
         let mut root = if is_json { lines.json(text)? } else { lines.toml(text)? };
         if !matches!(root.kind, Kind::Table(_)) {
-            return Err(FileError::at(root.line, "a profile is an object of fields"));
+            return Err(FileError::at(root.line, "a profile must be an object"));
         }
-        root.tidy("", 0)?;
+        root.normalize("", 0)?;
         Ok(root)
     }
 
-    /// Puts keys in canonical form, refuses repeated ones, and drops fields that are `null`.
-    fn tidy(&mut self, field: &str, depth: usize) -> Result<(), FileError> {
-        if depth > MAX_DEPTH {
-            return Err(FileError::at(self.line, extent::TOO_DEEP));
+    /// Normalizes keys, refuses duplicate keys, and drops fields that are `null`.
+    fn normalize(&mut self, field: &str, depth: usize) -> Result<(), FileError> {
+        if depth > limits::MAX_DEPTH {
+            return Err(FileError::at(self.line, limits::TOO_DEEP));
         }
-        let textual = |node: &mut Node| match &mut node.kind {
+        let stringify = |node: &mut Node| match &mut node.kind {
             Kind::Scalar(value) if TEXTUAL.contains(&field) => {
                 *value = scalar_text(value).map_or(Value::Null, Value::String);
             }
@@ -57,8 +56,8 @@ impl Node {
             Kind::Scalar(_) => {}
             Kind::List(nodes) => {
                 for node in nodes {
-                    textual(node);
-                    node.tidy(field, depth + 1)?;
+                    stringify(node);
+                    node.normalize(field, depth + 1)?;
                 }
             }
             Kind::Table(entries) => {
@@ -69,13 +68,13 @@ impl Node {
                     if !seen.insert(key.clone()) {
                         return Err(FileError::at(node.line, format!("{key:?} is given twice")));
                     }
-                    textual(node);
+                    stringify(node);
                     let inner = match field {
                         "on_drop_emit" => field,
                         _ if user_keyed => "",
                         _ => key,
                     };
-                    node.tidy(inner, depth + 1)?;
+                    node.normalize(inner, depth + 1)?;
                 }
                 entries.retain(|(_, node)| {
                     user_keyed || !matches!(node.kind, Kind::Scalar(Value::Null))
@@ -148,12 +147,9 @@ impl Lines {
             DeValue::Boolean(flag) => Kind::Scalar(flag.into()),
             DeValue::Datetime(time) => Kind::Scalar(time.to_string().into()),
             DeValue::Float(number) => number_at(line, number.as_str())?,
-            DeValue::Integer(number) => {
-                match i64::from_str_radix(number.as_str(), number.radix()) {
-                    Ok(number) => Kind::Scalar(number.into()),
-                    Err(_) => return Err(FileError::at(line, "the number is out of range")),
-                }
-            }
+            DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix())
+                .map(|number| Kind::Scalar(number.into()))
+                .map_err(|_| FileError::at(line, "the number is out of range"))?,
             DeValue::Array(values) => {
                 Kind::List(values.into_iter().map(|v| self.toml_node(v)).collect::<Result<_, _>>()?)
             }
@@ -170,7 +166,7 @@ impl Lines {
     }
 
     fn json(&self, text: &str) -> Result<Node, FileError> {
-        // Comments and trailing commas have one possible meaning, so they are let through.
+        // Comments and trailing commas are unambiguous, so they are allowed.
         let options = jsonc_parser::ParseOptions {
             allow_comments: true,
             allow_trailing_commas: true,

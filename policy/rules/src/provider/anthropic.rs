@@ -1,13 +1,13 @@
-//! What a request to Anthropic's Messages API asks the provider to reach.
+//! Finds the provider access that a request to Anthropic's Messages API needs.
 
 use super::{ProviderAccess, tool_family};
 use crate::{JsonEvent, JsonPosition};
 
-/// Fields that hold a tool's arguments or schema, in which any name is only data.
+/// Fields with a tool's arguments or schema. Names inside them mean nothing to the provider.
 pub(super) const FREE_FORM: &[&str] = &["input", "inputschema", "inputexamples", "schema"];
 
-/// Tools that the client runs, or that the provider runs on what it has already. A web search asks
-/// the provider's index, and not a host that the agent names.
+/// Tools that the client runs, or that the provider runs on data that it already has. A web search
+/// queries the provider's index, not a host that the agent chooses.
 const HARMLESS_TOOLS: [&str; 10] = [
     "advisor",
     "bash",
@@ -21,7 +21,7 @@ const HARMLESS_TOOLS: [&str; 10] = [
     "web_search",
 ];
 
-/// Fields count at any depth, since messages nest content and can define tools too.
+/// Fields are matched at any depth, because messages nest content and can define tools too.
 pub(super) fn needs(at: JsonPosition<'_>, event: JsonEvent<'_>) -> Option<ProviderAccess> {
     match (at.above(1), at.above(0), event) {
         (_, _, JsonEvent::Close | JsonEvent::Literal(b"null")) => None,

@@ -1,8 +1,8 @@
-//! Keeping a model's provider from reaching hosts for the agent.
+//! Stops an agent from using a model's provider to reach other hosts.
 //!
-//! A request to a model can make the provider fetch a URL or call a server, where no gateway sees
-//! it. Conversations are long, so they are checked as they stream. Whatever is refused is found
-//! before the JSON ends, so the provider never gets a whole request that asks for it.
+//! A request to a model can make the provider fetch a URL or call a server, which no gateway sees.
+//! Conversations are long, so they are checked as they stream. A violation is always found before
+//! the JSON ends, so the provider never receives the complete request.
 
 mod anthropic;
 mod openai;
@@ -32,7 +32,7 @@ pub(crate) enum ProviderAccess {
     WebFetch,
     McpServers,
     UrlSources,
-    /// Any other tool that is not known to be harmless, so that a new one is off at first.
+    /// Any other tool that is not known to be harmless, so that new tools are off by default.
     HostedTools,
 }
 keywords!(ProviderAccess, "a kind of provider access", {
@@ -56,7 +56,7 @@ impl ProviderAccess {
 /// What one request may ask of the provider.
 #[derive(Debug, Clone)]
 pub struct ProviderLimits {
-    /// The rule that calls for the check.
+    /// The rule that requires the check.
     pub(crate) rule: RuleRef,
     pub(crate) api: ModelApi,
     pub(crate) access: BTreeSet<ProviderAccess>,
@@ -75,8 +75,8 @@ impl ProviderLimits {
         Refusal::by(self.rule.clone(), Reason::BodyAssertionFailed, detail)
     }
 
-    /// Whether all that passes `other` passes these too.
-    pub(crate) fn admit_all_of(&self, other: &Self) -> bool {
+    /// Whether every request that passes `other` also passes these limits.
+    pub(crate) fn allows_all_of(&self, other: &Self) -> bool {
         self.api == other.api && self.access.is_superset(&other.access)
     }
 
@@ -94,7 +94,7 @@ impl ProviderLimits {
     }
 }
 
-/// The check of one body or message. A chunk may be sent once it has been pushed.
+/// The check of one body or message. A chunk may be sent once pushing it has succeeded.
 #[derive(Debug)]
 pub struct ProviderCheck {
     json: JsonStream,
@@ -116,7 +116,7 @@ impl ProviderCheck {
 #[derive(Debug)]
 struct Reader {
     limits: ProviderLimits,
-    /// What is known of each object that is open.
+    /// The web search settings seen so far in each open object.
     objects: Vec<openai::WebSearch>,
 }
 
@@ -154,7 +154,7 @@ impl JsonVisitor for Reader {
     }
 }
 
-/// A tool's type without the date that tells its version, as in `web_fetch_20250910`.
+/// A tool's type without its version date: `web_fetch` for `web_fetch_20250910`.
 fn tool_family(tool_type: &[u8]) -> &str {
     let tool_type = str::from_utf8(tool_type).unwrap_or_default();
     let is_date = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'_');

@@ -1,10 +1,10 @@
-//! What a request to OpenAI's Responses API asks the provider to reach.
+//! Finds the provider access that a request to OpenAI's Responses API needs.
 
 use super::{ProviderAccess, tool_family};
 use crate::{JsonEvent, JsonPosition};
 
-/// Fields that hold a tool's arguments or schema or the client's notes, in which any name is only
-/// data. `tool_choice` only names tools that are defined elsewhere.
+/// Fields with a tool's arguments or schema, or the client's metadata. Names inside them mean
+/// nothing to the provider. `tool_choice` only names tools that are defined elsewhere.
 pub(super) const FREE_FORM: &[&str] = &[
     "arguments",
     "clientmetadata",
@@ -17,7 +17,7 @@ pub(super) const FREE_FORM: &[&str] = &[
     "toolchoice",
 ];
 
-/// Tools that the client runs, or that the provider runs on what it has already.
+/// Tools that the client runs, or that the provider runs on data that it already has.
 const HARMLESS_TOOLS: [&str; 9] = [
     "apply_patch",
     "computer",
@@ -30,16 +30,16 @@ const HARMLESS_TOOLS: [&str; 9] = [
     "tool_search",
 ];
 
-/// What an object has said of web search so far. Its fields may come in any order.
+/// The web search settings seen so far in one object, whose fields may come in any order.
 #[derive(Debug, Default)]
 pub(super) struct WebSearch {
-    is_the_tool: bool,
-    /// Unless it is kept to the provider's cache, the tool opens any page that the model names.
+    is_web_search: bool,
+    /// Unless it is limited to the provider's cache, the tool opens any page that the model names.
     asks_for_cache: bool,
     asks_for_live_pages: bool,
 }
 
-/// Fields count at any depth, since input items nest content and can define tools too.
+/// Fields are matched at any depth, because input items nest content and can define tools too.
 pub(super) fn needs(
     at: JsonPosition<'_>,
     event: JsonEvent<'_>,
@@ -48,11 +48,11 @@ pub(super) fn needs(
     match (at.above(1), at.above(0), event) {
         (_, field, JsonEvent::Open) => {
             objects.push(WebSearch::default());
-            // A stored prompt brings tools that the request does not show.
+            // A stored prompt can add tools that do not appear in the request.
             (field == "prompt").then_some(ProviderAccess::HostedTools)
         }
         (_, _, JsonEvent::Close) => {
-            let search = objects.pop().filter(|it| it.is_the_tool)?;
+            let search = objects.pop().filter(|it| it.is_web_search)?;
             let is_live = search.asks_for_live_pages || !search.asks_for_cache;
             is_live.then_some(ProviderAccess::WebFetch)
         }
@@ -69,7 +69,7 @@ pub(super) fn needs(
         ("tools", "type", JsonEvent::Text(tool)) => match tool_family(tool) {
             family if HARMLESS_TOOLS.contains(&family) => None,
             "web_search" => {
-                objects.last_mut()?.is_the_tool = true;
+                objects.last_mut()?.is_web_search = true;
                 None
             }
             "web_search_preview" => Some(ProviderAccess::WebFetch),

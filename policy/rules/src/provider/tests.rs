@@ -12,8 +12,8 @@ fn check(api: ModelApi, access: &[ProviderAccess], body: &str) -> Result<(), Ref
     check.finish()
 }
 
-/// Each body is refused before it ends unless `access` is on, whatever else is.
-fn need(api: ModelApi, access: ProviderAccess, bodies: &[&str]) {
+/// Asserts that each body passes with `access`, and is refused before its end with all the others.
+fn assert_needs(api: ModelApi, access: ProviderAccess, bodies: &[&str]) {
     let others: Vec<ProviderAccess> = ALL.into_iter().filter(|it| *it != access).collect();
     for body in bodies {
         let refusal = check(api, &others, &body[..body.len() - 1]).expect_err(body);
@@ -29,24 +29,24 @@ fn each_way_to_make_anthropic_reach_a_host_needs_its_own_access() {
         r#"{"mcp_servers": [], "\u006dcpServers": [{}]}"#,
         r#"{"tools": [{"type": "mcp_toolset"}]}"#,
     ];
-    need(Anthropic, McpServers, &servers);
+    assert_needs(Anthropic, McpServers, &servers);
     let fetches = [
         r#"{"tools": [{"name": "a"}, {"type": "web_fetch_20250910"}]}"#,
         r#"{"tools": [{"type": "custom", "Type": "web\u005ffetch_20990101"}]}"#,
         r#"{"messages": [{"content": [{"tool": {"definition": {"type": "web_fetch_20260209"}}}]}]}"#,
     ];
-    need(Anthropic, WebFetch, &fetches);
+    assert_needs(Anthropic, WebFetch, &fetches);
     let sources = [
         r#"{"messages": [{"content": [{"source": {"type": "url"}, "type": "image"}]}]}"#,
         r#"{"messages": [{"content": [{"content": [{"source": {"url": "https://a.test"}}]}]}]}"#,
     ];
-    need(Anthropic, UrlSources, &sources);
+    assert_needs(Anthropic, UrlSources, &sources);
     let hosted = [
         r#"{"tools": [{"type": "code_execution_20250825"}]}"#,
         r#"{"tools": [{"type": "bash_2025_on_the_server"}]}"#,
         r#"{"container": "container_1"}"#,
     ];
-    need(Anthropic, HostedTools, &hosted);
+    assert_needs(Anthropic, HostedTools, &hosted);
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn each_way_to_make_openai_reach_a_host_needs_its_own_access() {
         r#"{"tools": [{"server_url": "https://a.test", "type": "mcp"}]}"#,
         r#"{"input": [{"type": "additional_tools", "tools": [{"tools": [{"type": "mcp"}]}]}]}"#,
     ];
-    need(OpenAi, McpServers, &servers);
+    assert_needs(OpenAi, McpServers, &servers);
     let fetches = [
         r#"{"tools": [{"type": "web_search"}]}"#,
         r#"{"tools": [{"external_web_access": true, "type": "web_search_2025_08_26"}]}"#,
@@ -65,23 +65,23 @@ fn each_way_to_make_openai_reach_a_host_needs_its_own_access() {
         r#"{"tools": [{"type": "web_search", "external_web_access": false, "indexed_web_access": true}]}"#,
         r#"{"tools": [{"type": "web_search_preview", "external_web_access": false}]}"#,
     ];
-    need(OpenAi, WebFetch, &fetches);
+    assert_needs(OpenAi, WebFetch, &fetches);
     let sources = [
         r#"{"input": [{"content": [{"image_url": "https://a.test/?data:"}]}]}"#,
         r#"{"input": [{"content": [{"image_url": {"url": "https://a.test"}}]}]}"#,
         r#"{"input": [{"output": [{"file_url": "https://a.test"}]}]}"#,
     ];
-    need(OpenAi, UrlSources, &sources);
+    assert_needs(OpenAi, UrlSources, &sources);
     let hosted = [
         r#"{"tools": [{"type": "shell"}]}"#,
         r#"{"tools": [{"type": "code_interpreter"}]}"#,
         r#"{"prompt": {"id": "pmpt_1"}}"#,
     ];
-    need(OpenAi, HostedTools, &hosted);
+    assert_needs(OpenAi, HostedTools, &hosted);
 }
 
 #[test]
-fn a_conversation_may_speak_of_all_that_and_its_own_tools_may_have_any_fields() {
+fn conversation_text_and_tool_schemas_need_no_access() {
     let anthropic = r#"{"mcp_servers": [], "container": null,
         "tools": [{"type": "web_search_20250305"}, {"type": "tool_search_tool_bm25_20251119"},
             {"name": "web_fetch", "input_schema": {"properties": {"mcp_servers": {}, "source": {"type": "url"}}}}],
@@ -100,7 +100,7 @@ fn a_conversation_may_speak_of_all_that_and_its_own_tools_may_have_any_fields() 
 }
 
 #[test]
-fn a_body_that_is_not_one_whole_object_is_refused_whatever_is_on_and_an_empty_one_passes() {
+fn a_body_must_be_empty_or_one_complete_object() {
     for body in ["a=b", "{} {}", r#"{"a": 1"#] {
         assert!(check(OpenAi, &ALL, body).is_err(), "{body}");
     }

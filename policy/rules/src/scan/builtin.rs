@@ -1,7 +1,7 @@
 //! The well-known key formats.
 //!
-//! None asks for a boundary on its left: decoding a run of base64 can put noise there. Each has a
-//! prefix and a length rare enough that random text does not match.
+//! No pattern requires a word boundary on its left, because decoding a run of base64 can put noise
+//! there. Each has a prefix and a length that random text is very unlikely to match.
 
 use std::sync::{Arc, LazyLock};
 

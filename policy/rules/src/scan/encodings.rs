@@ -1,13 +1,13 @@
-//! The readings of a text under percent, JSON, base64 and hex encodings, and under nestings of them.
+//! Decodes percent, JSON, base64 and hex encodings, including nested ones, for the scanner.
 
 use std::ops::{ControlFlow, Range};
 
-/// How many encodings deep a secret is followed.
+/// How many nested encodings are decoded.
 const MAX_DEPTH: usize = 3;
-/// The fewest decoded bytes that are worth a look, however short a pattern is.
+/// Runs that decode to fewer bytes are skipped, however short a pattern is.
 const MIN_DECODED: usize = 6;
 
-/// Some bytes, and whether they were cut from something longer.
+/// Bytes to scan, and whether the stream continues before or after them.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct View<'a> {
     pub(super) bytes: &'a [u8],
@@ -21,63 +21,63 @@ impl<'a> View<'a> {
     }
 }
 
-/// Shows `look` the view and each decoding of it that could hold `shortest` bytes.
+/// Calls `search` on the view, and on each decoding of it with at least `shortest` bytes.
 pub(super) fn visit<B>(
     view: View<'_>,
     shortest: usize,
-    look: &mut impl FnMut(View<'_>) -> ControlFlow<B>,
+    search: &mut impl FnMut(View<'_>) -> ControlFlow<B>,
 ) -> ControlFlow<B> {
-    descend(view, None, shortest, MAX_DEPTH, look)
+    descend(view, None, shortest, MAX_DEPTH, search)
 }
 
-/// `escapes` are where the view differs from one whose runs have been decoded already.
+/// If `view` came from unescaping, `escapes` are the changed ranges. Only the runs that touch them
+/// need decoding, because the caller has decoded the rest.
 fn descend<B>(
     view: View<'_>,
     escapes: Option<&[Range<usize>]>,
     shortest: usize,
     depth: usize,
-    look: &mut impl FnMut(View<'_>) -> ControlFlow<B>,
+    search: &mut impl FnMut(View<'_>) -> ControlFlow<B>,
 ) -> ControlFlow<B> {
     if view.bytes.len() < shortest {
         return ControlFlow::Continue(());
     }
-    look(view)?;
+    search(view)?;
     let Some(depth) = depth.checked_sub(1) else { return ControlFlow::Continue(()) };
-    let least =
+    let min_len =
         |alphabet: &Alphabet| (shortest.max(MIN_DECODED).saturating_mul(8)).div_ceil(alphabet.bits);
     let whole = 0..view.bytes.len();
-    let stretches = escapes.map_or(vec![whole], |escapes| BASE64.around(view.bytes, escapes));
-    for outer in stretches.into_iter().flat_map(|it| BASE64.runs(view.bytes, it, least(&BASE64))) {
+    let spans = escapes.map_or(vec![whole], |escapes| BASE64.around(view.bytes, escapes));
+    for outer in spans.into_iter().flat_map(|it| BASE64.runs(view.bytes, it, min_len(&BASE64))) {
         // Every run of hex lies within one of base64.
-        let hex = HEX.runs(view.bytes, outer.clone(), least(&HEX)).map(|run| (&HEX, run));
+        let hex = HEX.runs(view.bytes, outer.clone(), min_len(&HEX)).map(|run| (&HEX, run));
         for (alphabet, run) in [(&BASE64, outer.clone())].into_iter().chain(hex) {
             let cut_start = view.cut_start && run.start == 0;
             let cut_end = view.cut_end && run.end == view.bytes.len();
             // The encoded text may start anywhere in the run, so each alignment is tried.
             for skip in 0..alphabet.alignments {
                 let bytes = &alphabet.decode(&view.bytes[run.clone()], skip);
-                descend(View { bytes, cut_start, cut_end }, None, shortest, depth, look)?;
+                descend(View { bytes, cut_start, cut_end }, None, shortest, depth, search)?;
             }
         }
     }
-    // In a form or a query, which have no spaces of their own, `+` stands for one.
+    // In a form or a query, `+` encodes a space. Such text has no literal spaces.
     if memchr::memchr(b' ', view.bytes).is_none() && memchr::memchr(b'+', view.bytes).is_some() {
         let spaced: Vec<u8> =
             view.bytes.iter().map(|byte| if *byte == b'+' { b' ' } else { *byte }).collect();
-        look(View {
-            bytes: &unescape(&spaced, view.cut_end).map_or(spaced, |(bytes, _)| bytes),
-            ..view
-        })?;
+        let bytes = &unescape(&spaced, view.cut_end).map_or(spaced, |(bytes, _)| bytes);
+        search(View { bytes, ..view })?;
     }
     match unescape(view.bytes, view.cut_end) {
         Some((bytes, escapes)) => {
-            descend(View { bytes: &bytes, ..view }, Some(&escapes), shortest, depth, look)
+            descend(View { bytes: &bytes, ..view }, Some(&escapes), shortest, depth, search)
         }
         None => ControlFlow::Continue(()),
     }
 }
 
-/// Undoes one level of percent and JSON escapes, and says where each stood. `None` if there are none.
+/// Decodes one level of percent and JSON escapes. Returns the text and the range of each decoded
+/// escape in it, or `None` if there are no escapes.
 fn unescape(text: &[u8], cut_end: bool) -> Option<(Vec<u8>, Vec<Range<usize>>)> {
     let mut out = Vec::new();
     let mut escapes = Vec::new();
@@ -97,7 +97,7 @@ fn unescape(text: &[u8], cut_end: bool) -> Option<(Vec<u8>, Vec<Range<usize>>)> 
             [b'\\', b'r', ..] => (b"\r", 2),
             [b'\\', b't', ..] => (b"\t", 2),
             [b'\\', quoted @ (b'"' | b'\\' | b'/'), ..] => (&[quoted], 2),
-            // Half an escape at a cut is not yet a byte, so it cannot end a word.
+            // Drop an escape that the chunk's end cuts off, so that it is not a word boundary.
             [b'%' | b'\\'] | [b'%', _] if cut_end => (b"", text.len() - at),
             [b'\\', b'u', ..] if cut_end && text.len() - at < 6 => (b"", text.len() - at),
             _ => continue,
@@ -154,39 +154,37 @@ impl Alphabet {
         self.values[usize::from(*byte)] == OUTSIDE
     }
 
-    /// `places`, which are in order, each with the symbols on both sides of it.
-    fn around(&self, text: &[u8], places: &[Range<usize>]) -> Vec<Range<usize>> {
+    /// Extends each of the sorted `ranges` over the symbols on both sides of it.
+    fn around(&self, text: &[u8], ranges: &[Range<usize>]) -> Vec<Range<usize>> {
         let outside = |byte| self.is_outside(byte);
-        let mut stretches = Vec::<Range<usize>>::new();
-        for place in places {
-            let done = stretches.last().map_or(0, |last| last.end);
-            if place.end > done || stretches.is_empty() {
+        let mut spans = Vec::<Range<usize>>::new();
+        for range in ranges {
+            let done = spans.last().map_or(0, |last| last.end);
+            if range.end > done || spans.is_empty() {
                 let before =
-                    text.get(done..place.start).and_then(|it| it.iter().rposition(outside));
-                let after = text[place.end..].iter().position(outside);
-                stretches.push(
-                    before.map_or(done, |at| done + at + 1)
-                        ..after.map_or(text.len(), |at| place.end + at),
-                );
+                    text.get(done..range.start).and_then(|it| it.iter().rposition(outside));
+                let after = text[range.end..].iter().position(outside);
+                let start = before.map_or(done, |at| done + at + 1);
+                spans.push(start..after.map_or(text.len(), |at| range.end + at));
             }
         }
-        stretches
+        spans
     }
 
-    /// The stretches of at least `least` bytes that hold only symbols and line breaks. It probes
-    /// from the far end of each candidate, and so skips most of ordinary text.
+    /// The runs of at least `min_len` bytes that contain only symbols and line breaks. Each
+    /// candidate is tested from its far end, which skips most bytes of ordinary text.
     fn runs<'a>(
         &'a self,
         text: &'a [u8],
         within: Range<usize>,
-        least: usize,
+        min_len: usize,
     ) -> impl Iterator<Item = Range<usize>> + 'a {
         let outside = |byte: &u8| self.is_outside(byte);
         let text = &text[..within.end];
         let mut start = within.start;
         std::iter::from_fn(move || {
             while let Some(at) =
-                text.get(start..start.checked_add(least)?)?.iter().rposition(outside)
+                text.get(start..start.checked_add(min_len)?)?.iter().rposition(outside)
             {
                 start += at + 1;
             }
@@ -196,7 +194,7 @@ impl Alphabet {
         })
     }
 
-    /// Every whole byte that the run encodes, from its symbol number `skip` on.
+    /// Decodes the run without its first `skip` symbols. A trailing partial byte is dropped.
     fn decode(&self, run: &[u8], skip: usize) -> Vec<u8> {
         let mut out = Vec::with_capacity(run.len() * self.bits / 8);
         let mut pending = 0_u32;

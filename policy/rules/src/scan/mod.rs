@@ -1,4 +1,4 @@
-//! Looking for secrets in what leaves a sandbox.
+//! Scanning outbound data for secrets.
 
 mod builtin;
 mod encodings;
@@ -8,31 +8,31 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use encodings::View;
+pub(crate) use pattern::MemoryBudget;
 pub use pattern::Pattern;
-pub(crate) use pattern::Room;
 use pattern::{Match, Matcher};
 
 use crate::{Host, Invalid, Name, Reason, Refusal, RuleRef};
 
-/// How much of a stream is scanned again with each chunk: the longest match, as encoded, that is
-/// certain to be found wherever the stream is cut.
+/// How much of a stream is rescanned with each chunk. A match of up to this encoded length is
+/// always found, wherever the chunks are split.
 const OVERLAP: usize = 8 << 10;
 
 /// A policy's patterns, compiled.
 #[derive(Debug, Default)]
 pub(crate) struct Patterns {
     matchers: Vec<Arc<Matcher>>,
-    /// A pattern that this version cannot compile. Nothing is scanned clean while there is one.
+    /// A pattern that this version cannot compile. While there is one, every scan refuses.
     broken: Option<(RuleRef, Invalid)>,
 }
 
 impl Patterns {
     pub(crate) fn compile(builtin: bool, patterns: Vec<(&Name, &Pattern)>) -> Self {
         let mut compiled = Self::default();
-        let mut room = Room::default();
+        let mut budget = MemoryBudget::default();
         compiled.matchers.extend(builtin.then(builtin::matcher));
         for (profile, pattern) in patterns {
-            match pattern.compile(Some(profile), &mut room) {
+            match pattern.compile(Some(profile), &mut budget) {
                 Ok(matcher) => compiled.matchers.push(Arc::new(matcher)),
                 Err(why) => {
                     compiled.broken = Some((RuleRef::new(profile, &pattern.id), why));
@@ -43,7 +43,7 @@ impl Patterns {
         compiled
     }
 
-    /// The built-in patterns, and those of these that have compiled.
+    /// The patterns that compiled, plus the built-in ones.
     pub(crate) fn with_builtin(&self) -> Self {
         let builtin = builtin::matcher();
         let own = self.matchers.iter().filter(|matcher| !Arc::ptr_eq(matcher, &builtin));
@@ -69,20 +69,20 @@ enum Part {
 pub struct Scanner {
     patterns: Arc<Patterns>,
     host: Option<Host>,
-    noted: Vec<RuleRef>,
+    log_matches: Vec<RuleRef>,
 }
 
-/// What a stream's scan says of the bytes so far.
+/// The verdict on the bytes of a stream so far.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[must_use]
 pub enum Progress {
-    /// They may all be sent.
+    /// All the bytes may be sent.
     Clean,
-    /// They end in what may be a match. Send nothing more until the next byte has settled it.
+    /// The bytes end in a possible match. Send nothing more until later bytes decide it.
     Undecided,
 }
 
-/// The gravest kind of pattern whose match depends on a byte that has not come yet.
+/// The strictest action among the patterns whose match depends on the next byte.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Pending {
     None,
@@ -92,7 +92,7 @@ enum Pending {
 
 impl Scanner {
     pub(crate) fn new(patterns: Arc<Patterns>, host: Option<Host>) -> Self {
-        Self { patterns, host, noted: Vec::new() }
+        Self { patterns, host, log_matches: Vec::new() }
     }
 
     /// Scans a URL, a header or a trailer. `place` names it in the refusal.
@@ -105,7 +105,7 @@ impl Scanner {
         self.patterns.broken.is_some() || self.matchers(Part::Body).next().is_some()
     }
 
-    /// Starts on a body or a message.
+    /// Starts scanning a body or a message.
     pub fn stream(&self) -> StreamScan {
         let scanner = Self::new(self.patterns.clone(), self.host.clone());
         StreamScan {
@@ -114,17 +114,17 @@ impl Scanner {
             cut_start: false,
             pending: Pending::None,
             overdue: false,
-            gathering: false,
+            buffering: false,
         }
     }
 
     /// The `log` patterns that have matched.
-    pub fn noted(&self) -> &[RuleRef] {
-        &self.noted
+    pub fn log_matches(&self) -> &[RuleRef] {
+        &self.log_matches
     }
 
     pub(crate) fn matches_anything(mut self, text: &[u8]) -> bool {
-        self.scan(View::whole(text), Part::Anywhere, "").is_err() || !self.noted.is_empty()
+        self.scan(View::whole(text), Part::Anywhere, "").is_err() || !self.log_matches.is_empty()
     }
 
     fn matchers(&self, part: Part) -> impl Iterator<Item = &Matcher> {
@@ -137,7 +137,7 @@ impl Scanner {
             let detail = format!("the gateway cannot compile pattern {rule}: {why}");
             return Err(Refusal::by(rule.clone(), Reason::PolicyStale, detail));
         }
-        let mut noted = std::mem::take(&mut self.noted);
+        let mut log_matches = std::mem::take(&mut self.log_matches);
         let matchers: Vec<&Matcher> = self.matchers(part).collect();
         let shortest = matchers.iter().map(|matcher| matcher.shortest).min();
         let mut pending = Pending::None;
@@ -148,8 +148,8 @@ impl Scanner {
                         Some(Match::Certain(rule)) if matcher.blocks => {
                             return ControlFlow::Break(rule.clone());
                         }
-                        Some(Match::Certain(rule)) if !noted.contains(rule) => {
-                            noted.push(rule.clone());
+                        Some(Match::Certain(rule)) if !log_matches.contains(rule) => {
+                            log_matches.push(rule.clone());
                         }
                         Some(Match::Possible) if matcher.blocks => pending = Pending::Block,
                         Some(Match::Possible) => pending = pending.max(Pending::Log),
@@ -159,7 +159,7 @@ impl Scanner {
                 ControlFlow::Continue(())
             })
         });
-        self.noted = noted;
+        self.log_matches = log_matches;
         match found {
             Some(ControlFlow::Break(rule)) => {
                 let detail = format!("its {place} holds what looks like a secret (pattern {rule})");
@@ -177,44 +177,44 @@ pub struct StreamScan {
     window: Vec<u8>,
     cut_start: bool,
     pending: Pending,
-    /// Whether a match has been pending for so long that the next scan takes it as it stands.
+    /// Whether a match has been pending for so long that the next scan treats it as complete.
     overdue: bool,
-    gathering: bool,
+    buffering: bool,
 }
 
 impl StreamScan {
-    /// Puts off scanning until the end, or until 1 MiB has come, so that a match of any length
-    /// is found in a body that is held whole anyway.
+    /// Defers scanning until the end, or until 1 MiB has arrived. In a body that is buffered
+    /// anyway, this finds a match of any length.
     pub fn gather(&mut self) {
-        self.gathering = true;
+        self.buffering = true;
     }
 
-    /// Scans the next bytes. They must not be sent before this has said that they are clean.
+    /// Scans the next bytes. They may be sent only after a call returns [`Progress::Clean`].
     pub fn push(&mut self, chunk: &[u8]) -> Result<Progress, Refusal> {
         self.window.extend_from_slice(chunk);
-        self.gathering &= self.window.len() <= crate::MAX_JUDGED_BODY;
-        if !self.gathering && !chunk.is_empty() {
+        self.buffering &= self.window.len() <= crate::MAX_BUFFERED_BODY;
+        if !self.buffering && !chunk.is_empty() {
             self.scan(!self.overdue)?;
         }
-        let waits = self.gathering || self.pending == Pending::Block;
+        let waits = self.buffering || self.pending == Pending::Block;
         Ok(if waits { Progress::Undecided } else { Progress::Clean })
     }
 
-    /// Settles what the end of the stream leaves open.
+    /// Ends the stream, which decides any pending match.
     pub fn finish(&mut self) -> Result<(), Refusal> {
         self.scan(false)
     }
 
     /// The `log` patterns that have matched.
-    pub fn noted(&self) -> &[RuleRef] {
-        self.scanner.noted()
+    pub fn log_matches(&self) -> &[RuleRef] {
+        self.scanner.log_matches()
     }
 
     fn scan(&mut self, cut_end: bool) -> Result<(), Refusal> {
         let view = View { bytes: &self.window, cut_start: self.cut_start, cut_end };
         self.pending = self.scanner.scan(view, Part::Body, "body")?;
-        // A pending match must stay in the window: base64's line breaks can follow it without
-        // settling it. So that little is ever held back, it may not stay for long.
+        // A pending match must stay in the window, because any number of base64 line breaks can
+        // follow without deciding it. `overdue` then limits how much is held back.
         if self.pending == Pending::None && self.window.len() > OVERLAP {
             self.window.drain(..self.window.len() - OVERLAP);
             self.cut_start = true;

@@ -14,7 +14,7 @@ use crate::{Host, HostPattern, Id, Invalid, Name, RuleRef};
 
 const MAX_SOURCE: usize = 4096;
 const MAX_COMPILED: usize = 4 << 20;
-const MAX_COMPILED_IN_ALL: usize = 64 << 20;
+const MAX_COMPILED_TOTAL: usize = 64 << 20;
 
 /// An entry of `secret_patterns`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,9 +48,9 @@ enum Action {
 keywords!(Action, "an action", { Block => "block", Log => "log" });
 
 impl Pattern {
-    /// Checks the pattern, and fills in what was left out.
-    pub(crate) fn checked(mut self, room: &mut Room) -> Result<Self, Invalid> {
-        self.compile(None, room)?;
+    /// Validates the pattern and fills in defaults.
+    pub(crate) fn checked(mut self, budget: &mut MemoryBudget) -> Result<Self, Invalid> {
+        self.compile(None, budget)?;
         if self.id.is_unset() {
             self.id = Id::derive("pattern", &self);
         }
@@ -64,12 +64,12 @@ impl Pattern {
     pub(super) fn compile(
         &self,
         profile: Option<&Name>,
-        room: &mut Room,
+        budget: &mut MemoryBudget,
     ) -> Result<Matcher, Invalid> {
-        room.take(0)?;
+        budget.take(0)?;
         let rule = RuleRef { profile: profile.cloned(), id: self.id.clone() };
         let matcher = Matcher::new(vec![(rule, &self.pattern)])?;
-        room.take(matcher.regex.memory_usage())?;
+        budget.take(matcher.regex.memory_usage())?;
         Ok(Matcher {
             blocks: self.blocks(),
             head: self.scan_headers,
@@ -92,14 +92,14 @@ impl fmt::Display for Pattern {
     }
 }
 
-/// The memory that the patterns of one file or one policy have taken so far.
+/// The memory used so far by the compiled patterns of one file or one policy.
 #[derive(Debug, Default)]
-pub(crate) struct Room(usize);
+pub(crate) struct MemoryBudget(usize);
 
-impl Room {
+impl MemoryBudget {
     fn take(&mut self, bytes: usize) -> Result<(), Invalid> {
         self.0 += bytes;
-        match self.0 <= MAX_COMPILED_IN_ALL {
+        match self.0 <= MAX_COMPILED_TOTAL {
             true => Ok(()),
             false => Err(Invalid("the patterns compile to more than 64 MiB in all".into())),
         }
@@ -110,11 +110,11 @@ impl Room {
 #[derive(Debug)]
 pub(super) struct Matcher {
     regex: Regex,
-    /// For each pattern, its name and whether a match depends on the bytes around it.
+    /// For each pattern, its name and whether it has a look-around assertion such as `\b`.
     rules: Vec<(RuleRef, bool)>,
     pub(super) shortest: usize,
     pub(super) blocks: bool,
-    /// A match that ends so is an example from a manual, and no secret.
+    /// A match with this suffix is an example from documentation, not a secret.
     pub(super) example_suffix: Option<&'static [u8]>,
     head: bool,
     body: bool,
@@ -123,7 +123,7 @@ pub(super) struct Matcher {
 
 pub(super) enum Match<'a> {
     Certain(&'a RuleRef),
-    /// It depends on a byte that has not come yet.
+    /// The match depends on a byte that has not arrived yet.
     Possible,
 }
 
@@ -172,11 +172,11 @@ impl Matcher {
     }
 
     pub(super) fn find(&self, view: View<'_>) -> Option<Match<'_>> {
-        // After a cut, the first byte serves only as the context of `^` and `\b`.
+        // If the stream's start was dropped, the first byte is only context for `^` and `\b`.
         let start = usize::from(view.cut_start).min(view.bytes.len());
         let is_example = |text: &[u8]| self.example_suffix.is_some_and(|end| text.ends_with(end));
         let from = |start: usize| self.regex.find(Input::new(view.bytes).range(start..));
-        // The search goes on within an example, which could otherwise be wrapped around a key.
+        // Keep searching inside an example, or a key could be hidden by wrapping it in one.
         let mut found = from(start)?;
         while is_example(&view.bytes[found.range()]) {
             found = from(found.start() + 1)?;
@@ -189,8 +189,8 @@ impl Matcher {
     }
 }
 
-/// Classes such as `\w` and `.` work on bytes, so that a match survives text that is not UTF-8.
-/// A pattern that needs Unicode classes gets them.
+/// Parses with byte classes, so that `\w` and `.` also match in text that is not UTF-8. Falls back
+/// to Unicode mode if the pattern needs it.
 fn parse(source: &str) -> Result<regex_syntax::hir::Hir, Invalid> {
     if source.len() > MAX_SOURCE {
         return Err(Invalid("the pattern is longer than 4096 bytes".into()));

@@ -9,7 +9,7 @@ fn scanner(builtin: bool, patterns: &[&str]) -> Scanner {
     let patterns: Vec<Pattern> = patterns
         .iter()
         .map(|json| serde_json::from_str::<Pattern>(json).unwrap())
-        .map(|pattern| pattern.checked(&mut Room::default()).unwrap())
+        .map(|pattern| pattern.checked(&mut MemoryBudget::default()).unwrap())
         .collect();
     let compiled = Patterns::compile(builtin, patterns.iter().map(|p| (&name, p)).collect());
     Scanner::new(Arc::new(compiled), "api.example.test".parse().ok())
@@ -31,7 +31,7 @@ fn sent_before_refusal(scanner: &Scanner, text: &[u8], chunk_size: usize) -> Opt
     stream.finish().err().map(|_| sent)
 }
 
-/// One made-up key of each format, assembled here so that no scanner takes this file for a leak.
+/// One fake key of each format, built at run time so that secret scanners do not flag this file.
 fn keys() -> Vec<String> {
     let filler = |length| "Zq7Xw3Lk9Vb2".chars().cycle().take(length).collect::<String>();
     vec![
@@ -104,24 +104,23 @@ fn a_cut_is_not_mistaken_for_the_edge_of_a_word() {
 }
 
 #[test]
-fn a_match_that_waits_for_its_next_byte_is_not_outwaited_by_line_breaks() {
-    let noting = r#"{"pattern": "note-me\\b", "action": "log"}"#;
-    let scanner = scanner(true, &[noting]);
-    let drawn_out =
+fn line_breaks_do_not_push_a_pending_match_out_of_the_window() {
+    let logging = r#"{"pattern": "note-me\\b", "action": "log"}"#;
+    let scanner = scanner(true, &[logging]);
+    let padded =
         |text: &str, breaks| BASE64URL_NOPAD.encode(text.as_bytes()) + &"\n".repeat(breaks);
     for (breaks, chunk_size) in [(OVERLAP, 30), (OVERLAP, 2 * OVERLAP), (5 * OVERLAP, 1000)] {
-        let sent = |text: &str| {
-            sent_before_refusal(&scanner, drawn_out(text, breaks).as_bytes(), chunk_size)
-        };
+        let sent =
+            |text: &str| sent_before_refusal(&scanner, padded(text, breaks).as_bytes(), chunk_size);
         assert_eq!(sent(&keys()[0]), Some(0));
         assert_eq!(sent(&keys()[0].to_lowercase()), None);
 
         let mut stream = scanner.stream();
-        for chunk in drawn_out("note-me", breaks).as_bytes().chunks(chunk_size) {
+        for chunk in padded("note-me", breaks).as_bytes().chunks(chunk_size) {
             assert_eq!(stream.push(chunk), Ok(Progress::Clean));
         }
         stream.finish().unwrap();
-        assert_eq!(stream.noted().len(), 1);
+        assert_eq!(stream.log_matches().len(), 1);
     }
 }
 
@@ -157,7 +156,7 @@ fn a_pattern_obeys_its_action_its_parts_and_its_exceptions() {
         ],
     );
     assert_eq!(scanner.scan_head("URL", b"note-me body-only excepted"), Ok(()));
-    assert_eq!(scanner.noted()[0].id.as_str(), "noted");
+    assert_eq!(scanner.log_matches()[0].id.as_str(), "noted");
     let refusal = scanner.stream().push(b"a body-only b").unwrap_err();
     assert_eq!(refusal.reason, Reason::SecretDetected);
     assert!(!refusal.detail.contains("body-only"));
