@@ -1,4 +1,4 @@
-//! What ties a quote to a team, a CVM and a purpose.
+//! Binding a quote to a team, a CVM and a purpose.
 
 use sha2::{Digest, Sha256, Sha384, Sha512};
 use umbra_ledger::{CvmId, PublicKey, Register48, SealingKey, TeamId};
@@ -6,10 +6,10 @@ use umbra_ledger::{CvmId, PublicKey, Register48, SealingKey, TeamId};
 use crate::Claims;
 use crate::event_log::{UNUSED, extend};
 
-/// What stands for the ids in the compose file of a dstack image.
+/// The placeholder for the team and CVM ids in a dstack image's compose file.
 pub const BOOT_MARK: &str = "@UMBRA_BOOT@";
 
-/// The 64 bytes that a quote carries for whoever asked for it.
+/// The 64 caller-chosen bytes that a quote carries.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ReportData(pub [u8; 64]);
 
@@ -21,7 +21,7 @@ impl ReportData {
     }
 }
 
-/// What the quote in an enrolment carries: the keys that the node has made.
+/// The report data of an enrolment quote, which binds the keys that the node has generated.
 pub fn enrolment_report_data(
     team: &TeamId,
     key: &PublicKey,
@@ -39,29 +39,30 @@ pub(crate) struct Boot {
 }
 
 impl Boot {
-    /// What RTMR3 is extended with, or MRCONFIGID set to.
+    /// The digest that a node extends RTMR3 with, or that its host puts in MRCONFIGID.
     pub(crate) fn digest(&self) -> Register48 {
         let event = [b"umbra/1/boot\0".as_slice(), &self.team.0, &self.cvm.0].concat();
         Register48(Sha384::digest(event).into())
     }
 
-    /// RTMR3 once it has been extended with that and nothing else.
+    /// The value of RTMR3 after it has been extended with that digest only.
     pub(crate) fn register(&self) -> Register48 {
         extend(UNUSED, &self.digest())
     }
 
-    /// MRCONFIGID counts only while RTMR3 is unused, so that no machine is two CVMs at once.
+    /// Whether `claims` have these ids. MRCONFIGID counts only while RTMR3 is unused, so that one
+    /// machine cannot be two CVMs at once.
     pub(crate) fn is_in(&self, claims: &Claims) -> bool {
         claims.rtmr3 == self.register()
             || (claims.rtmr3 == UNUSED && claims.config_id == self.digest())
     }
 
-    /// What takes the place of [`BOOT_MARK`].
+    /// The text that replaces [`BOOT_MARK`].
     pub(crate) fn text(&self) -> String {
         format!("{}.{}", self.team, self.cvm)
     }
 
-    /// The compose hash of a dstack app made from `template`, if that has a place for the ids.
+    /// The compose hash of a dstack app made from `template`, or `None` if it has no placeholder.
     pub(crate) fn compose_hash(&self, template: &str) -> Option<[u8; 32]> {
         let compose = template.replace(BOOT_MARK, &self.text());
         template.contains(BOOT_MARK).then(|| Sha256::digest(compose).into())

@@ -1,9 +1,9 @@
-//! Asking a service that may answer without end.
+//! HTTP requests with a limit on the size of the response.
 
 use reqwest::{RequestBuilder, Response};
 
-/// Sends a request, and reads an answer of at most `limit` bytes.
-pub(crate) async fn bounded(
+/// Sends a request, and reads a response body of at most `limit` bytes.
+pub(crate) async fn send_bounded(
     request: RequestBuilder,
     limit: usize,
 ) -> anyhow::Result<(Response, Vec<u8>)> {
@@ -11,7 +11,7 @@ pub(crate) async fn bounded(
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await? {
         body.extend_from_slice(&chunk);
-        anyhow::ensure!(body.len() <= limit, "an answer is larger than {} MiB", limit >> 20);
+        anyhow::ensure!(body.len() <= limit, "a response is larger than {} MiB", limit >> 20);
     }
     Ok((response, body))
 }

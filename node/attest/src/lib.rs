@@ -1,40 +1,40 @@
-//! Verifying TDX quotes, and getting them.
+//! Verifies Intel TDX quotes, and obtains them from hardware or from an emulator.
 //!
-//! dcap-qvl checks every quote, Intel's and the emulator's alike; only the root of trust differs.
-//! Judging does no I/O and reads no clock. Only `platform` and `collateral::fetch` reach outside.
+//! dcap-qvl verifies every quote, including the emulator's: only the root of trust differs.
+//! Verification may not do I/O or read a clock. Only `platform` and `collateral::fetch` do I/O.
 
 mod binding;
 mod collateral;
 mod emulator;
 mod event_log;
 mod http;
-mod judge;
 #[cfg(test)]
-mod limits;
+mod limit_tests;
 mod measurements;
 mod platform;
 mod queue;
+mod quote;
 mod rejection;
 mod root;
 #[cfg(feature = "second-check")]
 mod second_check;
 mod tcb;
-mod verify;
+mod verifier;
 
 pub use binding::{BOOT_MARK, ReportData, enrolment_report_data};
 pub use collateral::{
     Collateral, CollateralError, Document, INTEL_PCS, Model, Stamp, Subject, fetch,
 };
-pub use emulator::{Emulator, Flaw, Issue};
+pub use emulator::{Defect, Edition, Emulator};
 pub use event_log::{EventLog, Replayed};
-pub use judge::{Attested, Judge};
 pub use measurements::{Expected, ImageRegisters, MeasurementsFile, Platform};
 pub use platform::{Hardware, QuoteError, Quoter};
-pub use queue::Quotes;
+pub use queue::QuoteQueue;
+pub use quote::{Claims, Report};
 pub use rejection::Rejection;
 pub use root::Root;
 pub use tcb::Tcb;
-pub use verify::{Claims, Report};
+pub use verifier::{Attested, EvidenceVerifier};
 
-/// Whether this build has tdx-quote check signatures too.
+/// Whether this build also verifies signatures with tdx-quote.
 pub const SECOND_CHECK: bool = cfg!(feature = "second-check");

@@ -1,24 +1,19 @@
-//! The limits on evidence and collateral, each at its figure and far past it.
+//! Tests each limit on evidence and collateral, at its value and above it.
 
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{CvmId, Hash, TeamId};
+use umbra_ledger::{CvmId, TeamId};
 
 use crate::*;
 
-const TEAM: Hash = Hash([1; 32]);
+const TEAM: TeamId = TeamId([1; 32]);
 
 #[test]
 fn evidence_and_collateral_are_read_up_to_each_limit() {
-    let root = Root::emulated(&TeamId::of(TEAM));
-    let machine = Emulator::boot(
-        &TeamId::of(TEAM),
-        &CvmId::of(TEAM),
-        CvmRole::Dev,
-        &"umbra".parse().unwrap(),
-        None,
-    );
+    let root = Root::emulated(&TEAM);
+    let machine =
+        Emulator::boot(&TEAM, &CvmId([2; 32]), CvmRole::Dev, &"umbra".parse().unwrap(), None);
     let quote = machine.evidence(&ReportData([0; 64])).quote;
-    let edition = Emulator::collateral(&TeamId::of(TEAM), &Issue::default());
+    let edition = Emulator::collateral(&TEAM, &Edition::default());
     let documents = Document::from_json(&edition).unwrap();
     let padded =
         |bytes: &[u8], size: usize, with: u8| [bytes, &vec![with; size - bytes.len()]].concat();
@@ -48,10 +43,10 @@ fn evidence_and_collateral_are_read_up_to_each_limit() {
         (256 << 10, "larger than 256 KiB", &of_document),
         (128, "more than 128 documents", &of_documents),
     ];
-    for (limit, words, read) in rows {
+    for (limit, message, read) in rows {
         read(limit).unwrap();
         for over in [limit + 1, limit * 20] {
-            assert!(read(over).unwrap_err().contains(words), "{words}");
+            assert!(read(over).unwrap_err().contains(message), "{message}");
         }
     }
 }

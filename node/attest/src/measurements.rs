@@ -1,4 +1,4 @@
-//! The file in which a build or a release says what its image's quotes show.
+//! The measurements file, in which a build or a release lists the registers of its image.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
@@ -12,7 +12,7 @@ use crate::BOOT_MARK;
 
 const VERSION: u32 = 1;
 
-/// A measurements file. It has either whole measurements, or the part that a build can know.
+/// A measurements file. It has either complete measurements, or only the part that a build knows.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MeasurementsFile {
     version: u32,
@@ -20,37 +20,37 @@ pub struct MeasurementsFile {
     pub image: Name,
     #[serde(skip_serializing_if = "Option::is_none")]
     measurements: Option<Measurements>,
-    /// What a build has computed.
+    /// The registers that a build has computed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expected: Option<Expected>,
 }
 
-/// What follows from an image alone.
+/// The registers that can be computed from an image alone.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Expected {
-    /// The MRTD of the firmware that comes with it. A cloud brings its own.
+    /// The MRTD of the firmware that ships with the image. A cloud uses its own firmware.
     pub firmware: Register48,
-    /// For each role, what a boot of it can give.
+    /// The register values that each role can boot with.
     pub roles: BTreeMap<CvmRole, Vec<ImageRegisters>>,
 }
 
-/// The registers that a disk decides.
+/// The registers that depend on the disk image.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ImageRegisters {
-    /// The partition table and the programs.
+    /// Measures the partition table and the boot programs.
     pub rtmr1: Register48,
-    /// The kernel, its command line and its initial file system.
+    /// Measures the kernel, its command line and its initial file system.
     pub rtmr2: Register48,
 }
 
-/// The registers that a machine decides, written `MRTD:RTMR0`.
+/// The registers that depend on the machine, written as `MRTD:RTMR0`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Platform {
-    /// Its firmware.
+    /// Measures the firmware.
     pub mrtd: Register48,
-    /// Its shape and settings.
+    /// Measures the machine's size and settings.
     pub rtmr0: Register48,
 }
 
@@ -60,27 +60,30 @@ impl MeasurementsFile {
         Self { version: VERSION, image, measurements: None, expected: Some(expected) }
     }
 
-    /// What to trust it by on `platforms`, which whole measurements do not need. `None` if no machine
-    /// could match.
+    /// The measurements to trust for this image on `platforms`. Complete measurements ignore
+    /// `platforms`. Returns `None` if the file is from a build and `platforms` is empty.
     pub fn on(&self, platforms: &BTreeSet<Platform>) -> Option<Measurements> {
         let Some(expected) = self.expected.as_ref().filter(|_| !platforms.is_empty()) else {
             return self.measurements.clone();
         };
-        let boots = |all: &[ImageRegisters]| {
-            let pairs =
-                platforms.iter().flat_map(|platform| all.iter().map(move |it| (platform, it)));
-            let boot = |(&Platform { mrtd, rtmr0 }, &ImageRegisters { rtmr1, rtmr2 })| {
-                BootRegisters { mrtd, rtmr0, rtmr1, rtmr2 }
-            };
-            pairs.map(boot).collect()
-        };
-        Some(Measurements::Registers(
-            expected.roles.iter().map(|(role, all)| (*role, boots(all))).collect(),
-        ))
+        let mut roles = BTreeMap::new();
+        for (role, images) in &expected.roles {
+            let boots = platforms.iter().flat_map(|&Platform { mrtd, rtmr0 }| {
+                let boot = move |&ImageRegisters { rtmr1, rtmr2 }| BootRegisters {
+                    mrtd,
+                    rtmr0,
+                    rtmr1,
+                    rtmr2,
+                };
+                images.iter().map(boot)
+            });
+            roles.insert(*role, boots.collect());
+        }
+        Some(Measurements::Registers(roles))
     }
 }
 
-/// One that no machine could ever match is refused here, where the reason can still be told.
+/// Refuses a file that no machine could match. At attestation the cause would no longer be clear.
 impl FromStr for MeasurementsFile {
     type Err = String;
 
@@ -91,7 +94,7 @@ impl FromStr for MeasurementsFile {
         }
         let Versioned { version } = serde_json::from_str(json).map_err(|why| why.to_string())?;
         if version != VERSION {
-            return Err(format!("it is of version {version}; upgrade umbra to read it"));
+            return Err(format!("it has version {version}; upgrade umbra to read it"));
         }
         let file: Self = serde_json::from_str(json).map_err(|why| why.to_string())?;
         match (&file.measurements, &file.expected) {
@@ -113,7 +116,7 @@ impl FromStr for MeasurementsFile {
 }
 
 impl Expected {
-    /// Whether a quote with these registers is of this image in `role`, on whatever platform.
+    /// Whether `boot` shows this image in `role`, on any platform.
     pub fn fits(&self, role: CvmRole, boot: &BootRegisters) -> bool {
         let registers = ImageRegisters { rtmr1: boot.rtmr1, rtmr2: boot.rtmr2 };
         self.roles.get(&role).is_some_and(|all| all.contains(&registers))
@@ -121,7 +124,7 @@ impl Expected {
 }
 
 impl Platform {
-    /// Those on which `measurements` accept an image.
+    /// The platforms that `measurements` accept.
     pub fn all_in(measurements: &Measurements) -> BTreeSet<Self> {
         let Measurements::Registers(roles) = measurements else { return BTreeSet::new() };
         roles.values().flatten().map(|boot| Self { mrtd: boot.mrtd, rtmr0: boot.rtmr0 }).collect()
@@ -138,11 +141,10 @@ impl FromStr for Platform {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let read = |(mrtd, rtmr0): (&str, &str)| {
+        let parse = || {
+            let (mrtd, rtmr0) = text.split_once(':')?;
             Some(Self { mrtd: mrtd.parse().ok()?, rtmr0: rtmr0.parse().ok()? })
         };
-        text.split_once(':')
-            .and_then(read)
-            .ok_or("give MRTD:RTMR0 in hex, as `umbra image probe` prints it")
+        parse().ok_or("give MRTD:RTMR0 in hex, as `umbra image probe` prints it")
     }
 }

@@ -1,4 +1,4 @@
-//! Taking turns at a machine that makes about one quote a second.
+//! A fair queue for the quoting hardware, which makes about one quote a second.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -8,24 +8,23 @@ use umbra_ledger::{Evidence, PublicKey};
 
 use crate::{QuoteError, Quoter, ReportData};
 
-/// The last in a full queue is served before its handshake's 30 s are up.
+/// Short enough that the last request is served within the handshake's timeout of 30 s.
 const MAX_WAITING: usize = 20;
-const KEPT_FREE: usize = 12;
+const RESERVED_SLOTS: usize = 12;
 
-/// A quoter behind a bounded queue, in which each peer has one place. Whoever stops waiting gives
-/// up their place, and costs no quote.
-pub struct Quotes {
+/// A quoter behind a bounded queue, in which each peer has at most one slot. A cancelled request
+/// frees its slot and costs no quote.
+pub struct QuoteQueue {
     quoter: Mutex<Arc<dyn Quoter>>,
-    places: Semaphore,
+    slots: Semaphore,
     peers: parking_lot::Mutex<HashMap<PublicKey, Weak<Mutex<()>>>>,
 }
 
-impl Quotes {
+impl QuoteQueue {
     /// An empty queue in front of `quoter`.
     pub fn new(quoter: Arc<dyn Quoter>) -> Self {
-        let quoter = Mutex::new(quoter);
-        let places = Semaphore::new(MAX_WAITING);
-        Self { quoter, places, peers: Default::default() }
+        let slots = Semaphore::new(MAX_WAITING);
+        Self { quoter: Mutex::new(quoter), slots, peers: Default::default() }
     }
 
     /// Evidence for `peer` that carries `report_data`.
@@ -34,23 +33,23 @@ impl Quotes {
         peer: &PublicKey,
         report_data: &ReportData,
     ) -> Result<Evidence, QuoteError> {
-        let turn = self.turn_of(peer);
-        let _turn = turn.lock().await;
-        let _place = self.places.try_acquire().map_err(|_| QuoteError::Busy)?;
+        let lock = self.peer_lock(peer);
+        let _guard = lock.lock().await;
+        let _slot = self.slots.try_acquire().map_err(|_| QuoteError::Busy)?;
         self.quoter.lock().await.quote(*report_data).await
     }
 
-    /// Whether the queue is long enough for those who can wait to be turned away.
-    pub fn is_crowded(&self) -> bool {
-        self.places.available_permits() <= KEPT_FREE
+    /// Whether only the reserved slots are left, so that peers who can retry should be refused.
+    pub fn is_congested(&self) -> bool {
+        self.slots.available_permits() <= RESERVED_SLOTS
     }
 
-    fn turn_of(&self, peer: &PublicKey) -> Arc<Mutex<()>> {
+    fn peer_lock(&self, peer: &PublicKey) -> Arc<Mutex<()>> {
         let mut peers = self.peers.lock();
-        peers.retain(|_, turn| turn.strong_count() > 0);
-        let turn = peers.get(peer).and_then(Weak::upgrade).unwrap_or_default();
-        peers.insert(*peer, Arc::downgrade(&turn));
-        turn
+        peers.retain(|_, lock| lock.strong_count() > 0);
+        let lock = peers.get(peer).and_then(Weak::upgrade).unwrap_or_default();
+        peers.insert(*peer, Arc::downgrade(&lock));
+        lock
     }
 }
 
@@ -77,8 +76,8 @@ mod tests {
         }
     }
 
-    /// After how many seconds of virtual time the peer had its answer, and whether it was a quote.
-    async fn ask(quotes: &Quotes, peer: u8) -> (u64, bool) {
+    /// Returns the virtual seconds until the peer got a response, and whether it got a quote.
+    async fn request(quotes: &QuoteQueue, peer: u8) -> (u64, bool) {
         let start = Instant::now();
         let served = quotes.get(&PublicKey([peer; 32]), &ReportData([0; 64])).await.is_ok();
         (start.elapsed().as_secs(), served)
@@ -86,20 +85,20 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_full_queue_refuses_at_once_and_serves_the_rest_in_turn() {
-        let quotes = Quotes::new(Arc::new(OneASecond::default()));
-        let answers = join_all((0..22).map(|peer| ask(&quotes, peer))).await;
+        let quotes = QuoteQueue::new(Arc::new(OneASecond::default()));
+        let responses = join_all((0..22).map(|peer| request(&quotes, peer))).await;
         let expected: Vec<_> = (1..=20).map(|at| (at, true)).chain([(0, false); 2]).collect();
-        assert_eq!(answers, expected);
-        assert_eq!(ask(&quotes, 21).await, (1, true));
+        assert_eq!(responses, expected);
+        assert_eq!(request(&quotes, 21).await, (1, true));
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_peer_that_floods_delays_another_by_one_quote_and_what_it_abandons_costs_none() {
+    async fn a_flooding_peer_delays_others_by_one_quote_and_cancelled_requests_cost_none() {
         let machine = Arc::new(OneASecond::default());
-        let quotes = Quotes::new(machine.clone());
-        let flood = join_all((0..25).map(|_| ask(&quotes, 1)));
+        let quotes = QuoteQueue::new(machine.clone());
+        let flood = join_all((0..25).map(|_| request(&quotes, 1)));
         let (_, other) =
-            tokio::join!(biased; timeout(Duration::from_millis(2500), flood), ask(&quotes, 2));
+            tokio::join!(biased; timeout(Duration::from_millis(2500), flood), request(&quotes, 2));
         assert_eq!((other, machine.0.load(Ordering::Relaxed)), ((2, true), 3));
     }
 }

@@ -1,4 +1,4 @@
-//! Why evidence does not prove what it should, in words that an operator can act on.
+//! Why evidence is rejected, in messages that an operator can act on.
 
 use jiff::Timestamp;
 use umbra_ledger::{Fmspc, TcbStatus};
@@ -6,7 +6,7 @@ use umbra_rules::Name;
 
 use crate::{Model, Subject};
 
-/// Why evidence does not prove what it should.
+/// Why evidence is rejected.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum Rejection {
@@ -29,7 +29,7 @@ pub enum Rejection {
     )]
     NoCollateral(Model),
     #[error(
-        "the collateral has expired: {0} lapsed at {1}; get newer, in a team with `umbra collateral refresh`"
+        "the collateral has expired: {0} was valid until {1}; in a team, run `umbra collateral refresh`"
     )]
     Expired(Subject, Timestamp),
     #[error(
@@ -63,7 +63,7 @@ fn listed(advisories: &[String]) -> String {
     if advisories.is_empty() { String::new() } else { format!(" ({})", advisories.join(", ")) }
 }
 
-/// What to do about each of dcap-qvl's errors, which are only text.
+/// Advice for each of dcap-qvl's errors. They are untyped, so they are matched by their text.
 const ADVICE: [(&str, &str); 12] = [
     ("Debug mode", "it is a debug TD, whose host can read its memory; start it without debugging"),
     ("profiling", "its host can profile it; start it without profiling"),
@@ -86,9 +86,9 @@ const ADVICE: [(&str, &str); 12] = [
 ];
 
 impl Rejection {
-    pub(crate) fn explaining(error: &anyhow::Error) -> Self {
+    pub(crate) fn from_qvl(error: &anyhow::Error) -> Self {
         let cause: String = format!("{error:#}").chars().take(300).collect();
-        let advice = ADVICE.iter().find(|(words, _)| cause.contains(words));
+        let advice = ADVICE.iter().find(|(fragment, _)| cause.contains(fragment));
         let advice = advice.map_or("it has been altered or forged; get a new one", |it| it.1);
         Self::Quote { advice, cause }
     }

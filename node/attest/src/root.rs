@@ -1,4 +1,4 @@
-//! Whose signature makes a quote or a piece of collateral count.
+//! The root of trust for quotes and collateral: Intel's, or a team's emulator's.
 
 use data_encoding::HEXLOWER;
 use sha2::{Digest, Sha256};
@@ -29,17 +29,17 @@ impl Root {
     /// The root of a team's emulated machines, with collateral that does not expire.
     pub fn emulated(team: &TeamId) -> Self {
         let (certificate, documents) = crate::emulator::root_and_collateral(team);
-        let collateral = Collateral::of_own_making(documents);
+        let collateral = Collateral::unverified(documents);
         Self(Some(Emulated { certificate, collateral }))
     }
 
-    /// Whose root it is, for messages.
+    /// The root's name, for messages.
     pub(crate) fn name(&self) -> &'static str {
         if self.0.is_some() { "this team's emulator" } else { "Intel's hardware" }
     }
 
-    /// Whether a chain ends in this root.
-    pub(crate) fn ends(&self, chain: &[Vec<u8>]) -> bool {
+    /// Whether `chain` ends in this root's certificate.
+    pub(crate) fn anchors(&self, chain: &[Vec<u8>]) -> bool {
         chain.last().is_some_and(|last| match &self.0 {
             Some(emulated) => emulated.certificate == *last,
             None => HEXLOWER.encode(&Sha256::digest(last)) == INTEL,
@@ -53,13 +53,13 @@ impl Root {
         }
     }
 
-    /// The collateral that holds until newer has come. Hardware has none.
-    pub(crate) fn first_collateral(&self) -> Option<&Collateral> {
+    /// The collateral that applies until newer arrives. Only the emulator has any.
+    pub(crate) fn builtin_collateral(&self) -> Option<&Collateral> {
         self.0.as_ref().map(|emulated| &emulated.collateral)
     }
 }
 
-/// The certificates of a chain in PEM form, the leaf first.
+/// Parses a PEM chain into DER certificates, the leaf first.
 pub(crate) fn certificates(chain: &[u8]) -> Option<Vec<Vec<u8>>> {
     let blocks = Pem::iter_from_buffer(chain).take(MAX_CHAIN + 1);
     let chain: Vec<_> = blocks.map(|pem| Some(pem.ok()?.contents)).collect::<Option<_>>()?;

@@ -1,5 +1,5 @@
-//! A second opinion on the signatures of Intel's version 4 quotes, from code that shares nothing
-//! with dcap-qvl. It can only refuse.
+//! An independent check of the signatures of Intel's version 4 quotes, by a library that shares no
+//! code with dcap-qvl. It can reject a quote, but never accept one that dcap-qvl rejects.
 
 use crate::{Claims, Rejection};
 
@@ -15,7 +15,7 @@ pub(crate) fn agrees(raw: &[u8], claims: &Claims) -> Result<(), Rejection> {
             && quote.report_input_data() == claims.report_data.0;
         if same { Ok(()) } else { Err("reads other values in it".to_owned()) }
     };
-    // It indexes without checking lengths. dcap-qvl has checked them, but it is not relied on.
+    // tdx-quote can panic on a short quote. Do not rely on dcap-qvl's length checks for that.
     let outcome = std::panic::catch_unwind(check).unwrap_or(Err("cannot read it".into()));
     outcome.map_err(Rejection::Disagreement)
 }

@@ -1,4 +1,4 @@
-//! How a platform stands with its security updates, and whether a team accepts that.
+//! A platform's TCB status (its level of security updates), and whether a team's policy accepts it.
 
 use dcap_qvl::QuoteClaims;
 use jiff::Timestamp;
@@ -6,19 +6,19 @@ use umbra_ledger::{Fmspc, TcbPolicy, TcbStatus, Time};
 
 use crate::Rejection;
 
-/// Intel's word on a platform.
+/// Intel's assessment of a platform.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Tcb {
-    /// Its model.
+    /// The platform's model.
     pub platform: Fmspc,
-    /// Whether it has its updates.
+    /// Whether the platform is up to date.
     pub status: TcbStatus,
-    /// The advisories that bear on it. One that is up to date may still have some.
+    /// The security advisories that apply. Even an up-to-date platform may have some.
     pub advisories: Vec<String>,
-    /// The number of Intel's evaluation that says so.
+    /// The number of the TCB evaluation that this assessment comes from.
     pub evaluation: u32,
-    /// The date of the oldest of its parts' TCB levels that is out of date.
-    behind_since: Option<Time>,
+    /// The earliest date among the out-of-date TCB levels of the platform and its quoting enclave.
+    outdated_since: Option<Time>,
 }
 
 impl Tcb {
@@ -28,30 +28,30 @@ impl Tcb {
         let enclave = &claims.qe.tcb_level;
         let parts =
             [(platform.tcb_status, &platform.tcb_date), (enclave.tcb_status, &enclave.tcb_date)];
-        let behind = parts
+        let outdated = parts
             .into_iter()
             .filter(|(status, _)| matches!(status, OutOfDate | OutOfDateConfigurationNeeded))
             .map(|(_, date)| date.parse().map_or(0, |at: Timestamp| at.as_millisecond() as Time));
         let status = claims.tcb.status.to_string();
         Ok(Self {
             platform: Fmspc(claims.platform.pck.fmspc),
-            status: status.parse().map_err(|_| Rejection::explaining(&anyhow::anyhow!(status)))?,
+            status: status.parse().map_err(|_| Rejection::from_qvl(&anyhow::anyhow!(status)))?,
             advisories: claims.tcb.advisory_ids.clone(),
             evaluation: claims.tcb.eval_data_number,
-            behind_since: behind.min(),
+            outdated_since: outdated.min(),
         })
     }
 
-    /// Checks it against a policy.
+    /// Checks the assessment against a team's policy.
     pub fn meets(&self, policy: &TcbPolicy, now: Time) -> Result<(), Rejection> {
         let grace = policy.grace.saturating_mul(1000);
-        let in_grace = self.behind_since.is_some_and(|since| now < since.saturating_add(grace));
-        let forgiven = match self.status {
+        let in_grace = self.outdated_since.is_some_and(|since| now < since.saturating_add(grace));
+        let with_grace = match self.status {
             TcbStatus::OutOfDate if in_grace => TcbStatus::UpToDate,
             TcbStatus::OutOfDateConfigurationNeeded if in_grace => TcbStatus::ConfigurationNeeded,
             status => status,
         };
-        if ![self.status, forgiven].iter().any(|status| policy.statuses.contains(status)) {
+        if ![self.status, with_grace].iter().any(|status| policy.statuses.contains(status)) {
             Err(Rejection::Status { status: self.status, advisories: self.advisories.clone() })
         } else if self.evaluation < policy.least_evaluation {
             Err(Rejection::Evaluation(self.evaluation, policy.least_evaluation))

@@ -1,4 +1,4 @@
-//! Whether evidence is that of the CVM which the ledger describes.
+//! Verifying that evidence comes from the CVM that the ledger describes.
 
 use std::sync::OnceLock;
 
@@ -19,20 +19,20 @@ pub struct Attested {
     evidence: Evidence,
 }
 
-/// Judges the evidence of one team's nodes.
+/// Verifies the attestation evidence of one team's nodes.
 #[derive(Debug)]
-pub struct Judge {
+pub struct EvidenceVerifier {
     team: TeamId,
     emulated: OnceLock<Root>,
 }
 
-impl Judge {
-    /// A judge for `team`.
+impl EvidenceVerifier {
+    /// A verifier for `team`.
     pub fn new(team: TeamId) -> Self {
         Self { team, emulated: OnceLock::new() }
     }
 
-    /// The one root that a team of this kind believes.
+    /// The only root that a team with this kind of attestation trusts.
     pub fn root(&self, attestation: Attestation) -> &Root {
         match attestation {
             Attestation::Emulated => self.emulated.get_or_init(|| Root::emulated(&self.team)),
@@ -40,7 +40,7 @@ impl Judge {
         }
     }
 
-    /// Checks that `evidence` is genuine, carries `expected`, and is of `cvm` running its image.
+    /// Checks that `evidence` is genuine, carries `expected`, and shows `cvm` running its image.
     pub fn attest(
         &self,
         team: &Team,
@@ -58,10 +58,10 @@ impl Judge {
             .then(|| EventLog::read(&evidence.event_log)?.replay(&report.claims))
             .transpose()?;
         let attested = Attested { report, log, evidence: evidence.clone() };
-        attested.still_holds(team, cvm, now).map(|()| attested)
+        attested.revalidate(team, cvm, now).map(|()| attested)
     }
 
-    /// Checks that a node's keys were made inside `cvm`.
+    /// Checks that a node's keys were generated inside `cvm`.
     pub fn attest_enrolment(
         &self,
         team: &Team,
@@ -76,28 +76,28 @@ impl Judge {
 }
 
 impl Attested {
-    /// What the quote said.
+    /// The verified contents of the quote.
     pub fn report(&self) -> &Report {
         &self.report
     }
 
-    /// What the event log said, if there was one.
+    /// The verified event log, if the evidence had one.
     pub fn log(&self) -> Option<&Replayed> {
         self.log.as_ref()
     }
 
-    /// The evidence itself.
+    /// The raw evidence.
     pub fn evidence(&self) -> &Evidence {
         &self.evidence
     }
 
-    /// Holds what was proved against the charter as it is now. No signature is checked again.
-    pub fn still_holds(&self, team: &Team, cvm: &Cvm, now: Time) -> Result<(), Rejection> {
+    /// Checks the verified claims against the current charter. It does not repeat signature checks.
+    pub fn revalidate(&self, team: &Team, cvm: &Cvm, now: Time) -> Result<(), Rejection> {
         let Report { claims, tcb } = &self.report;
         let image = || cvm.image.clone();
         tcb.meets(&team.tcb, now)?;
         let boot = Boot { team: team.id, cvm: cvm.id };
-        let runs_it = match team.trusted(&cvm.image) {
+        let runs_image = match team.trusted(&cvm.image) {
             None => return Err(Rejection::UntrustedImage(image())),
             Some(Measurements::Emulated) => {
                 team.attestation == Attestation::Emulated
@@ -121,7 +121,7 @@ impl Attested {
         };
         if !boot.is_in(claims) {
             Err(Rejection::OtherCvm)
-        } else if !runs_it {
+        } else if !runs_image {
             Err(Rejection::OtherImage(image()))
         } else {
             Ok(())

@@ -1,5 +1,5 @@
-//! Quotes from Intel's hardware, with their collateral and logs. They are not ours to ship, so
-//! `UMBRA_TEST_DATA` names the folder that has them under `tdx/`.
+//! Tests with quotes, collateral and logs from Intel hardware. We may not redistribute them, so
+//! they are read from `$UMBRA_TEST_DATA/tdx/`.
 #![cfg(test)]
 
 use std::io::Write;
@@ -57,12 +57,12 @@ impl Sample {
         Root::INTEL.verify(quote, &self.collateral, self.time("at"))
     }
 
-    /// Where the signature data starts, and where it ends. Any padding follows.
-    fn extent(&self) -> (usize, usize) {
+    /// The byte range of the signature data. Any padding follows it.
+    fn signature_data(&self) -> std::ops::Range<usize> {
         let number =
             |at: usize| u32::from_le_bytes(self.quote[at..at + 4].try_into().unwrap()) as usize;
         let signed = if self.quote[0] == 4 { 632 } else { 54 + number(50) };
-        (signed, signed + 4 + number(signed))
+        signed..signed + 4 + number(signed)
     }
 
     fn read(&self, file: &str) -> Vec<u8> {
@@ -96,13 +96,13 @@ fn each_gets_its_recorded_verdict_until_its_collateral_expires() {
     }
 }
 
-/// With the header and body changed, even a quote that is refused anyway must be refused for that.
+/// A quote that is refused anyway must be refused for a different reason once it is altered.
 #[test]
 fn each_is_refused_when_any_signed_byte_is_changed() {
     for sample in samples() {
         let genuine = sample.verify(&sample.quote);
-        let (signed, _) = sample.extent();
-        // The signature and its key; the enclave's report, its signature and its authentication data.
+        let signed = sample.signature_data().start;
+        // The signature and its key, then the enclave's report, signature and authentication data.
         let parts = [0..signed, signed + 4..signed + 132, signed + 138..signed + 620];
         let is_sampled = genuine.is_err();
         for at in parts.into_iter().flatten().filter(|at| !is_sampled || at % 16 == 0) {
@@ -119,7 +119,7 @@ fn each_is_refused_when_any_signed_byte_is_changed() {
 #[test]
 fn each_is_refused_when_a_certificate_is_changed_or_it_is_cut_short() {
     for sample in samples() {
-        let (signed, end) = sample.extent();
+        let std::ops::Range { start: signed, end } = sample.signature_data();
         for length in 0..end {
             assert!(matches!(sample.verify(&sample.quote[..length]), Err(Rejection::Malformed(_))));
         }
@@ -136,12 +136,12 @@ fn each_is_refused_when_a_certificate_is_changed_or_it_is_cut_short() {
     }
 }
 
-/// dcap-qvl does not look at the type of the outer certification data, which nothing signs.
+/// dcap-qvl ignores the type of the outer certification data, which no signature covers.
 #[test]
 fn where_the_second_check_disagrees_the_quote_is_refused() {
     let Some(sample) = sample("phala-v4") else { return };
     let mut odd = sample.quote.clone();
-    odd[sample.extent().0 + 132] = 7;
+    odd[sample.signature_data().start + 132] = 7;
     assert!(sample.verify(&sample.quote).is_ok());
     match sample.verify(&odd) {
         Err(Rejection::Disagreement(_)) if SECOND_CHECK => {}
@@ -155,25 +155,21 @@ fn an_out_of_date_platform_passes_only_by_its_status_or_within_the_grace_period(
     let Some(sample) = sample("google-cos113-ccel") else { return };
     let tcb = sample.verify(&sample.quote).unwrap().tcb;
     let now = sample.time("at");
-    let judge = |change: &dyn Fn(&mut TcbPolicy)| {
+    let check = |change: &dyn Fn(&mut TcbPolicy)| {
         let mut policy = TcbPolicy { grace: 3650 * DAY / 1000, ..TcbPolicy::default() };
         change(&mut policy);
         tcb.meets(&policy, now)
     };
-    assert_eq!(judge(&|_| {}), Ok(()));
-    let refusal = judge(&|policy| policy.grace = 30 * DAY / 1000).unwrap_err().to_string();
+    assert_eq!(check(&|_| {}), Ok(()));
+    let refusal = check(&|policy| policy.grace = 30 * DAY / 1000).unwrap_err().to_string();
     assert!(refusal.contains("OutOfDate (INTEL-SA-01010, "), "{refusal}");
-    assert_eq!(judge(&|it| (it.grace, it.statuses) = (0, [TcbStatus::OutOfDate].into())), Ok(()));
-    assert_eq!(judge(&|it| it.least_evaluation = tcb.evaluation), Ok(()));
-    assert!(matches!(
-        judge(&|it| it.least_evaluation = tcb.evaluation + 1),
-        Err(Rejection::Evaluation(..))
-    ));
-    assert_eq!(judge(&|it| it.platforms = Some([tcb.platform].into())), Ok(()));
-    assert!(matches!(
-        judge(&|it| it.platforms = Some([Fmspc([1; 6])].into())),
-        Err(Rejection::Platform(_))
-    ));
+    assert_eq!(check(&|it| (it.grace, it.statuses) = (0, [TcbStatus::OutOfDate].into())), Ok(()));
+    assert_eq!(check(&|it| it.least_evaluation = tcb.evaluation), Ok(()));
+    let too_old = check(&|it| it.least_evaluation = tcb.evaluation + 1);
+    assert!(matches!(too_old, Err(Rejection::Evaluation(..))));
+    assert_eq!(check(&|it| it.platforms = Some([tcb.platform].into())), Ok(()));
+    let unlisted = check(&|it| it.platforms = Some([Fmspc([1; 6])].into()));
+    assert!(matches!(unlisted, Err(Rejection::Platform(_))));
 }
 
 #[test]
@@ -190,10 +186,8 @@ fn intels_collateral_merges_to_the_newest_in_any_order_and_altered_collateral_is
     let mut all = merged(&mut samples.iter());
     assert_eq!(all.stamps(), merged(&mut samples.iter().rev()).stamps());
     for sample in &samples {
-        assert!(
-            all.merge(&sample.collateral, now) == 0
-                && sample.collateral.beyond(&all.stamps()).is_empty()
-        );
+        assert_eq!(all.merge(&sample.collateral, now), 0);
+        assert!(sample.collateral.beyond(&all.stamps()).is_empty());
         assert_eq!(Collateral::default().merge(&sample.collateral, 0), 0, "it is not valid yet");
         let genuine: Value = serde_json::from_slice(&sample.read("collateral.json")).unwrap();
         for field in [
@@ -256,9 +250,8 @@ fn dstacks_logs_replay_and_an_altered_one_does_not() {
 
 #[test]
 fn a_genuine_document_under_a_chain_that_would_admit_nobody_is_refused() {
-    let (Some(old), Some(new)) = (sample("google-spr-v4"), sample("phala-v5-td15ex")) else {
-        return;
-    };
+    let Some(old) = sample("google-spr-v4") else { return };
+    let Some(new) = sample("phala-v5-td15ex") else { return };
     let [old, genuine]: [Value; 2] =
         [&old, &new].map(|it| serde_json::from_slice(&it.read("collateral.json")).unwrap());
     let with = |chain: String| {

@@ -18,7 +18,7 @@ impl Clock {
     /// The operating system's clock. Only a program's entry point should choose it.
     pub fn system() -> Self {
         Self::new(|| {
-            SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |it| it.as_millis() as Time)
+            SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |age| age.as_millis() as Time)
         })
     }
 

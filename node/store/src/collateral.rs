@@ -1,4 +1,4 @@
-//! The newest collateral that has reached this machine.
+//! The file that stores the newest attestation collateral that this machine has received.
 
 use std::sync::Arc;
 
@@ -15,30 +15,30 @@ const HEADER: &[u8] = b"umbra-collateral-1\n";
 #[derive(Debug)]
 pub struct CollateralFile {
     machine: Arc<dyn Machine>,
-    held: watch::Sender<Arc<Collateral>>,
+    current: watch::Sender<Arc<Collateral>>,
 }
 
 impl CollateralFile {
     pub(crate) fn open(machine: Arc<dyn Machine>) -> Result<Self, StoreError> {
-        let held = read(&*machine).at(&machine.path(NAME))?;
-        Ok(Self { held: watch::Sender::new(Arc::new(held)), machine })
+        let current = read(&*machine).at(&machine.path(NAME))?;
+        Ok(Self { current: watch::Sender::new(Arc::new(current)), machine })
     }
 
-    /// What is held.
+    /// The current collateral.
     pub fn get(&self) -> Arc<Collateral> {
-        self.held.borrow().clone()
+        self.current.borrow().clone()
     }
 
-    /// What is held, as it changes.
+    /// Subscribes to changes of the collateral.
     pub fn watch(&self) -> watch::Receiver<Arc<Collateral>> {
-        self.held.subscribe()
+        self.current.subscribe()
     }
 
-    /// Keeps the documents of `offered` that are newer, and says how many they were.
+    /// Stores the documents of `offered` that are newer than the current ones, and counts them.
     pub fn keep(&self, offered: &Collateral) -> Result<usize, StoreError> {
         let mut newer = 0;
-        self.held.send_if_modified(|held| {
-            newer = Arc::make_mut(held).merge(offered, self.machine.now());
+        self.current.send_if_modified(|current| {
+            newer = Arc::make_mut(current).merge(offered, self.machine.now());
             newer > 0
         });
         if newer > 0 {
@@ -56,7 +56,8 @@ impl CollateralFile {
     }
 }
 
-/// A damaged file reads as empty: any peer has the documents, and each use checks them again.
+/// A damaged file reads as empty. That is safe: every peer has the documents, and they are verified
+/// again on each use.
 fn read(machine: &(dyn Machine + 'static)) -> std::io::Result<Collateral> {
     let stored = machine.read(NAME)?;
     Ok(stored.strip_prefix(HEADER).and_then(|bytes| cbor::decode(bytes).ok()).unwrap_or_default())

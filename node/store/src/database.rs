@@ -1,4 +1,4 @@
-//! A redb file, and telling a damaged one from a disk that is failing.
+//! A redb file, with errors that distinguish a damaged file from a failing disk.
 
 use std::error::Error;
 use std::io::{self, ErrorKind};
@@ -13,25 +13,25 @@ use umbra_ledger::{LedgerError, RecordError};
 use crate::machine::{File, Machine};
 use crate::{AtPath, Fallible, StoreError};
 
-/// Enough for the pages that are being added to. The kernel caches the rest.
-const CACHE: usize = 4 << 20;
+/// Enough for the pages that are being appended to. The kernel caches the rest.
+const CACHE_SIZE: usize = 4 << 20;
 
-/// The caller sees to it that the file is open only once at a time.
+/// A database's file. The caller must not open it twice at the same time.
 #[derive(Debug)]
 pub(crate) struct DatabaseFile {
     machine: Arc<dyn Machine>,
     name: &'static str,
-    /// Makes the tables of a new one.
+    /// Creates the tables of a new database.
     prepare: fn(&WriteTransaction) -> Fallible<()>,
-    /// Whether every page has been found to match its checksum, which redb does not look at by itself.
+    /// Whether every page's checksum has been verified, which redb does not do by default.
     is_checked: AtomicBool,
     /// Whether the disk has failed since the file was last opened.
-    has_failed: Arc<AtomicBool>,
+    disk_failed: Arc<AtomicBool>,
 }
 
-/// Why work on a database failed.
+/// Why a database operation failed.
 pub(crate) enum Fault {
-    /// The disk gave all that it was asked for, and that made no sense.
+    /// Every disk operation succeeded, but the contents are invalid.
     Damage(String),
     Other(StoreError),
 }
@@ -42,36 +42,37 @@ impl DatabaseFile {
         name: &'static str,
         prepare: fn(&WriteTransaction) -> Fallible<()>,
     ) -> Self {
-        Self { machine, name, prepare, is_checked: false.into(), has_failed: Arc::default() }
+        Self { machine, name, prepare, is_checked: false.into(), disk_failed: Arc::default() }
     }
 
     pub(crate) fn path(&self) -> PathBuf {
         self.machine.path(self.name)
     }
 
-    /// Opens it for writing. A new one appears only once it has its tables.
+    /// Opens the database for writing. A new one gets its name only after its tables exist.
     pub(crate) fn open(&self) -> Fallible<Database> {
-        self.has_failed.store(false, Ordering::Relaxed);
+        self.disk_failed.store(false, Ordering::Relaxed);
         if self.machine.exists(self.name) {
-            return self.checked(Builder::create_with_backend);
+            return self.open_existing(Builder::create_with_backend);
         }
-        let draft = note(&self.has_failed, self.machine.draft(self.name, b""))?;
-        let database =
-            Database::builder().set_cache_size(CACHE).create_with_backend(self.backend(&draft)?)?;
+        let draft = track(&self.disk_failed, self.machine.draft(self.name, b""))?;
+        let database = Database::builder()
+            .set_cache_size(CACHE_SIZE)
+            .create_with_backend(self.backend(&draft)?)?;
         let transaction = database.begin_write()?;
         (self.prepare)(&transaction)?;
         transaction.commit()?;
-        note(&self.has_failed, self.machine.rename(&draft, self.name))?;
+        track(&self.disk_failed, self.machine.rename(&draft, self.name))?;
         Ok(database)
     }
 
-    /// Fails if a writer was killed. Opening it for writing repairs that.
+    /// Fails if a writer was killed. [`Self::open`] repairs the file in that case.
     pub(crate) fn open_read_only(&self) -> Fallible<ReadOnlyDatabase> {
-        self.has_failed.store(false, Ordering::Relaxed);
-        self.checked(Builder::open_read_only_with_backend)
+        self.disk_failed.store(false, Ordering::Relaxed);
+        self.open_existing(Builder::open_read_only_with_backend)
     }
 
-    fn checked<T>(
+    fn open_existing<T>(
         &self,
         open: fn(&Builder, Backend) -> Result<T, redb::DatabaseError>,
     ) -> Fallible<T> {
@@ -81,7 +82,7 @@ impl DatabaseFile {
         }
         let check = !self.is_checked.load(Ordering::Relaxed);
         let database = open(
-            Database::builder().set_cache_size(CACHE).set_check_integrity_on_open(check),
+            Database::builder().set_cache_size(CACHE_SIZE).set_check_integrity_on_open(check),
             backend,
         )?;
         self.is_checked.store(true, Ordering::Relaxed);
@@ -89,24 +90,25 @@ impl DatabaseFile {
     }
 
     fn backend(&self, name: &str) -> io::Result<Backend> {
-        let file = note(&self.has_failed, self.machine.open(name))?;
-        Ok(Backend { file, has_failed: self.has_failed.clone() })
+        let file = track(&self.disk_failed, self.machine.open(name))?;
+        Ok(Backend { file, disk_failed: self.disk_failed.clone() })
     }
 
-    /// Does `work`, which may fail for no other reason than the file.
+    /// Runs `work` and classifies its error. Every error must come from the file, because one that
+    /// the disk did not cause counts as damage.
     pub(crate) fn attempt<T>(&self, work: impl FnOnce() -> Fallible<T>) -> Result<T, Fault> {
-        // redb may panic on a page that has rotted since it was checked.
+        // redb can panic on a page that was corrupted after the checksums were verified.
         let outcome = catch_unwind(AssertUnwindSafe(work));
-        outcome.unwrap_or_else(|_| Err("a page of it makes no sense".into())).map_err(|cause| {
-            match self.has_failed.load(Ordering::Relaxed) || is_of_a_later_version(&*cause) {
+        outcome.unwrap_or_else(|_| Err("a page is corrupt".into())).map_err(|cause| {
+            match self.disk_failed.load(Ordering::Relaxed) || is_from_newer_version(&*cause) {
                 true => Fault::Other(StoreError::File { path: self.path(), cause }),
                 false => Fault::Damage(cause.to_string()),
             }
         })
     }
 
-    /// Sets the file aside if it is damaged, so that the next opening makes a new one. It must be closed.
-    pub(crate) fn deal_with(&self, fault: Fault) -> StoreError {
+    /// Sets a damaged file aside, so that the next open creates a new one. It must be closed.
+    pub(crate) fn handle_fault(&self, fault: Fault) -> StoreError {
         match fault {
             Fault::Other(error) => error,
             Fault::Damage(cause) => match self.machine.set_aside(self.name).at(&self.path()) {
@@ -117,41 +119,41 @@ impl DatabaseFile {
     }
 }
 
-fn is_of_a_later_version(cause: &(dyn Error + 'static)) -> bool {
+fn is_from_newer_version(cause: &(dyn Error + 'static)) -> bool {
     matches!(cause.downcast_ref(), Some(LedgerError::Record(RecordError::Version(_))))
 }
 
-/// A read past the end is the file's fault, and not the disk's.
-fn note<T>(has_failed: &AtomicBool, outcome: io::Result<T>) -> io::Result<T> {
+/// Remembers a disk failure. A read past the end is not one: it means a truncated file.
+fn track<T>(disk_failed: &AtomicBool, outcome: io::Result<T>) -> io::Result<T> {
     outcome.inspect_err(|error| {
-        has_failed.fetch_or(error.kind() != ErrorKind::UnexpectedEof, Ordering::Relaxed);
+        disk_failed.fetch_or(error.kind() != ErrorKind::UnexpectedEof, Ordering::Relaxed);
     })
 }
 
 #[derive(Debug)]
 struct Backend {
     file: Box<dyn File>,
-    has_failed: Arc<AtomicBool>,
+    disk_failed: Arc<AtomicBool>,
 }
 
 impl StorageBackend for Backend {
     fn len(&self) -> Result<u64, BackendError> {
-        Ok(note(&self.has_failed, self.file.size())?)
+        Ok(track(&self.disk_failed, self.file.size())?)
     }
 
     fn read(&self, at: u64, bytes: &mut [u8]) -> Result<(), BackendError> {
-        Ok(note(&self.has_failed, self.file.read(at, bytes))?)
+        Ok(track(&self.disk_failed, self.file.read(at, bytes))?)
     }
 
     fn write(&self, at: u64, bytes: &[u8]) -> Result<(), BackendError> {
-        Ok(note(&self.has_failed, self.file.write(at, bytes))?)
+        Ok(track(&self.disk_failed, self.file.write(at, bytes))?)
     }
 
     fn set_len(&self, size: u64) -> Result<(), BackendError> {
-        Ok(note(&self.has_failed, self.file.resize(size))?)
+        Ok(track(&self.disk_failed, self.file.resize(size))?)
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
-        Ok(note(&self.has_failed, self.file.sync())?)
+        Ok(track(&self.disk_failed, self.file.sync())?)
     }
 }

@@ -1,4 +1,4 @@
-//! Files that only their owner can read, and that are either whole or absent.
+//! Files that only their owner can read, and that are written atomically.
 
 use std::fs::{DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
@@ -12,14 +12,14 @@ use crate::{AtPath, Fallible, StoreError};
 
 const SEED_HEADER: &[u8] = b"umbra-key-1\n";
 
-/// Makes a folder, and any missing above it, for this user alone.
+/// Creates a folder and any missing parents, accessible only to this user.
 pub fn create_folder(path: &Path) -> Result<(), StoreError> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).at(path)
 }
 
-/// Replaces a file in one step.
+/// Replaces a file atomically.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<(), StoreError> {
-    draft(path, bytes).at(path)?.persist(path).at(path)?;
+    write_temporary(path, bytes).at(path)?.persist(path).at(path)?;
     sync_folder(path).at(path)
 }
 
@@ -31,7 +31,7 @@ pub fn read(path: &Path) -> Result<Option<Vec<u8>>, StoreError> {
     }
 }
 
-/// Removes a file or a folder with all that is in it. It need not exist.
+/// Removes a file, or a folder and its contents. A missing path is not an error.
 pub fn remove(path: &Path) -> Result<(), StoreError> {
     let is_folder = path.symlink_metadata().is_ok_and(|found| found.is_dir());
     match if is_folder { std::fs::remove_dir_all(path) } else { std::fs::remove_file(path) } {
@@ -40,14 +40,14 @@ pub fn remove(path: &Path) -> Result<(), StoreError> {
     }
 }
 
-/// The file's bytes. If it is missing it is made, and processes that race all get the winner's.
+/// Reads a file, creating it if it is missing. Racing processes all get the winner's bytes.
 pub fn read_or_create(
     path: &Path,
     make: impl FnOnce() -> Fallible<Vec<u8>>,
 ) -> Result<Zeroizing<Vec<u8>>, StoreError> {
     if !path.exists() {
         let bytes = Zeroizing::new(make().at(path)?);
-        match draft(path, &bytes).at(path)?.persist_noclobber(path) {
+        match write_temporary(path, &bytes).at(path)?.persist_noclobber(path) {
             Err(lost) if lost.error.kind() == ErrorKind::AlreadyExists => {}
             persisted => drop(persisted.at(path)?),
         }
@@ -56,7 +56,7 @@ pub fn read_or_create(
     std::fs::read(path).map(Zeroizing::new).at(path)
 }
 
-/// The seed of a key, which is made on first use.
+/// Reads the seed of a key, generating it on first use.
 pub fn seed(path: &Path) -> Result<Zeroizing<[u8; 32]>, StoreError> {
     let stored =
         read_or_create(path, || Ok([SEED_HEADER, &umbra_ledger::random::<32>()].concat()))?;
@@ -64,19 +64,19 @@ pub fn seed(path: &Path) -> Result<Zeroizing<[u8; 32]>, StoreError> {
     seed.map(Zeroizing::new).ok_or("it is not an umbra key; restore it from a backup").at(path)
 }
 
-/// Waits for the lock that `path` stands for. It is held until the file is dropped.
+/// Waits for an exclusive lock on `path`, which lasts until the returned file is dropped.
 pub fn lock(path: &Path) -> Result<File, StoreError> {
     let file = open(path)?;
     file.lock().at(path)?;
     Ok(file)
 }
 
-/// Opens a file for appending, and makes it if it is missing.
+/// Opens a file for appending, creating it if it is missing.
 pub fn open(path: &Path) -> Result<File, StoreError> {
     OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path).at(path)
 }
 
-fn draft(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
+fn write_temporary(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
     let mut file = NamedTempFile::with_prefix_in(".draft-", folder_of(path))?;
     file.write_all(bytes)?;
     file.as_file().sync_all()?;

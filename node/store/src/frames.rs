@@ -1,4 +1,4 @@
-//! Values in a plain file: each is its length and its CRC-32 in four big-endian bytes, and its CBOR.
+//! Framing for plain files: a value's length and CRC-32 (four big-endian bytes each), then CBOR.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,12 +11,11 @@ pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
     [&length.to_be_bytes()[..], &checksum.to_be_bytes(), &body].concat()
 }
 
-/// Takes the first value off `bytes`, if it is whole.
+/// Removes and decodes the first frame of `bytes`, unless it is truncated or corrupt.
 pub(crate) fn take<T: DeserializeOwned>(bytes: &mut &[u8]) -> Option<T> {
     let (length, rest) = bytes.split_first_chunk()?;
     let (checksum, rest) = rest.split_first_chunk()?;
     let (body, rest) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)?;
-    let value =
-        cbor::decode(Some(body).filter(|it| crc32fast::hash(it).to_be_bytes() == *checksum)?);
-    value.ok().inspect(|_| *bytes = rest)
+    let is_intact = crc32fast::hash(body).to_be_bytes() == *checksum;
+    is_intact.then(|| cbor::decode(body))?.ok().inspect(|_| *bytes = rest)
 }

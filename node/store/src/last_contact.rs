@@ -1,37 +1,37 @@
-//! How long ago a node last had word from an admin's device, directly or through its peers.
+//! When a node last synced with an admin's device, directly or through its peers.
 //!
-//! It is kept in memory and by the monotonic clock, so a node that has just booted has had none,
-//! and neither a restored disk nor a wrong clock can make it think otherwise.
+//! The time is kept only in memory, on the monotonic clock. A node therefore boots with no contact,
+//! and neither a restored disk nor a wrong wall clock can fake one.
 
 use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-/// Word that is fresher by less than this is not worth passing on at once.
-const NEWSWORTHY: Duration = Duration::from_secs(1);
+/// A contact must be this much newer than the previous one to wake the watchers.
+const MIN_ADVANCE: Duration = Duration::from_secs(1);
 
-/// When that was.
+/// The time of the last contact with an admin's device.
 #[derive(Debug, Clone, Default)]
 pub struct LastContact(watch::Sender<Option<Instant>>);
 
 impl LastContact {
-    /// How long ago, or `None` if never.
+    /// The time since the last contact, or `None` if there has been none.
     pub fn age(&self) -> Option<Duration> {
-        self.0.borrow().map(|heard| heard.elapsed())
+        self.0.borrow().map(|contact| contact.elapsed())
     }
 
-    /// Notes word that is `age` old. The records that came with it must have been taken in.
-    pub fn note(&self, age: Duration) {
-        let heard = Instant::now().checked_sub(age);
+    /// Records a contact `age` ago. The caller must already have stored that sync's records.
+    pub fn record(&self, age: Duration) {
+        let contact = Instant::now().checked_sub(age);
         self.0.send_if_modified(|last| {
-            let newsworthy = heard > last.map(|last| last + NEWSWORTHY);
-            *last = heard.max(*last);
-            newsworthy
+            let has_advanced = contact > last.map(|last| last + MIN_ADVANCE);
+            *last = contact.max(*last);
+            has_advanced
         });
     }
 
-    /// Changes when there is fresher word.
+    /// Subscribes to newer contacts.
     pub fn watch(&self) -> watch::Receiver<Option<Instant>> {
         self.0.subscribe()
     }

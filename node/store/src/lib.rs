@@ -1,6 +1,7 @@
-//! What a device or a node keeps on disk: keys, the ledger, collateral and the audit log.
+//! What a device or a node stores on disk: keys, the ledger, collateral and the audit log.
 //!
-//! Every call may block on the disk. None waits on the network.
+//! Every call may block on the disk. Nothing here touches the network. Wall-clock time comes from
+//! the [`Clock`] that the caller passes in.
 
 mod audit;
 mod clock;
@@ -8,22 +9,26 @@ mod collateral;
 mod database;
 pub mod files;
 mod frames;
-mod freshness;
+mod last_contact;
 mod machine;
 mod node_folder;
 mod replica;
+#[cfg(test)]
+mod testing;
 
 use std::path::{Path, PathBuf};
 
-pub use audit::{Absorbed, AuditLog, Listing, LogFilter, LogItem, Logged, Page, Query};
+pub use audit::{
+    AuditLog, ChainCursor, Ingested, Listing, LogFilter, LogItem, Logged, Page, Query,
+};
 pub use clock::Clock;
 pub use collateral::CollateralFile;
-pub use freshness::LastContact;
+pub use last_contact::LastContact;
 pub use node_folder::{NodeFolder, NodeLock, Running};
 pub use replica::Replica;
 // For the simulator. These may change in any release.
 #[doc(hidden)]
-pub use {machine::File, machine::Machine, replica::Holder};
+pub use {machine::File, machine::Machine, replica::ReplicaOwner};
 
 use umbra_ledger::{LedgerError, Time};
 
@@ -39,9 +44,9 @@ pub enum StoreError {
     Ledger(#[from] LedgerError),
 }
 
-/// Names the file in an error about it.
+/// Adds a file's path to an error.
 pub trait AtPath<T> {
-    /// The result, with `path` in its error.
+    /// Wraps the error in [`StoreError::File`].
     fn at(self, path: &Path) -> Result<T, StoreError>;
 }
 
@@ -51,7 +56,7 @@ impl<T, E: Into<Box<dyn std::error::Error + Send + Sync>>> AtPath<T> for Result<
     }
 }
 
-/// The wall clock.
+/// The system's wall-clock time.
 pub fn now() -> Time {
     Clock::system().now()
 }

@@ -1,4 +1,4 @@
-//! The clock and the folder that a store works with. The simulator brings its own.
+//! The clock and the disk that a store uses, as a trait so that the simulator can replace them.
 
 use std::fmt::Debug;
 use std::fs::OpenOptions;
@@ -10,23 +10,23 @@ use umbra_ledger::Time;
 
 use crate::{Clock, files};
 
-/// A wall clock, and one folder of a disk.
+/// A wall clock and one folder on a disk.
 pub trait Machine: Debug + Send + Sync {
-    /// The wall clock.
+    /// The wall-clock time.
     fn now(&self) -> Time;
-    /// What messages call a file.
+    /// The file's path, for messages.
     fn path(&self, name: &str) -> PathBuf;
-    /// Whether there is such a file.
+    /// Whether the file exists.
     fn exists(&self, name: &str) -> bool;
-    /// Opens a file, and makes it if it is missing.
+    /// Opens a file, creating it if it is missing.
     fn open(&self, name: &str) -> io::Result<Box<dyn File>>;
-    /// Renames a file in one step, which outlives a loss of power.
+    /// Renames a file atomically and durably.
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
-    /// Keeps other processes out, until the result is dropped.
+    /// Takes a lock that excludes other processes until the result is dropped.
     fn lock(&self, name: &str) -> io::Result<Box<dyn Send>>;
 }
 
-/// An open file. Only what has been synced is sure to outlive a loss of power.
+/// An open file. Only data that has been synced is sure to survive a power loss.
 #[expect(missing_docs, reason = "the names say it")]
 pub trait File: Debug + Send + Sync {
     fn size(&self) -> io::Result<u64>;
@@ -37,7 +37,7 @@ pub trait File: Debug + Send + Sync {
 }
 
 impl dyn Machine {
-    /// A whole file. A missing one is empty.
+    /// Reads a whole file. A missing file reads as empty.
     pub(crate) fn read(&self, name: &str) -> io::Result<Vec<u8>> {
         if !self.exists(name) {
             return Ok(Vec::new());
@@ -47,7 +47,7 @@ impl dyn Machine {
         file.read(0, &mut bytes).map(|()| bytes)
     }
 
-    /// Writes what is to replace `name`, and gives the name to rename it from. The caller holds a lock.
+    /// Writes a temporary file to rename to `name`, and returns its name. The caller holds a lock.
     pub(crate) fn draft(&self, name: &str, bytes: &[u8]) -> io::Result<String> {
         let draft = format!("{name}.new");
         let file = self.open(&draft)?;
@@ -56,7 +56,7 @@ impl dyn Machine {
         file.sync().map(|()| draft)
     }
 
-    /// Moves a damaged file out of the way, under a name that no earlier one has.
+    /// Renames a damaged file to the first unused `NAME.damaged-N`.
     pub(crate) fn set_aside(&self, name: &str) -> io::Result<PathBuf> {
         let mut names = (1..).map(|number| format!("{name}.damaged-{number}"));
         let aside = names.find(|it| !self.exists(it)).unwrap_or_default();
@@ -68,17 +68,20 @@ impl dyn Machine {
     }
 }
 
-/// A folder of this machine's.
+/// The [`Machine`] that uses the real file system.
 #[derive(Debug)]
-pub(crate) struct Folder(pub(crate) PathBuf, pub(crate) Clock);
+pub(crate) struct Folder {
+    pub(crate) path: PathBuf,
+    pub(crate) clock: Clock,
+}
 
 impl Machine for Folder {
     fn now(&self) -> Time {
-        self.1.now()
+        self.clock.now()
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.0.join(name)
+        self.path.join(name)
     }
 
     fn exists(&self, name: &str) -> bool {

@@ -1,4 +1,4 @@
-//! Where a node keeps its state, and how others on its machine tell that it is running.
+//! A node's state folder, and how other local processes tell whether the node is running.
 
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -12,25 +12,25 @@ use crate::{AtPath, StoreError, files};
 #[derive(Debug, Clone)]
 pub struct NodeFolder(PathBuf);
 
-/// What a node says of itself once it is listening.
+/// What a running node writes to `running.json`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Running {
-    /// Its process.
+    /// The node's process id.
     pub pid: u32,
-    /// Where it listens.
+    /// The addresses that the node listens on.
     pub addresses: Vec<String>,
-    /// The version of its program. The first release does not say.
+    /// The node's version of Umbra. The first release did not write it.
     pub version: Option<String>,
 }
 
 impl Running {
-    /// Whether it is another version of the program than this one.
+    /// Whether the node runs a different version than this program.
     pub fn is_outdated(&self) -> bool {
         self.version.as_deref() != Some(crate::VERSION)
     }
 }
 
-/// Held for as long as a node runs. The kernel frees it however the node ends.
+/// Held while a node runs. The kernel releases it even if the node is killed.
 #[derive(Debug)]
 pub struct NodeLock {
     _file: File,
@@ -43,18 +43,18 @@ impl NodeFolder {
         Self(home.join("node"))
     }
 
-    /// The folder itself.
+    /// The folder's path.
     pub fn path(&self) -> &Path {
         &self.0
     }
 
-    /// The file that says which CVM the node is.
+    /// The file that holds the node's CVM id.
     pub fn identity(&self) -> PathBuf {
         self.0.join("cvm-id")
     }
 
-    /// Whether a node has run here, so that the folder is not merely one with the same name.
-    pub fn is_a_nodes(&self) -> bool {
+    /// Whether a node has run here. An unrelated folder could also be called `node`.
+    pub fn is_initialized(&self) -> bool {
         self.identity().is_file()
     }
 
@@ -63,12 +63,12 @@ impl NodeFolder {
         self.0.join("sandbox")
     }
 
-    /// Claims the folder for this process.
+    /// Locks the folder for this process.
     pub fn lock(&self) -> Result<NodeLock, StoreError> {
         files::create_folder(&self.0)?;
         let path = self.0.join("lock");
         let file = files::open(&path)?;
-        // Whoever asks whether the node is running holds the lock for an instant.
+        // Retry, because `running` holds the lock briefly to test it.
         for _ in 0..20 {
             match file.try_lock() {
                 Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
@@ -82,32 +82,30 @@ impl NodeFolder {
         Err("another node is running there; give each node its own UMBRA_HOME").at(&self.0)
     }
 
-    /// Whether a node has run here, has ended, and was not stopped on purpose.
+    /// Whether a node ran here and exited without being stopped on purpose.
     pub fn has_crashed(&self) -> bool {
         self.0.join("running.json").exists() && self.running().is_none()
     }
 
-    /// Notes that the node was stopped on purpose.
-    pub fn note_stopped(&self) -> Result<(), StoreError> {
+    /// Records that the node was stopped on purpose.
+    pub fn mark_stopped(&self) -> Result<(), StoreError> {
         files::remove(&self.0.join("running.json"))
     }
 
-    /// The node, if it is running. Its addresses are empty until it listens.
+    /// The node's details, if it is running. Its addresses are empty until it listens.
     pub fn running(&self) -> Option<Running> {
-        let locked = File::open(self.0.join("lock")).ok()?.try_lock_shared().is_err();
-        serde_json::from_slice(&std::fs::read(self.0.join("running.json")).ok()?)
-            .ok()
-            .filter(|_| locked)
+        let is_locked = File::open(self.0.join("lock")).ok()?.try_lock_shared().is_err();
+        let bytes = std::fs::read(self.0.join("running.json")).ok()?;
+        serde_json::from_slice(&bytes).ok().filter(|_| is_locked)
     }
 }
 
 impl NodeLock {
-    /// Says where this process listens.
+    /// Publishes the addresses that this process listens on.
     pub fn announce(&self, addresses: Vec<String>) -> Result<(), StoreError> {
         let path = self.folder.0.join("running.json");
         let version = Some(crate::VERSION.into());
-        let running = serde_json::to_vec(&Running { pid: std::process::id(), addresses, version })
-            .at(&path)?;
-        files::write(&path, &running)
+        let running = Running { pid: std::process::id(), addresses, version };
+        files::write(&path, &serde_json::to_vec(&running).at(&path)?)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use anyhow::anyhow;
 use dcap_qvl::collateral::{CollateralClient, TcbEvaluationDataSet};
 use dcap_qvl::configs::DefaultConfig;
 use dcap_qvl::http::{HttpClient, HttpResponse};
@@ -9,15 +10,15 @@ use dcap_qvl::http::{HttpClient, HttpResponse};
 use super::{Collateral, CollateralError, Document, Model, Subject};
 use crate::Root;
 
-/// Intel's own service.
+/// The URL of Intel's service.
 pub const INTEL_PCS: &str = dcap_qvl::collateral::INTEL_PCS_URL;
 const TIMEOUT: Duration = Duration::from_secs(20);
-const MAX_ANSWER: usize = 1 << 20;
+const MAX_RESPONSE: usize = 1 << 20;
 
-/// Fetches the current collateral for `model` from the service at `url`, and checks it.
+/// Fetches and verifies the current collateral for `model` from the service at `url`.
 ///
-/// Intel publishes each evaluation early, some months before it becomes the standard one. That is
-/// asked for if the standard one's number is below `least_evaluation`.
+/// Intel publishes each TCB evaluation some months before it becomes the standard one. This early
+/// evaluation is requested if the standard one's number is below `least_evaluation`.
 pub async fn fetch(
     root: &Root,
     url: &str,
@@ -26,10 +27,8 @@ pub async fn fetch(
 ) -> Result<Collateral, CollateralError> {
     let failed = |error: anyhow::Error| CollateralError::Fetch(url.into(), format!("{error:#}"));
     let http = reqwest::Client::builder().no_hickory_dns().timeout(TIMEOUT).build();
-    let client = CollateralClient::<DefaultConfig, _>::new(
-        Bounded(http.map_err(|error| failed(error.into()))?),
-        url,
-    );
+    let http = BoundedClient(http.map_err(|error| failed(error.into()))?);
+    let client = CollateralClient::<DefaultConfig, _>::new(http, url);
     let ca = if model.revocations == Subject::ProcessorCrl { "processor" } else { "platform" };
     let fmspc = model.fmspc.to_string().to_uppercase();
     let get = async |set| {
@@ -37,24 +36,22 @@ pub async fn fetch(
         let bundle = client.fetch_for_fmspc_without_pck_chain(&fmspc, ca, false).await;
         let collateral =
             Collateral::authenticate(root, Document::from_bundle(bundle.map_err(failed)?))?;
-        match collateral.expires(model) {
-            Some(_) => Ok(collateral),
-            None => Err(failed(anyhow::anyhow!("it answers for another platform than {model}"))),
-        }
+        let mismatch = || failed(anyhow!("the response is for another platform than {model}"));
+        collateral.expires(model).map(|_| collateral).ok_or_else(mismatch)
     };
     match get(TcbEvaluationDataSet::Standard).await? {
         standard if standard.evaluation(model) >= least_evaluation => Ok(standard),
-        // The standard one still has fresh revocation lists.
+        // Fall back to the standard evaluation, which at least has fresh revocation lists.
         standard => Ok(get(TcbEvaluationDataSet::Early).await.unwrap_or(standard)),
     }
 }
 
 #[derive(Clone)]
-struct Bounded(reqwest::Client);
+struct BoundedClient(reqwest::Client);
 
-impl HttpClient for Bounded {
+impl HttpClient for BoundedClient {
     async fn get(&self, url: &str) -> anyhow::Result<HttpResponse> {
-        let (response, body) = crate::http::bounded(self.0.get(url), MAX_ANSWER).await?;
+        let (response, body) = crate::http::send_bounded(self.0.get(url), MAX_RESPONSE).await?;
         let headers = response.headers().iter().map(|(name, value)| {
             (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into_owned())
         });

@@ -1,7 +1,7 @@
-//! Collateral: Intel's signed and dated word on which platforms are revoked or out of date.
+//! Collateral: Intel's signed and dated statements of which platforms are revoked or out of date.
 //!
-//! Each document stands alone under the root, so it may come from anywhere. A set keeps the newest
-//! on each subject, and so two sets merge to the same in either order.
+//! Each document verifies on its own against the root, so it may come from any source. A set keeps
+//! the newest document on each subject, so merging two sets gives the same result in either order.
 
 mod document;
 mod fetch;
@@ -19,12 +19,12 @@ use umbra_ledger::{Fmspc, Team, Time};
 
 use crate::{Rejection, Root};
 
-/// Intel has some twenty models of TDX platform.
+/// Intel has about twenty TDX platform models.
 const MAX_DOCUMENTS: usize = 128;
 const WEEK: Time = 7 * 86_400_000;
-const LIFE: Time = 30 * 86_400_000;
+const LIFETIME: Time = 30 * 86_400_000;
 
-/// Why collateral cannot be had or used.
+/// Why collateral could not be fetched or used.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum CollateralError {
@@ -36,11 +36,11 @@ pub enum CollateralError {
     Fetch(String, String),
 }
 
-/// Documents whose signatures have been checked.
+/// Documents with verified signatures, one for each subject.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Collateral(BTreeMap<Subject, Signed>);
 
-/// What a document is about. The root's revocations come first, since they bear on the others.
+/// What a document is about. `RootCrl` sorts first, because it can revoke the others' signers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Subject {
@@ -56,41 +56,41 @@ pub enum Subject {
     TcbInfo(Fmspc),
 }
 
-/// Which edition of a document someone holds.
+/// Identifies one edition of a document.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
-    /// What it is about.
+    /// What the document is about.
     pub subject: Subject,
-    /// Its TCB evaluation number, or for a revocation list 0.
+    /// The TCB evaluation number, or 0 for a revocation list.
     pub evaluation: u32,
-    /// When it was signed.
+    /// When the document was signed.
     pub issued: Time,
-    /// When it lapses.
+    /// When the document expires.
     pub expires: Time,
 }
 
 impl Stamp {
-    /// Of two editions on one subject, the one with the greater rank is the newer.
+    /// Orders the editions on one subject. The greater rank is the newer edition.
     ///
-    /// Intel signs old evaluations anew on request, so the date alone would let one undo a later
-    /// one. The number alone would let an early evaluation that someone imported lapse with nothing
-    /// to replace it. So each evaluation counts for all of a document's life but its last week.
+    /// Intel re-signs old evaluations on request, so ranking by date alone would allow a rollback.
+    /// Ranking by number alone would let an imported early evaluation expire with no replacement.
+    /// So each evaluation number is worth 23 days: a document's lifetime less its last week.
     fn rank(&self) -> (Time, u32, Time) {
-        let ahead = Time::from(self.evaluation) * (LIFE - WEEK);
+        let ahead = Time::from(self.evaluation) * (LIFETIME - WEEK);
         (self.issued.saturating_add(ahead), self.evaluation, self.expires)
     }
 }
 
-/// What collateral must cover for one machine's quotes to be judged.
+/// A platform model. It determines which documents are needed to verify a machine's quotes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Model {
-    /// Its model.
+    /// Intel's code for the model.
     pub fmspc: Fmspc,
     revocations: Subject,
 }
 
 impl Collateral {
-    /// Checks each document's signature up to `root`.
+    /// Verifies each document's signature chain up to `root`.
     pub fn authenticate(root: &Root, documents: Vec<Document>) -> Result<Self, CollateralError> {
         if documents.len() > MAX_DOCUMENTS {
             return Err(CollateralError::Malformed("it has more than 128 documents".into()));
@@ -98,24 +98,24 @@ impl Collateral {
         let mut collateral = Self::default();
         for document in documents {
             document.check(root)?;
-            collateral.keep(document.read()?);
+            collateral.insert_if_newer(document.read()?);
         }
         Ok(collateral)
     }
 
-    pub(crate) fn of_own_making(documents: Vec<Document>) -> Self {
+    pub(crate) fn unverified(documents: Vec<Document>) -> Self {
         let read = documents.into_iter().filter_map(|document| document.read().ok());
         Self(read.map(|signed| (signed.stamp.subject, signed)).collect())
     }
 
-    /// Takes each document of `other` that is newer, and says how many that was. One that is not
-    /// valid yet is left, since it would put a usable one out of use.
+    /// Adopts the newer documents of `other`, and counts them. A document that is not valid yet is
+    /// skipped, because it would replace a usable one.
     pub fn merge(&mut self, other: &Self, now: Time) -> usize {
         let valid = other.0.values().filter(|signed| signed.stamp.issued <= now);
-        valid.filter(|signed| self.keep((*signed).clone())).count()
+        valid.filter(|signed| self.insert_if_newer((*signed).clone())).count()
     }
 
-    fn keep(&mut self, new: Signed) -> bool {
+    fn insert_if_newer(&mut self, new: Signed) -> bool {
         let subject = new.stamp.subject;
         let is_newer = match self.0.get(&subject) {
             Some(old) => old.stamp.rank() < new.stamp.rank(),
@@ -124,8 +124,8 @@ impl Collateral {
         if !is_newer || self.0.get(&Subject::RootCrl).is_some_and(|list| list.revokes(&new)) {
             return false;
         }
-        // A stolen key could otherwise sign an edition that no honest one is newer than.
-        self.0.retain(|_, held| !new.revokes(held));
+        // Drop what a revoked key signed, or a thief's edition could outrank all honest ones.
+        self.0.retain(|_, stored| !new.revokes(stored));
         self.0.insert(subject, new);
         true
     }
@@ -135,7 +135,7 @@ impl Collateral {
         self.0.values().map(|signed| signed.stamp).collect()
     }
 
-    /// The documents that the holder of `stamps` lacks.
+    /// The documents that are missing from `stamps`, or newer than them.
     pub fn beyond(&self, stamps: &[Stamp]) -> Vec<Document> {
         let lacks = |ours: &Stamp| {
             !stamps.iter().any(|it| it.subject == ours.subject && it.rank() >= ours.rank())
@@ -143,23 +143,21 @@ impl Collateral {
         self.0.values().filter(|it| lacks(&it.stamp)).map(|it| it.document.clone()).collect()
     }
 
-    /// When the first of the documents for a model lapses, or `None` if one is missing.
+    /// When the first of a model's documents expires, or `None` if one is missing.
     pub fn expires(&self, model: Model) -> Option<Time> {
         model.subjects().iter().map(|subject| Some(self.0.get(subject)?.stamp.expires)).min()?
     }
 
-    /// Whether a document for a model is missing, or lapses within a week.
-    pub fn is_running_out(&self, model: Model, now: Time) -> bool {
+    /// Whether one of a model's documents is missing or expires within a week.
+    pub fn expires_soon(&self, model: Model, now: Time) -> bool {
         self.expires(model).is_none_or(|expires| expires < now + WEEK)
     }
 
-    /// The evaluation to fetch: the charter's least, or the one held if nothing has replaced that.
+    /// The evaluation number to fetch. It is the charter's minimum, `least`, until the stored
+    /// documents are within half a week of expiry. Then it is at least the stored number.
     pub fn wanted_evaluation(&self, model: Model, least: u32, now: Time) -> u32 {
-        if self.is_running_out(model, now.saturating_sub(WEEK / 2)) {
-            least.max(self.evaluation(model))
-        } else {
-            least
-        }
+        let is_unrenewed = self.expires_soon(model, now.saturating_sub(WEEK / 2));
+        if is_unrenewed { least.max(self.evaluation(model)) } else { least }
     }
 
     fn evaluation(&self, model: Model) -> u32 {
@@ -167,7 +165,7 @@ impl Collateral {
         number(Subject::TcbInfo(model.fmspc)).min(number(Subject::QeIdentity))
     }
 
-    /// The documents for one machine, as dcap-qvl takes them.
+    /// The documents for one model, in dcap-qvl's form.
     pub(crate) fn bundle(
         &self,
         root: &Root,
@@ -175,20 +173,20 @@ impl Collateral {
         now: Time,
     ) -> Result<QuoteCollateralV3, Rejection> {
         let current = |subject| {
-            let sets = [Some(self), root.first_collateral()].into_iter().flatten();
+            let sets = [Some(self), root.builtin_collateral()].into_iter().flatten();
             let newest =
                 sets.filter_map(|set| set.0.get(&subject)).max_by_key(|it| it.stamp.rank());
             let Signed { stamp, document, .. } = newest.ok_or(Rejection::NoCollateral(model))?;
-            let lapsed = Timestamp::from_millisecond(stamp.expires as i64).unwrap_or_default();
-            (now < stamp.expires).then_some(document).ok_or(Rejection::Expired(subject, lapsed))
+            let expired = Timestamp::from_millisecond(stamp.expires as i64).unwrap_or_default();
+            (now < stamp.expires).then_some(document).ok_or(Rejection::Expired(subject, expired))
         };
-        let [tcb, enclave, machines, signers] = model.subjects().map(current);
-        Ok(document::bundle([tcb?, enclave?, machines?, signers?]))
+        let [tcb, qe, pck_crl, root_crl] = model.subjects().map(current);
+        Ok(document::bundle([tcb?, qe?, pck_crl?, root_crl?]))
     }
 }
 
 impl Model {
-    /// The model of a server. All that have TDX are certified by the platform CA.
+    /// The model of a server. The platform CA certifies every server that has TDX.
     pub fn server(fmspc: Fmspc) -> Self {
         Self { fmspc, revocations: Subject::PlatformCrl }
     }
@@ -200,10 +198,9 @@ impl Model {
     }
 
     pub(crate) fn of_certificate(pck: &[u8]) -> Result<Self, Rejection> {
-        let unreadable = || Rejection::Malformed("its PCK certificate does not read".into());
+        let unreadable = || Rejection::Malformed("its PCK certificate cannot be parsed".into());
         let extension = dcap_qvl::intel::parse_pck_extension(pck).map_err(|_| unreadable())?;
-        let (_, certificate) =
-            x509_parser::parse_x509_certificate(pck).map_err(|_| unreadable())?;
+        let certificate = document::certificate(pck).map_err(|_| unreadable())?;
         let revocations = Subject::revocations_by(certificate.issuer());
         Ok(Self { fmspc: Fmspc(extension.fmspc), revocations })
     }

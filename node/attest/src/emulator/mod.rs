@@ -1,7 +1,7 @@
 //! A quoting enclave in software.
 //!
-//! Its keys derive from the team's id, so anyone can make its quotes and they prove nothing about
-//! hardware. They exist so that an emulated team runs the same protocol and the same verifier.
+//! Its keys derive from the team's id, so anyone can forge its quotes and they prove nothing about
+//! hardware. It exists so that an emulated team runs the same protocol and verifier as a real one.
 
 mod pki;
 
@@ -11,7 +11,7 @@ use dcap_qvl::quote::{
 };
 use futures::future::BoxFuture;
 use parity_scale_codec::Encode;
-pub use pki::Issue;
+pub use pki::Edition;
 use pki::{Key, Pki};
 use sha2::{Digest, Sha256, Sha384};
 use umbra_ledger::act::CvmRole;
@@ -29,14 +29,14 @@ const DEBUG: u64 = 1;
 const SEPT_VE_DISABLE: u64 = 1 << 28;
 const QE_AUTHENTICATION: [u8; 32] = [0; 32];
 
-/// Something wrong with an emulated machine, for showing that verifiers refuse it.
+/// A defect of an emulated machine, for testing that verifiers refuse it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Flaw {
-    /// Its host may read its memory.
+pub enum Defect {
+    /// The TD is debuggable, so its host can read its memory.
     Debug,
-    /// Its platform's certificate has been revoked.
+    /// The platform's certificate has been revoked.
     Revoked,
-    /// Its platform lacks a security update.
+    /// The platform lacks a security update.
     OutOfDate,
 }
 
@@ -49,17 +49,16 @@ pub struct Emulator {
 }
 
 impl Emulator {
-    /// The machine that booted `image` as `cvm`.
+    /// Emulates a machine that booted `image` as `cvm`.
     pub fn boot(
         team: &TeamId,
         cvm: &CvmId,
         role: CvmRole,
         image: &Name,
-        flaw: Option<Flaw>,
+        defect: Option<Defect>,
     ) -> Self {
-        let BootRegisters { mrtd, rtmr0, rtmr1, rtmr2 } = measure(role, image);
-        let [mr_td, rt_mr0, rt_mr1, rt_mr2] = [mrtd.0, rtmr0.0, rtmr1.0, rtmr2.0];
-        let debug = if flaw == Some(Flaw::Debug) { DEBUG } else { 0 };
+        let boot = measure(role, image);
+        let debug = if defect == Some(Defect::Debug) { DEBUG } else { 0 };
         let report = TDReport10 {
             tee_tcb_svn: [0; 16],
             mr_seam: [0; 48],
@@ -67,18 +66,18 @@ impl Emulator {
             seam_attributes: [0; 8],
             td_attributes: (SEPT_VE_DISABLE | debug).to_le_bytes(),
             xfam: [0; 8],
-            mr_td,
+            mr_td: boot.mrtd.0,
             mr_config_id: [0; 48],
             mr_owner: [0; 48],
             mr_owner_config: [0; 48],
-            rt_mr0,
-            rt_mr1,
-            rt_mr2,
+            rt_mr0: boot.rtmr0.0,
+            rt_mr1: boot.rtmr1.0,
+            rt_mr2: boot.rtmr2.0,
             rt_mr3: Boot { team: *team, cvm: *cvm }.register().0,
             report_data: [0; 64],
         };
         let attestation_key = Key::derive(team, "attestation");
-        let (platform_key, chain) = Pki::of(team).platform(flaw);
+        let (platform_key, chain) = Pki::of(team).platform(defect);
         let qe_report = qe_report(&attestation_key);
         let certification = QEReportCertificationData {
             qe_report,
@@ -92,7 +91,7 @@ impl Emulator {
         Self { report, attestation_key, certification, event_log: Vec::new() }
     }
 
-    /// The same machine, had its RTMRs been filled as `event_log` says, and not by a node.
+    /// Replaces the RTMRs with those that `event_log` replays to, and attaches the log to quotes.
     pub fn measuring(mut self, event_log: &[u8]) -> Result<Self, Rejection> {
         let report = &mut self.report;
         [report.rt_mr0, report.rt_mr1, report.rt_mr2, report.rt_mr3] =
@@ -101,8 +100,8 @@ impl Emulator {
     }
 
     /// An edition of the collateral for a team's emulated machines, in dcap-qvl's JSON format.
-    pub fn collateral(team: &TeamId, issue: &Issue) -> String {
-        serde_json::json!(Pki::of(team).collateral(issue)).to_string()
+    pub fn collateral(team: &TeamId, edition: &Edition) -> String {
+        serde_json::json!(Pki::of(team).collateral(edition)).to_string()
     }
 
     /// Evidence that carries `report_data`.
@@ -139,7 +138,7 @@ impl Quoter for Emulator {
 
 pub(crate) fn root_and_collateral(team: &TeamId) -> (Vec<u8>, Vec<Document>) {
     let pki = Pki::of(team);
-    (pki.root_der(), Document::from_bundle(pki.collateral(&Issue::default())))
+    (pki.root_der(), Document::from_bundle(pki.collateral(&Edition::default())))
 }
 
 /// The registers of the emulated image with this label.
@@ -150,7 +149,7 @@ pub(crate) fn measure(role: CvmRole, image: &Name) -> BootRegisters {
     BootRegisters { mrtd, rtmr0, rtmr1, rtmr2 }
 }
 
-/// The quoting enclave's report of itself, which vouches for its attestation key.
+/// The quoting enclave's own report, which vouches for its attestation key.
 fn qe_report(attestation_key: &Key) -> [u8; 384] {
     let mut report_data = [0; 64];
     let digest =

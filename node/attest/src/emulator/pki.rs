@@ -1,6 +1,6 @@
 //! The emulator's stand-in for Intel's certificates, revocation lists and TCB documents.
 //!
-//! All of it is a pure function of the team's id, so it need not be stored or sent.
+//! Everything here is a pure function of the team's id, so it is never stored or sent.
 
 use dcap_qvl::QuoteCollateralV3;
 use p256::ecdsa::signature::Signer;
@@ -16,31 +16,31 @@ use umbra_ledger::{TeamId, Time};
 use yasna::DERWriter;
 use yasna::models::ObjectIdentifier;
 
-use super::Flaw;
+use super::Defect;
 
 pub(super) const QE_PRODUCT: u16 = 2;
 const SGX_EXTENSION: [u64; 7] = [1, 2, 840, 113741, 1, 13, 1];
 const CURRENT_SVN: u8 = 2;
-const SOUND_SERIAL: u64 = 4;
+const GOOD_SERIAL: u64 = 4;
 const REVOKED_SERIAL: u64 = 13;
 const FIRST_YEAR: i32 = 2020;
 const LAST_YEAR: i32 = 2200;
 const FIXED: &str = "the emulator's certificates are made from fixed, valid parameters";
 
-/// One edition of the emulator's collateral. The default is the first, which every node has.
+/// One edition of the emulator's collateral. Every node has the default edition built in.
 #[derive(Debug, Clone, Copy)]
-pub struct Issue {
-    /// When it is signed.
+pub struct Edition {
+    /// When the edition was signed.
     pub issued: Time,
-    /// When it lapses.
+    /// When the edition expires.
     pub expires: Time,
-    /// Its TCB evaluation number.
+    /// The TCB evaluation number.
     pub evaluation: u32,
-    /// What it finds wrong with machines that were sound: that they are revoked or out of date.
-    pub finding: Option<Flaw>,
+    /// The defect that the edition reports for previously good machines: revoked or out of date.
+    pub finding: Option<Defect>,
 }
 
-impl Default for Issue {
+impl Default for Edition {
     fn default() -> Self {
         let [issued, expires] = [FIRST_YEAR, LAST_YEAR]
             .map(|year| date_time_ymd(year, 1, 1).unix_timestamp() as Time * 1000);
@@ -120,12 +120,10 @@ impl Pki {
     }
 
     /// A platform's certification key, and its chain in PEM form.
-    pub(super) fn platform(&self, flaw: Option<Flaw>) -> (Key, String) {
-        let mut params = params(
-            "PCK Certificate",
-            if flaw == Some(Flaw::Revoked) { REVOKED_SERIAL } else { SOUND_SERIAL },
-        );
-        let svn = CURRENT_SVN - u8::from(flaw == Some(Flaw::OutOfDate));
+    pub(super) fn platform(&self, defect: Option<Defect>) -> (Key, String) {
+        let serial = if defect == Some(Defect::Revoked) { REVOKED_SERIAL } else { GOOD_SERIAL };
+        let mut params = params("PCK Certificate", serial);
+        let svn = CURRENT_SVN - u8::from(defect == Some(Defect::OutOfDate));
         params.custom_extensions =
             vec![CustomExtension::from_oid_content(&SGX_EXTENSION, sgx_extension(svn))];
         let key = Key::derive(&self.team, "platform");
@@ -133,18 +131,18 @@ impl Pki {
         (key, leaf.pem() + &self.platform_ca.pem() + &self.root.pem())
     }
 
-    pub(super) fn collateral(&self, issue: &Issue) -> QuoteCollateralV3 {
+    pub(super) fn collateral(&self, edition: &Edition) -> QuoteCollateralV3 {
         let key = Key::derive(&self.team, "tcb");
         let chain = params("TCB Signing", 3).signed_by(&key, &self.root).expect(FIXED).pem()
             + &self.root.pem();
-        let tcb_info = tcb_info(issue);
-        let qe_identity = qe_identity(issue);
-        let revoked = [REVOKED_SERIAL, SOUND_SERIAL];
-        let revoked = &revoked[..=usize::from(issue.finding == Some(Flaw::Revoked))];
+        let tcb_info = tcb_info(edition);
+        let qe_identity = qe_identity(edition);
+        let revoked = [REVOKED_SERIAL, GOOD_SERIAL];
+        let revoked = &revoked[..=usize::from(edition.finding == Some(Defect::Revoked))];
         QuoteCollateralV3 {
             pck_crl_issuer_chain: self.platform_ca.pem() + &self.root.pem(),
-            root_ca_crl: revocations(&self.root, issue, &[]),
-            pck_crl: revocations(&self.platform_ca, issue, revoked),
+            root_ca_crl: crl(&self.root, edition, &[]),
+            pck_crl: crl(&self.platform_ca, edition, revoked),
             tcb_info_issuer_chain: chain.clone(),
             tcb_info_signature: key.sign_raw(tcb_info.as_bytes()).into(),
             tcb_info,
@@ -165,17 +163,17 @@ fn params(name: &str, serial: u64) -> CertificateParams {
     params
 }
 
-fn revocations(authority: &Authority, issue: &Issue, serials: &[u64]) -> Vec<u8> {
+fn crl(authority: &Authority, edition: &Edition, serials: &[u64]) -> Vec<u8> {
     let time = |time: Time| OffsetDateTime::UNIX_EPOCH + std::time::Duration::from_millis(time);
     let revoked = serials.iter().map(|serial| RevokedCertParams {
         serial_number: (*serial).into(),
-        revocation_time: time(issue.issued),
+        revocation_time: time(edition.issued),
         reason_code: None,
         invalidity_date: None,
     });
     let list = CertificateRevocationListParams {
-        this_update: time(issue.issued),
-        next_update: time(issue.expires),
+        this_update: time(edition.issued),
+        next_update: time(edition.expires),
         crl_number: 1.into(),
         issuing_distribution_point: None,
         revoked_certs: revoked.collect(),
@@ -184,7 +182,7 @@ fn revocations(authority: &Authority, issue: &Issue, serials: &[u64]) -> Vec<u8>
     list.signed_by(authority).expect(FIXED).der().to_vec()
 }
 
-/// The part of a PCK certificate that names the platform and its security versions.
+/// The PCK certificate extension that gives the platform's model and security versions.
 fn sgx_extension(svn: u8) -> Vec<u8> {
     fn field(writer: DERWriter<'_>, arcs: &[u64], value: impl FnOnce(DERWriter<'_>)) {
         writer.write_sequence(|pair| {
@@ -192,25 +190,18 @@ fn sgx_extension(svn: u8) -> Vec<u8> {
             value(pair.next());
         });
     }
-    let ppid = 1;
-    let tcb = 2;
-    let pce_id = 3;
-    let fmspc = 4;
-    let sgx_type = 5;
-    let pce_svn = 17;
-    let cpu_svn = 18;
     yasna::construct_der(|writer| {
         writer.write_sequence(|fields| {
-            field(fields.next(), &[ppid], |value| value.write_bytes(&[0; 16]));
-            field(fields.next(), &[tcb], |value| {
-                value.write_sequence(|versions| {
-                    field(versions.next(), &[tcb, pce_svn], |value| value.write_u8(svn));
-                    field(versions.next(), &[tcb, cpu_svn], |value| value.write_bytes(&[svn; 16]));
+            field(fields.next(), &[1], |ppid| ppid.write_bytes(&[0; 16]));
+            field(fields.next(), &[2], |tcb| {
+                tcb.write_sequence(|versions| {
+                    field(versions.next(), &[2, 17], |pce_svn| pce_svn.write_u8(svn));
+                    field(versions.next(), &[2, 18], |cpu_svn| cpu_svn.write_bytes(&[svn; 16]));
                 });
             });
-            field(fields.next(), &[pce_id], |value| value.write_bytes(&[0; 2]));
-            field(fields.next(), &[fmspc], |value| value.write_bytes(&[0; 6]));
-            field(fields.next(), &[sgx_type], |value| value.write_enum(0));
+            field(fields.next(), &[3], |pce_id| pce_id.write_bytes(&[0; 2]));
+            field(fields.next(), &[4], |fmspc| fmspc.write_bytes(&[0; 6]));
+            field(fields.next(), &[5], |sgx_type| sgx_type.write_enum(0));
         });
     })
 }
@@ -223,46 +214,46 @@ fn zeros(bytes: usize) -> String {
     "00".repeat(bytes)
 }
 
-fn tcb_info(issue: &Issue) -> String {
-    let current = CURRENT_SVN + u8::from(issue.finding == Some(Flaw::OutOfDate));
+fn tcb_info(edition: &Edition) -> String {
+    let current = CURRENT_SVN + u8::from(edition.finding == Some(Defect::OutOfDate));
     let level = |svn: u8, status| {
         let sgx = vec![json!({"svn": svn}); 16];
         let tdx = vec![json!({"svn": 0}); 16];
         json!({
             "tcb": {"sgxtcbcomponents": sgx, "pcesvn": svn, "tdxtcbcomponents": tdx},
-            "tcbDate": date(issue.issued),
+            "tcbDate": date(edition.issued),
             "tcbStatus": status,
         })
     };
     json!({
         "id": "TDX",
         "version": 3,
-        "issueDate": date(issue.issued),
-        "nextUpdate": date(issue.expires),
+        "issueDate": date(edition.issued),
+        "nextUpdate": date(edition.expires),
         "fmspc": zeros(6),
         "pceId": zeros(2),
         "tcbType": 0,
-        "tcbEvaluationDataNumber": issue.evaluation,
+        "tcbEvaluationDataNumber": edition.evaluation,
         "tdxModule": {"mrsigner": zeros(48), "attributes": zeros(8), "attributesMask": "FF".repeat(8)},
         "tcbLevels": [level(current, "UpToDate"), level(CURRENT_SVN - 1, "OutOfDate")],
     })
     .to_string()
 }
 
-fn qe_identity(issue: &Issue) -> String {
+fn qe_identity(edition: &Edition) -> String {
     json!({
         "id": "TD_QE",
         "version": 2,
-        "issueDate": date(issue.issued),
-        "nextUpdate": date(issue.expires),
-        "tcbEvaluationDataNumber": issue.evaluation,
+        "issueDate": date(edition.issued),
+        "nextUpdate": date(edition.expires),
+        "tcbEvaluationDataNumber": edition.evaluation,
         "miscselect": zeros(4),
         "miscselectMask": "FF".repeat(4),
         "attributes": zeros(16),
         "attributesMask": "FF".repeat(16),
         "mrsigner": zeros(32),
         "isvprodid": QE_PRODUCT,
-        "tcbLevels": [{"tcb": {"isvsvn": 0}, "tcbDate": date(issue.issued), "tcbStatus": "UpToDate"}],
+        "tcbLevels": [{"tcb": {"isvsvn": 0}, "tcbDate": date(edition.issued), "tcbStatus": "UpToDate"}],
     })
     .to_string()
 }

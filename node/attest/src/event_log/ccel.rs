@@ -1,25 +1,25 @@
-//! The firmware's log: the TCG's crypto-agile format, with the RTMRs numbered from 1.
+//! The firmware's log (CCEL), in the TCG's crypto-agile format. It numbers the RTMRs from 1.
 
 use umbra_ledger::Register48;
 
 use super::Event;
 
 const SIGNATURE: &[u8] = b"Spec ID Event03\0";
-/// The first event's index, type, SHA-1 digest and size.
-const FIRST_HEAD: usize = 32;
+/// The size of the first event's header: its index, type, SHA-1 digest and length.
+const FIRST_HEADER: usize = 32;
 const SHA384: u16 = 0x0c;
-/// An event that informs, and is measured nowhere.
+/// The type of an informational event, which extends no register.
 const NO_ACTION: u32 = 3;
 
-pub(super) fn is_one(bytes: &[u8]) -> bool {
-    bytes.get(FIRST_HEAD..).is_some_and(|rest| rest.starts_with(SIGNATURE))
+pub(super) fn has_signature(bytes: &[u8]) -> bool {
+    bytes.get(FIRST_HEADER..).is_some_and(|rest| rest.starts_with(SIGNATURE))
 }
 
 pub(super) fn events(bytes: &[u8]) -> Result<Vec<Event>, String> {
     let mut log = Reader(bytes);
     let sizes = digest_sizes(&mut log).ok_or("has a header that is cut short")?;
     let mut events = Vec::new();
-    // The rest of the firmware's area is all ones, or on some firmware all zeros.
+    // The unused part of the log area is all ones, or on some firmware all zeros.
     while !matches!(log.0, [] | [0xff, 0xff, 0xff, 0xff, ..] | [0, 0, 0, 0, 0, 0, 0, 0, ..]) {
         let at = bytes.len() - log.0.len();
         let event = event(&mut log, &sizes);
@@ -29,16 +29,16 @@ pub(super) fn events(bytes: &[u8]) -> Result<Vec<Event>, String> {
 }
 
 fn digest_sizes(log: &mut Reader<'_>) -> Option<Vec<(u16, u16)>> {
-    log.take(FIRST_HEAD - 4)?;
+    log.take(FIRST_HEADER - 4)?;
     let mut header = Reader(log.sized()?);
-    // The platform's class and the version of the specification.
+    // Skip the signature, the platform class and the specification's version.
     header.take(SIGNATURE.len() + 8)?;
     (0..header.u32().filter(|count| *count <= 16)?)
         .map(|_| Some((header.u16()?, header.u16()?)))
         .collect()
 }
 
-/// The next event, which is `Some(None)` if it is measured nowhere.
+/// Parses the next event. Returns `None` if it is malformed, and `Some(None)` if informational.
 fn event(log: &mut Reader<'_>, sizes: &[(u16, u16)]) -> Option<Option<Event>> {
     let index = log.u32()?;
     let kind = log.u32()?;
@@ -52,13 +52,11 @@ fn event(log: &mut Reader<'_>, sizes: &[(u16, u16)]) -> Option<Option<Event>> {
         }
     }
     log.sized()?;
-    match (kind, index) {
-        (NO_ACTION, _) => Some(None),
-        (_, 1..=4) => {
-            Some(Some(Event { rtmr: index as usize - 1, digest: sha384?, runtime: None }))
-        }
-        _ => None,
+    if kind == NO_ACTION {
+        return Some(None);
     }
+    let rtmr = (1..=4).contains(&index).then(|| index as usize - 1)?;
+    Some(Some(Event { rtmr, digest: sha384?, runtime: None }))
 }
 
 struct Reader<'a>(&'a [u8]);

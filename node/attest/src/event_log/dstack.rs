@@ -1,4 +1,4 @@
-//! dstack's log, in JSON: the firmware's digests, and its own named events in RTMR3.
+//! dstack's JSON log, which has the firmware's digests and dstack's own named events for RTMR3.
 
 use data_encoding::HEXLOWER_PERMISSIVE;
 use serde::Deserialize;
@@ -37,7 +37,7 @@ impl Entry {
         let stated = || self.digest.parse::<Register48>().map_err(|_| "without a SHA-384 digest");
         match self.imr {
             rtmr @ 0..3 => return Ok(Event { rtmr, digest: stated()?, runtime: None }),
-            // With a bare digest or a colon in its name, an event could pass for another one.
+            // Otherwise an event could be passed off as another, since colons separate its parts.
             3 if self.event_type == RUNTIME_EVENT && !self.event.contains(':') => {}
             _ => return Err("that dstack would not have measured"),
         }

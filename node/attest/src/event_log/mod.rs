@@ -1,4 +1,5 @@
-//! Event logs, which say what was measured into each RTMR. One counts only if it replays to a quote.
+//! Event logs, which list what was measured into each RTMR. A log is trusted only if replaying it
+//! gives a quote's registers.
 
 mod ccel;
 mod dstack;
@@ -8,16 +9,16 @@ use umbra_ledger::Register48;
 
 use crate::{Claims, Rejection};
 
-/// A register into which nothing has been measured.
+/// The value of a register that has never been extended.
 pub(crate) const UNUSED: Register48 = Register48([0; 48]);
-/// Firmware sets 256 KiB aside for its log at most, and dstack's is under 100 KiB with payloads.
+/// Firmware reserves at most 256 KiB for its log, and dstack's is under 100 KiB with payloads.
 const MAX_LOG: usize = 1 << 20;
 
-/// A log that anyone may have written.
+/// An unverified event log.
 #[derive(Debug, Clone)]
 pub struct EventLog(Vec<Event>);
 
-/// A log that gives a quote's registers.
+/// An event log that has been verified against a quote.
 #[derive(Debug, Clone)]
 pub struct Replayed(Vec<Event>);
 
@@ -25,16 +26,16 @@ pub struct Replayed(Vec<Event>);
 struct Event {
     rtmr: usize,
     digest: Register48,
-    /// The name and payload of one of dstack's own events, from which the digest was computed.
+    /// For one of dstack's own events, the name and payload that the digest covers.
     runtime: Option<(String, Vec<u8>)>,
 }
 
 impl EventLog {
-    /// Reads the firmware's CCEL, or dstack's JSON.
+    /// Parses the firmware's CCEL or dstack's JSON.
     pub fn read(bytes: &[u8]) -> Result<Self, Rejection> {
         let events = if bytes.len() > MAX_LOG {
             Err("is larger than 1 MiB".to_owned())
-        } else if ccel::is_one(bytes) {
+        } else if ccel::has_signature(bytes) {
             ccel::events(bytes)
         } else {
             dstack::events(bytes)
@@ -42,14 +43,14 @@ impl EventLog {
         events.map(Self).map_err(Rejection::EventLog)
     }
 
-    /// Checks that the events give all four RTMRs of a quote.
+    /// Checks that replaying the events gives all four of the quote's RTMRs.
     pub fn replay(self, claims: &Claims) -> Result<Replayed, Rejection> {
         let replayed = self.rtmrs();
         let quoted = claims.rtmrs();
         match (0..4).find(|at| replayed[*at] != quoted[*at]) {
             None => Ok(Replayed(self.0)),
             Some(at) => Err(Rejection::EventLog(format!(
-                "does not replay to the quote's RTMR{at}: it is altered, or of another boot"
+                "does not replay to the quote's RTMR{at}: it is altered, or from another boot"
             ))),
         }
     }
@@ -64,13 +65,13 @@ impl EventLog {
 }
 
 impl Replayed {
-    /// How many events it has.
+    /// The number of events.
     pub fn events(&self) -> usize {
         self.0.len()
     }
 
-    /// The payload of the event of this name that dstack measured before it started the app. The
-    /// app may add events of any name afterwards, so those do not count.
+    /// The payload of the event `name` that dstack measured before it started the app. Later events
+    /// are ignored, because the app can add events with any name.
     pub fn at_boot(&self, name: &str) -> Option<&[u8]> {
         let runtime = self.0.iter().filter_map(|event| event.runtime.as_ref());
         let mut boot = runtime.take_while(|(name, _)| name != "system-ready");

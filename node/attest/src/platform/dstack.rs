@@ -16,7 +16,7 @@ use crate::{Claims, EventLog, ReportData};
 /// Where the agent listens: in the guest's own `/run`, or mapped into a container.
 const SOCKETS: [&str; 2] = ["var/run/dstack.sock", "var/run/dstack/dstack.sock"];
 const TIMEOUT: Duration = Duration::from_secs(20);
-const MAX_ANSWER: usize = 4 << 20;
+const MAX_RESPONSE: usize = 4 << 20;
 const ATTEMPTS: u32 = 3;
 
 #[derive(Debug)]
@@ -29,29 +29,29 @@ impl Dstack {
     pub(super) fn find(root: &Path) -> Result<Option<Self>, QuoteError> {
         let mut sockets = SOCKETS.iter().map(|socket| root.join(socket));
         let Some(socket) = sockets.find(|socket| socket.exists()) else { return Ok(None) };
-        // It speaks no TLS, so it needs no roots, which a guest may not have.
+        // The agent does not use TLS, so skip loading root certificates, which a guest may lack.
         let client = reqwest::Client::builder().unix_socket(socket.clone()).tls_certs_only([]);
-        match client.timeout(TIMEOUT).build() {
-            Ok(client) => Ok(Some(Self { socket, client })),
-            Err(error) => Err(QuoteError::Platform(socket, error.to_string())),
-        }
+        let failed =
+            |error: reqwest::Error| QuoteError::Platform(socket.clone(), error.to_string());
+        Ok(Some(Self { client: client.timeout(TIMEOUT).build().map_err(failed)?, socket }))
     }
 
     pub(super) async fn quote(&self, report_data: ReportData) -> Result<Evidence, QuoteError> {
         #[derive(Deserialize)]
-        struct Answer {
+        struct Response {
             quote: String,
             event_log: String,
         }
         let mut attempt = 1;
         loop {
-            let answer: Answer =
+            let response: Response =
                 self.call("GetQuote", json!({"report_data": HEX.encode(&report_data.0)})).await?;
-            let quote = HEX.decode(answer.quote.as_bytes()).ok();
+            let quote = HEX.decode(response.quote.as_bytes()).ok();
             let quote = quote.filter(|quote| carries(quote, &report_data));
-            let quote = quote.ok_or_else(|| self.failed("it gave no quote of what was asked"))?;
-            let event_log = answer.event_log.into_bytes();
-            // The agent reads its log after it has the quote, so an event may fall in between.
+            let quote =
+                quote.ok_or_else(|| self.failed("it did not return the requested quote"))?;
+            let event_log = response.event_log.into_bytes();
+            // The agent reads its log after the quote, so an event in between breaks the replay.
             match Claims::read(&quote).and_then(|it| EventLog::read(&event_log)?.replay(&it)) {
                 Ok(_) => return Ok(Evidence { quote, event_log }),
                 Err(why) if attempt == ATTEMPTS => return Err(self.failed(why)),
@@ -60,17 +60,17 @@ impl Dstack {
         }
     }
 
-    /// Only the path goes into a key, so that carries the purpose.
+    /// Gets a key. The purpose is sent as `path`, the only field that dstack derives the key from.
     pub(super) async fn key(&self, purpose: &str) -> Result<Zeroizing<[u8; 32]>, QuoteError> {
         #[derive(Deserialize)]
-        struct Answer {
+        struct Response {
             key: String,
         }
-        let Answer { key } =
+        let Response { key } =
             self.call("GetKey", json!({"path": purpose, "purpose": "umbra"})).await?;
         let key = Zeroizing::new(HEX.decode(Zeroizing::new(key).as_bytes()).unwrap_or_default());
         let key = key.as_slice().try_into().map(Zeroizing::new);
-        key.map_err(|_| self.failed("its key service gave no key of 32 bytes"))
+        key.map_err(|_| self.failed("its key service did not return a key of 32 bytes"))
     }
 
     async fn call<T: DeserializeOwned>(
@@ -83,16 +83,16 @@ impl Dstack {
             error: String,
         }
         let request = self.client.post(format!("http://dstack/{method}")).json(&arguments);
-        let answer = crate::http::bounded(request, MAX_ANSWER).await;
-        let (head, body) = answer.map_err(|error| self.failed(format_args!("{error:#}")))?;
+        let response = crate::http::send_bounded(request, MAX_RESPONSE).await;
+        let (head, body) = response.map_err(|error| self.failed(format_args!("{error:#}")))?;
         let body = Zeroizing::new(body);
         if !head.status().is_success() {
             let why = serde_json::from_slice(&body).map_or(String::new(), |it: Failure| it.error);
-            return Err(self.failed(format_args!("{method} gave {}: {why:?}", head.status())));
+            return Err(self.failed(format_args!("{method} returned {}: {why:?}", head.status())));
         }
-        // The parser's message could quote a key.
+        // Discard the parser's message, which could quote a key.
         serde_json::from_slice(&body)
-            .map_err(|_| self.failed(format_args!("{method} gave nonsense")))
+            .map_err(|_| self.failed(format_args!("{method} returned invalid JSON")))
     }
 
     fn failed(&self, why: impl ToString) -> QuoteError {

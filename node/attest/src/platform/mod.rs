@@ -1,4 +1,4 @@
-//! Where a node's quotes come from.
+//! Getting quotes from TDX hardware.
 
 mod dstack;
 #[cfg(test)]
@@ -16,13 +16,13 @@ use zeroize::Zeroizing;
 use crate::binding::Boot;
 use crate::{Claims, ReportData};
 
-/// A source of quotes. Each may take a second, and only one is asked for at a time.
+/// A source of quotes. A quote may take a second, and callers request only one at a time.
 pub trait Quoter: Send + Sync {
     /// Evidence of this machine that carries `report_data`.
     fn quote(&self, report_data: ReportData) -> BoxFuture<'_, Result<Evidence, QuoteError>>;
 }
 
-/// Why there is no quote.
+/// Why a quote could not be obtained.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum QuoteError {
@@ -50,21 +50,19 @@ enum Interface {
 }
 
 impl Hardware {
-    /// Finds dstack's guest agent or, failing that, the kernel's own interface.
+    /// Finds dstack's guest agent, or else the kernel's configfs-tsm interface.
     pub fn find() -> Result<Self, QuoteError> {
         Self::find_under(Path::new("/"))
     }
 
     fn find_under(root: &Path) -> Result<Self, QuoteError> {
-        // A dstack guest has both, and only the agent has the event log.
+        // A dstack guest has both. Prefer the agent, because only it has the event log.
         let dstack = Dstack::find(root)?.map(Interface::Dstack);
-        dstack
-            .or_else(|| Tsm::find(root).map(Interface::Tsm))
-            .map(Self)
-            .ok_or(QuoteError::NoHardware)
+        let interface = dstack.or_else(|| Tsm::find(root).map(Interface::Tsm));
+        interface.map(Self).ok_or(QuoteError::NoHardware)
     }
 
-    /// What the interface is called.
+    /// The name of the interface.
     pub fn name(&self) -> &'static str {
         match self.0 {
             Interface::Tsm(_) => "configfs-tsm",
@@ -72,8 +70,8 @@ impl Hardware {
         }
     }
 
-    /// Makes sure that this boot's quotes are those of one CVM, and of no other. `composed` is the
-    /// value of `UMBRA_BOOT`, which on dstack the measured compose file sets.
+    /// Binds this boot's quotes to exactly one CVM. `composed` is the value of `UMBRA_BOOT`, which
+    /// dstack's measured compose file sets.
     pub async fn bind(
         &self,
         team: TeamId,
@@ -87,11 +85,10 @@ impl Hardware {
                 Err(QuoteError::NotBound("its compose file has another UMBRA_BOOT"))
             }
             Interface::Tsm(tsm) => {
-                let why = match tsm.extend_if_unused(&boot.digest())? {
-                    true => "RTMR3 holds something else; restart the machine",
-                    false => {
-                        "extending RTMR3 needs Linux 6.16, and the host has not set MRCONFIGID"
-                    }
+                let why = if tsm.extend_if_unused(&boot.digest())? {
+                    "RTMR3 holds something else; restart the machine"
+                } else {
+                    "extending RTMR3 needs Linux 6.16, and the host has not set MRCONFIGID"
                 };
                 let own = self.quote(ReportData([0; 64])).await?;
                 let is_bound = Claims::read(&own.quote).is_ok_and(|claims| boot.is_in(&claims));
@@ -113,7 +110,7 @@ impl Hardware {
         }
     }
 
-    /// The firmware's event log, where quotes do not come with one and the kernel shows it.
+    /// The firmware's event log, if the kernel exposes it. On dstack the log comes with each quote.
     pub fn firmware_log(&self) -> Option<Vec<u8>> {
         if let Interface::Tsm(tsm) = &self.0 { tsm.firmware_log() } else { None }
     }
@@ -128,7 +125,7 @@ impl Quoter for Hardware {
     }
 }
 
-/// Whether what a platform gave is a quote at all, and the one that was asked for.
+/// Whether `quote` parses and carries `report_data`.
 fn carries(quote: &[u8], report_data: &ReportData) -> bool {
     Claims::read(quote).is_ok_and(|claims| claims.report_data == *report_data)
 }

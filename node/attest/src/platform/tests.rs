@@ -1,4 +1,4 @@
-//! The two interfaces, against stand-ins that follow the kernel's ABI pages and dstack's API page.
+//! Tests both interfaces against mocks that follow the kernel's ABI and dstack's API documentation.
 
 mod configfs;
 
@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use configfs::{Kernel, Mishap};
+use configfs::{Fault, Kernel};
 use data_encoding::HEXLOWER as HEX;
 use http_body_util::{BodyExt, Full};
 use hyper::{Request, Response};
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{CvmId, Hash, TeamId};
+use umbra_ledger::{CvmId, TeamId};
 
 use super::*;
 use crate::Emulator;
@@ -42,8 +42,8 @@ fn a_machine_with_neither_interface_is_told_what_it_lacks() {
 async fn configfs_gives_a_quote_despite_a_race_or_a_busy_driver_and_keeps_no_entry() {
     let (kernel, hardware) = Kernel::mount(|_| {});
     assert_eq!(hardware.name(), "configfs-tsm");
-    for mishaps in [vec![], vec![Mishap::Race], vec![Mishap::Errno(libc::EBUSY), Mishap::Race]] {
-        kernel.expect(mishaps);
+    for faults in [vec![], vec![Fault::Race], vec![Fault::Errno(libc::EBUSY), Fault::Race]] {
+        kernel.inject(faults);
         assert!(carries(&hardware.quote(DATA).await.unwrap().quote, &DATA));
         assert!(kernel.is_idle());
     }
@@ -53,16 +53,16 @@ async fn configfs_gives_a_quote_despite_a_race_or_a_busy_driver_and_keeps_no_ent
 #[tokio::test]
 async fn each_failure_of_configfs_is_named() {
     let (kernel, hardware) = Kernel::mount(|_| {});
-    for (mishaps, words) in [
-        (vec![Mishap::Race; 3], "another process"),
-        (vec![Mishap::Errno(libc::EBUSY); 3], "busy"),
-        (vec![Mishap::Errno(libc::ETIMEDOUT)], "quote generation service"),
-        (vec![Mishap::Errno(libc::EIO)], "quote generation service"),
-        (vec![Mishap::Empty], "the host gave no quote"),
+    for (faults, message) in [
+        (vec![Fault::Race; 3], "another process"),
+        (vec![Fault::Errno(libc::EBUSY); 3], "busy"),
+        (vec![Fault::Errno(libc::ETIMEDOUT)], "quote generation service"),
+        (vec![Fault::Errno(libc::EIO)], "quote generation service"),
+        (vec![Fault::Empty], "the host gave no quote"),
     ] {
-        kernel.expect(mishaps);
+        kernel.inject(faults);
         let failure = failure(&hardware).await;
-        assert!(failure.contains(words) && kernel.is_idle(), "{failure}");
+        assert!(failure.contains(message) && kernel.is_idle(), "{failure}");
     }
     let (_kernel, hardware) = Kernel::mount(|state| state.provider = Some("sev_guest"));
     assert!(failure(&hardware).await.contains("not TDX"));
@@ -73,36 +73,37 @@ async fn each_failure_of_configfs_is_named() {
 #[tokio::test]
 async fn a_boot_is_bound_to_one_cvm_by_rtmr3_or_on_an_older_kernel_by_its_host() {
     let bind = async |hardware: &Hardware, cvm| hardware.bind(BOOT.team, cvm, None).await.is_ok();
-    let other = Hash([3; 32]);
+    let other = CvmId([3; 32]);
     let (_kernel, hardware) = Kernel::mount(|state| state.config_id = BOOT.digest());
     assert!(hardware.can_bind());
-    assert!(bind(&hardware, CvmId::of(other)).await, "the first ticket decides");
+    assert!(bind(&hardware, other).await, "the first ticket decides");
     assert!(!hardware.can_bind());
-    assert!(bind(&hardware, CvmId::of(other)).await, "the node may restart");
-    assert!(!bind(&hardware, BOOT.cvm).await, "the host's word no longer counts");
+    assert!(bind(&hardware, other).await, "the node may restart");
+    assert!(!bind(&hardware, BOOT.cvm).await, "MRCONFIGID no longer counts");
 
     let (_kernel, hardware) = Kernel::mount(|state| {
-        (state.can_extend, state.config_id) = (false, BOOT.digest());
+        state.can_extend = false;
+        state.config_id = BOOT.digest();
     });
-    assert!(bind(&hardware, BOOT.cvm).await && !bind(&hardware, CvmId::of(other)).await);
+    assert!(bind(&hardware, BOOT.cvm).await && !bind(&hardware, other).await);
 }
 
-/// A guest agent, which gives `answers` before it gives any of its own.
-fn agent(answers: Vec<(u16, Value)>) -> (TempDir, Hardware) {
+/// A mock guest agent, which returns `responses` first and then behaves normally.
+fn agent(responses: Vec<(u16, Value)>) -> (TempDir, Hardware) {
     let root = TempDir::new().unwrap();
-    let answers = Arc::new(Mutex::new(VecDeque::from(answers)));
+    let responses = Arc::new(Mutex::new(VecDeque::from(responses)));
     std::fs::create_dir_all(root.path().join("var/run")).unwrap();
     std::fs::create_dir_all(root.path().join("sys/kernel/config/tsm/report")).unwrap();
     let listener = tokio::net::UnixListener::bind(root.path().join("var/run/dstack.sock")).unwrap();
     let service = hyper::service::service_fn(move |request: Request<hyper::body::Incoming>| {
-        let canned = answers.lock().pop_front();
+        let canned = responses.lock().pop_front();
         async move {
             let (head, body) = request.into_parts();
             assert_eq!(head.headers["content-type"], "application/json");
             let body: Value =
                 serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap();
             let text = |field: &str| body[field].as_str().unwrap().as_bytes();
-            let (status, answer) = canned.unwrap_or_else(|| match head.uri.path() {
+            let (status, response) = canned.unwrap_or_else(|| match head.uri.path() {
                 "/GetQuote" => {
                     let data = HEX.decode(text("report_data")).unwrap().try_into().unwrap();
                     (200, quoted(ReportData(data), 1))
@@ -110,7 +111,7 @@ fn agent(answers: Vec<(u16, Value)>) -> (TempDir, Hardware) {
                 "/GetKey" => (200, json!({"key": HEX.encode(&Sha256::digest(text("path"))), "signature_chain": []})),
                 _ => (400, json!({"error": "Service not found"})),
             });
-            let body = Full::new(Bytes::from(answer.to_string()));
+            let body = Full::new(Bytes::from(response.to_string()));
             Ok::<_, Infallible>(Response::builder().status(status).body(body).unwrap())
         }
     });
@@ -125,7 +126,7 @@ fn agent(answers: Vec<(u16, Value)>) -> (TempDir, Hardware) {
     (root, hardware)
 }
 
-/// The answer of a machine that has measured one event, with a log of `logged` events.
+/// The response of a machine that has measured one event, with a log of `logged` events.
 fn quoted(data: ReportData, logged: usize) -> Value {
     let event = json!({"imr": 3, "event_type": 0x0800_0001, "digest": "", "event": "app-id", "event_payload": "ab"});
     let log = |events| json!(vec![&event; events]).to_string();
@@ -150,16 +151,16 @@ async fn dstack_gives_a_quote_with_its_log_despite_a_race_and_a_key_for_each_pur
 
 #[tokio::test]
 async fn each_failure_of_dstack_is_named() {
-    for (answers, words) in [
+    for (responses, message) in [
         (vec![(500, json!({"error": "Failed to get quote"}))], "Failed to get quote"),
-        (vec![(200, json!({}))], "nonsense"),
-        (vec![(200, quoted(ReportData([8; 64]), 1))], "no quote of what was asked"),
+        (vec![(200, json!({}))], "invalid JSON"),
+        (vec![(200, quoted(ReportData([8; 64]), 1))], "not return the requested quote"),
         (vec![(200, quoted(DATA, 2)); 3], "does not replay"),
         (vec![(200, json!("x".repeat(5 << 20)))], "larger than 4 MiB"),
     ] {
-        let (_root, hardware) = agent(answers);
+        let (_root, hardware) = agent(responses);
         let failure = failure(&hardware).await;
-        assert!(failure.contains(words), "{failure}");
+        assert!(failure.contains(message), "{failure}");
     }
     let (_root, hardware) = agent(vec![(200, json!({"key": "abcd"}))]);
     assert!(hardware.key("a").await.unwrap_err().to_string().contains("32 bytes"));

@@ -14,7 +14,7 @@ const REPORTS: &str = "sys/kernel/config/tsm/report";
 const RTMR3: &str = "sys/devices/virtual/misc/tdx_guest/measurements/rtmr3:sha384";
 const CCEL: &str = "sys/firmware/acpi/tables/data/CCEL";
 const ATTEMPTS: u32 = 3;
-const PAUSE: Duration = Duration::from_millis(300);
+const RETRY_DELAY: Duration = Duration::from_millis(300);
 
 #[derive(Debug)]
 pub(super) struct Tsm {
@@ -30,7 +30,7 @@ impl Tsm {
         let reports = self.root.join(REPORTS);
         let mut attempt = 1;
         loop {
-            // An entry for each quote is never shared, and never left behind for long.
+            // Each quote gets its own entry, so that no entry is shared or outlives its request.
             let entry =
                 reports.join(format!("umbra-{:x}", u64::from_le_bytes(umbra_ledger::random())));
             let made = tokio::task::spawn_blocking(move || report(&entry, &report_data)).await;
@@ -41,11 +41,11 @@ impl Tsm {
                 Err(error) => return Err(QuoteError::Platform(reports, explain(&error))),
             }
             attempt += 1;
-            tokio::time::sleep(PAUSE).await;
+            tokio::time::sleep(RETRY_DELAY).await;
         }
     }
 
-    /// Extends RTMR3 unless something has already, and says whether the kernel can at all.
+    /// Extends RTMR3 if it is unused. Returns whether the kernel supports extending it.
     pub(super) fn extend_if_unused(&self, digest: &Register48) -> Result<bool, QuoteError> {
         let path = self.root.join(RTMR3);
         let extended = match std::fs::read(&path) {
@@ -68,7 +68,7 @@ impl Tsm {
 fn report(entry: &Path, report_data: &ReportData) -> io::Result<Vec<u8>> {
     let text = |name| std::fs::read_to_string(entry.join(name)).map(|it| it.trim().to_owned());
     let generation = || text("generation")?.parse::<u64>().map_err(io::Error::other);
-    let ask = || {
+    let request = || {
         let provider = text("provider")?;
         if provider != "tdx_guest" {
             return Err(io::Error::other(format!("its reports are from {provider:?}, not TDX")));
@@ -79,18 +79,18 @@ fn report(entry: &Path, report_data: &ReportData) -> io::Result<Vec<u8>> {
         if generation()? != before.wrapping_add(1) {
             Err(io::Error::new(ErrorKind::ResourceBusy, "another process writes to our requests"))
         } else if !carries(&quote, report_data) {
-            // Some kernels pass on an empty answer when the host has failed.
+            // Some kernels return an empty quote when the host has failed.
             Err(io::Error::other("the host gave no quote; check its quote generation service"))
         } else {
             Ok(quote)
         }
     };
     std::fs::create_dir(entry)?;
-    let quote = ask();
+    let quote = request();
     std::fs::remove_dir(entry).and(quote)
 }
 
-/// The kernel takes a value in one write, to a file that is neither made nor emptied.
+/// Writes an attribute. The kernel needs a single write, without creating or truncating.
 fn write(path: &Path, value: &[u8]) -> io::Result<()> {
     std::fs::OpenOptions::new().write(true).open(path)?.write_all(value)
 }

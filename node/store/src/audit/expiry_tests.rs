@@ -1,56 +1,17 @@
-//! What is dropped and what is kept, under right and wrong clocks.
+//! Tests which segments expire, with correct and wrong clocks.
 
-use umbra_ledger::act::{
-    Attestation, CvmRole, Enrol, Found, Launch, SetRecoveryKey, SetRetention, consent,
-};
+use umbra_ledger::act::{CvmRole, Enrol, Launch, SetRecoveryKey, SetRetention, consent};
 use umbra_ledger::audit::{Break, Outcome, Verifier};
-use umbra_ledger::{Act, CvmId, Evidence, Hash, Ledger, Record, Team, TeamId};
+use umbra_ledger::{Act, Evidence, Hash, Ledger, Record, Team};
 
-use super::tests::{decision, rows, traffic};
+use super::tests::{CVM, decision, rows, traffic};
 use super::*;
+use crate::testing::{first_record, key};
 
-const CVM: CvmId = CvmId([2; 32]);
 const START: Time = 1_800_000_000_000;
 const MINUTE: Time = 60_000;
 const DAY: Time = 86_400_000;
 const YEAR: Time = 365 * DAY;
-
-/// A folder on a machine whose clock shows what it is set to.
-#[derive(Debug)]
-struct Clocked {
-    folder: Folder,
-    time: AtomicU64,
-}
-
-impl Machine for Clocked {
-    fn now(&self) -> Time {
-        self.time.load(Ordering::Relaxed)
-    }
-
-    fn path(&self, name: &str) -> std::path::PathBuf {
-        self.folder.path(name)
-    }
-
-    fn exists(&self, name: &str) -> bool {
-        self.folder.exists(name)
-    }
-
-    fn open(&self, name: &str) -> std::io::Result<Box<dyn crate::File>> {
-        self.folder.open(name)
-    }
-
-    fn rename(&self, from: &str, to: &str) -> std::io::Result<()> {
-        self.folder.rename(from, to)
-    }
-
-    fn lock(&self, name: &str) -> std::io::Result<Box<dyn Send>> {
-        self.folder.lock(name)
-    }
-}
-
-fn key(seed: u8) -> SigningKey {
-    SigningKey::from_seed(&[seed; 32])
-}
 
 /// A team whose admin has key 1, and whose gateway has key 2.
 struct Acme(Ledger);
@@ -58,17 +19,9 @@ struct Acme(Ledger);
 impl Acme {
     fn new() -> Self {
         let name = || "a".parse().unwrap();
-        let found = Found {
-            name: name(),
-            attestation: Attestation::Emulated,
-            founder: name(),
-            device: name(),
-            recovery: key(9).public(),
-            images: Default::default(),
-        };
-        let first = Record::sign(&key(1), None, Vec::new(), START, &found.into()).unwrap();
-        let id = first.hash();
-        let mut acme = Self(Ledger::new(TeamId::of(id)));
+        let first = first_record(START);
+        let id = TeamId::of(first.hash());
+        let mut acme = Self(Ledger::new(id));
         acme.0.extend([Arc::new(first)]).unwrap();
         let launch = Launch {
             name: name(),
@@ -82,14 +35,9 @@ impl Acme {
             placement: None,
             kept: Vec::new(),
         };
-        let cvm = acme.sign(&key(1), START, launch.into());
-        let proof = consent(&key(3), &TeamId::of(id), &key(2).public());
-        let enrol = Enrol {
-            cvm: CvmId::of(cvm),
-            sealing: None,
-            evidence: Evidence::default().into(),
-            proof,
-        };
+        let cvm = CvmId::of(acme.sign(&key(1), START, launch.into()));
+        let proof = consent(&key(3), &id, &key(2).public());
+        let enrol = Enrol { cvm, sealing: None, evidence: Evidence::default().into(), proof };
         acme.sign(&key(2), START, enrol.into());
         acme
     }
@@ -105,7 +53,7 @@ impl Acme {
         record.hash()
     }
 
-    /// The admin sets the period, by a clock that shows `time`.
+    /// The admin sets the period in a record dated `time`.
     fn set_retention(&mut self, time: Time, period: Time) {
         self.sign(&key(1), time, self.team().retention.change_to(period / 1000));
     }
@@ -113,7 +61,7 @@ impl Acme {
 
 struct Node {
     log: AuditLog,
-    machine: Arc<Clocked>,
+    time: Arc<AtomicU64>,
     folder: tempfile::TempDir,
 }
 
@@ -123,12 +71,12 @@ impl Node {
     }
 
     fn boot(folder: tempfile::TempDir, acme: &Acme, seed: u8, time: Time) -> Self {
-        let machine = Arc::new(Clocked {
-            folder: Folder(folder.path().into(), crate::Clock::system()),
-            time: time.into(),
-        });
-        let log = AuditLog::open_on(machine.clone(), acme.team().id, key(seed), || {}).unwrap();
-        Self { log, machine, folder }
+        let time = Arc::new(AtomicU64::new(time));
+        let shared = time.clone();
+        let clock = Clock::new(move || shared.load(Ordering::Relaxed));
+        let machine = Arc::new(Folder { path: folder.path().into(), clock });
+        let log = AuditLog::open_on(machine, acme.team().id, key(seed), || {}).unwrap();
+        Self { log, time, folder }
     }
 
     fn reboot(self, acme: &Acme, time: Time) -> Self {
@@ -136,29 +84,29 @@ impl Node {
         Self::boot(self.folder, acme, 2, time)
     }
 
-    /// Logs a request, which is told from others by `mark`, and gives its number.
+    /// Logs a request that `mark` identifies, and returns its number.
     fn request(&self, acme: &Acme, mark: Time) -> u64 {
-        self.log.write_under(&acme.team().retention);
+        self.log.set_retention(&acme.team().retention);
         self.log.append(CVM, decision(mark, "a.test", None)).unwrap()
     }
 
-    /// Lets time pass while the node runs.
+    /// Advances the wall clock and the uptime, and expires segments.
     fn run_for(&self, acme: &Acme, time: Time) {
         self.log.flush().unwrap();
-        self.machine.time.fetch_add(time, Ordering::Relaxed);
+        self.time.fetch_add(time, Ordering::Relaxed);
         let uptime = self.log.uptime.lock().read();
         *self.log.uptime.lock() = Uptime::starting_at(uptime + time as i64);
         self.log.expire(&acme.team().retention).unwrap();
     }
 
     fn marks(&self) -> Vec<Time> {
-        let page = self.log.query(&traffic(None, None, false, 1000)).unwrap();
+        let page = self.log.query(&traffic()).unwrap();
         rows(&page).into_iter().map(|(mark, _)| mark).collect()
     }
 
     fn segments(&self) -> Vec<Segment> {
         self.log.flush().unwrap();
-        let chains = self.log.chains((0, 0)).unwrap().chains;
+        let chains = self.log.chains(ChainCursor::default()).unwrap().chains;
         let of = |(chain, _)| self.log.segments(&mut vec![(chain, 0)]).unwrap();
         chains.into_iter().flat_map(of).collect()
     }
@@ -186,8 +134,8 @@ fn old_segments_leave_a_checkpoint_from_which_the_rest_verifies() {
     node.run_for(&acme, 89 * DAY);
     assert_eq!(node.marks(), [150]);
     let left = node.segments();
-    let places = left.iter().map(|it| (it.heading.at.next, it.entries.is_some()));
-    assert_eq!(Vec::from_iter(places), [(149, false), (150, true)]);
+    let positions = left.iter().map(|it| (it.heading.at.next, it.entries.is_some()));
+    assert_eq!(Vec::from_iter(positions), [(149, false), (150, true)]);
     assert_eq!(verify(&acme, START + 91 * DAY, &left), Ok(()));
     assert_eq!(verify(&acme, START + 89 * DAY, &left), Err(Break::DroppedEarly(149)));
 }
@@ -206,13 +154,13 @@ fn a_boot_with_a_clock_far_ahead_drops_nothing_and_time_counts_across_boots() {
 }
 
 #[test]
-fn what_a_clock_far_behind_has_dated_is_kept_for_the_whole_period_by_every_replica() {
+fn every_replica_keeps_a_backdated_segment_for_the_whole_period() {
     let acme = Acme::new();
     let writer = Node::new(&acme, 2, START - 10 * YEAR);
     writer.request(&acme, 1);
     writer.run_for(&acme, 30 * DAY);
     let copy = Node::new(&acme, 4, START + 30 * DAY);
-    copy.log.absorb(acme.team(), &writer.segments()).unwrap();
+    copy.log.ingest(acme.team(), &writer.segments()).unwrap();
     for node in [writer.reboot(&acme, START + 30 * DAY), copy] {
         node.run_for(&acme, 59 * DAY);
         assert_eq!(node.marks(), [1]);
@@ -228,14 +176,14 @@ fn a_peer_cannot_make_a_segment_older_than_its_date() {
     writer.request(&acme, 1);
     let lie = Segment { age: Some(u64::MAX), ..writer.segments().remove(0) };
     let copy = Node::new(&acme, 4, START);
-    copy.log.absorb(acme.team(), &[lie]).unwrap();
+    copy.log.ingest(acme.team(), &[lie]).unwrap();
     let copy = copy.reboot(&acme, START + YEAR);
     copy.run_for(&acme, 0);
     assert_eq!(copy.marks(), [1]);
 }
 
 #[test]
-fn a_shorter_period_reaches_only_later_entries_whatever_its_record_is_dated() {
+fn a_shorter_period_applies_only_to_later_entries_whatever_its_date() {
     for signed in [0, START, START + 10 * YEAR] {
         let mut acme = Acme::new();
         let node = Node::new(&acme, 2, START);
@@ -251,7 +199,7 @@ fn a_shorter_period_reaches_only_later_entries_whatever_its_record_is_dated() {
 }
 
 #[test]
-fn a_longer_period_reaches_what_is_still_held_and_excuses_only_what_had_gone() {
+fn a_longer_period_applies_to_entries_that_have_not_expired() {
     let mut acme = Acme::new();
     let node = Node::new(&acme, 2, START);
     acme.set_retention(START, 2 * DAY);
@@ -269,7 +217,7 @@ fn a_longer_period_reaches_what_is_still_held_and_excuses_only_what_had_gone() {
 }
 
 #[test]
-fn what_version_1_dropped_under_its_own_short_period_verifies_and_no_more_is_dropped() {
+fn checkpoints_from_a_version_1_period_verify_but_no_new_ones_are_made() {
     let mut acme = Acme::new();
     let node = Node::new(&acme, 2, START);
     node.request(&acme, 1);
@@ -278,7 +226,7 @@ fn what_version_1_dropped_under_its_own_short_period_verifies_and_no_more_is_dro
     assert_eq!(node.marks(), [1]);
     assert_eq!(verify(&acme, START + DAY, &as_checkpoints(node.segments())), Ok(()));
 
-    // Once the team has closed such nodes, their rule excuses nothing later.
+    // After the team has shut out version 1 nodes, their rule no longer excuses early expiry.
     let proof = consent(&key(9), &acme.team().id, &key(1).public());
     let own = SetRecoveryKey { key: key(9).public(), proof, is_for_safe: false };
     acme.sign(&key(1), START + DAY / 2, own.into());
@@ -296,14 +244,14 @@ fn an_outcome_joins_its_decision_across_changes_of_the_period() {
     acme.set_retention(START, 20 * DAY);
     let of = node.request(&acme, 1);
     acme.set_retention(START, 10 * DAY);
-    node.log.write_under(&acme.team().retention);
+    node.log.set_retention(&acme.team().retention);
     let outcome = Outcome { of, status: Some(200), ..Outcome::default() };
     node.log.append(CVM, Entry::Outcome(outcome)).unwrap();
     acme.set_retention(START, MINUTE);
     node.request(&acme, 2);
     node.run_for(&acme, DAY);
     for after in [None, Some(0)] {
-        let found = node.log.query(&Query { after, ..traffic(None, None, false, 9) }).unwrap();
+        let found = node.log.query(&Query { after, ..traffic() }).unwrap();
         assert_eq!(rows(&found), [(1, Some(200))]);
     }
 }
@@ -315,7 +263,7 @@ fn a_clock_that_is_set_back_does_not_date_segments_back() {
         let mut node = Node::new(&acme, 2, START);
         node.log.record_damage("any event".into());
         node.log.flush().unwrap();
-        node.machine.time.store(5, Ordering::Relaxed);
+        node.time.store(5, Ordering::Relaxed);
         node.request(&acme, 5);
         if is_killed {
             node = node.reboot(&acme, 5);

@@ -1,8 +1,8 @@
-//! The entries that are not signed yet, in two files that take turns: one is appended to while
-//! the other's entries are being committed.
+//! The write-ahead journal of unsigned entries. It has two files: new entries go to one while the
+//! other's entries are being committed.
 //!
-//! While entries keep coming, a file is written over and not emptied, which halves the cost of a write.
-//! What is left behind them fails its checksum, or has been committed already.
+//! Under load a file is overwritten instead of truncated, which halves the cost of a write. The
+//! stale bytes after the new entries either fail their checksum or are already committed.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -12,39 +12,37 @@ use umbra_ledger::audit::{Entry, RetentionTag};
 
 use crate::{AtPath, File, Machine, StoreError, frames};
 
-/// How many entries may wait to be signed before more are refused.
+/// How many entries may wait to be signed. Further entries are refused.
 const MAX_PENDING: usize = 200_000;
 
-/// Entries by their boot and subject, and then by their number.
+/// Unsigned entries, by their boot and subject, and then by their number.
 pub(super) type Batch = BTreeMap<(u32, Option<CvmId>), BTreeMap<u64, Pending>>;
 
-/// An entry that is yet to be signed.
 pub(super) struct Pending {
     pub(super) entry: Entry,
-    /// The setting under which it was written. The files do not say, so a crash has it kept longest.
+    /// The retention setting when the entry was written. The files do not store it, so an entry
+    /// that is recovered after a crash gets the longest period.
     pub(super) retention: Option<RetentionTag>,
 }
 
 pub(super) struct Journal {
     current: Box<dyn File>,
-    /// Where the next entry goes in `current`.
+    /// The offset of the next entry in `current`.
     length: u64,
     other: Box<dyn File>,
     pub(super) boot: u32,
-    /// The setting under which entries are being written.
+    /// The retention setting for new entries.
     pub(super) retention: Option<RetentionTag>,
-    /// The next number of each chain of this boot.
+    /// The next entry number in each of this boot's chains.
     counters: HashMap<Option<CvmId>, u64>,
     pending: Batch,
     count: usize,
-    /// Whether the last commit failed.
-    stuck: bool,
-    /// Whether the last write failed.
-    short: bool,
+    commit_failed: bool,
+    write_failed: bool,
 }
 
 impl Journal {
-    /// Opens the journal, and reads what is left in it.
+    /// Opens the journal, and returns the entries that the previous boot left in it.
     pub(super) fn open(machine: &(dyn Machine + 'static)) -> Result<(Self, Batch), StoreError> {
         let mut leftover = Batch::new();
         let [current, other] = ["audit-1.journal.a", "audit-1.journal.b"].map(|name| {
@@ -60,8 +58,8 @@ impl Journal {
             counters: HashMap::new(),
             pending: Batch::new(),
             count: 0,
-            stuck: false,
-            short: false,
+            commit_failed: false,
+            write_failed: false,
         };
         Ok((journal, leftover))
     }
@@ -72,13 +70,13 @@ impl Journal {
     }
 
     pub(super) fn append(&mut self, cvm: Option<CvmId>, entry: Entry) -> io::Result<u64> {
-        if self.stuck || self.count >= MAX_PENDING {
+        if self.commit_failed || self.count >= MAX_PENDING {
             return Err(io::Error::other("earlier entries could not be committed"));
         }
         let number = self.counters.entry(cvm).or_default();
         let frame = frames::encode(&(self.boot, cvm, *number, &entry));
         let written = self.current.write(self.length, &frame);
-        self.short = written.is_err();
+        self.write_failed = written.is_err();
         written?;
         self.length += frame.len() as u64;
         self.count += 1;
@@ -89,33 +87,35 @@ impl Journal {
     }
 
     pub(super) fn is_failing(&self) -> bool {
-        self.stuck || self.short
+        self.commit_failed || self.write_failed
     }
 
-    /// Sees whether there is room again. Recovery stops at zeros.
+    /// Tests whether the disk has room again by writing zeros, which recovery does not read past.
     pub(super) fn probe(&mut self) -> io::Result<()> {
         let written = self.current.write(self.length, &[0; 4096]);
-        (self.stuck, self.short) = (false, written.is_err());
+        self.commit_failed = false;
+        self.write_failed = written.is_err();
         written
     }
 
-    /// Hands over the pending entries, and goes on in the other file.
-    pub(super) fn turn(&mut self) -> Batch {
+    /// Takes the pending entries for committing, and switches to the other file.
+    pub(super) fn rotate(&mut self) -> Batch {
         if self.count > 0 {
             std::mem::swap(&mut self.current, &mut self.other);
-            (self.length, self.count) = (0, 0);
+            self.length = 0;
+            self.count = 0;
         }
         std::mem::take(&mut self.pending)
     }
 
-    /// Notes whether the entries that were handed over have been committed.
-    pub(super) fn settle(&mut self, committed: bool) -> io::Result<()> {
-        self.stuck = !committed;
+    /// Records whether the entries from the last [`Self::rotate`] were committed.
+    pub(super) fn finish_commit(&mut self, committed: bool) -> io::Result<()> {
+        self.commit_failed = !committed;
         if committed && self.count == 0 { self.clear() } else { Ok(()) }
     }
 }
 
-/// Reads entries up to the first that is not whole.
+/// Reads entries up to the first truncated or corrupt frame.
 fn recover(mut bytes: &[u8], into: &mut Batch) {
     while let Some((boot, cvm, number, entry)) = frames::take(&mut bytes) {
         into.entry((boot, cvm)).or_default().insert(number, Pending { entry, retention: None });

@@ -1,16 +1,16 @@
-//! A node's audit log: the chains that it writes, and its copies of others'.
+//! A node's audit log: the chains that it writes, and its copies of other nodes' chains.
 //!
-//! An entry is first written to a journal, which is one system call and outlives a killed process.
-//! Shortly after, a thread signs what has gathered into segments and commits them to redb.
+//! An entry is first appended to a journal, which takes one system call and survives a killed
+//! process. Shortly after, a thread signs the waiting entries in segments and commits them to redb.
 
-mod copies;
 mod expiry;
 #[cfg(test)]
 mod expiry_tests;
 mod journal;
 #[cfg(test)]
-mod limits;
+mod limit_tests;
 mod query;
+mod replication;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -23,29 +23,29 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
-pub use copies::{Absorbed, Listing};
 use itertools::Itertools;
 use journal::{Batch, Journal, Pending};
 use parking_lot::{Mutex, RwLock};
 pub use query::{LogFilter, LogItem, Logged, Page, Query};
 use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableError};
+pub use replication::{ChainCursor, Ingested, Listing};
 use tables::{Tables, UPTIME};
 use tokio::sync::watch;
 use tokio::time::Instant;
-use umbra_ledger::audit::{Chain, ChainRecovery, Entry, Event, RetentionTag, Segment, Tip};
+use umbra_ledger::audit::{Chain, ChainRecovery, Entry, Event, RetentionTag, Segment};
 use umbra_ledger::{CvmId, SigningKey, TeamId, Time};
 use uptime::Uptime;
 
 use crate::database::{DatabaseFile, Fault};
 use crate::machine::Folder;
-use crate::{AtPath, Fallible, Machine, StoreError};
+use crate::{AtPath, Clock, Fallible, Machine, StoreError};
 
 const DATABASE: &str = "audit.redb";
-/// A query decodes a whole segment for one entry of it.
+/// Segments are small because a query must decode a whole segment to read one entry.
 const MAX_SEGMENT_ENTRIES: usize = 200;
-/// For how long an event that keeps happening is not logged again, and how many such are followed.
-const REPEAT: Duration = Duration::from_secs(300);
-const MAX_REPEATING: usize = 4096;
+/// How long a repeated event is suppressed, and how many distinct events are tracked for that.
+const THROTTLE_PERIOD: Duration = Duration::from_secs(300);
+const MAX_THROTTLED: usize = 4096;
 
 /// A chain that is being written, and the retention setting of its entries.
 #[derive(Clone, Copy)]
@@ -54,58 +54,59 @@ struct Writing {
     retention: Option<RetentionTag>,
 }
 
-/// The chains that one node holds.
+/// One node's audit log.
 pub struct AuditLog {
     machine: Arc<dyn Machine>,
     team: TeamId,
     key: SigningKey,
     epoch: AtomicU64,
-    /// The latest time that the clock has shown in this boot.
+    /// The latest wall-clock time seen in this boot.
     latest: AtomicU64,
     uptime: Mutex<Uptime>,
     file: DatabaseFile,
-    /// `None` after a failure, since redb then refuses all work until it is opened again.
+    /// `None` after a failure, because redb then refuses all work until it is reopened.
     database: RwLock<Option<Database>>,
     journal: Mutex<Journal>,
-    /// What has left the journal and is not committed yet. Whoever holds it is committing.
+    /// Entries taken from the journal but not committed yet. This lock also serializes commits.
     batch: Mutex<Batch>,
-    /// By subject, the chain in which this boot goes on.
+    /// The chain that this boot currently writes for each subject.
     writing: Mutex<HashMap<Option<CvmId>, Writing>>,
-    /// What has been set aside, and is yet to be logged.
+    /// Reports of damaged files, waiting to be logged as events.
     damage: Mutex<Vec<String>>,
     wake: Box<dyn Fn() + Send + Sync>,
-    /// When each event that is not logged every time was last logged.
-    repeating: Mutex<HashMap<Event, Instant>>,
+    /// When each throttled event was last logged.
+    throttled: Mutex<HashMap<Event, Instant>>,
     grown: watch::Sender<()>,
 }
 
 impl AuditLog {
-    /// How long entries gather before they are signed.
-    pub const GATHER: Duration = Duration::from_millis(50);
+    /// How long entries accumulate before they are signed.
+    pub const BATCH_DELAY: Duration = Duration::from_millis(50);
 
     /// Whether there is a log in `folder`.
     pub fn exists(folder: &Path) -> bool {
         folder.join(DATABASE).exists()
     }
 
-    /// Opens the log in `folder`, and signs what the last boot left in its journal.
+    /// Opens the log in `folder`, and signs the entries that the last boot left in the journal.
     pub fn open(
         folder: &Path,
         team: TeamId,
         key: SigningKey,
-        clock: crate::Clock,
+        clock: Clock,
     ) -> Result<Arc<Self>, StoreError> {
         let (wake, woken) = mpsc::sync_channel(1);
         // A full channel means that the signer has been woken already.
         let wake = move || _ = wake.try_send(());
-        let log = Arc::new(Self::open_on(Arc::new(Folder(folder.into(), clock)), team, key, wake)?);
+        let machine = Arc::new(Folder { path: folder.into(), clock });
+        let log = Arc::new(Self::open_on(machine, team, key, wake)?);
         let weak = Arc::downgrade(&log);
         let signer = std::thread::Builder::new().name("audit-log".into());
-        signer.spawn(move || keep_signing(&weak, &woken)).at(folder)?;
+        signer.spawn(move || run_signer(&weak, &woken)).at(folder)?;
         Ok(log)
     }
 
-    /// The same on any machine. After each call of `wake`, the caller is to flush.
+    /// Opens a log on any machine, with no signing thread. The caller must flush after each `wake`.
     #[doc(hidden)]
     pub fn open_on(
         machine: Arc<dyn Machine>,
@@ -128,7 +129,7 @@ impl AuditLog {
             writing: Mutex::default(),
             damage: Mutex::default(),
             wake: Box::new(wake),
-            repeating: Mutex::default(),
+            throttled: Mutex::default(),
             grown: watch::Sender::default(),
         };
         let resume = || log.resume_uptime().and_then(|()| log.commit(&leftover));
@@ -149,17 +150,17 @@ impl AuditLog {
         Ok(())
     }
 
-    /// Tells this database from an earlier one, of another run or set aside, and so its cursors.
+    /// Identifies this database. It changes on each restart and after damage, voiding old cursors.
     pub fn epoch(&self) -> u64 {
         self.epoch.load(Ordering::Relaxed)
     }
 
-    /// Writes an entry about `cvm`, and gives its number. If this fails, nothing may be forwarded.
+    /// Logs an entry about `cvm` and returns its number. On an error, the caller must not forward.
     pub fn append(&self, cvm: CvmId, entry: Entry) -> std::io::Result<u64> {
         self.write_ahead(Some(cvm), entry)
     }
 
-    /// Writes an event. A node goes on without, so that a full disk does not lock its owner out.
+    /// Logs an event. A failure is only traced, so that a full disk does not lock the owner out.
     pub fn record(&self, event: Event) {
         let event = Event { time: self.machine.now(), ..event };
         self.latest.fetch_max(event.time, Ordering::Relaxed);
@@ -168,47 +169,41 @@ impl AuditLog {
         }
     }
 
-    /// Writes the event that a file of this node's has been set aside.
+    /// Logs that one of this node's files was set aside as damaged.
     pub fn record_damage(&self, detail: String) {
         self.record_own(Event::DAMAGED, detail);
     }
 
-    /// Writes the event that begins a boot.
+    /// Logs that the node has started.
     pub fn record_start(&self) {
         self.record_own(Event::STARTED, String::new());
     }
 
-    /// Writes the event that ends a boot in good order.
+    /// Logs that the node is shutting down cleanly.
     pub fn record_stop(&self) {
         self.record_own(Event::STOPPED, String::new());
     }
 
-    /// The node goes by its key, since it may have no ledger that names it.
+    /// The actor is the node's key, because the node may have no ledger to look its name up in.
     fn record_own(&self, action: &str, detail: String) {
         let actor = self.key.public().short();
         let target = actor.clone();
-        self.record(Event {
-            time: 0,
-            actor,
-            action: action.into(),
-            target,
-            detail,
-            concerns: Vec::new(),
-        });
+        let action = action.into();
+        self.record(Event { time: 0, actor, action, target, detail, concerns: Vec::new() });
     }
 
-    /// Writes an event, unless the same one was written within five minutes. Says whether it did.
-    pub fn note(&self, event: Event) -> bool {
-        let mut repeating = self.repeating.lock();
-        let is_news = repeating.get(&event).is_none_or(|last| last.elapsed() > REPEAT);
-        if is_news {
-            if repeating.len() >= MAX_REPEATING {
-                repeating.clear();
+    /// Logs an event unless the same one was logged within five minutes. Returns whether it did.
+    pub fn record_throttled(&self, event: Event) -> bool {
+        let mut throttled = self.throttled.lock();
+        let is_new = throttled.get(&event).is_none_or(|last| last.elapsed() > THROTTLE_PERIOD);
+        if is_new {
+            if throttled.len() >= MAX_THROTTLED {
+                throttled.clear();
             }
-            repeating.insert(event.clone(), Instant::now());
+            throttled.insert(event.clone(), Instant::now());
             self.record(event);
         }
-        is_news
+        is_new
     }
 
     fn write_ahead(&self, subject: Option<CvmId>, entry: Entry) -> std::io::Result<u64> {
@@ -220,14 +215,14 @@ impl AuditLog {
     /// Signs and commits every entry so far.
     pub fn flush(&self) -> Result<(), StoreError> {
         let mut batch = self.batch.lock();
-        // A batch that failed last time goes first: its half of the journal is not free yet.
+        // Retry a failed batch first, because its journal file cannot be reused until it commits.
         for _ in 0..if batch.is_empty() { 1 } else { 2 } {
             if batch.is_empty() {
-                *batch = self.journal.lock().turn();
+                *batch = self.journal.lock().rotate();
             }
             if !batch.is_empty() {
                 let committed = self.commit(&batch);
-                self.journal.lock().settle(committed.is_ok()).at(&self.file.path())?;
+                self.journal.lock().finish_commit(committed.is_ok()).at(&self.file.path())?;
                 committed?;
                 batch.clear();
             }
@@ -242,13 +237,13 @@ impl AuditLog {
         self.journal.lock().is_failing()
     }
 
-    /// Tries whether entries can be written again.
+    /// Tests whether entries can be written again after a failure.
     pub fn check(&self) -> Result<(), StoreError> {
         self.flush()?;
         self.journal.lock().probe().at(&self.file.path())
     }
 
-    /// Changes whenever a segment is added.
+    /// Subscribes to commits, which may have added segments.
     pub fn watch(&self) -> watch::Receiver<()> {
         self.grown.subscribe()
     }
@@ -268,7 +263,11 @@ impl AuditLog {
         Ok(())
     }
 
-    /// Signs entries that were written for the chain `original`, and says where the next ones go.
+    /// Signs the entries that were journaled for `original`, and returns the chain for the next
+    /// ones.
+    ///
+    /// A continuation chain starts after a gap, a change of retention or a reboot. Extending the
+    /// old chain could fork it, because a peer may have segments that this disk has lost.
     fn sign_pending(
         &self,
         tables: &mut Tables<'_>,
@@ -280,9 +279,10 @@ impl AuditLog {
         let known = self.writing.lock().get(&original.subject).copied().filter(|_| is_live);
         let mut writing = known.unwrap_or(Writing { chain: original, retention: None });
         let next_in = |tables: &Tables<'_>, chain: Chain| -> Fallible<u64> {
-            Ok(chain.origin(tables.held(&chain)?.tip.next).1)
+            Ok(chain.origin(tables.chain_state(&chain)?.tip.next).1)
         };
-        // The journal may repeat what was committed, and after damage it may have gaps.
+        // Skip entries that are already committed. Split the rest into runs with consecutive
+        // numbers (damage can leave gaps) and the same retention setting.
         let runs = (entries.range(next_in(tables, writing.chain)?..).zip(0..))
             .chunk_by(|((number, pending), at)| (*number - at, pending.retention));
         for ((_, retention), run) in &runs {
@@ -293,22 +293,22 @@ impl AuditLog {
                 let salvage = Some(ChainRecovery { boot: retention.unwrap_or(this_boot), first });
                 writing = Writing { chain: Chain { salvage, ..original }, retention };
             }
-            // A commit that was reported as failed may have reached the disk all the same.
+            // A commit that was reported as failed may still have reached the disk.
             let next = next_in(tables, writing.chain)?;
             let unsigned = run.filter(|(number, _)| **number >= next);
             let unsigned = Vec::from_iter(unsigned.map(|(_, pending)| pending.entry.clone()));
-            let earliest = self.earliest(tables, original)?;
-            self.sign(tables, writing.chain, earliest, &unsigned)?;
+            let earliest_date = self.earliest_date(tables, original)?;
+            self.sign(tables, writing.chain, earliest_date, &unsigned)?;
         }
         Ok(writing)
     }
 
-    /// The earliest date for a new segment of `chain`. A verifier judges a checkpoint by that date,
-    /// so one from a clock that has been set back would excuse dropping the segment at once.
-    fn earliest(&self, tables: &Tables<'_>, chain: Chain) -> Fallible<Time> {
+    /// The earliest date for a new segment of `chain`. Dates never go back, because a verifier
+    /// would accept the immediate expiry of a segment that was dated far in the past.
+    fn earliest_date(&self, tables: &Tables<'_>, chain: Chain) -> Fallible<Time> {
         let now = self.machine.now();
-        // The chain may be an earlier boot's, whose clock is known only by its events.
-        let events = tables.held(&Chain { subject: None, ..chain })?;
+        // The chain may be from an earlier boot, whose events are the only trace of its clock.
+        let events = tables.chain_state(&Chain { subject: None, ..chain })?;
         Ok(self.latest.fetch_max(now, Ordering::Relaxed).max(now).max(events.time))
     }
 
@@ -316,15 +316,18 @@ impl AuditLog {
         &self,
         tables: &mut Tables<'_>,
         chain: Chain,
-        earliest: Time,
+        earliest_date: Time,
         entries: &[Entry],
-    ) -> Fallible<Tip> {
-        let held = tables.held(&chain)?;
-        let time = entries.iter().filter_map(Entry::time).fold(held.time.max(earliest), Ord::max);
-        entries.chunks(MAX_SEGMENT_ENTRIES).try_fold(held.tip, |at, entries| {
-            let segment = Segment::sign(&self.key, &self.team, chain, at, time, entries);
-            tables.add(&segment, entries, 0)
-        })
+    ) -> Fallible<()> {
+        let state = tables.chain_state(&chain)?;
+        let time =
+            entries.iter().filter_map(Entry::time).fold(state.time.max(earliest_date), Ord::max);
+        let mut tip = state.tip;
+        for entries in entries.chunks(MAX_SEGMENT_ENTRIES) {
+            let segment = Segment::sign(&self.key, &self.team, chain, tip, time, entries);
+            tip = tables.add(&segment, entries, 0)?;
+        }
+        Ok(())
     }
 
     fn write<T>(
@@ -367,7 +370,7 @@ impl AuditLog {
         }
     }
 
-    /// `epoch` is that of the database which has failed. Another thread may have replaced it since.
+    /// Closes the database after a fault in `epoch`. Another thread may already have replaced it.
     fn close(&self, slot: &mut Option<Database>, fault: Fault, epoch: u64) -> StoreError {
         let database = slot.take();
         let _ = self.file.attempt(|| Ok(database.map(Database::close)));
@@ -375,7 +378,7 @@ impl AuditLog {
             Fault::Damage(cause) if epoch != self.epoch() => {
                 StoreError::File { path: self.file.path(), cause: cause.into() }
             }
-            fault => self.file.deal_with(fault),
+            fault => self.file.handle_fault(fault),
         };
         if matches!(error, StoreError::Damaged { .. }) {
             tracing::error!("{error}");
@@ -387,9 +390,9 @@ impl AuditLog {
     }
 }
 
-fn keep_signing(log: &std::sync::Weak<AuditLog>, woken: &Receiver<()>) {
+fn run_signer(log: &std::sync::Weak<AuditLog>, woken: &Receiver<()>) {
     while woken.recv().is_ok() {
-        std::thread::sleep(AuditLog::GATHER);
+        std::thread::sleep(AuditLog::BATCH_DELAY);
         if let Some(Err(error)) = log.upgrade().map(|log| log.flush()) {
             tracing::error!("the audit log cannot be committed: {error}");
         }

@@ -1,4 +1,4 @@
-//! Reading events and requests back from the log, each decision joined with its outcome.
+//! Querying the log for events and requests. Each decision is joined with its outcome.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -10,62 +10,59 @@ use umbra_ledger::{CvmId, MemberId, Time};
 use umbra_rules::HostPattern;
 
 use super::AuditLog;
-use super::tables::{
-    CHAINS, GROWN, Held, INDEX, NUMBERS, Number, OUTCOMES, PLACES, Row, SEGMENTS, SEQUELS, Stored,
-    Tag, family, get, row_of,
-};
+use super::tables::{self, ChainState, Number, Row, Stored, Tag, family, get, row_of};
 use crate::{Fallible, StoreError};
 
 /// The most rows that one query returns.
 const MAX_LIMIT: usize = 100_000;
 
-/// Which rows are wanted.
+/// A query of the audit log.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Query {
-    /// Of which kind.
+    /// What the rows must match.
     pub wanted: LogFilter,
-    /// Only those from this time on.
+    /// Only rows from this time on.
     pub since: Time,
-    /// Only the newest so many.
+    /// The most rows to return. The newest are kept.
     pub limit: usize,
-    /// Only requests that have ended, for a follower, who is shown the others when they do.
+    /// Only requests that have ended. A follower sets this, to see each request once.
     pub ended: bool,
-    /// In place of `limit`: those that have arrived since the page that gave this cursor.
+    /// Ignores `limit`, and returns the rows that arrived after the page with this cursor.
     pub after: Option<u64>,
 }
 
-/// Requests or events, and what they must match.
+/// Selects either requests or events.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum LogFilter {
     /// Requests.
     Traffic {
-        /// Only those of these CVMs.
+        /// Only requests from these CVMs.
         cvms: Option<BTreeSet<CvmId>>,
-        /// Only those to these hosts.
+        /// Only requests to these hosts.
         host: Option<HostPattern>,
-        /// Only those that were refused or cut.
+        /// Only requests that were refused or cut off.
         blocked: bool,
     },
     /// Events.
     Events {
-        /// Only those of this actor.
+        /// Only events by this actor.
         actor: Option<String>,
-        /// Only this action, or this group of them.
+        /// Only this action, or this group of actions, such as `session`.
         action: Option<String>,
-        /// Only those that concern this member.
+        /// Only events that concern this member.
         member: Option<MemberId>,
     },
 }
 
-/// A request or an event, and its place.
+/// A request or an event, and its position in the log.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Logged {
-    /// Its chain.
+    /// The chain that it was first written for.
     pub chain: Chain,
-    /// Its number there.
+    /// Its entry number in that chain.
     pub number: u64,
-    /// The thing itself.
+    /// The request or event.
     pub what: LogItem,
 }
 
@@ -80,7 +77,7 @@ pub enum LogItem {
 }
 
 impl Logged {
-    /// Adds it to `rows`, where another copy of it may have an outcome that it lacks.
+    /// Adds this row to `rows`. A copy without an outcome never replaces an existing one.
     pub fn merge_into(self, rows: &mut BTreeMap<(Time, Chain, u64), Self>) {
         if self.has_ended() || !rows.contains_key(&self.key()) {
             rows.insert(self.key(), self);
@@ -88,9 +85,11 @@ impl Logged {
     }
 
     fn has_ended(&self) -> bool {
-        !matches!(&self.what, LogItem::Request(it) if it.outcome.is_none() && it.decision.refused.is_none())
+        let LogItem::Request(request) = &self.what else { return true };
+        request.outcome.is_some() || request.decision.refused.is_some()
     }
-    /// Its time and its place, which is the same on every replica and orders the rows.
+
+    /// The row's time and position. Rows sort by this key, which is the same on every replica.
     pub fn key(&self) -> (Time, Chain, u64) {
         let time = match &self.what {
             LogItem::Request(request) => request.decision.time,
@@ -100,26 +99,28 @@ impl Logged {
     }
 }
 
-/// Some rows, oldest first.
+/// The result of a query.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Page {
-    /// The rows.
+    /// The rows, oldest first.
     pub rows: Vec<Logged>,
-    /// For [`Query::after`].
+    /// Pass this as [`Query::after`] to get later rows.
     pub cursor: u64,
 }
 
 impl AuditLog {
-    /// The rows that `query` asks for, up to this moment.
+    /// Runs `query` over every entry written so far.
     pub fn query(&self, query: &Query) -> Result<Page, StoreError> {
-        // On a full disk, what has been committed can still be read.
+        // Ignore a failed flush: on a full disk, committed entries must still be readable.
         let _ = self.flush();
         self.read(|transaction| {
             let mut reader = Reader::new(transaction, query)?;
-            let end = transaction.open_table(GROWN)?.last()?.map_or(0, |(row, _)| row.value() + 1);
+            let grown = transaction.open_table(tables::GROWN)?;
+            let index = transaction.open_table(tables::INDEX)?;
+            let end = grown.last()?.map_or(0, |(row, _)| row.value() + 1);
             let cursor = match query.after {
-                Some(first) => reader.arrived(first..end)?,
-                None => reader.newest(&transaction.open_table(INDEX)?).map(|()| end)?,
+                Some(first) => reader.read_since(first..end)?,
+                None => reader.read_newest(&index).map(|()| end)?,
             };
             Ok(Page { rows: reader.rows.into_values().collect(), cursor })
         })
@@ -131,16 +132,15 @@ struct Reader<'a> {
     segments: ReadOnlyTable<Row, &'static [u8]>,
     chains: ReadOnlyTable<Number, &'static [u8]>,
     numbers: ReadOnlyTable<&'static [u8; 32], Number>,
-    places: ReadOnlyTable<(Number, u64), Row>,
+    positions: ReadOnlyTable<(Number, u64), Row>,
     outcomes: ReadOnlyTable<(Number, u64), Row>,
-    sequels: ReadOnlyTable<(Number, u64), (Number, u64)>,
+    continuations: ReadOnlyTable<(Number, u64), (Number, u64)>,
     rows: BTreeMap<(Time, Chain, u64), Logged>,
 }
 
-/// A segment, decoded.
-struct Opened {
+struct Decoded {
     chain: Chain,
-    /// As numbered in the chain of origin.
+    /// The first entry's number in the original chain.
     first: u64,
     entries: Vec<Entry>,
 }
@@ -149,17 +149,17 @@ impl<'a> Reader<'a> {
     fn new(transaction: &ReadTransaction, query: &'a Query) -> Fallible<Self> {
         Ok(Self {
             query,
-            segments: transaction.open_table(SEGMENTS)?,
-            chains: transaction.open_table(CHAINS)?,
-            numbers: transaction.open_table(NUMBERS)?,
-            places: transaction.open_table(PLACES)?,
-            outcomes: transaction.open_table(OUTCOMES)?,
-            sequels: transaction.open_table(SEQUELS)?,
+            segments: transaction.open_table(tables::SEGMENTS)?,
+            chains: transaction.open_table(tables::CHAINS)?,
+            numbers: transaction.open_table(tables::NUMBERS)?,
+            positions: transaction.open_table(tables::POSITIONS)?,
+            outcomes: transaction.open_table(tables::OUTCOMES)?,
+            continuations: transaction.open_table(tables::CONTINUATIONS)?,
             rows: BTreeMap::new(),
         })
     }
 
-    /// The tags of which every wanted segment has one: the rarest that the query allows.
+    /// The most selective tags such that every matching segment has at least one of them.
     fn tags(&self) -> BTreeSet<u32> {
         let LogFilter::Traffic { cvms, host, blocked } = &self.query.wanted else {
             return [Tag::Events.key()].into();
@@ -176,7 +176,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn newest(&mut self, index: &ReadOnlyTable<(u32, Time, Row), ()>) -> Fallible<()> {
+    fn read_newest(&mut self, index: &ReadOnlyTable<(u32, Time, Row), ()>) -> Fallible<()> {
         let limit = self.query.limit.min(MAX_LIMIT);
         let mut lists = Vec::new();
         for tag in self.tags() {
@@ -185,30 +185,26 @@ impl<'a> Reader<'a> {
         }
         for found in lists.into_iter().kmerge_by(|a, b| a.as_ref().ok() > b.as_ref().ok()) {
             let (time, row) = found?;
-            // No entry is newer than its segment.
+            // No entry is newer than its segment, so older segments cannot enter a full result.
             if self.rows.len() >= limit
                 && self.rows.first_key_value().is_none_or(|(oldest, _)| time < oldest.0)
             {
                 break;
             }
-            let Some(Opened { chain, first, entries }) = self.open(row)? else { continue };
+            let Some(Decoded { chain, first, entries }) = self.decode(row)? else { continue };
             let family = family(&chain);
-            let mut outcomes: HashMap<u64, Outcome> =
-                entries.iter().filter_map(Entry::outcome).map(|it| (it.of, it.clone())).collect();
-            for (at, entry) in
-                (first..).zip(entries).filter(|(_, entry)| self.may_want(entry)).collect_vec()
-            {
-                let mut outcome = outcomes.remove(&at);
-                if outcome.is_none()
-                    && let Some(later) = self.outcomes.get((family, at))?
-                {
-                    let later = self.open(later.value())?.map(|it| it.entries).unwrap_or_default();
-                    outcomes.extend(
-                        later.iter().filter_map(Entry::outcome).map(|it| (it.of, it.clone())),
-                    );
-                    outcome = outcomes.remove(&at);
+            let mut outcomes = outcomes_in(&entries);
+            for (at, entry) in (first..).zip(entries) {
+                if !self.may_match(&entry) {
+                    continue;
                 }
-                self.take((chain, at), entry, outcome);
+                if !outcomes.contains_key(&at)
+                    && let Some(row) = self.outcomes.get((family, at))?
+                    && let Some(later) = self.decode(row.value())?
+                {
+                    outcomes.extend(outcomes_in(&later.entries));
+                }
+                self.add(chain, at, entry, outcomes.remove(&at));
             }
             while self.rows.len() > limit {
                 self.rows.pop_first();
@@ -217,65 +213,56 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// Reads the rows that the segments in `range` complete, and says how far it came.
-    fn arrived(&mut self, range: std::ops::Range<Row>) -> Fallible<Row> {
+    /// Reads the rows that the segments in `range` add or complete. Returns the next cursor.
+    fn read_since(&mut self, range: std::ops::Range<Row>) -> Fallible<Row> {
         for row in range.clone() {
             if self.rows.len() >= MAX_LIMIT {
                 return Ok(row);
             }
-            let Some(opened) = self.open(row)? else { continue };
-            let mut earlier: Option<Opened> = None;
-            for (at, entry) in (opened.first..).zip(&opened.entries) {
+            let Some(decoded) = self.decode(row)? else { continue };
+            let mut earlier: Option<Decoded> = None;
+            for (at, entry) in (decoded.first..).zip(&decoded.entries) {
                 let Entry::Outcome(outcome) = entry else {
-                    self.take((opened.chain, at), entry.clone(), None);
+                    self.add(decoded.chain, at, entry.clone(), None);
                     continue;
                 };
-                let find = |it: &Opened| {
+                let find = |it: &Decoded| {
                     it.entries.get(outcome.of.checked_sub(it.first)? as usize).cloned()
                 };
-                if find(&opened).or_else(|| find(earlier.as_ref()?)).is_none() {
-                    earlier = row_of(
-                        &self.numbers,
-                        &self.places,
-                        &self.sequels,
-                        &opened.chain,
-                        outcome.of,
-                    )?
-                    .map(|row| self.open(row))
-                    .transpose()?
-                    .flatten();
+                if find(&decoded).or_else(|| find(earlier.as_ref()?)).is_none() {
+                    let Self { numbers, positions, continuations, .. } = &self;
+                    let row =
+                        row_of(numbers, positions, continuations, &decoded.chain, outcome.of)?;
+                    earlier = row.map_or(Ok(None), |row| self.decode(row))?;
                 }
-                if let Some(decision) = find(&opened).or_else(|| find(earlier.as_ref()?)) {
-                    self.take((opened.chain, outcome.of), decision, Some(outcome.clone()));
+                if let Some(decision) = find(&decoded).or_else(|| find(earlier.as_ref()?)) {
+                    self.add(decoded.chain, outcome.of, decision, Some(outcome.clone()));
                 }
             }
         }
         Ok(range.end)
     }
 
-    /// A stored segment, unless its chain is not wanted or it does not read.
-    fn open(&self, row: Row) -> Fallible<Option<Opened>> {
+    /// Decodes the segment at `row`, unless the query excludes its chain or it is unreadable.
+    fn decode(&self, row: Row) -> Fallible<Option<Decoded>> {
         let Some(stored) = get::<Stored>(&self.segments, row).unwrap_or_default() else {
             return Ok(None);
         };
-        let is_wanted = |held: &Held| match (&self.query.wanted, held.chain.subject) {
+        let is_wanted = |state: &ChainState| match (&self.query.wanted, state.chain.subject) {
             (LogFilter::Traffic { cvms, .. }, Some(cvm)) => {
                 cvms.as_ref().is_none_or(|cvms| cvms.contains(&cvm))
             }
             (wanted, subject) => subject.is_none() && matches!(wanted, LogFilter::Events { .. }),
         };
-        Ok(get(&self.chains, stored.0)?.filter(is_wanted).map(|Held { chain, .. }| {
+        Ok(get(&self.chains, stored.0)?.filter(is_wanted).map(|ChainState { chain, .. }| {
             let entries = stored.segment(chain).entries().unwrap_or_default();
-            Opened {
-                chain,
-                first: chain.origin(stored.heading().at.next).1.min(u64::MAX / 2),
-                entries,
-            }
+            let first = chain.origin(stored.heading().at.next).1.min(u64::MAX / 2);
+            Decoded { chain, first, entries }
         }))
     }
 
-    /// Whether an entry is wanted, as far as can be told without its outcome.
-    fn may_want(&self, entry: &Entry) -> bool {
+    /// Whether an entry passes the filters that do not need its outcome.
+    fn may_match(&self, entry: &Entry) -> bool {
         entry.time() >= Some(self.query.since)
             && match (&self.query.wanted, entry) {
                 (LogFilter::Traffic { host, .. }, Entry::Decision(decision)) => {
@@ -292,16 +279,14 @@ impl<'a> Reader<'a> {
             }
     }
 
-    fn take(&mut self, (chain, number): (Chain, u64), entry: Entry, outcome: Option<Outcome>) {
+    fn add(&mut self, chain: Chain, number: u64, entry: Entry, outcome: Option<Outcome>) {
         let what = match entry {
-            _ if !self.may_want(&entry) => return,
+            _ if !self.may_match(&entry) => return,
             Entry::Event(event) => LogItem::Event(event),
             Entry::Decision(decision) => {
-                let has_ended = outcome.is_some() || decision.refused.is_some();
                 let request = Traffic { decision: *decision, outcome };
-                let only_blocked =
-                    matches!(self.query.wanted, LogFilter::Traffic { blocked: true, .. });
-                if (self.query.ended && !has_ended) || (only_blocked && request.blocked().is_none())
+                if let LogFilter::Traffic { blocked: true, .. } = self.query.wanted
+                    && request.blocked().is_none()
                 {
                     return;
                 }
@@ -309,6 +294,14 @@ impl<'a> Reader<'a> {
             }
             Entry::Outcome(_) => return,
         };
-        Logged { chain: chain.origin(0).0, number, what }.merge_into(&mut self.rows);
+        let row = Logged { chain: chain.origin(0).0, number, what };
+        if !self.query.ended || row.has_ended() {
+            row.merge_into(&mut self.rows);
+        }
     }
+}
+
+/// The outcomes among `entries`, by the number of their decision.
+fn outcomes_in(entries: &[Entry]) -> HashMap<u64, Outcome> {
+    entries.iter().filter_map(Entry::outcome).map(|outcome| (outcome.of, outcome.clone())).collect()
 }

@@ -1,4 +1,4 @@
-//! How segments are laid out in redb, and found again.
+//! The audit log's redb tables and indexes.
 
 use std::collections::BTreeSet;
 
@@ -10,47 +10,48 @@ use umbra_ledger::{CvmId, Domain, Hash, Signature, TeamId, Time, cbor};
 
 use crate::Fallible;
 
-/// A segment's place in the order of arrival.
+/// A segment's position in the order of arrival.
 pub(super) type Row = u64;
-/// A chain, by the row of the first segment that arrived.
+/// A chain's local number: the row of its first segment to arrive.
 pub(super) type Number = u64;
 
 pub(super) const SEGMENTS: TableDefinition<Row, &[u8]> = TableDefinition::new("segments/1");
-/// By a chain's id, its number.
+/// Chain id → chain number.
 pub(super) const NUMBERS: TableDefinition<&[u8; 32], Number> = TableDefinition::new("numbers/1");
 pub(super) const CHAINS: TableDefinition<Number, &[u8]> = TableDefinition::new("chains/1");
-/// By the row of a chain's newest segment, the chain. So the chains that have grown come last.
+/// Row of a chain's newest segment → chain number. Recently grown chains sort last.
 pub(super) const GROWN: TableDefinition<Row, Number> = TableDefinition::new("grown/1");
-/// By a chain and the number of a segment's first entry.
-pub(super) const PLACES: TableDefinition<(Number, u64), Row> = TableDefinition::new("places/1");
-/// By a chain's [`family`] and the number of a decision, the later segment that has its outcome.
+/// (Chain number, a segment's first entry number) → the segment's row.
+pub(super) const POSITIONS: TableDefinition<(Number, u64), Row> = TableDefinition::new("places/1");
+/// ([`family`], a decision's number) → row of its outcome, if that is in a later segment.
 pub(super) const OUTCOMES: TableDefinition<(Number, u64), Row> = TableDefinition::new("outcomes/1");
-/// The segments that have each [`Tag`], by their time.
+/// ([`Tag`], a segment's time, its row), for each tag of each segment.
 pub(super) const INDEX: TableDefinition<(u32, Time, Row), ()> = TableDefinition::new("index/1");
-/// By a segment that has its entries, the log's uptime at which its age was zero.
-pub(super) const BORN: TableDefinition<Row, i64> = TableDefinition::new("born/1");
+/// Row → the log's uptime when that segment's age was zero. Checkpoints are not listed.
+pub(super) const CREATED: TableDefinition<Row, i64> = TableDefinition::new("born/1");
 /// The log's uptime at the last commit.
 pub(super) const UPTIME: TableDefinition<(), i64> = TableDefinition::new("uptime/1");
-/// By a [`family`] and an entry's number there, the chain that takes up at it, and where that ends.
-pub(super) const SEQUELS: TableDefinition<(Number, u64), (Number, u64)> =
+/// ([`family`], entry number) → the chain that continues from that entry, and where it ends.
+pub(super) const CONTINUATIONS: TableDefinition<(Number, u64), (Number, u64)> =
     TableDefinition::new("sequels/1");
 
-/// How many chains back the decision of an outcome is looked for.
-const MAX_SEQUELS_SEARCHED: usize = 64;
-/// The most that a segment's entries take, with every path and attribute at its longest.
+/// How many continuation chains are searched for an outcome's decision.
+const MAX_CONTINUATIONS: usize = 64;
+/// The size of a segment's entries when every path and attribute is at its limit.
 pub(super) const MAX_ENTRIES_SIZE: usize = 8 << 20;
 
-/// What a node holds of one chain.
+/// The state of the local copy of a chain.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Held {
+pub(super) struct ChainState {
     pub(super) chain: Chain,
     pub(super) tip: Tip,
-    /// Those of its newest segment.
+    /// The time of the newest segment, which is stored at `row`.
     pub(super) time: Time,
     row: Option<Row>,
 }
 
-/// A segment on disk. It is a list, not a map, since most have one or two entries.
+/// A segment on disk: its chain's number, its heading's fields, and its compressed entries. It is a
+/// CBOR list because field names would be most of a typical segment of one or two entries.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Stored(
     pub(super) Number,
@@ -73,7 +74,7 @@ impl Stored {
         self.7.is_some()
     }
 
-    /// Entries that do not decompress come out empty, so that a verifier finds them altered.
+    /// Entries that fail to decompress come out empty, so a verifier reports them as altered.
     pub(super) fn segment(&self, chain: Chain) -> Segment {
         let unpack = |packed: &ByteBuf| {
             let size = zstd::zstd_safe::get_frame_content_size(packed).ok()??;
@@ -84,15 +85,15 @@ impl Stored {
     }
 }
 
-/// What a segment can be looked up by. Tags are hashed, and so may collide; readers filter anyway.
+/// An index key for segments. Tags are hashed and can collide, so readers must still filter.
 pub(super) enum Tag<'a> {
-    /// Every segment that has its entries.
+    /// Every segment that is not a checkpoint.
     Kept,
     Events,
     Cvm(&'a CvmId),
     Blocked,
     Host(&'a str),
-    /// The hosts that end in the same two labels as this one.
+    /// All hosts with the same last two labels as this host.
     Domain(&'a str),
 }
 
@@ -104,10 +105,10 @@ impl Tag<'_> {
             Self::Blocked => return 2,
             Self::Cvm(cvm) => (0, &cvm.0),
             Self::Host(host) => (1, host.as_bytes()),
-            Self::Domain(host) => (
-                2,
-                host.rmatch_indices('.').nth(1).map_or(*host, |(at, _)| &host[at + 1..]).as_bytes(),
-            ),
+            Self::Domain(host) => {
+                let start = host.rmatch_indices('.').nth(1).map_or(0, |(dot, _)| dot + 1);
+                (2, &host.as_bytes()[start..])
+            }
         };
         let [a, b, c, d, ..] = Hash::of(Domain::Entries, &[&[kind], bytes].concat()).0;
         u32::from_be_bytes([a, b, c, d]).max(3)
@@ -124,7 +125,7 @@ impl Tag<'_> {
     }
 }
 
-/// Reads a value that may be missing.
+/// Reads and decodes a value, if there is one.
 pub(super) fn get<T: serde::de::DeserializeOwned>(
     table: &impl ReadableTable<u64, &'static [u8]>,
     key: u64,
@@ -132,35 +133,50 @@ pub(super) fn get<T: serde::de::DeserializeOwned>(
     Ok(table.get(key)?.map(|bytes| cbor::decode(bytes.value())).transpose()?)
 }
 
-/// What a chain has in common with those that are salvaged from it.
+/// The state of `chain`, which is empty if the chain is unknown.
+pub(super) fn chain_state(
+    numbers: &impl ReadableTable<&'static [u8; 32], Number>,
+    chains: &impl ReadableTable<Number, &'static [u8]>,
+    chain: &Chain,
+) -> Fallible<ChainState> {
+    let stored = numbers.get(&chain.id().0)?.map_or(Ok(None), |it| get(chains, it.value()))?;
+    Ok(stored.unwrap_or(ChainState { chain: *chain, tip: Tip::default(), time: 0, row: None }))
+}
+
+/// An id that a chain shares with all the chains that continue it.
 pub(super) fn family(chain: &Chain) -> u64 {
     chain.origin(0).0.id().0[..8].iter().fold(0, |sum, byte| sum << 8 | u64::from(*byte))
 }
 
-/// For how many milliseconds a segment has been held. What version 1 stored counts from the upgrade.
-pub(super) fn age_of(born: &impl ReadableTable<Row, i64>, row: Row, uptime: i64) -> Fallible<u64> {
-    let born = born.get(row)?.map_or(0, |born| born.value());
-    Ok(uptime.saturating_sub(born).try_into().unwrap_or(0))
+/// A segment's age in milliseconds. A segment that version 1 stored counts from the upgrade.
+pub(super) fn age_of(
+    created: &impl ReadableTable<Row, i64>,
+    row: Row,
+    uptime: i64,
+) -> Fallible<u64> {
+    let created = created.get(row)?.map_or(0, |created| created.value());
+    Ok(uptime.saturating_sub(created).try_into().unwrap_or(0))
 }
 
-/// The row of the segment that has the decision which an outcome in `chain` is `of`.
+/// The row of the segment with decision number `of`, for an outcome in `chain`.
 pub(super) fn row_of(
     numbers: &impl ReadableTable<&'static [u8; 32], Number>,
-    places: &impl ReadableTable<(Number, u64), Row>,
-    sequels: &impl ReadableTable<(Number, u64), (Number, u64)>,
+    positions: &impl ReadableTable<(Number, u64), Row>,
+    continuations: &impl ReadableTable<(Number, u64), (Number, u64)>,
     chain: &Chain,
     of: u64,
 ) -> Fallible<Option<Row>> {
     let row_in = |number: Number, at: u64| -> Fallible<Option<Row>> {
-        let place = places.range((number, 0)..=(number, at))?.next_back().transpose()?;
-        Ok(place.map(|(_, row)| row.value()))
+        let position = positions.range((number, 0)..=(number, at))?.next_back().transpose()?;
+        Ok(position.map(|(_, row)| row.value()))
     };
     let (origin, first) = chain.origin(0);
     if of < first {
         let family = family(chain);
-        for sequel in sequels.range((family, 0)..=(family, of))?.rev().take(MAX_SEQUELS_SEARCHED) {
-            let (key, sequel) = sequel?;
-            let (number, end) = sequel.value();
+        let earlier = continuations.range((family, 0)..=(family, of))?.rev();
+        for continuation in earlier.take(MAX_CONTINUATIONS) {
+            let (key, continuation) = continuation?;
+            let (number, end) = continuation.value();
             if of < end {
                 return row_in(number, of - key.value().1);
             }
@@ -181,11 +197,11 @@ pub(super) struct Tables<'a> {
     numbers: Table<'a, &'static [u8; 32], Number>,
     chains: Table<'a, Number, &'static [u8]>,
     grown: Table<'a, Row, Number>,
-    places: Table<'a, (Number, u64), Row>,
+    positions: Table<'a, (Number, u64), Row>,
     outcomes: Table<'a, (Number, u64), Row>,
     index: Table<'a, (u32, Time, Row), ()>,
-    born: Table<'a, Row, i64>,
-    sequels: Table<'a, (Number, u64), (Number, u64)>,
+    created: Table<'a, Row, i64>,
+    continuations: Table<'a, (Number, u64), (Number, u64)>,
     uptime: i64,
 }
 
@@ -202,72 +218,53 @@ impl<'a> Tables<'a> {
             numbers: transaction.open_table(NUMBERS)?,
             chains: transaction.open_table(CHAINS)?,
             grown: transaction.open_table(GROWN)?,
-            places: transaction.open_table(PLACES)?,
+            positions: transaction.open_table(POSITIONS)?,
             outcomes: transaction.open_table(OUTCOMES)?,
             index: transaction.open_table(INDEX)?,
-            born: transaction.open_table(BORN)?,
-            sequels: transaction.open_table(SEQUELS)?,
+            created: transaction.open_table(CREATED)?,
+            continuations: transaction.open_table(CONTINUATIONS)?,
             uptime,
         })
     }
 
-    pub(super) fn held(&self, chain: &Chain) -> Fallible<Held> {
-        let held = self.numbers.get(&chain.id().0)?.map(|number| get(&self.chains, number.value()));
-        Ok(held.transpose()?.flatten().unwrap_or(Held {
-            chain: *chain,
-            tip: Tip::default(),
-            time: 0,
-            row: None,
-        }))
+    pub(super) fn chain_state(&self, chain: &Chain) -> Fallible<ChainState> {
+        chain_state(&self.numbers, &self.chains, chain)
     }
 
-    /// Adds a checked segment that is `age` milliseconds old, and gives its chain's new tip.
+    /// Adds a verified segment that is `age` milliseconds old, and returns its chain's new tip.
     pub(super) fn add(&mut self, segment: &Segment, entries: &[Entry], age: u64) -> Fallible<Tip> {
-        let Segment { chain, heading: heading @ Heading { at, time, .. }, .. } = segment;
+        let Segment { chain, heading, .. } = segment;
+        let Heading { at, count, time, entries: digest, signature } = *heading;
         let row = self.grown.last()?.map_or(0, |(row, _)| row.value() + 1);
         let known = self.numbers.get(&chain.id().0)?.map(|number| number.value());
         let number = known.unwrap_or(row);
-        match self.held(chain)?.row {
+        match self.chain_state(chain)?.row {
             Some(newest) => drop(self.grown.remove(newest)?),
             None => drop(self.numbers.insert(&chain.id().0, number)?),
         }
-        let held = Held {
-            chain: *chain,
-            tip: heading.tip(&self.team, chain),
-            time: *time,
-            row: Some(row),
-        };
-        self.chains.insert(number, cbor::encode(&held).as_slice())?;
+        let tip = heading.tip(&self.team, chain);
+        let state = ChainState { chain: *chain, tip, time, row: Some(row) };
+        self.chains.insert(number, cbor::encode(&state).as_slice())?;
         self.grown.insert(row, number)?;
-        self.places.insert((number, at.next), row)?;
+        self.positions.insert((number, at.next), row)?;
         if let Some(salvage) = chain.salvage {
             let key = (family(chain), salvage.first);
-            let (_, end) = chain.origin(held.tip.next);
-            if self.sequels.get(key)?.is_none_or(|known| known.value().1 < end) {
-                self.sequels.insert(key, (number, end))?;
+            let (_, end) = chain.origin(tip.next);
+            if self.continuations.get(key)?.is_none_or(|known| known.value().1 < end) {
+                self.continuations.insert(key, (number, end))?;
             }
         }
-        let packed =
-            segment.entries.as_ref().map(|entries| zstd::bulk::compress(entries, 1)).transpose()?;
-        let Heading { count, entries: digest, signature, .. } = *heading;
-        let stored = Stored(
-            number,
-            at.next,
-            at.previous,
-            count,
-            *time,
-            digest,
-            signature,
-            packed.map(Into::into),
-        );
+        let packed = segment.entries.as_ref().map(|entries| zstd::bulk::compress(entries, 1));
+        let packed = packed.transpose()?.map(ByteBuf::from);
+        let stored = Stored(number, at.next, at.previous, count, time, digest, signature, packed);
         self.segments.insert(row, cbor::encode(&stored).as_slice())?;
         if segment.entries.is_none() {
-            // What is held before it goes by this node's own count, and not on a peer's word.
-            return Ok(held.tip);
+            // A peer's checkpoint drops nothing here. Earlier segments expire by their local age.
+            return Ok(tip);
         }
-        self.born.insert(row, self.uptime.saturating_sub_unsigned(age))?;
+        self.created.insert(row, self.uptime.saturating_sub_unsigned(age))?;
         for tag in Tag::all_of(chain, entries) {
-            self.index.insert((tag, *time, row), ())?;
+            self.index.insert((tag, time, row), ())?;
         }
         for outcome in entries.iter().filter_map(Entry::outcome) {
             if outcome.of < chain.origin(at.next).1 {
@@ -275,36 +272,31 @@ impl<'a> Tables<'a> {
             }
             if outcome.cut.is_some()
                 && let Some(decided) =
-                    row_of(&self.numbers, &self.places, &self.sequels, chain, outcome.of)?
+                    row_of(&self.numbers, &self.positions, &self.continuations, chain, outcome.of)?
                 && let Some(stored @ Stored(.., Some(_))) = get(&self.segments, decided)?
             {
                 self.index.insert((Tag::Blocked.key(), stored.heading().time, decided), ())?;
             }
         }
-        Ok(held.tip)
+        Ok(tip)
     }
 
-    /// Makes a segment into its chain's checkpoint, and forgets those before it.
+    /// Turns a segment into its chain's checkpoint, and deletes the segments before it.
     pub(super) fn make_checkpoint(&mut self, row: Row) -> Fallible<()> {
         if let Some(mut stored) = get::<Stored>(&self.segments, row).unwrap_or_default()
-            && let Some(Held { chain, .. }) = get(&self.chains, stored.0)?
+            && let Some(ChainState { chain, .. }) = get(&self.chains, stored.0)?
         {
             self.unindex(row, &stored.segment(chain))?;
             stored.7 = None;
             self.segments.insert(row, cbor::encode(&stored).as_slice())?;
-            self.forget_before(stored.0, &chain, &stored.heading())?;
+            self.delete_before(stored.0, &chain, stored.heading())?;
         }
         Ok(())
     }
 
-    fn forget_before(
-        &mut self,
-        number: Number,
-        chain: &Chain,
-        checkpoint: &Heading,
-    ) -> Fallible<()> {
+    fn delete_before(&mut self, number: Number, chain: &Chain, heading: Heading) -> Fallible<()> {
         let mut earlier = Vec::new();
-        self.places.retain_in((number, 0)..(number, checkpoint.at.next), |_, row| {
+        self.positions.retain_in((number, 0)..(number, heading.at.next), |_, row| {
             earlier.push(row);
             false
         })?;
@@ -315,19 +307,17 @@ impl<'a> Tables<'a> {
                 self.unindex(row, &stored.segment(*chain))?;
             }
         }
-        // Earlier chains of the family may be kept for longer.
+        // Delete only this chain's range: earlier chains of the family may have a longer period.
         let family = family(chain);
         let (_, first) = chain.origin(0);
-        let (_, end) = chain.origin(checkpoint.tip(&self.team, chain).next);
+        let (_, end) = chain.origin(heading.tip(&self.team, chain).next);
         Ok(self.outcomes.retain_in((family, first)..(family, end), |_, _| false)?)
     }
 
     fn unindex(&mut self, row: Row, segment: &Segment) -> Fallible<()> {
-        self.born.remove(row)?;
-        for tag in Tag::all_of(&segment.chain, &segment.entries().unwrap_or_default())
-            .into_iter()
-            .chain([Tag::Blocked.key()])
-        {
+        self.created.remove(row)?;
+        let tags = Tag::all_of(&segment.chain, &segment.entries().unwrap_or_default());
+        for tag in tags.into_iter().chain([Tag::Blocked.key()]) {
             self.index.remove((tag, segment.heading.time, row))?;
         }
         Ok(())

@@ -1,11 +1,11 @@
-//! How long a log has been open, over all of its boots. A segment's age is counted on this, since
-//! no wall clock can be trusted with dropping entries.
+//! How long a log has been open, summed over all boots. A segment's age is measured in uptime,
+//! because a wrong wall clock must not be able to drop entries early.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// The most that counts between two readings. A virtual machine's monotonic clock can jump too.
+/// The most time that counts between two readings. A VM's monotonic clock can jump too.
 const MAX_STEP: Duration = Duration::from_secs(1200);
 
 pub(super) struct Uptime {
@@ -19,7 +19,7 @@ impl Uptime {
         Self { total, last_read: Instant::now() }
     }
 
-    /// In milliseconds. It is signed, since a peer's segment can be older than this log.
+    /// The uptime in milliseconds. It is signed because a peer's segment can predate this log.
     pub(super) fn read(&mut self) -> i64 {
         let now = Instant::now();
         self.total += now.duration_since(self.last_read).min(MAX_STEP);

@@ -1,4 +1,4 @@
-//! The ledger in memory, and keeping it in step with the rows of a database that others write too.
+//! The ledger in memory, kept in sync with a database that other processes also write.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -9,11 +9,11 @@ use umbra_ledger::{Hash, Ledger, LedgerError, RawRecord, Record, Summary, Team, 
 
 use crate::Fallible;
 
-/// Records in the order of their arrival, which decides disputes.
+/// Records in order of arrival. That order decides which side of a dispute this replica takes.
 const RECORDS: TableDefinition<u64, &[u8]> = TableDefinition::new("records/1");
-/// A cache, under the version of the program that folded it.
+/// The folded team, cached under the version of the program that folded it.
 const SNAPSHOT: TableDefinition<&str, &[u8]> = TableDefinition::new("snapshot/1");
-const FOLDED_BY: &str = crate::VERSION;
+const SNAPSHOT_KEY: &str = crate::VERSION;
 
 pub(super) fn prepare(transaction: &WriteTransaction) -> Fallible<()> {
     transaction.open_table(RECORDS)?;
@@ -34,15 +34,15 @@ impl Snapshot {
 
     pub(super) fn read(transaction: &ReadTransaction) -> Fallible<Option<Self>> {
         let cache = transaction.open_table(SNAPSHOT)?;
-        Ok(cache.get(FOLDED_BY)?.and_then(|bytes| cbor::decode(bytes.value()).ok()))
+        Ok(cache.get(SNAPSHOT_KEY)?.and_then(|bytes| cbor::decode(bytes.value()).ok()))
     }
 }
 
 pub(super) struct Loaded {
     pub(super) ledger: Ledger,
-    /// The last row that the ledger has taken in, and the record that was in it.
+    /// The last row that has been loaded, and the hash of its record.
     last: Option<(u64, Hash)>,
-    /// The ledger's records that are not in the database.
+    /// The ledger's records that are not in the database yet.
     pub(super) unstored: Vec<Arc<Record>>,
 }
 
@@ -53,28 +53,28 @@ impl Loaded {
 
     pub(super) fn read(team: TeamId, transaction: &ReadTransaction) -> Fallible<Self> {
         let mut loaded = Self::empty(team);
-        loaded.take_in(&transaction.open_table(RECORDS)?).map(|()| loaded)
+        loaded.load_new(&transaction.open_table(RECORDS)?).map(|()| loaded)
     }
 
-    /// Takes in what other processes have written.
+    /// Loads the records that other processes have written.
     pub(super) fn catch_up(&mut self, transaction: &WriteTransaction) -> Fallible<()> {
-        self.take_in(&transaction.open_table(RECORDS)?)
+        self.load_new(&transaction.open_table(RECORDS)?)
     }
 
-    fn take_in(&mut self, table: &impl ReadableTable<u64, &'static [u8]>) -> Fallible<()> {
+    fn load_new(&mut self, table: &impl ReadableTable<u64, &'static [u8]>) -> Fallible<()> {
         let from = |first: u64| -> Fallible<Vec<(u64, RawRecord)>> {
             let rows = table.range(first..)?;
             rows.map(|row| row.map(|(at, bytes)| Ok((at.value(), cbor::decode(bytes.value())?)))?)
                 .collect()
         };
-        let mark = |(at, raw): &(u64, RawRecord)| (*at, raw.hash());
+        let position = |(at, raw): &(u64, RawRecord)| (*at, raw.hash());
         let mut rows = from(self.last.map_or(0, |(at, _)| at))?;
-        if self.last.is_some() && rows.first().map(mark) != self.last {
-            // The file has been set aside, or replaced by a backup.
+        if self.last.is_some() && rows.first().map(position) != self.last {
+            // The file was set aside or replaced by a backup, so any record may be missing from it.
             (self.last, self.unstored) = (None, self.ledger.records().cloned().collect());
             rows = from(0)?;
         }
-        let last = rows.last().map(mark);
+        let last = rows.last().map(position);
         let stored = HashSet::<Hash>::from_iter(rows.iter().map(|(_, raw)| raw.hash()));
         let new = rows.into_iter().filter(|(_, raw)| self.ledger.get(&raw.hash()).is_none());
         let new: Result<Vec<_>, _> =
@@ -85,7 +85,7 @@ impl Loaded {
         Ok(())
     }
 
-    /// Changes the ledger, and gives the records that this has added.
+    /// Applies `change` to the ledger. Returns its result and the records that it added.
     pub(super) fn change<T>(
         &mut self,
         change: impl FnOnce(&mut Ledger) -> T,
@@ -97,19 +97,20 @@ impl Loaded {
         (outcome, added)
     }
 
-    /// Adds those of `records` that the ledger lacks, and has the parents of.
+    /// Adds those outbox `records` that are missing from the ledger and whose parents it has.
     pub(super) fn restore(&mut self, records: &[RawRecord]) {
         let mut found = HashSet::new();
-        let lacking = records.iter().filter(|raw| self.ledger.get(&raw.hash()).is_none());
-        let fitting = lacking.filter_map(|raw| Record::verify(raw.clone()).ok()).filter(|record| {
-            let is_here = |it: &Hash| found.contains(it) || self.ledger.get(it).is_some();
-            record.parents().iter().all(is_here) && found.insert(record.hash())
-        });
-        let fitting: Vec<_> = fitting.map(Arc::new).collect();
-        let _ = self.change(|ledger| ledger.extend(fitting));
+        let missing = records.iter().filter(|raw| self.ledger.get(&raw.hash()).is_none());
+        let attachable =
+            missing.filter_map(|raw| Record::verify(raw.clone()).ok()).filter(|record| {
+                let is_present = |it: &Hash| found.contains(it) || self.ledger.get(it).is_some();
+                record.parents().iter().all(is_present) && found.insert(record.hash())
+            });
+        let attachable: Vec<_> = attachable.map(Arc::new).collect();
+        let _ = self.change(|ledger| ledger.extend(attachable));
     }
 
-    /// Has the next store write every row again, in an order that favours `chosen`.
+    /// Reorders the records to favour `chosen`. The next [`Self::store`] rewrites every row.
     pub(super) fn reorder(
         &mut self,
         transaction: &WriteTransaction,
@@ -141,7 +142,7 @@ impl Loaded {
             }
             cache.retain(|_, _| false)?;
             if let Some(snapshot) = Snapshot::of(&self.ledger).filter(|_| with_snapshot) {
-                cache.insert(FOLDED_BY, cbor::encode(&snapshot).as_slice())?;
+                cache.insert(SNAPSHOT_KEY, cbor::encode(&snapshot).as_slice())?;
             }
         }
         transaction.commit()?;

@@ -1,10 +1,10 @@
 //! A replica of the ledger, in redb.
 //!
-//! Several processes may share one. Each opens the database briefly under a file lock, and before
-//! it writes, takes in what the others have written.
+//! Several processes may share a replica. Each opens the database briefly under a file lock, and
+//! loads the others' records before it writes.
 
+mod loaded;
 mod outbox;
-mod rows;
 #[cfg(test)]
 mod tests;
 
@@ -12,29 +12,29 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
+use loaded::{Loaded, Snapshot};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use redb::{Database, ReadTransaction, ReadableDatabase, WriteTransaction};
-use rows::{Loaded, Snapshot};
 use tokio::sync::watch;
-use umbra_attest::Judge;
+use umbra_attest::EvidenceVerifier;
 use umbra_ledger::{
     Act, Hash, Ledger, LedgerError, RawRecord, Record, SigningKey, Summary, Team, TeamId, Time,
 };
 
 use crate::database::DatabaseFile;
 use crate::machine::Folder;
-use crate::{AtPath, CollateralFile, Fallible, LastContact, Machine, StoreError};
+use crate::{AtPath, Clock, CollateralFile, Fallible, LastContact, Machine, StoreError};
 
 const DATABASE: &str = "ledger.redb";
 const LOCK: &str = "ledger.lock";
 
 /// One team's ledger on this machine.
 ///
-/// On a device, reading the team needs only a cached snapshot. The records are checked and folded
-/// the first time that something needs them.
+/// On a device, reading the team needs only a cached snapshot. The records are verified and folded
+/// on first use.
 pub struct Replica {
     id: TeamId,
-    holder: Holder,
+    owner: ReplicaOwner,
     machine: Arc<dyn Machine>,
     database: DatabaseFile,
     loaded: Mutex<Option<Loaded>>,
@@ -42,70 +42,66 @@ pub struct Replica {
     queued: Mutex<Vec<Hash>>,
     damage: Mutex<Vec<StoreError>>,
     team: watch::Sender<Option<Arc<Team>>>,
-    shown: watch::Sender<Option<Arc<Team>>>,
-    freshness: LastContact,
+    handshake_team: watch::Sender<Option<Arc<Team>>>,
+    last_contact: LastContact,
     collateral: CollateralFile,
-    judge: Judge,
+    verifier: EvidenceVerifier,
 }
 
-/// Whose replica it is.
+/// Whether a replica belongs to a device or to a node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Holder {
-    /// A device queues what it signs, and believes its cached team.
+pub enum ReplicaOwner {
+    /// A device puts the records that it signs in its outbox, and trusts its cached snapshot.
     Device,
-    /// A node checks every record at once. A cached team is signed by nobody, and whoever keeps a
-    /// node's disk key could write one.
+    /// A node verifies every record on opening. A snapshot is not signed, so anyone who has the
+    /// node's disk key could forge one.
     Node,
 }
 
 impl Replica {
     /// Opens a device's replica in `folder`, which may be empty.
-    pub fn open(folder: &Path, id: TeamId, clock: crate::Clock) -> Result<Self, StoreError> {
-        Self::open_on(Arc::new(Folder(folder.into(), clock)), id, Holder::Device)
+    pub fn open(folder: &Path, id: TeamId, clock: Clock) -> Result<Self, StoreError> {
+        Self::open_on(Arc::new(Folder { path: folder.into(), clock }), id, ReplicaOwner::Device)
     }
 
-    /// Opens a node's.
-    pub fn open_checked(
-        folder: &Path,
-        id: TeamId,
-        clock: crate::Clock,
-    ) -> Result<Self, StoreError> {
-        Self::open_on(Arc::new(Folder(folder.into(), clock)), id, Holder::Node)
+    /// Opens a node's replica, and verifies every record.
+    pub fn open_checked(folder: &Path, id: TeamId, clock: Clock) -> Result<Self, StoreError> {
+        Self::open_on(Arc::new(Folder { path: folder.into(), clock }), id, ReplicaOwner::Node)
     }
 
-    /// Opens a replica on any machine. A damaged one is set aside whole, and this one is then empty:
-    /// the part before the damage would be an older policy.
+    /// Opens a replica on any machine. A damaged database is set aside whole and the replica starts
+    /// empty, because the records before the damage would amount to an older policy.
     #[doc(hidden)]
     pub fn open_on(
         machine: Arc<dyn Machine>,
         id: TeamId,
-        holder: Holder,
+        owner: ReplicaOwner,
     ) -> Result<Self, StoreError> {
         let replica = Self {
             id,
-            holder,
-            database: DatabaseFile::new(machine.clone(), DATABASE, rows::prepare),
+            owner,
+            database: DatabaseFile::new(machine.clone(), DATABASE, loaded::prepare),
             loaded: Mutex::default(),
             summary: Mutex::default(),
             queued: Mutex::default(),
             damage: Mutex::default(),
             team: watch::Sender::new(None),
-            shown: watch::Sender::new(None),
-            freshness: LastContact::default(),
+            handshake_team: watch::Sender::new(None),
+            last_contact: LastContact::default(),
             collateral: CollateralFile::open(machine.clone())?,
-            judge: Judge::new(id),
+            verifier: EvidenceVerifier::new(id),
             machine,
         };
-        if outbox::exists(&*replica.machine) {
+        if replica.machine.exists(outbox::NAME) {
             let _lock = replica.lock()?;
             replica.outbox()?;
         }
-        replica.or_afresh(|| {
+        replica.retry_after_damage(|| {
             let cached =
-                if holder == Holder::Device { replica.read(Snapshot::read)? } else { None };
+                if owner == ReplicaOwner::Device { replica.read(Snapshot::read)? } else { None };
             match cached.flatten().filter(|snapshot| snapshot.team.id == id) {
-                Some(snapshot) => replica.publish(snapshot),
                 None => drop(replica.loaded()?),
+                snapshot => replica.publish(snapshot),
             }
             Ok(())
         })?;
@@ -117,40 +113,40 @@ impl Replica {
         self.id
     }
 
-    /// The wall clock of its machine.
+    /// The current wall-clock time.
     pub fn now(&self) -> Time {
         self.machine.now()
     }
 
-    /// The same clock, to pass on.
-    pub fn clock(&self) -> crate::Clock {
+    /// The replica's clock.
+    pub fn clock(&self) -> Clock {
         let machine = self.machine.clone();
-        crate::Clock::new(move || machine.now())
+        Clock::new(move || machine.now())
     }
 
-    /// The team as it stands, or `None` while the replica is empty.
+    /// The team's current state, or `None` while the replica is empty.
     pub fn team(&self) -> Option<Arc<Team>> {
         self.team.borrow().clone()
     }
 
-    /// The team, as it changes.
+    /// Subscribes to changes of the team.
     pub fn watch(&self) -> watch::Receiver<Option<Arc<Team>>> {
         self.team.subscribe()
     }
 
-    /// Notes the team by records that a peer has shown in a handshake, which are not stored.
-    pub fn note_shown(&self, team: Option<Arc<Team>>) {
-        self.shown.send_replace(team);
+    /// Publishes the team according to a peer's redacted ledger, whose records are not stored.
+    pub fn set_handshake_team(&self, team: Option<Arc<Team>>) {
+        self.handshake_team.send_replace(team);
     }
 
-    /// The last such team, as it changes.
-    pub fn watch_shown(&self) -> watch::Receiver<Option<Arc<Team>>> {
-        self.shown.subscribe()
+    /// Subscribes to [`Self::set_handshake_team`].
+    pub fn watch_handshake_team(&self) -> watch::Receiver<Option<Arc<Team>>> {
+        self.handshake_team.subscribe()
     }
 
-    /// When the replica was last known to hold all that some admin's device did.
-    pub fn freshness(&self) -> &LastContact {
-        &self.freshness
+    /// When the replica was last known to have every record of some admin's device.
+    pub fn last_contact(&self) -> &LastContact {
+        &self.last_contact
     }
 
     /// The team's collateral.
@@ -158,46 +154,47 @@ impl Replica {
         &self.collateral
     }
 
-    /// The judge of the team's quotes.
-    pub fn judge(&self) -> &Judge {
-        &self.judge
+    /// The verifier for the team's attestation evidence.
+    pub fn verifier(&self) -> &EvidenceVerifier {
+        &self.verifier
     }
 
-    /// The damage that has been found and got round since the last call.
+    /// The damage that the replica has found and recovered from since the last call.
     pub fn take_damage(&self) -> Vec<StoreError> {
         std::mem::take(&mut self.damage.lock())
     }
 
-    /// Whether it is empty because its database has been set aside.
-    pub fn is_emptied(&self) -> bool {
+    /// Whether the replica is empty because its database was set aside as damaged.
+    pub fn was_set_aside(&self) -> bool {
         self.team().is_none() && self.machine.first_set_aside(DATABASE).is_some()
     }
 
-    /// Where an outbox has been set aside as damaged, perhaps by a process whose warning nobody saw.
+    /// The first outbox that was set aside as damaged, until someone deletes it. The process that
+    /// found the damage may have had nobody to warn.
     pub fn damaged_outbox(&self) -> Option<std::path::PathBuf> {
-        outbox::set_aside(&*self.machine)
+        self.machine.first_set_aside(outbox::NAME)
     }
 
-    /// What someone who holds `held` lacks of the charter. Other records' headers only link that up.
+    /// The redacted ledger for a peer that has `held`: the records that it lacks, up to the last
+    /// public one. Other records are reduced to their headers, which connect the DAG.
     pub fn redacted_beyond(&self, held: &[Hash]) -> Result<Vec<RawRecord>, StoreError> {
         let mut records = self.beyond(held)?;
-        records.truncate(
-            records.iter().rposition(|record| record.is_public()).map_or(0, |last| last + 1),
-        );
+        let last_public = records.iter().rposition(|record| record.is_public());
+        records.truncate(last_public.map_or(0, |last| last + 1));
         Ok(records.iter().map(|record| record.redacted()).collect())
     }
 
-    /// What to tell a peer, so that it can send what is missing here.
+    /// A summary of the ledger, from which a peer can tell which records to send.
     pub fn summary(&self) -> Summary {
         self.summary.lock().clone()
     }
 
-    /// The records that no node is known to have.
+    /// The records in the outbox: those that no node is known to have.
     pub fn queued(&self) -> Vec<Hash> {
         self.queued.lock().clone()
     }
 
-    /// Those of them that a sync would deliver. The others wait for parents that were lost to damage.
+    /// The queued records that a sync would deliver. The rest have lost a parent to damage.
     pub fn deliverable(&self) -> Result<Vec<Hash>, StoreError> {
         let mut queued = self.queued();
         if !queued.is_empty() {
@@ -207,7 +204,7 @@ impl Replica {
         Ok(queued)
     }
 
-    /// The records that someone who holds `held` may lack, parents first.
+    /// The records that a peer may lack if it has `held`, parents first.
     pub fn beyond(&self, held: &[Hash]) -> Result<Vec<Arc<Record>>, StoreError> {
         match self.team().is_none_or(|team| team.heads.iter().all(|head| held.contains(head))) {
             true => Ok(Vec::new()),
@@ -215,7 +212,7 @@ impl Replica {
         }
     }
 
-    /// The records, checked and folded. Other threads wait until the guard is dropped.
+    /// The verified and folded ledger. Other threads wait until the guard is dropped.
     pub fn ledger(&self) -> Result<MappedMutexGuard<'_, Ledger>, StoreError> {
         Ok(MappedMutexGuard::map(self.loaded()?, |loaded| &mut loaded.ledger))
     }
@@ -229,19 +226,19 @@ impl Replica {
                 let _lock = self.lock()?;
                 loaded.restore(&self.outbox()?);
             }
-            Snapshot::of(&loaded.ledger).into_iter().for_each(|it| self.publish(it));
+            self.publish(Snapshot::of(&loaded.ledger));
             *slot = Some(loaded);
         }
         Ok(MutexGuard::map(slot, |slot| slot.get_or_insert_with(|| Loaded::empty(self.id))))
     }
 
-    /// Checks and stores records that a node holds, and says how many were new. Those before a
-    /// bad one are kept.
-    pub fn absorb(&self, records: Vec<RawRecord>) -> Result<usize, StoreError> {
+    /// Verifies and stores records that a node already has, and returns how many were new. If a
+    /// record is invalid, the ones before it are still stored.
+    pub fn ingest(&self, records: Vec<RawRecord>) -> Result<usize, StoreError> {
         self.add(records, false)
     }
 
-    /// Like [`Replica::absorb`], for records that no node may have yet.
+    /// Like [`Replica::ingest`], but also queues the records, because no node may have them yet.
     pub fn import(&self, records: Vec<RawRecord>) -> Result<usize, StoreError> {
         self.add(records, true)
     }
@@ -261,14 +258,14 @@ impl Replica {
         fault.map_or(Ok(count), |fault| Err(LedgerError::from(fault).into()))
     }
 
-    /// Signs an act on top of everything here, and stores it. `act` sees the latest state, and no
-    /// other process can write until it has been stored.
+    /// Signs an act on top of the current heads, and stores the record. `act` sees the latest
+    /// ledger, and no other process can write until the record is stored.
     pub fn sign<E: From<StoreError>>(
         &self,
         key: &SigningKey,
         act: impl FnOnce(&Ledger) -> Result<Act, E>,
     ) -> Result<Hash, E> {
-        self.write(self.holder == Holder::Device, |ledger| {
+        self.write(self.owner == ReplicaOwner::Device, |ledger| {
             let act = match act(ledger) {
                 Ok(act) => act,
                 Err(refused) => return Ok(Err(refused)),
@@ -278,32 +275,32 @@ impl Replica {
         })?
     }
 
-    /// Takes the side of `chosen` in a dispute, as if those records had come first.
+    /// Takes the side of `chosen` in a dispute, as if those records had arrived first.
     pub fn choose_side(&self, chosen: &BTreeSet<Hash>) -> Result<(), StoreError> {
         let mut loaded = self.loaded()?;
         let _lock = self.lock()?;
-        let (database, transaction) = self.or_afresh(|| self.begin(&mut loaded))?;
+        let (database, transaction) = self.retry_after_damage(|| self.begin(&mut loaded))?;
         let stored = self.database.attempt(|| {
             let _open = database;
             loaded.reorder(&transaction, self.id, chosen)?;
-            loaded.store(transaction, self.holder == Holder::Device)
+            loaded.store(transaction, self.owner == ReplicaOwner::Device)
         });
-        stored.map_err(|fault| self.database.deal_with(fault))?;
-        Snapshot::of(&loaded.ledger).into_iter().for_each(|it| self.publish(it));
+        stored.map_err(|fault| self.database.handle_fault(fault))?;
+        self.publish(Snapshot::of(&loaded.ledger));
         Ok(())
     }
 
-    /// Notes that a node has these records.
+    /// Removes records from the outbox, because a node has them.
     pub fn delivered(&self, records: &[Hash]) -> Result<(), StoreError> {
         if records.is_empty() {
             return Ok(());
         }
         let _lock = self.lock()?;
         let records = HashSet::<&Hash>::from_iter(records);
-        let mut waiting = self.outbox()?;
-        waiting.retain(|raw| !records.contains(&raw.hash()));
-        outbox::install(&*self.machine, &outbox::draft(&*self.machine, &waiting)?)?;
-        self.note_queued(&waiting);
+        let mut unsent = self.outbox()?;
+        unsent.retain(|raw| !records.contains(&raw.hash()));
+        outbox::install(&*self.machine, &outbox::draft(&*self.machine, &unsent)?)?;
+        self.set_queued(&unsent);
         Ok(())
     }
 
@@ -314,23 +311,23 @@ impl Replica {
     ) -> Result<T, StoreError> {
         let mut loaded = self.loaded()?;
         let _lock = self.lock()?;
-        // A node enforces what it has been told even if its disk is failing.
-        let begun = self.or_afresh(|| self.begin(&mut loaded));
-        let mut waiting = self.outbox()?;
+        // A disk error is returned only after `publish`, so that a node still enforces the change.
+        let begun = self.retry_after_damage(|| self.begin(&mut loaded));
+        let mut unsent = self.outbox()?;
         let (outcome, added) = loaded.change(change);
-        loaded.restore(&waiting);
-        Snapshot::of(&loaded.ledger).into_iter().for_each(|it| self.publish(it));
+        loaded.restore(&unsent);
+        self.publish(Snapshot::of(&loaded.ledger));
         let (database, transaction) = begun?;
         let queue = queue && !added.is_empty();
-        waiting.extend(added.iter().filter(|_| queue).map(|record| record.raw().clone()));
-        let draft = queue.then(|| outbox::draft(&*self.machine, &waiting)).transpose()?;
+        unsent.extend(added.iter().filter(|_| queue).map(|record| record.raw().clone()));
+        let draft = queue.then(|| outbox::draft(&*self.machine, &unsent)).transpose()?;
         let stored = self.database.attempt(|| {
             let _open = database;
-            loaded.store(transaction, self.holder == Holder::Device)
+            loaded.store(transaction, self.owner == ReplicaOwner::Device)
         });
-        stored.map_err(|fault| self.database.deal_with(fault))?;
+        stored.map_err(|fault| self.database.handle_fault(fault))?;
         draft.iter().try_for_each(|draft| outbox::install(&*self.machine, draft))?;
-        self.note_queued(&waiting);
+        self.set_queued(&unsent);
         Ok(outcome?)
     }
 
@@ -340,15 +337,16 @@ impl Replica {
             let transaction = database.begin_write()?;
             loaded.catch_up(&transaction).map(|()| (database, transaction))
         });
-        begun.map_err(|fault| self.database.deal_with(fault))
+        begun.map_err(|fault| self.database.handle_fault(fault))
     }
 
-    /// `None` if there is no database yet.
+    /// Runs `read` in a transaction. Returns `None` if there is no database yet.
     fn read<T>(
         &self,
         read: impl FnOnce(&ReadTransaction) -> Fallible<T>,
     ) -> Result<Option<T>, StoreError> {
-        // Taking the lock would leave a file behind, and whoever held it may have set the database aside.
+        // The first check avoids creating a lock file in an empty folder. The second is needed
+        // because the lock's previous holder may have set the database aside.
         let lock = self.machine.exists(DATABASE).then(|| self.lock()).transpose()?;
         if lock.is_none() || !self.machine.exists(DATABASE) {
             return Ok(None);
@@ -357,34 +355,32 @@ impl Replica {
             Ok(database) => read(&database.begin_read()?),
             Err(_) => read(&self.database.open()?.begin_read()?),
         });
-        outcome.map(Some).map_err(|fault| self.database.deal_with(fault))
+        outcome.map(Some).map_err(|fault| self.database.handle_fault(fault))
     }
 
-    /// Does `work`, and once more if that has set the database aside.
-    fn or_afresh<T>(
+    /// Runs `work`, and runs it again if the first run set a damaged database aside.
+    fn retry_after_damage<T>(
         &self,
         mut work: impl FnMut() -> Result<T, StoreError>,
     ) -> Result<T, StoreError> {
-        work().or_else(|error| match error {
-            StoreError::Damaged { .. } => {
-                self.note_damage(error);
-                work()
-            }
-            error => Err(error),
-        })
+        match work() {
+            Err(damage @ StoreError::Damaged { .. }) => self.report_damage(damage),
+            result => return result,
+        }
+        work()
     }
 
-    /// The caller holds the lock.
+    /// Reads the outbox. The caller must hold the lock.
     fn outbox(&self) -> Result<Vec<RawRecord>, StoreError> {
-        outbox::read(&*self.machine, |damage| self.note_damage(damage))
-            .inspect(|it| self.note_queued(it))
+        outbox::read(&*self.machine, |damage| self.report_damage(damage))
+            .inspect(|it| self.set_queued(it))
     }
 
-    fn note_queued(&self, waiting: &[RawRecord]) {
-        *self.queued.lock() = waiting.iter().map(RawRecord::hash).collect();
+    fn set_queued(&self, unsent: &[RawRecord]) {
+        *self.queued.lock() = unsent.iter().map(RawRecord::hash).collect();
     }
 
-    fn note_damage(&self, damage: StoreError) {
+    fn report_damage(&self, damage: StoreError) {
         tracing::error!("{damage}");
         self.damage.lock().push(damage);
     }
@@ -393,9 +389,11 @@ impl Replica {
         self.machine.lock(LOCK).at(&self.machine.path(LOCK))
     }
 
-    fn publish(&self, Snapshot { team, summary }: Snapshot) {
+    fn publish(&self, snapshot: Option<Snapshot>) {
+        let Some(Snapshot { team, summary }) = snapshot else { return };
         *self.summary.lock() = summary;
-        // The same heads mean the same state, but a folded one is better evidence than a cached one.
+        // Equal heads mean equal state, so wake nobody. Still replace the team: the old one may
+        // have come from the unverified cache.
         self.team.send_if_modified(|current| {
             let heads = team.heads.clone();
             current.replace(team).is_none_or(|old| old.heads != heads)

@@ -1,30 +1,20 @@
-//! The records that no node is known to have. They are kept beside the database as well as in it,
-//! since no peer could give them back.
-
-use std::path::PathBuf;
+//! The outbox: records that no node is known to have. They are stored in this file as well as in
+//! the database, because no peer could restore them if the database were damaged.
 
 use umbra_ledger::RawRecord;
 
 use crate::{AtPath, Machine, StoreError, frames};
 
-const NAME: &str = "outbox";
+pub(super) const NAME: &str = "outbox";
 const HEADER: &[u8] = b"umbra-outbox-1\n";
 
-pub(super) fn exists(machine: &dyn Machine) -> bool {
-    machine.exists(NAME)
-}
-
-/// The first of the damaged ones, for as long as nobody has deleted it.
-pub(super) fn set_aside(machine: &(dyn Machine + 'static)) -> Option<PathBuf> {
-    machine.first_set_aside(NAME)
-}
-
-/// Its records, parents first. A damaged one is set aside, and what can be read of it is kept.
+/// Reads the records, parents first. A damaged outbox is set aside, and replaced by one with the
+/// records that could still be read.
 pub(super) fn read(
     machine: &(dyn Machine + 'static),
     on_damage: impl FnOnce(StoreError),
 ) -> Result<Vec<RawRecord>, StoreError> {
-    if !exists(machine) {
+    if !machine.exists(NAME) {
         return Ok(Vec::new());
     }
     let path = machine.path(NAME);
@@ -43,7 +33,7 @@ pub(super) fn read(
     Ok(records)
 }
 
-/// Writes what is to replace it, for [`install`].
+/// Writes a new outbox to a temporary file, for [`install`].
 pub(super) fn draft(
     machine: &(dyn Machine + 'static),
     records: &[RawRecord],

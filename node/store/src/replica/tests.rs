@@ -1,12 +1,12 @@
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tempfile::TempDir;
-use umbra_ledger::TeamId;
-use umbra_ledger::act::{Attestation, Found, SetLogBudget};
+use umbra_ledger::act::SetLogBudget;
 
 use super::*;
+use crate::testing::{first_record, key};
 
-/// A device's folder, with some records that a node has and two that none has.
+/// A device's folder, with some delivered records and two in the outbox.
 struct Home {
     folder: TempDir,
     id: TeamId,
@@ -14,40 +14,25 @@ struct Home {
     unsent: Vec<Hash>,
 }
 
-fn key() -> SigningKey {
-    SigningKey::from_seed(&[1; 32])
-}
-
 fn sign(replica: &Replica, hourly: u32) -> Hash {
-    replica.sign(&key(), |_| Ok::<_, StoreError>(SetLogBudget { hourly }.into())).unwrap()
+    replica.sign(&key(1), |_| Ok::<_, StoreError>(SetLogBudget { hourly }.into())).unwrap()
 }
 
 impl Home {
     fn new() -> Self {
         let folder = TempDir::new().unwrap();
-        let name = || "a".parse().unwrap();
-        let attestation = Attestation::Emulated;
-        let recovery = key().public();
-        let images = [].into();
-        let found =
-            Found { name: name(), attestation, founder: name(), device: name(), recovery, images };
-        let first = Record::sign(&key(), None, Vec::new(), 0, &found.into()).unwrap();
-        let replica =
-            Replica::open(folder.path(), TeamId::of(first.hash()), crate::Clock::system()).unwrap();
+        let first = first_record(0);
+        let id = TeamId::of(first.hash());
+        let replica = Replica::open(folder.path(), id, Clock::system()).unwrap();
         replica.import(vec![first.raw().clone()]).unwrap();
         sign(&replica, 1);
         replica.delivered(&replica.deliverable().unwrap()).unwrap();
         let delivered = replica.beyond(&[]).unwrap().iter().map(|it| it.raw().clone()).collect();
-        Self {
-            folder,
-            id: TeamId::of(first.hash()),
-            delivered,
-            unsent: vec![sign(&replica, 2), sign(&replica, 3)],
-        }
+        Self { folder, id, delivered, unsent: vec![sign(&replica, 2), sign(&replica, 3)] }
     }
 
     fn open(&self) -> Replica {
-        Replica::open(self.folder.path(), self.id, crate::Clock::system()).unwrap()
+        Replica::open(self.folder.path(), self.id, Clock::system()).unwrap()
     }
 
     fn alter(&self, file: &str, change: impl FnOnce(&mut Vec<u8>)) {
@@ -63,15 +48,12 @@ fn budget(replica: &Replica) -> Option<u32> {
 }
 
 #[test]
-fn a_node_does_not_believe_a_cached_team_that_no_record_bears_out() {
+fn a_node_ignores_the_cached_snapshot() {
     let home = Home::new();
+    let open_as_node =
+        || Replica::open_checked(home.folder.path(), home.id, Clock::system()).unwrap();
     home.open().delivered(&home.unsent).unwrap();
-    assert_eq!(
-        budget(
-            &Replica::open_checked(home.folder.path(), home.id, crate::Clock::system()).unwrap()
-        ),
-        Some(3)
-    );
+    assert_eq!(budget(&open_as_node()), Some(3));
 
     let database = Database::open(home.folder.path().join(DATABASE)).unwrap();
     let transaction = database.begin_write().unwrap();
@@ -79,16 +61,11 @@ fn a_node_does_not_believe_a_cached_team_that_no_record_bears_out() {
     transaction.open_table(records).unwrap().retain(|_, _| false).unwrap();
     transaction.commit().map(|()| drop(database)).unwrap();
     assert_eq!(budget(&home.open()), Some(3));
-    assert_eq!(
-        budget(
-            &Replica::open_checked(home.folder.path(), home.id, crate::Clock::system()).unwrap()
-        ),
-        None
-    );
+    assert_eq!(budget(&open_as_node()), None);
 }
 
 #[test]
-fn a_damaged_database_is_never_believed_and_unsent_records_return_with_their_parents() {
+fn a_damaged_database_is_discarded_and_unsent_records_return_with_their_parents() {
     let mut random = StdRng::seed_from_u64(1);
     let mut noticed = 0;
     for round in 0..24 {
@@ -104,15 +81,12 @@ fn a_damaged_database_is_never_believed_and_unsent_records_return_with_their_par
         let replica = home.open();
         if !replica.take_damage().is_empty() {
             noticed += 1;
-            assert!(replica.is_emptied() && replica.deliverable().unwrap().is_empty());
-            replica.absorb(home.delivered.clone()).unwrap();
+            assert!(replica.was_set_aside() && replica.deliverable().unwrap().is_empty());
+            replica.ingest(home.delivered.clone()).unwrap();
         }
         let again = home.open();
-        assert_eq!(
-            (budget(&again), again.deliverable().unwrap()),
-            (Some(3), home.unsent),
-            "round {round}"
-        );
+        assert_eq!(budget(&again), Some(3), "round {round}");
+        assert_eq!(again.deliverable().unwrap(), home.unsent, "round {round}");
     }
     assert!(noticed >= 12, "{noticed}");
 }
@@ -128,8 +102,7 @@ fn a_damaged_outbox_is_reported_and_its_records_are_still_in_the_ledger() {
 }
 
 #[test]
-fn a_database_that_is_damaged_or_rolled_back_under_a_running_process_is_written_again_from_memory()
-{
+fn a_running_process_rewrites_a_damaged_or_rolled_back_database() {
     for is_damaged in [true, false] {
         let home = Home::new();
         let running = home.open();

@@ -15,9 +15,9 @@ const ATTRIBUTES: [&str; 4] = ["provider", "generation", "inblob", "outblob"];
 /// Where a version 4 quote has MRCONFIGID and RTMR3.
 const OFFSETS: [usize; 2] = [232, 520];
 
-/// What goes wrong with a read of `outblob`.
+/// A fault to inject into a read of `outblob`.
 #[derive(Clone, Copy)]
-pub(super) enum Mishap {
+pub(super) enum Fault {
     /// Another process writes `inblob` first.
     Race,
     Errno(i32),
@@ -29,10 +29,10 @@ pub(super) struct State {
     pub(super) can_extend: bool,
     pub(super) config_id: Register48,
     rtmr3: Register48,
-    mishaps: VecDeque<Mishap>,
-    /// The one entry: its path, its generation and its `inblob`.
+    faults: VecDeque<Fault>,
+    /// The only report entry: its path, its generation and its `inblob`.
     entry: Option<(String, u64, Vec<u8>)>,
-    /// What the last read from the start of a file gave.
+    /// The contents of the file that is being read.
     reading: Vec<u8>,
     /// The path of each inode, from 1.
     paths: Vec<String>,
@@ -51,7 +51,7 @@ impl Kernel {
             can_extend: true,
             config_id: UNUSED,
             rtmr3: UNUSED,
-            mishaps: VecDeque::new(),
+            faults: VecDeque::new(),
             entry: None,
             reading: Vec::new(),
             paths: vec![String::new()],
@@ -65,14 +65,14 @@ impl Kernel {
         (Self { state, _mount: mount, _root: root }, hardware)
     }
 
-    pub(super) fn expect(&self, mishaps: Vec<Mishap>) {
-        self.state.lock().mishaps = mishaps.into();
+    pub(super) fn inject(&self, faults: Vec<Fault>) {
+        self.state.lock().faults = faults.into();
     }
 
-    /// Whether every mishap has happened, and no entry is left.
+    /// Whether every fault has been injected and no entry is left.
     pub(super) fn is_idle(&self) -> bool {
         let state = self.state.lock();
-        state.mishaps.is_empty() && state.entry.is_none()
+        state.faults.is_empty() && state.entry.is_none()
     }
 }
 
@@ -98,28 +98,22 @@ impl State {
             self.paths.push(path.clone());
         }
         let ino = self.paths.iter().position(|known| *known == path)? as u64 + 1;
-        let [atime, mtime, ctime, crtime] = [UNIX_EPOCH; 4];
-        let [uid, gid, rdev, blksize, flags] = [0; 5];
-        let size = 0;
-        let blocks = 0;
-        let perm = 0o700;
-        let nlink = 1;
         Some(FileAttr {
             ino,
-            size,
-            blocks,
-            atime,
-            mtime,
-            ctime,
-            crtime,
+            size: 0,
+            blocks: 0,
+            atime: UNIX_EPOCH,
+            mtime: UNIX_EPOCH,
+            ctime: UNIX_EPOCH,
+            crtime: UNIX_EPOCH,
             kind,
-            perm,
-            nlink,
-            uid,
-            gid,
-            rdev,
-            blksize,
-            flags,
+            perm: 0o700,
+            nlink: 1,
+            uid: 0,
+            gid: 0,
+            rdev: 0,
+            blksize: 0,
+            flags: 0,
         })
     }
 
@@ -133,10 +127,10 @@ impl State {
             "inblob" => return Err(libc::EACCES),
             _ => {}
         }
-        match self.mishaps.pop_front() {
-            Some(Mishap::Errno(errno)) => return Err(errno),
-            Some(Mishap::Empty) => return Ok(Vec::new()),
-            Some(Mishap::Race) => (*generation, *inblob) = (*generation + 1, vec![9; 64]),
+        match self.faults.pop_front() {
+            Some(Fault::Errno(errno)) => return Err(errno),
+            Some(Fault::Empty) => return Ok(Vec::new()),
+            Some(Fault::Race) => (*generation, *inblob) = (*generation + 1, vec![9; 64]),
             None => {}
         }
         let data = ReportData(inblob.as_slice().try_into().map_err(|_| libc::EINVAL)?);
