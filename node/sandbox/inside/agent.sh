@@ -1,17 +1,17 @@
 #!/bin/bash
-# Starts an agent with its approvals off, and with its first-run questions answered.
+# Starts an agent with its approval prompts turned off and its first-run questions answered.
 set -euo pipefail
 agent=$1
 shift
 
-# Applies a jq filter to a JSON file, which may be missing.
-settle() {
-    local file=$1 settled
+# Applies a jq filter to a JSON file, and creates the file if it is missing.
+edit_json() {
+    local file=$1 edited
     shift
     mkdir -p "${file%/*}"
     [ -s "$file" ] || echo '{}' >"$file"
-    if settled=$(jq "$@" "$file") && [ "$settled" != "$(jq . "$file")" ]; then
-        echo "$settled" >"$file.$$" && mv "$file.$$" "$file"
+    if edited=$(jq "$@" "$file") && [ "$edited" != "$(jq . "$file")" ]; then
+        echo "$edited" >"$file.$$" && mv "$file.$$" "$file"
     fi
 }
 
@@ -24,19 +24,20 @@ has_codex_setting() {
 case $agent in
 claude)
     # shellcheck disable=SC2016 # These are jq's variables.
-    settle ~/.claude.json --arg folder "$PWD" --arg key "${ANTHROPIC_API_KEY:-}" '
+    edit_json ~/.claude.json --arg folder "$PWD" --arg key "${ANTHROPIC_API_KEY:-}" '
         .hasCompletedOnboarding = true | .projects[$folder].hasTrustDialogAccepted = true
         | .customApiKeyResponses.approved |= (. + [$key[-20:]] | unique)'
-    settle ~/.claude/settings.json '.skipDangerousModePermissionPrompt = true'
-    # The image has the version that the team has; an update could not be downloaded anyway.
+    edit_json ~/.claude/settings.json '.skipDangerousModePermissionPrompt = true'
+    # The image pins the team's version, and an update could not be downloaded anyway.
     export DISABLE_AUTOUPDATER=1 CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1
     exec claude --dangerously-skip-permissions "$@"
     ;;
 codex)
     mkdir -p ~/.codex
     [ -z "${UMBRA_CODEX_AUTH:-}" ] || echo "$UMBRA_CODEX_AUTH" >~/.codex/auth.json
-    # With approvals off, Codex has OpenAI open live pages for it, and the template refuses such a
-    # turn. So search is off, unless a profile allows it or the user's own settings decide.
+    # With approvals off, Codex asks OpenAI to fetch live web pages, and the profile template
+    # refuses such requests. So turn search off, unless a profile allows it or the user's settings
+    # mention it.
     search=()
     if [ -n "${UMBRA_CODEX_AUTH:-}" ] && [ -z "${UMBRA_CODEX_LIVE_SEARCH:-}" ] && ! has_codex_setting web_search; then
         search=(--config 'web_search="disabled"')

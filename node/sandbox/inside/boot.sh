@@ -1,14 +1,14 @@
 #!/bin/sh
-# Runs as the sandbox's root each time it starts. The node never writes into the sandbox's files
-# itself: they are the agent's, and any of them could be a link to somewhere else.
+# Runs as the sandbox's root at each start. The node never writes to the sandbox's files from
+# outside, because the agent controls them and could replace any of them with a symlink.
 set -eu
 PATH=/usr/sbin:/usr/bin:/sbin:/bin
 name=$1
 
-# In the order of need, in case the agent has removed a program: sessions come first.
+# The agent may have removed a program, so the most important steps come first: those for sessions.
 mkdir -p /run/sshd
 ssh-keygen -q -t ed25519 -N '' -f /run/sshd-host-key
-# The empty password is for the sshd that the node starts, which listens nowhere.
+# The empty password is safe: the node starts sshd on a stream, and sshd listens on no port.
 grep -q '^dev::' /etc/shadow || usermod --password '' dev 2>/dev/null ||
     useradd --create-home --shell /bin/bash --password '' dev
 install -d -o dev -m 700 /run/umbra-sessions
@@ -21,10 +21,10 @@ grep -qs localhost /etc/hosts || printf '127.0.0.1 localhost\n::1 localhost\n' >
 grep -qxF "127.0.1.1 $name" /etc/hosts || echo "127.0.1.1 $name" >>/etc/hosts
 grep -qs /run/umbra/gitconfig /etc/gitconfig || printf '[include]\n\tpath = /run/umbra/gitconfig\n' >>/etc/gitconfig
 [ -e /usr/local/bin/umbra ] || ln -sf /run/umbra/umbra.sh /usr/local/bin/umbra || true
-# cargo reads this from every folder below, and a mirror has no variable of its own.
+# cargo has no variable for a mirror, but reads /.cargo when it runs in any folder.
 [ -e /.cargo ] || { mkdir /.cargo && ln -s /run/umbra/cargo.toml /.cargo/config.toml; } || true
 
-# What update-ca-certificates would do, in a hundredth of the time.
+# This does the work of update-ca-certificates in a hundredth of the time.
 ca=/usr/local/share/ca-certificates/umbra.crt
 if ! cmp -s /run/umbra/ca.crt "$ca"; then
     cat /run/umbra/ca.crt >>/etc/ssl/certs/ca-certificates.crt

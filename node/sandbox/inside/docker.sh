@@ -9,11 +9,11 @@ listen)
     rm -f "$socket"
     setsid systemd-socket-activate --listen "$socket" "$0" run </dev/null >/var/log/docker.log 2>&1 &
     until [ -S "$socket" ] || ! kill -0 $! 2>/dev/null; do sleep 0.002; done
-    # Whoever is in the sandbox has sudo anyway.
+    # Every user in the sandbox has sudo anyway.
     chmod 666 "$socket"
     ;;
 run)
-    # Under cgroup v2, a group that passes controllers on may hold no process itself.
+    # Under cgroup v2, a cgroup that enables controllers for its children may hold no process.
     cgroup=/sys/fs/cgroup
     if [ -w "$cgroup/cgroup.subtree_control" ]; then
         mkdir -p "$cgroup/init"
@@ -28,7 +28,7 @@ run)
     echo 'ca_certificate = /dev/umbra/ca.crt' >/run/umbra-trust/wgetrc
     # When the daemon ends, the next use of the socket starts another.
     (tail --pid=$$ -f /dev/null && exec "$0" listen) 3>&- &
-    # Containers and build steps alike are started by the first runc on the path.
+    # Docker starts containers and build steps with the first runc on the path, which is runc.sh.
     PATH=/run/umbra/docker:$PATH exec dockerd --host fd://
     ;;
 esac

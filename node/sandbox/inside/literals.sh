@@ -1,5 +1,5 @@
 #!/bin/sh
-# Sends TCP for the IPv4 addresses given as arguments, and for no others, to the forwarder.
+# Routes TCP for the given IPv4 addresses to the forwarder, in place of the previous addresses.
 set -eu
 PATH=/usr/sbin:/usr/bin:/sbin:/bin
 

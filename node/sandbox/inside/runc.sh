@@ -1,31 +1,31 @@
 #!/bin/sh
-# Stands between Docker and runc, and makes each container trust the CVM's CA. It also keeps to
-# what a user namespace allows: no higher limits or lower OOM score than the sandbox's, and no dropping of nodev.
+# Wraps runc for Docker, to make each container trust the CVM's CA. It also removes what a user
+# namespace forbids: limits above the sandbox's, an OOM score below it, and clearing nodev.
 #
-# A container that a guest asks for gets their mark, so that it ends with their share. See guests.rs.
+# A guest's container gets the guest's mark, so it is killed when they lose access. See guests.rs.
 #
-# The CA goes under /dev, which is in no image layer. Mounting it over the container's own store
-# would break `update-ca-certificates`, and adding it there would ship it with every image.
+# The CA goes under /dev, which is in no image layer. Mounting it over the container's trust store
+# would break `update-ca-certificates`, and adding it to that store would put it in built images.
 set -eu
 PATH=${PATH#*/run/umbra/docker:}
 
-# What a mark and its complement add up to.
+# The sum of a mark's two limits, as in guests.rs.
 sum=$((1 << 50))
 
 hard_limit() { awk -v name="Max $2" 'index($0, name) == 1 { print $5 }' "/proc/$1/limits" || true; }
 
-# The mark of the guest who is asking the daemon for something: that of its newest client.
-# It is empty for the owner, and 0, which is nobody's, if the client has tampered with its own.
-asker() {
+# Prints the mark of the Docker daemon's newest client, which is assumed to have made this request.
+# It prints nothing for the owner, and 0, which is no guest's mark, for a client with a forged mark.
+client_mark() {
     [ -s /run/umbra/guests ] || return 0
     clients=$(ss -Hxp | awk '$5 == "/run/docker.sock" { served[$6] } { peer[$8] = $0 } END { for (it in served) print peer[it] }' |
         grep -o 'pid=[0-9]*' | cut -c5- | paste -sd,)
-    # Not every kernel tells a socket's peer.
+    # Not every kernel reports a Unix socket's peer.
     [ -n "$clients" ] || clients=$(pgrep -d, '^docker($|-[bc])') || return 0
     newest=$(ps -o pid= --sort=start_time -p "$clients" | tail -n1 | tr -d ' ')
     locks=$(hard_limit "$newest" 'file locks')
     resident=$(hard_limit "$newest" 'resident set')
-    # It may have ended since.
+    # The client may have exited in the meantime.
     [ -n "$locks" ] && [ -n "$resident" ] || return 0
     [ "$locks" != "$(hard_limit 1 'file locks')" ] || return 0
     if grep -qxF "$locks" /run/umbra/guests && [ "$resident" = $((sum - locks)) ]; then
@@ -35,16 +35,17 @@ asker() {
     fi
 }
 
-# A container is its creator's for good, or its restart policy would bring a former guest's back.
+# A container keeps its creator's mark, or a restart policy could revive a former guest's container.
 mark_container() {
-    note=/var/lib/docker/containers/${1##*/}/umbra-guest
-    [ -d "${note%/*}" ] || return 0
-    if [ ! -e "$note" ]; then
-        # One that has run without a note is from version 1, and counts as the owner's.
-        if jq -e .HasBeenStartedBefore "${note%/*}/config.v2.json" >/dev/null 2>&1; then mark=; fi
-        printf %s "$mark" >"$note"
+    mark_file=/var/lib/docker/containers/${1##*/}/umbra-guest
+    [ -d "${mark_file%/*}" ] || return 0
+    if [ ! -e "$mark_file" ]; then
+        # A container that has run without this file dates from version 1, and counts as the
+        # owner's.
+        if jq -e .HasBeenStartedBefore "${mark_file%/*}/config.v2.json" >/dev/null 2>&1; then mark=; fi
+        printf %s "$mark" >"$mark_file"
     fi
-    mark=$(cat "$note")
+    mark=$(cat "$mark_file")
     [ -n "$mark" ] || return 0
     grep -qxF "$mark" /run/umbra/guests && return
     echo 'whoever created this container may no longer enter the sandbox; create it again' >&2
@@ -69,7 +70,7 @@ edit() {
     mv "$1.umbra" "$1"
 }
 
-# A sandbox that has no cgroups can give out none, and so no limits.
+# A sandbox without cgroups cannot give its containers cgroups or resource limits.
 without='.'
 if [ -z "$(find /sys/fs/cgroup/ -maxdepth 1 -type d -writable ! -fstype tmpfs -print -quit)" ]; then
     without='del(.linux.resources, .linux.cgroupsPath)'
@@ -77,22 +78,22 @@ if [ -z "$(find /sys/fs/cgroup/ -maxdepth 1 -type d -writable ! -fstype tmpfs -p
 fi
 
 previous=
-for word; do
+for argument; do
     case $previous in
     --process)
-        mark=$(asker)
-        edit "$word" 'trusting | bounded | marked'
+        mark=$(client_mark)
+        edit "$argument" 'trusting | bounded | marked'
         ;;
     --bundle)
-        mark=$(asker)
-        mark_container "$word"
+        mark=$(client_mark)
+        mark_container "$argument"
         # shellcheck disable=SC2016
-        edit "$word/config.json" "$without"' | .process |= (trusting | bounded | marked)
+        edit "$argument/config.json" "$without"' | .process |= (trusting | bounded | marked)
             | .process.oomScoreAdj |= ([., $score] | max)
             | (.mounts[] | select(.source == "/usr/bin/docker-init") | .options) += ["nodev"]
             | .mounts += [{destination: "/dev/umbra", type: "bind", source: "/run/umbra-trust", options: ["bind", "ro"]}]'
         ;;
     esac
-    previous=$word
+    previous=$argument
 done
 exec runc "$@"

@@ -1,6 +1,6 @@
 #!/bin/bash
-# Terminals that outlive their connections. Each runs under dtach, which keeps no screen, so its
-# output is recorded too: the device works out from that what to restore.
+# Persistent sessions: terminals that outlive their connections. Each runs under dtach, which keeps
+# no screen contents, so the output is recorded too. The device restores the screen from the record.
 set -euo pipefail
 all=/run/umbra-sessions
 # How much of the latest output is kept, in bytes.
@@ -8,7 +8,7 @@ recent=262144
 
 is_running() { [ -S "$1/socket" ] && [ ! -e "$1/status" ]; }
 
-# The sequences in the record that last set each of the terminal's modes, and then its latest output.
+# Prints the escape sequences that last set each terminal mode, and then the latest output.
 history_of() {
     head -c "-$recent" "$1/record" |
         LC_ALL=C grep -aoE $'\e(\\[\\?[0-9;]+[hl]|\\[[<>][0-9;]*[um]|[=>c])' |
@@ -16,12 +16,12 @@ history_of() {
     tail -c "$recent" "$1/record"
 }
 
-# Tells the device which session this is, shows it, and ends with its status if it has ended.
+# Sends the session's name and history, and runs dtach. Exits with the session's status if it ended.
 join() {
     local session=$1
     shift
     echo "umbra-session ${session##*/} $(history_of "$session" | base64 -w0)"
-    # On a hang-up dtach's client may deadlock, still attached, and hold up the program for good.
+    # After a hang-up, dtach's client can deadlock while attached, and block the program forever.
     [ -e "$session/status" ] || setpriv --pdeathsig KILL dtach "$@" || true
     if status=$(cat "$session/status" 2>/dev/null); then
         rm -rf "$session"
@@ -32,7 +32,8 @@ join() {
 attach() {
     local session=$all/$1 rows columns
     if is_running "$session"; then
-        # Many programs redraw only when the size really changes, as it now will once dtach sets it.
+        # Many programs redraw only when the size changes. Set a wrong size, which dtach then
+        # corrects.
         read -r rows columns < <(stty size)
         stty -F "$(cat "$session/tty")" rows "$rows" cols $((columns + 1)) 2>/dev/null && sleep 0.1
     elif [ ! -e "$session/status" ]; then
@@ -48,7 +49,7 @@ start() {
     shift
     read -r rows columns < <(stty size)
     printf '%s\0' "$@" >"$session/command"
-    # The mark of the guest who starts it. See guests.rs.
+    # Store the mark of the guest who starts the session. See guests.rs.
     ulimit -Hx >"$session/mark"
     : >"$session/record"
     join "$session" -c "$session/socket" -z -r winch "$0" record "$session" "$rows" "$columns"
@@ -79,7 +80,7 @@ record)
     session=$2 status=0
     stty rows $(($3 ? $3 : 24)) cols $(($4 ? $4 : 80))
     mkfifo "$session/output"
-    # The record is in memory, so it is cut back as it grows. Its first line is script's own.
+    # The record is on a tmpfs, so it is trimmed as it grows. `read` skips the header from `script`.
     { read -r && split --bytes $((4 * recent)) --suffix-length 20 --filter "exec $0 keep $session"; } <"$session/output" &>/dev/null &
     script --quiet --return --flush --log-out "$session/output" --command "exec $0 run $session" || status=$?
     wait $! || true

@@ -1,14 +1,14 @@
 #!/bin/sh
-# The `umbra` of a sandbox. It can ask, and it holds no key with which to sign anything.
+# The `umbra` command inside a sandbox. It can only call the gateway's internal API, and has no key.
 set -eu
-ask() { exec curl --silent --show-error --fail-with-body --noproxy '*' --max-time 60 "$@"; }
+call_api() { exec curl --silent --show-error --fail-with-body --noproxy '*' --max-time 60 "$@"; }
 
 case ${1:-}/$# in
-why/1) ask http://umbra.internal/why ;;
+why/1) call_api http://umbra.internal/why ;;
 request/[4-9] | request/??*)
     method=$2 url=$3
     shift 3
-    ask --data-urlencode "method=$method" --data-urlencode "url=$url" --data-urlencode "reason=$*" \
+    call_api --data-urlencode "method=$method" --data-urlencode "url=$url" --data-urlencode "reason=$*" \
         http://umbra.internal/request
     ;;
 esac

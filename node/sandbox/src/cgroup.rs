@@ -1,4 +1,4 @@
-//! Letting a sandbox divide its own cgroups among its containers, and taking them back.
+//! Delegating a sandbox's cgroups to it, so that it can subdivide them among Docker containers.
 
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::chown;
@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use crate::ids::IdRange;
 
-/// What delegation hands over, under cgroup v1 and v2. The files that hold the limits are not among
-/// them, and bind every group below.
+/// The paths that the sandbox's root gets to own, under cgroup v1 and v2; `""` is the cgroup's
+/// folder. The limit files are left out, so the sandbox and its child cgroups stay bound by them.
 const DELEGATED: [&str; 5] =
     ["", "cgroup.procs", "tasks", "cgroup.threads", "cgroup.subtree_control"];
 
@@ -15,7 +15,7 @@ const DELEGATED: [&str; 5] =
 pub(crate) struct Cgroups(Vec<PathBuf>);
 
 impl Cgroups {
-    /// Those that runc has noted in its state file.
+    /// Reads the cgroups' paths from runc's state file.
     pub(crate) fn of(state: &Path) -> Self {
         let state = std::fs::read(state).unwrap_or_default();
         let state: serde_json::Value = serde_json::from_slice(&state).unwrap_or_default();
@@ -33,7 +33,7 @@ impl Cgroups {
         Ok(())
     }
 
-    /// Under cgroup v1 a frozen process cannot be killed, and the sandbox can freeze its own.
+    /// The sandbox can freeze its cgroups, and under cgroup v1 a frozen process cannot be killed.
     pub(crate) fn thaw(&self) {
         let freezers = self.0.iter().filter(|group| group.join("freezer.state").exists());
         let files = freezers.flat_map(walkdir::WalkDir::new).flatten();

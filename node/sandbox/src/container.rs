@@ -1,59 +1,44 @@
-//! A running sandbox, and what the node does in it.
+//! The handle of a running sandbox: starting it, and running the node's scripts inside it.
 
 use std::fs::{self, File};
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket};
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tokio::io::AsyncReadExt;
-use tokio::net::unix::pipe;
-use umbra_ledger::act::Size;
+use tokio::time::timeout;
 use umbra_store::{AtPath, files};
 
-use crate::rootfs::Stage;
+use crate::ca::CertificateAuthority;
+use crate::disk::DiskWatch;
+use crate::failure::{Context, one_line};
+use crate::processes::{self, Process};
 use crate::runc::Runc;
-use crate::{Authority, Doing, SandboxError, control, one_line};
+use crate::spec::Spec;
+use crate::staging::Staging;
+use crate::{SandboxError, control, launch};
 
-/// The node's own address inside the sandbox. `inside/boot.sh` has these too.
-const NODE: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+/// The node's address inside the sandbox. `inside/boot.sh` repeats it, and the forwarder's port.
+const NODE_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const FORWARDER_PORT: u16 = 15001;
 const PROXY_PORT: u16 = 3128;
-/// How long a script of ours may take inside, where the agent may have broken what it calls.
-const SCRIPT: Duration = Duration::from_secs(20);
+/// The scripts call programs inside the sandbox, which the agent may have broken.
+const SCRIPT_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_LISTING: u64 = 4 << 20;
-/// Under software emulation, the one that sets the sandbox up can take that long by itself.
-const BOOT: Duration = Duration::from_secs(90);
+/// `boot.sh` gets longer, because it is slow in a VM under software emulation.
+const BOOT_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// What a sandbox is made of.
-#[derive(Debug, Clone)]
-pub struct Spec {
-    /// Where it keeps its disk and its state.
-    pub folder: PathBuf,
-    /// Names its container and its cgroups. Unique on the machine, and the same at every start.
-    pub id: String,
-    /// The name that it calls itself.
-    pub hostname: String,
-    /// The root file system under its disk.
-    pub image: PathBuf,
-    /// How much of the machine it may use.
-    pub size: Size,
-    /// Whether the machine is this CVM's alone, so that all of its disk may be used.
-    pub is_alone: bool,
-}
-
-/// A running container. It outlives this handle, and the node too, until it is [removed](crate::remove).
+/// A running container. It outlives this handle and the node, until [`crate::remove`] is called.
 #[derive(Debug)]
 pub struct Sandbox {
     runc: Runc,
-    container: String,
-    network: File,
-    pid: Pid,
-    /// The first process's pidfd, which becomes readable like a pipe when the process ends.
-    init: pipe::Receiver,
+    pub(crate) spec: Spec,
+    /// The container's first process.
+    pub(crate) init: Process,
+    network_namespace: File,
 }
 
 /// The node's sockets inside the sandbox.
@@ -65,60 +50,60 @@ pub(crate) struct Sockets {
 
 impl Sandbox {
     /// Starts the sandbox, or takes over the one that an earlier node left running.
-    pub async fn start(spec: Spec, authority: &Authority) -> Result<Self, SandboxError> {
+    pub async fn start(spec: Spec, ca: &CertificateAuthority) -> Result<Self, SandboxError> {
         let runc = Runc::at(&spec.folder)?;
-        let container = format!("umbra-{}", spec.id);
+        // These files say that `boot.sh` has run in the current container, and in any container.
         let booted = spec.folder.join("booted");
-        let proven = spec.folder.join("booted-once");
-        let ca = authority.pem().to_owned();
-        let hostname = spec.hostname.clone();
-        let launcher = runc.clone();
-        let name = container.clone();
+        let booted_once = spec.folder.join("booted-once");
+        let certificate = ca.pem().to_owned();
         let marker = booted.clone();
-        let pid = on_own_thread(move || {
-            control::write(&spec.folder, "ca.crt", &ca)?;
+        let sandbox = on_own_thread(move || {
+            control::write(&spec.folder, "ca.crt", &certificate)?;
             control::write_fixed(&spec.folder)?;
-            match launcher.running().filter(|_| marker.exists()) {
-                Some(pid) => Ok(pid),
-                None => files::remove(&marker)
-                    .map_err(Into::into)
-                    .and_then(|()| launcher.launch(&name, &spec)),
-            }
-        });
-        let pid = pid.await?;
-        let init = pidfd_open(pid, PidfdFlags::NONBLOCK).doing("watch the sandbox")?;
-        let sandbox = Self {
-            network: File::open(format!("/proc/{}/ns/net", pid.as_raw_nonzero()))
-                .doing("find the sandbox's network")?,
-            init: pipe::Receiver::from_owned_fd_unchecked(init).doing("watch the sandbox")?,
-            runc,
-            container,
-            pid,
-        };
+            let pid = match runc.init_pid().filter(|_| marker.exists()) {
+                Some(pid) => pid,
+                None => {
+                    files::remove(&marker)?;
+                    launch::launch(&runc, &spec)?
+                }
+            };
+            let init = Process::open(pid).context("watch the sandbox")?;
+            let network_namespace = File::open(processes::path(pid).join("ns/net"))
+                .context("find the sandbox's network")?;
+            Ok(Self { runc, spec, init, network_namespace })
+        })
+        .await?;
         if !booted.exists() {
-            match sandbox.script("boot.sh", [hostname]).await.doing("set up the sandbox") {
-                // The owner must still get at their files. With no route, the sandbox is closed.
-                Err(error) if proven.exists() => tracing::warn!("{error}"),
+            let hostname = sandbox.spec.hostname.clone();
+            match sandbox.script("boot.sh", [hostname]).await.context("set up the sandbox") {
+                // The agent has broken the sandbox, but the owner must still reach their files.
+                // Going on is safe: without routes, the sandbox has no network.
+                Err(error) if booted_once.exists() => tracing::warn!("{error}"),
                 set_up => set_up?,
             }
-            fs::write(&proven, "").at(&proven)?;
+            fs::write(&booted_once, "").at(&booted_once)?;
             fs::write(&booted, "").at(&booted)?;
         }
         Ok(sandbox)
     }
 
-    /// Resolves when the sandbox's first process has ended, and with it all the others.
+    /// Resolves when the sandbox's first process has exited, which ends all the others.
     pub async fn ended(&self) {
-        let _ = self.init.readable().await;
+        self.init.exited().await;
     }
 
-    /// Kills its processes without waiting for anything. It must still be [removed](crate::remove).
+    /// Kills the sandbox's processes without waiting. The caller must still call [`crate::remove`].
     pub fn kill(&self) {
-        let _ = pidfd_send_signal(&self.init, Signal::KILL);
+        let _ = self.init.kill();
     }
 
-    /// Lets the sandbox dial these addresses, which no DNS answer leads to. The gateway still
-    /// judges each connection. Loopback stays the sandbox's own, and it has no IPv6 route.
+    /// Starts watching the sandbox's disk. This may block while the disk is measured.
+    pub fn watch_disk(&self) -> Result<DiskWatch, SandboxError> {
+        DiskWatch::new(&self.spec, self.init.pid)
+    }
+
+    /// Routes these literal IP addresses to the forwarder; the gateway still checks each
+    /// connection. Loopback and IPv6 addresses are skipped: neither can leave the sandbox.
     pub async fn route_literals(
         &self,
         addresses: impl Iterator<Item = IpAddr>,
@@ -127,15 +112,16 @@ impl Sandbox {
             addresses.filter(|ip| ip.is_ipv4() && !ip.is_loopback() && !ip.is_unspecified());
         self.script("literals.sh", routable.map(|ip| ip.to_string()))
             .await
-            .doing("route the sandbox's addresses")
+            .context("route the sandbox's addresses")
     }
 
-    /// Whether a lasting session is running, by the sandbox's own word.
+    /// Whether the sandbox reports that a persistent session is running. The agent can forge this.
     pub async fn has_sessions(&self) -> bool {
         self.script("sessions.sh", ["any".into()]).await.is_ok()
     }
 
-    /// What the sandbox says of its lasting sessions: four fields for each, each ended by a NUL.
+    /// The sandbox's own list of its persistent sessions. Each has four NUL-terminated fields:
+    /// name, state, start time and command.
     pub async fn sessions(&self) -> Result<String, SandboxError> {
         let mut command = self.exec();
         let mut listing = Vec::new();
@@ -147,23 +133,26 @@ impl Sandbox {
             }
             match listing.len() as u64 {
                 ..=MAX_LISTING if child.wait().await?.success() => Ok(()),
-                ..=MAX_LISTING => Err(std::io::Error::other("the script failed")),
-                _ => Err(std::io::Error::other("the list is larger than 4 MiB")),
+                ..=MAX_LISTING => Err(io::Error::other("the script failed")),
+                _ => Err(io::Error::other("the list is larger than 4 MiB")),
             }
         };
-        let doing = "list the sessions";
-        tokio::time::timeout(SCRIPT, read).await.doing(doing)?.doing(doing)?;
+        let outcome = timeout(SCRIPT_TIMEOUT, read)
+            .await
+            .unwrap_or_else(|elapsed| Err(io::Error::other(elapsed)));
+        outcome.context("list the sessions")?;
         Ok(String::from_utf8_lossy(&listing).into_owned())
     }
 
+    /// Opens the node's sockets in the sandbox's network namespace.
     pub(crate) async fn listen(&self) -> Result<Sockets, SandboxError> {
-        let network = self.network.try_clone().doing("find the sandbox's network")?;
+        let network = self.network_namespace.try_clone().context("find the sandbox's network")?;
         on_own_thread(move || {
-            let bind = || -> std::io::Result<Sockets> {
+            let bind = || -> io::Result<Sockets> {
                 move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
-                let dns = UdpSocket::bind((NODE, 53))?;
-                let proxy = TcpListener::bind((NODE, PROXY_PORT))?;
-                let forwarder = TcpListener::bind((NODE, FORWARDER_PORT))?;
+                let dns = UdpSocket::bind((NODE_ADDRESS, 53))?;
+                let proxy = TcpListener::bind((NODE_ADDRESS, PROXY_PORT))?;
+                let forwarder = TcpListener::bind((NODE_ADDRESS, FORWARDER_PORT))?;
                 dns.set_nonblocking(true)?;
                 for listener in [&forwarder, &proxy] {
                     listener.set_nonblocking(true)?;
@@ -171,33 +160,21 @@ impl Sandbox {
                 }
                 Ok(Sockets { dns, forwarder, proxy })
             };
-            bind().doing("listen inside the sandbox")
+            bind().context("listen inside the sandbox")
         })
         .await
     }
 
-    /// A command that runs as the sandbox's root.
+    /// A `runc exec` command, to which the caller adds a program to run as the sandbox's root.
     pub(crate) fn exec(&self) -> tokio::process::Command {
-        // If this fails, runc says so.
-        let _ = Stage::make();
+        // If the folder cannot be created, runc fails and reports the error.
+        let _ = Staging::create();
         let mut command = tokio::process::Command::from(self.runc.command());
-        command.args(["exec", &self.container]).kill_on_drop(true);
+        command.args(["exec", &self.spec.container_name()]).kill_on_drop(true);
         command
     }
 
-    pub(crate) fn folder(&self) -> &Path {
-        &self.runc.folder
-    }
-
-    /// The machine's id of its first process.
-    pub(crate) fn pid(&self) -> Pid {
-        self.pid
-    }
-
-    pub(crate) fn write_control(&self, name: &str, text: &str) -> Result<(), SandboxError> {
-        control::write(&self.runc.folder, name, text)
-    }
-
+    /// Runs a script from `inside/`. The error is the start of the script's standard error.
     pub(crate) async fn script(
         &self,
         name: &str,
@@ -207,27 +184,33 @@ impl Sandbox {
         command.arg(format!("/run/umbra/{name}")).args(arguments).stderr(Stdio::piped());
         let run = async {
             let mut child = command.spawn()?;
-            let mut said = Vec::new();
+            let mut message = Vec::new();
             if let Some(stderr) = child.stderr.take() {
-                stderr.take(2000).read_to_end(&mut said).await?;
+                stderr.take(2000).read_to_end(&mut message).await?;
             }
-            Ok::<_, std::io::Error>((child.wait().await?, said))
+            Ok::<_, io::Error>((child.wait().await?, message))
         };
-        let limit = if name == "boot.sh" { BOOT } else { SCRIPT };
-        match tokio::time::timeout(limit, run).await {
+        let limit = if name == "boot.sh" { BOOT_TIMEOUT } else { SCRIPT_TIMEOUT };
+        match timeout(limit, run).await {
             Ok(Ok((status, _))) if status.success() => Ok(()),
-            Ok(Ok((_, said))) => Err(one_line(&said)),
+            Ok(Ok((_, message))) => Err(one_line(&message)),
             Ok(Err(error)) => Err(error.to_string()),
-            Err(_) => Err(format!("it did not finish within {limit:?}")),
+            Err(_) => Err(format!("the script did not finish within {limit:?}")),
         }
     }
 }
 
-/// Runs work that enters a namespace on a thread that nothing else will ever use.
+/// Runs `work` on a new thread. Entering a namespace changes a thread permanently, so a pooled
+/// thread cannot be used.
 async fn on_own_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, SandboxError> + Send + 'static,
 ) -> Result<T, SandboxError> {
     let (done, outcome) = tokio::sync::oneshot::channel();
-    std::thread::Builder::new().spawn(move || done.send(work()).is_ok()).doing("start a thread")?;
-    outcome.await.doing("start the sandbox")?
+    let runtime = tokio::runtime::Handle::current();
+    let run = move || {
+        let _entered = runtime.enter();
+        let _ = done.send(work());
+    };
+    std::thread::Builder::new().spawn(run).context("start a thread")?;
+    outcome.await.context("start the sandbox")?
 }

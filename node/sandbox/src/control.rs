@@ -1,4 +1,4 @@
-//! The files that the node offers the sandbox, read-only, under `/run/umbra`.
+//! The control folder: files that the node writes, and the sandbox reads under `/run/umbra`.
 
 use std::fs::{self, Permissions};
 use std::io::Write;
@@ -29,7 +29,7 @@ pub(crate) fn write_fixed(sandbox: &Path) -> Result<(), SandboxError> {
     FIXED.into_iter().try_for_each(|(name, text)| write(sandbox, name, text))
 }
 
-/// Writes one file, unless it is so already.
+/// Replaces a file atomically, unless it already holds `text`. Scripts are made executable.
 pub(crate) fn write(sandbox: &Path, name: &str, text: &str) -> Result<(), SandboxError> {
     let path = folder(sandbox).join(name);
     if let Some(folder) = path.parent()

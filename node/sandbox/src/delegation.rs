@@ -1,8 +1,8 @@
-//! Cgroups for a node without root: those that systemd delegates, under cgroup v2.
+//! Cgroups for a rootless node, which can only use a cgroup v2 subtree that systemd delegates.
 //!
-//! A node that is part of a system service with `Delegate=yes` uses that service's cgroup, unless
-//! it outlives the service. Any other asks the user's own systemd for a scope. The sandbox's
-//! cgroup is made inside, beside the nodes'.
+//! A node in a system service with `Delegate=yes` uses that service's cgroup, unless the node
+//! outlives the service. Any other node asks the user's systemd for a scope. The sandbox's cgroup
+//! is created in that subtree, beside a leaf cgroup for the nodes.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,23 +13,23 @@ use rustix::fs::{Access, access};
 use umbra_ledger::act::Size;
 
 const MOUNT: &str = "/sys/fs/cgroup";
-/// A cgroup that passes controllers on may hold no process, so those that were in it go here.
+/// A cgroup that enables controllers for its children may hold no process, so processes move here.
 const LEAF: &str = "umbra-nodes";
 const SCOPE_PREFIX: &str = "umbra-node-";
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 const SCOPE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A cgroup that this user may divide.
+/// A cgroup that this user may subdivide.
 #[derive(Debug)]
 pub(crate) struct Delegated {
-    /// As `/proc/self/cgroup` gives it.
+    /// The cgroup's path, as `/proc/self/cgroup` gives it.
     name: PathBuf,
     folder: PathBuf,
     controllers: Vec<&'static str>,
 }
 
 impl Delegated {
-    /// The one that this process is in.
+    /// The delegated cgroup that this process is in, if any.
     fn current() -> Option<Self> {
         Self::of(Path::new(MOUNT), &fs::read_to_string("/proc/self/cgroup").ok()?, kill_mode)
     }
@@ -38,13 +38,15 @@ impl Delegated {
         let own = Path::new(membership.lines().find_map(|line| line.strip_prefix("0::"))?);
         let name = if own.ends_with(LEAF) { own.parent()? } else { own };
         let has_part = |prefix| name.iter().any(|part| part.to_string_lossy().starts_with(prefix));
-        // A user owns every cgroup under their own systemd, such as a terminal's, delegated or not.
+        // A user can write to every cgroup under their own systemd, such as a terminal's, even if
+        // it is not delegated. So there, only a scope that a node has asked for counts.
         if has_part("user@") && !has_part(SCOPE_PREFIX) {
             return None;
         }
         let folder = mount.join(name.strip_prefix("/").ok()?);
         access(folder.join("cgroup.subtree_control"), Access::WRITE_OK).ok()?;
-        // systemd cannot start a service in a cgroup that still passes controllers on to survivors.
+        // With these kill modes, the sandbox survives the service, and systemd cannot restart a
+        // service whose cgroup still has controllers enabled for its children.
         let service =
             name.file_name().and_then(|it| it.to_str()).filter(|it| it.ends_with(".service"));
         if service.is_some_and(|it| matches!(kill_mode(it).trim(), "process" | "none")) {
@@ -54,28 +56,28 @@ impl Delegated {
         (!controllers.is_empty()).then(|| Self { name: name.to_owned(), folder, controllers })
     }
 
-    /// The one that this process is in, made ready for a child with limits.
+    /// Like [`Self::current`], and enables the controllers so that a child cgroup can have limits.
     pub(crate) fn prepare() -> Option<Self> {
         let delegated = Self::current()?;
-        let passed_on = delegated.pass_controllers_on();
+        let enabled = delegated.enable_controllers();
         let warn = |error: &_| {
             tracing::warn!("the sandbox gets no cgroups, and so no limit on memory or CPU: {error}")
         };
-        passed_on.inspect_err(warn).ok().map(|()| delegated)
+        enabled.inspect_err(warn).ok().map(|()| delegated)
     }
 
-    fn pass_controllers_on(&self) -> std::io::Result<()> {
+    fn enable_controllers(&self) -> std::io::Result<()> {
         let leaf = self.folder.join(LEAF);
         fs::create_dir_all(&leaf)?;
         let enable = || {
             for pid in fs::read_to_string(self.folder.join("cgroup.procs"))?.lines() {
-                // It may have ended since.
+                // The process may have exited since it was listed.
                 let _ = fs::write(leaf.join("cgroup.procs"), pid);
             }
             let wanted = String::from_iter(self.controllers.iter().map(|it| format!("+{it} ")));
             fs::write(self.folder.join("cgroup.subtree_control"), wanted)
         };
-        // A process may fork before it is moved.
+        // A process may fork before it is moved and leave a child behind, so retry.
         (0..4).fold(enable(), |enabled, _| enabled.or_else(|_| enable()))
     }
 
@@ -83,7 +85,7 @@ impl Delegated {
         self.controllers.contains(&controller)
     }
 
-    /// What runc calls a cgroup inside it.
+    /// The `cgroupsPath` that tells runc to create the child cgroup `name`.
     pub(crate) fn child(&self, name: &str) -> PathBuf {
         self.name.join(name)
     }
@@ -100,7 +102,7 @@ fn controllers_of(folder: &Path) -> Vec<&'static str> {
     CONTROLLERS.into_iter().filter(|it| listed.split_whitespace().any(|name| name == *it)).collect()
 }
 
-/// The controllers that this user's own systemd has, if it is running and can be asked.
+/// The controllers of this user's systemd, or none if it cannot be reached over D-Bus.
 fn controllers_of_user_manager() -> Vec<&'static str> {
     let user = rustix::process::geteuid().as_raw();
     let has_bus = runtime_folder().join("bus").exists() && which::which("busctl").is_ok();
@@ -108,51 +110,43 @@ fn controllers_of_user_manager() -> Vec<&'static str> {
     if has_bus { controllers_of(Path::new(&manager)) } else { Vec::new() }
 }
 
-/// By the user's id, since `su` and `sudo` leave `XDG_RUNTIME_DIR` unset or another's.
+/// Derived from the user id, because `su` and `sudo` leave `XDG_RUNTIME_DIR` unset or wrong.
 fn runtime_folder() -> PathBuf {
     format!("/run/user/{}", rustix::process::geteuid().as_raw()).into()
 }
 
-/// Moves this process into a delegated scope of the user's systemd, unless it needs none or there is none.
+/// Moves this process into a delegated scope, if it needs one and the user's systemd is running.
 pub(crate) fn enter_scope() {
     if Delegated::current().is_some() || controllers_of_user_manager().is_empty() {
         return;
     }
     let pid = std::process::id().to_string();
-    // A login session lasts while it has a process, and with the last one the user's systemd stops.
-    // So something must stay behind, or logging out would end the node.
+    // A login session ends with its last process, and the user's systemd stops with the last
+    // session. So leave a process in the session, or logging out would end the node.
     let mut anchor = Command::new("tail");
     let _ = quiet(&mut anchor).args(["--pid", &pid, "-f", "/dev/null"]).spawn();
 
     let scope = format!("{SCOPE_PREFIX}{pid}.scope");
     let mut call = Command::new("busctl");
     call.env("XDG_RUNTIME_DIR", runtime_folder()).env_remove("DBUS_SESSION_BUS_ADDRESS");
-    call.args([
-        "--user",
-        "--timeout=5",
-        "call",
-        "org.freedesktop.systemd1",
-        "/org/freedesktop/systemd1",
-    ]);
-    call.args([
-        "org.freedesktop.systemd1.Manager",
-        "StartTransientUnit",
-        "ssa(sv)a(sa(sv))",
-        &scope,
-        "fail",
-    ]);
-    call.args(["4", "PIDs", "au", "1", &pid, "Delegate", "b", "true"]);
-    // By default a scope may have fewer tasks than its sandbox, which could then leave the node none.
-    call.args(["TasksMax", "t", &u64::MAX.to_string()]);
-    call.args(["CollectMode", "s", "inactive-or-failed", "0"]);
-    let is_asked = quiet(&mut call).status().is_ok_and(|status| status.success());
-    // systemd answers before it has moved the process.
+    // The scope gets no task limit: the default may be below the sandbox's, and starve the node.
+    let arguments = format!(
+        "--user --timeout=5 call org.freedesktop.systemd1 /org/freedesktop/systemd1
+         org.freedesktop.systemd1.Manager StartTransientUnit ssa(sv)a(sa(sv)) {scope} fail
+         4 PIDs au 1 {pid} Delegate b true TasksMax t {} CollectMode s inactive-or-failed 0",
+        u64::MAX
+    );
+    call.args(arguments.split_whitespace());
+    let is_requested = quiet(&mut call).status().is_ok_and(|status| status.success());
+    // systemd replies before it has moved the process, and `busctl call` cannot wait for the job.
     let deadline = Instant::now() + SCOPE_TIMEOUT;
-    while is_asked && Delegated::current().is_none() && Instant::now() < deadline {
+    while is_requested && Delegated::current().is_none() && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(5));
     }
     if Delegated::current().is_none() {
-        tracing::warn!("systemd has given no scope, so the sandbox has no limit on memory or CPU");
+        tracing::warn!(
+            "systemd did not create a scope, so the sandbox has no limit on memory or CPU"
+        );
     }
 }
 
@@ -160,26 +154,24 @@ fn quiet(command: &mut Command) -> &mut Command {
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null())
 }
 
-/// The flags of `size` that nothing would enforce on a sandbox which this process starts.
+/// The flags, such as `--memory`, whose limits in `size` this process could not enforce.
 pub fn unenforced_limits(size: Size) -> Vec<&'static str> {
-    if !crate::is_rootless() {
+    if !crate::userns::is_rootless() {
         return Vec::new();
     }
     let controllers =
         Delegated::current().map_or_else(controllers_of_user_manager, |it| it.controllers);
-    let asked =
-        [("--cpus", "cpu", size.cpus.is_some()), ("--memory", "memory", size.memory.is_some())];
-    let unenforced = asked
-        .into_iter()
-        .filter(|(_, controller, is_set)| *is_set && !controllers.contains(controller));
-    unenforced.map(|(flag, ..)| flag).collect()
+    let lacks = |controller| !controllers.contains(&controller);
+    let cpus = size.cpus.filter(|_| lacks("cpu")).map(|_| "--cpus");
+    let memory = size.memory.filter(|_| lacks("memory")).map(|_| "--memory");
+    cpus.into_iter().chain(memory).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// What is found for a process in `own`, where `group` has these controllers.
+    /// The sandbox's cgroup and controllers for a process in `group` + `own`, if `group` is usable.
     fn found(group: &str, controllers: &str, own: &str) -> Option<(PathBuf, Vec<&'static str>)> {
         let mount = tempfile::tempdir().unwrap();
         let folder = mount.path().join(group);
@@ -195,8 +187,7 @@ mod tests {
     }
 
     #[test]
-    fn a_service_and_a_nodes_own_scope_are_used_but_not_a_terminals_or_a_service_that_nodes_outlive()
-     {
+    fn only_a_node_scope_or_a_service_that_kills_its_processes_is_used() {
         assert_eq!(found("system.slice/umbra-host.service", "cpu memory pids", ""), None);
         let service = "system.slice/runner.service";
         let in_service = Some((format!("/{service}/box").into(), vec!["cpu", "memory", "pids"]));

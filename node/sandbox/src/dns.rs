@@ -1,4 +1,4 @@
-//! Made-up DNS. Every name gets an address that leads to the forwarder, and no query leaves.
+//! The sandbox's DNS. Each name gets a fake address that leads to the forwarder; no query leaves.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -9,19 +9,20 @@ use hickory_proto::rr::{RData, Record, RecordType};
 use parking_lot::Mutex;
 use umbra_rules::Host;
 
-/// 198.18.0.0/15, less its first 256 addresses and its last.
+/// The fake addresses are 198.18.0.0/15, without its first 256 addresses and its last.
 const FIRST: u32 = u32::from_be_bytes([198, 18, 1, 0]);
 const COUNT: u32 = (1 << 17) - 257;
-/// Past this many names, all are forgotten. Clients ask again within the time to live.
+/// At this many names the table is cleared. Clients look names up again when their TTL expires.
 const MAX_NAMES: usize = 60_000;
 const TIME_TO_LIVE: u32 = 10;
 
-/// Which name each made-up address stands for.
+/// Maps each fake address back to its name.
 #[derive(Debug, Default)]
-pub(crate) struct Names(Mutex<HashMap<Ipv4Addr, Host>>);
+pub(crate) struct FakeDns(Mutex<HashMap<Ipv4Addr, Host>>);
 
-impl Names {
-    /// The host that a sandbox means by `address`, or `None` for a made-up one that is forgotten.
+impl FakeDns {
+    /// The name behind a fake address, or any other address as it is. Returns `None` for a fake
+    /// address that is not in the table.
     pub(crate) fn host(&self, address: Ipv4Addr) -> Option<Host> {
         match address.to_bits().wrapping_sub(FIRST) < COUNT {
             true => self.0.lock().get(&address).cloned(),
@@ -29,8 +30,8 @@ impl Names {
         }
     }
 
-    /// The address follows from the name, so one that a client has kept stays right when the
-    /// node restarts.
+    /// Assigns a fake address. It is a hash of the name, so an address that a client has cached is
+    /// still right after the node restarts. A collision takes the next free address.
     fn address(&self, host: Host) -> Ipv4Addr {
         let mut names = self.0.lock();
         if names.len() >= MAX_NAMES {
@@ -47,7 +48,7 @@ impl Names {
     }
 
     /// The response to a datagram, if it is a query.
-    pub(crate) fn answer(&self, datagram: &[u8]) -> Option<Vec<u8>> {
+    pub(crate) fn respond(&self, datagram: &[u8]) -> Option<Vec<u8>> {
         let query = Message::from_vec(datagram)
             .ok()
             .filter(|it| it.metadata.message_type == MessageType::Query)?;
@@ -60,11 +61,8 @@ impl Names {
                 match question.name.to_ascii().parse::<Host>() {
                     Ok(host) if question.query_type == RecordType::A => {
                         let address = RData::A(self.address(host).into());
-                        response.add_answer(Record::from_rdata(
-                            question.name.clone(),
-                            TIME_TO_LIVE,
-                            address,
-                        ));
+                        let name = question.name.clone();
+                        response.add_answer(Record::from_rdata(name, TIME_TO_LIVE, address));
                     }
                     Ok(_) => {}
                     Err(_) => response.metadata.response_code = ResponseCode::NXDomain,
@@ -82,24 +80,23 @@ mod tests {
 
     #[test]
     fn each_name_has_an_address_of_its_own_that_leads_back_to_it() {
-        let names = Names::default();
+        let dns = FakeDns::default();
         let hosts: Vec<Host> = (0..5000).map(|n| format!("h{n}.test").parse().unwrap()).collect();
-        let addresses: Vec<Ipv4Addr> =
-            hosts.iter().map(|host| names.address(host.clone())).collect();
+        let addresses: Vec<Ipv4Addr> = hosts.iter().map(|host| dns.address(host.clone())).collect();
         for (host, address) in hosts.iter().zip(addresses) {
-            assert_eq!(names.host(address).as_ref(), Some(host));
-            assert_eq!(names.address(host.clone()), address);
+            assert_eq!(dns.host(address).as_ref(), Some(host));
+            assert_eq!(dns.address(host.clone()), address);
             assert!(matches!(address.octets(), [198, 18 | 19, ..]));
         }
-        assert_eq!(names.answer(b"not a query"), None);
+        assert_eq!(dns.respond(b"not a query"), None);
     }
 
     #[test]
-    fn names_are_remembered_up_to_the_limit_and_then_afresh() {
-        let names = Names::default();
+    fn the_dns_table_is_cleared_at_its_limit() {
+        let dns = FakeDns::default();
         for count in 0..150_000 {
-            names.address(format!("h{count}.test").parse().unwrap());
-            assert_eq!(names.0.lock().len(), count % 60_000 + 1);
+            dns.address(format!("h{count}.test").parse().unwrap());
+            assert_eq!(dns.0.lock().len(), count % 60_000 + 1);
         }
     }
 }

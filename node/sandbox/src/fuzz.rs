@@ -1,4 +1,4 @@
-//! What the fuzzers need of this crate's insides.
+//! The private parts of this crate that the fuzzers call.
 
 use std::net::Ipv4Addr;
 
@@ -7,15 +7,15 @@ use umbra_rules::{Endpoint, Host};
 
 /// A sandbox's DNS.
 #[derive(Debug, Default)]
-pub struct Names(crate::dns::Names);
+pub struct Names(crate::dns::FakeDns);
 
 impl Names {
     /// The response to a datagram, if it is a query.
     pub fn answer(&self, datagram: &[u8]) -> Option<Vec<u8>> {
-        self.0.answer(datagram)
+        self.0.respond(datagram)
     }
 
-    /// The host that a sandbox means by `address`.
+    /// The name behind a fake address, or any other address as it is.
     pub fn host(&self, address: Ipv4Addr) -> Option<Host> {
         self.0.host(address)
     }

@@ -1,42 +1,43 @@
-//! Ending what a guest has started, once the CVM is no longer shared with them.
+//! Killing the processes of a guest, a member with whom the CVM is shared, when their access ends.
 //!
-//! A guest's sessions carry a mark: their hard limit on file locks, which Linux does not enforce.
-//! Every descendant inherits it, through `setsid`, `sudo` and new namespaces, and not even the
-//! sandbox's root can raise it again. It needs no cgroups, and outlives a restart of the node.
+//! Each guest's sessions carry a *mark*: a number stored as the hard `RLIMIT_LOCKS`, which Linux
+//! does not enforce. Every descendant inherits it, through `setsid`, `sudo` and new namespaces, and
+//! even the sandbox's root cannot raise it. It needs no cgroups, and survives a node's restart.
 //!
-//! A limit can be lowered, perhaps to another guest's mark. So the limit on resident memory, which
-//! is not enforced either, holds the mark's complement: a lower mark needs a higher complement.
+//! A process can lower a hard limit, perhaps to another guest's mark. So the hard `RLIMIT_RSS`,
+//! which is not enforced either, holds `SUM - mark`. A lower mark would need that limit raised.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rustix::process::{Pid, PidfdFlags, Resource, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{Pid, Resource};
+use tokio::time::timeout;
 use umbra_ledger::MemberId;
 use umbra_store::files;
 
-use crate::processes::{self, Namespace};
-use crate::{Doing, Sandbox, SandboxError, control, sys};
+use crate::container::Sandbox;
+use crate::failure::Context;
+use crate::launch::UNMARKED;
+use crate::processes::{self, Namespace, Process};
+use crate::{SandboxError, control, sys};
 
-/// Under `/run/umbra`: the marks of those who may enter, one on a line.
-const CURRENT: &str = "guests";
-/// In the sandbox's folder: the guests who could enter while version 1 ran it, which marked nothing.
-const UNMARKED: &str = "unmarked-guests";
-/// How long processes may take to die. A frozen one never does.
+/// The control file that lists the current guests' marks, one on each line.
+const GUEST_LIST: &str = "guests";
+/// How long killed processes may take to exit. A frozen process never does.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
-const KILL_INTERVAL: Duration = Duration::from_millis(10);
-/// What a mark and its complement add up to. `inside/runc.sh` has this too.
+/// The sum of a mark's two limits. `inside/runc.sh` repeats it.
 const SUM: u64 = 1 << 50;
-const ENDING: &str = "end a former guest's processes";
+const ACTION: &str = "end a former guest's processes";
 
 /// The mark of a member with whom the CVM is shared.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Guest(pub(crate) u64);
 
 impl Guest {
-    /// The mark of `member`. It is small enough to pass through JSON unrounded.
+    /// The mark of `member`. It is below 2^53, so jq handles it without rounding.
     pub fn of(member: &MemberId) -> Self {
         let [a, b, c, d, e, f, ..] = member.0;
         Self(u64::from_be_bytes([0, 1, a, b, c, d, e, f]))
@@ -50,73 +51,71 @@ impl Guest {
 }
 
 impl Sandbox {
-    /// Whether version 1 started it, and [`Self::note_unmarked`] has yet to be called.
+    /// Whether version 1 of Umbra, which marked no processes, started this sandbox, and
+    /// [`Self::note_unmarked`] has not been called yet.
     pub fn may_have_unmarked(&self) -> bool {
-        !self.folder().join(UNMARKED).exists()
+        !self.spec.folder.join(UNMARKED).exists()
     }
 
-    /// Notes everybody who may have started something in it under version 1.
+    /// Records every guest who may have started unmarked processes under version 1.
     pub fn note_unmarked(&self, guests: &BTreeSet<Guest>) -> Result<(), SandboxError> {
-        Ok(files::write(&self.folder().join(UNMARKED), list(guests).as_bytes())?)
+        Ok(files::write(&self.spec.folder.join(UNMARKED), list(guests).as_bytes())?)
     }
 
-    /// Makes `guests` the only ones, ends what any other has started, and says who has left.
-    /// If this fails, the caller is to end the whole sandbox.
+    /// Replaces the set of guests, kills the processes of all former guests, and returns those
+    /// guests. If this fails, the caller must stop the whole sandbox.
     pub async fn set_guests(&self, guests: &BTreeSet<Guest>) -> Result<Vec<Guest>, SandboxError> {
-        if !read(&self.folder().join(UNMARKED))?.is_subset(guests) {
+        if !read(&self.spec.folder.join(UNMARKED))?.is_subset(guests) {
             return Err(SandboxError::UnmarkedGuest);
         }
         let former = Vec::from_iter(self.guests()?.difference(guests).copied());
         if former.is_empty() {
-            // Whoever cannot be listed, as on a full disk, gets no session.
-            let _ = self.write_control(CURRENT, &list(guests));
+            // A failure, as on a full disk, is safe: an unlisted guest gets no session.
+            let _ = control::write(&self.spec.folder, GUEST_LIST, &list(guests));
             return Ok(former);
         }
-        // First, so that a node that is killed here does it again. Then for what Docker has restarted
-        // before it saw the new list.
-        self.end_all_but(guests).await?;
-        self.write_control(CURRENT, &list(guests))?;
-        self.end_all_but(guests).await?;
+        // Kill before writing the list, so that a node that crashes here repeats the work. Kill
+        // again afterwards, because Docker may have restarted a container under the old list.
+        self.kill_former_guests(guests).await?;
+        control::write(&self.spec.folder, GUEST_LIST, &list(guests))?;
+        self.kill_former_guests(guests).await?;
         let _ = self.script("sessions.sh", ["forget-guests".into()]).await;
         Ok(former)
     }
 
-    /// Those whose sessions are known to [`Self::set_guests`].
+    /// The guests that [`Self::set_guests`] has recorded.
     pub(crate) fn guests(&self) -> Result<BTreeSet<Guest>, SandboxError> {
-        read(&control::folder(self.folder()).join(CURRENT))
+        read(&control::folder(&self.spec.folder).join(GUEST_LIST))
     }
 
-    async fn end_all_but(&self, guests: &BTreeSet<Guest>) -> Result<(), SandboxError> {
-        let namespace = Namespace::of(self.pid()).doing(ENDING)?;
-        // A limit that is neither the sandbox's own nor a guest's may be a mark that was lowered.
-        let own = Limits::of(self.pid()).and_then(|limits| limits.locks);
+    async fn kill_former_guests(&self, guests: &BTreeSet<Guest>) -> Result<(), SandboxError> {
+        let namespace = Namespace::of(self.init.pid).context(ACTION)?;
+        // Any limit besides the sandbox's own and the current marks may be a lowered mark.
+        let own = Limits::of(self.init.pid).and_then(|limits| limits.locks);
         let is_former = |pid: &Pid| {
-            Limits::of(*pid).is_some_and(|limits| limits.locks != own && !limits.is_of(guests))
+            Limits::of(*pid).is_some_and(|limits| limits.locks != own && !limits.match_any(guests))
                 && namespace.contains(*pid)
         };
-        let started = Instant::now();
-        loop {
-            let mut is_any_left = false;
-            for pid in processes::all().filter(is_former) {
-                // The handle keeps a process that gets the same id later from being hit.
-                let Ok(process) = pidfd_open(pid, PidfdFlags::empty()) else { continue };
-                if is_former(&pid) && pidfd_send_signal(&process, Signal::KILL).is_ok() {
-                    is_any_left |= !processes::is_zombie(pid);
+        let kill_all = async {
+            // A process may fork before it is killed, so repeat until a pass finds none alive.
+            loop {
+                let mut last_alive = None;
+                for pid in processes::all().filter(is_former) {
+                    let process = Process::open(pid);
+                    // Check again with the pidfd open: the process may be gone, or its id reused.
+                    if is_former(&pid) {
+                        let process = process.context(ACTION)?;
+                        if process.kill().is_ok() && !processes::is_zombie(pid) {
+                            last_alive = Some(process);
+                        }
+                    }
                 }
+                let Some(process) = last_alive else { return Ok(()) };
+                process.exited().await;
             }
-            if !is_any_left {
-                return Ok(());
-            } else if started.elapsed() > KILL_TIMEOUT {
-                return Err("some do not end").doing(ENDING);
-            }
-            tokio::time::sleep(KILL_INTERVAL).await;
-        }
+        };
+        timeout(KILL_TIMEOUT, kill_all).await.map_err(|_| "some do not end").context(ACTION)?
     }
-}
-
-/// Notes that the sandbox in `folder` starts with no processes, and so with none that lack a mark.
-pub(crate) fn note_launch(folder: &Path) -> Result<(), SandboxError> {
-    Ok(files::write(&folder.join(UNMARKED), b"")?)
 }
 
 /// The hard limits of a process that make up a mark. `None` is unlimited.
@@ -135,7 +134,7 @@ impl Limits {
         Some(Self { locks: hard("Max file locks")?, resident: hard("Max resident set")? })
     }
 
-    fn is_of(&self, guests: &BTreeSet<Guest>) -> bool {
+    fn match_any(&self, guests: &BTreeSet<Guest>) -> bool {
         self.locks.is_some_and(|mark| {
             guests.contains(&Guest(mark)) && self.resident == SUM.checked_sub(mark)
         })
@@ -175,8 +174,8 @@ mod tests {
         let low = Guest(1 << 48);
         let high = Guest(low.0 + 4096);
         let staying = BTreeSet::from([low]);
-        assert!(limits_after(low, "true").is_of(&staying));
+        assert!(limits_after(low, "true").match_any(&staying));
         let lowered = limits_after(high, &format!("ulimit -x {}", low.0));
-        assert!(lowered.locks == Some(low.0) && !lowered.is_of(&staying));
+        assert!(lowered.locks == Some(low.0) && !lowered.match_any(&staying));
     }
 }

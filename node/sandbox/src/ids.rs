@@ -1,18 +1,18 @@
-//! Which of the host's user ids a sandbox's own stand for.
+//! The range of the machine's user and group ids to which a sandbox's ids are mapped.
 
 use std::fs;
 use std::path::Path;
 
 use umbra_store::{AtPath, files};
 
-use crate::{Doing, SandboxError};
+use crate::SandboxError;
+use crate::failure::Context;
 
-/// Which sandbox has each range, as links to their folders.
+/// Holds a symlink for each claimed range, which points to the folder of the range's sandbox.
 const CLAIMS: &str = "/var/lib/umbra/ids";
-/// Far above the ids that people and `useradd` are given, and below those that systemd keeps.
+/// Slot `n` starts at id `n * 65536`: far above `useradd`'s ids, and below those systemd reserves.
 const SLOTS: std::ops::Range<u32> = 0x1000..0x6ff0;
 
-/// A range of the host's user and group ids.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct IdRange {
     pub(crate) first: u32,
@@ -20,18 +20,18 @@ pub(crate) struct IdRange {
 
 impl IdRange {
     pub(crate) const COUNT: u32 = 1 << 16;
-    /// What a node without root has: its user's subordinate ids, as its namespace numbers them.
+    /// A rootless node's range: the user's subordinate ids, as the node's namespace numbers them.
     pub(crate) const SUBORDINATE: Self = Self { first: 1 };
-    /// Any range will do to see whether one can be mapped.
+    /// An arbitrary range, for testing whether ids can be mapped at all.
     pub(crate) const PROBE: Self = Self { first: SLOTS.start * Self::COUNT };
 
-    /// A range that no other sandbox on this machine has. It stays the same from one start to the
-    /// next, unless the folder has been copied or has come from another machine.
+    /// Claims a range that no other sandbox on this machine has. A sandbox keeps its range across
+    /// starts, unless its folder was copied or moved here and the range is taken.
     pub(crate) fn claim(folder: &Path) -> Result<Self, SandboxError> {
         let claims = Path::new(CLAIMS);
-        let note = folder.join("ids");
+        let slot_file = folder.join("ids");
         files::create_folder(claims)?;
-        let _alone = files::lock(&claims.join("lock"))?;
+        let _lock = files::lock(&claims.join("lock"))?;
         let slot_of = |folder: &Path| fs::read_to_string(folder.join("ids")).ok()?.parse().ok();
         let is_free = |slot: &u32| {
             let holder = fs::read_link(claims.join(slot.to_string()));
@@ -39,18 +39,19 @@ impl IdRange {
         };
         let mut slots =
             slot_of(folder).filter(|slot| SLOTS.contains(slot)).into_iter().chain(SLOTS);
-        let slot = slots.find(is_free).ok_or("all are taken").doing("find free user ids")?;
+        let slot =
+            slots.find(is_free).ok_or("all ranges are taken").context("find free user ids")?;
         let link = claims.join(slot.to_string());
         files::remove(&link)?;
         std::os::unix::fs::symlink(folder, &link).at(&link)?;
         if slot_of(folder) != Some(slot) {
-            files::write(&note, slot.to_string().as_bytes())?;
+            files::write(&slot_file, slot.to_string().as_bytes())?;
         }
         Ok(Self { first: slot * Self::COUNT })
     }
 
-    /// Gives every file below `path` to this range, if another has it. `path` itself goes last, so
-    /// that an interrupted run is made again.
+    /// Moves the owners of all files below `path` into this range, if `path` belongs to another.
+    /// `path` itself is changed last, so an interrupted run is repeated.
     pub(crate) fn adopt(self, path: &Path) -> std::io::Result<()> {
         use std::os::unix::fs::{MetadataExt, lchown};
         let is_ours = |id: u32| id.wrapping_sub(self.first) < Self::COUNT;

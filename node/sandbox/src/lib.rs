@@ -1,56 +1,52 @@
-//! The container in which an agent lives, its DNS and forwarder, and sessions in it. Linux only.
+//! The container in which an agent runs, with its disk, DNS, forwarder and sessions. Linux only.
 //!
-//! The container's network namespace has no interface to the outside. Whatever leaves it does so
-//! through the [`Egress`] that the caller supplies. Nothing here sees a secret.
+//! The container's network namespace has no interface to the outside. All traffic leaves through
+//! the [`Egress`] that the caller supplies. This crate never sees a secret, and enforces no policy.
 
-// `--cfg portable` has a Linux machine build what any other would.
+// `--cfg portable` builds the non-Linux variant on Linux, so that CI can check it.
 cfg_select! {
     all(target_os = "linux", not(portable)) => {
-        mod authority;
-        mod carry;
+        mod ca;
         mod cgroup;
         mod container;
         mod control;
+        mod copy;
         mod delegation;
         mod disk;
-        mod disk_account;
-        mod disk_usage;
-        mod disk_watch;
         mod dns;
+        mod failure;
         mod forwarder;
         #[cfg(fuzzing)]
         pub mod fuzz;
         mod guests;
-        mod host;
         mod ids;
-        mod neighbours;
+        mod launch;
         mod oci;
+        mod preflight;
         mod processes;
-        mod reserve;
         mod rootfs;
         mod runc;
         mod session;
+        mod spec;
+        mod staging;
         mod sys;
         mod userns;
 
-        pub use authority::Authority;
-        pub use container::{Sandbox, Spec};
+        pub use ca::CertificateAuthority;
+        pub use container::Sandbox;
         pub use delegation::unenforced_limits;
-        pub use disk::{discard, erase};
-        pub use disk_account::Overrun;
-        pub use disk_watch::DiskWatch;
+        pub use disk::{DiskWatch, Overrun, discard, erase};
         pub use forwarder::{Egress, forward};
         pub use guests::Guest;
-        pub use host::check_host;
-        use host::{Doing, one_line};
-        pub use processes::running_sessions;
+        pub use preflight::{become_root, check_host};
         pub use runc::remove;
-        pub use session::Environment;
-        pub use userns::{as_owner_of_files, become_root, is_rootless};
+        pub use session::{Environment, running_sessions};
+        pub use spec::Spec;
+        pub use userns::{as_owner_of_files, is_rootless};
     }
     _ => {
-        mod elsewhere;
-        pub use elsewhere::{as_owner_of_files, check_host, discard, erase, is_rootless, remove, running_sessions, unenforced_limits};
+        mod unsupported;
+        pub use unsupported::*;
     }
 }
 
@@ -58,7 +54,7 @@ use std::path::PathBuf;
 
 use umbra_store::StoreError;
 
-/// Why a sandbox cannot run. Each message says how to mend it, where a person can.
+/// Why a sandbox cannot run. Where a person can fix the cause, the message says how.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum SandboxError {
@@ -76,8 +72,8 @@ pub enum SandboxError {
          1000000-1065535 {0}`, or run the command with sudo"
     )]
     NoSubordinateIds(String),
-    #[error("the kernel forbids user namespaces, which a sandbox needs: {cause}. {mend}")]
-    UserNamespaces { cause: String, mend: String },
+    #[error("the kernel forbids user namespaces, which a sandbox needs: {cause}. {fix}")]
+    UserNamespaces { cause: String, fix: String },
     #[error(
         "cannot mount the sandbox's disk: {0}. It needs Linux 5.19 or later, with UMBRA_HOME and \
          UMBRA_CACHE on a local file system such as ext4, XFS or Btrfs"
@@ -85,13 +81,13 @@ pub enum SandboxError {
     Mount(std::io::Error),
     #[error("a former guest could enter under version 1, which did not mark what guests started")]
     UnmarkedGuest,
-    #[error("cannot {doing}: {cause}")]
-    Failed { doing: &'static str, cause: String },
+    #[error("cannot {action}: {cause}")]
+    Failed { action: &'static str, cause: String },
     #[error(transparent)]
     Store(#[from] StoreError),
 }
 
-/// Finds a program, also in the `sbin` folders that are not on an ordinary user's path.
+/// Finds a program on the path or in `sbin`. If it is missing, the error names Debian's `package`.
 pub fn program(name: &'static str, package: &'static str) -> Result<PathBuf, SandboxError> {
     let in_sbin = || which::which_in(name, Some("/usr/sbin:/sbin"), "/");
     which::which(name)

@@ -1,22 +1,42 @@
-//! A sandbox's processes as the kernel shows them from outside. This needs no node, and nothing in the
-//! sandbox can hold it up.
+//! A sandbox's processes as seen from outside, through `/proc` and pidfds. This works without a
+//! running node, and nothing in the sandbox can block it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::process::Pid;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use tokio::net::unix::pipe;
 
-use crate::runc::Runc;
 use crate::sys;
 
-/// Enough of a command line to name its session.
-const START_OF_COMMAND: u64 = 200;
+/// A handle on one process. Unlike a process id, it never comes to refer to another process.
+#[derive(Debug)]
+pub(crate) struct Process {
+    pub(crate) pid: Pid,
+    /// Like a pipe, a pidfd can be polled. It becomes readable when the process exits.
+    pidfd: pipe::Receiver,
+}
 
-/// A PID namespace, by its inode.
+impl Process {
+    pub(crate) fn open(pid: Pid) -> io::Result<Self> {
+        let pidfd = pidfd_open(pid, PidfdFlags::NONBLOCK)?;
+        Ok(Self { pid, pidfd: pipe::Receiver::from_owned_fd_unchecked(pidfd)? })
+    }
+
+    pub(crate) fn kill(&self) -> rustix::io::Result<()> {
+        pidfd_send_signal(&self.pidfd, Signal::KILL)
+    }
+
+    pub(crate) async fn exited(&self) {
+        let _ = self.pidfd.readable().await;
+    }
+}
+
+/// A PID namespace, identified by its inode.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Namespace(u64);
 
@@ -25,7 +45,7 @@ impl Namespace {
         Ok(Self(fs::metadata(path(pid).join("ns/pid"))?.ino()))
     }
 
-    /// Whether a process is in it, or in one that is nested in it, as a container's are.
+    /// Whether a process is in this namespace or in a nested one, such as a Docker container's.
     pub(crate) fn contains(self, pid: Pid) -> bool {
         let own = File::open(path(pid).join("ns/pid")).ok();
         let parent =
@@ -34,11 +54,11 @@ impl Namespace {
             .any(|it| it.metadata().is_ok_and(|it| it.ino() == self.0))
     }
 
-    fn processes(self) -> impl Iterator<Item = Pid> {
+    pub(crate) fn processes(self) -> impl Iterator<Item = Pid> {
         all().filter(move |pid| self.contains(*pid))
     }
 
-    /// The bytes of disk that its processes hold in files which have been deleted.
+    /// The disk space of deleted files that the namespace's processes still hold open.
     pub(crate) fn deleted_bytes(self) -> u64 {
         let descriptors = self.processes().flat_map(|pid| fs::read_dir(path(pid).join("fd")));
         let size = |descriptor: fs::DirEntry| {
@@ -61,25 +81,8 @@ pub(crate) fn path(pid: Pid) -> PathBuf {
     Path::new("/proc").join(pid.as_raw_nonzero().to_string())
 }
 
-/// Whether it has ended, and only waits for its parent to notice.
+/// Whether a process has exited and has not been reaped yet.
 pub(crate) fn is_zombie(pid: Pid) -> bool {
     let status = fs::read(path(pid).join("status")).unwrap_or_default();
     String::from_utf8_lossy(&status).contains("\nState:\tZ")
-}
-
-/// The names of the lasting sessions that are running in the sandbox in `folder`.
-pub fn running_sessions(folder: &Path) -> Vec<String> {
-    let init = Runc::at(folder).ok().and_then(|runc| runc.running());
-    let inside =
-        init.and_then(|pid| Namespace::of(pid).ok()).into_iter().flat_map(Namespace::processes);
-    Vec::from_iter(BTreeSet::from_iter(inside.filter_map(session_of)))
-}
-
-/// `sessions.sh` starts each session as `dtach -c /run/umbra-sessions/NAME/socket ...`.
-fn session_of(pid: Pid) -> Option<String> {
-    let mut command = Vec::new();
-    let file = File::open(path(pid).join("cmdline")).ok()?;
-    file.take(START_OF_COMMAND).read_to_end(&mut command).ok()?;
-    let rest = command.strip_prefix(b"dtach\0-c\0/run/umbra-sessions/")?;
-    Some(String::from_utf8_lossy(rest.split(|byte| *byte == b'/').next()?).into_owned())
 }

@@ -1,27 +1,41 @@
-//! A session: one `sshd` in the sandbox, speaking on one stream.
+//! Sessions. Each SSH connection is served by its own `sshd -i` inside the sandbox.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
 use std::process::Stdio;
+use std::time::Duration;
 
+use rustix::process::Pid;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-use crate::{Doing, Guest, Sandbox, SandboxError};
+use crate::container::Sandbox;
+use crate::failure::Context;
+use crate::guests::Guest;
+use crate::processes::{self, Namespace};
+use crate::runc::Runc;
+use crate::{SandboxError, control};
 
 const TRUST_STORE: &str = "/etc/ssl/certs/ca-certificates.crt";
-/// Variables by which tools that bring their own roots are pointed at the system's.
+/// These variables make tools that bundle their own root certificates use the system's instead.
 const TRUST_VARIABLES: [&str; 4] =
     ["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "PIP_CERT"];
-/// sshd refuses to start a shell with more than a thousand.
+/// sshd refuses to start a shell with more than 1,000 variables.
 const MAX_VARIABLES: usize = 900;
-/// sshd ends if its settings near 256 KiB, and escaping may double a value.
+/// sshd exits if its configuration nears 256 KiB, and escaping may double a value's size.
 const MAX_BYTES: usize = 100 << 10;
+/// How long sshd may take to exit after the client has disconnected, before it is killed.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How much of a command line is read to find its session's name.
+const START_OF_COMMAND: u64 = 200;
 
-/// The variables of a session, which are known to be few enough for one to start.
+/// A session's environment variables, checked against sshd's limits.
 #[derive(Debug)]
-pub struct Environment(Vec<(String, String)>);
+pub struct Environment(BTreeMap<String, String>);
 
 impl Environment {
-    /// Adds `variables` to those that every session has.
+    /// Adds `variables` to the defaults. A value that has a control character is left out.
     pub fn new<'a>(
         variables: impl Iterator<Item = (&'a str, &'a str)>,
     ) -> Result<Self, &'static str> {
@@ -29,57 +43,53 @@ impl Environment {
         all.insert("LANG", "C.UTF-8");
         all.extend(variables.filter(|(_, value)| is_one_line(value)));
         let bytes: usize = all.iter().map(|(name, value)| name.len() + value.len()).sum();
-        match all.len() <= MAX_VARIABLES && bytes <= MAX_BYTES {
-            true => {
-                Ok(Self(all.into_iter().map(|(name, value)| (name.into(), value.into())).collect()))
-            }
-            false => {
-                Err("a session takes at most 900 variables, of 100 KiB in all; detach a profile")
-            }
+        if all.len() > MAX_VARIABLES || bytes > MAX_BYTES {
+            return Err(
+                "a session takes at most 900 variables, of 100 KiB in all; detach a profile",
+            );
         }
+        Ok(Self(all.into_iter().map(|(name, value)| (name.into(), value.into())).collect()))
     }
 }
 
 impl Sandbox {
-    /// Serves one SSH connection on `io`, for a guest or else for the owner.
+    /// Serves one SSH connection on `io`. `guest` is `None` for the owner.
     pub async fn session(
         &self,
-        Environment(variables): Environment,
+        Environment(mut variables): Environment,
         guest: Option<Guest>,
         io: impl AsyncRead + AsyncWrite,
     ) -> Result<(), SandboxError> {
         let tmux_folder = guest.map(|Guest(mark)| format!("/run/umbra-tmux/{mark}"));
-        let mut variables =
-            BTreeMap::from_iter(variables.iter().map(|(name, value)| (&**name, &**value)));
-        // Jobs inherit the mark of their tmux server, so a guest must not share one with anybody.
-        variables.extend(tmux_folder.as_deref().map(|folder| ("TMUX_TMPDIR", folder)));
+        // Jobs inherit the mark of their tmux server, so each guest needs a separate server.
+        variables.extend(tmux_folder.clone().map(|folder| ("TMUX_TMPDIR".into(), folder)));
         let config =
             guest.map_or("sshd_config".into(), |Guest(mark)| format!("sshd_config-{mark}"));
-        self.write_control("gitconfig", &gitconfig(&variables))?;
-        self.write_control("cargo.toml", &cargo_config(&variables))?;
-        self.write_control(&config, &sshd_config(&variables))?;
+        control::write(&self.spec.folder, "gitconfig", &gitconfig(&variables))?;
+        control::write(&self.spec.folder, "cargo.toml", &cargo_config(&variables))?;
+        control::write(&self.spec.folder, &config, &sshd_config(&variables))?;
         let mut command = self.exec();
         if let Some((guest, tmux_folder)) = guest.zip(tmux_folder.as_deref()) {
             if !self.guests()?.contains(&guest) {
-                return Err("the guest could not be noted on the disk").doing("start sshd");
+                return Err("the guest could not be recorded on the disk").context("start sshd");
             }
             guest.mark(command.as_std_mut());
             command.args(["sh", "-c", r#"install -d -o dev -m 700 "$0"; exec "$@""#, tmux_folder]);
         }
         command.args(["/usr/sbin/sshd", "-i", "-f", &format!("/run/umbra/{config}")]);
         let mut sshd =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().doing("start sshd")?;
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("start sshd")?;
         let (mut input, mut output) =
-            sshd.stdin.take().zip(sshd.stdout.take()).ok_or("no pipes").doing("start sshd")?;
+            sshd.stdin.take().zip(sshd.stdout.take()).ok_or("no pipes").context("start sshd")?;
         let (mut from_client, mut to_client) = tokio::io::split(io);
-        let typing = async move {
+        let from_client_to_sshd = async move {
             let _ = tokio::io::copy(&mut from_client, &mut input).await;
-            // Its input closing is how sshd learns that the client has gone.
+            // Closing sshd's input tells it that the client has disconnected.
             drop(input);
-            tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+            tokio::time::sleep(EXIT_TIMEOUT).await;
         };
         tokio::select! {
-            () = typing => {}
+            () = from_client_to_sshd => {}
             _ = tokio::io::copy(&mut output, &mut to_client) => {}
         }
         let _ = to_client.shutdown().await;
@@ -87,24 +97,24 @@ impl Sandbox {
     }
 }
 
-/// A record's author can put anything in a value, and a line break would end its directive.
+/// A record's author can put anything in a value, and a line break would inject an sshd directive.
 fn is_one_line(value: &str) -> bool {
     !value.contains(char::is_control)
 }
 
-/// sshd, git and cargo all read a value between double quotes so.
+/// Escapes a value for use between double quotes. sshd, git and cargo share this syntax.
 fn escaped(value: &str) -> String {
     value.replace('\\', "\\\\").replace('"', "\\\"")
 }
 
-fn sshd_config(variables: &BTreeMap<&str, &str>) -> String {
+fn sshd_config(variables: &BTreeMap<String, String>) -> String {
     let quoted = variables.iter().map(|(name, value)| format!(" \"{name}={}\"", escaped(value)));
     format!("{}SetEnv{}\n", include_str!("../inside/sshd_config"), quoted.collect::<String>())
 }
 
-/// The settings that `github connect` leaves in variables. As git's lowest layer of settings, and
-/// unlike git's own variables, they give way to whatever is set in the sandbox.
-fn gitconfig(variables: &BTreeMap<&str, &str>) -> String {
+/// Turns the variables that `umbra github connect` sets into git settings. They are included from
+/// `/etc/gitconfig`, so unlike `GIT_*` variables they yield to any setting made in the sandbox.
+fn gitconfig(variables: &BTreeMap<String, String>) -> String {
     let settings = [
         ("UMBRA_GIT_NAME", "[user] name"),
         ("UMBRA_GIT_EMAIL", "[user] email"),
@@ -116,12 +126,29 @@ fn gitconfig(variables: &BTreeMap<&str, &str>) -> String {
     lines.collect()
 }
 
-/// The mirror that the `cargo` template leaves in a variable.
-fn cargo_config(variables: &BTreeMap<&str, &str>) -> String {
+/// Turns the variable that the `cargo` template sets into cargo's source replacement.
+fn cargo_config(variables: &BTreeMap<String, String>) -> String {
     variables.get("UMBRA_CARGO_MIRROR").map_or_else(String::new, |mirror| {
         let registry = escaped(mirror);
         format!(
             "source.crates-io.replace-with = \"umbra\"\nsource.umbra.registry = \"{registry}\"\n"
         )
     })
+}
+
+/// The names of the persistent sessions that are running in the sandbox in `folder`.
+pub fn running_sessions(folder: &Path) -> Vec<String> {
+    let init = Runc::at(folder).ok().and_then(|runc| runc.init_pid());
+    let inside =
+        init.and_then(|pid| Namespace::of(pid).ok()).into_iter().flat_map(Namespace::processes);
+    Vec::from_iter(BTreeSet::from_iter(inside.filter_map(session_of)))
+}
+
+/// `sessions.sh` starts each session as `dtach -c /run/umbra-sessions/NAME/socket ...`.
+fn session_of(pid: Pid) -> Option<String> {
+    let mut command = Vec::new();
+    let file = File::open(processes::path(pid).join("cmdline")).ok()?;
+    file.take(START_OF_COMMAND).read_to_end(&mut command).ok()?;
+    let rest = command.strip_prefix(b"dtach\0-c\0/run/umbra-sessions/")?;
+    Some(String::from_utf8_lossy(rest.split(|byte| *byte == b'/').next()?).into_owned())
 }

@@ -25,11 +25,11 @@ pub(crate) fn in_new_user_namespace(command: &mut Command) -> &mut Command {
 /// Makes `command` start with this soft and hard limit.
 pub(crate) fn with_limit(command: &mut Command, resource: Resource, limit: u64) -> &mut Command {
     let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
-    // SAFETY: between fork and exec the closure makes one system call, which neither allocates nor locks.
+    // SAFETY: between fork and exec the closure makes one system call, with no allocation or lock.
     unsafe { command.pre_exec(move || Ok(setrlimit(resource, limit)?)) }
 }
 
-/// The user or PID namespace in which `namespace` was made.
+/// Opens the parent of a user or PID namespace.
 pub(crate) fn parent_namespace(namespace: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     // SAFETY: this request takes no argument, and so touches none of our memory.
     match unsafe { libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_PARENT) } {

@@ -1,31 +1,34 @@
-//! Noticing that a sandbox has outgrown a disk that is a folder, or is filling the machine's.
+//! Detecting that a sandbox has outgrown its folder's limit, or is filling the machine's disk.
 //!
-//! Measuring a folder is slow, and asking for the machine's free space is not. So a folder is
-//! measured when enough of that space has gone for it to matter, and otherwise only now and then.
+//! Measuring a folder is slow, but reading the machine's free space is fast. So the free space is
+//! polled, and a folder is measured when enough has been consumed, and otherwise only rarely.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use rustix::process::Pid;
 use tokio::time::{sleep, timeout};
 
-use crate::disk::Disk;
-use crate::disk_account::{Account, Kind, MARGIN, Overrun};
-use crate::disk_usage::{self, MountedImage, Space};
-use crate::neighbours::{Allotment, Neighbours};
+use super::accounting::{Account, Kind, MARGIN, Overrun};
+use super::registry::{Allocation, Registry};
+use super::reserve::Reserve;
+use super::usage::{self, MountedImage, Space};
+use super::volume::Disk;
+use crate::SandboxError;
+use crate::failure::Context;
 use crate::processes::Namespace;
-use crate::reserve::Reserve;
-use crate::{Doing, Sandbox, SandboxError, Spec};
+use crate::spec::Spec;
 
-/// Growth of less than a step is let pass. On a small disk, a step is a 64th of it.
+/// Growth of less than a step is ignored. On a small disk, a step is a 64th of the disk.
 const LARGEST_STEP: u64 = 32 << 20;
-/// Free space is read so often that a disk which takes this many bytes a millisecond is not missed.
+/// Free space is polled often enough to keep up with this many bytes a millisecond.
 const FASTEST_WRITE: u64 = 2 << 20;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(250);
-/// Others' deletions can hide a folder's growth, so it is also measured this often.
-const ROUTINE_INTERVAL: Duration = Duration::from_secs(10);
-/// Or after this many times as long as measuring it took, if that is later.
-const ROUTINE_FACTOR: u32 = 100;
+/// Deletions by other programs can hide a folder's growth, so it is also measured periodically.
+const MIN_PERIOD: Duration = Duration::from_secs(10);
+/// The period is at least this many times as long as the last measurement took.
+const PERIOD_FACTOR: u32 = 100;
 
 #[derive(Debug, Clone)]
 enum Meter {
@@ -37,7 +40,7 @@ impl Meter {
     fn read(&self) -> u64 {
         match self {
             Self::Folder { path, namespace, bytes_per_inode } => {
-                disk_usage::of_folder(path, *bytes_per_inode) + namespace.deleted_bytes()
+                usage::of_folder(path, *bytes_per_inode) + namespace.deleted_bytes()
             }
             Self::Image(image) => image.usage(),
         }
@@ -50,31 +53,30 @@ pub struct DiskWatch {
     folder: PathBuf,
     meter: Meter,
     limit: Option<u64>,
-    /// Its usage before anybody could enter, if it was over its limit.
+    /// The usage before any session could start. It is measured only if it was over the limit.
     at_start: Option<u64>,
     machine: Space,
     step: u64,
     reserve: Reserve,
-    neighbours: Neighbours,
+    registry: Registry,
 }
 
 impl DiskWatch {
-    /// The watch for `sandbox`, which was started from `spec`. It may block on the disk.
-    pub fn new(sandbox: &Sandbox, spec: &Spec) -> Result<Self, SandboxError> {
-        let doing = "watch the sandbox's disk";
-        let machine = Space::at(&spec.folder).doing(doing)?;
+    pub(crate) fn new(spec: &Spec, init: Pid) -> Result<Self, SandboxError> {
+        let action = "watch the sandbox's disk";
+        let machine = Space::at(&spec.folder).context(action)?;
         let step = (machine.size / 64).min(LARGEST_STEP);
-        let neighbours = Neighbours::of(spec)?;
+        let registry = Registry::of(spec)?;
         let disk = Disk::find(spec)?;
         let limit = disk.limit();
         let meter = match disk {
-            Disk::Image(image) => Meter::Image(MountedImage::find(&image, sandbox.pid())),
+            Disk::Image(image) => Meter::Image(MountedImage::find(&image, init)),
             Disk::Folder { path, .. } => {
-                let namespace = Namespace::of(sandbox.pid()).doing(doing)?;
+                let namespace = Namespace::of(init).context(action)?;
                 Meter::Folder { path, namespace, bytes_per_inode: machine.bytes_per_inode }
             }
         };
-        let was_over = limit.is_some_and(|limit| neighbours.own().used > limit);
+        let was_over = limit.is_some_and(|limit| registry.own().used > limit);
         Ok(Self {
             folder: spec.folder.clone(),
             at_start: was_over.then(|| meter.read()),
@@ -83,7 +85,7 @@ impl DiskWatch {
             machine,
             step,
             reserve: Reserve::new(&spec.folder, step),
-            neighbours,
+            registry,
         })
     }
 
@@ -101,21 +103,22 @@ impl DiskWatch {
         };
         self.publish(published);
         let mut account = Account::new(self.step, kind, published);
-        let mut routine = Instant::now();
+        let mut next_periodic = Instant::now();
         let mut was_full = false;
         loop {
             self.poll(&mut space, &mut account);
             let is_due = matches!(kind, Kind::Image)
                 || account.until_measuring(space.free()) == 0
                 || (self.is_full(space) && !was_full)
-                || Instant::now() >= routine;
+                || Instant::now() >= next_periodic;
             if is_due {
                 let started = Instant::now();
-                let Some(used) = self.measure_in_time(&mut space, &mut account).await else {
+                let Some(used) = self.measure_while_polling(&mut space, &mut account).await else {
                     return Overrun::Machine;
                 };
-                routine = Instant::now() + ROUTINE_INTERVAL.max(started.elapsed() * ROUTINE_FACTOR);
-                let overrun = account.settle(used, space.free(), || self.neighbours.largest_use());
+                next_periodic = Instant::now() + MIN_PERIOD.max(started.elapsed() * PERIOD_FACTOR);
+                let overrun =
+                    account.record_usage(used, space.free(), || self.registry.largest_usage());
                 if overrun.is_some() || used.abs_diff(published) >= self.step {
                     self.publish(used);
                     published = used;
@@ -128,7 +131,7 @@ impl DiskWatch {
                 return Overrun::Failed;
             }
             if self.is_full(space) && !was_full {
-                // Something else has filled it, and this node must go on logging.
+                // Another program has filled the disk, and this node must still be able to log.
                 self.reserve.release();
             }
             was_full = self.is_full(space);
@@ -139,7 +142,7 @@ impl DiskWatch {
         }
     }
 
-    /// Makes room for the nodes on a full disk. The sandbox must have been ended, or it would take it.
+    /// Frees reserved space if the disk is full. Kill the sandbox first, or it takes that space.
     pub fn make_room(&self) {
         if Space::at(&self.folder).is_ok_and(|space| self.is_full(space)) {
             self.reserve.release();
@@ -150,7 +153,7 @@ impl DiskWatch {
         space.free_bytes < self.step / 4
     }
 
-    /// The machine's free space, less what is on its way to the image.
+    /// The machine's free space, minus the sandbox's writes that have yet to reach the image.
     fn space(&self) -> Space {
         let mut space = Space::at(&self.folder).unwrap_or(self.machine);
         if let Meter::Image(image) = &self.meter {
@@ -162,7 +165,7 @@ impl DiskWatch {
 
     fn poll(&self, space: &mut Space, account: &mut Account) {
         let earlier = std::mem::replace(space, self.space());
-        account.note_taken(space.taken_since(earlier));
+        account.record_consumed(space.consumed_since(earlier));
     }
 
     fn errors(&self) -> u64 {
@@ -170,7 +173,7 @@ impl DiskWatch {
     }
 
     fn publish(&self, used: u64) {
-        self.neighbours.publish(Allotment { used, limit: self.limit.unwrap_or(0) });
+        self.registry.publish(Allocation { used, limit: self.limit.unwrap_or(0) });
     }
 
     async fn measure(&self) -> u64 {
@@ -180,8 +183,8 @@ impl DiskWatch {
         }
     }
 
-    /// Follows the free space meanwhile, and gives up if the sandbox must be stopped first.
-    async fn measure_in_time(&self, space: &mut Space, account: &mut Account) -> Option<u64> {
+    /// Measures while polling the free space. Returns `None` if the sandbox must be stopped first.
+    async fn measure_while_polling(&self, space: &mut Space, account: &mut Account) -> Option<u64> {
         account.start_measuring();
         let mut measuring = std::pin::pin!(self.measure());
         loop {

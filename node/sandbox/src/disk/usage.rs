@@ -1,4 +1,4 @@
-//! Measuring a file system's free space, and what a sandbox's disk takes of it.
+//! Measuring a file system's free space, and how much of it a sandbox's disk uses.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -9,14 +9,15 @@ use rustix::process::Pid;
 
 use crate::processes;
 
-/// A file system's room. An inode counts as its share of the bytes, so one limit covers both.
+/// A file system's size and free space. Inodes are converted to bytes, so one limit covers both: on
+/// a 100 GiB file system with 100 inodes, each inode counts as 1 GiB.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Space {
     pub(crate) size: u64,
     pub(crate) free_bytes: u64,
-    /// The worth of the free inodes, in bytes.
+    /// The free inodes, converted to bytes.
     pub(crate) free_inodes: u64,
-    /// Zero where the number of inodes has no limit.
+    /// Zero if the number of inodes is unlimited.
     pub(crate) bytes_per_inode: u64,
 }
 
@@ -36,45 +37,45 @@ impl Space {
         })
     }
 
-    /// The scarcer of the two.
+    /// The free bytes or the free inodes, whichever is scarcer.
     pub(crate) fn free(self) -> u64 {
         self.free_bytes.min(self.free_inodes)
     }
 
-    /// How much has gone since `earlier`.
-    pub(crate) fn taken_since(self, earlier: Self) -> u64 {
+    /// The free space that has been consumed since `earlier`.
+    pub(crate) fn consumed_since(self, earlier: Self) -> u64 {
         let bytes = earlier.free_bytes.saturating_sub(self.free_bytes);
         bytes.max(earlier.free_inodes.saturating_sub(self.free_inodes))
     }
 }
 
-/// The bytes in a folder, or the worth of its inodes if that is more. It reads every file's size.
+/// A folder's usage in bytes or in inodes, whichever is higher. This is slow: it visits every file.
 pub(crate) fn of_folder(folder: &Path, bytes_per_inode: u64) -> u64 {
     let inodes = if bytes_per_inode == 0 { 0 } else { du(folder, "--inodes") };
     (du(folder, "-k") << 10).max(inodes.saturating_mul(bytes_per_inode))
 }
 
-/// `du` takes any depth, and counts a file once however many names it has.
+/// `du` handles folders of any depth, and counts a file with several hard links once.
 fn du(folder: &Path, unit: &str) -> u64 {
-    // It fails if a file goes while it reads, and prints the sum all the same.
+    // Ignore the status: `du` fails if a file vanishes meanwhile, but still prints the total.
     let output = Command::new("du").args(["-sx", unit]).arg(folder).stderr(Stdio::null()).output();
     let printed = output.map(|it| it.stdout).unwrap_or_default();
     let sum = String::from_utf8_lossy(&printed).split('\t').next().map(str::parse::<u64>);
     sum.and_then(Result::ok).unwrap_or(0)
 }
 
-/// The bytes that a sparse file takes.
+/// The bytes that are allocated to a sparse file.
 pub(crate) fn of_image(image: &Path) -> u64 {
     image.metadata().map_or(0, |found| found.blocks() * 512)
 }
 
-/// The file system in an image, while a sandbox runs on it.
+/// The file system in the image of a running sandbox.
 #[derive(Debug, Clone)]
 pub(crate) struct MountedImage {
     image: PathBuf,
     /// The sandbox's root. An overlay reports the space of its upper layer.
     root: PathBuf,
-    /// Where ext4 shows its counters.
+    /// The file system's folder in `/sys/fs/ext4`.
     counters: Option<PathBuf>,
 }
 
@@ -91,21 +92,22 @@ impl MountedImage {
         Self { image: image.to_owned(), root, counters: counters() }
     }
 
-    /// What the image will take once all that the sandbox has written is in it.
+    /// The image's usage once all of the sandbox's writes have been flushed.
     pub(crate) fn usage(&self) -> u64 {
         self.unwritten() + of_image(&self.image)
     }
 
-    /// Bytes that are still in memory. They reach the image even if the sandbox is killed.
+    /// The bytes that are still in the page cache. They are flushed even if the sandbox is killed.
     pub(crate) fn unwritten(&self) -> u64 {
         let Ok(inner) = rustix::fs::statvfs(&self.root) else { return 0 };
-        // The first misses blocks that are allocated already, and the second as much as the journal takes.
+        // Both estimates are too low, so take the larger. `delayed` misses blocks that are already
+        // allocated, and the other is short by the size of the journal.
         let delayed = self.counter("delayed_allocation_blocks") * inner.f_frsize;
         let used = inner.f_blocks.saturating_sub(inner.f_bfree) * inner.f_frsize;
         delayed.max(used.saturating_sub(of_image(&self.image)))
     }
 
-    /// How often the file system has failed, which leaves it read-only if its journal was hit.
+    /// The file system's error count. An error in the journal leaves the file system read-only.
     pub(crate) fn errors(&self) -> u64 {
         self.counter("errors_count")
     }

@@ -1,11 +1,11 @@
-//! Space that a node sets aside on the machine's disk, to give up when that is full.
+//! A ballast file, which reserves space that the node can release when the machine's disk is full.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FallocateFlags, fallocate};
 
-/// It is given up in steps, so that some is left if the disk is filled again.
+/// The reserve is released in steps, so that some is left if the disk fills again.
 const STEPS: u64 = 4;
 
 #[derive(Debug)]
@@ -19,7 +19,7 @@ impl Reserve {
         Self { path: folder.join("reserve"), step }
     }
 
-    /// Sets the space aside, if `spare` bytes are enough for what is missing of it.
+    /// Refills the reserve, if the missing part fits in `spare` bytes.
     pub(crate) fn fill(&self, spare: u64) {
         let size = STEPS * self.step;
         if (1..spare).contains(&size.saturating_sub(self.held())) {
@@ -28,7 +28,7 @@ impl Reserve {
         }
     }
 
-    /// Gives up one step.
+    /// Releases one step of the reserve.
     pub(crate) fn release(&self) {
         let rest = self.held().saturating_sub(self.step);
         let _ = File::options().write(true).open(&self.path).and_then(|it| it.set_len(rest));

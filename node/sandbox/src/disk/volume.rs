@@ -1,4 +1,4 @@
-//! A sandbox's disk: a file system of its own where the node can mount one, and otherwise a folder.
+//! The storage behind a sandbox's disk: an ext4 image if the node can mount one, or else a folder.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -9,44 +9,44 @@ use std::process::{Command, Stdio};
 
 use umbra_store::{AtPath, files};
 
-use crate::disk_usage::{self, Space};
-use crate::neighbours::{Allotment, Neighbours};
-use crate::{Doing, SandboxError, Spec, one_line, userns};
+use super::registry::{Allocation, Registry};
+use super::usage::{self, Space};
+use crate::failure::{Context, check_exit};
+use crate::spec::Spec;
+use crate::{SandboxError, userns};
 
 const IMAGE: &str = "disk.ext4";
 const FOLDER: &str = "disk";
-/// Holds the limit that a folder was given by default.
+/// The file that holds a folder's default limit, in bytes.
 const DEFAULT_LIMIT: &str = "disk-limit";
 
 #[derive(Debug, Clone)]
 pub(crate) enum Disk {
-    /// The node keeps it to its limit, which it lacks only where it has the machine to itself.
-    Folder {
-        path: PathBuf,
-        limit: Option<u64>,
-    },
+    /// The node enforces the limit. Only a sandbox that owns its machine can have none.
+    Folder { path: PathBuf, limit: Option<u64> },
+    /// A sparse file, whose size is the limit.
     Image(PathBuf),
 }
 
 impl Disk {
-    /// The sandbox's disk, made if it is missing and grown if it is smaller than its size. A folder
-    /// stays one.
+    /// Creates the sandbox's disk if it is missing, and grows it if it is smaller than `spec` says.
+    /// An existing folder is never converted to an image.
     pub(crate) fn prepare(spec: &Spec) -> Result<Self, SandboxError> {
         let image = spec.folder.join(IMAGE);
         let folder = spec.folder.join(FOLDER);
-        let neighbours = Neighbours::of(spec)?;
+        let registry = Registry::of(spec)?;
         let is_image = image.exists()
             || (!folder.exists()
-                && (spec.size.disk.is_some() || !spec.is_alone)
+                && (spec.size.disk.is_some() || !spec.owns_machine)
                 && can_mount_images());
         if !is_image {
             files::create_folder(&folder)?;
-            if spec.size.disk.is_none() && !spec.is_alone {
-                set_default_limit(&spec.folder, &neighbours)?;
+            if spec.size.disk.is_none() && !spec.owns_machine {
+                set_default_limit(&spec.folder, &registry)?;
             }
             return Self::find(spec);
         }
-        let size = image_size(spec, &neighbours)?;
+        let size = image_size(spec, &registry)?;
         match image.metadata() {
             Ok(found) if found.len() >= size => {}
             Ok(_) => match grow(&image, size) {
@@ -58,17 +58,17 @@ impl Disk {
         Self::find(spec)
     }
 
-    /// The disk that has been prepared.
+    /// Finds the disk that [`Self::prepare`] has created.
     pub(crate) fn find(spec: &Spec) -> Result<Self, SandboxError> {
         let image = spec.folder.join(IMAGE);
         if image.exists() {
             return Ok(Self::Image(image));
         }
         let path = spec.folder.join(FOLDER);
-        let limit = match spec.size.disk.max(noted_limit(&spec.folder)) {
-            // Version 1 has started it.
-            None if !spec.is_alone => {
-                Some(set_default_limit(&spec.folder, &Neighbours::of(spec)?)?)
+        let limit = match spec.size.disk.max(stored_limit(&spec.folder)) {
+            // Version 1 of Umbra started this sandbox, and set no default limit.
+            None if !spec.owns_machine => {
+                Some(set_default_limit(&spec.folder, &Registry::of(spec)?)?)
             }
             limit => limit,
         };
@@ -90,8 +90,8 @@ impl Disk {
         match self {
             Self::Folder { path, .. } => Ok(rustix::mount::mount_bind(path, at)?),
             Self::Image(image) => {
-                // With `nodev`, which a user namespace locks, BuildKit could not mount a layer read-only.
-                // Nothing in the sandbox can make a device.
+                // No `nodev`: a user namespace locks that flag, and BuildKit could then not mount a
+                // layer read-only. This is safe, as the sandbox cannot create devices.
                 let mut mount = Command::new("mount");
                 mount.args(["-t", "ext4", "-o", "loop,discard,noinit_itable"]).arg(image).arg(at);
                 run(&mut mount).map_err(std::io::Error::other)
@@ -101,46 +101,47 @@ impl Disk {
 }
 
 /// The size that the sandbox's image should have.
-fn image_size(spec: &Spec, neighbours: &Neighbours) -> Result<u64, SandboxError> {
+fn image_size(spec: &Spec, registry: &Registry) -> Result<u64, SandboxError> {
     let image = spec.folder.join(IMAGE);
-    let used = disk_usage::of_image(&image);
+    let used = usage::of_image(&image);
     let current = image.metadata().map_or(0, |found| found.len());
-    let _alone = neighbours.lock();
+    let _lock = registry.lock();
     let free = Space::at(&spec.folder).at(&spec.folder)?.free_bytes;
     let limit = match spec.size.disk {
         Some(size) => size,
-        None if spec.is_alone => current,
-        None => neighbours.revised_default(Allotment { used, limit: current }, free),
+        None if spec.owns_machine => current,
+        None => registry.revised_default(Allocation { used, limit: current }, free),
     };
-    neighbours.publish(Allotment { used, limit });
+    registry.publish(Allocation { used, limit });
     Ok(limit)
 }
 
-/// Gives a folder its default limit, or revises it. One from version 1 gets it on top of what it has.
-fn set_default_limit(folder: &Path, neighbours: &Neighbours) -> Result<u64, SandboxError> {
+/// Sets or revises a folder's default limit. A folder from version 1 of Umbra already holds files,
+/// so it gets the default on top of its current usage.
+fn set_default_limit(folder: &Path, registry: &Registry) -> Result<u64, SandboxError> {
     let space = Space::at(folder).at(folder)?;
-    let noted = noted_limit(folder);
-    let used = match noted {
-        Some(_) => neighbours.own().used,
-        None => disk_usage::of_folder(&folder.join(FOLDER), space.bytes_per_inode),
+    let stored = stored_limit(folder);
+    let used = match stored {
+        Some(_) => registry.own().used,
+        None => usage::of_folder(&folder.join(FOLDER), space.bytes_per_inode),
     };
-    let _alone = neighbours.lock();
-    let limit = match noted {
-        Some(limit) => neighbours.revised_default(Allotment { used, limit }, space.free()),
-        None => used + neighbours.default_size(space.free()),
+    let _lock = registry.lock();
+    let limit = match stored {
+        Some(limit) => registry.revised_default(Allocation { used, limit }, space.free()),
+        None => used + registry.default_size(space.free()),
     };
-    neighbours.publish(Allotment { used, limit });
-    if noted != Some(limit) {
+    registry.publish(Allocation { used, limit });
+    if stored != Some(limit) {
         files::write(&folder.join(DEFAULT_LIMIT), limit.to_string().as_bytes())?;
     }
     Ok(limit)
 }
 
-fn noted_limit(folder: &Path) -> Option<u64> {
+fn stored_limit(folder: &Path) -> Option<u64> {
     fs::read_to_string(folder.join(DEFAULT_LIMIT)).ok()?.parse().ok()
 }
 
-/// It takes root, e2fsprogs and a loop device, which a container may lack.
+/// Mounting an image needs root, e2fsprogs and a loop device, which a container may lack.
 fn can_mount_images() -> bool {
     let free_device = || {
         let found =
@@ -162,7 +163,7 @@ fn format(image: &Path, size: u64) -> Result<(), SandboxError> {
 }
 
 fn grow(image: &Path, size: u64) -> Result<(), SandboxError> {
-    // e2fsck exits with 1 when it has fixed something, and resize2fs checks its work.
+    // Ignore e2fsck's status, which is 1 after a repair. resize2fs refuses a damaged file system.
     let _ = run(tool("e2fsck")?.args(["-f", "-p"]).arg(image));
     run(tool("resize2fs")?.arg(image).arg(format!("{}K", size >> 10)))
 }
@@ -172,12 +173,10 @@ fn tool(name: &'static str) -> Result<Command, SandboxError> {
 }
 
 fn run(command: &mut Command) -> Result<(), SandboxError> {
-    let output = command.output().doing("prepare the sandbox's disk")?;
-    let outcome = output.status.success().then_some(()).ok_or_else(|| one_line(&output.stderr));
-    outcome.doing("prepare the sandbox's disk")
+    command.output().and_then(check_exit).context("prepare the sandbox's disk")
 }
 
-/// Deletes the folder of a sandbox that is not running, with files that are not this user's own.
+/// Deletes a stopped sandbox's folder, including the files that subordinate ids own.
 pub fn erase(folder: &Path) -> Result<(), SandboxError> {
     if folder.join(FOLDER).exists() {
         let erase = |mut rm: Command| run(rm.args(["-rf", "--one-file-system", "--"]).arg(folder));
@@ -186,8 +185,9 @@ pub fn erase(folder: &Path) -> Result<(), SandboxError> {
     Ok(files::remove(folder)?)
 }
 
-/// Like [`erase`], but the disk's files are moved to `trash` and deleted in the background, which for
-/// a checkout takes seconds. What an earlier call has left there goes too, and so does all by `erase(trash)`.
+/// Like [`erase`], but moves the disk's files to `trash` and deletes them in the background,
+/// because deleting a checkout takes seconds. Leftovers of earlier calls are deleted too. Call
+/// `erase(trash)` to finish the deletion in the foreground.
 pub fn discard(folder: &Path, trash: &Path) -> Result<(), SandboxError> {
     let disks = trash.join(FOLDER);
     let name = umbra_ledger::Hash(umbra_ledger::random()).short();
@@ -199,11 +199,11 @@ pub fn discard(folder: &Path, trash: &Path) -> Result<(), SandboxError> {
             shell.args(["-c", r#"echo; exec nice rm -rf --one-file-system -- "$0"/*"#]).arg(&disks);
             shell.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
             let mut child = shell.process_group(0).current_dir("/").spawn()?;
-            // Until it has printed its line, it may need this process's namespace.
+            // Wait for the `echo`, which shows that the child has entered the user namespace.
             let _ = child.stdout.take().map(|mut line| line.read(&mut [0]));
             std::thread::Builder::new().spawn(move || child.wait()).map(drop)
         };
-        userns::as_owner_of_files("sh", remove)?.doing("delete the sandbox's disk")?;
+        userns::as_owner_of_files("sh", remove)?.context("delete the sandbox's disk")?;
     }
     erase(folder)
 }

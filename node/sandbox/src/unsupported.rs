@@ -1,4 +1,5 @@
-//! What the other crates ask of this one, on a system that has no sandboxes.
+//! Stubs of the functions that other crates call, for systems that cannot run sandboxes.
+#![expect(missing_docs, reason = "each function is documented in its Linux version")]
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -8,12 +9,10 @@ use umbra_ledger::act::Size;
 
 use crate::SandboxError;
 
-/// Fails.
 pub fn check_host() -> Result<(), SandboxError> {
     Err(SandboxError::NotLinux)
 }
 
-/// Fails.
 pub fn as_owner_of_files<T>(
     _: impl AsRef<OsStr>,
     _: impl FnOnce(Command) -> T,
@@ -21,32 +20,27 @@ pub fn as_owner_of_files<T>(
     Err(SandboxError::NotLinux)
 }
 
-/// Nothing that needs Linux's root can be done.
+/// Always true, because only Linux's root counts.
 pub fn is_rootless() -> bool {
     true
 }
 
-/// No sandbox starts here.
 pub fn unenforced_limits(_: Size) -> Vec<&'static str> {
     Vec::new()
 }
 
-/// There is none to remove.
 pub fn remove(_: &Path) -> Result<(), SandboxError> {
     Ok(())
 }
 
-/// There are none.
 pub fn running_sessions(_: &Path) -> Vec<String> {
     Vec::new()
 }
 
-/// There is none to erase.
 pub fn erase(_: &Path) -> Result<(), SandboxError> {
     Ok(())
 }
 
-/// There is none to discard.
 pub fn discard(_: &Path, _: &Path) -> Result<(), SandboxError> {
     Ok(())
 }

@@ -1,6 +1,8 @@
-//! The CVM's own certificate authority, with which the forwarder ends the sandbox's TLS.
+//! The CVM's certificate authority (CA), with which the forwarder terminates the sandbox's TLS.
 
 use std::collections::HashMap;
+use std::error::Error;
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -16,21 +18,26 @@ use time::{Duration, OffsetDateTime};
 use umbra_rules::Host;
 use umbra_store::{AtPath, StoreError, files};
 
-const LEAF_LIFE: Duration = Duration::days(7);
-/// A leaf is used only this long, so that no client meets one near its end.
-const LEAF_USE: Duration = Duration::days(1);
+const LEAF_LIFETIME: Duration = Duration::days(7);
+/// A leaf certificate is replaced after this time, so no client sees one that is about to expire.
+const LEAF_RENEWAL: Duration = Duration::days(1);
 const MAX_LEAVES: usize = 2048;
 
-/// Signs a certificate for whatever host the sandbox asks for. Its key is never inside.
-pub struct Authority {
+/// Issues a certificate for any host that the sandbox dials. The CA's key never enters the sandbox.
+pub struct CertificateAuthority {
     pem: String,
     issuer: Issuer<'static, KeyPair>,
     leaf_key: KeyPair,
-    leaves: Mutex<HashMap<Host, (OffsetDateTime, Arc<ServerConfig>)>>,
+    leaves: Mutex<HashMap<Host, Leaf>>,
 }
 
-impl Authority {
-    /// The authority that is kept in `folder`. It is made on first use, and never changes.
+struct Leaf {
+    issued: OffsetDateTime,
+    config: Arc<ServerConfig>,
+}
+
+impl CertificateAuthority {
+    /// Opens the CA in `folder` for the CVM `id`. The CA is created on first use and never changes.
     pub fn open(folder: &Path, id: &str) -> Result<Self, StoreError> {
         let key_path = folder.join("ca.key");
         let certificate_path = folder.join("ca.crt");
@@ -42,8 +49,8 @@ impl Authority {
         params.distinguished_name.push(DnType::CommonName, format!("Umbra CVM {id}"));
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        (params.not_before, params.not_after) =
-            (date_time_ymd(2020, 1, 1), date_time_ymd(2200, 1, 1));
+        params.not_before = date_time_ymd(2020, 1, 1);
+        params.not_after = date_time_ymd(2200, 1, 1);
         let pem = files::read_or_create(&certificate_path, || {
             Ok(params.self_signed(&key)?.pem().into_bytes())
         })?;
@@ -55,27 +62,27 @@ impl Authority {
         })
     }
 
-    /// Its certificate.
+    /// The CA's certificate, in PEM.
     pub fn pem(&self) -> &str {
         &self.pem
     }
 
-    /// What to answer a client that asks for `host`.
-    pub(crate) fn server_for(
+    /// The TLS configuration that presents a certificate for `host`.
+    pub(crate) fn tls_config(
         &self,
         host: &Host,
         now: OffsetDateTime,
-    ) -> std::io::Result<Arc<ServerConfig>> {
-        let is_fresh = |made: &OffsetDateTime| (Duration::ZERO..LEAF_USE).contains(&(now - *made));
-        if let Some((_, config)) = self.leaves.lock().get(host).filter(|(made, _)| is_fresh(made)) {
-            return Ok(config.clone());
+    ) -> io::Result<Arc<ServerConfig>> {
+        let is_fresh = |leaf: &&Leaf| (Duration::ZERO..LEAF_RENEWAL).contains(&(now - leaf.issued));
+        if let Some(leaf) = self.leaves.lock().get(host).filter(is_fresh) {
+            return Ok(leaf.config.clone());
         }
-        let config = Arc::new(self.issue(host, now).map_err(std::io::Error::other)?);
+        let config = Arc::new(self.issue(host, now).map_err(io::Error::other)?);
         let mut leaves = self.leaves.lock();
         if leaves.len() >= MAX_LEAVES {
             leaves.clear();
         }
-        leaves.insert(host.clone(), (now, config.clone()));
+        leaves.insert(host.clone(), Leaf { issued: now, config: config.clone() });
         Ok(config)
     }
 
@@ -83,21 +90,20 @@ impl Authority {
         &self,
         host: &Host,
         now: OffsetDateTime,
-    ) -> Result<ServerConfig, Box<dyn std::error::Error + Send + Sync>> {
+    ) -> Result<ServerConfig, Box<dyn Error + Send + Sync>> {
         let mut params = CertificateParams::new([host.bare()])?;
-        params
-            .distinguished_name
-            .push(DnType::CommonName, host.bare().chars().take(64).collect::<String>());
-        // The default serial follows from the key, which all leaves share.
+        params.distinguished_name.push(DnType::CommonName, format!("{:.64}", host.bare()));
+        // rcgen derives the default serial number from the key, which all leaves share.
         params.serial_number = Some(rcgen::SerialNumber::from_slice(&umbra_ledger::random::<16>()));
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
-        (params.not_before, params.not_after) = (now - LEAF_USE, now + LEAF_LIFE);
+        params.not_before = now - LEAF_RENEWAL;
+        params.not_after = now + LEAF_LIFETIME;
         let leaf = params.signed_by(&self.leaf_key, &self.issuer)?;
-        // This TLS never leaves the machine. Nearly every client's first message has an X25519 share,
-        // and rustls would ask for a second with a share of any group that it ranks higher.
+        // This TLS never leaves the machine, so choose groups for speed. Nearly every ClientHello
+        // has an X25519 key share, and a group that rustls ranks higher would cost a round trip.
         let mut provider = aws_lc_rs::default_provider();
         provider.kx_groups = vec![kx_group::X25519, kx_group::SECP256R1];
         let mut config = ServerConfig::builder_with_provider(provider.into())
@@ -123,7 +129,7 @@ mod tests {
 
     use super::*;
 
-    /// The leaf that `server` would show to a client.
+    /// The leaf certificate that `server` presents to a client.
     fn leaf(server: &ServerConfig) -> CertificateDer<'static> {
         let client = ClientConfig::builder_with_provider(server.crypto_provider().clone())
             .with_safe_default_protocol_versions();
@@ -141,10 +147,10 @@ mod tests {
     }
 
     #[test]
-    fn a_node_that_outlives_its_leaves_never_shows_an_expired_one() {
+    fn leaves_are_renewed_before_they_expire() {
         let folder = tempfile::tempdir().unwrap();
         let mut roots = RootCertStore::empty();
-        let first_boot = Authority::open(folder.path(), "id").unwrap();
+        let first_boot = CertificateAuthority::open(folder.path(), "id").unwrap();
         roots.add(CertificateDer::from_pem_slice(first_boot.pem().as_bytes()).unwrap()).unwrap();
         let provider = rustls::crypto::aws_lc_rs::default_provider().into();
         let verifier =
@@ -154,9 +160,9 @@ mod tests {
             verifier.verify_server_cert(leaf, &[], &"a.test".try_into().unwrap(), &[], at).is_ok()
         };
 
-        let authority = Authority::open(folder.path(), "id").unwrap();
+        let ca = CertificateAuthority::open(folder.path(), "id").unwrap();
         let start = date_time_ymd(2030, 1, 1);
-        let shown_at = |now| leaf(&authority.server_for(&"a.test".parse().unwrap(), now).unwrap());
+        let shown_at = |now| leaf(&ca.tls_config(&"a.test".parse().unwrap(), now).unwrap());
         let first = shown_at(start);
         for now in (0..60).map(|step| start + Duration::hours(11 * step)) {
             assert!(is_valid(&shown_at(now), now), "{now}");
@@ -167,14 +173,13 @@ mod tests {
     #[test]
     fn leaves_are_kept_up_to_the_limit_and_then_made_again() {
         let folder = tempfile::tempdir().unwrap();
-        let authority = Authority::open(folder.path(), "id").unwrap();
+        let ca = CertificateAuthority::open(folder.path(), "id").unwrap();
         let now = date_time_ymd(2030, 1, 1);
-        let server =
-            |n: usize| authority.server_for(&format!("h{n}.test").parse().unwrap(), now).unwrap();
+        let server = |n: usize| ca.tls_config(&format!("h{n}.test").parse().unwrap(), now).unwrap();
         let first = server(0);
         (1..2048).for_each(|n| drop(server(n)));
         assert!(Arc::ptr_eq(&first, &server(0)));
         (2048..5000).for_each(|n| drop(server(n)));
-        assert!(!Arc::ptr_eq(&first, &server(0)) && authority.leaves.lock().len() <= 2048);
+        assert!(!Arc::ptr_eq(&first, &server(0)) && ca.leaves.lock().len() <= 2048);
     }
 }

@@ -1,10 +1,13 @@
-//! Deciding when to measure a sandbox's disk, and whether it must be restarted. No I/O.
+//! Deciding when to measure a sandbox's disk, and whether to restart the sandbox. No I/O.
+//!
+//! Thresholds are counted in *steps*. A step is 32 MiB, or a 64th of a smaller machine's disk.
 
-/// With fewer steps than this free, the machine's disk is nearly full.
+/// With fewer than this many steps free, the machine's disk is nearly full.
 pub(crate) const MARGIN: u64 = 8;
-/// With fewer than this, what is written to an image is about to be lost.
-const LAST_STEPS: u64 = 2;
-/// A folder that starts over its limit may grow by a step divided by this, so that it can be entered.
+/// With fewer than this many steps free, writes to an image are about to be lost.
+const CRITICAL_MARGIN: u64 = 2;
+/// A folder that starts over its limit may still grow by this fraction of a step, so that the owner
+/// can enter the sandbox and delete files.
 const GRACE_DIVISOR: u64 = 32;
 
 /// Why a sandbox must be restarted, which ends the programs that are writing.
@@ -25,66 +28,77 @@ pub enum Overrun {
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Kind {
-    /// With its limit.
+    /// A folder, and its limit.
     Folder(Option<u64>),
-    /// The kernel keeps it to its limit, but cannot refuse a write for which the machine has no room.
+    /// The kernel enforces an image's limit, but cannot refuse a write when the machine is full.
     Image,
 }
 
-/// What is known of a sandbox's share in the filling of the disk.
+/// Tracks how much of the machine's lost free space one sandbox is responsible for.
 pub(crate) struct Account {
     step: u64,
     kind: Kind,
-    /// Its least usage since it started.
-    least: u64,
-    /// Its usage when it was last measured.
+    /// The sandbox's lowest usage since it started.
+    lowest: u64,
+    /// The sandbox's usage at the last measurement.
     used: u64,
-    /// Its usage before the machine's free space last went down by a step.
+    /// The sandbox's usage before the machine's free space last fell by a step.
     baseline: u64,
-    /// How much of that space has gone since the baseline, to anybody.
-    taken: u64,
-    /// How much has gone since it was last measured.
+    /// The free space that any program on the machine has consumed since the baseline.
+    consumed: u64,
+    /// The free space that has been consumed since the last measurement started.
     unmeasured: u64,
-    /// Whether the last measurement showed it as a large user that took much of what went.
+    /// Whether the last measurement showed a large sandbox that caused much of the consumption.
     is_filling: bool,
 }
 
 impl Account {
     pub(crate) fn new(step: u64, kind: Kind, used: u64) -> Self {
         let is_filling = false;
-        Self { step, kind, least: used, used, baseline: used, taken: 0, unmeasured: 0, is_filling }
+        Self {
+            step,
+            kind,
+            lowest: used,
+            used,
+            baseline: used,
+            consumed: 0,
+            unmeasured: 0,
+            is_filling,
+        }
     }
 
-    pub(crate) fn note_taken(&mut self, bytes: u64) {
-        self.taken = self.taken.saturating_add(bytes);
+    pub(crate) fn record_consumed(&mut self, bytes: u64) {
+        self.consumed = self.consumed.saturating_add(bytes);
         self.unmeasured = self.unmeasured.saturating_add(bytes);
     }
 
-    /// What goes from now on may be missed by the measurement, and so counts towards the next.
+    /// A running measurement may miss new writes, so they count towards the next measurement.
     pub(crate) fn start_measuring(&mut self) {
         self.unmeasured = 0;
     }
 
+    /// The usage above which a folder has overrun its limit.
     fn allowed(&self) -> u64 {
         let Kind::Folder(Some(limit)) = self.kind else { return u64::MAX };
-        limit.saturating_add(self.step).max(self.least + self.step / GRACE_DIVISOR)
+        limit.saturating_add(self.step).max(self.lowest + self.step / GRACE_DIVISOR)
     }
 
-    /// How much more free space must go before the sandbox is measured. The stretches shrink as the
-    /// disk fills, so that the last one tells who is filling it now.
+    /// How many more bytes may be consumed before the next measurement. The gaps shrink as the disk
+    /// fills, so that the last measurement shows which sandbox is filling it now.
     pub(crate) fn until_measuring(&self, free: u64) -> u64 {
         let to_margin = free.saturating_sub(MARGIN * self.step).max(self.step);
         let to_limit = self.allowed().saturating_sub(self.used).max(self.step / GRACE_DIVISOR);
         to_margin.min(to_limit).saturating_sub(self.unmeasured)
     }
 
-    /// Whether the disk would be full before a slow measurement confirms what the last one showed.
+    /// Whether to stop the sandbox at once. The last measurement showed that it was filling the
+    /// disk, and the disk would be full before a slow measurement could confirm that.
     pub(crate) fn cannot_wait(&self, free: u64) -> bool {
         self.is_filling && self.unmeasured >= self.step && free < MARGIN * self.step / 2
     }
 
-    /// Takes in a measurement. `largest` gives the most that another sandbox uses.
-    pub(crate) fn settle(
+    /// Records a measurement. `largest` returns the highest usage among the other sandboxes.
+    pub(crate) fn record_usage(
         &mut self,
         used: u64,
         free: u64,
@@ -93,19 +107,21 @@ impl Account {
         let grown = used.saturating_sub(self.baseline);
         let is_writing = grown >= self.step / 4;
         self.is_filling = is_writing
-            && grown >= self.taken / 4
+            && grown >= self.consumed / 4
             && used >= MARGIN * self.step
             && used >= largest() / 2;
         self.used = used;
-        self.least = self.least.min(used);
-        if self.taken >= self.step || grown >= self.step || used < self.baseline {
+        self.lowest = self.lowest.min(used);
+        if self.consumed >= self.step || grown >= self.step || used < self.baseline {
             self.baseline = used;
-            self.taken = 0;
+            self.consumed = 0;
         }
         match self.kind {
             Kind::Folder(Some(limit)) if used > self.allowed() => Some(Overrun::Limit(limit)),
             _ if self.is_filling && free < MARGIN * self.step => Some(Overrun::Machine),
-            Kind::Image if is_writing && free < LAST_STEPS * self.step => Some(Overrun::NoRoom),
+            Kind::Image if is_writing && free < CRITICAL_MARGIN * self.step => {
+                Some(Overrun::NoRoom)
+            }
             _ => None,
         }
     }
@@ -125,18 +141,18 @@ mod tests {
         measurements: usize,
     }
 
-    /// Takes 100,000 free bytes 8 at a time, of which the sandbox writes what `own` says.
+    /// Consumes 100,000 free bytes, 8 at a time. `own(free)` is the sandbox's share of each 8.
     fn fill(kind: Kind, used: u64, largest: u64, own: fn(u64) -> u64) -> Outcome {
         let mut account = Account::new(STEP, kind, used);
         let mut outcome = Outcome { overrun: None, free: 100_000, used, measurements: 0 };
         while outcome.overrun.is_none() && outcome.free > 0 {
             outcome.free -= 8;
             outcome.used += own(outcome.free);
-            account.note_taken(8);
+            account.record_consumed(8);
             if account.until_measuring(outcome.free) == 0 {
                 outcome.measurements += 1;
                 account.start_measuring();
-                outcome.overrun = account.settle(outcome.used, outcome.free, || largest);
+                outcome.overrun = account.record_usage(outcome.used, outcome.free, || largest);
             }
         }
         outcome
@@ -168,7 +184,7 @@ mod tests {
         assert_eq!(fill(UNLIMITED, 50_000, 90_000, in_margin).overrun, Some(Overrun::Machine));
         let image = fill(Kind::Image, 5000, 90_000, in_margin);
         assert_eq!(image.overrun, Some(Overrun::NoRoom));
-        assert!((1..LAST_STEPS * STEP).contains(&image.free));
+        assert!((1..CRITICAL_MARGIN * STEP).contains(&image.free));
         assert_eq!(fill(Kind::Image, 5000, 90_000, |_| 0).overrun, None);
     }
 
@@ -176,10 +192,10 @@ mod tests {
     fn a_slow_measurement_is_not_awaited_for_the_sandbox_that_was_filling_the_machine() {
         for (used, is_stopped) in [(50_000, true), (100, false)] {
             let mut account = Account::new(STEP, UNLIMITED, 0);
-            account.note_taken(50_000);
-            assert_eq!(account.settle(used, 50_000, || 0), None);
+            account.record_consumed(50_000);
+            assert_eq!(account.record_usage(used, 50_000, || 0), None);
             account.start_measuring();
-            account.note_taken(49_000);
+            account.record_consumed(49_000);
             assert!(!account.cannot_wait(5000));
             assert_eq!(account.cannot_wait(1000), is_stopped);
         }

@@ -1,0 +1,44 @@
+//! Launching a new container: its ids, disk, cgroups, configuration and mounts.
+
+use rustix::process::Pid;
+use umbra_store::files;
+
+use crate::delegation::Delegated;
+use crate::disk::Disk;
+use crate::failure::Context;
+use crate::ids::IdRange;
+use crate::oci::{self, CgroupAccess};
+use crate::runc::{self, Runc};
+use crate::spec::Spec;
+use crate::staging::Staging;
+use crate::{SandboxError, control, rootfs, userns};
+
+/// The file in a sandbox's folder that lists the guests who may have processes without a mark.
+/// Version 1 of Umbra marked none; see `guests.rs`. A new container has no such processes.
+pub(crate) const UNMARKED: &str = "unmarked-guests";
+
+/// Replaces any old container, and returns the first process of the new one. This moves the
+/// calling thread into a new mount namespace.
+pub(crate) fn launch(runc: &Runc, spec: &Spec) -> Result<Pid, SandboxError> {
+    runc::remove(&spec.folder)?;
+    let is_rootless = userns::is_rootless();
+    let ids = if is_rootless { IdRange::SUBORDINATE } else { IdRange::claim(&spec.folder)? };
+    let staging = Staging::create().map_err(SandboxError::Mount)?;
+    let disk = Disk::prepare(spec)?;
+    let delegated = is_rootless.then(Delegated::prepare).flatten();
+    let cgroups = match &delegated {
+        _ if !is_rootless => CgroupAccess::All,
+        Some(delegated) => CgroupAccess::Within(delegated),
+        None => CgroupAccess::None,
+    };
+    let config = oci::config(spec, ids, &staging, cgroups, disk.folder_limit()).to_string();
+    files::write(&spec.folder.join("config.json"), config.as_bytes())?;
+    files::write(&spec.folder.join(UNMARKED), b"")?;
+    rootfs::assemble(&staging, &spec.image, &disk, &control::folder(&spec.folder), ids)?;
+    let container = spec.container_name();
+    let pid = runc.run(&container)?;
+    if !is_rootless || delegated.is_some() {
+        runc.cgroups(&container).delegate(ids).context("give the sandbox its cgroups")?;
+    }
+    Ok(pid)
+}
