@@ -1,8 +1,8 @@
 #!/bin/bash
-# Among the tools: makes a bootable disk for each role, in ./out.
+# Runs in the root of pinned tools, and builds a bootable disk for each role in ./out.
 #
-# The firmware measures one EFI program, which holds the kernel, the initial file system and the
-# command line. The command line holds the root's dm-verity hash.
+# The firmware measures one EFI program, which holds the kernel, the initrd and the command line.
+# The command line holds the root's dm-verity hash, so the measurement covers the root too.
 set -euo pipefail
 shopt -s nullglob
 
@@ -13,7 +13,7 @@ ln -s usr/lib sets/kernel/lib
 depmod -b sets/kernel "$kernel"
 cp sets/firmware/usr/share/ovmf/OVMF.fd out/firmware.fd
 
-# Only a script's commands are linked: there is no getty and no login.
+# Links only the BusyBox commands that the guest's scripts use, so there is no getty and no login.
 link_commands() {
     for command in "${@:2}"; do ln -s busybox "$1/usr/bin/$command"; done
 }
@@ -28,7 +28,7 @@ make_initrd() {
     link_commands "$root" cut grep head insmod mount seq sh sleep switch_root umount
     install guest/initrd.sh "$root/init"
     find "$root" -exec touch -hd "@$SOURCE_DATE_EPOCH" {} +
-    # Link counts are the file system's own, so cpio is told to leave them out.
+    # The link counts of folders depend on the build's file system, so cpio leaves them out.
     (cd "$root" && find . | sort | cpio --quiet -oH newc --reproducible --ignore-dirnlink) | zstd -q --single-thread >initrd
 }
 
@@ -56,7 +56,7 @@ make_disk() {
     bytes=$(stat -c %s "$1.root")
     hash=$(veritysetup format --no-superblock --salt=- --hash-offset="$bytes" --data-blocks=$((bytes / 4096)) \
         "$1.root" "$1.root" | sed -n 's/^Root hash:\s*//p')
-    # Kernel messages can quote the sandbox, and the host reads the console.
+    # Keep the kernel quiet: its messages can quote the sandbox, and the host reads the console.
     line="console=ttyS0 loglevel=1 panic=-1 sysctl.kernel.sysrq=0 lockdown=confidentiality"
     ukify build --linux=vmlinuz --initrd=initrd --uname="$kernel" --os-release="ID=umbra" \
         --cmdline="$line umbra_blocks=$((bytes / 4096)) umbra_root=$hash" --output="$1.efi"
@@ -66,7 +66,7 @@ make_disk() {
     mmd -i "$1.esp" ::EFI ::EFI/BOOT
     mcopy -i "$1.esp" "$1.efi" ::EFI/BOOT/BOOTX64.EFI
 
-    # Clouds take whole GiB, and the firmware measures where the partition table says that the disk ends.
+    # Clouds need a whole number of GiB. Pad here, because the disk's size is in the measured GPT.
     truncate -s $((($(stat -c %s "$1.root") / 2 ** 20 + 68 + 1023) / 1024))G "out/$1.raw"
     sfdisk --quiet --no-reread --no-tell-kernel "out/$1.raw" <<TABLE
 label: gpt

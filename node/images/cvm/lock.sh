@@ -1,5 +1,5 @@
 #!/bin/bash
-# Prints a lock for what Debian and npm have today. Arguments are more packages for the sandbox.
+# Prints a lock with today's Debian and npm versions. Arguments are extra packages for the sandbox.
 set -euo pipefail
 suite=trixie
 
@@ -8,18 +8,18 @@ touch apt/status
 for source in "$MIRROR $suite" "$MIRROR $suite-updates" "$MIRROR $suite-backports" "$MIRROR-security $suite-security"; do
     echo "deb [arch=amd64 signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $source main"
 done >apt/sources.list
-apart=(
+private_apt=(
     -o "Dir::State=$PWD/apt" -o "Dir::State::status=$PWD/apt/status" -o "Dir::Cache=$PWD/apt/cache"
     -o "Dir::Etc::SourceList=$PWD/apt/sources.list" -o "Dir::Etc::SourceParts=$PWD/apt/none"
     -o "Dir::Etc::Preferences=$PWD/apt/status" -o "Dir::Etc::PreferencesParts=$PWD/apt/none"
     -o APT::Architecture=amd64 -o APT::Sandbox::User=root -o Acquire::ForceHash=SHA256
     -o APT::Install-Recommends=false
 )
-apt-get "${apart[@]}" --error-on=any update >&2
+apt-get "${private_apt[@]}" --error-on=any update >&2
 
 # pin SET COMMAND PACKAGE...
 pin() {
-    apt-get "${apart[@]}" -qq --print-uris "${@:2}" | while read -r url file _ digest; do
+    apt-get "${private_apt[@]}" -qq --print-uris "${@:2}" | while read -r url file _ digest; do
         url=${url//\'/} file=${file//%3a/:}
         IFS=_ read -r name version _ <<<"$file"
         echo "deb $name $version ${digest/SHA256:/sha256:} ${url#"$MIRROR"} $1"
@@ -28,8 +28,8 @@ pin() {
 
 agent() { grep -o "$1@[0-9.]*" customize.sh; }
 claude=$(agent @anthropic-ai/claude-code) codex=$(agent @openai/codex)
-# Extending RTMR3 needs Linux 6.16, which only backports have.
-kernel=$(apt-cache "${apart[@]}" depends "linux-image-cloud-amd64/$suite-backports" |
+# Extending RTMR3 needs Linux 6.16, which is only in backports.
+kernel=$(apt-cache "${private_apt[@]}" depends "linux-image-cloud-amd64/$suite-backports" |
     sed -n 's/.*Depends: linux-image-//p')
 mapfile -t sandbox < <(grep '^[^#]' sandbox-packages)
 

@@ -1,4 +1,4 @@
-//! This machine's apt sources for its own distribution.
+//! Finding the apt sources of this machine's own distribution.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -11,7 +11,7 @@ use crate::ImageError;
 const FORMAT: &str = "$(REPO_URI)\t$(RELEASE)\t$(COMPONENT)\t$(ORIGIN)";
 const DISTRIBUTIONS: [&str; 2] = ["Debian", "Ubuntu"];
 
-/// One `deb` line.
+/// One `deb` line of apt's sources. Its `Debug` form is hashed into a sandbox image's id.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct AptSource {
     /// The archive, without any credentials.
@@ -29,39 +29,30 @@ impl std::fmt::Display for AptSource {
     }
 }
 
-/// The sources of the distribution itself, its base suite first. Third parties' are left out.
+/// The distribution's own apt sources, with the base suite first. Third-party sources are left out.
 ///
-/// Where apt keeps no index, as in containers, making one takes it a second; `cache` may keep that.
+/// Where apt keeps no package index, as in containers, building one takes a second. If `cache` is
+/// given, the index is kept there.
 pub fn host_sources(cache: Option<&Path>) -> Result<Vec<AptSource>, ImageError> {
     let apt = umbra_sandbox::program("apt-get", "apt")?;
     let index = cache
         .filter(|it| it.is_dir())
         .map(|it| format!("-oDir::Cache::pkgcache={}", it.join("apt-index").display()));
     let list = |options: &[&str]| {
-        let mut command = Command::new(&apt);
-        command
-            .args(["indextargets", "--format", FORMAT])
-            .args(options)
-            .args(&index)
-            .arg("Created-By: Packages");
-        command
-            .output()
-            .map(|output| String::from_utf8_lossy(&output.stdout).into_owned())
-            .unwrap_or_default()
+        let mut apt = Command::new(&apt);
+        apt.args(["indextargets", "--format", FORMAT]).args(options).args(&index);
+        let output = apt.arg("Created-By: Packages").output();
+        output.map(|it| String::from_utf8_lossy(&it.stdout).into_owned()).unwrap_or_default()
     };
     let mut sources = select(&list(&[]), |_, origin| DISTRIBUTIONS.contains(&origin));
     if sources.is_empty() {
-        // Until `apt-get update` has run, or under a mirror's own name, only the suite tells.
+        // The origin is missing before `apt-get update` has run, and a mirror may have its own
+        // origin. So fall back to recognising the distribution's suites by their code name.
         let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
-        let codename = release
-            .lines()
-            .find_map(|line| line.strip_prefix("VERSION_CODENAME="))
-            .unwrap_or_default();
+        let codename = release.lines().find_map(|line| line.strip_prefix("VERSION_CODENAME="));
+        let codename = codename.unwrap_or_default().trim_matches('"');
         sources = select(&list(&["--no-release-info"]), |suite, _| {
-            matches!(
-                suite.strip_prefix(codename.trim_matches('"')),
-                Some("" | "-updates" | "-security")
-            )
+            matches!(suite.strip_prefix(codename), Some("" | "-updates" | "-security"))
         });
     }
     if sources.is_empty() { Err(ImageError::NoSources) } else { Ok(sources) }
@@ -75,6 +66,8 @@ pub(crate) fn debian_mirror(cache: &Path) -> Result<Url, ImageError> {
     sources.and_then(|all| Some(all.first()?.url.clone())).ok_or(ImageError::NoMirror)
 }
 
+/// Parses lines in [`FORMAT`], keeps those for which `is_wanted(suite, origin)`, and merges the
+/// components of each source. The shortest suite comes first, which is the base suite.
 fn select(targets: &str, is_wanted: impl Fn(&str, &str) -> bool) -> Vec<AptSource> {
     let mut found: BTreeMap<(usize, &str, Url), BTreeSet<String>> = BTreeMap::new();
     for line in targets.lines() {
@@ -94,14 +87,14 @@ fn select(targets: &str, is_wanted: impl Fn(&str, &str) -> bool) -> Vec<AptSourc
     sources.collect()
 }
 
-/// Cloud images name a file that lists mirrors. The first of them is taken.
+/// The archive's URL, without credentials. If `uri` is a file of mirrors, the first is used.
 fn archive(uri: &str) -> Option<Url> {
     let listed = uri
         .strip_prefix("mirror+file:")
         .map(|path| std::fs::read_to_string(path.trim_end_matches('/')));
     let listed = listed.transpose().ok()?;
-    let mut words = listed.as_deref().unwrap_or(uri).split_whitespace();
-    let mut url = Url::parse(words.find(|word| word.starts_with("http"))?).ok()?;
+    let mut fields = listed.as_deref().unwrap_or(uri).split_whitespace();
+    let mut url = Url::parse(fields.find(|field| field.starts_with("http"))?).ok()?;
     url.set_username("").and_then(|()| url.set_password(None)).ok()?;
     Some(url)
 }

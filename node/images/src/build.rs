@@ -1,4 +1,4 @@
-//! Running a build, and telling from what it prints how far it has come.
+//! Running a build command, and parsing its output into progress reports.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -10,22 +10,22 @@ use umbra_store::{AtPath, files};
 
 use crate::ImageError;
 
-/// How many of a build's last lines an error repeats.
+/// How many of a failed build's last lines the error quotes.
 const TAIL: usize = 12;
 
-/// How far a build has come.
+/// The progress of a build.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Progress {
-    /// What it is doing.
+    /// The current stage, such as "downloading packages".
     pub stage: String,
-    /// How many times a package has been fetched, unpacked or set up.
+    /// The steps that are done. Each package has three: download, unpack and set up.
     pub done: u64,
-    /// How many times that will be, once it is known.
+    /// The total number of steps, or 0 until it is known.
     pub total: u64,
 }
 
-/// Waits for any other build that holds the lock at `path`.
-pub(crate) fn alone(path: &Path, report: &mut dyn FnMut(&Progress)) -> Result<File, ImageError> {
+/// Takes the lock at `path`, and reports progress if it must wait for another build.
+pub(crate) fn lock(path: &Path, report: &mut dyn FnMut(&Progress)) -> Result<File, ImageError> {
     let lock = files::open(path)?;
     if lock.try_lock().is_err() {
         report(&Progress { stage: "waiting for another build".into(), ..Progress::default() });
@@ -34,24 +34,24 @@ pub(crate) fn alone(path: &Path, report: &mut dyn FnMut(&Progress)) -> Result<Fi
     Ok(lock)
 }
 
-/// Has `unshare` run a build in namespaces of its own, so that one that is killed leaves no mount and
-/// no process.
-pub(crate) fn apart(unshare: &mut Command) -> &mut Command {
+/// Makes `unshare` run a build in new mount and PID namespaces, so that a killed build leaves no
+/// mount or process behind.
+pub(crate) fn isolate(unshare: &mut Command) -> &mut Command {
     (unshare.args(["--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]))
         .env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
         .envs(npm_registry())
         .current_dir("/")
 }
 
-/// The registry that this machine's npm uses, so that a company's mirror serves the agents too.
+/// The registry of this machine's npm, so that the agents also come from a company's mirror.
 fn npm_registry() -> Option<(&'static str, String)> {
     let output = Command::new("npm").args(["config", "get", "registry"]).output().ok()?;
     let registry = String::from_utf8(output.stdout).ok()?.trim().to_owned();
     registry.starts_with("http").then_some(("npm_config_registry", registry))
 }
 
-/// Runs `command`. The inner error is the end of what it said.
-pub(crate) fn follow(
+/// Runs `command` and reports its progress. If it fails, the inner error is the end of its output.
+pub(crate) fn run_with_progress(
     mut command: Command,
     report: &mut dyn FnMut(&Progress),
 ) -> io::Result<Result<(), String>> {
@@ -59,12 +59,13 @@ pub(crate) fn follow(
     command.env("LC_ALL", "C");
     let mut child =
         command.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input).spawn()?;
+    // The command holds the pipe's write end, which would keep the loop below from ending.
     drop(command);
     let mut progress = Progress::default();
     let mut tail = VecDeque::new();
     for line in BufReader::new(output).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).replace(char::is_control, " ");
-        progress.read(&line);
+        progress.update(&line);
         report(&progress);
         tail.push_back(line);
         tail.drain(..tail.len().saturating_sub(TAIL));
@@ -73,7 +74,7 @@ pub(crate) fn follow(
 }
 
 impl Progress {
-    fn read(&mut self, line: &str) {
+    fn update(&mut self, line: &str) {
         let to_install = line
             .split(", ")
             .find_map(|part| part.strip_suffix(" newly installed")?.parse::<u64>().ok());

@@ -1,8 +1,8 @@
-//! Recipes for images, embedded in the binary, and building them into a cache.
+//! Builds sandbox images and CVM images into a cache, from recipes that are embedded in the binary.
 //!
-//! Building runs mmdebstrap, which fetches packages from this machine's own apt sources, and npm;
-//! or, for a team's own image, skopeo and umoci. A CVM image takes only what its lock pins. It holds no
-//! key, and asks no node.
+//! A sandbox image is built with mmdebstrap and npm, from this machine's own package sources, or is
+//! a team's OCI image, fetched with skopeo and umoci. A CVM image uses only what its lock pins.
+//! This crate holds no key, and contacts no node.
 
 mod apt;
 mod build;
@@ -11,10 +11,10 @@ mod sandbox;
 
 pub use apt::{AptSource, host_sources};
 pub use build::Progress;
-pub use cvm::{CvmBuild, CvmImage, Lock};
+pub use cvm::{CvmBuild, CvmImage, Lock, running_binary_digest};
 pub use sandbox::{SandboxImage, is_package};
 
-/// Why an image cannot be built. Each message says how to mend it, where a person can.
+/// Why an image cannot be built. Where a person can fix the cause, the message says how.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum ImageError {
@@ -25,7 +25,7 @@ pub enum ImageError {
     #[error(
         "the image lacks programs that a sandbox needs; add `RUN apt-get install -y {0}` to it"
     )]
-    Lacks(String),
+    MissingPrograms(String),
     #[error(
         "this machine has no apt source for Debian or Ubuntu, from which the image is made; \
          add one, and run `sudo apt-get update`"

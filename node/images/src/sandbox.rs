@@ -1,4 +1,7 @@
-//! The root file system that sandboxes share: the default one, or a team's own.
+//! The read-only root file system that sandboxes share: the default image, or a team's own.
+//!
+//! An image's id is a digest of its recipe, so any edit in `sandbox/`, even of a comment, makes
+//! every user rebuild the image.
 
 use std::ffi::OsString;
 use std::fs;
@@ -9,7 +12,7 @@ use umbra_ledger::act::SandboxRecipe;
 use umbra_sandbox::{as_owner_of_files, is_rootless, program};
 use umbra_store::{AtPath, files};
 
-use crate::build::{Progress, alone, apart, follow};
+use crate::build::{Progress, isolate, lock, run_with_progress};
 use crate::{AptSource, ImageError, host_sources};
 
 pub(crate) const PACKAGES: &str = include_str!("../sandbox/packages");
@@ -34,7 +37,7 @@ const NEEDED: [(&str, &str); 14] = [
     ("useradd", "passwd"),
 ];
 
-/// A sandbox image for this machine, built or not.
+/// A sandbox image for this machine, which may not be built yet.
 #[derive(Debug, Clone)]
 pub struct SandboxImage {
     source: Source,
@@ -50,7 +53,7 @@ enum Source {
 }
 
 impl SandboxImage {
-    /// The image that `recipe` and this machine's sources give, in the cache at `cache`.
+    /// The image that `recipe` gives with this machine's apt sources, located in `cache`.
     pub fn for_host(cache: &Path, recipe: &SandboxRecipe) -> Result<Self, ImageError> {
         let (source, inputs) = match recipe {
             SandboxRecipe::Oci(image) => (Source::Oci(image.clone()), format!("{image}\n{UNPACK}")),
@@ -60,39 +63,36 @@ impl SandboxImage {
                 (Source::Apt(sources), inputs)
             }
             SandboxRecipe::Packages(packages) => {
-                // apt would take a path for a file to install, and run its scripts as root here.
-                if let Some(odd) = packages.iter().find(|name| !is_package(name)) {
-                    return Err(ImageError::NotAPackage(odd.clone()));
-                }
+                check_packages(packages)?;
                 let base = Self::for_host(cache, &SandboxRecipe::default())?;
                 let inputs = format!("{}\n{packages:?}\n{EXTEND}", base.id);
                 (Source::Extended(Box::new(base), packages.iter().cloned().collect()), inputs)
             }
         };
-        // Without root, the files are owned by other ids.
+        // A rootless build's files have different owners, so it gets a different id.
         let digest =
             Sha256::digest(format!("{}\n{}\n{inputs}", std::env::consts::ARCH, is_rootless()));
         let id = format!("sandbox-{}", data_encoding::HEXLOWER.encode(&digest[..8]));
         Ok(Self { source, id, folder: cache.join("images") })
     }
 
-    /// Where the image with this id is in the cache, if it is there.
+    /// The root of the image `id`, if it is in the cache.
     pub fn find(cache: &Path, id: &str) -> Option<PathBuf> {
         Some(cache.join("images").join(id))
             .filter(|path| id.starts_with("sandbox-") && path.is_dir())
     }
 
-    /// A digest of all that goes into it.
+    /// The image's id, which is a digest of all its inputs.
     pub fn id(&self) -> &str {
         &self.id
     }
 
-    /// Its root, which exists only once it is whole.
+    /// The image's root folder, which exists only once the build has finished.
     pub fn path(&self) -> PathBuf {
         self.folder.join(&self.id)
     }
 
-    /// Checks that it is built, or could be.
+    /// Checks that the image is built, or that the programs that build it are installed.
     pub fn check(&self) -> Result<(), ImageError> {
         let tools: &[_] = match &self.source {
             _ if self.path().is_dir() => &[],
@@ -103,33 +103,33 @@ impl SandboxImage {
         Ok(tools.iter().try_for_each(|tool| program(tool, tool).map(drop))?)
     }
 
-    /// Builds it, unless it is there already. A second builder waits for the first.
+    /// Builds the image unless it is cached. Concurrent builds of one image wait for the first.
     pub fn build(&self, report: &mut dyn FnMut(&Progress)) -> Result<PathBuf, ImageError> {
         self.check()?;
         let path = self.path();
         let draft = self.path().with_extension("draft");
-        // The image holds setuid programs, which the machine's other users must not reach.
+        // The folder is private, because other users must not reach the image's setuid programs.
         files::create_folder(&self.folder)?;
-        let _alone = alone(&path.with_extension("lock"), report)?;
+        let _lock = lock(&path.with_extension("lock"), report)?;
         if path.is_dir() {
             return Ok(path);
         }
         let discard =
             || as_owner_of_files("rm", |mut rm| rm.arg("-rf").arg(&draft).output()).map(drop);
         discard()?;
-        let words = self.command(&draft, report)?;
+        let arguments = self.command(&draft, report)?;
         let built = as_owner_of_files("unshare", |mut unshare| {
-            apart(&mut unshare).args(words).env("UMBRA_CUSTOMIZE", CUSTOMIZE);
-            follow(unshare, report)
+            isolate(&mut unshare).args(arguments).env("UMBRA_CUSTOMIZE", CUSTOMIZE);
+            run_with_progress(unshare, report)
         });
         (built?.at(&self.folder)?.map_err(ImageError::Build))
-            .and_then(|()| has_needed_programs(&draft))
+            .and_then(|()| check_programs(&draft))
             .and_then(|()| Ok(fs::rename(&draft, &path).at(&path)?))
             .inspect_err(|_| drop(discard()))?;
         Ok(path)
     }
 
-    /// The command that makes the root `draft`.
+    /// The command line that builds the root in `draft`.
     fn command(
         &self,
         draft: &Path,
@@ -168,7 +168,7 @@ impl SandboxImage {
     }
 }
 
-/// Whether `name` is a Debian package's name, and nothing that apt would read as something else.
+/// Whether `name` is a Debian package's name, and not an option, a pattern or a file for apt.
 pub fn is_package(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "+-.".contains(c))
@@ -176,11 +176,19 @@ pub fn is_package(name: &str) -> bool {
         && !name.ends_with(".deb")
 }
 
-fn has_needed_programs(root: &Path) -> Result<(), ImageError> {
+/// apt would take a path as a file to install, and run its scripts as root on this machine.
+pub(crate) fn check_packages<'a>(
+    names: impl IntoIterator<Item = &'a String>,
+) -> Result<(), ImageError> {
+    let invalid = names.into_iter().find(|name| !is_package(name));
+    invalid.map_or(Ok(()), |name| Err(ImageError::NotAPackage(name.clone())))
+}
+
+fn check_programs(root: &Path) -> Result<(), ImageError> {
     let has = |program| {
         let folders = ["usr/bin", "usr/sbin", "bin", "sbin"];
         folders.iter().any(|folder| root.join(folder).join(program).symlink_metadata().is_ok())
     };
     let missing: Vec<&str> = NEEDED.iter().filter(|it| !has(it.0)).map(|it| it.1).collect();
-    missing.is_empty().then_some(()).ok_or_else(|| ImageError::Lacks(missing.join(" ")))
+    missing.is_empty().then_some(()).ok_or_else(|| ImageError::MissingPrograms(missing.join(" ")))
 }

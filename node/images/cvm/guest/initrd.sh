@@ -1,6 +1,6 @@
 #!/bin/sh
-# The first process: puts the root under dm-verity, by the hash on the measured command line.
-# If it ends, for whatever reason, the kernel panics.
+# The init of the initrd: mounts the root through dm-verity, with the hash from the measured command
+# line. If this script exits for any reason, the kernel panics.
 set -eu
 export PATH=/usr/sbin:/usr/bin
 

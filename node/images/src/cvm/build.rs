@@ -1,4 +1,4 @@
-//! Running the recipes, and describing what they have made.
+//! Building a CVM image: running the scripts in `cvm/`, and measuring and describing the result.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -14,11 +14,13 @@ use umbra_rules::Name;
 use umbra_store::{AtPath, files};
 use url::Url;
 
-use super::{
-    CvmImage, FIRMWARE, LOCK, Lock, MEASUREMENTS, PREFIX, PROVENANCE, binary, firmware, measure,
-    papers, sha256,
+use super::image::{
+    CvmImage, FIRMWARE, LOCK, MEASUREMENTS, PREFIX, PROVENANCE, RUNNING_BINARY,
+    running_binary_digest, sha256,
 };
-use crate::build::{Progress, apart, follow};
+use super::lock::Lock;
+use super::{firmware, measure, metadata};
+use crate::build::{Progress, isolate, run_with_progress};
 use crate::{ImageError, sandbox};
 
 macro_rules! recipes {
@@ -36,16 +38,16 @@ const RECIPES: [(&str, &str); 9] = recipes![
     "guest/initrd.sh",
     "guest/power-button.sh"
 ];
-const BILL: &str = "sbom.cdx.json";
+const SBOM: &str = "sbom.cdx.json";
 
-/// What a build goes by.
+/// The inputs of a CVM image's build.
 #[derive(Debug)]
 pub struct CvmBuild<'a> {
     /// Where images and downloads are kept.
     pub cache: &'a Path,
-    /// The packages.
+    /// The pinned packages.
     pub lock: Lock,
-    /// Where Debian's come from, if not from this machine's own source. It changes no byte.
+    /// The Debian mirror, by default this machine's own. The choice does not affect the image.
     pub mirror: Option<Url>,
 }
 
@@ -53,50 +55,49 @@ impl CvmBuild<'_> {
     /// Builds into the cache, unless these inputs have been built already.
     pub fn cached(&self, report: &mut dyn FnMut(&Progress)) -> Result<CvmImage, ImageError> {
         let images = self.cache.join("images");
-        let inputs = short_digest(format!("{}\n{}", sha256(&binary())?, self.lock));
+        let inputs = short_digest(format!("{}\n{}", running_binary_digest()?, self.lock));
         let link = images.join(format!("inputs-{inputs}"));
-        let _alone = self.alone(report)?;
+        let _lock = self.lock_cache(report)?;
         if let Ok(folder) = link.canonicalize() {
             return Ok(CvmImage(folder));
         }
-        // The sandbox is most of the work, and a new binary seldom changes it.
+        // The sandbox's file system is most of the work and rarely changes, so it is cached apart.
         let pins = ["sandbox", "tools"].map(|set| {
             Vec::from_iter(self.lock.pins().iter().filter(|it| it.is_in(set)).map(|it| &it.digest))
         });
         let recipes = RECIPES.iter().filter(|it| ["build.sh", "sandbox.sh"].contains(&it.0));
         let inputs = format!("{pins:?}{:?}{}", recipes.collect::<Vec<_>>(), sandbox::CUSTOMIZE);
-        let (id, draft) =
+        let id =
             self.build(&images.join(format!("sandbox-{}.erofs", short_digest(inputs))), report)?;
         let folder = images.join(id.as_str());
         files::remove(&folder)?;
-        fs::rename(draft.path(), &folder).at(&folder)?;
+        fs::rename(self.draft().path(), &folder).at(&folder)?;
         files::remove(&link)?;
         std::os::unix::fs::symlink(id.as_str(), &link).at(&link)?;
         files::remove(&self.work())?;
         Ok(CvmImage(folder))
     }
 
-    /// Builds with nothing reused but downloads, and lets `look` see the result before it is deleted.
-    pub fn afresh<T>(
+    /// Builds again, reusing only downloads, and passes the image to `inspect` before deleting it.
+    pub fn rebuild<T>(
         &self,
         report: &mut dyn FnMut(&Progress),
-        look: impl FnOnce(&CvmImage) -> T,
+        inspect: impl FnOnce(&CvmImage) -> T,
     ) -> Result<T, ImageError> {
-        let _alone = self.alone(report)?;
-        let seen = look(&self.build(&self.work().join("sandbox.erofs"), report)?.1);
+        let _lock = self.lock_cache(report)?;
+        self.build(&self.work().join("sandbox.erofs"), report)?;
+        let outcome = inspect(&self.draft());
         files::remove(&self.work())?;
-        Ok(seen)
+        Ok(outcome)
     }
 
-    /// A lock for what Debian and npm have today, with these packages added to the sandbox.
+    /// Generates a lock with today's Debian and npm versions, and adds `packages` to the sandbox.
     pub fn relock(&self, packages: &[String]) -> Result<String, ImageError> {
-        if let Some(odd) = packages.iter().find(|name| !sandbox::is_package(name)) {
-            return Err(ImageError::NotAPackage(odd.clone()));
-        }
+        sandbox::check_packages(packages)?;
         umbra_sandbox::program("npm", "npm")?;
-        let _alone = self.alone(&mut |_| {})?;
+        let _lock = self.lock_cache(&mut |_| {})?;
         let mut command = Command::new("bash");
-        self.lay_out(command.arg("lock.sh").args(packages).env("LC_ALL", "C"))?;
+        self.prepare(command.arg("lock.sh").args(packages).env("LC_ALL", "C"))?;
         let output = command.output().at(&self.work())?;
         files::remove(&self.work())?;
         match output.status.success() {
@@ -109,13 +110,17 @@ impl CvmBuild<'_> {
         self.cache.join("images/cvm.draft")
     }
 
-    fn alone(&self, report: &mut dyn FnMut(&Progress)) -> Result<File, ImageError> {
-        files::create_folder(&self.cache.join("images"))?;
-        crate::build::alone(&self.work().with_extension("lock"), report)
+    fn draft(&self) -> CvmImage {
+        CvmImage(self.work().join("out"))
     }
 
-    /// Writes the recipes out, and has `command` run among them.
-    fn lay_out(&self, command: &mut Command) -> Result<(), ImageError> {
+    fn lock_cache(&self, report: &mut dyn FnMut(&Progress)) -> Result<File, ImageError> {
+        files::create_folder(&self.cache.join("images"))?;
+        crate::build::lock(&self.work().with_extension("lock"), report)
+    }
+
+    /// Writes the recipes into a clean work folder, and sets `command` up to run there.
+    fn prepare(&self, command: &mut Command) -> Result<(), ImageError> {
         let work = self.work();
         let lock = self.lock.to_string();
         let mirror =
@@ -134,33 +139,26 @@ impl CvmBuild<'_> {
         Ok(())
     }
 
-    fn build(
-        &self,
-        sandbox: &Path,
-        report: &mut dyn FnMut(&Progress),
-    ) -> Result<(Name, CvmImage), ImageError> {
+    /// Builds [`Self::draft`] and returns its id. The file `sandbox` is reused if it exists.
+    fn build(&self, sandbox: &Path, report: &mut dyn FnMut(&Progress)) -> Result<Name, ImageError> {
         if umbra_sandbox::is_rootless() || std::env::consts::ARCH != "x86_64" {
             return Err(ImageError::CannotBuildCvm);
         }
         let work = self.work();
         let mut command = Command::new("unshare");
-        self.lay_out(apart(&mut command).args(["bash", "build.sh"]))?;
-        fs::copy(binary(), work.join("umbra")).at(&work)?;
+        self.prepare(isolate(&mut command).args(["bash", "build.sh"]))?;
+        fs::copy(RUNNING_BINARY, work.join("umbra")).at(&work)?;
         command.env("DEBS", self.cache.join("debs")).env("SANDBOX", sandbox);
-        let image = CvmImage(work.join("out"));
-        let built = follow(command, report).at(&work)?.map_err(ImageError::Build);
+        let built = run_with_progress(command, report).at(&work)?.map_err(ImageError::Build);
         report(&Progress { stage: "measuring".into(), ..Progress::default() });
-        let id = built
-            .and_then(|()| self.describe(&image))
-            .inspect_err(|_| drop(files::remove(&work)))?;
-        Ok((id, image))
+        built
+            .and_then(|()| self.describe(&self.draft()))
+            .inspect_err(|_| drop(files::remove(&work)))
     }
 
-    /// Names and measures the image, and writes its papers.
+    /// Computes the image's id, and writes its lock, measurements, SBOM and provenance.
     fn describe(&self, image: &CvmImage) -> Result<Name, ImageError> {
         let at = |name: &str| image.0.join(name);
-        let unmeasurable =
-            |path: &Path| Err("it is not laid out as expected, so it cannot be measured").at(path);
         let mut roles = BTreeMap::new();
         for role in [CvmRole::Dev, CvmRole::Gateway] {
             let disk = image.disk(role);
@@ -168,29 +166,34 @@ impl CvmBuild<'_> {
             let mut table = vec![0; measure::TABLE];
             File::open(&disk).and_then(|mut it| it.read_exact(&mut table)).at(&disk)?;
             let registers = measure::registers(&table, &fs::read(&program).at(&program)?);
-            roles.insert(role, registers.map_or_else(|| unmeasurable(&program), Ok)?);
+            let unmeasurable = "the program has an unexpected layout, so it cannot be measured";
+            roles.insert(role, registers.ok_or(unmeasurable).at(&program)?);
             files::remove(&program)?;
         }
         let firmware = firmware::mrtd(&fs::read(image.firmware()).at(&image.firmware())?);
-        let firmware = firmware.ok_or("it is not a TDX firmware").at(&image.firmware())?;
+        let firmware = firmware.ok_or("the file is not a TDX firmware").at(&image.firmware())?;
 
         let mut digests = BTreeMap::new();
         for name in ["dev.raw", "gateway.raw", FIRMWARE] {
             digests.insert(name, sha256(&at(name))?);
         }
         let id = format!("{PREFIX}{}", short_digest(digests.values().cloned().collect::<String>()));
-        let (id, binary): (Name, _) = (id.parse().at(&image.0)?, sha256(&binary())?);
+        let id: Name = id.parse().at(&image.0)?;
+        let binary = running_binary_digest()?;
         let measurements = MeasurementsFile::of_build(id.clone(), Expected { firmware, roles });
-        let papers = [
+        let documents = [
             (LOCK, self.lock.to_string()),
             (MEASUREMENTS, format!("{:#}\n", serde_json::json!(measurements))),
-            (BILL, format!("{:#}\n", papers::bill_of_materials(id.as_str(), &self.lock, &binary))),
+            (
+                SBOM,
+                format!("{:#}\n", metadata::bill_of_materials(id.as_str(), &self.lock, &binary)),
+            ),
         ];
-        for (name, text) in papers {
+        for (name, text) in documents {
             fs::write(at(name), text).at(&at(name))?;
             digests.insert(name, sha256(&at(name))?);
         }
-        let provenance = papers::provenance(&digests, &self.lock, &binary);
+        let provenance = metadata::provenance(&digests, &self.lock, &binary);
         fs::write(at(PROVENANCE), format!("{provenance:#}\n")).at(&image.0)?;
         Ok(id)
     }

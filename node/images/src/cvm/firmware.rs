@@ -1,10 +1,11 @@
-//! MRTD: the firmware's pages, as KVM adds them to a trust domain before it starts.
+//! Computing MRTD, which measures the firmware's pages as KVM adds them to a new trust domain.
 
 use sha2::{Digest, Sha384};
 use umbra_ledger::Register48;
 
-/// The GUIDs, as they are stored, that end the firmware's table and mark its TDX entry.
+/// The GUID at the end of OVMF's footer table.
 const TABLE: [u8; 16] = guid(0x96b5_82de, 0x1fb2, 0x45f7, 0xbaea_a366_c55a_082d);
+/// The GUID of the table's entry that locates the TDX metadata.
 const TDX: [u8; 16] = guid(0xe47a_6535, 0x984a, 0x4798, 0x865e_4685_a7bf_8ec2);
 const RESET_VECTOR: usize = 32;
 const PAGE: usize = 4096;
@@ -12,7 +13,7 @@ const CHUNK: usize = 256;
 const IS_MEASURED: u64 = 1;
 const IS_ADDED_LATER: u64 = 2;
 
-/// `None` if it is not a TDX firmware.
+/// The MRTD of `firmware`, or `None` if the firmware does not support TDX.
 pub(super) fn mrtd(firmware: &[u8]) -> Option<Register48> {
     let mut mrtd = Sha384::new();
     for section in sections(firmware)? {
@@ -37,29 +38,27 @@ pub(super) fn mrtd(firmware: &[u8]) -> Option<Register48> {
 }
 
 fn sections(firmware: &[u8]) -> Option<impl Iterator<Item = &[u8; 32]>> {
-    let (_, TABLE, mut table) =
-        last_entry(firmware.get(..firmware.len().checked_sub(RESET_VECTOR)?)?)?
-    else {
-        return None;
-    };
-    let distance = loop {
-        match last_entry(table)? {
-            (_, TDX, data) => break number(data.last_chunk::<4>()?),
-            (rest, ..) => table = rest,
-        }
-    };
+    let mut image = firmware.get(..firmware.len().checked_sub(RESET_VECTOR)?)?;
+    let mut table = pop_entry(&mut image).filter(|entry| entry.guid == TABLE)?.data;
+    let entry = std::iter::from_fn(|| pop_entry(&mut table)).find(|entry| entry.guid == TDX)?;
+    let distance = number(entry.data.last_chunk::<4>()?);
     let descriptor = firmware.get(firmware.len().checked_sub(distance as usize)?..)?;
     let (header, sections) = descriptor.strip_prefix(b"TDVF")?.split_first_chunk::<12>()?;
     Some(sections.as_chunks().0.iter().take(number(&header[8..]) as usize))
 }
 
-/// Splits off an entry, which is its data, its length and its GUID: what came before, the GUID, the data.
-fn last_entry(bytes: &[u8]) -> Option<(&[u8], [u8; 16], &[u8])> {
+struct Entry<'a> {
+    guid: [u8; 16],
+    data: &'a [u8],
+}
+
+/// Takes an entry off the end of `bytes`. It is stored as data, a 2-byte total length and a GUID.
+fn pop_entry<'a>(bytes: &mut &'a [u8]) -> Option<Entry<'a>> {
     let (rest, guid) = bytes.split_last_chunk()?;
     let (rest, length) = rest.split_last_chunk::<2>()?;
-    let (rest, data) =
-        rest.split_at_checked(rest.len().checked_sub((number(length) as usize).checked_sub(18)?)?)?;
-    Some((rest, *guid, data))
+    *bytes = rest;
+    let start = rest.len().checked_sub((number(length) as usize).checked_sub(18)?)?;
+    Some(Entry { guid: *guid, data: bytes.split_off(start..)? })
 }
 
 fn operation(name: &str, address: u64) -> [u8; 128] {
@@ -94,8 +93,8 @@ mod tests {
             [0, 0, 0x80_9000, 0, 0x2000, 0, 2, 0],
             [0, 0, 0x80_0000, 0, 0x6000, 0, 3, 0],
         ];
-        let words = [u32::from_le_bytes(*b"TDVF"), 208, 1, 6].into_iter().chain(sections.concat());
-        firmware.splice(0x110..0x1e0, words.flat_map(u32::to_le_bytes));
+        let fields = [u32::from_le_bytes(*b"TDVF"), 208, 1, 6].into_iter().chain(sections.concat());
+        firmware.splice(0x110..0x1e0, fields.flat_map(u32::to_le_bytes));
         let entries = [
             ((2 << 20) - 0x110, TDX),
             (2 << 20, guid(0xdc88_6566, 0x984a, 0x4798, 0xa75e_5585_a7bf_67cc)),

@@ -1,11 +1,11 @@
-//! The lock file: every package that goes into a CVM image or shapes one, by its digest.
+//! The lock file, which pins by digest every package that is in a CVM image or is used to build it.
 
 use crate::ImageError;
 
 const BUILT_IN: &str = include_str!("../../cvm/lock");
 const VERSION: &str = "version 1";
 
-/// A lock whose every field is safe in the recipes' commands and paths.
+/// A parsed lock. Every field has been checked to be safe in the recipes' commands and paths.
 #[derive(Debug, Clone)]
 pub struct Lock(Vec<Pin>);
 
@@ -17,9 +17,9 @@ pub(super) struct Pin {
     pub(super) version: String,
     pub(super) algorithm: String,
     pub(super) digest: String,
-    /// What follows the mirror's URL.
+    /// The package's path, which is appended to the mirror's URL.
     path: String,
-    /// The parts that it goes into, with commas between.
+    /// The comma-separated sets that include the package, such as `dev,tools`.
     pub(super) sets: String,
 }
 
@@ -33,17 +33,11 @@ impl std::str::FromStr for Lock {
     type Err = ImageError;
 
     fn from_str(text: &str) -> Result<Self, ImageError> {
-        let mut lines = (1..).zip(text.lines().map(str::trim));
-        let mut lines =
-            lines.by_ref().filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
-        match lines.next() {
-            Some((_, VERSION)) => {}
-            other => {
-                return Err(ImageError::Lock(
-                    other.map_or(1, |it| it.0),
-                    "it is not a lock of version 1",
-                ));
-            }
+        let numbered = (1..).zip(text.lines().map(str::trim));
+        let mut lines = numbered.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
+        let (number, first) = lines.next().unwrap_or((1, ""));
+        if first != VERSION {
+            return Err(ImageError::Lock(number, "it is not a lock of version 1"));
         }
         let pin = |(number, line)| {
             Pin::read(line).ok_or(ImageError::Lock(number, "it is not a pinned package"))
@@ -69,28 +63,26 @@ impl Lock {
 
 impl Pin {
     fn read(line: &str) -> Option<Self> {
-        let is_plain =
+        let has_safe_characters =
             line.chars().all(|c| c.is_ascii_alphanumeric() || " \t+-.,:~_%@/".contains(c));
-        let [kind, name, version, digest, path, sets] =
-            line.split_whitespace().collect::<Vec<_>>()[..]
-        else {
-            return None;
-        };
+        let fields = Vec::from_iter(line.split_whitespace());
+        let [kind, name, version, digest, path, sets] = fields[..] else { return None };
         let (algorithm, digest) = digest.split_once(':')?;
-        let is_sound = matches!(
+        let is_valid = matches!(
             (kind, algorithm, digest.len()),
             ("deb", "sha256", 64) | ("npm", "sha512", 128)
         ) && digest.bytes().all(|it| it.is_ascii_hexdigit())
             && !name.starts_with('-')
             && (kind == "npm" || path.starts_with("/pool/") || path.starts_with("-security/pool/"));
-        let [kind, name, version, algorithm, path, sets] =
-            [kind, name, version, algorithm, path, sets].map(Into::into);
-        (is_plain && is_sound).then(|| Self {
+        let fields = [kind, name, version, algorithm, path, sets];
+        let [kind, name, version, algorithm, path, sets] = fields.map(Into::into);
+        let digest = digest.to_ascii_lowercase();
+        (has_safe_characters && is_valid).then_some(Self {
             kind,
             name,
             version,
             algorithm,
-            digest: digest.to_ascii_lowercase(),
+            digest,
             path,
             sets,
         })
@@ -109,27 +101,24 @@ mod tests {
     fn the_built_in_lock_pins_all_that_the_recipes_name() {
         let lock = Lock::default();
         let has = |set: &str, name: &str| lock.0.iter().any(|it| it.name == name && it.is_in(set));
-        let words = |text: &'static str| {
+        let entries = |text: &'static str| {
             text.lines().filter(|it| !it.starts_with('#')).map(str::split_whitespace)
         };
-        for mut line in words(include_str!("../../cvm/packages")) {
+        for mut line in entries(include_str!("../../cvm/packages")) {
             let set = line.next().unwrap_or_default();
             line.filter(|it| !it.starts_with('?'))
                 .for_each(|name| assert!(has(set, name), "{name}"));
         }
-        let sandbox = words(crate::sandbox::PACKAGES).flatten().filter(|it| !it.starts_with('?'));
+        let sandbox = entries(crate::sandbox::PACKAGES).flatten().filter(|it| !it.starts_with('?'));
         sandbox.for_each(|name| assert!(has("sandbox", name), "{name}"));
         for agent in crate::sandbox::CUSTOMIZE.split_whitespace().filter(|it| it.starts_with('@')) {
-            assert!(
-                lock.0.iter().any(|it| format!("{}@{}", it.name, it.version) == agent),
-                "{agent}"
-            );
+            let pinned = |it: &Pin| format!("{}@{}", it.name, it.version) == agent;
+            assert!(lock.0.iter().any(pinned), "{agent}");
         }
     }
 
     #[test]
-    fn a_lock_reads_the_same_however_it_was_saved_and_a_line_that_could_mislead_a_command_is_refused()
-     {
+    fn a_lock_is_normalised_and_unsafe_fields_are_refused() {
         let line = format!("deb bash 5.2 sha256:{} /pool/main/b/bash.deb tools", "ab".repeat(32));
         let read = |line: &str| format!("# mine\r\n {VERSION} \r\n\r\n{line}\r\n").parse::<Lock>();
         assert_eq!(

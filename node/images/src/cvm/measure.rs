@@ -1,4 +1,4 @@
-//! RTMR1 and RTMR2: what the firmware, systemd-stub 257 and Linux measure while a disk boots.
+//! Computing RTMR1 and RTMR2 from what the firmware, systemd-stub 257 and Linux measure at boot.
 
 use object::read::pe::PeFile64;
 use object::{Object, ObjectSection};
@@ -11,25 +11,25 @@ const SECTIONS: [&str; 6] = [".linux", ".osrel", ".cmdline", ".initrd", ".uname"
 /// How many bytes at the start of a disk hold its partition table.
 pub(super) const TABLE: usize = 34 * 512;
 
-/// The registers that a disk can give, from its partition table and its EFI program.
+/// The register values that booting a disk can give: one pair without a TPM, and one with.
 pub(super) fn registers(table: &[u8], program: &[u8]) -> Option<Vec<ImageRegisters>> {
     let file = PeFile64::parse(program).ok()?;
     let sections = SECTIONS.map(|name| file.section_by_name(name)?.data().ok());
     let [Some(kernel), Some(release), Some(line), Some(initrd), ..] = sections else { return None };
-    let rtmr1 = rtmr1([digest(partitions(table)?), authenticode(program)?, authenticode(kernel)?]);
+    let rtmr1 = rtmr1(digest(partitions(table)?), authenticode(program)?, authenticode(kernel)?);
 
     let mut events = Vec::new();
     for (name, content) in SECTIONS.iter().zip(sections) {
         events.extend([digest(format!("{name}\0")), digest(content?)]);
     }
-    // Linux measures these two into a TPM if the machine has one, as Google's do, and not into RTMR2.
+    // If the machine has a TPM, as Google's do, Linux measures the next two events there instead.
     let with_tpm = replay(&events);
     let options = str::from_utf8(line).ok()?.encode_utf16().chain([0]).flat_map(u16::to_le_bytes);
     events.extend([digest(options.collect::<Vec<_>>()), digest(whole_initrd(initrd, release))]);
     Some([replay(&events), with_tpm].map(|rtmr2| ImageRegisters { rtmr1, rtmr2 }).into())
 }
 
-fn rtmr1([partitions, program, kernel]: [Register48; 3]) -> Register48 {
+fn rtmr1(partitions: Register48, program: Register48, kernel: Register48) -> Register48 {
     replay(&[
         digest("Calling EFI Application from Boot Option"),
         digest([0; 4]),
@@ -41,14 +41,14 @@ fn rtmr1([partitions, program, kernel]: [Register48; 3]) -> Register48 {
     ])
 }
 
-/// The table's header, and the number and the entries of the partitions that are in use.
+/// The GPT as the firmware measures it: the header, the number of used entries, and those entries.
 fn partitions(table: &[u8]) -> Option<Vec<u8>> {
     let entries = table.get(1024..TABLE)?.chunks(128);
     let used: Vec<&[u8]> = entries.filter(|entry| entry[..16] != [0; 16]).collect();
     Some([&table[512..604], &(used.len() as u64).to_le_bytes(), &used.concat()].concat())
 }
 
-/// The stub appends an archive of its own, with a copy of `.osrel`.
+/// The initrd as Linux sees it. The stub appends a cpio archive that holds a copy of `.osrel`.
 fn whole_initrd(initrd: &[u8], release: &[u8]) -> Vec<u8> {
     let mut whole = initrd.to_vec();
     let mut append = |bytes: &[u8]| {
@@ -93,7 +93,7 @@ fn replay(events: &[Register48]) -> Register48 {
 mod tests {
     use super::*;
 
-    /// The values are those that Cohere's cvm-measure has from a c3-standard-4 at Google Cloud.
+    /// Cohere's cvm-measure publishes these values, from a c3-standard-4 at Google Cloud.
     #[test]
     fn the_digests_of_a_real_boot_give_its_published_rtmr1() {
         let digests = [
@@ -101,8 +101,9 @@ mod tests {
             "5f2f6aa33cd0283a102aee22e65abe1e4ca337462d00cc776b56bb56e1998c1f99abf6889d795c9ffa98166f449bd216",
             "19fc2880c1a79028127ca0b8bcebcfc9c1f0245dcbacea6fb83d2ac777ebe5ae4376f5f3b2e03f569df24cfa5d26c822",
         ];
+        let [partitions, program, kernel] = digests.map(|it| it.parse().unwrap());
         assert_eq!(
-            rtmr1(digests.map(|it| it.parse().unwrap())).to_string(),
+            rtmr1(partitions, program, kernel).to_string(),
             "b6930ca0f87c3ea2fc27e55443e3c00140684a7668c424eb9e884767ecc5ff76417a2e9ef3f81994a0d0b0897b7e55a3"
         );
     }

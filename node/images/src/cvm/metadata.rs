@@ -1,5 +1,5 @@
-//! What a build says of itself: a CycloneDX bill of materials, and SLSA provenance. Neither has a
-//! time or a path, so they too are the same from every build.
+//! An image's CycloneDX bill of materials and SLSA provenance. Neither holds a time or a path, so
+//! both are reproducible, like the image.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use super::lock::{Lock, Pin};
 const CRATES: &str = include_str!("../../../../Cargo.lock");
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Tools are marked as excluded. The crates are all of the workspace's, its tests' included.
+/// Build tools are marked as excluded. Every crate in `Cargo.lock` is listed, even test-only ones.
 pub(super) fn bill_of_materials(id: &str, lock: &Lock, binary: &str) -> Value {
     let packages = lock.pins().iter().map(|pin| {
         json!({
@@ -46,7 +46,7 @@ pub(super) fn bill_of_materials(id: &str, lock: &Lock, binary: &str) -> Value {
     })
 }
 
-/// An in-toto statement about `files`, which are names with their SHA-256. It is not signed.
+/// An unsigned in-toto statement about `files`, which maps each name to its SHA-256.
 pub(super) fn provenance(files: &BTreeMap<&str, String>, lock: &Lock, binary: &str) -> Value {
     let subjects =
         files.iter().map(|(name, digest)| json!({"name": name, "digest": {"sha256": digest}}));
@@ -63,7 +63,7 @@ pub(super) fn provenance(files: &BTreeMap<&str, String>, lock: &Lock, binary: &s
                 "buildType": "urn:umbra:image-build-cvm:1",
                 "externalParameters": {
                     "umbra": {"version": VERSION, "digest": {"sha256": binary}},
-                    "lock": {"digest": {"sha256": files.get(super::LOCK)}},
+                    "lock": {"digest": {"sha256": files.get(super::image::LOCK)}},
                 },
                 "resolvedDependencies": packages.collect::<Vec<_>>(),
             },
