@@ -1,4 +1,4 @@
-//! Asking a provider's HTTP API, which may be slow, busy, or answer without end.
+//! A client for a provider's HTTP API, with timeouts, retries and a limit on response size.
 
 use std::time::Duration;
 
@@ -10,17 +10,17 @@ use tokio::time::Instant;
 use url::{Host, Url};
 use zeroize::Zeroizing;
 
-const CONNECT: Duration = Duration::from_secs(15);
-const REQUEST: Duration = Duration::from_secs(60);
-const MAX_ANSWER: usize = 8 << 20;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_RESPONSE: usize = 8 << 20;
 pub(crate) const ATTEMPTS: u32 = 6;
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const MAX_RETRY: Duration = Duration::from_secs(30);
-const POLL: Duration = Duration::from_secs(2);
-/// The most characters of a provider's text that an error repeats.
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
+/// The most characters of a provider's text that an error quotes.
 const MAX_TEXT: usize = 600;
 
-/// Why something failed and what to do about it, fit to be shown.
+/// A message for the user that says why something failed and what to do about it.
 pub(crate) type Cause = String;
 
 /// A client for one endpoint. It follows no redirect, so a credential goes nowhere else.
@@ -34,13 +34,13 @@ impl Api {
         let mut client = Client::builder()
             .no_hickory_dns()
             .redirect(reqwest::redirect::Policy::none())
-            .connect_timeout(CONNECT)
-            .timeout(REQUEST);
+            .connect_timeout(CONNECT_TIMEOUT)
+            .timeout(REQUEST_TIMEOUT);
         if endpoint.scheme() == "http" {
-            // A proxy would take the credential off this machine in the clear.
+            // A proxy would send the credential off this machine unencrypted.
             client = client.no_proxy().tls_certs_only([]);
         }
-        Ok(Self { client: client.build().map_err(unanswered)?, endpoint: endpoint.clone() })
+        Ok(Self { client: client.build().map_err(network_error)?, endpoint: endpoint.clone() })
     }
 
     /// A request for `path`, below the endpoint's own.
@@ -59,73 +59,76 @@ impl Api {
     }
 }
 
-/// Sends a request that is safe to repeat, until its answer is one that will last.
+/// Sends an idempotent request, and retries it after a network error or a transient failure.
 pub(crate) async fn send(
     request: &RequestBuilder,
     token: Option<&Secret>,
-    will_pass: fn(&Answer) -> bool,
-) -> Result<Answer, Cause> {
+    is_transient: fn(&Response) -> bool,
+) -> Result<Response, Cause> {
     let mut attempt = 1;
     loop {
         let copy = request.try_clone().ok_or("the request cannot be made; check the settings")?;
-        let asked = match send_once(copy, token).await {
-            Ok(answer) if !will_pass(&answer) => return Ok(answer),
+        let retry_after = match send_once(copy, token).await {
+            Ok(response) if !is_transient(&response) => return Ok(response),
             outcome if attempt == ATTEMPTS => return outcome,
             outcome => outcome.ok().and_then(|it| it.header(RETRY_AFTER.as_str())?.parse().ok()),
         };
         let backoff = FIRST_RETRY * (1 << (attempt - 1));
-        pause(backoff.max(Duration::from_secs(asked.unwrap_or(0))).min(MAX_RETRY)).await;
+        pause(backoff.max(Duration::from_secs(retry_after.unwrap_or(0))).min(MAX_RETRY)).await;
         attempt += 1;
     }
 }
 
-/// Sends a request once. After an error, the provider may or may not have acted on it.
+/// Sends a request once. After an error, it is unknown whether the provider has acted on it.
 pub(crate) async fn send_once(
     mut request: RequestBuilder,
     token: Option<&Secret>,
-) -> Result<Answer, Cause> {
+) -> Result<Response, Cause> {
     if let Some(token) = token {
         let mut header = HeaderValue::try_from(format!("Bearer {}", token.expose()))
             .map_err(|_| "the token has a character that HTTP cannot carry")?;
         header.set_sensitive(true);
         request = request.header(AUTHORIZATION, header);
     }
-    let mut response = request.send().await.map_err(unanswered)?;
+    let mut response = request.send().await.map_err(network_error)?;
     let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(unanswered)? {
+    while let Some(chunk) = response.chunk().await.map_err(network_error)? {
         body.extend_from_slice(&chunk);
-        if body.len() > MAX_ANSWER {
-            return Err(format!("its answer is over {} MiB; check `endpoint`", MAX_ANSWER >> 20));
+        if body.len() > MAX_RESPONSE {
+            return Err(format!(
+                "the response is over {} MiB; check `endpoint`",
+                MAX_RESPONSE >> 20
+            ));
         }
     }
     let mut body = String::from_utf8_lossy(&body).into_owned();
     if let Some(token) = token.filter(|_| !response.status().is_success()) {
         body = body.replace(token.expose(), "[token]");
     }
-    Ok(Answer { status: response.status().as_u16(), headers: response.headers().clone(), body })
+    Ok(Response { status: response.status().as_u16(), headers: response.headers().clone(), body })
 }
 
-fn unanswered(error: reqwest::Error) -> Cause {
-    // The address of an upload is a credential.
+fn network_error(error: reqwest::Error) -> Cause {
+    // Leave the URL out, because the URL of a resumable upload is a credential.
     let error = error.without_url();
     let chain = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
     let why = chain.last().map(ToString::to_string).unwrap_or_default();
-    format!("it does not answer ({}); check the network and `endpoint`", tame(&why))
+    format!("the API does not answer ({}); check the network and `endpoint`", sanitize(&why))
 }
 
-/// All of an answer.
-pub(crate) struct Answer {
+/// A response whose body has been read in full.
+pub(crate) struct Response {
     pub(crate) status: u16,
     headers: HeaderMap,
     pub(crate) body: String,
 }
 
-impl Answer {
+impl Response {
     pub(crate) fn is_success(&self) -> bool {
         (200..300).contains(&self.status)
     }
 
-    /// Whether its status alone says to try again.
+    /// Whether the status code alone shows that a retry may succeed.
     pub(crate) fn is_busy(&self) -> bool {
         matches!(self.status, 408 | 429 | 500 | 502 | 503 | 504)
     }
@@ -136,62 +139,62 @@ impl Answer {
 
     pub(crate) fn json<T: DeserializeOwned>(&self) -> Result<T, Cause> {
         serde_json::from_str(&self.body).map_err(|why| {
-            format!("its answer cannot be read ({}); check `endpoint`", tame(&why.to_string()))
+            format!(
+                "the response cannot be read ({}); check `endpoint`",
+                sanitize(&why.to_string())
+            )
         })
     }
 }
 
-/// The time left for something slow.
-pub(crate) struct Patience {
+/// Paces the polling of a slow operation, and ends it at a timeout. The APIs have no notifications.
+pub(crate) struct Poller {
     since: Instant,
     paused: Duration,
     limit: Duration,
 }
 
-impl Patience {
-    pub(crate) fn of(limit: Duration) -> Self {
+impl Poller {
+    pub(crate) fn with_timeout(limit: Duration) -> Self {
         Self { since: Instant::now(), paused: Duration::ZERO, limit }
     }
 
-    /// Pauses before the next look, or says that `what` is still so and the time is up.
+    /// Sleeps until the next poll. After the timeout it fails with `what`, such as "it is STAGING".
     pub(crate) async fn wait(&mut self, what: &str) -> Result<(), Cause> {
         if self.paused.max(self.since.elapsed()) >= self.limit {
-            let what = tame(what);
+            let what = sanitize(what);
             let seconds = self.limit.as_secs();
-            return Err(format!("{what} after {seconds} s; run the command again to go on"));
+            return Err(format!("{what} after {seconds} s; run the command again to continue"));
         }
-        self.paused += POLL;
-        pause(POLL).await;
+        self.paused += POLL_INTERVAL;
+        pause(POLL_INTERVAL).await;
         Ok(())
     }
 }
 
-/// The stand-ins count time in requests, so tests have nothing to sleep for.
+/// The mock servers measure time in requests, so tests do not sleep.
 async fn pause(time: Duration) {
     if !cfg!(test) {
         tokio::time::sleep(time).await;
     }
 }
 
-/// A provider's text as one short line, without any ticket that it repeats.
-pub(crate) fn tame(text: &str) -> String {
+/// Makes a provider's text safe to show: one short line, with any ticket in it redacted.
+pub(crate) fn sanitize(text: &str) -> String {
     let is_hidden =
         |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut parts = text.trim().split("umbra1");
-    let mut tamed = parts.next().unwrap_or_default().to_owned();
+    let mut redacted = parts.next().unwrap_or_default().to_owned();
     for part in parts {
         let rest = part.trim_start_matches(|c: char| c.is_ascii_alphanumeric());
-        // A project or a bucket may start as a ticket does, but is not as long.
-        tamed.extend(if part.len() - rest.len() > 63 {
-            ["[ticket]", rest]
-        } else {
-            ["umbra1", part]
-        });
+        // The name of a project or a bucket may also start with `umbra1`, but is shorter.
+        let is_ticket = part.len() - rest.len() > 63;
+        redacted.extend(if is_ticket { ["[ticket]", rest] } else { ["umbra1", part] });
     }
-    tamed.chars().map(|c| if is_hidden(c) { ' ' } else { c }).take(MAX_TEXT).collect()
+    redacted.chars().map(|c| if is_hidden(c) { ' ' } else { c }).take(MAX_TEXT).collect()
 }
 
-/// Where an API is: any HTTPS address, or plain HTTP on loopback.
+/// The URL of an API: HTTPS, or plain HTTP on loopback.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Endpoint(Url);
@@ -247,9 +250,9 @@ impl std::fmt::Debug for Secret {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn a_providers_words_are_repeated_up_to_the_limit() {
+    fn a_providers_message_is_truncated_at_the_limit() {
         for length in [600, 1_000_000] {
-            assert_eq!(super::tame(&"é".repeat(length)), "é".repeat(600));
+            assert_eq!(super::sanitize(&"é".repeat(length)), "é".repeat(600));
         }
     }
 }

@@ -1,23 +1,22 @@
-//! When the disk of a CVM may be deleted.
+//! Deciding when a CVM's disk may be deleted.
 
 use std::path::Path;
 
 use umbra_ledger::{Cvm, Termination, Time};
 use umbra_store::files;
 
-/// Whether the time has come at `now`. A record's date is only its author's claim, so the week in
-/// which an owner can undo a termination runs from when this is first asked. A file in `folder` says when.
+/// Whether the disk of `cvm` may be deleted at `now`.
+///
+/// An owner has a week to undo a termination. The record's author could backdate it, so the week
+/// starts when this function first sees the termination. That time is stored in `folder`.
 pub fn is_due_for_deletion(cvm: &Cvm, folder: &Path, now: Time) -> bool {
-    let first_heard = |termination: Termination| {
+    let first_seen = |termination: Termination| {
         let path = folder.join(format!("terminated-{}", termination.record));
         let time = files::read_or_create(&path, || Ok(now.to_string().into())).ok()?;
         str::from_utf8(&time).ok()?.parse().ok()
     };
-    cvm.is_over(now)
-        || cvm
-            .termination
-            .and_then(first_heard)
-            .is_some_and(|it| Termination::kept_until(it) <= now)
+    let has_expired = |seen: Time| Termination::kept_until(seen) <= now;
+    cvm.is_over(now) || cvm.termination.and_then(first_seen).is_some_and(has_expired)
 }
 
 #[cfg(test)]

@@ -1,22 +1,23 @@
-//! Providers: what starts and stops the machines that CVM records ask for.
+//! Providers, which start and stop the machines that CVM records ask for, and the host daemon.
 //!
-//! A provider is given a boot ticket and nothing else. It is not trusted: a node that it starts is
-//! admitted only on its own quote.
+//! A provider gets a boot ticket, and no other key or secret of the team. It is not trusted: a node
+//! that it starts is admitted only on the node's own quote.
 
 mod api;
 mod deletion;
 mod dstack;
+mod event;
 mod gcp;
+mod home;
 mod host;
 mod local;
 mod manual;
+#[cfg(test)]
+mod mock;
 mod ports;
 mod provider;
 mod qemu;
 mod settings;
-#[cfg(test)]
-mod stand_in;
-mod tail;
 
 pub use deletion::is_due_for_deletion;
 pub use dstack::DstackSettings;
@@ -24,13 +25,10 @@ pub use gcp::GcpSettings;
 pub use host::run_host;
 pub use local::Local;
 pub use manual::Manual;
-pub use provider::{GUEST_PORT, Listed, MachineName, Order, Provider};
+pub use provider::{GUEST_PORT, ListedMachine, MachineName, MachineSpec, Provider};
 pub use qemu::{Qemu, QemuSettings};
 pub use settings::Settings;
 use umbra_rules::Name;
-
-/// In a CVM's folder, the record by which it was last started.
-const REVISION: &str = "revision";
 
 /// Why a CVM could not be started or stopped.
 #[derive(Debug, thiserror::Error)]
@@ -38,7 +36,7 @@ const REVISION: &str = "revision";
 pub enum FleetError {
     #[error("its node did not start: {0}")]
     Start(String),
-    #[error("its node, process {0}, does not end")]
+    #[error("its node, process {0}, does not exit")]
     Stuck(u32),
     #[error("this is not a host's ticket; `umbra host add` prints one")]
     NotAHostTicket,
@@ -46,7 +44,7 @@ pub enum FleetError {
     Listen(std::net::SocketAddr, std::io::Error),
     #[error("host {0} says: {1}")]
     Host(Name, String),
-    #[error("the settings for {0} will not do: {1}. `umbra provider configure {0}` shows them")]
+    #[error("the settings for {0} are not valid: {1}. `umbra provider configure {0}` shows them")]
     Settings(&'static str, String),
     #[error(
         "the team does not trust its image {0}; move it to another with `umbra cvm update --image`"
@@ -57,8 +55,8 @@ pub enum FleetError {
          with kvm_intel.tdx=1, access to /dev/kvm, and QEMU 10.1"
     )]
     NoTdx,
-    #[error("{provider} cannot {doing}: {cause}")]
-    Provider { provider: &'static str, doing: String, cause: String },
+    #[error("{provider} cannot {action}: {cause}")]
+    Provider { provider: &'static str, action: String, cause: String },
     #[error("its boot key is not sealed to this host")]
     BootKey,
     #[error("the 1,000 ports that CVMs may take on this machine are all in use")]
@@ -71,9 +69,4 @@ pub enum FleetError {
     Sandbox(#[from] umbra_sandbox::SandboxError),
     #[error(transparent)]
     Store(#[from] umbra_store::StoreError),
-}
-
-/// The value in one of the small files of a CVM's folder.
-fn noted<T: std::str::FromStr>(home: &std::path::Path, file: &str) -> Option<T> {
-    std::fs::read_to_string(home.join(file)).ok()?.trim().parse().ok()
 }

@@ -1,4 +1,4 @@
-//! The `local` provider: a CVM is a process on this machine, with a home of its own.
+//! The `local` provider: a CVM is a process on this machine, with its own home folder.
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -6,22 +6,21 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use rustix::process::{Pid, Signal, kill_process};
-use tokio::process::Command;
-use tokio::time::{Instant, sleep};
+use tokio::process::{Child, Command};
+use tokio::time::{Instant, sleep, timeout};
 use umbra_ledger::Ticket;
-use umbra_mesh::Address;
-use umbra_mesh::Multiaddr;
+use umbra_mesh::{Address, Multiaddr};
 use umbra_store::{AtPath, NodeFolder, Running, files};
 
-use crate::{FleetError, Order, Provider, REVISION, noted, ports};
+use crate::event::{Event, POLL_INTERVAL};
+use crate::home::{REVISION, log_tail, read_value};
+use crate::{FleetError, MachineSpec, Provider, ports};
 
-const POLL: Duration = Duration::from_millis(5);
-const START: Duration = Duration::from_secs(60);
-const STOP: Duration = Duration::from_secs(15);
-/// A log that is larger than this when its node starts is set aside.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+const STOP_TIMEOUT: Duration = Duration::from_secs(15);
+/// A log above this size is rotated when its node starts.
 const MAX_LOG: u64 = 8 << 20;
-
-/// In a team's folder, where the disks of terminated CVMs are while they are being deleted.
+/// The folder, in a team's folder, that holds terminated CVMs' disks while they are being deleted.
 const TRASH: &str = "trash";
 
 /// One local CVM.
@@ -37,73 +36,71 @@ impl Local {
         Self { node: NodeFolder::in_home(&home), home }
     }
 
-    /// Its node, if that is running.
+    /// The CVM's node, if it is running.
     pub fn running(&self) -> Option<Running> {
         self.node.running()
     }
 
-    /// The names of the sessions that are running in its sandbox, even if its node is not.
+    /// The names of the sandbox's running sessions. This works even if the node is not running.
     pub fn sessions(&self) -> Vec<String> {
         umbra_sandbox::running_sessions(&self.node.sandbox())
     }
 
-    /// Whether its node has ended without being stopped.
+    /// Whether the node has exited without being stopped.
     pub fn has_crashed(&self) -> bool {
         self.node.has_crashed()
     }
 
-    /// The file to which its node logs.
+    /// The node's log file.
     pub fn log(&self) -> PathBuf {
         self.home.join("node.log")
     }
 
-    /// Whether its node has ever run.
+    /// Whether the node has ever run.
     pub(crate) fn has_run(&self) -> bool {
         self.node.is_a_nodes()
     }
 
-    /// As a provider. Its node takes a port from that of `address`, or without one listens on loopback.
+    /// Turns this into a provider. The node takes a free port at or above that of `address`, or
+    /// listens on loopback if there is no address.
     pub fn process(self, cache: &Path, address: Option<Address>) -> impl Provider + use<> {
         Process { local: self, cache: cache.to_owned(), address }
     }
 
-    /// Starts its node with these options of `node run`, unless it is running, and waits until it listens.
-    async fn start(
-        &self,
-        ticket: &Ticket,
-        cache: &Path,
-        options: &[String],
-    ) -> Result<Running, FleetError> {
-        let _alone = self.lock()?;
-        let mut child = match self.running() {
-            Some(_) => None,
-            None => Some(self.spawn(ticket, cache, options)?),
-        };
-        let deadline = Instant::now() + START;
-        while Instant::now() < deadline {
-            if let Some(status) = child.as_mut().and_then(|child| child.try_wait().transpose()) {
-                let status = status.at(&self.home)?;
-                return Err(FleetError::Start(
-                    self.last_error().unwrap_or(format!("it ended with {status}")),
-                ));
-            }
-            let is_ours = |running: &Running| {
-                child.as_ref().is_none_or(|child| child.id() == Some(running.pid))
-            };
-            match self.running().filter(|running| is_ours(running) && !running.addresses.is_empty())
-            {
-                Some(running) => return Ok(running),
-                None => sleep(POLL).await,
-            }
+    /// Runs the node with `command`, unless it is running already, and waits until it listens.
+    async fn start(&self, command: Command, ticket: &Ticket) -> Result<Running, FleetError> {
+        let _lock = self.lock()?;
+        let listening = || self.running().filter(|running| !running.addresses.is_empty());
+        if let Some(running) = listening() {
+            return Ok(running);
         }
-        Err(FleetError::Start(format!(
-            "it is not listening after a minute; see {}",
-            self.log().display()
-        )))
+        // The node announces its addresses by replacing a file in its folder.
+        let mut announcement = Event::write_in(self.node.path());
+        let mut child =
+            self.running().is_none().then(|| self.spawn(command, ticket)).transpose()?;
+        let pid = child.as_ref().and_then(Child::id);
+        let started = async {
+            loop {
+                match listening().filter(|running| pid.is_none_or(|pid| pid == running.pid)) {
+                    Some(running) => return running,
+                    None => announcement.wait().await,
+                }
+            }
+        };
+        let cause = tokio::select! {
+            running = started => return Ok(running),
+            Some(status) = async { Some(child.as_mut()?.wait().await) } => {
+                self.last_error().unwrap_or(format!("it ended with {}", status.at(&self.home)?))
+            }
+            () = sleep(START_TIMEOUT) => {
+                format!("it is not listening after a minute; see {}", self.log().display())
+            }
+        };
+        Err(FleetError::Start(cause))
     }
 
     fn last_error(&self) -> Option<String> {
-        let log = crate::tail::read(&self.log()).ok()?;
+        let log = log_tail(&self.log()).ok()?;
         log.lines().rev().find_map(|line| line.strip_prefix("error: ")).map(Into::into)
     }
 
@@ -112,74 +109,62 @@ impl Local {
         Ok(files::lock(&self.node.path().join("provider.lock"))?)
     }
 
-    fn spawn(
-        &self,
-        ticket: &Ticket,
-        cache: &Path,
-        options: &[String],
-    ) -> Result<tokio::process::Child, FleetError> {
+    fn spawn(&self, mut command: Command, ticket: &Ticket) -> Result<Child, FleetError> {
         let ticket_file = self.home.join("ticket");
         let log = self.log();
         files::write(&ticket_file, ticket.encode().as_bytes())?;
         if log.metadata().is_ok_and(|log| log.len() > MAX_LOG) {
             std::fs::rename(&log, log.with_extension("log.old")).at(&log)?;
         }
-        let program = std::env::current_exe().at(Path::new("umbra"))?;
-        let mut command = Command::new(&program);
-        command
-            .args(["node", "run", "--detach", "--ticket-file"])
-            .arg(&ticket_file)
-            .args(options)
-            .env("UMBRA_HOME", &self.home)
-            .env("UMBRA_CACHE", cache)
-            .env_remove("UMBRA_TOKEN")
-            .current_dir("/")
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(files::open(&log)?);
-        Ok(command.spawn().at(&program)?)
+        command.arg("--ticket-file").arg(&ticket_file).env("UMBRA_HOME", &self.home);
+        command.env_remove("UMBRA_TOKEN").current_dir("/");
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(files::open(&log)?);
+        Ok(command.spawn().at(command.as_std().get_program().as_ref())?)
     }
 
-    /// Ends its node and its sandbox, also one that a crashed node left behind. Its disk stays.
+    /// Stops the node and the sandbox, even one that a crashed node left behind. The disk is kept.
     pub async fn stop(&self) -> Result<(), FleetError> {
-        let _alone = self.lock()?;
+        let _lock = self.lock()?;
         self.end_process().await?;
         umbra_sandbox::remove(&self.node.sandbox())?;
         Ok(self.node.note_stopped()?)
     }
 
-    /// Ends its node alone. A sandbox with sessions goes on, for the next node to take over.
+    /// Stops only the node. A sandbox with sessions keeps running, and the next node takes it over.
     pub async fn end_node(&self) -> Result<(), FleetError> {
-        let _alone = self.lock()?;
+        let _lock = self.lock()?;
         self.end_process().await?;
         Ok(self.node.note_stopped()?)
     }
 
     async fn end_process(&self) -> Result<(), FleetError> {
         for signal in [Signal::TERM, Signal::KILL] {
-            // The lock shows that the process is still the node, and not a later one with its id.
+            // `running` checks the node's file lock, so this id has not been reused.
             let Some(pid) = self.running().and_then(|running| Pid::from_raw(running.pid as i32))
             else {
                 break;
             };
-            let deadline = Instant::now() + STOP;
             if kill_process(pid, signal) == Err(rustix::io::Errno::PERM) {
                 return Err(umbra_sandbox::SandboxError::NotOurs.into());
             }
-            while (self.running().is_some() || is_alive(pid)) && Instant::now() < deadline {
-                sleep(POLL).await;
-            }
+            let exited = async {
+                while self.running().is_some() || is_alive(pid) {
+                    Event::exit_of(pid).wait().await;
+                }
+            };
+            let _ = timeout(STOP_TIMEOUT, exited).await;
         }
         self.running().map_or(Ok(()), |running| Err(FleetError::Stuck(running.pid)))
     }
 
-    /// Gives the system a moment to take ended processes off its list. Not every init does so.
+    /// Waits briefly for init to reap exited processes; not every init does. Only a process's
+    /// parent is notified of that, so this polls.
     pub async fn await_reaping(pids: &[u32]) {
         let deadline = Instant::now() + Duration::from_secs(2);
         while pids.iter().any(|pid| Path::new(&format!("/proc/{pid}")).exists())
             && Instant::now() < deadline
         {
-            sleep(POLL).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 
@@ -188,7 +173,7 @@ impl Local {
         Ok(umbra_sandbox::erase(&team_folder.join(TRASH))?)
     }
 
-    /// Stops it, and deletes its sandbox's disk.
+    /// Stops the CVM, and deletes its sandbox's disk.
     pub async fn erase(&self) -> Result<(), FleetError> {
         self.stop().await?;
         Ok(umbra_sandbox::erase(&self.node.sandbox())?)
@@ -203,29 +188,28 @@ struct Process {
 
 #[async_trait]
 impl Provider for Process {
-    async fn start(&self, order: &Order<'_>) -> Result<Vec<Multiaddr>, FleetError> {
+    async fn start(&self, spec: &MachineSpec<'_>) -> Result<Vec<Multiaddr>, FleetError> {
         let Self { local: local @ Local { home, .. }, cache, address } = self;
-        let is_current = noted(home, REVISION).map(|revision| order.revision == revision);
+        let is_current = read_value(home, REVISION).map(|revision| spec.revision == revision);
         if is_current == Some(false) {
             local.stop().await?;
         } else if local.running().is_some_and(|node| node.is_outdated()) {
             local.end_node().await?;
         }
-        let mut options = Vec::new();
+        let mut command = Command::new(std::env::current_exe().at(Path::new("umbra"))?);
+        command.args(["node", "run", "--detach"]).env("UMBRA_CACHE", cache);
         let mut announced = None;
         if let Some(address) = address {
-            let port = local
-                .running()
-                .and(ports::noted(home))
-                .map_or_else(|| ports::claim(home, address), Ok)?;
+            let in_use = local.running().and(ports::assigned(home));
+            let port = in_use.map_or_else(|| ports::claim(home, address), Ok)?;
             let listen = format!("{}/tcp/{port}", Multiaddr::from(address.interface));
             let public = address.with_port(port);
-            options = vec!["--listen".into(), listen, "--announce".into(), public.to_string()];
+            command.args(["--listen", &listen, "--announce", &public.to_string()]);
             announced = Some(vec![public]);
         }
-        let running = local.start(order.ticket, cache, &options).await?;
+        let running = local.start(command, spec.ticket).await?;
         if is_current != Some(true) {
-            files::write(&home.join(REVISION), order.revision.to_string().as_bytes())?;
+            files::write(&home.join(REVISION), spec.revision.to_string().as_bytes())?;
         }
         Ok(announced
             .unwrap_or_else(|| running.addresses.iter().filter_map(|it| it.parse().ok()).collect()))
@@ -244,13 +228,12 @@ impl Provider for Process {
     }
 
     async fn fault(&self) -> Option<String> {
-        self.local
-            .has_crashed()
-            .then(|| format!("it has ended; see {}", self.local.log().display()))
+        let log = self.local.log();
+        self.local.has_crashed().then(|| format!("it has ended; see {}", log.display()))
     }
 }
 
-/// Whether a process is still running, and not only waiting for its parent to notice its end.
+/// Whether a process exists and is not a zombie.
 fn is_alive(pid: Pid) -> bool {
     let status = std::fs::read_to_string(format!("/proc/{}/status", pid.as_raw_nonzero()));
     status.is_ok_and(|status| !status.contains("\nState:\tZ"))

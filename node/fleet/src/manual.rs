@@ -1,17 +1,17 @@
-//! The `manual` provider: a person starts the machine, with a ticket that was printed for them.
+//! The `manual` provider: a person starts the machine, with a ticket that Umbra prints.
 
 use async_trait::async_trait;
 use umbra_mesh::Multiaddr;
 
-use crate::{FleetError, Order, Provider};
+use crate::{FleetError, MachineSpec, Provider};
 
-/// A machine that is at these addresses, and that nothing here can start or stop.
+/// A machine at these addresses, which Umbra can neither start nor stop.
 #[derive(Debug)]
 pub struct Manual(pub Vec<Multiaddr>);
 
 #[async_trait]
 impl Provider for Manual {
-    async fn start(&self, _: &Order<'_>) -> Result<Vec<Multiaddr>, FleetError> {
+    async fn start(&self, _: &MachineSpec<'_>) -> Result<Vec<Multiaddr>, FleetError> {
         Ok(self.0.clone())
     }
 

@@ -1,4 +1,4 @@
-//! Which port of this machine a CVM listens on.
+//! Assigning this machine's ports to its CVMs.
 
 use std::net::TcpListener;
 use std::path::Path;
@@ -8,26 +8,26 @@ use umbra_store::files;
 
 use crate::FleetError;
 
-/// How many ports from the first one CVMs may take.
+/// How many consecutive ports the CVMs may use.
 const PORTS: u16 = 1000;
 const PORT: &str = "port";
 
-/// The port that the CVM in `home` has last had.
-pub(crate) fn noted(home: &Path) -> Option<u16> {
-    crate::noted(home, PORT)
+/// The port that was last assigned to the CVM in `home`.
+pub(crate) fn assigned(home: &Path) -> Option<u16> {
+    crate::home::read_value(home, PORT)
 }
 
-/// For a CVM that is about to start: the port that it has had, or the lowest from `first` that is
-/// free and no neighbour's.
+/// Assigns a port to a CVM that is about to start. The CVM keeps its previous port if that is free.
+/// Otherwise it gets the lowest free port from `first` that no other CVM has been assigned.
 pub(crate) fn claim(home: &Path, first: &Address) -> Result<u16, FleetError> {
     files::create_folder(home)?;
-    let _alone = files::lock(&home.with_file_name("ports.lock"))?;
+    let _lock = files::lock(&home.with_file_name("ports.lock"))?;
     let homes = home.with_file_name("").read_dir().into_iter().flatten().flatten();
-    let taken: Vec<u16> = homes.filter_map(|other| noted(&other.path())).collect();
+    let taken: Vec<u16> = homes.filter_map(|other| assigned(&other.path())).collect();
     let others =
         (first.port..=first.port.saturating_add(PORTS - 1)).filter(|port| !taken.contains(port));
     let is_free = |port: &u16| TcpListener::bind((first.interface, *port)).is_ok();
-    let port = noted(home).into_iter().chain(others).find(is_free).ok_or(FleetError::NoPort)?;
+    let port = assigned(home).into_iter().chain(others).find(is_free).ok_or(FleetError::NoPort)?;
     files::write(&home.join(PORT), port.to_string().as_bytes())?;
     Ok(port)
 }

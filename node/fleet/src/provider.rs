@@ -1,4 +1,4 @@
-//! The one interface to whatever starts a CVM.
+//! The interface that every provider implements.
 
 use async_trait::async_trait;
 use umbra_ledger::act::{CvmRole, Size};
@@ -8,88 +8,94 @@ use umbra_rules::Name;
 
 use crate::FleetError;
 
-/// The port on which a guest's node listens, locked or not.
+/// The port on which a guest's node listens, both before and after it is unlocked.
 pub const GUEST_PORT: u16 = 4001;
 const GIB: u64 = 1 << 30;
 
-/// What starts and stops one CVM's machine.
+/// Starts and stops one CVM's machine.
 ///
-/// The machine is found by its [`MachineName`] and by nothing that was remembered, so any call may be
-/// interrupted at any point and then made again, from this device or another.
+/// A provider keeps no state, and finds the machine only by its [`MachineName`]. So any call may be
+/// interrupted at any point and then repeated, from this device or another.
 #[async_trait]
 pub trait Provider: Send + Sync {
-    /// Makes the machine if it is missing, moves it to the order's revision with its disk kept, and
-    /// starts it. Gives the addresses at which its node will listen, which it may not do yet.
-    async fn start(&self, order: &Order<'_>) -> Result<Vec<Multiaddr>, FleetError>;
+    /// Creates the machine if it is missing, updates it to the spec's revision while keeping its
+    /// disk, and starts it. Returns the node's addresses. The node may not be listening yet.
+    async fn start(&self, spec: &MachineSpec<'_>) -> Result<Vec<Multiaddr>, FleetError>;
 
-    /// Turns it off, and keeps its disk. It need not exist.
+    /// Turns the machine off, and keeps its disk. A missing machine is no error.
     async fn stop(&self) -> Result<(), FleetError>;
 
-    /// Deletes it and all that was made for it alone. It need not exist.
+    /// Deletes the machine and every resource that only it uses. A missing machine is no error.
     async fn delete(&self) -> Result<(), FleetError>;
 
-    /// Why it is not running, if it has ended since it was started.
+    /// The reason why the machine has stopped, if it has since it was started.
     async fn fault(&self) -> Option<String>;
 }
 
-/// What a machine is to be.
+/// The desired state of a CVM's machine.
 #[derive(Debug)]
-pub struct Order<'a> {
-    /// Its role.
+pub struct MachineSpec<'a> {
+    /// The CVM's role.
     pub role: CvmRole,
-    /// The record that gave the image and the size.
+    /// The record that last set the image and the size.
     pub revision: Hash,
     /// The image's id.
     pub image: &'a Name,
-    /// What the team trusts that image by.
+    /// The measurements by which the team trusts the image.
     pub measurements: &'a Measurements,
-    /// What its sandbox may use.
+    /// The sandbox's limits.
     pub size: Size,
-    /// Its boot ticket, whose addresses may differ from one start to the next.
+    /// The boot ticket. Its peer addresses may differ from one start to the next.
     pub ticket: &'a Ticket,
 }
 
-/// The least that a whole machine must have.
+/// The minimum resources of a whole machine.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Shape {
+pub(crate) struct Resources {
     pub(crate) cpus: u32,
     pub(crate) memory_gib: u64,
     pub(crate) disk_gib: u64,
 }
 
-impl<'a> Order<'a> {
-    /// What the record of `cvm` asks for.
+impl<'a> MachineSpec<'a> {
+    /// The spec that the record of `cvm` asks for.
     pub fn of(team: &'a Team, cvm: &'a Cvm, ticket: &'a Ticket) -> Result<Self, FleetError> {
         let Cvm { role, revision, ref image, size, .. } = *cvm;
         let measurements =
             team.trusted(image).ok_or_else(|| FleetError::Untrusted(image.clone()))?;
         Ok(Self { role, revision, image, measurements, size, ticket })
     }
-    /// The size, or the default, with room for the node beside the sandbox.
-    pub(crate) fn shape(&self) -> Shape {
-        let (memory, disk) = if self.role == CvmRole::Dev { (4, 40) } else { (2, 20) };
-        Shape {
+
+    /// The sandbox's limits plus room for the node, or the role's defaults where there is no limit.
+    pub(crate) fn resources(&self) -> Resources {
+        let memory = if self.role == CvmRole::Dev { 4 } else { 2 };
+        let disk = if self.role == CvmRole::Dev { 40 } else { 20 };
+        Resources {
             cpus: self.size.cpus.unwrap_or(2),
             memory_gib: self.size.memory.map_or(memory, |it| it.div_ceil(GIB) + 1),
-            // Authentication tags and the file system take some of a disk too.
+            // dm-integrity's authentication tags and the file system also need space.
             disk_gib: self.size.disk.map_or(disk, |it| it.div_ceil(GIB) * 11 / 10 + 2),
         }
     }
 }
 
-/// What a CVM's machine is called at a provider: `umbra-`, and the starts of the team's id and the CVM's.
+/// A machine's name at its provider: `umbra-TEAM-CVM`, with the short form of each id.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MachineName(String);
 
 impl MachineName {
     /// The name for `cvm`.
     pub fn of(team: &TeamId, cvm: &CvmId) -> Self {
-        Self(format!("umbra-{}-{}", team.short(), cvm.short()))
+        Self(Self::prefix(team) + &cvm.short())
     }
 
-    /// `name`, if it is that of one of the team's machines.
+    pub(crate) fn prefix(team: &TeamId) -> String {
+        format!("umbra-{}-", team.short())
+    }
+
+    /// Parses `name`, if it is the name of one of the team's machines.
     pub(crate) fn in_team(team: &TeamId, name: &str) -> Option<Self> {
-        let cvm = name.strip_prefix(&format!("umbra-{}-", team.short()))?;
+        let cvm = name.strip_prefix(&Self::prefix(team))?;
         (cvm.len() == 12 && cvm.bytes().all(|it| it.is_ascii_hexdigit())).then(|| Self(name.into()))
     }
 }
@@ -100,11 +106,11 @@ impl std::fmt::Display for MachineName {
     }
 }
 
-/// A machine that a provider has, or what is left of one.
+/// A machine that a provider lists. It may be only a remnant, such as a disk.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Listed {
-    /// Its name.
+pub struct ListedMachine {
+    /// The machine's name.
     pub name: MachineName,
-    /// Whether it is on, or about to be.
+    /// Whether the machine is on, or is starting.
     pub is_running: bool,
 }

@@ -11,34 +11,34 @@ use crate::FleetError;
 
 const VERSION: u32 = 1;
 
-/// The file of settings in a home.
+/// The contents of the settings file in a home.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Settings {
     version: u32,
-    /// By provider, its keys and their values.
+    /// Each provider's keys and values.
     pub providers: BTreeMap<String, BTreeMap<String, String>>,
     #[serde(skip)]
     path: PathBuf,
 }
 
 impl Settings {
-    /// Reads them from `path`, which need not exist.
+    /// Reads the settings from `path`. A missing file gives empty settings.
     pub fn read(path: &Path) -> Result<Self, FleetError> {
         let empty = Self { version: VERSION, providers: BTreeMap::new(), path: path.to_owned() };
         let Some(bytes) = files::read(path)? else { return Ok(empty) };
         let read: Self =
             serde_json::from_str(&umbra_rules::decode_text(&bytes).at(path)?).at(path)?;
         let is_known =
-            (read.version == VERSION).then_some(()).ok_or("a newer umbra has written it");
+            (read.version == VERSION).then_some(()).ok_or("a newer umbra has written this file");
         Ok(is_known.at(path).map(|()| Self { providers: read.providers, ..empty })?)
     }
 
-    /// Stores them.
+    /// Writes the settings back to their file.
     pub fn write(&self) -> Result<(), FleetError> {
         Ok(files::write(&self.path, &serde_json::to_vec_pretty(self).at(&self.path)?)?)
     }
 
-    /// Those of one provider.
+    /// Parses one provider's settings.
     pub fn of<T: DeserializeOwned>(&self, provider: &'static str) -> Result<T, FleetError> {
         let values = self.providers.get(provider).cloned().unwrap_or_default();
         T::deserialize(serde_json::json!(values))

@@ -1,4 +1,4 @@
-//! What dstack is given for an order.
+//! Turning a machine spec into the bodies of dstack-vmm's requests.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -7,53 +7,51 @@ use umbra_attest::BOOT_MARK;
 use umbra_ledger::{Measurements, Purpose};
 use zeroize::Zeroizing;
 
-use super::DstackSettings;
+use super::settings::DstackSettings;
 use super::vmm::Configuration;
 use crate::api::Cause;
-use crate::{GUEST_PORT, MachineName, Order};
+use crate::{GUEST_PORT, MachineName, MachineSpec};
 
 pub(super) struct App<'a> {
     settings: &'a DstackSettings,
-    order: &'a Order<'a>,
-    /// It is hashed as it stands, so it is never parsed.
+    spec: &'a MachineSpec<'a>,
+    /// dstack measures these exact bytes, so the file is never parsed and written again.
     compose: String,
 }
 
 impl<'a> App<'a> {
-    pub(super) fn new(settings: &'a DstackSettings, order: &'a Order<'a>) -> Result<Self, Cause> {
-        let Order { image, role, ticket, .. } = order;
-        let Measurements::Dstack { compose, .. } = order.measurements else {
-            return Err(format!(
-                "{image} is not an image for dstack; trust and choose one that is"
-            ));
+    pub(super) fn new(settings: &'a DstackSettings, spec: &'a MachineSpec) -> Result<Self, Cause> {
+        let MachineSpec { image, role, ticket, .. } = spec;
+        let Measurements::Dstack { compose, .. } = spec.measurements else {
+            return Err(format!("{image} is not an image for dstack; trust and use one that is"));
         };
         let Some(template) = compose.get(role) else {
             return Err(format!("{image} has no compose file for a {role} CVM; choose another"));
         };
         let Purpose::Boot { cvm, .. } = &ticket.purpose else {
-            return Err("its ticket is not a boot ticket".into());
+            return Err("the ticket is not a boot ticket".into());
         };
         let compose = template.replace(BOOT_MARK, &format!("{}.{cvm}", ticket.team));
-        Ok(Self { settings, order, compose })
+        Ok(Self { settings, spec, compose })
     }
 
     pub(super) fn address(&self, port: u16) -> String {
         format!("{}/tcp/{port}", self.settings.address.0)
     }
 
-    /// Whether a machine is already of this revision.
-    pub(super) fn is_in(&self, held: &Configuration) -> bool {
-        held.compose_file == self.compose && held.user_config.starts_with(&self.revision())
+    /// Whether a VM's configuration is already at this revision.
+    pub(super) fn matches(&self, current: &Configuration) -> bool {
+        current.compose_file == self.compose && current.user_config.starts_with(&self.revision())
     }
 
-    /// The file that dstack hands the guest unmeasured. The node reads it as a ticket with comments.
+    /// A file that dstack gives the guest unmeasured. The node reads it as a commented ticket.
     pub(super) fn user_config(&self, port: u16) -> Zeroizing<String> {
         let address = self.address(port);
-        let ticket = self.order.ticket.encode();
+        let ticket = self.spec.ticket.encode();
         format!("{}# announce {address}\n{}\n", self.revision(), ticket.as_str()).into()
     }
 
-    /// It is made stopped, so that a twin from a repeated request never runs.
+    /// The body of `CreateVm`. The VM starts off stopped, so a duplicate from a retry never runs.
     pub(super) fn creation(&self, name: &MachineName, port: u16) -> Value {
         let mut request = self.fields(port, 0);
         request["name"] = name.to_string().into();
@@ -61,24 +59,24 @@ impl<'a> App<'a> {
         request
     }
 
-    /// It names no app id, so the machine keeps its first, and with that the key of its disk.
-    pub(super) fn update(&self, id: &str, held: &Configuration, port: u16) -> Value {
-        let mut request = self.fields(port, held.disk_size);
+    /// The body of `UpdateVm`. It has no app id, so the VM keeps its id and thereby its disk key.
+    pub(super) fn update(&self, id: &str, current: &Configuration, port: u16) -> Value {
+        let mut request = self.fields(port, current.disk_size);
         request["id"] = id.into();
-        request["update_ports"] = held.port().is_none().into();
+        request["update_ports"] = current.port().is_none().into();
         request
     }
 
-    fn fields(&self, port: u16, least_disk: u64) -> Value {
-        let shape = self.order.shape();
+    fn fields(&self, port: u16, min_disk: u64) -> Value {
+        let resources = self.spec.resources();
         let bind = self.settings.bind.unwrap_or(IpAddr::V4(Ipv4Addr::UNSPECIFIED));
         json!({
             "image": self.settings.os_image,
             "compose_file": self.compose,
             "user_config": self.user_config(port).as_str(),
-            "vcpu": shape.cpus,
-            "memory": shape.memory_gib * 1024,
-            "disk_size": shape.disk_gib.max(least_disk),
+            "vcpu": resources.cpus,
+            "memory": resources.memory_gib * 1024,
+            "disk_size": resources.disk_gib.max(min_disk),
             "ports": [
                 {"protocol": "tcp", "host_address": bind, "host_port": port, "vm_port": GUEST_PORT},
             ],
@@ -86,6 +84,6 @@ impl<'a> App<'a> {
     }
 
     fn revision(&self) -> String {
-        format!("# revision {}\n", self.order.revision)
+        format!("# revision {}\n", self.spec.revision)
     }
 }

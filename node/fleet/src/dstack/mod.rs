@@ -17,32 +17,32 @@ use self::machine::Machine;
 pub use self::settings::DstackSettings;
 use self::vmm::Vmm;
 use crate::api::Cause;
-use crate::{FleetError, Listed, MachineName, Order, Provider};
+use crate::{FleetError, ListedMachine, MachineName, MachineSpec, Provider};
 
 impl DstackSettings {
-    /// The machine of that name.
+    /// The provider for the machine `name`.
     pub fn machine(&self, name: MachineName) -> Result<Box<dyn Provider>, FleetError> {
         let vmm = Vmm::new(self).map_err(|why| failed(format!("reach {name}"), why))?;
         Ok(Box::new(Machine { settings: self.clone(), vmm, name }))
     }
 
-    /// The team's machines on the server. A disk is part of its machine, so nothing else is left.
-    pub async fn machines(&self, team: &TeamId) -> Result<Vec<Listed>, FleetError> {
-        let vms = async { Vmm::new(self)?.list(&format!("umbra-{}-", team.short())).await };
+    /// Lists the team's machines. A disk belongs to its VM, so nothing else needs listing.
+    pub async fn machines(&self, team: &TeamId) -> Result<Vec<ListedMachine>, FleetError> {
+        let vms = async { Vmm::new(self)?.list(&MachineName::prefix(team)).await };
         let mut found = BTreeMap::new();
         for vm in vms.await.map_err(|why| failed("list the team's machines".into(), why))? {
             if let Some(name) = MachineName::in_team(team, &vm.name) {
                 *found.entry(name).or_default() |= vm.is_running();
             }
         }
-        Ok(found.into_iter().map(|(name, is_running)| Listed { name, is_running }).collect())
+        Ok(found.into_iter().map(|(name, is_running)| ListedMachine { name, is_running }).collect())
     }
 }
 
 #[async_trait]
 impl Provider for Machine {
-    async fn start(&self, order: &Order<'_>) -> Result<Vec<Multiaddr>, FleetError> {
-        let address = self.turn_on(order).await.and_then(|address| {
+    async fn start(&self, spec: &MachineSpec<'_>) -> Result<Vec<Multiaddr>, FleetError> {
+        let address = self.turn_on(spec).await.and_then(|address| {
             address.parse().map_err(|_| format!("{address} cannot be dialled; check `address`"))
         });
         Ok(vec![address.map_err(|why| failed(format!("start {}", self.name), why))?])
@@ -56,12 +56,12 @@ impl Provider for Machine {
         self.erase().await.map_err(|why| failed(format!("delete {}", self.name), why))
     }
 
-    /// That the server does not answer is no fault of the machine's.
+    /// An unreachable server is not reported, because the machine may be running well.
     async fn fault(&self) -> Option<String> {
         self.why_ended().await.ok()?
     }
 }
 
-fn failed(doing: String, cause: Cause) -> FleetError {
-    FleetError::Provider { provider: "dstack", doing, cause }
+fn failed(action: String, cause: Cause) -> FleetError {
+    FleetError::Provider { provider: "dstack", action, cause }
 }

@@ -1,4 +1,4 @@
-//! What `umbra provider configure dstack` stores.
+//! The settings that `umbra provider configure dstack` stores.
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
@@ -8,7 +8,7 @@ use url::Host;
 
 use crate::api::{Endpoint, Secret};
 
-/// A server that runs dstack-vmm, and how its machines are reached.
+/// How to reach a dstack-vmm server and its machines.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct DstackSettings {
@@ -22,18 +22,18 @@ pub struct DstackSettings {
 }
 
 impl DstackSettings {
-    /// Each key, and a line of help.
+    /// Each setting's key and help text.
     pub const KEYS: &[(&str, &str)] = &[
-        ("endpoint", "Where dstack-vmm's API is: https, or http on loopback (required)"),
-        ("token", "One of its auth.tokens, if it asks for one"),
-        ("os-image", "The name under which it has dstack's OS image (required)"),
+        ("endpoint", "The URL of dstack-vmm's API: https, or http on loopback (required)"),
+        ("token", "One of the server's auth.tokens, if it requires a token"),
+        ("os-image", "The server's name for dstack's OS image (required)"),
         ("address", "The DNS name or IP address at which members reach the server (required)"),
         ("ports", "The server's ports, of which each machine takes one [default: 14000-14999]"),
         ("bind", "The server's own address on which those ports are opened [default: 0.0.0.0]"),
     ];
 }
 
-/// The server, as the start of a multiaddr.
+/// The server's address as a multiaddr prefix, such as `/dns/tdx.example.com`.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub(super) struct Address(pub(super) String);
@@ -55,7 +55,7 @@ impl TryFrom<String> for Address {
 #[serde(try_from = "String")]
 pub(super) struct Ports(pub(super) RangeInclusive<u16>);
 
-/// These are among the ports that dstack-vmm allows by default.
+/// This range is within the ports that dstack-vmm allows by default.
 impl Default for Ports {
     fn default() -> Self {
         Self(14000..=14999)

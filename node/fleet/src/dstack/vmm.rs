@@ -1,14 +1,14 @@
-//! The rules of dstack-vmm's API: JSON calls, numbered pages, and names that need not be unique.
+//! A client for dstack-vmm's API, which has JSON calls, numbered pages, and non-unique VM names.
 
 use reqwest::{Method, RequestBuilder};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::DstackSettings;
+use super::settings::DstackSettings;
 use crate::GUEST_PORT;
-use crate::api::{self, Answer, Api, Cause, Secret, tame};
+use crate::api::{self, Api, Cause, Response, Secret, sanitize};
 
-/// A machine comes with its whole compose file, so pages are small.
+/// Each listed VM includes its whole compose file, so pages are small.
 const PAGE_SIZE: usize = if cfg!(test) { 2 } else { 20 };
 const MAX_PAGES: usize = 200;
 
@@ -46,19 +46,19 @@ pub(super) struct Mapping {
 }
 
 impl Vm {
-    /// One that has `exited` is started again by the server, within seconds.
+    /// An `exited` VM counts as running, because the server restarts it within seconds.
     pub(super) fn is_running(&self) -> bool {
         matches!(self.status.as_str(), "running" | "exited")
     }
 
-    /// A guest reports its id at its first boot.
+    /// A guest reports its instance id when it first boots.
     pub(super) fn has_booted(&self) -> bool {
         self.instance_id.as_ref().is_some_and(|id| !id.is_empty())
     }
 }
 
 impl Configuration {
-    /// The server's port that leads to the node.
+    /// The server's port that is forwarded to the node.
     pub(super) fn port(&self) -> Option<u16> {
         self.ports.iter().find(|it| it.vm_port == GUEST_PORT).map(|it| it.host_port)
     }
@@ -69,7 +69,7 @@ impl Vmm {
         Ok(Self { api: Api::new(&settings.endpoint)?, token: settings.token.clone() })
     }
 
-    /// The machines that match `keyword` in any way, the oldest first.
+    /// Lists the VMs that match `keyword` in any field, oldest first.
     pub(super) async fn list(&self, keyword: &str) -> Result<Vec<Vm>, Cause> {
         #[derive(Deserialize)]
         struct Page {
@@ -81,37 +81,38 @@ impl Vmm {
         let mut total = 0;
         for _ in 0..MAX_PAGES {
             let request = json!({"keyword": keyword, "page": page, "page_size": PAGE_SIZE});
-            let answer: Page = self.call("Status", &request).await?.json()?;
-            // Pages are counted from the start, so a machine that went meanwhile hides another.
-            if page > 1 && answer.total != total {
-                (vms, page) = (Vec::new(), 1);
+            let response: Page = self.call("Status", &request).await?.json()?;
+            // A VM that is removed between two pages shifts the rest and hides one, so start again.
+            if page > 1 && response.total != total {
+                vms.clear();
+                page = 1;
                 continue;
             }
-            vms.extend(answer.vms);
-            (page, total) = (page + 1, answer.total);
+            vms.extend(response.vms);
+            page += 1;
+            total = response.total;
             if vms.len() >= total {
                 return Ok(vms);
             }
         }
-        Err(format!("its list has not ended after {MAX_PAGES} pages; try again later"))
+        Err(format!("the list of VMs has not ended after {MAX_PAGES} pages; try again later"))
     }
 
-    /// Makes a call that is safe to repeat.
-    pub(super) async fn call(&self, method: &str, body: &Value) -> Result<Answer, Cause> {
+    /// Makes an idempotent call, with retries.
+    pub(super) async fn call(&self, method: &str, body: &Value) -> Result<Response, Cause> {
         let request = self.request(method, body);
-        accepted(api::send(&request, self.token.as_ref(), Answer::is_busy).await?)
+        accepted(api::send(&request, self.token.as_ref(), Response::is_busy).await?)
     }
 
-    /// Asks for a machine, once: each `CreateVm` makes another. An inner error may pass, and the
-    /// list then shows whether the machine was made.
+    /// Sends `CreateVm` without retries, because each call creates another VM. An inner error may
+    /// be transient, and the caller must then check the list to see whether the VM was created.
     pub(super) async fn create(&self, body: &Value) -> Result<Result<(), Cause>, Cause> {
+        // A port conflict means that another launch has just taken the port.
+        let is_transient =
+            |it: &Response| it.is_busy() || it.body.contains("port mapping conflicts");
         match api::send_once(self.request("CreateVm", body), self.token.as_ref()).await {
-            // Another launch has just taken the port.
-            Ok(answer) if answer.is_busy() || answer.body.contains("port mapping conflicts") => {
-                Ok(accepted(answer).map(drop))
-            }
-            Ok(answer) => accepted(answer).map(|_| Ok(())),
-            Err(why) => Ok(Err(why)),
+            Ok(response) if !is_transient(&response) => accepted(response).map(|_| Ok(())),
+            outcome => Ok(outcome.and_then(accepted).map(drop)),
         }
     }
 
@@ -120,22 +121,22 @@ impl Vmm {
     }
 }
 
-/// The answer, if it is a success. Whatever a method refuses, it refuses with 400 and a text.
-fn accepted(answer: Answer) -> Result<Answer, Cause> {
-    if answer.is_success() {
-        return Ok(answer);
+/// Turns a failure into an error with advice. dstack-vmm's methods fail with 400 and a message.
+fn accepted(response: Response) -> Result<Response, Cause> {
+    if response.is_success() {
+        return Ok(response);
     }
-    let body = answer.json::<Value>().unwrap_or_default();
-    let said = tame(body["error"].as_str().unwrap_or(&answer.body));
-    let advice = match answer.status {
+    let body = response.json::<Value>().unwrap_or_default();
+    let message = sanitize(body["error"].as_str().unwrap_or(&response.body));
+    let advice = match response.status {
         401 | 403 => "set `token` to one of the server's auth.tokens",
-        _ if answer.is_busy() => "try again later",
-        _ if said.contains("ort mapping") => {
+        _ if response.is_busy() => "try again later",
+        _ if message.contains("ort mapping") => {
             "enable cvm.port_mapping on the server, with a range that holds `ports`"
         }
-        _ if said.contains("image") => "set `os-image` to one that the server has",
+        _ if message.contains("image") => "set `os-image` to one that the server has",
         400 => "see dstack-vmm's log",
         _ => "check `endpoint`, and that dstack-vmm is recent",
     };
-    Err(format!("{said} (HTTP {}); {advice}", answer.status))
+    Err(format!("{message} (HTTP {}); {advice}", response.status))
 }

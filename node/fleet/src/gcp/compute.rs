@@ -1,6 +1,5 @@
-//! The rules of Compute Engine's API: resources, pages and operations.
+//! A client for Compute Engine's API: its resources, and the operations that change them.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::{Method, RequestBuilder};
@@ -8,56 +7,51 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::refusal::{Refusal, accepted, will_pass};
-use super::settings::Word;
-use super::token::Tokens;
-use crate::api::{Api, Cause, Patience};
+use super::client::{Client, items};
+use super::error::{GoogleError, accepted};
+use super::settings::ResourceName;
+use crate::api::{Cause, Poller};
 
-/// How long one operation, or one state between two others, may last.
-pub(super) const SLOW: Duration = Duration::from_secs(15 * 60);
-const MAX_PAGES: usize = 200;
+/// How long an operation, or a transitional state such as `STAGING`, may last.
+pub(super) const OPERATION_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
-/// One project. Paths are below it, and start with a scope: `global` or `zones/ZONE`.
+/// Compute Engine in one project. Paths are relative to the project, and start with a scope:
+/// `global` or `zones/ZONE`.
 pub(super) struct Compute {
-    pub(super) api: Api,
-    pub(super) tokens: Arc<Tokens>,
-    pub(super) project: Word,
+    pub(super) client: Client,
+    pub(super) project: ResourceName,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Operation {
-    name: Word,
+    name: ResourceName,
     status: String,
-    error: Option<Refusal>,
+    error: Option<GoogleError>,
     http_error_status_code: Option<u16>,
 }
 
 impl Compute {
     pub(super) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Cause> {
-        match self.tokens.send(self.request(Method::GET, path, &[]), will_pass).await? {
-            answer if answer.status == 404 => Ok(None),
-            answer => accepted(answer)?.json().map(Some),
+        match self.client.send(self.request(Method::GET, path, &[])).await? {
+            response if response.status == 404 => Ok(None),
+            response => accepted(response)?.json().map(Some),
         }
     }
 
     /// The resources of one kind, in every zone, whose names start with `prefix`.
-    pub(super) async fn everywhere<T: DeserializeOwned>(
+    pub(super) async fn in_all_zones<T: DeserializeOwned>(
         &self,
         kind: &str,
         prefix: &str,
     ) -> Result<Vec<T>, Cause> {
-        let path = format!("aggregated/{kind}");
-        let filter = format!("name eq \"{prefix}.*\"");
-        let request = |page: &[(&str, &str)]| {
-            self.request(Method::GET, &path, &[&[("filter", filter.as_str())], page].concat())
-        };
-        let pages = pages(&self.tokens, request).await?;
+        let pages =
+            self.list(&format!("aggregated/{kind}"), &format!("name eq \"{prefix}.*\"")).await?;
         let zones = pages.iter().filter_map(Value::as_object).flat_map(|zones| zones.values());
         items(zones.map(|zone| &zone[kind]))
     }
 
-    /// Makes a resource, unless another device has just made one of that name.
+    /// Creates a resource. It is no error if another device has just created one with that name.
     pub(super) async fn insert(&self, scope: &str, kind: &str, body: &Value) -> Result<(), Cause> {
         self.change(Method::POST, scope, kind, Some(body), Some(409)).await
     }
@@ -77,21 +71,18 @@ impl Compute {
         self.change(Method::POST, scope, path, body, None).await
     }
 
-    /// Waits for whatever is under way on the resources whose names start with `prefix`. An interrupted
-    /// call may have asked for one that cannot be seen yet, and would appear after a delete.
-    pub(super) async fn settle(&self, scope: &str, prefix: &str) -> Result<(), Cause> {
-        let path = format!("{scope}/operations");
+    /// Waits for all operations on resources whose names start with `prefix`. An interrupted launch
+    /// may have requested a resource that is not visible yet, and that would appear after a delete.
+    pub(super) async fn wait_for_operations(&self, scope: &str, prefix: &str) -> Result<(), Cause> {
         let filter = format!("targetLink eq \".*/{prefix}.*\"");
-        let request = |page: &[(&str, &str)]| {
-            self.request(Method::GET, &path, &[&[("filter", filter.as_str())], page].concat())
-        };
-        let pages = pages(&self.tokens, request).await?;
+        let pages = self.list(&format!("{scope}/operations"), &filter).await?;
         for operation in items(pages.iter())? {
-            self.follow(scope, operation).await?;
+            self.wait_for(scope, operation).await?;
         }
         Ok(())
     }
 
+    /// Starts an operation and waits for it. Failing with the HTTP status `harmless` is a success.
     async fn change(
         &self,
         method: Method,
@@ -100,72 +91,47 @@ impl Compute {
         body: Option<&Value>,
         harmless: Option<u16>,
     ) -> Result<(), Cause> {
-        // Every retry has the same id, and so gets the first one's operation.
+        // Retries carry the same request id, so Google returns the first attempt's operation.
         let request = self.request(method, &format!("{scope}/{path}"), &[("requestId", &uuid())]);
         let request = match body {
             Some(body) => request.json(body),
             // Google refuses a POST that has no length.
             None => request.header("content-length", 0),
         };
-        let answer = self.tokens.send(request, will_pass).await?;
-        if Some(answer.status) == harmless {
+        let response = self.client.send(request).await?;
+        if Some(response.status) == harmless {
             return Ok(());
         }
-        let done = self.follow(scope, accepted(answer)?.json()?).await?;
+        let done = self.wait_for(scope, accepted(response)?.json()?).await?;
         let status = done.http_error_status_code.unwrap_or(500);
         match done.error {
-            Some(refusal) if Some(status) != harmless => Err(refusal.cause(status)),
+            Some(error) if Some(status) != harmless => Err(error.cause(status)),
             _ => Ok(()),
         }
     }
 
-    async fn follow(&self, scope: &str, mut operation: Operation) -> Result<Operation, Cause> {
-        let mut patience = Patience::of(SLOW);
-        // Its own link is not followed, since that ignores a private endpoint.
+    async fn wait_for(&self, scope: &str, mut operation: Operation) -> Result<Operation, Cause> {
+        let mut poller = Poller::with_timeout(OPERATION_TIMEOUT);
+        // The operation's `selfLink` is not used, because it would bypass a private endpoint.
         let path = format!("{scope}/operations/{}", operation.name);
         while operation.status != "DONE" {
-            patience.wait(&format!("{path} is not done")).await?;
+            poller.wait(&format!("{path} is not done")).await?;
             operation = self.get(&path).await?.unwrap_or(operation);
         }
         Ok(operation)
     }
 
+    async fn list(&self, path: &str, filter: &str) -> Result<Vec<Value>, Cause> {
+        self.client.pages(&self.full_path(path), &[("filter", filter)]).await
+    }
+
     fn request(&self, method: Method, path: &str, query: &[(&str, &str)]) -> RequestBuilder {
-        self.api.request(method, &format!("compute/v1/projects/{}/{path}", self.project), query)
+        self.client.api.request(method, &self.full_path(path), query)
     }
-}
 
-/// The `items` of every page of a list. A page may have none, and yet not be the last.
-pub(super) async fn pages(
-    tokens: &Tokens,
-    request: impl Fn(&[(&str, &str)]) -> RequestBuilder,
-) -> Result<Vec<Value>, Cause> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Page {
-        #[serde(default)]
-        items: Value,
-        next_page_token: Option<String>,
+    fn full_path(&self, path: &str) -> String {
+        format!("compute/v1/projects/{}/{path}", self.project)
     }
-    let mut pages = Vec::new();
-    let mut next = request(&[]);
-    while pages.len() < MAX_PAGES {
-        let page: Page = accepted(tokens.send(next, will_pass).await?)?.json()?;
-        pages.push(page.items);
-        match page.next_page_token.filter(|token| !token.is_empty()) {
-            Some(token) => next = request(&[("pageToken", &token)]),
-            None => return Ok(pages),
-        }
-    }
-    Err(format!("a list has not ended after {MAX_PAGES} pages; check `endpoint`"))
-}
-
-/// What is in those of `lists` that are there.
-pub(super) fn items<'a, T: DeserializeOwned>(
-    lists: impl Iterator<Item = &'a Value>,
-) -> Result<Vec<T>, Cause> {
-    let items = lists.filter_map(Value::as_array).flatten().map(T::deserialize);
-    items.collect::<Result<_, _>>().map_err(|_| "a list cannot be read; check `endpoint`".into())
 }
 
 fn uuid() -> String {

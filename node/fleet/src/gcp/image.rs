@@ -1,4 +1,4 @@
-//! The Compute image of a boot disk, which all machines of one image and role share.
+//! Importing a boot disk as a Compute Engine image, which all machines of an image and role share.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -11,10 +11,10 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use umbra_ledger::Hash;
 
-use super::Gcp;
-use super::compute::SLOW;
-use crate::Order;
-use crate::api::{Cause, Patience};
+use super::compute::OPERATION_TIMEOUT;
+use super::project::Project;
+use crate::api::{Cause, Poller};
+use crate::provider::{MachineName, MachineSpec};
 
 const GIB: u64 = 1 << 30;
 const BLOCK: u64 = 512;
@@ -25,70 +25,81 @@ struct Image {
     status: String,
 }
 
-impl Gcp {
-    /// The path of the order's image, once it is ready.
-    pub(super) async fn image(&self, order: &Order<'_>) -> Result<String, Cause> {
-        let name = name_of(order);
-        let path = format!("global/images/{name}");
-        let mut patience = Patience::of(SLOW);
-        let mut is_imported = false;
-        loop {
-            let image: Option<Image> = self.project.compute.get(&path).await?;
-            match image.as_ref().map(|image| image.status.as_str()) {
-                Some("READY") => return Ok(path),
-                Some("FAILED") | None if is_imported => {
-                    return Err(format!("Google could not make the image {name}; try again"));
-                }
-                Some("FAILED") => {
-                    self.project.compute.delete("global", &format!("images/{name}")).await?;
-                }
-                None => {
-                    self.import(order, &name).await?;
-                    is_imported = true;
-                    continue;
-                }
-                Some(_) => {}
+/// Returns the path of the spec's image once it is ready. If the project lacks the image, `disk`
+/// is uploaded under the name of `owner` and imported.
+pub(super) async fn ensure(
+    project: &Project,
+    owner: &MachineName,
+    disk: Option<&Path>,
+    spec: &MachineSpec<'_>,
+) -> Result<String, Cause> {
+    let name = name_of(spec);
+    let path = format!("global/images/{name}");
+    let mut poller = Poller::with_timeout(OPERATION_TIMEOUT);
+    let mut is_imported = false;
+    loop {
+        let image: Option<Image> = project.compute.get(&path).await?;
+        match image.as_ref().map(|image| image.status.as_str()) {
+            Some("READY") => return Ok(path),
+            Some("FAILED") | None if is_imported => {
+                return Err(format!("Google could not create the image {name}; try again"));
             }
-            patience.wait(&format!("the image {name} is not ready")).await?;
+            Some("FAILED") => {
+                project.compute.delete("global", &format!("images/{name}")).await?;
+            }
+            None => {
+                import(project, owner, disk, spec).await?;
+                is_imported = true;
+                continue;
+            }
+            Some(_) => {}
         }
-    }
-
-    async fn import(&self, order: &Order<'_>, name: &str) -> Result<(), Cause> {
-        let lacks = format!("the project has no {} image of {}", order.role, order.image);
-        let Some(disk) = self.disk.clone() else {
-            return Err(format!("{lacks}, nor is its boot disk here; build that, and try again"));
-        };
-        let Some(bucket) = &self.project.bucket else {
-            return Err(format!("{lacks}; set `bucket` to one through which to upload it"));
-        };
-        let packing = tokio::task::spawn_blocking(move || {
-            pack(&disk).map_err(|why| format!("{} cannot be packed: {why}", disk.display()))
-        });
-        let archive = packing.await.map_err(|why| why.to_string())??;
-        let image = json!({
-            "name": name,
-            "description": format!("Umbra {}, {}", order.image, order.role),
-            "rawDisk": {"source": bucket.upload(&self.name, archive).await?},
-            "guestOsFeatures": FEATURES.map(|it| json!({"type": it})),
-        });
-        self.project.compute.insert("global", "images", &image).await
+        poller.wait(&format!("the image {name} is not ready")).await?;
     }
 }
 
-/// Google's names are narrower than an image's id, so a digest keeps ids apart.
-fn name_of(order: &Order<'_>) -> String {
-    let digest = Hash(Sha256::digest(order.image.as_str()).into());
-    let readable = order.image.as_str().replace(['.', '_'], "-");
-    format!("umbra-{}-{readable:.30}-{}", order.role, digest.short())
+async fn import(
+    project: &Project,
+    owner: &MachineName,
+    disk: Option<&Path>,
+    spec: &MachineSpec<'_>,
+) -> Result<(), Cause> {
+    let missing = format!("the project has no {} image of {}", spec.role, spec.image);
+    let Some(disk) = disk.map(Path::to_owned) else {
+        return Err(format!(
+            "{missing}, nor is its boot disk here; build the image, and try again"
+        ));
+    };
+    let Some(bucket) = &project.bucket else {
+        return Err(format!("{missing}; set `bucket` to one through which to upload it"));
+    };
+    let packing = tokio::task::spawn_blocking(move || {
+        pack(&disk).map_err(|why| format!("{} cannot be packed: {why}", disk.display()))
+    });
+    let archive = packing.await.map_err(|why| why.to_string())??;
+    let image = json!({
+        "name": name_of(spec),
+        "description": format!("Umbra {}, {}", spec.image, spec.role),
+        "rawDisk": {"source": bucket.upload(owner, archive).await?},
+        "guestOsFeatures": FEATURES.map(|it| json!({"type": it})),
+    });
+    project.compute.insert("global", "images", &image).await
 }
 
-/// The disk as Compute Engine takes it: `disk.raw`, a whole number of GiB long, in a gzipped GNU tar.
-/// The padding is a hole, so that nothing has to compress it. The file has no name to clean up.
+/// Google allows fewer characters than image ids do, so a digest keeps similar ids distinct.
+fn name_of(spec: &MachineSpec<'_>) -> String {
+    let digest = Hash(Sha256::digest(spec.image.as_str()).into());
+    let readable = spec.image.as_str().replace(['.', '_'], "-");
+    format!("umbra-{}-{readable:.30}-{}", spec.role, digest.short())
+}
+
+/// Packs the disk as Compute Engine requires: `disk.raw`, padded to a whole GiB, in a gzipped GNU
+/// tar. The padding is a sparse hole, so it costs no time. The result is an unnamed temporary file.
 fn pack(disk: &Path) -> io::Result<File> {
     let disk = File::open(disk)?;
     let length = disk.metadata()?.len();
     if length == 0 || length % BLOCK != 0 {
-        return Err(io::Error::other("it is not a whole number of sectors; build it again"));
+        return Err(io::Error::other("the disk is not a whole number of sectors; build it again"));
     }
     let mut header = tar::Header::new_gnu();
     header.set_path("disk.raw")?;

@@ -1,21 +1,20 @@
-//! What an instance is asked to be, and what Compute Engine says of one.
+//! The JSON of instances, disks and firewall rules, in requests to Compute Engine and responses.
 
 use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::GcpSettings;
+use super::settings::{GcpSettings, ResourceName};
 use crate::api::Cause;
-use crate::provider::Shape;
-use crate::{GUEST_PORT, MachineName, Order};
+use crate::provider::{GUEST_PORT, MachineName, MachineSpec, Resources};
 
-/// What follows a machine's name in that of its state disk. Its boot disk has its own name.
-pub(super) const STATE: &str = "-state";
-/// The one kind of disk that a TDX instance takes, and the least GiB that such a disk has.
+/// The state disk is named after its machine, with this suffix. The boot disk has no suffix.
+pub(super) const STATE_SUFFIX: &str = "-state";
+/// The only type of disk that a TDX instance accepts.
 pub(super) const DISK_TYPE: &str = "pd-balanced";
-pub(super) const LEAST_DISK: u64 = 10;
-/// The processors of the `c3-standard` types, each of which comes with 4 GiB.
+pub(super) const MIN_DISK_GIB: u64 = 10;
+/// The vCPU counts of the `c3-standard` types. Each vCPU comes with 4 GiB of memory.
 const C3_CPUS: [u32; 6] = [4, 8, 22, 44, 88, 176];
 const TAG: &str = "umbra";
 const TICKET: &str = "umbra-ticket";
@@ -52,23 +51,23 @@ impl Instance {
         matches!(self.status.as_str(), "TERMINATED" | "STOPPED")
     }
 
-    /// Whether it is on, or about to be.
+    /// Whether the instance is on, or is starting.
     pub(super) fn is_running(&self) -> bool {
         let leaving = ["PENDING_STOP", "STOPPING", "DEPROVISIONING", "SUSPENDING", "SUSPENDED"];
         !self.is_off() && !leaving.contains(&self.status.as_str())
     }
 
-    pub(super) fn is_of(&self, order: &Order<'_>) -> bool {
-        self.has(REVISION, &order.revision.to_string())
+    pub(super) fn has_revision_of(&self, spec: &MachineSpec<'_>) -> bool {
+        self.has(REVISION, &spec.revision.to_string())
     }
 
     pub(super) fn address(&self) -> Option<Ipv4Addr> {
         self.network_interfaces[0]["accessConfigs"][0]["natIP"].as_str()?.parse().ok()
     }
 
-    /// Its metadata with the order's ticket, if it has another.
-    pub(super) fn new_metadata(&self, order: &Order<'_>) -> Option<Value> {
-        let ticket = order.ticket.encode();
+    /// The body of `setMetadata`, if the instance does not have the spec's ticket yet.
+    pub(super) fn new_metadata(&self, spec: &MachineSpec<'_>) -> Option<Value> {
+        let ticket = spec.ticket.encode();
         let mut items = self.metadata.items.clone();
         items.retain(|it| it.key != TICKET);
         items.push(Attribute { key: TICKET.into(), value: ticket.to_string() });
@@ -82,11 +81,11 @@ impl Instance {
 }
 
 impl GcpSettings {
-    pub(super) fn machine_type(&self, shape: Shape) -> Result<String, Cause> {
+    pub(super) fn machine_type(&self, resources: Resources) -> Result<String, Cause> {
         if let Some(named) = &self.machine_type {
             return Ok(named.to_string());
         }
-        let Shape { cpus, memory_gib, .. } = shape;
+        let Resources { cpus, memory_gib, .. } = resources;
         let fitting = C3_CPUS.iter().find(|&&it| it >= cpus && u64::from(it) * 4 >= memory_gib);
         fitting.map(|cpus| format!("c3-standard-{cpus}")).ok_or_else(|| {
             format!(
@@ -96,13 +95,13 @@ impl GcpSettings {
         })
     }
 
-    /// An instance to insert in `zone`. It names no service account, and so has none.
+    /// The body that creates an instance in `zone`. The instance has no service account.
     pub(super) fn instance(
         &self,
         name: &MachineName,
         zone: &str,
         image: &str,
-        order: &Order<'_>,
+        spec: &MachineSpec<'_>,
     ) -> Result<Value, Cause> {
         let mut interface = json!({
             "network": format!("global/networks/{}", self.network()),
@@ -113,14 +112,14 @@ impl GcpSettings {
             let region = zone.rsplit_once('-').map_or(zone, |(region, _)| region);
             interface["subnetwork"] = format!("regions/{region}/subnetworks/{subnetwork}").into();
         }
-        let machine_type = self.machine_type(order.shape())?;
+        let machine_type = self.machine_type(spec.resources())?;
         Ok(json!({
             "name": name.to_string(),
             "machineType": format!("zones/{zone}/machineTypes/{machine_type}"),
             "confidentialInstanceConfig": {"confidentialInstanceType": "TDX"},
-            // The kernel is not signed: it is the quote that vouches for it.
+            // The kernel is not signed. The quote proves which kernel booted.
             "shieldedInstanceConfig": {"enableSecureBoot": false},
-            // A TD cannot be moved while it runs.
+            // A trust domain cannot be live-migrated.
             "scheduling": {"onHostMaintenance": "TERMINATE", "automaticRestart": true},
             "disks": [
                 {
@@ -130,36 +129,60 @@ impl GcpSettings {
                     "initializeParams": {
                         "sourceImage": image,
                         "diskType": format!("zones/{zone}/diskTypes/{DISK_TYPE}"),
-                        "diskSizeGb": LEAST_DISK.to_string(),
+                        "diskSizeGb": MIN_DISK_GIB.to_string(),
                     },
                 },
                 {
                     "autoDelete": false,
                     "interface": "NVME",
                     "deviceName": "umbra-state",
-                    "source": format!("zones/{zone}/disks/{name}{STATE}"),
+                    "source": format!("zones/{zone}/disks/{name}{STATE_SUFFIX}"),
                 },
             ],
             "networkInterfaces": [interface],
             "tags": {"items": [TAG]},
             "metadata": {"items": [
-                {"key": TICKET, "value": order.ticket.encode().as_str()},
-                {"key": REVISION, "value": order.revision.to_string()},
+                {"key": TICKET, "value": spec.ticket.encode().as_str()},
+                {"key": REVISION, "value": spec.revision.to_string()},
             ]},
         }))
     }
 
-    /// The rule that lets peers reach the network's nodes, and its name.
-    pub(super) fn firewall(&self) -> (String, Value) {
-        let name = format!("umbra-{:.57}", self.network()).trim_end_matches('-').to_owned();
-        let rule = json!({
-            "name": name,
+    pub(super) fn firewall_name(&self) -> String {
+        format!("umbra-{:.57}", self.network()).trim_end_matches('-').to_owned()
+    }
+
+    /// The firewall rule that lets peers reach the nodes in the network.
+    pub(super) fn firewall(&self) -> Value {
+        json!({
+            "name": self.firewall_name(),
             "network": format!("global/networks/{}", self.network()),
             "direction": "INGRESS",
             "sourceRanges": ["0.0.0.0/0"],
             "targetTags": [TAG],
             "allowed": [{"IPProtocol": "tcp", "ports": [GUEST_PORT.to_string()]}],
-        });
-        (name, rule)
+        })
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Disk {
+    name: String,
+    pub(super) status: String,
+    pub(super) size_gb: String,
+    /// The zone's URL.
+    zone: String,
+}
+
+impl Disk {
+    /// The name of the machine to which the disk belongs.
+    pub(super) fn owner(&self) -> &str {
+        self.name.strip_suffix(STATE_SUFFIX).unwrap_or(&self.name)
+    }
+
+    pub(super) fn zone(&self) -> Option<String> {
+        let zone = ResourceName::try_from(self.zone.rsplit('/').next()?.to_owned());
+        Some(zone.ok()?.to_string())
     }
 }

@@ -1,38 +1,38 @@
-//! What `umbra provider configure gcp` stores.
+//! The settings that `umbra provider configure gcp` stores.
 
 use serde::Deserialize;
 
 use crate::api::{Endpoint, Secret};
 
-/// Where on Google Cloud machines are made, and as whom.
+/// Where on Google Cloud machines are created, and with which credentials.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub struct GcpSettings {
-    pub(super) project: Word,
-    pub(super) zone: Word,
-    pub(super) bucket: Option<Word>,
-    pub(super) machine_type: Option<Word>,
-    pub(super) network: Option<Word>,
-    pub(super) subnetwork: Option<Word>,
+    pub(super) project: ResourceName,
+    pub(super) zone: ResourceName,
+    pub(super) bucket: Option<ResourceName>,
+    pub(super) machine_type: Option<ResourceName>,
+    pub(super) network: Option<ResourceName>,
+    pub(super) subnetwork: Option<ResourceName>,
     pub(super) token_command: Option<Secret>,
     pub(super) endpoint: Option<Endpoint>,
     pub(super) storage_endpoint: Option<Endpoint>,
 }
 
 impl GcpSettings {
-    /// Each key, and a line of help.
+    /// Each setting's key and help text.
     pub const KEYS: &[(&str, &str)] = &[
         ("project", "The project's id (required)"),
         ("zone", "Where new machines go: a zone with Intel TDX, such as us-central1-a (required)"),
         ("bucket", "A bucket through which to upload an image that the project lacks"),
         ("machine-type", "A type with Intel TDX [default: the smallest c3-standard that fits]"),
         ("network", "A VPC network of the project [default: default]"),
-        ("subnetwork", "Its subnetwork in the zone's region, if the network is in custom mode"),
+        ("subnetwork", "The subnetwork in the zone's region, if the network is in custom mode"),
         ("token-command", "Prints an access token [default: gcloud auth print-access-token]"),
-        ("endpoint", "Where Compute Engine's API is [default: https://compute.googleapis.com]"),
+        ("endpoint", "The URL of Compute Engine's API [default: https://compute.googleapis.com]"),
         (
             "storage-endpoint",
-            "Where Cloud Storage's is [default: endpoint if set, or https://storage.googleapis.com]",
+            "The URL of Cloud Storage's API [default: endpoint if set, or https://storage.googleapis.com]",
         ),
     ];
 
@@ -41,12 +41,12 @@ impl GcpSettings {
     }
 }
 
-/// The name of something at Google, which is safe as one segment of a path.
+/// The name of a Google resource, checked to be safe as one segment of a URL's path.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "String")]
-pub(super) struct Word(String);
+pub(super) struct ResourceName(String);
 
-impl TryFrom<String> for Word {
+impl TryFrom<String> for ResourceName {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
@@ -60,7 +60,7 @@ impl TryFrom<String> for Word {
     }
 }
 
-impl std::fmt::Display for Word {
+impl std::fmt::Display for ResourceName {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&self.0)
     }

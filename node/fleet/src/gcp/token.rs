@@ -1,21 +1,20 @@
-//! Access tokens, from the command that the settings name.
+//! Getting access tokens by running the `token-command` setting.
 
 use std::process::Stdio;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use reqwest::RequestBuilder;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::Command;
 use zeroize::Zeroizing;
 
-use crate::api::{self, Answer, Cause, Secret, tame};
+use crate::api::{Cause, Secret, sanitize};
 
-const DEFAULT: &str = "gcloud auth print-access-token";
+const DEFAULT_COMMAND: &str = "gcloud auth print-access-token";
 const TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_OUTPUT: u64 = 16 << 10;
 
-/// The command, and the last token that it printed.
+/// The token command, and the last token that it printed.
 pub(super) struct Tokens {
     command: Option<Secret>,
     last: Mutex<Option<Secret>>,
@@ -26,32 +25,24 @@ impl Tokens {
         Self { command, last: Mutex::default() }
     }
 
-    /// Sends a request that is safe to repeat, with a new token if the last one has expired.
-    pub(super) async fn send(
-        &self,
-        request: RequestBuilder,
-        will_pass: fn(&Answer) -> bool,
-    ) -> Result<Answer, Cause> {
-        let last = self.last.lock().clone();
-        if let Some(token) = last {
-            let answer = api::send(&request, Some(&token), will_pass).await?;
-            if answer.status != 401 {
-                return Ok(answer);
-            }
-        }
+    pub(super) fn cached(&self) -> Option<Secret> {
+        self.last.lock().clone()
+    }
+
+    pub(super) async fn refresh(&self) -> Result<Secret, Cause> {
         let token = self.fetch().await?;
         *self.last.lock() = Some(token.clone());
-        api::send(&request, Some(&token), will_pass).await
+        Ok(token)
     }
 
     async fn fetch(&self) -> Result<Secret, Cause> {
-        let words = shlex::split(self.command.as_ref().map_or(DEFAULT, Secret::expose));
-        let Some((program, arguments)) = words.as_deref().and_then(<[_]>::split_first) else {
+        let command = shlex::split(self.command.as_ref().map_or(DEFAULT_COMMAND, Secret::expose));
+        let Some((program, arguments)) = command.as_deref().and_then(<[_]>::split_first) else {
             return Err("`token-command` is not a command; check its quotes".into());
         };
         // The arguments may hold a credential, so only the program is named.
         let failed = |why: &str| {
-            format!("`{}` {}; sign in, or set `token-command`", tame(program), tame(why))
+            format!("`{}` {}; sign in, or set `token-command`", sanitize(program), sanitize(why))
         };
         let mut child = Command::new(program)
             .args(arguments)

@@ -1,14 +1,19 @@
 //! QEMU's command line.
 
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use umbra_ledger::act::Attestation;
 
-use super::{CONSOLE, DISK, MONITOR, PID};
-use crate::provider::Shape;
+use crate::provider::Resources;
 use crate::{FleetError, GUEST_PORT};
+
+// These files are in the guest's home, which is QEMU's working directory.
+pub(super) const DISK: &str = "state.raw";
+pub(super) const PID: &str = "qemu.pid";
+pub(super) const CONSOLE: &str = "console.log";
+pub(super) const MONITOR: &str = "monitor";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -20,10 +25,10 @@ pub(super) enum Acceleration {
 }
 
 pub(super) struct Guest<'a> {
-    pub(super) shape: Shape,
+    pub(super) resources: Resources,
     pub(super) acceleration: Acceleration,
     pub(super) quote_socket: Option<&'a Path>,
-    pub(super) listen: (IpAddr, u16),
+    pub(super) listen: SocketAddr,
 }
 
 pub(super) fn program() -> Result<PathBuf, FleetError> {
@@ -48,10 +53,12 @@ impl Acceleration {
 }
 
 impl Guest<'_> {
-    /// RTMR0 covers the devices and their order, so a change here is a new platform for every team.
+    /// RTMR0 measures the devices and their order, so after a change here, every team must probe
+    /// and trust a new platform.
     pub(super) fn arguments(&self) -> Vec<String> {
-        let Shape { cpus, memory_gib, .. } = self.shape;
-        let (interface, port) = self.listen;
+        let Resources { cpus, memory_gib, .. } = self.resources;
+        let interface = self.listen.ip();
+        let port = self.listen.port();
         let processor = match self.acceleration {
             Acceleration::Tdx => "-machine q35,confidential-guest-support=tdx -accel kvm -cpu host",
             Acceleration::Kvm => "-machine q35 -accel kvm -cpu host",
@@ -85,18 +92,16 @@ mod tests {
     #[test]
     fn only_a_trust_domain_gets_the_tdx_object_and_its_socket_is_passed_whole() {
         let arguments = |acceleration| {
-            let shape = Shape { cpus: 2, memory_gib: 4, disk_gib: 40 };
+            let resources = Resources { cpus: 2, memory_gib: 4, disk_gib: 40 };
+            let listen = "127.0.0.1:4100".parse().unwrap();
             let quote_socket = Some(Path::new("/run/a b,c"));
-            Guest { shape, acceleration, quote_socket, listen: ([127, 0, 0, 1].into(), 4100) }
-                .arguments()
+            Guest { resources, acceleration, quote_socket, listen }.arguments()
         };
         let tdx = arguments(Acceleration::Tdx);
         assert!(tdx.contains(&"q35,confidential-guest-support=tdx".into()));
         let object: serde_json::Value = tdx.last().unwrap().parse().unwrap();
-        assert_eq!(
-            (&object["id"], &object["quote-generation-socket"]["path"]),
-            (&json!("tdx"), &json!("/run/a b,c"))
-        );
+        assert_eq!(object["id"], "tdx");
+        assert_eq!(object["quote-generation-socket"]["path"], "/run/a b,c");
         assert!(!arguments(Acceleration::Kvm).concat().contains("tdx"));
     }
 }

@@ -1,4 +1,4 @@
-//! The `qemu` provider: a CVM is a guest on this machine, and in a TDX team a trust domain.
+//! The `qemu` provider: a CVM is a VM on this machine, which in a TDX team is a trust domain.
 
 mod command;
 
@@ -8,34 +8,32 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use command::{Acceleration, Guest};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::Deserialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::timeout;
 use umbra_images::CvmImage;
 use umbra_ledger::act::Attestation;
 use umbra_ledger::{Purpose, TeamId, Ticket};
-use umbra_mesh::Address;
-use umbra_mesh::Multiaddr;
+use umbra_mesh::{Address, Multiaddr};
 use umbra_store::{AtPath, files};
 
-use crate::{FleetError, Listed, MachineName, Order, Provider, REVISION, noted, ports};
+use self::command::{Acceleration, CONSOLE, DISK, Guest, MONITOR, PID};
+use crate::event::Event;
+use crate::home::{REVISION, log_tail, read_value};
+use crate::{FleetError, ListedMachine, MachineName, MachineSpec, Provider, ports};
 
-const POLL: Duration = Duration::from_millis(50);
-/// How long a guest has to obey its power button.
-const SHUTDOWN: Duration = Duration::from_secs(60);
-/// How long a guest that is to be deleted has to hand over its audit log.
-const HANDOVER: Duration = Duration::from_secs(15);
-/// Firmware writes to the console within seconds, but under TDX it first has to accept memory.
-const MUTE: Duration = Duration::from_secs(120);
-const KILLED: Duration = Duration::from_secs(15);
-const DISK: &str = "state.raw";
-const PID: &str = "qemu.pid";
-const CONSOLE: &str = "console.log";
-const MONITOR: &str = "monitor";
-/// Where QEMU's user network shows a guest its host's loopback.
+const POWER_BUTTON_INTERVAL: Duration = Duration::from_secs(2);
+/// How long a guest has to shut down after its power button is pressed.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(60);
+/// The same before a deletion, when the guest only needs to hand over its audit log.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(15);
+/// A console that is empty for this long means that the firmware has hung. Firmware normally prints
+/// within seconds, but under TDX it must first accept the guest's memory.
+const FIRMWARE_TIMEOUT: Duration = Duration::from_secs(120);
+const KILL_TIMEOUT: Duration = Duration::from_secs(15);
+/// The address at which QEMU's user networking shows the host's loopback to a guest.
 const HOSTS_LOOPBACK: &str = "/ip4/10.0.2.2/";
 
 /// This machine's settings for QEMU.
@@ -49,7 +47,7 @@ pub struct QemuSettings {
     quote_socket: Option<PathBuf>,
 }
 
-/// One guest.
+/// One QEMU guest.
 #[derive(Debug)]
 pub struct Qemu {
     home: PathBuf,
@@ -58,7 +56,7 @@ pub struct Qemu {
 }
 
 impl QemuSettings {
-    /// Each key, and what it is for.
+    /// Each setting's key and help text.
     pub const KEYS: &[(&str, &str)] = &[
         (
             "address",
@@ -80,14 +78,12 @@ impl QemuSettings {
         Qemu { home, cache: cache.to_owned(), settings: self.clone() }
     }
 
-    /// The team's guests, whose homes are in `folder` under their names.
-    pub fn machines(folder: &Path, team: &TeamId) -> Vec<Listed> {
+    /// Lists the team's guests. Each has its home in `folder`, under the machine's name.
+    pub fn machines(folder: &Path, team: &TeamId) -> Vec<ListedMachine> {
         let listed = folder.read_dir().into_iter().flatten().flatten().filter_map(|entry| {
             let name = MachineName::in_team(team, entry.file_name().to_str()?)?;
-            Some(Listed {
-                name,
-                is_running: Self::default().machine(entry.path(), folder).pid().is_some(),
-            })
+            let is_running = Self::default().machine(entry.path(), folder).pid().is_some();
+            Some(ListedMachine { name, is_running })
         });
         listed.collect()
     }
@@ -96,7 +92,7 @@ impl QemuSettings {
         Self { address: Some(address), ..self.clone() }
     }
 
-    /// Checks that this machine can run a guest for a team of this kind.
+    /// Checks that this machine can run a guest for a team with this kind of attestation.
     pub fn check(attestation: Attestation) -> Result<(), FleetError> {
         command::program().and(Acceleration::for_team(attestation, None).map(drop))
     }
@@ -108,16 +104,16 @@ fn address<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Address>,
 }
 
 impl Qemu {
-    /// Whether `home` is a guest's.
+    /// Whether `home` belongs to a QEMU guest, and not to a local process.
     pub fn is_in(home: &Path) -> bool {
         home.join(DISK).exists()
     }
 
-    /// QEMU's process, if it is running.
+    /// QEMU's process id, if it is running.
     pub fn pid(&self) -> Option<u32> {
-        let pid = noted(&self.home, PID)?;
+        let pid = read_value(&self.home, PID)?;
         let file = self.home.join(PID).canonicalize().ok()?;
-        // It holds its own file open, which a later process with its id does not.
+        // QEMU keeps its PID file open, which tells it from a later process with the same id.
         let mut open = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
         open.any(|it| fs::read_link(it.path()).is_ok_and(|path| path == file)).then_some(pid)
     }
@@ -127,76 +123,82 @@ impl Qemu {
         self.settings.address.clone().unwrap_or_else(default)
     }
 
-    async fn boot(&self, order: &Order<'_>, image: CvmImage) -> Result<u16, FleetError> {
-        let Purpose::Boot { attestation, .. } = order.ticket.purpose else {
+    async fn boot(&self, spec: &MachineSpec<'_>, image: CvmImage) -> Result<u16, FleetError> {
+        let Purpose::Boot { attestation, .. } = spec.ticket.purpose else {
             return Err(failed("start the guest", "it was given no boot ticket"));
         };
         let acceleration = Acceleration::for_team(attestation, self.settings.accelerator)?;
         let address = self.address();
-        let shape = order.shape();
+        let resources = spec.resources();
         let port = ports::claim(&self.home, &address)?;
         let firmware = self.settings.firmware.clone().unwrap_or(image.firmware());
-        // QEMU is given only plain names in its own folder, so no path needs escaping or is too long.
-        for (name, target) in [("boot.raw", image.disk(order.role)), ("firmware.fd", firmware)] {
+        // Link the files into the home, so that QEMU gets no path that is long or needs escaping.
+        for (name, target) in [("boot.raw", image.disk(spec.role)), ("firmware.fd", firmware)] {
             files::remove(&self.home.join(name))?;
             std::os::unix::fs::symlink(target, self.home.join(name)).at(&self.home)?;
         }
         let peers =
-            order.ticket.peers.iter().map(|peer| peer.replace("/ip4/127.0.0.1/", HOSTS_LOOPBACK));
-        let ticket = Ticket { peers: peers.collect(), ..order.ticket.clone() };
+            spec.ticket.peers.iter().map(|peer| peer.replace("/ip4/127.0.0.1/", HOSTS_LOOPBACK));
+        let ticket = Ticket { peers: peers.collect(), ..spec.ticket.clone() };
         files::write(&self.home.join("ticket"), ticket.encode().as_bytes())?;
         files::write(&self.home.join("address"), address.with_port(port).to_string().as_bytes())?;
         let disk = files::open(&self.home.join(DISK))?;
-        let size = disk.metadata().at(&self.home)?.len().max(shape.disk_gib << 30);
+        let size = disk.metadata().at(&self.home)?.len().max(resources.disk_gib << 30);
         disk.set_len(size).at(&self.home)?;
 
         let quote_socket = self.settings.quote_socket.as_deref();
-        let guest = Guest { shape, acceleration, quote_socket, listen: (address.interface, port) };
+        let listen = (address.interface, port).into();
+        let guest = Guest { resources, acceleration, quote_socket, listen };
         let mut qemu = tokio::process::Command::new(command::program()?);
         let output =
             qemu.args(guest.arguments()).current_dir(&self.home).output().await.at(&self.home)?;
         if !output.status.success() {
             return Err(failed("start the guest", String::from_utf8_lossy(&output.stderr).trim()));
         }
-        files::write(&self.home.join(REVISION), order.revision.to_string().as_bytes())?;
+        files::write(&self.home.join(REVISION), spec.revision.to_string().as_bytes())?;
         Ok(port)
     }
 
+    /// Presses the power button until QEMU closes its monitor socket, which it does when it exits.
     async fn press_power_button(&self) -> std::io::Result<()> {
-        // A socket's path may be only 107 bytes long.
+        // Go through `/proc/self/fd`, because a socket's path may be at most 107 bytes long.
         let folder = File::open(&self.home)?;
         let mut monitor =
             UnixStream::connect(format!("/proc/self/fd/{}/{MONITOR}", folder.as_raw_fd())).await?;
         monitor.write_all(br#"{"execute": "qmp_capabilities"}"#).await?;
-        // A guest that is still booting does not notice.
+        // A guest that is still booting misses the button, so press it repeatedly.
         loop {
             monitor.write_all(br#"{"execute": "system_powerdown"}"#).await?;
-            let mut answers = (&mut monitor).take(1 << 16);
-            let mut nowhere = tokio::io::sink();
-            if timeout(40 * POLL, tokio::io::copy(&mut answers, &mut nowhere)).await.is_ok() {
+            let mut responses = (&mut monitor).take(1 << 16);
+            let mut sink = tokio::io::sink();
+            if timeout(POWER_BUTTON_INTERVAL, tokio::io::copy(&mut responses, &mut sink))
+                .await
+                .is_ok()
+            {
                 return Ok(());
             }
         }
     }
 
-    /// Ends it, after giving it `patience` to turn itself off.
-    async fn end(&self, patience: Duration) -> Result<(), FleetError> {
-        if self.pid().is_some() && !patience.is_zero() {
-            let _ = timeout(patience, self.press_power_button()).await;
+    /// Gives the guest `grace` to shut down, and then kills QEMU.
+    async fn shut_down(&self, grace: Duration) -> Result<(), FleetError> {
+        if self.pid().is_some() {
+            let _ = timeout(grace, self.press_power_button()).await;
         }
-        let deadline = Instant::now() + KILLED;
-        while let Some(pid) = self.pid() {
-            let is_sent =
-                Pid::from_raw(pid as i32).is_some_and(|it| kill_process(it, Signal::KILL).is_ok());
-            sleep(POLL).await;
-            if self.pid().is_some() && (!is_sent || Instant::now() > deadline) {
-                return Err(FleetError::Stuck(pid));
-            }
+        if let Some(pid) = self.pid().and_then(|pid| Pid::from_raw(pid as i32)) {
+            let _ = kill_process(pid, Signal::KILL);
+            let exited = async {
+                while self.pid().is_some() {
+                    Event::exit_of(pid).wait().await;
+                }
+            };
+            let _ = timeout(KILL_TIMEOUT, exited).await;
         }
+        self.pid().map_or(Ok(()), |pid| Err(FleetError::Stuck(pid)))?;
         Ok(files::remove(&self.home.join(REVISION))?)
     }
 
-    fn alone(&self) -> Result<File, FleetError> {
+    fn lock(&self) -> Result<File, FleetError> {
         files::create_folder(&self.home)?;
         Ok(tokio::task::block_in_place(|| files::lock(&self.home.join("provider.lock")))?)
     }
@@ -204,60 +206,52 @@ impl Qemu {
 
 #[async_trait]
 impl Provider for Qemu {
-    async fn start(&self, order: &Order<'_>) -> Result<Vec<Multiaddr>, FleetError> {
-        let _alone = self.alone()?;
+    async fn start(&self, spec: &MachineSpec<'_>) -> Result<Vec<Multiaddr>, FleetError> {
+        let _lock = self.lock()?;
         let is_current =
-            self.pid().is_some() && noted(&self.home, REVISION) == Some(order.revision);
-        let port = match ports::noted(&self.home).filter(|_| is_current) {
+            self.pid().is_some() && read_value(&self.home, REVISION) == Some(spec.revision);
+        let port = match ports::assigned(&self.home).filter(|_| is_current) {
             Some(port) => port,
             None => {
-                // An image that is missing must not cost the guest that is running.
-                let image = CvmImage::find(&self.cache, order.image)?;
-                self.end(SHUTDOWN).await?;
-                self.boot(order, image).await?
+                // Find the image first, so that a missing one does not stop the running guest.
+                let image = CvmImage::find(&self.cache, spec.image)?;
+                self.shut_down(SHUTDOWN_TIMEOUT).await?;
+                self.boot(spec, image).await?
             }
         };
         Ok(vec![self.address().with_port(port)])
     }
 
     async fn stop(&self) -> Result<(), FleetError> {
-        let _alone = self.home.exists().then(|| self.alone()).transpose()?;
-        self.end(SHUTDOWN).await
+        let _lock = self.home.exists().then(|| self.lock()).transpose()?;
+        self.shut_down(SHUTDOWN_TIMEOUT).await
     }
 
     async fn delete(&self) -> Result<(), FleetError> {
-        let _alone = self.alone()?;
-        self.end(HANDOVER).await?;
+        let _lock = self.lock()?;
+        self.shut_down(HANDOVER_TIMEOUT).await?;
         Ok(files::remove(&self.home)?)
     }
 
     async fn fault(&self) -> Option<String> {
-        let console = self.home.join(CONSOLE).metadata().ok().filter(|_| self.pid().is_some());
-        if console.is_some_and(|it| {
-            it.len() == 0 && it.modified().is_ok_and(|at| at.elapsed().is_ok_and(|it| it > MUTE))
-        }) {
-            return Some(
-                "the guest's firmware has not started. Inside another VM, try `umbra provider configure qemu \
-                 accelerator=software`; under TDX, another `firmware`"
-                    .into(),
-            );
+        let console = self.home.join(CONSOLE);
+        if self.pid().is_some() {
+            let empty_since =
+                console.metadata().ok().filter(|it| it.len() == 0)?.modified().ok()?;
+            let advice = "the guest's firmware has not started. Inside another VM, try `umbra provider \
+                          configure qemu accelerator=software`; under TDX, another `firmware`";
+            return (empty_since.elapsed().ok()? > FIRMWARE_TIMEOUT).then(|| advice.into());
         }
-        (self.pid().is_none() && self.home.join(REVISION).exists()).then(|| {
-            let console = crate::tail::read(&self.home.join(CONSOLE)).unwrap_or_default();
-            let said = ["error: ", "Kernel panic - not syncing: "].iter().find_map(|mark| {
-                console
-                    .lines()
-                    .rev()
-                    .find_map(|line| Some(line.split_once(mark)?.1.replace(char::is_control, "")))
-            });
-            format!(
-                "the guest has turned itself off: {}",
-                said.as_deref().unwrap_or("its console gives no reason")
-            )
+        self.home.join(REVISION).exists().then(|| {
+            let tail = log_tail(&console).unwrap_or_default();
+            let after = |prefix| tail.lines().rev().find_map(|it| Some(it.split_once(prefix)?.1));
+            let reason = after("error: ").or_else(|| after("Kernel panic - not syncing: "));
+            let reason = reason.unwrap_or("its console gives no reason");
+            format!("the guest has turned itself off: {}", reason.replace(char::is_control, ""))
         })
     }
 }
 
-fn failed(doing: &str, cause: impl Into<String>) -> FleetError {
-    FleetError::Provider { provider: "qemu", doing: doing.into(), cause: cause.into() }
+fn failed(action: &str, cause: impl Into<String>) -> FleetError {
+    FleetError::Provider { provider: "qemu", action: action.into(), cause: cause.into() }
 }

@@ -1,25 +1,29 @@
-//! The adapter against a stand-in for dstack-vmm.
+//! Tests of the provider against a mock dstack-vmm.
 
 mod failures;
-mod life;
+mod lifecycle;
 mod server;
+
+use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 use umbra_mesh::Multiaddr;
 
 use self::server::{Server, Vm};
-use super::DstackSettings;
-use crate::stand_in::{Launch, StandIn, TEAM};
+use super::settings::DstackSettings;
+use crate::mock::{Launch, MockServer, TEAM};
 use crate::{FleetError, Provider};
 
+static LAUNCH: LazyLock<Launch> = LazyLock::new(|| launch(1));
+
 struct Host {
-    server: StandIn<Server>,
+    server: MockServer<Server>,
     settings: Value,
 }
 
 impl Host {
     async fn new() -> Self {
-        let server = StandIn::of(Server::default()).await;
+        let server = MockServer::of(Server::default()).await;
         let settings = json!({
             "endpoint": server.endpoint,
             "token": "right-token",
@@ -38,7 +42,7 @@ impl Host {
     }
 
     async fn start(&self, launch: &Launch) -> Result<Vec<Multiaddr>, FleetError> {
-        self.machine(launch).start(&launch.order()).await
+        self.machine(launch).start(&launch.spec()).await
     }
 
     /// Whether each of the team's machines is running.
@@ -57,8 +61,6 @@ impl Host {
 /// A launch of the example image.
 fn launch(cvm: u8) -> Launch {
     let example = include_str!("../../../../../packaging/dstack/measurements.json");
-    Launch::of(
-        cvm,
-        example.parse::<umbra_attest::MeasurementsFile>().unwrap().on(&[].into()).unwrap(),
-    )
+    let file: umbra_attest::MeasurementsFile = example.parse().unwrap();
+    Launch::of(cvm, file.on(&[].into()).unwrap())
 }

@@ -1,20 +1,20 @@
-//! A stand-in for dstack-vmm. Time is counted in requests.
+//! A mock dstack-vmm. Time is counted in requests.
 
 use serde_json::{Value, json};
 
-use crate::stand_in::{Reply, Request, Service, reply};
+use crate::mock::{Reply, Request, Service, reply};
 
 /// How long a guest takes to shut down, and the server to stop or remove one.
-const SLOWNESS: usize = 2;
+const DELAY: usize = 2;
 
 #[derive(Clone, Default)]
 pub(super) struct Server {
     pub(super) vms: Vec<Vm>,
     pub(super) calls: Vec<String>,
     pub(super) forbids_ports: bool,
-    /// It writes a compose file anew, as a service in front of dstack-vmm may.
+    /// Whether the server reformats compose files, as a service in front of dstack-vmm may.
     pub(super) reformats: bool,
-    /// The first machine goes when a second page is asked for.
+    /// Whether the first VM disappears when the second page is requested.
     pub(super) shifts: bool,
 }
 
@@ -45,7 +45,7 @@ impl Vm {
 }
 
 impl Service for Server {
-    fn answer(&mut self, request: &Request) -> Reply {
+    fn respond(&mut self, request: &Request) -> Reply {
         let method = request.path.strip_prefix("/prpc/").filter(|_| request.method == "POST");
         let Some(method) = method.filter(|_| request.query.contains_key("json")) else {
             return reply(404, &json!("Not Found"));
@@ -69,7 +69,7 @@ impl Service for Server {
 }
 
 impl Server {
-    /// A machine that someone else has made.
+    /// Adds a VM that another client has created.
     pub(super) fn add(&mut self, name: &str, port: u16) -> &mut Vm {
         let ports = [json!({"host_port": port, "vm_port": 4001})];
         let configuration = json!({"name": name, "ports": ports});
@@ -82,12 +82,8 @@ impl Server {
         if page == 2 && std::mem::take(&mut self.shifts) {
             self.vms.remove(0);
         }
-        let matches = |vm: &&Vm| {
-            vm.configuration["name"]
-                .as_str()
-                .unwrap()
-                .contains(request["keyword"].as_str().unwrap())
-        };
+        let keyword = request["keyword"].as_str().unwrap();
+        let matches = |vm: &&Vm| vm.configuration["name"].as_str().unwrap().contains(keyword);
         let all = self.vms.iter().filter(matches);
         let vms = all.clone().skip((page - 1) * size).take(size).map(|vm| {
             json!({
@@ -113,25 +109,18 @@ impl Server {
         } else if configuration["image"] != "dstack-os" {
             return Err("Failed to load VM\n\nCaused by:\n    Failed to load image");
         }
-        configuration["compose_file"] = self.kept(&configuration["compose_file"])?;
+        configuration["compose_file"] = self.stored_compose(&configuration["compose_file"])?;
         let id = format!("vm-{}", self.calls.len());
         let is_on = configuration["stopped"] != true;
         let boots = is_on.into();
-        let is_started = is_on;
-        self.vms.push(Vm {
-            id: id.clone(),
-            configuration,
-            boots,
-            is_on,
-            is_started,
-            ..Vm::default()
-        });
+        let vm = Vm { id: id.clone(), configuration, boots, is_on, ..Vm::default() };
+        self.vms.push(Vm { is_started: is_on, ..vm });
         Ok(json!({"id": id}))
     }
 
     fn change(&mut self, method: &str, request: &Value) -> Result<(), &'static str> {
-        let compose = request.get("compose_file").map(|it| self.kept(it)).transpose()?;
-        let later = Some(self.calls.len() + SLOWNESS);
+        let compose = request.get("compose_file").map(|it| self.stored_compose(it)).transpose()?;
+        let later = Some(self.calls.len() + DELAY);
         let vm = self.vms.iter_mut().find(|vm| request["id"] == vm.id).ok_or("VM not found")?;
         match method {
             "RemoveVm" if vm.is_on => return Err("VM is running, stop it first"),
@@ -139,14 +128,19 @@ impl Server {
             _ if vm.gone_at.is_some() => return Err("VM is being removed"),
             "StartVm" => {
                 vm.boots += usize::from(!vm.is_on);
-                (vm.is_started, vm.is_on) = (true, true);
+                vm.is_started = true;
+                vm.is_on = true;
             }
             "ShutdownVm" if !vm.is_on || !vm.boot_error.is_empty() => return Err("no agent"),
             "ShutdownVm" if vm.ignores_shutdown => {}
-            "ShutdownVm" => (vm.is_started, vm.off_at) = (false, later),
+            "ShutdownVm" => {
+                vm.is_started = false;
+                vm.off_at = later;
+            }
             "StopVm" => {
                 vm.power_cuts += usize::from(vm.is_on && vm.is_started);
-                (vm.is_started, vm.off_at) = (false, later.filter(|_| vm.is_on));
+                vm.is_started = false;
+                vm.off_at = later.filter(|_| vm.is_on);
             }
             "UpdateVm" => update(vm, request, compose)?,
             _ => return Err("Service not found"),
@@ -154,7 +148,7 @@ impl Server {
         Ok(())
     }
 
-    fn kept(&self, compose: &Value) -> Result<Value, &'static str> {
+    fn stored_compose(&self, compose: &Value) -> Result<Value, &'static str> {
         let read = serde_json::from_str::<Value>(compose.as_str().unwrap_or_default());
         let read = read.ok().filter(|it| it["runner"].is_string()).ok_or("Invalid compose file")?;
         Ok(if self.reformats { read.to_string().into() } else { compose.clone() })
@@ -163,21 +157,21 @@ impl Server {
 
 fn update(vm: &mut Vm, request: &Value, compose: Option<Value>) -> Result<(), &'static str> {
     let resources = ["vcpu", "memory", "disk_size", "image"];
-    let held = &mut vm.configuration;
+    let current = &mut vm.configuration;
+    let is_smaller = |size| Some(size) < current["disk_size"].as_u64();
     if vm.is_on && resources.iter().any(|it| request.get(it).is_some()) {
         return Err("vm should be stopped before resize");
-    } else if request["disk_size"].as_u64().is_some_and(|it| Some(it) < held["disk_size"].as_u64())
-    {
+    } else if request["disk_size"].as_u64().is_some_and(is_smaller) {
         return Err("Cannot shrink disk size");
     }
     let ports = (request["update_ports"] == true).then_some("ports");
     for field in resources.into_iter().chain(["user_config"]).chain(ports) {
         if let Some(value) = request.get(field) {
-            held[field] = value.clone();
+            current[field] = value.clone();
         }
     }
     if let Some(compose) = compose {
-        held["compose_file"] = compose;
+        current["compose_file"] = compose;
     }
     Ok(())
 }

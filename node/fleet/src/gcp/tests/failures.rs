@@ -1,83 +1,78 @@
-//! What goes wrong, and what the operator is told.
+//! Failures, and the messages that the operator gets.
 
 use serde_json::{Value, json};
 
-use super::{Cloud, launch};
+use super::responses::error;
+use super::{Cloud, LAUNCH};
 use crate::GcpSettings;
-use crate::stand_in::{Reply, Request, Service, StandIn, TEAM, fails, reply};
+use crate::mock::{MockServer, Reply, Request, Service, TEAM, fails, reply};
 
 #[tokio::test]
-async fn busy_answers_and_lost_ones_make_nothing_twice() {
+async fn retries_create_nothing_twice() {
     let cloud = Cloud::new().await;
-    let launch = launch(1);
-    cloud.google.be_rough();
-    cloud.start(&launch).await.unwrap();
+    cloud.google.become_flaky();
+    cloud.start(&LAUNCH).await.unwrap();
     assert_eq!((cloud.billed(), cloud.google.state().operations.len()), ([1, 2, 0], 4));
-    cloud.machine(&launch).delete().await.unwrap();
+    cloud.machine(&LAUNCH).delete().await.unwrap();
     assert_eq!(cloud.billed(), [0; 3]);
 }
 
 #[tokio::test]
 async fn a_403_is_retried_if_it_is_a_rate_limit_and_reported_if_it_is_a_permission() {
     let cloud = Cloud::new().await;
-    let launch = launch(1);
-    let denied = (403, "forbidden", "Required 'compute.firewalls.create' permission".into());
+    let denied = error(403, "forbidden", "Required 'compute.firewalls.create' permission");
     cloud.google.state().refuse = Some(("firewalls", denied));
-    fails(cloud.start(&launch).await, &["gcp cannot start umbra-", "firewalls.create", "grant"]);
+    fails(cloud.start(&LAUNCH).await, &["gcp cannot start umbra-", "firewalls.create", "grant"]);
     assert_eq!(cloud.billed(), [0; 3]);
 
-    cloud.google.state().refuse = Some(("firewalls", (403, "rateLimitExceeded", String::new())));
-    cloud.start(&launch).await.unwrap();
+    cloud.google.state().refuse = Some(("firewalls", error(403, "rateLimitExceeded", "")));
+    cloud.start(&LAUNCH).await.unwrap();
 }
 
 #[tokio::test]
 async fn a_failed_operation_says_what_to_do_and_what_it_leaves_is_listed() {
     let cloud = Cloud::new().await;
-    let launch = launch(1);
     for (status, code, advice) in
         [(403, "QUOTA_EXCEEDED", "more quota"), (503, "ZONE_RESOURCE_POOL_EXHAUSTED", "no room")]
     {
-        let said = format!("Not\u{1b}[2J\nwith '{}'.", *launch.ticket.encode());
-        cloud.google.state().fail = Some(("instances", (status, code, said)));
-        fails(cloud.start(&launch).await, &["with '[ticket]'.", advice]);
+        let message = format!("Not\u{1b}[2J\nwith '{}'.", *LAUNCH.ticket.encode());
+        cloud.google.state().fail = Some(("instances", error(status, code, message)));
+        fails(cloud.start(&LAUNCH).await, &["with '[ticket]'.", advice]);
         assert_eq!(cloud.listed().await, [false]);
     }
-    cloud.start(&launch).await.unwrap();
+    cloud.start(&LAUNCH).await.unwrap();
     assert_eq!(cloud.billed(), [1, 2, 0]);
 }
 
 #[tokio::test]
 async fn an_image_that_failed_leaves_no_upload_and_is_made_again() {
     let cloud = Cloud::new().await;
-    let launch = launch(1);
-    cloud.google.state().fail = Some(("images", (400, "INVALID_IMAGE", "Not an image".into())));
-    fails(cloud.start(&launch).await, &["Not an image"]);
+    cloud.google.state().fail = Some(("images", error(400, "INVALID_IMAGE", "Not an image")));
+    fails(cloud.start(&LAUNCH).await, &["Not an image"]);
     assert_eq!(cloud.billed(), [0; 3]);
 
     let image = cloud.google.state().operations[0].target.clone();
     cloud.google.state().resources.insert(image, json!({"status": "FAILED"}));
-    cloud.start(&launch).await.unwrap();
+    cloud.start(&LAUNCH).await.unwrap();
     assert_eq!(cloud.only("images")["status"], "READY");
 }
 
 #[tokio::test]
 async fn an_operation_or_an_upload_that_never_ends_is_given_up() {
     let cloud = Cloud::new().await;
-    let launch = launch(1);
-    cloud.google.state().storage.forgets = usize::MAX;
-    fails(cloud.start(&launch).await, &["no progress"]);
-    cloud.google.state().storage.forgets = 0;
-    cloud.google.state().slowness = 1 << 20;
-    fails(cloud.start(&launch).await, &["is not done after 900 s", "again"]);
+    cloud.google.state().storage.chunks_to_lose = usize::MAX;
+    fails(cloud.start(&LAUNCH).await, &["no progress"]);
+    cloud.google.state().storage.chunks_to_lose = 0;
+    cloud.google.state().delay = 1 << 20;
+    fails(cloud.start(&LAUNCH).await, &["is not done after 900 s", "again"]);
 }
 
 #[tokio::test]
-async fn an_order_that_cannot_be_met_leaves_the_old_instance_running() {
+async fn a_failed_update_leaves_the_old_instance_running() {
     let mut cloud = Cloud::new().await;
-    let launch = launch(1);
-    cloud.start(&launch).await.unwrap();
+    cloud.start(&LAUNCH).await.unwrap();
     let before = cloud.only("instances");
-    let mut next = launch.grown();
+    let mut next = LAUNCH.grown();
     next.image = "umbra-1.0.rc".parse().unwrap();
     std::fs::write(cloud.folder.path().join("disk"), "cut short").unwrap();
     fails(cloud.start(&next).await, &["cannot be packed"]);
@@ -93,9 +88,8 @@ async fn an_order_that_cannot_be_met_leaves_the_old_instance_running() {
 #[tokio::test]
 async fn an_expired_token_is_replaced_and_a_refused_one_is_not_shown() {
     let cloud = Cloud::new().await;
-    let launch = launch(1);
-    let machine = cloud.machine(&launch);
-    machine.start(&launch.order()).await.unwrap();
+    let machine = cloud.machine(&LAUNCH);
+    machine.start(&LAUNCH.spec()).await.unwrap();
     cloud.google.state().token = "second-token".into();
     assert!(!fails(machine.stop().await, &["401", "sign in again"]).contains("first-token"));
     assert_eq!(machine.fault().await, None);
@@ -108,7 +102,7 @@ async fn an_expired_token_is_replaced_and_a_refused_one_is_not_shown() {
 #[tokio::test]
 async fn a_token_command_gets_no_shell_and_its_output_is_never_shown() {
     let mut cloud = Cloud::new().await;
-    for (command, said) in [
+    for (command, expected) in [
         ("echo hush; echo hush", "did not print one token"),
         ("true hush", "did not print one token"),
         ("yes hush", "`yes`"),
@@ -117,7 +111,7 @@ async fn a_token_command_gets_no_shell_and_its_output_is_never_shown() {
         ("echo 'hush", "check its quotes"),
     ] {
         cloud.settings["token-command"] = command.into();
-        let message = fails(cloud.settings().machines(&TEAM).await, &[said, "`token-command`"]);
+        let message = fails(cloud.settings().machines(&TEAM).await, &[expected, "`token-command`"]);
         assert!(!format!("{message} {:?}", cloud.settings()).contains("hush"), "{message}");
     }
 }
@@ -126,29 +120,29 @@ async fn a_token_command_gets_no_shell_and_its_output_is_never_shown() {
 async fn an_endpoint_that_is_not_googles_is_reported_within_bounds() {
     struct Always(u16, Value);
     impl Service for Always {
-        fn answer(&mut self, _: &Request) -> Reply {
+        fn respond(&mut self, _: &Request) -> Reply {
             let mut reply = reply(self.0, &self.1);
             reply.headers_mut().insert("location", "/elsewhere".parse().unwrap());
             reply
         }
     }
     let mut cloud = Cloud::new().await;
-    for (status, body, said) in [
+    for (status, body, message) in [
         (200, json!("a page"), "cannot be read"),
         (302, json!("moved"), "HTTP 302"),
         (503, json!("busy ".repeat(999)), "try again later"),
     ] {
-        cloud.settings["endpoint"] = StandIn::of(Always(status, body)).await.endpoint.into();
-        assert!(fails(cloud.settings().machines(&TEAM).await, &[said]).len() < 800);
+        cloud.settings["endpoint"] = MockServer::of(Always(status, body)).await.endpoint.into();
+        assert!(fails(cloud.settings().machines(&TEAM).await, &[message]).len() < 800);
     }
 }
 
 #[tokio::test]
-async fn answers_lists_and_tokens_are_taken_up_to_their_limits() {
-    /// Lists of so many empty pages, each of so many bytes.
+async fn responses_lists_and_tokens_are_accepted_up_to_their_limits() {
+    /// Serves lists of empty pages. The fields are the number of pages and each page's size.
     struct Lists(usize, usize);
     impl Service for Lists {
-        fn answer(&mut self, request: &Request) -> Reply {
+        fn respond(&mut self, request: &Request) -> Reply {
             let page: usize = request.query.get("pageToken").map_or(1, |it| it.parse().unwrap());
             let next = (page < self.0).then(|| (page + 1).to_string());
             let mut body = json!({"nextPageToken": next, "padding": ""});
@@ -165,10 +159,10 @@ async fn answers_lists_and_tokens_are_taken_up_to_their_limits() {
         (Lists(1, 16 << 20), 10, Some("over 8 MiB")),
         (Lists(1, 100), 16 << 20, Some("more than 16 KiB")),
     ] {
-        cloud.settings["endpoint"] = StandIn::of(lists).await.endpoint.into();
+        cloud.settings["endpoint"] = MockServer::of(lists).await.endpoint.into();
         cloud.settings["token-command"] = format!("printf %0{token}d 0").into();
         match (cloud.settings().machines(&TEAM).await, refusal) {
-            (listed, Some(words)) => drop(fails(listed, &[words])),
+            (listed, Some(message)) => drop(fails(listed, &[message])),
             (listed, None) => assert!(listed.unwrap().is_empty()),
         }
     }
@@ -182,10 +176,8 @@ fn settings_take_every_listed_key_and_nothing_that_would_misdirect_a_token() {
         serde_json::from_value::<GcpSettings>(settings).is_ok()
     };
     for (key, _) in GcpSettings::KEYS {
-        assert!(
-            with(key, if key.ends_with("endpoint") { "https://api.test" } else { "a" }),
-            "{key}"
-        );
+        let value = if key.ends_with("endpoint") { "https://api.test" } else { "a" };
+        assert!(with(key, value), "{key}");
     }
     assert!(with("endpoint", "http://[::1]:1") && with("endpoint", "http://localhost:1/below"));
     for endpoint in ["http://api.test", "http://localhost.test", "https://a:b@api.test", "api.test"]

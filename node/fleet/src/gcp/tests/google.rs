@@ -1,26 +1,24 @@
-//! A stand-in for Google's APIs: tokens, pages and operations. Time is counted in requests.
+//! A mock of Google's APIs, with tokens, pages and operations. Time is counted in requests.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use super::responses::{Error, error, missing, page, require};
 use super::storage::Storage;
-use crate::stand_in::{Reply, Request, Service, reply};
-
-/// A status, a reason and a message.
-pub(super) type Error = (u16, &'static str, String);
+use crate::mock::{Reply, Request, Service, reply};
 
 #[derive(Clone, Default)]
 pub(super) struct Google {
-    /// By their paths below the project.
+    /// The resources, by their paths below the project.
     pub(super) resources: BTreeMap<String, Value>,
     pub(super) storage: Storage,
     pub(super) operations: Vec<Operation>,
     pub(super) now: usize,
-    /// How long an operation takes. Until then nothing shows but the operation.
-    pub(super) slowness: usize,
+    /// How long an operation takes. Its effect is not visible before it ends.
+    pub(super) delay: usize,
     pub(super) token: String,
-    /// The next change to a path that has this word is refused, or its operation fails.
+    /// The next change to a path that contains this text is refused, or its operation fails.
     pub(super) refuse: Option<(&'static str, Error)>,
     pub(super) fail: Option<(&'static str, Error)>,
 }
@@ -37,18 +35,18 @@ pub(super) struct Operation {
 }
 
 impl Service for Google {
-    fn answer(&mut self, request: &Request) -> Reply {
-        self.pass(1);
-        let answer = if request.header("authorization") != format!("Bearer {}", self.token) {
-            Err((401, "authError", format!("Invalid: {}", request.header("authorization"))))
+    fn respond(&mut self, request: &Request) -> Reply {
+        self.advance(1);
+        let response = if request.header("authorization") != format!("Bearer {}", self.token) {
+            Err(error(401, "authError", format!("Invalid: {}", request.header("authorization"))))
         } else if request.method == "POST" && request.header("content-length").is_empty() {
-            Err((411, "lengthRequired", "POST requests require a length".into()))
+            Err(error(411, "lengthRequired", "POST requests require a length"))
         } else if let Some(path) = request.path.strip_prefix("/compute/v1/projects/acme/") {
             self.compute(path, request).map(|body| reply(200, &body))
         } else {
-            self.storage.answer(request)
+            self.storage.respond(request)
         };
-        answer.unwrap_or_else(|(code, reason, message)| {
+        response.unwrap_or_else(|Error { status: code, reason, message }| {
             let errors = [json!({"reason": reason, "message": message})];
             reply(code, &json!({"error": {"code": code, "message": message, "errors": errors}}))
         })
@@ -56,7 +54,7 @@ impl Service for Google {
 }
 
 impl Google {
-    pub(super) fn pass(&mut self, time: usize) {
+    pub(super) fn advance(&mut self, time: usize) {
         self.now += time;
         for at in 0..self.operations.len() {
             if self.operations[at].due.take_if(|due| *due <= self.now).is_some() {
@@ -106,7 +104,7 @@ impl Google {
         if let Some(at) = self.operations.iter().position(|it| it.request_id == request_id) {
             return Ok(self.operation("", at).unwrap());
         }
-        if let Some((_, error)) = self.refuse.take_if(|(word, _)| path.contains(*word)) {
+        if let Some((_, error)) = self.refuse.take_if(|(part, _)| path.contains(*part)) {
             return Err(error);
         }
         let body = request.json();
@@ -117,13 +115,13 @@ impl Google {
             None => (last, parent.into()),
         };
         if self.operations.iter().any(|it| it.due.is_some() && it.target == target) {
-            return Err((400, "resourceNotReady", format!("'{target}' is not ready")));
+            return Err(error(400, "resourceNotReady", format!("'{target}' is not ready")));
         }
         let verb = verb.into();
-        let due = Some(self.now + self.slowness);
+        let due = Some(self.now + self.delay);
         let mut operation = Operation { request_id, verb, target, body, due, error: None };
         self.check(&operation)?;
-        operation.error = self.fail.take_if(|(word, _)| path.contains(*word)).map(|it| it.1);
+        operation.error = self.fail.take_if(|(part, _)| path.contains(*part)).map(|it| it.1);
         self.operations.push(operation);
         Ok(self.operation("", self.operations.len() - 1).unwrap())
     }
@@ -135,44 +133,22 @@ impl Google {
             "targetLink": format!("https://compute.test/projects/acme/{}", operation.target),
             "status": if operation.due.is_some() { "RUNNING" } else { "DONE" },
         });
-        if let (None, Some((status, code, message))) = (operation.due, &operation.error) {
+        if let (None, Some(Error { status, reason, message })) = (operation.due, &operation.error) {
             shown["httpErrorStatusCode"] = json!(status);
-            shown["error"] = json!({"errors": [{"code": code, "message": message}]});
+            shown["error"] = json!({"errors": [{"code": reason, "message": message}]});
         }
         Some(shown)
     }
 }
 
-/// It knows the expressions `FIELD eq "START.*"` and `FIELD eq ".*PART.*"`.
+/// Supports the filters `FIELD eq "START.*"` and `FIELD eq ".*PART.*"`.
 fn filtered(mut items: Vec<Value>, request: &Request) -> Result<Vec<Value>, Error> {
     let Some(filter) = request.query.get("filter") else { return Ok(items) };
     let parts = filter.strip_suffix(".*\"").and_then(|it| it.split_once(" eq \""));
-    let (field, text) = parts.ok_or((400, "invalid", "Invalid list filter".into()))?;
+    let (field, text) = parts.ok_or(error(400, "invalid", "Invalid list filter"))?;
     items.retain(|item| match (item[field].as_str().unwrap(), text.strip_prefix(".*")) {
         (value, Some(part)) => value.contains(part),
         (value, None) => value.starts_with(text),
     });
     Ok(items)
-}
-
-/// One item to a page, or several operations. An empty page has no `items`.
-pub(super) fn page(items: Vec<Value>, request: &Request) -> Value {
-    let size = if request.path.ends_with("operations") { 3 } else { 1 };
-    let start = request.query.get("pageToken").map_or(0, |it| it["+/".len()..].parse().unwrap());
-    let mut page = json!({});
-    if start < items.len() {
-        page["items"] = items[start..items.len().min(start + size)].into();
-    }
-    if start + size < items.len() {
-        page["nextPageToken"] = format!("+/{}", start + size).into();
-    }
-    page
-}
-
-pub(super) fn require(holds: bool, field: &str) -> Result<(), Error> {
-    holds.then_some(()).ok_or_else(|| (400, "invalid", format!("Invalid value for '{field}'")))
-}
-
-pub(super) fn missing(path: &str) -> Error {
-    (404, "notFound", format!("The resource '{path}' was not found"))
 }

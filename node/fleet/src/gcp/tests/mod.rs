@@ -1,10 +1,13 @@
-//! The adapter against a stand-in for Google.
+//! Tests of the provider against a mock of Google's APIs.
 
 mod failures;
 mod google;
-mod life;
+mod lifecycle;
 mod resources;
+mod responses;
 mod storage;
+
+use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -12,21 +15,23 @@ use umbra_ledger::Measurements;
 use umbra_mesh::Multiaddr;
 
 use self::google::Google;
-use super::GcpSettings;
-use crate::stand_in::{Launch, StandIn, TEAM};
+use super::settings::GcpSettings;
+use crate::mock::{Launch, MockServer, TEAM};
 use crate::{FleetError, Provider};
+
+static LAUNCH: LazyLock<Launch> = LazyLock::new(|| launch(1));
 
 /// A project, and a device with a token and a boot disk.
 struct Cloud {
-    google: StandIn<Google>,
+    google: MockServer<Google>,
     settings: Value,
     folder: TempDir,
 }
 
 impl Cloud {
     async fn new() -> Self {
-        let google = Google { slowness: 2, token: "first-token".into(), ..Google::default() };
-        let google = StandIn::of(google).await;
+        let google = Google { delay: 2, token: "first-token".into(), ..Google::default() };
+        let google = MockServer::of(google).await;
         let folder = TempDir::new().unwrap();
         std::fs::write(folder.path().join("token"), "first-token\n").unwrap();
         std::fs::write(folder.path().join("disk"), [1; 512]).unwrap();
@@ -50,7 +55,7 @@ impl Cloud {
     }
 
     async fn start(&self, launch: &Launch) -> Result<Vec<Multiaddr>, FleetError> {
-        self.machine(launch).start(&launch.order()).await
+        self.machine(launch).start(&launch.spec()).await
     }
 
     /// Whether each of the team's machines is running.
@@ -61,7 +66,7 @@ impl Cloud {
     /// How many instances, disks and objects there are, once every operation has ended.
     fn billed(&self) -> [usize; 3] {
         let mut google = self.google.state().clone();
-        google.pass(google.slowness);
+        google.advance(google.delay);
         [google.all("instances").len(), google.all("disks").len(), google.storage.objects.len()]
     }
 

@@ -1,30 +1,30 @@
-//! What the stand-in demands of each change to a resource, and what the change then does.
+//! The mock's validation of each change to a resource, and the change's effect.
 
 use serde_json::{Value, json};
 
-use super::google::{Error, Google, Operation, missing, require};
+use super::google::{Google, Operation};
+use super::responses::{Error, error, missing, require};
 
 impl Google {
     pub(super) fn check(&self, operation: &Operation) -> Result<(), Error> {
         let Operation { verb, target, body, .. } = operation;
         let kind = target.rsplit('/').nth(1).unwrap();
-        let Some(held) = self.resources.get(target) else {
-            return if verb == "insert" {
-                self.check_new(kind, body)
-            } else {
-                Err(missing(target))
-            };
+        let Some(resource) = self.resources.get(target) else {
+            let is_new = verb == "insert";
+            return if is_new { self.check_new(kind, body) } else { Err(missing(target)) };
         };
         match (verb.as_str(), kind) {
-            ("insert", _) => Err((409, "alreadyExists", format!("'{target}' already exists"))),
+            ("insert", _) => Err(error(409, "alreadyExists", format!("'{target}' already exists"))),
             ("delete", "disks") => require(!self.is_attached(target), "a disk in use"),
-            ("resize", "disks") => require(gib(&body["sizeGb"]) > gib(&held["sizeGb"]), "sizeGb"),
-            ("setMetadata", "instances")
-                if body["fingerprint"] != held["metadata"]["fingerprint"] =>
-            {
-                Err((412, "conditionNotMet", "The fingerprint is not the latest".into()))
+            ("resize", "disks") => {
+                require(gib(&body["sizeGb"]) > gib(&resource["sizeGb"]), "sizeGb")
             }
-            ("start", "instances") => require(held["status"] == "TERMINATED", "status"),
+            ("setMetadata", "instances")
+                if body["fingerprint"] != resource["metadata"]["fingerprint"] =>
+            {
+                Err(error(412, "conditionNotMet", "The fingerprint is not the latest"))
+            }
+            ("start", "instances") => require(resource["status"] == "TERMINATED", "status"),
             ("delete", _) | ("stop" | "setMetadata", "instances") => Ok(()),
             _ => Err(missing(verb)),
         }
@@ -85,26 +85,27 @@ impl Google {
             let disk = json!({"name": body["name"], "zone": zone, "sourceImage": image});
             self.resources.entry(boot_disk.clone()).or_insert(disk);
         }
-        let held = self.resources.entry(target.clone()).or_insert_with(|| body.clone());
+        let resource = self.resources.entry(target.clone()).or_insert_with(|| body.clone());
         match verb.as_str() {
             "insert" => {
-                (held["id"], held["zone"], held["status"]) =
-                    (now.into(), zone.into(), "READY".into());
+                resource["id"] = now.into();
+                resource["zone"] = zone.into();
+                resource["status"] = "READY".into();
             }
-            "resize" => held["sizeGb"] = body["sizeGb"].clone(),
-            "setMetadata" => held["metadata"] = body.clone(),
+            "resize" => resource["sizeGb"] = body["sizeGb"].clone(),
+            "setMetadata" => resource["metadata"] = body.clone(),
             _ => {}
         }
         if is_instance {
-            held["disks"][0]["source"] = boot_disk.into();
-            held["metadata"]["fingerprint"] = now.to_string().into();
+            resource["disks"][0]["source"] = boot_disk.into();
+            resource["metadata"]["fingerprint"] = now.to_string().into();
             let (status, address) = match verb.as_str() {
                 "insert" | "start" => ("RUNNING", json!(format!("192.0.2.{}", now % 256))),
                 "stop" => ("TERMINATED", Value::Null),
                 _ => return,
             };
-            held["status"] = status.into();
-            held["networkInterfaces"][0]["accessConfigs"][0]["natIP"] = address;
+            resource["status"] = status.into();
+            resource["networkInterfaces"][0]["accessConfigs"][0]["natIP"] = address;
         }
     }
 

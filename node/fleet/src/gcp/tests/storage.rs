@@ -1,4 +1,4 @@
-//! The stand-in's one bucket.
+//! The mock's only bucket.
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -6,8 +6,8 @@ use std::io::Read;
 use flate2::read::GzDecoder;
 use serde_json::json;
 
-use super::google::{Error, missing, page, require};
-use crate::stand_in::{Reply, Request, reply};
+use super::responses::{Error, missing, page, require};
+use crate::mock::{Reply, Request, reply};
 
 const QUANTUM: usize = 256 << 10;
 
@@ -16,12 +16,12 @@ pub(super) struct Storage {
     pub(super) objects: BTreeMap<String, Vec<u8>>,
     /// Each upload's object, and the bytes so far.
     pub(super) uploads: Vec<(String, Vec<u8>)>,
-    /// How many chunks it is yet to answer without keeping them.
-    pub(super) forgets: usize,
+    /// How many of the next chunks get a response but are not stored.
+    pub(super) chunks_to_lose: usize,
 }
 
 impl Storage {
-    pub(super) fn answer(&mut self, request: &Request) -> Result<Reply, Error> {
+    pub(super) fn respond(&mut self, request: &Request) -> Result<Reply, Error> {
         let Request { method, path, query, .. } = request;
         match (method.as_str(), path.as_str()) {
             ("POST", "/upload/storage/v1/b/disks/o") => {
@@ -54,8 +54,8 @@ impl Storage {
         let total = range[2];
         require(first <= kept.len() && end - first == request.body.len(), "Content-Range")?;
         require(end == total || request.body.len().is_multiple_of(QUANTUM), "the chunk's size")?;
-        match self.forgets.checked_sub(1) {
-            Some(left) => self.forgets = left,
+        match self.chunks_to_lose.checked_sub(1) {
+            Some(left) => self.chunks_to_lose = left,
             None => kept.extend(request.body.get(kept.len() - first..).unwrap_or_default()),
         }
         if kept.len() == total {

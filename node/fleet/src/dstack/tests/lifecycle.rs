@@ -1,9 +1,9 @@
-//! A machine's life, whole and interrupted.
+//! A machine's life cycle, with and without interruptions.
 
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::{CvmId, Measurements, TeamId, Ticket};
 
-use super::{Host, launch};
+use super::{Host, LAUNCH, launch};
 use crate::MachineName;
 
 #[tokio::test]
@@ -16,12 +16,12 @@ async fn the_compose_file_arrives_byte_for_byte_and_the_ticket_beside_it() {
     let addresses = host.start(&launch).await.unwrap();
     assert_eq!(addresses, ["/dns/tdx.example.test/tcp/14000".parse().unwrap()]);
 
-    let held = host.only().configuration;
-    assert_eq!(held["compose_file"], odd(&format!("{}.{}", "aa".repeat(32), "01".repeat(32))));
-    let file = held["user_config"].as_str().unwrap();
+    let current = host.only().configuration;
+    assert_eq!(current["compose_file"], odd(&format!("{}.{}", "aa".repeat(32), "01".repeat(32))));
+    let file = current["user_config"].as_str().unwrap();
     assert_eq!(file.parse::<Ticket>().unwrap().encode(), launch.ticket.encode());
     assert!(file.contains(&format!("\n# announce {}\n", addresses[0])));
-    assert_eq!([&held["vcpu"], &held["memory"], &held["disk_size"]], [2, 4096, 40]);
+    assert_eq!([&current["vcpu"], &current["memory"], &current["disk_size"]], [2, 4096, 40]);
 }
 
 #[tokio::test]
@@ -87,16 +87,15 @@ async fn two_launches_at_once_get_a_port_each_and_two_of_one_cvm_get_one_machine
 #[tokio::test]
 async fn a_launch_cut_off_at_any_request_is_listed_and_can_be_resumed_or_deleted() {
     let host = Host::new().await;
-    let launch = launch(1);
     let mut moment = 0;
-    while host.server.cut_off(moment, host.start(&launch)).await {
+    while host.server.interrupt(moment, host.start(&LAUNCH)).await {
         let left = host.server.state().clone();
         assert_eq!(host.listed().await.len(), left.vms.len(), "at {moment}");
-        host.start(&launch).await.unwrap();
+        host.start(&LAUNCH).await.unwrap();
         assert_eq!((host.only().status(), host.only().boots), ("running", 1), "at {moment}");
 
         *host.server.state() = left;
-        host.machine(&launch).delete().await.unwrap();
+        host.machine(&LAUNCH).delete().await.unwrap();
         assert!(host.server.state().vms.is_empty(), "at {moment}");
         moment += 1;
     }
@@ -106,23 +105,23 @@ async fn a_launch_cut_off_at_any_request_is_listed_and_can_be_resumed_or_deleted
 #[tokio::test]
 async fn an_update_or_a_delete_cut_off_at_any_request_is_finished_by_the_next() {
     let host = Host::new().await;
-    let launch = launch(1);
-    let machine = host.machine(&launch);
-    let grown = launch.grown();
-    host.start(&launch).await.unwrap();
+    let machine = host.machine(&LAUNCH);
+    let grown = LAUNCH.grown();
+    host.start(&LAUNCH).await.unwrap();
     let before = host.server.state().clone();
     let mut moment = 0;
-    while host.server.cut_off(moment, machine.start(&grown.order())).await {
-        machine.start(&grown.order()).await.unwrap();
+    while host.server.interrupt(moment, machine.start(&grown.spec())).await {
+        machine.start(&grown.spec()).await.unwrap();
         let vm = host.only();
         assert_eq!((&vm.id, vm.status()), (&before.vms[0].id, "running"), "at {moment}");
         assert_eq!(vm.configuration["vcpu"], 6, "at {moment}");
 
         *host.server.state() = before.clone();
-        host.server.cut_off(moment, machine.delete()).await;
+        host.server.interrupt(moment, machine.delete()).await;
         machine.delete().await.unwrap();
         assert!(host.server.state().vms.is_empty(), "at {moment}");
-        (*host.server.state(), moment) = (before.clone(), moment + 1);
+        *host.server.state() = before.clone();
+        moment += 1;
     }
     assert!(moment >= 14, "{moment}");
 }

@@ -1,4 +1,4 @@
-//! What the adapters' tests share: a server on loopback that can fail as a network does, and orders.
+//! Fixtures for the providers' tests: a mock server on loopback with fault injection, and specs.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,13 +18,13 @@ use umbra_ledger::act::{Attestation, CvmRole, Size};
 use umbra_ledger::{CvmId, Hash, Measurements, Purpose, SigningKey, TeamId, Ticket};
 use umbra_rules::Name;
 
-use crate::{FleetError, MachineName, Order};
+use crate::{FleetError, MachineName, MachineSpec};
 
 pub(crate) const TEAM: TeamId = TeamId([0xaa; 32]);
 
-/// A provider's rules.
+/// The behaviour of one mocked API.
 pub(crate) trait Service: Send + 'static {
-    fn answer(&mut self, request: &Request) -> Reply;
+    fn respond(&mut self, request: &Request) -> Reply;
 }
 
 pub(crate) struct Request {
@@ -51,32 +51,32 @@ pub(crate) fn reply(status: u16, body: &Value) -> Reply {
     Response::builder().status(status).body(body.to_string().into()).unwrap()
 }
 
-pub(crate) struct StandIn<S> {
+pub(crate) struct MockServer<S> {
     pub(crate) endpoint: String,
     shared: Arc<Shared<S>>,
 }
 
 struct Shared<S> {
     service: Mutex<S>,
-    trouble: Mutex<Trouble>,
-    is_cut: Notify,
+    fault: Mutex<Fault>,
+    interrupted: Notify,
 }
 
-enum Trouble {
+enum Fault {
     None,
-    /// So many moments pass before the cut. A request has two: before it is acted on, and after.
-    Cut(usize),
-    /// How often each request has come.
-    Rough(BTreeMap<(String, String, Bytes), usize>),
+    /// Interrupts the call after this many moments. A request has two: before and after its effect.
+    Interrupt(usize),
+    /// Counts the attempts of each request, to fail three in every four.
+    Flaky(BTreeMap<(String, String, Bytes), usize>),
 }
 
-impl<S: Service> StandIn<S> {
+impl<S: Service> MockServer<S> {
     pub(crate) async fn of(service: S) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let service = Mutex::new(service);
-        let trouble = Mutex::new(Trouble::None);
-        let shared = Arc::new(Shared { service, trouble, is_cut: Notify::new() });
+        let fault = Mutex::new(Fault::None);
+        let shared = Arc::new(Shared { service, fault, interrupted: Notify::new() });
         let serving = shared.clone();
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
@@ -92,24 +92,24 @@ impl<S: Service> StandIn<S> {
         self.shared.service.lock()
     }
 
-    /// From now on each request meets a 429, then loses its answer, then meets a 503, then works.
-    pub(crate) fn be_rough(&self) {
-        *self.shared.trouble.lock() = Trouble::Rough(BTreeMap::new());
+    /// From now on, each request gets a 429, then a lost response, then a 503, and then succeeds.
+    pub(crate) fn become_flaky(&self) {
+        *self.shared.fault.lock() = Fault::Flaky(BTreeMap::new());
     }
 
-    /// Drops `call` at that moment, as if its process were killed. False if it has ended before.
-    pub(crate) async fn cut_off<T>(
+    /// Drops `call` at `moment`, as if its process were killed. Returns false if it finished first.
+    pub(crate) async fn interrupt<T>(
         &self,
         moment: usize,
         call: impl Future<Output = Result<T, FleetError>>,
     ) -> bool {
-        *self.shared.trouble.lock() = Trouble::Cut(moment);
-        let was_cut = tokio::select! {
-            () = self.shared.is_cut.notified() => true,
+        *self.shared.fault.lock() = Fault::Interrupt(moment);
+        let was_interrupted = tokio::select! {
+            () = self.shared.interrupted.notified() => true,
             ended = call => ended.map(|_| false).unwrap(),
         };
-        *self.shared.trouble.lock() = Trouble::None;
-        was_cut
+        *self.shared.fault.lock() = Fault::None;
+        was_interrupted
     }
 }
 
@@ -124,34 +124,34 @@ impl<S: Service> Shared<S> {
             headers: head.headers,
             body: body.collect().await.map_err(|why| why.to_string())?.to_bytes(),
         };
-        let turn = self.turn(&request);
-        if turn == 1 || turn == 3 {
-            return Ok(reply(if turn == 1 { 429 } else { 503 }, &"busy".into()));
+        let attempt = self.attempt(&request);
+        if attempt == 1 || attempt == 3 {
+            return Ok(reply(if attempt == 1 { 429 } else { 503 }, &"busy".into()));
         }
         self.moment().await;
-        let reply = self.service.lock().answer(&request);
+        let reply = self.service.lock().respond(&request);
         self.moment().await;
-        if turn == 2 { Err("the answer is lost".into()) } else { Ok(reply) }
+        if attempt == 2 { Err("the response is lost".into()) } else { Ok(reply) }
     }
 
-    fn turn(&self, Request { method, path, body, .. }: &Request) -> usize {
-        let Trouble::Rough(seen) = &mut *self.trouble.lock() else { return 0 };
+    fn attempt(&self, Request { method, path, body, .. }: &Request) -> usize {
+        let Fault::Flaky(seen) = &mut *self.fault.lock() else { return 0 };
         let times = seen.entry((method.clone(), path.clone(), body.clone())).or_default();
         *times += 1;
         *times % 4
     }
 
     async fn moment(&self) {
-        match &mut *self.trouble.lock() {
-            Trouble::Cut(0) => self.is_cut.notify_one(),
-            Trouble::Cut(left) => return *left -= 1,
+        match &mut *self.fault.lock() {
+            Fault::Interrupt(0) => self.interrupted.notify_one(),
+            Fault::Interrupt(left) => return *left -= 1,
             _ => return,
         }
         std::future::pending().await
     }
 }
 
-/// What an order borrows.
+/// The owned values that a machine spec borrows.
 #[derive(Clone)]
 pub(crate) struct Launch {
     pub(crate) name: MachineName,
@@ -163,42 +163,44 @@ pub(crate) struct Launch {
 }
 
 impl Launch {
-    /// A dev CVM, each byte of whose id is `cvm`.
+    /// A dev CVM whose id is the byte `cvm`, repeated.
     pub(crate) fn of(cvm: u8, measurements: Measurements) -> Self {
-        let cvm = Hash([cvm; 32]);
+        let revision = Hash([cvm; 32]);
+        let cvm = CvmId::of(revision);
         let image = "umbra-1.0_rc".parse::<Name>().unwrap();
         let role = CvmRole::Dev;
         let attestation = Attestation::Tdx;
-        let purpose = Purpose::Boot {
-            cvm: CvmId::of(cvm),
-            role,
-            image: image.clone(),
-            attestation,
-            pccs: None,
-        };
+        let purpose = Purpose::Boot { cvm, role, image: image.clone(), attestation, pccs: None };
         let key = SigningKey::from_seed(&[7; 32]);
         let ticket = Ticket { team: TEAM, purpose, key, peers: Vec::new(), side: Vec::new() };
-        let name = MachineName::of(&TEAM, &CvmId::of(cvm));
-        Self { name, revision: cvm, image, measurements, size: Size::default(), ticket }
+        let name = MachineName::of(&TEAM, &cvm);
+        Self { name, revision, image, measurements, size: Size::default(), ticket }
     }
 
-    /// Its next revision, which is larger in every way.
+    /// The next revision, with more of every resource.
     pub(crate) fn grown(&self) -> Self {
         let size = Size { cpus: Some(6), memory: Some(8 << 30), disk: Some(100 << 30) };
         Self { revision: Hash([0xee; 32]), size, ..self.clone() }
     }
 
-    pub(crate) fn order(&self) -> Order<'_> {
+    pub(crate) fn spec(&self) -> MachineSpec<'_> {
         let Self { revision, image, measurements, size, ticket, .. } = self;
-        Order { role: CvmRole::Dev, revision: *revision, image, measurements, size: *size, ticket }
+        MachineSpec {
+            role: CvmRole::Dev,
+            revision: *revision,
+            image,
+            measurements,
+            size: *size,
+            ticket,
+        }
     }
 }
 
-/// Asserts that a call has failed with each of these words, and gives its message.
+/// Asserts that a call failed with a message that has each of `parts`, and returns the message.
 #[track_caller]
-pub(crate) fn fails<T: std::fmt::Debug>(outcome: Result<T, FleetError>, words: &[&str]) -> String {
+pub(crate) fn fails<T: std::fmt::Debug>(outcome: Result<T, FleetError>, parts: &[&str]) -> String {
     let message = outcome.unwrap_err().to_string();
-    assert!(words.iter().all(|it| message.contains(it)), "{message}");
+    assert!(parts.iter().all(|it| message.contains(it)), "{message}");
     assert!(!message.contains(char::is_control), "{message:?}");
     message
 }

@@ -1,4 +1,4 @@
-//! Bringing one CVM on a host to the state that its record asks for, and keeping it there.
+//! The reconciler, which keeps one CVM on a host in the state that its record asks for.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,52 +11,55 @@ use umbra_ledger::{Cvm, CvmId, OpeningKey, PublicKey, Purpose, Team, Ticket};
 use umbra_mesh::Multiaddr;
 use umbra_mesh::hosts::{Report, key_at};
 
-use super::Server;
-use crate::{FleetError, Local, Order, Provider, Qemu, is_due_for_deletion, ports};
+use super::server::Server;
+use crate::{FleetError, Local, MachineSpec, Provider, Qemu, is_due_for_deletion, ports};
 
-/// How soon a node that has ended is noticed. After each failure, the wait doubles.
-const LOOK: Duration = Duration::from_secs(1);
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
-/// One that has run for this long has not failed to start.
-const STEADY: Duration = Duration::from_secs(120);
+/// Besides after each change of the ledger, the CVM is checked this often, for crashes and expiry.
+const INTERVAL: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
+/// A failure within this time of the previous one doubles the backoff. A later one resets it.
+const BACKOFF_RESET: Duration = Duration::from_secs(120);
 const MAX_PEERS: usize = 16;
 
-pub(super) struct Tenant {
+pub(super) struct Reconciler {
     server: Arc<Server>,
     id: CvmId,
     home: PathBuf,
-    /// Whether it has been stopped since it was last started or this host was.
+    /// Whether this reconciler has stopped the CVM, and has not started it since.
     is_stopped: bool,
+    /// False from each start until the end of that run has been reported.
     has_reported_end: bool,
-    /// The key of its node, once that has been seen to listen here.
+    /// The key that the CVM's node has proved on its port. Only known for an emulated gateway.
     node: Option<PublicKey>,
 }
 
-impl Tenant {
+impl Reconciler {
     pub(super) fn new(server: Arc<Server>, id: CvmId) -> Self {
         let home = server.folder.join("cvms").join(id.to_string());
         Self { server, id, home, is_stopped: false, has_reported_end: true, node: None }
     }
 
-    /// Ends once the CVM has been deleted.
-    pub(super) async fn keep(mut self) {
+    /// Runs until the CVM has been deleted.
+    pub(super) async fn run(mut self) {
         let mut watch = self.server.team.subscribe();
-        let mut backoff = LOOK;
-        let mut failed = None::<Instant>;
+        let mut backoff = INTERVAL;
+        let mut last_failure = None::<Instant>;
         loop {
             let Some(team) = watch.borrow_and_update().clone() else { return };
+            let now = self.server.clock.now();
             let cvm = team.cvms.get(&self.id);
             let is_over = cvm.is_some_and(|cvm| {
-                is_due_for_deletion(cvm, &self.home, umbra_store::now())
+                is_due_for_deletion(cvm, &self.home, now)
                     || (cvm.power == Power::Terminated && !self.home.exists())
             });
             let is_removed = team.hosts.get(&self.server.id).is_none_or(|host| host.removed);
             let provider = self.provider(&team, cvm);
-            let is_wanted = |cvm: &&Cvm| cvm.should_run() && !cvm.has_expired(umbra_store::now());
+            let is_wanted = |cvm: &&Cvm| cvm.should_run() && !cvm.has_expired(now);
             let outcome = match cvm.filter(|cvm| is_wanted(cvm) && !is_removed) {
                 _ if is_over && self.home.exists() => provider.delete().await.map(|()| None),
-                Some(cvm) if !is_over => self.run(&*provider, &team, cvm).await,
-                // Also one whose launch has become void, which keeps its disk: a dispute may yet be settled.
+                Some(cvm) if !is_over => self.start(&*provider, &team, cvm).await,
+                // This includes a CVM whose launch has become void. Its disk is kept, because the
+                // launch may count again once a dispute is resolved.
                 None if self.home.exists() && !self.is_stopped => {
                     provider.stop().await.inspect(|()| self.is_stopped = true).map(|()| None)
                 }
@@ -66,19 +69,20 @@ impl Tenant {
                 self.server.reports.lock().remove(&self.id);
                 return;
             }
-            let mut wait = LOOK;
             if outcome.is_err() {
-                let is_again =
-                    failed.replace(Instant::now()).is_some_and(|it| it.elapsed() < STEADY);
-                backoff = if is_again { (2 * backoff).min(LONGEST_WAIT) } else { LOOK };
-                wait = backoff;
+                let is_repeated = last_failure
+                    .replace(Instant::now())
+                    .is_some_and(|it| it.elapsed() < BACKOFF_RESET);
+                backoff = if is_repeated { (2 * backoff).min(MAX_BACKOFF) } else { INTERVAL };
             }
+            let wait = if outcome.is_err() { backoff } else { INTERVAL };
             self.report(cvm, outcome);
             let _ = timeout(wait, watch.changed()).await;
         }
     }
 
-    /// A guest for a built image, and a process for a label of the emulator's.
+    /// A built image runs as a QEMU guest, and an emulated team's label as a process. A CVM that
+    /// has already run keeps its kind.
     fn provider(&self, team: &Team, cvm: Option<&Cvm>) -> Box<dyn Provider> {
         let Server { cache, address, qemu, .. } = &*self.server;
         let is_built = cvm.is_some_and(|cvm| CvmImage::is_id(&cvm.image));
@@ -92,14 +96,15 @@ impl Tenant {
         }
     }
 
-    async fn run(
+    /// Starts the CVM unless it is running, and returns its address.
+    async fn start(
         &mut self,
         provider: &dyn Provider,
         team: &Team,
         cvm: &Cvm,
     ) -> Result<Option<Multiaddr>, FleetError> {
         self.is_stopped = false;
-        // Whoever waits for it gets to hear why it has ended, before it is started again.
+        // Report a crash before restarting the CVM, so that a waiting device learns the cause.
         if let Some(why) = provider.fault().await.filter(|_| !self.has_reported_end) {
             self.has_reported_end = true;
             return Err(FleetError::Start(why));
@@ -118,12 +123,12 @@ impl Tenant {
         let key = key.ok_or(FleetError::BootKey)?;
         let peers = self.peers(team);
         let ticket = Ticket { team: team.id, purpose, key, peers, side: Vec::new() };
-        let addresses = provider.start(&Order::of(team, cvm, &ticket)?).await?;
+        let addresses = provider.start(&MachineSpec::of(team, cvm, &ticket)?).await?;
         self.has_reported_end = false;
         let needs_confirming =
             cvm.role == CvmRole::Gateway && team.attestation == Attestation::Emulated;
         if let Some(port) =
-            ports::noted(&self.home).filter(|_| needs_confirming && self.node.is_none())
+            ports::assigned(&self.home).filter(|_| needs_confirming && self.node.is_none())
         {
             self.node = key_at(self.server.address.loopback(port), &self.server.key).await;
         }
@@ -140,16 +145,15 @@ impl Tenant {
             fault: outcome.err().map(|error| error.to_string()),
         };
         if self.server.reports.lock().insert(self.id, report.clone()).as_ref() != Some(&report) {
-            let state = report
-                .address
-                .map_or("not running".into(), |address| format!("running at {address}"));
+            let running = report.address.map(|address| format!("running at {address}"));
+            let state = running.unwrap_or("not running".into());
             let name = cvm.map_or_else(|| self.id.short(), |it| it.name.to_string());
             tracing::info!("{name}: {}", report.fault.unwrap_or(state));
         }
     }
 
-    /// Where its node looks for the team. A neighbour is also given by loopback, since not every
-    /// network lets a machine dial its own public address.
+    /// The addresses at which the node looks for the team, gateways first. A CVM on this host is
+    /// also listed by its loopback address, because some networks do not support hairpin NAT.
     fn peers(&self, team: &Team) -> Vec<String> {
         let mut others: Vec<&Cvm> =
             team.live_cvms().filter(|it| it.should_run() && it.id != self.id).collect();
@@ -157,7 +161,7 @@ impl Tenant {
         let loopback =
             if self.server.address.interface.is_ipv4() { "/ip4/127.0.0.1" } else { "/ip6/::1" };
         let addresses = others.into_iter().flat_map(|cvm| {
-            let port = ports::noted(&self.home.with_file_name(cvm.id.to_string()));
+            let port = ports::assigned(&self.home.with_file_name(cvm.id.to_string()));
             let listed = cvm.node().into_iter().flat_map(|node| node.addresses.clone());
             port.map(|port| format!("{loopback}/tcp/{port}")).into_iter().chain(listed)
         });
