@@ -1,10 +1,10 @@
-//! What a team accepts as proof: of a platform, and of the image that runs on it.
+//! The attestation types that records hold: which platforms and which images a team accepts.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::act::{CvmRole, choices};
+use crate::act::{CvmRole, keywords};
 use crate::bytes::fixed_bytes;
 
 fixed_bytes!(
@@ -14,40 +14,40 @@ fixed_bytes!(
 );
 
 fixed_bytes!(
-    /// A model of platform, as Intel numbers them.
+    /// Intel's id for a model of platform.
     Fmspc,
     6
 );
 
-choices! {
-    /// Intel's word on whether a platform has its security updates.
+keywords! {
+    /// Intel's rating of how well patched a platform's trusted computing base (TCB) is.
     TcbStatus {
-        /// It has them all.
+        /// The platform has every update.
         UpToDate "UpToDate",
-        /// It has, and software must guard against some flaws itself.
+        /// Up to date, but software must mitigate some flaws itself.
         SwHardeningNeeded "SWHardeningNeeded",
-        /// It has, and a firmware setting leaves a flaw open.
+        /// Up to date, but a firmware setting leaves a flaw open.
         ConfigurationNeeded "ConfigurationNeeded",
-        /// Both of those.
+        /// Up to date, but both a mitigation and a firmware setting are needed.
         ConfigurationAndSwHardeningNeeded "ConfigurationAndSWHardeningNeeded",
-        /// It has, but lacked one when the trust domain was started.
+        /// Up to date now, but not when the trust domain was started.
         TdRelaunchAdvised "TDRelaunchAdvised",
-        /// That, and a firmware setting leaves a flaw open.
+        /// A relaunch is advised, as above, and a firmware setting leaves a flaw open.
         TdRelaunchAdvisedConfigurationNeeded "TDRelaunchAdvisedConfigurationNeeded",
-        /// It lacks one.
+        /// The platform lacks an update.
         OutOfDate "OutOfDate",
-        /// It lacks one, and a firmware setting leaves a flaw open.
+        /// The platform lacks an update, and a firmware setting leaves a flaw open.
         OutOfDateConfigurationNeeded "OutOfDateConfigurationNeeded",
     }
 }
 
-/// Which platforms a team accepts. A revoked one it never does.
+/// Which platforms a team accepts. A revoked platform is never accepted.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TcbPolicy {
     /// The statuses that pass.
     pub statuses: BTreeSet<TcbStatus>,
-    /// For how many seconds after the date of its TCB level a platform may lack an update.
+    /// How many seconds after the date of its TCB level an out-of-date platform still passes.
     pub grace: u64,
     /// The lowest TCB evaluation number that collateral may have.
     pub least_evaluation: u32,
@@ -65,7 +65,7 @@ impl Default for TcbPolicy {
 }
 
 impl TcbPolicy {
-    /// The policy that accepts only what both do.
+    /// The intersection: a policy that accepts only what both policies accept.
     pub(crate) fn and(self, other: Self) -> Self {
         Self {
             statuses: &self.statuses & &other.statuses,
@@ -77,13 +77,13 @@ impl TcbPolicy {
     }
 }
 
-/// What a machine offers as proof of itself.
+/// A machine's attestation evidence.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Evidence {
     /// The quote.
     #[serde(with = "serde_bytes")]
     pub quote: Vec<u8>,
-    /// What was measured into its registers. It is empty where the registers say enough.
+    /// The events measured into its registers. Empty if the registers alone identify the image.
     #[serde(with = "serde_bytes")]
     pub event_log: Vec<u8>,
 }
@@ -94,25 +94,25 @@ pub struct Evidence {
 pub struct BootRegisters {
     /// The firmware.
     pub mrtd: Register48,
-    /// Its settings, and so the shape of the machine.
+    /// The firmware's configuration, which includes the virtual hardware.
     pub rtmr0: Register48,
     /// The kernel.
     pub rtmr1: Register48,
-    /// Its command line and initial file system.
+    /// The kernel's command line and initial file system.
     pub rtmr2: Register48,
 }
 
-/// What the quotes of an image show.
+/// The measurements that identify an image in a quote.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Measurements {
-    /// What the emulator derives from the role and the image's id.
+    /// The values that the emulator derives from the role and the image's id.
     Emulated,
-    /// For each role, the registers that a boot of it can give.
+    /// For each role, the register values that a boot can produce.
     Registers(BTreeMap<CvmRole, Vec<BootRegisters>>),
     /// An app on dstack.
     Dstack {
-        /// The registers that a boot of dstack's OS image can give.
+        /// The register values that a boot of dstack's OS image can produce.
         os: Vec<BootRegisters>,
         /// For each role its `app-compose.json`, with `@UMBRA_BOOT@` where the ids go.
         compose: BTreeMap<CvmRole, String>,

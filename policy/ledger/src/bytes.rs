@@ -11,7 +11,7 @@ macro_rules! fixed_bytes {
         pub struct $name(pub [u8; $length]);
 
         impl $name {
-            /// Enough of the hex for a person to tell it from others.
+            /// The first 12 hex digits, for display.
             pub fn short(&self) -> String {
                 data_encoding::HEXLOWER.encode(&self.0[..6])
             }
@@ -65,7 +65,7 @@ fixed_bytes!(
 );
 
 impl Hash {
-    /// The digest of `bytes`, which is valid only in `domain`.
+    /// The digest of `bytes`, prefixed with the tag of `domain`.
     pub fn of(domain: Domain, bytes: &[u8]) -> Self {
         Self(Sha256::new().chain_update(domain.tag()).chain_update(bytes).finalize().into())
     }

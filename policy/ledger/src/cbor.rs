@@ -1,9 +1,9 @@
-//! The one encoding of records, messages and stored values.
+//! CBOR, the encoding of all records, messages and stored values.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// The longest text that a type may parse in place, such as a CA in PEM form.
+/// The longest string that a type can borrow while it is decoded, such as a CA in PEM form.
 const MAX_SCRATCH: usize = 128 << 10;
 
 /// Bytes that are not the CBOR that was expected.

@@ -1,4 +1,4 @@
-//! CVMs as the ledger has them, their nodes, and the hosts that start them.
+//! The ledger's view of CVMs, their nodes, and the hosts that start them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use crate::{
     SealingKey, Time,
 };
 
-/// How long a disk is kept past its CVM's time to live, or a termination that can be undone: seven days.
+/// How long a disk is kept after its CVM expires or is reversibly terminated: seven days.
 const RETAINED_FOR: Time = 7 * 86_400_000;
 
 /// A server that starts CVMs. It is not trusted.
@@ -20,11 +20,11 @@ const RETAINED_FOR: Time = 7 * 86_400_000;
 pub struct Host {
     /// The record that added it.
     pub id: Hash,
-    /// Unique among those that are not removed.
+    /// The host's name, unique among hosts that are not removed.
     pub name: Name,
     /// The multiaddr at which it listens.
     pub address: String,
-    /// The key that it proves there.
+    /// The key that the host authenticates with.
     pub key: PublicKey,
     /// The key to which its CVMs' boot keys are sealed.
     pub sealing: SealingKey,
@@ -32,20 +32,20 @@ pub struct Host {
     pub removed: bool,
 }
 
-/// A CVM's desired state, and what its node has said of itself.
+/// A CVM's desired state, and what its node has reported.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cvm {
-    /// Its id.
+    /// The CVM's id.
     pub id: CvmId,
-    /// Unique among the team's gateways, or among its owner's dev CVMs.
+    /// The CVM's name, unique among the team's gateways or among its owner's dev CVMs.
     pub name: Name,
-    /// Its role.
+    /// Whether it is a dev CVM or a gateway.
     pub role: CvmRole,
     /// Who launched it.
     pub owner: MemberId,
     /// The image that it must run.
     pub image: Name,
-    /// What starts it.
+    /// The provider that starts it.
     pub provider: Name,
     /// Its host, if it has one.
     pub placement: Option<Placement>,
@@ -53,69 +53,72 @@ pub struct Cvm {
     pub size: Size,
     /// The boot ticket's public key.
     pub ticket: PublicKey,
-    /// Its disk key, for each who may release it.
-    pub kept: Vec<SealedDiskKey>,
-    /// When it ends, if it is a throwaway one.
+    /// Its disk key, sealed to each key holder.
+    #[serde(rename = "kept")]
+    pub disk_keys: Vec<SealedDiskKey>,
+    /// When it expires, if it is a throwaway CVM.
     pub expires: Option<Time>,
     /// Why its disk is kept past `expires`, if it is.
     pub retained: Option<Retained>,
     /// The record that gave it its image and size: its launch, or its latest update.
     pub revision: Hash,
-    /// The state that it should be in.
+    /// The desired state.
     pub power: Power,
-    /// What has terminated it, if its owner can still undo that.
+    /// Set if the CVM is terminated and its owner can still undo that.
     pub termination: Option<Termination>,
-    /// Whether its owner is gone or over quota, so that it may not run whatever `power` says.
+    /// Whether its owner is removed, an auditor or over quota. It then may not run, whatever
+    /// `power` says.
     pub suspended: bool,
     /// The attached profiles. `false` where a concurrent record detaches one.
     pub profiles: BTreeMap<ProfileId, bool>,
-    /// Who may enter besides the owner.
+    /// The members who may open sessions, besides the owner.
     pub shared_with: BTreeSet<MemberId>,
-    /// Allow rules of its own, each with the time at which it lapses.
+    /// Its temporary allow rules, each with its expiry time.
     pub allowances: Vec<(Rule, Time)>,
-    /// The keys that have used the boot ticket.
-    pub nodes: Vec<Enrolled>,
+    /// The nodes that have enrolled with the boot ticket. There should be at most one.
+    pub nodes: Vec<EnrolledNode>,
 }
 
-/// A termination that neither the CVM's owner nor a threshold above 1 has signed.
+/// A reversible termination: one signed neither by the CVM's owner nor by a threshold above 1.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Termination {
-    /// Its record.
+    /// The terminating record.
     pub record: Hash,
     /// Who signed it.
     pub by: MemberId,
-    /// When they say that they did.
+    /// The time of signing, as they claim it.
     pub time: Time,
 }
 
 impl Termination {
-    /// Until when a disk is kept by whoever first heard of a termination at `time`.
+    /// When the disk may be deleted, by a host or device that first saw the termination at `time`.
     pub fn kept_until(time: Time) -> Time {
         time.saturating_add(RETAINED_FOR)
     }
 }
 
-/// A node's claim to a CVM. Its quote is checked by whoever relies on it.
+/// A node that has enrolled for a CVM. The ledger does not verify its quote: each user of it must.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Enrolled {
+pub struct EnrolledNode {
     /// The node's key.
     pub key: PublicKey,
     /// The key to which secrets are sealed.
     pub sealing: Option<SealingKey>,
-    /// A quote over both.
+    /// A quote that covers both keys.
     pub evidence: Arc<Evidence>,
-    /// Where it last listened.
+    /// The addresses that the node last announced.
     pub addresses: Vec<String>,
 }
 
 impl Cvm {
-    /// Its node. If the boot ticket was used twice, it has none.
-    pub fn node(&self) -> Option<&Enrolled> {
+    /// The CVM's node. `None` before it enrols, and if the boot ticket was used twice.
+    pub fn node(&self) -> Option<&EnrolledNode> {
         if let [only] = &self.nodes[..] { Some(only) } else { None }
     }
 
-    /// Whether its node has no place in the mesh, as a stopped one still has.
-    pub fn is_gone(&self) -> bool {
+    /// Whether the CVM is terminated or suspended, so that the mesh refuses its node. The node of a
+    /// CVM that is only stopped is still admitted.
+    pub fn is_decommissioned(&self) -> bool {
         self.power == Power::Terminated || self.suspended
     }
 
@@ -124,17 +127,17 @@ impl Cvm {
         self.placement.as_ref().is_some_and(|it| it.host == host.id)
     }
 
-    /// Whether the ledger wants it on.
+    /// Whether the CVM's desired state is running, and it is not suspended.
     pub fn should_run(&self) -> bool {
         self.power == Power::Running && !self.suspended
     }
 
-    /// Whether it should be answering: it is wanted, has enrolled, and is within its time to live.
-    pub fn is_due(&self, now: Time) -> bool {
+    /// Whether the CVM should run, has enrolled, and has not expired.
+    pub fn should_be_reachable(&self, now: Time) -> bool {
         self.should_run() && self.node().is_some() && !self.has_expired(now)
     }
 
-    /// Whether its time to live is over.
+    /// Whether it is a throwaway CVM that has expired.
     pub fn has_expired(&self, now: Time) -> bool {
         self.expires.is_some_and(|expires| expires <= now)
     }
@@ -145,19 +148,20 @@ impl Cvm {
         self.expires.map(|expires| expires.saturating_add(grace))
     }
 
-    /// Whether it is terminated for good, or its time to be deleted has come.
-    pub fn is_over(&self, now: Time) -> bool {
+    /// Whether the CVM is irreversibly terminated, or has reached its [deletion
+    /// time](Self::deletion_time).
+    pub fn is_deletable(&self, now: Time) -> bool {
         (self.power == Power::Terminated && self.termination.is_none())
             || self.deletion_time().is_some_and(|time| time <= now)
     }
 
-    /// Whether it counts towards its owner's quota, as one that is only kept for its disk does not.
-    pub fn takes_quota(&self) -> bool {
-        let is_only_kept = self.retained.is_some() && self.power == Power::Stopped;
-        self.role == CvmRole::Dev && self.power != Power::Terminated && !is_only_kept
+    /// Whether the CVM counts toward its owner's quota. A stopped, retained CVM does not.
+    pub fn counts_toward_quota(&self) -> bool {
+        let is_only_retained = self.retained.is_some() && self.power == Power::Stopped;
+        self.role == CvmRole::Dev && self.power != Power::Terminated && !is_only_retained
     }
 
-    /// Whether `member` may open a session in it. Being an admin does not count.
+    /// Whether `member` may open a session in the CVM. Being an admin gives no such right.
     pub fn admits(&self, member: &Member) -> bool {
         self.role == CvmRole::Dev
             && self.should_run()

@@ -1,7 +1,8 @@
-//! The key of a CVM's disk: who keeps it, and how a locked node gets it.
+//! A CVM's disk key: who holds it, and how it is released to a node whose disk is locked.
 //!
-//! The CVM's boot key derives from it, so the launch, whose hash is measured at boot, says which key
-//! is the right one. A locked node thus needs no ledger to refuse a key of the host's choosing.
+//! The CVM's boot key derives from the disk key. The launch record names the public boot key, and
+//! the record's hash is measured at boot. So a locked node can check a released key without a
+//! ledger, and refuse one that the host has chosen.
 
 use hkdf::Hkdf;
 use serde::{Deserialize, Serialize};
@@ -15,10 +16,10 @@ use crate::{
     SigningKey, Team, TeamId, random,
 };
 
-const KEPT: &[u8] = b"umbra/1/kept-disk-key";
+const SEALED_TO_HOLDER: &[u8] = b"umbra/1/kept-disk-key";
 const RELEASED: &[u8] = b"umbra/1/released-disk-key";
 
-/// The secret from which all that protects one CVM's disk derives.
+/// The secret from which all the keys of one CVM's disk derive.
 #[derive(Clone)]
 pub struct DiskKey(Zeroizing<[u8; 32]>);
 
@@ -26,7 +27,7 @@ pub struct DiskKey(Zeroizing<[u8; 32]>);
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SealedDiskKey {
-    /// That device's key, or that gateway's node's.
+    /// The public key of that device, or of that gateway's node.
     #[serde(rename = "keeper")]
     pub holder: PublicKey,
     sealed: Sealed,
@@ -36,18 +37,18 @@ pub struct SealedDiskKey {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Release {
     launch: RawRecord,
-    /// Whether the CVM has never enrolled, so that a blank disk is as it should be.
+    /// Whether the CVM has never enrolled, so that a blank disk is expected.
     is_first: bool,
     sealed: Sealed,
 }
 
 impl DiskKey {
-    /// A new key.
+    /// Generates a random key.
     pub fn generate() -> Self {
         Self(Zeroizing::new(random()))
     }
 
-    /// The key that [`Self::expose`] gave.
+    /// Restores a key from the bytes of [`Self::expose`].
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         Some(Self(Zeroizing::new(bytes.try_into().ok()?)))
     }
@@ -57,12 +58,12 @@ impl DiskKey {
         &self.0
     }
 
-    /// The key of the CVM's boot ticket. Whoever sees that learns nothing of this one.
+    /// Derives the key of the CVM's boot ticket, which reveals nothing about the disk key.
     pub fn boot_key(&self) -> SigningKey {
         SigningKey::from_seed(&self.expand(&[b"umbra/1/boot-key"]))
     }
 
-    /// The key for one `purpose`, which is good for this team and CVM alone.
+    /// Derives a key that is specific to `purpose`, the team and the CVM.
     pub fn derive(&self, purpose: &str, team: &TeamId, cvm: &CvmId) -> Zeroizing<[u8; 32]> {
         self.expand(&[b"umbra/1/disk\0", &team.0, &cvm.0, purpose.as_bytes()])
     }
@@ -74,13 +75,13 @@ impl DiskKey {
         key
     }
 
-    /// Seals it to `holder`.
+    /// Seals the key to a key holder.
     pub fn seal_for(&self, team: &TeamId, holder: PublicKey) -> Result<SealedDiskKey, SealError> {
-        let sealed = holder.for_sealing()?.seal(KEPT, &*self.0, &team.0)?;
+        let sealed = holder.for_sealing()?.seal(SEALED_TO_HOLDER, &*self.0, &team.0)?;
         Ok(SealedDiskKey { holder, sealed })
     }
 
-    /// Seals it to `to`, which the caller has seen a quote of `cvm` vouch for.
+    /// Seals the key to a locked node. The caller must have verified that `cvm` attests to `to`.
     pub fn release(
         &self,
         cvm: &Cvm,
@@ -93,7 +94,8 @@ impl DiskKey {
 }
 
 impl Release {
-    /// The key and whether a blank disk may be formatted, if the key is the one that `cvm` was launched with.
+    /// Returns the key, and whether a blank disk may be formatted. Fails unless `cvm` was launched
+    /// with this key.
     pub fn open(self, key: &OpeningKey, cvm: &CvmId) -> Option<(DiskKey, bool)> {
         let disk =
             DiskKey::from_bytes(&key.unseal(RELEASED, &self.sealed, &[self.is_first.into()])?)?;
@@ -106,37 +108,38 @@ impl Release {
 impl Cvm {
     /// Whether its disk key has been sealed to `key`.
     pub fn has_key_holder(&self, key: &PublicKey) -> bool {
-        self.kept.iter().any(|kept| kept.holder == *key)
+        self.disk_keys.iter().any(|it| it.holder == *key)
     }
 
-    /// Its disk key, if `holder` keeps it.
+    /// Opens the CVM's disk key, if `holder` is one of its key holders.
     pub fn disk_key(&self, team: &TeamId, holder: &SigningKey) -> Option<DiskKey> {
         let public = holder.public();
         let opening = OpeningKey::of_signer(holder);
-        (self.kept.iter().filter(|kept| kept.holder == public))
-            .filter_map(|kept| DiskKey::from_bytes(&opening.unseal(KEPT, &kept.sealed, &team.0)?))
+        (self.disk_keys.iter().filter(|it| it.holder == public))
+            .filter_map(|it| opening.unseal(SEALED_TO_HOLDER, &it.sealed, &team.0))
+            .filter_map(|bytes| DiskKey::from_bytes(&bytes))
             .find(|key| key.boot_key().public() == self.ticket)
     }
 }
 
 impl Team {
-    /// The CVMs whose disks no other device of the team's could unlock.
+    /// The CVMs for which `device` is the only active device that holds the disk key.
     pub fn cvms_unlocked_only_by<'a>(
         &'a self,
         device: &'a PublicKey,
     ) -> impl Iterator<Item = &'a Cvm> {
         self.live_cvms().filter(move |cvm| {
-            let keepers = self.devices.iter().filter(|it| it.active && cvm.has_key_holder(&it.key));
-            keepers.map(|it| &it.key).eq([device])
+            let holders = self.devices.iter().filter(|it| it.active && cvm.has_key_holder(&it.key));
+            holders.map(|it| &it.key).eq([device])
         })
     }
 
-    /// The devices that may keep a disk key: the owner's for a dev CVM, and the admins' for a gateway.
+    /// The devices that may hold a disk key: a dev CVM's owner's, or the admins' for a gateway.
     pub fn key_holders(&self, role: CvmRole, owner: MemberId) -> impl Iterator<Item = PublicKey> {
-        let may_keep = move |member: &MemberId| match role {
+        let may_hold = move |member: &MemberId| match role {
             CvmRole::Dev => *member == owner,
             CvmRole::Gateway => self.members.get(member).is_some_and(|it| it.is_admin()),
         };
-        self.devices.iter().filter(move |it| it.active && may_keep(&it.member)).map(|it| it.key)
+        self.devices.iter().filter(move |it| it.active && may_hold(&it.member)).map(|it| it.key)
     }
 }

@@ -1,7 +1,8 @@
-//! Secrets on a gateway's disk, for when a reboot has taken the key that they were sealed to.
+//! Escrow: how a gateway gets its secrets back after a reboot, which destroys its sealing key.
 //!
-//! The gateway seals each to a key of its own making, which it seals to the setter's devices and
-//! forgets. So the disk has the secret and no key, and a device can open the key and never sees the secret.
+//! The gateway seals each secret to a new key, seals that key to the setter's devices, stores both
+//! on disk, and forgets the key. After a reboot, one of those devices opens the key and releases it
+//! to the gateway. The disk alone reveals nothing, and the device never sees the secret.
 
 use std::collections::BTreeSet;
 
@@ -11,11 +12,11 @@ use zeroize::Zeroizing;
 
 use crate::seal::Sealed;
 use crate::{
-    Enrolled, Hash, OpeningKey, PublicKey, Seal, SealError, SealingKey, Secret, SigningKey, Team,
-    random,
+    EnrolledNode, Hash, OpeningKey, PublicKey, Seal, SealError, SealingKey, Secret, SigningKey,
+    Team, random,
 };
 
-const KEPT: &[u8] = b"umbra/1/escrow-key";
+const SEALED_TO_DEVICE: &[u8] = b"umbra/1/escrow-key";
 const RELEASED: &[u8] = b"umbra/1/released-escrow-key";
 
 /// One secret, as a gateway stores it.
@@ -25,7 +26,8 @@ pub struct Escrow {
     keys: Vec<(PublicKey, EscrowKey)>,
 }
 
-/// The key of an [`Escrow`], sealed to a device of the setter's, or by that device to the gateway.
+/// The key of an [`Escrow`]. It is sealed either to one of the setter's devices or, once that
+/// device has released it, to the gateway.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct EscrowKey {
     /// The record that set the secret.
@@ -42,31 +44,32 @@ impl Team {
 }
 
 impl Escrow {
-    /// Seals `value`, which the gateway `node` holds as `secret`.
+    /// Puts `value` in escrow, which the gateway `node` holds as `secret`.
     pub fn new(
         team: &Team,
-        node: &Enrolled,
+        node: &EnrolledNode,
         secret: &Secret,
         value: &SecretValue,
     ) -> Result<Self, SealError> {
         let seed = Zeroizing::new(random());
         let sealing = Some(OpeningKey::from_seed(&seed).public());
-        let recipient = Enrolled { sealing, ..node.clone() };
+        let recipient = EnrolledNode { sealing, ..node.clone() };
         let seal = recipient.seal(&team.id, &secret.setter, &secret.binding, value)?;
-        let keep = |device: PublicKey| {
-            let sealed = device.for_sealing()?.seal(KEPT, &*seed, &secret.record.0)?;
+        let seal_to = |device: PublicKey| {
+            let sealed = device.for_sealing()?.seal(SEALED_TO_DEVICE, &*seed, &secret.record.0)?;
             Ok((device, EscrowKey { secret: secret.record, sealed }))
         };
-        let keys = team.escrow_holders(secret).into_iter().map(keep).collect::<Result<_, _>>()?;
+        let keys =
+            team.escrow_holders(secret).into_iter().map(seal_to).collect::<Result<_, _>>()?;
         Ok(Self { seal, keys })
     }
 
-    /// Its key as it is sealed to `device`.
+    /// The escrow's key, sealed to `device`.
     pub fn key_for(&self, device: &PublicKey) -> Option<&EscrowKey> {
         self.keys.iter().find(|(holder, _)| holder == device).map(|(_, key)| key)
     }
 
-    /// The value, by a key that a device has released to `gateway`.
+    /// Opens the escrow with a key that a device has released to `gateway`.
     pub fn open(
         &self,
         team: &Team,
@@ -81,9 +84,11 @@ impl Escrow {
 }
 
 impl EscrowKey {
-    /// Seals it to `gateway`, which the caller has seen a quote of an accepted image vouch for.
+    /// Reseals the key to `gateway`. The caller must have verified a quote that binds that sealing
+    /// key to an accepted image.
     pub fn release(&self, device: &SigningKey, gateway: &SealingKey) -> Option<Self> {
-        let seed = OpeningKey::of_signer(device).unseal(KEPT, &self.sealed, &self.secret.0)?;
+        let seed =
+            OpeningKey::of_signer(device).unseal(SEALED_TO_DEVICE, &self.sealed, &self.secret.0)?;
         let sealed = gateway.seal(RELEASED, &seed, &self.secret.0).ok()?;
         Some(Self { secret: self.secret, sealed })
     }

@@ -1,16 +1,16 @@
-//! What the fuzzers need of this crate's insides.
+//! Internals of this crate, exposed to the fuzzers.
 
 use umbra_rules::Name;
 
 use crate::sign_on::Claims;
 use crate::{Act, Hash, Record, RecordError, SignOn, SigningKey, TeamId};
 
-/// The kind and the body of a record that says `act`.
+/// The kind and the encoded body of `act`.
 pub fn encode(act: &Act) -> (&'static str, Vec<u8>) {
     act.encode()
 }
 
-/// Signs any bytes as a body of any kind, as a dishonest author can, and reads them.
+/// Signs and parses arbitrary bytes as a body of any kind, as a dishonest author can.
 pub fn sign(
     key: &SigningKey,
     team: Option<TeamId>,
@@ -19,10 +19,10 @@ pub fn sign(
     critical: bool,
     body: Vec<u8>,
 ) -> Result<Record, RecordError> {
-    Record::sign_bytes(key, team, parents, 0, (kind, critical), body)
+    Record::sign_bytes(key, team, parents, 0, kind, critical, body)
 }
 
-/// Reads an ID token's claims as if their signature had held. Gives the name of whoever they let in.
+/// Checks an ID token's claims as if its signature were valid. Returns the admitted member's name.
 pub fn claims(sign_on: &SignOn, key: &str, json: &[u8]) -> Option<Name> {
     let claims: Claims = serde_json::from_slice(json).ok()?;
     let name = claims.name();

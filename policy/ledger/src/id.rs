@@ -8,7 +8,7 @@ macro_rules! id {
         fixed_bytes!($(#[$doc])* $name, 32);
 
         impl $name {
-            /// The id of what the record with this hash created.
+            /// The id of the team, member, profile or CVM that the record with this hash created.
             pub const fn of(record: Hash) -> Self {
                 Self(record.0)
             }

@@ -1,20 +1,21 @@
-//! Ed25519 keys, whose signatures always name what they are for.
+//! Ed25519 keys, with domain separation for every signature.
 
 use ed25519_dalek::Signer;
 use zeroize::Zeroizing;
 
 use crate::bytes::fixed_bytes;
 
-/// What a hash or signature is for. One made in a domain means nothing in any other.
+/// The purpose of a hash or signature. Each domain prefixes the message with a tag of its own, so a
+/// signature for one purpose cannot be replayed for another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Domain {
     /// A record's header.
     Record,
     /// A record's body.
     Body,
-    /// A ticket's consent to one key.
+    /// A key's [consent](crate::act::consent) to being used with another key.
     Redemption,
-    /// A ticket's holder on one connection.
+    /// Proof that the peer on one connection holds a ticket.
     Guest,
     /// A ticket's checksum.
     Ticket,
@@ -28,9 +29,9 @@ pub enum Domain {
     Export,
     /// The nonce of a login, and the id of a member who logs in.
     Login,
-    /// A recovery that another recovery key is the author of.
+    /// A cosignature on a recovery.
     Recovery,
-    /// Where a gateway runs.
+    /// The fingerprint of a gateway's [place](crate::Place).
     Place,
 }
 
@@ -73,24 +74,31 @@ impl PublicKey {
             .and_then(|key| key.verify_strict(&[domain.tag(), message].concat(), &signature))
             .is_ok()
     }
+
+    /// A pseudo-random distance between two keys, by which each node picks its neighbours. The XOR
+    /// is hashed, because linking to the nearest by plain XOR would form disconnected cliques.
+    pub fn distance(&self, other: &Self) -> [u8; 32] {
+        let xor: [u8; 32] = std::array::from_fn(|at| self.0[at] ^ other.0[at]);
+        crate::Hash::of(Domain::Body, &xor).0
+    }
 }
 
-/// A private key. It hides in `Debug` and is zeroed when dropped.
+/// A private key. `Debug` does not show it, and it is zeroed on drop.
 #[derive(Debug, Clone)]
 pub struct SigningKey(ed25519_dalek::SigningKey);
 
 impl SigningKey {
-    /// A new key.
+    /// Generates a random key.
     pub fn generate() -> Self {
         Self::from_seed(&Zeroizing::new(random()))
     }
 
-    /// The key that `seed` stands for.
+    /// Derives the key from `seed`.
     pub fn from_seed(seed: &[u8; 32]) -> Self {
         Self(ed25519_dalek::SigningKey::from_bytes(seed))
     }
 
-    /// What must be stored to keep the key.
+    /// The secret bytes to store, from which [`Self::from_seed`] restores the key.
     pub fn seed(&self) -> Zeroizing<[u8; 32]> {
         Zeroizing::new(self.0.to_bytes())
     }
@@ -99,7 +107,7 @@ impl SigningKey {
         Zeroizing::new(self.0.to_scalar_bytes())
     }
 
-    /// Its public half.
+    /// The public key.
     pub fn public(&self) -> PublicKey {
         PublicKey(self.0.verifying_key().to_bytes())
     }
@@ -110,18 +118,9 @@ impl SigningKey {
     }
 }
 
-/// Bytes from the system's generator.
+/// Bytes from the system's secure random generator.
 pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("nothing is safe to do without the system's randomness");
     bytes
-}
-
-impl PublicKey {
-    /// How far it is from another key. By this, each node finds other nodes nearest. It is hashed, or
-    /// nodes that link to their nearest would fall into cliques with no link between them.
-    pub fn distance(&self, other: &Self) -> [u8; 32] {
-        let apart: [u8; 32] = std::array::from_fn(|at| self.0[at] ^ other.0[at]);
-        crate::Hash::of(Domain::Body, &apart).0
-    }
 }

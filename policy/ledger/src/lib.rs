@@ -1,19 +1,25 @@
-//! What a team signs, and what follows from it: records, their DAG, the fold to team state,
-//! tickets, sealed secrets and audit entries.
+//! The ledger: the records that a team signs, and the team state that follows from them. This crate
+//! also has the formats of tickets, sealed secrets and audit entries.
 //!
-//! No I/O, no clock and no runtime: callers pass the time in. Only making a key or a seal draws on
-//! the system's randomness.
+//! It does no I/O, reads no clock and needs no runtime: callers pass the time in. Only generating a
+//! key or a seal uses the system's randomness.
+//!
+//! To follow a record, start at [`Ledger::sign`], which wraps an [`Act`] in a [`Record`].
+//! [`Ledger::extend`] adds the record to the DAG (`dag.rs`), works out who may sign what
+//! (`authority/`), and folds the records that have enough signatures into a [`Team`] (`fold/`).
+//! `docs/specs/ledger.md` has the rules, with an example.
 
 pub mod act;
 mod attestation;
 pub mod audit;
 mod authority;
-mod binding;
+
 mod bytes;
 pub mod cbor;
 mod cvm;
 mod dag;
 mod disk;
+mod error;
 mod escrow;
 mod fold;
 #[cfg(fuzzing)]
@@ -35,26 +41,28 @@ pub use act::Act;
 pub use attestation::{
     BootRegisters, Evidence, Fmspc, Measurements, Register48, TcbPolicy, TcbStatus,
 };
-pub use authority::Denied;
+
 pub use bytes::Hash;
-pub use cvm::{Cvm, Enrolled, Host, Termination};
+pub use cvm::{Cvm, EnrolledNode, Host, Termination};
 pub use dag::Summary;
 pub use disk::{DiskKey, Release, SealedDiskKey};
+pub use error::{Denied, LedgerError};
 pub use escrow::{Escrow, EscrowKey};
 pub use fold::Retention;
 pub use id::{CvmId, MemberId, ProfileId, TeamId};
 pub use key::{Domain, PublicKey, Signature, SigningKey, random};
-pub use ledger::{Ledger, LedgerError, RecordStatus, RedactedLedger};
+pub use ledger::{Ledger, RecordStatus, RedactedLedger};
 pub use place::Place;
 pub use record::{MAX_BODY, RawRecord, Record, RecordError};
 pub use recovery::{Custody, RecoveryKey, RecoveryKeys};
 pub use seal::{OpeningKey, Placement, Seal, SealError, SealingKey};
 pub use sign_on::{Accounts, IdToken, Issuer, LoginError, MAX_ISSUER_KEYS, SignOn, SignOnSetting};
 pub use team::{
-    Device, Dispute, Image, Invitation, InviteState, Member, PolicyError, Proposal, Secret,
-    SignedOn, Team, TeamProfile, Version,
+    Device, DeviceLogin, Dispute, Image, Invitation, InviteState, Member, PolicyError, Proposal,
+    Secret, Team, TeamProfile, Version,
 };
 pub use ticket::{Purpose, TeamLink, Ticket, TicketError};
 
-/// Milliseconds since the Unix epoch. In a record it is its author's claim, and decides nothing.
+/// Milliseconds since the Unix epoch. A record's time is only its author's claim, so it never
+/// decides a conflict.
 pub type Time = u64;

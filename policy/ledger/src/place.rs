@@ -1,5 +1,6 @@
-//! Which gateways may hold a secret: those with an image, and without hardware also in a place, that
-//! its setter has accepted.
+//! Which gateways may hold a secret. The member who set the secret must have accepted the gateway's
+//! image. Emulated attestation proves nothing, so in an emulated team they must also have accepted
+//! the gateway's *place*: the machine where it runs.
 
 use crate::act::Attestation;
 use crate::{Cvm, Domain, Hash, MemberId, PublicKey, SealedDiskKey, Secret, Team, cbor};
@@ -7,16 +8,17 @@ use crate::{Cvm, Domain, Hash, MemberId, PublicKey, SealedDiskKey, Secret, Team,
 /// Where a gateway runs. Whoever controls that machine can read what an emulated gateway holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
-    /// On this host, if the host confirms it: whoever launches a CVM can also run its node elsewhere.
+    /// On this host. The host must confirm that, because a CVM's launcher could also run its node
+    /// elsewhere.
     Host(Hash),
-    /// On a device of this member's, or a machine that only they could have started it on.
+    /// On a device of this member, or on a machine where only they could have started the gateway.
     Device(MemberId),
-    /// Wherever the node with this key was started, which any admin could have done.
+    /// Wherever the node with this key was started. Any admin could have started it.
     Node(PublicKey),
 }
 
 impl Place {
-    /// What stands for it among the things that a setter accepts.
+    /// The hash that identifies the place in [`Secret::images`].
     pub fn fingerprint(&self) -> Hash {
         let named = match self {
             Self::Host(host) => ("host", *host),
@@ -27,28 +29,28 @@ impl Place {
     }
 }
 
-/// An image's fingerprint as version 1 does not know it. Such a gateway cannot judge places, and this
-/// keeps it from passing a secret on.
+/// An image's fingerprint, hashed again so that version 1 does not recognise it. A gateway of
+/// version 1 cannot check places, and this keeps it from passing the secret on.
 fn in_accepted_places(image: Hash) -> Hash {
     Hash::of(Domain::Place, &cbor::encode(&("image", image)))
 }
 
 impl Team {
-    /// Where `gateway` runs, unless hardware makes that of no concern or it has no node.
+    /// Where `gateway` runs. `None` if it has no node, or if the team attests with real hardware.
     pub fn place_of(&self, gateway: &Cvm) -> Option<Place> {
         let node = gateway.node().filter(|_| self.attestation == Attestation::Emulated)?;
-        // Whoever keeps its disk key has its boot key, and could have started its node.
-        let is_owners = |kept: &SealedDiskKey| {
-            self.devices.iter().any(|it| it.key == kept.holder && it.member == gateway.owner)
+        // Whoever holds its disk key can derive its boot key, and so could have started its node.
+        let is_owners = |key: &SealedDiskKey| {
+            self.devices.iter().any(|it| it.key == key.holder && it.member == gateway.owner)
         };
         Some(match &gateway.placement {
             Some(placement) => Place::Host(placement.host),
-            None if gateway.kept.iter().all(is_owners) => Place::Device(gateway.owner),
+            None if gateway.disk_keys.iter().all(is_owners) => Place::Device(gateway.owner),
             None => Place::Node(node.key),
         })
     }
 
-    /// What a setter accepts by sealing a secret to `gateway`.
+    /// The fingerprints that a member accepts by sealing a secret to `gateway`.
     pub fn accepted_with(&self, gateway: &Cvm) -> Vec<Hash> {
         match (self.fingerprint(&gateway.image), self.place_of(gateway)) {
             (Some(image), Some(place)) => vec![in_accepted_places(image), place.fingerprint()],
@@ -63,13 +65,14 @@ impl Team {
         })
     }
 
-    /// Whether the setter of `secret` has accepted the place of `gateway`, if that matters.
+    /// Whether the setter of `secret` has accepted the place of `gateway`. This is also true if no
+    /// place is needed, or if the gateway has held the secret before.
     pub fn accepts_place(&self, gateway: &Cvm, secret: &Secret) -> bool {
-        secret.has_been_at(gateway)
+        secret.was_sealed_to(gateway)
             || self.place_of(gateway).is_none_or(|it| secret.images.contains(&it.fingerprint()))
     }
 
-    /// Whether the setter of `secret` has accepted both.
+    /// Whether the setter of `secret` has accepted both the image and the place of `gateway`.
     pub fn may_hold(&self, gateway: &Cvm, secret: &Secret) -> bool {
         self.accepts_image(gateway, secret) && self.accepts_place(gateway, secret)
     }

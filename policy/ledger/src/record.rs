@@ -8,32 +8,33 @@ use crate::{Act, Domain, Hash, PublicKey, Signature, SigningKey, TeamId, Time};
 const VERSION: u32 = 1;
 /// The largest body of a record, in bytes.
 pub const MAX_BODY: usize = 8 << 20;
-/// The largest body of a record that a peer may be sent before it is attested.
+/// The largest body of a public record, which a peer may be sent before it is attested.
 const MAX_PUBLIC_BODY: usize = 256 << 10;
 pub(crate) const MAX_PARENTS: usize = 256;
 const MAX_HEADER: usize = 16 << 10;
-/// Ends the kind of a record whose body has a field that version 1 would refuse. Version 1 takes
-/// it for an unknown kind instead, so it stays in sync, and closes because the record is critical.
+/// The suffix on the kind of a record whose body has a field that version 1 would refuse. Version 1
+/// sees an unknown kind instead, so it stays in sync. The record is also critical, so a gateway of
+/// version 1 stops forwarding.
 const EXTENDED: &str = "/2";
 
-/// A record as it is sent and stored. Hashes and the signature cover these very bytes.
+/// A record as it is sent and stored. Hashes and the signature cover exactly these bytes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RawRecord {
     #[serde(with = "serde_bytes")]
     header: Vec<u8>,
     signature: Signature,
-    /// `None` where it is withheld from a peer that is not attested yet.
+    /// `None` in a redacted record, whose body is withheld from a peer that is not attested yet.
     #[serde(with = "serde_bytes")]
     body: Option<Vec<u8>>,
 }
 
 impl RawRecord {
-    /// The hash that names the record.
+    /// The record's hash, which is its id.
     pub fn hash(&self) -> Hash {
         Hash::of(Domain::Record, &self.header)
     }
 
-    /// About how many bytes it takes to send.
+    /// The approximate size on the wire, in bytes.
     pub fn size(&self) -> usize {
         self.header.len() + self.body.as_ref().map_or(0, Vec::len) + 100
     }
@@ -59,31 +60,33 @@ impl Header {
     }
 }
 
-/// Why bytes are not a record.
+/// Why a record is invalid.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum RecordError {
     #[error("the record is malformed: {0}")]
     Malformed(#[from] Malformed),
     #[error(
-        "the record is too large: a body takes at most 8 MiB, or 256 KiB if it is about members, \
-         images, hosts or a CVM's node, and a header 16 KiB and 256 parents"
+        "the record is too large: the limits are 8 MiB for a body (256 KiB if it is about members, \
+         images, hosts or a CVM's node), 16 KiB for a header, and 256 parents"
     )]
     TooLarge,
     #[error("the record is of version {0}; upgrade umbra to read it")]
     Version(u32),
-    #[error("the record's signature is not its author's")]
+    #[error("the record's signature does not match its author's key")]
     Signature,
     #[error("the record's body is missing, or is not the one that was signed")]
     Body,
-    #[error("only a team's first record founds it, and only that one has no parents")]
+    #[error(
+        "only a team's first record may create the team, and only that record may have no parents"
+    )]
     Genesis,
     #[error("the record has a field that its kind does not declare")]
     Unmarked,
 }
 
-/// A record whose signature and body have been checked. Whether it has any effect is the fold's
-/// question.
+/// A record whose signature and body have been verified. That does not mean that it has any effect:
+/// see [`Ledger::status`](crate::Ledger::status).
 #[derive(Debug)]
 pub struct Record {
     raw: RawRecord,
@@ -93,7 +96,7 @@ pub struct Record {
 }
 
 impl Record {
-    /// Signs `act`. `team` is `None`, and `parents` empty, only to found a team.
+    /// Signs `act`. Only a team's first record has no `team` and no `parents`.
     pub fn sign(
         key: &SigningKey,
         team: Option<TeamId>,
@@ -103,7 +106,7 @@ impl Record {
     ) -> Result<Self, RecordError> {
         let (kind, body) = act.encode();
         let kind = if act.version() > 1 { format!("{kind}{EXTENDED}") } else { kind.to_owned() };
-        Self::sign_bytes(key, team, parents, time, (&kind, act.is_critical()), body)
+        Self::sign_bytes(key, team, parents, time, &kind, act.is_critical(), body)
     }
 
     pub(crate) fn sign_bytes(
@@ -111,7 +114,8 @@ impl Record {
         team: Option<TeamId>,
         parents: Vec<Hash>,
         time: Time,
-        (kind, critical): (&str, bool),
+        kind: &str,
+        critical: bool,
         body: Vec<u8>,
     ) -> Result<Self, RecordError> {
         let header = cbor::encode(&Header {
@@ -128,7 +132,7 @@ impl Record {
         Self::parse(RawRecord { header, signature, body: Some(body) })
     }
 
-    /// Checks a record that came from elsewhere.
+    /// Parses a received record, and verifies its signature and the hash of its body.
     pub fn verify(raw: RawRecord) -> Result<Self, RecordError> {
         let record = Self::parse(raw)?;
         let RawRecord { header, signature, .. } = &record.raw;
@@ -170,44 +174,44 @@ impl Record {
         if act.version() > 1 && !is_marked {
             return Err(RecordError::Unmarked);
         }
-        let founds = matches!(act, Act::Found(_));
-        if founds != header.team.is_none() || founds != header.parents.is_empty() {
+        let creates_team = matches!(act, Act::CreateTeam(_));
+        if creates_team != header.team.is_none() || creates_team != header.parents.is_empty() {
             return Err(RecordError::Genesis);
         }
         Ok(Self { hash: raw.hash(), raw, header, act })
     }
 
-    /// The hash that names it.
+    /// The record's hash, which is its id.
     pub fn hash(&self) -> Hash {
         self.hash
     }
 
-    /// The team that it belongs to.
+    /// The team that the record belongs to.
     pub fn team(&self) -> TeamId {
         self.header.team.unwrap_or(TeamId::of(self.hash))
     }
 
-    /// The key that signed it.
+    /// The key that signed the record.
     pub fn author(&self) -> PublicKey {
         self.header.author
     }
 
-    /// The newest records that its author had.
+    /// The heads of the author's replica when they signed, or so they claim.
     pub fn parents(&self) -> &[Hash] {
         &self.header.parents
     }
 
-    /// When its author says that it was signed.
+    /// The time of signing, as the author claims it.
     pub fn time(&self) -> Time {
         self.header.time
     }
 
-    /// Its kind, such as `profile.edit`.
+    /// The record's kind, such as `profile.edit`.
     pub fn kind(&self) -> &str {
         self.header.base_kind()
     }
 
-    /// What it says.
+    /// The decoded body.
     pub fn act(&self) -> &Act {
         &self.act
     }
@@ -217,14 +221,14 @@ impl Record {
         &self.raw
     }
 
-    /// The record as a peer that is not attested yet may see it.
+    /// The record without its body, unless the body is public.
     pub fn redacted(&self) -> RawRecord {
         let RawRecord { header, signature, body } = &self.raw;
         let body = body.as_ref().filter(|_| self.is_public()).cloned();
         RawRecord { header: header.clone(), signature: *signature, body }
     }
 
-    /// Whether a peer that is not attested yet may see its body.
+    /// Whether a peer that is not attested yet may see the body.
     pub fn is_public(&self) -> bool {
         Act::is_public(self.kind())
     }
@@ -233,7 +237,7 @@ impl Record {
         self.raw.body.is_some()
     }
 
-    /// Whether it is of a kind that this version does not know, and may not ignore.
+    /// Whether this version does not know the record's kind, and may not ignore it either.
     pub(crate) fn is_critical_unknown(&self) -> bool {
         self.header.critical && self.has_body() && self.act == Act::Opaque
     }

@@ -13,32 +13,33 @@ const MAX_KEYS: usize = 256;
 /// A team's recovery keys.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RecoveryKeys {
-    /// The one in the team's first record, whether or not it still counts.
+    /// The key in the team's first record, which may be retired.
     pub founding: PublicKey,
-    /// Those that count.
+    /// The valid keys.
     pub current: Vec<RecoveryKey>,
-    /// Those that no longer do.
+    /// The keys that are no longer valid.
     pub retired: BTreeSet<PublicKey>,
 }
 
-/// A recovery key that counts.
+/// A valid recovery key.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RecoveryKey {
-    /// Its public half.
+    /// The public key.
     pub key: PublicKey,
-    /// Whose it is.
+    /// Who holds the key.
     pub custody: Custody,
 }
 
-/// Whose a recovery key is.
+/// Who holds a recovery key, which decides how much the key counts for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Custody {
-    /// One admin's. It counts as their signature does.
+    /// This admin. The key counts as one signature toward the threshold.
     Admin(MemberId),
-    /// The company's. It recovers alone, while the threshold is no higher than this number of
-    /// admins who have signed for it.
+    /// The company, in a safe. The number is how many of the admins who signed for the key remain.
+    /// The key recovers the team alone, unless the threshold is higher than that.
     Safe(usize),
-    /// The only key of a team that version 1 founded. It recovers alone, until the others suffice.
+    /// The founder of a team from version 1. The key recovers the team alone, until the admins have
+    /// registered enough keys to replace it.
     Legacy,
 }
 
@@ -49,20 +50,21 @@ impl RecoveryKeys {
         suffice(presented, threshold)
     }
 
-    /// Whether the key of version 1 still counts.
+    /// Whether the founding key of a version 1 team is still valid.
     pub fn has_legacy_key(&self) -> bool {
         self.current.iter().any(|it| it.custody == Custody::Legacy)
     }
 }
 
 impl RecoveryKey {
-    /// The admin whose own key it is.
+    /// The admin who holds the key, if it is a personal one.
     pub fn admin(&self) -> Option<MemberId> {
         if let Custody::Admin(admin) = self.custody { Some(admin) } else { None }
     }
 }
 
-/// A key for the safe never adds to others, since the admin who made it may have kept a copy.
+/// Whether `keys` meet `threshold`. A safe's key is never added to admins' keys, because the admin
+/// who generated it may have a copy and would count twice.
 pub(crate) fn suffice<'a>(keys: impl Iterator<Item = &'a RecoveryKey>, threshold: usize) -> bool {
     let mut admins = BTreeSet::new();
     keys.into_iter().any(|key| match key.custody {
@@ -86,7 +88,7 @@ impl Recover {
         self.cosignatures.len() < MAX_KEYS && self.cosignatures.iter().all(is_valid)
     }
 
-    /// The keys that have signed it, of which `author` has signed the record.
+    /// All the keys that signed the recovery: the record's `author` and the cosigners.
     pub fn keys(&self, author: PublicKey) -> BTreeSet<PublicKey> {
         self.cosignatures.iter().map(|(key, _)| *key).chain([author]).collect()
     }

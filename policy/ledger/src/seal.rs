@@ -1,4 +1,5 @@
-//! Sealing secrets to a gateway and keys to their holders, with HPKE (X25519, HKDF-SHA256, ChaCha20-Poly1305).
+//! Sealing, which is encrypting to a public key: secrets to gateways, and keys to their holders. It
+//! uses HPKE with X25519, HKDF-SHA256 and ChaCha20-Poly1305.
 
 use hpke::aead::ChaCha20Poly1305;
 use hpke::kdf::HkdfSha256;
@@ -10,7 +11,7 @@ use zeroize::Zeroizing;
 
 use crate::act::Binding;
 use crate::bytes::fixed_bytes;
-use crate::{Enrolled, Hash, Host, MemberId, PublicKey, Secret, SigningKey, TeamId, cbor};
+use crate::{EnrolledNode, Hash, Host, MemberId, PublicKey, Secret, SigningKey, TeamId, cbor};
 
 const SECRET: &[u8] = b"umbra/1/secret";
 const BOOT_KEY: &[u8] = b"umbra/1/boot-key";
@@ -23,18 +24,18 @@ fixed_bytes!(
     32
 );
 
-/// A secret's value, for one gateway.
+/// A secret's value, sealed to one gateway.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Seal {
-    /// The gateway's key.
+    /// The gateway's sealing key.
     pub to: SealingKey,
-    /// The key of its node, which may pass the secret on.
+    /// The signing key of the gateway's node, which may pass the secret on.
     pub node: PublicKey,
     sealed: Sealed,
 }
 
-/// A CVM's host, and its boot key for that host alone.
+/// A CVM's host, and the CVM's boot key sealed to that host.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Placement {
@@ -58,18 +59,19 @@ pub(crate) struct Sealed {
 pub enum SealError {
     #[error("the sealing key is not a valid key")]
     BadKey,
-    #[error("it was not sealed to this gateway")]
+    #[error("the secret was not sealed to this gateway")]
     NotForThisKey,
-    #[error("its seal does not fit its owner, name, hosts, paths, headers and CA")]
+    #[error("the secret's seal does not match its owner, name, hosts, paths, headers and CA")]
     Broken,
 }
 
-/// What a seal is bound to. Copied into a record that says anything else, it does not open.
+/// A seal's associated data. A seal that is copied into a record with another team, setter or
+/// binding does not open.
 fn context(team: &TeamId, setter: &MemberId, binding: &Binding) -> Vec<u8> {
     cbor::encode(&(team, setter, binding))
 }
 
-impl Enrolled {
+impl EnrolledNode {
     /// Seals `value` to this gateway, for the use that `binding` describes.
     pub fn seal(
         &self,
@@ -88,17 +90,15 @@ impl Enrolled {
 }
 
 impl Host {
-    /// Assigns to this host the CVM that boots with `key`.
+    /// Assigns a CVM to this host, by sealing the CVM's boot `key` to it.
     pub fn place(&self, team: &TeamId, key: &SigningKey) -> Result<Placement, SealError> {
-        Ok(Placement {
-            host: self.id,
-            boot_key: self.sealing.seal(BOOT_KEY, &*key.seed(), &team.0)?,
-        })
+        let boot_key = self.sealing.seal(BOOT_KEY, &*key.seed(), &team.0)?;
+        Ok(Placement { host: self.id, boot_key })
     }
 }
 
 impl PublicKey {
-    /// The same point as an X25519 key, so that a device needs no second key to be sealed to.
+    /// Converts the key to X25519, so that a device needs no second key to receive seals.
     pub(crate) fn for_sealing(&self) -> Result<SealingKey, SealError> {
         let key =
             ed25519_dalek::VerifyingKey::from_bytes(&self.0).map_err(|_| SealError::BadKey)?;
@@ -126,7 +126,8 @@ impl SealingKey {
     }
 }
 
-/// A private key for seals: a gateway's for secrets, a host's for boot keys, or a locked node's.
+/// A private key that opens seals: a gateway's for secrets, a host's for boot keys, or a locked
+/// node's for its disk key.
 #[derive(Clone)]
 pub struct OpeningKey {
     private: <Kem as hpke::Kem>::PrivateKey,
@@ -134,7 +135,7 @@ pub struct OpeningKey {
 }
 
 impl OpeningKey {
-    /// The key that `seed` stands for.
+    /// Derives the key from `seed`.
     pub fn from_seed(seed: &[u8; 32]) -> Self {
         let (private, public) = Kem::derive_keypair(seed);
         Self { private, public: SealingKey(public.to_bytes().into()) }
@@ -147,30 +148,25 @@ impl OpeningKey {
         Self { public: SealingKey(Kem::sk_to_pk(&private).to_bytes().into()), private }
     }
 
-    /// Its public half.
+    /// The public key to seal to.
     pub fn public(&self) -> SealingKey {
         self.public
     }
 
     /// Opens this gateway's seal of `secret`.
     pub fn open(&self, team: &TeamId, secret: &Secret) -> Result<SecretValue, SealError> {
-        let seal = secret
-            .seals
-            .iter()
-            .find(|seal| seal.to == self.public)
-            .ok_or(SealError::NotForThisKey)?;
-        let padded = self
-            .unseal(SECRET, &seal.sealed, &context(team, &secret.setter, &secret.binding))
-            .ok_or(SealError::Broken)?;
+        let seal = secret.seals.iter().find(|seal| seal.to == self.public);
+        let sealed = &seal.ok_or(SealError::NotForThisKey)?.sealed;
+        let context = context(team, &secret.setter, &secret.binding);
+        let padded = self.unseal(SECRET, sealed, &context).ok_or(SealError::Broken)?;
         let text = str::from_utf8(&padded).map_err(|_| SealError::Broken)?.trim_end_matches('\0');
         SecretValue::new(text.to_owned()).map_err(|_| SealError::Broken)
     }
 
-    /// The boot key of a CVM that is assigned to this host.
+    /// Opens the boot key of a CVM that is assigned to this host.
     pub fn open_boot_key(&self, team: &TeamId, placement: &Placement) -> Option<SigningKey> {
-        Some(SigningKey::from_seed(
-            self.unseal(BOOT_KEY, &placement.boot_key, &team.0)?.as_slice().try_into().ok()?,
-        ))
+        let seed = self.unseal(BOOT_KEY, &placement.boot_key, &team.0)?;
+        Some(SigningKey::from_seed(seed.as_slice().try_into().ok()?))
     }
 
     pub(crate) fn unseal(
@@ -198,8 +194,8 @@ mod tests {
 
     #[test]
     fn a_seal_opens_only_for_its_gateway_and_with_all_that_it_was_bound_to() {
-        let team = Hash([1; 32]);
-        let setter = Hash([2; 32]);
+        let team = TeamId([1; 32]);
+        let setter = MemberId([2; 32]);
         let gateway = OpeningKey::from_seed(&[3; 32]);
         let binding = Binding {
             name: "token".parse().unwrap(),
@@ -212,27 +208,16 @@ mod tests {
         };
         let value = SecretValue::new("hunter2".into()).unwrap();
         let (evidence, addresses) = Default::default();
-        let node = Enrolled {
-            key: PublicKey([5; 32]),
-            sealing: Some(gateway.public()),
-            evidence,
-            addresses,
-        };
-        let seals =
-            vec![node.seal(&TeamId::of(team), &MemberId::of(setter), &binding, &value).unwrap()];
-        let secret = Secret {
-            record: team,
-            time: 0,
-            setter: MemberId::of(setter),
-            binding,
-            seals,
-            images: [].into(),
-        };
-        assert_eq!(gateway.open(&TeamId::of(team), &secret), Ok(value));
+        let key = PublicKey([5; 32]);
+        let node = EnrolledNode { key, sealing: Some(gateway.public()), evidence, addresses };
+        let seals = vec![node.seal(&team, &setter, &binding, &value).unwrap()];
+        let record = Hash([6; 32]);
+        let secret = Secret { record, time: 0, setter, binding, seals, images: [].into() };
+        assert_eq!(gateway.open(&team, &secret), Ok(value));
 
         let other_gateway = OpeningKey::from_seed(&[4; 32]);
-        assert_eq!(other_gateway.open(&TeamId::of(team), &secret), Err(SealError::NotForThisKey));
-        assert_eq!(gateway.open(&TeamId::of(setter), &secret), Err(SealError::Broken));
+        assert_eq!(other_gateway.open(&team, &secret), Err(SealError::NotForThisKey));
+        assert_eq!(gateway.open(&TeamId([9; 32]), &secret), Err(SealError::Broken));
         let changes: [fn(&mut Secret); 6] = [
             |secret| secret.setter = MemberId([9; 32]),
             |secret| secret.binding.name = "other".parse().unwrap(),
@@ -244,7 +229,7 @@ mod tests {
         for change in changes {
             let mut altered = secret.clone();
             change(&mut altered);
-            assert_eq!(gateway.open(&TeamId::of(team), &altered), Err(SealError::Broken));
+            assert_eq!(gateway.open(&team, &altered), Err(SealError::Broken));
         }
     }
 }

@@ -1,7 +1,7 @@
-//! Single sign-on: what the charter says of it, and ID tokens judged by that alone.
+//! Single sign-on: the charter's settings, and verifying ID tokens against them.
 //!
-//! The issuer's keys are in the charter, so judging a token needs no network, and gives the same
-//! verdict for ever.
+//! The issuer's keys are in the charter, so verifying a token needs no network, and every replica
+//! gets the same result at any time.
 
 use std::collections::BTreeSet;
 use std::str::FromStr;
@@ -18,11 +18,11 @@ use crate::{Domain, Hash, MemberId, PublicKey, TeamId, Time, cbor};
 
 const DEFAULT_LIFETIME: u64 = 30 * 86_400;
 const MAX_TOKEN: usize = 64 << 10;
-/// No more of an issuer's keys are tried on a token.
+/// The most issuer keys that are tried on a token.
 pub const MAX_ISSUER_KEYS: usize = 32;
 const GOOGLE: &str = "https://accounts.google.com";
 const CLOCK_SKEW: Time = 300_000;
-/// Those with a shared key are left out: whoever can verify one could also forge it.
+/// The accepted signature algorithms. HMAC is left out: whoever can verify one can forge one.
 const ALGORITHMS: [&str; 9] =
     ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "EdDSA"];
 
@@ -30,9 +30,9 @@ const ALGORITHMS: [&str; 9] =
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SignOnSetting {
-    /// Whose tokens count, if anyone's.
+    /// The issuer whose tokens are accepted. `None` turns sign-on off.
     Issuer(Option<Issuer>),
-    /// The id of the client for which they must be issued.
+    /// The client id that tokens must be issued for.
     Client(String),
     /// Who may join.
     Allowed(BTreeSet<Accounts>),
@@ -44,23 +44,23 @@ pub enum SignOnSetting {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Issuer {
-    /// As its tokens name it.
+    /// The issuer's URL, as in the `iss` claim.
     pub url: String,
-    /// Each a JSON Web Key.
+    /// The issuer's signing keys, each a JSON Web Key.
     pub keys: BTreeSet<String>,
 }
 
-/// Some of an issuer's accounts.
+/// A pattern that selects some of an issuer's accounts.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Accounts {
-    /// All of them.
+    /// Every account.
     Any,
-    /// Those with a verified address at this domain.
+    /// Accounts with a verified email address at this domain.
     Domain(String),
-    /// The one with this verified address.
+    /// The account with this verified email address.
     Address(String),
-    /// Those whose `groups` claim has this.
+    /// Accounts whose `groups` claim includes this group.
     Group(String),
 }
 
@@ -96,12 +96,12 @@ impl std::fmt::Display for Accounts {
     }
 }
 
-/// What those settings come to. Nobody can log in until it has an issuer, a client and accounts.
+/// The team's sign-on settings. Nobody can log in until issuer, client and accounts are all set.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SignOn {
-    /// Whose tokens count.
+    /// The issuer whose tokens are accepted.
     pub issuer: Option<Issuer>,
-    /// For which client.
+    /// The client id that tokens must be issued for.
     pub client: Option<String>,
     /// Who may join.
     pub allowed: BTreeSet<Accounts>,
@@ -109,7 +109,7 @@ pub struct SignOn {
     pub lifetime: u64,
 }
 
-/// Why a token lets nobody in.
+/// Why a login is refused.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum LoginError {
@@ -136,7 +136,7 @@ pub enum LoginError {
 }
 
 impl SignOn {
-    /// The stricter reading, where there are several values of one setting.
+    /// Merges settings. Where one setting has several values, the strictest combination wins.
     pub(crate) fn of<'a>(settings: impl Iterator<Item = &'a SignOnSetting>) -> Self {
         let mut issuers = vec![];
         let mut clients = vec![];
@@ -164,7 +164,8 @@ impl SignOn {
         }
     }
 
-    /// Judges a token that `device` has just been given. Gives its member, and the key that signed it.
+    /// Verifies a new token of `device`, including its expiry. Returns the member that it logs in,
+    /// and the issuer's key that signed it.
     pub fn judge(
         &self,
         token: &IdToken,
@@ -184,7 +185,7 @@ impl SignOn {
         valid.contains(&now).then(|| (claims.member(), key.as_str())).ok_or(LoginError::Stale)
     }
 
-    /// Whether it lets in the holder of a token that `key` has signed, whatever the time.
+    /// Checks the claims of a token signed by `key` against the settings, ignoring time.
     pub(crate) fn admits(&self, claims: &Claims, key: &str) -> Result<(), LoginError> {
         let (issuer, client) =
             self.issuer.as_ref().zip(self.client.as_ref()).ok_or(LoginError::Off)?;
@@ -200,23 +201,23 @@ impl SignOn {
     }
 }
 
-/// An ID token, and what ties it to one device.
+/// An ID token, and the salt from which its nonce was made.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct IdToken {
-    /// As the issuer gave it.
+    /// The token, exactly as the issuer sent it.
     pub text: String,
-    /// What makes the nonce of each login a new one.
+    /// Random bytes that give each login a new nonce.
     pub salt: Hash,
 }
 
 impl IdToken {
-    /// The nonce of a token that is good for `device` in `team`, and for nothing else.
+    /// The nonce that binds a token to `device` in `team`, so that no other key can use the token.
     pub fn nonce(team: &TeamId, device: &PublicKey, salt: &Hash) -> String {
         Hash::of(Domain::Login, &[team.0, device.0, salt.0].concat()).to_string()
     }
 
-    /// Its claims, if `key` has signed it for `device`.
+    /// Returns the token's claims, if `key` signed it and its nonce is for `device`.
     pub(crate) fn verify(
         &self,
         key: &str,
@@ -250,8 +251,8 @@ fn decode<T: DeserializeOwned>(part: &str) -> Option<T> {
     serde_json::from_slice(&BASE64URL_NOPAD.decode(part.as_bytes()).ok()?).ok()
 }
 
-/// What a verified token says. These are read here and not by a library, whose next version might
-/// judge an old record otherwise.
+/// The claims of a verified token. They are parsed here because a library's next version might
+/// interpret an old record differently, and replicas would then disagree.
 #[derive(Debug, Deserialize)]
 pub(crate) struct Claims {
     iss: String,
@@ -264,7 +265,7 @@ pub(crate) struct Claims {
     email: Option<String>,
     #[serde(default)]
     email_verified: Value,
-    /// Entra's word that the address is at a domain whose owner it has verified.
+    /// Microsoft Entra's claim that the owner of the address's domain is verified.
     #[serde(default)]
     xms_edov: Value,
     /// The Google Workspace that the account belongs to.
@@ -280,7 +281,7 @@ impl Claims {
         MemberId::of(Hash::of(Domain::Login, &cbor::encode(&(&self.iss, &self.sub))))
     }
 
-    /// Whether some choice among `settings` lets it in, if `key` has signed it.
+    /// Whether any combination of `settings` would admit these claims, signed by `key`.
     pub(crate) fn may_pass(&self, settings: &[&SignOnSetting], key: &str) -> bool {
         use SignOnSetting::{Allowed, Client, Issuer};
         let any = |fits: &dyn Fn(&SignOnSetting) -> bool| settings.iter().any(|it| fits(it));
@@ -293,12 +294,13 @@ impl Claims {
         self.iat.saturating_mul(1000)
     }
 
-    /// What people know the account by.
+    /// The account's display name: its verified address, or else its user name or subject.
     pub(crate) fn account(&self) -> &str {
         self.address().or(self.preferred_username.as_deref()).unwrap_or(&self.sub)
     }
 
-    /// The start of that, if it makes a name, and otherwise the start of the member's id.
+    /// The member's name: the part of the account before `@` or `+`. If that is no valid name, the
+    /// member's short id.
     pub(crate) fn name(&self) -> Option<Name> {
         let user = self.account().split(['@', '+']).next()?.replace([' ', '|'], "-");
         user.parse().or_else(|_| self.member().short().parse()).ok()
@@ -320,7 +322,8 @@ impl Claims {
         let address = self.address().unwrap_or_default();
         match accounts {
             Accounts::Any => true,
-            // Whoever has once had mail at a domain can keep a private Google account in its name.
+            // Anyone who once had mail at a domain can keep a personal Google account with that
+            // address. Only Workspace accounts have `hd`.
             Accounts::Domain(_) if self.iss == GOOGLE && self.hd.is_none() => false,
             Accounts::Domain(domain) => {
                 address.split_once('@').is_some_and(|(_, at)| at.eq_ignore_ascii_case(domain))
@@ -331,7 +334,7 @@ impl Claims {
     }
 }
 
-/// Whether a claim is `wanted`, or a list with that in it.
+/// Whether `claim` equals `wanted`, or is a list that contains it.
 fn has(claim: &Value, wanted: &str) -> bool {
     claim == wanted || claim.as_array().is_some_and(|all| all.iter().any(|it| it == wanted))
 }

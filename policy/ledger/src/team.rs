@@ -1,4 +1,4 @@
-//! Team state: what the ledger comes to, as plain data.
+//! Team state: the result of folding the ledger, as plain data.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,44 +13,44 @@ use crate::{
     Seal, SignOn, TcbPolicy, TeamId, Time,
 };
 
-/// How many dev CVMs a member may have until the team says otherwise.
+/// How many dev CVMs a member may have by default.
 pub(crate) const DEFAULT_QUOTA: u32 = 20;
 pub(crate) const DEFAULT_LOG_BUDGET: u32 = 5_000_000;
 
 /// The state of a team at one set of heads.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Team {
-    /// The hash of its first record.
+    /// The hash of the team's first record.
     pub id: TeamId,
-    /// Its name.
+    /// The team's name.
     pub name: Name,
-    /// Whose quotes it accepts.
+    /// Whose quotes the team accepts.
     pub attestation: Attestation,
     /// The keys that can replace the admins.
     pub recovery: RecoveryKeys,
-    /// The newest records, sorted.
+    /// The hashes of the records that have no children yet, sorted.
     pub heads: Vec<Hash>,
     /// How many admins must sign a change.
     pub threshold: usize,
     /// Whether the admins have signed a critical record that this version cannot read.
     pub needs_upgrade: bool,
-    /// How long a gateway may go without word from an admin's device.
+    /// How long a gateway may keep forwarding after its last contact with an admin's device.
     pub staleness_limit: Option<Duration>,
-    /// After how long without use a dev CVM stops itself.
+    /// How long a dev CVM may be idle before it stops itself.
     pub idle_stop: Option<Duration>,
-    /// Which platforms it accepts.
+    /// Which hardware platforms pass attestation.
     pub tcb: TcbPolicy,
     /// The caching service from which collateral is fetched, if it is not Intel's own.
     pub pccs: Option<String>,
-    /// What new sandboxes are made of.
+    /// The image of new sandboxes.
     pub sandbox: SandboxRecipe,
-    /// The servers that run its CVMs, or have.
+    /// Every host, removed ones included.
     pub hosts: BTreeMap<Hash, Host>,
-    /// The one on which CVMs are launched if nobody says otherwise.
+    /// The host on which CVMs are launched by default.
     pub default_host: Option<Hash>,
     /// How long nodes keep audit entries.
     pub retention: Retention,
-    /// How many requests an hour a CVM may log at a gateway before it is slowed.
+    /// How many requests per hour a CVM may log at a gateway before it is throttled.
     pub log_budget: u32,
     /// How many dev CVMs a member with no quota of their own may have.
     pub default_quota: u32,
@@ -66,8 +66,8 @@ pub struct Team {
     pub invitations: BTreeMap<Hash, Invitation>,
     /// The open proposals, oldest first.
     pub proposals: Vec<Proposal>,
-    /// The removals of admins' devices that do not yet void what those backdate, each with the admins
-    /// who have signed on top of it.
+    /// Removals of admins' devices that too few admins have signed on top of, each with the admins
+    /// who have. Until enough do, a record that the removed device backdates stays valid.
     pub unratified: BTreeMap<Hash, Vec<MemberId>>,
     /// Every image that is or was trusted.
     pub images: BTreeMap<Name, Image>,
@@ -75,33 +75,34 @@ pub struct Team {
     pub profiles: BTreeMap<ProfileId, TeamProfile>,
     /// The secrets that can be used.
     pub secrets: Vec<Secret>,
-    /// By member, the fingerprints of all the images and places that they have accepted by name.
+    /// For each member, the fingerprints of the images and places in their `secret.accept` records.
     pub accepted: BTreeMap<MemberId, BTreeSet<Hash>>,
     /// Every CVM, terminated ones included.
     pub cvms: BTreeMap<CvmId, Cvm>,
 }
 
-/// Records that void each other in a cycle. Replicas may differ on it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+/// Records that void each other, as when two admins remove each other. The outcome depends on the
+/// order of arrival, so replicas can differ.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Dispute {
-    /// The side that this replica accepted first.
+    /// The records that hold on this replica, normally because they arrived first.
     pub kept: BTreeSet<Hash>,
-    /// The other side.
+    /// The records that are void on this replica.
     pub voided: BTreeSet<Hash>,
-    /// A replica that takes in these records and their past before any others keeps the same side.
+    /// A replica that receives these records and their past before any others keeps the same side.
     pub signatures: BTreeSet<Hash>,
 }
 
 /// A person or a bot.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
-    /// Their id.
+    /// The member's id.
     pub id: MemberId,
-    /// Unique among those who have a role.
+    /// The member's name, unique among current members.
     pub name: Name,
-    /// `None` once they are removed, and while they have no device that counts.
+    /// `None` once the member is removed, and while they have no valid device.
     pub role: Option<Role>,
-    /// Whether their device is a token.
+    /// Whether the member is a bot, whose only device is a token.
     pub bot: bool,
     /// How many dev CVMs they may have.
     pub quota: u32,
@@ -119,31 +120,31 @@ impl Member {
     }
 }
 
-/// One computer of a member's.
+/// A member's computer, with its own signing key.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Device {
-    /// The record that added it.
+    /// The record that added the device.
     pub id: Hash,
-    /// Its key.
+    /// The device's public key.
     pub key: PublicKey,
-    /// Its name.
+    /// The device's name.
     pub name: Name,
-    /// Whose it is.
+    /// The member who owns the device.
     pub member: MemberId,
-    /// Whether it may sign and connect.
+    /// Whether the device may sign and connect.
     pub active: bool,
-    /// Whether its ticket was redeemed twice, and the issuer has yet to choose.
+    /// Whether its ticket was redeemed twice, and the invite's issuer has not chosen a join yet.
     pub waiting: bool,
-    /// Its login, if it came in by one.
-    pub login: Option<SignedOn>,
+    /// The device's login, if it joined by single sign-on.
+    pub login: Option<DeviceLogin>,
 }
 
-/// A login. It expires by the clock of whoever relies on it, and never in the fold.
+/// A device's login. The fold has no clock, so each user of this value checks the expiry itself.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SignedOn {
+pub struct DeviceLogin {
     /// The account at the issuer.
     pub account: String,
-    /// When it must be renewed.
+    /// When the login expires.
     pub expires: Time,
 }
 
@@ -152,27 +153,27 @@ pub struct SignedOn {
 pub struct Invitation {
     /// The ticket's public key.
     pub ticket: PublicKey,
-    /// When nodes stop taking the ticket.
+    /// When the ticket expires.
     pub expires: Time,
     /// The new member's name, or `None` for another device of the issuer's.
     pub name: Option<Name>,
-    /// Who made it.
+    /// The member who signed the invite.
     pub issuer: MemberId,
-    /// Whether it can be redeemed, its expiry aside.
+    /// Whether the invite can be redeemed, ignoring its expiry.
     pub state: InviteState,
-    /// Whether a join counts only once a gateway has witnessed it, as it did not in version 1.
+    /// Whether a join needs a gateway's witness. Invites from version 1 do not.
     pub needs_witness: bool,
-    /// Whether a join lacks only that.
+    /// Whether a join has arrived, and lacks only its witness.
     pub awaits_witness: bool,
 }
 
 impl Invitation {
-    /// Whether it is open and has not expired.
+    /// Whether the invite is open and has not expired.
     pub fn can_be_redeemed(&self, now: Time) -> bool {
         self.state == InviteState::Open && now <= self.expires
     }
 
-    /// Whether it is unused, and has expired or is void.
+    /// Whether the invite has expired or become void without being used or revoked.
     pub fn has_lapsed(&self, now: Time) -> bool {
         match self.state {
             InviteState::Open | InviteState::Proposed => self.expires < now,
@@ -185,82 +186,82 @@ impl Invitation {
 /// Whether an invite can be redeemed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum InviteState {
-    /// It can.
+    /// The invite can be redeemed.
     Open,
-    /// It lacks signatures.
+    /// The invite needs more approvals.
     Proposed,
-    /// It has been.
+    /// The invite has been redeemed.
     Used,
-    /// It has been withdrawn.
+    /// The invite has been revoked.
     Revoked,
-    /// It was rejected, its issuer was removed, or the threshold has risen since.
+    /// The invite was rejected, its issuer was removed, or the threshold has risen since.
     Void,
 }
 
-/// A record that lacks signatures.
+/// A record that needs more approvals.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Proposal {
-    /// The record.
+    /// The record's hash.
     pub id: Hash,
     /// Who proposed it.
     pub author: MemberId,
     /// The admins who have signed.
     pub approvals: Vec<MemberId>,
-    /// How many must.
+    /// How many admins must sign.
     pub needed: usize,
-    /// Whether it would leave fewer admins than the threshold.
+    /// Whether passing would leave the team with fewer admins than its threshold.
     pub locks_out: bool,
 }
 
-/// The team's last word on an image.
+/// The team's latest decision to trust or distrust an image.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Image {
-    /// What its quotes show, or `None` if it is not trusted.
+    /// The measurements that its quotes must have, or `None` if the image is not trusted.
     pub measurements: Option<Measurements>,
-    /// The record that says so.
+    /// The record of the decision.
     pub record: Hash,
     /// That record's author.
     pub by: PublicKey,
     /// The admins whose signatures passed it.
     pub signers: Vec<MemberId>,
-    /// When its author says that it was signed.
+    /// The time of signing, as the author claims it.
     pub time: Time,
 }
 
 /// A profile, with every concurrent value of each rule.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TeamProfile {
-    /// Its id.
+    /// The profile's id.
     pub id: ProfileId,
-    /// Unique in the team.
+    /// The profile's name, unique in the team.
     pub name: Name,
     /// Who may attach it besides the admins. `None` is everyone.
     pub access: BTreeSet<Option<MemberId>>,
-    /// Whether an admin has deleted it while losing the right to, so that only its restrictions count.
+    /// Whether a voided record deleted the profile, so that only its restrictions count.
     pub is_withdrawn: bool,
-    /// What stands at each place, sorted by the hash of the record that put it.
+    /// Each rule's or setting's value, or its concurrent values sorted by record hash.
     pub places: Arc<BTreeMap<Key, Arc<[Version]>>>,
 }
 
-/// One value of a place in a profile.
+/// One value of a rule or setting in a profile.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Version {
-    /// The record that put it.
+    /// The record that set the value.
     pub record: Hash,
     /// That record's author.
     pub author: PublicKey,
-    /// `None` is a removal.
+    /// The value, or `None` for a removal.
     pub item: Option<Item>,
 }
 
 impl TeamProfile {
-    /// The places at which concurrent edits differ.
+    /// The keys whose concurrent values differ.
     pub fn conflicts(&self) -> impl Iterator<Item = (&Key, &[Version])> {
         let places = self.places.iter().map(|(key, versions)| (key, &versions[..]));
         places.filter(|(_, versions)| versions.iter().any(|other| other.item != versions[0].item))
     }
 
-    /// One item for each place. In a conflict it is a block if there is one.
+    /// One value for each key, for display. In a conflict, a restriction is preferred.
     pub fn items(&self) -> BTreeMap<Key, Item> {
         let shown = self.places.iter().filter_map(|(key, versions)| {
             let items = versions.iter().filter_map(|version| version.item.as_ref());
@@ -269,7 +270,7 @@ impl TeamProfile {
         shown.collect()
     }
 
-    /// Its part in a policy.
+    /// The profile as a layer for [`Policy::compose`].
     pub fn layer(&self, restrictions_only: bool) -> Layer<'_> {
         let places = self.places.values().map(|all| all.iter().map(|v| v.item.as_ref()).collect());
         let restrictions_only = restrictions_only || self.is_withdrawn;
@@ -287,39 +288,39 @@ impl TeamProfile {
 pub struct Secret {
     /// The record that set it.
     pub record: Hash,
-    /// When.
+    /// The time of signing, as the setter claims it.
     pub time: Time,
-    /// Who did. A personal secret is theirs.
+    /// The member who set the secret. A personal secret belongs to them.
     pub setter: MemberId,
     /// Its name, and where it may go.
     pub binding: Binding,
-    /// Its value, once for each gateway.
+    /// The value, sealed separately to each gateway.
     pub seals: Vec<Seal>,
     /// The fingerprints of the images, and of the places, that its setter has accepted for it.
     pub images: BTreeSet<Hash>,
 }
 
 impl Secret {
-    /// Whether it is sealed to the key that a gateway has now.
+    /// Whether the secret is sealed to the current sealing key of `gateway`.
     pub fn is_held_by(&self, gateway: &Cvm) -> bool {
         gateway.node().is_some_and(|node| {
             self.seals.iter().any(|seal| (seal.node, Some(seal.to)) == (node.key, node.sealing))
         })
     }
 
-    /// Whether it has ever been sealed to the node of `gateway`, which then has it in escrow.
-    pub fn has_been_at(&self, gateway: &Cvm) -> bool {
+    /// Whether the secret was ever sealed to the node of `gateway`, which then has it in escrow.
+    pub fn was_sealed_to(&self, gateway: &Cvm) -> bool {
         gateway.node().is_some_and(|node| self.seals.iter().any(|seal| seal.node == node.key))
     }
 }
 
-/// Why a CVM has no policy, which means that it is closed.
+/// Why a CVM has no policy. Gateways refuse all requests from such a CVM.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum PolicyError {
     #[error("the team has signed a record that this version of umbra cannot read; upgrade it")]
     NeedsUpgrade,
-    #[error("the ledger does not have this dev CVM as running")]
+    #[error("the ledger does not list this dev CVM as running")]
     NotRunning,
     #[error("its owner's login has expired, which they renew with `umbra auth login`")]
     LoginExpired,
@@ -332,12 +333,12 @@ impl Team {
         self.members.get(&device.member)
     }
 
-    /// The login of the device that has `key`, if it came in by one.
-    pub fn login_of(&self, key: &PublicKey) -> Option<&SignedOn> {
+    /// The login of the device with `key`, if it joined by single sign-on.
+    pub fn login_of(&self, key: &PublicKey) -> Option<&DeviceLogin> {
         self.devices.iter().find(|device| device.key == *key && device.active)?.login.as_ref()
     }
 
-    /// When the last of a member's logins expires, unless they have a device that needs none.
+    /// When the member's last login expires, or `None` if one of their devices needs no login.
     pub fn logged_in_until(&self, member: &MemberId) -> Option<Time> {
         let mut devices = self.devices.iter().filter(|it| it.member == *member && it.active);
         devices.try_fold(0, |until, device| Some(device.login.as_ref()?.expires.max(until)))
@@ -348,16 +349,14 @@ impl Team {
         self.members.get(member).map_or_else(|| member.short(), |member| member.name.to_string())
     }
 
-    /// `OWNER/NAME`, as others call a CVM.
+    /// The CVM's name as other members see it: `OWNER/NAME`.
     pub fn full_name(&self, cvm: &Cvm) -> String {
         format!("{}/{}", self.name_of(&cvm.owner), cvm.name)
     }
 
     /// The name of whoever holds or held `key`: a member, a node or a recovery key.
     pub fn signer_name(&self, key: &PublicKey) -> String {
-        let device = self.devices.iter().rfind(|device| device.key == *key);
-
-        match device {
+        match self.devices.iter().rfind(|device| device.key == *key) {
             Some(device) => self.name_of(&device.member),
             None if self.recovery.current.iter().any(|it| it.key == *key)
                 || self.recovery.retired.contains(key) =>
@@ -378,17 +377,18 @@ impl Team {
         self.cvms.values().find(|cvm| cvm.nodes.iter().any(|node| node.key == *key))
     }
 
-    /// What names a trusted image together with its measurements, which an admin could change.
+    /// A hash of a trusted image's name and measurements. It covers both, because admins can give
+    /// the same name other measurements.
     pub fn fingerprint(&self, image: &Name) -> Option<Hash> {
         Some(Hash::of(crate::Domain::Body, &crate::cbor::encode(&(image, self.trusted(image)?))))
     }
 
-    /// The members who have a role.
+    /// The members who have not been removed and have a valid device.
     pub fn current_members(&self) -> impl Iterator<Item = &Member> {
         self.members.values().filter(|member| member.role.is_some())
     }
 
-    /// Whether fewer admins are left than the threshold, so that nothing can be widened.
+    /// Whether fewer admins are left than the threshold, so that no change that needs it can pass.
     pub fn is_frozen(&self) -> bool {
         self.current_members().filter(|m| m.is_admin()).count() < self.threshold
     }
@@ -403,7 +403,7 @@ impl Team {
         self.live_cvms().filter(|cvm| cvm.role == CvmRole::Gateway)
     }
 
-    /// What an image's quotes show, if it is trusted.
+    /// The measurements of `image`, if it is trusted.
     pub fn trusted(&self, image: &Name) -> Option<&Measurements> {
         self.images.get(image)?.measurements.as_ref()
     }
@@ -413,7 +413,7 @@ impl Team {
         self.profiles.values().find(|profile| profile.name == *name)
     }
 
-    /// The secret that an injection of `profile` means, in a CVM of `owner`'s.
+    /// The secret that `source` refers to, in an injection of `profile` for a CVM of `owner`.
     pub fn secret(
         &self,
         source: &SecretSource,
@@ -446,7 +446,8 @@ impl Team {
         Ok(self.compose(cvm, now))
     }
 
-    /// The variables of a CVM's new sessions: its secrets', and over those its profiles'.
+    /// The environment of a CVM's new sessions: variables from its secrets, then from its profiles.
+    /// Later ones override earlier ones.
     pub fn environment<'a>(
         &'a self,
         cvm: &'a Cvm,
@@ -461,8 +462,9 @@ impl Team {
         variables.chain(live_search).chain(policy.environment())
     }
 
-    /// Composes the required profiles, the attached ones and the CVM's own rules. Of a profile
-    /// that is in doubt, or that the owner may no longer attach, only the restrictions count.
+    /// Composes the required profiles, the attached profiles and the CVM's temporary rules. Only a
+    /// profile's restrictions count if it was concurrently detached, or if the owner may no longer
+    /// attach it.
     pub fn compose(&self, cvm: &Cvm, now: Time) -> Policy {
         let owner = self.members.get(&cvm.owner);
         let mut layers = self.layers(|profile| {
@@ -477,8 +479,8 @@ impl Team {
         Policy::compose(&layers)
     }
 
-    /// The layers of the required profiles, and of those for which `attached` says whether their
-    /// allows count.
+    /// The layers of the required and the attached profiles. `attached` returns `None` for a
+    /// profile that is not attached, and `Some(false)` if only its restrictions count.
     pub fn layers(&self, attached: impl Fn(&TeamProfile) -> Option<bool>) -> Vec<Layer<'_>> {
         let layers = self.profiles.values().filter_map(|profile| {
             let required = profile.places.get(&Key::Required);

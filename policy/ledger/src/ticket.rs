@@ -1,4 +1,5 @@
-//! Tickets and team links: a way to find the team, as one word that survives being pasted.
+//! Tickets and team links: strings that tell a newcomer how to reach a team. They are one word of
+//! base32 with a checksum, so that they survive mail and chat.
 
 use std::str::FromStr;
 
@@ -15,22 +16,22 @@ const TICKET: &str = "UMBRA";
 const LINK: &str = "UMBRATEAM";
 const CHECKSUM: usize = 5;
 const MAX_TEXT: usize = 64 << 10;
-/// Nodes say their own addresses, and none may make the team's tickets too long to read.
+/// Nodes announce their own addresses, so these limits keep one from making tickets too long.
 const MAX_PEERS: usize = 64;
 const MAX_ADDRESS: usize = 400;
 
-/// A key that the ledger knows of, and where to take it.
+/// A private key that the ledger has authorised for one purpose, and the nodes to present it to.
 #[derive(Debug, Clone)]
 pub struct Ticket {
     /// The team.
     pub team: TeamId,
-    /// What the key is good for.
+    /// What the key may be used for.
     pub purpose: Purpose,
-    /// The key.
+    /// The private key.
     pub key: SigningKey,
     /// The multiaddrs of some nodes.
     pub peers: Vec<String>,
-    /// Records that a newcomer takes before any others: the issuer's side of a dispute.
+    /// The issuer's side of a dispute. A newcomer adds these records first, to keep the same side.
     pub side: Vec<Hash>,
 }
 
@@ -57,7 +58,7 @@ pub enum Purpose {
     Host {
         /// The record that added it.
         id: Hash,
-        /// Where it is dialled.
+        /// The multiaddr at which it listens.
         address: String,
     },
     /// Acting as a bot's device.
@@ -69,7 +70,7 @@ pub enum Purpose {
 #[derive(Serialize, Deserialize)]
 struct Encoded(TeamId, Purpose, #[serde(with = "serde_bytes")] [u8; 32], Vec<String>, Vec<Hash>);
 
-/// Why a text is not a ticket. It never repeats the text.
+/// Why a string is not a ticket. The messages never quote the string, which may be a secret.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum TicketError {
@@ -95,10 +96,13 @@ impl Ticket {
     /// The ticket as text. It is a secret.
     pub fn encode(&self) -> Zeroizing<String> {
         let Self { team, purpose, key, peers, side } = self;
-        write(TICKET, &Encoded(*team, purpose.clone(), *key.seed(), few(peers), side.clone()))
+        write(
+            TICKET,
+            &Encoded(*team, purpose.clone(), *key.seed(), limit_peers(peers), side.clone()),
+        )
     }
 
-    /// Reads one or more, each of which starts on a line of its own. Lines of prose are skipped.
+    /// Parses one or more tickets, each starting on a new line. Comments and prose are skipped.
     pub fn parse_all(text: &str) -> Result<Vec<Self>, TicketError> {
         let mut texts: Vec<Zeroizing<String>> = Vec::new();
         for line in text.lines().filter_map(|line| line.split('#').next()) {
@@ -131,21 +135,21 @@ impl FromStr for Ticket {
 pub struct TeamLink {
     /// The team.
     pub team: TeamId,
-    /// The URL of its issuer.
+    /// The URL of the team's OpenID issuer.
     pub issuer: String,
-    /// Its client's id there.
+    /// The team's client id at that issuer.
     pub client: String,
-    /// Whether the team goes by groups, so that a login must ask for them.
+    /// Whether the team admits by group, so that a login must request the `groups` claim.
     pub groups: bool,
-    /// As in a ticket.
+    /// The multiaddrs of some nodes.
     pub peers: Vec<String>,
-    /// As in a ticket.
+    /// The same as [`Ticket::side`].
     pub side: Vec<Hash>,
 }
 
 impl std::fmt::Display for TeamLink {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&write(LINK, &Self { peers: few(&self.peers), ..self.clone() }))
+        f.write_str(&write(LINK, &Self { peers: limit_peers(&self.peers), ..self.clone() }))
     }
 }
 
@@ -157,7 +161,7 @@ impl FromStr for TeamLink {
     }
 }
 
-fn few(peers: &[String]) -> Vec<String> {
+fn limit_peers(peers: &[String]) -> Vec<String> {
     peers.iter().filter(|it| it.len() <= MAX_ADDRESS).take(MAX_PEERS).cloned().collect()
 }
 
@@ -168,7 +172,7 @@ fn write(prefix: &str, value: &impl Serialize) -> Zeroizing<String> {
     format!("{prefix}1{}", BASE32_NOPAD.encode(&bytes)).to_ascii_lowercase().into()
 }
 
-/// Reads it as mail and chat pass it on: wrapped, indented, quoted or in other letter case.
+/// Parses a ticket or link that mail or chat may have wrapped, indented, quoted or changed in case.
 /// Lines that start with `#` are comments.
 fn read<T: DeserializeOwned>(prefix: &str, text: &str) -> Result<T, TicketError> {
     let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
@@ -198,11 +202,9 @@ mod tests {
     #[test]
     fn a_wrapped_ticket_reads_whole_and_a_mistyped_one_does_not_read() {
         let key = SigningKey::from_seed(&[7; 32]);
-        let team = Hash([1; 32]);
+        let team = TeamId([1; 32]);
         let peers = vec!["/ip4/127.0.0.1/tcp/1".to_owned()];
-        let text =
-            Ticket { team: TeamId::of(team), purpose: Purpose::Bot, key, peers, side: Vec::new() }
-                .encode();
+        let text = Ticket { team, purpose: Purpose::Bot, key, peers, side: Vec::new() }.encode();
         let lines: Vec<_> = text.as_bytes().chunks(40).map(String::from_utf8_lossy).collect();
         let wrapped = format!("# mine\n> `{}`\n", lines.join("\r\n>  ").to_uppercase());
         assert_eq!(wrapped.parse::<Ticket>().unwrap().encode(), text);

@@ -1,4 +1,4 @@
-//! The signed segments that chain entries, and checking them.
+//! Hash chains of signed segments, and verifying them.
 
 use std::collections::HashMap;
 
@@ -9,7 +9,7 @@ use crate::act::CvmRole;
 use crate::cbor::{self, Malformed};
 use crate::{Cvm, CvmId, Domain, Hash, PublicKey, Signature, SigningKey, Team, TeamId, Time};
 
-/// One node's entries of one boot, on one subject.
+/// Identifies a chain: one node's entries on one subject, during one boot.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Chain {
     /// The node that writes it.
@@ -18,115 +18,114 @@ pub struct Chain {
     pub boot: u32,
     /// The CVM whose traffic it holds, or `None` for the node's events.
     pub subject: Option<CvmId>,
-    /// Set if it takes up the entries where another chain of that boot has left off.
+    /// Set if this chain continues another chain of the same boot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub salvage: Option<ChainRecovery>,
+    pub salvage: Option<ChainContinuation>,
 }
 
-/// A later boot signs what it finds in the journal as a chain of its own. It cannot go on with the
-/// old one: its disk may have been restored, and that chain have gone further on other nodes.
-/// A boot goes on in such a chain too when its database is damaged, or the retention period changes.
+/// Marks a chain that continues an earlier one.
+///
+/// After a crash, the next boot signs the entries left in the journal as a new chain. Extending the
+/// old chain could fork it: the disk may have been restored from a backup, and other nodes may hold
+/// more of that chain. A running node also continues in a new chain when its database is damaged,
+/// or when the retention period changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct ChainRecovery {
-    /// The boot that signs it, or the [`RetentionTag`] under which its entries were written.
+pub struct ChainContinuation {
+    /// The boot that signs the new chain, or the [`RetentionTag`] of its entries.
     pub boot: u32,
     /// The number that its first entry had in the old chain.
     pub first: u64,
 }
 
-/// Names a setting of the retention period: the first four bytes of its record's hash.
+/// Identifies a setting of the retention period: the first four bytes of its record's hash.
 pub type RetentionTag = u32;
 
 impl Chain {
-    /// The chain for which its entries were written, and the number there of its entry `number`.
+    /// Maps entry `number` to the original chain that this one continues, and its number there.
     pub fn origin(&self, number: u64) -> (Self, u64) {
-        (
-            Self { salvage: None, ..*self },
-            number.saturating_add(self.salvage.map_or(0, |it| it.first)),
-        )
+        let offset = self.salvage.map_or(0, |it| it.first);
+        (Self { salvage: None, ..*self }, number.saturating_add(offset))
     }
 
-    /// Its name.
+    /// The hash that identifies the chain.
     pub fn id(&self) -> Hash {
         let subject = self.subject.map_or([0; 32], |cvm| cvm.0);
         let salvage =
             self.salvage.map(|it| [&it.boot.to_be_bytes()[..], &it.first.to_be_bytes()].concat());
-        Hash::of(
-            Domain::Chain,
-            &[&self.node.0[..], &self.boot.to_be_bytes(), &subject, &salvage.unwrap_or_default()]
-                .concat(),
-        )
+        let salvage = salvage.unwrap_or_default();
+        let parts = [&self.node.0[..], &self.boot.to_be_bytes(), &subject, &salvage];
+        Hash::of(Domain::Chain, &parts.concat())
     }
 
-    /// The CVM whose node writes it, if that is one which may: only gateways log traffic.
+    /// The CVM whose node writes the chain, if it may: only gateways may log traffic.
     pub fn writer<'a>(&self, team: &'a Team) -> Option<&'a Cvm> {
         team.cvm_with(&self.node)
             .filter(|cvm| self.subject.is_none() || cvm.role == CvmRole::Gateway)
     }
 }
 
-/// Where the next segment of a chain goes.
+/// The end of a chain, where its next segment must attach.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tip {
-    /// The number of its first entry.
+pub struct ChainTip {
+    /// The number of the next entry.
     pub next: u64,
-    /// The hash of the segment before it.
+    /// The hash of the last segment, or `None` for an empty chain.
     pub previous: Option<Hash>,
 }
 
-/// A segment without its entries. Where the entries have passed the retention time, it is all that
-/// is left: the checkpoint from which the rest of the chain is verified.
+/// The signed header of a segment. After the retention period the entries are dropped and only the
+/// heading remains, as a *checkpoint* from which the rest of the chain is verified.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Heading {
-    /// Its place in its chain.
-    pub at: Tip,
-    /// How many entries it has.
+    /// The tip that the segment extends.
+    pub at: ChainTip,
+    /// How many entries the segment has.
     pub count: u32,
-    /// When it was signed, which is no earlier than any entry or segment before it.
+    /// When the segment was signed. No entry or segment before it has a later time.
     pub time: Time,
     /// The hash of its entries.
     pub entries: Hash,
-    /// The node's signature over the team, the chain and the rest of this.
+    /// The node's signature over the team, the chain and the other fields here.
     pub signature: Signature,
 }
 
 impl Heading {
     fn signed_bytes(&self, team: &TeamId, chain: &Chain) -> Vec<u8> {
-        let Self { at: Tip { next, previous }, count, time, entries, .. } = self;
+        let Self { at: ChainTip { next, previous }, count, time, entries, .. } = self;
         let numbers = [*next, u64::from(*count), *time].map(u64::to_be_bytes).concat();
         [&team.0[..], &chain.id().0, &numbers, &previous.map_or([0; 32], |hash| hash.0), &entries.0]
             .concat()
     }
 
-    /// Where the segment after this one goes.
-    pub fn tip(&self, team: &TeamId, chain: &Chain) -> Tip {
+    /// The chain's tip after this segment.
+    pub fn tip(&self, team: &TeamId, chain: &Chain) -> ChainTip {
         let previous = Some(Hash::of(Domain::Segment, &self.signed_bytes(team, chain)));
-        Tip { next: self.at.next.saturating_add(self.count.into()), previous }
+        ChainTip { next: self.at.next.saturating_add(self.count.into()), previous }
     }
 }
 
 /// Consecutive entries of one chain, signed together.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Segment {
-    /// Its chain.
+    /// The chain that the segment belongs to.
     pub chain: Chain,
-    /// Its place, and its signature.
+    /// The segment's position and signature.
     pub heading: Heading,
     /// Its entries in CBOR, or `None` in a checkpoint.
     #[serde(with = "serde_bytes")]
     pub entries: Option<Vec<u8>>,
-    /// For how many milliseconds nodes have held it, by the sender's count. It is not signed.
+    /// How many milliseconds nodes have held the segment, as the sender counts. This is not signed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub age: Option<u64>,
 }
 
 impl Segment {
-    /// Signs `entries` as the segment of `chain` that goes at `at`.
+    /// Signs `entries` as the segment of `chain` that extends the tip `at`.
     pub fn sign(
         key: &SigningKey,
         team: &TeamId,
         chain: Chain,
-        at: Tip,
+        at: ChainTip,
         time: Time,
         entries: &[Entry],
     ) -> Self {
@@ -139,40 +138,48 @@ impl Segment {
         Self { chain, heading, entries: Some(entries), age: None }
     }
 
-    /// Its entries, unchecked. A checkpoint has none.
+    /// Decodes the entries without verifying them. A checkpoint has none.
     pub fn entries(&self) -> Result<Vec<Entry>, Malformed> {
         self.entries.as_deref().map_or(Ok(Vec::new()), cbor::decode)
     }
 
-    /// Checks that it is genuine and may follow `tip`, and gives the tip after it. A checkpoint may
-    /// stand for any entries up to `expired`, which is [`crate::Retention::expired`].
-    pub fn extends(&self, team: &TeamId, tip: Tip, expired: Time) -> Result<Tip, Break> {
+    /// Verifies that the segment is genuine and may follow `tip`, and returns the new tip. A
+    /// checkpoint may skip earlier entries, but must be dated no later than `expired`, which comes
+    /// from [`crate::Retention::expired`].
+    pub fn extends(
+        &self,
+        team: &TeamId,
+        tip: ChainTip,
+        expired: Time,
+    ) -> Result<ChainTip, ChainError> {
         let Self { chain, heading: heading @ Heading { at, .. }, entries, .. } = self;
         let after = heading.tip(team, chain);
-        let is_genuine = heading.count > 0
-            && entries
-                .as_ref()
-                .is_none_or(|entries| Hash::of(Domain::Entries, entries) == heading.entries)
-            && chain.node.signed(
+        let is_signed = || {
+            chain.node.signed(
                 Domain::Segment,
                 &heading.signed_bytes(team, chain),
                 &heading.signature,
-            );
+            )
+        };
+        let is_genuine = heading.count > 0
+            && entries.as_ref().is_none_or(|it| Hash::of(Domain::Entries, it) == heading.entries)
+            && is_signed();
         match entries {
-            _ if !is_genuine => Err(Break::Altered(at.next, after.next.saturating_sub(1))),
-            _ if at.next < tip.next => Err(Break::OutOfOrder(at.next)),
-            None if heading.time > expired => Err(Break::DroppedEarly(after.next - 1)),
-            Some(_) if at.next > tip.next => Err(Break::Gap(tip.next, at.next - 1)),
-            _ if at.next == tip.next && *at != tip => Err(Break::Fork(at.next)),
+            _ if !is_genuine => Err(ChainError::Altered(at.next, after.next.saturating_sub(1))),
+            _ if at.next < tip.next => Err(ChainError::OutOfOrder(at.next)),
+            None if heading.time > expired => Err(ChainError::DroppedEarly(after.next - 1)),
+            Some(_) if at.next > tip.next => Err(ChainError::Gap(tip.next, at.next - 1)),
+            _ if at.next == tip.next && *at != tip => Err(ChainError::Fork(at.next)),
             _ => Ok(after),
         }
     }
 }
 
-/// What is wrong with a copy of a chain, and at which entries.
+/// What is wrong with a copy of a chain, and at which entries. Callers put the chain's name before
+/// the message.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
-pub enum Break {
+pub enum ChainError {
     #[error("is altered in entries {0} to {1}")]
     Altered(u64, u64),
     #[error("has a gap: entries {0} to {1} are missing or moved")]
@@ -189,51 +196,51 @@ pub enum Break {
     Stranger,
 }
 
-/// Checks replicas' copies of a team's chains, each by itself and against the others.
+/// Verifies replicas' copies of a team's chains, and compares the copies to find forks.
 #[derive(Debug)]
 pub struct Verifier<'a> {
     team: &'a Team,
     now: Time,
-    /// By replica and chain, how far the copy is sound, and whether it has broken there.
-    tips: HashMap<(usize, Chain), (Tip, bool)>,
-    /// By chain and first entry, the hash of the segment that was seen first.
+    /// For each replica and chain, the verified tip, and whether verification failed there.
+    tips: HashMap<(usize, Chain), (ChainTip, bool)>,
+    /// For each chain and entry number, the hash of the first segment seen to start there.
     seen: HashMap<Chain, HashMap<u64, Option<Hash>>>,
 }
 
 impl<'a> Verifier<'a> {
-    /// Starts on the chains of `team`.
+    /// A verifier for the chains of `team`.
     pub fn new(team: &'a Team, now: Time) -> Self {
         Self { team, now, tips: HashMap::new(), seen: HashMap::new() }
     }
 
-    /// Checks the next segment of one replica's copy. Only a copy's first break is reported.
-    pub fn check(&mut self, replica: usize, segment: &Segment) -> Result<(), Break> {
+    /// Verifies the next segment of one replica's copy. Only the first error in a copy is reported.
+    pub fn check(&mut self, replica: usize, segment: &Segment) -> Result<(), ChainError> {
         let is_new = !self.tips.contains_key(&(replica, segment.chain));
         let (tip, is_broken) = self.tips.entry((replica, segment.chain)).or_default();
         if std::mem::replace(is_broken, true) {
             return Ok(());
         } else if is_new && segment.chain.writer(self.team).is_none() {
-            return Err(Break::Stranger);
+            return Err(ChainError::Stranger);
         }
         let expired = self.team.retention.expired(&segment.chain, self.now);
         let after = segment.extends(&self.team.id, *tip, expired)?;
         let first = segment.heading.at.next;
-        if *self.seen.entry(segment.chain).or_default().entry(first).or_insert(after.previous)
-            != after.previous
-        {
-            return Err(Break::Fork(first));
+        let seen = self.seen.entry(segment.chain).or_default();
+        if *seen.entry(first).or_insert(after.previous) != after.previous {
+            return Err(ChainError::Fork(first));
         }
-        (*tip, *is_broken) = (after, false);
+        *tip = after;
+        *is_broken = false;
         Ok(())
     }
 
-    /// How many entries of a replica's copy have been found sound, or `None` if it is broken.
+    /// How many entries of a replica's copy have been verified, or `None` if the copy has an error.
     pub fn length(&self, replica: usize, chain: &Chain) -> Option<u64> {
         let (tip, is_broken) = self.tips.get(&(replica, *chain)).copied().unwrap_or_default();
         (!is_broken).then_some(tip.next)
     }
 
-    /// For each chain, the number of entries in its longest sound copy.
+    /// For each chain, the most entries that have been verified in any copy.
     pub fn longest(&self) -> HashMap<Chain, u64> {
         let mut longest = HashMap::new();
         for ((_, chain), (tip, _)) in &self.tips {
@@ -252,19 +259,13 @@ mod tests {
     #[test]
     fn an_altered_removed_reordered_forged_or_forked_segment_is_found_and_a_whole_chain_passes() {
         let key = SigningKey::from_seed(&[1; 32]);
-        let team = Hash([2; 32]);
+        let team = TeamId([2; 32]);
         let chain =
             Chain { node: key.public(), boot: 3, subject: Some(CvmId([4; 32])), salvage: None };
         let sign = |key: &SigningKey, after: Option<&Segment>, of| {
-            let at = after.map_or(Tip::default(), |it| it.heading.tip(&TeamId::of(team), &chain));
-            Segment::sign(
-                key,
-                &TeamId::of(team),
-                chain,
-                at,
-                50,
-                &[Entry::Outcome(Outcome { of, ..Outcome::default() })],
-            )
+            let at = after.map_or(ChainTip::default(), |it| it.heading.tip(&team, &chain));
+            let entry = Entry::Outcome(Outcome { of, ..Outcome::default() });
+            Segment::sign(key, &team, chain, at, 50, &[entry])
         };
         let first = sign(&key, None, 0);
         let second = sign(&key, Some(&first), 1);
@@ -274,19 +275,17 @@ mod tests {
         let altered = Segment { entries: rival.entries.clone(), ..second.clone() };
         let checkpoint = Segment { entries: None, ..second.clone() };
         let verify = |segments: &[&Segment], expired| {
-            segments
-                .iter()
-                .try_fold(Tip::default(), |tip, it| it.extends(&TeamId::of(team), tip, expired))
-                .map(|tip| tip.next)
+            let extend = |tip, segment: &&Segment| segment.extends(&team, tip, expired);
+            segments.iter().try_fold(ChainTip::default(), extend).map(|tip| tip.next)
         };
 
         assert_eq!(verify(&[&first, &second, &third], 0), Ok(3));
-        assert_eq!(verify(&[&first, &altered], 0), Err(Break::Altered(1, 1)));
-        assert_eq!(verify(&[&first, &forged], 0), Err(Break::Altered(1, 1)));
-        assert_eq!(verify(&[&first, &third], 0), Err(Break::Gap(1, 1)));
-        assert_eq!(verify(&[&first, &second, &first], 0), Err(Break::OutOfOrder(0)));
-        assert_eq!(verify(&[&first, &rival, &third], 0), Err(Break::Fork(2)));
+        assert_eq!(verify(&[&first, &altered], 0), Err(ChainError::Altered(1, 1)));
+        assert_eq!(verify(&[&first, &forged], 0), Err(ChainError::Altered(1, 1)));
+        assert_eq!(verify(&[&first, &third], 0), Err(ChainError::Gap(1, 1)));
+        assert_eq!(verify(&[&first, &second, &first], 0), Err(ChainError::OutOfOrder(0)));
+        assert_eq!(verify(&[&first, &rival, &third], 0), Err(ChainError::Fork(2)));
         assert_eq!(verify(&[&checkpoint, &third], 50), Ok(3));
-        assert_eq!(verify(&[&checkpoint, &third], 49), Err(Break::DroppedEarly(1)));
+        assert_eq!(verify(&[&checkpoint, &third], 49), Err(ChainError::DroppedEarly(1)));
     }
 }

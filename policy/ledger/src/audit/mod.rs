@@ -1,19 +1,22 @@
-//! What nodes report: requests and events, and the signed segments that chain them.
+//! The audit log's formats: entries about requests and events, and the signed segments that chain
+//! them.
 //!
-//! For each boot, a node starts a chain of events and one for each CVM whose traffic it logs. So a
-//! CVM's owner can be shown whole chains that reveal nothing about anyone else.
+//! At each boot a node starts one chain for its events, and one for each CVM whose traffic it logs.
+//! So a CVM's owner can be given whole chains to verify, which reveal nothing about anyone else.
 
+mod boots;
 mod chain;
-mod endings;
 
-pub use chain::{Break, Chain, ChainRecovery, Heading, RetentionTag, Segment, Tip, Verifier};
-pub use endings::{Endings, Unfinished};
+pub use boots::{BootTracker, UnfinishedBoot};
+pub use chain::{
+    Chain, ChainContinuation, ChainError, ChainTip, Heading, RetentionTag, Segment, Verifier,
+};
 use serde::{Deserialize, Serialize};
 use umbra_rules::{Endpoint, Id, Reason, RuleRef, Scheme, Target};
 
 use crate::{MemberId, PublicKey, Team, Time};
 
-/// One entry of a chain. None holds a query string, a header's value or a body.
+/// One entry of a chain. No entry holds a query string, a header's value or a body.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Entry {
@@ -26,7 +29,7 @@ pub enum Entry {
 }
 
 impl Entry {
-    /// When it was written. An outcome does not say.
+    /// When the entry was written. Outcomes have no time.
     pub fn time(&self) -> Option<Time> {
         match self {
             Self::Decision(decision) => Some(decision.time),
@@ -46,51 +49,45 @@ impl Entry {
     }
 }
 
-/// Who did what, by the names that they had then.
+/// Something that happened at a node. Names are recorded as they were at the time.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Event {
-    /// When.
+    /// When it happened.
     pub time: Time,
-    /// A member or a node.
+    /// The member or node that acted.
     pub actor: String,
-    /// Such as `session.open`.
+    /// What the actor did, such as `session.open`.
     pub action: String,
-    /// To what.
+    /// What the action was done to.
     pub target: String,
-    /// Anything more, in words.
+    /// Further details, as free text.
     pub detail: String,
     /// The developers who may see it.
     pub concerns: Vec<MemberId>,
 }
 
 impl Event {
-    /// The action of a node that has got back from a peer what it had lost of its own chains.
+    /// A node has restored lost parts of its own chains from a peer.
     pub const RESTORED: &str = "audit.restore";
 
-    /// The action of a node that has set a damaged file aside.
+    /// A node has moved a damaged file aside.
     pub const DAMAGED: &str = "store.damage";
 
-    /// The action with which a node begins each boot.
+    /// The first event of each boot.
     pub const STARTED: &str = "node.start";
 
-    /// The action with which a node ends a boot in good order.
+    /// A node is shutting down cleanly.
     pub const STOPPED: &str = "node.stop";
 
-    /// An event whose actor holds `key`. It concerns that member, or that dev CVM's owner.
+    /// An event whose actor is the holder of `key`. That member, or that CVM's owner, may see it.
     pub fn by(team: &Team, key: &PublicKey, action: &str, target: String, detail: String) -> Self {
         let member = team.devices.iter().rfind(|device| device.key == *key).map(|it| it.member);
         let concerns = member.or_else(|| Some(team.cvm_with(key)?.owner)).into_iter().collect();
-        Self {
-            time: 0,
-            actor: team.signer_name(key),
-            action: action.into(),
-            target,
-            detail,
-            concerns,
-        }
+        let actor = team.signer_name(key);
+        Self { time: 0, actor, action: action.into(), target, detail, concerns }
     }
 
-    /// Whether it is of this actor, and of this action or group of actions, in any letter case.
+    /// Whether the event matches both filters, ignoring case. `session` matches `session.open`.
     pub fn matches(&self, actor: Option<&str>, action: Option<&str>) -> bool {
         let is = |wanted: &str, name: &str| name.eq_ignore_ascii_case(wanted.trim());
         let group = self.action.split('.').next().unwrap_or_default();
@@ -99,10 +96,10 @@ impl Event {
     }
 }
 
-/// What a sandbox asked for, and what the gateway decided.
+/// A sandbox's request, and the gateway's decision on it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Decision {
-    /// When.
+    /// When the gateway decided.
     pub time: Time,
     /// The method. A tunnel's is `CONNECT`.
     pub method: String,
@@ -129,7 +126,7 @@ pub struct Decision {
 }
 
 impl Decision {
-    /// What it was aimed at, unless that was malformed.
+    /// The request's target, or `None` if that was malformed.
     pub fn target(&self) -> Option<Target> {
         let endpoint =
             Endpoint { scheme: self.scheme, host: self.host.parse().ok()?, port: self.port };
@@ -144,7 +141,7 @@ impl Decision {
 /// How an allowed request ended.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outcome {
-    /// The number of its decision in the chain.
+    /// The entry number of the request's decision, in the same chain.
     pub of: u64,
     /// The status that the sandbox got, if it got one.
     pub status: Option<u16>,
@@ -152,7 +149,7 @@ pub struct Outcome {
     pub bytes_out: u64,
     /// Bytes of body sent to the sandbox.
     pub bytes_in: u64,
-    /// Why it was cut after it had been allowed, as when a secret turns up late in a stream.
+    /// Why the request was cut off after being allowed, as when a secret appears late in a stream.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cut: Option<(Reason, Option<RuleRef>)>,
     /// The `log` patterns that matched.
@@ -170,7 +167,7 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    /// Why it was refused or cut, and by which rule.
+    /// Why the request was refused or cut off, and by which rule.
     pub fn blocked(&self) -> Option<(Reason, Option<&RuleRef>)> {
         let cut = self.outcome.as_ref().and_then(|outcome| outcome.cut.as_ref());
         let refused = self.decision.refused.map(|reason| (reason, self.decision.rule.as_ref()));

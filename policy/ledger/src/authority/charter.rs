@@ -1,15 +1,27 @@
-//! Reading the records about members, devices and the threshold into a roll.
+//! Replaying the charter: the records about members, devices, roles and the threshold.
 
 use umbra_rules::Name;
 
-use super::recovery_keys::Registration;
-use super::roll::{Grant, Seat};
-use super::{Ballot, Curb, Denied, Effect, Motion, Need, Roll, Signer, View, Vote};
-use crate::act::{Join, Recover, Role};
+use super::ballot::{Ballot, Vote};
+use super::membership::{
+    DeviceEntry, Effect, KeyRegistration, MemberEntry, Membership, Revocation, View,
+};
+use super::tally::{Candidate, Quorum, Signer};
+use crate::act::{Flag, Join, Recover, Role};
 use crate::dag::{Dag, Ix};
-use crate::{Act, Hash, MemberId, PublicKey};
+use crate::{Act, Denied, Hash, MemberId, PublicKey};
 
-/// What redeeming a ticket gives.
+/// Whether `act` belongs to the charter. An approval or a rejection does if its proposal does.
+pub(crate) fn affects_charter(dag: &Dag, act: &Act) -> bool {
+    let subject = match act {
+        Act::Approve(approve) => dag.act(&approve.proposal),
+        Act::Reject(reject) => dag.act(&reject.proposal),
+        act => Some(act),
+    };
+    subject.is_some_and(|act| act.has(Flag::Charter))
+}
+
+/// What a device gets by redeeming a ticket.
 pub(crate) enum Redemption {
     /// Another device for this member.
     Device(MemberId),
@@ -17,40 +29,42 @@ pub(crate) enum Redemption {
     Member {
         name: Name,
         role: Role,
-        /// Whether the role waits for the admins to approve the device that redeemed the ticket.
-        /// Its issuer has held the ticket, and must not get a second vote by using it.
+        /// Whether the role takes effect only after the admins approve the join. The invite's
+        /// issuer has seen the ticket, and could otherwise redeem it to get a second vote.
         unconfirmed: bool,
     },
 }
 
-impl Roll {
-    pub(super) fn read(dag: &Dag, records: &[Ix], assumed: Vec<Curb>) -> Self {
-        let mut roll = Self { assumed, ..Self::default() };
+impl Membership {
+    /// One round of [`settle`](super::settle): applies `records` in order, under `assumed`.
+    pub(crate) fn replay(dag: &Dag, records: &[Ix], assumed: Vec<Revocation>) -> Self {
+        let mut membership = Self { assumed, ..Self::default() };
+        // These kinds also affect records that arrived before them, so index them first.
         for at in records.iter().copied() {
             match dag[at].act() {
-                Act::Recover(_) => roll.recoveries.push(at),
-                Act::SetRecoveryKey(_) => roll.key_records.push(at),
+                Act::Recover(_) => membership.recoveries.push(at),
+                Act::SetRecoveryKey(_) => membership.key_records.push(at),
                 Act::Witness(witness) => {
-                    if let Some(join) = dag.place_before(&witness.join, at) {
-                        roll.witnesses.entry(join).or_default().push(at);
+                    if let Some(join) = dag.index_before(&witness.join, at) {
+                        membership.witnesses.entry(join).or_default().push(at);
                     }
                 }
                 _ => {}
             }
         }
         for at in records {
-            // A record that is denied stays in the ledger, and changes nothing.
-            let _ = roll.step(dag, *at);
+            // A denied record stays in the ledger, and changes nothing.
+            let _ = membership.step(dag, *at);
         }
-        roll
+        membership
     }
 
     fn step(&mut self, dag: &Dag, at: Ix) -> Result<(), Denied> {
         let key = dag[at].author();
         match dag[at].act() {
-            Act::Found(found) => {
-                self.seat(dag, at, &found.founder, Role::Admin, false);
-                self.grant(at, key, &found.device, MemberId::of(dag[at].hash()), false);
+            Act::CreateTeam(create) => {
+                let founder = self.add_member(dag, at, &create.founder, Role::Admin, false);
+                self.add_device(at, key, &create.device, founder);
             }
             Act::Recover(recover) => self.recover(dag, at, recover),
             Act::Witness(_) => {}
@@ -59,37 +73,44 @@ impl Roll {
             Act::Login(login) => self.log_in(dag, at, login)?,
             Act::Approve(approve) => {
                 let (record, vote) =
-                    self.tally.approval(dag, self, (at, &key), &approve.proposal)?;
-                if self.tally.count(record, vote) {
-                    self.enact(dag, record);
+                    self.approval(dag, &self.tally, at, &key, &approve.proposal)?;
+                if self.tally.add_vote(record, vote) {
+                    self.apply(dag, record);
                 }
             }
             Act::Reject(reject) => {
-                let record = self.tally.rejection(dag, self, (at, &key), &reject.proposal)?;
-                self.tally.close(record, at);
+                let record = self.rejection(dag, &self.tally, at, &key, &reject.proposal)?;
+                self.tally.add_rejection(record, at);
             }
             act => {
-                let motion =
-                    Motion::new(dag, self, (at, &key), act, |by| self.need(dag, at, by, act))?;
-                let passed = motion.ballot.passed();
-                self.tally.0.insert(at, motion);
+                let author = self.proposer(dag, &key, at)?;
+                let quorum = self.quorum(dag, at, &author, act)?;
+                let candidate = self.propose(dag, at, act, author, quorum)?;
+                let passed = candidate.ballot.passed();
+                self.tally.0.insert(at, candidate);
                 if passed {
-                    self.enact(dag, at);
+                    self.apply(dag, at);
                 }
             }
         }
         Ok(())
     }
 
-    /// Whose signatures a record about members, devices or the threshold needs.
-    pub(crate) fn need(&self, dag: &Dag, at: Ix, by: &Signer, act: &Act) -> Result<Need, Denied> {
+    /// Whose signatures a charter record needs. `Fold::quorum` covers the other kinds.
+    pub(crate) fn quorum(
+        &self,
+        dag: &Dag,
+        at: Ix,
+        by: &Signer,
+        act: &Act,
+    ) -> Result<Quorum, Denied> {
         let role_of = |member| self.role(dag, member, at, View::Past).ok_or(Denied::NoSuchThing);
         let is_admin = |member| {
-            Ok(role_of(member)? == Role::Admin || self.promoted_unaware_of(dag, member, at))
+            Ok(role_of(member)? == Role::Admin || self.is_promoted_concurrently(dag, member, at))
         };
-        let others = |member| self.admins(dag, at).iter().filter(|admin| **admin != member).count();
+        let others = |member| self.admins(dag, at).iter().filter(|it| **it != member).count();
         let unless_locked_out = |remaining: usize, threshold: usize| {
-            (1..=remaining).contains(&threshold).then_some(Need::Threshold).ok_or(Denied::LockOut)
+            (1..=remaining).contains(&threshold).then_some(Quorum::Threshold).ok_or(Denied::LockOut)
         };
         match act {
             Act::SetThreshold(set) => {
@@ -101,60 +122,64 @@ impl Roll {
             Act::RemoveMember(remove) if is_admin(remove.member)? => {
                 match (others(remove.member), self.threshold(dag, at)) {
                     (others, threshold) if others >= 2 && others + 1 == threshold => {
-                        Ok(Need::OtherAdmins(others, remove.member))
+                        Ok(Quorum::OtherAdmins(others, remove.member))
                     }
                     (others, threshold) => unless_locked_out(others, threshold),
                 }
             }
-            Act::RemoveMember(_) => Ok(Need::OneAdmin),
-            Act::InviteDevice(_) if self.seats.get(&by.member).is_some_and(|seat| seat.bot) => {
+            Act::RemoveMember(_) => Ok(Quorum::OneAdmin),
+            Act::InviteDevice(_) if self.members.get(&by.member).is_some_and(|it| it.bot) => {
                 Err(Denied::NotTheOwner)
             }
-            // A device that was invited would never have to log in again.
-            Act::InviteDevice(_) if dag.claims(by.device).is_some() => Err(Denied::SignedOn),
-            Act::InviteDevice(_) => Ok(Need::Author(Role::Auditor)),
+            // An invited device never has to log in, so this would get round the login's expiry.
+            Act::InviteDevice(_) if dag.claims(by.device).is_some() => {
+                Err(Denied::LoginCannotInvite)
+            }
+            Act::InviteDevice(_) => Ok(Quorum::Author(Role::Auditor)),
             Act::RevokeInvite(revoke) => {
                 let invite = self.tally.get(dag, &revoke.invite, at)?;
                 let is_own = invite.author.member == by.member;
                 match dag[invite.ballot.record].act() {
                     _ if self.is_used(dag, invite.ballot.record, at) => Err(Denied::Ticket),
-                    Act::InviteDevice(_) if is_own => Ok(Need::Author(Role::Auditor)),
-                    Act::InviteDevice(_) | Act::Invite(_) => Ok(Need::OneAdmin),
+                    Act::InviteDevice(_) if is_own => Ok(Quorum::Author(Role::Auditor)),
+                    Act::InviteDevice(_) | Act::Invite(_) => Ok(Quorum::OneAdmin),
                     _ => Err(Denied::NoSuchThing),
                 }
             }
             Act::SetRecoveryKey(_) if by.role != Role::Admin => Err(Denied::NotAnAdmin),
-            Act::SetRecoveryKey(set) if !set.is_for_safe => Ok(Need::Author(Role::Admin)),
+            Act::SetRecoveryKey(set) if !set.is_for_safe => Ok(Quorum::Author(Role::Admin)),
             Act::Choose(choose) => {
-                let join = dag.place_before(&choose.join, at).ok_or(Denied::NoSuchThing)?;
+                let join = dag.index_before(&choose.join, at).ok_or(Denied::NoSuchThing)?;
                 let Act::Join(join) = dag[join].act() else { return Err(Denied::NoSuchThing) };
                 let invite = self.tally.get(dag, &join.invite, at)?;
-                match (invite.author.member == by.member, invite.need) {
-                    (true, Need::Author(_)) => Ok(Need::Author(Role::Auditor)),
-                    (true, _) => Ok(Need::OneAdmin),
+                match (invite.author.member == by.member, invite.quorum) {
+                    (true, Quorum::Author(_)) => Ok(Quorum::Author(Role::Auditor)),
+                    (true, _) => Ok(Quorum::OneAdmin),
                     (false, _) => Err(Denied::NotTheOwner),
                 }
             }
             Act::RemoveDevice(remove) => {
-                let live = |device: Ix| self.through(dag, device, at, View::Past);
-                let target = dag.place(&remove.device).and_then(live).ok_or(Denied::NoSuchThing)?;
-                let mut devices = self.devices.keys().filter_map(|device| live(*device));
+                let live = |device: Ix| self.device_signer(dag, device, at, View::Past);
+                let target =
+                    dag.index_of(&remove.device).and_then(live).ok_or(Denied::NoSuchThing)?;
+                let mut devices = self.signers(dag, at, View::Past);
                 if !devices.any(|other| other.member == target.member && other != target) {
                     return Err(Denied::LastDevice);
                 }
                 Ok(match target.member == by.member {
-                    true => Need::Author(Role::Auditor),
-                    false if is_admin(target.member)? => Need::Threshold,
-                    false => Need::OneAdmin,
+                    true => Quorum::Author(Role::Auditor),
+                    false if is_admin(target.member)? => Quorum::Threshold,
+                    false => Quorum::OneAdmin,
                 })
             }
-            _ => Ok(Need::Threshold),
+            _ => Ok(Quorum::Threshold),
         }
     }
 
-    fn enact(&mut self, dag: &Dag, record: Ix) {
+    /// Applies `record`, which has just passed.
+    fn apply(&mut self, dag: &Dag, record: Ix) {
         let mut set_role = |member, role| {
-            self.seats.entry(member).and_modify(|seat| seat.roles.push((record, role)));
+            self.members.entry(member).and_modify(|it| it.roles.push((record, role)));
         };
         match dag[record].act() {
             Act::SetRole(set) => set_role(set.member, set.role),
@@ -166,74 +191,74 @@ impl Roll {
                 self.passed.push((record, Effect::RemoveMember(remove.member)))
             }
             Act::RemoveDevice(remove) => {
-                self.passed
-                    .extend(dag.place(&remove.device).map(|d| (record, Effect::RemoveDevice(d))));
+                let device = dag.index_of(&remove.device);
+                self.passed.extend(device.map(|device| (record, Effect::RemoveDevice(device))));
             }
             Act::SetSignOn(_) => self.passed.push((record, Effect::SignOn)),
-            Act::Choose(choose) => self.chosen.extend(dag.place(&choose.join)),
+            Act::Choose(choose) => self.chosen_joins.extend(dag.index_of(&choose.join)),
             Act::RevokeInvite(revoke) => {
-                if let Some(invite) = dag.place(&revoke.invite) {
-                    self.revocations.entry(invite).or_default().push(record);
+                if let Some(invite) = dag.index_of(&revoke.invite) {
+                    self.revoked_invites.entry(invite).or_default().push(record);
                 }
             }
-            Act::SetRecoveryKey(set) => self.registrations.push(Registration {
+            Act::SetRecoveryKey(set) => self.registrations.push(KeyRegistration {
                 record,
                 key: set.key,
                 by: self.tally.0[&record].author,
                 is_for_safe: set.is_for_safe,
             }),
             Act::AddBot(bot) => {
-                self.seat(dag, record, &bot.name, Role::Developer, true);
-                self.grant(record, bot.device, &bot.name, MemberId::of(dag[record].hash()), true);
+                let member = self.add_member(dag, record, &bot.name, Role::Developer, true);
+                self.add_device(record, bot.device, &bot.name, member);
             }
             _ => {}
         }
     }
 
-    /// What a ticket would give at `at`. Its invite is judged again as if it were signed there,
-    /// so that a removal or a higher threshold also reaches tickets that are still out.
+    /// What redeeming `invite` at `at` would give. The invite's votes are counted again as of `at`,
+    /// so that removing an admin or raising the threshold also voids unused tickets.
     pub(crate) fn redemption(
         &self,
         dag: &Dag,
         invite: &Hash,
         at: Ix,
     ) -> Result<Redemption, Denied> {
-        let Motion { author, ballot, .. } =
+        let Candidate { author, ballot, .. } =
             self.tally.get(dag, invite, at).map_err(|_| Denied::Ticket)?;
-        let is_closed = self.is_used(dag, ballot.record, at)
-            || self.is_revoked(dag, ballot.record, at)
+        let is_spent = self.is_used(dag, ballot.record, at)
+            || self.is_invite_revoked(dag, ballot.record, at)
             || self.recovered_between(dag, ballot.record, at);
-        // Any admin can backdate the removal of a developer, which must not undo what admins approved.
+        // A developer may have proposed the invite. Any one admin can backdate that developer's
+        // removal, which must not void an invite that the admins approved.
         let is_proposed = matches!(dag[ballot.record].act(), Act::Invite(_))
-            && self.role(dag, author.member, at, View::Past) != Some(Role::Admin);
+            && !self.is_admin(dag, author.member, at, View::Past);
         let view = if is_proposed { View::Past } else { View::All };
-        let issuer = self.through(dag, author.device, at, view).filter(|_| !is_closed);
-        let raised = self.raised_since(dag, ballot.record, at);
-        let standing = ballot.votes.iter().filter(|vote| {
-            dag.precedes(vote.at, at)
-                && self.role(dag, vote.member, at, View::All) == Some(Role::Admin)
+        let issuer = self.device_signer(dag, author.device, at, view).filter(|_| !is_spent);
+        let raised = self.threshold_between(dag, ballot.record, at);
+        let valid = ballot.votes.iter().filter(|vote| {
+            dag.precedes(vote.at, at) && self.is_admin(dag, vote.member, at, View::All)
         });
-        let votes =
-            standing.map(|vote| Vote { bar: vote.bar.max(raised), ..vote.clone() }).collect();
-        let afresh = Ballot { record: ballot.record, votes };
+        let votes = valid.map(|vote| Vote { required: vote.required.max(raised), ..vote.clone() });
+        let recounted = Ballot { record: ballot.record, votes: votes.collect() };
         match (dag[ballot.record].act(), issuer) {
             (Act::InviteDevice(_), Some(issuer)) => Ok(Redemption::Device(issuer.member)),
-            (Act::Invite(invite), Some(_)) if afresh.passed() => Ok(Redemption::Member {
+            (Act::Invite(invite), Some(_)) if recounted.passed() => Ok(Redemption::Member {
                 name: invite.name.clone(),
                 role: invite.role,
-                unconfirmed: invite.role == Role::Admin && !afresh.passes_on(|vote| vote.bar == 1),
+                unconfirmed: invite.role == Role::Admin
+                    && !recounted.passes_on(|vote| vote.required == 1),
             }),
             _ => Err(Denied::Ticket),
         }
     }
 
     fn is_used(&self, dag: &Dag, invite: Ix, at: Ix) -> bool {
-        self.uses.get(&invite).into_iter().flatten().any(|join| dag.precedes(*join, at))
+        self.joins.get(&invite).into_iter().flatten().any(|join| dag.precedes(*join, at))
     }
 
     fn join(&mut self, dag: &Dag, at: Ix, join: &Join) -> Result<(), Denied> {
         let redemption = self.redemption(dag, &join.invite, at)?;
-        let invite = dag.place(&join.invite).ok_or(Denied::Ticket)?;
+        let invite = dag.index_of(&join.invite).ok_or(Denied::Ticket)?;
         if self.needs_witness(dag, invite) && !self.is_witnessed(dag, at) {
             self.unwitnessed.insert(at, join.invite);
             return Err(Denied::Ticket);
@@ -241,95 +266,64 @@ impl Roll {
         let member = match redemption {
             Redemption::Device(member) => member,
             Redemption::Member { name, role, unconfirmed } => {
-                let member = dag[at].hash();
                 let role = if unconfirmed { Role::Developer } else { role };
-                self.seat(dag, at, &name, role, false);
+                let member = self.add_member(dag, at, &name, role, false);
                 if unconfirmed {
-                    let ballot = Ballot { record: at, votes: Vec::new() };
-                    self.put_forward(
-                        Signer { member: MemberId::of(member), role, device: at },
-                        ballot,
-                    );
+                    // The join itself becomes the proposal to make the new member an admin.
+                    let author = Signer { member, role, device: at };
+                    self.tally.0.insert(at, Candidate::new(at, author, Quorum::Threshold));
                 }
-                MemberId::of(member)
+                member
             }
         };
-        self.grant(at, dag[at].author(), &join.device, member, false);
-        self.uses.entry(invite).or_default().push(at);
+        self.add_device(at, dag[at].author(), &join.device, member);
+        self.joins.entry(invite).or_default().push(at);
         Ok(())
     }
 
     fn recover(&mut self, dag: &Dag, at: Ix, recover: &Recover) {
         let existing = self.signer(dag, &recover.device, at, View::Past);
-        let (member, device) =
-            match existing.filter(|signer| !recover.remove.contains(&signer.member)) {
-                Some(signer) => {
-                    // One of the member's other devices may be why the team needs recovering.
-                    let others = self.devices.iter().filter(|(added, grant)| {
-                        grant.member == signer.member
-                            && **added != signer.device
-                            && dag.precedes(**added, at)
-                    });
-                    self.passed.extend(others.map(|(added, _)| (at, Effect::RemoveDevice(*added))));
-                    (signer.member, signer.device)
-                }
-                None => {
-                    self.seat(dag, at, &recover.name, Role::Admin, false);
-                    self.grant(
-                        at,
-                        recover.device,
-                        &recover.device_name,
-                        MemberId::of(dag[at].hash()),
-                        false,
-                    );
-                    (MemberId::of(dag[at].hash()), at)
-                }
-            };
-        // A key that has recovered the team alone goes on as the new admin's, if it was theirs. In a
-        // team of one it is taken to be, since a new device is a new member.
+        let existing = existing.filter(|signer| !recover.remove.contains(&signer.member));
+        let by = if let Some(signer) = existing {
+            // Remove the member's other devices: one of them may be why the team needs recovery.
+            let others = self.devices.iter().filter(|(added, it)| {
+                it.member == signer.member && **added != signer.device && dag.precedes(**added, at)
+            });
+            self.passed.extend(others.map(|(added, _)| (at, Effect::RemoveDevice(*added))));
+            Signer { role: Role::Admin, ..signer }
+        } else {
+            let member = self.add_member(dag, at, &recover.name, Role::Admin, false);
+            self.add_device(at, recover.device, &recover.device_name, member);
+            Signer { member, role: Role::Admin, device: at }
+        };
+        let member = by.member;
+        // A key that recovered the team alone stays valid if it belonged to the new admin. With
+        // only one admin it is assumed to, because their new device counts as a new member.
         let is_alone = self.admins(dag, at).len() <= 1;
         let used = self.registrations.iter().filter(|it| {
             it.key == dag[at].author()
                 && recover.cosignatures.is_empty()
                 && (is_alone || it.by.member == member)
-                && self.in_force(dag, it.record, at)
+                && self.passed_before(dag, it.record, at)
         });
-        let by = Signer { member, role: Role::Admin, device };
-        let kept = used.max_by_key(|it| dag.rank(it.record));
-        self.registrations.extend(kept.map(|it| Registration { record: at, by, ..*it }));
-        self.put_forward(
-            Signer { member, role: Role::Admin, device: at },
-            Ballot::sole(at, member),
-        );
-        self.seats.entry(member).and_modify(|seat| seat.roles.push((at, Role::Admin)));
+        let carried_over = used.max_by_key(|it| dag.rank(it.record));
+        self.registrations.extend(carried_over.map(|it| KeyRegistration { record: at, by, ..*it }));
+        let mut candidate = Candidate::new(at, Signer { device: at, ..by }, Quorum::Threshold);
+        candidate.ballot = Ballot::single_signer(at, member);
+        self.tally.0.insert(at, candidate);
+        self.members.entry(member).and_modify(|it| it.roles.push((at, Role::Admin)));
         self.passed.push((at, Effect::Threshold(1)));
         self.passed.extend(recover.remove.iter().map(|gone| (at, Effect::RemoveMember(*gone))));
     }
 
-    fn put_forward(&mut self, author: Signer, ballot: Ballot) {
-        let motion = Motion {
-            author,
-            need: Need::Threshold,
-            narrows: false,
-            ballot,
-            rejections: Vec::new(),
-        };
-        self.tally.0.insert(motion.ballot.record, motion);
+    fn add_member(&mut self, dag: &Dag, at: Ix, name: &Name, role: Role, bot: bool) -> MemberId {
+        let id = MemberId::of(dag[at].hash());
+        self.members.insert(id, MemberEntry::new(at, name, role, bot));
+        id
     }
 
-    fn seat(&mut self, dag: &Dag, at: Ix, name: &Name, role: Role, bot: bool) {
-        self.seats.insert(MemberId::of(dag[at].hash()), Seat::new(at, name, role, bot));
-    }
-
-    pub(super) fn grant(
-        &mut self,
-        at: Ix,
-        key: PublicKey,
-        name: &Name,
-        member: MemberId,
-        voted: bool,
-    ) {
-        self.devices.insert(at, Grant { key, name: name.clone(), member, voted });
-        self.by_key.entry(key).or_default().push(at);
+    pub(super) fn add_device(&mut self, at: Ix, key: PublicKey, name: &Name, member: MemberId) {
+        self.devices.insert(at, DeviceEntry { key, name: name.clone(), member });
+        self.devices_by_key.entry(key).or_default().push(at);
     }
 }

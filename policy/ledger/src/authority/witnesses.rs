@@ -1,16 +1,17 @@
-//! Gateways' statements that a join came before its invite expired.
+//! Witnesses: records in which a gateway certifies that a join arrived before its invite expired.
 //!
-//! The fold has no clock, and a ticket's holder can sign a join at any time and give it any date. So a
-//! join counts only once a gateway, which does have a clock, has signed that it came in time.
+//! The ledger has no clock, and a ticket's holder can sign a join at any time with any date. So a
+//! join is valid only once a gateway, which has a clock, has witnessed it.
 
-use super::{Roll, View};
-use crate::act::{CvmRole, Role};
+use super::membership::{Membership, View};
+use crate::act::CvmRole;
 use crate::dag::{Dag, Ix};
-use crate::{Act, Hash, PublicKey};
+use crate::{Act, CvmId, Hash, PublicKey};
 
-impl Roll {
-    /// Version 1 made no witnesses, and no recovery keys either. So an invite with no such key in
-    /// its past may have been redeemed without one.
+impl Membership {
+    /// Whether joins with `invite` need a witness. Version 1 signed neither witnesses nor
+    /// `team.recovery-key` records, so an invite with no such record in its past may have been
+    /// redeemed under version 1 and is exempt.
     pub(crate) fn needs_witness(&self, dag: &Dag, invite: Ix) -> bool {
         self.key_records.iter().any(|record| dag.precedes(*record, invite))
     }
@@ -18,28 +19,29 @@ impl Roll {
     pub(super) fn is_witnessed(&self, dag: &Dag, join: Ix) -> bool {
         let mut witnesses = self.witnesses.get(&join).into_iter().flatten();
         witnesses.any(|at| match dag[*at].act() {
-            Act::Witness(it) => self.may_witness(dag, (*at, &dag[*at].author()), &it.sponsor, join),
+            Act::Witness(it) => self.may_witness(dag, *at, &dag[*at].author(), &it.sponsor, join),
             _ => false,
         })
     }
 
-    /// Whether `key` is, at `at`, that of a gateway for which an admin signed `sponsor` before `join`.
+    /// Whether `key` may witness `join` at `at`. It must be enrolled for a gateway, and `sponsor`
+    /// must be an admin's launch or approval of that gateway, in the past of `join`.
     pub(crate) fn may_witness(
         &self,
         dag: &Dag,
-        (at, key): (Ix, &PublicKey),
+        at: Ix,
+        key: &PublicKey,
         sponsor: &Hash,
         join: Ix,
     ) -> bool {
-        let Some(sponsor) = dag.place_before(sponsor, join) else { return false };
+        let Some(sponsor) = dag.index_before(sponsor, join) else { return false };
         let cvm = match dag[sponsor].act() {
             Act::Approve(approve) => approve.proposal,
             _ => dag[sponsor].hash(),
         };
-        let launch = dag.place_before(&cvm, join).map(|it| dag[it].act());
-        let signer = self.signer(dag, &dag[sponsor].author(), sponsor, View::All);
+        let launch = dag.index_before(&cvm, join).map(|it| dag[it].act());
         matches!(launch, Some(Act::Launch(it)) if it.role == CvmRole::Gateway)
-            && signer.is_some_and(|it| it.role == Role::Admin)
-            && dag.has_enrolled(key, &cvm, at)
+            && self.admin_author(dag, sponsor, View::All).is_some()
+            && dag.has_enrolled(key, CvmId::of(cvm), at)
     }
 }

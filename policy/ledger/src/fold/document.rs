@@ -1,8 +1,9 @@
 //! The automerge document in which concurrent edits to profiles merge.
 //!
-//! Each replica builds its own from the records; automerge's bytes are never sent or trusted. A
-//! key is a place in a profile. Its value is not the rule but says which edit of which record put
-//! it, so no two values are equal and a removal is a value like any other.
+//! Each replica builds its own document from the records, so automerge's bytes are never sent or
+//! trusted. Each key names one rule or setting of one profile. The value is not the rule itself but
+//! an [`EditRef`] to the edit that set it. So no two values are equal, and a removal is a value
+//! like any other.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -15,50 +16,58 @@ use crate::act::Edit;
 use crate::authority::Tally;
 use crate::dag::{Dag, Ix, NOW};
 
-/// An edit, by its record and its number there.
+/// A reference to an edit: its record, and its position in that record's list.
 pub(super) type EditRef = (Ix, usize);
+
+/// The record whose edits are being applied.
+#[derive(Clone, Copy)]
+pub(super) struct EditSource {
+    pub(super) profile: ProfileId,
+    pub(super) record: Ix,
+    /// The record being folded: `record` itself, or the approval that made it pass.
+    pub(super) passed_at: Ix,
+}
 
 #[derive(Debug)]
 pub(super) struct Document {
     doc: Automerge,
-    /// For each record, the changes that someone who has that record has seen take effect.
+    /// For each record, the latest changes in effect once it and its past have been applied.
     seen: Vec<BTreeSet<Change>>,
-    /// The change that each passed record made.
+    /// The change made by each record that passed on a later approval.
     changes: HashMap<Ix, Change>,
-    /// For each change, by its number, the changes that it was made on.
+    /// For each change, by its number, the changes that it was made on top of.
     bases: Vec<BTreeSet<Change>>,
-    /// Records that passed on approvals which did not know of each other.
-    split: Vec<Ix>,
+    /// Records with approvals that are concurrent with each other.
+    concurrently_approved: Vec<Ix>,
 }
 
-/// A change, with its number in the order in which this replica made them.
+/// An automerge change, numbered in the order in which this replica made the changes.
 type Change = (usize, ChangeHash);
 
 impl Default for Document {
     fn default() -> Self {
         let doc = Automerge::new().with_actor(ActorId::from([0]));
-        let (seen, changes, bases, split) = Default::default();
-        Self { doc, seen, changes, bases, split }
+        let (seen, changes, bases, concurrently_approved) = Default::default();
+        Self { doc, seen, changes, bases, concurrently_approved }
     }
 }
 
 impl Document {
-    /// Starts on the next record, which has seen what its parents had.
+    /// Starts folding the record at `at`, which has seen every change that its parents have.
     pub(super) fn advance(&mut self, dag: &Dag, tally: &Tally, at: Ix) {
         let seen = self.seen_by(dag, tally, at);
         self.seen.push(seen);
     }
 
-    /// Applies some of the edits of `record` on top of what its author had seen. `at` is the
-    /// record being folded: `record` itself, or the approval that made it pass.
+    /// Applies `edits`, each with its position in the record, on top of what the author had seen.
     pub(super) fn apply<'a>(
         &mut self,
         dag: &Dag,
         tally: &Tally,
-        (record, at): (Ix, Ix),
-        profile: ProfileId,
+        source: EditSource,
         edits: impl Iterator<Item = (usize, &'a Edit)>,
     ) {
+        let EditSource { profile, record, passed_at: at } = source;
         let base =
             if record == at { self.seen[at].clone() } else { self.seen_by(dag, tally, record) };
         let heads: Vec<ChangeHash> = base.iter().map(|(_, hash)| *hash).collect();
@@ -82,15 +91,15 @@ impl Document {
 
     /// Notes that the record being folded, `at`, is a valid approval of `record`.
     pub(super) fn approved(&mut self, dag: &Dag, tally: &Tally, record: Ix, at: Ix) {
-        let Some(motion) = tally.0.get(&record) else { return };
-        let mut votes = motion.ballot.votes.iter();
+        let Some(candidate) = tally.0.get(&record) else { return };
+        let mut votes = candidate.ballot.votes.iter();
         if votes.any(|vote| vote.at != at && !dag.precedes(vote.at, at))
-            && !self.split.contains(&record)
+            && !self.concurrently_approved.contains(&record)
         {
-            self.split.push(record);
+            self.concurrently_approved.push(record);
         }
         if let Some(change) = self.changes.get(&record)
-            && motion.ballot.passes_on(|vote| vote.at == at || dag.precedes(vote.at, at))
+            && candidate.ballot.passes_on(|vote| vote.at == at || dag.precedes(vote.at, at))
         {
             let mut seen = std::mem::take(&mut self.seen[at]);
             seen.insert(*change);
@@ -98,7 +107,7 @@ impl Document {
         }
     }
 
-    /// The edits that stand at a place, as the author of `at` sees it.
+    /// The current edits of one key, as the author of `at` saw them. Several are concurrent edits.
     pub(super) fn read(
         &self,
         dag: &Dag,
@@ -107,13 +116,11 @@ impl Document {
         profile: ProfileId,
         key: &Key,
     ) -> Vec<EditRef> {
-        let values = match at {
-            NOW => self.doc.get_all(ROOT, slot(profile, key)),
-            _ => {
-                let heads: Vec<_> =
-                    self.seen_by(dag, tally, at).iter().map(|(_, hash)| *hash).collect();
-                self.doc.get_all_at(ROOT, slot(profile, key), &heads)
-            }
+        let values = if at == NOW {
+            self.doc.get_all(ROOT, slot(profile, key))
+        } else {
+            let heads = Vec::from_iter(self.seen_by(dag, tally, at).iter().map(|(_, hash)| *hash));
+            self.doc.get_all_at(ROOT, slot(profile, key), &heads)
         };
         let numbers =
             values.expect("the root is a map").into_iter().filter_map(|(v, _)| v.as_u64());
@@ -129,7 +136,11 @@ impl Document {
         let parents = dag.parents(at);
         let mut seen: BTreeSet<Change> =
             parents.iter().flat_map(|p| &self.seen[*p]).copied().collect();
-        let passed = self.split.iter().filter(|record| tally.passed_before(dag, **record, at));
+        // Such a record can pass at a merge, although no single parent has seen enough approvals.
+        let passed = self
+            .concurrently_approved
+            .iter()
+            .filter(|record| tally.passed_before(dag, **record, at));
         let newly = passed.filter(|record| {
             let on_one_side = |p: &Ix| {
                 tally.0[record].ballot.passes_on(|vote| vote.at == *p || dag.precedes(vote.at, *p))
@@ -140,7 +151,7 @@ impl Document {
         self.pruned(seen)
     }
 
-    /// Drops changes that another was made on. That only keeps the sets small.
+    /// Drops each change that another one was made on top of. This only keeps the sets small.
     fn pruned(&self, mut seen: BTreeSet<Change>) -> BTreeSet<Change> {
         for (number, _) in seen.clone() {
             seen.retain(|change| !self.bases[number].contains(change));

@@ -1,7 +1,8 @@
-//! The fold from records to team state, for everything but who may sign.
+//! The *fold*: applying the records outside the charter, one by one, to compute team state.
 //!
-//! Records are folded in the order of their arrival, and the result does not depend on it: which
-//! value replaces which is read from the DAG, and ties go to the stricter value or the lowest hash.
+//! Records are applied in order of arrival, but the result does not depend on that order. A value
+//! replaces only the values in its causal past. Concurrent values are all kept, and `snapshot.rs`
+//! picks the strictest, or else the one whose record has the lowest hash.
 
 mod document;
 mod profiles;
@@ -13,6 +14,7 @@ mod voided;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use document::EditSource;
 use profiles::Profiles;
 use register::Register;
 pub use retention::Retention;
@@ -21,18 +23,20 @@ use termination::Terminations;
 use umbra_rules::{Id, Name};
 
 use crate::act::{CvmRole, EditProfile, Power, Retained, Role, SandboxRecipe};
-use crate::authority::{Denied, Motion, Need, Roll, Signer, Tally, View, bears_on_charter};
+use crate::authority::{Membership, Quorum, Signer, Tally, View, affects_charter};
 use crate::dag::{Dag, Ix};
-use crate::{Act, CvmId, Hash, Measurements, MemberId, ProfileId, PublicKey, TcbPolicy, Time};
+use crate::{
+    Act, CvmId, Denied, Hash, Measurements, MemberId, ProfileId, PublicKey, TcbPolicy, Time,
+};
 
 #[derive(Debug, Default)]
 pub(crate) struct Fold {
     /// How many records have been folded.
     next: Ix,
-    /// Whether only what admits a peer is wanted, as when the other bodies are withheld.
-    outline: bool,
+    /// Whether to skip private records, whose bodies a redacted ledger may lack.
+    is_redacted: bool,
     pub(crate) tally: Tally,
-    /// Those in `tally` that have not passed.
+    /// The records in `tally` that have not passed.
     open: BTreeSet<Ix>,
     needs_upgrade: bool,
     staleness_limit: Register<Option<u64>>,
@@ -40,19 +44,19 @@ pub(crate) struct Fold {
     tcb: Register<TcbPolicy>,
     pccs: Register<Option<String>>,
     sandbox: Register<SandboxRecipe>,
-    /// By the record that added each, whether it has been removed.
+    /// For each `host.add` record, whether the host has been removed.
     hosts: BTreeMap<Hash, bool>,
     default_host: Register<Option<Hash>>,
     retention: RetentionHistory,
     log_budget: Register<u32>,
-    /// By member, their acceptances of images.
+    /// Each member's `secret.accept` records.
     acceptances: BTreeMap<MemberId, Vec<Ix>>,
-    /// By the record that set a secret, the records that pass it on, each with the seal's place in it.
+    /// For each `secret.set` record, the records that reseal it and the seal's position in each.
     reseals: BTreeMap<Hash, Vec<(Ix, usize)>>,
     images: BTreeMap<Name, Register<Option<Measurements>>>,
     quotas: BTreeMap<Option<MemberId>, Register<u32>>,
     profiles: Profiles,
-    /// By the member or profile that has them, and their name. `false` is a removal.
+    /// Keyed by [`secret_scope`] and name. `false` is a removal.
     secrets: BTreeMap<(Hash, Id), Register<bool>>,
     cvms: BTreeMap<CvmId, CvmEntry>,
 }
@@ -63,125 +67,125 @@ struct CvmEntry {
     terminations: Terminations,
     power: Register<Power>,
     updates: Register<()>,
-    /// Why its disk is kept, and the end of its time to live.
+    /// Why a throwaway CVM's disk is retained, and when the CVM expires.
     retention: Register<(Retained, Time)>,
-    /// The records that seal its disk key to more keepers.
-    kept: Vec<Ix>,
+    /// The records that seal the disk key to more key holders.
+    disk_keys: Vec<Ix>,
     attached: BTreeMap<ProfileId, Register<bool>>,
     shared: BTreeMap<MemberId, Register<bool>>,
     allowances: BTreeMap<Id, Register<()>>,
-    /// For each key that has used the boot ticket, its enrolments and its announcements.
-    nodes: BTreeMap<PublicKey, (Register<()>, Register<()>)>,
+    /// Each key that has used the boot ticket or announced addresses for the CVM.
+    nodes: BTreeMap<PublicKey, NodeEntry>,
+}
+
+#[derive(Debug, Default)]
+struct NodeEntry {
+    enrolments: Register<()>,
+    announcements: Register<()>,
 }
 
 impl Fold {
-    pub(crate) fn outline() -> Self {
-        Self { outline: true, ..Self::default() }
+    pub(crate) fn redacted() -> Self {
+        Self { is_redacted: true, ..Self::default() }
     }
 
     /// Folds the records that have arrived since the last call.
-    pub(crate) fn catch_up(&mut self, dag: &Dag, roll: &Roll) {
+    pub(crate) fn catch_up(&mut self, dag: &Dag, membership: &Membership) {
         for at in std::mem::replace(&mut self.next, dag.len())..dag.len() {
             self.profiles.document.advance(dag, &self.tally, at);
-            self.retention.note_signature(dag, roll, at);
-            // A record that is denied stays in the ledger, and changes nothing.
-            let _ = self.step(dag, roll, at);
+            self.retention.note_signature(dag, membership, at);
+            // A denied record stays in the ledger, and changes nothing.
+            let _ = self.step(dag, membership, at);
         }
         self.profiles.refresh(dag, &self.tally);
     }
 
-    fn step(&mut self, dag: &Dag, roll: &Roll, at: Ix) -> Result<(), Denied> {
+    fn step(&mut self, dag: &Dag, membership: &Membership, at: Ix) -> Result<(), Denied> {
         let key = dag[at].author();
         match dag[at].act() {
-            Act::Found(found) => {
-                for (image, measurements) in found.images.clone() {
-                    self.images.entry(image).or_default().set(
-                        dag,
-                        &self.tally,
-                        at,
-                        Some(measurements),
-                    );
+            Act::CreateTeam(create) => {
+                for (image, measurements) in create.images.clone() {
+                    let register = self.images.entry(image).or_default();
+                    register.set(dag, &self.tally, at, Some(measurements));
                 }
             }
-            act if bears_on_charter(dag, act) => {}
-            _ if self.outline && !Act::is_public(dag[at].kind()) => {}
+            act if affects_charter(dag, act) => {}
+            _ if self.is_redacted && !Act::is_public(dag[at].kind()) => {}
             Act::Enrol(enrol) => {
                 let node = self.cvms.entry(enrol.cvm).or_default().nodes.entry(key).or_default();
-                node.0.set(dag, &self.tally, at, ());
+                node.enrolments.set(dag, &self.tally, at, ());
             }
             Act::Announce(announce) => {
                 let entry = self.cvms.get_mut(&announce.cvm).ok_or(Denied::NoSuchThing)?;
-                let node = entry.nodes.entry(key).or_default();
-                node.1.set(dag, &self.tally, at, ());
+                entry.nodes.entry(key).or_default().announcements.set(dag, &self.tally, at, ());
             }
-            Act::KeepKey(keep) => self.cvms.entry(keep.cvm).or_default().kept.push(at),
+            Act::AddKeyHolders(add) => self.cvms.entry(add.cvm).or_default().disk_keys.push(at),
             Act::Idle(idle) => {
-                let enrolment = dag.place_before(&idle.enrolment, at).map(|it| &dag[it]);
-                match enrolment.filter(|it| it.author() == key).map(|it| it.act()) {
-                    Some(Act::Enrol(enrol)) if is_dev(dag, &enrol.cvm) => {
-                        let power = &mut self.cvms.entry(enrol.cvm).or_default().power;
-                        power.set(dag, &self.tally, at, Power::Stopped);
-                    }
-                    _ => return Err(Denied::NotTheOwner),
+                let enrolment = dag.index_before(&idle.enrolment, at).map(|it| &dag[it]);
+                let enrolment = enrolment.filter(|it| it.author() == key).map(|it| it.act());
+                let Some(Act::Enrol(enrol)) = enrolment else { return Err(Denied::NotTheOwner) };
+                if dag.launch(&enrol.cvm).is_some_and(|it| it.role == CvmRole::Dev) {
+                    let power = &mut self.cvms.entry(enrol.cvm).or_default().power;
+                    power.set(dag, &self.tally, at, Power::Stopped);
                 }
             }
             Act::Reseal(reseal) => {
-                for (place, (secret, _)) in reseal.seals.iter().enumerate() {
-                    self.reseals.entry(*secret).or_default().push((at, place));
+                for (position, (secret, _)) in reseal.seals.iter().enumerate() {
+                    self.reseals.entry(*secret).or_default().push((at, position));
                 }
             }
             Act::Approve(approve) => {
                 let (record, vote) =
-                    self.tally.approval(dag, roll, (at, &key), &approve.proposal)?;
-                if self.tally.count(record, vote) {
-                    self.enact(dag, roll, record, at);
+                    membership.approval(dag, &self.tally, at, &key, &approve.proposal)?;
+                if self.tally.add_vote(record, vote) {
+                    self.apply(dag, membership, record, at);
                 }
                 self.profiles.document.approved(dag, &self.tally, record, at);
             }
             Act::Reject(reject) => {
-                let record = self.tally.rejection(dag, roll, (at, &key), &reject.proposal)?;
-                self.tally.close(record, at);
+                let record = membership.rejection(dag, &self.tally, at, &key, &reject.proposal)?;
+                self.tally.add_rejection(record, at);
             }
             Act::Opaque if !dag[at].is_critical_unknown() => {}
-            act => {
-                let need = |by: &Signer| self.need(dag, roll, at, by, act);
-                let motion = match Motion::new(dag, roll, (at, &key), act, need) {
-                    Ok(motion) => motion,
-                    Err(denied) => {
-                        let author = roll.signer(dag, &key, at, View::Past);
-                        if author.is_some_and(
-                            |by| matches!(need(&by), Ok(Need::Author(least)) if by.role >= least),
-                        ) {
-                            self.keep_what_narrows(dag, roll, at);
-                        }
-                        return Err(denied);
-                    }
-                };
-                let passed = motion.ballot.passed();
-                let voided = motion.author.role == Role::Admin
-                    && (motion.need == Need::OneAdmin || roll.threshold(dag, at) == 1);
-                self.tally.0.insert(at, motion);
-                self.open.insert(at);
-                if passed {
-                    self.enact(dag, roll, at, at);
-                } else if voided {
-                    self.keep_what_narrows(dag, roll, at);
-                }
-            }
+            _ => self.propose(dag, membership, at)?,
         }
         Ok(())
     }
 
-    /// Whose signatures a record needs, if it is not about members, devices or the threshold.
-    pub(crate) fn need(
+    /// Adds the record at `at` to the tally, and applies it if its author's signature is enough.
+    /// If only a concurrent revocation keeps it from passing, its restrictions still apply.
+    fn propose(&mut self, dag: &Dag, membership: &Membership, at: Ix) -> Result<(), Denied> {
+        let act = dag[at].act();
+        let author = membership.proposer(dag, &dag[at].author(), at)?;
+        let quorum = self.quorum(dag, membership, at, &author, act)?;
+        let candidate = membership.propose(dag, at, act, author, quorum);
+        if candidate.is_err() && matches!(quorum, Quorum::Author(least) if author.role >= least) {
+            self.keep_restrictions(dag, membership, at);
+        }
+        let candidate = candidate?;
+        let passed = candidate.ballot.passed();
+        self.tally.0.insert(at, candidate);
+        self.open.insert(at);
+        if passed {
+            self.apply(dag, membership, at, at);
+        } else if author.role == Role::Admin
+            && (quorum == Quorum::OneAdmin || membership.threshold(dag, at) == 1)
+        {
+            self.keep_restrictions(dag, membership, at);
+        }
+        Ok(())
+    }
+
+    /// Whose signatures a record outside the charter needs. See also `Membership::quorum`.
+    pub(crate) fn quorum(
         &self,
         dag: &Dag,
-        roll: &Roll,
+        membership: &Membership,
         at: Ix,
         by: &Signer,
         act: &Act,
-    ) -> Result<Need, Denied> {
-        const ALONE: Need = Need::Author(Role::Developer);
+    ) -> Result<Quorum, Denied> {
+        const AUTHOR: Quorum = Quorum::Author(Role::Developer);
         let owns = |cvm: &CvmId| {
             let launch = self.tally.get(dag, &cvm.record(), at)?;
             match dag[launch.ballot.record].act() {
@@ -190,65 +194,58 @@ impl Fold {
             }
         };
         Ok(match act {
-            // An older node closes only for a critical record that the threshold has signed.
-            Act::EditProfile(_) if act.version() > 1 => Need::Threshold,
-            Act::EditProfile(edit) if self.one_admin_suffices(dag, roll, at, by, edit) => {
-                Need::OneAdmin
+            // Version 1 cannot read this edit, and stops forwarding only if the threshold signs.
+            Act::EditProfile(_) if act.version() > 1 => Quorum::Threshold,
+            Act::EditProfile(edit) if self.one_admin_suffices(dag, membership, at, by, edit) => {
+                Quorum::OneAdmin
             }
-            Act::DistrustImage(_) | Act::RemoveHost(_) => Need::OneAdmin,
-            Act::SetSecret(set) if set.binding.profile.is_none() => ALONE,
-            Act::Accept(_) => ALONE,
-            Act::RemoveSecret(remove) => remove.profile.map_or(ALONE, |_| Need::OneAdmin),
-            Act::Launch(launch) if launch.role == CvmRole::Dev => ALONE,
-            Act::SetPower(set) if owns(&set.cvm)? => ALONE,
+            Act::DistrustImage(_) | Act::RemoveHost(_) => Quorum::OneAdmin,
+            Act::SetSecret(set) if set.binding.profile.is_none() => AUTHOR,
+            Act::Accept(_) => AUTHOR,
+            Act::RemoveSecret(remove) => remove.profile.map_or(AUTHOR, |_| Quorum::OneAdmin),
+            Act::Launch(launch) if launch.role == CvmRole::Dev => AUTHOR,
+            Act::SetPower(set) if owns(&set.cvm)? => AUTHOR,
             Act::SetPower(_) if by.role != Role::Admin => return Err(Denied::NotTheOwner),
-            Act::SetPower(set) if set.power != Power::Running => Need::OneAdmin,
-            Act::Update(update) if owns(&update.cvm)? => ALONE,
-            Act::Attach(attach) if owns(&attach.cvm)? => ALONE,
-            Act::Share(share) if owns(&share.cvm)? => ALONE,
-            Act::Retain(retain) if owns(&retain.cvm)? => ALONE,
+            Act::SetPower(set) if set.power != Power::Running => Quorum::OneAdmin,
+            Act::Update(update) if owns(&update.cvm)? => AUTHOR,
+            Act::Attach(attach) if owns(&attach.cvm)? => AUTHOR,
+            Act::Share(share) if owns(&share.cvm)? => AUTHOR,
+            Act::Retain(retain) if owns(&retain.cvm)? => AUTHOR,
             Act::Retain(_) => return Err(Denied::NotTheOwner),
-            Act::Attach(_) | Act::Update(_) if by.role == Role::Admin => Need::Threshold,
+            Act::Attach(_) | Act::Update(_) if by.role == Role::Admin => Quorum::Threshold,
             Act::Attach(_) | Act::Update(_) | Act::Share(_) => return Err(Denied::NotTheOwner),
-            Act::AllowCvm(allow) => owns(&allow.cvm).map(|_| Need::Threshold)?,
-            _ => Need::Threshold,
+            Act::AllowCvm(allow) => owns(&allow.cvm).map(|_| Quorum::Threshold)?,
+            _ => Quorum::Threshold,
         })
     }
 
     fn one_admin_suffices(
         &self,
         dag: &Dag,
-        roll: &Roll,
+        membership: &Membership,
         at: Ix,
         by: &Signer,
         edit: &EditProfile,
     ) -> bool {
-        // Reading the document's past is slow, and makes no difference to a lone admin.
-        let moot = by.role == Role::Admin
-            && roll.threshold(dag, at).max(roll.raised_since(dag, at, at)) == 1
-            && roll.signer(dag, &roll.devices[&by.device].key, at, View::All) == Some(*by);
-        !moot
-            && edit
-                .edits
-                .iter()
-                .all(|e| self.profiles.narrows(dag, &self.tally, at, edit.profile, e))
+        // Reading the document's past is slow. Skip it if this admin alone meets the threshold.
+        let passes_anyway = by.role == Role::Admin
+            && membership.strictest_threshold(dag, at) == 1
+            && membership.signer(dag, &membership.devices[&by.device].key, at, View::All)
+                == Some(*by);
+        let narrows = |it| self.profiles.narrows(dag, &self.tally, at, edit.profile, it);
+        !passes_anyway && edit.edits.iter().all(narrows)
     }
 
-    /// Gives effect to `record`, which has passed with the arrival of `at`.
-    fn enact(&mut self, dag: &Dag, roll: &Roll, record: Ix, at: Ix) {
+    /// Applies `record`, which has just passed. `at` is the record itself or its deciding approval.
+    fn apply(&mut self, dag: &Dag, membership: &Membership, record: Ix, at: Ix) {
         self.open.remove(&record);
         let Self { tally, images, quotas, profiles, secrets, cvms, .. } = self;
         let id = dag[record].hash();
         let author = tally.0[&record].author.member;
         match dag[record].act() {
             Act::TrustImage(trust) => {
-                let measurements = Some(trust.measurements.clone());
-                images.entry(trust.image.clone()).or_default().set(
-                    dag,
-                    tally,
-                    record,
-                    measurements,
-                );
+                let image = images.entry(trust.image.clone()).or_default();
+                image.set(dag, tally, record, Some(trust.measurements.clone()));
             }
             Act::DistrustImage(it) => {
                 images.entry(it.image.clone()).or_default().set(dag, tally, record, None)
@@ -257,23 +254,14 @@ impl Fold {
                 quotas.entry(set.member).or_default().set(dag, tally, record, set.cvms)
             }
             Act::CreateProfile(create) => {
-                profiles.entry(ProfileId::of(id)).name = Some(create.name.clone());
-                profiles.edit(
-                    dag,
-                    tally,
-                    (record, at),
-                    ProfileId::of(id),
-                    create.edits.iter().enumerate(),
-                );
+                let profile = ProfileId::of(id);
+                profiles.entry(profile).name = Some(create.name.clone());
+                let source = EditSource { profile, record, passed_at: at };
+                profiles.edit(dag, tally, source, create.edits.iter().enumerate());
             }
             Act::EditProfile(edit) => {
-                profiles.edit(
-                    dag,
-                    tally,
-                    (record, at),
-                    edit.profile,
-                    edit.edits.iter().enumerate(),
-                );
+                let source = EditSource { profile: edit.profile, record, passed_at: at };
+                profiles.edit(dag, tally, source, edit.edits.iter().enumerate());
             }
             Act::DeleteProfile(delete) => profiles.entry(delete.profile).deleted = true,
             Act::SetAccess(set) => {
@@ -281,11 +269,11 @@ impl Fold {
                 access.set(dag, tally, record, set.allowed);
             }
             Act::SetSecret(set) => {
-                let slot = (holder(set.binding.profile, author), set.binding.name.clone());
+                let slot = (secret_scope(set.binding.profile, author), set.binding.name.clone());
                 secrets.entry(slot).or_default().set(dag, tally, record, true);
             }
             Act::RemoveSecret(remove) => {
-                let slot = (holder(remove.profile, author), remove.name.clone());
+                let slot = (secret_scope(remove.profile, author), remove.name.clone());
                 secrets.entry(slot).or_default().set(dag, tally, record, false);
             }
             Act::Launch(launch) => {
@@ -298,7 +286,9 @@ impl Fold {
             Act::SetPower(set) => {
                 let cvm = cvms.entry(set.cvm).or_default();
                 match set.power {
-                    Power::Terminated => cvm.terminations.add(dag, roll, tally, record, &set.cvm),
+                    Power::Terminated => {
+                        cvm.terminations.add(dag, membership, tally, record, &set.cvm)
+                    }
                     Power::Running => cvm.terminations.add_start(record),
                     Power::Stopped => {}
                 }
@@ -307,27 +297,18 @@ impl Fold {
             Act::Attach(attach) => {
                 let cvm = cvms.entry(attach.cvm).or_default();
                 for profile in &attach.profiles {
-                    cvm.attached.entry(*profile).or_default().set(
-                        dag,
-                        tally,
-                        record,
-                        attach.attached,
-                    );
+                    let attached = cvm.attached.entry(*profile).or_default();
+                    attached.set(dag, tally, record, attach.attached);
                 }
             }
             Act::Share(share) => {
-                let shared =
-                    cvms.entry(share.cvm).or_default().shared.entry(share.member).or_default();
-                shared.set(dag, tally, record, share.shared);
+                let cvm = cvms.entry(share.cvm).or_default();
+                cvm.shared.entry(share.member).or_default().set(dag, tally, record, share.shared);
             }
             Act::AllowCvm(allow) => {
                 let cvm = cvms.entry(allow.cvm).or_default();
-                cvm.allowances.entry(allow.rule.id.clone()).or_default().set(
-                    dag,
-                    tally,
-                    record,
-                    (),
-                );
+                let allowance = cvm.allowances.entry(allow.rule.id.clone()).or_default();
+                allowance.set(dag, tally, record, ());
             }
             Act::SetStalenessLimit(set) => self.staleness_limit.set(dag, tally, record, set.limit),
             Act::SetIdleStop(set) => self.idle_stop.set(dag, tally, record, set.after),
@@ -354,12 +335,9 @@ impl Fold {
     }
 }
 
-fn is_dev(dag: &Dag, cvm: &CvmId) -> bool {
-    matches!(dag.place(&cvm.record()).map(|at| dag[at].act()), Some(Act::Launch(it)) if it.role == CvmRole::Dev)
-}
-
-/// Under what a secret is filed. A profile's id is hashed again, so that no record can reach a
-/// member's own secrets by naming the member as if they were a profile.
-pub(crate) fn holder(profile: Option<ProfileId>, member: MemberId) -> Hash {
+/// The owner under which a secret is stored: its profile, or else its member. A profile's id is
+/// hashed again, so that a record cannot reach a member's personal secrets by giving the member's
+/// id as a profile's.
+fn secret_scope(profile: Option<ProfileId>, member: MemberId) -> Hash {
     profile.map_or(member.record(), |profile| Hash::of(crate::Domain::Body, &profile.0))
 }

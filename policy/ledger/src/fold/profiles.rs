@@ -1,11 +1,11 @@
-//! The profiles, as the records that have passed leave them.
+//! The team's profiles, after the records that have passed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use umbra_rules::{Item, Key, Name};
 
-use super::document::{Document, EditRef};
+use super::document::{Document, EditRef, EditSource};
 use super::register::Register;
 use crate::act::Edit;
 use crate::authority::Tally;
@@ -16,9 +16,9 @@ use crate::{Act, MemberId, ProfileId, Version};
 pub(super) struct Profiles {
     pub(super) document: Document,
     pub(super) entries: BTreeMap<ProfileId, Entry>,
-    /// Voided edits, which count only against what else stands in their place.
+    /// Edits from voided records. They replace nothing, and can only restrict the current value.
     voided: BTreeMap<(ProfileId, Key), Vec<EditRef>>,
-    /// The places that have been edited since `entries` was last brought up to date.
+    /// The keys that have been edited since the last [`Self::refresh`].
     stale: BTreeSet<(ProfileId, Key)>,
 }
 
@@ -41,33 +41,37 @@ impl Profiles {
         &mut self,
         dag: &Dag,
         tally: &Tally,
-        (record, at): (Ix, Ix),
-        profile: ProfileId,
+        source: EditSource,
         edits: impl Iterator<Item = (usize, &'a Edit)> + Clone,
     ) {
-        self.stale.extend(edits.clone().map(|(_, edit)| (profile, edit.key())));
-        self.document.apply(dag, tally, (record, at), profile, edits);
+        self.stale.extend(edits.clone().map(|(_, edit)| (source.profile, edit.key())));
+        self.document.apply(dag, tally, source, edits);
     }
 
-    pub(super) fn keep_beside(&mut self, profile: ProfileId, key: Key, edit: EditRef) {
+    pub(super) fn add_voided(&mut self, profile: ProfileId, key: Key, edit: EditRef) {
         self.stale.insert((profile, key.clone()));
         self.voided.entry((profile, key)).or_default().push(edit);
     }
 
-    /// The voided edits of a place that could narrow what is `standing` there, and that no
-    /// standing edit has known of.
-    fn beside(&self, dag: &Dag, place: &(ProfileId, Key), standing: &[EditRef]) -> Vec<EditRef> {
+    /// The voided edits of `slot` that could restrict its `current` edits, and that none of those
+    /// has seen. A later edit of the same key settles the matter.
+    fn narrowing_voided_edits(
+        &self,
+        dag: &Dag,
+        slot: &(ProfileId, Key),
+        current: &[EditRef],
+    ) -> Vec<EditRef> {
         let grants = |it: &Item| !it.only_restricts() && !matches!(it, Item::Variable(..));
-        let can_be_narrowed = standing.iter().filter_map(|it| item(dag, *it)).any(grants);
+        let can_be_narrowed = current.iter().filter_map(|it| item(dag, *it)).any(grants);
         let is_settled = |(record, _): &EditRef| {
-            standing.iter().any(|(other, _)| other == record || dag.precedes(*record, *other))
+            current.iter().any(|(other, _)| other == record || dag.precedes(*record, *other))
         };
-        let voided = self.voided.get(place).into_iter().flatten().copied();
+        let voided = self.voided.get(slot).into_iter().flatten().copied();
         voided.filter(|it| can_be_narrowed && !is_settled(it)).collect()
     }
 
-    /// Whether `edit` can only stop requests, given what its author saw in its place: it adds a
-    /// block or a blocking pattern, or removes an allow that restricts no other.
+    /// Whether `edit` can only stop requests, given the value that its author saw. That is so if it
+    /// adds a block or a blocking pattern, or removes an allow that restricts no other rule.
     pub(super) fn narrows(
         &self,
         dag: &Dag,
@@ -77,19 +81,16 @@ impl Profiles {
         edit: &Edit,
     ) -> bool {
         let key = edit.key();
-        let dispensable = |old: Option<&Item>| match old {
+        let is_safe_to_replace = |old: Option<&Item>| match old {
             Some(Item::Allow(rule)) => !rule.restricts_others(),
             old => old.is_none() || old == edit.item(),
         };
+        let replaced = || self.document.read(dag, tally, at, profile, &key);
         edit.item().map_or(matches!(key, Key::Rule(_)), Item::only_restricts)
-            && self
-                .document
-                .read(dag, tally, at, profile, &key)
-                .iter()
-                .all(|e| dispensable(item(dag, *e)))
+            && replaced().into_iter().all(|old| is_safe_to_replace(item(dag, old)))
     }
 
-    /// Reads back from the document every place that has been edited.
+    /// Copies the edited keys from the document into `entries`.
     pub(super) fn refresh(&mut self, dag: &Dag, tally: &Tally) {
         for (profile, key) in std::mem::take(&mut self.stale) {
             let version = |edit: EditRef| Version {
@@ -98,7 +99,7 @@ impl Profiles {
                 item: item(dag, edit).cloned(),
             };
             let mut edits = self.document.read(dag, tally, NOW, profile, &key);
-            edits.extend(self.beside(dag, &(profile, key.clone()), &edits));
+            edits.extend(self.narrowing_voided_edits(dag, &(profile, key.clone()), &edits));
             edits.sort_by_key(|(record, number)| (dag[*record].hash(), *number));
             let versions: Arc<[Version]> = edits.into_iter().map(version).collect();
             let places = Arc::make_mut(&mut self.entry(profile).places);
@@ -110,7 +111,8 @@ impl Profiles {
     }
 }
 
-fn item(dag: &Dag, (record, number): EditRef) -> Option<&Item> {
+fn item(dag: &Dag, edit: EditRef) -> Option<&Item> {
+    let (record, number) = edit;
     match dag[record].act() {
         Act::CreateProfile(create) => create.edits.get(number)?.item(),
         Act::EditProfile(edit) => edit.edits.get(number)?.item(),

@@ -3,11 +3,11 @@
 use crate::authority::Tally;
 use crate::dag::{Dag, Ix};
 
-/// The values that no later record has replaced. Readers take the strictest.
+/// A multi-value register: every value that no later record replaced. Readers take the strictest.
 #[derive(Debug, Clone)]
 pub(super) struct Register<T> {
     passed: Vec<(Ix, T)>,
-    /// The values of voided records, which replace nothing and count only where they are stricter.
+    /// Values from voided records. They replace nothing, and count only where they are stricter.
     voided: Vec<(Ix, T)>,
 }
 
@@ -18,18 +18,19 @@ impl<T> Default for Register<T> {
 }
 
 impl<T> Register<T> {
-    /// Replaces the values that the author of `record` could see had passed. A proposal that was
-    /// still open to them is concurrent, so nobody can overrule it by slipping in before approval.
+    /// Sets `value`, and drops the values that the author of `record` could see had passed. A
+    /// proposal that was still open stays as a concurrent value, so nobody can overrule a proposal
+    /// by setting a value just before its approval.
     pub(super) fn set(&mut self, dag: &Dag, tally: &Tally, record: Ix, value: T) {
         self.passed.retain(|(old, _)| match tally.0.get(old) {
-            Some(motion) => !motion.ballot.passed_before(dag, record),
+            Some(candidate) => !candidate.ballot.passed_before(dag, record),
             None => !dag.precedes(*old, record),
         });
         self.voided.retain(|(old, _)| !dag.precedes(*old, record));
         self.passed.push((record, value));
     }
 
-    pub(super) fn keep(&mut self, voided: Ix, value: T) {
+    pub(super) fn add_voided(&mut self, voided: Ix, value: T) {
         self.voided.push((voided, value));
     }
 
@@ -37,22 +38,25 @@ impl<T> Register<T> {
         self.voided.iter().map(|(_, value)| value)
     }
 
+    /// The passed values and the voided ones, for settings where a voided value may restrict.
+    pub(super) fn with_voided(&self) -> impl Iterator<Item = &T> {
+        self.values().chain(self.voided())
+    }
+
     pub(super) fn values(&self) -> impl Iterator<Item = &T> {
         self.passed.iter().map(|(_, value)| value)
     }
 
-    /// The value of the record with the lowest hash, where no value is stricter than another.
+    /// The value whose record has the lowest hash: the tie-break where no value is stricter.
     pub(super) fn lowest(&self, dag: &Dag) -> Option<(Ix, &T)> {
-        self.passed
-            .iter()
-            .min_by_key(|(record, _)| dag[*record].hash())
-            .map(|(record, value)| (*record, value))
+        let (record, value) = self.passed.iter().min_by_key(|(record, _)| dag[*record].hash())?;
+        Some((*record, value))
     }
 }
 
 impl Register<bool> {
-    /// Whether it is set, and every value is `true`.
+    /// Whether the register is set, and all its values are `true`.
     pub(super) fn holds(&self) -> bool {
-        !self.passed.is_empty() && self.values().chain(self.voided()).all(|value| *value)
+        !self.passed.is_empty() && self.with_voided().all(|value| *value)
     }
 }

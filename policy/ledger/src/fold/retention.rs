@@ -1,7 +1,7 @@
 //! How long nodes keep audit entries.
 //!
-//! A node starts new chains when the period changes, and names the new setting in them. So which
-//! period covers an entry follows from signatures and the DAG, and from nobody's clock.
+//! When the retention period changes, a node starts new chains and tags them with the new setting.
+//! So the period that covers an entry follows from signatures and the DAG, and needs no clock.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -9,9 +9,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::register::Register;
-use crate::act::{Role, SetRetention, ShortenRetention};
+use crate::act::{SetRetention, ShortenRetention};
 use crate::audit::{Chain, RetentionTag};
-use crate::authority::{Roll, Tally, View};
+use crate::authority::{Membership, Tally, View};
 use crate::dag::{Dag, Ix, NOW};
 use crate::{Act, MemberId, Time};
 
@@ -23,26 +23,26 @@ const CLOCK_SKEW: Time = 300_000;
 pub struct Retention {
     /// The period for entries that are written now.
     pub period: Duration,
-    /// The setting that has that period, unless it is the default.
+    /// The tag of the setting with that period, or `None` for the default period.
     pub tag: Option<RetentionTag>,
     settings: BTreeMap<RetentionTag, Terms>,
-    /// For chains that name no setting, or one that is unknown here.
+    /// The terms for chains with no tag, or with a tag that this replica does not know.
     untagged: Terms,
-    /// When the team made its first new recovery key. Until then, nodes of version 1 may have dropped
-    /// entries by their own rule.
+    /// When the team registered its first recovery key. Until then, nodes of version 1 may have
+    /// dropped entries under their own rule.
     upgraded: Option<Time>,
     /// How many settings the threshold has signed. It only grows, so a replica with fewer is behind.
     pub count: usize,
 }
 
-/// What holds for the entries that were written under one setting.
+/// How long the entries that were written under one setting are kept.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 struct Terms {
     /// The setting's own period.
     initial: Time,
-    /// The longest period since.
+    /// The longest period that has been set since. Raising the period also keeps existing entries.
     longest: Time,
-    /// Up to when entries had expired before a longer period came.
+    /// Entries up to this time had already expired when a longer period was set.
     expired_until: Time,
     /// Whether version 1 knows the setting, and so has applied it to its own, untagged chains.
     is_known_to_version_1: bool,
@@ -61,17 +61,15 @@ impl Retention {
         Duration::from_millis(self.terms_of(chain).unwrap_or(&self.untagged).longest)
     }
 
-    /// Up to when a node may rightly have dropped entries of `chain`, if its clock is a little ahead.
+    /// The time up to which a node may have dropped entries of `chain`, allowing for clock skew.
     pub fn expired(&self, chain: &Chain, now: Time) -> Time {
+        // Version 1 applied each setting that it knew to untagged chains, until the team upgraded.
+        let upgraded = self.upgraded.unwrap_or(now);
         let expired = match self.terms_of(chain) {
             Some(terms) => terms.expired(now),
             None => (self.settings.values())
                 .filter(|terms| terms.is_known_to_version_1)
-                .map(|terms| {
-                    terms
-                        .expired(now)
-                        .min(self.upgraded.unwrap_or(now).saturating_sub(terms.initial))
-                })
+                .map(|terms| terms.expired(now).min(upgraded.saturating_sub(terms.initial)))
                 .fold(self.untagged.expired(now), Time::max),
         };
         expired.saturating_add(CLOCK_SKEW)
@@ -119,7 +117,7 @@ struct Setting {
 impl Setting {
     const DEFAULT: Self = Self { period: DEFAULT_PERIOD, signed: 0, is_known_to_version_1: true };
 
-    /// `later` are the settings that came after it or beside it, in the order of their signing.
+    /// This setting's terms. `later` are the later and concurrent settings, in order of signing.
     fn terms(self, later: impl IntoIterator<Item = Self>) -> Terms {
         let mut terms = Terms {
             initial: self.period,
@@ -145,8 +143,8 @@ pub(super) struct RetentionHistory {
     proposed: BTreeMap<Ix, Proposed>,
 }
 
-/// A setting, as its signers knew the team. Nodes may have written entries under it before something
-/// concurrent voided it, so it goes on lengthening periods even then.
+/// A setting and its signatures, ignoring concurrent revocations. Nodes may have written entries
+/// under a setting before it was voided, so even a voided setting can lengthen retention.
 #[derive(Debug)]
 struct Proposed {
     period: Time,
@@ -162,23 +160,22 @@ impl Proposed {
 }
 
 impl RetentionHistory {
-    /// Notes the record at `at`, if it sets the period or approves of that.
-    pub(super) fn note_signature(&mut self, dag: &Dag, roll: &Roll, at: Ix) {
+    /// Records the signature at `at`, if that record sets the period or approves such a setting.
+    pub(super) fn note_signature(&mut self, dag: &Dag, membership: &Membership, at: Ix) {
         let record = match dag[at].act() {
             Act::SetRetention(SetRetention { seconds })
             | Act::ShortenRetention(ShortenRetention { seconds }) => {
                 let period = seconds.saturating_mul(1000);
-                let threshold = roll.threshold(dag, at);
+                let threshold = membership.threshold(dag, at);
                 self.proposed.insert(at, Proposed { period, threshold, signatures: Vec::new() });
                 Some(at)
             }
-            Act::Approve(approve) => dag.place_before(&approve.proposal, at),
+            Act::Approve(approve) => dag.index_before(&approve.proposal, at),
             _ => None,
         };
         if let Some(proposed) = record.and_then(|record| self.proposed.get_mut(&record)) {
-            let signer = roll.signer(dag, &dag[at].author(), at, View::Past);
-            let admin = signer.filter(|it| it.role == Role::Admin);
-            proposed.signatures.extend(admin.map(|it| (at, it.member)));
+            let admin = membership.admin_author(dag, at, View::Past);
+            proposed.signatures.extend(admin.map(|member| (at, member)));
         }
     }
 
@@ -186,7 +183,7 @@ impl RetentionHistory {
         self.current.set(dag, tally, record, (seconds.saturating_mul(1000), tag_of(dag, record)));
     }
 
-    pub(super) fn snapshot(&self, dag: &Dag, roll: &Roll, tally: &Tally) -> Retention {
+    pub(super) fn snapshot(&self, dag: &Dag, membership: &Membership, tally: &Tally) -> Retention {
         let signed = self.proposed.iter().filter(|(_, it)| it.was_signed_before(dag, NOW));
         let mut all = Vec::from_iter(signed.map(|(record, proposed)| {
             let signed = proposed.signatures.iter().map(|(at, _)| dag[*at].time()).max();
@@ -201,20 +198,20 @@ impl RetentionHistory {
             let is_later = |other: &Ix| !self.proposed[other].was_signed_before(dag, *record);
             let later = all.iter().filter(|(other, _)| is_later(other));
             let terms = setting.terms(later.map(|(_, other)| *other));
-            // A tag is short enough to be matched on purpose, which must not shorten anything.
+            // A tag has only 32 bits, so someone can make two collide. The longer period then wins.
             let known = settings.entry(tag_of(dag, *record)).or_insert(terms);
             if terms.longest > known.longest {
                 *known = terms;
             }
         }
-        // The stricter of two periods is the one that loses less.
+        // Of concurrent periods the longest wins, because it loses the fewest entries.
         let current = self.current.values().max();
         Retention {
             period: Duration::from_millis(current.map_or(DEFAULT_PERIOD, |(period, _)| *period)),
             tag: current.map(|(_, tag)| *tag),
             settings,
             untagged: Setting::DEFAULT.terms(all.iter().map(|(_, setting)| *setting)),
-            upgraded: roll.first_recovery_key_time(dag),
+            upgraded: membership.first_recovery_key_time(dag),
             count: all.len(),
         }
     }

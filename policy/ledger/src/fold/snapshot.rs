@@ -1,4 +1,4 @@
-//! Turning the fold's registers into plain team state, by the stricter reading.
+//! Building a [`Team`] from the fold's registers. Of concurrent values, the strictest wins.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Duration;
@@ -6,72 +6,56 @@ use std::time::Duration;
 use umbra_rules::Name;
 
 use super::termination::Terminated;
-use super::{CvmEntry, Fold};
+use super::{CvmEntry, Fold, NodeEntry};
 use crate::act::{AddHost, CvmRole, Power, Role};
-use crate::authority::{Motion, Need, Roll, Standoff, View};
+use crate::authority::{Candidate, Membership, Quorum, View};
 use crate::dag::{Dag, Ix, NOW};
 use crate::team::{DEFAULT_LOG_BUDGET, DEFAULT_QUOTA};
 use crate::{
-    Act, Cvm, CvmId, Device, Dispute, Enrolled, Hash, Host, Image, Invitation, InviteState, Member,
-    MemberId, Place, ProfileId, Proposal, Seal, Secret, TcbPolicy, Team, TeamProfile,
+    Act, Cvm, CvmId, Device, EnrolledNode, Hash, Host, Image, Invitation, InviteState, Member,
+    MemberId, Place, ProfileId, Proposal, PublicKey, Seal, Secret, TcbPolicy, Team, TeamProfile,
 };
 
 impl Fold {
-    /// The team as it stands, or `None` while its first record is missing.
-    pub(crate) fn team(&self, dag: &Dag, roll: &Roll, standoff: &Standoff) -> Option<Team> {
-        let Act::Found(found) = dag[dag.place(&dag.team().record())?].act() else { return None };
-        let hashes = |places: &BTreeSet<Ix>| places.iter().map(|ix| dag[*ix].hash()).collect();
-        let members = self.members(dag, roll);
+    /// The current team, or `None` while its first record is missing.
+    pub(crate) fn team(&self, dag: &Dag, membership: &Membership) -> Option<Team> {
+        let create = dag.create_team()?;
+        let staleness_limit = self.staleness_limit.with_voided().flatten().min().copied();
+        let default_host = self.default_host.lowest(dag).and_then(|(_, host)| *host);
+        let members = self.members(dag, membership);
         let hosts = self.hosts(dag);
         let tcb = self.tcb.values().cloned().reduce(TcbPolicy::and).unwrap_or_default();
         Some(Team {
             id: dag.team(),
-            name: found.name.clone(),
-            attestation: found.attestation,
-            recovery: roll.recovery_keys(dag)?,
+            name: create.name.clone(),
+            attestation: create.attestation,
+            recovery: membership.recovery_keys(dag)?,
             heads: dag.heads(),
-            threshold: roll.threshold(dag, NOW),
+            threshold: membership.threshold(dag, NOW),
             needs_upgrade: self.needs_upgrade,
-            staleness_limit: self
-                .staleness_limit
-                .values()
-                .chain(self.staleness_limit.voided())
-                .flatten()
-                .min()
-                .copied()
-                .map(Duration::from_secs),
+            staleness_limit: staleness_limit.map(Duration::from_secs),
             idle_stop: self.idle_stop.values().flatten().min().copied().map(Duration::from_secs),
             tcb: self.tcb.voided().cloned().fold(tcb, TcbPolicy::and),
             pccs: self.pccs.lowest(dag).and_then(|(_, url)| url.clone()),
             sandbox: self.sandbox.lowest(dag).map(|(_, recipe)| recipe.clone()).unwrap_or_default(),
-            default_host: self
-                .default_host
-                .lowest(dag)
-                .and_then(|(_, host)| *host)
-                .filter(|id| hosts.get(id).is_some_and(|it| !it.removed)),
+            default_host: default_host.filter(|id| hosts.get(id).is_some_and(|it| !it.removed)),
             hosts,
-            retention: self.retention.snapshot(dag, roll, &self.tally),
+            retention: self.retention.snapshot(dag, membership, &self.tally),
             log_budget: self.log_budget.values().copied().min().unwrap_or(DEFAULT_LOG_BUDGET),
             default_quota: self.quota(None).unwrap_or(DEFAULT_QUOTA),
-            dispute: (!standoff.voided.is_empty()).then(|| Dispute {
-                kept: hashes(&standoff.kept),
-                voided: hashes(&standoff.voided),
-                signatures: hashes(&standoff.signatures),
-            }),
-            devices: devices(dag, roll),
-            sign_on: roll.sign_on(dag, NOW),
-            invitations: invitations(dag, roll),
-            proposals: self.proposals(dag, roll),
-            accepted: self
-                .acceptances
-                .keys()
-                .map(|it| (*it, self.accepted_since(dag, it, 0).copied().collect()))
+            dispute: Some(membership.dispute.clone()).filter(|it| !it.voided.is_empty()),
+            devices: devices(dag, membership),
+            sign_on: membership.sign_on(dag, NOW),
+            invitations: invitations(dag, membership),
+            proposals: self.proposals(dag, membership),
+            accepted: (self.acceptances.keys())
+                .map(|it| (*it, self.accepted_since(dag, it, 0).collect()))
                 .collect(),
-            unratified: roll.unratified(dag),
+            unratified: membership.unratified(dag),
             images: self.images(dag),
             profiles: self.profiles(),
             secrets: self.secrets(dag, &members),
-            cvms: self.cvms(dag, roll, &members),
+            cvms: self.cvms(dag, membership, &members),
             members,
         })
     }
@@ -80,50 +64,49 @@ impl Fold {
         self.quotas.get(&member)?.values().min().copied()
     }
 
-    fn members(&self, dag: &Dag, roll: &Roll) -> BTreeMap<MemberId, Member> {
-        let signers =
-            roll.devices.keys().filter_map(|device| roll.through(dag, *device, NOW, View::All));
+    fn members(&self, dag: &Dag, membership: &Membership) -> BTreeMap<MemberId, Member> {
+        let signers = membership.signers(dag, NOW, View::All);
         let roles: HashMap<MemberId, Role> =
             signers.map(|signer| (signer.member, signer.role)).collect();
-        // Nobody has approved the name of one who logs in, so they get it only if nobody else wants it.
+        // No admin has approved the name of a member who logs in, so that member gets a suffix
+        // whenever anyone else has the same name.
         let mut wanted = HashMap::<&Name, usize>::new();
-        let present = roll.seats.iter().filter(|(id, _)| roles.contains_key(id));
-        present.for_each(|(_, seat)| *wanted.entry(&seat.name).or_default() += 1);
+        let present = membership.members.iter().filter(|(id, _)| roles.contains_key(id));
+        present.for_each(|(_, entry)| *wanted.entry(&entry.name).or_default() += 1);
         let mut names = Names::default();
-        let members = roll.seats.iter().map(|(id, seat)| {
+        let members = membership.members.iter().map(|(id, entry)| {
             let role = roles.get(id).copied();
             let name = match role {
-                None => seat.name.clone(),
-                Some(_) if !seat.logins.is_empty() && wanted[&seat.name] > 1 => {
-                    suffixed(&seat.name, &id.record())
+                None => entry.name.clone(),
+                Some(_) if !entry.logins.is_empty() && wanted[&entry.name] > 1 => {
+                    suffixed(&entry.name, &id.record())
                 }
-                Some(_) => names.claim(None, &seat.name, &id.record()),
+                Some(_) => names.claim(None, &entry.name, &id.record()),
             };
             let quota = self.quota(Some(*id)).or(self.quota(None)).unwrap_or(DEFAULT_QUOTA);
-            (*id, Member { id: *id, name, role, bot: seat.bot, quota })
+            (*id, Member { id: *id, name, role, bot: entry.bot, quota })
         });
         members.collect()
     }
 
-    fn proposals(&self, dag: &Dag, roll: &Roll) -> Vec<Proposal> {
+    fn proposals(&self, dag: &Dag, membership: &Membership) -> Vec<Proposal> {
         let ours = self.open.iter().filter_map(|record| self.tally.0.get(record));
-        let open = roll.tally.0.values().chain(ours).filter(|motion| {
-            !motion.ballot.passed()
-                && motion.rejections.is_empty()
-                && !roll.is_revoked(dag, motion.ballot.record, NOW)
-                && !roll.recovered_between(dag, motion.ballot.record, NOW)
-                && roll.through(dag, motion.author.device, NOW, View::All).is_some()
+        let open = membership.tally.0.values().chain(ours).filter(|candidate| {
+            !candidate.ballot.passed()
+                && candidate.rejections.is_empty()
+                && !membership.is_invite_revoked(dag, candidate.ballot.record, NOW)
+                && !membership.recovered_between(dag, candidate.ballot.record, NOW)
+                && membership.device_signer(dag, candidate.author.device, NOW, View::All).is_some()
         });
-        let mut open: Vec<&Motion> = open.collect();
-        open.sort_by_key(|motion| dag.rank(motion.ballot.record));
-        let is_admin =
-            |member: &MemberId| roll.role(dag, *member, NOW, View::All) == Some(Role::Admin);
-        let proposal = |motion: &Motion| Proposal {
-            id: dag[motion.ballot.record].hash(),
-            author: motion.author.member,
-            approvals: motion.ballot.members().into_iter().filter(is_admin).collect(),
-            needed: motion.bar(dag, roll, NOW),
-            locks_out: matches!(motion.need, Need::OtherAdmins(..)),
+        let mut open: Vec<&Candidate> = open.collect();
+        open.sort_by_key(|candidate| dag.rank(candidate.ballot.record));
+        let is_admin = |member: &MemberId| membership.is_admin(dag, *member, NOW, View::All);
+        let proposal = |candidate: &Candidate| Proposal {
+            id: dag[candidate.ballot.record].hash(),
+            author: candidate.author.member,
+            approvals: candidate.ballot.members().into_iter().filter(is_admin).collect(),
+            needed: membership.votes_required(dag, candidate, NOW),
+            locks_out: matches!(candidate.quorum, Quorum::OtherAdmins(..)),
         };
         open.into_iter().map(proposal).collect()
     }
@@ -133,15 +116,12 @@ impl Fold {
             let (at, first) = register.lowest(dag)?;
             let measurements =
                 first.clone().filter(|_| register.values().all(|other| other == first));
-            // The first record needs no ballot.
-            let signers =
-                self.tally.0.get(&at).map_or(vec![MemberId::of(dag.team().record())], |motion| {
-                    motion.ballot.members().into_iter().collect()
-                });
+            // Images in the team's first record have no ballot: the founder alone trusted them.
+            let founder = vec![MemberId::of(dag.team().record())];
+            let signers = self.tally.0.get(&at).map_or(founder, |it| it.ballot.members());
             let record = dag[at].hash();
             let by = dag[at].author();
-            let time = dag[at].time();
-            Some((id.clone(), Image { measurements, record, by, signers, time }))
+            Some((id.clone(), Image { measurements, record, by, signers, time: dag[at].time() }))
         });
         images.collect()
     }
@@ -149,13 +129,9 @@ impl Fold {
     fn hosts(&self, dag: &Dag) -> BTreeMap<Hash, Host> {
         let mut names = Names::default();
         let hosts = self.hosts.iter().filter_map(|(id, removed)| {
-            let at = dag
-                .place(id)
-                .filter(|at| self.tally.0.get(at).is_some_and(|it| it.ballot.passed()))?;
-            let Act::AddHost(AddHost { name, address, key, sealing }) = dag[at].act().clone()
-            else {
-                return None;
-            };
+            let at = dag.index_of(id).filter(|at| self.tally.passed_before(dag, *at, NOW))?;
+            let Act::AddHost(host) = dag[at].act() else { return None };
+            let AddHost { name, address, key, sealing } = host.clone();
             let name = if *removed { name } else { names.claim(None, &name, id) };
             Some((*id, Host { id: *id, name, address, key, sealing, removed: *removed }))
         });
@@ -195,11 +171,8 @@ impl Fold {
                 setter,
                 binding: set.binding.clone(),
                 seals: self.seals(dag, record, set.seals.clone()),
-                images: set
-                    .images
-                    .iter()
+                images: (set.images.iter().copied())
                     .chain(self.accepted_since(dag, &setter, record))
-                    .copied()
                     .chain(self.default_places(dag, setter, record).map(|it| it.fingerprint()))
                     .collect(),
             })
@@ -207,14 +180,14 @@ impl Fold {
         secrets.collect()
     }
 
-    /// The setter's seals, and those that their holders have added. Anyone can seal a value of their
-    /// own to a gateway, so a seal from anybody else would let them swap the credential.
+    /// The setter's seals, and those added by gateways that already hold the secret. Anyone can
+    /// seal a value to a gateway, so a seal from another author could swap the credential.
     fn seals(&self, dag: &Dag, record: Ix, mut seals: Vec<Seal>) -> Vec<Seal> {
         let mut reseals = self.reseals.get(&dag[record].hash()).cloned().unwrap_or_default();
-        reseals.sort_by_key(|(at, place)| (dag.rank(*at), *place));
-        for (at, place) in reseals {
+        reseals.sort_by_key(|(at, position)| (dag.rank(*at), *position));
+        for (at, position) in reseals {
             if let Act::Reseal(reseal) = dag[at].act()
-                && let (_, new) = &reseal.seals[place]
+                && let (_, new) = &reseal.seals[position]
                 && seals.iter().any(|seal| seal.node == dag[at].author())
                 && !seals.iter().any(|seal| (seal.node, seal.to) == (new.node, new.to))
             {
@@ -224,48 +197,35 @@ impl Fold {
         seals
     }
 
-    /// The places that setting a secret accepts: the team's hosts at the time, and the setter's devices.
-    fn default_places(
-        &self,
-        dag: &Dag,
-        setter: MemberId,
-        record: Ix,
-    ) -> impl Iterator<Item = Place> {
+    /// The places that a member accepts by setting a secret at `at`: their own devices, and the
+    /// hosts that the team had then and still has.
+    fn default_places(&self, dag: &Dag, setter: MemberId, at: Ix) -> impl Iterator<Item = Place> {
         let is_known = move |host: &&Hash| {
-            dag.place(host).is_some_and(|added| self.tally.passed_before(dag, added, record))
+            dag.index_of(host).is_some_and(|added| self.tally.passed_before(dag, added, at))
         };
         let hosts = self.hosts.iter().filter(|(_, removed)| !**removed).map(|(host, _)| host);
         hosts.filter(is_known).copied().map(Place::Host).chain([Place::Device(setter)])
     }
 
-    fn accepted_since<'a>(
-        &'a self,
-        dag: &'a Dag,
-        setter: &MemberId,
-        record: Ix,
-    ) -> impl Iterator<Item = &'a Hash> {
-        let later = self
-            .acceptances
-            .get(setter)
-            .into_iter()
-            .flatten()
-            .filter(move |at| dag.precedes(record, **at));
-        later
-            .filter_map(
-                |at| if let Act::Accept(it) = dag[*at].act() { Some(&it.images) } else { None },
-            )
-            .flatten()
+    /// The fingerprints that `member` has accepted in records after `at`.
+    fn accepted_since(&self, dag: &Dag, member: &MemberId, at: Ix) -> impl Iterator<Item = Hash> {
+        let records = self.acceptances.get(member).into_iter().flatten();
+        let accepted = records.filter_map(move |later| match dag[*later].act() {
+            Act::Accept(accept) if dag.precedes(at, *later) => Some(&accept.images),
+            _ => None,
+        });
+        accepted.flatten().copied()
     }
 
     fn cvms(
         &self,
         dag: &Dag,
-        roll: &Roll,
+        membership: &Membership,
         members: &BTreeMap<MemberId, Member>,
     ) -> BTreeMap<CvmId, Cvm> {
         let launched = self.cvms.iter().filter(|(_, entry)| entry.launched);
         let mut cvms: BTreeMap<CvmId, Cvm> = launched
-            .filter_map(|(id, entry)| Some((*id, self.cvm(dag, roll, id, entry)?)))
+            .filter_map(|(id, entry)| Some((*id, self.cvm(dag, membership, id, entry)?)))
             .collect();
         let superseded = self.superseded(dag, &cvms);
         let mut names = Names::default();
@@ -278,19 +238,20 @@ impl Fold {
                 false => names.claim(scope, &cvm.name, &cvm.id.record()),
             };
         }
-        live.sort_by_key(|cvm| dag.place(&cvm.id.record()).map(|launch| dag.rank(launch)));
+        live.sort_by_key(|cvm| dag.index_of(&cvm.id.record()).map(|launch| dag.rank(launch)));
         let mut counts: HashMap<MemberId, u32> = HashMap::new();
         for cvm in live.into_iter().filter(|cvm| cvm.role == CvmRole::Dev) {
             let count = counts.entry(cvm.owner).or_default();
-            *count += u32::from(cvm.takes_quota());
+            *count += u32::from(cvm.counts_toward_quota());
             let owner = members.get(&cvm.owner).filter(|owner| owner.role >= Some(Role::Developer));
-            cvm.suspended = owner.is_none_or(|owner| cvm.takes_quota() && *count > owner.quota);
+            cvm.suspended =
+                owner.is_none_or(|owner| cvm.counts_toward_quota() && *count > owner.quota);
         }
         cvms
     }
 
-    /// The CVMs that have been brought back after a later one took their name. They never get it
-    /// again, or a command that is repeated could hit another CVM than the first time.
+    /// The CVMs that were restored after a later CVM took their name. They never get the name back,
+    /// or repeating a command could act on a different CVM the second time.
     fn superseded(&self, dag: &Dag, cvms: &BTreeMap<CvmId, Cvm>) -> BTreeSet<CvmId> {
         let is_restored = |cvm: &&Cvm| {
             cvm.power != Power::Terminated && !self.cvms[&cvm.id].terminations.is_empty()
@@ -299,18 +260,18 @@ impl Fold {
             let mut namesakes =
                 cvms.values().filter(|it| (it.owner, &it.name) == (old.owner, &old.name));
             namesakes.any(|new| {
-                dag.place(&new.id.record())
-                    .is_some_and(|at| dag.place_before(&old.id.record(), at).is_some())
+                dag.index_of(&new.id.record())
+                    .is_some_and(|at| dag.index_before(&old.id.record(), at).is_some())
             })
         };
         cvms.values().filter(is_restored).filter(has_successor).map(|cvm| cvm.id).collect()
     }
 
-    fn cvm(&self, dag: &Dag, roll: &Roll, id: &CvmId, entry: &CvmEntry) -> Option<Cvm> {
-        let record = dag.place(&id.record())?;
-        let Act::Launch(launch) = dag[record].act() else { return None };
-        let (power, termination) = match entry.terminations.state(dag, roll, &self.tally) {
-            Some(Terminated::ForGood) => (Power::Terminated, None),
+    fn cvm(&self, dag: &Dag, membership: &Membership, id: &CvmId, entry: &CvmEntry) -> Option<Cvm> {
+        let record = dag.index_of(&id.record())?;
+        let launch = dag.launch(id)?;
+        let (power, termination) = match entry.terminations.state(dag, membership, &self.tally) {
+            Some(Terminated::Permanently) => (Power::Terminated, None),
             Some(Terminated::Reversibly(termination)) => (Power::Terminated, Some(termination)),
             None => (entry.power.values().min().copied().unwrap_or(Power::Running), None),
         };
@@ -321,42 +282,26 @@ impl Fold {
                 Act::AllowCvm(allow) => Some(((*allow.rule).clone(), allow.until)),
                 _ => None,
             });
-        let nodes = entry.nodes.iter().filter_map(|(key, (enrolments, announcements))| {
-            let enrolment = &dag[enrolments.lowest(dag)?.0];
-            let Act::Enrol(enrol) = enrolment.act() else { return None };
-            let addresses = match announcements.lowest(dag).map(|(record, ())| dag[record].act()) {
-                Some(Act::Announce(announce)) => announce.addresses.clone(),
-                _ => Vec::new(),
-            };
-            Some(Enrolled {
-                key: *key,
-                sealing: enrol.sealing,
-                evidence: enrol.evidence.clone(),
-                addresses,
-            })
-        });
-        let nodes: Vec<Enrolled> = nodes.collect();
-        let mut keeps = entry.kept.clone();
-        keeps.sort_by_key(|at| dag.rank(*at));
-        // A seal from anyone else would open to nothing, and keep the node from making a true one.
-        let added = keeps.into_iter().filter_map(|at| match (dag[at].act(), &nodes[..]) {
-            (Act::KeepKey(keep), [node]) if node.key == dag[at].author() => Some(&keep.kept),
+        let nodes = Vec::from_iter(entry.nodes.iter().filter_map(|(key, it)| node(dag, *key, it)));
+        let mut additions = entry.disk_keys.clone();
+        additions.sort_by_key(|at| dag.rank(*at));
+        // Only the CVM's node may add key holders. Anyone else's seal would be useless, and would
+        // keep the node from making a real one for that holder.
+        let added = additions.into_iter().filter_map(|at| match (dag[at].act(), &nodes[..]) {
+            (Act::AddKeyHolders(add), [node]) if node.key == dag[at].author() => {
+                Some(&add.disk_keys)
+            }
             _ => None,
         });
-        let kept = launch.kept.iter().chain(added.flatten()).cloned().collect();
+        let disk_keys = launch.disk_keys.iter().chain(added.flatten()).cloned().collect();
         let revision = &dag[entry.updates.lowest(dag).map_or(record, |(update, ())| update)];
         let (image, size) = match revision.act() {
             Act::Update(update) => (update.image.clone(), update.size),
             _ => (launch.image.clone(), launch.size),
         };
-        // Of concurrent records, the one that keeps the most holds.
-        let retentions = || {
-            entry
-                .retention
-                .values()
-                .chain(entry.retention.voided())
-                .filter(|_| launch.expires.is_some())
-        };
+        // Of concurrent `cvm.retain` records, the latest expiry and the strongest reason win.
+        let retentions = || entry.retention.with_voided().filter(|_| launch.expires.is_some());
+        let shares = entry.shared.iter().filter(|(_, it)| it.holds());
         Some(Cvm {
             id: *id,
             name: launch.name.clone(),
@@ -367,7 +312,7 @@ impl Fold {
             placement: launch.placement.clone(),
             size,
             ticket: launch.ticket,
-            kept,
+            disk_keys,
             expires: retentions().map(|(_, expires)| *expires).max().or(launch.expires),
             retained: retentions().map(|(holds, _)| *holds).min(),
             revision: revision.hash(),
@@ -375,49 +320,54 @@ impl Fold {
             termination,
             suspended: false,
             profiles: attached.map(|(profile, it)| (*profile, it.holds())).collect(),
-            shared_with: entry
-                .shared
-                .iter()
-                .filter(|(_, it)| it.holds())
-                .map(|(m, _)| *m)
-                .collect(),
+            shared_with: shares.map(|(member, _)| *member).collect(),
             allowances: allowances.collect(),
             nodes,
         })
     }
 }
 
-fn devices(dag: &Dag, roll: &Roll) -> Vec<Device> {
-    let mut devices: Vec<Ix> = roll.devices.keys().copied().collect();
+fn node(dag: &Dag, key: PublicKey, entry: &NodeEntry) -> Option<EnrolledNode> {
+    let Act::Enrol(enrol) = dag[entry.enrolments.lowest(dag)?.0].act() else { return None };
+    let addresses = match entry.announcements.lowest(dag).map(|(record, ())| dag[record].act()) {
+        Some(Act::Announce(announce)) => announce.addresses.clone(),
+        _ => Vec::new(),
+    };
+    Some(EnrolledNode { key, sealing: enrol.sealing, evidence: enrol.evidence.clone(), addresses })
+}
+
+fn devices(dag: &Dag, membership: &Membership) -> Vec<Device> {
+    let mut devices: Vec<Ix> = membership.devices.keys().copied().collect();
     devices.sort_by_key(|device| dag.rank(*device));
     let device = |at: Ix| {
-        let grant = &roll.devices[&at];
+        let entry = &membership.devices[&at];
+        let signer = membership.signer(dag, &entry.key, NOW, View::All);
         Device {
             id: dag[at].hash(),
-            key: grant.key,
-            name: grant.name.clone(),
-            member: grant.member,
-            active: roll.signer(dag, &grant.key, NOW, View::All).is_some_and(|s| s.device == at),
-            waiting: roll.is_waiting(dag, at),
-            login: roll.best_login(dag, at),
+            key: entry.key,
+            name: entry.name.clone(),
+            member: entry.member,
+            active: signer.is_some_and(|it| it.device == at),
+            waiting: membership.is_waiting(dag, at),
+            login: membership.longest_login(dag, at),
         }
     };
     devices.into_iter().map(device).collect()
 }
 
-fn invitations(dag: &Dag, roll: &Roll) -> BTreeMap<Hash, Invitation> {
-    let invitations = roll.tally.0.iter().filter_map(|(at, motion)| {
+fn invitations(dag: &Dag, membership: &Membership) -> BTreeMap<Hash, Invitation> {
+    let invitations = membership.tally.0.iter().filter_map(|(at, candidate)| {
         let (ticket, expires, name) = match dag[*at].act() {
             Act::Invite(invite) => (invite.ticket, invite.expires, Some(invite.name.clone())),
             Act::InviteDevice(invite) => (invite.ticket, invite.expires, None),
             _ => return None,
         };
         let id = dag[*at].hash();
-        let state = match roll.redemption(dag, &id, NOW) {
+        let state = match membership.redemption(dag, &id, NOW) {
             Ok(_) => InviteState::Open,
-            Err(_) if roll.is_revoked(dag, *at, NOW) => InviteState::Revoked,
-            Err(_) if roll.uses.contains_key(at) => InviteState::Used,
-            Err(_) if !motion.ballot.passed() && motion.rejections.is_empty() => {
+            Err(_) if membership.is_invite_revoked(dag, *at, NOW) => InviteState::Revoked,
+            Err(_) if membership.joins.contains_key(at) => InviteState::Used,
+            Err(_) if !candidate.ballot.passed() && candidate.rejections.is_empty() => {
                 InviteState::Proposed
             }
             Err(_) => InviteState::Void,
@@ -426,17 +376,17 @@ fn invitations(dag: &Dag, roll: &Roll) -> BTreeMap<Hash, Invitation> {
             ticket,
             expires,
             name,
-            issuer: motion.author.member,
+            issuer: candidate.author.member,
             state,
-            needs_witness: roll.needs_witness(dag, *at),
-            awaits_witness: roll.unwitnessed.values().any(|invite| *invite == id),
+            needs_witness: membership.needs_witness(dag, *at),
+            awaits_witness: membership.unwitnessed.values().any(|invite| *invite == id),
         };
         Some((id, invitation))
     });
     invitations.collect()
 }
 
-/// Hands out names in the order of the claimants' hashes. A later claimant gets a suffix.
+/// Makes names unique. Callers claim in order of id, and each later claimant gets a suffix.
 #[derive(Default)]
 struct Names(HashSet<(Option<MemberId>, Name)>);
 

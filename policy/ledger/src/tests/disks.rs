@@ -3,9 +3,8 @@
 use rand::SeedableRng;
 
 use super::*;
-use crate::{CvmId, MemberId};
 
-const OWNER: usize = 4;
+const OWNER: usize = DEVELOPER;
 
 fn launch(history: &mut History, disk: &DiskKey) -> CvmId {
     launch_until(history, disk, None)
@@ -13,22 +12,11 @@ fn launch(history: &mut History, disk: &DiskKey) -> CvmId {
 
 fn launch_until(history: &mut History, disk: &DiskKey, expires: Option<Time>) -> CvmId {
     let team = history.team();
-    let owner = history.devices[OWNER][0];
-    let kept = team
-        .key_holders(CvmRole::Dev, MemberId::of(owner))
-        .map(|it| disk.seal_for(&team.id, it).unwrap());
-    let launch = Launch {
-        name: named("dev"),
-        role: CvmRole::Dev,
-        image: named("umbra"),
-        provider: named("qemu"),
-        size: Size::default(),
-        profiles: BTreeSet::new(),
-        ticket: disk.boot_key().public(),
-        expires,
-        placement: None,
-        kept: kept.collect(),
-    };
+    let holders = team.key_holders(CvmRole::Dev, history.member(OWNER));
+    let disk_keys = holders.map(|it| disk.seal_for(&team.id, it).unwrap()).collect();
+    let ticket = disk.boot_key().public();
+    let launch =
+        Launch { provider: named("qemu"), ticket, expires, disk_keys, ..local(CvmRole::Dev) };
     CvmId::of(history.sign(&key(OWNER, 0), launch))
 }
 
@@ -38,41 +26,41 @@ fn enrol(history: &mut History, cvm: CvmId, disk: &DiskKey, node: &SigningKey) -
 }
 
 #[test]
-fn the_owners_devices_keep_a_disk_key_and_only_its_node_can_add_a_keeper() {
+fn the_owners_devices_hold_a_disk_key_and_only_its_node_can_add_a_holder() {
     let mut history = History::new(1);
     let disk = DiskKey::generate();
     let node = key(7, 0);
     let cvm = launch(&mut history, &disk);
     let team = history.id();
-    let keeps = |history: &History, key| {
+    let opens = |history: &History, key| {
         history.team().cvms[&cvm].disk_key(&team, &key).map(|it| *it.expose())
     };
-    assert_eq!(keeps(&history, key(OWNER, 1)), Some(*disk.expose()));
-    assert_eq!(keeps(&history, key(0, 0)), None);
+    assert_eq!(opens(&history, key(OWNER, 1)), Some(*disk.expose()));
+    assert_eq!(opens(&history, key(0, 0)), None);
 
     enrol(&mut history, cvm, &disk, &node);
-    let more = KeepKey { cvm, kept: vec![disk.seal_for(&team, key(7, 1).public()).unwrap()] };
+    let more =
+        AddKeyHolders { cvm, disk_keys: vec![disk.seal_for(&team, key(7, 1).public()).unwrap()] };
     history.sign(&key(0, 0), more.clone());
     assert!(!history.team().cvms[&cvm].has_key_holder(&key(7, 1).public()));
     history.sign(&node, more);
-    assert_eq!(keeps(&history, key(7, 1)), Some(*disk.expose()));
+    assert_eq!(opens(&history, key(7, 1)), Some(*disk.expose()));
 }
 
 #[test]
 fn a_locked_node_takes_the_key_of_its_own_launch_and_no_other() {
     let mut history = History::new(1);
-    let [own, hosts] = [(); 2].map(|()| DiskKey::generate());
-    let [cvm, other] = [&own, &hosts].map(|disk| launch(&mut history, disk));
+    let [own, forged] = [(); 2].map(|()| DiskKey::generate());
+    let [cvm, other] = [&own, &forged].map(|disk| launch(&mut history, disk));
     let team = history.team();
     let boot = OpeningKey::from_seed(&[1; 32]);
     let release = |disk: &DiskKey, launch: CvmId, to: &OpeningKey| {
-        let record =
-            history.records.iter().find(|it| it.hash() == launch.record()).unwrap().raw().clone();
+        let record = history.ledger().get(&launch.record()).unwrap().raw().clone();
         disk.release(&team.cvms[&cvm], record, &to.public()).unwrap()
     };
     assert!(release(&own, cvm, &boot).open(&boot, &cvm).is_some_and(|(_, is_first)| is_first));
-    assert!(release(&hosts, cvm, &boot).open(&boot, &cvm).is_none());
-    assert!(release(&hosts, other, &boot).open(&boot, &cvm).is_none());
+    assert!(release(&forged, cvm, &boot).open(&boot, &cvm).is_none());
+    assert!(release(&forged, other, &boot).open(&boot, &cvm).is_none());
     assert!(release(&own, cvm, &OpeningKey::from_seed(&[2; 32])).open(&boot, &cvm).is_none());
 }
 
@@ -96,24 +84,24 @@ fn a_node_can_stop_its_own_cvm_alone_and_a_later_start_holds() {
 }
 
 #[test]
-fn only_its_owner_keeps_a_throwaway_cvms_disk_which_then_lasts_a_week_and_takes_no_quota_while_stopped()
- {
+fn a_disk_that_its_owner_retains_lasts_a_week_and_takes_no_quota_while_stopped() {
     const WEEK: Time = 7 * 86_400_000;
     let mut history = History::new(1);
     let throwaway = launch_until(&mut history, &DiskKey::generate(), Some(1000));
-    let lasting = launch(&mut history, &DiskKey::generate());
+    let persistent = launch(&mut history, &DiskKey::generate());
     let retain = |cvm| Retain { cvm, holds: Retained::Work, expires: 2000 };
     history.sign(&key(0, 0), retain(throwaway));
-    assert!(history.team().cvms[&throwaway].is_over(1000));
+    assert!(history.team().cvms[&throwaway].is_deletable(1000));
 
     history.sign(&key(OWNER, 0), retain(throwaway));
-    history.sign(&key(OWNER, 0), retain(lasting));
+    history.sign(&key(OWNER, 0), retain(persistent));
     history.sign(&key(0, 0), SetQuota { member: None, cvms: 1 });
     let team = history.team_in_any_order(&mut StdRng::seed_from_u64(1));
-    let kept = &team.cvms[&throwaway];
-    assert!(kept.has_expired(2000) && !kept.is_over(1999 + WEEK) && kept.is_over(2000 + WEEK));
-    assert!(team.cvms[&lasting].expires.is_none() && team.cvms[&lasting].suspended);
+    let cvm = &team.cvms[&throwaway];
+    assert!(cvm.has_expired(2000) && !cvm.is_deletable(1999 + WEEK));
+    assert!(cvm.is_deletable(2000 + WEEK));
+    assert!(team.cvms[&persistent].expires.is_none() && team.cvms[&persistent].suspended);
 
     history.sign(&key(OWNER, 0), SetPower { cvm: throwaway, power: Power::Stopped });
-    assert!(!history.team().cvms[&lasting].suspended);
+    assert!(!history.team().cvms[&persistent].suspended);
 }

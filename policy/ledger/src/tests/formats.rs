@@ -7,11 +7,13 @@ use golden::Golden;
 use umbra_rules::{ProfileFile, Reason, RuleRef, Scheme, SecretValue};
 
 use super::*;
-use crate::audit::{Chain, ChainRecovery, Decision, Entry, Event, Outcome, Segment, Tip};
-use crate::{CvmId, MemberId, ProfileId, TeamId};
+use crate::audit::{Chain, ChainContinuation, ChainTip, Decision, Entry, Event, Outcome, Segment};
 
 const TEAM: TeamId = TeamId([0xaa; 32]);
 const ID: Hash = Hash([0xbb; 32]);
+const MEMBER: MemberId = MemberId::of(ID);
+const PROFILE: ProfileId = ProfileId::of(ID);
+const CVM: CvmId = CvmId::of(ID);
 const TIME: Time = 1_800_000_000_000;
 const ADDRESS: &str = "/ip4/192.0.2.7/tcp/4001";
 
@@ -21,8 +23,8 @@ fn every_record_seal_ticket_and_audit_entry_of_version_1_reads_and_is_written_al
         include_str!("../../../../tests/fixtures/1/ledger.txt"),
         include_str!("../../../../tests/fixtures/2/ledger.txt")
     ));
-    let sealed = seals(&mut golden);
-    records(&mut golden, sealed);
+    let acts = seals(&mut golden);
+    records(&mut golden, acts);
     values(&mut golden);
     cosigned_recovery(&mut golden);
     places_and_escrow(&mut golden);
@@ -41,7 +43,7 @@ pub(super) fn binding() -> Binding {
     let ca = |item| if let Item::PrivateHost(host) = item { host.ca } else { None };
     Binding {
         name: named("token"),
-        profile: Some(ProfileId::of(ID)),
+        profile: Some(PROFILE),
         hosts: [named("*.example.test")].into(),
         headers: [named("authorization")].into(),
         ca: items().into_iter().find_map(ca),
@@ -58,88 +60,83 @@ fn disk_key() -> DiskKey {
     DiskKey::from_bytes(&[4; 32]).unwrap()
 }
 
-fn launch(placement: Option<Placement>, kept: Vec<SealedDiskKey>) -> Launch {
+fn launch(placement: Option<Placement>, disk_keys: Vec<SealedDiskKey>) -> Launch {
     Launch {
         name: named("dev"),
         role: CvmRole::Dev,
         image: named("umbra"),
         provider: named("host"),
         size: Size { cpus: Some(2), memory: Some(4 << 30), disk: Some(40 << 30) },
-        profiles: [ProfileId::of(ID)].into(),
+        profiles: [PROFILE].into(),
         ticket: disk_key().boot_key().public(),
         expires: Some(TIME),
         placement,
-        kept,
+        disk_keys,
     }
 }
 
-fn seals(golden: &mut Golden) -> (Seal, Placement, SealedDiskKey) {
+/// Checks the seals, and returns the acts that hold them, since a new seal has other bytes.
+fn seals(golden: &mut Golden) -> Vec<Act> {
     let opening = OpeningKey::from_seed(&[3; 32]);
     let disk = disk_key();
     let holder = key(0, 0);
     let sealing = opening.public();
     let node = key(1, 0).public();
     golden.check("disk/boot-key", &disk.boot_key().public());
-    golden.check("disk/derived-key", &Hash(*disk.derive("purpose", &TEAM, &CvmId::of(ID))));
+    golden.check("disk/derived-key", &Hash(*disk.derive("purpose", &TEAM, &CVM)));
 
-    let gateway = Enrolled {
-        key: node,
-        sealing: Some(sealing),
-        evidence: evidence().into(),
-        addresses: vec![],
-    };
+    let evidence = evidence().into();
+    let gateway = EnrolledNode { key: node, sealing: Some(sealing), evidence, addresses: vec![] };
     let value = SecretValue::new("hunter2".into()).unwrap();
     let binding = binding();
-    let seal = golden
-        .kept("seal/secret", &gateway.seal(&TEAM, &MemberId::of(ID), &binding, &value).unwrap());
+    let seal = golden.kept("seal/secret", &gateway.seal(&TEAM, &MEMBER, &binding, &value).unwrap());
     let seals = vec![seal.clone()];
-    let images = [].into();
     let secret =
-        Secret { record: ID, time: TIME, setter: MemberId::of(ID), binding, seals, images };
+        Secret { record: ID, time: TIME, setter: MEMBER, binding, seals, images: [].into() };
     assert_eq!(opening.open(&TEAM, &secret), Ok(value));
 
-    let name = named("build");
     let address = ADDRESS.into();
-    let host = Host { id: ID, name, address, key: node, sealing, removed: false };
+    let host = Host { id: ID, name: named("build"), address, key: node, sealing, removed: false };
     let placement = golden.kept("seal/boot-key", &host.place(&TEAM, &ticket()).unwrap());
     assert_eq!(opening.open_boot_key(&TEAM, &placement).unwrap().public(), ticket().public());
 
-    let kept = golden.kept("seal/kept-disk-key", &disk.seal_for(&TEAM, holder.public()).unwrap());
+    let stored = golden.kept("seal/kept-disk-key", &disk.seal_for(&TEAM, holder.public()).unwrap());
     let launch = launch(None, Vec::new());
-    let record =
-        Record::sign(&holder, Some(TEAM), vec![TEAM.record()], TIME, &launch.clone().into())
-            .unwrap();
+    let record = signed(&holder, &launch.clone().into());
     let Launch { name, role, image, provider, size, ticket, expires, placement: none, .. } = launch;
-    let id = record.hash();
+    let id = CvmId::of(record.hash());
     let (profiles, shared_with, allowances, nodes) = Default::default();
     #[rustfmt::skip]
     let cvm = Cvm {
-        id: CvmId::of(id), name, role, owner: MemberId::of(ID), image, provider, placement: none, size, ticket, expires,
-        kept: vec![kept.clone()], retained: None, revision: id, power: Power::Running, termination: None, suspended: false,
+        id, name, role, owner: MEMBER, image, provider, placement: none, size, ticket, expires,
+        disk_keys: vec![stored.clone()], retained: None, revision: record.hash(), power: Power::Running, termination: None, suspended: false,
         profiles, shared_with, allowances, nodes,
     };
     assert_eq!(cvm.disk_key(&TEAM, &holder).unwrap().expose(), disk.expose());
 
     let release = disk.release(&cvm, record.raw().clone(), &sealing).unwrap();
     let (released, is_first) =
-        golden.kept("seal/released-disk-key", &release).open(&opening, &CvmId::of(id)).unwrap();
+        golden.kept("seal/released-disk-key", &release).open(&opening, &id).unwrap();
     assert!(released.expose() == disk.expose() && is_first);
-    (seal, placement, kept)
+    acts(seal, placement, stored)
 }
 
-fn records(golden: &mut Golden, sealed: (Seal, Placement, SealedDiskKey)) {
+fn signed(key: &SigningKey, act: &Act) -> Record {
+    Record::sign(key, Some(TEAM), vec![TEAM.record()], TIME, act).unwrap()
+}
+
+fn records(golden: &mut Golden, acts: Vec<Act>) {
     let mut kinds = Vec::new();
     let mut team = None;
-    for act in acts(sealed) {
-        let signed =
-            Record::sign(&key(0, 0), team, Vec::from_iter(team.map(TeamId::record)), TIME, &act)
-                .unwrap();
-        let kept = golden.kept(&format!("record/{}", signed.kind()), signed.raw());
-        let kept = Record::verify(kept).unwrap();
-        assert_eq!((kept.act(), kept.raw()), (&act, signed.raw()));
+    for act in acts {
+        let parents = Vec::from_iter(team.map(TeamId::record));
+        let signed = Record::sign(&key(0, 0), team, parents, TIME, &act).unwrap();
+        let stored = golden.kept(&format!("record/{}", signed.kind()), signed.raw());
+        let stored = Record::verify(stored).unwrap();
+        assert_eq!((stored.act(), stored.raw()), (&act, signed.raw()));
         // Each later header holds the first record's hash, and so fixes how hashes are made.
-        team.get_or_insert(TeamId::of(kept.hash()));
-        kinds.push((kept.kind().to_owned(), kept.is_public()));
+        team.get_or_insert(stored.team());
+        kinds.push((stored.kind().to_owned(), stored.is_public()));
     }
     assert_eq!(Vec::from_iter(kinds.iter().map(|(kind, _)| kind)), Act::KINDS);
     for (kind, is_public) in kinds {
@@ -147,34 +144,31 @@ fn records(golden: &mut Golden, sealed: (Seal, Placement, SealedDiskKey)) {
     }
 }
 
-/// Records whose kinds version 1 has, with fields that it lacks.
+/// Records of kinds that version 1 knows, with fields that it does not.
 fn fields_of_version_2(golden: &mut Golden) {
     let file = ProfileFile::parse(include_bytes!("../../../../tests/fixtures/2/profile.toml"));
     let edits = file.unwrap().items.into_values().map(Edit::put).collect();
     let paths = [(named("*.example.test"), [named("/api")].into())].into();
     let binding = Binding { paths, ..binding() };
     let acts: [Act; 2] = [
-        EditProfile { profile: ProfileId::of(ID), edits }.into(),
+        EditProfile { profile: PROFILE, edits }.into(),
         SetSecret { binding, seals: Vec::new(), images: [].into() }.into(),
     ];
     for (act, name) in acts.into_iter().zip(["profile.edit/2", "secret.set/2"]) {
-        let signed = Record::sign(&key(0, 0), Some(TEAM), vec![TEAM.record()], TIME, &act).unwrap();
-        let kept = Record::verify(golden.kept(&format!("record/{name}"), signed.raw())).unwrap();
-        assert_eq!((kept.act(), kept.raw()), (&act, signed.raw()));
+        let signed = signed(&key(0, 0), &act);
+        let stored = Record::verify(golden.kept(&format!("record/{name}"), signed.raw())).unwrap();
+        assert_eq!((stored.act(), stored.raw()), (&act, signed.raw()));
     }
 }
 
 /// One of each kind, in the order of their declaration.
 #[rustfmt::skip]
-fn acts((seal, placement, kept): (Seal, Placement, SealedDiskKey)) -> Vec<Act> {
+fn acts(seal: Seal, placement: Placement, disk_key: SealedDiskKey) -> Vec<Act> {
     let public = key(1, 0).public();
     let name = || named("name");
     let ids = || BTreeSet::from([ID]);
     let proof = consent(&ticket(), &TEAM, &public);
     let sealing = SealingKey([5; 32]);
-    let cvm = ID;
-    let member = ID;
-    let profile = ID;
     let size = Size::default();
     let policy = TcbPolicy {
         statuses: [TcbStatus::UpToDate].into(), grace: 60, least_evaluation: 17,
@@ -182,7 +176,7 @@ fn acts((seal, placement, kept): (Seal, Placement, SealedDiskKey)) -> Vec<Act> {
     };
     let rule = Box::new(Rule::for_host(named("a.test")).into_allow().unwrap());
     vec![
-        Found {
+        CreateTeam {
             name: named("acme"), attestation: Attestation::Tdx, founder: named("alice"), device: named("laptop"),
             recovery: public, images: [(name(), Measurements::Emulated)].into(),
         }.into(),
@@ -198,13 +192,13 @@ fn acts((seal, placement, kept): (Seal, Placement, SealedDiskKey)) -> Vec<Act> {
         SetSignOn { setting: SignOnSetting::Issuer(None) }.into(),
         Recover {
             device: public, proof, device_name: named("laptop"), name: name(),
-            keep: [MemberId::of(ID)].into(), remove: [MemberId(TEAM.0)].into(), uphold: [].into(), cosignatures: vec![],
+            keep: [MEMBER].into(), remove: [MemberId(TEAM.0)].into(), uphold: [].into(), cosignatures: vec![],
         }.into(),
-        SetQuota { member: Some(MemberId::of(member)), cvms: 3 }.into(),
+        SetQuota { member: Some(MEMBER), cvms: 3 }.into(),
         Invite { name: name(), role: Role::Developer, ticket: public, expires: TIME }.into(),
         AddBot { name: name(), device: public, proof }.into(),
-        SetRole { member: MemberId::of(member), role: Role::Admin }.into(),
-        RemoveMember { member: MemberId::of(member) }.into(),
+        SetRole { member: MEMBER, role: Role::Admin }.into(),
+        RemoveMember { member: MEMBER }.into(),
         InviteDevice { ticket: public, expires: TIME }.into(),
         Join { invite: ID, device: name(), proof }.into(),
         Login { token: IdToken { text: "a.b.c".into(), salt: ID }, key: "{}".into(), device: name() }.into(),
@@ -215,27 +209,27 @@ fn acts((seal, placement, kept): (Seal, Placement, SealedDiskKey)) -> Vec<Act> {
         TrustImage { image: name(), measurements: Measurements::Emulated }.into(),
         DistrustImage { image: name() }.into(),
         CreateProfile { name: name(), edits: items().into_iter().map(Edit::put).collect() }.into(),
-        EditProfile { profile: ProfileId::of(profile), edits: items().iter().map(|it| Edit::Remove(it.key())).collect() }.into(),
-        DeleteProfile { profile: ProfileId::of(profile) }.into(),
-        SetAccess { profile: ProfileId::of(profile), member: None, allowed: true }.into(),
+        EditProfile { profile: PROFILE, edits: items().iter().map(|it| Edit::Remove(it.key())).collect() }.into(),
+        DeleteProfile { profile: PROFILE }.into(),
+        SetAccess { profile: PROFILE, member: None, allowed: true }.into(),
         SetSecret { binding: binding(), seals: vec![seal.clone()], images: ids() }.into(),
         Accept { images: ids() }.into(),
         Reseal { seals: vec![(ID, seal)] }.into(),
-        RemoveSecret { name: named("token"), profile: Some(ProfileId::of(profile)) }.into(),
+        RemoveSecret { name: named("token"), profile: Some(PROFILE) }.into(),
         AddHost { name: name(), address: ADDRESS.into(), key: public, sealing }.into(),
         RemoveHost { host: ID }.into(),
         SetDefaultHost { host: Some(ID) }.into(),
-        launch(Some(placement), vec![kept.clone()]).into(),
-        KeepKey { cvm: CvmId::of(cvm), kept: vec![kept] }.into(),
+        launch(Some(placement), vec![disk_key.clone()]).into(),
+        AddKeyHolders { cvm: CVM, disk_keys: vec![disk_key] }.into(),
         Idle { enrolment: ID }.into(),
-        Update { cvm: CvmId::of(cvm), image: name(), size }.into(),
-        SetPower { cvm: CvmId::of(cvm), power: Power::Stopped }.into(),
-        Enrol { cvm: CvmId::of(cvm), sealing: Some(sealing), evidence: evidence().into(), proof }.into(),
-        Announce { cvm: CvmId::of(cvm), addresses: vec![ADDRESS.into()] }.into(),
-        Attach { cvm: CvmId::of(cvm), profiles: [ProfileId::of(ID)].into(), attached: true }.into(),
-        AllowCvm { cvm: CvmId::of(cvm), rule, until: TIME }.into(),
-        Share { cvm: CvmId::of(cvm), member: MemberId::of(member), shared: true }.into(),
-        Retain { cvm: CvmId::of(cvm), holds: Retained::Work, expires: TIME }.into(),
+        Update { cvm: CVM, image: name(), size }.into(),
+        SetPower { cvm: CVM, power: Power::Stopped }.into(),
+        Enrol { cvm: CVM, sealing: Some(sealing), evidence: evidence().into(), proof }.into(),
+        Announce { cvm: CVM, addresses: vec![ADDRESS.into()] }.into(),
+        Attach { cvm: CVM, profiles: [PROFILE].into(), attached: true }.into(),
+        AllowCvm { cvm: CVM, rule, until: TIME }.into(),
+        Share { cvm: CVM, member: MEMBER, shared: true }.into(),
+        Retain { cvm: CVM, holds: Retained::Work, expires: TIME }.into(),
         SetRecoveryKey { key: public, proof, is_for_safe: true }.into(),
         RevokeInvite { invite: ID }.into(),
         Witness { join: ID, sponsor: TEAM.record() }.into(),
@@ -278,14 +272,11 @@ fn values(golden: &mut Golden) {
 fn cosigned_recovery(golden: &mut Golden) {
     let mut recover = recovery(&TEAM, &key(1, 0), &ticket());
     recover.cosign(&TEAM, &key(2, 0));
-    let signed =
-        Record::sign(&ticket(), Some(TEAM), vec![TEAM.record()], TIME, &recover.into()).unwrap();
-    golden.check("record/team.recover/2", signed.raw());
+    golden.check("record/team.recover/2", signed(&ticket(), &recover.into()).raw());
 }
 
 fn places_and_escrow(golden: &mut Golden) {
-    let places =
-        [Place::Host(ID), Place::Device(MemberId::of(ID)), Place::Node(key(1, 0).public())];
+    let places = [Place::Host(ID), Place::Device(MEMBER), Place::Node(key(1, 0).public())];
     golden.check("place/fingerprints", &places.map(|it| it.fingerprint()));
 
     let (history, _, cvm) = super::secrets::with_a_secret();
@@ -307,15 +298,10 @@ fn tickets(golden: &mut Golden) {
     let role = CvmRole::Gateway;
     let image = named("umbra");
     let attestation = Attestation::Tdx;
+    let pccs = Some("https://a.test".into());
     let purposes = [
         Purpose::Join(ID),
-        Purpose::Boot {
-            cvm: CvmId::of(ID),
-            role,
-            image,
-            attestation,
-            pccs: Some("https://a.test".into()),
-        },
+        Purpose::Boot { cvm: CVM, role, image, attestation, pccs },
         Purpose::Host { id: ID, address: ADDRESS.into() },
         Purpose::Bot,
         Purpose::Recovery,
@@ -323,23 +309,12 @@ fn tickets(golden: &mut Golden) {
     golden.each("purpose", &purposes);
     let issuer = "https://id.example.test".into();
     let client = "umbra".into();
-    let link = TeamLink {
-        team: TEAM,
-        issuer,
-        client,
-        groups: true,
-        peers: vec![ADDRESS.into()],
-        side: vec![ID],
-    };
+    let peers = || vec![ADDRESS.into()];
+    let link =
+        TeamLink { team: TEAM, issuer, client, groups: true, peers: peers(), side: vec![ID] };
     assert_eq!(golden.kept("team-link", &link.to_string()).parse(), Ok(link));
     for (number, purpose) in purposes.into_iter().enumerate() {
-        let made = Ticket {
-            team: TEAM,
-            purpose,
-            key: ticket(),
-            peers: vec![ADDRESS.into()],
-            side: vec![ID],
-        };
+        let made = Ticket { team: TEAM, purpose, key: ticket(), peers: peers(), side: vec![ID] };
         let text = golden.kept(&format!("ticket/{number}"), &*made.encode());
         assert_eq!([&text, &text], [&*made.encode(), &*text.parse::<Ticket>().unwrap().encode()]);
         let later = text.replacen("umbra1", "umbra2", 1);
@@ -373,21 +348,21 @@ fn audit(golden: &mut Golden) {
         }),
         Entry::Event(Box::new(Event {
             time: TIME, actor: "alice".into(), action: "session.open".into(), target: "alice/dev".into(),
-            detail: "detail".into(), concerns: vec![MemberId::of(ID)],
+            detail: "detail".into(), concerns: vec![MEMBER],
         })),
     ];
     golden.each("entry", &entries);
 
     let events = Chain { node: key(1, 0).public(), boot: 7, subject: None, salvage: None };
-    let salvaged = Chain { subject: Some(CvmId::of(ID)), salvage: Some(ChainRecovery { boot: 8, first: 9 }), ..events };
+    let salvaged = Chain { subject: Some(CVM), salvage: Some(ChainContinuation { boot: 8, first: 9 }), ..events };
     for (name, chain) in [("events", events), ("salvaged", salvaged)] {
-        let mut tip = Tip::default();
-        for place in ["first", "second", "checkpoint"] {
+        let mut tip = ChainTip::default();
+        for position in ["first", "second", "checkpoint"] {
             let mut signed = Segment::sign(&key(1, 0), &TEAM, chain, tip, TIME, &entries);
-            signed.entries.take_if(|_| place == "checkpoint");
-            let kept = golden.kept(&format!("segment/{name}/{place}"), &signed);
-            tip = kept.extends(&TEAM, tip, TIME).unwrap();
-            assert!(kept == signed && (place == "checkpoint" || kept.entries().unwrap() == entries));
+            signed.entries.take_if(|_| position == "checkpoint");
+            let stored = golden.kept(&format!("segment/{name}/{position}"), &signed);
+            tip = stored.extends(&TEAM, tip, TIME).unwrap();
+            assert!(stored == signed && (position == "checkpoint" || stored.entries().unwrap() == entries));
         }
     }
 }

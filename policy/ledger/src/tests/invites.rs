@@ -5,8 +5,7 @@ use super::*;
 const EXPIRY: Time = 1000;
 
 fn invite(history: &mut History, role: Role) -> Hash {
-    let invite = Invite { name: named("guest"), role, ticket: ticket().public(), expires: EXPIRY };
-    history.sign(&key(0, 0), invite)
+    history.sign(&key(0, 0), Invite { expires: EXPIRY, ..member_invite("guest", role) })
 }
 
 fn guest() -> SigningKey {
@@ -32,19 +31,21 @@ fn a_join_counts_only_once_a_gateway_has_witnessed_it_before_the_invite_expired(
         [(&dev, dev_launch), (&dev, launch), (&proposed, proposal), (&guest(), launch)]
     {
         history.sign(node, Witness { join, sponsor: sponsor.record() });
-        assert!(!has_joined(&history) && history.ledger().due_witness(&node.public(), 0).is_none());
+        assert!(
+            !has_joined(&history) && history.ledger().pending_witness(&node.public(), 0).is_none()
+        );
     }
 
     let mut ledger = history.ledger();
-    assert_eq!(ledger.due_witness(&gateway.public(), EXPIRY + 1), None);
-    history.sign(&gateway, ledger.due_witness(&gateway.public(), EXPIRY).unwrap());
+    assert_eq!(ledger.pending_witness(&gateway.public(), EXPIRY + 1), None);
+    history.sign(&gateway, ledger.pending_witness(&gateway.public(), EXPIRY).unwrap());
     ledger.extend(history.records.last().cloned()).unwrap();
-    assert!(has_joined(&history) && ledger.standing(&edit) == RecordStatus::Passed);
-    assert_eq!(ledger.due_witness(&gateway.public(), EXPIRY), None);
+    assert!(has_joined(&history) && ledger.status(&edit) == RecordStatus::Passed);
+    assert_eq!(ledger.pending_witness(&gateway.public(), EXPIRY), None);
 }
 
 #[test]
-fn a_revoked_invite_admits_nobody_whether_or_not_the_join_knows_of_that() {
+fn a_revoked_invite_admits_nobody_even_if_the_join_is_concurrent() {
     for role in [Role::Developer, Role::Admin] {
         let mut history = History::new(1);
         let invite = invite(&mut history, role);
@@ -56,7 +57,7 @@ fn a_revoked_invite_admits_nobody_whether_or_not_the_join_knows_of_that() {
         let revocation = history.sign(&key(1, 0), RevokeInvite { invite });
         assert_eq!(history.team().invitations[&invite].state, InviteState::Revoked);
         for parent in [revocation, invite] {
-            history.sign_on(vec![parent], &guest(), history.join(invite, &guest()));
+            history.sign_at(vec![parent], &guest(), history.join(invite, &guest()));
             assert!(!has_joined(&history));
         }
     }
@@ -64,16 +65,14 @@ fn a_revoked_invite_admits_nobody_whether_or_not_the_join_knows_of_that() {
 
 #[test]
 fn a_backdated_revocation_removes_no_admin_under_a_threshold_or_for_a_former_admin() {
-    let changes: [fn(&History) -> Act; 2] = [
-        |_| SetThreshold { threshold: 2 }.into(),
-        |it| RemoveMember { member: it.member(1) }.into(),
-    ];
+    let changes: [fn(&History) -> Act; 2] =
+        [|_| SetThreshold { threshold: 2 }.into(), |it| it.removal(1).into()];
     for change in changes {
         let mut history = History::new(1);
         let invite = invite(&mut history, Role::Admin);
         history.sign(&guest(), history.join(invite, &guest()));
         history.sign(&key(0, 0), change(&history));
-        history.sign_on(vec![invite], &key(1, 0), RevokeInvite { invite });
+        history.sign_at(vec![invite], &key(1, 0), RevokeInvite { invite });
         assert!(has_joined(&history));
     }
 }

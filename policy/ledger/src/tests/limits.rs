@@ -1,21 +1,14 @@
-//! The ledger's limits, each at its figure and far past it.
+//! The ledger's limits, each tested at its value and far beyond it.
 
 use serde::de::IgnoredAny;
 
 use super::*;
-use crate::TeamId;
 use crate::dag::Dag;
 
-/// A record of the founder's, of a kind that no version knows.
-fn filler(
-    history: &History,
-    kind: &str,
-    parents: usize,
-    size: usize,
-) -> Result<Record, RecordError> {
-    let team = Some(history.id());
-    let parents = vec![history.id().record(); parents];
-    Record::sign_bytes(&key(0, 0), team, parents, 0, (kind, false), vec![0; size])
+/// A record signed by the founder, of a kind that no version knows.
+fn filler(team: TeamId, kind: &str, parents: usize, size: usize) -> Result<Record, RecordError> {
+    let parents = vec![team.record(); parents];
+    Record::sign_bytes(&key(0, 0), Some(team), parents, 0, kind, false, vec![0; size])
 }
 
 #[test]
@@ -28,11 +21,11 @@ fn a_record_is_taken_up_to_each_of_its_limits() {
     };
     type Make<'a> = &'a dyn Fn(usize) -> Result<Record, RecordError>;
     let rows: [(usize, Make<'_>); 4] = [
-        (8 << 20, &|size| filler(&history, "future", 1, size)),
+        (8 << 20, &|size| filler(history.id(), "future", 1, size)),
         (256 << 10, &public),
-        (256, &|parents| filler(&history, "future", parents, 0)),
+        (256, &|parents| filler(history.id(), "future", parents, 0)),
         // The rest of a header takes 196 bytes.
-        (16 << 10, &|size| filler(&history, &"k".repeat(size - 196), 1, 0)),
+        (16 << 10, &|size| filler(history.id(), &"k".repeat(size - 196), 1, 0)),
     ];
     for (limit, sign) in rows {
         Record::verify(sign(limit).unwrap().raw().clone()).unwrap();
@@ -54,9 +47,9 @@ fn a_key_adds_records_until_their_number_or_their_size_is_used_up_and_other_keys
         history.records.iter().for_each(|record| dag.insert(record.clone()).unwrap());
         dag.charge(key(0, 0).public(), charged);
         for number in 0..room + 5 {
-            let record = filler(&history, &format!("future.{number}"), 1, size).unwrap();
-            let due = if number < room { Ok(()) } else { Err(LedgerError::OverBudget) };
-            assert_eq!(dag.insert(Arc::new(record)), due, "{number}");
+            let record = filler(history.id(), &format!("future.{number}"), 1, size).unwrap();
+            let expected = if number < room { Ok(()) } else { Err(LedgerError::OverBudget) };
+            assert_eq!(dag.insert(Arc::new(record)), expected, "{number}");
         }
         dag.insert(others.clone()).unwrap();
     }
@@ -78,11 +71,9 @@ fn cbor_nests_up_to_its_limit_and_a_claimed_length_costs_nothing() {
 #[test]
 fn a_ticket_reads_up_to_its_limit_and_no_nodes_addresses_take_it_there() {
     let read = |peers: Vec<String>, side: usize| {
-        let team = Hash([1; 32]);
+        let team = TeamId([1; 32]);
         let side = vec![Hash([2; 32]); side];
-        let text =
-            Ticket { team: TeamId::of(team), purpose: Purpose::Bot, key: ticket(), peers, side }
-                .encode();
+        let text = Ticket { team, purpose: Purpose::Bot, key: ticket(), peers, side }.encode();
         (text.len(), text.parse::<Ticket>().map(|ticket| ticket.peers.len()))
     };
     assert!(matches!(read(Vec::new(), 1200), (65_000..=65_536, Ok(0))));

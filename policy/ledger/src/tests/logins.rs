@@ -6,7 +6,6 @@ use rand::SeedableRng;
 use serde_json::{Value as Json, json};
 
 use super::*;
-use crate::CvmId;
 
 const URL: &str = "https://id.example.test";
 const ISSUED: Time = 1_800_000_000_000;
@@ -48,7 +47,7 @@ impl History {
         self.sign(&key(0, 0), SetSignOn { setting })
     }
 
-    /// Bob's login on `device`, by the issuer's key of that number, with some claims changed.
+    /// Bob's login on `device`, signed by the issuer's key `number`, with `changes` to its claims.
     fn login(&self, device: &SigningKey, number: u8, changes: Json) -> Login {
         let salt = Hash([1; 32]);
         let mut claims = json!({
@@ -65,10 +64,10 @@ impl History {
     }
 
     fn log_in(&mut self, parents: Vec<Hash>, device: usize, changes: Json) -> Hash {
-        self.sign_on(parents, &laptop(device), self.login(&laptop(device), 0, changes))
+        self.sign_at(parents, &laptop(device), self.login(&laptop(device), 0, changes))
     }
 
-    /// The member whose laptop that is, which must be the same in any order of arrival.
+    /// The member who owns laptop `device`. Asserts that the order of arrival makes no difference.
     fn holder(&self, device: usize) -> Option<Member> {
         let team = self.team();
         for seed in 0..4 {
@@ -194,10 +193,8 @@ fn an_account_is_one_member_who_takes_nobodys_name_and_once_removed_stays_out() 
     history.log_in(history.heads(), 2, json!({}));
     history.log_in(before, 3, json!({}));
     history.log_in(history.heads(), 4, json!({"sub": "8"}));
-    assert_eq!(
-        [0, 1, 2, 3, 4].map(|it| history.holder(it).is_some()),
-        [false, false, false, false, true]
-    );
+    let is_member = [0, 1, 2, 3, 4].map(|it| history.holder(it).is_some());
+    assert_eq!(is_member, [false, false, false, false, true]);
 }
 
 #[test]
@@ -216,18 +213,10 @@ fn a_removed_device_cannot_come_back_by_its_token() {
 fn a_members_sandboxes_close_when_their_login_expires_and_no_invite_gets_round_that() {
     let mut history = History::with_sign_on();
     history.log_in(history.heads(), 0, json!({}));
-    let name = named("dev");
-    let image = named("umbra");
-    let provider = named("local");
-    let (size, profiles, expires, placement, kept) = Default::default();
-    let role = CvmRole::Dev;
-    let ticket = ticket().public();
-    let launch =
-        Launch { name, role, image, provider, size, profiles, ticket, expires, placement, kept };
-    let cvm = history.sign(&laptop(0), launch);
-    history.admit(&laptop(0), InviteDevice { ticket, expires: 0 }, &laptop(1));
+    let cvm = CvmId::of(history.sign(&laptop(0), local(CvmRole::Dev)));
+    history.admit(&laptop(0), device_invite(), &laptop(1));
     assert_eq!(history.holder(1), None);
-    let closed = |history: &History, now| history.team().policy_for(&CvmId::of(cvm), now).err();
+    let closed = |history: &History, now| history.team().policy_for(&cvm, now).err();
     assert_eq!(closed(&history, ISSUED + MONTH - 1), None);
     assert_eq!(closed(&history, ISSUED + MONTH), Some(PolicyError::LoginExpired));
 

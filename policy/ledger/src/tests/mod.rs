@@ -2,6 +2,7 @@
 
 mod cases;
 mod disks;
+mod example;
 mod formats;
 mod invites;
 mod limits;
@@ -22,10 +23,10 @@ use umbra_rules::{Item, Key, Policy, Rule, Target};
 
 use crate::act::*;
 use crate::*;
-use crate::{CvmId, MemberId, ProfileId, TeamId};
 
 /// People 0 to 3 are admins, and person 4 is a developer. Each has two devices.
 const ADMINS: usize = 4;
+const DEVELOPER: usize = 4;
 const PEOPLE: usize = 5;
 /// The profile's rule `n` is about the host `n.test`.
 const RULES: usize = 3;
@@ -34,10 +35,10 @@ const RULES: usize = 3;
 #[derive(Clone)]
 struct History {
     records: Vec<Arc<Record>>,
-    /// For each person, the records that added their two devices. The first is their id.
+    /// For each person, the records that added their two devices. The first gives their member id.
     devices: Vec<[Hash; 2]>,
     profile: ProfileId,
-    /// How many records it took to bring everyone in, before any threshold was set.
+    /// How many records it took to add everyone, before any threshold was set.
     founding: usize,
 }
 
@@ -57,42 +58,39 @@ fn named<T: std::str::FromStr<Err: std::fmt::Debug>>(text: impl ToString) -> T {
 }
 
 impl History {
-    fn new(threshold: usize) -> Self {
-        let found = Found {
+    /// A team that has only its first record, signed by `key(0, 0)`.
+    fn founded_by(founder: &str) -> Self {
+        let create = CreateTeam {
             name: named("team"),
             attestation: Attestation::Emulated,
-            founder: named("p0"),
+            founder: named(founder),
             device: named("d"),
             recovery: key(9, 9).public(),
             images: Default::default(),
         };
-        let first = Arc::new(Record::sign(&key(0, 0), None, Vec::new(), 0, &found.into()).unwrap());
-        let mut history = Self {
-            profile: ProfileId::of(first.hash()),
-            records: vec![first],
-            devices: Vec::new(),
-            founding: 0,
-        };
+        let first =
+            Arc::new(Record::sign(&key(0, 0), None, Vec::new(), 0, &create.into()).unwrap());
+        Self { records: vec![first], devices: Vec::new(), profile: ProfileId([0; 32]), founding: 0 }
+    }
+
+    /// A team with all the people and one empty profile.
+    fn new(threshold: usize) -> Self {
+        let mut history = Self::founded_by("p0");
         for person in 0..PEOPLE {
             let role = if person < ADMINS { Role::Admin } else { Role::Developer };
-            let invite = Invite {
-                name: named(format!("p{person}")),
-                role,
-                ticket: ticket().public(),
-                expires: 0,
+            let first = match person {
+                0 => history.records[0].hash(),
+                _ => history.admit(
+                    &key(0, 0),
+                    member_invite(format!("p{person}"), role),
+                    &key(person, 0),
+                ),
             };
-            let member = if person == 0 {
-                history.id()
-            } else {
-                TeamId::of(history.admit(&key(0, 0), invite, &key(person, 0)))
-            };
-            let invite = InviteDevice { ticket: ticket().public(), expires: 0 };
-            let second = history.admit(&key(person, 0), invite, &key(person, 1));
-            history.devices.push([member.record(), second]);
+            let second = history.admit(&key(person, 0), device_invite(), &key(person, 1));
+            history.devices.push([first, second]);
         }
-        history.profile = ProfileId::of(
-            history.sign(&key(0, 0), CreateProfile { name: named("work"), edits: Vec::new() }),
-        );
+        let create = CreateProfile { name: named("work"), edits: Vec::new() };
+        history.profile = ProfileId::of(history.sign(&key(0, 0), create));
         history.founding = history.records.len();
         if threshold > 1 {
             history.sign(&key(0, 0), SetThreshold { threshold: threshold as u16 });
@@ -110,29 +108,21 @@ impl History {
     }
 
     fn join(&self, invite: Hash, newcomer: &SigningKey) -> Join {
-        Join {
-            invite,
-            device: named("d"),
-            proof: consent(&ticket(), &self.id(), &newcomer.public()),
-        }
+        let proof = consent(&ticket(), &self.id(), &newcomer.public());
+        Join { invite, device: named("d"), proof }
     }
 
     fn heads(&self) -> Vec<Hash> {
-        let parents: BTreeSet<Hash> =
-            self.records.iter().flat_map(|record| record.parents()).copied().collect();
-        self.records
-            .iter()
-            .map(|record| record.hash())
-            .filter(|hash| !parents.contains(hash))
-            .collect()
+        let parents = BTreeSet::from_iter(self.records.iter().flat_map(|record| record.parents()));
+        self.records.iter().map(|it| it.hash()).filter(|hash| !parents.contains(hash)).collect()
     }
 
-    /// Signs on top of everything, as an honest and well-informed author does.
+    /// Signs on top of every record, as an honest author who has just synced does.
     fn sign(&mut self, by: &SigningKey, act: impl Into<Act>) -> Hash {
-        self.sign_on(self.heads(), by, act)
+        self.sign_at(self.heads(), by, act)
     }
 
-    fn sign_on(&mut self, parents: Vec<Hash>, by: &SigningKey, act: impl Into<Act>) -> Hash {
+    fn sign_at(&mut self, parents: Vec<Hash>, by: &SigningKey, act: impl Into<Act>) -> Hash {
         let time = self.records.len() as Time;
         self.records
             .push(Arc::new(Record::sign(by, Some(self.id()), parents, time, &act.into()).unwrap()));
@@ -150,10 +140,8 @@ impl History {
     }
 
     fn any_record(&self, rng: &mut StdRng) -> Hash {
-        let recent = rng.random_bool(0.6).then(|| self.records.len().saturating_sub(4));
-        self.records
-            [rng.random_range(recent.unwrap_or(0).max(self.founding - 1)..self.records.len())]
-        .hash()
+        let recent = if rng.random_bool(0.6) { self.records.len().saturating_sub(4) } else { 0 };
+        self.records[rng.random_range(recent.max(self.founding - 1)..self.records.len())].hash()
     }
 
     fn edit(&self, rule: usize, value: Value) -> EditProfile {
@@ -169,6 +157,14 @@ impl History {
 
     fn member(&self, person: usize) -> MemberId {
         MemberId::of(self.devices[person][0])
+    }
+
+    fn removal(&self, person: usize) -> RemoveMember {
+        RemoveMember { member: self.member(person) }
+    }
+
+    fn set_role(&self, person: usize, role: Role) -> SetRole {
+        SetRole { member: self.member(person), role }
     }
 
     fn role(&self, person: usize) -> Option<Role> {
@@ -189,14 +185,11 @@ impl History {
 
     /// Launches a CVM, and enrols `node` for it.
     fn boot(&mut self, person: usize, launch: Launch, node: &SigningKey) -> CvmId {
-        let cvm = self.sign(&key(person, 0), launch);
+        let cvm = CvmId::of(self.sign(&key(person, 0), launch));
         let proof = consent(&ticket(), &self.id(), &node.public());
         let sealing = Some(OpeningKey::from_seed(&node.seed()).public());
-        self.sign(
-            node,
-            Enrol { cvm: CvmId::of(cvm), sealing, evidence: Default::default(), proof },
-        );
-        CvmId::of(cvm)
+        self.sign(node, Enrol { cvm, sealing, evidence: Default::default(), proof });
+        cvm
     }
 
     /// A replica that got the records in the order of their signing.
@@ -210,7 +203,7 @@ impl History {
         self.ledger().team().unwrap().clone()
     }
 
-    /// The team on a replica that got them in a random order, and in random batches.
+    /// The team on a replica that received the records in a random order and in random batches.
     fn team_in_any_order(&self, rng: &mut StdRng) -> Arc<Team> {
         let mut ledger = Ledger::new(self.id());
         let mut waiting = self.records.clone();
@@ -230,7 +223,7 @@ impl History {
     }
 }
 
-/// A recovery that makes `device` the only admin's.
+/// A recovery that makes `device` the only admin device.
 fn recovery(team: &TeamId, device: &SigningKey, recovery_key: &SigningKey) -> Recover {
     Recover {
         device: device.public(),
@@ -255,8 +248,16 @@ fn local(role: CvmRole) -> Launch {
         ticket: ticket().public(),
         expires: None,
         placement: None,
-        kept: Vec::new(),
+        disk_keys: Vec::new(),
     }
+}
+
+fn member_invite(name: impl ToString, role: Role) -> Invite {
+    Invite { name: named(name), role, ticket: ticket().public(), expires: 0 }
+}
+
+fn device_invite() -> InviteDevice {
+    InviteDevice { ticket: ticket().public(), expires: 0 }
 }
 
 fn ticket() -> SigningKey {

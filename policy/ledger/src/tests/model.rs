@@ -1,25 +1,25 @@
-//! The rules for editing a profile under a fixed charter, as plainly as they can be put.
+//! A reference model of profile edits under a fixed charter, written for clarity and not speed.
 //!
-//! It shares no code with the fold: no automerge, no indexes and nothing incremental. Each question
-//! is answered afresh from sets of ancestors.
+//! It shares no code with the fold: no automerge, no indexes and nothing incremental. Each query is
+//! computed from sets of ancestors.
 
 use std::collections::BTreeSet;
 
 use super::{ADMINS, RULES, Value};
 
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Deed {
+pub(super) enum Action {
     Edit(usize, Value),
     Approve(usize),
     Reject(usize),
-    /// A record of the founding.
+    /// One of the records that set up the team.
     Other,
 }
 
 #[derive(Debug)]
 pub(super) struct Event {
     pub(super) person: usize,
-    pub(super) deed: Deed,
+    pub(super) action: Action,
     pub(super) past: BTreeSet<usize>,
 }
 
@@ -42,11 +42,11 @@ impl Model {
         })
     }
 
-    /// The values of a rule to someone who knows these events: those of the edits that have
-    /// passed, less each that the author of another could see had passed.
+    /// A rule's values for someone who has seen the `known` events: those of the edits that have
+    /// passed, except each edit that a later edit's author saw pass.
     fn values(&self, rule: usize, known: &BTreeSet<usize>) -> Vec<Value> {
-        let edits = known.iter().filter_map(|at| match self.events[*at].deed {
-            Deed::Edit(edited, value) if edited == rule && self.has_passed(*at, known) => {
+        let edits = known.iter().filter_map(|at| match self.events[*at].action {
+            Action::Edit(edited, value) if edited == rule && self.has_passed(*at, known) => {
                 Some((*at, value))
             }
             _ => None,
@@ -61,8 +61,8 @@ impl Model {
         if !known.contains(&edit) {
             return false;
         }
-        let signs = |at: &&usize| match self.events[**at].deed {
-            Deed::Approve(of) => {
+        let signs = |at: &&usize| match self.events[**at].action {
+            Action::Approve(of) => {
                 of == edit && self.events[**at].past.contains(&edit) && !self.is_closed(edit, **at)
             }
             _ => **at == edit,
@@ -73,9 +73,9 @@ impl Model {
     }
 
     fn only_narrows(&self, edit: usize) -> bool {
-        match self.events[edit].deed {
-            Deed::Edit(_, Value::Block) => true,
-            Deed::Edit(rule, Value::Removed) => {
+        match self.events[edit].action {
+            Action::Edit(_, Value::Block) => true,
+            Action::Edit(rule, Value::Removed) => {
                 !self.values(rule, &self.events[edit].past).contains(&Value::Block)
             }
             _ => false,
@@ -85,7 +85,7 @@ impl Model {
     /// Whether the author of `at` knew that an admin or the proposer had closed the proposal.
     fn is_closed(&self, edit: usize, at: usize) -> bool {
         self.events[at].past.iter().map(|earlier| &self.events[*earlier]).any(|event| {
-            matches!(event.deed, Deed::Reject(of) if of == edit)
+            matches!(event.action, Action::Reject(of) if of == edit)
                 && (event.person < ADMINS || event.person == self.events[edit].person)
                 && event.past.contains(&edit)
                 && !self.has_passed(edit, &event.past)

@@ -1,20 +1,14 @@
-//! What stays of an admin's changes when a concurrent record takes their authority away.
+//! Which of an admin's changes stay when a concurrent record revokes their authority.
 
 use std::time::Duration;
 
 use super::*;
 
-const DEVELOPER: usize = 4;
-
-/// Has admin 0 sign `acts`, while admin 1 demotes them without knowing.
+/// Admin 0 signs `acts` while admin 1 concurrently demotes them.
 fn sign_while_demoted(history: &mut History, acts: impl IntoIterator<Item = Act>) {
     let before = history.heads();
     acts.into_iter().for_each(|act| _ = history.sign(&key(0, 0), act));
-    history.sign_on(
-        before,
-        &key(1, 0),
-        SetRole { member: history.member(0), role: Role::Developer },
-    );
+    history.sign_at(before, &key(1, 0), history.set_role(0, Role::Developer));
     assert_eq!(history.role(0), Some(Role::Developer));
 }
 
@@ -34,7 +28,7 @@ fn a_removal_of_a_member_or_a_rule_stays_and_what_widens_does_not() {
     history.sign(&key(0, 0), history.edit(2, Value::Block));
     let mut mixed = history.edit(1, Value::Allow);
     mixed.edits.extend([0, 2].into_iter().flat_map(|it| history.edit(it, Value::Removed).edits));
-    let removal = RemoveMember { member: history.member(DEVELOPER) };
+    let removal = history.removal(DEVELOPER);
     sign_while_demoted(&mut history, [removal.into(), mixed.into()]);
     assert_eq!(history.role(DEVELOPER), None);
     assert_eq!(verdicts(&history.team()), [Value::Removed, Value::Removed, Value::Block]);
@@ -53,16 +47,14 @@ fn a_narrower_rule_stays_until_a_later_edit_and_a_wider_one_does_not() {
 }
 
 #[test]
-fn so_does_every_other_change_that_narrows() {
+fn every_other_kind_of_narrowing_change_stays() {
     let mut history = History::new(1);
     let profile = history.profile;
     let image = named::<umbra_rules::Name>("umbra");
     history.sign(&key(0, 0), history.edit(0, Value::Allow));
     history.sign(&key(0, 0), SetAccess { profile, member: None, allowed: true });
-    history.sign(
-        &key(0, 0),
-        TrustImage { image: image.clone(), measurements: Measurements::Emulated },
-    );
+    let measurements = Measurements::Emulated;
+    history.sign(&key(0, 0), TrustImage { image: image.clone(), measurements });
     let launch = Launch { profiles: [profile].into(), ..local(CvmRole::Dev) };
     let cvm = history.boot(DEVELOPER, launch, &key(7, 0));
     let policy = TcbPolicy { grace: 99, least_evaluation: 17, ..TcbPolicy::default() };
@@ -90,14 +82,10 @@ fn so_does_every_other_change_that_narrows() {
 fn a_removal_of_an_admin_is_void_even_if_backdated_to_before_their_promotion() {
     let mut history = History::new(1);
     let before = history.heads();
-    history.sign(&key(1, 0), SetRole { member: history.member(DEVELOPER), role: Role::Admin });
-    history.sign(&key(1, 0), RemoveMember { member: history.member(0) });
+    history.sign(&key(1, 0), history.set_role(DEVELOPER, Role::Admin));
+    history.sign(&key(1, 0), history.removal(0));
     for person in [2, DEVELOPER] {
-        history.sign_on(
-            before.clone(),
-            &key(0, 0),
-            RemoveMember { member: history.member(person) },
-        );
+        history.sign_at(before.clone(), &key(0, 0), history.removal(person));
         assert_eq!(history.role(person), Some(Role::Admin));
     }
 }
@@ -107,17 +95,18 @@ fn a_recovery_voids_what_a_thief_has_removed_and_leaves_their_blocks() {
     let mut history = History::new(1);
     history.sign(&key(0, 0), history.edit(0, Value::Allow));
     let before = history.heads();
-    history.sign(&key(0, 0), RemoveMember { member: history.member(DEVELOPER) });
+    history.sign(&key(0, 0), history.removal(DEVELOPER));
     history.sign(&key(0, 0), history.edit(0, Value::Removed));
     history.sign(&key(0, 0), history.edit(1, Value::Block));
     let recover = recovery(&history.id(), &key(1, 0), &key(9, 9));
-    history.sign_on(before, &key(9, 9), recover);
+    history.sign_at(before, &key(9, 9), recover);
     assert_eq!(history.role(DEVELOPER), Some(Role::Developer));
     assert_eq!(verdicts(&history.team()), [Value::Allow, Value::Block, Value::Removed]);
 }
 
 #[test]
-fn a_boundary_is_not_kept_since_it_makes_a_profiles_allows_count_against_another_boundary() {
+fn a_voided_boundary_does_not_stay() {
+    // A boundary can widen: it makes the profile's allows count against another boundary.
     let mut history = History::new(1);
     let boundary = EditProfile { profile: history.profile, edits: vec![Edit::put(Item::Boundary)] };
     sign_while_demoted(&mut history, [boundary.into()]);
@@ -127,14 +116,12 @@ fn a_boundary_is_not_kept_since_it_makes_a_profiles_allows_count_against_another
 #[test]
 fn removing_a_developer_by_backdating_does_not_undo_an_invite_that_they_proposed() {
     let mut history = History::new(1);
-    let invite =
-        Invite { name: named("carol"), role: Role::Admin, ticket: ticket().public(), expires: 0 };
-    let invite = history.pass(&[DEVELOPER, 1], invite);
+    let invite = history.pass(&[DEVELOPER, 1], member_invite("carol", Role::Admin));
     let before = history.heads();
     let carol = key(7, 0);
     history.sign(&carol, history.join(invite, &carol));
-    history.sign(&carol, RemoveMember { member: history.member(0) });
-    history.sign_on(before, &key(0, 0), RemoveMember { member: history.member(DEVELOPER) });
+    history.sign(&carol, history.removal(0));
+    history.sign_at(before, &key(0, 0), history.removal(DEVELOPER));
     assert_eq!([history.role(0), history.role(DEVELOPER)], [None, None]);
     assert!(history.team().member_with(&carol.public()).is_some_and(Member::is_admin));
 }
@@ -143,13 +130,13 @@ fn removing_a_developer_by_backdating_does_not_undo_an_invite_that_they_proposed
 fn ratifying_a_backdated_removal_of_a_device_undoes_nothing_that_the_ratifier_knew() {
     let mut history = History::new(2);
     let removal = RemoveDevice { device: history.devices[0][0] };
-    let proposal = history.sign_on(vec![history.profile.record()], &key(0, 1), removal);
+    let proposal = history.sign_at(vec![history.profile.record()], &key(0, 1), removal);
     history.sign(&key(1, 0), Approve { proposal });
     assert!(history.team().threshold == 2 && history.team().unratified.is_empty());
 }
 
 #[test]
-fn a_longer_retention_goes_on_keeping_entries_and_a_shorter_one_or_a_mere_proposal_does_nothing() {
+fn a_voided_retention_can_only_lengthen_how_long_entries_are_kept() {
     const YEAR: u64 = 365 * 86_400;
     let mut history = History::new(1);
     let default = history.team().retention.period;

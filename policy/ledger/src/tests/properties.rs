@@ -3,11 +3,10 @@
 use rand::SeedableRng;
 use rand::seq::IndexedRandom;
 
-use super::model::{Deed, Event, Model};
+use super::model::{Action, Event, Model};
 use super::*;
-use crate::MemberId;
 
-/// `UMBRA_SEEDS=100000` makes a long run of these.
+/// The seeds to test. Set `UMBRA_SEEDS=100000` for a long run.
 fn seeds() -> impl Iterator<Item = (u64, StdRng)> {
     let count = std::env::var("UMBRA_SEEDS").map_or(150, |count| count.parse().unwrap());
     (0..count).map(|seed| (seed, StdRng::seed_from_u64(seed)))
@@ -17,11 +16,11 @@ fn any_value(rng: &mut StdRng) -> Value {
     *[Value::Allow, Value::Allow, Value::Block, Value::Removed].choose(rng).unwrap()
 }
 
-/// Signs anything at all, on any parents, with a device of `person`'s or one that they have made.
+/// Signs a random act on random parents, with a device of `person` or one that they have invited.
 fn do_anything(history: &mut History, person: usize, rng: &mut StdRng) {
     let mut parents = history.any_parents(rng);
     let subject = history.any_record(rng);
-    let someone = history.devices[rng.random_range(0..PEOPLE)];
+    let someone = rng.random_range(0..PEOPLE);
     let puppet = key(10 + person, rng.random_range(0..2));
     let role = *[Role::Admin, Role::Developer].choose(rng).unwrap();
     let act: Act = match rng.random_range(0..16) {
@@ -29,29 +28,28 @@ fn do_anything(history: &mut History, person: usize, rng: &mut StdRng) {
         4..7 => Approve { proposal: subject }.into(),
         7 => Reject { proposal: subject }.into(),
         8 => SetThreshold { threshold: rng.random_range(1..4) }.into(),
-        9 => RemoveMember { member: MemberId::of(someone[0]) }.into(),
+        9 => history.removal(someone).into(),
         10 => RemoveDevice { device: history.devices[person][rng.random_range(0..2)] }.into(),
-        11 => SetRole { member: MemberId::of(someone[0]), role }.into(),
+        11 => history.set_role(someone, role).into(),
         14 => RevokeInvite { invite: subject }.into(),
         15 => SetStalenessLimit { limit: Some(rng.random_range(1..9)) }.into(),
         choice => {
             let invite: Act = match choice {
-                12 => Invite { name: named("puppet"), role, ticket: ticket().public(), expires: 0 }
-                    .into(),
-                _ => InviteDevice { ticket: ticket().public(), expires: 0 }.into(),
+                12 => member_invite("puppet", role).into(),
+                _ => device_invite().into(),
             };
-            let invite = history.sign_on(parents, &key(person, rng.random_range(0..2)), invite);
-            let join = history.sign_on(vec![invite], &puppet, history.join(invite, &puppet));
+            let invite = history.sign_at(parents, &key(person, rng.random_range(0..2)), invite);
+            let join = history.sign_at(vec![invite], &puppet, history.join(invite, &puppet));
             let allow = history.edit(rng.random_range(0..RULES), Value::Allow);
-            history.sign_on(vec![join, subject], &puppet, Approve { proposal: subject });
-            history.sign_on(vec![join], &puppet, allow);
+            history.sign_at(vec![join, subject], &puppet, Approve { proposal: subject });
+            history.sign_at(vec![join], &puppet, allow);
             return;
         }
     };
     parents.extend(
         matches!(act, Act::Approve(_) | Act::Reject(_) | Act::RevokeInvite(_)).then_some(subject),
     );
-    history.sign_on(parents, &key(person, rng.random_range(0..2)), act);
+    history.sign_at(parents, &key(person, rng.random_range(0..2)), act);
 }
 
 #[test]
@@ -62,12 +60,12 @@ fn the_fold_agrees_with_a_plain_model_in_every_order() {
         let mut history = History::new(threshold);
         let founding = (0..history.records.len()).map(|at| Event {
             person: 0,
-            deed: Deed::Other,
+            action: Action::Other,
             past: (0..at).collect(),
         });
         let mut model = Model { threshold, events: founding.collect() };
         for _ in 0..24 {
-            let place = |hash: &Hash| {
+            let index = |hash: &Hash| {
                 history.records.iter().position(|record| record.hash() == *hash).unwrap()
             };
             let person = rng.random_range(0..PEOPLE);
@@ -75,18 +73,16 @@ fn the_fold_agrees_with_a_plain_model_in_every_order() {
             let mut parents = history.any_parents(&mut rng);
             let rule = rng.random_range(0..RULES);
             let value = any_value(&mut rng);
-            let (deed, act): (Deed, Act) = match rng.random_range(0..10) {
-                0..4 => (Deed::Edit(rule, value), history.edit(rule, value).into()),
-                4..9 => (Deed::Approve(place(&subject)), Approve { proposal: subject }.into()),
-                _ => (Deed::Reject(place(&subject)), Reject { proposal: subject }.into()),
+            let (action, act): (Action, Act) = match rng.random_range(0..10) {
+                0..4 => (Action::Edit(rule, value), history.edit(rule, value).into()),
+                4..9 => (Action::Approve(index(&subject)), Approve { proposal: subject }.into()),
+                _ => (Action::Reject(index(&subject)), Reject { proposal: subject }.into()),
             };
             parents.extend(rng.random_bool(0.8).then_some(subject));
-            let past = parents
-                .iter()
-                .map(place)
-                .flat_map(|at| model.events[at].past.iter().copied().chain([at]));
-            model.events.push(Event { person, deed, past: past.collect() });
-            history.sign_on(parents, &key(person, rng.random_range(0..2)), act);
+            let with_past = |at: usize| model.events[at].past.iter().copied().chain([at]);
+            let past = parents.iter().map(index).flat_map(with_past);
+            model.events.push(Event { person, action, past: past.collect() });
+            history.sign_at(parents, &key(person, rng.random_range(0..2)), act);
         }
         let team = history.team_in_any_order(&mut rng);
         assert_eq!(verdicts(&team), model.verdicts(), "seed {seed}");
@@ -120,13 +116,11 @@ fn fewer_admins_than_the_threshold_can_widen_nothing() {
     for (seed, mut rng) in seeds() {
         let threshold = rng.random_range(2..4);
         let mut history = History::new(threshold);
-        // The dishonest are the developer and the first admins, who also sign what is honest.
-        let dishonest: Vec<usize> = (0..threshold - 1).chain([PEOPLE - 1]).collect();
+        // The attackers are the developer and `threshold - 1` admins, who first sign honestly.
+        let dishonest: Vec<usize> = (0..threshold - 1).chain([DEVELOPER]).collect();
         for step in 0..6 {
             let act: Act = match step {
-                3 if rng.random_bool(0.5) => {
-                    RemoveMember { member: MemberId::of(history.devices[PEOPLE - 1][0]) }.into()
-                }
+                3 if rng.random_bool(0.5) => history.removal(DEVELOPER).into(),
                 _ => history.edit(rng.random_range(0..RULES), any_value(&mut rng)).into(),
             };
             let proposal = history.sign(&key(0, 0), act);
@@ -140,21 +134,17 @@ fn fewer_admins_than_the_threshold_can_widen_nothing() {
         for _ in 0..14 {
             do_anything(&mut history, *dishonest.choose(&mut rng).unwrap(), &mut rng);
         }
-        // The honest go on working, and sign on top of whatever has come.
+        // An honest admin goes on working, and signs on top of whatever has arrived.
         history.sign(&key(ADMINS - 1, 0), DistrustImage { image: named("other") });
         let after = history.team();
         for (old, new) in verdicts(&before).into_iter().zip(verdicts(&after)) {
-            assert!(
-                new == old || (old != Value::Block && new != Value::Allow),
-                "seed {seed}: {old:?} to {new:?}"
-            );
+            let is_no_wider = new == old || (old != Value::Block && new != Value::Allow);
+            assert!(is_no_wider, "seed {seed}: {old:?} to {new:?}");
         }
         assert!(after.threshold >= threshold, "seed {seed}");
         for member in after.current_members() {
-            assert!(
-                before.members.get(&member.id).is_some_and(|old| old.role >= member.role),
-                "seed {seed}"
-            );
+            let old = before.members.get(&member.id);
+            assert!(old.is_some_and(|old| old.role >= member.role), "seed {seed}");
         }
     }
 }

@@ -1,9 +1,6 @@
 //! Whose keys can recover a team.
 
 use super::*;
-use crate::MemberId;
-
-const DEVELOPER: usize = 4;
 
 fn own_key(person: usize) -> SigningKey {
     key(20 + person, 0)
@@ -29,7 +26,7 @@ fn with_keys(threshold: usize) -> History {
 fn team_of_one() -> History {
     let mut history = with_keys(1);
     for admin in 1..ADMINS {
-        history.sign(&key(0, 0), SetRole { member: history.member(admin), role: Role::Developer });
+        history.sign(&key(0, 0), history.set_role(admin, Role::Developer));
     }
     history
 }
@@ -39,14 +36,19 @@ fn recover_on(history: &mut History, parents: Vec<Hash>, keys: &[SigningKey]) ->
     let device = SigningKey::from_seed(&[100 + history.records.len() as u8; 32]);
     let mut recover = recovery(&history.id(), &device, &keys[0]);
     keys[1..].iter().for_each(|key| recover.cosign(&history.id(), key));
-    history.sign_on(parents, &keys[0], recover)
+    history.sign_at(parents, &keys[0], recover)
 }
 
-/// Whether a recovery on top of `parents` would count, which is tried on a copy.
+/// Whether `recovery` has made its device an admin's.
+fn has_recovered(history: &History, recovery: Hash) -> bool {
+    history.team().members.get(&MemberId::of(recovery)).is_some_and(Member::is_admin)
+}
+
+/// Whether a recovery on top of `parents` would succeed. It is tried on a copy.
 fn recovers_on(history: &History, parents: Vec<Hash>, keys: &[SigningKey]) -> bool {
     let mut tried = history.clone();
     let rescuer = recover_on(&mut tried, parents, keys);
-    tried.team().members.get(&MemberId::of(rescuer)).is_some_and(Member::is_admin)
+    has_recovered(&tried, rescuer)
 }
 
 fn recovers(history: &History, keys: &[SigningKey]) -> bool {
@@ -76,22 +78,22 @@ fn a_cosignature_holds_for_one_recovery_and_one_recovery_has_at_most_256_keys() 
     let heads = history.heads();
     recover_on(&mut history, heads.clone(), &[own_key(0), own_key(1)]);
     let Act::Recover(signed) = history.records.pop().unwrap().act().clone() else { panic!() };
-    let is_taken = |recover: Recover| {
+    let is_accepted = |recover: Recover| {
         let record =
             Record::sign(&own_key(0), Some(history.id()), heads.clone(), 0, &recover.into());
         history.ledger().extend([Arc::new(record.unwrap())]).is_ok()
     };
-    assert!(!is_taken(Recover { remove: [history.member(1)].into(), ..signed.clone() }));
+    assert!(!is_accepted(Recover { remove: [history.member(1)].into(), ..signed.clone() }));
     let with =
         |count| Recover { cosignatures: signed.cosignatures.repeat(count), ..signed.clone() };
-    assert!(is_taken(with(255)) && !is_taken(with(256)));
+    assert!(is_accepted(with(255)) && !is_accepted(with(256)));
 }
 
 #[test]
 fn a_key_is_retired_for_good_with_its_admin_its_device_or_by_the_next() {
     let retirements: [fn(&History) -> Act; 4] = [
-        |it| RemoveMember { member: it.member(0) }.into(),
-        |it| SetRole { member: it.member(0), role: Role::Developer }.into(),
+        |it| it.removal(0).into(),
+        |it| it.set_role(0, Role::Developer).into(),
         |it| RemoveDevice { device: it.devices[0][0] }.into(),
         |it| it.key_act(0, &key(30, 0), false).into(),
     ];
@@ -99,7 +101,7 @@ fn a_key_is_retired_for_good_with_its_admin_its_device_or_by_the_next() {
         let mut history = with_keys(1);
         let before = history.heads();
         history.sign(&key(if number == 3 { 0 } else { 1 }, 0), retirement(&history));
-        history.sign(&key(1, 0), SetRole { member: history.member(0), role: Role::Admin });
+        history.sign(&key(1, 0), history.set_role(0, Role::Admin));
         assert!(!recovers(&history, &[own_key(0)]), "{number}");
         assert!(!recovers_on(&history, before, &[own_key(0)]), "{number}");
         assert!(recovers(&history, &[own_key(1)]), "{number}");
@@ -109,20 +111,20 @@ fn a_key_is_retired_for_good_with_its_admin_its_device_or_by_the_next() {
 #[test]
 fn a_member_can_take_the_side_of_a_recovery_whose_key_a_thief_has_retired() {
     let mut history = with_keys(1);
-    let theft = history.sign(&key(1, 0), RemoveMember { member: history.member(0) });
-    history.sign(&key(1, 0), RemoveMember { member: history.member(DEVELOPER) });
-    let parents = history.ledger().last_recoverable(&[own_key(0).public()].into()).unwrap();
+    let theft = history.sign(&key(1, 0), history.removal(0));
+    history.sign(&key(1, 0), history.removal(DEVELOPER));
+    let parents = history.ledger().last_recoverable_heads(&[own_key(0).public()].into()).unwrap();
     let recovery = recover_on(&mut history, parents, &[own_key(0)]);
     let dispute = history.team().dispute.clone().unwrap();
     assert!(dispute.kept.contains(&theft) && dispute.voided == [recovery].into());
     assert_eq!((history.role(1), history.role(DEVELOPER)), (Some(Role::Admin), None));
 
-    history.records = history.ledger().in_favour_of(&[recovery].into());
-    assert!(history.team().members[&MemberId::of(recovery)].is_admin());
+    history.records = history.ledger().records_favouring(&[recovery].into());
+    assert!(has_recovered(&history, recovery));
     assert_eq!([history.role(1), history.role(DEVELOPER)], [Some(Role::Developer); 2]);
     assert!(history.team().dispute.as_ref().unwrap().voided.contains(&theft));
 
-    history.records = history.ledger().in_favour_of(&[theft].into());
+    history.records = history.ledger().records_favouring(&[theft].into());
     assert_eq!(history.role(1), Some(Role::Admin));
 }
 
@@ -138,9 +140,9 @@ fn a_key_in_the_safe_recovers_alone_while_the_threshold_has_signed_for_it() {
     let mut raised = history.clone();
     raised.pass(&[0, 1], SetThreshold { threshold: 3 });
     assert!(!recovers(&raised, &[safe[0].clone(), own_key(2)]));
-    // Whoever made it has held it, however many others have signed.
+    // The admin who generated the key has seen it, so it is retired with them.
     history.sign(&key(2, 0), Approve { proposal });
-    history.pass(&[1, 2], RemoveMember { member: history.member(0) });
+    history.pass(&[1, 2], history.removal(0));
     assert!(!recovers(&history, &safe));
 }
 
@@ -173,12 +175,9 @@ fn a_team_of_version_1_keeps_its_key_until_enough_admins_have_their_own() {
 #[test]
 fn one_admin_cannot_retire_the_key_of_version_1_by_backdating_their_own() {
     let mut history = History::new(2);
-    let own = history.sign_on(
-        vec![history.profile.record()],
-        &key(0, 0),
-        history.key_act(0, &own_key(0), false),
-    );
-    history.sign_on(vec![own], &key(0, 0), InviteDevice { ticket: ticket().public(), expires: 0 });
+    let early = vec![history.profile.record()];
+    let own = history.sign_at(early, &key(0, 0), history.key_act(0, &own_key(0), false));
+    history.sign_at(vec![own], &key(0, 0), device_invite());
     assert!(recovers(&history, &[founding_key()]));
 }
 
@@ -187,15 +186,14 @@ fn of_two_concurrent_recoveries_the_first_holds_and_each_side_reports_the_others
     let mut history = team_of_one();
     let heads = history.heads();
     let rescuers = [(); 2].map(|()| recover_on(&mut history, heads.clone(), &[own_key(0)]));
-    let is_admin =
-        |history: &History, id| history.team().members.get(&id).is_some_and(Member::is_admin);
-    assert_eq!(rescuers.map(|it| is_admin(&history, MemberId::of(it))), [true, false]);
+
+    assert_eq!(rescuers.map(|it| has_recovered(&history, it)), [true, false]);
     assert_eq!(history.team().dispute.as_ref().unwrap().voided, [rescuers[1]].into());
 
     let heads = history.heads();
     let next = [(); 2].map(|()| recover_on(&mut history, heads.clone(), &[own_key(0)]));
-    assert!(is_admin(&history, MemberId::of(next[0])) && history.team().dispute.is_some());
-    history.records = history.ledger().in_favour_of(&[rescuers[1]].into());
+    assert!(has_recovered(&history, next[0]) && history.team().dispute.is_some());
+    history.records = history.ledger().records_favouring(&[rescuers[1]].into());
     assert!(history.team().dispute.is_some());
 }
 

@@ -1,8 +1,8 @@
-//! Whose termination deletes a disk.
+//! Which terminations delete a disk, and which can be undone.
 
 use super::*;
 
-const OWNER: usize = 4;
+const OWNER: usize = DEVELOPER;
 
 fn set(history: &mut History, person: usize, cvm: CvmId, power: Power) -> Cvm {
     history.sign(&key(person, 0), SetPower { cvm, power });
@@ -10,20 +10,20 @@ fn set(history: &mut History, person: usize, cvm: CvmId, power: Power) -> Cvm {
 }
 
 #[test]
-fn admins_delete_a_disk_only_as_a_threshold_above_one_and_otherwise_its_owner_can_bring_it_back() {
+fn an_owner_can_undo_a_termination_unless_a_threshold_above_one_signed_it() {
     for threshold in [1, 2] {
         let mut history = History::new(threshold);
         let cvm = history.boot(OWNER, local(CvmRole::Dev), &key(7, 0));
         for _ in 0..2 {
             let ended = set(&mut history, 0, cvm, Power::Terminated);
-            assert!(ended.is_gone() && !ended.is_over(Time::MAX));
+            assert!(ended.is_decommissioned() && !ended.is_deletable(Time::MAX));
         }
         assert!(set(&mut history, OWNER, cvm, Power::Running).should_run());
-        assert!(!set(&mut history, 1, cvm, Power::Terminated).is_over(0));
+        assert!(!set(&mut history, 1, cvm, Power::Terminated).is_deletable(0));
         let by_two = set(&mut history, 2, cvm, Power::Terminated);
-        assert_eq!(by_two.is_over(0), threshold == 2);
-        assert!(set(&mut history, OWNER, cvm, Power::Terminated).is_over(0));
-        assert!(set(&mut history, OWNER, cvm, Power::Running).is_over(0));
+        assert_eq!(by_two.is_deletable(0), threshold == 2);
+        assert!(set(&mut history, OWNER, cvm, Power::Terminated).is_deletable(0));
+        assert!(set(&mut history, OWNER, cvm, Power::Running).is_deletable(0));
     }
 }
 
@@ -33,8 +33,8 @@ fn a_stolen_device_that_backdates_a_termination_deletes_nothing() {
     let cvm = history.boot(OWNER, local(CvmRole::Dev), &key(7, 0));
     let before = history.heads();
     history.sign(&key(OWNER, 0), RemoveDevice { device: history.devices[OWNER][1] });
-    history.sign_on(before, &key(OWNER, 1), SetPower { cvm, power: Power::Terminated });
-    assert!(!history.team().cvms[&cvm].is_over(Time::MAX));
+    history.sign_at(before, &key(OWNER, 1), SetPower { cvm, power: Power::Terminated });
+    assert!(!history.team().cvms[&cvm].is_deletable(Time::MAX));
     assert!(set(&mut history, OWNER, cvm, Power::Running).should_run());
 }
 
@@ -47,9 +47,9 @@ fn a_backdated_removal_of_the_owner_brings_no_deletion_forward() {
     let before = history.heads();
     set(&mut history, OWNER, cvm, Power::Running);
     history.sign(&key(OWNER, 0), Retain { cvm, holds: Retained::Work, expires: 1000 });
-    history.sign_on(before, &key(0, 0), RemoveMember { member: history.member(OWNER) });
-    let kept = &history.team().cvms[&cvm];
-    assert!(!kept.should_run() && kept.termination.is_none() && !kept.is_over(2000));
+    history.sign_at(before, &key(0, 0), history.removal(OWNER));
+    let cvm = &history.team().cvms[&cvm];
+    assert!(!cvm.should_run() && cvm.termination.is_none() && !cvm.is_deletable(2000));
 }
 
 #[test]

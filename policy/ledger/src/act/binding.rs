@@ -7,7 +7,8 @@ use umbra_rules::{Certificates, HeaderName, HostPattern, Id, PathPattern, Target
 
 use crate::ProfileId;
 
-/// All that is said about a secret besides its value. It is signed, and bound into each seal.
+/// A secret's name and the limits on its use. Each seal is bound to these, so that nobody can copy
+/// a seal into a record with wider limits.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Binding {
@@ -19,12 +20,12 @@ pub struct Binding {
     pub hosts: BTreeSet<HostPattern>,
     /// The only headers that may carry it.
     pub headers: BTreeSet<HeaderName>,
-    /// The only CA that may vouch for those hosts. Without one, the public roots do.
+    /// The only CA trusted for those hosts. `None` means the public roots.
     pub ca: Option<Certificates>,
     /// Placeholders and settings that a sandbox gets while its policy injects the secret.
     pub environment: BTreeMap<Variable, String>,
-    /// For each of its hosts, the only paths that it goes to, each with all that is below it.
-    /// If this is empty, it goes to every path.
+    /// For each host, the only paths that may receive the secret, with everything below them. An
+    /// empty map allows every path.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub paths: BTreeMap<HostPattern, BTreeSet<PathPattern>>,
 }
@@ -37,19 +38,16 @@ impl Binding {
         self.paths.is_empty() || on_host.flat_map(|(_, paths)| paths).any(|it| it.covers(path))
     }
 
-    /// Each of its hosts, with each of its paths there if it is confined to some.
+    /// Where the secret may go, for display: each `HOST`, or each `HOST/PATH` if paths are limited.
     pub fn destinations(&self) -> Vec<String> {
-        let confined = self
-            .paths
-            .iter()
-            .flat_map(|(host, paths)| paths.iter().map(move |path| format!("{host}{path}")));
-        match self.paths.is_empty() {
-            true => self.hosts.iter().map(ToString::to_string).collect(),
-            false => confined.collect(),
+        if self.paths.is_empty() {
+            return self.hosts.iter().map(ToString::to_string).collect();
         }
+        let paths = self.paths.iter();
+        paths.flat_map(|(host, paths)| paths.iter().map(move |it| format!("{host}{it}"))).collect()
     }
 
-    /// The first version of the formats that knows every field that it uses.
+    /// The lowest format version that knows every field that this binding uses.
     pub fn version(&self) -> u8 {
         if self.paths.is_empty() { 1 } else { 2 }
     }
