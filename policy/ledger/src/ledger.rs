@@ -183,11 +183,15 @@ impl Ledger {
 
     /// Whether a record has taken effect. An approval has the status of its proposal.
     pub fn status(&self, record: &Hash) -> RecordStatus {
+        // A member can sign a long chain of approvals of approvals, so this must not recurse.
+        let mut record = record;
+        while let Some(Act::Approve(approve)) = self.dag.act(record) {
+            record = &approve.proposal;
+        }
         let Some(at) = self.dag.index_of(record) else { return RecordStatus::Void };
         let open = self.team.iter().flat_map(|team| &team.proposals).any(|open| open.id == *record);
         let candidate = self.membership.tally.0.get(&at).or_else(|| self.fold.tally.0.get(&at));
         let passed = match self.dag[at].act() {
-            Act::Approve(approve) => return self.status(&approve.proposal),
             Act::CreateTeam(_) | Act::Reject(_) => true,
             act if act.has(Flag::ByNode) => true,
             Act::Join(_) => self.membership.devices.contains_key(&at),

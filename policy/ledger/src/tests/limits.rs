@@ -82,3 +82,18 @@ fn a_ticket_reads_up_to_its_limit_and_no_nodes_addresses_take_it_there() {
         assert_eq!(read(vec!["x".repeat(length); count], 0).1, Ok(kept));
     }
 }
+
+#[test]
+fn the_status_of_a_long_chain_of_approvals_needs_no_deep_stack() {
+    let mut history = History::founded_by("alice");
+    let mut proposal = history.id().record();
+    for _ in 0..2000 {
+        proposal = history.sign_at(vec![proposal], &key(0, 0), Approve { proposal });
+    }
+    let ledger = history.ledger();
+    let small_stack = std::thread::Builder::new().stack_size(128 << 10);
+    let status = std::thread::scope(|scope| {
+        small_stack.spawn_scoped(scope, || ledger.status(&proposal)).unwrap().join().unwrap()
+    });
+    assert_eq!(status, RecordStatus::Passed);
+}
