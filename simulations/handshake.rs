@@ -14,7 +14,7 @@ use libp2p::core::upgrade::Version;
 use libp2p::identity::Keypair;
 use libp2p::swarm::{self, SwarmEvent, dummy};
 use libp2p::{Swarm, Transport, tcp, tls, yamux};
-use umbra_attest::{Emulator, Quotes, enrolment_report_data};
+use umbra_attest::{Emulator, QuoteQueue, enrolment_report_data};
 use umbra_ledger::act::{CvmRole, Enrol, consent};
 use umbra_ledger::{Purpose, Record, SigningKey, Ticket};
 use umbra_mesh::{Client, Credential};
@@ -80,9 +80,9 @@ fn enrolled(ticket: &Ticket, replica: &Arc<Replica>) -> Client {
     let enrolment =
         Record::sign(&key, Some(team), vec![cvm.record()], 0, &enrol.into()).unwrap().raw().clone();
     if replica.team().is_some() {
-        replica.absorb(vec![enrolment.clone()]).unwrap();
+        replica.ingest(vec![enrolment.clone()]).unwrap();
     }
-    let quotes = Arc::new(Quotes::new(Arc::new(machine)));
+    let quotes = Arc::new(QuoteQueue::new(Arc::new(machine)));
     Client::new(key, Credential::Node { enrolment, quotes }, replica.clone())
 }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use http::Response;
 use serde_json::{Value, json};
-use umbra_attest::{Emulator, Flaw, Issue};
+use umbra_attest::{Defect, Edition, Emulator};
 
 use crate::harness::origin::{Origin, whole};
 use crate::harness::*;
@@ -81,12 +81,12 @@ impl Pccs {
 }
 
 /// Collateral for an emulated team that was signed `age` days ago and lasts for thirty.
-fn edition(home: &Home, age: u64, finding: Option<Flaw>) -> String {
+fn edition(home: &Home, age: u64, finding: Option<Defect>) -> String {
     let team = home.json("--offline status")["team_id"].as_str().unwrap().parse().unwrap();
     let issued = umbra_store::now() - age * DAY;
     Emulator::collateral(
         &team,
-        &Issue { issued, expires: issued + 30 * DAY, evaluation: 2, finding },
+        &Edition { issued, expires: issued + 30 * DAY, evaluation: 2, finding },
     )
 }
 
@@ -192,7 +192,7 @@ fn a_revocation_or_a_stricter_policy_closes_live_sessions() {
     eventually("the collateral is there", || home.json("collateral list") != json!([]));
     assert!(!open.has_ended());
 
-    pccs.serve(&edition(&home, 1, Some(Flaw::OutOfDate)));
+    pccs.serve(&edition(&home, 1, Some(Defect::OutOfDate)));
     home.ok("collateral refresh");
     eventually("the session is closed", || open.has_ended());
     home.run("cvm verify dev").fails(2, "its TCB status is OutOfDate");
@@ -206,7 +206,7 @@ fn a_revocation_or_a_stricter_policy_closes_live_sessions() {
     home.run("cvm verify dev").fails(2, "the team wants 3 or more");
     home.ok("team set tcb-evaluation 2");
     home.ok("cvm verify dev");
-    pccs.serve(&edition(&home, 0, Some(Flaw::Revoked)));
+    pccs.serve(&edition(&home, 0, Some(Defect::Revoked)));
     home.ok("collateral refresh");
     home.run("cvm verify dev").fails(2, "is revoked");
     home.run("doctor").fails(1, "failed").stdout.has("revoked");

@@ -6,7 +6,7 @@ use redb::{Database, ReadableTable, TableDefinition};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use umbra_ledger::SigningKey;
-use umbra_ledger::audit::{Chain, Entry, Outcome, Segment, Tip};
+use umbra_ledger::audit::{Chain, ChainTip, Entry, Outcome, Segment};
 use umbra_store::AuditLog;
 
 use crate::harness::origin::Origin;
@@ -236,7 +236,7 @@ fn a_gateway_that_has_lost_its_log_gets_it_back_and_one_that_tells_two_stories_i
         let chain = Chain { node: key.public(), boot: 7, subject: None, salvage: None };
         let story = Entry::Outcome(Outcome { of, ..Outcome::default() });
         let segment =
-            Segment::sign(&key, &team.id, chain, Tip::default(), umbra_store::now(), &[story]);
+            Segment::sign(&key, &team.id, chain, ChainTip::default(), umbra_store::now(), &[story]);
         let log = AuditLog::open(
             store.parent().unwrap(),
             team.id,
@@ -244,7 +244,7 @@ fn a_gateway_that_has_lost_its_log_gets_it_back_and_one_that_tells_two_stories_i
             umbra_store::Clock::system(),
         )
         .unwrap();
-        assert_eq!(log.absorb(&team, &[segment]).unwrap().new.len(), 1);
+        assert_eq!(log.ingest(&team, &[segment]).unwrap().new.len(), 1);
     }
     home.ok("up");
     home.run("audit verify").fails(1, "(events at gateway) forks at entry 0");

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 use http::Response;
 use rustix::process::{Pid, Signal, kill_process};
-use umbra_attest::{Emulator, Issue};
+use umbra_attest::{Edition, Emulator};
 
 use crate::harness::network::Machine;
 use crate::harness::origin::{Origin, whole};
@@ -110,7 +110,7 @@ fn store_a_team() {
     .ok();
     home.ok("provider configure qemu accelerator=software");
     let team = home.json("status")["team_id"].as_str().unwrap().parse().unwrap();
-    let edition = Emulator::collateral(&team, &Issue { evaluation: 2, ..Issue::default() });
+    let edition = Emulator::collateral(&team, &Edition { evaluation: 2, ..Edition::default() });
     home.feed("collateral import -", edition).ok();
     on_a_laptop(&bob, &format!("join {}", home.ok("invite bob")));
     bob.ok("profile allow work proposed.test");

@@ -216,7 +216,7 @@ fn launch_as_if_hosted(admin: &Home, name: &str) -> String {
             .unwrap()
             .place(&team.id, &SigningKey::generate())
             .ok(),
-        kept: Vec::new(),
+        disk_keys: Vec::new(),
     };
     let cvm = device.sign(|_| Ok::<_, umbra_store::StoreError>(launch.into())).unwrap();
     admin.ok("sync");

@@ -49,7 +49,7 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
     };
     // In each text, the first `@` stands for the target.
     let (target, text): (String, String) = match record.act() {
-        Act::Found(it) => {
+        Act::CreateTeam(it) => {
             (it.name.to_string(), format!("found team @ with {} attestation", it.attestation))
         }
         Act::SetThreshold(it) => {
@@ -212,9 +212,9 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
             (cvm(&it.cvm), format!("{verb} CVM @"))
         }
         Act::Enrol(it) => (cvm(&it.cvm), "enrol the node of @".into()),
-        Act::KeepKey(it) => {
+        Act::AddKeyHolders(it) => {
             let holders: BTreeSet<_> =
-                it.kept.iter().map(|it| team.signer_name(&it.holder)).collect();
+                it.disk_keys.iter().map(|it| team.signer_name(&it.holder)).collect();
             (cvm(&it.cvm), format!("let more keys of {} unlock @", list(holders)))
         }
         Act::Idle(it) => match act_of(&it.enrolment) {

@@ -276,7 +276,7 @@ impl Error {
                 | Denied::NotTheOwner
                 | Denied::Ticket
                 | Denied::Login
-                | Denied::SignedOn
+                | Denied::LoginCannotInvite
                 | Denied::RecoveryKeys,
             ))) => ErrorKind::Refused,
             Self::NotReady(_) | Self::ReplicaMayBeBehind | Self::Roll(_) | Self::NoLogSource => {

@@ -113,7 +113,7 @@ pub async fn refresh_collateral(client: &Client, platforms: &[Fmspc]) -> Result<
     client.require_online("fetching collateral")?;
     let team = client.team();
     let store = client.replica().collateral();
-    let root = client.replica().judge().root(team.attestation);
+    let root = client.replica().verifier().root(team.attestation);
     let mut models = Model::in_use(&team);
     models.extend(platforms.iter().copied().map(Model::server));
     let url = match (&team.pccs, team.attestation) {

@@ -55,7 +55,7 @@ pub fn own_secrets(team: &Team, member: MemberId) -> impl Iterator<Item = &Secre
 /// The secrets that would be lost with `gateway`, because no other one has them in memory or on disk.
 pub fn held_only_by<'a>(team: &'a Team, gateway: &Cvm) -> Vec<&'a Id> {
     let is_lost = |secret: &&Secret| {
-        team.gateways().filter(|it| secret.has_been_at(it)).map(|it| it.id).eq([gateway.id])
+        team.gateways().filter(|it| secret.was_sealed_to(it)).map(|it| it.id).eq([gateway.id])
     };
     team.secrets.iter().filter(is_lost).map(|secret| &secret.binding.name).collect()
 }
@@ -88,7 +88,7 @@ impl<'a> Distribution<'a> {
 
     /// The gateways that would get the secret if its setter agreed.
     pub fn awaiting_consent(&self) -> Vec<&'a Cvm> {
-        let has_source = |it: &&Cvm| !self.holders.is_empty() || self.secret.has_been_at(it);
+        let has_source = |it: &&Cvm| !self.holders.is_empty() || self.secret.was_sealed_to(it);
         self.unaccepted.iter().copied().filter(has_source).collect()
     }
 }

@@ -59,8 +59,7 @@ pub(crate) async fn refresh(node: &Node, identity: &Identity) {
                 identity.model.into_iter().chain(current.iter().flat_map(|it| Model::in_use(it))),
             );
         } else {
-            wanted
-                .extend(identity.model.filter(|own| held.is_running_out(*own, umbra_store::now())));
+            wanted.extend(identity.model.filter(|own| held.expires_soon(*own, umbra_store::now())));
         }
         let next = url.zip(schedule.next(&wanted, Instant::now()));
         let due = next.as_ref().map_or(Instant::now() + LONGEST_RETRY, |(_, (_, due))| *due);
@@ -84,7 +83,7 @@ async fn fetch(
     model: Model,
     least: u32,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-    let root = node.replica.judge().root(attestation);
+    let root = node.replica.verifier().root(attestation);
     let file = node.replica.collateral();
     let least = file.get().wanted_evaluation(model, least, umbra_store::now());
     let fetched = umbra_attest::fetch(root, url, model, least).await?;

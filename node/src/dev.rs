@@ -17,7 +17,7 @@ use umbra_mesh::wire::{self, Declined, Health, Request};
 use umbra_mesh::{Admitted, Incoming, MeshError, Stream};
 use umbra_rules::{Endpoint, Policy};
 use umbra_sandbox::{
-    Authority, DiskWatch, Egress, Environment, Guest, Sandbox, SandboxError, Spec,
+    CertificateAuthority, Egress, Environment, Guest, Sandbox, SandboxError, Spec,
 };
 use umbra_store::{AtPath, files};
 
@@ -44,7 +44,7 @@ struct Dev {
     /// The image, where the CVM brings its own.
     image: Option<PathBuf>,
     activity: Activity,
-    authority: Arc<Authority>,
+    authority: Arc<CertificateAuthority>,
     gateways: Gateways,
     state: watch::Sender<State>,
     /// Held while the sandbox is being removed, which goes on if its caller is cancelled.
@@ -62,7 +62,7 @@ pub(crate) async fn run(
     end: impl Future<Output = Result<(), NodeError>>,
     hand_over: impl Future<Output = ()>,
 ) -> Result<(), NodeError> {
-    let authority = Arc::new(Authority::open(node.folder.path(), &node.cvm.short())?);
+    let authority = Arc::new(CertificateAuthority::open(node.folder.path(), &node.cvm.short())?);
     let state = watch::Sender::new(State::Starting);
     let dev = Arc::new(Dev {
         node: node.clone(),
@@ -172,20 +172,22 @@ impl Dev {
         };
         let id = cvm.id.short();
         let hostname = cvm.name.to_string();
-        let is_alone = self.node.is_guest || cvm.provider.as_str() == "dstack";
-        let spec = Spec { folder, id, hostname, image, size: cvm.size, is_alone };
-        let sandbox = Arc::new(Sandbox::start(spec.clone(), &self.authority).await?);
+        let owns_machine = self.node.is_guest || cvm.provider.as_str() == "dstack";
+        let spec = Spec { folder, id, hostname, image, size: cvm.size, owns_machine };
+        let sandbox = Arc::new(Sandbox::start(spec, &self.authority).await?);
         if sandbox.may_have_unmarked() {
             sandbox.note_unmarked(&block_in_place(|| self.guests_ever(cvm))?)?;
         }
         // Before it has a way out, since a guest may have left while no node was running.
         let mut guests = self.guests(self.node.replica.team().as_deref());
         self.set_guests(&sandbox, &guests).await?;
-        let disk = block_in_place(|| DiskWatch::new(&sandbox, &spec))?;
+        let disk = block_in_place(|| sandbox.watch_disk())?;
         let mut overrun = std::pin::pin!(disk.overrun());
-        let _forwarder = umbra_sandbox::forward(&sandbox, self.authority.clone(), self.clone())
-            .await
-            .inspect_err(|error| tracing::warn!("the sandbox has no way out: {error}"));
+        let clock = self.node.replica.clock();
+        let _forwarder =
+            umbra_sandbox::forward(&sandbox, self.authority.clone(), self.clone(), clock)
+                .await
+                .inspect_err(|error| tracing::warn!("the sandbox has no way out: {error}"));
         let mut team = self.node.replica.watch();
         let mut routed = BTreeSet::new();
         loop {
@@ -332,7 +334,7 @@ impl Dev {
         let Some(guest) = self.entrant(device) else {
             self.event(device.key(), "session.refuse", String::new())
                 .into_iter()
-                .for_each(|event| _ = self.node.log.note(event));
+                .for_each(|event| _ = self.node.log.record_throttled(event));
             return forbid(stream, WHO_MAY_ENTER).await;
         };
         let _in_use = self.activity.session();

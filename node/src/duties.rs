@@ -76,7 +76,7 @@ impl Node {
         };
         loop {
             let retention = retention_of(&team.borrow_and_update());
-            self.log.write_under(&retention);
+            self.log.set_retention(&retention);
             let expire = async {
                 // Without a ledger, the team's period is not known.
                 if self.replica.team().is_some_and(|team| team.retention == retention) {

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use tokio::task::block_in_place;
-use umbra_attest::{Model, Quotes, enrolment_report_data};
+use umbra_attest::{Model, QuoteQueue, enrolment_report_data};
 use umbra_ledger::act::{Announce, Attestation, CvmRole, Enrol, consent};
 use umbra_ledger::{
-    Act, Cvm, CvmId, Enrolled, OpeningKey, RawRecord, Record, SigningKey, Team, Ticket,
+    Act, Cvm, CvmId, EnrolledNode, OpeningKey, RawRecord, Record, SigningKey, Team, Ticket,
 };
 use umbra_mesh::{Credential, Multiaddr};
 use umbra_store::{AtPath, NodeFolder, NodeLock, StoreError, files};
@@ -31,7 +31,7 @@ pub(crate) struct Identity {
     enrol: Enrol,
     /// The enrolment that the node shows to its peers.
     pub(crate) enrolment: RawRecord,
-    quotes: Arc<Quotes>,
+    quotes: Arc<QuoteQueue>,
 }
 
 impl Identity {
@@ -84,7 +84,7 @@ impl Identity {
             &enrol.clone().into(),
         );
         let enrolment = record.at(folder.path())?.raw().clone();
-        let quotes = Arc::new(Quotes::new(quoter));
+        let quotes = Arc::new(QuoteQueue::new(quoter));
         Ok(Self { cvm, role, attestation, pccs, model, key, opening, enrol, enrolment, quotes })
     }
 
@@ -132,7 +132,7 @@ impl Identity {
         let Some(team) = node.replica.team() else { return Ok(()) };
         let Some(cvm) = team.cvms.get(&self.cvm) else { return Ok(()) };
         match cvm.nodes.iter().find(|listed| listed.key == self.key.public()) {
-            None => node.replica.absorb(vec![self.enrolment.clone()]).map(drop),
+            None => node.replica.ingest(vec![self.enrolment.clone()]).map(drop),
             Some(listed) if self.supersedes(node, &team, cvm, listed) => {
                 node.replica.sign(&self.key, |_| Ok(self.enrol.clone().into())).map(drop)
             }
@@ -146,12 +146,12 @@ impl Identity {
 
     /// Whether nobody could seal a secret to this node by its listed enrolment, and could by this
     /// boot's: its key was in memory only, or its platform has been updated since.
-    fn supersedes(&self, node: &Node, team: &Team, cvm: &Cvm, listed: &Enrolled) -> bool {
-        let judge = node.replica.judge();
+    fn supersedes(&self, node: &Node, team: &Team, cvm: &Cvm, listed: &EnrolledNode) -> bool {
+        let judge = node.replica.verifier();
         let collateral = node.replica.collateral().get();
         let holds =
             |it| judge.attest_enrolment(team, &collateral, cvm, it, umbra_store::now()).is_ok();
-        let own = Enrolled { evidence: self.enrol.evidence.clone(), ..listed.clone() };
+        let own = EnrolledNode { evidence: self.enrol.evidence.clone(), ..listed.clone() };
         listed.sealing != self.enrol.sealing
             || (listed.sealing.is_some()
                 && listed.evidence != own.evidence

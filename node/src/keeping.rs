@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
-use umbra_ledger::act::{CvmRole, KeepKey};
+use umbra_ledger::act::{AddKeyHolders, CvmRole};
 use umbra_ledger::{Cvm, DiskKey, SealedDiskKey, Team};
 use umbra_mesh::unlock::Locked;
 
@@ -17,7 +17,7 @@ pub(crate) async fn share(node: &Node, key: Option<&DiskKey>) {
     let Some(key) = key else { return std::future::pending().await };
     let act = |team: &Team| {
         let kept = due(node, team, key).filter(|kept| !kept.is_empty())?;
-        Some(KeepKey { cvm: node.cvm, kept }.into())
+        Some(AddKeyHolders { cvm: node.cvm, disk_keys: kept }.into())
     };
     node.keep_signing("give the disk key to a new keeper", act).await;
 }
@@ -27,7 +27,7 @@ fn due(node: &Node, team: &Team, key: &DiskKey) -> Option<Vec<SealedDiskKey>> {
         .cvms
         .get(&node.cvm)
         .filter(|it| it.node().is_some_and(|it| it.key == node.key.public()))?;
-    let judge = node.replica.judge();
+    let judge = node.replica.verifier();
     let collateral = node.replica.collateral().get();
     let others = team.gateways().filter(|it| own.role == CvmRole::Gateway && it.id != own.id);
     let gateways = others.filter_map(|gateway| {

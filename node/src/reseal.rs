@@ -80,7 +80,7 @@ fn owed<'a>(
     let is_attested = || {
         let collateral = node.replica.collateral().get();
         gateway.node().is_some_and(|enrolled| {
-            let judge = node.replica.judge();
+            let judge = node.replica.verifier();
             judge.attest_enrolment(team, &collateral, gateway, enrolled, umbra_store::now()).is_ok()
         })
     };

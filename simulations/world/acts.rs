@@ -88,7 +88,7 @@ pub(crate) fn launch(name: &str, role: CvmRole, profile: ProfileId, ticket: &Sig
         ticket: ticket.public(),
         expires: None,
         placement: None,
-        kept: Vec::new(),
+        disk_keys: Vec::new(),
     })
 }
 
@@ -118,7 +118,7 @@ pub(crate) fn binding(rule: usize) -> Binding {
 impl Founding {
     pub(crate) fn new(attestation: Attestation) -> Self {
         let key = SigningKey::generate();
-        let found = Found {
+        let found = CreateTeam {
             name: named("acme"),
             attestation,
             founder: named(PEOPLE[ALICE]),

@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 use umbra_ledger::act::*;
 use umbra_ledger::{CvmId, Hash, Member, MemberId, RawRecord, Record, SigningKey, Team, TeamId};
 use umbra_mesh::Credential;
-use umbra_store::{Holder, Replica};
+use umbra_store::{Replica, ReplicaOwner};
 
 use crate::acts::{self, ALICE, BOB, DAVE, Founding, MALLORY, Value, named};
 use crate::computer::{Boot, DAWN};
@@ -108,7 +108,8 @@ impl Story {
         let act = SetPower { cvm: self.spare, power: Power::Terminated };
         self.slip_in(vec![self.sign(self.key(MALLORY), &heads(), act)]).await;
         check("one admin has deleted a colleague's disk", |team| {
-            team.cvms[&self.spare].is_gone() && !team.cvms[&self.spare].is_over(u64::MAX)
+            team.cvms[&self.spare].is_decommissioned()
+                && !team.cvms[&self.spare].is_deletable(u64::MAX)
         });
         let act = SetPower { cvm: self.spare, power: Power::Running };
         self.slip_in(vec![self.sign(self.key(DAVE), &heads(), act)]).await;
@@ -210,9 +211,10 @@ impl Story {
         let boot = Boot::default();
         let _leaves = boot.over.clone().drop_guard();
         let replica =
-            Replica::open_on(Arc::new(boot.clone()), self.founding.team, Holder::Node).unwrap();
+            Replica::open_on(Arc::new(boot.clone()), self.founding.team, ReplicaOwner::Node)
+                .unwrap();
         let known = party::at(ALICE).unwrap().running().unwrap().replica.beyond(&[]).unwrap();
-        replica.absorb(known.iter().map(|it| it.raw().clone()).chain([join]).collect()).unwrap();
+        replica.ingest(known.iter().map(|it| it.raw().clone()).chain([join]).collect()).unwrap();
         let own = (impostors::any_place(), key.public());
         let station = device::client(own, Credential::Device, (&boot, replica.into()));
         let outcome = station.connect(chance::pick(party::nodes()).unwrap().place, None).await;
@@ -223,7 +225,7 @@ impl Story {
     async fn slip_in(&self, records: Vec<RawRecord>) {
         let running = || chance::pick(party::nodes().filter_map(|it| it.running()));
         until("a node has the records", || {
-            running().is_some_and(|it| it.replica.absorb(records.clone()).is_ok())
+            running().is_some_and(|it| it.replica.ingest(records.clone()).is_ok())
         })
         .await;
         for _ in 0..chance::within(0..4) {

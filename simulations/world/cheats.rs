@@ -31,7 +31,7 @@ pub(crate) fn step(founding: &Founding) {
                 .map(|it| sign(own, heads, acts::edit(founding.profile, 0, it)));
             let [shown, other] = sides;
             chance::pick(party::nodes())
-                .and_then(|it| it.running()?.replica.absorb(vec![other]).ok());
+                .and_then(|it| it.running()?.replica.ingest(vec![other]).ok());
             ("equivocations", vec![shown])
         }
         3 => {

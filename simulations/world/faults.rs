@@ -156,7 +156,7 @@ pub(crate) fn after_logging(gateway: Arc<Party>) {
     if IS_AMBUSH_SET.swap(false, Ordering::Relaxed) {
         trace::count("kills just after logging");
         doom(gateway.clone(), Stop::Kill);
-        let wait = chance::milliseconds(0..AuditLog::GATHER.as_millis() as u64);
+        let wait = chance::milliseconds(0..AuditLog::BATCH_DELAY.as_millis() as u64);
         tokio::spawn(sleep(wait).map(move |()| gateway.halt()));
     }
 }

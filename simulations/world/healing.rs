@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 use umbra_ledger::act::{Act, Approve, CvmRole, Power, SetPower};
-use umbra_ledger::audit::{Break, Chain, Endings, Verifier};
+use umbra_ledger::audit::{BootTracker, Chain, ChainError, Verifier};
 use umbra_ledger::{CvmId, Hash, PublicKey, SigningKey, Team};
 use umbra_mesh::Link;
 use umbra_store::AuditLog;
@@ -107,7 +107,7 @@ async fn a_terminated_node_leaves_its_events(founding: &Founding) {
     enact(SetPower { cvm: CvmId::of(cvm), power: Power::Terminated }.into()).await;
     until("the terminated node has ended", || node.is_dismissed()).await;
 
-    let mut endings = Endings::default();
+    let mut endings = BootTracker::default();
     for log in members(&team).filter_map(|it| it.running()?.log.clone()) {
         for (chain, _) in chains(&log).into_iter().filter(|(it, _)| it.node == node.key.public()) {
             for segment in log.segments(&mut vec![(chain, 0)]).unwrap() {
@@ -123,7 +123,9 @@ async fn a_terminated_node_leaves_its_events(founding: &Founding) {
 /// The honest parties that are running, and have a place in the team.
 pub(crate) fn members(team: &Team) -> impl Iterator<Item = Arc<Party>> {
     let has_place = |it: &Party| {
-        it.cvm.as_ref().is_none_or(|it| team.cvms.get(&it.id).is_some_and(|it| !it.is_gone()))
+        it.cvm
+            .as_ref()
+            .is_none_or(|it| team.cvms.get(&it.id).is_some_and(|it| !it.is_decommissioned()))
     };
     party::all().filter(move |it| {
         it.character != Character::Dishonest && it.running().is_some() && has_place(it)
@@ -217,9 +219,11 @@ fn verify(team: &Team, logs: impl Iterator<Item = Arc<AuditLog>>) {
                     !differs || is_the_liars(&chain.node),
                     "promise 7: an honest node's chain forks"
                 );
-                let expected = if differs { Err(Break::Fork(at)) } else { Ok(()) };
+                let expected = if differs { Err(ChainError::Fork(at)) } else { Ok(()) };
                 let found = verifier.check(replica, &segment);
-                if matches!(found, Err(Break::DroppedEarly(_))) && story::plot().has_wrong_clocks {
+                if matches!(found, Err(ChainError::DroppedEarly(_)))
+                    && story::plot().has_wrong_clocks
+                {
                     // What a wrong clock has dated can look early. Each drop has been checked in true time.
                     break;
                 }

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use tokio::time::sleep;
-use umbra_attest::{Emulator, Flaw, QuoteError, Quoter, Quotes, ReportData};
+use umbra_attest::{Defect, Emulator, QuoteError, QuoteQueue, Quoter, ReportData};
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::{CvmId, Evidence, Hash, SigningKey, TeamId};
 use umbra_mesh::Credential;
-use umbra_store::{Holder, Replica};
+use umbra_store::{Replica, ReplicaOwner};
 
 use crate::acts::{ALICE, IMAGE, named};
 use crate::computer::Boot;
@@ -42,7 +42,8 @@ pub(crate) fn step(team: TeamId, spare: &(CvmId, SigningKey)) {
     let key = SigningKey::generate();
     let boot = Boot::default();
     let (kind, credential) = disguise(team, spare, &key);
-    let replica = Arc::new(Replica::open_on(Arc::new(boot.clone()), team, Holder::Node).unwrap());
+    let replica =
+        Arc::new(Replica::open_on(Arc::new(boot.clone()), team, ReplicaOwner::Node).unwrap());
     let place = any_place();
     let station = device::client((place, key.public()), credential, (&boot, replica));
     let alice = party::at(ALICE).unwrap();
@@ -72,13 +73,13 @@ fn disguise(
     let node = |machine, ticket| Cvm::on(machine, &team, (*cvm, CvmRole::Dev), [ticket, key]);
     let sound = || machine(&team, cvm, IMAGE, None);
     let other = Hash(umbra_ledger::random());
-    let flaw = chance::pick([Flaw::Debug, Flaw::Revoked, Flaw::OutOfDate]);
+    let flaw = chance::pick([Defect::Debug, Defect::Revoked, Defect::OutOfDate]);
     let (kind, node) = match chance::below(8) {
         0 => return ("a stranger's device", Credential::Device),
         1 => return ("a made-up recovery key", Credential::Guest(None, Box::new(key.clone()))),
         2 => {
             let quotes =
-                Arc::new(Quotes::new(Arc::new(Replay(sound().evidence(&ReportData([0; 64]))))));
+                Arc::new(QuoteQueue::new(Arc::new(Replay(sound().evidence(&ReportData([0; 64]))))));
             return (
                 "a replayed quote",
                 Credential::Node { enrolment: node(sound(), ticket).enrolment, quotes },

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::sleep;
-use umbra_attest::{Emulator, QuoteError, Quoter, Quotes, ReportData, enrolment_report_data};
+use umbra_attest::{Emulator, QuoteError, QuoteQueue, Quoter, ReportData, enrolment_report_data};
 use umbra_ledger::act::{Announce, CvmRole, Enrol, consent};
 use umbra_ledger::audit::{Decision, Entry};
 use umbra_ledger::{CvmId, Evidence, OpeningKey, RawRecord, Record, SigningKey, Team, TeamId};
@@ -78,7 +78,7 @@ impl Cvm {
     }
 
     pub(crate) fn credential(&self) -> Credential {
-        let quotes = Arc::new(Quotes::new(self.machine.clone()));
+        let quotes = Arc::new(QuoteQueue::new(self.machine.clone()));
         Credential::Node { enrolment: self.enrolment.clone(), quotes }
     }
 
@@ -137,7 +137,7 @@ pub(crate) async fn run(
     let sign = async {
         loop {
             woken.notified().await;
-            sleep(AuditLog::GATHER).await;
+            sleep(AuditLog::BATCH_DELAY).await;
             if cvm.signs && log.flush().is_ok() {
                 owed::flushed(party.place);
             }
@@ -162,7 +162,8 @@ async fn try_to_read(cvm: &Cvm, running: &Running) {
     let links = running.links.borrow().clone();
     for link in links {
         let peer = party::nodes().find(|it| it.key.public() == *link.peer().key()).unwrap();
-        let knows = |team: Arc<Team>| team.cvms.get(&cvm.id).is_some_and(|it| it.is_gone());
+        let knows =
+            |team: Arc<Team>| team.cvms.get(&cvm.id).is_some_and(|it| it.is_decommissioned());
         if peer.character != Character::Dishonest && peer.team().is_some_and(knows) {
             trace::count("departing nodes checked");
             let read = link.chains().await;
@@ -178,9 +179,11 @@ async fn stay_listed(party: &Party, cvm: &Cvm, replica: &Replica) {
     loop {
         let listed = team.borrow_and_update().as_ref().and_then(|it| it.cvms.get(&cvm.id).cloned());
         let _ = match listed {
-            Some(listed) if listed.is_gone() => return sleep(Duration::from_millis(500)).await,
+            Some(listed) if listed.is_decommissioned() => {
+                return sleep(Duration::from_millis(500)).await;
+            }
             Some(listed) => match listed.node() {
-                None => replica.absorb(vec![cvm.enrolment.clone()]).map(drop),
+                None => replica.ingest(vec![cvm.enrolment.clone()]).map(drop),
                 Some(node) if node.addresses == announcement.addresses => Ok(()),
                 Some(_) => {
                     let act = |_: &_| Ok::<_, StoreError>(announcement.clone().into());

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::{Hash, SigningKey, Team, TeamId};
 use umbra_mesh::MeshError;
-use umbra_store::{AuditLog, Holder, Replica};
+use umbra_store::{AuditLog, Replica, ReplicaOwner};
 
 use crate::computer::{Boot, Computer};
 use crate::disk::Disk;
@@ -155,7 +155,7 @@ impl Party {
     }
 
     async fn run(self: &Arc<Self>, boot: &Boot) -> Result<(), MeshError> {
-        let holder = if self.cvm.is_some() { Holder::Node } else { Holder::Device };
+        let holder = if self.cvm.is_some() { ReplicaOwner::Node } else { ReplicaOwner::Device };
         let replica = Arc::new(Replica::open_on(Arc::new(boot.clone()), self.team, holder)?);
         replica.ledger().map(drop)?;
         match &self.cvm {
@@ -174,6 +174,9 @@ impl Running {
 /// A disk with these records on it.
 pub(crate) fn disk_with(team: TeamId, records: Vec<umbra_ledger::RawRecord>) -> Disk {
     let boot = Boot::default();
-    Replica::open_on(Arc::new(boot.clone()), team, Holder::Node).unwrap().absorb(records).unwrap();
+    Replica::open_on(Arc::new(boot.clone()), team, ReplicaOwner::Node)
+        .unwrap()
+        .ingest(records)
+        .unwrap();
     boot.computer.lock().disk.copy()
 }

@@ -157,7 +157,7 @@ impl<'a> Reading<'a> {
         let lifting = edits(Value::Allow).chain(edits(Value::Removed));
         let lifted = self.past_of(lifting.filter(|it| self.meets_the_charter(it)));
         for block in edits(Value::Block).filter(|it| self.is_honest_admin(it.author())) {
-            let stands = self.ledger.standing(&block.hash()) == RecordStatus::Passed
+            let stands = self.ledger.status(&block.hash()) == RecordStatus::Passed
                 && !lifted.contains(&block.hash());
             assert!(
                 !stands,

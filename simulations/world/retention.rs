@@ -59,7 +59,7 @@ pub(crate) async fn keep_expiring(party: &Party, running: &Running, log: &AuditL
     loop {
         let known = retention_of(&team.borrow_and_update());
         let retention = known.clone().unwrap_or_default();
-        log.write_under(&retention);
+        log.set_retention(&retention);
         PERIODS_IN_USE.lock().insert(party.place, retention.period);
         if known.is_some() {
             expire(party, running, log, &retention);

@@ -9,7 +9,7 @@ use umbra_ledger::{CvmId, Hash, Record, SigningKey, Team, TeamId};
 use umbra_mesh::wire::{self, Request};
 use umbra_mesh::{Credential, MeshError};
 use umbra_rules::SecretValue;
-use umbra_store::{Holder, Replica};
+use umbra_store::{Replica, ReplicaOwner};
 
 use crate::acts::{self, ALICE, BOB, DAVE, Founding, MALLORY, RULES, SECRET, Value, named};
 use crate::computer::{Boot, DAWN};
@@ -128,7 +128,7 @@ pub(crate) async fn redeem(
     let boot = Boot::default();
     let key = SigningKey::generate();
     let _leaves = boot.over.clone().drop_guard();
-    let replica = Arc::new(Replica::open_on(Arc::new(boot.clone()), team, Holder::Device)?);
+    let replica = Arc::new(Replica::open_on(Arc::new(boot.clone()), team, ReplicaOwner::Device)?);
     let guest = Credential::Guest(Some(invite), Box::new(ticket.clone()));
     let station =
         device::client((GUESTS + chance::below(100), key.public()), guest, (&boot, replica));

@@ -28,7 +28,7 @@ fn each_file_and_value_that_a_command_reads_is_taken_up_to_its_limit() {
         2 * MIB,
         "2.00 MiB",
         "collateral import input",
-        &Emulator::collateral(&team, &Issue::default()),
+        &Emulator::collateral(&team, &Edition::default()),
     );
     file(256 * KIB, "256.00 KiB", "image trust input", &measured.to_string());
     file(4 * MIB, "4 MiB", "image trust measurements.json", &provenance.to_string());

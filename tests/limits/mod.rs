@@ -25,7 +25,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio_tungstenite::tungstenite::{self, Message};
-use umbra_attest::{Emulator, Issue};
+use umbra_attest::{Edition, Emulator};
 
 use crate::harness::origin::{Origin, whole};
 use crate::harness::*;

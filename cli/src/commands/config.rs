@@ -55,28 +55,27 @@ impl Config {
             Err(Error::NoTeam) => Defaults::default(),
             client => client?.defaults()?,
         };
-        let home = context.home.path().to_string_lossy();
-        let cache = context.cache.to_string_lossy();
+        let home = context.config.home.path().to_string_lossy();
+        let cache = context.config.cache.to_string_lossy();
         let mut sheet = Sheet::default();
         sheet.line("cvm", cvm.as_deref().unwrap_or("none"));
         sheet.line("profiles", if profiles.is_empty() { "none".into() } else { list(&profiles) });
         sheet.line("clipboard", if clipboard == Clipboard::Write { "write" } else { "off" });
         sheet.line("UMBRA_HOME", &home);
         sheet.line("UMBRA_CACHE", &cache);
-        context
-            .result(json!({"cvm": cvm, "profiles": profiles, "clipboard": clipboard, "home": home, "cache": cache}), sheet);
+        context.result(json!({"cvm": cvm, "profiles": profiles, "clipboard": clipboard, "home": home, "cache": cache}), sheet);
         Ok(())
     }
 }
 
 async fn set(context: &Context, key: Key, value: Option<&str>) -> Result<()> {
-    let session = context.session().await?;
-    let team = session.team();
-    let mut defaults = Defaults::of(&session.device)?;
+    let client = &context.connect().await?;
+    let team = client.team();
+    let mut defaults = client.defaults()?;
     match key {
         Key::Cvm => {
-            let cvm = value.map(|name| session.dev_cvm(Some(name))).transpose()?;
-            defaults.cvm = cvm.map(|cvm| session.cvm_name(&cvm));
+            let cvm = value.map(|name| client.dev_cvm(Some(name))).transpose()?;
+            defaults.cvm = cvm.map(|cvm| client.cvm_name(&cvm));
         }
         Key::Clipboard => {
             let value = json!(value.unwrap_or("off").trim().to_ascii_lowercase());
@@ -92,5 +91,5 @@ async fn set(context: &Context, key: Key, value: Option<&str>) -> Result<()> {
             defaults.profiles = names.map(known).collect::<Result<_>>()?;
         }
     }
-    defaults.keep(&session.device)
+    Ok(client.set_defaults(defaults)?)
 }

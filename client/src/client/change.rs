@@ -72,7 +72,7 @@ impl Client {
     /// Signs `act` and queues it, without waiting for the network. The next sync sends it.
     pub fn queue(&self, act: impl Into<Act>) -> Result<RecordStatus> {
         let record = self.sign(act)?;
-        Ok(self.ledger()?.standing(&record))
+        Ok(self.ledger()?.status(&record))
     }
 
     pub(crate) fn sign(&self, act: impl Into<Act>) -> Result<Hash> {
@@ -128,8 +128,7 @@ impl Client {
     }
 
     fn state(&self, record: Option<Hash>) -> Result<State> {
-        let status =
-            record.map(|record| self.ledger().map(|it| it.standing(&record))).transpose()?;
+        let status = record.map(|record| self.ledger().map(|it| it.status(&record))).transpose()?;
         let is_queued =
             self.replica().queued().iter().any(|it| record.is_none_or(|own| own == *it));
         match status {
@@ -150,7 +149,7 @@ impl Client {
                 || subject.as_ref().is_none_or(|it| concerns(it.act(), cvm))
         };
         let cvms = Vec::from_iter(
-            team.live_cvms().filter(|cvm| cvm.is_due(self.now())).filter(is_concerned),
+            team.live_cvms().filter(|cvm| cvm.should_be_reachable(self.now())).filter(is_concerned),
         );
 
         // The connected node already has links to most others, so they confirm in one round trip.

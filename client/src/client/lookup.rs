@@ -55,7 +55,7 @@ impl Client {
     /// Like [`Client::cvm`], but falls back on the last terminated CVM that may still have its disk.
     pub fn cvm_with_disk(&self, name: &str) -> Result<Cvm> {
         self.cvm(name).or_else(|not_found| {
-            let has_disk = |cvm: &Cvm| cvm.termination.is_some() && !cvm.is_over(self.now());
+            let has_disk = |cvm: &Cvm| cvm.termination.is_some() && !cvm.is_deletable(self.now());
             let terminated = self.cvms_called(name).into_iter().filter(has_disk);
             terminated.max_by_key(|cvm| cvm.termination.map(|it| it.time)).ok_or(not_found)
         })

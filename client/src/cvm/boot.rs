@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
-use umbra_fleet::{FleetError, Local, Manual, Order, Provider};
+use umbra_fleet::{FleetError, Local, MachineSpec, Manual, Provider};
 use umbra_images::CvmImage;
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::{Cvm, CvmId, SigningKey};
@@ -84,7 +84,7 @@ async fn start_machine(client: &Client, provider: &dyn Provider, cvm: &Cvm) -> R
     if is_managed {
         client.report(Event::StartingMachine(cvm));
     }
-    let addresses = match provider.start(&Order::of(&team, cvm, &ticket)?).await {
+    let addresses = match provider.start(&MachineSpec::of(&team, cvm, &ticket)?).await {
         Err(FleetError::Mesh(error @ MeshError::Unreachable(_))) if client.link().is_some() => {
             return Err(Error::HostDown(error));
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::time::Instant;
-use umbra_fleet::{FleetError, Order, Provider};
+use umbra_fleet::{FleetError, MachineSpec, Provider};
 use umbra_ledger::{CvmId, Host};
 use umbra_mesh::hosts::Report;
 use umbra_mesh::{MeshError, Multiaddr};
@@ -25,7 +25,7 @@ pub(super) struct Hosted {
 
 #[async_trait]
 impl Provider for Hosted {
-    async fn start(&self, order: &Order<'_>) -> Result<Vec<Multiaddr>, FleetError> {
+    async fn start(&self, order: &MachineSpec<'_>) -> Result<Vec<Multiaddr>, FleetError> {
         let address = |report: Option<&Report>| {
             report.filter(|it| it.revision == Some(order.revision))?.address.as_ref()?.parse().ok()
         };

@@ -96,7 +96,8 @@ fn sign_with_disk_key(
     let signed = client.sign_with(|team| {
         let mut launch = spec.act(team, me, key.boot_key().public())?;
         let holders = team.key_holders(spec.role, me.id);
-        launch.kept = holders.filter_map(|holder| key.seal_for(&team.id, holder).ok()).collect();
+        launch.disk_keys =
+            holders.filter_map(|holder| key.seal_for(&team.id, holder).ok()).collect();
         if let Location::Host(host) = &spec.location {
             launch.placement = Some(host.place(&team.id, &key.boot_key())?);
         }
@@ -147,7 +148,7 @@ impl Spec {
             ticket,
             expires: self.expires,
             placement: None,
-            kept: Vec::new(),
+            disk_keys: Vec::new(),
         })
     }
 }
@@ -168,7 +169,8 @@ fn default_image(team: &Team, location: &Location) -> Result<Name> {
 
 /// Checks that `member` has room for one more dev CVM.
 pub(super) fn check_quota(team: &Team, member: &Member) -> Result<()> {
-    let used = team.live_cvms().filter(|cvm| cvm.takes_quota() && cvm.owner == member.id).count();
+    let used =
+        team.live_cvms().filter(|cvm| cvm.counts_toward_quota() && cvm.owner == member.id).count();
     if used < member.quota as usize { Ok(()) } else { Err(Error::Quota(member.quota)) }
 }
 
@@ -207,11 +209,11 @@ pub fn attachable(
         }
         ids.insert(profile.id);
     }
-    let clashes = |ids: &BTreeSet<ProfileId>| {
-        Policy::compose(&team.layers(|it| ids.contains(&it.id).then_some(true))).clashes()
+    let profile_conflicts = |ids: &BTreeSet<ProfileId>| {
+        Policy::compose(&team.layers(|it| ids.contains(&it.id).then_some(true))).profile_conflicts()
     };
-    let before = clashes(attached);
-    match clashes(&(attached | &ids)).into_iter().find(|clash| !before.contains(clash)) {
+    let before = profile_conflicts(attached);
+    match profile_conflicts(&(attached | &ids)).into_iter().find(|clash| !before.contains(clash)) {
         Some(clash) => Err(Error::Clash(clash.to_string())),
         None => Ok(ids),
     }

@@ -104,7 +104,7 @@ impl LocalCvms {
             |path: &PathBuf| only.is_none_or(|id| path.starts_with(home.team_folder(&id)));
         let homes = home.local_cvms().into_iter().filter(is_meant);
         let (guests, mut processes): (Vec<_>, Vec<_>) = homes.partition(|it| Qemu::is_in(it));
-        if only.is_none() && NodeFolder::in_home(home.path()).is_a_nodes() {
+        if only.is_none() && NodeFolder::in_home(home.path()).is_initialized() {
             processes.push(home.path().to_owned());
         }
         Ok(Self { only, team_ids, teams, guests, processes })

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use umbra_fleet::{
-    DstackSettings, GcpSettings, Listed, Local, MachineName, Provider, QemuSettings, Settings,
+    DstackSettings, GcpSettings, ListedMachine, Local, MachineName, Provider, QemuSettings,
+    Settings,
 };
 use umbra_images::{CvmImage, ImageError};
 use umbra_ledger::act::Attestation;
@@ -152,7 +153,11 @@ impl Location {
     }
 
     /// The team's machines at a managed provider.
-    pub(super) async fn machines(&self, config: &Config, team: &TeamId) -> Result<Vec<Listed>> {
+    pub(super) async fn machines(
+        &self,
+        config: &Config,
+        team: &TeamId,
+    ) -> Result<Vec<ListedMachine>> {
         let settings = config.providers()?;
         let name = self.provider_name();
         Ok(match self {

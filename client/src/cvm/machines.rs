@@ -1,6 +1,6 @@
 //! The machines at this device's providers, compared with what the ledger wants.
 
-use umbra_fleet::{Listed, MachineName};
+use umbra_fleet::{ListedMachine, MachineName};
 use umbra_ledger::Cvm;
 
 use super::Location;
@@ -11,7 +11,7 @@ pub struct Machine {
     /// Its provider.
     pub location: Location,
     /// What the provider says of it.
-    pub listed: Listed,
+    pub listed: ListedMachine,
     /// Its CVM, if this replica knows of one.
     pub cvm: Option<Cvm>,
     /// Why it costs money for nothing, if it does.

@@ -69,9 +69,9 @@ fn own_temporary_cvms(client: &Client) -> Vec<Cvm> {
 pub fn uncollected(client: &Client) -> Vec<Cvm> {
     let now = client.now();
     let is_waiting = |cvm: &Cvm| {
-        let is_another_devices = || !folder(client, cvm).exists() && cvm.is_due(now);
+        let is_another_devices = || !folder(client, cvm).exists() && cvm.should_be_reachable(now);
         cvm.retained == Some(Retained::Work)
-            && !cvm.is_over(now)
+            && !cvm.is_deletable(now)
             && !is_in_use(client, cvm).unwrap_or_else(is_another_devices)
     };
     own_temporary_cvms(client).into_iter().filter(is_waiting).collect()
@@ -87,7 +87,7 @@ pub(super) async fn clean_up(client: &Client) -> Result<()> {
         let is_surplus = has_only_ignored && kept_for_ignored > MAX_KEPT_FOR_IGNORED;
         if in_use == Some(true) {
             continue;
-        } else if cvm.is_over(client.now()) || (is_surplus && cvm.power == Power::Stopped) {
+        } else if cvm.is_deletable(client.now()) || (is_surplus && cvm.power == Power::Stopped) {
             discard(client, cvm).await?;
         } else if cvm.power == Power::Running
             && (cvm.has_expired(client.now()) || in_use == Some(false))
@@ -111,7 +111,7 @@ async fn stop(client: &Client, cvm: &Cvm) -> Result<()> {
 pub(super) fn extend(client: &Client, cvm: &Cvm) -> Result<()> {
     let me = client.member()?;
     let Some(holds) = cvm.retained.filter(|_| cvm.owner == me.id) else { return Ok(()) };
-    if !cvm.takes_quota() {
+    if !cvm.counts_toward_quota() {
         check_quota(&client.team(), &me)?;
     }
     let expires = client.time_in(EXTENSION);

@@ -28,7 +28,7 @@ pub enum Status {
 pub async fn status(client: &Client, cvm: &Cvm) -> Status {
     let device = &client.device;
     let has_crashed = || device.local_home(cvm).is_some_and(|home| Local::at(home).has_crashed());
-    if cvm.power == Power::Terminated || cvm.is_over(client.now()) {
+    if cvm.power == Power::Terminated || cvm.is_deletable(client.now()) {
         Status::Terminated
     } else if !cvm.should_run()
         || cvm.has_expired(client.now())
@@ -94,7 +94,7 @@ pub fn restorable(client: &Client) -> Vec<Restorable> {
     };
     team.cvms
         .values()
-        .filter(|cvm| Some(cvm.owner) == me && !cvm.is_over(now))
+        .filter(|cvm| Some(cvm.owner) == me && !cvm.is_deletable(now))
         .filter_map(describe)
         .collect()
 }

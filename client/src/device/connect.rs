@@ -158,7 +158,7 @@ impl Device {
 
     /// Whether a locked node, which is waiting for its disk key, answers where `cvm` last listened.
     pub(crate) async fn is_locked(&self, cvm: &Cvm) -> bool {
-        !cvm.kept.is_empty() && Locked::find(&self.addresses(cvm)).await.is_some()
+        !cvm.disk_keys.is_empty() && Locked::find(&self.addresses(cvm)).await.is_some()
     }
 
     /// If the node at `addresses` is locked, checks that it is `cvm` and releases its disk key.

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use umbra_ledger::act::{Attestation, Found};
+use umbra_ledger::act::{Attestation, CreateTeam};
 use umbra_ledger::{Measurements, Purpose, Record, SigningKey, TeamId, Ticket};
 use umbra_rules::Name;
 use umbra_store::{Clock, NodeFolder, StoreError, files};
@@ -75,7 +75,7 @@ impl Home {
             // A command that was killed may have stored a team without making it current.
             return match device {
                 Some(device) if device.replica.team().is_some() => Ok(device),
-                Some(device) if device.is_emptied() => Err(Error::Emptied(device.replica.id())),
+                Some(device) if device.was_set_aside() => Err(Error::Emptied(device.replica.id())),
                 _ => self.teams()?.into_iter().next().ok_or_else(|| self.emptied_or(Error::NoTeam)),
             };
         };
@@ -92,8 +92,9 @@ impl Home {
 
     /// `error`, unless a replica is empty: the team that was not found may have lost its name with it.
     fn emptied_or(&self, error: Error) -> Error {
-        let is_emptied = |id: &TeamId| self.device(*id).is_ok_and(|device| device.is_emptied());
-        self.team_ids().into_iter().find(is_emptied).map_or(error, Error::Emptied)
+        let was_set_aside =
+            |id: &TeamId| self.device(*id).is_ok_and(|device| device.was_set_aside());
+        self.team_ids().into_iter().find(was_set_aside).map_or(error, Error::Emptied)
     }
 
     pub(crate) fn make_current(&self, device: &Device) -> Result<(), StoreError> {
@@ -116,7 +117,7 @@ impl Home {
         if attestation == Attestation::Emulated {
             images.insert(DEFAULT_IMAGE.parse()?, Measurements::Emulated);
         }
-        let found = Found {
+        let found = CreateTeam {
             name,
             attestation,
             founder: founder.member,
@@ -177,7 +178,7 @@ impl Home {
     pub(crate) fn purge(&self) -> Result<(), StoreError> {
         let teams = self.team_ids().into_iter().map(|id| self.team_folder(&id));
         let node = Some(NodeFolder::in_home(&self.path))
-            .filter(NodeFolder::is_a_nodes)
+            .filter(NodeFolder::is_initialized)
             .map(|it| it.path().to_owned());
         teams
             .chain(node)

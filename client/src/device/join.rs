@@ -177,7 +177,7 @@ impl Device {
                 .beyond(&[])?
                 .into_iter()
                 .filter(|record| !later.contains(&record.hash()));
-            self.replica.absorb(side.map(|record| record.raw().clone()).collect())?;
+            self.replica.ingest(side.map(|record| record.raw().clone()).collect())?;
             std::fs::remove_dir_all(&scratch).at(&scratch)?;
         }
         self.connect_at(self.seeds.clone(), FIRST_SYNC_TIMEOUT).await?;

@@ -29,7 +29,7 @@ impl Home {
             let copy =
                 Replica::open_checked(NodeFolder::in_home(home).path(), team, self.clock.clone());
             let held = copy.and_then(|copy| copy.beyond(&[])).unwrap_or_default();
-            device.replica.absorb(held.iter().map(|record| record.raw().clone()).collect())?;
+            device.replica.ingest(held.iter().map(|record| record.raw().clone()).collect())?;
         }
         device.replica.import(records)?;
         if let Some(peers) = peers.filter(|_| device.replica.team().is_none()) {
@@ -47,8 +47,8 @@ impl Home {
 
 impl Device {
     /// Whether the device once had a ledger, and has lost it.
-    pub(crate) fn is_emptied(&self) -> bool {
-        self.replica.is_emptied()
+    pub(crate) fn was_set_aside(&self) -> bool {
+        self.replica.was_set_aside()
             || (self.replica.team().is_none() && self.folder.join(PEERS).exists())
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::time::timeout;
 use umbra_ledger::act::{Binding, CvmRole, SetSecret};
-use umbra_ledger::{Cvm, CvmId, Enrolled, EscrowKey, MemberId, Place, Secret, Team};
+use umbra_ledger::{Cvm, CvmId, EnrolledNode, EscrowKey, MemberId, Place, Secret, Team};
 use umbra_mesh::hosts::is_in_its_place;
 use umbra_mesh::{Credential, Link, MeshError};
 use umbra_rules::SecretValue;
@@ -29,7 +29,7 @@ impl Device {
         let mut failure = None;
         for (gateway, node) in team.gateways().filter_map(|it| Some((it, it.node()?))) {
             let is_accepted = self.accepts_place(&team, gateway)
-                && (own_secrets(&team, setter).any(|it| it.has_been_at(gateway))
+                && (own_secrets(&team, setter).any(|it| it.was_sealed_to(gateway))
                     || is_in_its_place(&team, gateway, &self.key, &self.replica).await);
             if !is_accepted {
                 failure.get_or_insert(Error::NoAcceptedPlace);
@@ -61,7 +61,7 @@ impl Device {
         // In a team without hosts, the machines of whoever launched its first gateway are accepted too,
         // but only if the member's secrets are there already, or there is no other gateway to use.
         let is_needed = || {
-            own_secrets(team, me).any(|secret| secret.has_been_at(gateway))
+            own_secrets(team, me).any(|secret| secret.was_sealed_to(gateway))
                 || !team.gateways().any(|it| it.node().is_some() && is_accepted(it))
         };
         is_accepted(gateway)
@@ -79,9 +79,9 @@ impl Device {
         cvms.find(|cvm| cvm.role == CvmRole::Gateway).map(|gateway| gateway.owner)
     }
 
-    fn attest_enrolment(&self, team: &Team, gateway: &Cvm, node: &Enrolled) -> Result<()> {
+    fn attest_enrolment(&self, team: &Team, gateway: &Cvm, node: &EnrolledNode) -> Result<()> {
         let collateral = self.replica.collateral().get();
-        let verified = self.replica.judge().attest_enrolment(
+        let verified = self.replica.verifier().attest_enrolment(
             team,
             &collateral,
             gateway,
@@ -139,5 +139,5 @@ impl Device {
 }
 
 fn is_restorable(team: &Team, secret: &Secret, gateway: &Cvm) -> bool {
-    secret.has_been_at(gateway) && !secret.is_held_by(gateway) && team.may_hold(gateway, secret)
+    secret.was_sealed_to(gateway) && !secret.is_held_by(gateway) && team.may_hold(gateway, secret)
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 use umbra_attest::{INTEL_PCS, Model, Rejection, Root};
-use umbra_fleet::{MachineName, Order, Provider};
+use umbra_fleet::{MachineName, MachineSpec, Provider};
 use umbra_images::CvmImage;
 use umbra_ledger::act::{Attestation, CvmRole, Size};
 use umbra_ledger::{BootRegisters, CvmId, Measurements, Purpose, SigningKey, TeamId, Ticket};
@@ -59,8 +59,14 @@ pub async fn probe(
         side: vec![],
     };
     let measurements = &Measurements::Registers([].into());
-    let order =
-        Order { role: *role, revision: cvm.record(), image, measurements, size: *size, ticket };
+    let order = MachineSpec {
+        role: *role,
+        revision: cvm.record(),
+        image,
+        measurements,
+        size: *size,
+        ticket,
+    };
     let disk = CvmImage::find(&config.cache, image)?.disk(*role);
     let machine =
         location.machine(config, &team_id, MachineName::of(&team_id, &cvm), Some(disk))?;
@@ -84,7 +90,7 @@ pub async fn probe(
     is_bound.then_some(claims.boot).ok_or(Error::ProbeRefused(Rejection::NotBound))
 }
 
-async fn boot(machine: &dyn Provider, order: &Order<'_>) -> Result<Offer> {
+async fn boot(machine: &dyn Provider, order: &MachineSpec<'_>) -> Result<Offer> {
     let addresses = machine.start(order).await?;
     let started = Instant::now();
     loop {

@@ -94,7 +94,7 @@ impl Roll<'_> {
 
     /// The CVMs of this role that do not have the new image yet.
     pub fn outdated(&self, role: CvmRole) -> Vec<Cvm> {
-        let is_live = |cvm: &Cvm| !cvm.is_gone() && !cvm.has_expired(self.client.now());
+        let is_live = |cvm: &Cvm| !cvm.is_decommissioned() && !cvm.has_expired(self.client.now());
         let is_outdated =
             |cvm: &&Cvm| cvm.role == role && cvm.image != self.trust.image && is_live(cvm);
         self.client.team().live_cvms().filter(is_outdated).cloned().collect()
@@ -140,7 +140,7 @@ impl Roll<'_> {
             self.start_successor(old).await?;
         }
         self.carry_secrets_over(old).await?;
-        let _draining = match old.is_due(client.now()) {
+        let _draining = match old.should_be_reachable(client.now()) {
             true => Some(
                 self.drain(old).await.map_err(|error| Blocker::Drain(old.name.clone(), error))?,
             ),

@@ -80,7 +80,7 @@ async fn follow_source(
         }
         sleep(RETRY).await;
         let team = client.team();
-        let Some(cvm) = team.cvms.get(&source.cvm.id).filter(|cvm| !cvm.is_gone()) else {
+        let Some(cvm) = team.cvms.get(&source.cvm.id).filter(|cvm| !cvm.is_decommissioned()) else {
             return "it has been terminated".into();
         };
         source.link = match client.dial(cvm).await {

@@ -84,9 +84,9 @@ impl Reader {
     async fn add_sources(&mut self, is_wanted: impl Fn(&Cvm) -> bool) {
         let client = &self.client;
         let team = client.team();
-        let cvms = team
-            .live_cvms()
-            .filter(|cvm| !client.config().offline && cvm.is_due(client.now()) && is_wanted(cvm));
+        let cvms = team.live_cvms().filter(|cvm| {
+            !client.config().offline && cvm.should_be_reachable(client.now()) && is_wanted(cvm)
+        });
         let connect = async |cvm: &Cvm| {
             let name = client.cvm_name(cvm);
             let link = client.link_to(cvm).await;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use umbra_ledger::act::Role;
-use umbra_ledger::audit::{Break, Chain, Endings, Entry, Event, Segment, Verifier};
+use umbra_ledger::audit::{BootTracker, Chain, ChainError, Entry, Event, Segment, Verifier};
 use umbra_ledger::{Cvm, Domain, Signature, Time};
 use umbra_mesh::MeshError;
 
@@ -35,7 +35,7 @@ pub struct Fault {
     /// The chain.
     pub chain: Chain,
     /// What is wrong, and where.
-    pub cause: Break,
+    pub cause: ChainError,
 }
 
 /// Connects to every node that holds chains which this member may read.
@@ -55,7 +55,7 @@ pub async fn compare(reader: &Reader) -> Result<Findings> {
     }
     let team = client.team();
     let mut verifier = Verifier::new(&team, client.now());
-    let mut endings = Endings::default();
+    let mut endings = BootTracker::default();
     let mut findings = Findings::default();
     for (copy, ((name, link), listing)) in reader.links().zip(&listings).enumerate() {
         let verify = |page: Vec<Segment>| {
@@ -76,7 +76,7 @@ pub async fn compare(reader: &Reader) -> Result<Findings> {
         link.segments(&wanted, verify).await.map_err(|error| Error::ReadLog(name.into(), error))?;
         for (chain, listed) in listing {
             if let Some(found) = verifier.length(copy, chain).filter(|found| found < listed) {
-                findings.add_fault(name, *chain, Break::Truncated(found, listed - 1));
+                findings.add_fault(name, *chain, ChainError::Truncated(found, listed - 1));
             }
         }
     }
@@ -89,7 +89,7 @@ pub async fn compare(reader: &Reader) -> Result<Findings> {
         {
             let held = own.get(chain).copied().unwrap_or(0);
             if held < *longest {
-                findings.add_fault(name, *chain, Break::Truncated(held, longest - 1));
+                findings.add_fault(name, *chain, ChainError::Truncated(held, longest - 1));
             }
         }
     }
@@ -102,7 +102,7 @@ pub async fn compare(reader: &Reader) -> Result<Findings> {
 }
 
 impl Findings {
-    fn add_fault(&mut self, replica: &str, chain: Chain, cause: Break) {
+    fn add_fault(&mut self, replica: &str, chain: Chain, cause: ChainError) {
         self.faults.push(Fault { replica: replica.into(), chain, cause });
     }
 
@@ -120,12 +120,12 @@ impl Findings {
         }
     }
 
-    fn add_unfinished(&mut self, reader: &Reader, endings: &Endings) -> Result<()> {
+    fn add_unfinished(&mut self, reader: &Reader, endings: &BootTracker) -> Result<()> {
         let client = &reader.client;
         let team = client.team();
         let now = client.now();
         let is_running = |cvm: &Cvm| {
-            cvm.is_due(now)
+            cvm.should_be_reachable(now)
                 && !reader.sources.iter().any(|it| it.cvm.id == cvm.id && it.link.is_none())
         };
         let ledger = client.ledger()?;

@@ -50,7 +50,7 @@ impl Sandbox {
     pub async fn find(config: &Config, name: Option<&str>) -> Result<Self> {
         // The proxy syncs with the CVM's own node, so a sync here is needed only if the replica is behind.
         let mut client = Client::open(config).await?;
-        if !client.dev_cvm(name).is_ok_and(|cvm| cvm.is_due(client.now())) {
+        if !client.dev_cvm(name).is_ok_and(|cvm| cvm.should_be_reachable(client.now())) {
             client = Client::connect(config).await?;
         }
         let cvm = client.dev_cvm(name)?;

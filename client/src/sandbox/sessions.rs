@@ -39,7 +39,10 @@ pub(crate) async fn list_sessions(link: &Link) -> Result<Vec<Session>, MeshError
 pub async fn running_sessions(client: &Client, cvm: &Cvm) -> Vec<String> {
     if let Some(home) = client.device.local_home(cvm) {
         return Local::at(home).sessions();
-    } else if cvm.role != CvmRole::Dev || !cvm.is_due(client.now()) || client.config().offline {
+    } else if cvm.role != CvmRole::Dev
+        || !cvm.should_be_reachable(client.now())
+        || client.config().offline
+    {
         return Vec::new();
     }
     let Ok(link) = client.dial(cvm).await else { return Vec::new() };

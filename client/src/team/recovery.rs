@@ -189,7 +189,7 @@ fn contest(
     let replica = &device.replica;
     let current = replica.team().ok_or(Error::NothingToContest)?;
     let too_few = || Error::TooFewKeys(current.threshold);
-    let parents = replica.ledger()?.last_recoverable(keys).ok_or_else(too_few)?;
+    let parents = replica.ledger()?.last_recoverable_heads(keys).ok_or_else(too_few)?;
     let earlier = replica.ledger()?.team_at(&parents).ok_or_else(too_few)?;
     let record = Record::sign(author, Some(current.id), parents, replica.now(), &act(&earlier)?)?;
     replica.import(vec![record.raw().clone()])?;
@@ -202,7 +202,7 @@ fn contest(
 pub async fn choose_side(client: &Client, chosen: &BTreeSet<Hash>) -> Result<()> {
     client.replica().choose_side(chosen)?;
     for record in chosen {
-        if client.ledger()?.standing(record) == RecordStatus::Void {
+        if client.ledger()?.status(record) == RecordStatus::Void {
             return Err(Error::VoidOnBothSides(*record));
         }
     }
@@ -216,9 +216,9 @@ pub async fn choose_side(client: &Client, chosen: &BTreeSet<Hash>) -> Result<()>
             were_running.push(cvm.id);
             Local::at(home).end_node().await?;
         }
-        if folder.is_a_nodes() {
+        if folder.is_initialized() {
             let replica = Replica::open_checked(folder.path(), team.id, client.replica().clock())?;
-            replica.absorb(records.iter().map(|it| it.raw().clone()).collect())?;
+            replica.ingest(records.iter().map(|it| it.raw().clone()).collect())?;
             replica.choose_side(chosen)?;
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use umbra_ledger::act::Attestation;
-use umbra_ledger::{Cvm, Enrolled, Evidence, Measurements, Team, TeamId, Time};
+use umbra_ledger::{Cvm, EnrolledNode, Evidence, Measurements, Team, TeamId, Time};
 
 use crate::binding::Boot;
 use crate::{
@@ -67,7 +67,7 @@ impl EvidenceVerifier {
         team: &Team,
         collateral: &Collateral,
         cvm: &Cvm,
-        node: &Enrolled,
+        node: &EnrolledNode,
         now: Time,
     ) -> Result<Attested, Rejection> {
         let expected = enrolment_report_data(&self.team, &node.key, node.sealing.as_ref());

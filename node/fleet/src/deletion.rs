@@ -16,7 +16,7 @@ pub fn is_due_for_deletion(cvm: &Cvm, folder: &Path, now: Time) -> bool {
         str::from_utf8(&time).ok()?.parse().ok()
     };
     let has_expired = |seen: Time| Termination::kept_until(seen) <= now;
-    cvm.is_over(now) || cvm.termination.and_then(first_seen).is_some_and(has_expired)
+    cvm.is_deletable(now) || cvm.termination.and_then(first_seen).is_some_and(has_expired)
 }
 
 #[cfg(test)]

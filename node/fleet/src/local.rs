@@ -58,7 +58,7 @@ impl Local {
 
     /// Whether the node has ever run.
     pub(crate) fn has_run(&self) -> bool {
-        self.node.is_a_nodes()
+        self.node.is_initialized()
     }
 
     /// Turns this into a provider. The node takes a free port at or above that of `address`, or
@@ -127,14 +127,14 @@ impl Local {
         let _lock = self.lock()?;
         self.end_process().await?;
         umbra_sandbox::remove(&self.node.sandbox())?;
-        Ok(self.node.note_stopped()?)
+        Ok(self.node.mark_stopped()?)
     }
 
     /// Stops only the node. A sandbox with sessions keeps running, and the next node takes it over.
     pub async fn end_node(&self) -> Result<(), FleetError> {
         let _lock = self.lock()?;
         self.end_process().await?;
-        Ok(self.node.note_stopped()?)
+        Ok(self.node.mark_stopped()?)
     }
 
     async fn end_process(&self) -> Result<(), FleetError> {

@@ -195,7 +195,7 @@ impl Download {
         let Some(next) = next else {
             // The mask may have gained a secret during the pause.
             let masker = self.masker.as_mut().filter(|_| watch.is_authentic());
-            return Ok(Some(masker.map(Masker::relent).unwrap_or_default().into()));
+            return Ok(Some(masker.map(Masker::flush_on_pause).unwrap_or_default().into()));
         };
         let Some(plain) = next? else {
             self.issued.take().into_iter().for_each(BodyReader::finish);

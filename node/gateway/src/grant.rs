@@ -30,7 +30,7 @@ const MEMORY_WAIT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Grants {
     team: watch::Receiver<Option<Arc<Team>>>,
-    freshness: LastContact,
+    last_contact: LastContact,
     key: OpeningKey,
     /// Each has a lock of its own, so that compiling one CVM's policy holds up no other.
     cvms: Mutex<HashMap<CvmId, Arc<Slot>>>,
@@ -106,7 +106,7 @@ impl Grants {
     pub(crate) fn new(replica: &Replica, key: OpeningKey) -> Self {
         Self {
             team: replica.watch(),
-            freshness: replica.freshness().clone(),
+            last_contact: replica.last_contact().clone(),
             key,
             cvms: Mutex::default(),
         }
@@ -114,7 +114,7 @@ impl Grants {
 
     /// How much longer the gateway may forward with no more word from an admin, if that is limited.
     fn fresh_for(&self, team: &Team) -> Option<Duration> {
-        Some(team.staleness_limit?.saturating_sub(self.freshness.age().unwrap_or(Duration::MAX)))
+        Some(team.staleness_limit?.saturating_sub(self.last_contact.age().unwrap_or(Duration::MAX)))
     }
 
     pub(crate) fn is_stale(&self) -> bool {
@@ -139,7 +139,7 @@ impl Grants {
         let hourly = || self.team.borrow().as_ref().map_or(u32::MAX, |team| team.log_budget);
         let on_wait = || {
             if let Ok(grant) = self.current(cvm) {
-                log.note(grant.event(
+                log.record_throttled(grant.event(
                     "log.slow",
                     grant.name.to_string(),
                     "it is past its log budget".into(),

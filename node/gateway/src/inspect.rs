@@ -5,7 +5,7 @@ use encoding_rs::{Decoder, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use http::header::{self, HeaderMap, HeaderName};
 use http::request::Parts;
 use umbra_rules::{
-    MAX_JUDGED_BODY, Progress, ProviderCheck, ProviderLimits, Reason, Refusal, RuleRef, Scanner,
+    MAX_BUFFERED_BODY, Progress, ProviderCheck, ProviderLimits, Reason, Refusal, RuleRef, Scanner,
     StreamScan, Target,
 };
 
@@ -88,7 +88,7 @@ impl Inspector {
         let packed = self.packed.iter().map(|(decompressor, _)| decompressor);
         let decompressors = packed.chain(self.grpc.iter().map(|grpc| &grpc.decompressor));
         decompressors.map(Decompressor::memory).sum::<usize>()
-            + self.content.as_ref().map_or(0, |_| MAX_JUDGED_BODY)
+            + self.content.as_ref().map_or(0, |_| MAX_BUFFERED_BODY)
     }
 
     /// For a body that is held whole: it is then scanned whole too.
@@ -126,7 +126,7 @@ impl Inspector {
     }
 
     async fn read(&mut self, plain: Bytes) -> Result<(), Refusal> {
-        self.content.take_if(|content| content.len() + plain.len() > MAX_JUDGED_BODY);
+        self.content.take_if(|content| content.len() + plain.len() > MAX_BUFFERED_BODY);
         self.content.iter_mut().for_each(|content| content.extend_from_slice(&plain));
         let mut progress = self.plain.push(&plain)?;
         for (decoder, scan) in &mut self.charsets {
@@ -153,7 +153,7 @@ impl Inspector {
     }
 
     pub(crate) fn noted(&mut self) -> Vec<RuleRef> {
-        self.scans().flat_map(|scan| scan.noted().to_vec()).collect()
+        self.scans().flat_map(|scan| scan.log_matches().to_vec()).collect()
     }
 
     fn scans(&mut self) -> impl Iterator<Item = &mut StreamScan> {

@@ -130,7 +130,11 @@ impl Gateway {
         self.origins.forget_those_of(cvm);
         if let Ok(grant) = self.grants.current(cvm) {
             let why = "the gateway was short of memory, and this sandbox had most under way";
-            self.log.note(grant.event("gateway.shed", grant.name.to_string(), why.into()));
+            self.log.record_throttled(grant.event(
+                "gateway.shed",
+                grant.name.to_string(),
+                why.into(),
+            ));
         }
     }
 

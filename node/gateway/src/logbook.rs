@@ -181,7 +181,7 @@ impl Logbook {
     fn note_use(&self, credentials: &Credentials) {
         let Some(grant) = &self.grant else { return };
         for secret in &credentials.names {
-            self.log.note(grant.event(
+            self.log.record_throttled(grant.event(
                 "secret.use",
                 secret.to_string(),
                 format!("in {}", grant.name),

@@ -68,7 +68,8 @@ impl Gateway {
             logbook.dropped(&grant.presented_to(&target.endpoint.host).drop_foreign(&mut head));
         }
 
-        let exchange = logbook.allow(scanner.noted(), self.watch(&grant, &permit, &credentials))?;
+        let exchange =
+            logbook.allow(scanner.log_matches(), self.watch(&grant, &permit, &credentials))?;
         let upgrade = head.extensions.remove::<hyper::upgrade::OnUpgrade>();
         let mut request = canonical::outbound(head, &permit, protocol, upload.send(&exchange))?;
         let download = download::Plan::new(&grant, &exchange.watch, &mut request);

@@ -47,7 +47,8 @@ impl Gateway {
             .route(&grant, &permit, Protocol::Negotiated, credentials.trust(&permit))
             .await?;
 
-        let exchange = logbook.allow(scanner.noted(), self.watch(&grant, &permit, &credentials))?;
+        let exchange =
+            logbook.allow(scanner.log_matches(), self.watch(&grant, &permit, &credentials))?;
         let (from_origin, to_origin) =
             tokio::io::split(exchange.unless_cut(route.connect()).await?);
         let (from_sandbox, to_sandbox) = tokio::io::split(sandbox);

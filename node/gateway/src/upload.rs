@@ -11,7 +11,7 @@ use http_body_util::{BodyExt, Limited, StreamBody};
 use hyper::body::{Body as _, Frame, Incoming};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
-use umbra_rules::{Candidates, Content, MAX_JUDGED_BODY, Progress, Reason, Refusal, Scanner};
+use umbra_rules::{Candidates, Content, MAX_BUFFERED_BODY, Progress, Reason, Refusal, Scanner};
 
 use crate::failure::Failure;
 use crate::grant::{Grant, Share};
@@ -25,7 +25,7 @@ const HOLD: Duration = Duration::from_secs(300);
 /// HTTP/2 needs this too: curl takes a stream that is reset during its upload for a failure.
 const LINGER: Duration = Duration::from_secs(5);
 /// The most that waits for the scanner to make up its mind.
-const MAX_UNDECIDED: usize = 2 * MAX_JUDGED_BODY;
+const MAX_UNDECIDED: usize = 2 * MAX_BUFFERED_BODY;
 
 pub(crate) struct Upload {
     /// `None` once it has ended.
@@ -63,8 +63,8 @@ impl Upload {
         let Some(source) = &self.source else { return Ok(()) };
         let length = source.size_hint().exact().map(|length| length as usize);
         let to_hold = match length {
-            Some(length) => Some(length).filter(|length| *length <= MAX_JUDGED_BODY),
-            None => rules.need_body().then_some(MAX_JUDGED_BODY),
+            Some(length) => Some(length).filter(|length| *length <= MAX_BUFFERED_BODY),
+            None => rules.need_body().then_some(MAX_BUFFERED_BODY),
         };
         let keep_content = rules.want_body() && to_hold.is_some();
         let provider = rules.provider_limits();
@@ -83,7 +83,7 @@ impl Upload {
     }
 
     async fn hold(&mut self, share: &Share) -> Result<(), Failure> {
-        while self.source.is_some() && self.held.len() <= MAX_JUDGED_BODY {
+        while self.source.is_some() && self.held.len() <= MAX_BUFFERED_BODY {
             self.read(share, false).await?;
         }
         Ok(())
@@ -166,7 +166,7 @@ impl Upload {
 
     fn report(&mut self, exchange: &Exchange) {
         exchange.note(&self.inspector.as_mut().map(Inspector::noted).unwrap_or_default());
-        exchange.note(self.scanner.as_ref().map_or(&[], Scanner::noted));
+        exchange.note(self.scanner.as_ref().map_or(&[], Scanner::log_matches));
     }
 }
 

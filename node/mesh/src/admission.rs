@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use umbra_attest::{Attested, Collateral, Judge, Quotes, Rejection, ReportData, Stamp};
+use umbra_attest::{
+    Attested, Collateral, EvidenceVerifier, QuoteQueue, Rejection, ReportData, Stamp,
+};
 use umbra_ledger::act::{CvmRole, is_consent};
 use umbra_ledger::{
-    Act, Cvm, CvmId, Domain, Enrolled, Evidence, Hash, IdToken, Invitation, InviteState,
+    Act, Cvm, CvmId, Domain, EnrolledNode, Evidence, Hash, IdToken, Invitation, InviteState,
     LoginError, PublicKey, RawRecord, Record, Signature, SigningKey, Team, Time,
 };
 use umbra_store::Replica;
@@ -26,7 +28,7 @@ pub enum Credential {
         /// The record that enrols its key.
         enrolment: RawRecord,
         /// Where its quotes come from.
-        quotes: Arc<Quotes>,
+        quotes: Arc<QuoteQueue>,
     },
 }
 
@@ -198,7 +200,7 @@ impl Admitted {
             Peer::Departing => Err(Refusal::CvmGone),
             Peer::Node { cvm, .. } => team.cvms.get(cvm).ok_or(Refusal::Unknown).and_then(|cvm| {
                 in_good_standing(team, cvm, &self.key)?;
-                let holds = |it: &Mutex<Attested>| it.lock().still_holds(team, cvm, now);
+                let holds = |it: &Mutex<Attested>| it.lock().revalidate(team, cvm, now);
                 Ok(self.attested.as_deref().map_or(Ok(()), holds)?)
             }),
         };
@@ -211,7 +213,7 @@ pub(crate) enum Known<'a> {
     Device,
     Guest,
     Departing,
-    Node(&'a Cvm, Enrolled),
+    Node(&'a Cvm, EnrolledNode),
 }
 
 impl Claim {
@@ -255,7 +257,7 @@ impl Claim {
                 let evidence = enrol.evidence.clone();
                 Ok(Known::Node(
                     cvm,
-                    Enrolled { key: *key, sealing, evidence, addresses: Vec::new() },
+                    EnrolledNode { key: *key, sealing, evidence, addresses: Vec::new() },
                 ))
             }
         }
@@ -267,7 +269,7 @@ impl Known<'_> {
     /// team without what the peer has shown.
     pub(crate) fn admit(
         self,
-        (judge, team, collateral): (&Judge, &Team, &Collateral),
+        (judge, team, collateral): (&EvidenceVerifier, &Team, &Collateral),
         (key, exporter): (PublicKey, [u8; 32]),
         proof: (&Evidence, &ReportData),
         stored: Option<&Team>,
@@ -340,7 +342,7 @@ fn device(team: &Team, key: &PublicKey, now: Time) -> Result<(), Refusal> {
 }
 
 fn in_good_standing(team: &Team, cvm: &Cvm, key: &PublicKey) -> Result<(), Refusal> {
-    if cvm.is_gone() {
+    if cvm.is_decommissioned() {
         Err(Refusal::CvmGone)
     } else if cvm.nodes.iter().any(|node| node.key != *key) {
         Err(Refusal::BootTicketUsed)

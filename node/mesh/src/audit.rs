@@ -193,12 +193,12 @@ impl Link {
 
 /// Copies what a neighbour has and this node lacks, for as long as the link lasts.
 pub(crate) async fn keep_copying(link: &Link, replica: &Replica, log: &AuditLog, own: &PublicKey) {
-    let mut cursor = (0, 0);
+    let mut cursor = umbra_store::ChainCursor::default();
     let mut epoch = log.epoch();
     loop {
         if std::mem::replace(&mut epoch, log.epoch()) != epoch {
             // What was copied has been set aside.
-            cursor = (0, 0);
+            cursor = umbra_store::ChainCursor::default();
         }
         match copy(link, replica, log, own, cursor).await {
             Ok(next) => cursor = next,
@@ -216,10 +216,10 @@ async fn copy(
     replica: &Replica,
     log: &AuditLog,
     own: &PublicKey,
-    cursor: (u64, u64),
-) -> Result<(u64, u64), MeshError> {
+    cursor: umbra_store::ChainCursor,
+) -> Result<umbra_store::ChainCursor, MeshError> {
     let (listing, _): (Listing, _) = link.ask(&Request::Chains { cursor, wait: true }).await?;
-    let mut wanted = log.lacking(&listing.chains)?;
+    let mut wanted = log.missing(&listing.chains)?;
     let knows = |team: &Team, (chain, held): &(Chain, u64)| {
         *held > 0 || team.cvm_with(&chain.node).is_some()
     };
@@ -230,19 +230,19 @@ async fn copy(
     // A new node logs before it has put its enrolment in the ledger. Its chains are asked for again.
     let is_early = wanted.extract_if(.., |it| !knows(&team, it)).count() > 0;
     let take = |segments: Vec<Segment>| {
-        let absorbed = blocking(|| log.absorb(&team, &segments))?;
+        let ingested = blocking(|| log.ingest(&team, &segments))?;
         let event = |action, chain: &Chain, detail| {
             Event::by(&team, own, action, chain.id().short(), detail)
         };
-        for (chain, why) in &absorbed.refused {
-            log.note(event(
+        for (chain, why) in &ingested.refused {
+            log.record_throttled(event(
                 "audit.refuse",
                 chain,
                 format!("the copy of {} {why}", team.signer_name(link.peer().key())),
             ));
         }
         let mut restored: Vec<_> =
-            absorbed.new.iter().filter(|(chain, _)| chain.node == *own).collect();
+            ingested.new.iter().filter(|(chain, _)| chain.node == *own).collect();
         restored.dedup_by_key(|(chain, _)| *chain);
         for (chain, first) in restored {
             log.record(event(

@@ -132,6 +132,9 @@ impl Gate {
         let (Some(log), Some(team)) = (&self.log, self.identity.replica.team()) else {
             return true;
         };
-        log.note(finish(&team, Event::by(&team, peer, action, team.signer_name(&self.key), detail)))
+        log.record_throttled(finish(
+            &team,
+            Event::by(&team, peer, action, team.signer_name(&self.key), detail),
+        ))
     }
 }

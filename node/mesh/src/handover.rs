@@ -115,16 +115,16 @@ pub(crate) async fn serve(
     stream: &mut Stream,
 ) -> Result<(), MeshError> {
     offered.retain(|(chain, _)| chain.node == *peer.key());
-    wire::answer(stream, Ok(log.lacking(&offered)?)).await?;
+    wire::answer(stream, Ok(log.missing(&offered)?)).await?;
     loop {
         let mut page: Vec<Segment> = stream.answer().await?;
         if page.is_empty() {
             break;
         }
         page.retain(|segment| segment.chain.node == *peer.key());
-        blocking(|| log.absorb(team, &page))?;
+        blocking(|| log.ingest(team, &page))?;
     }
-    let stored = match log.lacking(&offered)?.is_empty() {
+    let stored = match log.missing(&offered)?.is_empty() {
         true => Ok(()),
         false => Err(Declined::Failed("not every segment extends what this node holds".into())),
     };

@@ -309,7 +309,7 @@ impl<'a> Handshake<'a> {
     /// When many nodes start at once, the end of the queue for quotes is kept for people and gateways.
     fn check_queue(&self) -> Result<(), QuoteError> {
         match (&self.identity.credential, self.known_as_dev) {
-            (Credential::Node { quotes, .. }, Some(true)) if quotes.is_crowded() => {
+            (Credential::Node { quotes, .. }, Some(true)) if quotes.is_congested() => {
                 Err(QuoteError::Busy)
             }
             _ => Ok(()),
@@ -362,7 +362,7 @@ impl<'a> Handshake<'a> {
             let lapsed = invitations.filter(|(_, it)| is_node && it.has_lapsed(now));
             let lapsed = lapsed.map(|(invite, _)| *invite).collect();
             self.team = outline.team_without_joins(&lapsed).map(Arc::new);
-            self.identity.replica.note_shown(self.team.clone());
+            self.identity.replica.set_handshake_team(self.team.clone());
         } else if !self.has_outline {
             // The peer has left out whatever this side's hello said it holds, which may be more than at the start.
             self.stored = self.identity.replica.team();
@@ -375,7 +375,7 @@ impl<'a> Handshake<'a> {
         if let Credential::Node { enrolment, .. } = &self.identity.credential
             && let Ok(record) = Record::verify(enrolment.clone())
             && let Act::Enrol(enrol) = record.act()
-            && team.cvms.get(&enrol.cvm).is_some_and(Cvm::is_gone)
+            && team.cvms.get(&enrol.cvm).is_some_and(Cvm::is_decommissioned)
         {
             self.identity.dismissed.send_replace(true);
         }
@@ -399,11 +399,12 @@ impl<'a> Handshake<'a> {
             }
             known => known?,
         };
-        let offered = Collateral::authenticate(replica.judge().root(team.attestation), collateral)?;
+        let offered =
+            Collateral::authenticate(replica.verifier().root(team.attestation), collateral)?;
         let mut collateral = Collateral::clone(&replica.collateral().get());
         collateral.merge(&offered, now);
         let admitted = known.admit(
-            (replica.judge(), &team, &collateral),
+            (replica.verifier(), &team, &collateral),
             (remote, exporter),
             (&evidence, &self.report_data(sender, peer)),
             self.stored.as_deref(),

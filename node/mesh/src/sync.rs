@@ -83,7 +83,7 @@ impl<'a> Round<'a> {
     /// What someone who holds `held` lacks.
     fn offer(&mut self, held: &[Hash]) -> Result<Vec<Message>, MeshError> {
         // These are read first, so that every record which they speak of is among those sent.
-        let age = self.replica.freshness().age().map(|age| age.as_millis() as u64);
+        let age = self.replica.last_contact().age().map(|age| age.as_millis() as u64);
         let heads = self.replica.team().map_or_else(Vec::new, |team| team.heads.clone());
         let records = self.replica.beyond(held)?;
         self.synced.sent = records.len();
@@ -104,7 +104,7 @@ impl<'a> Round<'a> {
             }
             Message::Collateral(documents) => {
                 if let Some(team) = self.replica.team() {
-                    let root = self.replica.judge().root(team.attestation);
+                    let root = self.replica.verifier().root(team.attestation);
                     self.replica.collateral().keep(&Collateral::authenticate(root, documents)?)?;
                 }
                 Ok(Vec::new())
@@ -134,13 +134,13 @@ impl<'a> Round<'a> {
         let age =
             if self.peer.node().is_some() { age } else { (role == Some(Role::Admin)).then_some(0) };
         if let Some(age) = age {
-            self.replica.freshness().note(Duration::from_millis(age) + self.started.elapsed());
+            self.replica.last_contact().record(Duration::from_millis(age) + self.started.elapsed());
         }
     }
 
     fn store(&mut self) -> Result<(), MeshError> {
         self.gathered_size = 0;
-        self.synced.received += self.replica.absorb(std::mem::take(&mut self.gathered))?;
+        self.synced.received += self.replica.ingest(std::mem::take(&mut self.gathered))?;
         Ok(())
     }
 

@@ -97,7 +97,7 @@ impl Locked {
                 let intel = (team.attestation == Attestation::Tdx).then_some(INTEL_PCS);
                 let url = team.pccs.as_deref().or(intel).ok_or(Refusal::from(why))?;
                 let model = Model::of_quote(&self.offer.evidence.quote).map_err(Refusal::from)?;
-                let root = replica.judge().root(team.attestation);
+                let root = replica.verifier().root(team.attestation);
                 let fetched =
                     umbra_attest::fetch(root, url, model, team.tcb.least_evaluation).await?;
                 block_in_place(|| replica.collateral().keep(&fetched))?;
@@ -120,7 +120,7 @@ impl Locked {
         let expected = report_data(&team.id, &self.offer.key);
         let collateral = replica.collateral().get();
         replica
-            .judge()
+            .verifier()
             .attest(team, &collateral, cvm, &self.offer.evidence, &expected, replica.now())
             .map(drop)
     }

@@ -66,7 +66,7 @@ async fn renew(link: &Link, replica: &Replica, own: &PublicKey) -> MeshError {
 async fn review(link: &Link, replica: &Replica) -> MeshError {
     let mut team = replica.watch();
     let mut collateral = replica.collateral().watch();
-    let mut shown = replica.watch_shown();
+    let mut shown = replica.watch_handshake_team();
     // Either may have changed since the handshake.
     team.mark_changed();
     if collateral.borrow().stamps() != link.peer().judged_by {
@@ -127,6 +127,6 @@ fn judge(
         team.as_ref().zip(cvm).ok_or(MeshError::Failed("its CVM is unknown".into()))?;
     let now = replica.now();
     let judged =
-        blocking(|| replica.judge().attest(team, &collateral, cvm, evidence, expected, now));
+        blocking(|| replica.verifier().attest(team, &collateral, cvm, evidence, expected, now));
     Ok(judged.map_err(Refusal::from)?)
 }

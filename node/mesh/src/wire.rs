@@ -66,7 +66,7 @@ pub enum Request {
     /// The answer is a listing of the audit chains that have grown.
     Chains {
         /// That of the last listing.
-        cursor: (u64, u64),
+        cursor: umbra_store::ChainCursor,
         /// Whether to wait up to 20 s for one to grow.
         wait: bool,
     },

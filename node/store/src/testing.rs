@@ -1,6 +1,6 @@
 //! Keys and records that the tests share.
 
-use umbra_ledger::act::{Attestation, Found};
+use umbra_ledger::act::{Attestation, CreateTeam};
 use umbra_ledger::{Record, SigningKey, Time};
 
 pub(crate) fn key(seed: u8) -> SigningKey {
@@ -10,7 +10,7 @@ pub(crate) fn key(seed: u8) -> SigningKey {
 /// Founds a team whose admin has key 1, and whose recovery key is key 9.
 pub(crate) fn first_record(time: Time) -> Record {
     let name = || "a".parse().unwrap();
-    let found = Found {
+    let found = CreateTeam {
         name: name(),
         attestation: Attestation::Emulated,
         founder: name(),

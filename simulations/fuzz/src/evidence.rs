@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use serde_json::json;
 use umbra_attest::{
-    Claims, Collateral, Document, Emulator, EventLog, Issue, MeasurementsFile, Model, Platform,
+    Claims, Collateral, Document, Edition, Emulator, EventLog, MeasurementsFile, Model, Platform,
     ReportData, Root,
 };
 use umbra_images::Lock;
@@ -34,7 +34,7 @@ struct Genuine {
 static GENUINE: LazyLock<Genuine> = LazyLock::new(|| {
     let machine = Emulator::boot(&HASH, &HASH, CvmRole::Dev, &parsed("image"), None);
     let quote = machine.measuring(&dstack_log()).unwrap().evidence(&ReportData([2; 64])).quote;
-    let issue = Issue { issued: NOW - 1000, evaluation: 2, ..Issue::default() };
+    let issue = Edition { issued: NOW - 1000, evaluation: 2, ..Edition::default() };
     let documents = Document::from_json(&Emulator::collateral(&HASH, &issue)).unwrap();
     let root = Root::emulated(&HASH);
     let claims = Claims::read(&quote).unwrap();
@@ -54,14 +54,13 @@ fn event_log(bytes: &[u8]) -> bool {
         _ if bytes.get(32..).is_some_and(|rest| rest.starts_with(CCEL_SIGNATURE)) => {
             [bytes, &[0xff; 8]].concat()
         }
-        Ok(text) if !text.contains('\0') => {
-            text.encode_utf16().flat_map(u16::to_be_bytes).collect()
+        Ok(text) => {
+            let marked = format!("\u{feff}{}", text.strip_prefix('\u{feff}').unwrap_or(text));
+            marked.encode_utf16().flat_map(u16::to_be_bytes).collect()
         }
         _ => bytes.to_vec(),
     };
-    if !respelled.starts_with(&[0xfe, 0xff]) {
-        assert_eq!(format!("{:?}", EventLog::read(&respelled).unwrap()), format!("{log:?}"));
-    }
+    assert_eq!(format!("{:?}", EventLog::read(&respelled).unwrap()), format!("{log:?}"));
     if let Ok(replayed) = log.replay(&GENUINE.claims) {
         assert_eq!(replayed.at_boot("compose-hash"), Some(&[0xab][..]));
         assert_eq!(replayed.at_boot("key-provider"), None, "the app has spoken for the boot");

@@ -37,7 +37,7 @@ pub fn check(input: &[u8]) -> bool {
     for (number, chunk) in cut(cuts, &response).into_iter().enumerate() {
         streamed.extend(masker.push(chunk).unwrap_or_else(|| chunk.to_vec()));
         if pauses.get(number).is_some_and(|pause| pause % 2 == 1) {
-            streamed.extend(masker.relent());
+            streamed.extend(masker.flush_on_pause());
         }
     }
     streamed.extend(masker.finish());

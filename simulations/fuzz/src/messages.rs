@@ -1,7 +1,7 @@
 //! The frames of the mesh: handshakes, sync, requests and their answers, hosts and unlocking.
 
 use ciborium::{Value, cbor};
-use umbra_attest::{Collateral, Document, Emulator, Issue, Root};
+use umbra_attest::{Collateral, Document, Edition, Emulator, Root};
 use umbra_ledger::audit::Traffic;
 use umbra_ledger::{Evidence, Summary};
 use umbra_mesh::fuzz::FRAMES;
@@ -69,7 +69,7 @@ fn messages() -> Vec<(&'static str, Result<Value, ciborium::value::Error>)> {
     let record = founding().raw().clone();
     let segment = segment();
     let bytes = Value::Bytes(vec![1; 8]);
-    let documents = Document::from_json(&Emulator::collateral(&HASH, &Issue::default())).unwrap();
+    let documents = Document::from_json(&Emulator::collateral(&HASH, &Edition::default())).unwrap();
     let stamps = Collateral::authenticate(&Root::emulated(&HASH), documents).unwrap().stamps();
     let document =
         cbor!({"kind" => "tcb_info", "body" => bytes, "signature" => bytes, "chain" => ""})

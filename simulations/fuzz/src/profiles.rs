@@ -60,12 +60,12 @@ fn composes(items: &Items, target: &Target, content: Content<'_>) {
         let permit = permit(&policy, target, content).inspect(|permit| {
             assert!(permit.survives(&policy));
             if let MessageVerdict::Drop { reply: Some(reply) } =
-                permit.judge_message(Direction::Inbound, content.bytes)
+                permit.check_message(Direction::Inbound, content.bytes)
             {
                 serde_json::from_str::<Value>(&reply).unwrap();
             }
         });
-        (permit.is_some(), policy.clashes())
+        (permit.is_some(), policy.profile_conflicts())
     };
     assert_eq!(allows(&[own.clone(), sample.clone()]), allows(&[sample.clone(), own.clone()]));
     let restrictions = Layer { restrictions_only: true, ..own };
@@ -92,8 +92,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let form = r#"[[allowed_destinations]]
         host = "*.test"
         body_assertions = [{ kind = "form", field = "/f", allow_values = ["x"] }]"#;
-    let utf16: Vec<u8> = form.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let template = include_bytes!("../../../cli/src/commands/profile/template/codex.toml");
+    let marked = format!("\u{feff}{form}");
+    let utf16: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let template = include_bytes!("../../../cli/src/commands/policy/profile/template/codex.toml");
     let version_2 = include_bytes!("../../../tests/fixtures/2/profile.toml");
     let texts = [PROFILE, &json, inline, form].map(str::as_bytes);
     let files = texts.into_iter().chain([&utf16[..], template, version_2]);

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use ciborium::{Value, cbor};
 use umbra_ledger::act::consent;
-use umbra_ledger::audit::{Segment, Tip};
+use umbra_ledger::audit::{ChainTip, Segment};
 use umbra_ledger::{
     Hash, Ledger, PublicKey, Record, Signature, SigningKey, Time, cbor as wire, fuzz,
 };
@@ -48,7 +48,7 @@ fn forged_record(bytes: &[u8]) -> bool {
 fn forged_segment(bytes: &[u8]) -> bool {
     let Ok(segment) = wire::decode::<Segment>(bytes) else { return false };
     segment.entries().iter().for_each(survives_cbor);
-    if segment.extends(&HASH, Tip::default(), 0).is_ok() {
+    if segment.extends(&HASH, ChainTip::default(), 0).is_ok() {
         assert_eq!(Segment { age: None, ..segment }, *SEGMENT);
     }
     true

@@ -3,8 +3,8 @@
 use std::fmt::Debug;
 use std::str::FromStr;
 
-use umbra_ledger::act::{Attestation, Found};
-use umbra_ledger::audit::{Chain, Decision, Entry, Event, Outcome, Segment, Tip};
+use umbra_ledger::act::{Attestation, CreateTeam};
+use umbra_ledger::audit::{Chain, ChainTip, Decision, Entry, Event, Outcome, Segment};
 use umbra_ledger::{Hash, Measurements, Record, SigningKey};
 use umbra_rules::{Layer, Policy, ProfileFile, Reason, RuleRef, Scheme};
 
@@ -28,7 +28,7 @@ pub(crate) fn policy(profile: &str) -> Policy {
 
 /// The first record of a team, by key 0. Key 1 is its recovery key.
 pub(crate) fn founding() -> Record {
-    let found = Found {
+    let found = CreateTeam {
         name: parsed("team"),
         attestation: Attestation::Emulated,
         founder: parsed("ada"),
@@ -62,5 +62,5 @@ pub(crate) fn segment() -> Segment {
     let entries =
         [Entry::Decision(decision().into()), Entry::Outcome(outcome), Entry::Event(event.into())];
     let chain = Chain { node: key(0).public(), boot: 1, subject: Some(HASH), salvage: None };
-    Segment::sign(&key(0), &HASH, chain, Tip::default(), 1, &entries)
+    Segment::sign(&key(0), &HASH, chain, ChainTip::default(), 1, &entries)
 }

@@ -46,7 +46,7 @@ pub fn check(input: &[u8]) -> bool {
         Ok(())
     });
     match (pushed.and_then(|()| stream.finish()), whole(&text)) {
-        (Ok(()), Ok(noted)) if filler.is_empty() => assert_eq!(stream.noted().len(), noted),
+        (Ok(()), Ok(noted)) if filler.is_empty() => assert_eq!(stream.log_matches().len(), noted),
         (Ok(()), Err(refusal)) => assert!(!is_within_window, "{refusal}, but it has passed"),
         // The start of a text is a form until its first space comes.
         (Err(refusal), Ok(_)) => {
@@ -66,7 +66,7 @@ fn scanner() -> Scanner {
 /// How many `log` patterns match a text that is judged whole.
 fn whole(text: &[u8]) -> Result<usize, Refusal> {
     let mut scanner = scanner();
-    scanner.scan_head("text", text).map(|()| scanner.noted().len())
+    scanner.scan_head("text", text).map(|()| scanner.log_matches().len())
 }
 
 /// Each pattern's match in each encoding, in short texts and in long ones.

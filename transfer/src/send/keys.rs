@@ -31,8 +31,10 @@ pub(super) fn file_has_key(scanner: &Scanner, path: &Path) -> Result<bool> {
     let mut file = File::open(path).reading(path)?;
     let mut block = Vec::new();
     file.by_ref().take(BLOCK).read_to_end(&mut block).reading(path)?;
-    // Some editors save as UTF-16.
-    let text = decode_text(&block).map_or_else(|_| block.clone(), String::into_bytes);
+    // Some editors save as UTF-16. `decode_text` refuses it if it has no byte-order mark, but
+    // removing the NUL bytes still turns its ASCII characters, and so any key, into plain text.
+    let without_nuls = |_| block.iter().copied().filter(|byte| *byte != 0).collect();
+    let text = decode_text(&block).map_or_else(without_nuls, String::into_bytes);
     if has_password(path, &text) || (text != block && is_secret(scanner, &text)) {
         return Ok(true);
     }

@@ -205,3 +205,17 @@ fn a_baselines_folder_is_read_without_the_rest() {
     Baseline::load(&path).unwrap_err();
     assert_eq!(Baseline::load_folder(&path).unwrap().unwrap(), baseline.folder());
 }
+
+#[test]
+fn a_key_or_password_is_found_in_utf16_with_or_without_a_byte_order_mark() {
+    let world = World::new(
+        r#"mkdir shop; cd shop; for form in 16 16LE 16BE; do
+            echo "token: $KEY" | iconv -t UTF-$form >key$form
+            echo DB_PASSWORD=hunter22 | iconv -t UTF-$form >.env.$form
+            echo plain | iconv -t UTF-$form >plain$form
+        done"#,
+    );
+    let withheld = ".env.16 .env.16BE .env.16LE key16 key16BE key16LE";
+    assert_eq!(names(&world.send("shop").withheld), withheld);
+    assert_eq!(world.agent(FILES), "plain16 plain16BE plain16LE\n");
+}

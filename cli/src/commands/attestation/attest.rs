@@ -9,6 +9,7 @@ use umbra_attest::{
     Claims, Collateral, CollateralError, EventLog, Hardware, Model, Quoter, Rejection, Replayed,
     ReportData, Root, Tcb,
 };
+use umbra_client::Client;
 use umbra_ledger::{Evidence, TcbPolicy, Time};
 use umbra_store::Clock;
 
@@ -214,7 +215,7 @@ pub(crate) async fn verify_cvm(context: &Context, client: &Client, name: &str) -
     let link = umbra_client::node::verify(client, &cvm)
         .await
         .with_context(|| format!("cannot verify {name}"))?;
-    let team = session.team();
+    let team = client.team();
     let peer = link.peer();
     let attested = peer.attested().context("it is not a node")?;
     let image = team.images.get(&cvm.image).context("its image is not known")?;
@@ -223,7 +224,7 @@ pub(crate) async fn verify_cvm(context: &Context, client: &Client, name: &str) -
     let exporter = HEXLOWER.encode(peer.exporter());
     let mut value = json!({
         "verdict": "accepted",
-        "cvm": session.cvm_name(&cvm),
+        "cvm": client.cvm_name(&cvm),
         "id": cvm.id,
         "role": cvm.role,
         "attestation": team.attestation,
@@ -237,7 +238,7 @@ pub(crate) async fn verify_cvm(context: &Context, client: &Client, name: &str) -
     let mut sheet = Sheet::default();
     sheet.line(
         "Verified",
-        format_args!("{}, a {} CVM of team {}", session.cvm_name(&cvm), cvm.role, team.name),
+        format_args!("{}, a {} CVM of team {}", client.cvm_name(&cvm), cvm.role, team.name),
     );
     sheet.line("Attestation", status::attestation(&team));
     let when = crate::output::clock(image.time);

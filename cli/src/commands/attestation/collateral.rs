@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result};
 use serde_json::json;
 use umbra_attest::{Collateral, Document, Model, Subject};
+use umbra_client::Client;
 use umbra_client::node::{self, CollateralUpdate};
 use umbra_ledger::Fmspc;
 use umbra_ledger::act::Attestation;
 
-use crate::context::{Context, Session};
+use crate::context::Context;
 use crate::output::{self, clock, counted, timestamp};
 use crate::{exit, input};
 
@@ -34,10 +35,10 @@ pub(crate) enum Command {
 
 impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let session = context.session().await?;
-        let team = session.team();
-        let replica = session.device.replica();
-        let root = replica.judge().root(team.attestation);
+        let client = &context.connect().await?;
+        let team = client.team();
+        let replica = client.replica();
+        let root = replica.verifier().root(team.attestation);
         let held = replica.collateral().get();
         match self {
             Self::List => {
@@ -67,9 +68,7 @@ impl Command {
                     exit::with(exit::REFUSED, format!("cannot import {}: {why}", file.display()))
                 })?;
                 let update = node::import_collateral(client, &offered).await?;
-                if let Some(lapsed) =
-                    offered.stamps().iter().find(|it| it.expires < umbra_store::now())
-                {
+                if let Some(lapsed) = offered.stamps().iter().find(|it| it.expires < client.now()) {
                     output::warn(format_args!(
                         "it expired at {}, so it admits no node",
                         clock(lapsed.expires)
@@ -117,8 +116,8 @@ fn report(context: &Context, client: &Client, CollateralUpdate { newer, state }:
 pub(crate) fn warnings(client: &Client) -> Vec<String> {
     let team = client.team();
     let held = client.replica().collateral().get();
-    let now = umbra_store::now();
-    let short = Model::in_use(&team).into_iter().filter(|it| held.is_running_out(*it, now));
+    let now = client.now();
+    let short = Model::in_use(&team).into_iter().filter(|it| held.expires_soon(*it, now));
     let warnings = short.filter_map(|model| {
             let state = match held.expires(model) {
                 None if team.attestation == Attestation::Emulated => return None,

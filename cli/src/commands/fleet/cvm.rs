@@ -140,7 +140,7 @@ async fn show(context: &Context, client: &Client, all: bool) -> Result<()> {
     let team = client.team();
     let mut cvms: Vec<&Cvm> = match all {
         true => team.cvms.values().collect(),
-        false => team.live_cvms().filter(|cvm| !cvm.is_over(client.now())).collect(),
+        false => team.live_cvms().filter(|cvm| !cvm.is_deletable(client.now())).collect(),
     };
     cvms.sort_by_key(|cvm| {
         (std::cmp::Reverse(cvm.role), team.name_of(&cvm.owner), cvm.name.clone())

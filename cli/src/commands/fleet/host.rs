@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result, ensure};
 use futures::future::join_all;
 use serde_json::json;
+use umbra_client::Client;
 use umbra_client::node::is_host_up;
 use umbra_client::team::{Issued, add_host};
 use umbra_ledger::act::RemoveHost;
@@ -12,9 +13,9 @@ use umbra_ledger::{Host, Team, Time};
 use umbra_mesh::Address;
 use umbra_rules::Name;
 
-use crate::context::{Context, Session};
+use crate::context::Context;
 use crate::output::{self, list};
-use crate::{input, lookup};
+use crate::{change, input, lookup};
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
@@ -46,8 +47,10 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         match self {
-            Self::Add { name, address } => add(context.session().await?, name, &address).await,
-            Self::List => show(&context.session().await?).await,
+            Self::Add { name, address } => {
+                add(context, &context.connect().await?, name, &address).await
+            }
+            Self::List => show(context, &context.connect().await?).await,
             Self::Remove { name } => {
                 let client = &context.connect().await?;
                 let now = client.now();
@@ -65,11 +68,11 @@ impl Command {
             Self::Run { ticket_file } => {
                 let ticket =
                     input::ticket(&ticket_file).context("cannot read the host's ticket")?;
-                let folder = context.home.team_folder(&ticket.team);
+                let folder = context.config.home.team_folder(&ticket.team);
                 let stop = crate::daemon::begin()?;
-                let qemu = context.providers()?.of("qemu")?;
+                let qemu = context.config.providers()?.of("qemu")?;
                 tokio::select! {
-                    ended = umbra_fleet::run_host(ticket, &folder, &context.cache, qemu) => Ok(ended?),
+                    ended = umbra_fleet::run_host(ticket, &folder, &context.config.cache, qemu) => Ok(ended?),
                     () = stop => Ok(()),
                 }
             }
@@ -77,15 +80,15 @@ impl Command {
     }
 }
 
-async fn add(mut session: Session<'_>, name: Name, address: &Address) -> Result<()> {
+async fn add(context: &Context, client: &Client, name: Name, address: &Address) -> Result<()> {
     let Issued { change, ticket } = add_host(client, name.clone(), address).await?;
     change::report_ticket(context, client, change, &ticket, format_args!("add host {name}"))?;
     output::note("On the server, start it with `umbra host run --ticket-file FILE`.");
     Ok(())
 }
 
-async fn show(session: &Session<'_>) -> Result<()> {
-    let team = session.team();
+async fn show(context: &Context, client: &Client) -> Result<()> {
+    let team = client.team();
     let mut hosts: Vec<&Host> = team.hosts.values().filter(|host| !host.removed).collect();
     hosts.sort_by_key(|host| &host.name);
     let are_up = join_all(hosts.iter().map(|host| is_host_up(client, host))).await;
@@ -96,7 +99,7 @@ async fn show(session: &Session<'_>) -> Result<()> {
         let value = json!({"name": host.name, "address": host.address, "state": state, "default": is_default, "cvms": cvms});
         (value, [format!("{}{}", host.name, if is_default { " (default)" } else { "" }), host.address.clone(), state.into(), list(cvms)])
     });
-    session.context.list(
+    context.list(
         ["NAME", "ADDRESS", "STATE", "CVMS"],
         entries,
         "There are no hosts. Add one with `umbra host add`.",
@@ -105,6 +108,6 @@ async fn show(session: &Session<'_>) -> Result<()> {
 }
 
 fn cvms_on(team: &Team, host: &Host, now: Time) -> Vec<String> {
-    let live = team.live_cvms().filter(|cvm| cvm.is_on(host) && !cvm.is_over(now));
+    let live = team.live_cvms().filter(|cvm| cvm.is_on(host) && !cvm.is_deletable(now));
     live.map(|cvm| team.full_name(cvm)).collect()
 }

@@ -85,8 +85,8 @@ impl Command {
                         .context("the disk's key is cut short")
                 };
                 let options = Options {
-                    home: context.home.path().to_owned(),
-                    cache: context.cache.clone(),
+                    home: context.config.home.path().to_owned(),
+                    cache: context.config.cache.clone(),
                     composed: std::env::var("UMBRA_BOOT").ok(),
                     disk_key: disk_key_file.map(read).transpose()?,
                     ticket,

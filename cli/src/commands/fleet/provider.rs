@@ -35,8 +35,8 @@ impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         match self {
             Self::Configure { name, settings } => configure(context, name, settings),
-            Self::List => show(&context.session().await?).await,
-            Self::Prune => prune(&context.session().await?).await,
+            Self::List => show(context, &context.connect().await?).await,
+            Self::Prune => prune(context, &context.connect().await?).await,
         }
     }
 }
@@ -47,8 +47,8 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 }
 
 fn configure(context: &Context, location: Location, pairs: Vec<(String, String)>) -> Result<()> {
-    let _lock = (!pairs.is_empty()).then(|| context.home.lock()).transpose()?;
-    let mut settings = context.providers()?;
+    let _lock = (!pairs.is_empty()).then(|| context.config.home.lock()).transpose()?;
+    let mut settings = context.config.providers()?;
     let name = location.provider_name();
     let is_change = !pairs.is_empty();
     let mut values = settings.providers.remove(name).unwrap_or_default();

@@ -26,9 +26,9 @@ impl Up {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let client = &local::open_or_found(&context.config, input::identity(self.name)).await?;
         let running = local::up(client, &[CvmRole::Gateway, CvmRole::Dev]).await?;
-        let team = session.team();
-        session.secret_warnings().into_iter().for_each(output::warn);
-        let mut value = status::value(&session);
+        let team = client.team();
+        reseal::warnings(client).into_iter().for_each(output::warn);
+        let mut value = status::value(client);
         value["running"] = json!(running);
         let cvms = if running.is_empty() {
             "no CVM of yours is on this machine".into()

@@ -79,11 +79,11 @@ fn host(client: Option<&Client>) -> Finding {
 }
 
 /// With no node to compare with, a clock can still be seen to be behind what the team has signed.
-fn clock(session: &Session<'_>) -> Result<Finding> {
-    let team = session.team();
-    let ledger = session.device.replica().ledger()?;
+fn clock(client: &Client) -> Result<Finding> {
+    let team = client.team();
+    let ledger = client.ledger()?;
     let newest = team.heads.iter().filter_map(|head| Some(ledger.get(head)?.time())).max();
-    Ok(match newest.unwrap_or(0).saturating_sub(umbra_store::now()) {
+    Ok(match newest.unwrap_or(0).saturating_sub(client.now()) {
         ..=SKEW => finding("clock", State::Ok, "it is not behind the ledger's newest record"),
         ahead => {
             let detail = format!(
@@ -95,20 +95,20 @@ fn clock(session: &Session<'_>) -> Result<Finding> {
     })
 }
 
-async fn team(session: &Session<'_>) -> Vec<Finding> {
+async fn team(client: &Client) -> Vec<Finding> {
     let mut findings = Vec::new();
     if !client.config().offline {
         client.reconnect().await;
-        let team = session.team();
-        let me = session.device.member().ok();
+        let team = client.team();
+        let me = client.member().ok();
         let matters = |cvm: &&Cvm| {
             cvm.should_run()
-                && !cvm.has_expired(umbra_store::now())
+                && !cvm.has_expired(client.now())
                 && (cvm.role == CvmRole::Gateway || me.as_ref().is_some_and(|me| cvm.admits(me)))
         };
-        findings = join_all(team.live_cvms().filter(matters).map(|cvm| node(session, cvm))).await;
+        findings = join_all(team.live_cvms().filter(matters).map(|cvm| node(client, cvm))).await;
     }
-    let team = session.team();
+    let team = client.team();
     if !team.gateways().any(Cvm::should_run) {
         let detail =
             "none is running, so every sandbox is closed; see `umbra cvm launch --role gateway`";
@@ -122,8 +122,10 @@ async fn team(session: &Session<'_>) -> Vec<Finding> {
         })),
         Err(error) => findings.push(finding("provider", State::Failed, explain(&error))),
     }
-    findings.extend(session.recovery_warning().map(|it| finding("recovery", State::Warning, it)));
-    findings.extend(session.login_warning().map(|detail| finding("login", State::Warning, detail)));
+    findings.extend(recovery::warning(client).map(|it| finding("recovery", State::Warning, it)));
+    findings.extend(
+        auth::expiry_warning(client).map(|detail| finding("login", State::Warning, detail)),
+    );
     if let Some(known) = team.sign_on.issuer.as_ref().filter(|_| !client.config().offline) {
         findings.push(match auth::issuer::fetch(&known.url).await {
             Ok(present) if present == *known => {
@@ -137,7 +139,7 @@ async fn team(session: &Session<'_>) -> Vec<Finding> {
             Err(why) => finding("issuer", State::Warning, format!("{why:#}")),
         });
     }
-    let warnings = session.collateral_warnings();
+    let warnings = collateral::warnings(client);
     if warnings.is_empty() {
         findings.push(finding(
             "collateral",
@@ -147,13 +149,13 @@ async fn team(session: &Session<'_>) -> Vec<Finding> {
     }
     findings.extend(warnings.iter().map(|detail| finding("collateral", State::Warning, detail)));
     findings.extend(
-        session.secret_warnings().iter().map(|detail| finding("secret", State::Warning, detail)),
+        reseal::warnings(client).iter().map(|detail| finding("secret", State::Warning, detail)),
     );
     findings
 }
 
-async fn node(session: &Session<'_>, cvm: &Cvm) -> Finding {
-    let name = session.cvm_name(cvm);
+async fn node(client: &Client, cvm: &Cvm) -> Finding {
+    let name = client.cvm_name(cvm);
     let (state, detail) = match node::health(client, cvm).await {
         Err(error) if error.is_refusal() => (State::Failed, error.to_string()),
         Err(error) => {
@@ -161,8 +163,8 @@ async fn node(session: &Session<'_>, cvm: &Cvm) -> Finding {
         }
         Ok(Health { fault: Some(fault), .. }) => (State::Failed, fault),
         Ok(Health { stale: true, .. }) => (State::Warning, "it has not heard from an admin's device within the staleness limit, so it forwards nothing".into()),
-Ok(Health { time, .. }) if time.abs_diff(umbra_store::now()) > SKEW => {
-            let seconds = time.abs_diff(umbra_store::now()) / 1000;
+Ok(Health { time, .. }) if time.abs_diff(client.now()) > SKEW => {
+            let seconds = time.abs_diff(client.now()) / 1000;
             (
                 State::Warning,
                 format!("its clock and this machine's differ by {seconds} s; set both by NTP"),

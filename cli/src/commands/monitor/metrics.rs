@@ -20,20 +20,20 @@ pub(crate) struct Metrics {
 }
 
 impl Metrics {
-    pub(super) async fn run(self, context: &Context) -> Result<()> {
-        if context.offline {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        if context.config.offline {
             return Err(exit::with(
                 exit::USAGE,
                 "metrics are on the nodes, which --offline does not ask",
             ));
         }
-        let session = context.session().await?;
-        let team = session.team();
-        let me = session.device.member()?;
-        let now = umbra_store::now();
-        let is_wanted = |cvm: &&Cvm| cvm.is_due(now) && me.may_watch(cvm);
+        let client = &context.connect().await?;
+        let team = client.team();
+        let me = client.member()?;
+        let now = client.now();
+        let is_wanted = |cvm: &&Cvm| cvm.should_be_reachable(now) && me.may_watch(cvm);
         let cvms = match &self.cvm {
-            Some(name) => vec![session.cvm(name)?],
+            Some(name) => vec![client.cvm(name)?],
             None => team.live_cvms().filter(is_wanted).cloned().collect(),
         };
         let mut families = BTreeMap::<_, (_, Vec<_>)>::new();
@@ -62,7 +62,7 @@ impl Metrics {
             let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
             format!(
                 "# HELP {name} {}\n# TYPE {name} {kind}\n{}",
-                output::tame(&help),
+                output::sanitize(&help),
                 samples.join("\n")
             )
         });

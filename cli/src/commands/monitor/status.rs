@@ -22,16 +22,16 @@ use crate::summary;
 const SHOWN: usize = 10;
 
 pub(crate) async fn run(context: &Context) -> Result<()> {
-    let session = context.session().await?;
-    warnings(&session).into_iter().for_each(output::warn);
+    let client = &context.connect().await?;
+    warnings(client).into_iter().for_each(output::warn);
     let requests = AccessRequests::count_own(client, client.now().saturating_sub(DAY)).await;
     if context.json {
-        let mut value = value(&session);
+        let mut value = value(client);
         value["requests"] = requests.into();
         output::json(&value);
         return Ok(());
     }
-    let team = session.team();
+    let team = client.team();
     let mut sheet = Sheet::default();
     let mut line = |label: &str, text: String| sheet.line(label, text);
     line("Team", format!("{} ({}), threshold {}", team.name, team.id.short(), team.threshold));
@@ -41,15 +41,13 @@ pub(crate) async fn run(context: &Context) -> Result<()> {
     line(
         "Ledger",
         match (client.connected_cvm(), client.last_synced()) {
-            (Some(node), _) => format!("synced just now with {}", session.cvm_name(&node)),
+            (Some(node), _) => format!("synced just now with {}", client.cvm_name(&node)),
             (None, Some(time)) => format!("last synced {}", age(time, client.now())),
             (None, None) => "never synced".into(),
         },
     );
     let cvms = list(
-        team.live_cvms()
-            .map(|cvm| session.cvm_name(cvm))
-            .collect::<std::collections::BTreeSet<_>>(),
+        team.live_cvms().map(|cvm| client.cvm_name(cvm)).collect::<std::collections::BTreeSet<_>>(),
     );
     line("CVMs", if cvms.is_empty() { "none".into() } else { cvms });
 
@@ -115,9 +113,9 @@ pub(crate) async fn run(context: &Context) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn value(session: &Session<'_>) -> Value {
-    let team = session.team();
-    let me = session.device.member().ok();
+pub(crate) fn value(client: &Client) -> Value {
+    let team = client.team();
+    let me = client.member().ok();
     let uncollected = retained::uncollected(client).into_iter().map(|cvm| {
         json!({
             "cvm": cvm.name,
@@ -137,14 +135,14 @@ pub(crate) fn value(session: &Session<'_>) -> Value {
         "member": me.as_ref().map(|me| &me.name),
         "role": me.as_ref().and_then(|me| me.role),
         "heads": team.heads,
-        "queued": session.device.replica().queued().len(),
+        "queued": client.replica().queued().len(),
         "conflicts": conflicts(&team),
         "proposals": team.proposals.len(),
         "disputed": team.dispute.is_some(),
         "frozen": team.is_frozen(),
         "uncollected": Vec::from_iter(uncollected),
         "restorable": Vec::from_iter(restorable),
-        "warnings": warnings(session),
+        "warnings": warnings(client),
     })
 }
 
@@ -156,8 +154,8 @@ fn collect_command(client: &Client, cvm: &Cvm) -> String {
     }
 }
 
-fn warnings(session: &Session<'_>) -> Vec<String> {
-    let replica = session.device.replica();
+fn warnings(client: &Client) -> Vec<String> {
+    let replica = client.replica();
     let stranded = replica.deliverable().map_or(0, |it| replica.queued().len() - it.len());
     let stranded = (stranded > 0).then(|| {
         format!(
@@ -171,7 +169,7 @@ fn warnings(session: &Session<'_>) -> Vec<String> {
             path.display()
         )
     });
-    let team = session.team();
+    let team = client.team();
     let withdrawn = team.profiles.values().filter(|it| it.is_withdrawn).map(|profile| {
         format!(
             "profile {0} was deleted on a signature that has lost its authority, so only its restrictions count; `umbra profile delete {0}` finishes that",
@@ -179,10 +177,10 @@ fn warnings(session: &Session<'_>) -> Vec<String> {
         )
     });
     let others = (stranded.into_iter().chain(damaged).chain(withdrawn))
-        .chain(session.login_warning())
-        .chain(session.recovery_warning())
+        .chain(auth::expiry_warning(client))
+        .chain(recovery::warning(client))
         .collect();
-    [session.collateral_warnings(), session.secret_warnings(), session.connect_warnings(), others]
+    [collateral::warnings(client), reseal::warnings(client), outdated::warnings(client), others]
         .concat()
 }
 

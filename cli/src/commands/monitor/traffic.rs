@@ -2,13 +2,14 @@
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use umbra_client::Client;
 use umbra_client::logs::Reader;
 use umbra_ledger::audit::Decision;
 use umbra_rules::{HostPattern, Scheme};
 use umbra_store::{LogFilter, LogItem, Logged};
 
 use super::Window;
-use crate::context::{Context, Session};
+use crate::context::Context;
 use crate::output;
 
 /// Show sandboxes' requests and what the gateways decided, oldest first
@@ -29,8 +30,8 @@ pub(crate) struct TrafficLogs {
 
 impl TrafficLogs {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let session = context.session().await?;
-        let cvms = self.cvm.map(|name| session.cvm_ids(&name)).transpose()?;
+        let client = &context.connect().await?;
+        let cvms = self.cvm.map(|name| client.cvm_ids(&name)).transpose()?;
         let mut reader = Reader::for_traffic(client, cvms.as_ref()).await?;
         let filter = LogFilter::Traffic { cvms, host: self.host, blocked: self.blocked };
         let query = self.window.query(filter);
@@ -38,7 +39,7 @@ impl TrafficLogs {
         reader.require_a_source()?;
         let newest = rows[rows.len().saturating_sub(query.limit)..]
             .iter()
-            .filter_map(|row| entry(&session, row));
+            .filter_map(|row| entry(client, row));
         if !self.window.follow {
             context.list(
                 ["TIME", "CVM", "DECISION", "STATUS", "REQUEST", "WHY"],
@@ -57,13 +58,13 @@ impl TrafficLogs {
 }
 
 pub(super) fn entry(
-    session: &Session<'_>,
+    client: &Client,
     Logged { chain, what, .. }: &Logged,
 ) -> Option<(Value, [String; 6])> {
     let (LogItem::Request(row), Some(id)) = (what, chain.subject) else { return None };
     let Decision { time, method, scheme, host, port, path, secrets, attributes, .. } =
         &row.decision;
-    let team = session.team();
+    let team = client.team();
     let cvm = team.cvms.get(&id);
     let (reason, rule) = row
         .blocked()
@@ -99,7 +100,7 @@ pub(super) fn entry(
         .chain(rule.map(|rule| rule.id.to_string()))
         .chain(secrets.iter().map(|secret| format!("injected {secret}")))
         .chain(outcome.noted.iter().map(|pattern| format!("matched {}", pattern.id)));
-    let name = cvm.map_or_else(|| id.short(), |cvm| session.cvm_name(cvm));
+    let name = cvm.map_or_else(|| id.short(), |cvm| client.cvm_name(cvm));
     let status = status.map_or("-".into(), |status| status.to_string());
     Some((
         value,

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
+use umbra_client::Client;
 use umbra_client::policy::{self, AccessRequest, AccessRequests, Policies};
 use umbra_ledger::Time;
 use umbra_ledger::act::AllowCvm;
@@ -47,13 +48,13 @@ pub(crate) struct Which {
 
 impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let mut session = context.session().await?;
+        let client = &context.connect().await?;
         let mut policies = Policies::current(client);
         let (Self::List(which) | Self::Propose { which, .. }) = &self;
         let cvms = which.cvm.as_deref().map(|name| client.cvm_ids(name)).transpose()?;
         let open = AccessRequests::filed(client, cvms, which.since).await?;
         let Self::Propose { id, profile, duration, .. } = self else {
-            return list(&session, &open, &mut policies);
+            return list(context, client, &open, &mut policies);
         };
         let id =
             lookup::by_prefix("open request", &id, open.iter().map(|it| it.id), "request list")?;
@@ -66,14 +67,19 @@ impl Command {
                 let act = policy::allowance(client, request.cvm, rule, duration)?;
                 let what = describe_allowance(client, &act);
                 input::review(context.yes, &format!("{what}, {COVERS_SUBPATHS}"))?;
-                session.change(act, what).await
+                change::submit(context, client, act, what).await
             }
         }
     }
 }
 
-fn list(session: &Session<'_>, open: &[AccessRequest], policies: &mut Policies) -> Result<()> {
-    let team = session.team();
+fn list(
+    context: &Context,
+    client: &Client,
+    open: &[AccessRequest],
+    policies: &mut Policies,
+) -> Result<()> {
+    let team = client.team();
     let entries = open.iter().filter_map(|request| {
         let cvm = team.cvms.get(&request.cvm)?;
         let rule = request.rule(policies.get(request.cvm)).ok();
@@ -87,13 +93,10 @@ fn list(session: &Session<'_>, open: &[AccessRequest], policies: &mut Policies) 
         });
         let age = output::age(request.time, client.now());
         let reason = request.reason.clone()?;
-        Some((
-            value,
-            [request.id.short(), age, session.cvm_name(cvm), state.into(), target, reason],
-        ))
+        Some((value, [request.id.short(), age, client.cvm_name(cvm), state.into(), target, reason]))
     });
     let headings = ["ID", "FILED", "CVM", "STATE", "REQUEST", "THE SANDBOX'S REASON"];
-    session.context.list(headings, entries, "No sandbox has an open request.");
+    context.list(headings, entries, "No sandbox has an open request.");
     Ok(())
 }
 

@@ -14,7 +14,7 @@ use crate::context::Context;
 use crate::output::{self, list};
 use crate::{change, input, summary};
 
-pub(super) async fn run(context: &Context, client: &Client, only: &[Name]) -> Result<()> {
+pub(crate) async fn run(context: &Context, client: &Client, only: &[Name]) -> Result<()> {
     let consent =
         Consent::needed(client, |gateway| only.is_empty() || only.contains(&gateway.image));
     let what = describe(&client.team(), &consent);
@@ -111,7 +111,7 @@ pub(super) fn advice(team: &Team, secret: &Secret) -> Option<String> {
             Some(format!("`umbra secret reseal` carries it over to {awaiting}"))
         }
         None if lacking.is_empty() => Some("no gateway holds it; set it again".into()),
-        None if distribution.accepted.iter().any(|it| secret.has_been_at(it)) => Some(format!(
+        None if distribution.accepted.iter().any(|it| secret.was_sealed_to(it)) => Some(format!(
             "it comes back when a device of {}'s reaches {lacking}; if it does not, set it again",
             team.name_of(&secret.setter)
         )),

@@ -6,15 +6,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
+use umbra_client::Client;
 use umbra_ledger::Secret;
 use umbra_ledger::act::{Binding, RemoveSecret, Role};
 use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Name, PathPattern, SecretValue};
 use zeroize::Zeroizing;
 
 use super::reseal;
-use crate::context::{Context, Session};
+use crate::context::Context;
 use crate::output::{self, list};
-use crate::{exit, input, lookup};
+use crate::{change, exit, input, lookup};
 
 const MAX_INPUT: usize = 128 << 10;
 
@@ -68,17 +69,17 @@ pub(crate) struct Set {
 
 impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let mut session = context.session().await?;
-        let team = session.team();
+        let client = &context.connect().await?;
+        let team = client.team();
         match self {
             Self::Set(set) => set.run(context, client).await,
-            Self::List => show(&session),
+            Self::List => show(context, client),
             Self::Reseal { images } => reseal::run(context, client, &images).await,
             Self::Remove { name, profile } => {
                 let profile = profile
                     .map(|name| lookup::profile(&team, &name).map(|it| it.id))
                     .transpose()?;
-                let me = session.device.member()?.id;
+                let me = client.member()?.id;
                 let own = || {
                     team.secrets.iter().filter(|it| {
                         it.binding.profile == profile && (profile.is_some() || it.setter == me)
@@ -92,26 +93,27 @@ impl Command {
                         "secret list",
                     ));
                 }
-                session
-                    .change(
-                        RemoveSecret { name: name.clone(), profile },
-                        format_args!("remove secret {name}"),
-                    )
-                    .await
+                change::submit(
+                    context,
+                    client,
+                    RemoveSecret { name: name.clone(), profile },
+                    format_args!("remove secret {name}"),
+                )
+                .await
             }
         }
     }
 }
 
 impl Set {
-    async fn run(self, mut session: Session<'_>) -> Result<()> {
+    async fn run(self, context: &Context, client: &Client) -> Result<()> {
         if self.hosts.contains(&HostPattern::Any) {
             return Err(exit::with(
                 exit::USAGE,
                 "a secret for '*' could be sent to anyone; name its hosts",
             ));
         }
-        let team = session.team();
+        let team = client.team();
         let paths = BTreeSet::from_iter(self.paths);
         let confined = self.hosts.iter().filter(|_| !paths.is_empty());
         let binding = Binding {
@@ -150,9 +152,9 @@ pub(super) fn read(prompt: &str) -> Result<Zeroizing<String>> {
     Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned().into())
 }
 
-fn show(session: &Session<'_>) -> Result<()> {
-    let team = session.team();
-    let me = session.device.member()?;
+fn show(context: &Context, client: &Client) -> Result<()> {
+    let team = client.team();
+    let me = client.member()?;
     let visible = |it: &&Secret| {
         it.setter == me.id || it.binding.profile.is_some() || me.role != Some(Role::Developer)
     };
@@ -180,10 +182,6 @@ fn show(session: &Session<'_>) -> Result<()> {
             [name.to_string(), scope, list(secret.binding.destinations()), list(headers), state],
         )
     });
-    session.context.list(
-        ["NAME", "FOR", "HOSTS", "HEADERS", "STATE"],
-        entries,
-        "There are no secrets.",
-    );
+    context.list(["NAME", "FOR", "HOSTS", "HEADERS", "STATE"], entries, "There are no secrets.");
     Ok(())
 }

@@ -29,7 +29,7 @@ pub(crate) struct Agent<C: clap::Subcommand> {
 }
 
 impl Agent<connect::Claude> {
-    pub(super) async fn run(mut self, context: &Context) -> Result<()> {
+    pub(crate) async fn run(mut self, context: &Context) -> Result<()> {
         match self.connect.take() {
             Some(connect) => connect.run(context).await,
             None => self.start(context, "claude").await,
@@ -38,7 +38,7 @@ impl Agent<connect::Claude> {
 }
 
 impl Agent<connect::Codex> {
-    pub(super) async fn run(mut self, context: &Context) -> Result<()> {
+    pub(crate) async fn run(mut self, context: &Context) -> Result<()> {
         match self.connect.take() {
             Some(connect) => connect.run(context).await,
             None => {
@@ -53,7 +53,7 @@ impl<C: clap::Subcommand> Agent<C> {
         let sandbox = self.sandbox.find(context).await?;
         let client = sandbox.client();
         let name = fixed_name(agent);
-        if client.team().compose(&sandbox.cvm(), umbra_store::now()).injections().next().is_none() {
+        if client.team().compose(&sandbox.cvm(), client.now()).injections().next().is_none() {
             output::warn(format_args!(
                 "this sandbox is given no credential; see `umbra {agent} connect`"
             ));

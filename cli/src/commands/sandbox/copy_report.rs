@@ -7,17 +7,17 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 use umbra_transfer::{Backup, Conflict, HistoryEvent, Received, Sent, UNDO_RETENTION};
 
-use crate::output::{self, some_of, tame, warn};
+use crate::output::{self, sanitize, some_of, warn};
 
 /// How many paths a summary names, and how many a warning does.
 const IN_A_SUMMARY: usize = 8;
 const IN_A_WARNING: usize = 20;
 
 fn note(text: impl Display) {
-    output::note(tame(&text.to_string()));
+    output::note(sanitize(&text.to_string()));
 }
 
-pub(crate) fn tell_of_sent(sent: &Sent) {
+pub(crate) fn print_sent(sent: &Sent) {
     if !sent.ignored.is_empty() {
         // Top-level paths come first, because those are the ones that a user looks for.
         let ignored =
@@ -41,7 +41,7 @@ pub(crate) fn tell_of_sent(sent: &Sent) {
 }
 
 /// `fetch` says how to get the ignored files, if the sandbox still has them.
-pub(crate) fn tell_of_received(received: &Received, fetch: Option<&str>) {
+pub(crate) fn print_received(received: &Received, fetch: Option<&str>) {
     let changes = [
         ("Changed", &received.replaced),
         ("Added", &received.added),
@@ -50,7 +50,7 @@ pub(crate) fn tell_of_received(received: &Received, fetch: Option<&str>) {
     for (verb, paths) in changes.into_iter().filter(|(_, paths)| !paths.is_empty()) {
         note(format_args!("{verb}: {}", some_of(paths, IN_A_SUMMARY)));
     }
-    tell_of_history(received);
+    print_history(received);
     for Backup { path, backup } in received.guarded.iter().take(IN_A_SUMMARY) {
         let path = path.strip_prefix(&received.folder).unwrap_or(path).display();
         note(format_args!(
@@ -114,7 +114,7 @@ fn warn_of_all(paths: &[impl Display], what: &str) {
     }
 }
 
-fn tell_of_history(received: &Received) {
+fn print_history(received: &Received) {
     let short = |name: &dyn Display| name.to_string().trim_start_matches("refs/heads/").to_owned();
     for (top, events) in &received.history.iter().chunk_by(|(top, _)| top) {
         let place = if top.is_empty() { String::new() } else { format!(" in {top}") };

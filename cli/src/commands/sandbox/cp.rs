@@ -35,7 +35,7 @@ pub(crate) struct Cp {
 type Fields = Vec<(&'static str, Value)>;
 
 impl Cp {
-    pub(super) async fn run(self, context: &Context) -> Result<()> {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let include = self.include.compile(&[])?;
         context.config.transfers().prune()?;
         let fields = match (in_sandbox(&self.from), in_sandbox(&self.to)) {
@@ -61,7 +61,7 @@ impl Cp {
     async fn send(&self, sandbox: &Sandbox, to: &OsStr, include: Include) -> Result<Fields> {
         let sent = sandbox.send((&self.from).into(), from_home(to).into(), include).await?;
         let Some(sent) = sent else { return Ok(Fields::new()) };
-        copy_report::tell_of_sent(&sent);
+        copy_report::print_sent(&sent);
         sandbox
             .client()
             .config()
@@ -93,7 +93,7 @@ impl Cp {
                 received?
             }
         };
-        copy_report::tell_of_received(
+        copy_report::print_received(
             &received,
             Some("--include PATTERN, or their own path, fetches them."),
         );

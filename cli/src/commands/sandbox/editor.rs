@@ -24,7 +24,7 @@ pub(crate) struct Editor {
 }
 
 impl Editor {
-    pub(super) async fn run(self, context: &Context, editor: &str) -> Result<()> {
+    pub(crate) async fn run(self, context: &Context, editor: &str) -> Result<()> {
         let program = which::which(editor).map_err(|_| {
             anyhow!("the program {editor} is not on the path; in the editor, run \"Shell Command: Install '{editor}' command\"")
         })?;

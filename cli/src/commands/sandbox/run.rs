@@ -57,7 +57,7 @@ pub(crate) struct Run {
 }
 
 impl Run {
-    pub(super) async fn run(self, context: &Context) -> Result<()> {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
         if let Some(folder) = &self.copy {
             ensure!(folder.is_dir(), "{} is not a folder", folder.display());
         }
@@ -119,7 +119,7 @@ impl Run {
         let mut baseline = None;
         if let Some(folder) = &self.copy {
             let sent = sandbox.send(folder.join("."), WORK.into(), include.clone()).await?;
-            sent.iter().for_each(copy_report::tell_of_sent);
+            sent.iter().for_each(copy_report::print_sent);
             baseline = sent.filter(|_| self.copy_back).map(|sent| sent.baseline);
             sandbox.workspace = Some(WORK.into());
         }

@@ -31,10 +31,10 @@ pub(crate) struct Named {
 /// Names running sessions in a question.
 pub(crate) fn describe(sessions: &[String]) -> String {
     let plural = if sessions.len() == 1 { "" } else { "s" };
-    format!("the running session{plural} {}", output::tame(&output::some_of(sessions, 20)))
+    format!("the running session{plural} {}", output::sanitize(&output::some_of(sessions, 20)))
 }
 
-pub(super) async fn ps(context: &Context, Which { cvm }: Which) -> Result<()> {
+pub(crate) async fn ps(context: &Context, Which { cvm }: Which) -> Result<()> {
     let sandbox = Sandbox::find(&context.config, cvm.as_deref()).await?;
     let client = sandbox.client();
     let cvm = client.cvm_name(&sandbox.cvm());
@@ -46,7 +46,7 @@ pub(super) async fn ps(context: &Context, Which { cvm }: Which) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn attach(context: &Context, Named { session, which }: Named) -> Result<()> {
+pub(crate) async fn attach(context: &Context, Named { session, which }: Named) -> Result<()> {
     let sandbox = Sandbox::find(&context.config, which.cvm.as_deref()).await?;
     chatgpt::with_renewal(
         &sandbox.client().clone(),
@@ -55,7 +55,7 @@ pub(super) async fn attach(context: &Context, Named { session, which }: Named) -
     .await
 }
 
-pub(super) async fn kill(context: &Context, Named { session, which }: Named) -> Result<()> {
+pub(crate) async fn kill(context: &Context, Named { session, which }: Named) -> Result<()> {
     let sandbox = Sandbox::find(&context.config, which.cvm.as_deref()).await?;
     let ssh = sandbox.ssh(&["-Tn"], &[SESSIONS_SCRIPT, "kill", session.as_str()])?;
     match terminal::run(sandbox.client(), ssh, Shown::Errors).await?.code() {

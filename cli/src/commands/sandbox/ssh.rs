@@ -65,7 +65,7 @@ pub(crate) struct Config {
 
 impl Config {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let session = context.unsynced().await?;
+        let client = &context.open().await?;
         let config = ssh_config(client)?;
         let path = self.install.then(|| install_config(client)).transpose()?;
         let text = path
@@ -130,7 +130,7 @@ impl Proxy {
     }
 
     fn find(&self, client: &Client) -> Result<Cvm> {
-        let team = session.team();
+        let team = client.team();
         let named = || team.live_cvms().filter(|cvm| cvm.role == CvmRole::Dev && !cvm.suspended);
         let by_name =
             || named().find(|cvm| host_name(client, cvm).eq_ignore_ascii_case(&self.host));

@@ -19,7 +19,7 @@ pub(crate) struct Tunnel {
 }
 
 impl Tunnel {
-    pub(super) async fn run(self, context: &Context) -> Result<()> {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let sandbox = Sandbox::find(&context.config, self.cvm.as_deref()).await?;
         sandbox.check_access().await?;
         let forwards: Vec<String> = self

@@ -23,8 +23,8 @@ pub(crate) struct Undo {
 }
 
 impl Undo {
-    pub(super) fn run(self, context: &Context) -> Result<()> {
-        let store = context.transfers();
+    pub(crate) fn run(self, context: &Context) -> Result<()> {
+        let store = context.config.transfers();
         store.prune()?;
         let direction = if self.redo { Direction::Redo } else { Direction::Undo };
         let Some(undone) = store.replay(&self.folder, direction)? else {
@@ -73,7 +73,7 @@ impl Undo {
             Direction::Redo => format!("Made the copy into {destination} again: {counts}."),
         };
         let value = json!({"destination": destination, "files": undone.files, "refs": undone.refs, "spared": spared});
-        context.result(value, output::tame(&text));
+        context.result(value, output::sanitize(&text));
         Ok(())
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use serde_json::json;
+use umbra_client::Client;
 use umbra_ledger::act::SetThreshold;
 use umbra_ledger::{Hash, Team};
 use umbra_rules::Name;
@@ -11,9 +12,9 @@ use umbra_rules::Name;
 use super::recovery;
 use super::setting::Setting;
 use crate::commands::monitor::status;
-use crate::context::{Context, Session};
+use crate::context::Context;
 use crate::output::{Sheet, list};
-use crate::summary;
+use crate::{change, summary};
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
@@ -73,7 +74,7 @@ impl Command {
                 );
                 Ok(())
             }
-            Self::Show => show(&context.session().await?),
+            Self::Show => show(context, &context.connect().await?),
             Self::Threshold { threshold } => {
                 let act = |team: &Team| {
                     Ok((team.threshold != usize::from(threshold))
@@ -95,8 +96,8 @@ impl Command {
     }
 }
 
-fn show(session: &Session<'_>) -> Result<()> {
-    let team = session.team();
+fn show(context: &Context, client: &Client) -> Result<()> {
+    let team = client.team();
     let admins = recovery::admins(&team);
     let images: Vec<&Name> =
         team.images.keys().filter(|image| team.trusted(image).is_some()).collect();
@@ -134,7 +135,7 @@ fn show(session: &Session<'_>) -> Result<()> {
         link.iter().for_each(|link| sheet.line("Team link", link));
     }
     if let Some(dispute) = &team.dispute {
-        let ledger = session.device.replica().ledger()?;
+        let ledger = client.ledger()?;
         let mut side = |label: &str, records: &BTreeSet<Hash>| {
             for record in records.iter().filter_map(|record| ledger.get(record)) {
                 let author = team.signer_name(&record.author());
@@ -171,6 +172,6 @@ fn show(session: &Session<'_>) -> Result<()> {
         "sandbox": team.sandbox,
         "dispute": team.dispute.as_ref().map(|it| json!({"kept": it.kept, "voided": it.voided})),
     });
-    session.context.result(value, sheet);
+    context.result(value, sheet);
     Ok(())
 }

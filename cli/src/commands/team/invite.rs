@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
+use umbra_client::Client;
 use umbra_client::team::{self, Issued};
 use umbra_ledger::act::Role;
 use umbra_ledger::{Act, Cvm, Invitation, InviteState, Time};
 use umbra_rules::Name;
 
-use crate::context::{Context, Session};
-use crate::{input, lookup, output};
+use crate::context::Context;
+use crate::{change, input, lookup, output};
 
 /// Print a single-use ticket for a new member, or for another device of yours
 #[derive(Debug, clap::Args)]
@@ -50,15 +51,15 @@ enum Command {
 
 impl Invite {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let session = context.session().await?;
+        let client = &context.connect().await?;
         match self.command {
-            Some(Command::List { all }) => show(&session, all),
-            Some(Command::Revoke { ref name }) => revoke(session, name).await,
+            Some(Command::List { all }) => show(context, client, all),
+            Some(Command::Revoke { ref name }) => revoke(context, client, name).await,
             None => self.issue(context, client).await,
         }
     }
 
-    async fn issue(self, mut session: Session<'_>) -> Result<()> {
+    async fn issue(self, context: &Context, client: &Client) -> Result<()> {
         let expires = client.time_in(self.expires);
         let role = self.role;
         let (Issued { change, ticket }, what) = match self.name {
@@ -83,7 +84,7 @@ impl Invite {
             );
         }
         let key_file = team::founding_key_file(client);
-        if role == Role::Admin && key_file.exists() && !session.team().recovery.has_legacy_key() {
+        if role == Role::Admin && key_file.exists() && !client.team().recovery.has_legacy_key() {
             output::note(format_args!(
                 "Once they are an admin, {} is deleted. Make yourself a key to keep elsewhere with `umbra team recovery-key FILE`.",
                 key_file.display()
@@ -122,9 +123,9 @@ fn state(invitation: &Invitation, now: Time) -> &'static str {
     }
 }
 
-fn show(session: &Session<'_>, all: bool) -> Result<()> {
-    let team = session.team();
-    let ledger = session.device.replica().ledger()?;
+fn show(context: &Context, client: &Client, all: bool) -> Result<()> {
+    let team = client.team();
+    let ledger = client.ledger()?;
     let mut invitations =
         Vec::from_iter(team.invitations.iter().filter(|(_, it)| all || is_unused(it)));
     invitations.sort_by_key(|(_, invitation)| invitation.expires);
@@ -157,12 +158,12 @@ fn show(session: &Session<'_>, all: bool) -> Result<()> {
         )
     });
     let headings = ["ID", "NAME", "ROLE", "ISSUER", "EXPIRES", "STATE"];
-    session.context.list(headings, entries, "There are no unused invites.");
+    context.list(headings, entries, "There are no unused invites.");
     Ok(())
 }
 
-async fn revoke(mut session: Session<'_>, typed: &str) -> Result<()> {
-    let team = session.team();
+async fn revoke(context: &Context, client: &Client, typed: &str) -> Result<()> {
+    let team = client.team();
     let name = typed.parse::<Name>().ok();
     // A void invite can be revoked too, since it counts again if a recovery undoes its issuer's removal.
     let revocable = || {
@@ -188,5 +189,5 @@ async fn revoke(mut session: Session<'_>, typed: &str) -> Result<()> {
     }
     let old = confirm_closing_old_gateways(context, client).await?;
     let change = team::revoke_invites(client, &invites, &old).await?;
-    session.report(change, format_args!("revoke the invite of {typed}"))
+    change::report(context, client, change, format_args!("revoke the invite of {typed}"))
 }

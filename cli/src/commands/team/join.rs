@@ -43,8 +43,8 @@ impl Init {
             self.attestation,
             source.as_deref(),
         )?;
-        let team = session.team();
-        let mut value = status::value(&session);
+        let team = client.team();
+        let mut value = status::value(client);
         value["recovery_key_file"] = team::founding_key_file(client).to_string_lossy().into();
         let next = "Give it a gateway with `umbra cvm launch --role gateway`.";
         context.result(
@@ -80,8 +80,8 @@ impl Join {
         };
         let joined = team::join(&context.config, &ticket, input::device_name(), &self.peers).await;
         let client = &joined.context("cannot join")?;
-        let team = session.team();
-        let me = session.device.member()?;
+        let team = client.team();
+        let me = client.member()?;
         if let Some(proposal) = team.proposals.iter().find(|proposal| proposal.id == me.id.record())
         {
             let id = proposal.id.short();
@@ -96,7 +96,7 @@ impl Join {
             me.name,
             status::attestation(&team)
         );
-        context.result(status::value(&session), text);
+        context.result(status::value(client), text);
         Ok(())
     }
 }

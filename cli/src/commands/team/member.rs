@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 use serde_json::json;
+use umbra_client::Client;
 use umbra_client::State;
 use umbra_client::team::{Issued, add_bot};
 use umbra_images::CvmImage;
@@ -9,8 +10,8 @@ use umbra_ledger::act::{Choose, CvmRole, RemoveDevice, RemoveMember, Role, SetQu
 use umbra_ledger::{Device, Member, MemberId, PublicKey, Team};
 use umbra_rules::Name;
 
-use crate::context::{Context, Session};
-use crate::{input, lookup, output};
+use crate::context::Context;
+use crate::{change, input, lookup, output};
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum MemberCommand {
@@ -39,8 +40,8 @@ pub(crate) enum MemberCommand {
 
 impl MemberCommand {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let mut session = context.session().await?;
-        let team = session.team();
+        let client = &context.connect().await?;
+        let team = client.team();
         match self {
             Self::List => {
                 let entries = by_name(&team).into_iter().map(|Member { id, name, role, bot, .. }| {
@@ -56,9 +57,15 @@ impl MemberCommand {
                 let member = lookup::member(&team, &name)?;
                 let act =
                     (member.role != Some(role)).then(|| SetRole { member: member.id, role }.into());
-                session.change_with(|_| Ok(act), format_args!("make {name} {role}")).await
+                change::submit_with(
+                    context,
+                    client,
+                    |_| Ok(act),
+                    format_args!("make {name} {role}"),
+                )
+                .await
             }
-            Self::Remove { name } => remove(session, lookup::member(&team, &name)?).await,
+            Self::Remove { name } => remove(context, client, lookup::member(&team, &name)?).await,
             Self::AddBot { name } => {
                 let Issued { change, ticket } = add_bot(client, name.clone()).await?;
                 change::report_ticket(
@@ -79,12 +86,12 @@ fn by_name(team: &Team) -> Vec<&Member> {
     members
 }
 
-async fn remove(mut session: Session<'_>, member: &Member) -> Result<()> {
-    let before = session.team();
+async fn remove(context: &Context, client: &Client, member: &Member) -> Result<()> {
+    let before = client.team();
     let what = format!("remove member {}", member.name);
-    input::confirm(session.context.yes, &format!("{what} and stop their CVMs"))?;
+    input::confirm(context.yes, &format!("{what} and stop their CVMs"))?;
     let change = client.submit(RemoveMember { member: member.id }).await?;
-    let team = session.team();
+    let team = client.team();
     if team.is_frozen()
         || team
             .proposals
@@ -100,12 +107,12 @@ async fn remove(mut session: Session<'_>, member: &Member) -> Result<()> {
             CvmRole::Dev if cvm.placement.is_some() => {
                 format!(
                     "free the disk of their CVM in 7 days, with `umbra cvm terminate {}`",
-                    session.cvm_name(cvm)
+                    client.cvm_name(cvm)
                 )
             }
             CvmRole::Dev => format!(
                 "shut down the machine of {} ({}), which may still be billing",
-                session.cvm_name(cvm),
+                client.cvm_name(cvm),
                 cvm.provider
             ),
             CvmRole::Gateway => {
@@ -126,7 +133,7 @@ async fn remove(mut session: Session<'_>, member: &Member) -> Result<()> {
     });
     let chores: Vec<String> = machines.chain(secrets).chain(account).collect();
     let when = if change.state == State::Proposed { " once it is approved" } else { "" };
-    let reported = session.report(change, what);
+    let reported = change::report(context, client, change, what);
     if !chores.is_empty() {
         output::note(format_args!("Left to do{when}:\n- {}", chores.join("\n- ")));
     }
@@ -151,9 +158,9 @@ pub(crate) enum DeviceCommand {
 
 impl DeviceCommand {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let mut session = context.session().await?;
-        let team = session.team();
-        let this = session.device.public_key();
+        let client = &context.connect().await?;
+        let team = client.team();
+        let this = client.public_key();
         let label = |device: &Device| {
             format!("{}/{} ({})", team.name_of(&device.member), device.name, device.id.short())
         };
@@ -174,22 +181,21 @@ impl DeviceCommand {
                 Ok(())
             }
             Self::Remove { device } => {
-                let device =
-                    find_device(&team, session.device.member()?.id, &device, |it| it.active)?;
+                let device = find_device(&team, client.member()?.id, &device, |it| it.active)?;
                 let what = format!("remove device {}", label(device));
                 warn_if_last_key_holder(&team, &device.key);
                 input::confirm(context.yes, &what)?;
-                session.change(RemoveDevice { device: device.id }, what).await
+                change::submit(context, client, RemoveDevice { device: device.id }, what).await
             }
             Self::Choose { device } => {
-                let device =
-                    find_device(&team, session.device.member()?.id, &device, |it| it.waiting)?;
-                session
-                    .change(
-                        Choose { join: device.id },
-                        format_args!("choose device {}", label(device)),
-                    )
-                    .await
+                let device = find_device(&team, client.member()?.id, &device, |it| it.waiting)?;
+                change::submit(
+                    context,
+                    client,
+                    Choose { join: device.id },
+                    format_args!("choose device {}", label(device)),
+                )
+                .await
             }
         }
     }
@@ -230,12 +236,14 @@ pub(crate) enum QuotaCommand {
 
 impl QuotaCommand {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let mut session = context.session().await?;
-        let team = session.team();
+        let client = &context.connect().await?;
+        let team = client.team();
         let Self::Set { member, cvms } = self else {
             let entries = by_name(&team).into_iter().map(|Member { id, name, quota, .. }| {
-                let used =
-                    team.live_cvms().filter(|cvm| cvm.takes_quota() && cvm.owner == *id).count();
+                let used = team
+                    .live_cvms()
+                    .filter(|cvm| cvm.counts_toward_quota() && cvm.owner == *id)
+                    .count();
                 (
                     json!({"member": name, "cvms": quota, "used": used}),
                     [name.to_string(), used.to_string(), quota.to_string()],
@@ -249,9 +257,13 @@ impl QuotaCommand {
             .map_or("the default quota".into(), |name| format!("the quota of {name}"));
         let member =
             member.map(|name| lookup::member(&team, &name).map(|member| member.id)).transpose()?;
-        session
-            .change(SetQuota { member, cvms }, format_args!("set {whose} to {cvms} dev CVMs"))
-            .await
+        change::submit(
+            context,
+            client,
+            SetQuota { member, cvms },
+            format_args!("set {whose} to {cvms} dev CVMs"),
+        )
+        .await
     }
 }
 

@@ -3,15 +3,16 @@
 use anyhow::{Context as _, Result};
 use itertools::Itertools;
 use serde_json::{Value, json};
+use umbra_client::Client;
 use umbra_client::policy::replay::team_after;
 use umbra_ledger::act::{Approve, Edit, Reject};
 use umbra_ledger::{Act, Ledger, Proposal, Record, Team};
 
 use super::auth;
 use crate::commands::policy::replay;
-use crate::context::{Context, Session};
+use crate::context::Context;
 use crate::output::{self, list};
-use crate::{lookup, summary};
+use crate::{change, lookup, summary};
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
@@ -34,8 +35,8 @@ pub(crate) struct Id {
 
 impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let mut session = context.session().await?;
-        let team = session.team();
+        let client = &context.connect().await?;
+        let team = client.team();
         let find = |Id { id }: &Id| {
             let id = lookup::by_prefix(
                 "open proposal",
@@ -45,9 +46,7 @@ impl Command {
             )?;
             team.proposals.iter().find(|proposal| proposal.id == id).context("the proposal is gone")
         };
-        let what_of = |proposal| {
-            session.device.replica().ledger().map(|ledger| describe(&ledger, &team, proposal))
-        };
+        let what_of = |proposal| client.ledger().map(|ledger| describe(&ledger, &team, proposal));
         match &self {
             Self::List => {
                 let entries = team.proposals.iter().map(|proposal| {
@@ -66,25 +65,25 @@ impl Command {
                 );
                 Ok(())
             }
-            Self::Show(id) => show(&session, find(id)?).await,
+            Self::Show(id) => show(context, client, find(id)?).await,
             Self::Approve(id) => {
                 let proposal = find(id)?;
-                let me = session.device.member()?;
+                let me = client.member()?;
                 let what = what_of(proposal)?;
                 if proposal.approvals.contains(&me.id) {
                     output::warn(
                         "you have signed it already, and a member counts once on any number of devices",
                     );
-                    let change = session.send(Some(proposal.id)).await?;
-                    return session.report(change, what);
+                    let change = client.send(Some(proposal.id)).await?;
+                    return change::report(context, client, change, what);
                 }
                 auth::check_proposed_keys(client, proposal.id).await?;
-                session.change(Approve { proposal: proposal.id }, what).await
+                change::submit(context, client, Approve { proposal: proposal.id }, what).await
             }
             Self::Reject(id) => {
                 let proposal = find(id)?;
                 let what = format!("reject \"{}\"", what_of(proposal)?);
-                session.change(Reject { proposal: proposal.id }, what).await
+                change::submit(context, client, Reject { proposal: proposal.id }, what).await
             }
         }
     }
@@ -122,8 +121,8 @@ pub(crate) fn diff(team: &Team, record: &Record) -> Vec<String> {
     }
 }
 
-async fn show(session: &Session<'_>, proposal: &Proposal) -> Result<()> {
-    let team = session.team();
+async fn show(context: &Context, client: &Client, proposal: &Proposal) -> Result<()> {
+    let team = client.team();
     let record = client.ledger()?.get(&proposal.id).context("the proposal is gone")?.clone();
     let summary = describe(&*client.ledger()?, &team, proposal);
     let diff = diff(&team, &record);
@@ -138,7 +137,7 @@ async fn show(session: &Session<'_>, proposal: &Proposal) -> Result<()> {
         team.name_of(&proposal.author),
         proposal.approvals.len(),
         proposal.needed,
-        output::tame(&summary)
+        output::sanitize(&summary)
     );
     if proposal.locks_out {
         text += "\nIt leaves fewer admins than the threshold: nothing can be widened until `umbra team recover`.";
@@ -147,6 +146,6 @@ async fn show(session: &Session<'_>, proposal: &Proposal) -> Result<()> {
     value["diff"] = json!(diff);
     value["replay"] = json!(replay);
     let parts = [text, diff.join("\n"), replay.as_ref().map(replay::describe).unwrap_or_default()];
-    session.context.result(value, parts.iter().filter(|part| !part.is_empty()).join("\n\n"));
+    context.result(value, parts.iter().filter(|part| !part.is_empty()).join("\n\n"));
     Ok(())
 }

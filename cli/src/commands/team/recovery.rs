@@ -34,8 +34,8 @@ pub(crate) struct MakeKey {
 }
 
 impl MakeKey {
-    pub(super) async fn run(self, context: &Context) -> Result<()> {
-        let mut session = context.session().await?;
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let client = &context.connect().await?;
         if client.member()?.is_admin() {
             confirm_closing_old_gateways(context, client).await?;
         }
@@ -48,7 +48,12 @@ impl MakeKey {
         let change = team::make_recovery_key(client, self.safe, store).await?;
         let what =
             if self.safe { "make a recovery key for the safe" } else { "make your recovery key" };
-        session.report(change, format_args!("{what}, in {}", self.file.display()))?;
+        change::report(
+            context,
+            client,
+            change,
+            format_args!("{what}, in {}", self.file.display()),
+        )?;
         if retired() > retired_before {
             output::note("The key that it replaces is retired, and its file is of no more use.");
         }
@@ -60,7 +65,8 @@ impl MakeKey {
 fn write_new(context: &Context, path: &Path, text: &str) -> Result<()> {
     ensure!(path.as_os_str() != "-", "name a file, so that the key is stored before it counts");
     let folder = std::path::absolute(path)?.with_file_name("").canonicalize()?;
-    let is_at_home = context.home.path().canonicalize().is_ok_and(|home| folder.starts_with(home));
+    let is_at_home =
+        context.config.home.path().canonicalize().is_ok_and(|home| folder.starts_with(home));
     ensure!(
         !is_at_home,
         "a key in umbra's home would be lost or stolen with it; name another place"
@@ -100,7 +106,7 @@ pub(crate) struct Recover {
 }
 
 impl Recover {
-    pub(super) async fn run(self, context: &Context) -> Result<()> {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let mut keys = Vec::new();
         for file in &self.key_files {
             if file.as_os_str() == "-" && std::io::stdin().is_terminal() {
@@ -132,8 +138,8 @@ impl Recover {
             anyhow::Error::from(error).context(what)
         })?;
         let client = &client;
-        let change = session.send(Some(record)).await?;
-        let team = session.team();
+        let change = client.send(Some(record)).await?;
+        let team = client.team();
         if team.dispute.as_ref().is_some_and(|it| it.kept.contains(&record)) {
             let text = format!(
                 "Team {} is recovered on this device alone. To bring the others over:\n\
@@ -151,7 +157,7 @@ impl Recover {
             team.name,
             list(admins(&team))
         );
-        session.report(change, what)
+        change::report(context, client, change, what)
     }
 }
 
@@ -166,12 +172,12 @@ pub(crate) struct Choose {
 }
 
 impl Choose {
-    pub(super) async fn run(self, context: &Context) -> Result<()> {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
         // The nodes may be on the side that has removed this device.
-        let mut session = context.unsynced().await?;
-        let team = session.team();
+        let client = &context.open().await?;
+        let team = client.team();
         let (chosen, what) = {
-            let ledger = session.device.replica().ledger()?;
+            let ledger = client.ledger()?;
             let disputed = team.dispute.iter().flat_map(|it| it.voided.iter().chain(&it.kept));
             let recoveries = ledger.records().filter(|it| matches!(it.act(), Act::Recover(_)));
             let known =
@@ -183,11 +189,11 @@ impl Choose {
             let records = chosen.iter().filter_map(|it| ledger.get(it));
             let records =
                 list(records.map(|it| format!("\"{}\"", summary::of(&ledger, &team, it).text)));
-            (chosen, format!("take the side of {}", output::tame(&records)))
+            (chosen, format!("take the side of {}", output::sanitize(&records)))
         };
         input::confirm(context.yes, &what)?;
         team::choose_side(client, &chosen).await?;
-        let team = session.team();
+        let team = client.team();
         let admins = admins(&team);
         let text = format!(
             "This device and its local CVMs {what}.\nThe admins are now {}.",

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
+use umbra_client::Client;
 use umbra_ledger::act::{
     SandboxRecipe, SetDefaultHost, SetIdleStop, SetLogBudget, SetPccs, SetSandbox, SetSignOn,
     SetStalenessLimit, SetTcbPolicy,
@@ -13,8 +14,8 @@ use umbra_ledger::act::{
 use umbra_ledger::{Accounts, Fmspc, SignOn, SignOnSetting, TcbPolicy, TcbStatus, Team};
 use umbra_rules::Name;
 
-use crate::context::{Context, Session};
-use crate::{input, lookup, output, summary};
+use crate::context::Context;
+use crate::{change, input, lookup, output, summary};
 
 /// An `Option` that clap takes as one value that must be given.
 type OrNone<T> = std::option::Option<T>;
@@ -127,76 +128,89 @@ pub(crate) enum Setting {
 
 impl Setting {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let mut session = context.session().await?;
+        let client = &context.connect().await?;
         match self {
             Self::StalenessLimit { limit } => {
                 let what = format!("set the staleness limit to {}", summary::seconds(limit));
-                session.change(SetStalenessLimit { limit }, what).await
+                change::submit(context, client, SetStalenessLimit { limit }, what).await
             }
             Self::DefaultHost { host: name } => {
                 let host = (name.as_str() != "none")
-                    .then(|| lookup::host(&session.team(), &name).map(|it| it.id))
+                    .then(|| lookup::host(&client.team(), &name).map(|it| it.id))
                     .transpose()?;
-                session
-                    .change(SetDefaultHost { host }, format_args!("set the default host to {name}"))
-                    .await
+                change::submit(
+                    context,
+                    client,
+                    SetDefaultHost { host },
+                    format_args!("set the default host to {name}"),
+                )
+                .await
             }
             Self::IdleStop { after } => {
-                session.change(SetIdleStop { after }, summary::idle_stop(after)).await
+                change::submit(context, client, SetIdleStop { after }, summary::idle_stop(after))
+                    .await
             }
             Self::Retention { seconds } => {
                 let act = |team: &Team| Ok(Some(team.retention.change_to(seconds)));
-                session.change_with(act, summary::retention(seconds)).await
+                change::submit_with(context, client, act, summary::retention(seconds)).await
             }
             Self::LogBudget { hourly } => {
-                session.change(SetLogBudget { hourly }, summary::log_budget(hourly)).await
+                change::submit(
+                    context,
+                    client,
+                    SetLogBudget { hourly },
+                    summary::log_budget(hourly),
+                )
+                .await
             }
             Self::SandboxPackages { packages } => {
-                set_recipe(session, SandboxRecipe::Packages(packages.unwrap_or_default())).await
+                set_recipe(context, client, SandboxRecipe::Packages(packages.unwrap_or_default()))
+                    .await
             }
             Self::SandboxImage { image } => {
-                set_recipe(session, image.map(SandboxRecipe::Oci).unwrap_or_default()).await
+                set_recipe(context, client, image.map(SandboxRecipe::Oci).unwrap_or_default()).await
             }
             Self::OidcIssuer { url } => {
                 let issuer = match url.trim() {
                     url if url.eq_ignore_ascii_case("none") => None,
                     url => Some(super::auth::issuer::fetch(url).await?),
                 };
-                set_sign_on(session, SignOnSetting::Issuer(issuer)).await
+                set_sign_on(context, client, SignOnSetting::Issuer(issuer)).await
             }
             Self::OidcClientId { client } => {
-                set_sign_on(session, SignOnSetting::Client(client.trim().into())).await
+                set_sign_on(context, client, SignOnSetting::Client(client.trim().into())).await
             }
             Self::OidcAllow { accounts } => {
-                set_sign_on(session, SignOnSetting::Allowed(accounts.unwrap_or_default())).await
+                set_sign_on(context, client, SignOnSetting::Allowed(accounts.unwrap_or_default()))
+                    .await
             }
             Self::OidcLifetime { seconds } => {
-                set_sign_on(session, SignOnSetting::Lifetime(seconds)).await
+                set_sign_on(context, client, SignOnSetting::Lifetime(seconds)).await
             }
             Self::Pccs { url } => {
                 let what = summary::pccs(url.as_deref());
-                session.change(SetPccs { url }, what).await
+                change::submit(context, client, SetPccs { url }, what).await
             }
             _ => {
                 let what = format!(
                     "set the TCB policy to {}",
-                    summary::tcb(&self.applied_to(&session.team()))
+                    summary::tcb(&self.applied_to(&client.team()))
                 );
                 self.warn_of_lock_out(client);
                 let act = |team: &Team| {
                     let policy = self.applied_to(team);
                     Ok((policy != team.tcb).then(|| SetTcbPolicy { policy }.into()))
                 };
-                session.change_with(act, what).await
+                change::submit_with(context, client, act, what).await
             }
         }
     }
 
     fn warn_of_lock_out(&self, client: &Client) {
-        let team = session.team();
-        let replica = session.device.replica();
-        let now = umbra_store::now();
-        let root = replica.judge().root(team.attestation);
+        let team = client.team();
+        let replica = client.replica();
+        let now = client.now();
+        let root = replica.verifier().root(team.attestation);
         let collateral = replica.collateral().get();
         for cvm in team.live_cvms() {
             let report = cvm
@@ -207,7 +221,7 @@ impl Setting {
             {
                 output::warn(format_args!(
                     "under this policy {} is refused: {why}",
-                    session.cvm_name(cvm)
+                    client.cvm_name(cvm)
                 ));
             }
         }
@@ -227,10 +241,10 @@ impl Setting {
     }
 }
 
-async fn set_sign_on(mut session: Session<'_>, setting: SignOnSetting) -> Result<()> {
+async fn set_sign_on(context: &Context, client: &Client, setting: SignOnSetting) -> Result<()> {
     let what = summary::sign_on(&setting);
-    session.change(SetSignOn { setting }, what).await?;
-    let SignOn { issuer, client, allowed, .. } = &session.team().sign_on;
+    change::submit(context, client, SetSignOn { setting }, what).await?;
+    let SignOn { issuer, client, allowed, .. } = &client.team().sign_on;
     let keys = [
         ("oidc-issuer", issuer.is_none()),
         ("oidc-client-id", client.is_none()),
@@ -245,9 +259,9 @@ async fn set_sign_on(mut session: Session<'_>, setting: SignOnSetting) -> Result
     Ok(())
 }
 
-async fn set_recipe(mut session: Session<'_>, recipe: SandboxRecipe) -> Result<()> {
+async fn set_recipe(context: &Context, client: &Client, recipe: SandboxRecipe) -> Result<()> {
     let what = format!("make sandboxes of {}", summary::recipe(&recipe));
-    session.change(SetSandbox { recipe }, what).await?;
+    change::submit(context, client, SetSandbox { recipe }, what).await?;
     output::note("A sandbox that exists moves to it with `umbra cvm update`.");
     Ok(())
 }

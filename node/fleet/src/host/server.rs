@@ -39,7 +39,9 @@ pub(super) fn load_ledger(folder: &Path, team: TeamId) -> Result<RedactedLedger,
     let mut ledger = RedactedLedger::new(team);
     let Some(bytes) = files::read(&path)? else { return Ok(ledger) };
     let records = bytes.strip_prefix(MAGIC).and_then(|it| cbor::decode::<Vec<RawRecord>>(it).ok());
-    if records.is_some_and(|all| all.into_iter().all(|it| ledger.insert_whole(it).is_ok())) {
+    if records
+        .is_some_and(|all| all.into_iter().all(|it| ledger.insert_with_public_body(it).is_ok()))
+    {
         return Ok(ledger);
     }
     tracing::warn!("{} is damaged, so nothing changes until a node has synced", path.display());
@@ -55,7 +57,8 @@ impl Listener for Server {
         let mut ledger = self.ledger.lock();
         let path = self.folder.join(LEDGER_FILE);
         let before = ledger.records().len();
-        let inserted = records.into_iter().try_for_each(|record| ledger.insert_whole(record));
+        let inserted =
+            records.into_iter().try_for_each(|record| ledger.insert_with_public_body(record));
         if ledger.records().len() > before {
             let all: Vec<_> = ledger.records().map(|record| record.redacted()).collect();
             // Only log the error: a full disk must not prevent the deletion of a CVM.

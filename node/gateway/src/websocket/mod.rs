@@ -15,7 +15,7 @@ use tokio::io::{AsyncWriteExt, BufReader, ReadHalf, WriteHalf};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 use umbra_rules::{
-    Direction, MAX_JUDGED_BODY, Masker, MessageVerdict, Progress, ProviderCheck, ProviderLimits,
+    Direction, MAX_BUFFERED_BODY, Masker, MessageVerdict, Progress, ProviderCheck, ProviderLimits,
     StreamScan,
 };
 
@@ -142,7 +142,7 @@ impl Relay {
             ),
             Direction::Inbound => (None, watch.mask().map(Masker::new)),
         };
-        let judged = watch.permit.judges_messages(direction);
+        let judged = watch.permit.checks_messages(direction);
         let limits = watch.permit.provider_limits().filter(|_| direction == Direction::Outbound);
         let provider = limits.map(ProviderLimits::check);
         Ok(Message { opcode, scan, provider, masker, held: Vec::new(), judged, oversized: false })
@@ -157,7 +157,7 @@ impl Relay {
             if last {
                 scan.finish()?;
             }
-            self.exchange.note(scan.noted());
+            self.exchange.note(scan.log_matches());
         }
         if let Some(provider) = &mut message.provider {
             provider.push(&payload)?;
@@ -170,7 +170,8 @@ impl Relay {
             payload = masker.push(&payload).unwrap_or(payload);
             payload.extend(last.then(|| masker.finish()).into_iter().flatten());
         }
-        message.oversized |= message.judged && message.held.len() + payload.len() > MAX_JUDGED_BODY;
+        message.oversized |=
+            message.judged && message.held.len() + payload.len() > MAX_BUFFERED_BODY;
         if !message.oversized {
             message.held.append(&mut payload);
         }
@@ -188,7 +189,7 @@ impl Relay {
         oversized: bool,
     ) -> Result<Option<Frame>, Failure> {
         let text = if oversized { &[][..] } else { &whole.payload };
-        let reply = match self.exchange.watch.permit.judge_message(direction, text) {
+        let reply = match self.exchange.watch.permit.check_message(direction, text) {
             MessageVerdict::Pass if !oversized => return Ok(Some(whole)),
             MessageVerdict::Pass | MessageVerdict::Drop { reply: None } => return Ok(None),
             MessageVerdict::Drop { reply: Some(reply) } => {

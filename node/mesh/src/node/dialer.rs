@@ -113,7 +113,7 @@ impl Dialer {
             }
             if linked.get(key) != Some(&true) && !addresses.is_empty() {
                 // Of two nodes that want each other, one waits a little, so that one link is made.
-                let goes_first = is_needed || self.neighbours.is_gone || self.own < *key;
+                let goes_first = is_needed || self.neighbours.is_decommissioned || self.own < *key;
                 let first = if goes_first { Duration::ZERO } else { GATEWAY_RETRY };
                 wanted.insert(
                     direct(it),

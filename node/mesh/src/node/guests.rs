@@ -29,7 +29,7 @@ pub(super) async fn redeem(
     let record = Record::verify(raw.clone()).map_err(failed)?;
     let team = replica.team().ok_or(forbidden(Refusal::TicketUnknown))?;
     check(&team, guest, &record, replica.now()).map_err(forbidden)?;
-    blocking(|| replica.absorb(vec![raw])).map_err(failed)?;
+    blocking(|| replica.ingest(vec![raw])).map_err(failed)?;
     if let Act::Join(join) = record.act() {
         let is_waiting = |team: &Team| {
             let invitation = team.invitations.get(&join.invite);
@@ -41,7 +41,7 @@ pub(super) async fn redeem(
             return Err(failed("no gateway has confirmed the join; try again once one is running"));
         }
     }
-    match blocking(|| replica.ledger().map(|it| it.standing(&record.hash()))).map_err(failed)? {
+    match blocking(|| replica.ledger().map(|it| it.status(&record.hash()))).map_err(failed)? {
         RecordStatus::Void if matches!(record.act(), Act::Login(_)) => {
             Err(failed("the charter has changed meanwhile; log in again"))
         }
@@ -81,7 +81,7 @@ pub(super) async fn witness_joins(replica: &Replica, key: &SigningKey) {
 }
 
 fn witness(replica: &Replica, key: &SigningKey) -> Result<(), StoreError> {
-    let Some(witness) = replica.ledger()?.due_witness(&key.public(), replica.now()) else {
+    let Some(witness) = replica.ledger()?.pending_witness(&key.public(), replica.now()) else {
         return Ok(());
     };
     replica.sign(key, |_| Ok(witness.into())).map(drop)

@@ -26,7 +26,7 @@ pub(super) struct Neighbours {
     pub(super) heads: Vec<Hash>,
     is_gateway: bool,
     /// Whether the node's own CVM is gone, so that nobody dials it.
-    pub(super) is_gone: bool,
+    pub(super) is_decommissioned: bool,
     nearest: Vec<Neighbour>,
 }
 
@@ -47,8 +47,13 @@ impl Neighbours {
             }
         });
         let is_gateway = own_roles.iter().any(|(role, _)| *role == CvmRole::Gateway);
-        let is_gone = team.cvm_with(own).is_some_and(Cvm::is_gone);
-        Self { heads: team.heads.clone(), is_gateway, is_gone, nearest: nearest.collect() }
+        let is_decommissioned = team.cvm_with(own).is_some_and(Cvm::is_decommissioned);
+        Self {
+            heads: team.heads.clone(),
+            is_gateway,
+            is_decommissioned,
+            nearest: nearest.collect(),
+        }
     }
 
     /// The nearest few, and one more for each of them that is out of reach.

@@ -72,7 +72,7 @@ impl<N: Network> Reactor<N> {
 
     pub(super) async fn run(mut self) {
         let mut team = self.replica.watch();
-        let mut word = self.replica.freshness().watch();
+        let mut word = self.replica.last_contact().watch();
         let mut collateral = self.replica.collateral().watch();
         let mut next_dial = Instant::now();
         loop {

@@ -7,7 +7,8 @@ use futures::future::BoxFuture;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use umbra_attest::{
-    BOOT_MARK, Claims, Collateral, Document, Issue, Model, QuoteError, Rejection, ReportData, Root,
+    BOOT_MARK, Claims, Collateral, Document, Edition, Model, QuoteError, Rejection, ReportData,
+    Root,
 };
 
 use super::*;
@@ -141,9 +142,9 @@ fn a_node_that_is_not_what_the_ledger_says_is_refused_in_either_direction_and_co
     let own_consent = consent(&key(7), &world.id, &key(2).public());
     for (peer, words) in [
         (world.newcomer(world.machine(1)), "admitted"),
-        (flawed(Flaw::Debug), "it is a debug TD"),
-        (flawed(Flaw::Revoked), "is revoked"),
-        (flawed(Flaw::OutOfDate), "its TCB status is OutOfDate"),
+        (flawed(Defect::Debug), "it is a debug TD"),
+        (flawed(Defect::Revoked), "is revoked"),
+        (flawed(Defect::OutOfDate), "its TCB status is OutOfDate"),
         (world.newcomer(world.boot(1, dev, "tampered", None)), "not running the trusted image"),
         (
             world.newcomer(world.boot(1, CvmRole::Gateway, "umbra", None)),
@@ -241,12 +242,12 @@ fn a_dstack_app_is_its_os_its_compose_file_with_its_own_ids_and_its_key_service(
 }
 
 /// Gives `party` collateral that was signed `age` days ago and lasts for thirty.
-fn hand(party: &Party, age: Time, evaluation: u32, finding: Option<Flaw>) -> usize {
+fn hand(party: &Party, age: Time, evaluation: u32, finding: Option<Defect>) -> usize {
     let team = party.replica.id();
     let issued = umbra_store::now() - age * DAY;
     let json = Emulator::collateral(
         &team,
-        &Issue { issued, expires: issued + 30 * DAY, evaluation, finding },
+        &Edition { issued, expires: issued + 30 * DAY, evaluation, finding },
     );
     let collateral =
         Collateral::authenticate(&Root::emulated(&team), Document::from_json(&json).unwrap());
@@ -286,7 +287,7 @@ fn whoever_was_away_gets_fresh_collateral_in_the_handshake_and_old_collateral_un
     honestly(&away, &node).says("admitted");
     assert_eq!(away.replica.collateral().get(), node.replica.collateral().get());
 
-    hand(&away, 1, 3, Some(Flaw::OutOfDate));
+    hand(&away, 1, 3, Some(Defect::OutOfDate));
     honestly(&away, &node).says("OutOfDate");
     assert_eq!(
         hand(&away, 0, 2, None),
@@ -310,7 +311,7 @@ fn concurrent_tcb_policies_accept_only_what_both_do() {
     let lenient = [TcbStatus::UpToDate, TcbStatus::OutOfDate];
     let judge = |world: &World| {
         honestly(
-            &world.newcomer(world.boot(1, CvmRole::Dev, "umbra", Some(Flaw::OutOfDate))),
+            &world.newcomer(world.boot(1, CvmRole::Dev, "umbra", Some(Defect::OutOfDate))),
             &world.established(),
         )
     };
@@ -334,7 +335,7 @@ fn a_new_node_that_gets_the_ledger_from_another_in_mid_handshake_knows_the_devic
     let remote = device.key.public();
     let channel = Channel { side: Side::Listener, exporter: [1; 32], local, remote };
     let (mut early, _) = Handshake::start(&identity, channel, [0; 32]);
-    node.replica.absorb(world.records.clone()).unwrap();
+    node.replica.ingest(world.records.clone()).unwrap();
 
     let [said, _] = connect([&device, &node], [1, 1], |_| None).sent;
     let steps = said.into_iter().flat_map(|it| early.receive(it, umbra_store::now()).unwrap());
@@ -351,7 +352,7 @@ fn a_node_with_a_queue_for_quotes_is_busy_for_a_dev_node_and_not_for_a_device() 
     }
     let world = World::emulated();
     let mut node = world.established();
-    let queue = Arc::new(Quotes::new(Arc::new(Stuck)));
+    let queue = Arc::new(QuoteQueue::new(Arc::new(Stuck)));
     let Credential::Node { quotes, .. } = &mut node.credential else { unreachable!() };
     *quotes = queue.clone();
     let peers = Vec::from_iter((30..49).map(|it| key(it).public()));
@@ -415,16 +416,16 @@ fn a_peer_that_has_yet_to_bring_its_records_is_not_excused_from_a_change_of_trus
         for (records, refusal) in
             [(&edit, None), (&moved, None), (&stop, Some(Refusal::Unknown)), (&world.records, None)]
         {
-            node.replica.absorb(records.clone()).unwrap();
+            node.replica.ingest(records.clone()).unwrap();
             assert_eq!(admitted.withdrawn(&node.replica), refusal);
         }
 
         // Its own records change trust too, and it may be judged at the moment when they land.
         let (node, admitted) = meet();
         let replica = &node.replica;
-        replica.absorb(edit.clone()).unwrap();
+        replica.ingest(edit.clone()).unwrap();
         std::thread::scope(|scope| {
-            let landing = scope.spawn(|| replica.absorb(world.records.clone()).unwrap());
+            let landing = scope.spawn(|| replica.ingest(world.records.clone()).unwrap());
             while !landing.is_finished() {
                 assert_eq!(admitted.withdrawn(replica), None);
             }

@@ -9,7 +9,7 @@ mod sockets;
 use std::sync::Arc;
 
 use tempfile::TempDir;
-use umbra_attest::{Emulator, Flaw, Quoter, Quotes, enrolment_report_data};
+use umbra_attest::{Defect, Emulator, QuoteQueue, Quoter, enrolment_report_data};
 use umbra_ledger::act::*;
 use umbra_ledger::*;
 use umbra_ledger::{CvmId, TeamId};
@@ -54,7 +54,8 @@ impl World {
         let founder = name("alice");
         let device = name("laptop");
         let recovery = key(9).public();
-        let found = Found { name: name("team"), attestation, founder, device, recovery, images };
+        let found =
+            CreateTeam { name: name("team"), attestation, founder, device, recovery, images };
         let first = Record::sign(&key(0), None, Vec::new(), 0, &found.into()).unwrap();
         let id = first.hash();
         let records = vec![first.raw().clone()];
@@ -83,7 +84,7 @@ impl World {
                     ticket: key(TICKET).public(),
                     expires: None,
                     placement: None,
-                    kept: Vec::new(),
+                    disk_keys: Vec::new(),
                 })
             })
             .map(CvmId::of);
@@ -101,7 +102,7 @@ impl World {
         let folder = TempDir::new().unwrap();
         let replica =
             Arc::new(Replica::open(folder.path(), self.id, umbra_store::Clock::system()).unwrap());
-        replica.absorb(records.to_vec()).unwrap();
+        replica.ingest(records.to_vec()).unwrap();
         Party { key, credential, replica, machine: None, folder }
     }
 
@@ -109,7 +110,7 @@ impl World {
         self.party(key(0), Credential::Device, &self.records)
     }
 
-    fn boot(&self, cvm: usize, role: CvmRole, image: &str, flaw: Option<Flaw>) -> Emulator {
+    fn boot(&self, cvm: usize, role: CvmRole, image: &str, flaw: Option<Defect>) -> Emulator {
         Emulator::boot(&self.id, &self.cvms[cvm], role, &name(image), flaw)
     }
 
@@ -134,7 +135,7 @@ impl World {
         tamper(&mut enrol);
         let enrolment =
             Record::sign(&own, Some(self.id), vec![cvm.record()], 0, &enrol.into()).unwrap();
-        let quotes = Arc::new(Quotes::new(machine.clone() as Arc<dyn Quoter>));
+        let quotes = Arc::new(QuoteQueue::new(machine.clone() as Arc<dyn Quoter>));
         let credential = Credential::Node { enrolment: enrolment.raw().clone(), quotes };
         Party { machine: Some(machine), ..self.party(own, credential, records) }
     }
@@ -154,7 +155,7 @@ impl World {
 pub(crate) fn team_with_a_node() -> Team {
     let node = World::emulated().established();
     let Credential::Node { enrolment, .. } = node.credential else { unreachable!() };
-    node.replica.absorb(vec![enrolment]).unwrap();
+    node.replica.ingest(vec![enrolment]).unwrap();
     Team::clone(&node.replica.team().unwrap())
 }
 

@@ -149,7 +149,7 @@ async fn strangers_cost_no_quote_whatever_they_claim_and_a_member_costs_one() {
     let device = world.device();
     let machine = Arc::new(Repeating(world.machine(0), false.into(), Default::default()));
     let Credential::Node { quotes, .. } = &mut node.credential else { unreachable!() };
-    *quotes = Arc::new(Quotes::new(machine.clone()));
+    *quotes = Arc::new(QuoteQueue::new(machine.clone()));
     let (_mesh, address) = start(&node).await;
     let stolen = world.newcomer(world.machine(1)).credential;
     for credential in [Credential::Device, Credential::Guest(None, key(20).into()), stolen] {
@@ -176,7 +176,7 @@ async fn a_link_is_given_up_for_a_change_that_came_before_its_guard_or_only_in_a
         let other = world.node(1, world.machine(1), &world.records, |_| {});
         let (_other, address) = start(&other).await;
         if is_stored {
-            device.replica.absorb(world.records.clone()).unwrap();
+            device.replica.ingest(world.records.clone()).unwrap();
         }
         let refused = async { assert!(is_stored || dial(&device, &address).await.is_err()) };
         let (why, ()) = tokio::join!(biased; timeout(PATIENCE, client.guard(&link)), refused);
@@ -192,7 +192,7 @@ async fn a_connection_attests_afresh_under_its_streams_and_is_given_up_on_a_stal
     let device = world.device();
     let machine = Arc::new(Repeating(world.machine(0), false.into(), Default::default()));
     let Credential::Node { quotes, .. } = &mut node.credential else { unreachable!() };
-    *quotes = Arc::new(Quotes::new(machine.clone()));
+    *quotes = Arc::new(QuoteQueue::new(machine.clone()));
     let (_mesh, address) = start(&node).await;
     let link = dial(&device, &address).await.unwrap();
     let first = link.peer().attested().unwrap();

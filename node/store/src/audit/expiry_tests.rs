@@ -1,7 +1,7 @@
 //! Tests which segments expire, with correct and wrong clocks.
 
 use umbra_ledger::act::{CvmRole, Enrol, Launch, SetRecoveryKey, SetRetention, consent};
-use umbra_ledger::audit::{Break, Outcome, Verifier};
+use umbra_ledger::audit::{ChainError, Outcome, Verifier};
 use umbra_ledger::{Act, Evidence, Hash, Ledger, Record, Team};
 
 use super::tests::{CVM, decision, rows, traffic};
@@ -33,7 +33,7 @@ impl Acme {
             ticket: key(3).public(),
             expires: None,
             placement: None,
-            kept: Vec::new(),
+            disk_keys: Vec::new(),
         };
         let cvm = CvmId::of(acme.sign(&key(1), START, launch.into()));
         let proof = consent(&key(3), &id, &key(2).public());
@@ -112,7 +112,7 @@ impl Node {
     }
 }
 
-fn verify(acme: &Acme, now: Time, segments: &[Segment]) -> Result<(), Break> {
+fn verify(acme: &Acme, now: Time, segments: &[Segment]) -> Result<(), ChainError> {
     let mut verifier = Verifier::new(acme.team(), now);
     segments.iter().try_for_each(|segment| verifier.check(0, segment))
 }
@@ -137,7 +137,7 @@ fn old_segments_leave_a_checkpoint_from_which_the_rest_verifies() {
     let positions = left.iter().map(|it| (it.heading.at.next, it.entries.is_some()));
     assert_eq!(Vec::from_iter(positions), [(149, false), (150, true)]);
     assert_eq!(verify(&acme, START + 91 * DAY, &left), Ok(()));
-    assert_eq!(verify(&acme, START + 89 * DAY, &left), Err(Break::DroppedEarly(149)));
+    assert_eq!(verify(&acme, START + 89 * DAY, &left), Err(ChainError::DroppedEarly(149)));
 }
 
 #[test]
@@ -194,7 +194,10 @@ fn a_shorter_period_applies_only_to_later_entries_whatever_its_date() {
         node.run_for(&acme, DAY);
         assert_eq!(node.marks(), [1]);
         assert_eq!(verify(&acme, START + DAY, &node.segments()), Ok(()));
-        assert_eq!(verify(&acme, START + DAY, &as_checkpoints(both)), Err(Break::DroppedEarly(0)));
+        assert_eq!(
+            verify(&acme, START + DAY, &as_checkpoints(both)),
+            Err(ChainError::DroppedEarly(0))
+        );
     }
 }
 
@@ -213,7 +216,10 @@ fn a_longer_period_applies_to_entries_that_have_not_expired() {
     assert_eq!(node.marks(), [2]);
     let now = START + 8 * DAY;
     assert_eq!(verify(&acme, now, &node.segments()), Ok(()));
-    assert_eq!(verify(&acme, now, &as_checkpoints(node.segments())), Err(Break::DroppedEarly(1)));
+    assert_eq!(
+        verify(&acme, now, &as_checkpoints(node.segments())),
+        Err(ChainError::DroppedEarly(1))
+    );
 }
 
 #[test]
@@ -234,7 +240,7 @@ fn checkpoints_from_a_version_1_period_verify_but_no_new_ones_are_made() {
     let node = node.reboot(&acme, START + DAY);
     node.log.append(CVM, decision(2, "a.test", None)).unwrap();
     let wiped = as_checkpoints(node.segments());
-    assert!(matches!(verify(&acme, START + 2 * DAY, &wiped), Err(Break::DroppedEarly(_))));
+    assert!(matches!(verify(&acme, START + 2 * DAY, &wiped), Err(ChainError::DroppedEarly(_))));
 }
 
 #[test]

@@ -32,7 +32,7 @@ pub use replication::{ChainCursor, Ingested, Listing};
 use tables::{Tables, UPTIME};
 use tokio::sync::watch;
 use tokio::time::Instant;
-use umbra_ledger::audit::{Chain, ChainRecovery, Entry, Event, RetentionTag, Segment};
+use umbra_ledger::audit::{Chain, ChainContinuation, Entry, Event, RetentionTag, Segment};
 use umbra_ledger::{CvmId, SigningKey, TeamId, Time};
 use uptime::Uptime;
 
@@ -290,7 +290,8 @@ impl AuditLog {
             let Some(&(&first, _)) = run.peek() else { continue };
             let follows = is_live && first == next_in(tables, writing.chain)?;
             if !follows || retention != writing.retention {
-                let salvage = Some(ChainRecovery { boot: retention.unwrap_or(this_boot), first });
+                let salvage =
+                    Some(ChainContinuation { boot: retention.unwrap_or(this_boot), first });
                 writing = Writing { chain: Chain { salvage, ..original }, retention };
             }
             // A commit that was reported as failed may still have reached the disk.

@@ -3,7 +3,7 @@
 use redb::ReadableTable;
 use serde::{Deserialize, Serialize};
 use umbra_ledger::Team;
-use umbra_ledger::audit::{Break, Chain, Segment};
+use umbra_ledger::audit::{Chain, ChainError, Segment};
 
 use super::AuditLog;
 use super::tables::{self, ChainState, MAX_ENTRIES_SIZE, Stored, age_of, chain_state, get};
@@ -35,7 +35,7 @@ pub struct Ingested {
     /// The chain and the first entry number of each new segment.
     pub new: Vec<(Chain, u64)>,
     /// The chains whose segments were refused, and why.
-    pub refused: Vec<(Chain, Break)>,
+    pub refused: Vec<(Chain, ChainError)>,
 }
 
 impl AuditLog {
@@ -128,9 +128,9 @@ impl AuditLog {
                         tables.add(segment, &segment.entries().unwrap_or_default(), age)?;
                         ingested.new.push((*chain, heading.at.next));
                     }
-                    checked => {
-                        ingested.refused.push((*chain, checked.err().unwrap_or(Break::Stranger)))
-                    }
+                    checked => ingested
+                        .refused
+                        .push((*chain, checked.err().unwrap_or(ChainError::Stranger))),
                 }
             }
             Ok(ingested)

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use redb::{ReadableTable, Table, TableDefinition, WriteTransaction};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use umbra_ledger::audit::{Chain, Entry, Heading, Segment, Tip};
+use umbra_ledger::audit::{Chain, ChainTip, Entry, Heading, Segment};
 use umbra_ledger::{CvmId, Domain, Hash, Signature, TeamId, Time, cbor};
 
 use crate::Fallible;
@@ -44,7 +44,7 @@ pub(super) const MAX_ENTRIES_SIZE: usize = 8 << 20;
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) struct ChainState {
     pub(super) chain: Chain,
-    pub(super) tip: Tip,
+    pub(super) tip: ChainTip,
     /// The time of the newest segment, which is stored at `row`.
     pub(super) time: Time,
     row: Option<Row>,
@@ -67,7 +67,7 @@ pub(super) struct Stored(
 impl Stored {
     pub(super) fn heading(&self) -> Heading {
         let Self(_, next, previous, count, time, entries, signature, _) = *self;
-        Heading { at: Tip { next, previous }, count, time, entries, signature }
+        Heading { at: ChainTip { next, previous }, count, time, entries, signature }
     }
 
     pub(super) fn has_entries(&self) -> bool {
@@ -140,7 +140,7 @@ pub(super) fn chain_state(
     chain: &Chain,
 ) -> Fallible<ChainState> {
     let stored = numbers.get(&chain.id().0)?.map_or(Ok(None), |it| get(chains, it.value()))?;
-    Ok(stored.unwrap_or(ChainState { chain: *chain, tip: Tip::default(), time: 0, row: None }))
+    Ok(stored.unwrap_or(ChainState { chain: *chain, tip: ChainTip::default(), time: 0, row: None }))
 }
 
 /// An id that a chain shares with all the chains that continue it.
@@ -232,7 +232,12 @@ impl<'a> Tables<'a> {
     }
 
     /// Adds a verified segment that is `age` milliseconds old, and returns its chain's new tip.
-    pub(super) fn add(&mut self, segment: &Segment, entries: &[Entry], age: u64) -> Fallible<Tip> {
+    pub(super) fn add(
+        &mut self,
+        segment: &Segment,
+        entries: &[Entry],
+        age: u64,
+    ) -> Fallible<ChainTip> {
         let Segment { chain, heading, .. } = segment;
         let Heading { at, count, time, entries: digest, signature } = *heading;
         let row = self.grown.last()?.map_or(0, |(row, _)| row.value() + 1);

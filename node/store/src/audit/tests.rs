@@ -1,6 +1,6 @@
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use umbra_ledger::audit::{Decision, Outcome, Tip};
+use umbra_ledger::audit::{ChainTip, Decision, Outcome};
 use umbra_rules::{Reason, Scheme};
 
 use super::*;
@@ -52,7 +52,7 @@ fn lengths(log: &AuditLog) -> Vec<u64> {
         log.chains(ChainCursor::default()).unwrap().chains.into_iter().map(|(chain, _)| {
             let segments = log.segments(&mut vec![(chain, 0)]).unwrap();
             let follow = |tip, it: &Segment| it.extends(&TEAM, tip, Time::MAX).unwrap();
-            segments.iter().fold(Tip::default(), follow).next
+            segments.iter().fold(ChainTip::default(), follow).next
         });
     chains.collect()
 }

@@ -118,7 +118,7 @@ impl Loaded {
         chosen: &BTreeSet<Hash>,
     ) -> Fallible<()> {
         let mut reordered = Self::empty(team);
-        reordered.change(|ledger| ledger.extend(self.ledger.in_favour_of(chosen))).0?;
+        reordered.change(|ledger| ledger.extend(self.ledger.records_favouring(chosen))).0?;
         transaction.open_table(RECORDS)?.retain(|_, _| false)?;
         *self = reordered;
         Ok(())

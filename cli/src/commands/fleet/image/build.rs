@@ -58,7 +58,7 @@ pub(crate) struct Relock {
 
 impl Mirror {
     fn for_lock(self, context: &Context, lock: Lock) -> CvmBuild<'_> {
-        CvmBuild { cache: &context.cache, lock, mirror: self.mirror }
+        CvmBuild { cache: &context.config.cache, lock, mirror: self.mirror }
     }
 }
 
@@ -66,7 +66,7 @@ impl Build {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let recipe = recipe(context).await;
         let Self::Cvm { lock, mirror } = self else {
-            let image = SandboxImage::for_host(&context.cache, &recipe)?;
+            let image = SandboxImage::for_host(&context.config.cache, &recipe)?;
             let path = build_sandbox(&context.config, &image)?;
             context
                 .result(json!({"id": image.id(), "path": path.to_string_lossy()}), path.display());
@@ -100,12 +100,13 @@ impl Verify {
             path if path.is_dir() => CvmImage::at(path.to_owned()),
             path if path.is_file() => CvmImage::at(path.with_file_name("")),
             _ => CvmImage::find(
-                &context.cache,
+                &context.config.cache,
                 &self.image.parse().context("it is neither a path nor an image's id")?,
             )?,
         };
         let file = trust::read(&image.measurements())?;
-        let (stated, own) = image.binaries()?;
+        let stated = image.binary_digest()?;
+        let own = umbra_images::running_binary_digest()?;
         let differs =
             |why: String| exit::with(exit::REFUSED, format!("image {} {why}", file.image));
         if stated != own {
@@ -120,7 +121,7 @@ impl Verify {
             output::warn(format_args!("its lock pins what this binary's own does not: {pin}"));
         }
         let differing = with_progress(&context.config, |report| {
-            build.afresh(report, |again| image.differences(again))
+            build.rebuild(report, |again| image.differences(again))
         })??;
         if !differing.is_empty() {
             return Err(differs(format!(
@@ -128,7 +129,7 @@ impl Verify {
                 list(differing)
             )));
         }
-        let team = context.device().await.ok().map(|client| client.team());
+        let team = context.open().await.ok().map(|client| client.team());
         let trusted = team.as_ref().and_then(|team| team.trusted(&file.image));
         if trusted.is_some_and(|it| {
             *it != Measurements::Emulated && file.on(&Platform::all_in(it)).as_ref() != Some(it)
@@ -162,5 +163,5 @@ impl Relock {
 }
 
 async fn recipe(context: &Context) -> SandboxRecipe {
-    context.device().await.map(|client| client.team().sandbox.clone()).unwrap_or_default()
+    context.open().await.map(|client| client.team().sandbox.clone()).unwrap_or_default()
 }

@@ -11,7 +11,7 @@ use umbra_ledger::act::DistrustImage;
 use umbra_rules::Name;
 
 use crate::context::Context;
-use crate::lookup;
+use crate::{change, lookup};
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
@@ -49,17 +49,23 @@ impl Command {
 }
 
 async fn distrust(context: &Context, id: Name) -> Result<()> {
-    let mut session = context.session().await?;
-    let team = session.team();
+    let client = &context.connect().await?;
+    let team = client.team();
     if !team.images.contains_key(&id) {
         let known = team.images.keys();
         return Err(lookup::unknown("image", id.as_str(), known, "image list"));
     }
-    session.change(DistrustImage { image: id.clone() }, format_args!("distrust image {id}")).await
+    change::submit(
+        context,
+        client,
+        DistrustImage { image: id.clone() },
+        format_args!("distrust image {id}"),
+    )
+    .await
 }
 
 async fn show(context: &Context) -> Result<()> {
-    let team = context.session().await?.team();
+    let team = context.connect().await?.team();
     let entries = team.images.iter().map(|(id, image)| {
         let trusted = image.measurements.is_some();
         let by = team.signer_name(&image.by);

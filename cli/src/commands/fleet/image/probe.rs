@@ -32,7 +32,7 @@ pub(crate) struct Probe {
 
 impl Probe {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
-        let built = CvmImage::find(&context.cache, &self.id)?;
+        let built = CvmImage::find(&context.config.cache, &self.id)?;
         let expected =
             super::trust::read(&built.measurements())?.expected.context("it was not built here")?;
         ensure!(

@@ -26,8 +26,8 @@ pub(crate) struct Roll {
 
 impl Roll {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
-        let session = context.session().await?;
-        if !session.device.member()?.is_admin() {
+        let client = &context.connect().await?;
+        if !client.member()?.is_admin() {
             return Err(exit::with(
                 exit::REFUSED,
                 "only an admin can roll the team; `umbra cvm update` moves your own CVMs",

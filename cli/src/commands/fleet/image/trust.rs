@@ -10,7 +10,7 @@ use umbra_ledger::act::{Attestation, TrustImage};
 use umbra_ledger::{Measurements, Team};
 
 use crate::context::Context;
-use crate::{exit, input, summary};
+use crate::{change, exit, input, summary};
 
 const MAX_MEASUREMENTS: usize = 256 << 10;
 
@@ -29,8 +29,8 @@ pub(crate) struct ImageArgs {
 
 impl ImageArgs {
     pub(super) async fn trust(self, context: &Context) -> Result<()> {
-        let mut session = context.session().await?;
-        let act = self.act(context, &session.team())?;
+        let client = &context.connect().await?;
+        let act = self.act(context, &client.team())?;
         let what = match &act.measurements {
             Measurements::Emulated => format!("trust image {}", act.image),
             it => format!(
@@ -40,7 +40,13 @@ impl ImageArgs {
             ),
         };
         let is_new = |team: &Team| team.trusted(&act.image) != Some(&act.measurements);
-        session.change_with(|team| Ok(is_new(team).then(|| act.clone().into())), what).await
+        change::submit_with(
+            context,
+            client,
+            |team| Ok(is_new(team).then(|| act.clone().into())),
+            what,
+        )
+        .await
     }
 
     pub(super) fn act(&self, context: &Context, team: &Team) -> Result<TrustImage> {
@@ -56,7 +62,7 @@ impl ImageArgs {
                 );
             }
             Ok(image) if CvmImage::is_id(&image) => {
-                CvmImage::find(&context.cache, &image)?.measurements()
+                CvmImage::find(&context.config.cache, &image)?.measurements()
             }
             _ => bail!(
                 "a TDX team trusts an image by its measurements, and {typed} is not a file with them"
@@ -100,7 +106,7 @@ fn consistent(team: &Team, act: TrustImage, file: Option<&MeasurementsFile>) -> 
 }
 
 fn check_provenance(path: &Path) -> Result<()> {
-    let why = match CvmImage::at(path.with_file_name("")).vouches_for(path)? {
+    let why = match CvmImage::at(path.with_file_name("")).provenance_covers(path)? {
         Some(true) => return Ok(()),
         Some(false) => "the provenance beside it is about other measurements",
         None => "its provenance.intoto.json is not beside it",

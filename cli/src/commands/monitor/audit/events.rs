@@ -4,13 +4,14 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use umbra_client::Client;
 use umbra_client::logs::Reader;
 use umbra_ledger::audit::Event;
 use umbra_ledger::{Hash, Time};
 use umbra_store::{LogFilter, LogItem, Logged};
 
 use crate::commands::monitor::Window;
-use crate::context::Session;
+use crate::context::Context;
 use crate::{output, summary};
 
 /// Show what members have signed and what nodes have reported, oldest first
@@ -31,8 +32,8 @@ pub(crate) struct Events {
 type Shown = (Time, (Value, [String; 5]));
 
 impl Events {
-    pub(super) async fn show(self, session: &Session<'_>) -> Result<()> {
-        let me = session.device.member().ok().map(|me| me.id);
+    pub(super) async fn show(self, context: &Context, client: &Client) -> Result<()> {
+        let me = client.member().ok().map(|me| me.id);
         let filter = LogFilter::Events {
             actor: self.actor.clone(),
             action: self.action.clone(),
@@ -46,7 +47,7 @@ impl Events {
         if reader.is_empty() {
             output::warn("no node was asked, so only the ledger's records are shown");
         }
-        let mut newest = self.entries(session, &rows, &mut seen)?;
+        let mut newest = self.entries(client, &rows, &mut seen)?;
         newest.drain(..newest.len().saturating_sub(query.limit));
         let newest = newest.into_iter().map(|(_, entry)| entry);
         if !self.window.follow {
@@ -67,19 +68,19 @@ impl Events {
     /// `rows`, and the records that match and have not been `seen`, oldest first.
     fn entries(
         &self,
-        session: &Session<'_>,
+        client: &Client,
         rows: &[Logged],
         seen: &mut HashSet<Hash>,
     ) -> umbra_client::Result<Vec<Shown>> {
-        let team = session.team();
+        let team = client.team();
         let mut entries = Vec::new();
         if !team.heads.iter().all(|head| seen.contains(head)) {
-            let ledger = session.device.replica().ledger()?;
+            let ledger = client.ledger()?;
             let fresh = ledger.records().filter(|record| seen.insert(record.hash()));
             for record in fresh.filter(|record| record.time() >= self.window.since.unwrap_or(0)) {
                 let event = summary::event(&ledger, &team, record);
                 if event.matches(self.actor.as_deref(), self.action.as_deref()) {
-                    let state = super::status_name(ledger.standing(&record.hash()));
+                    let state = super::status_name(ledger.status(&record.hash()));
                     entries.push(entry(
                         &event,
                         &event.detail,

@@ -3,13 +3,13 @@
 use std::io::{BufWriter, StdoutLock, Write};
 
 use anyhow::{Context as _, Result, bail};
+use umbra_client::Client;
 use umbra_client::logs::verify::{self, LongestCopies};
 use umbra_ledger::audit::Segment;
 use umbra_ledger::cbor;
 
 use super::lines::{Format, Line, LineHasher, Proof, Trailer};
 use super::verify::{compare, fail_on};
-use crate::context::Session;
 use crate::summary;
 
 /// Write out every record, event and request, with their signatures
@@ -27,16 +27,16 @@ pub(crate) struct Export {
 }
 
 impl Export {
-    pub(super) async fn run(self, session: &Session<'_>) -> Result<()> {
+    pub(super) async fn run(self, client: &Client) -> Result<()> {
         let format = self.format;
         let reader = verify::connect(client).await?;
         let faults = compare(client, &reader).await?.faults;
         let copies = LongestCopies::find(&reader, !self.no_traffic).await?;
 
-        let team = session.team();
+        let team = client.team();
         let mut file = File::new(format);
         let records: Vec<Line> = {
-            let ledger = session.device.replica().ledger()?;
+            let ledger = client.ledger()?;
             let line = |it: &std::sync::Arc<_>| {
                 Line::new(
                     format,
@@ -71,8 +71,8 @@ impl Export {
 
         let trailer = Trailer {
             team: team.id,
-            device: session.device.public_key(),
-            time: umbra_store::now(),
+            device: client.public_key(),
+            time: client.now(),
             lines: file.hasher.hash(),
             unreachable: reader.unreachable(),
             faults: faults.clone(),

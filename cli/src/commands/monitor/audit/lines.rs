@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use umbra_ledger::audit::{Chain, Entry, Event, Heading};
 use umbra_ledger::{Hash, PublicKey, Signature, Team, TeamId, Time, cbor};
 
-use crate::output::{self, list, tame};
+use crate::output::{self, list, sanitize};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum Format {
@@ -194,7 +194,7 @@ fn escape_formulas(text: &str) -> String {
         part.trim_start_matches(|c: char| c.is_whitespace() || c == '"')
             .starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠'])
     };
-    let safe = tame(text);
+    let safe = sanitize(text);
     itertools::join(
         safe.split(';')
             .map(|part| if starts_formula(part) { format!("'{part}") } else { part.to_owned() }),

@@ -29,12 +29,12 @@ pub(crate) enum Command {
 
 impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let session = context.session().await?;
+        let client = &context.connect().await?;
         match self {
-            Self::Events(events) => events.show(&session).await,
-            Self::Export(export) => export.run(&session).await,
-            Self::Verify { file: None } => verify::run(&session).await,
-            Self::Verify { file: Some(file) } => verify_file::run(&session, &file),
+            Self::Events(events) => events.show(context, client).await,
+            Self::Export(export) => export.run(context, client).await,
+            Self::Verify { file: None } => verify::run(context, client).await,
+            Self::Verify { file: Some(file) } => verify_file::run(context, client, &file),
         }
     }
 }

@@ -7,21 +7,22 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use serde_json::json;
+use umbra_client::Client;
 use umbra_ledger::audit::{Chain, Entry, Heading, Segment, Verifier};
 use umbra_ledger::{Domain, Ledger, Team, cbor};
 
 use super::lines::{Format, Line, LineHasher, Proof, Trailer};
 use super::verify::{describe, fail_on};
-use crate::context::Session;
+use crate::context::Context;
 use crate::output::{self, counted};
 use crate::summary;
 
 /// The most that is held of an export at a time: one line, or the lines of one segment.
 const MAX_HELD: usize = 32 << 20;
 
-pub(super) fn run(session: &Session<'_>, path: &Path) -> Result<()> {
-    let team = session.team();
-    let ledger = session.device.replica().ledger()?;
+pub(super) fn run(context: &Context, client: &Client, path: &Path) -> Result<()> {
+    let team = client.team();
+    let ledger = client.ledger()?;
     let check = || {
         let held = Cell::new(0);
         let mut file = BufReader::new(Metered(File::open(path)?, &held));
@@ -46,7 +47,7 @@ pub(super) fn run(session: &Session<'_>, path: &Path) -> Result<()> {
                 ),
             ),
         };
-        let verifier = Verifier::new(&team, umbra_store::now());
+        let verifier = Verifier::new(&team, client.now());
         let mut reader = Reader {
             team: &team,
             ledger: &ledger,
@@ -77,7 +78,7 @@ pub(super) fn run(session: &Session<'_>, path: &Path) -> Result<()> {
     let value = json!({"chains": chains.len(), "entries": entries, "exported_by": by, "time": output::timestamp(trailer.time), "unreachable": trailer.unreachable});
     let chains = counted(chains.len(), "chain");
     let time = output::clock(trailer.time);
-    session.context.result(value, format_args!("Every signature and link holds: {entries} entries in {chains}, exported by {by} at {time}."));
+    context.result(value, format_args!("Every signature and link holds: {entries} entries in {chains}, exported by {by} at {time}."));
     Ok(())
 }
 

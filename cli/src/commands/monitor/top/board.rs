@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use umbra_client::Client;
 use umbra_client::logs;
 use umbra_client::sandbox::Session;
 use umbra_ledger::CvmId;
 use umbra_store::Logged;
 
 use super::inbox::Inbox;
-use crate::context::Session;
 
 const ROWS: usize = 200;
 const SECONDS: usize = 600;
@@ -35,9 +35,9 @@ pub(super) struct Node {
 }
 
 impl Board {
-    pub(super) fn new(session: &Session<'_>) -> Self {
+    pub(super) fn new(client: &Client) -> Self {
         let (nodes, traffic, rate, notice) = Default::default();
-        Self { nodes, traffic, rate, inbox: Inbox::new(session), notice }
+        Self { nodes, traffic, rate, inbox: Inbox::new(client), notice }
     }
 
     pub(super) fn add(&mut self, rows: Vec<Logged>) {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
+use umbra_client::Client;
 use umbra_client::policy::{self, AccessRequest, AccessRequests, Policies};
 use umbra_ledger::act::Approve;
 use umbra_ledger::{Act, CvmId, Hash, Ledger, Proposal, RecordStatus};
@@ -16,7 +17,6 @@ use umbra_store::Logged;
 use crate::advice::explain;
 use crate::commands::policy::request::{COVERS_SUBPATHS, describe_allowance};
 use crate::commands::team::{auth, proposal};
-use crate::context::Session;
 use crate::input::DAY;
 
 const MAX_REQUESTS: usize = 200;
@@ -49,7 +49,7 @@ enum Action {
 }
 
 impl Inbox {
-    pub(super) fn new(session: &Session<'_>) -> Self {
+    pub(super) fn new(client: &Client) -> Self {
         let (requests, items, chosen, is_shown_whole) = Default::default();
         let policies = Policies::current(client);
         Self { requests, policies, is_stale: true, items, chosen, is_shown_whole }
@@ -60,8 +60,8 @@ impl Inbox {
         self.is_stale |= !rows.is_empty();
     }
 
-    pub(super) fn refresh(&mut self, session: &Session<'_>) -> Result<()> {
-        let team = session.team();
+    pub(super) fn refresh(&mut self, client: &Client) -> Result<()> {
+        let team = client.team();
         if !Arc::ptr_eq(&team, &self.policies.team) {
             self.policies = Policies::new(team.clone(), client.now());
             self.is_stale = true;
@@ -103,8 +103,8 @@ impl Inbox {
 }
 
 impl Item {
-    fn of_proposal(session: &Session<'_>, ledger: &Ledger, proposal: &Proposal) -> Self {
-        let team = session.team();
+    fn of_proposal(client: &Client, ledger: &Ledger, proposal: &Proposal) -> Self {
+        let team = client.team();
         let id = proposal.id;
         let what = proposal::describe(ledger, &team, proposal);
         let signed = format!(
@@ -129,12 +129,12 @@ impl Item {
 
     /// `None` if its CVM is gone, or if it stands in the list as a proposal.
     fn of_request(
-        session: &Session<'_>,
+        client: &Client,
         policies: &mut Policies,
         request: &AccessRequest,
     ) -> Option<Self> {
-        let from =
-            session.cvm_name(policies.team.cvms.get(&request.cvm).filter(|cvm| !cvm.is_gone())?);
+        let from = client
+            .cvm_name(policies.team.cvms.get(&request.cvm).filter(|cvm| !cvm.is_decommissioned())?);
         let (offer, action) = match request.rule(policies.get(request.cvm)) {
             Ok(rule) if request.proposal(client, &rule).is_some() => return None,
             Ok(rule) => (
@@ -150,7 +150,7 @@ impl Item {
     }
 
     /// Signs the action for `key`. The record is sent by whichever node's watcher next takes a sample.
-    pub(super) async fn sign(self, session: &Session<'_>, key: char) -> Result<String> {
+    pub(super) async fn sign(self, client: &Client, key: char) -> Result<String> {
         let (act, what): (Act, _) = match (key, self.action) {
             ('p', Action::Propose(cvm, rule)) => {
                 let act = policy::allowance(client, cvm, *rule, Duration::from_millis(DAY))?;
@@ -158,8 +158,8 @@ impl Item {
                 (act.into(), what)
             }
             ('a', Action::Approve) => {
-                let team = session.team();
-                let me = session.device.member()?.id;
+                let team = client.team();
+                let me = client.member()?.id;
                 let is_signed =
                     team.proposals.iter().any(|it| it.id == self.id && it.approvals.contains(&me));
                 ensure!(!is_signed, "you have signed it already");

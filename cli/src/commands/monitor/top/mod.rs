@@ -17,8 +17,9 @@ use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
+use umbra_client::Client;
 
-use crate::context::{Context, Session};
+use crate::context::Context;
 use crate::{exit, output};
 
 const FRAME: Duration = Duration::from_millis(250);
@@ -29,17 +30,17 @@ pub(crate) async fn run(context: &Context) -> Result<()> {
             "a script has `umbra cvm list`, `umbra traffic-logs --follow` and `umbra metrics`";
         return Err(exit::with(exit::USAGE, format!("this needs a terminal; {instead}")));
     }
-    let session = context.session().await?;
-    session.device.member()?;
+    let client = &context.connect().await?;
+    client.member()?;
     let [mut terminate, mut hang_up] =
         [signal(SignalKind::terminate())?, signal(SignalKind::hangup())?];
-    let board = RefCell::new(Board::new(&session));
+    let board = RefCell::new(Board::new(client));
     let mut terminal = ratatui::try_init()?;
     let notes = output::divert();
     let ended = tokio::select! {
-        ended = interact(&session, &board, &mut terminal, notes) => ended,
-        ended = watch::traffic(&session, &board) => ended,
-        never = watch::nodes(&session, &board) => match never {},
+        ended = interact(client, &board, &mut terminal, notes) => ended,
+        ended = watch::traffic(client, &board) => ended,
+        never = watch::nodes(client, &board) => match never {},
         _ = terminate.recv() => Ok(()),
         _ = hang_up.recv() => Ok(()),
     };
@@ -48,7 +49,7 @@ pub(crate) async fn run(context: &Context) -> Result<()> {
 }
 
 async fn interact(
-    session: &Session<'_>,
+    client: &Client,
     board: &RefCell<Board>,
     terminal: &mut DefaultTerminal,
     notes: Receiver<String>,
@@ -62,7 +63,7 @@ async fn interact(
             let board = &mut *board.borrow_mut();
             notes.try_iter().for_each(|note| board.notice = note);
             board.inbox.refresh(client)?;
-            terminal.draw(|frame| view::draw(frame, session, board))?;
+            terminal.draw(|frame| view::draw(frame, client, board))?;
         }
         let key = match timeout(FRAME, events.recv()).await {
             Ok(Some(Event::Key(key))) if key.is_press() => key,

@@ -6,6 +6,7 @@ use ratatui::layout::{Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Paragraph, Row, Sparkline, Table, TableState};
+use umbra_client::Client;
 use umbra_ledger::Cvm;
 use umbra_ledger::act::Attestation;
 
@@ -13,15 +14,14 @@ use super::board::Board;
 use super::inbox::Inbox;
 use super::watch::in_order;
 use crate::commands::monitor::traffic;
-use crate::context::Session;
-use crate::output::{self, age, counted, tame};
+use crate::output::{self, age, counted, sanitize};
 
 const KEYS: &str = "↑↓ choose   p propose   a approve   q quit";
 /// How many seconds the rate is an average of.
 const RATE_WINDOW: u64 = 10;
 
-pub(super) fn draw(frame: &mut Frame<'_>, session: &Session<'_>, board: &mut Board) {
-    let cvms = in_order(session);
+pub(super) fn draw(frame: &mut Frame<'_>, client: &Client, board: &mut Board) {
+    let cvms = in_order(client);
     let height = frame.area().height;
     let sessions = board.nodes.values().map(|node| node.sessions.len()).sum::<usize>();
     let tall = |rows: usize| Length((rows.max(1) as u16).min(height / 6).saturating_add(3));
@@ -29,12 +29,12 @@ pub(super) fn draw(frame: &mut Frame<'_>, session: &Session<'_>, board: &mut Boa
         Layout::vertical([Length(1), tall(cvms.len().max(sessions)), Fill(1), Fill(1), Length(1)]);
     let [title, middle, flow, waiting, foot] = areas.areas(frame.area());
     let [mesh, sessions_area] = Layout::horizontal([Fill(2), Fill(1)]).areas(middle);
-    frame.render_widget(heading(session), title);
-    draw_mesh(frame, mesh, session, &cvms, board);
-    draw_sessions(frame, sessions_area, session, &cvms, board);
-    draw_traffic(frame, flow, session, board);
+    frame.render_widget(heading(client), title);
+    draw_mesh(frame, mesh, client, &cvms, board);
+    draw_sessions(frame, sessions_area, client, &cvms, board);
+    draw_traffic(frame, flow, client, board);
     draw_inbox(frame, waiting, &mut board.inbox);
-    let notice = if board.notice.is_empty() { KEYS.into() } else { tame(&board.notice) };
+    let notice = if board.notice.is_empty() { KEYS.into() } else { sanitize(&board.notice) };
     frame.render_widget(Line::from(notice), foot);
 }
 
@@ -46,7 +46,7 @@ fn coloured(colour: Color) -> Style {
 fn cell(text: &str) -> Span<'static> {
     let colour =
         output::is_good(text).map(|is_good| if is_good { Color::Green } else { Color::Red });
-    Span::styled(tame(text), colour.map(coloured).unwrap_or_default())
+    Span::styled(sanitize(text), colour.map(coloured).unwrap_or_default())
 }
 
 fn table<const N: usize>(
@@ -58,10 +58,10 @@ fn table<const N: usize>(
         .header(Row::new(columns.map(|(name, _)| name)).bold())
 }
 
-fn heading(session: &Session<'_>) -> Line<'static> {
-    let team = session.team();
-    let queued = session.device.replica().queued().len();
-    let me = team.signer_name(&session.device.public_key());
+fn heading(client: &Client) -> Line<'static> {
+    let team = client.team();
+    let queued = client.replica().queued().len();
+    let me = team.signer_name(&client.public_key());
     let proof = match team.attestation {
         Attestation::Tdx => Span::styled("tdx", coloured(Color::Green)),
         Attestation::Emulated => {
@@ -73,13 +73,7 @@ fn heading(session: &Session<'_>) -> Line<'static> {
     Line::from(vec![format!("{me} in {}   ", team.name).bold(), proof, queued.into()])
 }
 
-fn draw_mesh(
-    frame: &mut Frame<'_>,
-    area: Rect,
-    session: &Session<'_>,
-    cvms: &[Cvm],
-    board: &Board,
-) {
+fn draw_mesh(frame: &mut Frame<'_>, area: Rect, client: &Client, cvms: &[Cvm], board: &Board) {
     let rows = cvms.iter().map(|cvm| {
         let heard = board.nodes.get(&cvm.id).filter(|_| cvm.should_run()).cloned();
         let unheard = match cvm.node() {
@@ -91,7 +85,7 @@ fn draw_mesh(
         let node = heard.unwrap_or_default();
         let synced =
             node.behind.map(|it| if it == 0 { "in step".into() } else { format!("{it} behind") });
-        [session.cvm_name(cvm), state.into(), synced.unwrap_or_default(), node.attestation]
+        [client.cvm_name(cvm), state.into(), synced.unwrap_or_default(), node.attestation]
     });
     let columns =
         [("NODE", Fill(1)), ("STATE", Length(11)), ("LEDGER", Length(9)), ("ATTESTATION", Fill(2))];
@@ -99,18 +93,12 @@ fn draw_mesh(
     frame.render_widget(table(columns, rows).block(block), area);
 }
 
-fn draw_sessions(
-    frame: &mut Frame<'_>,
-    area: Rect,
-    session: &Session<'_>,
-    cvms: &[Cvm],
-    board: &Board,
-) {
+fn draw_sessions(frame: &mut Frame<'_>, area: Rect, client: &Client, cvms: &[Cvm], board: &Board) {
     let nodes = cvms.iter().filter_map(|cvm| Some((cvm, board.nodes.get(&cvm.id)?)));
     let rows = nodes.flat_map(|(cvm, node)| {
         node.sessions.iter().map(|it| {
             [
-                format!("{}:{}", session.cvm_name(cvm), it.name),
+                format!("{}:{}", client.cvm_name(cvm), it.name),
                 it.state.clone(),
                 age(it.started, client.now()),
             ]
@@ -121,8 +109,8 @@ fn draw_sessions(
     frame.render_widget(table(columns, rows.take(area.height.into())).block(block), area);
 }
 
-fn draw_traffic(frame: &mut Frame<'_>, area: Rect, session: &Session<'_>, board: &Board) {
-    let now = umbra_store::now() / 1000;
+fn draw_traffic(frame: &mut Frame<'_>, area: Rect, client: &Client, board: &Board) {
+    let now = client.now() / 1000;
     let during = |seconds: u64| {
         (now.saturating_sub(seconds) + 1..=now).map(|it| board.rate.get(&it).copied().unwrap_or(0))
     };
@@ -136,7 +124,7 @@ fn draw_traffic(frame: &mut Frame<'_>, area: Rect, session: &Session<'_>, board:
         graph,
     );
     let newest = board.traffic.iter().rev().take(list.height.into());
-    let rows = newest.filter_map(|row| traffic::entry(session, row)).map(|(_, mut row)| {
+    let rows = newest.filter_map(|row| traffic::entry(client, row)).map(|(_, mut row)| {
         row[0] = row[0].chars().skip("2000-01-01T".len()).take(8).collect();
         row
     });
@@ -158,7 +146,8 @@ fn draw_inbox(frame: &mut Frame<'_>, area: Rect, inbox: &mut Inbox) {
     let position = inbox.position();
     frame.render_widget(block, area);
     let details = position.iter().flat_map(|position| &inbox.items[*position].details);
-    let details = Vec::from_iter(details.flat_map(|text| fold(&tame(text), inner.width.into())));
+    let details =
+        Vec::from_iter(details.flat_map(|text| fold(&sanitize(text), inner.width.into())));
     let height = details.len().min(inner.height.saturating_sub(2).into());
     inbox.is_shown_whole = height == details.len();
     let [list, below] = Layout::vertical([Fill(1), Length(height as u16)]).areas(inner);

@@ -59,7 +59,7 @@ pub(super) async fn nodes(client: &Client, board: &RefCell<Board>) -> Infallible
     let mut watched = HashSet::new();
     let mut watching = FuturesUnordered::new();
     loop {
-        let is_due = |cvm: &Cvm| cvm.is_due(client.now()) && !client.config().offline;
+        let is_due = |cvm: &Cvm| cvm.should_be_reachable(client.now()) && !client.config().offline;
         for cvm in in_order(client).into_iter().filter(is_due).take(MAX_WATCHED) {
             if watched.insert(cvm.id) {
                 watching.push(watch(client, board, cvm));

@@ -182,7 +182,7 @@ async fn renew(client: &Client, margin: Time) -> Result<Option<Hash>> {
             && it.binding.name.as_str() == "codex"
             && it.binding.hosts.iter().any(|host| host.to_string() == "chatgpt.com")
     };
-    let is_due = saved.expires < umbra_store::now().saturating_add(margin);
+    let is_due = saved.expires < client.now().saturating_add(margin);
     let Some(secret) = team.secrets.iter().find(is_ours).filter(|_| is_due) else {
         return Ok(None);
     };

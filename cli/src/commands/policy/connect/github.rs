@@ -41,9 +41,9 @@ pub(crate) enum Github {
 impl Github {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let Self::Connect { repositories, git_name, git_email, target } = self;
-        let mut session = context.session().await?;
+        let client = &context.connect().await?;
         let cvm = target.cvm(client)?;
-        let me = session.device.member()?.name;
+        let me = client.member()?.name;
         let value = SecretValue::new(secret::read("GitHub token: ")?.trim().into())?;
         let email = git_email.or_else(|| configured("user.email")).unwrap_or_else(|| {
             output::warn("git has no user.email here, so commits get a made-up one; give yours with --git-email");
@@ -59,9 +59,9 @@ impl Github {
             ("UMBRA_GIT_SSH_REMOTE", "git@github.com:".into()),
         ];
         let rules = rules(&repositories)?;
-        let team = session.team();
+        let team = client.team();
         let profile = profile_items(&team);
-        let earlier = token(&team, session.device.member()?.id);
+        let earlier = token(&team, client.member()?.id);
         let paths = match repositories.is_empty() {
             true => paths_by_default(&profile, earlier),
             false => {

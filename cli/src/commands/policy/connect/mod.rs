@@ -11,6 +11,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 pub(crate) use github::Github;
 use serde_json::json;
+use umbra_client::Client;
 use umbra_client::policy::service::{self, Connected};
 use umbra_ledger::Cvm;
 use umbra_ledger::act::{Binding, EditProfile};
@@ -18,8 +19,8 @@ use umbra_rules::{HostPattern, Item, PLACEHOLDER, PathPattern, ProfileFile, Secr
 
 use super::profile::{Template, Update};
 use super::secret;
-use crate::context::{Context, Session};
-use crate::output;
+use crate::context::Context;
+use crate::{change, output};
 
 /// Paths, by the hosts that they are on.
 type HostPaths = BTreeMap<HostPattern, BTreeSet<PathPattern>>;
@@ -72,7 +73,7 @@ struct Service<'a> {
 impl Claude {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let Self::Connect(target) = self;
-        let mut session = context.session().await?;
+        let client = &context.connect().await?;
         let cvm = target.cvm(client)?;
         let value = SecretValue::new(
             secret::read("API key, or token from `claude setup-token`: ")?.trim().into(),
@@ -82,7 +83,7 @@ impl Claude {
             false => ("x-api-key", "ANTHROPIC_API_KEY"),
         };
         let host = "api.anthropic.com";
-        let paths = api_paths::choose(&session.team(), "claude", host)?;
+        let paths = api_paths::choose(&client.team(), "claude", host)?;
         let service = Service {
             name: "claude",
             rules: Template::Claude.rules().await?,
@@ -98,11 +99,11 @@ impl Claude {
 impl Codex {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let Self::Connect { target, subscription, refresh } = self;
-        let mut session = context.session().await?;
+        let client = &context.connect().await?;
         if refresh {
             let record = chatgpt::refresh(client).await?;
-            let change = session.send(Some(record)).await?;
-            return session.report(change, "renew the ChatGPT login");
+            let change = client.send(Some(record)).await?;
+            return change::report(context, client, change, "renew the ChatGPT login");
         }
         let cvm = target.cvm(client)?;
         let given = if subscription { chatgpt::sign_in()? } else { secret::read("API key: ")? };
@@ -115,7 +116,7 @@ impl Codex {
                 ("chatgpt.com", tokens.placeholders(), &tokens.access_token)
             }
         };
-        let paths = api_paths::choose(&session.team(), "codex", host)?;
+        let paths = api_paths::choose(&client.team(), "codex", host)?;
         let service = Service {
             name: "codex",
             rules: Template::Codex.rules().await?,
@@ -140,7 +141,7 @@ impl Codex {
 impl Target {
     /// The CVM to attach the profile to. A member who only uses `run` has none.
     fn cvm(&self, client: &Client) -> Result<Option<Cvm>> {
-        let has_none = self.cvm.is_none() && session.own_cvms()?.is_empty();
+        let has_none = self.cvm.is_none() && client.own_cvms()?.is_empty();
         Ok((!has_none).then(|| client.dev_cvm(self.cvm.as_deref())).transpose()?)
     }
 }

@@ -84,12 +84,12 @@ impl Check {
         let profile = rule.and_then(|rule| rule.profile.as_ref());
         let secrets = verdict.as_ref().ok().and_then(|it| it.secrets.as_ref());
         let dropped = verdict.as_ref().ok().map(|it| &it.dropped);
-        let mut lines = vec![output::tame(&text)];
+        let mut lines = vec![output::sanitize(&text)];
         if let Some(secrets) = secrets.filter(|it| !it.is_empty()) {
             lines.push(format!("It gets the secret {}.", output::list(secrets)));
         }
         if let Some(dropped) = dropped.filter(|it| !it.is_empty()) {
-            let names = output::tame(&output::list(dropped));
+            let names = output::sanitize(&output::list(dropped));
             lines.push(format!("It loses its own {names}, unless the origin issued that."));
         }
         let value = json!({
@@ -130,13 +130,13 @@ impl Check {
                 });
             return Ok((Policy::compose(&layers.collect::<Result<Vec<_>>>()?), None));
         }
-        let session = context.unsynced().await?;
-        let team = session.team();
+        let client = &context.open().await?;
+        let team = client.team();
         if self.profiles.is_empty() {
-            let cvm = session
+            let cvm = client
                 .dev_cvm(self.cvm.as_deref())
                 .context("give --cvm, --profile or --policy-file")?;
-            return Ok((team.compose(&cvm, umbra_store::now()), Some((team, cvm.owner))));
+            return Ok((team.compose(&cvm, client.now()), Some((team, cvm.owner))));
         }
         let ids = self
             .profiles

@@ -50,7 +50,7 @@ async fn replace(
 }
 
 pub(super) async fn in_editor(context: &Context, name: &Name) -> Result<()> {
-    let opened = lookup::profile(&context.session().await?.team(), name)?.clone();
+    let opened = lookup::profile(&context.connect().await?.team(), name)?.clone();
     let mut draft = tempfile::Builder::new().prefix(name.as_str()).suffix(".toml").tempfile()?;
     std::fs::write(draft.path(), super::show::toml(&opened)?)?;
     let editor = ["VISUAL", "EDITOR"]
@@ -73,7 +73,7 @@ pub(super) async fn in_editor(context: &Context, name: &Name) -> Result<()> {
         let shown = opened.items();
         let mut edits = edits_toward(&opened, &file.items);
         edits.retain(|edit| shown.get(&edit.key()) != edit.item());
-        replace(context.session().await?, name, &file.secrets, |_| edits).await
+        replace(context, &context.connect().await?, name, &file.secrets, |_| edits).await
     };
     saved.await.with_context(|| format!("your text is kept in {}", draft.path().display()))?;
     draft.disable_cleanup(false);
@@ -81,13 +81,18 @@ pub(super) async fn in_editor(context: &Context, name: &Name) -> Result<()> {
 }
 
 pub(super) async fn put(context: &Context, name: &Name, item: Item) -> Result<()> {
-    let session = context.session().await?;
+    let client = &context.connect().await?;
     let what = format!("{item} in profile {name}");
     let change = profile::edit(client, name, &[], |_| anyhow::Ok(vec![Edit::put(item)])).await?;
     change::report(context, client, change, what)
 }
 
-pub(super) async fn remove_rule(session: Session<'_>, name: &Name, id: Id) -> Result<()> {
+pub(super) async fn remove_rule(
+    context: &Context,
+    client: &Client,
+    name: &Name,
+    id: Id,
+) -> Result<()> {
     let removal = |profile: &TeamProfile| {
         let mut keys =
             [Key::Rule, Key::Pattern, Key::Injection].into_iter().map(|kind| kind(id.clone()));
@@ -104,13 +109,13 @@ pub(super) async fn remove_rule(session: Session<'_>, name: &Name, id: Id) -> Re
     change::report(context, client, change, format_args!("remove {id} from profile {name}"))
 }
 
-pub(super) async fn delete(mut session: Session<'_>, name: &Name) -> Result<()> {
-    let team = session.team();
+pub(super) async fn delete(context: &Context, client: &Client, name: &Name) -> Result<()> {
+    let team = client.team();
     let profile = lookup::profile(&team, name)?.id;
     let users: BTreeSet<String> = team
         .live_cvms()
         .filter(|it| it.profiles.contains_key(&profile))
-        .map(|it| session.cvm_name(it))
+        .map(|it| client.cvm_name(it))
         .collect();
     let detached = if users.is_empty() {
         String::new()
@@ -118,10 +123,16 @@ pub(super) async fn delete(mut session: Session<'_>, name: &Name) -> Result<()> 
         format!(", and detach it from {}", output::list(users))
     };
     input::confirm(
-        session.context.yes,
+        context.yes,
         &format!("delete profile {name} and its shared secrets{detached}"),
     )?;
-    session.change(DeleteProfile { profile }, format_args!("delete profile {name}")).await
+    change::submit(
+        context,
+        client,
+        DeleteProfile { profile },
+        format_args!("delete profile {name}"),
+    )
+    .await
 }
 
 #[derive(Debug, clap::Subcommand)]
@@ -145,7 +156,7 @@ pub(crate) struct Access {
 }
 
 impl Members {
-    pub(super) async fn run(self, mut session: Session<'_>) -> Result<()> {
+    pub(super) async fn run(self, context: &Context, client: &Client) -> Result<()> {
         let allowed = matches!(self, Self::Add(_));
         let (Self::Add(Access { profile: name, member, .. })
         | Self::Remove(Access { profile: name, member, .. })) = self;
@@ -167,6 +178,6 @@ impl Members {
             }
             Ok(Some(SetAccess { profile: profile.id, member, allowed }.into()))
         };
-        session.change_with(act, what).await
+        change::submit_with(context, client, act, what).await
     }
 }

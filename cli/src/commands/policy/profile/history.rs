@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
+use umbra_client::Client;
 use umbra_client::policy::profile::{self, edits_toward};
 use umbra_client::policy::replay::edit;
 use umbra_ledger::act::Edit;
@@ -14,8 +15,8 @@ use umbra_rules::{Item, Key, Name};
 
 use crate::commands::monitor::audit::status_name;
 use crate::commands::policy::replay;
-use crate::context::Session;
-use crate::{lookup, output, summary};
+use crate::context::Context;
+use crate::{change, lookup, output, summary};
 
 /// Show what a change did to a profile, or what a file would do, and replay recent traffic against it
 #[derive(Debug, clap::Args)]
@@ -64,7 +65,7 @@ fn find_change<'a>(
         )?),
         None => changes(ledger, profile.id)
             .map(|it| it.hash())
-            .rfind(|hash| ledger.standing(hash) == RecordStatus::Passed),
+            .rfind(|hash| ledger.status(hash) == RecordStatus::Passed),
     };
     hash.and_then(|hash| ledger.get(&hash)).context("the profile has no changes")
 }
@@ -81,18 +82,18 @@ fn edits(record: &Record) -> &[Edit] {
     summary::profile_edits(record).map_or(&[], |(_, edits)| edits)
 }
 
-pub(super) fn log(session: &Session<'_>, name: &Name) -> Result<()> {
-    let team = session.team();
-    let ledger = session.device.replica().ledger()?;
+pub(super) fn log(context: &Context, client: &Client, name: &Name) -> Result<()> {
+    let team = client.team();
+    let ledger = client.ledger()?;
     let entries = changes(&ledger, lookup::profile(&team, name)?.id).map(|record| {
         let author = team.signer_name(&record.author());
         let text = summary::of(&ledger, &team, record).text;
         let hash = record.hash();
-        let state = status_name(ledger.standing(&record.hash()));
+        let state = status_name(ledger.status(&record.hash()));
         let value = json!({"record": hash, "time": output::timestamp(record.time()), "author": author, "state": state, "summary": text});
         (value, [hash.short(), output::clock(record.time()), author, state.into(), text])
     });
-    session.context.list(
+    context.list(
         ["RECORD", "TIME", "AUTHOR", "STATE", "WHAT"],
         entries,
         "The profile has no changes.",
@@ -101,13 +102,13 @@ pub(super) fn log(session: &Session<'_>, name: &Name) -> Result<()> {
 }
 
 impl Diff {
-    pub(super) async fn run(self, session: &Session<'_>) -> Result<()> {
-        let team = session.team();
+    pub(super) async fn run(self, context: &Context, client: &Client) -> Result<()> {
+        let team = client.team();
         let profile = lookup::profile(&team, &self.name)?;
         let (items, edits) = match &self.policy_file {
             Some(path) => (profile.items(), edits_toward(profile, &super::read(path)?.items)),
             None => {
-                let ledger = session.device.replica().ledger()?;
+                let ledger = client.ledger()?;
                 let record = find_change(&ledger, profile, self.record.as_deref())?;
                 (items_at(&ledger, profile.id, record.parents()), edits(record).to_vec())
             }
@@ -123,18 +124,18 @@ impl Diff {
         let mut text =
             if lines.is_empty() { "There is no difference.".into() } else { lines.join("\n") };
         text.extend(replay.iter().map(|replay| format!("\n\n{}", replay::describe(replay))));
-        session.context.result(json!({"diff": lines, "replay": replay}), text);
+        context.result(json!({"diff": lines, "replay": replay}), text);
         Ok(())
     }
 }
 
 impl Revert {
-    pub(super) async fn run(self, session: Session<'_>) -> Result<()> {
-        let team = session.team();
+    pub(super) async fn run(self, context: &Context, client: &Client) -> Result<()> {
+        let team = client.team();
         let name = &self.name;
         let profile = lookup::profile(&team, name)?;
         let (undo, what) = {
-            let ledger = session.device.replica().ledger()?;
+            let ledger = client.ledger()?;
             let record =
                 find_change(&ledger, profile, self.to.as_deref().or(self.record.as_deref()))?;
             let id = record.hash().short();

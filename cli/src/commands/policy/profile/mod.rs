@@ -150,7 +150,7 @@ impl Command {
                 for template in templates {
                     template.add_to(&mut file, &repositories).await?;
                 }
-                edit::create(context.session().await?, name, file).await
+                edit::create(context, &context.connect().await?, name, file).await
             }
             Self::Configure { name, policy_file } => {
                 let bytes = input::file(&policy_file, MAX_FILE_SIZE)?;
@@ -161,7 +161,7 @@ impl Command {
                     policy_file.display()
                 );
                 let file = parse(&policy_file, &bytes)?;
-                edit::configure(context.session().await?, &name, file).await
+                edit::configure(context, &context.connect().await?, &name, file).await
             }
             Self::Edit(Named { name }) => edit::in_editor(context, &name).await,
             Self::Allow(Put { name, rule }) => {
@@ -171,18 +171,22 @@ impl Command {
                 edit::put(context, &name, Item::Block(rule.into_rule().into_block()?)).await
             }
             Self::RemoveRule { name, id } => {
-                edit::remove_rule(context.session().await?, &name, id).await
+                edit::remove_rule(context, &context.connect().await?, &name, id).await
             }
-            Self::Delete(Named { name }) => edit::delete(context.session().await?, &name).await,
-            Self::Members(members) => members.run(context.session().await?).await,
+            Self::Delete(Named { name }) => {
+                edit::delete(context, &context.connect().await?, &name).await
+            }
+            Self::Members(members) => members.run(context, &context.connect().await?).await,
             Self::List => context.connect().await.map(|client| show::list(context, &client)),
-            Self::Show(Named { name }) => show::profile(&context.session().await?, &name),
-            Self::Conflicts { name } => show::conflicts(&context.session().await?, name.as_ref()),
+            Self::Show(Named { name }) => show::profile(context, &context.connect().await?, &name),
+            Self::Conflicts { name } => {
+                show::conflicts(context, &context.connect().await?, name.as_ref())
+            }
             Self::Lint { file } => show::lint(context, &file),
-            Self::Log(Named { name }) => history::log(&context.session().await?, &name),
-            Self::Diff(diff) => diff.run(&context.session().await?).await,
-            Self::Revert(revert) => revert.run(context.session().await?).await,
-            Self::Suggest(suggest) => suggest.run(context.session().await?).await,
+            Self::Log(Named { name }) => history::log(context, &context.connect().await?, &name),
+            Self::Diff(diff) => diff.run(context, &context.connect().await?).await,
+            Self::Revert(revert) => revert.run(context, &context.connect().await?).await,
+            Self::Suggest(suggest) => suggest.run(context, &context.connect().await?).await,
             Self::Check(check) => check.run(context).await,
             Self::Templates => {
                 template::list(context);

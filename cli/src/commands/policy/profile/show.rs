@@ -4,15 +4,16 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde_json::json;
+use umbra_client::Client;
 use umbra_ledger::{TeamProfile, Version};
 use umbra_rules::{Key, Name, Profile};
 
-use crate::context::{Context, Session};
+use crate::context::Context;
 use crate::lookup;
-use crate::output::{self, counted, tame};
+use crate::output::{self, counted, sanitize};
 
-pub(super) fn list(session: &Session<'_>) {
-    let team = session.team();
+pub(super) fn list(context: &Context, client: &Client) {
+    let team = client.team();
     let mut profiles: Vec<&TeamProfile> = team.profiles.values().collect();
     profiles.sort_by_key(|profile| &profile.name);
     let entries = profiles.into_iter().map(|profile| {
@@ -23,26 +24,26 @@ pub(super) fn list(session: &Session<'_>) {
         let members = profile.access.iter().filter(|it| present(it)).map(|it| it.map_or("everyone".into(), |id| team.name_of(&id)));
         let members: Vec<String> = members.collect();
         let users = team.live_cvms().filter(|cvm| cvm.profiles.contains_key(&profile.id));
-        let cvms: Vec<String> = users.map(|cvm| session.cvm_name(cvm)).collect();
+        let cvms: Vec<String> = users.map(|cvm| client.cvm_name(cvm)).collect();
         let value = json!({"name": profile.name, "rules": rules, "required": required, "members": members, "cvms": cvms, "conflicts": conflicts, "id": profile.id});
         let attached = if required { "every sandbox".into() } else { output::list(cvms) };
         let members = output::list(["admins".to_owned()].into_iter().chain(members));
         (value, [profile.name.to_string(), rules.to_string(), members, attached])
     });
     let when_empty = "There are no profiles. Make one with `umbra profile create NAME`.";
-    session.context.list(["NAME", "RULES", "MAY ATTACH", "ATTACHED TO"], entries, when_empty);
+    context.list(["NAME", "RULES", "MAY ATTACH", "ATTACHED TO"], entries, when_empty);
 }
 
-pub(super) fn profile(session: &Session<'_>, name: &Name) -> Result<()> {
-    let team = session.team();
+pub(super) fn profile(context: &Context, client: &Client, name: &Name) -> Result<()> {
+    let team = client.team();
     let profile = lookup::profile(&team, name)?;
     if profile.conflicts().next().is_some() {
         output::warn(format_args!(
             "where edits conflict, this shows one side; see `umbra profile conflicts {name}`"
         ));
     }
-    let text = toml(profile)?.lines().map(tame).collect::<Vec<_>>().join("\n");
-    session.context.result(json!(profile.items().into_values().collect::<Profile>()), text);
+    let text = toml(profile)?.lines().map(sanitize).collect::<Vec<_>>().join("\n");
+    context.result(json!(profile.items().into_values().collect::<Profile>()), text);
     Ok(())
 }
 
@@ -50,8 +51,8 @@ pub(super) fn toml(profile: &TeamProfile) -> Result<String> {
     Ok(::toml::to_string(&profile.items().into_values().collect::<Profile>())?)
 }
 
-pub(super) fn conflicts(session: &Session<'_>, name: Option<&Name>) -> Result<()> {
-    let team = session.team();
+pub(super) fn conflicts(context: &Context, client: &Client, name: Option<&Name>) -> Result<()> {
+    let team = client.team();
     let only = name.map(|name| lookup::profile(&team, name)).transpose()?;
     let mut values = Vec::new();
     let mut lines = Vec::new();
@@ -63,7 +64,7 @@ pub(super) fn conflicts(session: &Session<'_>, name: Option<&Name>) -> Result<()
             let sides = versions.iter().map(|Version { record, author, item }| {
                 let author = team.signer_name(author);
                 let text = item.as_ref().map_or("removed".into(), ToString::to_string);
-                lines.push(tame(&format!("  {author} in {}: {text}", record.short())));
+                lines.push(sanitize(&format!("  {author} in {}: {text}", record.short())));
                 json!({"author": author, "record": record, "summary": text, "value": item})
             });
             let rule = if let Key::Rule(id) | Key::Pattern(id) | Key::Injection(id) = key {
@@ -80,7 +81,7 @@ pub(super) fn conflicts(session: &Session<'_>, name: Option<&Name>) -> Result<()
         true => "There are no conflicts.".into(),
         false => "The stricter reading holds. Any later edit of the same rule settles it.".into(),
     });
-    session.context.result(json!(values), lines.join("\n"));
+    context.result(json!(values), lines.join("\n"));
     Ok(())
 }
 

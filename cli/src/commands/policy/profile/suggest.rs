@@ -3,6 +3,7 @@
 use anyhow::{Context as _, Result, bail};
 use itertools::Itertools;
 use serde_json::json;
+use umbra_client::Client;
 use umbra_client::logs;
 use umbra_client::policy::{AccessRequest, AccessRequests, Policies, profile, replay};
 use umbra_ledger::act::Edit;
@@ -39,7 +40,7 @@ pub(crate) struct Suggest {
 }
 
 impl Suggest {
-    pub(super) async fn run(self, session: Session<'_>) -> Result<()> {
+    pub(super) async fn run(self, context: &Context, client: &Client) -> Result<()> {
         let cvms =
             Some(self.cvm.map_or_else(|| client.own_cvm_ids(), |name| client.cvm_ids(&name))?);
         let filter = LogFilter::Traffic { cvms, host: self.host, blocked: true };
@@ -60,14 +61,14 @@ impl Suggest {
         let rules = umbra_rules::suggest(requests.iter().map(|request| &request.target));
         let items = Vec::from_iter(rules.into_iter().map(Item::Allow));
         if let Some(name) = &self.apply {
-            items.iter().for_each(|item| output::note(tame(&format!("+ {item}"))));
+            items.iter().for_each(|item| output::note(sanitize(&format!("+ {item}"))));
             return grant(context, client, name, items, &requests).await;
         }
         let count = items.len();
         let profile = Profile::from_iter(items);
-        if count > 0 || session.context.json {
-            let text = toml::to_string(&profile)?.lines().map(tame).join("\n");
-            session.context.result(json!(profile), text);
+        if count > 0 || context.json {
+            let text = toml::to_string(&profile)?.lines().map(sanitize).join("\n");
+            context.result(json!(profile), text);
         }
         output::note(match count {
             0 => "No recent request lacks a rule.".into(),

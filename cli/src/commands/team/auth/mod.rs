@@ -5,15 +5,16 @@ pub(crate) mod issuer;
 
 use anyhow::{Context as _, Result, ensure};
 use serde_json::json;
+use umbra_client::Client;
 use umbra_client::team;
 use umbra_ledger::act::SetSignOn;
 use umbra_ledger::{Act, Hash, IdToken, LoginError, SignOnSetting, TeamLink, Time};
 use umbra_mesh::Multiaddr;
 
 use crate::commands::monitor::status;
-use crate::context::{Context, Session};
+use crate::context::Context;
 use crate::output::{self, Sheet, clock};
-use crate::{exit, input};
+use crate::{change, exit, input};
 
 /// How long before a login expires the user is warned.
 const SOON: Time = 2 * 86_400_000;
@@ -47,15 +48,15 @@ impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         match self {
             Self::Login(login) => login.run(context).await,
-            Self::Status => show(&context.unsynced().await?),
+            Self::Status => show(context, &context.open().await?),
             Self::UpdateKeys => {
-                let mut session = context.session().await?;
-                let known = session.team().sign_on.issuer.clone().ok_or(LoginError::Off)?;
+                let client = &context.connect().await?;
+                let known = client.team().sign_on.issuer.clone().ok_or(LoginError::Off)?;
                 let present = issuer::fetch(&known.url).await?;
                 let what = format!("trust the present keys of {}", known.url);
                 let is_new = present != known;
                 let act = SetSignOn { setting: SignOnSetting::Issuer(Some(present)) };
-                session.change_with(|_| Ok(is_new.then(|| act.into())), what).await
+                change::submit_with(context, client, |_| Ok(is_new.then(|| act.into())), what).await
             }
         }
     }
@@ -63,7 +64,7 @@ impl Command {
 
 impl Login {
     async fn run(self, context: &Context) -> Result<()> {
-        if context.offline || context.config.token.is_some() {
+        if context.config.offline || context.config.token.is_some() {
             return Err(exit::with(
                 exit::USAGE,
                 "a login takes a person, an issuer and a node; leave out --offline and UMBRA_TOKEN",
@@ -72,13 +73,13 @@ impl Login {
         let link: TeamLink = match self.link.concat() {
             text if text.is_empty() => {
                 let client =
-                    context.device().await.context("give the link from `umbra team show`")?;
+                    context.open().await.context("give the link from `umbra team show`")?;
                 team::link(&client).ok_or(LoginError::Off)?
             }
             text => text.parse()?,
         };
         let salt = Hash(umbra_ledger::random());
-        let nonce = context.home.nonce(&link.team, &salt)?;
+        let nonce = context.config.home.nonce(&link.team, &salt)?;
         let text = issuer::log_in(&link, self.client_secret, nonce, &self.browser).await?;
         let entered = team::log_in(
             &context.config,
@@ -88,16 +89,16 @@ impl Login {
             &self.peers,
         );
         let client = &entered.await.context("cannot log in")?;
-        output::note(format_args!("Attestation is {}", status::attestation(&session.team())));
-        show(&session)
+        output::note(format_args!("Attestation is {}", status::attestation(&client.team())));
+        show(context, client)
     }
 }
 
-fn show(session: &Session<'_>) -> Result<()> {
-    let team = session.team();
-    let me = session.device.member()?;
-    let login = team.login_of(&session.device.public_key());
-    let has_expired = login.is_some_and(|login| login.expires <= umbra_store::now());
+fn show(context: &Context, client: &Client) -> Result<()> {
+    let team = client.team();
+    let me = client.member()?;
+    let login = team.login_of(&client.public_key());
+    let has_expired = login.is_some_and(|login| login.expires <= client.now());
     let mut sheet = Sheet::default();
     sheet.line("Team", &team.name);
     sheet.line("You", format_args!("{}, {}", me.name, output::list(me.role)));
@@ -112,7 +113,7 @@ fn show(session: &Session<'_>) -> Result<()> {
         "team": team.name, "member": me.name, "role": me.role, "account": login.map(|it| &it.account),
         "expires": login.map(|it| output::timestamp(it.expires)), "expired": has_expired,
     });
-    session.context.result(value, sheet);
+    context.result(value, sheet);
     match has_expired {
         true => Err(exit::with(
             exit::REFUSED,
@@ -146,7 +147,7 @@ pub(crate) fn expiry_warning(client: &Client) -> Option<String> {
     let team = client.team();
     let expires = team.login_of(&client.public_key())?.expires;
     let soon = SOON.min(team.sign_on.lifetime.saturating_mul(1000) / 4);
-    (expires < umbra_store::now() + soon).then(|| {
+    (expires < client.now() + soon).then(|| {
         format!(
             "this device's login lasts until {}; renew it with `umbra auth login`",
             clock(expires)

@@ -115,7 +115,7 @@ impl<'a> Archive<'a> {
                 } else {
                     ", since its address is not public"
                 };
-                output::note(output::tame(&format!("+ {item}{why}")));
+                output::note(output::sanitize(&format!("+ {item}{why}")));
                 self.file.add(item)?;
             }
         }
