@@ -1,4 +1,4 @@
-//! What this boot of the machine is: the CVM that its ticket names, and where its quotes come from.
+//! Binds this boot of the machine to the CVM that its ticket names, and finds the source of quotes.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ pub(crate) struct Boot {
     pub(crate) role: CvmRole,
     pub(crate) image: Name,
     pub(crate) attestation: Attestation,
-    /// Where the ticket says that collateral is.
+    /// The ticket's URL for fetching collateral.
     pub(crate) pccs: Option<String>,
     pub(crate) hardware: Option<Arc<Hardware>>,
     pub(crate) quoter: Arc<dyn Quoter>,
@@ -40,13 +40,10 @@ impl Boot {
                 hardware.bind(ticket.team, cvm, composed).await?;
                 hardware.clone()
             }
-            None => Arc::new(Emulator::boot(
-                &ticket.team,
-                &cvm,
-                role,
-                emulate_image.unwrap_or(&image),
-                None,
-            )),
+            None => {
+                let image = emulate_image.unwrap_or(&image);
+                Arc::new(Emulator::boot(&ticket.team, &cvm, role, image, None))
+            }
         };
         Ok(Self { cvm, role, image, attestation, pccs, hardware, quoter })
     }

@@ -1,4 +1,5 @@
-//! Fetching collateral: a gateway daily for the whole team, and any node for itself at need.
+//! Fetches collateral. A gateway does so daily for the whole team, and any node does so for its own
+//! platform and its peers' when their collateral is about to expire or missing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -15,22 +16,29 @@ const DAILY: Duration = Duration::from_secs(86_400);
 const FIRST_RETRY: Duration = Duration::from_secs(5);
 const LONGEST_RETRY: Duration = Duration::from_secs(3600);
 
-/// When each model is next due, and how long the wait is after its next failure. No I/O.
+/// When to fetch each model's collateral. It does no I/O.
 #[derive(Debug, Default)]
-struct Schedule(BTreeMap<Model, (Instant, Duration)>);
+struct Schedule(BTreeMap<Model, Fetch>);
+
+#[derive(Debug)]
+struct Fetch {
+    due: Instant,
+    /// The wait after the next failure.
+    retry: Duration,
+}
 
 impl Schedule {
     /// The model that is due first, and when.
     fn next(&mut self, wanted: &BTreeSet<Model>, now: Instant) -> Option<(Model, Instant)> {
-        let due = wanted.iter().map(|it| (*it, self.0.entry(*it).or_insert((now, FIRST_RETRY)).0));
-        due.min_by_key(|(_, at)| *at)
+        let mut due = |it| self.0.entry(it).or_insert(Fetch { due: now, retry: FIRST_RETRY }).due;
+        wanted.iter().map(|it| (*it, due(*it))).min_by_key(|(_, at)| *at)
     }
 
     fn note(&mut self, model: Model, fetched: bool, now: Instant) {
-        self.0.entry(model).and_modify(|(due, retry)| {
-            (*due, *retry) = match fetched {
-                true => (now + DAILY, FIRST_RETRY),
-                false => (now + *retry, (*retry * 2).min(LONGEST_RETRY)),
+        self.0.entry(model).and_modify(|it| {
+            *it = match fetched {
+                true => Fetch { due: now + DAILY, retry: FIRST_RETRY },
+                false => Fetch { due: now + it.retry, retry: (it.retry * 2).min(LONGEST_RETRY) },
             };
         });
     }
@@ -44,10 +52,9 @@ pub(crate) async fn refresh(node: &Node, identity: &Identity) {
     let mut source = None;
     loop {
         let current = team.borrow_and_update().clone();
-        let (pccs, least) = current.as_ref().map_or((identity.pccs.clone(), 0), |team| {
-            (team.pccs.clone(), team.tcb.least_evaluation)
-        });
-        // Intel has nothing to say of emulated machines.
+        let pccs = current.as_ref().map_or(&identity.pccs, |team| &team.pccs).clone();
+        let least = current.as_ref().map_or(0, |team| team.tcb.least_evaluation);
+        // Intel has no collateral for emulated machines.
         let url = pccs.or((identity.attestation == Attestation::Tdx).then(|| INTEL_PCS.into()));
         if source.replace((url.clone(), least)) != Some((url.clone(), least)) {
             schedule = Schedule::default();
@@ -55,12 +62,10 @@ pub(crate) async fn refresh(node: &Node, identity: &Identity) {
         let mut wanted = missed.borrow_and_update().clone();
         let held = node.replica.collateral().get();
         if url.is_some() && identity.role == CvmRole::Gateway {
-            wanted.extend(
-                identity.model.into_iter().chain(current.iter().flat_map(|it| Model::in_use(it))),
-            );
+            wanted.extend(identity.model);
+            wanted.extend(current.iter().flat_map(|team| Model::in_use(team)));
         } else {
-            wanted
-                .extend(identity.model.filter(|own| held.is_running_out(*own, umbra_store::now())));
+            wanted.extend(identity.model.filter(|it| held.is_running_out(*it, node.replica.now())));
         }
         let next = url.zip(schedule.next(&wanted, Instant::now()));
         let due = next.as_ref().map_or(Instant::now() + LONGEST_RETRY, |(_, (_, due))| *due);
@@ -86,7 +91,7 @@ async fn fetch(
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let root = node.replica.judge().root(attestation);
     let file = node.replica.collateral();
-    let least = file.get().wanted_evaluation(model, least, umbra_store::now());
+    let least = file.get().wanted_evaluation(model, least, node.replica.now());
     let fetched = umbra_attest::fetch(root, url, model, least).await?;
     let newer = block_in_place(|| file.keep(&fetched))?;
     tracing::info!("fetched the collateral for platform {model}; {newer} documents were newer");

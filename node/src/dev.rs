@@ -1,4 +1,4 @@
-//! A dev CVM's node: it keeps the sandbox running, lets its people in, and sends its egress on.
+//! The dev role: keeps the sandbox running, serves sessions, and sends egress to a gateway.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -13,17 +13,18 @@ use umbra_images::SandboxImage;
 use umbra_ledger::act::{Act, Role, SandboxRecipe};
 use umbra_ledger::audit::Event;
 use umbra_ledger::{Cvm, Hash, MemberId, PublicKey, Team};
-use umbra_mesh::wire::{self, Declined, Health, Request};
-use umbra_mesh::{Admitted, Incoming, MeshError, Stream};
+use umbra_mesh::wire::{Declined, Health};
+use umbra_mesh::{Admitted, Call, Incoming, MeshError, Responder, Stream};
 use umbra_rules::{Endpoint, Policy};
 use umbra_sandbox::{
     Authority, DiskWatch, Egress, Environment, Guest, Sandbox, SandboxError, Spec,
 };
 use umbra_store::{AtPath, files};
 
-use crate::gateways::Gateways;
+use crate::gateway_pool::GatewayPool;
 use crate::idle::Activity;
-use crate::{Node, NodeError, forbid};
+use crate::metrics::metric;
+use crate::{Node, NodeError};
 
 /// How long a session waits for the sandbox to start.
 const SANDBOX_WAIT: Duration = Duration::from_secs(25);
@@ -33,7 +34,7 @@ const WHO_MAY_ENTER: &str =
 
 enum State {
     Starting,
-    /// With the team to which it has been adjusted.
+    /// The sandbox's guests and routes match this version of the team.
     Running(Arc<Sandbox>, Option<Arc<Team>>),
     Failed(String),
 }
@@ -41,16 +42,21 @@ enum State {
 struct Dev {
     node: Node,
     cache: PathBuf,
-    /// The image, where the CVM brings its own.
+    /// The sandbox's image, if the CVM's image includes one.
     image: Option<PathBuf>,
     activity: Activity,
     authority: Arc<Authority>,
-    gateways: Gateways,
+    gateways: GatewayPool,
     state: watch::Sender<State>,
-    /// Held while the sandbox is being removed, which goes on if its caller is cancelled.
+    /// Held while the sandbox is being removed. Removal continues even if its caller is cancelled.
     removal: Arc<tokio::sync::Mutex<()>>,
-    /// The policy, and the team that it was composed from.
-    policy: parking_lot::Mutex<(Option<Arc<Team>>, Arc<Policy>)>,
+    policy: parking_lot::Mutex<CachedPolicy>,
+}
+
+#[derive(Default)]
+struct CachedPolicy {
+    policy: Arc<Policy>,
+    composed_from: Option<Arc<Team>>,
 }
 
 /// Serves until `end`, and then runs `hand_over` once the last session has been logged.
@@ -63,15 +69,14 @@ pub(crate) async fn run(
     hand_over: impl Future<Output = ()>,
 ) -> Result<(), NodeError> {
     let authority = Arc::new(Authority::open(node.folder.path(), &node.cvm.short())?);
-    let state = watch::Sender::new(State::Starting);
     let dev = Arc::new(Dev {
         node: node.clone(),
         cache,
         image,
         activity: Activity::default(),
         authority,
-        gateways: Gateways::new(node),
-        state,
+        gateways: GatewayPool::new(node),
+        state: watch::Sender::new(State::Starting),
         removal: Arc::default(),
         policy: Default::default(),
     });
@@ -85,16 +90,22 @@ pub(crate) async fn run(
         ended = end => ended,
     };
     requests.shutdown().await;
-    // Unmounting a disk can take longer than the node is given to end.
+    // Run both at once, because unmounting a disk can take longer than the node is given to exit.
     let ((), released) = tokio::join!(hand_over, dev.release_sandbox());
     released.and(ended)
 }
 
 impl Dev {
-    /// Sessions outlive a node that is only being restarted. The next one takes the sandbox over.
+    fn set_state(&self, state: State) {
+        self.state.send_replace(state);
+        self.node.health_changes.send_replace(());
+    }
+
+    /// Removes the sandbox, unless it has sessions and the node is only restarting. The next node
+    /// then takes the sandbox over.
     async fn release_sandbox(&self) -> Result<(), NodeError> {
         let is_wanted = self.wanted(self.node.replica.team().as_deref()).is_some()
-            && !self.node.mesh.is_dismissed();
+            && !self.node.mesh.is_cvm_gone();
         let running = match &*self.state.borrow() {
             State::Running(sandbox, _) if is_wanted => Some(sandbox.clone()),
             _ => None,
@@ -110,12 +121,12 @@ impl Dev {
         }
     }
 
-    /// It waits until the sandbox's writes are on the disk, so it runs on a thread of its own.
+    /// Removal blocks until the sandbox's writes are on disk, so it runs on its own thread.
     async fn remove_sandbox(&self) -> Result<(), NodeError> {
         let folder = self.node.folder.sandbox();
-        let turn = self.removal.clone().lock_owned().await;
+        let lock = self.removal.clone().lock_owned().await;
         let remove = move || {
-            let _turn = turn;
+            let _lock = lock;
             umbra_sandbox::remove(&folder)
         };
         Ok(tokio::task::spawn_blocking(remove).await.at(self.node.folder.path())??)
@@ -123,11 +134,8 @@ impl Dev {
 
     /// The CVM's record, if the ledger wants it running.
     fn wanted(&self, team: Option<&Team>) -> Option<Cvm> {
-        team?
-            .cvms
-            .get(&self.node.cvm)
-            .filter(|cvm| cvm.should_run() && !cvm.has_expired(umbra_store::now()))
-            .cloned()
+        let cvm = team?.cvms.get(&self.node.cvm)?;
+        (cvm.should_run() && !cvm.has_expired(self.node.replica.now())).then(|| cvm.clone())
     }
 
     /// Runs the sandbox whenever the ledger wants it, and starts it again if it ends.
@@ -140,12 +148,12 @@ impl Dev {
                 }
                 continue;
             };
-            let outcome = match self.host(&cvm).await {
-                // A restart is all that this takes.
+            let outcome = match self.run_sandbox(&cvm).await {
+                // Restarting the sandbox fixes this, so it is not a fault.
                 Err(NodeError::Sandbox(SandboxError::UnmarkedGuest)) => Ok(()),
                 outcome => outcome,
             };
-            self.state.send_replace(match &outcome {
+            self.set_state(match &outcome {
                 Ok(()) => State::Starting,
                 Err(error) => State::Failed(error.to_string()),
             });
@@ -159,13 +167,13 @@ impl Dev {
     }
 
     /// Runs the sandbox until it ends or is no longer wanted.
-    async fn host(self: &Arc<Self>, cvm: &Cvm) -> Result<(), NodeError> {
+    async fn run_sandbox(self: &Arc<Self>, cvm: &Cvm) -> Result<(), NodeError> {
         let folder = self.node.folder.sandbox();
         let cache = self.cache.clone();
         let disk_folder = folder.clone();
         let revision = cvm.revision;
         let recipe = self.node.replica.team().map(|team| team.sandbox.clone()).unwrap_or_default();
-        let build = move || image_under(&disk_folder, revision, &cache, &recipe);
+        let build = move || base_image(&disk_folder, revision, &cache, &recipe);
         let image = match &self.image {
             Some(image) => image.clone(),
             None => tokio::task::spawn_blocking(build).await.at(&folder)??,
@@ -178,14 +186,15 @@ impl Dev {
         if sandbox.may_have_unmarked() {
             sandbox.note_unmarked(&block_in_place(|| self.guests_ever(cvm))?)?;
         }
-        // Before it has a way out, since a guest may have left while no node was running.
+        // Do this before the sandbox gets egress: a guest may have lost access while no node was
+        // running.
         let mut guests = self.guests(self.node.replica.team().as_deref());
         self.set_guests(&sandbox, &guests).await?;
         let disk = block_in_place(|| DiskWatch::new(&sandbox, &spec))?;
         let mut overrun = std::pin::pin!(disk.overrun());
         let _forwarder = umbra_sandbox::forward(&sandbox, self.authority.clone(), self.clone())
             .await
-            .inspect_err(|error| tracing::warn!("the sandbox has no way out: {error}"));
+            .inspect_err(|error| tracing::warn!("the sandbox has no egress: {error}"));
         let mut team = self.node.replica.watch();
         let mut routed = BTreeSet::new();
         loop {
@@ -200,23 +209,23 @@ impl Dev {
             }
             let literals = self.policy().literal_addresses();
             if literals != routed {
-                // The agent can break this, and so cut only itself off.
+                // The agent can make this fail, but that only cuts off its own traffic.
                 if let Err(error) = sandbox.route_literals(literals.iter().copied()).await {
                     tracing::warn!("{error}");
                 }
                 routed = literals;
             }
-            self.state.send_replace(State::Running(sandbox.clone(), current));
+            self.set_state(State::Running(sandbox.clone(), current));
             tokio::select! {
                 () = sandbox.ended() => break,
                 why = &mut overrun => {
-                    self.state.send_replace(State::Starting);
+                    self.set_state(State::Starting);
                     sandbox.kill();
                     disk.make_room();
                     tracing::warn!("the sandbox was restarted: {why}");
                     self.record("sandbox.restart", why.to_string(), None);
                     self.remove_sandbox().await?;
-                    // Its last writes may have taken that room.
+                    // The sandbox's last writes may have used up the space that was just freed.
                     disk.make_room();
                     break;
                 }
@@ -226,7 +235,7 @@ impl Dev {
         Ok(())
     }
 
-    /// The members besides its owner who may enter.
+    /// The members other than the owner who may enter the CVM.
     fn guests(&self, team: Option<&Team>) -> BTreeSet<Guest> {
         let Some((team, cvm)) = team.zip(self.wanted(team)) else { return BTreeSet::new() };
         let members = cvm.shared_with.iter().filter_map(|id| team.members.get(id));
@@ -244,7 +253,8 @@ impl Dev {
         Ok(members.filter(|member| *member != cvm.owner).map(|member| Guest::of(&member)).collect())
     }
 
-    /// If this fails, the sandbox is restarted, which ends everybody's programs.
+    /// Ends the programs of former guests. On failure the sandbox restarts, which ends all
+    /// programs.
     async fn set_guests(
         &self,
         sandbox: &Sandbox,
@@ -262,7 +272,7 @@ impl Dev {
         Ok(())
     }
 
-    /// Logs what this node has done to its sandbox, for its owner and perhaps another member.
+    /// Logs an action of this node on its sandbox. The event concerns the owner and `other`.
     fn record(&self, action: &str, detail: String, other: Option<MemberId>) {
         if let Some(mut event) = self.event(&self.node.key.public(), action, detail) {
             event.concerns.extend(other);
@@ -272,31 +282,36 @@ impl Dev {
 
     async fn handle(
         self: Arc<Self>,
-        Incoming { peer, request, mut stream }: Incoming,
+        Incoming { peer, call, .. }: Incoming,
     ) -> Result<(), MeshError> {
-        match (request, peer.node()) {
-            (Request::Health, _) => wire::answer(&mut stream, Ok(self.health())).await,
-            (Request::Metrics, None) => {
+        match (call, peer.node()) {
+            (Call::Health(responder), _) => {
+                responder.send_updates(|| self.health(), self.node.health_changes.subscribe()).await
+            }
+            (Call::Metrics(responder), None) => {
                 let health = self.health();
-                let own =
-                    [("gateways", "Gateways that it is connected to.", health.gateways as u64)];
-                self.node.tell_metrics((&peer, stream), &health, &own).await
+                let count = health.gateways as u64;
+                let own = vec![metric("gateways", "Gateways that it is connected to.", count)];
+                self.node.send_metrics(&peer, responder, &health, own).await
             }
-            (Request::Sessions, None) if self.may_enter(&self.node.replica.team(), &peer) => {
-                let listing =
-                    async { self.sandbox().await?.sessions().await.map_err(|it| it.to_string()) };
-                wire::answer(&mut stream, listing.await.map_err(Declined::Failed)).await
+            (Call::Sessions(mut responder), None)
+                if self.may_enter(&self.node.replica.team(), &peer) =>
+            {
+                let list =
+                    async { self.sandbox().await?.sessions().await.map_err(Declined::failed) };
+                responder.send(list.await).await
             }
-            (Request::SessionNames, None) if self.may_stop(&peer) => {
+            (Call::SessionNames(mut responder), None) if self.may_stop(&peer) => {
                 let folder = self.node.folder.sandbox();
-                let names = block_in_place(|| umbra_sandbox::running_sessions(&folder));
-                wire::answer(&mut stream, Ok(names)).await
+                responder
+                    .send(Ok(block_in_place(|| umbra_sandbox::running_sessions(&folder))))
+                    .await
             }
-            (Request::Sessions | Request::SessionNames, None) => {
-                forbid(stream, WHO_MAY_ENTER).await
+            (call @ (Call::Sessions(_) | Call::SessionNames(_)), None) => {
+                call.forbid(WHO_MAY_ENTER).await
             }
-            (Request::Session, None) => self.session(&peer, stream).await,
-            _ => forbid(stream, "a dev CVM does not serve that to this peer").await,
+            (Call::Session(responder), None) => self.session(&peer, responder).await,
+            (call, _) => call.forbid("a dev CVM does not serve that to this peer").await,
         }
     }
 
@@ -314,8 +329,9 @@ impl Dev {
         member.zip(self.wanted(team.as_deref())).is_some_and(|(member, cvm)| cvm.admits(member))
     }
 
-    /// If a device may enter, the mark that its sessions get. The owner's get none.
-    fn entrant(&self, device: &Admitted) -> Option<Option<Guest>> {
+    /// `None` if `device` may not enter. Otherwise, the guest mark for its sessions, which the
+    /// owner's sessions do not have.
+    fn guest_mark(&self, device: &Admitted) -> Option<Option<Guest>> {
         let team = self.node.replica.team()?;
         let member = team.member_with(device.key())?;
         let cvm = self.wanted(Some(&team)).filter(|cvm| cvm.admits(member))?;
@@ -328,20 +344,23 @@ impl Dev {
         member.is_some_and(|it| it.role == Some(Role::Admin)) || self.may_enter(&team, device)
     }
 
-    async fn session(&self, device: &Admitted, mut stream: Stream) -> Result<(), MeshError> {
-        let Some(guest) = self.entrant(device) else {
+    async fn session(
+        &self,
+        device: &Admitted,
+        mut responder: Responder<()>,
+    ) -> Result<(), MeshError> {
+        let Some(guest) = self.guest_mark(device) else {
             self.event(device.key(), "session.refuse", String::new())
-                .into_iter()
-                .for_each(|event| _ = self.node.log.note(event));
-            return forbid(stream, WHO_MAY_ENTER).await;
+                .map(|it| self.node.log.note(it));
+            return responder.send(Err(Declined::Forbidden(WHO_MAY_ENTER.into()))).await;
         };
         let _in_use = self.activity.session();
         let sandbox = match self.sandbox().await {
             Ok(sandbox) => sandbox,
-            Err(why) => return wire::answer::<()>(&mut stream, Err(Declined::Failed(why))).await,
+            Err(why) => return responder.send(Err(why)).await,
         };
         let mut team = self.node.replica.watch();
-        // A session lasts for days, and must not keep the team and the policy of its first moment.
+        // A session can last for days, so the team and the policy must be dropped after this block.
         let environment = {
             let policy = self.policy();
             let current = self.node.replica.team();
@@ -351,21 +370,20 @@ impl Dev {
         };
         let environment = match environment {
             Ok(environment) => environment,
-            Err(why) => {
-                return wire::answer::<()>(&mut stream, Err(Declined::Failed(why.into()))).await;
-            }
+            Err(why) => return responder.send(Err(Declined::failed(why))).await,
         };
-        wire::answer(&mut stream, Ok(())).await?;
+        responder.send(Ok(())).await?;
         let _logged = LoggedSession::open(self, device);
         tokio::select! {
-            served = sandbox.session(environment, guest, stream) => {
-                served.inspect_err(|error| tracing::warn!("{error}")).map_err(|error| MeshError::Failed(error.to_string()))
+            served = sandbox.session(environment, guest, responder.into_stream()) => {
+                let served = served.inspect_err(|error| tracing::warn!("{error}"));
+                served.map_err(|error| MeshError::Failed(error.to_string()))
             }
             () = async { drop(team.wait_for(|team| !self.may_enter(team, device)).await) } => Ok(()),
         }
     }
 
-    /// What the holder of `key` has done at this CVM, which concerns its owner too.
+    /// An event for an action of `key` at this CVM. It also concerns the CVM's owner.
     fn event(&self, key: &PublicKey, action: &str, detail: String) -> Option<Event> {
         let team = self.node.replica.team()?;
         let cvm = team.cvms.get(&self.node.cvm)?;
@@ -375,7 +393,8 @@ impl Dev {
         Some(event)
     }
 
-    async fn sandbox(&self) -> Result<Arc<Sandbox>, String> {
+    /// Waits until the sandbox runs and matches the current ledger.
+    async fn sandbox(&self) -> Result<Arc<Sandbox>, Declined> {
         let mut state = self.state.subscribe();
         let heads = |team: &Option<Arc<Team>>| team.as_ref().map(|team| team.heads.clone());
         let is_settled = |state: &State| match state {
@@ -386,13 +405,13 @@ impl Dev {
         let settled = timeout(SANDBOX_WAIT, state.wait_for(is_settled)).await;
         match settled.ok().and_then(Result::ok).as_deref() {
             Some(State::Running(sandbox, _)) => Ok(sandbox.clone()),
-            Some(State::Failed(why)) => Err(why.clone()),
-            _ => Err("the sandbox is still starting".into()),
+            Some(State::Failed(why)) => Err(Declined::failed(why)),
+            _ => Err(Declined::failed("the sandbox is still starting")),
         }
     }
 }
 
-/// Logs the end of a session however that comes, also when the node is ending.
+/// Logs the end of a session on drop, so that it is logged even when the node is exiting.
 struct LoggedSession<'a> {
     dev: &'a Dev,
     device: &'a Admitted,
@@ -425,26 +444,26 @@ impl Egress for Dev {
     fn policy(&self) -> Arc<Policy> {
         let team = self.node.replica.team();
         let mut cached = self.policy.lock();
-        if let Some(team) =
-            team.filter(|team| !cached.0.as_ref().is_some_and(|old| Arc::ptr_eq(old, team)))
+        if let Some(team) = team
+            && !cached.composed_from.as_ref().is_some_and(|old| Arc::ptr_eq(old, &team))
         {
-            let policy = team.policy_for(&self.node.cvm, umbra_store::now()).unwrap_or_default();
-            *cached = (Some(team), Arc::new(policy));
+            let policy =
+                team.policy_for(&self.node.cvm, self.node.replica.now()).unwrap_or_default();
+            *cached = CachedPolicy { policy: Arc::new(policy), composed_from: Some(team) };
         }
-        cached.1.clone()
+        cached.policy.clone()
     }
 
     async fn open(&self, endpoint: Option<Endpoint>) -> Result<Self::Stream, String> {
-        Ok(InspectWriter::new(
-            self.gateways.open(endpoint).await?,
-            Box::new(self.activity.on_egress()),
-        ))
+        let stream = self.gateways.open(endpoint).await?;
+        Ok(InspectWriter::new(stream, Box::new(self.activity.on_egress())))
     }
 }
 
-/// The image under the disk in `folder`. A disk keeps the image that it was made on, since its
-/// package database describes that one, until the CVM is updated or the image has left the cache.
-fn image_under(
+/// The base image for the disk in `folder`. A disk keeps the image that it was created on, because
+/// its package database describes that image. It gets a new one only when the CVM is updated or the
+/// old image is no longer in the cache.
+fn base_image(
     folder: &Path,
     revision: Hash,
     cache: &Path,
@@ -459,7 +478,7 @@ fn image_under(
     }
     let image = SandboxImage::for_host(cache, recipe)?;
     let path = image.build(&mut |_| {})?;
-    // One that an earlier node has left running is on the old image.
+    // A sandbox that an earlier node left running would still use the old image.
     umbra_sandbox::remove(folder)?;
     files::create_folder(folder)?;
     files::write(&note, format!("{revision} {}", image.id()).as_bytes())?;

@@ -1,11 +1,11 @@
-//! A guest's disk, which the host holds: every block is encrypted and authenticated.
+//! A guest VM's disk. The host stores it, so every block is encrypted and authenticated.
 //!
 //! ```text
 //! header (4 KiB) | dm-integrity, under dm-crypt with AEGIS-128, under ext4
 //! ```
 //!
-//! The header only says whose disk it is. The cipher and the layout are fixed here, in the measured
-//! image, since LUKS would let whoever writes the header choose them.
+//! The header only identifies the disk's CVM. The cipher and the layout are fixed here, in the
+//! measured image, because LUKS would let whoever writes the header choose them.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Seek, SeekFrom, Write};
@@ -21,15 +21,15 @@ const MAGIC: &[u8] = b"umbra-disk-1\n";
 const BLOCK: usize = 4096;
 /// ext4 keeps a copy of its superblock at the start of some groups of this many bytes.
 const GROUP: usize = 128 << 20;
-/// Where ext4's superblock has the halves of its number of blocks.
+/// The offsets of the low and high halves of the block count in ext4's superblock.
 const BLOCKS_LOW: usize = 0x404;
 const BLOCKS_HIGH: usize = 0x550;
-/// The bitmaps of up to 16 groups are within this much of the start of the first.
+/// The bitmaps of up to 16 groups lie within this many bytes of the start of the first group.
 const BITMAPS: u64 = 256 << 10;
 const TAGGED: &str = "umbra-tagged";
 const PLAIN: &str = "umbra-plain";
 
-/// Why a disk stays closed.
+/// Why a disk cannot be opened.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum DiskError {
     #[error("its disk is not this CVM's: the host has swapped the disk or changed its header")]
@@ -50,7 +50,8 @@ pub(crate) struct Disk<'a> {
 }
 
 impl Disk<'_> {
-    /// Mounts it at `folder`, and grows it to fill the device. Only a blank one is ever formatted.
+    /// Mounts the disk at `folder`, and grows it to fill the device. Only a blank disk is ever
+    /// formatted.
     pub(crate) fn mount(
         &self,
         key: &DiskKey,
@@ -65,14 +66,15 @@ impl Disk<'_> {
         if !device.metadata()?.file_type().is_block_device() {
             return Err(io::Error::other("it is not a block device").into());
         } else if is_new {
-            // A zeroed superblock has dm-integrity start afresh.
+            // dm-integrity reinitialises a device whose superblock is zeroed.
             device.write_all_at(&[0; BLOCK], BLOCK as u64).and_then(|()| device.sync_all())?;
         }
         let plain = Path::new("/dev/mapper").join(PLAIN);
         let mounted = self.map(key).and_then(|()| {
             if is_new {
                 format(&plain)?;
-                // Written last, so that a format that was cut short is made again.
+                // Write the header last, so that an interrupted format is repeated at the next
+                // boot.
                 device.write_all_at(&header, 0).and_then(|()| device.sync_all())?;
             }
             prepare_growth(&plain)?;
@@ -104,7 +106,7 @@ impl Disk<'_> {
             let device = self.device.display();
             format!("0 {sectors} integrity {device} 8 32 J 2 block_size:{BLOCK} fix_padding")
         };
-        // Only a loaded table says how many sectors the tags leave.
+        // dm-integrity reports how many sectors are left for data only once a table is loaded.
         dmsetup(&["create", TAGGED], &tagged(8))?;
         let status = dmsetup(&["status", TAGGED], "")?;
         let sectors = status.split_whitespace().nth(4).and_then(|it| it.parse().ok());
@@ -131,8 +133,9 @@ fn is_new(found: &[u8], header: &[u8], may_format: bool) -> Result<bool, DiskErr
     }
 }
 
-/// A block that was never written cannot be read. Writing them all would take minutes and fill a thin
-/// disk, so only those are written that mkfs changes in part.
+/// A block that was never written fails authentication when it is read. Writing every block would
+/// take minutes and fill a thin disk, so write only the blocks that mkfs reads in order to change a
+/// part of them.
 fn format(plain: &Path) -> io::Result<()> {
     let mut device = File::options().write(true).open(plain)?;
     let size = device.seek(SeekFrom::End(0))?;
@@ -145,8 +148,9 @@ fn format(plain: &Path) -> io::Result<()> {
     run(Command::new("mkfs.ext4").args(options).arg(plain), "").map(drop)
 }
 
-/// To grow a file system, Linux reads the device's last block and each new group's bitmaps. Nothing
-/// within the file system is written here, or the host could have a block zeroed by damaging it.
+/// To grow a file system, Linux reads the device's last block and each new group's bitmaps, so
+/// write those first. Never write inside the existing file system, or the host could get a block
+/// zeroed by damaging it.
 fn prepare_growth(plain: &Path) -> io::Result<()> {
     let mut device = File::options().read(true).write(true).open(plain)?;
     let mut first = [0; BLOCK];
@@ -164,7 +168,7 @@ fn prepare_growth(plain: &Path) -> io::Result<()> {
     device.sync_all()
 }
 
-/// The table goes by standard input, since it may hold the key.
+/// Passes the table on standard input, because it may contain the key.
 fn dmsetup(arguments: &[&str], table: &str) -> io::Result<String> {
     run(Command::new("dmsetup").args(arguments), table)
 }

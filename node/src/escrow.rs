@@ -1,4 +1,5 @@
-//! A gateway's copies of its secrets on its disk, which only their setters' devices can unlock.
+//! Key escrow. A gateway keeps encrypted copies of its secrets on disk, to get them back after a
+//! reboot. Only the devices of a secret's setter can release the key to a copy.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
@@ -6,8 +7,7 @@ use std::path::PathBuf;
 use tokio::task::block_in_place;
 use umbra_ledger::act::Reseal;
 use umbra_ledger::{Cvm, Escrow, EscrowKey, Hash, OpeningKey, PublicKey, Secret, Team, cbor};
-use umbra_mesh::wire;
-use umbra_mesh::{Admitted, MeshError, Stream};
+use umbra_mesh::{Admitted, MeshError, Responder};
 use umbra_store::{AtPath, StoreError, files};
 
 use crate::Node;
@@ -36,13 +36,14 @@ impl<'a> Escrows<'a> {
             if let Some(team) = team
                 && let Err(error) = block_in_place(|| self.update(&team, &mut written))
             {
-                tracing::error!("cannot keep the secrets for after a reboot: {error}");
+                tracing::error!("cannot write the secrets to escrow: {error}");
             }
             let _ = watch.changed().await;
         }
     }
 
-    /// `written` has, for each secret, the devices for which this boot has written its file.
+    /// `written` maps each secret to the devices that could release the file that this boot last
+    /// wrote.
     fn update(
         &self,
         team: &Team,
@@ -63,8 +64,8 @@ impl<'a> Escrows<'a> {
                 written.insert(secret.record, holders);
             }
         }
-        // A replica that is being refilled lacks secrets that still count, so only a record that is
-        // here and has been replaced or removed shows that a file is of no more use.
+        // A replica that is being refilled may lack secrets that are still valid. So delete a file
+        // only if its record is present, and has been replaced or removed.
         let current = BTreeSet::from_iter(team.secrets.iter().map(|it| it.record));
         for entry in self.folder.read_dir().into_iter().flatten().flatten() {
             let record = entry.file_name().to_str().and_then(|name| name.parse::<Hash>().ok());
@@ -78,27 +79,29 @@ impl<'a> Escrows<'a> {
         Ok(())
     }
 
-    /// Shows `device` its keys to the secrets that this boot lacks, and takes those that it releases.
+    /// Sends `device` its escrow keys for the secrets that this boot lacks, and restores the
+    /// secrets whose keys it releases.
     pub(crate) async fn restore(
         &self,
         device: &Admitted,
-        mut stream: Stream,
+        mut responder: Responder<Vec<EscrowKey>, Vec<EscrowKey>>,
     ) -> Result<(), MeshError> {
         let Some(team) = self.node.replica.team() else { return Ok(()) };
         let Some(own) = team.cvms.get(&self.node.cvm) else { return Ok(()) };
         let lost = block_in_place(|| self.lost(&team, own, device.key()));
-        let keys = Vec::from_iter(lost.iter().filter_map(|(_, it)| it.key_for(device.key())));
-        wire::answer(&mut stream, Ok(keys)).await?;
+        let keys =
+            Vec::from_iter(lost.iter().filter_map(|(_, it)| it.key_for(device.key()).cloned()));
+        responder.send(Ok(keys)).await?;
 
-        let released: Vec<EscrowKey> = stream.answer().await?;
+        let released = responder.receive().await?;
         let seals = Vec::from_iter(lost.iter().filter_map(|(secret, escrow)| {
             let key = released.iter().find(|it| it.secret == secret.record)?;
             seal(&team, own, secret, &escrow.open(&team, secret, key, self.key)?)
         }));
         for seals in seals.chunks(MAX_SEALS) {
-            self.node.sign("take secrets back", Reseal { seals: seals.to_vec() }.into());
+            self.node.sign("restore secrets from escrow", Reseal { seals: seals.to_vec() }.into());
         }
-        wire::answer(&mut stream, Ok(())).await
+        responder.acknowledge(Ok(())).await
     }
 
     /// The secrets that this boot lacks, and that `device` could release.

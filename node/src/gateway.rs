@@ -1,6 +1,7 @@
-//! A gateway's node: egress for dev nodes.
+//! The gateway role: serves the egress of dev nodes.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -12,24 +13,35 @@ use umbra_gateway::Gateway;
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::audit::Event;
 use umbra_ledger::{OpeningKey, PublicKey, Team};
-use umbra_mesh::wire::{self, Health, Request};
-use umbra_mesh::{Incoming, MeshError, Stream};
+use umbra_mesh::wire::Health;
+use umbra_mesh::{Call, Incoming, MeshError, Responder};
 
 use crate::escrow::Escrows;
-use crate::metrics::resident;
-use crate::{Node, NodeError, forbid};
+use crate::metrics::{metric, resident};
+use crate::{Node, NodeError};
 
-/// What a gateway may hold, unless its record says. Its machine has a gibibyte more.
-const MEMORY: u64 = 1 << 30;
+/// A gateway's memory limit, unless its record sets one. Its machine has one gibibyte more.
+const DEFAULT_MEMORY: u64 = 1 << 30;
 const MEMORY_CHECK: Duration = Duration::from_millis(100);
 
 struct Server {
     node: Node,
     gateway: Arc<Gateway>,
     opening: OpeningKey,
-    /// Each stream holds a clone, also once it has become a WebSocket.
-    streams: Arc<()>,
-    leaving: Mutex<()>,
+    open_connections: AtomicUsize,
+    /// Held during a drain, so that one admin's drain cannot end another's.
+    draining: Mutex<()>,
+}
+
+/// Counts a sandbox's connection as open. The stream owns it, since a WebSocket outlives `handle`.
+struct OpenConnection(Arc<Server>);
+
+impl Drop for OpenConnection {
+    fn drop(&mut self) {
+        if self.0.open_connections.fetch_sub(1, Relaxed) == 1 {
+            self.0.node.health_changes.send_replace(());
+        }
+    }
 }
 
 pub(crate) async fn run(
@@ -43,18 +55,18 @@ pub(crate) async fn run(
         node: node.clone(),
         gateway,
         opening: opening.clone(),
-        streams: Arc::default(),
-        leaving: Mutex::default(),
+        open_connections: AtomicUsize::new(0),
+        draining: Mutex::default(),
     });
     let mut requests = JoinSet::new();
     let ended = tokio::select! {
-        () = server.follow_moves() => Ok(()),
+        () = server.follow_address_changes() => Ok(()),
         () = server.keep_within_memory() => Ok(()),
         () = node.stopped() => Ok(()),
         () = crate::serve(incoming, &mut requests, |request| server.clone().handle(request)) => Ok(()),
         () = crate::reseal::keep_resealing(node, opening) => Ok(()),
         () = async { Escrows::of(node, opening).keep_current().await } => Ok(()),
-        () = crate::keeping::release(node) => Ok(()),
+        () = crate::disk_keys::keep_unlocking_gateways(node) => Ok(()),
         ended = end => ended,
     };
     requests.shutdown().await;
@@ -62,7 +74,8 @@ pub(crate) async fn run(
 }
 
 impl Server {
-    async fn follow_moves(&self) {
+    /// Pooled connections to origins may be dead once the machine's address has changed.
+    async fn follow_address_changes(&self) {
         let mut addresses = self.node.mesh.addresses();
         while addresses.changed().await.is_ok() {
             self.gateway.forget_connections();
@@ -75,35 +88,40 @@ impl Server {
             let team = self.node.replica.team();
             let allowed = team.and_then(|team| team.cvms.get(&self.node.cvm)?.size.memory);
             if let Some(excess) =
-                resident().and_then(|it| it.checked_sub(allowed.unwrap_or(MEMORY)))
+                resident().and_then(|it| it.checked_sub(allowed.unwrap_or(DEFAULT_MEMORY)))
             {
                 self.gateway.shed(excess as usize);
             }
         }
     }
 
-    /// Leaves for as long as the admin's stream lasts, so that an admin who is interrupted costs nothing.
-    async fn leave(&self, admin: &PublicKey, mut stream: Stream) -> Result<(), MeshError> {
-        let _alone = self.leaving.lock().await;
-        wire::answer(&mut stream, Ok(())).await?;
-        self.gateway.set_draining(true);
+    /// Drains for as long as the admin's stream stays open, so that an interrupted command does not
+    /// leave the gateway draining.
+    async fn drain(
+        &self,
+        admin: &PublicKey,
+        mut responder: Responder<()>,
+    ) -> Result<(), MeshError> {
+        let _lock = self.draining.lock().await;
+        responder.send(Ok(())).await?;
+        let mut stream = responder.into_stream();
+        self.set_draining(true);
         let mut team = self.node.replica.watch();
-        let by = |team: &Team| {
-            Event::by(
-                team,
-                admin,
-                "gateway.leave",
-                team.signer_name(&self.node.key.public()),
-                String::new(),
-            )
-        };
-        self.node.replica.team().iter().for_each(|team| self.node.log.record(by(team)));
+        if let Some(team) = self.node.replica.team() {
+            let name = team.signer_name(&self.node.key.public());
+            self.node.log.record(Event::by(&team, admin, "gateway.leave", name, String::new()));
+        }
         tokio::select! {
             _ = stream.read_u8() => {}
             () = async { drop(team.wait_for(|it| !it.as_ref().is_some_and(|it| is_admin(it, admin))).await) } => {}
         }
-        self.gateway.set_draining(false);
+        self.set_draining(false);
         Ok(())
+    }
+
+    fn set_draining(&self, is_draining: bool) {
+        self.gateway.set_draining(is_draining);
+        self.node.health_changes.send_replace(());
     }
 
     fn health(&self) -> Health {
@@ -113,66 +131,59 @@ impl Server {
             ready: fault.is_none() && !self.gateway.is_draining(),
             fault: fault.map(|it| it.to_string()),
             stale: self.gateway.is_stale(),
-            open: Arc::strong_count(&self.streams) - 1,
+            open: self.open_connections.load(Relaxed),
             ..self.node.health()
         }
     }
 
     async fn handle(
         self: Arc<Self>,
-        Incoming { peer, request, mut stream }: Incoming,
+        Incoming { peer, call, .. }: Incoming,
     ) -> Result<(), MeshError> {
-        // The team is not held here, or each idle connection would keep its own version of it.
+        // Do not hold the team, or each idle connection would keep an old version of it in memory.
         let team = || self.node.replica.team();
-        let is_on = || {
+        let should_run = || {
             team().is_some_and(|it| it.cvms.get(&self.node.cvm).is_some_and(|it| it.should_run()))
         };
 
-        match (request, peer.node()) {
-            (Request::Drain, None) if team().is_some_and(|it| is_admin(&it, peer.key())) => {
-                self.leave(peer.key(), stream).await
+        match (call, peer.node()) {
+            (Call::Drain(responder), None)
+                if team().is_some_and(|it| is_admin(&it, peer.key())) =>
+            {
+                self.drain(peer.key(), responder).await
             }
-            (Request::Egress(_), Some((_, CvmRole::Dev))) if !is_on() => Ok(()),
-            (Request::Egress(endpoint), Some((cvm, CvmRole::Dev))) => {
-                let counted = self.streams.clone();
-                let stream = InspectWriter::new(stream, move |_: &[u8]| _ = &counted);
+            (Call::Egress(..), Some((_, CvmRole::Dev))) if !should_run() => Ok(()),
+            (Call::Egress(endpoint, responder), Some((cvm, CvmRole::Dev))) => {
+                self.open_connections.fetch_add(1, Relaxed);
+                let open = OpenConnection(self.clone());
+                let stream = InspectWriter::new(responder.into_stream(), move |_: &[u8]| _ = &open);
                 self.gateway.clone().serve(cvm, endpoint, stream).await;
                 Ok(())
             }
-            (Request::Escrow, None) => {
-                Escrows::of(&self.node, &self.opening).restore(&peer, stream).await
+            (Call::Escrow(responder), None) => {
+                Escrows::of(&self.node, &self.opening).restore(&peer, responder).await
             }
-            (Request::Health, _) => wire::answer(&mut stream, Ok(self.health())).await,
-            (Request::Metrics, None) => {
+            (Call::Health(responder), _) => {
+                responder.send_updates(|| self.health(), self.node.health_changes.subscribe()).await
+            }
+            (Call::Metrics(responder), None) => {
                 let health = self.health();
                 let counts = self.gateway.counts();
-                let own = [
-                    ("stale", "Whether it is past the staleness limit.", health.stale.into()),
-                    (
-                        "open_connections",
-                        "Sandboxes' connections that it carries.",
-                        health.open as u64,
-                    ),
-                    (
-                        "requests_allowed_total",
-                        "Requests and tunnels allowed.",
-                        counts.allowed.load(Relaxed),
-                    ),
-                    (
-                        "requests_blocked_total",
-                        "Requests and tunnels refused.",
-                        counts.blocked.load(Relaxed),
-                    ),
-                    ("sent_bytes_total", "Bodies sent to origins.", counts.bytes_out.load(Relaxed)),
-                    (
-                        "received_bytes_total",
-                        "Bodies sent to sandboxes.",
-                        counts.bytes_in.load(Relaxed),
-                    ),
+                let [allowed, blocked, sent, received] =
+                    [&counts.allowed, &counts.blocked, &counts.bytes_out, &counts.bytes_in]
+                        .map(|it| it.load(Relaxed));
+                let open = health.open as u64;
+                let own = vec![
+                    metric("stale", "Whether it is past the staleness limit.", health.stale),
+                    metric("open_connections", "Sandboxes' connections that it carries.", open),
+                    metric("requests_allowed_total", "Requests and tunnels allowed.", allowed),
+                    metric("requests_blocked_total", "Requests and tunnels refused.", blocked),
+                    metric("sent_bytes_total", "Bodies sent to origins.", sent),
+                    metric("received_bytes_total", "Bodies sent to sandboxes.", received),
                 ];
-                self.node.tell_metrics((&peer, stream), &health, &own).await
+                self.node.send_metrics(&peer, responder, &health, own).await
             }
-            _ => forbid(stream, "a gateway does not serve that to this peer").await,
+            (call, _) => call.forbid("a gateway does not serve that to this peer").await,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Keeping hosts told, so that they obey a record whether or not its author is still online.
+//! Sends hosts new records, so that a record takes effect even if its author has gone offline.
 
 use std::time::Duration;
 
@@ -9,30 +9,31 @@ use umbra_ledger::{Host, Team};
 
 use crate::Node;
 
-const PACE: Duration = Duration::from_millis(100);
+const PAUSE: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_secs(2);
-/// How often a host is told when there is no news, in case it has lost what it knew.
+/// How often a host is updated when nothing has changed, in case it has lost its records.
 const REFRESH: Duration = Duration::from_secs(30);
 
-/// A gateway tells every host, and a dev node its own.
-pub(crate) async fn keep_telling(node: &Node) {
+/// A gateway updates every host, and a dev node updates its own. Never returns.
+pub(crate) async fn keep_hosts_updated(node: &Node) {
     let mut watch = node.replica.watch();
     loop {
         let team = watch.borrow_and_update().clone();
         let tell = async |host| {
-            let told = umbra_mesh::hosts::tell(host, &node.key, &node.replica).await;
-            told.inspect_err(|error| tracing::debug!("cannot tell a host: {error}")).is_ok()
+            let outcomes = umbra_mesh::hosts::tell(host, &node.key, &node.replica).await;
+            outcomes.inspect_err(|error| tracing::debug!("cannot update a host: {error}")).is_ok()
         };
         let hosts = team
             .iter()
-            .flat_map(|team| team.hosts.values().filter(|host| is_ours(node, team, host)));
-        let told = join_all(hosts.map(tell).collect::<Vec<_>>()).await;
-        let _ = timeout(if told.contains(&false) { RETRY } else { REFRESH }, watch.changed()).await;
-        sleep(PACE).await;
+            .flat_map(|team| team.hosts.values().filter(|host| should_update(node, team, host)));
+        let outcomes = join_all(hosts.map(tell).collect::<Vec<_>>()).await;
+        let _ =
+            timeout(if outcomes.contains(&false) { RETRY } else { REFRESH }, watch.changed()).await;
+        sleep(PAUSE).await;
     }
 }
 
-fn is_ours(node: &Node, team: &Team, host: &Host) -> bool {
+fn should_update(node: &Node, team: &Team, host: &Host) -> bool {
     team.cvms
         .get(&node.cvm)
         .is_some_and(|cvm| cvm.is_on(host) || (cvm.role == CvmRole::Gateway && !host.removed))

@@ -1,4 +1,4 @@
-//! Who a node is: its keys, its enrolment, and keeping the ledger told where it listens.
+//! A node's keys and enrolment, and the task that keeps its addresses in the ledger up to date.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use umbra_ledger::{
     Act, Cvm, CvmId, Enrolled, OpeningKey, RawRecord, Record, SigningKey, Team, Ticket,
 };
 use umbra_mesh::{Credential, Multiaddr};
-use umbra_store::{AtPath, NodeFolder, NodeLock, StoreError, files};
+use umbra_store::{AtPath, Clock, NodeFolder, NodeLock, StoreError, files};
 
 use crate::boot::Boot;
 use crate::{Node, NodeError, Options};
@@ -20,12 +20,12 @@ pub(crate) struct Identity {
     pub(crate) cvm: CvmId,
     pub(crate) role: CvmRole,
     pub(crate) attestation: Attestation,
-    /// Where the ticket says that collateral is.
+    /// The ticket's URL for fetching collateral.
     pub(crate) pccs: Option<String>,
-    /// The model of this machine.
+    /// The platform model of this machine.
     pub(crate) model: Option<Model>,
     pub(crate) key: SigningKey,
-    /// A gateway's key for secrets.
+    /// The key with which a gateway opens sealed secrets.
     pub(crate) opening: Option<OpeningKey>,
     /// This boot's keys and quote.
     enrol: Enrol,
@@ -35,8 +35,12 @@ pub(crate) struct Identity {
 }
 
 impl Identity {
-    /// Reads the node's keys, or makes them.
-    pub(crate) async fn load(folder: &NodeFolder, options: &Options) -> Result<Self, NodeError> {
+    /// Reads the node's keys, or creates them at the first boot.
+    pub(crate) async fn load(
+        folder: &NodeFolder,
+        options: &Options,
+        clock: &Clock,
+    ) -> Result<Self, NodeError> {
         let Ticket { team, key: ticket, .. } = &options.ticket;
         let emulated = options.emulate_image.as_ref();
         let composed = options.composed.as_deref();
@@ -46,11 +50,11 @@ impl Identity {
         if *files::read_or_create(&folder.identity(), || Ok(owner.clone()))? != owner {
             return Err(NodeError::OtherCvm);
         }
-        let served = async |purpose: String| match &hardware {
+        let derive_key = async |purpose: String| match &hardware {
             Some(hardware) => hardware.key(&format!("umbra/1/{purpose}/{team}/{cvm}")).await,
             None => Ok(None),
         };
-        let seed = served("node".into())
+        let seed = derive_key("node".into())
             .await?
             .map_or_else(|| files::seed(&folder.path().join("node.key")), Ok)?;
         let key = SigningKey::from_seed(&seed);
@@ -60,8 +64,8 @@ impl Identity {
             // new image does not get the old one's key.
             (_, None) => Some(files::seed(&folder.path().join(format!("opening-{image}.key")))?),
             (_, Some(_)) => {
-                let served = served(format!("opening/{image}")).await?;
-                Some(served.unwrap_or_else(|| umbra_ledger::random().into()))
+                let derive_key = derive_key(format!("opening/{image}")).await?;
+                Some(derive_key.unwrap_or_else(|| umbra_ledger::random().into()))
             }
         };
         let opening = opening.map(|seed| OpeningKey::from_seed(&seed));
@@ -69,20 +73,12 @@ impl Identity {
         let evidence =
             quoter.quote(enrolment_report_data(team, &key.public(), sealing.as_ref())).await?;
         let model = Model::of_quote(&evidence.quote).ok();
-        let enrol = Enrol {
-            cvm,
-            sealing,
-            evidence: evidence.into(),
-            proof: consent(ticket, team, &key.public()),
-        };
-        // Its only parent is the launch, whose hash is the CVM's id, so it needs no ledger.
-        let record = Record::sign(
-            &key,
-            Some(*team),
-            vec![cvm.record()],
-            umbra_store::now(),
-            &enrol.clone().into(),
-        );
+        let proof = consent(ticket, team, &key.public());
+        let enrol = Enrol { cvm, sealing, evidence: evidence.into(), proof };
+        // The enrolment's only parent is the launch, whose hash is the CVM's id. So a node can sign
+        // it before it has a ledger.
+        let act = enrol.clone().into();
+        let record = Record::sign(&key, Some(*team), vec![cvm.record()], clock.now(), &act);
         let enrolment = record.at(folder.path())?.raw().clone();
         let quotes = Arc::new(Quotes::new(quoter));
         Ok(Self { cvm, role, attestation, pccs, model, key, opening, enrol, enrolment, quotes })
@@ -92,8 +88,9 @@ impl Identity {
         Credential::Node { enrolment: self.enrolment.clone(), quotes: self.quotes.clone() }
     }
 
-    /// Puts the enrolment into the ledger once there is one, and then each change of address.
-    pub(crate) async fn stay_listed(
+    /// Adds the enrolment to the ledger once the node has a ledger, and then each change of
+    /// address.
+    pub(crate) async fn keep_registered(
         &self,
         node: &Node,
         lock: &NodeLock,
@@ -106,20 +103,17 @@ impl Identity {
         loop {
             let addresses = reachable(&listening.borrow_and_update());
             if addresses != announced {
-                let port = addresses
-                    .first()
-                    .and_then(|address| address.rsplit('/').next())
-                    .unwrap_or_default();
+                let port =
+                    addresses.first().and_then(|it| it.rsplit('/').next()).unwrap_or_default();
                 files::write(&node.folder.path().join(PORT_FILE), port.as_bytes())?;
                 lock.announce(addresses.clone())?;
                 tracing::info!("listening on {}", addresses.join(" "));
                 announced = addresses;
             }
             team.mark_unchanged();
-            if let Err(error) = block_in_place(|| {
-                self.list(node, if public.is_empty() { &announced } else { &public })
-            }) {
-                tracing::error!("cannot tell the team where this node is: {error}");
+            let addresses = if public.is_empty() { &announced } else { &public };
+            if let Err(error) = block_in_place(|| self.list(node, addresses)) {
+                tracing::error!("cannot record this node's addresses in the ledger: {error}");
             }
             tokio::select! {
                 _ = team.changed() => {}
@@ -144,23 +138,24 @@ impl Identity {
         }
     }
 
-    /// Whether nobody could seal a secret to this node by its listed enrolment, and could by this
-    /// boot's: its key was in memory only, or its platform has been updated since.
+    /// Whether this boot's enrolment must replace the `listed` one so that secrets can be sealed to
+    /// the gateway. That is so if the old sealing key existed only in memory, or if the old quote
+    /// no longer verifies and this boot's does, as after a platform update.
     fn supersedes(&self, node: &Node, team: &Team, cvm: &Cvm, listed: &Enrolled) -> bool {
         let judge = node.replica.judge();
         let collateral = node.replica.collateral().get();
-        let holds =
-            |it| judge.attest_enrolment(team, &collateral, cvm, it, umbra_store::now()).is_ok();
+        let is_valid =
+            |it| judge.attest_enrolment(team, &collateral, cvm, it, node.replica.now()).is_ok();
         let own = Enrolled { evidence: self.enrol.evidence.clone(), ..listed.clone() };
         listed.sealing != self.enrol.sealing
             || (listed.sealing.is_some()
                 && listed.evidence != own.evidence
-                && !holds(listed)
-                && holds(&own))
+                && !is_valid(listed)
+                && is_valid(&own))
     }
 }
 
-/// Those of the addresses that mean the same on other machines, if there are any such.
+/// Drops loopback and link-local addresses, unless there are no others.
 fn reachable(listening: &[Multiaddr]) -> Vec<String> {
     let is_local = |address: &String| {
         ["/ip4/127.", "/ip6/::1/", "/ip6/fe80:"].iter().any(|start| address.starts_with(start))
@@ -171,7 +166,7 @@ fn reachable(listening: &[Multiaddr]) -> Vec<String> {
     all.into_iter().filter(|address| !has_other || !is_local(address)).collect()
 }
 
-/// Whether a node has got as far as listening in this folder.
+/// Whether a node has run in this folder before, far enough to listen.
 pub(crate) fn has_listened(folder: &NodeFolder) -> bool {
     folder.path().join(PORT_FILE).exists()
 }
@@ -181,7 +176,8 @@ pub(crate) fn loopback(folder: &NodeFolder) -> Multiaddr {
     let last = std::fs::read_to_string(folder.path().join(PORT_FILE))
         .ok()
         .and_then(|port| port.parse::<u16>().ok());
-    // libp2p would share a port with another node, so a plain socket asks first.
+    // libp2p sets SO_REUSEPORT and would share the port with another node, so test it with a plain
+    // socket.
     let port =
         last.filter(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap_or(0);
     format!("/ip4/127.0.0.1/tcp/{port}").parse().expect("any port makes a valid address")

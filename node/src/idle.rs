@@ -1,4 +1,4 @@
-//! Stopping a dev CVM that nobody uses: no session is open, and no byte has left its sandbox.
+//! Stops a dev CVM that is idle: no session is open, and its sandbox sends nothing.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,44 +9,44 @@ use umbra_ledger::act::Idle;
 
 use crate::Node;
 
-const LOOK: Duration = Duration::from_secs(1);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Signs of use. A session holds a clone for as long as it lasts.
+/// Tracks whether the CVM is in use. Each open session holds a clone of `sessions`.
 #[derive(Default)]
 pub(crate) struct Activity {
     sessions: Arc<()>,
-    has_stirred: Arc<AtomicBool>,
+    was_active: Arc<AtomicBool>,
 }
 
 impl Activity {
     /// The CVM counts as used until this is dropped.
     pub(crate) fn session(&self) -> Arc<()> {
-        self.has_stirred.store(true, Ordering::Relaxed);
+        self.was_active.store(true, Ordering::Relaxed);
         self.sessions.clone()
     }
 
-    /// What to call with the bytes that leave the sandbox.
+    /// A callback for the bytes that the sandbox sends.
     pub(crate) fn on_egress(&self) -> impl FnMut(&[u8]) + Send + use<> {
-        let has_stirred = self.has_stirred.clone();
-        move |_| has_stirred.store(true, Ordering::Relaxed)
+        let was_active = self.was_active.clone();
+        move |_| was_active.store(true, Ordering::Relaxed)
     }
 
     /// Runs for as long as the node does.
     pub(crate) async fn stop_when_idle(&self, node: &Node) {
-        let mut used = Instant::now();
+        let mut last_used = Instant::now();
         loop {
-            sleep(LOOK).await;
+            sleep(CHECK_INTERVAL).await;
             let Some(team) = node.replica.team() else { continue };
-            let is_on = team.cvms.get(&node.cvm).is_some_and(|cvm| cvm.should_run());
-            let is_used = self.has_stirred.swap(false, Ordering::Relaxed)
+            let should_run = team.cvms.get(&node.cvm).is_some_and(|cvm| cvm.should_run());
+            let is_used = self.was_active.swap(false, Ordering::Relaxed)
                 || Arc::strong_count(&self.sessions) > 1;
-            // With no peer to tell, the team would never learn why the machine is off.
-            let can_tell = node.mesh.links().borrow().iter().any(|it| it.peer().node().is_some());
-            if is_used || !is_on {
-                used = Instant::now();
-            } else if can_tell && team.idle_stop.is_some_and(|limit| used.elapsed() >= limit) {
+            // Without a linked node, the team would never learn why the machine is off.
+            let has_peer = node.mesh.links().borrow().iter().any(|it| it.peer().node().is_some());
+            if is_used || !should_run {
+                last_used = Instant::now();
+            } else if has_peer && team.idle_stop.is_some_and(|limit| last_used.elapsed() >= limit) {
                 node.sign("stop the idle CVM", Idle { enrolment: node.enrolment }.into());
-                used = Instant::now();
+                last_used = Instant::now();
             }
         }
     }

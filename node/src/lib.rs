@@ -1,18 +1,22 @@
-//! The daemon. It wires the store, the mesh and one role's crate into a node, and little else.
+//! The daemon of a dev node or a gateway.
+//!
+//! This crate wires the store, the mesh and one role's crate (`umbra-sandbox` or `umbra-gateway`)
+//! together, and runs the node's background tasks. It may not parse a sandbox's traffic or print to
+//! a terminal, and only [`run`] may choose the system's clock.
 #![cfg(all(target_os = "linux", not(portable)))]
 
+mod background;
 mod boot;
 mod collateral;
 mod dev;
 mod disk;
-mod duties;
+mod disk_keys;
 mod escrow;
 mod gateway;
-mod gateways;
+mod gateway_pool;
 mod hosts;
 mod identity;
 mod idle;
-mod keeping;
 mod locked;
 mod metrics;
 mod reseal;
@@ -20,39 +24,41 @@ mod reseal;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use futures::TryFutureExt;
 use identity::Identity;
 pub use locked::unlock;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
+use tracing::Instrument;
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::{CvmId, DiskKey, Hash, Purpose, SigningKey, Ticket, Time};
-use umbra_mesh::wire::{self, Declined};
-use umbra_mesh::{Incoming, Mesh, MeshError, Multiaddr, NodeConfig, Stream};
+use umbra_mesh::{Incoming, Mesh, MeshError, Multiaddr, NodeConfig};
 use umbra_rules::Name;
-use umbra_store::{AuditLog, NodeFolder, Replica, StoreError};
+use umbra_store::{AuditLog, Clock, NodeFolder, Replica, StoreError};
 
-/// How many requests may wait for the node to take them up.
+/// How many requests may be queued for the daemon.
 const MAX_WAITING: usize = 8192;
 
 /// What a node is started with.
 pub struct Options {
-    /// Where it keeps its state.
+    /// The folder for the node's state.
     pub home: PathBuf,
-    /// Where built images are.
+    /// The folder for built images.
     pub cache: PathBuf,
-    /// Its boot ticket.
+    /// The node's boot ticket.
     pub ticket: Ticket,
-    /// Where it listens. If empty, on loopback, at the port that it had last time if that is free.
+    /// The addresses to listen on. If empty, the node listens on loopback, at its previous port if
+    /// that is free.
     pub listen: Vec<Multiaddr>,
-    /// Where others should dial it, if not where it listens.
+    /// The addresses that others should dial, if they differ from those that the node listens on.
     pub announce: Vec<Multiaddr>,
     /// The image that the emulator measures, in place of the one that the ticket names.
     pub emulate_image: Option<Name>,
     /// The ids that dstack has measured: the value of `UMBRA_BOOT` in the compose file.
     pub composed: Option<String>,
-    /// In a guest, the key with which its disk was unlocked. A guest's node ends when its CVM is stopped.
+    /// In a guest VM, the key that unlocked the disk. Such a node exits when its CVM is stopped.
     pub disk_key: Option<DiskKey>,
-    /// The sandbox's root, where the CVM's image brings one.
+    /// The sandbox's root file system, if the CVM's image includes one.
     pub sandbox_image: Option<PathBuf>,
 }
 
@@ -82,7 +88,7 @@ pub enum NodeError {
     Store(#[from] StoreError),
 }
 
-/// What both roles work with.
+/// The state that both roles share.
 #[derive(Clone)]
 struct Node {
     cvm: CvmId,
@@ -94,6 +100,8 @@ struct Node {
     log: Arc<AuditLog>,
     mesh: Mesh,
     started: Time,
+    /// Fires when the node's health may have changed, to wake the requests that wait for that.
+    health_changes: watch::Sender<()>,
 }
 
 /// Runs a node until `stop` resolves or its CVM is terminated.
@@ -108,49 +116,44 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
         _ => return Err(NodeError::NotABootTicket),
     }
     let lock = folder.lock()?;
-    let identity = Identity::load(&folder, &options).await?;
-    let replica = Arc::new(Replica::open_checked(
-        folder.path(),
-        options.ticket.team,
-        umbra_store::Clock::system(),
-    )?);
+    let clock = Clock::system();
+    let team = options.ticket.team;
+    let identity = Identity::load(&folder, &options, &clock).await?;
+    let replica = Arc::new(Replica::open_checked(folder.path(), team, clock.clone())?);
     let has_lost_log = identity::has_listened(&folder) && !AuditLog::exists(folder.path());
-    let log = AuditLog::open(
-        folder.path(),
-        replica.id(),
-        identity.key.clone(),
-        umbra_store::Clock::system(),
-    )?;
+    let log = AuditLog::open(folder.path(), team, identity.key.clone(), clock.clone())?;
     if has_lost_log {
         log.record_damage("its audit log was missing, though it had run before".into());
     }
     let (requests, incoming) = mpsc::channel(MAX_WAITING);
+    let mut listen = options.listen;
+    if listen.is_empty() {
+        listen.push(identity::loopback(&folder));
+    }
     let config = NodeConfig {
         key: identity.key.clone(),
         credential: identity.credential(),
         replica: replica.clone(),
         log: log.clone(),
-        listen: if options.listen.is_empty() {
-            vec![identity::loopback(&folder)]
-        } else {
-            options.listen
-        },
+        listen,
         seeds: options.ticket.peers.iter().filter_map(|peer| peer.parse().ok()).collect(),
     };
-    // Past the limit a stream is dropped, which its sender sees as a reset.
+    // If the queue is full, the stream is dropped and the peer sees a reset.
     let mesh = Mesh::start(config, move |request| drop(requests.try_send(request))).await?;
-    let key = identity.key.clone();
-    let enrolment = identity.enrolment.hash();
-    let is_guest = options.disk_key.is_some();
-    let cvm = identity.cvm;
-    let started = umbra_store::now();
-    let node = Node { cvm, folder, key, enrolment, is_guest, replica, log, mesh, started };
-    tracing::info!(
-        "{} {:?} is starting; its attestation is {}",
-        identity.role,
-        node.cvm,
-        identity.attestation
-    );
+    let Identity { cvm, role, attestation, .. } = identity;
+    let node = Node {
+        cvm,
+        folder,
+        key: identity.key.clone(),
+        enrolment: identity.enrolment.hash(),
+        is_guest: options.disk_key.is_some(),
+        replica,
+        log,
+        mesh,
+        started: clock.now(),
+        health_changes: watch::Sender::default(),
+    };
+    tracing::info!("{role} {cvm:?} is starting; its attestation is {attestation}");
 
     let end = async {
         tokio::select! {
@@ -159,14 +162,14 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
             () = collateral::refresh(&node, &identity) => Ok(()),
             () = node.keep_expiring() => Ok(()),
             () = node.keep_logging_damage() => Ok(()),
-            () = hosts::keep_telling(&node) => Ok(()),
-            () = keeping::share(&node, options.disk_key.as_ref()) => Ok(()),
-            failed = identity.stay_listed(&node, &lock, &options.announce) => failed,
+            () = hosts::keep_hosts_updated(&node) => Ok(()),
+            () = disk_keys::keep_sharing(&node, options.disk_key.as_ref()) => Ok(()),
+            failed = identity.keep_registered(&node, &lock, &options.announce) => failed,
         }
     };
     let hand_over = async {
         if !node.mesh.hand_over_log(node.replica.team().as_deref(), &node.log).await {
-            tracing::info!("no other node has taken its last audit entries");
+            tracing::info!("no other node has stored this node's last audit entries");
         }
     };
     let ended = match &identity.opening {
@@ -182,8 +185,8 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
     ended.and(node.log.flush().map_err(Into::into))
 }
 
-/// Serves each request on a task of its own. The caller shuts `tasks` down before the node ends, so
-/// that what they log as they end is handed over.
+/// Serves each request on its own task. The caller shuts `tasks` down before the handover, so that
+/// the entries that they log as they end are handed over too.
 async fn serve<F: Future<Output = Result<(), MeshError>> + Send + 'static>(
     mut incoming: mpsc::Receiver<Incoming>,
     tasks: &mut JoinSet<()>,
@@ -191,15 +194,9 @@ async fn serve<F: Future<Output = Result<(), MeshError>> + Send + 'static>(
 ) {
     while let Some(request) = incoming.recv().await {
         while tasks.try_join_next().is_some() {}
-        let handling = handle(request);
-        tasks.spawn(async {
-            if let Err(error) = handling.await {
-                tracing::debug!("a request failed: {error}");
-            }
-        });
+        let span = request.span.clone();
+        let handling =
+            handle(request).unwrap_or_else(|error| tracing::debug!("a request failed: {error}"));
+        tasks.spawn(handling.instrument(span));
     }
-}
-
-async fn forbid(mut stream: Stream, why: &str) -> Result<(), MeshError> {
-    wire::answer::<()>(&mut stream, Err(Declined::Forbidden(why.to_owned()))).await
 }

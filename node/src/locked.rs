@@ -1,4 +1,4 @@
-//! A guest before its disk is open.
+//! The first stage of a guest VM's boot: waiting for the key to its disk.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -15,10 +15,12 @@ use crate::NodeError;
 use crate::boot::Boot;
 use crate::disk::Disk;
 
-/// A locked dev CVM cannot hear that it is idle or past its time, and must not bill for ever.
-const LOCKED: Duration = Duration::from_secs(3600);
+/// How long a dev CVM waits. While locked, it cannot learn that it is idle or expired, and would
+/// otherwise be billed for ever.
+const UNLOCK_TIMEOUT: Duration = Duration::from_secs(3600);
 
-/// Waits for a holder to release the key of the disk on `device`, and mounts that at `folder`.
+/// Waits for a key holder to release the key of the disk on `device`, and mounts the disk at
+/// `folder`.
 pub async fn unlock(
     ticket: &Ticket,
     listen: SocketAddr,
@@ -26,8 +28,8 @@ pub async fn unlock(
     folder: &Path,
 ) -> Result<DiskKey, NodeError> {
     let boot = Boot::bind(ticket, None, None).await?;
-    let processor = Path::new("/proc/cpuinfo");
-    check_bound(boot.attestation, &std::fs::read_to_string(processor).at(processor)?)?;
+    let cpuinfo = Path::new("/proc/cpuinfo");
+    check_bound(boot.attestation, &std::fs::read_to_string(cpuinfo).at(cpuinfo)?)?;
     let disk = Disk { device, team: ticket.team, cvm: boot.cvm };
     let opening = OpeningKey::from_seed(&umbra_ledger::random());
     let key = opening.public();
@@ -39,15 +41,16 @@ pub async fn unlock(
         mounted.inspect_err(|why| tracing::error!("{why}"))
     };
     let offer = Offer { key, evidence };
-    let patience = if boot.role == CvmRole::Dev { LOCKED } else { Duration::MAX };
-    let unlocked = unlock::await_key(listener, (&offer, &opening), &boot.cvm, open);
-    timeout(patience, unlocked).await.map_err(|_| NodeError::StillLocked)
+    let limit = if boot.role == CvmRole::Dev { UNLOCK_TIMEOUT } else { Duration::MAX };
+    let unlocked = unlock::await_key(listener, &offer, &opening, &boot.cvm, open);
+    timeout(limit, unlocked).await.map_err(|_| NodeError::StillLocked)
 }
 
-/// The host writes the ticket, and an emulated one binds nothing. It would leave the true image running
-/// on a disk of the host's making, with RTMR3 still free to take any CVM's ids.
-fn check_bound(attestation: Attestation, processor: &str) -> Result<(), NodeError> {
-    let is_trust_domain = processor.split_whitespace().any(|flag| flag == "tdx_guest");
+/// Refuses an emulated ticket on real TDX hardware. The host writes the ticket, and an emulated one
+/// is not measured. The genuine image would then run on a disk that the host made, with RTMR3 still
+/// free to take any CVM's ids.
+fn check_bound(attestation: Attestation, cpuinfo: &str) -> Result<(), NodeError> {
+    let is_trust_domain = cpuinfo.split_whitespace().any(|flag| flag == "tdx_guest");
     if is_trust_domain && attestation != Attestation::Tdx { Err(NodeError::NotTdx) } else { Ok(()) }
 }
 

@@ -1,34 +1,36 @@
-//! What a node says of itself: its health to any peer, and its figures to those who may see them.
+//! The health report and the metrics that both roles share.
 
-use umbra_mesh::wire::{self, Health, Metric};
-use umbra_mesh::{Admitted, MeshError, Stream};
+use umbra_mesh::wire::{Declined, Health, Metric};
+use umbra_mesh::{Admitted, MeshError, Responder};
 
-use crate::{Node, forbid};
+use crate::Node;
 
 const MAX_HEADS: usize = 64;
 
-/// A metric's name without its prefix, its help, and its value.
-pub(crate) type Figure = (&'static str, &'static str, u64);
+pub(crate) fn metric(name: &str, help: &str, value: impl Into<u64>) -> Metric {
+    Metric { name: format!("umbra_{name}"), help: help.into(), value: value.into() }
+}
 
 impl Node {
-    /// The part that both roles have.
+    /// The fields of a health report that do not depend on the role.
     pub(crate) fn health(&self) -> Health {
         let heads =
             self.replica.team().map(|team| team.heads.iter().take(MAX_HEADS).copied().collect());
         Health {
-            time: umbra_store::now(),
+            time: self.replica.now(),
             heads: heads.unwrap_or_default(),
             version: Some(umbra_store::VERSION.into()),
             ..Health::default()
         }
     }
 
-    /// Answers with the figures that both roles have, and with the role's `own`.
-    pub(crate) async fn tell_metrics(
+    /// Sends the shared metrics and the role's `own`, if `device` may see them.
+    pub(crate) async fn send_metrics(
         &self,
-        (device, mut stream): (&Admitted, Stream),
+        device: &Admitted,
+        mut responder: Responder<Vec<Metric>>,
         health: &Health,
-        own: &[Figure],
+        own: Vec<Metric>,
     ) -> Result<(), MeshError> {
         let may_see = self.replica.team().is_some_and(|team| {
             team.member_with(device.key())
@@ -36,32 +38,25 @@ impl Node {
                 .is_some_and(|(it, cvm)| it.may_watch(cvm))
         });
         if !may_see {
-            return forbid(stream, "a developer sees only the metrics of their own CVMs").await;
+            let why = "a developer sees only the metrics of their own CVMs";
+            return responder.send(Err(Declined::Forbidden(why.into()))).await;
         }
         let records =
             tokio::task::block_in_place(|| self.replica.ledger().map(|it| it.records().len()))?;
+        let links = self.mesh.links().borrow().len();
         let shared = [
-            ("ready", "Whether the node can do its job.", health.ready.into()),
-            ("start_time_seconds", "When the node started.", self.started / 1000),
-            ("resident_memory_bytes", "The node's memory.", resident().unwrap_or(0)),
-            (
-                "links",
-                "Attested connections to other nodes.",
-                self.mesh.links().borrow().len() as u64,
-            ),
-            ("ledger_records", "Records in its replica.", records as u64),
-            ("log_failing", "Whether it cannot write its audit log.", self.log.is_failing().into()),
+            metric("ready", "Whether the node can do its job.", health.ready),
+            metric("start_time_seconds", "When the node started.", self.started / 1000),
+            metric("resident_memory_bytes", "The node's memory.", resident().unwrap_or(0)),
+            metric("links", "Attested connections to other nodes.", links as u64),
+            metric("ledger_records", "Records in its replica.", records as u64),
+            metric("log_failing", "Whether it cannot write its audit log.", self.log.is_failing()),
         ];
-        let metrics = shared.iter().chain(own).map(|&(name, help, value)| Metric {
-            name: format!("umbra_{name}"),
-            help: help.into(),
-            value,
-        });
-        wire::answer(&mut stream, Ok(Vec::from_iter(metrics))).await
+        responder.send(Ok(shared.into_iter().chain(own).collect())).await
     }
 }
 
-/// The bytes of memory that the node holds.
+/// The node's resident memory, in bytes.
 pub(crate) fn resident() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let kibibytes = status.split_once("VmRSS:")?.1.split_whitespace().next()?;

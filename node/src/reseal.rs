@@ -1,4 +1,4 @@
-//! A gateway passing secrets on to other gateways, where their setters have accepted the image and place.
+//! A gateway reseals secrets to other gateways, if the setter has accepted their image and place.
 
 use std::time::Duration;
 
@@ -10,14 +10,13 @@ use umbra_mesh::hosts::is_in_its_place;
 use umbra_rules::SecretValue;
 
 use crate::Node;
+use crate::background::SIGNING_PAUSE;
 
 /// How many seals go in one record. The largest value takes 64 KiB.
 pub(crate) const MAX_SEALS: usize = 100;
-/// Should a record not count, it would be signed again; this keeps that from being a flood.
-const PACE: Duration = Duration::from_secs(1);
-/// How soon a host is asked again that has not confirmed a gateway. Each time, the wait doubles.
+/// The first wait before asking a host again to confirm a gateway. The wait doubles each time.
 const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LAST_RETRY: Duration = Duration::from_secs(30);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
 /// Runs for as long as the node does.
 pub(crate) async fn keep_resealing(node: &Node, key: &OpeningKey) {
@@ -27,13 +26,13 @@ pub(crate) async fn keep_resealing(node: &Node, key: &OpeningKey) {
     loop {
         let team = watch.borrow_and_update().clone();
         let (mut seals, is_unconfirmed) = match team {
-            Some(team) => due(node, &team, key).await,
+            Some(team) => due_seals(node, &team, key).await,
             None => Default::default(),
         };
         if !seals.is_empty() {
             seals.truncate(MAX_SEALS);
-            node.sign("pass secrets on to a new gateway", Reseal { seals }.into());
-            sleep(PACE).await;
+            node.sign("reseal secrets to a new gateway", Reseal { seals }.into());
+            sleep(SIGNING_PAUSE).await;
         }
         let change = async {
             tokio::select! {
@@ -44,21 +43,21 @@ pub(crate) async fn keep_resealing(node: &Node, key: &OpeningKey) {
         let wait = if is_unconfirmed { retry } else { Duration::MAX };
         retry = match timeout(wait, change).await {
             Ok(()) => FIRST_RETRY,
-            Err(_) => LAST_RETRY.min(2 * retry),
+            Err(_) => LONGEST_RETRY.min(2 * retry),
         };
     }
 }
 
 /// The seals to sign, and whether more are waiting for a host to confirm a gateway.
-async fn due(node: &Node, team: &Team, key: &OpeningKey) -> (Vec<(Hash, Seal)>, bool) {
+async fn due_seals(node: &Node, team: &Team, key: &OpeningKey) -> (Vec<(Hash, Seal)>, bool) {
     let mut seals = Vec::new();
     let mut is_unconfirmed = false;
     for gateway in Vec::from_iter(team.gateways()) {
-        let owed = block_in_place(|| owed(node, team, gateway, key));
-        if owed.is_empty() {
+        let missing = block_in_place(|| missing_secrets(node, team, gateway, key));
+        if missing.is_empty() {
             continue;
         } else if is_in_its_place(team, gateway, &node.key, &node.replica).await {
-            seals.extend(owed.iter().filter_map(|(it, value)| seal(team, gateway, it, value)));
+            seals.extend(missing.iter().filter_map(|(it, value)| seal(team, gateway, it, value)));
         } else {
             is_unconfirmed = true;
         }
@@ -66,8 +65,8 @@ async fn due(node: &Node, team: &Team, key: &OpeningKey) -> (Vec<(Hash, Seal)>, 
     (seals, is_unconfirmed)
 }
 
-/// The secrets that this gateway holds, and that `gateway` lacks and may be given.
-fn owed<'a>(
+/// The secrets that this gateway holds, and that `gateway` lacks and may receive.
+fn missing_secrets<'a>(
     node: &Node,
     team: &'a Team,
     gateway: &Cvm,
@@ -75,16 +74,16 @@ fn owed<'a>(
 ) -> Vec<(&'a Secret, SecretValue)> {
     let lacking =
         team.secrets.iter().filter(|it| !it.is_held_by(gateway) && team.may_hold(gateway, it));
-    let owed = lacking.filter_map(|secret| Some((secret, key.open(&team.id, secret).ok()?)));
-    let owed = Vec::from_iter(owed.take(MAX_SEALS));
+    let missing = lacking.filter_map(|secret| Some((secret, key.open(&team.id, secret).ok()?)));
+    let missing = Vec::from_iter(missing.take(MAX_SEALS));
     let is_attested = || {
         let collateral = node.replica.collateral().get();
         gateway.node().is_some_and(|enrolled| {
             let judge = node.replica.judge();
-            judge.attest_enrolment(team, &collateral, gateway, enrolled, umbra_store::now()).is_ok()
+            judge.attest_enrolment(team, &collateral, gateway, enrolled, node.replica.now()).is_ok()
         })
     };
-    if !owed.is_empty() && is_attested() { owed } else { Vec::new() }
+    if !missing.is_empty() && is_attested() { missing } else { Vec::new() }
 }
 
 /// An entry of a [`Reseal`].

@@ -1,4 +1,4 @@
-//! A device's end of the mesh: it dials, and neither listens nor gossips.
+//! A device's end of the mesh. A device dials nodes, but does not listen or gossip.
 
 use std::sync::Arc;
 
@@ -11,11 +11,13 @@ use libp2p::{Multiaddr, Transport};
 use umbra_ledger::{PublicKey, SigningKey, Team};
 use umbra_store::Replica;
 
-use crate::gate::Gate;
-use crate::streams::{Linked, Streams};
-use crate::transport::{self, Io, Relayed};
-use crate::upgrade::{Upgrade, failure};
-use crate::{Credential, Link, MeshError, Refusal, relay};
+use crate::attested::handshaker::Handshaker;
+use crate::link::Io;
+use crate::protocols::{reattestation, relay};
+use crate::transport::carrier::{self, Relayed};
+use crate::transport::streams::{Linked, Streams};
+use crate::transport::upgrade::{Upgrade, failure};
+use crate::{Credential, Link, MeshError, Refusal};
 
 /// Makes attested connections to a team's nodes.
 #[derive(Clone)]
@@ -26,26 +28,27 @@ pub struct Client {
 }
 
 impl Client {
-    /// A client that judges nodes by `replica`, and by what they can show that it lacks.
+    /// Creates a client that verifies nodes against `replica`, plus any newer records that a node
+    /// shows during the handshake.
     pub fn new(key: SigningKey, credential: Credential, replica: Arc<Replica>) -> Self {
         Self { key, credential, replica }
     }
 
-    /// Connects to the node at `address`, and verifies it. With the link comes the team by which
-    /// it was judged, which has no profiles or secrets if the replica was behind.
+    /// Connects to the node at `address` and verifies it. Also returns the team that the node was
+    /// verified against. If the replica was behind, that team has no profiles or secrets.
     pub async fn connect(&self, address: &Multiaddr) -> Result<(Link, Arc<Team>), MeshError> {
         let may_need_tls =
             address.iter().any(|part| matches!(part, Protocol::Tls | Protocol::Wss(_)));
-        self.dial(transport::direct(may_need_tls), address).await
+        self.dial(carrier::direct(may_need_tls), address).await
     }
 
-    /// Connects to the node that has `key`, by way of the node at the end of `link` and any others.
+    /// Connects to the node that has `key`, relayed by the peer of `link` and any further nodes.
     pub async fn connect_through(&self, link: &Link, key: &PublicKey) -> Result<Link, MeshError> {
         let mut stream =
             Some(relay::open(std::slice::from_ref(link), self.key.public(), *key).await?);
         let once =
             move |_| std::future::ready(stream.take().ok_or(Refusal::Unknown.into())).boxed();
-        let address = transport::relayed_address()
+        let address = carrier::relayed_address()
             .with(Protocol::P2p(crate::peer_id(key).ok_or(Refusal::Unknown)?));
         Ok(self.dial(Relayed::new(once, None).boxed(), &address).await?.0)
     }
@@ -55,10 +58,10 @@ impl Client {
         carrier: Boxed<Box<dyn Io>>,
         address: &Multiaddr,
     ) -> Result<(Link, Arc<Team>), MeshError> {
-        let gate =
-            Gate::new(self.key.public(), self.credential.clone(), self.replica.clone(), None);
-        let upgrade = Upgrade::new(&self.key, gate)?;
-        // A device serves nothing, so a stream that a node opens is dropped.
+        let handshaker =
+            Handshaker::new(self.key.public(), self.credential.clone(), self.replica.clone(), None);
+        let upgrade = Upgrade::new(&self.key, handshaker)?;
+        // A device serves no requests, so it drops any stream that a node opens.
         let streams = Streams::new(upgrade.clone(), Arc::new(|_, _| {}));
         let mut swarm = upgrade.swarm(carrier, Behaviour { streams, ping: Default::default() });
         let dial = DialOpts::unknown_peer_id().address(address.clone()).allocate_new_port();
@@ -71,7 +74,7 @@ impl Client {
             }
         };
         let passed = crate::peer_id(link.peer().key()).and_then(|peer| upgrade.passed(&peer));
-        let team = passed.and_then(|(_, team)| team).ok_or(Refusal::Unknown)?;
+        let team = passed.and_then(|it| it.team).ok_or(Refusal::Unknown)?;
         tokio::spawn(async move {
             loop {
                 match swarm.select_next_some().await {
@@ -86,9 +89,9 @@ impl Client {
         Ok((link, team))
     }
 
-    /// Keeps a link that lasts attested. Resolves with the reason why it may no longer be used.
+    /// Re-attests a long-lived link. Resolves with the reason once the link may no longer be used.
     pub async fn guard(&self, link: &Link) -> MeshError {
-        crate::vigil::keep(link, &self.replica, &self.key.public()).await
+        reattestation::keep(link, &self.replica, &self.key.public()).await
     }
 }
 

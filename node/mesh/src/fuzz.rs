@@ -1,4 +1,4 @@
-//! What the fuzzers need of this crate's insides.
+//! The private parsers that the fuzzers call.
 
 use futures::FutureExt;
 use serde::Serialize;
@@ -7,36 +7,37 @@ use umbra_ledger::audit::Segment;
 use umbra_ledger::{CvmId, Evidence, RawRecord, Release, Summary};
 use umbra_store::{Listing, Page};
 
+use crate::attested::handshake;
 use crate::wire::{self, Declined};
-use crate::{handshake, hosts, relay, sync, unlock};
+use crate::{hosts, unlock};
 
-/// Takes one frame off a stream, and gives the frame that would be sent for what it says.
+/// Decodes one frame from a stream, and encodes the message again.
 pub type Echo = fn(&mut &[u8]) -> Option<Vec<u8>>;
 
 /// Each kind of frame that a peer can send.
 pub const FRAMES: [(&str, Echo); 16] = [
     ("handshake", echo::<handshake::Message>),
     ("request", echo::<wire::Request>),
-    ("sync", echo::<Answer<sync::Message>>),
-    ("relay", echo::<Answer<relay::Answer>>),
-    ("health", echo::<Answer<wire::Health>>),
-    ("evidence", echo::<Answer<Evidence>>),
-    ("page", echo::<Answer<Page>>),
-    ("listing", echo::<Answer<Listing>>),
-    ("segments", echo::<Answer<Vec<Segment>>>),
-    ("summary", echo::<Answer<Summary>>),
+    ("sync", echo::<Response<wire::SyncMessage>>),
+    ("relay", echo::<Response<wire::SearchResult>>),
+    ("health", echo::<Response<wire::Health>>),
+    ("evidence", echo::<Response<Evidence>>),
+    ("page", echo::<Response<Page>>),
+    ("listing", echo::<Response<Listing>>),
+    ("segments", echo::<Response<Vec<Segment>>>),
+    ("summary", echo::<Response<Summary>>),
     ("outline", echo::<Vec<RawRecord>>),
-    ("reports", echo::<Answer<Vec<hosts::Report>>>),
+    ("reports", echo::<Response<Vec<hosts::Report>>>),
     ("offer", echo::<unlock::Offer>),
     ("release", echo::<Release>),
-    ("text", echo::<Answer<String>>),
-    ("spread", echo::<Answer<Vec<CvmId>>>),
+    ("text", echo::<Response<String>>),
+    ("spread", echo::<Response<Vec<CvmId>>>),
 ];
 
-type Answer<T> = Result<T, Declined>;
+type Response<T> = Result<T, Declined>;
 
 fn echo<T: Serialize + DeserializeOwned>(stream: &mut &[u8]) -> Option<Vec<u8>> {
-    let message: T = wire::receive(stream, wire::MAX_OPENING).now_or_never()?.ok()?;
+    let message: T = wire::receive(stream, wire::MAX_REQUEST).now_or_never()?.ok()?;
     let mut frame = Vec::new();
     wire::send(&mut frame, &message).now_or_never()?.ok()?;
     Some(frame)

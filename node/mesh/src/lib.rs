@@ -1,47 +1,44 @@
-//! Attested libp2p connections, and the gossip and sync that run on them.
+//! Attested libp2p connections between a team's devices and nodes, and the protocols on them.
 //!
-//! Attestation is the transport's security upgrade, so no protocol can run on a connection that
-//! has not passed it. The handshake and sync are state machines without I/O; `gate` and `sync`
-//! drive them over sockets. This crate serves the ledger, the audit log and relays; other requests
-//! are handed on.
+//! Attestation is the transport's security upgrade, so no protocol can run on a connection that has
+//! not passed it. This crate serves the ledger, the audit log and relays, and passes other requests
+//! to its caller. It may not touch a sandbox, a secret's value or the system clock.
+//!
+//! Each module imports only those above it:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`wire`] | Frames and messages |
+//! | `attested` | The handshake, and the rules for admitting a peer |
+//! | `link`, `requests` | An attested connection, and the typed requests on it |
+//! | `transport` | TCP, WebSockets, TLS and yamux, assembled for libp2p |
+//! | `protocols` | Sync, audit logs, relays, re-attestation, hosts and unlocking |
+//! | `client`, `node` | A device's end ([`Client`]) and a node's end ([`Mesh`]) |
 
-mod address;
-mod admission;
-mod audit;
+mod attested;
 mod client;
 #[cfg(fuzzing)]
 pub mod fuzz;
-mod gate;
-mod handover;
-mod handshake;
-pub mod hosts;
 mod link;
-mod lobby;
-mod muxer;
-#[doc(hidden)]
-pub mod network;
 mod node;
-mod nodes_only;
-mod relay;
+mod protocols;
 mod requests;
-mod streams;
-mod sync;
 #[cfg(test)]
 mod tests;
-mod tls;
 mod transport;
-pub mod unlock;
-mod upgrade;
-mod vigil;
 pub mod wire;
 
-pub use address::Address;
-pub use admission::{Admitted, Credential, Peer, Refusal};
+pub use attested::admission::{Admitted, Credential, Peer, Refusal};
 pub use client::Client;
 pub use libp2p::Multiaddr;
 pub use link::{Link, Stream};
+#[doc(hidden)]
+pub use node::network;
 pub use node::{Incoming, Mesh, NodeConfig};
-pub use sync::Synced;
+pub use protocols::sync::Synced;
+pub use protocols::{hosts, unlock};
+pub use requests::{Call, Responder, TypedStream};
+pub use transport::address::Address;
 use umbra_ledger::PublicKey;
 use umbra_store::StoreError;
 
@@ -76,7 +73,7 @@ pub enum MeshError {
 }
 
 impl MeshError {
-    /// Whether one side judged the other and said no, as opposed to something having gone wrong.
+    /// Whether one side deliberately refused the other, as opposed to a failure.
     pub fn is_refusal(&self) -> bool {
         matches!(self, Self::NotAdmitted(_) | Self::Forbidden(_))
     }
@@ -87,7 +84,8 @@ impl MeshError {
     }
 }
 
-/// Does work that may wait for the disk, while any other threads of the runtime take over its tasks.
+/// Runs `work`, which may block on the disk, while the runtime's other threads take over this
+/// thread's tasks. The simulator's runtime has one thread, where `block_in_place` would panic.
 fn blocking<T>(work: impl FnOnce() -> T) -> T {
     match tokio::runtime::Handle::current().runtime_flavor() {
         tokio::runtime::RuntimeFlavor::CurrentThread => work(),
@@ -95,19 +93,19 @@ fn blocking<T>(work: impl FnOnce() -> T) -> T {
     }
 }
 
-/// The libp2p peer id that goes with a key.
+/// The libp2p peer id of `key`.
 pub fn peer_id(key: &PublicKey) -> Option<libp2p::PeerId> {
     let key = libp2p::identity::ed25519::PublicKey::try_from_bytes(&key.0).ok()?;
     Some(libp2p::identity::PublicKey::from(key).to_peer_id())
 }
 
-/// The key that goes with a peer id, which for Ed25519 is the key unhashed.
+/// The key of `peer`. An Ed25519 peer id contains the key itself, not a hash of it.
 fn key_of(peer: &libp2p::PeerId) -> Option<PublicKey> {
     let key = libp2p::identity::PublicKey::try_decode_protobuf(peer.as_ref().digest()).ok()?;
     Some(PublicKey(key.try_into_ed25519().ok()?.to_bytes()))
 }
 
-/// `address`, for whichever node listens there now.
+/// Removes the peer id from `address`, so that a dial accepts whichever node listens there now.
 pub fn without_peer_id(address: Multiaddr) -> Multiaddr {
     address.iter().filter(|part| !matches!(part, libp2p::multiaddr::Protocol::P2p(_))).collect()
 }

@@ -8,134 +8,125 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures::{AsyncRead as _, AsyncWrite as _};
-use serde::de::DeserializeOwned;
+
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
 use umbra_ledger::Cvm;
-use umbra_ledger::act::CvmRole;
 
-use crate::transport::Io;
 use crate::wire::{self, Request};
 use crate::{Admitted, MeshError};
 
-/// How many streams one side may have open on a connection. More wait for their turn.
+/// How many streams one side may have open on a connection. Further streams wait for a free slot.
 pub(crate) const MAX_STREAMS: usize = 6000;
-/// How long a peer may take to open a stream or to send the next frame of an answer.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
-const SMALL: usize = 4096;
-/// A link that is this old has answered pings, since a dead one is closed sooner.
-const PROVEN: Duration = Duration::from_secs(15);
+/// How long a peer may take to open a stream or to send its next frame.
+pub(crate) const PEER_TIMEOUT: Duration = Duration::from_secs(30);
+const SMALL_READ: usize = 4096;
+/// A link of this age must have answered pings, because a dead link is closed sooner.
+const STABLE_AGE: Duration = Duration::from_secs(15);
 
-/// A wish for a new stream.
-pub type Opening = oneshot::Sender<Result<Box<dyn Io>, String>>;
+/// A two-way byte stream.
+pub trait Io: futures::AsyncRead + futures::AsyncWrite + Send + Unpin {}
+impl<T: futures::AsyncRead + futures::AsyncWrite + Send + Unpin> Io for T {}
+
+/// Asks the network to open a stream, and receives the stream or the reason for a failure.
+pub type StreamRequest = oneshot::Sender<Result<Box<dyn Io>, String>>;
 
 /// A handle to one attested connection.
 #[derive(Debug, Clone)]
 pub struct Link {
     peer: Arc<Admitted>,
-    openings: mpsc::Sender<Opening>,
+    stream_requests: mpsc::Sender<StreamRequest>,
     slots: Arc<Semaphore>,
     id: u64,
     is_relayed: bool,
     closing: Arc<Notify>,
-    made: Instant,
-    /// Has a receiver for each of a sandbox's connections that this side has opened.
+    created: Instant,
+    /// Each open egress stream holds a receiver, so the number of receivers counts those streams.
     egress: watch::Sender<()>,
 }
 
 impl Link {
-    /// A link to `peer`, whose network is to open the streams that are wished for.
+    /// Creates a link to `peer`. The network must serve the returned requests for new streams.
     #[doc(hidden)]
-    pub fn new(peer: Arc<Admitted>, is_relayed: bool) -> (Self, mpsc::Receiver<Opening>) {
+    pub fn new(peer: Arc<Admitted>, is_relayed: bool) -> (Self, mpsc::Receiver<StreamRequest>) {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        let closing = Arc::default();
-        let (openings, requested) = mpsc::channel(MAX_STREAMS);
-        (
-            Self {
-                peer,
-                openings,
-                slots: Arc::new(Semaphore::new(MAX_STREAMS)),
-                id,
-                is_relayed,
-                closing,
-                made: Instant::now(),
-                egress: watch::Sender::default(),
-            },
-            requested,
-        )
+        let (stream_requests, requested) = mpsc::channel(MAX_STREAMS);
+        let link = Self {
+            peer,
+            stream_requests,
+            slots: Arc::new(Semaphore::new(MAX_STREAMS)),
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            is_relayed,
+            closing: Arc::default(),
+            created: Instant::now(),
+            egress: watch::Sender::default(),
+        };
+        (link, requested)
     }
 
-    /// What tells it from this process's other links.
+    /// An id that is unique within this process.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// Whether it runs through other nodes.
+    /// Whether other nodes relay the link.
     pub fn is_relayed(&self) -> bool {
         self.is_relayed
     }
 
-    /// Whether it is a relayed link to a gateway that carries no sandbox's connection, and `other`
-    /// is a direct one that has long been beside it. A gateway cannot tell this of a dev node.
-    pub(crate) fn gives_way_to(&self, other: &Self) -> bool {
+    /// Whether this is an unused relayed link to a gateway, and `other` is a stable direct link to
+    /// the same gateway. Only the side that opens egress streams knows that a link is unused.
+    pub(crate) fn is_superseded_by(&self, other: &Self) -> bool {
         (self.is_relayed && !other.is_relayed && self.peer.key() == other.peer.key())
-            && matches!(self.peer.node(), Some((_, CvmRole::Gateway)))
-            && self.made.max(other.made).elapsed() > PROVEN
+            && self.peer.is_gateway()
+            && self.created.max(other.created).elapsed() > STABLE_AGE
             && self.egress.receiver_count() == 0
     }
 
-    /// Has a node give up its link to another, with every stream on it.
+    /// On a node, closes this link to another node, with all of its streams.
     pub fn close(&self) {
         self.closing.notify_one();
     }
 
-    pub(crate) async fn given_up(&self) {
+    pub(crate) async fn close_requested(&self) {
         self.closing.notified().await;
     }
 
-    /// Who is at the other end.
+    /// The peer at the other end.
     pub fn peer(&self) -> &Admitted {
         &self.peer
     }
 
-    /// Whether that is the node of `cvm`.
+    /// Whether the peer is the node of `cvm`.
     pub fn leads_to(&self, cvm: &Cvm) -> bool {
         self.peer.node().is_some_and(|(id, _)| id == cvm.id)
     }
 
-    /// Opens a stream and sends `request`, without waiting for the peer.
+    /// Opens an untyped stream and sends `request`. Outside of tests, use the request's own method.
+    #[doc(hidden)]
     pub async fn open(&self, request: &Request) -> Result<Stream, MeshError> {
         let _egress = matches!(request, Request::Egress(_)).then(|| self.egress.subscribe());
         let open = async {
             let slot = self.slots.clone().acquire_owned().await.ok()?;
             let (opening, opened) = oneshot::channel();
-            self.openings.send(opening).await.ok()?;
+            self.stream_requests.send(opening).await.ok()?;
             let stream = |io| Stream { io, is_bulk: false, _slot: Some(slot), _egress };
             Some(opened.await.ok()?.map(stream))
         };
-        let opened = patiently(async { Ok(open.await) }).await?;
+        let opened = with_timeout(async { Ok(open.await) }).await?;
         let opened = opened.unwrap_or_else(|| Err("the connection has closed".into()));
         let mut stream = opened.map_err(MeshError::Unreachable)?;
         wire::send(&mut stream, request).await?;
         Ok(stream)
     }
-
-    /// Sends `request` and waits for its first answer.
-    pub(crate) async fn ask<T: DeserializeOwned>(
-        &self,
-        request: &Request,
-    ) -> Result<(T, Stream), MeshError> {
-        let mut stream = self.open(request).await?;
-        Ok((stream.answer().await?, stream))
-    }
 }
 
-pub(crate) async fn patiently<T>(
+/// Fails `work` if it takes longer than [`PEER_TIMEOUT`].
+pub(crate) async fn with_timeout<T>(
     work: impl Future<Output = Result<T, MeshError>>,
 ) -> Result<T, MeshError> {
-    timeout(PATIENCE, work)
+    timeout(PEER_TIMEOUT, work)
         .await
         .map_err(|_| MeshError::Unreachable("the peer was silent for 30 s".into()))?
 }
@@ -143,7 +134,7 @@ pub(crate) async fn patiently<T>(
 /// One stream of an attested connection.
 pub struct Stream {
     io: Box<dyn Io>,
-    /// Whether the last read was a large one.
+    /// Whether the last read filled [`SMALL_READ`], which suggests that much more will follow.
     is_bulk: bool,
     _slot: Option<OwnedSemaphorePermit>,
     _egress: Option<watch::Receiver<()>>,
@@ -159,11 +150,6 @@ impl Stream {
     pub(crate) fn accepted(io: Box<dyn Io>) -> Self {
         Self { io, is_bulk: false, _slot: None, _egress: None }
     }
-
-    /// Waits for the next answer.
-    pub async fn answer<T: DeserializeOwned>(&mut self) -> Result<T, MeshError> {
-        patiently(wire::answered(self)).await
-    }
 }
 
 impl AsyncRead for Stream {
@@ -172,11 +158,13 @@ impl AsyncRead for Stream {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        // The buffer has to be zeroed first, so a small message is spared most of that.
-        let room = buf.remaining().min(if self.is_bulk { usize::MAX } else { SMALL });
-        let read = ready!(Pin::new(&mut self.io).poll_read(cx, buf.initialize_unfilled_to(room)))?;
+        // The buffer must be zeroed before the read, so use only a small part of it for small
+        // messages.
+        let length = buf.remaining().min(if self.is_bulk { usize::MAX } else { SMALL_READ });
+        let read =
+            ready!(Pin::new(&mut self.io).poll_read(cx, buf.initialize_unfilled_to(length)))?;
         buf.advance(read);
-        self.is_bulk = read >= SMALL;
+        self.is_bulk = read >= SMALL_READ;
         Poll::Ready(Ok(()))
     }
 }

@@ -1,148 +1,201 @@
-//! What travels on a stream: a request, and then whatever that request calls for.
+//! The frames and messages on a stream. Every stream starts with one [`Request`].
 //!
-//! A frame is a length in four big-endian bytes, and that much CBOR. Unknown fields are ignored.
+//! A frame is a four-byte big-endian length, followed by that many bytes of CBOR. Unknown fields
+//! are ignored. Each frame after the request holds a `Result<T, Declined>`, and the table in
+//! `requests.rs` gives the `T` for each request.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use umbra_attest::{Document, Stamp};
 use umbra_ledger::audit::Chain;
-use umbra_ledger::{CvmId, Hash, RawRecord, Summary, Time, cbor};
+use umbra_ledger::{CvmId, Hash, PublicKey, RawRecord, Summary, Time, cbor};
 use umbra_rules::Endpoint;
 use umbra_store::Query;
 
 use crate::MeshError;
-pub use crate::relay::Search;
 
-/// The largest frame: a page, and one record of the largest size.
+/// The largest frame. It fits a page plus one record of the largest size.
 const MAX_FRAME: usize = 16 << 20;
-/// The largest frame that opens a stream or a connection.
-pub(crate) const MAX_OPENING: usize = 512 << 10;
-/// A page of an outline, and one record of the largest size that an outline holds.
-pub(crate) const MAX_OUTLINE_PAGE: usize = 2 << 20;
-/// How long a question about news is held open.
-pub(crate) const NO_NEWS: std::time::Duration = std::time::Duration::from_secs(20);
+/// The largest request frame.
+pub(crate) const MAX_REQUEST: usize = 512 << 10;
+/// Fits a page of a redacted ledger plus the largest record that one can hold.
+pub(crate) const MAX_REDACTED_PAGE: usize = 2 << 20;
+/// How long a node holds a request open while it waits for something to report.
+pub(crate) const LONG_POLL: std::time::Duration = std::time::Duration::from_secs(20);
 const PAGE: usize = 1 << 20;
 
 /// The first frame of every stream.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    /// Exchanges records.
+    /// Exchanges records, starting from a summary of the sender's ledger.
     Sync(Summary),
-    /// From a guest: the record that makes it a device. The answer is `()`.
+    /// From a guest: the record that makes the guest a device.
     Redeem(RawRecord),
-    /// The answer is `()`, once the node has other heads than these or new collateral, or in 20 s.
+    /// Waits up to 20 s for the node to have other heads than these, or new collateral.
     #[serde(rename = "news")]
     WaitForChange(Vec<Hash>),
-    /// The answer is evidence that carries this nonce.
+    /// Requests a new quote that is bound to this nonce.
     Attest(#[serde(with = "serde_bytes")] [u8; 32]),
-    /// The answer is a [`Health`].
+    /// Requests the node's health. Updates follow while the stream stays open, for up to 20 s.
     Health,
-    /// The answer is a list of [`Metric`]s.
+    /// Requests the node's metrics.
     Metrics,
-    /// The answer is text: the sandbox's own list of its lasting sessions.
+    /// Requests the sandbox's own list of its persistent sessions.
     Sessions,
-    /// The answer is a list of the names of those that are running, for whoever may stop the CVM.
+    /// From a device that may stop the CVM: requests the names of the running sessions.
     SessionNames,
-    /// The answer is `()`, and after it the stream is an SSH connection to the sandbox.
+    /// After the response, the stream is an SSH connection to the sandbox.
     Session,
     /// From a dev node: the rest of the stream is a sandbox's connection, with its TLS removed.
-    /// Without an endpoint it is plain HTTP whose requests each name their own.
+    /// Without an endpoint, the connection is plain HTTP and each request names its own host.
     Egress(Option<Endpoint>),
-    /// From an admin, to a gateway: until the stream ends, it sends dev nodes to other gateways and
-    /// closes connections between their requests. The answer is `()`.
+    /// From an admin to a gateway. Until the stream ends, the gateway reports that it is not ready,
+    /// so that dev nodes use other gateways, and closes each connection between two requests.
     #[serde(rename = "leave")]
     Drain,
-    /// The answer says whether the rest of the stream leads to the node that is sought.
+    /// Searches for a node. If it is found, the rest of the stream leads to it.
     Relay(Search),
-    /// Has the node sync with these CVMs' nodes. The answer is those that then enforce all that it does.
+    /// Makes the node sync with these CVMs' nodes. The response lists the CVMs that did sync.
     #[serde(rename = "spread")]
     Propagate(Vec<CvmId>),
-    /// From a device, to a gateway that has lost secrets of its member's. The answer is a list of
-    /// their escrow keys. The device sends back those that it releases, and the last answer is `()`.
+    /// From a device to a gateway that has lost its member's secrets. The gateway sends their
+    /// escrow keys, the device returns those that it releases, and the gateway acknowledges.
     Escrow,
-    /// The answers are pages of requests or events, up to an empty one.
+    /// Queries the audit log. The responses are pages of rows, ending with an empty page.
     Query(Query),
-    /// The answer is a listing of the audit chains that have grown.
+    /// Lists the audit chains that have grown.
     Chains {
-        /// That of the last listing.
+        /// The cursor of the previous listing.
         cursor: (u64, u64),
-        /// Whether to wait up to 20 s for one to grow.
+        /// Whether to wait up to 20 s for a chain to grow.
         wait: bool,
     },
-    /// The answers are lists of these chains' segments, each from an entry on, up to an empty list.
+    /// Fetches each chain from the given entry on, in pages that end with an empty page.
     Segments(Vec<(Chain, u64)>),
-    /// From a node that is ending: its own chains, with their lengths. The answer is those of which
-    /// less is held, each with what is. Their segments follow in lists up to an empty one, and the
-    /// last answer is `()`.
+    /// From a node that is shutting down: its own chains and their lengths. The peer lists those
+    /// that it is behind on, receives pages of segments up to an empty one, and acknowledges.
     HandOver(Vec<(Chain, u64)>),
 }
 
-/// How a node is doing.
+/// One message of a sync, in either direction.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SyncMessage {
+    /// A page of records that the receiver lacks.
+    Records(Vec<RawRecord>),
+    /// The sender has no more records.
+    End {
+        /// The sender's heads.
+        heads: Vec<Hash>,
+        /// The milliseconds since the sender's last contact with an admin's device.
+        #[serde(default)]
+        age: Option<u64>,
+        /// The versions of the sender's collateral.
+        #[serde(default)]
+        collateral: Vec<Stamp>,
+    },
+    /// Collateral that is newer than the receiver's.
+    Collateral(Vec<Document>),
+    /// The server has written the records to its disk, and enforces them.
+    Stored,
+}
+
+/// The state of a search for a relayed path to a node.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Search {
+    pub(crate) to: PublicKey,
+    pub(crate) visited: Vec<PublicKey>,
+    pub(crate) hops: u8,
+}
+
+/// The outcome of a [`Search`].
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SearchResult {
+    /// The rest of the stream leads to the node.
+    Connected,
+    /// The search has visited these nodes without success.
+    NotFound(Vec<PublicKey>),
+}
+
+/// A node's report of its own state.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Health {
-    /// Whether it can do its job: a gateway while it can log, and a dev node once its sandbox runs.
+    /// A gateway is ready while it can log and is not draining. A dev node is ready once its
+    /// sandbox runs.
     pub ready: bool,
-    /// What keeps it from being ready, if waiting will not help.
+    /// Why the node is not ready, if waiting will not help.
     pub fault: Option<String>,
-    /// Whether it is a gateway that is past the staleness limit.
+    /// Whether the node is a gateway that is past the staleness limit.
     pub stale: bool,
-    /// How many gateways it is connected to.
+    /// How many gateways a dev node is connected to.
     pub gateways: usize,
-    /// How many of sandboxes' connections it carries, if it is a gateway.
+    /// How many connections from sandboxes a gateway has open.
     pub open: usize,
-    /// Its clock.
+    /// The time by the node's clock.
     pub time: Time,
-    /// Some of its ledger's newest records: all of them, unless there are very many.
+    /// The heads of the node's ledger, truncated if there are very many.
     pub heads: Vec<Hash>,
-    /// The version of its program. The first release does not say.
+    /// The node's release. Version 1 does not report it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<String>,
 }
 
-/// One figure of a node's. As in Prometheus, a counter's name ends in `_total`.
+/// One metric of a node. As in Prometheus, a counter's name ends in `_total`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Metric {
-    /// Its name.
+    /// The metric's name.
     pub name: String,
-    /// What it counts.
+    /// A description of what the metric measures.
     pub help: String,
-    /// The figure.
+    /// The current value.
     pub value: u64,
 }
 
-/// A request that was not served.
+/// Why a request was not served.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Declined {
-    /// The peer may not ask for that.
+    /// The requester is not allowed to make this request.
     Forbidden(String),
-    /// Something went wrong.
+    /// The node tried to serve the request and failed.
     Failed(String),
+}
+
+impl Declined {
+    /// A [`Declined::Failed`] with the message of `error`.
+    pub fn failed(error: impl ToString) -> Self {
+        Self::Failed(error.to_string())
+    }
 }
 
 impl From<Declined> for MeshError {
     fn from(declined: Declined) -> Self {
-        // A peer's words end up in terminals and logs.
-        let tame = |text: String| text.chars().filter(|c| !c.is_control()).take(2000).collect();
+        // A peer's message is shown in terminals and logs.
+        let sanitize = |text: String| text.chars().filter(|c| !c.is_control()).take(2000).collect();
         match declined {
-            Declined::Forbidden(why) => Self::Forbidden(tame(why)),
-            Declined::Failed(why) => Self::Failed(tame(why)),
+            Declined::Forbidden(why) => Self::Forbidden(sanitize(why)),
+            Declined::Failed(why) => Self::Failed(sanitize(why)),
         }
     }
 }
 
-/// Sends an answer.
-pub async fn answer<T: Serialize>(
+/// Sends a response of any type. Only protocols that have no [`Request`], and the simulator's
+/// dishonest node, call this directly. Everything else uses a [`crate::Responder`].
+#[doc(hidden)]
+pub async fn respond<T: Serialize>(
     stream: &mut (impl AsyncWrite + Unpin),
-    answer: Result<T, Declined>,
+    response: Result<T, Declined>,
 ) -> Result<(), MeshError> {
-    send(stream, &answer).await
+    send(stream, &response).await
 }
 
-/// Waits for an answer.
-pub async fn answered<T: DeserializeOwned>(
+/// Reads a frame that [`respond`] sent.
+#[doc(hidden)]
+pub async fn read_response<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
 ) -> Result<T, MeshError> {
     Ok(receive::<Result<T, Declined>>(stream, MAX_FRAME).await??)
@@ -167,7 +220,7 @@ pub(crate) async fn receive<T: DeserializeOwned>(
             "a frame of {length} bytes is over the limit of {limit}"
         )));
     }
-    // The buffer grows with the bytes that really come, not with the length that is claimed.
+    // The buffer grows as bytes arrive, so a false length cannot make this side allocate memory.
     let mut body = Vec::new();
     if stream.take(length.into()).read_to_end(&mut body).await? < length as usize {
         return Err(std::io::Error::from(std::io::ErrorKind::UnexpectedEof).into());

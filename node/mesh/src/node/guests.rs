@@ -1,4 +1,4 @@
-//! Taking the one record that makes a guest a device, and witnessing joins.
+//! Accepts the record that makes a guest a device, and witnesses joins on a gateway.
 
 use std::time::Duration;
 
@@ -6,19 +6,16 @@ use tokio::time::timeout;
 use umbra_ledger::{Act, RawRecord, Record, RecordStatus, SigningKey, Team};
 use umbra_store::{Replica, StoreError};
 
-use crate::admission::{may_log_in, may_redeem};
+use crate::attested::admission::{may_log_in, may_redeem};
+use crate::protocols::sync;
 use crate::wire::Declined;
 use crate::{Admitted, Refusal, blocking};
 
 /// How long a guest waits for a gateway to witness its join.
-const WITNESSING: Duration = Duration::from_secs(10);
+const WITNESS_TIMEOUT: Duration = Duration::from_secs(10);
 
 fn forbidden(why: Refusal) -> Declined {
     Declined::Forbidden(why.to_string())
-}
-
-fn failed(error: impl ToString) -> Declined {
-    Declined::Failed(error.to_string())
 }
 
 pub(super) async fn redeem(
@@ -26,10 +23,10 @@ pub(super) async fn redeem(
     guest: &Admitted,
     raw: RawRecord,
 ) -> Result<(), Declined> {
-    let record = Record::verify(raw.clone()).map_err(failed)?;
+    let record = Record::verify(raw.clone()).map_err(Declined::failed)?;
     let team = replica.team().ok_or(forbidden(Refusal::TicketUnknown))?;
     check(&team, guest, &record, replica.now()).map_err(forbidden)?;
-    blocking(|| replica.absorb(vec![raw])).map_err(failed)?;
+    blocking(|| sync::absorb(replica, vec![raw])).map_err(Declined::failed)?;
     if let Act::Join(join) = record.act() {
         let is_waiting = |team: &Team| {
             let invitation = team.invitations.get(&join.invite);
@@ -37,13 +34,16 @@ pub(super) async fn redeem(
         };
         let mut watch = replica.watch();
         let witnessed = watch.wait_for(|team| !team.as_deref().is_some_and(is_waiting));
-        if timeout(WITNESSING, witnessed).await.is_err() {
-            return Err(failed("no gateway has confirmed the join; try again once one is running"));
+        if timeout(WITNESS_TIMEOUT, witnessed).await.is_err() {
+            let why = "no gateway has confirmed the join; try again once one is running";
+            return Err(Declined::failed(why));
         }
     }
-    match blocking(|| replica.ledger().map(|it| it.standing(&record.hash()))).map_err(failed)? {
+    match blocking(|| replica.ledger().map(|it| it.standing(&record.hash())))
+        .map_err(Declined::failed)?
+    {
         RecordStatus::Void if matches!(record.act(), Act::Login(_)) => {
-            Err(failed("the charter has changed meanwhile; log in again"))
+            Err(Declined::failed("the charter has changed meanwhile; log in again"))
         }
         RecordStatus::Void => Err(forbidden(Refusal::TicketVoid)),
         RecordStatus::Passed | RecordStatus::Proposed => Ok(()),
@@ -65,7 +65,8 @@ fn check(team: &Team, guest: &Admitted, record: &Record, now: u64) -> Result<(),
     }
 }
 
-/// On a gateway, signs for each join that reaches it before the invite expires. It never ends.
+/// On a gateway, signs a witness for each join that arrives before its invite expires. Never
+/// returns.
 pub(super) async fn witness_joins(replica: &Replica, key: &SigningKey) {
     let mut watch = replica.watch();
     loop {

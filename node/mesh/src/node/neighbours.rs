@@ -1,4 +1,4 @@
-//! Which nodes a node would have links to. No I/O.
+//! Chooses the nodes that a node dials. It does no I/O.
 
 use libp2p::Multiaddr;
 use umbra_ledger::act::CvmRole;
@@ -7,7 +7,8 @@ use umbra_ledger::{Cvm, Hash, PublicKey, Team};
 /// How many gateways and how many dev nodes a node may try.
 const MAX_GATEWAYS: usize = 16;
 const MAX_DEV_NODES: usize = 8;
-/// How many of them it wants. Each link costs both ends a quote. A gateway wants every gateway that it may try.
+/// How many links a node wants, given that each costs both ends a quote. A gateway wants links to
+/// [`MAX_GATEWAYS`] gateways instead.
 const GATEWAYS: usize = 4;
 const DEV_NODES: usize = 3;
 const MAX_ADDRESSES: usize = 16;
@@ -19,13 +20,13 @@ pub(super) struct Neighbour {
     pub(super) addresses: Vec<Multiaddr>,
 }
 
-/// Of each role, the nodes that are nearest, the nearest first.
+/// The nodes of each role whose keys are nearest this node's, nearest first.
 #[derive(Debug, Default)]
 pub(super) struct Neighbours {
-    /// Those of the team from which it was worked out.
+    /// The heads of the ledger that this was computed from.
     pub(super) heads: Vec<Hash>,
     is_gateway: bool,
-    /// Whether the node's own CVM is gone, so that nobody dials it.
+    /// Whether this node's CVM is gone, in which case no other node dials it.
     pub(super) is_gone: bool,
     nearest: Vec<Neighbour>,
 }
@@ -51,17 +52,17 @@ impl Neighbours {
         Self { heads: team.heads.clone(), is_gateway, is_gone, nearest: nearest.collect() }
     }
 
-    /// The nearest few, and one more for each of them that is out of reach.
+    /// The nearest few nodes, plus one more for each of them that is unreachable.
     pub(super) fn wanted(
         &self,
-        is_out_of_reach: impl Fn(&Neighbour) -> bool,
+        is_unreachable: impl Fn(&Neighbour) -> bool,
     ) -> impl Iterator<Item = &Neighbour> {
         let mut gateways = if self.is_gateway { MAX_GATEWAYS } else { GATEWAYS };
         let mut dev_nodes = DEV_NODES;
         self.nearest.iter().filter(move |it| {
             let lacking = if it.role == CvmRole::Gateway { &mut gateways } else { &mut dev_nodes };
             let is_wanted = *lacking > 0;
-            *lacking -= usize::from(is_wanted && !is_out_of_reach(it));
+            *lacking -= usize::from(is_wanted && !is_unreachable(it));
             is_wanted
         })
     }

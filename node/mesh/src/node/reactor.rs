@@ -1,4 +1,4 @@
-//! The one task that owns a node's network: it keeps links up and spreads news.
+//! The task that owns a node's network. It maintains links, and announces the ledger's heads.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -8,63 +8,80 @@ use libp2p::Multiaddr;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
-use umbra_ledger::{PublicKey, cbor};
+use tracing::Instrument;
+use umbra_ledger::{Hash, PublicKey, cbor};
 use umbra_store::{AuditLog, Replica};
 
 use super::dialer::Dialer;
-use crate::network::{Event, Gate, HeadAnnouncement, Network};
-use crate::{Link, MeshError, Peer, audit, vigil};
+use crate::network::{Event, Handshaker, HeadAnnouncement, Network};
+use crate::protocols::{audit, reattestation};
+use crate::{Link, MeshError, Peer};
 
-/// How often a link syncs when no news prompts it.
-const ANTI_ENTROPY: Duration = Duration::from_secs(30);
+/// How often a link syncs when no announcement triggers it.
+const SYNC_INTERVAL: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(2);
-/// A timer stands still while a laptop sleeps, so the clock is read again this often.
+/// Timers stop while a laptop sleeps, so the wall clock is read at least this often.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// How many announcements may wait for one link's next sync.
-const MAX_NEWS: usize = 64;
+const MAX_ANNOUNCEMENTS: usize = 64;
 
-/// Makes one link sync, perhaps for an announcement that waits on it.
-type Prompt = mpsc::Sender<Option<HeadAnnouncement>>;
+/// Triggers a sync on one link. An announcement sent here is forwarded once that sync has finished.
+type Trigger = mpsc::Sender<Option<HeadAnnouncement>>;
 
 pub(super) struct Reactor<N> {
     network: N,
     dialer: Dialer,
-    gate: Arc<Gate>,
+    handshaker: Arc<Handshaker>,
     replica: Arc<Replica>,
     log: Arc<AuditLog>,
-    /// Each link by its id, and for a node's the way to make it sync.
-    links: BTreeMap<u64, (Link, Option<Prompt>)>,
+    /// Each link by its id. A link to a node also has a trigger.
+    links: BTreeMap<u64, (Link, Option<Trigger>)>,
     /// The links to nodes.
     nodes: watch::Sender<Vec<Link>>,
     pub(super) addresses: watch::Sender<Vec<Multiaddr>>,
-    /// Whether a link may be about to come up.
+    /// Whether a dial is in progress that may soon produce a link.
     pub(super) is_dialing: watch::Sender<bool>,
-    /// News whose records have been fetched.
-    fetched: (mpsc::Sender<HeadAnnouncement>, mpsc::Receiver<HeadAnnouncement>),
-    /// One for each link to a node. It ends with its link, or says why that must close.
+    pub(super) has_devices: watch::Sender<bool>,
+    /// Announcements whose records have been fetched, and that can now be forwarded.
+    fetched: mpsc::Receiver<HeadAnnouncement>,
+    on_fetched: mpsc::Sender<HeadAnnouncement>,
+    /// The heads that were last announced.
+    announced: Vec<Hash>,
+    /// One task for each link to a node. A task that returns an error asks for its link to be
+    /// closed.
     tasks: JoinSet<Option<(u64, MeshError)>>,
-    /// When a peer's login may have expired.
+    /// When to check next whether a device's login has expired.
     next_expiry: Instant,
 }
 
 impl<N: Network> Reactor<N> {
     pub(super) fn new(
         network: N,
-        (gate, log): (Arc<Gate>, Arc<AuditLog>),
+        handshaker: Arc<Handshaker>,
+        log: Arc<AuditLog>,
         seeds: Vec<Multiaddr>,
         nodes: watch::Sender<Vec<Link>>,
     ) -> Self {
+        let (on_fetched, fetched) = mpsc::channel(MAX_ANNOUNCEMENTS);
         Self {
             network,
-            dialer: Dialer::new(gate.key, seeds),
-            replica: gate.identity.replica.clone(),
-            gate,
+            announced: handshaker
+                .identity
+                .replica
+                .team()
+                .map(|it| it.heads.clone())
+                .unwrap_or_default(),
+            dialer: Dialer::new(handshaker.key, seeds),
+            replica: handshaker.identity.replica.clone(),
+            handshaker,
             log,
             links: BTreeMap::new(),
             nodes,
             addresses: watch::Sender::default(),
             is_dialing: watch::Sender::new(true),
-            fetched: mpsc::channel(MAX_NEWS),
+            has_devices: watch::Sender::default(),
+            fetched,
+            on_fetched,
             tasks: JoinSet::new(),
             next_expiry: Instant::now(),
         }
@@ -72,19 +89,19 @@ impl<N: Network> Reactor<N> {
 
     pub(super) async fn run(mut self) {
         let mut team = self.replica.watch();
-        let mut word = self.replica.freshness().watch();
+        let mut last_contact = self.replica.freshness().watch();
         let mut collateral = self.replica.collateral().watch();
         let mut next_dial = Instant::now();
         loop {
             tokio::select! {
                 event = self.network.next() => if !self.on_event(event) { continue },
                 Ok(()) = team.changed() => self.on_change(),
-                Some(news) = self.fetched.1.recv() => {
-                    self.network.pass_on(news);
+                Some(announcement) = self.fetched.recv() => {
+                    self.network.forward(announcement);
                     continue;
                 }
-                Ok(()) = word.changed() => self.pass_on_word(),
-                Ok(()) = collateral.changed() => self.prompt_all(),
+                Ok(()) = last_contact.changed() => self.on_admin_contact(),
+                Ok(()) = collateral.changed() => self.trigger_all(),
                 Some(Ok(ended)) = self.tasks.join_next() => if let Some((link, why)) = ended {
                     self.close(link, why);
                     self.on_links_changed();
@@ -97,25 +114,25 @@ impl<N: Network> Reactor<N> {
         }
     }
 
-    /// Makes the dials that are due, and says when more may be.
+    /// Starts the dials that are due, and returns when to check again.
     fn dial(&mut self) -> Instant {
         let mut linked = HashMap::new();
         for link in self.nodes.borrow().iter() {
             *linked.entry(*link.peer().key()).or_default() |= !link.is_relayed();
         }
-        let (ways, next) =
+        let (targets, next) =
             self.dialer.poll(self.replica.team().as_deref(), &linked, Instant::now());
-        ways.into_iter().for_each(|way| self.network.dial(way));
+        targets.into_iter().for_each(|target| self.network.dial(target));
         self.is_dialing.send_replace(self.dialer.has_first_try_under_way());
         next
     }
 
-    /// Says whether the event may have changed whom to dial.
+    /// Returns whether the event may have changed which nodes to dial.
     fn on_event(&mut self, event: Event) -> bool {
         match event {
             Event::Linked(link) => return self.on_linked(link),
-            Event::Dialled(way, failure) => {
-                self.dialer.ended(&way, failure, Instant::now());
+            Event::Dialled(target, failure) => {
+                self.dialer.ended(&target, failure, Instant::now());
                 return true;
             }
             Event::Closed(link) => {
@@ -123,31 +140,34 @@ impl<N: Network> Reactor<N> {
                 self.on_links_changed();
                 return true;
             }
-            Event::Heard(news)
-                if self.heads().is_some_and(|it| HeadAnnouncement::id_of(&it) == news.id) =>
+            Event::Announced(announcement)
+                if self
+                    .heads()
+                    .is_some_and(|it| HeadAnnouncement::id_of(&it) == announcement.id) =>
             {
-                self.network.pass_on(news);
+                self.network.forward(announcement);
             }
-            Event::Heard(news) => self.prompt(&news.source, Some(news)),
-            // What was announced before the subscription was known would be missed otherwise.
-            Event::Subscribed(node) => self.prompt(&node, None),
+            Event::Announced(announcement) => {
+                self.trigger(&announcement.source, Some(announcement))
+            }
+            // Sync now, or announcements from before the subscription would be missed.
+            Event::Subscribed(node) => self.trigger(&node, None),
             Event::Listening(addresses) => drop(self.addresses.send_replace(addresses)),
         }
         false
     }
 
     fn on_linked(&mut self, link: Link) -> bool {
-        match link.peer().peer() {
-            Peer::Node { .. } => self.gate.note(link.peer(), "peer.admit", "as a node".into()),
-            Peer::Device => self.gate.note(link.peer(), "peer.admit", "as a device".into()),
-            Peer::Departing => {
-                self.gate.note(link.peer(), "peer.admit", "to hand over its log".into())
-            }
-            Peer::Guest => {}
-        }
-        let prompt = link.peer().node().map(|_| self.tend(link.clone()));
-        let is_node = prompt.is_some();
-        self.links.insert(link.id(), (link, prompt));
+        let detail = match link.peer().peer() {
+            Peer::Node { .. } => Some("as a node"),
+            Peer::Device => Some("as a device"),
+            Peer::Departing => Some("to hand over its log"),
+            Peer::Guest => None,
+        };
+        detail.inspect(|it| self.handshaker.log_peer(link.peer(), "peer.admit", it.to_string()));
+        let trigger = link.peer().node().map(|_| self.spawn_link_task(link.clone()));
+        let is_node = trigger.is_some();
+        self.links.insert(link.id(), (link, trigger));
         self.on_links_changed();
         is_node
     }
@@ -156,58 +176,68 @@ impl<N: Network> Reactor<N> {
         self.replica.team().map(|team| cbor::encode(&team.heads))
     }
 
-    fn prompt(&self, node: &PublicKey, news: Option<HeadAnnouncement>) {
+    fn trigger(&self, node: &PublicKey, announcement: Option<HeadAnnouncement>) {
         let links = self.links.values().filter(|(link, _)| link.peer().key() == node);
-        // Of several, an older one may lead to an address that the peer has left.
-        if let Some((_, Some(prompt))) =
+        // Prefer a direct link, and then the newest: an older link may lead to an address that the
+        // peer has left.
+        if let Some((_, Some(trigger))) =
             links.max_by_key(|(link, _)| (!link.is_relayed(), link.id()))
         {
             // A full queue means that a sync is due anyway.
-            let _ = prompt.try_send(news);
+            let _ = trigger.try_send(announcement);
         }
     }
 
-    /// Under a staleness limit, the neighbours are told at once that an admin has been heard from.
-    fn pass_on_word(&self) {
+    /// If the team has a staleness limit, tells the neighbours at once of a contact with an admin.
+    fn on_admin_contact(&self) {
         if self.replica.team().is_some_and(|team| team.staleness_limit.is_some()) {
-            self.prompt_all();
+            self.trigger_all();
         }
     }
 
-    fn prompt_all(&self) {
-        for prompt in self.links.values().filter_map(|(_, prompt)| prompt.as_ref()) {
-            let _ = prompt.try_send(None);
+    fn trigger_all(&self) {
+        for trigger in self.links.values().filter_map(|(_, trigger)| trigger.as_ref()) {
+            let _ = trigger.try_send(None);
         }
     }
 
     fn close(&mut self, id: u64, why: impl std::fmt::Display) {
         if let Some((link, _)) = self.links.remove(&id) {
             tracing::warn!("closing the connection to {:?}: {why}", link.peer().key());
-            self.gate.note(link.peer(), "peer.close", why.to_string());
+            self.handshaker.log_peer(link.peer(), "peer.close", why.to_string());
             self.network.close(id);
         }
     }
 
     fn on_change(&mut self) {
         self.on_links_changed();
-        self.heads().into_iter().for_each(|heads| self.network.announce(heads));
+        let Some(team) = self.replica.team() else { return };
+        self.network.announce(cbor::encode(&team.heads));
+        let previous = std::mem::replace(&mut self.announced, team.heads.clone());
+        if tracing::enabled!(tracing::Level::DEBUG) {
+            for record in crate::blocking(|| self.replica.beyond(&previous)).unwrap_or_default() {
+                let kind = record.kind();
+                tracing::debug!(record = ?record.hash(), %kind, "enforced and announced");
+            }
+        }
     }
 
-    /// Or each fault would leave relayed links behind, until every node had one to every gateway.
-    fn close_spare_relays(&mut self) {
+    /// Without this, each network fault would leave relayed links behind, until every node had one
+    /// to every gateway.
+    fn close_redundant_relays(&mut self) {
         let links = || self.links.values().map(|(link, _)| link);
         let relayed = links().filter(|link| link.is_relayed());
-        let spare = relayed.filter(|link| links().any(|other| link.gives_way_to(other)));
-        for id in spare.map(Link::id).collect::<Vec<_>>() {
+        let redundant = relayed.filter(|link| links().any(|other| link.is_superseded_by(other)));
+        for id in redundant.map(Link::id).collect::<Vec<_>>() {
             self.links.remove(&id);
             self.network.close(id);
         }
     }
 
-    /// Closes the links that are spare or whose peers the ledger no longer trusts, and says which
-    /// nodes are left.
+    /// Closes redundant links and links to peers that the ledger no longer trusts, and publishes
+    /// the remaining links.
     fn on_links_changed(&mut self) {
-        self.close_spare_relays();
+        self.close_redundant_relays();
         let withdrawn = self
             .links
             .iter()
@@ -219,6 +249,7 @@ impl<N: Network> Reactor<N> {
         let now = self.replica.now();
         let devices =
             self.links.values().filter(|(link, _)| matches!(link.peer().peer(), Peer::Device));
+        self.has_devices.send_replace(devices.clone().next().is_some());
         let logins = devices.filter_map(|(link, _)| team.as_ref()?.login_of(link.peer().key()));
         let left = logins.map(|login| Duration::from_millis(login.expires.saturating_sub(now)));
         self.next_expiry = Instant::now() + left.fold(LONGEST_WAIT, Duration::min);
@@ -226,48 +257,50 @@ impl<N: Network> Reactor<N> {
             self.links.values().map(|(link, _)| link).filter(|link| link.peer().node().is_some());
         let nodes: Vec<Link> = nodes.cloned().collect();
         if self.nodes.borrow().iter().map(Link::id).ne(nodes.iter().map(Link::id)) {
-            // Until the dialer has had its turn.
+            // Assume that a dial is coming, until `dial` has run and knows.
             self.is_dialing.send_replace(true);
             let old = self.nodes.send_replace(nodes);
-            self.gate.identity.note_linked(old.iter().map(|link| *link.peer().key()));
+            self.handshaker.identity.note_linked(old.iter().map(|link| *link.peer().key()));
         }
     }
 
-    /// Starts what runs on a link to a node for as long as that lasts.
-    fn tend(&mut self, link: Link) -> Prompt {
-        let (prompt, prompted) = mpsc::channel(MAX_NEWS);
+    /// Spawns the task that syncs, copies the audit log and re-attests on a link to a node.
+    fn spawn_link_task(&mut self, link: Link) -> Trigger {
+        let (trigger, triggered) = mpsc::channel(MAX_ANNOUNCEMENTS);
         let replica = self.replica.clone();
         let log = self.log.clone();
-        let fetched = self.fetched.0.clone();
-        let own = self.gate.key;
-        self.tasks.spawn(async move {
+        let fetched = self.on_fetched.clone();
+        let own = self.handshaker.key;
+        let span = link.peer().span.clone();
+        let task = async move {
             let why = tokio::select! {
-                () = keep_synced(&link, &replica, prompted, fetched) => return None,
+                () = keep_synced(&link, &replica, triggered, fetched) => return None,
                 () = audit::keep_copying(&link, &replica, &log, &own) => return None,
-                () = link.given_up() => MeshError::Unreachable("it is silent".into()),
-                why = vigil::keep(&link, &replica, &own) => why,
+                () = link.close_requested() => MeshError::Unreachable("it is silent".into()),
+                why = reattestation::keep(&link, &replica, &own) => why,
             };
             Some((link.id(), why))
-        });
-        prompt
+        };
+        self.tasks.spawn(task.instrument(span));
+        trigger
     }
 }
 
-/// Syncs with a node at once, whenever it has news, and now and then regardless.
+/// Syncs with a node at the start, on each trigger, and every [`SYNC_INTERVAL`].
 async fn keep_synced(
     link: &Link,
     replica: &Replica,
-    mut prompted: mpsc::Receiver<Option<HeadAnnouncement>>,
+    mut triggered: mpsc::Receiver<Option<HeadAnnouncement>>,
     fetched: mpsc::Sender<HeadAnnouncement>,
 ) {
     let mut waiting = Vec::new();
     loop {
         let pause = match link.sync(replica).await {
             Ok(_) => {
-                for news in waiting.drain(..).flatten() {
-                    let _ = fetched.send(news).await;
+                for announcement in waiting.drain(..).flatten() {
+                    let _ = fetched.send(announcement).await;
                 }
-                ANTI_ENTROPY
+                SYNC_INTERVAL
             }
             Err(error) => {
                 tracing::warn!("cannot sync with {:?}: {error}", link.peer().key());
@@ -275,7 +308,7 @@ async fn keep_synced(
                 RETRY
             }
         };
-        if timeout(pause, prompted.recv_many(&mut waiting, MAX_NEWS)).await == Ok(0) {
+        if timeout(pause, triggered.recv_many(&mut waiting, MAX_ANNOUNCEMENTS)).await == Ok(0) {
             return;
         }
     }

@@ -1,154 +1,155 @@
-//! Answering the requests that concern the mesh itself, and handing on the rest.
+//! Serves the requests that concern the mesh itself, and passes the rest to the daemon.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::sync::{Mutex, Semaphore, mpsc, watch};
+use tracing::{Instrument, Span};
 use umbra_ledger::{CvmId, PublicKey};
 use umbra_store::{AuditLog, Replica};
 
-use crate::gate::Gate;
-use crate::link::patiently;
-use crate::streams::Accept;
-use crate::wire::{self, Declined, NO_NEWS, Request};
-use crate::{Admitted, Link, MeshError, Peer, Refusal, Stream, audit, handover, sync, vigil};
+use crate::attested::handshaker::Handshaker;
+use crate::link::with_timeout;
+use crate::protocols::{audit, handover, reattestation, relay, sync};
+use crate::transport::streams::Accept;
+use crate::wire::{self, Declined, LONG_POLL};
+use crate::{Admitted, Call, Link, MeshError, Peer, Refusal, Stream};
 
 /// How many syncs of one peer are served at once. Each may hold a frame and a batch of records.
 const MAX_SYNCS: usize = 8;
-/// How long a neighbour has to confirm a change. The asker then tries it by another way.
-const CONFIRMATION: Duration = Duration::from_secs(2);
+/// How long a neighbour has to confirm a propagated change. The device then tries that node itself.
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A request from an admitted device or node.
-#[derive(Debug)]
 pub struct Incoming {
-    /// Who sent it.
+    /// The sender.
     pub peer: Arc<Admitted>,
-    /// What it asks for.
-    pub request: Request,
-    /// Its stream.
-    pub stream: Stream,
+    /// The request, with its responder.
+    pub call: Call,
+    /// The span in which to serve the request.
+    pub span: Span,
 }
 
 pub(super) struct Server {
-    pub(super) gate: Arc<Gate>,
+    pub(super) handshaker: Arc<Handshaker>,
     pub(super) replica: Arc<Replica>,
     pub(super) log: Arc<AuditLog>,
     pub(super) links: watch::Receiver<Vec<Link>>,
-    /// Takes the streams that other nodes have relayed to this one.
+    /// Receives the streams that other nodes have relayed to this one.
     pub(super) arrived: mpsc::Sender<Stream>,
-    pub(super) hand_on: Box<dyn Fn(Incoming) + Send + Sync>,
+    pub(super) serve_other: Box<dyn Fn(Incoming) + Send + Sync>,
     /// Held while a ticket is checked and used, so that two guests cannot both find it unused.
     pub(super) redeeming: Mutex<()>,
     pub(super) syncing: parking_lot::Mutex<HashMap<PublicKey, Weak<Semaphore>>>,
+    /// Each sync that is being served holds a receiver.
+    pub(super) served_syncs: watch::Sender<()>,
 }
 
 pub(super) fn acceptor(server: Arc<Server>) -> Accept {
     Arc::new(move |peer, stream| {
         let server = server.clone();
-        tokio::spawn(async move {
+        let span =
+            tracing::debug_span!(parent: &peer.span, "request", kind = tracing::field::Empty);
+        let serve = async move {
             if let Err(error) = server.serve(peer, Stream::accepted(stream)).await {
                 tracing::debug!("a request failed: {error}");
             }
-        });
+        };
+        tokio::spawn(serve.instrument(span));
     })
 }
 
 impl Server {
     async fn serve(&self, peer: Arc<Admitted>, mut stream: Stream) -> Result<(), MeshError> {
-        let request = match patiently(wire::receive(&mut stream, wire::MAX_OPENING)).await {
+        let call = match with_timeout(wire::receive(&mut stream, wire::MAX_REQUEST)).await {
             Err(MeshError::Protocol(_)) => {
-                let unknown =
-                    Declined::Failed("this node does not know that request; upgrade it".into());
-                return wire::answer::<()>(&mut stream, Err(unknown)).await;
+                let unknown = Declined::failed("this node does not know that request; upgrade it");
+                return wire::respond::<()>(&mut stream, Err(unknown)).await;
             }
-            request => request?,
+            request => Call::new(request?, stream),
         };
-        let outcome = match (request, peer.peer(), peer.withdrawn(&self.replica)) {
-            (_, _, Some(why)) => Err(Declined::Forbidden(why.to_string())),
-            (Request::HandOver(offered), Peer::Node { .. } | Peer::Departing, _) => {
-                let team = self.replica.team().ok_or(Refusal::Unknown)?;
-                return handover::serve(&self.log, &team, &peer, offered, &mut stream).await;
+        Span::current().record("kind", tracing::field::display(call.name()));
+        if let Some(refusal) = peer.withdrawn(&self.replica) {
+            return call.forbid(refusal).await;
+        }
+        let team = || self.replica.team().ok_or(Refusal::Unknown);
+        match (call, *peer.peer()) {
+            (Call::HandOver(offered, responder), Peer::Node { .. } | Peer::Departing) => {
+                handover::serve(&self.log, &*team()?, &peer, offered, responder).await
             }
-            (_, Peer::Departing, _) => Err(Declined::Forbidden(Refusal::CvmGone.to_string())),
-            (Request::Redeem(record), Peer::Guest, _) => {
-                let _alone = self.redeeming.lock().await;
-                super::guests::redeem(&self.replica, &peer, record).await
+            (call, Peer::Departing) => call.forbid(Refusal::CvmGone).await,
+            (Call::Redeem(record, mut responder), Peer::Guest) => {
+                let lock = self.redeeming.lock().await;
+                let outcome = super::guests::redeem(&self.replica, &peer, record).await;
+                drop(lock);
+                responder.send(outcome).await
             }
-            (Request::Redeem(_), ..) | (_, Peer::Guest, _) => {
-                Err(Declined::Forbidden("a guest, and only a guest, may redeem a ticket".into()))
+            (call @ Call::Redeem(..), _) | (call, Peer::Guest) => {
+                call.forbid("a guest, and only a guest, may redeem a ticket").await
             }
-            (Request::Sync(summary), ..) => {
-                let turns = self.turns_of(peer.key());
-                let _turn = patiently(async { Ok(turns.acquire().await) }).await?;
-                return sync::serve(&self.replica, &peer, summary, stream).await;
+            (Call::Sync(summary, responder), _) => {
+                let _in_progress = self.served_syncs.subscribe();
+                let permits = self.sync_permits(peer.key());
+                let _permit = with_timeout(async { Ok(permits.acquire().await) }).await?;
+                sync::serve(&self.replica, &peer, summary, responder).await
             }
-            (Request::Relay(search), ..) => {
-                return search.serve(stream, &self.gate.key, (&self.links, &self.arrived)).await;
+            (Call::Relay(search, responder), _) => {
+                relay::serve(search, responder, &self.handshaker.key, &self.links, &self.arrived)
+                    .await
             }
-            (Request::Propagate(cvms), ..) => {
-                return wire::answer(&mut stream, Ok(self.spread(&cvms).await)).await;
+            (Call::Propagate(cvms, mut responder), _) => {
+                responder.send(Ok(self.propagate(&cvms).await)).await
             }
-            (request @ (Request::Query(_) | Request::Chains { .. } | Request::Segments(_)), ..) => {
-                let team = self.replica.team().ok_or(Refusal::Unknown)?;
-                return audit::serve(&self.log, (team, &peer), request, &mut stream).await;
+            (call @ (Call::Query(..) | Call::Chains(..) | Call::Segments(..)), _) => {
+                audit::serve(&self.log, team()?, &peer, call).await
             }
-            (Request::WaitForChange(heads), ..) => {
+            (Call::WaitForChange(heads, mut responder), _) => {
                 let mut team = self.replica.watch();
                 let mut collateral = self.replica.collateral().watch();
+                let has_changed =
+                    team.wait_for(|it| it.as_ref().is_some_and(|it| it.heads != heads));
                 tokio::select! {
-                    _ = team.wait_for(|team| team.as_ref().is_some_and(|team| team.heads != heads)) => {}
+                    _ = has_changed => {}
                     _ = collateral.changed() => {}
-                    () = tokio::time::sleep(NO_NEWS) => {}
+                    () = tokio::time::sleep(LONG_POLL) => {}
                 }
+                responder.send(Ok(())).await
+            }
+            (Call::Attest(nonce, mut responder), _) => {
+                let own = &self.handshaker.key;
+                let data = reattestation::report_data(&self.replica.id(), &nonce, peer.key(), own);
+                let evidence = self.handshaker.identity.quote(peer.key(), &data).await;
+                responder.send(evidence.map_err(Declined::failed)).await
+            }
+            (call, _) => {
+                (self.serve_other)(Incoming { peer, call, span: Span::current() });
                 Ok(())
             }
-            (Request::Attest(nonce), ..) => {
-                let data =
-                    vigil::report_data(&self.replica.id(), &nonce, peer.key(), &self.gate.key);
-                let evidence = self.gate.identity.quote(peer.key(), &data).await;
-                let evidence = evidence.map_err(|error| Declined::Failed(error.to_string()));
-                return wire::answer(&mut stream, evidence).await;
-            }
-            (request, ..) => {
-                (self.hand_on)(Incoming { peer, request, stream });
-                return Ok(());
-            }
-        };
-        wire::answer(&mut stream, outcome).await
+        }
     }
 
-    fn turns_of(&self, peer: &PublicKey) -> Arc<Semaphore> {
+    fn sync_permits(&self, peer: &PublicKey) -> Arc<Semaphore> {
         let mut all = self.syncing.lock();
-        all.retain(|_, turns| turns.strong_count() > 0);
-        let turns = all
-            .get(peer)
-            .and_then(Weak::upgrade)
-            .unwrap_or_else(|| Semaphore::new(MAX_SYNCS).into());
-        all.insert(*peer, Arc::downgrade(&turns));
-        turns
+        all.retain(|_, permits| permits.strong_count() > 0);
+        let existing = all.get(peer).and_then(Weak::upgrade);
+        let permits = existing.unwrap_or_else(|| Semaphore::new(MAX_SYNCS).into());
+        all.insert(*peer, Arc::downgrade(&permits));
+        permits
     }
 
-    async fn spread(&self, cvms: &[CvmId]) -> Vec<CvmId> {
-        let mut links: Vec<_> = self
-            .links
-            .borrow()
-            .iter()
-            .filter_map(|it| Some((it.peer().node()?.0, it.clone())))
-            .collect();
+    /// Syncs with each of `cvms` that has a link, and returns those that synced.
+    async fn propagate(&self, cvms: &[CvmId]) -> Vec<CvmId> {
+        let with_cvm = |link: &Link| Some((link.peer().node()?.0, link.clone()));
+        let mut links = Vec::from_iter(self.links.borrow().iter().filter_map(with_cvm));
         links.retain(|(cvm, _)| cvms.contains(cvm));
         links.sort_by_key(|(cvm, link)| (*cvm, link.is_relayed()));
         links.dedup_by_key(|(cvm, _)| *cvm);
         let confirm = async |(cvm, link): (CvmId, Link)| {
-            tokio::time::timeout(CONFIRMATION, link.sync(&self.replica))
-                .await
-                .is_ok_and(|synced| synced.is_ok())
-                .then_some(cvm)
+            let synced = tokio::time::timeout(CONFIRM_TIMEOUT, link.sync(&self.replica)).await;
+            matches!(synced, Ok(Ok(_))).then_some(cvm)
         };
-        futures::future::join_all(links.into_iter().map(confirm))
-            .await
-            .into_iter()
-            .flatten()
-            .collect()
+        let confirmed = futures::future::join_all(links.into_iter().map(confirm)).await;
+        confirmed.into_iter().flatten().collect()
     }
 }

@@ -1,4 +1,4 @@
-//! A node's network, by libp2p.
+//! The libp2p implementation of [`Network`].
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
@@ -10,12 +10,13 @@ use libp2p::swarm::{ConnectionId, NetworkBehaviour, SwarmEvent};
 use libp2p::{Multiaddr, Transport, connection_limits, ping};
 use umbra_ledger::SigningKey;
 
-use crate::network::{Event, HeadAnnouncement, Network, Port, Way};
-use crate::nodes_only::NodesOnly;
-use crate::streams::{Linked, Streams};
-use crate::transport::{self, Relayed};
-use crate::upgrade::{self, Upgrade};
-use crate::{MeshError, Refusal, key_of, peer_id, relay};
+use crate::network::{DialTarget, Event, HeadAnnouncement, Network, NodeHandles};
+use crate::protocols::relay;
+use crate::transport::carrier::{self, Relayed};
+use crate::transport::nodes_only::NodesOnly;
+use crate::transport::streams::{Linked, Streams};
+use crate::transport::upgrade::{self, Upgrade};
+use crate::{MeshError, Refusal, key_of, peer_id};
 
 const TOPIC: &str = "umbra/1/heads";
 /// A link is closed after two pings in a row have gone unanswered.
@@ -26,10 +27,14 @@ const MAX_CONNECTIONS_PER_PEER: u32 = 256;
 
 pub(super) struct Swarm {
     swarm: libp2p::Swarm<Behaviour>,
-    dials: HashMap<ConnectionId, Way>,
-    /// Each link's id, and whether it is to a node.
-    links: HashMap<ConnectionId, (u64, bool)>,
+    dials: HashMap<ConnectionId, DialTarget>,
+    links: HashMap<ConnectionId, LinkInfo>,
     events: VecDeque<Event>,
+}
+
+struct LinkInfo {
+    id: u64,
+    is_to_node: bool,
 }
 
 #[derive(NetworkBehaviour)]
@@ -44,20 +49,20 @@ impl Swarm {
     pub(super) fn listen(
         key: &SigningKey,
         addresses: Vec<Multiaddr>,
-        port: Port,
+        port: NodeHandles,
     ) -> Result<Self, MeshError> {
-        let Port { gate, accept, links, relayed } = port;
+        let NodeHandles { handshaker, accept, links, relayed } = port;
         let own = key.public();
         let open = move |peer| {
             let links = links.borrow().clone();
             async move { relay::open(&links, own, key_of(&peer).ok_or(Refusal::Unknown)?).await }
                 .boxed()
         };
-        let carrier = Relayed::new(open, Some(relayed)).or_transport(transport::direct(true));
+        let carrier = Relayed::new(open, Some(relayed)).or_transport(carrier::direct(true));
         let limits = connection_limits::ConnectionLimits::default()
             .with_max_established_incoming(Some(MAX_CONNECTIONS))
             .with_max_established_per_peer(Some(MAX_CONNECTIONS_PER_PEER));
-        let upgrade = Upgrade::new(key, gate)?;
+        let upgrade = Upgrade::new(key, handshaker)?;
         let behaviour = Behaviour {
             limits: connection_limits::Behaviour::new(limits),
             streams: Streams::new(upgrade.clone(), accept),
@@ -69,7 +74,7 @@ impl Swarm {
         let mut swarm = upgrade.swarm(carrier.map(|io, _| io.into_inner()).boxed(), behaviour);
         for address in addresses {
             let listening = swarm.listen_on(address.clone());
-            listening.map_err(|error| MeshError::Listen(address, upgrade::innermost(&error)))?;
+            listening.map_err(|error| MeshError::Listen(address, upgrade::root_cause(&error)))?;
         }
         Ok(Self { swarm, dials: HashMap::new(), links: HashMap::new(), events: VecDeque::new() })
     }
@@ -78,29 +83,32 @@ impl Swarm {
         &mut self.swarm.behaviour_mut().gossip.inner
     }
 
+    fn finish_dial(&mut self, connection: ConnectionId) {
+        self.events.extend(self.dials.remove(&connection).map(|it| Event::Dialled(it, None)));
+    }
+
     fn translate(&mut self, event: SwarmEvent<BehaviourEvent>) -> Option<Event> {
         use gossipsub::Event::{Message, Subscribed};
         Some(match event {
             SwarmEvent::Behaviour(BehaviourEvent::Streams(Linked(connection, link))) => {
-                self.links.insert(connection, (link.id(), link.peer().node().is_some()));
-                self.events
-                    .extend(self.dials.remove(&connection).map(|way| Event::Dialled(way, None)));
+                let is_to_node = link.peer().node().is_some();
+                self.links.insert(connection, LinkInfo { id: link.id(), is_to_node });
+                self.finish_dial(connection);
                 Event::Linked(link)
             }
             SwarmEvent::OutgoingConnectionError { connection_id, error, .. } => {
                 Event::Dialled(self.dials.remove(&connection_id)?, Some(upgrade::failure(error)))
             }
             SwarmEvent::ConnectionClosed { connection_id, .. } => {
-                // It may close before its link has been told of.
-                self.events
-                    .extend(self.dials.remove(&connection_id).map(|way| Event::Dialled(way, None)));
-                Event::Closed(self.links.remove(&connection_id)?.0)
+                // A connection can close before its link has been reported.
+                self.finish_dial(connection_id);
+                Event::Closed(self.links.remove(&connection_id)?.id)
             }
             SwarmEvent::Behaviour(BehaviourEvent::Gossip(Message {
                 propagation_source,
                 message,
                 ..
-            })) => Event::Heard(HeadAnnouncement {
+            })) => Event::Announced(HeadAnnouncement {
                 id: HeadAnnouncement::id_of(&message.data),
                 source: key_of(&propagation_source)?,
             }),
@@ -108,8 +116,8 @@ impl Swarm {
                 Event::Subscribed(key_of(&peer_id)?)
             }
             SwarmEvent::Behaviour(BehaviourEvent::Ping(ping)) if ping.result.is_err() => {
-                // A device is spared: a laptop that sleeps, or a suspended command, may yet come back.
-                if let Some((_, true)) = self.links.get(&ping.connection) {
+                // Keep a device's link: a sleeping laptop or a suspended command may resume.
+                if self.links.get(&ping.connection).is_some_and(|it| it.is_to_node) {
                     self.swarm.close_connection(ping.connection);
                 }
                 return None;
@@ -123,35 +131,33 @@ impl Swarm {
 }
 
 impl Network for Swarm {
-    fn dial(&mut self, way: Way) {
-        let dialled = options(way.clone()).ok_or(Refusal::Unknown.into()).and_then(|options| {
+    fn dial(&mut self, target: DialTarget) {
+        let dialled = options(target.clone()).ok_or(Refusal::Unknown.into()).and_then(|options| {
             let connection = options.connection_id();
             self.swarm.dial(options).map(|()| connection).map_err(upgrade::failure)
         });
         match dialled {
-            Ok(connection) => drop(self.dials.insert(connection, way)),
-            Err(failure) => self.events.push_back(Event::Dialled(way, Some(failure))),
+            Ok(connection) => drop(self.dials.insert(connection, target)),
+            Err(failure) => self.events.push_back(Event::Dialled(target, Some(failure))),
         }
     }
 
     fn close(&mut self, link: u64) {
-        if let Some((connection, _)) = self.links.iter().find(|(_, (id, _))| *id == link) {
+        if let Some((connection, _)) = self.links.iter().find(|(_, it)| it.id == link) {
             self.swarm.close_connection(*connection);
         }
     }
 
     fn announce(&mut self, heads: Vec<u8>) {
-        // It fails if no node is listening, or if this is news that has gone round already.
+        // Publishing fails harmlessly if no node is subscribed, or if these heads were already
+        // gossiped.
         let _ = self.gossip().publish(IdentTopic::new(TOPIC), heads);
     }
 
-    fn pass_on(&mut self, HeadAnnouncement { id, source }: HeadAnnouncement) {
+    fn forward(&mut self, HeadAnnouncement { id, source }: HeadAnnouncement) {
         if let Some(source) = peer_id(&source) {
-            self.gossip().report_message_validation_result(
-                &MessageId::new(&id.0),
-                &source,
-                MessageAcceptance::Accept,
-            );
+            let id = MessageId::new(&id.0);
+            self.gossip().report_message_validation_result(&id, &source, MessageAcceptance::Accept);
         }
     }
 
@@ -168,11 +174,11 @@ impl Network for Swarm {
     }
 }
 
-fn options(way: Way) -> Option<DialOpts> {
-    let (key, addresses) = match way {
-        Way::Direct(key, addresses) => (key, addresses),
-        Way::Relayed(key) => (key, vec![transport::relayed_address()]),
-        Way::Anyone(address) => {
+fn options(target: DialTarget) -> Option<DialOpts> {
+    let (key, addresses) = match target {
+        DialTarget::Direct(key, addresses) => (key, addresses),
+        DialTarget::Relayed(key) => (key, vec![carrier::relayed_address()]),
+        DialTarget::AnyNode(address) => {
             return Some(DialOpts::unknown_peer_id().address(address).allocate_new_port().build());
         }
     };
@@ -180,8 +186,8 @@ fn options(way: Way) -> Option<DialOpts> {
     Some(dial.addresses(addresses).allocate_new_port().build())
 }
 
-/// Announcements are unsigned hints: the records that they prompt a node to fetch are what it
-/// checks. One is passed on only once this node can serve those records.
+/// Announcements are unsigned hints, because a node verifies the records that it then fetches. A
+/// node forwards an announcement only once it can serve those records.
 fn gossip() -> gossipsub::Behaviour {
     let config = gossipsub::ConfigBuilder::default()
         .validation_mode(gossipsub::ValidationMode::Anonymous)

@@ -11,10 +11,11 @@ use umbra_ledger::{Fmspc, SealingKey, Summary, TeamId, cbor};
 use umbra_store::{Listing, LogFilter, LogItem, Page};
 
 use super::*;
-use crate::admission::Claim;
+use crate::attested::admission::Claim;
+use crate::attested::handshake;
 use crate::hosts::Report;
+use crate::unlock;
 use crate::wire::{self, Declined, Health, Request};
-use crate::{handshake, relay, sync, unlock};
 
 const ID: Hash = Hash([0xbb; 32]);
 const TIME: u64 = 1_800_000_000_000;
@@ -25,7 +26,7 @@ fn typed<T: DeserializeOwned>(value: Value) -> T {
     serde_json::from_value(value).unwrap()
 }
 
-fn answer<T: DeserializeOwned>(value: Value) -> Result<T, Declined> {
+fn response<T: DeserializeOwned>(value: Value) -> Result<T, Declined> {
     Ok(typed(value))
 }
 
@@ -63,11 +64,11 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
         Subject::RootCrl, Subject::PlatformCrl, Subject::ProcessorCrl, Subject::QeIdentity, Subject::TcbInfo(Fmspc([6; 6])),
     ]);
 
-    let wanted = json!([
+    let filters = json!([
         {"traffic": {"cvms": [ID], "host": "*.example.test", "blocked": true}},
         {"events": {"actor": "alice", "action": "session", "member": ID}},
     ]);
-    golden.each::<LogFilter>("wanted", &typed::<Vec<_>>(wanted.clone()));
+    golden.each::<LogFilter>("wanted", &typed::<Vec<_>>(filters.clone()));
     golden.each::<Request>("request", &typed::<Vec<_>>(json!([
         {"sync": [ID]},
         {"redeem": record},
@@ -85,22 +86,22 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
         "escrow",
         {"relay": {"to": ID, "visited": [ID], "hops": 1}},
         {"spread": [ID]},
-        {"query": {"wanted": wanted[0], "since": TIME, "limit": 100, "ended": true, "after": 9}},
+        {"query": {"wanted": filters[0], "since": TIME, "limit": 100, "ended": true, "after": 9}},
         {"chains": {"cursor": [1, 2], "wait": true}},
         {"segments": [[chain, 3]]},
         {"hand_over": [[chain, 3]]},
     ])));
 
-    // Each of these travels within `Ok`.
-    golden.each::<sync::Message>("sync", &typed::<Vec<_>>(json!([
+    // Each of these is sent inside an `Ok`.
+    golden.each::<wire::SyncMessage>("sync", &typed::<Vec<_>>(json!([
         {"records": [record]},
         {"end": {"heads": [ID], "age": 5, "collateral": stamps}},
         {"collateral": documents},
         "stored",
     ])));
-    golden.each::<relay::Answer>("relay", &typed::<Vec<_>>(json!(["connected", {"not_found": [ID]}])));
+    golden.each::<wire::SearchResult>("relay", &typed::<Vec<_>>(json!(["connected", {"not_found": [ID]}])));
 
-    let what = json!([
+    let items = json!([
         {"request": {
             "decision": {"time": TIME, "method": "GET", "scheme": "https", "host": "a.test", "port": 443, "path": "/"},
             "outcome": {"of": 1, "status": 200, "bytes_out": 2, "bytes_in": 3},
@@ -109,23 +110,23 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
     ]);
     let heading = json!({"at": {"next": 3, "previous": ID}, "count": 1, "time": TIME, "entries": ID, "signature": signature});
     let health = json!({"ready": true, "fault": "why", "stale": true, "gateways": 2, "open": 3, "time": TIME, "heads": [ID]});
-    golden.each::<LogItem>("what", &typed::<Vec<_>>(what.clone()));
+    golden.each::<LogItem>("what", &typed::<Vec<_>>(items.clone()));
     golden.each("declined", &[Declined::Forbidden("why".into()), Declined::Failed("why".into())]);
     golden.each("answer", &[Ok(()), Err(Declined::Failed("why".into()))]);
-    golden.check("answer/attest", &answer::<Evidence>(evidence.clone()));
-    golden.check("answer/health", &answer::<Health>(health));
-    golden.check("answer/metrics", &answer::<Vec<wire::Metric>>(json!([{"name": "umbra_up", "help": "Up.", "value": 1}])));
-    golden.check("answer/sessions", &answer::<String>(json!("shell\0attached\x001\0sh\0")));
-    golden.check("answer/spread", &answer::<Vec<CvmId>>(json!([ID])));
-    golden.check("answer/query", &answer::<Page>(json!({"rows": [{"chain": chain, "number": 1, "what": what[0]}], "cursor": 9})));
-    golden.check("answer/chains", &answer::<Listing>(json!({"chains": [[chain, 3]], "cursor": [1, 2], "more": true})));
-    golden.check("answer/segments", &answer::<Vec<umbra_ledger::audit::Segment>>(json!([{"chain": chain, "heading": heading, "entries": [8]}])));
-    golden.check("answer/segments-with-age", &answer::<Vec<umbra_ledger::audit::Segment>>(json!([{"chain": chain, "heading": heading, "entries": [8], "age": 9}])));
+    golden.check("answer/attest", &response::<Evidence>(evidence.clone()));
+    golden.check("answer/health", &response::<Health>(health));
+    golden.check("answer/metrics", &response::<Vec<wire::Metric>>(json!([{"name": "umbra_up", "help": "Up.", "value": 1}])));
+    golden.check("answer/sessions", &response::<String>(json!("shell\0attached\x001\0sh\0")));
+    golden.check("answer/spread", &response::<Vec<CvmId>>(json!([ID])));
+    golden.check("answer/query", &response::<Page>(json!({"rows": [{"chain": chain, "number": 1, "what": items[0]}], "cursor": 9})));
+    golden.check("answer/chains", &response::<Listing>(json!({"chains": [[chain, 3]], "cursor": [1, 2], "more": true})));
+    golden.check("answer/segments", &response::<Vec<umbra_ledger::audit::Segment>>(json!([{"chain": chain, "heading": heading, "entries": [8]}])));
+    golden.check("answer/segments-with-age", &response::<Vec<umbra_ledger::audit::Segment>>(json!([{"chain": chain, "heading": heading, "entries": [8], "age": 9}])));
 
-    golden.check("host/summary", &answer::<Summary>(json!([ID])));
+    golden.check("host/summary", &response::<Summary>(json!([ID])));
     golden.check("host/records", &typed::<Vec<RawRecord>>(json!([record, withheld])));
-    golden.check("host/reports", &answer::<Vec<Report>>(json!([{"cvm": ID, "revision": ID, "address": "/ip4/192.0.2.7/tcp/4001", "fault": "why"}])));
-    // The release that answers an offer is among the ledger's seals.
+    golden.check("host/reports", &response::<Vec<Report>>(json!([{"cvm": ID, "revision": ID, "address": "/ip4/192.0.2.7/tcp/4001", "fault": "why"}])));
+    // The release that follows an offer is tested with the ledger's seals.
     golden.check("unlock/offer", &typed::<unlock::Offer>(json!({"key": ID, "evidence": evidence})));
     golden.check("unlock/report-data", &unlock::report_data(&TeamId::of(ID), &SealingKey([5; 32])).0.to_vec());
     golden.check("gossip/heads", &vec![ID]);

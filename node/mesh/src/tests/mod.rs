@@ -1,6 +1,6 @@
-//! A team with something to hide, and peers who are honest or not.
+//! Fixtures: a team with a private profile and a secret, and its honest and dishonest peers.
 
-mod crowds;
+mod floods;
 mod formats;
 mod handshake;
 mod limits;
@@ -12,28 +12,57 @@ use tempfile::TempDir;
 use umbra_attest::{Emulator, Flaw, Quoter, Quotes, enrolment_report_data};
 use umbra_ledger::act::*;
 use umbra_ledger::*;
-use umbra_ledger::{CvmId, TeamId};
-use umbra_store::Replica;
+use umbra_store::{AuditLog, Clock, Replica};
 
-use crate::Credential;
+use crate::{Client, Credential, Incoming, Link, Mesh, MeshError, Multiaddr, NodeConfig};
 
-/// In the name of the team's profile, and in that of its secret.
+/// The name of the team's profile and of its secret, which no handshake may reveal.
 const HIDDEN: &str = "confidential";
 const TICKET: u8 = 8;
 
 /// A team whose admin has made a profile and a secret, and then signed for two dev CVMs.
-struct World {
+struct TestTeam {
     records: Vec<RawRecord>,
     id: TeamId,
     cvms: [CvmId; 2],
 }
 
-struct Party {
+struct TestPeer {
     key: SigningKey,
     credential: Credential,
     replica: Arc<Replica>,
     machine: Option<Arc<Emulator>>,
     folder: TempDir,
+}
+
+impl TestPeer {
+    /// Starts the node on loopback. `serve` receives the requests that a daemon would.
+    async fn start(
+        &self,
+        seeds: Vec<Multiaddr>,
+        serve: impl Fn(Incoming) + Send + Sync + 'static,
+    ) -> (Mesh, Multiaddr) {
+        let Self { key, credential, replica, folder, .. } = self;
+        let config = NodeConfig {
+            key: key.clone(),
+            credential: credential.clone(),
+            replica: replica.clone(),
+            log: AuditLog::open(folder.path(), replica.id(), key.clone(), replica.clock()).unwrap(),
+            listen: vec!["/ip4/127.0.0.1/tcp/0".parse().unwrap()],
+            seeds,
+        };
+        let mesh = Mesh::start(config, serve).await.unwrap();
+        let address = mesh.addresses().borrow()[0].clone();
+        (mesh, address)
+    }
+
+    fn client(&self) -> Client {
+        Client::new(self.key.clone(), self.credential.clone(), self.replica.clone())
+    }
+
+    async fn dial(&self, address: &Multiaddr) -> Result<Link, MeshError> {
+        self.client().connect(address).await.map(|(link, _)| link)
+    }
 }
 
 fn key(seed: u8) -> SigningKey {
@@ -44,7 +73,7 @@ fn name(text: &str) -> umbra_rules::Name {
     text.parse().unwrap()
 }
 
-impl World {
+impl TestTeam {
     fn emulated() -> Self {
         Self::new(Attestation::Emulated, Measurements::Emulated)
     }
@@ -58,36 +87,33 @@ impl World {
         let first = Record::sign(&key(0), None, Vec::new(), 0, &found.into()).unwrap();
         let id = first.hash();
         let records = vec![first.raw().clone()];
-        let mut world = Self { records, id: TeamId::of(id), cvms: [CvmId::of(id); 2] };
-        world.sign(CreateProfile { name: name(HIDDEN), edits: Vec::new() });
-        let (hosts, headers) = Default::default();
+        let mut team = Self { records, id: TeamId::of(id), cvms: [CvmId::of(id); 2] };
+        team.sign(CreateProfile { name: name(HIDDEN), edits: Vec::new() });
         let binding = Binding {
             name: HIDDEN.parse().unwrap(),
             profile: None,
-            hosts,
-            headers,
+            hosts: Default::default(),
+            headers: Default::default(),
             ca: None,
             environment: [].into(),
             paths: [].into(),
         };
-        world.sign(SetSecret { binding, seals: Vec::new(), images: [].into() });
-        world.cvms = ["a", "b"]
-            .map(|cvm| {
-                world.sign(Launch {
-                    name: name(cvm),
-                    role: CvmRole::Dev,
-                    image: name("umbra"),
-                    provider: name("manual"),
-                    size: Size::default(),
-                    profiles: [].into(),
-                    ticket: key(TICKET).public(),
-                    expires: None,
-                    placement: None,
-                    kept: Vec::new(),
-                })
-            })
-            .map(CvmId::of);
-        world
+        team.sign(SetSecret { binding, seals: Vec::new(), images: [].into() });
+        team.cvms = ["a", "b"].map(|cvm| {
+            CvmId::of(team.sign(Launch {
+                name: name(cvm),
+                role: CvmRole::Dev,
+                image: name("umbra"),
+                provider: name("manual"),
+                size: Size::default(),
+                profiles: [].into(),
+                ticket: key(TICKET).public(),
+                expires: None,
+                placement: None,
+                kept: Vec::new(),
+            }))
+        });
+        team
     }
 
     fn sign(&mut self, act: impl Into<Act>) -> Hash {
@@ -97,16 +123,15 @@ impl World {
         record.hash()
     }
 
-    fn party(&self, key: SigningKey, credential: Credential, records: &[RawRecord]) -> Party {
+    fn peer(&self, key: SigningKey, credential: Credential, records: &[RawRecord]) -> TestPeer {
         let folder = TempDir::new().unwrap();
-        let replica =
-            Arc::new(Replica::open(folder.path(), self.id, umbra_store::Clock::system()).unwrap());
+        let replica = Arc::new(Replica::open(folder.path(), self.id, Clock::system()).unwrap());
         replica.absorb(records.to_vec()).unwrap();
-        Party { key, credential, replica, machine: None, folder }
+        TestPeer { key, credential, replica, machine: None, folder }
     }
 
-    fn device(&self) -> Party {
-        self.party(key(0), Credential::Device, &self.records)
+    fn device(&self) -> TestPeer {
+        self.peer(key(0), Credential::Device, &self.records)
     }
 
     fn boot(&self, cvm: usize, role: CvmRole, image: &str, flaw: Option<Flaw>) -> Emulator {
@@ -124,7 +149,7 @@ impl World {
         machine: Emulator,
         records: &[RawRecord],
         tamper: impl FnOnce(&mut Enrol),
-    ) -> Party {
+    ) -> TestPeer {
         let own = key(1 + cvm as u8);
         let cvm = self.cvms[cvm];
         let machine = Arc::new(machine);
@@ -136,23 +161,23 @@ impl World {
             Record::sign(&own, Some(self.id), vec![cvm.record()], 0, &enrol.into()).unwrap();
         let quotes = Arc::new(Quotes::new(machine.clone() as Arc<dyn Quoter>));
         let credential = Credential::Node { enrolment: enrolment.raw().clone(), quotes };
-        Party { machine: Some(machine), ..self.party(own, credential, records) }
+        TestPeer { machine: Some(machine), ..self.peer(own, credential, records) }
     }
 
     /// The second CVM's node, which has no ledger yet.
-    fn newcomer(&self, machine: Emulator) -> Party {
+    fn newcomer(&self, machine: Emulator) -> TestPeer {
         self.node(1, machine, &[], |_| {})
     }
 
     /// The first CVM's node, which has the whole ledger.
-    fn established(&self) -> Party {
+    fn established(&self) -> TestPeer {
         self.node(0, self.machine(0), &self.records, |_| {})
     }
 }
 
 /// A team with a dev CVM whose node has enrolled.
 pub(crate) fn team_with_a_node() -> Team {
-    let node = World::emulated().established();
+    let node = TestTeam::emulated().established();
     let Credential::Node { enrolment, .. } = node.credential else { unreachable!() };
     node.replica.absorb(vec![enrolment]).unwrap();
     Team::clone(&node.replica.team().unwrap())

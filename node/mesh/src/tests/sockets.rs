@@ -1,4 +1,4 @@
-//! A running node on loopback, and peers who do not keep to the protocol.
+//! A running node on loopback, with honest peers and with peers that break the protocol.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -12,60 +12,38 @@ use libp2p::swarm::{self, SwarmEvent};
 use libp2p::{Swarm, Transport, tcp, tls, yamux};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 use umbra_attest::{QuoteError, ReportData};
 
 use super::*;
-use crate::wire::Request;
-use crate::{Client, Link, Mesh, MeshError, Multiaddr, NodeConfig};
+use crate::Call;
+use crate::wire::Health;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// How both sides of multistream-select agree on the security upgrade.
 const NEGOTIATION: &[u8] = b"\x13/multistream/1.0.0\n\x16/umbra/attested-tls/1\n";
 
-/// Starts a node that echoes whatever follows a request that is handed on.
-async fn start(party: &Party) -> (Mesh, Multiaddr) {
-    let Party { key, credential, replica, .. } = party;
-    let key = key.clone();
-    let credential = credential.clone();
-    let replica = replica.clone();
-    let listen = vec!["/ip4/127.0.0.1/tcp/0".parse().unwrap()];
-    let seeds = Vec::new();
-    let log = umbra_store::AuditLog::open(
-        party.folder.path(),
-        replica.id(),
-        key.clone(),
-        umbra_store::Clock::system(),
-    )
-    .unwrap();
-    let mesh =
-        Mesh::start(NodeConfig { key, credential, replica, log, listen, seeds }, |incoming| {
-            let (mut from, mut to) = tokio::io::split(incoming.stream);
-            tokio::spawn(async move { tokio::io::copy(&mut from, &mut to).await });
-        });
-    let mesh = mesh.await.unwrap();
-    let address = mesh.addresses().borrow()[0].clone();
-    (mesh, address)
+/// Starts a node that echoes the bytes of a session.
+async fn start(node: &TestPeer) -> (Mesh, Multiaddr) {
+    let echo = |incoming: Incoming| {
+        let Call::Session(responder) = incoming.call else { return };
+        let (mut from, mut to) = tokio::io::split(responder.into_stream());
+        tokio::spawn(async move { tokio::io::copy(&mut from, &mut to).await });
+    };
+    node.start(Vec::new(), echo).await
 }
 
-fn client(party: &Party) -> Client {
-    Client::new(party.key.clone(), party.credential.clone(), party.replica.clone())
-}
-
-async fn dial(party: &Party, address: &Multiaddr) -> Result<Link, MeshError> {
-    client(party).connect(address).await.map(|(link, _)| link)
-}
-
-fn keypair(party: &Party) -> Keypair {
-    Keypair::ed25519_from_bytes(*party.key.seed()).unwrap()
+fn keypair(peer: &TestPeer) -> Keypair {
+    Keypair::ed25519_from_bytes(*peer.key.seed()).unwrap()
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_peer_that_offers_plain_libp2p_tls_gets_no_connection_though_its_key_is_a_members() {
-    let world = World::emulated();
-    let node = world.established();
-    let device = world.device();
+    let team = TestTeam::emulated();
+    let node = team.established();
+    let device = team.device();
     let (_mesh, address) = start(&node).await;
     let keypair = keypair(&device);
     let transport = tcp::tokio::Transport::default()
@@ -78,15 +56,15 @@ async fn a_peer_that_offers_plain_libp2p_tls_gets_no_connection_though_its_key_i
     plain.dial(address.clone()).unwrap();
     let event = plain.select_next_some().await;
     assert!(matches!(event, SwarmEvent::OutgoingConnectionError { .. }), "{event:?}");
-    dial(&device, &address).await.unwrap();
+    device.dial(&address).await.unwrap();
 }
 
-/// It is given both ends' keys, which is far more than a machine in the middle has.
+/// The attacker has both ends' keys, which is far more than a real one would have.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_machine_in_the_middle_gets_no_connection_and_reads_nothing_hidden() {
-    let world = World::emulated();
-    let node = world.established();
-    let peer = world.newcomer(world.machine(1));
+    let team = TestTeam::emulated();
+    let node = team.established();
+    let peer = team.newcomer(team.machine(1));
     let (_mesh, address) = start(&node).await;
     let port = address.to_string().rsplit('/').next().unwrap().parse::<u16>().unwrap();
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -121,83 +99,92 @@ async fn a_machine_in_the_middle_gets_no_connection_and_reads_nothing_hidden() {
         let _ = tokio::join!(tokio::io::copy(&mut from_peer, &mut to_node), back);
         read
     };
-    let (dialled, read) = tokio::join!(dial(&peer, &middle), relay);
+    let (dialled, read) = tokio::join!(peer.dial(&middle), relay);
     assert!(dialled.unwrap_err().to_string().contains("made for another connection"));
     assert!(String::from_utf8_lossy(&read).contains("alice") && !reveals(&read));
 
-    dial(&peer, &address).await.unwrap().sync(&peer.replica).await.unwrap();
+    peer.dial(&address).await.unwrap().sync(&peer.replica).await.unwrap();
     assert!(peer.replica.team().unwrap().profile(&name(HIDDEN)).is_some());
 }
 
-/// A machine that answers honestly until it is told to repeat its last quote.
-struct Repeating(Emulator, AtomicBool, parking_lot::Mutex<Vec<Evidence>>);
+/// A machine that makes honest quotes until it is told to repeat its last one.
+struct Repeating {
+    emulator: Emulator,
+    repeats: AtomicBool,
+    quotes: parking_lot::Mutex<Vec<Evidence>>,
+}
+
+impl Repeating {
+    fn install(node: &mut TestPeer, emulator: Emulator) -> Arc<Self> {
+        let machine =
+            Arc::new(Self { emulator, repeats: false.into(), quotes: Default::default() });
+        let Credential::Node { quotes, .. } = &mut node.credential else { unreachable!() };
+        *quotes = Arc::new(Quotes::new(machine.clone()));
+        machine
+    }
+}
 
 impl Quoter for Repeating {
     fn quote(&self, data: ReportData) -> BoxFuture<'_, Result<Evidence, QuoteError>> {
-        let mut given = self.2.lock();
-        if !self.1.load(Ordering::Relaxed) {
-            given.push(self.0.evidence(&data));
+        let mut quotes = self.quotes.lock();
+        if !self.repeats.load(Ordering::Relaxed) {
+            quotes.push(self.emulator.evidence(&data));
         }
-        Box::pin(std::future::ready(Ok(given.last().unwrap().clone())))
+        Box::pin(std::future::ready(Ok(quotes.last().unwrap().clone())))
     }
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn strangers_cost_no_quote_whatever_they_claim_and_a_member_costs_one() {
-    let world = World::emulated();
-    let mut node = world.established();
-    let device = world.device();
-    let machine = Arc::new(Repeating(world.machine(0), false.into(), Default::default()));
-    let Credential::Node { quotes, .. } = &mut node.credential else { unreachable!() };
-    *quotes = Arc::new(Quotes::new(machine.clone()));
+    let team = TestTeam::emulated();
+    let mut node = team.established();
+    let device = team.device();
+    let machine = Repeating::install(&mut node, team.machine(0));
     let (_mesh, address) = start(&node).await;
-    let stolen = world.newcomer(world.machine(1)).credential;
+    let stolen = team.newcomer(team.machine(1)).credential;
     for credential in [Credential::Device, Credential::Guest(None, key(20).into()), stolen] {
-        let stranger = world.party(key(21), credential, &world.records);
-        assert!(dial(&stranger, &address).await.unwrap_err().is_refusal());
+        let stranger = team.peer(key(21), credential, &team.records);
+        assert!(stranger.dial(&address).await.unwrap_err().is_refusal());
     }
-    assert_eq!(machine.2.lock().len(), 0);
-    dial(&device, &address).await.unwrap();
-    assert_eq!(machine.2.lock().len(), 1);
+    assert_eq!(machine.quotes.lock().len(), 0);
+    device.dial(&address).await.unwrap();
+    assert_eq!(machine.quotes.lock().len(), 1);
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_link_is_given_up_for_a_change_that_came_before_its_guard_or_only_in_a_refused_handshake()
-{
+async fn a_link_closes_for_a_change_that_precedes_its_guard_or_comes_in_a_refused_handshake() {
     for is_stored in [true, false] {
-        let mut world = World::emulated();
-        let node = world.established();
-        let device = world.device();
+        let mut team = TestTeam::emulated();
+        let node = team.established();
+        let device = team.device();
         let (_mesh, address) = start(&node).await;
-        let link = dial(&device, &address).await.unwrap();
-        let client = client(&device);
+        let link = device.dial(&address).await.unwrap();
+        let client = device.client();
         assert!(timeout(Duration::from_millis(50), client.guard(&link)).await.is_err());
-        world.sign(DistrustImage { image: name("umbra") });
-        let other = world.node(1, world.machine(1), &world.records, |_| {});
+        team.sign(DistrustImage { image: name("umbra") });
+        let other = team.node(1, team.machine(1), &team.records, |_| {});
         let (_other, address) = start(&other).await;
         if is_stored {
-            device.replica.absorb(world.records.clone()).unwrap();
+            device.replica.absorb(team.records.clone()).unwrap();
         }
-        let refused = async { assert!(is_stored || dial(&device, &address).await.is_err()) };
-        let (why, ()) = tokio::join!(biased; timeout(PATIENCE, client.guard(&link)), refused);
+        let refused = async { assert!(is_stored || device.dial(&address).await.is_err()) };
+        let (why, ()) = tokio::join!(biased; timeout(TIMEOUT, client.guard(&link)), refused);
         assert!(matches!(why.unwrap(), MeshError::NotAdmitted(_)));
     }
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_connection_attests_afresh_under_its_streams_and_is_given_up_on_a_stale_quote() {
-    let mut world = World::emulated();
-    world.sign(SetTcbPolicy { policy: TcbPolicy { interval: 1, ..TcbPolicy::default() } });
-    let mut node = world.established();
-    let device = world.device();
-    let machine = Arc::new(Repeating(world.machine(0), false.into(), Default::default()));
-    let Credential::Node { quotes, .. } = &mut node.credential else { unreachable!() };
-    *quotes = Arc::new(Quotes::new(machine.clone()));
+async fn a_connection_reattests_while_its_streams_run_and_closes_on_a_stale_quote() {
+    let mut team = TestTeam::emulated();
+    team.sign(SetTcbPolicy { policy: TcbPolicy { interval: 1, ..TcbPolicy::default() } });
+    let mut node = team.established();
+    let device = team.device();
+    let machine = Repeating::install(&mut node, team.machine(0));
     let (_mesh, address) = start(&node).await;
-    let link = dial(&device, &address).await.unwrap();
+    let link = device.dial(&address).await.unwrap();
     let first = link.peer().attested().unwrap();
-    let mut stream = link.open(&Request::Session).await.unwrap();
-    let client = client(&device);
+    let mut stream = link.request_session().await.unwrap().into_stream();
+    let client = device.client();
     let guarded = link.clone();
     let guard = tokio::spawn(async move { client.guard(&guarded).await });
     let mut echo = async || {
@@ -205,13 +192,53 @@ async fn a_connection_attests_afresh_under_its_streams_and_is_given_up_on_a_stal
         stream.write_u8(7).await.and(stream.flush().await).and(stream.read_u8().await)
     };
     let renewed = async {
-        while machine.2.lock().len() < 3 {
+        while machine.quotes.lock().len() < 3 {
             assert_eq!(echo().await.unwrap(), 7);
         }
     };
-    timeout(PATIENCE, renewed).await.unwrap();
+    timeout(TIMEOUT, renewed).await.unwrap();
     assert_ne!(link.peer().attested().unwrap().evidence(), first.evidence());
-    machine.1.store(true, Ordering::Relaxed);
-    let why = timeout(PATIENCE, guard).await.unwrap().unwrap();
+    machine.repeats.store(true, Ordering::Relaxed);
+    let why = timeout(TIMEOUT, guard).await.unwrap().unwrap();
     assert!(why.to_string().contains("made for another connection"), "{why}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn waiting_for_health_takes_one_request_and_polls_only_a_version_1_node() {
+    for sends_updates in [true, false] {
+        let team = TestTeam::emulated();
+        let node = team.established();
+        let ready = watch::Sender::new(false);
+        let changes = watch::Sender::new(());
+        let reads = watch::Sender::new(0);
+        let requests = watch::Sender::new(0);
+        let shared = (ready.clone(), changes.clone(), reads.clone(), requests.clone());
+        let serve = move |incoming: Incoming| {
+            let (ready, changes, reads, requests) = shared.clone();
+            let Call::Health(mut responder) = incoming.call else { return };
+            requests.send_modify(|count| *count += 1);
+            let health = move || {
+                let ready = *ready.borrow();
+                reads.send_modify(|count| *count += 1);
+                Health { ready, ..Health::default() }
+            };
+            tokio::spawn(async move {
+                match sends_updates {
+                    true => responder.send_updates(health, changes.subscribe()).await,
+                    false => responder.send(Ok(health())).await,
+                }
+            });
+        };
+        let (_mesh, address) = node.start(Vec::new(), serve).await;
+        let device = team.device();
+        let link = device.dial(&address).await.unwrap();
+        let become_ready = async {
+            reads.subscribe().wait_for(|count| *count > 0).await.unwrap();
+            ready.send_replace(true);
+            changes.send_replace(());
+        };
+        let (health, ()) = tokio::join!(timeout(TIMEOUT, link.wait_until_ready()), become_ready);
+        assert!(health.unwrap().unwrap().ready);
+        assert_eq!(*requests.borrow(), if sends_updates { 1 } else { 2 });
+    }
 }

@@ -1,4 +1,4 @@
-//! Who may be at the other end of a connection, by the ledger.
+//! The rules for admitting a peer, given the ledger.
 
 use std::sync::Arc;
 
@@ -15,22 +15,22 @@ use umbra_store::Replica;
 /// What this side proves about itself.
 #[derive(Clone)]
 pub enum Credential {
-    /// That its key is a member's device.
+    /// Its key belongs to a member's device.
     Device,
-    /// That it holds a ticket: for this invite, or without one a recovery key.
+    /// It holds the ticket of this invite. Without an invite, the key is a recovery key.
     Guest(Option<Hash>, Box<SigningKey>),
-    /// That the team's issuer has just logged it in.
+    /// The team's identity provider has just logged it in.
     Login(IdToken),
-    /// That it is a CVM.
+    /// It is the node of a CVM.
     Node {
-        /// The record that enrols its key.
+        /// The record that enrols the node's key.
         enrolment: RawRecord,
-        /// Where its quotes come from.
+        /// The source of the node's quotes.
         quotes: Arc<Quotes>,
     },
 }
 
-/// What a peer says that it is.
+/// What a peer claims to be.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Claim {
@@ -105,31 +105,35 @@ pub struct Admitted {
     /// A node's newest quote.
     attested: Option<Box<Mutex<Attested>>>,
     exporter: [u8; 32],
-    /// The replica's heads at the time. The peer may have been judged by newer records than these.
+    /// The replica's heads at admission. The peer may have been admitted by newer records that it
+    /// showed.
     judged_at: Vec<Hash>,
-    /// The editions of the collateral at the time.
+    /// The versions of the collateral at admission.
     pub(crate) judged_by: Vec<Stamp>,
-    /// Until when it may be unknown to the replica: it showed records that have yet to be synced.
-    excused_until: Time,
+    /// A peer that was admitted by records that it showed is unknown to the replica until those
+    /// records are synced. That is tolerated until this time.
+    grace_until: Time,
+    /// The connection's span, which is the parent of each request's span.
+    pub(crate) span: tracing::Span,
 }
 
-/// How long a peer has to bring the records by which it was admitted, or to hand over its log.
-const EXCUSE: Time = 60_000;
+/// How long a peer has to sync the records by which it was admitted, or to hand over its log.
+const GRACE_PERIOD: Time = 60_000;
 
-/// What a peer turned out to be.
+/// The kind of an admitted peer.
 #[derive(Debug, Clone, Copy)]
 pub enum Peer {
     /// A member's device.
     Device,
     /// The holder of a ticket or an ID token, who may only redeem it.
     Guest,
-    /// A node whose CVM has just gone, which may only hand over its log.
+    /// A node whose CVM has just been terminated. It may only hand over its log.
     Departing,
     /// A node.
     Node {
-        /// Its CVM.
+        /// The node's CVM.
         cvm: CvmId,
-        /// Its role.
+        /// The CVM's role.
         role: CvmRole,
     },
 }
@@ -140,7 +144,7 @@ impl Admitted {
         &self.key
     }
 
-    /// What the peer is.
+    /// The kind of the peer.
     pub fn peer(&self) -> &Peer {
         &self.peer
     }
@@ -150,7 +154,12 @@ impl Admitted {
         if let Peer::Node { cvm, role } = self.peer { Some((cvm, role)) } else { None }
     }
 
-    /// What a node has last proved.
+    /// Whether the peer is a gateway's node.
+    pub fn is_gateway(&self) -> bool {
+        matches!(self.peer, Peer::Node { role: CvmRole::Gateway, .. })
+    }
+
+    /// The peer's latest verified quote, if it is a node.
     pub fn attested(&self) -> Option<Attested> {
         self.attested.as_ref().map(|attested| attested.lock().clone())
     }
@@ -166,23 +175,24 @@ impl Admitted {
         }
     }
 
-    /// Why the ledger has since withdrawn its trust, if it has.
+    /// The reason to refuse the peer now, if the ledger has changed since its admission.
     pub fn withdrawn(&self, replica: &Replica) -> Option<Refusal> {
         let now = replica.now();
         let judge = || self.refused_by(&*replica.team()?, now);
         match judge()? {
-            Refusal::Unknown if self.is_excused(replica, now) => None,
-            // What ended the excuse may be the peer's own records, which have landed since.
+            Refusal::Unknown if self.is_in_grace_period(replica, now) => None,
+            // The peer's own records may have arrived just now and ended the grace period, so check
+            // again.
             Refusal::Unknown => judge(),
             why => Some(why),
         }
     }
 
-    /// The fold cannot tell what a newer record means for a peer that it does not know, so any that
-    /// could shut one out ends the excuse.
-    fn is_excused(&self, replica: &Replica, now: Time) -> bool {
+    /// The effect of a new record on an unknown peer cannot be computed. So the grace period ends
+    /// early if the replica gains any record of a kind that could revoke access.
+    fn is_in_grace_period(&self, replica: &Replica, now: Time) -> bool {
         let is_harmless = |it: &Record| !it.is_public() || matches!(it.act(), Act::Announce(_));
-        now <= self.excused_until
+        now <= self.grace_until
             && (replica.beyond(&self.judged_at))
                 .is_ok_and(|newer| newer.iter().all(|it| is_harmless(it)))
     }
@@ -191,22 +201,22 @@ impl Admitted {
         if team.heads == self.judged_at && !matches!(self.peer, Peer::Device | Peer::Departing) {
             return None;
         }
-        let standing = match &self.peer {
-            Peer::Device => device(team, &self.key, now),
+        let outcome = match &self.peer {
+            Peer::Device => check_device(team, &self.key, now),
             Peer::Guest => Ok(()),
-            Peer::Departing if now <= self.excused_until => Ok(()),
+            Peer::Departing if now <= self.grace_until => Ok(()),
             Peer::Departing => Err(Refusal::CvmGone),
             Peer::Node { cvm, .. } => team.cvms.get(cvm).ok_or(Refusal::Unknown).and_then(|cvm| {
-                in_good_standing(team, cvm, &self.key)?;
+                check_node(team, cvm, &self.key)?;
                 let holds = |it: &Mutex<Attested>| it.lock().still_holds(team, cvm, now);
                 Ok(self.attested.as_deref().map_or(Ok(()), holds)?)
             }),
         };
-        standing.err()
+        outcome.err()
     }
 }
 
-/// A peer whose key the team knows. It may be shown the charter, and asked for its quote.
+/// A peer whose key the team knows. It may see the redacted ledger, but is not admitted yet.
 pub(crate) enum Known<'a> {
     Device,
     Guest,
@@ -223,7 +233,7 @@ impl Claim {
         now: Time,
     ) -> Result<Known<'a>, Refusal> {
         match self {
-            Self::Device => device(team, key, now).map(|()| Known::Device),
+            Self::Device => check_device(team, key, now).map(|()| Known::Device),
             Self::Login(token) => may_log_in(team, token, key, now).map(|()| Known::Guest),
             Self::Guest { invite: Some(invite), proof } => {
                 let invitation = team.invitations.get(invite).ok_or(Refusal::TicketUnknown)?;
@@ -250,7 +260,7 @@ impl Claim {
                 {
                     return Err(Refusal::Unknown);
                 }
-                in_good_standing(team, cvm, key)?;
+                check_node(team, cvm, key)?;
                 let sealing = enrol.sealing;
                 let evidence = enrol.evidence.clone();
                 Ok(Known::Node(
@@ -262,23 +272,33 @@ impl Claim {
     }
 }
 
+/// What a peer's evidence is verified against.
+pub(crate) struct Verification<'a> {
+    pub(crate) judge: &'a Judge,
+    /// The team including the records that the peer has shown.
+    pub(crate) team: &'a Team,
+    /// The team by this side's replica alone.
+    pub(crate) stored: Option<&'a Team>,
+    pub(crate) collateral: &'a Collateral,
+    pub(crate) now: Time,
+}
+
 impl Known<'_> {
-    /// Completes the judgement. A node needs a quote that carries `expected`. `stored` is the
-    /// team without what the peer has shown.
+    /// Admits the peer. A node's `evidence` must hold a valid quote over `expected`.
     pub(crate) fn admit(
         self,
-        (judge, team, collateral): (&Judge, &Team, &Collateral),
-        (key, exporter): (PublicKey, [u8; 32]),
-        proof: (&Evidence, &ReportData),
-        stored: Option<&Team>,
-        now: Time,
+        &Verification { judge, team, stored, collateral, now }: &Verification<'_>,
+        key: PublicKey,
+        exporter: [u8; 32],
+        evidence: &Evidence,
+        expected: &ReportData,
     ) -> Result<Admitted, Refusal> {
         let (peer, attested) = match self {
             Self::Device => (Peer::Device, None),
             Self::Guest => (Peer::Guest, None),
             Self::Departing => (Peer::Departing, None),
             Self::Node(cvm, enrolled) => {
-                let attested = judge.attest(team, collateral, cvm, proof.0, proof.1, now)?;
+                let attested = judge.attest(team, collateral, cvm, evidence, expected, now)?;
                 if cvm.nodes.is_empty() {
                     judge.attest_enrolment(team, collateral, cvm, &enrolled, now)?;
                 }
@@ -297,7 +317,8 @@ impl Known<'_> {
             exporter,
             judged_at,
             judged_by: collateral.stamps(),
-            excused_until: if is_stored { 0 } else { now + EXCUSE },
+            grace_until: if is_stored { 0 } else { now + GRACE_PERIOD },
+            span: tracing::Span::current(),
         })
     }
 }
@@ -321,7 +342,7 @@ pub(crate) fn may_log_in(
 ) -> Result<(), Refusal> {
     let (member, _) = team.sign_on.judge(token, &team.id, key, now)?;
     let is_removed = team.members.get(&member).is_some_and(|it| it.role.is_none())
-        || device(team, key, now) == Err(Refusal::Removed);
+        || check_device(team, key, now) == Err(Refusal::Removed);
     match team.member_with(key) {
         _ if is_removed => Err(Refusal::Removed),
         Some(holder) if holder.id != member => Err(Refusal::OtherMember),
@@ -329,7 +350,7 @@ pub(crate) fn may_log_in(
     }
 }
 
-fn device(team: &Team, key: &PublicKey, now: Time) -> Result<(), Refusal> {
+fn check_device(team: &Team, key: &PublicKey, now: Time) -> Result<(), Refusal> {
     match team.devices.iter().rfind(|device| device.key == *key) {
         _ if team.login_of(key).is_some_and(|it| it.expires <= now) => Err(Refusal::LoginExpired),
         _ if team.member_with(key).is_some() => Ok(()),
@@ -339,7 +360,7 @@ fn device(team: &Team, key: &PublicKey, now: Time) -> Result<(), Refusal> {
     }
 }
 
-fn in_good_standing(team: &Team, cvm: &Cvm, key: &PublicKey) -> Result<(), Refusal> {
+fn check_node(team: &Team, cvm: &Cvm, key: &PublicKey) -> Result<(), Refusal> {
     if cvm.is_gone() {
         Err(Refusal::CvmGone)
     } else if cvm.nodes.iter().any(|node| node.key != *key) {

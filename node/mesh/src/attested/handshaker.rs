@@ -1,4 +1,4 @@
-//! Driving the handshake over any channel, and logging what comes of it.
+//! Runs the handshake over a byte stream, and logs the outcome.
 
 use std::sync::Arc;
 
@@ -8,19 +8,19 @@ use umbra_ledger::audit::Event;
 use umbra_ledger::{PublicKey, Team};
 use umbra_store::{AuditLog, Replica};
 
-use crate::handshake::{Channel, Handshake, Identity, Message, Proof, Step};
+use crate::attested::handshake::{Channel, Handshake, Identity, Message, Proof, Step};
 use crate::{Admitted, Credential, MeshError, Refusal, blocking, wire};
 
-/// One side's means of attesting connections.
-pub struct Gate {
+/// Runs all handshakes of one device or node.
+pub struct Handshaker {
     pub(crate) identity: Identity,
     pub(crate) key: PublicKey,
-    /// A node's.
+    /// Only a node has an audit log.
     log: Option<Arc<AuditLog>>,
 }
 
-impl Gate {
-    /// The gate of whoever has `key`.
+impl Handshaker {
+    /// Creates the handshaker of the device or node that has `key`.
     pub fn new(
         key: PublicKey,
         credential: Credential,
@@ -30,18 +30,22 @@ impl Gate {
         Arc::new(Self { identity: Identity::new(credential, replica), key, log })
     }
 
-    /// Runs the handshake, and gives the peer with the team by which it was judged. `on_known` is
-    /// called once the peer is no stranger.
+    /// Runs the handshake, and returns the peer and the team that it was verified against. Calls
+    /// `on_known` as soon as the peer is recognised, which is before it is admitted.
+    #[tracing::instrument(
+        name = "connection", level = "debug", parent = None, skip_all,
+        fields(peer = ?channel.remote, side = ?channel.side, name)
+    )]
     pub async fn attest(
         &self,
         io: &mut (impl AsyncRead + AsyncWrite + Unpin),
         channel: Channel,
         on_known: impl Fn(),
     ) -> Result<(Admitted, Arc<Team>), MeshError> {
-        let outcome = self.converse(io, channel, on_known).await;
-        let last_word = match &outcome {
+        let outcome = self.drive(io, channel, on_known).await;
+        let last_message = match &outcome {
             Err(MeshError::NotAdmitted(refusal)) => {
-                self.note_refusal(&channel.remote, refusal);
+                self.log_refusal(&channel.remote, refusal);
                 Message::Refused(refusal.to_string())
             }
             Err(MeshError::Quote(QuoteError::Busy)) => Message::Busy,
@@ -51,11 +55,11 @@ impl Gate {
             }
             _ => return outcome,
         };
-        let _ = wire::send(io, &last_word).await;
+        let _ = wire::send(io, &last_message).await;
         outcome
     }
 
-    async fn converse(
+    async fn drive(
         &self,
         io: &mut (impl AsyncRead + AsyncWrite + Unpin),
         channel: Channel,
@@ -69,22 +73,27 @@ impl Gate {
                 match step {
                     Step::Send(message) => wire::send(io, &message).await?,
                     Step::Quote(report_data, collateral) => {
-                        // The peer has nothing to say now. If it hangs up, it gives up its place in the queue.
+                        // The peer must not send anything now. If it disconnects, drop its place in
+                        // the queue for quotes.
                         let evidence = tokio::select! {
                             evidence = self.identity.quote(&channel.remote, &report_data) => evidence?,
-                            _ = io.read_u8() => return Err(MeshError::Unreachable("it hung up".into())),
+                            _ = io.read_u8() => return Err(MeshError::Unreachable("it disconnected".into())),
                         };
                         wire::send(io, &Message::Proof(Proof { evidence, collateral })).await?;
                     }
                     Step::Keep(collateral) => {
-                        // It is in use from here on, even if the disk is full.
+                        // The collateral takes effect even if it cannot be written to disk.
                         let kept = blocking(|| replica.collateral().keep(&collateral));
                         let _ = kept.inspect_err(|error| tracing::warn!("{error}"));
                     }
-                    Step::Admit(admitted, team) => return Ok((admitted, team)),
+                    Step::Admit(admitted, team) => {
+                        admitted.span.record("name", team.signer_name(admitted.key()));
+                        tracing::debug!("admitted as {:?}", admitted.peer());
+                        return Ok((admitted, team));
+                    }
                 }
             }
-            let message = wire::receive(io, wire::MAX_OUTLINE_PAGE).await?;
+            let message = wire::receive(io, wire::MAX_REDACTED_PAGE).await?;
             steps = blocking(|| handshake.receive(message, replica.now()))?;
             if handshake.knows_peer() {
                 on_known();
@@ -92,8 +101,9 @@ impl Gate {
         }
     }
 
-    /// Logs what became of an admitted peer. A new node's key is not in the ledger yet, but its CVM is.
-    pub(crate) fn note(&self, peer: &Admitted, action: &str, detail: String) {
+    /// Logs an event about an admitted peer. A node is named by its CVM, because a new node's key
+    /// is not in the ledger yet.
+    pub(crate) fn log_peer(&self, peer: &Admitted, action: &str, detail: String) {
         self.log(peer.key(), action, detail, |team, event| {
             match peer.node().and_then(|(id, _)| team.cvms.get(&id)) {
                 Some(cvm) => {
@@ -104,9 +114,10 @@ impl Gate {
         });
     }
 
-    /// Strangers can make any number of keys, so they are all one actor, and cannot fill either log.
-    fn note_refusal(&self, peer: &PublicKey, why: &Refusal) {
-        let is_news = self.log(peer, "peer.refuse", why.to_string(), |_, event| {
+    /// Unknown peers can create any number of keys. They are logged as one actor, so that their
+    /// refusals count as repeats and cannot fill the audit log or the diagnostic log.
+    fn log_refusal(&self, peer: &PublicKey, why: &Refusal) {
+        let is_new = self.log(peer, "peer.refuse", why.to_string(), |_, event| {
             match event.concerns.is_empty() {
                 true => Event {
                     actor: "stranger".into(),
@@ -116,12 +127,12 @@ impl Gate {
                 false => event,
             }
         });
-        if is_news {
+        if is_new {
             tracing::warn!("refused peer {peer:?}: {why}");
         }
     }
 
-    /// Says whether it is not a repeat.
+    /// Returns false if the event repeats a recent one.
     fn log(
         &self,
         peer: &PublicKey,

@@ -1,4 +1,4 @@
-//! Keeping a connection attested for as long as it lasts, beside the streams that run on it.
+//! Re-attestation: keeps verifying a peer while its connection lasts, without pausing its streams.
 
 use std::time::Duration;
 
@@ -7,67 +7,67 @@ use umbra_attest::{Attested, ReportData};
 use umbra_ledger::{Evidence, PublicKey, TeamId};
 use umbra_store::Replica;
 
-use crate::wire::Request;
 use crate::{Link, MeshError, Refusal, blocking};
 
-/// How long past its time a peer may go on failing to make a quote, as a busy one may.
+/// How long a busy peer may keep failing to send a quote that is due.
 const OVERDUE: Duration = Duration::from_secs(120);
 const RETRY: Duration = Duration::from_secs(5);
 const LONGEST_INTERVAL: u64 = 365 * 86_400;
 
-/// What a later quote carries. The handshake has tied `prover` to the connection already.
+/// The report data of a re-attestation. The handshake has already bound `prover` to the connection.
 pub(crate) fn report_data(
     team: &TeamId,
     nonce: &[u8; 32],
-    asker: &PublicKey,
+    verifier: &PublicKey,
     prover: &PublicKey,
 ) -> ReportData {
-    ReportData::over("umbra/1/afresh", &[&team.0, nonce, &asker.0, &prover.0])
+    ReportData::over("umbra/1/afresh", &[&team.0, nonce, &verifier.0, &prover.0])
 }
 
-/// Asks a node for a new quote at the team's interval, and judges its last one again whenever the
-/// charter or the collateral changes. Resolves with the reason why the link must close.
+/// Requests a new quote at the team's interval, and verifies the latest quote again whenever the
+/// charter or the collateral changes. Resolves with the reason once the link must close.
 pub(crate) async fn keep(link: &Link, replica: &Replica, own: &PublicKey) -> MeshError {
-    // Side by side, so that a node which stalls the one cannot hold up the other.
+    // These run concurrently, so that a node cannot escape a change of the charter by stalling its
+    // quote.
     tokio::select! {
-        why = renew(link, replica, own) => why,
-        why = review(link, replica) => why,
+        why = reattest_periodically(link, replica, own) => why,
+        why = recheck_on_change(link, replica) => why,
     }
 }
 
-async fn renew(link: &Link, replica: &Replica, own: &PublicKey) -> MeshError {
+async fn reattest_periodically(link: &Link, replica: &Replica, own: &PublicKey) -> MeshError {
     let mut team = replica.watch();
-    let mut proved = Instant::now();
+    let mut last_attested = Instant::now();
     loop {
         let policy = team.borrow_and_update().as_ref().map(|team| team.tcb.clone());
         let interval = policy.unwrap_or_default().interval.clamp(1, LONGEST_INTERVAL);
-        if timeout_at(proved + Duration::from_secs(interval), team.changed()).await.is_ok() {
+        if timeout_at(last_attested + Duration::from_secs(interval), team.changed()).await.is_ok() {
             continue;
         }
-        let insist = async {
+        let with_retries = async {
             loop {
-                match afresh(link, replica, own).await {
+                match reattest(link, replica, own).await {
                     Err(error) if !error.is_refusal() => sleep(RETRY).await,
                     judged => return judged,
                 }
             }
         };
-        match timeout(OVERDUE, insist).await {
+        match timeout(OVERDUE, with_retries).await {
             Ok(Ok(attested)) => link.peer().renew(attested),
             Ok(Err(refusal)) => return refusal,
             Err(_) => {
-                return MeshError::Unreachable("it has not attested afresh in two minutes".into());
+                return MeshError::Unreachable("it has not re-attested in two minutes".into());
             }
         }
-        proved = Instant::now();
+        last_attested = Instant::now();
     }
 }
 
-async fn review(link: &Link, replica: &Replica) -> MeshError {
+async fn recheck_on_change(link: &Link, replica: &Replica) -> MeshError {
     let mut team = replica.watch();
     let mut collateral = replica.collateral().watch();
     let mut shown = replica.watch_shown();
-    // Either may have changed since the handshake.
+    // The team and the collateral may have changed since the handshake.
     team.mark_changed();
     if collateral.borrow().stamps() != link.peer().judged_by {
         collateral.mark_changed();
@@ -75,8 +75,9 @@ async fn review(link: &Link, replica: &Replica) -> MeshError {
     loop {
         tokio::select! {
             _ = team.changed() => {}
-            // A change that shuts out every node reaches this side in no other way. The peer may be
-            // newer than what was shown.
+            // A change that revokes every node can reach this side only as records shown in a
+            // refused handshake. `Unknown` is ignored, because the peer may be newer than those
+            // records.
             _ = shown.changed() => {
                 let team = shown.borrow_and_update().clone();
                 match team.and_then(|team| link.peer().refused_by(&team, replica.now())) {
@@ -98,18 +99,14 @@ async fn review(link: &Link, replica: &Replica) -> MeshError {
     }
 }
 
-async fn afresh(link: &Link, replica: &Replica, own: &PublicKey) -> Result<Attested, MeshError> {
-    // The collateral by which it was last judged may have lapsed.
+async fn reattest(link: &Link, replica: &Replica, own: &PublicKey) -> Result<Attested, MeshError> {
+    // Sync first, because this side's collateral may have expired since the last quote.
     link.sync(replica).await?;
     let nonce = umbra_ledger::random();
-    let (evidence, _) = link.ask(&Request::Attest(nonce)).await?;
-    let attested = judge(
-        link,
-        replica,
-        &evidence,
-        &report_data(&replica.id(), &nonce, own, link.peer().key()),
-    )?;
-    tracing::debug!("{:?} has attested afresh", link.peer().key());
+    let evidence = link.request_quote(nonce).await?.receive().await?;
+    let expected = report_data(&replica.id(), &nonce, own, link.peer().key());
+    let attested = judge(link, replica, &evidence, &expected)?;
+    tracing::debug!("re-attested");
     Ok(attested)
 }
 
@@ -122,7 +119,7 @@ fn judge(
     let team = replica.team();
     let collateral = replica.collateral().get();
     let cvm = team.as_ref().zip(link.peer().node()).and_then(|(team, (id, _))| team.cvms.get(&id));
-    // The records by which the peer was admitted may be on their way still.
+    // The records by which the peer was admitted may not have been synced yet.
     let (team, cvm) =
         team.as_ref().zip(cvm).ok_or(MeshError::Failed("its CVM is unknown".into()))?;
     let now = replica.now();

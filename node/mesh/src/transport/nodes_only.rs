@@ -1,4 +1,4 @@
-//! Keeps a behaviour from ever learning of a connection whose peer is not a node.
+//! Hides the connections of devices and guests from a libp2p behaviour, such as gossip.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use libp2p::swarm::{
     THandlerOutEvent, ToSwarm, dummy,
 };
 
-use crate::upgrade::Upgrade;
+use crate::transport::upgrade::Upgrade;
 
 pub(crate) struct NodesOnly<B> {
     pub(crate) inner: B,
@@ -28,10 +28,11 @@ impl<B: NetworkBehaviour> NodesOnly<B> {
 
     fn handler(
         &mut self,
-        (connection, peer): (ConnectionId, PeerId),
+        connection: ConnectionId,
+        peer: PeerId,
         inner: impl FnOnce(&mut B) -> Result<THandler<B>, ConnectionDenied>,
     ) -> Result<THandler<Self>, ConnectionDenied> {
-        if self.upgrade.passed(&peer).is_none_or(|(admitted, _)| admitted.node().is_none()) {
+        if self.upgrade.passed(&peer).is_none_or(|it| it.peer.node().is_none()) {
             return Ok(Either::Right(dummy::ConnectionHandler));
         }
         self.connections.insert(connection);
@@ -50,7 +51,7 @@ impl<B: NetworkBehaviour> NetworkBehaviour for NodesOnly<B> {
         local: &Multiaddr,
         remote: &Multiaddr,
     ) -> Result<THandler<Self>, ConnectionDenied> {
-        self.handler((connection, peer), |inner| {
+        self.handler(connection, peer, |inner| {
             inner.handle_established_inbound_connection(connection, peer, local, remote)
         })
     }
@@ -63,7 +64,7 @@ impl<B: NetworkBehaviour> NetworkBehaviour for NodesOnly<B> {
         role: Endpoint,
         port: PortUse,
     ) -> Result<THandler<Self>, ConnectionDenied> {
-        self.handler((connection, peer), |inner| {
+        self.handler(connection, peer, |inner| {
             inner.handle_established_outbound_connection(connection, peer, address, role, port)
         })
     }

@@ -1,13 +1,13 @@
-//! Telling a host what the team has signed.
+//! Sends a host the team's records, and receives its reports.
 //!
-//! A host has no quote and is no part of the mesh. It is given what any known key gets before it
-//! has attested, the ledger's outline, and works out from the signatures what it should run.
+//! A host has no quote and is not part of the mesh. It receives the redacted ledger, as any known
+//! key does before it has attested, and works out from the signed records which CVMs it should run.
 //!
 //! ```text
 //! device or node              host
 //!                       <-    summary
 //! records..., no more   ->
-//!                       <-    reports, if the team knows the teller's key
+//!                       <-    reports, if the team knows the sender's key
 //! ```
 
 use std::collections::VecDeque;
@@ -26,44 +26,44 @@ use umbra_ledger::{
 };
 use umbra_store::Replica;
 
-use crate::Address;
-use crate::handshake::Side;
-use crate::link::patiently;
-use crate::upgrade::{SECURITY, agree};
+use crate::attested::handshake::Side;
+use crate::link::with_timeout;
+use crate::transport::tls;
+use crate::transport::upgrade::{SECURITY, negotiate};
 use crate::wire::{self, Declined};
-use crate::{MeshError, Refusal, tls};
+use crate::{Address, MeshError, Refusal};
 
-const CONNECT: Duration = Duration::from_secs(5);
-/// How many tellers are served at a time, each for up to 30 s.
-const MAX_TELLERS: usize = 256;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How many connections a host serves at a time, each for up to 30 s.
+const MAX_CONNECTIONS: usize = 256;
 
-/// What a host says of one of its CVMs.
+/// A host's report on one of its CVMs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
     /// The CVM.
     pub cvm: CvmId,
-    /// The record that gave the image and size with which it was last started.
+    /// The record that set the image and size with which the CVM was last started.
     pub revision: Option<Hash>,
-    /// Where its node can be dialled, while that runs.
+    /// The address of the CVM's node, while the node runs.
     pub address: Option<String>,
-    /// Why it could not be started, stopped or deleted.
+    /// Why the CVM could not be started, stopped or deleted.
     pub fault: Option<String>,
-    /// In an emulated team, the key of the gateway's node that it runs.
+    /// For a gateway in an emulated team, the key of its node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<PublicKey>,
 }
 
-/// A host's side.
+/// The host's side of the protocol.
 pub trait Listener: Send + Sync + 'static {
-    /// What it holds.
+    /// A summary of the records that the host holds.
     fn summary(&self) -> Summary;
     /// Checks and stores records.
     fn take(&self, records: Vec<RawRecord>) -> Result<(), String>;
-    /// Its CVMs, or `None` if the team does not know `asker`.
-    fn reports(&self, asker: &PublicKey) -> Option<Vec<Report>>;
+    /// Reports on the host's CVMs, or `None` if the team does not know `requester`.
+    fn reports(&self, requester: &PublicKey) -> Option<Vec<Report>>;
 }
 
-/// Gives `host` what it lacks of the outline.
+/// Sends `host` the part of the redacted ledger that it lacks, and returns its reports.
 pub async fn tell(
     host: &Host,
     key: &SigningKey,
@@ -73,29 +73,31 @@ pub async fn tell(
         MeshError::Unreachable(format!("host {} at {}: {why}", host.name, host.address))
     };
     let address: Address = host.address.parse().map_err(|why| unreachable(&why))?;
-    let socket = timeout(CONNECT, address.connect()).await;
+    let socket = timeout(CONNECT_TIMEOUT, address.connect()).await;
     let socket =
         socket.map_err(|_| unreachable(&"nothing within 5 s"))?.map_err(|why| unreachable(&why))?;
     socket.set_nodelay(true)?;
-    patiently(async {
-        let stream =
-            TlsConnector::from(tls::client(key)?).connect(tls::nameless(), socket.compat()).await?;
+    with_timeout(async {
+        let stream = TlsConnector::from(tls::client(key)?)
+            .connect(tls::no_server_name(), socket.compat())
+            .await?;
         if tls::peer(stream.get_ref().1) != Some(host.key) {
             return Err(Refusal::Unknown.into());
         }
         let mut stream = stream.compat();
-        let Summary(held) = wire::answered(&mut stream).await?;
+        let Summary(held) = wire::read_response(&mut stream).await?;
         let records = block_in_place(|| replica.redacted_beyond(&held))?;
         for page in wire::pages(records.into_iter()).chain([Vec::new()]) {
             wire::send(&mut stream, &page).await?;
         }
-        wire::answered(&mut stream).await
+        wire::read_response(&mut stream).await
     })
     .await
 }
 
-/// Whether `gateway` is where its record says, as far as that matters and can be checked. An admin
-/// can assign one to a host and run its node on a laptop, but cannot answer at the host's address.
+/// Whether the host that `gateway` is assigned to confirms that it runs the gateway's node. An
+/// admin could assign a gateway to a host and run its node on a laptop, but could not respond with
+/// the host's key. True if the gateway's place is not a host.
 pub async fn is_in_its_place(
     team: &Team,
     gateway: &Cvm,
@@ -109,37 +111,40 @@ pub async fn is_in_its_place(
     reports.iter().any(|report| report.cvm == gateway.id && report.node == node)
 }
 
-/// The key that the node at `address` proves by TLS. No handshake follows.
+/// The key that the node at `address` proves in TLS. The attestation handshake is not run.
 pub async fn key_at(address: SocketAddr, own: &SigningKey) -> Option<PublicKey> {
-    let ask = async {
+    let connect = async {
         let socket = TcpStream::connect(address).await?.compat();
-        let socket = agree(socket, Side::Dialer, SECURITY).await?;
-        let stream = TlsConnector::from(tls::client(own)?).connect(tls::nameless(), socket).await?;
+        let socket = negotiate(socket, Side::Dialer, SECURITY).await?;
+        let stream =
+            TlsConnector::from(tls::client(own)?).connect(tls::no_server_name(), socket).await?;
         Ok::<_, MeshError>(tls::peer(stream.get_ref().1))
     };
-    timeout(CONNECT, ask).await.ok()?.ok()?
+    timeout(CONNECT_TIMEOUT, connect).await.ok()?.ok()?
 }
 
-/// Serves tellers for ever.
+/// Serves the host's side. Returns only if TLS cannot be set up.
 pub async fn listen(socket: TcpListener, key: &SigningKey, host: Arc<impl Listener>) -> MeshError {
     let acceptor = match tls::server(key) {
         Ok(config) => TlsAcceptor::from(config),
         Err(error) => return error.into(),
     };
-    let mut tellers = VecDeque::<JoinHandle<()>>::new();
+    let mut connections = VecDeque::<JoinHandle<()>>::new();
     loop {
         let Ok((socket, _)) = socket.accept().await else {
             sleep(Duration::from_millis(10)).await;
             continue;
         };
-        // The oldest makes room, so that strangers who stall cannot keep a teller out.
-        tellers.retain(|it| !it.is_finished());
-        tellers.drain(..tellers.len().saturating_sub(MAX_TELLERS - 1)).for_each(|it| it.abort());
+        // Drop the oldest connections, so that peers that stall cannot lock a device or node out.
+        connections.retain(|it| !it.is_finished());
+        connections
+            .drain(..connections.len().saturating_sub(MAX_CONNECTIONS - 1))
+            .for_each(|it| it.abort());
         let acceptor = acceptor.clone();
         let host = host.clone();
-        tellers.push_back(tokio::spawn(async move {
-            if let Err(error) = patiently(serve(socket, acceptor, &*host)).await {
-                tracing::debug!("a teller failed: {error}");
+        connections.push_back(tokio::spawn(async move {
+            if let Err(error) = with_timeout(serve(socket, acceptor, &*host)).await {
+                tracing::debug!("a connection failed: {error}");
             }
         }));
     }
@@ -152,16 +157,18 @@ async fn serve(
 ) -> Result<(), MeshError> {
     socket.set_nodelay(true)?;
     let stream = acceptor.accept(socket.compat()).await?;
-    let teller = tls::peer(stream.get_ref().1).ok_or(Refusal::Unknown)?;
+    let requester = tls::peer(stream.get_ref().1).ok_or(Refusal::Unknown)?;
     let mut stream = stream.compat();
-    wire::answer(&mut stream, Ok(host.summary())).await?;
-    let answer = loop {
-        let page: Vec<RawRecord> = wire::receive(&mut stream, wire::MAX_OUTLINE_PAGE).await?;
+    wire::respond(&mut stream, Ok(host.summary())).await?;
+    let response = loop {
+        let page: Vec<RawRecord> = wire::receive(&mut stream, wire::MAX_REDACTED_PAGE).await?;
         if page.is_empty() {
-            break host.reports(&teller).ok_or(Declined::Forbidden(Refusal::Unknown.to_string()));
+            break host
+                .reports(&requester)
+                .ok_or(Declined::Forbidden(Refusal::Unknown.to_string()));
         } else if let Err(why) = block_in_place(|| host.take(page)) {
             break Err(Declined::Failed(why));
         }
     };
-    wire::answer(&mut stream, answer).await
+    wire::respond(&mut stream, response).await
 }

@@ -1,7 +1,7 @@
-//! libp2p's TLS, in which each side proves an Ed25519 key, with nothing kept of a session.
+//! libp2p's TLS, in which each side proves an Ed25519 key. Sessions are never resumed.
 //!
-//! The certificates and their checks are libp2p's. The configuration is ours, since libp2p's prefers
-//! ChaCha20, at a third of the speed of AES-GCM, and writes session keys to `SSLKEYLOGFILE`.
+//! libp2p makes and checks the certificates. The configuration is our own, because libp2p's prefers
+//! ChaCha20, which has a third of the speed of AES-GCM, and writes session keys to `SSLKEYLOGFILE`.
 
 use std::io;
 use std::sync::Arc;
@@ -33,7 +33,8 @@ pub(crate) fn client(key: &SigningKey) -> io::Result<Arc<ClientConfig>> {
     let mut config = (builder.map_err(io::Error::other)?.dangerous())
         .with_custom_certificate_verifier(Arc::new(AnyKey))
         .with_client_cert_resolver(own);
-    (config.alpn_protocols, config.resumption) = (vec![ALPN.into()], Resumption::disabled());
+    config.alpn_protocols = vec![ALPN.into()];
+    config.resumption = Resumption::disabled();
     Ok(Arc::new(config))
 }
 
@@ -43,7 +44,8 @@ pub(crate) fn server(key: &SigningKey) -> io::Result<Arc<ServerConfig>> {
     let mut config =
         (builder.map_err(io::Error::other)?.with_client_cert_verifier(Arc::new(AnyKey)))
             .with_cert_resolver(own);
-    (config.alpn_protocols, config.send_tls13_tickets) = (vec![ALPN.into()], 0);
+    config.alpn_protocols = vec![ALPN.into()];
+    config.send_tls13_tickets = 0;
     Ok(Arc::new(config))
 }
 
@@ -54,8 +56,8 @@ fn certified(key: &SigningKey) -> io::Result<(Arc<CryptoProvider>, Arc<SingleCer
     Ok((provider.into(), Arc::new(CertifiedKey::new(vec![certificate], private).into())))
 }
 
-/// libp2p's TLS sends no name, and rustls sends none for an address.
-pub(crate) fn nameless() -> ServerName<'static> {
+/// A server name for which rustls sends no SNI, as libp2p's TLS requires.
+pub(crate) fn no_server_name() -> ServerName<'static> {
     std::net::Ipv4Addr::UNSPECIFIED.into()
 }
 
@@ -64,7 +66,8 @@ pub(crate) fn peer(connection: &CommonState) -> Option<PublicKey> {
     crate::key_of(&certificate::parse(connection.peer_certificates()?.first()?).ok()?.peer_id())
 }
 
-/// Accepts whoever proves a key. The handshake that follows judges whose it is.
+/// Accepts any peer that proves a key. The handshake that follows decides whether to admit that
+/// key.
 #[derive(Debug)]
 struct AnyKey;
 
@@ -84,11 +87,8 @@ macro_rules! signatures {
             leaf: &CertificateDer<'_>,
             signed: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            certificate::parse(leaf)?.verify_signature(
-                signed.scheme,
-                message,
-                signed.signature(),
-            )?;
+            let certificate = certificate::parse(leaf)?;
+            certificate.verify_signature(signed.scheme, message, signed.signature())?;
             Ok(HandshakeSignatureValid::assertion())
         }
 
@@ -151,7 +151,7 @@ mod tests {
         let [dialer, listener] = [(); 2].map(|()| SigningKey::generate());
         let meet = async |client: Arc<ClientConfig>, server: Arc<ServerConfig>| {
             let (near, far) = tokio::io::duplex(1 << 16);
-            let connect = TlsConnector::from(client).connect(nameless(), near.compat());
+            let connect = TlsConnector::from(client).connect(no_server_name(), near.compat());
             let (near, far) =
                 tokio::try_join!(connect, TlsAcceptor::from(server).accept(far.compat())).ok()?;
             let suite = near.get_ref().1.negotiated_cipher_suite()?.suite();
@@ -169,8 +169,8 @@ mod tests {
         let borrowed = Arc::new(SingleCertAndKey::from(CertifiedKey::new(vec![shown], private)));
         let mut false_client = (*client).clone();
         let mut false_server = (*server).clone();
-        (false_client.client_auth_cert_resolver, false_server.cert_resolver) =
-            (borrowed.clone(), borrowed);
+        false_client.client_auth_cert_resolver = borrowed.clone();
+        false_server.cert_resolver = borrowed;
         assert_eq!(meet(false_client.into(), server).await, None);
         assert_eq!(meet(client, false_server.into()).await, None);
     }

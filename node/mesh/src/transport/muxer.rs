@@ -1,4 +1,4 @@
-//! yamux, on a task of its own. libp2p's adapter would wake every protocol of a connection for each
+//! Runs yamux on its own task. libp2p's adapter would wake every protocol of a connection for each
 //! frame, and cannot let a stream's window grow.
 
 use std::future::poll_fn;
@@ -13,17 +13,18 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinHandle, yield_now};
 use yamux::{Connection, ConnectionError, Mode, Stream};
 
-use crate::handshake::Side;
+use crate::attested::handshake::Side;
 use crate::link::MAX_STREAMS;
 
-/// What streams may add in all to their first 256 KiB of window, as the round trip calls for it.
+/// How much all windows of a connection may grow beyond their initial 256 KiB, for long round
+/// trips.
 const WINDOW_GROWTH: usize = 128 << 20;
 /// With its header, a frame fills four TLS records.
 const FRAME: usize = (64 << 10) - 12;
 
 pub(crate) struct Muxer {
-    /// `None` once it is closing.
-    openings: Option<mpsc::Sender<oneshot::Sender<Stream>>>,
+    /// `None` once the connection is closing.
+    stream_requests: Option<mpsc::Sender<oneshot::Sender<Stream>>>,
     opened: Option<oneshot::Receiver<Stream>>,
     accepted: mpsc::Receiver<Stream>,
     task: JoinHandle<Result<(), ConnectionError>>,
@@ -34,24 +35,20 @@ impl Muxer {
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         side: Side,
     ) -> Self {
-        // Passing yamux's own limit would close the connection, so links stop well short of it.
+        // Exceeding yamux's own limit would close the connection, so set it well above the links'
+        // limit.
         let mut config = yamux::Config::default();
         let streams = 2 * MAX_STREAMS + 1024;
-        config
-            .set_max_connection_receive_window(Some(
-                streams * yamux::DEFAULT_CREDIT as usize + WINDOW_GROWTH,
-            ))
-            .set_max_num_streams(streams)
-            .set_split_send_size(FRAME);
-        let connection = Connection::new(
-            Batching { io: BufWriter::with_capacity(FRAME + 12, io), has_waited: false },
-            config,
-            if side == Side::Dialer { Mode::Client } else { Mode::Server },
-        );
-        let (openings, wanted) = mpsc::channel(1);
+        let window = streams * yamux::DEFAULT_CREDIT as usize + WINDOW_GROWTH;
+        config.set_max_connection_receive_window(Some(window));
+        config.set_max_num_streams(streams).set_split_send_size(FRAME);
+        let io = Batching { io: BufWriter::with_capacity(FRAME + 12, io), has_waited: false };
+        let mode = if side == Side::Dialer { Mode::Client } else { Mode::Server };
+        let connection = Connection::new(io, config, mode);
+        let (stream_requests, wanted) = mpsc::channel(1);
         let (accept, accepted) = mpsc::channel(MAX_STREAMS);
         let task = tokio::spawn(drive(connection, wanted, accept));
-        Self { openings: Some(openings), opened: None, accepted, task }
+        Self { stream_requests: Some(stream_requests), opened: None, accepted, task }
     }
 }
 
@@ -76,10 +73,10 @@ async fn drive(
                 opening.take().map(|it| it.send(stream));
                 continue;
             }
-            // Past the limit a stream is dropped, which its sender sees as a reset.
-            let _ = accept.try_send(
-                ready!(connection.poll_next_inbound(cx)).ok_or(ConnectionError::Closed)??,
-            );
+            // If the queue is full, the stream is dropped and the peer sees a reset.
+            let stream =
+                ready!(connection.poll_next_inbound(cx)).ok_or(ConnectionError::Closed)??;
+            let _ = accept.try_send(stream);
         }
     })
     .await?;
@@ -101,10 +98,10 @@ impl StreamMuxer for Muxer {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Stream, Self::Error>> {
-        let Self { openings, opened, .. } = self.get_mut();
+        let Self { stream_requests, opened, .. } = self.get_mut();
         let waiting = opened.get_or_insert_with(|| {
             let (opening, opened) = oneshot::channel();
-            let _ = openings.as_ref().map(|it| it.try_send(opening));
+            let _ = stream_requests.as_ref().map(|it| it.try_send(opening));
             opened
         });
         let stream = ready!(waiting.poll_unpin(cx));
@@ -113,13 +110,13 @@ impl StreamMuxer for Muxer {
     }
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
-        self.openings = None;
-        // The task lets go of the channel as it ends.
+        self.stream_requests = None;
+        // The task drops its end of the channel when it finishes.
         while ready!(self.accepted.poll_recv(cx)).is_some() {}
         Poll::Ready(Ok(()))
     }
 
-    /// `poll_inbound` tells of the end.
+    /// There are no events: `poll_inbound` reports that the connection has closed.
     fn poll(
         self: Pin<&mut Self>,
         _: &mut Context<'_>,
@@ -134,11 +131,12 @@ impl Drop for Muxer {
     }
 }
 
-/// yamux flushes after each frame, and reads only once it has no more to write. So flushing then, and
-/// only then, sends all that is waiting in one TLS record and one system call.
+/// Batches frames. yamux flushes after each frame, and reads only when it has nothing more to
+/// write. This type ignores those flushes and flushes on a read instead, so that all waiting frames
+/// go out in one TLS record and one system call.
 struct Batching<T> {
     io: BufWriter<T>,
-    /// Whether other tasks have had their turn to add to what is waiting.
+    /// Whether this task has yielded once, so that other tasks could add frames to the batch.
     has_waited: bool,
 }
 
@@ -152,7 +150,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin> AsyncRead for Batching<T> {
         if self.has_waited {
             let _ = pin!(yield_now()).poll(cx);
         } else {
-            // If it cannot all go now, the task is woken when more can, and reads again.
+            // If the flush is incomplete, the task is woken when the socket is writable, and reads
+            // again.
             let _ = Pin::new(&mut self.io).poll_flush(cx)?;
         }
         Pin::new(&mut self.io).poll_read(cx, buf)
@@ -193,7 +192,7 @@ mod tests {
     const SYN: u8 = 1;
     const ACK: u8 = 2;
 
-    /// The far end of a muxer, which speaks yamux by hand.
+    /// A peer that writes raw yamux frames to a muxer.
     struct Sender(DuplexStream, Muxer);
 
     impl Sender {
@@ -213,8 +212,9 @@ mod tests {
             }
         }
 
-        /// Sends `total` bytes to a reader that keeps up. Gives the most credit that came at once,
-        /// which is at least half of the window, and the stream, which keeps its window.
+        /// Sends `total` bytes to a reader that keeps up. Returns the largest window update, which
+        /// is at least half of the window, and the stream, which holds its window until it is
+        /// dropped.
         async fn flood(&mut self, id: u32, total: u32) -> (u32, Stream) {
             self.send(WINDOW_UPDATE, SYN, id, 0).await;
             let mut stream = self.1.accepted.recv().await.unwrap();
@@ -246,7 +246,8 @@ mod tests {
     async fn the_windows_of_a_connection_grow_up_to_the_limit_between_them() {
         let (near, far) = tokio::io::duplex(1 << 20);
         let mut sender = Sender(far, Muxer::new(near.compat(), Side::Listener));
-        // A window grows whenever half of it is used within two round trips, so this one is long.
+        // A window grows whenever half of it is used within two round trips, so fake a long round
+        // trip.
         let ping = sender.next(PING, 0).await;
         tokio::time::sleep(Duration::from_secs(2)).await;
         sender.send(PING, ACK, 0, ping).await;

@@ -1,5 +1,5 @@
-//! The ways that bytes reach a peer: TCP, WebSockets, and a stream through other nodes. Whichever it
-//! is, the same security upgrade runs over it from end to end.
+//! The carriers of a connection: TCP, WebSockets, and streams relayed by other nodes. The same
+//! end-to-end security upgrade runs on each.
 
 use std::io;
 use std::pin::Pin;
@@ -7,7 +7,6 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures::future::{self, BoxFuture, FutureExt};
-use futures::{AsyncRead, AsyncWrite};
 use libp2p::core::transport::timeout::TransportTimeout;
 use libp2p::core::transport::{Boxed, DialOpts, ListenerId, TransportError, TransportEvent};
 use libp2p::multiaddr::Protocol;
@@ -15,24 +14,21 @@ use libp2p::{Multiaddr, PeerId, Transport, dns, tcp, websocket};
 use tokio::sync::mpsc;
 use tokio_util::compat::TokioAsyncReadCompatExt;
 
+use crate::link::Io;
 use crate::{MeshError, Stream};
 
-/// After this long TCP's own retries are so far apart that a new attempt is quicker.
-const CONNECT: Duration = Duration::from_secs(5);
-/// How much may wait in the kernel to be sent. With more, a download on a slow network would queue
-/// seconds of data ahead of a keystroke or a record, out of reach of the multiplexer's fairness.
+/// After this long, TCP's own retries are so far apart that a new attempt is quicker.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The limit on unsent bytes in the kernel. Without it, a download on a slow network would queue
+/// seconds of data ahead of a keystroke or a record, where the multiplexer cannot interleave them.
 #[cfg(target_os = "linux")]
 const MAX_UNSENT: u32 = 32 << 10;
 
-/// Ours hold a few TLS records. A stranger could make a node set aside whatever this allows.
+/// Our messages hold a few TLS records. An unknown peer can make a node allocate this much.
 const MAX_WEBSOCKET_MESSAGE: usize = 128 << 10;
 
-/// Bytes in both directions.
-pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
-
-/// TCP and WebSockets, to addresses and names. `may_need_tls` says whether a WebSocket may be behind a
-/// proxy that ends TLS, for which this machine's roots must be read.
+/// TCP and WebSockets, to IP addresses and DNS names. With `may_need_tls`, loads the system's root
+/// certificates, to reach a WebSocket behind a proxy that terminates TLS.
 pub(crate) fn direct(may_need_tls: bool) -> Boxed<Box<dyn Io>> {
     let sockets = || {
         let tcp = tcp::tokio::Transport::new(tcp::Config::new().nodelay(true)).map(|socket, _| {
@@ -40,9 +36,9 @@ pub(crate) fn direct(may_need_tls: bool) -> Boxed<Box<dyn Io>> {
             let _ = socket2::SockRef::from(&socket.0).set_tcp_notsent_lowat(MAX_UNSENT);
             socket
         });
-        TransportTimeout::with_outgoing_timeout(tcp, CONNECT).boxed()
+        TransportTimeout::with_outgoing_timeout(tcp, CONNECT_TIMEOUT).boxed()
     };
-    // A machine without resolvers can still dial addresses.
+    // A machine without a DNS resolver can still dial IP addresses.
     let named =
         || dns::tokio::Transport::system(sockets()).map_or_else(|_| sockets(), Transport::boxed);
     let mut websockets = websocket::Config::new(named());
@@ -57,7 +53,7 @@ pub(crate) fn direct(may_need_tls: bool) -> Boxed<Box<dyn Io>> {
     websockets.or_transport(named()).map(|io, _| Box::new(io) as Box<dyn Io>).boxed()
 }
 
-/// The address of any peer, by way of other nodes.
+/// The address prefix that selects the [`Relayed`] transport.
 pub(crate) fn relayed_address() -> Multiaddr {
     Protocol::P2pCircuit.into()
 }
@@ -68,9 +64,9 @@ pub(crate) fn is_relayed(address: &Multiaddr) -> bool {
 
 /// The transport whose connections are streams through other nodes.
 pub(crate) struct Relayed<F> {
-    /// Opens one that leads to a peer.
+    /// Opens a relayed stream to a peer.
     open: F,
-    /// Those that have led here.
+    /// The streams that other nodes have relayed to this node.
     arrived: Option<mpsc::Receiver<Stream>>,
     listener: ListenerId,
 }

@@ -1,7 +1,7 @@
 //! The libp2p behaviour that turns each connection into a [`Link`].
 //!
-//! Streams go straight between a connection's task and their users, without a trip through the
-//! swarm, and any number may be opening at once.
+//! Streams pass directly between a connection's task and their users, bypassing the swarm's event
+//! loop, and any number may be opening at once.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -19,14 +19,14 @@ use libp2p::swarm::{
 use libp2p::{PeerId, StreamProtocol};
 use tokio::sync::mpsc;
 
-use crate::link::Opening;
-use crate::transport::Io;
-use crate::upgrade::Upgrade;
+use crate::link::{Io, StreamRequest};
+use crate::transport::carrier::is_relayed;
+use crate::transport::upgrade::Upgrade;
 use crate::{Admitted, Link, Refusal};
 
 const PROTOCOL: StreamProtocol = StreamProtocol::new("/umbra/stream/1");
 
-/// Takes a stream that the peer has opened. It must not block.
+/// Receives each stream that a peer opens. It must not block.
 pub type Accept = Arc<dyn Fn(Arc<Admitted>, Box<dyn Io>) + Send + Sync>;
 
 /// A connection has been established.
@@ -52,11 +52,11 @@ impl Streams {
         peer: PeerId,
         address: &Multiaddr,
     ) -> Result<Handler, ConnectionDenied> {
-        let (peer, _) =
-            self.upgrade.passed(&peer).ok_or_else(|| ConnectionDenied::new(Refusal::Unknown))?;
-        let (link, requested) = Link::new(peer.clone(), crate::transport::is_relayed(address));
+        let passed = self.upgrade.passed(&peer);
+        let peer = passed.ok_or_else(|| ConnectionDenied::new(Refusal::Unknown))?.peer;
+        let (link, requested) = Link::new(peer.clone(), is_relayed(address));
         self.tentative.push(Linked(connection, link));
-        Ok(Handler { peer, requested, wanted: true, accept: self.accept.clone() })
+        Ok(Handler { peer, requested, is_held: true, accept: self.accept.clone() })
     }
 }
 
@@ -105,9 +105,9 @@ impl NetworkBehaviour for Streams {
 
 pub(crate) struct Handler {
     peer: Arc<Admitted>,
-    requested: mpsc::Receiver<Opening>,
+    requested: mpsc::Receiver<StreamRequest>,
     /// Whether anyone still holds the link.
-    wanted: bool,
+    is_held: bool,
     accept: Accept,
 }
 
@@ -117,26 +117,26 @@ impl ConnectionHandler for Handler {
     type InboundProtocol = ReadyUpgrade<StreamProtocol>;
     type OutboundProtocol = ReadyUpgrade<StreamProtocol>;
     type InboundOpenInfo = ();
-    type OutboundOpenInfo = Opening;
+    type OutboundOpenInfo = StreamRequest;
 
     fn listen_protocol(&self) -> SubstreamProtocol<Self::InboundProtocol> {
         SubstreamProtocol::new(ReadyUpgrade::new(PROTOCOL), ())
     }
 
     fn connection_keep_alive(&self) -> bool {
-        self.wanted
+        self.is_held
     }
 
     fn poll(
         &mut self,
         cx: &mut Context<'_>,
-    ) -> Poll<ConnectionHandlerEvent<Self::OutboundProtocol, Opening, Infallible>> {
+    ) -> Poll<ConnectionHandlerEvent<Self::OutboundProtocol, StreamRequest, Infallible>> {
         match std::task::ready!(self.requested.poll_recv(cx)) {
             Some(opening) => Poll::Ready(ConnectionHandlerEvent::OutboundSubstreamRequest {
                 protocol: SubstreamProtocol::new(ReadyUpgrade::new(PROTOCOL), opening),
             }),
             None => {
-                self.wanted = false;
+                self.is_held = false;
                 Poll::Pending
             }
         }
@@ -148,9 +148,15 @@ impl ConnectionHandler for Handler {
 
     fn on_connection_event(
         &mut self,
-        event: ConnectionEvent<'_, Self::InboundProtocol, Self::OutboundProtocol, (), Opening>,
+        event: ConnectionEvent<
+            '_,
+            Self::InboundProtocol,
+            Self::OutboundProtocol,
+            (),
+            StreamRequest,
+        >,
     ) {
-        // Whoever asked for a stream may have given up on it, so sending may fail.
+        // Sending fails if the requester of a stream has stopped waiting, which is harmless.
         match event {
             ConnectionEvent::FullyNegotiatedInbound(opened) => {
                 (self.accept)(self.peer.clone(), Box::new(opened.protocol));

@@ -1,4 +1,6 @@
-//! The exchange that follows TLS and decides whether the connection may be used. No I/O.
+//! The exchange that follows TLS and decides whether the connection may be used.
+//!
+//! This state machine reads the replica but never the network. `handshaker.rs` does its I/O.
 //!
 //! ```text
 //! dialer                       listener
@@ -9,8 +11,9 @@
 //! accepted               ->
 //! ```
 //!
-//! Either side may send `refused`, `failed` or `busy` in place of its next message. The listener makes
-//! its quote last, so a stranger cannot make it spend one.
+//! The `outline` messages carry the redacted ledger. Either side may send `refused`, `failed` or
+//! `busy` in place of its next message. The listener makes its quote last, so that an unknown peer
+//! cannot make it spend time on one.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -27,28 +30,30 @@ use umbra_ledger::{
 };
 use umbra_store::{Replica, StoreError};
 
-use crate::admission::{Claim, Known};
+use crate::attested::admission::{Claim, Known, Verification};
 use crate::wire::{self, Declined};
 use crate::{Admitted, Credential, MeshError, Refusal};
 
 const VERSION: u32 = 1;
-/// For how long after its last link a node that is gone may come back to hand over its log.
-const DEPARTURE: Duration = Duration::from_secs(60);
-const MAX_MISSED: usize = 32;
-/// The most bytes of outline that a peer may send: enough for some 400,000 records.
-const MAX_OUTLINE: usize = 128 << 20;
+/// How long after its last link a node whose CVM is gone may reconnect to hand over its log.
+const HANDOVER_WINDOW: Duration = Duration::from_secs(60);
+const MAX_MISSED_MODELS: usize = 32;
+/// The most bytes of redacted ledger that a peer may send, which is about 400,000 records.
+const MAX_REDACTED: usize = 128 << 20;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Message {
     Hello(Hello),
-    /// Records that the peer lacks, with every body withheld but the charter's.
-    Outline(Vec<RawRecord>),
-    OutlineEnd,
+    /// Records that the peer lacks. Only the charter's records have their bodies.
+    #[serde(rename = "outline")]
+    Redacted(Vec<RawRecord>),
+    #[serde(rename = "outline_end")]
+    RedactedEnd,
     Proof(Proof),
     Accepted,
     Refused(String),
-    /// The sender cannot go on, and has not judged the peer.
+    /// The sender has had an error, and has neither admitted nor refused the peer.
     Failed(String),
     /// The sender has too many quotes to make.
     Busy,
@@ -67,9 +72,9 @@ pub(crate) struct Hello {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Proof {
-    /// A node's. A device's is empty.
+    /// A node's quote and event log. A device sends empty evidence.
     pub(crate) evidence: Evidence,
-    /// The documents that the peer lacks, which it may need to judge that.
+    /// Collateral that the peer lacks and may need to verify the evidence.
     pub(crate) collateral: Vec<Document>,
 }
 
@@ -77,20 +82,20 @@ pub(crate) struct Proof {
 #[derive(Debug)]
 pub(crate) enum Step {
     Send(Message),
-    /// Get evidence that carries this, and send it in a proof with these documents.
+    /// Get a quote over this report data, and send it in a [`Proof`] with these documents.
     Quote(ReportData, Vec<Document>),
-    /// Store the collateral that an admitted peer has brought.
+    /// Store the collateral that an admitted peer has sent.
     Keep(Collateral),
-    /// The handshake has passed. The team is the one by which the peer was judged.
+    /// The handshake has succeeded. The peer was verified against this team.
     Admit(Admitted, Arc<Team>),
 }
 
 /// An end of a connection.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Side {
-    /// The one that made it.
+    /// The end that opened the connection.
     Dialer,
-    /// The other.
+    /// The end that accepted the connection.
     Listener,
 }
 
@@ -107,15 +112,15 @@ pub struct Channel {
     pub remote: PublicKey,
 }
 
-/// What all of one side's handshakes share.
+/// The state that all handshakes of one device or node share.
 pub(crate) struct Identity {
     pub(crate) credential: Credential,
     pub(crate) replica: Arc<Replica>,
-    /// The models of known peers that were refused for want of current collateral.
-    pub(crate) missed: watch::Sender<BTreeSet<Model>>,
+    /// The platform models of known peers that were refused because current collateral was missing.
+    pub(crate) missed_models: watch::Sender<BTreeSet<Model>>,
     /// Set once a peer has shown this node that its own CVM is gone.
-    pub(crate) dismissed: watch::Sender<bool>,
-    /// The nodes that have lately had a link to this one, each with when that was last so.
+    pub(crate) cvm_gone: watch::Sender<bool>,
+    /// When each recently linked node last had a link to this node.
     last_linked: parking_lot::Mutex<HashMap<PublicKey, Instant>>,
 }
 
@@ -124,24 +129,24 @@ impl Identity {
         Self {
             credential,
             replica,
-            missed: Default::default(),
-            dismissed: Default::default(),
+            missed_models: Default::default(),
+            cvm_gone: Default::default(),
             last_linked: Default::default(),
         }
     }
 
-    /// Notes that these nodes have had a link until now.
+    /// Records that these nodes had a link until now.
     pub(crate) fn note_linked(&self, nodes: impl Iterator<Item = PublicKey>) {
         let mut last_linked = self.last_linked.lock();
-        last_linked.retain(|_, time| time.elapsed() < DEPARTURE);
+        last_linked.retain(|_, time| time.elapsed() < HANDOVER_WINDOW);
         last_linked.extend(nodes.map(|key| (key, Instant::now())));
     }
 
     fn was_just_linked(&self, node: &PublicKey) -> bool {
-        self.last_linked.lock().get(node).is_some_and(|time| time.elapsed() < DEPARTURE)
+        self.last_linked.lock().get(node).is_some_and(|time| time.elapsed() < HANDOVER_WINDOW)
     }
 
-    /// Evidence of this node for `peer`.
+    /// Gets a quote of this node over `data`, in `peer`'s turn in the queue.
     pub(crate) async fn quote(
         &self,
         peer: &PublicKey,
@@ -160,23 +165,24 @@ pub(crate) struct Handshake<'a> {
     channel: Channel,
     nonce: [u8; 32],
     state: State,
-    /// The team before the peer added anything.
+    /// The team by this side's replica alone.
     stored: Option<Arc<Team>>,
+    /// The team by the replica plus the records that the peer has shown.
     team: Option<Arc<Team>>,
-    /// A scratch ledger with what the peer has added. None of it is stored.
-    outline: Option<RedactedLedger>,
-    outline_size: usize,
-    has_outline: bool,
-    /// Whether the peer's hello was recognised, and if so whether it is a dev node's.
+    /// A temporary ledger with the records that the peer has shown. They are never stored.
+    shown_ledger: Option<RedactedLedger>,
+    shown_size: usize,
+    has_shown_records: bool,
+    /// `None` until the peer is recognised, and then whether the peer is a dev node.
     known_as_dev: Option<bool>,
 }
 
 enum State {
     AwaitingHello,
-    AwaitingOutline(Hello),
+    AwaitingRedacted(Hello),
     AwaitingProof(Hello),
     AwaitingAcceptance(Admitted, Arc<Team>),
-    Over,
+    Done,
 }
 
 impl<'a> Handshake<'a> {
@@ -186,59 +192,57 @@ impl<'a> Handshake<'a> {
         nonce: [u8; 32],
     ) -> (Self, Vec<Step>) {
         let team = identity.replica.team();
-        let stored = team.clone();
-        let state = State::AwaitingHello;
         let this = Self {
             identity,
             channel,
             nonce,
-            state,
-            stored,
+            state: State::AwaitingHello,
+            stored: team.clone(),
             team,
-            outline: None,
-            outline_size: 0,
-            has_outline: false,
+            shown_ledger: None,
+            shown_size: 0,
+            has_shown_records: false,
             known_as_dev: None,
         };
         let steps = (channel.side == Side::Dialer).then(|| this.hello()).into_iter().collect();
         (this, steps)
     }
 
-    /// Whether the peer has a key that the team knows, or records that only the team could have signed.
+    /// Whether the peer has a key that the team knows, or has shown new records of the team.
     pub(crate) fn knows_peer(&self) -> bool {
-        self.known_as_dev.is_some() || self.has_outline
+        self.known_as_dev.is_some() || self.has_shown_records
     }
 
     pub(crate) fn receive(&mut self, message: Message, now: Time) -> Result<Vec<Step>, MeshError> {
         let dialing = self.channel.side == Side::Dialer;
-        match (std::mem::replace(&mut self.state, State::Over), message) {
+        match (std::mem::replace(&mut self.state, State::Done), message) {
             (_, Message::Refused(why)) => Err(Declined::Forbidden(why).into()),
             (_, Message::Failed(why)) => Err(Declined::Failed(why).into()),
             (_, Message::Busy) => Err(MeshError::Busy),
-            (State::AwaitingHello, Message::Hello(peer)) => self.greet(peer, now),
-            (State::AwaitingOutline(peer), Message::Outline(records)) => {
-                self.catch_up(records)?;
-                self.state = State::AwaitingOutline(peer);
+            (State::AwaitingHello, Message::Hello(peer)) => self.on_hello(peer, now),
+            (State::AwaitingRedacted(peer), Message::Redacted(records)) => {
+                self.add_shown(records)?;
+                self.state = State::AwaitingRedacted(peer);
                 Ok(Vec::new())
             }
-            (State::AwaitingOutline(peer), Message::OutlineEnd) if dialing => {
-                let team = self.caught_up(now)?;
-                self.notice_dismissal(&team);
+            (State::AwaitingRedacted(peer), Message::RedactedEnd) if dialing => {
+                let team = self.current_team(now)?;
+                self.check_own_cvm(&team);
                 peer.claim.recognise(&team, &self.channel.remote, &self.channel.exporter, now)?;
-                let mut steps = self.outline_for(&peer)?;
+                let mut steps = self.redacted_for(&peer)?;
                 steps.push(self.proof(&peer));
                 self.state = State::AwaitingProof(peer);
                 Ok(steps)
             }
-            (State::AwaitingOutline(peer), Message::Proof(proof)) if !dialing => {
+            (State::AwaitingRedacted(peer), Message::Proof(proof)) if !dialing => {
                 self.check_queue()?;
-                let (admitted, team, keep) = self.judge(&peer, proof, now)?;
+                let (admitted, team, store) = self.judge(&peer, proof, now)?;
                 self.state = State::AwaitingAcceptance(admitted, team);
-                Ok(vec![keep, self.proof(&peer)])
+                Ok(vec![store, self.proof(&peer)])
             }
             (State::AwaitingProof(peer), Message::Proof(proof)) => {
-                let (admitted, team, keep) = self.judge(&peer, proof, now)?;
-                Ok(vec![Step::Send(Message::Accepted), keep, Step::Admit(admitted, team)])
+                let (admitted, team, store) = self.judge(&peer, proof, now)?;
+                Ok(vec![Step::Send(Message::Accepted), store, Step::Admit(admitted, team)])
             }
             (State::AwaitingAcceptance(admitted, team), Message::Accepted) => {
                 Ok(vec![Step::Admit(admitted, team)])
@@ -257,19 +261,18 @@ impl<'a> Handshake<'a> {
             Credential::Login(token) => Claim::Login(token.clone()),
             Credential::Node { enrolment, .. } => Claim::Node { enrolment: enrolment.clone() },
         };
-        let team = self.identity.replica.id();
-        let summary = self.identity.replica.summary();
+        let replica = &self.identity.replica;
         Step::Send(Message::Hello(Hello {
             version: VERSION,
-            team,
+            team: replica.id(),
             nonce: self.nonce,
             claim,
-            summary,
-            collateral: self.identity.replica.collateral().get().stamps(),
+            summary: replica.summary(),
+            collateral: replica.collateral().get().stamps(),
         }))
     }
 
-    fn greet(&mut self, peer: Hello, now: Time) -> Result<Vec<Step>, MeshError> {
+    fn on_hello(&mut self, peer: Hello, now: Time) -> Result<Vec<Step>, MeshError> {
         let mut steps = Vec::new();
         if peer.version != VERSION {
             return Err(Refusal::Version(peer.version).into());
@@ -277,36 +280,33 @@ impl<'a> Handshake<'a> {
             return Err(Refusal::OtherTeam.into());
         } else if self.channel.side == Side::Listener {
             let Channel { remote, exporter, .. } = &self.channel;
-            let known = self
-                .team
-                .as_ref()
-                .map(|team| peer.claim.recognise(team, remote, exporter, now))
-                .map(|known| {
-                    known.map(|it| matches!(it, Known::Node(cvm, _) if cvm.role == CvmRole::Dev))
-                });
+            let is_dev = |it| matches!(it, Known::Node(cvm, _) if cvm.role == CvmRole::Dev);
+            let recognise = |team| peer.claim.recognise(team, remote, exporter, now).map(is_dev);
+            let known = self.team.as_deref().map(recognise);
             self.known_as_dev = known.clone().and_then(Result::ok);
             self.check_queue()?;
             steps.push(self.hello());
             match (known, &peer.claim) {
-                // A node that is gone gets no more records, so this is how it learns to stop.
-                (Some(Ok(_) | Err(Refusal::CvmGone)), _) => steps.extend(self.outline_for(&peer)?),
+                // A node whose CVM is gone can no longer sync, so it learns here that it must stop.
+                (Some(Ok(_) | Err(Refusal::CvmGone)), _) => steps.extend(self.redacted_for(&peer)?),
                 (Some(Err(refusal)), Claim::Guest { .. } | Claim::Login(_)) => {
                     return Err(refusal.into());
                 }
-                // A new node has no ledger from which to show that this side is out of date.
+                // A peer with an empty ledger cannot show that this side is out of date.
                 (Some(Err(refusal)), _) if peer.summary.0.is_empty() => return Err(refusal.into()),
-                // This side may be the one that is behind.
+                // This side may be out of date, so let the peer show its records.
                 _ => {}
             }
-            steps.push(Step::Send(Message::OutlineEnd));
+            steps.push(Step::Send(Message::RedactedEnd));
         } else if !matches!(peer.claim, Claim::Node { .. }) {
             return Err(Refusal::NotANode.into());
         }
-        self.state = State::AwaitingOutline(peer);
+        self.state = State::AwaitingRedacted(peer);
         Ok(steps)
     }
 
-    /// When many nodes start at once, the end of the queue for quotes is kept for people and gateways.
+    /// Turns a dev node away while the queue for quotes is long. When many nodes start at once,
+    /// this keeps the last places in the queue free for devices and gateways.
     fn check_queue(&self) -> Result<(), QuoteError> {
         match (&self.identity.credential, self.known_as_dev) {
             (Credential::Node { quotes, .. }, Some(true)) if quotes.is_crowded() => {
@@ -316,68 +316,72 @@ impl<'a> Handshake<'a> {
         }
     }
 
-    fn outline_for(&self, peer: &Hello) -> Result<Vec<Step>, StoreError> {
+    fn redacted_for(&self, peer: &Hello) -> Result<Vec<Step>, StoreError> {
         let replica = &self.identity.replica;
         let held = &peer.summary.0;
         let records = match peer.claim {
-            // A recovery would void whatever it was not signed on top of, so a guest gets every header.
+            // A recovery voids every record that is not its ancestor, so a guest needs all headers.
             Claim::Guest { .. } => {
                 replica.beyond(held)?.iter().map(|record| record.redacted()).collect()
             }
             _ => replica.redacted_beyond(held)?,
         };
         let pages = wire::pages(records.into_iter());
-        Ok(pages.map(|page| Step::Send(Message::Outline(page))).collect())
+        Ok(pages.map(|page| Step::Send(Message::Redacted(page))).collect())
     }
 
-    fn catch_up(&mut self, mut records: Vec<RawRecord>) -> Result<(), MeshError> {
-        self.outline_size += records.iter().map(RawRecord::size).sum::<usize>();
-        if self.outline_size > MAX_OUTLINE {
-            return Err(MeshError::Protocol("its outline is larger than 128 MiB".into()));
+    fn add_shown(&mut self, mut records: Vec<RawRecord>) -> Result<(), MeshError> {
+        self.shown_size += records.iter().map(RawRecord::size).sum::<usize>();
+        if self.shown_size > MAX_REDACTED {
+            return Err(MeshError::Protocol("its redacted ledger is over 128 MiB".into()));
         }
-        let outline = match &mut self.outline {
-            Some(outline) => outline,
+        let shown_ledger = match &mut self.shown_ledger {
+            Some(shown_ledger) => shown_ledger,
             None => {
-                // A copy of the ledger is not made for what anyone could repeat.
+                // Copying the ledger is costly, and anyone can replay known records. So copy it
+                // only for a new record.
                 let ledger = self.identity.replica.ledger()?;
                 records.retain(|raw| ledger.get(&raw.hash()).is_none());
                 if records.is_empty() {
                     return Ok(());
                 }
-                self.outline.insert(ledger.redacted())
+                self.shown_ledger.insert(ledger.redacted())
             }
         };
-        self.has_outline = true;
-        let inserted = records.into_iter().try_for_each(|record| outline.insert(record));
+        self.has_shown_records = true;
+        let inserted = records.into_iter().try_for_each(|record| shown_ledger.insert(record));
         inserted.map_err(|error| MeshError::Protocol(error.to_string()))
     }
 
-    /// The team by everything that this side has and the peer has shown.
-    fn caught_up(&mut self, now: Time) -> Result<Arc<Team>, Refusal> {
-        if let Some(outline) = self.outline.take() {
-            // A node takes a join for an invite that it knows to have lapsed only from a peer that is
-            // admitted without it. Version 1 made no witnesses, and an old gateway's key could make one.
+    /// The team by this side's records plus those that the peer has shown.
+    fn current_team(&mut self, now: Time) -> Result<Arc<Team>, Refusal> {
+        if let Some(shown_ledger) = self.shown_ledger.take() {
+            // A peer must not get into a node by showing its own join for a lapsed invite, so such
+            // joins are ignored here. The node still accepts them from a peer that is admitted
+            // without them. A witness is not enough: version 1 made none, and an old gateway's key
+            // could forge one.
             let is_node = matches!(self.identity.credential, Credential::Node { .. });
             let invitations = self.stored.iter().flat_map(|team| &team.invitations);
             let lapsed = invitations.filter(|(_, it)| is_node && it.has_lapsed(now));
             let lapsed = lapsed.map(|(invite, _)| *invite).collect();
-            self.team = outline.team_without_joins(&lapsed).map(Arc::new);
+            self.team = shown_ledger.team_without_joins(&lapsed).map(Arc::new);
             self.identity.replica.note_shown(self.team.clone());
-        } else if !self.has_outline {
-            // The peer has left out whatever this side's hello said it holds, which may be more than at the start.
+        } else if !self.has_shown_records {
+            // The peer omitted every record that this side's hello listed, and the replica may have
+            // gained some of those since the handshake began.
             self.stored = self.identity.replica.team();
             self.team = self.stored.clone();
         }
         self.team.clone().ok_or(Refusal::Unknown)
     }
 
-    fn notice_dismissal(&self, team: &Team) {
+    fn check_own_cvm(&self, team: &Team) {
         if let Credential::Node { enrolment, .. } = &self.identity.credential
             && let Ok(record) = Record::verify(enrolment.clone())
             && let Act::Enrol(enrol) = record.act()
             && team.cvms.get(&enrol.cvm).is_some_and(Cvm::is_gone)
         {
-            self.identity.dismissed.send_replace(true);
+            self.identity.cvm_gone.send_replace(true);
         }
     }
 
@@ -387,7 +391,7 @@ impl<'a> Handshake<'a> {
         Proof { evidence, collateral }: Proof,
         now: Time,
     ) -> Result<(Admitted, Arc<Team>, Step), MeshError> {
-        let team = self.caught_up(now)?;
+        let team = self.current_team(now)?;
         let replica = &self.identity.replica;
         let Channel { side, remote, exporter, .. } = self.channel;
         let sender = if side == Side::Dialer { Side::Listener } else { Side::Dialer };
@@ -402,20 +406,22 @@ impl<'a> Handshake<'a> {
         let offered = Collateral::authenticate(replica.judge().root(team.attestation), collateral)?;
         let mut collateral = Collateral::clone(&replica.collateral().get());
         collateral.merge(&offered, now);
-        let admitted = known.admit(
-            (replica.judge(), &team, &collateral),
-            (remote, exporter),
-            (&evidence, &self.report_data(sender, peer)),
-            self.stored.as_deref(),
+        let context = Verification {
+            judge: replica.judge(),
+            team: &team,
+            stored: self.stored.as_deref(),
+            collateral: &collateral,
             now,
-        );
+        };
+        let expected = self.report_data(sender, peer);
+        let admitted = known.admit(&context, remote, exporter, &evidence, &expected);
         if let Err(Refusal::Attestation(Rejection::NoCollateral(_) | Rejection::Expired(..))) =
             admitted
             && let Ok(model) = Model::of_quote(&evidence.quote)
         {
             self.identity
-                .missed
-                .send_if_modified(|all| all.len() < MAX_MISSED && all.insert(model));
+                .missed_models
+                .send_if_modified(|all| all.len() < MAX_MISSED_MODELS && all.insert(model));
         }
         Ok((admitted?, team, Step::Keep(offered)))
     }
@@ -430,7 +436,8 @@ impl<'a> Handshake<'a> {
         }
     }
 
-    /// What the quote of `sender` carries. It is good for this connection and that side alone.
+    /// The report data that `sender`'s quote must carry. It binds the quote to this connection and
+    /// to that side, so the quote cannot be replayed, relayed or reflected.
     fn report_data(&self, sender: Side, peer: &Hello) -> ReportData {
         let Channel { side, exporter, local, remote } = &self.channel;
         let ours = (&self.nonce, local);

@@ -1,7 +1,7 @@
-//! A node that is ending gives another the entries that only it holds.
+//! Handover: before a node shuts down, it gives a peer the audit entries that only it holds.
 //!
 //! ```text
-//! ending node                        peer
+//! node                               peer
 //! its own chains and their lengths ->
 //!                                  <-    those that it lacks
 //! pages of segments, an empty page ->
@@ -13,20 +13,20 @@ use std::time::Duration;
 use futures::future::{join_all, select_ok};
 use tokio::sync::watch;
 use tokio::time::sleep;
-use umbra_ledger::act::CvmRole;
 use umbra_ledger::audit::{Chain, Segment};
 use umbra_ledger::{PublicKey, Team};
 use umbra_store::{AuditLog, Listing, StoreError};
 
-use crate::audit::{CHAINS_PER_REQUEST, may_read};
-use crate::wire::{self, Declined, Request};
-use crate::{Admitted, Link, MeshError, Stream, blocking};
+use crate::protocols::audit::{CHAINS_PER_REQUEST, may_read};
+use crate::wire::Declined;
+use crate::{Admitted, Link, MeshError, Responder, blocking};
 
-/// How often the peers are asked before they are given up on. Meanwhile they copy as they always do.
+/// How many times to try. Meanwhile the peers keep copying the log as usual.
 const ATTEMPTS: usize = 5;
 const RETRY: Duration = Duration::from_millis(100);
 
-/// Gives the chains of `own` to a gateway, or else to the dev nodes. Says whether any took them.
+/// Gives the chains written by `own` to one gateway or, without a gateway, to every linked dev
+/// node. Returns whether any peer stored them.
 pub(crate) async fn hand_over(
     team: &Team,
     log: &AuditLog,
@@ -34,26 +34,26 @@ pub(crate) async fn hand_over(
     mut links: watch::Receiver<Vec<Link>>,
     mut is_dialing: watch::Receiver<bool>,
 ) -> bool {
-    let mut is_with_dev_nodes = false;
+    let mut dev_node_has_them = false;
     let mut attempts = 0;
     while attempts < ATTEMPTS {
         let (gateways, dev_nodes): (Vec<Link>, Vec<Link>) =
-            (links.borrow_and_update().iter().cloned())
-                .partition(|link| matches!(link.peer().node(), Some((_, CvmRole::Gateway))));
+            links.borrow_and_update().iter().cloned().partition(|link| link.peer().is_gateway());
         let Ok(chains) = blocking(|| own_chains(log, own)) else { break };
-        let give = |link| Box::pin(give(link, team, log, &chains));
+        let send_chains = |link| Box::pin(send_chains(link, team, log, &chains));
         if !gateways.is_empty() {
-            if select_ok(gateways.iter().map(give)).await.is_ok() {
+            if select_ok(gateways.iter().map(send_chains)).await.is_ok() {
                 return true;
             }
-        } else if !is_with_dev_nodes && !dev_nodes.is_empty() {
-            is_with_dev_nodes =
-                join_all(dev_nodes.iter().map(give)).await.iter().any(Result::is_ok);
-            if is_with_dev_nodes {
+        } else if !dev_node_has_them && !dev_nodes.is_empty() {
+            dev_node_has_them =
+                join_all(dev_nodes.iter().map(send_chains)).await.iter().any(Result::is_ok);
+            if dev_node_has_them {
                 continue;
             }
         } else {
-            // A termination closes every link, and the node is then let in again for this.
+            // Peers close their links to a terminated node, but then admit it again for the
+            // handover. So wait for the dials that are under way.
             tokio::select! {
                 biased;
                 Ok(()) = links.changed() => continue,
@@ -67,11 +67,11 @@ pub(crate) async fn hand_over(
         attempts += 1;
         sleep(RETRY).await;
     }
-    is_with_dev_nodes
+    dev_node_has_them
 }
 
 fn own_chains(log: &AuditLog, own: &PublicKey) -> Result<Vec<(Chain, u64)>, StoreError> {
-    // On a full disk, what has been committed is still worth giving.
+    // If the disk is full, still hand over the entries that were committed earlier.
     let _ = log.flush();
     let mut chains = Vec::new();
     let mut listing = Listing { more: true, ..Listing::default() };
@@ -82,7 +82,7 @@ fn own_chains(log: &AuditLog, own: &PublicKey) -> Result<Vec<(Chain, u64)>, Stor
     Ok(chains)
 }
 
-async fn give(
+async fn send_chains(
     link: &Link,
     team: &Team,
     log: &AuditLog,
@@ -91,33 +91,34 @@ async fn give(
     let is_for_peer = |(chain, _): &(Chain, u64)| may_read(link.peer(), team, chain);
     let offered = Vec::from_iter(chains.iter().copied().filter(is_for_peer));
     for offered in offered.chunks(CHAINS_PER_REQUEST) {
-        let request = Request::HandOver(offered.to_vec());
-        let (mut wanted, mut stream): (Vec<(Chain, u64)>, _) = link.ask(&request).await?;
+        let mut stream = link.request_handover(offered.to_vec()).await?;
+        let mut wanted = stream.receive().await?;
         wanted.retain(is_for_peer);
         loop {
             let page = blocking(|| log.segments(&mut wanted))?;
-            wire::answer(&mut stream, Ok(&page)).await?;
-            if page.is_empty() {
+            let is_last = page.is_empty();
+            stream.send(Ok(page)).await?;
+            if is_last {
                 break;
             }
         }
-        stream.answer::<()>().await?;
+        stream.acknowledged().await?;
     }
     Ok(())
 }
 
-/// Takes in the chains that `peer` has written itself.
+/// Serves a handover. Only the chains that `peer` itself wrote are accepted.
 pub(crate) async fn serve(
     log: &AuditLog,
     team: &Team,
     peer: &Admitted,
     mut offered: Vec<(Chain, u64)>,
-    stream: &mut Stream,
+    mut responder: Responder<Vec<(Chain, u64)>, Vec<Segment>>,
 ) -> Result<(), MeshError> {
     offered.retain(|(chain, _)| chain.node == *peer.key());
-    wire::answer(stream, Ok(log.lacking(&offered)?)).await?;
+    responder.send(Ok(log.lacking(&offered)?)).await?;
     loop {
-        let mut page: Vec<Segment> = stream.answer().await?;
+        let mut page = responder.receive().await?;
         if page.is_empty() {
             break;
         }
@@ -128,5 +129,5 @@ pub(crate) async fn serve(
         true => Ok(()),
         false => Err(Declined::Failed("not every segment extends what this node holds".into())),
     };
-    wire::answer(stream, stored).await
+    responder.acknowledge(stored).await
 }

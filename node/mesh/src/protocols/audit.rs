@@ -1,7 +1,7 @@
-//! The audit log between peers: who may read which chains, serving them, and keeping copies.
+//! Serves the audit log to the peers that may read it, and copies the logs of neighbours.
 //!
-//! A node asks each neighbour which chains have grown since it last asked, and fetches the segments
-//! that it lacks. So what is sent is proportional to the difference, and each segment comes once.
+//! A node asks each neighbour which chains have grown since its last request, and fetches the
+//! segments that it lacks. So the traffic is proportional to the difference between the two logs.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,13 +11,13 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use umbra_ledger::act::{CvmRole, Role};
 use umbra_ledger::audit::{Chain, Event, Segment};
 use umbra_ledger::{CvmId, MemberId, PublicKey, Team};
-use umbra_store::{AuditLog, Listing, LogFilter, Page, Query, Replica, StoreError};
+use umbra_store::{AuditLog, Listing, LogFilter, Page, Query, Replica};
 
-use crate::wire::{self, Declined, NO_NEWS, Request};
-use crate::{Admitted, Link, MeshError, Stream, blocking};
+use crate::wire::{Declined, LONG_POLL};
+use crate::{Admitted, Call, Link, MeshError, blocking};
 
-/// How long segments gather between two fetches.
-const PACE: Duration = Duration::from_millis(100);
+/// The pause between two fetches, during which segments accumulate.
+const FETCH_PAUSE: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_secs(2);
 const ROWS_PER_FRAME: usize = 500;
 pub(crate) const CHAINS_PER_REQUEST: usize = 2000;
@@ -26,9 +26,9 @@ pub(crate) const CHAINS_PER_REQUEST: usize = 2000;
 enum Rights {
     /// Gateways, admins and auditors.
     All,
-    /// Every event, and its own traffic.
+    /// A dev node reads every event, and its own CVM's traffic.
     DevNode(CvmId),
-    /// The traffic of their CVMs, and the events that concern them.
+    /// A developer reads the traffic of their own CVMs, and the events that concern them.
     Developer(MemberId, BTreeSet<CvmId>),
 }
 
@@ -55,8 +55,9 @@ impl Rights {
         }
     }
 
-    /// Confines a query to what may be read, unless it asks for something else by name.
-    fn confine(self, query: &mut Query) -> Result<(), Declined> {
+    /// Restricts a query to what the peer may read. Refuses it if it names a CVM that is off
+    /// limits.
+    fn restrict(self, query: &mut Query) -> Result<(), Declined> {
         match (self, &mut query.wanted) {
             (Self::All, _) => {}
             (Self::Developer(id, _), LogFilter::Events { member, .. }) => *member = Some(id),
@@ -66,9 +67,8 @@ impl Rights {
                 cvms.get_or_insert(own);
             }
             _ => {
-                return Err(Declined::Forbidden(
-                    "a developer sees only the traffic of their own CVMs".into(),
-                ));
+                let why = "a developer sees only the traffic of their own CVMs";
+                return Err(Declined::Forbidden(why.into()));
             }
         }
         Ok(())
@@ -79,24 +79,23 @@ pub(crate) fn may_read(peer: &Admitted, team: &Team, chain: &Chain) -> bool {
     Rights::of(peer, team).is_some_and(|rights| rights.cover(chain))
 }
 
-/// Answers a request for the log.
+/// Serves a `Chains`, `Segments` or `Query` request.
 pub(crate) async fn serve(
     log: &AuditLog,
-    (team, peer): (Arc<Team>, &Admitted),
-    request: Request,
-    stream: &mut Stream,
+    team: Arc<Team>,
+    peer: &Admitted,
+    call: Call,
 ) -> Result<(), MeshError> {
-    let failed = |error: StoreError| Declined::Failed(error.to_string());
     let rights = Rights::of(peer, &team);
-    // Each peer that waits for news would otherwise keep its own version of the team.
+    // Otherwise each waiting request would keep an old version of the team in memory.
     drop(team);
-    match (request, rights) {
-        (Request::Chains { cursor, wait }, Some(rights)) => {
+    match (call, rights) {
+        (Call::Chains(mut cursor, wait, mut responder), Some(rights)) => {
             let mut grown = log.watch();
-            let mut cursor = cursor;
             let mut list = || {
-                // This reads a few cached pages and waits for no writer, so it needs no thread of its own.
-                let mut listing = log.chains(cursor).map_err(failed)?;
+                // This only reads a few cached pages and never waits for a writer, so it can run on
+                // the async thread.
+                let mut listing = log.chains(cursor).map_err(Declined::failed)?;
                 listing.chains.retain(|(chain, _)| rights.cover(chain));
                 cursor = listing.cursor;
                 Ok(listing)
@@ -105,8 +104,9 @@ pub(crate) async fn serve(
                 let _ = blocking(|| log.flush());
             }
             let mut listing = list();
-            let end = Instant::now() + NO_NEWS;
-            // Most of what grows at a gateway is not for this peer, which need not hear of that.
+            let end = Instant::now() + LONG_POLL;
+            // Most chains at a gateway are not readable by this peer. Keep waiting until a readable
+            // one grows.
             while wait
                 && listing.as_ref().is_ok_and(|it| it.chains.is_empty() && !it.more)
                 && timeout_at(end, grown.changed()).await.is_ok()
@@ -114,51 +114,47 @@ pub(crate) async fn serve(
             {
                 listing = list();
             }
-            wire::answer(stream, listing).await
+            responder.send(listing).await
         }
-        (Request::Segments(mut wanted), Some(rights))
+        (Call::Segments(mut wanted, mut responder), Some(rights))
             if wanted.iter().all(|(chain, _)| rights.cover(chain)) =>
         {
             wanted.reverse();
             loop {
-                let page = blocking(|| log.segments(&mut wanted)).map_err(failed);
+                let page = blocking(|| log.segments(&mut wanted)).map_err(Declined::failed);
                 let is_last = !page.as_ref().is_ok_and(|page| !page.is_empty());
-                wire::answer(stream, page).await?;
+                responder.send(page).await?;
                 if is_last {
                     return Ok(());
                 }
             }
         }
-        (Request::Query(mut query), Some(rights)) => {
+        (Call::Query(mut query, mut responder), Some(rights)) => {
             let page = rights
-                .confine(&mut query)
-                .and_then(|()| blocking(|| log.query(&query)).map_err(failed));
-            let Ok(Page { rows, cursor }) = page else { return wire::answer(stream, page).await };
+                .restrict(&mut query)
+                .and_then(|()| blocking(|| log.query(&query)).map_err(Declined::failed));
+            let Ok(Page { rows, cursor }) = page else { return responder.send(page).await };
             for rows in rows.chunks(ROWS_PER_FRAME).chain([&[][..]]) {
-                wire::answer(stream, Ok(Page { rows: rows.to_vec(), cursor })).await?;
+                responder.send(Ok(Page { rows: rows.to_vec(), cursor })).await?;
             }
             Ok(())
         }
-        _ => {
-            wire::answer::<()>(
-                stream,
-                Err(Declined::Forbidden("that part of the log is not this peer's to read".into())),
-            )
-            .await
-        }
+        (call, _) => call.forbid("that part of the log is not this peer's to read").await,
     }
 }
 
 impl Link {
     /// Runs a query on the peer's log.
     pub async fn query(&self, query: &Query) -> Result<Page, MeshError> {
-        let (mut page, mut stream): (Page, _) = self.ask(&Request::Query(query.clone())).await?;
+        let mut pages = self.request_query(query.clone()).await?;
         let mut rows = Vec::new();
-        while !page.rows.is_empty() {
+        loop {
+            let mut page = pages.receive().await?;
+            if page.rows.is_empty() {
+                return Ok(Page { rows, ..page });
+            }
             rows.append(&mut page.rows);
-            page = stream.answer().await?;
         }
-        Ok(Page { rows, ..page })
     }
 
     /// Every chain that the peer holds and this side may read, with its length.
@@ -166,38 +162,37 @@ impl Link {
         let mut chains = Vec::new();
         let mut listing = Listing { more: true, ..Listing::default() };
         while listing.more {
-            (listing, _) =
-                self.ask(&Request::Chains { cursor: listing.cursor, wait: false }).await?;
+            listing = self.request_chains(listing.cursor, false).await?.receive().await?;
             chains.append(&mut listing.chains);
         }
         Ok(chains)
     }
 
-    /// Fetches chains, each from an entry on, and hands their segments to `take` page by page.
+    /// Fetches each chain from the given entry on, and passes each page of segments to `take`.
     pub async fn segments<E: From<MeshError>>(
         &self,
         wanted: &[(Chain, u64)],
         mut take: impl FnMut(Vec<Segment>) -> Result<(), E>,
     ) -> Result<(), E> {
         for wanted in wanted.chunks(CHAINS_PER_REQUEST) {
-            let (mut page, mut stream): (Vec<Segment>, _) =
-                self.ask(&Request::Segments(wanted.to_vec())).await?;
+            let mut pages = self.request_segments(wanted.to_vec()).await?;
+            let mut page = pages.receive().await?;
             while !page.is_empty() {
                 take(page)?;
-                page = stream.answer().await?;
+                page = pages.receive().await?;
             }
         }
         Ok(())
     }
 }
 
-/// Copies what a neighbour has and this node lacks, for as long as the link lasts.
+/// Copies the entries that a neighbour has and this node lacks, for as long as the link lasts.
 pub(crate) async fn keep_copying(link: &Link, replica: &Replica, log: &AuditLog, own: &PublicKey) {
     let mut cursor = (0, 0);
     let mut epoch = log.epoch();
     loop {
         if std::mem::replace(&mut epoch, log.epoch()) != epoch {
-            // What was copied has been set aside.
+            // The log was found damaged and replaced by an empty one, so copy everything again.
             cursor = (0, 0);
         }
         match copy(link, replica, log, own, cursor).await {
@@ -207,7 +202,7 @@ pub(crate) async fn keep_copying(link: &Link, replica: &Replica, log: &AuditLog,
                 sleep(RETRY).await;
             }
         }
-        sleep(PACE).await;
+        sleep(FETCH_PAUSE).await;
     }
 }
 
@@ -218,7 +213,7 @@ async fn copy(
     own: &PublicKey,
     cursor: (u64, u64),
 ) -> Result<(u64, u64), MeshError> {
-    let (listing, _): (Listing, _) = link.ask(&Request::Chains { cursor, wait: true }).await?;
+    let listing = link.request_chains(cursor, true).await?.receive().await?;
     let mut wanted = log.lacking(&listing.chains)?;
     let knows = |team: &Team, (chain, held): &(Chain, u64)| {
         *held > 0 || team.cvm_with(&chain.node).is_some()
@@ -227,7 +222,8 @@ async fn copy(
         link.sync(replica).await?;
     }
     let Some(team) = replica.team() else { return Ok(cursor) };
-    // A new node logs before it has put its enrolment in the ledger. Its chains are asked for again.
+    // A new node starts logging before its enrolment is in the ledger. Skip its chains for now, and
+    // keep the old cursor so that they are listed again.
     let is_early = wanted.extract_if(.., |it| !knows(&team, it)).count() > 0;
     let take = |segments: Vec<Segment>| {
         let absorbed = blocking(|| log.absorb(&team, &segments))?;
@@ -235,21 +231,15 @@ async fn copy(
             Event::by(&team, own, action, chain.id().short(), detail)
         };
         for (chain, why) in &absorbed.refused {
-            log.note(event(
-                "audit.refuse",
-                chain,
-                format!("the copy of {} {why}", team.signer_name(link.peer().key())),
-            ));
+            let detail = format!("the copy of {} {why}", team.signer_name(link.peer().key()));
+            log.note(event("audit.refuse", chain, detail));
         }
         let mut restored: Vec<_> =
             absorbed.new.iter().filter(|(chain, _)| chain.node == *own).collect();
         restored.dedup_by_key(|(chain, _)| *chain);
         for (chain, first) in restored {
-            log.record(event(
-                Event::RESTORED,
-                chain,
-                format!("its own copy was truncated at entry {first}"),
-            ));
+            let detail = format!("its own copy was truncated at entry {first}");
+            log.record(event(Event::RESTORED, chain, detail));
         }
         Ok::<_, MeshError>(())
     };

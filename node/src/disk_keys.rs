@@ -1,4 +1,4 @@
-//! Disk keys: sealing a node's own to each new holder, and releasing other gateways'.
+//! Disk keys: a node seals its own to each new key holder, and a gateway unlocks other gateways.
 
 use std::time::Duration;
 
@@ -10,19 +10,19 @@ use umbra_mesh::unlock::Locked;
 
 use crate::Node;
 
-const LOOK: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_secs(10);
 
-/// Sees to it that whoever may unlock this node can. Runs for as long as the node does.
-pub(crate) async fn share(node: &Node, key: Option<&DiskKey>) {
+/// Seals the disk key to every device and gateway that may unlock this node. Never returns.
+pub(crate) async fn keep_sharing(node: &Node, key: Option<&DiskKey>) {
     let Some(key) = key else { return std::future::pending().await };
     let act = |team: &Team| {
-        let kept = due(node, team, key).filter(|kept| !kept.is_empty())?;
+        let kept = missing_seals(node, team, key).filter(|kept| !kept.is_empty())?;
         Some(KeepKey { cvm: node.cvm, kept }.into())
     };
-    node.keep_signing("give the disk key to a new keeper", act).await;
+    node.keep_signing("seal the disk key to a new key holder", act).await;
 }
 
-fn due(node: &Node, team: &Team, key: &DiskKey) -> Option<Vec<SealedDiskKey>> {
+fn missing_seals(node: &Node, team: &Team, key: &DiskKey) -> Option<Vec<SealedDiskKey>> {
     let own = team
         .cvms
         .get(&node.cvm)
@@ -32,28 +32,24 @@ fn due(node: &Node, team: &Team, key: &DiskKey) -> Option<Vec<SealedDiskKey>> {
     let others = team.gateways().filter(|it| own.role == CvmRole::Gateway && it.id != own.id);
     let gateways = others.filter_map(|gateway| {
         let enrolled = gateway.node().filter(|it| !own.has_key_holder(&it.key))?;
-        judge.attest_enrolment(team, &collateral, gateway, enrolled, umbra_store::now()).ok()?;
+        judge.attest_enrolment(team, &collateral, gateway, enrolled, node.replica.now()).ok()?;
         Some(enrolled.key)
     });
     let devices = team.key_holders(own.role, own.owner).filter(|it| !own.has_key_holder(it));
     Some(devices.chain(gateways).filter_map(|holder| key.seal_for(&team.id, holder).ok()).collect())
 }
 
-/// Unlocks the gateways that have restarted. Runs for as long as the node does.
-pub(crate) async fn release(node: &Node) {
+/// Unlocks the gateways that have restarted. A locked node cannot announce itself, so this polls
+/// each gateway that has no link. Never returns.
+pub(crate) async fn keep_unlocking_gateways(node: &Node) {
     loop {
-        sleep(LOOK).await;
-        let (Some(team), links) = (node.replica.team(), node.mesh.links().borrow().clone()) else {
-            continue;
-        };
+        sleep(POLL).await;
+        let Some(team) = node.replica.team() else { continue };
+        let links = node.mesh.links().borrow().clone();
         let is_linked = |cvm: &Cvm| links.iter().any(|it| it.leads_to(cvm));
         let absent = team.gateways().filter(|it| it.should_run() && !is_linked(it));
-        join_all(
-            absent
-                .map(|gateway| timeout(2 * LOOK, unlock(node, &team, gateway)))
-                .collect::<Vec<_>>(),
-        )
-        .await;
+        let attempts = absent.map(|gateway| timeout(2 * POLL, unlock(node, &team, gateway)));
+        join_all(Vec::from_iter(attempts)).await;
     }
 }
 

@@ -1,65 +1,72 @@
-//! What a node of either role keeps doing, and when it ends.
+//! The background tasks of both roles, and the conditions under which a node exits.
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::block_in_place;
+use tokio::time::{sleep, timeout};
 use umbra_ledger::act::Power;
-use umbra_ledger::{Act, Retention, Team};
+use umbra_ledger::{Act, Cvm, Retention, Team};
 use umbra_store::{AuditLog, StoreError, files};
 
 use crate::Node;
 
 const CLOCK_CHECK: Duration = Duration::from_secs(10);
+/// After a boot, the replica on disk may be out of date. A node waits this long for newer records
+/// before it acts on a stop, termination or expiry that it finds there.
 const FIRST_SYNC: Duration = Duration::from_secs(120);
-/// How long a guest stays on once it is stopped, so that its peers get its last records.
-const FAREWELL: Duration = Duration::from_secs(5);
-/// Should a record not count, it would be signed again; this keeps that from being a flood.
-const PACE: Duration = Duration::from_secs(1);
+/// How long a guest VM keeps running after a stop, so that its peers can fetch its last records.
+const STOP_DELAY: Duration = Duration::from_secs(5);
+/// A record that turns out to be void would be signed again at once. This pause prevents a flood.
+pub(crate) const SIGNING_PAUSE: Duration = Duration::from_secs(1);
 
 impl Node {
+    /// Resolves once the CVM is terminated or expired, or its owner is removed or over quota.
     pub(crate) async fn gone(&self) {
-        let mut team = self.replica.watch();
-        let power = |team: &Team| team.cvms.get(&self.cvm).map(|cvm| cvm.power);
         tokio::select! {
-            () = self.mesh.dismissed() => {}
+            () = self.mesh.cvm_gone() => {}
             () = self.expired() => {}
             () = async {
-                // Its owner may be bringing it back, which it has yet to hear.
-                let may_be_restored = |team: &Team| team.cvms.get(&self.cvm).is_some_and(|it| it.termination.is_some());
-                let has_heard = team.wait_for(|team| !team.as_deref().is_some_and(may_be_restored));
-                drop(tokio::time::timeout(FIRST_SYNC, has_heard).await);
-                drop(team.wait_for(|team| team.as_deref().and_then(power) == Some(Power::Terminated)).await);
-                // Whoever brought the news is still owed the answer that it is stored.
-                tokio::time::sleep(Duration::from_millis(500)).await;
+                self.terminated().await;
+                self.mesh.finish_syncs(&self.replica).await;
             } => {}
         }
-        tracing::info!(
-            "the CVM is terminated or past its time, or its owner is removed or over quota"
-        );
+        tracing::info!("the CVM is terminated or expired, or its owner is removed or over quota");
     }
 
-    /// Resolves in a guest whose CVM has been stopped, so that the machine turns itself off.
+    async fn terminated(&self) {
+        let mut team = self.replica.watch();
+        let own_cvm_is = |team: &Option<Arc<Team>>, test: fn(&Cvm) -> bool| {
+            team.as_ref().and_then(|team| team.cvms.get(&self.cvm)).is_some_and(test)
+        };
+        // The owner may have restored the CVM in a record that has not arrived yet.
+        let restored = team.wait_for(|team| !own_cvm_is(team, |cvm| cvm.termination.is_some()));
+        drop(timeout(FIRST_SYNC, restored).await);
+        drop(team.wait_for(|team| own_cvm_is(team, |cvm| cvm.power == Power::Terminated)).await);
+    }
+
+    /// In a guest VM, resolves once the CVM is stopped, so that the machine powers itself off.
     pub(crate) async fn stopped(&self) {
         if !self.is_guest {
             return std::future::pending().await;
         }
         let mut team = self.replica.watch();
-        let wish =
+        let should_run =
             |team: &Option<Arc<Team>>| Some(team.as_ref()?.cvms.get(&self.cvm)?.should_run());
-        // Its disk remembers the last stop, and the start has yet to be heard of.
-        let _ = tokio::time::timeout(FIRST_SYNC, team.wait_for(|it| wish(it) == Some(true))).await;
+        // The replica still holds the previous stop, until the record that started the CVM arrives.
+        let _ = timeout(FIRST_SYNC, team.wait_for(|it| should_run(it) == Some(true))).await;
         loop {
-            let _ = team.wait_for(|it| wish(it) == Some(false)).await;
-            tokio::time::sleep(FAREWELL).await;
-            if wish(&team.borrow()) == Some(false) {
+            let _ = team.wait_for(|it| should_run(it) == Some(false)).await;
+            sleep(STOP_DELAY).await;
+            if should_run(&team.borrow()) == Some(false) {
                 return;
             }
         }
     }
 
-    /// The replica finds damage as it opens, and later when it stores a change.
+    /// Copies the replica's reports of damage to the audit log. The replica can find damage when it
+    /// opens, and whenever it stores a change.
     pub(crate) async fn keep_logging_damage(&self) {
         let mut team = self.replica.watch();
         loop {
@@ -68,7 +75,8 @@ impl Node {
         }
     }
 
-    /// Has the log follow the retention setting, and drops entries as they pass their period.
+    /// Applies the team's retention setting to the log, and drops entries once their period is
+    /// over.
     pub(crate) async fn keep_expiring(&self) {
         let mut team = self.replica.watch();
         let retention_of = |team: &Option<Arc<Team>>| {
@@ -82,7 +90,7 @@ impl Node {
                 if self.replica.team().is_some_and(|team| team.retention == retention) {
                     self.expire(retention.clone()).await;
                 }
-                tokio::time::sleep(AuditLog::expiry_interval(&retention)).await;
+                sleep(AuditLog::expiry_interval(&retention)).await;
             };
             tokio::select! {
                 () = expire => {}
@@ -107,45 +115,44 @@ impl Node {
         let mut team = self.replica.watch();
         let left = |team: &Option<Arc<Team>>| {
             let expires = team.as_ref()?.cvms.get(&self.cvm)?.expires?;
-            Some(Duration::from_millis(expires.saturating_sub(umbra_store::now())))
+            Some(Duration::from_millis(expires.saturating_sub(self.replica.now())))
         };
-        // A retained CVM is started again to collect its work, and has yet to hear of its new time.
+        // A retained CVM is started again so that its work can be collected. Wait for the record
+        // that sets its new expiry.
         let is_revived = |team: &Option<Arc<Team>>| {
             let cvm = team.as_ref().and_then(|team| team.cvms.get(&self.cvm));
             cvm.is_none_or(|cvm| cvm.retained.is_none()) || left(team) != Some(Duration::ZERO)
         };
-        let _ = tokio::time::timeout(FIRST_SYNC, team.wait_for(is_revived)).await;
+        let _ = timeout(FIRST_SYNC, team.wait_for(is_revived)).await;
         loop {
             let left = left(&team.borrow_and_update());
             match left {
                 Some(Duration::ZERO) => return,
-                // A timer stands still while a laptop sleeps, so the clock is read again and again.
-                Some(left) => {
-                    drop(tokio::time::timeout(left.min(CLOCK_CHECK), team.changed()).await)
-                }
+                // Timers stop while a laptop sleeps, so read the wall clock regularly.
+                Some(left) => drop(timeout(left.min(CLOCK_CHECK), team.changed()).await),
                 None => drop(team.changed().await),
             }
         }
     }
 
-    /// A failure is only logged, with what the node was `doing`.
-    pub(crate) fn sign(&self, doing: &str, act: Act) {
+    /// Signs and stores `act`. A failure is only logged, as "cannot `action`".
+    pub(crate) fn sign(&self, action: &str, act: Act) {
         if let Err(error) =
             block_in_place(|| self.replica.sign(&self.key, |_| Ok::<_, StoreError>(act)))
         {
-            tracing::error!("cannot {doing}: {error}");
+            tracing::error!("cannot {action}: {error}");
         }
     }
 
-    /// Signs whatever is `due`, each time that the ledger or the collateral changes.
-    pub(crate) async fn keep_signing(&self, doing: &str, due: impl Fn(&Team) -> Option<Act>) {
+    /// Signs the act that `due` returns, if any, each time the ledger or the collateral changes.
+    pub(crate) async fn keep_signing(&self, action: &str, due: impl Fn(&Team) -> Option<Act>) {
         let mut team = self.replica.watch();
         let mut collateral = self.replica.collateral().watch();
         loop {
             let current = team.borrow_and_update().clone();
             if let Some(act) = block_in_place(|| due(current.as_ref()?)) {
-                self.sign(doing, act);
-                tokio::time::sleep(PACE).await;
+                self.sign(action, act);
+                sleep(SIGNING_PAUSE).await;
             }
             tokio::select! {
                 _ = team.changed() => {}
@@ -155,8 +162,8 @@ impl Node {
     }
 }
 
-/// Whether `retention` has every setting that this node has ever known, whose number is in the file
-/// `seen`. A ledger that is being refilled may lack one that lengthened the period.
+/// Whether `retention` includes every setting that this node has ever seen, whose count is kept in
+/// the file `seen`. A ledger that is being refilled may lack a setting that lengthened the period.
 fn is_up_to_date(seen: &Path, retention: &Retention) -> Result<bool, StoreError> {
     let most =
         files::read(seen)?.and_then(|it| str::from_utf8(&it).ok()?.parse().ok()).unwrap_or(0);

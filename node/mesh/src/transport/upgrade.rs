@@ -22,41 +22,50 @@ use tokio_util::compat::FuturesAsyncReadCompatExt;
 use tokio_util::io::InspectReader;
 use umbra_ledger::{SigningKey, Team};
 
-use crate::gate::Gate;
-use crate::handshake::{Channel, Side};
-use crate::link::MAX_STREAMS;
-use crate::lobby::{Lobby, Seat};
-use crate::muxer::Muxer;
-use crate::transport::Io;
-use crate::{Admitted, MeshError, Refusal, tls};
+use crate::attested::handshake::{Channel, Side};
+use crate::attested::handshaker::Handshaker;
+use crate::link::{Io, MAX_STREAMS};
+use crate::transport::muxer::Muxer;
+use crate::transport::pending::{PendingHandshakes, Slot};
+use crate::transport::tls;
+use crate::{Admitted, MeshError, Refusal};
 
 pub(crate) const SECURITY: &str = "/umbra/attested-tls/1";
 const MULTIPLEXER: &str = "/yamux/1.0.0";
 const EXPORTER_LABEL: &[u8] = b"EXPORTER-umbra-attested-tls-1";
-/// For TLS and the handshake together, which may have a whole outline to carry.
+/// The time allowed for TLS and the handshake together, which may carry a whole redacted ledger.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
-/// rustls by itself asks for 4 KiB at a time.
+/// Without a buffer, rustls reads only 4 KiB at a time.
 const READ_AHEAD: usize = 64 << 10;
 
 type Upgrading = BoxFuture<'static, Result<(PeerId, StreamMuxerBox), MeshError>>;
 
-/// What turns one side's sockets into attested connections.
+/// Turns the sockets of one device or node into attested connections.
 pub(crate) struct Upgrade {
-    gate: Arc<Gate>,
+    handshaker: Arc<Handshaker>,
     own: PeerId,
     client: TlsConnector,
     server: TlsAcceptor,
-    /// libp2p passes only a peer id from the upgrade to the behaviours. The rest waits here.
-    passed: Mutex<HashMap<PeerId, (Passed, Instant)>>,
+    /// libp2p passes only a peer id to the behaviours, which look up the rest here.
+    passed: Mutex<HashMap<PeerId, Passed>>,
 }
 
-/// A peer, and if this side has dialled it, the team by which it was judged.
-pub(crate) type Passed = (Arc<Admitted>, Option<Arc<Team>>);
+/// The outcome of a recent successful handshake.
+#[derive(Clone)]
+pub(crate) struct Passed {
+    pub(crate) peer: Arc<Admitted>,
+    /// The team that the peer was verified against, if this side dialled.
+    pub(crate) team: Option<Arc<Team>>,
+    at: Instant,
+}
 
 impl Upgrade {
-    pub(crate) fn new(key: &SigningKey, gate: Arc<Gate>) -> Result<Arc<Self>, MeshError> {
+    pub(crate) fn new(
+        key: &SigningKey,
+        handshaker: Arc<Handshaker>,
+    ) -> Result<Arc<Self>, MeshError> {
         Ok(Arc::new(Self {
-            gate,
+            handshaker,
             own: tls::keypair(key).public().to_peer_id(),
             client: tls::client(key)?.into(),
             server: tls::server(key)?.into(),
@@ -65,10 +74,10 @@ impl Upgrade {
     }
 
     pub(crate) fn passed(&self, peer: &PeerId) -> Option<Passed> {
-        self.passed.lock().get(peer).map(|(passed, _)| passed.clone())
+        self.passed.lock().get(peer).cloned()
     }
 
-    /// A swarm whose every connection passes through this.
+    /// Builds a swarm in which every connection goes through this upgrade.
     pub(crate) fn swarm<B: NetworkBehaviour>(
         self: &Arc<Self>,
         carrier: Boxed<Box<dyn Io>>,
@@ -77,35 +86,33 @@ impl Upgrade {
         let config = swarm::Config::with_tokio_executor()
             .with_substream_upgrade_protocol_override(Version::V1Lazy)
             .with_max_negotiating_inbound_streams(MAX_STREAMS);
-        let transport = Attesting { carrier, upgrade: self.clone(), lobby: Arc::default() };
+        let transport = Attesting { carrier, upgrade: self.clone(), pending: Arc::default() };
         Swarm::new(transport.boxed(), behaviour, self.own, config)
     }
 
-    /// Only a connection that was made from the other side has a seat.
+    /// `slot` is `Some` for an inbound connection.
     async fn run(
         &self,
         socket: impl Future<Output = io::Result<Box<dyn Io>>>,
-        seat: Option<&Seat>,
+        slot: Option<&Slot>,
     ) -> Result<(PeerId, StreamMuxerBox), MeshError> {
-        let side = if seat.is_some() { Side::Listener } else { Side::Dialer };
+        let side = if slot.is_some() { Side::Listener } else { Side::Dialer };
         let socket = BufReader::with_capacity(READ_AHEAD, socket.await?);
-        let socket = agree(socket, side, SECURITY).await?;
+        let socket = negotiate(socket, side, SECURITY).await?;
         let mut stream: TlsStream<_> = match side {
-            Side::Dialer => self.client.connect(tls::nameless(), socket).await?.into(),
+            Side::Dialer => self.client.connect(tls::no_server_name(), socket).await?.into(),
             Side::Listener => self.server.accept(socket).await?.into(),
         };
         let (peer, channel) = self.channel(&stream, side).ok_or(Refusal::Unknown)?;
-        let charge = |bytes: &[u8]| seat.iter().for_each(|seat| seat.charge(bytes.len()));
-        let recognise = || seat.iter().for_each(|seat| seat.recognise(channel.remote));
+        let charge = |bytes: &[u8]| slot.iter().for_each(|slot| slot.charge(bytes.len()));
+        let recognise = || slot.iter().for_each(|slot| slot.recognise(channel.remote));
         let mut io = InspectReader::new((&mut stream).compat(), charge);
-        let (admitted, team) = self.gate.attest(&mut io, channel, recognise).await?;
-        let muxer = Muxer::new(agree(stream, side, MULTIPLEXER).await?, side);
+        let (admitted, team) = self.handshaker.attest(&mut io, channel, recognise).await?;
+        let muxer = Muxer::new(negotiate(stream, side, MULTIPLEXER).await?, side);
         let mut passed = self.passed.lock();
-        passed.retain(|_, (_, since)| since.elapsed() < HANDSHAKE_TIMEOUT);
-        passed.insert(
-            peer,
-            ((Arc::new(admitted), Some(team).filter(|_| seat.is_none())), Instant::now()),
-        );
+        passed.retain(|_, it| it.at.elapsed() < HANDSHAKE_TIMEOUT);
+        let team = (side == Side::Dialer).then_some(team);
+        passed.insert(peer, Passed { peer: Arc::new(admitted), team, at: Instant::now() });
         Ok((peer, StreamMuxerBox::new(muxer)))
     }
 
@@ -119,46 +126,48 @@ impl Upgrade {
             }
         };
         let remote = tls::peer(stream.get_ref().1)?;
-        let channel = Channel { side, exporter: exporter.ok()?, local: self.gate.key, remote };
+        let channel =
+            Channel { side, exporter: exporter.ok()?, local: self.handshaker.key, remote };
         Some((crate::peer_id(&remote)?, channel))
     }
 }
 
-/// Agrees on `protocol`, at no cost of a round trip.
-pub(crate) async fn agree<T: Io>(
+/// Negotiates `protocol` without an extra round trip.
+pub(crate) async fn negotiate<T: Io>(
     io: T,
     side: Side,
     protocol: &'static str,
 ) -> io::Result<impl Io + use<T>> {
-    let agreed = match side {
+    let negotiated = match side {
         Side::Dialer => dialer_select_proto(io, [protocol], Version::V1Lazy).await,
         Side::Listener => listener_select_proto(io, [protocol]).await,
     };
-    Ok(agreed?.1)
+    Ok(negotiated?.1)
 }
 
-/// A carrier with the upgrade on top. libp2p's own builder would leave a stranger who stalls a
-/// WebSocket's opening out of the lobby, and would flatten a refusal into text.
+/// A carrier with the upgrade on top. libp2p's own builder is not used, because it would not count
+/// a peer that stalls a WebSocket's opening as a pending handshake, and would turn a typed refusal
+/// into text.
 struct Attesting {
     carrier: Boxed<Box<dyn Io>>,
     upgrade: Arc<Upgrade>,
-    lobby: Arc<Lobby>,
+    pending: Arc<PendingHandshakes>,
 }
 
 impl Attesting {
     fn upgrading(
         &self,
         socket: impl Future<Output = io::Result<Box<dyn Io>>> + Send + 'static,
-        seat: Option<Seat>,
+        slot: Option<Slot>,
     ) -> Upgrading {
         let upgrade = self.upgrade.clone();
         let upgrading = async move {
-            let evicted = futures::future::OptionFuture::from(seat.as_ref().map(Seat::evicted));
+            let evicted = futures::future::OptionFuture::from(slot.as_ref().map(Slot::evicted));
             let unreachable = |why: &str| MeshError::Unreachable(why.into());
             tokio::select! {
                 biased;
-                Some(()) = evicted => Err(unreachable("it had to make way")),
-                outcome = timeout(HANDSHAKE_TIMEOUT, upgrade.run(socket, seat.as_ref())) => {
+                Some(()) = evicted => Err(unreachable("too many handshakes are pending")),
+                outcome = timeout(HANDSHAKE_TIMEOUT, upgrade.run(socket, slot.as_ref())) => {
                     outcome.map_err(|_| unreachable("the handshake took more than 30 s"))?
                 }
             }
@@ -199,26 +208,27 @@ impl Transport for Attesting {
         cx: &mut Context<'_>,
     ) -> Poll<TransportEvent<Upgrading, MeshError>> {
         let event = std::task::ready!(Pin::new(&mut self.carrier).poll(cx));
-        let seat = match &event {
+        let slot = match &event {
             TransportEvent::Incoming { send_back_addr, .. } => {
-                Some(self.lobby.enter(send_back_addr))
+                Some(self.pending.insert(send_back_addr))
             }
             _ => None,
         };
-        Poll::Ready(event.map_upgrade(|socket| self.upgrading(socket, seat)).map_err(Into::into))
+        Poll::Ready(event.map_upgrade(|socket| self.upgrading(socket, slot)).map_err(Into::into))
     }
 }
 
-/// Why a dial failed. Of several addresses, a peer's answer at one says more than silence at another.
+/// Why a dial failed. If several addresses were tried, a peer's response takes priority over
+/// silence.
 pub(crate) fn failure(error: swarm::DialError) -> MeshError {
     let swarm::DialError::Transport(attempts) = error else {
-        return MeshError::Unreachable(innermost(&error));
+        return MeshError::Unreachable(root_cause(&error));
     };
     let failures = attempts.into_iter().map(|(address, error)| {
         let cause = match error {
             TransportError::Other(error) => match error.downcast::<MeshError>() {
-                Ok(MeshError::Io(error)) | Err(error) => innermost(&error),
-                Ok(answer) => return answer,
+                Ok(MeshError::Io(error)) | Err(error) => root_cause(&error),
+                Ok(response) => return response,
             },
             TransportError::MultiaddrNotSupported(_) => {
                 "the address is not one such as /ip4/HOST/tcp/PORT or /dns/NAME/tcp/443/tls/ws"
@@ -227,11 +237,11 @@ pub(crate) fn failure(error: swarm::DialError) -> MeshError {
         };
         MeshError::Unreachable(format!("{address}: {cause}"))
     });
-    let telling = failures.min_by_key(|it| matches!(it, MeshError::Unreachable(_)));
-    telling.unwrap_or(MeshError::Unreachable("it has no address".into()))
+    let most_specific = failures.min_by_key(|it| matches!(it, MeshError::Unreachable(_)));
+    most_specific.unwrap_or(MeshError::Unreachable("it has no address".into()))
 }
 
-/// libp2p wraps a cause in many layers that say nothing.
-pub(crate) fn innermost(error: &(dyn std::error::Error + 'static)) -> String {
+/// The root cause of `error`. libp2p wraps it in many layers that add no information.
+pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |it| it.source()).last().unwrap_or(error).to_string()
 }

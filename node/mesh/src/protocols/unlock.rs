@@ -1,15 +1,17 @@
-//! Releasing a disk key to a locked node, which has no key of its own yet and so is no peer.
+//! Releases a disk key to a locked node. The node's own key is on its locked disk, so it cannot
+//! take part in the mesh yet.
 //!
 //! ```text
-//! holder                locked node
+//! key holder            locked node
 //! greeting        ->
 //!                 <-    offer: a key made at this boot, and a quote over it
 //! release         ->
 //!                 <-    whether the disk has opened
 //! ```
 //!
-//! The offer is the same for everyone, so strangers cost no quote. One that is replayed gains
-//! nothing: its key has ended with its boot.
+//! Every connection gets the same offer, so unknown peers cannot make the node spend time on
+//! quotes. Replaying an old offer gains nothing, because its private key was lost when that boot
+//! ended.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -26,45 +28,46 @@ use umbra_ledger::act::Attestation;
 use umbra_ledger::{Cvm, CvmId, DiskKey, Evidence, OpeningKey, Release, SealingKey, Team, TeamId};
 use umbra_store::Replica;
 
-use crate::Address;
 use crate::wire::{self, Declined};
-use crate::{MeshError, Multiaddr, Refusal};
+use crate::{Address, MeshError, Multiaddr, Refusal};
 
-/// In the form of multistream-select, so that a node that is not locked hangs up at once.
+/// Framed like multistream-select, so that a node that is not locked disconnects at once.
 const GREETING: &[u8; 17] = b"\x10/umbra/unlock/1\n";
-const ANSWER: Duration = Duration::from_secs(3);
-/// How long a holder has to judge the offer, for which it may need to fetch collateral.
-const JUDGING: Duration = Duration::from_secs(90);
-const FORMATTING: Duration = Duration::from_secs(600);
-const MAX_KEEPERS: usize = 4096;
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a key holder has to verify the offer, which may include fetching collateral.
+const VERIFY_TIMEOUT: Duration = Duration::from_secs(90);
+const FORMAT_TIMEOUT: Duration = Duration::from_secs(600);
+const MAX_CONNECTIONS: usize = 4096;
 
-/// What a locked node shows to whoever asks.
+/// A locked node's request for its disk key, which it sends on every connection.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Offer {
-    /// The key to which the disk key is to be sealed.
+    /// A key made at this boot, to which the disk key must be sealed.
     pub key: SealingKey,
-    /// A quote that carries [`report_data`] of that.
+    /// A quote over the [`report_data`] of `key`.
     pub evidence: Evidence,
 }
 
-/// What the quote of an offer carries.
+/// The report data that binds an offer's quote to its key.
 pub fn report_data(team: &TeamId, key: &SealingKey) -> ReportData {
     ReportData::over("umbra/1/unlock", &[&team.0, &key.0])
 }
 
-/// A node that says that it is locked. Nothing is believed of it yet.
+/// A connection to a node that claims to be locked. Nothing has been verified yet.
 #[derive(Debug)]
 pub struct Locked {
     socket: TcpStream,
-    /// What it has shown.
+    /// The node's unverified offer.
     pub offer: Offer,
 }
 
 impl Locked {
-    /// The first of `addresses` at which a locked node answers.
+    /// Tries all `addresses` at once, and returns the first locked node that responds.
     pub async fn find(addresses: &[Multiaddr]) -> Option<Self> {
-        let mut attempts: FuturesUnordered<_> =
-            addresses.iter().map(|address| timeout(ANSWER, Self::greet(address))).collect();
+        let mut attempts: FuturesUnordered<_> = addresses
+            .iter()
+            .map(|address| timeout(RESPONSE_TIMEOUT, Self::greet(address)))
+            .collect();
         loop {
             if let Ok(Some(locked)) = attempts.next().await? {
                 return Some(locked);
@@ -76,11 +79,11 @@ impl Locked {
         let address: Address = crate::without_peer_id(address.clone()).to_string().parse().ok()?;
         let mut socket = address.connect().await.ok()?;
         socket.write_all(GREETING).await.ok()?;
-        let offer = wire::receive(&mut socket, wire::MAX_OUTLINE_PAGE).await.ok()?;
+        let offer = wire::receive(&mut socket, wire::MAX_REDACTED_PAGE).await.ok()?;
         Some(Self { socket, offer })
     }
 
-    /// Gives it `key`, if its quote is that of `cvm` running its image.
+    /// Sends `key` to the node, if its quote proves that it is `cvm` running the right image.
     pub async fn unlock(
         mut self,
         replica: &Replica,
@@ -92,7 +95,7 @@ impl Locked {
             return Err(Refusal::CvmGone.into());
         }
         match self.attest(replica, &team, cvm) {
-            // A locked node holds no collateral, and may be the team's first on its platform.
+            // A locked node has no collateral to send, and may be the team's first on its platform.
             Err(why @ (Rejection::NoCollateral(_) | Rejection::Expired(..))) => {
                 let intel = (team.attestation == Attestation::Tdx).then_some(INTEL_PCS);
                 let url = team.pccs.as_deref().or(intel).ok_or(Refusal::from(why))?;
@@ -112,7 +115,7 @@ impl Locked {
             key.release(cvm, launch.ok_or(Refusal::Unknown)?.raw().clone(), &self.offer.key);
         let release = release.map_err(|error| MeshError::Protocol(error.to_string()))?;
         wire::send(&mut self.socket, &release).await?;
-        (timeout(FORMATTING, wire::answered(&mut self.socket)).await)
+        (timeout(FORMAT_TIMEOUT, wire::read_response(&mut self.socket)).await)
             .map_err(|_| MeshError::Unreachable("its disk is not open after 10 minutes".into()))?
     }
 
@@ -126,36 +129,40 @@ impl Locked {
     }
 }
 
-/// The locked node's side. Serves keepers until one has brought the key of `cvm` and `open` has
-/// taken it. That is also told whether a blank disk may be formatted.
+/// The locked node's side. Serves key holders until one sends the key of `cvm` and `open` accepts
+/// it. The second argument of `open` says whether a blank disk may be formatted.
 pub async fn await_key(
     listener: TcpListener,
-    (offer, opening): (&Offer, &OpeningKey),
+    offer: &Offer,
+    opening: &OpeningKey,
     cvm: &CvmId,
     mut open: impl FnMut(&DiskKey, bool) -> Result<(), String>,
 ) -> DiskKey {
-    let mut keepers = FuturesUnordered::new();
-    let mut ages = VecDeque::new();
+    let mut connections = FuturesUnordered::new();
+    let mut handles = VecDeque::new();
     loop {
         tokio::select! {
             accepted = listener.accept() => match accepted {
                 Ok((socket, _)) => {
-                    // The oldest makes room, so that strangers who stall cannot keep a holder out.
-                    let (hearing, handle) = abortable(hear(socket, offer));
-                    keepers.push(hearing);
-                    ages.push_back(handle);
-                    ages.drain(..ages.len().saturating_sub(MAX_KEEPERS)).for_each(|it| it.abort());
+                    // Drop the oldest connections, so that peers that stall cannot lock a key
+                    // holder out.
+                    let (receiving, handle) = abortable(receive_release(socket, offer));
+                    connections.push(receiving);
+                    handles.push_back(handle);
+                    let excess = handles.len().saturating_sub(MAX_CONNECTIONS);
+                    handles.drain(..excess).for_each(|it| it.abort());
                 }
                 Err(_) => sleep(Duration::from_millis(10)).await,
             },
-            Some(heard) = keepers.next() => {
-                let Ok(Some((mut socket, release))) = heard else { continue };
+            Some(received) = connections.next() => {
+                let Ok(Some((mut socket, release))) = received else { continue };
                 let opened = match release.open(opening, cvm) {
                     Some((key, is_first)) => block_in_place(|| open(&key, is_first)).map(|()| key),
                     None => Err("that is not this CVM's disk key".into()),
                 };
-                let answer = opened.as_ref().map(drop).map_err(|why| Declined::Forbidden(why.clone()));
-                let _ = timeout(ANSWER, wire::answer(&mut socket, answer)).await;
+                let response = opened.as_ref().map(drop).map_err(String::clone);
+                let response = response.map_err(Declined::Forbidden);
+                let _ = timeout(RESPONSE_TIMEOUT, wire::respond(&mut socket, response)).await;
                 if let Ok(key) = opened {
                     return key;
                 }
@@ -164,13 +171,13 @@ pub async fn await_key(
     }
 }
 
-async fn hear(mut socket: TcpStream, offer: &Offer) -> Option<(TcpStream, Release)> {
+async fn receive_release(mut socket: TcpStream, offer: &Offer) -> Option<(TcpStream, Release)> {
     let mut greeting = [0; GREETING.len()];
-    timeout(ANSWER, socket.read_exact(&mut greeting)).await.ok()?.ok()?;
+    timeout(RESPONSE_TIMEOUT, socket.read_exact(&mut greeting)).await.ok()?.ok()?;
     let exchange = async {
         wire::send(&mut socket, Some(offer).filter(|_| greeting == *GREETING)?).await.ok()?;
-        wire::receive(&mut socket, wire::MAX_OPENING).await.ok()
+        wire::receive(&mut socket, wire::MAX_REQUEST).await.ok()
     };
-    let release = timeout(JUDGING, exchange).await.ok()??;
+    let release = timeout(VERIFY_TIMEOUT, exchange).await.ok()??;
     Some((socket, release))
 }

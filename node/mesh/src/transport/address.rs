@@ -7,12 +7,12 @@ use libp2p::Multiaddr;
 use libp2p::multiaddr::Protocol;
 use tokio::net::TcpStream;
 
-/// Where a host is dialled. Its nodes are at the same name, on the ports above.
+/// A host's address. The host's nodes listen at the same name, on higher ports.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Address {
     machine: Multiaddr,
     name: String,
-    /// What to listen on, to be reached there.
+    /// The interface to listen on in order to be reachable at this address.
     pub interface: IpAddr,
     /// The host's own port.
     pub port: u16,
@@ -23,7 +23,7 @@ impl Address {
         TcpStream::connect((self.name.as_str(), self.port)).await
     }
 
-    /// Where that machine itself reaches one of its ports.
+    /// The address at which the host reaches one of its own ports.
     pub fn loopback(&self, port: u16) -> SocketAddr {
         let ip = match self.interface {
             ip if ip.is_loopback() => ip,
@@ -33,7 +33,7 @@ impl Address {
         SocketAddr::new(ip, port)
     }
 
-    /// The multiaddr of a port on that machine.
+    /// The multiaddr of another port on the host.
     pub fn with_port(&self, port: u16) -> Multiaddr {
         self.machine.clone().with(Protocol::Tcp(port))
     }
@@ -51,7 +51,7 @@ impl FromStr for Address {
         };
         let any4 = IpAddr::from(Ipv4Addr::UNSPECIFIED);
         let any6 = IpAddr::from(Ipv6Addr::UNSPECIFIED);
-        // A cloud's public address is often on no interface.
+        // A cloud machine's public address is often on none of its interfaces, so listen on all.
         let of_ip = |ip: IpAddr, any| (ip.to_string(), if ip.is_loopback() { ip } else { any });
         let (name, interface) = match machine {
             Protocol::Ip4(ip) if !ip.is_unspecified() => of_ip((*ip).into(), any4),

@@ -1,0 +1,5 @@
+//! Decides whether a peer may use a connection. `handshake.rs` has the exchange.
+
+pub(crate) mod admission;
+pub(crate) mod handshake;
+pub(crate) mod handshaker;
