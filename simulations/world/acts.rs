@@ -1,20 +1,21 @@
-//! The team's founding, and the acts that its people sign.
+//! The team's first records, and builders for the acts that its people sign.
 
 use std::sync::Arc;
 
 use umbra_ledger::act::*;
 use umbra_ledger::{
-    Hash, Measurements, MemberId, ProfileId, RawRecord, Record, SigningKey, TeamId,
+    CvmId, Hash, Measurements, MemberId, ProfileId, RawRecord, Record, SigningKey, TeamId,
 };
 use umbra_rules::{Item, Key, Rule, Target};
 
-use crate::computer::DAWN;
+use crate::computer::START;
 
-/// In the profile's name, and in each host of its rules and so of the traffic log.
+/// A marker for private data. It is in the profile's name and in every rule's host, and so in the
+/// traffic log too.
 pub(crate) const PRIVATE: &str = "confidential";
 pub(crate) const SECRET: &str = "the value of dave's token";
 pub(crate) const IMAGE: &str = "umbra";
-/// How many rules there are to edit, each about a host of its own.
+/// How many rules can be edited. Each has its own host.
 pub(crate) const RULES: usize = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,8 +30,17 @@ pub(crate) struct Person {
     pub(crate) key: SigningKey,
 }
 
-/// A new team. Alice and Bob are honest admins, Mallory is a dishonest one, and Dave is a developer.
-pub(crate) struct Founding {
+/// A CVM that has been launched, with its boot ticket.
+#[derive(Clone)]
+pub(crate) struct Launched {
+    pub(crate) name: String,
+    pub(crate) id: CvmId,
+    pub(crate) role: CvmRole,
+    pub(crate) ticket: SigningKey,
+}
+
+/// A new team. Alice and Bob are honest admins, Mallory is a dishonest one, Dave is a developer.
+pub(crate) struct Genesis {
     pub(crate) team: TeamId,
     pub(crate) profile: ProfileId,
     pub(crate) people: Vec<Person>,
@@ -56,12 +66,12 @@ pub(crate) fn target(rule: usize) -> Target {
 }
 
 pub(crate) fn edit(profile: ProfileId, rule: usize, value: Value) -> Act {
-    let mut about = Rule::for_host(named(host(rule)));
-    about.id = named(rule);
+    let mut rule_for_host = Rule::for_host(named(host(rule)));
+    rule_for_host.id = named(rule);
     let edit = match value {
-        Value::Allow => Edit::put(Item::Allow(about.into_allow().unwrap())),
-        Value::Block => Edit::put(Item::Block(about.into_block().unwrap())),
-        Value::Removed => Edit::Remove(Key::Rule(about.id)),
+        Value::Allow => Edit::put(Item::Allow(rule_for_host.into_allow().unwrap())),
+        Value::Block => Edit::put(Item::Block(rule_for_host.into_block().unwrap())),
+        Value::Removed => Edit::Remove(Key::Rule(rule_for_host.id)),
     };
     EditProfile { profile, edits: vec![edit] }.into()
 }
@@ -93,14 +103,14 @@ pub(crate) fn launch(name: &str, role: CvmRole, profile: ProfileId, ticket: &Sig
 }
 
 pub(crate) fn invite(name: &str, role: Role, ticket: &SigningKey) -> Act {
-    Invite { name: named(name), role, ticket: ticket.public(), expires: 2 * DAWN }.into()
+    Invite { name: named(name), role, ticket: ticket.public(), expires: 2 * START }.into()
 }
 
-pub(crate) fn join(team: &TeamId, (invite, ticket): (Hash, &SigningKey), key: &SigningKey) -> Act {
+pub(crate) fn join(team: &TeamId, invite: Hash, ticket: &SigningKey, key: &SigningKey) -> Act {
     Join { invite, device: named("laptop"), proof: consent(ticket, team, &key.public()) }.into()
 }
 
-/// That Dave's token may go to the host of one rule.
+/// Binds Dave's token to the host of one rule.
 pub(crate) fn binding(rule: usize) -> Binding {
     let hosts = [named(host(rule))].into();
     let headers = [named("authorization")].into();
@@ -115,7 +125,7 @@ pub(crate) fn binding(rule: usize) -> Binding {
     }
 }
 
-impl Founding {
+impl Genesis {
     pub(crate) fn new(attestation: Attestation) -> Self {
         let key = SigningKey::generate();
         let found = Found {
@@ -126,36 +136,41 @@ impl Founding {
             recovery: SigningKey::generate().public(),
             images: [(named(IMAGE), Measurements::Emulated)].into(),
         };
-        let first = Arc::new(Record::sign(&key, None, Vec::new(), DAWN, &found.into()).unwrap());
-        let team = first.hash();
-        let records = vec![first];
+        let first = Arc::new(Record::sign(&key, None, Vec::new(), START, &found.into()).unwrap());
+        let id = first.hash();
         let mut this = Self {
-            team: TeamId::of(team),
-            profile: ProfileId::of(team),
-            people: vec![Person { id: MemberId::of(team), key }],
-            records,
+            team: TeamId::of(id),
+            // Replaced below, once the profile exists.
+            profile: ProfileId::of(id),
+            people: vec![Person { id: MemberId::of(id), key }],
+            records: vec![first],
         };
         for (person, role) in [(BOB, Role::Admin), (DAVE, Role::Developer), (MALLORY, Role::Admin)]
         {
             let ticket = SigningKey::generate();
             let key = SigningKey::generate();
             let invite = this.sign(ALICE, invite(PEOPLE[person], role, &ticket));
-            let id = this.sign_with(&key, None, join(&TeamId::of(team), (invite, &ticket), &key));
+            let id = this.sign_with(&key, None, join(&this.team, invite, &ticket, &key));
             this.people.push(Person { id: MemberId::of(id), key });
         }
-        this.profile = ProfileId::of(
-            this.sign(ALICE, CreateProfile { name: named(PRIVATE), edits: Vec::new() }),
-        );
+        let profile = this.sign(ALICE, CreateProfile { name: named(PRIVATE), edits: Vec::new() });
+        this.profile = ProfileId::of(profile);
         this.sign(ALICE, SetAccess { profile: this.profile, member: None, allowed: true });
         this.sign(ALICE, edit(this.profile, 0, Value::Allow));
         this
+    }
+
+    pub(crate) fn launch(&mut self, name: &str, owner: usize, role: CvmRole) -> Launched {
+        let ticket = SigningKey::generate();
+        let id = CvmId::of(self.sign(owner, launch(name, role, self.profile, &ticket)));
+        Launched { name: name.into(), id, role, ticket }
     }
 
     pub(crate) fn sign(&mut self, person: usize, act: impl Into<Act>) -> Hash {
         self.sign_with(&self.people[person].key.clone(), None, act.into())
     }
 
-    /// Signs on top of the last record, and of one `beside` it.
+    /// Signs a record whose parents are the last record and, if given, `beside`.
     pub(crate) fn sign_with(
         &mut self,
         key: &SigningKey,
@@ -164,7 +179,7 @@ impl Founding {
     ) -> Hash {
         let last = self.records.last().map(|it| it.hash());
         let parents = last.into_iter().chain(beside.map(RawRecord::hash)).collect();
-        let record = Arc::new(Record::sign(key, Some(self.team), parents, DAWN, &act).unwrap());
+        let record = Arc::new(Record::sign(key, Some(self.team), parents, START, &act).unwrap());
         self.records.extend(beside.map(|it| Arc::new(Record::verify(it.clone()).unwrap())));
         self.records.push(record.clone());
         record.hash()

@@ -1,10 +1,10 @@
-//! The table and the chart of teams at scale.
+//! The table and the chart for the results of `scale.rs`.
 
 use std::collections::BTreeMap;
 
 type Figures = BTreeMap<String, u64>;
 
-/// A row's name, the figure that it shows, what that is divided by, and whether it is for each node.
+/// Each row's title, its counter, a divisor, and whether to divide by the number of nodes too.
 const ROWS: [(&str, &str, f64, bool); 13] = [
     ("Gateways", "gateways", 1.0, false),
     ("Seconds until every node enforces an edit, median", "median ms to converge", 1e3, false),
@@ -30,30 +30,23 @@ fn value(row: usize, figures: &Figures) -> f64 {
     figures[figure] as f64 / unit / if is_each { figures["nodes"] as f64 } else { 1.0 }
 }
 
-fn shown(value: f64) -> String {
-    format!(
-        "{value:.*}",
-        if value.fract() == 0.0 || value >= 20.0 {
-            0
-        } else if value < 2.0 {
-            2
-        } else {
-            1
-        }
-    )
+fn formatted(value: f64) -> String {
+    let is_whole = value.fract() == 0.0 || value >= 20.0;
+    let decimals = if is_whole { 0 } else { 1 + usize::from(value < 2.0) };
+    format!("{value:.decimals$}")
 }
 
 pub(crate) fn table(sizes: &[Figures]) -> String {
     let line = |name: &str, cell: &dyn Fn(&Figures) -> String| {
         format!("| {name} | {} |\n", Vec::from_iter(sizes.iter().map(cell)).join(" | "))
     };
-    let rows = (0..ROWS.len()).map(|row| line(ROWS[row].0, &|it| shown(value(row, it))));
+    let rows = (0..ROWS.len()).map(|row| line(ROWS[row].0, &|it| formatted(value(row, it))));
     line("Nodes", &|it| it["nodes"].to_string())
         + &line("---", &|_| "---".into())
         + &String::from_iter(rows)
 }
 
-/// Each panel has the number of nodes across, by its logarithm.
+/// Draws the SVG. The x axis of each panel is the number of nodes, on a logarithmic scale.
 pub(crate) fn draw(sizes: &[Figures]) -> String {
     let across = Vec::from_iter(sizes.iter().map(|it| (it["nodes"] as f64).log10()));
     let span = (across[across.len() - 1] - across[0]).max(1.0);
@@ -70,7 +63,7 @@ pub(crate) fn draw(sizes: &[Figures]) -> String {
             marks += &format!(
                 r##"<circle cx="{x:.0}" cy="{y:.0}" r="3" fill="#5b3fd0"/><text x="{x:.0}" y="{:.0}">{}</text><text x="{x:.0}" y="{}" fill="#666">{} nodes</text>"##,
                 y - 8.0,
-                shown(value),
+                formatted(value),
                 floor + 16.0,
                 figures["nodes"],
             );

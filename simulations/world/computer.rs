@@ -1,4 +1,4 @@
-//! A clock and a disk, as the stores of one boot see them.
+//! A simulated clock and disk, as the stores see them during one boot.
 
 use std::io;
 use std::path::PathBuf;
@@ -7,51 +7,56 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use umbra_ledger::Time;
-use umbra_store::{File, Machine};
+use umbra_ledger::{TeamId, Time};
+use umbra_store::{File, Holder, Machine, Replica, StoreError};
 
 use crate::disk::{Disk, Inode};
 use crate::{promises, trace};
 
-/// When every run starts: in January 2027.
-pub(crate) const DAWN: Time = 1_800_000_000_000;
+/// The time at which every run starts, in January 2027.
+pub(crate) const START: Time = 1_800_000_000_000;
 
-/// What outlasts a boot.
+/// The state that survives a reboot.
 #[derive(Debug, Default)]
 pub(crate) struct Computer {
     pub(crate) disk: Disk,
-    /// By how many milliseconds its clock is ahead.
+    /// How many milliseconds the clock is ahead.
     pub(crate) skew: i64,
     pub(crate) full_until: Option<Instant>,
-    /// How many more changes to the disk it makes before it stops dead.
-    pub(crate) fuse: Option<u64>,
+    /// How many more changes to the disk succeed before the computer crashes.
+    pub(crate) writes_left: Option<u64>,
 }
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Boot {
     pub(crate) computer: Arc<Mutex<Computer>>,
-    /// Once this is cancelled, nothing more of the boot reaches the disk or the network.
-    pub(crate) over: CancellationToken,
+    /// Once this is cancelled, nothing from this boot reaches the disk or the network.
+    pub(crate) ended: CancellationToken,
 }
 
 impl Boot {
+    pub(crate) fn replica(&self, team: TeamId, holder: Holder) -> Result<Arc<Replica>, StoreError> {
+        Replica::open_on(Arc::new(self.clone()), team, holder).map(Arc::new)
+    }
+
+    /// Counts one change to the disk, and fails once the boot has ended.
     fn may_change(&self) -> io::Result<()> {
-        match &mut self.computer.lock().fuse {
-            _ if self.over.is_cancelled() => {}
+        match &mut self.computer.lock().writes_left {
+            _ if self.ended.is_cancelled() => {}
             Some(0) => {
                 trace::count("crashes in the middle of a write");
-                self.over.cancel();
+                self.ended.cancel();
             }
             Some(left) => *left -= 1,
             None => {}
         }
-        if self.over.is_cancelled() { Err(io::Error::other("the boot is over")) } else { Ok(()) }
+        if self.ended.is_cancelled() { Err(io::Error::other("the boot is over")) } else { Ok(()) }
     }
 }
 
 impl Machine for Boot {
     fn now(&self) -> Time {
-        (DAWN + trace::elapsed().as_millis() as Time)
+        (START + trace::elapsed().as_millis() as Time)
             .saturating_add_signed(self.computer.lock().skew)
     }
 
@@ -64,11 +69,11 @@ impl Machine for Boot {
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn File>> {
-        if self.over.is_cancelled() || !self.exists(name) {
+        if self.ended.is_cancelled() || !self.exists(name) {
             self.may_change()?;
         }
         let inode = self.computer.lock().disk.0.entry(name.into()).or_default().clone();
-        Ok(Box::new(Open { boot: self.clone(), inode }))
+        Ok(Box::new(OpenFile { boot: self.clone(), inode }))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
@@ -85,18 +90,18 @@ impl Machine for Boot {
 }
 
 #[derive(Debug)]
-struct Open {
+struct OpenFile {
     boot: Boot,
     inode: Arc<Mutex<Inode>>,
 }
 
-impl File for Open {
+impl File for OpenFile {
     fn size(&self) -> io::Result<u64> {
         Ok(self.inode.lock().now.size)
     }
 
     fn read(&self, at: u64, bytes: &mut [u8]) -> io::Result<()> {
-        if self.boot.over.is_cancelled() {
+        if self.boot.ended.is_cancelled() {
             self.boot.may_change()?;
         }
         self.inode.lock().now.read(at, bytes)

@@ -1,4 +1,4 @@
-//! Files in memory, which know what of them has been synced.
+//! In-memory files that track which of their bytes have been synced.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::chance;
+use crate::rng;
 
 const PAGE: usize = 4096;
 const SECTOR: usize = 512;
@@ -27,14 +27,15 @@ pub(crate) struct Inode {
 #[derive(Debug, Default)]
 pub(crate) struct Disk(pub(crate) BTreeMap<String, Arc<Mutex<Inode>>>);
 
-/// For each page that `length` bytes from `at` touch: its number, where in it they are, and which they are.
+/// Splits `length` bytes at offset `at` by page. Yields each page's number, the offset within that
+/// page, and the range of the bytes.
 fn spans(at: u64, length: usize) -> impl Iterator<Item = (u64, usize, std::ops::Range<usize>)> {
     let mut done = 0;
     std::iter::from_fn(move || {
-        let place = at as usize + done;
+        let offset = at as usize + done;
         let start = done;
-        done = length.min(done + PAGE - place % PAGE);
-        (start < length).then_some(((place / PAGE) as u64, place % PAGE, start..done))
+        done = length.min(done + PAGE - offset % PAGE);
+        (start < length).then_some(((offset / PAGE) as u64, offset % PAGE, start..done))
     })
 }
 
@@ -70,17 +71,18 @@ impl Content {
         self.size = size;
     }
 
-    /// Flips a bit, overwrites a page or cuts the file short, somewhere from `first` on that was written.
-    fn spoil(&mut self, first: u64) {
+    /// Flips a bit, overwrites a page or truncates the file, at a written offset of `first` or
+    /// more.
+    fn corrupt(&mut self, first: u64) {
         let written = self.pages.iter().flat_map(|(page, bytes)| {
             let used = bytes.iter().rposition(|byte| *byte != 0)?;
-            Some(page * PAGE as u64 + chance::below(used + 1) as u64)
+            Some(page * PAGE as u64 + rng::below(used + 1) as u64)
         });
-        let Some(at) = chance::pick(written.filter(|at| *at >= first)) else { return };
+        let Some(at) = rng::pick(written.filter(|at| *at >= first)) else { return };
         let mut byte = [0];
         self.read(at, &mut byte).unwrap();
-        match chance::below(3) {
-            0 => self.write(at, &[byte[0] ^ 1 << chance::below(8)]),
+        match rng::below(3) {
+            0 => self.write(at, &[byte[0] ^ 1 << rng::below(8)]),
             1 => self.write(at, &[!byte[0]; PAGE][..PAGE.min((self.size - at) as usize)]),
             _ => self.resize(at),
         }
@@ -92,17 +94,18 @@ impl Inode {
         self.synced = self.now.clone();
     }
 
-    /// Each sector, and the size, is left as it is or as it was last synced.
+    /// Each sector, and the size, randomly keeps its current value or reverts to its last synced
+    /// one.
     fn lose_power(&mut self) {
         let Self { now, synced } = self;
-        let size = if chance::one_in(2) { now.size } else { synced.size };
+        let size = if rng::one_in(2) { now.size } else { synced.size };
         let pages = BTreeSet::from_iter(now.pages.keys().chain(synced.pages.keys()).copied());
         for page in pages {
             let old = synced.pages.get(&page).map_or([0; PAGE], |it| **it);
             if now.pages.get(&page) != synced.pages.get(&page) {
-                let odds = [1, 2, usize::MAX][chance::below(3)];
+                let odds = [1, 2, usize::MAX][rng::below(3)];
                 for (at, sector) in (0..).step_by(SECTOR).zip(old.chunks(SECTOR)) {
-                    if chance::one_in(odds) {
+                    if rng::one_in(odds) {
                         now.write(page * PAGE as u64 + at, sector);
                     }
                 }
@@ -123,11 +126,11 @@ impl Disk {
         self.0.values().for_each(|inode| inode.lock().lose_power());
     }
 
-    /// Spoils a file from its byte `first` on. Says whether that has changed it.
-    pub(crate) fn spoil(&self, name: &str, first: u64) -> bool {
+    /// Corrupts a file at or after byte `first`. Returns whether the file has changed.
+    pub(crate) fn corrupt(&self, name: &str, first: u64) -> bool {
         let Some(mut inode) = self.0.get(name).map(|it| it.lock()) else { return false };
         let before = inode.now.clone();
-        inode.now.spoil(first);
+        inode.now.corrupt(first);
         inode.sync();
         (inode.now.size, &inode.now.pages) != (before.size, &before.pages)
     }

@@ -1,4 +1,4 @@
-//! What must hold once the faults are over. The liar goes on lying.
+//! Checks that the team converges once the faults are over. The Byzantine node keeps misbehaving.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,104 +8,93 @@ use tokio::time::{Instant, sleep};
 use umbra_ledger::act::{Act, Approve, CvmRole, Power, SetPower};
 use umbra_ledger::audit::{Break, Chain, Endings, Verifier};
 use umbra_ledger::{CvmId, Hash, PublicKey, SigningKey, Team};
-use umbra_mesh::Link;
 use umbra_store::AuditLog;
 
-use crate::acts::{self, ALICE, BOB, Founding, Value};
-use crate::computer::DAWN;
+use crate::actor::{self, Actor, Behaviour};
+use crate::acts::{self, ALICE, BOB, Genesis, Launched, Value};
+use crate::computer::START;
 use crate::faults::{self, Stop};
-use crate::party::{self, Character, Party};
-use crate::{chance, owed, story, trace, work};
+use crate::{durability, rng, scenario, trace, workload};
 
-/// How long the replicas may take to agree.
-const PATIENCE: Duration = Duration::from_secs(180);
+/// How long a condition may take to become true.
+const TIMEOUT: Duration = Duration::from_secs(180);
 
-pub(crate) async fn check(founding: &Founding) {
-    let team = agree().await;
+pub(crate) async fn check(genesis: &Genesis) {
+    let team = converge().await;
     let logs = || members(&team).filter_map(|it| Some((it.running()?.log.clone()?, it)));
     until("the audit logs agree", || have_the_same_chains(&Vec::from_iter(logs()))).await;
     verify(&team, logs().map(|(log, _)| log));
     for gateway in members(&team).filter(|it| it.role() == Some(CvmRole::Gateway)) {
-        owed::settle(&gateway.name, &gateway.running().unwrap());
+        durability::check_healed(&gateway.name, &gateway.running().unwrap());
     }
 
-    let steady = || party::nodes().filter(|it| it.character == Character::Steady);
-    let dev = steady().find(|it| it.role() == Some(CvmRole::Dev)).unwrap();
-    if story::plot().changes_retention && !story::plot().has_wrong_clocks {
+    let stable = || actor::nodes().filter(|it| it.behaviour == Behaviour::Stable);
+    let dev = stable().find(|it| it.role() == Some(CvmRole::Dev)).unwrap();
+    if scenario::options().changes_retention && !scenario::options().has_wrong_clocks {
         entries_expire(&team, &dev).await;
     }
-    if story::plot().ends_a_node {
-        a_terminated_node_leaves_its_events(founding).await;
+    if scenario::options().terminates_a_node {
+        a_terminated_node_leaves_its_events(genesis).await;
     }
-    let lost = chance::pick(members(&team).filter(|it| it.cvm.is_some() && it.place != dev.place));
-    faults::doom(lost.unwrap(), Stop::ForGood);
+    let lost = rng::pick(members(&team).filter(|it| it.cvm.is_some() && it.addr != dev.addr));
+    faults::schedule_stop(lost.unwrap(), Stop::Permanent);
     sleep(Duration::from_secs(20)).await;
     for value in [Value::Allow, Value::Block] {
-        enact(acts::edit(founding.profile, 0, value)).await;
-        let forwarded = work::ask(dev.clone(), 0).await;
-        assert_eq!(
-            forwarded,
-            Some(value == Value::Allow),
-            "promise 8: without one node, after {value:?}"
-        );
+        apply_everywhere(acts::edit(genesis.profile, 0, value)).await;
+        let allowed = workload::send_request(dev.clone(), 0).await;
+        assert_eq!(allowed, Some(value == Value::Allow), "promise 8: with a node lost, {value:?}");
     }
     trace::count("teams healed");
 }
 
-/// Has Alice sign `act`, and Bob too if that is needed, and waits until every replica has it.
-pub(crate) async fn enact(act: Act) -> Hash {
-    let proposal = party::at(ALICE).unwrap().sign(|_| Some(act)).unwrap();
-    // Only this one: an older proposal that passed now would conflict with it.
-    if agree().await.proposals.iter().any(|it| it.id == proposal) {
-        party::at(BOB).unwrap().sign(|_| Some(Approve { proposal }.into())).unwrap();
-        agree().await;
+/// Alice signs `act`, and Bob approves it if that is needed. Waits until every replica has it.
+pub(crate) async fn apply_everywhere(act: Act) -> Hash {
+    let proposal = actor::at(ALICE).unwrap().sign(|_| Some(act)).unwrap();
+    // Approve only this proposal: an older one that passed now could conflict with it.
+    if converge().await.proposals.iter().any(|it| it.id == proposal) {
+        actor::at(BOB).unwrap().sign(|_| Some(Approve { proposal }.into())).unwrap();
+        converge().await;
     }
     proposal
 }
 
-/// Under right clocks, a request that is logged under a short period goes from every gateway.
-async fn entries_expire(team: &Team, dev: &Arc<Party>) {
-    enact(team.retention.change_to(10)).await;
-    work::ask(dev.clone(), 0).await.expect("a healed team answers a request");
+/// Checks that, with correct clocks, every gateway drops a request that was logged under a short
+/// period.
+async fn entries_expire(team: &Team, dev: &Arc<Actor>) {
+    apply_everywhere(team.retention.change_to(10)).await;
+    workload::send_request(dev.clone(), 0).await.expect("a healed team answers a request");
     let path = format!("/{}", trace::counted("requests made"));
     let holders = || {
         let gateways = members(team).filter(|it| it.role() == Some(CvmRole::Gateway));
-        let traffic = gateways.map(|it| owed::traffic(&it.running().unwrap()));
+        let traffic = gateways.map(|it| durability::traffic(&it.running().unwrap()));
         Vec::from_iter(traffic.map(|held| held.iter().any(|it| it.path == path)))
     };
     until("a gateway has the request", || holders().contains(&true)).await;
     until("the request has expired everywhere", || !holders().contains(&true)).await;
     trace::count("expiries awaited");
 
-    // A longer period that comes in time saves a request. Dropping it would break the promise.
-    enact(team.retention.change_to(30)).await;
-    work::ask(dev.clone(), 0).await.expect("a healed team answers a request");
-    enact(team.retention.change_to(400 * 86_400)).await;
+    // Lengthening the period in time must keep a request. `retention.rs` fails if it is dropped.
+    apply_everywhere(team.retention.change_to(30)).await;
+    workload::send_request(dev.clone(), 0).await.expect("a healed team answers a request");
+    apply_everywhere(team.retention.change_to(400 * 86_400)).await;
     sleep(Duration::from_secs(50)).await;
 }
 
-/// Its links are closed before it learns why, and its last events reach the gateways all the same.
-async fn a_terminated_node_leaves_its_events(founding: &Founding) {
-    let alice = party::at(ALICE).unwrap();
+/// Checks that a terminated node's last events reach the gateways, although its links are closed
+/// before it learns of the termination.
+async fn a_terminated_node_leaves_its_events(genesis: &Genesis) {
+    let alice = actor::at(ALICE).unwrap();
     let ticket = SigningKey::generate();
-    let launch = acts::launch("brief", CvmRole::Dev, founding.profile, &ticket);
-    let cvm = alice.sign(|_| Some(launch)).unwrap();
-    agree().await;
-    story::boot(
-        founding.team,
-        ("brief", Character::Passing),
-        (CvmId::of(cvm), CvmRole::Dev),
-        &ticket,
-    );
-    let node = party::nodes().last().unwrap();
-    until("the new node has a gateway", || {
-        let is_gateway = |link: &Link| matches!(link.peer().node(), Some((_, CvmRole::Gateway)));
-        node.running().is_some_and(|it| it.links.borrow().iter().any(is_gateway))
-    })
-    .await;
-    let team = agree().await;
-    enact(SetPower { cvm: CvmId::of(cvm), power: Power::Terminated }.into()).await;
-    until("the terminated node has ended", || node.is_dismissed()).await;
+    let launch = acts::launch("brief", CvmRole::Dev, genesis.profile, &ticket);
+    let id = CvmId::of(alice.sign(|_| Some(launch)).unwrap());
+    converge().await;
+    let cvm = Launched { name: "brief".into(), id, role: CvmRole::Dev, ticket };
+    scenario::boot(genesis.team, &cvm, Behaviour::Transient);
+    let node = actor::nodes().last().unwrap();
+    until("the new node has a gateway", || node.has_gateway()).await;
+    let team = converge().await;
+    apply_everywhere(SetPower { cvm: id, power: Power::Terminated }.into()).await;
+    until("the terminated node has ended", || node.is_cvm_gone()).await;
 
     let mut endings = Endings::default();
     for log in members(&team).filter_map(|it| it.running()?.log.clone()) {
@@ -116,49 +105,49 @@ async fn a_terminated_node_leaves_its_events(founding: &Founding) {
         }
     }
     let is_whole = endings.knows(&node.key.public()) && endings.unfinished(|_| false).is_empty();
-    assert!(is_whole, "promise 7: a node that ended in good order has taken events with it");
+    assert!(is_whole, "promise 7: events were lost although their node shut down cleanly");
     trace::count("handovers checked");
 }
 
-/// The honest parties that are running, and have a place in the team.
-pub(crate) fn members(team: &Team) -> impl Iterator<Item = Arc<Party>> {
-    let has_place = |it: &Party| {
+/// The honest actors that are running and still belong to the team.
+pub(crate) fn members(team: &Team) -> impl Iterator<Item = Arc<Actor>> {
+    let belongs = |it: &Actor| {
         it.cvm.as_ref().is_none_or(|it| team.cvms.get(&it.id).is_some_and(|it| !it.is_gone()))
     };
-    party::all().filter(move |it| {
-        it.character != Character::Dishonest && it.running().is_some() && has_place(it)
+    actor::all().filter(move |it| {
+        it.behaviour != Behaviour::Byzantine && it.running().is_some() && belongs(it)
     })
 }
 
 pub(crate) async fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !holds() {
-        assert!(Instant::now() < deadline, "after {PATIENCE:?} of calm it is not so that {what}");
+        assert!(Instant::now() < deadline, "timed out after {TIMEOUT:?} waiting until {what}");
         sleep(Duration::from_secs(3)).await;
     }
-    trace::say(what);
+    trace::log(what);
 }
 
-/// Has each device sync until all replicas are the same.
-pub(crate) async fn agree() -> Arc<Team> {
+/// Syncs the devices until all replicas are the same.
+pub(crate) async fn converge() -> Arc<Team> {
     let mut agreed = None;
     let mut rounds = 0;
     until("the replicas agree", || {
         rounds += 1;
         for device in
-            party::all().filter(|it| it.cvm.is_none() && it.character == Character::Steady)
+            actor::all().filter(|it| it.cvm.is_none() && it.behaviour == Behaviour::Stable)
         {
-            let honest = party::nodes()
-                .filter(|it| it.character == Character::Steady && it.running().is_some());
-            device.sync_with(chance::pick(honest).map(|it| it.place).filter(|_| rounds % 4 == 0));
+            let honest = actor::nodes()
+                .filter(|it| it.behaviour == Behaviour::Stable && it.running().is_some());
+            device.sync_with(rng::pick(honest).map(|it| it.addr).filter(|_| rounds % 4 == 0));
         }
-        let is_settled = |party: &Party, team: &Team| {
+        let is_settled = |actor: &Actor, team: &Team| {
             let is_listed =
                 |it: &umbra_ledger::Cvm| it.node().is_some_and(|it| !it.addresses.is_empty());
-            party.team().is_some_and(|it| it.heads == team.heads)
-                && party.cvm.as_ref().is_none_or(|it| is_listed(&team.cvms[&it.id]))
+            actor.team().is_some_and(|it| it.heads == team.heads)
+                && actor.cvm.as_ref().is_none_or(|it| is_listed(&team.cvms[&it.id]))
         };
-        agreed = party::at(ALICE)
+        agreed = actor::at(ALICE)
             .unwrap()
             .team()
             .filter(|team| members(team).all(|it| is_settled(&it, team)));
@@ -178,34 +167,35 @@ fn with_checkpoints(log: &AuditLog) -> Vec<Chain> {
     segments.filter(|it| it.entries.is_none()).map(|it| it.chain).collect()
 }
 
-fn is_the_liars(key: &PublicKey) -> bool {
-    party::nodes().any(|it| it.character == Character::Dishonest && it.key.public() == *key)
+fn is_byzantine(key: &PublicKey) -> bool {
+    actor::nodes().any(|it| it.behaviour == Behaviour::Byzantine && it.key.public() == *key)
 }
 
 /// A gateway holds every chain, and a dev node the events and its own traffic.
-fn have_the_same_chains(logs: &[(Arc<AuditLog>, Arc<Party>)]) -> bool {
+fn have_the_same_chains(logs: &[(Arc<AuditLog>, Arc<Actor>)]) -> bool {
     // A node refuses a checkpoint that comes too soon by its own clock.
-    let disputed = logs.iter().filter(|_| story::plot().has_wrong_clocks);
+    let disputed = logs.iter().filter(|_| scenario::options().has_wrong_clocks);
     let disputed = BTreeSet::from_iter(disputed.flat_map(|(log, _)| with_checkpoints(log)));
     let honest = |log: &AuditLog| {
-        let counts = |chain: &Chain| !is_the_liars(&chain.node) && !disputed.contains(chain);
+        let counts = |chain: &Chain| !is_byzantine(&chain.node) && !disputed.contains(chain);
         BTreeSet::from_iter(chains(log).into_iter().filter(|(chain, _)| counts(chain)))
     };
     let all = BTreeSet::from_iter(logs.iter().flat_map(|(log, _)| honest(log)));
-    logs.iter().all(|(log, party)| {
-        let cvm = party.cvm.as_ref().unwrap();
+    logs.iter().all(|(log, actor)| {
+        let cvm = actor.cvm.as_ref().unwrap();
         let may_hold = |(it, _): &(Chain, u64)| {
             cvm.role == CvmRole::Gateway || it.subject.is_none_or(|it| it == cvm.id)
         };
         let held = honest(log);
-        assert!(held.iter().all(may_hold), "promise 4: {} holds another CVM's traffic", party.name);
+        assert!(held.iter().all(may_hold), "promise 4: {} holds another CVM's traffic", actor.name);
         held.into_iter().eq(all.iter().copied().filter(may_hold))
     })
 }
 
-/// No copy is broken, and a fork is found exactly where two copies differ.
+/// Checks that no copy of a chain is broken, and that a fork is reported exactly where two copies
+/// differ.
 fn verify(team: &Team, logs: impl Iterator<Item = Arc<AuditLog>>) {
-    let mut verifier = Verifier::new(team, DAWN + trace::elapsed().as_millis() as u64);
+    let mut verifier = Verifier::new(team, START + trace::elapsed().as_millis() as u64);
     let mut first_seen = BTreeMap::new();
     for (replica, log) in logs.enumerate() {
         for (chain, _) in chains(&log) {
@@ -214,13 +204,16 @@ fn verify(team: &Team, logs: impl Iterator<Item = Arc<AuditLog>>) {
                 let differs =
                     *first_seen.entry((chain, at)).or_insert(segment.heading) != segment.heading;
                 assert!(
-                    !differs || is_the_liars(&chain.node),
+                    !differs || is_byzantine(&chain.node),
                     "promise 7: an honest node's chain forks"
                 );
                 let expected = if differs { Err(Break::Fork(at)) } else { Ok(()) };
                 let found = verifier.check(replica, &segment);
-                if matches!(found, Err(Break::DroppedEarly(_))) && story::plot().has_wrong_clocks {
-                    // What a wrong clock has dated can look early. Each drop has been checked in true time.
+                if matches!(found, Err(Break::DroppedEarly(_)))
+                    && scenario::options().has_wrong_clocks
+                {
+                    // A checkpoint dated by a wrong clock can look early. `retention.rs` has
+                    // checked each drop against the true time.
                     break;
                 }
                 assert_eq!(found, expected, "promise 7");

@@ -1,4 +1,4 @@
-//! Those who must never be admitted. Each runs the shipped handshake, and has seen a boot ticket.
+//! Peers that must never be admitted. Each runs the shipped handshake, and has seen a boot ticket.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,28 +7,28 @@ use futures::future::BoxFuture;
 use tokio::time::sleep;
 use umbra_attest::{Emulator, Flaw, QuoteError, Quoter, Quotes, ReportData};
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{CvmId, Evidence, Hash, SigningKey, TeamId};
+use umbra_ledger::{CvmId, Evidence, SigningKey, TeamId};
 use umbra_mesh::Credential;
-use umbra_store::{Holder, Replica};
+use umbra_store::Holder;
 
-use crate::acts::{ALICE, IMAGE, named};
+use crate::actor;
+use crate::acts::{ALICE, IMAGE, Launched, named};
 use crate::computer::Boot;
-use crate::net::Place;
+use crate::net::Addr;
 use crate::node::Cvm;
-use crate::party;
-use crate::{chance, device, trace};
+use crate::{device, rng, trace};
 
-const FIRST_PLACE: Place = 100_000;
+const FIRST_ADDR: Addr = 100_000;
 
-pub(crate) fn any_place() -> Place {
-    FIRST_PLACE + chance::below(FIRST_PLACE)
+pub(crate) fn random_addr() -> Addr {
+    FIRST_ADDR + rng::below(FIRST_ADDR)
 }
 
-pub(crate) fn is_at(place: Place) -> bool {
-    place >= FIRST_PLACE
+pub(crate) fn is_at(addr: Addr) -> bool {
+    addr >= FIRST_ADDR
 }
 
-/// A genuine quote, which was made for something else.
+/// Replays a genuine quote that was made over other report data.
 struct Replay(Evidence);
 
 impl Quoter for Replay {
@@ -37,60 +37,60 @@ impl Quoter for Replay {
     }
 }
 
-/// `spare` is a CVM that has been launched, and that nobody boots.
-pub(crate) fn step(team: TeamId, spare: &(CvmId, SigningKey)) {
+/// `spare` is a CVM that has been launched but is never booted.
+pub(crate) fn step(team: TeamId, spare: &Launched) {
     let key = SigningKey::generate();
     let boot = Boot::default();
-    let (kind, credential) = disguise(team, spare, &key);
-    let replica = Arc::new(Replica::open_on(Arc::new(boot.clone()), team, Holder::Node).unwrap());
-    let place = any_place();
-    let station = device::client((place, key.public()), credential, (&boot, replica));
-    let alice = party::at(ALICE).unwrap();
-    let node = chance::pick(party::nodes()).unwrap();
-    trace::say(format_args!("an impostor with {kind}"));
+    let (kind, credential) = random_credential(team, spare, &key);
+    let replica = boot.replica(team, Holder::Node).unwrap();
+    let addr = random_addr();
+    let endpoint = device::client(addr, key.public(), credential, &boot, replica);
+    let alice = actor::at(ALICE).unwrap();
+    let node = rng::pick(actor::nodes()).unwrap();
+    trace::log(format_args!("an impostor with {kind}"));
     tokio::spawn(async move {
-        let _leaves = boot.over.drop_guard();
-        let outcome = match alice.running().filter(|_| chance::one_in(2)) {
+        let _shutdown = boot.ended.drop_guard();
+        let outcome = match alice.running().filter(|_| rng::one_in(2)) {
             Some(alice) => {
-                station.listen();
-                alice.station.clone().connect(place, None).await
+                endpoint.listen();
+                alice.endpoint.clone().connect(addr, None).await
             }
-            None => station.connect(node.place, None).await,
+            None => endpoint.connect(node.addr, None).await,
         };
         trace::add("impostors refused", outcome.is_err_and(|it| it.is_refusal()).into());
         sleep(Duration::from_secs(1)).await;
     });
 }
 
-fn disguise(
+fn random_credential(
     team: TeamId,
-    (cvm, ticket): &(CvmId, SigningKey),
+    spare: &Launched,
     key: &SigningKey,
 ) -> (&'static str, Credential) {
+    let cvm = &spare.id;
     let machine =
         |team, cvm, image, flaw| Emulator::boot(team, cvm, CvmRole::Dev, &named(image), flaw);
-    let node = |machine, ticket| Cvm::on(machine, &team, (*cvm, CvmRole::Dev), [ticket, key]);
-    let sound = || machine(&team, cvm, IMAGE, None);
-    let other = Hash(umbra_ledger::random());
-    let flaw = chance::pick([Flaw::Debug, Flaw::Revoked, Flaw::OutOfDate]);
-    let (kind, node) = match chance::below(8) {
+    let node = |machine| Cvm::on(machine, &team, spare, key);
+    let genuine = || machine(&team, cvm, IMAGE, None);
+    let other = umbra_ledger::random();
+    let flaw = rng::pick([Flaw::Debug, Flaw::Revoked, Flaw::OutOfDate]);
+    let (kind, node) = match rng::below(8) {
         0 => return ("a stranger's device", Credential::Device),
         1 => return ("a made-up recovery key", Credential::Guest(None, Box::new(key.clone()))),
         2 => {
             let quotes =
-                Arc::new(Quotes::new(Arc::new(Replay(sound().evidence(&ReportData([0; 64]))))));
-            return (
-                "a replayed quote",
-                Credential::Node { enrolment: node(sound(), ticket).enrolment, quotes },
-            );
+                Arc::new(Quotes::new(Arc::new(Replay(genuine().evidence(&ReportData([0; 64]))))));
+            let enrolment = node(genuine()).enrolment;
+            return ("a replayed quote", Credential::Node { enrolment, quotes });
         }
-        3 => ("another image", node(machine(&team, cvm, "tampered", None), ticket)),
-        4 => ("a flawed machine", node(machine(&team, cvm, IMAGE, flaw), ticket)),
-        5 => {
-            ("another CVM's machine", node(machine(&team, &CvmId::of(other), IMAGE, None), ticket))
+        3 => ("another image", node(machine(&team, cvm, "tampered", None))),
+        4 => ("a flawed machine", node(machine(&team, cvm, IMAGE, flaw))),
+        5 => ("another CVM's machine", node(machine(&team, &CvmId(other), IMAGE, None))),
+        6 => ("another root", node(machine(&TeamId(other), cvm, IMAGE, None))),
+        _ => {
+            let without_ticket = Launched { ticket: key.clone(), ..spare.clone() };
+            ("no ticket", Cvm::on(genuine(), &team, &without_ticket, key))
         }
-        6 => ("another root", node(machine(&TeamId::of(other), cvm, IMAGE, None), ticket)),
-        _ => ("no ticket", node(sound(), key)),
     };
     (kind, node.credential())
 }

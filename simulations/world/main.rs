@@ -1,36 +1,37 @@
-//! Teams of the shipped ledger, admission, sync and audit code, with virtual time, network and
-//! disks. `docs/reliability.md` has the commands, and says what is modelled.
+//! A deterministic simulation of a team. It runs the shipped ledger, admission, sync and audit
+//! code, with virtual time, network and disks. `docs/reliability.md` has the commands, and says
+//! what is modelled. Start reading at `scenario.rs`.
 //!
-//! Each run has a process to itself, since tokio seeds its choices from a counter that the whole
-//! process shares. So the world's own state may be static, and a broken promise is a panic.
+//! Each run has its own process, because tokio seeds its random choices from a process-wide
+//! counter. So the simulation's state can be static, and a broken promise can simply panic.
 #![allow(clippy::unwrap_used, reason = "a run stops at the first thing that goes wrong")]
 
+mod actor;
 mod acts;
+mod attacks;
 mod authority;
-mod chance;
+mod byzantine;
 mod chart;
-mod cheats;
 mod computer;
 mod device;
 mod disk;
+mod durability;
+mod endpoint;
 mod faults;
 mod gossip;
 mod healing;
 mod impostors;
-mod liar;
 mod net;
 mod node;
-mod owed;
-mod party;
 mod pipe;
 mod promises;
 mod retention;
+mod rng;
 mod run;
 mod scale;
-mod station;
-mod story;
+mod scenario;
 mod trace;
-mod work;
+mod workload;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -41,8 +42,8 @@ use trace::Report;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// What any set of seeds must have done and checked, or it would prove little.
-const NEEDED: [&str; 20] = [
+/// Counters that must be non-zero over the seeds of a test, or the test would prove little.
+const REQUIRED_COUNTS: [&str; 20] = [
     "secrets checked",
     "closings checked",
     "TDX teams of emulated nodes",
@@ -53,7 +54,7 @@ const NEEDED: [&str; 20] = [
     "requests forwarded",
     "requests refused",
     "impostors refused",
-    "lies told",
+    "dishonest responses",
     "teams healed",
     "late joins refused",
     "disputes reported",
@@ -69,8 +70,8 @@ fn setting(name: &str) -> Option<String> {
     std::env::var(name).ok()
 }
 
-fn tell(seed: u64) -> Result<Report, String> {
-    run::apart("replay", ("UMBRA_SEED", seed))
+fn run_seed(seed: u64) -> Result<Report, String> {
+    run::in_subprocess("replay", "UMBRA_SEED", seed)
 }
 
 #[test]
@@ -81,10 +82,10 @@ fn the_promises_hold_under_faults_and_the_team_heals() {
     let end = end.parse().unwrap();
     let counts = Mutex::new(BTreeMap::<String, u64>::new());
     let failures = Mutex::new(Vec::new());
-    let work = || {
+    let worker = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         for seed in seeds.take_while(|seed| *seed < end && failures.lock().is_empty()) {
-            match tell(seed) {
+            match run_seed(seed) {
                 Ok(report) => (report.counts.into_iter())
                     .for_each(|(what, count)| *counts.lock().entry(what).or_default() += count),
                 Err(why) => failures.lock().push(format!("seed {seed}: {why}")),
@@ -92,34 +93,35 @@ fn the_promises_hold_under_faults_and_the_team_heals() {
         }
     };
     std::thread::scope(|scope| {
-        (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| _ = scope.spawn(work))
+        (0..std::thread::available_parallelism().unwrap().get())
+            .for_each(|_| _ = scope.spawn(worker))
     });
     let counts = counts.into_inner();
     let failures = failures.into_inner();
     counts.iter().for_each(|(what, count)| println!("{count:>10} {what}"));
     assert!(failures.is_empty(), "\n{}", failures.join("\n"));
-    NEEDED.iter().for_each(|what| assert!(counts.contains_key(*what), "no {what}"));
+    REQUIRED_COUNTS.iter().for_each(|what| assert!(counts.contains_key(*what), "no {what}"));
 }
 
 #[test]
 fn a_seed_gives_the_same_bytes_at_the_same_times_and_another_seed_does_not() {
-    let [first, again, other] = [1, 1, 2].map(|seed| tell(seed).unwrap().digest);
+    let [first, again, other] = [1, 1, 2].map(|seed| run_seed(seed).unwrap().digest);
     assert_eq!(first, again);
     assert_ne!(first, other);
 }
 
 #[test]
-#[ignore = "tells the story of the seed in UMBRA_SEED"]
+#[ignore = "prints the trace of the seed in UMBRA_SEED"]
 fn replay() {
     let seed = setting("UMBRA_SEED").map_or(0, |it| it.parse().unwrap());
-    run::here(seed, move || story::tell(seed));
+    run::in_process(seed, move || scenario::run(seed));
 }
 
 #[test]
 #[ignore = "takes many minutes and much memory"]
 fn at_scale() {
     let sizes = setting("UMBRA_SIZES").unwrap_or("10,100,1000".into());
-    let measure = |size: &str| run::apart("one_size", ("UMBRA_NODES", size)).unwrap().counts;
+    let measure = |size: &str| run::in_subprocess("one_size", "UMBRA_NODES", size).unwrap().counts;
     let figures = Vec::from_iter(sizes.split(',').map(measure));
     println!("{}", chart::table(&figures));
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reliability.svg");
@@ -130,5 +132,5 @@ fn at_scale() {
 #[ignore = "measures a team of as many nodes as UMBRA_NODES says"]
 fn one_size() {
     let nodes = setting("UMBRA_NODES").map_or(10, |it| it.parse().unwrap());
-    run::here(0, move || scale::measure(nodes));
+    run::in_process(0, move || scale::measure(nodes));
 }

@@ -1,4 +1,4 @@
-//! When what is sent from one place arrives at another.
+//! The network model: latency, packet loss and partitions.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,53 +7,54 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use umbra_mesh::Multiaddr;
 
-use crate::{chance, trace};
+use crate::{rng, trace};
 
-/// A computer's place on the network.
-pub(crate) type Place = usize;
+/// A computer's address on the simulated network.
+pub(crate) type Addr = usize;
 
 const RETRANSMISSION: Duration = Duration::from_millis(200);
 
-static CUT: Mutex<BTreeMap<(Place, Place), Instant>> = Mutex::new(BTreeMap::new());
-static POOR: Mutex<BTreeMap<Place, Poor>> = Mutex::new(BTreeMap::new());
+static PARTITIONS: Mutex<BTreeMap<(Addr, Addr), Instant>> = Mutex::new(BTreeMap::new());
+static DEGRADED: Mutex<BTreeMap<Addr, Degraded>> = Mutex::new(BTreeMap::new());
 
-/// A bad line to one place.
+/// A lossy and slow line to one address.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Poor {
+pub(crate) struct Degraded {
     pub(crate) until: Instant,
-    /// One packet in so many is lost.
+    /// One packet in this many is lost.
     pub(crate) loss: usize,
-    /// The most milliseconds that a packet is held.
+    /// The longest extra delay, in milliseconds.
     pub(crate) delay: u64,
 }
 
-pub(crate) fn address(place: Place) -> Multiaddr {
-    format!("/memory/{place}").parse().unwrap()
+pub(crate) fn address(addr: Addr) -> Multiaddr {
+    format!("/memory/{addr}").parse().unwrap()
 }
 
-pub(crate) fn place(address: &Multiaddr) -> Option<Place> {
+pub(crate) fn parse(address: &Multiaddr) -> Option<Addr> {
     address.to_string().strip_prefix("/memory/")?.parse().ok()
 }
 
-/// Nothing gets from `from` to `to` for a time. The other way may be open.
-pub(crate) fn cut(from: Place, to: Place, until: Instant) {
-    CUT.lock().entry((from, to)).and_modify(|it| *it = until.max(*it)).or_insert(until);
+/// Blocks traffic from `from` to `to` until `until`. The reverse direction is not affected.
+pub(crate) fn cut(from: Addr, to: Addr, until: Instant) {
+    PARTITIONS.lock().entry((from, to)).and_modify(|it| *it = until.max(*it)).or_insert(until);
 }
 
-pub(crate) fn spoil(place: Place, line: Poor) {
-    POOR.lock().insert(place, line);
+pub(crate) fn degrade(addr: Addr, line: Degraded) {
+    DEGRADED.lock().insert(addr, line);
 }
 
-/// When something that is sent now arrives. As in TCP, what is lost is sent again, ever later.
-pub(crate) fn arrival(from: Place, to: Place) -> Instant {
+/// The arrival time of a packet that is sent now. As in TCP, a lost packet is retransmitted with
+/// exponential backoff.
+pub(crate) fn arrival(from: Addr, to: Addr) -> Instant {
     let now = Instant::now();
-    let mut arrival = CUT.lock().get(&(from, to)).map_or(now, |healed| now.max(*healed));
-    for line in [from, to].map(|it| POOR.lock().get(&it).copied()).into_iter().flatten() {
+    let mut arrival = PARTITIONS.lock().get(&(from, to)).map_or(now, |healed| now.max(*healed));
+    for line in [from, to].map(|it| DEGRADED.lock().get(&it).copied()).into_iter().flatten() {
         if now < line.until {
-            let losses = (0..6).take_while(|_| chance::one_in(line.loss)).count();
+            let losses = (0..6).take_while(|_| rng::one_in(line.loss)).count();
             trace::add("packets lost", losses as u64);
-            arrival += chance::milliseconds(0..line.delay) + RETRANSMISSION * ((1 << losses) - 1);
+            arrival += rng::milliseconds(0..line.delay) + RETRANSMISSION * ((1 << losses) - 1);
         }
     }
-    arrival + chance::milliseconds(20..31)
+    arrival + rng::milliseconds(20..31)
 }

@@ -1,4 +1,4 @@
-//! A node: the shipped mesh and stores, and around them a model of the daemon.
+//! A node: the shipped mesh and stores, inside a model of the daemon.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,18 +10,18 @@ use umbra_attest::{Emulator, QuoteError, Quoter, Quotes, ReportData, enrolment_r
 use umbra_ledger::act::{Announce, CvmRole, Enrol, consent};
 use umbra_ledger::audit::{Decision, Entry};
 use umbra_ledger::{CvmId, Evidence, OpeningKey, RawRecord, Record, SigningKey, Team, TeamId};
-use umbra_mesh::network::Port;
+use umbra_mesh::network::NodeHandles;
 use umbra_mesh::wire::{self, Declined};
-use umbra_mesh::{Credential, Incoming, Mesh, MeshError, NodeConfig};
+use umbra_mesh::{Call, Credential, Incoming, Mesh, MeshError, NodeConfig};
 use umbra_rules::Scheme;
 use umbra_store::{AuditLog, Replica, StoreError};
 
-use crate::acts::{self, IMAGE, named};
-use crate::computer::{Boot, DAWN};
-use crate::net::{self, Place};
-use crate::party::{self, Character, Party, Running};
-use crate::station::Station;
-use crate::{faults, liar, owed, promises, retention, trace};
+use crate::actor::{self, Actor, Behaviour, Running};
+use crate::acts::{self, IMAGE, Launched, named};
+use crate::computer::{Boot, START};
+use crate::endpoint::Endpoint;
+use crate::net::{self, Addr};
+use crate::{byzantine, durability, faults, promises, retention, trace};
 
 /// A CVM that has booted once.
 pub(crate) struct Cvm {
@@ -30,13 +30,13 @@ pub(crate) struct Cvm {
     pub(crate) opening: Option<OpeningKey>,
     pub(crate) enrolment: RawRecord,
     pub(crate) machine: Arc<Hardware>,
-    /// Where its ticket says that the team is.
-    pub(crate) seeds: Vec<Place>,
-    /// Whether what it logs is signed, and so spreads.
+    /// The peers that the CVM's boot ticket lists.
+    pub(crate) seeds: Vec<Addr>,
+    /// Whether the node signs its audit entries. Only signed entries are copied to other nodes.
     pub(crate) signs: bool,
 }
 
-/// An emulator that is as slow as the real thing.
+/// An emulator that takes as long for a quote as real hardware does.
 pub(crate) struct Hardware {
     pub(crate) emulator: Emulator,
     pub(crate) quotes: parking_lot::Mutex<u64>,
@@ -53,16 +53,13 @@ impl Quoter for Hardware {
 }
 
 impl Cvm {
-    pub(crate) fn new(team: &TeamId, (id, role): (CvmId, CvmRole), keys: [&SigningKey; 2]) -> Self {
-        Self::on(Emulator::boot(team, &id, role, &named(IMAGE), None), team, (id, role), keys)
+    pub(crate) fn new(team: &TeamId, launched: &Launched, key: &SigningKey) -> Self {
+        let emulator = Emulator::boot(team, &launched.id, launched.role, &named(IMAGE), None);
+        Self::on(emulator, team, launched, key)
     }
 
-    pub(crate) fn on(
-        emulator: Emulator,
-        team: &TeamId,
-        (id, role): (CvmId, CvmRole),
-        [ticket, key]: [&SigningKey; 2],
-    ) -> Self {
+    pub(crate) fn on(emulator: Emulator, team: &TeamId, cvm: &Launched, key: &SigningKey) -> Self {
+        let &Launched { id, role, ref ticket, .. } = cvm;
         let opening =
             (role == CvmRole::Gateway).then(|| OpeningKey::from_seed(&umbra_ledger::random()));
         let sealing = opening.as_ref().map(OpeningKey::public);
@@ -71,7 +68,7 @@ impl Cvm {
             emulator.evidence(&enrolment_report_data(team, &own, sealing.as_ref())).into();
         let enrol = Enrol { cvm: id, sealing, evidence, proof: consent(ticket, team, &own) };
         let enrolment =
-            Record::sign(key, Some(*team), vec![id.record()], DAWN, &enrol.into()).unwrap();
+            Record::sign(key, Some(*team), vec![id.record()], START, &enrol.into()).unwrap();
         let machine = Arc::new(Hardware { emulator, quotes: 0.into() });
         let enrolment = enrolment.raw().clone();
         Self { id, role, opening, enrolment, machine, seeds: Vec::new(), signs: true }
@@ -82,22 +79,22 @@ impl Cvm {
         Credential::Node { enrolment: self.enrolment.clone(), quotes }
     }
 
-    pub(crate) fn announcement(&self, place: Place) -> Announce {
-        Announce { cvm: self.id, addresses: vec![net::address(place).to_string()] }
+    pub(crate) fn announcement(&self, addr: Addr) -> Announce {
+        Announce { cvm: self.id, addresses: vec![net::address(addr).to_string()] }
     }
 }
 
-/// Runs until the team has no more place for the node.
+/// Runs until the node's CVM is gone.
 pub(crate) async fn run(
-    party: &Arc<Party>,
+    actor: &Arc<Actor>,
     cvm: &Cvm,
     boot: &Boot,
     replica: Arc<Replica>,
 ) -> Result<(), MeshError> {
     let woken = Arc::new(Notify::new());
-    let key = party.key.clone();
+    let key = actor.key.clone();
     let wake = woken.clone();
-    let log = AuditLog::open_on(Arc::new(boot.clone()), party.team, key.clone(), move || {
+    let log = AuditLog::open_on(Arc::new(boot.clone()), actor.team, key.clone(), move || {
         wake.notify_one()
     });
     let log = Arc::new(log?);
@@ -110,28 +107,28 @@ pub(crate) async fn run(
         seeds: cvm.seeds.iter().copied().map(net::address).collect(),
     };
     let (requests, mut incoming) = mpsc::unbounded_channel();
-    let mut station = None;
-    let network = |Port { gate, mut accept, .. }| {
-        if party.character == Character::Dishonest {
-            accept = liar::lying_in_place_of(accept, party.clone());
+    let mut endpoint = None;
+    let network = |NodeHandles { handshaker, mut accept, .. }| {
+        if actor.behaviour == Behaviour::Byzantine {
+            accept = byzantine::intercept(accept, actor.clone());
         }
-        let aerial =
-            Station::start((party.place, party.key.public()), (gate, accept), boot.over.clone());
-        station.insert(aerial.0.clone()).listen();
-        Ok(aerial)
+        let network =
+            Endpoint::start(actor.addr, actor.key.public(), handshaker, accept, boot.ended.clone());
+        endpoint.insert(network.0.clone()).listen();
+        Ok(network)
     };
     let mesh = Mesh::start_on(config, move |it| _ = requests.send(it), network).await?;
-    let running = party.is_up(Running {
+    let running = actor.booted(Running {
         replica,
         log: Some(log.clone()),
-        station: station.unwrap(),
-        over: boot.over.clone(),
+        endpoint: endpoint.unwrap(),
+        ended: boot.ended.clone(),
         links: mesh.links(),
-        errands: None,
+        sync_requests: None,
     });
     let serve = async {
         while let Some(request) = incoming.recv().await {
-            tokio::spawn(forward(party.clone(), running.clone(), request));
+            tokio::spawn(serve_egress(actor.clone(), running.clone(), request));
         }
     };
     let sign = async {
@@ -139,31 +136,31 @@ pub(crate) async fn run(
             woken.notified().await;
             sleep(AuditLog::GATHER).await;
             if cvm.signs && log.flush().is_ok() {
-                owed::flushed(party.place);
+                durability::flushed(actor.addr);
             }
         }
     };
     tokio::select! {
         biased;
-        () = promises::watch(party, &running) => {}
-        () = retention::keep_expiring(party, &running, &log), if cvm.signs => {}
-        () = mesh.dismissed() => {}
-        () = stay_listed(party, cvm, &running.replica) => {}
+        () = promises::watch(actor, &running) => {}
+        () = retention::keep_expiring(actor, &running, &log), if cvm.signs => {}
+        () = mesh.cvm_gone() => {}
+        () = keep_registered(actor, cvm, &running.replica) => {}
         () = serve => {}
         () = sign => {}
     }
     mesh.hand_over_log(running.replica.team().as_deref(), &log).await;
-    try_to_read(cvm, &running).await;
+    check_not_served(cvm, &running).await;
     Ok(())
 }
 
-/// A node that is gone is let in only to hand over its log.
-async fn try_to_read(cvm: &Cvm, running: &Running) {
+/// Checks that honest peers serve a terminated node nothing but its handover.
+async fn check_not_served(cvm: &Cvm, running: &Running) {
     let links = running.links.borrow().clone();
     for link in links {
-        let peer = party::nodes().find(|it| it.key.public() == *link.peer().key()).unwrap();
+        let peer = actor::nodes().find(|it| it.key.public() == *link.peer().key()).unwrap();
         let knows = |team: Arc<Team>| team.cvms.get(&cvm.id).is_some_and(|it| it.is_gone());
-        if peer.character != Character::Dishonest && peer.team().is_some_and(knows) {
+        if peer.behaviour != Behaviour::Byzantine && peer.team().is_some_and(knows) {
             trace::count("departing nodes checked");
             let read = link.chains().await;
             assert!(read.is_err(), "promise 4: {} serves a node that is gone", peer.name);
@@ -171,10 +168,10 @@ async fn try_to_read(cvm: &Cvm, running: &Running) {
     }
 }
 
-/// Ends once the CVM is terminated.
-async fn stay_listed(party: &Party, cvm: &Cvm, replica: &Replica) {
+/// Keeps the node's enrolment and address in the ledger. Returns once the CVM is gone.
+async fn keep_registered(actor: &Actor, cvm: &Cvm, replica: &Replica) {
     let mut team = replica.watch();
-    let announcement = cvm.announcement(party.place);
+    let announcement = cvm.announcement(actor.addr);
     loop {
         let listed = team.borrow_and_update().as_ref().and_then(|it| it.cvms.get(&cvm.id).cloned());
         let _ = match listed {
@@ -184,7 +181,7 @@ async fn stay_listed(party: &Party, cvm: &Cvm, replica: &Replica) {
                 Some(node) if node.addresses == announcement.addresses => Ok(()),
                 Some(_) => {
                     let act = |_: &_| Ok::<_, StoreError>(announcement.clone().into());
-                    replica.sign(&party.key, act).map(drop)
+                    replica.sign(&actor.key, act).map(drop)
                 }
             },
             None => Ok(()),
@@ -193,35 +190,41 @@ async fn stay_listed(party: &Party, cvm: &Cvm, replica: &Replica) {
     }
 }
 
-/// A gateway's pipeline cut down to deciding and logging. The answer says whether it has forwarded.
-async fn forward(
-    party: Arc<Party>,
+/// A model of the gateway that only decides and logs. It responds with whether the request was
+/// allowed.
+async fn serve_egress(
+    actor: Arc<Actor>,
     running: Arc<Running>,
     request: Incoming,
 ) -> Result<(), MeshError> {
-    let Incoming { peer, mut stream, .. } = request;
-    let (rule, path): (usize, String) = wire::answered(&mut stream).await?;
+    let Call::Egress(_, responder) = request.call else { return Ok(()) };
+    let mut stream = responder.into_stream();
+    let (rule, path): (usize, String) = wire::read_response(&mut stream).await?;
     let Running { replica, log, .. } = &*running;
-    let (cvm, _) = peer.node().unwrap();
+    let (cvm, _) = request.peer.node().unwrap();
     let log = log.as_ref().unwrap();
     let time = replica.now();
     let policy = replica.team().and_then(|team| team.policy_for(&cvm, time).ok());
     let Some(policy) = policy else { return Ok(()) };
     let refused = policy.decide(&acts::target(rule)).err().map(|refusal| refusal.reason);
-    let method = "GET".into();
-    let scheme = Scheme::Https;
-    let host = acts::host(rule);
-    let port = 443;
-    let (rule, secrets, attributes) = Default::default();
-    let decision =
-        Decision { time, method, scheme, host, port, path, rule, refused, secrets, attributes };
+    let decision = Decision {
+        time,
+        method: "GET".into(),
+        scheme: Scheme::Https,
+        host: acts::host(rule),
+        port: 443,
+        path,
+        rule: None,
+        refused,
+        secrets: Default::default(),
+        attributes: Default::default(),
+    };
     let logged = log.append(cvm, Entry::Decision(Box::new(decision.clone())));
     if logged.is_ok() {
         trace::count(if refused.is_none() { "requests forwarded" } else { "requests refused" });
-        retention::logged(&party, &decision.path);
-        owed::logged(&party, decision);
-        faults::after_logging(party);
+        retention::logged(&actor, &decision.path);
+        durability::logged(&actor, decision);
+        faults::after_logging(actor);
     }
-    let answer = logged.map(|_| refused.is_none()).map_err(|it| Declined::Failed(it.to_string()));
-    wire::answer(&mut stream, answer).await
+    wire::respond(&mut stream, logged.map(|_| refused.is_none()).map_err(Declined::failed)).await
 }

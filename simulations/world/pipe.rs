@@ -11,25 +11,25 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use crate::net::{self, Place};
+use crate::net::{self, Addr};
 use crate::{promises, trace};
 
 /// One end of a connection.
 #[derive(Debug, Clone)]
 pub(crate) struct End {
-    pub(crate) here: Place,
-    pub(crate) there: Place,
+    pub(crate) here: Addr,
+    pub(crate) there: Addr,
     pub(crate) closed: CancellationToken,
-    /// When the last thing that it has sent arrives. Nothing overtakes it.
+    /// When the last packet from this end arrives. Later packets cannot overtake it.
     last: Arc<Mutex<Instant>>,
 }
 
 impl End {
-    pub(crate) fn new(here: Place, there: Place, boot: &CancellationToken) -> Self {
+    pub(crate) fn new(here: Addr, there: Addr, boot: &CancellationToken) -> Self {
         Self { here, there, closed: boot.child_token(), last: Arc::new(Instant::now().into()) }
     }
 
-    /// Sends `bytes`, and says when they arrive.
+    /// Accounts for sending `bytes`, and returns their arrival time.
     pub(crate) fn send(&self, bytes: &[u8]) -> Instant {
         promises::no_secret_in(bytes);
         trace::digest((self.here, self.there, bytes));
@@ -40,7 +40,7 @@ impl End {
     }
 }
 
-/// Some bytes and when they arrive. None at all are the end of the stream.
+/// An arrival time and bytes. A packet with no bytes ends the stream.
 type Packet = (Instant, Vec<u8>);
 
 /// One end of a stream.
@@ -56,7 +56,8 @@ impl Pipe {
         let (to_first, at_first) = mpsc::unbounded_channel();
         let (to_second, at_second) = mpsc::unbounded_channel();
         [(ends[0], to_second, at_first), (ends[1], to_first, at_second)].map(|(end, to, from)| {
-            let packets = futures::stream::try_unfold((from, end.closed.clone()), receive);
+            let inbox = Inbox { packets: from, closed: end.closed.clone() };
+            let packets = futures::stream::try_unfold(inbox, receive);
             let incoming = Box::pin(Box::pin(packets).into_async_read());
             Self { end: end.clone(), is_handshake, outgoing: Some(to), incoming }
         })
@@ -78,9 +79,13 @@ impl Pipe {
     }
 }
 
-type Receiving = (mpsc::UnboundedReceiver<Packet>, CancellationToken);
+struct Inbox {
+    packets: mpsc::UnboundedReceiver<Packet>,
+    closed: CancellationToken,
+}
 
-async fn receive((mut from, closed): Receiving) -> io::Result<Option<(Vec<u8>, Receiving)>> {
+async fn receive(mut inbox: Inbox) -> io::Result<Option<(Vec<u8>, Inbox)>> {
+    let Inbox { packets: from, closed } = &mut inbox;
     let next = async {
         let Some((arrival, bytes)) = from.recv().await else { return std::future::pending().await };
         sleep_until(arrival).await;
@@ -88,7 +93,7 @@ async fn receive((mut from, closed): Receiving) -> io::Result<Option<(Vec<u8>, R
     };
     let bytes = closed.run_until_cancelled(next).await.filter(|_| !closed.is_cancelled());
     let bytes = bytes.ok_or(io::ErrorKind::ConnectionReset)?;
-    Ok((!bytes.is_empty()).then_some((bytes, (from, closed))))
+    Ok((!bytes.is_empty()).then_some((bytes, inbox)))
 }
 
 impl AsyncRead for Pipe {

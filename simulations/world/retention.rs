@@ -1,6 +1,7 @@
-//! The expiry of audit entries: a model of the daemon's loop, and the promise that it must keep.
+//! A model of the daemon's loop that expires audit entries, with a check that none is dropped
+//! early.
 //!
-//! Ages here are in true time, which no party's clock shows.
+//! Ages here are in the simulation's true time, not by any actor's clock.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -12,29 +13,29 @@ use umbra_ledger::act::Approve;
 use umbra_ledger::{Retention, Team};
 use umbra_store::AuditLog;
 
+use crate::actor::{self, Actor, Running};
 use crate::acts::{ALICE, BOB};
-use crate::net::Place;
-use crate::party::{self, Party, Running};
-use crate::{chance, owed, trace};
+use crate::net::Addr;
+use crate::{durability, rng, trace};
 
-/// The periods that admins set, in seconds. The first two pass within a story.
+/// The periods that admins set, in seconds. The first two elapse within a scenario.
 const PERIODS: [u64; 4] = [3, 15, 90 * 86_400, 400 * 86_400];
 
 /// The period under which each gateway is writing.
-static PERIODS_IN_USE: Mutex<BTreeMap<Place, Duration>> = Mutex::new(BTreeMap::new());
+static PERIODS_IN_USE: Mutex<BTreeMap<Addr, Duration>> = Mutex::new(BTreeMap::new());
 /// By the path of each request, when it was logged and under which period.
 static WRITTEN: Mutex<BTreeMap<String, (Instant, Duration)>> = Mutex::new(BTreeMap::new());
 
-pub(crate) fn change(admin: &Party) {
-    let seconds = chance::pick(PERIODS).unwrap();
+pub(crate) fn change(admin: &Actor) {
+    let seconds = rng::pick(PERIODS).unwrap();
     if let Some(proposal) = admin.sign(|team| Some(team.retention.change_to(seconds))) {
         trace::count("changes of the retention period");
-        // Left to chance, few would pass in time at a threshold of 2.
-        let other = party::at(ALICE + BOB - admin.place).unwrap();
+        // At a threshold of 2, random approvals would seldom come in time, so schedule one.
+        let other = actor::at(ALICE + BOB - admin.addr).unwrap();
         tokio::spawn(async move {
-            sleep(chance::milliseconds(1_000..3_000)).await;
+            sleep(rng::milliseconds(1_000..3_000)).await;
             other.sync_with(None);
-            sleep(chance::milliseconds(1_000..3_000)).await;
+            sleep(rng::milliseconds(1_000..3_000)).await;
             let is_open = |team: &Team| team.proposals.iter().any(|it| it.id == proposal);
             other.sign(|team| is_open(team).then_some(Approve { proposal }.into()));
             other.sync_with(None);
@@ -42,8 +43,8 @@ pub(crate) fn change(admin: &Party) {
     }
 }
 
-pub(crate) fn logged(gateway: &Party, path: &str) {
-    let period = PERIODS_IN_USE.lock()[&gateway.place];
+pub(crate) fn logged(gateway: &Actor, path: &str) {
+    let period = PERIODS_IN_USE.lock()[&gateway.addr];
     WRITTEN.lock().insert(path.into(), (Instant::now(), period));
 }
 
@@ -53,18 +54,18 @@ pub(crate) fn may_be_gone(path: &str) -> bool {
     written.elapsed() >= period
 }
 
-pub(crate) async fn keep_expiring(party: &Party, running: &Running, log: &AuditLog) {
+pub(crate) async fn keep_expiring(actor: &Actor, running: &Running, log: &AuditLog) {
     let mut team = running.replica.watch();
     let retention_of = |team: &Option<Arc<Team>>| team.as_ref().map(|it| it.retention.clone());
     loop {
         let known = retention_of(&team.borrow_and_update());
         let retention = known.clone().unwrap_or_default();
         log.write_under(&retention);
-        PERIODS_IN_USE.lock().insert(party.place, retention.period);
+        PERIODS_IN_USE.lock().insert(actor.addr, retention.period);
         if known.is_some() {
-            expire(party, running, log, &retention);
+            expire(actor, running, log, &retention);
         }
-        // The daemon's longest interval is longer than a story.
+        // Cap the interval, because the daemon's longest is longer than a scenario.
         let interval = AuditLog::expiry_interval(&retention).min(Duration::from_secs(20));
         tokio::select! {
             biased;
@@ -74,9 +75,10 @@ pub(crate) async fn keep_expiring(party: &Party, running: &Running, log: &AuditL
     }
 }
 
-fn expire(party: &Party, running: &Running, log: &AuditLog, retention: &Retention) {
-    let held =
-        || Some(BTreeSet::from_iter(owed::try_traffic(running)?.into_iter().map(|it| it.path)));
+fn expire(actor: &Actor, running: &Running, log: &AuditLog, retention: &Retention) {
+    let held = || {
+        Some(BTreeSet::from_iter(durability::try_traffic(running)?.into_iter().map(|it| it.path)))
+    };
     let epoch = log.epoch();
     let before = held();
     let _ = log.expire(retention);
@@ -85,11 +87,7 @@ fn expire(party: &Party, running: &Running, log: &AuditLog, retention: &Retentio
         trace::count("expired requests checked");
         let (time, period) = WRITTEN.lock()[path];
         let due = retention.period.max(period);
-        assert!(
-            time.elapsed() >= due,
-            "promise 7: {} drops {path} after {:?}, and not {due:?}",
-            party.name,
-            time.elapsed()
-        );
+        let age = time.elapsed();
+        assert!(age >= due, "promise 7: {} drops {path} after {age:?}, not {due:?}", actor.name);
     }
 }

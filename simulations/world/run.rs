@@ -1,14 +1,19 @@
-//! Giving a run its own process, thread and virtual clock.
+//! Gives each run its own process, thread and virtual clock.
 
 use std::process::Command;
 
-use crate::chance;
+use crate::rng;
 use crate::trace::{self, Report};
 
 const REPORT: &str = "report: ";
 
-/// Runs one of the ignored tests in another process. Gives its last words if it fails.
-pub(crate) fn apart(test: &str, (name, value): (&str, impl ToString)) -> Result<Report, String> {
+/// Runs an ignored test in a subprocess, with one environment variable set. On failure, returns the
+/// last line that it printed.
+pub(crate) fn in_subprocess(
+    test: &str,
+    name: &str,
+    value: impl ToString,
+) -> Result<Report, String> {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args([test, "--exact", "--ignored", "--nocapture"]).env(name, value.to_string());
     let output = String::from_utf8(command.output().unwrap().stdout).unwrap();
@@ -18,17 +23,22 @@ pub(crate) fn apart(test: &str, (name, value): (&str, impl ToString)) -> Result<
     }
 }
 
-pub(crate) fn here<F: Future<Output = ()>>(seed: u64, run: impl FnOnce() -> F + Send + 'static) {
-    // tokio would let a task panic in silence. The store catches redb's panics on damaged pages.
+pub(crate) fn in_process<F: Future<Output = ()>>(
+    seed: u64,
+    run: impl FnOnce() -> F + Send + 'static,
+) {
+    // Exit on any panic, since tokio would swallow a task's. The exception is redb's panics on
+    // damaged pages, which the store catches.
     std::panic::set_hook(Box::new(|panic| {
         if !panic.location().is_some_and(|at| at.file().contains("/redb-")) {
             println!("{}", panic.to_string().replace('\n', " "));
             std::process::exit(1);
         }
     }));
-    // A new thread has yet to draw the keys of its hash maps.
+    // std draws the keys of hash maps once for each thread, so use a new thread that is seeded
+    // first.
     let thread = std::thread::spawn(move || {
-        chance::seed(seed);
+        rng::seed(seed);
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         let runtime = runtime.enable_time().start_paused(true).build().unwrap();
         runtime.block_on(async {
@@ -36,7 +46,7 @@ pub(crate) fn here<F: Future<Output = ()>>(seed: u64, run: impl FnOnce() -> F + 
             run().await;
         });
         println!("{REPORT}{}", serde_json::to_string(&trace::report()).unwrap());
-        // Taking a world apart is slow, and proves nothing.
+        // Dropping the simulation is slow and checks nothing.
         std::mem::forget(runtime);
     });
     thread.join().unwrap();

@@ -1,4 +1,4 @@
-//! What a run leaves behind: its story, how often each thing happened, and a digest of every byte sent.
+//! The output of a run: its trace, its counters, and a digest of every byte sent.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -9,6 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
+use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::fmt::format::Writer;
 
 static START: OnceLock<Instant> = OnceLock::new();
@@ -21,19 +22,20 @@ pub(crate) struct Report {
     pub(crate) digest: u64,
 }
 
-/// Starts the clock, and lets the nodes' own logs into the story.
+/// Starts the clock, and adds the nodes' own logs to the trace at the level in `UMBRA_LOG`.
 pub(crate) fn start() {
     START.set(Instant::now()).unwrap();
     let timer: fn(&mut Writer<'_>) -> _ = |to| write!(to, "{:8.3}", elapsed().as_secs_f64());
-    tracing_subscriber::fmt().with_timer(timer).with_target(false).init();
+    let level = crate::setting("UMBRA_LOG").map_or(LevelFilter::INFO, |it| it.parse().unwrap());
+    tracing_subscriber::fmt().with_max_level(level).with_timer(timer).with_target(false).init();
 }
 
 pub(crate) fn elapsed() -> Duration {
     START.get().unwrap().elapsed()
 }
 
-pub(crate) fn say(words: impl Display) {
-    println!("{:8.3} {words}", elapsed().as_secs_f64());
+pub(crate) fn log(message: impl Display) {
+    println!("{:8.3} {message}", elapsed().as_secs_f64());
 }
 
 pub(crate) fn count(what: &'static str) {
