@@ -145,7 +145,7 @@ pub(crate) async fn run(
         () = promises::watch(actor, &running) => {}
         () = retention::keep_expiring(actor, &running, &log), if cvm.signs => {}
         () = mesh.cvm_gone() => {}
-        () = keep_registered(actor, cvm, &running.replica) => {}
+        () = keep_registered(actor, cvm, &running.replica, &mesh) => {}
         () = serve => {}
         () = sign => {}
     }
@@ -169,13 +169,13 @@ async fn check_not_served(cvm: &Cvm, running: &Running) {
 }
 
 /// Keeps the node's enrolment and address in the ledger. Returns once the CVM is gone.
-async fn keep_registered(actor: &Actor, cvm: &Cvm, replica: &Replica) {
+async fn keep_registered(actor: &Actor, cvm: &Cvm, replica: &Replica, mesh: &Mesh) {
     let mut team = replica.watch();
     let announcement = cvm.announcement(actor.addr);
     loop {
         let listed = team.borrow_and_update().as_ref().and_then(|it| it.cvms.get(&cvm.id).cloned());
         let _ = match listed {
-            Some(listed) if listed.is_gone() => return sleep(Duration::from_millis(500)).await,
+            Some(listed) if listed.is_gone() => return mesh.finish_syncs(replica).await,
             Some(listed) => match listed.node() {
                 None => replica.absorb(vec![cvm.enrolment.clone()]).map(drop),
                 Some(node) if node.addresses == announcement.addresses => Ok(()),
