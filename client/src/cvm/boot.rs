@@ -7,6 +7,7 @@ use umbra_fleet::{FleetError, Local, MachineSpec, Manual, Provider};
 use umbra_images::CvmImage;
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::{Cvm, CvmId, SigningKey};
+use umbra_mesh::wire::Health;
 use umbra_mesh::{Link, MeshError, Multiaddr};
 
 use super::{Location, provider};
@@ -135,8 +136,8 @@ async fn wait_until_usable(
     while started.elapsed() < limit {
         client.device.sync(link).await?;
         let health = link.health().await?;
-        if let Some(fault) = health.fault {
-            return Err(Error::Fault(fault));
+        if let Some(fault) = &health.fault {
+            return Err(Error::Fault(fault.clone()));
         }
         let team = client.team();
         let is_past_grace = started.elapsed() > GRACE;
@@ -159,7 +160,13 @@ async fn wait_until_usable(
         if started.elapsed() > 3 * GRACE && std::mem::take(&mut may_be_building) {
             client.report(Event::HostMayBeBuilding);
         }
-        back_off(started).await;
+        // Look again when the node's health or the ledger changes, or when the grace period is over.
+        let state = |it: &Health| (it.ready, it.gateways > 0, it.fault.is_some());
+        tokio::select! {
+            changed = link.wait_for_health(|it| state(it) != state(&health)) => drop(changed?),
+            synced = client.device.sync_next_change(link) => drop(synced?),
+            () = sleep(GRACE.checked_sub(started.elapsed()).unwrap_or(GRACE)) => {}
+        }
     }
     Err(Error::NotReady(limit))
 }

@@ -7,7 +7,7 @@ use futures::future::join_all;
 use tokio::time::timeout;
 use umbra_ledger::act::{Binding, CvmRole, SetSecret};
 use umbra_ledger::{Cvm, CvmId, EnrolledNode, EscrowKey, MemberId, Place, Secret, Team};
-use umbra_mesh::hosts::is_in_its_place;
+use umbra_mesh::hosts::is_confirmed_by_host;
 use umbra_mesh::{Credential, Link, MeshError};
 use umbra_rules::SecretValue;
 
@@ -30,7 +30,7 @@ impl Device {
         for (gateway, node) in team.gateways().filter_map(|it| Some((it, it.node()?))) {
             let is_accepted = self.accepts_place(&team, gateway)
                 && (own_secrets(&team, setter).any(|it| it.was_sealed_to(gateway))
-                    || is_in_its_place(&team, gateway, &self.key, &self.replica).await);
+                    || is_confirmed_by_host(&team, gateway, &self.key, &self.replica).await);
             if !is_accepted {
                 failure.get_or_insert(Error::NoAcceptedPlace);
             } else if let Err(why) = self.attest_enrolment(&team, gateway, node) {

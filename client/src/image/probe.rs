@@ -8,7 +8,7 @@ use umbra_fleet::{MachineName, MachineSpec, Provider};
 use umbra_images::CvmImage;
 use umbra_ledger::act::{Attestation, CvmRole, Size};
 use umbra_ledger::{BootRegisters, CvmId, Measurements, Purpose, SigningKey, TeamId, Ticket};
-use umbra_mesh::unlock::{Locked, Offer, report_data};
+use umbra_mesh::unlock::{KeyRequest, Locked, report_data};
 use umbra_rules::Name;
 
 use crate::cvm::{Location, back_off};
@@ -80,7 +80,7 @@ pub async fn probe(
     machine.delete().await.map_err(left)?;
 
     // The offer came over a plain socket, so nothing in it counts until its quote is verified.
-    let Offer { key, evidence } = booted?;
+    let KeyRequest { key, evidence } = booted?;
     let pccs = team.as_ref().and_then(|team| team.pccs.as_deref()).unwrap_or(INTEL_PCS);
     let model = Model::of_quote(&evidence.quote).map_err(Error::ProbeRefused)?;
     let collateral = umbra_attest::fetch(&Root::INTEL, pccs, model, 0).await?;
@@ -90,7 +90,7 @@ pub async fn probe(
     is_bound.then_some(claims.boot).ok_or(Error::ProbeRefused(Rejection::NotBound))
 }
 
-async fn boot(machine: &dyn Provider, order: &MachineSpec<'_>) -> Result<Offer> {
+async fn boot(machine: &dyn Provider, order: &MachineSpec<'_>) -> Result<KeyRequest> {
     let addresses = machine.start(order).await?;
     let started = Instant::now();
     loop {

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use itertools::Itertools;
-use tokio::time::{Instant, sleep};
+use tokio::time::{sleep, timeout};
 use umbra_fleet::Local;
 use umbra_ledger::act::{CvmRole, DistrustImage, TrustImage};
 use umbra_ledger::{Act, Cvm, Hash, Secret, Team};
@@ -225,13 +225,11 @@ impl Roll<'_> {
         let link = self.client.dial(old).await?;
         let draining = link.drain().await?;
         sleep(NOTICE).await;
-        let started = Instant::now();
-        while let open @ 1.. = link.health().await?.open {
-            if started.elapsed() > self.drain_timeout {
-                self.client.report(Event::DrainTimedOut { gateway: old, open });
-                break;
-            }
-            cvm::back_off(started).await;
+        match timeout(self.drain_timeout, link.wait_until_drained()).await {
+            Ok(drained) => drop(drained?),
+            Err(_) => self
+                .client
+                .report(Event::DrainTimedOut { gateway: old, open: link.health().await?.open }),
         }
         Ok((link, draining))
     }

@@ -60,7 +60,7 @@ fn requests() -> [Request; 15] {
             blocked: true,
         })),
         Request::Query(query(events)),
-        Request::Chains { cursor: (1, 2), wait: true },
+        Request::Chains { cursor: umbra_store::ChainCursor(1, 2), wait: true },
         Request::Segments(vec![(segment().chain, 1)]),
     ]
 }
@@ -84,7 +84,11 @@ fn messages() -> Vec<(&'static str, Result<Value, ciborium::value::Error>)> {
     };
     let what = LogItem::Request(Traffic { decision: decision(), outcome: None }.into());
     let row = Logged { chain: segment.chain, number: 1, what };
-    let listing = Listing { chains: vec![(segment.chain, 1)], cursor: (1, 2), more: true };
+    let listing = Listing {
+        chains: vec![(segment.chain, 1)],
+        cursor: umbra_store::ChainCursor(1, 2),
+        more: true,
+    };
     let sealed = cbor!({"encapsulated" => bytes, "ciphertext" => bytes}).unwrap();
     vec![
         ("handshake", hello(cbor!("device"))),

@@ -1,0 +1,454 @@
+//! The exchange that follows TLS and decides whether the connection may be used.
+//!
+//! This state machine reads the replica but never the network. `handshaker.rs` does its I/O.
+//!
+//! ```text
+//! dialer                       listener
+//! hello                  ->
+//!                        <-    hello, outline..., outline_end
+//! outline..., proof      ->
+//!                        <-    proof
+//! accepted               ->
+//! ```
+//!
+//! The `outline` messages carry the redacted ledger. Either side may send `refused`, `failed` or
+//! `busy` in place of its next message. The listener makes its quote last, so that an unknown peer
+//! cannot make it spend time on one.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::time::Instant;
+use umbra_attest::{Collateral, Document, Model, QuoteError, Rejection, ReportData, Stamp};
+use umbra_ledger::act::CvmRole;
+use umbra_ledger::{
+    Act, Cvm, Domain, Evidence, PublicKey, RawRecord, Record, RedactedLedger, Summary, Team,
+    TeamId, Time,
+};
+use umbra_store::{Replica, StoreError};
+
+use crate::attested::admission::{Claim, Known, Verification};
+use crate::wire::{self, Declined};
+use crate::{Admitted, Credential, MeshError, Refusal};
+
+const VERSION: u32 = 1;
+/// How long after its last link a node whose CVM is gone may reconnect to hand over its log.
+const HANDOVER_WINDOW: Duration = Duration::from_secs(60);
+const MAX_MISSED_MODELS: usize = 32;
+/// The most bytes of redacted ledger that a peer may send, which is about 400,000 records.
+const MAX_REDACTED: usize = 128 << 20;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Message {
+    Hello(Hello),
+    /// Records that the peer lacks. Only the charter's records have their bodies.
+    #[serde(rename = "outline")]
+    Redacted(Vec<RawRecord>),
+    #[serde(rename = "outline_end")]
+    RedactedEnd,
+    Proof(Proof),
+    Accepted,
+    Refused(String),
+    /// The sender has had an error, and has neither admitted nor refused the peer.
+    Failed(String),
+    /// The sender has too many quotes to make.
+    Busy,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Hello {
+    version: u32,
+    team: TeamId,
+    #[serde(with = "serde_bytes")]
+    nonce: [u8; 32],
+    claim: Claim,
+    summary: Summary,
+    collateral: Vec<Stamp>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Proof {
+    /// A node's quote and event log. A device sends empty evidence.
+    pub(crate) evidence: Evidence,
+    /// Collateral that the peer lacks and may need to verify the evidence.
+    pub(crate) collateral: Vec<Document>,
+}
+
+/// What the driver must do next.
+#[derive(Debug)]
+pub(crate) enum Step {
+    Send(Message),
+    /// Get a quote over this report data, and send it in a [`Proof`] with these documents.
+    Quote(ReportData, Vec<Document>),
+    /// Store the collateral that an admitted peer has sent.
+    Keep(Collateral),
+    /// The handshake has succeeded. The peer was verified against this team.
+    Admit(Admitted, Arc<Team>),
+}
+
+/// An end of a connection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    /// The end that opened the connection.
+    Dialer,
+    /// The end that accepted the connection.
+    Listener,
+}
+
+/// What TLS has established.
+#[derive(Debug, Clone, Copy)]
+pub struct Channel {
+    /// Which end this is.
+    pub side: Side,
+    /// A secret that only the two ends have.
+    pub exporter: [u8; 32],
+    /// This end's key.
+    pub local: PublicKey,
+    /// The key that the other end has proved.
+    pub remote: PublicKey,
+}
+
+/// The state that all handshakes of one device or node share.
+pub(crate) struct Identity {
+    pub(crate) credential: Credential,
+    pub(crate) replica: Arc<Replica>,
+    /// The platform models of known peers that were refused because current collateral was missing.
+    pub(crate) missed_models: watch::Sender<BTreeSet<Model>>,
+    /// Set once a peer has shown this node that its own CVM is gone.
+    pub(crate) cvm_gone: watch::Sender<bool>,
+    /// When each recently linked node last had a link to this node.
+    last_linked: parking_lot::Mutex<HashMap<PublicKey, Instant>>,
+}
+
+impl Identity {
+    pub(crate) fn new(credential: Credential, replica: Arc<Replica>) -> Self {
+        Self {
+            credential,
+            replica,
+            missed_models: Default::default(),
+            cvm_gone: Default::default(),
+            last_linked: Default::default(),
+        }
+    }
+
+    /// Records that these nodes had a link until now.
+    pub(crate) fn note_linked(&self, nodes: impl Iterator<Item = PublicKey>) {
+        let mut last_linked = self.last_linked.lock();
+        last_linked.retain(|_, time| time.elapsed() < HANDOVER_WINDOW);
+        last_linked.extend(nodes.map(|key| (key, Instant::now())));
+    }
+
+    fn was_just_linked(&self, node: &PublicKey) -> bool {
+        self.last_linked.lock().get(node).is_some_and(|time| time.elapsed() < HANDOVER_WINDOW)
+    }
+
+    /// Gets a quote of this node over `data`, in `peer`'s turn in the queue.
+    pub(crate) async fn quote(
+        &self,
+        peer: &PublicKey,
+        data: &ReportData,
+    ) -> Result<Evidence, MeshError> {
+        let Credential::Node { quotes, .. } = &self.credential else {
+            return Err(Refusal::NotANode.into());
+        };
+        tracing::debug!("a quote is wanted for {peer:?}");
+        Ok(quotes.get(peer, data).await?)
+    }
+}
+
+pub(crate) struct Handshake<'a> {
+    identity: &'a Identity,
+    channel: Channel,
+    nonce: [u8; 32],
+    state: State,
+    /// The team by this side's replica alone.
+    stored: Option<Arc<Team>>,
+    /// The team by the replica plus the records that the peer has shown.
+    team: Option<Arc<Team>>,
+    /// A temporary ledger with the records that the peer has shown. They are never stored.
+    shown_ledger: Option<RedactedLedger>,
+    shown_size: usize,
+    has_shown_records: bool,
+    /// `None` until the peer is recognised, and then whether the peer is a dev node.
+    known_as_dev: Option<bool>,
+}
+
+enum State {
+    AwaitingHello,
+    AwaitingRedacted(Hello),
+    AwaitingProof(Hello),
+    AwaitingAcceptance(Admitted, Arc<Team>),
+    Done,
+}
+
+impl<'a> Handshake<'a> {
+    pub(crate) fn start(
+        identity: &'a Identity,
+        channel: Channel,
+        nonce: [u8; 32],
+    ) -> (Self, Vec<Step>) {
+        let team = identity.replica.team();
+        let this = Self {
+            identity,
+            channel,
+            nonce,
+            state: State::AwaitingHello,
+            stored: team.clone(),
+            team,
+            shown_ledger: None,
+            shown_size: 0,
+            has_shown_records: false,
+            known_as_dev: None,
+        };
+        let steps = (channel.side == Side::Dialer).then(|| this.hello()).into_iter().collect();
+        (this, steps)
+    }
+
+    /// Whether the peer has a key that the team knows, or has shown new records of the team.
+    pub(crate) fn knows_peer(&self) -> bool {
+        self.known_as_dev.is_some() || self.has_shown_records
+    }
+
+    pub(crate) fn receive(&mut self, message: Message, now: Time) -> Result<Vec<Step>, MeshError> {
+        let dialing = self.channel.side == Side::Dialer;
+        match (std::mem::replace(&mut self.state, State::Done), message) {
+            (_, Message::Refused(why)) => Err(Declined::Forbidden(why).into()),
+            (_, Message::Failed(why)) => Err(Declined::Failed(why).into()),
+            (_, Message::Busy) => Err(MeshError::Busy),
+            (State::AwaitingHello, Message::Hello(peer)) => self.on_hello(peer, now),
+            (State::AwaitingRedacted(peer), Message::Redacted(records)) => {
+                self.add_shown(records)?;
+                self.state = State::AwaitingRedacted(peer);
+                Ok(Vec::new())
+            }
+            (State::AwaitingRedacted(peer), Message::RedactedEnd) if dialing => {
+                let team = self.current_team(now)?;
+                self.check_own_cvm(&team);
+                peer.claim.recognise(&team, &self.channel.remote, &self.channel.exporter, now)?;
+                let mut steps = self.redacted_for(&peer)?;
+                steps.push(self.proof(&peer));
+                self.state = State::AwaitingProof(peer);
+                Ok(steps)
+            }
+            (State::AwaitingRedacted(peer), Message::Proof(proof)) if !dialing => {
+                self.check_queue()?;
+                let (admitted, team, store) = self.judge(&peer, proof, now)?;
+                self.state = State::AwaitingAcceptance(admitted, team);
+                Ok(vec![store, self.proof(&peer)])
+            }
+            (State::AwaitingProof(peer), Message::Proof(proof)) => {
+                let (admitted, team, store) = self.judge(&peer, proof, now)?;
+                Ok(vec![Step::Send(Message::Accepted), store, Step::Admit(admitted, team)])
+            }
+            (State::AwaitingAcceptance(admitted, team), Message::Accepted) => {
+                Ok(vec![Step::Admit(admitted, team)])
+            }
+            _ => Err(MeshError::Protocol("a handshake message came out of turn".into())),
+        }
+    }
+
+    fn hello(&self) -> Step {
+        let claim = match &self.identity.credential {
+            Credential::Device => Claim::Device,
+            Credential::Guest(invite, ticket) => Claim::Guest {
+                invite: *invite,
+                proof: ticket.sign(Domain::Guest, &self.channel.exporter),
+            },
+            Credential::Login(token) => Claim::Login(token.clone()),
+            Credential::Node { enrolment, .. } => Claim::Node { enrolment: enrolment.clone() },
+        };
+        let replica = &self.identity.replica;
+        Step::Send(Message::Hello(Hello {
+            version: VERSION,
+            team: replica.id(),
+            nonce: self.nonce,
+            claim,
+            summary: replica.summary(),
+            collateral: replica.collateral().get().stamps(),
+        }))
+    }
+
+    fn on_hello(&mut self, peer: Hello, now: Time) -> Result<Vec<Step>, MeshError> {
+        let mut steps = Vec::new();
+        if peer.version != VERSION {
+            return Err(Refusal::Version(peer.version).into());
+        } else if peer.team != self.identity.replica.id() {
+            return Err(Refusal::OtherTeam.into());
+        } else if self.channel.side == Side::Listener {
+            let Channel { remote, exporter, .. } = &self.channel;
+            let is_dev = |it| matches!(it, Known::Node(cvm, _) if cvm.role == CvmRole::Dev);
+            let recognise = |team| peer.claim.recognise(team, remote, exporter, now).map(is_dev);
+            let known = self.team.as_deref().map(recognise);
+            self.known_as_dev = known.clone().and_then(Result::ok);
+            self.check_queue()?;
+            steps.push(self.hello());
+            match (known, &peer.claim) {
+                // A node whose CVM is gone can no longer sync, so it learns here that it must stop.
+                (Some(Ok(_) | Err(Refusal::CvmGone)), _) => steps.extend(self.redacted_for(&peer)?),
+                (Some(Err(refusal)), Claim::Guest { .. } | Claim::Login(_)) => {
+                    return Err(refusal.into());
+                }
+                // A peer with an empty ledger cannot show that this side is out of date.
+                (Some(Err(refusal)), _) if peer.summary.0.is_empty() => return Err(refusal.into()),
+                // This side may be out of date, so let the peer show its records.
+                _ => {}
+            }
+            steps.push(Step::Send(Message::RedactedEnd));
+        } else if !matches!(peer.claim, Claim::Node { .. }) {
+            return Err(Refusal::NotANode.into());
+        }
+        self.state = State::AwaitingRedacted(peer);
+        Ok(steps)
+    }
+
+    /// Turns a dev node away while the queue for quotes is long. When many nodes start at once,
+    /// this keeps the last places in the queue free for devices and gateways.
+    fn check_queue(&self) -> Result<(), QuoteError> {
+        match (&self.identity.credential, self.known_as_dev) {
+            (Credential::Node { quotes, .. }, Some(true)) if quotes.is_congested() => {
+                Err(QuoteError::Busy)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn redacted_for(&self, peer: &Hello) -> Result<Vec<Step>, StoreError> {
+        let replica = &self.identity.replica;
+        let held = &peer.summary.0;
+        let records = match peer.claim {
+            // A recovery voids every record that is not its ancestor, so a guest needs all headers.
+            Claim::Guest { .. } => {
+                replica.beyond(held)?.iter().map(|record| record.redacted()).collect()
+            }
+            _ => replica.redacted_beyond(held)?,
+        };
+        let pages = wire::pages(records.into_iter());
+        Ok(pages.map(|page| Step::Send(Message::Redacted(page))).collect())
+    }
+
+    fn add_shown(&mut self, mut records: Vec<RawRecord>) -> Result<(), MeshError> {
+        self.shown_size += records.iter().map(RawRecord::size).sum::<usize>();
+        if self.shown_size > MAX_REDACTED {
+            return Err(MeshError::Protocol("its redacted ledger is over 128 MiB".into()));
+        }
+        let shown_ledger = match &mut self.shown_ledger {
+            Some(shown_ledger) => shown_ledger,
+            None => {
+                // Copying the ledger is costly, and anyone can replay known records. So copy it
+                // only for a new record.
+                let ledger = self.identity.replica.ledger()?;
+                records.retain(|raw| ledger.get(&raw.hash()).is_none());
+                if records.is_empty() {
+                    return Ok(());
+                }
+                self.shown_ledger.insert(ledger.redacted())
+            }
+        };
+        self.has_shown_records = true;
+        let inserted = records.into_iter().try_for_each(|record| shown_ledger.insert(record));
+        inserted.map_err(|error| MeshError::Protocol(error.to_string()))
+    }
+
+    /// The team by this side's records plus those that the peer has shown.
+    fn current_team(&mut self, now: Time) -> Result<Arc<Team>, Refusal> {
+        if let Some(shown_ledger) = self.shown_ledger.take() {
+            // A peer must not get into a node by showing its own join for a lapsed invite, so such
+            // joins are ignored here. The node still accepts them from a peer that is admitted
+            // without them. A witness is not enough: version 1 made none, and an old gateway's key
+            // could forge one.
+            let is_node = matches!(self.identity.credential, Credential::Node { .. });
+            let invitations = self.stored.iter().flat_map(|team| &team.invitations);
+            let lapsed = invitations.filter(|(_, it)| is_node && it.has_lapsed(now));
+            let lapsed = lapsed.map(|(invite, _)| *invite).collect();
+            self.team = shown_ledger.team_without_joins(&lapsed).map(Arc::new);
+            self.identity.replica.set_handshake_team(self.team.clone());
+        } else if !self.has_shown_records {
+            // The peer omitted every record that this side's hello listed, and the replica may have
+            // gained some of those since the handshake began.
+            self.stored = self.identity.replica.team();
+            self.team = self.stored.clone();
+        }
+        self.team.clone().ok_or(Refusal::Unknown)
+    }
+
+    fn check_own_cvm(&self, team: &Team) {
+        if let Credential::Node { enrolment, .. } = &self.identity.credential
+            && let Ok(record) = Record::verify(enrolment.clone())
+            && let Act::Enrol(enrol) = record.act()
+            && team.cvms.get(&enrol.cvm).is_some_and(Cvm::is_decommissioned)
+        {
+            self.identity.cvm_gone.send_replace(true);
+        }
+    }
+
+    fn judge(
+        &mut self,
+        peer: &Hello,
+        Proof { evidence, collateral }: Proof,
+        now: Time,
+    ) -> Result<(Admitted, Arc<Team>, Step), MeshError> {
+        let team = self.current_team(now)?;
+        let replica = &self.identity.replica;
+        let Channel { side, remote, exporter, .. } = self.channel;
+        let sender = if side == Side::Dialer { Side::Listener } else { Side::Dialer };
+        let known = match peer.claim.recognise(&team, &remote, &exporter, now) {
+            Err(Refusal::CvmGone)
+                if side == Side::Listener && self.identity.was_just_linked(&remote) =>
+            {
+                Known::Departing
+            }
+            known => known?,
+        };
+        let offered =
+            Collateral::authenticate(replica.verifier().root(team.attestation), collateral)?;
+        let mut collateral = Collateral::clone(&replica.collateral().get());
+        collateral.merge(&offered, now);
+        let context = Verification {
+            judge: replica.verifier(),
+            team: &team,
+            stored: self.stored.as_deref(),
+            collateral: &collateral,
+            now,
+        };
+        let expected = self.report_data(sender, peer);
+        let admitted = known.admit(&context, remote, exporter, &evidence, &expected);
+        if let Err(Refusal::Attestation(Rejection::NoCollateral(_) | Rejection::Expired(..))) =
+            admitted
+            && let Ok(model) = Model::of_quote(&evidence.quote)
+        {
+            self.identity
+                .missed_models
+                .send_if_modified(|all| all.len() < MAX_MISSED_MODELS && all.insert(model));
+        }
+        Ok((admitted?, team, Step::Keep(offered)))
+    }
+
+    fn proof(&self, peer: &Hello) -> Step {
+        let collateral = self.identity.replica.collateral().get().beyond(&peer.collateral);
+        match self.identity.credential {
+            Credential::Node { .. } => {
+                Step::Quote(self.report_data(self.channel.side, peer), collateral)
+            }
+            _ => Step::Send(Message::Proof(Proof { evidence: Evidence::default(), collateral })),
+        }
+    }
+
+    /// The report data that `sender`'s quote must carry. It binds the quote to this connection and
+    /// to that side, so the quote cannot be replayed, relayed or reflected.
+    fn report_data(&self, sender: Side, peer: &Hello) -> ReportData {
+        let Channel { side, exporter, local, remote } = &self.channel;
+        let ours = (&self.nonce, local);
+        let theirs = (&peer.nonce, remote);
+        let (dialer, listener) =
+            if *side == Side::Dialer { (ours, theirs) } else { (theirs, ours) };
+        let sender = [u8::from(sender == Side::Listener)];
+        ReportData::over(
+            "umbra/1/connection",
+            &[&peer.team.0, &sender, exporter, dialer.0, listener.0, &dialer.1.0, &listener.1.0],
+        )
+    }
+}
