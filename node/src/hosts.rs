@@ -20,7 +20,7 @@ pub(crate) async fn keep_hosts_updated(node: &Node) {
     loop {
         let team = watch.borrow_and_update().clone();
         let tell = async |host| {
-            let outcomes = umbra_mesh::hosts::tell(host, &node.key, &node.replica).await;
+            let outcomes = umbra_mesh::hosts::update(host, &node.key, &node.replica).await;
             outcomes.inspect_err(|error| tracing::debug!("cannot update a host: {error}")).is_ok()
         };
         let hosts = team

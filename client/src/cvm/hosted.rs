@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use umbra_fleet::{FleetError, MachineSpec, Provider};
 use umbra_ledger::{CvmId, Host};
-use umbra_mesh::hosts::Report;
+use umbra_mesh::hosts::{Report, watch_reports};
 use umbra_mesh::{MeshError, Multiaddr};
 
-use super::boot::back_off;
 use crate::{Client, Event};
 
 /// How long a host has to start or stop a CVM.
@@ -64,13 +63,16 @@ impl Hosted {
     ) -> Result<T, FleetError> {
         let started = Instant::now();
         while started.elapsed() < TIMEOUT {
-            let report = self.report().await?;
+            let device = &self.client.device;
+            let (reports, changed) =
+                watch_reports(&self.host, &device.key, &device.replica).await?;
+            let report = reports.into_iter().find(|report| report.cvm == self.cvm);
             match (outcome(report.as_ref()), report.and_then(|it| it.fault)) {
                 (Some(outcome), _) => return Ok(outcome),
                 (_, Some(fault)) if started.elapsed() > STALE_FAULT => {
                     return Err(FleetError::Host(self.host.name.clone(), fault));
                 }
-                _ => back_off(started).await,
+                _ => drop(timeout(STALE_FAULT, changed).await),
             }
         }
         Err(MeshError::Unreachable(format!("host {} has not done it after 120 s", self.host.name))

@@ -184,7 +184,7 @@ pub(super) async fn find_provider(
     let team = client.team();
     let config = client.config();
     if let Some(home) = client.device.local_home(cvm) {
-        return Ok(Some(Box::new(Local::at(home).process(&config.cache, None))));
+        return Ok(Some(Box::new(Local::at(home).process(&config.program, &config.cache, None))));
     }
     match Location::of(&team, cvm) {
         Location::Host(host) if !config.offline => {

@@ -175,7 +175,7 @@ impl Device {
 
     /// Sends a host the records that it lacks, and returns its reports on its CVMs.
     pub(crate) async fn update_host(&self, host: &Host) -> Result<Vec<Report>, MeshError> {
-        hosts::tell(host, &self.key, &self.replica).await
+        hosts::update(host, &self.key, &self.replica).await
     }
 
     /// Exchanges records with a node, which then enforces all that this device has signed.

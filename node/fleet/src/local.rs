@@ -61,10 +61,15 @@ impl Local {
         self.node.is_initialized()
     }
 
-    /// Turns this into a provider. The node takes a free port at or above that of `address`, or
+    /// Turns this into a provider that runs the `umbra` executable `program`. The node takes a free port at or above that of `address`, or
     /// listens on loopback if there is no address.
-    pub fn process(self, cache: &Path, address: Option<Address>) -> impl Provider + use<> {
-        Process { local: self, cache: cache.to_owned(), address }
+    pub fn process(
+        self,
+        program: &Path,
+        cache: &Path,
+        address: Option<Address>,
+    ) -> impl Provider + use<> {
+        Process { local: self, program: program.to_owned(), cache: cache.to_owned(), address }
     }
 
     /// Runs the node with `command`, unless it is running already, and waits until it listens.
@@ -182,6 +187,7 @@ impl Local {
 
 struct Process {
     local: Local,
+    program: PathBuf,
     cache: PathBuf,
     address: Option<Address>,
 }
@@ -189,14 +195,14 @@ struct Process {
 #[async_trait]
 impl Provider for Process {
     async fn start(&self, spec: &MachineSpec<'_>) -> Result<Vec<Multiaddr>, FleetError> {
-        let Self { local: local @ Local { home, .. }, cache, address } = self;
+        let Self { local: local @ Local { home, .. }, program, cache, address } = self;
         let is_current = read_value(home, REVISION).map(|revision| spec.revision == revision);
         if is_current == Some(false) {
             local.stop().await?;
         } else if local.running().is_some_and(|node| node.is_outdated()) {
             local.end_node().await?;
         }
-        let mut command = Command::new(std::env::current_exe().at(Path::new("umbra"))?);
+        let mut command = Command::new(program);
         command.args(["node", "run", "--detach"]).env("UMBRA_CACHE", cache);
         let mut announced = None;
         if let Some(address) = address {

@@ -195,11 +195,6 @@ impl Link {
         }
     }
 
-    /// Waits until the node is ready or has a fault. The caller sets the timeout.
-    pub async fn wait_until_ready(&self) -> Result<Health, MeshError> {
-        self.wait_for_health(|health| health.ready || health.fault.is_some()).await
-    }
-
     /// Waits until a gateway has no open connections. The caller sets the timeout.
     pub async fn wait_until_drained(&self) -> Result<(), MeshError> {
         self.wait_for_health(|health| health.open == 0).await.map(drop)

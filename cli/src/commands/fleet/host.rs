@@ -72,7 +72,7 @@ impl Command {
                 let stop = crate::daemon::begin()?;
                 let qemu = context.config.providers()?.of("qemu")?;
                 tokio::select! {
-                    ended = umbra_fleet::run_host(ticket, &folder, &context.config.cache, qemu) => Ok(ended?),
+                    ended = umbra_fleet::run_host(ticket, &folder, &context.config.program, &context.config.cache, qemu) => Ok(ended?),
                     () = stop => Ok(()),
                 }
             }

@@ -62,7 +62,7 @@ pub(crate) enum Setting {
     OidcClientId {
         /// The client's id
         #[arg(value_name = "VALUE", value_parser = NonEmptyStringValueParser::new())]
-        client: String,
+        id: String,
     },
     /// Let these accounts of the provider's join as developers [initially: none]
     OidcAllow {
@@ -177,8 +177,8 @@ impl Setting {
                 };
                 set_sign_on(context, client, SignOnSetting::Issuer(issuer)).await
             }
-            Self::OidcClientId { client } => {
-                set_sign_on(context, client, SignOnSetting::Client(client.trim().into())).await
+            Self::OidcClientId { id } => {
+                set_sign_on(context, client, SignOnSetting::Client(id.trim().into())).await
             }
             Self::OidcAllow { accounts } => {
                 set_sign_on(context, client, SignOnSetting::Allowed(accounts.unwrap_or_default()))

@@ -24,6 +24,7 @@ use crate::qemu::QemuSettings;
 pub async fn run_host(
     ticket: Ticket,
     folder: &Path,
+    program: &Path,
     cache: &Path,
     qemu: QemuSettings,
 ) -> Result<(), FleetError> {
@@ -40,12 +41,13 @@ pub async fn run_host(
         key: ticket.key,
         address,
         folder: folder.to_owned(),
+        program: program.to_owned(),
         cache: cache.to_owned(),
         qemu,
         clock: Clock::system(),
         team: watch::Sender::new(ledger.team().map(Arc::new)),
         ledger: Mutex::new(ledger),
-        reports: Mutex::default(),
+        reports: watch::Sender::default(),
     });
     tracing::info!("listening on {}", server.address.with_port(at.port()));
     tokio::select! {

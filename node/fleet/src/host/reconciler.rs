@@ -1,5 +1,6 @@
 //! The reconciler, which keeps one CVM on a host in the state that its record asks for.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -66,7 +67,7 @@ impl Reconciler {
                 _ => Ok(None),
             };
             if is_over && outcome.is_ok() {
-                self.server.reports.lock().remove(&self.id);
+                self.server.reports.send_modify(|reports| drop(reports.remove(&self.id)));
                 return;
             }
             if outcome.is_err() {
@@ -84,7 +85,7 @@ impl Reconciler {
     /// A built image runs as a QEMU guest, and an emulated team's label as a process. A CVM that
     /// has already run keeps its kind.
     fn provider(&self, team: &Team, cvm: Option<&Cvm>) -> Box<dyn Provider> {
-        let Server { cache, address, qemu, .. } = &*self.server;
+        let Server { program, cache, address, qemu, .. } = &*self.server;
         let is_built = cvm.is_some_and(|cvm| CvmImage::is_id(&cvm.image));
         let local = Local::at(self.home.clone());
         match Qemu::is_in(&self.home)
@@ -92,7 +93,7 @@ impl Reconciler {
             || (is_built && !local.has_run())
         {
             true => Box::new(qemu.reached_at(address.clone()).machine(self.home.clone(), cache)),
-            false => Box::new(local.process(cache, Some(address.clone()))),
+            false => Box::new(local.process(program, cache, Some(address.clone()))),
         }
     }
 
@@ -144,7 +145,10 @@ impl Reconciler {
             node: self.node,
             fault: outcome.err().map(|error| error.to_string()),
         };
-        if self.server.reports.lock().insert(self.id, report.clone()).as_ref() != Some(&report) {
+        let replace = |all: &mut BTreeMap<_, _>| {
+            all.insert(self.id, report.clone()).as_ref() != Some(&report)
+        };
+        if self.server.reports.send_if_modified(replace) {
             let running = report.address.map(|address| format!("running at {address}"));
             let state = running.unwrap_or("not running".into());
             let name = cvm.map_or_else(|| self.id.short(), |it| it.name.to_string());

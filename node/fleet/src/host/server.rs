@@ -24,12 +24,13 @@ pub(super) struct Server {
     pub(super) key: SigningKey,
     pub(super) address: Address,
     pub(super) folder: PathBuf,
+    pub(super) program: PathBuf,
     pub(super) cache: PathBuf,
     pub(super) qemu: QemuSettings,
     pub(super) clock: Clock,
     pub(super) ledger: Mutex<RedactedLedger>,
     pub(super) team: watch::Sender<Option<Arc<Team>>>,
-    pub(super) reports: Mutex<BTreeMap<CvmId, Report>>,
+    pub(super) reports: watch::Sender<BTreeMap<CvmId, Report>>,
 }
 
 /// Loads the redacted ledger in `folder`. A damaged file is ignored entirely, because a prefix of
@@ -70,9 +71,9 @@ impl Listener for Server {
         inserted.at(&path).map_err(|error| error.to_string())
     }
 
-    fn reports(&self, requester: &PublicKey) -> Option<Vec<Report>> {
+    fn reports(&self, requester: &PublicKey) -> Option<watch::Receiver<BTreeMap<CvmId, Report>>> {
         let team = self.team.borrow().clone()?;
         (team.member_with(requester).is_some() || team.cvm_with(requester).is_some())
-            .then(|| self.reports.lock().values().cloned().collect())
+            .then(|| self.reports.subscribe())
     }
 }

@@ -9,15 +9,19 @@
 //! records..., no more   ->
 //!                       <-    reports, if the team knows the sender's key
 //! ```
+//!
+//! The host then keeps the connection open until a report changes, so that a device can wait for that.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_rustls::{TlsAcceptor, TlsConnector};
 use serde::{Deserialize, Serialize};
+use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 use tokio::task::{JoinHandle, block_in_place};
 use tokio::time::{sleep, timeout};
 use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
@@ -36,6 +40,8 @@ use crate::{Address, MeshError, Refusal};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How many connections a host serves at a time, each for up to 30 s.
 const MAX_CONNECTIONS: usize = 256;
+/// A version 1 host closes the connection at once, and is asked again no sooner than this.
+const MIN_INTERVAL: Duration = Duration::from_millis(20);
 
 /// A host's report on one of its CVMs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,15 +66,24 @@ pub trait Listener: Send + Sync + 'static {
     /// Checks and stores records.
     fn take(&self, records: Vec<RawRecord>) -> Result<(), String>;
     /// Reports on the host's CVMs, or `None` if the team does not know `requester`.
-    fn reports(&self, requester: &PublicKey) -> Option<Vec<Report>>;
+    fn reports(&self, requester: &PublicKey) -> Option<watch::Receiver<BTreeMap<CvmId, Report>>>;
 }
 
 /// Sends `host` the part of the redacted ledger that it lacks, and returns its reports.
-pub async fn tell(
+pub async fn update(
     host: &Host,
     key: &SigningKey,
     replica: &Replica,
 ) -> Result<Vec<Report>, MeshError> {
+    Ok(watch_reports(host, key, replica).await?.0)
+}
+
+/// Like [`update`], and also returns a future that completes once the reports may have changed.
+pub async fn watch_reports(
+    host: &Host,
+    key: &SigningKey,
+    replica: &Replica,
+) -> Result<(Vec<Report>, impl Future<Output = ()> + use<>), MeshError> {
     let unreachable = |why: &dyn std::fmt::Display| {
         MeshError::Unreachable(format!("host {} at {}: {why}", host.name, host.address))
     };
@@ -90,7 +105,9 @@ pub async fn tell(
         for page in wire::pages(records.into_iter()).chain([Vec::new()]) {
             wire::send(&mut stream, &page).await?;
         }
-        wire::read_response(&mut stream).await
+        let reports = wire::read_response(&mut stream).await?;
+        let earliest = sleep(MIN_INTERVAL);
+        Ok((reports, async move { drop(tokio::join!(stream.read_u8(), earliest)) }))
     })
     .await
 }
@@ -107,7 +124,7 @@ pub async fn is_confirmed_by_host(
     let Some(Place::Host(host)) = team.place_of(gateway) else { return true };
     let Some(host) = team.hosts.get(&host).filter(|host| !host.removed) else { return false };
     let node = gateway.node().map(|node| node.key);
-    let reports = tell(host, key, replica).await.unwrap_or_default();
+    let reports = update(host, key, replica).await.unwrap_or_default();
     reports.iter().any(|report| report.cvm == gateway.id && report.node == node)
 }
 
@@ -160,7 +177,7 @@ async fn serve(
     let requester = tls::peer(stream.get_ref().1).ok_or(Refusal::Unknown)?;
     let mut stream = stream.compat();
     wire::respond(&mut stream, Ok(host.summary())).await?;
-    let response = loop {
+    let reports = loop {
         let page: Vec<RawRecord> = wire::receive(&mut stream, wire::MAX_REDACTED_PAGE).await?;
         if page.is_empty() {
             break host
@@ -170,5 +187,14 @@ async fn serve(
             break Err(Declined::Failed(why));
         }
     };
-    wire::respond(&mut stream, response).await
+    let mut reports = match reports {
+        Ok(reports) => reports,
+        Err(declined) => return wire::respond::<()>(&mut stream, Err(declined)).await,
+    };
+    let current = Vec::from_iter(reports.borrow_and_update().values().cloned());
+    wire::respond(&mut stream, Ok(current)).await?;
+    tokio::select! {
+        _ = reports.changed() => Ok(()),
+        _ = stream.read_u8() => Ok(()),
+    }
 }

@@ -53,8 +53,8 @@ async fn a_flooded_host_serves_a_device_and_keeps_only_the_newest_connections() 
         fn take(&self, _: Vec<RawRecord>) -> Result<(), String> {
             Ok(())
         }
-        fn reports(&self, _: &PublicKey) -> Option<Vec<Report>> {
-            Some(Vec::new())
+        fn reports(&self, _: &PublicKey) -> Option<watch::Receiver<BTreeMap<CvmId, Report>>> {
+            Some(watch::channel(BTreeMap::new()).1)
         }
     }
     let device = TestTeam::emulated().device();
@@ -71,7 +71,7 @@ async fn a_flooded_host_serves_a_device_and_keeps_only_the_newest_connections() 
         removed: false,
     };
     let mut strangers = flood(address, 1000, b"").await;
-    hosts::tell(&host, &device.key, &device.replica).await.unwrap();
+    hosts::update(&host, &device.key, &device.replica).await.unwrap();
     assert_keeps(&mut strangers, 255).await;
 }
 

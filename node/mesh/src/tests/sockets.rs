@@ -237,7 +237,8 @@ async fn waiting_for_health_takes_one_request_and_polls_only_a_version_1_node() 
             ready.send_replace(true);
             changes.send_replace(());
         };
-        let (health, ()) = tokio::join!(timeout(TIMEOUT, link.wait_until_ready()), become_ready);
+        let (health, ()) =
+            tokio::join!(timeout(TIMEOUT, link.wait_for_health(|it| it.ready)), become_ready);
         assert!(health.unwrap().unwrap().ready);
         assert_eq!(*requests.borrow(), if sends_updates { 1 } else { 2 });
     }

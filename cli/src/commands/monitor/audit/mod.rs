@@ -32,7 +32,7 @@ impl Command {
         let client = &context.connect().await?;
         match self {
             Self::Events(events) => events.show(context, client).await,
-            Self::Export(export) => export.run(context, client).await,
+            Self::Export(export) => export.run(client).await,
             Self::Verify { file: None } => verify::run(context, client).await,
             Self::Verify { file: Some(file) } => verify_file::run(context, client, &file),
         }
