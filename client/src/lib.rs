@@ -24,6 +24,8 @@ mod progress;
 pub mod sandbox;
 pub mod secret;
 pub mod team;
+#[cfg(test)]
+mod tests;
 
 pub use client::{Change, Client, Enforcement, State, lookup};
 pub use config::Config;

@@ -1,12 +1,14 @@
 //! Unknown peers that stall at a host or a locked node, which limit their connections by count
 //! alone.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
 
 use super::*;
 use crate::hosts::{self, Listener, Report};
