@@ -1,17 +1,20 @@
-//! Each CVM's budget of log, past which it alone is slowed.
+//! A rate limit on each CVM's entries in the traffic log. A CVM that exceeds it is slowed down.
 
 use std::time::Duration;
 
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
+/// The longest path that the traffic log keeps, and so the most that a request is charged for.
+pub(crate) const MAX_LOGGED_PATH: usize = 2048;
 const HOUR: f64 = 3600.0;
-/// A request counts once more for each so many bytes of its path.
+/// A request costs one unit, and one more for each full `PATH_UNIT` bytes of its logged path.
 const PATH_UNIT: usize = 256;
-/// How long a request waits before it looks at the team's setting again.
+/// How often a waiting request checks whether the team's budget has changed.
 const RECHECK: Duration = Duration::from_secs(1);
 
-/// What one CVM has spent, and when that was last worked out. It drains at the hourly rate.
+/// A leaky bucket: the units that a CVM has spent, and when that was last computed. It drains at
+/// the hourly rate.
 #[derive(Default)]
 pub(crate) struct Budget(Mutex<Option<(f64, Instant)>>);
 
@@ -23,7 +26,7 @@ impl Budget {
         hourly: impl Fn() -> u32,
         on_wait: impl Fn(),
     ) {
-        let cost = (1 + path_length.min(crate::logbook::MAX_LOGGED_PATH) / PATH_UNIT) as f64;
+        let cost = (1 + path_length.min(MAX_LOGGED_PATH) / PATH_UNIT) as f64;
         let mut state = self.0.lock().await;
         loop {
             let hourly = f64::from(hourly().max(1));
@@ -31,17 +34,14 @@ impl Budget {
             let spent = state.map_or(0.0, |(spent, at)| {
                 (spent.min(hourly) - (now - at).as_secs_f64() * hourly / HOUR).max(0.0)
             });
-            let short = spent + cost.min(hourly) - hourly;
-            *state = Some((if short > 0.0 { spent } else { spent + cost }, now));
-            if short <= 0.0 {
+            let excess = spent + cost.min(hourly) - hourly;
+            *state = Some((if excess > 0.0 { spent } else { spent + cost }, now));
+            if excess <= 0.0 {
                 return;
             }
             on_wait();
-            sleep(
-                Duration::from_secs_f64(short * HOUR / hourly)
-                    .clamp(Duration::from_millis(1), RECHECK),
-            )
-            .await;
+            let wait = Duration::from_secs_f64(excess * HOUR / hourly);
+            sleep(wait.clamp(Duration::from_millis(1), RECHECK)).await;
         }
     }
 }

@@ -1,15 +1,22 @@
-//! The one reading of a request, which is both judged and sent.
+//! The canonical form of a request. Policy is checked against this form, and the request to the
+//! origin is built from it, so the origin cannot interpret the request differently.
+//!
+//! That includes the length of the body. hyper refuses invalid or differing `Content-Length`s.
+//! Given both `Content-Length` and `Transfer-Encoding`, it removes the length, reads the body as
+//! chunked and closes the connection afterwards. [`outbound`] then frames the body anew.
 
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::request::Parts;
-use http::{Method, Request, Uri, Version};
+use http::{Method, Request, Version};
 use hyper::body::Body as _;
 use umbra_rules::{Endpoint, Invalid, Permit, Reason, Refusal, Scheme, Target};
 
-use crate::Body;
-use crate::framing::FramedTwice;
+use crate::body::Body;
 
-/// Headers that are about one connection, and are not passed on.
+pub(crate) const MAX_HEADERS: usize = 256;
+pub(crate) const MAX_HEAD_BYTES: usize = 128 << 10;
+
+/// Headers that apply to a single connection, and are not forwarded.
 const HOP_BY_HOP: [&str; 8] = [
     "connection",
     "keep-alive",
@@ -21,7 +28,7 @@ const HOP_BY_HOP: [&str; 8] = [
     "upgrade",
 ];
 
-/// Headers by which some servers take a request for one with another method, host or path.
+/// Headers with which some servers let a client override the request's method or URL.
 const OVERRIDES: [&str; 5] = [
     "x-http-method",
     "x-http-method-override",
@@ -30,65 +37,64 @@ const OVERRIDES: [&str; 5] = [
     "x-rewrite-url",
 ];
 
-/// How the origin must be spoken to.
+/// The protocol to use with the origin.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Protocol {
-    /// HTTP/2 if its TLS offers it, and otherwise HTTP/1.1.
+    /// HTTP/2 if the origin offers it in the TLS handshake, and otherwise HTTP/1.1.
     Negotiated,
-    /// HTTP/2 without TLS, because the client spoke it so.
+    /// HTTP/2 without TLS (h2c), because the client used that.
     PlainHttp2,
     /// HTTP/1.1, to be upgraded.
     WebSocket,
 }
 
+/// Parses what a request is aimed at. `connection` is the endpoint that its connection is for.
 pub(crate) fn target(connection: Option<&Endpoint>, head: &Parts) -> Result<Target, Refusal> {
-    read(connection, head).map_err(|why| Refusal::new(Reason::AmbiguousRequest, why.0))
+    parse_target(connection, head).map_err(|why| Refusal::new(Reason::AmbiguousRequest, why.0))
 }
 
-fn read(connection: Option<&Endpoint>, head: &Parts) -> Result<Target, Invalid> {
-    let fault = |why: &str| Err(Invalid(why.to_owned()));
+fn parse_target(connection: Option<&Endpoint>, head: &Parts) -> Result<Target, Invalid> {
+    let invalid = |why: &str| Err(Invalid(why.to_owned()));
     let Parts { method, uri, headers, .. } = head;
     let scheme = connection.map_or(Scheme::Http, |endpoint| endpoint.scheme);
     if method.as_str().eq_ignore_ascii_case("CONNECT") {
-        return fault("it asks for a tunnel inside a connection");
+        return invalid("it asks for a tunnel inside a connection");
     }
     if uri.scheme_str().is_some_and(|named| !named.eq_ignore_ascii_case(scheme.as_str())) {
-        return fault("its URL names another scheme than its connection has");
+        return invalid("its URL has a different scheme from its connection");
     }
     if headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum::<usize>()
-        > crate::MAX_HEAD_BYTES
+        > MAX_HEAD_BYTES
     {
-        return fault("its headers take more than 128 KiB");
+        return invalid("its headers take more than 128 KiB");
     }
     let codings: Vec<String> = tokens(headers, &header::TRANSFER_ENCODING).collect();
-    if (!codings.is_empty() && codings != ["chunked"])
-        || head.extensions.get::<FramedTwice>().is_some()
-    {
-        return fault("the length of its body can be read in more than one way");
+    if !codings.is_empty() && codings != ["chunked"] {
+        return invalid("it has a transfer coding other than a single chunked");
     }
     for once in [header::HOST, header::CONTENT_TYPE] {
         if headers.get_all(&once).iter().count() > 1 {
-            return fault(&format!("it has more than one {once} header"));
+            return invalid(&format!("it has more than one {once} header"));
         }
     }
     if let Some(name) = OVERRIDES.iter().find(|name| headers.contains_key(**name)) {
-        return fault(&format!("its {name} header would make it another request"));
+        return invalid(&format!("its {name} header would override its method or URL"));
     }
     let host = headers.get(header::HOST).map(|host| host.to_str().unwrap_or("?"));
     let mut endpoint = connection.cloned();
     for authority in
         [uri.authority().map(|authority| authority.as_str()), host].into_iter().flatten()
     {
-        // The text is not repeated, since it has not been scanned.
+        // The error does not quote the authority, which has not been scanned for secrets.
         let named = Endpoint::from_authority(scheme, authority)
             .or(Err(Invalid("its host is malformed".into())))?;
         if *endpoint.get_or_insert_with(|| named.clone()) != named {
-            return fault(
-                "its Host header or URL names another host or port than its connection is for",
+            return invalid(
+                "its Host header or URL names a different host or port from its connection",
             );
         }
     }
-    let Some(endpoint) = endpoint else { return fault("it names no host") };
+    let Some(endpoint) = endpoint else { return invalid("it names no host") };
     let method = method.as_str().parse().or(Err(Invalid("its method is malformed".into())))?;
     Ok(Target { endpoint, request: Some((method, uri.path().parse()?)) })
 }
@@ -105,11 +111,11 @@ pub(crate) fn protocol(target: &Target, head: &Parts) -> Protocol {
     }
 }
 
-pub(crate) fn expects_continue(head: &Parts) -> bool {
-    head.headers.contains_key(header::EXPECT)
+pub(crate) fn malformed_url() -> Refusal {
+    Refusal::new(Reason::AmbiguousRequest, "its URL is malformed")
 }
 
-/// The request for the origin, built from what was permitted and not from how it was spelled.
+/// Builds the request for the origin. Its method, host and path come from the permit.
 pub(crate) fn outbound(
     head: Parts,
     permit: &Permit,
@@ -135,21 +141,17 @@ pub(crate) fn outbound(
     }
     if protocol == Protocol::WebSocket {
         mark_upgrade(&mut headers);
-        // With no extension agreed, messages travel uncompressed and can be read.
+        // Without extensions, messages are not compressed, so the gateway can scan them.
         headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
     }
-    let uri = Uri::try_from(format!("{endpoint}{path}{query}"));
-    let built = uri
-        .map_err(http::Error::from)
-        .and_then(|uri| Request::builder().method(method).uri(uri).body(body));
-    let mut request =
-        built.map_err(|_| Refusal::new(Reason::AmbiguousRequest, "its URL is malformed"))?;
+    let request = Request::builder().method(method).uri(format!("{endpoint}{path}{query}"));
+    let mut request = request.body(body).map_err(|_| malformed_url())?;
     *request.headers_mut() = headers;
     Ok(request)
 }
 
 pub(crate) fn strip_hop_by_hop(headers: &mut HeaderMap) {
-    // A client must not be able to strip the headers by which its body was read.
+    // `Connection: content-encoding` must not remove a header that the scan has relied on.
     let named: Vec<String> =
         tokens(headers, &header::CONNECTION).filter(|name| !name.starts_with("content-")).collect();
     for name in named.iter().map(String::as_str).chain(HOP_BY_HOP) {
@@ -164,23 +166,23 @@ pub(crate) fn mark_upgrade(headers: &mut HeaderMap) {
 
 /// HTTP/2 may split the cookies over several headers, and HTTP/1.1 may not.
 fn join_cookies(headers: &mut HeaderMap) {
-    let crumbs: Vec<&[u8]> =
+    let cookies: Vec<&[u8]> =
         headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes).collect();
-    if crumbs.len() > 1
-        && let Ok(joined) = HeaderValue::from_bytes(&crumbs.join(b"; ".as_slice()))
+    if cookies.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&cookies.join(b"; ".as_slice()))
     {
         headers.insert(header::COOKIE, joined);
     }
 }
 
-/// The comma-separated words of every header of that name, in lower case.
+/// The comma-separated tokens of all headers with this name, in lower case.
 pub(crate) fn tokens<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
 ) -> impl Iterator<Item = String> + use<'a> {
-    let words =
-        headers.get_all(name).into_iter().flat_map(|value| value.as_bytes().split(|b| *b == b','));
-    words
-        .map(|word| String::from_utf8_lossy(word).trim().to_ascii_lowercase())
-        .filter(|word| !word.is_empty())
+    let values = headers.get_all(name).into_iter();
+    values
+        .flat_map(|value| value.as_bytes().split(|byte| *byte == b','))
+        .map(|token| String::from_utf8_lossy(token).trim().to_ascii_lowercase())
+        .filter(|token| !token.is_empty())
 }

@@ -1,4 +1,4 @@
-//! Undoing content codings a piece at a time, so that no input can make much output at once.
+//! Decompressing a body in pieces of bounded size, so that a small input cannot fill memory.
 
 use bytes::{Buf, Bytes};
 use compression_codecs::core::util::{PartialBuffer, WriteBuffer};
@@ -9,20 +9,20 @@ use compression_codecs::{
 
 const MAX_CODINGS: usize = 3;
 const PIECE: usize = 64 << 10;
-/// A body may grow to this size, and to `MAX_RATIO` times its compressed size beyond it.
+/// A body may expand to this size plus `MAX_RATIO` times its compressed size.
 const FREE_OUTPUT: u64 = 64 << 20;
 const MAX_RATIO: u64 = 200;
-/// The largest window that brotli has, and twice what HTTP asks of zstd.
+/// 16 MiB: brotli's largest window, and twice the window that HTTP requires for zstd.
 const MAX_WINDOW_LOG: u32 = 24;
-/// How many times its reckoned memory a decompressor can take. Few streams ask for the largest
-/// window, and pages that are never written cost nothing.
-pub(crate) const UNDERCOUNT: usize = 4;
+/// A decompressor can use this many times its estimated memory. The estimate is lower because few
+/// streams use the largest window, and pages that are never written cost nothing.
+pub(crate) const WORST_CASE_FACTOR: usize = 4;
 
-/// Why a body cannot be read.
+/// Why a body cannot be decompressed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Unreadable {
+pub(crate) enum DecodeError {
     #[error("its encoding is not one of gzip, deflate, br and zstd, at most three deep")]
-    Coding,
+    UnknownCoding,
     #[error("its compressed data is damaged, cut short, or needs a window of over 16 MiB")]
     Damaged,
     #[error("it expands to more than 64 MiB plus 200 times its size")]
@@ -37,7 +37,7 @@ enum Coding {
     Zstd,
 }
 
-/// The codings of one body, the outermost first.
+/// Decompresses one body. It has a stage for each coding, the outermost first.
 pub(crate) struct Decompressor {
     stages: Vec<Stage>,
     consumed: u64,
@@ -46,50 +46,50 @@ pub(crate) struct Decompressor {
 
 struct Stage {
     coding: Coding,
-    /// `None` between streams. A body may be several, one after another.
+    /// `None` between streams. A body may consist of several, such as the members of a gzip file.
     decoder: Option<Box<dyn DecodeV2 + Send>>,
     input: Bytes,
 }
 
 impl Decompressor {
-    /// For codings in the order in which they were applied. `None` if there is nothing to undo.
-    pub(crate) fn new(codings: impl Iterator<Item = String>) -> Result<Option<Self>, Unreadable> {
+    /// Takes the codings in the order in which they were applied. Returns `None` if there are none.
+    pub(crate) fn new(codings: impl Iterator<Item = String>) -> Result<Option<Self>, DecodeError> {
         let mut stages = Vec::new();
         for name in codings.filter(|name| name != "identity") {
             let coding = match name.as_str() {
-                _ if stages.len() == MAX_CODINGS => return Err(Unreadable::Coding),
+                _ if stages.len() == MAX_CODINGS => return Err(DecodeError::UnknownCoding),
                 "gzip" | "x-gzip" => Coding::Gzip,
                 "deflate" => Coding::Deflate,
                 "br" => Coding::Brotli,
                 "zstd" => Coding::Zstd,
-                _ => return Err(Unreadable::Coding),
+                _ => return Err(DecodeError::UnknownCoding),
             };
             stages.insert(0, Stage { coding, decoder: None, input: Bytes::new() });
         }
         Ok((!stages.is_empty()).then_some(Self { stages, consumed: 0, produced: 0 }))
     }
 
-    /// The memory that it is reckoned to take.
+    /// The estimated memory use. See [`WORST_CASE_FACTOR`].
     pub(crate) fn memory(&self) -> usize {
         let window = |stage: &Stage| match stage.coding {
             Coding::Gzip | Coding::Deflate => 2 * PIECE,
-            Coding::Brotli | Coding::Zstd => (1 << MAX_WINDOW_LOG) / UNDERCOUNT,
+            Coding::Brotli | Coding::Zstd => (1 << MAX_WINDOW_LOG) / WORST_CASE_FACTOR,
         };
         self.stages.iter().map(window).sum()
     }
 
-    /// Takes more input. [`Decompressor::next`] must have given `None` since the last.
+    /// Supplies more input. Call this only after [`Self::next`] has used up the previous input.
     pub(crate) fn feed(&mut self, input: Bytes) {
         self.consumed += input.len() as u64;
         self.stages[0].input = input;
     }
 
     /// The next piece of output, or `None` if more input is needed.
-    pub(crate) async fn next(&mut self) -> Result<Option<Bytes>, Unreadable> {
+    pub(crate) async fn next(&mut self) -> Result<Option<Bytes>, DecodeError> {
         let last = self.stages.len() - 1;
         let mut at = last;
         loop {
-            // Waiting here, with no piece in hand, makes the call safe to cancel.
+            // The only await point. No output is pending here, so the call is cancel-safe.
             tokio::task::yield_now().await;
             let Some(piece) = self.stages[at].next()? else {
                 let Some(outer) = at.checked_sub(1) else { return Ok(None) };
@@ -98,7 +98,7 @@ impl Decompressor {
             };
             self.produced += piece.len() as u64;
             if self.produced > FREE_OUTPUT + MAX_RATIO * self.consumed {
-                return Err(Unreadable::Bomb);
+                return Err(DecodeError::Bomb);
             }
             if at == last {
                 return Ok(Some(piece));
@@ -109,17 +109,14 @@ impl Decompressor {
     }
 
     /// Checks that the input did not end in the middle of a stream.
-    pub(crate) fn finish(&self) -> Result<(), Unreadable> {
-        self.stages
-            .iter()
-            .all(|stage| stage.decoder.is_none())
-            .then_some(())
-            .ok_or(Unreadable::Damaged)
+    pub(crate) fn finish(&self) -> Result<(), DecodeError> {
+        let is_complete = self.stages.iter().all(|stage| stage.decoder.is_none());
+        if is_complete { Ok(()) } else { Err(DecodeError::Damaged) }
     }
 }
 
 impl Stage {
-    fn next(&mut self) -> Result<Option<Bytes>, Unreadable> {
+    fn next(&mut self) -> Result<Option<Bytes>, DecodeError> {
         let mut piece = Vec::new();
         loop {
             let decoder = match (&mut self.decoder, self.input.first()) {
@@ -138,7 +135,7 @@ impl Stage {
                 Ok(false) if consumed + produced > 0 => {}
                 // Some decoders report a lack of input as an error.
                 _ if self.input.is_empty() && produced == 0 => return Ok(None),
-                _ => return Err(Unreadable::Damaged),
+                _ => return Err(DecodeError::Damaged),
             }
             self.input.advance(consumed);
             if produced > 0 || self.decoder.is_none() {
@@ -153,7 +150,7 @@ impl Coding {
     fn decoder(self, first_byte: u8) -> Box<dyn DecodeV2 + Send> {
         match self {
             Self::Gzip => Box::new(GzipDecoder::new()),
-            // `deflate` should be in zlib's wrapping, and is often sent without.
+            // `deflate` should have a zlib header, but many senders leave it out.
             Self::Deflate if first_byte & 0x8f == 0x08 => Box::new(ZlibDecoder::new()),
             Self::Deflate => Box::new(DeflateDecoder::new()),
             Self::Brotli => Box::new(BrotliDecoder::new()),

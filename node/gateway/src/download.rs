@@ -1,4 +1,4 @@
-//! A response on its way in, with the secrets of its host masked.
+//! Forwarding a response to the sandbox, with the secrets of its host masked.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,46 +14,48 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 use umbra_rules::{Mask, Masker};
 
+use crate::body::{Body, full};
 use crate::canonical::{self, tokens};
-use crate::decompress::{Decompressor, Unreadable};
+use crate::credentials::capture::{BodyCapture, Capture};
+use crate::decompress::{DecodeError, Decompressor};
 use crate::failure::Failure;
-use crate::grant::{Grant, Watch};
-use crate::issued::{BodyReader, Issuing};
-use crate::logbook::Exchange;
-use crate::range::{self, Trim, Widened};
-use crate::{Body, grpc, whole};
+use crate::grpc;
+use crate::range::{self, Trim, WidenedRange};
+use crate::traffic_log::Exchange;
+use crate::watch::PolicyWatch;
 
-/// How long a response may be silent before the text that the masker holds back is let go.
-const PAUSE: Duration = Duration::from_millis(40);
+/// The masker holds back the end of each chunk. After this much silence it releases what it can.
+const FLUSH_AFTER: Duration = Duration::from_millis(40);
 
-/// What will be done with a response. For most hosts that is nothing.
-pub(crate) struct Plan {
+/// How a response will be processed. For a host with no secrets, it is forwarded unchanged.
+pub(crate) struct ResponsePlan {
     /// Set if the response is masked.
-    range: Option<Widened>,
+    range: Option<WidenedRange>,
     /// Set if the host has an injection.
-    issuing: Option<Issuing>,
+    capture: Option<Capture>,
 }
 
-impl Plan {
-    /// Makes the plan, and has `request` ask for a response that can be masked.
-    pub(crate) fn new(grant: &Grant, watch: &Watch, request: &mut Request<Body>) -> Self {
+impl ResponsePlan {
+    /// Makes the plan, and adjusts `request` so that its response can be masked.
+    pub(crate) fn new(watch: &PolicyWatch, request: &mut Request<Body>) -> Self {
         let range = watch.mask().map(|mask| {
             let method = request.method().clone();
             let headers = request.headers_mut();
             headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
             headers.remove("grpc-accept-encoding");
-            Widened::request(&method, headers, mask.reach() as u64)
+            WidenedRange::request(&method, headers, mask.reach() as u64)
         });
-        Self { range, issuing: Issuing::of(grant, watch, request) }
+        Self { range, capture: Capture::of(watch, request) }
     }
 
-    pub(crate) async fn pass_on(
+    pub(crate) async fn forward(
         self,
         response: Response<Incoming>,
         exchange: Arc<Exchange>,
     ) -> Result<Response<Body>, Failure> {
         let (mut head, source) = response.into_parts();
         let mask = exchange.watch.mask();
+        tracing::debug!(status = head.status.as_u16(), masked = mask.is_some(), "origin responded");
         let decompressor = match source.is_end_stream() {
             true => None,
             false => decompressor(&mut head.headers, mask.is_some())?,
@@ -66,24 +68,26 @@ impl Plan {
         if trim.is_some() && decompressor.is_some() {
             return Err(range::unmaskable());
         }
-        let issued = self.issuing.and_then(|issuing| issuing.read_head(&head));
-        mask.iter().for_each(|mask| mask_head(mask, &mut head));
+        let capture = self.capture.and_then(|capture| capture.read_head(&head));
+        if let Some(mask) = &mask {
+            mask_head(mask, &mut head);
+        }
         head.version = Version::HTTP_11;
         exchange.update(|outcome| outcome.status = Some(head.status.as_u16()));
         if source.is_end_stream() {
-            return Ok(Response::from_parts(head, whole(Bytes::new())));
+            return Ok(Response::from_parts(head, full(Bytes::new())));
         }
         let is_grpc = tokens(&head.headers, &header::CONTENT_TYPE)
             .any(|kind| kind.starts_with("application/grpc"));
         let memory = decompressor.as_ref().map_or(0, Decompressor::memory);
         let download = Download {
-            _memory: exchange.watch.share().reserve(memory).await?,
+            _memory: exchange.watch.context.resources.reserve(memory).await?,
             source: Some(source),
             decompressor,
-            issued,
+            capture,
             masker: mask.map(Masker::new),
-            relented: false,
-            // In a range, what looks like the end of a message could be the middle of a secret.
+            flushed: false,
+            // A range may start inside a message, so an apparent boundary could be inside a secret.
             grpc: (is_grpc && trim.is_none()).then(grpc::Framing::default),
             trim,
             trailers: None,
@@ -91,7 +95,7 @@ impl Plan {
         let frames = futures::stream::try_unfold(
             (download, exchange),
             |(mut download, exchange)| async move {
-                let next = exchange.unless_cut(download.next(&exchange.watch)).await?;
+                let next = exchange.unless_revoked(download.next(&exchange.watch)).await?;
                 let Some(frame) = next else { return Ok(None) };
                 exchange.update(|outcome| {
                     outcome.bytes_in += frame.data_ref().map_or(0, Bytes::len) as u64
@@ -103,17 +107,14 @@ impl Plan {
     }
 }
 
-/// What must be undone: any transfer coding, and the content's own if it has to be masked.
+/// The decompressor for any transfer coding and, if the body is masked, for its content codings.
 fn decompressor(headers: &mut HeaderMap, masked: bool) -> Result<Option<Decompressor>, Failure> {
-    if masked
-        && tokens(headers, &HeaderName::from_static("grpc-encoding"))
-            .any(|coding| coding != "identity")
-    {
-        return Err(unreadable(Unreadable::Coding));
+    if masked && tokens(headers, &grpc::ENCODING).any(|coding| coding != "identity") {
+        return Err(undecodable(DecodeError::UnknownCoding));
     }
     let content = tokens(headers, &header::CONTENT_ENCODING).filter(|_| masked);
     let transfer = tokens(headers, &header::TRANSFER_ENCODING).filter(|coding| coding != "chunked");
-    let decompressor = Decompressor::new(content.chain(transfer)).map_err(unreadable)?;
+    let decompressor = Decompressor::new(content.chain(transfer)).map_err(undecodable)?;
     if decompressor.is_some() || headers.contains_key(header::TRANSFER_ENCODING) {
         headers.remove(header::CONTENT_LENGTH);
     }
@@ -123,16 +124,13 @@ fn decompressor(headers: &mut HeaderMap, masked: bool) -> Result<Option<Decompre
     Ok(decompressor)
 }
 
-fn unreadable(why: Unreadable) -> Failure {
+fn undecodable(why: DecodeError) -> Failure {
     Failure::origin(format!("the response cannot be checked for secrets: {why}"))
 }
 
 fn mask_head(mask: &Mask, head: &mut Parts) {
-    if head
-        .extensions
-        .get::<ReasonPhrase>()
-        .is_some_and(|phrase| mask.apply(phrase.as_bytes()).is_some())
-    {
+    let phrase = head.extensions.get::<ReasonPhrase>();
+    if phrase.is_some_and(|phrase| mask.apply(phrase.as_bytes()).is_some()) {
         head.extensions.remove::<ReasonPhrase>();
     }
     mask_fields(mask, &mut head.headers);
@@ -152,13 +150,13 @@ fn mask_fields(mask: &Mask, fields: &mut HeaderMap) {
 }
 
 struct Download {
-    /// `None` once it has ended.
+    /// `None` once the origin's body has ended.
     source: Option<Incoming>,
     decompressor: Option<Decompressor>,
-    issued: Option<BodyReader>,
+    capture: Option<BodyCapture>,
     masker: Option<Masker>,
-    /// Whether the masker has given up all that it can during the present pause.
-    relented: bool,
+    /// Whether the masker has already released what it can during the current silence.
+    flushed: bool,
     trim: Option<Trim>,
     grpc: Option<grpc::Framing>,
     trailers: Option<HeaderMap>,
@@ -166,7 +164,7 @@ struct Download {
 }
 
 impl Download {
-    async fn next(&mut self, watch: &Watch) -> Result<Option<Frame<Bytes>>, Failure> {
+    async fn next(&mut self, watch: &PolicyWatch) -> Result<Option<Frame<Bytes>>, Failure> {
         while let Some(mut data) = self.next_masked(watch).await? {
             if let Some(trim) = &mut self.trim {
                 data = trim.apply(data);
@@ -182,57 +180,60 @@ impl Download {
     }
 
     /// The next piece of the body, which may be empty, or `None` at its end.
-    async fn next_masked(&mut self, watch: &Watch) -> Result<Option<Bytes>, Failure> {
+    async fn next_masked(&mut self, watch: &PolicyWatch) -> Result<Option<Bytes>, Failure> {
         let is_holding = self.masker.as_ref().is_some_and(Masker::is_holding);
-        let next = match is_holding && !self.relented && watch.is_authentic() {
-            true => timeout(PAUSE, self.next_plain()).await.ok(),
+        let next = match is_holding && !self.flushed && watch.is_origin_trusted() {
+            true => timeout(FLUSH_AFTER, self.next_plain()).await.ok(),
             false => Some(self.next_plain().await),
         };
-        self.relented = next.is_none();
+        self.flushed = next.is_none();
         if let (Some(masker), Some(mask)) = (&mut self.masker, watch.mask()) {
             masker.widen(mask);
         }
         let Some(next) = next else {
             // The mask may have gained a secret during the pause.
-            let masker = self.masker.as_mut().filter(|_| watch.is_authentic());
+            let masker = self.masker.as_mut().filter(|_| watch.is_origin_trusted());
             return Ok(Some(masker.map(Masker::relent).unwrap_or_default().into()));
         };
-        let Some(plain) = next? else {
-            self.issued.take().into_iter().for_each(BodyReader::finish);
-            return Ok(self.masker.take().map(|mut masker| masker.finish().into()));
-        };
+        let plain = next?;
         let is_last = self.decompressor.is_none()
             && self.source.as_ref().is_some_and(Incoming::is_end_stream);
-        self.issued.iter_mut().for_each(|issued| issued.push(&plain));
-        self.issued.take_if(|_| is_last).into_iter().for_each(BodyReader::finish);
+        if let (Some(capture), Some(plain)) = (&mut self.capture, &plain) {
+            capture.push(plain);
+        }
+        if let Some(capture) = self.capture.take_if(|_| is_last || plain.is_none()) {
+            capture.finish();
+        }
+        let Some(plain) = plain else {
+            return Ok(self.masker.take().map(|mut masker| masker.finish().into()));
+        };
         let Some(masker) = &mut self.masker else { return Ok(Some(plain)) };
         let ends_message =
             is_last || self.grpc.as_mut().is_some_and(|framing| framing.ends_a_message(&plain));
         let masked = masker.push(&plain).map_or(plain, Bytes::from);
-        Ok(Some(if ends_message {
-            [&masked[..], &masker.finish()].concat().into()
-        } else {
-            masked
-        }))
+        if ends_message {
+            return Ok(Some([&masked[..], &masker.finish()].concat().into()));
+        }
+        Ok(Some(masked))
     }
 
     async fn next_plain(&mut self) -> Result<Option<Bytes>, Failure> {
         while let Some(source) = &mut self.source {
             if let Some(decompressor) = &mut self.decompressor
-                && let Some(piece) = decompressor.next().await.map_err(unreadable)?
+                && let Some(piece) = decompressor.next().await.map_err(undecodable)?
             {
                 return Ok(Some(piece));
             }
-            let frame = source
-                .frame()
-                .await
-                .transpose()
-                .map_err(|_| Failure::origin("the response broke off"))?;
+            let frame = source.frame().await.transpose();
+            let frame = frame.map_err(|_| Failure::origin("the response was cut short"))?;
             match (frame.map(Frame::into_data), &mut self.decompressor) {
                 (Some(Ok(data)), Some(decompressor)) => decompressor.feed(data),
                 (Some(Ok(data)), None) => return Ok(Some(data)),
                 (end, decompressor) => {
-                    decompressor.iter().try_for_each(Decompressor::finish).map_err(unreadable)?;
+                    decompressor
+                        .as_ref()
+                        .map_or(Ok(()), Decompressor::finish)
+                        .map_err(undecodable)?;
                     self.trailers = end.and_then(|frame| frame.err()?.into_trailers().ok());
                     self.source = None;
                 }

@@ -1,80 +1,79 @@
-//! Judging a request as a gateway would, with no network.
+//! Evaluating a request as a gateway would, with no network. This is `umbra profile check`.
 
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use http::{HeaderMap, Request, header};
-use umbra_ledger::{MemberId, Team};
-use umbra_rules::{Content, Id, Permit, Policy, Reason, Refusal, Target};
+use http::{HeaderMap, Request};
+use http_body_util::{Either, Full};
+use umbra_rules::{Id, Permit, Policy, Reason, Refusal, Target};
 
-use crate::canonical;
-use crate::inject::Credentials;
-use crate::inspect::{self, Inspector};
-use crate::issued::Issued;
-use crate::presented::Presented;
+use crate::evaluate::{Allowed, Evaluator, Resolver, SandboxRequest};
+use crate::failure::Failure;
+use crate::inject::{SecretOwner, SelectedSecret};
+use crate::resources::Resources;
+use crate::upload::Upload;
+use crate::{canonical, internal_api};
 
 /// What a gateway would do with a request that it allows.
 #[derive(Debug)]
 pub struct DryRun {
     /// The decision.
     pub permit: Permit,
-    /// The secrets that it would inject, if it is known whose sandbox asks.
+    /// The secrets that the gateway would inject, or `None` if no owner was given.
     pub secrets: Option<Vec<Id>>,
     /// The headers and parameters that would lose a credential, unless the origin had issued it.
     pub dropped: BTreeSet<String>,
 }
 
-/// Takes a request through the gateway's own steps, up to where DNS would be asked. `resource` is
-/// its path and query. With `owner`, that member's secrets must be fit for it too.
+/// Runs the gateway's own evaluation of a request, except for DNS and the decryption of secrets.
+/// `resource` is the path and query. With an `owner`, that member's secrets are checked too.
 pub async fn dry_run(
     policy: &Policy,
-    owner: Option<(&Team, &MemberId)>,
-    (target, resource): (&Target, &str),
+    owner: Option<SecretOwner<'_>>,
+    target: &Target,
+    resource: &str,
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<DryRun, Refusal> {
-    let request = Request::builder().uri(if target.request.is_some() { resource } else { "/" });
-    let request = request.body(());
-    let request =
-        request.map_err(|_| Refusal::new(Reason::AmbiguousRequest, "its URL is malformed"))?;
-    let (mut head, ()) = request.into_parts();
-    head.headers = headers;
-    let mut scanner = policy.scanner(&target.endpoint.host);
-    let permit = match &target.request {
-        None => policy.decide(target)?.permit(None)?,
-        Some((method, _)) => {
-            head.method = method.as_str().parse().unwrap_or_default();
-            let target = canonical::target(Some(&target.endpoint), &head)?;
-            let candidates = policy.decide(&target)?;
-            inspect::head(&mut scanner, &target, &head)?;
-            let mut inspector = None;
-            let provider = candidates.provider_limits();
-            let is_read = scanner.reads_bodies() || candidates.want_body() || provider.is_some();
-            if !body.is_empty() && is_read {
-                let inspector =
-                    inspector.insert(Inspector::new(&scanner, &head.headers, true, provider)?);
-                inspector.gather();
-                let _ = inspector.push(body).await?;
-                inspector.finish()?;
-            }
-            let content_type =
-                head.headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
-            let bytes = inspector.as_ref().and_then(Inspector::content);
-            let query = head.uri.query().unwrap_or_default();
-            candidates.permit(bytes.zip(content_type).map(|(bytes, content_type)| Content {
-                content_type,
-                bytes,
-                query,
-            }))?
-        }
-    };
-    let host = &target.endpoint.host;
-    let presented = Presented { policy, issued: &Issued::default(), host };
-    let applies = |_: &_, injection: &_| presented.calls_for(injection, &head.headers);
-    let found = owner.map(|(team, owner)| Credentials::find(team, owner, &permit, applies));
-    let secrets =
-        found.transpose()?.map(|all| all.iter().map(|it| it.secret.binding.name.clone()).collect());
-    host.ip().map(|ip| permit.check_address(ip)).transpose()?;
-    let dropped = permit.drops_credentials().then(|| presented.drop_foreign(&mut head));
-    Ok(DryRun { permit, secrets, dropped: dropped.unwrap_or_default() })
+    let mut request = SandboxRequest::tunnel(target.endpoint.clone());
+    if let Some((method, _)) = &target.request {
+        let built = Request::builder().method(method.as_str()).uri(resource).body(());
+        (request.head, ()) = built.map_err(|_| canonical::malformed_url())?.into_parts();
+        request.head.headers = headers;
+        request.target = canonical::target(Some(&target.endpoint), &request.head)?;
+        request.upload = Upload::new(Either::Right(Full::new(body)));
+    }
+    if internal_api::handles(&request.target) {
+        let detail = "the gateway answers for this host itself, and forwards nothing to it";
+        return Err(Refusal::new(Reason::DestinationNotAllowed, detail));
+    }
+    let resources = &Resources::default();
+    let evaluator = Evaluator { policy, owner, resources };
+    let Allowed { permit, dropped, resolved, .. } =
+        evaluator.evaluate(&mut request, &mut Offline).await.map_err(into_refusal)?;
+    request.upload.scan_to_end(resources).await.map_err(into_refusal)?;
+    Ok(DryRun { permit, secrets: owner.map(|_| resolved), dropped })
+}
+
+/// Only names the secrets, and assumes that DNS would return a public address.
+struct Offline;
+
+impl Resolver for Offline {
+    type Output = Vec<Id>;
+
+    async fn resolve(
+        &mut self,
+        _: &Permit,
+        secrets: &[SelectedSecret<'_>],
+    ) -> Result<Vec<Id>, Failure> {
+        Ok(secrets.iter().map(|it| it.secret.binding.name.clone()).collect())
+    }
+}
+
+fn into_refusal(failure: Failure) -> Refusal {
+    match failure {
+        Failure::Refused(refusal) => refusal,
+        // With no network, only reading the body can fail.
+        Failure::Error { cause, .. } => Refusal::new(Reason::BodyUnscannable, cause),
+    }
 }

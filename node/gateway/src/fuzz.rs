@@ -1,11 +1,11 @@
-//! What the fuzzers need of this crate's insides.
+//! Entry points into this crate's parsers, for the fuzzers.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri, header};
-use http_body_util::{BodyExt, Empty};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -14,35 +14,36 @@ use parking_lot::Mutex;
 use tokio::io::AsyncRead;
 use umbra_rules::{Policy, Refusal, Scanner, Target};
 
+use crate::body::full;
+use crate::credentials::allowlist::Allowlist;
+use crate::credentials::capture::{Auth, Capture};
+use crate::credentials::filter::CredentialFilter;
 use crate::decompress::Decompressor;
-use crate::framing::{Findings, Tap};
 use crate::inspect::Inspector;
-use crate::issued::{Carries, Issued, Issuing};
-use crate::presented::Presented;
-use crate::range::Widened;
+use crate::range::WidenedRange;
 pub use crate::websocket::fuzz::websocket_frames;
 use crate::{canonical, grpc};
 
-/// How each request on a connection of plain HTTP/1 is read.
+/// The target of each request on a plain HTTP/1 connection. Panics if hyper lets a request through
+/// with two lengths, which [`canonical::outbound`] relies on it not to do.
 pub async fn requests(from: impl AsyncRead + Unpin) -> Vec<Result<Target, Refusal>> {
-    let findings = Arc::new(Findings::default());
     let targets = Mutex::new(Vec::new());
-    let tap = Tap::new(tokio::io::join(from, tokio::io::sink()), findings.clone());
     let service = service_fn(|request: Request<Incoming>| {
-        let (mut head, body) = request.into_parts();
-        findings.on_next_request().map(|found| head.extensions.insert(found));
+        let (head, body) = request.into_parts();
+        let lengths = head.headers.get_all(header::CONTENT_LENGTH).iter().count();
+        assert!(lengths + usize::from(head.headers.contains_key(header::TRANSFER_ENCODING)) <= 1);
         targets.lock().push(canonical::target(None, &head));
         async {
             let _ = body.collect().await;
-            Ok::<_, Infallible>(Response::new(Empty::<Bytes>::new()))
+            Ok::<_, Infallible>(Response::new(full("")))
         }
     });
-    let mut server = http1::Builder::new();
-    let _ = server.half_close(true).serve_connection(TokioIo::new(tap), service).await;
+    let io = TokioIo::new(tokio::io::join(from, tokio::io::sink()));
+    let _ = http1::Builder::new().half_close(true).serve_connection(io, service).await;
     targets.into_inner()
 }
 
-/// Each gRPC message that is not empty, whether it is compressed, and whether it is whole.
+/// Each non-empty gRPC message: its bytes, whether it is compressed, and whether it is complete.
 pub fn grpc_messages(chunks: &[&[u8]]) -> Vec<(Vec<u8>, bool, bool)> {
     let mut framing = grpc::Framing::default();
     let mut messages: Vec<(Vec<u8>, bool, bool)> = Vec::new();
@@ -55,7 +56,7 @@ pub fn grpc_messages(chunks: &[&[u8]]) -> Vec<(Vec<u8>, bool, bool)> {
     messages
 }
 
-/// A body with its codings undone, or `None` if it is refused or grows past `limit`.
+/// The decompressed body, or `None` if it is refused or grows past `limit`.
 pub async fn decompress(codings: &str, chunks: &[&[u8]], limit: usize) -> Option<Vec<u8>> {
     let mut decompressor = Decompressor::new(codings.split(',').map(str::to_owned)).ok()??;
     let mut plain = Vec::new();
@@ -68,7 +69,7 @@ pub async fn decompress(codings: &str, chunks: &[&[u8]], limit: usize) -> Option
     decompressor.finish().ok().map(|()| plain)
 }
 
-/// The `Content-Range` and the body that a sandbox gets for `range`, when the origin answers so.
+/// The `Content-Range` and the body that a sandbox gets for `range`, given the origin's response.
 pub fn trim(
     range: HeaderValue,
     content_range: HeaderValue,
@@ -76,7 +77,7 @@ pub fn trim(
     chunks: &[&[u8]],
 ) -> Option<(HeaderValue, Vec<u8>)> {
     let mut headers = HeaderMap::from_iter([(header::RANGE, range)]);
-    let widened = Widened::request(&Method::GET, &mut headers, margin);
+    let widened = WidenedRange::request(&Method::GET, &mut headers, margin);
     let response = Response::builder().status(206).header(header::CONTENT_RANGE, content_range);
     let (mut head, ()) = response.body(()).ok()?.into_parts();
     let mut trim = widened.response(&mut head).ok()??;
@@ -84,8 +85,8 @@ pub fn trim(
     Some((head.headers.remove(header::CONTENT_RANGE)?, body))
 }
 
-/// What is left of a request that has `credential` as its authorization, cookies and query, once a
-/// login at its host has been answered with `set_cookie` and `chunks`.
+/// Filters a request that has `credential` as its authorization, cookies and query, after a login
+/// at the same host whose response had `set_cookie` and the body `chunks`.
 pub fn credentials(
     policy: &Policy,
     set_cookie: &[u8],
@@ -93,23 +94,23 @@ pub fn credentials(
     credential: &str,
 ) -> Option<(Uri, HeaderMap)> {
     let host = "a.test".parse().ok()?;
-    let issued = Arc::new(Issued::default());
-    let mut login = Request::post("/login").body(crate::whole("")).ok()?;
-    let mut issuing = Issuing::new(issued.clone(), &host, &[], &mut login);
-    issuing.expect_tokens(&login, Carries::FilledPlaceholder);
-    let answer = Response::builder().header(header::SET_COOKIE, set_cookie).body(()).ok()?;
-    let mut reader = issuing.read_head(&answer.into_parts().0)?;
+    let allowlist = Arc::new(Allowlist::default());
+    let mut login = Request::post("/login").body(full("")).ok()?;
+    let mut capture = Capture::new(allowlist.clone(), &host, &[], &mut login);
+    capture.expect_tokens(&login, Auth::FilledPlaceholder);
+    let response = Response::builder().header(header::SET_COOKIE, set_cookie).body(()).ok()?;
+    let mut reader = capture.read_head(&response.into_parts().0)?;
     chunks.iter().for_each(|chunk| reader.push(chunk));
     reader.finish();
     let request = Request::get(format!("/?{}", credential.replace(' ', "+")))
         .header(header::AUTHORIZATION, credential)
         .header(header::COOKIE, credential);
     let (mut head, ()) = request.body(()).ok()?.into_parts();
-    Presented { policy, issued: &issued, host: &host }.drop_foreign(&mut head);
+    CredentialFilter { policy, allowlist: &allowlist, host: &host }.drop_foreign(&mut head);
     Some((head.uri, head.headers))
 }
 
-/// Scans a body in every form that `headers` give it.
+/// Scans a body under every coding and charset that `headers` declare.
 pub async fn inspect(
     scanner: &Scanner,
     headers: &HeaderMap,

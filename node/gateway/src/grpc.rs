@@ -1,6 +1,10 @@
 //! gRPC's framing: each message is a flag, a length, and that many bytes.
 
 use bytes::{Buf, Bytes};
+use http::HeaderName;
+
+/// The header that names the compression of each message.
+pub(crate) const ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 
 #[derive(Default)]
 pub(crate) struct Framing {
@@ -17,13 +21,13 @@ pub(crate) struct Part {
 }
 
 impl Framing {
-    /// Takes the next part from the front of `bytes`, or gives `None` once they are used up.
+    /// Takes the next part from the front of `bytes`. Returns `None` once `bytes` is used up.
     pub(crate) fn next(&mut self, bytes: &mut Bytes) -> Option<Part> {
         while self.left == 0 {
             self.prefix.push(bytes.try_get_u8().ok()?);
             if let [flag, a, b, c, d] = self.prefix[..] {
-                (self.left, self.compressed) =
-                    (u32::from_be_bytes([a, b, c, d]) as usize, flag & 1 == 1);
+                self.left = u32::from_be_bytes([a, b, c, d]) as usize;
+                self.compressed = flag & 1 == 1;
                 self.prefix.clear();
             }
         }
@@ -33,7 +37,7 @@ impl Framing {
         Some(Part { bytes, compressed: self.compressed, last: self.left == 0 })
     }
 
-    /// Follows `bytes`, and says whether they end between two messages.
+    /// Consumes `bytes`, and returns whether they end at a message boundary.
     pub(crate) fn ends_a_message(&mut self, bytes: &Bytes) -> bool {
         let mut rest = bytes.clone();
         while self.next(&mut rest).is_some() {}

@@ -1,8 +1,8 @@
-//! Showing the scanner each part of a request, in every form in which an origin might read it.
+//! Scanning each part of a request, in every form in which an origin might decode it.
 
 use bytes::Bytes;
 use encoding_rs::{Decoder, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
-use http::header::{self, HeaderMap, HeaderName};
+use http::header::{self, HeaderMap};
 use http::request::Parts;
 use umbra_rules::{
     MAX_JUDGED_BODY, Progress, ProviderCheck, ProviderLimits, Reason, Refusal, RuleRef, Scanner,
@@ -10,13 +10,17 @@ use umbra_rules::{
 };
 
 use crate::canonical::tokens;
-use crate::decompress::{Decompressor, Unreadable};
+use crate::decompress::{DecodeError, Decompressor};
 use crate::grpc;
 
-/// The most that is scanned before other tasks get a turn.
+/// The most bytes that are scanned before yielding to other tasks.
 const SLICE: usize = 256 << 10;
 
+/// Scans the URL, method and headers of a request, or the host name of a tunnel.
 pub(crate) fn head(scanner: &mut Scanner, target: &Target, head: &Parts) -> Result<(), Refusal> {
+    if target.request.is_none() {
+        return scanner.scan_head("host name", target.endpoint.to_string().as_bytes());
+    }
     let resource = head.uri.path_and_query().map_or("", |resource| resource.as_str());
     scanner.scan_head("URL", format!("{}{resource}", target.endpoint).as_bytes())?;
     scanner.scan_head("method", head.method.as_str().as_bytes())?;
@@ -39,24 +43,26 @@ pub(crate) fn fields(
     Ok(())
 }
 
-impl From<Unreadable> for Refusal {
-    fn from(why: Unreadable) -> Self {
+impl From<DecodeError> for Refusal {
+    fn from(why: DecodeError) -> Self {
         Self::new(Reason::BodyUnscannable, format!("its body cannot be scanned: {why}"))
     }
 }
 
-/// Reads one request's body as it passes.
+/// Scans the body of one request as it streams.
 pub(crate) struct Inspector {
-    /// For a compressed body: the bytes as they are sent are scanned too.
-    packed: Option<(Decompressor, StreamScan)>,
+    /// For a compressed body: its decompressor, and a scan of the compressed bytes themselves.
+    compressed: Option<(Decompressor, StreamScan)>,
     grpc: Option<GrpcMessages>,
     plain: StreamScan,
     charsets: Vec<(Decoder, StreamScan)>,
-    /// The check of a request to a model, or why it can have no body but an empty one.
+    /// For a request to a model: its check, or the refusal to return if the body is not empty.
     provider: Option<Result<ProviderCheck, Refusal>>,
-    /// The decompressed body, while it is wanted and small enough.
+    /// The decompressed body, if a rule reads its fields and it is small enough.
     content: Option<Vec<u8>>,
+    /// The progress of the scan of the compressed bytes.
     progress: Progress,
+    /// The least advanced of all the other scans.
     inner_progress: Progress,
 }
 
@@ -68,12 +74,12 @@ impl Inspector {
         provider: Option<&ProviderLimits>,
     ) -> Result<Self, Refusal> {
         let decompressor = Decompressor::new(tokens(headers, &header::CONTENT_ENCODING))?;
-        let grpc = Decompressor::new(tokens(headers, &HeaderName::from_static("grpc-encoding")))?;
+        let grpc = Decompressor::new(tokens(headers, &grpc::ENCODING))?;
         let decoder = |charset: &'static Encoding| {
             (charset.new_decoder_without_bom_handling(), scanner.stream())
         };
         Ok(Self {
-            packed: decompressor.map(|decompressor| (decompressor, scanner.stream())),
+            compressed: decompressor.map(|decompressor| (decompressor, scanner.stream())),
             grpc: grpc.map(|decompressor| GrpcMessages::new(decompressor, scanner.stream())),
             plain: scanner.stream(),
             charsets: charsets(headers)?.into_iter().map(decoder).collect(),
@@ -85,13 +91,13 @@ impl Inspector {
     }
 
     pub(crate) fn memory(&self) -> usize {
-        let packed = self.packed.iter().map(|(decompressor, _)| decompressor);
-        let decompressors = packed.chain(self.grpc.iter().map(|grpc| &grpc.decompressor));
+        let compressed = self.compressed.iter().map(|(decompressor, _)| decompressor);
+        let decompressors = compressed.chain(self.grpc.iter().map(|grpc| &grpc.decompressor));
         decompressors.map(Decompressor::memory).sum::<usize>()
             + self.content.as_ref().map_or(0, |_| MAX_JUDGED_BODY)
     }
 
-    /// For a body that is held whole: it is then scanned whole too.
+    /// Makes every scan buffer the whole body, so that a match of any length is found.
     pub(crate) fn gather(&mut self) {
         self.scans().for_each(StreamScan::gather);
     }
@@ -103,12 +109,12 @@ impl Inspector {
     pub(crate) async fn push(&mut self, mut chunk: Bytes) -> Result<Progress, Refusal> {
         while !chunk.is_empty() {
             let slice = chunk.split_to(chunk.len().min(SLICE));
-            match &mut self.packed {
+            match &mut self.compressed {
                 None => self.read(slice).await?,
                 Some((decompressor, scan)) => {
                     self.progress = scan.push(&slice)?;
                     decompressor.feed(slice);
-                    while let Some(piece) = self.next_unpacked().await? {
+                    while let Some(piece) = self.next_decompressed().await? {
                         self.read(piece).await?;
                     }
                 }
@@ -118,8 +124,8 @@ impl Inspector {
         Ok(self.progress.max(self.inner_progress))
     }
 
-    async fn next_unpacked(&mut self) -> Result<Option<Bytes>, Unreadable> {
-        match &mut self.packed {
+    async fn next_decompressed(&mut self) -> Result<Option<Bytes>, DecodeError> {
+        match &mut self.compressed {
             Some((decompressor, _)) => decompressor.next().await,
             None => Ok(None),
         }
@@ -127,12 +133,14 @@ impl Inspector {
 
     async fn read(&mut self, plain: Bytes) -> Result<(), Refusal> {
         self.content.take_if(|content| content.len() + plain.len() > MAX_JUDGED_BODY);
-        self.content.iter_mut().for_each(|content| content.extend_from_slice(&plain));
+        if let Some(content) = &mut self.content {
+            content.extend_from_slice(&plain);
+        }
         let mut progress = self.plain.push(&plain)?;
         for (decoder, scan) in &mut self.charsets {
             let mut text =
                 String::with_capacity(decoder.max_utf8_buffer_length(plain.len()).unwrap_or(0));
-            // The text has room for any outcome, and bad sequences become replacement characters.
+            // `text` has room for the worst case, and invalid input becomes replacement characters.
             let _ = decoder.decode_to_string(&plain, &mut text, false);
             progress = progress.max(scan.push(text.as_bytes())?);
         }
@@ -147,9 +155,11 @@ impl Inspector {
     }
 
     pub(crate) fn finish(&mut self) -> Result<(), Refusal> {
-        self.packed.iter().try_for_each(|(decompressor, _)| decompressor.finish())?;
+        if let Some((decompressor, _)) = &self.compressed {
+            decompressor.finish()?;
+        }
         self.scans().try_for_each(StreamScan::finish)?;
-        self.provider.iter().flatten().try_for_each(ProviderCheck::finish)
+        if let Some(Ok(provider)) = &self.provider { provider.finish() } else { Ok(()) }
     }
 
     pub(crate) fn noted(&mut self) -> Vec<RuleRef> {
@@ -157,22 +167,23 @@ impl Inspector {
     }
 
     fn scans(&mut self) -> impl Iterator<Item = &mut StreamScan> {
-        (self.packed.iter_mut().map(|(_, scan)| scan))
+        (self.compressed.iter_mut().map(|(_, scan)| scan))
             .chain(self.grpc.iter_mut().map(|grpc| &mut grpc.scan))
             .chain(self.charsets.iter_mut().map(|(_, scan)| scan))
             .chain([&mut self.plain])
     }
 }
 
-/// The check must read the same JSON as the provider does, whichever headers that one heeds. Unlike
-/// gzip and zstd, the other codings can spell a text that is JSON both packed and unpacked.
+/// The check must see the same JSON as the provider, even if the provider ignores a header. So
+/// brotli and deflate are refused: unlike with gzip and zstd, the same bytes can be valid JSON both
+/// before and after decompression.
 fn provider_check(limits: &ProviderLimits, headers: &HeaderMap) -> Result<ProviderCheck, Refusal> {
     let mut codings = tokens(headers, &header::CONTENT_ENCODING);
     if codings.any(|coding| coding == "br" || coding == "deflate") || !charsets(headers)?.is_empty()
     {
         return Err(limits.unreadable("it is not UTF-8, plain or under gzip or zstd"));
     }
-    // One text can be both JSON and a form, with other fields in each reading.
+    // The same bytes can be both valid JSON and a valid form, with different fields in each.
     if !is_json(headers) {
         return Err(limits.unreadable("its Content-Type is not application/json"));
     }
@@ -187,7 +198,7 @@ fn is_json(headers: &HeaderMap) -> bool {
     parts.next() == Some("application/json") && parts.all(|part| part.starts_with("charset="))
 }
 
-/// The declared charsets in which a key would not look like ASCII.
+/// The charsets in which the body must also be scanned, because a key would not look like ASCII.
 fn charsets(headers: &HeaderMap) -> Result<Vec<&'static Encoding>, Refusal> {
     let content_type =
         headers.get(header::CONTENT_TYPE).map(|value| String::from_utf8_lossy(value.as_bytes()));
@@ -196,7 +207,7 @@ fn charsets(headers: &HeaderMap) -> Result<Vec<&'static Encoding>, Refusal> {
     let mut found = Vec::new();
     for (_, label) in parameters.filter(|(name, _)| name.trim() == "charset") {
         let label = label.trim().trim_matches('"');
-        let readings = match Encoding::for_label_no_replacement(label.as_bytes()) {
+        let encodings = match Encoding::for_label_no_replacement(label.as_bytes()) {
             None if label == "binary" => vec![],
             None => {
                 let detail = "its body cannot be scanned: the gateway does not know its charset";
@@ -211,18 +222,16 @@ fn charsets(headers: &HeaderMap) -> Result<Vec<&'static Encoding>, Refusal> {
             Some(charset) if charset == UTF_16LE || charset == UTF_16BE => vec![UTF_16LE, UTF_16BE],
             Some(charset) => vec![charset],
         };
-        if !found.is_empty() && found != readings {
-            return Err(Refusal::new(
-                Reason::AmbiguousRequest,
-                "it declares more than one charset",
-            ));
+        if !found.is_empty() && found != encodings {
+            let detail = "it declares more than one charset";
+            return Err(Refusal::new(Reason::AmbiguousRequest, detail));
         }
-        found = readings;
+        found = encodings;
     }
     Ok(found)
 }
 
-/// gRPC compresses each message on its own.
+/// Scans gRPC messages, which are compressed one by one.
 struct GrpcMessages {
     framing: grpc::Framing,
     decompressor: Decompressor,

@@ -1,127 +1,132 @@
-//! Which secrets are hidden in the responses of which hosts.
+//! Choosing the secrets to mask in the responses of each host.
 //!
-//! A host can store a secret and give it back later, to a request that carries none. So every
-//! response from a secret's hosts is masked, whatever the profiles say now.
+//! A host can store a secret and return it later, to a request that did not carry it. So every
+//! response from a secret's hosts is masked, whether or not a profile injects the secret now.
 //!
-//! But a mask also answers questions. Stars confirm a guess at a whole secret, which matters if that
-//! is weak. What is held back during a pause confirms a guess at its start, which matters for all.
+//! Masking can itself leak, if an attacker makes the host send guesses. Asterisks confirm a guess
+//! at the whole secret, which endangers weak secrets. Text that the masker holds back during a
+//! pause confirms a guess at a prefix, which endangers all secrets.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use umbra_ledger::{MemberId, OpeningKey, Secret, Team};
-use umbra_rules::{Certificates, HostIndex, Injection, Mask, Permit, Scheme};
+use umbra_rules::{Certificates, HostIndex, Injection, Mask, Permit, Policy, Scheme};
 
-use crate::grant::Grant;
-use crate::origin::Trust;
+use crate::inject::InjectedSecrets;
 
 /// The masks for one CVM in one state of the team.
-pub(crate) struct Masks {
-    /// The places in the team's list of the owner's secrets and of the shared ones.
+pub(crate) struct MaskCache {
+    team: Arc<Team>,
+    owner: MemberId,
+    /// The indexes in `team.secrets` of the owner's personal secrets and of all shared secrets.
     by_host: HostIndex<usize>,
-    /// `None` if nothing is left to hide, as when this gateway can open none of the secrets.
-    made: Mutex<HashMap<Vec<Candidate>, Option<Arc<Made>>>>,
+    /// `None` if there is nothing to mask, as when this gateway can decrypt none of the secrets.
+    cache: Mutex<HashMap<Vec<Candidate>, Option<CachedMask>>>,
 }
 
 /// A secret of the host that a request is for.
 #[derive(PartialEq, Eq, Hash)]
 struct Candidate {
-    place: usize,
-    /// Whether somebody could have put a server of their own in the place of the secret's host.
-    may_meet_stand_in: bool,
+    index: usize,
+    /// Whether a profile could have redirected the request to an impostor of the secret's host.
+    may_be_impersonated: bool,
 }
 
-struct Made {
+struct CachedMask {
     mask: Arc<Mask>,
-    /// For each secret that it hides, the CA that its setter pinned.
+    /// For each masked secret, the CA that its setter pinned.
     pins: Vec<Option<Certificates>>,
 }
 
 /// How one response is masked.
 pub(crate) struct Masking {
     pub(crate) mask: Arc<Mask>,
-    /// Whether each secret's own trust vouches for the origin. Any other origin could send guesses
-    /// at a secret's start, to see which are held back.
-    pub(crate) is_authentic: bool,
+    /// Whether the origin was verified by a CA that every masked secret trusts. Any other origin
+    /// could send guesses at a secret's prefix, to see which of them are held back.
+    pub(crate) is_origin_trusted: bool,
 }
 
 impl Masking {
     pub(crate) fn widen(&mut self, other: &Self) {
-        self.is_authentic &= other.is_authentic;
+        self.is_origin_trusted &= other.is_origin_trusted;
         if let Some(wider) = self.mask.widened_by(&other.mask) {
             self.mask = Arc::new(wider);
         }
     }
 }
 
-impl Masks {
-    pub(crate) fn new(team: &Team, owner: &MemberId) -> Self {
+impl MaskCache {
+    pub(crate) fn new(team: Arc<Team>, owner: MemberId) -> Self {
         let mut by_host = HostIndex::default();
-        for (place, secret) in team.secrets.iter().enumerate() {
-            if secret.setter == *owner || secret.binding.profile.is_some() {
-                secret.binding.hosts.iter().for_each(|host| by_host.insert(host, place));
+        for (index, secret) in team.secrets.iter().enumerate() {
+            if secret.setter == owner || secret.binding.profile.is_some() {
+                secret.binding.hosts.iter().for_each(|host| by_host.insert(host, index));
             }
         }
-        Self { by_host, made: Mutex::default() }
+        Self { team, owner, by_host, cache: Mutex::default() }
     }
 
-    /// For the response to a request that is sent under `trust`.
+    /// The masking for the response to a request that carries `secrets`, if its host has any.
     pub(crate) fn get(
         &self,
         key: &OpeningKey,
-        grant: &Grant,
+        policy: &Policy,
         permit: &Permit,
-        trust: &Trust,
+        secrets: &InjectedSecrets,
     ) -> Option<Masking> {
+        let trust = secrets.trust(permit);
         let endpoint = &permit.target().endpoint;
         let is_https = endpoint.scheme == Scheme::Https;
-        let candidate = |&place: &usize| {
-            let may_meet_stand_in = match is_https {
-                true => trust.has_foreign_ca(grant.team.secrets[place].binding.ca.as_ref()),
+        let candidate = |&index: &usize| {
+            let may_be_impersonated = match is_https {
+                true => trust.has_foreign_ca(self.team.secrets[index].binding.ca.as_ref()),
                 false => permit.private_host().is_some_and(|private| private.address.is_some()),
             };
-            Candidate { place, may_meet_stand_in }
+            Candidate { index, may_be_impersonated }
         };
         let candidates: Vec<Candidate> = self.by_host.get(&endpoint.host).map(candidate).collect();
         if candidates.is_empty() || endpoint.scheme == Scheme::Tcp {
             return None;
         }
-        let mut all = self.made.lock();
-        let made = all.entry(candidates).or_insert_with_key(|it| make(key, grant, it)).as_ref()?;
-        let is_authentic = is_https && made.pins.iter().all(|pin| trust.satisfies(pin.as_ref()));
-        Some(Masking { mask: made.mask.clone(), is_authentic })
+        let mut cache = self.cache.lock();
+        let cached = cache.entry(candidates).or_insert_with_key(|it| self.build(key, policy, it));
+        let CachedMask { mask, pins } = cached.as_ref()?;
+        let is_origin_trusted = is_https && pins.iter().all(|pin| trust.satisfies(pin.as_ref()));
+        Some(Masking { mask: mask.clone(), is_origin_trusted })
+    }
+
+    fn build(&self, key: &OpeningKey, policy: &Policy, all: &[Candidate]) -> Option<CachedMask> {
+        let open = |candidate: &Candidate| {
+            let secret = &self.team.secrets[candidate.index];
+            let value = key.open(&self.team.id, secret).ok()?;
+            let is_masked = !value.is_weak()
+                || (self.owner_may_use(policy, secret) && !candidate.may_be_impersonated);
+            is_masked.then_some((secret, value))
+        };
+        let opened: Vec<_> = all.iter().filter_map(open).collect();
+        if opened.is_empty() {
+            return None;
+        }
+        let mask =
+            Mask::new(opened.iter().map(|(secret, value)| (value, injections_of(policy, secret))));
+        let pins = opened.iter().map(|(secret, _)| secret.binding.ca.clone()).collect();
+        Some(CachedMask { mask: Arc::new(mask), pins })
+    }
+
+    /// Whether the CVM's owner could have the secret injected: it is theirs, or they have access to
+    /// the profile that shares it.
+    fn owner_may_use(&self, policy: &Policy, secret: &Secret) -> bool {
+        let Some(profile) = &secret.binding.profile else { return true };
+        let Some(profile) = self.team.profiles.get(profile) else { return false };
+        self.team.members.get(&self.owner).is_some_and(|owner| profile.is_open_to(owner))
+            || policy.injections().any(|(name, _)| *name == profile.name)
     }
 }
 
-fn make(key: &OpeningKey, grant: &Grant, candidates: &[Candidate]) -> Option<Arc<Made>> {
-    let open = |candidate: &Candidate| {
-        let secret = &grant.team.secrets[candidate.place];
-        let value = key.open(&grant.team.id, secret).ok()?;
-        let is_hidden =
-            !value.is_weak() || (may_use(grant, secret) && !candidate.may_meet_stand_in);
-        is_hidden.then_some((secret, value))
-    };
-    let opened: Vec<_> = candidates.iter().filter_map(open).collect();
-    if opened.is_empty() {
-        return None;
-    }
-    let mask =
-        Mask::new(opened.iter().map(|(secret, value)| (value, injections_of(grant, secret))));
-    let pins = opened.iter().map(|(secret, _)| secret.binding.ca.clone()).collect();
-    Some(Arc::new(Made { mask: Arc::new(mask), pins }))
-}
-
-/// Whether the CVM's owner can have the secret sent: it is their own, or they have its profile.
-fn may_use(grant: &Grant, secret: &Secret) -> bool {
-    let Some(profile) = &secret.binding.profile else { return true };
-    let Some(profile) = grant.team.profiles.get(profile) else { return false };
-    grant.team.members.get(&grant.owner).is_some_and(|owner| profile.is_open_to(owner))
-        || grant.policy.injections().any(|(name, _)| *name == profile.name)
-}
-
-/// The injections that name a secret of this name.
-fn injections_of<'a>(grant: &'a Grant, secret: &Secret) -> Vec<&'a Injection> {
-    let injections = grant.policy.injections().map(|(_, injection)| injection);
+/// The injections that use a secret with this name.
+fn injections_of<'a>(policy: &'a Policy, secret: &Secret) -> Vec<&'a Injection> {
+    let injections = policy.injections().map(|(_, injection)| injection);
     injections.filter(|injection| *injection.value_from.name() == secret.binding.name).collect()
 }

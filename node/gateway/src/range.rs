@@ -1,7 +1,8 @@
-//! Byte ranges of a response that is masked.
+//! Range requests for a response that is masked.
 //!
-//! A range could begin or end inside a secret, and a part of one is not recognised. So the origin is
-//! asked for a margin on each side, and the margins are cut off once the whole has been masked.
+//! A range could begin or end inside a secret, and the masker does not recognise part of a secret.
+//! So the gateway requests a margin on each side, masks the result, and then trims the margins.
+//! With a margin of 5, `bytes=20-29` is forwarded as `bytes=15-34`.
 
 use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
@@ -13,23 +14,23 @@ use crate::failure::Failure;
 
 /// The headers that ask for a range. Azure's clients use the second.
 const RANGE_HEADERS: [HeaderName; 2] = [header::RANGE, HeaderName::from_static("x-ms-range")];
-/// Checksums of what the origin sent, which would tell of the margins.
+/// Checksums of the widened range, which would leak information about the margins.
 const CHECKSUMS: [&str; 3] = ["content-digest", "content-md5", "x-ms-content-crc64"];
 
-/// What the sandbox asked for, and by how much that was widened.
+/// The range that the sandbox requested, and the margin by which it was widened.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Widened {
-    wanted: Option<Wanted>,
+pub(crate) struct WidenedRange {
+    requested: Option<ByteRange>,
     margin: u64,
-    /// Whether any header asks for bytes, also one that could not be widened.
+    /// Whether any header requests a byte range, including one that could not be widened.
     asks_for_bytes: bool,
-    /// Whether the request sends a part, which the response may name in turn.
+    /// Whether the request uploads a range, which the response's `Content-Range` may echo.
     sends_part: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
-enum Wanted {
-    /// `last` is `u64::MAX` for all the rest.
+enum ByteRange {
+    /// `last` is `u64::MAX` for an open-ended range.
     Span {
         first: u64,
         last: u64,
@@ -47,43 +48,43 @@ struct ContentRange {
     total: Option<u64>,
 }
 
-/// Cuts the margins off a body as it passes.
+/// Trims the margins from a body as it streams.
 #[derive(Debug)]
 pub(crate) struct Trim {
     to_skip: u64,
     to_pass: u64,
 }
 
-impl Widened {
-    /// Widens a request's range. One that is not a single range of bytes is left out, and the
-    /// origin then sends the whole, as a server always may.
+impl WidenedRange {
+    /// Widens the range in a request's headers. Anything but a single byte range is removed, so the
+    /// origin sends the whole resource, which HTTP always permits.
     pub(crate) fn request(method: &Method, headers: &mut HeaderMap, margin: u64) -> Self {
-        // In an upload it says where the body goes.
+        // In an upload, a range header says where to write the body.
         let is_upload = [Method::PUT, Method::PATCH].contains(method);
-        let mut wanted = None;
+        let mut requested = None;
         for name in RANGE_HEADERS.into_iter().filter(|_| !is_upload) {
             let values = Vec::from_iter(headers.get_all(&name));
             if !values.iter().copied().any(counts_bytes) {
                 continue;
             }
             let range = match values[..] {
-                [only] if wanted.is_none() => only.to_str().ok().and_then(Wanted::parse),
+                [only] if requested.is_none() => only.to_str().ok().and_then(ByteRange::parse),
                 _ => None,
             };
             headers.remove(&name);
             if let Some(range) = range {
                 set(headers, name, range.widened(margin));
-                wanted = Some(range);
+                requested = Some(range);
             }
         }
         let asks_for_bytes = headers.iter().any(|(name, value)| {
             name.as_str().ends_with("range") && name != header::CONTENT_RANGE && counts_bytes(value)
         });
         let sends_part = method != Method::GET && headers.contains_key(header::CONTENT_RANGE);
-        Self { wanted, margin, asks_for_bytes, sends_part }
+        Self { requested, margin, asks_for_bytes, sends_part }
     }
 
-    /// Whether the body is a range of bytes, however the origin was brought to send one.
+    /// Whether the response's body is a byte range, by whatever means it was requested.
     fn is_partial(self, head: &Parts) -> bool {
         let is_206 = head.status == StatusCode::PARTIAL_CONTENT;
         let Some(stated) = head.headers.get(header::CONTENT_RANGE) else {
@@ -97,20 +98,20 @@ impl Widened {
         may_be_part && (self.asks_for_bytes || (names_bytes && (is_206 || !self.sends_part)))
     }
 
-    /// Makes the head of a partial response say what the sandbox asked for.
+    /// Rewrites the head of a partial response to describe the range that the sandbox requested.
     pub(crate) fn response(self, head: &mut Parts) -> Result<Option<Trim>, Failure> {
         if !self.is_partial(head) {
             return Ok(None);
         }
         let stated = head.headers.get(header::CONTENT_RANGE).and_then(|value| value.to_str().ok());
         let sent = stated.and_then(ContentRange::parse).ok_or_else(unmaskable)?;
-        if self.wanted.is_none() && sent.first == 0 && sent.total == Some(sent.last + 1) {
+        if self.requested.is_none() && sent.first == 0 && sent.total == Some(sent.last + 1) {
             return Ok(None);
         }
-        let (first, last) = match self.wanted {
+        let (first, last) = match self.requested {
             None => (sent.first, sent.last),
-            Some(Wanted::Span { first, last }) => (first, last),
-            Some(Wanted::Suffix { length }) => {
+            Some(ByteRange::Span { first, last }) => (first, last),
+            Some(ByteRange::Suffix { length }) => {
                 (sent.total.ok_or_else(unmaskable)?.saturating_sub(length), u64::MAX)
             }
         };
@@ -124,7 +125,7 @@ impl Widened {
             return Ok(Some(Trim { to_skip: 0, to_pass: 0 }));
         }
         // An origin may send less than it was asked for, and the sandbox then gets less too.
-        let (safe_first, safe_last) = sent.within(self.margin).ok_or_else(unmaskable)?;
+        let (safe_first, safe_last) = sent.safe_span(self.margin).ok_or_else(unmaskable)?;
         let last = last.min(safe_last);
         if first < safe_first || first > last {
             return Err(unmaskable());
@@ -138,7 +139,7 @@ impl Widened {
     }
 }
 
-impl Wanted {
+impl ByteRange {
     fn parse(text: &str) -> Option<Self> {
         let (first, last) = text.split_once('=')?.1.split_once('-')?;
         if first.trim().is_empty() {
@@ -173,8 +174,8 @@ impl ContentRange {
         (first <= last && last < total.unwrap_or(u64::MAX)).then_some(Self { first, last, total })
     }
 
-    /// The first and last byte that no secret can reach from outside of the range.
-    fn within(self, margin: u64) -> Option<(u64, u64)> {
+    /// The first and last byte that cannot belong to a secret which extends beyond this range.
+    fn safe_span(self, margin: u64) -> Option<(u64, u64)> {
         let first = if self.first == 0 { 0 } else { self.first.checked_add(margin)? };
         let is_the_end = self.total == Some(self.last + 1);
         let last = if is_the_end { self.last } else { self.last.checked_sub(margin)? };
@@ -183,7 +184,7 @@ impl ContentRange {
 }
 
 impl Trim {
-    /// What is left of the next chunk.
+    /// Returns the part of the next chunk that is inside the requested range.
     pub(crate) fn apply(&mut self, chunk: Bytes) -> Bytes {
         let length = chunk.len() as u64;
         let skipped = self.to_skip.min(length);
@@ -226,15 +227,15 @@ mod tests {
     const MARGIN: u64 = 5;
 
     /// What the origin is asked for in place of `range`.
-    fn widen(range: &str) -> (Widened, Option<String>) {
+    fn widen(range: &str) -> (WidenedRange, Option<String>) {
         let mut headers = HeaderMap::from_iter([(header::RANGE, range.parse().unwrap())]);
-        let widened = Widened::request(&Method::GET, &mut headers, MARGIN);
+        let widened = WidenedRange::request(&Method::GET, &mut headers, MARGIN);
         (widened, headers.get(header::RANGE).map(|value| value.to_str().unwrap().to_owned()))
     }
 
-    /// The status, range and body that the sandbox gets when the origin answers with `sent`, of a
+    /// The status, range and body that the sandbox gets when the origin responds with `sent`, of a
     /// resource in which each byte is its own offset.
-    fn answer(range: &str, sent: &str) -> Option<(u16, String, Vec<u8>)> {
+    fn respond(range: &str, sent: &str) -> Option<(u16, String, Vec<u8>)> {
         let response = Response::builder().status(206).header("content-range", sent).body(());
         let (mut head, ()) = response.unwrap().into_parts();
         let mut trim = widen(range).0.response(&mut head).ok()?.unwrap();
@@ -259,14 +260,14 @@ mod tests {
         ] {
             assert_eq!(widen(range).1.unwrap(), asked);
             let expected = (206, format!("bytes {first}-{last}/100"), (first..=last).collect());
-            assert_eq!(answer(range, sent).unwrap(), expected, "{range}");
+            assert_eq!(respond(range, sent).unwrap(), expected, "{range}");
         }
     }
 
     #[test]
     fn a_download_that_is_complete_is_told_so() {
         assert_eq!(
-            answer("bytes=100-", "bytes 95-99/100"),
+            respond("bytes=100-", "bytes 95-99/100"),
             Some((416, "bytes */100".into(), vec![]))
         );
     }
@@ -290,7 +291,7 @@ mod tests {
             ("bytes=0-", "bytes 0-18446744073709551615/*"),
             ("bytes=0-", "bytes"),
         ] {
-            assert_eq!(answer(range, sent), None, "{sent}");
+            assert_eq!(respond(range, sent), None, "{sent}");
         }
     }
 
@@ -301,7 +302,7 @@ mod tests {
             let value = |text: &str| HeaderValue::from_bytes(text.as_bytes()).unwrap();
             fields.map(|(name, text)| (name.parse().unwrap(), value(text))).collect()
         };
-        let widened = Widened::request(&Method::GET, &mut headers(asked), MARGIN);
+        let widened = WidenedRange::request(&Method::GET, &mut headers(asked), MARGIN);
         let (mut head, ()) = Response::builder().status(status).body(()).unwrap().into_parts();
         head.headers = headers(sent);
         widened.response(&mut head).ok().map(|_| head.status.as_u16())

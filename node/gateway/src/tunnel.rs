@@ -1,66 +1,47 @@
-//! Raw TCP under a `tcp` rule: judged and logged, and then passed uninspected.
-
-use std::sync::Arc;
+//! Raw TCP under a `tcp` rule. A tunnel is evaluated and logged like a request, and its bytes are
+//! then copied without inspection.
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tracing::Instrument;
 use umbra_ledger::CvmId;
 use umbra_ledger::audit::Outcome;
-use umbra_rules::{Endpoint, Target};
+use umbra_rules::Endpoint;
 
-use crate::Gateway;
-use crate::canonical::Protocol;
+use crate::evaluate::SandboxRequest;
 use crate::failure::Failure;
-use crate::logbook::{Exchange, Logbook};
+use crate::pipeline::Pipeline;
+use crate::traffic_log::{Exchange, request_span};
 
-impl Gateway {
-    pub(crate) async fn tunnel(
-        self: &Arc<Self>,
-        cvm: CvmId,
-        endpoint: Endpoint,
-        io: impl AsyncRead + AsyncWrite,
-    ) {
-        let mut logbook = Logbook::for_tunnel(self, cvm, &endpoint);
-        // A tunnel has no way to say why it closes. The traffic log does.
-        if let Err(failure) =
-            self.dig(cvm, Target { endpoint, request: None }, io, &mut logbook).await
-        {
-            logbook.fail(failure);
-        }
-    }
-
-    async fn dig(
-        self: &Arc<Self>,
-        cvm: CvmId,
-        target: Target,
-        sandbox: impl AsyncRead + AsyncWrite,
-        logbook: &mut Logbook,
-    ) -> Result<(), Failure> {
-        let grant = self.grants.current(cvm)?;
-        logbook.judged_by(&grant);
-        let permit = Arc::new(grant.policy.decide(&target)?.permit(None)?);
-        logbook.permitted_by(&permit);
-        let mut scanner = grant.policy.scanner(&target.endpoint.host);
-        scanner.scan_head("host name", target.endpoint.to_string().as_bytes())?;
-        let credentials = self.grants.credentials(&grant, &permit, |_, _| false)?;
-        let route = self
-            .origins
-            .route(&grant, &permit, Protocol::Negotiated, credentials.trust(&permit))
-            .await?;
-
-        let exchange = logbook.allow(scanner.noted(), self.watch(&grant, &permit, &credentials))?;
-        let (from_origin, to_origin) =
-            tokio::io::split(exchange.unless_cut(route.connect()).await?);
+pub(crate) async fn serve(
+    pipeline: &Pipeline,
+    cvm: CvmId,
+    endpoint: Endpoint,
+    sandbox: impl AsyncRead + AsyncWrite,
+) {
+    pipeline.contexts.spend_log_budget(cvm, 0).await;
+    let span = request_span();
+    let mut log = pipeline.log.begin(&span, cvm, Some(&endpoint), "CONNECT", "");
+    let relay = async {
+        let context = pipeline.contexts.current(cvm)?;
+        log.set_context(&context);
+        let mut request = SandboxRequest::tunnel(endpoint);
+        let (exchange, route) = pipeline.authorize(&context, &mut request, &mut log).await?;
+        let (from_origin, to_origin) = tokio::io::split(route.connect(&exchange).await?);
         let (from_sandbox, to_sandbox) = tokio::io::split(sandbox);
-        let out = pump(from_sandbox, to_origin, &exchange, |outcome| &mut outcome.bytes_out);
-        let back = pump(from_origin, to_sandbox, &exchange, |outcome| &mut outcome.bytes_in);
-        // A reset is how many protocols end, and no failure of the gateway's.
-        let _ = exchange.unless_cut(async { Ok(tokio::try_join!(out, back)) }).await;
-        Ok(())
+        let outbound = copy(from_sandbox, to_origin, &exchange, |outcome| &mut outcome.bytes_out);
+        let inbound = copy(from_origin, to_sandbox, &exchange, |outcome| &mut outcome.bytes_in);
+        // Many protocols end with a reset, so an I/O error here is not logged as a failure.
+        let _ = exchange.unless_revoked(async { Ok(tokio::try_join!(outbound, inbound)) }).await;
+        Ok::<_, Failure>(())
+    };
+    // TCP cannot tell the sandbox why the connection closes, so the reason is only in the log.
+    if let Err(failure) = relay.instrument(span.clone()).await {
+        log.fail(failure);
     }
 }
 
-/// Copies one direction, and passes its end on while the other goes on.
-async fn pump(
+/// Copies one direction and then half-closes it, so that the other direction can continue.
+async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     exchange: &Exchange,

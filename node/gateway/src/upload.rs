@@ -1,4 +1,4 @@
-//! A request's body on its way out. No byte is sent before it has been scanned.
+//! Forwarding the body of a request. No byte is sent to the origin before it has been scanned.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,55 +7,54 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header;
 use http::request::Parts;
-use http_body_util::{BodyExt, Limited, StreamBody};
+use http_body_util::{BodyExt, Either, Full, StreamBody};
 use hyper::body::{Body as _, Frame, Incoming};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 use umbra_rules::{Candidates, Content, MAX_JUDGED_BODY, Progress, Reason, Refusal, Scanner};
 
+use crate::body::{Body, full};
 use crate::failure::Failure;
-use crate::grant::{Grant, Share};
 use crate::inspect::{self, Inspector};
-use crate::logbook::Exchange;
-use crate::{Body, whole};
+use crate::resources::Resources;
+use crate::traffic_log::Exchange;
 
-/// How long a body that is judged whole may take to arrive.
-const HOLD: Duration = Duration::from_secs(300);
-/// How long the rest of an unwanted body is read, so that its sender gets to see the response.
-/// HTTP/2 needs this too: curl takes a stream that is reset during its upload for a failure.
+/// How long a body that is held for checking may take to arrive.
+const HOLD_TIMEOUT: Duration = Duration::from_secs(300);
+/// How long the rest of an unused body is read and discarded, so that the client gets to see the
+/// response. HTTP/2 needs this too: curl reports a failure if its upload is reset.
 const LINGER: Duration = Duration::from_secs(5);
-/// The most that waits for the scanner to make up its mind.
+/// The most bytes that are held while a possible pattern match is undecided.
 const MAX_UNDECIDED: usize = 2 * MAX_JUDGED_BODY;
 
+/// A body from a sandbox, or the body of a dry run.
+type Source = Either<Incoming, Full<Bytes>>;
+
+#[derive(Default)]
 pub(crate) struct Upload {
-    /// `None` once it has ended.
-    source: Option<Incoming>,
+    /// `None` once the body has ended.
+    source: Option<Source>,
     scanner: Option<Scanner>,
     inspector: Option<Inspector>,
-    /// Read, and not yet cleared.
+    /// Bytes that have been read, and that the scanner has not cleared yet.
     held: Vec<u8>,
-    /// Cleared, and not yet sent.
+    /// Frames that the scanner has cleared, and that have not been sent yet.
     ready: VecDeque<Frame<Bytes>>,
     memory: Option<OwnedSemaphorePermit>,
 }
 
 impl Upload {
-    pub(crate) fn new(body: Incoming) -> Self {
-        Self {
-            source: Some(body).filter(|body| !body.is_end_stream()),
-            scanner: None,
-            inspector: None,
-            held: Vec::new(),
-            ready: VecDeque::new(),
-            memory: None,
-        }
+    pub(crate) fn new(body: Source) -> Self {
+        let mut upload = Self::default();
+        upload.source = Some(body).filter(|body| !body.is_end_stream());
+        upload
     }
 
-    /// Gets ready to scan. A small body of known length is judged whole now, and so is one that
-    /// a rule must read; any other is judged as it streams.
-    pub(crate) async fn judge(
+    /// Sets up the scan. A small body of known length, or a body that a rule must read, is read and
+    /// scanned whole now. Any other body is scanned later, as it streams.
+    pub(crate) async fn begin_scan(
         &mut self,
-        grant: &Grant,
+        resources: &Resources,
         head: &Parts,
         scanner: &Scanner,
         rules: &Candidates<'_>,
@@ -73,28 +72,43 @@ impl Upload {
         }
         self.scanner = Some(scanner.clone());
         let memory = self.inspector.as_ref().map_or(0, Inspector::memory) + to_hold.unwrap_or(0);
-        self.memory = Some(grant.share.reserve(memory).await?);
+        self.memory = Some(resources.reserve(memory).await?);
         if to_hold.is_some() {
             let late = |_| Failure::client("its body did not arrive within 5 minutes");
-            self.inspector.iter_mut().for_each(Inspector::gather);
-            timeout(HOLD, self.hold(&grant.share)).await.map_err(late)??;
+            if let Some(inspector) = &mut self.inspector {
+                inspector.gather();
+            }
+            timeout(HOLD_TIMEOUT, self.hold(resources)).await.map_err(late)??;
         }
         Ok(())
     }
 
-    async fn hold(&mut self, share: &Share) -> Result<(), Failure> {
+    async fn hold(&mut self, resources: &Resources) -> Result<(), Failure> {
         while self.source.is_some() && self.held.len() <= MAX_JUDGED_BODY {
-            self.read(share, false).await?;
+            self.read(resources, false).await?;
         }
         Ok(())
     }
 
-    /// Reads a body that is for the gateway itself, unless it is longer than `limit`.
-    pub(crate) async fn keep(&mut self, limit: usize) -> Option<Bytes> {
-        Some(Limited::new(self.source.as_mut()?, limit).collect().await.ok()?.to_bytes())
+    /// Scans and discards the rest of the body, for a dry run.
+    pub(crate) async fn scan_to_end(&mut self, resources: &Resources) -> Result<(), Failure> {
+        while self.source.is_some() {
+            self.read(resources, true).await?;
+        }
+        Ok(())
     }
 
-    /// The whole body, if it has been read and a rule wants it.
+    /// Reads a body for the internal API. Returns `None` if it is missing, broken or over `limit`.
+    pub(crate) async fn read_unscanned(&mut self, limit: usize) -> Option<Vec<u8>> {
+        let mut body = Vec::new();
+        while body.len() <= limit {
+            let Some(frame) = self.source.as_mut()?.frame().await else { return Some(body) };
+            body.extend(frame.ok()?.into_data().unwrap_or_default());
+        }
+        None
+    }
+
+    /// The whole body, if it has been read and a rule reads its fields.
     pub(crate) fn content<'a>(&'a self, head: &'a Parts) -> Option<Content<'a>> {
         Some(Content {
             bytes: self.inspector.as_ref().filter(|_| self.source.is_none())?.content()?,
@@ -103,11 +117,11 @@ impl Upload {
         })
     }
 
-    /// Reads and scans one frame. With `release`, what is found clean becomes ready at once.
-    async fn read(&mut self, share: &Share, release: bool) -> Result<(), Failure> {
+    /// Reads and scans one frame. Without `release`, clean data is held until the body ends.
+    async fn read(&mut self, resources: &Resources, release: bool) -> Result<(), Failure> {
         let Some(source) = &mut self.source else { return Ok(()) };
-        let frame =
-            source.frame().await.transpose().map_err(|_| Failure::client("its body broke off"))?;
+        let frame = source.frame().await.transpose();
+        let frame = frame.map_err(|_| Failure::client("its body was cut short"))?;
         let mut ended = frame.is_none() || source.is_end_stream();
         let (data, trailers) = match frame.map(Frame::into_data) {
             Some(Ok(data)) => (data, None),
@@ -123,7 +137,7 @@ impl Upload {
                 let progress = inspector.push(data.clone()).await?;
                 if ended { inspector.finish().map(|()| progress) } else { Ok(progress) }
             };
-            progress = share.in_turn(scan).await?;
+            progress = resources.run_scan(scan).await?;
         }
         let clear = ended || (release && progress == Progress::Clean);
         if clear && self.held.is_empty() {
@@ -141,18 +155,20 @@ impl Upload {
         Ok(())
     }
 
-    /// The body for the origin.
-    pub(crate) fn send(mut self, exchange: &Arc<Exchange>) -> Body {
-        self.report(exchange);
+    /// Returns the body for the origin, which scans each frame before it yields it.
+    pub(crate) fn into_body(mut self, exchange: &Arc<Exchange>) -> Body {
+        self.log_matches(exchange);
         if self.source.is_none() && self.ready.is_empty() {
-            return whole(Bytes::new());
+            return full(Bytes::new());
         }
         let frames = futures::stream::try_unfold(
             (self, exchange.clone()),
             |(mut upload, exchange)| async move {
                 while upload.ready.is_empty() && upload.source.is_some() {
-                    exchange.unless_cut(upload.read(exchange.watch.share(), true)).await?;
-                    upload.report(&exchange);
+                    exchange
+                        .unless_revoked(upload.read(&exchange.watch.context.resources, true))
+                        .await?;
+                    upload.log_matches(&exchange);
                 }
                 let Some(frame) = upload.ready.pop_front() else { return Ok(None) };
                 exchange.update(|outcome| {
@@ -164,7 +180,7 @@ impl Upload {
         StreamBody::new(frames).boxed_unsync()
     }
 
-    fn report(&mut self, exchange: &Exchange) {
+    fn log_matches(&mut self, exchange: &Exchange) {
         exchange.note(&self.inspector.as_mut().map(Inspector::noted).unwrap_or_default());
         exchange.note(self.scanner.as_ref().map_or(&[], Scanner::noted));
     }
@@ -176,7 +192,8 @@ impl Drop for Upload {
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             runtime.spawn(timeout(LINGER, async move {
-                // Asking for the body before the response is out would send a `100 Continue`.
+                // Polling the body before the response is sent would make hyper send `100
+                // Continue`.
                 tokio::time::sleep(Duration::from_millis(20)).await;
                 while let Some(Ok(_)) = rest.frame().await {}
             }));

@@ -1,4 +1,4 @@
-//! Leaving through a company's proxy.
+//! Connecting through an upstream proxy, such as a company's.
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,18 +11,18 @@ use rustls::ClientConfig;
 use tokio::net::TcpStream;
 use umbra_rules::{Endpoint, Scheme};
 
-use super::connect::{Io, secure};
-use super::trust::{Roots, Trust};
+use super::tls::{Io, Roots, handshake};
+use crate::body::full;
 use crate::canonical::Protocol;
 use crate::failure::Failure;
-use crate::whole;
+use crate::trust::Trust;
 
-/// The company proxy through which one route leaves.
+/// The upstream proxy of one route.
 pub(super) struct Upstream {
     proxy: Endpoint,
     tls: Arc<ClientConfig>,
     pub(super) credentials: Option<HeaderValue>,
-    /// What it is asked to connect to, or `None` if it is handed plain HTTP requests to relay.
+    /// The target of the `CONNECT` request, or `None` if the proxy relays plain HTTP requests.
     pub(super) tunnel_to: Option<String>,
 }
 
@@ -50,43 +50,41 @@ impl Upstream {
             endpoint.scheme == Scheme::Http && protocol == Protocol::Negotiated && pin.is_none();
         Ok(Some(Self {
             proxy,
-            tls: roots.client(&Trust::PublicOr(None), false)?,
+            tls: roots.client_config(&Trust::PublicOr(None), false)?,
             credentials: chosen.basic_auth().cloned(),
             tunnel_to: (!relays).then_some(authority),
         }))
     }
 
-    pub(super) async fn reach(&self) -> Result<Box<dyn Io>, Failure> {
+    pub(super) async fn connect(&self) -> Result<Box<dyn Io>, Failure> {
         let unreachable = |error: io::Error| proxy_failure(format!("cannot be reached: {error}"));
         let tcp = TcpStream::connect((self.proxy.host.bare(), self.proxy.port))
             .await
             .map_err(unreachable)?;
         tcp.set_nodelay(true).map_err(unreachable)?;
         let io: Box<dyn Io> = match self.proxy.scheme {
-            Scheme::Https => {
-                Box::new(secure(&self.tls, &self.proxy, Box::new(tcp)).await.map_err(unreachable)?)
-            }
+            Scheme::Https => Box::new(
+                handshake(&self.tls, &self.proxy, Box::new(tcp)).await.map_err(unreachable)?,
+            ),
             _ => Box::new(tcp),
         };
         let Some(authority) = &self.tunnel_to else { return Ok(io) };
-        let broke = |error: hyper::Error| proxy_failure(format!("broke off: {error}"));
+        let failed = |error: hyper::Error| proxy_failure(format!("failed: {error}"));
         let mut request = Request::connect(authority).header(header::HOST, authority);
         if let Some(credentials) = &self.credentials {
             request = request.header(header::PROXY_AUTHORIZATION, credentials);
         }
-        let request = request.body(whole("")).map_err(|error| proxy_failure(error.to_string()))?;
+        let request = request.body(full("")).map_err(|error| proxy_failure(error.to_string()))?;
         let mut builder = hyper::client::conn::http1::Builder::new();
         let (mut sender, connection) =
-            builder.title_case_headers(true).handshake(TokioIo::new(io)).await.map_err(broke)?;
+            builder.title_case_headers(true).handshake(TokioIo::new(io)).await.map_err(failed)?;
         tokio::spawn(connection.with_upgrades());
-        let response = sender.send_request(request).await.map_err(broke)?;
-        if !response.status().is_success() {
-            return Err(proxy_failure(format!(
-                "refused the connection with {}",
-                response.status()
-            )));
+        let response = sender.send_request(request).await.map_err(failed)?;
+        let status = response.status();
+        if !status.is_success() {
+            return Err(proxy_failure(format!("refused the connection with {status}")));
         }
-        Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await.map_err(broke)?)))
+        Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await.map_err(failed)?)))
     }
 }
 

@@ -10,7 +10,7 @@ const BINARY: u8 = 2;
 pub(super) const CLOSE: u8 = 8;
 const PONG: u8 = 10;
 const MAX_CONTROL: u64 = 125;
-/// A longer frame is passed on as several.
+/// A longer frame is forwarded as several frames.
 const MAX_PIECE: u64 = 1 << 20;
 
 /// A frame, unmasked.
@@ -26,7 +26,7 @@ impl Frame {
         self.opcode >= CLOSE
     }
 
-    /// Writes it as a client must, or as a server must.
+    /// Writes the frame. A client's frames must be `masked` with a key, and a server's must not.
     pub(super) async fn write(
         mut self,
         to: &mut (impl AsyncWrite + Unpin),
@@ -57,24 +57,24 @@ impl Frame {
 
 pub(super) struct Reader<R> {
     from: R,
-    /// Whether its frames must be masked, as a client's are.
+    /// Whether incoming frames must be masked with a key, as a client's are.
     masked: bool,
     /// Whether a message has begun and not ended.
     in_message: bool,
-    /// What is left of a long frame.
-    rest: Option<Announced>,
+    /// The unread part of a frame that is longer than `MAX_PIECE`.
+    rest: Option<FrameHeader>,
 }
 
-/// A frame whose payload is yet to be read.
-pub(super) struct Announced {
+/// The header of a frame whose payload has not been read yet.
+pub(super) struct FrameHeader {
     opcode: u8,
     length: u64,
     last: bool,
     key: [u8; 4],
 }
 
-impl Announced {
-    /// How many bytes reading it will take.
+impl FrameHeader {
+    /// The number of payload bytes that the next [`Reader::read`] will buffer.
     pub(super) fn size(&self) -> usize {
         self.length.min(MAX_PIECE) as usize
     }
@@ -85,28 +85,28 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         Self { from, masked, in_message: false, rest: None }
     }
 
-    /// Waits for the next frame, or gives `None` at the end of the stream. `InvalidData` is a
-    /// broken protocol.
-    pub(super) async fn next(&mut self) -> io::Result<Option<Announced>> {
+    /// Reads the next frame's header, or returns `None` at the end of the stream. A protocol
+    /// violation is an `InvalidData` error.
+    pub(super) async fn next(&mut self) -> io::Result<Option<FrameHeader>> {
         match self.rest.take() {
             Some(rest) => Ok(Some(rest)),
             None => match self.from.read_u8().await {
                 Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(None),
-                first => self.header(first?).await.map(Some),
+                first => self.read_header(first?).await.map(Some),
             },
         }
     }
 
-    pub(super) async fn read(&mut self, announced: Announced) -> io::Result<Frame> {
-        let Announced { opcode, length, last, key } = announced;
+    pub(super) async fn read(&mut self, header: FrameHeader) -> io::Result<Frame> {
+        let FrameHeader { opcode, length, last, key } = header;
         let piece = length.min(MAX_PIECE);
-        // The buffer grows with the bytes that really come, not with the length that is claimed.
+        // The buffer grows as bytes arrive, so a false length in the header allocates nothing.
         let mut payload = Vec::new();
         if ((&mut self.from).take(piece).read_to_end(&mut payload).await? as u64) < piece {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         apply_key(key, &mut payload);
-        self.rest = (length > piece).then(|| Announced {
+        self.rest = (length > piece).then(|| FrameHeader {
             opcode: CONTINUATION,
             length: length - piece,
             last,
@@ -115,14 +115,14 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         Ok(Frame { opcode, last: last && self.rest.is_none(), payload })
     }
 
-    async fn header(&mut self, first: u8) -> io::Result<Announced> {
+    async fn read_header(&mut self, first: u8) -> io::Result<FrameHeader> {
         let second = self.from.read_u8().await?;
         let length = match second & 0x7f {
             126 => self.from.read_u16().await?.into(),
             127 => self.from.read_u64().await?,
             short => short.into(),
         };
-        // With no extension agreed, the reserved bits are as wrong as an unknown opcode.
+        // No extension is negotiated, so the reserved bits are treated as part of the opcode.
         let last = first & 0x80 != 0;
         let opcode = first & 0x7f;
         let valid = match opcode {
@@ -136,7 +136,7 @@ impl<R: AsyncRead + Unpin> Reader<R> {
             return Err(io::ErrorKind::InvalidData.into());
         }
         let key = if self.masked { self.from.read_u32().await?.to_be_bytes() } else { [0; 4] };
-        Ok(Announced { opcode, length, last, key })
+        Ok(FrameHeader { opcode, length, last, key })
     }
 }
 

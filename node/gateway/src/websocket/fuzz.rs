@@ -1,18 +1,19 @@
-//! What the fuzzers need of the WebSocket relay's insides.
+//! The WebSocket relay's entry point for the fuzzers.
 
 use tokio::io::AsyncRead;
 
 use super::frame::Reader;
 
-/// The frames of a stream up to its end or its first fault, as they would be passed on.
+/// The frames of a stream as they would be forwarded, up to its end or its first error.
 pub async fn websocket_frames(
     from: impl AsyncRead + Unpin,
-    (masked_in, masked_out): (bool, bool),
+    masked_in: bool,
+    masked_out: bool,
 ) -> Vec<Vec<u8>> {
     let mut reader = Reader::new(from, masked_in);
     let mut frames = Vec::new();
-    while let Ok(Some(announced)) = reader.next().await
-        && let Ok(frame) = reader.read(announced).await
+    while let Ok(Some(header)) = reader.next().await
+        && let Ok(frame) = reader.read(header).await
     {
         let mut written = Vec::new();
         frame.write(&mut written, masked_out).await.expect("a Vec takes any write");

@@ -1,4 +1,5 @@
-//! Relaying a WebSocket: outbound messages are scanned, inbound ones masked, and both judged.
+//! Relaying a WebSocket. Outbound messages are scanned and inbound messages are masked. A rule's
+//! `websocket_assertions` can drop messages in either direction.
 
 mod frame;
 #[cfg(fuzzing)]
@@ -20,12 +21,12 @@ use umbra_rules::{
 };
 
 use crate::failure::Failure;
-use crate::logbook::Exchange;
+use crate::traffic_log::Exchange;
 
 const PROTOCOL_ERROR: u16 = 1002;
 const POLICY_VIOLATION: u16 = 1008;
-/// How long one side may go on after the other has hung up.
-const FAREWELL: Duration = Duration::from_secs(5);
+/// How long one side may keep sending after the other has closed.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Socket = TokioIo<Upgraded>;
 
@@ -36,79 +37,79 @@ pub(crate) async fn relay(exchange: Arc<Exchange>, sandbox: OnUpgrade, origin: O
     let relay =
         Relay { exchange, to_sandbox: Mutex::new(to_sandbox), to_origin: Mutex::new(to_origin) };
     let both = async {
-        let mut outbound = std::pin::pin!(relay.pump(Direction::Outbound, from_sandbox));
-        let mut inbound = std::pin::pin!(relay.pump(Direction::Inbound, from_origin));
+        let mut outbound = std::pin::pin!(relay.copy(Direction::Outbound, from_sandbox));
+        let mut inbound = std::pin::pin!(relay.copy(Direction::Inbound, from_origin));
         let other = tokio::select! {
             ended = &mut outbound => ended.map(|()| inbound)?,
             ended = &mut inbound => ended.map(|()| outbound)?,
         };
-        timeout(FAREWELL, other).await.unwrap_or(Ok(()))
+        timeout(CLOSE_TIMEOUT, other).await.unwrap_or(Ok(()))
     };
-    let (code, reason) = match relay.exchange.unless_cut(both).await {
+    let (code, reason) = match relay.exchange.unless_revoked(both).await {
         Err(Failure::Refused(refusal)) => {
             (POLICY_VIOLATION, format!("Umbra: {}: {refusal}", refusal.reason))
         }
-        Err(Failure::Broken { kind: "http_protocol_error", cause, .. }) => (PROTOCOL_ERROR, cause),
+        Err(Failure::Error { kind: "http_protocol_error", cause, .. }) => (PROTOCOL_ERROR, cause),
         _ => return,
     };
-    let told = async {
+    let notify = async {
         let _ = relay.close(Direction::Inbound, code, &reason).await;
         relay.close(Direction::Outbound, code, "").await
     };
-    let _ = timeout(FAREWELL, told).await;
+    let _ = timeout(CLOSE_TIMEOUT, notify).await;
 }
 
 struct Relay {
     exchange: Arc<Exchange>,
-    /// Each is held for a whole message, since a reply to a dropped one must not land inside another.
+    /// A writer is locked for a whole message, so that the reply to a dropped message cannot be
+    /// written between the frames of another.
     to_sandbox: Mutex<WriteHalf<Socket>>,
     to_origin: Mutex<WriteHalf<Socket>>,
 }
 
-/// One message on its way.
+/// The state of a message that is being relayed.
 struct Message {
-    /// That of the next frame to be sent.
+    /// The opcode of the next frame to send.
     opcode: u8,
     scan: Option<StreamScan>,
     provider: Option<ProviderCheck>,
     masker: Option<Masker>,
-    /// What may not be sent yet.
+    /// Payload that may not be sent yet.
     held: Vec<u8>,
-    /// Whether it is held whole for a rule to read.
-    judged: bool,
+    /// Whether assertions apply to the message, so that it must be held whole.
+    asserted: bool,
+    /// Whether the message is too large for its assertions to read, and so will be dropped.
     oversized: bool,
 }
 
 impl Relay {
-    async fn pump(&self, direction: Direction, from: ReadHalf<Socket>) -> Result<(), Failure> {
+    async fn copy(&self, direction: Direction, from: ReadHalf<Socket>) -> Result<(), Failure> {
         let outbound = direction == Direction::Outbound;
         let mut reader = Reader::new(BufReader::new(from), outbound);
         let mut current = None;
         let mut writer = None;
-        let share = self.exchange.watch.share();
-        let mut _held = None;
-        while let Some(announced) = reader.next().await.map_err(broken)? {
+        let resources = &self.exchange.watch.context.resources;
+        let mut _reserved = None;
+        while let Some(header) = reader.next().await.map_err(io_failure)? {
             let held = current.as_ref().map_or(0, |message: &Message| message.held.len());
-            _held = None;
-            let memory = share.reserve(announced.size() + held).await?;
-            let frame = reader.read(announced).await.map_err(broken)?;
+            _reserved = None;
+            let memory = resources.reserve(header.size() + held).await?;
+            let frame = reader.read(header).await.map_err(io_failure)?;
             let cleared = if frame.is_control() {
-                let mut alone = Message {
-                    judged: false,
-                    provider: None,
-                    ..self.begin(direction, frame.opcode)?
-                };
-                share.in_turn(async { self.take(&mut alone, frame) }).await?
+                let message = self.begin(direction, frame.opcode)?;
+                let mut alone = Message { asserted: false, provider: None, ..message };
+                resources.run_scan(async { self.process(&mut alone, frame) }).await?
             } else {
                 let mut message =
                     current.take().map_or_else(|| self.begin(direction, frame.opcode), Ok)?;
                 let ends = frame.last;
-                let cleared = match share.in_turn(async { self.take(&mut message, frame) }).await? {
-                    Some(whole) if message.judged => {
-                        self.judge(direction, whole, message.oversized).await?
-                    }
-                    cleared => cleared,
-                };
+                let cleared =
+                    match resources.run_scan(async { self.process(&mut message, frame) }).await? {
+                        Some(whole) if message.asserted => {
+                            self.check_assertions(direction, whole, message.oversized).await?
+                        }
+                        cleared => cleared,
+                    };
                 current = Some(message).filter(|_| !ends);
                 cleared
             };
@@ -121,35 +122,35 @@ impl Relay {
                     *if outbound { &mut outcome.bytes_out } else { &mut outcome.bytes_in } +=
                         frame.payload.len() as u64;
                 });
-                frame.write(&mut *to, outbound).await.map_err(broken)?;
+                frame.write(&mut *to, outbound).await.map_err(io_failure)?;
                 writer = Some(to)
                     .filter(|_| current.as_ref().is_some_and(|it| it.opcode == CONTINUATION));
             }
-            // Between frames, what a message holds stays charged to the CVM.
-            _held = current.is_some().then_some(memory);
+            // Between frames, the held payload still counts against the CVM's memory quota.
+            _reserved = current.is_some().then_some(memory);
         }
         drop(writer);
-        self.writer(direction).lock().await.shutdown().await.map_err(broken)
+        self.writer(direction).lock().await.shutdown().await.map_err(io_failure)
     }
 
-    /// Each message is scanned by the patterns of its own time, however old the socket is.
+    /// Starts a message under the current patterns and mask, however old the socket is.
     fn begin(&self, direction: Direction, opcode: u8) -> Result<Message, Failure> {
         let watch = &self.exchange.watch;
         let (scan, masker) = match direction {
-            Direction::Outbound => (
-                Some(watch.grant()?.policy.scanner(&watch.permit.target().endpoint.host).stream()),
-                None,
-            ),
+            Direction::Outbound => {
+                let host = &watch.permit.target().endpoint.host;
+                (Some(watch.current_context()?.policy.scanner(host).stream()), None)
+            }
             Direction::Inbound => (None, watch.mask().map(Masker::new)),
         };
-        let judged = watch.permit.judges_messages(direction);
+        let asserted = watch.permit.judges_messages(direction);
         let limits = watch.permit.provider_limits().filter(|_| direction == Direction::Outbound);
         let provider = limits.map(ProviderLimits::check);
-        Ok(Message { opcode, scan, provider, masker, held: Vec::new(), judged, oversized: false })
+        Ok(Message { opcode, scan, provider, masker, held: Vec::new(), asserted, oversized: false })
     }
 
-    /// Scans or masks one frame of `message`, and gives what may go on.
-    fn take(&self, message: &mut Message, frame: Frame) -> Result<Option<Frame>, Failure> {
+    /// Scans or masks one frame of `message`. Returns a frame with whatever may be forwarded now.
+    fn process(&self, message: &mut Message, frame: Frame) -> Result<Option<Frame>, Failure> {
         let Frame { last, mut payload, .. } = frame;
         let mut progress = Progress::Clean;
         if let Some(scan) = &mut message.scan {
@@ -170,18 +171,19 @@ impl Relay {
             payload = masker.push(&payload).unwrap_or(payload);
             payload.extend(last.then(|| masker.finish()).into_iter().flatten());
         }
-        message.oversized |= message.judged && message.held.len() + payload.len() > MAX_JUDGED_BODY;
+        message.oversized |=
+            message.asserted && message.held.len() + payload.len() > MAX_JUDGED_BODY;
         if !message.oversized {
             message.held.append(&mut payload);
         }
-        Ok((last || (progress == Progress::Clean && !message.judged)).then(|| Frame {
+        Ok((last || (progress == Progress::Clean && !message.asserted)).then(|| Frame {
             opcode: std::mem::replace(&mut message.opcode, CONTINUATION),
             last,
             payload: std::mem::take(&mut message.held),
         }))
     }
 
-    async fn judge(
+    async fn check_assertions(
         &self,
         direction: Direction,
         whole: Frame,
@@ -197,20 +199,15 @@ impl Relay {
         };
         let back =
             if direction == Direction::Inbound { Direction::Outbound } else { Direction::Inbound };
-        reply
-            .write(&mut *self.writer(back).lock().await, back == Direction::Outbound)
-            .await
-            .map_err(broken)?;
+        let mut to = self.writer(back).lock().await;
+        reply.write(&mut *to, back == Direction::Outbound).await.map_err(io_failure)?;
         Ok(None)
     }
 
     async fn close(&self, direction: Direction, code: u16, reason: &str) -> io::Result<()> {
         let reason = &reason[..reason.floor_char_boundary(123)];
-        let frame = Frame {
-            opcode: CLOSE,
-            last: true,
-            payload: [&code.to_be_bytes(), reason.as_bytes()].concat(),
-        };
+        let payload = [&code.to_be_bytes(), reason.as_bytes()].concat();
+        let frame = Frame { opcode: CLOSE, last: true, payload };
         let mut to = self.writer(direction).lock().await;
         frame.write(&mut *to, direction == Direction::Outbound).await?;
         to.shutdown().await
@@ -221,7 +218,7 @@ impl Relay {
     }
 }
 
-fn broken(error: io::Error) -> Failure {
+fn io_failure(error: io::Error) -> Failure {
     match error.kind() {
         io::ErrorKind::InvalidData => {
             Failure::origin("Umbra: a frame breaks the WebSocket protocol")

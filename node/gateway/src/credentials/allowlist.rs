@@ -1,46 +1,41 @@
-//! The credentials that origins have issued to one sandbox.
-
-mod response;
-mod sent;
+//! The credentials that origins have issued to one sandbox, which it may therefore send back.
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 
 use parking_lot::Mutex;
-#[cfg(fuzzing)]
-pub(crate) use response::Carries;
-pub(crate) use response::{BodyReader, Issuing};
 use umbra_rules::{Host, HostPattern};
 
-/// So many credentials are always remembered: the last that were issued or used.
-const REMEMBERED: usize = 20_000;
-/// The most labels of a domain within which a credential is good. The sandbox chooses the host, and
-/// must not be able to make each look-up long.
+/// This many of the most recently issued or used credentials are always remembered.
+const CAPACITY: usize = 20_000;
+/// The most labels in a domain for which a credential is valid. This bounds the cost of a look-up,
+/// because the sandbox chooses the host.
 const MAX_LABELS: usize = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
     /// A cookie's name and value.
     Cookie,
-    /// A token that was given in exchange for a secret.
+    /// A token that the origin issued in exchange for a secret.
     Token,
-    /// A token that anybody can get. Unlike the other kind, it cannot be traded for more.
+    /// A token that anybody can get. Unlike a `Token`, it cannot be exchanged for further tokens.
     AnonymousToken,
     /// The whole value of a header that an LFS server has told its client to send.
     LfsHeader,
     /// A path, with a parameter that the origin has put into a URL for that path.
     Parameter,
-    /// A path that the origin has named as the place to get a token.
+    /// Not a credential: a path that the origin has named as its token endpoint.
     Realm,
 }
 
-/// It keeps hashes under a random key, and so holds no credential itself.
+/// Stores only hashes under a random key, never a credential itself.
 #[derive(Default)]
-pub(crate) struct Issued {
+pub(crate) struct Allowlist {
     key: RandomState,
     generations: Mutex<Generations>,
 }
 
+/// An approximate LRU set: when `newer` is full, it replaces `older`.
 #[derive(Default)]
 struct Generations {
     newer: HashSet<u64>,
@@ -49,15 +44,15 @@ struct Generations {
 
 impl Generations {
     fn insert(&mut self, hash: u64) {
-        if self.newer.len() == REMEMBERED {
+        if self.newer.len() == CAPACITY {
             self.older = std::mem::take(&mut self.newer);
         }
         self.newer.insert(hash);
     }
 }
 
-impl Issued {
-    /// Notes a credential that is good at `hosts`.
+impl Allowlist {
+    /// Adds a credential that is valid at `hosts`.
     pub(crate) fn add(&self, hosts: &[HostPattern], kind: Kind, credential: &[u8]) {
         let mut generations = self.generations.lock();
         for hosts in hosts {
@@ -76,7 +71,7 @@ impl Issued {
         known.map(|hash| generations.insert(hash)).is_some()
     }
 
-    /// Notes the cookie of a `Set-Cookie` header. When it is sent is left to the client.
+    /// Adds the cookie of a `Set-Cookie` header. Its path and expiry are left to the client.
     pub(crate) fn add_cookie(&self, host: &Host, set_cookie: &[u8]) {
         let mut parts = set_cookie.split(|byte| *byte == b';').map(name_and_value);
         let Some((name, value)) = parts.next() else { return };
@@ -94,7 +89,7 @@ impl Issued {
         self.add(&hosts, Kind::Cookie, &[name, value].join(&b'='));
     }
 
-    /// Notes a parameter of a URL that the origin has made. It is good for that path alone.
+    /// Adds a query parameter from a URL that the origin has issued. It is valid only for `path`.
     pub(crate) fn add_parameter(&self, host: &Host, path: &str, name: &str, value: &str) {
         let hosts = [HostPattern::Exact(host.clone())];
         self.add(&hosts, Kind::Parameter, format!("{path}?{name}={value}").as_bytes());
@@ -112,7 +107,7 @@ impl Issued {
     }
 }
 
-/// Clients differ on whether a value keeps its quotes.
+/// Splits `name=value`. Removes the value's quotes, because some clients keep them and some do not.
 fn name_and_value(pair: &[u8]) -> (&[u8], &[u8]) {
     let mut halves = pair.splitn(2, |byte| *byte == b'=').map(<[u8]>::trim_ascii);
     let name = halves.next().unwrap_or_default();
@@ -127,12 +122,13 @@ mod tests {
 
     #[test]
     fn a_cookie_is_good_at_its_host_or_within_a_domain_that_holds_that_host() {
-        let issued = Issued::default();
+        let allowlist = Allowlist::default();
         let host = "www.a.test".parse().unwrap();
         for line in ["own=1", "wide=1; Secure; Domain=.A.test", "foreign=1; domain=b.test"] {
-            issued.add_cookie(&host, line.as_bytes());
+            allowlist.add_cookie(&host, line.as_bytes());
         }
-        let has = |host: &str, it: &str| issued.has_cookie(&host.parse().unwrap(), it.as_bytes());
+        let has =
+            |host: &str, it: &str| allowlist.has_cookie(&host.parse().unwrap(), it.as_bytes());
         assert!(has("www.a.test", "own=1") && has("a.test", "wide=1") && has("x.a.test", "wide=1"));
         assert!(!has("a.test", "own=1") && !has("b.test", "foreign=1"));
     }
@@ -141,24 +137,24 @@ mod tests {
     fn a_credential_is_good_within_a_domain_of_up_to_eight_labels() {
         let host: Host = format!("{}test", "a.".repeat(100)).parse().unwrap();
         let is_good_within = |labels: usize| {
-            let issued = Issued::default();
+            let allowlist = Allowlist::default();
             let domain = format!("*.{}test", "a.".repeat(labels - 1)).parse().unwrap();
-            issued.add(&[domain], Kind::Token, b"t");
-            issued.has(&host, Kind::Token, b"t")
+            allowlist.add(&[domain], Kind::Token, b"t");
+            allowlist.has(&host, Kind::Token, b"t")
         };
         assert!(is_good_within(MAX_LABELS) && !is_good_within(MAX_LABELS + 1));
     }
 
     #[test]
     fn issued_credentials_are_remembered_up_to_the_limit_and_one_in_use_for_good() {
-        let issued = Issued::default();
+        let allowlist = Allowlist::default();
         let host: Host = "a.test".parse().unwrap();
-        let has = |number: usize| issued.has(&host, Kind::Token, &number.to_be_bytes());
-        let count = 5 * REMEMBERED;
+        let has = |number: usize| allowlist.has(&host, Kind::Token, &number.to_be_bytes());
+        let count = 5 * CAPACITY;
         for number in 0..count {
-            issued.add(&[HostPattern::Exact(host.clone())], Kind::Token, &number.to_be_bytes());
+            allowlist.add(&[HostPattern::Exact(host.clone())], Kind::Token, &number.to_be_bytes());
             assert!(number % 10_000 != 0 || has(0));
         }
-        assert!(has(count - REMEMBERED + 10) && !has(count - 2 * REMEMBERED - 1));
+        assert!(has(count - CAPACITY + 10) && !has(count - 2 * CAPACITY - 1));
     }
 }

@@ -1,4 +1,4 @@
-//! What a request holds. An origin that gives the same back has repeated it, and not issued it.
+//! Recording a request, to recognise the values that its response only echoes and does not issue.
 
 use std::sync::Arc;
 
@@ -8,16 +8,16 @@ use hyper::body::{Body as _, Frame};
 use memchr::memmem;
 use parking_lot::Mutex;
 
-use crate::Body;
+use crate::body::Body;
 use crate::canonical::tokens;
 
-/// The largest request whose answer can issue anything but cookies.
+/// The largest request body whose response can issue credentials other than cookies.
 pub(super) const MAX_REQUEST: usize = 64 << 10;
-/// How many layers of escapes are undone, as for JSON in a form, or a URL in a URL.
+/// How many layers of escapes are decoded, as for JSON in a form, or a URL in a URL.
 const MAX_LAYERS: usize = 4;
 
-/// Follows one request as it is sent.
-pub(super) struct Sent(Arc<Mutex<State>>);
+/// A copy of one request, which is filled in as its body is sent.
+pub(super) struct SentRequest(Arc<Mutex<State>>);
 
 enum State {
     Sending {
@@ -25,13 +25,13 @@ enum State {
         body: Vec<u8>,
         is_json: bool,
     },
-    /// The request as it was sent, and with each further layer of escapes undone.
-    Read(Vec<Vec<u8>>),
-    /// It might hold anything.
+    /// The request as it was sent, and again after decoding each further layer of escapes.
+    Decoded(Vec<Vec<u8>>),
+    /// The request could not be recorded or decoded, so it might contain any value.
     Unknown,
 }
 
-impl Sent {
+impl SentRequest {
     pub(super) fn record(request: &mut Request<Body>) -> Self {
         let headers = request.headers();
         let mut head = request.uri().to_string().into_bytes();
@@ -52,14 +52,14 @@ impl Sent {
         Self(state)
     }
 
-    /// Whether `token` is surely not in it: neither plain, nor with the escapes of a URL or of JSON.
+    /// Whether the request certainly does not contain `token`, even under URL or JSON escapes.
     pub(super) fn lacks(&self, token: &[u8]) -> bool {
         let mut state = self.0.lock();
         if let State::Sending { head, body, is_json } = &*state {
-            *state = readings(head, body, *is_json).map_or(State::Unknown, State::Read);
+            *state = decodings(head, body, *is_json).map_or(State::Unknown, State::Decoded);
         }
-        let State::Read(readings) = &*state else { return false };
-        readings.iter().all(|text| memmem::find(text, token).is_none())
+        let State::Decoded(decodings) = &*state else { return false };
+        decodings.iter().all(|text| memmem::find(text, token).is_none())
     }
 }
 
@@ -80,27 +80,27 @@ fn values(fields: &HeaderMap) -> impl Iterator<Item = &u8> {
     fields.values().flat_map(|value| value.as_bytes())
 }
 
-/// `None` if the origin might read it in some other way.
-fn readings(head: &[u8], body: &[u8], is_json: bool) -> Option<Vec<Vec<u8>>> {
+/// Returns `None` if the origin might decode the request in a way that is not covered here.
+fn decodings(head: &[u8], body: &[u8], is_json: bool) -> Option<Vec<Vec<u8>>> {
     let should_be_json =
         (is_json && !body.is_empty()) || matches!(body.trim_ascii_start(), [b'{' | b'[', ..]);
     if should_be_json && serde_json::from_slice::<serde_json::Value>(body).is_err() {
         return None;
     }
-    let mut readings = vec![[head, body].concat()];
+    let mut decodings = vec![[head, body].concat()];
     for _ in 0..=MAX_LAYERS {
-        let last = readings.last()?;
+        let last = decodings.last()?;
         let next = unescaped(last);
         if next == *last {
-            return Some(readings);
+            return Some(decodings);
         }
-        readings.push(next);
+        decodings.push(next);
     }
     None
 }
 
-/// `text` without one layer of escapes, and without the zeros that UTF-16 puts into ASCII. It is not
-/// parsed, since a parser would keep only one of two fields with the same name.
+/// Decodes one layer of escapes, and removes the zero bytes of ASCII text in UTF-16. This does not
+/// parse the text, because a parser would keep only one of two fields with the same name.
 fn unescaped(text: &[u8]) -> Vec<u8> {
     let decoded: Vec<u8> = percent_encoding::percent_decode(text).filter(|it| *it != 0).collect();
     let mut plain = Vec::with_capacity(decoded.len());

@@ -1,7 +1,4 @@
-//! The credentials that a sandbox itself presents to a host that has an injection.
-//!
-//! With a key of its own, an agent could use that host to upload to a stranger's account. So only
-//! what the origin has issued to this sandbox goes on.
+//! Recognising the credentials in a request, and dropping those that its origin has not issued.
 
 use std::collections::BTreeSet;
 
@@ -10,9 +7,9 @@ use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::request::Parts;
 use umbra_rules::{Host, Injection, PLACEHOLDER, Policy};
 
-use crate::issued::{Issued, Kind};
+use super::allowlist::{Allowlist, Kind};
 
-/// How the names of headers and query parameters that hold credentials end, in letters alone.
+/// The suffixes that mark a header or a query parameter as a credential, ignoring punctuation.
 const CREDENTIAL_NAMES: [&str; 20] = [
     "accesskey",
     "accesstoken",
@@ -35,17 +32,18 @@ const CREDENTIAL_NAMES: [&str; 20] = [
     "vaulttoken",
     "xtoken",
 ];
-/// The shortest value that makes a credential of a parameter called `key` or `token`.
+/// A parameter named `key` or `token` is a credential only if its value is at least this long.
 const MIN_KEY: usize = 20;
-/// The most cookies, parameters and subprotocols of one request that are looked up. More are dropped.
+/// The most cookies, parameters and subprotocols that are looked up for one request. The rest are
+/// dropped.
 const MAX_LOOKUPS: usize = 1000;
-/// The longest word that is taken for a scheme such as `Bearer`, and not for a part of a credential.
+/// The longest first word of a header that counts as a scheme, such as `Bearer`.
 const MAX_SCHEME: usize = 16;
 
-/// Judges the credentials in one request.
-pub(crate) struct Presented<'a> {
+/// Filters the credentials in a sandbox's requests to one host.
+pub(crate) struct CredentialFilter<'a> {
     pub(crate) policy: &'a Policy,
-    pub(crate) issued: &'a Issued,
+    pub(crate) allowlist: &'a Allowlist,
     pub(crate) host: &'a Host,
 }
 
@@ -58,28 +56,28 @@ impl Lookups {
     }
 }
 
-impl Presented<'_> {
-    /// Whether a request with these headers gets an injection that matches it.
-    pub(crate) fn calls_for(&self, injection: &Injection, headers: &HeaderMap) -> bool {
+impl CredentialFilter<'_> {
+    /// Whether an injection that matches a request should be applied, given the request's headers.
+    pub(crate) fn should_inject(&self, injection: &Injection, headers: &HeaderMap) -> bool {
         let mut values =
             headers.get_all(injection.header.as_str()).iter().map(HeaderValue::as_bytes);
         match injection.needs_placeholder() {
             true => values.any(|value| self.is_placeholder(value)),
-            // The origin has said that this request is to carry that token.
-            false => !values.any(|value| self.issued.has(self.host, Kind::LfsHeader, value)),
+            // An LFS server has told the client to send that header, so it is not replaced.
+            false => !values.any(|value| self.allowlist.has(self.host, Kind::LfsHeader, value)),
         }
     }
 
-    /// Whether a header holds a token for which a secret has been traded.
+    /// Whether a header holds a token that the origin issued in exchange for a secret.
     pub(crate) fn has_token(&self, headers: &HeaderMap) -> bool {
         let mut credentials = headers.iter().filter(|(name, _)| self.is_credential(name));
         credentials.any(|(_, value)| {
-            self.issued.has(self.host, Kind::Token, without_scheme(value.as_bytes()))
+            self.allowlist.has(self.host, Kind::Token, without_scheme(value.as_bytes()))
         })
     }
 
-    /// Takes out each credential that the origin has not issued. Gives the names of the headers and
-    /// parameters that lost more than a placeholder.
+    /// Drops each credential that the origin has not issued. Returns the names of the affected
+    /// headers and parameters, except for headers that held only a placeholder.
     pub(crate) fn drop_foreign(&self, head: &mut Parts) -> BTreeSet<String> {
         let mut dropped = BTreeSet::new();
         let mut lookups = Lookups(MAX_LOOKUPS);
@@ -111,7 +109,7 @@ impl Presented<'_> {
         lookups: &mut Lookups,
     ) -> Option<HeaderValue> {
         let bytes = value.as_bytes();
-        if self.is_token(bytes) || self.issued.has(self.host, Kind::LfsHeader, bytes) {
+        if self.is_token(bytes) || self.allowlist.has(self.host, Kind::LfsHeader, bytes) {
             return Some(value.clone());
         }
         if name != header::COOKIE {
@@ -119,7 +117,9 @@ impl Presented<'_> {
         }
         let cookies = bytes.split(|byte| *byte == b';').map(<[u8]>::trim_ascii);
         let kept: Vec<&[u8]> = cookies
-            .filter(|it| !it.is_empty() && lookups.take() && self.issued.has_cookie(self.host, it))
+            .filter(|it| {
+                !it.is_empty() && lookups.take() && self.allowlist.has_cookie(self.host, it)
+            })
             .collect();
         HeaderValue::from_bytes(&kept.join(b"; ".as_slice())).ok().filter(|_| !kept.is_empty())
     }
@@ -135,13 +135,13 @@ impl Presented<'_> {
         let Some(query) = uri.query() else { return };
         let mut kept = Vec::new();
         let mut is_changed = false;
-        // Some servers take a semicolon for an ampersand.
+        // Some servers also accept `;` as a separator.
         for parameter in query.split_inclusive(['&', ';']) {
             let pair = form_urlencoded::parse(parameter.trim_end_matches(';').as_bytes()).next();
             let foreign = pair.filter(|(name, value)| {
                 let is_issued = || {
                     self.is_token(value.as_bytes())
-                        || self.issued.has_parameter(self.host, uri.path(), name, value)
+                        || self.allowlist.has_parameter(self.host, uri.path(), name, value)
                 };
                 is_credential_parameter(name, value, may_write) && !(lookups.take() && is_issued())
             });
@@ -159,8 +159,8 @@ impl Presented<'_> {
         }
     }
 
-    /// A browser cannot set a WebSocket's headers, so some APIs take a key as a subprotocol. Says
-    /// whether one was dropped.
+    /// A browser cannot set a WebSocket's headers, so some APIs accept a key as a subprotocol.
+    /// Returns whether any subprotocol was dropped.
     fn drop_from_subprotocols(&self, headers: &mut HeaderMap, lookups: &mut Lookups) -> bool {
         let is_foreign = |protocol: &&[u8]| {
             key_in_subprotocol(protocol).is_some_and(|key| !(lookups.take() && self.is_token(key)))
@@ -180,7 +180,7 @@ impl Presented<'_> {
     }
 
     fn is_credential(&self, name: &HeaderName) -> bool {
-        // CGI gives `x_api_key` and `x-api-key` to a program under one name.
+        // Punctuation is ignored, because CGI passes `x_api_key` and `x-api-key` under one name.
         let is_injected =
             |injection: &Injection| letters(injection.header.as_str()).eq(letters(name.as_str()));
         name == header::COOKIE
@@ -192,10 +192,10 @@ impl Presented<'_> {
         let token = without_scheme(value);
         [Kind::Token, Kind::AnonymousToken]
             .into_iter()
-            .any(|kind| self.issued.has(self.host, kind, token))
+            .any(|kind| self.allowlist.has(self.host, kind, token))
     }
 
-    /// Whether it holds Umbra's placeholder, or is the value of one of the profiles' variables.
+    /// Whether `value` holds Umbra's placeholder, or the value of a variable in `sandbox_env`.
     fn is_placeholder(&self, value: &[u8]) -> bool {
         let credential = without_scheme(value);
         let basic = BASE64.decode(credential).unwrap_or_default();
@@ -208,7 +208,7 @@ impl Presented<'_> {
     }
 }
 
-/// What follows the name of a credential in a subprotocol such as `openai-insecure-api-key.KEY`.
+/// The `KEY` in a subprotocol such as `openai-insecure-api-key.KEY`.
 fn key_in_subprotocol(protocol: &[u8]) -> Option<&[u8]> {
     let mut rest = protocol;
     loop {
@@ -226,12 +226,12 @@ fn is_named_like_a_credential(name: &str) -> bool {
     CREDENTIAL_NAMES.iter().any(|ending| spelled.ends_with(ending))
 }
 
-/// Whether a query parameter is taken for a credential, in a request that `may_write` or only reads.
+/// Whether a query parameter counts as a credential. `may_write` is false for methods like `GET`.
 pub(crate) fn is_credential_parameter(name: &str, value: &str, may_write: bool) -> bool {
     match letters(name).collect::<String>().as_str() {
-        // These also name an object, a page, or a download that the origin has signed.
+        // These names are also used for object keys, page tokens and signed downloads.
         "key" | "token" => may_write && looks_like_a_key(value),
-        // This is one part of a signed URL, and no use without the signature.
+        // This is part of a presigned URL, and is useless without the signature.
         "xamzsecuritytoken" => false,
         _ => is_named_like_a_credential(name) && !["true", "false", "0", "1"].contains(&value),
     }
@@ -247,7 +247,7 @@ fn letters(name: &str) -> impl Iterator<Item = char> {
     name.chars().filter(char::is_ascii_alphanumeric).map(|letter| letter.to_ascii_lowercase())
 }
 
-/// `Bearer abc` without its first word.
+/// Removes an authentication scheme, so that `Bearer abc` becomes `abc`.
 pub(crate) fn without_scheme(value: &[u8]) -> &[u8] {
     let scheme = value.iter().take_while(|byte| byte.is_ascii_alphabetic()).count();
     match &value[scheme..] {
@@ -270,17 +270,21 @@ mod tests {
           { match = { host = "a.test", paths = ["/elsewhere"] }, header = "x-own", value_from = { user_secret = "s" } },
         ]"#;
 
-    fn with_presented(test: impl FnOnce(&Presented<'_>)) {
+    fn with_filter(test: impl FnOnce(&CredentialFilter<'_>)) {
         let items = ProfileFile::parse(PROFILE.as_bytes()).unwrap().items;
         let policy = Policy::compose(&[Layer::new("p".parse().unwrap(), &items)]);
-        let issued = Issued::default();
+        let allowlist = Allowlist::default();
         let here = ["a.test".parse().unwrap()];
-        issued.add(&here, Kind::Token, b"session");
-        issued.add(&here, Kind::LfsHeader, b"RemoteAuth lfs");
-        issued.add(&["b.test".parse().unwrap()], Kind::Token, b"for-b");
-        issued.add_parameter(&"a.test".parse().unwrap(), "/signed", "auth", "granted");
-        issued.add_cookie(&"a.test".parse().unwrap(), b"sid=\"1\"; Path=/");
-        test(&Presented { policy: &policy, issued: &issued, host: &"a.test".parse().unwrap() });
+        allowlist.add(&here, Kind::Token, b"session");
+        allowlist.add(&here, Kind::LfsHeader, b"RemoteAuth lfs");
+        allowlist.add(&["b.test".parse().unwrap()], Kind::Token, b"for-b");
+        allowlist.add_parameter(&"a.test".parse().unwrap(), "/signed", "auth", "granted");
+        allowlist.add_cookie(&"a.test".parse().unwrap(), b"sid=\"1\"; Path=/");
+        test(&CredentialFilter {
+            policy: &policy,
+            allowlist: &allowlist,
+            host: &"a.test".parse().unwrap(),
+        });
     }
 
     fn head(resource: &str, lines: &[&str]) -> Parts {
@@ -310,8 +314,8 @@ mod tests {
         ];
         let query = "/p?a=1&access%5Ftoken=theirs&api_key=session&b=;Private_Token=theirs";
         let mut request = head(query, &[&kept[..], &foreign].concat());
-        with_presented(|presented| {
-            let dropped = Vec::from_iter(presented.drop_foreign(&mut request)).join(" ");
+        with_filter(|filter| {
+            let dropped = Vec::from_iter(filter.drop_foreign(&mut request)).join(" ");
             let expected =
                 "Private_Token access_token authorization cookie private-token x_api_key x_own";
             assert_eq!(dropped, expected);
@@ -324,18 +328,18 @@ mod tests {
     fn a_key_is_taken_out_of_a_websockets_subprotocols() {
         let offered = "sec-websocket-protocol: realtime, openai-insecure-api-key.theirs, v1.auth, api-key.session";
         let mut request = head("/", &[offered]);
-        with_presented(|presented| assert_eq!(presented.drop_foreign(&mut request).len(), 1));
+        with_filter(|filter| assert_eq!(filter.drop_foreign(&mut request).len(), 1));
         assert_eq!(request.headers["sec-websocket-protocol"], "realtime, v1.auth, api-key.session");
     }
 
     #[test]
     fn an_injection_replaces_a_placeholder_or_else_all_but_an_lfs_token() {
-        with_presented(|presented| {
+        with_filter(|filter| {
             let gets = |line: &str| {
                 let headers = head("/", &[line]).headers;
-                let mut injections = presented.policy.injections_at(presented.host);
+                let mut injections = filter.policy.injections_at(filter.host);
                 let injection = injections.find(|it| line.starts_with(it.header.as_str()));
-                presented.calls_for(injection.unwrap(), &headers)
+                filter.should_inject(injection.unwrap(), &headers)
             };
             let basic = format!("authorization: Basic {}", BASE64.encode(b"me:sk-stand-in"));
             assert!(gets("authorization: token umbra-proxy-injected") && gets(&basic));
@@ -350,7 +354,7 @@ mod tests {
             let resource = resource.replace("LONG", "0123456789abcdef0123456789abcdef");
             let mut request = head(&resource, &[]);
             request.method = method.parse().unwrap();
-            with_presented(|presented| drop(presented.drop_foreign(&mut request)));
+            with_filter(|filter| drop(filter.drop_foreign(&mut request)));
             request.uri == *resource
         };
         for resource in ["/?x-api-key=a", "/?oauth_token=a", "/?auth=granted", "/signed?auth=a"] {
@@ -367,7 +371,7 @@ mod tests {
     fn cookies_are_looked_up_to_the_limit_and_the_rest_are_dropped() {
         let is_kept_after = |others: String| {
             let mut request = head("/", &[&format!("cookie: {others}sid=1")]);
-            with_presented(|presented| drop(presented.drop_foreign(&mut request)));
+            with_filter(|filter| drop(filter.drop_foreign(&mut request)));
             request.headers.contains_key("cookie")
         };
         assert!(

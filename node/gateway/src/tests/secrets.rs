@@ -1,0 +1,165 @@
+//! Scanning requests for secrets, injecting secrets, and masking them in responses.
+
+use data_encoding::BASE64;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use umbra_ledger::act::RemoveSecret;
+
+use super::*;
+
+const CODINGS: [&str; 4] = ["gzip", "deflate", "br", "zstd"];
+const POST: &str = "POST https://api.example.test/";
+
+#[test]
+fn a_key_is_blocked_under_every_coding_and_charset_and_its_clean_twin_arrives_unchanged() {
+    let origin = Origin::start();
+    let sandbox = Sandbox::reaching(&origin, ALLOW);
+    let post = |header: &str, body: &[u8]| sandbox.call(POST, &[header], body);
+    let key = leaked_key();
+    let prose = "Nothing to see in this line.\n".repeat(5000);
+    let clean = prose.repeat(2);
+    let check = |header: &str, encode: &dyn Fn(&str) -> Vec<u8>| {
+        let refusal = post(header, &encode(&format!("{prose}{key} {prose}")));
+        refusal.refused("dlp_secret_detected").lacks(&key).has("start a new conversation");
+        let body = encode(&clean);
+        post(header, &body).has(" 200 ");
+        assert_eq!(origin.last().body, body, "{header}");
+    };
+    for coding in CODINGS {
+        check(&format!("Content-Encoding: {coding}"), &|text| compress(coding, text.as_bytes()));
+    }
+    let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    check("Content-Type: text/plain; charset=UTF-16", &utf16);
+    let gzip = |text: &str| compress("gzip", text.as_bytes());
+    check("Content-Encoding: gzip", &|second_member| [gzip("first"), gzip(second_member)].concat());
+
+    post("Content-Encoding: lzma", b"x").refused("body_unscannable");
+    post("Content-Type: text/plain; charset=utf-7", b"x").refused("body_unscannable");
+    post("Content-Encoding: gzip", &gzip(&clean)[..100]).refused("body_unscannable");
+    let bomb = compress("zstd", &vec![b' '; 100 << 20]);
+    post("Content-Encoding: zstd", &bomb).refused("body_unscannable").has("expands");
+    let basic = BASE64.encode(format!("me:{key}").as_bytes());
+    post(&format!("Authorization: Basic {basic}"), b"").refused("dlp_secret_detected");
+    let elsewhere = sandbox.get(&format!("https://elsewhere.test/{key}"));
+    elsewhere.refused("destination_not_allowed").lacks(&key);
+    format!("{:?}", sandbox.traffic()).lacks(&key);
+    assert_eq!(origin.seen().len(), CODINGS.len() + 2);
+}
+
+#[test]
+fn a_key_late_in_a_stream_or_in_a_trailer_never_arrives_whole() {
+    let origin = Origin::start();
+    let sandbox = Sandbox::reaching(&origin, ALLOW);
+    let key = leaked_key();
+    let (start, end) = key.split_at(20);
+    for rest in [format!("14\r\n{end}\r\n0\r\n\r\n"), format!("0\r\nX-Note: {key}\r\n\r\n")] {
+        let before = origin.seen().len();
+        let head = head("POST /", "Trailer: x-note\r\nTransfer-Encoding: chunked\r\n");
+        let mut stream = sandbox.connect(&format!("{head}14\r\n{start}\r\n"));
+        eventually("the first chunk has arrived", || {
+            origin.seen().get(before).is_some_and(|seen| seen.body == start.as_bytes())
+        });
+        stream.write_all(rest.as_bytes()).unwrap();
+        read_until(&mut stream, "\r\n\r\n").refused("dlp_secret_detected");
+        format!("{:?}", origin.last()).lacks(&key);
+        assert_eq!(origin.last().body, start.as_bytes());
+        sandbox.logs_block(Reason::SecretDetected);
+    }
+    let large = ["x ".repeat(2 << 20), key].concat();
+    sandbox.call(POST, &[], &large).refused("dlp_secret_detected");
+    assert!(origin.last().body.len() < large.len());
+}
+
+#[test]
+fn a_small_body_is_scanned_whole_so_that_a_match_of_any_length_is_found() {
+    let origin = Origin::start();
+    let rules = format!("{ALLOW}\nsecret_patterns = [{{ pattern = '(?s)BEGIN.*END' }}]");
+    let sandbox = Sandbox::reaching(&origin, &rules);
+    let filler = "x ".repeat(200_000);
+    sandbox.call(POST, &[], format!("BEGIN {filler} END")).refused("dlp_secret_detected");
+    assert!(origin.seen().is_empty());
+    sandbox.call(POST, &[], format!("BEGIN {filler}")).has(" 200 ");
+}
+
+#[test]
+fn placeholders_and_long_random_base64_pass_untouched() {
+    let origin = Origin::start();
+    let sandbox = Sandbox::reaching(&origin, &[ALLOW, INJECT].concat());
+    sandbox.set_token(&origin, TOKEN);
+    let mut rng = StdRng::seed_from_u64(0);
+    let noise = BASE64.encode(&Vec::from_iter((0..300_000).map(|_| rng.random::<u8>())));
+    let body = format!(r#"{{"text": "my token is umbra-proxy-injected", "signature": "{noise}"}}"#);
+    sandbox.call(POST, &[], &body).has(" 200 ");
+    assert_eq!(origin.last().body, body.as_bytes());
+}
+
+#[test]
+fn an_injected_value_is_masked_however_the_response_is_framed_or_compressed() {
+    let origin = Origin::speaking(false, async |mut io, _| {
+        let head = receive(&mut io, "\r\n\r\n").await;
+        let path = head.split([' ', '/']).nth(2).unwrap();
+        let token = head.split("Bearer ").nth(1).unwrap().lines().next().unwrap();
+        let text = format!("before {token} after");
+        let (framing, body) = match path {
+            "sized" => (format!("Content-Length: {}", text.len()), text.into_bytes()),
+            "closed" => ("X-Framing: none".into(), text.into_bytes()),
+            "chunked" => {
+                let chunks: String = text.chars().map(|c| format!("1\r\n{c}\r\n")).collect();
+                let body = format!("{chunks}0\r\nX-Late: {token}\r\n\r\n");
+                ("Transfer-Encoding: chunked\r\nTrailer: x-late".into(), body.into_bytes())
+            }
+            coding => (format!("Content-Encoding: {coding}"), compress(coding, text.as_bytes())),
+        };
+        let head = format!(
+            "HTTP/1.1 200 {token}\r\nConnection: close\r\nX-Echo: {token}\r\nX-{token}: 1\r\n{framing}\r\n\r\n"
+        );
+        for byte in [head.into_bytes(), body].concat() {
+            let _ = (io.write_all(&[byte]).await, io.flush().await);
+        }
+    });
+    let sandbox = Sandbox::reaching(&origin, &[ALLOW, INJECT].concat());
+    sandbox.set_token(&origin, TOKEN);
+    let mask = "*".repeat(TOKEN.len());
+    let headers = ["TE: trailers", "Accept-Encoding: gzip, deflate, br, zstd"];
+    for path in ["sized", "closed", "chunked"].into_iter().chain(CODINGS) {
+        for version in ["HTTP/1.1", "HTTP/2"] {
+            let response =
+                sandbox.call(&format!("GET https://{HOST}/{path} {version}"), &headers, "");
+            response.lacks(TOKEN).has(&format!("before {mask} after")).has(&format!("cho: {mask}"));
+        }
+    }
+    sandbox.get("https://api.example.test/unknown-coding").has(" 502 ").lacks(TOKEN);
+}
+
+#[test]
+fn each_hop_of_a_redirect_is_checked_alone_and_a_secret_rotates_with_no_restart() {
+    let origin = Origin::answering(true, |seen| {
+        let next = match seen.line.as_str() {
+            "GET /first" => "https://api.example.test/second",
+            "GET /second" => "https://other.example.test/third",
+            _ => return Response::new(whole("done")),
+        };
+        Response::builder().status(302).header("location", next).body(whole("")).unwrap()
+    });
+    let rules = [r#"allowed_destinations = [{ host = "*.example.test" }]"#, INJECT].concat();
+    let sandbox = Sandbox::reaching(&origin, &rules);
+    sandbox.attach("other", &origin.listed_as("other.example.test"));
+    let first = || sandbox.get("https://api.example.test/first");
+    first().refused("secret_injection_unfulfilled").has("umbra secret set token");
+    sandbox.get("https://other.example.test/").has(" 200 ");
+
+    for token in ["old", "new"] {
+        sandbox.set_token(&origin, token);
+        let bearer = format!("Bearer {token}");
+        let mut response = first();
+        for _ in 0..2 {
+            assert_eq!(origin.last().header("authorization"), Some(&*bearer));
+            let location = response.lines().find_map(|line| line.strip_prefix("location: "));
+            response = sandbox.get(location.unwrap());
+        }
+        response.has("done");
+        assert_eq!(origin.last().header("authorization"), None);
+    }
+    sandbox.sign(RemoveSecret { name: parse("token"), profile: None });
+    first().refused("secret_injection_unfulfilled");
+}
