@@ -1,4 +1,4 @@
-//! The real Claude Code, Codex, git and gh, against stand-ins for their services.
+//! The real Claude Code, Codex, git and gh, against mocks of their services.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -14,19 +14,21 @@ use crate::harness::servers::{git_server, status};
 use crate::harness::terminal::Terminal;
 use crate::harness::*;
 
-/// What the stand-in models have the agent run. Its output shows that sudo needed no approval.
+/// The command that the mock models tell the agent to run. Its output shows that sudo needed no
+/// approval.
 const TOOL_CALL: &str =
     "sudo touch /by-the-agent; env; cat ~/.codex/auth.json; echo ran-as-$(sudo id -un)";
 
 impl Home {
-    /// Makes `hosts` mean `origin`, whose CA is then in `ca.pem`.
-    fn stand_in(&self, origin: &Origin, hosts: &[&str]) {
+    /// Maps `hosts` to `origin`, and writes its CA to `ca.pem`.
+    fn map_hosts(&self, origin: &Origin, hosts: &[&str]) {
         self.attach(hosts[0], &hosts.iter().map(|host| origin.listed_as(host)).collect::<String>());
         self.write("ca.pem", &origin.ca);
     }
 
-    /// Asserts that no file or process of the sandbox has `secret`, and no file of this home.
-    fn has_nowhere(&self, secret: &str) {
+    /// Asserts that `secret` is in no file or environment of the sandbox, and in no file of this
+    /// home.
+    fn assert_nowhere(&self, secret: &str) {
         let (head, tail) = secret.split_at(secret.len() - 5);
         let search = format!(
             "sudo grep -rlsE -e '{head}({tail})' /etc /home /run /tmp /proc/[0-9]*/environ || true"
@@ -53,7 +55,7 @@ fn body(seen: &Seen) -> String {
     }
 }
 
-/// Anthropic's Messages API: a tool call, and once its result has come, the end of the turn.
+/// A mock of Anthropic's Messages API. It calls a tool, and ends the turn once it has the result.
 fn anthropic(seen: &Seen) -> Response<Body> {
     if !seen.line.starts_with("POST /v1/messages") {
         return status(404);
@@ -81,7 +83,7 @@ fn anthropic(seen: &Seen) -> Response<Body> {
     ])
 }
 
-/// OpenAI's Responses API, likewise. It declines WebSockets, so Codex falls back to HTTP.
+/// The same for OpenAI's Responses API. It declines WebSockets, so Codex falls back to HTTP.
 fn openai(seen: &Seen) -> Response<Body> {
     if seen.line == "GET /backend-api/wham/accounts/check" {
         let account = json!({"id": "account-7", "workspace_backend_origin": "NO_CONSTRAINT", "account_routing_override": "NO_CONSTRAINT"});
@@ -92,23 +94,23 @@ fn openai(seen: &Seen) -> Response<Body> {
     events(openai_turn(&body(seen)))
 }
 
-/// The same over WebSockets alone, with the messages that it has had.
+/// A mock of the Responses API that speaks only WebSocket, and the messages that it has received.
 fn openai_over_websockets() -> (Origin, Arc<Mutex<Vec<String>>>) {
-    let heard = Arc::new(Mutex::new(Vec::new()));
-    let notes = heard.clone();
+    let received = Arc::new(Mutex::new(Vec::new()));
+    let shared = received.clone();
     let origin = Origin::speaking(false, move |io, _| {
-        let notes = notes.clone();
+        let received = shared.clone();
         async move {
             let Ok(mut socket) = tokio_tungstenite::accept_async(io).await else { return };
             while let Some(Ok(Message::Text(request))) = socket.next().await {
-                notes.lock().unwrap().push(request.to_string());
+                received.lock().unwrap().push(request.to_string());
                 for event in openai_turn(&request) {
                     let _ = socket.send(Message::text(event.to_string())).await;
                 }
             }
         }
     });
-    (origin, heard)
+    (origin, received)
 }
 
 fn openai_turn(request: &str) -> [Value; 3] {
@@ -135,7 +137,7 @@ fn last_turn(origin: &Origin) -> Seen {
 fn claude_completes_a_turn_with_either_kind_of_credential_and_never_has_it() {
     let home = Home::up();
     let origin = Origin::answering(true, anthropic);
-    home.stand_in(&origin, &["api.anthropic.com", "platform.claude.com", "downloads.claude.ai"]);
+    home.map_hosts(&origin, &["api.anthropic.com", "platform.claude.com", "downloads.claude.ai"]);
     let key = format!("sk-ant-api03-{TOKEN}");
     let token = format!("sk-ant-oat01-{TOKEN}");
     home.feed("claude connect --ca ca.pem", format!(" {key}\r\n"))
@@ -149,7 +151,7 @@ fn claude_completes_a_turn_with_either_kind_of_credential_and_never_has_it() {
     );
     body(&turn).has("ANTHROPIC_API_KEY=umbra-proxy-injected").lacks(TOKEN);
 
-    // In a terminal it asks no first-run question, and goes on when it is left.
+    // In a terminal, Claude asks no first-run question, and keeps running after a detach.
     let terminal = Terminal::open(&home, 120, 40);
     home.sh("mkdir shop").ok();
     terminal.enter("umbra claude --workspace shop -- hello").shows("the turn is complete");
@@ -170,14 +172,14 @@ fn claude_completes_a_turn_with_either_kind_of_credential_and_never_has_it() {
         (turn.header("x-api-key"), turn.header("authorization")),
         (None, Some(format!("Bearer {token}").as_str()))
     );
-    home.has_nowhere(TOKEN);
+    home.assert_nowhere(TOKEN);
 }
 
 #[test]
 fn connect_narrows_a_claude_profile_of_version_1_so_that_no_other_profile_widens_it() {
     let origin = Origin::start();
     let home = Home::up();
-    home.stand_in(&origin, &["api.anthropic.com"]);
+    home.map_hosts(&origin, &["api.anthropic.com"]);
     home.attach(
         "claude",
         include_str!("../cli/src/commands/profile/template/version-1/claude.toml"),
@@ -203,7 +205,7 @@ fn connect_narrows_a_claude_profile_of_version_1_so_that_no_other_profile_widens
         assert_eq!(origin.last().header("x-api-key"), None);
     }
 
-    // It is past what an assertion can read, and what matters comes last.
+    // This body is too large for a body assertion to read, and its tools come last.
     let conversation = |tools: Value| {
         json!({"messages": [{"content": "word ".repeat(300_000)}], "tools": tools}).to_string()
     };
@@ -225,7 +227,8 @@ fn connect_narrows_a_claude_profile_of_version_1_so_that_no_other_profile_widens
     let calling = r#"{"mcp_servers": [{"url": "https://a.test"}]}"#;
     send(calling).refused("body_assertion_failed");
 
-    // The check goes with the key, and no other profile's injection takes the key further.
+    // The model check applies wherever the key is injected, and another profile's injection cannot
+    // send the key to more paths.
     home.ok("cvm detach dev --profile fetch");
     home.ok("profile remove-rule claude claude-messages");
     let inject = r#"secret_injections = [{ match = { host = "api.anthropic.com", paths = ["/v1/files"] }, header = "x-api-key", value_from = { user_secret = "claude" } }]"#;
@@ -249,38 +252,38 @@ fn connect_narrows_a_claude_profile_of_version_1_so_that_no_other_profile_widens
 
 #[test]
 fn codex_completes_a_turn_over_a_websocket_but_cannot_have_the_provider_open_pages() {
-    let (origin, heard) = openai_over_websockets();
+    let (origin, received) = openai_over_websockets();
     let home = Home::up();
-    home.stand_in(&origin, &["api.openai.com", "chatgpt.com"]);
+    home.map_hosts(&origin, &["api.openai.com", "chatgpt.com"]);
     home.feed("codex connect --ca ca.pem", TOKEN).ok();
-    // With this model, Codex would by itself ask for live web search.
+    // With this model, Codex asks for live web search by default.
     home.sh("mkdir -p .codex; echo '# web_search = 1' >.codex/config.toml").ok();
     home.ok("codex -- exec --model gpt-5.5 --config hide_agent_reasoning=true hello")
         .has("the turn is complete");
     let live = "codex -- exec --model gpt-5.5 --config 'web_search=\"live\"' hello";
     home.run(live).fails(1, "body_assertion_failed");
-    heard.lock().unwrap().concat().has("ran-as-root").lacks("external_web_access");
+    received.lock().unwrap().concat().has("ran-as-root").lacks("external_web_access");
 
     let rule = r#"{ host = "api.openai.com", exact_paths = ["/v1/responses"], model_api = "openai", provider_access = ["web_fetch"] }"#;
     home.attach("search", &format!("allowed_destinations = [{rule}]"));
     home.ok("codex -- exec --model gpt-5.5 hello").has("the turn is complete");
-    heard.lock().unwrap().concat().has("external_web_access");
+    received.lock().unwrap().concat().has("external_web_access");
 }
 
 #[test]
 fn codex_completes_a_turn_with_an_api_key_and_never_has_it() {
     let home = Home::up();
     let origin = Origin::answering(false, openai);
-    home.stand_in(&origin, &["api.openai.com", "chatgpt.com"]);
+    home.map_hosts(&origin, &["api.openai.com", "chatgpt.com"]);
     home.feed("codex connect --ca ca.pem", TOKEN).ok();
     home.ok("codex -- exec hello").has("the turn is complete");
     assert_eq!(last_turn(&origin).header("authorization").unwrap(), format!("Bearer {TOKEN}"));
     body(&last_turn(&origin)).has("umbra-proxy-injected").lacks(TOKEN);
     Terminal::open(&home, 120, 40).enter("umbra codex -- hello").shows("the turn is complete");
-    home.has_nowhere(TOKEN);
+    home.assert_nowhere(TOKEN);
 }
 
-/// An access token that lapses in `days`.
+/// An access token that expires in `days`.
 fn access_token(number: usize, days: u64) -> String {
     let claims = json!({"exp": umbra_store::now() / 86_400_000 * 86_400 + days * 86_400, "https://api.openai.com/auth": {"chatgpt_plan_type": "pro"}});
     format!("e30.{}.{TOKEN}-{number}", BASE64URL_NOPAD.encode(claims.to_string().as_bytes()))
@@ -303,7 +306,7 @@ fn a_chatgpt_login_is_renewed_by_the_device_alone_and_each_refresh_token_is_used
     let home = Home::up()
         .with("CODEX_REFRESH_TOKEN_URL_OVERRIDE", format!("http://{}/oauth/token", issuer.address));
     let origin = Origin::answering(false, openai);
-    home.stand_in(&origin, &["api.openai.com", "chatgpt.com"]);
+    home.map_hosts(&origin, &["api.openai.com", "chatgpt.com"]);
     let tokens = json!({"id_token": access_token(0, 1), "access_token": access_token(0, 1), "refresh_token": "rotating-0", "account_id": "account-7"});
     home.feed(
         "codex connect --ca ca.pem",
@@ -323,7 +326,7 @@ fn a_chatgpt_login_is_renewed_by_the_device_alone_and_each_refresh_token_is_used
     home.ok("profile create everything --template internet");
     home.ok("cvm attach dev --profile everything --wait");
     home.curl("-d x https://auth.openai.com/oauth/token").refused("blocked_destination");
-    home.has_nowhere(TOKEN);
+    home.assert_nowhere(TOKEN);
     let kept = home.files_with("rotating-");
     assert!(kept.len() == 1 && kept[0].ends_with("chatgpt-login.json"), "{kept:?}");
 }
@@ -337,14 +340,14 @@ fn a_newcomer_connects_github_and_once_an_admin_approves_pushes_a_branch_to_that
     let bob = alice.invite("bob");
     bob.ok("cvm launch");
     alice.write(
-        "way.toml",
+        "origin.toml",
         format!(
             "required = true\n{}{}",
             origin.listed_as("github.com"),
             origin.listed_as("api.github.com")
         ),
     );
-    alice.ok("profile create way --policy-file way.toml");
+    alice.ok("profile create origin --policy-file origin.toml");
     bob.write("ca.pem", &origin.ca);
     bob.write(".gitconfig", "[user]\nname = \"Bob \\\"B\\\" Builder\"\nemail = bob@example.test\n");
     for _ in 0..2 {
@@ -365,7 +368,7 @@ fn a_newcomer_connects_github_and_once_an_admin_approves_pushes_a_branch_to_that
         .has("from-the-api");
     assert_eq!(origin.last().header("authorization").unwrap(), format!("Bearer {TOKEN}"));
     bob.sh("git ls-remote https://github.com/acme/other.git").fails(128, "403");
-    bob.has_nowhere(TOKEN);
+    bob.assert_nowhere(TOKEN);
 
     // A weak shared secret is masked only for those who have its profile.
     alice.write("ca.pem", &origin.ca);
@@ -387,7 +390,7 @@ fn a_newcomer_connects_github_and_once_an_admin_approves_pushes_a_branch_to_that
 fn a_github_token_goes_only_to_the_named_repositories_whatever_the_profiles_allow() {
     let origin = Origin::start();
     let home = Home::up();
-    home.stand_in(&origin, &["github.com", "api.github.com"]);
+    home.map_hosts(&origin, &["github.com", "api.github.com"]);
     let has_token = |url: &str| {
         home.curl(&format!("https://{url}")).has(" 200 ");
         origin.last().header("authorization").is_some()
@@ -396,7 +399,7 @@ fn a_github_token_goes_only_to_the_named_repositories_whatever_the_profiles_allo
         |options: &str| home.feed(&format!("github connect --ca ca.pem {options}"), TOKEN);
     connect("").ok();
     assert!(has_token("api.github.com/user/keys"));
-    // That is how version 1 left things after a `connect --repo`.
+    // Recreate the state that `connect --repo` left in version 1.
     home.ok("profile allow github api.github.com --path /repos/acme/shop");
     home.run("status").stderr.has("your token is behind");
 

@@ -1,4 +1,4 @@
-//! Templates, and the hosts that they learn from this machine's clients.
+//! Profile templates, and the mirrors that they learn from the settings of package managers.
 
 use http::Response;
 use serde_json::json;
@@ -73,32 +73,19 @@ fn package_templates_learn_a_mirror_from_the_clients_settings_and_its_files_from
     );
     home.write("config.toml", format!("\u{feff}{source}"));
     for (name, setting, allowed) in [
-        (
-            "pip",
-            format!("PIP_INDEX_URL = \"{own}/py/simple/"),
-            vec![format!("{own}/py/files/cd/six.whl")],
-        ),
-        (
-            "npm",
-            format!("NPM_CONFIG_REGISTRY = \"{own}/js/"),
-            vec![format!("{own}/js/@a%2fb"), elsewhere.clone()],
-        ),
-        (
-            "cargo",
-            format!("MIRROR = \"sparse+{own}/rs/index/"),
-            vec![format!("{own}/rs/api/x"), elsewhere],
-        ),
+        ("pip", r#"PIP_INDEX_URL = "OWN/py/simple/"#, &["OWN/py/files/cd/six.whl"][..]),
+        ("npm", r#"NPM_CONFIG_REGISTRY = "OWN/js/"#, &["OWN/js/@a%2fb", &elsewhere]),
+        ("cargo", r#"MIRROR = "sparse+OWN/rs/index/"#, &["OWN/rs/api/x", &elsewhere]),
     ] {
+        let setting = setting.replace("OWN", &own);
         home.run(&format!("profile create {name} --template {name}"))
             .fails(0, "+ allow")
             .stderr
             .lacks("cannot learn");
         home.ok(&format!("profile show {name}")).has(&setting).lacks("hunter2");
-        for url in allowed {
-            assert!(
-                allows(&home, name, &format!("GET {url}"))
-                    && !allows(&home, name, &format!("PUT {url}"))
-            );
+        for url in allowed.iter().map(|url| url.replace("OWN", &own)) {
+            assert!(allows(&home, name, &format!("GET {url}")));
+            assert!(!allows(&home, name, &format!("PUT {url}")));
         }
         assert!(!allows(&home, name, &format!("GET {own}/admin")));
     }
