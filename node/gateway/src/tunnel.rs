@@ -16,7 +16,7 @@ pub(crate) async fn serve(
     pipeline: &Pipeline,
     cvm: CvmId,
     endpoint: Endpoint,
-    sandbox: impl AsyncRead + AsyncWrite,
+    mut sandbox: impl AsyncRead + AsyncWrite + Unpin,
 ) {
     pipeline.contexts.spend_log_budget(cvm, 0).await;
     let span = request_span();
@@ -27,14 +27,15 @@ pub(crate) async fn serve(
         let mut request = SandboxRequest::tunnel(endpoint);
         let (exchange, route) = pipeline.authorize(&context, &mut request, &mut log).await?;
         let (from_origin, to_origin) = tokio::io::split(route.connect(&exchange).await?);
-        let (from_sandbox, to_sandbox) = tokio::io::split(sandbox);
+        let (from_sandbox, to_sandbox) = tokio::io::split(&mut sandbox);
         let outbound = copy(from_sandbox, to_origin, &exchange, |outcome| &mut outcome.bytes_out);
         let inbound = copy(from_origin, to_sandbox, &exchange, |outcome| &mut outcome.bytes_in);
         // Many protocols end with a reset, so an I/O error here is not logged as a failure.
         let _ = exchange.unless_revoked(async { Ok(tokio::try_join!(outbound, inbound)) }).await;
         Ok::<_, Failure>(())
     };
-    // TCP cannot tell the sandbox why the connection closes, so the reason is only in the log.
+    // TCP cannot tell the sandbox why the connection closes. So the reason is only in the log, and
+    // is written before `sandbox` is dropped.
     if let Err(failure) = relay.instrument(span.clone()).await {
         log.fail(failure);
     }
