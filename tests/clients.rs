@@ -62,7 +62,7 @@ fn openssh_works_under_a_tcp_rule_and_fails_at_once_without_one() {
 #[test]
 fn node_and_python_work_with_no_setup_and_a_secure_websocket_is_scanned_and_masked() {
     let web = Origin::start();
-    let (sockets, heard) = crate::websockets::echo();
+    let (sockets, heard) = echo::echo();
     let rules = [r#"allowed_destinations = [{ host = "*.example.test" }]"#, INJECT].concat();
     let home = Home::reaching(&sockets, &rules);
     home.attach("web", &web.listed_as("web.example.test"));

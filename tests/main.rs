@@ -42,4 +42,3 @@ mod thresholds;
 mod tools;
 mod top;
 mod upgrade;
-mod websockets;

@@ -90,7 +90,7 @@ impl Server {
             if let Some(excess) =
                 resident().and_then(|it| it.checked_sub(allowed.unwrap_or(DEFAULT_MEMORY)))
             {
-                self.gateway.shed(excess as usize);
+                self.gateway.evict_heaviest(excess as usize);
             }
         }
     }

@@ -1,10 +1,12 @@
 //! What the tests share: a home, commands in it, and waiting for a condition.
 
 mod command;
+pub(crate) mod echo;
 pub(crate) mod network;
 pub(crate) mod origin;
 pub(crate) mod servers;
 pub(crate) mod terminal;
+mod text;
 
 use std::ffi::OsString;
 use std::io::{Read, Write};
@@ -19,16 +21,12 @@ use origin::Origin;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
+pub(crate) use text::*;
 
 pub(crate) const HOST: &str = "api.example.test";
 pub(crate) const TOKEN: &str = "real-token-5f1c9e27";
 /// How long any condition may take to come about, on a busy machine.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
-
-/// A key that the built-in patterns know, assembled here so that this file is not taken for a leak.
-pub(crate) fn leaked_key() -> String {
-    format!("ghp_{}", "Zq7Xw3Lk9".repeat(4))
-}
 
 /// One device. Whatever it has started is ended when it is dropped.
 pub(crate) struct Home {

@@ -19,17 +19,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use http::{Request, Response};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use http::Response;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use tokio_tungstenite::tungstenite::{self, Message};
 use umbra_attest::{Edition, Emulator};
 
 use crate::harness::origin::{Origin, whole};
 use crate::harness::*;
-use crate::secrets::compress;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -88,11 +85,6 @@ impl Home {
         let peaks = Vec::from_iter(nodes.map(|it| kibibytes(it.pid as i32, "VmHWM") as usize));
         assert!(peaks.iter().max().unwrap() * KIB < NODE_MEMORY, "nodes peaked at {peaks:?} KiB");
     }
-
-    /// Sends `request` from the sandbox. Any response other than a 200 counts as a refusal.
-    fn send(&self, request: impl AsRef<[u8]>) -> Verdict {
-        exchange(self.connect(80), request.as_ref())
-    }
 }
 
 fn exchange(stream: TcpStream, request: &[u8]) -> Verdict {
@@ -104,15 +96,6 @@ fn exchange(stream: TcpStream, request: &[u8]) -> Verdict {
         response
     });
     if response.starts_with("HTTP/1.1 200") { Ok(()) } else { Err(response) }
-}
-
-fn get(path: &str, headers: &str) -> String {
-    format!("GET {path} HTTP/1.1\r\nHost: {HOST}\r\nConnection: close\r\n{headers}\r\n")
-}
-
-fn post(path: &str, headers: &str, body: &[u8]) -> Vec<u8> {
-    let head = get(path, &format!("{headers}\r\nContent-Length: {}\r\n", body.len()));
-    [head.replacen("GET", "POST", 1).as_bytes(), body].concat()
 }
 
 fn x(length: usize) -> String {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use serde_json::json;
-use umbra_gateway::DryRun;
+use umbra_gateway::{DryRun, SecretOwner};
 use umbra_rules::{Layer, Method, Name, Policy, Reason, Refusal, Target};
 
 use crate::context::Context;
@@ -62,9 +62,9 @@ impl Check {
         let (policy, owner) = self.policy(context).await?;
         let verdict = match target {
             Ok(target) => {
-                let owner = owner.as_ref().map(|(team, owner)| (&**team, owner));
+                let owner = owner.as_ref().map(|(team, member)| SecretOwner { team, member });
                 let body = body.map(|it| it.to_vec()).unwrap_or_default();
-                umbra_gateway::dry_run(&policy, owner, (&target, &resource), headers, body.into())
+                umbra_gateway::dry_run(&policy, owner, &target, &resource, headers, body.into())
                     .await
             }
             Err(why) => Err(Refusal::new(Reason::AmbiguousRequest, why.0)),
