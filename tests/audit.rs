@@ -148,7 +148,7 @@ fn a_follower_sees_each_request_once_though_gateways_come_and_go() {
     home.ok("cvm launch third --role gateway");
     home.ok("cvm terminate gateway --yes");
     home.ok("cvm terminate second --yes");
-    home.curl(&format!("{URL}after"));
+    eventually("there is a gateway", || home.curl(&format!("{URL}after")).contains(" 403 "));
     lines += &follower.expect("/after");
     assert_eq!(lines.lines().count(), 4, "{lines}");
 }

@@ -93,7 +93,7 @@ fn copy_back_neither_loses_work_nor_wrecks_or_blinds_the_repository() {
             .ok(),
         "second\nrewritten\n"
     );
-    copy_back(&home, "--ttl 20s", "echo late >late; sleep 600").fails(255, "time to live");
+    copy_back(&home, "--ttl 30s", "echo late >late; sleep 600").fails(255, "time to live");
     assert!(home.file("project/late").exists());
 }
 

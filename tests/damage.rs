@@ -99,7 +99,6 @@ fn is_refilled_by_its_peer(cvm: &str) {
 
 /// A team that has made one request. In its own network, nobody takes a port while its node is down.
 fn team_apart() -> (Machine, Origin, Home) {
-    Home::new().ok("image build sandbox");
     let machine = Machine::new();
     let origin = machine.inside(Origin::start);
     let home = machine.home();

@@ -19,7 +19,6 @@ fn fixture(name: &str) -> PathBuf {
 
 #[test]
 fn the_team_that_version_1_stored_opens_whole_and_goes_on_working() {
-    Home::new().ok("image build sandbox");
     // In a network of its own, the ports that it remembers are nobody else's.
     let machine = Machine::new();
     let origin = machine.inside(|| {

@@ -135,13 +135,14 @@ fn a_sandbox_past_its_log_budget_is_slowed_and_another_is_not() {
     let home = Home::up();
     home.ok("cvm launch quiet");
     home.ok("team set log-budget 20 --wait");
-    let curl = |cvm: &str, urls: &str| {
-        home.run(&format!("ssh --cvm {cvm} -- curl -sm 5 -o /dev/null '{URL}{urls}'")).code
+    // At 20 an hour, a request that is slowed waits three minutes, which outlasts either timeout.
+    let curl = |cvm: &str, urls: &str, timeout: u32| {
+        home.run(&format!("ssh --cvm {cvm} -- curl -sm {timeout} -o /dev/null '{URL}{urls}'")).code
     };
-    assert_eq!(curl("dev", "[1-20]"), Some(0));
-    assert_eq!(curl("dev", "over"), Some(28));
-    assert_eq!(curl("quiet", ""), Some(0));
+    assert_eq!(curl("dev", "[1-20]", 30), Some(0));
+    assert_eq!(curl("dev", "over", 5), Some(28));
+    assert_eq!(curl("quiet", "", 30), Some(0));
     assert_eq!(column(&home.json("audit events --action log.slow"), "target"), ["dev"]);
     home.ok("team set log-budget 5000000 --wait");
-    assert_eq!(curl("dev", "again"), Some(0));
+    assert_eq!(curl("dev", "again", 30), Some(0));
 }

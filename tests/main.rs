@@ -2,6 +2,9 @@
 //! They run real sandboxes, and so need root.
 #![cfg(test)]
 
+// Tests start in the order of their names. These build a second sandbox image, so they start first.
+#[path = "rootless.rs"]
+mod _rootless;
 mod admission;
 mod agents;
 mod attestation;
@@ -30,7 +33,6 @@ mod policy;
 mod protocols;
 mod recovery;
 mod requests;
-mod rootless;
 mod runs;
 mod secrets;
 mod sessions;

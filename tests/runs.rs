@@ -10,7 +10,7 @@ use crate::harness::*;
 fn a_throwaway_cvm_ends_at_its_time_to_live_even_if_run_was_killed() {
     let home = Home::new();
     home.ok("run -- true");
-    let mut run = home.spawn("run --ttl 15s -- sh -c 'echo in; sleep 600'");
+    let mut run = home.spawn("run --ttl 30s -- sh -c 'echo in; sleep 600'");
     run.expect("in\n");
     let node = home.json("cvm list")[1]["pid"].as_i64().unwrap() as i32;
     let sandbox = home.sandbox_pid();
@@ -53,7 +53,7 @@ fn the_work_of_a_killed_run_outlasts_its_time_to_live_takes_no_quota_and_is_coll
     home.laptop(PROJECT).ok();
     home.ok("run -- true");
     home.ok("quota set 1");
-    let run = working(&home, "--ttl 15s");
+    let run = working(&home, "--ttl 30s");
     assert_eq!(home.json("status")["uncollected"], serde_json::json!([]));
     let node = home.json("cvm list")[1]["pid"].as_i64().unwrap() as i32;
     drop(run);
@@ -103,7 +103,7 @@ fn a_laptop_that_sleeps_past_the_time_to_live_gets_the_work_from_a_host_when_it_
     let _host = server.daemon("host run --ticket-file ticket");
     home.ok("cvm launch --role gateway");
     home.laptop(PROJECT).ok();
-    let run = working(home, "--ttl 15s");
+    let run = working(home, "--ttl 30s");
     let process = Pid::from_child(&run.0);
     kill_process(process, Signal::STOP).unwrap();
     eventually("the host has stopped it", || server.running_sandbox().is_none());

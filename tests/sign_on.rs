@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::json;
 
+use crate::harness::network::in_private_network;
 use crate::harness::*;
 
 /// It makes a new key each time that it starts. Whoever the `x-account` header names logs in.
@@ -66,39 +67,41 @@ fn team_with(issuer: &str) -> (Home, String) {
 
 #[test]
 fn an_account_that_the_charter_names_joins_and_its_login_outlives_the_issuer_and_its_keys() {
-    let (running, issuer) = provider("0");
-    let (alice, login) = team_with(&issuer);
-    laptop_of("eve@elsewhere.test").run(&login).fails(2, "does not let this account join");
-    laptop_of("nobody").run(&login).fails(2, "access_denied");
-    alice.run("team set oidc-issuer http://id.example.test").fails(1, "not an https URL");
-    alice.run(&login.replace("auth login", "join")).fails(1, "umbra auth login");
-    let bob = laptop_of("bob@example.test");
-    let joined = bob.json(&login);
-    assert_eq!(
-        [&joined["member"], &joined["role"], &joined["account"]],
-        ["bob", "developer", "bob@example.test"]
-    );
-    assert_eq!(bob.json("profile create mine")["state"], "proposed");
-    bob.run("invite --device").fails(2, "umbra auth login");
+    in_private_network(|| {
+        let (running, issuer) = provider("0");
+        let (alice, login) = team_with(&issuer);
+        laptop_of("eve@elsewhere.test").run(&login).fails(2, "does not let this account join");
+        laptop_of("nobody").run(&login).fails(2, "access_denied");
+        alice.run("team set oidc-issuer http://id.example.test").fails(1, "not an https URL");
+        alice.run(&login.replace("auth login", "join")).fails(1, "umbra auth login");
+        let bob = laptop_of("bob@example.test");
+        let joined = bob.json(&login);
+        assert_eq!(
+            [&joined["member"], &joined["role"], &joined["account"]],
+            ["bob", "developer", "bob@example.test"]
+        );
+        assert_eq!(bob.json("profile create mine")["state"], "proposed");
+        bob.run("invite --device").fails(2, "umbra auth login");
 
-    drop(running);
-    let auditor = alice.invite("ann --role auditor");
-    assert_eq!(column(&auditor.json("--offline member list"), "name"), ["alice", "ann", "bob"]);
-    let _rotated = provider(issuer.rsplit(':').next().unwrap());
-    let second = laptop_of("bob@example.test");
-    second.run(&login).fails(2, "umbra auth update-keys");
-    alice.ok("doctor").has("keys have changed");
-    let update = bob.json("auth update-keys");
-    assert_eq!(update["state"], "proposed");
-    alice.ok(&format!("proposal approve {}", update["record"].as_str().unwrap()));
-    second.ok(&login);
-    bob.ok("sync");
-    assert_eq!(column(&auditor.json("member list"), "devices"), ["1", "1", "2"]);
+        drop(running);
+        let auditor = alice.invite("ann --role auditor");
+        assert_eq!(column(&auditor.json("--offline member list"), "name"), ["alice", "ann", "bob"]);
+        let _rotated = provider(issuer.rsplit(':').next().unwrap());
+        let second = laptop_of("bob@example.test");
+        second.run(&login).fails(2, "umbra auth update-keys");
+        alice.ok("doctor").has("keys have changed");
+        let update = bob.json("auth update-keys");
+        assert_eq!(update["state"], "proposed");
+        alice.ok(&format!("proposal approve {}", update["record"].as_str().unwrap()));
+        second.ok(&login);
+        bob.ok("sync");
+        assert_eq!(column(&auditor.json("member list"), "devices"), ["1", "1", "2"]);
 
-    alice.ok("member remove bob --yes");
-    bob.run("auth login").fails(2, "removed");
-    laptop_of("bob@example.test").run(&login).fails(2, "removed");
-    laptop_of("carol@example.test").ok(&login);
+        alice.ok("member remove bob --yes");
+        bob.run("auth login").fails(2, "removed");
+        laptop_of("bob@example.test").run(&login).fails(2, "removed");
+        laptop_of("carol@example.test").ok(&login);
+    });
 }
 
 #[test]

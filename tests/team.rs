@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+use crate::harness::network::in_private_network;
 use crate::harness::origin::Origin;
 use crate::harness::*;
 
@@ -44,36 +45,38 @@ fn a_ticket_works_once_even_wrapped_and_otherwise_says_why_not() {
 
 #[test]
 fn a_ticket_redeemed_on_both_sides_of_a_partition_waits_for_its_issuer() {
-    let alice = Home::founded();
-    alice.ok("cvm launch second --role gateway");
-    let ticket = alice.ok("invite bob --wait");
-    let bob = Home::new();
-    let thief = Home::new();
-    for (side, newcomer) in [&bob, &thief].into_iter().enumerate() {
-        alice.ok("down");
-        // Started by hand, so that Alice carries nothing from one side to the other.
-        let ticket_of = |path: &std::path::PathBuf| path.ends_with("ticket");
-        let node_home = files_in(&alice.path())
-            .into_iter()
-            .filter(ticket_of)
-            .nth(side)
-            .unwrap()
-            .with_file_name("");
-        let host = Home::new().with("UMBRA_HOME", node_home.display());
-        let _node = host.node(std::fs::read(node_home.join("ticket")).unwrap(), "");
-        newcomer.feed("join -", &ticket).ok();
-    }
-    alice.ok("up");
-    eventually("both uses are known", || {
-        column(&alice.json("device list"), "state") == ["active", "waiting", "waiting"]
-    });
-    bob.run("status").fails(2, "redeemed twice");
+    in_private_network(|| {
+        let alice = Home::founded();
+        alice.ok("cvm launch second --role gateway");
+        let ticket = alice.ok("invite bob --wait");
+        let bob = Home::new();
+        let thief = Home::new();
+        for (side, newcomer) in [&bob, &thief].into_iter().enumerate() {
+            alice.ok("down");
+            // Started by hand, so that Alice carries nothing from one side to the other.
+            let ticket_of = |path: &std::path::PathBuf| path.ends_with("ticket");
+            let node_home = files_in(&alice.path())
+                .into_iter()
+                .filter(ticket_of)
+                .nth(side)
+                .unwrap()
+                .with_file_name("");
+            let host = Home::new().with("UMBRA_HOME", node_home.display());
+            let _node = host.node(std::fs::read(node_home.join("ticket")).unwrap(), "");
+            newcomer.feed("join -", &ticket).ok();
+        }
+        alice.ok("up");
+        eventually("both uses are known", || {
+            column(&alice.json("device list"), "state") == ["active", "waiting", "waiting"]
+        });
+        bob.run("status").fails(2, "redeemed twice");
 
-    let own = bob.json("--offline device list");
-    let own = own.as_array().unwrap().iter().find(|device| device["current"] == true).unwrap();
-    alice.ok(&format!("device choose {} --wait", own["id"].as_str().unwrap()));
-    assert_eq!(bob.json("status")["member"], "bob");
-    thief.run("status").fails(2, "removed");
+        let own = bob.json("--offline device list");
+        let own = own.as_array().unwrap().iter().find(|device| device["current"] == true).unwrap();
+        alice.ok(&format!("device choose {} --wait", own["id"].as_str().unwrap()));
+        assert_eq!(bob.json("status")["member"], "bob");
+        thief.run("status").fails(2, "removed");
+    });
 }
 
 #[test]
@@ -187,32 +190,34 @@ fn auditors_read_bots_need_no_setup_and_quotas_hold() {
 
 #[test]
 fn a_node_and_a_device_that_were_away_catch_up_past_changes_of_admins_and_images() {
-    let alice = Home::founded();
-    let bob = alice.invite("bob");
-    bob.ok("cvm launch");
-    let gateway = alice.address("gateway");
-    let dev = bob.cvm("dev")["id"].clone();
-    bob.ok("down");
+    in_private_network(|| {
+        let alice = Home::founded();
+        let bob = alice.invite("bob");
+        bob.ok("cvm launch");
+        let gateway = alice.address("gateway");
+        let dev = bob.cvm("dev")["id"].clone();
+        bob.ok("down");
 
-    let carol = alice.invite("carol --role admin");
-    carol.ok("image trust next");
-    let ticket = carol.ok("cvm launch new --role gateway --image next --provider manual");
-    carol.ok("member remove alice --yes");
-    carol.ok("profile create later");
-    // The new gateway is told everything, and then takes the old one's place and address.
-    let host = Home::new();
-    let first_boot = host.node(&ticket, "");
-    eventually("the new gateway runs", || carol.cvm("new")["state"] == "running");
-    carol.ok("cvm terminate gateway --yes --wait");
-    alice.ok("down");
-    drop(first_boot);
-    let listen = gateway.split("/p2p/").next().unwrap();
-    let _second_boot = host.node(&ticket, &format!("--listen {listen}"));
+        let carol = alice.invite("carol --role admin");
+        carol.ok("image trust next");
+        let ticket = carol.ok("cvm launch new --role gateway --image next --provider manual");
+        carol.ok("member remove alice --yes");
+        carol.ok("profile create later");
+        // The new gateway is told everything, and then takes the old one's place and address.
+        let host = Home::new();
+        let first_boot = host.node(&ticket, "");
+        eventually("the new gateway runs", || carol.cvm("new")["state"] == "running");
+        carol.ok("cvm terminate gateway --yes --wait");
+        alice.ok("down");
+        drop(first_boot);
+        let listen = gateway.split("/p2p/").next().unwrap();
+        let _second_boot = host.node(&ticket, &format!("--listen {listen}"));
 
-    eventually("the device has caught up", || bob.run("profile list").stdout.contains("later"));
-    bob.ok("up");
-    assert_eq!(bob.cvm("dev")["id"], dev);
-    bob.curl("https://api.example.test/").refused("destination_not_allowed");
+        eventually("the device has caught up", || bob.run("profile list").stdout.contains("later"));
+        bob.ok("up");
+        assert_eq!(bob.cvm("dev")["id"], dev);
+        bob.curl("https://api.example.test/").refused("destination_not_allowed");
+    });
 }
 
 #[test]

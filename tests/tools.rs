@@ -1,8 +1,9 @@
 //! The laptop's own tools on a sandbox.
 
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 
+use crate::harness::network::in_private_network;
 use crate::harness::terminal::Terminal;
 use crate::harness::*;
 
@@ -59,18 +60,19 @@ fn an_editor_is_opened_on_a_host_that_its_ssh_can_reach() {
 
 #[test]
 fn a_tunnel_leads_to_a_port_of_the_sandbox_also_after_its_node_has_restarted() {
-    let home = Home::up();
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    let _server = home.spawn("ssh --name web -- python3 -m http.server --bind 127.0.0.1 3000");
-    let _tunnel = home.spawn(&format!("tunnel {port}:3000"));
-    let answers = || {
-        let Ok(mut stream) = TcpStream::connect(("127.0.0.1", port)) else { return false };
-        std::io::Write::write_all(&mut stream, b"GET / HTTP/1.0\r\n\r\n").is_ok()
-            && read_all(stream).contains(".bashrc")
-    };
-    eventually("the server answers", answers);
-    home.run(&format!("tunnel {port}:1")).fails(1, "cannot listen on port");
-    home.kill("dev");
-    home.ok("cvm start dev");
-    eventually("the server answers again", answers);
+    in_private_network(|| {
+        let home = Home::up();
+        let _server = home.spawn("ssh --name web -- python3 -m http.server --bind 127.0.0.1 3000");
+        let _tunnel = home.spawn("tunnel 8000:3000");
+        let answers = || {
+            let Ok(mut stream) = TcpStream::connect("127.0.0.1:8000") else { return false };
+            std::io::Write::write_all(&mut stream, b"GET / HTTP/1.0\r\n\r\n").is_ok()
+                && read_all(stream).contains(".bashrc")
+        };
+        eventually("the server answers", answers);
+        home.run("tunnel 8000:1").fails(1, "cannot listen on port");
+        home.kill("dev");
+        home.ok("cvm start dev");
+        eventually("the server answers again", answers);
+    });
 }

@@ -55,8 +55,6 @@ pub(crate) struct Server {
 impl Site {
     /// Gives `None` if it was interrupted.
     pub(crate) fn build(nodes: usize, logs: &Path) -> Option<Self> {
-        // The machines have no way to fetch what the image is made of.
-        Home::new().ok("image build sandbox");
         let switch = Machine::switch();
         // It echoes the credential, which gives the gateways something to mask.
         let origin = switch.serve(|| {

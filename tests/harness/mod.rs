@@ -6,6 +6,7 @@ pub(crate) mod origin;
 pub(crate) mod servers;
 pub(crate) mod terminal;
 
+use std::cell::LazyCell;
 use std::ffi::OsString;
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -209,9 +210,9 @@ impl Home {
     #[track_caller]
     pub(crate) fn cvm(&self, name: &str) -> Value {
         let all = self.json("cvm list");
-        let me = self.json("--offline status")["member"].clone();
+        let me = LazyCell::new(|| self.json("--offline status")["member"].clone());
         let is_it =
-            |cvm: &&Value| cvm["name"] == name && (cvm["owner"] == me || cvm["role"] == "gateway");
+            |cvm: &&Value| cvm["name"] == name && (cvm["role"] == "gateway" || cvm["owner"] == *me);
         all.as_array().unwrap().iter().find(is_it).unwrap().clone()
     }
 
@@ -326,16 +327,25 @@ impl Home {
 impl Drop for Home {
     fn drop(&mut self) {
         self.variables.clear();
-        self.run("down --yes");
+        if self.path().exists() {
+            self.run("down --yes");
+        }
     }
 }
 
+/// Polls until `holds` returns true. A check that runs a command is expensive, so the pause grows
+/// with the cost of the check, and a waiting test leaves the processor to the others.
 #[track_caller]
 pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < PATIENCE, "never came about: {what}");
-        std::thread::sleep(Duration::from_millis(20));
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let start = Instant::now();
+        if holds() {
+            return;
+        }
+        assert!(start < deadline, "timed out waiting until {what}");
+        let pause = 3 * start.elapsed();
+        std::thread::sleep(pause.clamp(Duration::from_millis(20), Duration::from_secs(1)));
     }
 }
 

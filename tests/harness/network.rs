@@ -3,6 +3,7 @@
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 
 use super::origin::Origin;
 use super::{Home, Running, eventually};
@@ -12,6 +13,9 @@ pub(crate) struct Machine(Running);
 
 impl Machine {
     pub(crate) fn new() -> Self {
+        // A machine cannot download packages, so the sandbox image is built outside it first.
+        static IMAGE: OnceLock<String> = OnceLock::new();
+        IMAGE.get_or_init(|| Home::new().ok("image build sandbox"));
         // Its own group keeps Ctrl-C from it, since what runs on it has yet to be cleared away.
         let machine = Self(Running::lasting(
             Command::new("unshare").args(["--net", "cat"]).stdin(Stdio::piped()).process_group(0),
@@ -90,6 +94,11 @@ impl Machine {
         origin.address.set_ip([192, 0, 2, 1].into());
         origin
     }
+}
+
+/// Runs a test in a network of its own, where no other test can take a port that this one has freed.
+pub(crate) fn in_private_network(test: impl FnOnce() + Send) {
+    Machine::new().inside(test);
 }
 
 /// A node that was started by hand, and is ended when this is dropped.
