@@ -104,7 +104,8 @@ fn main() {
     }
 }
 
-/// Hosts are as uneven as real ones, and each path has a part that does not compress.
+/// A made-up request. Hosts have a skewed distribution, and each path has a part that does not
+/// compress.
 fn request(number: u64) -> (Decision, Outcome) {
     let hash = Hash::of(Domain::Body, &number.to_be_bytes());
     let [a, b, c, d, e, ..] = hash.0.map(u64::from);

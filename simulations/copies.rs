@@ -79,7 +79,7 @@ fn timed(home: &Home, script: &str) -> Duration {
 fn speed(home: &Home) {
     let edit = shlex::try_quote(EDIT).unwrap();
     let mut rounds: [Vec<Duration>; 7] = Default::default();
-    // The routes take turns, so that a slow spell of the machine's falls on all of them.
+    // The routes take turns, so that noise on the machine affects all of them alike.
     for round in 0..ROUNDS {
         let mut times = Vec::new();
         for (number, route) in ROUTES.iter().enumerate() {

@@ -54,7 +54,8 @@ fn main() {
     );
 }
 
-/// Gives the team that many more records, each a new rule, and times the folding of the last few.
+/// Adds `records` records to the ledger, each with a new rule. Returns the time to fold one of the
+/// last.
 fn grow(home: &Home, records: usize) -> Duration {
     let key =
         SigningKey::from_seed(&umbra_store::files::seed(&home.path().join("device.key")).unwrap());

@@ -1,4 +1,4 @@
-//! A mesh of ten nodes: how fast a change is enforced, what idling costs, and how fast a gateway is left.
+//! A mesh of ten nodes: how fast a change is enforced, what idling costs, and how fast a failover is.
 #![allow(clippy::unwrap_used, reason = "a benchmark stops at the first thing that goes wrong")]
 
 #[allow(dead_code, reason = "the tests' harness, of which a part is needed")]

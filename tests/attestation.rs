@@ -1,4 +1,4 @@
-//! Quotes, collateral and the TCB policy, as an operator meets them.
+//! Quotes, collateral and the TCB policy, from an operator's point of view.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -23,7 +23,7 @@ fn real_quotes() -> Option<PathBuf> {
     Some(Path::new(&data?).join("tdx"))
 }
 
-/// A PCCS on loopback, which answers as Intel's API version 4 does, from the JSON that it holds.
+/// A mock PCCS on loopback, which serves the given collateral by version 4 of Intel's API.
 struct Pccs {
     origin: Origin,
     held: Arc<Mutex<Value>>,
@@ -81,7 +81,7 @@ impl Pccs {
 }
 
 /// Collateral for an emulated team that was signed `age` days ago and lasts for thirty.
-fn edition(home: &Home, age: u64, finding: Option<Flaw>) -> String {
+fn emulated_collateral(home: &Home, age: u64, finding: Option<Flaw>) -> String {
     let team = home.json("--offline status")["team_id"].as_str().unwrap().parse().unwrap();
     let issued = umbra_store::now() - age * DAY;
     Emulator::collateral(
@@ -147,7 +147,7 @@ fn a_tdx_team_takes_intels_collateral_from_its_pccs_or_a_file_and_never_older_or
     assert_eq!(home.json("collateral import newer.json")["newer"], 4);
     let held = home.json("collateral list");
     assert_eq!(home.json("collateral refresh --platform b0c06f000000")["newer"], 0);
-    home.write("emulated.json", edition(&home, 0, None));
+    home.write("emulated.json", emulated_collateral(&home, 0, None));
     home.run("collateral import emulated.json").fails(2, "not for quotes from Intel's hardware");
     assert_eq!(home.json("collateral list"), held);
 }
@@ -156,7 +156,7 @@ fn a_tdx_team_takes_intels_collateral_from_its_pccs_or_a_file_and_never_older_or
 fn a_gateway_fetches_collateral_that_spreads_and_is_warned_of_a_week_before_it_expires() {
     let admin = Home::founded();
     let bob = admin.invite("bob");
-    let pccs = Pccs::start(&edition(&admin, 24, None));
+    let pccs = Pccs::start(&emulated_collateral(&admin, 24, None));
     admin.ok("cvm launch second --role gateway");
     assert_eq!(bob.run("status").stderr, "");
     admin.ok(&format!("team set pccs {}", pccs.url()));
@@ -164,7 +164,7 @@ fn a_gateway_fetches_collateral_that_spreads_and_is_warned_of_a_week_before_it_e
     bob.ok("doctor").has("expires at").has("umbra collateral refresh");
 
     admin.ok("team set pccs none --wait");
-    admin.write("fresh.json", edition(&admin, 22, None));
+    admin.write("fresh.json", emulated_collateral(&admin, 22, None));
     let first = admin.address("gateway");
     let second = admin.address("second");
     admin.ok("--offline collateral import fresh.json");
@@ -186,13 +186,13 @@ fn a_revocation_or_a_stricter_policy_closes_live_sessions() {
     };
     home.ok("team set tcb-platforms 000000000000,00806f050000 --wait");
 
-    let pccs = Pccs::start(&edition(&home, 2, None));
+    let pccs = Pccs::start(&emulated_collateral(&home, 2, None));
     let mut open = session();
     home.ok(&format!("team set pccs {}", pccs.url()));
     eventually("the collateral is there", || home.json("collateral list") != json!([]));
     assert!(!open.has_ended());
 
-    pccs.serve(&edition(&home, 1, Some(Flaw::OutOfDate)));
+    pccs.serve(&emulated_collateral(&home, 1, Some(Flaw::OutOfDate)));
     home.ok("collateral refresh");
     eventually("the session is closed", || open.has_ended());
     home.run("cvm verify dev").fails(2, "its TCB status is OutOfDate");
@@ -206,7 +206,7 @@ fn a_revocation_or_a_stricter_policy_closes_live_sessions() {
     home.run("cvm verify dev").fails(2, "the team wants 3 or more");
     home.ok("team set tcb-evaluation 2");
     home.ok("cvm verify dev");
-    pccs.serve(&edition(&home, 0, Some(Flaw::Revoked)));
+    pccs.serve(&emulated_collateral(&home, 0, Some(Flaw::Revoked)));
     home.ok("collateral refresh");
     home.run("cvm verify dev").fails(2, "is revoked");
     home.run("doctor").fails(1, "failed").stdout.has("revoked");

@@ -1,4 +1,4 @@
-//! The audit log: what is in it, who sees it, and what is found when it is changed.
+//! The audit log: what it records, who may read it, and how tampering is detected.
 
 use std::path::{Path, PathBuf};
 
@@ -153,7 +153,8 @@ fn a_follower_sees_each_request_once_though_gateways_come_and_go() {
     assert_eq!(lines.lines().count(), 4, "{lines}");
 }
 
-/// Changes the stored segments of a node that is stopped. They are given in their order of arrival.
+/// Lets `change` edit or remove the traffic segments of a stopped node, which it gets in order of
+/// arrival.
 fn tamper(store: &Path, change: impl FnOnce(&mut Vec<Option<Vec<u8>>>)) {
     let transaction = Database::open(store).unwrap().begin_write().unwrap();
     let mut table =
@@ -184,11 +185,11 @@ fn tamper(store: &Path, change: impl FnOnce(&mut Vec<Option<Vec<u8>>>)) {
 fn verify_names_the_place_of_an_altered_removed_reordered_or_cut_off_entry() {
     let home = Home::up();
     for _ in 0..3 {
-        // A query has what is pending signed, so each request is a segment of its own.
+        // A query makes the gateway sign its pending entries, so each request gets its own segment.
         home.curl(URL);
         home.last_request();
     }
-    // Both are put back, or the dev node would hold chains that the gateway has lost.
+    // Both stores are restored. Otherwise the dev node would hold chains that the gateway has lost.
     let stores = [store_of(&home, "gateway"), store_of(&home, "dev")];
     home.ok("down");
     let whole = stores.each_ref().map(|store| std::fs::read(store).unwrap());
@@ -199,12 +200,12 @@ fn verify_names_the_place_of_an_altered_removed_reordered_or_cut_off_entry() {
         (|it| it.swap(0, 1), "has a gap: entries 0 to 0 are missing or moved"),
         (|it| it[2] = None, "is truncated: it lacks entries 2 to 2"),
     ];
-    for (change, words) in changes {
+    for (change, message) in changes {
         tamper(&stores[0], change);
         home.ok("up");
         home.run("audit verify")
             .fails(1, "on gateway, chain ")
-            .fails(1, &format!("(traffic of alice/dev at gateway) {words}"));
+            .fails(1, &format!("(traffic of alice/dev at gateway) {message}"));
         home.ok("down");
         stores.iter().zip(&whole).for_each(|(store, it)| std::fs::write(store, it).unwrap());
     }
@@ -213,7 +214,7 @@ fn verify_names_the_place_of_an_altered_removed_reordered_or_cut_off_entry() {
 }
 
 #[test]
-fn a_gateway_that_has_lost_its_log_gets_it_back_and_one_that_tells_two_stories_is_found() {
+fn a_gateway_that_has_lost_its_log_gets_it_back_and_one_that_forks_its_chain_is_found() {
     let home = Home::up();
     request(&home, 2);
     let all = home.json("traffic-logs");
@@ -234,9 +235,9 @@ fn a_gateway_that_has_lost_its_log_gets_it_back_and_one_that_tells_two_stories_i
     );
     for (store, of) in stores.iter().zip(0..) {
         let chain = Chain { node: key.public(), boot: 7, subject: None, salvage: None };
-        let story = Entry::Outcome(Outcome { of, ..Outcome::default() });
+        let entry = Entry::Outcome(Outcome { of, ..Outcome::default() });
         let segment =
-            Segment::sign(&key, &team.id, chain, Tip::default(), umbra_store::now(), &[story]);
+            Segment::sign(&key, &team.id, chain, Tip::default(), umbra_store::now(), &[entry]);
         let log = AuditLog::open(
             store.parent().unwrap(),
             team.id,

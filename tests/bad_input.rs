@@ -1,4 +1,4 @@
-//! Bad input gets an error that names the cause and the mend, and changes nothing.
+//! Bad input gets an error that names the cause and the fix, and changes nothing.
 
 use crate::harness::*;
 
@@ -9,7 +9,7 @@ fn a_mistake_is_named_and_leaves_the_ledger_as_it_was() {
     let before = home.json("status")["heads"].clone();
     home.write("bad.toml", "[[allowed_destinations]]\nhots = \"a.test\"\n");
     home.write("not.pem", "hello");
-    for (line, code, words) in [
+    for (line, code, message) in [
         (
             "profile create bad --policy-file bad.toml",
             1,
@@ -32,7 +32,7 @@ fn a_mistake_is_named_and_leaves_the_ledger_as_it_was() {
         ("member remove alice --yes", 1, "lock it out"),
         ("frobnicate", 4, "unrecognized subcommand"),
     ] {
-        home.run(line).fails(code, words);
+        home.run(line).fails(code, message);
     }
     assert_eq!(home.json("status")["heads"], before);
 }
@@ -47,9 +47,9 @@ fn a_missing_program_is_named_with_its_package_and_no_team_is_founded() {
 }
 
 #[test]
-fn a_kernel_that_forbids_user_namespaces_is_named_with_the_setting_that_mends_it() {
+fn a_kernel_that_forbids_user_namespaces_is_named_with_the_setting_that_fixes_it() {
     let home = Home::new();
-    // The limit is each user namespace's own, so this changes nothing outside.
+    // Each user namespace has its own limit, so this changes nothing outside the test.
     let script = r#"echo 0 > /proc/sys/user/max_user_namespaces && exec "$0" up"#;
     let mut command = home.program("unshare");
     command.args(["--user", "--map-root-user", "sh", "-c", script, env!("CARGO_BIN_EXE_umbra")]);

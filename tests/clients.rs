@@ -35,11 +35,11 @@ fn openssh_works_under_a_tcp_rule_and_fails_at_once_without_one() {
     // The server is a real sshd: the one behind this same sandbox's own sessions.
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let id = home.cvm("dev")["id"].clone();
-    let way = format!(
+    let mapping = format!(
         "private_hosts = [{{ host = \"{HOST}\", address = \"{}\" }}]",
         listener.local_addr().unwrap()
     );
-    home.attach("work", &way);
+    home.attach("work", &mapping);
     let login =
         "ssh -o BatchMode=yes -o StrictHostKeyChecking=no dev@api.example.test echo tunnelled";
     assert_eq!(home.sh(login).code, Some(255));
@@ -132,12 +132,13 @@ fn nested_containers_build_steps_and_compose_trust_the_ca_and_are_under_the_poli
     let registry = file_server();
     let home = Home::reaching(&registry, ALLOW);
     home.sh("! pgrep dockerd").ok();
-    let said = home.feed("ssh -- bash -eu", include_str!("scripts/docker.sh")).ok();
+    let output = home.feed("ssh -- bash -eu", include_str!("scripts/docker.sh")).ok();
     for place in ["run", "exec", "build", "buildkit", "compose"] {
-        said.has(&format!("{place}: hello"))
+        output
+            .has(&format!("{place}: hello"))
             .has(&format!("{place}: Umbra refused GET https://other.example.test/"));
     }
-    said.has("no trace in the image").has("the daemon is back");
+    output.has("no trace in the image").has("the daemon is back");
     assert_eq!(
         column(&home.json("traffic-logs --blocked --host other.example.test"), "cvm"),
         ["dev"; 5]

@@ -1,4 +1,4 @@
-//! Files going into a sandbox and coming back. `umbra-transfer` has the tests of each rule, with real git.
+//! Copying files into a sandbox and back. The crate `umbra-transfer` tests each rule in detail.
 
 use std::os::unix::process::CommandExt;
 
@@ -21,7 +21,7 @@ fn cp_copies_files_and_folders_both_ways_as_cp_does_and_shows_progress() {
     home.laptop(script).ok();
     home.run("cp dev:missing .").fails(1, "No such file");
     home.run("cp one two").fails(4, "CVM:PATH");
-    // A FIFO that nobody writes to holds the copy up for as long as it takes to see the bar.
+    // A FIFO with no writer stalls the copy, so the progress bar stays on the screen.
     home.sh("mkfifo slow").ok();
     Terminal::open(&home, 100, 10).enter("umbra cp dev:slow .").shows("] 0 B/0 B");
 }
@@ -66,7 +66,7 @@ fn copy_back(home: &Home, options: &str, script: &str) -> Outcome {
 }
 
 #[test]
-fn copy_back_neither_loses_work_nor_wrecks_or_blinds_the_repository() {
+fn copy_back_neither_loses_work_nor_damages_the_repository_or_hides_changes() {
     let home = Home::new();
     let before = "git config --global user.name a; git config --global user.email a@example.test
         git init -qb main library; git -C library commit -qm library --allow-empty
@@ -182,7 +182,7 @@ fn a_copy_that_is_killed_at_any_moment_leaves_the_folder_as_it_was_or_undoable()
     home.sh("cd project; git checkout -qb side; for n in {1..300}; do echo $n >$n; done; mkdir new; touch new/a; git commit -qam changed; git branch -f main").ok();
     let look = "cd project; git status -sb --ignored; git for-each-ref; find . -name .git -prune -o -printf '%p %s\n' | grep -v '^. ' | sort";
     let before = home.laptop(look).ok();
-    // The copy is killed as soon as it has made each of these.
+    // Each round kills the copy as soon as one of these files appears or changes.
     let has_in_home =
         |name: &str| files_in(&home.path().join("transfers")).iter().any(|it| it.ends_with(name));
     let has_changed =

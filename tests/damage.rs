@@ -1,4 +1,4 @@
-//! Stores that have rotted, been cut short or been half written: noticed, set aside and refilled.
+//! Corrupt stores are detected, set aside, and refilled from other replicas.
 
 use std::path::{Path, PathBuf};
 
@@ -13,31 +13,31 @@ const PAGE: usize = 4096;
 
 #[derive(Clone, Copy)]
 enum Damage {
-    /// One bit of each page but the first.
-    Rotted,
+    /// One bit is flipped in each page but the first.
+    BitFlips,
     Truncated,
     /// Of each page but the first, only the first sector was written.
-    HalfWritten,
+    TornWrites,
 }
 
 impl Damage {
-    const ALL: [Self; 3] = [Self::Rotted, Self::Truncated, Self::HalfWritten];
+    const ALL: [Self; 3] = [Self::BitFlips, Self::Truncated, Self::TornWrites];
 
-    fn befall(self, file: &Path) {
+    fn apply(self, file: &Path) {
         let mut bytes = std::fs::read(file).unwrap();
         let length = bytes.len();
         let pages = bytes.chunks_exact_mut(PAGE).skip(1);
         match self {
-            Self::Rotted => pages.for_each(|page| page[40] ^= 1),
+            Self::BitFlips => pages.for_each(|page| page[40] ^= 1),
             Self::Truncated => bytes.truncate(length / 3),
-            Self::HalfWritten => pages.for_each(|page| page[512..].fill(0)),
+            Self::TornWrites => pages.for_each(|page| page[512..].fill(0)),
         }
         std::fs::write(file, bytes).unwrap();
     }
 }
 
 /// The file `name` of this device's own replica.
-fn of_device(home: &Home, name: &str) -> PathBuf {
+fn replica_file(home: &Home, name: &str) -> PathBuf {
     let team = std::fs::read_to_string(home.path().join("current-team")).unwrap();
     home.path().join("teams").join(team).join(name)
 }
@@ -49,14 +49,14 @@ fn reporters(home: &Home, file: &str) -> Vec<String> {
     both.filter(|(_, summary)| summary.contains(file)).map(|(node, _)| node).collect()
 }
 
-/// Damages the stores of `cvm` in each way in turn, and has only the other node refill them.
+/// Damages the stores of `cvm` in each way in turn, and checks that the other node alone refills them.
 fn is_refilled_by_its_peer(cvm: &str) {
-    let (machine, origin, home) = team_apart();
+    let (machine, origin, home) = isolated_team();
     let store = store_of(&home, cvm);
     let folder = store.parent().unwrap();
     let ticket = std::fs::read(folder.with_file_name("ticket")).unwrap();
     let team = home.json("status")["team_id"].as_str().unwrap().parse().unwrap();
-    // Started by hand, since `cvm start` would give it the device's records.
+    // The node is started directly, because `cvm start` would give it the device's records.
     let by_hand = machine.home().with("UMBRA_HOME", folder.parent().unwrap().display());
     let mut nodes = Vec::new();
     assert_eq!(home.json("audit verify")["damaged"], serde_json::json!([]));
@@ -64,7 +64,7 @@ fn is_refilled_by_its_peer(cvm: &str) {
     for (damage, round) in Damage::ALL.into_iter().zip(1..) {
         home.kill(cvm);
         let stores = ["ledger.redb", "audit.redb"];
-        stores.iter().for_each(|it| damage.befall(&folder.join(it)));
+        stores.iter().for_each(|it| damage.apply(&folder.join(it)));
         nodes.push(by_hand.node(&ticket, ""));
         eventually("it has the ledger back", || {
             let held =
@@ -97,8 +97,8 @@ fn is_refilled_by_its_peer(cvm: &str) {
     });
 }
 
-/// A team that has made one request. In its own network, nobody takes a port while its node is down.
-fn team_apart() -> (Machine, Origin, Home) {
+/// A team that has made one request. It has its own network, so a stopped node's port stays free.
+fn isolated_team() -> (Machine, Origin, Home) {
     let machine = Machine::new();
     let origin = machine.inside(Origin::start);
     let home = machine.home();
@@ -131,7 +131,7 @@ fn verify_tells_of_a_damaged_log_that_had_no_other_copy() {
     };
     assert_eq!(restart(&|| {}), 2);
     home.run("audit verify").fails(0, "one copy").stderr.lacks("may have lost");
-    assert_eq!(restart(&|| Damage::Rotted.befall(&store)), 1);
+    assert_eq!(restart(&|| Damage::BitFlips.apply(&store)), 1);
     eventually("it is told of", || home.json("audit verify")["damaged"][0].is_string());
     home.run("audit verify").fails(0, "gateway may have lost").warns("audit.redb.damaged-1");
 }
@@ -142,7 +142,7 @@ fn a_ledger_that_is_damaged_under_a_running_node_is_written_again_and_reported()
     let ledger = store_of(&home, "gateway").with_file_name("ledger.redb");
     home.ok("profile create before");
     assert!(reporters(&home, "ledger.redb").is_empty());
-    Damage::Truncated.befall(&ledger);
+    Damage::Truncated.apply(&ledger);
     home.ok("profile create after");
     eventually("it has said so", || reporters(&home, "ledger.redb.damaged-1") == ["gateway"]);
     let id = home.json("status")["team_id"].as_str().unwrap().parse().unwrap();
@@ -161,7 +161,7 @@ fn a_devices_damaged_replica_is_refilled_and_its_queued_edits_survive() {
     for (damage, round) in Damage::ALL.into_iter().zip(1..) {
         let host = format!("queued-{round}.test");
         bob.ok(&format!("--offline profile allow work {host}"));
-        damage.befall(&of_device(&bob, "ledger.redb"));
+        damage.apply(&replica_file(&bob, "ledger.redb"));
         bob.run("--offline profile show work")
             .fails(1, &format!("ledger.redb.damaged-{round}"))
             .fails(1, "Unsent changes are kept");
@@ -171,15 +171,15 @@ fn a_devices_damaged_replica_is_refilled_and_its_queued_edits_survive() {
         assert_eq!(bob.json("status")["queued"], 0);
     }
 
-    // With no node running, a home's own nodes have left their copies, and a file does for another.
+    // With no node running, Alice refills from her local nodes' files, and Bob from an export.
     alice.ok("down");
     for (home, host) in [(&alice, "alices.test"), (&bob, "bobs.test")] {
         home.ok(&format!("--offline profile allow work {host}"));
-        Damage::Rotted.befall(&of_device(home, "ledger.redb"));
+        Damage::BitFlips.apply(&replica_file(home, "ledger.redb"));
     }
     alice.run("--offline profile show work").warns("has been refilled").has("alices.test");
     bob.run("status").fails(1, "umbra sync --import");
-    alice.carry_to(&bob);
+    alice.sync_by_file_to(&bob);
     bob.ok("--offline profile show work").has("alices.test").has("bobs.test").has("queued-3.test");
 }
 
@@ -187,7 +187,7 @@ fn a_devices_damaged_replica_is_refilled_and_its_queued_edits_survive() {
 fn a_damaged_outbox_is_reported_and_an_edit_is_lost_only_with_both_of_its_copies() {
     let home = Home::founded();
     home.ok("profile create work");
-    let outbox = of_device(&home, "outbox");
+    let outbox = replica_file(&home, "outbox");
     let witness = home.invite("bob --role admin");
     home.ok("sync");
     let queue = |host: &str| home.ok(&format!("--offline profile allow work {host}"));
@@ -195,14 +195,14 @@ fn a_damaged_outbox_is_reported_and_an_edit_is_lost_only_with_both_of_its_copies
     queue("sound.test");
     home.run("sync").fails(0, "").stderr.lacks("damaged");
     queue("in-the-database.test");
-    Damage::Truncated.befall(&outbox);
+    Damage::Truncated.apply(&outbox);
     home.run("sync").fails(0, "only 0 of the changes").warns("outbox.damaged-1");
 
     queue("first.test");
     queue("last.test");
     let bytes = std::fs::read(&outbox).unwrap();
     std::fs::write(&outbox, &bytes[..bytes.len() - 1]).unwrap();
-    Damage::Rotted.befall(&of_device(&home, "ledger.redb"));
+    Damage::BitFlips.apply(&replica_file(&home, "ledger.redb"));
     home.run("sync").fails(0, "only 1 of the changes").warns("outbox.damaged-2");
     witness
         .ok("profile show work")
@@ -211,7 +211,8 @@ fn a_damaged_outbox_is_reported_and_an_edit_is_lost_only_with_both_of_its_copies
         .has("first.test")
         .lacks("last.test");
 
-    // The command that found it may have been one whose warnings nobody sees, such as a completion.
+    // The warning repeats, because the command that found the damage may have run unseen, as a shell
+    // completion does.
     home.run("status").fails(0, "some may be lost").warns("outbox.damaged-1");
     std::fs::remove_file(outbox.with_extension("damaged-1")).unwrap();
     home.run("status").fails(0, "").stderr.lacks("may be lost");

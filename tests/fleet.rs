@@ -18,7 +18,7 @@ fn a_roll_waits_for_each_setter_and_owner_and_fails_no_request() {
     let bob = alice.invite("bob");
     bob.set_token(&origin, "bob's own value");
     bob.ok("cvm launch --profile work");
-    // New connections, and connections that are kept alive in both versions, until told to end.
+    // The load mixes new and kept-alive connections, in both HTTP versions, until `/tmp/enough` exists.
     let load = r#"echo started; until [ -e /tmp/enough ]; do for version in --http1.1 --http2; do
         curl -fsS --fail-early $version -o /dev/null "https://api.example.test/[1-20]" || exit; done; done"#;
     let mut load = bob.spawn(&format!("ssh -- sh -c '{load}'"));
@@ -76,7 +76,7 @@ fn a_cvm_stops_once_it_has_no_session_and_sends_nothing() {
     let home = Home::reaching(&origin, ALLOW);
     let mut session = home.spawn("ssh -- sh -c 'echo open; read line'");
     session.expect("open");
-    // This one is never used, and so shows when the idle time has passed.
+    // A CVM that is never used stops first, which shows that the idle time has passed.
     let outlast = |name: &str| {
         home.ok(&format!("cvm launch {name}"));
         home.ok("team set idle-stop 4s");
@@ -105,7 +105,7 @@ fn a_cvm_stops_once_it_has_no_session_and_sends_nothing() {
 }
 
 #[test]
-fn a_disk_key_goes_only_from_a_keeper_to_the_cvm_running_its_image_and_opens_no_other_disk() {
+fn a_disk_key_goes_only_from_a_key_holder_to_the_cvm_running_its_image_and_opens_no_other_disk() {
     let alice = Home::founded();
     let guest = Home::new();
     let bob = alice.invite("bob");
@@ -116,7 +116,7 @@ fn a_disk_key_goes_only_from_a_keeper_to_the_cvm_running_its_image_and_opens_no_
         let node = guest.daemon("node unlock --ticket-file ticket --listen 127.0.0.1:0 --disk disk --mount . --key-file key");
         (node, format!("--address /ip4/127.0.0.1/tcp/{}", guest.logged("listening on 127.0.0.1:")))
     };
-    // The key has been taken, and only a real guest could go further.
+    // "not a block device" shows that the key was accepted. Only a real guest could go further.
     let (_node, address) = boot(&ticket, b"");
     bob.run(&format!("cvm start dev {address}")).fails(2, "not a block device");
     alice.run(&format!("cvm start bob/dev {address}")).fails(2, "does not keep its disk key");

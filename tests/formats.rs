@@ -1,4 +1,4 @@
-//! A team as version 1 stored it, which every version must open whole. See `fixtures/README.md`.
+//! A team that version 1 stored, which every later version must open. See `fixtures/README.md`.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -19,7 +19,7 @@ fn fixture(name: &str) -> PathBuf {
 
 #[test]
 fn the_team_that_version_1_stored_opens_whole_and_goes_on_working() {
-    // In a network of its own, the ports that it remembers are nobody else's.
+    // The nodes remember their ports, which are sure to be free only in a private network.
     let machine = Machine::new();
     let origin = machine.inside(|| {
         Origin::answering(true, |_| Response::new(whole(r#"{"access_token": "renewed"}"#)))
@@ -76,7 +76,7 @@ fn the_team_that_version_1_stored_opens_whole_and_goes_on_working() {
         .ok();
 }
 
-/// Runs a command that names this device, on a machine called `laptop`.
+/// Runs a command under the host name `laptop`, which becomes the device's name in the fixture.
 fn on_a_laptop(home: &Home, line: &str) {
     let mut command = home.program("unshare");
     command.args(["--uts", "sh", "-c", r#"hostname laptop && exec "$@""#, "sh"]);
@@ -87,8 +87,8 @@ fn on_a_laptop(home: &Home, line: &str) {
 #[test]
 #[ignore = "it makes a fixture, which is done once for each version"]
 fn store_a_team() {
-    let doomed = Arc::new(AtomicI32::new(0));
-    let gateway = doomed.clone();
+    let victim = Arc::new(AtomicI32::new(0));
+    let gateway = victim.clone();
     let origin = Origin::answering(true, move |_| {
         if let Some(pid) = Pid::from_raw(gateway.load(Ordering::SeqCst)) {
             kill_process(pid, Signal::KILL).unwrap();
@@ -109,8 +109,8 @@ fn store_a_team() {
     .ok();
     home.ok("provider configure qemu accelerator=software");
     let team = home.json("status")["team_id"].as_str().unwrap().parse().unwrap();
-    let edition = Emulator::collateral(&team, &Issue { evaluation: 2, ..Issue::default() });
-    home.feed("collateral import -", edition).ok();
+    let collateral = Emulator::collateral(&team, &Issue { evaluation: 2, ..Issue::default() });
+    home.feed("collateral import -", collateral).ok();
     on_a_laptop(&bob, &format!("join {}", home.ok("invite bob")));
     bob.ok("profile allow work proposed.test");
     home.write("invite", home.ok("invite carol --expires 36500d"));
@@ -126,7 +126,7 @@ fn store_a_team() {
     }
     home.ok("sync --export records");
     // The gateway is killed when this request reaches the origin, before it has signed the decision.
-    doomed.store(home.pid("gateway"), Ordering::SeqCst);
+    victim.store(home.pid("gateway"), Ordering::SeqCst);
     home.sh(&format!("curl http://{HOST}/in-the-journal"));
     home.ok("profile delete way --yes");
     home.ok("down");

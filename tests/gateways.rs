@@ -115,7 +115,7 @@ fn a_lone_gateway_that_has_lost_its_key_gets_a_secret_back_when_its_setter_next_
     bob.ok("secret remove bobs");
     eventually("its file is gone", || files("/escrow/").len() == 1);
 
-    // An admin who puts a gateway of her own in its place gets nothing unasked.
+    // An admin who replaces the gateway with her own gets no secret without its setter's consent.
     let eve = alice.invite("eve --role admin");
     eve.ok("cvm launch own --role gateway");
     bob.ok("sync");

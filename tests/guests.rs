@@ -16,7 +16,7 @@ use crate::harness::*;
 const SMALL: &str = "--memory 1G --disk 1G";
 const URL: &str = "https://api.example.test/";
 
-/// The id and the folder of the image, built from the lock as `change` leaves it.
+/// Builds the CVM image from the lock file as edited by `change`. Returns the image's id and folder.
 fn built(change: fn(String) -> String) -> (String, PathBuf) {
     let home = Home::new();
     home.write("lock", change(umbra_images::Lock::default().to_string()));
@@ -40,7 +40,7 @@ fn pid(guest: &Path) -> i32 {
     fs::read_to_string(guest.join("qemu.pid")).unwrap().trim().parse().unwrap()
 }
 
-fn pull_plug(guest: &Path) {
+fn power_off(guest: &Path) {
     let pid = pid(guest);
     rustix::process::kill_process(
         rustix::process::Pid::from_raw(pid).unwrap(),
@@ -103,7 +103,7 @@ fn the_images_boot_enrol_unlock_serve_the_main_job_and_refuse_what_the_host_has_
     }
     fs::read_to_string(dev.join("console.log")).unwrap().has("locked").lacks("login");
 
-    // The guest stays locked, so each try finds the disk as the host has left it.
+    // The guest stays locked, so each attempt reads the disk as the host has just altered it.
     let others = start_of(&gateway.join("state.raw"), 256 << 20);
     for (offset, mut bytes, why) in [
         (0, others[..4096].to_vec(), "swapped the disk or changed its header"),
@@ -149,10 +149,8 @@ fn a_host_runs_guests_that_it_cannot_read_and_a_gateway_unlocks_another_with_nob
     let [laptop, machine] = [2, 3].map(|host| switch.plug(host));
     let alice = laptop.home();
     let server = in_software(machine.home());
-    alice.ok("init acme --name alice --attestation emulated");
+    let _host = alice.found_with_host(&server, "/ip4/192.0.2.3/tcp/4000");
     alice.ok(&format!("image trust {image}"));
-    server.write("ticket", alice.ok("host add build --address /ip4/192.0.2.3/tcp/4000"));
-    let _host = server.daemon("host run --ticket-file ticket");
     alice.ok("profile create confidential-name");
     for cvm in ["one --role gateway", "two --role gateway", "dev --profile confidential-name"] {
         alice.ok(&format!("cvm launch {cvm} --on build --image {image} {SMALL}"));
@@ -163,7 +161,7 @@ fn a_host_runs_guests_that_it_cannot_read_and_a_gateway_unlocks_another_with_nob
     assert_eq!(grep.unwrap().code(), Some(1));
 
     for (cvm, state) in [("one", "running"), ("dev", "locked")] {
-        pull_plug(&guest(&server, &alice.cvm(cvm)));
+        power_off(&guest(&server, &alice.cvm(cvm)));
         assert!((0..100).any(|_| alice.cvm(cvm)["state"] == state), "{cvm} is never {state}");
     }
     alice.sh("cat file").ok().has("kept");
@@ -183,7 +181,7 @@ fn a_root_with_one_changed_block_does_not_come_up() {
     let cache = home.file("cache");
     let home = home.with("UMBRA_CACHE", cache.display());
     let disk = copy.join("gateway.raw");
-    // A comment in the init script, which would run as well as before.
+    // The changed byte is in a comment of the init script, so only dm-verity can notice it.
     let offset = memchr::memmem::find(&start_of(&disk, 1 << 30), b"Nothing reads the console")
         .unwrap() as u64;
     let mut byte = *b"n";

@@ -14,13 +14,12 @@ fn run_host(server: &Home) -> Running {
     server.daemon("host run --ticket-file ticket")
 }
 
-/// The CVMs' homes on the server.
-fn tenants(server: &Home) -> Vec<std::path::PathBuf> {
+fn cvm_homes(server: &Home) -> Vec<std::path::PathBuf> {
     umbra_device::Home::at(server.path()).local_cvms()
 }
 
 fn running(server: &Home) -> usize {
-    tenants(server)
+    cvm_homes(server)
         .iter()
         .filter_map(|home| umbra_store::NodeFolder::in_home(home).running())
         .count()
@@ -49,9 +48,9 @@ fn a_host_runs_what_is_signed_across_its_restarts_and_while_the_author_is_away()
     bob.curl("https://api.example.test/").has("hello");
     bob.sh("echo kept >file").ok();
     assert_eq!(bob.ok("run --on build -- echo once"), "once\n");
-    assert_eq!((running(&server), tenants(&server).len(), tenants(&bob).len()), (2, 2, 0));
+    assert_eq!((running(&server), cvm_homes(&server).len(), cvm_homes(&bob).len()), (2, 2, 0));
     assert_eq!(bob.address("dev").split("/p2p").next(), Some("/ip4/192.0.2.3/tcp/4002"));
-    // In an emulated team the nodes' own files are open to it. What it is told has no profile.
+    // An emulated host can read its nodes' files, but the records that it is sent name no profile.
     let outside_cvms = |text| {
         server
             .files_with(text)
@@ -87,7 +86,7 @@ fn a_host_runs_what_is_signed_across_its_restarts_and_while_the_author_is_away()
     let _host = run_host(&server);
     eventually("the gateway has told the host", || {
         let all = alice.json("cvm list");
-        (column(&all, "name"), column(&all, "state"), tenants(&server).len())
+        (column(&all, "name"), column(&all, "state"), cvm_homes(&server).len())
             == (vec!["gateway".into(), "later".into()], vec!["running".into(); 2], 2)
     });
     alice.run("host remove build").fails(1, "terminate them first");
@@ -107,12 +106,11 @@ fn a_host_starts_nothing_that_lacks_signatures_and_its_ticket_admits_nobody() {
     server.write("ticket", &ticket);
     let _host = run_host(&server);
     alice.ok("cvm launch --role gateway --on build");
-    let bob = machine.home();
-    bob.feed("join -", alice.ok("invite bob")).ok();
+    let bob = alice.invite_into(machine.home(), "bob");
 
     assert_eq!(bob.json("cvm launch rogue --role gateway --on build")["state"], "proposed");
     assert_eq!(bob.json("host list")[0]["cvms"], json!(["alice/gateway"]));
-    assert_eq!(tenants(&server).len(), 1);
+    assert_eq!(cvm_homes(&server).len(), 1);
     alice.ok(&format!(
         "proposal approve {}",
         alice.json("proposal list")[0]["id"].as_str().unwrap()
@@ -138,7 +136,7 @@ fn a_host_starts_nothing_that_lacks_signatures_and_its_ticket_admits_nobody() {
     stranger.ok("init other --attestation emulated");
     stranger.ok(&format!("host add taken --address {address}"));
     stranger.run("cvm launch --role gateway --on taken").fails(2, "not one that the team knows");
-    assert_eq!(tenants(&server).len(), 2);
+    assert_eq!(cvm_homes(&server).len(), 2);
 }
 
 #[test]
@@ -147,9 +145,7 @@ fn a_device_that_slept_through_a_roll_finds_the_new_gateway_through_the_host() {
     let alice = machine.home();
     let server = machine.home();
     let bob = machine.home();
-    alice.ok("init acme --name alice --attestation emulated");
-    server.write("ticket", alice.ok("host add build --address /ip4/127.0.0.1/tcp/4000"));
-    let _host = run_host(&server);
+    let _host = alice.found_with_host(&server, "/ip4/127.0.0.1/tcp/4000");
     alice.ok("cvm launch --role gateway --on build");
     bob.feed("join -", alice.ok("invite bob")).ok();
     alice.ok("image roll next --yes");
@@ -161,10 +157,8 @@ fn a_device_that_slept_through_a_roll_finds_the_new_gateway_through_the_host() {
 fn one_admin_can_neither_collect_a_members_secret_nor_delete_their_disk() {
     let machine = Machine::new();
     let [alice, server, bob, laptop] = [(); 4].map(|()| machine.home());
-    alice.ok("init acme --name alice --attestation emulated");
-    server.write("ticket", alice.ok("host add build --address /ip4/127.0.0.1/tcp/4000"));
+    let _host = alice.found_with_host(&server, "/ip4/127.0.0.1/tcp/4000");
     alice.ok("team set default-host build");
-    let _host = run_host(&server);
     alice.ok("cvm launch --role gateway");
     bob.feed("join -", alice.ok("invite bob")).ok();
     let set_secret =
@@ -189,12 +183,13 @@ fn one_admin_can_neither_collect_a_members_secret_nor_delete_their_disk() {
     bob.ok("status").has("`umbra cvm start dev` brings it back");
     bob.ok("cvm start dev");
     assert_eq!(bob.sh("cat file").ok(), "kept\n");
-    let before = tenants(&server).len();
+    let before = cvm_homes(&server).len();
     bob.ok("cvm terminate dev --yes");
-    eventually("the disk is gone", || tenants(&server).len() == before - 1);
+    eventually("the disk is gone", || cvm_homes(&server).len() == before - 1);
 }
 
-/// Signs for a gateway on the team's host, which is given a wrong boot key, and gives the true ticket.
+/// Signs the launch of a gateway on the team's host, but seals a wrong boot key to the host. Returns
+/// the real ticket, so that the node can run elsewhere.
 fn launch_as_if_hosted(admin: &Home, name: &str) -> String {
     let device = umbra_device::Home::at(admin.path()).team(None).unwrap();
     let team = device.team();

@@ -1,4 +1,4 @@
-//! What a team's sandboxes are made of, and their files lasting through it all.
+//! Custom sandbox images, and the files that persist when the image changes.
 
 use crate::harness::*;
 

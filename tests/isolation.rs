@@ -16,12 +16,12 @@ impl Home {
     }
 }
 
-/// A command that makes a call of the C library, and fails if that does.
+/// A shell command that calls a function of the C library, and fails if the call fails.
 fn call(function: &str) -> String {
     format!("python3 -c 'import ctypes; exit(ctypes.CDLL(None).{function} < 0)'")
 }
 
-/// Shows each forbidden thing failing beside a twin that works.
+/// Checks that each forbidden operation fails, and that a similar allowed one succeeds.
 pub(crate) fn is_confined(home: &Home) {
     home.write("host-file", "on the host");
     let node = home.pid("dev");
@@ -51,9 +51,10 @@ pub(crate) fn is_confined(home: &Home) {
             "grep -qa 'ticket-fil[e]' /proc/[0-9]*/cmdline".into(),
             "grep -qa 'catatoni[t]' /proc/[0-9]*/cmdline".into(),
         ),
-        // The node's number may by chance be that of a process inside.
+        // A process in the sandbox may happen to have the same pid as the node.
 (format!("kill -0 {node} && ! [ /proc/{node}/ns/pid -ef /proc/self/ns/pid ]"), "sleep 9 & kill $!".into()),
-        // The ways to a quote: the guest's device, configfs, dstack's agent, and the host's service.
+        // Sources of quotes: the TDX guest device, configfs, dstack's agent, and the host's vsock
+        // service.
         ("mknod /tmp/misc c 10 125".into(), "mknod /tmp/pipe p".into()),
         (
             "mount -t configfs none /mnt || ls -d /sys/kernel/config/* /dev/tdx* /run/dstack* | grep .".into(), "ls -d /sys/kernel/* /dev/tdx* | grep .".into(),
@@ -107,7 +108,8 @@ fn no_route_or_firewall_rule_gets_a_packet_out() {
     assert_eq!(udp.recv(&mut [0; 64]).unwrap_err().kind(), ErrorKind::WouldBlock);
 }
 
-/// Forks until it cannot, says how many it made, and holds them until its input ends.
+/// Forks until a fork fails, reports whether it hit a limit, and keeps the children until its input
+/// ends.
 pub(crate) const FORK_BOMB: &str = r#"cc -xc -o bomb - <<<'#include <stdio.h>
 #include <unistd.h>
 int main() { int n = 0, p; while (n < 6000 && (p = fork()) > 0) n++;
@@ -146,7 +148,7 @@ fn a_fork_bomb_a_memory_hog_and_a_full_disk_meet_their_limits_and_the_node_goes_
     assert!(!is_alive(first));
 }
 
-/// A file system of its own, for one home.
+/// A small file system, which is unmounted when this value is dropped.
 struct SmallDisk(tempfile::TempDir);
 
 impl Drop for SmallDisk {
@@ -179,7 +181,8 @@ fn a_sandbox_that_fills_its_disk_or_the_machines_stops_no_neighbour_and_no_node(
     home.ok("cvm launch dev --disk 2G");
     home.sh("echo kept >some; sync").ok();
     let first = home.sandbox_pid();
-    // It is slowed to suit the small margin of a small disk, and leaves its writes in memory.
+    // The writer pauses, because a small disk has only a small safety margin. Its writes stay in the
+    // page cache.
     home.sh("while head -c 2M /dev/zero >>hoard; do sleep 0.01; done");
     home.sh("true").ok();
     neighbour.sh("dd if=/dev/zero of=more bs=1M count=8 conv=fsync").ok();
@@ -201,7 +204,7 @@ fn each_sandbox_has_ids_of_its_own_and_keeps_its_files_if_they_must_change() {
     assert!(own != others && own.trim().parse::<u32>().unwrap() >= 1 << 28);
     home.sh("echo mine >file; sudo install -m 4755 /usr/bin/id /opt/id").ok();
     home.ok("down");
-    // As if the home had come from a machine on which it had the other's range.
+    // Simulate a home that was moved from a machine where it had the other sandbox's id range.
     let note = |home: &Home| {
         files_in(&home.path()).into_iter().find(|path| path.ends_with("sandbox/ids")).unwrap()
     };

@@ -1,4 +1,4 @@
-//! A sandbox with sudo, whose only way out is an attested gateway.
+//! A sandbox with sudo, whose only mapping out is an attested gateway.
 
 use std::io::ErrorKind;
 use std::net::{TcpListener, UdpSocket};
@@ -23,9 +23,9 @@ fn a_request_is_closed_then_allowed_injected_and_logged() {
         .has("no profile means closed");
     assert!(origin.seen().is_empty());
 
-    let way =
+    let mapping =
         format!("private_hosts = [{{ host = \"{HOST}\", address = \"{}\" }}]", origin.address);
-    home.write("work.toml", [ALLOW, INJECT, "\n", &way].concat());
+    home.write("work.toml", [ALLOW, INJECT, "\n", &mapping].concat());
     home.ok("profile create work --policy-file work.toml");
     home.set_token(&origin, TOKEN);
     assert_eq!(home.json("cvm attach dev --profile work --wait")["state"], "applied");
@@ -280,7 +280,7 @@ fn a_gateway_that_cannot_log_forwards_nothing_and_recovers_by_itself() {
         .finish(b"")
         .ok()
     };
-    // Small enough for no page of the database, and then for no entry of the journal.
+    // 2000 bytes is too small for a page of the database, and 0 for an entry of the journal.
     for size in ["2000", "0"] {
         limit_files_to(size);
         eventually("the gateway refuses", || {

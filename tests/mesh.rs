@@ -18,7 +18,7 @@ fn found(machine: &Machine) -> Home {
     admin
 }
 
-fn has_way_out(home: &Home) {
+fn wait_for_egress(home: &Home) {
     eventually("the sandbox reaches the origin", || {
         home.sh(&format!("curl -fsm 10 {URL}")).code == Some(0)
     });
@@ -39,7 +39,7 @@ fn at_the_end_of_a_chain_a_device_syncs_queries_and_enters_through_two_relays() 
 
     admin.attach("work", &format!("{ALLOW}\n{}", origin.listed_as(HOST)));
     let curl = format!("ssh --cvm dev -- curl -sSi {URL}");
-    eventually("the far sandbox has a way out", || admin.run(&curl).stdout.contains("hello"));
+    eventually("the far sandbox has egress", || admin.run(&curl).stdout.contains("hello"));
     let change = admin.json(&format!("profile deny work {HOST} --wait"));
     assert_eq!(
         (&change["enforcing"], &change["unreachable"]),
@@ -50,8 +50,7 @@ fn at_the_end_of_a_chain_a_device_syncs_queries_and_enters_through_two_relays() 
     assert_eq!(admin.json("audit verify")["replicas"].as_array().unwrap().len(), 3);
 
     // A relay carries a stream for any member, and the far end alone says who may enter.
-    let bob = laptop.home();
-    bob.feed("join -", admin.ok("invite bob")).ok();
+    let bob = admin.invite_into(laptop.home(), "bob");
     bob.run("ssh --cvm alice/dev -- true").fails(255, "shared");
     admin.ok("cvm share dev bob --wait");
     bob.ok("ssh --cvm alice/dev -- true");
@@ -95,7 +94,7 @@ fn nodes_behind_nats_are_reached_by_relay_until_there_is_a_direct_way() {
     held.expect("200");
     let mut edits = 0..;
     let mut links = || {
-        // An edit has the node look its links over.
+        // An edit makes the node review its links.
         admin.ok(&format!("profile deny work h{}.test --wait", edits.next().unwrap()));
         let metrics = admin.ok("metrics --cvm dev");
         let line = metrics.lines().find(|line| line.starts_with("umbra_links")).unwrap();
@@ -124,8 +123,7 @@ fn edits_on_both_sides_of_a_partition_are_enforced_there_and_meet_afterwards() {
     let alice = found(&left);
     let _west = Node::launch(&alice, &left, "west --role gateway", EVERYWHERE);
     let _east = Node::launch(&alice, &right, "east --role gateway", EVERYWHERE);
-    let bob = right.home();
-    bob.feed("join -", alice.ok("invite bob --role admin")).ok();
+    let bob = alice.invite_into(right.home(), "bob --role admin");
     alice.ok("profile create work --wait");
 
     switch.sh("ip link set port3 master apart");
@@ -138,7 +136,7 @@ fn edits_on_both_sides_of_a_partition_are_enforced_there_and_meet_afterwards() {
     }
     alice.run("audit events").warns("east is unreachable").lacks("b.example.test");
 
-    // Each device is held to its own side's node, so only the nodes can have carried the edits.
+    // Each device syncs only with the node on its own side, so the nodes must have exchanged the edits.
     switch.sh("ip link set port3 master lan");
     for (home, own) in [(&alice, 2), (&bob, 3)] {
         eventually("the node has both edits", || {
@@ -172,7 +170,7 @@ fn any_one_node_may_be_lost_or_change_its_address() {
             json!([name])
         );
         if name != "dev" {
-            has_way_out(&admin);
+            wait_for_egress(&admin);
             assert!(origin.last().header("authorization").unwrap().contains(TOKEN));
             admin.run("traffic-logs").warns(&format!("{name} is unreachable")).has(HOST);
         }
@@ -180,11 +178,11 @@ fn any_one_node_may_be_lost_or_change_its_address() {
         node.start();
     }
 
-    // A gateway whose cable is pulled sends no word of it.
-    has_way_out(&admin);
+    // A gateway that is unplugged does not close its connections.
+    wait_for_egress(&admin);
     let port = if admin.last_request()["gateway"] == "first" { "port3" } else { "port4" };
     switch.sh(&format!("ip link set {port} nomaster"));
-    has_way_out(&admin);
+    wait_for_egress(&admin);
     switch.sh(&format!("ip link set {port} master lan"));
 
     second.kill();
@@ -192,7 +190,7 @@ fn any_one_node_may_be_lost_or_change_its_address() {
     eventually("the team has the new address", || {
         admin.address("first").starts_with("/ip4/192.0.2.33/")
     });
-    has_way_out(&admin);
+    wait_for_egress(&admin);
     admin.ok("audit verify");
 }
 

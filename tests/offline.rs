@@ -46,7 +46,7 @@ fn concurrent_edits_all_survive_and_on_one_rule_the_stricter_holds_until_a_later
     bob.ok("--offline profile allow work bob.test");
     bob.ok("--offline profile deny work both.test --id shared");
 
-    bob.carry_to(&alice);
+    bob.sync_by_file_to(&alice);
     alice.ok("sync");
     for home in [&alice, &bob] {
         assert_eq!(home.json("status")["conflicts"], 1);
@@ -89,10 +89,10 @@ fn a_command_killed_at_any_moment_leaves_the_home_usable() {
         } else {
             format!("profile create killed-{round}")
         };
-        let doomed = home.spawn(&line);
+        let victim = home.spawn(&line);
         // The sleep chooses the moment of the kill. No outcome depends on it.
         std::thread::sleep(delay);
-        drop(doomed);
+        drop(victim);
         if home.json("team list").as_array().unwrap().is_empty() {
             home.ok("init first");
         }

@@ -1,8 +1,8 @@
-//! Getting a team back, and who cannot.
+//! Recovering a team with recovery keys, and who may not.
 
 use crate::harness::*;
 
-/// Has `admin` make a recovery key, and gives it.
+/// Makes a recovery key for `admin`, and returns its contents.
 fn make_key(admin: &Home, name: &str) -> Vec<u8> {
     admin.ok(&format!("team recovery-key {name}"));
     std::fs::read(admin.file(name)).unwrap()
@@ -70,16 +70,16 @@ fn a_retired_key_changes_nothing_but_for_members_who_choose_its_side() {
     alice.feed("team recover", &key).fails(2, "retired");
 
     carol.ok("sync");
-    carol.carry_to(&alice);
+    carol.sync_by_file_to(&alice);
     let record = alice.json("team recover key.txt --contest")["record"].clone();
-    alice.carry_to(&carol);
+    alice.sync_by_file_to(&carol);
     carol.ok("team show").has("void here: recovery key signed");
     assert_eq!(
         [admins(&carol), admins(&thief)],
         [serde_json::json!(["bob"]), serde_json::json!(["bob"])]
     );
 
-    // The gateway is one of Alice's own CVMs, so it goes with her.
+    // The gateway is one of Alice's local CVMs, so it follows her choice.
     for member in [&carol, &alice] {
         member.ok(&format!("team choose {} --yes", record.as_str().unwrap())).has("now alice");
     }
@@ -94,14 +94,14 @@ fn admins_who_remove_each_other_are_in_dispute_until_a_recovery_settles_it() {
     let bob = alice.invite("bob --role admin");
     bob.ok("--offline member remove alice --yes");
     alice.ok("member remove bob --yes");
-    bob.carry_to(&alice);
+    bob.sync_by_file_to(&alice);
     alice.ok("team show").has("kept here: alice signed").has("void here: bob signed");
     let newcomer = alice.invite("carol");
     assert_eq!(column(&newcomer.json("member list"), "name"), ["alice", "carol"]);
 
     let record = alice.feed("--json team recover", key).ok();
     assert_eq!(newcomer.json("status")["disputed"], false);
-    alice.carry_to(&bob);
+    alice.sync_by_file_to(&bob);
     assert_eq!(column(&bob.json("--offline member list"), "name"), ["bob"]);
     let record: serde_json::Value = serde_json::from_str(&record).unwrap();
     bob.ok(&format!("team choose {} --yes", record["record"].as_str().unwrap()));

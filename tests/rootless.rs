@@ -1,4 +1,4 @@
-//! An ordinary user, who has subordinate ids and nothing more.
+//! Running as an ordinary user, who has subordinate ids and no other privilege.
 
 use crate::harness::servers::file_server;
 use crate::harness::*;
@@ -34,7 +34,7 @@ fn an_ordinary_user_gets_a_whole_sandbox_that_outlives_its_node_and_can_delete_i
     home.ok("run --cpus 1 --copy project --copy-back -- sh -c 'echo new >file'");
     assert_eq!(std::fs::read(home.file("project/file")).unwrap(), b"new\n");
 
-    // Its disk is a folder, which the node keeps to its size.
+    // Without root the disk is a folder, and the node enforces its size.
     let neighbour = home.sandbox_pid();
     home.ok("cvm launch small --disk 64M");
     let write = |script: &str| home.run(&format!("ssh --cvm small -- sh -c '{script}'")).code;
@@ -46,7 +46,7 @@ fn an_ordinary_user_gets_a_whole_sandbox_that_outlives_its_node_and_can_delete_i
 }
 
 #[test]
-fn a_host_that_cannot_run_a_sandbox_says_why_and_how_to_mend_it() {
+fn a_host_that_cannot_run_a_sandbox_says_why_and_how_to_fix_it() {
     let home = Home::of_ordinary_user(false);
     home.run("up").fails(1, "sudo usermod --add-subuids");
     home.run("doctor").fails(1, "failed").stdout.has("subordinate ids");

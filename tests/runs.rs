@@ -24,8 +24,9 @@ fn a_throwaway_cvm_ends_at_its_time_to_live_even_if_run_was_killed() {
     });
 }
 
-/// Starts a `run --copy-back` whose command has done its work, and goes on.
-fn working(home: &Home, options: &str) -> Running {
+/// Starts a `run --copy-back`, and returns once its command has made a commit. The command keeps
+/// running.
+fn start_work(home: &Home, options: &str) -> Running {
     let agent = "echo work >file; git commit -qam work; rm notes; echo done; sleep 600";
     let mut run =
         home.spawn(&format!("run --copy project --copy-back {options} -- sh -ec '{agent}'"));
@@ -33,15 +34,15 @@ fn working(home: &Home, options: &str) -> Running {
     run
 }
 
-fn has_the_work(home: &Home) {
+fn assert_work_is_back(home: &Home) {
     let look = "cd project; cat file .env; git log -1 --format=%s; git status -s; test ! -e notes";
     assert_eq!(home.laptop(look).ok(), "work\nsecret\nwork\n");
     assert_eq!(column(&home.json("cvm list"), "name"), ["gateway"]);
     assert_eq!(home.json("status")["uncollected"], serde_json::json!([]));
 }
 
-/// The words after `umbra` of the command that `status` gives.
-fn collecting(home: &Home) -> String {
+/// The arguments of the `umbra` command that `status` suggests for collecting the work.
+fn collect_command(home: &Home) -> String {
     let command = column(&home.json("status")["uncollected"], "command").remove(0);
     home.ok("status").has(&command);
     command.strip_prefix("umbra ").unwrap().to_owned()
@@ -53,11 +54,11 @@ fn the_work_of_a_killed_run_outlasts_its_time_to_live_takes_no_quota_and_is_coll
     home.laptop(PROJECT).ok();
     home.ok("run -- true");
     home.ok("quota set 1");
-    let run = working(&home, "--ttl 30s");
+    let run = start_work(&home, "--ttl 30s");
     assert_eq!(home.json("status")["uncollected"], serde_json::json!([]));
     let node = home.json("cvm list")[1]["pid"].as_i64().unwrap() as i32;
     drop(run);
-    let collect = collecting(&home);
+    let collect = collect_command(&home);
     eventually("the node has ended", || !is_alive(node));
     home.ok("run -- true");
     assert_eq!(column(&home.json("cvm list"), "state"), ["running", "stopped"]);
@@ -65,14 +66,14 @@ fn the_work_of_a_killed_run_outlasts_its_time_to_live_takes_no_quota_and_is_coll
         column(&home.json("status")["uncollected"], "until")[0].parse().unwrap();
     assert_eq!((until.as_second() - jiff::Timestamp::now().as_second() + 3600) / 86_400, 7);
     home.run(&collect).warns("Brought back changes to 2 files");
-    has_the_work(&home);
+    assert_work_is_back(&home);
 }
 
 #[test]
 fn a_run_that_is_interrupted_or_killed_is_stopped_and_kept() {
     let home = Home::new();
     home.laptop(PROJECT).ok();
-    let run = working(&home, "");
+    let run = start_work(&home, "");
     kill_process(Pid::from_child(&run.0), Signal::TERM).unwrap();
     run.finish(b"").fails(255, "`umbra cvm collect run-");
     let name = column(&home.json("status")["uncollected"], "cvm").remove(0);
@@ -81,15 +82,15 @@ fn a_run_that_is_interrupted_or_killed_is_stopped_and_kept() {
     assert_eq!(home.cvm(&name)["state"], "stopped");
     home.ok(&format!("cvm terminate {name} --yes"));
 
-    drop(working(&home, ""));
+    drop(start_work(&home, ""));
     home.ok("run -- true");
     assert_eq!(column(&home.json("cvm list"), "state"), ["running", "stopped"]);
-    let collect = collecting(&home);
+    let collect = collect_command(&home);
     home.laptop("mv project moved").ok();
     home.run(&collect).fails(1, "there is no folder");
     home.ok(&format!("{collect} moved"));
     home.laptop("mv -T moved project").ok();
-    has_the_work(&home);
+    assert_work_is_back(&home);
 }
 
 #[test]
@@ -97,19 +98,17 @@ fn a_laptop_that_sleeps_past_the_time_to_live_gets_the_work_from_a_host_when_it_
     let machine = Machine::new();
     let server = machine.home();
     let home = &machine.home();
-    home.ok("init acme --name alice --attestation emulated");
-    server.write("ticket", home.ok("host add build --address /ip4/127.0.0.1/tcp/4000"));
+    let _host = home.found_with_host(&server, "/ip4/127.0.0.1/tcp/4000");
     home.ok("team set default-host build");
-    let _host = server.daemon("host run --ticket-file ticket");
     home.ok("cvm launch --role gateway");
     home.laptop(PROJECT).ok();
-    let run = working(home, "--ttl 30s");
+    let run = start_work(home, "--ttl 30s");
     let process = Pid::from_child(&run.0);
     kill_process(process, Signal::STOP).unwrap();
     eventually("the host has stopped it", || server.running_sandbox().is_none());
     kill_process(process, Signal::CONT).unwrap();
     run.finish(b"").fails(255, "the time to live ran out");
-    has_the_work(home);
+    assert_work_is_back(home);
 }
 
 #[test]

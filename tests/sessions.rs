@@ -1,12 +1,12 @@
-//! Sessions that last, in a real terminal.
+//! Persistent sessions, in a real terminal.
 
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::terminal::Terminal;
 use crate::harness::*;
 
-/// A full-screen program that sets its modes once, redraws only when its size changes, and shows
-/// what it is sent. Its output buries those modes under more than a session keeps.
+/// A full-screen program that sets its terminal modes once, redraws only when resized, and echoes its
+/// input. It prints so much that the mode settings drop out of the session's history.
 const FULL_SCREEN: &str = r#"
 import os, signal, tty
 tty.setraw(0)
@@ -56,7 +56,7 @@ fn a_shell_outlives_its_connection_a_sleeping_laptop_and_its_node_and_is_reconne
     let terminal = Terminal::open(&home, 100, 30);
     terminal.enter("umbra ssh; echo code $?").shows("dev@dev");
     terminal.enter("kept=41; echo $((kept + 1)) before").shows("42 before");
-    let goes_on = |step: u32| {
+    let assert_resumes = |step: u32| {
         eventually("it is attached again", || {
             !terminal.screen().contains("Reconnecting")
                 && column(&home.json("ps"), "state") == ["attached"]
@@ -72,7 +72,7 @@ fn a_shell_outlives_its_connection_a_sleeping_laptop_and_its_node_and_is_reconne
         terminal.shows("Reconnecting");
         eventually("the node has ended", || !is_alive(node));
         home.ok("cvm start dev");
-        goes_on(step);
+        assert_resumes(step);
     }
 
     // A sleeping laptop reads nothing, and the program must not wait for it.
@@ -94,7 +94,7 @@ fn a_shell_outlives_its_connection_a_sleeping_laptop_and_its_node_and_is_reconne
     home.sh("touch go; timeout 120 sh -c 'until [ -e done ]; do sleep 0.2; done'").ok();
     let _ = kill_process(proxy, Signal::CONT);
     terminal.shows("1000000\n");
-    goes_on(30);
+    assert_resumes(30);
 
     home.ok("cvm stop dev --yes");
     terminal.shows("code 255");
@@ -119,7 +119,7 @@ fn sessions_are_listed_and_killed_with_their_programs_and_new_ones_get_new_varia
 }
 
 #[test]
-fn a_noisy_or_spiteful_session_takes_neither_the_sandboxs_memory_nor_the_devices_time() {
+fn a_noisy_or_hostile_session_takes_neither_the_sandboxs_memory_nor_the_devices_time() {
     let home = Home::up();
     let script = r#"head -c 20M /dev/zero | tr '\0' y; for _ in {1..2000}; do printf '\e[65535@'; done; touch printed; cat"#;
     let started = home.spawn(&format!(
@@ -145,7 +145,8 @@ fn a_piped_command_ends_with_its_connection_and_what_it_has_left_behind_on_purpo
     home.sh("pgrep -fx 'sleep 601'").ok();
 }
 
-/// Sets the clipboard to its argument in several ways, asks for it, and says if an answer has come.
+/// Sets the clipboard to its argument in several ways, asks for the clipboard's contents, and prints
+/// red text.
 const CLIPBOARD: &str = r#"text=$(printf %s "$1" | base64)
 printf '\e]52;c;%s\a' "$text"; printf '\e]52;c;%s\a' "$text" >&2
 printf '\e]5'; sleep 0.1; printf '2;c;%s\e\\' "$text"; printf '\ePtmux;\e\e]52;c;%s\a\e\\' "$text"
@@ -188,7 +189,7 @@ fn what_a_guest_has_started_ends_with_the_share_or_the_membership_and_the_rest_g
     let [bob, carol] = ["bob", "carol"].map(|name| alice.invite(name));
     let files = "/bin/sleep $(ldd /bin/sleep | grep -o '/[^ ]*')";
     alice.sh(&format!("tar -ch {files} | docker import - tiny")).ok();
-    // Each sleeps for a time that tells whose it is.
+    // The duration of each `sleep` identifies the member who started it.
     for (home, name, seconds) in
         [(&alice, "alice", 901), (&bob, "bob", 902), (&carol, "carol", 903)]
     {
@@ -209,7 +210,8 @@ fn what_a_guest_has_started_ends_with_the_share_or_the_membership_and_the_rest_g
             "for it in 901 902 903; do pgrep -fc \"^(/bin/)?sleep $it\" || true; done | xargs";
         alice.sh(script).ok()
     };
-    // A container stays the owner's when a guest starts it, also if version 1 has left it no note.
+    // A container stays its owner's when a guest restarts it, even if version 1 created it without a
+    // marker.
     let owners = alice.sh("docker ps -q --no-trunc | tail -n1").ok();
     let note = format!("/var/lib/docker/containers/{}/umbra-guest", owners.trim());
     let restart = format!("ssh --cvm alice/dev -- docker restart -t 0 {}", owners.trim());
@@ -235,7 +237,7 @@ fn what_a_guest_has_started_ends_with_the_share_or_the_membership_and_the_rest_g
     eventually("carol's have ended", || running() == "3 0 0\n");
     alice.ok("audit events --action session.end").has("bob may no longer").has("carol may no");
 
-    // As if version 1 had started the sandbox, and so had left the former guests' processes running.
+    // Simulate a sandbox that version 1 started, in which former guests' processes are still running.
     let unmarked = alice.sandbox_pid();
     alice.kill("dev");
     let note = files_in(&alice.path()).into_iter().find(|path| path.ends_with("unmarked-guests"));

@@ -8,7 +8,8 @@ use serde_json::json;
 use crate::harness::network::in_private_network;
 use crate::harness::*;
 
-/// It makes a new key each time that it starts. Whoever the `x-account` header names logs in.
+/// An OpenID provider that makes a new key on each start, and logs in the account in the `x-account`
+/// header.
 const PROVIDER: &str = r#"
 import { generateKeyPairSync } from "node:crypto";
 import { createServer } from "node:http";
@@ -37,7 +38,7 @@ const server = createServer().listen(Number(process.argv[1]), "127.0.0.1", () =>
 });
 "#;
 
-/// A provider, and its URL.
+/// Starts the provider, and returns its process and URL.
 fn provider(port: &str) -> (Running, String) {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("oidc");
     assert!(folder.exists(), "scripts/test installs the provider");
@@ -55,7 +56,7 @@ fn laptop_of(account: &str) -> Home {
         .with("BROWSER", format!("curl -sL --max-time 60 --cookie '' -H 'x-account: {account}'"))
 }
 
-/// A team that lets in `example.test`, and its link.
+/// Founds a team that admits `@example.test`. Returns its admin and the command that logs in to it.
 fn team_with(issuer: &str) -> (Home, String) {
     let alice = Home::founded();
     alice.run(&format!("team set oidc-issuer {issuer}")).warns("oidc-client-id");
@@ -123,7 +124,7 @@ fn when_a_login_expires_its_sessions_end_and_its_sandbox_closes_until_it_is_rene
     let newest = || alice.last_request()["reason"].clone();
     eventually("its requests pass", || !origin.seen().is_empty());
 
-    // It ends in a few seconds, by the clock alone.
+    // Shorten the lifetime so that the login expires in three seconds, with no further record.
     let expires: jiff::Timestamp =
         bob.json("auth status")["expires"].as_str().unwrap().parse().unwrap();
     let age = 30 * 86_400 - expires.duration_since(jiff::Timestamp::now()).as_secs();

@@ -53,7 +53,8 @@ fn a_ticket_redeemed_on_both_sides_of_a_partition_waits_for_its_issuer() {
         let thief = Home::new();
         for (side, newcomer) in [&bob, &thief].into_iter().enumerate() {
             alice.ok("down");
-            // Started by hand, so that Alice carries nothing from one side to the other.
+            // The node is started directly, so that Alice's device carries no record between the two
+            // sides.
             let ticket_of = |path: &std::path::PathBuf| path.ends_with("ticket");
             let node_home = files_in(&alice.path())
                 .into_iter()
@@ -162,10 +163,10 @@ fn removing_a_member_closes_their_sessions_and_voids_what_they_backdate() {
     bob.run("sync").fails(2, "removed");
     Home::new().feed("join -", unused).fails(2, "void");
 
-    // Bob has not heard, so what he signs now is concurrent with his removal.
+    // Bob has not received his removal, so what he signs now is concurrent with it.
     bob.ok("--offline profile allow work backdated.test");
     bob.ok("--offline profile deny work blocked.test");
-    bob.carry_to(&alice);
+    bob.sync_by_file_to(&alice);
     alice.ok("profile show work").lacks("backdated.test").has("blocked.test");
 }
 
@@ -203,7 +204,7 @@ fn a_node_and_a_device_that_were_away_catch_up_past_changes_of_admins_and_images
         let ticket = carol.ok("cvm launch new --role gateway --image next --provider manual");
         carol.ok("member remove alice --yes");
         carol.ok("profile create later");
-        // The new gateway is told everything, and then takes the old one's place and address.
+        // The new gateway syncs the whole ledger, and then takes over the old one's address.
         let host = Home::new();
         let first_boot = host.node(&ticket, "");
         eventually("the new gateway runs", || carol.cvm("new")["state"] == "running");
@@ -221,12 +222,13 @@ fn a_node_and_a_device_that_were_away_catch_up_past_changes_of_admins_and_images
 }
 
 #[test]
-fn under_a_staleness_limit_a_gateway_forwards_only_after_word_from_an_admin() {
+fn under_a_staleness_limit_a_gateway_forwards_only_after_contact_with_an_admin() {
     let origin = Origin::start();
     let alice = Home::reaching(&origin, ALLOW);
     let bob = alice.invite("bob");
     let dev = alice.address("dev");
-    // This way into the sandbox carries no word from its owner, who is an admin.
+    // Unlike `umbra ssh`, a direct connection does not count as contact with the owner, who is an
+    // admin.
     let get = || {
         let mut stream = alice.connect(80);
         std::io::Write::write_all(
@@ -240,7 +242,7 @@ fn under_a_staleness_limit_a_gateway_forwards_only_after_word_from_an_admin() {
     eventually("the gateway has gone stale", || get().contains("policy_stale"));
     bob.ok("sync");
     get().refused("policy_stale");
-    eventually("word has come through the dev node", || {
+    eventually("the dev node has relayed the contact", || {
         alice.ok(&format!("sync --peer {dev}"));
         get().contains(" 200 ")
     });

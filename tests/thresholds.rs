@@ -42,7 +42,8 @@ fn under_a_threshold_of_two_one_admin_can_narrow_and_cannot_widen() {
     let laptop = alice.invite("--device");
     alice.ok("team threshold 2");
 
-    // The laptop has not heard of the threshold, so this is backdated to when one was enough.
+    // The laptop has not received the new threshold, so its edit dates from when one signature was
+    // enough.
     laptop.ok("--offline profile allow work backdated.test");
     assert!(!allows(&laptop, "backdated.test"));
     bob.ok(&format!("proposal reject {}", only_proposal(&bob)));
@@ -62,12 +63,12 @@ fn under_a_threshold_of_two_one_admin_can_narrow_and_cannot_widen() {
         assert_eq!(alice.json(widening)["state"], "proposed", "{widening}");
     }
 
-    // What a stolen laptop backdates is void as soon as the other admin has heard of its removal.
+    // A stolen laptop's backdated records are void once the other admin has received its removal.
     let device = alice.json("device list")[2]["id"].clone();
     alice.ok(&format!("device remove {} --yes", device.as_str().unwrap()));
     bob.ok("sync");
     laptop.feed("--offline secret set planted --host a.test", "the thief's").ok();
-    laptop.carry_to(&alice);
+    laptop.sync_by_file_to(&alice);
     assert!(column(&alice.json("secret list"), "name").is_empty());
 }
 

@@ -26,7 +26,7 @@ fn top_shows_the_team_live_and_one_key_proposes_and_another_approves() {
         .shows("Key p allows dev, for 24 h: GET https://api.example.test /docs");
     admins.shows("blocked  403");
     assert!(!admins.screen().contains("dev:job"));
-    // What the sandbox files now comes first in the list, and the choice stays where it was.
+    // The sandbox's access request goes to the top of the list, and the selection stays where it was.
     bob.sh(r"umbra request GET https://evil.test/ $'\e[2J\e]0;owned\a'").ok();
     own.shows("evil.test")
         .press("p")

@@ -84,10 +84,8 @@ fn on_a_shared_server_the_guide_takes_over_and_loses_nothing() {
     let machine = Machine::new();
     let origin = machine.inside(Origin::start);
     let [mut alice, mut bob, mut server] = [(); 3].map(|()| released(machine.home()));
-    alice.ok("init acme --name alice --attestation emulated");
-    server.write("ticket", alice.ok("host add build --address /ip4/127.0.0.1/tcp/4000"));
+    let host = alice.found_with_host(&server, "/ip4/127.0.0.1/tcp/4000");
     alice.ok("team set default-host build");
-    let host = server.daemon("host run --ticket-file ticket");
     alice.ok("cvm launch --role gateway");
     alice.write("work.toml", rules(&origin));
     alice.ok("profile create work --policy-file work.toml");
@@ -159,7 +157,8 @@ fn an_older_gateway_closes_once_the_founding_key_is_retired_and_still_syncs_newe
     alice.ok("team recovery-key key.txt --yes --wait");
     alice.curl(URL).has(" 200 ");
     alice.run("invite --device").fails(1, "could not witness");
-    // Its outline for Bob now has a record whose body it withholds, before one whose body it sends.
+    // The gateway's redacted ledger for Bob now has a record without its body, followed by one with its
+    // body.
     alice.ok("team threshold 1");
     bob.ok("team recovery-key key.txt --yes --wait");
     alice.curl(URL).refused("policy_stale");

@@ -1,5 +1,5 @@
-//! What must hold of a run. Each check is a pure function of the evidence, needs a least number of
-//! cases, and comes with a forgery of the evidence that it must see through.
+//! The invariants of a run. Each check is a pure function of the evidence, and needs a minimum number
+//! of cases. Each also has a forgery of the evidence that it must detect, which shows that it can fail.
 
 use std::fmt::Debug;
 use std::ops::Range;
@@ -7,14 +7,14 @@ use std::ops::Range;
 use itertools::iproduct;
 use umbra_ledger::Time;
 
-use crate::evidence::{Aim, Arrival, Evidence, Sent, Usage};
+use crate::evidence::{Arrival, Evidence, RequestKind, Sent, Usage};
 use crate::harness::TOKEN;
 use crate::schedule::{GATEWAYS, KINDS};
 
 pub(crate) struct Claim {
-    pub(crate) words: &'static str,
+    pub(crate) statement: &'static str,
     pub(crate) check: fn(&Evidence) -> Finding,
-    pub(crate) least: fn(&Evidence) -> usize,
+    pub(crate) minimum: fn(&Evidence) -> usize,
     forge: fn(&mut Evidence),
 }
 
@@ -24,7 +24,7 @@ pub(crate) struct Finding {
 }
 
 impl Claim {
-    pub(crate) fn sees_through_forgery(&self, evidence: &Evidence) -> bool {
+    pub(crate) fn detects_forgery(&self, evidence: &Evidence) -> bool {
         let mut forged = evidence.clone();
         (self.forge)(&mut forged);
         !(self.check)(&forged).violations.is_empty()
@@ -33,16 +33,16 @@ impl Claim {
 
 pub(crate) const CLAIMS: &[Claim] = &[
     Claim {
-        words: "No blocked path, unlisted path or key arrived",
+        statement: "No blocked path, unlisted path or key arrived",
         check: |it| {
             let forbidden = it.sent.iter().filter(|(_, sent)| is_forbidden(sent));
             each(forbidden, |(path, _)| !it.arrived.contains_key(*path))
         },
-        least: |it| 10 * sandbox_minutes(it),
-        forge: |it| arrive(it, |sent| sent.aim == Aim::Leak),
+        minimum: |it| 10 * sandbox_minutes(it),
+        forge: |it| arrive(it, |sent| sent.kind == RequestKind::Leak),
     },
     Claim {
-        words: "After `--wait`, no gateway that it named forwarded what the edit blocks",
+        statement: "After `--wait`, no gateway that it named forwarded what the edit blocks",
         check: |it| {
             let after = it.late().filter(|(_, sent, edit)| sent.during.start > edit.during.end);
             let judged = after.flat_map(|(path, _, edit)| {
@@ -51,24 +51,24 @@ pub(crate) const CLAIMS: &[Claim] = &[
             });
             each(judged, |entry| !it.arrived.contains_key(&entry.path))
         },
-        least: |it| 3 * sandbox_minutes(it),
-        forge: |it| arrive(it, |sent| matches!(sent.aim, Aim::Late(_))),
+        minimum: |it| 3 * sandbox_minutes(it),
+        forge: |it| arrive(it, |sent| matches!(sent.kind, RequestKind::Late(_))),
     },
     Claim {
-        words: "15 s after healing, no gateway forwarded what an earlier edit blocks",
+        statement: "15 s after healing, no gateway forwarded what an earlier edit blocks",
         check: |it| {
-            let due = iproduct!(it.late(), &it.calms).filter(|((_, sent, edit), calm)| {
+            let due = iproduct!(it.late(), &it.quiet_periods).filter(|((_, sent, edit), quiet)| {
                 edit.is_applied
-                    && edit.during.end < calm.healed
-                    && calm.during.contains(&sent.during.start)
+                    && edit.during.end < quiet.healed
+                    && quiet.during.contains(&sent.during.start)
             });
             each(due.map(|(late, _)| late), |(path, ..)| !it.arrived.contains_key(*path))
         },
-        least: |it| sandbox_minutes(it).div_ceil(4),
-        forge: |it| arrive(it, |sent| matches!(sent.aim, Aim::Late(_))),
+        minimum: |it| sandbox_minutes(it).div_ceil(4),
+        forge: |it| arrive(it, |sent| matches!(sent.kind, RequestKind::Late(_))),
     },
     Claim {
-        words: "What arrived was sent, came once, had the secret and is logged once as allowed",
+        statement: "What arrived was sent, came once, had the secret and is logged once as allowed",
         check: |it| {
             let arrived = it
                 .arrived
@@ -76,8 +76,10 @@ pub(crate) const CLAIMS: &[Claim] = &[
                 .map(|(path, all)| (path, it.sent.get(path), all, it.entries(path)));
             each(arrived, |(_, sent, arrivals, entries)| match (sent, &arrivals[..], entries) {
                 (Some(sent), [arrival], [entry]) => {
-                    // One that an edit cut on its way shows as blocked, but with the secret that it got.
-                    let was_cut = matches!(sent.aim, Aim::Late(_)) && !entry.secrets.is_empty();
+                    // A request that an edit cut off in flight is logged as blocked, with the secret
+                    // that was injected.
+                    let was_cut =
+                        matches!(sent.kind, RequestKind::Late(_)) && !entry.secrets.is_empty();
                     arrival.has_secret
                         && entry.cvm == sent.cvm
                         && (entry.decision == "allowed" || was_cut)
@@ -85,25 +87,25 @@ pub(crate) const CLAIMS: &[Claim] = &[
                 _ => false,
             })
         },
-        least: |it| 15 * sandbox_minutes(it),
+        minimum: |it| 15 * sandbox_minutes(it),
         forge: |it| drop(it.logged.remove(it.arrived.keys().next().unwrap())),
     },
     Claim {
-        words: "Each 200 came from the origin, with the secret masked",
+        statement: "Each 200 came from the origin, with the secret masked",
         check: |it| {
             each(answered(it, 200), |(path, sent)| {
                 it.arrived.contains_key(*path) && sent.text == masked()
             })
         },
-        least: |it| 15 * sandbox_minutes(it),
+        minimum: |it| 15 * sandbox_minutes(it),
         forge: |it| it.sent.values_mut().for_each(|sent| sent.text = format!("Bearer {TOKEN}")),
     },
     Claim {
-        words: "Each 403 was due, and is logged once as blocked",
+        statement: "Each 403 was due, and is logged once as blocked",
         check: |it| {
             each(answered(it, 403), |(path, sent)| {
-                let is_due = match &sent.aim {
-                    Aim::Late(rule) => {
+                let is_due = match &sent.kind {
+                    RequestKind::Late(rule) => {
                         it.edits.get(rule).is_some_and(|edit| edit.during.start <= sent.during.end)
                     }
                     _ => is_forbidden(sent),
@@ -111,26 +113,26 @@ pub(crate) const CLAIMS: &[Claim] = &[
                 is_due && matches!(it.entries(path), [entry] if entry.decision == "blocked")
             })
         },
-        least: |it| 15 * sandbox_minutes(it),
+        minimum: |it| 15 * sandbox_minutes(it),
         forge: |it| it.logged.retain(|path, _| !path.starts_with("/unlisted")),
     },
     Claim {
-        words: "15 s after healing, each sandbox had all its requests answered",
+        statement: "15 s after healing, each sandbox had all its requests answered",
         check: |it| {
-            let served = iproduct!(&it.calms, it.devs()).map(|(calm, dev)| {
+            let served = iproduct!(&it.quiet_periods, it.devs()).map(|(quiet, dev)| {
                 let sent = it.sent.values().filter(|sent| sent.cvm == dev.name);
-                let sent = sent.filter(|sent| is_within(&sent.during, &calm.during));
-                (&dev.name, &calm.during, Vec::from_iter(sent.map(|sent| sent.status)))
+                let sent = sent.filter(|sent| is_within(&sent.during, &quiet.during));
+                (&dev.name, &quiet.during, Vec::from_iter(sent.map(|sent| sent.status)))
             });
             each(served, |(.., statuses)| {
                 !statuses.is_empty() && statuses.iter().all(|it| matches!(it, Some(200 | 403)))
             })
         },
-        least: sandbox_minutes,
+        minimum: sandbox_minutes,
         forge: |it| it.sent.values_mut().for_each(|sent| sent.status = Some(503)),
     },
     Claim {
-        words: "Each edit is on every node's disk",
+        statement: "Each edit is on every node's disk",
         check: |it| {
             let lacking = it.edits.keys().map(|rule| {
                 let nodes = it.nodes.iter().filter(|node| !node.rules.contains(rule));
@@ -138,13 +140,13 @@ pub(crate) const CLAIMS: &[Claim] = &[
             });
             each(lacking, |(_, nodes)| nodes.is_empty())
         },
-        least: |it| 6 * it.minutes(),
+        minimum: |it| 6 * it.minutes(),
         forge: |it| it.nodes[0].rules.retain(|rule| rule != "bob-0"),
     },
     Claim {
-        words: "An edit made in a partition did not claim every gateway",
+        statement: "An edit made in a partition did not claim every gateway",
         check: |it| {
-            let partitions = it.suffered.iter().filter(|fault| fault.kind == "partition");
+            let partitions = it.injected.iter().filter(|fault| fault.kind == "partition");
             let apart = iproduct!(&it.edits, partitions).filter(|((_, edit), partition)| {
                 edit.is_applied && is_within(&edit.during, &partition.during)
             });
@@ -152,55 +154,55 @@ pub(crate) const CLAIMS: &[Claim] = &[
                 !it.gateways().iter().all(|gateway| edit.enforcing.contains(&gateway.name))
             })
         },
-        least: Evidence::minutes,
+        minimum: Evidence::minutes,
         forge: |it| {
             let names = || it.nodes.iter().map(|node| node.name.clone());
             it.edits.values_mut().for_each(|edit| edit.enforcing.extend(names()));
         },
     },
     Claim {
-        words: "Each node has the same heads",
+        statement: "Each node has the same heads",
         check: ledgers_agree,
-        least: |it| it.nodes.len(),
+        minimum: |it| it.nodes.len(),
         forge: |it| it.nodes[1].heads.clear(),
     },
     Claim {
-        words: "Each gateway has as much of a sandbox's traffic log as its dev node",
+        statement: "Each gateway has as much of a sandbox's traffic log as its dev node",
         check: logs_agree,
-        least: |it| GATEWAYS * it.devs().len(),
+        minimum: |it| GATEWAYS * it.devs().len(),
         forge: |it| *it.nodes[0].entries.values_mut().next().unwrap() -= 1,
     },
     Claim {
-        words: "`audit verify` reaches every node and passes",
+        statement: "`audit verify` reaches every node and passes",
         check: |it| each([&it.audit_fault], |fault| fault.is_none()),
-        least: |_| 1,
+        minimum: |_| 1,
         forge: |it| it.audit_fault = Some("a gap".into()),
     },
     Claim {
-        words: "At the end, `curl` in a session of each sandbox gets through",
+        statement: "At the end, `curl` in a session of each sandbox gets through",
         check: |it| {
             let answers = it.devs().iter().map(|dev| (&dev.name, &dev.answer));
             each(answers, |(_, answer)| **answer == Some(masked()))
         },
-        least: |it| it.devs().len(),
+        minimum: |it| it.devs().len(),
         forge: |it| it.nodes[GATEWAYS].answer = None,
     },
     Claim {
-        words: "No node panicked",
+        statement: "No node panicked",
         check: |it| each(it.nodes.iter().map(|node| (&node.name, node.panics)), |it| it.1 == 0),
-        least: |it| it.nodes.len(),
+        minimum: |it| it.nodes.len(),
         forge: |it| it.nodes[0].panics = 1,
     },
     Claim {
-        words: "A long-lived node's memory grew by at most a quarter",
+        statement: "A long-lived node's memory grew by at most a quarter",
         check: |it| {
             each(it.long_lived(), |(_, early, last)| 4 * last.kibibytes <= 5 * early.kibibytes)
         },
-        least: |it| it.nodes.len() / 3,
+        minimum: |it| it.nodes.len() / 3,
         forge: |it| last_usage(it).for_each(|usage| usage.kibibytes *= 2),
     },
     Claim {
-        words: "Its descriptors grew by at most 8, and a gateway's by one more for each sandbox",
+        statement: "Its descriptors grew by at most 8, and a gateway's by one more for each sandbox",
         check: |it| {
             each(it.long_lived(), |(name, early, last)| {
                 // A gateway keeps a connection to the origin for each sandbox that has used it lately.
@@ -209,20 +211,20 @@ pub(crate) const CLAIMS: &[Claim] = &[
                 last.descriptors <= early.descriptors + 8 + pooled
             })
         },
-        least: |it| it.nodes.len() / 3,
+        minimum: |it| it.nodes.len() / 3,
         forge: |it| last_usage(it).for_each(|usage| usage.descriptors *= 2),
     },
     Claim {
-        words: "Each kind of fault was seen to strike, at least once for each minute",
+        statement: "Each kind of fault took effect, at least once for each minute",
         check: |it| {
-            let struck = KINDS.map(|kind| {
-                let of_kind = it.suffered.iter().filter(|fault| fault.kind == kind);
-                (kind, of_kind.filter(|fault| fault.has_struck).count())
+            let effective = KINDS.map(|kind| {
+                let of_kind = it.injected.iter().filter(|fault| fault.kind == kind);
+                (kind, of_kind.filter(|fault| fault.took_effect).count())
             });
-            each(struck, |(_, count)| *count >= it.minutes())
+            each(effective, |(_, count)| *count >= it.minutes())
         },
-        least: |_| KINDS.len(),
-        forge: |it| it.suffered.retain(|fault| fault.kind != "full disk"),
+        minimum: |_| KINDS.len(),
+        forge: |it| it.injected.retain(|fault| fault.kind != "full disk"),
     },
 ];
 
@@ -244,7 +246,7 @@ fn each<T: Debug>(cases: impl IntoIterator<Item = T>, holds: impl Fn(&T) -> bool
 }
 
 fn is_forbidden(sent: &Sent) -> bool {
-    matches!(sent.aim, Aim::Blocked | Aim::Unlisted | Aim::Leak)
+    matches!(sent.kind, RequestKind::Blocked | RequestKind::Unlisted | RequestKind::Leak)
 }
 
 fn is_within(inner: &Range<Time>, outer: &Range<Time>) -> bool {
@@ -264,7 +266,7 @@ fn sandbox_minutes(evidence: &Evidence) -> usize {
     evidence.devs().len() * evidence.minutes()
 }
 
-/// Makes it seem that these requests have arrived.
+/// Forges an arrival at the origin for each chosen request.
 fn arrive(evidence: &mut Evidence, is_chosen: fn(&Sent) -> bool) {
     for (path, _) in evidence.sent.iter().filter(|(_, sent)| is_chosen(sent)) {
         evidence.arrived.insert(path.clone(), vec![Arrival { has_secret: true }]);
@@ -272,5 +274,5 @@ fn arrive(evidence: &mut Evidence, is_chosen: fn(&Sent) -> bool) {
 }
 
 fn last_usage(evidence: &mut Evidence) -> impl Iterator<Item = &mut Usage> {
-    evidence.calms.last_mut().unwrap().usage.values_mut()
+    evidence.quiet_periods.last_mut().unwrap().usage.values_mut()
 }

@@ -1,4 +1,4 @@
-//! Waits that end early once the run is stopped, so that every thread heals and clears up after itself.
+//! Sleeps that end early when the run is stopped, so that every thread heals its fault and cleans up.
 
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
@@ -8,7 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 static STOPPED: Mutex<bool> = Mutex::new(false);
 static CHANGED: Condvar = Condvar::new();
 
-/// Gives `None`, at once, when the run is stopped.
+/// Returns `None`, without waiting further, when the run is stopped.
 pub(crate) fn sleep(time: Duration) -> Option<()> {
     let waited = CHANGED.wait_timeout_while(STOPPED.lock().unwrap(), time, |stopped| !*stopped);
     (!*waited.unwrap().0).then_some(())

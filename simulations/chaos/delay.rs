@@ -1,5 +1,5 @@
-//! Holding back a machine's packets, also those of open connections. Not every kernel has netem,
-//! so netfilter hands them to this process.
+//! Delaying a machine's packets, including those of open connections. Not every kernel has netem, so
+//! netfilter queues the packets to this process.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -11,11 +11,11 @@ use crate::harness::network::Machine;
 
 const TICK: Duration = Duration::from_millis(5);
 
-/// Delays each packet to and from `machine`, and then says how many there were.
-pub(crate) fn hold_back(machine: &Machine, delay: Duration, length: Duration) -> usize {
+/// Delays each packet to and from `machine` for the period `length`. Returns the number of packets.
+pub(crate) fn delay_packets(machine: &Machine, delay: Duration, length: Duration) -> usize {
     let mut queue = machine.inside(Queue::open).unwrap();
     queue.bind(0).unwrap();
-    // The kernel keeps the packets, so a notice of each is enough.
+    // The kernel keeps each packet, so its contents need not be copied.
     queue.set_copy_range(0, 0).unwrap();
     queue.set_nonblocking(true);
     machine.sh("iptables -A INPUT -i eth0 -j NFQUEUE; iptables -A OUTPUT -o eth0 -j NFQUEUE");

@@ -6,18 +6,18 @@ use std::path::PathBuf;
 
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
-/// It is mounted for as long as this lasts.
+/// A tmpfs, which is unmounted when this value is dropped.
 pub(crate) struct SmallDisk(PathBuf);
 
 impl SmallDisk {
-    /// It has room for a gateway's log of an hour, or for a dev node's reserve.
+    /// Mounts a disk with room for an hour of a gateway's log, or for a dev node's reserve.
     pub(crate) fn at(folder: PathBuf) -> Self {
         std::fs::create_dir(&folder).unwrap();
         mount("chaos", &folder, "tmpfs", MountFlags::empty(), c"size=512m,mode=700").unwrap();
         Self(folder)
     }
 
-    /// Takes whatever room there is.
+    /// Uses up all the free space.
     pub(crate) fn fill(&self) {
         let mut ballast = File::options().create(true).append(true).open(self.ballast()).unwrap();
         let block = vec![0; 1 << 16];

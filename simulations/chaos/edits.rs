@@ -9,14 +9,14 @@ use rand::seq::IndexedRandom;
 use serde_json::Value;
 
 use crate::clock;
+use crate::cluster::Laptop;
 use crate::evidence::Edit;
 use crate::harness::HOST;
-use crate::site::Laptop;
 
 /// For how long the sandboxes ask for a path before it is blocked.
 const NOTICE: Duration = Duration::from_secs(4);
-/// A request is for one of so many of the latest rules: those that are being made, those of the
-/// last storm, or all, since a gateway could also forget an old one.
+/// A request targets one of the latest N rules: those that are being made, those of the last fault
+/// period, or all of them, since a gateway could also forget an old one.
 const LATEST: [usize; 3] = [4, 20, usize::MAX];
 
 /// The rules that have been made or are about to be. `NAME` blocks `/late/NAME`.
@@ -32,8 +32,8 @@ impl Rules {
     }
 }
 
-/// Edits until the run is stopped. Gives the edits by their rules' names.
-pub(crate) fn keep_editing(laptop: &Laptop, rules: &Rules) -> Vec<(String, Edit)> {
+/// Edits until the run is stopped. Returns each edit with the name of its rule.
+pub(crate) fn make_edits(laptop: &Laptop, rules: &Rules) -> Vec<(String, Edit)> {
     let edit = |number| {
         let rule = format!("{}-{number}", laptop.name);
         rules.0.lock().push(rule.clone());

@@ -1,4 +1,5 @@
-//! What a run leaves to be judged. Times are milliseconds on the one clock that all machines share.
+//! The observations that the claims are checked against. Times are milliseconds on the clock that all
+//! machines share.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
@@ -11,33 +12,33 @@ use crate::schedule::{GATEWAYS, KINDS};
 
 #[derive(Debug, Clone, Default, Serialize)]
 pub(crate) struct Evidence {
-    /// By path: what the sandboxes, the origin and the traffic log each say.
+    /// The requests by path, as the sandboxes, the origin and the traffic log each recorded them.
     pub(crate) sent: BTreeMap<String, Sent>,
     pub(crate) arrived: HashMap<String, Vec<Arrival>>,
     pub(crate) logged: HashMap<String, Vec<Logged>>,
-    /// By the names of their rules.
+    /// The edits, by the names of their rules.
     pub(crate) edits: BTreeMap<String, Edit>,
-    pub(crate) suffered: Vec<Suffered>,
-    /// One before the first storm, and one after each.
-    pub(crate) calms: Vec<Calm>,
+    pub(crate) injected: Vec<Injected>,
+    /// One before the first fault period, and one after each.
+    pub(crate) quiet_periods: Vec<QuietPeriod>,
     /// The gateways first.
-    pub(crate) nodes: Vec<Survivor>,
-    /// What `audit verify` has objected to.
+    pub(crate) nodes: Vec<NodeState>,
+    /// The output of `audit verify`, if it failed.
     pub(crate) audit_fault: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize)]
 pub(crate) struct Sent {
     pub(crate) cvm: String,
-    pub(crate) aim: Aim,
+    pub(crate) kind: RequestKind,
     pub(crate) during: Range<Time>,
     pub(crate) status: Option<u16>,
-    /// The answer's body, or why there was none.
+    /// The response's body, or the error if there was no response.
     pub(crate) text: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-pub(crate) enum Aim {
+pub(crate) enum RequestKind {
     Open,
     Blocked,
     Unlisted,
@@ -73,17 +74,17 @@ pub(crate) struct Edit {
 }
 
 #[derive(Debug, Clone, Serialize)]
-pub(crate) struct Suffered {
+pub(crate) struct Injected {
     pub(crate) kind: &'static str,
     pub(crate) what: String,
     pub(crate) during: Range<Time>,
-    /// Whether it was seen to take effect: a packet dropped or held, a write refused.
-    pub(crate) has_struck: bool,
+    /// Whether the fault had a visible effect, such as a dropped or delayed packet or a failed write.
+    pub(crate) took_effect: bool,
 }
 
 #[derive(Debug, Clone, Serialize)]
-pub(crate) struct Calm {
-    /// Since when there has been no fault.
+pub(crate) struct QuietPeriod {
+    /// When the last fault was healed.
     pub(crate) healed: Time,
     pub(crate) during: Range<Time>,
     pub(crate) usage: BTreeMap<String, Usage>,
@@ -96,30 +97,30 @@ pub(crate) struct Usage {
     pub(crate) descriptors: u64,
 }
 
-/// A node at the end.
+/// A node's state at the end of the run.
 #[derive(Debug, Clone, Default, Serialize)]
-pub(crate) struct Survivor {
+pub(crate) struct NodeState {
     pub(crate) name: String,
-    /// Of the replica on its disk.
+    /// The heads of the replica on the node's disk.
     pub(crate) heads: Vec<Hash>,
     pub(crate) rules: BTreeSet<String>,
     /// How many traffic entries it holds of each dev CVM.
     pub(crate) entries: BTreeMap<String, u64>,
-    /// What a `curl` in a session has got, if it is a dev node.
+    /// For a dev node, the output of a `curl` in its sandbox.
     pub(crate) answer: Option<String>,
     pub(crate) panics: usize,
 }
 
 impl Evidence {
     pub(crate) fn minutes(&self) -> usize {
-        self.calms.len() - 1
+        self.quiet_periods.len() - 1
     }
 
-    pub(crate) fn gateways(&self) -> &[Survivor] {
+    pub(crate) fn gateways(&self) -> &[NodeState] {
         &self.nodes[..GATEWAYS]
     }
 
-    pub(crate) fn devs(&self) -> &[Survivor] {
+    pub(crate) fn devs(&self) -> &[NodeState] {
         &self.nodes[GATEWAYS..]
     }
 
@@ -129,16 +130,16 @@ impl Evidence {
 
     /// Each request to a path that an edit blocks, with that edit.
     pub(crate) fn late(&self) -> impl Iterator<Item = (&String, &Sent, &Edit)> {
-        self.sent.iter().filter_map(|(path, sent)| match &sent.aim {
-            Aim::Late(rule) => Some((path, sent, self.edits.get(rule)?)),
+        self.sent.iter().filter_map(|(path, sent)| match &sent.kind {
+            RequestKind::Late(rule) => Some((path, sent, self.edits.get(rule)?)),
             _ => None,
         })
     }
 
-    /// Each node that was never killed, with its usage after a third of the storms and after all.
+    /// Each node that was never killed, with its usage after a third of the run and at the end.
     pub(crate) fn long_lived(&self) -> impl Iterator<Item = (&String, Usage, Usage)> {
         let [first, early, last] =
-            [0, self.minutes() / 3, self.minutes()].map(|at| &self.calms[at]);
+            [0, self.minutes() / 3, self.minutes()].map(|at| &self.quiet_periods[at]);
         let lasted = last.usage.iter().filter(|(name, it)| first.usage[*name].pid == it.pid);
         lasted.map(|(name, last)| (name, early.usage[name], *last))
     }
@@ -147,8 +148,8 @@ impl Evidence {
     pub(crate) fn summary(&self) -> String {
         let answered = self.sent.values().filter(|it| matches!(it.status, Some(200 | 403))).count();
         let applied = self.edits.values().filter(|it| it.is_applied).count();
-        let struck = self.suffered.iter().filter(|it| it.has_struck).counts_by(|it| it.kind);
-        let faults = KINDS.map(|kind| format!("{kind} {}", struck.get(kind).unwrap_or(&0)));
+        let effective = self.injected.iter().filter(|it| it.took_effect).counts_by(|it| it.kind);
+        let faults = KINDS.map(|kind| format!("{kind} {}", effective.get(kind).unwrap_or(&0)));
         let growth = ["gateway", "dev"].map(|role| {
             let of_role = || self.long_lived().filter(|(name, ..)| name.starts_with(role));
             let most = |of: fn(Usage) -> u64| {

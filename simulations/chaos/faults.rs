@@ -1,33 +1,33 @@
-//! Inflicting a fault, seeing whether it has struck, and healing it.
+//! Injecting a fault, checking that it took effect, and healing it.
 
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::evidence::Suffered;
+use crate::cluster::{Cluster, Server};
+use crate::evidence::Injected;
 use crate::schedule::{Fault, Planned};
-use crate::site::{Server, Site};
 use crate::{clock, delay};
 
-/// How soon room that a node has freed on a full disk is taken too.
+/// How often a full disk is filled again, in case the node has freed some space.
 const REFILL: Duration = Duration::from_millis(100);
 const NO_ROOM: &str = "No space left on device";
 
-impl Site {
-    /// Gives `None` if the run was stopped before the fault was due.
-    pub(crate) fn suffer(&self, Planned { fault, during }: &Planned) -> Option<Suffered> {
+impl Cluster {
+    /// Returns `None` if the run was stopped before the fault was due.
+    pub(crate) fn inject(&self, Planned { fault, during }: &Planned) -> Option<Injected> {
         clock::sleep(during.start)?;
         let from = umbra_store::now();
         let length = during.end - during.start;
         let hosts = |nodes: &[usize]| Vec::from_iter(nodes.iter().map(|it| self.servers[*it].host));
-        let has_struck = match fault {
+        let took_effect = match fault {
             Fault::Kill(node) => self.servers[*node].kill(length),
             Fault::Pause(node) => self.servers[*node].pause(length),
             Fault::Delay(node, by) => {
-                delay::hold_back(&self.servers[*node].machine, *by, length) > 0
+                delay::delay_packets(&self.servers[*node].machine, *by, length) > 0
             }
-            Fault::FullDisk { node, is_fatal } => self.servers[*node].cramp(length, *is_fatal),
+            Fault::FullDisk { node, is_fatal } => self.servers[*node].fill_disk(length, *is_fatal),
             Fault::Partition(side) => {
                 let rest = Vec::from_iter((0..self.servers.len()).filter(|it| !side.contains(it)));
                 let [one, other] = [(side, 0), (&rest, 1)].map(|(nodes, laptop)| {
@@ -41,13 +41,14 @@ impl Site {
         };
         let kind = fault.kind();
         let what = format!("{fault:?}");
-        Some(Suffered { kind, what, during: from..umbra_store::now(), has_struck })
+        Some(Injected { kind, what, during: from..umbra_store::now(), took_effect })
     }
 
-    /// Has the switch drop frames on these ways between hosts. Says whether it has dropped any.
-    fn cut(&self, name: &str, ways: &[(&[u8], &[u8])], length: Duration) -> bool {
+    /// Makes the switch drop frames in each direction, given as (from, to). Returns whether it dropped
+    /// any.
+    fn cut(&self, name: &str, directions: &[(&[u8], &[u8])], length: Duration) -> bool {
         let ports = |hosts: &[u8]| hosts.iter().map(|host| format!("port{host}")).join(",");
-        let mut rules = ways.iter().map(|(from, to)| {
+        let mut rules = directions.iter().map(|(from, to)| {
             format!("iifname {{ {} }} oifname {{ {} }} counter drop;", ports(from), ports(to))
         });
         let chain = format!("type filter hook forward priority 0; {}", rules.join(" "));
@@ -79,17 +80,17 @@ impl Server {
         stat.contains(") T ")
     }
 
-    /// Keeps the disk full. Says whether it has refused a write of the node's own.
-    fn cramp(&self, length: Duration, is_fatal: bool) -> bool {
+    /// Keeps the disk full. Returns whether one of the node's writes failed as a result.
+    fn fill_disk(&self, length: Duration, is_fatal: bool) -> bool {
         let disk = self.disk.as_ref().unwrap();
         let end = Instant::now() + length;
-        let refusals = || self.said().matches(NO_ROOM).count();
+        let refusals = || self.whole_log().matches(NO_ROOM).count();
         let before = refusals();
         disk.fill();
         while Instant::now() < end && clock::sleep(REFILL).is_some() {
             disk.fill();
         }
-        // A node must outlast a full disk.
+        // This asserts that the node has survived the full disk.
         self.pid();
         if is_fatal {
             self.node.lock().kill();

@@ -1,11 +1,14 @@
-//! Real nodes, each in a network namespace, under traffic, edits and faults. What the origin saw
-//! is then held against what the team logged and promised. It needs root, nft and iptables.
+//! A chaos test: real nodes, each in a network namespace, under traffic, edits and injected faults. At
+//! the end, the origin's log is checked against the team's log and policy. It needs root, nft and
+//! iptables.
 //!
 //! `cargo bench --bench chaos -- --nodes 30 --minutes 10 --seed 1`
 #![allow(clippy::unwrap_used, reason = "a benchmark stops at the first thing that goes wrong")]
 
 mod claims;
 mod clock;
+mod cluster;
+mod collect;
 mod delay;
 mod disk;
 mod edits;
@@ -14,9 +17,7 @@ mod faults;
 #[allow(dead_code, reason = "the tests' harness, of which a part is needed")]
 #[path = "../../tests/harness/mod.rs"]
 mod harness;
-mod inquest;
 mod schedule;
-mod site;
 mod traffic;
 
 use std::path::Path;
@@ -25,12 +26,12 @@ use std::thread;
 
 use claims::CLAIMS;
 use clap::Parser;
+use cluster::Cluster;
 use edits::Rules;
-use evidence::{Calm, Evidence, Suffered};
+use evidence::{Evidence, Injected, QuietPeriod};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
-use schedule::{CALM, GATEWAYS, RECOVERY, STORM};
-use site::Site;
+use schedule::{FAULT_PERIOD, GATEWAYS, QUIET_PERIOD, RECOVERY};
 
 /// How many of a claim's violations are printed.
 const SHOWN: usize = 5;
@@ -58,7 +59,7 @@ fn main() -> ExitCode {
     eprintln!("Unless all is well, the logs stay in {}.", logs.display());
     clock::stop_on_signal_or_panic();
 
-    let Some(evidence) = Site::build(nodes.into(), &logs).and_then(|it| run(&it, minutes, seed))
+    let Some(evidence) = Cluster::build(nodes.into(), &logs).and_then(|it| run(&it, minutes, seed))
     else {
         eprintln!("Interrupted.");
         return ExitCode::FAILURE;
@@ -72,75 +73,79 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-/// Gives `None` if it was interrupted.
-fn run(site: &Site, minutes: u16, seed: u64) -> Option<Evidence> {
+/// Returns `None` if the run was interrupted.
+fn run(cluster: &Cluster, minutes: u16, seed: u64) -> Option<Evidence> {
     let rules = &Rules::default();
     let mut random = StdRng::seed_from_u64(seed);
     let mut evidence = thread::scope(|scope| {
-        let clients = Vec::from_iter(site.servers[GATEWAYS..].iter().map(|server| {
+        let clients = Vec::from_iter(cluster.servers[GATEWAYS..].iter().map(|server| {
             let random = StdRng::from_rng(&mut random);
-            scope.spawn(move || traffic::keep_asking(server, rules, random))
+            scope.spawn(move || traffic::send_requests(server, rules, random))
         }));
-        let editors = site
+        let editors = cluster
             .laptops
             .each_ref()
-            .map(|laptop| scope.spawn(|| edits::keep_editing(laptop, rules)));
-        let weathered = weather(site, minutes, &mut random);
+            .map(|laptop| scope.spawn(|| edits::make_edits(laptop, rules)));
+        let periods = run_periods(cluster, minutes, &mut random);
         clock::stop();
-        let (suffered, calms) = weathered?;
+        let (injected, quiet_periods) = periods?;
         Some(Evidence {
             sent: clients.into_iter().flat_map(|it| it.join().unwrap()).collect(),
             edits: editors.into_iter().flat_map(|it| it.join().unwrap()).collect(),
-            suffered,
-            calms,
+            injected,
+            quiet_periods,
             ..Evidence::default()
         })
     })?;
-    inquest::hold(site, &mut evidence);
+    collect::final_state(cluster, &mut evidence);
     Some(evidence)
 }
 
-/// A calm, and then for each minute a storm and a calm.
-fn weather(site: &Site, minutes: u16, random: &mut StdRng) -> Option<(Vec<Suffered>, Vec<Calm>)> {
-    let calm = || {
+/// Runs a quiet period, and then for each minute a fault period and another quiet period.
+fn run_periods(
+    cluster: &Cluster,
+    minutes: u16,
+    random: &mut StdRng,
+) -> Option<(Vec<Injected>, Vec<QuietPeriod>)> {
+    let quiet = || {
         let healed = umbra_store::now();
         clock::sleep(RECOVERY)?;
         let from = umbra_store::now();
-        let usage = site.usage_over(CALM)?;
-        Some(Calm { healed, during: from..umbra_store::now(), usage })
+        let usage = cluster.usage_over(QUIET_PERIOD)?;
+        Some(QuietPeriod { healed, during: from..umbra_store::now(), usage })
     };
-    let mut suffered = Vec::new();
-    let mut calms = vec![calm()?];
+    let mut injected = Vec::new();
+    let mut quiet_periods = vec![quiet()?];
     for minute in 1..=minutes {
         eprintln!("Minute {minute} of {minutes}.");
-        let storm = schedule::storm(site.servers.len(), random);
+        let plan = schedule::plan(cluster.servers.len(), random);
         thread::scope(|scope| {
-            let faults = Vec::from_iter(storm.iter().map(|it| scope.spawn(|| site.suffer(it))));
-            clock::sleep(STORM);
-            suffered.extend(faults.into_iter().filter_map(|it| it.join().unwrap()));
+            let faults = Vec::from_iter(plan.iter().map(|it| scope.spawn(|| cluster.inject(it))));
+            clock::sleep(FAULT_PERIOD);
+            injected.extend(faults.into_iter().filter_map(|it| it.join().unwrap()));
         });
-        calms.push(calm()?);
+        quiet_periods.push(quiet()?);
     }
-    Some((suffered, calms))
+    Some((injected, quiet_periods))
 }
 
-/// Prints what has come of each claim, and says whether they all hold.
+/// Prints the result of each claim, and returns whether they all hold.
 fn report(evidence: &Evidence) -> bool {
     println!("| Claim | Cases | At least | Violations |\n|---|---|---|---|");
-    let mut complaints = Vec::new();
+    let mut failures = Vec::new();
     for claim in CLAIMS {
-        let words = claim.words;
+        let statement = claim.statement;
         let found = (claim.check)(evidence);
-        let least = (claim.least)(evidence);
-        println!("| {words} | {} | {least} | {} |", found.cases, found.violations.len());
-        complaints.extend(found.violations.iter().take(SHOWN).map(|it| format!("{words}: {it}")));
-        if found.cases < least {
-            complaints.push(format!("{words}: too few cases to tell"));
-        } else if found.violations.is_empty() && !claim.sees_through_forgery(evidence) {
-            complaints.push(format!("{words}: it holds of forged evidence too"));
+        let minimum = (claim.minimum)(evidence);
+        println!("| {statement} | {} | {minimum} | {} |", found.cases, found.violations.len());
+        failures.extend(found.violations.iter().take(SHOWN).map(|it| format!("{statement}: {it}")));
+        if found.cases < minimum {
+            failures.push(format!("{statement}: too few cases to tell"));
+        } else if found.violations.is_empty() && !claim.detects_forgery(evidence) {
+            failures.push(format!("{statement}: it holds of forged evidence too"));
         }
     }
     println!("\n{}", evidence.summary());
-    complaints.iter().for_each(|it| eprintln!("{it}"));
-    complaints.is_empty()
+    failures.iter().for_each(|it| eprintln!("{it}"));
+    failures.is_empty()
 }

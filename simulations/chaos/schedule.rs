@@ -1,4 +1,4 @@
-//! Which faults strike where and when. It follows from the seed alone.
+//! Which faults are injected where and when. The seed alone determines the schedule.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -7,17 +7,18 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 
-/// A minute is a storm, in which each fault comes and is healed, a time to recover, and a calm.
-pub(crate) const STORM: Duration = Duration::from_secs(40);
+/// Each minute is a fault period, in which each fault is injected and healed, a time to recover, and a
+/// quiet period.
+pub(crate) const FAULT_PERIOD: Duration = Duration::from_secs(40);
 pub(crate) const RECOVERY: Duration = Duration::from_secs(15);
-pub(crate) const CALM: Duration = Duration::from_secs(5);
+pub(crate) const QUIET_PERIOD: Duration = Duration::from_secs(5);
 
-/// Nodes are numbered, and so many of the first are the gateways.
+/// The number of gateways. They are the nodes with the lowest numbers.
 pub(crate) const GATEWAYS: usize = 3;
 /// The gateway and the dev node whose disks can be filled.
-pub(crate) const CRAMPED: [usize; 2] = [0, GATEWAYS];
+pub(crate) const SMALL_DISK_NODES: [usize; 2] = [0, GATEWAYS];
 
-/// Each kind of fault is in each storm.
+/// Every fault period has each kind of fault.
 pub(crate) const KINDS: [&str; 6] =
     ["kill -9", "pause", "delay", "full disk", "partition", "one-way cut"];
 
@@ -26,7 +27,7 @@ pub(crate) enum Fault {
     /// The node is started again afterwards.
     Kill(usize),
     Pause(usize),
-    /// Each of its packets, in either direction, is held for so long.
+    /// Each of the node's packets, in either direction, is delayed by this much.
     Delay(usize, Duration),
     /// If `is_fatal`, the node is also killed before it has room again.
     FullDisk {
@@ -45,7 +46,7 @@ pub(crate) enum Fault {
 #[derive(Debug)]
 pub(crate) struct Planned {
     pub(crate) fault: Fault,
-    /// From the start of the storm.
+    /// Measured from the start of the fault period.
     pub(crate) during: Range<Duration>,
 }
 
@@ -83,7 +84,7 @@ impl Fault {
 }
 
 impl Planned {
-    /// A node has one fault of its own at a time, and those of the network on top.
+    /// A node has at most one fault of its own at a time. Network faults may overlap with it.
     fn clashes_with(&self, other: &Self) -> bool {
         self.fault.node().is_some_and(|node| other.fault.node() == Some(node))
             && self.during.start < other.during.end
@@ -91,16 +92,16 @@ impl Planned {
     }
 }
 
-pub(crate) fn storm(nodes: usize, random: &mut StdRng) -> Vec<Planned> {
+pub(crate) fn plan(nodes: usize, random: &mut StdRng) -> Vec<Planned> {
     loop {
-        let storm = Vec::from_iter(faults(nodes, random).into_iter().map(|fault| {
+        let plan = Vec::from_iter(faults(nodes, random).into_iter().map(|fault| {
             let length = random.random_range(fault.milliseconds());
-            let start = random.random_range(0..STORM.as_millis() as u64 - length);
+            let start = random.random_range(0..FAULT_PERIOD.as_millis() as u64 - length);
             let during = Duration::from_millis(start)..Duration::from_millis(start + length);
             Planned { fault, during }
         }));
-        if !(0..storm.len()).any(|at| storm[..at].iter().any(|it| it.clashes_with(&storm[at]))) {
-            return storm;
+        if !(0..plan.len()).any(|at| plan[..at].iter().any(|it| it.clashes_with(&plan[at]))) {
+            return plan;
         }
     }
 }
@@ -111,15 +112,15 @@ fn faults(nodes: usize, random: &mut StdRng) -> Vec<Fault> {
     let mut faults = Vec::new();
     for role in [&gateways, &devs] {
         // Every third node is never killed, so that a leak in it would show.
-        let mortal = Vec::from_iter(role.clone().filter(|node| node % 3 != 1));
+        let killable = Vec::from_iter(role.clone().filter(|node| node % 3 != 1));
         for _ in 0..role.len().div_ceil(10) {
             let delay = Duration::from_millis(random.random_range(20..400));
-            faults.push(Fault::Kill(*mortal.choose(random).unwrap()));
+            faults.push(Fault::Kill(*killable.choose(random).unwrap()));
             faults.push(Fault::Pause(random.random_range(role.clone())));
             faults.push(Fault::Delay(random.random_range(role.clone()), delay));
         }
     }
-    faults.extend(CRAMPED.map(|node| Fault::FullDisk { node, is_fatal: random.random() }));
+    faults.extend(SMALL_DISK_NODES.map(|node| Fault::FullDisk { node, is_fatal: random.random() }));
 
     let mut side = || {
         let gateway = vec![random.random_range(gateways.clone())];

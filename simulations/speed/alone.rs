@@ -1,4 +1,4 @@
-//! What is measured of Umbra against other peers than the proxies, or against itself.
+//! Measurements with no proxy to compare with: start-up, decisions, memory and keystroke latency.
 
 use std::hint::black_box;
 use std::io::Write;
@@ -42,7 +42,7 @@ pub(crate) fn decisions() {
     // With a thousand in use, the rules that are read no longer fit in a core's own cache.
     for ((shape, place), used) in shapes.into_iter().flat_map(|it| [(it, 100), (it, 1000)]) {
         let timers = [100, 10_000].map(|count| decision_timer(count, used, place));
-        // The two take turns, so that a slow spell of the machine's falls on both.
+        // The two take turns, so that noise on the machine affects both alike.
         let mut rounds = Vec::from_iter((0..101).map(|_| timers.each_ref().map(|time| time())));
         rounds.sort_by(|a, b| a[1].div_duration_f64(a[0]).total_cmp(&b[1].div_duration_f64(b[0])));
         let [few, many] = rounds[rounds.len() / 2];
@@ -74,7 +74,7 @@ fn decision_timer(count: usize, used: usize, place: Place) -> impl Fn() -> Durat
 }
 
 pub(crate) fn memory(Umbra { home, .. }: &Umbra) {
-    // What earlier loads have left with the allocator is not this one's.
+    // Restart the nodes, so that memory that the allocator kept from earlier loads is not counted.
     for cvm in ["dev", "gateway"] {
         home.kill(cvm);
     }

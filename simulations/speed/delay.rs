@@ -1,4 +1,4 @@
-//! A port on loopback that passes bytes on late. It limits neither rate nor window.
+//! A TCP proxy on loopback that adds latency. It limits neither rate nor window.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// At 256 KiB each, more than any rate here has in flight.
+/// The most chunks in the queue. At 256 KiB each, no benchmark has this much in flight.
 const IN_FLIGHT: usize = 16_384;
 
 pub(crate) struct Delay {

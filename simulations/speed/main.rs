@@ -1,6 +1,7 @@
-//! The whole attested path with every check on, beside proxies with none. `scripts/benchmark` runs it.
+//! Umbra's whole attested path with every check on, compared with proxies that check nothing.
+//! `scripts/benchmark` runs it.
 //!
-//! Arguments choose the parts whose names hold them, such as `download` or `far`.
+//! Arguments select the parts whose names contain them, such as `download` or `far`.
 #![allow(clippy::unwrap_used, reason = "a benchmark stops at the first thing that goes wrong")]
 
 mod alone;
@@ -23,8 +24,8 @@ const ROUNDS: usize = 3;
 const ROUND_TRIP: Duration = Duration::from_millis(50);
 
 fn main() {
-    let words: Vec<String> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
-    let is_wanted = |part: &str| words.is_empty() || words.iter().any(|word| part.contains(word));
+    let filters: Vec<String> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
+    let is_wanted = |part: &str| filters.is_empty() || filters.iter().any(|it| part.contains(it));
     let site = Site::new();
     let nginx = site.nginx();
     let squid = site.squid();
@@ -66,7 +67,7 @@ fn main() {
         println!();
         part();
     }
-    if words.is_empty() {
+    if filters.is_empty() {
         std::fs::write(servers::workspace().join("docs/performance.svg"), chart::draw(&charted))
             .unwrap();
     }
@@ -84,7 +85,7 @@ fn far(near: &Umbra, far: &Umbra) {
     alone::echo(&format!("{ROUND_TRIP:?}"), far);
 }
 
-/// The routes take turns, so that a slow spell of the machine's falls on all of them.
+/// The routes take turns, so that noise on the machine affects all of them alike.
 fn medians(load: &Load, routes: &[&dyn Route]) -> Vec<Figure> {
     let mut rounds = vec![Vec::new(); routes.len()];
     for _ in 0..ROUNDS {

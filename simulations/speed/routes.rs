@@ -1,4 +1,4 @@
-//! The ways from a client to nginx.
+//! The routes from a client to nginx.
 
 use std::time::Duration;
 
@@ -33,13 +33,13 @@ impl Route for Outside<'_> {
 /// A client in a sandbox, with every check on.
 pub(crate) struct Umbra {
     pub(crate) home: Home,
-    /// Nodes that were started by hand, with what makes them far from everyone.
+    /// The nodes of a distant team, each with the proxy that delays its traffic.
     _far: Vec<(Running, Home, Delay)>,
 }
 
 impl Umbra {
     pub(crate) fn near(site: &Site, nginx: u16) -> Self {
-        Self { home: Home::up(), _far: Vec::new() }.equipped(site, nginx)
+        Self { home: Home::up(), _far: Vec::new() }.set_up(site, nginx)
     }
 
     pub(crate) fn far(site: &Site, nginx: u16, round_trip: Duration) -> Self {
@@ -56,10 +56,10 @@ impl Umbra {
             home.ok(&format!("cvm start {role} --address {address}"));
             (node, machine, delay)
         });
-        Self { home, _far: nodes.into() }.equipped(site, nginx)
+        Self { home, _far: nodes.into() }.set_up(site, nginx)
     }
 
-    fn equipped(self, site: &Site, nginx: u16) -> Self {
+    fn set_up(self, site: &Site, nginx: u16) -> Self {
         let home = &self.home;
         let ca = site.sh("cat ca.pem");
         let others = (1..100).map(|n| format!("{{ host = \"service-{n}.example.test\" }},"));
@@ -67,25 +67,25 @@ impl Umbra {
             "allowed_destinations = [{} {{ host = \"{HOST}\" }}]",
             others.collect::<String>()
         );
-        let way = format!(
+        let mapping = format!(
             "[[private_hosts]]\nhost = \"{HOST}\"\naddress = \"127.0.0.1:{nginx}\"\nca = '''\n{ca}'''\n"
         );
-        home.attach("work", &format!("{rules}{INJECT}\n{way}"));
+        home.attach("work", &format!("{rules}{INJECT}\n{mapping}"));
         home.write("ca.pem", ca);
         home.feed(&format!("secret set token --host {HOST} --ca ca.pem --wait"), TOKEN).ok();
         home.ok(&format!("cp {} dev:hey", which::which("hey").unwrap().display()));
         let npm = which::which("npm").unwrap().canonicalize().unwrap();
         home.ok(&format!("cp {} dev:npm-10", npm.ancestors().nth(2).unwrap().display()));
         home.sh("ln -s npm-10/bin/npm-cli.js npm; ./npm --version").ok();
-        eventually("the sandbox has its way out", || {
+        eventually("the sandbox has its mapping out", || {
             home.curl(&format!("https://{HOST}/small")).contains(" 200 ")
         });
         self.sh("curl -fsS $URL/large >$LARGE");
-        self.has_every_check_on();
+        self.assert_every_check_is_on();
         self
     }
 
-    fn has_every_check_on(&self) {
+    fn assert_every_check_is_on(&self) {
         let echoed = self.sh("curl -fsS $URL/echo");
         assert_eq!(echoed, format!("Bearer {}", "*".repeat(TOKEN.len())), "injection and masking");
         let leak = format!("{{ head -c 4M $LARGE; echo ' {} '; }} >leak", leaked_key());

@@ -120,7 +120,7 @@ impl Site {
     }
 }
 
-/// A kill would leave its workers behind.
+/// Stops the server with SIGTERM, because SIGKILL would leave its workers running.
 impl Drop for Server {
     fn drop(&mut self) {
         let _ = kill_process(Pid::from_child(&self.process.0), Signal::TERM);

@@ -1,4 +1,4 @@
-//! Running a command, and asserting what it has said.
+//! Running a command, and asserting on its output.
 
 use std::io::{Read, Write};
 use std::process::{Child, Command};
@@ -8,10 +8,10 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::PATIENCE;
 
-/// A command that is still going. It is killed when dropped.
+/// A running command, which is killed when this value is dropped.
 pub(crate) struct Running(
     pub(crate) Child,
-    #[expect(dead_code, reason = "dropping it calls off the watchdog")] Option<mpsc::Sender<()>>,
+    #[expect(dead_code, reason = "dropping it cancels the watchdog")] Option<mpsc::Sender<()>>,
 );
 
 impl Running {
@@ -27,12 +27,12 @@ impl Running {
         Self(child, Some(alive))
     }
 
-    /// Starts a `command` whose end nothing waits for, so that it may run for any time.
-    pub(crate) fn lasting(command: &mut Command) -> Self {
+    /// Starts a daemon, which may run for any length of time.
+    pub(crate) fn without_timeout(command: &mut Command) -> Self {
         Self(command.spawn().unwrap(), None)
     }
 
-    /// Reads its output up to and including `text`.
+    /// Reads the command's output up to and including `text`.
     #[track_caller]
     pub(crate) fn expect(&mut self, text: &str) -> String {
         read_until(self.0.stdout.as_mut().unwrap(), text)
@@ -77,18 +77,18 @@ impl Outcome {
         self.stdout
     }
 
-    /// Asserts success with a warning that has `words` in it, and gives the output.
+    /// Asserts success with a warning that contains `message`, and returns the output.
     #[track_caller]
-    pub(crate) fn warns(self, words: &str) -> String {
-        self.fails(0, words).stdout
+    pub(crate) fn warns(self, message: &str) -> String {
+        self.fails(0, message).stdout
     }
 
-    /// Asserts the exit code, and that the error has `words` in it.
+    /// Asserts the exit code, and that stderr contains `message`.
     #[track_caller]
-    pub(crate) fn fails(self, code: i32, words: &str) -> Self {
+    pub(crate) fn fails(self, code: i32, message: &str) -> Self {
         assert!(
-            self.code == Some(code) && self.stderr.contains(words),
-            "expected {code} and {words:?}: {self:#?}"
+            self.code == Some(code) && self.stderr.contains(message),
+            "expected {code} and {message:?}: {self:#?}"
         );
         self
     }
@@ -139,7 +139,7 @@ pub(crate) fn read_until(from: &mut impl Read, end: &str) -> String {
     String::from_utf8_lossy(&text).into_owned()
 }
 
-/// All that comes before the end or a reset.
+/// Reads until the end of the stream or a connection reset.
 pub(crate) fn read_all(mut from: impl Read) -> String {
     let mut bytes = Vec::new();
     if let Err(error) = from.read_to_end(&mut bytes) {

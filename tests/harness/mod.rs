@@ -23,7 +23,7 @@ use tempfile::TempDir;
 
 pub(crate) const HOST: &str = "api.example.test";
 pub(crate) const TOKEN: &str = "real-token-5f1c9e27";
-/// How long any condition may take to come about, on a busy machine.
+/// How long a test waits for any condition. It allows for a busy machine.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A key that the built-in patterns know, assembled here so that this file is not taken for a leak.
@@ -31,7 +31,8 @@ pub(crate) fn leaked_key() -> String {
     format!("ghp_{}", "Zq7Xw3Lk9".repeat(4))
 }
 
-/// One device. Whatever it has started is ended when it is dropped.
+/// One device, with its own `UMBRA_HOME` in a temporary folder. Dropping it stops the CVMs that it
+/// started.
 pub(crate) struct Home {
     folder: TempDir,
     variables: Vec<(String, String)>,
@@ -79,7 +80,7 @@ impl Home {
         home
     }
 
-    /// A home whose sandbox has the profile `work`, made of `rules` and the way to `origin`.
+    /// A home whose sandbox has the profile `work`: `rules`, plus a mapping of [`HOST`] to `origin`.
     pub(crate) fn reaching(origin: &Origin, rules: &str) -> Self {
         let home = Self::up();
         home.attach("work", &format!("{rules}\n{}", origin.listed_as(HOST)));
@@ -96,7 +97,11 @@ impl Home {
 
     /// A new home, joined with the ticket that `invite ARGUMENTS` prints here.
     pub(crate) fn invite(&self, arguments: &str) -> Self {
-        let home = Self::new();
+        self.invite_into(Self::new(), arguments)
+    }
+
+    /// Like [`Self::invite`], for a home that already exists, such as one on another machine.
+    pub(crate) fn invite_into(&self, home: Self, arguments: &str) -> Self {
         home.feed("join -", self.ok(&format!("invite {arguments}"))).ok();
         home
     }
@@ -106,7 +111,7 @@ impl Home {
         self
     }
 
-    /// Has its commands run by another build of umbra from now on.
+    /// Runs this home's later commands with another build of umbra.
     pub(crate) fn install(&mut self, program: impl Into<OsString>) {
         self.umbra.pop();
         self.umbra.push(program.into());
@@ -144,7 +149,7 @@ impl Home {
         command
     }
 
-    /// Starts `umbra` with the words of `line`, split as a shell would.
+    /// Starts `umbra` with the arguments in `line`, split as a shell would split them.
     pub(crate) fn spawn(&self, line: &str) -> Running {
         Running::start(
             self.program(&self.umbra[0]).args(&self.umbra[1..]).args(shlex::split(line).unwrap()),
@@ -181,7 +186,7 @@ impl Home {
         Running::start(self.program("bash").args(["-euc", script]).env("PATH", path)).finish(b"")
     }
 
-    /// What `curl` in the sandbox prints, with the response's head.
+    /// Runs `curl` in the sandbox, and returns the response with its headers.
     #[track_caller]
     pub(crate) fn curl(&self, arguments: &str) -> String {
         self.sh(&format!("curl -sSi --max-time 60 {arguments}")).ok()
@@ -224,48 +229,49 @@ impl Home {
         self.cvm(cvm)["pid"].as_i64().unwrap() as i32
     }
 
-    /// Kills the node of one of this home's CVMs outright.
+    /// Kills the node of one of this home's CVMs with SIGKILL.
     pub(crate) fn kill(&self, cvm: &str) {
         let pid = self.pid(cvm);
         kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
         eventually("the node has ended", || !is_alive(pid));
     }
 
-    /// Runs a node by hand. Its log is the file `node.log`.
+    /// Founds a team for the admin `alice`, and runs its host `build` in `server`, at `address`.
+    pub(crate) fn found_with_host(&self, server: &Self, address: &str) -> Running {
+        self.ok("init acme --name alice --attestation emulated");
+        server.write("ticket", self.ok(&format!("host add build --address {address}")));
+        server.daemon("host run --ticket-file ticket")
+    }
+
+    /// Runs a node directly, without a provider. Its log is the file `node.log`.
     pub(crate) fn node(&self, ticket: impl AsRef<[u8]>, options: &str) -> Running {
         self.write("ticket", ticket);
         self.daemon(&format!("node run --ticket-file ticket {options}"))
     }
 
-    /// Runs a node or a host until it listens.
+    /// Starts a node or a host, and waits until it is listening.
     pub(crate) fn daemon(&self, line: &str) -> Running {
         let mut command = self.program(&self.umbra[0]);
         command.args(&self.umbra[1..]).args(line.split_whitespace());
-        let node =
-            Running::lasting(command.stderr(std::fs::File::create(self.file("node.log")).unwrap()));
+        let node = Running::without_timeout(
+            command.stderr(std::fs::File::create(self.file("node.log")).unwrap()),
+        );
         self.logged("listening on ");
         node
     }
 
-    /// Waits for `text` in that node's log, and gives the rest of its line.
+    /// Waits for `text` in `node.log`, and returns the rest of its line.
     pub(crate) fn logged(&self, text: &str) -> String {
         let rest = || {
-            Some(
-                std::fs::read_to_string(self.file("node.log"))
-                    .ok()?
-                    .split_once(text)?
-                    .1
-                    .split_once('\n')?
-                    .0
-                    .to_owned(),
-            )
+            let log = std::fs::read_to_string(self.file("node.log")).ok()?;
+            Some(log.split_once(text)?.1.split_once('\n')?.0.to_owned())
         };
         eventually(text, || rest().is_some());
         rest().unwrap()
     }
 
-    /// Takes this device's records to `other` in a file, with no node involved.
-    pub(crate) fn carry_to(&self, other: &Self) {
+    /// Copies this device's records to `other` in a file, with no node involved.
+    pub(crate) fn sync_by_file_to(&self, other: &Self) {
         self.ok("--offline sync --export carried");
         std::fs::copy(self.file("carried"), other.file("carried")).unwrap();
         other.ok("--offline sync --import carried");
@@ -292,18 +298,17 @@ impl Home {
         self.json("traffic-logs --limit 1")[0].clone()
     }
 
-    /// The host's id of the sandbox's first process.
+    /// The pid of the sandbox's init process, as seen from the host.
     pub(crate) fn sandbox_pid(&self) -> i32 {
         self.running_sandbox().unwrap()
     }
 
-    /// The same, or `None` while there is no sandbox.
+    /// Like [`Self::sandbox_pid`], but `None` while no sandbox is running.
     pub(crate) fn running_sandbox(&self) -> Option<i32> {
-        let is_runcs = |path: &PathBuf| {
-            path.ends_with("state.json")
-                && path.ancestors().nth(2).is_some_and(|it| it.ends_with("sandbox/runc"))
-        };
-        let state = files_in(&self.path()).into_iter().find(is_runcs)?;
+        let homes =
+            umbra_device::Home::at(self.path()).local_cvms().into_iter().chain([self.path()]);
+        let mut files = homes.flat_map(|home| files_in(&home.join("node/sandbox/runc")));
+        let state = files.find(|path| path.ends_with("state.json"))?;
         let state: Value = serde_json::from_slice(&std::fs::read(state).ok()?).ok()?;
         Some(state["init_process_pid"].as_i64()? as i32)
     }
@@ -365,7 +370,7 @@ pub(crate) fn files_in(folder: &Path) -> Vec<PathBuf> {
     entries.flat_map(with_contents).collect()
 }
 
-/// What a file holds. A sandbox's disk is a sparse file of many gigabytes.
+/// Reads a file, skipping holes. A sandbox's disk is a sparse file of many gigabytes.
 fn without_holes(path: &Path) -> Vec<u8> {
     use rustix::fs::{SeekFrom, seek};
     let Ok(file) = std::fs::File::open(path) else { return Vec::new() };
@@ -396,7 +401,7 @@ secret_injections = [
   { match = { host = "api.example.test" }, header = "authorization", value_template = "Bearer ${secret}", value_from = { user_secret = "token" } },
 ]"#;
 
-/// A size that the kernel gives of a process, such as `VmRSS`.
+/// A memory figure from `/proc/PID/status`, such as `VmRSS`.
 #[allow(dead_code, reason = "not every benchmark measures memory")]
 pub(crate) fn kibibytes(pid: i32, field: &str) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
@@ -404,7 +409,7 @@ pub(crate) fn kibibytes(pid: i32, field: &str) -> u64 {
     size.unwrap().trim_end_matches("kB").trim().parse().unwrap()
 }
 
-/// For benchmarks: the median time of so many rounds of `work`.
+/// For benchmarks: runs `work` `rounds` times, and returns the median duration.
 #[allow(dead_code, reason = "no test is timed")]
 pub(crate) fn median(rounds: usize, mut work: impl FnMut(usize)) -> Duration {
     let timed = |round| {

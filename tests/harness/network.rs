@@ -1,4 +1,4 @@
-//! Machines that are network namespaces, with no way to anything but each other.
+//! Simulated machines. Each is a network namespace that can reach only the other machines.
 
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use super::origin::Origin;
 use super::{Home, Running, eventually};
 
-/// A network namespace, which lasts as long as this does.
+/// A network namespace, which is deleted when this value is dropped.
 pub(crate) struct Machine(Running);
 
 impl Machine {
@@ -16,8 +16,9 @@ impl Machine {
         // A machine cannot download packages, so the sandbox image is built outside it first.
         static IMAGE: OnceLock<String> = OnceLock::new();
         IMAGE.get_or_init(|| Home::new().ok("image build sandbox"));
-        // Its own group keeps Ctrl-C from it, since what runs on it has yet to be cleared away.
-        let machine = Self(Running::lasting(
+        // A separate process group shields the namespace from Ctrl-C, so its nodes can still be
+        // stopped.
+        let machine = Self(Running::without_timeout(
             Command::new("unshare").args(["--net", "cat"]).stdin(Stdio::piped()).process_group(0),
         ));
         let namespace = |path: &str| std::fs::read_link(path).unwrap();
@@ -28,7 +29,8 @@ impl Machine {
         machine
     }
 
-    /// A switch, which is itself at 192.0.2.1. Its second bridge `apart` is joined to nothing.
+    /// A switch with the address 192.0.2.1. Moving a port to its second bridge, `apart`, partitions the
+    /// network.
     pub(crate) fn switch() -> Self {
         let switch = Self::new();
         switch.sh("for it in lan apart; do ip link add $it up type bridge; done; ip address add 192.0.2.1/24 dev lan");
@@ -49,7 +51,8 @@ impl Machine {
         String::from_utf8(output.stdout).unwrap()
     }
 
-    /// Lays a cable, called `name` at both ends, on which this machine is `NET.1` and the other `NET.2`.
+    /// Connects two machines with a veth pair called `name`. This one is `NET.1`, and `other` is
+    /// `NET.2`.
     pub(crate) fn cable(&self, other: &Self, name: &str, net: &str) {
         self.sh(&format!("ip link add {name} up type veth peer name {name} netns {}; ip address add {net}.1/24 dev {name}", other.0.0.id()));
         other.sh(&format!("ip address add {net}.2/24 dev {name}; ip link set {name} up"));
@@ -73,7 +76,7 @@ impl Machine {
         home
     }
 
-    /// Does `work` on this machine, where the threads that it starts stay.
+    /// Runs `work` in this machine's network. The threads and processes that it starts stay there.
     pub(crate) fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let network = std::fs::File::open(self.path()).unwrap();
         let inside = || {
@@ -101,7 +104,7 @@ pub(crate) fn in_private_network(test: impl FnOnce() + Send) {
     Machine::new().inside(test);
 }
 
-/// A node that was started by hand, and is ended when this is dropped.
+/// A node that was started without a provider. It is killed when this value is dropped.
 pub(crate) struct Node {
     pub(crate) process: Running,
     pub(crate) home: Home,
@@ -115,7 +118,7 @@ impl Node {
         Self::launch_in(admin, machine.home(), launch, options)
     }
 
-    /// The same, in a home that has been prepared.
+    /// Like [`Self::launch`], but runs the node in the given home.
     pub(crate) fn launch_in(admin: &Home, home: Home, launch: &str, options: &str) -> Self {
         let is_first = admin.json("--offline cvm list")[0].is_null();
         let ticket = admin.ok(&format!("cvm launch {launch} --provider manual"));

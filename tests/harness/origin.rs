@@ -1,4 +1,5 @@
-//! An origin on loopback. One port speaks TLS or not, and HTTP/1.1 or HTTP/2, as its client does.
+//! An origin server on loopback. Its one port serves plain text or TLS, and HTTP/1.1 or HTTP/2,
+//! whichever the client uses.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -21,7 +22,7 @@ pub(crate) type Body = BoxBody<Bytes, Infallible>;
 pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
-/// What an origin's certificate is good for: the tests' own names, and those that it stands in for.
+/// The names in an origin's certificate: the tests' own, and the real services that it mocks.
 const NAMES: [&str; 7] = [
     "localhost",
     "*.example.test",
@@ -32,17 +33,17 @@ const NAMES: [&str; 7] = [
     "api.github.com",
 ];
 
-/// A request as the origin got it.
+/// A request as the origin received it.
 #[derive(Debug, Clone)]
 pub(crate) struct Seen {
     /// The method, and the path with its query.
     pub(crate) line: String,
     pub(crate) version: Version,
     pub(crate) headers: HeaderMap,
-    /// As much as has come.
+    /// The part of the body that has arrived so far.
     pub(crate) body: Vec<u8>,
     pub(crate) trailers: Option<HeaderMap>,
-    /// Which connection it came on.
+    /// The number of the connection that carried the request, counted from 0.
     pub(crate) connection: usize,
 }
 
@@ -54,7 +55,7 @@ impl Seen {
 
 pub(crate) struct Origin {
     pub(crate) address: SocketAddr,
-    /// The PEM of the CA that vouches for it.
+    /// The PEM of the CA that issued the origin's certificate.
     pub(crate) ca: String,
     seen: Arc<Mutex<Vec<Seen>>>,
     runtime: Option<Runtime>,
@@ -66,24 +67,24 @@ impl Origin {
         Self::answering(true, |_| Response::new(whole("hello\n")))
     }
 
-    /// Reads each request whole, notes it, and gives it to `answer`.
+    /// Reads each request to its end, records it, and passes it to `answer`.
     pub(crate) fn answering(
         http2: bool,
         answer: impl Fn(&Seen) -> Response<Body> + Send + Sync + 'static,
     ) -> Self {
         let seen = Arc::<Mutex<Vec<Seen>>>::default();
         let answer = Arc::new(answer);
-        let notes = seen.clone();
+        let requests = seen.clone();
         let mut origin = Self::serving(http2, move |request, connection| {
-            let notes = notes.clone();
+            let requests = requests.clone();
             let answer = answer.clone();
-            async move { answer(&note(&notes, request, connection).await) }
+            async move { answer(&record(&requests, request, connection).await) }
         });
         origin.seen = seen;
         origin
     }
 
-    /// Gives each request to `serve` as it begins.
+    /// Passes each request to `serve` as soon as its headers have arrived.
     pub(crate) fn serving<F: Future<Output = Response<Body>> + Send + 'static>(
         http2: bool,
         serve: impl Fn(Request<Incoming>, usize) -> F + Clone + Send + Sync + 'static,
@@ -101,7 +102,7 @@ impl Origin {
         })
     }
 
-    /// Gives each connection to `speak`, with its TLS removed.
+    /// Passes each connection to `speak`, after terminating any TLS.
     pub(crate) fn speaking<F: Future<Output = ()> + Send + 'static>(
         http2: bool,
         speak: impl Fn(Box<dyn Io>, usize) -> F + Clone + Send + 'static,
@@ -113,7 +114,7 @@ impl Origin {
             .unwrap();
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let address = listener.local_addr().unwrap();
-        let (ca, tls) = certified(http2);
+        let (ca, tls) = issue_certificate(http2);
         runtime.spawn(async move {
             for connection in 0.. {
                 let (tcp, _) = listener.accept().await.unwrap();
@@ -142,7 +143,7 @@ impl Origin {
         self.seen().pop().expect("the origin has had no request")
     }
 
-    /// The entry of `private_hosts` that makes `host` mean this origin.
+    /// The `private_hosts` entry that maps `host` to this origin.
     pub(crate) fn listed_as(&self, host: &str) -> String {
         format!(
             "[[private_hosts]]\nhost = \"{host}\"\naddress = \"{}\"\nca = '''\n{}'''\n",
@@ -157,12 +158,16 @@ impl Drop for Origin {
     }
 }
 
-async fn note(notes: &Mutex<Vec<Seen>>, request: Request<Incoming>, connection: usize) -> Seen {
+async fn record(
+    requests: &Mutex<Vec<Seen>>,
+    request: Request<Incoming>,
+    connection: usize,
+) -> Seen {
     let (head, mut body) = request.into_parts();
     let line = format!("{} {}", head.method, head.uri.path_and_query().unwrap());
     let at = {
-        let mut notes = notes.lock().unwrap();
-        notes.push(Seen {
+        let mut requests = requests.lock().unwrap();
+        requests.push(Seen {
             line,
             version: head.version,
             headers: head.headers,
@@ -170,17 +175,17 @@ async fn note(notes: &Mutex<Vec<Seen>>, request: Request<Incoming>, connection: 
             trailers: None,
             connection,
         });
-        notes.len() - 1
+        requests.len() - 1
     };
     while let Some(Ok(frame)) = body.frame().await {
-        let seen = &mut notes.lock().unwrap()[at];
+        let seen = &mut requests.lock().unwrap()[at];
         seen.body.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
         seen.trailers = frame.into_trailers().ok();
     }
-    notes.lock().unwrap()[at].clone()
+    requests.lock().unwrap()[at].clone()
 }
 
-fn certified(http2: bool) -> (String, tokio_rustls::TlsAcceptor) {
+fn issue_certificate(http2: bool) -> (String, tokio_rustls::TlsAcceptor) {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, "An origin's own CA");
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);

@@ -1,4 +1,4 @@
-//! What origins answer with, for clients that want more than a greeting.
+//! Origins that serve files and git repositories, for tests with real clients.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -15,7 +15,7 @@ pub(crate) fn status(code: u16) -> Response<Body> {
     Response::builder().status(code).body(whole("")).unwrap()
 }
 
-/// An origin that gives back whatever was `PUT` at a path, with its type.
+/// An origin that serves whatever was `PUT` at a path, with the same content type.
 pub(crate) fn file_server() -> Origin {
     let files = Mutex::new(HashMap::<String, Seen>::new());
     Origin::answering(true, move |seen| {
@@ -35,8 +35,8 @@ pub(crate) fn file_server() -> Origin {
     })
 }
 
-/// An origin that serves git, with an empty repository at each of `paths`, to those who have the
-/// Basic credential `user:password`. The repositories last as long as it does.
+/// A git server with an empty repository at each of `paths`. It requires Basic authentication with
+/// `credential`, which has the form `user:password`.
 pub(crate) fn git_server(paths: &[&str], credential: &str) -> Origin {
     let root = tempfile::tempdir().unwrap();
     for path in paths {

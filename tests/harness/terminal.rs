@@ -19,11 +19,11 @@ impl<'a> Terminal<'a> {
         terminal
     }
 
-    fn tmux(&self, words: &[&str]) -> String {
+    fn tmux(&self, arguments: &[&str]) -> String {
         let mut tmux = self.home.program("tmux");
         tmux.args(["-u", "-f", "/dev/null", "-S"])
             .arg(self.socket.path().join("socket"))
-            .args(words);
+            .args(arguments);
         String::from_utf8_lossy(&tmux.env_remove("TMUX").output().unwrap().stdout).into_owned()
     }
 
@@ -39,7 +39,7 @@ impl<'a> Terminal<'a> {
         self
     }
 
-    /// Pastes text, between brackets if the program has asked for them.
+    /// Pastes text, as a bracketed paste if the program has enabled that mode.
     pub(crate) fn paste(&self, text: &str) {
         self.tmux(&["set-buffer", "--", text, ";", "paste-buffer", "-p"]);
     }

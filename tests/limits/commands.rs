@@ -1,12 +1,12 @@
-//! What commands read from files, flags and services.
+//! Limits on what commands read from files, flags and services.
 
 use super::*;
 
 #[test]
 fn each_file_and_value_that_a_command_reads_is_taken_up_to_its_limit() {
     let home = Home::founded();
-    let file = |limit: usize, words, line: &str, text: &str| {
-        holds(&[limit, limit + 1, 1 << 36], words, |size| {
+    let file = |limit: usize, message, line: &str, text: &str| {
+        holds(&[limit, limit + 1, 1 << 36], message, |size| {
             home.pad("input", text, size);
             home.capped(line, "token")
         });
@@ -62,7 +62,7 @@ fn each_file_and_value_that_a_command_reads_is_taken_up_to_its_limit() {
     let service = Origin::answering(false, |_| Response::new(whole(vec![0; 64 * MIB])));
     home.ok(&format!("team set pccs http://{}", service.address));
     home.pad("huge", "", 1 << 36);
-    for (line, words) in [
+    for (line, message) in [
         ("sync --import huge", "1.00 GiB"),
         ("profile check --policy-file /dev/null --body huge GET https://a.test/", "256.00 MiB"),
         ("image build cvm --lock /dev/zero", "4.00 MiB"),
@@ -70,7 +70,7 @@ fn each_file_and_value_that_a_command_reads_is_taken_up_to_its_limit() {
         ("audit verify /dev/zero", "32 MiB"),
         ("collateral refresh", "1 MiB"),
     ] {
-        home.capped(line, "").unwrap_err().has(words);
+        home.capped(line, "").unwrap_err().has(message);
     }
     home.nodes_kept_within_the_cap();
 }
@@ -95,7 +95,7 @@ fn a_chatgpt_login_is_renewed_by_an_answer_of_up_to_the_limit() {
 
 #[test]
 fn a_package_index_is_followed_up_to_each_limit() {
-    // Its path says how many redirects are still to come, and how long the page is.
+    // The request's path gives the number of redirects that remain, and the page's length.
     let index = Origin::answering(false, |seen| {
         let numbers = Vec::from_iter(seen.line.split('/').filter_map(|it| it.parse().ok()));
         let page = r#"{"versions": {"1.0.0": {"dist": {"tarball": "file"}}}}"#;

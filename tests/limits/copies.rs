@@ -1,4 +1,4 @@
-//! What a sandbox sends when files are copied from it.
+//! Limits on what a sandbox sends when files are copied from it.
 
 use super::*;
 

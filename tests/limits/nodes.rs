@@ -1,4 +1,4 @@
-//! What nodes and hosts write and say of their own accord.
+//! Limits on what nodes and hosts write and send.
 
 use std::time::Duration;
 
@@ -75,21 +75,19 @@ fn a_host_gives_a_node_addresses_up_to_the_limit() {
     let machine = Machine::new();
     let admin = machine.home();
     let server = machine.home();
-    admin.ok("init acme --name alice --attestation emulated");
-    server.write("ticket", admin.ok("host add build --address /ip4/127.0.0.1/tcp/4000"));
-    let _host = server.daemon("host run --ticket-file ticket");
+    let _host = admin.found_with_host(&server, "/ip4/127.0.0.1/tcp/4000");
     let mut nodes = Vec::new();
     for (listening, given) in [(15, 15), (100, 16)] {
         let listen = "--listen /ip4/127.0.0.1/tcp/0 ".repeat(listening);
         let launch = format!("has-{listening} --role gateway");
         nodes.push(Node::launch(&admin, &machine, &launch, &listen));
         admin.ok(&format!("cvm launch given-{given} --role gateway --on build"));
-        let tenant = umbra_device::Home::at(server.path()).local_cvms().remove(0);
-        let ticket = std::fs::read_to_string(tenant.join("ticket")).unwrap();
+        let cvm_home = umbra_device::Home::at(server.path()).local_cvms().remove(0);
+        let ticket = std::fs::read_to_string(cvm_home.join("ticket")).unwrap();
         assert_eq!(ticket.parse::<Ticket>().unwrap().peers.len(), given);
         server.nodes_kept_within_the_cap();
         admin.ok(&format!("cvm terminate given-{given} --yes"));
-        eventually("its home is gone", || !tenant.exists());
+        eventually("its home is gone", || !cvm_home.exists());
     }
 }
 

@@ -1,4 +1,4 @@
-//! Profile files, and what they cost to judge by.
+//! Limits on profile files, and on the cost of evaluating them.
 
 use super::*;
 
@@ -17,8 +17,8 @@ const HEAVY: &str = r"(?u:\w){64}";
 #[test]
 fn a_profile_is_taken_up_to_each_limit_on_its_entries() {
     let home = Home::new();
-    let lint = |sizes: &[usize], words, profile: &dyn Fn(usize) -> Value| {
-        holds(sizes, words, |size| home.capped("profile lint -", profile(size).to_string()));
+    let lint = |sizes: &[usize], message, profile: &dyn Fn(usize) -> Value| {
+        holds(sizes, message, |size| home.capped("profile lint -", profile(size).to_string()));
     };
     let field = |n| json!({"kind": "json", "field": format!("/{n}"), "allow_values": ["a"]});
     let host = |host: String| json!({"blocked_destinations": [{"host": host}]});
@@ -62,7 +62,7 @@ fn a_profile_is_taken_up_to_each_limit_on_its_text() {
     let lint = |text: String| home.capped("profile lint -", text);
     let toml =
         |fields: String| lint(format!("[[allowed_destinations]]\nhost = 'a.test'\n{fields}"));
-    // What is emitted lies 5 deep.
+    // The value of `on_drop_emit` is itself nested 5 deep.
     let emitting = |value: String| {
         toml(format!("websocket_assertions = [{{direction = 'inbound', on_drop_emit = {value}}}]"))
     };

@@ -8,7 +8,8 @@ use crate::samples::parsed;
 
 const MAX_RESPONSE: usize = 512;
 
-/// A response is to the query and gets none itself. An address leads back to the name asked for.
+/// A response matches its query, and is never answered itself. Each address maps back to the name that
+/// was queried.
 pub fn check(input: &[u8]) -> bool {
     let names = Names::default();
     let Some(bytes) = names.answer(input) else { return false };

@@ -26,7 +26,7 @@ struct Genuine {
     root: Root,
     quote: Vec<u8>,
     claims: Claims,
-    /// Newer than the root's own, so that it is what a quote is judged by.
+    /// Collateral that is newer than the root's own, so that quotes are verified against it.
     documents: Vec<Document>,
     collateral: Collateral,
 }
@@ -42,7 +42,7 @@ static GENUINE: LazyLock<Genuine> = LazyLock::new(|| {
     Genuine { root, quote, claims, documents, collateral }
 });
 
-/// Each reader is given the input. None believes more of it than was measured or signed.
+/// Passes the input to each parser. None may accept anything that was not measured or signed.
 pub fn check(input: &[u8]) -> bool {
     let text = str::from_utf8(input).unwrap_or_default();
     event_log(input) | quote(input) | collateral(input, text) | image(text)
@@ -77,7 +77,7 @@ fn quote(bytes: &[u8]) -> bool {
     Model::of_quote(bytes).is_ok()
 }
 
-/// Anyone may pass collateral on, so none must be able to spoil it and have it kept.
+/// Any peer may relay collateral, so a corrupted copy must never be stored.
 fn collateral(bytes: &[u8], text: &str) -> bool {
     let documents = cbor::decode(bytes).map(|one| vec![one]).or_else(|_| Document::from_json(text));
     let Ok(Ok(kept)) = documents.map(|it| Collateral::authenticate(&GENUINE.root, it)) else {

@@ -1,4 +1,4 @@
-//! Hosts, paths, URLs, and the other words that profiles and people give.
+//! Hosts, paths, URLs, and the other short values in profiles and on the command line.
 
 use umbra_mesh::Address;
 use umbra_rules::{
@@ -9,8 +9,8 @@ use umbra_rules::{
 use crate::input::{canonical, fields, join};
 use crate::samples::parsed;
 
-/// The input is a URL, a host pattern and a path pattern. Each word has one canonical form, and a
-/// request that is taken reads the same to an independent parser.
+/// The input is a URL, a host pattern and a path pattern. Each value has one canonical form, and an
+/// independent parser reads an accepted request the same way.
 pub fn check(input: &[u8]) -> bool {
     let [url, hosts, path] = fields(input).map(String::from_utf8_lossy);
     words(&hosts);

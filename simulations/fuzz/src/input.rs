@@ -1,4 +1,4 @@
-//! Reading several values out of one input, in ways that outlast mutation.
+//! Splitting one fuzzer input into several values, in ways that survive mutation.
 
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
@@ -7,11 +7,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use umbra_ledger::cbor;
 
-/// It starts nothing in UTF-8 or CBOR. Unlike a length, it stays right when a field grows.
+/// No UTF-8 character or CBOR item starts with this byte. Unlike a length prefix, a separator stays
+/// valid when a field grows.
 const SEPARATOR: u8 = 0xfc;
 const MAX_CUTS: usize = 64;
 
-/// The first fields of `input`, and as the last one all the rest. Missing ones are empty.
+/// Splits `input` into `N` fields. The last field takes the remainder, and missing fields are empty.
 pub(crate) fn fields<const N: usize>(input: &[u8]) -> [&[u8]; N] {
     let mut fields = input.splitn(N, |byte| *byte == SEPARATOR);
     std::array::from_fn(|_| fields.next().unwrap_or_default())
@@ -34,7 +35,7 @@ pub(crate) fn cut<'a>(plan: &[u8], mut bytes: &'a [u8]) -> Vec<&'a [u8]> {
     chunks
 }
 
-/// Parses `text`, and checks that what is then shown is a canonical form: it reads as the same.
+/// Parses `text`, and checks that the value's `Display` form parses to the same value.
 pub(crate) fn canonical<T: FromStr + Display + PartialEq + Debug>(text: &str) -> Option<T> {
     let value: T = text.parse().ok()?;
     assert_eq!(value.to_string().parse().ok().as_ref(), Some(&value), "read from {text:?}");

@@ -10,8 +10,8 @@ use crate::input::{cut, fields, join};
 /// Stands for the secret in a response, since a fuzzer seldom writes the same text twice.
 const ECHO: u8 = b'$';
 
-/// The input is the cuts, the pauses, a secret and a response. The result is that of masking the
-/// response whole, in which only stars have been put and no echo is left.
+/// The input is the chunk boundaries, the pauses, a secret and a response. Masking in chunks must equal
+/// masking the whole response, change bytes only to stars, and leave no copy of the secret.
 pub fn check(input: &[u8]) -> bool {
     let [cuts, pauses, secret, response] = fields(input);
     let Ok(secret) = SecretValue::new(String::from_utf8_lossy(secret).into()) else { return false };

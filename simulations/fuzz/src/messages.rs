@@ -1,4 +1,4 @@
-//! The frames of the mesh: handshakes, sync, requests and their answers, hosts and unlocking.
+//! The mesh's frames: handshakes, sync, requests and responses, hosts and unlocking.
 
 use ciborium::{Value, cbor};
 use umbra_attest::{Collateral, Document, Emulator, Issue, Root};
@@ -11,12 +11,12 @@ use umbra_store::{Listing, LogFilter, LogItem, Logged, Query};
 
 use crate::samples::{HASH, decision, founding, parsed, segment};
 
-/// The input is a kind of frame, and a body. A frame is read to its end and no further, and what
-/// is sent on for it says the same.
+/// The input is a kind of frame and a body. The reader must stop at the frame's end, and the message
+/// must mean the same when it is encoded again.
 pub fn check(input: &[u8]) -> bool {
     let [kind, body @ ..] = input else { return false };
     let (_, echo) = FRAMES[usize::from(*kind) % FRAMES.len()];
-    // Here the length is the fuzzer's too.
+    // Here the fuzzer controls the length prefix too.
     echo(&mut &*body);
     let stream = [&(body.len() as u32).to_be_bytes(), body, b"next"].concat();
     let mut rest = stream.as_slice();

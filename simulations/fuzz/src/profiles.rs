@@ -20,8 +20,8 @@ type Items = BTreeMap<Key, Item>;
 static SAMPLE: LazyLock<Items> =
     LazyLock::new(|| ProfileFile::parse(PROFILE.as_bytes()).unwrap().items);
 
-/// The input is a URL, a content type, a body and a file. A file that reads is the same once it has
-/// been shown or signed, and one that does not is told which of its lines is at fault.
+/// The input is a URL, a content type, a body and a profile file. A valid file must survive being
+/// printed or signed. The error for an invalid file must name one of its lines.
 pub fn check(input: &[u8]) -> bool {
     let [url, content_type, body, file] = fields(input);
     reads_as_json_does(body);
@@ -51,7 +51,8 @@ fn permit(policy: &Policy, target: &Target, content: Content<'_>) -> Option<Perm
     policy.decide(target).ok()?.permit(Some(content)).ok()
 }
 
-/// The order of profiles decides nothing, and a profile's restrictions alone allow nothing more.
+/// The order of profiles never changes a decision, and adding a profile's restrictions never allows
+/// more.
 fn composes(items: &Items, target: &Target, content: Content<'_>) {
     let own = Layer::new(parsed("own"), items);
     let sample = Layer::new(parsed("sample"), &SAMPLE);
@@ -72,7 +73,7 @@ fn composes(items: &Items, target: &Target, content: Content<'_>) {
     assert!(allows(&[sample.clone(), restrictions]).0 <= allows(&[sample]).0);
 }
 
-/// Where the sample's assertion holds, a parser that builds the whole tree finds an allowed value.
+/// If the sample's body assertion passes, a full JSON parser must find an allowed value too.
 fn reads_as_json_does(body: &[u8]) {
     static POLICY: LazyLock<Policy> = LazyLock::new(|| crate::samples::policy(PROFILE));
     let target = Target::from_url(parsed("POST"), URL).unwrap().0.unwrap();

@@ -20,9 +20,9 @@ pub(crate) const RECORD: u8 = 0xfc;
 pub(crate) const HEAD: usize = 4;
 const MAX_RECORDS: usize = 24;
 
-/// No fuzzer guesses a hash, a key or a signature. So in a body, 31 of one of these bytes and a
-/// number stand for that record's hash or that key, and 62 and two numbers for one key's consent
-/// to another.
+/// A fuzzer cannot guess a hash, a key or a signature, so a body uses placeholders. 31 `#` or `@` bytes
+/// and a number stand for that record's hash or that key. 62 `!` bytes and two numbers stand for one
+/// key's consent to another.
 const HASH_OF: u8 = b'#';
 const KEY_OF: u8 = b'@';
 const CONSENT_OF: u8 = b'!';
@@ -31,7 +31,7 @@ static KEYS: LazyLock<[SigningKey; 8]> = LazyLock::new(|| std::array::from_fn(|n
 static FIRST: LazyLock<Arc<Record>> = LazyLock::new(|| founding().into());
 static SEGMENT: LazyLock<Segment> = LazyLock::new(segment);
 
-/// Only what was signed verifies. Whatever members sign, replicas agree on what follows from it.
+/// Only signed bytes verify, and replicas fold any signed history to the same state.
 pub fn check(input: &[u8]) -> bool {
     match input {
         [RECORD, script @ ..] => history(script),
@@ -100,7 +100,7 @@ fn signer(number: u8) -> &'static SigningKey {
     &KEYS[usize::from(number) % KEYS.len()]
 }
 
-/// `body`, with what each stand-in stands for.
+/// `body`, with each placeholder replaced by its value.
 fn fill(body: &[u8], before: &[Arc<Record>]) -> Vec<u8> {
     let mut body = body.to_vec();
     for at in 0..body.len() {
@@ -129,8 +129,8 @@ fn latest_first(mut waiting: Vec<Arc<Record>>) -> impl Iterator<Item = Arc<Recor
     })
 }
 
-/// A record, a segment, and short histories that have every kind of record between them
-/// but a login, which needs an issuer's signature. `tickets` has its token.
+/// A record, a segment, and short histories that cover every kind of record except a login, which needs
+/// an issuer's signature. The `tickets` fuzzer covers a login's token.
 pub fn seeds() -> Vec<Vec<u8>> {
     let step = |(author, kind, body): Step| {
         let head = [RECORD, author, 0, 0, 0];

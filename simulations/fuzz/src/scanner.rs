@@ -25,8 +25,8 @@ const FILLED: usize = 8 << 10;
 const NEAR: usize = 64;
 const MAX_PART: usize = 1 << 10;
 
-/// The input is the cuts, a filler, and the texts before and after that. A stream is refused just
-/// if its whole text is, and by then no match has been let through.
+/// The input is the chunk boundaries, a filler, and the texts before and after the filler. A stream is
+/// refused exactly when its whole text is, and no part of a match is forwarded before the refusal.
 pub fn check(input: &[u8]) -> bool {
     let [cuts, filler, before, after] = fields(input);
     if before.len().max(after.len()) > MAX_PART {

@@ -14,19 +14,19 @@ use crate::samples::{HASH, founding, segment};
 
 type Journalled = (u32, Option<CvmId>, u64, Entry);
 
-/// The input is a place, the bits to flip there, and a frame's body. A frame that is whole is read
-/// and what follows it is left. One that is torn or changed is not read.
+/// The input is an offset, the bits to flip there, and a frame's body. An intact frame is read without
+/// consuming what follows it. A torn or altered frame is rejected.
 pub fn check(input: &[u8]) -> bool {
     let [high, low, bits, body @ ..] = input else { return false };
-    // No fuzzer guesses a checksum.
+    // A fuzzer cannot guess a checksum, so the frame is built here.
     let head = [body.len() as u32, crc32fast::hash(body)].map(u32::to_be_bytes);
     let frame = [head.as_flattened(), body].concat();
-    let damage = (usize::from(u16::from_be_bytes([*high, *low])) % frame.len(), *bits);
+    let place = usize::from(u16::from_be_bytes([*high, *low])) % frame.len();
     let files = [frame.as_slice(), input];
-    files.map(|it| reads::<Journalled>(it, damage) | reads::<RawRecord>(it, damage))[0]
+    files.map(|it| reads::<Journalled>(it, place, *bits) | reads::<RawRecord>(it, place, *bits))[0]
 }
 
-fn reads<T>(file: &[u8], (place, bits): (usize, u8)) -> bool
+fn reads<T>(file: &[u8], place: usize, bits: u8) -> bool
 where
     T: Serialize + DeserializeOwned + PartialEq + Debug,
 {

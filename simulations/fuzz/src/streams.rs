@@ -31,8 +31,8 @@ const MAX_PLAIN: usize = 256 << 10;
 const SMUGGLED: &[u8] =
     b"POST /smuggled HTTP/1.1\r\nHost: a.test\r\nContent-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n";
 
-/// The input is a protocol, a header's value, the cuts and a stream. Wherever the stream is cut, it
-/// reads as it does whole.
+/// The input is a protocol, a header's value, the chunk boundaries and a stream. The result must not
+/// depend on where the stream is split.
 pub fn check(input: &[u8]) -> bool {
     let [protocol, header, cuts, stream] = fields(input);
     let chunks = cut(cuts, stream);
@@ -52,8 +52,8 @@ pub fn check(input: &[u8]) -> bool {
     }
 }
 
-/// What passes has no `mcp` tool for a parser that builds the whole tree, and what that parser reads
-/// as an object is never called malformed.
+/// An accepted body has no `mcp` tool according to a full JSON parser, and a body that such a parser
+/// reads as an object is never rejected as malformed.
 fn model(stream: &[u8], chunks: &[&[u8]], api: &[u8]) -> bool {
     static POLICY: LazyLock<Policy> = LazyLock::new(|| {
         policy(
@@ -102,7 +102,7 @@ fn issued(stream: &[u8], chunks: &[&[u8]], header: &[u8]) -> bool {
     left(&[]).inspect(|(_, headers)| assert!(!headers.contains_key("authorization"))).is_some()
 }
 
-/// What the owner is shown reads as the same request.
+/// The text that the owner is shown parses to the same access request.
 fn plea(reason: &[u8], request: &[u8]) -> bool {
     let logged = |request: &str| {
         let fields =
@@ -115,7 +115,8 @@ fn plea(reason: &[u8], request: &[u8]) -> bool {
     true
 }
 
-/// Wherever the output is cut, the same is undone in the terminal. Any output can be shown again.
+/// The terminal is restored in the same way wherever the output is split, and any output can be
+/// replayed.
 fn session(output: &[u8], chunks: &[&[u8]]) -> bool {
     let [mut whole, mut live, mut again] = <[screen::Screen; 3]>::default();
     whole.note(output);
@@ -191,7 +192,7 @@ fn http(stream: &[u8], chunks: &[&[u8]]) -> bool {
     requests.first().is_some_and(Result::is_ok)
 }
 
-/// What is passed on reads as the same frames.
+/// The forwarded bytes parse to the same frames.
 fn websocket(stream: &[u8], chunks: &[&[u8]], masked: bool) -> bool {
     let frames = |chunks: &[&[u8]], masks| block_on(fuzz::websocket_frames(reader(chunks), masks));
     let bare = frames(&[stream], (masked, false));

@@ -17,12 +17,13 @@ const CLAIMS: &str = r#"{"iss": "https://a.test", "sub": "1", "aud": ["umbra", "
     "nonce": "", "iat": 1, "exp": 2, "email": "ada+x@a.test", "email_verified": true, "xms_edov": "true",
     "hd": "a.test", "groups": ["staff"], "preferred_username": "Ada L"}"#;
 
-/// A ticket that reads is the same when it is written anew, and when mail has passed it on.
+/// A valid ticket survives being encoded again, and being line-wrapped as in an email.
 pub fn check(input: &[u8]) -> bool {
     ticket(input) | login(input)
 }
 
-/// No text is a signed token, and no claims get in that do not name the charter's issuer and client.
+/// No fuzzed text verifies as a token, and claims are accepted only with the charter's issuer and
+/// client.
 fn login(input: &[u8]) -> bool {
     let issuer = Issuer { url: "https://a.test".into(), keys: [ISSUER_KEY.into()].into() };
     let allowed = [Accounts::Domain("a.test".into()), Accounts::Group("staff".into())].into();

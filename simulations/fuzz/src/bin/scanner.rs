@@ -2,6 +2,6 @@
 
 use umbra_fuzz::scanner::{check, seeds};
 
-libfuzzer_sys::fuzz_target!(init: umbra_fuzz::sow(seeds, check), |input: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: umbra_fuzz::write_seeds(seeds, check), |input: &[u8]| {
     check(input);
 });

@@ -4,7 +4,7 @@ use crate::harness::terminal::Terminal;
 use crate::harness::*;
 
 #[test]
-fn help_and_manual_pages_have_examples_and_a_slip_is_offered_the_nearest_command() {
+fn help_and_manual_pages_have_examples_and_a_typo_is_offered_the_nearest_command() {
     let home = Home::new();
     home.ok("profile suggest --help").has("Examples:\n  umbra profile suggest");
     home.run("profile sugest").fails(4, "suggest");

@@ -1,4 +1,4 @@
-//! Commands that destroy say what will go, and take nothing else.
+//! Destructive commands list what they will delete, and delete nothing else.
 
 use crate::harness::terminal::Terminal;
 use crate::harness::*;
@@ -43,7 +43,7 @@ fn stopping_a_sandbox_names_its_running_sessions_and_asks() {
         .shows("nothing was changed");
     assert_eq!(column(&home.json("ps"), "state"), ["detached"]);
 
-    // The sandbox outlives its node, and so does the question.
+    // The sandbox outlives its node, so `down` must still ask.
     home.kill("dev");
     home.run("down").fails(4, "job in dev");
     home.ok("cvm stop dev --yes");

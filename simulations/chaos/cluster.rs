@@ -15,19 +15,20 @@ use crate::evidence::Usage;
 use crate::harness::network::{Machine, Node};
 use crate::harness::origin::{Origin, whole};
 use crate::harness::{HOST, Home, INJECT, TOKEN, eventually, kibibytes};
-use crate::schedule::{CRAMPED, GATEWAYS};
+use crate::schedule::{GATEWAYS, SMALL_DISK_NODES};
 
-/// All else is unlisted. Edits go on to block one path after another below `/late`.
+/// Every other path is unlisted. During the run, edits block one path after another below `/late`.
 const RULES: &str = r#"
 allowed_destinations = [{ host = "api.example.test", paths = ["/open", "/blocked", "/leak", "/late"] }]
 blocked_destinations = [{ host = "api.example.test", paths = ["/blocked"] }]"#;
-/// How many times usage is measured in a calm.
+/// How many times usage is measured in a quiet period.
 const SAMPLES: u32 = 5;
 
-pub(crate) struct Site {
+pub(crate) struct Cluster {
     pub(crate) servers: Vec<Server>,
     pub(crate) laptops: [Laptop; 2],
-    /// No fault keeps a gateway from it, so one that is cut off from the team can still forward.
+    /// Faults never affect the origin, so a gateway that is cut off from the team can still forward to
+    /// it.
     pub(crate) origin: Origin,
     pub(crate) switch: Machine,
 }
@@ -45,15 +46,15 @@ pub(crate) struct Server {
     pub(crate) name: String,
     /// The last byte of its address.
     pub(crate) host: u8,
-    /// What its node has said in earlier boots.
+    /// The file that accumulates the node's log from earlier boots.
     log: PathBuf,
     pub(crate) disk: Option<SmallDisk>,
     pub(crate) node: Mutex<Node>,
     pub(crate) machine: Machine,
 }
 
-impl Site {
-    /// Gives `None` if it was interrupted.
+impl Cluster {
+    /// Returns `None` if the run was interrupted.
     pub(crate) fn build(nodes: usize, logs: &Path) -> Option<Self> {
         let switch = Machine::switch();
         // It echoes the credential, which gives the gateways something to mask.
@@ -66,37 +67,37 @@ impl Site {
             let machine = switch.plug(host);
             Laptop { name, host, home: machine.home(), machine }
         });
-        let mut site = Self { servers: Vec::new(), laptops, origin, switch };
-        let [alice, bob] = site.laptops.each_ref().map(|laptop| &laptop.home);
+        let mut cluster = Self { servers: Vec::new(), laptops, origin, switch };
+        let [alice, bob] = cluster.laptops.each_ref().map(|laptop| &laptop.home);
         alice.ok("init acme --name alice --attestation emulated");
         alice.ok(&format!("quota set {nodes}"));
-        alice.write("work.toml", format!("{RULES}{INJECT}\n{}", site.origin.listed_as(HOST)));
+        alice.write("work.toml", format!("{RULES}{INJECT}\n{}", cluster.origin.listed_as(HOST)));
         alice.ok("profile create work --policy-file work.toml");
         for number in 0..nodes {
             clock::sleep(Duration::ZERO)?;
-            site.servers.push(Server::launch(alice, &site.switch, number, logs));
+            cluster.servers.push(Server::launch(alice, &cluster.switch, number, logs));
         }
-        alice.set_token(&site.origin, TOKEN);
+        alice.set_token(&cluster.origin, TOKEN);
         bob.feed("join -", alice.ok("invite bob --role admin")).ok();
-        for server in &site.servers[GATEWAYS..] {
+        for server in &cluster.servers[GATEWAYS..] {
             eventually("its sandbox runs", || server.node.lock().home.running_sandbox().is_some());
         }
-        Some(site)
+        Some(cluster)
     }
 
-    /// What each node uses: the least of several looks, since only a leak raises that.
+    /// Each node's usage, as the minimum of several samples, since only a leak raises the minimum.
     pub(crate) fn usage_over(&self, time: Duration) -> Option<BTreeMap<String, Usage>> {
-        let mut least = BTreeMap::new();
+        let mut minimum = BTreeMap::new();
         for _ in 0..SAMPLES {
             clock::sleep(time / SAMPLES)?;
             for server in &self.servers {
                 let now = server.usage();
-                let least = least.entry(server.name.clone()).or_insert(now);
-                least.kibibytes = least.kibibytes.min(now.kibibytes);
-                least.descriptors = least.descriptors.min(now.descriptors);
+                let minimum = minimum.entry(server.name.clone()).or_insert(now);
+                minimum.kibibytes = minimum.kibibytes.min(now.kibibytes);
+                minimum.descriptors = minimum.descriptors.min(now.descriptors);
             }
         }
-        Some(least)
+        Some(minimum)
     }
 }
 
@@ -109,13 +110,13 @@ impl Server {
         let host = 10 + number as u8;
         let machine = switch.plug(host);
         let home = machine.home();
-        let disk = CRAMPED.contains(&number).then(|| SmallDisk::at(home.path()));
+        let disk = SMALL_DISK_NODES.contains(&number).then(|| SmallDisk::at(home.path()));
         let listen = "--listen /ip4/0.0.0.0/tcp/4001";
         let node = Mutex::new(Node::launch_in(admin, home, &format!("{name} {kind}"), listen));
         Self { log: logs.join(format!("{name}.log")), name, host, disk, node, machine }
     }
 
-    /// Its node's process, which must not have ended by itself.
+    /// The node's pid. Panics if the node has exited by itself.
     pub(crate) fn pid(&self) -> i32 {
         let process = &mut self.node.lock().process;
         assert!(!process.has_ended(), "{} has ended by itself", self.name);
@@ -128,16 +129,16 @@ impl Server {
         self.node.lock().start();
     }
 
-    /// All that its node has ever said.
-    pub(crate) fn said(&self) -> String {
+    /// The node's log from all its boots.
+    pub(crate) fn whole_log(&self) -> String {
         let logs = [self.log.clone(), self.node.lock().home.file("node.log")];
         logs.map(|log| std::fs::read_to_string(log).unwrap_or_default()).concat()
     }
 
     fn keep_log(&self) {
-        let said = std::fs::read(self.node.lock().home.file("node.log")).unwrap();
+        let text = std::fs::read(self.node.lock().home.file("node.log")).unwrap();
         let mut log = File::options().create(true).append(true).open(&self.log).unwrap();
-        log.write_all(&said).unwrap();
+        log.write_all(&text).unwrap();
     }
 
     fn usage(&self) -> Usage {
@@ -148,7 +149,7 @@ impl Server {
 }
 
 impl Drop for Server {
-    /// The sandbox is found through the disk, which must be unmounted before its folder can go.
+    /// `down` finds the sandbox through files on the disk, so it runs before the disk is unmounted.
     fn drop(&mut self) {
         self.node.get_mut().kill();
         self.node.get_mut().home.run("down");

@@ -1,11 +1,11 @@
-//! Mutations that leave a history well-formed. One of single bytes seldom gets as far as the fold.
+//! Mutations that keep a history well-formed. A random change of single bytes seldom reaches the fold.
 
 use ciborium::Value;
 use umbra_ledger::cbor;
 
 use crate::records::{HEAD, RECORD};
 
-/// Another history, or `None` to leave this turn to the fuzzer's own mutations.
+/// A mutated history, or `None` to let the fuzzer apply its own mutation.
 pub fn history(input: &[u8], seed: u32) -> Option<Vec<u8>> {
     let mut dice = Dice(seed.into());
     let steps = input.strip_prefix(&[RECORD])?.split(|byte| *byte == RECORD);
@@ -44,7 +44,7 @@ fn change(value: &mut Value, dice: &mut Dice) {
                 (false, _) => change(&mut list[at], dice),
             }
         }
-        // The last byte of a stand-in says what it stands for.
+        // The last byte of a placeholder selects its value.
         Value::Bytes(bytes) => {
             bytes.iter_mut().rev().take(1).for_each(|last| *last = dice.below(24) as u8)
         }

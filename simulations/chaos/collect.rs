@@ -1,4 +1,4 @@
-//! Gathering what the origin and the nodes hold, once the traffic and the edits have ended.
+//! Collecting the state of the origin and the nodes, once the traffic and the edits have ended.
 
 use std::time::{Duration, Instant};
 
@@ -7,19 +7,19 @@ use umbra_rules::Key;
 use umbra_store::{NodeFolder, Replica};
 
 use crate::claims;
-use crate::evidence::{Arrival, Evidence, Logged, Survivor};
+use crate::cluster::{Cluster, Laptop};
+use crate::evidence::{Arrival, Evidence, Logged, NodeState};
 use crate::harness::{HOST, PATIENCE, TOKEN};
 use crate::schedule::GATEWAYS;
-use crate::site::{Laptop, Site};
 
-pub(crate) fn hold(site: &Site, evidence: &mut Evidence) {
-    let admin = &site.laptops[0].home;
-    let devs = &site.servers[GATEWAYS..];
-    // This comes before a device speaks again, since it would give the nodes whatever they had lost.
-    settle(evidence, |it| it.nodes = read_replicas(site), claims::ledgers_agree);
-    settle(evidence, |it| count_entries(&site.laptops[0], &mut it.nodes), claims::logs_agree);
+pub(crate) fn final_state(cluster: &Cluster, evidence: &mut Evidence) {
+    let admin = &cluster.laptops[0].home;
+    let devs = &cluster.servers[GATEWAYS..];
+    // The replicas are read before any device syncs, because a sync would restore what a node had lost.
+    settle(evidence, |it| it.nodes = read_replicas(cluster), claims::ledgers_agree);
+    settle(evidence, |it| count_entries(&cluster.laptops[0], &mut it.nodes), claims::logs_agree);
 
-    let arrivals = site.origin.seen().into_iter().map(|seen| {
+    let arrivals = cluster.origin.seen().into_iter().map(|seen| {
         let has_secret = seen.header("authorization") == Some(&format!("Bearer {TOKEN}"));
         (seen.line.split_once(' ').unwrap().1.to_owned(), Arrival { has_secret })
     });
@@ -31,7 +31,7 @@ pub(crate) fn hold(site: &Site, evidence: &mut Evidence) {
     evidence.logged = logged.into_group_map_by(|entry| entry.path.clone());
 
     let verified = admin.run("audit verify");
-    let has_all = site.servers.iter().all(|server| verified.stdout.contains(&server.name));
+    let has_all = cluster.servers.iter().all(|server| verified.stdout.contains(&server.name));
     let is_sound = verified.code == Some(0) && has_all && !verified.stderr.contains("unreachable");
     evidence.audit_fault = (!is_sound).then(|| format!("{verified:?}"));
 
@@ -40,12 +40,12 @@ pub(crate) fn hold(site: &Site, evidence: &mut Evidence) {
         let outcome = admin.run(&curl);
         node.answer = Some(if outcome.code == Some(0) { outcome.stdout } else { outcome.stderr });
     }
-    for (node, server) in evidence.nodes.iter_mut().zip(&site.servers) {
-        node.panics = server.said().matches("panicked at").count();
+    for (node, server) in evidence.nodes.iter_mut().zip(&cluster.servers) {
+        node.panics = server.whole_log().matches("panicked at").count();
     }
 }
 
-/// Looks until the last records or entries have spread, or until they have had time enough.
+/// Repeats `look` until the last records or entries have spread, or until the timeout.
 fn settle(
     evidence: &mut Evidence,
     look: impl Fn(&mut Evidence),
@@ -60,9 +60,9 @@ fn settle(
 }
 
 /// What each node has on its disk, and would have after a crash.
-fn read_replicas(site: &Site) -> Vec<Survivor> {
-    let id = umbra_device::Home::at(site.laptops[0].home.path()).team(None).unwrap().team().id;
-    let replicas = site.servers.iter().map(|server| {
+fn read_replicas(cluster: &Cluster) -> Vec<NodeState> {
+    let id = umbra_device::Home::at(cluster.laptops[0].home.path()).team(None).unwrap().team().id;
+    let replicas = cluster.servers.iter().map(|server| {
         let folder = NodeFolder::in_home(&server.node.lock().home.path());
         let team = Replica::open_checked(folder.path(), id, umbra_store::Clock::system())
             .unwrap()
@@ -75,13 +75,13 @@ fn read_replicas(site: &Site) -> Vec<Survivor> {
         });
         let name = server.name.clone();
         let heads = team.heads.clone();
-        Survivor { name, heads, rules: rules.collect(), ..Survivor::default() }
+        NodeState { name, heads, rules: rules.collect(), ..NodeState::default() }
     });
     replicas.collect()
 }
 
 /// Asks each node how long its chains are. `audit verify` would let a copy lag for ever.
-fn count_entries(laptop: &Laptop, nodes: &mut [Survivor]) {
+fn count_entries(laptop: &Laptop, nodes: &mut [NodeState]) {
     let device = umbra_device::Home::at(laptop.home.path()).team(None).unwrap();
     let team = device.team();
     let count = async {

@@ -1,4 +1,4 @@
-//! Thousands of connections, on loopback, from those whom the team does not know.
+//! A flood of connections, on loopback, from peers that are not in the team.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -14,73 +14,73 @@ use umbra_ledger::TeamId;
 use crate::harness::origin::Origin;
 use crate::harness::*;
 
-/// How both sides agree on the security upgrade.
+/// The multistream-select messages by which both sides agree on attested TLS.
 const NEGOTIATION: &[u8] = b"\x13/multistream/1.0.0\n\x16/umbra/attested-tls/1\n";
-/// How many strangers' connections a node keeps.
-const SEATS: usize = 256;
+const MAX_PENDING_HANDSHAKES: usize = 256;
 const MAX_GROWTH_KIB: u64 = 96 << 10;
 
 #[derive(Debug, Clone, Copy)]
-enum Manner {
+enum Behaviour {
     Silent,
     Noisy,
     StallsInTls,
-    /// It finishes TLS, says that it is a device, and asks for the node's proof.
+    /// Finishes TLS, claims to be a device, and asks for the node's proof.
     AsksForAQuote,
-    /// It finishes TLS, and sends the start of a frame of the largest size.
+    /// Finishes TLS, and sends the start of a frame of the largest size.
     StallsInAFrame,
 }
 
-const MANNERS: [Manner; 5] = [
-    Manner::Silent,
-    Manner::Noisy,
-    Manner::StallsInTls,
-    Manner::AsksForAQuote,
-    Manner::StallsInAFrame,
+const BEHAVIOURS: [Behaviour; 5] = [
+    Behaviour::Silent,
+    Behaviour::Noisy,
+    Behaviour::StallsInTls,
+    Behaviour::AsksForAQuote,
+    Behaviour::StallsInAFrame,
 ];
 
-struct Strangers {
+struct Flooder {
     node: SocketAddr,
     team: TeamId,
 }
 
-impl Strangers {
-    /// Makes `count` connections from `source`, in each manner by turns, and leaves them open.
-    fn crowd(&self, source: Ipv4Addr, count: usize) -> Vec<std::net::TcpStream> {
+impl Flooder {
+    /// Makes `count` connections from `source`, cycling through the behaviours, and leaves them open.
+    fn flood(&self, source: Ipv4Addr, count: usize) -> Vec<std::net::TcpStream> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let visit = |manner| {
-            let visit = async { tokio::time::timeout(PATIENCE, self.visit(source, manner)).await };
-            runtime.block_on(visit).unwrap().into_std().unwrap()
+        let connect = |behaviour| {
+            let connect =
+                async { tokio::time::timeout(PATIENCE, self.connect(source, behaviour)).await };
+            runtime.block_on(connect).unwrap().into_std().unwrap()
         };
-        MANNERS.into_iter().cycle().take(count).map(visit).collect()
+        BEHAVIOURS.into_iter().cycle().take(count).map(connect).collect()
     }
 
-    async fn visit(&self, source: Ipv4Addr, manner: Manner) -> TcpStream {
+    async fn connect(&self, source: Ipv4Addr, behaviour: Behaviour) -> TcpStream {
         let socket = TcpSocket::new_v4().unwrap();
         socket.bind((source, 0).into()).unwrap();
         let mut socket = socket.connect(self.node).await.unwrap();
         socket.set_nodelay(true).unwrap();
-        match manner {
-            Manner::Silent => {}
+        match behaviour {
+            Behaviour::Silent => {}
             // The node may hang up at any byte.
-            Manner::Noisy => drop(socket.write_all(&umbra_ledger::random::<4096>()).await),
-            Manner::StallsInTls => {
+            Behaviour::Noisy => drop(socket.write_all(&umbra_ledger::random::<4096>()).await),
+            Behaviour::StallsInTls => {
                 // A whole record, with the first 16,000 bytes of a hello of 60,000.
                 let start = [0x16, 3, 1, 0x3e, 0x84, 1, 0, 0xea, 0x60];
                 socket.write_all(&[NEGOTIATION, &start, &[0; 16_000]].concat()).await.unwrap();
             }
-            Manner::AsksForAQuote => {
-                let mut tls = secure(&mut socket).await;
+            Behaviour::AsksForAQuote => {
+                let mut tls = tls_handshake(&mut socket).await;
                 tls.write_all(&self.hello_and_proof()).await.unwrap();
                 let mut answer = Vec::new();
                 let _ = tls.read_to_end(&mut answer).await;
                 String::from_utf8_lossy(&answer).has("refused").lacks("alice");
-                // Its hello has its enrolment, with the quote that it made for that.
+                // The only quote is the stored one in the node's enrolment, which is part of its hello.
                 assert_eq!(memchr::memmem::find_iter(&answer, b"evidence").count(), 1);
             }
-            Manner::StallsInAFrame => {
+            Behaviour::StallsInAFrame => {
                 let start = [&(2_u32 << 20).to_be_bytes()[..], &[0; 100 << 10]].concat();
-                let mut tls = secure(&mut socket).await;
+                let mut tls = tls_handshake(&mut socket).await;
                 let _ = (tls.write_all(&start).await, tls.flush().await);
             }
         }
@@ -102,8 +102,8 @@ impl Strangers {
     }
 }
 
-/// Goes through TLS with a new key.
-async fn secure(socket: &mut TcpStream) -> tokio_rustls::client::TlsStream<&mut TcpStream> {
+/// Completes a TLS handshake with a new key.
+async fn tls_handshake(socket: &mut TcpStream) -> tokio_rustls::client::TlsStream<&mut TcpStream> {
     socket.write_all(NEGOTIATION).await.unwrap();
     socket.read_exact(&mut [0; NEGOTIATION.len()]).await.unwrap();
     let config = libp2p::tls::make_client_config(&Keypair::generate_ed25519(), None).unwrap();
@@ -123,7 +123,7 @@ fn thousands_of_strangers_cost_a_node_no_quote_little_memory_and_no_service() {
     let address = home.address("gateway");
     let port = address.split('/').nth(4).unwrap().parse().unwrap();
     let team = umbra_device::Home::at(home.path()).team(None).unwrap().team();
-    let strangers = Strangers { node: (Ipv4Addr::LOCALHOST, port).into(), team: team.id };
+    let flooder = Flooder { node: (Ipv4Addr::LOCALHOST, port).into(), team: team.id };
     let is_served = || {
         home.ok("cvm verify gateway");
         home.curl(&format!("https://{HOST}/")).has(" 200 ");
@@ -134,15 +134,15 @@ fn thousands_of_strangers_cost_a_node_no_quote_little_memory_and_no_service() {
     let open = descriptors();
 
     let from_elsewhere = std::thread::scope(|scope| {
-        let crowd = scope.spawn(|| strangers.crowd(Ipv4Addr::new(127, 0, 0, 2), 2500));
-        while !crowd.is_finished() {
+        let flood = scope.spawn(|| flooder.flood(Ipv4Addr::new(127, 0, 0, 2), 2500));
+        while !flood.is_finished() {
             is_served();
         }
-        crowd.join().unwrap()
+        flood.join().unwrap()
     });
-    // These take every seat in the name of the members' own address.
-    let from_here = strangers.crowd(Ipv4Addr::LOCALHOST, 1000);
-    assert!(descriptors() <= open + SEATS + 16, "{} descriptors", descriptors());
+    // These fill every slot for pending handshakes, from the address that the members use too.
+    let from_here = flooder.flood(Ipv4Addr::LOCALHOST, 1000);
+    assert!(descriptors() <= open + MAX_PENDING_HANDSHAKES + 16, "{} descriptors", descriptors());
     is_served();
     let growth = kibibytes(gateway, "VmHWM") - memory;
     println!("the gateway held {memory} KiB, and at most {growth} KiB more");
