@@ -2,16 +2,20 @@
 //! They run real sandboxes, and so need root.
 #![cfg(test)]
 
+// Tests start in the order of their names. These build a second sandbox image, so they start first.
+#[path = "rootless.rs"]
+mod _rootless;
 mod admission;
 mod agents;
 mod attestation;
 mod audit;
 mod bad_input;
 mod clients;
+mod connection_flood;
 mod copies;
 mod credentials;
 mod damage;
-mod destroying;
+mod destructive_commands;
 mod fleet;
 mod formats;
 mod gateways;
@@ -23,22 +27,20 @@ mod images;
 mod isolation;
 mod limits;
 mod main_job;
-mod manners;
 mod mesh;
 mod offline;
 mod policy;
 mod protocols;
 mod recovery;
 mod requests;
-mod rootless;
 mod runs;
 mod secrets;
 mod sessions;
 mod sign_on;
-mod strangers;
 mod team;
 mod templates;
 mod thresholds;
 mod tools;
 mod top;
 mod upgrade;
+mod usability;

@@ -5,9 +5,11 @@ use std::process::{Command, Stdio};
 
 use serde_json::json;
 
+use crate::harness::network::in_private_network;
 use crate::harness::*;
 
-/// It makes a new key each time that it starts. Whoever the `x-account` header names logs in.
+/// An OpenID provider that makes a new key on each start, and logs in the account in the `x-account`
+/// header.
 const PROVIDER: &str = r#"
 import { generateKeyPairSync } from "node:crypto";
 import { createServer } from "node:http";
@@ -36,7 +38,7 @@ const server = createServer().listen(Number(process.argv[1]), "127.0.0.1", () =>
 });
 "#;
 
-/// A provider, and its URL.
+/// Starts the provider, and returns its process and URL.
 fn provider(port: &str) -> (Running, String) {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("oidc");
     assert!(folder.exists(), "scripts/test installs the provider");
@@ -54,7 +56,7 @@ fn laptop_of(account: &str) -> Home {
         .with("BROWSER", format!("curl -sL --max-time 60 --cookie '' -H 'x-account: {account}'"))
 }
 
-/// A team that lets in `example.test`, and its link.
+/// Founds a team that admits `@example.test`. Returns its admin and the command that logs in to it.
 fn team_with(issuer: &str) -> (Home, String) {
     let alice = Home::founded();
     alice.run(&format!("team set oidc-issuer {issuer}")).warns("oidc-client-id");
@@ -66,39 +68,41 @@ fn team_with(issuer: &str) -> (Home, String) {
 
 #[test]
 fn an_account_that_the_charter_names_joins_and_its_login_outlives_the_issuer_and_its_keys() {
-    let (running, issuer) = provider("0");
-    let (alice, login) = team_with(&issuer);
-    laptop_of("eve@elsewhere.test").run(&login).fails(2, "does not let this account join");
-    laptop_of("nobody").run(&login).fails(2, "access_denied");
-    alice.run("team set oidc-issuer http://id.example.test").fails(1, "not an https URL");
-    alice.run(&login.replace("auth login", "join")).fails(1, "umbra auth login");
-    let bob = laptop_of("bob@example.test");
-    let joined = bob.json(&login);
-    assert_eq!(
-        [&joined["member"], &joined["role"], &joined["account"]],
-        ["bob", "developer", "bob@example.test"]
-    );
-    assert_eq!(bob.json("profile create mine")["state"], "proposed");
-    bob.run("invite --device").fails(2, "umbra auth login");
+    in_private_network(|| {
+        let (running, issuer) = provider("0");
+        let (alice, login) = team_with(&issuer);
+        laptop_of("eve@elsewhere.test").run(&login).fails(2, "does not let this account join");
+        laptop_of("nobody").run(&login).fails(2, "access_denied");
+        alice.run("team set oidc-issuer http://id.example.test").fails(1, "not an https URL");
+        alice.run(&login.replace("auth login", "join")).fails(1, "umbra auth login");
+        let bob = laptop_of("bob@example.test");
+        let joined = bob.json(&login);
+        assert_eq!(
+            [&joined["member"], &joined["role"], &joined["account"]],
+            ["bob", "developer", "bob@example.test"]
+        );
+        assert_eq!(bob.json("profile create mine")["state"], "proposed");
+        bob.run("invite --device").fails(2, "umbra auth login");
 
-    drop(running);
-    let auditor = alice.invite("ann --role auditor");
-    assert_eq!(column(&auditor.json("--offline member list"), "name"), ["alice", "ann", "bob"]);
-    let _rotated = provider(issuer.rsplit(':').next().unwrap());
-    let second = laptop_of("bob@example.test");
-    second.run(&login).fails(2, "umbra auth update-keys");
-    alice.ok("doctor").has("keys have changed");
-    let update = bob.json("auth update-keys");
-    assert_eq!(update["state"], "proposed");
-    alice.ok(&format!("proposal approve {}", update["record"].as_str().unwrap()));
-    second.ok(&login);
-    bob.ok("sync");
-    assert_eq!(column(&auditor.json("member list"), "devices"), ["1", "1", "2"]);
+        drop(running);
+        let auditor = alice.invite("ann --role auditor");
+        assert_eq!(column(&auditor.json("--offline member list"), "name"), ["alice", "ann", "bob"]);
+        let _rotated = provider(issuer.rsplit(':').next().unwrap());
+        let second = laptop_of("bob@example.test");
+        second.run(&login).fails(2, "umbra auth update-keys");
+        alice.ok("doctor").has("keys have changed");
+        let update = bob.json("auth update-keys");
+        assert_eq!(update["state"], "proposed");
+        alice.ok(&format!("proposal approve {}", update["record"].as_str().unwrap()));
+        second.ok(&login);
+        bob.ok("sync");
+        assert_eq!(column(&auditor.json("member list"), "devices"), ["1", "1", "2"]);
 
-    alice.ok("member remove bob --yes");
-    bob.run("auth login").fails(2, "removed");
-    laptop_of("bob@example.test").run(&login).fails(2, "removed");
-    laptop_of("carol@example.test").ok(&login);
+        alice.ok("member remove bob --yes");
+        bob.run("auth login").fails(2, "removed");
+        laptop_of("bob@example.test").run(&login).fails(2, "removed");
+        laptop_of("carol@example.test").ok(&login);
+    });
 }
 
 #[test]
@@ -120,7 +124,7 @@ fn when_a_login_expires_its_sessions_end_and_its_sandbox_closes_until_it_is_rene
     let newest = || alice.last_request()["reason"].clone();
     eventually("its requests pass", || !origin.seen().is_empty());
 
-    // It ends in a few seconds, by the clock alone.
+    // Shorten the lifetime so that the login expires in three seconds, with no further record.
     let expires: jiff::Timestamp =
         bob.json("auth status")["expires"].as_str().unwrap().parse().unwrap();
     let age = 30 * 86_400 - expires.duration_since(jiff::Timestamp::now()).as_secs();

@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+use crate::harness::network::in_private_network;
 use crate::harness::origin::Origin;
 use crate::harness::*;
 
@@ -44,36 +45,39 @@ fn a_ticket_works_once_even_wrapped_and_otherwise_says_why_not() {
 
 #[test]
 fn a_ticket_redeemed_on_both_sides_of_a_partition_waits_for_its_issuer() {
-    let alice = Home::founded();
-    alice.ok("cvm launch second --role gateway");
-    let ticket = alice.ok("invite bob --wait");
-    let bob = Home::new();
-    let thief = Home::new();
-    for (side, newcomer) in [&bob, &thief].into_iter().enumerate() {
-        alice.ok("down");
-        // Started by hand, so that Alice carries nothing from one side to the other.
-        let ticket_of = |path: &std::path::PathBuf| path.ends_with("ticket");
-        let node_home = files_in(&alice.path())
-            .into_iter()
-            .filter(ticket_of)
-            .nth(side)
-            .unwrap()
-            .with_file_name("");
-        let host = Home::new().with("UMBRA_HOME", node_home.display());
-        let _node = host.node(std::fs::read(node_home.join("ticket")).unwrap(), "");
-        newcomer.feed("join -", &ticket).ok();
-    }
-    alice.ok("up");
-    eventually("both uses are known", || {
-        column(&alice.json("device list"), "state") == ["active", "waiting", "waiting"]
-    });
-    bob.run("status").fails(2, "redeemed twice");
+    in_private_network(|| {
+        let alice = Home::founded();
+        alice.ok("cvm launch second --role gateway");
+        let ticket = alice.ok("invite bob --wait");
+        let bob = Home::new();
+        let thief = Home::new();
+        for (side, newcomer) in [&bob, &thief].into_iter().enumerate() {
+            alice.ok("down");
+            // The node is started directly, so that Alice's device carries no record between the two
+            // sides.
+            let ticket_of = |path: &std::path::PathBuf| path.ends_with("ticket");
+            let node_home = files_in(&alice.path())
+                .into_iter()
+                .filter(ticket_of)
+                .nth(side)
+                .unwrap()
+                .with_file_name("");
+            let host = Home::new().with("UMBRA_HOME", node_home.display());
+            let _node = host.node(std::fs::read(node_home.join("ticket")).unwrap(), "");
+            newcomer.feed("join -", &ticket).ok();
+        }
+        alice.ok("up");
+        eventually("both uses are known", || {
+            column(&alice.json("device list"), "state") == ["active", "waiting", "waiting"]
+        });
+        bob.run("status").fails(2, "redeemed twice");
 
-    let own = bob.json("--offline device list");
-    let own = own.as_array().unwrap().iter().find(|device| device["current"] == true).unwrap();
-    alice.ok(&format!("device choose {} --wait", own["id"].as_str().unwrap()));
-    assert_eq!(bob.json("status")["member"], "bob");
-    thief.run("status").fails(2, "removed");
+        let own = bob.json("--offline device list");
+        let own = own.as_array().unwrap().iter().find(|device| device["current"] == true).unwrap();
+        alice.ok(&format!("device choose {} --wait", own["id"].as_str().unwrap()));
+        assert_eq!(bob.json("status")["member"], "bob");
+        thief.run("status").fails(2, "removed");
+    });
 }
 
 #[test]
@@ -159,10 +163,10 @@ fn removing_a_member_closes_their_sessions_and_voids_what_they_backdate() {
     bob.run("sync").fails(2, "removed");
     Home::new().feed("join -", unused).fails(2, "void");
 
-    // Bob has not heard, so what he signs now is concurrent with his removal.
+    // Bob has not received his removal, so what he signs now is concurrent with it.
     bob.ok("--offline profile allow work backdated.test");
     bob.ok("--offline profile deny work blocked.test");
-    bob.carry_to(&alice);
+    bob.sync_by_file_to(&alice);
     alice.ok("profile show work").lacks("backdated.test").has("blocked.test");
 }
 
@@ -187,41 +191,44 @@ fn auditors_read_bots_need_no_setup_and_quotas_hold() {
 
 #[test]
 fn a_node_and_a_device_that_were_away_catch_up_past_changes_of_admins_and_images() {
-    let alice = Home::founded();
-    let bob = alice.invite("bob");
-    bob.ok("cvm launch");
-    let gateway = alice.address("gateway");
-    let dev = bob.cvm("dev")["id"].clone();
-    bob.ok("down");
+    in_private_network(|| {
+        let alice = Home::founded();
+        let bob = alice.invite("bob");
+        bob.ok("cvm launch");
+        let gateway = alice.address("gateway");
+        let dev = bob.cvm("dev")["id"].clone();
+        bob.ok("down");
 
-    let carol = alice.invite("carol --role admin");
-    carol.ok("image trust next");
-    let ticket = carol.ok("cvm launch new --role gateway --image next --provider manual");
-    carol.ok("member remove alice --yes");
-    carol.ok("profile create later");
-    // The new gateway is told everything, and then takes the old one's place and address.
-    let host = Home::new();
-    let first_boot = host.node(&ticket, "");
-    eventually("the new gateway runs", || carol.cvm("new")["state"] == "running");
-    carol.ok("cvm terminate gateway --yes --wait");
-    alice.ok("down");
-    drop(first_boot);
-    let listen = gateway.split("/p2p/").next().unwrap();
-    let _second_boot = host.node(&ticket, &format!("--listen {listen}"));
+        let carol = alice.invite("carol --role admin");
+        carol.ok("image trust next");
+        let ticket = carol.ok("cvm launch new --role gateway --image next --provider manual");
+        carol.ok("member remove alice --yes");
+        carol.ok("profile create later");
+        // The new gateway syncs the whole ledger, and then takes over the old one's address.
+        let host = Home::new();
+        let first_boot = host.node(&ticket, "");
+        eventually("the new gateway runs", || carol.cvm("new")["state"] == "running");
+        carol.ok("cvm terminate gateway --yes --wait");
+        alice.ok("down");
+        drop(first_boot);
+        let listen = gateway.split("/p2p/").next().unwrap();
+        let _second_boot = host.node(&ticket, &format!("--listen {listen}"));
 
-    eventually("the device has caught up", || bob.run("profile list").stdout.contains("later"));
-    bob.ok("up");
-    assert_eq!(bob.cvm("dev")["id"], dev);
-    bob.curl("https://api.example.test/").refused("destination_not_allowed");
+        eventually("the device has caught up", || bob.run("profile list").stdout.contains("later"));
+        bob.ok("up");
+        assert_eq!(bob.cvm("dev")["id"], dev);
+        bob.curl("https://api.example.test/").refused("destination_not_allowed");
+    });
 }
 
 #[test]
-fn under_a_staleness_limit_a_gateway_forwards_only_after_word_from_an_admin() {
+fn under_a_staleness_limit_a_gateway_forwards_only_after_contact_with_an_admin() {
     let origin = Origin::start();
     let alice = Home::reaching(&origin, ALLOW);
     let bob = alice.invite("bob");
     let dev = alice.address("dev");
-    // This way into the sandbox carries no word from its owner, who is an admin.
+    // Unlike `umbra ssh`, a direct connection does not count as contact with the owner, who is an
+    // admin.
     let get = || {
         let mut stream = alice.connect(80);
         std::io::Write::write_all(
@@ -235,7 +242,7 @@ fn under_a_staleness_limit_a_gateway_forwards_only_after_word_from_an_admin() {
     eventually("the gateway has gone stale", || get().contains("policy_stale"));
     bob.ok("sync");
     get().refused("policy_stale");
-    eventually("word has come through the dev node", || {
+    eventually("the dev node has relayed the contact", || {
         alice.ok(&format!("sync --peer {dev}"));
         get().contains(" 200 ")
     });
