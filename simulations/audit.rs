@@ -22,7 +22,7 @@ fn main() {
     let home = Home::founded();
     (0..CVMS).for_each(|at| drop(home.ok(&format!("cvm launch cvm{at} --provider manual"))));
     home.ok("down");
-    let team = umbra_device::Home::at(home.path()).team(None).unwrap().team();
+    let team = home.client().team();
     let cvms: Vec<CvmId> = (0..CVMS)
         .map(|at| team.cvms.values().find(|it| it.name.as_str() == format!("cvm{at}")).unwrap().id)
         .collect();
@@ -112,7 +112,7 @@ fn request(number: u64) -> (Decision, Outcome) {
     let host =
         if number < 100 { "early".into() } else { format!("h{}", (a << 8 | b) >> 4 >> (c % 13)) };
     let decision = Decision {
-        time: umbra_store::now(),
+        time: crate::harness::now(),
         method: if d < 32 { "POST" } else { "GET" }.into(),
         scheme: Scheme::Https,
         host: format!("{host}.example.test"),

@@ -59,10 +59,10 @@ fn main() {
 fn grow(home: &Home, records: usize) -> Duration {
     let key =
         SigningKey::from_seed(&umbra_store::files::seed(&home.path().join("device.key")).unwrap());
-    let device = umbra_device::Home::at(home.path()).team(None).unwrap();
-    let team = device.team();
+    let client = home.client();
+    let team = client.team();
     let mut ledger = Ledger::new(team.id);
-    ledger.extend(device.replica().beyond(&[]).unwrap()).unwrap();
+    ledger.extend(client.replica().beyond(&[]).unwrap()).unwrap();
     let mut parents = team.heads.clone();
     let mut signed = Vec::<Arc<Record>>::new();
     for n in 0..records {
@@ -74,7 +74,7 @@ fn grow(home: &Home, records: usize) -> Duration {
             None => CreateProfile { name: format!("p{n}").parse().unwrap(), edits }.into(),
         };
         signed.push(Arc::new(
-            Record::sign(&key, Some(team.id), parents, umbra_store::now(), &act).unwrap(),
+            Record::sign(&key, Some(team.id), parents, crate::harness::now(), &act).unwrap(),
         ));
         parents = vec![signed[n].hash()];
     }

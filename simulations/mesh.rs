@@ -66,7 +66,7 @@ fn failover(home: &Home, signal: Signal) -> Duration {
         home.json("traffic-logs --cvm dev --limit 1")[0]["gateway"].as_str().unwrap().to_owned();
     let gateway = Pid::from_raw(home.pid(&used)).unwrap();
     kill_process(gateway, signal).unwrap();
-    let lost = umbra_store::now();
+    let lost = crate::harness::now();
     let times =
         lines.map(|line| line.split(' ').map(|time| time.parse().unwrap()).collect::<Vec<u64>>());
     let answered = times.filter(|times| times[0] > lost).map(|times| times[1]).min().unwrap();

@@ -182,7 +182,7 @@ fn connect_narrows_a_claude_profile_of_version_1_so_that_no_other_profile_widens
     home.map_hosts(&origin, &["api.anthropic.com"]);
     home.attach(
         "claude",
-        include_str!("../cli/src/commands/profile/template/version-1/claude.toml"),
+        include_str!("../cli/src/commands/policy/profile/template/version-1/claude.toml"),
     );
     home.ok("profile allow claude docs.example.test");
     home.run("status").stderr.has("profile claude is behind");
@@ -285,7 +285,7 @@ fn codex_completes_a_turn_with_an_api_key_and_never_has_it() {
 
 /// An access token that expires in `days`.
 fn access_token(number: usize, days: u64) -> String {
-    let claims = json!({"exp": umbra_store::now() / 86_400_000 * 86_400 + days * 86_400, "https://api.openai.com/auth": {"chatgpt_plan_type": "pro"}});
+    let claims = json!({"exp": now() / 86_400_000 * 86_400 + days * 86_400, "https://api.openai.com/auth": {"chatgpt_plan_type": "pro"}});
     format!("e30.{}.{TOKEN}-{number}", BASE64URL_NOPAD.encode(claims.to_string().as_bytes()))
 }
 

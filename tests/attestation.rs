@@ -83,7 +83,7 @@ impl Pccs {
 /// Collateral for an emulated team that was signed `age` days ago and lasts for thirty.
 fn emulated_collateral(home: &Home, age: u64, finding: Option<Defect>) -> String {
     let team = home.json("--offline status")["team_id"].as_str().unwrap().parse().unwrap();
-    let issued = umbra_store::now() - age * DAY;
+    let issued = now() - age * DAY;
     Emulator::collateral(
         &team,
         &Edition { issued, expires: issued + 30 * DAY, evaluation: 2, finding },

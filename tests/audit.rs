@@ -76,7 +76,7 @@ fn events_tell_of_admissions_refusals_sessions_and_secrets_to_those_who_may_know
         .lacks("secret.use");
     assert_eq!(alice.json("audit events --limit 3").as_array().unwrap().len(), 3);
     drop(node);
-    let team = umbra_device::Home::at(alice.path()).team(None).unwrap().team();
+    let team = alice.client().team();
     let store = files_in(&rogue.path()).into_iter().find(|it| it.ends_with("audit.redb")).unwrap();
     let held = AuditLog::open(
         store.parent().unwrap(),
@@ -85,7 +85,7 @@ fn events_tell_of_admissions_refusals_sessions_and_secrets_to_those_who_may_know
         umbra_store::Clock::system(),
     )
     .unwrap()
-    .chains((0, 0))
+    .chains(Default::default())
     .unwrap();
     assert!(
         held.chains.iter().all(|(chain, _)| chain.writer(&team).is_none()),
@@ -229,15 +229,14 @@ fn a_gateway_that_has_lost_its_log_gets_it_back_and_one_that_forks_its_chain_is_
     assert_eq!(home.json("traffic-logs"), all);
 
     home.ok("down");
-    let team = umbra_device::Home::at(home.path()).team(None).unwrap().team();
+    let team = home.client().team();
     let key = SigningKey::from_seed(
         &umbra_store::files::seed(&stores[0].with_file_name("node.key")).unwrap(),
     );
     for (store, of) in stores.iter().zip(0..) {
         let chain = Chain { node: key.public(), boot: 7, subject: None, salvage: None };
         let entry = Entry::Outcome(Outcome { of, ..Outcome::default() });
-        let segment =
-            Segment::sign(&key, &team.id, chain, ChainTip::default(), umbra_store::now(), &[entry]);
+        let segment = Segment::sign(&key, &team.id, chain, ChainTip::default(), now(), &[entry]);
         let log = AuditLog::open(
             store.parent().unwrap(),
             team.id,

@@ -122,7 +122,7 @@ fn thousands_of_strangers_cost_a_node_no_quote_little_memory_and_no_service() {
     let gateway = home.pid("gateway");
     let address = home.address("gateway");
     let port = address.split('/').nth(4).unwrap().parse().unwrap();
-    let team = umbra_device::Home::at(home.path()).team(None).unwrap().team();
+    let team = home.client().team();
     let flooder = Flooder { node: (Ipv4Addr::LOCALHOST, port).into(), team: team.id };
     let is_served = || {
         home.ok("cvm verify gateway");

@@ -185,7 +185,7 @@ fn a_tdx_team_trusts_a_build_by_its_provenance_on_platforms_that_carry_over_to_t
     home.write("provenance.intoto.json", release("two", '3'));
     trust("").ok();
 
-    let team = || umbra_device::Home::at(home.path()).team(None).unwrap().team();
+    let team = || home.client().team();
     let boot = |rtmr0| json!({"mrtd": hex('f'), "rtmr0": hex(rtmr0), "rtmr1": hex('3'), "rtmr2": hex('2')});
     assert_eq!(
         json!(team().trusted(&"two".parse().unwrap())),

@@ -32,7 +32,7 @@ fn the_team_that_version_1_stored_opens_whole_and_goes_on_working() {
     let home = (home.with("SSL_CERT_FILE", roots.display()))
         .with("CODEX_REFRESH_TOKEN_URL_OVERRIDE", format!("http://{}/", origin.address));
 
-    let team = umbra_device::Home::at(home.path()).team(None).unwrap().folder().to_owned();
+    let team = home.client().folder().to_owned();
     let peers = std::fs::read_to_string(team.join("peers")).unwrap();
     assert_eq!(peers.lines().filter_map(|it| it.parse::<umbra_mesh::Multiaddr>().ok()).count(), 2);
     let status = home.json("--offline status");

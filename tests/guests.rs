@@ -32,7 +32,7 @@ fn in_software(home: Home) -> Home {
 /// The folder of a CVM's guest.
 fn guest(holder: &Home, cvm: &Value) -> PathBuf {
     let id = &cvm["id"].as_str().unwrap()[..12];
-    let homes = umbra_device::Home::at(holder.path()).local_cvms();
+    let homes = holder.config().home.local_cvms();
     homes.into_iter().find(|home| home.file_name().unwrap().to_str().unwrap().contains(id)).unwrap()
 }
 
@@ -166,7 +166,7 @@ fn a_host_runs_guests_that_it_cannot_read_and_a_gateway_unlocks_another_with_nob
     }
     alice.sh("cat file").ok().has("kept");
     alice.ok("cvm terminate dev --yes");
-    assert_eq!(umbra_device::Home::at(server.path()).local_cvms().len(), 2);
+    assert_eq!(server.config().home.local_cvms().len(), 2);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use umbra_ledger::act::{CvmRole, Launch};
-use umbra_ledger::{CvmId, SigningKey};
+use umbra_ledger::{Purpose, SigningKey, Ticket};
 
 use crate::harness::network::Machine;
 use crate::harness::origin::Origin;
@@ -15,7 +15,7 @@ fn run_host(server: &Home) -> Running {
 }
 
 fn cvm_homes(server: &Home) -> Vec<std::path::PathBuf> {
-    umbra_device::Home::at(server.path()).local_cvms()
+    server.config().home.local_cvms()
 }
 
 fn running(server: &Home) -> usize {
@@ -191,10 +191,10 @@ fn one_admin_can_neither_collect_a_members_secret_nor_delete_their_disk() {
 /// Signs the launch of a gateway on the team's host, but seals a wrong boot key to the host. Returns
 /// the real ticket, so that the node can run elsewhere.
 fn launch_as_if_hosted(admin: &Home, name: &str) -> String {
-    let device = umbra_device::Home::at(admin.path()).team(None).unwrap();
-    let team = device.team();
+    let client = admin.client();
+    let team = client.team();
     let key = SigningKey::generate();
-    let image = umbra_device::Home::default_image();
+    let image = team.images.keys().next().unwrap().clone();
     let launch = Launch {
         name: name.parse().unwrap(),
         role: CvmRole::Gateway,
@@ -213,7 +213,17 @@ fn launch_as_if_hosted(admin: &Home, name: &str) -> String {
             .ok(),
         disk_keys: Vec::new(),
     };
-    let cvm = device.sign(|_| Ok::<_, umbra_store::StoreError>(launch.into())).unwrap();
+    client.queue(launch).unwrap();
     admin.ok("sync");
-    device.boot_ticket(CvmId::of(cvm), CvmRole::Gateway, image, key).encode().to_string()
+    let cvm = client.cvm(name).unwrap().id;
+    let purpose = Purpose::Boot {
+        cvm,
+        role: CvmRole::Gateway,
+        image,
+        attestation: team.attestation,
+        pccs: None,
+    };
+    let peers =
+        team.live_cvms().filter_map(|it| it.node()).flat_map(|it| it.addresses.clone()).collect();
+    Ticket { team: team.id, purpose, key, peers, side: Vec::new() }.encode().to_string()
 }

@@ -10,6 +10,7 @@ mod agents;
 mod attestation;
 mod audit;
 mod bad_input;
+mod client;
 mod clients;
 mod connection_flood;
 mod copies;

@@ -61,7 +61,7 @@ fn settle(
 
 /// What each node has on its disk, and would have after a crash.
 fn read_replicas(cluster: &Cluster) -> Vec<NodeState> {
-    let id = umbra_device::Home::at(cluster.laptops[0].home.path()).team(None).unwrap().team().id;
+    let id = cluster.laptops[0].home.client().team().id;
     let replicas = cluster.servers.iter().map(|server| {
         let folder = NodeFolder::in_home(&server.node.lock().home.path());
         let team = Replica::open_checked(folder.path(), id, umbra_store::Clock::system())
@@ -82,12 +82,12 @@ fn read_replicas(cluster: &Cluster) -> Vec<NodeState> {
 
 /// Asks each node how long its chains are. `audit verify` would let a copy lag for ever.
 fn count_entries(laptop: &Laptop, nodes: &mut [NodeState]) {
-    let device = umbra_device::Home::at(laptop.home.path()).team(None).unwrap();
-    let team = device.team();
+    let client = laptop.home.client();
+    let team = client.team();
     let count = async {
         for node in nodes {
             let cvm = team.live_cvms().find(|cvm| cvm.name.as_str() == node.name).unwrap();
-            let link = device.connect(cvm, PATIENCE).await.unwrap().link;
+            let link = umbra_client::node::verify(&client, cvm).await.unwrap();
             node.entries.clear();
             for (chain, length) in link.chains().await.unwrap() {
                 if let Some(subject) = chain.subject {

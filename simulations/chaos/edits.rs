@@ -38,13 +38,13 @@ pub(crate) fn make_edits(laptop: &Laptop, rules: &Rules) -> Vec<(String, Edit)> 
         let rule = format!("{}-{number}", laptop.name);
         rules.0.lock().push(rule.clone());
         clock::sleep(NOTICE)?;
-        let from = umbra_store::now();
+        let from = crate::harness::now();
         let outcome = laptop.home.run(&format!(
             "profile deny work {HOST} --path /late/{rule} --id {rule} --json --wait --timeout 5"
         ));
         let change: Value = serde_json::from_str(&outcome.stdout).unwrap_or_default();
         let edit = Edit {
-            during: from..umbra_store::now(),
+            during: from..crate::harness::now(),
             is_applied: change["state"] == "applied",
             enforcing: serde_json::from_value(change["enforcing"].clone()).unwrap_or_default(),
             warnings: outcome.stderr,

@@ -18,7 +18,7 @@ impl Cluster {
     /// Returns `None` if the run was stopped before the fault was due.
     pub(crate) fn inject(&self, Planned { fault, during }: &Planned) -> Option<Injected> {
         clock::sleep(during.start)?;
-        let from = umbra_store::now();
+        let from = crate::harness::now();
         let length = during.end - during.start;
         let hosts = |nodes: &[usize]| Vec::from_iter(nodes.iter().map(|it| self.servers[*it].host));
         let took_effect = match fault {
@@ -41,7 +41,7 @@ impl Cluster {
         };
         let kind = fault.kind();
         let what = format!("{fault:?}");
-        Some(Injected { kind, what, during: from..umbra_store::now(), took_effect })
+        Some(Injected { kind, what, during: from..crate::harness::now(), took_effect })
     }
 
     /// Makes the switch drop frames in each direction, given as (from, to). Returns whether it dropped

@@ -108,11 +108,11 @@ fn run_periods(
     random: &mut StdRng,
 ) -> Option<(Vec<Injected>, Vec<QuietPeriod>)> {
     let quiet = || {
-        let healed = umbra_store::now();
+        let healed = crate::harness::now();
         clock::sleep(RECOVERY)?;
-        let from = umbra_store::now();
+        let from = crate::harness::now();
         let usage = cluster.usage_over(QUIET_PERIOD)?;
-        Some(QuietPeriod { healed, during: from..umbra_store::now(), usage })
+        Some(QuietPeriod { healed, during: from..crate::harness::now(), usage })
     };
     let mut injected = Vec::new();
     let mut quiet_periods = vec![quiet()?];

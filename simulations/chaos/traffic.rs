@@ -44,13 +44,13 @@ pub(crate) fn send_requests(
         };
         let path = format!("/{}/{}-{}", folder(&kind), server.name, sent.len());
         let body = if kind == RequestKind::Leak { leaked_key() } else { "no key".to_owned() };
-        let from = umbra_store::now();
+        let from = crate::harness::now();
         let answer = runtime.block_on(async {
             let response = client.post(format!("https://{HOST}{path}")).body(body).send().await?;
             Ok::<_, reqwest::Error>((Some(response.status().as_u16()), response.text().await?))
         });
         let (status, text) = answer.unwrap_or_else(|error| (None, format!("{error:?}")));
-        let during = from..umbra_store::now();
+        let during = from..crate::harness::now();
         sent.push((path, Sent { cvm: server.name.clone(), kind, during, status, text }));
         kept = (random.random_bool(KEEP_ALIVE) && status.is_some()).then_some(client);
     }

@@ -15,6 +15,7 @@ use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use command::*;
@@ -23,11 +24,17 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 pub(crate) use text::*;
+use umbra_client::{Client, Config};
+use umbra_store::Clock;
 
 pub(crate) const HOST: &str = "api.example.test";
 pub(crate) const TOKEN: &str = "real-token-5f1c9e27";
 /// How long a test waits for any condition. It allows for a busy machine.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(crate) fn now() -> umbra_ledger::Time {
+    Clock::system().now()
+}
 
 /// One device, with its own `UMBRA_HOME` in a temporary folder. Dropping it stops the CVMs that it
 /// started.
@@ -119,6 +126,17 @@ impl Home {
         self.folder.path().join("home")
     }
 
+    /// The settings with which the client library works in this home.
+    pub(crate) fn config(&self) -> Config {
+        let home = umbra_client::Home::new(self.path(), Clock::system(), Arc::new(()));
+        let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache");
+        Config::new(home, cache, env!("CARGO_BIN_EXE_umbra").into())
+    }
+
+    pub(crate) fn client(&self) -> Client {
+        Client::named(&self.config(), None).unwrap()
+    }
+
     /// The path of a file in the folder in which commands run.
     pub(crate) fn file(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
@@ -136,9 +154,7 @@ impl Home {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        command
-            .env("UMBRA_HOME", self.path())
-            .env("UMBRA_CACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
+        command.env("UMBRA_HOME", self.path()).env("UMBRA_CACHE", self.config().cache);
         command
             .env_remove("UMBRA_TOKEN")
             .env("HOME", self.folder.path())
@@ -303,8 +319,7 @@ impl Home {
 
     /// Like [`Self::sandbox_pid`], but `None` while no sandbox is running.
     pub(crate) fn running_sandbox(&self) -> Option<i32> {
-        let homes =
-            umbra_device::Home::at(self.path()).local_cvms().into_iter().chain([self.path()]);
+        let homes = self.config().home.local_cvms().into_iter().chain([self.path()]);
         let mut files = homes.flat_map(|home| files_in(&home.join("node/sandbox/runc")));
         let state = files.find(|path| path.ends_with("state.json"))?;
         let state: Value = serde_json::from_slice(&std::fs::read(state).ok()?).ok()?;

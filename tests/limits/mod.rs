@@ -80,7 +80,7 @@ impl Home {
     /// Asserts that the peak memory of each running node of this home is under [`NODE_MEMORY`].
     #[track_caller]
     fn nodes_kept_within_the_cap(&self) {
-        let homes = umbra_device::Home::at(self.path()).local_cvms();
+        let homes = self.config().home.local_cvms();
         let nodes = homes.iter().filter_map(|it| umbra_store::NodeFolder::in_home(it).running());
         let peaks = Vec::from_iter(nodes.map(|it| kibibytes(it.pid as i32, "VmHWM") as usize));
         assert!(peaks.iter().max().unwrap() * KIB < NODE_MEMORY, "nodes peaked at {peaks:?} KiB");

@@ -1,7 +1,5 @@
 //! Limits on what nodes and hosts write and send.
 
-use std::time::Duration;
-
 use umbra_ledger::act::Reject;
 use umbra_ledger::{Record, Ticket};
 
@@ -53,18 +51,17 @@ fn a_nodes_health_names_heads_up_to_the_limit() {
     let home = Home::founded();
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let bot: Ticket = home.ok("member add-bot ci").parse().unwrap();
-    let device = umbra_device::Home::at(home.path()).team(None).unwrap();
-    let team = device.team();
+    let client = home.client();
+    let team = client.team();
     let act = Reject { proposal: team.heads[0] }.into();
     for (siblings, named) in [(0..63, 63), (63..1000, 64)] {
         let sign = |time| Record::sign(&bot.key, Some(team.id), team.heads.clone(), time, &act);
         let records = siblings.clone().map(|time| sign(time).unwrap().raw().clone());
-        device.replica().import(records.collect()).unwrap();
-        assert_eq!(device.team().heads.len() as u64, siblings.end);
-        let health = runtime.block_on(async {
-            let link = device.connect_any(Duration::from_secs(60)).await.unwrap().link;
-            link.health().await.unwrap()
-        });
+        client.replica().import(records.collect()).unwrap();
+        assert_eq!(client.team().heads.len() as u64, siblings.end);
+        let gateway = client.cvm("gateway").unwrap();
+        let link = runtime.block_on(umbra_client::node::verify(&client, &gateway)).unwrap();
+        let health = runtime.block_on(link.health()).unwrap();
         assert_eq!(health.heads.len(), named);
     }
     home.nodes_kept_within_the_cap();
@@ -82,7 +79,7 @@ fn a_host_gives_a_node_addresses_up_to_the_limit() {
         let launch = format!("has-{listening} --role gateway");
         nodes.push(Node::launch(&admin, &machine, &launch, &listen));
         admin.ok(&format!("cvm launch given-{given} --role gateway --on build"));
-        let cvm_home = umbra_device::Home::at(server.path()).local_cvms().remove(0);
+        let cvm_home = server.config().home.local_cvms().remove(0);
         let ticket = std::fs::read_to_string(cvm_home.join("ticket")).unwrap();
         assert_eq!(ticket.parse::<Ticket>().unwrap().peers.len(), given);
         server.nodes_kept_within_the_cap();

@@ -173,7 +173,11 @@ impl ContextCache {
             tracing::debug!("waiting for the log budget");
             if let Ok(context) = self.current(cvm) {
                 let detail = "it is past its log budget".into();
-                self.audit.note(context.event("log.slow", context.name.to_string(), detail));
+                self.audit.record_throttled(context.event(
+                    "log.slow",
+                    context.name.to_string(),
+                    detail,
+                ));
             }
         };
         slot.budget.spend(path_length, hourly, on_wait).await;

@@ -105,7 +105,11 @@ impl Gateway {
         origins.forget(cvm);
         if let Ok(context) = contexts.current(cvm) {
             let why = "the gateway was short of memory, and this sandbox had most under way";
-            log.audit.note(context.event("gateway.shed", context.name.to_string(), why.into()));
+            log.audit.record_throttled(context.event(
+                "gateway.shed",
+                context.name.to_string(),
+                why.into(),
+            ));
         }
     }
 

@@ -146,7 +146,11 @@ impl RequestLog<'_> {
         // The decision names the secrets too, but only events are copied to every node.
         for secret in &watch.secrets.names {
             let detail = format!("in {}", watch.context.name);
-            self.log.audit.note(watch.context.event("secret.use", secret.to_string(), detail));
+            self.log.audit.record_throttled(watch.context.event(
+                "secret.use",
+                secret.to_string(),
+                detail,
+            ));
         }
         let exchange = Exchange {
             log: self.log.clone(),

@@ -30,7 +30,7 @@ pub use replica::Replica;
 #[doc(hidden)]
 pub use {machine::File, machine::Machine, replica::ReplicaOwner};
 
-use umbra_ledger::{LedgerError, Time};
+use umbra_ledger::LedgerError;
 
 /// Why something could not be stored or read back.
 #[derive(Debug, thiserror::Error)]
@@ -54,11 +54,6 @@ impl<T, E: Into<Box<dyn std::error::Error + Send + Sync>>> AtPath<T> for Result<
     fn at(self, path: &Path) -> Result<T, StoreError> {
         self.map_err(|cause| StoreError::File { path: path.to_owned(), cause: cause.into() })
     }
-}
-
-/// The system's wall-clock time.
-pub fn now() -> Time {
-    Clock::system().now()
 }
 
 /// Any failure inside a transaction: redb's, or a stored value that does not decode.

@@ -13,7 +13,7 @@ use umbra_ledger::act::CvmRole;
 use umbra_ledger::{Register48, Time, cbor};
 
 use crate::input::canonical;
-use crate::samples::{HASH, parsed};
+use crate::samples::{CVM, TEAM, parsed};
 
 const NOW: Time = 1_800_000_000_000;
 const REGISTER: Register48 = Register48([1; 48]);
@@ -32,11 +32,11 @@ struct Genuine {
 }
 
 static GENUINE: LazyLock<Genuine> = LazyLock::new(|| {
-    let machine = Emulator::boot(&HASH, &HASH, CvmRole::Dev, &parsed("image"), None);
+    let machine = Emulator::boot(&TEAM, &CVM, CvmRole::Dev, &parsed("image"), None);
     let quote = machine.measuring(&dstack_log()).unwrap().evidence(&ReportData([2; 64])).quote;
     let issue = Edition { issued: NOW - 1000, evaluation: 2, ..Edition::default() };
-    let documents = Document::from_json(&Emulator::collateral(&HASH, &issue)).unwrap();
-    let root = Root::emulated(&HASH);
+    let documents = Document::from_json(&Emulator::collateral(&TEAM, &issue)).unwrap();
+    let root = Root::emulated(&TEAM);
     let claims = Claims::read(&quote).unwrap();
     let collateral = Collateral::authenticate(&root, documents.clone()).unwrap();
     Genuine { root, quote, claims, documents, collateral }

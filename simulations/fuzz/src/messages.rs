@@ -9,7 +9,7 @@ use umbra_mesh::wire::{Declined, Health, Request};
 use umbra_rules::{Endpoint, Scheme};
 use umbra_store::{Listing, LogFilter, LogItem, Logged, Query};
 
-use crate::samples::{HASH, decision, founding, parsed, segment};
+use crate::samples::{CVM, HASH, MEMBER, TEAM, decision, founding, parsed, segment};
 
 /// The input is a kind of frame and a body. The reader must stop at the frame's end, and the message
 /// must mean the same when it is encoded again.
@@ -41,7 +41,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
 fn requests() -> [Request; 15] {
     let query = |wanted| Query { wanted, since: 0, limit: 1, ended: true, after: Some(1) };
     let host = Some(parsed("*.a.test"));
-    let events = LogFilter::Events { actor: Some("ada".into()), action: None, member: Some(HASH) };
+    let events =
+        LogFilter::Events { actor: Some("ada".into()), action: None, member: Some(MEMBER) };
     [
         Request::Sync(Summary(vec![HASH])),
         Request::Redeem(founding().raw().clone()),
@@ -53,12 +54,8 @@ fn requests() -> [Request; 15] {
         Request::SessionNames,
         Request::Metrics,
         Request::Egress(Some(Endpoint { scheme: Scheme::Https, host: parsed("a.test"), port: 1 })),
-        Request::Propagate(vec![HASH]),
-        Request::Query(query(LogFilter::Traffic {
-            cvms: Some([HASH].into()),
-            host,
-            blocked: true,
-        })),
+        Request::Propagate(vec![CVM]),
+        Request::Query(query(LogFilter::Traffic { cvms: Some([CVM].into()), host, blocked: true })),
         Request::Query(query(events)),
         Request::Chains { cursor: umbra_store::ChainCursor(1, 2), wait: true },
         Request::Segments(vec![(segment().chain, 1)]),
@@ -69,8 +66,8 @@ fn messages() -> Vec<(&'static str, Result<Value, ciborium::value::Error>)> {
     let record = founding().raw().clone();
     let segment = segment();
     let bytes = Value::Bytes(vec![1; 8]);
-    let documents = Document::from_json(&Emulator::collateral(&HASH, &Edition::default())).unwrap();
-    let stamps = Collateral::authenticate(&Root::emulated(&HASH), documents).unwrap().stamps();
+    let documents = Document::from_json(&Emulator::collateral(&TEAM, &Edition::default())).unwrap();
+    let stamps = Collateral::authenticate(&Root::emulated(&TEAM), documents).unwrap().stamps();
     let document =
         cbor!({"kind" => "tcb_info", "body" => bytes, "signature" => bytes, "chain" => ""})
             .unwrap();

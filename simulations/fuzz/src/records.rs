@@ -12,7 +12,7 @@ use umbra_ledger::{
 use umbra_rules::{Item, ProfileFile};
 
 use crate::input::survives_cbor;
-use crate::samples::{HASH, PROFILE, founding, key, segment};
+use crate::samples::{HASH, PROFILE, TEAM, founding, key, segment};
 
 /// Starts each record of a history. Four bytes follow: its author, how far back each of two parents
 /// is, and whether it is critical. Then come its kind, a space and its body.
@@ -48,14 +48,14 @@ fn forged_record(bytes: &[u8]) -> bool {
 fn forged_segment(bytes: &[u8]) -> bool {
     let Ok(segment) = wire::decode::<Segment>(bytes) else { return false };
     segment.entries().iter().for_each(survives_cbor);
-    if segment.extends(&HASH, ChainTip::default(), 0).is_ok() {
+    if segment.extends(&TEAM, ChainTip::default(), 0).is_ok() {
         assert_eq!(Segment { age: None, ..segment }, *SEGMENT);
     }
     true
 }
 
 fn history(script: &[u8]) -> bool {
-    let mut ledger = Ledger::new(FIRST.hash());
+    let mut ledger = Ledger::new(FIRST.team());
     let mut records = vec![FIRST.clone()];
     ledger.extend([FIRST.clone()]).unwrap();
     let steps: Vec<&[u8]> = script.splitn(MAX_RECORDS, |byte| *byte == RECORD).collect();
@@ -71,7 +71,7 @@ fn history(script: &[u8]) -> bool {
     let expired = |now| team.retention.expired(&SEGMENT.chain, now);
     assert!(expired(Time::MAX) >= expired(0));
 
-    let mut other = Ledger::new(FIRST.hash());
+    let mut other = Ledger::new(FIRST.team());
     other.extend(latest_first(records.clone())).unwrap();
     let other = other.team().unwrap();
     assert_eq!(team.dispute.is_some(), other.dispute.is_some());
@@ -87,8 +87,7 @@ fn sign(step: &[u8], before: &[Arc<Record>]) -> Option<Record> {
     let parent = |back: &u8| before[before.len() - 1 - usize::from(*back) % before.len()].hash();
     let sign = |kind, body| {
         let parents = vec![parent(mother), parent(father)];
-        let kind = (kind, critical % 2 == 1);
-        fuzz::sign(signer(*author), Some(FIRST.hash()), parents, kind, body)
+        fuzz::sign(signer(*author), Some(FIRST.team()), parents, kind, critical % 2 == 1, body)
     };
     let record = sign(str::from_utf8(kind).ok()?, fill(&body[1..], before)).ok()?;
     let (kind, body) = fuzz::encode(record.act());
@@ -109,7 +108,7 @@ fn fill(body: &[u8], before: &[Arc<Record>]) -> Vec<u8> {
             (Some([n, ..]), _, _) => before[usize::from(*n) % before.len()].hash().0.to_vec(),
             (_, Some([n, ..]), _) => signer(*n).public().0.to_vec(),
             (_, _, Some([by, to, ..])) => {
-                consent(signer(*by), &FIRST.hash(), &signer(*to).public()).0.to_vec()
+                consent(signer(*by), &FIRST.team(), &signer(*to).public()).0.to_vec()
             }
             _ => continue,
         };

@@ -5,10 +5,13 @@ use std::str::FromStr;
 
 use umbra_ledger::act::{Attestation, CreateTeam};
 use umbra_ledger::audit::{Chain, ChainTip, Decision, Entry, Event, Outcome, Segment};
-use umbra_ledger::{Hash, Measurements, Record, SigningKey};
+use umbra_ledger::{CvmId, Hash, Measurements, MemberId, Record, SigningKey, TeamId};
 use umbra_rules::{Layer, Policy, ProfileFile, Reason, RuleRef, Scheme};
 
 pub(crate) const HASH: Hash = Hash([7; 32]);
+pub(crate) const TEAM: TeamId = TeamId::of(HASH);
+pub(crate) const MEMBER: MemberId = MemberId::of(HASH);
+pub(crate) const CVM: CvmId = CvmId::of(HASH);
 
 /// A profile with every field.
 pub(crate) const PROFILE: &str = include_str!("profile.toml");
@@ -54,13 +57,13 @@ pub(crate) fn decision() -> Decision {
     }
 }
 
-/// The first segment of a chain of the team `HASH`, with an entry of each kind.
+/// The first segment of a chain of the team `TEAM`, with an entry of each kind.
 pub(crate) fn segment() -> Segment {
     let [actor, action, target, detail] = ["ada", "session.open", "box", ""].map(String::from);
-    let event = Event { time: 1, actor, action, target, detail, concerns: vec![HASH] };
+    let event = Event { time: 1, actor, action, target, detail, concerns: vec![MEMBER] };
     let outcome = Outcome { cut: Some((Reason::SecretDetected, None)), ..Outcome::default() };
     let entries =
         [Entry::Decision(decision().into()), Entry::Outcome(outcome), Entry::Event(event.into())];
-    let chain = Chain { node: key(0).public(), boot: 1, subject: Some(HASH), salvage: None };
-    Segment::sign(&key(0), &HASH, chain, ChainTip::default(), 1, &entries)
+    let chain = Chain { node: key(0).public(), boot: 1, subject: Some(CVM), salvage: None };
+    Segment::sign(&key(0), &TEAM, chain, ChainTip::default(), 1, &entries)
 }

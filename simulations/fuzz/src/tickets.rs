@@ -7,7 +7,7 @@ use umbra_ledger::{
     Ticket,
 };
 
-use crate::samples::{HASH, key, parsed};
+use crate::samples::{CVM, HASH, TEAM, key, parsed};
 
 const PREFIX: &str = "umbra1";
 const CHECKSUM: usize = 5;
@@ -30,7 +30,7 @@ fn login(input: &[u8]) -> bool {
     let sign_on =
         SignOn { issuer: Some(issuer), client: Some("umbra".into()), allowed, lifetime: 1 };
     let token = IdToken { text: String::from_utf8_lossy(input).into(), salt: HASH };
-    let refusal = sign_on.judge(&token, &HASH, &PublicKey(HASH.0), 0).unwrap_err();
+    let refusal = sign_on.judge(&token, &TEAM, &PublicKey(HASH.0), 0).unwrap_err();
     let is_in = umbra_ledger::fuzz::claims(&sign_on, ISSUER_KEY, input).is_some();
     if is_in && let Ok(claims) = serde_json::from_slice::<serde_json::Value>(input) {
         assert!(claims.is_array() || claims["iss"] == "https://a.test");
@@ -70,7 +70,7 @@ fn ticket(input: &[u8]) -> bool {
 /// A ticket for each purpose, as text and as bytes.
 pub fn seeds() -> Vec<Vec<u8>> {
     let boot = Purpose::Boot {
-        cvm: HASH,
+        cvm: CVM,
         role: CvmRole::Dev,
         image: parsed("image"),
         attestation: Attestation::Tdx,
@@ -80,7 +80,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let host = Purpose::Host { id: HASH, address: address.clone() };
     let both = |purpose| {
         let peers = vec![address.clone()];
-        let text = Ticket { team: HASH, purpose, key: key(0), peers, side: vec![HASH] }.encode();
+        let text = Ticket { team: TEAM, purpose, key: key(0), peers, side: vec![HASH] }.encode();
         let bytes = BASE32_NOPAD.decode(text[PREFIX.len()..].to_uppercase().as_bytes()).unwrap();
         [text.as_bytes().to_vec(), bytes[..bytes.len() - CHECKSUM].to_vec()]
     };
@@ -88,7 +88,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let issuer = "https://a.test".into();
     let client = "umbra".into();
     let peers = vec![address.clone()];
-    let link = TeamLink { team: HASH, issuer, client, groups: true, peers, side: vec![HASH] };
+    let link = TeamLink { team: TEAM, issuer, client, groups: true, peers, side: vec![HASH] };
     let token = [r#"{"alg": "EdDSA"}"#, CLAIMS, &"s".repeat(64)];
     let token = token.map(|part| BASE64URL_NOPAD.encode(part.as_bytes())).join(".");
     let others = [umbra_ledger::cbor::encode(&link), token.into(), CLAIMS.into()];
