@@ -119,7 +119,7 @@ fn a_disk_key_goes_only_from_a_key_holder_to_the_cvm_running_its_image_and_opens
     // "not a block device" shows that the key was accepted. Only a real guest could go further.
     let (_node, address) = boot(&ticket, b"");
     bob.run(&format!("cvm start dev {address}")).fails(2, "not a block device");
-    alice.run(&format!("cvm start bob/dev {address}")).fails(2, "does not keep its disk key");
+    alice.run(&format!("cvm start bob/dev {address}")).fails(2, "does not hold its disk key");
 
     let (_node, address) = boot(&ticket, b"umbra-disk-1\nanother CVM's");
     bob.run(&format!("cvm start dev {address}")).fails(2, "the host has swapped the disk");

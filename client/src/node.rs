@@ -1,8 +1,10 @@
 //! Asking nodes how they are doing, and giving them the collateral by which they verify quotes.
 
+use std::collections::HashSet;
+use std::convert::Infallible;
 use std::time::Duration;
 
-use futures::stream::{self, StreamExt};
+use futures::stream::{self, FuturesUnordered, StreamExt};
 use tokio::time::{Instant, sleep, timeout};
 use umbra_attest::{Collateral, INTEL_PCS, Model};
 use umbra_ledger::act::Attestation;
@@ -16,7 +18,11 @@ use crate::{Client, Error, Result, State};
 
 /// How many nodes are dialed at the same time.
 pub(crate) const MAX_CONCURRENT_DIALS: usize = 32;
-/// How often [`watch`] samples a node.
+/// How many nodes are watched at the same time.
+const MAX_WATCHED: usize = 64;
+/// How long to pause before a watched node is dialed again.
+pub(crate) const REDIAL: Duration = Duration::from_secs(3);
+/// How often [`watch_all`] samples a node.
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
 /// Listing a sandbox's sessions starts a program in it, so only one sample in this many does that.
 const SAMPLES_PER_LISTING: usize = 6;
@@ -43,7 +49,7 @@ pub async fn is_host_up(client: &Client, host: &Host) -> bool {
     !client.config().offline && client.device.update_host(host).await.is_ok()
 }
 
-/// What [`watch`] has last seen of a node.
+/// What [`watch_all`] has last seen of a node.
 #[derive(Debug, Clone, Default)]
 pub struct Sample {
     /// Its health.
@@ -56,13 +62,48 @@ pub struct Sample {
     pub sessions: Vec<Session>,
 }
 
-/// Samples the node of `cvm` twice a second, and keeps it in sync with this device. It returns when
-/// the connection fails or is due for re-attestation.
-pub async fn watch(
+/// Samples the nodes of the first 64 running CVMs that `wanted` lists, twice a second, and keeps them
+/// in sync with this device. `on_sample` also gets the error of a node that cannot be sampled.
+pub async fn watch_all(
     client: &Client,
-    cvm: &Cvm,
-    on_sample: impl Fn(&Sample),
-) -> Result<(), MeshError> {
+    wanted: impl Fn() -> Vec<Cvm>,
+    on_sample: impl Fn(&Cvm, Result<&Sample, MeshError>),
+) -> Infallible {
+    let watch_one = async |cvm: &Cvm| {
+        if let Err(error) = watch(client, cvm, |sample| on_sample(cvm, Ok(sample))).await {
+            on_sample(cvm, Err(error));
+            sleep(REDIAL).await;
+        }
+    };
+    for_each_running(client, wanted, watch_one).await
+}
+
+/// Runs `work` for each running CVM that `wanted` lists, and starts it again whenever it ends.
+pub(crate) async fn for_each_running(
+    client: &Client,
+    wanted: impl Fn() -> Vec<Cvm>,
+    work: impl AsyncFn(&Cvm),
+) -> Infallible {
+    let run = async |cvm: Cvm| {
+        work(&cvm).await;
+        cvm.id
+    };
+    let is_due = |cvm: &Cvm| cvm.should_be_reachable(client.now()) && !client.config().offline;
+    let mut team = client.replica().watch();
+    let mut started = HashSet::new();
+    let mut running = FuturesUnordered::new();
+    loop {
+        let due = wanted().into_iter().filter(is_due).take(MAX_WATCHED);
+        running.extend(due.filter(|cvm| started.insert(cvm.id)).map(run));
+        tokio::select! {
+            Some(ended) = running.next() => drop(started.remove(&ended)),
+            _ = team.changed() => {}
+        }
+    }
+}
+
+/// Returns when the connection fails or is due for re-attestation.
+async fn watch(client: &Client, cvm: &Cvm, on_sample: impl Fn(&Sample)) -> Result<(), MeshError> {
     let link = client.dial(cvm).await?;
     let started = Instant::now();
     let tcb_status = link.peer().attested().map(|it| it.report().tcb.status);

@@ -76,7 +76,7 @@ fn random_credential(
     let flaw = rng::pick([Defect::Debug, Defect::Revoked, Defect::OutOfDate]);
     let (kind, node) = match rng::below(8) {
         0 => return ("a stranger's device", Credential::Device),
-        1 => return ("a made-up recovery key", Credential::Guest(None, Box::new(key.clone()))),
+        1 => return ("a made-up recovery key", Credential::Joiner(None, Box::new(key.clone()))),
         2 => {
             let quotes = Arc::new(QuoteQueue::new(Arc::new(Replay(
                 genuine().evidence(&ReportData([0; 64])),

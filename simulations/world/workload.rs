@@ -128,7 +128,7 @@ pub(crate) async fn redeem(
     let key = SigningKey::generate();
     let _shutdown = boot.ended.clone().drop_guard();
     let replica = boot.replica(team, ReplicaOwner::Device)?;
-    let guest = Credential::Guest(Some(invite), Box::new(ticket.clone()));
+    let guest = Credential::Joiner(Some(invite), Box::new(ticket.clone()));
     let endpoint = device::client(GUESTS + rng::below(100), key.public(), guest, &boot, replica);
     let (link, shown) = endpoint.connect(rng::pick(actor::nodes()).unwrap().addr, None).await?;
     let act = acts::join(&team, invite, &ticket, &key);

@@ -40,7 +40,7 @@ impl Home {
             device: name,
             proof: consent(&ticket.key, &ticket.team, &device.key.public()),
         };
-        let guest = Credential::Guest(Some(invite), Box::new(ticket.key.clone()));
+        let guest = Credential::Joiner(Some(invite), Box::new(ticket.key.clone()));
         let entered = match device.redeem(guest, &device.key, |_| Ok(join.into())).await {
             Ok(_) => device.pull(&ticket.side).await,
             // An earlier attempt may have used the ticket, and been cut short before it pulled.

@@ -98,7 +98,7 @@ pub async fn recover(config: &Config, mut recovery: Recovery) -> Result<(Client,
     device.seeds.extend(Vec::from_iter(cvms.flat_map(|it| device.addresses(it))));
 
     let act = |team: &Team| recovery.act(team, &device, &first.key);
-    let guest = Credential::Guest(None, Box::new(first.key.clone()));
+    let guest = Credential::Joiner(None, Box::new(first.key.clone()));
     let record = if recovery.contests {
         contest(&device, &first.key, &recovery.public_keys(), act)?
     } else {

@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use tokio::io::AsyncRead;
 use umbra_rules::{Policy, Refusal, Scanner, Target};
 
+use crate::allowlist::Allowlist;
 use crate::body::full;
-use crate::credentials::allowlist::Allowlist;
 use crate::credentials::capture::{Auth, Capture};
 use crate::credentials::filter::CredentialFilter;
 use crate::decompress::Decompressor;

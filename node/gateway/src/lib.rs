@@ -4,6 +4,7 @@
 //! This crate serves any byte stream and may not touch the mesh. The caller says which CVM a stream
 //! is from. Nothing in the stream is trusted: policy is checked for whichever host a request names.
 
+mod allowlist;
 mod body;
 mod budget;
 mod canonical;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use crate::credentials::allowlist::Allowlist;
+use crate::allowlist::Allowlist;
 use crate::decompress;
 use crate::failure::Failure;
 use crate::load::Load;

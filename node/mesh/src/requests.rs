@@ -244,7 +244,7 @@ impl Link {
         self.request_change(heads).await?.receive().await
     }
 
-    /// Sends the record with which a guest joins the team.
+    /// Sends the record with which a joiner joins the team.
     pub async fn redeem(&self, record: RawRecord) -> Result<(), MeshError> {
         self.request_redeem(record).await?.receive().await
     }

@@ -31,7 +31,7 @@ const PAGE: usize = 1 << 20;
 pub enum Request {
     /// Exchanges records, starting from a summary of the sender's ledger.
     Sync(Summary),
-    /// From a guest: the record that makes the guest a device.
+    /// From a joiner: the record that makes the joiner a device.
     Redeem(RawRecord),
     /// Waits up to 20 s for the node to have other heads than these, or new collateral.
     #[serde(rename = "news")]

@@ -90,7 +90,8 @@ impl Sandbox {
 
     async fn kill_former_guests(&self, guests: &BTreeSet<Guest>) -> Result<(), SandboxError> {
         let namespace = Namespace::of(self.init.pid).context(ACTION)?;
-        // Any limit besides the sandbox's own and the current marks may be a lowered mark.
+        // A former guest may have lowered their mark. So kill every process that has neither the
+        // owner's limit nor the mark of a current guest.
         let own = Limits::of(self.init.pid).and_then(|limits| limits.locks);
         let is_former = |pid: &Pid| {
             Limits::of(*pid).is_some_and(|limits| limits.locks != own && !limits.match_any(guests))

@@ -5,7 +5,7 @@
 use crate::act::Attestation;
 use crate::{Cvm, Domain, Hash, MemberId, PublicKey, SealedDiskKey, Secret, Team, cbor};
 
-/// Where a gateway runs. Whoever controls that machine can read what an emulated gateway holds.
+/// Who controls a gateway's machine, and so can read what an emulated gateway holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
     /// On this host. The host must confirm that, because a CVM's launcher could also run its node

@@ -10,9 +10,9 @@ use http::{Method, Request, Uri, header, response};
 use hyper::body::Body as _;
 use umbra_rules::{Host, HostPattern, JsonError, JsonEvent, JsonPosition, JsonStream, JsonVisitor};
 
-use super::allowlist::{Allowlist, Kind};
 use super::filter::{CredentialFilter, is_credential_parameter, without_scheme};
 use super::sent::SentRequest;
+use crate::allowlist::{Allowlist, Kind};
 use crate::body::Body;
 use crate::canonical::tokens;
 use crate::watch::PolicyWatch;

@@ -7,7 +7,7 @@ use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::request::Parts;
 use umbra_rules::{Host, Injection, PLACEHOLDER, Policy};
 
-use super::allowlist::{Allowlist, Kind};
+use crate::allowlist::{Allowlist, Kind};
 
 /// The suffixes that mark a header or a query parameter as a credential, ignoring punctuation.
 const CREDENTIAL_NAMES: [&str; 20] = [

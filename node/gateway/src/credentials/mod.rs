@@ -4,7 +4,6 @@
 //! So `filter` drops every credential from a request, except those in the sandbox's `allowlist`.
 //! `capture` fills the allowlist with the credentials that the origin issues in its responses.
 
-pub(crate) mod allowlist;
 pub(crate) mod capture;
 pub(crate) mod filter;
 mod sent;

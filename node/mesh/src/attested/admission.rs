@@ -20,7 +20,7 @@ pub enum Credential {
     /// Its key belongs to a member's device.
     Device,
     /// It holds the ticket of this invite. Without an invite, the key is a recovery key.
-    Guest(Option<Hash>, Box<SigningKey>),
+    Joiner(Option<Hash>, Box<SigningKey>),
     /// The team's identity provider has just logged it in.
     Login(IdToken),
     /// It is the node of a CVM.
@@ -38,7 +38,8 @@ pub enum Credential {
 pub(crate) enum Claim {
     Device,
     /// The proof is the ticket's signature over the TLS exporter.
-    Guest {
+    #[serde(rename = "guest")]
+    Joiner {
         invite: Option<Hash>,
         proof: Signature,
     },
@@ -128,7 +129,7 @@ pub enum Peer {
     /// A member's device.
     Device,
     /// The holder of a ticket or an ID token, who may only redeem it.
-    Guest,
+    Joiner,
     /// A node whose CVM has just been terminated. It may only hand over its log.
     Departing,
     /// A node.
@@ -205,7 +206,7 @@ impl Admitted {
         }
         let outcome = match &self.peer {
             Peer::Device => check_device(team, &self.key, now),
-            Peer::Guest => Ok(()),
+            Peer::Joiner => Ok(()),
             Peer::Departing if now <= self.grace_until => Ok(()),
             Peer::Departing => Err(Refusal::CvmGone),
             Peer::Node { cvm, .. } => team.cvms.get(cvm).ok_or(Refusal::Unknown).and_then(|cvm| {
@@ -221,7 +222,7 @@ impl Admitted {
 /// A peer whose key the team knows. It may see the redacted ledger, but is not admitted yet.
 pub(crate) enum Known<'a> {
     Device,
-    Guest,
+    Joiner,
     Departing,
     Node(&'a Cvm, EnrolledNode),
 }
@@ -236,18 +237,18 @@ impl Claim {
     ) -> Result<Known<'a>, Refusal> {
         match self {
             Self::Device => check_device(team, key, now).map(|()| Known::Device),
-            Self::Login(token) => may_log_in(team, token, key, now).map(|()| Known::Guest),
-            Self::Guest { invite: Some(invite), proof } => {
+            Self::Login(token) => may_log_in(team, token, key, now).map(|()| Known::Joiner),
+            Self::Joiner { invite: Some(invite), proof } => {
                 let invitation = team.invitations.get(invite).ok_or(Refusal::TicketUnknown)?;
                 if !invitation.ticket.signed(Domain::Guest, exporter, proof) {
                     return Err(Refusal::Unknown);
                 }
-                may_redeem(invitation, now).map(|()| Known::Guest)
+                may_redeem(invitation, now).map(|()| Known::Joiner)
             }
-            Self::Guest { invite: None, proof } => {
+            Self::Joiner { invite: None, proof } => {
                 let has_signed = |key: &PublicKey| key.signed(Domain::Guest, exporter, proof);
                 if team.recovery.current.iter().any(|it| has_signed(&it.key)) {
-                    Ok(Known::Guest)
+                    Ok(Known::Joiner)
                 } else if team.recovery.retired.iter().any(has_signed) {
                     Err(Refusal::RecoveryKeyRetired)
                 } else {
@@ -297,7 +298,7 @@ impl Known<'_> {
     ) -> Result<Admitted, Refusal> {
         let (peer, attested) = match self {
             Self::Device => (Peer::Device, None),
-            Self::Guest => (Peer::Guest, None),
+            Self::Joiner => (Peer::Joiner, None),
             Self::Departing => (Peer::Departing, None),
             Self::Node(cvm, enrolled) => {
                 let attested = judge.attest(team, collateral, cvm, evidence, expected, now)?;

@@ -254,7 +254,7 @@ impl<'a> Handshake<'a> {
     fn hello(&self) -> Step {
         let claim = match &self.identity.credential {
             Credential::Device => Claim::Device,
-            Credential::Guest(invite, ticket) => Claim::Guest {
+            Credential::Joiner(invite, ticket) => Claim::Joiner {
                 invite: *invite,
                 proof: ticket.sign(Domain::Guest, &self.channel.exporter),
             },
@@ -289,7 +289,7 @@ impl<'a> Handshake<'a> {
             match (known, &peer.claim) {
                 // A node whose CVM is gone can no longer sync, so it learns here that it must stop.
                 (Some(Ok(_) | Err(Refusal::CvmGone)), _) => steps.extend(self.redacted_for(&peer)?),
-                (Some(Err(refusal)), Claim::Guest { .. } | Claim::Login(_)) => {
+                (Some(Err(refusal)), Claim::Joiner { .. } | Claim::Login(_)) => {
                     return Err(refusal.into());
                 }
                 // A peer with an empty ledger cannot show that this side is out of date.
@@ -320,8 +320,8 @@ impl<'a> Handshake<'a> {
         let replica = &self.identity.replica;
         let held = &peer.summary.0;
         let records = match peer.claim {
-            // A recovery voids every record that is not its ancestor, so a guest needs all headers.
-            Claim::Guest { .. } => {
+            // A recovery voids every record that is not its ancestor, so a joiner needs all headers.
+            Claim::Joiner { .. } => {
                 replica.beyond(held)?.iter().map(|record| record.redacted()).collect()
             }
             _ => replica.redacted_beyond(held)?,

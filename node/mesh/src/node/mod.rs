@@ -1,7 +1,7 @@
 //! A node's end of the mesh.
 
 mod dialer;
-mod guests;
+mod joins;
 mod neighbours;
 pub mod network;
 mod reactor;
@@ -115,7 +115,7 @@ impl Mesh {
             served_syncs,
         };
         tokio::spawn(async move {
-            let witnessing = std::pin::pin!(guests::witness_joins(&replica, &key));
+            let witnessing = std::pin::pin!(joins::witness_joins(&replica, &key));
             futures::future::select(std::pin::pin!(reactor.run()), witnessing).await;
         });
         let listening = timeout(Duration::from_secs(10), mesh.addresses.changed()).await;

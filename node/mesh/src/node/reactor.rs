@@ -162,7 +162,7 @@ impl<N: Network> Reactor<N> {
             Peer::Node { .. } => Some("as a node"),
             Peer::Device => Some("as a device"),
             Peer::Departing => Some("to hand over its log"),
-            Peer::Guest => None,
+            Peer::Joiner => None,
         };
         detail.inspect(|it| self.handshaker.log_peer(link.peer(), "peer.admit", it.to_string()));
         let trigger = link.peer().node().map(|_| self.spawn_link_task(link.clone()));

@@ -39,7 +39,7 @@ pub(super) struct Server {
     /// Receives the streams that other nodes have relayed to this one.
     pub(super) arrived: mpsc::Sender<Stream>,
     pub(super) serve_other: Box<dyn Fn(Incoming) + Send + Sync>,
-    /// Held while a ticket is checked and used, so that two guests cannot both find it unused.
+    /// Held while a ticket is checked and used, so that two joiners cannot both find it unused.
     pub(super) redeeming: Mutex<()>,
     pub(super) syncing: parking_lot::Mutex<HashMap<PublicKey, Weak<Semaphore>>>,
     /// Each sync that is being served holds a receiver.
@@ -79,14 +79,14 @@ impl Server {
                 handover::serve(&self.log, &*team()?, &peer, offered, responder).await
             }
             (call, Peer::Departing) => call.forbid(Refusal::CvmGone).await,
-            (Call::Redeem(record, mut responder), Peer::Guest) => {
+            (Call::Redeem(record, mut responder), Peer::Joiner) => {
                 let lock = self.redeeming.lock().await;
-                let outcome = super::guests::redeem(&self.replica, &peer, record).await;
+                let outcome = super::joins::redeem(&self.replica, &peer, record).await;
                 drop(lock);
                 responder.send(outcome).await
             }
-            (call @ Call::Redeem(..), _) | (call, Peer::Guest) => {
-                call.forbid("a guest, and only a guest, may redeem a ticket").await
+            (call @ Call::Redeem(..), _) | (call, Peer::Joiner) => {
+                call.forbid("a joiner, and only a joiner, may redeem a ticket").await
             }
             (Call::Sync(summary, responder), _) => {
                 let _in_progress = self.served_syncs.subscribe();

@@ -41,7 +41,7 @@ pub struct Synced {
 }
 
 /// One side of an exchange.
-struct Exchange<'a> {
+struct SyncSide<'a> {
     replica: &'a Replica,
     peer: &'a Admitted,
     started: Instant,
@@ -52,7 +52,7 @@ struct Exchange<'a> {
     done: bool,
 }
 
-impl<'a> Exchange<'a> {
+impl<'a> SyncSide<'a> {
     fn new(replica: &'a Replica, peer: &'a Admitted, is_requester: bool) -> Self {
         Self {
             replica,
@@ -171,7 +171,7 @@ pub(crate) fn ingest(replica: &Replica, records: Vec<RawRecord>) -> Result<usize
 impl Link {
     /// Exchanges records with the peer. On success, the peer enforces every record of `replica`.
     pub async fn sync(&self, replica: &Replica) -> Result<Synced, MeshError> {
-        let exchange = Exchange::new(replica, self.peer(), true);
+        let exchange = SyncSide::new(replica, self.peer(), true);
         let mut stream = self.request_sync(replica.summary()).await?;
         let span = tracing::debug_span!(parent: &self.peer().span, "sync");
         exchange.run(&mut stream, Vec::new()).instrument(span).await
@@ -184,7 +184,7 @@ pub(crate) async fn serve(
     summary: Summary,
     mut stream: SyncStream,
 ) -> Result<(), MeshError> {
-    let mut exchange = Exchange::new(replica, peer, false);
+    let mut exchange = SyncSide::new(replica, peer, false);
     let records = blocking(|| exchange.messages_for(&summary.0))?;
     match exchange.run(&mut stream, records).await {
         Err(MeshError::Store(error)) => {

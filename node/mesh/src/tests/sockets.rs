@@ -142,7 +142,7 @@ async fn strangers_cost_no_quote_whatever_they_claim_and_a_member_costs_one() {
     let machine = Repeating::install(&mut node, team.machine(0));
     let (_mesh, address) = start(&node).await;
     let stolen = team.newcomer(team.machine(1)).credential;
-    for credential in [Credential::Device, Credential::Guest(None, key(20).into()), stolen] {
+    for credential in [Credential::Device, Credential::Joiner(None, key(20).into()), stolen] {
         let stranger = team.peer(key(21), credential, &team.records);
         assert!(stranger.dial(&address).await.unwrap_err().is_refusal());
     }

@@ -1,4 +1,4 @@
-//! Hides the connections of devices and guests from a libp2p behaviour, such as gossip.
+//! Hides the connections of devices and joiners from a libp2p behaviour, such as gossip.
 
 use std::collections::HashSet;
 use std::sync::Arc;

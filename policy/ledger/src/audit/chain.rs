@@ -47,6 +47,12 @@ impl Chain {
         (Self { salvage: None, ..*self }, number.saturating_add(offset))
     }
 
+    /// The retention setting of its entries. A chain that continues after a crash has a random value
+    /// here, which names no setting.
+    pub(crate) fn retention_tag(&self) -> Option<RetentionTag> {
+        Some(self.salvage?.boot)
+    }
+
     /// The hash that identifies the chain.
     pub fn id(&self) -> Hash {
         let subject = self.subject.map_or([0; 32], |cvm| cvm.0);

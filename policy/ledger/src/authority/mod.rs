@@ -30,7 +30,7 @@ use crate::dag::{Dag, Ix};
 /// Concurrent revocations must count, because an author chooses a record's parents: a removed admin
 /// could otherwise *backdate* a record by leaving the removal out of its past.
 ///
-/// Revocations are signed too, so which of them hold depends on which of them hold. The answer is
+/// A revocation is itself signed, so another revocation can void it. The revocations that hold are
 /// a fixed point. Each round assumes a set of revocations, replays the charter under it, and
 /// collects the revocations that passed. Those are the next round's assumption.
 ///
@@ -52,7 +52,8 @@ use crate::dag::{Dag, Ix};
 /// | 3     | A       | A       | What passed is what was assumed, so this is the result. |
 ///
 /// Bob is removed, Carol is still a developer, and Dave stays, in whatever order the records arrive.
-/// B is in the sets because a promotion also revokes something: one admin's power to remove Carol.
+/// The rounds also track promotions such as B. Under a threshold above 1, one admin can remove a
+/// developer but not an admin, so a promotion can void a concurrent removal.
 ///
 /// If Bob removes Alice instead, the rounds alternate between both removals and neither. That is a
 /// [`Dispute`](crate::Dispute): the replica keeps the removal that passed there first, and reports

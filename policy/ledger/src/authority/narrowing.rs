@@ -1,5 +1,6 @@
 //! Which records *narrow*: they only take access away. Such a record stays valid when its signer is
 //! removed concurrently, so that removing an admin does not undo the restrictions that they made.
+//! `fold/voided.rs` keeps the restrictions in records that also grant something.
 
 use super::membership::{Effect, Membership, View};
 use super::tally::Quorum;
@@ -19,6 +20,7 @@ impl Membership {
                 let device = dag.index_of(&remove.device).and_then(|it| self.devices.get(&it));
                 quorum == Quorum::OneAdmin && device.is_some_and(|it| is_ordinary(it.member))
             }
+            // One admin may sign an edit only if every part of it restricts.
             Act::EditProfile(_) | Act::RevokeInvite(_) => quorum == Quorum::OneAdmin,
             Act::DistrustImage(_) | Act::RemoveHost(_) | Act::RemoveSecret(_) => true,
             Act::SetAccess(set) => !set.allowed,

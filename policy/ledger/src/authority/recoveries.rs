@@ -1,9 +1,9 @@
 //! Which recoveries are valid.
 //!
-//! A recovery voids the records that are concurrent with it, and one of those may be the record
-//! that retired its key. Either a former admin has backdated the recovery, or a thief has retired
-//! the owner's key, and the two records do not show which. So a replica keeps whichever it received
-//! first, and reports a dispute.
+//! A recovery voids what admins have signed concurrently, and that may include the record that
+//! retired the recovery's key. Either a former admin has backdated the recovery, or a thief has
+//! retired the owner's key, and the two records do not show which. So a replica keeps whichever it
+//! received first, and reports a dispute.
 
 use std::collections::BTreeSet;
 
@@ -86,8 +86,9 @@ fn is_valid(dag: &Dag, earlier: &[Ix], recovery: Ix) -> bool {
         earlier.iter().partition(|it| dag.precedes(**it, recovery));
     let is_valid_on_arrival = || {
         let membership = solve(dag, earlier);
-        // Two concurrent recoveries would demote each other's admins and so retire every key. Only
-        // the founding key of a version 1 team survives that.
+        // Refuse a recovery that is concurrent with an accepted one: each would demote the other's
+        // admins, which retires their keys. The founding key of a version 1 team is not retired
+        // that way, so such a team accepts both.
         let has_rival = concurrent.iter().any(|it| is_recovery(dag, *it))
             && !membership.recovery_keys(dag).is_some_and(|it| it.has_legacy_key());
         has_enough_keys(dag, &membership, recovery) && !has_rival

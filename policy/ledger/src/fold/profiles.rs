@@ -53,12 +53,13 @@ impl Profiles {
         self.voided.entry((profile, key)).or_default().push(edit);
     }
 
-    /// The voided edits of `slot` that could restrict its `current` edits, and that none of those
+    /// The voided edits of `key` that could restrict its `current` edits, and that none of those
     /// has seen. A later edit of the same key settles the matter.
     fn narrowing_voided_edits(
         &self,
         dag: &Dag,
-        slot: &(ProfileId, Key),
+        profile: ProfileId,
+        key: &Key,
         current: &[EditRef],
     ) -> Vec<EditRef> {
         let grants = |it: &Item| !it.only_restricts() && !matches!(it, Item::Variable(..));
@@ -66,7 +67,7 @@ impl Profiles {
         let is_settled = |(record, _): &EditRef| {
             current.iter().any(|(other, _)| other == record || dag.precedes(*record, *other))
         };
-        let voided = self.voided.get(slot).into_iter().flatten().copied();
+        let voided = self.voided.get(&(profile, key.clone())).into_iter().flatten().copied();
         voided.filter(|it| can_be_narrowed && !is_settled(it)).collect()
     }
 
@@ -99,7 +100,7 @@ impl Profiles {
                 item: item(dag, edit).cloned(),
             };
             let mut edits = self.document.read(dag, tally, NOW, profile, &key);
-            edits.extend(self.narrowing_voided_edits(dag, &(profile, key.clone()), &edits));
+            edits.extend(self.narrowing_voided_edits(dag, profile, &key, &edits));
             edits.sort_by_key(|(record, number)| (dag[*record].hash(), *number));
             let versions: Arc<[Version]> = edits.into_iter().map(version).collect();
             let places = Arc::make_mut(&mut self.entry(profile).places);

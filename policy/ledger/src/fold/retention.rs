@@ -49,6 +49,8 @@ struct Terms {
 }
 
 impl Terms {
+    /// The time up to which entries may be gone. A longer period does not invalidate earlier drops:
+    /// if 90 days becomes 400 on day 200, the entries up to day 110 stay expired.
     fn expired(&self, now: Time) -> Time {
         let before_raises = self.expired_until.min(now.saturating_sub(self.initial));
         now.saturating_sub(self.longest).max(before_raises)
@@ -89,7 +91,7 @@ impl Retention {
     }
 
     fn terms_of(&self, chain: &Chain) -> Option<&Terms> {
-        self.settings.get(&chain.salvage?.boot)
+        self.settings.get(&chain.retention_tag()?)
     }
 }
 

@@ -1,30 +1,22 @@
 //! Keeping the board current, with samples of each node and the traffic log as it grows.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
 use std::convert::Infallible;
-use std::time::Duration;
 
 use anyhow::Result;
-use futures::stream::{FuturesUnordered, StreamExt};
 use itertools::Itertools;
-use tokio::time::sleep;
 use umbra_client::Client;
 use umbra_client::logs::{Reader, newest};
 use umbra_client::node::{self, Health, Sample};
 use umbra_client::policy::AccessRequests;
+use umbra_ledger::Cvm;
 use umbra_ledger::act::{Attestation, CvmRole};
-use umbra_ledger::{Cvm, CvmId};
+use umbra_mesh::MeshError;
 use umbra_store::{LogFilter, Query};
 
 use super::board::{Board, Node};
 use crate::input::DAY;
 use crate::output::list;
-
-/// How often the team's list of CVMs is checked for new ones.
-const RESCAN: Duration = Duration::from_millis(500);
-const RETRY: Duration = Duration::from_secs(3);
-const MAX_WATCHED: usize = 64;
 
 pub(super) async fn traffic(client: &Client, board: &RefCell<Board>) -> Result<()> {
     if client.config().offline {
@@ -56,35 +48,17 @@ pub(super) fn in_order(client: &Client) -> Vec<Cvm> {
 }
 
 pub(super) async fn nodes(client: &Client, board: &RefCell<Board>) -> Infallible {
-    let mut watched = HashSet::new();
-    let mut watching = FuturesUnordered::new();
-    loop {
-        let is_due = |cvm: &Cvm| cvm.should_be_reachable(client.now()) && !client.config().offline;
-        for cvm in in_order(client).into_iter().filter(is_due).take(MAX_WATCHED) {
-            if watched.insert(cvm.id) {
-                watching.push(watch(client, board, cvm));
+    let show = |cvm: &Cvm, sample: Result<&Sample, MeshError>| {
+        let node = match sample {
+            Ok(sample) => describe(client, cvm, sample),
+            Err(error) if error.is_refusal() => {
+                Node { state: "refused", attestation: error.to_string(), ..Node::default() }
             }
-        }
-        tokio::select! {
-            Some(ended) = watching.next() => drop(watched.remove(&ended)),
-            () = sleep(RESCAN) => {}
-        }
-    }
-}
-
-/// Shows one node until its connection ends.
-async fn watch(client: &Client, board: &RefCell<Board>, cvm: Cvm) -> CvmId {
-    let show = |node| drop(board.borrow_mut().nodes.insert(cvm.id, node));
-    if let Err(error) =
-        node::watch(client, &cvm, |sample| show(describe(client, &cvm, sample))).await
-    {
-        show(match error.is_refusal() {
-            true => Node { state: "refused", attestation: error.to_string(), ..Node::default() },
-            false => Node { state: "unreachable", ..Node::default() },
-        });
-        sleep(RETRY).await;
-    }
-    cvm.id
+            Err(_) => Node { state: "unreachable", ..Node::default() },
+        };
+        board.borrow_mut().nodes.insert(cvm.id, node);
+    };
+    node::watch_all(client, || in_order(client), show).await
 }
 
 fn describe(client: &Client, cvm: &Cvm, sample: &Sample) -> Node {

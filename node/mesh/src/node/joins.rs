@@ -1,4 +1,4 @@
-//! Accepts the record that makes a guest a device, and witnesses joins on a gateway.
+//! Accepts the record that makes a joiner a device, and witnesses joins on a gateway.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::protocols::sync;
 use crate::wire::Declined;
 use crate::{Admitted, Refusal, blocking};
 
-/// How long a guest waits for a gateway to witness its join.
+/// How long a joiner waits for a gateway to witness its join.
 const WITNESS_TIMEOUT: Duration = Duration::from_secs(10);
 
 fn forbidden(why: Refusal) -> Declined {
@@ -20,12 +20,12 @@ fn forbidden(why: Refusal) -> Declined {
 
 pub(super) async fn redeem(
     replica: &Replica,
-    guest: &Admitted,
+    joiner: &Admitted,
     raw: RawRecord,
 ) -> Result<(), Declined> {
     let record = Record::verify(raw.clone()).map_err(Declined::failed)?;
     let team = replica.team().ok_or(forbidden(Refusal::TicketUnknown))?;
-    check(&team, guest, &record, replica.now()).map_err(forbidden)?;
+    check(&team, joiner, &record, replica.now()).map_err(forbidden)?;
     blocking(|| sync::ingest(replica, vec![raw])).map_err(Declined::failed)?;
     if let Act::Join(join) = record.act() {
         let is_waiting = |team: &Team| {
@@ -50,14 +50,14 @@ pub(super) async fn redeem(
     }
 }
 
-fn check(team: &Team, guest: &Admitted, record: &Record, now: u64) -> Result<(), Refusal> {
-    let is_own = record.author() == *guest.key();
+fn check(team: &Team, joiner: &Admitted, record: &Record, now: u64) -> Result<(), Refusal> {
+    let is_own = record.author() == *joiner.key();
     match record.act() {
         Act::Join(join) if is_own => {
             may_redeem(team.invitations.get(&join.invite).ok_or(Refusal::TicketUnknown)?, now)
         }
-        Act::Login(login) if is_own => may_log_in(team, &login.token, guest.key(), now),
-        Act::Recover(recover) if recover.device == *guest.key() => {
+        Act::Login(login) if is_own => may_log_in(team, &login.token, joiner.key(), now),
+        Act::Recover(recover) if recover.device == *joiner.key() => {
             let keys = recover.keys(record.author());
             team.recovery.suffice(&keys, team.threshold).then_some(()).ok_or(Refusal::TooFewKeys)
         }
