@@ -180,7 +180,7 @@ fn auditors_read_bots_need_no_setup_and_quotas_hold() {
 
     let bot = Home::new().with("UMBRA_TOKEN", alice.ok("member add-bot ci").trim());
     assert_eq!(bot.json("status")["member"], "ci");
-    bot.run("init mine").fails(1, "founds no team");
+    bot.run("init mine").fails(1, "cannot found a team");
     alice.ok("quota set ci 1");
     bot.ok("cvm launch --provider manual");
     bot.run("cvm launch --provider manual").fails(2, "quota");
