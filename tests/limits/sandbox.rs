@@ -49,8 +49,9 @@ fn a_sessions_history_is_shown_again_up_to_the_limit_and_the_session_goes_on_pas
         is("detached");
         let mut attached = home.spawn("attach job");
         let shown = std::thread::scope(|scope| {
-            let output = attached.0.stdout.as_mut().unwrap();
-            let shown = scope.spawn(move || read_until(output, "typed"));
+            // The session attaches only after megabytes have been read, which is too slow unbuffered.
+            let mut output = std::io::BufReader::new(attached.0.stdout.as_mut().unwrap());
+            let shown = scope.spawn(move || read_until(&mut output, "typed"));
             is("attached");
             attached.0.stdin.as_mut().unwrap().write_all(b"typed\n").unwrap();
             shown.join().unwrap()
