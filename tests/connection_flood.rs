@@ -49,7 +49,7 @@ impl Flooder {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let connect = |behaviour| {
             let connect =
-                async { tokio::time::timeout(PATIENCE, self.connect(source, behaviour)).await };
+                async { tokio::time::timeout(TIMEOUT, self.connect(source, behaviour)).await };
             runtime.block_on(connect).unwrap().into_std().unwrap()
         };
         BEHAVIOURS.into_iter().cycle().take(count).map(connect).collect()

@@ -9,7 +9,7 @@ use umbra_store::{NodeFolder, Replica};
 use crate::claims;
 use crate::cluster::{Cluster, Laptop};
 use crate::evidence::{Arrival, Evidence, Logged, NodeState};
-use crate::harness::{HOST, PATIENCE, TOKEN};
+use crate::harness::{HOST, TIMEOUT, TOKEN};
 use crate::schedule::GATEWAYS;
 
 pub(crate) fn final_state(cluster: &Cluster, evidence: &mut Evidence) {
@@ -53,7 +53,7 @@ fn settle(
 ) {
     let start = Instant::now();
     look(evidence);
-    while !agreement(evidence).violations.is_empty() && start.elapsed() < PATIENCE {
+    while !agreement(evidence).violations.is_empty() && start.elapsed() < TIMEOUT {
         std::thread::sleep(Duration::from_secs(1));
         look(evidence);
     }

@@ -6,7 +6,7 @@ use std::sync::mpsc;
 
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-use super::{PATIENCE, read_all, read_until};
+use super::{TIMEOUT, read_all, read_until};
 
 /// A running command, which is killed when this value is dropped.
 pub(crate) struct Running(
@@ -21,7 +21,7 @@ impl Running {
         let (alive, dropped) = mpsc::channel();
         let process = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).unwrap();
         std::thread::spawn(move || {
-            let _ = dropped.recv_timeout(10 * PATIENCE);
+            let _ = dropped.recv_timeout(10 * TIMEOUT);
             let _ = pidfd_send_signal(process, Signal::KILL);
         });
         Self(child, Some(alive))

@@ -30,7 +30,7 @@ use umbra_store::Clock;
 pub(crate) const HOST: &str = "api.example.test";
 pub(crate) const TOKEN: &str = "real-token-5f1c9e27";
 /// How long a test waits for any condition. It allows for a busy machine.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) fn now() -> umbra_ledger::Time {
     Clock::system().now()
@@ -334,7 +334,7 @@ impl Home {
             TcpStream::connect("198.18.0.1:3128").unwrap()
         });
         let mut stream = inside.join().unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         stream.set_nodelay(true).unwrap();
         write!(stream, "CONNECT {HOST}:{port} HTTP/1.1\r\n\r\n").unwrap();
         assert!(read_until(&mut stream, "\r\n\r\n").starts_with("HTTP/1.1 200"));
@@ -355,7 +355,7 @@ impl Drop for Home {
 /// with the cost of the check, and a waiting test leaves the processor to the others.
 #[track_caller]
 pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         let start = Instant::now();
         if holds() {

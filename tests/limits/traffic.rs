@@ -34,7 +34,7 @@ fn a_sandboxs_connections_wait_their_turn_past_the_limit() {
         late.set_read_timeout(Some(std::time::Duration::from_millis(500))).unwrap();
         assert!(late.peek(&mut [0]).is_err() && held() > 9990);
         drop(idle);
-        late.set_read_timeout(Some(PATIENCE)).unwrap();
+        late.set_read_timeout(Some(TIMEOUT)).unwrap();
         read_all(late).has(" 200 ");
     };
     std::thread::scope(|scope| scope.spawn(inside).join().unwrap());
