@@ -40,7 +40,6 @@ fn blocks(page: &str) -> Vec<Block> {
 fn follow(page: &str) -> String {
     let workdir = Home::new();
     let machine = Machine::new();
-    workdir.ok("image build sandbox");
     workdir.write("key.txt", "sk-ant-api03-made-up");
     workdir.write("token.txt", "made-up-token");
     workdir.write("default.json", r#"{"allowed_destinations": [{"host": "api.github.com"}]}"#);
