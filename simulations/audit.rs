@@ -125,6 +125,9 @@ fn request(number: u64) -> (Decision, Outcome) {
         refused: None,
         secrets: Vec::new(),
         attributes: Vec::new(),
+        actions: Default::default(),
+        heads: Vec::new(),
+        verdict: None,
     };
     (
         decision,

@@ -25,17 +25,6 @@ impl Home {
         self.attach(hosts[0], &hosts.iter().map(|host| origin.listed_as(host)).collect::<String>());
         self.write("ca.pem", &origin.ca);
     }
-
-    /// Asserts that `secret` is in no file or environment of the sandbox, and in no file of this
-    /// home.
-    fn assert_nowhere(&self, secret: &str) {
-        let (head, tail) = secret.split_at(secret.len() - 5);
-        let search = format!(
-            "sudo grep -rlsE -e '{head}({tail})' /etc /home /run /tmp /proc/[0-9]*/environ || true"
-        );
-        assert_eq!(self.sh(&search).ok(), "");
-        assert_eq!(self.files_with(secret), [] as [std::path::PathBuf; 0]);
-    }
 }
 
 fn events(events: impl IntoIterator<Item = Value>) -> Response<Body> {
@@ -351,19 +340,22 @@ fn a_newcomer_connects_github_and_once_an_admin_approves_pushes_a_branch_to_that
     bob.write("ca.pem", &origin.ca);
     bob.write(".gitconfig", "[user]\nname = \"Bob \\\"B\\\" Builder\"\nemail = bob@example.test\n");
     for _ in 0..2 {
-        bob.feed("github connect --repo https://github.com/acme/shop.git --ca ca.pem", TOKEN)
-            .ok()
-            .has("proposed: connect github");
+        bob.feed(
+            "github connect --repo https://github.com/acme/shop.git --no-hold-pushes --ca ca.pem",
+            TOKEN,
+        )
+        .ok()
+        .has("proposed: connect github");
     }
-    let push = "git clone -q git@github.com:acme/shop.git && cd shop && git switch -qc fix && git commit -q --allow-empty -m fix
-        git push -q origin fix && git ls-remote && git log --format='%an <%ae>' && gh api repos/acme/shop";
+    let push = "git clone -q git@github.com:acme/shop.git && cd shop && git switch -qc umbra/bob/fix && git commit -q --allow-empty -m fix
+        git push -q origin HEAD && git ls-remote && git log --format='%an <%ae>' && gh api repos/acme/shop";
     assert_ne!(bob.sh(push).code, Some(0));
     let proposals = column(&alice.json("proposal list"), "id");
     assert_eq!(proposals.len(), 2);
     proposals.iter().for_each(|id| drop(alice.ok(&format!("proposal approve {id} --wait"))));
     bob.sh(push)
         .ok()
-        .has("refs/heads/fix")
+        .has("refs/heads/umbra/bob/fix")
         .has(r#"Bob "B" Builder <bob@example.test>"#)
         .has("from-the-api");
     assert_eq!(origin.last().header("authorization").unwrap(), format!("Bearer {TOKEN}"));
@@ -387,7 +379,7 @@ fn a_newcomer_connects_github_and_once_an_admin_approves_pushes_a_branch_to_that
 }
 
 #[test]
-fn a_github_token_goes_only_to_the_named_repositories_whatever_the_profiles_allow() {
+fn an_unrestricted_github_token_goes_only_to_the_named_repositories_whatever_the_profiles_allow() {
     let origin = Origin::start();
     let home = Home::up();
     home.map_hosts(&origin, &["github.com", "api.github.com"]);
@@ -395,13 +387,21 @@ fn a_github_token_goes_only_to_the_named_repositories_whatever_the_profiles_allo
         home.curl(&format!("https://{url}")).has(" 200 ");
         origin.last().header("authorization").is_some()
     };
-    let connect =
-        |options: &str| home.feed(&format!("github connect --ca ca.pem {options}"), TOKEN);
+    let connect = |options: &str| {
+        home.feed(&format!("github connect --unrestricted --ca ca.pem {options}"), TOKEN)
+    };
     connect("").ok();
     assert!(has_token("api.github.com/user/keys"));
-    // Recreate the state that `connect --repo` left in version 1.
-    home.ok("profile allow github api.github.com --path /repos/acme/shop");
-    home.run("status").stderr.has("your token is behind");
+    // Recreate the token that version 1 sealed.
+    let client = home.client();
+    let mut binding = client.team().secrets[0].binding.clone();
+    binding.environment.retain(|name, _| name.as_str() == "GH_TOKEN");
+    let value = umbra_rules::SecretValue::new(TOKEN.into()).unwrap();
+    tokio::runtime::Runtime::new()
+        .unwrap()
+        .block_on(umbra_client::secret::set(&client, binding, &value))
+        .unwrap();
+    home.run("status").stderr.has("your GitHub token is behind");
 
     connect("--repo acme/shop").ok();
     home.run("status").stderr.lacks("behind");

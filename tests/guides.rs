@@ -67,7 +67,7 @@ fn follow(page: &str) -> String {
 fn the_developers_guide_works() {
     follow("docs/developers.md")
         .has("uid=0(root)")
-        .has("umbra profile allow work docs.example.com")
+        .has("umbra cvm allow dev docs.example.com")
         .has("allowed by rule docs.example.com")
         .has("Would newly break")
         .has("queued: ");

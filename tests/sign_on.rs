@@ -1,7 +1,6 @@
 //! Single sign-on against a real provider on loopback: the npm package `oidc-provider`.
 
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use serde_json::json;
 
@@ -40,11 +39,7 @@ const server = createServer().listen(Number(process.argv[1]), "127.0.0.1", () =>
 
 /// Starts the provider, and returns its process and URL.
 fn provider(port: &str) -> (Running, String) {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("oidc");
-    assert!(folder.exists(), "scripts/test installs the provider");
-    let mut node = Command::new("node");
-    node.args(["--input-type=module", "--eval", PROVIDER, port]).current_dir(folder);
-    let mut node = Running::start(node.stdout(Stdio::piped()).stderr(Stdio::null()));
+    let mut node = Running::start(tools::node("oidc", PROVIDER).arg(port).stderr(Stdio::null()));
     node.expect("at http");
     let url = format!("http{}", node.expect(" ").trim());
     (node, url)

@@ -66,6 +66,7 @@ fn advice(error: &Error) -> Option<String> {
         Error::FutureCollateral(time) => format!(", at {}; check this machine's clock", clock(*time)),
         Error::NoPlatform => "; name a model with --platform".into(),
         Error::NoLogSource => "; try `umbra up`".into(),
+        Error::NotPushed(_) => "; a receipt is for the last commit of a push, whose id also fixes the commits before it. `umbra traffic-logs` shows each push".into(),
         Error::Roll(blocker) => format!("; {}. Then run this again", unblock(blocker)),
         _ => return None,
     })

@@ -4,6 +4,7 @@
 
 mod advice;
 mod change;
+mod checkout;
 mod commands;
 mod context;
 mod daemon;
@@ -11,6 +12,7 @@ mod exit;
 mod help;
 mod input;
 mod lookup;
+mod notify;
 mod output;
 mod progress;
 mod summary;

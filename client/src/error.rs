@@ -203,6 +203,10 @@ pub enum Error {
     NoPccs,
     #[error("no node answered, and the log is kept there")]
     NoLogSource,
+    #[error("the log that you may read has no push of a ref to {0}")]
+    NotPushed(String),
+    #[error("the receipt from {0} does not verify")]
+    BadReceipt(String, #[source] Box<umbra_receipt::ReceiptError>),
     #[error("cannot read the log of {0}")]
     ReadLog(String, #[source] MeshError),
 

@@ -9,11 +9,11 @@ use tokio::io::AsyncReadExt;
 use tokio::sync::{Mutex, mpsc};
 use tokio::task::{JoinSet, block_in_place};
 use tokio_util::io::InspectWriter;
-use umbra_gateway::Gateway;
+use umbra_gateway::{Gateway, VerdictError};
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::audit::Event;
-use umbra_ledger::{OpeningKey, PublicKey, Team};
-use umbra_mesh::wire::Health;
+use umbra_ledger::{CvmId, OpeningKey, PublicKey, Team};
+use umbra_mesh::wire::{Declined, Health, Inbox};
 use umbra_mesh::{Call, Incoming, MeshError, Responder};
 
 use crate::escrow::Escrows;
@@ -31,6 +31,8 @@ struct Server {
     open_connections: AtomicUsize,
     /// Held during a drain, so that one admin's drain cannot end another's.
     draining: Mutex<()>,
+    /// Held while a receipt is made, which reads all of one CVM's traffic log.
+    issuing: Mutex<()>,
 }
 
 /// Counts a sandbox's connection as open. The stream owns it, since a WebSocket outlives `handle`.
@@ -57,6 +59,7 @@ pub(crate) async fn run(
         opening: opening.clone(),
         open_connections: AtomicUsize::new(0),
         draining: Mutex::default(),
+        issuing: Mutex::default(),
     });
     let mut requests = JoinSet::new();
     let ended = tokio::select! {
@@ -119,6 +122,29 @@ impl Server {
         Ok(())
     }
 
+    /// Sends the receipt for `commit`, if a sandbox whose traffic `device` may see has pushed it.
+    async fn send_receipt(
+        &self,
+        device: &PublicKey,
+        commit: &str,
+        mut responder: Responder<String>,
+    ) -> Result<(), MeshError> {
+        let Node { key, replica, log, .. } = &self.node;
+        let may_watch = |cvm: &CvmId| {
+            replica.team().is_some_and(|team| {
+                let both = team.member_with(device).zip(team.cvms.get(cvm));
+                both.is_some_and(|(member, cvm)| member.may_watch(cvm))
+            })
+        };
+        let lock = self.issuing.lock().await;
+        let receipt = block_in_place(|| umbra_receipt::issue(key, replica, log, commit, may_watch));
+        drop(lock);
+        match receipt {
+            Ok(receipt) => responder.send_pages(&receipt.unwrap_or_default()).await,
+            Err(why) => responder.send(Err(Declined::failed(why))).await,
+        }
+    }
+
     fn set_draining(&self, is_draining: bool) {
         self.gateway.set_draining(is_draining);
         self.node.health_changes.send_replace(());
@@ -163,6 +189,26 @@ impl Server {
             (Call::Escrow(responder), None) => {
                 Escrows::of(&self.node, &self.opening).restore(&peer, responder).await
             }
+            (Call::Inbox(responder), None) => {
+                let read_inbox = || Inbox {
+                    held: self.gateway.held_for(peer.key()),
+                    last_filed: self.gateway.last_filed_for(peer.key()),
+                };
+                responder.send_updates(read_inbox, self.gateway.inbox_changes()).await
+            }
+            (Call::AnswerHeld(cvm, verdict, mut responder), None)
+                if verdict.device == *peer.key() =>
+            {
+                responder.send(self.gateway.answer_held(cvm, verdict).map_err(decline)).await
+            }
+            (Call::DenyFiled(cvm, verdict, mut responder), None)
+                if verdict.device == *peer.key() =>
+            {
+                responder.send(self.gateway.deny_filed(cvm, verdict).map_err(decline)).await
+            }
+            (Call::Receipt(commit, responder), None) => {
+                self.send_receipt(peer.key(), &commit, responder).await
+            }
             (Call::Health(responder), _) => {
                 responder.send_updates(|| self.health(), self.node.health_changes.subscribe()).await
             }
@@ -190,4 +236,11 @@ impl Server {
 
 fn is_admin(team: &Team, key: &PublicKey) -> bool {
     team.member_with(key).is_some_and(|member| member.is_admin())
+}
+
+fn decline(error: VerdictError) -> Declined {
+    match error {
+        VerdictError::NotTheOwner => Declined::Forbidden(error.to_string()),
+        _ => Declined::failed(error),
+    }
 }

@@ -115,6 +115,7 @@ pub(crate) fn binding(rule: usize) -> Binding {
     let hosts = [named(host(rule))].into();
     let headers = [named("authorization")].into();
     Binding {
+        github: None,
         name: named("token"),
         profile: None,
         hosts,

@@ -219,6 +219,9 @@ async fn serve_egress(
         refused,
         secrets: Default::default(),
         attributes: Default::default(),
+        actions: Default::default(),
+        heads: Vec::new(),
+        verdict: None,
     };
     let logged = log.append(cvm, Entry::Decision(Box::new(decision.clone())));
     if logged.is_ok() {

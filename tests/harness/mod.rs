@@ -7,6 +7,7 @@ pub(crate) mod origin;
 pub(crate) mod servers;
 pub(crate) mod terminal;
 mod text;
+pub(crate) mod tools;
 
 use std::cell::LazyCell;
 use std::ffi::OsString;
@@ -305,6 +306,24 @@ impl Home {
                 && memchr::memmem::find(&without_holes(path), text.as_bytes()).is_some()
         };
         files_in(&self.path()).into_iter().filter(has_it).collect()
+    }
+
+    /// Asserts that `secret` is in no file or environment of the sandbox, and in no file of this
+    /// home.
+    pub(crate) fn assert_nowhere(&self, secret: &str) {
+        let (head, tail) = secret.split_at(secret.len() - 5);
+        let search = format!(
+            "sudo grep -rlsE -e '{head}({tail})' /etc /home /run /tmp /proc/[0-9]*/environ || true"
+        );
+        assert_eq!(self.sh(&search).ok(), "");
+        assert_eq!(self.files_with(secret), [] as [PathBuf; 0]);
+    }
+
+    /// Waits until a request is held for this member, and returns its entry of `request list`.
+    pub(crate) fn held(&self) -> Value {
+        let first = || self.json("request list")[0].clone();
+        eventually("a request is held", || first()["state"] == "held");
+        first()
     }
 
     /// The newest entry of the traffic log.

@@ -23,7 +23,7 @@ pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 /// The names in an origin's certificate: the tests' own, and the real services that it mocks.
-const NAMES: [&str; 7] = [
+const NAMES: [&str; 9] = [
     "localhost",
     "*.example.test",
     "api.anthropic.com",
@@ -31,6 +31,8 @@ const NAMES: [&str; 7] = [
     "chatgpt.com",
     "github.com",
     "api.github.com",
+    "raw.githubusercontent.com",
+    "*.actions.githubusercontent.com",
 ];
 
 /// A request as the origin received it.

@@ -41,7 +41,8 @@ pub(crate) fn git_server(paths: &[&str], credential: &str) -> Origin {
     let root = tempfile::tempdir().unwrap();
     for path in paths {
         let init = Command::new("git")
-            .args(["init", "-q", "--bare", "-b", "main"])
+            .args(["init", "-q", "--bare", "-b", "main", "--object-format"])
+            .arg(if path.contains("sha256") { "sha256" } else { "sha1" })
             .arg(root.path().join(path))
             .status();
         assert!(init.unwrap().success());
@@ -56,12 +57,15 @@ pub(crate) fn git_server(paths: &[&str], credential: &str) -> Origin {
     })
 }
 
-fn git_backend(root: &Path, seen: &Seen) -> Response<Body> {
+pub(crate) fn git_backend(root: &Path, seen: &Seen) -> Response<Body> {
     let (method, resource) = seen.line.split_once(' ').unwrap();
     let (path, query) = resource.split_once('?').unwrap_or((resource, ""));
     let mut command = Command::new("git");
     command
-        .arg("http-backend")
+        .args(
+            "-c receive.advertisePushOptions=true -c receive.certNonceSeed=a http-backend"
+                .split(' '),
+        )
         .env("GIT_PROJECT_ROOT", root)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped());

@@ -55,6 +55,11 @@ impl<'a> Terminal<'a> {
         self
     }
 
+    /// Whether the bell has rung.
+    pub(crate) fn has_rung(&self) -> bool {
+        self.tmux(&["display-message", "-p", "#{window_bell_flag}"]).trim() == "1"
+    }
+
     /// Whether the alternate screen, mouse reports and the cursor are on, as ones and zeros.
     pub(crate) fn modes(&self) -> String {
         self.tmux(&["display-message", "-p", "#{alternate_on}#{mouse_any_flag}#{cursor_flag}"])

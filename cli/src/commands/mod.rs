@@ -61,7 +61,7 @@ pub(crate) enum Command {
     /// Set the rules for what sandboxes may reach
     #[command(subcommand)]
     Profile(profile::Command),
-    /// See what sandboxes have asked for, and turn that into rules
+    /// Answer what sandboxes ask for: held requests, and requests for access
     #[command(subcommand)]
     Request(request::Command),
     /// Set credentials that sandboxes use and never see

@@ -18,7 +18,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use umbra_client::sandbox::Sandbox;
 use umbra_client::{Client, Clipboard};
 
-use crate::exit;
+use crate::{exit, notify};
 
 /// Which of a command's output the user sees.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -99,7 +99,10 @@ impl Drop for Keyboard {
 
 /// Runs a command without a terminal, and returns an error with its exit code unless that is 0.
 pub(crate) async fn run_piped(sandbox: &Sandbox, arguments: &[impl AsRef<OsStr>]) -> Result<()> {
-    let ssh = run(sandbox.client(), sandbox.command(arguments)?, Shown::All);
+    let ssh = notify::ring_during(
+        sandbox,
+        run(sandbox.client(), sandbox.command(arguments)?, Shown::All),
+    );
     if !is_on_terminal() {
         return exit::like(ssh.await?);
     }

@@ -9,7 +9,7 @@ use umbra_client::sandbox::Sandbox;
 use umbra_rules::Name;
 
 use super::Display;
-use crate::{exit, output};
+use crate::{exit, notify, output};
 
 /// The script in the sandbox that manages the sessions, which run under dtach.
 pub(crate) const SESSIONS_SCRIPT: &str = "/run/umbra/sessions.sh";
@@ -54,7 +54,8 @@ pub(crate) async fn attach(mut sandbox: Sandbox, mut target: Attach) -> Result<(
         };
         let script = [SESSIONS_SCRIPT, verb, name.as_str()].map(OsString::from);
         let mut visit = Visit::default();
-        let status = visit.run(&sandbox, &[script.to_vec(), command].concat()).await?;
+        let arguments = [script.to_vec(), command].concat();
+        let status = notify::ring_during(&sandbox, visit.run(&sandbox, &arguments)).await?;
         let name = match visit.name {
             None if visit.was_greeted && is_first => {
                 bail!("there is no session called {name}; `umbra ps` shows them all")

@@ -1,6 +1,7 @@
 //! Reading the audit log from several nodes, as one list.
 
 mod follow;
+pub mod receipt;
 pub mod verify;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use itertools::Itertools;
 use umbra_gateway::INTERNAL_HOST;
 use umbra_ledger::act::Edit;
-use umbra_ledger::{Act, CvmId, Domain, Hash, Time};
+use umbra_ledger::{Act, CvmId, Hash, Time};
 use umbra_rules::{Item, Policy, Reason, Rule, Target};
 use umbra_store::{LogFilter, Logged};
 
@@ -68,17 +68,20 @@ impl AccessRequests {
         requests
     }
 
-    /// Adds the requests in `rows`.
+    /// Adds the requests in `rows`, which are oldest first, and removes those that have been denied.
     pub fn add(&mut self, rows: &[Logged]) {
         for (cvm, traffic) in rows.iter().filter_map(logs::request) {
             let decision = &traffic.decision;
+            if let Some(denial) = decision.verdict.filter(|_| decision.host == INTERNAL_HOST) {
+                self.0.remove(&denial.request);
+            }
             let (target, reason) =
                 match (umbra_gateway::AccessRequest::of(decision), decision.target()) {
                     (Some(filed), _) => (filed.target, Some(filed.reason)),
                     (_, Some(target)) if traffic.blocked().is_some() => (target, None),
                     _ => continue,
                 };
-            let id = Hash::of(Domain::Body, format!("{cvm} {target}").as_bytes());
+            let id = umbra_gateway::AccessRequest::id(cvm, &target);
             let request = self.0.entry(id).or_insert(AccessRequest {
                 id,
                 cvm,
@@ -110,7 +113,10 @@ impl AccessRequest {
     pub fn rule(&self, policy: &Policy) -> Result<Rule> {
         match policy.decide(&self.target) {
             Err(why) if why.reason == Reason::BlockedDestination => Err(Error::Blocked(why.into())),
-            Err(why) if policy.is_guarded(&self.target) => Err(Error::Guarded(why.into())),
+            Err(why) if why.reason == Reason::ActionNotAllowed => Err(Error::Guarded(why.into())),
+            Err(why) if policy.guarding_profile(&self.target).is_some() => {
+                Err(Error::Guarded(why.into()))
+            }
             _ if self.target.to_string().ends_with("/[hidden]") => Err(Error::NoRuleForPath),
             _ => umbra_rules::suggest([&self.target]).pop().ok_or(Error::NoRuleForPath),
         }

@@ -1,6 +1,7 @@
 //! Changing what sandboxes may reach, and finding out what they have asked for.
 
 mod access_request;
+pub mod inbox;
 pub mod profile;
 pub mod replay;
 pub mod service;
@@ -46,7 +47,7 @@ impl Policies {
 pub fn allowance(client: &Client, cvm: CvmId, rule: Rule, duration: Duration) -> Result<AllowCvm> {
     let team = client.team();
     let cvm = team.live_cvms().find(|it| it.id == cvm).ok_or(Error::RequesterTerminated)?;
-    if team.compose(cvm, client.now()).has_boundary() {
+    if team.compose(cvm, client.now()).boundary().is_some() {
         return Err(Error::Boundary(client.cvm_name(cvm)));
     }
     Ok(AllowCvm { cvm: cvm.id, rule: Box::new(rule), until: client.time_in(duration) })

@@ -68,6 +68,7 @@ async fn seal_inline(
             return Err(Error::InjectionForAnyHost(injection.id.clone()));
         }
         let binding = Binding {
+            github: None,
             name: injection.id.clone(),
             profile,
             hosts: [injection.requests.host.clone()].into(),

@@ -9,10 +9,10 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use umbra_ledger::audit::Event;
 use umbra_ledger::{CvmId, MemberId, OpeningKey, Team, Time};
-use umbra_rules::{Name, Permit, Policy, Reason, Refusal};
+use umbra_rules::{Actions, Name, Permit, Policy, Reason, Refusal};
 use umbra_store::{AuditLog, Clock, LastContact, Replica};
 
-use crate::budget::Budget;
+use crate::budget::{Budget, MAX_LOGGED_PATH};
 use crate::inject::{InjectedSecrets, InjectionId, SecretOwner, SelectedSecret};
 use crate::load::Load;
 use crate::masks::MaskCache;
@@ -163,6 +163,13 @@ impl ContextCache {
     /// The largest worst-case memory use of any CVM, and that CVM.
     pub(crate) fn heaviest(&self) -> Option<(usize, CvmId)> {
         self.slots.lock().iter().map(|(cvm, slot)| (slot.resources.worst_case_memory(), *cvm)).max()
+    }
+
+    /// Charges the CVM's log budget for a request's actions, as it would be for paths of that size.
+    pub(crate) async fn spend_log_budget_on(&self, cvm: CvmId, actions: &Actions) {
+        for _ in 0..actions.size() / MAX_LOGGED_PATH {
+            self.spend_log_budget(cvm, MAX_LOGGED_PATH).await;
+        }
     }
 
     /// Waits until the CVM's log budget has room for a request with a path of this length.

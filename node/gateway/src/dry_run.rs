@@ -5,12 +5,14 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 use http::{HeaderMap, Request};
 use http_body_util::{Either, Full};
-use umbra_rules::{Id, Permit, Policy, Reason, Refusal, Target};
+use umbra_rules::{Actions, GithubScope, Id, Lookup, Permit, Policy, Reason, Refusal, Target};
 
-use crate::evaluate::{Allowed, Evaluator, Resolver, SandboxRequest};
+use crate::evaluate::{Allowed, Evaluator, Resolver};
 use crate::failure::Failure;
 use crate::inject::{SecretOwner, SelectedSecret};
+use crate::request::SandboxRequest;
 use crate::resources::Resources;
+use crate::review::Hold;
 use crate::upload::Upload;
 use crate::{canonical, internal_api};
 
@@ -23,6 +25,12 @@ pub struct DryRun {
     pub secrets: Option<Vec<Id>>,
     /// The headers and parameters that would lose a credential, unless the origin had issued it.
     pub dropped: BTreeSet<String>,
+    /// Its refs, tools and mutations.
+    pub actions: Actions,
+    /// Why the gateway would hold it for the sandbox's owner, if it would.
+    pub hold: Option<Hold>,
+    /// Whether the gateway would first ask GitHub about the ids in it.
+    pub needs_lookup: bool,
 }
 
 /// Runs the gateway's own evaluation of a request, except for DNS and the decryption of secrets.
@@ -49,17 +57,33 @@ pub async fn dry_run(
     }
     let resources = &Resources::default();
     let evaluator = Evaluator { policy, owner, resources };
-    let Allowed { permit, dropped, resolved, .. } =
-        evaluator.evaluate(&mut request, &mut Offline).await.map_err(into_refusal)?;
+    let mut offline = Offline::default();
+    let Allowed { permit, dropped, hold, resolved, .. } =
+        evaluator.evaluate(&mut request, &mut offline).await.map_err(into_refusal)?;
     request.upload.scan_to_end(resources).await.map_err(into_refusal)?;
-    Ok(DryRun { permit, secrets: owner.map(|_| resolved), dropped })
+    let secrets = owner.map(|_| resolved);
+    let Offline { needs_lookup } = offline;
+    Ok(DryRun { permit, secrets, dropped, actions: request.actions, hold, needs_lookup })
 }
 
-/// Only names the secrets, and assumes that DNS would return a public address.
-struct Offline;
+/// Only names the secrets. It assumes that the owner would approve, that DNS would return a public
+/// address, and that GitHub would vouch for every id.
+#[derive(Default)]
+struct Offline {
+    needs_lookup: bool,
+}
 
 impl Resolver for Offline {
     type Output = Vec<Id>;
+
+    async fn hold(&mut self, _: &Hold, _: String, _: &Actions) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    async fn confirm(&mut self, _: &GithubScope, _: &Lookup) -> Result<(), Failure> {
+        self.needs_lookup = true;
+        Ok(())
+    }
 
     async fn resolve(
         &mut self,
@@ -75,5 +99,6 @@ fn into_refusal(failure: Failure) -> Refusal {
         Failure::Refused(refusal) => refusal,
         // With no network, only reading the body can fail.
         Failure::Error { cause, .. } => Refusal::new(Reason::BodyUnscannable, cause),
+        Failure::PushProbe => Refusal::new(Reason::NotApproved, failure.to_string()),
     }
 }

@@ -1,37 +1,47 @@
-//! Telling a sandbox why its request failed, and which `umbra` command would allow it.
+//! Telling a sandbox why its request failed, in a form that its client will show.
 
 use http::{HeaderValue, Response, StatusCode, header};
+use serde_json::json;
 use umbra_ledger::audit::Decision;
-use umbra_rules::{Name, Reason, Refusal, Scheme};
+use umbra_rules::Refusal;
 
+use crate::advice::advice;
 use crate::body::{Body, full};
+use crate::canonical::tokens;
 use crate::context::CvmContext;
 use crate::failure::Failure;
+use crate::request::{Dialect, SandboxRequest};
 
-/// The profiles that `umbra SERVICE connect` creates. Each is for one service and is shared by all
-/// the members who use it, so the advice never suggests adding an unrelated rule to one.
-const SERVICE_PROFILES: [&str; 3] = ["claude", "codex", "github"];
+const GIT_RESULT: &str = "application/x-git-receive-pack-result";
+const JSON: &str = "application/json";
 
-/// The response to a failed request. `request` is its log entry, in which secrets are redacted.
+/// The response to a failed request. `logged` is its log entry, in which secrets are redacted.
+/// `request` is missing if it failed before it was parsed, or after it was forwarded.
 pub(crate) fn response(
     failure: &Failure,
-    request: &Decision,
+    logged: &Decision,
     context: Option<&CvmContext>,
+    request: Option<&SandboxRequest>,
 ) -> Response<Body> {
-    let line = request_line(request);
-    let (kind, text) = match failure {
+    let line = request_line(logged);
+    let (kind, mut response) = match failure {
         Failure::Refused(refusal @ Refusal { reason, detail, .. }) => {
-            let advice = advice(refusal, request, context);
+            let advice = advice(refusal, logged, context);
             let text = format!(
                 "Umbra refused {line}: {detail}.\nReason: {reason}\nRetrying will not help. {advice}\n"
             );
-            ("http_request_denied", text)
+            let translated = request.and_then(|request| translate(request, detail, &text));
+            (
+                "http_request_denied",
+                translated.unwrap_or_else(|| text_response(failure.status(), text)),
+            )
         }
-        Failure::Error { kind, cause, .. } => {
-            (*kind, format!("Umbra could not complete {line}: {cause}.\n"))
-        }
+        Failure::Error { kind, cause, .. } => (
+            *kind,
+            text_response(failure.status(), format!("Umbra could not complete {line}: {cause}.\n")),
+        ),
+        Failure::PushProbe => return typed_response(StatusCode::OK, GIT_RESULT, Vec::new()),
     };
-    let mut response = text_response(failure.status(), text);
     let headers = response.headers_mut();
     if let Ok(status) = HeaderValue::try_from(format!("umbra; error={kind}")) {
         headers.insert("proxy-status", status);
@@ -43,11 +53,37 @@ pub(crate) fn response(
     response
 }
 
+/// A refusal for a client that would hide a plain one. git and MCP clients read only a success's
+/// body, and `gh` only a JSON `message`.
+fn translate(request: &SandboxRequest, detail: &str, text: &str) -> Option<Response<Body>> {
+    let is_for_github = || {
+        tokens(&request.head.headers, &header::ACCEPT)
+            .any(|it| it.starts_with("application/vnd.github"))
+    };
+    Some(match &request.dialect {
+        Dialect::Git(push) => {
+            let report = push.rejection(&format!("Umbra refused the push: {detail}"))?;
+            typed_response(StatusCode::OK, GIT_RESULT, report)
+        }
+        Dialect::JsonRpc(messages) => {
+            typed_response(StatusCode::OK, JSON, messages.rejection(text.trim_end())?)
+        }
+        Dialect::Http if is_for_github() => {
+            let body = json!({"message": text.trim_end()}).to_string();
+            typed_response(StatusCode::FORBIDDEN, JSON, body.into())
+        }
+        Dialect::Http => return None,
+    })
+}
+
 pub(crate) fn text_response(status: StatusCode, text: String) -> Response<Body> {
-    let mut response = Response::new(full(text));
+    typed_response(status, "text/plain; charset=utf-8", text.into())
+}
+
+fn typed_response(status: StatusCode, media_type: &'static str, body: Vec<u8>) -> Response<Body> {
+    let mut response = Response::new(full(body));
     *response.status_mut() = status;
-    let plain = HeaderValue::from_static("text/plain; charset=utf-8");
-    response.headers_mut().insert(header::CONTENT_TYPE, plain);
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(media_type));
     response
 }
 
@@ -57,77 +93,5 @@ pub(crate) fn request_line(request: &Decision) -> String {
     match scheme.default_port() == Some(*port) {
         true => format!("{method} {scheme}://{host}{path}"),
         false => format!("{method} {scheme}://{host}:{port}{path}"),
-    }
-}
-
-/// The first attached profile to which a new rule could be added.
-fn general_profile(context: &CvmContext) -> Option<&str> {
-    let profiles = context.policy.profiles().iter().filter(|it| **it != Name::of_allowances());
-    profiles.map(Name::as_str).find(|name| !SERVICE_PROFILES.contains(name))
-}
-
-/// What the agent, or a person outside the sandbox, can do about a refusal.
-pub(crate) fn advice(
-    refusal: &Refusal,
-    request: &Decision,
-    context: Option<&CvmContext>,
-) -> String {
-    let Decision { host, port, scheme, method, .. } = request;
-    let cvm = context.map_or("CVM", |context| context.name.as_str());
-    let attached = context.and_then(general_profile);
-    let by_rule =
-        refusal.rule.as_ref().and_then(|rule| Some((rule.profile.as_ref()?.as_str(), &rule.id)));
-    let name = by_rule.map(|(profile, _)| profile).or(attached).unwrap_or("work");
-    let outside = |commands: &[String]| {
-        format!("A person can allow it, outside the sandbox, with:\n  {}", commands.join("\n  "))
-    };
-    let edit = format!("umbra profile edit {name}");
-    match (refusal.reason, by_rule) {
-        (Reason::DestinationNotAllowed, _) => {
-            let mut allow = format!("umbra profile allow {name} {host}");
-            if *scheme != Scheme::Tcp {
-                allow += &format!(" --method {method}");
-            }
-            if *scheme != Scheme::Https {
-                allow += &format!(" --scheme {scheme}");
-            }
-            if scheme.default_port() != Some(*port) {
-                allow += &format!(" --port {port}");
-            }
-            let create = format!("umbra profile create {name}");
-            let attach = format!("umbra cvm attach {cvm} --profile {name}");
-            let commands =
-                if attached.is_some() { vec![allow] } else { vec![create, allow, attach] };
-            let ask = "To ask the sandbox's owner for that from in here:\n  umbra request METHOD URL 'why you need it'";
-            format!("{}\n{ask}", outside(&commands))
-        }
-        (Reason::BlockedDestination, Some((_, id))) => {
-            outside(&[format!("umbra profile remove-rule {name} {id}")])
-        }
-        (Reason::PrivateAddress, _) => {
-            outside(&[format!("{edit}    # list {host} under private_hosts")])
-        }
-        (Reason::SecretDetected, _) => format!(
-            "Take the secret out of the request. If it is in a conversation's history, every later turn \
-             will be refused too: rewind to before it, or start a new conversation. If it is not a secret:\n{}",
-            outside(&[format!("{edit}    # change secret_patterns or builtin_secret_patterns")])
-        ),
-        (Reason::InjectionUnfulfilled, Some(_)) => {
-            "The command above is for a person, outside the sandbox.".into()
-        }
-        (Reason::InjectionUnfulfilled, None) => "A new request will use the new secret.".into(),
-        (Reason::InjectionConflict, _) => {
-            outside(&[format!("umbra cvm detach {cvm} --profile {name}")])
-        }
-        (Reason::AmbiguousRequest, _) => {
-            "No rule can allow it. Send it in a form that is unambiguous.".into()
-        }
-        (Reason::BodyUnscannable, _) => {
-            "Send the body in UTF-8, plain or under gzip, deflate, br or zstd.".into()
-        }
-        (Reason::PolicyStale, _) => {
-            "A person can see what is wrong, outside the sandbox, with:\n  umbra status".into()
-        }
-        (Reason::BodyAssertionFailed | Reason::BlockedDestination, _) => outside(&[edit]),
     }
 }

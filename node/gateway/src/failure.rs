@@ -15,6 +15,10 @@ pub(crate) enum Failure {
         kind: &'static str,
         cause: String,
     },
+    /// Before a large push, git sends an empty one to test its credentials. Where pushes are held, the
+    /// gateway answers that itself, so that a person is asked once.
+    #[error("it is git's probe before a push, which the gateway answers itself")]
+    PushProbe,
 }
 
 impl Failure {
@@ -46,6 +50,7 @@ impl Failure {
         match self {
             Self::Refused(_) => StatusCode::FORBIDDEN,
             Self::Error { status, .. } => *status,
+            Self::PushProbe => StatusCode::OK,
         }
     }
 
@@ -54,6 +59,7 @@ impl Failure {
         match self {
             Self::Refused(refusal) => refusal.reason.as_str(),
             Self::Error { kind, .. } => kind,
+            Self::PushProbe => "push_probe",
         }
     }
 }

@@ -3,7 +3,8 @@
 use http::header::{HeaderMap, HeaderName, HeaderValue};
 use umbra_ledger::{MemberId, OpeningKey, Secret, Team};
 use umbra_rules::{
-    Certificates, HostPattern, Id, Injection, Name, Permit, Reason, Refusal, RuleRef, SecretSource,
+    Certificates, GithubScope, HostPattern, Id, Injection, Name, Permit, Reason, Refusal, RuleRef,
+    SecretSource,
 };
 
 use crate::trust::Trust;
@@ -37,6 +38,12 @@ pub(crate) struct InjectionId {
 }
 
 impl<'a> SecretOwner<'a> {
+    pub(crate) fn name(self) -> Result<&'a Name, Refusal> {
+        let unknown =
+            || Refusal::new(Reason::PolicyStale, "the ledger does not list the sandbox's owner");
+        self.team.members.get(self.member).map(|member| &member.name).ok_or_else(unknown)
+    }
+
     /// Finds the secret for each of the permit's injections that `applies` accepts. A profile alone
     /// cannot send a secret anywhere: its setter must also have named the host, path and header.
     pub(crate) fn select(
@@ -56,6 +63,9 @@ impl<'a> SecretOwner<'a> {
             };
             let binding = &secret.binding;
             if !binding.hosts.iter().any(|named| named.matches(&target.endpoint.host)) {
+                if injection.optional {
+                    continue;
+                }
                 return refuse("was not set for this host");
             }
             // A request for another path of the host is forwarded without the secret.
@@ -93,6 +103,7 @@ impl<'a> SecretOwner<'a> {
             secrets.injections.push(selected.id());
             secrets.names.push(secret.binding.name.clone());
             secrets.hosts.extend(secret.binding.hosts.iter().cloned());
+            secrets.scopes.extend(secret.binding.github.clone());
             secrets.pins.push(secret.binding.ca.clone());
         }
         Ok(secrets)
@@ -129,6 +140,8 @@ pub(crate) struct InjectedSecrets {
     pub(crate) names: Vec<Id>,
     /// All the hosts that the secrets were set for.
     pub(crate) hosts: Vec<HostPattern>,
+    /// The scopes of the GitHub tokens among them, which the request has been checked against.
+    pub(crate) scopes: Vec<GithubScope>,
     /// For each secret, the CA that its setter pinned.
     pins: Vec<Option<Certificates>>,
 }

@@ -5,8 +5,8 @@ use encoding_rs::{Decoder, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use http::header::{self, HeaderMap};
 use http::request::Parts;
 use umbra_rules::{
-    MAX_BUFFERED_BODY, Progress, ProviderCheck, ProviderLimits, Reason, Refusal, RuleRef, Scanner,
-    StreamScan, Target,
+    Invalid, MAX_BUFFERED_BODY, Progress, ProviderCheck, ProviderLimits, Reason, Refusal, RuleRef,
+    Scanner, StreamScan, Target,
 };
 
 use crate::canonical::tokens;
@@ -190,12 +190,23 @@ fn provider_check(limits: &ProviderLimits, headers: &HeaderMap) -> Result<Provid
     Ok(limits.check())
 }
 
+/// Checks that every server would read the body as JSON in UTF-8, and not as a form.
+pub(crate) fn require_json(headers: &HeaderMap) -> Result<(), Invalid> {
+    match is_json(headers) && charsets(headers).is_ok_and(|others| others.is_empty()) {
+        true => Ok(()),
+        false => Err(Invalid("its Content-Type is not application/json, in UTF-8".into())),
+    }
+}
+
 fn is_json(headers: &HeaderMap) -> bool {
     let [content_type] = &Vec::from_iter(tokens(headers, &header::CONTENT_TYPE))[..] else {
         return false;
     };
     let mut parts = content_type.split(';').map(str::trim).filter(|part| !part.is_empty());
-    parts.next() == Some("application/json") && parts.all(|part| part.starts_with("charset="))
+    let is_json = |kind: &str| {
+        kind == "application/json" || (kind.starts_with("application/") && kind.ends_with("+json"))
+    };
+    parts.next().is_some_and(is_json) && parts.all(|part| part.starts_with("charset="))
 }
 
 /// The charsets in which the body must also be scanned, because a key would not look like ASCII.

@@ -1,7 +1,7 @@
 //! The internal API at `umbra.internal`, where a sandbox asks why it was blocked and files access
 //! requests with its owner.
 //!
-//! An access request is only an entry in the sandbox's traffic log. This API cannot change policy.
+//! This API cannot change policy or answer a held request.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -9,64 +9,32 @@ use std::time::Duration;
 use http::{Method, Response, StatusCode};
 use tokio::time::{sleep, timeout};
 use umbra_ledger::Time;
-use umbra_ledger::audit::{Decision, Traffic};
-use umbra_rules::{Id, Reason, Refusal, Target};
+use umbra_ledger::audit::Traffic;
+use umbra_rules::{Reason, Refusal, Target};
 use umbra_store::{LogFilter, LogItem, Query};
 
+use crate::access_request::{AccessRequest, INTERNAL_HOST, MAX_REASON};
+use crate::advice::advice;
 use crate::body::Body;
 use crate::budget::MAX_LOGGED_PATH;
 use crate::context::{ContextCache, CvmContext};
-use crate::evaluate::SandboxRequest;
-use crate::explain::{self, advice, request_line, text_response};
+use crate::explain::{self, request_line, text_response};
 use crate::failure::Failure;
+use crate::inbox::{Inbox, State};
+use crate::request::SandboxRequest;
 use crate::traffic_log::RequestLog;
 use crate::upload::Upload;
 
-/// The host of the internal API. A gateway answers requests for it, and never forwards them.
-pub const INTERNAL_HOST: &str = "umbra.internal";
-const MAX_REASON: usize = 500;
 const MAX_FORM: usize = 16 << 10;
 const FORM_TIMEOUT: Duration = Duration::from_secs(30);
 /// The minimum time between two queries of the traffic log for one sandbox.
 const QUERY_INTERVAL: Duration = Duration::from_millis(100);
 /// How far back `GET /why` looks, in milliseconds.
 const WHY_PERIOD: Time = 3_600_000;
+/// How long `POST /wait` waits. The sandbox's script then asks again, perhaps of another gateway.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(30);
 const BLOCKS_READ: usize = 500;
 const BLOCKS_SHOWN: usize = 10;
-
-/// A sandbox's request to its owner for access to a destination.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct AccessRequest {
-    /// The request that the sandbox wants to make.
-    pub target: Target,
-    /// The sandbox's explanation, which is untrusted text.
-    pub reason: String,
-}
-
-impl AccessRequest {
-    /// Parses the access request in an entry of the traffic log, if the entry has one.
-    pub fn of(decision: &Decision) -> Option<Self> {
-        let [(_, request), (_, reason)] = &decision.attributes[..] else { return None };
-        let (method, url) = request.split_once(' ').filter(|_| decision.host == INTERNAL_HOST)?;
-        Self::new(method, url, reason).ok()
-    }
-
-    fn new(method: &str, url: &str, reason: &str) -> Result<Self, umbra_rules::Invalid> {
-        let target = Target::from_url(method.parse()?, url)?.0?;
-        let fault = match reason.trim().chars().count() {
-            0 => "it has no reason",
-            length if length > MAX_REASON => "its reason is longer than 500 characters",
-            _ if target.to_string().len() > MAX_LOGGED_PATH => "its URL is longer than 2 KiB",
-            _ => return Ok(Self { target, reason: reason.trim().into() }),
-        };
-        Err(umbra_rules::Invalid(fault.into()))
-    }
-
-    fn attributes(&self) -> Vec<(Id, String)> {
-        let fields = [("request", self.target.to_string()), ("reason", self.reason.clone())];
-        fields.into_iter().filter_map(|(name, text)| Some((name.parse().ok()?, text))).collect()
-    }
-}
 
 pub(crate) fn handles(target: &Target) -> bool {
     target.request.is_some() && target.endpoint.host.name() == Some(INTERNAL_HOST)
@@ -76,6 +44,7 @@ pub(crate) fn handles(target: &Target) -> bool {
 pub(crate) struct InternalApi<'a> {
     pub(crate) contexts: &'a ContextCache,
     pub(crate) context: &'a CvmContext,
+    pub(crate) inbox: &'a Inbox,
 }
 
 impl InternalApi<'_> {
@@ -90,18 +59,57 @@ impl InternalApi<'_> {
                 // The request is in the log already, so a failure must not be logged again.
                 Ok(match self.recent_blocks().await {
                     Ok(text) => text_response(StatusCode::OK, text),
-                    Err(failure) => explain::response(&failure, log.decision(), log.context()),
+                    Err(failure) => {
+                        explain::response(&failure, log.decision(), log.context(), None)
+                    }
                 })
             }
             (&Method::POST, "/request") => {
-                let request = read_form(upload).await?;
+                let request = parse_form(&read_form(upload).await?)?;
                 let cvm = self.context.cvm;
                 self.contexts.spend_log_budget(cvm, MAX_LOGGED_PATH + MAX_REASON).await;
                 let receipt = self.accept(&request)?;
                 log.answered(request.attributes())?;
+                let CvmContext { team, cvm, .. } = self.context;
+                self.inbox.file(team, *cvm, request.target, self.contexts.clock.now());
                 Ok(text_response(StatusCode::OK, receipt))
             }
-            _ => Err(Failure::client("there is only GET /why and POST /request")),
+            (&Method::POST, "/wait") => {
+                let form = read_form(upload).await?;
+                let request = (!form.is_empty()).then(|| parse_form(&form)).transpose()?;
+                log.answered(Vec::new())?;
+                let answer = timeout(WAIT_TIMEOUT, self.wait(request.map(|it| it.target))).await;
+                Ok(answer.unwrap_or_else(|_| text_response(StatusCode::NO_CONTENT, String::new())))
+            }
+            _ => Err(Failure::client("there is only GET /why, POST /request and POST /wait")),
+        }
+    }
+
+    /// Waits until a person has answered the access request for `target`. Without a target, it waits
+    /// for the sandbox's held requests, and then for its newest access request.
+    async fn wait(&self, target: Option<Target>) -> Response<Body> {
+        let mut team = self.contexts.team.clone();
+        let mut inbox = self.inbox.subscribe();
+        loop {
+            team.mark_unchanged();
+            let context = match self.contexts.current(self.context.cvm) {
+                Ok(context) => context,
+                Err(why) => {
+                    return text_response(
+                        StatusCode::FORBIDDEN,
+                        format!("Umbra cannot wait: {why}.\n"),
+                    );
+                }
+            };
+            if let Some((status, text)) =
+                answer(&context, &inbox.borrow_and_update(), target.as_ref())
+            {
+                return text_response(status, text);
+            }
+            tokio::select! {
+                _ = team.changed() => {}
+                _ = inbox.changed() => {}
+            }
         }
     }
 
@@ -166,16 +174,40 @@ impl InternalApi<'_> {
         }
         Ok(format!(
             "Filed: {target}\n{} sees it, outside the sandbox, with `umbra request list`. Only people \
-             can allow it, so tell your user, and go on with other work meanwhile.\n",
+             can allow it, so tell your user, and go on with other work meanwhile. `umbra request --wait` \
+             returns when they have answered.\n",
             team.name_of(owner)
         ))
     }
 }
 
-async fn read_form(upload: &mut Upload) -> Result<AccessRequest, Failure> {
+/// What `POST /wait` answers, or `None` while there is no answer yet.
+fn answer(
+    context: &CvmContext,
+    inbox: &State,
+    target: Option<&Target>,
+) -> Option<(StatusCode, String)> {
+    if target.is_none() && inbox.held().any(|held| held.cvm == context.cvm) {
+        return None;
+    }
+    let Some(target) = target.or(inbox.newest_filed(context.cvm)) else {
+        return Some((StatusCode::OK, "No request is waiting for an answer.\n".into()));
+    };
+    if context.policy.decide(target).is_ok() {
+        return Some((StatusCode::OK, format!("Allowed: {target}\n")));
+    }
+    inbox
+        .is_denied(context.cvm, target)
+        .then(|| (StatusCode::FORBIDDEN, format!("Denied: {target}\n")))
+}
+
+async fn read_form(upload: &mut Upload) -> Result<Vec<u8>, Failure> {
     let form = timeout(FORM_TIMEOUT, upload.read_unscanned(MAX_FORM)).await.ok().flatten();
-    let form = form.ok_or_else(|| Failure::client("its form is over 16 KiB, or did not arrive"))?;
-    let field = |name| form_urlencoded::parse(&form).find(|(key, _)| key == name).map(|it| it.1);
+    form.ok_or_else(|| Failure::client("its form is over 16 KiB, or did not arrive"))
+}
+
+fn parse_form(form: &[u8]) -> Result<AccessRequest, Failure> {
+    let field = |name| form_urlencoded::parse(form).find(|(key, _)| key == name).map(|it| it.1);
     let [url, reason] = ["url", "reason"].map(|name| field(name).unwrap_or_default());
     AccessRequest::new(&field("method").unwrap_or("GET".into()), &url, &reason)
         .map_err(|why| Failure::client(why.0))

@@ -4,6 +4,8 @@
 //! This crate serves any byte stream and may not touch the mesh. The caller says which CVM a stream
 //! is from. Nothing in the stream is trusted: policy is checked for whichever host a request names.
 
+mod access_request;
+mod advice;
 mod allowlist;
 mod body;
 mod budget;
@@ -19,16 +21,22 @@ mod failure;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod grpc;
+mod inbox;
 mod inject;
 mod inspect;
 mod internal_api;
+mod live;
 mod load;
 mod masks;
 mod origin;
+mod owners;
 mod pipeline;
 mod range;
+mod request;
 mod resources;
+mod review;
 mod server;
+mod services;
 #[cfg(test)]
 mod tests;
 mod traffic_log;
@@ -38,8 +46,10 @@ mod upload;
 mod watch;
 mod websocket;
 
+pub use access_request::{AccessRequest, INTERNAL_HOST};
 pub use dry_run::{DryRun, dry_run};
 pub use inject::SecretOwner;
-pub use internal_api::{AccessRequest, INTERNAL_HOST};
+pub use owners::VerdictError;
+pub use review::Hold;
 pub use server::Gateway;
 pub use traffic_log::Counts;

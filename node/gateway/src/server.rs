@@ -25,9 +25,9 @@ use crate::canonical::{MAX_HEAD_BYTES, MAX_HEADERS};
 use crate::context::ContextCache;
 use crate::load::{self, EvictionPolicy};
 use crate::origin::Origins;
-use crate::pipeline::Pipeline;
+use crate::services::Services;
 use crate::traffic_log::{Counts, TrafficLog, request_span};
-use crate::tunnel;
+use crate::{pipeline, tunnel};
 
 const MAX_STREAMS_PER_CONNECTION: u32 = 256;
 /// How long an HTTP/1 connection may take to send the head of its next request.
@@ -37,7 +37,7 @@ const DRAIN_GRACE: Duration = Duration::from_secs(5);
 
 /// One gateway, shared by all of its connections.
 pub struct Gateway {
-    pipeline: Pipeline,
+    pub(crate) services: Services,
     http: auto::Builder<TokioExecutor>,
     draining: watch::Sender<bool>,
     eviction: Mutex<EvictionPolicy>,
@@ -73,30 +73,31 @@ impl Gateway {
             .auto_date_header(false);
         let contexts = Arc::new(ContextCache::new(replica, key, log.clone()));
         let log = TrafficLog { audit: log, clock: replica.clock(), counts: Counts::default() };
-        let pipeline = Pipeline { contexts, origins, log: Arc::new(log) };
-        Arc::new(Self { pipeline, http, draining: Default::default(), eviction: Mutex::default() })
+        let services =
+            Services { contexts, origins, log: Arc::new(log), inbox: Default::default() };
+        Arc::new(Self { services, http, draining: Default::default(), eviction: Mutex::default() })
     }
 
     /// The gateway's traffic counters since it started.
     pub fn counts(&self) -> &Counts {
-        &self.pipeline.log.counts
+        &self.services.log.counts
     }
 
     /// Whether the gateway refuses all requests because it has no ledger, or because its last
     /// contact with an admin's device is older than the team's staleness limit.
     pub fn is_stale(&self) -> bool {
-        self.pipeline.contexts.is_stale()
+        self.services.contexts.is_stale()
     }
 
     /// Stops using the pooled connections to origins, which hang once the node's address changes.
     pub fn forget_connections(&self) {
-        self.pipeline.origins.forget_all();
+        self.services.origins.forget_all();
     }
 
     /// Frees memory when the gateway is `excess` bytes over its limit: closes every connection of
     /// the sandbox with the largest load, unless that load is too small to be the cause.
     pub fn evict_heaviest(&self, excess: usize) {
-        let Pipeline { contexts, origins, log } = &self.pipeline;
+        let Services { contexts, origins, log, .. } = &self.services;
         let Some((memory, cvm)) = contexts.heaviest() else { return };
         if !self.eviction.lock().should_evict(cvm, memory, excess) {
             return;
@@ -134,12 +135,12 @@ impl Gateway {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let span =
             debug_span!("connection", id = NEXT_ID.fetch_add(1, Relaxed), cvm = %cvm.short());
-        let load = self.pipeline.contexts.load(cvm);
+        let load = self.services.contexts.load(cvm);
         let _guard = load.add(load::CONNECTION);
         let serving = async {
             match endpoint {
                 Some(to) if to.scheme == Scheme::Tcp => {
-                    tunnel::serve(&self.pipeline, cvm, to, io).await;
+                    tunnel::serve(&self.services, cvm, to, io).await;
                 }
                 _ => self.serve_http(cvm, Arc::new(endpoint), io).await,
             }
@@ -162,7 +163,8 @@ impl Gateway {
             let span = request_span();
             async move {
                 let is_http1 = request.version() < Version::HTTP_2;
-                let handling = gateway.pipeline.handle(cvm, (*endpoint).as_ref(), request, &span);
+                let handling =
+                    pipeline::handle(&gateway.services, cvm, (*endpoint).as_ref(), request, &span);
                 let mut response = handling.instrument(span.clone()).await;
                 // An unannounced close would race with the client's next request.
                 if is_http1 && gateway.is_draining() && !response.status().is_informational() {
@@ -183,7 +185,7 @@ impl Gateway {
         debug!("the connection failed: {error}");
         // hyper answers a request that it cannot parse by itself, without calling the service.
         if error.downcast_ref::<hyper::Error>().is_some_and(hyper::Error::is_parse) {
-            self.pipeline.log_malformed(cvm, (*endpoint).as_ref()).await;
+            pipeline::log_malformed(&self.services, cvm, (*endpoint).as_ref()).await;
         }
     }
 

@@ -10,10 +10,10 @@ use http::StatusCode;
 use parking_lot::Mutex;
 use tracing::field::Empty;
 use tracing::{Span, debug, debug_span};
-use umbra_ledger::CvmId;
 use umbra_ledger::audit::{Decision, Entry, Outcome};
+use umbra_ledger::{CvmId, Verdict};
 use umbra_rules::{
-    Endpoint, Id, MAX_ATTRIBUTE_CHARS, Permit, Policy, Reason, RuleRef, Scheme, Target,
+    Actions, Endpoint, Id, MAX_ATTRIBUTE_CHARS, Permit, Policy, Reason, RuleRef, Scheme, Target,
 };
 use umbra_store::{AuditLog, Clock};
 
@@ -73,8 +73,11 @@ impl TrafficLog {
             refused: None,
             secrets: Vec::new(),
             attributes: Vec::new(),
+            actions: Actions::default(),
+            heads: Vec::new(),
+            verdict: None,
         };
-        RequestLog { log: self, span, cvm, decision, context: None, exchange: None }
+        RequestLog { log: self, span, cvm, decision, context: None, exchange: None, is_held: false }
     }
 
     fn write_outcome(&self, span: &Span, cvm: CvmId, outcome: Outcome) {
@@ -97,6 +100,8 @@ pub(crate) struct RequestLog<'a> {
     context: Option<Arc<CvmContext>>,
     /// Set once a decision to allow has been written.
     exchange: Option<Arc<Exchange>>,
+    /// Set from the start of a hold until the decision is written.
+    is_held: bool,
 }
 
 impl RequestLog<'_> {
@@ -126,14 +131,28 @@ impl RequestLog<'_> {
         self.decision.attributes = permit.attributes().to_vec();
     }
 
+    pub(crate) fn set_actions(&mut self, actions: &Actions) {
+        self.decision.actions.clone_from(actions);
+    }
+
+    pub(crate) fn set_held(&mut self) {
+        self.is_held = true;
+    }
+
+    pub(crate) fn set_verdict(&mut self, verdict: Verdict) {
+        self.decision.verdict = Some(verdict);
+    }
+
     pub(crate) fn set_dropped_credentials(&mut self, names: &BTreeSet<String>) {
-        if !names.is_empty()
-            && let Ok(attribute) = "dropped_credentials".parse()
-        {
+        if !names.is_empty() {
             let names = Vec::from_iter(names.iter().map(String::as_str)).join(",");
-            let names = names.chars().take(MAX_ATTRIBUTE_CHARS).collect();
-            self.decision.attributes.push((attribute, names));
+            self.add_attribute("dropped_credentials", &names);
         }
+    }
+
+    pub(crate) fn add_attribute(&mut self, name: &str, value: &str) {
+        let value = value.chars().take(MAX_ATTRIBUTE_CHARS).collect();
+        self.decision.attributes.extend(name.parse().ok().map(|name| (name, value)));
     }
 
     /// Writes the decision to allow. This is the only way to get an [`Exchange`].
@@ -142,6 +161,9 @@ impl RequestLog<'_> {
         noted: &[RuleRef],
         watch: PolicyWatch,
     ) -> Result<Arc<Exchange>, Failure> {
+        if !self.decision.actions.refs.is_empty() {
+            self.decision.heads.clone_from(&watch.context.team.heads);
+        }
         let of = self.write_decision(None, watch.secrets.names.clone())?;
         // The decision names the secrets too, but only events are copied to every node.
         for secret in &watch.secrets.names {
@@ -182,7 +204,7 @@ impl RequestLog<'_> {
                 self.decision.rule.clone_from(&refusal.rule);
                 self.write_decision(Some(refusal.reason), Vec::new()).map(drop)
             }
-            Failure::Error { status, .. } => self.write_not_forwarded(*status),
+            failure => self.write_not_forwarded(failure.status()),
         };
         logged.err().unwrap_or(failure)
     }
@@ -201,6 +223,7 @@ impl RequestLog<'_> {
         refused: Option<Reason>,
         secrets: Vec<Id>,
     ) -> Result<u64, Failure> {
+        self.is_held = false;
         self.redact();
         let TrafficLog { audit, clock, counts } = &**self.log;
         let counter = if refused.is_some() { &counts.blocked } else { &counts.allowed };
@@ -226,18 +249,28 @@ impl RequestLog<'_> {
             Some(context) => &context.policy,
             None => &Policy::compose(&[]),
         };
-        let Decision { method, host, path, attributes, .. } = &mut self.decision;
+        let Decision { method, host, path, attributes, actions, .. } = &mut self.decision;
         if policy.is_sensitive(path) {
             *path = format!("/{REDACTED}");
         }
         let values = attributes.iter_mut().map(|(_, value)| value);
-        for text in [&mut *method, host].into_iter().chain(values) {
+        for text in [&mut *method, host].into_iter().chain(values).chain(actions.names_mut()) {
             if policy.is_sensitive(text) {
                 *text = REDACTED.to_owned();
             }
         }
         method.truncate(method.floor_char_boundary(MAX_LOGGED_METHOD));
         path.truncate(path.floor_char_boundary(MAX_LOGGED_PATH));
+    }
+}
+
+/// A sandbox that disconnects while its request is held cancels the request's future. That is logged too.
+impl Drop for RequestLog<'_> {
+    fn drop(&mut self) {
+        if self.is_held {
+            self.add_attribute("held", "withdrawn by the sandbox");
+            let _ = self.write_decision(Some(Reason::NotApproved), Vec::new());
+        }
     }
 }
 

@@ -7,25 +7,27 @@ use umbra_ledger::CvmId;
 use umbra_ledger::audit::Outcome;
 use umbra_rules::Endpoint;
 
-use crate::evaluate::SandboxRequest;
 use crate::failure::Failure;
-use crate::pipeline::Pipeline;
+use crate::pipeline;
+use crate::request::SandboxRequest;
+use crate::services::Services;
 use crate::traffic_log::{Exchange, request_span};
 
 pub(crate) async fn serve(
-    pipeline: &Pipeline,
+    services: &Services,
     cvm: CvmId,
     endpoint: Endpoint,
     mut sandbox: impl AsyncRead + AsyncWrite + Unpin,
 ) {
-    pipeline.contexts.spend_log_budget(cvm, 0).await;
+    services.contexts.spend_log_budget(cvm, 0).await;
     let span = request_span();
-    let mut log = pipeline.log.begin(&span, cvm, Some(&endpoint), "CONNECT", "");
+    let mut log = services.log.begin(&span, cvm, Some(&endpoint), "CONNECT", "");
     let relay = async {
-        let context = pipeline.contexts.current(cvm)?;
+        let context = services.contexts.current(cvm)?;
         log.set_context(&context);
         let mut request = SandboxRequest::tunnel(endpoint);
-        let (exchange, route) = pipeline.authorize(&context, &mut request, &mut log).await?;
+        let (exchange, route) =
+            pipeline::authorize(services, &context, &mut request, &mut log).await?;
         let (from_origin, to_origin) = tokio::io::split(route.connect(&exchange).await?);
         let (from_sandbox, to_sandbox) = tokio::io::split(&mut sandbox);
         let outbound = copy(from_sandbox, to_origin, &exchange, |outcome| &mut outcome.bytes_out);

@@ -78,7 +78,7 @@ impl PolicyWatch {
         }
     }
 
-    fn recheck(&self) -> Result<Arc<CvmContext>, Refusal> {
+    pub(crate) fn recheck(&self) -> Result<Arc<CvmContext>, Refusal> {
         let context = self.current_context()?;
         context.policy.decide(self.permit.target())?;
         self.recheck_secrets(&context)?;
@@ -95,6 +95,10 @@ impl PolicyWatch {
         let still_set = context.secret_owner().select(permit, |name, it| secrets.uses(name, it))?;
         if still_set.len() < secrets.names.len() {
             return refuse("its secret is no longer set for this request");
+        }
+        let mut scopes = still_set.iter().filter_map(|it| it.secret.binding.github.as_ref());
+        if !scopes.all(|scope| secrets.scopes.contains(scope)) {
+            return refuse("what its token may do has changed");
         }
         let current = context.masks.get(&self.contexts.key, &context.policy, permit, secrets);
         match (&self.masking, current) {

@@ -13,12 +13,14 @@ use tokio::io::AsyncReadExt;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use umbra_ledger::audit::{Chain, Segment};
-use umbra_ledger::{CvmId, EscrowKey, Evidence, Hash, RawRecord, Summary};
+use umbra_ledger::{CvmId, EscrowKey, Evidence, Hash, RawRecord, Summary, Verdict};
 use umbra_rules::Endpoint;
 use umbra_store::{ChainCursor, Listing, Page, Query};
 
 use crate::link::with_timeout;
-use crate::wire::{self, Declined, Health, Metric, Request, Search, SearchResult, SyncMessage};
+use crate::wire::{
+    self, Declined, Health, Inbox, Metric, Request, Search, SearchResult, SyncMessage,
+};
 use crate::{Link, MeshError, Stream};
 
 /// The pause before requesting a node's health again, once the node has stopped sending updates.
@@ -87,6 +89,10 @@ requests! {
     request_chains: Chains { cursor: ChainCursor, wait: bool } -> Listing;
     request_segments: Segments(wanted: Vec<(Chain, u64)>) -> Vec<Segment>;
     request_handover: HandOver(own: Vec<(Chain, u64)>) -> Vec<(Chain, u64)>, then Vec<Segment>;
+    request_inbox: Inbox -> Inbox;
+    request_answer: AnswerHeld { cvm: CvmId, verdict: Verdict } -> ();
+    request_denial: DenyFiled { cvm: CvmId, verdict: Verdict } -> ();
+    request_receipt: Receipt(commit: String) -> String;
 }
 
 /// A request's stream, on which this side can send only `Out` and receive only `In`.

@@ -4,12 +4,14 @@
 //! are ignored. Each frame after the request holds a `Result<T, Declined>`, and the table in
 //! `requests.rs` gives the `T` for each request.
 
+use std::collections::BTreeMap;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use umbra_attest::{Document, Stamp};
 use umbra_ledger::audit::Chain;
-use umbra_ledger::{CvmId, Hash, PublicKey, RawRecord, Summary, Time, cbor};
+use umbra_ledger::{CvmId, Hash, HeldRequest, PublicKey, RawRecord, Summary, Time, Verdict, cbor};
 use umbra_rules::Endpoint;
 use umbra_store::{ChainCursor, Query};
 
@@ -23,7 +25,7 @@ pub(crate) const MAX_REQUEST: usize = 512 << 10;
 pub(crate) const MAX_REDACTED_PAGE: usize = 2 << 20;
 /// How long a node holds a request open while it waits for something to report.
 pub(crate) const LONG_POLL: std::time::Duration = std::time::Duration::from_secs(20);
-const PAGE: usize = 1 << 20;
+pub(crate) const PAGE: usize = 1 << 20;
 
 /// The first frame of every stream.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -77,6 +79,36 @@ pub enum Request {
     /// From a node that is shutting down: its own chains and their lengths. The peer lists those
     /// that it is behind on, receives pages of segments up to an empty one, and acknowledges.
     HandOver(Vec<(Chain, u64)>),
+    /// From a device to a gateway: requests what waits for its member. The gateway sends it again at
+    /// each change, and at least every 20 s, for as long as the stream stays open.
+    Inbox,
+    /// From a device to a gateway: the owner's answer to a held request of this CVM.
+    AnswerHeld {
+        /// The sandbox's CVM.
+        cvm: CvmId,
+        /// The answer.
+        verdict: Verdict,
+    },
+    /// From a device to a gateway: the owner's denial of an access request of this CVM.
+    DenyFiled {
+        /// The sandbox's CVM.
+        cvm: CvmId,
+        /// The denial.
+        verdict: Verdict,
+    },
+    /// From a device to a gateway: requests the receipt for this commit. The responses are pages of
+    /// its text, ending with an empty page. If that is the only one, no such push is in the log.
+    Receipt(String),
+}
+
+/// What waits for one member at one gateway.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Inbox {
+    /// The held requests of the member's own sandboxes, oldest first.
+    pub held: Vec<HeldRequest>,
+    /// When each CVM whose traffic the member may see last filed an access request.
+    pub last_filed: BTreeMap<CvmId, Time>,
 }
 
 /// One message of a sync, in either direction.

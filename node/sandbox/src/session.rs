@@ -115,15 +115,19 @@ fn sshd_config(variables: &BTreeMap<String, String>) -> String {
 /// Turns the variables that `umbra github connect` sets into git settings. They are included from
 /// `/etc/gitconfig`, so unlike `GIT_*` variables they yield to any setting made in the sandbox.
 fn gitconfig(variables: &BTreeMap<String, String>) -> String {
+    let remote = variables.get("UMBRA_GIT_SSH_REMOTE").map_or("", String::as_str);
+    let host = remote.trim_start_matches("git@").trim_end_matches(':');
+    let over_https = format!(r#"[url "https://{}/"] insteadOf"#, escaped(host));
     let settings = [
         ("UMBRA_GIT_NAME", "[user] name"),
         ("UMBRA_GIT_EMAIL", "[user] email"),
-        ("UMBRA_GIT_SSH_REMOTE", r#"[url "https://github.com/"] insteadOf"#),
+        ("UMBRA_GIT_SSH_REMOTE", &over_https),
     ];
     let lines = settings.into_iter().filter_map(|(variable, setting)| {
         Some(format!("{setting} = \"{}\"\n", escaped(variables.get(variable)?)))
     });
-    lines.collect()
+    // Over HTTP/2, git with curl 7.88 can hang at the end of a large push that has had to wait.
+    format!("[http] version = HTTP/1.1\n{}", lines.collect::<String>())
 }
 
 /// Turns the variable that the `cargo` template sets into cargo's source replacement.

@@ -19,7 +19,8 @@ mod testing;
 use std::path::{Path, PathBuf};
 
 pub use audit::{
-    AuditLog, ChainCursor, Ingested, Listing, LogFilter, LogItem, Logged, Page, Query,
+    AuditLog, ChainCursor, History, Ingested, Listing, LogFilter, LogItem, Logged, LoggedPush,
+    Page, Query,
 };
 pub use clock::Clock;
 pub use collateral::CollateralFile;

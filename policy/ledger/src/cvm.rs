@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use umbra_rules::{Name, Rule};
+use umbra_rules::{Item, Key, Name, Rule};
 
 use crate::act::{CvmRole, Power, Retained, Size};
 use crate::{
@@ -120,6 +120,12 @@ impl Cvm {
     /// CVM that is only stopped is still admitted.
     pub fn is_decommissioned(&self) -> bool {
         self.power == Power::Terminated || self.suspended
+    }
+
+    /// The rules from `cvm allow` that have not expired.
+    pub fn temporary_rules(&self, now: Time) -> BTreeMap<Key, Item> {
+        let current = self.allowances.iter().filter(|(_, until)| now < *until);
+        current.map(|(rule, _)| (Key::Rule(rule.id.clone()), Item::Allow(rule.clone()))).collect()
     }
 
     /// Whether it is assigned to `host`.

@@ -154,6 +154,21 @@ impl Dag {
     /// its author's key. That only keeps strangers from filling a replica: an accepted record can
     /// still have no effect.
     pub(crate) fn insert(&mut self, record: Arc<Record>) -> Result<(), LedgerError> {
+        self.insert_unless_stranger(record, false)
+    }
+
+    /// Like [`Self::insert`], but anybody may be the author of a record without a body. Such a record
+    /// has no effect, and the one that introduced its author may lack its body too.
+    pub(crate) fn insert_from_excerpt(&mut self, record: Arc<Record>) -> Result<(), LedgerError> {
+        let admits_stranger = !record.has_body();
+        self.insert_unless_stranger(record, admits_stranger)
+    }
+
+    fn insert_unless_stranger(
+        &mut self,
+        record: Arc<Record>,
+        admits_stranger: bool,
+    ) -> Result<(), LedgerError> {
         if self.indexes.contains_key(&record.hash()) {
             return Ok(());
         }
@@ -163,7 +178,8 @@ impl Dag {
         let index =
             |parent: &Hash| self.index_of(parent).ok_or(LedgerError::MissingParent(*parent));
         let parents: Vec<Ix> = record.parents().iter().map(index).collect::<Result<_, _>>()?;
-        let introduced = self.introduced_by(&record, &parents).ok_or(LedgerError::Stranger)?;
+        let introduced = self.introduced_by(&record, &parents).or(admits_stranger.then(Vec::new));
+        let introduced = introduced.ok_or(LedgerError::Stranger)?;
         let ix = self.len();
         let author = record.author();
         let claims = match record.act() {

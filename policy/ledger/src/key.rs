@@ -33,6 +33,12 @@ pub enum Domain {
     Recovery,
     /// The fingerprint of a gateway's [place](crate::Place).
     Place,
+    /// The id of a [held request](crate::HeldRequest).
+    Held,
+    /// A [verdict](crate::Verdict) on a request.
+    Verdict,
+    /// A receipt. Its tag is the one that the DSSE standard prescribes.
+    Dsse,
 }
 
 impl Domain {
@@ -50,6 +56,9 @@ impl Domain {
             Self::Login => b"umbra/1/login\0",
             Self::Recovery => b"umbra/1/recovery\0",
             Self::Place => b"umbra/1/place\0",
+            Self::Held => b"umbra/1/held\0",
+            Self::Verdict => b"umbra/1/verdict\0",
+            Self::Dsse => b"DSSEv1 ",
         }
     }
 }

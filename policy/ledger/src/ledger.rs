@@ -243,7 +243,7 @@ impl Ledger {
 /// A ledger whose private records may lack their bodies. It has members, images, hosts and CVMs,
 /// which is enough to decide whether to admit a peer.
 #[derive(Debug)]
-pub struct RedactedLedger(Dag);
+pub struct RedactedLedger(pub(crate) Dag);
 
 impl RedactedLedger {
     /// An empty redacted ledger of the team.

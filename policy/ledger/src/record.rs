@@ -134,6 +134,14 @@ impl Record {
 
     /// Parses a received record, and verifies its signature and the hash of its body.
     pub fn verify(raw: RawRecord) -> Result<Self, RecordError> {
+        let record = Self::verify_from_excerpt(raw)?;
+        let may_lack_body =
+            !record.is_public() || Act::is_withheld_by_version_1(&record.header.kind);
+        if record.has_body() || may_lack_body { Ok(record) } else { Err(RecordError::Body) }
+    }
+
+    /// Like [`Self::verify`], but a public record may lack its body too.
+    pub(crate) fn verify_from_excerpt(raw: RawRecord) -> Result<Self, RecordError> {
         let record = Self::parse(raw)?;
         let RawRecord { header, signature, .. } = &record.raw;
         match record.author().signed(Domain::Record, header, signature) {
@@ -167,8 +175,8 @@ impl Record {
             Some(body) if Hash::of(Domain::Body, body) == header.body => {
                 Act::decode(header.base_kind(), body)?
             }
-            None if !public || Act::is_withheld_by_version_1(&header.kind) => Act::Opaque,
-            _ => return Err(RecordError::Body),
+            None => Act::Opaque,
+            Some(_) => return Err(RecordError::Body),
         };
         let is_marked = header.critical && header.kind.ends_with(EXTENDED);
         if act.version() > 1 && !is_marked {
@@ -223,9 +231,11 @@ impl Record {
 
     /// The record without its body, unless the body is public.
     pub fn redacted(&self) -> RawRecord {
-        let RawRecord { header, signature, body } = &self.raw;
-        let body = body.as_ref().filter(|_| self.is_public()).cloned();
-        RawRecord { header: header.clone(), signature: *signature, body }
+        if self.is_public() { self.raw.clone() } else { self.header_only() }
+    }
+
+    pub(crate) fn header_only(&self) -> RawRecord {
+        RawRecord { header: self.raw.header.clone(), signature: self.raw.signature, body: None }
     }
 
     /// Whether a peer that is not attested yet may see the body.

@@ -198,6 +198,7 @@ mod tests {
         let setter = MemberId([2; 32]);
         let gateway = OpeningKey::from_seed(&[3; 32]);
         let binding = Binding {
+            github: None,
             name: "token".parse().unwrap(),
             profile: None,
             hosts: ["a.test".parse().unwrap()].into(),

@@ -462,21 +462,29 @@ impl Team {
         variables.chain(live_search).chain(policy.environment())
     }
 
-    /// Composes the required profiles, the attached profiles and the CVM's temporary rules. Only a
-    /// profile's restrictions count if it was concurrently detached, or if the owner may no longer
-    /// attach it.
+    /// Composes the policy of `cvm`.
     pub fn compose(&self, cvm: &Cvm, now: Time) -> Policy {
+        let policy = Policy::compose(&self.layers_of(cvm, &cvm.temporary_rules(now)));
+        match self.members.get(&cvm.owner) {
+            Some(owner) => policy.owned_by(owner.name.clone()),
+            None => Policy::default(),
+        }
+    }
+
+    /// The required profiles, the attached profiles and the CVM's `temporary` rules. Only a profile's
+    /// restrictions count if it was concurrently detached, or if the owner may no longer attach it.
+    pub fn layers_of<'a>(
+        &'a self,
+        cvm: &Cvm,
+        temporary: &'a BTreeMap<Key, Item>,
+    ) -> Vec<Layer<'a>> {
         let owner = self.members.get(&cvm.owner);
         let mut layers = self.layers(|profile| {
             let permitted = owner.is_some_and(|owner| profile.is_open_to(owner));
             cvm.profiles.get(&profile.id).map(|undisputed| *undisputed && permitted)
         });
-        let current = cvm.allowances.iter().filter(|(_, until)| now < *until);
-        let own: BTreeMap<Key, Item> = current
-            .map(|(rule, _)| (Key::Rule(rule.id.clone()), Item::Allow(rule.clone())))
-            .collect();
-        layers.extend((!own.is_empty()).then(|| Layer::allowances(&own)));
-        Policy::compose(&layers)
+        layers.extend((!temporary.is_empty()).then(|| Layer::allowances(temporary)));
+        layers
     }
 
     /// The layers of the required and the attached profiles. `attached` returns `None` for a

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use crate::assertion::Fields;
 use crate::message::{self, Direction, Message, MessageVerdict};
 use crate::path::Reading;
-use crate::policy::Allow;
+use crate::policy::{Allow, Sourced};
 use crate::{
-    Content, Id, Injection, Name, Policy, PrivateHost, ProviderLimits, Reason, Refusal, Rule,
-    RuleRef, Target, conflict, is_public,
+    Content, Id, Injection, Name, Policy, PrivateHost, ProviderLimits, Reason, Refusal,
+    Restrictions, Rule, RuleRef, Target, conflict, is_public,
 };
 
 impl Policy {
@@ -23,8 +23,7 @@ impl Policy {
             let detail = format!("rule {rule} blocks it");
             return Err(Refusal::by(rule, Reason::BlockedDestination, detail));
         }
-        let guards =
-            || self.guards.candidates(target).filter(|rule| rule.matches(target, Reading::Any));
+        let guards = || self.guards_of(target).map(|guard| &guard.value);
         let reads_body = |rule: &Rule| !rule.body_assertions.is_empty();
         let guarded = guards().next().is_some();
         let body_guarded = guards().any(reads_body);
@@ -36,7 +35,14 @@ impl Policy {
         if allows.is_empty() {
             return Err(Refusal::new(Reason::DestinationNotAllowed, self.why_no_allow(guarded)));
         }
-        Ok(Candidates { policy: self, target, allows, provider: self.provider_limits(target)? })
+        let restrictions = self.restrictions.matching(target, self.member.as_ref());
+        restrictions.check_target(target)?;
+        let provider = self.provider_limits(target)?;
+        Ok(Candidates { policy: self, target, allows, provider, restrictions })
+    }
+
+    fn guards_of(&self, target: &Target) -> impl Iterator<Item = &Sourced<Rule>> {
+        self.guards.candidates(target).filter(|guard| guard.value.matches(target, Reading::Any))
     }
 
     fn allows_for(&self, target: &Target) -> impl Iterator<Item = &Arc<Allow>> {
@@ -71,9 +77,9 @@ impl Policy {
             && !self.allows_for(target).any(passes)
     }
 
-    /// Whether a rule with assertions covers `target`, so that no rule without them can allow it.
-    pub fn is_guarded(&self, target: &Target) -> bool {
-        self.guards.candidates(target).any(|rule| rule.matches(target, Reading::Any))
+    /// A profile whose rule with assertions covers `target`, so that no rule without them can allow it.
+    pub fn guarding_profile(&self, target: &Target) -> Option<&Name> {
+        self.guards_of(target).next().map(|guard| &guard.profile)
     }
 
     fn why_no_allow(&self, guarded: bool) -> String {
@@ -82,7 +88,7 @@ impl Policy {
             "no profile is attached to this sandbox, and no profile means closed".into()
         } else if guarded {
             "a rule with assertions covers it, and only such a rule can allow it".into()
-        } else if self.has_boundary {
+        } else if self.boundary.is_some() {
             format!(
                 "no rule within the egress boundary of the attached profiles ({names}) allows it"
             )
@@ -132,6 +138,7 @@ pub struct Candidates<'a> {
     target: &'a Target,
     allows: Vec<&'a Arc<Allow>>,
     provider: Option<ProviderLimits>,
+    restrictions: Restrictions,
 }
 
 impl Candidates<'_> {
@@ -151,10 +158,11 @@ impl Candidates<'_> {
         self.allows.iter().all(|allow| allow.versions.iter().any(|r| !r.body_assertions.is_empty()))
     }
 
-    /// The matching rules whose verdict depends on the body or on WebSocket messages.
+    /// The matching rules whose verdict depends on the body, on WebSocket messages or on a person.
     pub fn conditional(&self) -> Vec<Rule> {
         let rules = self.allows.iter().flat_map(|allow| &allow.versions);
-        rules.filter(|rule| rule.restricts_others()).cloned().collect()
+        let rules = rules.filter(|rule| rule.has_assertions() || rule.model_api.is_some());
+        rules.chain(self.restrictions.rules()).cloned().collect()
     }
 
     /// Completes the decision. `content` is `None` if the body is too large to buffer.
@@ -179,6 +187,7 @@ impl Candidates<'_> {
             injections: self.policy.injections_for(self.target)?,
             private_host: self.policy.private_host_for(self.target)?,
             provider: self.provider.clone(),
+            restrictions: self.restrictions.clone(),
             drops_credentials: self.policy.drops_credentials(self.target),
             target: self.target.clone(),
             allows: allows.into_iter().cloned().collect(),
@@ -196,6 +205,7 @@ pub struct Permit {
     injections: Vec<(Name, Injection)>,
     private_host: Option<PrivateHost>,
     provider: Option<ProviderLimits>,
+    restrictions: Restrictions,
     drops_credentials: bool,
 }
 
@@ -230,6 +240,11 @@ impl Permit {
         self.provider.as_ref()
     }
 
+    /// The restrictions that the request must still pass.
+    pub fn restrictions(&self) -> &Restrictions {
+        &self.restrictions
+    }
+
     /// The host's entry in `private_hosts`.
     pub fn private_host(&self) -> Option<&PrivateHost> {
         self.private_host.as_ref()
@@ -258,6 +273,7 @@ impl Permit {
             self.provider.as_ref().is_some_and(|then| now.allows_all_of(then))
         };
         (now.allows.iter().any(|allow| unconditional(allow)) || self.allows.iter().all(unchanged))
+            && now.restrictions.are_among(&self.restrictions)
             && now.provider.as_ref().is_none_or(was_checked)
             && (self.drops_credentials || !policy.drops_credentials(&self.target))
             && injections.is_ok_and(|now| self.injections.iter().all(|old| now.contains(old)))

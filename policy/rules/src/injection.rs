@@ -54,7 +54,7 @@ pub struct Injection {
     encoding: Option<Encoding>,
     /// The secret that fills the template.
     pub value_from: SecretSource,
-    /// Whether to skip the injection, instead of refusing, if the secret was set for other headers.
+    /// Whether to skip the injection, instead of refusing, if the secret was set for other hosts or headers.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub optional: bool,
     #[serde(default, skip_serializing_if = "When::is_always")]

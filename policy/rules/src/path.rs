@@ -34,6 +34,35 @@ impl RequestPath {
             .chain((self.without_parameters != self.decoded).then_some(&*self.without_parameters))
     }
 
+    /// Every reading of the path in lower case.
+    pub(crate) fn to_lowercase(&self) -> Self {
+        Self {
+            raw: self.raw.to_ascii_lowercase(),
+            decoded: self.decoded.to_ascii_lowercase(),
+            without_parameters: self.without_parameters.to_ascii_lowercase(),
+        }
+    }
+
+    /// The decoded path, with `/shop/` in place of `/shop.git/`.
+    pub(crate) fn without_git_suffix(&self) -> Self {
+        let bare = String::from_utf8_lossy(&self.without_parameters).replace(".git/", "/");
+        Self { decoded: bare.clone().into(), without_parameters: bare.clone().into(), raw: bare }
+    }
+
+    fn has_segment(&self, name: &str) -> bool {
+        segment_names(&self.decoded).any(|segment| segment.eq_ignore_ascii_case(name.as_bytes()))
+    }
+
+    /// Whether any server might take this for the path of a git push.
+    pub fn names_receive_pack(&self) -> bool {
+        self.has_segment("git-receive-pack")
+    }
+
+    /// Whether this could be one of the files in which a git repository keeps its refs.
+    pub(crate) fn names_a_ref_file(&self) -> bool {
+        ["refs", "packed-refs", "HEAD"].iter().any(|name| self.has_segment(name))
+    }
+
     /// The path as it was received, which is also how it is forwarded.
     pub fn as_str(&self) -> &str {
         &self.raw
@@ -118,6 +147,24 @@ impl PathPattern {
     pub(crate) fn starts(&self, path: &RequestPath, reading: Reading) -> bool {
         path.raw.starts_with(self.as_str())
             || (reading == Reading::Any && decoded_suffixes(&self.0, path).next().is_some())
+    }
+
+    /// Whether `path` ends with this text.
+    pub(crate) fn ends(&self, path: &RequestPath, reading: Reading) -> bool {
+        let ends_decoded = |decoded: &[u8]| {
+            decoded.strip_suffix(b"/").unwrap_or(decoded).ends_with(&self.required_prefix())
+        };
+        path.raw.ends_with(self.as_str())
+            || (reading == Reading::Any && path.decodings().any(ends_decoded))
+    }
+
+    pub(crate) fn to_lowercase(&self) -> Self {
+        Self(self.0.to_ascii_lowercase())
+    }
+
+    /// The pattern with `/shop` in place of `/shop.git`.
+    pub(crate) fn without_git_suffix(&self) -> Self {
+        Self(self.0.strip_suffix(".git").unwrap_or(&self.0).replace(".git/", "/").into())
     }
 
     /// The prefix that one of a path's decodings must have for this pattern to match at all.

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use crate::index::HostIndex;
 use crate::profile::Variable;
 use crate::provider::{ModelApi, ProviderAccess};
+use crate::restriction::RestrictionIndex;
 use crate::scan::Patterns;
 use crate::{
     Endpoint, Host, HostPattern, Injection, Item, Layer, Name, PrivateHost, Rule, RuleRef, Scanner,
@@ -19,10 +20,14 @@ use crate::{
 #[derive(Debug, Default)]
 pub struct Policy {
     pub(crate) profiles: Vec<Name>,
-    pub(crate) has_boundary: bool,
+    /// The first profile with `egress_boundary`.
+    pub(crate) boundary: Option<Name>,
+    /// The sandbox's owner, for whom `{member}` stands.
+    pub(crate) member: Option<Name>,
     pub(crate) allows: HostIndex<Arc<Allow>>,
     /// Rules with assertions. Where one matches, a rule without assertions cannot allow a request.
-    pub(crate) guards: HostIndex<Rule>,
+    pub(crate) guards: HostIndex<Sourced<Rule>>,
+    pub(crate) restrictions: RestrictionIndex,
     /// Allows and injections with `model_api`. A request that matches one is always checked.
     pub(crate) model_rules: HostIndex<Sourced<Rule>>,
     pub(crate) blocks: HostIndex<Sourced<Rule>>,
@@ -53,7 +58,7 @@ impl Policy {
     pub fn compose(layers: &[Layer<'_>]) -> Self {
         let boundaries: Vec<&Name> =
             layers.iter().filter(|l| l.may_have(&Item::Boundary)).map(|l| &l.name).collect();
-        let mut policy = Self { has_boundary: !boundaries.is_empty(), ..Self::default() };
+        let mut policy = Self { boundary: boundaries.first().copied().cloned(), ..Self::default() };
         let mut patterns = Vec::new();
         for layer in layers {
             let inside = layer.surely_has(&Item::Boundary)
@@ -77,6 +82,11 @@ impl Policy {
             || profiles().any(|l| l.restrictions_only || !l.surely_has(&Item::NoBuiltinPatterns));
         policy.patterns = Arc::new(Patterns::compile(builtin, patterns));
         policy
+    }
+
+    /// Names the sandbox's owner. Until then, `{member}` in `push_branches` matches anybody.
+    pub fn owned_by(self, member: Name) -> Self {
+        Self { member: Some(member), ..self }
     }
 
     fn add_allow(&mut self, profile: &Name, values: &[Option<&Item>]) {
@@ -106,7 +116,10 @@ impl Policy {
             Item::Block(rule) => self.blocks.insert_for(rule, from(layer, rule, contested)),
             Item::Allow(rule) => {
                 if rule.has_assertions() {
-                    self.guards.insert_for(rule, rule.clone());
+                    self.guards.insert_for(rule, from(layer, rule, contested));
+                }
+                if rule.is_restriction() {
+                    self.restrictions.insert(&layer.name, rule);
                 }
                 if rule.model_api.is_some() {
                     self.model_rules.insert_for(rule, from(layer, rule, contested));
@@ -131,9 +144,9 @@ impl Policy {
         &self.profiles
     }
 
-    /// Whether only the allows of boundary profiles count.
-    pub fn has_boundary(&self) -> bool {
-        self.has_boundary
+    /// A profile with an egress boundary. If there is one, only the allows of such profiles count.
+    pub fn boundary(&self) -> Option<&Name> {
+        self.boundary.as_ref()
     }
 
     /// The sandbox's environment. A variable with conflicting values is left out.

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::keywords::keywords;
-use crate::{Id, Name};
+use crate::{Id, Invalid, Name};
 
 /// Why the policy refuses a request. No field contains a secret.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -28,6 +28,12 @@ impl Refusal {
     /// A refusal that `rule` caused.
     pub fn by(rule: RuleRef, reason: Reason, detail: impl Into<String>) -> Self {
         Self { reason, rule: Some(rule), detail: detail.into() }
+    }
+
+    /// The refusal of a request that the restriction `rule` cannot check.
+    pub fn unreadable(rule: &RuleRef, why: &Invalid) -> Self {
+        let detail = format!("rule {rule} must read what it does, but {why}");
+        Self::by(rule.clone(), Reason::ActionNotAllowed, detail)
     }
 }
 
@@ -54,6 +60,10 @@ pub enum Reason {
     InjectionConflict,
     /// The gateway cannot be sure of the policy.
     PolicyStale,
+    /// It changes a ref, calls a tool or does something at GitHub that is not allowed.
+    ActionNotAllowed,
+    /// It was held for the sandbox's owner, who did not approve it.
+    NotApproved,
 }
 keywords!(Reason, "a reason", {
     BlockedDestination => "blocked_destination",
@@ -66,6 +76,8 @@ keywords!(Reason, "a reason", {
     InjectionUnfulfilled => "secret_injection_unfulfilled",
     InjectionConflict => "policy_secret_injection_conflict",
     PolicyStale => "policy_stale",
+    ActionNotAllowed => "action_not_allowed",
+    NotApproved => "not_approved",
 });
 
 /// A reference to a rule, pattern or injection.

@@ -13,11 +13,16 @@ use crate::keywords::keywords;
 use crate::message::MessageAssertion;
 use crate::path::Reading;
 use crate::provider::{ModelApi, ProviderAccess};
-use crate::{Endpoint, HostPattern, Id, Invalid, PathPattern, RequestPath, Target, text_type};
+use crate::wildcard::ToolPattern;
+use crate::{
+    BranchPattern, Endpoint, HostPattern, Id, Invalid, PathPattern, RequestPath, Target, text_type,
+};
 
 const MAX_LOG_ATTRIBUTES: usize = 4;
-const ALLOW_ONLY: &str =
-    "assertions, log attributes, path_endings, provider_access or pass_credentials";
+/// The most patterns in `push_branches` or `mcp_tools`.
+const MAX_NAME_PATTERNS: usize = 1000;
+const ALLOW_ONLY: &str = "assertions, log attributes, path_endings, provider_access, \
+    pass_credentials, push_branches, mcp_tools or ask";
 
 /// An entry of `allowed_destinations` or `blocked_destinations`, or an injection's `match`. An
 /// empty set means no restriction, except in `ports`.
@@ -65,6 +70,15 @@ pub struct Rule {
     /// Whether to forward the sandbox's own credentials to a host that has an injection.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) pass_credentials: bool,
+    /// The only branches that a matching git push may create or move, whichever rule allows it.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) push_branches: BTreeSet<BranchPattern>,
+    /// The only MCP tools that a matching request may call, whichever rule allows it.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) mcp_tools: BTreeSet<ToolPattern>,
+    /// Whether each matching request waits for the sandbox's owner, whichever rule allows it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) ask: bool,
 }
 
 impl Rule {
@@ -86,6 +100,9 @@ impl Rule {
             model_api: None,
             provider_access: BTreeSet::new(),
             pass_credentials: false,
+            push_branches: BTreeSet::new(),
+            mcp_tools: BTreeSet::new(),
+            ask: false,
         }
     }
 
@@ -99,7 +116,7 @@ impl Rule {
     /// Validates the rule as a block, and fills in defaults.
     pub fn into_block(self) -> Result<Self, Invalid> {
         self.check()?;
-        if self.inspects_content() {
+        if self.inspects_content() || self.ask {
             return Err(Invalid(format!(
                 "a block takes no model_api, and only an allow rule takes {ALLOW_ONLY}"
             )));
@@ -112,7 +129,7 @@ impl Rule {
         if *self.scheme.get_or_insert(Scheme::Https) != Scheme::Https {
             return Err(Invalid("a secret is injected only over https".into()));
         }
-        if !self.id.is_unset() || self.has_allow_only_fields() {
+        if !self.id.is_unset() || self.has_allow_only_fields() || self.ask {
             return Err(Invalid(format!("a match takes no id, {ALLOW_ONLY}")));
         }
         Ok(self)
@@ -130,7 +147,7 @@ impl Rule {
         let problem = if tunnel && self.ports.is_empty() {
             "a tcp rule needs ports"
         } else if tunnel && (self.has_http_fields() || self.inspects_content()) {
-            "a tcp tunnel is not inspected, so its rule takes no methods, paths or assertions"
+            "a tcp tunnel is not inspected, so its rule takes no methods, paths, assertions, push_branches or mcp_tools"
         } else if self.has_assertions() && !self.path_endings.is_empty() {
             "a rule with assertions takes no path_endings, since an escaped path could evade them"
         } else if self.model_api.is_some() && !self.path_endings.is_empty() {
@@ -141,6 +158,10 @@ impl Rule {
             && (self.pass_credentials || !self.provider_access.is_empty())
         {
             "a rule with assertions takes no provider_access or pass_credentials; use a separate rule"
+        } else if !self.push_branches.is_empty() && !self.mcp_tools.is_empty() {
+            "no request is both a git push and an MCP call; use separate rules for push_branches and mcp_tools"
+        } else if self.push_branches.len().max(self.mcp_tools.len()) > MAX_NAME_PATTERNS {
+            "a rule takes at most 1000 patterns in push_branches or mcp_tools"
         } else if self.traffic_log_attributes.len() > MAX_LOG_ATTRIBUTES {
             "a rule takes at most 4 traffic_log_attributes"
         } else {
@@ -156,7 +177,12 @@ impl Rule {
 
     /// Whether the rule restricts what other rules allow, so that removing it can widen a policy.
     pub fn restricts_others(&self) -> bool {
-        self.has_assertions() || self.model_api.is_some()
+        self.has_assertions() || self.model_api.is_some() || self.is_restriction()
+    }
+
+    /// Whether the rule has `push_branches`, `mcp_tools` or `ask`.
+    pub(crate) fn is_restriction(&self) -> bool {
+        !self.push_branches.is_empty() || !self.mcp_tools.is_empty() || self.ask
     }
 
     /// The oldest format version that has every field in use.
@@ -164,7 +190,8 @@ impl Rule {
         let is_new = !self.exact_paths.is_empty()
             || self.model_api.is_some()
             || !self.provider_access.is_empty()
-            || self.pass_credentials;
+            || self.pass_credentials
+            || self.is_restriction();
         if is_new { 2 } else { 1 }
     }
 
@@ -185,6 +212,8 @@ impl Rule {
             || !self.provider_access.is_empty()
             || !self.traffic_log_attributes.is_empty()
             || !self.path_endings.is_empty()
+            || !self.push_branches.is_empty()
+            || !self.mcp_tools.is_empty()
     }
 
     fn has_http_fields(&self) -> bool {
@@ -206,7 +235,7 @@ impl Rule {
                 self.covers_endpoint(&target.endpoint)
                     && (self.methods.is_empty() || self.methods.contains(method))
                     && self.covers_path(path, reading)
-                    && self.covers_ending(path)
+                    && self.covers_ending(path, reading)
             }
             // A tunnel can carry any request, so a block on some requests blocks the whole tunnel.
             None if reading == Reading::Any => self.covers_address(&target.endpoint),
@@ -236,9 +265,8 @@ impl Rule {
             || self.path_prefixes.iter().any(|pattern| pattern.starts(path, reading))
     }
 
-    fn covers_ending(&self, path: &RequestPath) -> bool {
-        self.path_endings.is_empty()
-            || self.path_endings.iter().any(|ending| path.as_str().ends_with(ending.as_str()))
+    fn covers_ending(&self, path: &RequestPath, reading: Reading) -> bool {
+        self.path_endings.is_empty() || self.path_endings.iter().any(|it| it.ends(path, reading))
     }
 
     /// Whether some request matches both rules. They must be two allows or two injections.
@@ -289,6 +317,15 @@ impl fmt::Display for Rule {
         }
         if self.pass_credentials {
             f.write_str(" passing the sandbox's own credentials")?;
+        }
+        if !self.push_branches.is_empty() {
+            write!(f, " pushing only to {}", list(&self.push_branches))?;
+        }
+        if !self.mcp_tools.is_empty() {
+            write!(f, " calling only the tools {}", list(&self.mcp_tools))?;
+        }
+        if self.ask {
+            f.write_str(" after asking its owner")?;
         }
         self.traffic_log_attributes.iter().try_for_each(|field| write!(f, " logging {field}"))
     }

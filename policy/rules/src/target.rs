@@ -82,6 +82,12 @@ impl Target {
         });
         Ok((target, resource))
     }
+
+    /// The same target, with `change` applied to its path.
+    pub(crate) fn with_path(&self, change: impl Fn(&RequestPath) -> RequestPath) -> Self {
+        let request = self.request.as_ref().map(|(method, path)| (method.clone(), change(path)));
+        Self { endpoint: self.endpoint.clone(), request }
+    }
 }
 
 /// Escapes whitespace as a client would. A trailing space would otherwise be lost on re-parsing.

@@ -3,7 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use umbra_rules::{Content, Item, Key, Layer, Permit, Policy, ProfileFile, Reason, Target};
+use umbra_rules::{
+    Content, Item, Key, Layer, Permit, Policy, ProfileFile, Reason, RefUpdate, Target,
+};
 
 fn items(toml: &str) -> BTreeMap<Key, Item> {
     ProfileFile::parse(toml.as_bytes()).unwrap().items
@@ -250,4 +252,57 @@ fn an_item_is_of_version_2_only_if_it_uses_a_field_that_version_1_lacks() {
     ] {
         assert_eq!(version(&text), 2, "{text}");
     }
+}
+
+#[test]
+fn the_restrictions_of_every_concurrent_version_hold_and_a_new_one_cuts_a_stream() {
+    let target = Target::from_url("POST".parse().unwrap(), "https://a.test/").unwrap().0.unwrap();
+    let permit = |policy: &Policy| policy.decide(&target).unwrap().permit(None).unwrap();
+    let versions = [
+        r#"host = "a.test", push_branches = ["a", "b"], ask = true"#,
+        r#"host = "a.test", push_branches = ["b", "c"]"#,
+    ];
+    let both = contested(versions, EVERYTHING);
+    let restrictions = permit(&both).restrictions().clone();
+    let may_push = |branch| {
+        let name = format!("refs/heads/{branch}");
+        restrictions.check_push(&[RefUpdate { name, old: "1".into(), new: "2".into() }]).is_ok()
+    };
+    assert_eq!(["a", "b", "c"].map(may_push), [false, true, false]);
+    assert!(restrictions.asker(false).is_some());
+
+    let open = policy(&[EVERYTHING]);
+    assert!(permit(&both).survives(&open) && !permit(&open).survives(&both));
+    let asks_for_calls = permit(&policy(&[&at_a_test(r#"mcp_tools = ["a"], ask = true"#)]));
+    let asks = |calls_a_tool| asks_for_calls.restrictions().asker(calls_a_tool).is_some();
+    assert!(asks(true) && !asks(false));
+}
+
+#[test]
+fn restrictions_are_taken_up_to_their_limits_and_only_on_an_allow() {
+    let parses = |toml: &str| ProfileFile::parse(toml.as_bytes()).is_ok();
+    for field in ["push_branches", "mcp_tools"] {
+        let with = |count: usize, length: usize| {
+            let patterns = Vec::from_iter((0..count).map(|number| format!("{number:0length$}")));
+            at_a_test(&format!("{field} = {patterns:?}"))
+        };
+        assert!(parses(&with(1000, 256)));
+        assert_eq!(
+            [with(1001, 1), with(100_000, 1), with(1, 257), with(0, 1)].map(|it| parses(&it)),
+            [false; 4]
+        );
+    }
+    for field in [r#"push_branches = ["a"]"#, r#"mcp_tools = ["a"]"#, "ask = true"] {
+        let rule = items(&at_a_test(field)).into_values().next().unwrap();
+        assert!(
+            matches!(&rule, Item::Allow(rule) if rule.restricts_others()) && rule.version() == 2
+        );
+        assert!(!parses(&at_a_test(field).replace("allowed", "blocked")), "{field}");
+        let tunnel = at_a_test(&format!(r#"scheme = "tcp", ports = [22], {field}"#));
+        assert_eq!(parses(&tunnel), field == "ask = true");
+    }
+}
+
+fn at_a_test(fields: &str) -> String {
+    allow(&format!(r#"host = "a.test", {fields}"#))
 }

@@ -6,6 +6,7 @@
 #![cfg(fuzzing)]
 #![allow(clippy::unwrap_used, reason = "a panic is how a fuzzer reports")]
 
+pub mod actions;
 pub mod dns;
 pub mod evidence;
 pub mod hosts;

@@ -54,6 +54,9 @@ pub(crate) fn decision() -> Decision {
         refused: Some(Reason::BlockedDestination),
         secrets: vec![parsed("token")],
         attributes: vec![(parsed("model"), "small".into())],
+        actions: Default::default(),
+        heads: Vec::new(),
+        verdict: None,
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use umbra_client::Client;
 use umbra_client::cvm::{self, Restorable, retained};
-use umbra_client::policy::AccessRequests;
+use umbra_client::policy::{AccessRequests, inbox};
 use umbra_ledger::act::Attestation;
 use umbra_ledger::{Cvm, Team};
 
@@ -24,7 +24,9 @@ const SHOWN: usize = 10;
 pub(crate) async fn run(context: &Context) -> Result<()> {
     let client = &context.connect().await?;
     warnings(client).into_iter().for_each(output::warn);
-    let requests = AccessRequests::count_own(client, client.now().saturating_sub(DAY)).await;
+    let filed = AccessRequests::count_own(client, client.now().saturating_sub(DAY)).await;
+    let held = if filed.is_some() { inbox::held(client).await.len() } else { 0 };
+    let requests = filed.map(|filed| filed + held);
     if context.json {
         let mut value = value(client);
         value["requests"] = requests.into();

@@ -12,6 +12,9 @@ use super::Window;
 use crate::context::Context;
 use crate::output;
 
+/// How many of a request's refs or tools a table shows. JSON has them all.
+const MAX_ACTIONS_SHOWN: usize = 10;
+
 /// Show sandboxes' requests and what the gateways decided, oldest first
 #[derive(Debug, clap::Args)]
 pub(crate) struct TrafficLogs {
@@ -62,8 +65,19 @@ pub(super) fn entry(
     Logged { chain, what, .. }: &Logged,
 ) -> Option<(Value, [String; 6])> {
     let (LogItem::Request(row), Some(id)) = (what, chain.subject) else { return None };
-    let Decision { time, method, scheme, host, port, path, secrets, attributes, .. } =
-        &row.decision;
+    let Decision {
+        time,
+        method,
+        scheme,
+        host,
+        port,
+        path,
+        secrets,
+        attributes,
+        actions,
+        verdict,
+        ..
+    } = &row.decision;
     let team = client.team();
     let cvm = team.cvms.get(&id);
     let (reason, rule) = row
@@ -92,12 +106,24 @@ pub(super) fn entry(
         "profile": rule.and_then(|rule| rule.profile.as_ref()),
         "secrets": secrets,
         "attributes": attributes.iter().map(|(name, value)| (name.to_string(), json!(value))).collect::<Value>(),
+        "refs": actions.refs,
+        "tools": actions.tools,
+        "mutations": actions.mutations,
+        "verdict": verdict,
         "patterns": outcome.noted.iter().map(|pattern| &pattern.id).collect::<Vec<_>>(),
     });
     let port =
         if scheme.default_port() == Some(*port) { String::new() } else { format!(":{port}") };
     let why = (reason.map(|reason| reason.to_string()).into_iter())
         .chain(rule.map(|rule| rule.id.to_string()))
+        .chain(actions.phrases().take(MAX_ACTIONS_SHOWN))
+        .chain(verdict.map(|it| {
+            format!(
+                "{} by {}",
+                if it.approved { "approved" } else { "denied" },
+                team.signer_name(&it.device)
+            )
+        }))
         .chain(secrets.iter().map(|secret| format!("injected {secret}")))
         .chain(outcome.noted.iter().map(|pattern| format!("matched {}", pattern.id)));
     let name = cvm.map_or_else(|| id.short(), |cvm| client.cvm_name(cvm));

@@ -117,6 +117,7 @@ impl Set {
         let paths = BTreeSet::from_iter(self.paths);
         let confined = self.hosts.iter().filter(|_| !paths.is_empty());
         let binding = Binding {
+            github: None,
             paths: confined.map(|host| (host.clone(), paths.clone())).collect(),
             name: self.name,
             profile: self
@@ -161,7 +162,7 @@ fn show(context: &Context, client: &Client) -> Result<()> {
     let mut secrets: Vec<&Secret> = team.secrets.iter().filter(visible).collect();
     secrets.sort_by_key(|secret| &secret.binding.name);
     let entries = secrets.into_iter().map(|secret| {
-        let Binding { name, profile, hosts, paths, headers, ca, .. } = &secret.binding;
+        let Binding { name, profile, hosts, paths, github, headers, ca, .. } = &secret.binding;
         let profile = profile.and_then(|id| team.profiles.get(&id)).map(|profile| &profile.name);
         let owner = team.name_of(&secret.setter);
         let value = json!({
@@ -170,6 +171,7 @@ fn show(context: &Context, client: &Client) -> Result<()> {
             "profile": profile,
             "hosts": hosts,
             "paths": paths,
+            "github": github,
             "headers": headers,
             "ca": ca.as_ref().map(|ca| ca.fingerprint()),
             "time": output::timestamp(secret.time),

@@ -142,16 +142,11 @@ impl Run {
     }
 
     async fn command(&self, sandbox: &Sandbox) -> Result<ExitStatus> {
-        if std::io::stdin().is_terminal() && std::io::stdout().is_terminal() {
-            terminal::run(
-                sandbox.client(),
-                sandbox.ssh(&["-t"], &self.command)?,
-                Shown::Interactive,
-            )
-            .await
-        } else {
-            terminal::run(sandbox.client(), sandbox.command(&self.command)?, Shown::All).await
-        }
+        let (ssh, shown) = match std::io::stdin().is_terminal() && std::io::stdout().is_terminal() {
+            true => (sandbox.ssh(&["-t"], &self.command)?, Shown::Interactive),
+            false => (sandbox.command(&self.command)?, Shown::All),
+        };
+        crate::notify::ring_during(sandbox, terminal::run(sandbox.client(), ssh, shown)).await
     }
 }
 

@@ -21,14 +21,15 @@ use tokio::runtime::{Builder, Runtime};
 use umbra_ledger::act::*;
 use umbra_ledger::audit::Traffic;
 use umbra_ledger::{
-    CvmId, Hash, Measurements, OpeningKey, ProfileId, Record, SigningKey, Team, TeamId,
+    CvmId, Hash, HeldRequest, Measurements, OpeningKey, ProfileId, Record, SigningKey, Team,
+    TeamId, Verdict,
 };
 use umbra_rules::{Endpoint, ProfileFile, SecretValue};
 use umbra_store::{AuditLog, Clock, LogFilter, LogItem, Query, Replica};
 
 use super::*;
-use crate::Gateway;
 use crate::origin::{Origins, Roots};
+use crate::{Gateway, VerdictError};
 
 pub(super) const HOST: &str = "api.example.test";
 pub(super) const TOKEN: &str = "real-token-5f1c9e27";
@@ -131,6 +132,19 @@ impl Sandbox {
     /// Signs a record as the admin. The gateway enforces it at once.
     pub(super) fn sign(&self, act: impl Into<Act>) {
         self.node.sign(&self.node.admin, act);
+    }
+
+    /// The device key of the sandbox's owner.
+    pub(super) fn owner(&self) -> &SigningKey {
+        &self.node.admin
+    }
+
+    pub(super) fn held(&self) -> Vec<HeldRequest> {
+        self.gateway.held_for(&self.owner().public())
+    }
+
+    pub(super) fn answer(&self, verdict: Verdict) -> Result<(), VerdictError> {
+        self.gateway.answer_held(self.cvm, verdict)
     }
 
     pub(super) fn create_profile(&self, name: &str, toml: &str) {
@@ -354,6 +368,7 @@ pub(super) fn body_of(response: &str) -> &str {
 /// A personal secret for the `Authorization` header at [`HOST`], pinned to the CA of `origin`.
 pub(super) fn binding(name: &str, origin: &Origin) -> Binding {
     Binding {
+        github: None,
         name: parse(name),
         profile: None,
         hosts: [parse(HOST)].into(),

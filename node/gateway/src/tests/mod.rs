@@ -9,6 +9,7 @@ mod limits;
 mod origin;
 mod policy;
 mod protocols;
+mod restrictions;
 mod secrets;
 #[path = "../../../../tests/harness/text.rs"]
 mod text;

@@ -3,7 +3,9 @@
 pub(crate) mod audit;
 pub(crate) mod handover;
 pub mod hosts;
+mod inbox;
 pub(crate) mod reattestation;
+mod receipt;
 pub(crate) mod relay;
 pub(crate) mod sync;
 pub mod unlock;

@@ -69,6 +69,7 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
         {"events": {"actor": "alice", "action": "session", "member": ID}},
     ]);
     golden.each::<LogFilter>("wanted", &typed::<Vec<_>>(filters.clone()));
+    let verdict = json!({"request": ID, "approved": true, "device": ID, "signature": signature});
     golden.each::<Request>("request", &typed::<Vec<_>>(json!([
         {"sync": [ID]},
         {"redeem": record},
@@ -90,6 +91,10 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
         {"chains": {"cursor": [1, 2], "wait": true}},
         {"segments": [[chain, 3]]},
         {"hand_over": [[chain, 3]]},
+        "inbox",
+        {"answer_held": {"cvm": ID, "verdict": verdict}},
+        {"deny_filed": {"cvm": ID, "verdict": verdict}},
+        {"receipt": "1234567"},
     ])));
 
     // Each of these is sent inside an `Ok`.
@@ -117,6 +122,8 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
     golden.check("answer/health", &response::<Health>(health));
     golden.check("answer/metrics", &response::<Vec<wire::Metric>>(json!([{"name": "umbra_up", "help": "Up.", "value": 1}])));
     golden.check("answer/sessions", &response::<String>(json!("shell\0attached\x001\0sh\0")));
+    let held = json!({"nonce": ID, "cvm": ID, "time": TIME, "expires": TIME, "request": "GET /", "actions": {"tools": ["a"]}});
+    golden.check("answer/inbox", &response::<wire::Inbox>(json!({"held": [held], "last_filed": {ID.to_string(): TIME}})));
     golden.check("answer/spread", &response::<Vec<CvmId>>(json!([ID])));
     golden.check("answer/query", &response::<Page>(json!({"rows": [{"chain": chain, "number": 1, "what": items[0]}], "cursor": 9})));
     golden.check("answer/chains", &response::<Listing>(json!({"chains": [[chain, 3]], "cursor": [1, 2], "more": true})));

@@ -91,6 +91,7 @@ impl TestTeam {
         let mut team = Self { records, id: TeamId::of(id), cvms: [CvmId::of(id); 2] };
         team.sign(CreateProfile { name: name(HIDDEN), edits: Vec::new() });
         let binding = Binding {
+            github: None,
             name: HIDDEN.parse().unwrap(),
             profile: None,
             hosts: Default::default(),

@@ -9,6 +9,7 @@ mod expiry_tests;
 mod journal;
 #[cfg(test)]
 mod limit_tests;
+mod pushes;
 mod query;
 mod replication;
 mod tables;
@@ -26,6 +27,7 @@ use std::time::Duration;
 use itertools::Itertools;
 use journal::{Batch, Journal, Pending};
 use parking_lot::{Mutex, RwLock};
+pub use pushes::{History, LoggedPush};
 pub use query::{LogFilter, LogItem, Logged, Page, Query};
 use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableError};
 pub use replication::{ChainCursor, Ingested, Listing};
@@ -324,7 +326,8 @@ impl AuditLog {
         let time =
             entries.iter().filter_map(Entry::time).fold(state.time.max(earliest_date), Ord::max);
         let mut tip = state.tip;
-        for entries in entries.chunks(MAX_SEGMENT_ENTRIES) {
+        let runs = entries.chunk_by(|first, second| !first.is_push() && !second.is_push());
+        for entries in runs.flat_map(|run| run.chunks(MAX_SEGMENT_ENTRIES)) {
             let segment = Segment::sign(&self.key, &self.team, chain, tip, time, entries);
             tip = tables.add(&segment, entries, 0)?;
         }

@@ -95,6 +95,8 @@ pub(super) enum Tag<'a> {
     Host(&'a str),
     /// All hosts with the same last two labels as this host.
     Domain(&'a str),
+    /// Pushes of all commits with the same first seven digits as this one.
+    Commit(&'a str),
 }
 
 impl Tag<'_> {
@@ -105,6 +107,7 @@ impl Tag<'_> {
             Self::Blocked => return 2,
             Self::Cvm(cvm) => (0, &cvm.0),
             Self::Host(host) => (1, host.as_bytes()),
+            Self::Commit(id) => (3, id.get(..7).unwrap_or(id).as_bytes()),
             Self::Domain(host) => {
                 let start = host.rmatch_indices('.').nth(1).map_or(0, |(dot, _)| dot + 1);
                 (2, &host.as_bytes()[start..])
@@ -118,6 +121,8 @@ impl Tag<'_> {
         let decisions = || entries.iter().filter_map(Entry::decision);
         let hosts: BTreeSet<&str> = decisions().map(|decision| decision.host.as_str()).collect();
         let tags = hosts.into_iter().flat_map(|host| [Tag::Host(host), Tag::Domain(host)]);
+        let tags =
+            tags.chain(decisions().flat_map(|it| &it.actions.refs).map(|it| Tag::Commit(&it.new)));
         let tags = tags.chain([Tag::Kept, chain.subject.as_ref().map_or(Tag::Events, Tag::Cvm)]);
         tags.chain(decisions().any(|it| it.refused.is_some()).then_some(Tag::Blocked))
             .map(|tag| tag.key())

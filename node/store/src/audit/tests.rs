@@ -29,6 +29,9 @@ pub(super) fn decision(time: Time, host: &str, refused: Option<Reason>) -> Entry
         refused,
         secrets: Default::default(),
         attributes: Default::default(),
+        actions: Default::default(),
+        heads: Vec::new(),
+        verdict: None,
     }))
 }
 

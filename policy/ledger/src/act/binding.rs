@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use umbra_rules::{Certificates, HeaderName, HostPattern, Id, PathPattern, Target, Variable};
+use umbra_rules::{
+    Certificates, GithubScope, HeaderName, HostPattern, Id, PathPattern, Target, Variable,
+};
 
 use crate::ProfileId;
 
@@ -28,6 +30,9 @@ pub struct Binding {
     /// empty map allows every path.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub paths: BTreeMap<HostPattern, BTreeSet<PathPattern>>,
+    /// For a GitHub token, the only repositories, branches and actions that it may be used for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub github: Option<GithubScope>,
 }
 
 impl Binding {
@@ -35,12 +40,18 @@ impl Binding {
     pub fn covers_path(&self, target: &Target) -> bool {
         let Some((_, path)) = &target.request else { return false };
         let on_host = self.paths.iter().filter(|(host, _)| host.matches(&target.endpoint.host));
-        self.paths.is_empty() || on_host.flat_map(|(_, paths)| paths).any(|it| it.covers(path))
+        (self.paths.is_empty() || on_host.flat_map(|(_, paths)| paths).any(|it| it.covers(path)))
+            && self.github.as_ref().is_none_or(|scope| scope.operation(target).is_some())
     }
 
     /// Where the secret may go, for display: each `HOST`, or each `HOST/PATH` if paths are limited.
     pub fn destinations(&self) -> Vec<String> {
-        if self.paths.is_empty() {
+        if let Some(GithubScope { host, repositories }) = &self.github {
+            return repositories
+                .iter()
+                .map(|(name, grant)| format!("{host}/{name} ({grant})"))
+                .collect();
+        } else if self.paths.is_empty() {
             return self.hosts.iter().map(ToString::to_string).collect();
         }
         let paths = self.paths.iter();
@@ -49,6 +60,6 @@ impl Binding {
 
     /// The lowest format version that knows every field that this binding uses.
     pub fn version(&self) -> u8 {
-        if self.paths.is_empty() { 1 } else { 2 }
+        if self.paths.is_empty() && self.github.is_none() { 1 } else { 2 }
     }
 }

@@ -12,9 +12,9 @@ pub use chain::{
     Chain, ChainContinuation, ChainError, ChainTip, Heading, RetentionTag, Segment, Verifier,
 };
 use serde::{Deserialize, Serialize};
-use umbra_rules::{Endpoint, Id, Reason, RuleRef, Scheme, Target};
+use umbra_rules::{Actions, Endpoint, Id, Reason, RuleRef, Scheme, Target};
 
-use crate::{MemberId, PublicKey, Team, Time};
+use crate::{Hash, MemberId, PublicKey, Team, Time, Verdict};
 
 /// One entry of a chain. No entry holds a query string, a header's value or a body.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +41,12 @@ impl Entry {
     /// The decision, if it is one.
     pub fn decision(&self) -> Option<&Decision> {
         if let Self::Decision(decision) = self { Some(decision) } else { None }
+    }
+
+    /// Whether it is the decision on a git push. Such an entry is signed in a segment of its own, so
+    /// that a receipt can show it without any other traffic.
+    pub fn is_push(&self) -> bool {
+        self.decision().is_some_and(|decision| !decision.actions.refs.is_empty())
     }
 
     /// The outcome, if it is one.
@@ -123,6 +129,15 @@ pub struct Decision {
     /// The body fields that the rule asked to have logged.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub attributes: Vec<(Id, String)>,
+    /// Its refs, tools and mutations, if the gateway has read its body for them.
+    #[serde(default, skip_serializing_if = "Actions::is_empty")]
+    pub actions: Actions,
+    /// For a push that is forwarded, the heads of the ledger, which identify the policy in force.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub heads: Vec<Hash>,
+    /// The answer of the sandbox's owner, if they were asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Verdict>,
 }
 
 impl Decision {

@@ -4,7 +4,9 @@
 mod golden;
 
 use golden::Golden;
-use umbra_rules::{ProfileFile, Reason, RuleRef, Scheme, SecretValue};
+use umbra_rules::{
+    Actions, GithubScope, Grant, ProfileFile, Reason, RefUpdate, RuleRef, Scheme, SecretValue,
+};
 
 use super::*;
 use crate::audit::{Chain, ChainContinuation, ChainTip, Decision, Entry, Event, Outcome, Segment};
@@ -42,6 +44,7 @@ fn items() -> Vec<Item> {
 pub(super) fn binding() -> Binding {
     let ca = |item| if let Item::PrivateHost(host) = item { host.ca } else { None };
     Binding {
+        github: None,
         name: named("token"),
         profile: Some(PROFILE),
         hosts: [named("*.example.test")].into(),
@@ -150,11 +153,28 @@ fn fields_of_version_2(golden: &mut Golden) {
     let edits = file.unwrap().items.into_values().map(Edit::put).collect();
     let paths = [(named("*.example.test"), [named("/api")].into())].into();
     let binding = Binding { paths, ..binding() };
-    let acts: [Act; 2] = [
+    let file = ProfileFile::parse(include_bytes!("../../../../tests/fixtures/2/restrictions.toml"));
+    let restrictions = file.unwrap().items.into_values().map(Edit::put).collect();
+    let grant = Grant {
+        id: Some(7),
+        push_branches: [named("umbra/{member}/*")].into(),
+        holds_pushes: true,
+    };
+    let scope = GithubScope {
+        host: named("github.com"),
+        repositories: [(named("acme/shop"), grant)].into(),
+    };
+    let token = Binding { github: Some(scope), ..self::binding() };
+    let acts: [Act; 4] = [
         EditProfile { profile: PROFILE, edits }.into(),
         SetSecret { binding, seals: Vec::new(), images: [].into() }.into(),
+        EditProfile { profile: PROFILE, edits: restrictions }.into(),
+        SetSecret { binding: token, seals: Vec::new(), images: [].into() }.into(),
     ];
-    for (act, name) in acts.into_iter().zip(["profile.edit/2", "secret.set/2"]) {
+    let names =
+        ["profile.edit/2", "secret.set/2", "profile.edit/2/restrictions", "secret.set/2/github"];
+    for (act, name) in acts.into_iter().zip(names) {
+        assert!(act.is_critical());
         let signed = signed(&key(0, 0), &act);
         let stored = Record::verify(golden.kept(&format!("record/{name}"), signed.raw())).unwrap();
         assert_eq!((stored.act(), stored.raw()), (&act, signed.raw()));
@@ -332,8 +352,14 @@ fn audit(golden: &mut Golden) {
     let rule = RuleRef::new(&named("work"), &named("post"));
     let plain = Decision {
         time: TIME, method: "GET".into(), scheme: Scheme::Http, host: "a.test".into(), port: 80, path: "/".into(),
-        rule: None, refused: None, secrets: vec![], attributes: vec![],
+        rule: None, refused: None, secrets: vec![], attributes: vec![], actions: Default::default(), heads: Vec::new(), verdict: None,
     };
+    golden.check("reasons/2", &[ActionNotAllowed, NotApproved]);
+    let update = RefUpdate { name: "refs/heads/a".into(), old: "0".repeat(40), new: "1".repeat(40) };
+    let actions = Actions { refs: vec![update], tools: vec!["a".into()], mutations: vec!["b".into()] };
+    let held = crate::HeldRequest { nonce: ID, cvm: CVM, time: TIME, expires: TIME, request: "GET /".into(), actions: actions.clone() };
+    let verdict = Some(crate::Verdict::sign(&key(0, 0), &TEAM, &CVM, held.id(), true));
+    golden.check("entry/decision/reviewed", &Decision { actions, heads: vec![ID], verdict, ..plain.clone() });
     let full = Decision {
         rule: Some(rule.clone()), refused: Some(BlockedDestination), secrets: vec![named("token")],
         attributes: vec![(named("user"), "alice".into())], ..plain.clone()

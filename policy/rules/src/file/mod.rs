@@ -194,7 +194,8 @@ fn refuse_empty_lists(rule: &Node) -> Result<(), FileError> {
     let filled = |field| rule.get(field).is_some_and(|list| !list.elements().is_empty());
     let path_lists = ["paths", "exact_paths", "path_prefixes"];
     let some_path = path_lists.into_iter().any(filled);
-    for field in ["ports", "methods", "path_endings"].into_iter().chain(path_lists) {
+    let other_lists = ["ports", "methods", "path_endings", "push_branches", "mcp_tools"];
+    for field in other_lists.into_iter().chain(path_lists) {
         if let Some(list) = rule.get(field)
             && !filled(field)
             && !(path_lists.contains(&field) && some_path)

@@ -144,7 +144,11 @@ fn describe(team: &Team, chain: &Chain, heading: &Heading, entry: Option<&Entry>
             let details = (it.refused.iter().map(ToString::to_string))
                 .chain(it.rule.iter().map(|rule| format!("rule {}", rule.id)))
                 .chain(it.secrets.iter().map(|secret| format!("injected {secret}")))
-                .chain(it.attributes.iter().map(|(name, value)| format!("{name}={value}")));
+                .chain(it.attributes.iter().map(|(name, value)| format!("{name}={value}")))
+                .chain(it.actions.phrases())
+                .chain(
+                    it.verdict.iter().map(|it| format!("answered by device {}", it.device.short())),
+                );
             let target =
                 format!("{} {}://{}:{}{}", it.method, it.scheme, it.host, it.port, it.path);
             (

@@ -1,4 +1,4 @@
-//! The blocks, requests and proposals that `top` lists, and signing for the chosen one.
+//! The held requests, blocks, access requests and proposals that `top` lists, and signing for the chosen one.
 //!
 //! A sandbox can change the list at any moment. So the selection is an item's id and not a position, only
 //! a key press moves it, and an item can be signed only while the screen shows all of its details.
@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use umbra_client::Client;
+use umbra_client::policy::inbox::{self, Held};
 use umbra_client::policy::{self, AccessRequest, AccessRequests, Policies};
 use umbra_ledger::act::Approve;
 use umbra_ledger::{Act, CvmId, Hash, Ledger, Proposal, RecordStatus};
@@ -15,13 +16,14 @@ use umbra_rules::Rule;
 use umbra_store::Logged;
 
 use crate::advice::explain;
-use crate::commands::policy::request::{COVERS_SUBPATHS, describe_allowance};
+use crate::commands::policy::request::{COVERS_SUBPATHS, describe_allowance, describe_held};
 use crate::commands::team::{auth, proposal};
 use crate::input::DAY;
 
 const MAX_REQUESTS: usize = 200;
 
 pub(super) struct Inbox {
+    held: Vec<Held>,
     requests: AccessRequests,
     policies: Policies,
     is_stale: bool,
@@ -39,12 +41,15 @@ pub(super) struct Item {
     pub(super) what: String,
     pub(super) details: Vec<String>,
     action: Action,
+    /// The access request, if it can be denied.
+    filed: Option<Box<AccessRequest>>,
 }
 
 #[derive(Debug, Clone)]
 enum Action {
     Propose(CvmId, Box<Rule>),
     Approve,
+    Answer(Box<Held>),
     None,
 }
 
@@ -52,12 +57,17 @@ impl Inbox {
     pub(super) fn new(client: &Client) -> Self {
         let (requests, items, chosen, is_shown_whole) = Default::default();
         let policies = Policies::current(client);
-        Self { requests, policies, is_stale: true, items, chosen, is_shown_whole }
+        Self { held: Vec::new(), requests, policies, is_stale: true, items, chosen, is_shown_whole }
     }
 
     pub(super) fn add(&mut self, rows: &[Logged]) {
         self.requests.add(rows);
         self.is_stale |= !rows.is_empty();
+    }
+
+    pub(super) fn set_held(&mut self, held: &[Held]) {
+        self.held = held.to_vec();
+        self.is_stale = true;
     }
 
     pub(super) fn refresh(&mut self, client: &Client) -> Result<()> {
@@ -67,9 +77,10 @@ impl Inbox {
             self.is_stale = true;
         }
         if std::mem::take(&mut self.is_stale) {
+            self.items = self.held.iter().filter_map(|it| Item::of_held(client, it)).collect();
             let ledger = client.ledger()?;
-            self.items =
-                team.proposals.iter().map(|it| Item::of_proposal(client, &ledger, it)).collect();
+            self.items
+                .extend(team.proposals.iter().map(|it| Item::of_proposal(client, &ledger, it)));
             drop(ledger);
             let open = self.requests.open(&mut self.policies);
             let requests =
@@ -96,13 +107,29 @@ impl Inbox {
             &self.items[self.position().context("choose something with the arrow keys first")?];
         ensure!(
             self.is_shown_whole,
-            "it does not fit here; use a larger terminal, or `umbra proposal show`"
+            "it does not fit here; use a larger terminal, `umbra request list` or `umbra proposal show`"
         );
         Ok(item.clone())
     }
 }
 
 impl Item {
+    fn of_held(client: &Client, held: &Held) -> Option<Self> {
+        let from = client.cvm_name(client.team().cvms.get(&held.request.cvm)?);
+        let offer = format!("Key a lets this one request of {from} go on, and d refuses it:");
+        let details =
+            [offer, held.request.request.clone()].into_iter().chain(held.request.actions.phrases());
+        Some(Self {
+            id: held.id,
+            kind: "held",
+            from,
+            what: describe_held(held),
+            details: details.collect(),
+            action: Action::Answer(held.clone().into()),
+            filed: None,
+        })
+    }
+
     fn of_proposal(client: &Client, ledger: &Ledger, proposal: &Proposal) -> Self {
         let team = client.team();
         let id = proposal.id;
@@ -124,6 +151,7 @@ impl Item {
             what,
             details,
             action: Action::Approve,
+            filed: None,
         }
     }
 
@@ -146,12 +174,33 @@ impl Item {
         let reason = request.reason.iter().map(|reason| format!("The sandbox says: {reason}"));
         let kind = request.reason.as_ref().map_or("blocked", |_| "request");
         let details = [offer].into_iter().chain(reason).collect();
-        Some(Self { id: request.id, kind, from, what: request.target.to_string(), details, action })
+        let filed = request.reason.as_ref().map(|_| request.clone().into());
+        Some(Self {
+            id: request.id,
+            kind,
+            from,
+            what: request.target.to_string(),
+            details,
+            action,
+            filed,
+        })
     }
 
     /// Signs the action for `key`. The record is sent by whichever node's watcher next takes a sample.
     pub(super) async fn sign(self, client: &Client, key: char) -> Result<String> {
+        if let ('d', Some(request)) = (key, &self.filed) {
+            inbox::deny(client, request).await?;
+            return Ok(format!("denied: {}", self.what));
+        }
         let (act, what): (Act, _) = match (key, self.action) {
+            ('a' | 'd', Action::Answer(held)) => {
+                inbox::answer(client, &held, key == 'a').await?;
+                return Ok(format!(
+                    "{}: {}",
+                    if key == 'a' { "approved" } else { "denied" },
+                    self.what
+                ));
+            }
             ('p', Action::Propose(cvm, rule)) => {
                 let act = policy::allowance(client, cvm, *rule, Duration::from_millis(DAY))?;
                 let what = describe_allowance(client, &act);
@@ -166,7 +215,9 @@ impl Item {
                 auth::check_proposed_keys(client, self.id).await?;
                 (Approve { proposal: self.id }.into(), self.what)
             }
-            _ => bail!("p proposes a rule for a request that lacks one, and a approves a proposal"),
+            _ => bail!(
+                "p proposes a rule for a request that lacks one, a approves a held request or a proposal, and d denies a request"
+            ),
         };
         let passed = client.queue(act)? == RecordStatus::Passed;
         Ok(format!("{}: {what}", if passed { "signed" } else { "proposed" }))

@@ -41,6 +41,7 @@ pub(crate) async fn run(context: &Context) -> Result<()> {
         ended = interact(client, &board, &mut terminal, notes) => ended,
         ended = watch::traffic(client, &board) => ended,
         never = watch::nodes(client, &board) => match never {},
+        never = watch::held(client, &board) => match never {},
         _ = terminate.recv() => Ok(()),
         _ = hang_up.recv() => Ok(()),
     };
@@ -77,7 +78,7 @@ async fn interact(
             _ if !modifiers.is_empty() => continue,
             KeyCode::Up | KeyCode::Char('k') => Ok(board.borrow_mut().inbox.step(-1)),
             KeyCode::Down | KeyCode::Char('j') => Ok(board.borrow_mut().inbox.step(1)),
-            KeyCode::Char(key @ ('p' | 'a')) => {
+            KeyCode::Char(key @ ('p' | 'a' | 'd')) => {
                 let item = board.borrow().inbox.as_shown();
                 async { item?.sign(client, key).await }.await
             }

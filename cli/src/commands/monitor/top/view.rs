@@ -16,7 +16,7 @@ use super::watch::in_order;
 use crate::commands::monitor::traffic;
 use crate::output::{self, age, counted, sanitize};
 
-const KEYS: &str = "↑↓ choose   p propose   a approve   q quit";
+const KEYS: &str = "↑↓ choose   p propose   a approve   d deny   q quit";
 /// How many seconds the rate is an average of.
 const RATE_WINDOW: u64 = 10;
 

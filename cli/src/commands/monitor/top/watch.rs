@@ -8,7 +8,7 @@ use itertools::Itertools;
 use umbra_client::Client;
 use umbra_client::logs::{Reader, newest};
 use umbra_client::node::{self, Health, Sample};
-use umbra_client::policy::AccessRequests;
+use umbra_client::policy::{AccessRequests, inbox};
 use umbra_ledger::Cvm;
 use umbra_ledger::act::{Attestation, CvmRole};
 use umbra_mesh::MeshError;
@@ -37,6 +37,10 @@ pub(super) async fn traffic(client: &Client, board: &RefCell<Board>) -> Result<(
         Ok(())
     };
     Err(reader.follow(&query, &first, show).await.into())
+}
+
+pub(super) async fn held(client: &Client, board: &RefCell<Board>) -> Infallible {
+    inbox::watch(client, |waiting| board.borrow_mut().inbox.set_held(&waiting.held)).await
 }
 
 /// The CVMs in the order in which they are shown: gateways, the member's own, and the rest.

@@ -15,11 +15,15 @@ use umbra_client::Client;
 use umbra_client::policy::service::{self, Connected};
 use umbra_ledger::Cvm;
 use umbra_ledger::act::{Binding, EditProfile};
-use umbra_rules::{HostPattern, Item, PLACEHOLDER, PathPattern, ProfileFile, SecretValue};
+use umbra_rules::{
+    Certificates, GithubScope, HostPattern, Item, Name, PLACEHOLDER, PathPattern, ProfileFile,
+    SecretValue,
+};
 
 use super::profile::{Template, Update};
 use super::secret;
 use crate::context::Context;
+use crate::input::fixed_name;
 use crate::{change, output};
 
 /// Paths, by the hosts that they are on.
@@ -60,14 +64,15 @@ pub(crate) enum Codex {
 }
 
 /// A service that sandboxes use. Its profile and its secret both have its name.
-struct Service<'a> {
-    name: &'static str,
+struct Service {
+    name: Name,
     rules: ProfileFile,
-    hosts: &'a [&'a str],
+    hosts: Vec<String>,
     /// The paths to which the credential is confined. If there are none, it may go to any.
     paths: HostPaths,
-    header: &'a str,
-    environment: Vec<(&'a str, String)>,
+    github: Option<GithubScope>,
+    header: &'static str,
+    environment: Vec<(&'static str, String)>,
 }
 
 impl Claude {
@@ -85,10 +90,11 @@ impl Claude {
         let host = "api.anthropic.com";
         let paths = api_paths::choose(&client.team(), "claude", host)?;
         let service = Service {
-            name: "claude",
+            name: fixed_name("claude"),
             rules: Template::Claude.rules().await?,
-            hosts: &[host],
+            hosts: vec![host.into()],
             paths,
+            github: None,
             header,
             environment: vec![(variable, PLACEHOLDER.into())],
         };
@@ -118,10 +124,11 @@ impl Codex {
         };
         let paths = api_paths::choose(&client.team(), "codex", host)?;
         let service = Service {
-            name: "codex",
+            name: fixed_name("codex"),
             rules: Template::Codex.rules().await?,
-            hosts: &[host],
+            hosts: vec![host.into()],
             paths,
+            github: None,
             header: "authorization",
             environment: vec![("UMBRA_CODEX_AUTH", auth.to_string())],
         };
@@ -139,6 +146,10 @@ impl Codex {
 }
 
 impl Target {
+    fn ca(&self) -> Result<Option<Certificates>> {
+        self.ca.as_deref().map(secret::read_ca).transpose()
+    }
+
     /// The CVM to attach the profile to. A member who only uses `run` has none.
     fn cvm(&self, client: &Client) -> Result<Option<Cvm>> {
         let has_none = self.cvm.is_none() && client.own_cvms()?.is_empty();
@@ -146,7 +157,7 @@ impl Target {
     }
 }
 
-impl Service<'_> {
+impl Service {
     /// `extends` picks those of the service's rules that an existing profile gets if it lacks them.
     async fn connect(
         self,
@@ -161,16 +172,17 @@ impl Service<'_> {
         let environment =
             self.environment.into_iter().map(|(name, value)| Ok((name.parse()?, value)));
         let binding = Binding {
-            name: self.name.parse()?,
+            name: name.as_str().parse()?,
             profile: None,
             hosts: self.hosts.iter().map(|host| host.parse()).collect::<Result<_, _>>()?,
             headers: [self.header.parse()?].into(),
-            ca: target.ca.as_deref().map(secret::read_ca).transpose()?,
+            ca: target.ca()?,
             environment: environment.collect::<Result<BTreeMap<_, _>>>()?,
             paths: self.paths,
+            github: self.github,
         };
         let mut updates = Vec::new();
-        for update in Update::all()?.iter().filter(|update| update.name == name) {
+        for update in Update::all()?.iter().filter(|update| update.name == name.as_str()) {
             let team = client.team();
             let all = team
                 .profiles
@@ -179,7 +191,7 @@ impl Service<'_> {
             updates.extend(all.filter(|it| !it.edits.is_empty()));
         }
         let service = service::Service {
-            name: name.parse()?,
+            name: name.clone(),
             binding,
             items: self.rules.items,
             extends,

@@ -30,7 +30,7 @@ pub(crate) fn warnings(client: &Client) -> Vec<String> {
     }
     if github::is_token_outdated(&team, me.id) {
         warnings.push(
-            "profile github names repositories, but your token is behind it and can go to any; `umbra github connect --repo OWNER/REPO` confines it".into(),
+            "your GitHub token is behind, and can change any ref or setting; `umbra github connect --repo OWNER/REPO` confines it".into(),
         );
     }
     warnings

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use serde_json::json;
-use umbra_gateway::{DryRun, SecretOwner};
+use umbra_gateway::{DryRun, Hold, SecretOwner};
 use umbra_rules::{Layer, Method, Name, Policy, Reason, Refusal, Target};
 
 use crate::context::Context;
@@ -14,7 +14,7 @@ use crate::{exit, input, lookup, output};
 
 const MAX_BODY: usize = 256 << 20;
 
-/// Decide a request with the gateway's own code and no network. Exits 0 if allowed, 1 if blocked
+/// Decide a request with the gateway's own code and no network. Exits 0 if allowed or held, 1 if blocked
 #[derive(Debug, clap::Args)]
 pub(crate) struct Check {
     /// By the policy of this CVM [default: your only one]
@@ -30,7 +30,7 @@ pub(crate) struct Check {
     method: Method,
     /// Its URL. tcp://HOST:PORT is a tunnel
     url: String,
-    /// Its body. Without a Content-Type it is taken for JSON if it opens with {, else for a form
+    /// Its body. Without a Content-Type it is taken for JSON if it opens with { or [, else for a form
     #[arg(long, value_name = "FILE")]
     body: Option<PathBuf>,
     /// One of its headers
@@ -52,7 +52,9 @@ impl Check {
         let body = self.body.as_deref().map(|path| input::file(path, MAX_BODY)).transpose()?;
         let mut headers: HeaderMap = self.headers.iter().cloned().collect();
         if let Some(body) = &body {
-            let kind = if body.trim_ascii_start().starts_with(b"{") {
+            let kind = if body.trim_ascii_start().starts_with(b"{")
+                || body.trim_ascii_start().starts_with(b"[")
+            {
                 "application/json"
             } else {
                 "application/x-www-form-urlencoded"
@@ -70,6 +72,13 @@ impl Check {
             Err(why) => Err(Refusal::new(Reason::AmbiguousRequest, why.0)),
         };
         let (decision, reason, rule, text) = match &verdict {
+            Ok(DryRun { hold: Some(Hold::Rule(rule)), .. }) => {
+                ("held", None, Some(rule), format!("held for the sandbox's owner by rule {rule}"))
+            }
+            Ok(DryRun { hold: Some(Hold::Token), permit, .. }) => {
+                let text = "held for the sandbox's owner, as every push with their GitHub token is";
+                ("held", None, Some(permit.rule()), text.into())
+            }
             Ok(DryRun { permit, .. }) => {
                 ("allowed", None, Some(permit.rule()), format!("allowed by rule {}", permit.rule()))
             }
@@ -92,6 +101,17 @@ impl Check {
             let names = output::sanitize(&output::list(dropped));
             lines.push(format!("It loses its own {names}, unless the origin issued that."));
         }
+        let actions = verdict.as_ref().map(|it| it.actions.clone()).unwrap_or_default();
+        if !actions.is_empty() {
+            lines.push(output::sanitize(&format!("It has: {actions}.")));
+        }
+        let needs_lookup = verdict.as_ref().is_ok_and(|it| it.needs_lookup);
+        if needs_lookup {
+            lines.push(
+                "The gateway first asks GitHub whether its ids are within the token's scope."
+                    .into(),
+            );
+        }
         let value = json!({
             "decision": decision,
             "reason": reason,
@@ -99,6 +119,10 @@ impl Check {
             "profile": profile,
             "secrets": secrets,
             "dropped_credentials": dropped,
+            "refs": actions.refs,
+            "tools": actions.tools,
+            "mutations": actions.mutations,
+            "needs_lookup": needs_lookup,
         });
         context.result(value, lines.join("\n"));
         verdict.map(drop).map_err(|_| exit::with(exit::FAILED, ""))
@@ -143,9 +167,8 @@ impl Check {
             .iter()
             .map(|name| Ok(lookup::profile(&team, name)?.id))
             .collect::<Result<BTreeSet<_>>>()?;
-        Ok((
-            Policy::compose(&team.layers(|profile| ids.contains(&profile.id).then_some(true))),
-            None,
-        ))
+        let policy =
+            Policy::compose(&team.layers(|profile| ids.contains(&profile.id).then_some(true)));
+        Ok((policy.owned_by(client.member()?.name), None))
     }
 }

@@ -124,8 +124,12 @@ impl<'a> Archive<'a> {
 }
 
 fn is_private(url: &Url) -> bool {
-    let addresses =
-        url.host_str().and_then(|host| (host.trim_matches(['[', ']']), 0).to_socket_addrs().ok());
+    url.host_str().is_some_and(resolves_privately)
+}
+
+/// Whether this machine's DNS gives `host` an address that is not public.
+pub(crate) fn resolves_privately(host: &str) -> bool {
+    let addresses = (host.trim_matches(['[', ']']), 0).to_socket_addrs();
     addresses.into_iter().flatten().any(|address| !is_public(address.ip()))
 }
 

@@ -8,8 +8,9 @@ mod update;
 use anyhow::{Context as _, Result};
 use clap::ValueEnum;
 use serde_json::json;
-use umbra_rules::ProfileFile;
+use umbra_rules::{GithubScope, ProfileFile};
 
+pub(crate) use self::archive::resolves_privately;
 pub(crate) use self::update::Update;
 use crate::context::Context;
 use crate::output;
@@ -65,9 +66,9 @@ impl Template {
             Self::Internet => return fixed(include_str!("internet.toml")),
             Self::Github if repositories.is_empty() => return fixed(include_str!("github.toml")),
             Self::Github => {
-                return fixed(
-                    &json!({"allowed_destinations": github::rules(repositories)}).to_string(),
-                );
+                let server = GithubScope { host: github::GITHUB.parse()?, repositories: [].into() };
+                let rules = github::rules(&server, repositories);
+                return fixed(&json!({"allowed_destinations": rules}).to_string());
             }
             Self::Apt => packages::apt(file),
             Self::Pip => packages::pip(file).await,

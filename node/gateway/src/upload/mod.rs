@@ -1,5 +1,7 @@
 //! Forwarding the body of a request. No byte is sent to the origin before it has been scanned.
 
+mod peek;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -41,6 +43,8 @@ pub(crate) struct Upload {
     /// Frames that the scanner has cleared, and that have not been sent yet.
     ready: VecDeque<Frame<Bytes>>,
     memory: Option<OwnedSemaphorePermit>,
+    /// Covers the frames that have been queued by reading ahead.
+    peek_memory: Option<OwnedSemaphorePermit>,
 }
 
 impl Upload {
@@ -74,11 +78,10 @@ impl Upload {
         let memory = self.inspector.as_ref().map_or(0, Inspector::memory) + to_hold.unwrap_or(0);
         self.memory = Some(resources.reserve(memory).await?);
         if to_hold.is_some() {
-            let late = |_| Failure::client("its body did not arrive within 5 minutes");
             if let Some(inspector) = &mut self.inspector {
                 inspector.gather();
             }
-            timeout(HOLD_TIMEOUT, self.hold(resources)).await.map_err(late)??;
+            timeout(HOLD_TIMEOUT, self.hold(resources)).await.map_err(|_| too_slow())??;
         }
         Ok(())
     }
@@ -98,11 +101,25 @@ impl Upload {
         Ok(())
     }
 
-    /// Reads a body for the internal API. Returns `None` if it is missing, broken or over `limit`.
+    /// Whether the request has no body.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.source.is_none() && self.ready.is_empty()
+    }
+
+    /// Reads the rest of a body that will not be forwarded, for up to 5 minutes.
+    pub(crate) async fn discard(&mut self) {
+        if let Some(mut rest) = self.source.take() {
+            let _ = timeout(HOLD_TIMEOUT, async { while let Some(Ok(_)) = rest.frame().await {} })
+                .await;
+        }
+    }
+
+    /// Reads a body for the internal API. Returns `None` if it is broken or over `limit`.
     pub(crate) async fn read_unscanned(&mut self, limit: usize) -> Option<Vec<u8>> {
         let mut body = Vec::new();
         while body.len() <= limit {
-            let Some(frame) = self.source.as_mut()?.frame().await else { return Some(body) };
+            let Some(source) = &mut self.source else { return Some(body) };
+            let Some(frame) = source.frame().await else { return Some(body) };
             body.extend(frame.ok()?.into_data().unwrap_or_default());
         }
         None
@@ -158,7 +175,7 @@ impl Upload {
     /// Returns the body for the origin, which scans each frame before it yields it.
     pub(crate) fn into_body(mut self, exchange: &Arc<Exchange>) -> Body {
         self.log_matches(exchange);
-        if self.source.is_none() && self.ready.is_empty() {
+        if self.is_empty() {
             return full(Bytes::new());
         }
         let frames = futures::stream::try_unfold(
@@ -184,6 +201,10 @@ impl Upload {
         exchange.note(&self.inspector.as_mut().map(Inspector::noted).unwrap_or_default());
         exchange.note(self.scanner.as_ref().map_or(&[], Scanner::log_matches));
     }
+}
+
+fn too_slow() -> Failure {
+    Failure::client("its body did not arrive within 5 minutes")
 }
 
 impl Drop for Upload {

@@ -1,0 +1,243 @@
+//! `github connect`: git, gh and the commit identity.
+
+mod api;
+mod rules;
+mod unrestricted;
+mod workflows;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use umbra_client::Client;
+use umbra_ledger::act::Binding;
+use umbra_ledger::{MemberId, Team};
+use umbra_rules::{
+    BranchPattern, GithubScope, Grant, Host, Item, Name, PLACEHOLDER, Repository, SecretValue,
+};
+
+use self::api::Api;
+use super::{Service, Target};
+use crate::commands::policy::profile::github::{GITHUB, Remote};
+use crate::commands::policy::secret;
+use crate::context::Context;
+use crate::{checkout, exit, output};
+
+const DEFAULT_BRANCHES: &str = "umbra/{member}/*";
+/// Marks a token that was left unrestricted on purpose, to tell it from one that version 1 sealed.
+const UNRESTRICTED: &str = "UMBRA_GITHUB_UNCONFINED";
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Github {
+    /// Let your sandboxes clone, push their own branches and open pull requests, without seeing your token
+    ///
+    /// They cannot change any other ref or setting. These limits are sealed with the token, so no
+    /// edit of a profile widens them.
+    Connect(Connect),
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Connect {
+    /// Use the token for this repository, besides those of earlier --repo flags [default: this checkout's remote]
+    #[arg(long = "repo", value_name = "OWNER/REPO")]
+    repositories: Vec<Remote>,
+    /// Use it for every repository that it can reach, with the same limits on what it does there
+    #[arg(long, conflicts_with = "repositories")]
+    all_repos: bool,
+    /// Allow pushes to these branches, where * is any text [default: umbra/{member}/*]
+    #[arg(long = "push", value_name = "PATTERN")]
+    branches: Vec<BranchPattern>,
+    /// Allow only reading
+    #[arg(long, conflicts_with_all = ["branches", "hold_pushes", "no_hold_pushes"])]
+    read_only: bool,
+    /// Hold each push until you approve it [default: if a push could get the CI's secrets or write access]
+    #[arg(long, conflicts_with = "no_hold_pushes")]
+    hold_pushes: bool,
+    /// Never hold a push, whatever the CI would give it
+    #[arg(long)]
+    no_hold_pushes: bool,
+    /// Allow all that the token can do: in each --repo, or else wherever the profile allows
+    #[arg(long, conflicts_with_all = ["all_repos", "branches", "read_only", "hold_pushes", "no_hold_pushes"])]
+    unrestricted: bool,
+    /// A GitHub Enterprise server [default: github.com]
+    #[arg(long, value_name = "HOST", value_parser = server)]
+    host: Option<Host>,
+    /// The name on commits [default: this machine's git has it]
+    #[arg(long, value_name = "NAME")]
+    git_name: Option<String>,
+    /// The address on commits [default: this machine's git has it]
+    #[arg(long, value_name = "ADDRESS")]
+    git_email: Option<String>,
+    #[command(flatten)]
+    target: Target,
+}
+
+fn server(text: &str) -> Result<Host, umbra_rules::Invalid> {
+    text.trim().trim_start_matches("https://").trim_end_matches('/').parse()
+}
+
+impl Github {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        let Self::Connect(command) = self;
+        let host = command.host.clone().map_or_else(|| GITHUB.parse(), Ok)?;
+        let name = service_name(&host)?;
+        let mut named = command.named_repositories(&host)?;
+        let client = &context.connect().await?;
+        let cvm = command.target.cvm(client)?;
+        let value = SecretValue::new(secret::read("GitHub token: ")?.trim().into())?;
+        let team = client.team();
+        let earlier = token(&team, client.member()?.id, &name);
+        let mut environment = command.environment(client, &host)?;
+        let mut scope = GithubScope { host, repositories: BTreeMap::new() };
+
+        let service = if command.unrestricted {
+            environment.push((UNRESTRICTED, "1".into()));
+            unrestricted::service(&team, name, &scope, &named, earlier)?
+        } else {
+            let is_kept =
+                |it: &(Repository, Grant)| !command.all_repos && it.0 != Repository::all();
+            let earlier = earlier.and_then(|it| it.github.clone()).into_iter();
+            scope.repositories.extend(earlier.flat_map(|it| it.repositories).filter(is_kept));
+            let api = Api::new(client, &scope, &value, command.target.ca()?)?;
+            for repository in std::mem::take(&mut named) {
+                let (grant, spelling) = command.grant(client, &api, &repository).await?;
+                scope.repositories.insert(repository.parse()?, grant);
+                named.extend([repository].into_iter().chain(spelling));
+            }
+            for (repository, grant) in &scope.repositories {
+                let repository =
+                    if command.all_repos { "every repository" } else { repository.as_str() };
+                output::note(format_args!("The token is for {repository}: {grant}."));
+            }
+            rules::service(&team, client.member()?.id, name, scope, &named)?
+        };
+        // An unrestricted token with no --repo leaves an existing profile as narrow as it is.
+        let extends = match command.unrestricted && named.is_empty() {
+            true => |item: &Item| matches!(item, Item::Injection(_)),
+            false => |_: &Item| true,
+        };
+        Service { environment, ..service }
+            .connect(context, client, &command.target, cvm, &value, extends)
+            .await
+    }
+}
+
+impl Connect {
+    /// Each `OWNER/REPO` as the user has spelt it, or `*`.
+    fn named_repositories(&self, host: &Host) -> Result<Vec<String>> {
+        let is_here = |remote: &Remote| remote.host.as_ref().is_none_or(|it| it == host);
+        let usage = |message: String| Err(exit::with(exit::USAGE, message));
+        if let Some(Remote { host: Some(other), .. }) =
+            self.repositories.iter().find(|it| !is_here(it))
+        {
+            return usage(format!(
+                "that repository is at {other}; if that is a GitHub Enterprise server, give --host {other}"
+            ));
+        } else if self.all_repos {
+            return Ok(vec![Repository::all().to_string()]);
+        } else if self.unrestricted || !self.repositories.is_empty() {
+            return Ok(self.repositories.iter().map(|it| it.repository.clone()).collect());
+        }
+        match checkout::remote().and_then(|url| url.parse::<Remote>().ok()) {
+            Some(remote) if remote.host.as_ref() == Some(host) => Ok(vec![remote.repository]),
+            _ => usage(format!(
+                "this folder is not a checkout of a repository at {host}; give --repo OWNER/REPO, or --all-repos"
+            )),
+        }
+    }
+
+    fn environment(&self, client: &Client, host: &Host) -> Result<Vec<(&'static str, String)>> {
+        let me = client.member()?.name;
+        let name = self.git_name.clone().or_else(|| checkout::setting("user.name"));
+        let email = self.git_email.clone().or_else(|| checkout::setting("user.email")).unwrap_or_else(|| {
+            output::warn("git has no user.email here, so commits get a made-up one; give yours with --git-email");
+            format!("{me}@umbra.invalid")
+        });
+        let mut environment = vec![
+            ("GH_TOKEN", PLACEHOLDER.into()),
+            ("UMBRA_GIT_NAME", name.unwrap_or(me.to_string())),
+            ("UMBRA_GIT_EMAIL", email),
+            ("UMBRA_GIT_SSH_REMOTE", format!("git@{host}:")),
+        ];
+        if host.name() != Some(GITHUB) {
+            environment.extend([
+                ("GH_HOST", host.to_string()),
+                ("GH_ENTERPRISE_TOKEN", PLACEHOLDER.into()),
+            ]);
+        }
+        Ok(environment)
+    }
+
+    /// What the token may do in `repository`, and GitHub's own spelling of its name.
+    async fn grant(
+        &self,
+        client: &Client,
+        api: &Api<'_>,
+        repository: &str,
+    ) -> Result<(Grant, Option<String>)> {
+        let push_branches = match &self.branches[..] {
+            _ if self.read_only => BTreeSet::new(),
+            [] => [DEFAULT_BRANCHES.parse()?].into(),
+            given => given.iter().cloned().collect(),
+        };
+        let mut grant = Grant { id: None, push_branches, holds_pushes: self.hold_pushes };
+        let mut spelling = None;
+        let member = client.member()?.name;
+        let branches =
+            Vec::from_iter(grant.push_branches.iter().map(|it| it.for_member(Some(&member))));
+        let examine = async {
+            if self.all_repos {
+                return Ok(vec!["the workflows of all repositories cannot be checked".into()]);
+            }
+            let found = api.repository(repository).await?;
+            grant.id = Some(found.id);
+            spelling =
+                Some(found.full_name.clone()).filter(|it| it.eq_ignore_ascii_case(repository));
+            if self.read_only {
+                Ok(Vec::new())
+            } else {
+                api.ci_risks(repository, &found, &branches).await
+            }
+        };
+        let risks = examine.await.unwrap_or_else(|why: anyhow::Error| {
+            output::warn(format_args!("cannot read {repository}: {why:#}"));
+            vec!["its workflows could not be read".into()]
+        });
+        if !risks.is_empty() && !self.read_only {
+            output::warn("a pushed branch runs the repository's CI, outside any gateway:");
+            risks
+                .iter()
+                .for_each(|risk| output::note(format_args!("  {}", output::sanitize(risk))));
+            grant.holds_pushes = !self.no_hold_pushes;
+            output::note(match grant.holds_pushes {
+                true => {
+                    "So each push is held until you approve it; `umbra request watch` tells you of it. --no-hold-pushes turns that off."
+                }
+                false => "Pushes are not held, as you have chosen.",
+            });
+        }
+        Ok((grant, spelling))
+    }
+}
+
+/// The name of the profile and of the secret.
+fn service_name(host: &Host) -> Result<Name> {
+    let suffix = if host.name() == Some(GITHUB) { String::new() } else { format!("-{host}") };
+    Ok(format!("{:.63}", format!("github{suffix}")).parse()?)
+}
+
+fn token<'a>(team: &'a Team, owner: MemberId, name: &Name) -> Option<&'a Binding> {
+    let own = umbra_client::secret::own_secrets(team, owner);
+    own.map(|it| &it.binding).find(|it| it.name.as_str() == name.as_str() && it.profile.is_none())
+}
+
+/// Whether an earlier `connect` has sealed the member's token with no limit on what it may do.
+pub(super) fn is_token_outdated(team: &Team, owner: MemberId) -> bool {
+    let token = token(team, owner, &crate::input::fixed_name("github"));
+    token.is_some_and(|it| {
+        has_variable(it, "GH_TOKEN") && it.github.is_none() && !has_variable(it, UNRESTRICTED)
+    })
+}
+
+fn has_variable(token: &Binding, name: &str) -> bool {
+    token.environment.keys().any(|it| it.as_str() == name)
+}
