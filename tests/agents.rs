@@ -422,7 +422,7 @@ fn an_unrestricted_github_token_goes_only_to_the_named_repositories_whatever_the
     assert!(has_token("api.github.com/repos/acme/shop"));
     home.ok("secret remove github");
     connect("--repo acme/other").ok();
-    connect("").stderr.has("only to acme/other.");
+    connect("").stderr.has("only to acme/other, and");
     assert!(!has_token("api.github.com/user/keys"));
     home.ok("secret remove github");
     connect("").ok();

@@ -50,6 +50,7 @@ fn only_the_owner_hears_of_a_held_request_and_an_approval_lets_that_one_request_
     bob.run(&format!("request approve {}", held["id"])).fails(1, "no open request");
     bob.ok(&format!("request deny {}", twin["id"]));
     second.finish(b"").ok().refused("not_approved").has("bob has denied it");
+    bob.sh("umbra request --wait").fails(1, "").stdout.has("Denied: POST");
     assert_eq!(origin.seen().len(), 1);
     let events = alice.json("audit events --action request");
     assert_eq!(column(&events, "action"), ["request.approve", "request.deny"]);
@@ -65,7 +66,9 @@ fn only_the_owner_hears_of_a_held_request_and_an_approval_lets_that_one_request_
     let filed = next();
     assert_eq!(filed["state"], "open");
     alice.run(&format!("request deny {}", filed["id"])).fails(2, "only a sandbox's owner");
+    assert_eq!(bob.json(&format!("request approve {}", filed["id"]))["state"], "proposed");
     bob.ok(&format!("request deny {}", filed["id"]));
+    assert_eq!(alice.json("proposal list"), json!([]));
     denied.finish(b"").fails(1, "").stdout.has("Denied: GET https://docs.test/");
     assert_eq!(bob.json("request list"), json!([]));
     let mut allowed = ask();

@@ -126,7 +126,7 @@ fn a_lone_gateway_that_has_lost_its_key_gets_a_secret_back_when_its_setter_next_
     });
     let set = || bob.feed("secret set bobs --host other.example.test", "bob's own value");
     set().fails(2, "`umbra secret reseal` names");
-    bob.ok("secret reseal").has("own on a device of eve's");
+    bob.ok("secret reseal").has("own on a device of the member eve");
     set().ok();
 }
 

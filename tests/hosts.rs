@@ -173,7 +173,7 @@ fn one_admin_can_neither_collect_a_members_secret_nor_delete_their_disk() {
     eventually("the host's own gateway has it", || missing() == json!(["own", "posing"]));
     set_secret();
     assert_eq!(missing(), json!(["own", "posing"]));
-    bob.ok("secret reseal").has("own on a device of alice's");
+    bob.ok("secret reseal").has("own on a device of the member alice");
     eventually("the accepted place has it", || missing() == json!(["posing"]));
 
     bob.ok("cvm launch");

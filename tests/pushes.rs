@@ -114,6 +114,8 @@ fn a_receipt_verifies_with_no_home_shows_no_other_traffic_and_fails_if_any_part_
     home.ok("cvm terminate dev --yes");
     let receipt = home.run(&format!("audit receipt {}", &commit[..7])).warns("no hardware proof");
     bob.run(&format!("audit receipt {commit}")).fails(1, "has no push");
+    home.ok(&format!("audit receipt {commit} --ref umbra/alice/fix"));
+    home.run(&format!("audit receipt {commit} --ref umbra/alice/other")).fails(1, "has no push");
     home.run("audit receipt 1234567").fails(1, "has no push");
 
     let stranger = Home::new();

@@ -252,7 +252,7 @@ pub(crate) fn place(team: &Team, gateway: &Cvm) -> Option<String> {
     Some(match team.place_of(gateway)? {
         Place::Host(_) => format!("on the host {}", team.host_of(gateway)?.name),
         Place::Device(member) if gateway.provider.as_str() == "local" => {
-            format!("on a device of {}'s", team.name_of(&member))
+            format!("on a device of the member {}", team.name_of(&member))
         }
         Place::Device(_) | Place::Node(_) => {
             format!("wherever {} has started it", team.name_of(&gateway.owner))

@@ -67,6 +67,7 @@ fn an_agent_pushes_its_branch_and_opens_a_pull_request_and_can_change_nothing_el
     let job = "gh auth status
         gh pr create --title 'Fix the shop' --body 'Fixes #1' --label bug --reviewer carol --assignee alice
         gh pr edit --title 'Fix the whole shop' --add-label bug
+        gh pr ready --undo
         gh pr comment --body 'Ready for review'
         gh pr view; gh pr view 3 --comments; gh pr view 2 --json title,files,commits,reviews,statusCheckRollup
         gh pr list; gh pr list --label bug; gh pr diff; gh pr checks
@@ -190,7 +191,14 @@ fn connect_takes_the_checkouts_remote_and_holds_pushes_that_could_get_the_secret
     home.connect_github("--no-hold-pushes --push 'agent/*'").fails(0, "DEPLOY_KEY");
     home.in_shop("git push origin HEAD:agent/fix && ! git push origin HEAD:umbra/alice/second")
         .ok();
-    home.connect_github("--repo acme/other --read-only").fails(0, "acme/shop: pushes to agent/*");
+    home.connect_github("--repo acme/other --read-only").fails(0, "acme/shop: pushes to agent/*.");
+    // A new token keeps those limits, and replaces the old one only if GitHub accepts it.
+    home.feed("github connect --ca ca.pem", "mistyped").fails(1, "the earlier token stays");
+    github.grant_workflow_scope();
+    home.connect_github("--repo acme/other")
+        .fails(0, "acme/other: read only")
+        .stderr
+        .has("agent/*, each held");
     home.in_shop(
         "git fetch -q https://github.com/acme/other.git && gh issue view 1 --repo acme/other",
     )

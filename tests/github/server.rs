@@ -22,6 +22,7 @@ struct State {
     repositories: tempfile::TempDir,
     graphql: Mutex<Option<Running>>,
     workflow: Mutex<String>,
+    extra_scopes: Mutex<String>,
     mutations: Mutex<Vec<String>>,
     rest_writes: Mutex<Vec<String>>,
 }
@@ -40,12 +41,19 @@ const SETUP: &str = "git init -q -b main work && git -C work commit -q --allow-e
 
 impl Github {
     pub(super) fn start() -> Self {
-        let (graphql, mutations, rest_writes) = Default::default();
+        let (graphql, extra_scopes, mutations, rest_writes) = Default::default();
         let workflow = Mutex::new(
             "on: [push, pull_request]\npermissions: read-all\njobs: { test: {} }".into(),
         );
         let repositories = tempfile::tempdir().unwrap();
-        let state = Arc::new(State { repositories, graphql, workflow, mutations, rest_writes });
+        let state = Arc::new(State {
+            repositories,
+            graphql,
+            workflow,
+            extra_scopes,
+            mutations,
+            rest_writes,
+        });
         state.sh(SETUP);
         let shared = state.clone();
         Self { origin: Origin::answering(false, move |seen| shared.answer(seen)), state }
@@ -53,6 +61,10 @@ impl Github {
 
     pub(super) fn set_workflow(&self, text: &str) {
         *self.state.workflow.lock().unwrap() = text.into();
+    }
+
+    pub(super) fn grant_workflow_scope(&self) {
+        *self.state.extra_scopes.lock().unwrap() = ", workflow".into();
     }
 
     pub(super) fn changes(&self) -> Changes {
@@ -123,7 +135,10 @@ impl State {
     fn read(&self, resource: &str, accept: &str) -> Response<Body> {
         let path = resource.split('?').next().unwrap();
         let mut response = Response::builder().header("content-type", "application/json");
-        response = response.header("x-oauth-scopes", "repo, read:org");
+        response = response.header(
+            "x-oauth-scopes",
+            format!("repo, read:org{}", self.extra_scopes.lock().unwrap()),
+        );
         let api = "https://api.github.com/repos/acme/shop";
         let job = json!({"id": 6, "run_id": 5, "name": "unit-tests", "status": "completed", "conclusion": "success"});
         let body = match path.strip_prefix("/repos/acme/shop").unwrap_or(path) {

@@ -6,11 +6,12 @@ use std::convert::Infallible;
 
 use futures::future::join_all;
 use tokio::time::sleep;
+use umbra_ledger::act::Reject;
 use umbra_ledger::{Cvm, CvmId, Hash, HeldRequest, Time, Verdict};
 use umbra_mesh::MeshError;
 use umbra_mesh::wire::Inbox;
 
-use super::AccessRequest;
+use super::{AccessRequest, Policies};
 use crate::node::{REDIAL, for_each_running};
 use crate::{Client, Error, Result};
 
@@ -104,7 +105,7 @@ pub async fn answer(client: &Client, held: &Held, is_approved: bool) -> Result<(
 }
 
 /// Signs the denial of an access request, and gives it to every gateway that answers, because the
-/// sandbox may be waiting at any of them.
+/// sandbox may be waiting at any of them. The member's own proposal to allow it is withdrawn.
 pub async fn deny(client: &Client, request: &AccessRequest) -> Result<()> {
     let verdict =
         Verdict::sign(&client.device.key, &client.team().id, &request.cvm, request.id, false);
@@ -112,5 +113,14 @@ pub async fn deny(client: &Client, request: &AccessRequest) -> Result<()> {
         async |gateway: &Cvm| client.link_to(gateway).await?.deny_filed(request.cvm, verdict).await;
     let outcomes = join_all(running_gateways(client).iter().map(send)).await;
     let outcome: Option<Result<(), MeshError>> = outcomes.into_iter().reduce(Result::or);
-    Ok(outcome.ok_or(Error::NoLogSource)??)
+    outcome.ok_or(Error::NoLogSource)??;
+    let rule = request.rule(Policies::current(client).get(request.cvm)).ok();
+    let proposal = rule.and_then(|rule| request.proposal(client, &rule));
+    let me = client.member()?.id;
+    let is_own =
+        |id: &Hash| client.team().proposals.iter().any(|it| it.id == *id && it.author == me);
+    if let Some(proposal) = proposal.filter(is_own) {
+        client.submit(Reject { proposal }).await?;
+    }
+    Ok(())
 }

@@ -40,12 +40,12 @@ pub(crate) fn advice(
         (Reason::InjectionUnfulfilled, Some(_)) => "The command above is for a person, outside the sandbox.".into(),
         (Reason::InjectionUnfulfilled, None) => "A new request will use the new secret.".into(),
         (Reason::InjectionConflict, Some((profile, _))) if !is_required(context, profile) => {
-            outside(format!("umbra cvm detach {} --profile {profile}", context.name))
+            outside(format!("umbra cvm detach {} --profile {profile}", cvm_name(context)))
         }
         (Reason::AmbiguousRequest, _) => "No rule can allow it. Send it in a form that is unambiguous.".into(),
         (Reason::BodyUnscannable, _) => "Send the body in UTF-8, plain or under gzip, deflate, br or zstd.".into(),
         (Reason::NotApproved, _) => {
-            "Ask your user. They answer held requests, outside the sandbox, with `umbra request approve`.".into()
+            "Ask your user first. If you then send it again, it is held again for their answer.".into()
         }
         (Reason::ActionNotAllowed, None) => {
             "No rule can allow it. The token's owner chooses what it may do with `umbra github connect`.".into()
@@ -63,7 +63,7 @@ fn allow_command(context: &CvmContext, request: &Decision) -> String {
     }
     let mut command = match policy.boundary() {
         Some(profile) => format!("umbra profile allow {profile} {host}"),
-        None => format!("umbra cvm allow {} {host}", context.name),
+        None => format!("umbra cvm allow {} {host}", cvm_name(context)),
     };
     if *scheme != Scheme::Tcp {
         command += &format!(" --method {method}");
@@ -80,7 +80,8 @@ fn allow_command(context: &CvmContext, request: &Decision) -> String {
 /// The commands that edit `profile`. Without one, they edit an attached profile that is neither the
 /// whole team's nor a service's, or else make one.
 fn edit_commands(context: &CvmContext, profile: Option<&Name>, comment: &str) -> String {
-    let CvmContext { policy, team, name: cvm, .. } = context;
+    let CvmContext { policy, team, .. } = context;
+    let cvm = cvm_name(context);
     let is_general = |name: &&Name| {
         team.profile(name).is_some()
             && !is_required(context, name)
@@ -95,6 +96,14 @@ fn edit_commands(context: &CvmContext, profile: Option<&Name>, comment: &str) ->
     format!(
         "umbra profile create {new}\n  umbra profile edit {new}{comment}\n  umbra cvm attach {cvm} --profile {new}"
     )
+}
+
+/// In a team, an admin who ran a command with the bare name would change their own CVM of that name.
+fn cvm_name(context: &CvmContext) -> String {
+    match context.team.current_members().nth(1) {
+        Some(_) => format!("{}/{}", context.team.name_of(&context.owner), context.name),
+        None => context.name.to_string(),
+    }
 }
 
 fn is_required(context: &CvmContext, profile: &Name) -> bool {

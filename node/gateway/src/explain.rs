@@ -3,7 +3,7 @@
 use http::{HeaderValue, Response, StatusCode, header};
 use serde_json::json;
 use umbra_ledger::audit::Decision;
-use umbra_rules::Refusal;
+use umbra_rules::{Reason, Refusal};
 
 use crate::advice::advice;
 use crate::body::{Body, full};
@@ -27,9 +27,10 @@ pub(crate) fn response(
     let (kind, mut response) = match failure {
         Failure::Refused(refusal @ Refusal { reason, detail, .. }) => {
             let advice = advice(refusal, logged, context);
-            let text = format!(
-                "Umbra refused {line}: {detail}.\nReason: {reason}\nRetrying will not help. {advice}\n"
-            );
+            let retry =
+                if *reason == Reason::NotApproved { "" } else { "Retrying will not help. " };
+            let text =
+                format!("Umbra refused {line}: {detail}.\nReason: {reason}\n{retry}{advice}\n");
             let translated = request.and_then(|request| translate(request, detail, &text));
             (
                 "http_request_denied",

@@ -14,6 +14,8 @@ use crate::access_request::AccessRequest;
 
 /// How long a request is held.
 pub(crate) const HOLD_TIMEOUT: Duration = Duration::from_secs(300);
+/// How long the outcome of a held request is remembered at least, in milliseconds.
+const ANSWER_KEPT: Time = 3_600_000;
 const MAX_HELD_PER_CVM: usize = 64;
 /// The most bytes of URL and actions that an owner is asked to read.
 const MAX_SHOWN: usize = 16 << 10;
@@ -28,6 +30,8 @@ pub(crate) struct State {
     held: HashMap<Hash, (HeldRequest, Option<Verdict>)>,
     /// Oldest first.
     filed: BTreeMap<CvmId, VecDeque<Filed>>,
+    /// Each CVM's held request that has ended last, and whether it was approved.
+    last_ended: BTreeMap<CvmId, (HeldRequest, bool)>,
 }
 
 struct Filed {
@@ -45,6 +49,18 @@ impl State {
     /// When each CVM last filed an access request.
     pub(crate) fn last_filed(&self) -> impl Iterator<Item = (CvmId, Time)> {
         self.filed.iter().filter_map(|(cvm, filed)| Some((*cvm, filed.back()?.time)))
+    }
+
+    /// The held request of `cvm` that has ended last, unless the CVM has filed an access request since.
+    pub(crate) fn last_held(&self, cvm: CvmId) -> Option<&(HeldRequest, bool)> {
+        let filed = self.filed.get(&cvm).and_then(|filed| Some(filed.back()?.time));
+        self.last_ended.get(&cvm).filter(|(request, _)| filed < Some(request.time))
+    }
+
+    fn note_end(&mut self, request: HeldRequest, is_approved: bool) {
+        // This forgets the CVMs that are long gone.
+        self.last_ended.retain(|_, (old, _)| old.time + ANSWER_KEPT > request.time);
+        self.last_ended.insert(request.cvm, (request, is_approved));
     }
 
     pub(crate) fn newest_filed(&self, cvm: CvmId) -> Option<&Target> {
@@ -89,6 +105,8 @@ impl Inbox {
         self.0.send_if_modified(|state| match state.held.get_mut(&verdict.request) {
             Some((request, answer @ None)) if request.cvm == cvm => {
                 *answer = Some(verdict);
+                let request = request.clone();
+                state.note_end(request, verdict.approved);
                 true
             }
             _ => false,
@@ -136,6 +154,9 @@ impl Held<'_> {
         let mut removed = None;
         self.inbox.0.send_if_modified(|state| {
             removed = state.held.remove(&self.id);
+            if let Some((request, None)) = &removed {
+                state.note_end(request.clone(), false);
+            }
             removed.is_some()
         });
         removed?.1

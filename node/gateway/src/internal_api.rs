@@ -86,7 +86,7 @@ impl InternalApi<'_> {
     }
 
     /// Waits until a person has answered the access request for `target`. Without a target, it waits
-    /// for the sandbox's held requests, and then for its newest access request.
+    /// for the sandbox's held requests, and reports on its newest request of either kind.
     async fn wait(&self, target: Option<Target>) -> Response<Body> {
         let mut team = self.contexts.team.clone();
         let mut inbox = self.inbox.subscribe();
@@ -154,6 +154,9 @@ impl InternalApi<'_> {
             Some(Err(refusal)) => refusal,
             None => {
                 let detail = rule.map_or("it was refused".into(), |it| format!("{it} refused it"));
+                let actions = &traffic.decision.actions;
+                let detail =
+                    if actions.is_empty() { detail } else { format!("{detail} ({actions})") };
                 Refusal { reason, rule: rule.cloned(), detail }
             }
         };
@@ -189,6 +192,12 @@ fn answer(
 ) -> Option<(StatusCode, String)> {
     if target.is_none() && inbox.held().any(|held| held.cvm == context.cvm) {
         return None;
+    }
+    if let Some((held, is_approved)) = inbox.last_held(context.cvm).filter(|_| target.is_none()) {
+        return Some(match is_approved {
+            true => (StatusCode::OK, format!("Allowed: {}\n", held.request)),
+            false => (StatusCode::FORBIDDEN, format!("Denied: {}\n", held.request)),
+        });
     }
     let Some(target) = target.or(inbox.newest_filed(context.cvm)) else {
         return Some((StatusCode::OK, "No request is waiting for an answer.\n".into()));

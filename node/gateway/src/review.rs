@@ -13,6 +13,8 @@ use crate::inspect;
 use crate::request::{Dialect, SandboxRequest};
 use crate::resources::Resources;
 
+const FORM: &str = "application/x-www-form-urlencoded";
+
 /// What is still to be done before a request that has passed its review is forwarded.
 #[derive(Default)]
 pub(crate) struct Conditions<'a> {
@@ -148,7 +150,7 @@ impl<'a> Review<'a> {
         }
         let body = upload.peek_whole(self.resources, head, MAX_BUFFERED_BODY).await?;
         let body = body.map_err(Refusal::from)?;
-        let is_form = has_type(&head.headers, "application/x-www-form-urlencoded");
+        let is_form = has_type(&head.headers, FORM);
         if !is_form || body.contains(&b'&') || body.contains(&b';') {
             inspect::require_json(&head.headers).map_err(Refusal::from)?;
         }
@@ -158,7 +160,10 @@ impl<'a> Review<'a> {
     /// Finds the tools or mutations of a request that is to be held, if no check has done that.
     async fn describe(&self, request: &mut SandboxRequest) -> Result<(), Failure> {
         let SandboxRequest { head, upload, actions, dialect, .. } = request;
-        if !actions.is_empty() || inspect::require_json(&head.headers).is_err() {
+        // curl's default type is that of a form.
+        let may_be_json =
+            inspect::require_json(&head.headers).is_ok() || has_type(&head.headers, FORM);
+        if !actions.is_empty() || !may_be_json {
             return Ok(());
         }
         let Ok(body) = upload.peek_whole(self.resources, head, MAX_MCP_BODY).await? else {

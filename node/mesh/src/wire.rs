@@ -96,7 +96,7 @@ pub enum Request {
         /// The denial.
         verdict: Verdict,
     },
-    /// From a device to a gateway: requests the receipt for this commit. The responses are pages of
+    /// From a device to a gateway: requests the receipt for `COMMIT` or `COMMIT:REF`. The responses are pages of
     /// its text, ending with an empty page. If that is the only one, no such push is in the log.
     Receipt(String),
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use umbra_ledger::act::Attestation;
 use umbra_ledger::{Cvm, CvmId, SigningKey, Team, Time};
+use umbra_rules::RefUpdate;
 use umbra_rules::{Item, Name};
 use umbra_store::{AuditLog, LoggedPush, Replica};
 
@@ -12,19 +13,28 @@ use crate::{ReceiptError, envelope};
 
 /// The receipt for the first push of `commit`, which may be abbreviated, by a CVM that satisfies
 /// `is_wanted`. Returns `None` if the log has no such push. `key` is the gateway's own.
+///
+/// `refspec` is the commit, or `COMMIT:REF` for its push to that ref.
 pub fn issue(
     key: &SigningKey,
     replica: &Replica,
     log: &AuditLog,
-    commit: &str,
+    refspec: &str,
     is_wanted: impl Fn(&CvmId) -> bool,
 ) -> Result<Option<String>, ReceiptError> {
+    let (commit, name) = refspec.split_once(':').unwrap_or((refspec, ""));
+    let is_named = |update: &RefUpdate| {
+        name.is_empty()
+            || update.name == name
+            || update.name.strip_prefix("refs/heads/") == Some(name)
+    };
+    let is_wanted = |cvm: &CvmId, update: &RefUpdate| is_wanted(cvm) && is_named(update);
     if !(7..=64).contains(&commit.len()) || !commit.bytes().all(|byte| byte.is_ascii_hexdigit()) {
         return Err(ReceiptError::NotACommit);
     }
     let statement = match &log.pushes_of(&commit.to_lowercase(), is_wanted)?[..] {
         [] => return Ok(None),
-        [(commit, push)] => describe(key, replica, log, commit, push)?,
+        [(update, push)] => describe(key, replica, log, update, push)?,
         _ => return Err(ReceiptError::Ambiguous),
     };
     let payload = serde_json::to_vec(&statement).map_err(ReceiptError::malformed)?;
@@ -35,7 +45,7 @@ fn describe(
     key: &SigningKey,
     replica: &Replica,
     log: &AuditLog,
-    commit: &str,
+    update: &RefUpdate,
     LoggedPush { cvm, decision, segment }: &LoggedPush,
 ) -> Result<Statement, ReceiptError> {
     let history = log.history(cvm, decision.time)?;
@@ -46,7 +56,6 @@ fn describe(
         let cvm = then.cvms.get(cvm)?;
         let gateway = then.cvm_with(&segment.chain.node)?;
         let issuer = now.cvm_with(&key.public())?;
-        let update = decision.actions.refs.iter().find(|update| update.new == commit)?;
         let predicate = Predicate {
             team: now.id,
             hardware_proof: now.attestation == Attestation::Tdx,

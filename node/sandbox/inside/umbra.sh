@@ -7,9 +7,9 @@ call_api() { curl --silent --show-error --fail-with-body --noproxy '*' --max-tim
 wait_for_answer() {
     for _ in $(seq 2880); do
         status=0
-        answer=$(call_api --retry 5 --data '' "$@" http://umbra.internal/wait) || status=1
+        answer=$(call_api --retry 5 --data '' "$@" http://umbra.internal/wait 2>/dev/null) || status=1
         [ -n "$answer" ] || [ $status = 1 ] || continue
-        printf '%s\n' "$answer"
+        printf '%s\n' "${answer:-The gateway cannot be reached.}"
         exit $status
     done
     echo 'Nobody has answered within a day.'

@@ -15,7 +15,7 @@ use crate::{
 #[derive(Debug, PartialEq, Eq)]
 struct Restriction {
     source: RuleRef,
-    /// The rule, widened to match every spelling of its paths that a server may accept.
+    /// The rule, widened to match every scheme, and every spelling of its paths that a server may accept.
     rule: Rule,
 }
 
@@ -27,6 +27,8 @@ impl RestrictionIndex {
     pub(crate) fn insert(&mut self, profile: &Name, rule: &Rule) {
         let source = RuleRef::new(profile, &rule.id);
         let mut rule = rule.clone();
+        // A server may also answer over plain HTTP or on another port, where another rule may allow it.
+        rule.scheme = None;
         // Forges ignore the letter case of a repository's name, and the `.git` after it.
         let is_for_git = !rule.push_branches.is_empty();
         let Rule { paths, exact_paths, path_prefixes, path_endings, .. } = &mut rule;

@@ -306,3 +306,17 @@ fn restrictions_are_taken_up_to_their_limits_and_only_on_an_allow() {
 fn at_a_test(fields: &str) -> String {
     allow(&format!(r#"host = "a.test", {fields}"#))
 }
+
+#[test]
+fn a_restriction_covers_every_scheme_and_every_port_unless_it_names_ports() {
+    let others = r#"allowed_destinations = [{ host = "*", scheme = "http" }, { host = "*", ports = [8443] }]"#;
+    let asks = |fields: &str, url: &str| {
+        let target = Target::from_url("GET".parse().unwrap(), url).unwrap().0.unwrap();
+        let policy = policy(&[&at_a_test(fields), others]);
+        policy.decide(&target).unwrap().permit(None).unwrap().restrictions().asker(false).is_some()
+    };
+    for url in ["http://a.test/", "https://a.test:8443/"] {
+        assert!(asks("ask = true", url) && !asks("ask = true, ports = [443]", url), "{url}");
+    }
+    assert!(!asks("ask = true", "http://b.test/"));
+}

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use redb::{ReadTransaction, ReadableTable};
 use umbra_ledger::audit::{Decision, Entry, Outcome, Segment};
 use umbra_ledger::{CvmId, Time};
-use umbra_rules::Id;
+use umbra_rules::{Id, RefUpdate};
 
 use super::AuditLog;
 use super::tables::{self, ChainState, Row, Stored, Tag, family, get};
@@ -39,24 +39,29 @@ pub struct History {
 }
 
 impl AuditLog {
-    /// The first push by a CVM that satisfies `is_wanted`, of each commit whose id starts with
+    /// The first update by a CVM that satisfies `is_wanted`, to each commit whose id starts with
     /// `prefix`. A prefix has at least 7 digits. It stops at two commits.
     pub fn pushes_of(
         &self,
         prefix: &str,
-        is_wanted: impl Fn(&CvmId) -> bool,
-    ) -> Result<Vec<(String, LoggedPush)>, StoreError> {
+        is_wanted: impl Fn(&CvmId, &RefUpdate) -> bool,
+    ) -> Result<Vec<(RefUpdate, LoggedPush)>, StoreError> {
         self.flush()?;
         self.read(|transaction| {
-            let mut found: Vec<(String, LoggedPush)> = Vec::new();
+            let mut found: Vec<(RefUpdate, LoggedPush)> = Vec::new();
             for row in rows_with(transaction, Tag::Commit(prefix))? {
-                let Some(push) = push_at(transaction, row)?.filter(|it| is_wanted(&it.cvm)) else {
+                let Some(push) = push_at(transaction, row)? else {
                     continue;
                 };
-                let updates = push.decision.actions.refs.iter().filter(|it| !it.is_deletion());
+                let updates = push
+                    .decision
+                    .actions
+                    .refs
+                    .iter()
+                    .filter(|it| !it.is_deletion() && is_wanted(&push.cvm, it));
                 for update in updates.filter(|update| update.new.starts_with(prefix)) {
-                    if found.iter().all(|(commit, _)| *commit != update.new) {
-                        found.push((update.new.clone(), push.clone()));
+                    if found.iter().all(|(other, _)| other.new != update.new) {
+                        found.push((update.clone(), push.clone()));
                     }
                 }
                 if found.len() > 1 {

@@ -17,7 +17,7 @@ struct Mutation {
     inputs: &'static str,
 }
 
-const MUTATIONS: [Mutation; 9] = [
+const MUTATIONS: [Mutation; 11] = [
     Mutation {
         name: "createPullRequest",
         subject: ("repositoryId", Need::Writable),
@@ -27,6 +27,16 @@ const MUTATIONS: [Mutation; 9] = [
         name: "updatePullRequest",
         subject: ("pullRequestId", Need::OwnPullRequest),
         inputs: "title body baseRefName maintainerCanModify labelIds milestoneId assigneeIds",
+    },
+    Mutation {
+        name: "markPullRequestReadyForReview",
+        subject: ("pullRequestId", Need::OwnPullRequest),
+        inputs: "",
+    },
+    Mutation {
+        name: "convertPullRequestToDraft",
+        subject: ("pullRequestId", Need::OwnPullRequest),
+        inputs: "",
     },
     Mutation {
         name: "addLabelsToLabelable",

@@ -108,7 +108,9 @@ impl fmt::Display for Grant {
         match (branches.is_empty(), self.holds_pushes) {
             (true, _) => f.write_str("read only"),
             (false, false) => write!(f, "pushes to {}", branches.join(" and ")),
-            (false, true) => write!(f, "approved pushes to {}", branches.join(" and ")),
+            (false, true) => {
+                write!(f, "pushes to {}, each held for approval", branches.join(" and "))
+            }
         }
     }
 }

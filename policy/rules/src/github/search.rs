@@ -4,7 +4,7 @@
 //! qualifiers with "or", and has operators and quotes that could switch one off.
 
 const ADVICE: &str = "a search must have one repo:OWNER/REPO outside quotes and brackets, and no \
-    org:, user:, OR or NOT";
+    org: or user:; put the words \"or\" and \"not\" in quotes or brackets";
 
 pub(super) fn repository(query: &str) -> Result<&str, &'static str> {
     let lower_case = query.to_lowercase();
@@ -27,16 +27,22 @@ pub(super) fn repository(query: &str) -> Result<&str, &'static str> {
         let precedes_quote = is_last
             || unquoted.ends_with([' ', '(', ':', ','])
             || (is_first && unquoted.is_empty());
-        let mut words = unquoted.split([' ', '(', ')']);
-        let has_operator = words.any(|word| ["or", "not"].contains(&&*word.to_lowercase()));
-        if !follows_quote || !precedes_quote || has_operator || parts.len() % 2 == 0 {
+        if !follows_quote || !precedes_quote || parts.len() % 2 == 0 {
             return Err(ADVICE);
         }
         for word in unquoted.split(' ') {
             found = found.or(word.strip_prefix("repo:").filter(|_| depth == 0));
-            for bracket in word.matches(['(', ')']) {
-                depth =
-                    if bracket == "(" { depth + 1 } else { depth.checked_sub(1).ok_or(ADVICE)? };
+            for piece in word.split_inclusive(['(', ')']) {
+                // Inside brackets, an operator cannot reach the `repo:` outside them.
+                let text = piece.trim_end_matches(['(', ')']).to_lowercase();
+                depth = match piece.chars().next_back() {
+                    _ if depth == 0 && ["or", "not"].contains(&text.as_str()) => {
+                        return Err(ADVICE);
+                    }
+                    Some('(') => depth + 1,
+                    Some(')') => depth.checked_sub(1).ok_or(ADVICE)?,
+                    _ => depth,
+                };
             }
         }
     }

@@ -156,8 +156,11 @@ fn a_search_is_allowed_only_if_nothing_could_widen_it() {
             json!({"q": query}),
         )
     };
-    for query in ["repo:acme/shop", r#"( "to be or not" ) label:"a b","c" repo:acme/shop type:pr"#]
-    {
+    for query in [
+        "repo:acme/shop",
+        "( does not work or crash ) repo:acme/shop",
+        r#"( "to be or not" ) label:"a b","c" repo:acme/shop type:pr"#,
+    ] {
         assert!(search(query).is_ok(), "{query}");
     }
     for query in [
@@ -168,6 +171,7 @@ fn a_search_is_allowed_only_if_nothing_could_widen_it() {
         "repo:acme/shop org:acme",
         "repo:acme/shop OR secret",
         "NOT repo:acme/shop",
+        "(a)or(b) repo:acme/shop",
         "-( repo:acme/shop )",
         r#"" repo:acme/shop ""#,
         r#"a"b " repo:acme/shop c"d""#,
@@ -241,4 +245,10 @@ fn a_graphql_request_is_read_up_to_its_limits() {
     }
     assert!(!passes(format!("{{ __type(name: {}) {{ name }} }}", "[".repeat(20_000))));
     assert!(!passes(format!("query($v: {}) {{ __typename }}", "[".repeat(20_000))));
+}
+
+#[test]
+fn a_held_requests_mutations_are_found_in_a_batch_and_beside_extensions() {
+    let body = json!([{"query": "mutation { a: deploy }", "extensions": {}}, {"query": "mutation { drop }"}]);
+    assert_eq!(crate::graphql_mutations(body.to_string().as_bytes()), ["deploy", "drop"]);
 }

@@ -167,9 +167,16 @@ impl Document {
     }
 }
 
-/// The names of the mutations in a body, or none if it is not a valid GraphQL request.
+/// The names of the mutations in a body, to show to a person. It also reads a batch, and ignores fields
+/// such as `extensions`. A query that is not valid has none.
 pub fn graphql_mutations(body: &[u8]) -> Vec<String> {
-    Document::parse(body).map(|document| document.mutations()).unwrap_or_default()
+    let body: Value = serde_json::from_slice(body).unwrap_or_default();
+    let requests = body.as_array().map_or(std::slice::from_ref(&body), Vec::as_slice);
+    let parse = |request: &Value| {
+        let variables = request["variables"].as_object().cloned().unwrap_or_default();
+        Document::parse_query(request["query"].as_str()?, &variables).ok()
+    };
+    requests.iter().filter_map(parse).flat_map(|document| document.mutations()).collect()
 }
 
 /// The variables of one operation.

@@ -19,7 +19,7 @@ pub(crate) enum Command {
     Events(events::Events),
     Export(export::Export),
     Receipt(receipt::Receipt),
-    /// Check every chain of the log on every node, and compare the copies
+    /// Check every chain of the log on every node and compare the copies, or check an export or a receipt
     ///
     /// It exits 1 if an entry is altered, missing, reordered or forked, and names the place.
     /// It warns of each node that has ended without handing over its last events.

@@ -20,6 +20,9 @@ use crate::{checkout, exit, input};
 pub(crate) struct Receipt {
     /// The commit that a ref was pushed to: its id, the first 7 or more digits, or a name in this checkout
     commit: String,
+    /// The branch or the full ref, if the commit was pushed to several [default: the first]
+    #[arg(long = "ref", value_name = "REF")]
+    reference: Option<String>,
 }
 
 impl Receipt {
@@ -32,7 +35,8 @@ impl Receipt {
             "give a commit's id, at least 7 digits of it, or a name that this checkout has";
         let commit = commit.ok_or_else(|| exit::with(exit::USAGE, advice))?;
         let client = &context.connect().await?;
-        let (text, verified) = receipt::fetch(client, &commit).await?;
+        let refspec = self.reference.map_or(commit.clone(), |name| format!("{commit}:{name}"));
+        let (text, verified) = receipt::fetch(client, &refspec).await?;
         output::say(text);
         if !verified.statement.predicate.hardware_proof {
             output::warn("this team is emulated, so the receipt has no hardware proof");
@@ -48,6 +52,10 @@ impl Receipt {
 /// Whether `path` is a receipt, and not an export. An export may be too large to read whole.
 pub(super) fn is_at(path: &Path) -> bool {
     use std::io::Read;
+    // Reading the start of a pipe would take it away.
+    if !path.is_file() {
+        return path == "-";
+    }
     let mut start = Vec::new();
     let read = std::fs::File::open(path).and_then(|file| file.take(64).read_to_end(&mut start));
     read.is_ok()

@@ -20,6 +20,8 @@ use crate::commands::policy::request::{COVERS_SUBPATHS, describe_allowance, desc
 use crate::commands::team::{auth, proposal};
 use crate::input::DAY;
 
+/// No item has this id.
+const NOTHING: Hash = Hash([0; 32]);
 const MAX_REQUESTS: usize = 200;
 
 pub(super) struct Inbox {
@@ -66,6 +68,11 @@ impl Inbox {
     }
 
     pub(super) fn set_held(&mut self, held: &[Held]) {
+        // Somebody who hears the bell and presses `a` means the new request, so nothing else stays chosen.
+        let is_on_held = self.held.iter().any(|it| Some(it.id) == self.chosen);
+        if !is_on_held && held.iter().any(|it| !self.held.contains(it)) {
+            self.chosen = self.chosen.map(|_| NOTHING);
+        }
         self.held = held.to_vec();
         self.is_stale = true;
     }

@@ -35,6 +35,8 @@ pub(crate) async fn run(context: &Context) -> Result<()> {
     let [mut terminate, mut hang_up] =
         [signal(SignalKind::terminate())?, signal(SignalKind::hangup())?];
     let board = RefCell::new(Board::new(client));
+    let held = umbra_client::policy::inbox::held(client).await;
+    board.borrow_mut().inbox.set_held(&held);
     let mut terminal = ratatui::try_init()?;
     let notes = output::divert();
     let ended = tokio::select! {

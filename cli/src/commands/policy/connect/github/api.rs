@@ -24,11 +24,17 @@ pub(super) struct Api<'a> {
 pub(super) struct RepositoryFacts {
     pub(super) id: u64,
     pub(super) full_name: String,
+    #[serde(default)]
+    pub(super) default_branch: String,
     /// Whether the token has the OAuth scope `workflow`, without which GitHub refuses a push that
     /// changes a workflow.
     #[serde(skip)]
-    can_change_workflows: bool,
+    pub(super) can_change_workflows: bool,
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("GitHub does not accept the token")]
+pub(super) struct Unauthorized;
 
 #[derive(Deserialize)]
 struct File {
@@ -123,7 +129,7 @@ fn json<T: DeserializeOwned>(response: &Response<Vec<u8>>) -> Result<T> {
         StatusCode::OK => {
             serde_json::from_slice(response.body()).ok().context("its answer is not GitHub's")
         }
-        StatusCode::UNAUTHORIZED => bail!("GitHub does not accept the token"),
+        StatusCode::UNAUTHORIZED => Err(Unauthorized.into()),
         StatusCode::NOT_FOUND => bail!("it does not exist, or the token cannot see it"),
         StatusCode::MOVED_PERMANENTLY => bail!("it has been renamed or moved; give its new name"),
         status => bail!("GitHub answered {status}"),

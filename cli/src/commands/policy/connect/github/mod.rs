@@ -43,7 +43,7 @@ pub(crate) struct Connect {
     /// Use it for every repository that it can reach, with the same limits on what it does there
     #[arg(long, conflicts_with = "repositories")]
     all_repos: bool,
-    /// Allow pushes to these branches, where * is any text [default: umbra/{member}/*]
+    /// Allow pushes to these branches, where * is any text [default: as before, or else umbra/{member}/*]
     #[arg(long = "push", value_name = "PATTERN")]
     branches: Vec<BranchPattern>,
     /// Allow only reading
@@ -93,13 +93,23 @@ impl Github {
             environment.push((UNRESTRICTED, "1".into()));
             unrestricted::service(&team, name, &scope, &named, earlier)?
         } else {
-            let is_kept =
-                |it: &(Repository, Grant)| !command.all_repos && it.0 != Repository::all();
+            let is_kept = |it: &Repository| command.all_repos == (*it == Repository::all());
+            let is_replacing = earlier.is_some();
             let earlier = earlier.and_then(|it| it.github.clone()).into_iter();
-            scope.repositories.extend(earlier.flat_map(|it| it.repositories).filter(is_kept));
+            scope
+                .repositories
+                .extend(earlier.flat_map(|it| it.repositories).filter(|it| is_kept(&it.0)));
             let api = Api::new(client, &scope, &value, command.target.ca()?)?;
+            let is_named = |repository: &Repository| {
+                named.iter().any(|it| it.eq_ignore_ascii_case(repository.as_str()))
+            };
+            for (repository, grant) in scope.repositories.iter_mut().filter(|it| !is_named(it.0)) {
+                check_again(&api, repository, grant).await;
+            }
             for repository in std::mem::take(&mut named) {
-                let (grant, spelling) = command.grant(client, &api, &repository).await?;
+                let earlier = scope.repositories.get(&repository.parse()?);
+                let (grant, spelling) =
+                    command.grant(client, &api, &repository, earlier, is_replacing).await?;
                 scope.repositories.insert(repository.parse()?, grant);
                 named.extend([repository].into_iter().chain(spelling));
             }
@@ -118,6 +128,19 @@ impl Github {
         Service { environment, ..service }
             .connect(context, client, &command.target, cvm, &value, extends)
             .await
+    }
+}
+
+/// The new token also replaces the one for `repository`, and may be able to do more there.
+async fn check_again(api: &Api<'_>, repository: &Repository, grant: &mut Grant) {
+    if !grant.holds_pushes
+        && !grant.push_branches.is_empty()
+        && !api.repository(repository.as_str()).await.is_ok_and(|it| !it.can_change_workflows)
+    {
+        grant.holds_pushes = true;
+        output::warn(format_args!(
+            "the new token may be able to change the workflows of {repository}, so each push there is now held; `--repo {repository} --no-hold-pushes` turns that off"
+        ));
     }
 }
 
@@ -167,19 +190,26 @@ impl Connect {
         Ok(environment)
     }
 
-    /// What the token may do in `repository`, and GitHub's own spelling of its name.
+    /// What the token may do in `repository`, and GitHub's own spelling of its name. Limits that no flag
+    /// changes stay as in the `earlier` grant.
     async fn grant(
         &self,
         client: &Client,
         api: &Api<'_>,
         repository: &str,
+        earlier: Option<&Grant>,
+        is_replacing: bool,
     ) -> Result<(Grant, Option<String>)> {
         let push_branches = match &self.branches[..] {
             _ if self.read_only => BTreeSet::new(),
+            [] if let Some(earlier) = earlier => earlier.push_branches.clone(),
             [] => [DEFAULT_BRANCHES.parse()?].into(),
             given => given.iter().cloned().collect(),
         };
-        let mut grant = Grant { id: None, push_branches, holds_pushes: self.hold_pushes };
+        let is_read_only = push_branches.is_empty();
+        let was_held = earlier.is_some_and(|it| it.holds_pushes) && !self.no_hold_pushes;
+        let mut grant =
+            Grant { id: None, push_branches, holds_pushes: self.hold_pushes || was_held };
         let mut spelling = None;
         let member = client.member()?.name;
         let branches =
@@ -192,17 +222,30 @@ impl Connect {
             grant.id = Some(found.id);
             spelling =
                 Some(found.full_name.clone()).filter(|it| it.eq_ignore_ascii_case(repository));
-            if self.read_only {
+            if grant.push_branches.iter().any(|it| it.matches(&found.default_branch, Some(&member)))
+            {
+                output::warn(format_args!(
+                    "--push lets an agent change {} itself",
+                    found.default_branch
+                ));
+            }
+            if is_read_only {
                 Ok(Vec::new())
             } else {
                 api.ci_risks(repository, &found, &branches).await
             }
         };
-        let risks = examine.await.unwrap_or_else(|why: anyhow::Error| {
-            output::warn(format_args!("cannot read {repository}: {why:#}"));
-            vec!["its workflows could not be read".into()]
-        });
-        if !risks.is_empty() && !self.read_only {
+        let risks = match examine.await {
+            Err(why) if is_replacing && why.is::<api::Unauthorized>() => {
+                return Err(why.context("the earlier token stays"));
+            }
+            Err(why) => {
+                output::warn(format_args!("cannot read {repository}: {why:#}"));
+                vec!["its workflows could not be read".into()]
+            }
+            Ok(risks) => risks,
+        };
+        if !risks.is_empty() && !is_read_only {
             output::warn("a pushed branch runs the repository's CI, outside any gateway:");
             risks
                 .iter()

@@ -9,8 +9,9 @@ use yaml_rust2::{Yaml, YamlLoader};
 
 use crate::output::list;
 
-/// The events that a push or a pull request causes, directly or through another workflow.
-const EVENTS: [&str; 5] = ["push", "create", "pull_request", "pull_request_target", "workflow_run"];
+/// The events that a push, a pull request or a comment causes, directly or through another workflow.
+const EVENTS: [&str; 6] =
+    ["push", "create", "pull_request", "pull_request_target", "issue_comment", "workflow_run"];
 const MAX_DEPTH: usize = 64;
 /// The most values in a workflow once its aliases are expanded.
 const MAX_VALUES: usize = 200_000;
