@@ -4,15 +4,13 @@
 #[allow(dead_code, reason = "the tests' harness, of which a part is needed")]
 #[path = "../tests/harness/mod.rs"]
 mod harness;
+mod repository;
 
-use std::fmt::Write;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use harness::Home;
-use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
+use repository::{FILES, make_repository, median, timed};
 
-const FILES: usize = 20_000;
 const ROUNDS: usize = 7;
 /// Changes ten files, and commits that.
 const EDIT: &str = r#"for n in 0 1 2 3 4 5 6 7 8 9; do date +%N >>src/$n/0/0.rs; done
@@ -43,39 +41,6 @@ fn main() {
     memory(&home);
 }
 
-/// Files of 0.3 to 30 KiB, 6 on average, in 1,000 folders. They are packed, as after a clone.
-fn make_repository(home: &Home) {
-    let random = &mut StdRng::seed_from_u64(1);
-    for number in 0..FILES {
-        let folder = home.file(&format!("shop/src/{}/{}", number % 50, number / 50 % 20));
-        let mut text = String::new();
-        for _ in 0..(10.0 * 100_f64.powf(random.random())) as usize {
-            writeln!(
-                text,
-                "    let value_{} = call({});",
-                random.random::<u8>(),
-                random.random::<u16>()
-            )
-            .unwrap();
-        }
-        std::fs::create_dir_all(&folder).unwrap();
-        std::fs::write(folder.join(format!("{}.rs", number / 1000)), text).unwrap();
-    }
-    home.laptop(
-        "cd shop; git init -q; git config user.name a; git config user.email a@example.test; git add .
-        git -c gc.auto=0 commit -qm first; git gc -q",
-    )
-    .ok();
-}
-
-fn timed(home: &Home, script: &str) -> Duration {
-    // What earlier steps have written, or are still deleting, would otherwise slow this one.
-    home.laptop("while ls home/teams/*/trash/disk/* &>/dev/null; do sleep 0.2; done; sync").ok();
-    let start = Instant::now();
-    home.laptop(script).ok();
-    start.elapsed()
-}
-
 fn speed(home: &Home) {
     let edit = shlex::try_quote(EDIT).unwrap();
     let mut rounds: [Vec<Duration>; 7] = Default::default();
@@ -96,10 +61,7 @@ fn speed(home: &Home) {
         times.push(timed(home, &format!("rsync -a shop/ local-{round}")));
         rounds.iter_mut().zip(times).for_each(|(all, time)| all.push(time));
     }
-    let [rsync_in, rsync_back, cp_in, cp_back, run, empty_run, local] = rounds.map(|mut times| {
-        times.sort();
-        times[ROUNDS / 2]
-    });
+    let [rsync_in, rsync_back, cp_in, cp_back, run, empty_run, local] = rounds.map(median);
     let peer = rsync_in + rsync_back;
     println!(
         "| {FILES} files, in and back with 10 changed | In | Back | Both | Ratio to rsync |\n|---|---|---|---|---|"

@@ -1,23 +1,16 @@
 //! The real Claude Code, Codex, git and gh, against mocks of their services.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 
 use data_encoding::BASE64URL_NOPAD;
-use futures::{SinkExt, StreamExt};
 use http::Response;
 use serde_json::{Value, json};
-use tokio_tungstenite::tungstenite::Message;
 
-use crate::harness::origin::{Body, Origin, Seen, whole};
+use crate::harness::models::{anthropic, body, last_turn, openai, openai_over_websockets};
+use crate::harness::origin::{Origin, whole};
 use crate::harness::servers::{git_server, status};
 use crate::harness::terminal::Terminal;
 use crate::harness::*;
-
-/// The command that the mock models tell the agent to run. Its output shows that sudo needed no
-/// approval.
-const TOOL_CALL: &str =
-    "sudo touch /by-the-agent; env; cat ~/.codex/auth.json; echo ran-as-$(sudo id -un)";
 
 impl Home {
     /// Maps `hosts` to `origin`, and writes its CA to `ca.pem`.
@@ -25,101 +18,6 @@ impl Home {
         self.attach(hosts[0], &hosts.iter().map(|host| origin.listed_as(host)).collect::<String>());
         self.write("ca.pem", &origin.ca);
     }
-}
-
-fn events(events: impl IntoIterator<Item = Value>) -> Response<Body> {
-    let stream = events
-        .into_iter()
-        .map(|event| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap()));
-    Response::builder()
-        .header("content-type", "text/event-stream")
-        .body(whole(stream.collect::<String>()))
-        .unwrap()
-}
-
-fn body(seen: &Seen) -> String {
-    match seen.header("content-encoding") {
-        Some("zstd") => String::from_utf8(zstd::decode_all(seen.body.as_slice()).unwrap()).unwrap(),
-        _ => String::from_utf8_lossy(&seen.body).into_owned(),
-    }
-}
-
-/// A mock of Anthropic's Messages API. It calls a tool, and ends the turn once it has the result.
-fn anthropic(seen: &Seen) -> Response<Body> {
-    if !seen.line.starts_with("POST /v1/messages") {
-        return status(404);
-    }
-    let (block, delta, stop) = match body(seen).contains("ran-as-root") {
-        true => (
-            json!({"type": "text", "text": ""}),
-            json!({"type": "text_delta", "text": "the turn is complete"}),
-            "end_turn",
-        ),
-        false => (
-            json!({"type": "tool_use", "id": "toolu_1", "name": "Bash", "input": {}}),
-            json!({"type": "input_json_delta", "partial_json": json!({"command": TOOL_CALL}).to_string()}),
-            "tool_use",
-        ),
-    };
-    let usage = json!({"input_tokens": 1, "output_tokens": 1});
-    events([
-        json!({"type": "message_start", "message": {"id": format!("msg_{stop}"), "type": "message", "role": "assistant", "model": "claude", "content": [], "usage": usage}}),
-        json!({"type": "content_block_start", "index": 0, "content_block": block}),
-        json!({"type": "content_block_delta", "index": 0, "delta": delta}),
-        json!({"type": "content_block_stop", "index": 0}),
-        json!({"type": "message_delta", "delta": {"stop_reason": stop}, "usage": usage}),
-        json!({"type": "message_stop"}),
-    ])
-}
-
-/// The same for OpenAI's Responses API. It declines WebSockets, so Codex falls back to HTTP.
-fn openai(seen: &Seen) -> Response<Body> {
-    if seen.line == "GET /backend-api/wham/accounts/check" {
-        let account = json!({"id": "account-7", "workspace_backend_origin": "NO_CONSTRAINT", "account_routing_override": "NO_CONSTRAINT"});
-        return Response::new(whole(json!({"accounts": [account]}).to_string()));
-    } else if !seen.line.starts_with("POST ") || !seen.line.ends_with("/responses") {
-        return status(if seen.header("upgrade").is_some() { 426 } else { 404 });
-    }
-    events(openai_turn(&body(seen)))
-}
-
-/// A mock of the Responses API that speaks only WebSocket, and the messages that it has received.
-fn openai_over_websockets() -> (Origin, Arc<Mutex<Vec<String>>>) {
-    let received = Arc::new(Mutex::new(Vec::new()));
-    let shared = received.clone();
-    let origin = Origin::speaking(false, move |io, _| {
-        let received = shared.clone();
-        async move {
-            let Ok(mut socket) = tokio_tungstenite::accept_async(io).await else { return };
-            while let Some(Ok(Message::Text(request))) = socket.next().await {
-                received.lock().unwrap().push(request.to_string());
-                for event in openai_turn(&request) {
-                    let _ = socket.send(Message::text(event.to_string())).await;
-                }
-            }
-        }
-    });
-    (origin, received)
-}
-
-fn openai_turn(request: &str) -> [Value; 3] {
-    let item = match request.contains("ran-as-root") {
-        true => {
-            json!({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "the turn is complete"}]})
-        }
-        false => {
-            json!({"type": "function_call", "call_id": "call_1", "name": "exec_command", "arguments": json!({"cmd": TOOL_CALL}).to_string()})
-        }
-    };
-    [
-        json!({"type": "response.created", "response": {"id": "resp_1"}}),
-        json!({"type": "response.output_item.done", "item": item}),
-        json!({"type": "response.completed", "response": {"id": "resp_1"}}),
-    ]
-}
-
-fn last_turn(origin: &Origin) -> Seen {
-    origin.seen().into_iter().rfind(|seen| body(seen).contains("ran-as-root")).unwrap()
 }
 
 #[test]

@@ -42,6 +42,8 @@ mod runs;
 mod secrets;
 mod sessions;
 mod sign_on;
+mod snapshots;
+mod tasks;
 mod team;
 mod templates;
 mod thresholds;

@@ -46,6 +46,15 @@ fn an_ordinary_user_gets_a_whole_sandbox_that_outlives_its_node_and_can_delete_i
 }
 
 #[test]
+fn an_ordinary_users_sandbox_has_snapshots_and_a_rescue_too() {
+    let home = Home::of_ordinary_user(true);
+    home.ok("up --name alice");
+    crate::snapshots::goes_back_and_forks(&home);
+    crate::snapshots::is_rescued(&home);
+    home.ok("down --purge --yes");
+}
+
+#[test]
 fn a_host_that_cannot_run_a_sandbox_says_why_and_how_to_fix_it() {
     let home = Home::of_ordinary_user(false);
     home.run("up").fails(1, "sudo usermod --add-subuids");

@@ -129,3 +129,35 @@ fn ignored_files_that_are_too_many_to_keep_here_can_be_fetched_from_the_newest_s
     home.ok(&format!("cp {}:work/.venv/a .", names[1]));
     assert_eq!(std::fs::read(home.file("a")).unwrap(), b"a\n");
 }
+
+#[test]
+fn a_timeout_ends_the_command_and_its_work_and_result_still_come_back() {
+    let home = Home::founded().in_checkout();
+    let work = r#"trap "" TERM HUP; echo "$A" >new; curl -s https://refused.test/x; sleep 600"#;
+    let options =
+        "--copy . --copy-back --env 'A=it is $B' --name job --keep --result ../result.json";
+    home.run(&format!("run {options} --timeout 3 -- sh -c '{work}'"))
+        .fails(124, "--timeout ran out");
+    assert_eq!(std::fs::read(home.file("shop/new")).unwrap(), b"it is $B\n");
+    let result = || {
+        serde_json::from_slice::<serde_json::Value>(
+            &std::fs::read(home.file("result.json")).unwrap(),
+        )
+        .unwrap()
+    };
+    let first = result();
+    assert_eq!(
+        serde_json::json!([first["cvm"], first["exit_code"], first["changed"]]),
+        serde_json::json!(["job", 124, ["new"]])
+    );
+    assert!(
+        first["blocked"][0]["host"] == "refused.test" && first["seconds"].as_f64() >= Some(3.0),
+        "{first}"
+    );
+
+    home.run("run --name job -- true").fails(255, "called job already");
+    home.ok("ssh --cvm job -- sh -c '! pgrep -x sleep && test -e work/new'");
+    home.run("run --timeout 1h --result ../result.json -- sh -c 'exit 3'").fails(3, "");
+    assert_eq!(result()["exit_code"], 3);
+    home.run("run --env 1=a -- true").fails(4, "NAME=VALUE");
+}

@@ -30,15 +30,17 @@ pub(crate) struct Globals {
     /// After a change, return only once the nodes that it concerns enforce it
     #[arg(long, global = true)]
     wait: bool,
-    /// How long to wait
-    #[arg(long, global = true, value_name = "SECONDS", default_value = "30", value_parser = input::duration)]
-    timeout: Duration,
+    /// How long --wait waits [default: 30]. It also limits the command of `run`, and `task wait`
+    #[arg(long, global = true, value_name = "SECONDS", value_parser = input::duration)]
+    timeout: Option<Duration>,
 }
 
 pub(crate) struct Context {
     pub(crate) config: Config,
     pub(crate) json: bool,
     pub(crate) yes: bool,
+    /// `--timeout`, if it was given.
+    pub(crate) timeout: Option<Duration>,
 }
 
 impl Context {
@@ -50,8 +52,9 @@ impl Context {
         let cache = folder("UMBRA_CACHE", BaseDirs::cache_dir)?;
         let program = std::env::current_exe().context("cannot find this program's own file")?;
         let token = std::env::var("UMBRA_TOKEN").ok().filter(|token| !token.trim().is_empty());
-        let config = Config { home, cache, program, team, token, offline, wait, timeout };
-        Ok(Self { config, json, yes })
+        let mut config = Config { team, token, offline, wait, ..Config::new(home, cache, program) };
+        config.timeout = timeout.unwrap_or(config.timeout);
+        Ok(Self { config, json, yes, timeout })
     }
 
     /// The team, synced with a node if one answers.

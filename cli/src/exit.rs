@@ -8,6 +8,8 @@ pub(crate) const FAILED: u8 = 1;
 pub(crate) const REFUSED: u8 = 2;
 pub(crate) const TIMED_OUT: u8 = 3;
 pub(crate) const USAGE: u8 = 4;
+/// For a command that `--timeout` has ended, as from `timeout(1)`.
+pub(crate) const COMMAND_TIMED_OUT: u8 = 124;
 /// For a failure of Umbra's own, in a command that otherwise exits with a remote command's code.
 pub(crate) const OWN_FAILURE: u8 = 255;
 
@@ -25,15 +27,16 @@ pub(crate) fn with(code: u8, message: impl Into<String>) -> anyhow::Error {
 
 /// Exits with another program's code. That program has printed its own errors.
 pub(crate) fn like(status: std::process::ExitStatus) -> anyhow::Result<()> {
-    match status.code().map_or(OWN_FAILURE, |code| code as u8) {
-        0 => Ok(()),
-        code => Err(with(code, "")),
-    }
+    like_code(status.code().map_or(OWN_FAILURE, |code| code as u8))
 }
 
-/// Whether the error only passes on another program's code.
-pub(crate) fn is_remote(error: &anyhow::Error) -> bool {
-    error.downcast_ref().is_some_and(|exit: &Exit| exit.message.is_empty())
+pub(crate) fn like_code(code: u8) -> anyhow::Result<()> {
+    if code == 0 { Ok(()) } else { Err(with(code, "")) }
+}
+
+/// The code, if the error only passes on another program's.
+pub(crate) fn remote_code(error: &anyhow::Error) -> Option<u8> {
+    error.downcast_ref::<Exit>().filter(|exit| exit.message.is_empty()).map(|exit| exit.code)
 }
 
 /// Prints the error, and returns its exit code.

@@ -35,7 +35,7 @@ const SPARE_THREAD: Duration = Duration::from_millis(100);
 /// Run AI coding agents with approvals off, in a sandbox whose only way out is an attested gateway.
 #[derive(Debug, Parser)]
 #[command(name = "umbra", version, max_term_width = 100)]
-#[command(after_help = "Start with:\n  umbra up\n  umbra claude connect\n  umbra claude")]
+#[command(after_help = "Start in a git checkout with:\n  umbra claude\n  umbra task pull NAME")]
 struct Cli {
     #[command(flatten)]
     globals: Globals,
@@ -67,7 +67,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            let own_failure = own_failure.filter(|_| !exit::is_remote(&error));
+            let own_failure = own_failure.filter(|_| exit::remote_code(&error).is_none());
             own_failure.unwrap_or(exit::report(error)).into()
         }
     }

@@ -13,13 +13,17 @@ use umbra_client::sandbox::Sandbox;
 use crate::output::sanitize;
 
 const MAX_BODY: usize = 300;
+const NOTIFIER: &str = if cfg!(target_os = "macos") { "osascript" } else { "notify-send" };
+
+pub(crate) fn has_desktop() -> bool {
+    which::which(NOTIFIER).is_ok()
+}
 
 /// Shows a notification, if this machine has a desktop. `body` may come from a sandbox.
 pub(crate) fn desktop(title: &str, body: &str) {
     let title = sanitize(title);
     let body = sanitize(&body.chars().take(MAX_BODY).collect::<String>());
-    let mut command =
-        Command::new(if cfg!(target_os = "macos") { "osascript" } else { "notify-send" });
+    let mut command = Command::new(NOTIFIER);
     if cfg!(target_os = "macos") {
         let script = "on run argv\ndisplay notification (item 2 of argv) with title (item 1 of argv)\nend run";
         command.args(["-e", script, "--", &title, &body]);

@@ -67,7 +67,7 @@ pub(crate) fn has_colour(stream: &impl RawStream) -> bool {
 /// Whether a state is good or bad, which decides its colour. Other states have none.
 pub(crate) fn is_good(state: &str) -> Option<bool> {
     match state {
-        "ok" | "running" | "allowed" => Some(true),
+        "ok" | "running" | "allowed" | "done" => Some(true),
         "failed" | "unreachable" | "refused" | "blocked" => Some(false),
         _ => None,
     }

@@ -9,7 +9,7 @@ use umbra_client::{Event, Progress};
 use umbra_store::Clock;
 
 use crate::advice::explain;
-use crate::output::{age, clock, counted, list, note, warn};
+use crate::output::{age, clock, counted, list, note, sanitize, some_of, warn};
 use crate::summary;
 
 const BUILD_BAR: &str = "{spinner} [{bar:30}] {elapsed:>3} {wide_msg}";
@@ -118,6 +118,22 @@ impl Progress for Printer {
             Event::StillLocked { cvm, error } => {
                 warn(format_args!("{} is locked: {}", cvm.name, explain(error)))
             }
+
+            Event::SettingsWithheld(names) => note(sanitize(&format!(
+                "Of your agent's settings, these stayed here, since they may hold a key: {}.",
+                some_of(names, 20)
+            ))),
+            Event::SettingsUnsent(why) => {
+                warn(format_args!("the agent starts without your own settings: {why}"))
+            }
+            Event::UsingRescue(cvm) => warn(format_args!(
+                "the sandbox of {0} is broken, so its files were read with the image's own tools; `umbra ssh --rescue --cvm {0}` lets you in",
+                cvm.name
+            )),
+            Event::TasksUnknown { cvm, error } => warn(format_args!(
+                "the state of the tasks in {} is the last one known: {error}",
+                cvm.name
+            )),
 
             Event::SecretSealed { team, gateways } => {
                 let places =

@@ -1,6 +1,6 @@
 //! The values that apply when the user names none. Each device has its own for each team.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::path::Path;
 
@@ -29,6 +29,19 @@ pub struct Defaults {
     /// The CVMs to which the user has agreed to connect an editor.
     #[serde(default)]
     pub editor_cvms: BTreeSet<CvmId>,
+    /// What the user has chosen for the tasks of each checkout, by its path.
+    #[serde(default)]
+    checkouts: BTreeMap<String, CheckoutDefaults>,
+}
+
+/// This device's defaults for the tasks of one checkout.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CheckoutDefaults {
+    /// The profiles for package registries that the user has been asked about, and whether they agreed.
+    pub registries: BTreeMap<Name, bool>,
+    /// The snapshot from which a task's sandbox starts.
+    pub snapshot: Option<crate::cvm::snapshot::Source>,
 }
 
 /// What a sandbox may do with this device's clipboard. It can never read it.
@@ -43,6 +56,11 @@ pub enum Clipboard {
 }
 
 impl Defaults {
+    /// The defaults of the checkout at `path`.
+    pub fn checkout(&mut self, path: &Path) -> &mut CheckoutDefaults {
+        self.checkouts.entry(path.to_string_lossy().into_owned()).or_default()
+    }
+
     pub(crate) fn load(team_folder: &Path) -> Result<Self> {
         let path = team_folder.join(FILE);
         let Some(bytes) = files::read(&path)? else { return Ok(Self::default()) };

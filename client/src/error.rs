@@ -187,6 +187,18 @@ pub enum Error {
     NoSsh,
     #[error("{0}")]
     Ssh(String),
+    #[error("{0} is another member's, and only its owner may do that")]
+    NotOwner(String),
+
+    // Tasks.
+    #[error("{0} cannot be a task's name: use up to 50 characters that git allows in a branch")]
+    TaskName(Name),
+    #[error("cannot read {}: it is damaged, or from a newer umbra", .0.display())]
+    TaskRecord(PathBuf),
+    #[error("task {0} is stopped")]
+    TaskStopped(Name),
+    #[error("the CVM of task {0} is gone")]
+    TaskCvmGone(Name),
 
     // Images, attestation and logs.
     #[error("the roll waits: {0}")]
@@ -271,6 +283,7 @@ impl Error {
             | Self::NoTrustedImage
             | Self::UntrustedImage(_)
             | Self::NotAKeyHolder
+            | Self::NotOwner(_)
             | Self::ProbeRefused(_)
             | Self::Fleet(FleetError::Untrusted(_))
             | Self::Store(StoreError::Ledger(LedgerError::Denied(

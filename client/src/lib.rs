@@ -23,13 +23,14 @@ pub mod policy;
 mod progress;
 pub mod sandbox;
 pub mod secret;
+pub mod task;
 pub mod team;
 #[cfg(test)]
 mod tests;
 
 pub use client::{Change, Client, Enforcement, State, lookup};
 pub use config::Config;
-pub use defaults::{Clipboard, Defaults};
+pub use defaults::{CheckoutDefaults, Clipboard, Defaults};
 pub use device::Home;
 pub use error::{Error, ErrorKind, Result};
 pub use progress::{Event, Progress};

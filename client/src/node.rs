@@ -14,7 +14,7 @@ use umbra_mesh::{Link, MeshError};
 
 use crate::client::CONNECT_TIMEOUT;
 use crate::sandbox::{Session, list_sessions};
-use crate::{Client, Error, Result, State};
+use crate::{Client, Error, Result, State, task};
 
 /// How many nodes are dialed at the same time.
 pub(crate) const MAX_CONCURRENT_DIALS: usize = 32;
@@ -63,7 +63,7 @@ pub struct Sample {
 }
 
 /// Samples the nodes of the first 64 running CVMs that `wanted` lists, twice a second, and keeps them
-/// in sync with this device. `on_sample` also gets the error of a node that cannot be sampled.
+/// in sync with this device, and the status of their tasks current. `on_sample` also gets the error of a node that cannot be sampled.
 pub async fn watch_all(
     client: &Client,
     wanted: impl Fn() -> Vec<Cvm>,
@@ -127,6 +127,7 @@ async fn watch(client: &Client, cvm: &Cvm, on_sample: impl Fn(&Sample)) -> Resul
             .is_ok_and(|me| client.team().cvms.get(&cvm.id).is_some_and(|it| it.admits(&me)));
         if count % SAMPLES_PER_LISTING == 0 && sample.health.ready && may_enter {
             sample.sessions = list_sessions(&link).await.unwrap_or_default();
+            let _ = task::refresh_over(client, &link, cvm, false).await;
         }
         sleep(SAMPLE_INTERVAL).await;
     }

@@ -70,6 +70,15 @@ pub enum Event<'a> {
     /// The CVM's disk could not be unlocked.
     StillLocked { cvm: &'a Cvm, error: &'a Error },
 
+    /// These files and settings of an agent were not sent, because they may hold a key.
+    SettingsWithheld(&'a [String]),
+    /// An agent's settings were not sent.
+    SettingsUnsent(&'a dyn Display),
+    /// The sandbox is broken, so its files are read through its rescue container.
+    UsingRescue(&'a Cvm),
+    /// The sandbox could not be asked about its tasks, so their last known states are used.
+    TasksUnknown { cvm: &'a Cvm, error: &'a MeshError },
+
     /// A secret was sealed to these gateways.
     SecretSealed { team: &'a Team, gateways: &'a [&'a Cvm] },
     /// The inline value of this injection was sealed as a secret of its profile.

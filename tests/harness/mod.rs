@@ -2,6 +2,7 @@
 
 mod command;
 pub(crate) mod echo;
+pub(crate) mod models;
 pub(crate) mod network;
 pub(crate) mod origin;
 pub(crate) mod servers;
@@ -44,6 +45,8 @@ pub(crate) struct Home {
     variables: Vec<(String, String)>,
     /// The program and the first arguments by which `umbra` is run.
     umbra: Vec<OsString>,
+    /// The subfolder in which commands run.
+    subfolder: &'static str,
 }
 
 impl Home {
@@ -56,7 +59,7 @@ impl Home {
         let prefix = format!("umbra test, 100% 'real' {}", "x".repeat(100));
         let folder = TempDir::with_prefix_in(prefix, parent).unwrap();
         let umbra = vec![env!("CARGO_BIN_EXE_umbra").into()];
-        Self { folder, variables: Vec::new(), umbra }
+        Self { folder, variables: Vec::new(), umbra, subfolder: "" }
     }
 
     /// A home whose commands run without root.
@@ -117,6 +120,21 @@ impl Home {
         self
     }
 
+    /// Makes the checkout `shop`, with one commit and Alice's git identity, and runs later commands in it.
+    pub(crate) fn in_checkout(mut self) -> Self {
+        self.write(
+            ".gitconfig",
+            "[user]\nname = Alice A\nemail = alice@example.test\n[safe]\ndirectory = *\n",
+        );
+        self.laptop(
+            "git init -q -b main shop; cd shop; mkdir src; echo one >src/a; printf '.env\\nnode_modules\\n' >.gitignore
+            git add .; git commit -qm first; chown -R --reference=.. .",
+        )
+        .ok();
+        self.subfolder = "shop";
+        self
+    }
+
     /// Runs this home's later commands with another build of umbra.
     pub(crate) fn install(&mut self, program: impl Into<OsString>) {
         self.umbra.pop();
@@ -138,7 +156,7 @@ impl Home {
         Client::named(&self.config(), None).unwrap()
     }
 
-    /// The path of a file in the folder in which commands run.
+    /// The path of a file in the user's own folder, in which commands run by default.
     pub(crate) fn file(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -151,7 +169,7 @@ impl Home {
     pub(crate) fn program(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);
         command
-            .current_dir(self.folder.path())
+            .current_dir(self.file(self.subfolder))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
@@ -211,7 +229,10 @@ impl Home {
     #[track_caller]
     pub(crate) fn attach(&self, name: &str, toml: &str) {
         self.write("profile.toml", toml);
-        self.ok(&format!("profile create {name} --policy-file profile.toml"));
+        self.ok(&format!(
+            "profile create {name} --policy-file {}",
+            shlex::try_quote(self.file("profile.toml").to_str().unwrap()).unwrap()
+        ));
         self.ok(&format!("cvm attach dev --profile {name} --wait"));
     }
 

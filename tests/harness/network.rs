@@ -76,6 +76,25 @@ impl Machine {
         home
     }
 
+    /// A home for which `host` is a public server, with a certificate from a public root. `origin` plays
+    /// that server, and must run on this machine, so nothing leaves it.
+    pub(crate) fn home_with_public(&self, host: &str, origin: &Origin) -> Home {
+        self.sh(&format!(
+            "ip address add 11.0.0.1/32 dev lo
+            nft 'table nat {{ chain out {{ type nat hook output priority 0; ip daddr 11.0.0.1 tcp dport 443 dnat to 127.0.0.1:{}; }}; }}'",
+            origin.address.port()
+        ));
+        let mut home = self.home();
+        home.write("hosts", format!("127.0.0.1 localhost\n11.0.0.1 {host}\n"));
+        home.write("roots.pem", &origin.ca);
+        let mount =
+            ["unshare", "--mount", "sh", "-c", r#"mount --bind "$0" /etc/hosts && exec "$@""#];
+        let hosts = home.file("hosts").into();
+        home.umbra.splice(..0, mount.into_iter().map(Into::into).chain([hosts]));
+        let roots = home.file("roots.pem");
+        home.with("SSL_CERT_FILE", roots.display()).with("NO_PROXY", "*")
+    }
+
     /// Runs `work` in this machine's network. The threads and processes that it starts stay there.
     pub(crate) fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let network = std::fs::File::open(self.path()).unwrap();

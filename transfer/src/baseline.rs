@@ -41,6 +41,9 @@ pub(crate) struct SyncedEntry {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct SentRepository {
     pub(crate) is_bare: bool,
+    /// Whether it is neither shallow nor partial.
+    #[serde(default)]
+    pub(crate) is_whole: bool,
     pub(crate) head: Head,
     pub(crate) refs: BTreeMap<BString, Oid>,
     /// The local git configuration that was sent.
@@ -66,6 +69,11 @@ impl Baseline {
     /// Whether `path` was not sent because it contains a key.
     pub(crate) fn has_withheld(&self, path: &BStr) -> bool {
         self.keys.contains(path) && !self.files.contains_key(path)
+    }
+
+    /// Whether an untouched copy of what was sent can serve as [`Earlier::Seed`](crate::Earlier::Seed).
+    pub fn can_seed(&self) -> bool {
+        self.repositories.values().all(|repository| repository.is_whole && !repository.is_bare)
     }
 
     /// The local folder.

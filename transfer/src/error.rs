@@ -21,6 +21,8 @@ pub enum Error {
     Connection(#[source] io::Error),
     #[error("the sandbox sent {0}")]
     InvalidResponse(&'static str),
+    #[error("git cannot read the task's repository any more")]
+    NoRepository,
     #[error("the copy would fill this machine's disk at {}", .0.display())]
     DiskFull(PathBuf),
     #[error("{} was changed during the copy; try again", .0.display())]

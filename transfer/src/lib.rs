@@ -20,6 +20,7 @@ mod sandbox;
 mod send;
 mod state_file;
 mod store;
+mod task;
 #[cfg(test)]
 mod tests;
 mod undo;
@@ -31,8 +32,9 @@ pub use error::Error;
 pub use include::Include;
 pub use receive::{Conflict, HistoryEvent, Received, Refusal};
 pub use sandbox::Sandbox;
-pub use send::Sent;
+pub use send::{Earlier, Sent, may_hold_key};
 pub use store::{Store, UNDO_RETENTION};
+pub use task::{Pulled, PulledBranch, TaskCheckout, Work};
 pub use undo::{Backup, Direction, ReplayOutcome, SparedFile, SparedRef};
 
 /// The result of a copy, or of one of its steps.

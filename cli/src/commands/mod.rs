@@ -6,6 +6,7 @@ mod fleet;
 mod monitor;
 mod policy;
 mod sandbox;
+mod task;
 mod team;
 
 use std::path::PathBuf;
@@ -34,10 +35,13 @@ pub(crate) enum Command {
     Top,
     Run(run::Run),
     Ssh(ssh::Ssh),
-    /// Start Claude Code in a sandbox, with approvals off. Ctrl-\ detaches, and it goes on
+    /// Start Claude Code with approvals off, in a checkout as a task. Ctrl-\ detaches, and it goes on
     Claude(agent::Agent<connect::Claude>),
-    /// Start Codex in a sandbox, with approvals off. Ctrl-\ detaches, and it goes on
+    /// Start Codex with approvals off, in a checkout as a task. Ctrl-\ detaches, and it goes on
     Codex(agent::Agent<connect::Codex>),
+    /// Let a command work on a copy of your checkout, and review and pull its branch
+    #[command(subcommand)]
+    Task(task::Command),
     /// Open Visual Studio Code on a sandbox, through Remote-SSH
     Code(editor::Editor),
     /// Open Cursor on a sandbox, through Remote-SSH
@@ -45,7 +49,7 @@ pub(crate) enum Command {
     /// Let sandboxes work with GitHub
     #[command(subcommand)]
     Github(connect::Github),
-    /// List a sandbox's sessions
+    /// List the sessions in your sandboxes
     Ps(session::Which),
     /// Return to a session. Ctrl-\ detaches again
     Attach(session::Named),
@@ -134,6 +138,7 @@ impl Command {
         match self {
             Self::Claude(agent) => agent.connect.is_none(),
             Self::Codex(agent) => agent.connect.is_none(),
+            Self::Task(command) => command.runs_remote_command(),
             Self::Run(_) | Self::Ssh(_) | Self::Attach(_) | Self::SshProxy(_) => true,
             Self::Code(_) | Self::Cursor(_) => true,
             _ => false,
@@ -152,6 +157,7 @@ impl Command {
             Self::Run(command) => command.run(context).await,
             Self::Claude(command) => command.run(context).await,
             Self::Codex(command) => command.run(context).await,
+            Self::Task(command) => command.run(context).await,
             Self::Code(command) => command.run(context, "code").await,
             Self::Cursor(command) => command.run(context, "cursor").await,
             Self::Github(command) => command.run(context).await,

@@ -5,6 +5,7 @@ use clap::{Arg, Command, CommandFactory};
 use clap_complete::env::Shells;
 use clap_complete::{ArgValueCandidates, CompleteEnv, CompletionCandidate, Shell};
 use umbra_client::Client;
+use umbra_client::task::Task;
 
 use crate::context::{Context, Globals};
 
@@ -39,6 +40,7 @@ type Names = fn(&Client) -> Vec<String>;
 fn names_of(value_name: &str) -> Option<Names> {
     Some(match value_name {
         "CVM" => |it| it.team().live_cvms().map(|cvm| it.cvm_name(cvm)).collect(),
+        "TASK" => |it| Task::all(it).iter().map(|it| it.name.to_string()).collect(),
         "PROFILE" => |it| it.team().profiles.values().map(|it| it.name.to_string()).collect(),
         "MEMBER" => |it| it.team().current_members().map(|it| it.name.to_string()).collect(),
         "PROPOSAL" => |it| it.team().proposals.iter().map(|it| it.id.short()).collect(),

@@ -10,7 +10,7 @@ use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::{Context as _, Result};
 use filter::Filter;
-pub(crate) use persistent::{Attach, SESSIONS_SCRIPT, attach};
+pub(crate) use persistent::{Attach, SESSIONS_SCRIPT, attach, attach_until_detached};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
 use screen::Screen;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -136,6 +136,11 @@ pub(crate) async fn run(client: &Client, mut ssh: Command, shown: Shown) -> Resu
     // If the terminal has gone, ssh finds its pipe closed.
     let (status, ..) = tokio::join!(ssh.wait(), output, errors);
     status.context("cannot run ssh")
+}
+
+/// Whether a person can both type and read.
+pub(crate) fn is_interactive() -> bool {
+    io::stdin().is_terminal() && io::stdout().is_terminal()
 }
 
 /// Whether a command's output or its errors would reach a terminal.

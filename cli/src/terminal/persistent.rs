@@ -29,6 +29,8 @@ pub(crate) enum Attach {
     Numbered(Name, Vec<OsString>),
     /// A session that exists.
     Existing(Name),
+    /// The session that this whole command line starts, by way of the sessions script.
+    StartedBy(Name, Vec<OsString>),
 }
 
 /// What happened on one connection.
@@ -44,17 +46,33 @@ struct Visit {
 }
 
 /// Shows a session until the user detaches or it ends. Then its exit code becomes this command's.
-pub(crate) async fn attach(mut sandbox: Sandbox, mut target: Attach) -> Result<()> {
+pub(crate) async fn attach(sandbox: Sandbox, target: Attach) -> Result<()> {
+    let cvm = sandbox.client().cvm_name(&sandbox.cvm());
+    if let Some(name) = attach_until_detached(sandbox, target).await? {
+        output::note(format_args!(
+            "Detached. It goes on; return with `umbra attach {name} --cvm {cvm}`."
+        ));
+    }
+    Ok(())
+}
+
+/// Like [`attach`], and returns the session's name if the user has detached.
+pub(crate) async fn attach_until_detached(
+    mut sandbox: Sandbox,
+    mut target: Attach,
+) -> Result<Option<Name>> {
     let mut is_first = true;
     loop {
-        let (verb, name, command) = match target {
-            Attach::Named(name, command) => ("named", name, command),
-            Attach::Numbered(name, command) => ("numbered", name, command),
-            Attach::Existing(name) => ("attach", name, Vec::new()),
+        let script = |verb, name: &Name, command| {
+            [[SESSIONS_SCRIPT, verb, name.as_str()].map(OsString::from).to_vec(), command].concat()
         };
-        let script = [SESSIONS_SCRIPT, verb, name.as_str()].map(OsString::from);
+        let (arguments, name) = match target {
+            Attach::Named(name, command) => (script("named", &name, command), name),
+            Attach::Numbered(name, command) => (script("numbered", &name, command), name),
+            Attach::Existing(name) => (script("attach", &name, Vec::new()), name),
+            Attach::StartedBy(name, arguments) => (arguments, name),
+        };
         let mut visit = Visit::default();
-        let arguments = [script.to_vec(), command].concat();
         let status = notify::ring_during(&sandbox, visit.run(&sandbox, &arguments)).await?;
         let name = match visit.name {
             None if visit.was_greeted && is_first => {
@@ -72,15 +90,11 @@ pub(crate) async fn attach(mut sandbox: Sandbox, mut target: Attach) -> Result<(
             named => named.unwrap_or(name),
         };
         if visit.detached {
-            let cvm = sandbox.client().cvm_name(&sandbox.cvm());
-            output::note(format_args!(
-                "Detached. It goes on; return with `umbra attach {name} --cvm {cvm}`."
-            ));
-            return Ok(());
+            return Ok(Some(name));
         } else if visit.ended
             || status.code().is_some_and(|code| code != i32::from(exit::OWN_FAILURE))
         {
-            return exit::like(status);
+            return exit::like(status).map(|()| None);
         }
         output::note(format_args!(
             "\nThe connection is lost, and session {name} goes on. Reconnecting; Ctrl-C gives up."

@@ -6,7 +6,7 @@ use umbra_ledger::act::CvmRole;
 use umbra_ledger::{Cvm, CvmId, Host, Member, Team, TeamProfile};
 use umbra_rules::Name;
 
-use crate::{Client, Error, Result, cvm};
+use crate::{Client, Error, Result, cvm, task};
 
 /// The profile called `name`.
 pub fn profile<'a>(team: &'a Team, name: &Name) -> Result<&'a TeamProfile> {
@@ -88,7 +88,8 @@ impl Client {
         Ok(own.map(|cvm| cvm.id).collect())
     }
 
-    /// The member's dev CVMs, without the temporary ones of `umbra run`.
+    /// The member's dev CVMs, without those of `umbra run` and of tasks. A CVM that only looks like one
+    /// of those, by its name or its time to live, counts if the member has no other.
     pub fn own_cvms(&self) -> Result<Vec<Cvm>> {
         let me = self.member()?.id;
         let is_own = |cvm: &&Cvm| {
@@ -96,8 +97,13 @@ impl Client {
                 && cvm.owner == me
                 && (cvm.expires.is_none() || !cvm.name.as_str().starts_with("run-"))
                 && !cvm.has_expired(self.now())
+                && !task::owns(self, cvm)
         };
-        Ok(self.team().live_cvms().filter(is_own).cloned().collect())
+        let (unlikely, likely): (Vec<_>, Vec<_>) =
+            (self.team().live_cvms().filter(is_own).cloned()).partition(|cvm| {
+                cvm.expires.is_some() || cvm.name.as_str().starts_with(task::PREFIX)
+            });
+        Ok(if likely.is_empty() { unlikely } else { likely })
     }
 
     /// The dev CVM called `name`. Without a name, it is the member's default or only one.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use umbra_images::CvmImage;
 use umbra_ledger::act::{Attestation, CvmRole, Launch, Size};
 use umbra_ledger::{
-    CvmId, DiskKey, Measurements, Member, ProfileId, PublicKey, Team, Ticket, Time,
+    Cvm, CvmId, DiskKey, Measurements, Member, ProfileId, PublicKey, Team, Ticket, Time,
 };
 use umbra_rules::{Name, Policy};
 use umbra_store::files;
@@ -155,7 +155,7 @@ impl Spec {
 
 /// Picks a trusted image. It prefers, in this order: one that suits the location, one that a gateway
 /// runs, and the newest. Where a process or a guest would do, an emulated team gets a process.
-fn default_image(team: &Team, location: &Location) -> Result<Name> {
+pub(crate) fn default_image(team: &Team, location: &Location) -> Result<Name> {
     let suits = |id: &Name| match location {
         Location::Qemu | Location::Gcp => CvmImage::is_id(id),
         Location::Dstack => matches!(team.trusted(id), Some(Measurements::Dstack { .. })),
@@ -189,6 +189,17 @@ pub fn free_name(client: &Client, role: CvmRole) -> Result<Name> {
         name = format!("{role}-{number}").parse()?;
     }
     Ok(name)
+}
+
+/// The names of the profiles that are attached to `cvm`, and that its owner may attach to another.
+pub fn profiles_of(team: &Team, cvm: &Cvm) -> Vec<Name> {
+    let attached = cvm.profiles.iter().filter(|(_, is_attached)| **is_attached);
+    let profiles = attached.filter_map(|(id, _)| team.profiles.get(id));
+    let owner = team.members.get(&cvm.owner);
+    profiles
+        .filter(|it| owner.is_some_and(|owner| it.is_open_to(owner)))
+        .map(|it| it.name.clone())
+        .collect()
 }
 
 /// The ids of the profiles called `names`, if `owner` may attach them beside those in `attached`.

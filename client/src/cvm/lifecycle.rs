@@ -11,7 +11,7 @@ use super::boot::check_bootable;
 use super::hosted::Hosted;
 use super::launch::{check_quota, prepare_local_sandbox};
 use super::location::find_provider;
-use super::{Location, boot, provider, retained};
+use super::{Location, boot, is_up, local, provider, retained};
 use crate::{Change, Client, Error, Event, Result, State};
 
 /// Starts a CVM that is stopped, has crashed, is locked, or was terminated by an admin within the last
@@ -32,6 +32,33 @@ pub async fn start(client: &Client, cvm: &Cvm, addresses: &[Multiaddr]) -> Resul
         client.report(Event::NoMachineToStart(cvm));
     }
     Ok(change)
+}
+
+/// Starts `cvm` and this machine's gateway, unless the CVM is running. It succeeds if the node answers,
+/// even if the sandbox is too broken to start.
+pub async fn ensure_running(client: &Client, cvm: &Cvm) -> Result<()> {
+    if is_up(client, cvm) {
+        return Ok(());
+    }
+    local::up(client, &[CvmRole::Gateway]).await?;
+    match start(client, cvm, &[]).await {
+        Err(error) if client.dial(cvm).await.is_err() => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// Does `work` with `cvm` running. A CVM that was stopped is stopped again afterwards.
+pub async fn while_running<T, E: From<Error>>(
+    client: &Client,
+    cvm: &Cvm,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, E> {
+    ensure_running(client, cvm).await?;
+    let outcome = work.await;
+    if cvm.power == Power::Stopped {
+        power_off(client, cvm, Power::Stopped).await?;
+    }
+    outcome
 }
 
 async fn check_restorable(client: &Client, cvm: &Cvm) -> Result<()> {

@@ -13,7 +13,7 @@ use super::boot::check_bootable;
 use super::lifecycle::sign_power;
 use super::{Location, Spec, boot, launch, retained};
 use crate::team::Identity;
-use crate::{Client, Config, Error, Result, image, sandbox, team};
+use crate::{Client, Config, Error, Result, image, sandbox, task, team};
 
 /// This file in a team's folder marks the team as founded by [`open_or_found`].
 const FOUNDED_BY_UP: &str = "founded-by-up";
@@ -65,7 +65,10 @@ pub async fn up(client: &Client, roles: &[CvmRole]) -> Result<Vec<Name>> {
             running.push(name.clone());
         }
         for cvm in cvms().filter(|cvm| cvm.owner == me && cvm.retained.is_none()) {
-            if cvm.power == Power::Stopped && (is_default(cvm) || !is_embedded) {
+            if cvm.power == Power::Stopped
+                && (is_default(cvm) || !is_embedded)
+                && !task::owns(client, cvm)
+            {
                 check_bootable(client, cvm)?;
                 client.send(sign_power(client, cvm, Power::Running)?).await?;
             }

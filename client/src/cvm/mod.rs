@@ -11,11 +11,15 @@ pub mod local;
 mod location;
 pub mod machines;
 pub mod retained;
+pub mod snapshot;
 mod status;
 
 pub(crate) use boot::{back_off, boot};
-pub use launch::{Launched, Spec, attachable, free_name, launch};
-pub use lifecycle::{check_update, discard, start, stop, terminate, update};
+pub(crate) use launch::default_image;
+pub use launch::{Launched, Spec, attachable, free_name, launch, profiles_of};
+pub use lifecycle::{
+    check_update, discard, ensure_running, start, stop, terminate, update, while_running,
+};
 pub use location::Location;
 pub(crate) use location::provider;
-pub use status::{Restorable, Status, addresses, is_local, local_pid, restorable, status};
+pub use status::{Restorable, Status, addresses, is_local, is_up, local_pid, restorable, status};

@@ -167,6 +167,15 @@ impl Claim {
         stop(self.sandbox.client(), &self.sandbox.cvm()).await
     }
 
+    /// After a copy back, leaves the CVM running until its time to live is over.
+    pub async fn release(self) -> Result<()> {
+        let client = self.sandbox.client();
+        let cvm = &self.sandbox.cvm();
+        retain(client, cvm, Retained::IgnoredFiles, cvm.expires.unwrap_or(0))?;
+        files::remove(&lock_path(client, cvm))?;
+        client.send(None).await.map(drop)
+    }
+
     /// After a copy back, deletes the CVM, or only stops it if some files were left there.
     pub async fn finish(self, received: &Received) -> Result<()> {
         let client = self.sandbox.client();

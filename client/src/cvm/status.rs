@@ -53,6 +53,11 @@ pub fn addresses(client: &Client, cvm: &Cvm) -> Vec<Multiaddr> {
     client.device.addresses(cvm)
 }
 
+/// Whether `cvm` is running, as far as this device can tell without the network.
+pub fn is_up(client: &Client, cvm: &Cvm) -> bool {
+    cvm.should_be_reachable(client.now()) && !client.device.is_local_and_down(cvm)
+}
+
 /// Whether `cvm` is a process of this home's.
 pub fn is_local(client: &Client, cvm: &Cvm) -> bool {
     client.device.local_home(cvm).is_some()

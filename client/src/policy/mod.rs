@@ -52,3 +52,9 @@ pub fn allowance(client: &Client, cvm: CvmId, rule: Rule, duration: Duration) ->
     }
     Ok(AllowCvm { cvm: cvm.id, rule: Box::new(rule), until: client.time_in(duration) })
 }
+
+/// Attaches profiles, and returns once the gateways and the CVM enforce them.
+pub async fn attach_now(client: &Client, attach: umbra_ledger::act::Attach) -> Result<()> {
+    let change = client.submit(attach).await?;
+    client.enforce(change.record).await.map(drop)
+}

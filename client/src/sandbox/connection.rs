@@ -15,7 +15,7 @@ const READY: &str = "umbra-connection-is-ready";
 /// The most that the sandbox's shell may print as it starts.
 const MAX_NOISE: u64 = 1 << 20;
 /// How much of ssh's error output is kept.
-const MAX_ERROR: u64 = 4000;
+pub(super) const MAX_ERROR: u64 = 4000;
 
 pub(super) struct Connection {
     route: Route,
@@ -56,13 +56,16 @@ impl Connection {
         let _ = self.master.kill();
         let mut errors = Vec::new();
         let _ = self.master.stderr.take().map(|it| it.take(MAX_ERROR).read_to_end(&mut errors));
-        Err(Error::Ssh(
-            match String::from_utf8_lossy(&errors).trim().trim_start_matches("error: ") {
-                "" => format!("the shell in {} ends before it runs a command", self.name),
-                message => message.into(),
-            },
-        ))
+        Err(failure(&errors, &self.name))
     }
+}
+
+/// The error for an ssh that has ended with this error output.
+pub(super) fn failure(errors: &[u8], cvm: &impl std::fmt::Display) -> Error {
+    Error::Ssh(match String::from_utf8_lossy(errors).trim().trim_start_matches("error: ") {
+        "" => format!("the shell in {cvm} ends before it runs a command"),
+        message => message.into(),
+    })
 }
 
 impl Sandbox for Connection {

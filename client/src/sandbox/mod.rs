@@ -3,24 +3,25 @@
 //! Everything goes through OpenSSH. Its proxy command is `umbra ssh-proxy`, which calls
 //! [`Sandbox::proxy`] to carry the SSH connection over an attested stream to the sandbox's node.
 
+mod agent_settings;
 mod connection;
+mod copy;
+mod personal;
 mod sessions;
 mod ssh;
 
 use std::ffi::{OsStr, OsString};
-use std::path::PathBuf;
-use std::process::Command;
-use std::time::{Duration, UNIX_EPOCH};
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
-use connection::Connection;
+pub use agent_settings::AGENTS;
 pub(crate) use sessions::list_sessions;
 pub use sessions::{Session, running_sessions};
 pub use ssh::{SSH_OPTIONS, from_home, proxy_command};
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::time::{Instant, sleep, timeout};
 use umbra_ledger::Cvm;
 use umbra_mesh::{Link, MeshError, Stream};
-use umbra_transfer::{Baseline, Include, Received, Sent, Transfer};
 
 use crate::cvm::back_off;
 use crate::{Client, Config, Error, Event, Result};
@@ -38,12 +39,22 @@ pub struct Sandbox {
     cvm: Cvm,
     /// The folder in which commands start. The default is the sandbox's home.
     pub workspace: Option<OsString>,
+    /// Variables for its commands, each as `NAME=VALUE`.
+    pub environment: Vec<OsString>,
+    /// Whether commands run in the rescue container, which has the sandbox's files at `/sandbox`.
+    pub is_rescue: bool,
 }
 
 impl Sandbox {
     /// The sandbox of `cvm`. Nothing is checked until it is used.
     pub fn new(client: &Client, cvm: Cvm) -> Self {
-        Self { client: client.clone(), cvm, workspace: None }
+        Self {
+            client: client.clone(),
+            cvm,
+            workspace: None,
+            environment: Vec::new(),
+            is_rescue: false,
+        }
     }
 
     /// The sandbox of the dev CVM called `name`, or of the member's default one. It must be running.
@@ -75,11 +86,7 @@ impl Sandbox {
 
     /// An `ssh` command with these options that runs `arguments` exactly, or a login shell if there are none.
     pub fn ssh(&self, options: &[&str], arguments: &[impl AsRef<OsStr>]) -> Result<Command> {
-        Ok(ssh::Route::to(&self.client, &self.cvm)?.ssh(
-            options,
-            self.workspace.as_deref(),
-            arguments,
-        ))
+        Ok(ssh::Route::to(self)?.ssh(options, self.workspace.as_deref(), arguments))
     }
 
     /// An `ssh` command that runs `arguments` without a terminal. When the connection ends, the
@@ -88,6 +95,42 @@ impl Sandbox {
         let wrapper = r#"exec setpriv --pdeathsig HUP catatonit -g -- bash -c "$@" bash"#;
         let wrapper = wrapper.split(' ').map(OsStr::new).filter(|_| !arguments.is_empty());
         self.ssh(&["-T"], &Vec::from_iter(wrapper.chain(arguments.iter().map(AsRef::as_ref))))
+    }
+
+    /// Runs a command whose output is of no interest. The error has the start of what it printed.
+    pub(crate) async fn run(&self, arguments: &[impl AsRef<OsStr>]) -> Result<()> {
+        let mut ssh = tokio::process::Command::from(self.ssh(&["-Tn"], arguments)?);
+        ssh.stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
+        let run = async {
+            let mut child = ssh.spawn()?;
+            let mut errors = Vec::new();
+            if let Some(stderr) = child.stderr.take() {
+                stderr.take(connection::MAX_ERROR).read_to_end(&mut errors).await?;
+            }
+            Ok((child.wait().await?, errors))
+        };
+        match run.await.map_err(|error| Error::Io("run ssh", error))? {
+            (status, _) if status.success() => Ok(()),
+            (_, errors) => Err(connection::failure(&errors, &self.cvm.name)),
+        }
+    }
+
+    /// Checks that the sandbox still runs commands, with sudo and a network. The error says what fails.
+    pub async fn check_usable(&self) -> Result<()> {
+        let checks = "sudo -n true || { echo sudo does not work >&2; exit 1; }
+            ip route get 198.18.0.2 >/dev/null 2>&1 && getent hosts umbra.internal >/dev/null || { echo it has no network >&2; exit 1; }
+            git --version >/dev/null && git config --list >/dev/null
+            echo umbra-is-usable >&2; exit 3";
+        // A `.bashrc` with `exit` in it looks like a success, so the checks end with a failure.
+        match timeout(TIMEOUT, self.run(&["bash", "-ec", checks])).await {
+            Ok(Err(Error::Ssh(said))) if said.ends_with("umbra-is-usable") => Ok(()),
+            Ok(Err(error)) => Err(error),
+            Ok(Ok(())) => Err(connection::failure(b"", &self.cvm.name)),
+            Err(_) => Err(Error::Ssh(format!(
+                "the shell in {} does not start within 15 s",
+                self.cvm.name
+            ))),
+        }
     }
 
     /// The sandbox's persistent sessions.
@@ -165,7 +208,11 @@ impl Sandbox {
                 connected => connected,
             };
             let link = connected?.link;
-            link.open_ssh().await.map(|stream| (link, stream))
+            // A node of version 1 refuses this, and its sessions work all the same.
+            let _ = link.personalize(personal::variables()).await;
+            let stream =
+                if self.is_rescue { link.open_rescue().await } else { link.open_ssh().await };
+            stream.map(|stream| (link, stream))
         };
         enter.await.map_err(|error| Error::Enter(self.cvm().name, error))
     }
@@ -183,63 +230,5 @@ impl Sandbox {
         unlocked
             .inspect_err(|error| self.client.report(Event::StillLocked { cvm, error }))
             .unwrap_or(false)
-    }
-
-    /// Copies a file or a folder into the sandbox. For a folder, returns what was sent and left out.
-    pub async fn send(&self, from: PathBuf, to: PathBuf, include: Include) -> Result<Option<Sent>> {
-        let scanner = self.client.team().compose(&self.cvm(), self.client.now()).file_scanner();
-        self.transfer(include, move |transfer| transfer.send(&from, &to, &scanner)).await
-    }
-
-    /// Copies a file or a folder out of the sandbox.
-    pub async fn receive(&self, from: PathBuf, to: PathBuf, include: Include) -> Result<Received> {
-        self.transfer(include, move |transfer| transfer.receive(&from, &to)).await
-    }
-
-    /// Brings back what has changed in the sandbox since `baseline` was sent.
-    pub async fn copy_back(&self, baseline: Baseline, include: Include) -> Result<Received> {
-        self.transfer(include, move |transfer| transfer.copy_back(baseline)).await
-    }
-
-    /// Runs a copy on a thread of its own, so that the caller can still react to signals.
-    async fn transfer<T: Send + 'static>(
-        &self,
-        include: Include,
-        copy: impl FnOnce(&Transfer<'_>) -> umbra_transfer::Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let Self { client, cvm, .. } = self.clone();
-        let work = move || {
-            let store = client.config().transfers();
-            let connection = Connection::open(ssh::Route::to(&client, &cvm)?, &cvm)?;
-            let progress = &Reporter(&client);
-            let now = UNIX_EPOCH + Duration::from_millis(client.now());
-            Ok(copy(&Transfer {
-                sandbox: &connection,
-                store: &store,
-                include: &include,
-                progress,
-                now,
-            })?)
-        };
-        tokio::task::spawn_blocking(work).await.map_err(|error| Error::Io("copy", error.into()))?
-    }
-}
-
-/// Passes a transfer's progress on to the client's sink.
-struct Reporter<'a>(&'a Client);
-
-impl umbra_transfer::Progress for Reporter<'_> {
-    fn expect(&self, bytes: u64) {
-        self.0.report(Event::TransferGrew(bytes));
-    }
-
-    fn advance(&self, bytes: u64) {
-        self.0.report(Event::Transferred(bytes));
-    }
-}
-
-impl Drop for Reporter<'_> {
-    fn drop(&mut self) {
-        self.0.report(Event::Finished);
     }
 }

@@ -24,7 +24,11 @@ pub struct Session {
 pub(crate) async fn list_sessions(link: &Link) -> Result<Vec<Session>, MeshError> {
     let listing = link.sessions().await?;
     let sessions = listing.split('\0').tuples().map(|(name, state, started, command)| {
-        let command = command.trim_end().trim_start_matches("/run/umbra/agent.sh ");
+        let command = command.trim_end().trim_start_matches("/run/umbra/task.sh run-piped ");
+        let command = command
+            .trim_start_matches("/run/umbra/task.sh run ")
+            .trim_start_matches("/run/umbra/agent.sh ");
+        let command = command.trim_start_matches(r#"catatonit -g -- bash -c "$@" bash "#);
         Session {
             name: name.into(),
             state: state.into(),

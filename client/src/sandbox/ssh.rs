@@ -5,8 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::process::Command;
 
-use umbra_ledger::Cvm;
-
+use super::Sandbox;
 use crate::{Client, Error, Result};
 
 /// The options with which ssh reaches a sandbox. The node's quote already authenticates the server, so
@@ -34,14 +33,25 @@ pub(super) struct Route {
     /// The `ProxyCommand` option, which makes ssh use an attested stream.
     proxy: OsString,
     host: String,
+    /// Shell commands that come before every other.
+    prelude: Vec<u8>,
 }
 
 impl Route {
-    pub(super) fn to(client: &Client, cvm: &Cvm) -> Result<Self> {
+    pub(super) fn to(sandbox: &Sandbox) -> Result<Self> {
+        let Sandbox { client, cvm, is_rescue, environment, .. } = sandbox;
         let program = which::which("ssh").map_err(|_| Error::NoSsh)?;
-        let id = cvm.id.to_string();
-        let proxy = [b"ProxyCommand=", &proxy_command(client)[..], b" ", id.as_bytes()].concat();
-        Ok(Self { program, proxy: OsString::from_vec(proxy), host: format!("{}.umbra", cvm.name) })
+        let target = format!("{} {}", if *is_rescue { " --rescue" } else { "" }, cvm.id);
+        let proxy = [b"ProxyCommand=", &proxy_command(client)[..], target.as_bytes()].concat();
+        let mut prelude = Vec::new();
+        if *is_rescue {
+            prelude.extend(b"cd /sandbox/home/dev 2>/dev/null || cd /sandbox; ");
+        }
+        for assignment in environment {
+            prelude.extend([b"export ", &quoted([assignment])[..], b"; "].concat());
+        }
+        let host = format!("{}.umbra", cvm.name);
+        Ok(Self { program, proxy: OsString::from_vec(proxy), host, prelude })
     }
 
     /// ssh with these options. It runs `arguments` exactly in `folder`, or a login shell if there are none.
@@ -55,14 +65,22 @@ impl Route {
         // ssh runs the proxy command with $SHELL. -q hides its warnings, which are only about host keys.
         command.env("SHELL", "/bin/sh").args(["-F", "/dev/null", "-q"]).args(options);
         command.args(SSH_OPTIONS.iter().flat_map(|option| ["-o", option]));
-        command.arg("-o").arg(&self.proxy).arg(&self.host).args(line(folder, arguments));
+        command.arg("-o").arg(&self.proxy).arg(&self.host).args(line(
+            &self.prelude,
+            folder,
+            arguments,
+        ));
         command
     }
 }
 
 /// The command line for the sandbox's shell, or `None` for a plain login.
-fn line(folder: Option<&OsStr>, arguments: &[impl AsRef<OsStr>]) -> Option<OsString> {
-    let mut line = Vec::new();
+fn line(
+    prelude: &[u8],
+    folder: Option<&OsStr>,
+    arguments: &[impl AsRef<OsStr>],
+) -> Option<OsString> {
+    let mut line = prelude.to_vec();
     if let Some(folder) = folder {
         line.extend([b"cd -- ", &quoted([from_home(folder)])[..], b" || exit 255; "].concat());
     }

@@ -3,6 +3,7 @@
 //! The table below generates the requester's `Link::request_*` methods and the node's [`Call`]
 //! enum, so the two sides cannot disagree about a type.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -14,12 +15,13 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use umbra_ledger::audit::{Chain, Segment};
 use umbra_ledger::{CvmId, EscrowKey, Evidence, Hash, RawRecord, Summary, Verdict};
-use umbra_rules::Endpoint;
+use umbra_rules::{Endpoint, Name};
 use umbra_store::{ChainCursor, Listing, Page, Query};
 
 use crate::link::with_timeout;
 use crate::wire::{
-    self, Declined, Health, Inbox, Metric, Request, Search, SearchResult, SyncMessage,
+    self, Declined, Health, Inbox, Metric, Offer, Request, Search, SearchResult, Snapshot,
+    SnapshotAction, SyncMessage,
 };
 use crate::{Link, MeshError, Stream};
 
@@ -93,6 +95,12 @@ requests! {
     request_answer: AnswerHeld { cvm: CvmId, verdict: Verdict } -> ();
     request_denial: DenyFiled { cvm: CvmId, verdict: Verdict } -> ();
     request_receipt: Receipt(commit: String) -> String;
+    request_personalize: Personalize(variables: BTreeMap<String, String>) -> ();
+    request_rescue: Rescue -> ();
+    request_tasks: Tasks { with_counts: bool } -> String;
+    request_snapshots: Snapshots(action: SnapshotAction) -> Vec<Snapshot>;
+    request_export: ExportSnapshot(name: Option<Name>) -> Offer;
+    request_import: ImportSnapshot(offer: Offer) -> bool;
 }
 
 /// A request's stream, on which this side can send only `Out` and receive only `In`.
@@ -108,6 +116,11 @@ type Requester<Response, Upload = Infallible> = TypedStream<Upload, Response>;
 impl<Out, In> TypedStream<Out, In> {
     fn new(stream: Stream) -> Self {
         Self { stream, types: PhantomData }
+    }
+
+    /// The raw stream, for bytes that come between two frames.
+    pub fn stream(&mut self) -> &mut Stream {
+        &mut self.stream
     }
 
     /// The raw stream, for a request that continues in another protocol, such as SSH.
@@ -127,6 +140,11 @@ impl<Out, In: DeserializeOwned> TypedStream<Out, In> {
     /// Waits up to 30 s for the next frame.
     pub async fn receive(&mut self) -> Result<In, MeshError> {
         with_timeout(wire::read_response(&mut self.stream)).await
+    }
+
+    /// Waits for the result of work that may take any time. The wait ends if the connection is lost.
+    pub(crate) async fn receive_eventually(&mut self) -> Result<In, MeshError> {
+        wire::read_response(&mut self.stream).await
     }
 
     async fn upgrade(mut self) -> Result<(In, Stream), MeshError> {
@@ -224,6 +242,21 @@ impl Link {
     /// Opens an SSH connection to the node's sandbox.
     pub async fn open_ssh(&self) -> Result<Stream, MeshError> {
         Ok(self.request_session().await?.upgrade().await?.1)
+    }
+
+    /// Opens an SSH connection to the rescue container of the node's sandbox.
+    pub async fn open_rescue(&self) -> Result<Stream, MeshError> {
+        Ok(self.request_rescue().await?.upgrade().await?.1)
+    }
+
+    /// Sets the variables of this device's later sessions.
+    pub async fn personalize(&self, variables: BTreeMap<String, String>) -> Result<(), MeshError> {
+        self.request_personalize(variables).await?.receive().await
+    }
+
+    /// The list of tasks. The sandbox wrote it, so it is not trusted.
+    pub async fn tasks(&self, with_counts: bool) -> Result<String, MeshError> {
+        self.request_tasks(with_counts).await?.receive().await
     }
 
     /// Opens a stream to a gateway for one connection of a sandbox, without waiting for a response.

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use umbra_attest::{Document, Stamp};
 use umbra_ledger::audit::Chain;
 use umbra_ledger::{CvmId, Hash, HeldRequest, PublicKey, RawRecord, Summary, Time, Verdict, cbor};
-use umbra_rules::Endpoint;
+use umbra_rules::{Endpoint, Name};
 use umbra_store::{ChainCursor, Query};
 
 use crate::MeshError;
@@ -99,6 +99,60 @@ pub enum Request {
     /// From a device to a gateway: requests the receipt for `COMMIT` or `COMMIT:REF`. The responses are pages of
     /// its text, ending with an empty page. If that is the only one, no such push is in the log.
     Receipt(String),
+    /// From a device: its time zone, locale and git identity, as variables for its later sessions.
+    Personalize(BTreeMap<String, String>),
+    /// Like `Session`, but to the sandbox's rescue container.
+    Rescue,
+    /// Requests the sandbox's own list of its tasks.
+    Tasks {
+        /// Whether to count each task's commits and changed files, which takes longer.
+        with_counts: bool,
+    },
+    /// From the owner: acts on the sandbox's snapshots. The response lists them afterwards.
+    Snapshots(SnapshotAction),
+    /// From the owner: offers this snapshot, or else a new one. The node sends it to whoever takes
+    /// the offer, or on this stream if the device first sends a byte.
+    ExportSnapshot(Option<Name>),
+    /// From the owner: replaces the sandbox's files with an offered snapshot. The first response says
+    /// whether the node could take the offer itself. If not, the device sends the snapshot on this
+    /// stream. The second response comes when the sandbox runs again.
+    ImportSnapshot(Offer),
+}
+
+/// What to do with a sandbox's snapshots.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SnapshotAction {
+    /// Nothing but listing them.
+    List,
+    /// Takes one.
+    Take(Name),
+    /// Takes one of the current files, and restarts the sandbox with the files of this one.
+    Restore(Name),
+    /// Deletes one.
+    Delete(Name),
+}
+
+/// A snapshot of a sandbox's files.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    /// Its name.
+    pub name: Name,
+    /// When it was taken.
+    pub time: Time,
+    /// The size of its files.
+    pub bytes: u64,
+    /// How many of those bytes no earlier snapshot had.
+    pub copied: u64,
+}
+
+/// How a node on the same machine can fetch a snapshot, so that it need not pass through the device.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Offer {
+    /// Names a Unix socket. Every user of the machine can list those.
+    pub socket: Hash,
+    /// The secret to send on that socket.
+    pub token: Hash,
 }
 
 /// What waits for one member at one gateway.

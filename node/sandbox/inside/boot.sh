@@ -50,4 +50,8 @@ RULES
 
 if command -v dockerd >/dev/null && command -v systemd-socket-activate >/dev/null; then
     /run/umbra/docker.sh listen
+    # Containers with a restart policy come back when the daemon starts, which any request causes.
+    if grep -qsE '"RestartPolicy":\{"Name":"(always|unless-stopped|on-failure)"' /var/lib/docker/containers/*/hostconfig.json; then
+        setsid docker version </dev/null >/dev/null 2>&1 &
+    fi
 fi

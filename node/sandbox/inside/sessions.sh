@@ -44,15 +44,38 @@ attach() {
     join "$session" -a "$session/socket" -z -r winch
 }
 
-start() {
-    local session=$all/$1 rows columns
+prepare() {
+    local session=$all/$1
     shift
-    read -r rows columns < <(stty size)
     printf '%s\0' "$@" >"$session/command"
     # Store the mark of the guest who starts the session. See guests.rs.
     ulimit -Hx >"$session/mark"
     : >"$session/record"
+}
+
+start() {
+    local session=$all/$1 rows columns
+    read -r rows columns < <(stty size)
+    prepare "$@"
     join "$session" -c "$session/socket" -z -r winch "$0" record "$session" "$rows" "$columns"
+}
+
+# Copies standard input, and appends it to $UMBRA_SESSION_LOG if that is set. A long log is rotated.
+log() {
+    [ -n "${UMBRA_SESSION_LOG:-}" ] || exec cat
+    exec 3>&1
+    # shellcheck disable=SC2016 # The filter's shell expands these.
+    tee -p /dev/fd/3 | split --bytes 1M --suffix-length 20 --filter '
+        [ "$(stat -c %s "$UMBRA_SESSION_LOG")" -lt 67108864 ] || mv "$UMBRA_SESSION_LOG" "$UMBRA_SESSION_LOG.old"
+        cat >>"$UMBRA_SESSION_LOG"'
+}
+
+# Prints the id and start time of each command that an ssh connection runs outside a persistent session.
+plain_sessions() {
+    ps -eo pid=,ppid=,etimes=,user=,comm=,args= | awk -v now="$EPOCHSECONDS" '
+        $5 ~ /^sshd/ { if ($4 == "dev") servers[$1]; next }
+        !/\/run\/umbra\/(sessions|task)\.sh/ { parent[$1] = $2; age[$1] = $3 }
+        END { for (pid in parent) if (parent[pid] in servers) print pid, now - age[pid] }' | sort -n
 }
 
 case $1 in
@@ -75,13 +98,20 @@ numbered)
     echo "there are a thousand sessions called $2 already" >&2
     exit 255
     ;;
+detached)
+    session=$all/$2
+    is_running "$session" || rm -rf "$session"
+    mkdir "$session"
+    prepare "${@:2}"
+    TERM=${TERM:-xterm-256color} exec dtach -n "$session/socket" -z -r winch "$0" record "$session" 40 120
+    ;;
 attach) attach "$2" ;;
 record)
     session=$2 status=0
     stty rows $(($3 ? $3 : 24)) cols $(($4 ? $4 : 80))
     mkfifo "$session/output"
     # The record is on a tmpfs, so it is trimmed as it grows. `read` skips the header from `script`.
-    { read -r && split --bytes $((4 * recent)) --suffix-length 20 --filter "exec $0 keep $session"; } <"$session/output" &>/dev/null &
+    { read -r && log | split --bytes $((4 * recent)) --suffix-length 20 --filter "exec $0 keep $session"; } <"$session/output" &>/dev/null &
     script --quiet --return --flush --log-out "$session/output" --command "exec $0 run $session" || status=$?
     wait $! || true
     echo "$status" >"$session/status"
@@ -94,6 +124,7 @@ run)
     tty >"$2/tty"
     echo $$ >"$2/leader"
     mapfile -d '' command <"$2/command"
+    unset UMBRA_SESSION_LOG
     UMBRA_SESSION=${2##*/} exec "${command[@]}"
     ;;
 forget-guests)
@@ -115,12 +146,19 @@ list)
         fi
         printf '%s\0' "${session##*/}" "$state" "$(stat -c %Y "$session/command")" "$(tr '\0' ' ' <"$session/command" | head -c 1000)"
     done
+    plain_sessions | while read -r pid started; do
+        printf '%s\0' "ssh-$pid" attached "$started" "$(ps -o args= -p "$pid" | head -c 1000)"
+    done
     ;;
 kill)
     session=$all/$2
-    [ -e "$session/command" ] || exit 3
-    for signal in HUP TERM KILL; do
-        leader=$(cat "$session/leader" 2>/dev/null) || break
+    if [ -e "$session/command" ]; then
+        leader=$(cat "$session/leader" 2>/dev/null) || true
+    else
+        leader=$(plain_sessions | awk -v name="$2" '"ssh-" $1 == name { print $1 }')
+        [ -n "$leader" ] || exit 3
+    fi
+    for signal in ${leader:+HUP TERM KILL}; do
         sudo -n pkill "-$signal" --session "$leader" || break
         for _ in {1..20}; do pgrep --session "$leader" >/dev/null && sleep 0.05; done || true
     done

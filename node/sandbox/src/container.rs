@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use std::process::Stdio;
 use std::time::Duration;
 
+use rustix::process::Pid;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
@@ -51,6 +52,14 @@ pub(crate) struct Sockets {
 impl Sandbox {
     /// Starts the sandbox, or takes over the one that an earlier node left running.
     pub async fn start(spec: Spec, ca: &CertificateAuthority) -> Result<Self, SandboxError> {
+        Self::start_with(spec, ca, launch::launch).await
+    }
+
+    pub(crate) async fn start_with(
+        spec: Spec,
+        ca: &CertificateAuthority,
+        launch: impl FnOnce(&Runc, &Spec) -> Result<Pid, SandboxError> + Send + 'static,
+    ) -> Result<Self, SandboxError> {
         let runc = Runc::at(&spec.folder)?;
         // These files say that `boot.sh` has run in the current container, and in any container.
         let booted = spec.folder.join("booted");
@@ -61,10 +70,14 @@ impl Sandbox {
             control::write(&spec.folder, "ca.crt", &certificate)?;
             control::write_fixed(&spec.folder)?;
             let pid = match runc.init_pid().filter(|_| marker.exists()) {
-                Some(pid) => pid,
+                Some(pid) => {
+                    // The earlier node may have ended during a snapshot.
+                    runc.apply("resume", &spec.container_name());
+                    pid
+                }
                 None => {
                     files::remove(&marker)?;
-                    launch::launch(&runc, &spec)?
+                    launch(&runc, &spec)?
                 }
             };
             let init = Process::open(pid).context("watch the sandbox")?;
@@ -97,6 +110,17 @@ impl Sandbox {
         let _ = self.init.kill();
     }
 
+    /// Freezes the sandbox's processes until the result is dropped. A sandbox without cgroups cannot be.
+    pub fn pause(&self) -> Option<impl Drop> {
+        struct Paused<'a>(&'a Sandbox);
+        impl Drop for Paused<'_> {
+            fn drop(&mut self) {
+                self.0.runc.apply("resume", &self.0.spec.container_name());
+            }
+        }
+        self.runc.apply("pause", &self.spec.container_name()).then(|| Paused(self))
+    }
+
     /// Starts watching the sandbox's disk. This may block while the disk is measured.
     pub fn watch_disk(&self) -> Result<DiskWatch, SandboxError> {
         DiskWatch::new(&self.spec, self.init.pid)
@@ -123,9 +147,19 @@ impl Sandbox {
     /// The sandbox's own list of its persistent sessions. Each has four NUL-terminated fields:
     /// name, state, start time and command.
     pub async fn sessions(&self) -> Result<String, SandboxError> {
+        self.listing(&["/run/umbra/sessions.sh", "list"]).await.context("list the sessions")
+    }
+
+    /// The sandbox's own list of its tasks, as `inside/task.sh` describes it.
+    pub async fn tasks(&self, with_counts: bool) -> Result<String, SandboxError> {
+        let detail = if with_counts { "counts" } else { "states" };
+        self.listing(&["/run/umbra/task.sh", "list", detail]).await.context("list the tasks")
+    }
+
+    async fn listing(&self, arguments: &[&str]) -> io::Result<String> {
         let mut command = self.exec();
         let mut listing = Vec::new();
-        command.args(["/run/umbra/sessions.sh", "list"]).stdout(Stdio::piped());
+        command.args(arguments).stdout(Stdio::piped());
         let read = async {
             let mut child = command.spawn()?;
             if let Some(output) = child.stdout.take() {
@@ -137,10 +171,7 @@ impl Sandbox {
                 _ => Err(io::Error::other("the list is larger than 4 MiB")),
             }
         };
-        let outcome = timeout(SCRIPT_TIMEOUT, read)
-            .await
-            .unwrap_or_else(|elapsed| Err(io::Error::other(elapsed)));
-        outcome.context("list the sessions")?;
+        timeout(SCRIPT_TIMEOUT, read).await??;
         Ok(String::from_utf8_lossy(&listing).into_owned())
     }
 
@@ -170,7 +201,8 @@ impl Sandbox {
         // If the folder cannot be created, runc fails and reports the error.
         let _ = Staging::create();
         let mut command = tokio::process::Command::from(self.runc.command());
-        command.args(["exec", &self.spec.container_name()]).kill_on_drop(true);
+        // In a sandbox that is paused for a snapshot, the program starts once that is over.
+        command.args(["exec", "--ignore-paused", &self.spec.container_name()]).kill_on_drop(true);
         command
     }
 
@@ -202,7 +234,7 @@ impl Sandbox {
 
 /// Runs `work` on a new thread. Entering a namespace changes a thread permanently, so a pooled
 /// thread cannot be used.
-async fn on_own_thread<T: Send + 'static>(
+pub(crate) async fn on_own_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, SandboxError> + Send + 'static,
 ) -> Result<T, SandboxError> {
     let (done, outcome) = tokio::sync::oneshot::channel();

@@ -9,14 +9,16 @@ use umbra_store::{AtPath, files};
 
 use crate::SandboxError;
 
-const FIXED: [(&str, &str); 8] = [
+const FIXED: [(&str, &str); 10] = [
     ("agent.sh", include_str!("../inside/agent.sh")),
     ("boot.sh", include_str!("../inside/boot.sh")),
     ("docker.sh", include_str!("../inside/docker.sh")),
     ("docker/runc", include_str!("../inside/runc.sh")),
     ("literals.sh", include_str!("../inside/literals.sh")),
     ("sessions.sh", include_str!("../inside/sessions.sh")),
+    ("settings.sh", include_str!("../inside/settings.sh")),
     ("sudoers", include_str!("../inside/sudoers")),
+    ("task.sh", include_str!("../inside/task.sh")),
     ("umbra.sh", include_str!("../inside/umbra.sh")),
 ];
 

@@ -25,9 +25,23 @@ impl IdRange {
     /// An arbitrary range, for testing whether ids can be mapped at all.
     pub(crate) const PROBE: Self = Self { first: SLOTS.start * Self::COUNT };
 
+    /// The range of the sandbox in `folder`.
+    pub(crate) fn of(folder: &Path) -> Result<Self, SandboxError> {
+        if crate::userns::is_rootless() { Ok(Self::SUBORDINATE) } else { Self::claim(folder) }
+    }
+
+    /// The sandbox's own number for one of the machine's ids. An id outside the range is `nobody`.
+    pub(crate) fn inside(self, id: u32) -> u16 {
+        id.checked_sub(self.first).and_then(|id| id.try_into().ok()).unwrap_or(65534)
+    }
+
+    pub(crate) fn outside(self, id: u16) -> u32 {
+        self.first + u32::from(id)
+    }
+
     /// Claims a range that no other sandbox on this machine has. A sandbox keeps its range across
     /// starts, unless its folder was copied or moved here and the range is taken.
-    pub(crate) fn claim(folder: &Path) -> Result<Self, SandboxError> {
+    fn claim(folder: &Path) -> Result<Self, SandboxError> {
         let claims = Path::new(CLAIMS);
         let slot_file = folder.join("ids");
         files::create_folder(claims)?;

@@ -21,20 +21,39 @@ pub(crate) const UNMARKED: &str = "unmarked-guests";
 /// calling thread into a new mount namespace.
 pub(crate) fn launch(runc: &Runc, spec: &Spec) -> Result<Pid, SandboxError> {
     runc::remove(&spec.folder)?;
-    let is_rootless = userns::is_rootless();
-    let ids = if is_rootless { IdRange::SUBORDINATE } else { IdRange::claim(&spec.folder)? };
-    let staging = Staging::create().map_err(SandboxError::Mount)?;
+    let ids = IdRange::of(&spec.folder)?;
     let disk = Disk::prepare(spec)?;
+    run(runc, spec, ids, disk.folder_limit(), |staging| {
+        rootfs::assemble(
+            staging,
+            &spec.image,
+            |at| disk.mount(at),
+            &control::folder(&spec.folder),
+            ids,
+        )
+    })
+}
+
+/// Runs a container on the root that `mount_root` mounts.
+pub(crate) fn run(
+    runc: &Runc,
+    spec: &Spec,
+    ids: IdRange,
+    folder_limit: Option<u64>,
+    mount_root: impl FnOnce(&Staging) -> Result<(), SandboxError>,
+) -> Result<Pid, SandboxError> {
+    let is_rootless = userns::is_rootless();
+    let staging = Staging::create().map_err(SandboxError::Mount)?;
     let delegated = is_rootless.then(Delegated::prepare).flatten();
     let cgroups = match &delegated {
         _ if !is_rootless => CgroupAccess::All,
         Some(delegated) => CgroupAccess::Within(delegated),
         None => CgroupAccess::None,
     };
-    let config = oci::config(spec, ids, &staging, cgroups, disk.folder_limit()).to_string();
+    let config = oci::config(spec, ids, &staging, cgroups, folder_limit).to_string();
     files::write(&spec.folder.join("config.json"), config.as_bytes())?;
     files::write(&spec.folder.join(UNMARKED), b"")?;
-    rootfs::assemble(&staging, &spec.image, &disk, &control::folder(&spec.folder), ids)?;
+    mount_root(&staging)?;
     let container = spec.container_name();
     let pid = runc.run(&container)?;
     if !is_rootless || delegated.is_some() {

@@ -22,11 +22,14 @@ cfg_select! {
         mod ids;
         mod launch;
         mod oci;
+        mod personal;
         mod preflight;
         mod processes;
+        mod rescue;
         mod rootfs;
         mod runc;
         mod session;
+        mod snapshot;
         mod spec;
         mod staging;
         mod sys;
@@ -39,8 +42,10 @@ cfg_select! {
         pub use forwarder::{Egress, forward};
         pub use guests::Guest;
         pub use preflight::{become_root, check_host};
+        pub use rescue::Rescue;
         pub use runc::remove;
         pub use session::{Environment, running_sessions};
+        pub use snapshot::{Snapshot, Snapshots};
         pub use spec::Spec;
         pub use userns::{as_owner_of_files, is_rootless};
     }
@@ -81,6 +86,11 @@ pub enum SandboxError {
     Mount(std::io::Error),
     #[error("a former guest could enter under version 1, which did not mark what guests started")]
     UnmarkedGuest,
+    #[error(
+        "cannot {0}: the sandbox's disk, or the machine's, has no room; delete files or snapshots, or \
+         raise the limit with `umbra cvm update --disk`"
+    )]
+    NoRoom(&'static str),
     #[error("cannot {action}: {cause}")]
     Failed { action: &'static str, cause: String },
     #[error(transparent)]

@@ -12,20 +12,19 @@ use std::path::Path;
 
 use rustix::fs::{CWD, StatVfsMountFlags};
 use rustix::mount::{
-    MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, mount, mount_bind,
-    mount_change, mount_remount, move_mount, open_tree,
+    MountFlags, MoveMountFlags, OpenTreeFlags, mount, mount_bind, mount_remount, move_mount,
+    open_tree,
 };
 
-use crate::disk::Disk;
 use crate::ids::IdRange;
 use crate::staging::Staging;
-use crate::{SandboxError, sys, userns};
+use crate::{SandboxError, snapshot, sys, userns};
 
 /// Mounts the root under `staging`. This moves the calling thread into a new mount namespace.
 pub(crate) fn assemble(
     staging: &Staging,
     image: &Path,
-    disk: &Disk,
+    mount_disk: impl FnOnce(&Path) -> io::Result<()>,
     control: &Path,
     ids: IdRange,
 ) -> Result<(), SandboxError> {
@@ -36,7 +35,6 @@ pub(crate) fn assemble(
     let assemble = || -> io::Result<()> {
         sys::unshare_mounts()?;
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-        mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
         mount("umbra", &staging.0, "tmpfs", MountFlags::empty(), c"mode=755")?;
         [&staging.root(), &staging.control(), &lower, &upper]
             .into_iter()
@@ -46,7 +44,8 @@ pub(crate) fn assemble(
         let tree = open_tree(CWD, image, clone)?;
         id_map.iter().try_for_each(|map| sys::map_ids_read_only(tree.as_fd(), map.as_fd()))?;
         move_mount(&tree, "", CWD, &lower, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
-        disk.mount(&upper)?;
+        mount_disk(&upper)?;
+        snapshot::finish_restore(&upper)?;
         fs::set_permissions(&upper, Permissions::from_mode(0o711))?;
         for part in ["upper", "work", "docker"].map(|part| upper.join(part)) {
             if !part.exists() {

@@ -12,6 +12,9 @@ use crate::SandboxError;
 use crate::cgroup::Cgroups;
 use crate::failure::{Context, check_exit, one_line};
 
+/// The folder, in a sandbox's, that has a folder for each of its rescue containers.
+pub(crate) const RESCUES: &str = "rescue";
+
 /// runc, with its state in a sandbox's folder.
 #[derive(Debug)]
 pub(crate) struct Runc {
@@ -39,7 +42,9 @@ impl Runc {
         let output =
             self.command().args(["state", &container]).stdout(Stdio::piped()).output().ok()?;
         let state: serde_json::Value = serde_json::from_slice(&output.stdout).ok()?;
-        let pid = state["pid"].as_i64().filter(|_| state["status"] == "running")?;
+        let pid = state["pid"]
+            .as_i64()
+            .filter(|_| state["status"] == "running" || state["status"] == "paused")?;
         Pid::from_raw(pid.try_into().ok()?)
     }
 
@@ -60,6 +65,11 @@ impl Runc {
         pid.context("start the sandbox")
     }
 
+    /// Runs a command such as `pause` on the container, and returns whether it succeeded.
+    pub(crate) fn apply(&self, command: &str, container: &str) -> bool {
+        self.command().args([command, container]).status().is_ok_and(|status| status.success())
+    }
+
     pub(crate) fn cgroups(&self, container: &str) -> Cgroups {
         Cgroups::of(&self.folder.join("runc").join(container).join("state.json"))
     }
@@ -76,6 +86,8 @@ impl Runc {
 
 /// Kills every process of the sandbox in `folder`, and removes its cgroups. The disk is kept.
 pub fn remove(folder: &Path) -> Result<(), SandboxError> {
+    let rescues = fs::read_dir(folder.join(RESCUES)).into_iter().flatten().flatten();
+    rescues.map(|entry| entry.path()).try_for_each(|rescue| remove(&rescue))?;
     containers(folder).iter().try_for_each(|container| Runc::at(folder)?.delete(container))
 }
 

@@ -15,7 +15,7 @@ use crate::failure::Context;
 use crate::guests::Guest;
 use crate::processes::{self, Namespace};
 use crate::runc::Runc;
-use crate::{SandboxError, control};
+use crate::{SandboxError, control, personal};
 
 const TRUST_STORE: &str = "/etc/ssl/certs/ca-certificates.crt";
 /// These variables make tools that bundle their own root certificates use the system's instead.
@@ -35,13 +35,20 @@ const START_OF_COMMAND: u64 = 200;
 pub struct Environment(BTreeMap<String, String>);
 
 impl Environment {
-    /// Adds `variables` to the defaults. A value that has a control character is left out.
+    /// Adds the member's `personal` variables to the defaults, and then `variables`. A value that has a
+    /// control character is left out.
     pub fn new<'a>(
+        sandbox: &'a Sandbox,
+        personal: &'a BTreeMap<String, String>,
         variables: impl Iterator<Item = (&'a str, &'a str)>,
     ) -> Result<Self, &'static str> {
         let mut all = BTreeMap::from(TRUST_VARIABLES.map(|name| (name, TRUST_STORE)));
         all.insert("LANG", "C.UTF-8");
-        all.extend(variables.filter(|(_, value)| is_one_line(value)));
+        all.extend(
+            personal::usable(personal, &sandbox.spec.image)
+                .chain(variables)
+                .filter(|(_, value)| is_one_line(value)),
+        );
         let bytes: usize = all.iter().map(|(name, value)| name.len() + value.len()).sum();
         if all.len() > MAX_VARIABLES || bytes > MAX_BYTES {
             return Err(
@@ -65,6 +72,20 @@ impl Sandbox {
         variables.extend(tmux_folder.clone().map(|folder| ("TMUX_TMPDIR".into(), folder)));
         let config =
             guest.map_or("sshd_config".into(), |Guest(mark)| format!("sshd_config-{mark}"));
+        let identity = git_identity(&variables);
+        match guest {
+            None => control::write(&self.spec.folder, "git-identity", &identity)?,
+            // The sandbox's settings have the owner's name, so a guest's come after them.
+            Some(Guest(mark)) => {
+                let name = format!("gitconfig-{mark}");
+                control::write(
+                    &self.spec.folder,
+                    &name,
+                    &format!("[include] path = /etc/gitconfig\n{identity}"),
+                )?;
+                variables.insert("GIT_CONFIG_SYSTEM".into(), format!("/run/umbra/{name}"));
+            }
+        }
         control::write(&self.spec.folder, "gitconfig", &gitconfig(&variables))?;
         control::write(&self.spec.folder, "cargo.toml", &cargo_config(&variables))?;
         control::write(&self.spec.folder, &config, &sshd_config(&variables))?;
@@ -115,19 +136,36 @@ fn sshd_config(variables: &BTreeMap<String, String>) -> String {
 /// Turns the variables that `umbra github connect` sets into git settings. They are included from
 /// `/etc/gitconfig`, so unlike `GIT_*` variables they yield to any setting made in the sandbox.
 fn gitconfig(variables: &BTreeMap<String, String>) -> String {
-    let remote = variables.get("UMBRA_GIT_SSH_REMOTE").map_or("", String::as_str);
-    let host = remote.trim_start_matches("git@").trim_end_matches(':');
-    let over_https = format!(r#"[url "https://{}/"] insteadOf"#, escaped(host));
+    let over_https = |variable: &str| {
+        let remote = variables.get(variable).map_or("", String::as_str);
+        let host = remote.trim_start_matches("git@").trim_end_matches(':');
+        format!(r#"[url "https://{}/"] insteadOf"#, escaped(host))
+    };
     let settings = [
         ("UMBRA_GIT_NAME", "[user] name"),
         ("UMBRA_GIT_EMAIL", "[user] email"),
-        ("UMBRA_GIT_SSH_REMOTE", &over_https),
+        ("UMBRA_GIT_SSH_REMOTE", &over_https("UMBRA_GIT_SSH_REMOTE")),
+        ("UMBRA_GIT_ENTERPRISE_REMOTE", &over_https("UMBRA_GIT_ENTERPRISE_REMOTE")),
     ];
-    let lines = settings.into_iter().filter_map(|(variable, setting)| {
-        Some(format!("{setting} = \"{}\"\n", escaped(variables.get(variable)?)))
-    });
     // Over HTTP/2, git with curl 7.88 can hang at the end of a large push that has had to wait.
-    format!("[http] version = HTTP/1.1\n{}", lines.collect::<String>())
+    let fixed = "[http] version = HTTP/1.1\n[include] path = git-identity\n";
+    format!("{fixed}{}", git_settings(variables, &settings))
+}
+
+/// The name and address that git has on the member's device.
+fn git_identity(variables: &BTreeMap<String, String>) -> String {
+    git_settings(
+        variables,
+        &[("UMBRA_OWN_GIT_NAME", "[user] name"), ("UMBRA_OWN_GIT_EMAIL", "[user] email")],
+    )
+}
+
+/// A line for each of the `settings` whose variable is set.
+fn git_settings(variables: &BTreeMap<String, String>, settings: &[(&str, &str)]) -> String {
+    let line = |(variable, setting): &(&str, &str)| {
+        Some(format!("{setting} = \"{}\"\n", escaped(variables.get(*variable)?)))
+    };
+    settings.iter().filter_map(line).collect()
 }
 
 /// Turns the variable that the `cargo` template sets into cargo's source replacement.
@@ -148,11 +186,12 @@ pub fn running_sessions(folder: &Path) -> Vec<String> {
     Vec::from_iter(BTreeSet::from_iter(inside.filter_map(session_of)))
 }
 
-/// `sessions.sh` starts each session as `dtach -c /run/umbra-sessions/NAME/socket ...`.
+/// `sessions.sh` starts each session as `dtach -c /run/umbra-sessions/NAME/socket ...`, or with `-n`.
 fn session_of(pid: Pid) -> Option<String> {
     let mut command = Vec::new();
     let file = File::open(processes::path(pid).join("cmdline")).ok()?;
     file.take(START_OF_COMMAND).read_to_end(&mut command).ok()?;
-    let rest = command.strip_prefix(b"dtach\0-c\0/run/umbra-sessions/")?;
+    let [b'c' | b'n', rest @ ..] = command.strip_prefix(b"dtach\0-")? else { return None };
+    let rest = rest.strip_prefix(b"\0/run/umbra-sessions/")?;
     Some(String::from_utf8_lossy(rest.split(|byte| *byte == b'/').next()?).into_owned())
 }

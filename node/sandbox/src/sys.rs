@@ -6,13 +6,15 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
-/// Gives the calling thread a mount namespace of its own.
+/// Gives the calling thread a mount namespace of its own, whose mounts the machine does not see.
 pub(crate) fn unshare_mounts() -> io::Result<()> {
     // SAFETY: the call is unsafe only with the flag that unshares the table of descriptors.
-    Ok(unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::FS) }?)
+    unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::FS) }?;
+    Ok(mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
 }
 
 /// Makes `command` start in a user namespace of its own.

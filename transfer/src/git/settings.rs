@@ -5,16 +5,14 @@ use serde::{Deserialize, Serialize};
 
 use super::Repository;
 
-/// These affect how files are checked out, so they are shared from every scope, not only the repository's.
-const LINE_ENDINGS: [&str; 2] = ["core.autocrlf", "core.eol"];
+/// These are shared from every scope, not only the repository's.
+const ALWAYS_SHARED: [&str; 4] = ["core.autocrlf", "core.eol", "user.name", "user.email"];
 /// `*` stands for the name of a remote, a branch or a submodule.
-const SHARED_KEYS: [&str; 21] = [
+const SHARED_KEYS: [&str; 19] = [
     "core.filemode",
     "core.symlinks",
     "core.sparsecheckout",
     "core.sparsecheckoutcone",
-    "user.name",
-    "user.email",
     "pull.rebase",
     "push.default",
     "remote.pushdefault",
@@ -54,7 +52,7 @@ impl Settings {
             let pattern = [section, subsection.map_or(b".", |_| b".*."), name].concat();
             let is_in = |keys: &[&str]| keys.iter().any(|key| key.as_bytes() == pattern);
             let value = match entry.is_local {
-                _ if is_in(&LINE_ENDINGS) => Some(entry.value.clone()),
+                _ if is_in(&ALWAYS_SHARED) => Some(entry.value.clone()),
                 true if is_in(&SHARED_KEYS) => Some(entry.value.clone()),
                 true if is_in(&URL_KEYS) => without_credentials(&entry.value),
                 _ => None,

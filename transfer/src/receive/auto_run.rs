@@ -41,7 +41,7 @@ fn pattern_of(path: &[u8]) -> Option<&'static str> {
 /// Finds the auto-run files among the `written` paths, grouped by pattern so that many of one kind cannot
 /// push another out of a warning. The target of a link among the `existing` paths counts too: if `.envrc`
 /// links to `src/env.sh`, a change to `src/env.sh` is reported.
-pub(super) fn find<'a>(
+pub(crate) fn find<'a>(
     written: &[BString],
     root: &Path,
     existing: impl Iterator<Item = &'a BString>,

@@ -29,7 +29,7 @@ struct Scope {
     uses_new_rules: bool,
 }
 
-pub(super) struct Checkout<'a> {
+pub(crate) struct Checkout<'a> {
     pub(super) root: &'a Path,
     baseline: &'a Baseline,
     scratch: &'a Scratch,
@@ -48,7 +48,7 @@ pub(super) struct Checkout<'a> {
 
 impl<'a> Checkout<'a> {
     /// `private_files` is `FileList::Exposed`. `was_sent` means that `root` was sent to the sandbox.
-    pub(super) fn open(
+    pub(crate) fn open(
         root: &'a Path,
         baseline: &'a Baseline,
         private_files: BTreeSet<BString>,

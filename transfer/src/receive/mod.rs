@@ -1,10 +1,10 @@
 //! Copying from a sandbox. Everything is downloaded and checked before any local file changes.
 
-mod auto_run;
-mod checkout;
+pub(crate) mod auto_run;
+pub(crate) mod checkout;
 mod download;
 mod folder;
-mod history;
+pub(crate) mod history;
 mod leftovers;
 mod links;
 mod listing;

@@ -14,13 +14,13 @@ use crate::paths::{from_path, lstat};
 use crate::sandbox::ProgressReader;
 use crate::{Error, Progress, Result};
 
-pub(super) struct Archive<'a> {
+pub(crate) struct Archive<'a> {
     builder: tar::Builder<&'a mut dyn Write>,
     progress: &'a dyn Progress,
 }
 
 impl<'a> Archive<'a> {
-    pub(super) fn new(to: &'a mut dyn Write, progress: &'a dyn Progress) -> Self {
+    pub(crate) fn new(to: &'a mut dyn Write, progress: &'a dyn Progress) -> Self {
         Self { builder: tar::Builder::new(to), progress }
     }
 
@@ -81,7 +81,7 @@ impl<'a> Archive<'a> {
     }
 
     /// Appends the entry `complete`, by which the sandbox knows that the archive was not truncated.
-    pub(super) fn finish(mut self) -> Result<()> {
+    pub(crate) fn finish(mut self) -> Result<()> {
         self.add_bytes("complete", b"")?;
         self.builder.finish().map_err(Error::Connection)
     }

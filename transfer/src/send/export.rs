@@ -1,7 +1,7 @@
 //! Building the `.git` that is sent to a sandbox. It starts empty, so that it holds only what is chosen
 //! here: history, branches, tags, remotes and the index.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,6 @@ use walkdir::WalkDir;
 
 use super::keys::is_secret;
 use super::selection::Selection;
-use crate::Result;
 use crate::baseline::SentRepository;
 use crate::disk::{Scratch, write};
 use crate::error::IoContext;
@@ -19,6 +18,7 @@ use crate::git::{
     Git, Head, Oid, Repository, Settings, is_oid, lfs_object_path, lines, reachable_lfs_objects,
 };
 use crate::paths::{from_path, join, nul_terminated, relative_to, to_path};
+use crate::{Baseline, Result};
 
 /// The refs that a repository with a working tree shares.
 const SHARED_REFS: [&str; 3] = ["refs/heads/", "refs/tags/", "refs/remotes/"];
@@ -44,37 +44,46 @@ const OTHER_STATE: [&str; 6] = [
 ];
 
 /// A sanitized copy of a repository.
-pub(super) struct Export {
+pub(crate) struct Export {
     pub(super) top: BString,
     /// Where its git folder goes: `top/.git`, or `top` for a bare repository.
     pub(super) git_path: BString,
     /// The local file to send for each path in the git folder. LFS objects are sent from where they are.
     pub(super) files: BTreeMap<PathBuf, PathBuf>,
-    pub(super) sent: SentRepository,
+    pub(crate) sent: SentRepository,
 }
 
+/// `seed` describes the commits that the sandbox has already.
 pub(super) fn export_all(
     selection: &Selection,
+    seed: Option<&Baseline>,
     scanner: &Scanner,
     scratch: &Scratch,
 ) -> Result<Vec<Export>> {
-    selection.repositories.keys().map(|top| export(selection, top, scanner, scratch)).collect()
+    let export_one = |(top, repository): (&BString, &Repository)| {
+        let withheld = selection.withheld.iter().filter_map(|path| relative_to(path, top));
+        let sent = seed.and_then(|seed| seed.repositories.get(top));
+        let have = sent.iter().flat_map(|sent| sent.refs.values().chain(&sent.head.commit));
+        export(repository, top, withheld.collect(), &have.cloned().collect(), scanner, scratch)
+    };
+    selection.repositories.iter().map(export_one).collect()
 }
 
-fn export(
-    selection: &Selection,
+/// The objects that are reachable from `have` are left out.
+pub(crate) fn export(
+    repository: &Repository,
     top: &BString,
+    withheld: Vec<&BStr>,
+    have: &BTreeSet<Oid>,
     scanner: &Scanner,
     scratch: &Scratch,
 ) -> Result<Export> {
-    let repository = &selection.repositories[top];
     let settings = Settings::shareable(repository, |text| is_secret(scanner, text));
-    let withheld = selection.withheld.iter().filter_map(|path| relative_to(path, top));
     let git_dir = scratch.new_folder()?;
     let git = Git::create(&git_dir, &config(repository, &settings))?;
     let head = repository.head()?;
     let refs = write_refs(repository, &head, &git_dir)?;
-    write_index(repository, withheld.collect(), &git_dir)?;
+    write_index(repository, withheld, &git_dir)?;
     let operation_heads = copy_state(repository, &git_dir)?;
 
     // The new repository borrows the original's objects only until it has packed the reachable ones.
@@ -86,7 +95,18 @@ fn export(
     }
     let missing = repository.missing_option();
     let args = ["rev-list", "--objects", "--all", "--indexed-objects", missing, "--stdin"];
-    let objects = git.run_with_input(&args, &lines(operation_heads))?;
+    let have = if have.is_empty() { Vec::new() } else { git.existing(have)? };
+    let excluded = have.iter().map(|oid| format!("^{oid}").into_bytes());
+    // If `HEAD` is not new, git would not look at its tree, and would send every blob of the index.
+    let head_tree = head
+        .commit
+        .iter()
+        .filter(|oid| have.contains(oid))
+        .map(|oid| format!("^{oid}^{{tree}}").into_bytes());
+    let objects = git.run_with_input(
+        &args,
+        &lines(operation_heads.into_iter().chain(excluded).chain(head_tree)),
+    )?;
     if !objects.is_empty() {
         // Reuse existing deltas. Searching for new ones would take longer than sending the bytes.
         let args = ["pack-objects", "-q", "--window=0", "--delta-base-offset", "--compression=1"];
@@ -111,7 +131,8 @@ fn export(
     }
     let git_path =
         if repository.top == repository.git_dir { top.clone() } else { join(top, b".git") };
-    let sent = SentRepository { is_bare: repository.is_bare, head, refs, settings };
+    let is_whole = boundary.is_empty() && !repository.is_partial();
+    let sent = SentRepository { is_bare: repository.is_bare, is_whole, head, refs, settings };
     Ok(Export { top: top.clone(), git_path, files, sent })
 }
 

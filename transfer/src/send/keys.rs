@@ -49,6 +49,11 @@ pub(super) fn file_has_key(scanner: &Scanner, path: &Path) -> Result<bool> {
     Ok(scan.finish().is_err())
 }
 
+/// Whether a line of text has a key, or looks as if it sets a password.
+pub fn may_hold_key(scanner: &Scanner, text: &str) -> bool {
+    is_secret(scanner, text.as_bytes()) || has_password(Path::new(".env"), text.as_bytes())
+}
+
 pub(super) fn is_secret(scanner: &Scanner, text: &[u8]) -> bool {
     let mut scan = scanner.stream();
     scan.gather();

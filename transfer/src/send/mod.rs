@@ -1,6 +1,7 @@
 //! Copying into a sandbox.
 
 mod archive;
+mod earlier;
 mod export;
 mod keys;
 mod selection;
@@ -10,9 +11,13 @@ use std::fs::{self, File};
 use std::io::{BufRead, Write};
 use std::path::Path;
 
-use archive::Archive;
+pub(crate) use archive::Archive;
 use bstr::BString;
+pub use earlier::Earlier;
+use earlier::Seed;
+pub(crate) use export::export;
 use export::{Export, export_all};
+pub use keys::may_hold_key;
 use selection::{Selection, select};
 use umbra_rules::Scanner;
 
@@ -42,23 +47,36 @@ impl Transfer<'_> {
     /// Copies a file or a folder to `to`, or into it if that is a folder. A single file is sent unchecked,
     /// and returns `None`. From a folder, untracked files in which `scanner` finds a key are withheld.
     pub fn send(&self, from: &Path, to: &Path, scanner: &Scanner) -> Result<Option<Sent>> {
-        let is_folder = from.metadata().reading(from)?.is_dir();
-        let to = argument(to);
-        let kind = if is_folder { "folder" } else { "file" };
-        let args = [&to, destination_name(from), kind.as_ref()];
-        let script = Script { source: PUT, args: &args, as_root: false };
-        let scratch = self.store.scratch()?;
-        if !is_folder {
-            return self.send_file(&script, from, &scratch).map(|()| None);
+        if from.metadata().reading(from)?.is_dir() {
+            return self.send_folder(from, to, scanner, Earlier::Unknown).map(Some);
         }
+        let args = [&argument(to), destination_name(from), "file".as_ref()];
+        let script = Script { source: PUT, args: &args, as_root: false };
+        self.send_file(&script, from, &self.store.scratch()?).map(|()| None)
+    }
+
+    /// Like [`send`](Self::send) for a folder, where `to` may hold an `earlier` copy of it.
+    pub fn send_folder(
+        &self,
+        from: &Path,
+        to: &Path,
+        scanner: &Scanner,
+        earlier: Earlier<'_>,
+    ) -> Result<Sent> {
+        let scratch = self.store.scratch()?;
         let root = from.canonicalize().reading(from)?;
-        let write = |to: &mut dyn Write| self.write_folder(to, &root, scanner, &scratch);
+        let selection = select(self, &root, scanner, &scratch)?;
+        let seed = earlier.clear(self.sandbox, to, &root, &selection)?;
+        let args = [&argument(to), destination_name(from), "folder".as_ref()];
+        let script = Script { source: PUT, args: &args, as_root: false };
+        let write =
+            |to: &mut dyn Write| self.write_folder(to, &root, selection, seed, scanner, &scratch);
         let (mut sent, response) = script.run(self.sandbox, write, PutResponse::read)?;
         for (path, synced) in &mut sent.baseline.files {
             synced.remote = response.stats.get(path).copied();
         }
         sent.baseline.remote = response.folder;
-        Ok(Some(Sent { replaced_work: response.replaced_work, ..sent }))
+        Ok(Sent { replaced_work: response.replaced_work, ..sent })
     }
 
     fn send_file(&self, script: &Script<'_>, from: &Path, scratch: &Scratch) -> Result<()> {
@@ -88,15 +106,20 @@ impl Transfer<'_> {
         &self,
         to: &mut dyn Write,
         root: &Path,
+        selection: Selection,
+        mut seed: Seed<'_>,
         scanner: &Scanner,
         scratch: &Scratch,
     ) -> Result<Sent> {
-        let selection = select(self, root, scanner, scratch)?;
         let mut archive = Archive::new(to, self.progress);
-        let mut baseline = Baseline { local: from_path(root), ..Baseline::default() };
+        let mut baseline = Baseline {
+            local: from_path(root),
+            files: std::mem::take(&mut seed.unchanged),
+            ..Baseline::default()
+        };
         let exports = std::thread::scope(|scope| {
             // git packs the history while the files are being sent.
-            let exports = scope.spawn(|| export_all(&selection, scanner, scratch));
+            let exports = scope.spawn(|| export_all(&selection, seed.baseline, scanner, scratch));
             self.add_files(&mut archive, &selection, &mut baseline)?;
             exports.join().expect("exporting does not panic")
         })?;
@@ -116,9 +139,12 @@ impl Transfer<'_> {
         selection: &Selection,
         baseline: &mut Baseline,
     ) -> Result<()> {
-        self.progress.expect(selection.entries.values().map(|entry| entry.size).sum());
+        let new = Vec::from_iter(
+            selection.entries.iter().filter(|(path, _)| !baseline.files.contains_key(*path)),
+        );
+        self.progress.expect(new.iter().map(|(_, entry)| entry.size).sum());
         archive.add("files".as_ref(), baseline.folder())?;
-        for (path, selected) in &selection.entries {
+        for (path, selected) in new {
             let local = under(baseline.folder(), path);
             if let Some(mut synced) = archive.add(to_path(&join(b"files", path)), &local)? {
                 synced.is_shared = !selected.is_included;
@@ -128,7 +154,7 @@ impl Transfer<'_> {
         Ok(())
     }
 
-    fn add_repositories(
+    pub(crate) fn add_repositories(
         &self,
         archive: &mut Archive<'_>,
         exports: Vec<Export>,

@@ -6,6 +6,7 @@ mod hostile;
 mod property;
 mod receive;
 mod send;
+mod task;
 mod undo;
 
 use std::collections::BTreeMap;

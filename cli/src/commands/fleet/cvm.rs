@@ -16,6 +16,7 @@ use umbra_mesh::Multiaddr;
 use umbra_rules::Name;
 
 use super::launch::{LaunchArgs, SizeArgs};
+use super::snapshot;
 use crate::commands::attestation::attest;
 use crate::commands::policy::profile::RuleArgs;
 use crate::commands::policy::{request, reseal};
@@ -68,6 +69,18 @@ pub(crate) enum Command {
         #[command(flatten)]
         size: SizeArgs,
     },
+    /// Keep a copy of all of your sandbox's files, Docker's included. Its sessions go on
+    Snapshot {
+        #[command(flatten)]
+        named: snapshot::Named,
+        /// Delete that snapshot
+        #[arg(long)]
+        delete: bool,
+    },
+    /// List your sandbox's snapshots
+    Snapshots(Named),
+    /// Restart your sandbox with the files of a snapshot. What they replace is kept as another
+    Restore(snapshot::Named),
     Collect(Collect),
     /// End a CVM, and delete its disk: at once if it is yours, and otherwise in 7 days
     Terminate(Named),
@@ -108,6 +121,10 @@ impl Command {
         match self {
             Self::Launch(launch) => launch.run(context).await,
             Self::Collect(collect) => collect.run(context).await,
+            Self::Snapshot { named, delete: false } => snapshot::take(context, named).await,
+            Self::Snapshot { named, delete: true } => snapshot::delete(context, named).await,
+            Self::Snapshots(Named { cvm }) => snapshot::list(context, &cvm).await,
+            Self::Restore(named) => snapshot::restore(context, named).await,
             Self::Verify(Named { cvm }) => attest::verify_cvm(context, &client.await?, &cvm).await,
             Self::List { all } => show(context, &client.await?, all).await,
             Self::Attach(args) => attach(context, &client.await?, args, true).await,
@@ -274,7 +291,7 @@ async fn update(
 }
 
 /// The clause that names the sessions which would end with `cvm`, or an empty string.
-async fn ending_sessions(client: &Client, cvm: &Cvm) -> String {
+pub(super) async fn ending_sessions(client: &Client, cvm: &Cvm) -> String {
     match &running_sessions(client, cvm).await[..] {
         [] => String::new(),
         sessions => format!(", which ends {}", session::describe(sessions)),

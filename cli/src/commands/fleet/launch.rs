@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use umbra_client::Client;
+use umbra_client::cvm::snapshot::{self, Source};
 use umbra_client::cvm::{self, Launched, Location, Spec};
 use umbra_ledger::act::{CvmRole, Size};
 use umbra_rules::Name;
@@ -33,6 +34,9 @@ pub(crate) struct LaunchArgs {
     /// The image that it must run [default: that of the team's gateways, or else the newest]
     #[arg(long, value_name = "ID")]
     image: Option<Name>,
+    /// Start with the files of your dev CVM, or of its snapshot. It also gets that CVM's profiles, place and size
+    #[arg(long, value_name = "CVM[:SNAPSHOT]", conflicts_with = "role")]
+    from: Option<Source>,
     /// Terminate it after this long
     #[arg(long, value_name = "DURATION", value_parser = input::duration)]
     ttl: Option<Duration>,
@@ -97,21 +101,36 @@ impl LaunchArgs {
         let client = &context.connect().await?;
         let role = self.role;
         let name = self.name.map_or_else(|| cvm::free_name(client, role), Ok)?;
+        let team = client.team();
+        let source =
+            self.from.as_ref().map(|from| snapshot::own_cvm(client, &from.cvm)).transpose()?;
+        let beside = source.as_ref().map(|cvm| Location::of(&team, cvm));
+        let beside = beside.filter(|location| self.on.is_none() && *location != Location::Manual);
+        let location = self
+            .provider
+            .or(beside)
+            .map_or_else(|| Location::host_or_default(&team, self.on.as_ref()), Ok)?;
+        ensure!(
+            source.is_none() || location != Location::Manual,
+            "--from needs a CVM that this command can start"
+        );
         let spec = Spec {
             name: name.clone(),
             role,
-            location: self
-                .provider
-                .map_or_else(|| Location::host_or_default(&client.team(), self.on.as_ref()), Ok)?,
+            location,
             image: self.image,
-            size: self.size.over(Size::default()),
-            profiles: match role {
-                CvmRole::Dev => profiles_or_default(client, self.profiles)?,
-                CvmRole::Gateway => self.profiles,
+            size: self.size.over(source.as_ref().map(|cvm| cvm.size).unwrap_or_default()),
+            profiles: match (role, &source) {
+                (_, Some(source)) if self.profiles.is_empty() => cvm::profiles_of(&team, source),
+                (CvmRole::Dev, _) => profiles_or_default(client, self.profiles)?,
+                (CvmRole::Gateway, _) => self.profiles,
             },
             expires: self.ttl.map(|ttl| client.time_in(ttl)),
         };
-        let Launched { change, ticket } = cvm::launch(client, spec).await?;
+        let Launched { change, ticket } = match &self.from {
+            Some(from) => snapshot::launch_from(client, spec, from).await?,
+            None => cvm::launch(client, spec).await?,
+        };
         let what = format!("launch {role} CVM {name}");
         if let Some(ticket) = ticket {
             change::report_ticket(context, client, change, &ticket, what)?;

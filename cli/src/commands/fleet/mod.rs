@@ -8,4 +8,5 @@ pub(super) mod launch;
 #[cfg(all(target_os = "linux", not(portable)))]
 pub(super) mod node;
 pub(super) mod provider;
+mod snapshot;
 pub(super) mod up;

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use serde_json::json;
 use umbra_client::cvm::local;
+use umbra_client::task;
 use umbra_ledger::act::CvmRole;
 use umbra_rules::Name;
 
@@ -26,6 +27,10 @@ impl Up {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let client = &local::open_or_found(&context.config, input::identity(self.name)).await?;
         let running = local::up(client, &[CvmRole::Gateway, CvmRole::Dev]).await?;
+        for name in task::resume_interrupted(client).await? {
+            output::note(format_args!("The agent of task {name} has resumed its conversation."));
+            crate::commands::task::watch_in_background(client);
+        }
         let team = client.team();
         reseal::warnings(client).into_iter().for_each(output::warn);
         let mut value = status::value(client);

@@ -6,6 +6,7 @@ use serde::Serialize;
 use umbra_client::Client;
 use umbra_client::cvm::{self, machines};
 use umbra_client::node::{self, Health};
+use umbra_client::sandbox::Sandbox;
 use umbra_ledger::act::{Attestation, CvmRole};
 use umbra_ledger::{Cvm, Time};
 
@@ -156,12 +157,22 @@ async fn team(client: &Client) -> Vec<Finding> {
 
 async fn node(client: &Client, cvm: &Cvm) -> Finding {
     let name = client.cvm_name(cvm);
+    let way_in = format!(
+        "`umbra ssh --rescue --cvm {name}` reaches its files, and `umbra cvm restore` brings back a snapshot"
+    );
     let (state, detail) = match node::health(client, cvm).await {
         Err(error) if error.is_refusal() => (State::Failed, error.to_string()),
         Err(error) => {
             (State::Failed, format!("{error}; try `umbra cvm start {name}`, or check its host"))
         }
+        Ok(Health { fault: Some(fault), .. }) if cvm.role == CvmRole::Dev => (State::Failed, format!("{fault}; {way_in}")),
         Ok(Health { fault: Some(fault), .. }) => (State::Failed, fault),
+        Ok(Health { ready: true, .. })
+            if cvm.role == CvmRole::Dev
+                && let Err(why) = Sandbox::new(client, cvm.clone()).check_usable().await =>
+        {
+            (State::Failed, format!("its sandbox is broken: {why}; {way_in}"))
+        }
         Ok(Health { stale: true, .. }) => (State::Warning, "it has not heard from an admin's device within the staleness limit, so it forwards nothing".into()),
 Ok(Health { time, .. }) if time.abs_diff(client.now()) > SKEW => {
             let seconds = time.abs_diff(client.now()) / 1000;

@@ -53,7 +53,7 @@ impl Collect {
                 return Err(anyhow::Error::from(error).context("cannot copy back"));
             }
         };
-        finish(&sandbox, claim, &received).await?;
+        finish(&sandbox, claim, &received, false).await?;
         if context.json {
             output::json(&serde_json::Value::from_iter(copy_report::json_of_received(&received)));
         }
@@ -73,8 +73,14 @@ pub(super) async fn keep(sandbox: &Sandbox, claim: Claim) -> Result<()> {
     Ok(stopped?)
 }
 
-/// Prints what was `received`, and deletes the CVM unless it still has files that the user may want.
-pub(super) async fn finish(sandbox: &Sandbox, claim: Claim, received: &Received) -> Result<()> {
+/// Prints what was `received`, and deletes the CVM unless the user `keeps` it or it still has files that
+/// they may want.
+pub(super) async fn finish(
+    sandbox: &Sandbox,
+    claim: Claim,
+    received: &Received,
+    keeps: bool,
+) -> Result<()> {
     let name = sandbox.cvm().name;
     let files = received.added.len()
         + received.replaced.len()
@@ -83,7 +89,11 @@ pub(super) async fn finish(sandbox: &Sandbox, claim: Claim, received: &Received)
     output::note(format_args!("Brought back changes to {}.", counted(files, "file")));
     let fetch = format!("For 7 days, `umbra cp {name}:{WORK}/PATH DIR` fetches them.");
     copy_report::print_received(received, received.has_uncopied_ignored.then_some(&fetch));
-    claim.finish(received).await?;
+    if keeps && !received.has_uncopied_work {
+        claim.release().await
+    } else {
+        claim.finish(received).await
+    }?;
     if received.has_uncopied_work {
         let why = format!(
             "not all of the work could be copied, so {name} is stopped and kept; `umbra cvm start {name}` lets you look"

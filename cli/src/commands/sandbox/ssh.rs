@@ -17,8 +17,8 @@ use umbra_store::files;
 use super::SandboxArgs;
 use crate::context::Context;
 use crate::input::fixed_name;
-use crate::terminal::{self, Attach, is_on_terminal};
-use crate::{lookup, output};
+use crate::terminal::{self, Attach, Shown, is_on_terminal};
+use crate::{exit, lookup, output};
 
 /// Open a shell in a sandbox, or run one command there
 ///
@@ -30,6 +30,9 @@ pub(crate) struct Ssh {
     /// Return to the session of this name, or start it
     #[arg(long, value_name = "SESSION")]
     name: Option<Name>,
+    /// Enter a broken sandbox with the image's own tools. Its files are in /sandbox, and there is no network
+    #[arg(long, conflicts_with = "name")]
+    rescue: bool,
     /// The command. Its arguments are passed exactly, and no shell reads them
     #[arg(trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -37,19 +40,34 @@ pub(crate) struct Ssh {
 
 impl Ssh {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let sandbox = self.sandbox.find(context).await?;
-        let shell = ["sh", "-c", r#"exec "$SHELL" -l"#].map(OsString::from).to_vec();
-        match (self.name, self.command.is_empty()) {
-            (Some(name), true) => terminal::attach(sandbox, Attach::Named(name, shell)).await,
-            (Some(name), false) => {
-                terminal::attach(sandbox, Attach::Named(name, self.command)).await
-            }
-            (None, true) if std::io::stdin().is_terminal() => {
-                terminal::attach(sandbox, Attach::Numbered(fixed_name("shell"), shell)).await
-            }
-            (None, _) if is_on_terminal() => terminal::run_piped(&sandbox, &self.command).await,
-            (None, _) => Err(sandbox.command(&self.command)?.exec()).context("cannot run ssh"),
+        let mut sandbox = self.sandbox.find(context).await?;
+        sandbox.is_rescue = self.rescue;
+        if self.rescue && self.command.is_empty() && std::io::stdin().is_terminal() {
+            output::note(
+                "This is the image's own system. The sandbox's files are in /sandbox, and only changes there last.",
+            );
+            let ssh = sandbox.ssh(&["-t"], &self.command)?;
+            return exit::like(terminal::run(sandbox.client(), ssh, Shown::Interactive).await?);
         }
+        open(sandbox, self.name, self.command).await
+    }
+}
+
+/// Runs `command`, or a shell if it is empty.
+pub(crate) async fn open(
+    sandbox: Sandbox,
+    session: Option<Name>,
+    command: Vec<OsString>,
+) -> Result<()> {
+    let shell = ["sh", "-c", r#"exec "$SHELL" -l"#].map(OsString::from).to_vec();
+    match (session, command.is_empty()) {
+        (Some(name), true) => terminal::attach(sandbox, Attach::Named(name, shell)).await,
+        (Some(name), false) => terminal::attach(sandbox, Attach::Named(name, command)).await,
+        (None, true) if std::io::stdin().is_terminal() => {
+            terminal::attach(sandbox, Attach::Numbered(fixed_name("shell"), shell)).await
+        }
+        (None, _) if is_on_terminal() => terminal::run_piped(&sandbox, &command).await,
+        (None, _) => Err(sandbox.command(&command)?.exec()).context("cannot run ssh"),
     }
 }
 
@@ -116,6 +134,9 @@ pub(super) fn install_config(client: &Client) -> Result<PathBuf> {
 pub(crate) struct Proxy {
     /// The CVM's id, or its name as ssh has it
     host: String,
+    /// Connect to its rescue container
+    #[arg(long)]
+    rescue: bool,
 }
 
 impl Proxy {
@@ -124,9 +145,9 @@ impl Proxy {
         if self.find(client).is_err() {
             client.reconnect().await;
         }
-        Ok(Sandbox::new(client, self.find(client)?)
-            .proxy(tokio::io::stdin(), tokio::io::stdout())
-            .await?)
+        let mut sandbox = Sandbox::new(client, self.find(client)?);
+        sandbox.is_rescue = self.rescue;
+        Ok(sandbox.proxy(tokio::io::stdin(), tokio::io::stdout()).await?)
     }
 
     fn find(&self, client: &Client) -> Result<Cvm> {

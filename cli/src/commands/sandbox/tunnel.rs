@@ -1,8 +1,8 @@
 //! `tunnel`: a port on this machine that leads to one in a sandbox.
 
 use anyhow::{Context as _, Result};
-use umbra_client::sandbox::Sandbox;
 
+use super::WhichSandbox;
 use crate::context::Context;
 use crate::output;
 use crate::terminal::{self, Shown};
@@ -13,14 +13,13 @@ pub(crate) struct Tunnel {
     /// The two ports, or one for both
     #[arg(value_name = "LOCAL:REMOTE", required = true, value_parser = ports)]
     ports: Vec<(u16, u16)>,
-    /// The dev CVM, if you have more than one
-    #[arg(long)]
-    cvm: Option<String>,
+    #[command(flatten)]
+    which: WhichSandbox,
 }
 
 impl Tunnel {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let sandbox = Sandbox::find(&context.config, self.cvm.as_deref()).await?;
+        let sandbox = self.which.find(context).await?;
         sandbox.check_access().await?;
         let forwards: Vec<String> = self
             .ports

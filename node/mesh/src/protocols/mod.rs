@@ -7,5 +7,6 @@ mod inbox;
 pub(crate) mod reattestation;
 mod receipt;
 pub(crate) mod relay;
+mod snapshots;
 pub(crate) mod sync;
 pub mod unlock;

@@ -95,6 +95,15 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
         {"answer_held": {"cvm": ID, "verdict": verdict}},
         {"deny_filed": {"cvm": ID, "verdict": verdict}},
         {"receipt": "1234567"},
+        {"personalize": {"TZ": "Asia/Tokyo"}},
+        "rescue",
+        {"tasks": {"with_counts": true}},
+        {"snapshots": "list"},
+        {"snapshots": {"take": "a"}},
+        {"snapshots": {"restore": "a"}},
+        {"snapshots": {"delete": "a"}},
+        {"export_snapshot": "a"},
+        {"import_snapshot": {"socket": ID, "token": ID}},
     ])));
 
     // Each of these is sent inside an `Ok`.
@@ -123,6 +132,7 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
     golden.check("answer/metrics", &response::<Vec<wire::Metric>>(json!([{"name": "umbra_up", "help": "Up.", "value": 1}])));
     golden.check("answer/sessions", &response::<String>(json!("shell\0attached\x001\0sh\0")));
     let held = json!({"nonce": ID, "cvm": ID, "time": TIME, "expires": TIME, "request": "GET /", "actions": {"tools": ["a"]}});
+    golden.check("answer/snapshots", &response::<Vec<wire::Snapshot>>(json!([{"name": "a", "time": TIME, "bytes": 2, "copied": 1}])));
     golden.check("answer/inbox", &response::<wire::Inbox>(json!({"held": [held], "last_filed": {ID.to_string(): TIME}})));
     golden.check("answer/spread", &response::<Vec<CvmId>>(json!([ID])));
     golden.check("answer/query", &response::<Page>(json!({"rows": [{"chain": chain, "number": 1, "what": items[0]}], "cursor": 9})));

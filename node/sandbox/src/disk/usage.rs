@@ -69,6 +69,14 @@ pub(crate) fn of_image(image: &Path) -> u64 {
     image.metadata().map_or(0, |found| found.blocks() * 512)
 }
 
+/// The loop device through which an image is mounted, if it is.
+pub(crate) fn loop_device(image: &Path) -> Option<PathBuf> {
+    let mut losetup = Command::new(crate::program("losetup", "mount").ok()?);
+    losetup.args(["--noheadings", "--output", "NAME", "--associated"]).arg(image);
+    let devices = String::from_utf8(losetup.output().ok()?.stdout).ok()?;
+    devices.split_whitespace().next().map(Into::into)
+}
+
 /// The file system in the image of a running sandbox.
 #[derive(Debug, Clone)]
 pub(crate) struct MountedImage {
@@ -81,15 +89,10 @@ pub(crate) struct MountedImage {
 
 impl MountedImage {
     pub(crate) fn find(image: &Path, init: Pid) -> Self {
-        let counters = || {
-            let mut losetup = Command::new(crate::program("losetup", "mount").ok()?);
-            losetup.args(["--noheadings", "--output", "NAME", "--associated"]).arg(image);
-            let devices = String::from_utf8(losetup.output().ok()?.stdout).ok()?;
-            let device = Path::new(devices.split_whitespace().next()?);
-            Some(Path::new("/sys/fs/ext4").join(device.file_name()?))
-        };
+        let device = loop_device(image);
+        let counters = device.and_then(|it| Some(Path::new("/sys/fs/ext4").join(it.file_name()?)));
         let root = processes::path(init).join("root");
-        Self { image: image.to_owned(), root, counters: counters() }
+        Self { image: image.to_owned(), root, counters }
     }
 
     /// The image's usage once all of the sandbox's writes have been flushed.

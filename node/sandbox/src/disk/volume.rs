@@ -1,7 +1,7 @@
 //! The storage behind a sandbox's disk: an ext4 image if the node can mount one, or else a folder.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -13,12 +13,15 @@ use super::registry::{Allocation, Registry};
 use super::usage::{self, Space};
 use crate::failure::{Context, check_exit};
 use crate::spec::Spec;
-use crate::{SandboxError, userns};
+use crate::staging::Staging;
+use crate::{SandboxError, sys, userns};
 
 const IMAGE: &str = "disk.ext4";
 const FOLDER: &str = "disk";
 /// The file that holds a folder's default limit, in bytes.
 const DEFAULT_LIMIT: &str = "disk-limit";
+/// How much of the machine's disk a snapshot leaves free: twice the margin at which a sandbox is restarted.
+const KEPT_FREE: u64 = 512 << 20;
 
 #[derive(Debug, Clone)]
 pub(crate) enum Disk {
@@ -49,6 +52,8 @@ impl Disk {
         let size = image_size(spec, &registry)?;
         match image.metadata() {
             Ok(found) if found.len() >= size => {}
+            // Work on a snapshot keeps the image mounted while the sandbox restarts.
+            Ok(_) if spec.size.disk.is_none() && usage::loop_device(&image).is_some() => {}
             Ok(_) => match grow(&image, size) {
                 Err(error) if spec.size.disk.is_none() => tracing::warn!("{error}"),
                 grown => grown?,
@@ -86,17 +91,42 @@ impl Disk {
         }
     }
 
-    pub(crate) fn mount(&self, at: &Path) -> std::io::Result<()> {
-        match self {
-            Self::Folder { path, .. } => Ok(rustix::mount::mount_bind(path, at)?),
-            Self::Image(image) => {
-                // No `nodev`: a user namespace locks that flag, and BuildKit could then not mount a
-                // layer read-only. This is safe, as the sandbox cannot create devices.
-                let mut mount = Command::new("mount");
-                mount.args(["-t", "ext4", "-o", "loop,discard,noinit_itable"]).arg(image).arg(at);
-                run(&mut mount).map_err(std::io::Error::other)
+    pub(crate) fn mount(&self, at: &Path) -> io::Result<()> {
+        let image = match self {
+            Self::Folder { path, .. } => return Ok(rustix::mount::mount_bind(path, at)?),
+            Self::Image(image) => image,
+        };
+        // No `nodev`: a user namespace locks that flag, and BuildKit could then not mount a
+        // layer read-only. This is safe, as the sandbox cannot create devices.
+        let mut mount = Command::new("mount");
+        mount.args(["-t", "ext4", "-o", "loop,discard,noinit_itable"]).arg(image).arg(at);
+        run(&mut mount).map_err(io::Error::other)
+    }
+
+    /// Opens the top folder of the disk, whether or not a sandbox has it mounted.
+    pub(crate) fn open(&self) -> io::Result<File> {
+        // The mount outlives this thread's namespace for as long as the folder is open. `mount` reuses
+        // the loop device of an image that is mounted already, so both mounts are one file system.
+        let mount = || {
+            let at = Staging::create()?.root();
+            sys::unshare_mounts()?;
+            self.mount(&at).and_then(|()| File::open(at))
+        };
+        std::thread::scope(|scope| scope.spawn(mount).join()).expect("mounting does not panic")
+    }
+
+    /// How many bytes the node may add to the disk, whose top folder is `top`, without causing a restart.
+    pub(crate) fn room(&self, top: &Path) -> io::Result<u64> {
+        let space = Space::at(top)?;
+        let (machine, own) = match self {
+            Self::Image(image) => (Space::at(image)?, space.free_bytes),
+            Self::Folder { limit: None, .. } => (space, u64::MAX),
+            Self::Folder { path, limit: Some(limit) } => {
+                (space, limit.saturating_sub(usage::of_folder(path, space.bytes_per_inode)))
             }
-        }
+        };
+        let kept_free = (machine.size / 4).min(KEPT_FREE);
+        Ok(own.min(machine.free_bytes.saturating_sub(kept_free)))
     }
 }
 

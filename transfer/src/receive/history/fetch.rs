@@ -23,19 +23,19 @@ const PACK: &str = include_str!("../../../inside/pack.sh");
 /// The newest local commits are excluded from the pack too, in case the sandbox has none of the ref tips.
 const RECENT: &str = "--max-count=1000";
 
-pub(super) struct Fetch<'a> {
-    pub(super) transfer: &'a Transfer<'a>,
-    pub(super) scratch: &'a Scratch,
+pub(crate) struct Fetch<'a> {
+    pub(crate) transfer: &'a Transfer<'a>,
+    pub(crate) scratch: &'a Scratch,
     /// The copied folder in the sandbox. `git_path` is relative to it.
-    pub(super) folder: &'a BString,
-    pub(super) git_path: &'a BString,
-    pub(super) theirs: &'a RemoteRepository,
-    pub(super) repository: &'a Repository,
+    pub(crate) folder: &'a BString,
+    pub(crate) git_path: &'a BString,
+    pub(crate) theirs: &'a RemoteRepository,
+    pub(crate) repository: &'a Repository,
 }
 
 impl Fetch<'_> {
     /// Fetches everything reachable from `wanted`. `known` lists commits that both sides may have.
-    pub(super) fn objects(&self, wanted: &BTreeSet<Oid>, known: &BTreeSet<Oid>) -> Result<()> {
+    pub(crate) fn objects(&self, wanted: &BTreeSet<Oid>, known: &BTreeSet<Oid>) -> Result<()> {
         let git = &self.repository.git;
         if !self.is_complete(wanted) {
             let boundary_before = git.existing(&self.theirs.shallow)?;

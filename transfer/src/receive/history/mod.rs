@@ -1,11 +1,11 @@
 //! Importing a sandbox's commits. Its `.git` is never copied: objects arrive as a pack, and the refs, the
 //! index and a new repository's configuration are built locally.
 
-mod fetch;
+pub(crate) mod fetch;
 mod index;
 mod refs;
-mod remote;
-mod touched;
+pub(crate) mod remote;
+pub(crate) mod touched;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
@@ -279,7 +279,7 @@ impl Importer<'_, '_> {
 }
 
 /// A repository's refs, with a branch that is being rebased marked as checked out.
-fn refs_in_use(repository: &Repository) -> Result<BTreeMap<BString, Ref>> {
+pub(crate) fn refs_in_use(repository: &Repository) -> Result<BTreeMap<BString, Ref>> {
     let mut refs = repository.refs()?;
     for file in ["rebase-merge/head-name", "rebase-apply/head-name"] {
         let name = fs::read(repository.git_dir.join(file)).unwrap_or_default();

@@ -17,23 +17,23 @@ const MAX_BYTES: usize = 128 << 20;
 
 /// A repository in the sandbox. Parsing ensures that every id is hex and every name starts with `refs/`.
 #[derive(Debug, Default)]
-pub(super) struct RemoteRepository {
-    pub(super) object_format: String,
-    pub(super) head: Head,
-    pub(super) refs: BTreeMap<BString, Oid>,
-    pub(super) stashes: Vec<Oid>,
+pub(crate) struct RemoteRepository {
+    pub(crate) object_format: String,
+    pub(crate) head: Head,
+    pub(crate) refs: BTreeMap<BString, Oid>,
+    pub(crate) stashes: Vec<Oid>,
     /// The commits that `HEAD` or a branch has pointed to.
-    pub(super) reflog: BTreeSet<Oid>,
-    pub(super) shallow: BTreeSet<Oid>,
-    pub(super) is_partial: bool,
-    pub(super) has_conflicts: bool,
+    pub(crate) reflog: BTreeSet<Oid>,
+    pub(crate) shallow: BTreeSet<Oid>,
+    pub(crate) is_partial: bool,
+    pub(crate) has_conflicts: bool,
     /// The patterns of a sparse checkout.
-    pub(super) sparse: Vec<BString>,
-    pub(super) lfs_dir: BString,
-    pub(super) lfs_objects: BTreeSet<String>,
+    pub(crate) sparse: Vec<BString>,
+    pub(crate) lfs_dir: BString,
+    pub(crate) lfs_objects: BTreeSet<String>,
 }
 
-pub(super) enum Probe {
+pub(crate) enum Probe {
     Repository(Box<RemoteRepository>),
     /// git cannot read the repository, so it may have commits that cannot be copied.
     Damaged,
@@ -42,7 +42,7 @@ pub(super) enum Probe {
 }
 
 /// Describes the repository at each of `git_paths`, which are relative to the sandbox's `folder`.
-pub(super) fn describe(
+pub(crate) fn describe(
     sandbox: &dyn Sandbox,
     folder: &[u8],
     git_paths: &[&BString],
@@ -50,8 +50,17 @@ pub(super) fn describe(
     if git_paths.is_empty() {
         return Ok(Vec::new());
     }
-    let input = nul_terminated(git_paths.iter().map(|git_path| join(b".", git_path)));
     let script = Script { source: REFS, args: &[OsStr::new(to_path(folder))], as_root: false };
+    describe_with(&script, sandbox, git_paths)
+}
+
+/// Like [`describe`], with a script that does other work first and ends with `refs.sh`.
+pub(crate) fn describe_with(
+    script: &Script<'_>,
+    sandbox: &dyn Sandbox,
+    git_paths: &[&BString],
+) -> Result<Vec<Probe>> {
+    let input = nul_terminated(git_paths.iter().map(|git_path| join(b".", git_path)));
     script.run_with_input(sandbox, &input, |from| {
         let mut bytes = 0;
         git_paths.iter().map(|_| read(from, &mut bytes)).collect()

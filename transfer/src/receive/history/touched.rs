@@ -16,14 +16,14 @@ use crate::{Baseline, Include, Result};
 
 /// A path that new commits write.
 #[derive(Debug, Default)]
-pub(super) struct Touched {
+pub(crate) struct Touched {
     /// The first commit that writes the path.
     commit: Oid,
     blobs: BTreeSet<Oid>,
 }
 
 /// The paths that the new commits of `tips` write, each prefixed with the repository's folder `top`.
-pub(super) fn touched(
+pub(crate) fn touched(
     repository: &Repository,
     top: &BStr,
     tips: &BTreeSet<Oid>,
@@ -59,16 +59,16 @@ pub(super) fn touched(
 }
 
 #[derive(Default)]
-pub(super) struct PrivateFiles {
+pub(crate) struct PrivateFiles {
     /// The touched paths that are ignored locally, or at which a private file would be overwritten.
-    pub(super) paths: BTreeSet<BString>,
-    pub(super) events: Vec<HistoryEvent>,
-    pub(super) guards: Vec<Guard>,
+    pub(crate) paths: BTreeSet<BString>,
+    pub(crate) events: Vec<HistoryEvent>,
+    pub(crate) guards: Vec<Guard>,
 }
 
 /// Finds the `touched` paths that are private locally: ignored by git, or containing a key. Each private
 /// file in a commit's way is guarded, even if `--include` covers it.
-pub(super) fn guard_private_files(
+pub(crate) fn guard_private_files(
     checkout: &mut Checkout<'_>,
     baseline: &Baseline,
     include: &Include,

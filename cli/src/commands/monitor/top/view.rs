@@ -1,5 +1,6 @@
 //! Drawing the board.
 
+use itertools::Itertools;
 use ratatui::Frame;
 use ratatui::layout::Constraint::{self, Fill, Length};
 use ratatui::layout::{Layout, Rect};
@@ -7,6 +8,7 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Paragraph, Row, Sparkline, Table, TableState};
 use umbra_client::Client;
+use umbra_client::task::{State, Task};
 use umbra_ledger::Cvm;
 use umbra_ledger::act::Attestation;
 
@@ -25,13 +27,22 @@ pub(super) fn draw(frame: &mut Frame<'_>, client: &Client, board: &mut Board) {
     let height = frame.area().height;
     let sessions = board.nodes.values().map(|node| node.sessions.len()).sum::<usize>();
     let tall = |rows: usize| Length((rows.max(1) as u16).min(height / 6).saturating_add(3));
-    let areas =
-        Layout::vertical([Length(1), tall(cvms.len().max(sessions)), Fill(1), Fill(1), Length(1)]);
-    let [title, middle, flow, waiting, foot] = areas.areas(frame.area());
+    let tasks = Task::all(client);
+    let tasks_height = if tasks.is_empty() { Length(0) } else { tall(tasks.len()) };
+    let areas = Layout::vertical([
+        Length(1),
+        tall(cvms.len().max(sessions)),
+        tasks_height,
+        Fill(1),
+        Fill(1),
+        Length(1),
+    ]);
+    let [title, middle, tasks_area, flow, waiting, foot] = areas.areas(frame.area());
     let [mesh, sessions_area] = Layout::horizontal([Fill(2), Fill(1)]).areas(middle);
     frame.render_widget(heading(client), title);
     draw_mesh(frame, mesh, client, &cvms, board);
     draw_sessions(frame, sessions_area, client, &cvms, board);
+    draw_tasks(frame, tasks_area, client, &tasks);
     draw_traffic(frame, flow, client, board);
     draw_inbox(frame, waiting, &mut board.inbox);
     let notice = if board.notice.is_empty() { KEYS.into() } else { sanitize(&board.notice) };
@@ -107,6 +118,32 @@ fn draw_sessions(frame: &mut Frame<'_>, area: Rect, client: &Client, cvms: &[Cvm
     let columns = [("NAME", Fill(3)), ("STATE", Length(8)), ("STARTED", Fill(2))];
     let block = Block::bordered().title(" Sessions ");
     frame.render_widget(table(columns, rows.take(area.height.into())).block(block), area);
+}
+
+fn draw_tasks(frame: &mut Frame<'_>, area: Rect, client: &Client, tasks: &[Task]) {
+    // Those that need the user come first, in case not all fit.
+    let states = tasks.iter().map(|task| (task.status(client).state, task));
+    let rows = states
+        .sorted_by_key(|(state, _)| (*state != State::Waiting, !state.is_running()))
+        .map(|(state, task)| {
+            let repository = task.checkout.local().to_string_lossy().into();
+            [
+                task.name.to_string(),
+                state.as_str().into(),
+                age(task.started, client.now()),
+                task.branch.clone(),
+                repository,
+            ]
+        });
+    let columns = [
+        ("NAME", Fill(1)),
+        ("STATE", Length(8)),
+        ("STARTED", Length(12)),
+        ("BRANCH", Fill(2)),
+        ("REPOSITORY", Fill(2)),
+    ];
+    let block = Block::bordered().title(format!(" Tasks: {} ", tasks.len()));
+    frame.render_widget(table(columns, rows).block(block), area);
 }
 
 fn draw_traffic(frame: &mut Frame<'_>, area: Rect, client: &Client, board: &Board) {

@@ -6,13 +6,14 @@ mod github;
 pub(crate) mod outdated;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::IsTerminal;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 pub(crate) use github::Github;
 use serde_json::json;
-use umbra_client::Client;
 use umbra_client::policy::service::{self, Connected};
+use umbra_client::{Client, State};
 use umbra_ledger::Cvm;
 use umbra_ledger::act::{Binding, EditProfile};
 use umbra_rules::{
@@ -25,6 +26,8 @@ use super::secret;
 use crate::context::Context;
 use crate::input::fixed_name;
 use crate::{change, output};
+
+const CLAUDE_PROMPT: &str = "API key, or token from `claude setup-token`: ";
 
 /// Paths, by the hosts that they are on.
 type HostPaths = BTreeMap<HostPattern, BTreeSet<PathPattern>>;
@@ -80,26 +83,34 @@ impl Claude {
         let Self::Connect(target) = self;
         let client = &context.connect().await?;
         let cvm = target.cvm(client)?;
-        let value = SecretValue::new(
-            secret::read("API key, or token from `claude setup-token`: ")?.trim().into(),
-        )?;
-        let (header, variable) = match value.expose().starts_with("sk-ant-oat") {
-            true => ("authorization", "CLAUDE_CODE_OAUTH_TOKEN"),
-            false => ("x-api-key", "ANTHROPIC_API_KEY"),
-        };
-        let host = "api.anthropic.com";
-        let paths = api_paths::choose(&client.team(), "claude", host)?;
-        let service = Service {
-            name: fixed_name("claude"),
-            rules: Template::Claude.rules().await?,
-            hosts: vec![host.into()],
-            paths,
-            github: None,
-            header,
-            environment: vec![(variable, PLACEHOLDER.into())],
-        };
-        service.connect(context, client, &target, cvm, &value, |_| false).await
+        let given = secret::read(CLAUDE_PROMPT)?;
+        claude(client, &target, cvm, &given).await?.report(context, client)
     }
+}
+
+async fn claude(
+    client: &Client,
+    target: &Target,
+    cvm: Option<Cvm>,
+    given: &str,
+) -> Result<Outcome> {
+    let value = SecretValue::new(given.trim().into())?;
+    let (header, variable) = match value.expose().starts_with("sk-ant-oat") {
+        true => ("authorization", "CLAUDE_CODE_OAUTH_TOKEN"),
+        false => ("x-api-key", "ANTHROPIC_API_KEY"),
+    };
+    let host = "api.anthropic.com";
+    let paths = api_paths::choose(&client.team(), "claude", host)?;
+    let service = Service {
+        name: fixed_name("claude"),
+        rules: Template::Claude.rules().await?,
+        hosts: vec![host.into()],
+        paths,
+        github: None,
+        header,
+        environment: vec![(variable, PLACEHOLDER.into())],
+    };
+    service.connect(client, target, cvm, &value, |_| false).await
 }
 
 impl Codex {
@@ -114,32 +125,81 @@ impl Codex {
         let cvm = target.cvm(client)?;
         let given = if subscription { chatgpt::sign_in()? } else { secret::read("API key: ")? };
         let login = chatgpt::Login::read(&given)?;
-        let (host, auth, value) = match &login {
-            chatgpt::Login::Key(key) => {
-                ("api.openai.com", json!({"OPENAI_API_KEY": PLACEHOLDER}), key)
-            }
-            chatgpt::Login::Subscription(tokens) => {
-                ("chatgpt.com", tokens.placeholders(), &tokens.access_token)
-            }
-        };
-        let paths = api_paths::choose(&client.team(), "codex", host)?;
-        let service = Service {
-            name: fixed_name("codex"),
-            rules: Template::Codex.rules().await?,
-            hosts: vec![host.into()],
-            paths,
-            github: None,
-            header: "authorization",
-            environment: vec![("UMBRA_CODEX_AUTH", auth.to_string())],
-        };
-        let connected = service
-            .connect(context, client, &target, cvm, &SecretValue::new(value.clone())?, |_| false)
-            .await;
-        login.save(client).and(connected)?;
+        codex(client, &target, cvm, &login).await?.report(context, client)?;
         if !subscription && matches!(login, chatgpt::Login::Subscription(_)) {
             output::note(
                 "This device now renews that login. Delete the file: a second user of it would sign both out.",
             );
+        }
+        Ok(())
+    }
+}
+
+async fn codex(
+    client: &Client,
+    target: &Target,
+    cvm: Option<Cvm>,
+    login: &chatgpt::Login,
+) -> Result<Outcome> {
+    let (host, auth, value) = match login {
+        chatgpt::Login::Key(key) => ("api.openai.com", json!({"OPENAI_API_KEY": PLACEHOLDER}), key),
+        chatgpt::Login::Subscription(tokens) => {
+            ("chatgpt.com", tokens.placeholders(), &tokens.access_token)
+        }
+    };
+    let paths = api_paths::choose(&client.team(), "codex", host)?;
+    let service = Service {
+        name: fixed_name("codex"),
+        rules: Template::Codex.rules().await?,
+        hosts: vec![host.into()],
+        paths,
+        github: None,
+        header: "authorization",
+        environment: vec![("UMBRA_CODEX_AUTH", auth.to_string())],
+    };
+    let connected =
+        service.connect(client, target, cvm, &SecretValue::new(value.clone())?, |_| false).await;
+    login.save(client).and(connected)
+}
+
+/// Does what `AGENT connect` does, for a task that is about to start. The credential is `given`, or asked for.
+pub(crate) async fn agent(
+    client: &Client,
+    agent: &str,
+    cvm: Option<Cvm>,
+    given: Option<String>,
+) -> Result<()> {
+    let target = &Target { cvm: None, ca: None };
+    let read = |prompt| given.map_or_else(|| secret::read(prompt), |given| Ok(given.into()));
+    let Outcome { connected: Connected { change, more_proposals }, .. } = match agent {
+        "claude" => claude(client, target, cvm, &read(CLAUDE_PROMPT)?).await?,
+        _ => {
+            let key = read("API key, or nothing to sign in to ChatGPT: ")?;
+            let signs_in = key.trim().is_empty() && std::io::stdin().is_terminal();
+            let given = if signs_in { chatgpt::sign_in()? } else { key };
+            codex(client, target, cvm, &chatgpt::Login::read(&given)?).await?
+        }
+    };
+    let proposals =
+        change.record.filter(|_| change.state == State::Proposed).into_iter().chain(more_proposals);
+    let commands =
+        output::list(proposals.map(|id| format!("`umbra proposal approve {}`", id.short())));
+    ensure!(commands.is_empty(), "{agent} can start once an admin has run {commands}");
+    Ok(())
+}
+
+/// What connecting a service has done.
+struct Outcome {
+    connected: Connected,
+    what: String,
+}
+
+impl Outcome {
+    fn report(self, context: &Context, client: &Client) -> Result<()> {
+        let Connected { change, more_proposals } = self.connected;
+        change::report(context, client, change, self.what)?;
+        for id in more_proposals {
+            output::note(format_args!("So does `umbra proposal approve {}`.", id.short()));
         }
         Ok(())
     }
@@ -161,13 +221,12 @@ impl Service {
     /// `extends` picks those of the service's rules that an existing profile gets if it lacks them.
     async fn connect(
         self,
-        context: &Context,
         client: &Client,
         target: &Target,
         cvm: Option<Cvm>,
         value: &SecretValue,
         extends: fn(&Item) -> bool,
-    ) -> Result<()> {
+    ) -> Result<Outcome> {
         let name = self.name;
         let environment =
             self.environment.into_iter().map(|(name, value)| Ok((name.parse()?, value)));
@@ -197,15 +256,10 @@ impl Service {
             extends,
             updates,
         };
-        let Connected { change, more_proposals } =
-            service::connect(client, service, cvm.as_ref(), value).await?;
+        let connected = service::connect(client, service, cvm.as_ref(), value).await?;
         let scope = cvm.map_or(format!("for sandboxes with --profile {name}"), |cvm| {
             format!("in {}", cvm.name)
         });
-        change::report(context, client, change, format_args!("connect {name} {scope}"))?;
-        for id in more_proposals {
-            output::note(format_args!("So does `umbra proposal approve {}`.", id.short()));
-        }
-        Ok(())
+        Ok(Outcome { connected, what: format!("connect {name} {scope}") })
     }
 }

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
 pub(super) use suggest::grant;
-pub(super) use template::{Template, Update, github, resolves_privately};
+pub(crate) use template::{Template, Update, github, resolves_privately};
 use umbra_rules::{
     HostPattern, Id, Item, MAX_FILE_SIZE, Method, Name, PathPattern, ProfileFile, Rule, Scheme,
 };

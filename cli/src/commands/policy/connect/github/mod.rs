@@ -126,8 +126,9 @@ impl Github {
             false => |_: &Item| true,
         };
         Service { environment, ..service }
-            .connect(context, client, &command.target, cvm, &value, extends)
-            .await
+            .connect(client, &command.target, cvm, &value, extends)
+            .await?
+            .report(context, client)
     }
 }
 
@@ -179,10 +180,12 @@ impl Connect {
             ("GH_TOKEN", PLACEHOLDER.into()),
             ("UMBRA_GIT_NAME", name.unwrap_or(me.to_string())),
             ("UMBRA_GIT_EMAIL", email),
-            ("UMBRA_GIT_SSH_REMOTE", format!("git@{host}:")),
         ];
-        if host.name() != Some(GITHUB) {
+        if host.name() == Some(GITHUB) {
+            environment.push(("UMBRA_GIT_SSH_REMOTE", format!("git@{host}:")));
+        } else {
             environment.extend([
+                ("UMBRA_GIT_ENTERPRISE_REMOTE", format!("git@{host}:")),
                 ("GH_HOST", host.to_string()),
                 ("GH_ENTERPRISE_TOKEN", PLACEHOLDER.into()),
             ]);

@@ -1,24 +1,25 @@
 //! The dev role: keeps the sandbox running, serves sessions, and sends egress to a gateway.
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+mod sessions;
+mod snapshots;
 
-use tokio::sync::{mpsc, watch};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use tokio::sync::{Mutex, Notify, mpsc, watch};
 use tokio::task::{JoinSet, block_in_place};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_util::io::InspectWriter;
 use umbra_images::SandboxImage;
 use umbra_ledger::act::{Act, Role, SandboxRecipe};
 use umbra_ledger::audit::Event;
 use umbra_ledger::{Cvm, Hash, MemberId, PublicKey, Team};
 use umbra_mesh::wire::{Declined, Health};
-use umbra_mesh::{Admitted, Call, Incoming, MeshError, Responder, Stream};
+use umbra_mesh::{Admitted, Call, Incoming, MeshError, Stream};
 use umbra_rules::{Endpoint, Policy};
-use umbra_sandbox::{
-    CertificateAuthority, Egress, Environment, Guest, Sandbox, SandboxError, Spec,
-};
+use umbra_sandbox::{CertificateAuthority, Egress, Guest, Sandbox, SandboxError, Spec};
 use umbra_store::{AtPath, files};
 
 use crate::gateway_pool::GatewayPool;
@@ -49,7 +50,18 @@ struct Dev {
     gateways: GatewayPool,
     state: watch::Sender<State>,
     /// Held while the sandbox is being removed. Removal continues even if its caller is cancelled.
-    removal: Arc<tokio::sync::Mutex<()>>,
+    removal: Arc<Mutex<()>>,
+    /// Held while the sandbox starts, and by work during which it must not start.
+    start_lock: Arc<Mutex<()>>,
+    /// Cuts short the pause before the sandbox is started again.
+    restart_now: Notify,
+    /// From what the sandbox was last started, even if that failed.
+    spec: parking_lot::Mutex<Option<Spec>>,
+    /// Held during any work on snapshots. That work continues even if its caller is cancelled.
+    snapshot_lock: Arc<Mutex<()>>,
+    rescue: Mutex<Weak<sessions::SharedRescue>>,
+    /// The variables that each device has set for its sessions.
+    personal: parking_lot::Mutex<HashMap<PublicKey, BTreeMap<String, String>>>,
     policy: parking_lot::Mutex<CachedPolicy>,
 }
 
@@ -78,6 +90,12 @@ pub(crate) async fn run(
         gateways: GatewayPool::new(node),
         state: watch::Sender::new(State::Starting),
         removal: Arc::default(),
+        start_lock: Arc::default(),
+        restart_now: Notify::new(),
+        spec: Default::default(),
+        snapshot_lock: Arc::default(),
+        rescue: Mutex::default(),
+        personal: Default::default(),
         policy: Default::default(),
     });
     let mut requests = JoinSet::new();
@@ -157,12 +175,13 @@ impl Dev {
                 Ok(()) => State::Starting,
                 Err(error) => State::Failed(error.to_string()),
             });
-            let removed = self.remove_sandbox().await;
-            if let Err(error) = outcome.and(removed) {
-                tracing::error!("{error}");
-                sleep(5 * RESTART).await;
-            }
-            sleep(RESTART).await;
+            let removed = {
+                let _lock = self.start_lock.lock().await;
+                self.remove_sandbox().await
+            };
+            let failed = outcome.and(removed).inspect_err(|error| tracing::error!("{error}"));
+            let pause = if failed.is_err() { 6 * RESTART } else { RESTART };
+            let _ = timeout(pause, self.restart_now.notified()).await;
         }
     }
 
@@ -182,6 +201,8 @@ impl Dev {
         let hostname = cvm.name.to_string();
         let owns_machine = self.node.is_guest || cvm.provider.as_str() == "dstack";
         let spec = Spec { folder, id, hostname, image, size: cvm.size, owns_machine };
+        *self.spec.lock() = Some(spec.clone());
+        let mut starting = Some(self.start_lock.lock().await);
         let sandbox = Arc::new(Sandbox::start(spec, &self.authority).await?);
         if sandbox.may_have_unmarked() {
             sandbox.note_unmarked(&block_in_place(|| self.guests_ever(cvm))?)?;
@@ -221,6 +242,7 @@ impl Dev {
                 routed = literals;
             }
             self.set_state(State::Running(sandbox.clone(), current));
+            drop(starting.take());
             tokio::select! {
                 () = sandbox.ended() => break,
                 why = &mut overrun => {
@@ -312,10 +334,42 @@ impl Dev {
                     .send(Ok(block_in_place(|| umbra_sandbox::running_sessions(&folder))))
                     .await
             }
+            (Call::Tasks(with_counts, mut responder), None) if self.is_owner(&peer) => {
+                let list = async {
+                    self.sandbox().await?.tasks(with_counts).await.map_err(Declined::failed)
+                };
+                responder.send(list.await).await
+            }
+            (Call::Personalize(variables, mut responder), None)
+                if self.may_enter(&self.node.replica.team(), &peer) =>
+            {
+                self.personal.lock().insert(*peer.key(), variables);
+                responder.send(Ok(())).await
+            }
             (call @ (Call::Sessions(_) | Call::SessionNames(_)), None) => {
                 call.forbid(WHO_MAY_ENTER).await
             }
             (Call::Session(responder), None) => self.session(&peer, responder).await,
+            (Call::Rescue(responder), None) if self.is_owner(&peer) => {
+                self.rescue_session(&peer, responder).await
+            }
+            (Call::Snapshots(action, mut responder), None) if self.is_owner(&peer) => {
+                responder.send(self.act_on_snapshots(&peer, action).await).await
+            }
+            (Call::ExportSnapshot(name, responder), None) if self.is_owner(&peer) => {
+                self.export_snapshot(&peer, name, responder).await
+            }
+            (Call::ImportSnapshot(offer, responder), None) if self.is_owner(&peer) => {
+                self.import_snapshot(&peer, offer, responder).await
+            }
+            (
+                call @ (Call::Tasks(..)
+                | Call::Rescue(_)
+                | Call::Snapshots(..)
+                | Call::ExportSnapshot(..)
+                | Call::ImportSnapshot(..)),
+                None,
+            ) => call.forbid("only the owner of a running CVM may do that").await,
             (call, _) => call.forbid("a dev CVM does not serve that to this peer").await,
         }
     }
@@ -334,58 +388,14 @@ impl Dev {
         member.zip(self.wanted(team.as_deref())).is_some_and(|(member, cvm)| cvm.admits(member))
     }
 
-    /// `None` if `device` may not enter. Otherwise, the guest mark for its sessions, which the
-    /// owner's sessions do not have.
-    fn guest_mark(&self, device: &Admitted) -> Option<Option<Guest>> {
-        let team = self.node.replica.team()?;
-        let member = team.member_with(device.key())?;
-        let cvm = self.wanted(Some(&team)).filter(|cvm| cvm.admits(member))?;
-        Some((member.id != cvm.owner).then(|| Guest::of(&member.id)))
+    fn is_owner(&self, device: &Admitted) -> bool {
+        self.guest_mark(device) == Some(None)
     }
 
     fn may_stop(&self, device: &Admitted) -> bool {
         let team = self.node.replica.team();
         let member = team.as_ref().and_then(|team| team.member_with(device.key()));
         member.is_some_and(|it| it.role == Some(Role::Admin)) || self.may_enter(&team, device)
-    }
-
-    async fn session(
-        &self,
-        device: &Admitted,
-        mut responder: Responder<()>,
-    ) -> Result<(), MeshError> {
-        let Some(guest) = self.guest_mark(device) else {
-            self.event(device.key(), "session.refuse", String::new())
-                .map(|it| self.node.log.record_throttled(it));
-            return responder.send(Err(Declined::Forbidden(WHO_MAY_ENTER.into()))).await;
-        };
-        let _in_use = self.activity.session();
-        let sandbox = match self.sandbox().await {
-            Ok(sandbox) => sandbox,
-            Err(why) => return responder.send(Err(why)).await,
-        };
-        let mut team = self.node.replica.watch();
-        // A session can last for days, so the team and the policy must be dropped after this block.
-        let environment = {
-            let policy = self.policy();
-            let current = self.node.replica.team();
-            let record =
-                current.as_deref().and_then(|team| Some((team, team.cvms.get(&self.node.cvm)?)));
-            Environment::new(record.iter().flat_map(|(team, cvm)| team.environment(cvm, &policy)))
-        };
-        let environment = match environment {
-            Ok(environment) => environment,
-            Err(why) => return responder.send(Err(Declined::failed(why))).await,
-        };
-        responder.send(Ok(())).await?;
-        let _logged = LoggedSession::open(self, device);
-        tokio::select! {
-            served = sandbox.session(environment, guest, responder.into_stream()) => {
-                let served = served.inspect_err(|error| tracing::warn!("{error}"));
-                served.map_err(|error| MeshError::Failed(error.to_string()))
-            }
-            () = async { drop(team.wait_for(|team| !self.may_enter(team, device)).await) } => Ok(()),
-        }
     }
 
     /// An event for an action of `key` at this CVM. It also concerns the CVM's owner.
@@ -396,6 +406,21 @@ impl Dev {
         event.concerns.push(cvm.owner);
         event.concerns.dedup();
         Some(event)
+    }
+
+    fn running(&self) -> Option<Arc<Sandbox>> {
+        if let State::Running(sandbox, _) = &*self.state.borrow() {
+            Some(sandbox.clone())
+        } else {
+            None
+        }
+    }
+
+    /// Waits until the sandbox has started or has failed to, and returns from what it was started.
+    async fn spec(&self) -> Result<Spec, Declined> {
+        let started = self.sandbox().await;
+        let spec = self.spec.lock().clone();
+        spec.ok_or_else(|| started.err().unwrap_or(Declined::failed("the sandbox has no disk yet")))
     }
 
     /// Waits until the sandbox runs and matches the current ledger.
@@ -413,33 +438,6 @@ impl Dev {
             Some(State::Failed(why)) => Err(Declined::failed(why)),
             _ => Err(Declined::failed("the sandbox is still starting")),
         }
-    }
-}
-
-/// Logs the end of a session on drop, so that it is logged even when the node is exiting.
-struct LoggedSession<'a> {
-    dev: &'a Dev,
-    device: &'a Admitted,
-    opened: Instant,
-}
-
-impl<'a> LoggedSession<'a> {
-    fn open(dev: &'a Dev, device: &'a Admitted) -> Self {
-        let session = Self { dev, device, opened: Instant::now() };
-        session.record("session.open", String::new());
-        session
-    }
-
-    fn record(&self, action: &str, detail: String) {
-        if let Some(event) = self.dev.event(self.device.key(), action, detail) {
-            self.dev.node.log.record(event);
-        }
-    }
-}
-
-impl Drop for LoggedSession<'_> {
-    fn drop(&mut self) {
-        self.record("session.close", format!("after {} s", self.opened.elapsed().as_secs()));
     }
 }
 

@@ -1,0 +1,280 @@
+//! Giving an agent the user's own instructions, settings, skills and commands.
+//!
+//! Only the files that are listed here are read, so credentials and history are never sent.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+use umbra_rules::{Scanner, decode_text};
+use umbra_transfer::{Include, may_hold_key};
+use walkdir::WalkDir;
+
+use super::Sandbox;
+use crate::{Error, Event, Result};
+
+const MAX_FILES: usize = 20_000;
+const MAX_BYTES: u64 = 256 << 20;
+/// Folders that are never part of a skill: its history, what it has installed, and an agent's own skills.
+const SKIPPED: [&str; 5] = [".git", "node_modules", ".venv", "__pycache__", ".system"];
+
+/// The agents that have a command of their own.
+pub const AGENTS: [&str; 2] = ["claude", "codex"];
+
+/// One folder of settings in a user's home.
+struct Folder {
+    agent: &'static str,
+    name: &'static str,
+    /// The variable that moves it.
+    variable: Option<&'static str>,
+    /// The files and folders to send as they are, besides the Markdown files at its top.
+    contents: &'static str,
+    /// The file of settings, if it has one.
+    settings: &'static str,
+    /// Settings that fetch a credential, choose where requests go, or describe the user's own machine.
+    local_settings: &'static str,
+}
+
+const FOLDERS: [Folder; 3] = [
+    Folder {
+        agent: "claude",
+        name: ".claude",
+        variable: Some("CLAUDE_CONFIG_DIR"),
+        contents: "agents commands hooks keybindings.json output-styles rules skills statusline.sh",
+        settings: "settings.json",
+        local_settings: "apiKeyHelper awsAuthRefresh awsCredentialExport gcpAuthRefresh otelHeadersHelper \
+            forceLoginMethod forceLoginOrgUUID enabledPlugins extraKnownMarketplaces pluginConfigs mcpServers sandbox",
+    },
+    Folder {
+        agent: "codex",
+        name: ".codex",
+        variable: Some("CODEX_HOME"),
+        contents: "agents prompts rules skills",
+        settings: "config.toml",
+        local_settings: "model_provider model_providers openai_base_url chatgpt_base_url cli_auth_credentials_store \
+            forced_login_method forced_chatgpt_workspace_id mcp_servers plugins marketplaces notify otel projects \
+            shell_environment_policy log_dir sqlite_home web_search",
+    },
+    Folder {
+        agent: "codex",
+        name: ".agents",
+        variable: None,
+        contents: "skills",
+        settings: "",
+        local_settings: "",
+    },
+];
+
+impl Sandbox {
+    /// Installs the user's settings for these agents, if the sandbox is their own. An agent works without
+    /// them, so a failure is only reported.
+    pub async fn install_agent_settings(&self, agents: &[&str]) {
+        let is_own = self.client.member().is_ok_and(|me| me.id == self.cvm.owner);
+        if let Some(home) = std::env::home_dir().filter(|_| is_own)
+            && let Err(error) = self.install_settings(&home, agents).await
+        {
+            let cause = std::error::Error::source(&error).map(|cause| format!(": {cause}"));
+            self.client
+                .report(Event::SettingsUnsent(&format!("{error}{}", cause.unwrap_or_default())));
+        }
+    }
+
+    async fn install_settings(&self, home: &Path, agents: &[&str]) -> Result<()> {
+        let scanner = self.scanner();
+        let stage = || {
+            let mut staging =
+                Staging { folder: tempfile::tempdir()?, files: 0, bytes: 0, withheld: Vec::new() };
+            for folder in FOLDERS.iter().filter(|folder| agents.contains(&folder.agent)) {
+                let moved = folder.variable.and_then(std::env::var_os).filter(|it| !it.is_empty());
+                staging.add(
+                    folder,
+                    &moved.map_or_else(|| home.join(folder.name), PathBuf::from),
+                    &scanner,
+                )?;
+            }
+            Ok(staging)
+        };
+        let Staging { folder, files, mut withheld, .. } =
+            stage().map_err(|error| Error::Io("read them", error))?;
+        if files > 0 {
+            let to =
+                format!(".umbra/settings-{}", umbra_ledger::Hash(umbra_ledger::random()).short());
+            let sent =
+                self.send(folder.path().join("."), to.clone().into(), Include::default()).await?;
+            withheld.extend(
+                sent.iter().flat_map(|sent| &sent.withheld).map(|path| format!("~/{path}")),
+            );
+            Self::new(&self.client, self.cvm()).run(&["/run/umbra/settings.sh", &to]).await?;
+        }
+        if !withheld.is_empty() {
+            self.client.report(Event::SettingsWithheld(&withheld));
+        }
+        Ok(())
+    }
+}
+
+/// A copy of what is to be sent, in the layout of a home. Links are resolved, since they often lead to
+/// a repository of dotfiles.
+struct Staging {
+    folder: tempfile::TempDir,
+    files: usize,
+    bytes: u64,
+    withheld: Vec<String>,
+}
+
+impl Staging {
+    fn add(&mut self, folder: &Folder, from: &Path, scanner: &Scanner) -> io::Result<()> {
+        let to = self.folder.path().join(folder.name);
+        let is_wanted = |entry: &walkdir::DirEntry| {
+            let name = entry.file_name().to_string_lossy();
+            match entry.depth() {
+                1 => name.ends_with(".md") || folder.contents.split(' ').any(|it| it == name),
+                _ => !SKIPPED.contains(&&*name),
+            }
+        };
+        let entries =
+            WalkDir::new(from).follow_links(true).min_depth(1).into_iter().filter_entry(is_wanted);
+        for file in entries.flatten().filter(|entry| entry.file_type().is_file()) {
+            self.files += 1;
+            self.bytes += file.metadata()?.len();
+            if self.files > MAX_FILES || self.bytes > MAX_BYTES {
+                return Err(io::Error::other("they are over 20,000 files or 256 MiB"));
+            }
+            let copy = to.join(file.path().strip_prefix(from).map_err(io::Error::other)?);
+            copy.parent().map_or(Ok(()), fs::create_dir_all)?;
+            fs::copy(file.path(), copy)?;
+        }
+        let path = from.join(folder.settings);
+        if path.is_file() {
+            let invalid =
+                |cause| io::Error::other(format!("{} is not valid: {cause}", path.display()));
+            let text =
+                decode_text(&fs::read(&path)?).map_err(|cause| invalid(cause.to_string()))?;
+            // Hooks and status lines name their scripts by absolute paths.
+            let text =
+                text.replace(&*from.to_string_lossy(), &format!("/home/dev/{}", folder.name));
+            let (text, withheld) = folder.shareable(&text, scanner).map_err(invalid)?;
+            self.withheld
+                .extend(withheld.iter().map(|name| format!("{name} in {}", folder.settings)));
+            self.files += 1;
+            fs::create_dir_all(&to)?;
+            fs::write(to.join(folder.settings), text)?;
+        }
+        Ok(())
+    }
+}
+
+impl Folder {
+    /// The file of settings without those that must stay here, and the names of those that may hold a key.
+    fn shareable(&self, text: &str, scanner: &Scanner) -> Result<(String, Vec<String>), String> {
+        let is_toml = self.settings.ends_with(".toml");
+        // A parser's full message quotes the line, which may have a key.
+        let mut settings: Map<String, Value> = match is_toml {
+            true => toml::from_str(text).map_err(|error| error.message().to_owned())?,
+            false if text.trim().is_empty() => Map::new(),
+            false => {
+                serde_json::from_str(text).map_err(|error| format!("see line {}", error.line()))?
+            }
+        };
+        settings.retain(|name, _| !self.local_settings.split(' ').any(|it| it == name));
+        // Approvals are off, and a command that was approved once may well have had a token in it.
+        if let Some(Value::Object(permissions)) = settings.get_mut("permissions") {
+            permissions.retain(|name, _| name == "deny");
+        }
+        let mut withheld = Vec::new();
+        if let Some(Value::Object(variables)) = settings.get_mut("env") {
+            variables.retain(|name, value| {
+                let is_shared = is_plain_variable(name, value);
+                withheld.extend((!is_shared).then(|| format!("env.{name}")));
+                is_shared
+            });
+        }
+        settings.retain(|name, value| {
+            let has_key = has_key(name, value, scanner);
+            withheld.extend(has_key.then(|| name.clone()));
+            !has_key
+        });
+        let text = match is_toml {
+            true => toml::to_string(&settings).map_err(|error| error.to_string())?,
+            false => format!("{:#}\n", Value::Object(settings)),
+        };
+        Ok((text, withheld))
+    }
+}
+
+/// A variable's value can be a key of any format. So only switches, limits and names of models are shared,
+/// and none that picks another provider.
+fn is_plain_variable(name: &str, value: &Value) -> bool {
+    let value = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let is_number = value.len() <= 7 && value.bytes().all(|byte| byte.is_ascii_digit());
+    let is_switch = ["true", "false"].contains(&value.as_str());
+    let is_secret_name = name
+        .split('_')
+        .any(|part| ["KEY", "PASSWORD", "PASS", "PIN", "SECRET", "TOKEN"].contains(&part));
+    (is_number || is_switch || name.ends_with("_MODEL"))
+        && !is_secret_name
+        && !name.starts_with("CLAUDE_CODE_USE_")
+}
+
+fn has_key(name: &str, value: &Value, scanner: &Scanner) -> bool {
+    let is_random = |word: &str| word.len() >= 20 && word.contains(|c: char| c.is_ascii_digit());
+    match value {
+        Value::Object(fields) => fields.iter().any(|(name, value)| has_key(name, value, scanner)),
+        Value::Array(items) => items.iter().any(|item| has_key(name, item, scanner)),
+        Value::String(text) => {
+            may_hold_key(scanner, &format!("{name}={text}"))
+                || text.to_lowercase().contains("bearer ")
+                || text.split(|c: char| !c.is_ascii_alphanumeric()).any(is_random)
+        }
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn shareable(folder: &Folder, text: &str) -> (String, Vec<String>) {
+        folder.shareable(text, &umbra_rules::Policy::default().file_scanner()).unwrap()
+    }
+
+    #[test]
+    fn settings_that_may_hold_a_key_stay_and_the_others_are_shared() {
+        let hook =
+            |command: &str| json!({"Stop": [{"hooks": [{"type": "command", "command": command}]}]});
+        let shared = json!({
+            "model": "claude-opus-4-1-20250805",
+            "env": {"MAX_THINKING_TOKENS": "8000", "ANTHROPIC_MODEL": "opus"},
+            "permissions": {"deny": ["Read(./.env)"]},
+            "hooks": hook("npx prettier --write ."),
+        });
+        let mut all = shared.clone();
+        all["apiKeyHelper"] = json!("echo hunter2");
+        all["env"]["GH_PAT"] = json!("hunter2");
+        all["env"]["DB_PASSWORD"] = json!("1234");
+        all["permissions"]["allow"] = json!(["Bash(curl -u me:hunter2 *)"]);
+        all["other"] = json!({"apiKey": "hunter2"});
+        let (text, withheld) = shareable(&FOLDERS[0], &all.to_string());
+        assert_eq!(serde_json::from_str::<Value>(&text).unwrap(), shared);
+        assert_eq!(withheld, ["env.GH_PAT", "env.DB_PASSWORD", "other"]);
+        for command in [
+            "curl https://hooks.test/T0/x7Kq2mPz9Lw4Rt8Yb3Nc6Vd1",
+            "curl -H 'Authorization: Bearer abc'",
+            "psql postgres://me:pw@db",
+        ] {
+            assert_eq!(
+                shareable(&FOLDERS[0], &json!({"hooks": hook(command)}).to_string()).0,
+                "{}\n"
+            );
+        }
+
+        let codex = "model = 'gpt-5.5'\n[mcp_servers.a]\nenv = { A = 'hunter2' }\n[profiles.b]\nexperimental_bearer_token = 'hunter2'\n[tui]\ntheme = 'dark'";
+        assert_eq!(
+            shareable(&FOLDERS[1], codex).0,
+            "model = \"gpt-5.5\"\n\n[tui]\ntheme = \"dark\"\n"
+        );
+    }
+}
