@@ -8,10 +8,10 @@ use rand::{RngExt, SeedableRng};
 
 use crate::harness::Home;
 
-pub const FILES: usize = 20_000;
+pub(crate) const FILES: usize = 20_000;
 
 /// Files of 0.3 to 30 KiB, 6 on average, in 1,000 folders. They are packed, as after a clone.
-pub fn make_repository(home: &Home) {
+pub(crate) fn make_repository(home: &Home) {
     let random = &mut StdRng::seed_from_u64(1);
     for number in 0..FILES {
         let folder = home.file(&format!("shop/src/{}/{}", number % 50, number / 50 % 20));
@@ -36,7 +36,7 @@ pub fn make_repository(home: &Home) {
 }
 
 /// How long a script on the laptop takes.
-pub fn timed(home: &Home, script: &str) -> Duration {
+pub(crate) fn timed(home: &Home, script: &str) -> Duration {
     // What earlier steps have written, or are still deleting, would otherwise slow this one.
     home.laptop("while ls home/teams/*/trash/disk/* &>/dev/null; do sleep 0.2; done; sync").ok();
     let start = Instant::now();
@@ -44,7 +44,7 @@ pub fn timed(home: &Home, script: &str) -> Duration {
     start.elapsed()
 }
 
-pub fn median(mut times: Vec<Duration>) -> Duration {
+pub(crate) fn median(mut times: Vec<Duration>) -> Duration {
     times.sort();
     times[times.len() / 2]
 }

@@ -5,6 +5,7 @@ mod agents;
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
+use umbra_client::cvm::snapshot;
 
 use crate::harness::network::Machine;
 use crate::harness::terminal::Terminal;
@@ -155,6 +156,16 @@ fn three_tasks_listen_on_the_same_port_and_their_ends_are_announced() {
 }
 
 #[test]
+fn a_pull_under_sudo_leaves_the_repository_to_its_owner() {
+    let home = Home::up().in_checkout();
+    home.laptop("git lfs install --local; git lfs track '*.bin'; chown -R 61234:61234 .").ok();
+    home.ok("task start fix -- sh -ec 'git lfs install; echo data >a.bin; git add .; git commit -qm Add'");
+    home.ok("task pull fix");
+    assert_eq!(home.git("log -1 --format=%s umbra/alice/fix"), "Add\n");
+    assert_eq!(home.laptop("find . ! -user 61234").ok(), "");
+}
+
+#[test]
 fn tasks_in_one_sandbox_are_separate_clones() {
     let home = Home::up().in_checkout();
     home.ok("task start a --cvm dev -- touch from-a");
@@ -194,4 +205,26 @@ fn on_a_host_later_tasks_start_from_a_seed_or_from_the_chosen_snapshot() {
     assert_eq!(home.ok("task start c -- git status -s --ignored"), "!! node_modules/\n");
     home.ok("task pull a");
     home.run("task drop a").fails(4, "its snapshots installed");
+}
+
+#[test]
+fn a_task_and_its_snapshots_are_taken_up_to_their_limits() {
+    let home = Home::up().in_checkout();
+    let name = "n".repeat(50);
+    home.run(&format!("task start {name}n -- true")).fails(255, "50");
+    home.laptop("mkdir ~/.claude; truncate -s 257M ~/.claude/CLAUDE.md").ok();
+    let noise = "yes $(printf %01000d 0) | head -c 140M; echo; echo the-end";
+    home.run(&format!("task start {name} --detach -- sh -c '{noise}'")).warns("256 MiB");
+    home.ok(&format!("task wait {name}"));
+    let log = home.ok(&format!("task logs {name}"));
+    assert!(log.ends_with("the-end\n") && (64..128).contains(&(log.len() >> 20)), "{}", log.len());
+
+    let client = home.client();
+    let cvm = client.cvm("dev").unwrap();
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    for number in 0..100 {
+        let take = snapshot::Action::Take(number.to_string().parse().unwrap());
+        runtime.block_on(snapshot::apply(&client, &cvm, take)).unwrap();
+    }
+    home.run("cvm snapshot dev more").fails(1, "100 snapshots");
 }

@@ -8,5 +8,7 @@ fi
 cd "$1" || exit
 # The first task's git may have been in the middle of a command.
 find .git -name objects -prune -o -name '*.lock' -type f -exec rm -f {} +
+# The copies have new inodes, so every git command would read them all until the index is refreshed.
+git update-index -q --unmerged --refresh >/dev/null || true
 switch_to "$3"
 ! git merge-base --is-ancestor "refs/heads/$2" HEAD 2>/dev/null || git update-ref -d "refs/heads/$2"

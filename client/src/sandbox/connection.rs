@@ -17,7 +17,7 @@ const MAX_NOISE: u64 = 1 << 20;
 /// How much of ssh's error output is kept.
 pub(super) const MAX_ERROR: u64 = 4000;
 
-pub(super) struct Connection {
+pub(crate) struct Connection {
     route: Route,
     id: String,
     name: String,

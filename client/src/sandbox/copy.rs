@@ -1,6 +1,7 @@
 //! Copying files to and from a sandbox.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use tokio::time::timeout;
@@ -66,15 +67,15 @@ impl Sandbox {
         Ok(copied)
     }
 
-    async fn connect(&self) -> Result<Connection> {
+    pub(crate) async fn connect(&self) -> Result<Arc<Connection>> {
         let route = Route::to(self)?;
         let cvm = self.cvm.clone();
-        blocking(move || Connection::open(route, &cvm)).await
+        blocking(move || Connection::open(route, &cvm)).await.map(Arc::new)
     }
 
-    async fn transfer_over<T: Send + 'static>(
+    pub(crate) async fn transfer_over<T: Send + 'static>(
         &self,
-        connection: Connection,
+        connection: Arc<Connection>,
         include: Include,
         copy: impl FnOnce(&Transfer<'_>) -> umbra_transfer::Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -83,7 +84,7 @@ impl Sandbox {
             let store = &client.config().transfers();
             let progress = &Reporter(&client);
             let now = UNIX_EPOCH + Duration::from_millis(client.now());
-            Ok(copy(&Transfer { sandbox: &connection, store, include: &include, progress, now })?)
+            Ok(copy(&Transfer { sandbox: &*connection, store, include: &include, progress, now })?)
         })
         .await
     }

@@ -159,7 +159,8 @@ pub async fn create(client: &Client, plan: Plan) -> Result<(Task, Sent)> {
         if is_from_snapshot {
             sandbox.run(&["rm", "-rf", ".umbra/tasks"]).await?;
         }
-        let sent = sandbox.transfer(include, send).await?;
+        let connection = sandbox.connect().await?;
+        let sent = sandbox.transfer_over(connection.clone(), include, send).await?;
         if wants_seed && sent.baseline.can_seed() {
             // A seed only saves time, and may not fit on the disk.
             let _ = draft.keep_seed(&sent.baseline).await;
@@ -170,7 +171,7 @@ pub async fn create(client: &Client, plan: Plan) -> Result<(Task, Sent)> {
         let begin = move |transfer: &umbra_transfer::Transfer<'_>| {
             Ok((transfer.begin_task(&sent.baseline, &remote, name.as_str(), &branch)?, sent))
         };
-        let (checkout, sent) = sandbox.transfer(Include::default(), begin).await?;
+        let (checkout, sent) = sandbox.transfer_over(connection, Include::default(), begin).await?;
         Ok((draft.finish(checkout, subfolder.into(), Vec::new())?, sent))
     };
     let outcome = fill.await;

@@ -38,13 +38,16 @@ counts_of() {
     trap 'rm -f "$GIT_INDEX_FILE"' EXIT
     cp -p .git/index "$GIT_INDEX_FILE" || rm "$GIT_INDEX_FILE"
     export GIT_INDEX_FILE
+    # If the index is stale, as it is after a copy, this reads the files once for both of the next commands.
+    git update-index -q --unmerged --refresh >/dev/null || true
     git add --intent-to-add --ignore-errors . || true
     git diff --name-only --no-renames "$start" -- | wc -l
 }
 
 # Turns a terminal's output into plain text. Full-screen programs move the cursor in place of spaces.
+# A terminal ends its lines with a carriage return, so a line without even that is from `script`.
 plain_text() {
-    LC_ALL=C sed -uE $'s/\e\\[[0-9]*[CG]/ /g; s/\e\\[[0-9;]*[BH]/\\n/g; s/\e\\[[0-?]*[ -/]*[@-~]//g
+    LC_ALL=C stdbuf -oL sed -E $'/^$/d; s/\e\\[[0-9]*[CG]/ /g; s/\e\\[[0-9;]*[BH]/\\n/g; s/\e\\[[0-?]*[ -/]*[@-~]//g
         s/\e[]P_][^\a\e]*(\a|\e\\\\)//g; s/\e[ -/]*[0-~]//g; s/\r+$//; /^Script done on .*\\[COMMAND_EXIT_CODE/d'
 }
 

@@ -12,7 +12,7 @@ use crate::receive::history::refs_in_use;
 use crate::receive::history::touched::{guard_private_files, touched};
 use crate::receive::{Received, auto_run};
 use crate::store::FileList;
-use crate::undo::Journal;
+use crate::undo::{Journal, restore_owner};
 use crate::{Baseline, HistoryEvent, Result, Transfer};
 
 /// The report of a pull.
@@ -173,5 +173,8 @@ fn update_ref(
     let mut args =
         vec!["update-ref", "--no-deref", "--create-reflog", "-m", "umbra task pull", &name, new];
     args.extend(expected.map(String::as_str));
-    repository.git.clone().uninterruptible().run(&args).map(drop)
+    repository.git.clone().uninterruptible().run(&args)?;
+    restore_owner(repository, b"refs");
+    restore_owner(repository, b"logs");
+    Ok(())
 }

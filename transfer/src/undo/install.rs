@@ -78,6 +78,14 @@ pub(super) fn remove(path: &Path) -> io::Result<()> {
     }
 }
 
+/// Creates a folder and its missing parents, for the owner of the folder above them.
+pub(crate) fn create_folders(path: &Path) -> Result<()> {
+    let top = path.ancestors().take_while(|folder| !folder.exists()).last();
+    fs::create_dir_all(path).writing(path)?;
+    top.inspect(|top| inherit_owner(top, top));
+    Ok(())
+}
+
 /// Gives `new` the owner of the folder that `to` is in, so that files copied under sudo stay the user's and
 /// a setgid folder keeps its group. Where that is not permitted, nothing changes.
 pub(super) fn inherit_owner(new: &Path, to: &Path) {

@@ -18,10 +18,12 @@ use bstr::BString;
 pub(crate) use files::FileChange;
 use files::FileReplay;
 pub(crate) use guard::Guard;
-pub(crate) use install::install;
+pub(crate) use install::{create_folders, install};
 pub(crate) use replay::Change;
 pub use replay::{Direction, ReplayOutcome, SparedFile, SparedRef};
-pub(crate) use repository::{IndexChange, NewRepository, RefChange, RepositoryChange};
+pub(crate) use repository::{
+    IndexChange, NewRepository, RefChange, RepositoryChange, restore_owner,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::disk::create_private_folder;

@@ -190,7 +190,8 @@ fn move_head(repository: &Repository, now: &Head, to: &Head) -> Result<()> {
     Ok(())
 }
 
-fn restore_owner(repository: &Repository, name: &[u8]) {
+/// Gives the file or folder `name` of a repository back to its owner, after git has written it under sudo.
+pub(crate) fn restore_owner(repository: &Repository, name: &[u8]) {
     for folder in [&repository.git_dir, &repository.common_dir] {
         let path = folder.join(to_path(name));
         inherit_owner(&path, &path);

@@ -5,6 +5,7 @@ mod credentials;
 mod echo;
 mod harness;
 mod limits;
+#[allow(dead_code, reason = "the end-to-end tests' origin, of which a part is needed")]
 #[path = "../../../../tests/harness/origin.rs"]
 mod origin;
 mod policy;

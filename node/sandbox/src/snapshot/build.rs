@@ -87,7 +87,8 @@ impl Builder {
                     linkat(parent, name, &self.links, number.to_string(), AtFlags::empty())?;
                 }
                 self.set_metadata(&file, &entry)?;
-                self.index.insert(Version::of(&file.metadata()?), extents.clone());
+                let version = Version::of(&file.metadata()?);
+                self.index.insert(version.inode, (version, extents.clone()));
                 return Ok(());
             }
             Kind::HardLink(number) => {

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use rustix::fs::{FallocateFlags, fallocate, seek};
@@ -17,13 +17,14 @@ use super::entry::Extent;
 
 /// Extents start on a block, so that a file system with reflinks can share them and not copy them.
 const BLOCK: u64 = 4096;
+const CHUNK: u64 = 256 << 10;
 /// A file with more extents than this has its remaining holes stored as zeros.
 const MAX_EXTENTS: usize = 50_000;
 
 /// What identifies a file's contents without reading them. No program can set a file's ctime.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Version {
-    inode: u64,
+    pub(super) inode: u64,
     size: u64,
     /// The ctime, in seconds and nanoseconds.
     pub(super) changed: (i64, i64),
@@ -35,8 +36,8 @@ impl Version {
     }
 }
 
-/// The sandbox's files whose contents are in the data file already.
-pub(super) type Index = HashMap<Version, Vec<Extent>>;
+/// The sandbox's files whose contents are in the data file already, by inode.
+pub(super) type Index = HashMap<u64, (Version, Vec<Extent>)>;
 
 /// How many more bytes may be written to the sandbox's disk.
 #[derive(Debug)]
@@ -112,6 +113,26 @@ impl DataFile {
             self.end += length.next_multiple_of(BLOCK);
         }
         Ok(extents)
+    }
+
+    /// Whether `extents` hold exactly the first `size` bytes of `source`. A file with holes never matches.
+    pub(super) fn holds(&self, extents: &[Extent], source: &File, size: u64) -> io::Result<bool> {
+        let &[Extent { offset: 0, length, stored_at }] = extents else { return Ok(false) };
+        if length != size {
+            return Ok(false);
+        }
+        let mut stored = vec![0; size.min(CHUNK) as usize];
+        let mut current = stored.clone();
+        for offset in (0..size).step_by(CHUNK as usize) {
+            let length = (size - offset).min(CHUNK) as usize;
+            self.file.read_exact_at(&mut stored[..length], stored_at + offset)?;
+            // The sandbox may have truncated the file in the meantime.
+            let read = source.read_exact_at(&mut current[..length], offset);
+            if read.is_err() || stored[..length] != current[..length] {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     pub(super) fn copy_to(&self, extent: Extent, to: &mut impl Write) -> io::Result<()> {

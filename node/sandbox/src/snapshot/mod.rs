@@ -229,7 +229,7 @@ impl Snapshots {
             })?;
         }
         let mut index = self.load_index();
-        index.retain(|_, extents| in_use.has_all(extents));
+        index.retain(|_, (_, extents)| in_use.has_all(extents));
         // The old index names contents that are about to be freed. On a full disk, the new one fits
         // only afterwards.
         fs::write(self.path("snapshots/index"), "")?;

@@ -124,13 +124,15 @@ impl<W: Write> Scan<'_, W> {
             return Ok(Kind::HardLink(*first));
         }
         self.found.links.extend(link.map(|number| (version, number)));
-        let extents = match self.known.get(&version) {
-            Some(extents) => extents.clone(),
-            None => self.data.append(file, found.len(), self.room)?,
+        let extents = match self.known.get(&version.inode) {
+            Some((known, extents)) if *known == version => extents.clone(),
+            // Often only a file's times have changed. For example, git touches its packs when it commits.
+            Some((_, extents)) if self.data.holds(extents, file, found.len())? => extents.clone(),
+            _ => self.data.append(file, found.len(), self.room)?,
         };
         self.found.in_use.add(&extents);
         if version.changed < self.settled {
-            self.found.index.insert(version, extents.clone());
+            self.found.index.insert(version.inode, (version, extents.clone()));
         }
         Ok(Kind::File { size: found.len(), extents, link })
     }

@@ -86,9 +86,10 @@ fn only_what_has_changed_is_copied_and_deleting_frees_what_no_other_snapshot_has
     let disk = TestDisk::new(IdRange::PROBE, None);
     disk.sh("mkdir upper docker; for name in a b; do head -c 1M /dev/urandom >upper/$name; done");
     assert_eq!(disk.take("first").unwrap().copied, 2 << 20);
+    disk.sh("touch upper/b");
     assert_eq!(disk.take("same").unwrap().copied, 0);
-    // The size and the modification time stay the same.
-    disk.sh("touch -r upper/a time; head -c 1M /dev/urandom >upper/a; touch -r time upper/a");
+    // Only the last bytes change. The size and the modification time stay the same.
+    disk.sh("touch -r upper/a time; truncate -s -8 upper/a; echo changed >>upper/a; touch -r time upper/a");
     let contents = disk.sh("cksum upper/*");
     assert_eq!(disk.take("second").unwrap().copied, 1 << 20);
     disk.restore("first");

@@ -16,7 +16,7 @@ use crate::git::{Git, Oid, Repository, lfs_object_path, lines, reachable_lfs_obj
 use crate::paths::{join, to_path};
 use crate::receive::download::{fetch_files, stage};
 use crate::sandbox::{ProgressReader, Script};
-use crate::undo::install;
+use crate::undo::{create_folders, install};
 use crate::{Result, Transfer};
 
 const PACK: &str = include_str!("../../../inside/pack.sh");
@@ -91,7 +91,7 @@ impl Fetch<'_> {
         }
         let packs = self.repository.common_dir.join("objects/pack");
         check_free_space(&packs, size_of_tree(&folder))?;
-        fs::create_dir_all(&packs).writing(&packs)?;
+        create_folders(&packs)?;
         // The index goes last, because git starts to use a pack as soon as its index exists.
         for part in parts.into_iter().chain(["idx"]) {
             let to = packs.join(format!("pack-{}.{part}", name.trim_ascii().as_bstr()));
@@ -128,7 +128,7 @@ impl Fetch<'_> {
             {
                 let to = store.join(lfs_object_path(oid));
                 check_free_space(&store, size_of_tree(&staged.file))?;
-                to.parent().map_or(Ok(()), fs::create_dir_all).writing(&to)?;
+                to.parent().map_or(Ok(()), create_folders)?;
                 install(&staged.file, &to)?;
             }
         }
