@@ -7,8 +7,8 @@ use http::Response;
 use serde_json::{Value, json};
 
 use crate::harness::models::{anthropic, body, last_turn, openai, openai_over_websockets};
-use crate::harness::origin::{Origin, whole};
-use crate::harness::servers::{git_server, status};
+use crate::harness::origin::{Origin, status, whole};
+use crate::harness::servers::git_server;
 use crate::harness::terminal::Terminal;
 use crate::harness::*;
 

@@ -38,7 +38,7 @@ fn blocks(page: &str) -> Vec<Block> {
 
 /// Runs a guide's blocks in their own network namespace, and returns all their output.
 fn follow(page: &str) -> String {
-    let workdir = Home::new();
+    let workdir = Home::new().in_checkout();
     let machine = Machine::new();
     workdir.write("key.txt", "sk-ant-api03-made-up");
     workdir.write("token.txt", "made-up-token");
@@ -66,6 +66,10 @@ fn follow(page: &str) -> String {
 #[test]
 fn the_developers_guide_works() {
     follow("docs/developers.md")
+        .has("+two")
+        .has("Uncommitted work")
+        .has("Dropped task other")
+        .has("has the files of snapshot installed")
         .has("uid=0(root)")
         .has("umbra cvm allow dev docs.example.com")
         .has("allowed by rule docs.example.com")

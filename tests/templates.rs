@@ -3,8 +3,7 @@
 use http::Response;
 use serde_json::json;
 
-use crate::harness::origin::{Origin, whole};
-use crate::harness::servers::status;
+use crate::harness::origin::{Origin, status, whole};
 use crate::harness::*;
 
 fn offline_team() -> Home {

@@ -9,8 +9,8 @@ use data_encoding::BASE64;
 use http::Response;
 use serde_json::{Value, json};
 
-use crate::harness::origin::{Body, Origin, Seen, whole};
-use crate::harness::servers::{git_backend, status};
+use crate::harness::origin::{Body, Origin, Seen, status, whole};
+use crate::harness::servers::git_backend;
 use crate::harness::*;
 
 pub(super) struct Github {

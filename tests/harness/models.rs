@@ -7,8 +7,7 @@ use http::Response;
 use serde_json::{Value, json};
 use tokio_tungstenite::tungstenite::Message;
 
-use super::origin::{Body, Origin, Seen, whole};
-use super::servers::status;
+use super::origin::{Body, Origin, Seen, status, whole};
 
 /// The command that the mock models tell the agent to run. Its output shows that sudo needed no
 /// approval. In a checkout, it also makes a commit.
@@ -36,21 +35,37 @@ pub(crate) fn anthropic(seen: &Seen) -> Response<Body> {
     if !seen.line.starts_with("POST /v1/messages") {
         return status(404);
     }
-    let (block, delta, stop) = match body(seen).contains("ran-as-root") {
-        true => (
+    match body(seen).contains("ran-as-root") {
+        true => anthropic_message(1, Reply::Say("the turn is complete")),
+        false => anthropic_message(0, Reply::Run(TOOL_CALL)),
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Reply {
+    /// Ends the turn with this text.
+    Say(&'static str),
+    /// Has the agent run this command.
+    Run(&'static str),
+}
+
+/// The model's message with this `number` in a conversation, as a stream of events.
+pub(crate) fn anthropic_message(number: usize, reply: Reply) -> Response<Body> {
+    let (block, delta, stop) = match reply {
+        Reply::Say(text) => (
             json!({"type": "text", "text": ""}),
-            json!({"type": "text_delta", "text": "the turn is complete"}),
+            json!({"type": "text_delta", "text": text}),
             "end_turn",
         ),
-        false => (
-            json!({"type": "tool_use", "id": "toolu_1", "name": "Bash", "input": {}}),
-            json!({"type": "input_json_delta", "partial_json": json!({"command": TOOL_CALL}).to_string()}),
+        Reply::Run(command) => (
+            json!({"type": "tool_use", "id": format!("toolu_{number}"), "name": "Bash", "input": {}}),
+            json!({"type": "input_json_delta", "partial_json": json!({"command": command}).to_string()}),
             "tool_use",
         ),
     };
     let usage = json!({"input_tokens": 1, "output_tokens": 1});
     events([
-        json!({"type": "message_start", "message": {"id": format!("msg_{stop}"), "type": "message", "role": "assistant", "model": "claude", "content": [], "usage": usage}}),
+        json!({"type": "message_start", "message": {"id": format!("msg_{number}"), "type": "message", "role": "assistant", "model": "claude", "content": [], "usage": usage}}),
         json!({"type": "content_block_start", "index": 0, "content_block": block}),
         json!({"type": "content_block_delta", "index": 0, "delta": delta}),
         json!({"type": "content_block_stop", "index": 0}),

@@ -213,3 +213,7 @@ fn issue_certificate(http2: bool) -> (String, tokio_rustls::TlsAcceptor) {
 pub(crate) fn whole(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).boxed()
 }
+
+pub(crate) fn status(code: u16) -> Response<Body> {
+    Response::builder().status(code).body(whole("")).unwrap()
+}

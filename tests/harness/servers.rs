@@ -8,12 +8,8 @@ use std::sync::Mutex;
 
 use http::Response;
 
-use super::origin::{Body, Origin, Seen, whole};
+use super::origin::{Body, Origin, Seen, status, whole};
 use super::read_until;
-
-pub(crate) fn status(code: u16) -> Response<Body> {
-    Response::builder().status(code).body(whole("")).unwrap()
-}
 
 /// An origin that serves whatever was `PUT` at a path, with the same content type.
 pub(crate) fn file_server() -> Origin {
