@@ -144,3 +144,29 @@ fn nested_containers_build_steps_and_compose_trust_the_ca_and_are_under_the_poli
         ["dev"; 5]
     );
 }
+
+#[test]
+fn boto3_uploads_and_presigns_any_object_name_and_its_credentials_file_is_still_stopped() {
+    let bucket = file_server();
+    let home = Home::reaching(&bucket, ALLOW);
+    let install = ["-m", "pip", "install", "-q", "--no-compile", "--target", "sdk", "boto3"];
+    Running::start(home.program("python3").args(install)).finish(b"").ok();
+    home.ok("cp sdk dev:");
+    let script = format!(
+        r#"cd sdk; mkdir ~/.aws; printf '[default]\naws_access_key_id = AKIA{}\naws_secret_access_key = made-up\n' >~/.aws/credentials
+        AWS_EC2_METADATA_DISABLED=true python3 -c "if True:
+        import boto3, botocore.config, os, urllib.request
+        for version in None, 's3v4':
+            config = botocore.config.Config(signature_version=version)
+            s3 = boto3.client('s3', 'us-east-1', endpoint_url='https://{HOST}', config=config)
+            name = dict(Bucket='shop', Key='a//./100%/b.txt')
+            s3.put_object(**name, Body=b'an object')
+            print(urllib.request.urlopen(s3.generate_presigned_url('get_object', name)).read())
+        s3.put_object(**name, Body=open(os.path.expanduser('~/.aws/credentials'), 'rb'))""#,
+        "Q7".repeat(8)
+    );
+    assert_eq!(home.sh(&script).fails(1, "403").stdout.matches("an object").count(), 2);
+    assert_eq!(home.last_request()["reason"], "dlp_secret_detected");
+    assert_eq!(bucket.seen()[0].header("content-encoding"), Some("aws-chunked"));
+    assert!(bucket.seen().iter().all(|seen| !String::from_utf8_lossy(&seen.body).contains("AKIA")));
+}

@@ -1,5 +1,6 @@
 //! `github connect`, with the real git and gh in a sandbox.
 
+mod lfs;
 mod schema;
 mod server;
 
@@ -8,7 +9,9 @@ use server::Github;
 
 use crate::harness::*;
 
-const HOSTS: [&str; 5] = [
+const HOSTS: [&str; 7] = [
+    lfs::UPLOAD_HOST,
+    lfs::DOWNLOAD_HOST,
     "github.com",
     "api.github.com",
     "raw.githubusercontent.com",
@@ -246,4 +249,16 @@ fn graphql_is_not_opened_to_a_colleagues_token_that_has_no_limits() {
     assert!(allows_graphql());
     let grant = json!({"id": 7, "push_branches": ["umbra/{member}/*"], "holds_pushes": false});
     assert_eq!(alice.json("secret list")[0]["github"]["repositories"]["acme/shop"], grant);
+}
+
+#[test]
+fn git_lfs_pushes_and_fetches_through_signed_requests_to_s3() {
+    let github = Github::start();
+    let home = Home::at(&github);
+    home.connect_github("--repo acme/shop").ok();
+    let script = "git lfs install; git lfs track '*.bin'; head -c 2M /dev/urandom >model.bin
+        git add .; git commit -qm Model; git push -q origin HEAD
+        git clone -qb umbra/alice/fix https://github.com/acme/shop ../again; cmp model.bin ../again/model.bin";
+    home.sh(&format!("set -e; {CLONE}; {script}")).ok();
+    home.ok("traffic-logs").has(lfs::UPLOAD_HOST).has(lfs::DOWNLOAD_HOST);
 }

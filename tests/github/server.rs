@@ -9,6 +9,7 @@ use data_encoding::BASE64;
 use http::Response;
 use serde_json::{Value, json};
 
+use super::lfs;
 use crate::harness::origin::{Body, Origin, Seen, status, whole};
 use crate::harness::servers::git_backend;
 use crate::harness::*;
@@ -20,6 +21,7 @@ pub(super) struct Github {
 
 struct State {
     repositories: tempfile::TempDir,
+    bucket: lfs::Bucket,
     graphql: Mutex<Option<Running>>,
     workflow: Mutex<String>,
     extra_scopes: Mutex<String>,
@@ -48,6 +50,7 @@ impl Github {
         let repositories = tempfile::tempdir().unwrap();
         let state = Arc::new(State {
             repositories,
+            bucket: lfs::Bucket::default(),
             graphql,
             workflow,
             extra_scopes,
@@ -103,7 +106,10 @@ impl State {
             _ if host == "results-receiver.actions.githubusercontent.com" => {
                 Response::new(whole("the job's log\n"))
             }
+            _ if [lfs::UPLOAD_HOST, lfs::DOWNLOAD_HOST].contains(&host) => self.bucket.answer(seen),
             _ if !has_token => status(401),
+            None if resource.ends_with("/info/lfs/objects/batch") => lfs::batch(seen),
+            None if resource.ends_with("/info/lfs/locks/verify") => lfs::json_response(&json!({})),
             _ if host == "raw.githubusercontent.com" => Response::new(whole("a raw file\n")),
             Some("/graphql") => self.graphql(&seen.body),
             Some(resource) if method == "GET" => {

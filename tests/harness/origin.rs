@@ -23,7 +23,7 @@ pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 /// The names in an origin's certificate: the tests' own, and the real services that it mocks.
-const NAMES: [&str; 9] = [
+const NAMES: [&str; 10] = [
     "localhost",
     "*.example.test",
     "api.anthropic.com",
@@ -31,7 +31,8 @@ const NAMES: [&str; 9] = [
     "chatgpt.com",
     "github.com",
     "api.github.com",
-    "raw.githubusercontent.com",
+    "github-cloud.s3.amazonaws.com",
+    "*.githubusercontent.com",
     "*.actions.githubusercontent.com",
 ];
 

@@ -22,7 +22,8 @@ put /example.test/demo/@v/v1.0.0.zip <zip
 printf 'Package: demo\nVersion: 1\nArchitecture: all\nMaintainer: a\nDescription: demo\n' >deb/DEBIAN/control
 dpkg-deb --build deb debs.deb >/dev/null
 put /debs.deb <debs.deb
-dpkg-scanpackages . 2>/dev/null | sed 's|: \./|: |' | put /flat/Packages
+# apt keeps the dot segments of a flat repository in its requests, and this server takes paths as they come.
+dpkg-scanpackages . 2>/dev/null | sed 's|: \./|: |' | curl -fsS --path-as-is -X PUT --data-binary @- "$files/./Packages"
 
 printf '[package]\nname = "demo"\nversion = "1.0.0"\n' >crate/Cargo.toml
 : >crate/src/lib.rs
@@ -49,7 +50,7 @@ java $PWD/Fetch.java
 FETCH
 bash fetch </dev/null
 sudo bash fetch </dev/null
-echo "deb [trusted=yes] $files flat/" | sudo tee /etc/apt/sources.list >/dev/null
+echo "deb [trusted=yes] $files ./" | sudo tee /etc/apt/sources.list >/dev/null
 sudo apt-get update -q </dev/null
 sudo apt-get install -qy demo </dev/null
 echo 'all have fetched'

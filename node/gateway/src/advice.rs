@@ -42,7 +42,7 @@ pub(crate) fn advice(
         (Reason::InjectionConflict, Some((profile, _))) if !is_required(context, profile) => {
             outside(format!("umbra cvm detach {} --profile {profile}", cvm_name(context)))
         }
-        (Reason::AmbiguousRequest, _) => "No rule can allow it. Send it in a form that is unambiguous.".into(),
+        (Reason::AmbiguousRequest, _) => "Send it in a form that is unambiguous.".into(),
         (Reason::BodyUnscannable, _) => "Send the body in UTF-8, plain or under gzip, deflate, br or zstd.".into(),
         (Reason::NotApproved, _) => {
             "Ask your user first. If you then send it again, it is held again for their answer.".into()

@@ -7,6 +7,8 @@ use compression_codecs::{
     BrotliDecoder, DecodeV2, DeflateDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder,
 };
 
+use crate::aws_chunked;
+
 const MAX_CODINGS: usize = 3;
 const PIECE: usize = 64 << 10;
 /// A body may expand to this size plus `MAX_RATIO` times its compressed size.
@@ -35,6 +37,7 @@ enum Coding {
     Deflate,
     Brotli,
     Zstd,
+    AwsChunked,
 }
 
 /// Decompresses one body. It has a stage for each coding, the outermost first.
@@ -69,10 +72,18 @@ impl Decompressor {
         Ok((!stages.is_empty()).then_some(Self { stages, consumed: 0, produced: 0 }))
     }
 
+    /// For an upload to S3. Its framing is outermost, wherever `codings` names it.
+    pub(crate) fn aws_chunked(codings: impl Iterator<Item = String>) -> Result<Self, DecodeError> {
+        let inner = Self::new(codings.filter(|name| name != "aws-chunked"))?;
+        let mut stages = inner.map(|inner| inner.stages).unwrap_or_default();
+        stages.insert(0, Stage { coding: Coding::AwsChunked, decoder: None, input: Bytes::new() });
+        Ok(Self { stages, consumed: 0, produced: 0 })
+    }
+
     /// The estimated memory use. See [`WORST_CASE_FACTOR`].
     pub(crate) fn memory(&self) -> usize {
         let window = |stage: &Stage| match stage.coding {
-            Coding::Gzip | Coding::Deflate => 2 * PIECE,
+            Coding::Gzip | Coding::Deflate | Coding::AwsChunked => 2 * PIECE,
             Coding::Brotli | Coding::Zstd => (1 << MAX_WINDOW_LOG) / WORST_CASE_FACTOR,
         };
         self.stages.iter().map(window).sum()
@@ -110,7 +121,9 @@ impl Decompressor {
 
     /// Checks that the input did not end in the middle of a stream.
     pub(crate) fn finish(&self) -> Result<(), DecodeError> {
-        let is_complete = self.stages.iter().all(|stage| stage.decoder.is_none());
+        // Framing holds no data back, so all of it has been decoded wherever the input ends.
+        let mut compressed = self.stages.iter().filter(|stage| stage.coding != Coding::AwsChunked);
+        let is_complete = compressed.all(|stage| stage.decoder.is_none());
         if is_complete { Ok(()) } else { Err(DecodeError::Damaged) }
     }
 }
@@ -153,6 +166,7 @@ impl Coding {
             // `deflate` should have a zlib header, but many senders leave it out.
             Self::Deflate if first_byte & 0x8f == 0x08 => Box::new(ZlibDecoder::new()),
             Self::Deflate => Box::new(DeflateDecoder::new()),
+            Self::AwsChunked => Box::new(aws_chunked::Decoder::START),
             Self::Brotli => Box::new(BrotliDecoder::new()),
             Self::Zstd => Box::new(ZstdDecoder::new_with_params(&[DParameter::window_log_max(
                 MAX_WINDOW_LOG,

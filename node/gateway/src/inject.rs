@@ -69,7 +69,7 @@ impl<'a> SecretOwner<'a> {
                 return refuse("was not set for this host");
             }
             // A request for another path of the host is forwarded without the secret.
-            if !binding.covers_path(target) {
+            if !binding.covers_path(target)? {
                 continue;
             }
             if binding.headers.contains(&injection.header) {

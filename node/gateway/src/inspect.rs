@@ -2,11 +2,11 @@
 
 use bytes::Bytes;
 use encoding_rs::{Decoder, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
-use http::header::{self, HeaderMap};
+use http::header::{self, HeaderMap, HeaderName};
 use http::request::Parts;
 use umbra_rules::{
     Invalid, MAX_BUFFERED_BODY, Progress, ProviderCheck, ProviderLimits, Reason, Refusal, RuleRef,
-    Scanner, StreamScan, Target,
+    Scanner, Signed, StreamScan, Target,
 };
 
 use crate::canonical::tokens;
@@ -22,7 +22,9 @@ pub(crate) fn head(scanner: &mut Scanner, target: &Target, head: &Parts) -> Resu
         return scanner.scan_head("host name", target.endpoint.to_string().as_bytes());
     }
     let resource = head.uri.path_and_query().map_or("", |resource| resource.as_str());
-    scanner.scan_head("URL", format!("{}{resource}", target.endpoint).as_bytes())?;
+    let url = format!("{}{resource}", target.endpoint);
+    scanner
+        .scan_signed(Signed::Url, url.as_bytes(), |scanner, url| scanner.scan_head("URL", url))?;
     scanner.scan_head("method", head.method.as_str().as_bytes())?;
     fields(scanner, "headers", &head.headers)
 }
@@ -32,13 +34,16 @@ pub(crate) fn fields(
     place: &str,
     fields: &HeaderMap,
 ) -> Result<(), Refusal> {
-    let mut line = Vec::new();
     for (name, value) in fields {
         // A pattern may be written for the value alone, anchored, or for the whole line.
-        scanner.scan_head(place, value.as_bytes())?;
-        line.clear();
-        line.extend([name.as_str().as_bytes(), b": ", value.as_bytes()].into_iter().flatten());
-        scanner.scan_head(place, &line)?;
+        let scan = |scanner: &mut Scanner, value: &[u8]| {
+            scanner.scan_head(place, value)?;
+            scanner.scan_head(place, &[name.as_str().as_bytes(), b": ", value].concat())
+        };
+        match *name == header::AUTHORIZATION {
+            true => scanner.scan_signed(Signed::Header, value.as_bytes(), scan)?,
+            false => scan(scanner, value.as_bytes())?,
+        }
     }
     Ok(())
 }
@@ -73,7 +78,11 @@ impl Inspector {
         keep_content: bool,
         provider: Option<&ProviderLimits>,
     ) -> Result<Self, Refusal> {
-        let decompressor = Decompressor::new(tokens(headers, &header::CONTENT_ENCODING))?;
+        // Only S3 removes that framing, so a rule must not judge a body's fields without it.
+        let decompressor = match is_aws_chunked(headers) && !keep_content && provider.is_none() {
+            true => Some(Decompressor::aws_chunked(tokens(headers, &header::CONTENT_ENCODING))?),
+            false => Decompressor::new(tokens(headers, &header::CONTENT_ENCODING))?,
+        };
         let grpc = Decompressor::new(tokens(headers, &grpc::ENCODING))?;
         let decoder = |charset: &'static Encoding| {
             (charset.new_decoder_without_bom_handling(), scanner.stream())
@@ -172,6 +181,13 @@ impl Inspector {
             .chain(self.charsets.iter_mut().map(|(_, scan)| scan))
             .chain([&mut self.plain])
     }
+}
+
+/// Some of S3's clients announce the framing only in the header for the payload's hash.
+fn is_aws_chunked(headers: &HeaderMap) -> bool {
+    let is_streaming = |hash: String| hash.starts_with("streaming-") && hash.contains("-payload");
+    tokens(headers, &header::CONTENT_ENCODING).any(|coding| coding == "aws-chunked")
+        || tokens(headers, &HeaderName::from_static("x-amz-content-sha256")).any(is_streaming)
 }
 
 /// The check must see the same JSON as the provider, even if the provider ignores a header. So

@@ -7,6 +7,7 @@
 mod access_request;
 mod advice;
 mod allowlist;
+mod aws_chunked;
 mod body;
 mod budget;
 mod canonical;

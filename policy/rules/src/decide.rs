@@ -16,6 +16,7 @@ use crate::{
 impl Policy {
     /// Checks a request's destination. [`Candidates::permit`] then checks its body.
     pub fn decide<'a>(&'a self, target: &'a Target) -> Result<Candidates<'a>, Refusal> {
+        self.check_readings(target)?;
         if let Some(block) =
             self.blocks.candidates(target).find(|b| b.value.matches(target, Reading::Any))
         {
@@ -39,6 +40,37 @@ impl Policy {
         restrictions.check_target(target)?;
         let provider = self.provider_limits(target)?;
         Ok(Candidates { policy: self, target, allows, provider, restrictions })
+    }
+
+    /// Refuses an odd path if the decision would depend on how the server reads it. Restrictions and
+    /// `model_api` need no such check, because they apply to a request if they match any reading.
+    fn check_readings(&self, target: &Target) -> Result<(), Refusal> {
+        let Some((_, path)) = target.request.as_ref().filter(|(_, path)| path.is_odd()) else {
+            return Ok(());
+        };
+        let is_split = |rule: &Rule| {
+            rule.matches(target, Reading::Any) && !rule.matches(target, Reading::Literal)
+        };
+        let mut blocks = self.blocks.candidates(target);
+        if blocks.any(|block| block.value.matches(target, Reading::Literal)) {
+            return Ok(());
+        }
+        let blocks = self.blocks.candidates(target).chain(self.guards.candidates(target));
+        let blocks = blocks.filter(|it| is_split(&it.value));
+        let blocks = blocks.map(|it| RuleRef::new(&it.profile, &it.value.id));
+        let is_allowed = self.allows_for(target).next().is_some();
+        let allows = self.allows.candidates(target);
+        let allows = allows.filter(|it| !is_allowed && it.versions.iter().any(is_split));
+        let injections = self.injections.candidates(target);
+        let injections = injections.filter(|it| is_allowed && is_split(&it.value.requests));
+        let injections = injections.map(|it| RuleRef::new(&it.profile, &it.value.id));
+        match blocks.chain(allows.map(|it| it.rule.clone())).chain(injections).next() {
+            Some(rule) => {
+                let refusal = path.ambiguous(format_args!("rule {rule}"));
+                Err(Refusal { rule: Some(rule), ..refusal })
+            }
+            None => Ok(()),
+        }
     }
 
     fn guards_of(&self, target: &Target) -> impl Iterator<Item = &Sourced<Rule>> {

@@ -117,7 +117,7 @@ impl<T> Group<T> {
         let (_, path) =
             target.request.as_ref().filter(|_| self.entries.len() > Self::LINEAR_SEARCH_LIMIT)?;
         let prefixes = path
-            .decodings()
+            .readings()?
             .flat_map(|path| self.prefix_lengths.iter().map_while(|length| path.get(..*length)));
         Some(prefixes.filter_map(|prefix| self.by_prefix.get(prefix)).flatten().copied().collect())
     }

@@ -1,56 +1,105 @@
-//! Unambiguous request paths, and the patterns that match them.
+//! Request paths, and the patterns that match them.
 
+use std::borrow::Cow;
 use std::str::FromStr;
 
 use compact_str::CompactString;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use crate::{Invalid, text_type};
+use crate::readings::{self, MAX_READINGS, find_hazard, find_oddity, segments};
+use crate::{Invalid, Reason, Refusal, text_type};
 
 /// The characters that a client escapes in a path. Patterns are escaped the same way.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ');
 
-/// A request's path without its query. Parsing refuses paths that servers could resolve
-/// differently, such as `/a/../b`.
+/// A request's path without its query.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RequestPath {
     raw: String,
-    decoded: Vec<u8>,
-    /// Decoded, and without the `;parameters` that some servers drop from each segment.
-    without_parameters: Vec<u8>,
+    /// What servers may take it for, including `raw` itself.
+    readings: Vec<Vec<u8>>,
+    /// What makes it *odd*, such as `/./`. A rule grants an odd path something only if it matches every reading.
+    oddity: Option<&'static str>,
+    /// Whether a reading has a `..` segment. Servers differ so much on those that it counts as any path at all.
+    climbs: bool,
 }
 
 impl RequestPath {
     fn read(raw: &str) -> Self {
-        let decoded: Vec<u8> = percent_decode_str(raw).collect();
-        let names: Vec<&[u8]> = segment_names(&decoded).collect();
-        Self { raw: raw.to_owned(), without_parameters: names.join(&b'/'), decoded }
+        let readings = readings::all(raw.as_bytes());
+        let climbs = readings.iter().flat_map(|it| segments(it)).any(|name| name == b"..");
+        let oddity = climbs.then_some("a '..' segment").or_else(|| find_oddity(raw.as_bytes()));
+        Self { raw: raw.to_owned(), readings, oddity, climbs }
     }
 
-    /// The decoded path, with and without `;parameters`.
-    pub(crate) fn decodings(&self) -> impl Iterator<Item = &[u8]> {
-        std::iter::once(&*self.decoded)
-            .chain((self.without_parameters != self.decoded).then_some(&*self.without_parameters))
+    /// What servers may take it for, or `None` if that may be any path.
+    pub(crate) fn readings(&self) -> Option<impl Iterator<Item = &[u8]>> {
+        (!self.climbs).then(|| self.readings.iter().map(Vec::as_slice))
+    }
+
+    pub(crate) fn is_odd(&self) -> bool {
+        self.oddity.is_some()
+    }
+
+    /// The refusal of an odd path whose readings `judge` treats differently.
+    pub fn ambiguous(&self, judge: impl std::fmt::Display) -> Refusal {
+        let oddity = self.oddity.unwrap_or("an escape");
+        let detail = format!(
+            "its path has {oddity}, which servers read in different ways, and {judge} covers only some of those"
+        );
+        Refusal::new(Reason::AmbiguousRequest, detail)
+    }
+
+    fn map(&self, change: impl Fn(&[u8]) -> Vec<u8>) -> Self {
+        Self {
+            raw: String::from_utf8_lossy(&change(self.raw.as_bytes())).into_owned(),
+            readings: self.readings.iter().map(|it| change(it)).collect(),
+            ..*self
+        }
     }
 
     /// Every reading of the path in lower case.
     pub(crate) fn to_lowercase(&self) -> Self {
-        Self {
-            raw: self.raw.to_ascii_lowercase(),
-            decoded: self.decoded.to_ascii_lowercase(),
-            without_parameters: self.without_parameters.to_ascii_lowercase(),
+        self.map(<[u8]>::to_ascii_lowercase)
+    }
+
+    /// The path with `/shop/` in place of `/shop.git/`.
+    pub(crate) fn without_git_suffix(&self) -> Self {
+        self.map(|path| String::from_utf8_lossy(path).replace(".git/", "/").into())
+    }
+
+    /// The segments before the path becomes odd. With `..` no such start covers it, and it is returned whole.
+    pub(crate) fn plain_start(&self, max_depth: usize) -> &str {
+        if !self.is_odd() || self.climbs {
+            return &self.raw;
+        }
+        let starts = self.raw.match_indices('/').take(max_depth).map(|(at, _)| &self.raw[..=at]);
+        let plain = starts.take_while(|it| find_oddity(it.as_bytes()).is_none());
+        plain.last().unwrap_or("/")
+    }
+
+    /// Whether the path matches `pattern`, given whether `raw` does, and a `test` of one reading.
+    fn matches(
+        &self,
+        pattern: &str,
+        reading: Reading,
+        is_literal: bool,
+        test: impl Fn(&[u8], &[u8]) -> bool,
+    ) -> bool {
+        let fits = |path: &[u8]| {
+            test(path, pattern.as_bytes()) || test(path, &Cow::from(percent_decode_str(pattern)))
+        };
+        match reading {
+            Reading::Any => is_literal || self.readings().is_none_or(|mut all| all.any(fits)),
+            Reading::Literal if !self.is_odd() => is_literal,
+            Reading::Literal => is_literal && self.readings().is_some_and(|mut all| all.all(fits)),
         }
     }
 
-    /// The decoded path, with `/shop/` in place of `/shop.git/`.
-    pub(crate) fn without_git_suffix(&self) -> Self {
-        let bare = String::from_utf8_lossy(&self.without_parameters).replace(".git/", "/");
-        Self { decoded: bare.clone().into(), without_parameters: bare.clone().into(), raw: bare }
-    }
-
     fn has_segment(&self, name: &str) -> bool {
-        segment_names(&self.decoded).any(|segment| segment.eq_ignore_ascii_case(name.as_bytes()))
+        let mut all = self.readings.iter().flat_map(|it| segments(it));
+        all.any(|segment| segment.eq_ignore_ascii_case(name.as_bytes()))
     }
 
     /// Whether any server might take this for the path of a git push.
@@ -73,43 +122,23 @@ impl FromStr for RequestPath {
     type Err = Invalid;
 
     fn from_str(raw: &str) -> Result<Self, Invalid> {
+        let invalid = |problem| Err(Invalid(format!("the path has {problem}")));
+        if !raw.starts_with('/') {
+            return invalid("no leading slash");
+        }
         let path = Self::read(raw);
-        let problem = match raw.starts_with('/') {
-            true => [raw.as_bytes(), &path.decoded, &path.without_parameters]
-                .into_iter()
-                .find_map(ambiguity),
-            false => Some("no leading slash"),
-        };
-        match problem {
-            Some(problem) => Err(Invalid(format!("the path has {problem}"))),
+        match find_hazard(raw.as_bytes()) {
+            Some(hazard) => invalid(hazard),
+            None if path.readings.len() > MAX_READINGS => invalid("too many levels of escapes"),
             None => Ok(path),
         }
     }
 }
 
-fn segment_names(path: &[u8]) -> impl Iterator<Item = &[u8]> {
-    path.split(|b| *b == b'/').filter_map(|segment| segment.split(|b| *b == b';').next())
-}
-
-fn ambiguity(path: &[u8]) -> Option<&'static str> {
-    if segment_names(path).any(|name| name == b"." || name == b"..") {
-        return Some("a '.' or '..' segment");
-    }
-    (0..path.len()).find_map(|at| match &path[at..] {
-        [b'/', b'/', ..] => Some("a doubled slash"),
-        [b'\\', ..] => Some("a backslash"),
-        [byte, ..] if byte.is_ascii_control() => Some("a control character"),
-        [b'%', b'2', b'e' | b'E', ..] => Some("an escaped dot"),
-        [b'%', high, low, ..] if high.is_ascii_hexdigit() && low.is_ascii_hexdigit() => None,
-        [b'%', ..] => Some("a bad escape"),
-        _ => None,
-    })
-}
-
 /// How a rule reads a request's path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reading {
-    /// As it was received. A rule that grants something must match this reading.
+    /// As it was received and, if it is odd, in every other way too. A rule that grants something must match so.
     Literal,
     /// As any server might decode it, so that `/%61dmin` cannot evade a block on `/admin`.
     Any,
@@ -123,11 +152,11 @@ text_type!(PathPattern);
 impl PathPattern {
     /// Whether `path` is this path or lies below it, by whole segments.
     pub(crate) fn contains(&self, path: &RequestPath, reading: Reading) -> bool {
+        let test =
+            |path: &[u8], stem: &[u8]| matches!(path.strip_prefix(stem), Some([] | [b'/', ..]));
         let stem = self.0.trim_end_matches('/');
-        let rest = path.raw.strip_prefix(stem);
-        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-            || (reading == Reading::Any
-                && decoded_suffixes(stem, path).any(|rest| matches!(rest, [] | [b'/', ..])))
+        stem.is_empty()
+            || path.matches(stem, reading, test(path.raw.as_bytes(), stem.as_bytes()), test)
     }
 
     /// Whether the literal `path` is this path or lies below it.
@@ -135,27 +164,27 @@ impl PathPattern {
         self.contains(path, Reading::Literal)
     }
 
+    /// Whether `path` is odd, and some server might take it for one that this covers.
+    pub fn might_cover_odd(&self, path: &RequestPath) -> bool {
+        path.is_odd() && self.contains(path, Reading::Any)
+    }
+
     /// Whether `path` is exactly this path.
     pub(crate) fn equals(&self, path: &RequestPath, reading: Reading) -> bool {
-        let stem = self.0.trim_end_matches('/');
-        path.raw == self.0
-            || (reading == Reading::Any
-                && decoded_suffixes(stem, path).any(|rest| matches!(rest, [] | [b'/'])))
+        let test = |path: &[u8], stem: &[u8]| matches!(path.strip_prefix(stem), Some([] | [b'/']));
+        path.matches(self.0.trim_end_matches('/'), reading, path.raw == self.0, test)
     }
 
     /// Whether `path` starts with this text.
     pub(crate) fn starts(&self, path: &RequestPath, reading: Reading) -> bool {
-        path.raw.starts_with(self.as_str())
-            || (reading == Reading::Any && decoded_suffixes(&self.0, path).next().is_some())
+        let is_literal = path.raw.starts_with(self.as_str());
+        self.0 == "/" || path.matches(&self.0, reading, is_literal, <[u8]>::starts_with)
     }
 
     /// Whether `path` ends with this text.
     pub(crate) fn ends(&self, path: &RequestPath, reading: Reading) -> bool {
-        let ends_decoded = |decoded: &[u8]| {
-            decoded.strip_suffix(b"/").unwrap_or(decoded).ends_with(&self.required_prefix())
-        };
-        path.raw.ends_with(self.as_str())
-            || (reading == Reading::Any && path.decodings().any(ends_decoded))
+        let test = |path: &[u8], end: &[u8]| path.strip_suffix(b"/").unwrap_or(path).ends_with(end);
+        path.matches(self.0.trim_end_matches('/'), reading, path.raw.ends_with(self.as_str()), test)
     }
 
     pub(crate) fn to_lowercase(&self) -> Self {
@@ -167,7 +196,7 @@ impl PathPattern {
         Self(self.0.strip_suffix(".git").unwrap_or(&self.0).replace(".git/", "/").into())
     }
 
-    /// The prefix that one of a path's decodings must have for this pattern to match at all.
+    /// The prefix that one of a path's readings must have for this pattern to match at all.
     pub(crate) fn required_prefix(&self) -> Vec<u8> {
         percent_decode_str(self.0.trim_end_matches('/')).collect()
     }
@@ -178,18 +207,12 @@ impl PathPattern {
     }
 }
 
-/// What follows `stem` in each decoded reading of `path` that starts with it.
-fn decoded_suffixes<'a>(stem: &'a str, path: &'a RequestPath) -> impl Iterator<Item = &'a [u8]> {
-    let stem = std::borrow::Cow::from(percent_decode_str(stem));
-    path.decodings().filter_map(move |reading| reading.strip_prefix(&*stem))
-}
-
 impl FromStr for PathPattern {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let text = text.trim();
-        let invalid = |why: &str| Invalid(format!("{text:?} can match no request: {why}"));
+        let invalid = |why: &str| Invalid(format!("{text:?} cannot be a rule's path: {why}"));
         if text.contains(['?', '#']) {
             return Err(invalid("rules do not see the query or fragment"));
         }
@@ -200,8 +223,14 @@ impl FromStr for PathPattern {
         // A prefix may stop anywhere in a segment, as `/.` does for dotfiles.
         let completed =
             if escaped.ends_with("/.") { format!("{escaped}x") } else { escaped.clone() };
-        completed.parse::<RequestPath>().map_err(|why| invalid(&why.0))?;
-        Ok(Self(escaped.into()))
+        let problem = (!text.starts_with('/'))
+            .then_some("no leading slash")
+            .or_else(|| find_oddity(completed.as_bytes()))
+            .or_else(|| find_hazard(completed.as_bytes()));
+        match problem {
+            Some(problem) => Err(invalid(&format!("the path has {problem}"))),
+            None => Ok(Self(escaped.into())),
+        }
     }
 }
 
@@ -210,11 +239,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ambiguous_paths_are_refused() {
-        let paths = r"a /a/../b /a/. /a//b /a\b /a%5cb /a%00 /a%0d%0a /a%zz /a% /%2e /a%2Eb /%252e
-            /a%2f..%2fb /a/..;x/b /a%2f/b";
-        for path in paths.split_whitespace() {
+    fn a_path_whose_readings_cannot_be_listed_is_refused() {
+        let nested = |levels| format!("/%{}41", "25".repeat(levels));
+        for path in ["a", "/a%00", "/a%0d%0a", "/%u002e", "/%25u002e", &nested(63)] {
             assert!(path.parse::<RequestPath>().is_err(), "{path}");
+        }
+        nested(62).parse::<RequestPath>().unwrap();
+    }
+
+    #[test]
+    fn an_odd_path_may_be_requested_but_is_no_pattern() {
+        let paths = r"/a/../b /a/./b /a//b /a\b /a%5cb /a%zz /a% /%2e /a%2Eb /%252e /a%2f..%2fb /a/..;x/b /a%2f/b";
+        for path in paths.split_whitespace() {
+            assert!(path.parse::<RequestPath>().unwrap().is_odd(), "{path}");
+            assert!(path.parse::<PathPattern>().is_err(), "{path}");
         }
     }
 

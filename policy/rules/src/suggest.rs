@@ -17,11 +17,12 @@ pub fn suggest<'a>(targets: impl IntoIterator<Item = &'a Target>) -> Vec<Rule> {
     let mut endpoints =
         BTreeMap::<String, (&Endpoint, BTreeMap<&Method, BTreeSet<Segments>>)>::new();
     for Target { endpoint, request } in targets {
-        if request.as_ref().is_none_or(|(_, path)| path.as_str().parse::<PathPattern>().is_ok()) {
+        let request = request.as_ref().map(|(method, path)| (method, path.plain_start(MAX_DEPTH)));
+        if request.is_none_or(|(_, path)| path.parse::<PathPattern>().is_ok()) {
             let (_, methods) =
                 endpoints.entry(endpoint.to_string()).or_insert((endpoint, [].into()));
             if let Some((method, path)) = request {
-                let segments = path.as_str().split('/').filter(|it| !it.is_empty());
+                let segments = path.split('/').filter(|it| !it.is_empty());
                 methods.entry(method).or_default().insert(segments.collect());
             }
         }
@@ -89,11 +90,14 @@ mod tests {
             "GET http://a.test:8080/",
             "CONNECT tcp://db.test:5432",
             "GET https://b.test/x/*",
+            "GET https://b.test/x/../y",
+            "GET https://c.test/debs/./Packages",
         ]);
         let expected = [
             "GET http://a.test:8080 /",
             "GET,HEAD https://a.test /x/1",
             "POST https://a.test /y",
+            "GET https://c.test /debs",
             "tcp://db.test:5432",
         ];
         assert_eq!(rules, expected);

@@ -320,3 +320,58 @@ fn a_restriction_covers_every_scheme_and_every_port_unless_it_names_ports() {
     }
     assert!(!asks("ask = true", "http://b.test/"));
 }
+
+const AMBIGUOUS: Option<Reason> = Some(Reason::AmbiguousRequest);
+
+#[test]
+fn an_odd_path_passes_unless_its_readings_would_be_decided_differently() {
+    let whole = allow(r#"host = "a.test""#);
+    let repo = allow(r#"host = "a.test", paths = ["/repo"]"#);
+    let block = r#"blocked_destinations = [{ host = "a.test", paths = ["/repo/private"] }]"#;
+    let everywhere = inject(r#"host = "a.test""#, "token");
+    let in_repo = inject(r#"host = "a.test", paths = ["/repo"]"#, "token");
+    let check = |profiles: &[&str], paths: &str, expected| {
+        for path in paths.split_whitespace() {
+            let request = format!("GET https://a.test{path}");
+            assert_eq!(refusal(&policy(profiles), &request), expected, "{path} under {profiles:?}");
+        }
+    };
+    let inside = r"/repo/./Packages /repo//a /repo/100%25 /repo/100% /repo/a%2Erb /repo/a%5Cb /repo/a%2F%2Fb";
+    let unsure = r"/repo/../a /repo/%2e%2e/a /repo/%252e%252e/a /repo/%252f..%252fa /repo/..;/a /repo/..\a //repo/a /./repo/a";
+    let private = r"/repo/./private /repo//private/a /repo/%2e/private /repo/.;a/private /repo\private //host/repo/private /a/../b";
+
+    check(&[&whole, &everywhere], &[inside, unsure, private].join(" "), None);
+    check(&[&allow(r#"host = "a.test", path_prefixes = ["/"]"#)], unsure, None);
+    check(&[&repo, block, &in_repo], inside, None);
+    check(&[&repo], unsure, AMBIGUOUS);
+    check(&[&repo], "/other/./a", NOT_ALLOWED);
+    check(&[&whole, &in_repo], unsure, AMBIGUOUS);
+    check(&[&whole, block], private, AMBIGUOUS);
+    check(&[&whole, block], "/repo/private/./a /repo/%2570rivate /repo;a%2fb/private", BLOCKED);
+    check(&[&allow(r#"host = "a.test", path_prefixes = ["/."]"#)], "/./admin", AMBIGUOUS);
+
+    // Above this many rules, an index selects those that may match.
+    let many = (0..9).map(|it| format!(r#"{{ host = "a.test", paths = ["/repo/{it}"] }}"#));
+    let many = format!("blocked_destinations = [{}]", Vec::from_iter(many).join(","));
+    check(&[&whole, &many], "/a/../repo/8 /repo/./8", AMBIGUOUS);
+}
+
+#[test]
+fn an_odd_path_gets_around_no_restriction_and_no_assertion() {
+    let restricted = allow(r#"host = "a.test", paths = ["/acme/shop"], push_branches = ["a"]"#);
+    let restricted = policy(&[EVERYTHING, &restricted]);
+    for path in ["/acme/./shop.git", "/acme//shop", "/x/../acme/shop"] {
+        let permit = permit(&restricted, &format!("{path}/git-receive-pack"));
+        assert!(permit.restrictions().on_pushes().is_some(), "{path}");
+    }
+    assert!(permit(&restricted, "/acme/./docs/git-receive-pack").restrictions().is_empty());
+
+    let assertion = r#"{ kind = "json", field = "/channel", allow_values = ["C1"] }"#;
+    let guarded =
+        allow(&format!(r#"host = "a.test", paths = ["/chat"], body_assertions = [{assertion}]"#));
+    let guarded = policy(&[EVERYTHING, &guarded]);
+    for path in ["/./chat", "//chat", "/a/../chat"] {
+        assert_eq!(refusal(&guarded, &format!("POST https://a.test{path} {{}}")), AMBIGUOUS);
+    }
+    assert_eq!(refusal(&guarded, "POST https://a.test/./other {}"), None);
+}

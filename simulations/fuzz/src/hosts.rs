@@ -23,7 +23,9 @@ pub fn check(input: &[u8]) -> bool {
         Endpoint::from_authority(endpoint.scheme, &endpoint.authority()).as_ref(),
         Ok(endpoint)
     );
-    if let Some((_, path)) = request {
+    if let Some((_, path)) =
+        request.as_ref().filter(|(_, it)| it.as_str().parse::<PathPattern>().is_ok())
+    {
         // The slash keeps the parser from trimming spaces off the end.
         let read = url::Url::parse(&format!("{endpoint}{}/", path.as_str())).unwrap();
         assert_eq!(read.host_str(), Some(&*endpoint.host.to_string()));

@@ -128,6 +128,12 @@ fn a_secret_goes_only_to_its_paths_and_is_masked_in_every_response_and_range_of_
         sandbox.get(&format!("https://{HOST}{path}")).has(&masked);
         assert_eq!(origin.last().header("authorization"), None);
     }
+    for path in ["/store/../admin", "/./store"] {
+        sandbox.get(&format!("https://{HOST}{path}")).refused("ambiguous_request");
+    }
+    sandbox.get(&format!("https://{HOST}/store/./1")).has(&masked);
+    assert_eq!(origin.last().line, "GET /store/./1");
+    assert!(origin.last().header("authorization").is_some());
 
     let size = masked.len();
     let get =

@@ -47,6 +47,72 @@ fn a_key_is_blocked_under_every_coding_and_charset_and_its_clean_twin_arrives_un
 }
 
 #[test]
+fn an_aws_key_id_passes_only_as_the_credential_of_a_signed_request() {
+    let origin = Origin::start();
+    let rules = format!("{ALLOW}\nsecret_patterns = [{{ pattern = 'AKIAOURS' }}]");
+    let sandbox = Sandbox::reaching(&origin, &rules);
+    let id = format!("AKIA{}", "Q7".repeat(8));
+    let credential = format!("Credential={id}/20260101/us-east-1/s3/aws4_request");
+    let signature = format!("Signature={}", "5e".repeat(32));
+    let presigned = format!("?X-Amz-{credential}&X-Amz-{signature}");
+    let signed = format!("AWS4-HMAC-SHA256 {credential}, SignedHeaders=host, {signature}");
+    let send = |query: &str, header: &str, body: &str| {
+        sandbox.call(&format!("{POST}{query}"), &[header], body)
+    };
+    let plain = "Accept: */*";
+
+    send(&presigned, plain, "").has(" 200 ");
+    assert_eq!(origin.last().line, format!("POST /{presigned}"));
+    send("", &format!("Authorization: {signed}"), "").has(" 200 ");
+    send("", &format!("Authorization: AWS {id}:{}=", "a".repeat(27)), "").has(" 200 ");
+    for refused in [
+        send(&format!("?X-Amz-{credential}"), plain, ""),
+        send(&format!("?X-Amz-Credential={id}&X-Amz-{signature}"), plain, ""),
+        send(&format!("{presigned}&id={id}"), plain, ""),
+        send(&format!("{presigned}&X-Amz-{credential}"), plain, ""),
+        send(&format!("{presigned}&key={}", leaked_key()), plain, ""),
+        send(&presigned.replace("Q7Q7Q7Q7Q7Q7Q7Q7", "OURSQ7Q7Q7Q7Q7Q7"), plain, ""),
+        send(&presigned, plain, &format!("[default]\naws_access_key_id = {id}\n")),
+        send("", plain, &presigned),
+        send("", &format!("X-Note: {signed}"), ""),
+    ] {
+        refused.refused("dlp_secret_detected");
+    }
+    assert_eq!(origin.seen().len(), 3);
+}
+
+#[test]
+fn an_upload_to_s3_is_scanned_without_its_framing_and_arrives_unchanged() {
+    let origin = Origin::start();
+    let sandbox = Sandbox::reaching(&origin, ALLOW);
+    let frame = |data: &[u8]| {
+        let chunk = |it: &[u8]| {
+            [format!("{:x};chunk-signature=5e\r\n", it.len()).as_bytes(), it, b"\r\n"].concat()
+        };
+        let chunks = data.chunks(17).flat_map(chunk);
+        Vec::from_iter(chunks.chain(*b"0\r\nx-amz-checksum-crc32:AAAAAA==\r\n\r\n"))
+    };
+    for (header, is_compressed) in [
+        ("Content-Encoding: aws-chunked", false),
+        ("X-Amz-Content-Sha256: STREAMING-AWS4-HMAC-SHA256-PAYLOAD", false),
+        ("Content-Encoding: gzip,aws-chunked", true),
+        ("Content-Encoding: aws-chunked, gzip", true),
+    ] {
+        let encode = |text: &str| match is_compressed {
+            true => frame(&compress("gzip", text.as_bytes())),
+            false => frame(text.as_bytes()),
+        };
+        sandbox.call(POST, &[header], encode(&leaked_key())).refused("dlp_secret_detected");
+        let clean = encode(&"An ordinary line.\n".repeat(100));
+        sandbox.call(POST, &[header], &clean).has(" 200 ");
+        assert_eq!(origin.last().body, clean, "{header}");
+    }
+    for damaged in ["not framed", "1\r\ntoo long\r\n", "fffffffffffffffff\r\n"] {
+        sandbox.call(POST, &["Content-Encoding: aws-chunked"], damaged).refused("body_unscannable");
+    }
+}
+
+#[test]
 fn a_key_late_in_a_stream_or_in_a_trailer_never_arrives_whole() {
     let origin = Origin::start();
     let sandbox = Sandbox::reaching(&origin, ALLOW);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use umbra_rules::{
-    Certificates, GithubScope, HeaderName, HostPattern, Id, PathPattern, Target, Variable,
+    Certificates, GithubScope, HeaderName, HostPattern, Id, PathPattern, Refusal, Target, Variable,
 };
 
 use crate::ProfileId;
@@ -36,12 +36,19 @@ pub struct Binding {
 }
 
 impl Binding {
-    /// Whether the request's path is one that the secret may go to.
-    pub fn covers_path(&self, target: &Target) -> bool {
-        let Some((_, path)) = &target.request else { return false };
+    /// Whether the request's path is one that the secret may go to. Fails if that depends on how the
+    /// server reads the path.
+    pub fn covers_path(&self, target: &Target) -> Result<bool, Refusal> {
+        let Some((_, path)) = &target.request else { return Ok(false) };
         let on_host = self.paths.iter().filter(|(host, _)| host.matches(&target.endpoint.host));
-        (self.paths.is_empty() || on_host.flat_map(|(_, paths)| paths).any(|it| it.covers(path)))
-            && self.github.as_ref().is_none_or(|scope| scope.operation(target).is_some())
+        let mut patterns = on_host.flat_map(|(_, paths)| paths);
+        if self.paths.is_empty() || patterns.clone().any(|it| it.covers(path)) {
+            Ok(self.github.as_ref().is_none_or(|scope| scope.operation(target).is_some()))
+        } else if patterns.any(|it| it.might_cover_odd(path)) {
+            Err(path.ambiguous(format_args!("the secret {}", self.name)))
+        } else {
+            Ok(false)
+        }
     }
 
     /// Where the secret may go, for display: each `HOST`, or each `HOST/PATH` if paths are limited.

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::lookup::{Lookup, Need, Subject};
 use super::{GithubScope, Grant, refusal};
 use crate::protocol::strict_json;
-use crate::{Name, Refusal, Target};
+use crate::{Host, Name, Refusal, Target};
 
 /// The parts of a repository's REST API that may be read in full. The rest holds settings, such as
 /// hooks and keys, or leads to other repositories, such as forks.
@@ -71,20 +71,38 @@ impl GithubScope {
         let (method, path) = target.request.as_ref()?;
         let method = if method.as_str() == "HEAD" { "GET" } else { method.as_str() };
         let host = &target.endpoint.host;
+        let literal = self.operation_at(method, host, path.as_str());
+        if !path.is_odd() {
+            return literal;
+        }
+        // An odd path may only read, and only if it does so however GitHub takes it.
+        let agrees = |reading: &[u8]| {
+            matches!(
+                (&literal, self.operation_at(method, host, &String::from_utf8_lossy(reading))),
+                (None, None) | (Some(GithubOperation::Read), Some(GithubOperation::Read))
+            )
+        };
+        let is_certain = path.readings().is_some_and(|mut all| all.all(agrees));
+        if is_certain { literal } else { Some(GithubOperation::Forbidden) }
+    }
+
+    fn operation_at<'a>(
+        &'a self,
+        method: &str,
+        host: &Host,
+        path: &'a str,
+    ) -> Option<GithubOperation<'a>> {
         let (api_host, rest_root) = self.api();
         let is_api = host.name() == Some(&api_host);
-        if is_api && path.as_str() == self.graphql_path() {
+        if is_api && path == self.graphql_path() {
             return Some(if method == "POST" {
                 GithubOperation::Graphql
             } else {
                 GithubOperation::Forbidden
             });
         }
-        let below = |root| {
-            path.as_str()
-                .strip_prefix(root)
-                .filter(|it: &&str| it.is_empty() || it.starts_with('/'))
-        };
+        let below =
+            |root| path.strip_prefix(root).filter(|it: &&str| it.is_empty() || it.starts_with('/'));
         let is_raw_host = host.name() == Some("raw.githubusercontent.com")
             && self.host.name() == Some("github.com");
         let raw = if is_raw_host {
@@ -98,7 +116,7 @@ impl GithubScope {
             let [owner, name, ..] = segments(raw)[..] else { return None };
             self.grant(owner, name).filter(|_| method == "GET").map(|_| GithubOperation::Read)
         } else if *host == self.host && below("/api").is_none() {
-            self.git_operation(method, &segments(path.as_str()))
+            self.git_operation(method, &segments(path))
         } else {
             None
         }

@@ -52,7 +52,8 @@ fn the_rest_api_gives_reading_and_proposing_and_nothing_else() {
         }
     };
     let reads = "GET , GET /pulls/1/files, HEAD /contents/a%20b, GET /actions/runs/1/logs, \
-        GET /issues/1/comments, GET /branches/umbra%2Fbob%2Fa, GET /compare/main...a, GET /releases/assets/1";
+        GET /issues/1/comments, GET /branches/umbra%2Fbob%2Fa, GET /compare/main...a, GET /releases/assets/1, \
+        GET /contents/100%25, GET /contents/a%2Erb";
     shop(reads, json!({}), "allowed");
     let forbidden = "DELETE , PATCH , POST /transfer, PUT /contents/a, POST /git/refs, \
         PATCH /git/refs/heads/main, POST /merges, PUT /pulls/1/merge, POST /pulls/1/reviews, POST /pulls/1, \
@@ -60,7 +61,8 @@ fn the_rest_api_gives_reading_and_proposing_and_nothing_else() {
         POST /actions/runs/1/rerun, POST /statuses/a, POST /hooks, GET /hooks, GET /%68ooks, GET /keys, \
         GET /collaborators, GET /actions/secrets, GET /secret-scanning/alerts, GET /issues/1/timeline, \
         GET /branches/main/protection, GET /branches/main%2F%70rotection, GET /compare/main...eve%3Amain, \
-        PATCH /issues/1, POST /issues/comments/1, POST /forks";
+        PATCH /issues/1, POST /issues/comments/1, POST /forks, GET /contents/../hooks, \
+        GET /contents/%2e%2e/%2e%2e/other, GET /branches/main/./protection, GET /./keys, POST //issues";
     shop(forbidden, json!({}), "refused");
     shop("POST /issues, POST /issues/1/comments", json!({"body": "a"}), "allowed");
     shop("POST /pulls", json!({"head": "acme:umbra/bob/a", "base": "main"}), "allowed");

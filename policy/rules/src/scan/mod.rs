@@ -3,6 +3,7 @@
 mod builtin;
 mod encodings;
 mod pattern;
+mod signed;
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use encodings::View;
 pub(crate) use pattern::MemoryBudget;
 pub use pattern::Pattern;
 use pattern::{Match, Matcher};
+pub use signed::Signed;
 
 use crate::{Host, Invalid, Name, Reason, Refusal, RuleRef};
 
@@ -45,9 +47,16 @@ impl Patterns {
 
     /// The patterns that compiled, plus the built-in ones.
     pub(crate) fn with_builtin(&self) -> Self {
+        let mut all = self.without_builtin();
+        all.matchers.push(builtin::matcher());
+        all
+    }
+
+    /// The profiles' own patterns that compiled.
+    fn without_builtin(&self) -> Self {
         let builtin = builtin::matcher();
         let own = self.matchers.iter().filter(|matcher| !Arc::ptr_eq(matcher, &builtin));
-        Self { matchers: own.cloned().chain([builtin.clone()]).collect(), broken: None }
+        Self { matchers: own.cloned().collect(), broken: None }
     }
 }
 
@@ -98,6 +107,23 @@ impl Scanner {
     /// Scans a URL, a header or a trailer. `place` names it in the refusal.
     pub fn scan_head(&mut self, place: &str, text: &[u8]) -> Result<(), Refusal> {
         self.scan(View::whole(text), Part::Head, place).map(drop)
+    }
+
+    /// Like [`Self::scan_head`], for the part of a request that may carry a signature for AWS. `scan` is
+    /// given the text to scan. The built-in patterns do not see the id in its credential field.
+    pub fn scan_signed(
+        &mut self,
+        place: Signed,
+        text: &[u8],
+        scan: impl Fn(&mut Self, &[u8]) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let Err(refusal) = scan(self, text) else { return Ok(()) };
+        let Some(rest) = signed::without_key_id(place, text) else { return Err(refusal) };
+        let mut own = Self::new(Arc::new(self.patterns.without_builtin()), self.host.clone());
+        scan(&mut own, text)?;
+        own.log_matches.retain(|rule| !self.log_matches.contains(rule));
+        self.log_matches.append(&mut own.log_matches);
+        scan(self, &rest)
     }
 
     /// Whether any pattern applies to bodies. If none does, a body need not be decoded.
