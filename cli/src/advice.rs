@@ -21,6 +21,13 @@ pub(crate) fn explain(error: &(dyn std::error::Error + 'static)) -> String {
     message
 }
 
+/// What to do about the broken sandbox of `cvm`.
+pub(crate) fn way_into_broken(cvm: &str) -> String {
+    format!(
+        "`umbra ssh --rescue --cvm {cvm}` reaches its files, and `umbra cvm restore` brings back a snapshot"
+    )
+}
+
 /// The text that follows the error's own message, with its punctuation.
 fn advice(error: &Error) -> Option<String> {
     Some(match error {
@@ -32,6 +39,7 @@ fn advice(error: &Error) -> Option<String> {
         Error::OldGateway(_) => "; upgrade it first".into(),
         Error::Exists(..) => "; give the new one another name".into(),
         Error::NotFound { kind: "snapshot", .. } => ". `umbra cvm snapshots CVM` shows them all".into(),
+        Error::Broken(cvm, _) => format!("; {}", way_into_broken(cvm)),
         Error::TaskStopped(name) => format!("; `umbra task start {name}` starts it again"),
         Error::Transfer(umbra_transfer::Error::NoRepository) => "; `umbra cp` still gets its files, and `umbra cvm restore` a snapshot".into(),
         Error::NotFound { kind, .. } => format!(". `umbra {} list` shows them all", kind.to_lowercase()),

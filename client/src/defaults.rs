@@ -61,6 +61,12 @@ impl Defaults {
         self.checkouts.entry(path.to_string_lossy().into_owned()).or_default()
     }
 
+    /// Unsets each checkout's snapshot whose CVM `is_deleted`, and returns whether there was any.
+    pub(crate) fn forget_snapshots(&mut self, is_deleted: impl Fn(&str) -> bool) -> bool {
+        let all = self.checkouts.values_mut();
+        all.filter_map(|it| it.snapshot.take_if(|source| is_deleted(&source.cvm))).count() > 0
+    }
+
     pub(crate) fn load(team_folder: &Path) -> Result<Self> {
         let path = team_folder.join(FILE);
         let Some(bytes) = files::read(&path)? else { return Ok(Self::default()) };

@@ -187,6 +187,8 @@ pub enum Error {
     NoSsh,
     #[error("{0}")]
     Ssh(String),
+    #[error("the sandbox of {0} is broken: {1}")]
+    Broken(String, String),
     #[error("{0} is another member's, and only its owner may do that")]
     NotOwner(String),
 

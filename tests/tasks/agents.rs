@@ -16,7 +16,9 @@ fn one_command_takes_claude_from_a_new_home_and_a_checkout_to_a_pulled_branch() 
     home.laptop(&format!(
         "echo {{}} >package-lock.json; cd; echo registry=http://127.0.0.1:9/ >.npmrc; mkdir -p .claude/{{projects,skills/review}}; cd .claude
         echo 'Always be brief.' >CLAUDE.md; echo '{settings}' >settings.json; echo {} >skills/review/key
-        echo own-login >.credentials.json; echo own-history | tee history.jsonl >projects/a",
+        echo own-login >.credentials.json; echo own-history | tee history.jsonl >projects/a
+        ln -s ../../history.jsonl skills/review/link; echo 'api_key: own-key-9f8e7d6c5b4a3928' >skills/review/config.yaml
+        echo 'api_key: YOUR_API_KEY_GOES_HERE' | tee skills/review/SKILL.md >statusline-command.sh",
         leaked_key()
     ))
     .ok();
@@ -35,7 +37,9 @@ fn one_command_takes_claude_from_a_new_home_and_a_checkout_to_a_pulled_branch() 
         .has("umbra why")
         .lacks(TOKEN);
     assert_eq!(home.cvm("task-shop")["profiles"], json!(["claude", "npm"]));
-    home.in_task("shop", "! grep -rsE 'own-login|own-history|key-of-tracker|ghp_' ~/.claude ~/.umbra; echo theirs >~/.claude/CLAUDE.md");
+    home.in_task("shop", "! grep -rsE 'own-login|own-history|own-key|key-of-tracker|ghp_' ~/.claude ~/.umbra; echo theirs >~/.claude/CLAUDE.md");
+
+    home.in_task("shop", "cat ~/.claude/{skills/review/SKILL.md,statusline-command.sh}");
 
     // Typed again, it asks nothing, and goes on with the same conversation.
     home.ok("claude -- -p 'second prompt'");

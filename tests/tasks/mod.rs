@@ -1,6 +1,8 @@
-//! Tasks that run ordinary commands. `agents.rs` has those that run agents.
+//! Tasks that run ordinary commands. `agents.rs` has those that run agents, and `work.rs` the unusual
+//! places in which a task may leave its work.
 
 mod agents;
+mod work;
 
 use std::os::unix::fs::PermissionsExt;
 
@@ -169,7 +171,7 @@ fn a_pull_under_sudo_leaves_the_repository_to_its_owner() {
 fn tasks_in_one_sandbox_are_separate_clones() {
     let home = Home::up().in_checkout();
     home.ok("task start a --cvm dev -- touch from-a");
-    home.ok("task start b --cvm dev --detach -- sleep 600");
+    home.ok("task start b --cvm dev --detach -- sh -c 'setsid sleep 600 & sleep 600'");
     home.ok("task fork a c");
     assert_eq!(
         home.sh("ls tasks/*/from-a; git -C tasks/c branch --show-current").ok(),

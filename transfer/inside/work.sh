@@ -1,9 +1,13 @@
 # shellcheck shell=bash
 # Functions for a task's repositories. Each works on the repository in the current folder.
 
+# Prints the NUL-terminated path of each linked worktree.
+linked_worktrees() { git worktree list --porcelain -z | sed -zn '1!s/^worktree //p'; }
+
 # Prints a commit of the working tree on top of HEAD, or HEAD itself if nothing has changed. It is also kept as
-# refs/umbra/work, and the same tree gives the same commit again. The index and the branches are not touched.
+# the ref $1 or refs/umbra/work, and the same tree gives the same commit again. The index and the branches are not touched.
 commit_work() (
+    ref=${1:-refs/umbra/work}
     head=$(git rev-parse -q --verify HEAD) || true
     index=$(git rev-parse --git-path index)
     GIT_INDEX_FILE=$(mktemp -p /dev/shm)
@@ -11,17 +15,21 @@ commit_work() (
     cp -p "$index" "$GIT_INDEX_FILE" 2>/dev/null || rm "$GIT_INDEX_FILE"
     export GIT_INDEX_FILE
     git -c core.safecrlf=false add --all --sparse --ignore-errors 2>/dev/null || git update-ref refs/umbra/incomplete "$(git write-tree)"
+    # A worktree inside this one has a commit of its own, and is no submodule.
+    linked_worktrees | while IFS= read -rd '' folder; do
+        [[ $folder != "$(pwd -P)"/* ]] || git update-index --force-remove -- "${folder#"$(pwd -P)"/}"
+    done
     tree=$(git write-tree) || exit
     work=$head
     if [ "$tree" != "$(git rev-parse -q --verify 'HEAD^{tree}' || git hash-object -t tree /dev/null)" ]; then
-        work=$(git rev-parse -q --verify refs/umbra/work) || true
+        work=$(git rev-parse -q --verify "$ref") || true
         if [ "$(git log -1 --no-show-signature --format=%T:%P "$work" -- 2>/dev/null)" != "$tree:$head" ]; then
             name=$(git config user.name) || name=Umbra
             email=$(git config user.email) || email=umbra@localhost
             work=$(git -c user.name="$name" -c user.email="$email" commit-tree --no-gpg-sign -m 'Uncommitted work' ${head:+-p "$head"} "$tree") || exit
         fi
     fi
-    if [ -n "$work" ]; then git update-ref refs/umbra/work "$work"; else git update-ref -d refs/umbra/work; fi
+    if [ -n "$work" ]; then git update-ref "$ref" "$work"; else git update-ref -d "$ref"; fi
     echo "$work"
 )
 
@@ -38,8 +46,10 @@ switch_to() {
     git symbolic-ref HEAD "refs/heads/$1"
 }
 
-# Keeps the NUL-terminated paths in the file $1 out of any commit of all changes.
+# Keeps the NUL-terminated paths in the file $1 out of any commit of all changes. Their list is stored,
+# and its time shows which files have been edited since.
 keep_private() {
+    cp "$1" "$(git rev-parse --git-path umbra-private)"
     [ -s "$1" ] || return 0
     git ls-files -z | sort -z | comm -z12 - "$1" | git update-index -z --skip-worktree --stdin
     mkdir -p .git/info

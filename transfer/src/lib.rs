@@ -32,9 +32,9 @@ pub use error::Error;
 pub use include::Include;
 pub use receive::{Conflict, HistoryEvent, Received, Refusal};
 pub use sandbox::Sandbox;
-pub use send::{Earlier, Sent, may_hold_key};
+pub use send::{Earlier, Sent, assigns_key, may_hold_key};
 pub use store::{Store, UNDO_RETENTION};
-pub use task::{Pulled, PulledBranch, TaskCheckout, Work};
+pub use task::{Obstacle, Pulled, PulledBranch, TaskCheckout, Work};
 pub use undo::{Backup, Direction, ReplayOutcome, SparedFile, SparedRef};
 
 /// The result of a copy, or of one of its steps.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 use umbra_rules::{Scanner, decode_text};
-use umbra_transfer::{Include, may_hold_key};
+use umbra_transfer::{Include, assigns_key, may_hold_key};
 use walkdir::WalkDir;
 
 use super::Sandbox;
@@ -18,6 +18,9 @@ const MAX_FILES: usize = 20_000;
 const MAX_BYTES: u64 = 256 << 20;
 /// Folders that are never part of a skill: its history, what it has installed, and an agent's own skills.
 const SKIPPED: [&str; 5] = [".git", "node_modules", ".venv", "__pycache__", ".system"];
+/// Where agents keep their credentials and history. Not even a link to one of these is followed.
+const PRIVATE: [&str; 6] =
+    [".credentials.json", "../.claude.json", "auth.json", "history.jsonl", "projects", "sessions"];
 
 /// The agents that have a command of their own.
 pub const AGENTS: [&str; 2] = ["claude", "codex"];
@@ -28,7 +31,7 @@ struct Folder {
     name: &'static str,
     /// The variable that moves it.
     variable: Option<&'static str>,
-    /// The files and folders to send as they are, besides the Markdown files at its top.
+    /// The files and folders to send as they are, besides the Markdown files and status lines at its top.
     contents: &'static str,
     /// The file of settings, if it has one.
     settings: &'static str,
@@ -41,7 +44,7 @@ const FOLDERS: [Folder; 3] = [
         agent: "claude",
         name: ".claude",
         variable: Some("CLAUDE_CONFIG_DIR"),
-        contents: "agents commands hooks keybindings.json output-styles rules skills statusline.sh",
+        contents: "agents commands hooks keybindings.json output-styles rules scripts skills",
         settings: "settings.json",
         local_settings: "apiKeyHelper awsAuthRefresh awsCredentialExport gcpAuthRefresh otelHeadersHelper \
             forceLoginMethod forceLoginOrgUUID enabledPlugins extraKnownMarketplaces pluginConfigs mcpServers sandbox",
@@ -129,19 +132,30 @@ impl Staging {
         let is_wanted = |entry: &walkdir::DirEntry| {
             let name = entry.file_name().to_string_lossy();
             match entry.depth() {
-                1 => name.ends_with(".md") || folder.contents.split(' ').any(|it| it == name),
+                1 => {
+                    name.ends_with(".md")
+                        || name.starts_with("statusline")
+                        || folder.contents.split(' ').any(|it| it == name)
+                }
                 _ => !SKIPPED.contains(&&*name),
             }
         };
         let entries =
             WalkDir::new(from).follow_links(true).min_depth(1).into_iter().filter_entry(is_wanted);
+        let private = Vec::from_iter(PRIVATE.iter().flat_map(|it| from.join(it).canonicalize()));
         for file in entries.flatten().filter(|entry| entry.file_type().is_file()) {
             self.files += 1;
             self.bytes += file.metadata()?.len();
             if self.files > MAX_FILES || self.bytes > MAX_BYTES {
                 return Err(io::Error::other("they are over 20,000 files or 256 MiB"));
             }
-            let copy = to.join(file.path().strip_prefix(from).map_err(io::Error::other)?);
+            let name = file.path().strip_prefix(from).map_err(io::Error::other)?;
+            let target = file.path().canonicalize()?;
+            if private.iter().any(|it| target.starts_with(it)) || assigns_key(&fs::read(&target)?) {
+                self.withheld.push(format!("~/{}/{}", folder.name, name.display()));
+                continue;
+            }
+            let copy = to.join(name);
             copy.parent().map_or(Ok(()), fs::create_dir_all)?;
             fs::copy(file.path(), copy)?;
         }
@@ -189,6 +203,12 @@ impl Folder {
                 withheld.extend((!is_shared).then(|| format!("env.{name}")));
                 is_shared
             });
+        }
+        let events = settings.get_mut("hooks").and_then(Value::as_object_mut).into_iter().flatten();
+        for (event, hooks) in events.filter_map(|(event, it)| Some((event, it.as_array_mut()?))) {
+            let count = hooks.len();
+            hooks.retain(|hook| !has_key(event, hook, scanner));
+            withheld.extend((hooks.len() < count).then(|| format!("a hook for {event}")));
         }
         settings.retain(|name, value| {
             let has_key = has_key(name, value, scanner);
@@ -265,10 +285,11 @@ mod tests {
             "curl -H 'Authorization: Bearer abc'",
             "psql postgres://me:pw@db",
         ] {
-            assert_eq!(
-                shareable(&FOLDERS[0], &json!({"hooks": hook(command)}).to_string()).0,
-                "{}\n"
-            );
+            let mut hooks = hook("make");
+            hooks["Stop"].as_array_mut().unwrap().push(hook(command)["Stop"][0].take());
+            let (text, withheld) = shareable(&FOLDERS[0], &json!({"hooks": hooks}).to_string());
+            assert_eq!(serde_json::from_str::<Value>(&text).unwrap()["hooks"], hook("make"));
+            assert_eq!(withheld, ["a hook for Stop"]);
         }
 
         let codex = "model = 'gpt-5.5'\n[mcp_servers.a]\nenv = { A = 'hunter2' }\n[profiles.b]\nexperimental_bearer_token = 'hunter2'\n[tui]\ntheme = 'dark'";

@@ -70,7 +70,17 @@ impl Sandbox {
     pub(crate) async fn connect(&self) -> Result<Arc<Connection>> {
         let route = Route::to(self)?;
         let cvm = self.cvm.clone();
-        blocking(move || Connection::open(route, &cvm)).await.map(Arc::new)
+        match blocking(move || Connection::open(route, &cvm)).await {
+            Err(Error::Ssh(why)) if !self.is_rescue && self.check_access().await.is_ok() => {
+                Err(Error::Broken(self.client.cvm_name(&self.cvm), why))
+            }
+            opened => opened.map(Arc::new),
+        }
+    }
+
+    /// Checks that the sandbox's shell runs commands. With `exit` in `.bashrc`, ssh reports that each has succeeded.
+    pub async fn check_shell(&self) -> Result<()> {
+        self.connect().await.map(drop)
     }
 
     pub(crate) async fn transfer_over<T: Send + 'static>(

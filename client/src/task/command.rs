@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::time::Duration;
 
+use tokio::time::MissedTickBehavior;
 use umbra_ledger::act::Power;
 use umbra_rules::Name;
 
@@ -11,6 +12,8 @@ use super::{State, Status, Task, refresh};
 use crate::sandbox::{AGENTS, Sandbox};
 use crate::{Client, Error, Result, cvm};
 
+/// A broken shell returns at once, without waiting for the command.
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(250);
 const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// How the caller is connected to a command that it starts.
@@ -39,6 +42,10 @@ impl Task {
         connection: Connection,
     ) -> Result<(Sandbox, Vec<OsString>)> {
         let mut sandbox = self.sandbox(client)?;
+        if !self.command.is_empty() {
+            // An earlier command may have broken the sandbox.
+            sandbox.check_shell().await?;
+        }
         sandbox.environment.push(format!("UMBRA_BRANCH={}", self.branch).into());
         sandbox.environment.extend(command.is_none().then(|| "UMBRA_INTERRUPTED=working".into()));
         self.change(client, |task| {
@@ -78,8 +85,14 @@ impl Task {
     /// Waits until its command has ended, through any loss of the connection, and returns the exit code.
     pub async fn wait(&self, client: &Client) -> Result<u8> {
         let sandbox = Sandbox::new(client, self.cvm(client)?);
+        let mut rounds = tokio::time::interval(MIN_POLL_INTERVAL);
+        rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            refresh(client, std::slice::from_ref(self), false).await;
+            rounds.tick().await;
+            let has_answered = refresh(client, std::slice::from_ref(self), false).await;
+            if !has_answered && let Err(error @ Error::Broken(..)) = sandbox.check_shell().await {
+                return Err(error);
+            }
             match self.status(client) {
                 Status { exit_code: Some(code), .. } => return Ok(code),
                 Status { state: State::Stopped, .. } => {

@@ -96,16 +96,19 @@ impl Task {
 }
 
 /// Asks the running sandboxes of `tasks` for their status. Counting commits and files takes longer.
-pub async fn refresh(client: &Client, tasks: &[Task], with_counts: bool) {
+/// Returns whether all have answered.
+pub async fn refresh(client: &Client, tasks: &[Task], with_counts: bool) -> bool {
     let cvms = tasks.iter().filter_map(|task| task.cvm(client).ok()).unique_by(|cvm| cvm.id);
     let ask = async |cvm: Cvm| {
         let asked =
             async { refresh_over(client, &client.link_to(&cvm).await?, &cvm, with_counts).await };
-        if let Err(error) = &asked.await {
-            client.report(Event::TasksUnknown { cvm: &cvm, error });
-        }
+        asked
+            .await
+            .inspect_err(|error| client.report(Event::TasksUnknown { cvm: &cvm, error }))
+            .is_ok()
     };
-    join_all(cvms.filter(|cvm| is_up(client, cvm) && !client.config().offline).map(ask)).await;
+    let running = cvms.filter(|cvm| is_up(client, cvm) && !client.config().offline);
+    join_all(running.map(ask)).await.into_iter().all(|has_answered| has_answered)
 }
 
 /// Asks `cvm` over `link`, if any task is there.

@@ -97,10 +97,16 @@ impl Task {
     }
 
     /// Deletes the task with all its files, and a CVM of its own with its snapshots. Local refs stay.
+    /// A checkout whose tasks started from one of those snapshots goes back to the image.
     pub async fn remove(self, client: &Client) -> Result<()> {
         let _lock = lock(client, &self.name)?;
         let sandbox = Sandbox::new(client, self.cvm(client)?);
-        remove(&sandbox, &self.name, (!self.has_own_cvm).then(|| self.checkout.remote())).await
+        let mut defaults = client.defaults()?;
+        let is_deleted =
+            |cvm: &str| self.has_own_cvm && client.cvm(cvm).is_ok_and(|it| it.id == self.cvm);
+        let was_chosen = defaults.forget_snapshots(is_deleted);
+        remove(&sandbox, &self.name, (!self.has_own_cvm).then(|| self.checkout.remote())).await?;
+        if was_chosen { client.set_defaults(defaults) } else { Ok(()) }
     }
 }
 

@@ -4,8 +4,10 @@
 #   checkout      a link to its checkout        lock          held while its session runs
 #   exit          its command's exit code       waiting       exists while its agent waits for the user
 #   log, log.old  its output                    AGENT.id      the id of that agent's conversation
+#   branch        its branch's name
 set -euo pipefail
-[ "$EUID" != 0 ] || exec setpriv --reuid dev --regid dev --init-groups env HOME=/home/dev "$0" "$@"
+# The agent may have deleted /etc/passwd, so the user is given by number.
+[ "$EUID" != 0 ] || exec setpriv --reuid "$(stat -c %u /run/umbra-sessions)" --regid "$(stat -c %g /home/dev)" --clear-groups env HOME=/home/dev "$0" "$@"
 all=~/.umbra/tasks
 task=$all/${2:-}
 sessions=/run/umbra/sessions.sh
@@ -27,13 +29,16 @@ state_of() {
 counts_of() {
     cd "$1/checkout" || return
     export GIT_OPTIONAL_LOCKS=0
-    local upstream base start
+    local upstream base start branch left=
+    # Like a pull, this takes the task's branch if the agent has checked out something else.
+    branch=refs/heads/$(cat "$1/branch") || true
+    git merge-base --is-ancestor "$branch" HEAD || left=$(git rev-parse -q --verify "$branch") || true
     upstream=$(git rev-parse -q --verify refs/umbra/upstream) || true
-    base=$(git merge-base HEAD "$upstream") || base=$(git hash-object -t tree /dev/null)
+    base=$(git merge-base "${left:-HEAD}" "$upstream") || base=$(git hash-object -t tree /dev/null)
     # The user's own uncommitted changes, from before the task began, are not the task's.
     start=$(git rev-parse -q --verify refs/umbra/start) || start=$base
     [[ $(git rev-parse -q --verify refs/umbra/start^ || echo "$base") = "$base" ]] || start=$base
-    git rev-list --count --ignore-missing HEAD ${upstream:+"^$upstream"} --
+    git rev-list --count --ignore-missing "${left:-HEAD}" ${upstream:+"^$upstream"} --
     GIT_INDEX_FILE=$(mktemp -p /dev/shm)
     trap 'rm -f "$GIT_INDEX_FILE"' EXIT
     cp -p .git/index "$GIT_INDEX_FILE" || rm "$GIT_INDEX_FILE"
@@ -41,7 +46,7 @@ counts_of() {
     # If the index is stale, as it is after a copy, this reads the files once for both of the next commands.
     git update-index -q --unmerged --refresh >/dev/null || true
     git add --intent-to-add --ignore-errors . || true
-    git diff --name-only --no-renames "$start" -- | wc -l
+    git diff --name-only --no-renames "$start" ${left:+"$left"} -- | wc -l
 }
 
 # Turns a terminal's output into plain text. Full-screen programs move the cursor in place of spaces.
@@ -61,6 +66,7 @@ start)
     rm -f "$task/exit" "$task/waiting"
     touch "$task/log"
     ln -sfn "$PWD" "$task/checkout"
+    echo "$UMBRA_BRANCH" >"$task/branch"
     export UMBRA_TASK=$2 UMBRA_SESSION_LOG=$task/log
     cd "$4" 2>/dev/null || true
     case $3 in
@@ -140,11 +146,13 @@ fork)
     # In a copy of the whole sandbox, the new task takes over the conversation of the task $3.
     if [ -n "$3" ] && [ -e "$all/$3" ]; then rm -rf "$task" && mv -T "$all/$3" "$task"; fi
     mkdir -p "$task"
-    rm -f "$task"/{exit,waiting,log,log.old}
+    rm -f "$task"/{branch,exit,waiting,log,log.old}
     ln -sfn "$(realpath -- "$4")" "$task/checkout"
     ;;
 remove)
     $sessions kill "task-$2" || true
+    # Processes that have left the session still have the task's variable.
+    sudo -n grep -lszxF "UMBRA_TASK=$2" /proc/[0-9]*/environ | cut -d / -f 3 | xargs -r sudo -n kill -KILL || true
     sudo -n rm -rf --one-file-system -- "$3" "$task"
     ;;
 esac

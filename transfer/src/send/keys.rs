@@ -54,6 +54,18 @@ pub fn may_hold_key(scanner: &Scanner, text: &str) -> bool {
     is_secret(scanner, text.as_bytes()) || has_password(Path::new(".env"), text.as_bytes())
 }
 
+/// Whether a file of any kind gives a random-looking value to a name such as `api_key`.
+pub fn assigns_key(text: &[u8]) -> bool {
+    static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
+        let source =
+            r#"(?i-u)(?:key|token|secret|password)["']?[ \t]*[=:][ \t]*["']?[a-z0-9_+/-]{16,}"#;
+        Regex::new(source).expect("it is valid")
+    });
+    // Placeholders and names of variables have few digits.
+    let is_random = |found: &[u8]| found.iter().filter(|byte| byte.is_ascii_digit()).count() >= 3;
+    ASSIGNMENT.find_iter(text).any(|found| is_random(&text[found.range()]))
+}
+
 pub(super) fn is_secret(scanner: &Scanner, text: &[u8]) -> bool {
     let mut scan = scanner.stream();
     scan.gather();

@@ -17,7 +17,7 @@ pub use earlier::Earlier;
 use earlier::Seed;
 pub(crate) use export::export;
 use export::{Export, export_all};
-pub use keys::may_hold_key;
+pub use keys::{assigns_key, may_hold_key};
 use selection::{Selection, select};
 use umbra_rules::Scanner;
 

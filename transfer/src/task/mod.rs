@@ -11,7 +11,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use bstr::{BString, ByteSlice};
-pub use pull::{Pulled, PulledBranch};
+pub use pull::{Obstacle, Pulled, PulledBranch};
 use serde::{Deserialize, Serialize};
 pub use work::Work;
 

@@ -31,8 +31,14 @@ pub struct Pulled {
 pub struct PulledBranch {
     /// The repository's folder in the checkout.
     pub top: BString,
-    /// The full name of the ref. It is not the task's branch if that could not be moved.
+    /// The full name of the ref. It is the task's branch, unless there is an `obstacle`.
     pub name: BString,
+    /// Why the task's branch could not be made or moved.
+    pub obstacle: Option<Obstacle>,
+    /// The last commit of an earlier pull, if the task has since rewritten or dropped it.
+    pub replaced: Option<String>,
+    /// Whether the task began with uncommitted changes of the user's, which are part of its work.
+    pub has_users_changes: bool,
     /// The commit that it points to.
     pub commit: String,
     /// Whether that commit holds the task's uncommitted work.
@@ -41,6 +47,17 @@ pub struct PulledBranch {
     pub is_unchanged: bool,
     /// The refs that hold the task's other branches, tags and stashes, by their names in the sandbox.
     pub others: BTreeMap<BString, BString>,
+}
+
+/// Why a pull cannot write a task's branch.
+#[derive(Debug)]
+pub enum Obstacle {
+    /// It is checked out.
+    CheckedOut,
+    /// It has commits that did not come from this task.
+    OtherCommits,
+    /// git cannot have both it and this branch, because one's name would be a folder of the other's.
+    Branch(BString),
 }
 
 impl Transfer<'_> {
@@ -125,25 +142,27 @@ fn write_refs(
         update_ref(repository, &name, oid, None).map(|()| name)
     };
     let branch = BString::from(format!("refs/heads/{branch}"));
-    let is_in_the_way = |other: &BString| {
-        branch.strip_prefix(other.as_slice()).is_some_and(|it| it.starts_with(b"/"))
+    let is_folder_of = |folder: &[u8], name: &[u8]| {
+        name.strip_prefix(folder).is_some_and(|rest| rest.starts_with(b"/"))
     };
-    let can_move = match refs.get(&branch) {
-        Some(old) => {
-            old.oid == *tip
-                || (!old.is_checked_out
-                    && old.target.is_none()
-                    && is_replaceable(&branch, &old.oid)?)
-        }
-        None => !refs.keys().any(is_in_the_way),
+    let obstacle = match refs.get(&branch) {
+        Some(old) if old.oid == *tip => None,
+        Some(old) if old.is_checked_out => Some(Obstacle::CheckedOut),
+        Some(old) if old.target.is_none() && is_replaceable(&branch, &old.oid)? => None,
+        Some(_) => Some(Obstacle::OtherCommits),
+        None => (refs.keys())
+            .find(|other| is_folder_of(other, &branch) || is_folder_of(&branch, other))
+            .map(|other| Obstacle::Branch(other["refs/heads/".len()..].into())),
     };
+    let can_move = obstacle.is_none();
     let name = if can_move { branch } else { format!("refs/umbra/{task}").into() };
     let old = refs.get(&name).map(|old| &old.oid);
-    if let Some(old) = old.filter(|_| !can_move)
-        && !is_replaceable(&name, old)?
-    {
+    let mut replaced = None;
+    match old.filter(|old| *old != tip) {
         // It is from an earlier task of the same name.
-        keep(old)?;
+        Some(old) if !can_move && !is_replaceable(&name, old)? => drop(keep(old)?),
+        Some(old) => replaced = last_commit_lost(repository, old, tip)?,
+        None => {}
     }
     if old != Some(tip) {
         update_ref(repository, &name, tip, Some(old.unwrap_or(&repository.null_oid())))?;
@@ -155,11 +174,21 @@ fn write_refs(
     Ok(PulledBranch {
         top: work.top.clone(),
         name,
+        obstacle,
+        replaced,
+        has_users_changes: tracked.start.is_some(),
         commit: tip.clone(),
         is_uncommitted: work.is_uncommitted,
         is_unchanged: old == Some(tip),
         others,
     })
+}
+
+/// The newest commit of `old` that `new` lacks, apart from a commit of uncommitted work.
+fn last_commit_lost(repository: &Repository, old: &Oid, new: &Oid) -> Result<Option<Oid>> {
+    let args = ["rev-list", "-1", "--invert-grep", "--grep=^Uncommitted work$", old, "--not", new];
+    let found = repository.git.run(&args)?;
+    Ok(found.lines().next().map(|oid| oid.to_str_lossy().into_owned()))
 }
 
 /// With `expected`, fails if the user has moved the ref in the meantime.

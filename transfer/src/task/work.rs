@@ -19,16 +19,17 @@ const CAPTURE: &str = concat!(
     include_str!("../../inside/capture.sh"),
     include_str!("../../inside/refs.sh")
 );
-/// The commit of the working tree, and a ref that exists if git could not read all of it. See `work.sh`.
+/// The commit of the working tree, those of linked worktrees, and a ref that exists if git could not read all of it. See `work.sh`.
 const WORK: &[u8] = b"refs/umbra/work";
+const WORKTREES: &[u8] = b"refs/umbra/worktrees/";
 const INCOMPLETE: &[u8] = b"refs/umbra/incomplete";
 
 /// A task's work. The local repositories have its objects.
 #[derive(Debug)]
 pub struct Work {
     pub(super) repositories: Vec<RepositoryWork>,
-    /// The folders whose contents git cannot bring: repositories that the agent has made or removed, and
-    /// those with a file that it could not read. The checkout itself is `.`.
+    /// What git cannot bring: repositories that the agent has made or removed, those with a file that it
+    /// could not read, and edited files that are kept out of commits. The checkout itself is `.`.
     pub left_behind: Vec<BString>,
 }
 
@@ -40,7 +41,7 @@ pub(super) struct RepositoryWork {
     pub(super) tip: Option<Oid>,
     /// Whether `tip` is a commit of uncommitted work.
     pub(super) is_uncommitted: bool,
-    /// Branches, tags and stashes with commits that neither `tip` nor the device has.
+    /// Branches, tags, stashes and worktrees with commits that neither `tip` nor the device has.
     pub(super) others: BTreeMap<BString, Oid>,
     /// The tree or commit against which the task's changes are shown.
     pub(super) base: Oid,
@@ -76,6 +77,7 @@ impl Transfer<'_> {
             if theirs.refs.contains_key(INCOMPLETE.as_bstr()) {
                 work.left_behind.push(if top.is_empty() { ".".into() } else { top.clone() });
             }
+            work.left_behind.extend(theirs.left_behind);
             let nested = fetched.changed_submodules()?.into_iter();
             work.left_behind
                 .extend(nested.filter(|path| !checkout.repositories.contains_key(path)));
@@ -109,7 +111,11 @@ impl Transfer<'_> {
             .iter()
             .enumerate()
             .map(|(at, oid)| (format!("stash@{{{at}}}").into(), oid));
-        let others = named.chain(stashes).chain(work.map(|oid| ("HEAD".into(), oid)));
+        let worktrees = theirs.refs.iter().filter_map(|(name, oid)| {
+            Some(([b"worktree ", name.strip_prefix(WORKTREES)?].concat().into(), oid))
+        });
+        let others =
+            named.chain(stashes).chain(worktrees).chain(work.map(|oid| ("HEAD".into(), oid)));
         let others = others.filter(|(_, oid)| !tracked.safe.contains(*oid));
         let mut others = BTreeMap::from_iter(others.map(|(name, oid)| (name, oid.clone())));
 

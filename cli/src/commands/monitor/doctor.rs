@@ -157,9 +157,7 @@ async fn team(client: &Client) -> Vec<Finding> {
 
 async fn node(client: &Client, cvm: &Cvm) -> Finding {
     let name = client.cvm_name(cvm);
-    let way_in = format!(
-        "`umbra ssh --rescue --cvm {name}` reaches its files, and `umbra cvm restore` brings back a snapshot"
-    );
+    let way_in = crate::advice::way_into_broken(&name);
     let (state, detail) = match node::health(client, cvm).await {
         Err(error) if error.is_refusal() => (State::Failed, error.to_string()),
         Err(error) => {

@@ -86,7 +86,10 @@ pub(super) async fn finish(
         + received.replaced.len()
         + received.deleted.len()
         + received.conflicts.len();
-    output::note(format_args!("Brought back changes to {}.", counted(files, "file")));
+    match files {
+        0 => output::note("Brought back no changed file."),
+        _ => output::note(format_args!("Brought back changes to {}.", counted(files, "file"))),
+    }
     let fetch = format!("For 7 days, `umbra cp {name}:{WORK}/PATH DIR` fetches them.");
     copy_report::print_received(received, received.has_uncopied_ignored.then_some(&fetch));
     if keeps && !received.has_uncopied_work {

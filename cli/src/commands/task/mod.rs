@@ -103,7 +103,9 @@ impl Command {
             Self::List => list(context).await,
             Self::Attach(Named { task }) => start::attach(context, &task).await,
             Self::Shell { named, command } => {
-                ssh::open(enter(context, &named.task).await?, None, command).await
+                let sandbox = enter(context, &named.task).await?;
+                sandbox.check_shell().await?;
+                ssh::open(sandbox, None, command).await
             }
             Self::Logs { named, follow } => {
                 let (client, task) = find(context, &named.task).await?;
@@ -192,7 +194,9 @@ async fn logs(client: &Client, task: &Task, follows: bool) -> Result<()> {
     let mut arguments = task.script("logs");
     arguments.extend(follows.then(|| "follow".into()));
     let print = async {
-        let mut ssh = Sandbox::new(client, cvm.clone()).command(&arguments)?;
+        let sandbox = Sandbox::new(client, cvm.clone());
+        sandbox.check_shell().await?;
+        let mut ssh = sandbox.command(&arguments)?;
         ssh.stdin(std::process::Stdio::null());
         let status = terminal::run(client, ssh, Shown::All).await?;
         anyhow::ensure!(status.success(), "cannot read the log of task {}", task.name);

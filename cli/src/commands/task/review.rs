@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 use umbra_rules::Name;
-use umbra_transfer::PulledBranch;
+use umbra_transfer::{Obstacle, PulledBranch};
 
 use super::{find, pager};
 use crate::advice::explain;
@@ -28,11 +28,11 @@ pub(super) async fn diff(context: &Context, name: &Name, is_stat: bool) -> Resul
     Ok(())
 }
 
-fn warn_of_left_behind(folders: &[String]) {
-    if !folders.is_empty() {
+fn warn_of_left_behind(paths: &[String]) {
+    if !paths.is_empty() {
         output::warn(format_args!(
-            "git cannot bring all that is in {}, because of a nested repository or an unreadable file; `umbra cp` can",
-            output::some_of(folders, 20)
+            "git cannot bring all that is in {}, because of a nested repository, an unreadable file or one that is kept out of commits; `umbra cp` can",
+            output::some_of(paths, 20)
         ));
     }
 }
@@ -63,15 +63,28 @@ pub(super) async fn pull(context: &Context, name: &Name) -> Result<()> {
 fn describe(pulled: &PulledBranch, branch: &str) -> Vec<String> {
     let PulledBranch { top, name, commit, .. } = pulled;
     let place = if top.is_empty() { String::new() } else { format!(" in {top}") };
-    let mut lines = vec![match name.starts_with(b"refs/heads/") {
-        true if pulled.is_unchanged => format!("{branch}{place} is up to date, at {commit:.12}."),
-        true => format!("{branch}{place} is now at {commit:.12}."),
-        false => format!(
-            "{branch}{place} is checked out or has commits of your own, so the task's work is at {name}. Merge it with `git merge {name}`."
-        ),
+    let elsewhere = |why: &str| {
+        format!(
+            "{branch}{place} {why}, so the task's work is at {name}. Merge it with `git merge {name}`."
+        )
+    };
+    let mut lines = vec![match &pulled.obstacle {
+        None if pulled.is_unchanged => format!("{branch}{place} is up to date, at {commit:.12}."),
+        None => format!("{branch}{place} is now at {commit:.12}."),
+        Some(Obstacle::CheckedOut) => elsewhere("is checked out"),
+        Some(Obstacle::OtherCommits) => elsewhere("has commits that are not this task's"),
+        Some(Obstacle::Branch(other)) => {
+            elsewhere(&format!("cannot exist beside your branch {other}"))
+        }
     }];
+    lines.extend(pulled.replaced.iter().map(|old| {
+        format!("The task has rewritten or dropped commits that you pulled before. They end at {old:.12}.")
+    }));
     lines.extend(pulled.is_uncommitted.then(|| {
         "Its last commit is the task's uncommitted work, which the next pull replaces.".into()
+    }));
+    lines.extend(pulled.has_users_changes.then(|| {
+        "The task began with uncommitted changes of yours. If you still have them, `git stash -u` before you merge.".into()
     }));
     lines.extend(
         pulled

@@ -208,8 +208,9 @@ async fn stay_with(
     let name = task.name.clone();
     let is_running = task.status(client).state.is_running();
     if is_running && command.as_ref().is_some_and(|command| *command != task.command) {
+        let how = if task.agent().is_some() { " with --task" } else { "" };
         bail!(
-            "task {name} is running another command; return to it with `umbra task attach {name}`, or give a new task another name"
+            "task {name} is running another command; return to it with `umbra task attach {name}`, or give a new task another name{how}"
         );
     }
     let command = match command {

@@ -31,6 +31,8 @@ pub(crate) struct RemoteRepository {
     pub(crate) sparse: Vec<BString>,
     pub(crate) lfs_dir: BString,
     pub(crate) lfs_objects: BTreeSet<String>,
+    /// The paths that a task's `capture.sh` could not commit, in any of its repositories.
+    pub(crate) left_behind: Vec<BString>,
 }
 
 pub(crate) enum Probe {
@@ -98,6 +100,7 @@ fn read(from: &mut dyn BufRead, bytes: &mut usize) -> Result<Probe> {
             b"reflog" if is_oid(rest) => drop(state.reflog.insert(text(rest))),
             b"shallow" => drop(state.shallow.insert(oid(rest)?)),
             b"unmerged" => state.has_conflicts = true,
+            b"left" => state.left_behind.push(rest.into()),
             b"partial" => state.is_partial = true,
             b"sparse" => state.sparse.push(rest.into()),
             b"lfs-dir" => state.lfs_dir = rest.into(),
