@@ -170,3 +170,21 @@ fn boto3_uploads_and_presigns_any_object_name_and_its_credentials_file_is_still_
     assert_eq!(bucket.seen()[0].header("content-encoding"), Some("aws-chunked"));
     assert!(bucket.seen().iter().all(|seen| !String::from_utf8_lossy(&seen.body).contains("AKIA")));
 }
+
+#[test]
+fn sudo_keeps_a_sessions_variables_and_any_terminal_works() {
+    let home = Home::up();
+    home.attach("work", r#"sandbox_env = { NOTE = "it's #1 $HOME", PYTHONPATH = "/opt/a" }"#);
+    for sudo in ["sudo", "sudo -i", "sudo -u root -H"] {
+        let printed = home.sh(&format!("{sudo} printenv NOTE PYTHONPATH HOME USER")).ok();
+        assert_eq!(printed, "it's #1 $HOME\n/opt/a\n/root\nroot\n", "{sudo}");
+    }
+    for (own, inside) in
+        [("xterm-ghostty-9", "xterm-256color"), ("screen-256color", "screen-256color")]
+    {
+        let report = "echo $TERM,$(tput colors),$COLORTERM";
+        let ssh = format!("umbra ssh-config >config; ssh -tt -F config dev.umbra '{report}'");
+        let printed = home.laptop(&format!("export TERM={own} COLORTERM=truecolor; {ssh}")).ok();
+        printed.has(&format!("{inside},256,truecolor"));
+    }
+}

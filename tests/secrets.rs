@@ -37,3 +37,27 @@ fn a_file_for_the_console_based_umbra_loads_and_its_inline_value_is_shared() {
     );
     assert_eq!(home.json("profile lint console.json"), home.json("profile lint shown.json"));
 }
+
+#[test]
+fn one_line_connects_any_service_and_its_credential_goes_only_there() {
+    let origin = Origin::start();
+    let home = Home::up();
+    home.attach("names", &[HOST, "wiki.example.test"].map(|it| origin.listed_as(it)).concat());
+    home.write("ca.pem", &origin.ca);
+    home.run("connect tracker").fails(4, "--host");
+    home.run("connect tracker --host *").fails(4, "anyone");
+
+    home.feed(&format!("connect tracker --host {HOST} --env TRACKER_TOKEN --ca ca.pem"), TOKEN)
+        .ok();
+    let call =
+        format!(r#"env; curl -fsS -H "Authorization: Bearer $TRACKER_TOKEN" https://{HOST}/"#);
+    home.sh(&call).ok().has("TRACKER_TOKEN=umbra-proxy-injected").lacks(TOKEN);
+    assert_eq!(origin.last().header("authorization"), Some(&*format!("Bearer {TOKEN}")));
+
+    let wiki = "connect wiki --host wiki.example.test --path /pages --header X-Api-Key --ca ca.pem";
+    home.feed(wiki, "the-key-of-the-wiki\r\n").ok();
+    home.curl("https://wiki.example.test/pages/1").has(" 200 ");
+    assert_eq!(origin.last().header("x-api-key"), Some("the-key-of-the-wiki"));
+    assert_eq!(origin.last().header("authorization"), None);
+    home.curl("https://wiki.example.test/admin").refused("destination_not_allowed");
+}

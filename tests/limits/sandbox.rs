@@ -17,8 +17,7 @@ fn a_session_starts_with_variables_up_to_the_limits() {
         .ok();
         home.capped("ssh -- sudo true", "")
     };
-    // Umbra sets five variables in every session.
-    holds(&[95, 96, 200], "900 variables", |count| enter(count, 1));
+    holds(&[100, 101, 200], "900 variables", |count| enter(count, 1));
     holds(&[12, 13, 95], "100 KiB", |count| enter(count, 8 * KIB));
     home.nodes_kept_within_the_cap();
 }

@@ -50,6 +50,9 @@ java $PWD/Fetch.java
 FETCH
 bash fetch </dev/null
 sudo bash fetch </dev/null
+pip install -q --index-url "$files/simple" demo
+npm install --global --silent --no-audit "$files/demo.tgz"
+ls -d /usr/local/lib/python3*/dist-packages/demo* /usr/local/lib/node_modules/demo
 echo "deb [trusted=yes] $files ./" | sudo tee /etc/apt/sources.list >/dev/null
 sudo apt-get update -q </dev/null
 sudo apt-get install -qy demo </dev/null

@@ -46,6 +46,7 @@ pub(crate) enum Command {
     Code(editor::Editor),
     /// Open Cursor on a sandbox, through Remote-SSH
     Cursor(editor::Editor),
+    Connect(connect::Connect),
     /// Let sandboxes work with GitHub
     #[command(subcommand)]
     Github(connect::Github),
@@ -160,6 +161,7 @@ impl Command {
             Self::Task(command) => command.run(context).await,
             Self::Code(command) => command.run(context, "code").await,
             Self::Cursor(command) => command.run(context, "cursor").await,
+            Self::Connect(command) => command.run(context).await,
             Self::Github(command) => command.run(context).await,
             Self::Ps(which) => session::ps(context, which).await,
             Self::Attach(named) => session::attach(context, named).await,

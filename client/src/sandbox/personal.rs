@@ -1,13 +1,14 @@
-//! The time zone, locale and git identity of this device, which its sessions get too.
+//! The terminal, time zone, locale and git identity of this device, which its sessions get too.
 
 use std::collections::BTreeMap;
 use std::process::{Command, Stdio};
 
 pub(super) fn variables() -> BTreeMap<String, String> {
-    let is_locale = |name: &str| name == "LANG" || name.starts_with("LC_");
+    let is_passed =
+        |name: &str| ["COLORTERM", "LANG", "TERM"].contains(&name) || name.starts_with("LC_");
     let all = std::env::vars_os();
     let all = all.filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-    let mut variables = BTreeMap::from_iter(all.filter(|(name, _)| is_locale(name)));
+    let mut variables = BTreeMap::from_iter(all.filter(|(name, _)| is_passed(name)));
     variables.extend(time_zone().map(|zone| ("TZ".into(), zone)));
     variables.extend(git_identity());
     variables

@@ -21,6 +21,12 @@ grep -qs localhost /etc/hosts || printf '127.0.0.1 localhost\n::1 localhost\n' >
 grep -qxF "127.0.1.1 $name" /etc/hosts || echo "127.0.1.1 $name" >>/etc/hosts
 grep -qs /run/umbra/gitconfig /etc/gitconfig || printf '[include]\n\tpath = /run/umbra/gitconfig\n' >>/etc/gitconfig
 [ -e /usr/local/bin/umbra ] || ln -sf /run/umbra/umbra.sh /usr/local/bin/umbra || true
+# `sudo -i` and `su -` clear the environment, and then read this.
+ln -sf /run/umbra/profile.sh /etc/profile.d/umbra.sh || true
+# This lets `pip install` and `npm install -g` work without sudo. dev gains nothing by it, since it has sudo.
+if [ "$(stat -c %u /usr/local/bin)" = 0 ]; then
+    find /usr/local -maxdepth 3 -type d ! -path '*/node_modules/*' -exec chown dev {} + || true
+fi
 # cargo has no variable for a mirror, but reads /.cargo when it runs in any folder.
 [ -e /.cargo ] || { mkdir /.cargo && ln -s /run/umbra/cargo.toml /.cargo/config.toml; } || true
 

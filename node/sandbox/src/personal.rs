@@ -1,10 +1,15 @@
-//! The variables that make a session feel like its member's own machine: time zone, locale and git identity.
+//! The variables that make a session feel like its member's own machine: terminal, time zone, locale and git identity.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
+const TERMINFO: [&str; 2] = ["usr/share/terminfo", "usr/lib/terminfo"];
+/// Every current terminal understands this one's sequences.
+const COMMON_TERMINAL: &str = "xterm-256color";
+
 /// Those of a device's `variables` that a session gets. A time zone or locale that `image` lacks is left
-/// out, because programs would warn about it or misread it.
+/// out, because programs would warn about it or misread it. ssh itself sets `TERM`, so that is set here only
+/// to replace one that `image` lacks.
 pub(crate) fn usable<'a>(
     variables: &'a BTreeMap<String, String>,
     image: &'a Path,
@@ -13,8 +18,14 @@ pub(crate) fn usable<'a>(
         let is_plain = |part: &str| !part.is_empty() && !part.starts_with('.');
         name.split('/').all(is_plain) && image.join(folder).join(name).symlink_metadata().is_ok()
     };
+    let is_known = |terminal: &str| {
+        let entry = format!("{terminal:.1}/{terminal}");
+        TERMINFO.iter().any(|folder| has(folder, &entry))
+    };
+    let terminal = variables.get("TERM").filter(|it| !is_known(it));
+    let terminal = terminal.map(|_| ("TERM", COMMON_TERMINAL));
     let is_usable = move |(name, value): &(&str, &str)| match *name {
-        "UMBRA_OWN_GIT_NAME" | "UMBRA_OWN_GIT_EMAIL" => true,
+        "COLORTERM" | "UMBRA_OWN_GIT_NAME" | "UMBRA_OWN_GIT_EMAIL" => true,
         "TZ" => has("usr/share/zoneinfo", value),
         "LANG" => has("usr/lib/locale", &locale_folder(value)),
         _ => {
@@ -23,7 +34,8 @@ pub(crate) fn usable<'a>(
                 && has("usr/lib/locale", &locale_folder(value))
         }
     };
-    variables.iter().map(|(name, value)| (name.as_str(), value.as_str())).filter(is_usable)
+    let given = variables.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+    given.filter(is_usable).chain(terminal)
 }
 
 /// glibc keeps `de_DE.UTF-8` in the folder `de_DE.utf8`.

@@ -19,9 +19,23 @@ use crate::{SandboxError, control, personal};
 
 const TRUST_STORE: &str = "/etc/ssl/certs/ca-certificates.crt";
 /// These variables make tools that bundle their own root certificates use the system's instead.
-const TRUST_VARIABLES: [&str; 4] =
-    ["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "PIP_CERT"];
-/// sshd refuses to start a shell with more than 1,000 variables.
+const TRUST_VARIABLES: [&str; 11] = [
+    "AWS_CA_BUNDLE",
+    "CARGO_HTTP_CAINFO",
+    "CONDA_SSL_VERIFY",
+    "CURL_CA_BUNDLE",
+    "DENO_CERT",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "HTTPLIB2_CA_CERTS",
+    "NODE_EXTRA_CA_CERTS",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_FILE",
+];
+/// Debian keeps pip out of the system's Python. A sandbox is there to be changed.
+const DEFAULTS: [(&str, &str); 3] =
+    [("LANG", "C.UTF-8"), ("PIP_BREAK_SYSTEM_PACKAGES", "1"), ("UV_BREAK_SYSTEM_PACKAGES", "1")];
+/// sshd refuses to start a shell with more than 1,000 variables. The rest are for the defaults and the device's.
 const MAX_VARIABLES: usize = 900;
 /// sshd exits if its configuration nears 256 KiB, and escaping may double a value's size.
 const MAX_BYTES: usize = 100 << 10;
@@ -42,19 +56,17 @@ impl Environment {
         personal: &'a BTreeMap<String, String>,
         variables: impl Iterator<Item = (&'a str, &'a str)>,
     ) -> Result<Self, &'static str> {
-        let mut all = BTreeMap::from(TRUST_VARIABLES.map(|name| (name, TRUST_STORE)));
-        all.insert("LANG", "C.UTF-8");
-        all.extend(
-            personal::usable(personal, &sandbox.spec.image)
-                .chain(variables)
-                .filter(|(_, value)| is_one_line(value)),
-        );
-        let bytes: usize = all.iter().map(|(name, value)| name.len() + value.len()).sum();
-        if all.len() > MAX_VARIABLES || bytes > MAX_BYTES {
+        let given = BTreeMap::from_iter(variables.filter(|(_, value)| is_one_line(value)));
+        let bytes: usize = given.iter().map(|(name, value)| name.len() + value.len()).sum();
+        if given.len() > MAX_VARIABLES || bytes > MAX_BYTES {
             return Err(
                 "a session takes at most 900 variables, of 100 KiB in all; detach a profile",
             );
         }
+        let mut all = BTreeMap::from(TRUST_VARIABLES.map(|name| (name, TRUST_STORE)));
+        all.extend(DEFAULTS);
+        let personal = personal::usable(personal, &sandbox.spec.image);
+        all.extend(personal.filter(|(_, value)| is_one_line(value)).chain(given));
         Ok(Self(all.into_iter().map(|(name, value)| (name.into(), value.into())).collect()))
     }
 }
@@ -74,7 +86,10 @@ impl Sandbox {
             guest.map_or("sshd_config".into(), |Guest(mark)| format!("sshd_config-{mark}"));
         let identity = git_identity(&variables);
         match guest {
-            None => control::write(&self.spec.folder, "git-identity", &identity)?,
+            None => {
+                control::write(&self.spec.folder, "git-identity", &identity)?;
+                control::write(&self.spec.folder, "profile.sh", &login_profile(&variables))?;
+            }
             // The sandbox's settings have the owner's name, so a guest's come after them.
             Some(Guest(mark)) => {
                 let name = format!("gitconfig-{mark}");
@@ -131,6 +146,14 @@ fn escaped(value: &str) -> String {
 fn sshd_config(variables: &BTreeMap<String, String>) -> String {
     let quoted = variables.iter().map(|(name, value)| format!(" \"{name}={}\"", escaped(value)));
     format!("{}SetEnv{}\n", include_str!("../inside/sshd_config"), quoted.collect::<String>())
+}
+
+/// Has a login shell set each of the `variables` that it lacks.
+fn login_profile(variables: &BTreeMap<String, String>) -> String {
+    let export = |(name, value): (&String, &String)| {
+        format!("[ -n \"${{{name}+set}}\" ] || export {name}='{}'\n", value.replace('\'', r"'\''"))
+    };
+    variables.iter().map(export).collect()
 }
 
 /// Turns the variables that `umbra github connect` sets into git settings. They are included from

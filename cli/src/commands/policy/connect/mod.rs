@@ -1,5 +1,6 @@
-//! `claude connect`, `codex connect` and `github connect`: giving sandboxes a credential.
+//! `connect`, `claude connect`, `codex connect` and `github connect`: giving sandboxes a credential.
 
+mod any;
 mod api_paths;
 pub(crate) mod chatgpt;
 mod github;
@@ -9,19 +10,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::IsTerminal;
 use std::path::PathBuf;
 
+pub(crate) use any::Connect;
 use anyhow::{Result, ensure};
 pub(crate) use github::Github;
 use serde_json::json;
 use umbra_client::policy::service::{self, Connected};
 use umbra_client::{Client, State};
-use umbra_ledger::Cvm;
 use umbra_ledger::act::{Binding, EditProfile};
+use umbra_ledger::{Cvm, Team};
 use umbra_rules::{
-    Certificates, GithubScope, HostPattern, Item, Name, PLACEHOLDER, PathPattern, ProfileFile,
-    SecretValue,
+    Certificates, GithubScope, HeaderName, HostPattern, Item, Key, Name, PLACEHOLDER, PathPattern,
+    ProfileFile, SecretValue,
 };
 
-use super::profile::{Template, Update};
+use super::profile::{Template, Update, resolves_privately};
 use super::secret;
 use crate::context::Context;
 use crate::input::fixed_name;
@@ -74,8 +76,8 @@ struct Service {
     /// The paths to which the credential is confined. If there are none, it may go to any.
     paths: HostPaths,
     github: Option<GithubScope>,
-    header: &'static str,
-    environment: Vec<(&'static str, String)>,
+    headers: BTreeSet<HeaderName>,
+    environment: Vec<(String, String)>,
 }
 
 impl Claude {
@@ -107,8 +109,8 @@ async fn claude(
         hosts: vec![host.into()],
         paths,
         github: None,
-        header,
-        environment: vec![(variable, PLACEHOLDER.into())],
+        headers: [header.parse()?].into(),
+        environment: vec![(variable.into(), PLACEHOLDER.into())],
     };
     service.connect(client, target, cvm, &value, |_| false).await
 }
@@ -154,8 +156,8 @@ async fn codex(
         hosts: vec![host.into()],
         paths,
         github: None,
-        header: "authorization",
-        environment: vec![("UMBRA_CODEX_AUTH", auth.to_string())],
+        headers: ["authorization".parse()?].into(),
+        environment: vec![("UMBRA_CODEX_AUTH".into(), auth.to_string())],
     };
     let connected =
         service.connect(client, target, cvm, &SecretValue::new(value.clone())?, |_| false).await;
@@ -186,6 +188,21 @@ pub(crate) async fn agent(
         output::list(proposals.map(|id| format!("`umbra proposal approve {}`", id.short())));
     ensure!(commands.is_empty(), "{agent} can start once an admin has run {commands}");
     Ok(())
+}
+
+/// Whether a service's profile must list `host` under `private_hosts`. If so, the user is told.
+fn needs_private_entry(team: &Team, host: &HostPattern) -> bool {
+    let key = Key::PrivateHost(host.clone());
+    let is_listed = team.profiles.values().any(|profile| profile.places.contains_key(&key));
+    let is_private = matches!(host, HostPattern::Exact(_))
+        && !is_listed
+        && resolves_privately(&host.to_string());
+    if is_private {
+        output::note(format_args!(
+            "The profile lists {host} under private_hosts, since its address is not public."
+        ));
+    }
+    is_private
 }
 
 /// What connecting a service has done.
@@ -234,7 +251,7 @@ impl Service {
             name: name.as_str().parse()?,
             profile: None,
             hosts: self.hosts.iter().map(|host| host.parse()).collect::<Result<_, _>>()?,
-            headers: [self.header.parse()?].into(),
+            headers: self.headers,
             ca: target.ca()?,
             environment: environment.collect::<Result<BTreeMap<_, _>>>()?,
             paths: self.paths,

@@ -125,7 +125,8 @@ impl Github {
             true => |item: &Item| matches!(item, Item::Injection(_)),
             false => |_: &Item| true,
         };
-        Service { environment, ..service }
+        let environment = environment.into_iter().map(|(name, value)| (name.into(), value));
+        Service { environment: environment.collect(), ..service }
             .connect(client, &command.target, cvm, &value, extends)
             .await?
             .report(context, client)

@@ -6,11 +6,10 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use serde_json::{Value, json};
 use umbra_ledger::{MemberId, Secret, Team};
-use umbra_rules::{GithubScope, HostPattern, Key, Name, ProfileFile, Repository};
+use umbra_rules::{GithubScope, HostPattern, Name, ProfileFile, Repository};
 
-use super::super::{HostPaths, Service};
+use super::super::{HostPaths, Service, needs_private_entry};
 use crate::commands::policy::profile::github::GITHUB;
-use crate::commands::policy::profile::resolves_privately;
 use crate::output;
 
 const RAW_HOST: &str = "raw.githubusercontent.com";
@@ -135,14 +134,8 @@ pub(super) fn with_injections(
         raw["optional"] = true.into();
         injections.push(raw);
     }
-    let key = Key::PrivateHost(HostPattern::Exact(server.host.clone()));
-    let is_listed = team.profiles.values().any(|profile| profile.places.contains_key(&key));
-    let is_private = host != GITHUB && !is_listed && resolves_privately(&host);
-    if is_private {
-        output::note(format_args!(
-            "The profile lists {host} under private_hosts, since its address is not public."
-        ));
-    }
+    let is_private =
+        host != GITHUB && needs_private_entry(team, &HostPattern::Exact(server.host.clone()));
     let private = Vec::from_iter(is_private.then(|| json!({"host": host})));
     let file = json!({"allowed_destinations": allowed, "secret_injections": injections, "private_hosts": private});
     Ok(Service {
@@ -151,7 +144,7 @@ pub(super) fn with_injections(
         hosts: [host, api].into_iter().chain(raw_host.map(String::from)).collect(),
         paths: HostPaths::new(),
         github: None,
-        header: "authorization",
+        headers: ["authorization".parse()?].into(),
         environment: Vec::new(),
     })
 }
