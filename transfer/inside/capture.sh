@@ -5,10 +5,10 @@
 # Keeps the work of each linked worktree as refs/umbra/worktrees/ID, unless a branch has all of it.
 capture_worktrees() {
     local folder id kept=/
-    while IFS= read -rd '' folder; do
+    while IFS= read -r folder; do
         id=$(git -C "$folder" rev-parse --absolute-git-dir 2>/dev/null) || continue
         id=${id##*/}
-        (cd "$folder" && commit_work "refs/umbra/worktrees/$id" >/dev/null) </dev/null || printf 'left %s\n' "${folder//$'\n'/?}"
+        (cd "$folder" && commit_work "refs/umbra/worktrees/$id" >/dev/null) </dev/null || printf 'left %s\n' "$folder"
         [[ $(git rev-parse -q --verify "refs/umbra/worktrees/$id") = "$(git -C "$folder" rev-parse -q --verify HEAD)" ]] &&
             git -C "$folder" symbolic-ref -q HEAD >/dev/null || kept+=$id/
     done < <(linked_worktrees)

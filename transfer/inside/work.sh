@@ -1,8 +1,8 @@
 # shellcheck shell=bash
 # Functions for a task's repositories. Each works on the repository in the current folder.
 
-# Prints the NUL-terminated path of each linked worktree.
-linked_worktrees() { git worktree list --porcelain -z | sed -zn '1!s/^worktree //p'; }
+# Prints the path of each linked worktree. Ubuntu 22.04's git has no -z for this.
+linked_worktrees() { git worktree list --porcelain | sed -n '1!s/^worktree //p'; }
 
 # Prints a commit of the working tree on top of HEAD, or HEAD itself if nothing has changed. It is also kept as
 # the ref $1 or refs/umbra/work, and the same tree gives the same commit again. The index and the branches are not touched.
@@ -16,7 +16,7 @@ commit_work() (
     export GIT_INDEX_FILE
     git -c core.safecrlf=false add --all --sparse --ignore-errors 2>/dev/null || git update-ref refs/umbra/incomplete "$(git write-tree)"
     # A worktree inside this one has a commit of its own, and is no submodule.
-    linked_worktrees | while IFS= read -rd '' folder; do
+    linked_worktrees | while IFS= read -r folder; do
         [[ $folder != "$(pwd -P)"/* ]] || git update-index --force-remove -- "${folder#"$(pwd -P)"/}"
     done
     tree=$(git write-tree) || exit
