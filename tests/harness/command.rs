@@ -15,13 +15,14 @@ pub(crate) struct Running(
 );
 
 impl Running {
-    /// Starts `command`, and kills it after ten minutes, so that no test can wait on it for ever.
+    /// Starts `command`, and kills it after twenty minutes, so that no test can wait on it for ever.
+    /// Building an image while all the other tests run can take more than ten.
     pub(crate) fn start(command: &mut Command) -> Self {
         let child = command.spawn().unwrap();
         let (alive, dropped) = mpsc::channel();
         let process = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).unwrap();
         std::thread::spawn(move || {
-            let _ = dropped.recv_timeout(10 * TIMEOUT);
+            let _ = dropped.recv_timeout(20 * TIMEOUT);
             let _ = pidfd_send_signal(process, Signal::KILL);
         });
         Self(child, Some(alive))

@@ -127,7 +127,10 @@ fn work_on_other_branches_in_stashes_and_in_submodules_is_pulled_and_pushed_work
         "echo stashed >src/a; git stash -q; git switch -qc other main; git commit -q --allow-empty -m other
         echo fixed >library/README",
     );
-    assert_eq!((world.changed(task).as_str(), world.is_unsaved(task)), ("library/README", true));
+    assert_eq!(
+        (world.changed(task).as_str(), world.is_unsaved(task)),
+        ("src/a library/README", true)
+    );
     let pulled = world.pull(task);
     assert_eq!(world.subjects(BRANCH), "pushed");
     let kept = |name: &str| pulled.branches[0].others[&BString::from(name)].to_string();

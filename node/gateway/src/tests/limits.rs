@@ -262,7 +262,7 @@ fn an_access_request_is_taken_up_to_each_limit() {
         (url, &leaked_key(), "looks like a secret"),
         (&format!("{url}{}", x(2034)), "why", "2 KiB"),
         (&format!("{url}{}", x(15_000)), "why", "2 KiB"),
-        ("https://a.test/%00", "why", "segment"),
+        ("https://a.test/%00", "why", "control character"),
     ] {
         file(url, reason).has(" 400 ").has(message);
     }
