@@ -209,8 +209,8 @@ fn on_a_host_later_tasks_start_from_a_seed_or_from_the_chosen_snapshot() {
     home.run("task drop a").fails(4, "its snapshots installed");
 }
 
-#[test]
 #[ignore = "writes a log of 140 MiB and takes 100 snapshots, which takes minutes beside other tests"]
+#[test]
 fn a_task_and_its_snapshots_are_taken_up_to_their_limits() {
     let home = Home::up().in_checkout();
     let name = "n".repeat(50);
