@@ -34,11 +34,14 @@ pub(crate) fn fields(
     place: &str,
     fields: &HeaderMap,
 ) -> Result<(), Refusal> {
+    let mut line = Vec::new();
     for (name, value) in fields {
         // A pattern may be written for the value alone, anchored, or for the whole line.
-        let scan = |scanner: &mut Scanner, value: &[u8]| {
+        let mut scan = |scanner: &mut Scanner, value: &[u8]| {
             scanner.scan_head(place, value)?;
-            scanner.scan_head(place, &[name.as_str().as_bytes(), b": ", value].concat())
+            line.clear();
+            line.extend([name.as_str().as_bytes(), b": ", value].into_iter().flatten());
+            scanner.scan_head(place, &line)
         };
         match *name == header::AUTHORIZATION {
             true => scanner.scan_signed(Signed::Header, value.as_bytes(), scan)?,

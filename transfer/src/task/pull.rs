@@ -69,13 +69,11 @@ impl Transfer<'_> {
             let Some(tracked) = checkout.repositories.get_mut(&work.top) else { continue };
             let is_untouched = work.tip.as_ref() == Some(&work.base) && work.others.is_empty();
             if let Some(tip) = work.tip.as_ref().filter(|_| work.top.is_empty() || !is_untouched) {
-                pulled.branches.push(write_refs(
-                    &checkout.name,
-                    &checkout.branch,
-                    tracked,
-                    &work,
-                    tip,
-                )?);
+                let written = write_refs(&checkout.name, &checkout.branch, tracked, &work, tip);
+                // Some refs may have been written even if it has failed.
+                restore_owner(&work.repository, b"refs");
+                restore_owner(&work.repository, b"logs");
+                pulled.branches.push(written?);
             }
         }
         Ok(pulled)
@@ -202,8 +200,5 @@ fn update_ref(
     let mut args =
         vec!["update-ref", "--no-deref", "--create-reflog", "-m", "umbra task pull", &name, new];
     args.extend(expected.map(String::as_str));
-    repository.git.clone().uninterruptible().run(&args)?;
-    restore_owner(repository, b"refs");
-    restore_owner(repository, b"logs");
-    Ok(())
+    repository.git.clone().uninterruptible().run(&args).map(drop)
 }

@@ -107,12 +107,7 @@ impl Command {
 
 impl Set {
     async fn run(self, context: &Context, client: &Client) -> Result<()> {
-        if self.hosts.contains(&HostPattern::Any) {
-            return Err(exit::with(
-                exit::USAGE,
-                "a secret for '*' could be sent to anyone; name its hosts",
-            ));
-        }
+        check_hosts(&self.hosts)?;
         let team = client.team();
         let paths = BTreeSet::from_iter(self.paths);
         let confined = self.hosts.iter().filter(|_| !paths.is_empty());
@@ -138,6 +133,16 @@ impl Set {
             what,
         )
     }
+}
+
+pub(super) fn check_hosts(hosts: &[HostPattern]) -> Result<()> {
+    if hosts.contains(&HostPattern::Any) {
+        return Err(exit::with(
+            exit::USAGE,
+            "a secret for '*' could be sent to anyone; name its hosts",
+        ));
+    }
+    Ok(())
 }
 
 pub(super) fn read_ca(path: &Path) -> Result<Certificates> {

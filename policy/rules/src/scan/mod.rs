@@ -115,7 +115,7 @@ impl Scanner {
         &mut self,
         place: Signed,
         text: &[u8],
-        scan: impl Fn(&mut Self, &[u8]) -> Result<(), Refusal>,
+        mut scan: impl FnMut(&mut Self, &[u8]) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
         let Err(refusal) = scan(self, text) else { return Ok(()) };
         let Some(rest) = signed::without_key_id(place, text) else { return Err(refusal) };

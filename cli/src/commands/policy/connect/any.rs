@@ -51,10 +51,8 @@ impl Connect {
                 usage("that service has its own hosts; leave out --host, or choose another name")
             }
             (_, true) => usage("name the service's hosts with --host"),
-            _ if self.hosts.contains(&HostPattern::Any) => {
-                usage("a secret for '*' could be sent to anyone; name its hosts")
-            }
             _ => {
+                secret::check_hosts(&self.hosts)?;
                 let client = &context.connect().await?;
                 let cvm = self.target.cvm(client)?;
                 let service = self.service(&client.team())?;
