@@ -98,7 +98,8 @@ fn node_and_python_work_with_no_setup_and_a_secure_websocket_is_scanned_and_mask
 }
 
 #[test]
-fn package_managers_and_a_java_installed_later_trust_the_ca_with_no_flags_also_under_sudo() {
+fn package_managers_and_a_java_and_a_browser_installed_later_trust_the_ca_with_no_flags_also_under_sudo()
+ {
     let files = file_server();
     let git = git_server(&["r.git"], &format!("git:{TOKEN}"));
     let basic = INJECT.replace(r#""Bearer ${secret}""#, r#""git:${secret}", encoding = "basic""#);
@@ -110,19 +111,13 @@ fn package_managers_and_a_java_installed_later_trust_the_ca_with_no_flags_also_u
     home.set_token(&git, TOKEN);
     home.ok("profile create packages --template apt");
     home.ok("cvm attach dev --profile packages --wait");
-    home.sh("sudo apt-get update && sudo apt-get install -y --no-install-recommends cargo golang-go default-jre-headless").ok();
-    // No distribution has uv yet, so this machine's pip fetches it.
-    let uv = Running::start(
-        home.program("python3").args(["-m", "pip", "install", "-q", "--target", "uv", "uv"]),
-    );
-    uv.finish(b"").ok();
-    home.ok("cp uv/bin/uv dev:");
+    home.sh("sudo apt-get update && sudo apt-get install -y --no-install-recommends cargo golang-go default-jre-headless chromium-headless-shell").ok();
     home.feed("ssh -- bash -eu", include_str!("scripts/package-managers.sh"))
         .ok()
         .has("all have fetched");
     let agents: Vec<String> =
         files.seen().iter().filter_map(|seen| Some(seen.header("user-agent")?.into())).collect();
-    for client in ["pip/", "uv/", "npm/", "Go-http", "APT", "Java"] {
+    for client in ["pip/", "uv/", "npm/", "Go-http", "APT", "Java", "HeadlessChrome"] {
         assert!(agents.iter().any(|agent| agent.contains(client)), "{client} is not in {agents:?}");
     }
 }
@@ -138,7 +133,7 @@ fn nested_containers_build_steps_and_compose_trust_the_ca_and_are_under_the_poli
             .has(&format!("{place}: hello"))
             .has(&format!("{place}: Umbra refused GET https://other.example.test/"));
     }
-    output.has("no trace in the image").has("the daemon is back");
+    output.has("healthy: 1").has("no trace in the image").has("the daemon is back");
     assert_eq!(
         column(&home.json("traffic-logs --blocked --host other.example.test"), "cvm"),
         ["dev"; 5]

@@ -65,3 +65,85 @@ fn a_team_brings_its_own_oci_image_and_is_told_what_that_lacks() {
     assert_eq!(home.sh("cat /etc/ours; sudo id -un; ! command -v docker").ok(), "own\nroot\n");
     home.curl("https://api.example.test/").refused("destination_not_allowed");
 }
+
+#[test]
+fn the_image_is_debian_13_with_current_tools_that_build_native_addons_offline() {
+    let home = Home::up();
+    let versions = ". /etc/os-release; echo $ID $VERSION_ID; node --version; docker compose version --short
+        for tool in uv gh git-lfs rg vi nano python devcontainer claude codex; do $tool --version </dev/null >/dev/null; done
+        tmux -V; docker buildx version";
+    home.sh(&format!("set -e; {versions}"))
+        .ok()
+        .has("debian 13\nv26.")
+        .has("\n5.")
+        .lacks("unknown");
+    let addon = r#"echo '{"targets": [{"target_name": "a", "sources": ["a.c"]}]}' >binding.gyp
+        echo '{"name": "a", "version": "1.0.0"}' >package.json
+        printf '#include <node_api.h>\n#include <uv.h>\nNAPI_MODULE_INIT() { napi_value v; napi_create_int32(env, 42, &v); return v; }' >a.c
+        npm install --no-audit >&2 && node -p "require('./build/Release/a')""#;
+    assert_eq!(home.sh(addon).ok(), "42\n");
+}
+
+#[test]
+fn a_sandbox_moves_to_another_release_unless_it_has_installed_packages_of_its_own() {
+    let home = Home::up();
+    // An image of another release: the current one's files, but for the one that names the release.
+    let note = files_in(&home.path()).into_iter().find(|it| it.ends_with("sandbox/image")).unwrap();
+    let noted = || std::fs::read_to_string(&note).unwrap().split_once(' ').unwrap().1.to_owned();
+    let current = noted();
+    let images = home.config().cache.join("images");
+    let former = tempfile::Builder::new().prefix("sandbox-").tempdir_in(&images).unwrap();
+    let former_id = former.path().file_name().unwrap().to_str().unwrap();
+    let copy = format!(
+        "cp -al {}/. {1} && sed -i /^VERSION_ID=/s/13/12/ {1}/usr/lib/os-release",
+        images.join(&current).display(),
+        former.path().display()
+    );
+    home.laptop(&copy).ok();
+    let start_on_former = || {
+        home.ok("cvm stop dev");
+        let text = std::fs::read_to_string(&note).unwrap();
+        std::fs::write(&note, text.replace(&current, former_id)).unwrap();
+        home.ok("cvm start dev");
+        home.sh("grep VERSION_ID /etc/os-release").ok().has("12");
+    };
+
+    start_on_former();
+    home.sh("echo mine >file").ok();
+    home.ok("cvm update dev --cpus 1");
+    assert_eq!(noted(), current);
+
+    start_on_former();
+    home.sh("sudo dpkg --purge nano").ok();
+    home.run("cvm update dev --cpus 2").warns("keeps its image");
+    home.sh("cat file; grep VERSION_ID /etc/os-release").ok().has("mine").has("12");
+    home.ok("cvm stop dev");
+}
+
+#[test]
+fn a_fuse_file_system_mounts_and_one_that_waits_for_itself_does_not_keep_the_sandbox_from_stopping()
+{
+    let home = Home::up();
+    home.ok("profile create packages --template apt");
+    home.ok("cvm attach dev --profile packages --wait");
+    home.sh("sudo apt-get install -y --no-install-recommends bindfs").ok();
+    let mount = "mkdir real view; echo through >real/file; bindfs --no-allow-other real view; cat view/file";
+    assert_eq!(home.sh(mount).ok(), "through\n");
+    home.sh("! sudo mknod /dev/disk b 254 0").ok();
+
+    // It reads each request and answers none but the first. Its other thread then waits for an answer.
+    let stuck = r#"import ctypes, os, struct, threading
+fuse = os.open('/dev/fuse', os.O_RDWR)
+assert ctypes.CDLL(None).mount(b'a', b'/mnt', b'fuse', 0, b'fd=%d,rootmode=40000,user_id=0,group_id=0' % fuse) == 0
+os.write(fuse, struct.pack('Ii', 80, 0) + os.read(fuse, 1 << 21)[8:16] + struct.pack('II56x', 7, 31))
+threading.Thread(target=os.stat, args=['/mnt/a']).start()
+os.read(fuse, 1 << 21)
+print('waiting', flush=True)"#;
+    home.feed("ssh -- tee stuck.py", stuck).ok();
+    home.sh("sudo setsid python3 stuck.py >said 2>&1 & until grep -s . said; do sleep 0.1; done")
+        .ok()
+        .has("waiting");
+    let sandbox = home.sandbox_pid();
+    home.ok("cvm stop dev");
+    assert!(!is_alive(sandbox));
+}

@@ -71,7 +71,7 @@ impl Progress for Printer {
             }
 
             Event::BuildingSandboxImage => {
-                note("Building the sandbox image. This is done once, and takes a few minutes.")
+                note("Building the sandbox image. This is done once, and takes a minute or two.")
             }
             Event::Building(progress) => {
                 let bar = self.bar(BUILD_BAR);
@@ -96,7 +96,7 @@ impl Progress for Printer {
                 note(format_args!("Starting the machine of {} at {}.", cvm.name, cvm.provider))
             }
             Event::HostMayBeBuilding => note(
-                "The host may be building the sandbox image. That is done once, and takes a few minutes.",
+                "The host may be building the sandbox image. That is done once, and takes a minute or two.",
             ),
             Event::NoGateway(cvm) => {
                 warn(format_args!("{} has no gateway, so its sandbox is closed", cvm.name))
@@ -115,6 +115,10 @@ impl Progress for Printer {
             Event::RestartNeeded => {
                 note("Its node is refused until it has been started with the new image.")
             }
+            Event::SandboxImageKept => warn(
+                "the sandbox keeps its image, because it has installed packages that would break a newer \
+                 release of the system. For the new image, launch another CVM and bring your files with `umbra cp`",
+            ),
             Event::StillLocked { cvm, error } => {
                 warn(format_args!("{} is locked: {}", cvm.name, explain(error)))
             }

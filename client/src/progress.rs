@@ -67,6 +67,8 @@ pub enum Event<'a> {
     HostUnreachable(MeshError),
     /// The CVM has a new image, but this device cannot restart it.
     RestartNeeded,
+    /// An updated CVM's sandbox has kept its image, because it has packages of that image's release.
+    SandboxImageKept,
     /// The CVM's disk could not be unlocked.
     StillLocked { cvm: &'a Cvm, error: &'a Error },
 

@@ -40,6 +40,11 @@ fetch() { echo "for url in $site/hello https://other.example.test/; do printf '$
     jq -n --arg script "$(fetch compose | sed 's/\$/$$/')" \
         "{version: \"3\", services: {one: {image: \"$image\", command: [\"sh\", \"-c\", \$script]}}}" >docker-compose.yml
     docker compose run -T --rm one
+    jq -n '{services: {two: {build: "context", command: ["sleep", "600"],
+        healthcheck: {test: ["CMD", "sleep", "0"], interval: "100ms"}}}}' >docker-compose.yml
+    docker compose up -d --wait
+    echo "healthy: $(docker ps --quiet --filter health=healthy | wc -l)"
+    docker compose down --timeout 0
 
     docker rm --force waiting
     sudo pkill dockerd

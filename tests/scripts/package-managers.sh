@@ -35,11 +35,13 @@ git -C crate push -q https://api.example.test/r.git main
 cat >Fetch.java <<JAVA
 class Fetch { public static void main(String[] words) throws Exception { new java.net.URL("$files/demo.tgz").openStream(); } }
 JAVA
+# A JDK from elsewhere has roots of its own, and no hook that adds the system's.
+sudo rm /etc/ssl/certs/java/cacerts
 cat >fetch <<FETCH
 set -eu
 cd "\$(mktemp -d)"
 pip install -q --index-url $files/simple --target by-pip demo
-$PWD/uv pip install -q --index-url $files/simple --target by-uv demo
+uv pip install -q --index-url $files/simple --target by-uv demo
 npm install --silent --no-audit $files/demo.tgz
 GOPROXY=$files GONOSUMDB=example.test go mod download example.test/demo@v1.0.0
 git clone -q https://api.example.test/r.git
@@ -47,6 +49,7 @@ cargo init -q --name user --vcs none user
 echo 'demo = { git = "https://api.example.test/r.git" }' >>user/Cargo.toml
 cargo fetch -q --manifest-path user/Cargo.toml
 java $PWD/Fetch.java
+chromium-headless-shell --no-sandbox --disable-background-networking --dump-dom $files/simple/demo/ | grep demo-1.0
 FETCH
 bash fetch </dev/null
 sudo bash fetch </dev/null

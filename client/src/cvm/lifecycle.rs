@@ -1,7 +1,7 @@
 //! Starting, stopping, updating and terminating a CVM that has been launched.
 
 use umbra_fleet::Local;
-use umbra_images::CvmImage;
+use umbra_images::{CvmImage, SandboxImage};
 use umbra_ledger::act::{CvmRole, Power, SetPower, Size, Update};
 use umbra_ledger::{Cvm, Hash};
 use umbra_mesh::Multiaddr;
@@ -174,12 +174,18 @@ pub async fn update(client: &Client, cvm: &Cvm, image: Name, size: Size) -> Resu
     if client.team().cvms.get(&cvm.id).is_some_and(|it| it.revision == record) {
         // The node that is about to end may be the one that the client is connected to.
         client.set_link(client.link().filter(|link| !link.leads_to(cvm)));
-        if let Some(local) = local {
+        if let Some(local) = &local {
             local.stop().await?;
             client.reconnect().await;
         }
-        if !boot(client, cvm.id, &[]).await? && has_new_image && cvm.should_run() {
-            client.report(Event::RestartNeeded);
+        if !boot(client, cvm.id, &[]).await? {
+            if has_new_image && cvm.should_run() {
+                client.report(Event::RestartNeeded);
+            }
+        } else if let Some(image) = local.and_then(|it| it.sandbox_image())
+            && image != SandboxImage::for_host(&client.config().cache, &team.sandbox)?.id()
+        {
+            client.report(Event::SandboxImageKept);
         }
         if client.link().is_none() && !client.config().offline {
             client.reconnect().await;

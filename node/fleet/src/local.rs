@@ -46,6 +46,12 @@ impl Local {
         umbra_sandbox::running_sessions(&self.node.sandbox())
     }
 
+    /// The id of the image that the sandbox last started on.
+    pub fn sandbox_image(&self) -> Option<String> {
+        let note = std::fs::read_to_string(self.node.sandbox().join("image")).ok()?;
+        Some(note.split_once(' ')?.1.into())
+    }
+
     /// Whether the node has exited without being stopped.
     pub fn has_crashed(&self) -> bool {
         self.node.has_crashed()

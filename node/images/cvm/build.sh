@@ -28,16 +28,16 @@ for set in tools kernel firmware initrd gateway dev; do
         dpkg-deb --fsys-tarfile "$DEBS/$digest.deb" | tar -xp --numeric-owner --keep-directory-symlink -C "$root"
     done
 done
-cp -r lock umbra guest ./*.sh tools/work
+cp -r lock umbra guest recipe ./*.sh tools/work
 cp tools/usr/share/base-passwd/passwd.master tools/etc/passwd
 cp tools/usr/share/base-passwd/group.master tools/etc/group
 ln -s mawk tools/usr/bin/awk
 
 inside() {
-    # Of this machine's settings only those by which npm finds its registry go in.
+    # Of this machine's settings only those that name its mirrors and its proxy go in.
     env -i PATH=/usr/sbin:/usr/bin HOME=/root LC_ALL=C.UTF-8 TZ=UTC SOURCE_DATE_EPOCH=1767225600 \
-        ${npm_config_registry:+"npm_config_registry=$npm_config_registry"} \
-        ${https_proxy:+"https_proxy=$https_proxy"} "$(command -v chroot)" tools env -C /work bash "$@"
+        ${npm_config_registry:+"npm_config_registry=$npm_config_registry"} ${PIP_INDEX_URL:+"PIP_INDEX_URL=$PIP_INDEX_URL"} \
+        ${CONDA_CHANNEL_ALIAS:+"CONDA_CHANNEL_ALIAS=$CONDA_CHANNEL_ALIAS"} ${https_proxy:+"https_proxy=$https_proxy"} "$(command -v chroot)" tools env -C /work bash "$@"
 }
 # The tools change the mounts' propagation, for which their root must be one.
 mount --bind tools tools

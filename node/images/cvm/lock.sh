@@ -1,5 +1,5 @@
 #!/bin/bash
-# Prints a lock with today's Debian and npm versions. Arguments are extra packages for the sandbox.
+# Prints a lock with today's versions. Arguments are extra packages for the sandbox.
 set -euo pipefail
 suite=trixie
 
@@ -26,20 +26,21 @@ pin() {
     done
 }
 
-agent() { grep -o "$1@[0-9.]*" customize.sh; }
-claude=$(agent @anthropic-ai/claude-code) codex=$(agent @openai/codex)
 # Extending RTMR3 needs Linux 6.16, which is only in backports.
 kernel=$(apt-cache "${private_apt[@]}" depends "linux-image-cloud-amd64/$suite-backports" |
     sed -n 's/.*Depends: linux-image-//p')
-mapfile -t sandbox < <(grep '^[^#]' sandbox-packages)
+mapfile -t sandbox < <(grep '^[^#]' recipe/packages)
 
 echo '# The inputs of the CVM images, from "umbra image lock": kind, name, version, digest, path, sets.'
 echo 'version 1'
-for spec in "$claude" "${claude/code@/code-linux-x64@}" "$codex" "$codex-linux-x64"; do
-    digest=$(npm view "$spec" dist.integrity | cut -d- -f2 | base64 -d | od -An -vtx1 | tr -d ' \n')
-    echo "npm ${spec%@*} ${spec##*@} sha512:$digest - sandbox"
-done
 {
+    (
+        cd recipe
+        bash pin.sh pypi
+        pip install --quiet --no-deps --target python wheel/* >&2
+        PYTHONPATH=python bash pin.sh conda
+        bash pin.sh npm
+    )
     grep '^[^#]' packages | while read -ra words; do pin "${words[0]}" install "${words[@]:1}"; done
     pin sandbox install '?essential' apt "${sandbox[@]}" "$@"
     pin kernel download "linux-"{base,binary,modules}"-$kernel"

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Among the tools: makes sandbox.erofs from the packages in ./repository and the agents in ./lock.
+# Among the tools: makes sandbox.erofs from the packages in ./repository and the other pins in ./lock.
 set -euo pipefail
 export PYTHONHASHSEED=0
 
@@ -11,21 +11,15 @@ packages=$(sed -n 's/^Package: //p' repository/Packages | sort | paste -sd,)
 mmdebstrap --verbose --mode=root --format=directory --variant=essential --dpkgopt=force-unsafe-io \
     --include="$packages" '' sandbox 'deb [trusted=yes] copy:///work/repository ./'
 
-echo 'I: installing the agents...'
-cp host-ca.crt sandbox/tmp
+cp -r recipe sandbox/tmp
+cp host-ca.crt sandbox/tmp/recipe
 cp /etc/resolv.conf /etc/hosts sandbox/etc
 mount -t proc proc sandbox/proc
 mount --bind /dev sandbox/dev
-# These fill npm's cache, and the install takes nothing but what is in that.
-grep '^npm ' lock | while read -r _ name version digest _; do
-    file=$(NODE_EXTRA_CA_CERTS=/tmp/host-ca.crt chroot sandbox \
-        npm pack --silent --cache /tmp/npm --pack-destination /tmp "$name@$version")
-    sha512sum --check <<<"${digest#sha512:}  sandbox/tmp/$file"
-done
-npm_config_offline=true chroot sandbox /bin/sh <customize.sh
+chroot sandbox bash /tmp/recipe/customize.sh
 umount sandbox/proc sandbox/dev
 
 cp sandbox/usr/share/doc/apt/examples/debian.sources sandbox/etc/apt/sources.list.d
-rm -rf sandbox/etc/{hosts,apt/sources.list} sandbox/{tmp,run}/* sandbox/root/.npm
+rm -rf sandbox/etc/{hosts,apt/sources.list} sandbox/{tmp,run}/*
 echo 'I: packing the sandbox...'
 mkfs.erofs --quiet -zlz4hc,4 -C65536 -T"$SOURCE_DATE_EPOCH" --all-time -Uclear sandbox.erofs sandbox

@@ -1,6 +1,6 @@
-//! Finding the apt sources of this machine's own distribution.
+//! Finding the mirrors from which this machine gets Debian.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
 
@@ -9,82 +9,94 @@ use url::Url;
 use crate::ImageError;
 
 const FORMAT: &str = "$(REPO_URI)\t$(RELEASE)\t$(COMPONENT)\t$(ORIGIN)";
-const DISTRIBUTIONS: [&str; 2] = ["Debian", "Ubuntu"];
+/// The release of Debian in sandboxes. `bootstrap.sh` and `lock.sh` repeat it.
+const SUITE: &str = "trixie";
 
-/// One `deb` line of apt's sources. Its `Debug` form is hashed into a sandbox image's id.
+/// One `deb` line of apt's sources, for the component `main`. Its `Debug` form is hashed into a sandbox image's id.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct AptSource {
     /// The archive, without any credentials.
     pub url: Url,
     /// Such as `bookworm` or `bookworm-security`.
     pub suite: String,
-    /// Such as `main`.
-    pub components: BTreeSet<String>,
 }
 
 impl std::fmt::Display for AptSource {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "deb {} {}", self.url, self.suite)?;
-        self.components.iter().try_for_each(|component| write!(f, " {component}"))
+        write!(f, "deb {} {} main", self.url, self.suite)
     }
 }
 
-/// The distribution's own apt sources, with the base suite first. Third-party sources are left out.
+/// This machine's sources of Debian, with the base suite first. Another distribution has none.
 ///
 /// Where apt keeps no package index, as in containers, building one takes a second. If `cache` is
 /// given, the index is kept there.
-pub fn host_sources(cache: Option<&Path>) -> Result<Vec<AptSource>, ImageError> {
-    let apt = umbra_sandbox::program("apt-get", "apt")?;
+pub fn host_sources(cache: Option<&Path>) -> Vec<AptSource> {
+    let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
     let index = cache
         .filter(|it| it.is_dir())
         .map(|it| format!("-oDir::Cache::pkgcache={}", it.join("apt-index").display()));
     let list = |options: &[&str]| {
-        let mut apt = Command::new(&apt);
+        let mut apt = Command::new("apt-get");
         apt.args(["indextargets", "--format", FORMAT]).args(options).args(&index);
         let output = apt.arg("Created-By: Packages").output();
         output.map(|it| String::from_utf8_lossy(&it.stdout).into_owned()).unwrap_or_default()
     };
-    let mut sources = select(&list(&[]), |_, origin| DISTRIBUTIONS.contains(&origin));
-    if sources.is_empty() {
-        // The origin is missing before `apt-get update` has run, and a mirror may have its own
-        // origin. So fall back to recognising the distribution's suites by their code name.
-        let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
-        let codename = release.lines().find_map(|line| line.strip_prefix("VERSION_CODENAME="));
-        let codename = codename.unwrap_or_default().trim_matches('"');
-        sources = select(&list(&["--no-release-info"]), |suite, _| {
-            matches!(suite.strip_prefix(codename), Some("" | "-updates" | "-security"))
-        });
+    let sources = select(&list(&[]), |_, origin| origin == "Debian");
+    if !sources.is_empty() || !release.lines().any(|line| line == "ID=debian") {
+        return sources;
     }
-    if sources.is_empty() { Err(ImageError::NoSources) } else { Ok(sources) }
+    // The origin is missing before `apt-get update` has run, and a mirror may have its own
+    // origin. So fall back to recognising Debian's suites by their code name.
+    let codename = release.lines().find_map(|line| line.strip_prefix("VERSION_CODENAME="));
+    let codename = codename.unwrap_or_default().trim_matches('"');
+    select(&list(&["--no-release-info"]), |suite, _| pocket(suite, codename).is_some())
+}
+
+/// What follows `base` in the name of one of its suites that a sandbox uses.
+fn pocket<'a>(suite: &'a str, base: &str) -> Option<&'a str> {
+    suite.strip_prefix(base).filter(|rest| ["", "-updates", "-security"].contains(rest))
+}
+
+/// The sources of a sandbox's release, at the mirrors that this machine uses for its own.
+pub(crate) fn sandbox_sources(cache: &Path) -> Vec<AptSource> {
+    for_sandbox(&host_sources(Some(cache)))
+}
+
+fn for_sandbox(own: &[AptSource]) -> Vec<AptSource> {
+    let moved = |AptSource { url, suite }: &AptSource| {
+        let suite = format!("{SUITE}{}", pocket(suite, &own.first()?.suite)?);
+        Some(AptSource { url: url.clone(), suite })
+    };
+    own.iter().filter_map(moved).collect()
 }
 
 /// The archive from which this machine gets Debian.
 pub(crate) fn debian_mirror(cache: &Path) -> Result<Url, ImageError> {
-    let is_debian = std::fs::read_to_string("/etc/os-release")
-        .is_ok_and(|it| it.lines().any(|line| line == "ID=debian"));
-    let sources = host_sources(Some(cache)).ok().filter(|_| is_debian);
-    sources.and_then(|all| Some(all.first()?.url.clone())).ok_or(ImageError::NoMirror)
+    host_sources(Some(cache)).first().map(|base| base.url.clone()).ok_or(ImageError::NoMirror)
 }
 
-/// Parses lines in [`FORMAT`], keeps those for which `is_wanted(suite, origin)`, and merges the
-/// components of each source. The shortest suite comes first, which is the base suite.
+/// The archives that `bootstrap.sh` has left in the sources of the image at `root`.
+pub(crate) fn archives_in(root: &Path) -> Vec<Url> {
+    let files = ["sources.list", "sources.list.d/debian.sources"];
+    let read = |file| std::fs::read_to_string(root.join("etc/apt").join(file));
+    let text = String::from_iter(files.into_iter().flat_map(read));
+    text.lines().filter(|line| !line.starts_with('#')).filter_map(archive).collect()
+}
+
+/// Parses lines in [`FORMAT`], and keeps those for which `is_wanted(suite, origin)`. The shortest
+/// suite comes first, which is the base suite.
 fn select(targets: &str, is_wanted: impl Fn(&str, &str) -> bool) -> Vec<AptSource> {
-    let mut found: BTreeMap<(usize, &str, Url), BTreeSet<String>> = BTreeMap::new();
+    let mut found = BTreeSet::new();
     for line in targets.lines() {
-        if let [uri, suite, component, origin] = line.split('\t').collect::<Vec<_>>()[..]
+        if let [uri, suite, "main", origin] = line.split('\t').collect::<Vec<_>>()[..]
             && is_wanted(suite, origin)
-            && ["main", "universe", "contrib"].contains(&component)
             && let Some(url) = archive(uri)
         {
-            found.entry((suite.len(), suite, url)).or_default().insert(component.to_owned());
+            found.insert((suite.len(), suite, url));
         }
     }
-    let sources = found.into_iter().map(|((_, suite, url), components)| AptSource {
-        url,
-        suite: suite.into(),
-        components,
-    });
-    sources.collect()
+    found.into_iter().map(|(_, suite, url)| AptSource { url, suite: suite.into() }).collect()
 }
 
 /// The archive's URL, without credentials. If `uri` is a file of mirrors, the first is used.
@@ -104,18 +116,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_distribution_is_taken_and_never_with_credentials() {
-        let targets = "https://me:pw@mirror.test/ubuntu/\tnoble-updates\tmain\tUbuntu\n\
-            https://me:pw@mirror.test/ubuntu/\tnoble\tuniverse\tUbuntu\n\
-            https://me:pw@mirror.test/ubuntu/\tnoble\tmain\tUbuntu\n\
-            https://vendor.test/\tnoble\tmain\tVendor\n";
-        let sources = select(targets, |_, origin| DISTRIBUTIONS.contains(&origin));
+    fn a_sandbox_gets_its_release_from_debians_mirrors_alone_and_never_with_credentials() {
+        let targets = "https://me:pw@mirror.test/security/\tbookworm-security\tmain\tDebian\n\
+            https://me:pw@mirror.test/debian/\tbookworm-backports\tmain\tDebian\n\
+            https://me:pw@mirror.test/debian/\tbookworm\tcontrib\tDebian\n\
+            https://me:pw@mirror.test/debian/\tbookworm\tmain\tDebian\n\
+            https://vendor.test/\tbookworm\tmain\tVendor\n";
+        let sources = for_sandbox(&select(targets, |_, origin| origin == "Debian"));
         let lines: Vec<String> = sources.iter().map(ToString::to_string).collect();
         assert_eq!(
             lines,
             [
-                "deb https://mirror.test/ubuntu/ noble main universe",
-                "deb https://mirror.test/ubuntu/ noble-updates main"
+                "deb https://mirror.test/debian/ trixie main",
+                "deb https://mirror.test/security/ trixie-security main"
             ]
         );
     }

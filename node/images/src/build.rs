@@ -39,15 +39,21 @@ pub(crate) fn lock(path: &Path, report: &mut dyn FnMut(&Progress)) -> Result<Fil
 pub(crate) fn isolate(unshare: &mut Command) -> &mut Command {
     (unshare.args(["--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]))
         .env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
-        .envs(npm_registry())
+        .envs(mirrors())
         .current_dir("/")
 }
 
-/// The registry of this machine's npm, so that the agents also come from a company's mirror.
-fn npm_registry() -> Option<(&'static str, String)> {
-    let output = Command::new("npm").args(["config", "get", "registry"]).output().ok()?;
-    let registry = String::from_utf8(output.stdout).ok()?.trim().to_owned();
-    registry.starts_with("http").then_some(("npm_config_registry", registry))
+/// The indexes that this machine's npm and pip are set to use, so that a build also uses a company's mirrors.
+fn mirrors() -> impl Iterator<Item = (&'static str, String)> {
+    let settings =
+        [("npm_config_registry", "npm", "registry"), ("PIP_INDEX_URL", "pip3", "global.index-url")];
+    settings.into_iter().filter_map(|(variable, program, key)| {
+        let url = std::env::var(variable).ok().or_else(|| {
+            let output = Command::new(program).args(["config", "get", key]).output().ok()?;
+            String::from_utf8(output.stdout).ok()
+        })?;
+        url.starts_with("http").then(|| (variable, url.trim().to_owned()))
+    })
 }
 
 /// Runs `command` and reports its progress. If it fails, the inner error is the end of its output.
@@ -78,7 +84,9 @@ impl Progress {
         let to_install = line
             .split(", ")
             .find_map(|part| part.strip_suffix(" newly installed")?.parse::<u64>().ok());
-        if let Some(stage) = line.strip_prefix("I: ").and_then(|stage| stage.strip_suffix("...")) {
+        if let Some(stage) = line.strip_prefix("I: ").and_then(|stage| stage.strip_suffix("..."))
+            && !stage.contains("received signal")
+        {
             self.stage = stage.to_owned();
         } else if let Some(packages) = to_install {
             self.total += 3 * packages;

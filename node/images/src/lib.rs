@@ -1,6 +1,6 @@
 //! Builds sandbox images and CVM images into a cache, from recipes that are embedded in the binary.
 //!
-//! A sandbox image is built with mmdebstrap and npm, from this machine's own package sources, or is
+//! A sandbox image is Debian, built with mmdebstrap, and the tools that the lock pins. Or it is
 //! a team's OCI image, fetched with skopeo and umoci. A CVM image uses only what its lock pins.
 //! This crate holds no key, and contacts no node.
 
@@ -26,11 +26,8 @@ pub enum ImageError {
         "the image lacks programs that a sandbox needs; add `RUN apt-get install -y {0}` to it"
     )]
     MissingPrograms(String),
-    #[error(
-        "this machine has no apt source for Debian or Ubuntu, from which the image is made; \
-         add one, and run `sudo apt-get update`"
-    )]
-    NoSources,
+    #[error("the lock does not pin {0}; `umbra image lock` prints one that does")]
+    NotPinned(String),
     #[error(
         "cannot build the image; check that this machine can reach its sources. The build said:\n{0}"
     )]

@@ -4,19 +4,28 @@
 //! every user rebuild the image.
 
 use std::ffi::OsString;
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 use umbra_ledger::act::SandboxRecipe;
 use umbra_sandbox::{as_owner_of_files, is_rootless, program};
 use umbra_store::{AtPath, files};
+use url::Url;
 
 use crate::build::{Progress, isolate, lock, run_with_progress};
-use crate::{AptSource, ImageError, host_sources};
+use crate::{AptSource, ImageError, Lock, apt};
 
-pub(crate) const PACKAGES: &str = include_str!("../sandbox/packages");
-pub(crate) const CUSTOMIZE: &str = include_str!("../sandbox/customize.sh");
+/// The recipe of the default image, which a CVM's sandbox shares.
+pub(crate) const RECIPE: [(&str, &str); 5] = [
+    ("conda.py", include_str!("../sandbox/conda.py")),
+    ("customize.sh", include_str!("../sandbox/customize.sh")),
+    ("debian.asc", include_str!("../sandbox/debian.asc")),
+    ("packages", include_str!("../sandbox/packages")),
+    ("pin.sh", include_str!("../sandbox/pin.sh")),
+];
+const BOOTSTRAP: &str = include_str!("../sandbox/bootstrap.sh");
 const EXTEND: &str = include_str!("../sandbox/extend.sh");
 const UNPACK: &str = include_str!("../sandbox/unpack.sh");
 /// The programs that the node runs in a sandbox, and Debian's packages for them.
@@ -47,20 +56,21 @@ pub struct SandboxImage {
 
 #[derive(Debug, Clone)]
 enum Source {
-    Apt(Vec<AptSource>),
+    /// With no sources, Debian's own archive is used.
+    Debian(Vec<AptSource>),
     Extended(Box<SandboxImage>, Vec<String>),
     Oci(String),
 }
 
 impl SandboxImage {
-    /// The image that `recipe` gives with this machine's apt sources, located in `cache`.
+    /// The image that `recipe` gives on this machine, located in `cache`.
     pub fn for_host(cache: &Path, recipe: &SandboxRecipe) -> Result<Self, ImageError> {
         let (source, inputs) = match recipe {
             SandboxRecipe::Oci(image) => (Source::Oci(image.clone()), format!("{image}\n{UNPACK}")),
             SandboxRecipe::Packages(packages) if packages.is_empty() => {
-                let sources = host_sources(Some(cache))?;
-                let inputs = format!("{sources:?}\n{PACKAGES}\n{CUSTOMIZE}");
-                (Source::Apt(sources), inputs)
+                let sources = apt::sandbox_sources(cache);
+                let inputs = format!("{sources:?}\n{RECIPE:?}\n{BOOTSTRAP}\n{}", pins());
+                (Source::Debian(sources), inputs)
             }
             SandboxRecipe::Packages(packages) => {
                 check_packages(packages)?;
@@ -96,7 +106,7 @@ impl SandboxImage {
     pub fn check(&self) -> Result<(), ImageError> {
         let tools: &[_] = match &self.source {
             _ if self.path().is_dir() => &[],
-            Source::Apt(_) => &["mmdebstrap"],
+            Source::Debian(_) => &["mmdebstrap"],
             Source::Extended(base, _) => return base.check(),
             Source::Oci(_) => &["skopeo", "umoci"],
         };
@@ -117,9 +127,11 @@ impl SandboxImage {
         let discard =
             || as_owner_of_files("rm", |mut rm| rm.arg("-rf").arg(&draft).output()).map(drop);
         discard()?;
-        let arguments = self.command(&draft, report)?;
+        let recipe = tempfile::tempdir().at(&std::env::temp_dir())?;
+        let arguments = self.command(&draft, recipe.path(), report)?;
+        let mode = if is_rootless() { "unshare" } else { "root" };
         let built = as_owner_of_files("unshare", |mut unshare| {
-            isolate(&mut unshare).args(arguments).env("UMBRA_CUSTOMIZE", CUSTOMIZE);
+            isolate(&mut unshare).args(arguments).env("MODE", mode);
             run_with_progress(unshare, report)
         });
         (built?.at(&self.folder)?.map_err(ImageError::Build))
@@ -129,43 +141,51 @@ impl SandboxImage {
         Ok(path)
     }
 
-    /// The command line that builds the root in `draft`.
+    /// The command line that builds the root in `draft`. It may use the empty folder `recipe`.
     fn command(
         &self,
         draft: &Path,
+        recipe: &Path,
         report: &mut dyn FnMut(&Progress),
     ) -> Result<Vec<OsString>, ImageError> {
-        let script = |text: &str| ["sh", "-c", text, "sh"].map(OsString::from).to_vec();
+        let script = |text: &str| ["bash", "-c", text, "bash"].map(OsString::from).to_vec();
         Ok(match &self.source {
             Source::Oci(image) => [script(UNPACK), vec![image.into(), draft.into()]].concat(),
             Source::Extended(base, packages) => {
                 let roots = vec![base.build(report)?.into(), draft.into()];
                 [script(EXTEND), roots, packages.iter().map(Into::into).collect()].concat()
             }
-            Source::Apt(sources) => {
-                let options = [
-                    "mmdebstrap",
-                    "--verbose",
-                    if is_rootless() { "--mode=unshare" } else { "--mode=root" },
-                    "--format=directory",
-                    "--variant=apt",
-                    // With the package lists kept, `apt-get install` works before any `apt-get update`.
-                    "--skip=cleanup/apt/lists",
-                    "--dpkgopt=force-unsafe-io",
-                    r#"--customize-hook=cp "${NODE_EXTRA_CA_CERTS:-/etc/ssl/certs/ca-certificates.crt}" "$1/tmp/host-ca.crt""#,
-                    r#"--customize-hook=echo 'I: installing the agents...'; chroot "$1" /bin/sh -c "$UMBRA_CUSTOMIZE""#,
-                ];
-                let packages =
-                    PACKAGES.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
-                (options.into_iter().map(OsString::from))
-                    .chain(packages.map(|package| format!("--include={package}").into()))
-                    .chain(sources.first().map(|base| base.suite.clone().into()))
-                    .chain([draft.into()])
-                    .chain(sources.iter().map(|source| source.to_string().into()))
-                    .collect()
+            Source::Debian(sources) => {
+                write_recipe(recipe, &pins())?;
+                let folders = vec![recipe.into(), draft.into()];
+                let sources = sources.iter().map(|source| source.to_string().into());
+                [script(BOOTSTRAP), folders, sources.collect()].concat()
             }
         })
     }
+
+    /// The Debian archives from which apt downloads in the built image.
+    pub fn archives(&self) -> Vec<Url> {
+        apt::archives_in(&self.path())
+    }
+}
+
+/// The built-in lock's pins of the tools that are not Debian's. They are for x86-64 alone.
+fn pins() -> String {
+    let lock = Lock::default().to_string();
+    let is_wanted = |line: &&str| cfg!(target_arch = "x86_64") && !line.starts_with("deb ");
+    lock.split_inclusive('\n').filter(is_wanted).collect()
+}
+
+/// Fills `folder`. All may read it, because a rootless build runs under subordinate ids.
+pub(crate) fn write_recipe(folder: &Path, lock: &str) -> Result<(), ImageError> {
+    fs::set_permissions(folder, Permissions::from_mode(0o755)).at(folder)?;
+    for (name, text) in RECIPE.into_iter().chain([("lock", lock)]) {
+        let path = folder.join(name);
+        fs::write(&path, text).at(&path)?;
+        fs::set_permissions(&path, Permissions::from_mode(0o644)).at(&path)?;
+    }
+    Ok(())
 }
 
 /// Whether `name` is a Debian package's name, and not an option, a pattern or a file for apt.

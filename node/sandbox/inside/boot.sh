@@ -30,14 +30,7 @@ fi
 # cargo has no variable for a mirror, but reads /.cargo when it runs in any folder.
 [ -e /.cargo ] || { mkdir /.cargo && ln -s /run/umbra/cargo.toml /.cargo/config.toml; } || true
 
-# This does the work of update-ca-certificates in a hundredth of the time.
-ca=/usr/local/share/ca-certificates/umbra.crt
-if ! cmp -s /run/umbra/ca.crt "$ca"; then
-    cat /run/umbra/ca.crt >>/etc/ssl/certs/ca-certificates.crt
-    ln -sf "$ca" /etc/ssl/certs/umbra.pem
-    ln -sf umbra.pem "/etc/ssl/certs/$(openssl x509 -noout -hash -in /run/umbra/ca.crt).0"
-    install -D -m 644 /run/umbra/ca.crt "$ca"
-fi
+/run/umbra/trust.sh
 
 ip link set lo up
 ip address replace 198.18.0.1/32 dev lo

@@ -24,6 +24,7 @@ run)
     fi
     mkdir -p /run/umbra-trust
     cp /etc/ssl/certs/ca-certificates.crt /run/umbra-trust/ca.crt
+    [ ! -e /etc/ssl/umbra.p12 ] || cp /etc/ssl/umbra.p12 /run/umbra-trust/java.p12
     echo 'Acquire::https::CaInfo "/dev/umbra/ca.crt";' >/run/umbra-trust/apt.conf
     echo 'ca_certificate = /dev/umbra/ca.crt' >/run/umbra-trust/wgetrc
     # When the daemon ends, the next use of the socket starts another.

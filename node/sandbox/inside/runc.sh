@@ -54,15 +54,15 @@ mark_container() {
 
 edit() {
     # shellcheck disable=SC2016 # These are jq's variables.
-    jq --arg ca /dev/umbra/ca.crt --arg mark "$mark" --argjson sum "$sum" --argjson score "$(cat /proc/self/oom_score_adj)" --arg limits "$(prlimit --raw --noheadings --output RESOURCE,HARD)" '
+    jq --arg ca /dev/umbra/ca.crt --rawfile trust /run/umbra/trust-variables --arg mark "$mark" --argjson sum "$sum" --argjson score "$(cat /proc/self/oom_score_adj)" --arg limits "$(prlimit --raw --noheadings --output RESOURCE,HARD)" '
         ($limits | [scan("(.+) ([0-9]+)") | {key: "RLIMIT_\(.[0])", value: (.[1] | tonumber)}] | from_entries) as $most
         | def bounded: .rlimits = (.rlimits // [] | map($most[.type] as $most | (.hard, .soft) |= ([., $most // .] | min)));
         def marked: if $mark == "" then . else .rlimits |= map(select(.type != "RLIMIT_LOCKS" and .type != "RLIMIT_RSS"))
             + [$mark | tonumber | {type: "RLIMIT_LOCKS", hard: ., soft: .}, ($sum - . | {type: "RLIMIT_RSS", hard: ., soft: .})] end;
         def trusting: .env = (.env // [] | map(capture("(?<key>[^=]*)=(?<value>.*)"; "p")) | from_entries
-            + ([("SSL_CERT_FILE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "REQUESTS_CA_BUNDLE", "PIP_CERT",
-                 "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE") | {key: ., value: $ca}] | from_entries)
+            + ([$trust | scan(".+") | {key: ., value: $ca}] | from_entries)
             + {APT_CONFIG: "/dev/umbra/apt.conf", WGETRC: "/dev/umbra/wgetrc"}
+            | .JAVA_TOOL_OPTIONS |= (. // "" | if contains("trustStore=") then . else "-Djavax.net.ssl.trustStore=/dev/umbra/java.p12 \(.)" end)
             | to_entries | map("\(.key)=\(.value)"));
         '"$2" "$1" >"$1.umbra"
     # jq has rounded the number that means "unlimited".

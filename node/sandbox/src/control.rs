@@ -9,7 +9,9 @@ use umbra_store::{AtPath, files};
 
 use crate::SandboxError;
 
-const FIXED: [(&str, &str); 10] = [
+/// These variables make tools that bundle their own root certificates use the system's instead.
+pub(crate) const TRUST_VARIABLES: &str = include_str!("../inside/trust-variables");
+const FIXED: [(&str, &str); 12] = [
     ("agent.sh", include_str!("../inside/agent.sh")),
     ("boot.sh", include_str!("../inside/boot.sh")),
     ("docker.sh", include_str!("../inside/docker.sh")),
@@ -19,6 +21,8 @@ const FIXED: [(&str, &str); 10] = [
     ("settings.sh", include_str!("../inside/settings.sh")),
     ("sudoers", include_str!("../inside/sudoers")),
     ("task.sh", include_str!("../inside/task.sh")),
+    ("trust.sh", include_str!("../inside/trust.sh")),
+    ("trust-variables", TRUST_VARIABLES),
     ("umbra.sh", include_str!("../inside/umbra.sh")),
 ];
 

@@ -35,6 +35,10 @@ impl IdRange {
         id.checked_sub(self.first).and_then(|id| id.try_into().ok()).unwrap_or(65534)
     }
 
+    pub(crate) fn contains(self, id: u32) -> bool {
+        (self.first..self.first + Self::COUNT).contains(&id)
+    }
+
     pub(crate) fn outside(self, id: u16) -> u32 {
         self.first + u32::from(id)
     }

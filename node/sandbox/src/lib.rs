@@ -16,6 +16,7 @@ cfg_select! {
         mod dns;
         mod failure;
         mod forwarder;
+        mod fuse;
         #[cfg(fuzzing)]
         pub mod fuzz;
         mod guests;
@@ -33,6 +34,7 @@ cfg_select! {
         mod spec;
         mod staging;
         mod sys;
+        mod upgrade;
         mod userns;
 
         pub use ca::CertificateAuthority;
@@ -47,6 +49,7 @@ cfg_select! {
         pub use session::{Environment, running_sessions};
         pub use snapshot::{Snapshot, Snapshots};
         pub use spec::Spec;
+        pub use upgrade::can_move_to;
         pub use userns::{as_owner_of_files, is_rootless};
     }
     _ => {

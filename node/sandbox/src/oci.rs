@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use umbra_ledger::act::Size;
 
 use crate::delegation::Delegated;
+use crate::fuse;
 use crate::ids::IdRange;
 use crate::spec::Spec;
 use crate::staging::Staging;
@@ -54,6 +55,20 @@ pub(crate) fn config(
     let namespaces = ["user", "pid", "network", "ipc", "uts", "mount", "cgroup"]
         .map(|kind| json!({"type": kind}));
     let mount = |at: &str, kind: &str, options: &str| json!({"destination": at, "type": kind, "source": kind, "options": options.split(',').collect::<Vec<_>>()});
+    let mounts = [
+        mount("/proc", "proc", "nosuid,noexec,nodev"),
+        // Writable, because Docker configures its bridges here. Files that belong to the
+        // machine are owned by the real root, so the sandbox cannot change them.
+        mount("/sys", "sysfs", "nosuid,noexec,nodev"),
+        mount("/sys/fs/cgroup", "cgroup", "nosuid,noexec,nodev"),
+        mount("/dev", "tmpfs", "nosuid,mode=755,size=64m"),
+        mount("/dev/pts", "devpts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5"),
+        mount("/dev/shm", "tmpfs", "nosuid,nodev,mode=1777"),
+        mount("/dev/mqueue", "mqueue", "nosuid,noexec,nodev"),
+        mount("/run", "tmpfs", "nosuid,nodev,mode=755"),
+        json!({"destination": "/run/umbra", "type": "bind", "source": staging.control(), "options": ["bind"]}),
+        json!({"destination": "/var/lib/docker", "type": "bind", "source": staging.docker(), "options": ["bind"]}),
+    ];
     json!({
         "ociVersion": "1.0.2",
         "hostname": spec.hostname,
@@ -70,20 +85,7 @@ pub(crate) fn config(
             "oomScoreAdj": 500,
             "rlimits": Vec::from_iter(rlimits),
         },
-        "mounts": [
-            mount("/proc", "proc", "nosuid,noexec,nodev"),
-            // Writable, because Docker configures its bridges here. Files that belong to the
-            // machine are owned by the real root, so the sandbox cannot change them.
-            mount("/sys", "sysfs", "nosuid,noexec,nodev"),
-            mount("/sys/fs/cgroup", "cgroup", "nosuid,noexec,nodev"),
-            mount("/dev", "tmpfs", "nosuid,mode=755,size=64m"),
-            mount("/dev/pts", "devpts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5"),
-            mount("/dev/shm", "tmpfs", "nosuid,nodev,mode=1777"),
-            mount("/dev/mqueue", "mqueue", "nosuid,noexec,nodev"),
-            mount("/run", "tmpfs", "nosuid,nodev,mode=755"),
-            {"destination": "/run/umbra", "type": "bind", "source": staging.control(), "options": ["bind"]},
-            {"destination": "/var/lib/docker", "type": "bind", "source": staging.docker(), "options": ["bind"]},
-        ],
+        "mounts": Vec::from_iter(mounts.into_iter().chain(fuse::mount(staging))),
         "linux": {
             "namespaces": namespaces,
             "uidMappings": mapping,
@@ -104,7 +106,9 @@ fn resources(size: Size, cgroups: CgroupAccess<'_>) -> Option<Value> {
         ("cpu", json!(size.cpus.map(quota))),
     ];
     match cgroups {
-        CgroupAccess::All => Some(Value::from_iter(limits)),
+        CgroupAccess::All => {
+            Some(limits.into_iter().chain([("devices", json!([fuse::device_rule()]))]).collect())
+        }
         CgroupAccess::Within(delegated) => {
             Some(limits.into_iter().filter(|(controller, _)| delegated.has(controller)).collect())
         }

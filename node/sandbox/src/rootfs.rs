@@ -18,7 +18,7 @@ use rustix::mount::{
 
 use crate::ids::IdRange;
 use crate::staging::Staging;
-use crate::{SandboxError, snapshot, sys, userns};
+use crate::{SandboxError, fuse, snapshot, sys, userns};
 
 /// Mounts the root under `staging`. This moves the calling thread into a new mount namespace.
 pub(crate) fn assemble(
@@ -39,6 +39,7 @@ pub(crate) fn assemble(
         [&staging.root(), &staging.control(), &lower, &upper]
             .into_iter()
             .try_for_each(fs::create_dir)?;
+        fuse::create_device(staging)?;
 
         let clone = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         let tree = open_tree(CWD, image, clone)?;

@@ -8,9 +8,10 @@ use std::process::{Command, Stdio};
 use rustix::process::Pid;
 use umbra_store::files;
 
-use crate::SandboxError;
 use crate::cgroup::Cgroups;
 use crate::failure::{Context, check_exit, one_line};
+use crate::ids::IdRange;
+use crate::{SandboxError, fuse};
 
 /// The folder, in a sandbox's, that has a folder for each of its rescue containers.
 pub(crate) const RESCUES: &str = "rescue";
@@ -78,9 +79,22 @@ impl Runc {
         // Kill before thawing, so that no process can freeze the cgroups again.
         let _ = self.command().args(["kill", container, "KILL"]).status();
         self.cgroups(container).thaw();
-        let mut delete = self.command();
-        let output = delete.args(["delete", "--force", container]).stderr(Stdio::piped()).output();
-        output.and_then(check_exit).context("stop the sandbox")
+        let delete = || {
+            let mut delete = self.command();
+            delete.args(["delete", "--force", container]).stderr(Stdio::piped());
+            delete.output().and_then(check_exit).context("stop the sandbox")
+        };
+        // A user's rootless sandboxes share their ids, so aborting is the last resort.
+        delete().or_else(|_| {
+            fuse::abort_connections(IdRange::of(self.sandbox_folder())?);
+            delete()
+        })
+    }
+
+    /// A rescue container's folder is inside its sandbox's.
+    fn sandbox_folder(&self) -> &Path {
+        let rescues = self.folder.parent().filter(|it| it.ends_with(RESCUES));
+        rescues.and_then(Path::parent).unwrap_or(&self.folder)
     }
 }
 

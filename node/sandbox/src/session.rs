@@ -18,23 +18,15 @@ use crate::runc::Runc;
 use crate::{SandboxError, control, personal};
 
 const TRUST_STORE: &str = "/etc/ssl/certs/ca-certificates.crt";
-/// These variables make tools that bundle their own root certificates use the system's instead.
-const TRUST_VARIABLES: [&str; 11] = [
-    "AWS_CA_BUNDLE",
-    "CARGO_HTTP_CAINFO",
-    "CONDA_SSL_VERIFY",
-    "CURL_CA_BUNDLE",
-    "DENO_CERT",
-    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
-    "HTTPLIB2_CA_CERTS",
-    "NODE_EXTRA_CA_CERTS",
-    "PIP_CERT",
-    "REQUESTS_CA_BUNDLE",
-    "SSL_CERT_FILE",
+const DEFAULTS: [(&str, &str); 5] = [
+    ("LANG", "C.UTF-8"),
+    // Debian keeps pip out of the system's Python. A sandbox is there to be changed.
+    ("PIP_BREAK_SYSTEM_PACKAGES", "1"),
+    ("UV_BREAK_SYSTEM_PACKAGES", "1"),
+    // `trust.sh` writes these files.
+    ("JAVA_TOOL_OPTIONS", "-Djavax.net.ssl.trustStore=/etc/ssl/umbra.p12"),
+    ("PLAYWRIGHT_FIREFOX_POLICIES_JSON", "/etc/firefox/policies/policies.json"),
 ];
-/// Debian keeps pip out of the system's Python. A sandbox is there to be changed.
-const DEFAULTS: [(&str, &str); 3] =
-    [("LANG", "C.UTF-8"), ("PIP_BREAK_SYSTEM_PACKAGES", "1"), ("UV_BREAK_SYSTEM_PACKAGES", "1")];
 /// sshd refuses to start a shell with more than 1,000 variables. The rest are for the defaults and the device's.
 const MAX_VARIABLES: usize = 900;
 /// sshd exits if its configuration nears 256 KiB, and escaping may double a value's size.
@@ -63,7 +55,8 @@ impl Environment {
                 "a session takes at most 900 variables, of 100 KiB in all; detach a profile",
             );
         }
-        let mut all = BTreeMap::from(TRUST_VARIABLES.map(|name| (name, TRUST_STORE)));
+        let mut all =
+            BTreeMap::from_iter(control::TRUST_VARIABLES.lines().map(|name| (name, TRUST_STORE)));
         all.extend(DEFAULTS);
         let personal = personal::usable(personal, &sandbox.spec.image);
         all.extend(personal.filter(|(_, value)| is_one_line(value)).chain(given));

@@ -1,10 +1,11 @@
 //! The dev role: keeps the sandbox running, serves sessions, and sends egress to a gateway.
 
+mod image;
 mod sessions;
 mod snapshots;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -12,15 +13,14 @@ use tokio::sync::{Mutex, Notify, mpsc, watch};
 use tokio::task::{JoinSet, block_in_place};
 use tokio::time::timeout;
 use tokio_util::io::InspectWriter;
-use umbra_images::SandboxImage;
-use umbra_ledger::act::{Act, Role, SandboxRecipe};
+use umbra_ledger::act::{Act, Role};
 use umbra_ledger::audit::Event;
-use umbra_ledger::{Cvm, Hash, MemberId, PublicKey, Team};
+use umbra_ledger::{Cvm, MemberId, PublicKey, Team};
 use umbra_mesh::wire::{Declined, Health};
 use umbra_mesh::{Admitted, Call, Incoming, MeshError, Stream};
 use umbra_rules::{Endpoint, Policy};
 use umbra_sandbox::{CertificateAuthority, Egress, Guest, Sandbox, SandboxError, Spec};
-use umbra_store::{AtPath, files};
+use umbra_store::AtPath;
 
 use crate::gateway_pool::GatewayPool;
 use crate::idle::Activity;
@@ -187,20 +187,24 @@ impl Dev {
 
     /// Runs the sandbox until it ends or is no longer wanted.
     async fn run_sandbox(self: &Arc<Self>, cvm: &Cvm) -> Result<(), NodeError> {
-        let folder = self.node.folder.sandbox();
-        let cache = self.cache.clone();
-        let disk_folder = folder.clone();
-        let revision = cvm.revision;
-        let recipe = self.node.replica.team().map(|team| team.sandbox.clone()).unwrap_or_default();
-        let build = move || base_image(&disk_folder, revision, &cache, &recipe);
-        let image = match &self.image {
-            Some(image) => image.clone(),
-            None => tokio::task::spawn_blocking(build).await.at(&folder)??,
+        let mut spec = Spec {
+            folder: self.node.folder.sandbox(),
+            id: cvm.id.short(),
+            hostname: cvm.name.to_string(),
+            image: self.image.clone().unwrap_or_default(),
+            size: cvm.size,
+            owns_machine: self.node.is_guest || cvm.provider.as_str() == "dstack",
         };
-        let id = cvm.id.short();
-        let hostname = cvm.name.to_string();
-        let owns_machine = self.node.is_guest || cvm.provider.as_str() == "dstack";
-        let spec = Spec { folder, id, hostname, image, size: cvm.size, owns_machine };
+        if self.image.is_none() {
+            let team = self.node.replica.team();
+            let choice = image::Choice {
+                spec: spec.clone(),
+                revision: cvm.revision,
+                cache: self.cache.clone(),
+                recipe: team.map(|team| team.sandbox.clone()).unwrap_or_default(),
+            };
+            spec.image = tokio::task::spawn_blocking(|| choice.make()).await.at(&spec.folder)??;
+        }
         *self.spec.lock() = Some(spec.clone());
         let mut starting = Some(self.start_lock.lock().await);
         let sandbox = Arc::new(Sandbox::start(spec, &self.authority).await?);
@@ -225,7 +229,7 @@ impl Dev {
         let mut routed = BTreeSet::new();
         loop {
             let current = team.borrow_and_update().clone();
-            if self.wanted(current.as_deref()).is_none_or(|now| now.revision != revision) {
+            if self.wanted(current.as_deref()).is_none_or(|now| now.revision != cvm.revision) {
                 break;
             }
             let admitted = self.guests(current.as_deref());
@@ -461,29 +465,4 @@ impl Egress for Dev {
         let stream = self.gateways.open(endpoint).await?;
         Ok(InspectWriter::new(stream, Box::new(self.activity.on_egress())))
     }
-}
-
-/// The base image for the disk in `folder`. A disk keeps the image that it was created on, because
-/// its package database describes that image. It gets a new one only when the CVM is updated or the
-/// old image is no longer in the cache.
-fn base_image(
-    folder: &Path,
-    revision: Hash,
-    cache: &Path,
-    recipe: &SandboxRecipe,
-) -> Result<PathBuf, NodeError> {
-    let note = folder.join("image");
-    let noted = String::from_utf8(files::read(&note)?.unwrap_or_default()).unwrap_or_default();
-    if let Some(path) =
-        noted.strip_prefix(&format!("{revision} ")).and_then(|id| SandboxImage::find(cache, id))
-    {
-        return Ok(path);
-    }
-    let image = SandboxImage::for_host(cache, recipe)?;
-    let path = image.build(&mut |_| {})?;
-    // A sandbox that an earlier node left running would still use the old image.
-    umbra_sandbox::remove(folder)?;
-    files::create_folder(folder)?;
-    files::write(&note, format!("{revision} {}", image.id()).as_bytes())?;
-    Ok(path)
 }

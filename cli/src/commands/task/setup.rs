@@ -183,7 +183,7 @@ impl Registry {
             return Some(Self { profile, rules: None });
         }
         let rules = template
-            .rules()
+            .rules(client.config())
             .await
             .inspect_err(|error| output::warn(format_args!("{error:#}")))
             .ok()?;

@@ -62,11 +62,11 @@ impl CvmBuild<'_> {
             return Ok(CvmImage(folder));
         }
         // The sandbox's file system is most of the work and rarely changes, so it is cached apart.
-        let pins = ["sandbox", "tools"].map(|set| {
+        let pins = ["sandbox", "editor", "tools"].map(|set| {
             Vec::from_iter(self.lock.pins().iter().filter(|it| it.is_in(set)).map(|it| &it.digest))
         });
         let recipes = RECIPES.iter().filter(|it| ["build.sh", "sandbox.sh"].contains(&it.0));
-        let inputs = format!("{pins:?}{:?}{}", recipes.collect::<Vec<_>>(), sandbox::CUSTOMIZE);
+        let inputs = format!("{pins:?}{:?}{:?}", recipes.collect::<Vec<_>>(), sandbox::RECIPE);
         let id =
             self.build(&images.join(format!("sandbox-{}.erofs", short_digest(inputs))), report)?;
         let folder = images.join(id.as_str());
@@ -91,10 +91,11 @@ impl CvmBuild<'_> {
         Ok(outcome)
     }
 
-    /// Generates a lock with today's Debian and npm versions, and adds `packages` to the sandbox.
+    /// Generates a lock with today's versions, and adds `packages` to the sandbox.
     pub fn relock(&self, packages: &[String]) -> Result<String, ImageError> {
         sandbox::check_packages(packages)?;
         umbra_sandbox::program("npm", "npm")?;
+        umbra_sandbox::program("pip", "python3-pip")?;
         let _lock = self.lock_cache(&mut |_| {})?;
         let mut command = Command::new("bash");
         self.prepare(command.arg("lock.sh").args(packages).env("LC_ALL", "C"))?;
@@ -127,12 +128,9 @@ impl CvmBuild<'_> {
             self.mirror.clone().map_or_else(|| crate::apt::debian_mirror(self.cache), Ok)?;
         files::remove(&work)?;
         files::create_folder(&work.join("guest"))?;
-        let more = [
-            (LOCK, &*lock),
-            ("customize.sh", sandbox::CUSTOMIZE),
-            ("sandbox-packages", sandbox::PACKAGES),
-        ];
-        for (name, text) in RECIPES.into_iter().chain(more) {
+        files::create_folder(&work.join("recipe"))?;
+        sandbox::write_recipe(&work.join("recipe"), &lock)?;
+        for (name, text) in RECIPES.into_iter().chain([(LOCK, &*lock)]) {
             fs::write(work.join(name), text).at(&work)?;
         }
         command.current_dir(work).env("MIRROR", mirror.as_str().trim_end_matches('/'));
@@ -144,6 +142,7 @@ impl CvmBuild<'_> {
         if umbra_sandbox::is_rootless() || std::env::consts::ARCH != "x86_64" {
             return Err(ImageError::CannotBuildCvm);
         }
+        self.lock.check_tools()?;
         let work = self.work();
         let mut command = Command::new("unshare");
         self.prepare(isolate(&mut command).args(["bash", "build.sh"]))?;

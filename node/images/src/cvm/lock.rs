@@ -4,6 +4,8 @@ use crate::ImageError;
 
 const BUILT_IN: &str = include_str!("../../cvm/lock");
 const VERSION: &str = "version 1";
+/// A package from each of the sources that `customize.sh` installs from.
+const TOOLS: [&str; 4] = ["py-rattler", "nodejs", "code-server", "@devcontainers/cli"];
 
 /// A parsed lock. Every field has been checked to be safe in the recipes' commands and paths.
 #[derive(Debug, Clone)]
@@ -11,7 +13,7 @@ pub struct Lock(Vec<Pin>);
 
 #[derive(Debug, Clone)]
 pub(super) struct Pin {
-    /// `deb` or `npm`.
+    /// `deb`, `conda`, `npm` or `pypi`.
     pub(super) kind: String,
     pub(super) name: String,
     pub(super) version: String,
@@ -59,6 +61,13 @@ impl Lock {
     pub(super) fn pins(&self) -> &[Pin] {
         &self.0
     }
+
+    /// Checks that the lock pins the tools that are not Debian's, as one from an earlier release may not.
+    pub(super) fn check_tools(&self) -> Result<(), ImageError> {
+        let is_pinned = |name: &&str| self.0.iter().any(|it| it.name == *name && it.kind != "deb");
+        let missing = TOOLS.into_iter().find(|name| !is_pinned(name));
+        missing.map_or(Ok(()), |name| Err(ImageError::NotPinned(name.into())))
+    }
 }
 
 impl Pin {
@@ -70,10 +79,14 @@ impl Pin {
         let (algorithm, digest) = digest.split_once(':')?;
         let is_valid = matches!(
             (kind, algorithm, digest.len()),
-            ("deb", "sha256", 64) | ("npm", "sha512", 128)
+            ("deb" | "conda" | "pypi", "sha256", 64) | ("npm", "sha512", 128)
         ) && digest.bytes().all(|it| it.is_ascii_hexdigit())
             && !name.starts_with('-')
-            && (kind == "npm" || path.starts_with("/pool/") || path.starts_with("-security/pool/"));
+            && match kind {
+                "deb" => path.starts_with("/pool/") || path.starts_with("-security/pool/"),
+                "conda" => path.starts_with("/linux-64/") || path.starts_with("/noarch/"),
+                _ => true,
+            };
         let fields = [kind, name, version, algorithm, path, sets];
         let [kind, name, version, algorithm, path, sets] = fields.map(Into::into);
         let digest = digest.to_ascii_lowercase();
@@ -109,12 +122,17 @@ mod tests {
             line.filter(|it| !it.starts_with('?'))
                 .for_each(|name| assert!(has(set, name), "{name}"));
         }
-        let sandbox = entries(crate::sandbox::PACKAGES).flatten().filter(|it| !it.starts_with('?'));
+        let sandbox = entries(include_str!("../../sandbox/packages")).flatten();
         sandbox.for_each(|name| assert!(has("sandbox", name), "{name}"));
-        for agent in crate::sandbox::CUSTOMIZE.split_whitespace().filter(|it| it.starts_with('@')) {
-            let pinned = |it: &Pin| format!("{}@{}", it.name, it.version) == agent;
-            assert!(lock.0.iter().any(pinned), "{agent}");
+        let versions = include_str!("../../sandbox/pin.sh").split([' ', '=', '@', '\n']);
+        let is_version =
+            |it: &&str| it.split('.').filter_map(|n| n.parse::<u32>().ok()).count() == 3;
+        for version in versions.filter(is_version) {
+            assert!(lock.0.iter().any(|it| it.version == version && it.kind != "deb"), "{version}");
         }
+        lock.check_tools().unwrap();
+        let older = Lock(lock.0.iter().filter(|it| it.kind != "conda").cloned().collect());
+        assert!(older.check_tools().unwrap_err().to_string().contains("does not pin nodejs"));
     }
 
     #[test]

@@ -20,7 +20,7 @@ const MAX_LOCK: usize = 4 << 20;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Build {
-    /// The root file system of local sandboxes, from this machine's apt sources
+    /// The root file system of local sandboxes
     Sandbox,
     /// The disks that gateways and dev CVMs boot, from this binary and a lock. Prints the image's id
     Cvm {

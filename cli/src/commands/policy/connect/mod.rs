@@ -105,7 +105,7 @@ async fn claude(
     let paths = api_paths::choose(&client.team(), "claude", host)?;
     let service = Service {
         name: fixed_name("claude"),
-        rules: Template::Claude.rules().await?,
+        rules: Template::Claude.rules(client.config()).await?,
         hosts: vec![host.into()],
         paths,
         github: None,
@@ -152,7 +152,7 @@ async fn codex(
     let paths = api_paths::choose(&client.team(), "codex", host)?;
     let service = Service {
         name: fixed_name("codex"),
-        rules: Template::Codex.rules().await?,
+        rules: Template::Codex.rules(client.config()).await?,
         hosts: vec![host.into()],
         paths,
         github: None,

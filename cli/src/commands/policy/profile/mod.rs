@@ -148,7 +148,7 @@ impl Command {
                     "--repo is for --template github"
                 );
                 for template in templates {
-                    template.add_to(&mut file, &repositories).await?;
+                    template.add_to(&mut file, &context.config, &repositories).await?;
                 }
                 edit::create(context, &context.connect().await?, name, file).await
             }

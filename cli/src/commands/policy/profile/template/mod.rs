@@ -8,6 +8,7 @@ mod update;
 use anyhow::{Context as _, Result};
 use clap::ValueEnum;
 use serde_json::json;
+use umbra_client::Config;
 use umbra_rules::{GithubScope, ProfileFile};
 
 pub(crate) use self::archive::resolves_privately;
@@ -25,7 +26,7 @@ pub(crate) enum Template {
     Github,
     /// HTTP and HTTPS to every public host
     Internet,
-    /// Downloads from this machine's own apt sources
+    /// Downloads from Debian's archive, at this machine's own mirror if it has one
     Apt,
     /// Downloads from the indexes that this machine's pip uses
     Pip,
@@ -46,14 +47,15 @@ pub(super) fn list(context: &Context) {
 }
 
 impl Template {
-    pub(crate) async fn rules(self) -> Result<ProfileFile> {
+    pub(crate) async fn rules(self, config: &Config) -> Result<ProfileFile> {
         let mut file = ProfileFile::default();
-        self.add_to(&mut file, &[]).await.map(|()| file)
+        self.add_to(&mut file, config, &[]).await.map(|()| file)
     }
 
     pub(super) async fn add_to(
         self,
         file: &mut ProfileFile,
+        config: &Config,
         repositories: &[String],
     ) -> Result<()> {
         let mut fixed = |text: &str| {
@@ -70,7 +72,7 @@ impl Template {
                 let rules = github::rules(&server, repositories);
                 return fixed(&json!({"allowed_destinations": rules}).to_string());
             }
-            Self::Apt => packages::apt(file),
+            Self::Apt => packages::apt(file, config),
             Self::Pip => packages::pip(file).await,
             Self::Npm => packages::npm(file).await,
             Self::Cargo => packages::cargo(file).await,

@@ -5,6 +5,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context as _, Result, ensure};
 use serde_json::Value;
+use umbra_client::Config;
+use umbra_images::{SandboxImage, host_sources};
+use umbra_ledger::act::SandboxRecipe;
 use umbra_rules::{Item, ProfileFile, decode_text};
 
 use super::archive::Archive;
@@ -27,9 +30,15 @@ fn set(file: &mut ProfileFile, name: &str, value: impl ToString) -> Result<()> {
     Ok(file.add(Item::Variable(name.parse()?, value.to_string()))?)
 }
 
-pub(super) fn apt(file: &mut ProfileFile) -> Result<()> {
-    let sources = umbra_images::host_sources(None)?;
-    sources.iter().try_for_each(|source| Archive::at(source.url.as_str(), file).map(drop))
+pub(super) fn apt(file: &mut ProfileFile, config: &Config) -> Result<()> {
+    let mut archives = Vec::from_iter(host_sources(None).into_iter().map(|source| source.url));
+    // On another distribution, only the image knows where Debian's archive is.
+    if archives.is_empty() {
+        let image = SandboxImage::for_host(&config.cache, &SandboxRecipe::default())?;
+        umbra_client::image::build_sandbox(config, &image)?;
+        archives = image.archives();
+    }
+    archives.iter().try_for_each(|url| Archive::at(url.as_str(), file).map(drop))
 }
 
 pub(super) async fn pip(file: &mut ProfileFile) -> Result<()> {
