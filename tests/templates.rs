@@ -98,3 +98,59 @@ fn package_templates_learn_a_mirror_from_the_clients_settings_and_its_files_from
         .stderr
         .lacks("Zq7");
 }
+
+#[test]
+fn toolchain_templates_follow_this_machines_clients_and_a_go_proxy_fetches_from_no_strangers_host()
+{
+    let mirror = Origin::start();
+    let own = format!("http://{}", mirror.address);
+    let home = offline_team().in_checkout();
+    let home = home
+        .with("GOPROXY", format!("{own}/go,direct"))
+        .with("BUNDLE_MIRROR__ALL", format!("{own}/gems"));
+    let home = home
+        .with("CONDA_CHANNEL_ALIAS", format!("{own}/conda"))
+        .with("HF_ENDPOINT", format!("{own}/hub"));
+    let home = home.with("MAMBA_CHANNEL_ALIAS", format!("{own}/conda"));
+    let folder = tempfile::tempdir().unwrap();
+    let home = home.with("MAVEN_OPTS", format!("-Duser.home={}", folder.path().display()));
+    home.write("shop/go.sum", "go.acme.test/tool v1.0.0 h1:a=\r\n");
+    std::fs::create_dir(folder.path().join(".m2")).unwrap();
+    let settings = format!(
+        "<settings><mirrors><mirror><id>m</id><mirrorOf>*</mirrorOf><url>{own}/m2</url></mirror></mirrors></settings>"
+    );
+    std::fs::write(folder.path().join(".m2/settings.xml"), settings).unwrap();
+    for (template, allowed, refused) in [
+        ("go", "OWN/go/github.com/a/b/@v/list", "OWN/go/leak.test/secret/@v/list"),
+        ("go", "OWN/go/go.acme.test/tool/@v/list", "OWN/go/sumdb/a.test/lookup/leak.test/secret"),
+        ("maven", "OWN/m2/junit/junit/maven-metadata.xml", "OWN/admin"),
+        ("rubygems", "OWN/gems/info/rake", "OWN/admin"),
+        (
+            "conda",
+            "OWN/conda/conda-forge/noarch/repodata.json",
+            "OWN/conda/stranger/noarch/repodata.json",
+        ),
+        ("huggingface", "OWN/hub/gpt2/resolve/main/config.json", "https://stranger.hf.space/"),
+        (
+            "docker",
+            "https://registry-1.docker.io/v2/library/redis/manifests/7",
+            "https://stranger.pkg.dev/v2/",
+        ),
+    ] {
+        // Each of these two needs a client that not every machine has.
+        let clients: &[&str] =
+            if template == "maven" { &["mvn"] } else { &["conda", "mamba", "micromamba"] };
+        if ["maven", "conda"].contains(&template)
+            && !clients.iter().any(|it| which::which(it).is_ok())
+        {
+            home.run(&format!("profile create {template} --template {template}"))
+                .fails(1, "install that");
+            continue;
+        }
+        home.run(&format!("profile create {template} --template {template}"));
+        let request = |method: &str, url: &str| format!("{method} {}", url.replace("OWN", &own));
+        assert!(allows(&home, template, &request("GET", allowed)), "{allowed}");
+        assert!(!allows(&home, template, &request("PUT", allowed)), "{allowed}");
+        assert!(!allows(&home, template, &request("GET", refused)), "{refused}");
+    }
+}

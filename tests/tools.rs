@@ -38,7 +38,8 @@ fn an_editor_is_opened_on_a_host_that_its_ssh_can_reach() {
     );
     std::fs::set_permissions(home.file("code"), PermissionsExt::from_mode(0o755)).unwrap();
     home.sh("mkdir shop").ok();
-    let code = |options: &str| home.laptop(&format!("PATH=$PWD:$PATH umbra code {options}"));
+    let code =
+        |options: &str| home.laptop(&format!("PATH=$PWD:$PATH umbra code --remote-ssh {options}"));
     code("").fails(255, "run code on this machine; say so with --yes");
     assert!(!home.file(".ssh").exists());
     let opened = code("--yes --workspace shop -- --new-window").ok();
@@ -51,9 +52,11 @@ fn an_editor_is_opened_on_a_host_that_its_ssh_can_reach() {
     code("").ok();
     home.ok("cvm launch other");
     let terminal = Terminal::open(&home, 200, 30);
-    terminal.enter("PATH=$PWD:$PATH umbra code --cvm other; echo code $?").shows("[y/N]");
+    terminal
+        .enter("PATH=$PWD:$PATH umbra code --remote-ssh --cvm other; echo code $?")
+        .shows("[y/N]");
     terminal.enter("n").shows("code 255").screen().lacks("ssh-remote");
-    terminal.enter("clear; PATH=$PWD:$PATH umbra code --cvm other").shows("[y/N]");
+    terminal.enter("clear; PATH=$PWD:$PATH umbra code --remote-ssh --cvm other").shows("[y/N]");
     terminal.enter("y").shows("ssh-remote+other.umbra");
     code("--cvm other").ok();
 }

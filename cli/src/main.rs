@@ -3,6 +3,8 @@
 //! It never signs a record, dials a node or waits for one itself: the client does all of that.
 
 mod advice;
+mod background;
+mod browser;
 mod change;
 mod checkout;
 mod commands;

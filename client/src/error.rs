@@ -39,6 +39,8 @@ pub enum Error {
     BotCannotFound,
     #[error("cannot read {}: {cause}", path.display())]
     Defaults { path: PathBuf, cause: String },
+    #[error("the service {name}: {cause}")]
+    Service { name: Name, cause: String },
     #[error("this device is not, or is no longer, a member of the team")]
     NotAMember,
     #[error("only an admin {0}")]

@@ -10,11 +10,13 @@
 
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
+pub mod catalog;
 mod client;
 mod config;
 pub mod cvm;
 mod defaults;
 mod device;
+pub mod editor;
 mod error;
 pub mod image;
 pub mod logs;

@@ -116,6 +116,7 @@ pub(crate) fn binding(rule: usize) -> Binding {
     let headers = [named("authorization")].into();
     Binding {
         github: None,
+        tokens: None,
         name: named("token"),
         profile: None,
         hosts,

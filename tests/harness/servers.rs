@@ -42,6 +42,15 @@ pub(crate) fn git_server(paths: &[&str], credential: &str) -> Origin {
             .arg(root.path().join(path))
             .status();
         assert!(init.unwrap().success());
+        let mut config = Command::new("git");
+        config.arg("-C").arg(root.path().join(path));
+        assert!(
+            config
+                .args(["config", "receive.advertisePushOptions", "true"])
+                .status()
+                .unwrap()
+                .success()
+        );
     }
     let expected = format!("Basic {}", data_encoding::BASE64.encode(credential.as_bytes()));
     Origin::answering(false, move |seen| match seen.header("authorization") {

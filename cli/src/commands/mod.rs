@@ -36,17 +36,17 @@ pub(crate) enum Command {
     Run(run::Run),
     Ssh(ssh::Ssh),
     /// Start Claude Code with approvals off, in a checkout as a task. Ctrl-\ detaches, and it goes on
-    Claude(agent::Agent<connect::Claude>),
+    Claude(agent::Named<connect::Claude>),
     /// Start Codex with approvals off, in a checkout as a task. Ctrl-\ detaches, and it goes on
-    Codex(agent::Agent<connect::Codex>),
+    Codex(agent::Named<connect::Codex>),
+    Agent(agent::Any),
     /// Let a command work on a copy of your checkout, and review and pull its branch
     #[command(subcommand)]
     Task(task::Command),
-    /// Open Visual Studio Code on a sandbox, through Remote-SSH
-    Code(editor::Editor),
+    Code(editor::Code),
     /// Open Cursor on a sandbox, through Remote-SSH
     Cursor(editor::Editor),
-    Connect(connect::Connect),
+    Connect(Box<connect::Connect>),
     /// Let sandboxes work with GitHub
     #[command(subcommand)]
     Github(connect::Github),
@@ -139,6 +139,7 @@ impl Command {
         match self {
             Self::Claude(agent) => agent.connect.is_none(),
             Self::Codex(agent) => agent.connect.is_none(),
+            Self::Agent(agent) => agent.list.is_none(),
             Self::Task(command) => command.runs_remote_command(),
             Self::Run(_) | Self::Ssh(_) | Self::Attach(_) | Self::SshProxy(_) => true,
             Self::Code(_) | Self::Cursor(_) => true,
@@ -158,8 +159,9 @@ impl Command {
             Self::Run(command) => command.run(context).await,
             Self::Claude(command) => command.run(context).await,
             Self::Codex(command) => command.run(context).await,
+            Self::Agent(command) => command.run(context).await,
             Self::Task(command) => command.run(context).await,
-            Self::Code(command) => command.run(context, "code").await,
+            Self::Code(command) => command.run(context).await,
             Self::Cursor(command) => command.run(context, "cursor").await,
             Self::Connect(command) => command.run(context).await,
             Self::Github(command) => command.run(context).await,

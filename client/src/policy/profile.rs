@@ -69,6 +69,7 @@ async fn seal_inline(
         }
         let binding = Binding {
             github: None,
+            tokens: None,
             name: injection.id.clone(),
             profile,
             hosts: [injection.requests.host.clone()].into(),

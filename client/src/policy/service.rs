@@ -18,6 +18,8 @@ pub struct Service {
     pub items: BTreeMap<Key, Item>,
     /// Picks those of the items that an existing profile gets too, if it lacks them.
     pub extends: fn(&Item) -> bool,
+    /// Whether an existing profile's allows give way to the items that have their ids.
+    pub replaces_allows: bool,
     /// Edits that bring profiles up to date with the service's template.
     pub updates: Vec<EditProfile>,
 }
@@ -38,7 +40,7 @@ pub async fn connect(
     cvm: Option<&Cvm>,
     value: &SecretValue,
 ) -> Result<Connected> {
-    let Service { name, binding, items, extends, updates } = service;
+    let Service { name, binding, items, extends, replaces_allows, updates } = service;
     let team = client.team();
     let me = client.member()?;
     if cvm.is_some_and(|cvm| cvm.owner != me.id) {
@@ -55,7 +57,10 @@ pub async fn connect(
     let mut sign = |act: Act| sign_once(client, act).inspect(|record| records.push(*record));
     let existing = team.profile(&name);
     let is_missing = |item: &Item| {
-        existing.is_none_or(|it| extends(item) && !it.items().contains_key(&item.key()))
+        existing.is_none_or(|profile| match profile.items().get(&item.key()) {
+            Some(old) => replaces_allows && matches!(old, Item::Allow(_)) && old != item,
+            None => extends(item),
+        })
     };
     let edits = Vec::from_iter(items.into_values().filter(is_missing).map(Edit::put));
     let profile = match existing {

@@ -12,6 +12,7 @@ use umbra_transfer::{Include, assigns_key, may_hold_key};
 use walkdir::WalkDir;
 
 use super::Sandbox;
+use crate::catalog::{Agent, SettingsFolder};
 use crate::{Error, Event, Result};
 
 const MAX_FILES: usize = 20_000;
@@ -19,60 +20,20 @@ const MAX_BYTES: u64 = 256 << 20;
 /// Folders that are never part of a skill: its history, what it has installed, and an agent's own skills.
 const SKIPPED: [&str; 5] = [".git", "node_modules", ".venv", "__pycache__", ".system"];
 /// Where agents keep their credentials and history. Not even a link to one of these is followed.
-const PRIVATE: [&str; 6] =
-    [".credentials.json", "../.claude.json", "auth.json", "history.jsonl", "projects", "sessions"];
-
-/// The agents that have a command of their own.
-pub const AGENTS: [&str; 2] = ["claude", "codex"];
-
-/// One folder of settings in a user's home.
-struct Folder {
-    agent: &'static str,
-    name: &'static str,
-    /// The variable that moves it.
-    variable: Option<&'static str>,
-    /// The files and folders to send as they are, besides the Markdown files and status lines at its top.
-    contents: &'static str,
-    /// The file of settings, if it has one.
-    settings: &'static str,
-    /// Settings that fetch a credential, choose where requests go, or describe the user's own machine.
-    local_settings: &'static str,
-}
-
-const FOLDERS: [Folder; 3] = [
-    Folder {
-        agent: "claude",
-        name: ".claude",
-        variable: Some("CLAUDE_CONFIG_DIR"),
-        contents: "agents commands hooks keybindings.json output-styles rules scripts skills",
-        settings: "settings.json",
-        local_settings: "apiKeyHelper awsAuthRefresh awsCredentialExport gcpAuthRefresh otelHeadersHelper \
-            forceLoginMethod forceLoginOrgUUID enabledPlugins extraKnownMarketplaces pluginConfigs mcpServers sandbox",
-    },
-    Folder {
-        agent: "codex",
-        name: ".codex",
-        variable: Some("CODEX_HOME"),
-        contents: "agents prompts rules skills",
-        settings: "config.toml",
-        local_settings: "model_provider model_providers openai_base_url chatgpt_base_url cli_auth_credentials_store \
-            forced_login_method forced_chatgpt_workspace_id mcp_servers plugins marketplaces notify otel projects \
-            shell_environment_policy log_dir sqlite_home web_search",
-    },
-    Folder {
-        agent: "codex",
-        name: ".agents",
-        variable: None,
-        contents: "skills",
-        settings: "",
-        local_settings: "",
-    },
+const PRIVATE: [&str; 7] = [
+    ".credentials.json",
+    "oauth_creds.json",
+    "../.claude.json",
+    "auth.json",
+    "history.jsonl",
+    "projects",
+    "sessions",
 ];
 
 impl Sandbox {
     /// Installs the user's settings for these agents, if the sandbox is their own. An agent works without
     /// them, so a failure is only reported.
-    pub async fn install_agent_settings(&self, agents: &[&str]) {
+    pub async fn install_agent_settings(&self, agents: &[Agent]) {
         let is_own = self.client.member().is_ok_and(|me| me.id == self.cvm.owner);
         if let Some(home) = std::env::home_dir().filter(|_| is_own)
             && let Err(error) = self.install_settings(&home, agents).await
@@ -83,16 +44,17 @@ impl Sandbox {
         }
     }
 
-    async fn install_settings(&self, home: &Path, agents: &[&str]) -> Result<()> {
+    async fn install_settings(&self, home: &Path, agents: &[Agent]) -> Result<()> {
         let scanner = self.scanner();
         let stage = || {
             let mut staging =
                 Staging { folder: tempfile::tempdir()?, files: 0, bytes: 0, withheld: Vec::new() };
-            for folder in FOLDERS.iter().filter(|folder| agents.contains(&folder.agent)) {
-                let moved = folder.variable.and_then(std::env::var_os).filter(|it| !it.is_empty());
+            for folder in agents.iter().flat_map(|agent| &agent.settings) {
+                let moved =
+                    folder.variable.as_ref().and_then(std::env::var_os).filter(|it| !it.is_empty());
                 staging.add(
                     folder,
-                    &moved.map_or_else(|| home.join(folder.name), PathBuf::from),
+                    &moved.map_or_else(|| home.join(&folder.folder), PathBuf::from),
                     &scanner,
                 )?;
             }
@@ -127,15 +89,15 @@ struct Staging {
 }
 
 impl Staging {
-    fn add(&mut self, folder: &Folder, from: &Path, scanner: &Scanner) -> io::Result<()> {
-        let to = self.folder.path().join(folder.name);
+    fn add(&mut self, folder: &SettingsFolder, from: &Path, scanner: &Scanner) -> io::Result<()> {
+        let to = self.folder.path().join(&folder.folder);
         let is_wanted = |entry: &walkdir::DirEntry| {
             let name = entry.file_name().to_string_lossy();
             match entry.depth() {
                 1 => {
                     name.ends_with(".md")
                         || name.starts_with("statusline")
-                        || folder.contents.split(' ').any(|it| it == name)
+                        || folder.contents.iter().any(|it| *it == name)
                 }
                 _ => !SKIPPED.contains(&&*name),
             }
@@ -152,37 +114,38 @@ impl Staging {
             let name = file.path().strip_prefix(from).map_err(io::Error::other)?;
             let target = file.path().canonicalize()?;
             if private.iter().any(|it| target.starts_with(it)) || assigns_key(&fs::read(&target)?) {
-                self.withheld.push(format!("~/{}/{}", folder.name, name.display()));
+                self.withheld.push(format!("~/{}/{}", folder.folder, name.display()));
                 continue;
             }
             let copy = to.join(name);
             copy.parent().map_or(Ok(()), fs::create_dir_all)?;
             fs::copy(file.path(), copy)?;
         }
-        let path = from.join(folder.settings);
-        if path.is_file() {
+        if let Some(file) = &folder.file
+            && let path = from.join(file)
+            && path.is_file()
+        {
             let invalid =
                 |cause| io::Error::other(format!("{} is not valid: {cause}", path.display()));
             let text =
                 decode_text(&fs::read(&path)?).map_err(|cause| invalid(cause.to_string()))?;
             // Hooks and status lines name their scripts by absolute paths.
             let text =
-                text.replace(&*from.to_string_lossy(), &format!("/home/dev/{}", folder.name));
+                text.replace(&*from.to_string_lossy(), &format!("/home/dev/{}", folder.folder));
             let (text, withheld) = folder.shareable(&text, scanner).map_err(invalid)?;
-            self.withheld
-                .extend(withheld.iter().map(|name| format!("{name} in {}", folder.settings)));
+            self.withheld.extend(withheld.iter().map(|name| format!("{name} in {file}")));
             self.files += 1;
             fs::create_dir_all(&to)?;
-            fs::write(to.join(folder.settings), text)?;
+            fs::write(to.join(file), text)?;
         }
         Ok(())
     }
 }
 
-impl Folder {
+impl SettingsFolder {
     /// The file of settings without those that must stay here, and the names of those that may hold a key.
     fn shareable(&self, text: &str, scanner: &Scanner) -> Result<(String, Vec<String>), String> {
-        let is_toml = self.settings.ends_with(".toml");
+        let is_toml = self.file.as_ref().is_some_and(|it| it.ends_with(".toml"));
         // A parser's full message quotes the line, which may have a key.
         let mut settings: Map<String, Value> = match is_toml {
             true => toml::from_str(text).map_err(|error| error.message().to_owned())?,
@@ -191,7 +154,7 @@ impl Folder {
                 serde_json::from_str(text).map_err(|error| format!("see line {}", error.line()))?
             }
         };
-        settings.retain(|name, _| !self.local_settings.split(' ').any(|it| it == name));
+        settings.retain(|name, _| !self.local.contains(name));
         // Approvals are off, and a command that was approved once may well have had a token in it.
         if let Some(Value::Object(permissions)) = settings.get_mut("permissions") {
             permissions.retain(|name, _| name == "deny");
@@ -257,8 +220,9 @@ mod tests {
 
     use super::*;
 
-    fn shareable(folder: &Folder, text: &str) -> (String, Vec<String>) {
-        folder.shareable(text, &umbra_rules::Policy::default().file_scanner()).unwrap()
+    fn shareable(agent: &str, text: &str) -> (String, Vec<String>) {
+        let agent = crate::catalog::Entry::built_in(agent).unwrap().agent.unwrap();
+        agent.settings[0].shareable(text, &umbra_rules::Policy::default().file_scanner()).unwrap()
     }
 
     #[test]
@@ -277,7 +241,7 @@ mod tests {
         all["env"]["DB_PASSWORD"] = json!("1234");
         all["permissions"]["allow"] = json!(["Bash(curl -u me:hunter2 *)"]);
         all["other"] = json!({"apiKey": "hunter2"});
-        let (text, withheld) = shareable(&FOLDERS[0], &all.to_string());
+        let (text, withheld) = shareable("claude", &all.to_string());
         assert_eq!(serde_json::from_str::<Value>(&text).unwrap(), shared);
         assert_eq!(withheld, ["env.GH_PAT", "env.DB_PASSWORD", "other"]);
         for command in [
@@ -287,15 +251,12 @@ mod tests {
         ] {
             let mut hooks = hook("make");
             hooks["Stop"].as_array_mut().unwrap().push(hook(command)["Stop"][0].take());
-            let (text, withheld) = shareable(&FOLDERS[0], &json!({"hooks": hooks}).to_string());
+            let (text, withheld) = shareable("claude", &json!({"hooks": hooks}).to_string());
             assert_eq!(serde_json::from_str::<Value>(&text).unwrap()["hooks"], hook("make"));
             assert_eq!(withheld, ["a hook for Stop"]);
         }
 
         let codex = "model = 'gpt-5.5'\n[mcp_servers.a]\nenv = { A = 'hunter2' }\n[profiles.b]\nexperimental_bearer_token = 'hunter2'\n[tui]\ntheme = 'dark'";
-        assert_eq!(
-            shareable(&FOLDERS[1], codex).0,
-            "model = \"gpt-5.5\"\n\n[tui]\ntheme = \"dark\"\n"
-        );
+        assert_eq!(shareable("codex", codex).0, "model = \"gpt-5.5\"\n\n[tui]\ntheme = \"dark\"\n");
     }
 }

@@ -6,6 +6,7 @@
 mod agent_settings;
 mod connection;
 mod copy;
+mod devcontainer;
 mod personal;
 mod sessions;
 mod ssh;
@@ -14,9 +15,9 @@ use std::ffi::{OsStr, OsString};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-pub use agent_settings::AGENTS;
+pub use devcontainer::Devcontainer;
 pub(crate) use sessions::list_sessions;
-pub use sessions::{Session, running_sessions};
+pub use sessions::{Session, running_sessions, try_running_sessions};
 pub use ssh::{SSH_OPTIONS, from_home, proxy_command};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::time::{Instant, sleep, timeout};

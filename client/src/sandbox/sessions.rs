@@ -41,21 +41,25 @@ pub(crate) async fn list_sessions(link: &Link) -> Result<Vec<Session>, MeshError
 
 /// The names of the sessions that stopping `cvm` would end. It is empty if the CVM cannot be reached.
 pub async fn running_sessions(client: &Client, cvm: &Cvm) -> Vec<String> {
+    try_running_sessions(client, cvm).await.unwrap_or_default()
+}
+
+/// Like [`running_sessions`], but `None` if the CVM should be running and cannot be reached.
+pub async fn try_running_sessions(client: &Client, cvm: &Cvm) -> Option<Vec<String>> {
     if let Some(home) = client.device.local_home(cvm) {
-        return Local::at(home).sessions();
-    } else if cvm.role != CvmRole::Dev
-        || !cvm.should_be_reachable(client.now())
-        || client.config().offline
-    {
-        return Vec::new();
+        return Some(Local::at(home).sessions());
+    } else if cvm.role != CvmRole::Dev || !cvm.should_be_reachable(client.now()) {
+        return Some(Vec::new());
+    } else if client.config().offline {
+        return None;
     }
-    let Ok(link) = client.dial(cvm).await else { return Vec::new() };
+    let link = client.dial(cvm).await.ok()?;
     match link.session_names().await {
-        Ok(names) => names,
+        Ok(names) => Some(names),
         // A version 1 node lacks that request, and lists sessions only for members who may enter.
         Err(_) => {
-            let sessions = list_sessions(&link).await.unwrap_or_default().into_iter();
-            sessions.filter(|it| it.state != "exited").map(|it| it.name).collect()
+            let sessions = list_sessions(&link).await.ok()?.into_iter();
+            Some(sessions.filter(|it| it.state != "exited").map(|it| it.name).collect())
         }
     }
 }

@@ -9,7 +9,8 @@ use umbra_ledger::act::Power;
 use umbra_rules::Name;
 
 use super::{State, Status, Task, refresh};
-use crate::sandbox::{AGENTS, Sandbox};
+use crate::catalog::Agent;
+use crate::sandbox::{Devcontainer, Sandbox};
 use crate::{Client, Error, Result, cvm};
 
 /// A broken shell returns at once, without waiting for the command.
@@ -53,8 +54,15 @@ impl Task {
             task.started = client.now();
             task.is_stopped = false;
         })?;
-        let agents = self.agent().map_or(AGENTS.to_vec(), |agent| vec![agent]);
+        let agents = match self.agent() {
+            Some(name) => vec![Agent::find(client.config(), &name.parse()?)?],
+            // Any command may start an agent that the image has.
+            None => {
+                Agent::all(client.config()).into_iter().filter(|it| it.install.is_none()).collect()
+            }
+        };
         sandbox.install_agent_settings(&agents).await;
+        sandbox.environment.extend(self.agent().into_iter().flat_map(|_| agents[0].environment()));
         let mut status = self.status(client);
         status.state = State::Working;
         status.exit_code = None;
@@ -65,10 +73,10 @@ impl Task {
             Connection::Detached => "detached",
         };
         let folder = Path::new(".").join(&self.subfolder).into();
-        Ok((
-            sandbox,
-            [self.script("start"), vec![connection.into(), folder], self.command.clone()].concat(),
-        ))
+        let container =
+            if self.has_devcontainer { Devcontainer::script("run") } else { Vec::new() };
+        let start = [self.script("start"), vec![connection.into(), folder], container];
+        Ok((sandbox, [start.concat(), self.command.clone()].concat()))
     }
 
     /// Starts a command as [`Self::prepare_start`] does, and returns once it is running.

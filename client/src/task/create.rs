@@ -206,7 +206,9 @@ pub async fn fork(client: &Client, original: &Task, name: &Name) -> Result<Task>
         let inherited = if draft.has_own_cvm { original.name.as_str() } else { "" };
         let arguments = [SCRIPT, "fork", draft.name.as_str(), inherited].map(Path::new);
         draft.sandbox.run(&[&arguments[..], &[&draft.remote]].concat()).await?;
-        draft.finish(checkout, original.subfolder.clone(), original.command.clone())
+        let task = draft.finish(checkout, original.subfolder.clone(), original.command.clone())?;
+        let task = Task { has_devcontainer: original.has_devcontainer, ..task };
+        task.save(client).map(|()| task)
     };
     let outcome = fill.await;
     draft.discard_after_failure(outcome).await
@@ -334,6 +336,7 @@ impl Draft {
             command,
             started: client.now(),
             checkout,
+            has_devcontainer: false,
             cvm: self.sandbox.cvm().id,
             subfolder,
             is_stopped: true,

@@ -22,13 +22,12 @@ use umbra_rules::Name;
 use umbra_store::files;
 use umbra_transfer::TaskCheckout;
 
+use crate::catalog::Agent;
 use crate::sandbox::Sandbox;
 use crate::{Client, Error, Result};
 
 /// How the names of a task's session, and of a CVM of its own, begin.
 pub const PREFIX: &str = "task-";
-/// The script in a sandbox that starts an agent, whose name is its first argument.
-pub const AGENT_SCRIPT: &str = "/run/umbra/agent.sh";
 const SCRIPT: &str = "/run/umbra/task.sh";
 const RECORD: &str = "task";
 const HEADER: &[u8] = b"umbra-task-1\n";
@@ -48,6 +47,9 @@ pub struct Task {
     pub started: Time,
     /// Its checkout.
     pub checkout: TaskCheckout,
+    /// Whether its commands run in its checkout's dev container.
+    #[serde(default)]
+    pub has_devcontainer: bool,
     cvm: CvmId,
     /// The folder in the checkout in which the command starts.
     subfolder: OsString,
@@ -116,6 +118,11 @@ impl Task {
         self.save(client)
     }
 
+    /// Chooses whether its later commands run in its checkout's dev container.
+    pub fn use_devcontainer(&mut self, client: &Client, is_used: bool) -> Result<()> {
+        self.change(client, |task| task.has_devcontainer = is_used)
+    }
+
     /// The name of its session.
     pub fn session(&self) -> Result<Name> {
         Ok(format!("{PREFIX}{}", self.name).parse()?)
@@ -123,8 +130,7 @@ impl Task {
 
     /// The agent that it runs, if it was started by an agent's own command.
     pub fn agent(&self) -> Option<&str> {
-        let [script, agent, ..] = &self.command[..] else { return None };
-        agent.to_str().filter(|_| script == AGENT_SCRIPT)
+        Agent::in_command(&self.command)
     }
 
     /// Its CVM.

@@ -2,7 +2,9 @@
 
 use std::ffi::OsStr;
 use std::path::Path;
+use std::time::Duration;
 
+use tokio::time::timeout;
 use umbra_rules::Name;
 use umbra_store::files;
 use umbra_transfer::{Include, Pulled, Transfer};
@@ -10,8 +12,10 @@ use umbra_transfer::{Include, Pulled, Transfer};
 use super::create::SEED;
 use super::{SCRIPT, Task, folder, lock};
 use crate::cvm::snapshot::{self, Action};
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Devcontainer, Sandbox};
 use crate::{Client, Result, cvm};
+
+const RECLAIM_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Task {
     /// If its checkout has been moved to `folder`, uses that from now on.
@@ -32,7 +36,19 @@ impl Task {
     ) -> Result<T> {
         let cvm = self.cvm(client)?;
         let sandbox = Sandbox::new(client, cvm.clone());
-        cvm::while_running(client, &cvm, sandbox.transfer_or_rescue(read)).await
+        let read = async {
+            self.reclaim_files(client).await;
+            sandbox.transfer_or_rescue(read).await
+        };
+        cvm::while_running(client, &cvm, read).await
+    }
+
+    /// A dev container's user may be root, whose files the sandbox's git could not change.
+    async fn reclaim_files(&self, client: &Client) {
+        if let Some(sandbox) = self.sandbox(client).ok().filter(|_| self.has_devcontainer) {
+            // A broken sandbox is read through the rescue container.
+            let _ = timeout(RECLAIM_TIMEOUT, sandbox.run(&Devcontainer::script("reclaim"))).await;
+        }
     }
 
     /// All that it has changed, as a patch or a summary, and the folders that git cannot show. The text
@@ -90,8 +106,11 @@ impl Task {
         let update = move |transfer: &Transfer<'_>| {
             transfer.update_task(&mut checkout, &scanner).map(|gained| (checkout, gained))
         };
-        let (checkout, gained) =
-            cvm::while_running(client, &cvm, sandbox.transfer(Include::default(), update)).await?;
+        let update = async {
+            self.reclaim_files(client).await;
+            sandbox.transfer(Include::default(), update).await
+        };
+        let (checkout, gained) = cvm::while_running(client, &cvm, update).await?;
         self.checkout = checkout;
         self.save(client).map(|()| gained)
     }

@@ -17,6 +17,7 @@ use crate::inject::{InjectedSecrets, InjectionId, SecretOwner, SelectedSecret};
 use crate::load::Load;
 use crate::masks::MaskCache;
 use crate::resources::Resources;
+use crate::tokens::Tokens;
 
 /// What the gateway knows of one CVM. It is valid until the ledger changes, or until `expires`.
 pub(crate) struct CvmContext {
@@ -38,7 +39,7 @@ impl CvmContext {
         SecretOwner { team: &self.team, member: &self.owner }
     }
 
-    /// Decrypts the selected secrets, or returns them from the cache.
+    /// Decrypts the selected secrets, or returns them from the cache. None may be one for tokens.
     pub(crate) fn open_secrets(
         &self,
         key: &OpeningKey,
@@ -48,7 +49,10 @@ impl CvmContext {
         match self.secrets.lock().entry(selected.iter().map(SelectedSecret::id).collect()) {
             Entry::Occupied(cached) => Ok(cached.get().clone()),
             Entry::Vacant(slot) => {
-                let secrets = self.secret_owner().open(key, permit, selected)?;
+                let owner = self.secret_owner();
+                let values = selected.iter().map(|it| owner.decrypt(key, permit, it));
+                let secrets =
+                    owner.fill(permit, selected, &values.collect::<Result<Vec<_>, _>>()?)?;
                 Ok(slot.insert(Arc::new(secrets)).clone())
             }
         }
@@ -66,6 +70,7 @@ pub(crate) struct ContextCache {
     pub(crate) team: watch::Receiver<Option<Arc<Team>>>,
     pub(crate) key: OpeningKey,
     pub(crate) clock: Clock,
+    pub(crate) tokens: Arc<Tokens>,
     last_contact: LastContact,
     pub(crate) audit: Arc<AuditLog>,
     slots: Mutex<HashMap<CvmId, Arc<Slot>>>,
@@ -85,6 +90,7 @@ impl ContextCache {
             team: replica.watch(),
             key,
             clock: replica.clock(),
+            tokens: Arc::default(),
             last_contact: replica.last_contact().clone(),
             audit,
             slots: Mutex::default(),
@@ -123,7 +129,7 @@ impl ContextCache {
             policy,
             expires: expiries.filter(|expires| now < *expires).min(),
             resources: slot.resources.clone(),
-            masks: MaskCache::new(team.clone(), record.owner),
+            masks: MaskCache::new(team.clone(), record.owner, self.tokens.clone()),
             secrets: Mutex::default(),
             team,
         };
@@ -134,6 +140,7 @@ impl ContextCache {
     /// team in memory, and a CVM that has moved to another gateway would never replace its own.
     fn prune(&self) {
         let Some(team) = self.team.borrow().clone() else { return };
+        self.tokens.retain(&team);
         let mut outdated = Vec::new();
         self.slots.lock().retain(|id, slot| {
             // A locked slot is in use by `current`, which replaces its context if necessary.

@@ -1,10 +1,12 @@
 //! Selecting the secrets for a request, decrypting them, and injecting them into its headers.
 
+use std::fmt::Display;
+
 use http::header::{HeaderMap, HeaderName, HeaderValue};
 use umbra_ledger::{MemberId, OpeningKey, Secret, Team};
 use umbra_rules::{
     Certificates, GithubScope, HostPattern, Id, Injection, Name, Permit, Reason, Refusal, RuleRef,
-    SecretSource,
+    SecretSource, SecretValue,
 };
 
 use crate::trust::Trust;
@@ -28,6 +30,10 @@ pub(crate) struct SelectedSecret<'a> {
 impl SelectedSecret<'_> {
     pub(crate) fn id(&self) -> InjectionId {
         InjectionId { profile: self.profile.clone(), id: self.injection.id.clone() }
+    }
+
+    pub(crate) fn rule(&self) -> RuleRef {
+        RuleRef::new(self.profile, &self.injection.id)
     }
 }
 
@@ -81,22 +87,31 @@ impl<'a> SecretOwner<'a> {
         Ok(selected)
     }
 
-    /// Decrypts the selected secrets, and builds their headers.
-    pub(crate) fn open(
+    pub(crate) fn decrypt(
         self,
         key: &OpeningKey,
         permit: &Permit,
+        selected: &SelectedSecret<'_>,
+    ) -> Result<SecretValue, Refusal> {
+        key.open(&self.team.id, selected.secret)
+            .map_err(|why| self.unusable(permit, selected, &why))
+    }
+
+    /// Builds the header of each selected secret from its value, which is the secret or a token for it.
+    pub(crate) fn fill(
+        self,
+        permit: &Permit,
         selected: &[SelectedSecret<'_>],
+        values: &[SecretValue],
     ) -> Result<InjectedSecrets, Refusal> {
         let mut secrets = InjectedSecrets::default();
-        for selected @ SelectedSecret { profile, injection, secret } in selected {
-            let refuse = |why: &dyn std::error::Error| {
-                self.unfulfilled(permit, profile, injection, &format!("cannot be used: {why}"))
-            };
-            let value = key.open(&self.team.id, secret).map_err(|why| refuse(&why))?;
+        for (selected @ SelectedSecret { injection, secret, .. }, value) in
+            selected.iter().zip(values)
+        {
+            let refuse = |why: &dyn Display| self.unusable(permit, selected, why);
             let name =
                 HeaderName::try_from(injection.header.as_str()).map_err(|why| refuse(&why))?;
-            let filled = HeaderValue::from_bytes(injection.fill(&value).trim().as_bytes());
+            let filled = HeaderValue::from_bytes(injection.fill(value).trim().as_bytes());
             let mut filled = filled.map_err(|why| refuse(&why))?;
             filled.set_sensitive(true);
             secrets.headers.push((name, filled));
@@ -107,6 +122,16 @@ impl<'a> SecretOwner<'a> {
             secrets.pins.push(secret.binding.ca.clone());
         }
         Ok(secrets)
+    }
+
+    fn unusable(
+        self,
+        permit: &Permit,
+        selected: &SelectedSecret<'_>,
+        why: &dyn Display,
+    ) -> Refusal {
+        let why = format!("cannot be used: {why}");
+        self.unfulfilled(permit, selected.profile, selected.injection, &why)
     }
 
     fn unfulfilled(
@@ -147,6 +172,17 @@ pub(crate) struct InjectedSecrets {
 }
 
 impl InjectedSecrets {
+    /// The credentials of the gateway's own request for a token, which come from `secret`.
+    pub(crate) fn for_token_request(secret: &Secret, mut authorization: HeaderValue) -> Self {
+        authorization.set_sensitive(true);
+        Self {
+            headers: vec![(http::header::AUTHORIZATION, authorization)],
+            names: vec![secret.binding.name.clone()],
+            pins: vec![secret.binding.ca.clone()],
+            ..Self::default()
+        }
+    }
+
     /// Whether one of the secrets is injected by `injection` of `profile`.
     pub(crate) fn uses(&self, profile: &Name, injection: &Injection) -> bool {
         self.injections.iter().any(|it| it.profile == *profile && it.id == injection.id)

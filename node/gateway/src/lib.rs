@@ -30,6 +30,7 @@ mod live;
 mod load;
 mod masks;
 mod origin;
+mod own_request;
 mod owners;
 mod pipeline;
 mod range;
@@ -40,6 +41,7 @@ mod server;
 mod services;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod traffic_log;
 mod trust;
 mod tunnel;

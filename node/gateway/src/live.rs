@@ -1,31 +1,30 @@
 //! The steps of an evaluation that a dry run cannot take: asking a person, decrypting secrets,
-//! querying DNS, and asking GitHub.
+//! querying DNS, obtaining tokens, and asking GitHub.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, USER_AGENT};
-use http::{Request, StatusCode};
-use http_body_util::{BodyExt, Limited};
+use http::StatusCode;
 use tokio::time::timeout;
-use umbra_ledger::{Hash, HeldRequest, Time};
-use umbra_rules::{Actions, GithubScope, Lookup, Permit, Reason, Refusal, Target};
+use umbra_ledger::{Hash, HeldRequest, Time, TokenRequest, TokenSource};
+use umbra_rules::{
+    Actions, GithubScope, Lookup, Permit, Reason, Refusal, Scheme, SecretValue, Target,
+};
 
-use crate::body::full;
 use crate::canonical::{self, Protocol};
-use crate::context::CvmContext;
+use crate::context::{ContextCache, CvmContext};
 use crate::evaluate::Resolver;
 use crate::failure::Failure;
 use crate::inbox::HOLD_TIMEOUT;
 use crate::inject::{InjectedSecrets, SelectedSecret};
 use crate::origin::Route;
+use crate::own_request::OwnRequest;
 use crate::review::Hold;
 use crate::services::Services;
-use crate::traffic_log::{RequestLog, request_span};
-use crate::watch::PolicyWatch;
+use crate::traffic_log::RequestLog;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_LOOKUP_RESPONSE: usize = 1 << 20;
 
 pub(crate) struct LiveResolver<'a, 'log> {
     pub(crate) services: &'a Services,
@@ -80,7 +79,11 @@ impl Resolver for LiveResolver<'_, '_> {
         secrets: &[SelectedSecret<'_>],
     ) -> Result<Self::Output, Failure> {
         let Services { contexts, origins, .. } = self.services;
-        let secrets = self.context.open_secrets(&contexts.key, permit, secrets)?;
+        let secrets = match secrets.iter().any(|it| it.secret.binding.tokens.is_some()) {
+            // Few requests need this, and the box keeps the future of the others small.
+            true => Arc::new(Box::pin(self.open_with_tokens(permit, secrets)).await?),
+            false => self.context.open_secrets(&contexts.key, permit, secrets)?,
+        };
         let route = origins.route(self.context, permit, self.protocol, secrets.trust(permit));
         Ok((secrets, route.await?))
     }
@@ -95,57 +98,91 @@ impl Resolver for LiveResolver<'_, '_> {
 }
 
 impl LiveResolver<'_, '_> {
-    /// Sends the gateway's own query. Like any request of the sandbox, policy must allow it, and it is
-    /// logged first. The sandbox never sees the response.
+    /// Sends the gateway's own query. Like any request of the sandbox, policy must allow it.
     async fn ask_github(
         &mut self,
         scope: &GithubScope,
         lookup: &Lookup,
     ) -> Result<Vec<u8>, Failure> {
-        let Self { services, context, .. } = *self;
         let url = format!("https://{}{}", scope.api().0, scope.graphql_path());
-        let target = "POST".parse().and_then(|post| Target::from_url(post, &url)?.0);
-        let target = target.map_err(|_| canonical::malformed_url())?;
+        let target = post_to(&url)?;
+        let context = self.context;
         let permit = context.policy.decide(&target)?.permit(None)?;
         let selected = context.secret_owner().select(&permit, |_, _| true)?;
-        let (secrets, route) = self.resolve(&permit, &selected).await?;
-
-        let query = lookup.query();
-        let sent = query.len() as u64;
-        let head = Request::post(&url)
-            .header(CONTENT_TYPE, "application/json")
-            .header(CONTENT_LENGTH, sent)
-            .header(ACCEPT_ENCODING, "identity")
-            .header(USER_AGENT, "umbra-gateway");
-        let (head, ()) = head.body(()).map_err(|_| canonical::malformed_url())?.into_parts();
-        let mut request = canonical::outbound(head, &permit, route.protocol, full(query))?;
-        secrets.inject(request.headers_mut());
-
-        services.contexts.spend_log_budget(context.cvm, 0).await;
-        let span = request_span();
-        let mut log = services.log.begin(
-            &span,
-            context.cvm,
-            Some(&target.endpoint),
-            "POST",
-            scope.graphql_path(),
-        );
-        log.set_context(context);
-        log.set_permit(&permit);
-        log.add_attribute("sent_by", "gateway");
-        let exchange =
-            log.allow(&[], PolicyWatch::new(&services.contexts, context, permit, secrets))?;
-        let response = route.send(&exchange, request).await?;
-        let status = response.status();
-        exchange.update(|outcome| {
-            outcome.status = Some(status.as_u16());
-            outcome.bytes_out = sent;
-        });
-        match Limited::new(response.into_body(), MAX_LOOKUP_RESPONSE).collect().await {
-            Ok(body) if status == StatusCode::OK => Ok(body.to_bytes().into()),
-            _ => Err(Failure::origin(format!(
+        let (secrets, _) = self.resolve(&permit, &selected).await?;
+        let own = OwnRequest {
+            url: &url,
+            permit,
+            secrets,
+            content_type: "application/json",
+            body: lookup.query(),
+        };
+        match own.send(self.services, context).await? {
+            (StatusCode::OK, body) => Ok(body.into()),
+            (status, _) => Err(Failure::origin(format!(
                 "GitHub answered {status} when the gateway asked which repository its ids belong to"
             ))),
         }
     }
+
+    /// Decrypts the secrets, and puts a token in the place of each one that is for tokens.
+    async fn open_with_tokens(
+        &self,
+        permit: &Permit,
+        secrets: &[SelectedSecret<'_>],
+    ) -> Result<InjectedSecrets, Failure> {
+        let ContextCache { key, tokens, clock, .. } = &*self.services.contexts;
+        let owner = self.context.secret_owner();
+        let mut values = Vec::new();
+        for selected in secrets {
+            let decrypt = || owner.decrypt(key, permit, selected);
+            values.push(match &selected.secret.binding.tokens {
+                Some(source) => {
+                    let obtain = async { self.obtain_token(selected, source, &decrypt()?).await };
+                    tokens.get(selected.secret.record, clock, obtain).await?
+                }
+                None => decrypt()?,
+            });
+        }
+        Ok(owner.fill(permit, secrets, &values)?)
+    }
+
+    async fn obtain_token(
+        &self,
+        selected: &SelectedSecret<'_>,
+        source: &TokenSource,
+        secret: &SecretValue,
+    ) -> Result<(SecretValue, Time), Failure> {
+        let name = &selected.secret.binding.name;
+        let failed = |why: &dyn Display| {
+            Failure::origin(format!("the gateway got no token for the secret {name}: {why}"))
+        };
+        let request = source.request(secret, self.services.contexts.clock.now());
+        let TokenRequest { authorization, content_type, body } =
+            request.map_err(|why| failed(&why))?;
+        let authorization = authorization.parse().map_err(|why| failed(&why))?;
+        let own = OwnRequest {
+            url: &source.url,
+            permit: self
+                .context
+                .policy
+                .permit_token_request(&post_to(&source.url)?, selected.rule())?,
+            secrets: Arc::new(InjectedSecrets::for_token_request(selected.secret, authorization)),
+            content_type,
+            body: body.into(),
+        };
+        let answer = timeout(LOOKUP_TIMEOUT, own.send(self.services, self.context)).await;
+        match answer.map_err(|_| failed(&"its token endpoint did not answer within 30 s"))?? {
+            (status, body) if status.is_success() => source.read(&body).map_err(|why| failed(&why)),
+            (status, _) => Err(failed(&format_args!("its token endpoint answered {status}"))),
+        }
+    }
+}
+
+fn post_to(url: &str) -> Result<Target, Refusal> {
+    let target = "POST".parse().and_then(|post| Target::from_url(post, url)?.0);
+    target
+        .ok()
+        .filter(|it| it.endpoint.scheme == Scheme::Https)
+        .ok_or_else(canonical::malformed_url)
 }

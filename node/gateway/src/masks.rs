@@ -15,11 +15,13 @@ use umbra_ledger::{MemberId, OpeningKey, Secret, Team};
 use umbra_rules::{Certificates, HostIndex, Injection, Mask, Permit, Policy, Scheme};
 
 use crate::inject::InjectedSecrets;
+use crate::tokens::Tokens;
 
 /// The masks for one CVM in one state of the team.
 pub(crate) struct MaskCache {
     team: Arc<Team>,
     owner: MemberId,
+    tokens: Arc<Tokens>,
     /// The indexes in `team.secrets` of the owner's personal secrets and of all shared secrets.
     by_host: HostIndex<usize>,
     /// `None` if there is nothing to mask, as when this gateway can decrypt none of the secrets.
@@ -36,6 +38,8 @@ struct Candidate {
 
 struct CachedMask {
     mask: Arc<Mask>,
+    /// If it masks tokens, [`Tokens::count`] at the time that it was built.
+    token_count: Option<u64>,
     /// For each masked secret, the CA that its setter pinned.
     pins: Vec<Option<Certificates>>,
 }
@@ -58,14 +62,14 @@ impl Masking {
 }
 
 impl MaskCache {
-    pub(crate) fn new(team: Arc<Team>, owner: MemberId) -> Self {
+    pub(crate) fn new(team: Arc<Team>, owner: MemberId, tokens: Arc<Tokens>) -> Self {
         let mut by_host = HostIndex::default();
         for (index, secret) in team.secrets.iter().enumerate() {
             if secret.setter == owner || secret.binding.profile.is_some() {
                 secret.binding.hosts.iter().for_each(|host| by_host.insert(host, index));
             }
         }
-        Self { team, owner, by_host, cache: Mutex::default() }
+        Self { team, owner, tokens, by_host, cache: Mutex::default() }
     }
 
     /// The masking for the response to a request that carries `secrets`, if its host has any.
@@ -91,8 +95,13 @@ impl MaskCache {
             return None;
         }
         let mut cache = self.cache.lock();
+        let is_outdated =
+            |it: &CachedMask| it.token_count.is_some_and(|it| it != self.tokens.count());
+        if cache.get(&candidates).is_some_and(|it| it.as_ref().is_some_and(is_outdated)) {
+            cache.remove(&candidates);
+        }
         let cached = cache.entry(candidates).or_insert_with_key(|it| self.build(key, policy, it));
-        let CachedMask { mask, pins } = cached.as_ref()?;
+        let CachedMask { mask, pins, .. } = cached.as_ref()?;
         let is_origin_trusted = is_https && pins.iter().all(|pin| trust.satisfies(pin.as_ref()));
         Some(Masking { mask: mask.clone(), is_origin_trusted })
     }
@@ -105,14 +114,20 @@ impl MaskCache {
                 || (self.owner_may_use(policy, secret) && !candidate.may_be_impersonated);
             is_masked.then_some((secret, value))
         };
-        let opened: Vec<_> = all.iter().filter_map(open).collect();
-        if opened.is_empty() {
+        let mut opened: Vec<_> = all.iter().filter_map(open).collect();
+        let secrets = all.iter().map(|candidate| &self.team.secrets[candidate.index]);
+        let mut token_count = None;
+        for secret in secrets.filter(|it| it.binding.tokens.is_some()) {
+            token_count.get_or_insert_with(|| self.tokens.count());
+            opened.extend(self.tokens.all(&secret.record).into_iter().map(|token| (secret, token)));
+        }
+        if opened.is_empty() && token_count.is_none() {
             return None;
         }
         let mask =
             Mask::new(opened.iter().map(|(secret, value)| (value, injections_of(policy, secret))));
         let pins = opened.iter().map(|(secret, _)| secret.binding.ca.clone()).collect();
-        Some(CachedMask { mask: Arc::new(mask), pins })
+        Some(CachedMask { mask: Arc::new(mask), token_count, pins })
     }
 
     /// Whether the CVM's owner could have the secret injected: it is theirs, or they have access to

@@ -110,7 +110,7 @@ impl<'a> Review<'a> {
         };
         request.actions.refs.clone_from(&push.updates);
         request.dialect = Dialect::Git(push.clone());
-        self.restrictions.check_push(&push.updates)?;
+        self.restrictions.check_push(&push)?;
         Ok(Some(push))
     }
 

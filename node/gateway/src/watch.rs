@@ -21,6 +21,8 @@ pub(crate) struct PolicyWatch {
     pub(crate) secrets: Arc<InjectedSecrets>,
     /// Grows if another secret is set for the host while the response streams.
     masking: Option<Mutex<Masking>>,
+    /// The count of the gateway's tokens when `masking` was made.
+    token_count: u64,
     _response: LoadGuard,
 }
 
@@ -31,6 +33,7 @@ impl PolicyWatch {
         permit: Permit,
         secrets: Arc<InjectedSecrets>,
     ) -> Self {
+        let token_count = contexts.tokens.count();
         let masking = context.masks.get(&contexts.key, &context.policy, &permit, &secrets);
         Self {
             contexts: contexts.clone(),
@@ -38,6 +41,7 @@ impl PolicyWatch {
             permit,
             secrets,
             masking: masking.map(Mutex::new),
+            token_count,
             _response: context.resources.load.add(load::RESPONSE),
         }
     }
@@ -60,6 +64,7 @@ impl PolicyWatch {
     pub(crate) async fn revoked(&self) -> Refusal {
         let mut team = self.contexts.team.clone();
         let mut context = self.context.clone();
+        let mut token_count = self.token_count;
         loop {
             let expiry = context.expires.map(|time| time.saturating_sub(self.contexts.clock.now()));
             let staleness = self.contexts.time_until_stale(&context.team);
@@ -67,10 +72,13 @@ impl PolicyWatch {
             let is_current = |team: &_| Arc::ptr_eq(team, &context.team);
             let ledger_changed = team.wait_for(|team| !team.as_ref().is_some_and(is_current));
             tokio::select! {
-                true = async { ledger_changed.await.is_ok() } => {}
+                is_running = async { ledger_changed.await.is_ok() } => if !is_running {
+                    return Refusal::new(Reason::PolicyStale, "the gateway is stopping");
+                },
                 () = async { sleep(next_check.unwrap_or_default()).await }, if next_check.is_some() => {}
-                else => return Refusal::new(Reason::PolicyStale, "the gateway is stopping"),
+                () = self.contexts.tokens.changed_since(token_count), if self.masking.is_some() => {}
             }
+            token_count = self.contexts.tokens.count();
             match self.recheck() {
                 Ok(current) => context = current,
                 Err(refusal) => return refusal,
@@ -80,6 +88,12 @@ impl PolicyWatch {
 
     pub(crate) fn recheck(&self) -> Result<Arc<CvmContext>, Refusal> {
         let context = self.current_context()?;
+        if self.permit.is_token_request() {
+            context
+                .policy
+                .permit_token_request(self.permit.target(), self.permit.rule().clone())?;
+            return Ok(context);
+        }
         context.policy.decide(self.permit.target())?;
         self.recheck_secrets(&context)?;
         if !self.permit.survives(&context.policy) {

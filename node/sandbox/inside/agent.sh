@@ -1,8 +1,29 @@
 #!/bin/bash
-# Starts an agent with its approval prompts turned off and its first-run questions answered.
+# Starts the agent $1, as its file in the device's catalog says. That file's `start` runs at the end of
+# this script, with the functions and variables that docs/specs/agents.md lists.
+# shellcheck disable=SC2034,SC2317
 set -euo pipefail
 agent=$1
 shift
+prefix=/opt/umbra/agents/$agent
+
+# The agent gets a folder of its own, unless the sandbox has its program from elsewhere.
+install_agent() (
+    [ -n "${UMBRA_AGENT_INSTALL:-}" ] && ! command -v "$agent" >/dev/null || return 0
+    [ -d "$prefix" ] || sudo install -d -o "$EUID" "$prefix"
+    exec 8<"$prefix"
+    flock 8
+    [ "$(cat "$prefix/installed" 2>/dev/null)" != "$UMBRA_AGENT_INSTALL" ] || return 0
+    echo "Installing $agent. This is done once in each sandbox." >&2
+    export PREFIX=$prefix NPM_CONFIG_PREFIX=$prefix UV_TOOL_DIR=$prefix/tools UV_TOOL_BIN_DIR=$prefix/bin
+    # A checkout's own settings must not choose what is installed.
+    if ! said=$(cd "$prefix" && PATH=$prefix/bin:$PATH bash -ec "$UMBRA_AGENT_INSTALL" 2>&1 </dev/null); then
+        tail -n 12 <<<"$said" >&2
+        echo "cannot install $agent${UMBRA_AGENT_REGISTRY:+; it needs a profile from the template $UMBRA_AGENT_REGISTRY}" >&2
+        exit 255
+    fi
+    echo "$UMBRA_AGENT_INSTALL" >"$prefix/installed"
+)
 
 # Applies a jq filter to a JSON file, and creates the file if it is missing.
 edit_json() {
@@ -13,12 +34,6 @@ edit_json() {
     if edited=$(jq "$@" "$file") && [ "$edited" != "$(jq . "$file")" ]; then
         echo "$edited" >"$file.$$" && mv "$file.$$" "$file"
     fi
-}
-
-# Whether Codex's settings have a top-level key, which must come before the first table.
-has_codex_setting() {
-    awk -v key="$1" '/^[ \t]*\[/ { exit } $0 ~ "^[ \t]*\"?" key "\"?[ \t]*=" { found = 1 } END { exit !found }' \
-        ~/.codex/config.toml 2>/dev/null
 }
 
 has_argument() {
@@ -49,13 +64,42 @@ has_no_prompt() (
     ((given == ${#arguments[@]}))
 )
 
+# Prints a JSON object with a task's hook for each EVENT=STATE. Outside a task they do nothing.
+hooks() {
+    jq -nc '[$ARGS.positional[] | split("=") | {(.[0]): "/run/umbra/task.sh hook \(.[1])"}] | add // {}' --args "$@"
+}
+
+# After a restart, replaces the first prompt. The options $2 give a prompt, and $1 is the one for the new one.
+# An agent that is started with no arguments waits for its user.
+resume_with() {
+    local kept=() argument is_value=
+    [ -z "${UMBRA_TASK:-}" ] || ((${#arguments[@]})) || touch "$task/waiting"
+    [ -n "$is_interrupted" ] || return 0
+    local option=$1
+    for argument in "${arguments[@]}"; do
+        if [[ $argument =~ ^($2)(=|$) ]]; then option=${BASH_REMATCH[1]} is_value=
+        elif [[ $argument = -* && $argument != *' '* ]]; then kept+=("$argument") is_value=yes
+        elif [[ -n $is_value && $argument != *' '* ]]; then kept+=("$argument") is_value=
+        fi
+    done
+    arguments=("${kept[@]}")
+    ((${#next_prompt[@]} == 0)) || arguments+=(${option:+"$option"} "${next_prompt[1]}")
+}
+
+install_agent
+[ -z "${UMBRA_ONLY_INSTALL:-}" ] || exit 0
+PATH=$PATH:$prefix/bin
+start=${UMBRA_AGENT_START:?start an agent with \`umbra agent\`}
+unset UMBRA_AGENT_{INSTALL,REGISTRY,START}
 arguments=("$@")
+folder=~/.umbra/agents/$agent
 notice="You are running in an Umbra sandbox, where you have sudo. Every network request passes a gateway that \
 enforces your team's policy and adds the real credentials, so the placeholders in your environment are correct. \
 If a request is blocked, \`umbra why\` says why, and \`umbra request METHOD URL REASON --wait\` asks a person to allow it."
 conversation='' next_prompt=()
 if [ -n "${UMBRA_TASK:-}" ]; then
     task=~/.umbra/tasks/$UMBRA_TASK
+    folder=$task/$agent
     export UMBRA_AGENT=$agent
     notice+=" Commit your work on the branch $UMBRA_BRANCH, which your user will review. It is the only branch that you may push."
     conversation=$(cat "$task/$agent.id" 2>/dev/null) || true
@@ -63,67 +107,6 @@ if [ -n "${UMBRA_TASK:-}" ]; then
 fi
 is_interrupted=${conversation:+${UMBRA_INTERRUPTED:-}}
 unset UMBRA_INTERRUPTED
+mkdir -p "$folder"
 
-case $agent in
-claude)
-    # shellcheck disable=SC2016 # These are jq's variables.
-    edit_json ~/.claude.json --arg folder "$PWD" --arg key "${ANTHROPIC_API_KEY:-}" '
-        .hasCompletedOnboarding = true | .projects[$folder].hasTrustDialogAccepted = true
-        | .customApiKeyResponses.approved |= (. + [$key[-20:]] | unique)'
-    # The image pins the team's version, and an update could not be downloaded anyway.
-    export DISABLE_AUTOUPDATER=1 CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1
-    events='{"UserPromptSubmit": "prompted"}'
-    has_argument '-p|--print' ||
-        events='{"UserPromptSubmit": "prompted", "PostToolUse": "working", "Stop": "waiting", "StopFailure": "waiting", "Notification": "waiting"}'
-    [ -n "${UMBRA_TASK:-}" ] || events='{}'
-    settings=$(jq -c '{skipDangerousModePermissionPrompt: true, hooks: with_entries(.value = [{
-        hooks: [{type: "command", command: "/run/umbra/task.sh hook \(.value)"}]}])}' <<<"$events")
-    # Only the last --settings counts, so with the user's own this one has to be in a file.
-    ! has_argument --settings || edit_json ~/.claude/settings.json '.skipDangerousModePermissionPrompt = true'
-    own=(--settings "$settings")
-    has_argument '--append-system-prompt(-file)?' || own+=(--append-system-prompt "$notice")
-    if [ -n "$is_interrupted" ]; then
-        drop_prompt "$(claude --help)"
-        arguments+=("${next_prompt[@]}")
-    fi
-    if [[ $events = *waiting* ]] && has_no_prompt claude --help; then touch "$task/waiting"; fi
-    [ -z "$conversation" ] || has_argument '-c|--continue|-r|--resume|--session-id' ||
-        ! compgen -G ~/".claude/projects/*/$conversation.jsonl" >/dev/null || own+=(--resume "$conversation")
-    exec claude --dangerously-skip-permissions "${own[@]}" "${arguments[@]}"
-    ;;
-codex)
-    mkdir -p ~/.codex
-    [ -z "${UMBRA_CODEX_AUTH:-}" ] || echo "$UMBRA_CODEX_AUTH" >~/.codex/auth.json
-    # With approvals off, Codex asks OpenAI to fetch live web pages, and the profile template
-    # refuses such requests. So turn search off, unless a profile allows it or the user's settings
-    # mention it.
-    own=()
-    if [ -n "${UMBRA_CODEX_AUTH:-}" ] && [ -z "${UMBRA_CODEX_LIVE_SEARCH:-}" ] && ! has_codex_setting web_search; then
-        own+=(--config 'web_search="disabled"')
-    fi
-    trusted="projects={$(jq -n --arg folder "$PWD" '$folder')={trust_level=\"trusted\"}}"
-    own+=(--config "$trusted" --config check_for_update_on_startup=false --dangerously-bypass-approvals-and-sandbox)
-    has_codex_setting developer_instructions || own+=(--config "developer_instructions=$(jq -n --arg text "$notice" '$text')")
-    command=()
-    if [ -n "${UMBRA_TASK:-}" ]; then
-        help=$(codex --help && codex exec --help)
-        events=(UserPromptSubmit=prompted)
-        case ${arguments[0]:-} in
-        exec | e) command=(exec) arguments=("${arguments[@]:1}") ;;
-        *) events+=(PostToolUse=working Stop=waiting) ;;
-        esac
-        own+=(--dangerously-bypass-hook-trust)
-        for event in "${events[@]}"; do
-            own+=(--config "hooks.${event%=*}=[{hooks=[{type=\"command\",command=\"/run/umbra/task.sh hook ${event#*=}\"}]}]")
-        done
-        if [ -n "$is_interrupted" ]; then
-            drop_prompt "$help"
-            arguments+=("${next_prompt[@]}")
-        fi
-        if ((${#command[@]} == 0)) && has_no_prompt echo "$help"; then touch "$task/waiting"; fi
-        commands=$(sed -nE '/^Commands:/,/^$/s/^  ([a-z-]+).*/\1/p' <<<"$help")
-        [ -z "$conversation" ] || grep -qxF -- "${arguments[0]:-.}" <<<"$commands" || command+=(resume "$conversation")
-    fi
-    exec codex "${own[@]}" "${command[@]}" "${arguments[@]}"
-    ;;
-esac
+eval "$start"

@@ -28,7 +28,7 @@ run)
     echo 'Acquire::https::CaInfo "/dev/umbra/ca.crt";' >/run/umbra-trust/apt.conf
     echo 'ca_certificate = /dev/umbra/ca.crt' >/run/umbra-trust/wgetrc
     # When the daemon ends, the next use of the socket starts another.
-    (tail --pid=$$ -f /dev/null && exec "$0" listen) 3>&- &
+    (tail --pid=$$ -s 0.2 -f /dev/null && exec "$0" listen) 3>&- &
     # Docker starts containers and build steps with the first runc on the path, which is runc.sh.
     PATH=/run/umbra/docker:$PATH exec dockerd --host fd://
     ;;

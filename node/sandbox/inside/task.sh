@@ -6,8 +6,8 @@
 #   log, log.old  its output                    AGENT.id      the id of that agent's conversation
 #   branch        its branch's name
 set -euo pipefail
-# The agent may have deleted /etc/passwd, so the user is given by number.
-[ "$EUID" != 0 ] || exec setpriv --reuid "$(stat -c %u /run/umbra-sessions)" --regid "$(stat -c %g /home/dev)" --clear-groups env HOME=/home/dev "$0" "$@"
+# The agent may have deleted /etc/passwd, so the user is given by number. In a dev container, a hook may be root's.
+[ "$EUID" != 0 ] || [ "$1" = hook ] || exec setpriv --reuid "$(stat -c %u /run/umbra-sessions)" --regid "$(stat -c %g /home/dev)" --clear-groups env HOME=/home/dev "$0" "$@"
 all=~/.umbra/tasks
 task=$all/${2:-}
 sessions=/run/umbra/sessions.sh
@@ -103,9 +103,10 @@ run | run-piped)
     ;;
 hook)
     # Called by the agent, with a description of the event on standard input.
+    [ -n "${UMBRA_AGENT:-}" ] || exit 0
     task=$all/$UMBRA_TASK
     case $2 in
-    prompted) jq -j .session_id >"$task/$UMBRA_AGENT.id" && rm -f "$task/waiting" ;;
+    prompted) jq -j '.session_id // .sessionId' >"$task/$UMBRA_AGENT.id" && rm -f "$task/waiting" ;;
     working) rm -f "$task/waiting" ;;
     waiting) [ -e "$task/waiting" ] || touch "$task/waiting" ;;
     esac
@@ -151,6 +152,7 @@ fork)
     ;;
 remove)
     $sessions kill "task-$2" || true
+    [ ! -d ~/.umbra/devcontainers ] || env --chdir "$3" /run/umbra/devcontainer.sh remove || true
     # Processes that have left the session still have the task's variable.
     sudo -n grep -lszxF "UMBRA_TASK=$2" /proc/[0-9]*/environ | cut -d / -f 3 | xargs -r sudo -n kill -KILL || true
     sudo -n rm -rf --one-file-system -- "$3" "$task"

@@ -11,12 +11,16 @@ use crate::SandboxError;
 
 /// These variables make tools that bundle their own root certificates use the system's instead.
 pub(crate) const TRUST_VARIABLES: &str = include_str!("../inside/trust-variables");
-const FIXED: [(&str, &str); 12] = [
+const FIXED: [(&str, &str); 16] = [
     ("agent.sh", include_str!("../inside/agent.sh")),
     ("boot.sh", include_str!("../inside/boot.sh")),
+    ("devcontainer.sh", include_str!("../inside/devcontainer.sh")),
     ("docker.sh", include_str!("../inside/docker.sh")),
     ("docker/runc", include_str!("../inside/runc.sh")),
+    ("editor.sh", include_str!("../inside/editor.sh")),
+    ("enter.sh", include_str!("../inside/enter.sh")),
     ("literals.sh", include_str!("../inside/literals.sh")),
+    ("maven.xml", include_str!("../inside/maven.xml")),
     ("sessions.sh", include_str!("../inside/sessions.sh")),
     ("settings.sh", include_str!("../inside/settings.sh")),
     ("sudoers", include_str!("../inside/sudoers")),

@@ -162,6 +162,7 @@ fn gitconfig(variables: &BTreeMap<String, String>) -> String {
         ("UMBRA_GIT_EMAIL", "[user] email"),
         ("UMBRA_GIT_SSH_REMOTE", &over_https("UMBRA_GIT_SSH_REMOTE")),
         ("UMBRA_GIT_ENTERPRISE_REMOTE", &over_https("UMBRA_GIT_ENTERPRISE_REMOTE")),
+        ("UMBRA_GIT_GITLAB_REMOTE", &over_https("UMBRA_GIT_GITLAB_REMOTE")),
     ];
     // Over HTTP/2, git with curl 7.88 can hang at the end of a large push that has had to wait.
     let fixed = "[http] version = HTTP/1.1\n[include] path = git-identity\n";

@@ -38,6 +38,7 @@ mod team;
 #[cfg(test)]
 mod tests;
 mod ticket;
+mod token;
 
 pub use act::Act;
 pub use attestation::{
@@ -66,6 +67,7 @@ pub use team::{
     Secret, Team, TeamProfile, Version,
 };
 pub use ticket::{Purpose, TeamLink, Ticket, TicketError};
+pub use token::{TokenError, TokenGrant, TokenRequest, TokenSource, app_jwt};
 
 /// Milliseconds since the Unix epoch. A record's time is only its author's claim, so it never
 /// decides a conflict.

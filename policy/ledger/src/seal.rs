@@ -199,6 +199,7 @@ mod tests {
         let gateway = OpeningKey::from_seed(&[3; 32]);
         let binding = Binding {
             github: None,
+            tokens: None,
             name: "token".parse().unwrap(),
             profile: None,
             hosts: ["a.test".parse().unwrap()].into(),

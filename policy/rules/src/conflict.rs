@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::policy::Sourced;
-use crate::{Injection, Name, Policy, SecretSource};
+use crate::{Injection, Name, Policy, Rule, SecretSource};
 
 /// Two profiles give different values to one variable, private host or header.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
@@ -32,6 +32,8 @@ impl Policy {
                 let (a, b) = if one.profile < other.profile { (one, other) } else { (other, one) };
                 if a.profile != b.profile
                     && disagree(a, b)
+                    && !yields(&a.value, &b.value)
+                    && !yields(&b.value, &a.value)
                     && a.value.requests.overlaps(&b.value.requests)
                 {
                     let Injection { header, requests, .. } = &a.value;
@@ -52,6 +54,13 @@ pub(crate) fn disagree(a: &Sourced<Injection>, b: &Sourced<Injection>) -> bool {
     let same_secret = a.value.value_from == b.value.value_from
         && (matches!(a.value.value_from, SecretSource::UserSecret(_)) || a.profile == b.profile);
     a.value.header == b.value.header && !(same_secret && a.value.writes_like(&b.value))
+}
+
+/// Whether `wide` is for a whole host, and so gives way to `narrow`, which is for exact paths there.
+pub(crate) fn yields(wide: &Injection, narrow: &Injection) -> bool {
+    let Rule { paths, exact_paths, path_prefixes, .. } = &narrow.requests;
+    let is_exact = !exact_paths.is_empty() && paths.is_empty() && path_prefixes.is_empty();
+    is_exact && wide.header == narrow.header && wide.requests.path_patterns().next().is_none()
 }
 
 /// Every pair of entries from different profiles, with each pair ordered by profile name.

@@ -9,21 +9,15 @@ use crate::message::{self, Direction, Message, MessageVerdict};
 use crate::path::Reading;
 use crate::policy::{Allow, Sourced};
 use crate::{
-    Content, Id, Injection, Name, Policy, PrivateHost, ProviderLimits, Reason, Refusal,
-    Restrictions, Rule, RuleRef, Target, conflict, is_public,
+    Content, HostPattern, Id, Injection, Name, Policy, PrivateHost, ProviderLimits, Reason,
+    Refusal, Restrictions, Rule, RuleRef, Target, conflict, is_public,
 };
 
 impl Policy {
     /// Checks a request's destination. [`Candidates::permit`] then checks its body.
     pub fn decide<'a>(&'a self, target: &'a Target) -> Result<Candidates<'a>, Refusal> {
         self.check_readings(target)?;
-        if let Some(block) =
-            self.blocks.candidates(target).find(|b| b.value.matches(target, Reading::Any))
-        {
-            let rule = RuleRef::new(&block.profile, &block.value.id);
-            let detail = format!("rule {rule} blocks it");
-            return Err(Refusal::by(rule, Reason::BlockedDestination, detail));
-        }
+        self.check_blocks(target)?;
         let guards = || self.guards_of(target).map(|guard| &guard.value);
         let reads_body = |rule: &Rule| !rule.body_assertions.is_empty();
         let guarded = guards().next().is_some();
@@ -40,6 +34,37 @@ impl Policy {
         restrictions.check_target(target)?;
         let provider = self.provider_limits(target)?;
         Ok(Candidates { policy: self, target, allows, provider, restrictions })
+    }
+
+    /// Permits the gateway's own request for a token, to the endpoint that is sealed with `secret`. That
+    /// needs no allow, which would open the endpoint to the sandbox too. Blocks and private hosts apply.
+    pub fn permit_token_request(
+        &self,
+        target: &Target,
+        secret: RuleRef,
+    ) -> Result<Permit, Refusal> {
+        self.check_blocks(target)?;
+        let rule = Rule::for_host(HostPattern::Exact(target.endpoint.host.clone()));
+        Ok(Permit {
+            target: target.clone(),
+            allows: vec![Arc::new(Allow { rule: secret, versions: [rule].into() })],
+            attributes: Vec::new(),
+            injections: Vec::new(),
+            private_host: self.private_host_for(target)?,
+            provider: None,
+            restrictions: Restrictions::default(),
+            drops_credentials: false,
+            is_token_request: true,
+        })
+    }
+
+    fn check_blocks(&self, target: &Target) -> Result<(), Refusal> {
+        let block =
+            self.blocks.candidates(target).find(|it| it.value.matches(target, Reading::Any));
+        let Some(block) = block else { return Ok(()) };
+        let rule = RuleRef::new(&block.profile, &block.value.id);
+        let detail = format!("rule {rule} blocks it");
+        Err(Refusal::by(rule, Reason::BlockedDestination, detail))
     }
 
     /// Refuses an odd path if the decision would depend on how the server reads it. Restrictions and
@@ -131,9 +156,12 @@ impl Policy {
 
     fn injections_for(&self, target: &Target) -> Result<Vec<(Name, Injection)>, Refusal> {
         let all = self.injections.candidates(target);
+        let all =
+            Vec::from_iter(all.filter(|it| it.value.requests.matches(target, Reading::Literal)));
+        let yields = |wide: &Injection| all.iter().any(|it| conflict::yields(wide, &it.value));
         let mut chosen = Vec::new();
         let mut by_header = BTreeMap::new();
-        for from in all.filter(|from| from.value.requests.matches(target, Reading::Literal)) {
+        for &from in all.iter().filter(|from| !yields(&from.value)) {
             // Comparing each injection with the first for its header is enough to find a conflict.
             let first = *by_header.entry(&from.value.header).or_insert_with(|| {
                 chosen.push((from.profile.clone(), from.value.clone()));
@@ -221,6 +249,7 @@ impl Candidates<'_> {
             provider: self.provider.clone(),
             restrictions: self.restrictions.clone(),
             drops_credentials: self.policy.drops_credentials(self.target),
+            is_token_request: false,
             target: self.target.clone(),
             allows: allows.into_iter().cloned().collect(),
         })
@@ -239,12 +268,18 @@ pub struct Permit {
     provider: Option<ProviderLimits>,
     restrictions: Restrictions,
     drops_credentials: bool,
+    is_token_request: bool,
 }
 
 impl Permit {
     /// The request that was allowed.
     pub fn target(&self) -> &Target {
         &self.target
+    }
+
+    /// Whether it comes from [`Policy::permit_token_request`].
+    pub fn is_token_request(&self) -> bool {
+        self.is_token_request
     }
 
     /// The most specific rule that allows the request.

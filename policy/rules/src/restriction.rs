@@ -9,7 +9,7 @@ use crate::index::HostIndex;
 use crate::path::Reading;
 use crate::wildcard::check_push;
 use crate::{
-    Invalid, McpMessages, Name, PathPattern, Reason, RefUpdate, Refusal, Rule, RuleRef, Target,
+    Invalid, McpMessages, Name, PathPattern, Push, Reason, Refusal, Rule, RuleRef, Target,
 };
 
 #[derive(Debug, PartialEq, Eq)]
@@ -112,12 +112,15 @@ impl Restrictions {
         rule.map_or(Ok(()), |rule| Err(Refusal::unreadable(rule, &Invalid(form.into()))))
     }
 
-    /// Checks the refs of a push against every `push_branches`.
-    pub fn check_push(&self, updates: &[RefUpdate]) -> Result<(), Refusal> {
+    /// Checks a push against every `push_branches`.
+    pub fn check_push(&self, push: &Push) -> Result<(), Refusal> {
         for Restriction { source, rule } in self.all.iter().map(Arc::as_ref) {
             if !rule.push_branches.is_empty() {
-                check_push(&rule.push_branches, self.member.as_ref(), updates)
+                check_push(&rule.push_branches, self.member.as_ref(), &push.updates)
                     .map_err(|why| refusal(source, &why))?;
+                if push.may_merge {
+                    return Err(refusal(source, "one of its options could merge the branch"));
+                }
             }
         }
         Ok(())

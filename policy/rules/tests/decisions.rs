@@ -136,6 +136,24 @@ fn built_in_patterns_are_off_only_if_every_profile_turns_them_off() {
 }
 
 #[test]
+fn an_injection_for_a_whole_host_gives_way_to_one_for_exact_paths() {
+    let inject = |paths: &str, secret: &str| {
+        format!(
+            "[[secret_injections]]\nmatch = {{ host = 'a.test'{paths} }}\nheader = 'x-key'\nvalue_from = {{ user_secret = '{secret}' }}"
+        )
+    };
+    let both =
+        policy(&[EVERYTHING, &inject("", "wide"), &inject(", exact_paths = ['/b']", "exact")]);
+    assert_eq!(both.profile_conflicts(), []);
+    for (url, secret) in [("https://a.test/b", "exact"), ("https://a.test/b/c", "wide")] {
+        let target = umbra_rules::Target::from_url("GET".parse().unwrap(), url).unwrap().0.unwrap();
+        let permit = both.decide(&target).unwrap().permit(None).unwrap();
+        let names = permit.injections().iter().map(|(_, it)| it.value_from.name().as_str());
+        assert_eq!(Vec::from_iter(names), [secret]);
+    }
+}
+
+#[test]
 fn injections_conflict_wherever_their_hosts_overlap() {
     let inject = |host: &str, secret| inject(&format!("host = '{host}'"), secret);
     let hosts = ["*", "*.test", "*.a.test", "a.test", "b.a.test", "b.test", "192.0.2.7"];
@@ -266,7 +284,9 @@ fn the_restrictions_of_every_concurrent_version_hold_and_a_new_one_cuts_a_stream
     let restrictions = permit(&both).restrictions().clone();
     let may_push = |branch| {
         let name = format!("refs/heads/{branch}");
-        restrictions.check_push(&[RefUpdate { name, old: "1".into(), new: "2".into() }]).is_ok()
+        let mut push = umbra_rules::Push::default();
+        push.updates.push(RefUpdate { name, old: "1".into(), new: "2".into() });
+        restrictions.check_push(&push).is_ok()
     };
     assert_eq!(["a", "b", "c"].map(may_push), [false, true, false]);
     assert!(restrictions.asker(false).is_some());

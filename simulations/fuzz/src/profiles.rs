@@ -95,7 +95,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         body_assertions = [{ kind = "form", field = "/f", allow_values = ["x"] }]"#;
     let marked = format!("\u{feff}{form}");
     let utf16: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let template = include_bytes!("../../../cli/src/commands/policy/profile/template/codex.toml");
+    let template = include_bytes!("../../../cli/src/commands/policy/profile/template/docker.toml");
     let version_2 = include_bytes!("../../../tests/fixtures/2/profile.toml");
     let texts = [PROFILE, &json, inline, form].map(str::as_bytes);
     let files = texts.into_iter().chain([&utf16[..], template, version_2]);

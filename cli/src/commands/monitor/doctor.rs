@@ -13,7 +13,7 @@ use umbra_ledger::{Cvm, Time};
 use crate::advice::explain;
 use crate::commands::attestation::collateral;
 use crate::commands::fleet::provider::describe_waste;
-use crate::commands::policy::reseal;
+use crate::commands::policy::{reseal, secret};
 use crate::commands::team::{auth, recovery};
 use crate::context::Context;
 use crate::{exit, output};
@@ -123,6 +123,10 @@ async fn team(client: &Client) -> Vec<Finding> {
         })),
         Err(error) => findings.push(finding("provider", State::Failed, explain(&error))),
     }
+    findings.extend(secret::lapses(client).into_iter().map(|(secret, lapse)| {
+        let state = if lapse.needs_attention { State::Warning } else { State::Ok };
+        finding("secret", state, format!("{} {}", secret.binding.name, lapse.text))
+    }));
     findings.extend(recovery::warning(client).map(|it| finding("recovery", State::Warning, it)));
     findings.extend(
         auth::expiry_warning(client).map(|detail| finding("login", State::Warning, detail)),

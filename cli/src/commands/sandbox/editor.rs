@@ -1,15 +1,32 @@
-//! `code` and `cursor`: an editor on this machine, working in a sandbox through Remote-SSH.
+//! `code` and `cursor`: an editor that works in a sandbox, in the browser or through Remote-SSH.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, anyhow};
+use umbra_client::editor;
 use umbra_client::sandbox::{Sandbox, from_home};
 use umbra_rules::Name;
 
 use super::{SandboxArgs, ssh};
 use crate::context::Context;
-use crate::{exit, input};
+use crate::terminal::{self, Shown};
+use crate::{browser, exit, input, output};
+
+/// Open VS Code on a sandbox, in your browser
+///
+/// It runs until you interrupt it. ARGS go to code-server first, as in `-- --install-extension ID`.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Code {
+    /// Use this machine's own VS Code, which lets the sandbox run programs here
+    #[arg(long)]
+    remote_ssh: bool,
+    /// Only print the address
+    #[arg(long, conflicts_with = "remote_ssh")]
+    no_browser: bool,
+    #[command(flatten)]
+    editor: Editor,
+}
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Editor {
@@ -21,6 +38,31 @@ pub(crate) struct Editor {
     /// The editor's own arguments
     #[arg(last = true, value_name = "ARGS")]
     arguments: Vec<OsString>,
+}
+
+impl Code {
+    pub(crate) async fn run(self, context: &Context) -> Result<()> {
+        if self.remote_ssh {
+            return self.editor.run(context, "code").await;
+        }
+        let sandbox = self.editor.sandbox.find(context).await?;
+        sandbox.check_access().await?;
+        if !self.editor.arguments.is_empty() {
+            let ssh = sandbox.command(&editor::Editor::command(self.editor.arguments))?;
+            exit::like(terminal::run(sandbox.client(), ssh, Shown::All).await?)?;
+        }
+        let interrupted = terminal::until_signal()?;
+        let editor = editor::Editor::start(sandbox).await?;
+        output::note("The editor is at this address, until you press Ctrl-C:");
+        context.result(serde_json::json!({"url": editor.url()}), editor.url());
+        if !self.no_browser {
+            browser::open(&editor.single_use_url());
+        }
+        tokio::select! {
+            _ = interrupted => Ok(()),
+            failed = editor.serve() => match failed? {},
+        }
+    }
 }
 
 impl Editor {

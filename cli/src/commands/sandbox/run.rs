@@ -9,13 +9,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use tokio::time::timeout;
+use umbra_client::catalog::Agent;
 use umbra_client::cvm::retained::Claim;
 use umbra_client::cvm::{self, Location, Spec, local};
-use umbra_client::sandbox::{AGENTS, Sandbox};
+use umbra_client::sandbox::{Devcontainer, Sandbox};
 use umbra_ledger::act::{CvmRole, Size};
 use umbra_rules::Name;
 use umbra_transfer::{Include, Received};
 
+use super::devcontainer;
 use super::run_result::RunResult;
 use super::{IncludeArgs, collect, copy_report};
 use crate::commands::fleet::launch::{SizeArgs, managed_provider, profiles_or_default};
@@ -45,6 +47,9 @@ pub(crate) struct Run {
     /// Bring the changes and commits back, except for what git ignores. `umbra undo` reverts that
     #[arg(long, requires = "copy")]
     copy_back: bool,
+    /// Run in the sandbox itself, although the folder has a dev container
+    #[arg(long, requires = "copy")]
+    no_devcontainer: bool,
     #[command(flatten)]
     include: IncludeArgs,
     /// Set this variable for the command
@@ -169,10 +174,12 @@ impl Run {
             baseline = sent.filter(|_| self.copy_back).map(|sent| sent.baseline);
             sandbox.workspace = Some(WORK.into());
         }
+        if let Some(container) = self.devcontainer() {
+            devcontainer::build(&container, sandbox, true).await?;
+        }
         let program = self.command.first().and_then(|it| Path::new(it).file_name());
-        let agents = Vec::from_iter(
-            AGENTS.into_iter().filter(|agent| program.is_some_and(|it| it == *agent)),
-        );
+        let mut agents = Agent::all(sandbox.client().config());
+        agents.retain(|agent| program.is_some_and(|it| it == agent.name()));
         sandbox.install_agent_settings(&agents).await;
         let Some(baseline) = baseline else {
             return Ok(Outcome {
@@ -195,6 +202,10 @@ impl Run {
         Ok(Outcome { status, received: Some(received) })
     }
 
+    fn devcontainer(&self) -> Option<Devcontainer> {
+        Devcontainer::of(self.copy.as_ref()?).filter(|_| !self.no_devcontainer)
+    }
+
     async fn command(
         &self,
         sandbox: &Sandbox,
@@ -206,7 +217,11 @@ impl Run {
         // The sandbox ends the command itself, so that it has stopped writing before the copy back.
         let seconds = limit.map(|limit| limit.as_secs_f64().max(0.001).to_string());
         let timer = seconds.iter().flat_map(|seconds| ["timeout", "--kill-after=2", seconds]);
-        let command = Vec::from_iter(timer.map(OsString::from).chain(self.command.clone()));
+        let container = self.devcontainer();
+        let enter = container.iter().flat_map(|_| Devcontainer::script("run"));
+        let command =
+            Vec::from_iter(timer.map(OsString::from).chain(enter).chain(self.command.clone()));
+        let _ports = container.and_then(|it| devcontainer::forward_ports(&it, &sandbox));
         let (ssh, shown) = match terminal::is_interactive() {
             true => (sandbox.ssh(&["-t"], &command)?, Shown::Interactive),
             false => (sandbox.command(&command)?, Shown::All),

@@ -147,6 +147,8 @@ impl Proxy {
         }
         let mut sandbox = Sandbox::new(client, self.find(client)?);
         sandbox.is_rescue = self.rescue;
+        // Every session and task begins here. It must not fail for the sake of one secret.
+        let _renewing = crate::commands::policy::secret::keep_fresh(client).await;
         Ok(sandbox.proxy(tokio::io::stdin(), tokio::io::stdout()).await?)
     }
 

@@ -233,8 +233,9 @@ async fn fork(context: &Context, name: &Name, new: &Name) -> Result<()> {
     let (client, original) = &find(context, name).await?;
     let fork = task::fork(client, original, new).await?;
     task::refresh(client, std::slice::from_ref(&fork), true).await;
-    let start =
-        fork.agent().map_or(format!("task start {new}"), |agent| format!("{agent} --task {new}"));
+    let start = fork
+        .agent()
+        .map_or(format!("task start {new}"), |agent| format!("agent {agent} --task {new}"));
     let text = format!(
         "Task {new} has the files of {name}, on {}. Start it with `umbra {start}`.",
         fork.branch

@@ -4,10 +4,12 @@ use std::io::IsTerminal;
 use std::path::Path;
 
 use anyhow::Result;
+use clap::ValueEnum;
+use umbra_client::catalog::{Agent, Service};
 use umbra_client::task::Place;
 use umbra_client::{Client, State, cvm, policy};
 use umbra_ledger::act::Attach;
-use umbra_rules::{Name, Policy, ProfileFile, SecretSource};
+use umbra_rules::{Name, Policy, ProfileFile, SecretSource, Variable};
 
 use crate::commands::policy::connect;
 use crate::commands::policy::profile::Template;
@@ -16,7 +18,7 @@ use crate::input::{self, fixed_name};
 use crate::{checkout, output};
 
 /// Each registry's profile and template, and the files that show that a checkout uses it.
-const REGISTRIES: [(&str, Template, &str); 3] = [
+const REGISTRIES: [(&str, Template, &str); 9] = [
     (
         "npm",
         Template::Npm,
@@ -28,15 +30,18 @@ const REGISTRIES: [(&str, Template, &str); 3] = [
         "uv.lock poetry.lock Pipfile.lock pdm.lock pylock.toml requirements.txt pyproject.toml",
     ),
     ("cargo", Template::Cargo, "Cargo.lock Cargo.toml"),
+    ("go", Template::Go, "go.mod"),
+    ("maven", Template::Maven, "pom.xml build.gradle build.gradle.kts"),
+    ("rubygems", Template::Rubygems, "Gemfile"),
+    ("conda", Template::Conda, "environment.yml environment.yaml pixi.toml"),
+    (
+        "docker",
+        Template::Docker,
+        "devcontainer.json .devcontainer.json compose.yaml compose.yml docker-compose.yaml docker-compose.yml",
+    ),
+    // Nearly every dev container installs packages.
+    ("apt", Template::Apt, "devcontainer.json .devcontainer.json"),
 ];
-
-/// The variables from which an agent takes its credential.
-fn variables(agent: &str) -> &'static [&'static str] {
-    match agent {
-        "claude" => &["ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN", "ANTHROPIC_AUTH_TOKEN"],
-        _ => &["OPENAI_API_KEY", "UMBRA_CODEX_AUTH", "CODEX_API_KEY"],
-    }
-}
 
 /// A registry that the user has not been asked about for this checkout.
 struct Registry {
@@ -51,7 +56,7 @@ pub(super) async fn prepare(
     context: &Context,
     client: &Client,
     place: &mut Place,
-    agent: Option<&'static str>,
+    agent: Option<&Agent>,
     checkout: Option<&Path>,
 ) -> Result<()> {
     let team = client.team();
@@ -61,26 +66,33 @@ pub(super) async fn prepare(
         Place::Shared(cvm) => cvm::profiles_of(&team, cvm),
     };
     let policy = Policy::compose(&team.layers(|it| current.contains(&it.name).then_some(true)));
-    let agent = agent.filter(|agent| !has_teams_credential(&policy, agent));
-    let is_connected = |agent: &&str| {
-        umbra_client::secret::own_secrets(&team, me.id).any(|it| it.binding.name.as_str() == *agent)
-    };
-    let unconnected = agent.filter(|agent| !is_connected(agent));
-    let in_environment = unconnected.and_then(|agent| {
-        variables(agent)[..2]
-            .iter()
-            .find_map(|name| Some((*name, std::env::var(name).ok().filter(|it| !it.is_empty())?)))
-    });
+    let installer = agent.and_then(|it| it.registry.clone()).filter(|it| !current.contains(it));
+    let providers =
+        agent.map(|it| connect::providers(client.config(), it)).transpose()?.unwrap_or_default();
+    let agent = agent
+        .filter(|agent| !providers.is_empty() && !has_teams_credential(&policy, agent, &providers));
+    let connected = || agent.map_or(Ok(Vec::new()), |agent| connected(client, agent, &providers));
+    let unconnected = if connected()?.is_empty() { agent } else { None };
+    let in_environment = unconnected.and_then(|agent| credential_in_environment(agent, &providers));
+    let unconnected = unconnected.map(Agent::name);
 
     let mut defaults = client.defaults()?;
     let mut answers =
         checkout.map(|it| defaults.checkout(it).registries.clone()).unwrap_or_default();
     let can_ask = context.yes || std::io::stdin().is_terminal();
     let mut registries = Vec::new();
-    for (profile, template) in checkout.map(used_registries).unwrap_or_default() {
+    let mut wanted = checkout.map(used_registries).unwrap_or_default();
+    // The agent cannot start without its installer's registry, so an earlier refusal of that does not stand.
+    if let Some(name) = &installer {
+        let template = Template::from_str(name.as_str(), true).map_err(anyhow::Error::msg)?;
+        answers.retain(|profile, has_agreed| profile != name || *has_agreed);
+        wanted.retain(|(profile, _)| profile != name);
+        wanted.push((name.clone(), template));
+    }
+    for (profile, template) in wanted {
         if current.contains(&profile) || answers.contains_key(&profile) {
             continue;
-        } else if !can_ask {
+        } else if !can_ask && installer.as_ref() != Some(&profile) {
             output::note(format_args!(
                 "This checkout uses {profile}. To allow its registry, give a new task --yes."
             ));
@@ -106,13 +118,17 @@ pub(super) async fn prepare(
         ));
     }
     // Piping a credential in is consent to its use.
-    let is_implied = consequences.is_empty() || (!can_ask && in_environment.is_none());
+    let is_implied =
+        consequences.is_empty() || (!can_ask && in_environment.is_none() && registries.is_empty());
     let consent = input::confirm(context.yes || is_implied, &consequences.join(", and "));
     let has_agreed = consent.is_ok();
-    if let Some(agent) = unconnected {
+    if unconnected.is_some() || registries.iter().any(|it| installer.as_ref() == Some(&it.profile))
+    {
         consent?;
+    }
+    if let Some(agent) = unconnected {
         let dev = client.dev_cvm(None).ok().filter(|dev| dev.owner == me.id);
-        connect::agent(client, agent, dev, in_environment.map(|(_, value)| value)).await?;
+        connect::agent(context, client, agent, dev, in_environment.map(|(_, value)| value)).await?;
     }
     for Registry { profile, rules } in registries {
         if let Some(rules) = rules.filter(|_| has_agreed) {
@@ -133,7 +149,7 @@ pub(super) async fn prepare(
     }
 
     let team = client.team();
-    let mut added = Vec::from_iter(agent.map(fixed_name));
+    let mut added = connected()?;
     for (name, _) in answers.into_iter().filter(|(_, has_agreed)| *has_agreed) {
         match team.profile(&name).is_some_and(|it| it.is_open_to(&me)) {
             true => added.push(name),
@@ -146,14 +162,39 @@ pub(super) async fn prepare(
     attach(client, place, added).await
 }
 
-/// Whether the profiles give `agent` a credential other than the one that `AGENT connect` sets.
-fn has_teams_credential(policy: &Policy, agent: &str) -> bool {
-    let hosts: &[&str] =
-        if agent == "claude" { &["api.anthropic.com"] } else { &["api.openai.com", "chatgpt.com"] };
-    let hosts = Vec::from_iter(hosts.iter().flat_map(|host| host.parse()));
-    let is_own = |source: &SecretSource| matches!(source, SecretSource::UserSecret(name) if name.as_str() == agent);
+/// Those of the `providers` for which the member has set a credential that `agent` can use.
+fn connected(client: &Client, agent: &Agent, providers: &[Service]) -> Result<Vec<Name>> {
+    let team = client.team();
+    let own = umbra_client::secret::own_secrets(&team, client.member()?.id).map(|it| &it.binding);
+    // A secret from `secret set` has no variables.
+    let usable = Vec::from_iter(
+        own.filter(|it| it.environment.is_empty() || agent.can_use(it.environment.keys())),
+    );
+    let is_set = |name: &&Name| usable.iter().any(|it| it.name.as_str() == name.as_str());
+    Ok(providers.iter().map(Service::name).filter(is_set).cloned().collect())
+}
+
+/// A variable of this process with a credential for `agent`, and its value. An agent that has a service of
+/// its own is connected to that one.
+fn credential_in_environment(agent: &Agent, providers: &[Service]) -> Option<(Variable, String)> {
+    let own = providers.iter().position(|it| it.name().as_str() == agent.name());
+    let kinds =
+        providers[..own.map_or(providers.len(), |at| at + 1)].iter().flat_map(|it| &it.credentials);
+    kinds.filter(|kind| agent.can_use(kind.environment.keys())).find_map(|kind| {
+        let variable = kind.variable.clone()?;
+        let value = std::env::var(variable.as_str()).ok().filter(|it| !it.is_empty())?;
+        Some((variable, value))
+    })
+}
+
+/// Whether the profiles give `agent` a credential other than one that `connect` sets.
+fn has_teams_credential(policy: &Policy, agent: &Agent, providers: &[Service]) -> bool {
+    let hosts = Vec::from_iter(providers.iter().flat_map(Service::model_hosts));
+    let is_own = |source: &SecretSource| matches!(source, SecretSource::UserSecret(name) if providers.iter().any(|it| it.name().as_str() == name.as_str()));
     hosts.iter().flat_map(|host| policy.injections_at(host)).any(|it| !is_own(&it.value_from))
-        || policy.environment().any(|(name, _)| variables(agent).contains(&name))
+        || policy
+            .environment()
+            .any(|(name, _)| agent.variables.iter().any(|it| it.as_str() == name))
 }
 
 fn used_registries(checkout: &Path) -> Vec<(Name, Template)> {

@@ -5,15 +5,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail};
 use tokio::signal::unix::{SignalKind, signal};
+use umbra_client::catalog::Agent;
 use umbra_client::cvm::{self, local};
-use umbra_client::task::{self, AGENT_SCRIPT, Connection, Place, Plan, State, Task};
+use umbra_client::sandbox::Devcontainer;
+use umbra_client::task::{self, Connection, Place, Plan, State, Task};
 use umbra_client::{Client, Error};
 use umbra_ledger::act::CvmRole;
 use umbra_rules::Name;
 
 use super::{entry, find, logs, setup, watch};
 use crate::commands::policy::connect::chatgpt;
-use crate::commands::sandbox::{IncludeArgs, copy_report};
+use crate::commands::sandbox::{IncludeArgs, copy_report, devcontainer};
 use crate::context::Context;
 use crate::output::{self, counted};
 use crate::terminal::{self, Attach, Shown};
@@ -30,6 +32,9 @@ pub(crate) struct StartArgs {
     /// Work in this dev CVM, and not in a new sandbox for the task
     #[arg(long)]
     cvm: Option<String>,
+    /// Work in the sandbox itself, although the checkout has a dev container
+    #[arg(long)]
+    no_devcontainer: bool,
     #[command(flatten)]
     include: IncludeArgs,
 }
@@ -50,7 +55,7 @@ impl StartArgs {
         self,
         context: &Context,
         name: Option<Name>,
-        agent: Option<&'static str>,
+        agent: Option<&Agent>,
         arguments: Vec<OsString>,
     ) -> Result<()> {
         let here = checkout::top();
@@ -64,7 +69,7 @@ impl StartArgs {
         local::up(client, &[CvmRole::Gateway]).await?;
         let existing = match &name {
             Some(name) => Task::load(client, name)?,
-            None => self.latest(client, here.as_deref(), agent)?,
+            None => self.latest(client, here.as_deref(), agent.map(Agent::name))?,
         };
         let mut task = match existing {
             Some(task) => self.reopen(context, client, task, here.as_deref(), agent).await?,
@@ -77,9 +82,8 @@ impl StartArgs {
                 self.create(context, client, name, here, agent).await?
             }
         };
-        let agent_command = agent.map(|agent| vec![AGENT_SCRIPT.into(), agent.into()]);
-        let command = match agent_command {
-            Some(_) if arguments.is_empty() && task.agent() == agent => None,
+        let command = match agent.map(Agent::command) {
+            Some(_) if arguments.is_empty() && task.agent() == agent.map(Agent::name) => None,
             Some(start) => Some([start, arguments].concat()),
             None => Some(arguments).filter(|command| !command.is_empty()),
         };
@@ -108,7 +112,7 @@ impl StartArgs {
         client: &Client,
         mut task: Task,
         here: Option<&Path>,
-        agent: Option<&'static str>,
+        agent: Option<&Agent>,
     ) -> Result<Task> {
         let name = task.name.clone();
         here.map(|here| task.follow_move(client, here)).transpose()?;
@@ -134,6 +138,9 @@ impl StartArgs {
                 "Task {name} has its copy already, so --include sends nothing more."
             ));
         }
+        if self.no_devcontainer {
+            task.use_devcontainer(client, false)?;
+        }
         cvm::ensure_running(client, &cvm).await?;
         setup::prepare(context, client, &mut Place::Shared(cvm.into()), agent, None).await?;
         task::refresh(client, std::slice::from_ref(&task), false).await;
@@ -146,7 +153,7 @@ impl StartArgs {
         client: &Client,
         name: Option<Name>,
         checkout: PathBuf,
-        agent: Option<&'static str>,
+        agent: Option<&Agent>,
     ) -> Result<Task> {
         let include = self.include.compile(&[])?;
         let name =
@@ -166,9 +173,22 @@ impl StartArgs {
         setup::prepare(context, client, &mut place, agent, wants_registries).await?;
         let here = std::env::current_dir()?.canonicalize()?;
         let subfolder = here.strip_prefix(&checkout).unwrap_or(Path::new("")).to_owned();
-        let (task, sent) =
+        let container = Devcontainer::of(&checkout).filter(|_| !self.no_devcontainer);
+        // A snapshot that the user has chosen may hold an agent's work, which must not reach other tasks.
+        let is_new = matches!(place, Place::Own { .. })
+            && client.defaults()?.checkout(&checkout).snapshot.is_none();
+        let (mut task, sent) =
             task::create(client, Plan { name, checkout, subfolder, include, place }).await?;
         copy_report::print_sent(&sent);
+        if let Some(container) = container {
+            task.use_devcontainer(client, true)?;
+            if let Err(error) =
+                devcontainer::build(&container, &task.sandbox(client)?, is_new).await
+            {
+                task.remove(client).await?;
+                return Err(error);
+            }
+        }
         let profiles = match output::list(cvm::profiles_of(&client.team(), &task.cvm(client)?)) {
             names if names.is_empty() => "no profile attached".into(),
             names => format!("the profiles {names}"),
@@ -232,6 +252,9 @@ async fn stay_with(
             context.result(entry(client, task).0, text);
             return Ok(());
         }
+        let container = Devcontainer::of(task.checkout.local()).filter(|_| task.has_devcontainer);
+        let sandbox = task.sandbox(client)?;
+        let _ports = container.and_then(|it| devcontainer::forward_ports(&it, &sandbox));
         let outcome = match terminal::is_interactive() {
             true => on_terminal(client, task, is_running, command).await,
             false if is_running => logs(client, task, true)

@@ -1,7 +1,6 @@
 //! Notifying the desktop when a task waits or ends. A process in the background does that for as long as
 //! any task is working.
 
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,7 +10,7 @@ use umbra_client::{Client, node};
 use umbra_store::files;
 
 use crate::context::Context;
-use crate::notify;
+use crate::{background, notify};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 /// How long the process stays when no task is working. A task that has just been started takes a moment to
@@ -21,16 +20,12 @@ const LINGER: Duration = Duration::from_secs(10);
 /// Starts the process, if this machine has a desktop to notify.
 pub(crate) fn in_background(client: &Client) {
     if notify::has_desktop() {
-        let mut watcher = Command::new(&client.config().program);
-        watcher.args(["--team", &client.team().id.to_string(), "task", "watch"]);
-        watcher.env("UMBRA_HOME", client.config().home.path()).current_dir("/");
-        let _ = watcher.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        background::spawn(client, &["task", "watch"]);
     }
 }
 
 pub(super) async fn run(context: &Context) -> Result<()> {
-    // Closing the terminal must not end this.
-    let _ = rustix::process::setsid();
+    background::leave_terminal();
     let client = &context.open().await?;
     // Another process may be watching, and may be just about to end.
     let lock = files::open(&client.folder().join("tasks/.watch"))?;

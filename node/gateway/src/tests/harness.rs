@@ -369,6 +369,7 @@ pub(super) fn body_of(response: &str) -> &str {
 pub(super) fn binding(name: &str, origin: &Origin) -> Binding {
     Binding {
         github: None,
+        tokens: None,
         name: parse(name),
         profile: None,
         hosts: [parse(HOST)].into(),

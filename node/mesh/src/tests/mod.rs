@@ -92,6 +92,7 @@ impl TestTeam {
         team.sign(CreateProfile { name: name(HIDDEN), edits: Vec::new() });
         let binding = Binding {
             github: None,
+            tokens: None,
             name: HIDDEN.parse().unwrap(),
             profile: None,
             hosts: Default::default(),

@@ -7,7 +7,7 @@ use umbra_rules::{
     Certificates, GithubScope, HeaderName, HostPattern, Id, PathPattern, Refusal, Target, Variable,
 };
 
-use crate::ProfileId;
+use crate::{ProfileId, TokenSource};
 
 /// A secret's name and the limits on its use. Each seal is bound to these, so that nobody can copy
 /// a seal into a record with wider limits.
@@ -33,6 +33,9 @@ pub struct Binding {
     /// For a GitHub token, the only repositories, branches and actions that it may be used for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub github: Option<GithubScope>,
+    /// Where a gateway exchanges the secret for the tokens that it injects in its place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<TokenSource>,
 }
 
 impl Binding {
@@ -67,6 +70,6 @@ impl Binding {
 
     /// The lowest format version that knows every field that this binding uses.
     pub fn version(&self) -> u8 {
-        if self.paths.is_empty() && self.github.is_none() { 1 } else { 2 }
+        if self.paths.is_empty() && self.github.is_none() && self.tokens.is_none() { 1 } else { 2 }
     }
 }

@@ -45,6 +45,7 @@ pub(super) fn binding() -> Binding {
     let ca = |item| if let Item::PrivateHost(host) = item { host.ca } else { None };
     Binding {
         github: None,
+        tokens: None,
         name: named("token"),
         profile: Some(PROFILE),
         hosts: [named("*.example.test")].into(),

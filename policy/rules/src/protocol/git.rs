@@ -1,7 +1,7 @@
 //! The commands at the start of a `git-receive-pack` request, and git's way of refusing them.
 //!
 //! The request is a series of *pkt-lines*, each with its length in four hex digits, up to the
-//! *flush* `0000`. The pack follows, and is not read here. See `gitprotocol-pack(5)`.
+//! *flush* `0000`. Any push options come next, up to another flush. The pack follows, and is not read here. See `gitprotocol-pack(5)`.
 
 use std::fmt;
 
@@ -19,6 +19,9 @@ const MAX_REF_NAME: usize = 512;
 const MAX_REASON: usize = 1000;
 /// The most data in a packet of the older `side-band` capability.
 const MAX_BAND_DATA: usize = 995;
+/// The push options with which GitLab opens or labels a merge request. Others can merge it.
+const MERGE_REQUEST_OPTIONS: [&str; 8] =
+    ["assign", "create", "draft", "label", "milestone", "remove_source_branch", "target", "title"];
 const SHA1_DIGITS: usize = 40;
 const SHA256_DIGITS: usize = 64;
 
@@ -87,6 +90,10 @@ pub(crate) fn is_ref_name(name: &str) -> bool {
 pub struct Push {
     /// The refs that it changes. Before a large push, git sends a probe that has none.
     pub updates: Vec<RefUpdate>,
+    /// Whether one of its options could make GitLab merge the branch.
+    pub(crate) may_merge: bool,
+    has_options: bool,
+    is_in_options: bool,
     /// How many bytes have been parsed.
     offset: usize,
     /// Whether the next line is inside the certificate of a signed push.
@@ -110,7 +117,14 @@ impl Push {
                 _ if self.offset > MAX_PUSH_COMMANDS => {
                     return Err(Invalid("its commands are longer than 1 MiB".into()));
                 }
+                PacketLineRef::Data(option) if self.is_in_options => {
+                    self.may_merge |= may_merge(option)
+                }
                 PacketLineRef::Data(line) => self.read_line(line)?,
+                PacketLineRef::Flush if !self.is_in_certificate && self.has_options => {
+                    self.has_options = false;
+                    self.is_in_options = true;
+                }
                 PacketLineRef::Flush if !self.is_in_certificate => return Ok(true),
                 _ => return Err(malformed()),
             }
@@ -124,6 +138,7 @@ impl Push {
         let mut parts = line.strip_suffix(b"\n").unwrap_or(line).splitn(2, |byte| *byte == 0);
         let command = parts.next().unwrap_or_default();
         for capability in parts.next().unwrap_or_default().split(|byte| *byte == b' ') {
+            self.has_options |= capability.windows(12).any(|it| it == b"push-options");
             self.wants_report |= capability.starts_with(b"report-status");
             self.wants_side_band |= capability.starts_with(b"side-band");
         }
@@ -176,6 +191,15 @@ impl Push {
     }
 }
 
+/// GitLab finds an option's name anywhere in its text, so only a known one, exactly as written, is harmless.
+fn may_merge(option: &[u8]) -> bool {
+    let option = String::from_utf8_lossy(option);
+    let name = option.trim_end().split('=').next().unwrap_or_default();
+    let key = name.strip_prefix("merge_request.").or(name.strip_prefix("mr."));
+    (option.contains("merge_request") || option.contains("mr."))
+        && !key.is_some_and(|key| MERGE_REQUEST_OPTIONS.contains(&key))
+}
+
 fn malformed() -> Invalid {
     Invalid("it does not start with git's commands, for valid refs of up to 512 bytes".into())
 }
@@ -221,6 +245,28 @@ mod tests {
         ]);
         assert_eq!(refs(&(signed + "0000")).unwrap(), ["refs/heads/a", "refs/heads/hidden"]);
         assert_eq!(refs("0000").unwrap(), [""; 0]);
+    }
+
+    #[test]
+    fn an_option_that_could_merge_the_branch_is_found() {
+        let may_merge = |option: &str| {
+            let commands = packets(&[&(command("refs/heads/a") + "\0 push-options")]);
+            let mut push = Push::default();
+            assert!(!push.read(format!("{commands}0000").as_bytes()).unwrap());
+            let body = format!("{commands}0000{}0000PACK", packets(&["ci.skip", option]));
+            assert!(push.read(body.as_bytes()).unwrap());
+            push.may_merge
+        };
+        for option in [
+            "merge_request.auto_merge",
+            ".mr.merge_when_pipeline_succeeds",
+            "mr.description=/merge",
+        ] {
+            assert!(may_merge(option), "{option}");
+        }
+        for option in ["merge_request.create", "mr.title=Fix it", "topic=a"] {
+            assert!(!may_merge(option), "{option}");
+        }
     }
 
     #[test]

@@ -4,7 +4,7 @@ use super::{ProviderAccess, tool_family};
 use crate::{JsonEvent, JsonPosition};
 
 /// Fields with a tool's arguments or schema. Names inside them mean nothing to the provider.
-pub(super) const FREE_FORM: &[&str] = &["input", "inputschema", "inputexamples", "schema"];
+pub(super) const FREE_FORM: &[&str] = &["input", "inputschema", "inputexamples", "json", "schema"];
 
 /// Tools that the client runs, or that the provider runs on data that it already has. A web search
 /// queries the provider's index, not a host that the agent chooses.
@@ -26,8 +26,8 @@ pub(super) fn needs(at: JsonPosition<'_>, event: JsonEvent<'_>) -> Option<Provid
     match (at.above(1), at.above(0), event) {
         (_, _, JsonEvent::Close | JsonEvent::Literal(b"null")) => None,
         (_, "mcpservers", _) => Some(ProviderAccess::McpServers),
-        (_, "container", _) => Some(ProviderAccess::HostedTools),
-        ("source", "url", _) | ("source", "type", JsonEvent::Text(b"url")) => {
+        (_, "container" | "systemtool", _) => Some(ProviderAccess::HostedTools),
+        ("source", "url" | "s3location", _) | ("source", "type", JsonEvent::Text(b"url")) => {
             Some(ProviderAccess::UrlSources)
         }
         ("tools" | "definition", "type", JsonEvent::Text(tool)) => tool_needs(tool),

@@ -5,6 +5,7 @@
 //! the JSON ends, so the provider never receives the complete request.
 
 mod anthropic;
+mod gemini;
 mod openai;
 
 use std::collections::BTreeSet;
@@ -19,12 +20,14 @@ const MAX_TEXT: usize = 128;
 /// The format of the requests that a rule covers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ModelApi {
-    /// Anthropic's Messages API.
+    /// Anthropic's Messages API, also at Bedrock and Vertex, and Bedrock's Converse.
     Anthropic,
-    /// OpenAI's Responses API.
+    /// Google's Gemini API, also at Vertex.
+    Gemini,
+    /// OpenAI's Responses and Chat Completions APIs, also at OpenRouter.
     OpenAi,
 }
-keywords!(ModelApi, "a model API", { Anthropic => "anthropic", OpenAi => "openai" });
+keywords!(ModelApi, "a model API", { Anthropic => "anthropic", Gemini => "gemini", OpenAi => "openai" });
 
 /// One way in which a provider can reach a host of the agent's choice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -137,6 +140,7 @@ impl JsonVisitor for Reader {
     fn skips(&self, position: JsonPosition<'_>) -> bool {
         let free_form = match self.limits.api {
             ModelApi::Anthropic => anthropic::FREE_FORM,
+            ModelApi::Gemini => gemini::FREE_FORM,
             ModelApi::OpenAi => openai::FREE_FORM,
         };
         free_form.contains(&position.above(0))
@@ -145,6 +149,7 @@ impl JsonVisitor for Reader {
     fn visit(&mut self, at: JsonPosition<'_>, event: JsonEvent<'_>) -> Result<(), Stop> {
         let needed = match self.limits.api {
             ModelApi::Anthropic => anthropic::needs(at, event),
+            ModelApi::Gemini => gemini::needs(at, event),
             ModelApi::OpenAi => openai::needs(at, event, &mut self.objects),
         };
         match needed {

@@ -1,4 +1,4 @@
-//! Finds the provider access that a request to OpenAI's Responses API needs.
+//! Finds the provider access that a request to OpenAI's Responses or Chat Completions API needs.
 
 use super::{ProviderAccess, tool_family};
 use crate::{JsonEvent, JsonPosition};
@@ -48,8 +48,12 @@ pub(super) fn needs(
     match (at.above(1), at.above(0), event) {
         (_, field, JsonEvent::Open) => {
             objects.push(WebSearch::default());
-            // A stored prompt can add tools that do not appear in the request.
-            (field == "prompt").then_some(ProviderAccess::HostedTools)
+            match field {
+                // A stored prompt can add tools that do not appear in the request.
+                "prompt" | "plugins" => Some(ProviderAccess::HostedTools),
+                "websearchoptions" => Some(ProviderAccess::WebFetch),
+                _ => None,
+            }
         }
         (_, _, JsonEvent::Close) => {
             let search = objects.pop().filter(|it| it.is_web_search)?;
@@ -62,8 +66,17 @@ pub(super) fn needs(
             search.asks_for_cache |= at.fields.last()?.exact == "external_web_access";
             None
         }
-        (_, "imageurl" | "fileurl", JsonEvent::Text(url))
-        | ("imageurl" | "fileurl", "url", JsonEvent::Text(url)) => {
+        (_, "model" | "models", JsonEvent::Text(model)) => {
+            let model = String::from_utf8_lossy(model).to_ascii_lowercase();
+            // OpenRouter's way to add its web plugin.
+            model.contains(":online").then_some(ProviderAccess::WebFetch)
+        }
+        (_, "filedata", JsonEvent::Text(data)) => {
+            let is_base64 = data.iter().all(|it| it.is_ascii_alphanumeric() || b"+/=".contains(it));
+            (!is_base64 && !data.starts_with(b"data:")).then_some(ProviderAccess::UrlSources)
+        }
+        (_, "imageurl" | "fileurl" | "videourl", JsonEvent::Text(url))
+        | ("imageurl" | "fileurl" | "videourl", "url", JsonEvent::Text(url)) => {
             (!url.starts_with(b"data:")).then_some(ProviderAccess::UrlSources)
         }
         ("tools", "type", JsonEvent::Text(tool)) => match tool_family(tool) {

@@ -1,4 +1,4 @@
-use super::ModelApi::{Anthropic, OpenAi};
+use super::ModelApi::{Anthropic, Gemini, OpenAi};
 use super::ProviderAccess::{HostedTools, McpServers, UrlSources, WebFetch};
 use super::*;
 
@@ -39,12 +39,14 @@ fn each_way_to_make_anthropic_reach_a_host_needs_its_own_access() {
     let sources = [
         r#"{"messages": [{"content": [{"source": {"type": "url"}, "type": "image"}]}]}"#,
         r#"{"messages": [{"content": [{"content": [{"source": {"url": "https://a.test"}}]}]}]}"#,
+        r#"{"messages": [{"content": [{"image": {"source": {"s3Location": {"uri": "s3://a"}}}}]}]}"#,
     ];
     assert_needs(Anthropic, UrlSources, &sources);
     let hosted = [
         r#"{"tools": [{"type": "code_execution_20250825"}]}"#,
         r#"{"tools": [{"type": "bash_2025_on_the_server"}]}"#,
         r#"{"container": "container_1"}"#,
+        r#"{"toolConfig": {"tools": [{"systemTool": {"name": "nova_grounding"}}]}}"#,
     ];
     assert_needs(Anthropic, HostedTools, &hosted);
 }
@@ -64,20 +66,46 @@ fn each_way_to_make_openai_reach_a_host_needs_its_own_access() {
         r#"{"tools": [{"type": "web_search", "filters": {"external_web_access": false}}]}"#,
         r#"{"tools": [{"type": "web_search", "external_web_access": false, "indexed_web_access": true}]}"#,
         r#"{"tools": [{"type": "web_search_preview", "external_web_access": false}]}"#,
+        r#"{"web_search_options": {}}"#,
+        r#"{"model": "acme/large:online"}"#,
     ];
     assert_needs(OpenAi, WebFetch, &fetches);
     let sources = [
         r#"{"input": [{"content": [{"image_url": "https://a.test/?data:"}]}]}"#,
         r#"{"input": [{"content": [{"image_url": {"url": "https://a.test"}}]}]}"#,
         r#"{"input": [{"output": [{"file_url": "https://a.test"}]}]}"#,
+        r#"{"messages": [{"content": [{"file": {"file_data": "https://a.test"}}]}]}"#,
+        r#"{"messages": [{"content": [{"video_url": {"url": "https://a.test"}}]}]}"#,
     ];
     assert_needs(OpenAi, UrlSources, &sources);
     let hosted = [
         r#"{"tools": [{"type": "shell"}]}"#,
         r#"{"tools": [{"type": "code_interpreter"}]}"#,
         r#"{"prompt": {"id": "pmpt_1"}}"#,
+        r#"{"plugins": [{"id": "web"}]}"#,
     ];
     assert_needs(OpenAi, HostedTools, &hosted);
+}
+
+#[test]
+fn each_way_to_make_gemini_reach_a_host_needs_its_own_access() {
+    assert_needs(Gemini, McpServers, &[r#"{"tools": [{"mcpServers": [{"name": "a"}]}]}"#]);
+    let fetches = [
+        r#"{"tools": [{"googleSearch": {}, "urlContext": {}}]}"#,
+        r#"{"batch": {"requests": [{"tools": {"url_context": {}}}]}}"#,
+    ];
+    assert_needs(Gemini, WebFetch, &fetches);
+    let sources = [
+        r#"{"contents": [{"parts": [{"fileData": {"fileUri": "https://a.test"}}]}]}"#,
+        r#"{"webhookConfig": {"uris": ["https://a.test"]}}"#,
+    ];
+    assert_needs(Gemini, UrlSources, &sources);
+    let hosted = [r#"{"tools": [{"codeExecution": {}}]}"#, r#"{"cachedContent": "a"}"#];
+    assert_needs(Gemini, HostedTools, &hosted);
+    let plain = r#"{"tools": [{"googleSearch": {}}, {"functionDeclarations": [{"parameters": {"uri": {}}}]}],
+        "contents": [{"parts": [{"functionCall": {"args": {"uri": "https://a.test"}}},
+            {"functionResponse": {"response": {"tools": {"urlContext": {}}}}}]}]}"#;
+    assert_eq!(check(Gemini, &[], plain), Ok(()));
 }
 
 #[test]

@@ -1,21 +1,24 @@
 //! `connect NAME`: a known service by its name, or any other by its hosts.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use serde_json::json;
+use umbra_client::catalog::{self, Entry};
 use umbra_ledger::Team;
 use umbra_rules::{
     HeaderName, HostPattern, Name, PLACEHOLDER, PathPattern, ProfileFile, SecretValue, Variable,
 };
 
-use super::{Claude, Codex, Service, Target, needs_private_entry, secret};
+use super::secret::{self, OauthArgs, RenewalArgs};
+use super::{Known, Service, Target, needs_private_entry};
 use crate::context::Context;
-use crate::exit;
+use crate::{exit, output};
 
 /// Give your sandboxes a service and its credential, which they never see
 ///
-/// The credential is read from standard input. claude and codex need only their name. For any other
+/// The credential is read from standard input. An agent needs only its name, as do openrouter and bedrock.
+/// vertex needs --set project=ID, gitlab needs --repo, and a private npm or pypi needs --host. For any other
 /// service, name its hosts: the sandbox may then reach them, and the gateway adds the credential.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Connect {
@@ -33,34 +36,98 @@ pub(crate) struct Connect {
     /// A header that carries it [default: authorization, in which it follows "Bearer"]
     #[arg(long = "header", value_name = "HEADER", requires = "hosts")]
     headers: Vec<HeaderName>,
+    /// The repository at gitlab
+    #[arg(long, value_name = "GROUP/PROJECT")]
+    repo: Option<String>,
+    /// A parameter of a known service, such as region=eu-west-1
+    #[arg(long = "set", value_name = "NAME=VALUE", value_parser = parameter)]
+    parameters: Vec<(String, String)>,
+    #[command(flatten)]
+    renewal: RenewalArgs,
+    #[command(flatten)]
+    oauth: OauthArgs,
     #[command(flatten)]
     target: Target,
 }
 
+fn parameter(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("give NAME=VALUE")?;
+    Ok((name.trim().to_lowercase(), value.trim().into()))
+}
+
+fn usage<T>(message: impl Into<String>) -> Result<T> {
+    Err(exit::with(exit::USAGE, message.into()))
+}
+
 impl Connect {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let usage = |message: &'static str| Err(exit::with(exit::USAGE, message));
-        match (self.name.as_str(), self.hosts.is_empty()) {
-            ("claude", true) => Claude::Connect(self.target).run(context).await,
-            ("codex", true) => {
-                let target = self.target;
-                Codex::Connect { target, subscription: false, refresh: false }.run(context).await
-            }
-            ("github", _) => usage("`umbra github connect --repo OWNER/NAME` connects GitHub"),
-            ("claude" | "codex", false) => {
-                usage("that service has its own hosts; leave out --host, or choose another name")
-            }
-            (_, true) => usage("name the service's hosts with --host"),
-            _ => {
-                secret::check_hosts(&self.hosts)?;
-                let client = &context.connect().await?;
-                let cvm = self.target.cvm(client)?;
-                let service = self.service(&client.team())?;
-                let value = SecretValue::new(secret::read("Credential: ")?.trim().into())?;
-                let connected = service.connect(client, &self.target, cvm, &value, |_| true);
-                connected.await?.report(context, client)
-            }
+        let config = &context.config;
+        let entry = Entry::load(config, &self.name)?;
+        let parameters = self.parameters(entry.as_ref())?;
+        if self.name.as_str() == "github" {
+            return usage("`umbra github connect --repo OWNER/NAME` connects GitHub");
+        } else if entry.is_none() && self.hosts.is_empty() {
+            let known = output::list(catalog::names(config));
+            return usage(format!(
+                "name the service's hosts with --host. Umbra knows those of {known}"
+            ));
         }
+        secret::check_hosts(&self.hosts)?;
+        let client = &context.connect().await?;
+        let cvm = self.target.cvm(client)?;
+        let connected = match entry {
+            Some(entry) => {
+                let known = Known {
+                    entry,
+                    parameters,
+                    renewal: self.renewal,
+                    target: &self.target,
+                    yes: context.yes,
+                };
+                known.connect(client, cvm, None).await
+            }
+            None => {
+                let service = self.service(&client.team())?;
+                let value =
+                    SecretValue::new(self.renewal.read("Credential: ").await?.trim().into())?;
+                service.connect(client, &self.target, cvm, &value, |_| true).await
+            }
+        };
+        connected?.report(context, client)
+    }
+
+    /// For a known service, `--host`, `--path` and `--repo` set the parameters of those names.
+    fn parameters(&self, entry: Option<&Entry>) -> Result<BTreeMap<String, String>> {
+        let mut parameters = BTreeMap::from_iter(self.parameters.iter().cloned());
+        if let Some(repo) = &self.repo {
+            let repo = repo.trim().trim_matches('/');
+            parameters.insert("repo".into(), repo.strip_suffix(".git").unwrap_or(repo).into());
+        }
+        let Some(entry) = entry else {
+            return match parameters.is_empty() {
+                true => Ok(parameters),
+                false => usage("--set and --repo are for a service that Umbra knows"),
+            };
+        };
+        let takes_host =
+            entry.service.as_ref().is_some_and(|it| it.parameters.contains_key("host"));
+        if !takes_host && !self.hosts.is_empty() {
+            return usage(
+                "that service has its own hosts; leave out --host, or choose another name",
+            );
+        } else if self.hosts.len() > 1
+            || self.paths.len() > 1
+            || !self.variables.is_empty()
+            || !self.headers.is_empty()
+            || self.oauth.source().is_some()
+        {
+            return usage(
+                "that service takes one --host and --path, and no --env, --header or --token-url; choose another name",
+            );
+        }
+        parameters.extend(self.hosts.first().map(|host| ("host".into(), host.to_string())));
+        parameters.extend(self.paths.first().map(|path| ("path".into(), path.to_string())));
+        Ok(parameters)
     }
 
     fn service(&self, team: &Team) -> Result<Service> {
@@ -92,17 +159,17 @@ impl Connect {
         });
         let confined = hosts.iter().filter(|_| !paths.is_empty());
         Ok(Service {
-            name: self.name.clone(),
-            rules: ProfileFile::parse(rules.to_string().as_bytes())?,
             hosts: hosts.iter().map(ToString::to_string).collect(),
             paths: confined.map(|&host| (host.clone(), paths.clone())).collect(),
-            github: None,
+            tokens: self.oauth.source(),
+            renewal: self.renewal.clone(),
             headers,
             environment: self
                 .variables
                 .iter()
                 .map(|it| (it.to_string(), PLACEHOLDER.into()))
                 .collect(),
+            ..Service::new(self.name.clone(), ProfileFile::parse(rules.to_string().as_bytes())?)
         })
     }
 }

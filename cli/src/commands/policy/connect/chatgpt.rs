@@ -9,7 +9,7 @@ use data_encoding::BASE64URL_NOPAD;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use umbra_client::{Client, secret};
-use umbra_ledger::{Hash, Time};
+use umbra_ledger::{Hash, Secret, Time};
 use umbra_rules::{PLACEHOLDER, SecretValue};
 use umbra_store::files;
 use zeroize::Zeroizing;
@@ -108,10 +108,13 @@ impl Tokens {
 
     /// A token that does not say when it expires is renewed after a day.
     fn expires(&self, now: Time) -> Time {
-        let stated =
-            claims(&self.access_token)["exp"].as_u64().map(|seconds| seconds.saturating_mul(1000));
-        stated.unwrap_or(now + MARGIN + 86_400_000)
+        expiry(&self.access_token).unwrap_or(now + MARGIN + 86_400_000)
     }
+}
+
+/// When `token` ends, if it is a JWT that says so.
+pub(crate) fn expiry(token: &str) -> Option<Time> {
+    claims(token)["exp"].as_u64().map(|seconds| seconds.saturating_mul(1000))
 }
 
 fn claims(token: &str) -> Value {
@@ -171,21 +174,9 @@ async fn renew(client: &Client, margin: Time) -> Result<Option<Hash>> {
     }
     // Two commands must not both use the one token.
     let _lock = tokio::task::block_in_place(|| files::lock(&path(client).with_extension("lock")))?;
-    let saved = Zeroizing::new(files::read(&path(client))?.unwrap_or_default());
-    let saved: Saved = serde_json::from_slice(&saved)
-        .ok()
-        .context("the ChatGPT login is damaged; connect again")?;
-    let team = client.team();
-    let me = client.member()?.id;
-    let is_ours = |it: &&umbra_ledger::Secret| {
-        it.setter == me
-            && it.binding.name.as_str() == "codex"
-            && it.binding.hosts.iter().any(|host| host.to_string() == "chatgpt.com")
-    };
+    let saved = read(client)?;
     let is_due = saved.expires < client.now().saturating_add(margin);
-    let Some(secret) = team.secrets.iter().find(is_ours).filter(|_| is_due) else {
-        return Ok(None);
-    };
+    let Some(secret) = &sealed_token(client).filter(|_| is_due) else { return Ok(None) };
     let url = std::env::var(TOKEN_URL_VARIABLE).unwrap_or(TOKEN_URL.into());
     let body = json!({"client_id": CLIENT_ID, "grant_type": "refresh_token", "refresh_token": saved.refresh_token});
     let request = http::Request::post(url).header(http::header::CONTENT_TYPE, "application/json");
@@ -210,6 +201,24 @@ async fn renew(client: &Client, margin: Time) -> Result<Option<Hash>> {
     let record =
         secret::renew(client, secret, &SecretValue::new(tokens.access_token.clone())?).await?;
     write(client, next, tokens.expires(client.now())).map(|()| Some(record))
+}
+
+/// The secret of this device's login, and when it lapses.
+pub(crate) fn lapse(client: &Client) -> Option<(Secret, Time)> {
+    sealed_token(client).zip(read(client).ok().map(|saved| saved.expires))
+}
+
+fn sealed_token(client: &Client) -> Option<Secret> {
+    let is_ours = |it: &&Secret| {
+        it.binding.name.as_str() == "codex"
+            && it.binding.hosts.iter().any(|host| host.to_string() == "chatgpt.com")
+    };
+    secret::own_secrets(&client.team(), client.member().ok()?.id).find(is_ours).cloned()
+}
+
+fn read(client: &Client) -> Result<Saved> {
+    let saved = Zeroizing::new(files::read(&path(client))?.unwrap_or_default());
+    serde_json::from_slice(&saved).ok().context("the ChatGPT login is damaged; connect again")
 }
 
 fn path(client: &Client) -> PathBuf {

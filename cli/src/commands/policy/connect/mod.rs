@@ -4,32 +4,33 @@ mod any;
 mod api_paths;
 pub(crate) mod chatgpt;
 mod github;
+mod known;
 pub(crate) mod outdated;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::IsTerminal;
 use std::path::PathBuf;
 
 pub(crate) use any::Connect;
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 pub(crate) use github::Github;
+use known::Known;
+pub(crate) use known::providers;
 use serde_json::json;
+use umbra_client::catalog::Entry;
 use umbra_client::policy::service::{self, Connected};
 use umbra_client::{Client, State};
 use umbra_ledger::act::{Binding, EditProfile};
-use umbra_ledger::{Cvm, Team};
+use umbra_ledger::{Cvm, Team, Time, TokenSource};
 use umbra_rules::{
     Certificates, GithubScope, HeaderName, HostPattern, Item, Key, Name, PLACEHOLDER, PathPattern,
     ProfileFile, SecretValue,
 };
 
 use super::profile::{Template, Update, resolves_privately};
-use super::secret;
+use super::secret::{self, RenewalArgs};
 use crate::context::Context;
 use crate::input::fixed_name;
 use crate::{change, output};
-
-const CLAUDE_PROMPT: &str = "API key, or token from `claude setup-token`: ";
 
 /// Paths, by the hosts that they are on.
 type HostPaths = BTreeMap<HostPattern, BTreeSet<PathPattern>>;
@@ -78,41 +79,32 @@ struct Service {
     github: Option<GithubScope>,
     headers: BTreeSet<HeaderName>,
     environment: Vec<(String, String)>,
+    tokens: Option<TokenSource>,
+    renewal: RenewalArgs,
+    /// Whether a parameter has been given in the place of its default, which may change a rule.
+    replaces_allows: bool,
+    /// When the credential ends, if the service has said so.
+    expires: Option<Time>,
 }
 
 impl Claude {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let Self::Connect(target) = self;
         let client = &context.connect().await?;
-        let cvm = target.cvm(client)?;
-        let given = secret::read(CLAUDE_PROMPT)?;
-        claude(client, &target, cvm, &given).await?.report(context, client)
+        let known = known(context, "claude", &target)?;
+        known.connect(client, target.cvm(client)?, None).await?.report(context, client)
     }
 }
 
-async fn claude(
-    client: &Client,
-    target: &Target,
-    cvm: Option<Cvm>,
-    given: &str,
-) -> Result<Outcome> {
-    let value = SecretValue::new(given.trim().into())?;
-    let (header, variable) = match value.expose().starts_with("sk-ant-oat") {
-        true => ("authorization", "CLAUDE_CODE_OAUTH_TOKEN"),
-        false => ("x-api-key", "ANTHROPIC_API_KEY"),
-    };
-    let host = "api.anthropic.com";
-    let paths = api_paths::choose(&client.team(), "claude", host)?;
-    let service = Service {
-        name: fixed_name("claude"),
-        rules: Template::Claude.rules(client.config()).await?,
-        hosts: vec![host.into()],
-        paths,
-        github: None,
-        headers: [header.parse()?].into(),
-        environment: vec![(variable.into(), PLACEHOLDER.into())],
-    };
-    service.connect(client, target, cvm, &value, |_| false).await
+fn known<'a>(context: &Context, name: &str, target: &'a Target) -> Result<Known<'a>> {
+    let entry = Entry::load(&context.config, &name.parse()?)?.context("the catalog lacks it")?;
+    Ok(Known {
+        entry,
+        parameters: BTreeMap::new(),
+        renewal: RenewalArgs::default(),
+        target,
+        yes: context.yes,
+    })
 }
 
 impl Codex {
@@ -149,39 +141,34 @@ async fn codex(
             ("chatgpt.com", tokens.placeholders(), &tokens.access_token)
         }
     };
-    let paths = api_paths::choose(&client.team(), "codex", host)?;
+    let rules = Template::Codex.rules(client.config()).await?;
+    let mut environment = vec![("UMBRA_CODEX_AUTH".into(), auth.to_string())];
+    if let chatgpt::Login::Key(_) = login {
+        environment.push(("OPENAI_API_KEY".into(), PLACEHOLDER.into()));
+    }
     let service = Service {
-        name: fixed_name("codex"),
-        rules: Template::Codex.rules(client.config()).await?,
         hosts: vec![host.into()],
-        paths,
-        github: None,
+        paths: api_paths::choose(&client.team(), "codex", &rules, &[host.parse()?].into())?,
         headers: ["authorization".parse()?].into(),
-        environment: vec![("UMBRA_CODEX_AUTH".into(), auth.to_string())],
+        environment,
+        ..Service::new(fixed_name("codex"), rules)
     };
     let connected =
         service.connect(client, target, cvm, &SecretValue::new(value.clone())?, |_| false).await;
     login.save(client).and(connected)
 }
 
-/// Does what `AGENT connect` does, for a task that is about to start. The credential is `given`, or asked for.
+/// Does what `connect AGENT` does, for a task that is about to start. The credential is `given`, or asked for.
 pub(crate) async fn agent(
+    context: &Context,
     client: &Client,
     agent: &str,
     cvm: Option<Cvm>,
     given: Option<String>,
 ) -> Result<()> {
     let target = &Target { cvm: None, ca: None };
-    let read = |prompt| given.map_or_else(|| secret::read(prompt), |given| Ok(given.into()));
-    let Outcome { connected: Connected { change, more_proposals }, .. } = match agent {
-        "claude" => claude(client, target, cvm, &read(CLAUDE_PROMPT)?).await?,
-        _ => {
-            let key = read("API key, or nothing to sign in to ChatGPT: ")?;
-            let signs_in = key.trim().is_empty() && std::io::stdin().is_terminal();
-            let given = if signs_in { chatgpt::sign_in()? } else { key };
-            codex(client, target, cvm, &chatgpt::Login::read(&given)?).await?
-        }
-    };
+    let Outcome { connected: Connected { change, more_proposals }, .. } =
+        known(context, agent, target)?.connect(client, cvm, given).await?;
     let proposals =
         change.record.filter(|_| change.state == State::Proposed).into_iter().chain(more_proposals);
     let commands =
@@ -235,6 +222,23 @@ impl Target {
 }
 
 impl Service {
+    /// A service whose credential may not go anywhere yet.
+    fn new(name: Name, rules: ProfileFile) -> Self {
+        Self {
+            name,
+            rules,
+            hosts: Vec::new(),
+            paths: HostPaths::new(),
+            github: None,
+            headers: BTreeSet::new(),
+            environment: Vec::new(),
+            tokens: None,
+            renewal: RenewalArgs::default(),
+            replaces_allows: false,
+            expires: None,
+        }
+    }
+
     /// `extends` picks those of the service's rules that an existing profile gets if it lacks them.
     async fn connect(
         self,
@@ -256,6 +260,7 @@ impl Service {
             environment: environment.collect::<Result<BTreeMap<_, _>>>()?,
             paths: self.paths,
             github: self.github,
+            tokens: self.tokens,
         };
         let mut updates = Vec::new();
         for update in Update::all()?.iter().filter(|update| update.name == name.as_str()) {
@@ -268,12 +273,14 @@ impl Service {
         }
         let service = service::Service {
             name: name.clone(),
-            binding,
+            binding: binding.clone(),
             items: self.rules.items,
             extends,
+            replaces_allows: self.replaces_allows,
             updates,
         };
         let connected = service::connect(client, service, cvm.as_ref(), value).await?;
+        self.renewal.remember(client, binding, value, self.expires)?;
         let scope = cvm.map_or(format!("for sandboxes with --profile {name}"), |cvm| {
             format!("in {}", cvm.name)
         });

@@ -21,8 +21,8 @@ pub(crate) fn warnings(client: &Client) -> Vec<String> {
         }));
     }
     let Ok(me) = client.member() else { return warnings };
-    for Update { name, .. } in &updates {
-        if api_paths::is_key_outdated(&team, me.id, name) {
+    for update @ Update { name, .. } in &updates {
+        if api_paths::is_key_outdated(&team, me.id, update) {
             warnings.push(format!(
                 "your {name} credential is behind its profile and can go to all of the API; `umbra {name} connect` confines it"
             ));

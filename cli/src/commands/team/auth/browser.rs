@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
@@ -41,18 +40,7 @@ impl Browser {
     pub(super) fn open(&self, url: &Url) {
         output::note(format_args!("Log in at this address, in a browser on this machine:\n{url}"));
         if !self.no_browser {
-            let own = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
-            let program = std::env::var("BROWSER").ok().filter(|it| !it.is_empty());
-            let mut command = Command::new("/bin/sh");
-            command.args([
-                "-c",
-                &format!("{} \"$1\"", program.as_deref().unwrap_or(own)),
-                "sh",
-                url.as_str(),
-            ]);
-            // If the browser does not start, the user can still open the printed address.
-            let _ =
-                command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+            crate::browser::open(url.as_str());
         }
     }
 }

@@ -1,10 +1,14 @@
 //! What `github connect` asks GitHub, from this device and with the user's token.
 
+use std::cell::Cell;
+use std::collections::BTreeMap;
+
 use anyhow::{Context as _, Result, bail, ensure};
 use http::{Response, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use umbra_client::Client;
+use umbra_ledger::Time;
 use umbra_rules::{Certificates, GithubScope, Host, Item, SecretValue, decode_text};
 
 use super::workflows;
@@ -18,6 +22,14 @@ pub(super) struct Api<'a> {
     root: Option<String>,
     token: &'a SecretValue,
     route: Route,
+    /// When the token ends, if GitHub has said so.
+    pub(super) expires: Cell<Option<Time>>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Installation {
+    pub(super) id: u64,
+    pub(super) permissions: BTreeMap<String, String>,
 }
 
 #[derive(Deserialize)]
@@ -68,7 +80,8 @@ impl<'a> Api<'a> {
                 }
             });
         let root = (!client.config().offline).then(|| format!("https://{host}{path}"));
-        Ok(Self { root, token, route: Route { address: address.map(|it| it.for_port(443)), ca } })
+        let route = Route { address: address.map(|it| it.for_port(443)), ca };
+        Ok(Self { root, token, route, expires: Cell::default() })
     }
 
     pub(super) async fn repository(&self, repository: &str) -> Result<RepositoryFacts> {
@@ -117,11 +130,40 @@ impl<'a> Api<'a> {
 
     async fn get(&self, path: &str) -> Result<Response<Vec<u8>>> {
         let root = self.root.as_ref().context("--offline is set")?;
-        let request = http::Request::get(format!("{root}{path}"))
+        self.send(http::Request::get(format!("{root}{path}")), Vec::new()).await
+    }
+
+    /// The installation in `repository` of the App whose JWT the token is.
+    pub(super) async fn installation(&self, repository: &str) -> Result<Installation> {
+        json(&self.get(&format!("/repos/{repository}/installation")).await?)
+    }
+
+    pub(super) async fn post(&self, url: &str, json: String) -> Result<Vec<u8>> {
+        let request = http::Request::post(url).header("content-type", "application/json");
+        let response = self.send(request, json.into()).await?;
+        ensure!(response.status().is_success(), "GitHub answered {}", response.status());
+        Ok(response.into_body())
+    }
+
+    async fn send(
+        &self,
+        request: http::request::Builder,
+        body: Vec<u8>,
+    ) -> Result<Response<Vec<u8>>> {
+        let request = request
             .header("accept", "application/vnd.github+json")
             .header("authorization", format!("Bearer {}", self.token.expose()));
-        Ok(web::send_by(&self.route, request.body(Vec::new())?).await?)
+        let response = web::send_by(&self.route, request.body(body)?).await?;
+        let stated = response.headers().get("github-authentication-token-expiration");
+        self.expires.set(stated.and_then(|it| time(it.to_str().ok()?)).or(self.expires.get()));
+        Ok(response)
     }
+}
+
+/// Reads `2027-01-31 09:00:00 UTC`, or the same with an offset such as `-0800`.
+fn time(text: &str) -> Option<Time> {
+    let time = jiff::Timestamp::strptime("%F %T %z", text.replace("UTC", "+0000")).ok()?;
+    time.as_millisecond().try_into().ok()
 }
 
 fn json<T: DeserializeOwned>(response: &Response<Vec<u8>>) -> Result<T> {

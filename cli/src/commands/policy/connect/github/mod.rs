@@ -1,6 +1,7 @@
 //! `github connect`: git, gh and the commit identity.
 
 mod api;
+mod app;
 mod rules;
 mod unrestricted;
 mod workflows;
@@ -58,6 +59,9 @@ pub(crate) struct Connect {
     /// Allow all that the token can do: in each --repo, or else wherever the profile allows
     #[arg(long, conflicts_with_all = ["all_repos", "branches", "read_only", "hold_pushes", "no_hold_pushes"])]
     unrestricted: bool,
+    /// Standard input has the private key of the GitHub App with this id. Gateways get hourly tokens with it
+    #[arg(long, value_name = "ID", conflicts_with_all = ["all_repos", "unrestricted"])]
+    app: Option<String>,
     /// A GitHub Enterprise server [default: github.com]
     #[arg(long, value_name = "HOST", value_parser = server)]
     host: Option<Host>,
@@ -83,7 +87,10 @@ impl Github {
         let mut named = command.named_repositories(&host)?;
         let client = &context.connect().await?;
         let cvm = command.target.cvm(client)?;
-        let value = SecretValue::new(secret::read("GitHub token: ")?.trim().into())?;
+        let value = match command.app {
+            Some(_) => app::read_key()?,
+            None => SecretValue::new(secret::read("GitHub token: ")?.trim().into())?,
+        };
         let team = client.team();
         let earlier = token(&team, client.member()?.id, &name);
         let mut environment = command.environment(client, &host)?;
@@ -99,7 +106,20 @@ impl Github {
             scope
                 .repositories
                 .extend(earlier.flat_map(|it| it.repositories).filter(|it| is_kept(&it.0)));
-            let api = Api::new(client, &scope, &value, command.target.ca()?)?;
+            let ca = command.target.ca()?;
+            let (tokens, token) = match &command.app {
+                Some(id) => {
+                    let earlier = scope.repositories.keys().map(Repository::to_string);
+                    let all = earlier.chain(named.iter().map(|it| it.to_lowercase())).collect();
+                    let is_read_only = command.read_only
+                        && scope.repositories.values().all(|it| it.push_branches.is_empty());
+                    let app = app::App { id, key: &value, ca: ca.clone() };
+                    let (source, token) = app.install(client, &scope, all, is_read_only).await?;
+                    (Some(source), token)
+                }
+                None => (None, value.clone()),
+            };
+            let api = Api::new(client, &scope, &token, ca)?;
             let is_named = |repository: &Repository| {
                 named.iter().any(|it| it.eq_ignore_ascii_case(repository.as_str()))
             };
@@ -118,7 +138,12 @@ impl Github {
                     if command.all_repos { "every repository" } else { repository.as_str() };
                 output::note(format_args!("The token is for {repository}: {grant}."));
             }
-            rules::service(&team, client.member()?.id, name, scope, &named)?
+            let expires = api.expires.get().filter(|_| tokens.is_none());
+            Service {
+                tokens,
+                expires,
+                ..rules::service(&team, client.member()?.id, name, scope, &named)?
+            }
         };
         // An unrestricted token with no --repo leaves an existing profile as narrow as it is.
         let extends = match command.unrestricted && named.is_empty() {

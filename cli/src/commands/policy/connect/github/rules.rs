@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use umbra_ledger::{MemberId, Secret, Team};
 use umbra_rules::{GithubScope, HostPattern, Name, ProfileFile, Repository};
 
-use super::super::{HostPaths, Service, needs_private_entry};
+use super::super::{Service, needs_private_entry};
 use crate::commands::policy::profile::github::GITHUB;
 use crate::output;
 
@@ -139,12 +139,8 @@ pub(super) fn with_injections(
     let private = Vec::from_iter(is_private.then(|| json!({"host": host})));
     let file = json!({"allowed_destinations": allowed, "secret_injections": injections, "private_hosts": private});
     Ok(Service {
-        name,
-        rules: ProfileFile::parse(file.to_string().as_bytes())?,
         hosts: [host, api].into_iter().chain(raw_host.map(String::from)).collect(),
-        paths: HostPaths::new(),
-        github: None,
         headers: ["authorization".parse()?].into(),
-        environment: Vec::new(),
+        ..Service::new(name, ProfileFile::parse(file.to_string().as_bytes())?)
     })
 }

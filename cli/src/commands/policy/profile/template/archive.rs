@@ -22,6 +22,11 @@ pub(super) struct Archive<'a> {
 
 impl<'a> Archive<'a> {
     pub(super) fn at(url: &str, file: &'a mut ProfileFile) -> Result<Self> {
+        Self::below(url, &[String::new()], file)
+    }
+
+    /// Allows only these `folders` of the index.
+    pub(super) fn below(url: &str, folders: &[String], file: &'a mut ProfileFile) -> Result<Self> {
         let url = Url::parse(&format!("{}/", url.trim().trim_end_matches('/')));
         let url = url.ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let mut url = url.context("its index is not an http or https URL")?;
@@ -37,7 +42,9 @@ impl<'a> Archive<'a> {
             url.authority()
         );
         let mut archive = Self { is_private: is_private(&url), url: url.clone(), file };
-        archive.allow(&url, url.path()).map(|()| archive)
+        archive
+            .allow(&url, folders.iter().map(|folder| format!("{}{folder}", url.path())))
+            .map(|()| archive)
     }
 
     /// Fetches one package's page and asks for the file that `find` sees in it, allowing each step.
@@ -61,7 +68,7 @@ impl<'a> Archive<'a> {
             url.set_fragment(None);
             if !url.as_str().starts_with(self.url.as_str()) {
                 ensure!(self.is_private || !is_private(&url), "it leads to a private address");
-                self.allow(&url, &self.folder_for(&url))?;
+                self.allow(&url, [self.folder_for(&url)].into_iter())?;
             }
             let request = Request::builder().method(&method).uri(url.as_str()).body(Vec::new())?;
             let response = web::send(request).await?;
@@ -96,7 +103,7 @@ impl<'a> Archive<'a> {
         }
     }
 
-    fn allow(&mut self, url: &Url, path: &str) -> Result<()> {
+    fn allow(&mut self, url: &Url, paths: impl Iterator<Item = String>) -> Result<()> {
         let Endpoint { scheme, host, .. } =
             Endpoint::from_authority(url.scheme().parse()?, url.authority())?;
         let host = HostPattern::Exact(host);
@@ -104,7 +111,7 @@ impl<'a> Archive<'a> {
         rule.scheme = Some(scheme);
         rule.ports.extend(url.port().and_then(NonZeroU16::new));
         rule.methods.extend(["GET".parse()?, "HEAD".parse()?]);
-        rule.paths.insert(path.parse()?);
+        rule.paths = paths.map(|path| path.parse()).collect::<Result<_, _>>()?;
         let private = is_private(url).then_some(PrivateHost { host, address: None, ca: None });
         for item in
             [Item::Allow(rule.into_allow()?)].into_iter().chain(private.map(Item::PrivateHost))

@@ -3,12 +3,14 @@
 mod archive;
 pub(crate) mod github;
 mod packages;
+mod toolchains;
 mod update;
 
 use anyhow::{Context as _, Result};
 use clap::ValueEnum;
 use serde_json::json;
 use umbra_client::Config;
+use umbra_client::catalog::Entry;
 use umbra_rules::{GithubScope, ProfileFile};
 
 pub(crate) use self::archive::resolves_privately;
@@ -34,6 +36,18 @@ pub(crate) enum Template {
     Npm,
     /// Downloads from the registries that this machine's cargo uses
     Cargo,
+    /// Pulls from Docker Hub and the other common public registries
+    Docker,
+    /// Downloads from this machine's Go proxy, of modules at well-known hosts and in this checkout's go.sum
+    Go,
+    /// Downloads from the repository that this machine's Maven uses, also for Gradle
+    Maven,
+    /// Downloads from the sources that this machine's RubyGems uses
+    Rubygems,
+    /// Downloads from conda-forge, where this machine's conda finds it
+    Conda,
+    /// Downloads of public models and data sets
+    Huggingface,
 }
 
 pub(super) fn list(context: &Context) {
@@ -44,6 +58,12 @@ pub(super) fn list(context: &Context) {
         (json!({"name": name, "description": description}), [name, description])
     });
     context.list(["NAME", "ALLOWS"], entries, "");
+}
+
+/// The profile of a built-in service.
+fn of_service(name: &str) -> Result<ProfileFile> {
+    let service = Entry::built_in(name).and_then(|entry| entry.service);
+    Ok(service.with_context(|| format!("{name} is no service"))?.rules()?)
 }
 
 impl Template {
@@ -58,13 +78,12 @@ impl Template {
         config: &Config,
         repositories: &[String],
     ) -> Result<()> {
-        let mut fixed = |text: &str| {
-            let mut items = ProfileFile::parse(text.as_bytes())?.items.into_values();
-            Ok(items.try_for_each(|item| file.add(item))?)
-        };
+        let mut extend =
+            |more: ProfileFile| Ok(more.items.into_values().try_for_each(|it| file.add(it))?);
+        let mut fixed = |text: &str| extend(ProfileFile::parse(text.as_bytes())?);
         let added = match self {
-            Self::Claude => return fixed(include_str!("claude.toml")),
-            Self::Codex => return fixed(include_str!("codex.toml")),
+            Self::Claude => return extend(of_service("claude")?),
+            Self::Codex => return extend(of_service("codex")?),
             Self::Internet => return fixed(include_str!("internet.toml")),
             Self::Github if repositories.is_empty() => return fixed(include_str!("github.toml")),
             Self::Github => {
@@ -72,6 +91,12 @@ impl Template {
                 let rules = github::rules(&server, repositories);
                 return fixed(&json!({"allowed_destinations": rules}).to_string());
             }
+            Self::Docker => return fixed(include_str!("docker.toml")),
+            Self::Go => toolchains::go(file).await,
+            Self::Maven => toolchains::maven(file),
+            Self::Rubygems => toolchains::rubygems(file),
+            Self::Conda => toolchains::conda(file),
+            Self::Huggingface => toolchains::huggingface(file),
             Self::Apt => packages::apt(file, config),
             Self::Pip => packages::pip(file).await,
             Self::Npm => packages::npm(file).await,

@@ -16,7 +16,7 @@ use super::archive::Archive;
 const CRATE: [&str; 3] = ["itoa", "1.0.0", "it/oa"];
 
 /// What a program prints. It runs in the root folder, where no project's settings apply.
-fn ask(command: &mut Command) -> Result<String> {
+pub(super) fn ask(command: &mut Command) -> Result<String> {
     let name = command.get_program().to_string_lossy().into_owned();
     let output = command.current_dir("/").env("COLUMNS", "1000").stdin(Stdio::null()).output();
     let output =
@@ -26,7 +26,7 @@ fn ask(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-fn set(file: &mut ProfileFile, name: &str, value: impl ToString) -> Result<()> {
+pub(super) fn set(file: &mut ProfileFile, name: &str, value: impl ToString) -> Result<()> {
     Ok(file.add(Item::Variable(name.parse()?, value.to_string()))?)
 }
 

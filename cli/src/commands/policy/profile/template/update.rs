@@ -11,10 +11,10 @@ use umbra_rules::{Item, Key, ProfileFile};
 
 type Items = BTreeMap<Key, Item>;
 
-/// Each template that has changed: its name, its text in version 1, and its text now.
-const CHANGED: [(&str, &str, &str); 2] = [
-    ("claude", include_str!("version-1/claude.toml"), include_str!("claude.toml")),
-    ("codex", include_str!("version-1/codex.toml"), include_str!("codex.toml")),
+/// Each template that has changed, with its text in version 1. The catalog has today's.
+const CHANGED: [(&str, &str); 2] = [
+    ("claude", include_str!("version-1/claude.toml")),
+    ("codex", include_str!("version-1/codex.toml")),
 ];
 
 /// How one template has changed.
@@ -28,8 +28,8 @@ pub(crate) struct Update {
 
 impl Update {
     pub(crate) fn all() -> Result<Vec<Self>> {
-        let read = |(name, former, current): (&'static str, &str, &str)| {
-            let current = ProfileFile::parse(current.as_bytes())?.items;
+        let read = |(name, former): (&'static str, &str)| {
+            let current = super::of_service(name)?.items;
             let mut outdated = ProfileFile::parse(former.as_bytes())?.items;
             outdated.retain(|key, item| current.get(key) != Some(item));
             Ok(Self { name, outdated, current })
@@ -37,10 +37,14 @@ impl Update {
         CHANGED.into_iter().map(read).collect()
     }
 
-    /// The template's items of today, and those of `items` that its earlier version did not write.
-    pub(crate) fn with_own<'a>(&'a self, items: &'a Items) -> impl Iterator<Item = &'a Item> {
-        let own = items.values().filter(|item| self.outdated.get(&item.key()) != Some(item));
-        self.current.values().chain(own)
+    /// The template's items of today.
+    pub(crate) fn current(&self) -> impl Iterator<Item = &Item> {
+        self.current.values()
+    }
+
+    /// Whether only the template's earlier version wrote `item`.
+    pub(crate) fn is_outdated(&self, item: &Item) -> bool {
+        self.outdated.get(&item.key()) == Some(item)
     }
 
     /// The edits for a profile with these items. There are none unless it is behind.
@@ -95,10 +99,11 @@ mod tests {
     fn a_profile_of_version_1_becomes_todays_and_keeps_what_was_added() {
         let own = items(r#"allowed_destinations = [{ host = "*" }]"#);
         assert_eq!(updated(own.clone()), own);
-        for (_, former, current) in CHANGED {
-            let with_own = |text| items(text).into_iter().chain(own.clone()).collect::<Items>();
-            assert_eq!(updated(items(former)), items(current));
-            assert_eq!(updated(with_own(former)), with_own(current));
+        for (name, former) in CHANGED {
+            let current = super::super::of_service(name).unwrap().items;
+            let with_own = |items: Items| items.into_iter().chain(own.clone()).collect::<Items>();
+            assert_eq!(updated(items(former)), current);
+            assert_eq!(updated(with_own(items(former))), with_own(current));
         }
     }
 

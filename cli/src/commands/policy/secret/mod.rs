@@ -1,5 +1,8 @@
 //! `secret`: credentials that are sealed on this device, and that no command reads back.
 
+mod oauth;
+mod renewal;
+
 use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
@@ -12,6 +15,8 @@ use umbra_ledger::act::{Binding, RemoveSecret, Role};
 use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Name, PathPattern, SecretValue};
 use zeroize::Zeroizing;
 
+pub(crate) use self::oauth::OauthArgs;
+pub(crate) use self::renewal::{RenewalArgs, interval, keep_fresh, lapses};
 use super::reseal;
 use crate::context::Context;
 use crate::output::{self, list};
@@ -21,7 +26,7 @@ const MAX_INPUT: usize = 128 << 10;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
-    Set(Set),
+    Set(Box<Set>),
     /// List your secrets and the shared ones, without their values
     List,
     /// Consent to your secrets going to the team's current gateways, with their images and where they run
@@ -40,6 +45,8 @@ pub(crate) enum Command {
         #[arg(long)]
         profile: Option<Name>,
     },
+    #[command(hide = true)]
+    Renew,
 }
 
 /// Set a secret from standard input, sealed to the team's gateways
@@ -65,13 +72,20 @@ pub(crate) struct Set {
     /// Send it only to origins that this CA vouches for, in place of the public roots
     #[arg(long, value_name = "FILE")]
     ca: Option<PathBuf>,
+    #[command(flatten)]
+    renewal: RenewalArgs,
+    #[command(flatten)]
+    oauth: OauthArgs,
 }
 
 impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let client = &context.connect().await?;
+        let is_in_background = matches!(self, Self::Renew);
+        let client =
+            &if is_in_background { context.open().await } else { context.connect().await }?;
         let team = client.team();
         match self {
+            Self::Renew => renewal::run_in_background(context, client).await,
             Self::Set(set) => set.run(context, client).await,
             Self::List => show(context, client),
             Self::Reseal { images } => reseal::run(context, client, &images).await,
@@ -113,6 +127,7 @@ impl Set {
         let confined = self.hosts.iter().filter(|_| !paths.is_empty());
         let binding = Binding {
             github: None,
+            tokens: self.oauth.source(),
             paths: confined.map(|host| (host.clone(), paths.clone())).collect(),
             name: self.name,
             profile: self
@@ -125,13 +140,10 @@ impl Set {
             environment: Default::default(),
         };
         let what = format!("set secret {} for {}", binding.name, list(binding.destinations()));
-        let value = SecretValue::new(read("Value: ")?.to_string())?;
-        change::report(
-            context,
-            client,
-            umbra_client::secret::set(client, binding, &value).await?,
-            what,
-        )
+        let value = SecretValue::new(self.renewal.read("Value: ").await?.to_string())?;
+        let change = umbra_client::secret::set(client, binding.clone(), &value).await?;
+        self.renewal.remember(client, binding, &value, None)?;
+        change::report(context, client, change, what)
     }
 }
 
@@ -166,8 +178,12 @@ fn show(context: &Context, client: &Client) -> Result<()> {
     };
     let mut secrets: Vec<&Secret> = team.secrets.iter().filter(visible).collect();
     secrets.sort_by_key(|secret| &secret.binding.name);
+    let lapses = lapses(client);
     let entries = secrets.into_iter().map(|secret| {
-        let Binding { name, profile, hosts, paths, github, headers, ca, .. } = &secret.binding;
+        let Binding { name, profile, hosts, paths, github, tokens, headers, ca, .. } =
+            &secret.binding;
+        let lapse =
+            lapses.iter().find(|(it, _)| it.record == secret.record).map(|(_, lapse)| lapse);
         let profile = profile.and_then(|id| team.profiles.get(&id)).map(|profile| &profile.name);
         let owner = team.name_of(&secret.setter);
         let value = json!({
@@ -177,12 +193,16 @@ fn show(context: &Context, client: &Client) -> Result<()> {
             "hosts": hosts,
             "paths": paths,
             "github": github,
+            "tokens": tokens,
+            "lapses": lapse.map(|it| output::timestamp(it.time)),
             "headers": headers,
             "ca": ca.as_ref().map(|ca| ca.fingerprint()),
             "time": output::timestamp(secret.time),
             "missing_on": reseal::lacking(&team, secret),
         });
-        let state = reseal::advice(&team, secret).unwrap_or("sealed".into());
+        let state = reseal::advice(&team, secret).or(lapse.map(|it| it.text.clone()));
+        let state =
+            state.unwrap_or(if tokens.is_some() { "sealed, for tokens" } else { "sealed" }.into());
         let scope = profile.map_or(owner, |profile| format!("profile {profile}"));
         (
             value,
