@@ -163,7 +163,9 @@ fn codex_completes_a_turn_with_an_api_key_and_never_has_it() {
     let origin = Origin::answering(false, openai);
     home.map_hosts(&origin, &["api.openai.com", "chatgpt.com"]);
     home.feed("codex connect --ca ca.pem", TOKEN).ok();
-    home.ok("codex -- exec hello").has("the turn is complete");
+    let turn = home.run("codex -- exec hello");
+    turn.stderr.lacks("Umbra refused");
+    turn.ok().has("the turn is complete");
     assert_eq!(last_turn(&origin).header("authorization").unwrap(), format!("Bearer {TOKEN}"));
     body(&last_turn(&origin)).has("umbra-proxy-injected").lacks(TOKEN);
     Terminal::open(&home, 120, 40).enter("umbra codex -- hello").shows("the turn is complete");

@@ -79,11 +79,13 @@ fn opencode_and_aider_take_the_key_of_any_provider_that_its_form_names() {
 fn copilot_has_its_own_token_beside_a_github_profile() {
     let origin = Origin::answering(true, any_provider);
     let home = home_at(&origin, &["api.github.com", "*.githubcopilot.com"]);
-    home.feed("github connect --unrestricted --ca ../ca.pem", "another-token-7d1f").ok();
     home.feed("connect copilot --ca ../ca.pem", TOKEN).ok();
     let turn = completes_turns(&home, &origin, "copilot", "-p hello");
     assert_eq!(turn.header("authorization"), Some(format!("Bearer {TOKEN}").as_str()));
     assert_eq!(turn.header("copilot-session-token"), Some("session-9c41d7e0aa31"));
+    home.feed("github connect --unrestricted --ca ../ca.pem", "another-token-7d1f").ok();
+    home.curl("https://api.github.com/copilot_internal/user");
+    assert_eq!(origin.last().header("authorization"), Some(format!("Bearer {TOKEN}").as_str()));
     home.curl("https://api.github.com/repos/acme/shop");
     assert_eq!(origin.last().header("authorization"), Some("Bearer another-token-7d1f"));
     home.curl("-X POST https://api.githubcopilot.com/mcp").refused("destination_not_allowed");
@@ -117,7 +119,7 @@ fn claude_works_through_bedrock_and_through_vertex_with_a_login_from_a_command()
 fn a_gitlab_token_pushes_only_the_sandboxs_branches_and_can_merge_nothing() {
     let origin = git_server(&["acme/web/shop.git", "acme/other.git"], &format!("oauth2:{TOKEN}"));
     let home = home_at(&origin, &[HOST]);
-    let connect = format!("connect gitlab --host {HOST} --repo acme/web/shop --ca ../ca.pem");
+    let connect = format!("connect gitlab --repo https://{HOST}/acme/web/shop.git --ca ../ca.pem");
     home.feed(&connect, TOKEN).ok();
     let clone = format!(
         "git clone -q git@{HOST}:acme/web/shop.git; cd shop; git commit -q --allow-empty -m Fix"
@@ -139,6 +141,8 @@ fn a_gitlab_token_pushes_only_the_sandboxs_branches_and_can_merge_nothing() {
     home.ok("profile create everything --template internet");
     home.ok("cvm attach dev --profile everything --wait");
     home.sh(&format!("! git ls-remote https://{HOST}/acme/other.git </dev/null")).ok();
+    home.curl(&format!("-X POST https://{HOST}/acme/web/shop.git/info/lfs/objects/batch"));
+    assert_eq!(origin.last().header("authorization"), None);
     for (request, has_token) in [
         ("GET merge_requests/1", true),
         ("POST merge_requests", true),
@@ -158,16 +162,21 @@ fn npm_and_pip_download_from_private_registries_and_cannot_publish() {
     let origin = file_server();
     let home = home_at(&origin, &[HOST]);
     home.feed("connect npm", TOKEN).fails(4, "it needs its host");
+    home.feed("connect other --host a.test --env PATH", TOKEN).fails(4, "PATH");
+    home.feed("connect other --host a.test", TOKEN).ok();
+    home.feed("connect other --host b.test", TOKEN).warns("no longer goes to a.test");
     home.feed(&format!("connect npm --host {HOST} --path /npm --ca ../ca.pem"), TOKEN).ok();
     home.feed(
-        &format!("connect pypi --host {HOST} --path /pypi --set user=ci --ca ../ca.pem"),
+        &format!(
+            "connect pypi --host {HOST} --path /pypi --port 8443 --set user=ci --ca ../ca.pem"
+        ),
         TOKEN,
     )
     .ok();
     home.sh(&format!("echo '//{HOST}/npm/:_authToken=${{NPM_TOKEN}}' >.npmrc; npm view --registry https://{HOST}/npm/ demo"));
     assert_eq!(origin.last().header("authorization"), Some(format!("Bearer {TOKEN}").as_str()));
     home.sh(&format!(
-        "pip download --disable-pip-version-check --index-url https://{HOST}/pypi/simple demo"
+        "pip download --disable-pip-version-check --index-url https://{HOST}:8443/pypi/simple demo"
     ));
     let basic = data_encoding::BASE64.encode(format!("ci:{TOKEN}").as_bytes());
     assert_eq!(origin.last().header("authorization"), Some(format!("Basic {basic}").as_str()));

@@ -127,6 +127,8 @@ fn nested_containers_build_steps_and_compose_trust_the_ca_and_are_under_the_poli
     let registry = file_server();
     let home = Home::reaching(&registry, ALLOW);
     home.sh("! pgrep dockerd").ok();
+    home.sh(r#"for file in /bin/sh /usr/bin/curl /bin/sleep $(ldd /usr/bin/curl | grep -o '/[^ ]*'); do install -D "$file" "root$file"; done"#).ok();
+    home.feed("ssh -- bash -eu", include_str!("scripts/publish-image.sh")).ok();
     let output = home.feed("ssh -- bash -eu", include_str!("scripts/docker.sh")).ok();
     for place in ["run", "exec", "build", "buildkit", "compose"] {
         output

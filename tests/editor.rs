@@ -45,6 +45,12 @@ fn a_file_is_edited_in_the_browser_and_a_hostile_extension_reaches_nothing_but_i
     get("", &format!("{cookie}\r\norigin: http://other.localhost")).has(" 403 ");
     get("", &format!("{cookie}\r\nsec-fetch-dest: document")).has(" 403 ");
 
+    // A server that has died is started again.
+    home.sh("pkill -KILL -f 'entry[.]js --auth'").ok();
+    eventually("it is back", || {
+        get("vscode-remote-resource?path=/etc/hostname", &cookie).contains(" 200 ")
+    });
+
     // The second browser is one that cannot block WebRTC.
     for (mode, origin, status) in [
         ("full", "//editor.", "attempted and-reached-its-own-origin"),

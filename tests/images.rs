@@ -70,13 +70,14 @@ fn a_team_brings_its_own_oci_image_and_is_told_what_that_lacks() {
 fn the_image_is_debian_13_with_current_tools_that_build_native_addons_offline() {
     let home = Home::up();
     let versions = ". /etc/os-release; echo $ID $VERSION_ID; node --version; docker compose version --short
-        for tool in uv gh git-lfs rg vi nano python devcontainer claude codex; do $tool --version </dev/null >/dev/null; done
+        for tool in uv gh git-lfs rg vi nano python corepack zip devcontainer claude codex; do $tool --version </dev/null >/dev/null; done
         tmux -V; docker buildx version";
     home.sh(&format!("set -e; {versions}"))
         .ok()
         .has("debian 13\nv26.")
         .has("\n5.")
         .lacks("unknown");
+    home.sh("pip install -q --force-reinstall --no-index /usr/share/python-wheels/pip-*.whl; corepack enable").ok();
     let addon = r#"echo '{"targets": [{"target_name": "a", "sources": ["a.c"]}]}' >binding.gyp
         echo '{"name": "a", "version": "1.0.0"}' >package.json
         printf '#include <node_api.h>\n#include <uv.h>\nNAPI_MODULE_INIT() { napi_value v; napi_create_int32(env, 42, &v); return v; }' >a.c

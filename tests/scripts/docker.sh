@@ -1,26 +1,7 @@
 #!/bin/bash
-# Runs in a sandbox. Publishes an image with a shell and curl, pulls it, and fetches from within it.
+# Runs in a sandbox. Pulls an image with a shell and curl, and fetches from within it.
 site=https://api.example.test
-put() { curl -fsS -X PUT -H "content-type: $2" --data-binary "@$3" "$site$1"; }
-digest() { echo "sha256:$(sha256sum <"$1" | cut -c-64)"; }
-blob() {
-    put "/v2/base/blobs/$(digest "$1")" application/octet-stream "$1"
-    echo "{\"mediaType\": \"application/vnd.docker.$2\", \"digest\": \"$(digest "$1")\", \"size\": $(stat -c %s "$1")}"
-}
-
-for file in /bin/sh /usr/bin/curl /bin/sleep $(ldd /usr/bin/curl | grep -o '/[^ ]*'); do install -D "$file" "root$file"; done
-tar cf layer -C root --owner 0 --group 0 .
-gzip -k1 layer
-architecture=$(dpkg --print-architecture)
-echo "{\"os\": \"linux\", \"architecture\": \"$architecture\", \"config\": {}, \"rootfs\": {\"type\": \"layers\", \"diff_ids\": [\"$(digest layer)\"]}}" >config
-kind=application/vnd.docker.distribution.manifest.v2+json
-echo "{\"schemaVersion\": 2, \"mediaType\": \"$kind\", \"config\": $(blob config container.image.v1+json),
-    \"layers\": [$(blob layer.gz image.rootfs.diff.tar.gzip)]}" >manifest
-put /v2/base/manifests/latest $kind manifest
-put "/v2/base/manifests/$(digest manifest)" $kind manifest
-echo hello >hello
-put /v2/ text/plain hello
-put /hello text/plain hello
+curl -fsS -X PUT --data-binary $'hello\n' $site/hello
 
 image=api.example.test/base
 fetch() { echo "for url in $site/hello https://other.example.test/; do printf '$1: '; curl -sS \$url; done"; }

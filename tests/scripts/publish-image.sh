@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs in a sandbox. Publishes the image `base`: BusyBox, with neither bash nor a C library.
+# Runs in a sandbox. Publishes the folder `root` as the image `base`.
 site=https://api.example.test
 put() { curl -fsS -X PUT -H "content-type: $2" --data-binary "@$3" "$site$1"; }
 digest() { echo "sha256:$(sha256sum <"$1" | cut -c-64)"; }
@@ -8,13 +8,6 @@ blob() {
     echo "{\"mediaType\": \"application/vnd.docker.$2\", \"digest\": \"$(digest "$1")\", \"size\": $(stat -c %s "$1")}"
 }
 
-mkdir -p root/{bin,etc,root,tmp,usr/bin,var}
-install busybox root/bin
-for program in $(./busybox --list); do [ -e "root/bin/$program" ] || ln -s busybox "root/bin/$program"; done
-ln -s /bin/env root/usr/bin
-echo 'root:x:0:0::/root:/bin/sh' >root/etc/passwd
-echo ID=busybox >root/etc/os-release
-echo 'root:x:0:' >root/etc/group
 tar cf layer -C root --owner 0 --group 0 .
 gzip -k1 layer
 jq -n --arg architecture "$(dpkg --print-architecture)" --arg layer "$(digest layer)" \

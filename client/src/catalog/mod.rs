@@ -93,7 +93,11 @@ impl Entry {
 
     fn parse(name: &Name, text: &str) -> Result<Self, String> {
         let File { description, mut agent, mut service, profile } =
-            toml::from_str(text).map_err(|why| why.to_string())?;
+            toml::from_str(text).map_err(|why| {
+                let before =
+                    text.get(..why.span().map_or(0, |span| span.start)).unwrap_or_default();
+                format!("line {}: {}", before.matches('\n').count() + 1, why.message())
+            })?;
         if let Some(service) = &mut service {
             service.complete(name, profile)?;
         } else if agent.is_none() || !profile.is_empty() {

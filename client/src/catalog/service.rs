@@ -1,6 +1,7 @@
 //! A service: its kinds of credential, and the profile that injects one.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroU16;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -62,7 +63,9 @@ impl Service {
             self.credentials.push(Credential::default());
         }
         for Credential { variable, environment, .. } in &mut self.credentials {
-            environment.extend(variable.clone().map(|it| (it, PLACEHOLDER.into())));
+            if let Some(variable) = variable.clone() {
+                environment.entry(variable).or_insert_with(|| PLACEHOLDER.into());
+            }
         }
         let has_injection = self.injections().next().is_some();
         has_injection.then_some(()).ok_or_else(|| "its [profile] has no injection".into())
@@ -108,7 +111,9 @@ impl Service {
             values.insert(name.clone(), value);
         }
         if let Some((name, _)) = values.iter().find(|(_, value)| *value == "") {
-            return Err(invalid(format!("it needs its {name}; give --set {name}=VALUE")));
+            let has_flag = ["host", "repo"].contains(&name.as_str());
+            let flag = if has_flag { format!("--{name} ") } else { format!("--set {name}=") };
+            return Err(invalid(format!("it needs its {name}; give {flag}VALUE")));
         }
         let mut service = self.clone();
         fill(&mut service.profile, &values);
@@ -118,10 +123,22 @@ impl Service {
         Ok(service)
     }
 
+    /// Makes its rules apply to `port`, in the place of 443.
+    pub fn move_to(&mut self, port: NonZeroU16) {
+        for (list, rule) in [("allowed_destinations", ""), ("secret_injections", "/match")] {
+            let items =
+                self.profile.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
+            for rule in items.filter_map(|item| item.pointer_mut(rule)?.as_object_mut()) {
+                rule.insert("ports".into(), vec![port.get()].into());
+            }
+        }
+    }
+
     /// Its profile. The service must have no parameters, or be from [`Self::with`].
     pub fn rules(&self) -> Result<ProfileFile> {
         let file = ProfileFile::parse(format!("{:#}", self.profile).as_bytes());
-        file.map_err(|why| Error::Service { name: self.name().clone(), cause: why.to_string() })
+        // The line would be one of this JSON, which the user has never seen.
+        file.map_err(|why| Error::Service { name: self.name().clone(), cause: why.message })
     }
 }
 

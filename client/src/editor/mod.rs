@@ -56,8 +56,8 @@ impl Editor {
     }
 
     /// Starts the server in the sandbox's workspace, and listens on this machine's loopback.
-    pub async fn start(mut sandbox: Sandbox) -> Result<Self> {
-        let workspace = from_home(&sandbox.workspace.take().unwrap_or_default());
+    pub async fn start(sandbox: Sandbox) -> Result<Self> {
+        let workspace = from_home(&sandbox.workspace.clone().unwrap_or_default());
         let workspace = PathBuf::from_iter(Path::new("/home/dev").join(workspace).components());
         let socket_folder =
             tempfile::tempdir().map_err(|error| Error::Io("make a folder", error))?;
@@ -159,21 +159,17 @@ async fn start_server(sandbox: &Sandbox, socket: &Path) -> Result<Child> {
         ssh.stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         let mut child = ssh.spawn()?;
         let mut output = child.stdout.take().ok_or(ErrorKind::BrokenPipe)?;
-        let mut said = Vec::new();
+        let mut errors = child.stderr.take().ok_or(ErrorKind::BrokenPipe)?;
         if output.read_u8().await.is_err() {
-            child
-                .stderr
-                .take()
-                .ok_or(ErrorKind::BrokenPipe)?
-                .take(MAX_ERROR)
-                .read_to_end(&mut said)
-                .await?;
+            let mut said = Vec::new();
+            errors.take(MAX_ERROR).read_to_end(&mut said).await?;
             return Err(io::Error::other(String::from_utf8_lossy(&said).trim().to_owned()));
         }
         // The server ends when this does, with ssh or with this process.
         tokio::spawn(async move {
             let _held = held;
-            tokio::io::copy(&mut output, &mut tokio::io::sink()).await
+            let _output = output;
+            tokio::io::copy(&mut errors, &mut tokio::io::sink()).await
         });
         Ok(child)
     };

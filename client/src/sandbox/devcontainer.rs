@@ -37,7 +37,18 @@ impl Devcontainer {
     /// The dev container of `folder`, if it has one.
     pub fn of(folder: &Path) -> Option<Self> {
         let folder = folder.canonicalize().ok()?;
-        let file = FILES.iter().map(|file| folder.join(file)).find(|file| file.is_file())?;
+        let nested = || {
+            let folders = fs::read_dir(folder.join(".devcontainer")).ok()?.flatten();
+            folders
+                .map(|it| it.path().join("devcontainer.json"))
+                .filter(|file| file.is_file())
+                .min()
+        };
+        let file = FILES
+            .iter()
+            .map(|file| folder.join(file))
+            .find(|file| file.is_file())
+            .or_else(nested)?;
         Some(Self { folder, file })
     }
 
@@ -112,7 +123,13 @@ impl Devcontainer {
                 }
                 _ if !status.success() => Err(io::Error::other("the sandbox could not pack them")),
                 0 => Ok(()),
-                _ => Ok(draft.persist(path).map(drop)?),
+                _ => {
+                    // The new file has the old one's images too, so it keeps that one's age.
+                    if let Ok(time) = path.metadata().and_then(|old| old.modified()) {
+                        draft.as_file().set_modified(time)?;
+                    }
+                    Ok(draft.persist(path).map(drop)?)
+                }
             }
         };
         let saved = tokio::task::spawn_blocking(save).await.map_err(io::Error::from).flatten();

@@ -57,11 +57,19 @@ impl Tokens {
         obtain: impl Future<Output = Result<(SecretValue, Time), Failure>>,
     ) -> Result<SecretValue, Failure> {
         let entry = self.entries.lock().entry(record).or_default().clone();
-        let mut attempt = entry.attempt.lock().await;
+        let valid = || {
+            let tokens = entry.tokens.lock();
+            tokens.last().filter(|token| clock.now() < token.expires).map(|it| it.value.clone())
+        };
+        let mut attempt = match (entry.attempt.try_lock(), valid()) {
+            (Ok(attempt), _) => attempt,
+            (Err(_), Some(token)) => return Ok(token),
+            (Err(_), None) => entry.attempt.lock().await,
+        };
         let asked = clock.now();
         if asked >= attempt.next {
             // This holds if the request is cancelled meanwhile.
-            attempt.next = asked + MIN_INTERVAL;
+            let due = std::mem::replace(&mut attempt.next, asked + MIN_INTERVAL);
             *attempt = match obtain.await {
                 Ok((value, lifetime)) => {
                     let mut tokens = entry.tokens.lock();
@@ -71,14 +79,17 @@ impl Tokens {
                     let usable = lifetime - MARGIN.min(lifetime / 2);
                     Attempt { next: asked + usable.max(MIN_INTERVAL), failure: None }
                 }
+                // This sandbox's own policy has refused it, which says nothing about another's.
+                Err(refused @ Failure::Refused(_)) => {
+                    attempt.next = due;
+                    return valid().ok_or(refused);
+                }
                 Err(failure) => {
                     Attempt { next: clock.now() + RETRY_INTERVAL, failure: Some(failure) }
                 }
             };
         }
-        let tokens = entry.tokens.lock();
-        let valid = tokens.last().filter(|token| clock.now() < token.expires);
-        valid.map(|token| token.value.clone()).ok_or_else(|| {
+        valid().ok_or_else(|| {
             let none = || Failure::unavailable("its secret has no valid token yet; try again");
             attempt.failure.clone().unwrap_or_else(none)
         })

@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "${0%/*}"
 export HOME=$PWD/home TMPDIR=$PWD PYTHONPATH=$PWD/python PYTHONDONTWRITEBYTECODE=1
+export PATH=/usr/local/bin:$PATH
 export {NODE_EXTRA_CA_CERTS,PIP_CERT,SSL_CERT_FILE}="$PWD/host-ca.crt"
 tools=/opt/umbra/tools
 modules=/usr/local/lib/node_modules
@@ -16,6 +17,10 @@ pins() {
 }
 
 echo 'I: installing Node and other tools...'
+# Debian's package of pip cannot be upgraded by pip, so its wheel goes where the user's own packages do.
+wheel=$(echo /usr/share/python-wheels/pip-*.whl)
+python3 "$wheel/pip" install --quiet --root-user-action ignore --break-system-packages --no-index --no-compile "$wheel"
+chown -R dev /usr/local/lib/python3*/dist-packages
 pins pypi
 awk '{ print $2 "==" $3, "--hash=" $4 }' pypi.pins >requirements
 pip install --quiet --root-user-action ignore --no-deps --only-binary :all: --require-hashes --target python --requirement requirements

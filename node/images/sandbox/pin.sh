@@ -18,7 +18,8 @@ npm)
     platform=linux-$(node -p process.arch)
     claude=2.1.358
     codex=0.177.3
-    for spec in "@anthropic-ai/claude-code"{,"-$platform"}"@$claude" "@openai/codex@$codex"{,"-$platform"} @devcontainers/cli@0.92.0; do
+    for spec in "@anthropic-ai/claude-code"{,"-$platform"}"@$claude" "@openai/codex@$codex"{,"-$platform"} \
+        @devcontainers/cli@0.92.0 corepack@0.36.0; do
         digest=$(npm view "$spec" dist.integrity | cut -d- -f2 | base64 -d | od -An -vtx1 | tr -d ' \n')
         echo "npm ${spec%@*} ${spec##*@} sha512:$digest - sandbox"
     done

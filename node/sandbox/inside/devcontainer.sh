@@ -11,49 +11,99 @@ state=~/.umbra/devcontainers/$(sha256sum <<<"$checkout" | cut -c-16)
 usr=/opt/umbra-usr
 shared=/opt/umbra-home
 [[ $1 = remove || $1 = reclaim ]] || mkdir -p "$state"
+# Tasks that share a sandbox must not share containers, whatever name their Compose files give.
+export COMPOSE_PROJECT_NAME=devcontainer-${state##*/}
+workspace=(--workspace-folder "$checkout")
+for config in "$checkout"/.devcontainer{/devcontainer,,/*/devcontainer}.json; do
+    [ ! -f "$config" ] || { workspace+=(--config "$config") && break; }
+done
 
 fail() {
     echo "$1. To work without it, add --no-devcontainer." >&2
     exit 255
 }
 
-# The session's variables, each with a NUL, but for those that describe the sandbox and not the job.
+# The session's variables, each with a NUL, but for those that describe the sandbox and not the job. A
+# profile's variable also gives way to the dev container's own.
 variables() {
+    local own
+    own=$(configuration '.containerEnv + .remoteEnv // {} | keys[]' | grep -xFf - <(grep -oP 'export \K\w+' /run/umbra/profile.sh) | tr '\n' '|') || true
     env -0 | grep -zE '^[A-Za-z_][A-Za-z0-9_]*=' | grep -zvE \
-        "^($(paste -sd'|' /run/umbra/trust-variables)|_|HOME|JAVA_TOOL_OPTIONS|LANG|LOGNAME|MAIL|OLDPWD|PATH|PLAYWRIGHT_FIREFOX_POLICIES_JSON|PWD|SHELL|SHLVL|SSH_\w+|TMUX\w*|USER|GIT_CONFIG_SYSTEM)="
+        "^($own$(paste -sd'|' /run/umbra/trust-variables)|_|UMBRA_COMMAND|COMPOSE_PROJECT_NAME|HOME|JAVA_TOOL_OPTIONS|LANG|LOGNAME|MAIL|OLDPWD|PATH|PLAYWRIGHT_FIREFOX_POLICIES_JSON|PWD|SHELL|SHLVL|SSH_\w+|TMUX\w*|USER|GIT_CONFIG_SYSTEM)="
+}
+
+configuration() { devcontainer read-configuration "${workspace[@]}" </dev/null 2>/dev/null | jq -r ".configuration | $1"; }
+
+# Runs a command of the CLI, and hides the lines that match $1. It also quotes its own command lines and
+# stack traces, which would hide the cause of a failure.
+cli() {
+    local noise="$1|Start: |#[0-9]+ (sha256:|extracting |transferring |DONE )|@devcontainers/cli |Failed to fetch control manifest| +at |Error: Command failed|[0-9a-f]{12,64}\r?$|\r?$" options=()
+    command -v devcontainer >/dev/null || fail "This sandbox's image cannot start a dev container"
+    # A lock file that the CLI writes would come back as the agent's work.
+    [ -e "${config%.json}-lock.json" ] || options=(--no-lockfile)
+    devcontainer "${@:2}" "${workspace[@]}" "${options[@]}" </dev/null 2>&1 >"$state/result" |
+        sed -uE "s/^\[[-0-9T:.]+Z\] //; \%^($noise)%d" >&2
+}
+
+explain() {
+    jq -r '.description, (.message | select(length < 300)) | strings' "$state/result" >&2 || true
+    /run/umbra/umbra.sh why 2>/dev/null | grep -E '^[A-Z]+ [a-z]+://|^ +umbra cvm allow' | grep -v containers.dev | sed -E 's/^[A-Z]/Blocked: &/' >&2 || true
+    fail "$1"
+}
+
+# The checkout's code runs only in build steps here, so it cannot tamper with what `save` prints.
+build() {
+    local files
+    cli '$^' build || return
+    mapfile -t files < <(configuration '(.configFilePath.fsPath | sub("[^/]*$"; "")) as $folder
+        | [.dockerComposeFile // empty] | flatten[] | "--file=" + if startswith("/") then . else $folder + . end')
+    ((${#files[@]} == 0)) || docker compose "${files[@]}" --progress plain pull --quiet --ignore-buildable --policy missing >&2
 }
 
 up() {
-    local options=(--workspace-folder "$checkout" --mount-workspace-git-root=false "$@") variable
-    command -v devcontainer >/dev/null || fail "This sandbox's image cannot start a dev container"
-    # A lock file that the CLI writes would come back as the agent's work.
-    [ -e "$checkout/.devcontainer/devcontainer-lock.json" ] || options+=(--no-lockfile)
+    local options=(--mount-workspace-git-root=false) variable built='$^'
     for variable in /run/umbra:/run/umbra /opt/umbra:/opt/umbra /usr:$usr ~/.umbra:$shared; do
         options+=(--mount "type=bind,source=${variable%:*},target=${variable#*:}")
     done
     while IFS= read -rd '' variable; do
         [[ $variable = UMBRA_AGENT_* ]] || options+=(--remote-env "$variable")
-    done < <(variables)
-    # The CLI quotes its own command lines and stack traces, which would hide the cause.
-    local noise='Start: |@devcontainers/cli |Failed to fetch control manifest| +at |Error: Command failed|\r?$'
-    # After `build`, every step of another build is cached.
-    [ $# != 0 ] || [ ! -e "$state/images" ] || noise+='|#[0-9]+ '
-    devcontainer up "${options[@]}" </dev/null 2>&1 >"$state/up" | sed -uE "s/^\[[-0-9T:.]+Z\] //; \%^($noise)%d" >&2 && return
-    jq -r '.description, (.message | select(length < 300)) | strings' "$state/up" >&2 || true
-    /run/umbra/umbra.sh why 2>/dev/null | grep -v '^Nothing' >&2 || true
-    fail 'The dev container did not start'
+    done <"$1"
+    [ ! -e "$state/built" ] || built='#[0-9]+ '
+    touch "$state/started"
+    if ! cli "$built" up "${options[@]}"; then
+        # The CLI runs a failed set-up command only once for each container, so the next start needs a new one.
+        [ -e "$state/ready" ] || remove &>/dev/null || true
+        explain 'The dev container did not start'
+    fi
+    touch "$state/ready"
 }
 
 main_container() { docker ps --all --quiet --filter "label=devcontainer.local_folder=$checkout" | head -n 1; }
-project() { docker inspect --format '{{index .Config.Labels "com.docker.compose.project"}}' "$(main_container)"; }
+services() { docker ps --all --quiet --filter "label=com.docker.compose.project=$COMPOSE_PROJECT_NAME" "$@"; }
+
+# Sends the signal $1 to each process that has the variable $2.
+signal_all() { sudo grep -lszxF "$2" /proc/[0-9]*/environ | cut -d / -f 3 | xargs -r sudo kill "-$1" 2>/dev/null || true; }
 
 remove() {
-    [ -e "$state/up" ] && [ -n "$(main_container)" ] || return 0
-    if [ -n "$(project)" ]; then
-        docker compose --progress quiet --project-name "$(project)" down --volumes --timeout 0
-    else
-        docker rm --force --volumes "$(main_container)" >/dev/null
-    fi
+    [ -e "$state/started" ] || return 0
+    signal_all KILL "UMBRA_PORTS=$state"
+    [ -z "$(services)" ] || env --chdir / docker compose --progress quiet down --volumes --timeout 0
+    main_container | xargs -r docker rm --force --volumes >/dev/null
+}
+
+# Of images, only those from a registry are kept, because a build can give its own any name. The others come
+# back from the build cache, which goes by contents, except for its cache mounts.
+save() {
+    local images
+    images=$(docker images --quiet --no-trunc | sort -u)
+    [ -e "$state/built" ] && [ "$images" != "$(sudo cat /var/lib/docker/umbra-images 2>/dev/null)" ] || return 0
+    sudo tee /var/lib/docker/umbra-images <<<"$images" >/dev/null
+    docker images --digests --format '{{.Digest}} {{.Repository}}:{{.Tag}}' |
+        awk '$1 == "<none>" && $2 !~ /<none>/ { print $2 }' | xargs -r docker rmi >/dev/null
+    docker image prune --force >/dev/null
+    docker builder prune --force --filter type=exec.cachemount >/dev/null
+    stop_docker
+    docker_tar --create --exclude ./network --exclude ./volumes .
 }
 
 # Docker starts again when it is next used.
@@ -97,17 +147,21 @@ site.addsitedir(\"$(echo "${real%/bin/*}"/lib/python*/site-packages)\"); runpy.r
 
 # Each of forwardPorts gets a listener at the sandbox's localhost, unless that port is taken.
 forward_ports() {
-    local entry container pid
-    devcontainer read-configuration --workspace-folder "$checkout" 2>/dev/null </dev/null |
-        jq -r '.configuration.forwardPorts[]?' | while read -r entry; do
+    local entry container port pid
+    signal_all KILL "UMBRA_PORTS=$state"
+    configuration '.forwardPorts[]?' | while read -r entry; do
         container=$(main_container)
+        port=${entry##*:}
         if [[ $entry = *:* && ${entry%:*} != localhost ]]; then
-            container=$(docker ps --quiet --filter "label=com.docker.compose.project=$(project)" \
-                --filter "label=com.docker.compose.service=${entry%:*}" | head -n 1)
+            container=$(services --filter "label=com.docker.compose.service=${entry%:*}" | head -n 1)
         fi
         pid=$(docker inspect --format '{{.State.Pid}}' "$container") || continue
-        sudo setsid --fork systemd-socket-activate --listen "127.0.0.1:${entry##*:}" ${UMBRA_TASK:+--setenv UMBRA_TASK} \
-            nsenter --target "$pid" --net /usr/lib/systemd/systemd-socket-proxyd "127.0.0.1:${entry##*:}" </dev/null &>/dev/null
+        if [ -n "$(ss -Htln "sport = :$port")" ]; then
+            docker port "$container" | grep -q ":$port\$" || echo "Port $port is taken in this sandbox, so it does not lead to this dev container." >&2
+            continue
+        fi
+        sudo setsid --fork env "UMBRA_PORTS=$state" systemd-socket-activate --listen "127.0.0.1:$port" --setenv UMBRA_PORTS \
+            nsenter --target "$pid" --net /usr/lib/systemd/systemd-socket-proxyd "127.0.0.1:$port" </dev/null &>/dev/null
     done
 }
 
@@ -115,25 +169,28 @@ forward_ports() {
 end_command() {
     local signal
     for signal in HUP KILL; do
-        sudo grep -lszxF "UMBRA_COMMAND=$$" /proc/[0-9]*/environ | cut -d / -f 3 | xargs -r sudo kill "-$signal" 2>/dev/null || true
+        signal_all $signal "UMBRA_COMMAND=$$"
         timeout 0.8 tail --pid="$client" -s 0.05 -f /dev/null || true
     done
 }
 
 run() {
     local inside=$shared${state#"$HOME/.umbra"} variable status=0
+    trap 'rm -f "$state/$$".*' EXIT
+    (($#)) || set -- bash
     [ "$1" != /run/umbra/agent.sh ] || UMBRA_ONLY_INSTALL=1 "$@"
     write_launchers
-    up
+    variables >"$state/$$.list"
+    up "$state/$$.list"
     docker exec --user 0 "$(main_container)" /bin/sh /run/umbra/enter.sh prepare "$inside"
     rm -f "$state/is-root"
-    [[ ! $(jq -r .remoteUser "$state/up") =~ ^(root|0)$ ]] || touch "$state/is-root"
+    [[ ! $(jq -r .remoteUser "$state/result") =~ ^(root|0)$ ]] || touch "$state/is-root"
     forward_ports 3>&- 4>&- 6<&- 7>&- 8>&- 9>&-
-    while IFS= read -rd '' variable; do echo "export '${variable//\'/\'\\\'\'}'"; done < <(variables) >"$state/variables"
+    while IFS= read -rd '' variable; do echo "export '${variable//\'/\'\\\'\'}'"; done <"$state/$$.list" >"$state/$$.variables"
     printf '[include]\n\tpath = /etc/gitconfig\n\tpath = /run/umbra/gitconfig\n[safe]\n\tdirectory = *\n' >"$state/gitconfig"
 
     trap 'end_command; reclaim; exit 129' HUP INT TERM
-    devcontainer exec --workspace-folder "$checkout" --mount-workspace-git-root=false --remote-env "UMBRA_COMMAND=$$" \
+    devcontainer exec "${workspace[@]}" --mount-workspace-git-root=false --remote-env "UMBRA_COMMAND=$$" \
         /bin/sh /run/umbra/enter.sh run "$inside" "$(realpath --relative-to="$checkout" .)" "$@" <&0 &
     client=$!
     wait "$client" || status=$?
@@ -144,16 +201,10 @@ run() {
 case $1 in
 restore) docker_tar --extract || { sudo find /var/lib/docker -mindepth 1 -delete && false; } ;;
 build)
-    docker images --quiet --no-trunc >"$state/images" 2>/dev/null || true
-    up --skip-post-create
+    # A build that needs the files of an initializeCommand is left to `run`.
+    if build; then touch "$state/built"; elif [ "$(configuration .initializeCommand)" = null ]; then explain 'The dev container did not build'; fi
     ;;
-save)
-    ! docker images --quiet --no-trunc | cmp -s - "$state/images" || exit 0
-    remove >&2
-    docker image prune --force >/dev/null
-    stop_docker
-    docker_tar --create --exclude ./network --exclude ./volumes .
-    ;;
+save) save ;;
 run) run "${@:2}" ;;
 reclaim) reclaim ;;
 remove) remove && rm -rf "$state" ;;

@@ -2,7 +2,7 @@
 # VS Code's server, for `umbra code`.
 #
 #   front-end      prints the files that a browser needs, as a tar archive
-#   serve SOCKET   serves until standard input ends, and first prints a line
+#   serve SOCKET   serves until it or standard input ends, and first prints a line
 #   run ARGS...  runs code-server's own command line
 set -euo pipefail
 root=/opt/umbra/editor
@@ -21,13 +21,14 @@ serve)
     setsid "${code_server[@]}" --auth none --socket "$2" --session-socket "$2.session" --disable-proxy --disable-telemetry \
         --disable-update-check --disable-workspace-trust </dev/null >~/.umbra/editor.log 2>&1 &
     server=$!
-    trap 'kill -- -$server; rm -f "$2" "$2.session"' EXIT
+    trap 'kill -- -$server $! 2>/dev/null || true; rm -f "$2" "$2.session"' EXIT
     until [ -S "$2" ]; do
         kill -0 $server 2>/dev/null || { tail -n 5 ~/.umbra/editor.log >&2 && exit 1; }
         sleep 0.05
     done
     echo
-    cat >/dev/null
+    cat <&0 >/dev/null &
+    wait -n
     ;;
 run) exec "${code_server[@]}" "${@:2}" ;;
 esac

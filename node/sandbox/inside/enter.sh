@@ -21,7 +21,9 @@ prepare)
     ;;
 run)
     # shellcheck source=/dev/null
-    . "$state/variables"
+    . "$state/$UMBRA_COMMAND.variables"
+    # The C library would take a zone that the image lacks for an abbreviation of UTC.
+    case ${TZ:-} in */*) [ -e "/usr/share/zoneinfo/$TZ" ] || unset TZ ;; esac
     export PATH="$PATH:$state/bin" GIT_CONFIG_SYSTEM="${GIT_CONFIG_SYSTEM:-$state/gitconfig}" LANG="${LANG:-C.UTF-8}"
     [ -e ~/.umbra ] || ln -s /opt/umbra-home ~/.umbra 2>/dev/null || true
     # The user's own settings for agents. BusyBox's cp cannot leave existing files alone within a folder.

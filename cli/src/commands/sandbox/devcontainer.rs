@@ -6,11 +6,18 @@ use std::process::Stdio;
 use anyhow::{Result, ensure};
 use umbra_client::sandbox::{Devcontainer, Sandbox};
 
+use super::IncludeArgs;
 use crate::output;
 use crate::terminal::{self, Shown};
 
-/// Builds the images. A sandbox that `is_new` gets those of the checkout's earlier ones, and adds to them.
-pub(crate) async fn build(container: &Devcontainer, sandbox: &Sandbox, is_new: bool) -> Result<()> {
+/// Builds the images. A sandbox that `is_new` gets those of the checkout's earlier ones. It adds its own
+/// to them, unless the user has had it `include` files that later sandboxes may not be meant to have.
+pub(crate) async fn build(
+    container: &Devcontainer,
+    sandbox: &Sandbox,
+    is_new: bool,
+    include: &IncludeArgs,
+) -> Result<()> {
     output::note("Preparing the checkout's dev container.");
     if is_new {
         container.restore(sandbox).await?;
@@ -23,7 +30,10 @@ pub(crate) async fn build(container: &Devcontainer, sandbox: &Sandbox, is_new: b
         "this CVM's node is too old for a dev container; add --no-devcontainer"
     );
     ensure!(status.success(), "the dev container could not be built");
-    if is_new && let Err(error) = container.save(sandbox).await {
+    if is_new
+        && include.patterns.is_empty()
+        && let Err(error) = container.save(sandbox).await
+    {
         output::warn(crate::advice::explain(&error));
     }
     Ok(())

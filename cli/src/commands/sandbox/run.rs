@@ -175,7 +175,7 @@ impl Run {
             sandbox.workspace = Some(WORK.into());
         }
         if let Some(container) = self.devcontainer() {
-            devcontainer::build(&container, sandbox, true).await?;
+            devcontainer::build(&container, sandbox, true, &self.include).await?;
         }
         let program = self.command.first().and_then(|it| Path::new(it).file_name());
         let mut agents = Agent::all(sandbox.client().config());

@@ -11,7 +11,7 @@ use std::ffi::OsString;
 use anyhow::Result;
 use serde_json::{Value, json};
 pub(crate) use start::StartArgs;
-use umbra_client::sandbox::Sandbox;
+use umbra_client::sandbox::{Devcontainer, Sandbox};
 use umbra_client::task::{self, Task};
 use umbra_client::{Client, Error, cvm};
 use umbra_rules::Name;
@@ -19,7 +19,8 @@ pub(crate) use watch::in_background as watch_in_background;
 
 use super::sandbox::ssh;
 use crate::context::Context;
-use crate::terminal::{self, Shown};
+use crate::input::fixed_name;
+use crate::terminal::{self, Attach, Shown};
 use crate::{checkout, exit, output};
 
 #[derive(Debug, clap::Subcommand)]
@@ -105,7 +106,18 @@ impl Command {
             Self::Shell { named, command } => {
                 let sandbox = enter(context, &named.task).await?;
                 sandbox.check_shell().await?;
-                ssh::open(sandbox, None, command).await
+                if !Task::find(sandbox.client(), &named.task)?.has_devcontainer {
+                    return ssh::open(sandbox, None, command).await;
+                }
+                let is_shell = command.is_empty() && terminal::is_interactive();
+                let command = [Devcontainer::script("run"), command].concat();
+                match is_shell {
+                    true => {
+                        terminal::attach(sandbox, Attach::Numbered(fixed_name("shell"), command))
+                            .await
+                    }
+                    false => ssh::open(sandbox, None, command).await,
+                }
             }
             Self::Logs { named, follow } => {
                 let (client, task) = find(context, &named.task).await?;

@@ -12,7 +12,7 @@ use umbra_ledger::act::Attach;
 use umbra_rules::{Name, Policy, ProfileFile, SecretSource, Variable};
 
 use crate::commands::policy::connect;
-use crate::commands::policy::profile::Template;
+use crate::commands::policy::profile::{Template, print_rules};
 use crate::context::Context;
 use crate::input::{self, fixed_name};
 use crate::{checkout, output};
@@ -232,7 +232,10 @@ impl Registry {
             Vec::from_iter(current.iter().filter_map(|name| Some(team.profile(name)?.items())));
         let is_covered =
             rules.items.keys().all(|key| profiles.iter().any(|items| items.contains_key(key)));
-        (!is_covered).then_some(Self { profile, rules: Some(rules) })
+        (!is_covered).then(|| {
+            print_rules(rules.items.values());
+            Self { profile, rules: Some(rules) }
+        })
     }
 }
 

@@ -138,8 +138,9 @@ impl StartArgs {
                 "Task {name} has its copy already, so --include sends nothing more."
             ));
         }
-        if self.no_devcontainer {
+        if self.no_devcontainer && task.has_devcontainer {
             task.use_devcontainer(client, false)?;
+            output::note(format_args!("From now on, task {name} works without its dev container."));
         }
         cvm::ensure_running(client, &cvm).await?;
         setup::prepare(context, client, &mut Place::Shared(cvm.into()), agent, None).await?;
@@ -180,20 +181,20 @@ impl StartArgs {
         let (mut task, sent) =
             task::create(client, Plan { name, checkout, subfolder, include, place }).await?;
         copy_report::print_sent(&sent);
-        if let Some(container) = container {
-            task.use_devcontainer(client, true)?;
-            if let Err(error) =
-                devcontainer::build(&container, &task.sandbox(client)?, is_new).await
-            {
-                task.remove(client).await?;
-                return Err(error);
-            }
-        }
         let profiles = match output::list(cvm::profiles_of(&client.team(), &task.cvm(client)?)) {
             names if names.is_empty() => "no profile attached".into(),
             names => format!("the profiles {names}"),
         };
         output::note(format_args!("Task {} works on {}, with {profiles}.", task.name, task.branch));
+        if let Some(container) = container {
+            task.use_devcontainer(client, true)?;
+            if let Err(error) =
+                devcontainer::build(&container, &task.sandbox(client)?, is_new, &self.include).await
+            {
+                task.remove(client).await?;
+                return Err(error);
+            }
+        }
         Ok(task)
     }
 }

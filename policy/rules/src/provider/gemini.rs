@@ -3,15 +3,20 @@
 use super::ProviderAccess;
 use crate::{JsonEvent, JsonPosition};
 
-/// Fields with a function's arguments, result or schema. Names inside them mean nothing to the provider.
-pub(super) const FREE_FORM: &[&str] = &[
-    "args",
-    "parameters",
-    "parametersjsonschema",
-    "response",
-    "responsejsonschema",
-    "responseschema",
-];
+/// Whether the field has a function's arguments, result or schema, in which names mean nothing to the
+/// provider. Elsewhere `parameters` has settings, such as a bucket for Vertex to write to.
+pub(super) fn is_free_form(at: JsonPosition<'_>) -> bool {
+    matches!(
+        (at.above(1), at.above(0)),
+        ("functioncall", "args")
+            | ("functionresponse", "response")
+            | ("functiondeclarations", "parameters" | "parametersjsonschema" | "response")
+            | (
+                "functiondeclarations" | "generationconfig",
+                "responsejsonschema" | "responseschema"
+            )
+    )
+}
 
 /// Tools that the client runs, and a search of Google's own index.
 const HARMLESS_TOOLS: [&str; 3] = ["computeruse", "functiondeclarations", "googlesearch"];

@@ -140,7 +140,7 @@ impl JsonVisitor for Reader {
     fn skips(&self, position: JsonPosition<'_>) -> bool {
         let free_form = match self.limits.api {
             ModelApi::Anthropic => anthropic::FREE_FORM,
-            ModelApi::Gemini => gemini::FREE_FORM,
+            ModelApi::Gemini => return gemini::is_free_form(position),
             ModelApi::OpenAi => openai::FREE_FORM,
         };
         free_form.contains(&position.above(0))

@@ -1,6 +1,6 @@
 //! Finds the provider access that a request to OpenAI's Responses or Chat Completions API needs.
 
-use super::{ProviderAccess, tool_family};
+use super::{MAX_TEXT, ProviderAccess, tool_family};
 use crate::{JsonEvent, JsonPosition};
 
 /// Fields with a tool's arguments or schema, or the client's metadata. Names inside them mean
@@ -29,6 +29,9 @@ const HARMLESS_TOOLS: [&str; 9] = [
     "namespace",
     "tool_search",
 ];
+
+/// Parts of the names of models that use the web unasked, and of OpenRouter's ways to add that to any model.
+const SEARCHING_MODELS: [&str; 4] = [":online", "@preset/", "perplexity/", "search"];
 
 /// The web search settings seen so far in one object, whose fields may come in any order.
 #[derive(Debug, Default)]
@@ -68,8 +71,8 @@ pub(super) fn needs(
         }
         (_, "model" | "models", JsonEvent::Text(model)) => {
             let model = String::from_utf8_lossy(model).to_ascii_lowercase();
-            // OpenRouter's way to add its web plugin.
-            model.contains(":online").then_some(ProviderAccess::WebFetch)
+            let searches = SEARCHING_MODELS.iter().any(|part| model.contains(part));
+            (searches || model.len() >= MAX_TEXT).then_some(ProviderAccess::WebFetch)
         }
         (_, "filedata", JsonEvent::Text(data)) => {
             let is_base64 = data.iter().all(|it| it.is_ascii_alphanumeric() || b"+/=".contains(it));

@@ -68,6 +68,7 @@ fn each_way_to_make_openai_reach_a_host_needs_its_own_access() {
         r#"{"tools": [{"type": "web_search_preview", "external_web_access": false}]}"#,
         r#"{"web_search_options": {}}"#,
         r#"{"model": "acme/large:online"}"#,
+        r#"{"model": "gpt-5-search-api"}"#,
     ];
     assert_needs(OpenAi, WebFetch, &fetches);
     let sources = [
@@ -97,6 +98,7 @@ fn each_way_to_make_gemini_reach_a_host_needs_its_own_access() {
     assert_needs(Gemini, WebFetch, &fetches);
     let sources = [
         r#"{"contents": [{"parts": [{"fileData": {"fileUri": "https://a.test"}}]}]}"#,
+        r#"{"instances": [], "parameters": {"storageUri": "gs://a/b"}}"#,
         r#"{"webhookConfig": {"uris": ["https://a.test"]}}"#,
     ];
     assert_needs(Gemini, UrlSources, &sources);

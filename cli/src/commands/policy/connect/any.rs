@@ -1,6 +1,7 @@
 //! `connect NAME`: a known service by its name, or any other by its hosts.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroU16;
 
 use anyhow::Result;
 use serde_json::json;
@@ -27,11 +28,14 @@ pub(crate) struct Connect {
     /// A host of the service
     #[arg(long = "host", value_name = "HOST")]
     hosts: Vec<HostPattern>,
+    /// Their port, if it is not 443
+    #[arg(long)]
+    port: Option<NonZeroU16>,
     /// Only this path of those hosts, and all below it
     #[arg(long = "path", value_name = "PATH", requires = "hosts")]
     paths: Vec<PathPattern>,
     /// A variable that gets a placeholder in the sandbox, for clients that want a credential
-    #[arg(long = "env", value_name = "VARIABLE", requires = "hosts")]
+    #[arg(long = "env", value_name = "VARIABLE", value_parser = credential_variable)]
     variables: Vec<Variable>,
     /// A header that carries it [default: authorization, in which it follows "Bearer"]
     #[arg(long = "header", value_name = "HEADER", requires = "hosts")]
@@ -55,6 +59,21 @@ fn parameter(text: &str) -> Result<(String, String), &'static str> {
     Ok((name.trim().to_lowercase(), value.trim().into()))
 }
 
+/// A placeholder in one of the system's own variables would keep every program from starting.
+fn credential_variable(text: &str) -> Result<Variable, String> {
+    let variable: Variable = text.parse().map_err(|why: umbra_rules::Invalid| why.to_string())?;
+    let name = variable.as_str();
+    match ["BASH_ENV", "HOME", "LANG", "PATH", "SHELL", "TERM", "TMPDIR", "USER"].contains(&name)
+        || name.starts_with("LD_")
+    {
+        true => Err(
+            "the system needs that variable; name the one in which clients look for the credential"
+                .into(),
+        ),
+        false => Ok(variable),
+    }
+}
+
 fn usage<T>(message: impl Into<String>) -> Result<T> {
     Err(exit::with(exit::USAGE, message.into()))
 }
@@ -63,7 +82,6 @@ impl Connect {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let config = &context.config;
         let entry = Entry::load(config, &self.name)?;
-        let parameters = self.parameters(entry.as_ref())?;
         if self.name.as_str() == "github" {
             return usage("`umbra github connect --repo OWNER/NAME` connects GitHub");
         } else if entry.is_none() && self.hosts.is_empty() {
@@ -72,6 +90,7 @@ impl Connect {
                 "name the service's hosts with --host. Umbra knows those of {known}"
             ));
         }
+        let parameters = self.parameters(entry.as_ref())?;
         secret::check_hosts(&self.hosts)?;
         let client = &context.connect().await?;
         let cvm = self.target.cvm(client)?;
@@ -80,6 +99,7 @@ impl Connect {
                 let known = Known {
                     entry,
                     parameters,
+                    port: self.port,
                     renewal: self.renewal,
                     target: &self.target,
                     yes: context.yes,
@@ -100,8 +120,15 @@ impl Connect {
     fn parameters(&self, entry: Option<&Entry>) -> Result<BTreeMap<String, String>> {
         let mut parameters = BTreeMap::from_iter(self.parameters.iter().cloned());
         if let Some(repo) = &self.repo {
-            let repo = repo.trim().trim_matches('/');
+            // It may be a URL or a remote, as people copy them.
+            let repo = repo.trim();
+            let remote =
+                repo.strip_prefix("git@").map(|it| format!("ssh://{}", it.replacen(':', "/", 1)));
+            let url = url::Url::parse(remote.as_deref().unwrap_or(repo)).ok();
+            let repo = url.as_ref().map_or(repo, url::Url::path).trim_matches('/');
             parameters.insert("repo".into(), repo.strip_suffix(".git").unwrap_or(repo).into());
+            parameters
+                .extend(url.iter().filter_map(|url| Some(("host".into(), url.host_str()?.into()))));
         }
         let Some(entry) = entry else {
             return match parameters.is_empty() {
@@ -139,7 +166,9 @@ impl Connect {
         }
         let listed = Some(&paths).filter(|paths| !paths.is_empty());
         let requests =
-            Vec::from_iter(hosts.iter().map(|host| json!({"host": host, "paths": listed})));
+            Vec::from_iter(hosts.iter().map(
+                |host| json!({"host": host, "ports": self.port.map(|it| [it]), "paths": listed}),
+            ));
         let injection = |requests, header: &HeaderName| {
             let is_bearer = header.as_str() == "authorization";
             // The profile is shared, and another member's secret may be for other hosts or headers.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::IsTerminal;
+use std::num::NonZeroU16;
 
 use anyhow::{Context as _, Result, bail};
 use umbra_client::catalog::{self, Agent, Credential, Entry};
@@ -28,6 +29,7 @@ pub(crate) fn providers(config: &Config, agent: &Agent) -> Result<Vec<catalog::S
 pub(super) struct Known<'a> {
     pub(super) entry: Entry,
     pub(super) parameters: BTreeMap<String, String>,
+    pub(super) port: Option<NonZeroU16>,
     pub(super) renewal: RenewalArgs,
     pub(super) target: &'a Target,
     /// `--yes`.
@@ -68,20 +70,29 @@ impl Known<'_> {
         if is_codex {
             let signs_in = given.trim().is_empty() && std::io::stdin().is_terminal();
             let given = if signs_in { chatgpt::sign_in()? } else { given };
-            return codex(client, self.target, cvm, &chatgpt::Login::read(&given)?).await;
+            return codex(client, self.target, cvm, &chatgpt::Login::read(&given)?, self.renewal)
+                .await;
         }
         let value = SecretValue::new(given.trim().into())?;
-        let service = match own {
+        let mut service = match own {
             Some(own) => own,
             None => self.provider_for(client, &value)?.with(&self.parameters).map_err(usage)?,
         };
         if service.name().as_str() == "codex" {
-            return codex(client, self.target, cvm, &chatgpt::Login::Key(value.expose().into()))
-                .await;
+            return codex(
+                client,
+                self.target,
+                cvm,
+                &chatgpt::Login::Key(value.expose().into()),
+                self.renewal,
+            )
+            .await;
         }
-        let credential = service.credential_for(value.expose());
-        let credential = credential
-            .with_context(|| format!("this is not a credential of {}", service.name()))?;
+        self.port.into_iter().for_each(|port| service.move_to(port));
+        let credential = service.credential_for(value.expose()).with_context(|| {
+            let prefixes = Vec::from_iter(service.credentials.iter().map(|it| it.prefix.as_str()));
+            format!("a credential of {} begins with {}", service.name(), prefixes.join(" or "))
+        })?;
         // A template's rules that the team has removed stay away. Those of new parameters are added.
         let extends =
             if service.parameters.is_empty() { |_: &Item| false } else { |_: &Item| true };

@@ -101,6 +101,7 @@ fn known<'a>(context: &Context, name: &str, target: &'a Target) -> Result<Known<
     Ok(Known {
         entry,
         parameters: BTreeMap::new(),
+        port: None,
         renewal: RenewalArgs::default(),
         target,
         yes: context.yes,
@@ -119,7 +120,9 @@ impl Codex {
         let cvm = target.cvm(client)?;
         let given = if subscription { chatgpt::sign_in()? } else { secret::read("API key: ")? };
         let login = chatgpt::Login::read(&given)?;
-        codex(client, &target, cvm, &login).await?.report(context, client)?;
+        codex(client, &target, cvm, &login, RenewalArgs::default())
+            .await?
+            .report(context, client)?;
         if !subscription && matches!(login, chatgpt::Login::Subscription(_)) {
             output::note(
                 "This device now renews that login. Delete the file: a second user of it would sign both out.",
@@ -134,6 +137,7 @@ async fn codex(
     target: &Target,
     cvm: Option<Cvm>,
     login: &chatgpt::Login,
+    renewal: RenewalArgs,
 ) -> Result<Outcome> {
     let (host, auth, value) = match login {
         chatgpt::Login::Key(key) => ("api.openai.com", json!({"OPENAI_API_KEY": PLACEHOLDER}), key),
@@ -151,11 +155,16 @@ async fn codex(
         paths: api_paths::choose(&client.team(), "codex", &rules, &[host.parse()?].into())?,
         headers: ["authorization".parse()?].into(),
         environment,
+        renewal,
         ..Service::new(fixed_name("codex"), rules)
     };
     let connected =
         service.connect(client, target, cvm, &SecretValue::new(value.clone())?, |_| false).await;
-    login.save(client).and(connected)
+    // A new login is kept in any case, since it cannot be had again. A key ends the old one only once it is set.
+    if connected.is_ok() || matches!(login, chatgpt::Login::Subscription(_)) {
+        login.save(client)?;
+    }
+    connected
 }
 
 /// Does what `connect AGENT` does, for a task that is about to start. The credential is `given`, or asked for.
@@ -190,6 +199,21 @@ fn needs_private_entry(team: &Team, host: &HostPattern) -> bool {
         ));
     }
     is_private
+}
+
+/// A credential replaces the earlier one of its name, and is never sent to that one's other hosts.
+fn warn_of_lost_hosts(client: &Client, new: &Binding) -> Result<()> {
+    let team = client.team();
+    let own = umbra_client::secret::own_secrets(&team, client.member()?.id).map(|it| &it.binding);
+    let earlier = own.filter(|it| it.name == new.name && it.profile.is_none());
+    let lost = output::list(earlier.flat_map(|it| it.hosts.difference(&new.hosts)));
+    if !lost.is_empty() {
+        output::warn(format_args!(
+            "this replaces your {} credential, which no longer goes to {lost}",
+            new.name
+        ));
+    }
+    Ok(())
 }
 
 /// What connecting a service has done.
@@ -262,6 +286,7 @@ impl Service {
             github: self.github,
             tokens: self.tokens,
         };
+        warn_of_lost_hosts(client, &binding)?;
         let mut updates = Vec::new();
         for update in Update::all()?.iter().filter(|update| update.name == name.as_str()) {
             let team = client.team();

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
 pub(super) use suggest::grant;
-pub(crate) use template::{Template, Update, github, resolves_privately};
+pub(crate) use template::{Template, Update, github, print_rules, resolves_privately};
 use umbra_rules::{
     HostPattern, Id, Item, MAX_FILE_SIZE, Method, Name, PathPattern, ProfileFile, Rule, Scheme,
 };
@@ -147,9 +147,13 @@ impl Command {
                     repositories.is_empty() || templates.contains(&Template::Github),
                     "--repo is for --template github"
                 );
+                let own = file.items.clone();
                 for template in templates {
                     template.add_to(&mut file, &context.config, &repositories).await?;
                 }
+                print_rules(
+                    file.items.iter().filter(|(key, _)| !own.contains_key(key)).map(|it| it.1),
+                );
                 edit::create(context, &context.connect().await?, name, file).await
             }
             Self::Configure { name, policy_file } => {

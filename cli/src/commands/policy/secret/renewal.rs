@@ -148,12 +148,25 @@ impl Note {
         Some(self.failure.as_ref().map_or(self.time + every, |(time, _)| time + CHECK.min(*every)))
     }
 
-    async fn renew(&mut self, client: &Client, secret: &Secret) -> Result<()> {
+    /// Runs its command and seals the value, unless the secret has been set or removed meanwhile.
+    async fn renew(mut self, client: &Client) -> Result<()> {
         let Some((command, _)) = &self.renewal else { return Ok(()) };
-        let value = SecretValue::new(run(command, Stdio::null()).await?.to_string())?;
-        secret::renew(client, secret, &value).await?;
-        self.time = client.now();
-        self.expires = chatgpt::expiry(value.expose());
+        let printed = run(command, Stdio::null()).await;
+        let client = &Client::connect(client.config()).await?;
+        let is_same =
+            |(note, _): &(Self, Secret)| note.binding == self.binding && note.time == self.time;
+        let Some((_, secret)) = Self::all(client).into_iter().find(is_same) else { return Ok(()) };
+        let seal = async {
+            let value = SecretValue::new(printed?.to_string())?;
+            secret::renew(client, &secret, &value).await?;
+            anyhow::Ok(chatgpt::expiry(value.expose()))
+        };
+        match seal.await {
+            Ok(expires) => self = Self { time: client.now(), expires, failure: None, ..self },
+            Err(why) => self.failure = Some((client.now(), format!("{why:#}"))),
+        }
+        self.save(client)?;
+        secret::deliver(client).await;
         Ok(())
     }
 
@@ -191,16 +204,12 @@ pub(crate) fn lapses(client: &Client) -> Vec<(Secret, Lapse)> {
 /// Renews what is due, and returns when the next is. A failure is noted for `doctor`.
 async fn renew_due(client: &Client) -> Result<Option<Time>> {
     let _lock = tokio::task::block_in_place(|| files::lock(&folder(client).join(".renewing")))?;
-    let mut notes = Note::all(client);
-    for (note, secret) in &mut notes {
+    for (note, _) in Note::all(client) {
         if note.due().is_some_and(|due| due <= client.now()) {
-            let failure = note.renew(client, secret).await.err();
-            note.failure = failure.map(|why| (client.now(), format!("{why:#}")));
-            note.save(client)?;
-            secret::deliver(client).await;
+            note.renew(client).await?;
         }
     }
-    Ok(notes.iter().filter_map(|(note, _)| note.due()).min())
+    Ok(Note::all(client).iter().filter_map(|(note, _)| note.due()).min())
 }
 
 /// For a connection to a sandbox: renews what is due now, and has that go on while the result is held.

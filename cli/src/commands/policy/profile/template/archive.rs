@@ -117,12 +117,6 @@ impl<'a> Archive<'a> {
             [Item::Allow(rule.into_allow()?)].into_iter().chain(private.map(Item::PrivateHost))
         {
             if !self.file.items.contains_key(&item.key()) {
-                let why = if matches!(item, Item::Allow(_)) {
-                    ""
-                } else {
-                    ", since its address is not public"
-                };
-                output::note(output::sanitize(&format!("+ {item}{why}")));
                 self.file.add(item)?;
             }
         }

@@ -11,7 +11,7 @@ use clap::ValueEnum;
 use serde_json::json;
 use umbra_client::Config;
 use umbra_client::catalog::Entry;
-use umbra_rules::{GithubScope, ProfileFile};
+use umbra_rules::{GithubScope, Item, ProfileFile};
 
 pub(crate) use self::archive::resolves_privately;
 pub(crate) use self::update::Update;
@@ -64,6 +64,18 @@ pub(super) fn list(context: &Context) {
 fn of_service(name: &str) -> Result<ProfileFile> {
     let service = Entry::built_in(name).and_then(|entry| entry.service);
     Ok(service.with_context(|| format!("{name} is no service"))?.rules()?)
+}
+
+/// Shows what a template allows, which may differ from machine to machine.
+pub(crate) fn print_rules<'a>(items: impl Iterator<Item = &'a Item>) {
+    for item in items {
+        let why = match item {
+            Item::Allow(_) => "",
+            Item::PrivateHost(_) => ", since its address is not public",
+            _ => continue,
+        };
+        output::note(output::sanitize(&format!("+ {item}{why}")));
+    }
 }
 
 impl Template {

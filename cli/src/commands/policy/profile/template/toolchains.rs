@@ -39,7 +39,8 @@ fn urls(text: &str) -> impl Iterator<Item = &str> {
 
 pub(super) async fn go(file: &mut ProfileFile) -> Result<()> {
     let setting = |name| ask(Command::new("go").args(["env", name]));
-    let proxies = variable("GOPROXY").map_or_else(|| setting("GOPROXY"), Ok)?;
+    let proxies =
+        variable("GOPROXY").map_or_else(|| setting("GOPROXY"), Ok).context("GOPROXY is not set")?;
     let checksums = variable("GOSUMDB").or_else(|| setting("GOSUMDB").ok()).unwrap_or_default();
     let database = checksums.split(['+', ' ', '\n']).next().filter(|name| name.contains('.'));
     let sums = checkout::top().and_then(|top| std::fs::read_to_string(top.join("go.sum")).ok());
@@ -94,7 +95,9 @@ pub(super) fn rubygems(file: &mut ProfileFile) -> Result<()> {
         let url = Archive::at(&mirror, file)?.url;
         return set(file, "BUNDLE_MIRROR__ALL", url);
     }
-    for source in urls(&ask(Command::new("gem").arg("sources"))?) {
+    let sources =
+        ask(Command::new("gem").arg("sources")).context("BUNDLE_MIRROR__ALL is not set")?;
+    for source in urls(&sources) {
         let url = Archive::at(source, file)?.url;
         // The public source keeps its index on a host of its own.
         if let Some(host) = url.domain().filter(|host| host.split('.').count() == 2) {
