@@ -51,13 +51,19 @@ fn a_file_is_edited_in_the_browser_and_a_hostile_extension_reaches_nothing_but_i
         get("vscode-remote-resource?path=/etc/hostname", &cookie).contains(" 200 ")
     });
 
+    let Ok(chromium) = which::which("chromium") else {
+        // The test harness hides what `eprintln!` prints.
+        return std::io::stderr()
+            .write_all(b"skipped: the editor in a browser, which needs chromium\n")
+            .unwrap();
+    };
     // The second browser is one that cannot block WebRTC.
     for (mode, origin, status) in [
         ("full", "//editor.", "attempted and-reached-its-own-origin"),
         ("strict", "//strict.", "Attack"),
     ] {
         let mut browser = tools::node("browser", include_str!("scripts/browser.mjs"));
-        browser.arg(&url).arg(which::which("chromium").unwrap()).arg(mode);
+        browser.arg(&url).arg(&chromium).arg(mode);
         browser.arg(canary.local_addr().unwrap().to_string()).stderr(Stdio::piped());
         let seen = Running::without_timeout(&mut browser).finish(b"").ok();
         seen.has(origin).has(status).has(&format!("1 page, at {host}")).lacks("download");

@@ -55,6 +55,7 @@ explain() {
 build() {
     local files
     cli '$^' build || return
+    # shellcheck disable=SC2016 # This is jq's variable.
     mapfile -t files < <(configuration '(.configFilePath.fsPath | sub("[^/]*$"; "")) as $folder
         | [.dockerComposeFile // empty] | flatten[] | "--file=" + if startswith("/") then . else $folder + . end')
     ((${#files[@]} == 0)) || docker compose "${files[@]}" --progress plain pull --quiet --ignore-buildable --policy missing >&2
