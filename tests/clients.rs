@@ -122,14 +122,20 @@ fn package_managers_and_a_java_and_a_browser_installed_later_trust_the_ca_with_n
     }
 }
 
+/// Publishes an image with a shell and curl, and uses it in every way.
+pub(crate) const DOCKER: &str = concat!(
+    r#"for file in /bin/{sh,sleep} /usr/bin/curl $(ldd /usr/bin/curl | grep -o '/[^ ]*'); do install -D $file root$file; done"#,
+    "\n",
+    include_str!("scripts/publish-image.sh"),
+    include_str!("scripts/docker.sh"),
+);
+
 #[test]
 fn nested_containers_build_steps_and_compose_trust_the_ca_and_are_under_the_policy() {
     let registry = file_server();
     let home = Home::reaching(&registry, ALLOW);
     home.sh("! pgrep dockerd").ok();
-    home.sh(r#"for file in /bin/sh /usr/bin/curl /bin/sleep $(ldd /usr/bin/curl | grep -o '/[^ ]*'); do install -D "$file" "root$file"; done"#).ok();
-    home.feed("ssh -- bash -eu", include_str!("scripts/publish-image.sh")).ok();
-    let output = home.feed("ssh -- bash -eu", include_str!("scripts/docker.sh")).ok();
+    let output = home.feed("ssh -- bash -eu", DOCKER).ok();
     for place in ["run", "exec", "build", "buildkit", "compose"] {
         output
             .has(&format!("{place}: hello"))

@@ -16,7 +16,7 @@ fn an_ordinary_user_gets_a_whole_sandbox_that_outlives_its_node_and_can_delete_i
     );
     is_confined(&home);
     home.attach("work", &format!("{ALLOW}\n{}", origin.listed_as(HOST)));
-    home.feed("ssh -- bash -eu", include_str!("scripts/docker.sh"))
+    home.feed("ssh -- bash -eu", crate::clients::DOCKER)
         .ok()
         .has("run: hello")
         .has("buildkit: hello")

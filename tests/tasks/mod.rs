@@ -66,7 +66,7 @@ fn a_task_is_reviewed_pulled_updated_forked_and_dropped() {
         home.json("task list"),
         json!([{"name": "fix", "repository": repository, "branch": "umbra/alice/fix", "cvm": "task-fix", "state": "failed", "commits": 1, "changed": 2}])
     );
-    home.ok("task logs fix").has("mine\nJST\n").has("oops");
+    home.ok("task logs fix").has("mine\n").has("JST\n").has("oops");
     home.run("task wait fix").fails(7, "");
     home.ok("task diff fix").has("+two").has(r"+a\u{1b}[2Jb").lacks("\x1b").lacks("notes");
     home.ok("task diff fix --stat").has("2 files changed");

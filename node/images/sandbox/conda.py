@@ -41,3 +41,6 @@ async def install(prefix: str) -> None:
 
 
 asyncio.run(pin(sys.argv[2:]) if sys.argv[1] == "pin" else install(sys.argv[2]))
+# The library's threads can crash while Python shuts down in the usual way.
+sys.stdout.flush()
+os._exit(0)

@@ -70,8 +70,15 @@ impl Known<'_> {
         if is_codex {
             let signs_in = given.trim().is_empty() && std::io::stdin().is_terminal();
             let given = if signs_in { chatgpt::sign_in()? } else { given };
-            return codex(client, self.target, cvm, &chatgpt::Login::read(&given)?, self.renewal)
-                .await;
+            return codex(
+                client,
+                self.target,
+                cvm,
+                &chatgpt::Login::read(&given)?,
+                self.renewal,
+                |_| false,
+            )
+            .await;
         }
         let value = SecretValue::new(given.trim().into())?;
         let mut service = match own {
@@ -85,6 +92,7 @@ impl Known<'_> {
                 cvm,
                 &chatgpt::Login::Key(value.expose().into()),
                 self.renewal,
+                is_for_chat,
             )
             .await;
         }
@@ -174,4 +182,14 @@ fn list_private_hosts(client: &Client, service: &mut Service) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Whether an item is for Chat Completions, which other agents need and an older `codex` profile lacks.
+fn is_for_chat(item: &Item) -> bool {
+    let requests = match item {
+        Item::Allow(rule) => rule,
+        Item::Injection(injection) => &injection.requests,
+        _ => return false,
+    };
+    requests.path_patterns().any(|path| path.as_str() == "/v1/chat/completions")
 }

@@ -120,7 +120,7 @@ impl Codex {
         let cvm = target.cvm(client)?;
         let given = if subscription { chatgpt::sign_in()? } else { secret::read("API key: ")? };
         let login = chatgpt::Login::read(&given)?;
-        codex(client, &target, cvm, &login, RenewalArgs::default())
+        codex(client, &target, cvm, &login, RenewalArgs::default(), |_| false)
             .await?
             .report(context, client)?;
         if !subscription && matches!(login, chatgpt::Login::Subscription(_)) {
@@ -138,6 +138,7 @@ async fn codex(
     cvm: Option<Cvm>,
     login: &chatgpt::Login,
     renewal: RenewalArgs,
+    extends: fn(&Item) -> bool,
 ) -> Result<Outcome> {
     let (host, auth, value) = match login {
         chatgpt::Login::Key(key) => ("api.openai.com", json!({"OPENAI_API_KEY": PLACEHOLDER}), key),
@@ -159,7 +160,7 @@ async fn codex(
         ..Service::new(fixed_name("codex"), rules)
     };
     let connected =
-        service.connect(client, target, cvm, &SecretValue::new(value.clone())?, |_| false).await;
+        service.connect(client, target, cvm, &SecretValue::new(value.clone())?, extends).await;
     // A new login is kept in any case, since it cannot be had again. A key ends the old one only once it is set.
     if connected.is_ok() || matches!(login, chatgpt::Login::Subscription(_)) {
         login.save(client)?;

@@ -100,7 +100,9 @@ mod tests {
         let own = items(r#"allowed_destinations = [{ host = "*" }]"#);
         assert_eq!(updated(own.clone()), own);
         for (name, former) in CHANGED {
-            let current = super::super::of_service(name).unwrap().items;
+            let mut current = super::super::of_service(name).unwrap().items;
+            // An update never allows more than version 1 did.
+            current.remove(&Key::Rule("codex-chat".parse().unwrap()));
             let with_own = |items: Items| items.into_iter().chain(own.clone()).collect::<Items>();
             assert_eq!(updated(items(former)), current);
             assert_eq!(updated(with_own(items(former))), with_own(current));
