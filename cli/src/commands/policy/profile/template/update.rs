@@ -103,6 +103,7 @@ mod tests {
             let mut current = super::super::of_service(name).unwrap().items;
             // An update never allows more than version 1 did.
             current.remove(&Key::Rule("codex-chat".parse().unwrap()));
+            current.remove(&Key::Injection("codex-chat-key".parse().unwrap()));
             let with_own = |items: Items| items.into_iter().chain(own.clone()).collect::<Items>();
             assert_eq!(updated(items(former)), current);
             assert_eq!(updated(with_own(items(former))), with_own(current));
