@@ -18,7 +18,7 @@ mount -t proc proc /proc
 mount -t sysfs sys /sys
 mount -t cgroup2 -o nsdelegate cgroup /sys/fs/cgroup
 for folder in /run /tmp /var/lib/umbra; do mount -t tmpfs -o mode=755,nodev,nosuid tmpfs $folder; done
-/usr/sbin/modprobe -a button evdev virtio_net gve qemu_fw_cfg dm-integrity dm-crypt aegis128 loop overlay fuse
+/usr/sbin/modprobe -a button evdev virtio_net gve qemu_fw_cfg dm-integrity dm-crypt aegis128 loop overlay
 # These modules load only on hardware that supports them.
 /usr/sbin/modprobe -qa aegis128-aesni tdx_guest || true
 mount -t configfs configfs /sys/kernel/config 2>/dev/null || true

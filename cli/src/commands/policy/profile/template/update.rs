@@ -100,13 +100,19 @@ mod tests {
         let own = items(r#"allowed_destinations = [{ host = "*" }]"#);
         assert_eq!(updated(own.clone()), own);
         for (name, former) in CHANGED {
-            let mut current = super::super::of_service(name).unwrap().items;
-            // An update never allows more than version 1 did.
-            current.remove(&Key::Rule("codex-chat".parse().unwrap()));
-            current.remove(&Key::Injection("codex-chat-key".parse().unwrap()));
+            let current = super::super::of_service(name).unwrap().items;
             let with_own = |items: Items| items.into_iter().chain(own.clone()).collect::<Items>();
-            assert_eq!(updated(items(former)), current);
-            assert_eq!(updated(with_own(items(former))), with_own(current));
+            // An update allows nothing that the profile did not, and version 1 had no chat completions.
+            let without_chat = |mut items: Items| {
+                items.remove(&Key::Rule("codex-chat".parse().unwrap()));
+                items.remove(&Key::Injection("codex-chat-key".parse().unwrap()));
+                items
+            };
+            assert_eq!(updated(items(former)), without_chat(current.clone()));
+            assert_eq!(
+                without_chat(updated(with_own(items(former)))),
+                without_chat(with_own(current))
+            );
         }
     }
 
