@@ -73,6 +73,11 @@ done <npm.pins
 npm rebuild --global --silent --ignore-scripts
 ln -sf $modules/@anthropic-ai/claude-code/node_modules/@anthropic-ai/*/claude /usr/local/bin/claude
 
+# git-lfs writes its settings in a random order, which would make each build differ.
+git config --system --list | sort >settings
+: >/etc/gitconfig
+while IFS='=' read -r key value; do git config --system "$key" "$value"; done <settings
+
 # Nothing of the machine that built the image stays in it.
 rm -rf "$PWD" /etc/ssh/ssh_host_* /etc/hostname /etc/resolv.conf /etc/dpkg/dpkg.cfg.d/99mmdebstrap
 : >/etc/machine-id
