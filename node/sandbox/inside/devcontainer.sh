@@ -58,7 +58,8 @@ build() {
     # shellcheck disable=SC2016 # This is jq's variable.
     mapfile -t files < <(configuration '(.configFilePath.fsPath | sub("[^/]*$"; "")) as $folder
         | [.dockerComposeFile // empty] | flatten[] | "--file=" + if startswith("/") then . else $folder + . end')
-    ((${#files[@]} == 0)) || docker compose "${files[@]}" --progress plain pull --quiet --ignore-buildable --policy missing >&2
+    # A service may be one that is never started, so only `up` can tell whether a missing image matters.
+    ((${#files[@]} == 0)) || docker compose "${files[@]}" pull --quiet --ignore-buildable --ignore-pull-failures --policy missing >&2
 }
 
 up() {
