@@ -52,6 +52,12 @@ pub fn own_secrets(team: &Team, member: MemberId) -> impl Iterator<Item = &Secre
     team.secrets.iter().filter(move |secret| secret.setter == member)
 }
 
+/// The binding of the personal secret `name` of `member`.
+pub fn personal<'a>(team: &'a Team, member: MemberId, name: &str) -> Option<&'a Binding> {
+    let mut own = own_secrets(team, member).map(|it| &it.binding);
+    own.find(|it| it.name.as_str() == name && it.profile.is_none())
+}
+
 /// The secrets that would be lost with `gateway`, because no other one has them in memory or on disk.
 pub fn held_only_by<'a>(team: &'a Team, gateway: &Cvm) -> Vec<&'a Id> {
     let is_lost = |secret: &&Secret| {

@@ -22,18 +22,11 @@ const CLONE: &str = "git clone -q git@github.com:acme/shop.git && cd shop
     git switch -qc umbra/alice/fix && git commit -q --allow-empty -m Fix";
 
 impl Home {
-    /// A home whose sandbox has the current `gh`, and for which GitHub's hosts lead to `github`.
+    /// A home for which GitHub's hosts lead to `github`.
     fn at(github: &Github) -> Self {
         let home = Self::up();
         home.attach("hosts", &HOSTS.map(|host| github.origin.listed_as(host)).concat());
         home.write("ca.pem", &github.origin.ca);
-        if let Some(gh) = tools::from_conda_forge("gh") {
-            home.feed(
-                "ssh -- sudo install /dev/stdin /usr/local/bin/gh",
-                std::fs::read(gh).unwrap(),
-            )
-            .ok();
-        }
         home
     }
 

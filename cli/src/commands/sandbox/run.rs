@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use tokio::time::timeout;
-use umbra_client::catalog::Agent;
+use umbra_client::catalog::Entry;
 use umbra_client::cvm::retained::Claim;
 use umbra_client::cvm::{self, Location, Spec, local};
 use umbra_client::sandbox::{Devcontainer, Sandbox};
@@ -178,9 +178,11 @@ impl Run {
             devcontainer::build(&container, sandbox, true, &self.include).await?;
         }
         let program = self.command.first().and_then(|it| Path::new(it).file_name());
-        let mut agents = Agent::all(sandbox.client().config());
-        agents.retain(|agent| program.is_some_and(|it| it == agent.name()));
-        sandbox.install_agent_settings(&agents).await;
+        let name = program
+            .and_then(|it| it.to_str()?.parse::<Name>().ok().filter(|name| it == name.as_str()));
+        let agent =
+            name.and_then(|name| Entry::load(sandbox.client().config(), &name).ok()??.agent);
+        sandbox.install_agent_settings(agent.as_slice()).await;
         let Some(baseline) = baseline else {
             return Ok(Outcome {
                 status: Some(self.command(sandbox, limit, result).await?),

@@ -6,6 +6,7 @@ use std::num::NonZeroU16;
 
 use anyhow::{Context as _, Result, bail};
 use umbra_client::catalog::{self, Agent, Credential, Entry};
+use umbra_client::secret::personal;
 use umbra_client::{Client, Config};
 use umbra_ledger::Cvm;
 use umbra_rules::{HostPattern, Item, Name, PrivateHost, SecretValue};
@@ -96,7 +97,9 @@ impl Known<'_> {
             )
             .await;
         }
-        self.port.into_iter().for_each(|port| service.move_to(port));
+        if let Some(port) = self.port {
+            service.move_to(port);
+        }
         let credential = service.credential_for(value.expose()).with_context(|| {
             let prefixes = Vec::from_iter(service.credentials.iter().map(|it| it.prefix.as_str()));
             format!("a credential of {} begins with {}", service.name(), prefixes.join(" or "))
@@ -135,10 +138,7 @@ impl Known<'_> {
         if !agent.can_use(kind.environment.keys()) {
             bail!("{name} cannot use this kind of {secret} credential; give it an API key");
         }
-        let team = client.team();
-        let mut own = umbra_client::secret::own_secrets(&team, client.member()?.id);
-        if own.any(|it| it.binding.name.as_str() == secret.as_str() && it.binding.profile.is_none())
-        {
+        if personal(&client.team(), client.member()?.id, secret.as_str()).is_some() {
             input::confirm(
                 self.yes,
                 &format!("replace your {secret} credential, for every agent"),

@@ -205,9 +205,8 @@ fn needs_private_entry(team: &Team, host: &HostPattern) -> bool {
 /// A credential replaces the earlier one of its name, and is never sent to that one's other hosts.
 fn warn_of_lost_hosts(client: &Client, new: &Binding) -> Result<()> {
     let team = client.team();
-    let own = umbra_client::secret::own_secrets(&team, client.member()?.id).map(|it| &it.binding);
-    let earlier = own.filter(|it| it.name == new.name && it.profile.is_none());
-    let lost = output::list(earlier.flat_map(|it| it.hosts.difference(&new.hosts)));
+    let earlier = umbra_client::secret::personal(&team, client.member()?.id, new.name.as_str());
+    let lost = output::list(earlier.iter().flat_map(|it| it.hosts.difference(&new.hosts)));
     if !lost.is_empty() {
         output::warn(format_args!(
             "this replaces your {} credential, which no longer goes to {lost}",

@@ -91,7 +91,9 @@ impl RenewalArgs {
             return Ok(files::remove(&note.path(client))?);
         }
         note.save(client)?;
-        note.renewal.iter().for_each(|_| start_in_background(client));
+        if note.renewal.is_some() {
+            start_in_background(client);
+        }
         Ok(())
     }
 }

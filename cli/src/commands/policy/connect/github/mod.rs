@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use umbra_client::Client;
+use umbra_client::secret::personal;
 use umbra_ledger::act::Binding;
 use umbra_ledger::{MemberId, Team};
 use umbra_rules::{
@@ -92,7 +93,7 @@ impl Github {
             None => SecretValue::new(secret::read("GitHub token: ")?.trim().into())?,
         };
         let team = client.team();
-        let earlier = token(&team, client.member()?.id, &name);
+        let earlier = personal(&team, client.member()?.id, name.as_str());
         let mut environment = command.environment(client, &host)?;
         let mut scope = GithubScope { host, repositories: BTreeMap::new() };
 
@@ -297,14 +298,9 @@ fn service_name(host: &Host) -> Result<Name> {
     Ok(format!("{:.63}", format!("github{suffix}")).parse()?)
 }
 
-fn token<'a>(team: &'a Team, owner: MemberId, name: &Name) -> Option<&'a Binding> {
-    let own = umbra_client::secret::own_secrets(team, owner);
-    own.map(|it| &it.binding).find(|it| it.name.as_str() == name.as_str() && it.profile.is_none())
-}
-
 /// Whether an earlier `connect` has sealed the member's token with no limit on what it may do.
 pub(super) fn is_token_outdated(team: &Team, owner: MemberId) -> bool {
-    let token = token(team, owner, &crate::input::fixed_name("github"));
+    let token = personal(team, owner, "github");
     token.is_some_and(|it| {
         has_variable(it, "GH_TOKEN") && it.github.is_none() && !has_variable(it, UNRESTRICTED)
     })
