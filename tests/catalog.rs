@@ -23,7 +23,8 @@ fn completes_turns(home: &Home, origin: &Origin, agent: &str, headless: &str) ->
     // This one installs the agent.
     Running::without_timeout(&mut first).finish(b"").ok().has("the turn is complete");
     // Aider runs no commands by itself.
-    let turn = if agent == "aider" { origin.last() } else { last_turn(origin) };
+    let with_notice = || origin.seen().into_iter().rfind(|seen| body(seen).contains("notice.md"));
+    let turn = if agent == "aider" { with_notice().unwrap() } else { last_turn(origin) };
     body(&turn).has("Umbra sandbox").lacks(TOKEN);
     home.ok(&format!("task diff {agent}")).lacks(&format!(".{agent}"));
 
@@ -34,8 +35,7 @@ fn completes_turns(home: &Home, origin: &Origin, agent: &str, headless: &str) ->
         "copilot" => "? help",
         _ => "Repo-map",
     });
-    terminal.paste("hello");
-    terminal.shows("hello").press("Enter").shows("the turn is complete");
+    terminal.submit("hello", "the turn is complete");
     if agent != "aider" {
         eventually("it waits", || {
             home.ok("task list").lines().any(|it| it.contains("-live") && it.contains("waiting"))

@@ -1,6 +1,8 @@
 //! A real terminal emulator: tmux, with a shell in a home's environment.
 
-use super::{Home, eventually};
+use std::time::Instant;
+
+use super::{Home, TIMEOUT, eventually};
 
 pub(crate) struct Terminal<'a> {
     home: &'a Home,
@@ -42,6 +44,22 @@ impl<'a> Terminal<'a> {
     /// Pastes text, as a bracketed paste if the program has enabled that mode.
     pub(crate) fn paste(&self, text: &str) {
         self.tmux(&["set-buffer", "--", text, ";", "paste-buffer", "-p"]);
+    }
+
+    /// Pastes `text` and presses Enter until `answer` is on the screen. A program that is still
+    /// starting may drop either.
+    #[track_caller]
+    pub(crate) fn submit(&self, text: &str, answer: &str) {
+        let mut sent = None::<Instant>;
+        eventually(answer, || {
+            let screen = self.screen();
+            if !screen.contains(answer) && sent.is_none_or(|time| time.elapsed() > TIMEOUT / 2) {
+                self.paste(text);
+                self.shows(text).press("Enter");
+                sent = Some(Instant::now());
+            }
+            screen.contains(answer)
+        });
     }
 
     pub(crate) fn screen(&self) -> String {
