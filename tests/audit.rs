@@ -88,7 +88,7 @@ fn events_tell_of_admissions_refusals_sessions_and_secrets_to_those_who_may_know
     .chains(Default::default())
     .unwrap();
     assert!(
-        held.chains.iter().all(|(chain, _)| chain.writer(&team).is_none()),
+        held.chains.iter().all(|(chain, _)| team.cvm_with(&chain.node).is_none()),
         "the refused node got entries"
     );
 

@@ -202,6 +202,7 @@ fn down_then_up_loses_nothing_and_purge_leaves_nothing() {
 fn with_no_gateway_the_sandbox_is_closed_and_a_killed_one_has_lost_no_entry() {
     let origin = Origin::start();
     let home = Home::reaching(&origin, ALLOW);
+    home.unsupervise("gateway");
     let gateway = rustix::process::Pid::from_raw(home.pid("gateway")).unwrap();
     let mut client = home
         .spawn("ssh -- curl -fsS 'https://api.example.test/[1-100000]' --fail-early -o /dev/null");

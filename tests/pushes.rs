@@ -16,7 +16,7 @@ secret_injections = [
   { match = { host = "api.example.test" }, header = "authorization", value_template = "git:${secret}", encoding = "basic", value_from = { user_secret = "token" } },
 ]"#;
 
-fn home_with_git_server() -> (Home, Origin) {
+pub(crate) fn home_with_git_server() -> (Home, Origin) {
     let origin = git_server(&["shop.git", "sha256.git"], &format!("git:{TOKEN}"));
     let home = Home::reaching(&origin, &[OWN_BRANCHES, INJECT_BASIC].concat());
     home.set_token(&origin, TOKEN);

@@ -67,6 +67,7 @@ fn a_shell_outlives_its_connection_a_sleeping_laptop_and_its_node_and_is_reconne
             .shows(&format!("{} after", 41 + step));
     };
     for (step, signal) in [(10, Signal::KILL), (20, Signal::TERM)] {
+        home.unsupervise("dev");
         let node = home.pid("dev");
         kill_process(Pid::from_raw(node).unwrap(), signal).unwrap();
         terminal.shows("Reconnecting");

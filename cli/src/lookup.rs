@@ -33,3 +33,14 @@ pub(crate) fn by_prefix(
         _ => bail!("more than one {kind} has an id that starts with {prefix}; give more of it"),
     }
 }
+
+/// The ids of every CVM that has or had the name given with `--cvm`.
+pub(crate) async fn cvm_ids(
+    client: &umbra_client::Client,
+    name: Option<&str>,
+) -> umbra_client::Result<Option<std::collections::BTreeSet<umbra_ledger::CvmId>>> {
+    match name {
+        Some(name) => client.cvm_ids(name).await.map(Some),
+        None => Ok(None),
+    }
+}

@@ -60,7 +60,7 @@ impl Progress for Printer {
                 }
             }
             Event::UpkeepFailed(error) => warn(format_args!(
-                "cannot ratify a removal or revoke an expired invite: {}",
+                "cannot ratify a removal, revoke an expired invite or sign a checkpoint: {}",
                 explain(&error)
             )),
             Event::Unconfirmed { name: Some(name), error } => {
@@ -169,6 +169,10 @@ impl Progress for Printer {
             Event::FollowEnded { name, reason } => {
                 warn(format_args!("{name} is no longer followed: {reason}"))
             }
+            Event::HistoryUnavailable { before } => warn(format_args!(
+                "no gateway answered, so what had ended or been replaced by {} is left out",
+                clock(before)
+            )),
             Event::LogTruncated { count, since } => warn(format_args!(
                 "this goes by the newest {count} requests alone, which began at {}",
                 clock(since)

@@ -217,10 +217,10 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
                 it.disk_keys.iter().map(|it| team.signer_name(&it.holder)).collect();
             (cvm(&it.cvm), format!("let more keys of {} unlock @", list(holders)))
         }
-        Act::Idle(it) => match act_of(&it.enrolment) {
-            Some(Act::Enrol(enrol)) => (cvm(&enrol.cvm), "stop the idle CVM @".into()),
-            _ => (it.enrolment.short(), "stop the idle CVM @".into()),
-        },
+        Act::Idle(_) => {
+            let stopped = team.cvm_with(&record.author()).map(|it| team.full_name(it));
+            (stopped.unwrap_or_else(|| record.author().short()), "stop the idle CVM @".into())
+        }
         Act::SetIdleStop(it) => {
             return Summary { target: team.name.to_string(), text: idle_stop(it.after) };
         }
@@ -236,6 +236,11 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
             let may = if it.shared { "let" } else { "no longer let" };
             (cvm(&it.cvm), format!("{may} {} enter @", team.name_of(&it.member)))
         }
+        Act::Attend(it) => (cvm(&it.cvm), "stop @ if its client goes away".into()),
+        Act::Checkpoint(it) => (
+            team.name.to_string(),
+            format!("sign a checkpoint that keeps {}", counted(it.kept.len(), "record")),
+        ),
         Act::Opaque => (String::new(), format!("a record of the unknown kind {}", record.kind())),
     };
     Summary { text: text.replacen('@', &target, 1), target }
@@ -269,15 +274,6 @@ fn edits(edits: &[Edit]) -> String {
         [Edit::Put(item)] => item.to_string(),
         [Edit::Remove(key)] => format!("remove {key}"),
         _ => counted(edits.len(), "change"),
-    }
-}
-
-/// The profile that a record creates or edits, and its edits.
-pub(crate) fn profile_edits(record: &Record) -> Option<(ProfileId, &[Edit])> {
-    match record.act() {
-        Act::CreateProfile(create) => Some((ProfileId::of(record.hash()), &create.edits)),
-        Act::EditProfile(edit) => Some((edit.profile, &edit.edits)),
-        _ => None,
     }
 }
 

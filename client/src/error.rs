@@ -185,6 +185,8 @@ pub enum Error {
     SessionClosed(#[source] MeshError),
     #[error("the session in {0} was closed from its end")]
     HungUp(Name),
+    #[error("the node of {0} does not answer: it is paused, overloaded or cut off")]
+    Silent(Name),
     #[error("the program ssh is missing")]
     NoSsh,
     #[error("{0}")]
@@ -219,6 +221,8 @@ pub enum Error {
     NoPccs,
     #[error("no node answered, and the log is kept there")]
     NoLogSource,
+    #[error("the audit log no longer has the records of that time")]
+    PastRetention,
     #[error("the log that you may read has no push of a ref to {0}")]
     NotPushed(String),
     #[error("the receipt from {0} does not verify")]

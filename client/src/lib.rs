@@ -18,6 +18,7 @@ mod defaults;
 mod device;
 pub mod editor;
 mod error;
+pub mod history;
 pub mod image;
 pub mod logs;
 pub mod node;

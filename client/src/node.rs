@@ -40,6 +40,7 @@ pub async fn metrics(client: &Client, cvms: &[Cvm]) -> Vec<Result<Vec<Metric>, M
 
 /// Makes a new connection to the node of `cvm`. [`Link::peer`] has what its attestation proved.
 pub async fn verify(client: &Client, cvm: &Cvm) -> Result<Link> {
+    cvm.node().inspect(|node| client.device.quotes().remove(&node.key));
     client.require_online("verifying a CVM")?;
     Ok(client.device.connect(cvm, client.config().timeout).await?.link)
 }
@@ -113,7 +114,7 @@ async fn watch(client: &Client, cvm: &Cvm, on_sample: impl Fn(&Sample)) -> Resul
         sample.health = timeout(CONNECT_TIMEOUT, link.health()).await.map_err(silent)??;
         let is_ahead = {
             let ledger = client.replica().ledger()?;
-            sample.behind = ledger.beyond(&sample.health.heads).len();
+            sample.behind = ledger.after(&sample.health.heads).len();
             sample.health.heads.iter().any(|head| ledger.get(head).is_none())
         };
         if is_ahead || !client.replica().queued().is_empty() {

@@ -90,6 +90,8 @@ pub enum Event<'a> {
 
     /// A node's log could not be read, so entries that only it holds are left out.
     LogUnavailable { name: &'a str, error: &'a MeshError },
+    /// No gateway could be asked for the records that the checkpoint of this date has dropped.
+    HistoryUnavailable { before: Time },
     /// The connection to a node whose log is followed was lost. It is retried.
     FollowInterrupted { name: &'a str, error: &'a Error },
     /// A node's log is no longer followed.

@@ -18,6 +18,8 @@ const CLOCK_CHECK: Duration = Duration::from_secs(10);
 const FIRST_SYNC: Duration = Duration::from_secs(120);
 /// How long a guest VM keeps running after a stop, so that its peers can fetch its last records.
 const STOP_DELAY: Duration = Duration::from_secs(5);
+/// How old a segment is before it is packed.
+const PACK_AFTER: Duration = Duration::from_secs(60);
 /// A record that turns out to be void would be signed again at once. This pause prevents a flood.
 pub(crate) const SIGNING_PAUSE: Duration = Duration::from_secs(1);
 
@@ -43,15 +45,28 @@ impl Node {
         // The owner may have restored the CVM in a record that has not arrived yet.
         let restored = team.wait_for(|team| !own_cvm_is(team, |cvm| cvm.termination.is_some()));
         drop(timeout(FIRST_SYNC, restored).await);
-        drop(team.wait_for(|team| own_cvm_is(team, |cvm| cvm.power == Power::Terminated)).await);
+        let mut was_listed = false;
+        // A checkpoint may drop the CVM before this node has seen its termination.
+        let has_ended = |team: &Option<Arc<Team>>| {
+            let is_listed = own_cvm_is(team, |_| true);
+            was_listed |= is_listed;
+            let has_base = team.as_ref().is_some_and(|team| team.checkpoints.time.is_some());
+            own_cvm_is(team, |cvm| cvm.power == Power::Terminated)
+                || (was_listed && !is_listed && has_base)
+        };
+        drop(team.wait_for(has_ended).await);
     }
 
-    /// In a guest VM, resolves once the CVM is stopped, so that the machine powers itself off.
+    /// Resolves once the CVM is stopped, if it is a guest VM or a throwaway CVM. Nobody else may be
+    /// there to turn those off.
     pub(crate) async fn stopped(&self) {
-        if !self.is_guest {
-            return std::future::pending().await;
-        }
         let mut team = self.replica.watch();
+        let is_throwaway = |team: &Option<Arc<Team>>| {
+            team.as_ref()
+                .and_then(|team| team.cvms.get(&self.cvm))
+                .is_some_and(|it| it.expires.is_some())
+        };
+        drop(team.wait_for(|team| self.is_guest || is_throwaway(team)).await);
         let should_run =
             |team: &Option<Arc<Team>>| Some(team.as_ref()?.cvms.get(&self.cvm)?.should_run());
         // The replica still holds the previous stop, until the record that started the CVM arrives.
@@ -102,9 +117,13 @@ impl Node {
     async fn expire(&self, retention: Retention) {
         let log = self.log.clone();
         let seen = self.folder.path().join("retention-count");
-        let expire = move || match is_up_to_date(&seen, &retention)? {
-            true => log.expire(&retention),
-            false => Ok(()),
+        let team = self.replica.team();
+        let expire = move || {
+            if is_up_to_date(&seen, &retention)? {
+                log.expire(&retention)?;
+                team.iter().try_for_each(|team| log.forget_ended(team))?;
+            }
+            log.pack(&retention, PACK_AFTER)
         };
         if let Ok(Err(error)) = tokio::task::spawn_blocking(expire).await {
             tracing::error!("cannot drop old audit entries: {error}");

@@ -1,10 +1,12 @@
 //! Binds this boot of the machine to the CVM that its ticket names, and finds the source of quotes.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use umbra_attest::{Emulator, Hardware, Quoter};
+use futures::future::BoxFuture;
+use umbra_attest::{Emulator, Hardware, QuoteError, Quoter, ReportData};
 use umbra_ledger::act::{Attestation, CvmRole};
-use umbra_ledger::{CvmId, Purpose, Ticket};
+use umbra_ledger::{CvmId, Evidence, Purpose, Ticket};
 use umbra_rules::Name;
 
 use crate::NodeError;
@@ -46,5 +48,19 @@ impl Boot {
             }
         };
         Ok(Self { cvm, role, image, attestation, pccs, hardware, quoter })
+    }
+}
+
+/// An emulator that takes this long for each quote, as hardware does.
+pub(crate) struct Slowed(pub(crate) Arc<dyn Quoter>, pub(crate) Duration);
+
+impl Quoter for Slowed {
+    fn quote(&self, report_data: ReportData) -> BoxFuture<'_, Result<Evidence, QuoteError>> {
+        Box::pin(async move {
+            if !self.1.is_zero() {
+                tokio::time::sleep(self.1).await;
+            }
+            self.0.quote(report_data).await
+        })
     }
 }

@@ -2,7 +2,9 @@
 //! reboot. Only the devices of a secret's setter can release the key to a copy.
 
 use std::collections::{BTreeSet, HashMap};
+use std::fs::DirEntry;
 use std::path::PathBuf;
+use std::time::{Duration, UNIX_EPOCH};
 
 use tokio::task::block_in_place;
 use umbra_ledger::act::Reseal;
@@ -12,6 +14,8 @@ use umbra_store::{AtPath, StoreError, files};
 
 use crate::Node;
 use crate::reseal::{MAX_SEALS, seal};
+
+const CLOCK_SKEW: Duration = Duration::from_secs(3600);
 
 const MAGIC: &[u8] = b"umbra-escrow-1\n";
 
@@ -65,12 +69,20 @@ impl<'a> Escrows<'a> {
             }
         }
         // A replica that is being refilled may lack secrets that are still valid. So delete a file
-        // only if its record is present, and has been replaced or removed.
+        // only if its record has been replaced or removed, or was written well before a checkpoint
+        // that has dropped it.
+        let checkpoint = UNIX_EPOCH + Duration::from_millis(team.checkpoints.time.unwrap_or(0));
+        let is_old = |entry: &DirEntry| {
+            entry
+                .metadata()
+                .and_then(|it| it.modified())
+                .is_ok_and(|it| it + CLOCK_SKEW < checkpoint)
+        };
         let current = BTreeSet::from_iter(team.secrets.iter().map(|it| it.record));
         for entry in self.folder.read_dir().into_iter().flatten().flatten() {
             let record = entry.file_name().to_str().and_then(|name| name.parse::<Hash>().ok());
             if let Some(record) = record.filter(|it| !current.contains(it))
-                && self.node.replica.ledger()?.get(&record).is_some()
+                && (self.node.replica.ledger()?.get(&record).is_some() || is_old(&entry))
             {
                 files::remove(&entry.path())?;
                 written.remove(&record);

@@ -132,8 +132,10 @@ impl Server {
         let Node { key, replica, log, .. } = &self.node;
         let may_watch = |cvm: &CvmId| {
             replica.team().is_some_and(|team| {
-                let both = team.member_with(device).zip(team.cvms.get(cvm));
-                both.is_some_and(|(member, cvm)| member.may_watch(cvm))
+                let ended =
+                    || log.ended_cvms(Some(&[cvm.record()].into())).ok()?.pop().map(Into::into);
+                let both = team.member_with(device).zip(team.cvms.get(cvm).cloned().or_else(ended));
+                both.is_some_and(|(member, cvm)| member.may_watch(&cvm))
             })
         };
         let lock = self.issuing.lock().await;

@@ -11,7 +11,7 @@ use umbra_ledger::{
 use umbra_mesh::{Credential, Multiaddr};
 use umbra_store::{AtPath, Clock, NodeFolder, NodeLock, StoreError, files};
 
-use crate::boot::Boot;
+use crate::boot::{Boot, Slowed};
 use crate::{Node, NodeError, Options};
 
 const PORT_FILE: &str = "port";
@@ -31,7 +31,7 @@ pub(crate) struct Identity {
     enrol: Enrol,
     /// The enrolment that the node shows to its peers.
     pub(crate) enrolment: RawRecord,
-    quotes: Arc<QuoteQueue>,
+    pub(crate) quotes: Arc<QuoteQueue>,
 }
 
 impl Identity {
@@ -80,6 +80,10 @@ impl Identity {
         let act = enrol.clone().into();
         let record = Record::sign(&key, Some(*team), vec![cvm.record()], clock.now(), &act);
         let enrolment = record.at(folder.path())?.raw().clone();
+        let quoter = match hardware {
+            Some(_) => quoter,
+            None => Arc::new(Slowed(quoter, options.emulate_quote_time)),
+        };
         let quotes = Arc::new(QuoteQueue::new(quoter));
         Ok(Self { cvm, role, attestation, pccs, model, key, opening, enrol, enrolment, quotes })
     }

@@ -1,15 +1,19 @@
-//! Stops a dev CVM that is idle: no session is open, and its sandbox sends nothing.
+//! Stops a dev CVM that is idle, with no session and no traffic, or whose `run` has lost its client.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 use umbra_ledger::act::Idle;
+use umbra_ledger::{Act, Cvm, Hash};
 
 use crate::Node;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const MIN_ABSENCE: Duration = Duration::from_secs(20);
+const MAX_ABSENCE: Duration = Duration::from_secs(120);
 
 /// Tracks whether the CVM is in use. Each open session holds a clone of `sessions`.
 #[derive(Default)]
@@ -34,20 +38,44 @@ impl Activity {
     /// Runs for as long as the node does.
     pub(crate) async fn stop_when_idle(&self, node: &Node) {
         let mut last_used = Instant::now();
+        let mut last_attended = Instant::now();
         loop {
             sleep(CHECK_INTERVAL).await;
             let Some(team) = node.replica.team() else { continue };
-            let should_run = team.cvms.get(&node.cvm).is_some_and(|cvm| cvm.should_run());
+            let cvm = team.cvms.get(&node.cvm).filter(|cvm| cvm.should_run());
             let is_used = self.was_active.swap(false, Ordering::Relaxed)
                 || Arc::strong_count(&self.sessions) > 1;
+            if is_used || cvm.is_none() {
+                last_used = Instant::now();
+            }
+            let absence = cvm.and_then(longest_absence);
+            if node.mesh.has_devices() || absence.is_none() {
+                last_attended = Instant::now();
+            }
+            let is_idle = team.idle_stop.is_some_and(|limit| last_used.elapsed() >= limit);
+            let is_abandoned = absence.is_some_and(|limit| last_attended.elapsed() >= limit);
             // Without a linked node, the team would never learn why the machine is off.
             let has_peer = node.mesh.links().borrow().iter().any(|it| it.peer().node().is_some());
-            if is_used || !should_run {
+            if has_peer && (is_idle || is_abandoned) {
+                enrolment(node)
+                    .inspect(|it| node.sign("stop the CVM", Idle { enrolment: *it }.into()));
                 last_used = Instant::now();
-            } else if has_peer && team.idle_stop.is_some_and(|limit| last_used.elapsed() >= limit) {
-                node.sign("stop the idle CVM", Idle { enrolment: node.enrolment }.into());
-                last_used = Instant::now();
+                last_attended = Instant::now();
             }
         }
     }
+}
+
+/// How long the CVM runs with no device connected, if it is a `run`'s: a tenth of its time to live,
+/// within the bounds.
+fn longest_absence(cvm: &Cvm) -> Option<Duration> {
+    let time_to_live = cvm.expires.filter(|_| cvm.is_attended)?.saturating_sub(cvm.launched);
+    Some(Duration::from_millis(time_to_live / 10).clamp(MIN_ABSENCE, MAX_ABSENCE))
+}
+
+/// The node's enrolment in the ledger, which may be from an earlier boot.
+fn enrolment(node: &Node) -> Option<Hash> {
+    let ledger = block_in_place(|| node.replica.ledger()).ok()?;
+    let mut own = ledger.records().filter(|record| record.author() == node.key.public());
+    own.rfind(|record| matches!(record.act(), Act::Enrol(_))).map(|record| record.hash())
 }

@@ -23,6 +23,7 @@ mod reseal;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::TryFutureExt;
 use identity::Identity;
@@ -30,8 +31,9 @@ pub use locked::unlock;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tracing::Instrument;
+use umbra_attest::QuoteQueue;
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{CvmId, DiskKey, Hash, Purpose, SigningKey, Ticket, Time};
+use umbra_ledger::{CvmId, DiskKey, Purpose, SigningKey, Ticket, Time};
 use umbra_mesh::{Incoming, Mesh, MeshError, Multiaddr, NodeConfig};
 use umbra_rules::Name;
 use umbra_store::{AuditLog, Clock, NodeFolder, Replica, StoreError};
@@ -54,6 +56,8 @@ pub struct Options {
     pub announce: Vec<Multiaddr>,
     /// The image that the emulator measures, in place of the one that the ticket names.
     pub emulate_image: Option<Name>,
+    /// How long the emulator takes for a quote.
+    pub emulate_quote_time: Duration,
     /// The ids that dstack has measured: the value of `UMBRA_BOOT` in the compose file.
     pub composed: Option<String>,
     /// In a guest VM, the key that unlocked the disk. Such a node exits when its CVM is stopped.
@@ -94,7 +98,7 @@ struct Node {
     cvm: CvmId,
     folder: NodeFolder,
     key: SigningKey,
-    enrolment: Hash,
+    quotes: Arc<QuoteQueue>,
     is_guest: bool,
     replica: Arc<Replica>,
     log: Arc<AuditLog>,
@@ -122,6 +126,9 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
     let replica = Arc::new(Replica::open_checked(folder.path(), team, clock.clone())?);
     let has_lost_log = identity::has_listened(&folder) && !AuditLog::exists(folder.path());
     let log = AuditLog::open(folder.path(), team, identity.key.clone(), clock.clone())?;
+    if identity.role == CvmRole::Gateway {
+        replica.archive_to(log.clone());
+    }
     if has_lost_log {
         log.record_damage("its audit log was missing, though it had run before".into());
     }
@@ -145,7 +152,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
         cvm,
         folder,
         key: identity.key.clone(),
-        enrolment: identity.enrolment.hash(),
+        quotes: identity.quotes.clone(),
         is_guest: options.disk_key.is_some(),
         replica,
         log,
@@ -182,7 +189,10 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
             dev::run(&node, options.cache, options.sandbox_image, incoming, end, hand_over).await
         }
     };
-    ended.and(node.log.flush().map_err(Into::into))
+    ended.and(node.log.flush().map_err(Into::into))?;
+    // Neither a supervisor nor a host should take this end for a crash.
+    let _ = lock.mark_ended();
+    Ok(())
 }
 
 /// Serves each request on its own task. The caller shuts `tasks` down before the handover, so that

@@ -1,5 +1,7 @@
 //! The health report and the metrics that both roles share.
 
+use tokio::task::block_in_place;
+use umbra_ledger::Usage;
 use umbra_mesh::wire::{Declined, Health, Metric};
 use umbra_mesh::{Admitted, MeshError, Responder};
 
@@ -41,8 +43,16 @@ impl Node {
             let why = "a developer sees only the metrics of their own CVMs";
             return responder.send(Err(Declined::Forbidden(why.into()))).await;
         }
-        let records =
-            tokio::task::block_in_place(|| self.replica.ledger().map(|it| it.records().len()))?;
+        let (records, usage) =
+            block_in_place(|| self.replica.ledger().map(|it| (it.records().len(), it.usage())))?;
+        let limited = usage.into_iter().flat_map(|Usage { name, what, used, limit }| {
+            let limit =
+                metric(&format!("{name}_limit"), "The most that there can be.", limit as u64);
+            [metric(name, &format!("{what}."), used as u64), limit]
+        });
+        let since = self.replica.team().map_or(0, |team| team.checkpoints.records_since);
+        let free =
+            rustix::fs::statvfs(self.folder.path()).map_or(0, |it| it.f_bavail * it.f_frsize);
         let links = self.mesh.links().borrow().len();
         let shared = [
             metric("ready", "Whether the node can do its job.", health.ready),
@@ -50,9 +60,17 @@ impl Node {
             metric("resident_memory_bytes", "The node's memory.", resident().unwrap_or(0)),
             metric("links", "Attested connections to other nodes.", links as u64),
             metric("ledger_records", "Records in its replica.", records as u64),
+            metric(
+                "ledger_records_since_checkpoint",
+                "Records that no checkpoint covers.",
+                since as u64,
+            ),
+            metric("log_bytes", "The size of its audit log.", self.log.size()),
+            metric("disk_free_bytes", "Room on the disk of its audit log.", free),
+            metric("quotes_total", "Quotes made for peers.", self.quotes.count()),
             metric("log_failing", "Whether it cannot write its audit log.", self.log.is_failing()),
         ];
-        responder.send(Ok(shared.into_iter().chain(own).collect())).await
+        responder.send(Ok(shared.into_iter().chain(limited).chain(own).collect())).await
     }
 }
 

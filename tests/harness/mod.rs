@@ -2,6 +2,7 @@
 
 mod command;
 pub(crate) mod echo;
+pub(crate) mod history;
 pub(crate) mod models;
 pub(crate) mod network;
 pub(crate) mod origin;
@@ -265,8 +266,26 @@ impl Home {
         self.cvm(cvm)["pid"].as_i64().unwrap() as i32
     }
 
-    /// Kills the node of one of this home's CVMs with SIGKILL.
+    /// Ends the supervisor of one of this home's CVMs, so that its node stays down once it is killed.
+    pub(crate) fn unsupervise(&self, cvm: &str) {
+        let process = PathBuf::from(format!("/proc/{}", self.pid(cvm)));
+        // A node that a test has started directly has none.
+        if !std::fs::read_to_string(process.join("cmdline")).unwrap().contains("--detach") {
+            return;
+        }
+        let environment = std::fs::read(process.join("environ")).unwrap();
+        let mut variables = environment.split(|byte| *byte == 0);
+        let home = variables.find_map(|it| it.strip_prefix(b"UMBRA_HOME=")).unwrap();
+        let local = umbra_fleet::Local::at(str::from_utf8(home).unwrap().into());
+        eventually("it has a supervisor", || local.supervisor().is_some());
+        let pid = local.supervisor().unwrap() as i32;
+        kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+        eventually("the supervisor has ended", || !is_alive(pid));
+    }
+
+    /// Kills the node of one of this home's CVMs with SIGKILL, and keeps it down.
     pub(crate) fn kill(&self, cvm: &str) {
+        self.unsupervise(cvm);
         let pid = self.pid(cvm);
         kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
         eventually("the node has ended", || !is_alive(pid));
@@ -395,7 +414,8 @@ impl Drop for Home {
 /// with the cost of the check, and a waiting test leaves the processor to the others.
 #[track_caller]
 pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + TIMEOUT;
+    // A real agent can take over a minute to start while other tests build images.
+    let deadline = Instant::now() + 3 * TIMEOUT;
     loop {
         let start = Instant::now();
         if holds() {

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{Act, Cvm, CvmId, Hash, Record, RecordStatus, Team};
+use umbra_ledger::{Act, Cvm, CvmId, Hash, Ledger, Record, RecordStatus, Team};
 use umbra_store::StoreError;
 
+use super::upkeep;
 use crate::{Client, Error, Event, Result};
 
 /// How far a change has come.
@@ -114,6 +115,10 @@ impl Client {
                 self.report(Event::Unconfirmed { name: None, error: &error });
             }
         }
+        if self.link().is_some() {
+            // Revoking an admin can void a checkpoint, and gateways forward nothing until the next.
+            Box::pin(upkeep::replace_void_checkpoint(self)).await;
+        }
         let config = self.config();
         if config.wait {
             let is_pending = || self.state(record).is_ok_and(|state| state != State::Applied);
@@ -128,7 +133,13 @@ impl Client {
     }
 
     fn state(&self, record: Option<Hash>) -> Result<State> {
-        let status = record.map(|record| self.ledger().map(|it| it.status(&record))).transpose()?;
+        // A record that has been dropped since it was signed has had its effect.
+        let status_in =
+            |ledger: &Ledger, record| ledger.get(&record).map(|_| ledger.status(&record));
+        let status = match record {
+            Some(record) => status_in(&*self.ledger()?, record),
+            None => None,
+        };
         let is_queued =
             self.replica().queued().iter().any(|it| record.is_none_or(|own| own == *it));
         match status {

@@ -73,14 +73,15 @@ impl Client {
     }
 
     /// The ids of every CVM that has or had this name. It fails if there is none.
-    pub fn cvm_ids(&self, name: &str) -> Result<BTreeSet<CvmId>> {
+    pub async fn cvm_ids(&self, name: &str) -> Result<BTreeSet<CvmId>> {
+        self.recall_all_cvms().await;
         match self.cvms_called(name) {
             named if named.is_empty() => self.cvm(name).map(|cvm| [cvm.id].into()),
             named => Ok(named.iter().map(|cvm| cvm.id).collect()),
         }
     }
 
-    /// The ids of every dev CVM that the member has or had.
+    /// The ids of the member's dev CVMs, with the ended ones that the team still lists.
     pub fn own_cvm_ids(&self) -> Result<BTreeSet<CvmId>> {
         let team = self.team();
         let me = self.member()?.id;

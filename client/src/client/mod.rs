@@ -2,7 +2,7 @@
 
 mod change;
 pub mod lookup;
-mod upkeep;
+pub(crate) mod upkeep;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +15,7 @@ use umbra_mesh::{Link, MeshError, Multiaddr, Synced};
 use umbra_store::Replica;
 
 use crate::device::{Connection, Device};
+use crate::history::Recalled;
 use crate::{Config, Defaults, Error, Event, Result};
 
 /// How long to wait for a node before working from the replica.
@@ -30,11 +31,12 @@ pub struct Client {
     config: Config,
     pub(crate) device: Device,
     link: Arc<Mutex<Option<Link>>>,
+    pub(crate) recalled: Arc<Mutex<Recalled>>,
 }
 
 impl Client {
     pub(crate) fn new(config: &Config, device: Device) -> Self {
-        Self { config: config.clone(), device, link: Arc::default() }
+        Self { config: config.clone(), device, link: Arc::default(), recalled: Arc::default() }
     }
 
     /// Opens the team and syncs with a node. If none answers within 3 s, the client works from its
@@ -119,9 +121,10 @@ impl Client {
         self.now() + duration.as_millis() as Time
     }
 
-    /// The team's current state, according to this device's replica.
+    /// The team's current state, according to this device's replica. It also has the ended CVMs that
+    /// have been [recalled](Self::recall_cvms).
     pub fn team(&self) -> Arc<Team> {
-        self.device.team()
+        self.recalled.lock().add_to(self.device.team())
     }
 
     /// This device's copy of the ledger.

@@ -28,14 +28,16 @@ impl Provider for Hosted {
         let address = |report: Option<&Report>| {
             report.filter(|it| it.revision == Some(order.revision))?.address.as_ref()?.parse().ok()
         };
-        self.wait_for(address).await.map(|address| vec![address])
+        self.wait_for(true, address).await.map(|address| vec![address])
     }
 
     async fn stop(&self) -> Result<(), FleetError> {
         let is_off = |report: Option<&Report>| {
-            report.is_none_or(|it| it.address.is_none() && it.fault.is_none()).then_some(())
+            report
+                .is_none_or(|it| it.address.is_none() && it.fault.is_none() && !it.is_wanted)
+                .then_some(())
         };
-        match self.wait_for(is_off).await {
+        match self.wait_for(false, is_off).await {
             Err(FleetError::Mesh(error)) => self.client.report(Event::HostUnreachable(error)),
             stopped => stopped?,
         }
@@ -59,6 +61,7 @@ impl Hosted {
 
     async fn wait_for<T>(
         &self,
+        is_starting: bool,
         outcome: impl Fn(Option<&Report>) -> Option<T>,
     ) -> Result<T, FleetError> {
         let started = Instant::now();
@@ -67,7 +70,9 @@ impl Hosted {
             let (reports, changed) =
                 watch_reports(&self.host, &device.key, &device.replica).await?;
             let report = reports.into_iter().find(|report| report.cvm == self.cvm);
-            match (outcome(report.as_ref()), report.and_then(|it| it.fault)) {
+            // A failure to start the CVM says nothing about stopping it.
+            let relevant = report.as_ref().filter(|it| is_starting || !it.is_wanted);
+            match (outcome(report.as_ref()), relevant.and_then(|it| it.fault.clone())) {
                 (Some(outcome), _) => return Ok(outcome),
                 (_, Some(fault)) if started.elapsed() > STALE_FAULT => {
                     return Err(FleetError::Host(self.host.name.clone(), fault));

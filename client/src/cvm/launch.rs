@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use umbra_images::CvmImage;
-use umbra_ledger::act::{Attestation, CvmRole, Launch, Size};
+use umbra_ledger::act::{Attend, Attestation, CvmRole, Launch, Size};
 use umbra_ledger::{
     Cvm, CvmId, DiskKey, Measurements, Member, ProfileId, PublicKey, Team, Ticket, Time,
 };
@@ -30,6 +30,8 @@ pub struct Spec {
     pub profiles: Vec<Name>,
     /// When it is to end by itself.
     pub expires: Option<Time>,
+    /// Whether it is to stop by itself once no device has been connected for two minutes.
+    pub is_attended: bool,
 }
 
 /// The outcome of a launch.
@@ -58,6 +60,9 @@ pub async fn launch(client: &Client, spec: Spec) -> Result<Launched> {
         _ => sign_with_disk_key(client, &spec, &me, &disk_key)?,
     };
     let id = record.ok_or(Error::Emptied(team.id))?;
+    if spec.is_attended {
+        client.sign(Attend { cvm: id })?;
+    }
     if spec.location == Location::Manual {
         let change = client.send(Some(id.record())).await?;
         let ticket = client.device.boot_ticket(id, spec.role, image, boot_key);
@@ -124,6 +129,7 @@ impl Spec {
             size: Size::default(),
             profiles: Vec::new(),
             expires: None,
+            is_attended: false,
         }
     }
 

@@ -125,6 +125,7 @@ pub(super) fn sign_power(client: &Client, cvm: &Cvm, power: Power) -> Result<Opt
 
 /// Stops or deletes the machine of a CVM whose record now has this `power`.
 async fn turn_off(client: &Client, cvm: &Cvm, power: Power) -> Result<()> {
+    cvm.node().inspect(|node| client.device.quotes().remove(&node.key));
     let is_managed = Location::of(&client.team(), cvm).is_managed();
     let turn_off = async {
         match find_provider(client, cvm, false).await? {

@@ -22,4 +22,6 @@ pub use lifecycle::{
 };
 pub use location::Location;
 pub(crate) use location::provider;
-pub use status::{Restorable, Status, addresses, is_local, is_up, local_pid, restorable, status};
+pub use status::{
+    Crash, Restorable, Status, addresses, crashes, is_local, is_up, local_pid, restorable, status,
+};

@@ -107,13 +107,16 @@ async fn stop(client: &Client, cvm: &Cvm) -> Result<()> {
     Ok(files::remove(&lock_path(client, cvm))?)
 }
 
-/// Before the member starts a retained CVM of theirs, checks their quota and gives it an hour to live.
+/// Before the member starts a throwaway CVM of theirs, checks their quota. A retained one gets an hour
+/// to live.
 pub(super) fn extend(client: &Client, cvm: &Cvm) -> Result<()> {
     let me = client.member()?;
-    let Some(holds) = cvm.retained.filter(|_| cvm.owner == me.id) else { return Ok(()) };
-    if !cvm.counts_toward_quota() {
+    if cvm.owner != me.id || cvm.expires.is_none() {
+        return Ok(());
+    } else if !cvm.counts_toward_quota() {
         check_quota(&client.team(), &me)?;
     }
+    let Some(holds) = cvm.retained else { return Ok(()) };
     let expires = client.time_in(EXTENSION);
     if cvm.expires < Some(expires) { retain(client, cvm, holds, expires) } else { Ok(()) }
 }

@@ -1,11 +1,16 @@
 //! Finding out what state a CVM is in.
 
+use std::path::PathBuf;
+use std::time::Duration;
+
 use umbra_fleet::Local;
 use umbra_ledger::act::Power;
 use umbra_ledger::{Cvm, Termination, Time};
 use umbra_mesh::Multiaddr;
 
 use crate::Client;
+
+const DAY: Duration = Duration::from_secs(86_400);
 
 /// What a CVM is doing, as far as this device can tell.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -66,6 +71,39 @@ pub fn is_local(client: &Client, cvm: &Cvm) -> bool {
 /// The process id of the node of `cvm`, if that is running in this home.
 pub fn local_pid(client: &Client, cvm: &Cvm) -> Option<u32> {
     Some(Local::at(client.device.local_home(cvm)?).running()?.pid)
+}
+
+/// A local node that has crashed.
+pub struct Crash {
+    /// Its CVM.
+    pub cvm: Cvm,
+    /// Whether it is running again.
+    pub is_back: bool,
+    /// Whether its supervisor is still there to start it again.
+    pub is_supervised: bool,
+    /// The node's log.
+    pub log: PathBuf,
+}
+
+/// The local nodes that should run, and that are down after a crash or have crashed within a day.
+pub fn crashes(client: &Client) -> Vec<Crash> {
+    let team = client.team();
+    let describe = |cvm: &Cvm| {
+        let local = Local::at(client.device.local_home(cvm)?);
+        let is_recent =
+            local.last_crash().and_then(|it| it.elapsed().ok()).is_some_and(|age| age < DAY);
+        let is_back = local.running().is_some();
+        (local.has_crashed() || (is_back && is_recent)).then(|| Crash {
+            cvm: cvm.clone(),
+            is_back,
+            is_supervised: local.supervisor().is_some(),
+            log: local.log(),
+        })
+    };
+    team.live_cvms()
+        .filter(|cvm| cvm.should_be_reachable(client.now()))
+        .filter_map(describe)
+        .collect()
 }
 
 /// A CVM of this member's that an admin has terminated, and that [`start`](super::start) can restore.

@@ -11,8 +11,8 @@ use umbra_ledger::act::Attestation;
 use umbra_ledger::{Cvm, Host, Team};
 use umbra_mesh::hosts::{self, Report};
 use umbra_mesh::unlock::Locked;
-use umbra_mesh::{Client, Credential, Link, MeshError, Multiaddr, Synced};
-use umbra_store::NodeFolder;
+use umbra_mesh::{Client, Credential, Link, MeshError, Multiaddr, Refusal, Synced};
+use umbra_store::{NodeFolder, QuoteCache};
 
 use super::Device;
 use crate::{Error, Result};
@@ -147,7 +147,15 @@ impl Device {
     }
 
     pub(super) fn dialer(&self) -> Client {
-        Client::new(self.key.clone(), Credential::Device, self.replica.clone())
+        self.dialer_as(Credential::Device)
+    }
+
+    fn dialer_as(&self, credential: Credential) -> Client {
+        Client::new(self.key.clone(), credential, self.replica.clone()).resuming(self.quotes())
+    }
+
+    pub(crate) fn quotes(&self) -> QuoteCache {
+        QuoteCache(self.folder.join("quotes"))
     }
 
     fn quote_time(&self) -> Duration {
@@ -192,10 +200,10 @@ impl Device {
 
     /// Waits until the node has other records than this device, and syncs with it.
     pub(crate) async fn sync_next_change(&self, link: &Link) -> Result<Synced, MeshError> {
-        let heads = self.team().heads.clone();
-        link.wait_for_change(heads.clone()).await?;
+        let version = self.team().version();
+        link.wait_for_change(self.team().heads.clone()).await?;
         let synced = self.sync(link).await?;
-        if self.team().heads == heads {
+        if self.team().version() == version {
             // The two sides differ in a way that syncing does not fix, so the next wait will not block.
             sleep(STAGGER).await;
         }
@@ -232,7 +240,7 @@ impl Device {
         addresses: Vec<Multiaddr>,
         limit: Duration,
     ) -> Result<(Link, Arc<Team>), MeshError> {
-        let client = Client::new(self.key.clone(), credential, self.replica.clone());
+        let client = self.dialer_as(credential);
         // However many addresses are dead, the last one must be tried within the time limit.
         let stagger = (STAGGER + self.quote_time())
             .min(limit / 2 / addresses.len().max(1) as u32)
@@ -240,16 +248,21 @@ impl Device {
         let limit = limit + 2 * self.quote_time();
         let mut failure =
             MeshError::Unreachable("no node is running, as far as this device knows".into());
+        let connect = async |address| match client.connect(address).await {
+            // The stored quote has been forgotten, and a new one may pass, as after a platform update.
+            Err(MeshError::NotAdmitted(Refusal::Attestation(_))) => client.connect(address).await,
+            outcome => outcome,
+        };
         let mut waiting = addresses.iter();
         let mut attempts = FuturesUnordered::new();
         let first_to_answer = async {
             loop {
-                attempts.extend(waiting.next().map(|address| client.connect(address)));
+                attempts.extend(waiting.next().map(&connect));
                 tokio::select! {
                     outcome = attempts.next() => match outcome? {
                         Ok(connected) => return Some(connected),
                         // One node's refusal is a more useful error than another node's silence.
-                        Err(error) if error.is_refusal() || !failure.is_refusal() => failure = error,
+                        Err(error) if is_telling(&error) || !is_telling(&failure) => failure = error,
                         Err(_) => {}
                     },
                     () = sleep(stagger), if waiting.len() > 0 => {}
@@ -258,12 +271,16 @@ impl Device {
         };
         match timeout(limit, first_to_answer).await {
             Ok(Some(connected)) => Ok(connected),
-            Err(_) if !failure.is_refusal() => {
+            Err(_) if !is_telling(&failure) => {
                 Err(MeshError::Unreachable(format!("nothing within {limit:.0?}")))
             }
             _ => Err(failure),
         }
     }
+}
+
+fn is_telling(error: &MeshError) -> bool {
+    error.is_refusal() || error.void_checkpoint().is_some()
 }
 
 fn with_peer_id<'a>(cvm: &Cvm, addresses: impl Iterator<Item = &'a String>) -> Vec<Multiaddr> {

@@ -1,8 +1,8 @@
 //! Joining a team: with a ticket, a login or a bot's token.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
+use itertools::Itertools;
 use umbra_ledger::act::{Join, Login, consent};
 use umbra_ledger::{
     Act, Hash, IdToken, Purpose, Record, SigningKey, Team, TeamId, TeamLink, Ticket,
@@ -135,9 +135,9 @@ impl Device {
         let (link, team) = self.dial(guest, self.seeds.clone(), FIRST_SYNC_TIMEOUT).await?;
         // The node lacks this device's queued records, so those cannot be parents.
         let queued = self.replica.queued();
-        let parents = match team.heads.iter().any(|head| queued.contains(head)) {
-            true => self.delivered_heads(&team)?,
-            false => team.heads.clone(),
+        let parents = match team.parents.iter().any(|parent| queued.contains(parent)) {
+            true => self.delivered_parents(&team)?,
+            false => team.parents.clone(),
         };
         let record =
             Record::sign(author, Some(team.id), parents, self.replica.now(), &act(&team)?)?;
@@ -145,16 +145,18 @@ impl Device {
         Ok(record.hash())
     }
 
-    /// The newest records of `team` that are not among those queued here.
-    fn delivered_heads(&self, team: &Team) -> Result<Vec<Hash>, StoreError> {
-        let queued: BTreeSet<Hash> = self.replica.queued().into_iter().collect();
+    /// The parents of `team`, with the records that are queued here replaced by their own parents.
+    fn delivered_parents(&self, team: &Team) -> Result<Vec<Hash>, StoreError> {
+        let queued = self.replica.queued();
         let ledger = self.replica.ledger()?;
-        let parents = queued
-            .iter()
-            .filter_map(|record| ledger.get(record))
-            .flat_map(|record| record.parents());
-        let known: BTreeSet<Hash> = team.heads.iter().chain(parents).copied().collect();
-        Ok(known.difference(&queued).copied().collect())
+        let lists = queued.iter().filter_map(|record| ledger.get(record)).map(|it| it.parents());
+        let first = team.id.record();
+        // In each list, the charter's records come before the team's id.
+        let (charter, others): (Vec<_>, Vec<_>) = (lists.chain([&team.parents[..]]))
+            .map(|list| list.split_at(list.iter().position(|it| *it == first).unwrap_or(0)))
+            .unzip();
+        let all = [charter.concat(), vec![first], others.concat()].concat();
+        Ok(all.into_iter().filter(|parent| !queued.contains(parent)).unique().collect())
     }
 
     /// Fetches the ledger. In a dispute a replica keeps the side that it saw first, so the records of
@@ -170,14 +172,9 @@ impl Device {
                 self.replica.clock(),
             )?;
             first.connect_at(self.seeds.clone(), FIRST_SYNC_TIMEOUT).await?;
-            let later: BTreeSet<Hash> =
-                first.replica.beyond(side)?.iter().map(|it| it.hash()).collect();
-            let side = first
-                .replica
-                .beyond(&[])?
-                .into_iter()
-                .filter(|record| !later.contains(&record.hash()));
-            self.replica.ingest(side.map(|record| record.raw().clone()).collect())?;
+            let records =
+                first.replica.ledger()?.records_favouring(&side.iter().copied().collect());
+            self.replica.ingest(records.iter().map(|record| record.raw().clone()).collect())?;
             std::fs::remove_dir_all(&scratch).at(&scratch)?;
         }
         self.connect_at(self.seeds.clone(), FIRST_SYNC_TIMEOUT).await?;

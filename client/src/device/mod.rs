@@ -48,6 +48,7 @@ impl Device {
     ) -> Result<Self, StoreError> {
         files::create_folder(&folder)?;
         let replica = Arc::new(Replica::open(&folder, team, clock)?);
+        replica.set_device(key.public());
         Ok(Self { key, replica, folder, seeds: Vec::new() })
     }
 

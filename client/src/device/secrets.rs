@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::time::timeout;
-use umbra_ledger::act::{Binding, CvmRole, SetSecret};
-use umbra_ledger::{Cvm, CvmId, EnrolledNode, EscrowKey, MemberId, Place, Secret, Team};
+use umbra_ledger::act::{Binding, SetSecret};
+use umbra_ledger::{Cvm, EnrolledNode, EscrowKey, MemberId, Place, Secret, Team};
 use umbra_mesh::hosts::is_confirmed_by_host;
 use umbra_mesh::{Credential, Link, MeshError};
 use umbra_rules::SecretValue;
@@ -70,13 +70,9 @@ impl Device {
                 && self.first_launcher(team) == Some(gateway.owner))
     }
 
-    /// Who launched the first gateway. It goes by the order in which this replica received the records,
-    /// because their dates can be forged.
+    /// Who launched the first gateway.
     fn first_launcher(&self, team: &Team) -> Option<MemberId> {
-        let ledger = self.replica.ledger().ok()?;
-        let mut cvms =
-            ledger.records().filter_map(|record| team.cvms.get(&CvmId::of(record.hash())));
-        cvms.find(|cvm| cvm.role == CvmRole::Gateway).map(|gateway| gateway.owner)
+        Some(team.cvms.get(&self.replica.ledger().ok()?.first_gateway()?)?.owner)
     }
 
     fn attest_enrolment(&self, team: &Team, gateway: &Cvm, node: &EnrolledNode) -> Result<()> {

@@ -168,6 +168,10 @@ impl Source {
         if cvms.any(|cvm| !team.cvms.contains_key(&cvm)) {
             client.device.sync(link).await?;
         }
+        let chains = page.rows.iter().map(|row| row.chain);
+        let named =
+            chains.flat_map(|it| it.subject.map(|cvm| cvm.0).into_iter().chain([it.node.0]));
+        client.recall_cvms(Vec::from_iter(named)).await;
         self.cursor = Some(page.cursor);
         Ok(page.rows)
     }

@@ -53,6 +53,7 @@ pub async fn compare(reader: &Reader) -> Result<Findings> {
         listings.push(link.chains().await?);
         client.device.sync(link).await?;
     }
+    client.recall_all_cvms().await;
     let team = client.team();
     let mut verifier = Verifier::new(&team, client.now());
     let mut endings = BootTracker::default();
@@ -96,7 +97,7 @@ pub async fn compare(reader: &Reader) -> Result<Findings> {
     findings.lengths = lengths;
     // A developer cannot read the nodes' events, so every node would look unfinished.
     if client.member()?.role != Some(Role::Developer) {
-        findings.add_unfinished(reader, &endings)?;
+        findings.add_unfinished(reader, &endings);
     }
     Ok(findings)
 }
@@ -120,7 +121,7 @@ impl Findings {
         }
     }
 
-    fn add_unfinished(&mut self, reader: &Reader, endings: &BootTracker) -> Result<()> {
+    fn add_unfinished(&mut self, reader: &Reader, endings: &BootTracker) {
         let client = &reader.client;
         let team = client.team();
         let now = client.now();
@@ -128,19 +129,15 @@ impl Findings {
             cvm.should_be_reachable(now)
                 && !reader.sources.iter().any(|it| it.cvm.id == cvm.id && it.link.is_none())
         };
-        let ledger = client.ledger()?;
         let oldest_retained = now.saturating_sub(team.retention.longest().as_millis() as u64);
         let is_silent = |cvm: &&Cvm| {
             !is_running(cvm)
                 && cvm.node().is_some_and(|node| !endings.knows(&node.key))
-                && ledger
-                    .get(&cvm.id.record())
-                    .is_some_and(|launch| launch.time() > oldest_retained)
+                && cvm.launched > oldest_retained
         };
         self.silent = team.cvms.values().filter(is_silent).cloned().collect();
         let cut_off = endings.unfinished(|node| team.cvm_with(node).is_some_and(is_running));
         self.cut_off = cut_off.into_iter().map(|it| (it.chain, it.time)).collect();
-        Ok(())
     }
 }
 
@@ -163,6 +160,7 @@ impl<'a> LongestCopies<'a> {
             }
             reader.client.device.sync(link).await?;
         }
+        reader.client.recall_all_cvms().await;
         Ok(Self {
             reader,
             holders: best.into_iter().map(|(chain, (_, copy))| (chain, copy)).collect(),

@@ -16,6 +16,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 pub use devcontainer::Devcontainer;
+use rustix::process::{Pid, test_kill_process};
 pub(crate) use sessions::list_sessions;
 pub use sessions::{Session, running_sessions, try_running_sessions};
 pub use ssh::{SSH_OPTIONS, from_home, proxy_command};
@@ -28,6 +29,11 @@ use crate::cvm::back_off;
 use crate::{Client, Config, Error, Event, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
+/// How long a node may be silent before the proxy says so. After 30 s, ssh would end without a word.
+const SILENCE: Duration = Duration::from_secs(24);
+const PROBE_INTERVAL: Duration = Duration::from_secs(4);
+/// The variable that names the process on whose behalf a proxy runs.
+const CLIENT_PID: &str = "UMBRA_CLIENT_PID";
 /// Each read or write of a standard stream is handed to another thread, so the buffers are large.
 const PROXY_BUFFER: usize = 64 << 10;
 /// How long ssh gets to close its proxy after the sandbox has closed the stream.
@@ -165,7 +171,8 @@ impl Sandbox {
         input: impl AsyncRead + Unpin,
         mut output: impl AsyncWrite + Unpin,
     ) -> Result<()> {
-        let (link, stream) = self.enter().await?;
+        let entered = timeout(SILENCE, self.enter()).await;
+        let (link, stream) = entered.map_err(|_| Error::Silent(self.cvm().name))??;
         let (from_sandbox, mut to_sandbox) = tokio::io::split(stream);
         let mut from_sandbox = BufReader::with_capacity(PROXY_BUFFER, from_sandbox);
         let mut input = BufReader::with_capacity(PROXY_BUFFER, input);
@@ -176,6 +183,8 @@ impl Sandbox {
             }
             _ = tokio::io::copy_buf(&mut from_sandbox, &mut output) => {}
             error = self.client.device.guard(&link) => return Err(Error::SessionClosed(error)),
+            () = client_is_killed() => return Ok(()),
+            () = falls_silent(&link) => return Err(Error::Silent(self.cvm().name)),
         }
         output.flush().await.map_err(|error| Error::Io("write to ssh", error))?;
         // If the session ended normally, ssh now closes our input. Otherwise the sandbox has hung up.
@@ -231,5 +240,23 @@ impl Sandbox {
         unlocked
             .inspect_err(|error| self.client.report(Event::StillLocked { cvm, error }))
             .unwrap_or(false)
+    }
+}
+
+/// Resolves once the node has stopped answering, although its connection is still open.
+async fn falls_silent(link: &Link) {
+    loop {
+        sleep(PROBE_INTERVAL).await;
+        if timeout(SILENCE - PROBE_INTERVAL, link.health()).await.is_err() {
+            return;
+        }
+    }
+}
+
+/// Resolves once the process in [`CLIENT_PID`] has gone. Its ssh would go on, and keep a `run` alive.
+async fn client_is_killed() {
+    let pid = std::env::var(CLIENT_PID).ok().and_then(|pid| Pid::from_raw(pid.parse().ok()?));
+    while pid.is_none_or(|pid| test_kill_process(pid).is_ok()) {
+        sleep(PROBE_INTERVAL).await;
     }
 }

@@ -35,6 +35,8 @@ pub(super) struct Route {
     host: String,
     /// Shell commands that come before every other.
     prelude: Vec<u8>,
+    /// Whether the connection must end with this process, even if that is killed.
+    is_attended: bool,
 }
 
 impl Route {
@@ -51,7 +53,13 @@ impl Route {
             prelude.extend([b"export ", &quoted([assignment])[..], b"; "].concat());
         }
         let host = format!("{}.umbra", cvm.name);
-        Ok(Self { program, proxy: OsString::from_vec(proxy), host, prelude })
+        Ok(Self {
+            program,
+            proxy: OsString::from_vec(proxy),
+            host,
+            prelude,
+            is_attended: cvm.is_attended,
+        })
     }
 
     /// ssh with these options. It runs `arguments` exactly in `folder`, or a login shell if there are none.
@@ -64,6 +72,7 @@ impl Route {
         let mut command = Command::new(&self.program);
         // ssh runs the proxy command with $SHELL. -q hides its warnings, which are only about host keys.
         command.env("SHELL", "/bin/sh").args(["-F", "/dev/null", "-q"]).args(options);
+        command.envs(self.is_attended.then(|| (super::CLIENT_PID, std::process::id().to_string())));
         command.args(SSH_OPTIONS.iter().flat_map(|option| ["-o", option]));
         command.arg("-o").arg(&self.proxy).arg(&self.host).args(line(
             &self.prelude,

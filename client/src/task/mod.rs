@@ -86,7 +86,16 @@ impl Task {
             cvm.is_deletable(client.now())
                 || (cvm.power == umbra_ledger::act::Power::Terminated && cvm.termination.is_none())
         };
-        Ok(Some(task).filter(|task| !client.team().cvms.get(&task.cvm).is_some_and(is_deleted)))
+        let team = client.team();
+        let is_gone = match team.cvms.get(&task.cvm) {
+            Some(cvm) => is_deleted(cvm),
+            // Unless a checkpoint has dropped the CVM, its launch is only void, or yet to arrive.
+            None => {
+                team.checkpoints.time.is_some()
+                    && client.ledger()?.get(&task.cvm.record()).is_none()
+            }
+        };
+        Ok(Some(task).filter(|_| !is_gone))
     }
 
     /// Like [`Self::load`], with an error if there is none.

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 pub use invite::{Issued, add_bot, add_host, invite, invite_device, old_gateways, revoke_invites};
 pub(crate) use recovery::recovery_key_text;
-pub use recovery::{Recovery, choose_side, make_recovery_key, recover};
+pub use recovery::{Recovery, choose_checkpoint, choose_side, make_recovery_key, recover};
 use umbra_ledger::act::{Attestation, CreateProfile, Edit};
 use umbra_ledger::{Accounts, IdToken, Team, TeamLink, Ticket};
 use umbra_mesh::Multiaddr;

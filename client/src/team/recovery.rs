@@ -190,7 +190,7 @@ fn contest(
     let current = replica.team().ok_or(Error::NothingToContest)?;
     let too_few = || Error::TooFewKeys(current.threshold);
     let parents = replica.ledger()?.last_recoverable_heads(keys).ok_or_else(too_few)?;
-    let earlier = replica.ledger()?.team_at(&parents).ok_or_else(too_few)?;
+    let earlier = replica.ledger()?.charter_at(&parents).ok_or_else(too_few)?;
     let record = Record::sign(author, Some(current.id), parents, replica.now(), &act(&earlier)?)?;
     replica.import(vec![record.raw().clone()])?;
     replica.choose_side(&[record.hash()].into())?;
@@ -207,7 +207,7 @@ pub async fn choose_side(client: &Client, chosen: &BTreeSet<Hash>) -> Result<()>
         }
     }
     let team = client.team();
-    let records = client.replica().beyond(&[])?;
+    let records = client.replica().export()?;
     let mut were_running = Vec::new();
     for cvm in team.cvms.values() {
         let Some(home) = client.device.local_home(cvm) else { continue };
@@ -218,7 +218,7 @@ pub async fn choose_side(client: &Client, chosen: &BTreeSet<Hash>) -> Result<()>
         }
         if folder.is_initialized() {
             let replica = Replica::open_checked(folder.path(), team.id, client.replica().clock())?;
-            replica.ingest(records.iter().map(|it| it.raw().clone()).collect())?;
+            replica.ingest(records.clone())?;
             replica.choose_side(chosen)?;
         }
     }
@@ -226,4 +226,11 @@ pub async fn choose_side(client: &Client, chosen: &BTreeSet<Hash>) -> Result<()>
         cvm::boot(client, id, &[]).await?;
     }
     Ok(())
+}
+
+/// Accepts a base that records on this device void, or one that is this device's own base already.
+/// An admin's device then signs a checkpoint in its place.
+pub async fn choose_checkpoint(client: &Client, checkpoint: Hash) -> Result<()> {
+    client.replica().choose_checkpoint(checkpoint);
+    client.sync(&[], None).await.map(drop)
 }

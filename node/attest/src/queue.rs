@@ -1,6 +1,7 @@
 //! A fair queue for the quoting hardware, which makes about one quote a second.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use tokio::sync::{Mutex, Semaphore};
@@ -17,6 +18,7 @@ const RESERVED_SLOTS: usize = 12;
 pub struct QuoteQueue {
     quoter: Mutex<Arc<dyn Quoter>>,
     slots: Semaphore,
+    count: AtomicU64,
     peers: parking_lot::Mutex<HashMap<PublicKey, Weak<Mutex<()>>>>,
 }
 
@@ -24,7 +26,12 @@ impl QuoteQueue {
     /// An empty queue in front of `quoter`.
     pub fn new(quoter: Arc<dyn Quoter>) -> Self {
         let slots = Semaphore::new(MAX_WAITING);
-        Self { quoter: Mutex::new(quoter), slots, peers: Default::default() }
+        Self {
+            quoter: Mutex::new(quoter),
+            slots,
+            count: AtomicU64::new(0),
+            peers: Default::default(),
+        }
     }
 
     /// Evidence for `peer` that carries `report_data`.
@@ -36,7 +43,14 @@ impl QuoteQueue {
         let lock = self.peer_lock(peer);
         let _guard = lock.lock().await;
         let _slot = self.slots.try_acquire().map_err(|_| QuoteError::Busy)?;
-        self.quoter.lock().await.quote(*report_data).await
+        let quoter = self.quoter.lock().await;
+        self.count.fetch_add(1, Ordering::Relaxed);
+        quoter.quote(*report_data).await
+    }
+
+    /// How many quotes have been made.
+    pub fn count(&self) -> u64 {
+        self.count.load(Ordering::Relaxed)
     }
 
     /// Whether only the reserved slots are left, so that peers who can retry should be refused.
@@ -55,7 +69,7 @@ impl QuoteQueue {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicUsize, Ordering};
+    use std::sync::atomic::AtomicUsize;
     use std::time::Duration;
 
     use futures::future::{BoxFuture, join_all};

@@ -10,13 +10,16 @@ use umbra_store::files;
 /// An owner has a week to undo a termination. The record's author could backdate it, so the week
 /// starts when this function first sees the termination. That time is stored in `folder`.
 pub fn is_due_for_deletion(cvm: &Cvm, folder: &Path, now: Time) -> bool {
-    let first_seen = |termination: Termination| {
-        let path = folder.join(format!("terminated-{}", termination.record));
-        let time = files::read_or_create(&path, || Ok(now.to_string().into())).ok()?;
-        str::from_utf8(&time).ok()?.parse().ok()
-    };
-    let has_expired = |seen: Time| Termination::kept_until(seen) <= now;
-    cvm.is_deletable(now) || cvm.termination.and_then(first_seen).is_some_and(has_expired)
+    let has_waited =
+        |it: Termination| has_waited(&folder.join(format!("terminated-{}", it.record)), now);
+    cvm.is_deletable(now) || cvm.termination.is_some_and(has_waited)
+}
+
+/// Whether a disk's week is over. It starts when the file `first_seen` is created by the first call.
+pub(crate) fn has_waited(first_seen: &Path, now: Time) -> bool {
+    let time = files::read_or_create(first_seen, || Ok(now.to_string().into())).ok();
+    let time = time.and_then(|time| str::from_utf8(&time).ok()?.parse().ok());
+    time.is_some_and(|seen| Termination::kept_until(seen) <= now)
 }
 
 #[cfg(test)]
@@ -32,7 +35,8 @@ mod tests {
         let id = Hash([1; 32]);
         let cvm = serde_json::json!({
             "id": id, "name": "dev", "role": "dev", "owner": id, "image": "umbra", "provider": "host",
-            "size": {}, "ticket": id, "kept": [], "revision": id, "power": "terminated",
+            "size": {}, "launched": 0, "is_attended": false,
+            "ticket": id, "kept": [], "revision": id, "power": "terminated",
             "termination": {"record": id, "by": id, "time": 0},
             "suspended": false, "profiles": {}, "shared_with": [], "allowances": [], "nodes": [],
         });

@@ -18,6 +18,7 @@ mod ports;
 mod provider;
 mod qemu;
 mod settings;
+mod supervisor;
 
 pub use deletion::is_due_for_deletion;
 pub use dstack::DstackSettings;

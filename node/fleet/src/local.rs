@@ -36,6 +36,20 @@ impl Local {
         Self { node: NodeFolder::in_home(&home), home }
     }
 
+    pub(crate) fn home(&self) -> &Path {
+        &self.home
+    }
+
+    pub(crate) fn ticket_file(&self) -> PathBuf {
+        self.home.join("ticket")
+    }
+
+    pub(crate) fn node_command(program: &Path, cache: &Path) -> Command {
+        let mut command = Command::new(program);
+        command.args(["node", "run", "--detach"]).env("UMBRA_CACHE", cache);
+        command
+    }
+
     /// The CVM's node, if it is running.
     pub fn running(&self) -> Option<Running> {
         self.node.running()
@@ -79,7 +93,11 @@ impl Local {
     }
 
     /// Runs the node with `command`, unless it is running already, and waits until it listens.
-    async fn start(&self, command: Command, ticket: &Ticket) -> Result<Running, FleetError> {
+    pub(crate) async fn start(
+        &self,
+        command: Command,
+        ticket: &Ticket,
+    ) -> Result<Running, FleetError> {
         let _lock = self.lock()?;
         let listening = || self.running().filter(|running| !running.addresses.is_empty());
         if let Some(running) = listening() {
@@ -121,7 +139,7 @@ impl Local {
     }
 
     fn spawn(&self, mut command: Command, ticket: &Ticket) -> Result<Child, FleetError> {
-        let ticket_file = self.home.join("ticket");
+        let ticket_file = self.ticket_file();
         let log = self.log();
         files::write(&ticket_file, ticket.encode().as_bytes())?;
         if log.metadata().is_ok_and(|log| log.len() > MAX_LOG) {
@@ -135,6 +153,7 @@ impl Local {
 
     /// Stops the node and the sandbox, even one that a crashed node left behind. The disk is kept.
     pub async fn stop(&self) -> Result<(), FleetError> {
+        self.end_supervisor();
         let _lock = self.lock()?;
         self.end_process().await?;
         umbra_sandbox::remove(&self.node.sandbox())?;
@@ -143,6 +162,7 @@ impl Local {
 
     /// Stops only the node. A sandbox with sessions keeps running, and the next node takes it over.
     pub async fn end_node(&self) -> Result<(), FleetError> {
+        self.end_supervisor();
         let _lock = self.lock()?;
         self.end_process().await?;
         Ok(self.node.mark_stopped()?)
@@ -208,8 +228,7 @@ impl Provider for Process {
         } else if local.running().is_some_and(|node| node.is_outdated()) {
             local.end_node().await?;
         }
-        let mut command = Command::new(program);
-        command.args(["node", "run", "--detach"]).env("UMBRA_CACHE", cache);
+        let mut command = Local::node_command(program, cache);
         let mut announced = None;
         if let Some(address) = address {
             let in_use = local.running().and(ports::assigned(home));
@@ -220,6 +239,10 @@ impl Provider for Process {
             announced = Some(vec![public]);
         }
         let running = local.start(command, spec.ticket).await?;
+        // A host supervises its nodes itself.
+        if address.is_none() {
+            local.spawn_supervisor(program, cache)?;
+        }
         if is_current != Some(true) {
             files::write(&home.join(REVISION), spec.revision.to_string().as_bytes())?;
         }

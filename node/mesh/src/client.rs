@@ -9,7 +9,7 @@ use libp2p::swarm::SwarmEvent;
 use libp2p::swarm::dial_opts::DialOpts;
 use libp2p::{Multiaddr, Transport};
 use umbra_ledger::{PublicKey, SigningKey, Team};
-use umbra_store::Replica;
+use umbra_store::{QuoteCache, Replica};
 
 use crate::attested::handshaker::Handshaker;
 use crate::link::Io;
@@ -25,13 +25,19 @@ pub struct Client {
     key: SigningKey,
     credential: Credential,
     replica: Arc<Replica>,
+    quotes: Option<QuoteCache>,
 }
 
 impl Client {
     /// Creates a client that verifies nodes against `replica`, plus any newer records that a node
     /// shows during the handshake.
     pub fn new(key: SigningKey, credential: Credential, replica: Arc<Replica>) -> Self {
-        Self { key, credential, replica }
+        Self { key, credential, replica, quotes: None }
+    }
+
+    /// Keeps the quotes that it verifies in `quotes`, and resumes connections by them.
+    pub fn resuming(self, quotes: QuoteCache) -> Self {
+        Self { quotes: Some(quotes), ..self }
     }
 
     /// Connects to the node at `address` and verifies it. Also returns the team that the node was
@@ -60,6 +66,7 @@ impl Client {
     ) -> Result<(Link, Arc<Team>), MeshError> {
         let handshaker =
             Handshaker::new(self.key.public(), self.credential.clone(), self.replica.clone(), None);
+        self.quotes.iter().for_each(|it| _ = handshaker.identity.quotes.set(it.clone()));
         let upgrade = Upgrade::new(&self.key, handshaker)?;
         // A device serves no requests, so it drops any stream that a node opens.
         let streams = Streams::new(upgrade.clone(), Arc::new(|_, _| {}));

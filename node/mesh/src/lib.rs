@@ -39,7 +39,7 @@ pub use protocols::sync::Synced;
 pub use protocols::{hosts, unlock};
 pub use requests::{Call, Responder, TypedStream};
 pub use transport::address::Address;
-use umbra_ledger::PublicKey;
+use umbra_ledger::{Hash, LedgerError, PublicKey};
 use umbra_store::StoreError;
 
 /// Why a connection or a request failed.
@@ -54,6 +54,10 @@ pub enum MeshError {
     Failed(String),
     #[error("the peer has too many quotes to make; try again in a moment")]
     Busy,
+    #[error(
+        "the ledger is too large to send until it has a checkpoint; the admins should run `umbra sync`"
+    )]
+    LedgerTooLarge,
     #[error("the peer broke the protocol: {0}")]
     Protocol(String),
     #[error("no answer: {0}")]
@@ -76,6 +80,14 @@ impl MeshError {
     /// Whether one side deliberately refused the other, as opposed to a failure.
     pub fn is_refusal(&self) -> bool {
         matches!(self, Self::NotAdmitted(_) | Self::Forbidden(_))
+    }
+
+    /// The peer's base, if it was refused because this side has records that void it.
+    pub fn void_checkpoint(&self) -> Option<Hash> {
+        match self {
+            Self::Store(StoreError::Ledger(LedgerError::VoidCheckpoint(base))) => Some(*base),
+            _ => None,
+        }
     }
 
     /// Whether either side has too many quotes to make.

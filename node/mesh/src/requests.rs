@@ -20,8 +20,8 @@ use umbra_store::{ChainCursor, Listing, Page, Query};
 
 use crate::link::with_timeout;
 use crate::wire::{
-    self, Declined, Health, Inbox, Metric, Offer, Request, Search, SearchResult, Snapshot,
-    SnapshotAction, SyncMessage,
+    self, Declined, Health, HistoryPage, HistoryQuery, Inbox, Metric, Offer, Request, Search,
+    SearchResult, Snapshot, SnapshotAction, SyncMessage,
 };
 use crate::{Link, MeshError, Stream};
 
@@ -101,6 +101,7 @@ requests! {
     request_snapshots: Snapshots(action: SnapshotAction) -> Vec<Snapshot>;
     request_export: ExportSnapshot(name: Option<Name>) -> Offer;
     request_import: ImportSnapshot(offer: Offer) -> bool;
+    request_history: History(query: HistoryQuery) -> HistoryPage;
 }
 
 /// A request's stream, on which this side can send only `Out` and receive only `In`.

@@ -16,13 +16,14 @@ use umbra_rules::{Endpoint, Name};
 use umbra_store::{ChainCursor, Query};
 
 use crate::MeshError;
+pub use crate::protocols::history::{HistoryPage, HistoryQuery};
 
 /// The largest frame. It fits a page plus one record of the largest size.
 const MAX_FRAME: usize = 16 << 20;
 /// The largest request frame.
 pub(crate) const MAX_REQUEST: usize = 512 << 10;
-/// Fits a page of a redacted ledger plus the largest record that one can hold.
-pub(crate) const MAX_REDACTED_PAGE: usize = 2 << 20;
+/// Fits a page of a redacted ledger, or the largest record that one can hold: a checkpoint.
+pub(crate) const MAX_REDACTED_PAGE: usize = 9 << 20;
 /// How long a node holds a request open while it waits for something to report.
 pub(crate) const LONG_POLL: std::time::Duration = std::time::Duration::from_secs(20);
 pub(crate) const PAGE: usize = 1 << 20;
@@ -117,6 +118,8 @@ pub enum Request {
     /// whether the node could take the offer itself. If not, the device sends the snapshot on this
     /// stream. The second response comes when the sandbox runs again.
     ImportSnapshot(Offer),
+    /// From a device to a gateway: requests what the ledger has dropped.
+    History(HistoryQuery),
 }
 
 /// What to do with a sandbox's snapshots.
@@ -173,7 +176,7 @@ pub enum SyncMessage {
     Records(Vec<RawRecord>),
     /// The sender has no more records.
     End {
-        /// The sender's heads.
+        /// The sender's summary. Version 1 sends only its heads.
         heads: Vec<Hash>,
         /// The milliseconds since the sender's last contact with an admin's device.
         #[serde(default)]

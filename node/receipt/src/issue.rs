@@ -49,10 +49,12 @@ fn describe(
     LoggedPush { cvm, decision, segment }: &LoggedPush,
 ) -> Result<Statement, ReceiptError> {
     let history = log.history(cvm, decision.time)?;
+    let retired = log.retired_records();
     let ledger = replica.ledger()?;
     let build = || {
         let now = ledger.team()?;
-        let then = ledger.team_at(&decision.heads).filter(|then| then.heads == decision.heads)?;
+        let past = ledger.as_of(&decision.heads, retired)?;
+        let then = past.team()?;
         let cvm = then.cvms.get(cvm)?;
         let gateway = then.cvm_with(&segment.chain.node)?;
         let issuer = now.cvm_with(&key.public())?;
@@ -67,7 +69,7 @@ fn describe(
             approval: decision.verdict,
             cvm: Machine::of(cvm)?,
             gateway: Machine::of(gateway)?,
-            policy: policy(&then, cvm, decision.time),
+            policy: policy(then, cvm, decision.time),
             hosts: history.hosts,
             has_more_hosts: history.has_more_hosts,
             secrets: history.secrets,
@@ -75,7 +77,8 @@ fn describe(
             issuer: Machine::of(issuer)?,
             issued: timestamp(replica.now()),
             entry: Packed::new(segment),
-            records: Packed::new(&ledger.excerpt([cvm.id, gateway.id, issuer.id].into())),
+            records: Packed::new(&past.excerpt([cvm.id, gateway.id].into())),
+            issuer_records: Packed::new(&ledger.excerpt([issuer.id].into())),
             collateral: Packed::new(&replica.collateral().get().beyond(&[])),
         };
         Some(Statement {

@@ -84,8 +84,10 @@ pub struct Predicate {
     pub issued: Timestamp,
     /// The gateway's signed segment of the audit log, whose only entry is the push.
     pub(crate) entry: Packed,
-    /// An excerpt of the ledger.
+    /// An excerpt of the ledger as it was at the push.
     pub(crate) records: Packed,
+    /// An excerpt of the ledger as the issuer has it.
+    pub(crate) issuer_records: Packed,
     /// Intel's documents, by which the quotes are verified.
     pub(crate) collateral: Packed,
 }

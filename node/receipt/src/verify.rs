@@ -44,7 +44,9 @@ pub fn verify(text: &str, id: TeamId) -> Result<Verified, ReceiptError> {
     }
 
     let excerpt = Excerpt::verify(id, predicate.records.unpack()?)?;
-    let team = excerpt.team().ok_or(ReceiptError::Stranger("its issuer"))?;
+    let team = Excerpt::verify(id, predicate.issuer_records.unpack()?)?
+        .team()
+        .ok_or(ReceiptError::Stranger("its issuer"))?;
     let verifier = EvidenceVerifier::new(id);
     let collateral =
         Collateral::authenticate(verifier.root(team.attestation), predicate.collateral.unpack()?)?;
@@ -82,6 +84,7 @@ fn check_entry(predicate: &Predicate, excerpt: &Excerpt) -> Result<Team, Receipt
     excerpt
         .team_at(&push.heads)
         .filter(|_| is_genuine && is_described)
+        .map(std::sync::Arc::unwrap_or_clone)
         .ok_or(ReceiptError::Inconsistent)
 }
 

@@ -278,7 +278,7 @@ impl Dev {
     fn guests_ever(&self, cvm: &Cvm) -> Result<BTreeSet<Guest>, NodeError> {
         let ledger = self.node.replica.ledger()?;
         let members = ledger.records().filter_map(|record| match record.act() {
-            Act::Share(share) if share.cvm == cvm.id && share.shared => Some(share.member),
+            Act::Share(share) if share.cvm == cvm.id => Some(share.member),
             _ => None,
         });
         Ok(members.filter(|member| *member != cvm.owner).map(|member| Guest::of(&member)).collect())
@@ -430,7 +430,7 @@ impl Dev {
     /// Waits until the sandbox runs and matches the current ledger.
     async fn sandbox(&self) -> Result<Arc<Sandbox>, Declined> {
         let mut state = self.state.subscribe();
-        let heads = |team: &Option<Arc<Team>>| team.as_ref().map(|team| team.heads.clone());
+        let heads = |team: &Option<Arc<Team>>| team.as_ref().map(|team| team.version());
         let is_settled = |state: &State| match state {
             State::Starting => false,
             State::Running(_, team) => heads(team) == heads(&self.node.replica.team()),

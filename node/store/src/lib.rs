@@ -12,6 +12,7 @@ mod frames;
 mod last_contact;
 mod machine;
 mod node_folder;
+mod quotes;
 mod replica;
 #[cfg(test)]
 mod testing;
@@ -26,6 +27,7 @@ pub use clock::Clock;
 pub use collateral::CollateralFile;
 pub use last_contact::LastContact;
 pub use node_folder::{NodeFolder, NodeLock, Running};
+pub use quotes::{QuoteCache, VerifiedQuote};
 pub use replica::Replica;
 // For the simulator. These may change in any release.
 #[doc(hidden)]

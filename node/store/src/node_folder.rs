@@ -21,6 +21,9 @@ pub struct Running {
     pub addresses: Vec<String>,
     /// The node's version of Umbra. The first release did not write it.
     pub version: Option<String>,
+    /// Whether the node has come to an orderly end.
+    #[serde(default)]
+    pub has_ended: bool,
 }
 
 impl Running {
@@ -84,7 +87,11 @@ impl NodeFolder {
 
     /// Whether a node ran here and exited without being stopped on purpose.
     pub fn has_crashed(&self) -> bool {
-        self.0.join("running.json").exists() && self.running().is_none()
+        self.running().is_none() && self.last_run().is_some_and(|run| !run.has_ended)
+    }
+
+    fn last_run(&self) -> Option<Running> {
+        serde_json::from_slice(&std::fs::read(self.0.join("running.json")).ok()?).ok()
     }
 
     /// Records that the node was stopped on purpose.
@@ -95,17 +102,25 @@ impl NodeFolder {
     /// The node's details, if it is running. Its addresses are empty until it listens.
     pub fn running(&self) -> Option<Running> {
         let is_locked = File::open(self.0.join("lock")).ok()?.try_lock_shared().is_err();
-        let bytes = std::fs::read(self.0.join("running.json")).ok()?;
-        serde_json::from_slice(&bytes).ok().filter(|_| is_locked)
+        self.last_run().filter(|_| is_locked)
     }
 }
 
 impl NodeLock {
     /// Publishes the addresses that this process listens on.
     pub fn announce(&self, addresses: Vec<String>) -> Result<(), StoreError> {
+        self.write(addresses, false)
+    }
+
+    /// Records that the node is about to exit in good order.
+    pub fn mark_ended(&self) -> Result<(), StoreError> {
+        self.write(Vec::new(), true)
+    }
+
+    fn write(&self, addresses: Vec<String>, has_ended: bool) -> Result<(), StoreError> {
         let path = self.folder.0.join("running.json");
         let version = Some(crate::VERSION.into());
-        let running = Running { pid: std::process::id(), addresses, version };
+        let running = Running { pid: std::process::id(), addresses, version, has_ended };
         files::write(&path, &serde_json::to_vec(&running).at(&path)?)
     }
 }

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// How long a disk is kept after its CVM expires or is reversibly terminated: seven days.
-const RETAINED_FOR: Time = 7 * 86_400_000;
+pub(crate) const RETAINED_FOR: Time = 7 * 86_400_000;
 
 /// A server that starts CVMs. It is not trusted.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,6 +43,8 @@ pub struct Cvm {
     pub role: CvmRole,
     /// Who launched it.
     pub owner: MemberId,
+    /// The date of its launch.
+    pub launched: Time,
     /// The image that it must run.
     pub image: Name,
     /// The provider that starts it.
@@ -60,6 +62,8 @@ pub struct Cvm {
     pub expires: Option<Time>,
     /// Why its disk is kept past `expires`, if it is.
     pub retained: Option<Retained>,
+    /// Whether it is to stop once no device is connected. That ends when it is first stopped.
+    pub is_attended: bool,
     /// The record that gave it its image and size: its launch, or its latest update.
     pub revision: Hash,
     /// The desired state.
@@ -161,9 +165,9 @@ impl Cvm {
             || self.deletion_time().is_some_and(|time| time <= now)
     }
 
-    /// Whether the CVM counts toward its owner's quota. A stopped, retained CVM does not.
+    /// Whether the CVM counts toward its owner's quota. A stopped throwaway CVM does not.
     pub fn counts_toward_quota(&self) -> bool {
-        let is_only_retained = self.retained.is_some() && self.power == Power::Stopped;
+        let is_only_retained = self.expires.is_some() && self.power == Power::Stopped;
         self.role == CvmRole::Dev && self.power != Power::Terminated && !is_only_retained
     }
 

@@ -18,6 +18,13 @@ pub enum LedgerError {
     Stranger,
     #[error("the record's author has used up their budget of 250,000 records or 256 MiB")]
     OverBudget,
+    #[error("the checkpoint does not describe the ledger")]
+    Checkpoint,
+    #[error(
+        "the peer starts from a checkpoint that records known here void. If its signers were honest, \
+         accept it with `umbra team choose {0}`"
+    )]
+    VoidCheckpoint(Hash),
 }
 
 /// Why a record can have no effect, however many admins approve it.

@@ -37,6 +37,8 @@ pub enum Domain {
     Held,
     /// A [verdict](crate::Verdict) on a request.
     Verdict,
+    /// Proof that a node is in the same boot as on an earlier connection.
+    Resumption,
     /// A receipt. Its tag is the one that the DSSE standard prescribes.
     Dsse,
 }
@@ -57,6 +59,7 @@ impl Domain {
             Self::Recovery => b"umbra/1/recovery\0",
             Self::Place => b"umbra/1/place\0",
             Self::Held => b"umbra/1/held\0",
+            Self::Resumption => b"umbra/1/resumption\0",
             Self::Verdict => b"umbra/1/verdict\0",
             Self::Dsse => b"DSSEv1 ",
         }

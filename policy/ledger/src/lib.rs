@@ -5,7 +5,7 @@
 //! key or a seal uses the system's randomness.
 //!
 //! To follow a record, start at [`Ledger::sign`], which wraps an [`Act`] in a [`Record`].
-//! [`Ledger::extend`] adds the record to the DAG (`dag.rs`), works out who may sign what
+//! [`Ledger::extend`] adds the record to the DAG (`dag/`), works out who may sign what
 //! (`authority/`), and folds the records that have enough signatures into a [`Team`] (`fold/`).
 //! `docs/specs/ledger.md` has the rules, with an example.
 
@@ -16,12 +16,12 @@ mod authority;
 
 mod bytes;
 pub mod cbor;
+mod checkpoint;
 mod cvm;
 mod dag;
 mod disk;
 mod error;
 mod escrow;
-mod excerpt;
 mod fold;
 #[cfg(fuzzing)]
 pub mod fuzz;
@@ -46,17 +46,21 @@ pub use attestation::{
 };
 
 pub use bytes::Hash;
+use checkpoint::Effect;
+pub use checkpoint::{Checkpoints, Kept};
 pub use cvm::{Cvm, EnrolledNode, Host, Termination};
 pub use dag::Summary;
 pub use disk::{DiskKey, Release, SealedDiskKey};
 pub use error::{Denied, LedgerError};
 pub use escrow::{Escrow, EscrowKey};
-pub use excerpt::Excerpt;
 pub use fold::Retention;
 pub use hold::{HeldRequest, Verdict};
 pub use id::{CvmId, MemberId, ProfileId, TeamId};
 pub use key::{Domain, PublicKey, Signature, SigningKey, random};
-pub use ledger::{Ledger, RecordStatus, RedactedLedger};
+pub use ledger::{
+    Excerpt, Ledger, MAX_REDACTED, RecordStatus, RedactedLedger, Sweep, Tombstone, Tombstones,
+    Usage,
+};
 pub use place::Place;
 pub use record::{MAX_BODY, RawRecord, Record, RecordError};
 pub use recovery::{Custody, RecoveryKey, RecoveryKeys};

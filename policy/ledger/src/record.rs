@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::act::Flag;
 use crate::cbor::{self, Malformed};
-use crate::{Act, Domain, Hash, PublicKey, Signature, SigningKey, TeamId, Time};
+use crate::{Act, Domain, Hash, ProfileId, PublicKey, Signature, SigningKey, TeamId, Time};
 
 const VERSION: u32 = 1;
 /// The largest body of a record, in bytes.
@@ -16,6 +17,7 @@ const MAX_HEADER: usize = 16 << 10;
 /// sees an unknown kind instead, so it stays in sync. The record is also critical, so a gateway of
 /// version 1 stops forwarding.
 const EXTENDED: &str = "/2";
+const CHECKPOINT: &str = "ledger.checkpoint";
 
 /// A record as it is sent and stored. Hashes and the signature cover exactly these bytes.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +34,19 @@ impl RawRecord {
     /// The record's hash, which is its id.
     pub fn hash(&self) -> Hash {
         Hash::of(Domain::Record, &self.header)
+    }
+
+    /// Whether a list of records starts with a checkpoint. It may then offer that as a base, and must
+    /// be given to a ledger in one piece.
+    pub fn offers_base(records: &[Self]) -> bool {
+        let header = records.first().and_then(|it| cbor::decode::<Header>(&it.header).ok());
+        header.is_some_and(|header| header.kind == CHECKPOINT)
+    }
+
+    /// Whether it has its body, or is of a kind whose body a redacted ledger leaves out.
+    pub fn is_whole_if_public(&self) -> bool {
+        let is_public = |header: Header| Act::kind_has(header.base_kind(), Flag::Public);
+        self.body.is_some() || !cbor::decode(&self.header).is_ok_and(is_public)
     }
 
     /// The approximate size on the wire, in bytes.
@@ -141,13 +156,18 @@ impl Record {
     }
 
     /// Like [`Self::verify`], but a public record may lack its body too.
-    pub(crate) fn verify_from_excerpt(raw: RawRecord) -> Result<Self, RecordError> {
+    pub fn verify_from_excerpt(raw: RawRecord) -> Result<Self, RecordError> {
         let record = Self::parse(raw)?;
         let RawRecord { header, signature, .. } = &record.raw;
         match record.author().signed(Domain::Record, header, signature) {
             true => Ok(record),
             false => Err(RecordError::Signature),
         }
+    }
+
+    /// Parses a record that this machine has verified before, and has kept on a disk that it trusts.
+    pub fn verified_earlier(raw: RawRecord) -> Result<Self, RecordError> {
+        Self::parse(raw)
     }
 
     fn parse(raw: RawRecord) -> Result<Self, RecordError> {
@@ -165,8 +185,8 @@ impl Record {
                 other => return Err(RecordError::Version(other)),
             },
         };
-        let public = Act::is_public(header.base_kind());
-        let limit = if public { MAX_PUBLIC_BODY } else { MAX_BODY };
+        let is_small = Act::kind_has(header.base_kind(), Flag::Public) && header.kind != CHECKPOINT;
+        let limit = if is_small { MAX_PUBLIC_BODY } else { MAX_BODY };
         if header.parents.len() > MAX_PARENTS || raw.body.as_ref().is_some_and(|b| b.len() > limit)
         {
             return Err(RecordError::TooLarge);
@@ -209,6 +229,13 @@ impl Record {
         &self.header.parents
     }
 
+    /// The latest records of the charter in its past: the parents before the team's id. `None` for a
+    /// record of version 1, which does not declare them.
+    pub(crate) fn charter_parents(&self) -> Option<&[Hash]> {
+        let first = self.header.team?.record();
+        Some(&self.parents()[..self.parents().iter().position(|parent| *parent == first)?])
+    }
+
     /// The time of signing, as the author claims it.
     pub fn time(&self) -> Time {
         self.header.time
@@ -224,6 +251,15 @@ impl Record {
         &self.act
     }
 
+    /// The profile that the record creates or edits.
+    pub fn edited_profile(&self) -> Option<ProfileId> {
+        match &self.act {
+            Act::CreateProfile(_) => Some(ProfileId::of(self.hash)),
+            Act::EditProfile(edit) => Some(edit.profile),
+            _ => None,
+        }
+    }
+
     /// The record as it is sent and stored.
     pub fn raw(&self) -> &RawRecord {
         &self.raw
@@ -234,16 +270,23 @@ impl Record {
         if self.is_public() { self.raw.clone() } else { self.header_only() }
     }
 
-    pub(crate) fn header_only(&self) -> RawRecord {
+    pub(crate) fn redacted_size(&self) -> usize {
+        let withheld = self.raw.body.as_ref().filter(|_| !self.is_public());
+        self.raw.size() - withheld.map_or(0, Vec::len)
+    }
+
+    /// The record without its body.
+    pub fn header_only(&self) -> RawRecord {
         RawRecord { header: self.raw.header.clone(), signature: self.raw.signature, body: None }
     }
 
     /// Whether a peer that is not attested yet may see the body.
     pub fn is_public(&self) -> bool {
-        Act::is_public(self.kind())
+        Act::kind_has(self.kind(), Flag::Public)
     }
 
-    pub(crate) fn has_body(&self) -> bool {
+    /// Whether the body is present.
+    pub fn has_body(&self) -> bool {
         self.raw.body.is_some()
     }
 

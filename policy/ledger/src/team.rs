@@ -9,8 +9,8 @@ use umbra_rules::{Id, Item, Key, Layer, Name, Policy, SecretSource};
 
 use crate::act::{Attestation, Binding, CvmRole, Power, Role, SandboxRecipe};
 use crate::{
-    Cvm, CvmId, Hash, Host, Measurements, MemberId, ProfileId, PublicKey, RecoveryKeys, Retention,
-    Seal, SignOn, TcbPolicy, TeamId, Time,
+    Checkpoints, Cvm, CvmId, Hash, Host, Measurements, MemberId, ProfileId, PublicKey,
+    RecoveryKeys, Retention, Seal, SignOn, TcbPolicy, TeamId, Time,
 };
 
 /// How many dev CVMs a member may have by default.
@@ -28,8 +28,14 @@ pub struct Team {
     pub attestation: Attestation,
     /// The keys that can replace the admins.
     pub recovery: RecoveryKeys,
-    /// The hashes of the records that have no children yet, sorted.
+    /// The newest records, sorted. Replicas with the same heads differ only in ended leases.
     pub heads: Vec<Hash>,
+    /// The termination of the lease that has ended last, while the replica has that lease.
+    pub last_ended: Option<Hash>,
+    /// The parents for a record by which somebody joins or recovers the team.
+    pub parents: Vec<Hash>,
+    /// Where the replica stands with checkpoints.
+    pub checkpoints: Checkpoints,
     /// How many admins must sign a change.
     pub threshold: usize,
     /// Whether the admins have signed a critical record that this version cannot read.
@@ -77,7 +83,7 @@ pub struct Team {
     pub secrets: Vec<Secret>,
     /// For each member, the fingerprints of the images and places in their `secret.accept` records.
     pub accepted: BTreeMap<MemberId, BTreeSet<Hash>>,
-    /// Every CVM, terminated ones included.
+    /// The CVMs. A terminated one stays until its records are dropped.
     pub cvms: BTreeMap<CvmId, Cvm>,
 }
 
@@ -320,6 +326,8 @@ impl Secret {
 pub enum PolicyError {
     #[error("the team has signed a record that this version of umbra cannot read; upgrade it")]
     NeedsUpgrade,
+    #[error("the ledger's checkpoint is void, until the admins' devices have signed another")]
+    VoidCheckpoint,
     #[error("the ledger does not list this dev CVM as running")]
     NotRunning,
     #[error("its owner's login has expired, which they renew with `umbra auth login`")]
@@ -327,6 +335,11 @@ pub enum PolicyError {
 }
 
 impl Team {
+    /// Identifies this state. The end of a lease restores earlier heads, so those alone would not.
+    pub fn version(&self) -> Vec<Hash> {
+        self.heads.iter().copied().chain(self.last_ended).collect()
+    }
+
     /// The member for whom `key` may sign and connect.
     pub fn member_with(&self, key: &PublicKey) -> Option<&Member> {
         let device = self.devices.iter().find(|device| device.key == *key && device.active)?;
@@ -437,6 +450,8 @@ impl Team {
     pub fn policy_for(&self, cvm: &CvmId, now: Time) -> Result<Policy, PolicyError> {
         if self.needs_upgrade {
             return Err(PolicyError::NeedsUpgrade);
+        } else if self.checkpoints.void.is_some() {
+            return Err(PolicyError::VoidCheckpoint);
         }
         let cvm = self.cvms.get(cvm).filter(|cvm| cvm.role == CvmRole::Dev && cvm.should_run());
         let cvm = cvm.filter(|cvm| !cvm.has_expired(now)).ok_or(PolicyError::NotRunning)?;

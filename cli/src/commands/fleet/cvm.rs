@@ -154,6 +154,9 @@ impl Command {
 }
 
 async fn show(context: &Context, client: &Client, all: bool) -> Result<()> {
+    if all {
+        client.recall_all_cvms().await;
+    }
     let team = client.team();
     let mut cvms: Vec<&Cvm> = match all {
         true => team.cvms.values().collect(),

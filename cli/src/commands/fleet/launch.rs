@@ -126,6 +126,7 @@ impl LaunchArgs {
                 (CvmRole::Gateway, _) => self.profiles,
             },
             expires: self.ttl.map(|ttl| client.time_in(ttl)),
+            is_attended: false,
         };
         let Launched { change, ticket } = match &self.from {
             Some(from) => snapshot::launch_from(client, spec, from).await?,

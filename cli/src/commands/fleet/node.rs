@@ -2,8 +2,11 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result};
+use umbra_client::Config;
+use umbra_fleet::Local;
 use umbra_ledger::DiskKey;
 use umbra_mesh::Multiaddr;
 use umbra_node::Options;
@@ -29,6 +32,9 @@ pub(crate) enum Command {
         /// Have the emulator measure this image, and not the one that the ticket names
         #[arg(long, value_name = "LABEL")]
         emulate_image: Option<Name>,
+        /// Have the emulator take this long for each quote, as hardware does
+        #[arg(long, value_name = "DURATION", value_parser = input::duration)]
+        emulate_quote_time: Option<Duration>,
         /// Leave the terminal's session, so that closing it does not end the node
         #[arg(long, hide = true)]
         detach: bool,
@@ -39,6 +45,9 @@ pub(crate) enum Command {
         #[arg(long, hide = true)]
         sandbox_image: Option<PathBuf>,
     },
+    /// Start the node in UMBRA_HOME again whenever it crashes
+    #[command(hide = true)]
+    Supervise,
     /// In a guest: wait for the disk's key, and mount the disk
     #[command(hide = true)]
     Unlock {
@@ -58,10 +67,15 @@ pub(crate) enum Command {
 
 impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let (Self::Run { ticket_file, .. } | Self::Unlock { ticket_file, .. }) = &self;
+        let (Self::Run { ticket_file, .. } | Self::Unlock { ticket_file, .. }) = &self else {
+            crate::background::leave_terminal();
+            let Config { home, program, cache, .. } = &context.config;
+            return Ok(Local::at(home.path().into()).supervise(program, cache).await?);
+        };
         let ticket = input::ticket(ticket_file).context("cannot read the boot ticket")?;
         let stop = crate::daemon::begin()?;
         match self {
+            Self::Supervise => Ok(()),
             Self::Unlock { listen, disk, mount, key_file, .. } => tokio::select! {
                 key = umbra_node::unlock(&ticket, listen, &disk, &mount) => Ok(files::write(&key_file, key?.expose())?),
                 () = stop => Ok(()),
@@ -70,6 +84,7 @@ impl Command {
                 listen,
                 announce,
                 emulate_image,
+                emulate_quote_time,
                 detach,
                 disk_key_file,
                 sandbox_image,
@@ -93,6 +108,7 @@ impl Command {
                     listen,
                     announce,
                     emulate_image,
+                    emulate_quote_time: emulate_quote_time.unwrap_or_default(),
                     sandbox_image,
                 };
                 // Run it on a worker thread, so that new connections are not handed over from this one.

@@ -8,7 +8,7 @@ use umbra_client::cvm::{self, machines};
 use umbra_client::node::{self, Health};
 use umbra_client::sandbox::Sandbox;
 use umbra_ledger::act::{Attestation, CvmRole};
-use umbra_ledger::{Cvm, Time};
+use umbra_ledger::{Checkpoints, Cvm, Member, Time, Usage};
 
 use crate::advice::explain;
 use crate::commands::attestation::collateral;
@@ -20,6 +20,8 @@ use crate::{exit, output};
 
 /// How far two clocks may differ before tickets and fresh collateral are wrongly refused.
 const SKEW: Time = 60_000;
+const WARN_AT_PERCENT: usize = 25;
+const OVERDUE_RECORDS: usize = 1000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -144,6 +146,8 @@ async fn team(client: &Client) -> Vec<Finding> {
             Err(why) => finding("issuer", State::Warning, format!("{why:#}")),
         });
     }
+    findings.extend(ledger(client).unwrap_or_default());
+    findings.extend(logs(client).await);
     let warnings = collateral::warnings(client);
     if warnings.is_empty() {
         findings.push(finding(
@@ -157,6 +161,55 @@ async fn team(client: &Client) -> Vec<Finding> {
         reseal::warnings(client).iter().map(|detail| finding("secret", State::Warning, detail)),
     );
     findings
+}
+
+/// How near the ledger is to each limit, and whether checkpoints are keeping it small.
+fn ledger(client: &Client) -> Result<Vec<Finding>> {
+    let mut findings =
+        Vec::from_iter(client.ledger()?.usage().map(|Usage { what, used, limit, .. }| {
+            let percent = 100 * used / limit;
+            let state = if percent >= WARN_AT_PERCENT { State::Warning } else { State::Ok };
+            finding("ledger", state, format!("{what}: {used} of {limit} ({percent}%)"))
+        }));
+    let team = client.team();
+    let Checkpoints { open, is_due, records_since, .. } = &team.checkpoints;
+    if *is_due && *records_since >= OVERDUE_RECORDS {
+        let has_signed = |admin: &&Member| open.iter().any(|it| it.approvals.contains(&admin.id));
+        let others = team.current_members().filter(|it| it.is_admin() && !has_signed(it));
+        let detail = format!(
+            "{records_since} records wait for a checkpoint, which admins' devices sign as they sync with a gateway; ask {} to run `umbra sync`",
+            output::list(others.map(|admin| &admin.name))
+        );
+        findings.push(finding("ledger", State::Warning, detail));
+    }
+    Ok(findings)
+}
+
+/// How much of its disk each gateway's audit log has taken, if this member may see that.
+async fn logs(client: &Client) -> Vec<Finding> {
+    let team = client.team();
+    let is_asked = |cvm: &&Cvm| cvm.should_be_reachable(client.now()) && !client.config().offline;
+    let gateways = Vec::from_iter(team.gateways().filter(is_asked).cloned());
+    let answers = gateways.iter().zip(node::metrics(client, &gateways).await);
+    let each = answers.filter_map(|(gateway, metrics)| {
+        let metrics = metrics.ok()?;
+        let value = |name| Some(metrics.iter().find(|it| it.name == name)?.value);
+        let used = value("umbra_log_bytes")?;
+        let free = value("umbra_disk_free_bytes")?;
+        let detail = format!(
+            "{} has {} MiB of it, and room for {} MiB more",
+            gateway.name,
+            used >> 20,
+            free >> 20
+        );
+        Some(match used >= free {
+            true => {
+                finding("log", State::Warning, format!("{detail}; see `umbra team set retention`"))
+            }
+            false => finding("log", State::Ok, detail),
+        })
+    });
+    each.collect()
 }
 
 async fn node(client: &Client, cvm: &Cvm) -> Finding {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 use umbra_client::Client;
-use umbra_client::cvm::{self, Restorable, retained};
+use umbra_client::cvm::{self, Crash, Restorable, retained};
 use umbra_client::policy::{AccessRequests, inbox};
 use umbra_ledger::act::Attestation;
 use umbra_ledger::{Cvm, Team};
@@ -53,6 +53,14 @@ pub(crate) async fn run(context: &Context) -> Result<()> {
     );
     line("CVMs", if cvms.is_empty() { "none".into() } else { cvms });
 
+    for Crash { cvm, is_back, is_supervised, log } in cvm::crashes(client) {
+        let state = match (is_back, is_supervised) {
+            (true, _) => "and has come back",
+            (false, true) => "and is being started again",
+            (false, false) => "or this machine has restarted; `umbra up` starts it",
+        };
+        line("Crashed", format!("{} has crashed, {state}. Its log is {}", cvm.name, log.display()));
+    }
     for cvm in retained::uncollected(client) {
         let until = clock(cvm.deletion_time().unwrap_or(0));
         let command = collect_command(client, &cvm);
@@ -111,6 +119,14 @@ pub(crate) async fn run(context: &Context) -> Result<()> {
             line("Attention", text.into());
         }
     }
+    if let Some(checkpoint) = team.checkpoints.void {
+        let remedy =
+            format!("If its signers were honest, an admin runs `umbra team choose {checkpoint}`.");
+        line(
+            "Attention",
+            format!("The ledger's checkpoint is void, so gateways forward nothing. {remedy}"),
+        );
+    }
     output::say(sheet);
     Ok(())
 }
@@ -137,6 +153,7 @@ pub(crate) fn value(client: &Client) -> Value {
         "member": me.as_ref().map(|me| &me.name),
         "role": me.as_ref().and_then(|me| me.role),
         "heads": team.heads,
+        "crashed": Vec::from_iter(cvm::crashes(client).iter().map(|it| json!({"cvm": it.cvm.name, "running": it.is_back}))),
         "queued": client.replica().queued().len(),
         "conflicts": conflicts(&team),
         "proposals": team.proposals.len(),

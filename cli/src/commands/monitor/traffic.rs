@@ -34,7 +34,7 @@ pub(crate) struct TrafficLogs {
 impl TrafficLogs {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         let client = &context.connect().await?;
-        let cvms = self.cvm.map(|name| client.cvm_ids(&name)).transpose()?;
+        let cvms = crate::lookup::cvm_ids(client, self.cvm.as_deref()).await?;
         let mut reader = Reader::for_traffic(client, cvms.as_ref()).await?;
         let filter = LogFilter::Traffic { cvms, host: self.host, blocked: self.blocked };
         let query = self.window.query(filter);

@@ -111,6 +111,7 @@ impl Run {
             size: self.size.over(Size::default()),
             profiles: profiles_or_default(client, self.profiles.clone())?,
             expires: Some(client.time_in(self.ttl)),
+            is_attended: !self.keep,
             ..Spec::new(name.clone(), CvmRole::Dev, location)
         };
 

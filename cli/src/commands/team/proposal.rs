@@ -111,8 +111,8 @@ fn value(team: &Team, proposal: &Proposal, summary: &str) -> Value {
 pub(crate) fn diff(team: &Team, record: &Record) -> Vec<String> {
     let items =
         |profile| team.profiles.get(&profile).map(|profile| profile.items()).unwrap_or_default();
-    match (summary::profile_edits(record), record.act()) {
-        (Some((profile, edits)), _) => summary::diff(&items(profile), edits),
+    match (record.edited_profile(), record.act()) {
+        (Some(profile), act) => summary::diff(&items(profile), act.edits()),
         (None, Act::DeleteProfile(delete)) => {
             let items = items(delete.profile);
             summary::diff(&items, &items.keys().cloned().map(Edit::Remove).collect::<Vec<_>>())

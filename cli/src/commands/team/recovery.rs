@@ -166,7 +166,7 @@ impl Recover {
 /// Do so only once you have checked with the people concerned. Nodes elsewhere keep their side.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Choose {
-    /// The id of a record that `umbra team show` gives as void here
+    /// The id of a record that `umbra team show` gives as void here, or of a void checkpoint
     #[arg(value_name = "RECORD", required = true)]
     records: Vec<String>,
 }
@@ -176,6 +176,24 @@ impl Choose {
         // The nodes may be on the side that has removed this device.
         let client = &context.open().await?;
         let team = client.team();
+        let is_checkpoint = |hash: &Hash| {
+            client.ledger().is_ok_and(|ledger| {
+                ledger.get(hash).is_none_or(|record| matches!(record.act(), Act::Checkpoint(_)))
+            })
+        };
+        if let [typed] = &self.records[..]
+            && let Some(checkpoint) = typed.parse().ok().filter(is_checkpoint)
+        {
+            let what =
+                format!("go on from checkpoint {typed}, although a signer of it has been revoked");
+            input::confirm(context.yes, &what)?;
+            team::choose_checkpoint(client, checkpoint).await?;
+            context.result(
+                json!({"chosen": [checkpoint], "admins": admins(&client.team())}),
+                "Synced.",
+            );
+            return Ok(());
+        }
         let (chosen, what) = {
             let ledger = client.ledger()?;
             let disputed = team.dispute.iter().flat_map(|it| it.voided.iter().chain(&it.kept));

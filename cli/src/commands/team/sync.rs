@@ -66,8 +66,7 @@ impl Sync {
             Err(error) => return Err(error).context("cannot sync"),
         }
         if let Some(path) = &self.export {
-            let records: Vec<RawRecord> =
-                client.ledger()?.records().map(|record| record.raw().clone()).collect();
+            let records = client.replica().export()?;
             let bundle = [BUNDLE_HEADER, &cbor::encode(&records)].concat();
             ensure!(
                 bundle.len() <= MAX_BUNDLE,

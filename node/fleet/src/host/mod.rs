@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use umbra_ledger::{Purpose, Ticket};
+use umbra_ledger::{Cvm, Purpose, Ticket};
 use umbra_mesh::{Address, hosts};
 use umbra_store::{Clock, files};
 
@@ -45,7 +45,7 @@ pub async fn run_host(
         cache: cache.to_owned(),
         qemu,
         clock: Clock::system(),
-        team: watch::Sender::new(ledger.team().map(Arc::new)),
+        team: watch::Sender::new(ledger.team()),
         ledger: Mutex::new(ledger),
         reports: watch::Sender::default(),
     });
@@ -61,14 +61,24 @@ async fn spawn_reconcilers(server: &Arc<Server>) {
     let mut watch = server.team.subscribe();
     let mut known = HashSet::new();
     let mut reconcilers = JoinSet::new();
+    // The ledger may have dropped a CVM while this host was down.
+    let homes = server.folder.join(reconciler::HOMES).read_dir().into_iter().flatten().flatten();
+    let mut found = Vec::from_iter(homes.filter_map(|it| it.file_name().to_str()?.parse().ok()));
     loop {
         let team = watch.borrow_and_update().clone();
-        let cvms = team.iter().flat_map(|team| team.cvms.values());
-        let own = cvms.filter(|cvm| cvm.placement.as_ref().is_some_and(|it| it.host == server.id));
-        for cvm in own.filter(|cvm| known.insert(cvm.id)) {
-            reconcilers.spawn(Reconciler::new(server.clone(), cvm.id).run());
+        if let Some(team) = team {
+            let is_own = |cvm: &&Cvm| cvm.placement.as_ref().is_some_and(|it| it.host == server.id);
+            let now = server.clock.now();
+            let remaining = team.cvms.values().filter(is_own).filter(|cvm| !cvm.is_deletable(now));
+            found.extend(remaining.map(|cvm| cvm.id));
+            for id in found.drain(..).filter(|id| known.insert(*id)) {
+                let reconciler = Reconciler::new(server.clone(), id, team.cvms.get(&id).cloned());
+                reconcilers.spawn(reconciler.run());
+            }
+            while let Some(Ok(deleted)) = reconcilers.try_join_next() {
+                known.remove(&deleted);
+            }
         }
-        while reconcilers.try_join_next().is_some() {}
         let _ = watch.changed().await;
     }
 }

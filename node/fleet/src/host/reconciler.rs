@@ -8,11 +8,12 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 use umbra_images::CvmImage;
 use umbra_ledger::act::{Attestation, CvmRole, Power};
-use umbra_ledger::{Cvm, CvmId, OpeningKey, PublicKey, Purpose, Team, Ticket};
+use umbra_ledger::{Cvm, CvmId, OpeningKey, PublicKey, Purpose, Team, Ticket, Time};
 use umbra_mesh::Multiaddr;
 use umbra_mesh::hosts::{Report, key_at};
 
 use super::server::Server;
+use crate::deletion::has_waited;
 use crate::{FleetError, Local, MachineSpec, Provider, Qemu, is_due_for_deletion, ports};
 
 /// Besides after each change of the ledger, the CVM is checked this often, for crashes and expiry.
@@ -21,11 +22,17 @@ const MAX_BACKOFF: Duration = Duration::from_secs(60);
 /// A failure within this time of the previous one doubles the backoff. A later one resets it.
 const BACKOFF_RESET: Duration = Duration::from_secs(120);
 const MAX_PEERS: usize = 16;
+/// The folder of the CVMs' homes.
+pub(super) const HOMES: &str = "cvms";
+/// In a CVM's home, the time since which the ledger has lacked the CVM.
+const DROPPED: &str = "dropped";
 
 pub(super) struct Reconciler {
     server: Arc<Server>,
     id: CvmId,
     home: PathBuf,
+    /// The CVM as the ledger last had it.
+    last_seen: Option<Cvm>,
     /// Whether this reconciler has stopped the CVM, and has not started it since.
     is_stopped: bool,
     /// False from each start until the end of that run has been reported.
@@ -35,24 +42,29 @@ pub(super) struct Reconciler {
 }
 
 impl Reconciler {
-    pub(super) fn new(server: Arc<Server>, id: CvmId) -> Self {
-        let home = server.folder.join("cvms").join(id.to_string());
-        Self { server, id, home, is_stopped: false, has_reported_end: true, node: None }
+    pub(super) fn new(server: Arc<Server>, id: CvmId, last_seen: Option<Cvm>) -> Self {
+        let home = server.folder.join(HOMES).join(id.to_string());
+        Self { server, id, home, last_seen, is_stopped: false, has_reported_end: true, node: None }
     }
 
-    /// Runs until the CVM has been deleted.
-    pub(super) async fn run(mut self) {
+    /// Runs until the CVM has been deleted, and returns its id.
+    pub(super) async fn run(mut self) -> CvmId {
         let mut watch = self.server.team.subscribe();
         let mut backoff = INTERVAL;
         let mut last_failure = None::<Instant>;
         loop {
-            let Some(team) = watch.borrow_and_update().clone() else { return };
+            let Some(team) = watch.borrow_and_update().clone() else { return self.id };
             let now = self.server.clock.now();
             let cvm = team.cvms.get(&self.id);
-            let is_over = cvm.is_some_and(|cvm| {
-                is_due_for_deletion(cvm, &self.home, now)
-                    || (cvm.power == Power::Terminated && !self.home.exists())
-            });
+            self.last_seen = cvm.cloned().or(self.last_seen.take());
+            let is_over = match cvm {
+                Some(cvm) => {
+                    let _ = std::fs::remove_file(self.home.join(DROPPED));
+                    is_due_for_deletion(cvm, &self.home, now)
+                        || (cvm.power == Power::Terminated && !self.home.exists())
+                }
+                None => self.is_gone(now),
+            };
             let is_removed = team.hosts.get(&self.server.id).is_none_or(|host| host.removed);
             let provider = self.provider(&team, cvm);
             let is_wanted = |cvm: &&Cvm| cvm.should_run() && !cvm.has_expired(now);
@@ -68,7 +80,7 @@ impl Reconciler {
             };
             if is_over && outcome.is_ok() {
                 self.server.reports.send_modify(|reports| drop(reports.remove(&self.id)));
-                return;
+                return self.id;
             }
             if outcome.is_err() {
                 let is_repeated = last_failure
@@ -77,9 +89,22 @@ impl Reconciler {
                 backoff = if is_repeated { (2 * backoff).min(MAX_BACKOFF) } else { INTERVAL };
             }
             let wait = if outcome.is_err() { backoff } else { INTERVAL };
-            self.report(cvm, outcome);
+            let is_starting = !is_over && !is_removed && cvm.as_ref().is_some_and(is_wanted);
+            self.report(cvm, is_starting, outcome);
             let _ = timeout(wait, watch.changed()).await;
         }
+    }
+
+    /// Whether to delete a CVM that the team no longer lists. One whose launch is only void stays. One
+    /// that was dropped without this host seeing why keeps its disk for a week.
+    fn is_gone(&self, now: Time) -> bool {
+        let server = self.server.ledger.lock();
+        let ledger = server.ledger();
+        let has_ended = ledger.tombstones().contains_key(&self.id)
+            || self.last_seen.as_ref().is_some_and(|cvm| cvm.is_deletable(now));
+        let is_dropped = ledger.get(&self.id.record()).is_none();
+        has_ended
+            || (is_dropped && (!self.home.exists() || has_waited(&self.home.join(DROPPED), now)))
     }
 
     /// A built image runs as a QEMU guest, and an emulated team's label as a process. A CVM that
@@ -110,6 +135,12 @@ impl Reconciler {
             self.has_reported_end = true;
             return Err(FleetError::Start(why));
         }
+        // A node ends by itself when it learns of its termination, which may be before this host does.
+        let local = Local::at(self.home.clone());
+        if !self.has_reported_end && local.has_run() && local.running().is_none() {
+            self.has_reported_end = true;
+            return Ok(None);
+        }
         let opening = OpeningKey::from_seed(&self.server.key.seed());
         let key = (cvm.placement.as_ref())
             .and_then(|it| opening.open_boot_key(&team.id, it))
@@ -136,12 +167,18 @@ impl Reconciler {
         Ok(addresses.into_iter().next())
     }
 
-    fn report(&self, cvm: Option<&Cvm>, outcome: Result<Option<Multiaddr>, FleetError>) {
+    fn report(
+        &self,
+        cvm: Option<&Cvm>,
+        is_wanted: bool,
+        outcome: Result<Option<Multiaddr>, FleetError>,
+    ) {
         let address = outcome.as_ref().ok().and_then(|it| Some(it.as_ref()?.to_string()));
         let report = Report {
             cvm: self.id,
             revision: cvm.filter(|_| address.is_some()).map(|cvm| cvm.revision),
             address,
+            is_wanted,
             node: self.node,
             fault: outcome.err().map(|error| error.to_string()),
         };

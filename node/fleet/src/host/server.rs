@@ -7,7 +7,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use umbra_ledger::{
-    CvmId, Hash, PublicKey, RawRecord, RedactedLedger, SigningKey, Summary, Team, TeamId, cbor,
+    CvmId, Hash, PublicKey, RawRecord, RecordError, RedactedLedger, SigningKey, Summary, Sweep,
+    Team, TeamId, Time, Tombstones, cbor,
 };
 use umbra_mesh::Address;
 use umbra_mesh::hosts::{Listener, Report};
@@ -17,6 +18,9 @@ use crate::FleetError;
 use crate::qemu::QemuSettings;
 
 const LEDGER_FILE: &str = "outline";
+const TOMBSTONES_FILE: &str = "tombstones";
+/// How long an ended lease stays, so that its node can still report.
+const LINGER: Time = 10_000;
 const MAGIC: &[u8] = b"umbra-outline-1\n";
 
 pub(super) struct Server {
@@ -37,16 +41,26 @@ pub(super) struct Server {
 /// the ledger could stop CVMs that should run. Any node will send all the records again.
 pub(super) fn load_ledger(folder: &Path, team: TeamId) -> Result<RedactedLedger, FleetError> {
     let path = folder.join(LEDGER_FILE);
-    let mut ledger = RedactedLedger::new(team);
+    let tombstones = files::read(&folder.join(TOMBSTONES_FILE))?;
+    let tombstones: Tombstones =
+        tombstones.and_then(|it| cbor::decode(&it).ok()).unwrap_or_default();
+    let mut ledger = RedactedLedger::new(team, tombstones.clone());
     let Some(bytes) = files::read(&path)? else { return Ok(ledger) };
     let records = bytes.strip_prefix(MAGIC).and_then(|it| cbor::decode::<Vec<RawRecord>>(it).ok());
-    if records
-        .is_some_and(|all| all.into_iter().all(|it| ledger.insert_with_public_body(it).is_ok()))
-    {
+    if records.is_some_and(|all| ledger.restore(all).is_ok()) {
         return Ok(ledger);
     }
     tracing::warn!("{} is damaged, so nothing changes until a node has synced", path.display());
-    Ok(RedactedLedger::new(team))
+    Ok(RedactedLedger::new(team, tombstones))
+}
+
+impl Server {
+    /// A failure is only logged: a full disk must not prevent the deletion of a CVM.
+    fn write(&self, name: &str, bytes: &[u8]) {
+        if let Err(error) = files::write(&self.folder.join(name), bytes) {
+            tracing::error!("{error}");
+        }
+    }
 }
 
 impl Listener for Server {
@@ -54,21 +68,26 @@ impl Listener for Server {
         self.ledger.lock().summary()
     }
 
-    fn take(&self, records: Vec<RawRecord>) -> Result<(), String> {
+    fn take(&self, mut records: Vec<RawRecord>) -> Result<(), String> {
         let mut ledger = self.ledger.lock();
-        let path = self.folder.join(LEDGER_FILE);
-        let before = ledger.records().len();
-        let inserted =
-            records.into_iter().try_for_each(|record| ledger.insert_with_public_body(record));
-        if ledger.records().len() > before {
-            let all: Vec<_> = ledger.records().map(|record| record.redacted()).collect();
-            // Only log the error: a full disk must not prevent the deletion of a CVM.
-            if let Err(error) = files::write(&path, &[MAGIC, &cbor::encode(&all)].concat()) {
-                tracing::error!("{error}");
+        // Version 1 withholds the bodies of kinds that it does not know, and a record that a host has
+        // stored is never sent again.
+        let whole = records.iter().take_while(|it| it.is_whole_if_public()).count();
+        let is_cut = records.drain(whole..).next().is_some();
+        let team = ledger.team();
+        let tombstones = ledger.ledger().tombstones().clone();
+        let extended = ledger.extend(records);
+        ledger.sweep(Sweep { now: self.clock.now(), linger: LINGER, device: None });
+        if team.as_ref().map(Arc::as_ptr) != ledger.team().as_ref().map(Arc::as_ptr) {
+            if !Arc::ptr_eq(&tombstones, ledger.ledger().tombstones()) {
+                self.write(TOMBSTONES_FILE, &cbor::encode(ledger.ledger().tombstones()));
             }
-            self.team.send_replace(ledger.team().map(Arc::new));
+            let all = Vec::from_iter(ledger.ledger().stored_form().iter().map(|it| it.redacted()));
+            self.write(LEDGER_FILE, &[MAGIC, &cbor::encode(&all)].concat());
+            self.team.send_replace(ledger.team());
         }
-        inserted.at(&path).map_err(|error| error.to_string())
+        let outcome = extended.and(if is_cut { Err(RecordError::Body.into()) } else { Ok(()) });
+        outcome.at(&self.folder.join(LEDGER_FILE)).map_err(|error| error.to_string())
     }
 
     fn reports(&self, requester: &PublicKey) -> Option<watch::Receiver<BTreeMap<CvmId, Report>>> {

@@ -1,6 +1,7 @@
 //! The rules for admitting a peer, given the ledger.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -108,14 +109,16 @@ pub struct Admitted {
     /// A node's newest quote.
     attested: Option<Box<Mutex<Attested>>>,
     exporter: [u8; 32],
-    /// The replica's heads at admission. The peer may have been admitted by newer records that it
-    /// showed.
+    /// The version of the replica's team at admission. The peer may have been admitted by newer
+    /// records that it showed.
     judged_at: Vec<Hash>,
     /// The versions of the collateral at admission.
     pub(crate) judged_by: Vec<Stamp>,
     /// A peer that was admitted by records that it showed is unknown to the replica until those
     /// records are synced. That is tolerated until this time.
     grace_until: Time,
+    /// How old the node's quote was at admission. It is zero unless the connection was resumed.
+    pub(crate) quote_age: Duration,
     /// The connection's span, which is the parent of each request's span.
     pub(crate) span: tracing::Span,
 }
@@ -172,6 +175,10 @@ impl Admitted {
         &self.exporter
     }
 
+    pub(crate) fn with_quote_age(self, age: Time) -> Self {
+        Self { quote_age: Duration::from_millis(age), ..self }
+    }
+
     pub(crate) fn renew(&self, newer: Attested) {
         if let Some(attested) = &self.attested {
             *attested.lock() = newer;
@@ -196,12 +203,13 @@ impl Admitted {
     fn is_in_grace_period(&self, replica: &Replica, now: Time) -> bool {
         let is_harmless = |it: &Record| !it.is_public() || matches!(it.act(), Act::Announce(_));
         now <= self.grace_until
-            && (replica.beyond(&self.judged_at))
-                .is_ok_and(|newer| newer.iter().all(|it| is_harmless(it)))
+            && (replica.ledger())
+                .is_ok_and(|ledger| ledger.after(&self.judged_at).iter().all(|it| is_harmless(it)))
     }
 
     pub(crate) fn refused_by(&self, team: &Team, now: Time) -> Option<Refusal> {
-        if team.heads == self.judged_at && !matches!(self.peer, Peer::Device | Peer::Departing) {
+        if team.version() == self.judged_at && !matches!(self.peer, Peer::Device | Peer::Departing)
+        {
             return None;
         }
         let outcome = match &self.peer {
@@ -312,7 +320,7 @@ impl Known<'_> {
             Peer::Node { cvm, .. } => stored.cvms.contains_key(cvm),
             _ => stored.member_with(&key).is_some(),
         });
-        let judged_at = stored.map_or_else(Vec::new, |stored| stored.heads.clone());
+        let judged_at = stored.map_or_else(Vec::new, Team::version);
         Ok(Admitted {
             key,
             peer,
@@ -321,6 +329,7 @@ impl Known<'_> {
             judged_at,
             judged_by: collateral.stamps(),
             grace_until: if is_stored { 0 } else { now + GRACE_PERIOD },
+            quote_age: Duration::ZERO,
             span: tracing::Span::current(),
         })
     }

@@ -14,9 +14,12 @@
 //! The `outline` messages carry the redacted ledger. Either side may send `refused`, `failed` or
 //! `busy` in place of its next message. The listener makes its quote last, so that an unknown peer
 //! cannot make it spend time on one.
+//!
+//! A device that has lately verified a quote of the same boot can *resume*. The node then proves this
+//! connection with a key that it named on the earlier one, and makes no quote.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -25,10 +28,10 @@ use tokio::time::Instant;
 use umbra_attest::{Collateral, Document, Model, QuoteError, Rejection, ReportData, Stamp};
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::{
-    Act, Cvm, Domain, Evidence, PublicKey, RawRecord, Record, RedactedLedger, Summary, Team,
-    TeamId, Time,
+    Act, Cvm, Domain, Evidence, LedgerError, MAX_REDACTED, PublicKey, RawRecord, Record,
+    RedactedLedger, Signature, SigningKey, Summary, Team, TeamId, Time,
 };
-use umbra_store::{Replica, StoreError};
+use umbra_store::{QuoteCache, Replica, StoreError, VerifiedQuote};
 
 use crate::attested::admission::{Claim, Known, Verification};
 use crate::wire::{self, Declined};
@@ -38,8 +41,6 @@ const VERSION: u32 = 1;
 /// How long after its last link a node whose CVM is gone may reconnect to hand over its log.
 const HANDOVER_WINDOW: Duration = Duration::from_secs(60);
 const MAX_MISSED_MODELS: usize = 32;
-/// The most bytes of redacted ledger that a peer may send, which is about 400,000 records.
-const MAX_REDACTED: usize = 128 << 20;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -68,22 +69,31 @@ pub(crate) struct Hello {
     claim: Claim,
     summary: Summary,
     collateral: Vec<Stamp>,
+    /// From a device that can resume: the node's session key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    resume: Option<PublicKey>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Proof {
     /// A node's quote and event log. A device sends empty evidence.
     pub(crate) evidence: Evidence,
     /// Collateral that the peer lacks and may need to verify the evidence.
     pub(crate) collateral: Vec<Document>,
+    /// From a node to a device, beside a quote: a key that exists only in the node's memory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) session_key: Option<PublicKey>,
+    /// In place of a quote: that key's signature over the report data.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) resumed: Option<Signature>,
 }
 
 /// What the driver must do next.
 #[derive(Debug)]
 pub(crate) enum Step {
     Send(Message),
-    /// Get a quote over this report data, and send it in a [`Proof`] with these documents.
-    Quote(ReportData, Vec<Document>),
+    /// Get a quote over this report data, and send it in this proof.
+    Quote(ReportData, Proof),
     /// Store the collateral that an admitted peer has sent.
     Keep(Collateral),
     /// The handshake has succeeded. The peer was verified against this team.
@@ -120,6 +130,9 @@ pub(crate) struct Identity {
     pub(crate) missed_models: watch::Sender<BTreeSet<Model>>,
     /// Set once a peer has shown this node that its own CVM is gone.
     pub(crate) cvm_gone: watch::Sender<bool>,
+    session_key: SigningKey,
+    /// On a device, where it keeps the quotes that it has verified.
+    pub(crate) quotes: OnceLock<QuoteCache>,
     /// When each recently linked node last had a link to this node.
     last_linked: parking_lot::Mutex<HashMap<PublicKey, Instant>>,
 }
@@ -131,6 +144,8 @@ impl Identity {
             replica,
             missed_models: Default::default(),
             cvm_gone: Default::default(),
+            session_key: SigningKey::generate(),
+            quotes: OnceLock::new(),
             last_linked: Default::default(),
         }
     }
@@ -144,6 +159,13 @@ impl Identity {
 
     fn was_just_linked(&self, node: &PublicKey) -> bool {
         self.last_linked.lock().get(node).is_some_and(|time| time.elapsed() < HANDOVER_WINDOW)
+    }
+
+    /// Whether `node` had a link until a moment ago, or is of a throwaway CVM that has just ended.
+    pub(crate) fn has_just_ended(&self, node: &PublicKey) -> bool {
+        let teams = [self.replica.team(), self.replica.watch_handshake_team().borrow().clone()];
+        let mut cvms = teams.iter().flatten().filter_map(|team| team.cvm_with(node));
+        cvms.any(|cvm| !cvm.suspended && (cvm.expires.is_some() || self.was_just_linked(node)))
     }
 
     /// Gets a quote of this node over `data`, in `peer`'s turn in the queue.
@@ -171,10 +193,14 @@ pub(crate) struct Handshake<'a> {
     team: Option<Arc<Team>>,
     /// A temporary ledger with the records that the peer has shown. They are never stored.
     shown_ledger: Option<RedactedLedger>,
+    /// Shown records that offer a base, which can be checked only once they are complete.
+    shown_base: Vec<RawRecord>,
     shown_size: usize,
     has_shown_records: bool,
     /// `None` until the peer is recognised, and then whether the peer is a dev node.
     known_as_dev: Option<bool>,
+    /// The peer's quote from an earlier connection, if that is recent enough to resume by.
+    earlier: Option<VerifiedQuote>,
 }
 
 enum State {
@@ -192,7 +218,12 @@ impl<'a> Handshake<'a> {
         nonce: [u8; 32],
     ) -> (Self, Vec<Step>) {
         let team = identity.replica.team();
+        let interval = team.as_ref().map_or(0, |team| team.tcb.interval.saturating_mul(1000));
+        let now = identity.replica.now();
+        let earlier = identity.quotes.get().and_then(|quotes| quotes.get(&channel.remote));
         let this = Self {
+            earlier: earlier
+                .filter(|it| now.checked_sub(it.time).is_some_and(|age| age < interval)),
             identity,
             channel,
             nonce,
@@ -200,6 +231,7 @@ impl<'a> Handshake<'a> {
             stored: team.clone(),
             team,
             shown_ledger: None,
+            shown_base: Vec::new(),
             shown_size: 0,
             has_shown_records: false,
             known_as_dev: None,
@@ -269,6 +301,7 @@ impl<'a> Handshake<'a> {
             claim,
             summary: replica.summary(),
             collateral: replica.collateral().get().stamps(),
+            resume: self.earlier.as_ref().map(|quote| quote.session_key),
         }))
     }
 
@@ -316,16 +349,20 @@ impl<'a> Handshake<'a> {
         }
     }
 
-    fn redacted_for(&self, peer: &Hello) -> Result<Vec<Step>, StoreError> {
+    fn redacted_for(&self, peer: &Hello) -> Result<Vec<Step>, MeshError> {
         let replica = &self.identity.replica;
         let held = &peer.summary.0;
-        let records = match peer.claim {
+        let records: Vec<RawRecord> = match peer.claim {
             // A recovery voids every record that is not its ancestor, so a joiner needs all headers.
             Claim::Joiner { .. } => {
                 replica.beyond(held)?.iter().map(|record| record.redacted()).collect()
             }
             _ => replica.redacted_beyond(held)?,
         };
+        if records.iter().map(RawRecord::size).sum::<usize>() > MAX_REDACTED {
+            // A peer that knows this node from earlier can still connect, and then sync in batches.
+            return if held.is_empty() { Err(MeshError::LedgerTooLarge) } else { Ok(Vec::new()) };
+        }
         let pages = wire::pages(records.into_iter());
         Ok(pages.map(|page| Step::Send(Message::Redacted(page))).collect())
     }
@@ -335,27 +372,41 @@ impl<'a> Handshake<'a> {
         if self.shown_size > MAX_REDACTED {
             return Err(MeshError::Protocol("its redacted ledger is over 128 MiB".into()));
         }
+        if !self.shown_base.is_empty() || RawRecord::offers_base(&records) {
+            self.shown_base.append(&mut records);
+        }
+        self.extend_shown(records)
+    }
+
+    fn extend_shown(&mut self, records: Vec<RawRecord>) -> Result<(), MeshError> {
         let shown_ledger = match &mut self.shown_ledger {
+            _ if records.is_empty() => return Ok(()),
             Some(shown_ledger) => shown_ledger,
             None => {
                 // Copying the ledger is costly, and anyone can replay known records. So copy it
                 // only for a new record.
                 let ledger = self.identity.replica.ledger()?;
-                records.retain(|raw| ledger.get(&raw.hash()).is_none());
-                if records.is_empty() {
+                if records.iter().all(|raw| ledger.get(&raw.hash()).is_some()) {
                     return Ok(());
                 }
                 self.shown_ledger.insert(ledger.redacted())
             }
         };
-        self.has_shown_records = true;
-        let inserted = records.into_iter().try_for_each(|record| shown_ledger.insert(record));
-        inserted.map_err(|error| MeshError::Protocol(error.to_string()))
+        let before = shown_ledger.summary();
+        let extended = shown_ledger.extend(records);
+        self.has_shown_records |= shown_ledger.summary() != before;
+        extended.map_err(|error| match error {
+            LedgerError::VoidCheckpoint(_) => StoreError::from(error).into(),
+            _ => MeshError::Protocol(error.to_string()),
+        })
     }
 
     /// The team by this side's records plus those that the peer has shown.
-    fn current_team(&mut self, now: Time) -> Result<Arc<Team>, Refusal> {
+    fn current_team(&mut self, now: Time) -> Result<Arc<Team>, MeshError> {
+        let shown_base = std::mem::take(&mut self.shown_base);
+        self.extend_shown(shown_base)?;
         if let Some(shown_ledger) = self.shown_ledger.take() {
+            self.has_shown_records = true;
             // A peer must not get into a node by showing its own join for a lapsed invite, so such
             // joins are ignored here. The node still accepts them from a peer that is admitted
             // without them. A witness is not enough: version 1 made none, and an old gateway's key
@@ -364,7 +415,7 @@ impl<'a> Handshake<'a> {
             let invitations = self.stored.iter().flat_map(|team| &team.invitations);
             let lapsed = invitations.filter(|(_, it)| is_node && it.has_lapsed(now));
             let lapsed = lapsed.map(|(invite, _)| *invite).collect();
-            self.team = shown_ledger.team_without_joins(&lapsed).map(Arc::new);
+            self.team = shown_ledger.team_without_joins(&lapsed);
             self.identity.replica.set_handshake_team(self.team.clone());
         } else if !self.has_shown_records {
             // The peer omitted every record that this side's hello listed, and the replica may have
@@ -372,7 +423,7 @@ impl<'a> Handshake<'a> {
             self.stored = self.identity.replica.team();
             self.team = self.stored.clone();
         }
-        self.team.clone().ok_or(Refusal::Unknown)
+        Ok(self.team.clone().ok_or(Refusal::Unknown)?)
     }
 
     fn check_own_cvm(&self, team: &Team) {
@@ -388,7 +439,7 @@ impl<'a> Handshake<'a> {
     fn judge(
         &mut self,
         peer: &Hello,
-        Proof { evidence, collateral }: Proof,
+        Proof { mut evidence, collateral, session_key, resumed }: Proof,
         now: Time,
     ) -> Result<(Admitted, Arc<Team>, Step), MeshError> {
         let team = self.current_team(now)?;
@@ -414,8 +465,31 @@ impl<'a> Handshake<'a> {
             collateral: &collateral,
             now,
         };
-        let expected = self.report_data(sender, peer);
+        let mut expected = self.report_data(sender, peer);
+        let is_same_boot = |quote: &&VerifiedQuote| {
+            resumed.is_some_and(|it| quote.session_key.signed(Domain::Resumption, &expected.0, &it))
+        };
+        // The earlier quote is judged again, by the ledger and the collateral as they are now.
+        let earlier = self.earlier.as_ref().filter(is_same_boot);
+        if let Some(quote) = earlier {
+            evidence.clone_from(&quote.evidence);
+            expected = ReportData(quote.report_data);
+        }
+        let quoted = earlier.map_or(now, |quote| quote.time);
         let admitted = known.admit(&context, remote, exporter, &evidence, &expected);
+        let admitted = admitted.map(|it| it.with_quote_age(now.saturating_sub(quoted)));
+        match (self.identity.quotes.get(), &admitted, session_key) {
+            // A new quote may pass where the earlier one no longer does, as after a platform update.
+            (Some(quotes), Err(_), _) => quotes.remove(&remote),
+            (Some(quotes), Ok(_), Some(session_key)) if earlier.is_none() => {
+                let evidence = evidence.clone();
+                quotes.set(
+                    &remote,
+                    &VerifiedQuote { evidence, report_data: expected.0, session_key, time: now },
+                )
+            }
+            _ => {}
+        }
         if let Err(Refusal::Attestation(Rejection::NoCollateral(_) | Rejection::Expired(..))) =
             admitted
             && let Ok(model) = Model::of_quote(&evidence.quote)
@@ -429,11 +503,17 @@ impl<'a> Handshake<'a> {
 
     fn proof(&self, peer: &Hello) -> Step {
         let collateral = self.identity.replica.collateral().get().beyond(&peer.collateral);
+        let proof = Proof { collateral, ..Proof::default() };
+        let report_data = self.report_data(self.channel.side, peer);
+        let key = &self.identity.session_key;
+        let session_key = matches!(peer.claim, Claim::Device).then(|| key.public());
         match self.identity.credential {
-            Credential::Node { .. } => {
-                Step::Quote(self.report_data(self.channel.side, peer), collateral)
+            Credential::Node { .. } if peer.resume.is_some() && peer.resume == session_key => {
+                let resumed = Some(key.sign(Domain::Resumption, &report_data.0));
+                Step::Send(Message::Proof(Proof { resumed, ..proof }))
             }
-            _ => Step::Send(Message::Proof(Proof { evidence: Evidence::default(), collateral })),
+            Credential::Node { .. } => Step::Quote(report_data, Proof { session_key, ..proof }),
+            _ => Step::Send(Message::Proof(proof)),
         }
     }
 

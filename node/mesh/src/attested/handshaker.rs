@@ -49,7 +49,10 @@ impl Handshaker {
                 Message::Refused(refusal.to_string())
             }
             Err(MeshError::Quote(QuoteError::Busy)) => Message::Busy,
-            Err(error @ (MeshError::Quote(_) | MeshError::Collateral(_))) => {
+            Err(
+                error
+                @ (MeshError::Quote(_) | MeshError::Collateral(_) | MeshError::LedgerTooLarge),
+            ) => {
                 tracing::warn!("cannot attest with {:?}: {error}", channel.remote);
                 Message::Failed(error.to_string())
             }
@@ -72,14 +75,14 @@ impl Handshaker {
             for step in steps {
                 match step {
                     Step::Send(message) => wire::send(io, &message).await?,
-                    Step::Quote(report_data, collateral) => {
+                    Step::Quote(report_data, proof) => {
                         // The peer must not send anything now. If it disconnects, drop its place in
                         // the queue for quotes.
                         let evidence = tokio::select! {
                             evidence = self.identity.quote(&channel.remote, &report_data) => evidence?,
                             _ = io.read_u8() => return Err(MeshError::Unreachable("it disconnected".into())),
                         };
-                        wire::send(io, &Message::Proof(Proof { evidence, collateral })).await?;
+                        wire::send(io, &Message::Proof(Proof { evidence, ..proof })).await?;
                     }
                     Step::Keep(collateral) => {
                         // The collateral takes effect even if it cannot be written to disk.
@@ -117,6 +120,10 @@ impl Handshaker {
     /// Unknown peers can create any number of keys. They are logged as one actor, so that their
     /// refusals count as repeats and cannot fill the audit log or the diagnostic log.
     fn log_refusal(&self, peer: &PublicKey, why: &Refusal) {
+        // Every node that is terminated makes a last few attempts while it hands over its log.
+        if *why == Refusal::CvmGone && self.identity.has_just_ended(peer) {
+            return;
+        }
         let is_new = self.log(peer, "peer.refuse", why.to_string(), |_, event| {
             match event.concerns.is_empty() {
                 true => Event {

@@ -75,7 +75,7 @@ impl Dialer {
         linked: &HashMap<PublicKey, bool>,
         now: Instant,
     ) -> (Vec<DialTarget>, Instant) {
-        if let Some(team) = team.filter(|team| team.heads != self.neighbours.heads) {
+        if let Some(team) = team.filter(|team| team.version() != self.neighbours.version) {
             self.neighbours = Neighbours::of(&self.own, team);
         }
         let is_linked_gateway =
@@ -135,7 +135,8 @@ impl Dialer {
         if !is_any_node_reachable {
             // After a long time offline, the nodes at the known addresses may all have been
             // replaced.
-            let first = if self.neighbours.heads.is_empty() { Duration::ZERO } else { HEAD_START };
+            let first =
+                if self.neighbours.version.is_empty() { Duration::ZERO } else { HEAD_START };
             for address in any_node.into_iter().map(crate::without_peer_id) {
                 wanted.insert(
                     DialTarget::AnyNode(address),

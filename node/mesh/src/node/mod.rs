@@ -158,6 +158,11 @@ impl Mesh {
         let _ = self.cvm_gone.clone().wait_for(|cvm_gone| *cvm_gone).await;
     }
 
+    /// Whether a device is connected.
+    pub fn has_devices(&self) -> bool {
+        *self.has_devices.borrow()
+    }
+
     /// Whether [`Mesh::cvm_gone`] has resolved.
     pub fn is_cvm_gone(&self) -> bool {
         *self.cvm_gone.borrow()

@@ -23,8 +23,8 @@ pub(super) struct Neighbour {
 /// The nodes of each role whose keys are nearest this node's, nearest first.
 #[derive(Debug, Default)]
 pub(super) struct Neighbours {
-    /// The heads of the ledger that this was computed from.
-    pub(super) heads: Vec<Hash>,
+    /// The version of the team that this was computed from.
+    pub(super) version: Vec<Hash>,
     is_gateway: bool,
     /// Whether this node's CVM is gone, in which case no other node dials it.
     pub(super) is_decommissioned: bool,
@@ -49,12 +49,7 @@ impl Neighbours {
         });
         let is_gateway = own_roles.iter().any(|(role, _)| *role == CvmRole::Gateway);
         let is_decommissioned = team.cvm_with(own).is_some_and(Cvm::is_decommissioned);
-        Self {
-            heads: team.heads.clone(),
-            is_gateway,
-            is_decommissioned,
-            nearest: nearest.collect(),
-        }
+        Self { version: team.version(), is_gateway, is_decommissioned, nearest: nearest.collect() }
     }
 
     /// The nearest few nodes, plus one more for each of them that is unreachable.

@@ -45,7 +45,7 @@ pub(super) struct Reactor<N> {
     /// Announcements whose records have been fetched, and that can now be forwarded.
     fetched: mpsc::Receiver<HeadAnnouncement>,
     on_fetched: mpsc::Sender<HeadAnnouncement>,
-    /// The heads that were last announced.
+    /// The ledger's summary at the last announcement.
     announced: Vec<Hash>,
     /// One task for each link to a node. A task that returns an error asks for its link to be
     /// closed.
@@ -65,12 +65,7 @@ impl<N: Network> Reactor<N> {
         let (on_fetched, fetched) = mpsc::channel(MAX_ANNOUNCEMENTS);
         Self {
             network,
-            announced: handshaker
-                .identity
-                .replica
-                .team()
-                .map(|it| it.heads.clone())
-                .unwrap_or_default(),
+            announced: handshaker.identity.replica.summary().0,
             dialer: Dialer::new(handshaker.key, seeds),
             replica: handshaker.identity.replica.clone(),
             handshaker,
@@ -173,7 +168,7 @@ impl<N: Network> Reactor<N> {
     }
 
     fn heads(&self) -> Option<Vec<u8>> {
-        self.replica.team().map(|team| cbor::encode(&team.heads))
+        self.replica.team().map(|team| cbor::encode(&team.version()))
     }
 
     fn trigger(&self, node: &PublicKey, announcement: Option<HeadAnnouncement>) {
@@ -212,8 +207,8 @@ impl<N: Network> Reactor<N> {
     fn on_change(&mut self) {
         self.on_links_changed();
         let Some(team) = self.replica.team() else { return };
-        self.network.announce(cbor::encode(&team.heads));
-        let previous = std::mem::replace(&mut self.announced, team.heads.clone());
+        self.network.announce(cbor::encode(&team.version()));
+        let previous = std::mem::replace(&mut self.announced, self.replica.summary().0);
         if tracing::enabled!(tracing::Level::DEBUG) {
             for record in crate::blocking(|| self.replica.beyond(&previous)).unwrap_or_default() {
                 let kind = record.kind();

@@ -11,7 +11,7 @@ use umbra_store::{AuditLog, Replica};
 
 use crate::attested::handshaker::Handshaker;
 use crate::link::with_timeout;
-use crate::protocols::{audit, handover, reattestation, relay, sync};
+use crate::protocols::{audit, handover, history, reattestation, relay, sync};
 use crate::transport::streams::Accept;
 use crate::wire::{self, Declined, LONG_POLL};
 use crate::{Admitted, Call, Link, MeshError, Peer, Refusal, Stream};
@@ -104,11 +104,17 @@ impl Server {
             (call @ (Call::Query(..) | Call::Chains(..) | Call::Segments(..)), _) => {
                 audit::serve(&self.log, team()?, &peer, call).await
             }
+            (Call::History(query, responder), Peer::Device) => {
+                history::serve(&self.replica, &self.log, query, responder).await
+            }
             (Call::WaitForChange(heads, mut responder), _) => {
                 let mut team = self.replica.watch();
                 let mut collateral = self.replica.collateral().watch();
-                let has_changed =
-                    team.wait_for(|it| it.as_ref().is_some_and(|it| it.heads != heads));
+                // A lease may also begin and end between two looks, which restores the heads.
+                let version = team.borrow().as_ref().map(|it| it.version());
+                let has_changed = team.wait_for(|it| {
+                    it.as_ref().is_some_and(|it| it.heads != heads || Some(it.version()) != version)
+                });
                 tokio::select! {
                     _ = has_changed => {}
                     _ = collateral.changed() => {}

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use umbra_ledger::act::{CvmRole, Role};
 use umbra_ledger::audit::{Chain, Event, Segment};
-use umbra_ledger::{CvmId, MemberId, PublicKey, Team};
+use umbra_ledger::{CvmId, Hash, MemberId, PublicKey, Team};
 use umbra_store::{AuditLog, ChainCursor, Listing, LogFilter, Page, Query, Replica};
 
 use crate::wire::{Declined, LONG_POLL};
@@ -19,6 +19,8 @@ use crate::{Admitted, Call, Link, MeshError, blocking};
 /// The pause between two fetches, during which segments accumulate.
 const FETCH_PAUSE: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_secs(2);
+/// How often to list a chain again whose writer is unknown.
+const MAX_ATTEMPTS: usize = 30;
 const ROWS_PER_FRAME: usize = 500;
 pub(crate) const CHAINS_PER_REQUEST: usize = 2000;
 
@@ -26,22 +28,40 @@ pub(crate) const CHAINS_PER_REQUEST: usize = 2000;
 enum Rights {
     /// Gateways, admins and auditors.
     All,
-    /// A dev node reads every event, and its own CVM's traffic.
-    DevNode(CvmId),
+    /// A dev node that [keeps all events](Team::keeps_all_events), and reads its own CVM's traffic.
+    AllEvents(CvmId),
+    /// Any other dev node reads its own CVM's traffic, and its own events.
+    DevNode(CvmId, PublicKey),
     /// A developer reads the traffic of their own CVMs, and the events that concern them.
     Developer(MemberId, BTreeSet<CvmId>),
 }
 
 impl Rights {
-    fn of(peer: &Admitted, team: &Team) -> Option<Self> {
+    /// If the request is about the CVMs `named` alone, a developer's other ended CVMs are left out.
+    fn of(
+        peer: &Admitted,
+        team: &Team,
+        log: &AuditLog,
+        named: Option<&BTreeSet<Hash>>,
+    ) -> Option<Self> {
+        let keeps_all_events =
+            |cvm| team.cvms.get(&cvm).is_some_and(|it| team.keeps_all_events(it));
         Some(match peer.node() {
             Some((_, CvmRole::Gateway)) => Self::All,
-            Some((cvm, CvmRole::Dev)) => Self::DevNode(cvm),
+            Some((cvm, CvmRole::Dev)) if keeps_all_events(cvm) => Self::AllEvents(cvm),
+            Some((cvm, CvmRole::Dev)) => Self::DevNode(cvm, *peer.key()),
             None => match team.member_with(peer.key())? {
-                member if member.role? == Role::Developer => Self::Developer(
-                    member.id,
-                    team.cvms.values().filter(|it| it.owner == member.id).map(|it| it.id).collect(),
-                ),
+                member if member.role? == Role::Developer => {
+                    let listed = team.cvms.values().filter(|it| it.owner == member.id);
+                    let ended = blocking(|| match named {
+                        Some(_) => log.ended_cvms(named).map(|all| {
+                            all.iter().filter(|it| it.owner == member.id).map(|it| it.id).collect()
+                        }),
+                        None => log.ended_cvms_of(&member.id),
+                    });
+                    let ended = ended.unwrap_or_default();
+                    Self::Developer(member.id, listed.map(|it| it.id).chain(ended).collect())
+                }
                 _ => Self::All,
             },
         })
@@ -49,8 +69,9 @@ impl Rights {
 
     fn cover(&self, chain: &Chain) -> bool {
         match (self, chain.subject) {
-            (Self::All, _) | (Self::DevNode(_), None) => true,
-            (Self::DevNode(own), Some(cvm)) => cvm == *own,
+            (Self::All, _) | (Self::AllEvents(_), None) => true,
+            (Self::DevNode(_, own), None) => chain.node == *own,
+            (Self::AllEvents(own) | Self::DevNode(own, _), Some(cvm)) => cvm == *own,
             (Self::Developer(_, own), subject) => subject.is_some_and(|cvm| own.contains(&cvm)),
         }
     }
@@ -75,8 +96,14 @@ impl Rights {
     }
 }
 
-pub(crate) fn may_read(peer: &Admitted, team: &Team, chain: &Chain) -> bool {
-    Rights::of(peer, team).is_some_and(|rights| rights.cover(chain))
+/// A test of whether `peer` may read a chain.
+pub(crate) fn may_read(
+    peer: &Admitted,
+    team: &Team,
+    log: &AuditLog,
+) -> impl Fn(&Chain) -> bool + use<> {
+    let rights = Rights::of(peer, team, log, None);
+    move |chain| rights.as_ref().is_some_and(|rights| rights.cover(chain))
 }
 
 /// Serves a `Chains`, `Segments` or `Query` request.
@@ -86,7 +113,14 @@ pub(crate) async fn serve(
     peer: &Admitted,
     call: Call,
 ) -> Result<(), MeshError> {
-    let rights = Rights::of(peer, &team);
+    let named = match &call {
+        Call::Query(Query { wanted: LogFilter::Traffic { cvms, .. }, .. }, _) => {
+            cvms.as_ref().map(|cvms| cvms.iter().map(|cvm| cvm.record()).collect())
+        }
+        Call::Query(..) => Some(BTreeSet::new()),
+        _ => None,
+    };
+    let rights = Rights::of(peer, &team, log, named.as_ref());
     // Otherwise each waiting request would keep an old version of the team in memory.
     drop(team);
     match (call, rights) {
@@ -95,7 +129,11 @@ pub(crate) async fn serve(
             let mut list = || {
                 // This only reads a few cached pages and never waits for a writer, so it can run on
                 // the async thread.
-                let mut listing = log.chains(cursor).map_err(Declined::failed)?;
+                let listing = match &rights {
+                    Rights::DevNode(cvm, key) => log.chains_of(cvm, key, cursor),
+                    _ => log.chains(cursor),
+                };
+                let mut listing = listing.map_err(Declined::failed)?;
                 listing.chains.retain(|(chain, _)| rights.cover(chain));
                 cursor = listing.cursor;
                 Ok(listing)
@@ -189,14 +227,43 @@ impl Link {
 /// Copies the entries that a neighbour has and this node lacks, for as long as the link lasts.
 pub(crate) async fn keep_copying(link: &Link, replica: &Replica, log: &AuditLog, own: &PublicKey) {
     let mut cursor = ChainCursor::default();
-    let mut epoch = log.epoch();
+    let mut scope = None;
+    // Where the first chain with an unknown writer was listed, and how often that has been tried.
+    let mut skipped_from = None;
+    let mut attempts = 0;
     loop {
-        if std::mem::replace(&mut epoch, log.epoch()) != epoch {
-            // The log was found damaged and replaced by an empty one, so copy everything again.
+        let team = replica.team();
+        let cvm = team.as_ref().and_then(|team| team.cvm_with(own));
+        let keeps_all =
+            team.as_ref().zip(cvm).is_some_and(|(team, cvm)| team.keeps_all_events(cvm));
+        let is_interested = keeps_all
+            || link.peer().is_gateway()
+            || cvm.is_none_or(|cvm| cvm.role == CvmRole::Gateway);
+        drop(team);
+        if !is_interested {
+            sleep(LONG_POLL).await;
+            continue;
+        }
+        // After damage the log is empty, and with more rights there is more to list.
+        if scope.replace((log.epoch(), keeps_all)) != scope {
             cursor = ChainCursor::default();
         }
+        let mut changes = replica.watch();
         match copy(link, replica, log, own, cursor).await {
-            Ok(next) => cursor = next,
+            Ok((listing, has_skipped)) => {
+                skipped_from = skipped_from.or(has_skipped.then_some(cursor));
+                cursor = listing.cursor;
+                // A new node logs before its enrolment is in the ledger, and an ended one is known
+                // only from a gateway's chain, which may be listed later. So go back for those.
+                if !listing.more {
+                    attempts = if skipped_from.is_some() { attempts + 1 } else { 0 };
+                    if let Some(earlier) = skipped_from.take().filter(|_| attempts <= MAX_ATTEMPTS)
+                    {
+                        let _ = timeout(RETRY, changes.changed()).await;
+                        cursor = earlier;
+                    }
+                }
+            }
             Err(error) => {
                 tracing::debug!("cannot copy the audit log of {:?}: {error}", link.peer().key());
                 sleep(RETRY).await;
@@ -206,25 +273,29 @@ pub(crate) async fn keep_copying(link: &Link, replica: &Replica, log: &AuditLog,
     }
 }
 
+/// Copies one page of the neighbour's list. Also returns whether a chain's writer was unknown.
 async fn copy(
     link: &Link,
     replica: &Replica,
     log: &AuditLog,
     own: &PublicKey,
     cursor: ChainCursor,
-) -> Result<ChainCursor, MeshError> {
+) -> Result<(Listing, bool), MeshError> {
     let listing = link.request_chains(cursor, true).await?.receive().await?;
     let mut wanted = log.missing(&listing.chains)?;
-    let knows = |team: &Team, (chain, held): &(Chain, u64)| {
-        *held > 0 || team.cvm_with(&chain.node).is_some()
-    };
-    if !replica.team().is_some_and(|team| wanted.iter().all(|it| knows(&team, it))) {
+    let writers = wanted.iter().filter(|(_, held)| *held == 0).map(|(chain, _)| Hash(chain.node.0));
+    let mut unknown = BTreeSet::from_iter(writers);
+    for cvm in log.ended_cvms(Some(&unknown))? {
+        unknown.remove(&Hash(cvm.node.map_or([0; 32], |key| key.0)));
+    }
+    let is_listed =
+        |key: &Hash| replica.team().is_some_and(|it| it.cvm_with(&PublicKey(key.0)).is_some());
+    if !unknown.iter().all(is_listed) {
         link.sync(replica).await?;
     }
-    let Some(team) = replica.team() else { return Ok(cursor) };
-    // A new node starts logging before its enrolment is in the ledger. Skip its chains for now, and
-    // keep the old cursor so that they are listed again.
-    let is_early = wanted.extract_if(.., |it| !knows(&team, it)).count() > 0;
+    unknown.retain(|key| !is_listed(key));
+    let Some(team) = replica.team() else { return Ok((listing, true)) };
+    wanted.retain(|(chain, held)| *held > 0 || !unknown.contains(&Hash(chain.node.0)));
     let take = |segments: Vec<Segment>| {
         let ingested = blocking(|| log.ingest(&team, &segments))?;
         let event = |action, chain: &Chain, detail| {
@@ -244,12 +315,5 @@ async fn copy(
         Ok::<_, MeshError>(())
     };
     link.segments(&wanted, take).await?;
-    if is_early && !listing.more {
-        let mut newest = replica.watch();
-        let is_newer =
-            |it: &Option<Arc<Team>>| it.as_ref().is_some_and(|it| it.heads != team.heads);
-        let _ = timeout(RETRY, newest.wait_for(is_newer)).await;
-        return Ok(cursor);
-    }
-    Ok(listing.cursor)
+    Ok((listing, !unknown.is_empty()))
 }

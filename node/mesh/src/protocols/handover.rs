@@ -88,7 +88,8 @@ async fn send_chains(
     log: &AuditLog,
     chains: &[(Chain, u64)],
 ) -> Result<(), MeshError> {
-    let is_for_peer = |(chain, _): &(Chain, u64)| may_read(link.peer(), team, chain);
+    let may_read = may_read(link.peer(), team, log);
+    let is_for_peer = |(chain, _): &(Chain, u64)| may_read(chain);
     let offered = Vec::from_iter(chains.iter().copied().filter(is_for_peer));
     for offered in offered.chunks(CHAINS_PER_REQUEST) {
         let mut stream = link.request_handover(offered.to_vec()).await?;
@@ -104,7 +105,10 @@ async fn send_chains(
         }
         stream.acknowledged().await?;
     }
-    Ok(())
+    match offered.is_empty() && !link.peer().is_gateway() {
+        true => Err(MeshError::Failed("it keeps none of these chains".into())),
+        false => Ok(()),
+    }
 }
 
 /// Serves a handover. Only the chains that `peer` itself wrote are accepted.

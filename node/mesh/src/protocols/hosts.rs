@@ -21,7 +21,7 @@ use futures_rustls::{TlsAcceptor, TlsConnector};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::{JoinHandle, block_in_place};
 use tokio::time::{sleep, timeout};
 use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
@@ -54,6 +54,9 @@ pub struct Report {
     pub address: Option<String>,
     /// Why the CVM could not be started, stopped or deleted.
     pub fault: Option<String>,
+    /// Whether the host still takes the CVM to be wanted, so that `fault` is about starting it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_wanted: bool,
     /// For a gateway in an emulated team, the key of its node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<PublicKey>,
@@ -146,6 +149,8 @@ pub async fn listen(socket: TcpListener, key: &SigningKey, host: Arc<impl Listen
         Ok(config) => TlsAcceptor::from(config),
         Err(error) => return error.into(),
     };
+    // The bytes that all connections together may hold of records that are not checked yet.
+    let room = Arc::new(Semaphore::new(umbra_ledger::MAX_REDACTED));
     let mut connections = VecDeque::<JoinHandle<()>>::new();
     loop {
         let Ok((socket, _)) = socket.accept().await else {
@@ -159,8 +164,9 @@ pub async fn listen(socket: TcpListener, key: &SigningKey, host: Arc<impl Listen
             .for_each(|it| it.abort());
         let acceptor = acceptor.clone();
         let host = host.clone();
+        let room = room.clone();
         connections.push_back(tokio::spawn(async move {
-            if let Err(error) = with_timeout(serve(socket, acceptor, &*host)).await {
+            if let Err(error) = with_timeout(serve(socket, acceptor, &*host, &room)).await {
                 tracing::debug!("a connection failed: {error}");
             }
         }));
@@ -171,22 +177,34 @@ async fn serve(
     socket: TcpStream,
     acceptor: TlsAcceptor,
     host: &impl Listener,
+    room: &Semaphore,
 ) -> Result<(), MeshError> {
     socket.set_nodelay(true)?;
     let stream = acceptor.accept(socket.compat()).await?;
     let requester = tls::peer(stream.get_ref().1).ok_or(Refusal::Unknown)?;
     let mut stream = stream.compat();
     wire::respond(&mut stream, Ok(host.summary())).await?;
+    let mut batch = Vec::new();
+    let mut reserved = Vec::new();
     let reports = loop {
         let page: Vec<RawRecord> = wire::receive(&mut stream, wire::MAX_REDACTED_PAGE).await?;
-        if page.is_empty() {
+        let size = page.iter().map(RawRecord::size).sum::<usize>();
+        batch.extend(page);
+        // A base can be checked only once it is complete.
+        if size > 0 && RawRecord::offers_base(&batch) {
+            reserved.push(room.try_acquire_many(size as u32).map_err(|_| MeshError::Busy)?);
+        } else if !batch.is_empty()
+            && let Err(why) = block_in_place(|| host.take(std::mem::take(&mut batch)))
+        {
+            break Err(Declined::Failed(why));
+        }
+        if size == 0 {
             break host
                 .reports(&requester)
                 .ok_or(Declined::Forbidden(Refusal::Unknown.to_string()));
-        } else if let Err(why) = block_in_place(|| host.take(page)) {
-            break Err(Declined::Failed(why));
         }
     };
+    drop(reserved);
     let mut reports = match reports {
         Ok(reports) => reports,
         Err(declined) => return wire::respond::<()>(&mut stream, Err(declined)).await,

@@ -2,6 +2,7 @@
 
 pub(crate) mod audit;
 pub(crate) mod handover;
+pub(crate) mod history;
 pub mod hosts;
 mod inbox;
 pub(crate) mod reattestation;

@@ -38,10 +38,17 @@ pub(crate) async fn keep(link: &Link, replica: &Replica, own: &PublicKey) -> Mes
 async fn reattest_periodically(link: &Link, replica: &Replica, own: &PublicKey) -> MeshError {
     let mut team = replica.watch();
     let mut last_attested = Instant::now();
+    let mut age = link.peer().quote_age;
     loop {
         let policy = team.borrow_and_update().as_ref().map(|team| team.tcb.clone());
         let interval = policy.unwrap_or_default().interval.clamp(1, LONGEST_INTERVAL);
-        if timeout_at(last_attested + Duration::from_secs(interval), team.changed()).await.is_ok() {
+        if timeout_at(
+            last_attested + Duration::from_secs(interval).saturating_sub(age),
+            team.changed(),
+        )
+        .await
+        .is_ok()
+        {
             continue;
         }
         let with_retries = async {
@@ -60,6 +67,7 @@ async fn reattest_periodically(link: &Link, replica: &Replica, own: &PublicKey) 
             }
         }
         last_attested = Instant::now();
+        age = Duration::ZERO;
     }
 }
 

@@ -28,6 +28,8 @@ use crate::{Admitted, Link, MeshError, TypedStream, blocking};
 
 /// Received records are folded and stored in batches of this many bytes.
 const BATCH: usize = 8 << 20;
+/// A base can be checked only with all the records that it keeps, so those are one batch.
+const MAX_BASE: usize = 1 << 30;
 
 type SyncStream = TypedStream<SyncMessage, SyncMessage>;
 
@@ -71,7 +73,7 @@ impl<'a> SyncSide<'a> {
         // Read the age and the heads first, so that every record that they cover is among those
         // sent.
         let age = self.replica.last_contact().age().map(|age| age.as_millis() as u64);
-        let heads = self.replica.team().map_or_else(Vec::new, |team| team.heads.clone());
+        let Summary(heads) = self.replica.summary();
         let records = self.replica.beyond(held)?;
         self.synced.sent = records.len();
         records.iter().for_each(|it| tracing::debug!(record = ?it.hash(), "sending"));
@@ -88,7 +90,9 @@ impl<'a> SyncSide<'a> {
             SyncMessage::Records(records) => {
                 self.batch_size += records.iter().map(RawRecord::size).sum::<usize>();
                 self.batch.extend(records);
-                if self.batch_size >= BATCH {
+                if self.batch_size > MAX_BASE {
+                    return Err(MeshError::Protocol("its ledger is over 1 GiB".into()));
+                } else if self.batch_size >= BATCH && !RawRecord::offers_base(&self.batch) {
                     self.store()?;
                 }
                 Ok(Vec::new())

@@ -104,6 +104,15 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
         {"snapshots": {"delete": "a"}},
         {"export_snapshot": "a"},
         {"import_snapshot": {"socket": ID, "token": ID}},
+        {"history": {"cvms": [ID]}},
+        {"history": {"records": {"profile": ID, "action": "cvm", "since": TIME}}},
+        {"history": {"ledger_at": [ID]}},
+    ])));
+    golden.each::<wire::HistoryPage>("history", &typed::<Vec<_>>(json!([
+        {"cvms": []},
+        {"records": [[{"raw": record, "status": "void"}], TIME]},
+        {"ledger": [record]},
+        "end",
     ])));
 
     // Each of these is sent inside an `Ok`.

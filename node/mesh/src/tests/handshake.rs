@@ -61,9 +61,9 @@ fn connect_as(
     while let Some((from, step)) = steps.pop_front().filter(|_| error.is_none()) {
         let message = match step {
             Step::Send(message) => message,
-            Step::Quote(data, collateral) => {
+            Step::Quote(data, proof) => {
                 let honest = || peers[from].machine.as_ref().unwrap().evidence(&data);
-                Message::Proof(Proof { evidence: forge(from).unwrap_or_else(honest), collateral })
+                Message::Proof(Proof { evidence: forge(from).unwrap_or_else(honest), ..proof })
             }
             Step::Keep(collateral) => {
                 peers[from].replica.collateral().keep(&collateral).unwrap();
@@ -139,6 +139,39 @@ fn a_quote_that_is_replayed_relayed_or_reflected_is_refused_by_nodes_and_devices
         not_bound
     );
     assert_eq!(connect_with([&peer, &node], [1, 1], |_| first.evidence(0)).refusal(), not_bound);
+}
+
+#[test]
+fn a_device_resumes_only_with_the_same_boot_and_while_its_quote_would_pass() {
+    let mut team = TestTeam::emulated();
+    let device = team.device();
+    let node = team.established();
+    let peers = [&device, &node];
+    let mut identities = peers.map(identity);
+    let cache = umbra_store::QuoteCache(device.folder.path().join("quotes"));
+    identities[0].quotes.set(cache.clone()).unwrap();
+    let is_quoted = |identities: &[Identity; 2], exporter| {
+        let transcript = connect_as(identities, peers, [exporter; 2], |_| None);
+        transcript.assert_outcome("admitted");
+        !transcript.evidence(1).unwrap().quote.is_empty()
+    };
+    assert_eq!([1, 2, 3].map(|it| is_quoted(&identities, it)), [true, false, false]);
+
+    // A machine in the middle has one TLS session with each end.
+    assert!(connect_as(&identities, peers, [4, 5], |_| None).refusal().is_some());
+    assert_eq!([6, 7].map(|it| is_quoted(&identities, it)), [true, false]);
+
+    identities[1] = identity(&node);
+    assert_eq!([8, 9].map(|it| is_quoted(&identities, it)), [true, false], "it has rebooted");
+
+    let stored = cache.get(&node.key.public()).unwrap();
+    cache
+        .set(&node.key.public(), &umbra_store::VerifiedQuote { time: stored.time - DAY, ..stored });
+    assert_eq!([10, 11].map(|it| is_quoted(&identities, it)), [true, false], "it was too old");
+
+    team.sign(DistrustImage { image: name("umbra") });
+    device.replica.ingest(team.records.clone()).unwrap();
+    assert!(connect_as(&identities, peers, [12; 2], |_| None).refusal().is_some());
 }
 
 #[test]

@@ -88,7 +88,7 @@ async fn a_search_is_passed_on_until_it_has_had_its_hops_or_its_nodes() {
 
 #[tokio::test]
 async fn a_handshakes_frame_is_read_up_to_the_limit() {
-    const LIMIT: u32 = 2 << 20;
+    const LIMIT: u32 = 9 << 20;
     let node = TestTeam::emulated().established();
     let local = node.key.public();
     let remote = key(77).public();

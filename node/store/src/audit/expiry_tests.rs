@@ -277,3 +277,64 @@ fn a_clock_that_is_set_back_does_not_date_segments_back() {
         assert_eq!(Vec::from_iter(node.segments().iter().map(|it| it.heading.time)), [START; 2]);
     }
 }
+
+#[test]
+fn lone_requests_are_packed_and_still_found_verified_copied_and_expired() {
+    let acme = Acme::new();
+    let node = Node::new(&acme, 2, START);
+    let early = Node::new(&acme, 4, START);
+    for mark in 0..300 {
+        node.request(&acme, mark);
+        node.log.flush().unwrap();
+    }
+    let loose = node.segments();
+    early.log.ingest(acme.team(), &loose[..100]).unwrap();
+    let pack = || node.log.pack(&acme.team().retention, Duration::from_secs(60)).unwrap();
+    pack();
+    assert_eq!(node.segments().len(), 300, "those who follow the log may not have read them yet");
+    node.run_for(&acme, 2 * MINUTE);
+    pack();
+    let packed = node.segments();
+    assert_eq!((packed.len(), node.marks().len()), (2, 300));
+    assert_eq!(verify(&acme, START, &packed), Ok(()));
+
+    // A copy that ends in the middle of a packed segment gets the rest of it.
+    let rest = node.log.segments(&mut vec![(loose[0].chain, 100)]).unwrap();
+    early.log.ingest(acme.team(), &rest).unwrap();
+    assert_eq!(early.marks(), node.marks());
+
+    for alteration in 0..3 {
+        let mut altered = packed.clone();
+        let parts = &mut altered[0].packed.as_mut().unwrap().parts;
+        match alteration {
+            0 => _ = parts.remove(7),
+            1 => parts.swap(7, 8),
+            _ => parts[7].2 = parts[8].2.clone(),
+        }
+        assert!(verify(&acme, START, &altered).is_err());
+        let stranger = Node::new(&acme, 5, START);
+        let _ = stranger.log.ingest(acme.team(), &altered);
+        assert_eq!(stranger.marks(), [] as [Time; 0]);
+    }
+    node.run_for(&acme, 91 * DAY);
+    assert_eq!(node.marks(), [] as [Time; 0]);
+    assert_eq!(verify(&acme, START + 92 * DAY, &node.segments()), Ok(()));
+}
+
+#[test]
+fn an_ended_cvm_is_remembered_for_as_long_as_its_traffic_is_kept() {
+    let mut acme = Acme::new();
+    let node = Node::new(&acme, 2, START);
+    let gateway = acme.team().gateways().next().unwrap();
+    let ended = umbra_ledger::audit::EndedCvm { id: CVM, node: None, ..gateway.into() };
+    node.request(&acme, 0);
+    node.log.flush().unwrap();
+    acme.set_retention(START, 7 * DAY);
+    node.log.set_retention(&acme.team().retention);
+    node.log.archive(vec![Entry::Cvm(ended.into())]);
+    for (days, count) in [(8, 1), (83, 0)] {
+        node.run_for(&acme, days * DAY);
+        node.log.forget_ended(acme.team()).unwrap();
+        assert_eq!([node.marks().len(), node.log.ended_cvms(None).unwrap().len()], [count; 2]);
+    }
+}

@@ -35,6 +35,8 @@ pub(super) struct Journal {
     pub(super) retention: Option<RetentionTag>,
     /// The next entry number in each of this boot's chains.
     counters: HashMap<Option<CvmId>, u64>,
+    /// The first number for a subject that has no counter. It is past those of forgotten subjects.
+    floor: u64,
     pending: Batch,
     count: usize,
     commit_failed: bool,
@@ -56,6 +58,7 @@ impl Journal {
             boot: u32::from_le_bytes(umbra_ledger::random()),
             retention: None,
             counters: HashMap::new(),
+            floor: 0,
             pending: Batch::new(),
             count: 0,
             commit_failed: false,
@@ -73,7 +76,7 @@ impl Journal {
         if self.commit_failed || self.count >= MAX_PENDING {
             return Err(io::Error::other("earlier entries could not be committed"));
         }
-        let number = self.counters.entry(cvm).or_default();
+        let number = self.counters.entry(cvm).or_insert(cvm.map_or(0, |_| self.floor));
         let frame = frames::encode(&(self.boot, cvm, *number, &entry));
         let written = self.current.write(self.length, &frame);
         self.write_failed = written.is_err();
@@ -84,6 +87,18 @@ impl Journal {
         self.pending.entry((self.boot, cvm)).or_default().insert(*number, pending);
         *number += 1;
         Ok(*number - 1)
+    }
+
+    /// Forgets the counters of the subjects that are gone, unless entries are waiting.
+    pub(super) fn forget(&mut self, is_gone: impl Fn(&Option<CvmId>) -> bool) {
+        let is_idle = |it: &Option<CvmId>| !self.pending.contains_key(&(self.boot, *it));
+        let gone =
+            self.counters.extract_if(|it, _| is_gone(it) && is_idle(it) && !self.commit_failed);
+        self.floor = gone.map(|(_, next)| next).fold(self.floor, u64::max);
+    }
+
+    pub(super) fn knows(&self, subject: &Option<CvmId>) -> bool {
+        self.counters.contains_key(subject)
     }
 
     pub(super) fn is_failing(&self) -> bool {

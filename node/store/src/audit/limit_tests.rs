@@ -56,7 +56,7 @@ fn a_peers_segment_is_kept_up_to_the_limit() {
     let Segment { chain, heading, .. } = segments(&log).remove(0);
     let entries = |length| [Entry::Event(Box::new(event("x".repeat(length))))];
     let framing = cbor::encode(&entries(1 << 20)).len() - (1 << 20);
-    for (size, kept) in [(16 << 20, 0), ((8 << 20) + 1, 0), (8 << 20, 1)] {
+    for (size, kept) in [(16 << 20, 0), ((12 << 20) + 1, 0), (12 << 20, 1)] {
         let at = heading.tip(&id, &chain);
         let entries = entries(size - framing);
         let segment = Segment::sign(&key(1), &id, chain, at, heading.time, &entries);

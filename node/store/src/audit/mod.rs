@@ -3,12 +3,14 @@
 //! An entry is first appended to a journal, which takes one system call and survives a killed
 //! process. Shortly after, a thread signs the waiting entries in segments and commits them to redb.
 
+mod archive;
 mod expiry;
 #[cfg(test)]
 mod expiry_tests;
 mod journal;
 #[cfg(test)]
 mod limit_tests;
+mod packing;
 mod pushes;
 mod query;
 mod replication;
@@ -16,8 +18,9 @@ mod tables;
 #[cfg(test)]
 mod tests;
 mod uptime;
+mod writer;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -31,12 +34,13 @@ pub use pushes::{History, LoggedPush};
 pub use query::{LogFilter, LogItem, Logged, Page, Query};
 use redb::{Database, ReadTransaction, ReadableDatabase, ReadableTable, TableError};
 pub use replication::{ChainCursor, Ingested, Listing};
-use tables::{Tables, UPTIME};
+use tables::UPTIME;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use umbra_ledger::audit::{Chain, ChainContinuation, Entry, Event, RetentionTag, Segment};
 use umbra_ledger::{CvmId, SigningKey, TeamId, Time};
 use uptime::Uptime;
+use writer::Tables;
 
 use crate::database::{DatabaseFile, Fault};
 use crate::machine::Folder;
@@ -45,6 +49,8 @@ use crate::{AtPath, Clock, Fallible, Machine, StoreError};
 const DATABASE: &str = "audit.redb";
 /// Segments are small because a query must decode a whole segment to read one entry.
 const MAX_SEGMENT_ENTRIES: usize = 200;
+/// A larger record gets a segment of its own.
+const MAX_SHARED_RECORD: usize = 32 << 10;
 /// How long a repeated event is suppressed, and how many distinct events are tracked for that.
 const THROTTLE_PERIOD: Duration = Duration::from_secs(300);
 const MAX_THROTTLED: usize = 4096;
@@ -75,6 +81,8 @@ pub struct AuditLog {
     writing: Mutex<HashMap<Option<CvmId>, Writing>>,
     /// Reports of damaged files, waiting to be logged as events.
     damage: Mutex<Vec<String>>,
+    /// What the ledger has dropped, waiting for room on the disk.
+    unarchived: Mutex<VecDeque<Entry>>,
     wake: Box<dyn Fn() + Send + Sync>,
     /// When each throttled event was last logged.
     throttled: Mutex<HashMap<Event, Instant>>,
@@ -118,7 +126,7 @@ impl AuditLog {
     ) -> Result<Self, StoreError> {
         let (journal, leftover) = Journal::open(&*machine)?;
         let log = Self {
-            file: DatabaseFile::new(machine.clone(), DATABASE, tables::prepare),
+            file: DatabaseFile::new(machine.clone(), DATABASE, writer::prepare),
             latest: AtomicU64::default(),
             uptime: Mutex::new(Uptime::starting_at(0)),
             machine,
@@ -130,11 +138,16 @@ impl AuditLog {
             batch: Mutex::default(),
             writing: Mutex::default(),
             damage: Mutex::default(),
+            unarchived: Mutex::default(),
             wake: Box::new(wake),
             throttled: Mutex::default(),
             grown: watch::Sender::default(),
         };
-        let resume = || log.resume_uptime().and_then(|()| log.commit(&leftover));
+        let resume = || {
+            log.resume_uptime()?;
+            log.write(|tables| tables.migrate())?;
+            log.commit(&leftover)
+        };
         match resume() {
             Err(StoreError::Damaged { .. }) => resume()?,
             resumed => resumed?,
@@ -234,6 +247,11 @@ impl AuditLog {
         Ok(())
     }
 
+    /// The size of the database, in bytes.
+    pub fn size(&self) -> u64 {
+        self.file.path().metadata().map_or(0, |file| file.len())
+    }
+
     /// Whether the last entry could not be written or committed.
     pub fn is_failing(&self) -> bool {
         self.journal.lock().is_failing()
@@ -326,7 +344,13 @@ impl AuditLog {
         let time =
             entries.iter().filter_map(Entry::time).fold(state.time.max(earliest_date), Ord::max);
         let mut tip = state.tip;
-        let runs = entries.chunk_by(|first, second| !first.is_push() && !second.is_push());
+        let is_alone = |entry: &Entry| {
+            entry.is_push()
+                || matches!(entry, Entry::Record(it) if it.raw.size() > MAX_SHARED_RECORD)
+        };
+        let runs = entries.chunk_by(|first, second| {
+            !is_alone(first) && !is_alone(second) && first.is_history() == second.is_history()
+        });
         for entries in runs.flat_map(|run| run.chunks(MAX_SEGMENT_ENTRIES)) {
             let segment = Segment::sign(&self.key, &self.team, chain, tip, time, entries);
             tip = tables.add(&segment, entries, 0)?;

@@ -106,13 +106,13 @@ impl History {
 }
 
 /// The rows of the segments that may have `tag`, oldest first.
-fn rows_with(transaction: &ReadTransaction, tag: Tag<'_>) -> Fallible<Vec<Row>> {
+pub(super) fn rows_with(transaction: &ReadTransaction, tag: Tag<'_>) -> Fallible<Vec<Row>> {
     let index = transaction.open_table(tables::INDEX)?;
     let rows = index.range((tag.key(), 0, 0)..=(tag.key(), Time::MAX, Row::MAX))?;
     rows.map(|found| Ok(found?.0.value().2)).collect()
 }
 
-fn segment_at(transaction: &ReadTransaction, row: Row) -> Fallible<Option<Segment>> {
+pub(super) fn segment_at(transaction: &ReadTransaction, row: Row) -> Fallible<Option<Segment>> {
     let Some(stored) = get::<Stored>(&transaction.open_table(tables::SEGMENTS)?, row)? else {
         return Ok(None);
     };

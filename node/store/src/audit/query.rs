@@ -255,8 +255,9 @@ impl<'a> Reader<'a> {
             (wanted, subject) => subject.is_none() && matches!(wanted, LogFilter::Events { .. }),
         };
         Ok(get(&self.chains, stored.0)?.filter(is_wanted).map(|ChainState { chain, .. }| {
-            let entries = stored.segment(chain).entries().unwrap_or_default();
-            let first = chain.origin(stored.heading().at.next).1.min(u64::MAX / 2);
+            let segment = stored.segment(chain);
+            let entries = segment.entries().unwrap_or_default();
+            let first = chain.origin(segment.start().next).1.min(u64::MAX / 2);
             Decoded { chain, first, entries }
         }))
     }
@@ -292,7 +293,7 @@ impl<'a> Reader<'a> {
                 }
                 LogItem::Request(Box::new(request))
             }
-            Entry::Outcome(_) => return,
+            Entry::Outcome(_) | Entry::Record(_) | Entry::Cvm(_) => return,
         };
         let row = Logged { chain: chain.origin(0).0, number, what };
         if !self.query.ended || row.has_ended() {

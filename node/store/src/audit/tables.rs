@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use redb::{ReadableTable, Table, TableDefinition, WriteTransaction};
+use redb::{ReadableTable, TableDefinition};
 use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
-use umbra_ledger::audit::{Chain, ChainTip, Entry, Heading, Segment};
-use umbra_ledger::{CvmId, Domain, Hash, Signature, TeamId, Time, cbor};
+use serde_bytes::{ByteBuf, Bytes};
+use umbra_ledger::audit::{Chain, ChainTip, EndedCvm, Entry, Heading, Packed, Part, Segment};
+use umbra_ledger::{CvmId, Domain, Hash, Signature, Time, cbor};
 
 use crate::Fallible;
 
@@ -35,10 +35,21 @@ pub(super) const UPTIME: TableDefinition<(), i64> = TableDefinition::new("uptime
 pub(super) const CONTINUATIONS: TableDefinition<(Number, u64), (Number, u64)> =
     TableDefinition::new("sequels/1");
 
+/// (A chain's subject, or else its writer's key; the chain's number).
+pub(super) const SUBJECTS: TableDefinition<(&[u8; 32], Number), ()> =
+    TableDefinition::new("subjects/1");
+/// An ended CVM's id, and also its node's key → the row that describes it, and that description.
+pub(super) const ENDED: TableDefinition<&[u8; 32], (Row, &[u8])> = TableDefinition::new("ended/1");
+/// (An owner, one of their ended CVMs).
+pub(super) const OWNED: TableDefinition<(&[u8; 32], &[u8; 32]), ()> =
+    TableDefinition::new("owned/1");
+
 /// How many continuation chains are searched for an outcome's decision.
 const MAX_CONTINUATIONS: usize = 64;
-/// The size of a segment's entries when every path and attribute is at its limit.
-pub(super) const MAX_ENTRIES_SIZE: usize = 8 << 20;
+/// The size of a segment's entries with the largest record, or with every path and attribute at its limit.
+pub(super) const MAX_ENTRIES_SIZE: usize = 12 << 20;
+/// A packed segment is written once and kept for months, so it is worth compressing harder.
+const PACKED_LEVEL: i32 = 9;
 
 /// The state of the local copy of a chain.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -47,7 +58,10 @@ pub(super) struct ChainState {
     pub(super) tip: ChainTip,
     /// The time of the newest segment, which is stored at `row`.
     pub(super) time: Time,
-    row: Option<Row>,
+    pub(super) row: Option<Row>,
+    /// The entry from which segments may still be packed, and the entry up to which that was tried.
+    #[serde(default)]
+    pub(super) packed: (u64, u64),
 }
 
 /// A segment on disk: its chain's number, its heading's fields, and its compressed entries. It is a
@@ -62,11 +76,28 @@ pub(super) struct Stored(
     Hash,
     Signature,
     Option<ByteBuf>,
+    /// In a packed segment, where it starts. Its bytes are then its parts, and its own entries.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    Option<(u64, Option<Hash>)>,
 );
 
 impl Stored {
+    pub(super) fn new(number: Number, segment: &Segment) -> Fallible<Self> {
+        let Heading { at, count, time, entries: digest, signature } = segment.heading;
+        let compressed = segment.entries.as_deref().map(|entries| match &segment.packed {
+            Some(packed) => {
+                let both = cbor::encode(&(&packed.parts, Bytes::new(entries)));
+                zstd::bulk::compress(&both, PACKED_LEVEL)
+            }
+            None => zstd::bulk::compress(entries, 1),
+        });
+        let bytes = compressed.transpose()?.map(ByteBuf::from);
+        let start = segment.packed.as_ref().map(|it| (it.start.next, it.start.previous));
+        Ok(Self(number, at.next, at.previous, count, time, digest, signature, bytes, start))
+    }
+
     pub(super) fn heading(&self) -> Heading {
-        let Self(_, next, previous, count, time, entries, signature, _) = *self;
+        let Self(_, next, previous, count, time, entries, signature, ..) = *self;
         Heading { at: ChainTip { next, previous }, count, time, entries, signature }
     }
 
@@ -76,12 +107,18 @@ impl Stored {
 
     /// Entries that fail to decompress come out empty, so a verifier reports them as altered.
     pub(super) fn segment(&self, chain: Chain) -> Segment {
-        let unpack = |packed: &ByteBuf| {
-            let size = zstd::zstd_safe::get_frame_content_size(packed).ok()??;
-            zstd::bulk::decompress(packed, MAX_ENTRIES_SIZE.min(size as usize)).ok()
+        let decompress = |bytes: &ByteBuf| {
+            let size = zstd::zstd_safe::get_frame_content_size(bytes).ok()??;
+            zstd::bulk::decompress(bytes, (2 * MAX_ENTRIES_SIZE).min(size as usize)).ok()
         };
-        let entries = self.7.as_ref().map(|packed| unpack(packed).unwrap_or_default());
-        Segment { chain, heading: self.heading(), entries, age: None }
+        let entries = self.7.as_ref().map(|bytes| decompress(bytes).unwrap_or_default());
+        let segment = Segment { chain, heading: self.heading(), entries, age: None, packed: None };
+        let Some(((next, previous), both)) = self.8.zip(segment.entries.as_deref()) else {
+            return segment;
+        };
+        let (parts, own): (Vec<Part>, ByteBuf) = cbor::decode(both).unwrap_or_default();
+        let packed = Some(Packed { start: ChainTip { next, previous }, parts });
+        Segment { entries: Some(own.into_vec()), packed, ..segment }
     }
 }
 
@@ -97,6 +134,10 @@ pub(super) enum Tag<'a> {
     Domain(&'a str),
     /// Pushes of all commits with the same first seven digits as this one.
     Commit(&'a str),
+    /// Records that the ledger has dropped.
+    Records,
+    /// Such a record by its hash, or the records that edit a profile by its id.
+    About(&'a Hash),
 }
 
 impl Tag<'_> {
@@ -106,6 +147,8 @@ impl Tag<'_> {
             Self::Events => return 1,
             Self::Blocked => return 2,
             Self::Cvm(cvm) => (0, &cvm.0),
+            Self::Records => (4, &[]),
+            Self::About(hash) => (5, &hash.0),
             Self::Host(host) => (1, host.as_bytes()),
             Self::Commit(id) => (3, id.get(..7).unwrap_or(id).as_bytes()),
             Self::Domain(host) => {
@@ -117,16 +160,24 @@ impl Tag<'_> {
         u32::from_be_bytes([a, b, c, d]).max(3)
     }
 
-    fn all_of(chain: &Chain, entries: &[Entry]) -> BTreeSet<u32> {
+    pub(super) fn all_of(chain: &Chain, entries: &[Entry]) -> BTreeSet<u32> {
         let decisions = || entries.iter().filter_map(Entry::decision);
         let hosts: BTreeSet<&str> = decisions().map(|decision| decision.host.as_str()).collect();
         let tags = hosts.into_iter().flat_map(|host| [Tag::Host(host), Tag::Domain(host)]);
         let tags =
             tags.chain(decisions().flat_map(|it| &it.actions.refs).map(|it| Tag::Commit(&it.new)));
-        let tags = tags.chain([Tag::Kept, chain.subject.as_ref().map_or(Tag::Events, Tag::Cvm)]);
-        tags.chain(decisions().any(|it| it.refused.is_some()).then_some(Tag::Blocked))
-            .map(|tag| tag.key())
-            .collect()
+        let is_read = entries.is_empty() || !entries.iter().all(Entry::is_history);
+        let subject = [Tag::Kept, chain.subject.as_ref().map_or(Tag::Events, Tag::Cvm)];
+        let tags = tags.chain(subject.into_iter().filter(|_| is_read));
+        let tags = tags.chain(decisions().any(|it| it.refused.is_some()).then_some(Tag::Blocked));
+        let mut keys = BTreeSet::from_iter(tags.map(|tag| tag.key()));
+        for entry in entries {
+            if let Entry::Record(retired) = entry {
+                keys.extend([Tag::Records.key(), Tag::About(&retired.raw.hash()).key()]);
+                keys.extend(retired.profile.map(|profile| Tag::About(&profile.record()).key()));
+            }
+        }
+        keys
     }
 }
 
@@ -138,6 +189,19 @@ pub(super) fn get<T: serde::de::DeserializeOwned>(
     Ok(table.get(key)?.map(|bytes| cbor::decode(bytes.value())).transpose()?)
 }
 
+/// The ended CVM with this id, or with this node's key.
+pub(super) fn ended_cvm(
+    ended: &impl ReadableTable<&'static [u8; 32], (Row, &'static [u8])>,
+    key: &[u8; 32],
+) -> Fallible<Option<EndedCvm>> {
+    Ok(ended.get(key)?.map(|it| cbor::decode(it.value().1)).transpose()?)
+}
+
+/// A chain's key in [`SUBJECTS`].
+pub(super) fn subject_of(chain: &Chain) -> [u8; 32] {
+    chain.subject.map_or(chain.node.0, |cvm| cvm.0)
+}
+
 /// The state of `chain`, which is empty if the chain is unknown.
 pub(super) fn chain_state(
     numbers: &impl ReadableTable<&'static [u8; 32], Number>,
@@ -145,7 +209,13 @@ pub(super) fn chain_state(
     chain: &Chain,
 ) -> Fallible<ChainState> {
     let stored = numbers.get(&chain.id().0)?.map_or(Ok(None), |it| get(chains, it.value()))?;
-    Ok(stored.unwrap_or(ChainState { chain: *chain, tip: ChainTip::default(), time: 0, row: None }))
+    Ok(stored.unwrap_or(ChainState {
+        chain: *chain,
+        tip: ChainTip::default(),
+        time: 0,
+        row: None,
+        packed: (0, 0),
+    }))
 }
 
 /// An id that a chain shares with all the chains that continue it.
@@ -189,147 +259,4 @@ pub(super) fn row_of(
     }
     let (chain, at) = of.checked_sub(first).map_or((origin, of), |at| (*chain, at));
     numbers.get(&chain.id().0)?.map_or(Ok(None), |number| row_in(number.value(), at))
-}
-
-pub(super) fn prepare(transaction: &WriteTransaction) -> Fallible<()> {
-    Tables::open(transaction, TeamId([0; 32]), 0).map(drop)
-}
-
-/// The tables, open for writing.
-pub(super) struct Tables<'a> {
-    team: TeamId,
-    segments: Table<'a, Row, &'static [u8]>,
-    numbers: Table<'a, &'static [u8; 32], Number>,
-    chains: Table<'a, Number, &'static [u8]>,
-    grown: Table<'a, Row, Number>,
-    positions: Table<'a, (Number, u64), Row>,
-    outcomes: Table<'a, (Number, u64), Row>,
-    index: Table<'a, (u32, Time, Row), ()>,
-    created: Table<'a, Row, i64>,
-    continuations: Table<'a, (Number, u64), (Number, u64)>,
-    uptime: i64,
-}
-
-impl<'a> Tables<'a> {
-    pub(super) fn open(
-        transaction: &'a WriteTransaction,
-        team: TeamId,
-        uptime: i64,
-    ) -> Fallible<Self> {
-        transaction.open_table(UPTIME)?.insert((), uptime)?;
-        Ok(Self {
-            team,
-            segments: transaction.open_table(SEGMENTS)?,
-            numbers: transaction.open_table(NUMBERS)?,
-            chains: transaction.open_table(CHAINS)?,
-            grown: transaction.open_table(GROWN)?,
-            positions: transaction.open_table(POSITIONS)?,
-            outcomes: transaction.open_table(OUTCOMES)?,
-            index: transaction.open_table(INDEX)?,
-            created: transaction.open_table(CREATED)?,
-            continuations: transaction.open_table(CONTINUATIONS)?,
-            uptime,
-        })
-    }
-
-    pub(super) fn chain_state(&self, chain: &Chain) -> Fallible<ChainState> {
-        chain_state(&self.numbers, &self.chains, chain)
-    }
-
-    /// Adds a verified segment that is `age` milliseconds old, and returns its chain's new tip.
-    pub(super) fn add(
-        &mut self,
-        segment: &Segment,
-        entries: &[Entry],
-        age: u64,
-    ) -> Fallible<ChainTip> {
-        let Segment { chain, heading, .. } = segment;
-        let Heading { at, count, time, entries: digest, signature } = *heading;
-        let row = self.grown.last()?.map_or(0, |(row, _)| row.value() + 1);
-        let known = self.numbers.get(&chain.id().0)?.map(|number| number.value());
-        let number = known.unwrap_or(row);
-        match self.chain_state(chain)?.row {
-            Some(newest) => drop(self.grown.remove(newest)?),
-            None => drop(self.numbers.insert(&chain.id().0, number)?),
-        }
-        let tip = heading.tip(&self.team, chain);
-        let state = ChainState { chain: *chain, tip, time, row: Some(row) };
-        self.chains.insert(number, cbor::encode(&state).as_slice())?;
-        self.grown.insert(row, number)?;
-        self.positions.insert((number, at.next), row)?;
-        if let Some(salvage) = chain.salvage {
-            let key = (family(chain), salvage.first);
-            let (_, end) = chain.origin(tip.next);
-            if self.continuations.get(key)?.is_none_or(|known| known.value().1 < end) {
-                self.continuations.insert(key, (number, end))?;
-            }
-        }
-        let packed = segment.entries.as_ref().map(|entries| zstd::bulk::compress(entries, 1));
-        let packed = packed.transpose()?.map(ByteBuf::from);
-        let stored = Stored(number, at.next, at.previous, count, time, digest, signature, packed);
-        self.segments.insert(row, cbor::encode(&stored).as_slice())?;
-        if segment.entries.is_none() {
-            // A peer's checkpoint drops nothing here. Earlier segments expire by their local age.
-            return Ok(tip);
-        }
-        self.created.insert(row, self.uptime.saturating_sub_unsigned(age))?;
-        for tag in Tag::all_of(chain, entries) {
-            self.index.insert((tag, time, row), ())?;
-        }
-        for outcome in entries.iter().filter_map(Entry::outcome) {
-            if outcome.of < chain.origin(at.next).1 {
-                self.outcomes.insert((family(chain), outcome.of), row)?;
-            }
-            if outcome.cut.is_some()
-                && let Some(decided) =
-                    row_of(&self.numbers, &self.positions, &self.continuations, chain, outcome.of)?
-                && let Some(stored @ Stored(.., Some(_))) = get(&self.segments, decided)?
-            {
-                self.index.insert((Tag::Blocked.key(), stored.heading().time, decided), ())?;
-            }
-        }
-        Ok(tip)
-    }
-
-    /// Turns a segment into its chain's checkpoint, and deletes the segments before it.
-    pub(super) fn make_checkpoint(&mut self, row: Row) -> Fallible<()> {
-        if let Some(mut stored) = get::<Stored>(&self.segments, row).unwrap_or_default()
-            && let Some(ChainState { chain, .. }) = get(&self.chains, stored.0)?
-        {
-            self.unindex(row, &stored.segment(chain))?;
-            stored.7 = None;
-            self.segments.insert(row, cbor::encode(&stored).as_slice())?;
-            self.delete_before(stored.0, &chain, stored.heading())?;
-        }
-        Ok(())
-    }
-
-    fn delete_before(&mut self, number: Number, chain: &Chain, heading: Heading) -> Fallible<()> {
-        let mut earlier = Vec::new();
-        self.positions.retain_in((number, 0)..(number, heading.at.next), |_, row| {
-            earlier.push(row);
-            false
-        })?;
-        for row in earlier {
-            let stored =
-                self.segments.remove(row)?.map(|bytes| cbor::decode::<Stored>(bytes.value()));
-            if let Some(Ok(stored)) = stored {
-                self.unindex(row, &stored.segment(*chain))?;
-            }
-        }
-        // Delete only this chain's range: earlier chains of the family may have a longer period.
-        let family = family(chain);
-        let (_, first) = chain.origin(0);
-        let (_, end) = chain.origin(heading.tip(&self.team, chain).next);
-        Ok(self.outcomes.retain_in((family, first)..(family, end), |_, _| false)?)
-    }
-
-    fn unindex(&mut self, row: Row, segment: &Segment) -> Fallible<()> {
-        self.created.remove(row)?;
-        let tags = Tag::all_of(&segment.chain, &segment.entries().unwrap_or_default());
-        for tag in tags.into_iter().chain([Tag::Blocked.key()]) {
-            self.index.remove((tag, segment.heading.time, row))?;
-        }
-        Ok(())
-    }
 }

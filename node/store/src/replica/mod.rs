@@ -7,26 +7,32 @@ mod loaded;
 mod outbox;
 #[cfg(test)]
 mod tests;
+mod writing;
 
-use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use loaded::{Loaded, Snapshot};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use redb::{Database, ReadTransaction, ReadableDatabase, WriteTransaction};
+use redb::{ReadTransaction, ReadableDatabase};
 use tokio::sync::watch;
 use umbra_attest::EvidenceVerifier;
 use umbra_ledger::{
-    Act, Hash, Ledger, LedgerError, RawRecord, Record, SigningKey, Summary, Team, TeamId, Time,
+    Act, Hash, Ledger, PublicKey, RawRecord, Record, Summary, Sweep, Team, TeamId, Time,
 };
 
 use crate::database::DatabaseFile;
 use crate::machine::Folder;
-use crate::{AtPath, Clock, CollateralFile, Fallible, LastContact, Machine, StoreError};
+use crate::{AtPath, AuditLog, Clock, CollateralFile, Fallible, LastContact, Machine, StoreError};
 
 const DATABASE: &str = "ledger.redb";
 const LOCK: &str = "ledger.lock";
+/// How long an ended lease stays. A node must still know one whose node hands over its log.
+const NODE_LINGER: Time = 120_000;
+const DEVICE_LINGER: Time = 10_000;
+/// What is sent to a peer with a base by a replica that has none: the charter, and this many of the
+/// newest records. The peer has dropped nearly all the others.
+const RECENT_RECORDS: usize = 2000;
 
 /// One team's ledger on this machine.
 ///
@@ -46,6 +52,11 @@ pub struct Replica {
     last_contact: LastContact,
     collateral: CollateralFile,
     verifier: EvidenceVerifier,
+    /// On a device, its key.
+    device: OnceLock<PublicKey>,
+    /// On a gateway, the log that receives what the ledger drops.
+    archive: OnceLock<Arc<AuditLog>>,
+    chosen: OnceLock<Hash>,
 }
 
 /// Whether a replica belongs to a device or to a node.
@@ -91,6 +102,9 @@ impl Replica {
             collateral: CollateralFile::open(machine.clone())?,
             verifier: EvidenceVerifier::new(id),
             machine,
+            device: OnceLock::new(),
+            archive: OnceLock::new(),
+            chosen: OnceLock::new(),
         };
         if replica.machine.exists(outbox::NAME) {
             let _lock = replica.lock()?;
@@ -106,6 +120,22 @@ impl Replica {
             Ok(())
         })?;
         Ok(replica)
+    }
+
+    /// Tells a device's replica its key. See [`Sweep::device`].
+    pub fn set_device(&self, key: PublicKey) {
+        self.device.get_or_init(|| key);
+    }
+
+    /// From now on, writes to `log` what the ledger drops.
+    pub fn archive_to(&self, log: Arc<AuditLog>) {
+        self.archive.get_or_init(|| log);
+    }
+
+    /// Accepts `checkpoint` from a peer although this replica has records that void it.
+    pub fn choose_checkpoint(&self, checkpoint: Hash) {
+        self.chosen.get_or_init(|| checkpoint);
+        self.loaded.lock().iter_mut().for_each(|it| it.ledger.choose_checkpoint(checkpoint));
     }
 
     /// The team's id.
@@ -179,8 +209,10 @@ impl Replica {
     /// public one. Other records are reduced to their headers, which connect the DAG.
     pub fn redacted_beyond(&self, held: &[Hash]) -> Result<Vec<RawRecord>, StoreError> {
         let mut records = self.beyond(held)?;
-        let last_public = records.iter().rposition(|record| record.is_public());
-        records.truncate(last_public.map_or(0, |last| last + 1));
+        if !records.first().is_some_and(|it| matches!(it.act(), Act::Checkpoint(_))) {
+            let last_public = records.iter().rposition(|record| record.is_public());
+            records.truncate(last_public.map_or(0, |last| last + 1));
+        }
         Ok(records.iter().map(|record| record.redacted()).collect())
     }
 
@@ -206,10 +238,23 @@ impl Replica {
 
     /// The records that a peer may lack if it has `held`, parents first.
     pub fn beyond(&self, held: &[Hash]) -> Result<Vec<Arc<Record>>, StoreError> {
-        match self.team().is_none_or(|team| team.heads.iter().all(|head| held.contains(head))) {
-            true => Ok(Vec::new()),
-            false => Ok(self.ledger()?.beyond(held)),
+        let has_all = |team: Arc<Team>| team.heads.iter().all(|head| held.contains(head));
+        if self.team().is_none_or(|team| has_all(team) && self.loaded.lock().is_none()) {
+            return Ok(Vec::new());
         }
+        let mut loaded = self.loaded()?;
+        self.settle(&mut loaded);
+        let mut records = loaded.ledger.beyond(held);
+        if loaded.ledger.lacks_base_of(held) {
+            let old = records.len().saturating_sub(RECENT_RECORDS);
+            records.extract_if(..old, |record| !loaded.ledger.is_in_charter(record)).for_each(drop);
+        }
+        Ok(records)
+    }
+
+    /// Every record, in an order in which another replica can take them.
+    pub fn export(&self) -> Result<Vec<RawRecord>, StoreError> {
+        Ok(self.ledger()?.stored_form().iter().map(|record| record.raw().clone()).collect())
     }
 
     /// The verified and folded ledger. Other threads wait until the guard is dropped.
@@ -220,124 +265,34 @@ impl Replica {
     fn loaded(&self) -> Result<MappedMutexGuard<'_, Loaded>, StoreError> {
         let mut slot = self.loaded.lock();
         if slot.is_none() {
-            let loaded = self.read(|transaction| Loaded::read(self.id, transaction))?;
-            let mut loaded = loaded.unwrap_or_else(|| Loaded::empty(self.id));
+            let loaded = self.read(|transaction| Loaded::read(self.id, self.owner, transaction))?;
+            let mut loaded = loaded.unwrap_or_else(|| Loaded::empty(self.id, self.owner));
+            self.configure(&mut loaded.ledger);
             if !self.queued.lock().is_empty() {
                 let _lock = self.lock()?;
-                loaded.restore(&self.outbox()?);
+                loaded.reconcile(&mut self.outbox()?);
             }
             self.publish(Snapshot::of(&loaded.ledger));
             *slot = Some(loaded);
         }
-        Ok(MutexGuard::map(slot, |slot| slot.get_or_insert_with(|| Loaded::empty(self.id))))
+        let empty = || Loaded::empty(self.id, self.owner);
+        Ok(MutexGuard::map(slot, |slot| slot.get_or_insert_with(empty)))
     }
 
-    /// Verifies and stores records that a node already has, and returns how many were new. If a
-    /// record is invalid, the ones before it are still stored.
-    pub fn ingest(&self, records: Vec<RawRecord>) -> Result<usize, StoreError> {
-        self.add(records, false)
+    fn configure(&self, ledger: &mut Ledger) {
+        self.archive.get().inspect(|_| ledger.start_archiving());
+        self.chosen.get().inspect(|checkpoint| ledger.choose_checkpoint(**checkpoint));
     }
 
-    /// Like [`Replica::ingest`], but also queues the records, because no node may have them yet.
-    pub fn import(&self, records: Vec<RawRecord>) -> Result<usize, StoreError> {
-        self.add(records, true)
-    }
-
-    fn add(&self, mut records: Vec<RawRecord>, queue: bool) -> Result<usize, StoreError> {
-        if !records.is_empty() {
-            let ledger = self.ledger()?;
-            records.retain(|raw| ledger.get(&raw.hash()).is_none());
+    /// Drops the leases that are over, logs what has been dropped, and publishes the team.
+    fn settle(&self, loaded: &mut Loaded) {
+        let linger = if self.owner == ReplicaOwner::Node { NODE_LINGER } else { DEVICE_LINGER };
+        self.configure(&mut loaded.ledger);
+        loaded.ledger.sweep(Sweep { now: self.now(), linger, device: self.device.get().copied() });
+        if !self.team().zip(loaded.ledger.team()).is_some_and(|(old, new)| Arc::ptr_eq(&old, new)) {
+            self.publish(Snapshot::of(&loaded.ledger));
         }
-        let mut fault = None;
-        let verify = |raw| Record::verify(raw).map(Arc::new).map_err(|it| fault = Some(it)).ok();
-        let verified: Vec<_> = records.into_iter().map_while(verify).collect();
-        let count = verified.len();
-        if count > 0 || self.loaded.lock().as_ref().is_some_and(|it| !it.unstored.is_empty()) {
-            self.write(queue, |ledger| ledger.extend(verified))?;
-        }
-        fault.map_or(Ok(count), |fault| Err(LedgerError::from(fault).into()))
-    }
-
-    /// Signs an act on top of the current heads, and stores the record. `act` sees the latest
-    /// ledger, and no other process can write until the record is stored.
-    pub fn sign<E: From<StoreError>>(
-        &self,
-        key: &SigningKey,
-        act: impl FnOnce(&Ledger) -> Result<Act, E>,
-    ) -> Result<Hash, E> {
-        self.write(self.owner == ReplicaOwner::Device, |ledger| {
-            let act = match act(ledger) {
-                Ok(act) => act,
-                Err(refused) => return Ok(Err(refused)),
-            };
-            let record = Arc::new(ledger.sign(key, self.now(), &act)?);
-            ledger.extend([record.clone()]).map(|()| Ok(record.hash()))
-        })?
-    }
-
-    /// Takes the side of `chosen` in a dispute, as if those records had arrived first.
-    pub fn choose_side(&self, chosen: &BTreeSet<Hash>) -> Result<(), StoreError> {
-        let mut loaded = self.loaded()?;
-        let _lock = self.lock()?;
-        let (database, transaction) = self.retry_after_damage(|| self.begin(&mut loaded))?;
-        let stored = self.database.attempt(|| {
-            let _open = database;
-            loaded.reorder(&transaction, self.id, chosen)?;
-            loaded.store(transaction, self.owner == ReplicaOwner::Device)
-        });
-        stored.map_err(|fault| self.database.handle_fault(fault))?;
-        self.publish(Snapshot::of(&loaded.ledger));
-        Ok(())
-    }
-
-    /// Removes records from the outbox, because a node has them.
-    pub fn delivered(&self, records: &[Hash]) -> Result<(), StoreError> {
-        if records.is_empty() {
-            return Ok(());
-        }
-        let _lock = self.lock()?;
-        let records = HashSet::<&Hash>::from_iter(records);
-        let mut unsent = self.outbox()?;
-        unsent.retain(|raw| !records.contains(&raw.hash()));
-        outbox::install(&*self.machine, &outbox::draft(&*self.machine, &unsent)?)?;
-        self.set_queued(&unsent);
-        Ok(())
-    }
-
-    fn write<T>(
-        &self,
-        queue: bool,
-        change: impl FnOnce(&mut Ledger) -> Result<T, LedgerError>,
-    ) -> Result<T, StoreError> {
-        let mut loaded = self.loaded()?;
-        let _lock = self.lock()?;
-        // A disk error is returned only after `publish`, so that a node still enforces the change.
-        let begun = self.retry_after_damage(|| self.begin(&mut loaded));
-        let mut unsent = self.outbox()?;
-        let (outcome, added) = loaded.change(change);
-        loaded.restore(&unsent);
-        self.publish(Snapshot::of(&loaded.ledger));
-        let (database, transaction) = begun?;
-        let queue = queue && !added.is_empty();
-        unsent.extend(added.iter().filter(|_| queue).map(|record| record.raw().clone()));
-        let draft = queue.then(|| outbox::draft(&*self.machine, &unsent)).transpose()?;
-        let stored = self.database.attempt(|| {
-            let _open = database;
-            loaded.store(transaction, self.owner == ReplicaOwner::Device)
-        });
-        stored.map_err(|fault| self.database.handle_fault(fault))?;
-        draft.iter().try_for_each(|draft| outbox::install(&*self.machine, draft))?;
-        self.set_queued(&unsent);
-        Ok(outcome?)
-    }
-
-    fn begin(&self, loaded: &mut Loaded) -> Result<(Database, WriteTransaction), StoreError> {
-        let begun = self.database.attempt(|| {
-            let database = self.database.open()?;
-            let transaction = database.begin_write()?;
-            loaded.catch_up(&transaction).map(|()| (database, transaction))
-        });
-        begun.map_err(|fault| self.database.handle_fault(fault))
+        self.archive.get().inspect(|log| log.archive(loaded.ledger.take_retired()));
     }
 
     /// Runs `read` in a transaction. Returns `None` if there is no database yet.
@@ -392,11 +347,12 @@ impl Replica {
     fn publish(&self, snapshot: Option<Snapshot>) {
         let Some(Snapshot { team, summary }) = snapshot else { return };
         *self.summary.lock() = summary;
-        // Equal heads mean equal state, so wake nobody. Still replace the team: the old one may
-        // have come from the unverified cache.
+        // Wake nobody for an equal state. Still replace the team: the old one may have come from
+        // the unverified cache.
+        let state = |team: &Team| (team.version(), team.cvms.len());
         self.team.send_if_modified(|current| {
-            let heads = team.heads.clone();
-            current.replace(team).is_none_or(|old| old.heads != heads)
+            let new = state(&team);
+            current.replace(team).is_none_or(|old| state(&old) != new)
         });
     }
 }

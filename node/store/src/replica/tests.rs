@@ -3,6 +3,8 @@ use rand::{RngExt, SeedableRng};
 use tempfile::TempDir;
 use umbra_ledger::act::SetLogBudget;
 
+use redb::Database;
+
 use super::*;
 use crate::testing::{first_record, key};
 

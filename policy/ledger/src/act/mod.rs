@@ -18,7 +18,7 @@ pub(crate) use self::values::keywords;
 pub use self::values::{Attestation, CvmRole, Edit, Power, Retained, Role, SandboxRecipe, Size};
 use crate::cbor::{self, Malformed};
 use crate::{
-    CvmId, Domain, Evidence, Hash, IdToken, Measurements, MemberId, Placement, ProfileId,
+    CvmId, Domain, Evidence, Hash, IdToken, Kept, Measurements, MemberId, Placement, ProfileId,
     PublicKey, Seal, SealedDiskKey, SealingKey, SignOnSetting, Signature, SigningKey, TcbPolicy,
     TeamId, Time,
 };
@@ -84,9 +84,9 @@ macro_rules! acts {
                 }
             }
 
-            pub(crate) fn is_public(kind: &str) -> bool {
+            pub(crate) fn kind_has(kind: &str, flag: Flag) -> bool {
                 match kind {
-                    $($kind => [$(Flag::$flag),*].contains(&Flag::Public),)+
+                    $($kind => [$(Flag::$flag),*].contains(&flag),)+
                     _ => false,
                 }
             }
@@ -451,6 +451,56 @@ acts! {
         join: Hash,
         /// An admin's signature for that gateway: its launch record, or an approval of the launch.
         sponsor: Hash,
+    }
+    /// Says that a throwaway CVM is in use only while a device is connected. Its node stops it
+    /// once none has been for a while.
+    "cvm.attend" Attend [Public] {
+        cvm: CvmId,
+    }
+    /// Lets replicas drop the records in its past, except those that it lists.
+    "ledger.checkpoint" Checkpoint [Public] {
+        /// The records that still matter, parents first.
+        kept: Vec<Kept>,
+        /// For each key, the time up to which its records are in the checkpoint's past.
+        covered: BTreeMap<PublicKey, Time>,
+    }
+}
+
+impl Act {
+    /// The record that this act approves or rejects.
+    pub fn proposal(&self) -> Option<&Hash> {
+        match self {
+            Self::Approve(Approve { proposal }) | Self::Reject(Reject { proposal }) => {
+                Some(proposal)
+            }
+            _ => None,
+        }
+    }
+
+    /// The CVM that this act names.
+    pub fn cvm(&self) -> Option<CvmId> {
+        match self {
+            Self::AddKeyHolders(AddKeyHolders { cvm, .. })
+            | Self::Update(Update { cvm, .. })
+            | Self::SetPower(SetPower { cvm, .. })
+            | Self::Enrol(Enrol { cvm, .. })
+            | Self::Announce(Announce { cvm, .. })
+            | Self::Attach(Attach { cvm, .. })
+            | Self::AllowCvm(AllowCvm { cvm, .. })
+            | Self::Attend(Attend { cvm })
+            | Self::Share(Share { cvm, .. })
+            | Self::Retain(Retain { cvm, .. }) => Some(*cvm),
+            _ => None,
+        }
+    }
+
+    /// The edits that this act makes to a profile.
+    pub fn edits(&self) -> &[Edit] {
+        match self {
+            Self::CreateProfile(CreateProfile { edits, .. })
+            | Self::EditProfile(EditProfile { edits, .. }) => edits,
+            _ => &[],
+        }
     }
 }
 

@@ -20,11 +20,20 @@ impl Act {
 
     /// Whether a gateway that cannot read this act must stop forwarding.
     pub(crate) fn is_critical(&self) -> bool {
-        self.version() > 1 || matches!(self, Self::SetRecoveryKey(_) | Self::RevokeInvite(_))
+        self.version() > 1
+            || matches!(self, Self::SetRecoveryKey(_) | Self::RevokeInvite(_) | Self::Checkpoint(_))
     }
 
     /// Whether `kind` is public but unknown to version 1, which therefore withholds its body.
     pub(crate) fn is_withheld_by_version_1(kind: &str) -> bool {
-        ["cvm.retain", "team.recovery-key", "invite.revoke", "device.witness"].contains(&kind)
+        [
+            "cvm.retain",
+            "team.recovery-key",
+            "invite.revoke",
+            "device.witness",
+            "cvm.attend",
+            "ledger.checkpoint",
+        ]
+        .contains(&kind)
     }
 }

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Entry;
+use super::{Entry, Packed};
 use crate::act::CvmRole;
 use crate::cbor::{self, Malformed};
-use crate::{Cvm, CvmId, Domain, Hash, PublicKey, Signature, SigningKey, Team, TeamId, Time};
+use crate::{CvmId, Domain, Hash, PublicKey, Signature, SigningKey, Team, TeamId, Time};
 
 /// Identifies a chain: one node's entries on one subject, during one boot.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -61,12 +61,6 @@ impl Chain {
         let salvage = salvage.unwrap_or_default();
         let parts = [&self.node.0[..], &self.boot.to_be_bytes(), &subject, &salvage];
         Hash::of(Domain::Chain, &parts.concat())
-    }
-
-    /// The CVM whose node writes the chain, if it may: only gateways may log traffic.
-    pub fn writer<'a>(&self, team: &'a Team) -> Option<&'a Cvm> {
-        team.cvm_with(&self.node)
-            .filter(|cvm| self.subject.is_none() || cvm.role == CvmRole::Gateway)
     }
 }
 
@@ -123,6 +117,9 @@ pub struct Segment {
     /// How many milliseconds nodes have held the segment, as the sender counts. This is not signed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub age: Option<u64>,
+    /// The segments that have been packed in front of this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub packed: Option<Packed>,
 }
 
 impl Segment {
@@ -141,12 +138,14 @@ impl Segment {
         let mut heading =
             Heading { at, count, time, entries: digest, signature: Signature([0; 64]) };
         heading.signature = key.sign(Domain::Segment, &heading.signed_bytes(team, &chain));
-        Self { chain, heading, entries: Some(entries), age: None }
+        Self { chain, heading, entries: Some(entries), age: None, packed: None }
     }
 
     /// Decodes the entries without verifying them. A checkpoint has none.
     pub fn entries(&self) -> Result<Vec<Entry>, Malformed> {
-        self.entries.as_deref().map_or(Ok(Vec::new()), cbor::decode)
+        let earlier = self.packed.iter().flat_map(|it| &it.parts).map(|part| &part.2[..]);
+        let each = earlier.chain(self.entries.as_deref()).map(cbor::decode::<Vec<Entry>>);
+        Ok(each.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
     }
 
     /// Verifies that the segment is genuine and may follow `tip`, and returns the new tip. A
@@ -158,7 +157,8 @@ impl Segment {
         tip: ChainTip,
         expired: Time,
     ) -> Result<ChainTip, ChainError> {
-        let Self { chain, heading: heading @ Heading { at, .. }, entries, .. } = self;
+        let Self { chain, heading, entries, .. } = self;
+        let at = &self.start();
         let after = heading.tip(team, chain);
         let is_signed = || {
             chain.node.signed(
@@ -169,6 +169,7 @@ impl Segment {
         };
         let is_genuine = heading.count > 0
             && entries.as_ref().is_none_or(|it| Hash::of(Domain::Entries, it) == heading.entries)
+            && self.is_linked(team)
             && is_signed();
         match entries {
             _ if !is_genuine => Err(ChainError::Altered(at.next, after.next.saturating_sub(1))),
@@ -207,6 +208,7 @@ pub enum ChainError {
 pub struct Verifier<'a> {
     team: &'a Team,
     now: Time,
+    roles: HashMap<PublicKey, CvmRole>,
     /// For each replica and chain, the verified tip, and whether verification failed there.
     tips: HashMap<(usize, Chain), (ChainTip, bool)>,
     /// For each chain and entry number, the hash of the first segment seen to start there.
@@ -216,24 +218,36 @@ pub struct Verifier<'a> {
 impl<'a> Verifier<'a> {
     /// A verifier for the chains of `team`.
     pub fn new(team: &'a Team, now: Time) -> Self {
-        Self { team, now, tips: HashMap::new(), seen: HashMap::new() }
+        let nodes =
+            team.cvms.values().flat_map(|cvm| cvm.nodes.iter().map(|it| (it.key, cvm.role)));
+        Self { team, now, roles: nodes.collect(), tips: HashMap::new(), seen: HashMap::new() }
     }
 
     /// Verifies the next segment of one replica's copy. Only the first error in a copy is reported.
     pub fn check(&mut self, replica: usize, segment: &Segment) -> Result<(), ChainError> {
-        let is_new = !self.tips.contains_key(&(replica, segment.chain));
+        let may_write = match self.roles.get(&segment.chain.node) {
+            Some(role) => segment.chain.subject.is_none() || *role == CvmRole::Gateway,
+            None => false,
+        };
         let (tip, is_broken) = self.tips.entry((replica, segment.chain)).or_default();
         if std::mem::replace(is_broken, true) {
             return Ok(());
-        } else if is_new && segment.chain.writer(self.team).is_none() {
-            return Err(ChainError::Stranger);
         }
         let expired = self.team.retention.expired(&segment.chain, self.now);
+        // Once a chain has expired at the gateways, its writer is forgotten. A node that has had less
+        // uptime may still hold it.
+        let is_forgotten =
+            !self.roles.contains_key(&segment.chain.node) && segment.heading.time <= expired;
+        if !may_write && segment.entries.is_some() && !is_forgotten {
+            return Err(ChainError::Stranger);
+        }
         let after = segment.extends(&self.team.id, *tip, expired)?;
-        let first = segment.heading.at.next;
         let seen = self.seen.entry(segment.chain).or_default();
-        if *seen.entry(first).or_insert(after.previous) != after.previous {
-            return Err(ChainError::Fork(first));
+        for heading in segment.headings(&self.team.id) {
+            let hash = heading.tip(&self.team.id, &segment.chain).previous;
+            if *seen.entry(heading.at.next).or_insert(hash) != hash {
+                return Err(ChainError::Fork(heading.at.next));
+            }
         }
         *tip = after;
         *is_broken = false;

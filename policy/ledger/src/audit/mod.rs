@@ -6,11 +6,15 @@
 
 mod boots;
 mod chain;
+mod packed;
+mod retired;
 
 pub use boots::{BootTracker, UnfinishedBoot};
 pub use chain::{
     Chain, ChainContinuation, ChainError, ChainTip, Heading, RetentionTag, Segment, Verifier,
 };
+pub use packed::{Packed, Part};
+pub use retired::{EndedCvm, RetiredRecord};
 use serde::{Deserialize, Serialize};
 use umbra_rules::{Actions, Endpoint, Id, Reason, RuleRef, Scheme, Target};
 
@@ -26,15 +30,19 @@ pub enum Entry {
     Outcome(Outcome),
     /// Something that happened at a node.
     Event(Box<Event>),
+    /// A record that the ledger no longer holds. Only a gateway logs these.
+    Record(Box<RetiredRecord>),
+    /// A CVM that the ledger no longer lists.
+    Cvm(Box<EndedCvm>),
 }
 
 impl Entry {
-    /// When the entry was written. Outcomes have no time.
+    /// When the entry was written, if it says.
     pub fn time(&self) -> Option<Time> {
         match self {
             Self::Decision(decision) => Some(decision.time),
             Self::Event(event) => Some(event.time),
-            Self::Outcome(_) => None,
+            Self::Outcome(_) | Self::Record(_) | Self::Cvm(_) => None,
         }
     }
 
@@ -47,6 +55,16 @@ impl Entry {
     /// that a receipt can show it without any other traffic.
     pub fn is_push(&self) -> bool {
         self.decision().is_some_and(|decision| !decision.actions.refs.is_empty())
+    }
+
+    /// The ended CVM, if it is one.
+    pub fn ended_cvm(&self) -> Option<&EndedCvm> {
+        if let Self::Cvm(cvm) = self { Some(cvm) } else { None }
+    }
+
+    /// Whether the entry is about what the ledger has dropped.
+    pub fn is_history(&self) -> bool {
+        matches!(self, Self::Record(_) | Self::Cvm(_))
     }
 
     /// The outcome, if it is one.
@@ -95,10 +113,14 @@ impl Event {
 
     /// Whether the event matches both filters, ignoring case. `session` matches `session.open`.
     pub fn matches(&self, actor: Option<&str>, action: Option<&str>) -> bool {
-        let is = |wanted: &str, name: &str| name.eq_ignore_ascii_case(wanted.trim());
-        let group = self.action.split('.').next().unwrap_or_default();
-        actor.is_none_or(|actor| is(actor, &self.actor))
-            && action.is_none_or(|action| is(action, &self.action) || is(action, group))
+        actor.is_none_or(|actor| self.actor.eq_ignore_ascii_case(actor.trim()))
+            && action.is_none_or(|action| Self::is_action(&self.action, action))
+    }
+
+    /// Whether `action` is the `wanted` one or is in that group, ignoring case.
+    pub fn is_action(action: &str, wanted: &str) -> bool {
+        let group = action.split('.').next().unwrap_or_default();
+        [action, group].iter().any(|name| name.eq_ignore_ascii_case(wanted.trim()))
     }
 }
 

@@ -13,11 +13,7 @@ use crate::{Act, Denied, Hash, MemberId, PublicKey};
 
 /// Whether `act` belongs to the charter. An approval or a rejection does if its proposal does.
 pub(crate) fn affects_charter(dag: &Dag, act: &Act) -> bool {
-    let subject = match act {
-        Act::Approve(approve) => dag.act(&approve.proposal),
-        Act::Reject(reject) => dag.act(&reject.proposal),
-        act => Some(act),
-    };
+    let subject = act.proposal().map_or(Some(act), |proposal| dag.act(proposal));
     subject.is_some_and(|act| act.has(Flag::Charter))
 }
 

@@ -6,7 +6,7 @@ use super::ballot::{Ballot, Vote};
 use super::membership::{Effect, Membership, Revocation, View};
 use super::tally::{Candidate, Quorum};
 use crate::act::Role;
-use crate::dag::{Dag, Ix};
+use crate::dag::{Dag, Ix, Standing};
 use crate::{Act, Hash, MemberId};
 
 impl Membership {
@@ -150,8 +150,10 @@ impl Membership {
 
     /// The author of `at`, if they are an admin and `at` is their first record on top of `ballot`.
     fn ratifier(&self, dag: &Dag, ballot: &Ballot, so_far: &Ballot, at: Ix) -> Option<MemberId> {
-        let admin =
-            ballot.passed_before(dag, at).then(|| self.admin_author(dag, at, View::All))??;
+        // A lease will be dropped, so its records cannot ratify.
+        let counts = dag.lease_at(at).is_none() && *dag.standing(at) != Standing::Obsolete;
+        let admin = (counts && ballot.passed_before(dag, at))
+            .then(|| self.admin_author(dag, at, View::All))??;
         let is_earlier = |vote: &Vote| vote.member == admin && dag.precedes(vote.at, at);
         (!so_far.votes.iter().any(is_earlier)).then_some(admin)
     }

@@ -34,7 +34,7 @@ pub(crate) struct Candidate {
     pub(crate) author: Signer,
     pub(crate) quorum: Quorum,
     /// Whether the record only takes access away. See `narrowing.rs`.
-    pub(super) narrows: bool,
+    pub(crate) narrows: bool,
     pub(crate) ballot: Ballot,
     pub(crate) rejections: Vec<Ix>,
 }

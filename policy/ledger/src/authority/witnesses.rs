@@ -24,6 +24,22 @@ impl Membership {
         })
     }
 
+    /// The records outside the charter on which the membership depends: those that entitle a gateway
+    /// to witness, and those that ratify a removal.
+    pub(crate) fn supporting_records(&self, dag: &Dag) -> Vec<Ix> {
+        let ratifications = self.assumed.iter().filter_map(|it| it.ratification.as_ref());
+        let mut records = Vec::from_iter(ratifications.flat_map(|it| &it.votes).map(|it| it.at));
+        for at in self.witnesses.values().flatten() {
+            let Act::Witness(witness) = dag[*at].act() else { continue };
+            let launch =
+                dag.act(&witness.sponsor).and_then(Act::proposal).unwrap_or(&witness.sponsor);
+            records
+                .extend([launch, &witness.sponsor].into_iter().filter_map(|it| dag.index_of(it)));
+            records.extend(dag.enrolments(&dag[*at].author(), CvmId::of(*launch)));
+        }
+        records
+    }
+
     /// Whether `key` may witness `join` at `at`. It must be enrolled for a gateway, and `sponsor`
     /// must be an admin's launch or approval of that gateway, in the past of `join`.
     pub(crate) fn may_witness(
@@ -42,6 +58,6 @@ impl Membership {
         let launch = dag.index_before(&cvm, join).map(|it| dag[it].act());
         matches!(launch, Some(Act::Launch(it)) if it.role == CvmRole::Gateway)
             && self.admin_author(dag, sponsor, View::All).is_some()
-            && dag.has_enrolled(key, CvmId::of(cvm), at)
+            && dag.enrolments(key, CvmId::of(cvm)).any(|enrolment| dag.precedes(enrolment, at))
     }
 }

@@ -5,6 +5,7 @@
 //! picks the strictest, or else the one whose record has the lowest hash.
 
 mod document;
+mod live;
 mod profiles;
 mod register;
 mod retention;
@@ -23,8 +24,8 @@ use termination::Terminations;
 use umbra_rules::{Id, Name};
 
 use crate::act::{CvmRole, EditProfile, Power, Retained, Role, SandboxRecipe};
-use crate::authority::{Membership, Quorum, Signer, Tally, View, affects_charter};
-use crate::dag::{Dag, Ix};
+use crate::authority::{Candidate, Membership, Quorum, Signer, Tally, View, affects_charter};
+use crate::dag::{Dag, Ix, NOW, Standing};
 use crate::{
     Act, CvmId, Denied, Hash, Measurements, MemberId, ProfileId, PublicKey, TcbPolicy, Time,
 };
@@ -56,6 +57,8 @@ pub(crate) struct Fold {
     images: BTreeMap<Name, Register<Option<Measurements>>>,
     quotas: BTreeMap<Option<MemberId>, Register<u32>>,
     profiles: Profiles,
+    /// For each edit whose restrictions apply although it has not passed, the positions of those.
+    narrowing: BTreeMap<Ix, BTreeSet<u32>>,
     /// Keyed by [`secret_scope`] and name. `false` is a removal.
     secrets: BTreeMap<(Hash, Id), Register<bool>>,
     cvms: BTreeMap<CvmId, CvmEntry>,
@@ -67,6 +70,7 @@ struct CvmEntry {
     terminations: Terminations,
     power: Register<Power>,
     updates: Register<()>,
+    attendance: Register<()>,
     /// Why a throwaway CVM's disk is retained, and when the CVM expires.
     retention: Register<(Retained, Time)>,
     /// The records that seal the disk key to more key holders.
@@ -93,9 +97,11 @@ impl Fold {
     pub(crate) fn catch_up(&mut self, dag: &Dag, membership: &Membership) {
         for at in std::mem::replace(&mut self.next, dag.len())..dag.len() {
             self.profiles.document.advance(dag, &self.tally, at);
-            self.retention.note_signature(dag, membership, at);
-            // A denied record stays in the ledger, and changes nothing.
-            let _ = self.step(dag, membership, at);
+            if dag.effect(at).counts() {
+                self.retention.note_signature(dag, membership, at);
+                // A denied record stays in the ledger, and changes nothing.
+                let _ = self.step(dag, membership, at);
+            }
         }
         self.profiles.refresh(dag, &self.tally);
     }
@@ -110,7 +116,7 @@ impl Fold {
                 }
             }
             act if affects_charter(dag, act) => {}
-            _ if self.is_redacted && !Act::is_public(dag[at].kind()) => {}
+            _ if self.is_redacted && !dag[at].is_public() => {}
             Act::Enrol(enrol) => {
                 let node = self.cvms.entry(enrol.cvm).or_default().nodes.entry(key).or_default();
                 node.enrolments.set(dag, &self.tally, at, ());
@@ -137,7 +143,9 @@ impl Fold {
             Act::Approve(approve) => {
                 let (record, vote) =
                     membership.approval(dag, &self.tally, at, &key, &approve.proposal)?;
-                if self.tally.add_vote(record, vote) {
+                if is_too_late(dag, at, dag[record].act(), &self.tally.0[&record]) {
+                    return Err(Denied::Closed);
+                } else if self.tally.add_vote(record, vote) {
                     self.apply(dag, membership, record, at);
                 }
                 self.profiles.document.approved(dag, &self.tally, record, at);
@@ -162,7 +170,10 @@ impl Fold {
         if candidate.is_err() && matches!(quorum, Quorum::Author(least) if author.role >= least) {
             self.keep_restrictions(dag, membership, at);
         }
-        let candidate = candidate?;
+        let mut candidate = candidate?;
+        if is_too_late(dag, at, act, &candidate) {
+            candidate.ballot.votes.clear();
+        }
         let passed = candidate.ballot.passed();
         self.tally.0.insert(at, candidate);
         self.open.insert(at);
@@ -211,7 +222,8 @@ impl Fold {
             Act::Attach(attach) if owns(&attach.cvm)? => AUTHOR,
             Act::Share(share) if owns(&share.cvm)? => AUTHOR,
             Act::Retain(retain) if owns(&retain.cvm)? => AUTHOR,
-            Act::Retain(_) => return Err(Denied::NotTheOwner),
+            Act::Attend(attend) if owns(&attend.cvm)? => AUTHOR,
+            Act::Retain(_) | Act::Attend(_) => return Err(Denied::NotTheOwner),
             Act::Attach(_) | Act::Update(_) if by.role == Role::Admin => Quorum::Threshold,
             Act::Attach(_) | Act::Update(_) | Act::Share(_) => return Err(Denied::NotTheOwner),
             Act::AllowCvm(allow) => owns(&allow.cvm).map(|_| Quorum::Threshold)?,
@@ -227,8 +239,13 @@ impl Fold {
         by: &Signer,
         edit: &EditProfile,
     ) -> bool {
+        let standing = (at != NOW).then(|| dag.standing(at));
+        if let Some(Standing::Kept(effect)) = standing {
+            return effect.only_narrows;
+        }
         // Reading the document's past is slow. Skip it if this admin alone meets the threshold.
         let passes_anyway = by.role == Role::Admin
+            && standing != Some(&Standing::Late)
             && membership.strictest_threshold(dag, at) == 1
             && membership.signer(dag, &membership.devices[&by.device].key, at, View::All)
                 == Some(*by);
@@ -270,7 +287,7 @@ impl Fold {
             }
             Act::SetSecret(set) => {
                 let slot = (secret_scope(set.binding.profile, author), set.binding.name.clone());
-                secrets.entry(slot).or_default().set(dag, tally, record, true);
+                secrets.entry(slot).or_default().renew(dag, tally, record);
             }
             Act::RemoveSecret(remove) => {
                 let slot = (secret_scope(remove.profile, author), remove.name.clone());
@@ -322,6 +339,9 @@ impl Fold {
                 let cvm = cvms.entry(retain.cvm).or_default();
                 cvm.retention.set(dag, tally, record, (retain.holds, retain.expires));
             }
+            Act::Attend(it) => {
+                cvms.entry(it.cvm).or_default().attendance.set(dag, tally, record, ())
+            }
             Act::SetRetention(set) => self.retention.set(dag, tally, record, set.seconds),
             Act::ShortenRetention(set) => self.retention.set(dag, tally, record, set.seconds),
             Act::AddHost(_) => drop(self.hosts.entry(id).or_default()),
@@ -333,6 +353,15 @@ impl Fold {
             _ => {}
         }
     }
+}
+
+/// Whether the signature at `at` must not count for `act`, because it is late and would widen. The
+/// checkpoint may have dropped a removal that its author had not seen, and that it would undo.
+fn is_too_late(dag: &Dag, at: Ix, act: &Act, candidate: &Candidate) -> bool {
+    let is_new = matches!(act, Act::CreateProfile(_) | Act::Launch(_) | Act::AddHost(_));
+    let widens = candidate.quorum == Quorum::Threshold && !candidate.narrows;
+    let is_own = at == candidate.ballot.record;
+    dag.effect(at).is_late && widens && !(is_new && is_own)
 }
 
 /// The owner under which a secret is stored: its profile, or else its member. A profile's id is

@@ -27,7 +27,8 @@ pub(super) struct Entry {
     /// `None` until the record that creates it has passed.
     pub(super) name: Option<Name>,
     pub(super) deleted: bool,
-    pub(super) is_withdrawn: bool,
+    /// The voided records that deleted it.
+    pub(super) withdrawals: Vec<Ix>,
     pub(super) access: BTreeMap<Option<MemberId>, Register<bool>>,
     pub(super) places: Arc<BTreeMap<Key, Arc<[Version]>>>,
 }
@@ -44,6 +45,8 @@ impl Profiles {
         source: EditSource,
         edits: impl Iterator<Item = (usize, &'a Edit)> + Clone,
     ) {
+        let replaced = &dag.effect(source.record).replaced;
+        let edits = edits.filter(|(number, _)| !replaced.contains(&(*number as u32)));
         self.stale.extend(edits.clone().map(|(_, edit)| (source.profile, edit.key())));
         self.document.apply(dag, tally, source, edits);
     }
@@ -91,6 +94,58 @@ impl Profiles {
             && replaced().into_iter().all(|old| is_safe_to_replace(item(dag, old)))
     }
 
+    pub(super) fn is_deleted(&self, profile: &ProfileId) -> bool {
+        self.entries.get(profile).is_some_and(|entry| entry.deleted)
+    }
+
+    /// The records that grant access to the remaining profiles, or have withdrawn them.
+    pub(super) fn live_settings(&self) -> impl Iterator<Item = Ix> {
+        self.entries.values().filter(|entry| !entry.deleted).flat_map(|entry| {
+            let access = entry.access.values().flat_map(Register::records);
+            access.chain(entry.withdrawals.iter().copied())
+        })
+    }
+
+    /// The records that created the remaining profiles, and the edits in effect by their positions.
+    /// A removal is among them only while it is concurrent with a value or with an `open` proposal.
+    pub(super) fn live_edits(
+        &self,
+        dag: &Dag,
+        tally: &Tally,
+        open: &[Ix],
+    ) -> Vec<(Ix, Option<usize>)> {
+        let mut live = Vec::new();
+        let mut keys = BTreeSet::new();
+        for (profile, entry) in self.entries.iter().filter(|(_, entry)| !entry.deleted) {
+            let created = entry.name.as_ref().and(dag.index_of(&profile.record()));
+            live.extend(created.map(|record| (record, None)));
+            keys.extend(entry.places.keys().map(|key| (*profile, key.clone())));
+        }
+        for proposal in open {
+            if let Act::EditProfile(edit) = dag[*proposal].act() {
+                keys.extend(edit.edits.iter().map(|it| (edit.profile, it.key())));
+            }
+        }
+        for (profile, key) in keys {
+            let edits = self.current_edits(dag, tally, profile, &key);
+            live.extend(edits.into_iter().map(|(record, number)| (record, Some(number))));
+        }
+        live
+    }
+
+    fn current_edits(
+        &self,
+        dag: &Dag,
+        tally: &Tally,
+        profile: ProfileId,
+        key: &Key,
+    ) -> Vec<EditRef> {
+        let mut edits = self.document.read(dag, tally, NOW, profile, key);
+        edits.extend(self.narrowing_voided_edits(dag, profile, key, &edits));
+        edits.sort_by_key(|(record, number)| (dag[*record].hash(), *number));
+        edits
+    }
+
     /// Copies the edited keys from the document into `entries`.
     pub(super) fn refresh(&mut self, dag: &Dag, tally: &Tally) {
         for (profile, key) in std::mem::take(&mut self.stale) {
@@ -99,9 +154,7 @@ impl Profiles {
                 author: dag[edit.0].author(),
                 item: item(dag, edit).cloned(),
             };
-            let mut edits = self.document.read(dag, tally, NOW, profile, &key);
-            edits.extend(self.narrowing_voided_edits(dag, profile, &key, &edits));
-            edits.sort_by_key(|(record, number)| (dag[*record].hash(), *number));
+            let edits = self.current_edits(dag, tally, profile, &key);
             let versions: Arc<[Version]> = edits.into_iter().map(version).collect();
             let places = Arc::make_mut(&mut self.entry(profile).places);
             match versions.iter().any(|version| version.item.is_some()) {
@@ -114,9 +167,5 @@ impl Profiles {
 
 fn item(dag: &Dag, edit: EditRef) -> Option<&Item> {
     let (record, number) = edit;
-    match dag[record].act() {
-        Act::CreateProfile(create) => create.edits.get(number)?.item(),
-        Act::EditProfile(edit) => edit.edits.get(number)?.item(),
-        _ => None,
-    }
+    dag[record].act().edits().get(number)?.item()
 }

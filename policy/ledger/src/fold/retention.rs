@@ -185,6 +185,11 @@ impl RetentionHistory {
         self.current.set(dag, tally, record, (seconds.saturating_mul(1000), tag_of(dag, record)));
     }
 
+    /// Every setting, because old entries keep their periods.
+    pub(super) fn records(&self) -> impl Iterator<Item = Ix> {
+        self.proposed.keys().copied()
+    }
+
     pub(super) fn snapshot(&self, dag: &Dag, membership: &Membership, tally: &Tally) -> Retention {
         let signed = self.proposed.iter().filter(|(_, it)| it.was_signed_before(dag, NOW));
         let mut all = Vec::from_iter(signed.map(|(record, proposed)| {

@@ -12,8 +12,9 @@ use crate::authority::{Candidate, Membership, Quorum, View};
 use crate::dag::{Dag, Ix, NOW};
 use crate::team::{DEFAULT_LOG_BUDGET, DEFAULT_QUOTA};
 use crate::{
-    Act, Cvm, CvmId, Device, EnrolledNode, Hash, Host, Image, Invitation, InviteState, Member,
-    MemberId, Place, ProfileId, Proposal, PublicKey, Seal, Secret, TcbPolicy, Team, TeamProfile,
+    Act, Checkpoints, Cvm, CvmId, Device, EnrolledNode, Hash, Host, Image, Invitation, InviteState,
+    Member, MemberId, Place, ProfileId, Proposal, PublicKey, Seal, Secret, TcbPolicy, Team,
+    TeamProfile,
 };
 
 impl Fold {
@@ -31,6 +32,9 @@ impl Fold {
             attestation: create.attestation,
             recovery: membership.recovery_keys(dag)?,
             heads: dag.heads(),
+            last_ended: None,
+            parents: Vec::new(),
+            checkpoints: Checkpoints::default(),
             threshold: membership.threshold(dag, NOW),
             needs_upgrade: self.needs_upgrade,
             staleness_limit: staleness_limit.map(Duration::from_secs),
@@ -147,7 +151,7 @@ impl Fold {
                 id: *id,
                 name: names.claim(None, entry.name.as_ref()?, &id.record()),
                 access: allowed.map(|(member, _)| *member).collect(),
-                is_withdrawn: entry.is_withdrawn,
+                is_withdrawn: !entry.withdrawals.is_empty(),
                 places: entry.places.clone(),
             };
             Some((*id, profile))
@@ -238,7 +242,9 @@ impl Fold {
                 false => names.claim(scope, &cvm.name, &cvm.id.record()),
             };
         }
-        live.sort_by_key(|cvm| dag.index_of(&cvm.id.record()).map(|launch| dag.rank(launch)));
+        // Leases are concurrent with each other, so their owner's dates say which is the newest.
+        let age = |launch: Ix| (dag.depth(launch), dag[launch].time(), dag[launch].hash());
+        live.sort_by_key(|cvm| dag.index_of(&cvm.id.record()).map(age));
         let mut counts: HashMap<MemberId, u32> = HashMap::new();
         for cvm in live.into_iter().filter(|cvm| cvm.role == CvmRole::Dev) {
             let count = counts.entry(cvm.owner).or_default();
@@ -307,6 +313,7 @@ impl Fold {
             name: launch.name.clone(),
             role: launch.role,
             owner: self.tally.0.get(&record)?.author.member,
+            launched: dag[record].time(),
             image,
             provider: launch.provider.clone(),
             placement: launch.placement.clone(),
@@ -315,6 +322,8 @@ impl Fold {
             disk_keys,
             expires: retentions().map(|(_, expires)| *expires).max().or(launch.expires),
             retained: retentions().map(|(holds, _)| *holds).min(),
+            is_attended: entry.attendance.records().next().is_some()
+                && entry.power.values().next().is_none(),
             revision: revision.hash(),
             power,
             termination,

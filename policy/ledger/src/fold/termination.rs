@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::register::may_not_have_seen;
 use crate::act::{CvmRole, Role};
 use crate::authority::{Membership, Tally, View};
 use crate::dag::{Dag, Ix, NOW};
@@ -10,7 +11,7 @@ use crate::{CvmId, MemberId, Termination};
 #[derive(Debug, Default)]
 pub(super) struct Terminations {
     /// Whether the CVM's owner has terminated it or, for a gateway, any admin.
-    is_final: bool,
+    pub(super) is_final: bool,
     reversible: Vec<ReversibleTermination>,
     /// The records that have started the CVM.
     starts: Vec<Ix>,
@@ -58,6 +59,11 @@ impl Terminations {
         !self.is_final && self.reversible.is_empty()
     }
 
+    /// The starts that may undo a termination.
+    pub(super) fn records(&self) -> impl Iterator<Item = Ix> {
+        self.starts.iter().copied().filter(|_| !self.reversible.is_empty())
+    }
+
     pub(super) fn add_start(&mut self, record: Ix) {
         self.starts.push(record);
     }
@@ -72,7 +78,10 @@ impl Terminations {
             return Some(Terminated::Permanently);
         }
         let is_undone = |it: &ReversibleTermination| {
-            self.starts.iter().any(|start| tally.passed_before(dag, it.record, *start))
+            self.starts.iter().any(|start| {
+                tally.passed_before(dag, it.record, *start)
+                    && !may_not_have_seen(dag, tally, *start, it.record)
+            })
         };
         let in_effect = Vec::from_iter(self.reversible.iter().filter(|it| !is_undone(it)));
         let threshold = in_effect.iter().map(|it| it.threshold).max()?;

@@ -6,7 +6,7 @@ use super::document::EditSource;
 use crate::Act;
 use crate::act::{Edit, EditProfile, Power};
 use crate::authority::Membership;
-use crate::dag::{Dag, Ix};
+use crate::dag::{Dag, Ix, Standing};
 
 impl Fold {
     /// Keeps the restrictions of the record at `at`, which would have passed on its author's
@@ -26,7 +26,7 @@ impl Fold {
                 retention.add_voided(at, (retain.holds, retain.expires))
             }
             _ if is_voided_by_recovery => {}
-            Act::DeleteProfile(delete) => self.profiles.entry(delete.profile).is_withdrawn = true,
+            Act::DeleteProfile(delete) => self.profiles.entry(delete.profile).withdrawals.push(at),
             Act::SetStalenessLimit(set) => self.staleness_limit.add_voided(at, set.limit),
             Act::SetTcbPolicy(set) => self.tcb.add_voided(at, set.policy.clone()),
             Act::Attach(attach) if !attach.attached => {
@@ -41,15 +41,20 @@ impl Fold {
 
     fn keep_restricting_edits(&mut self, dag: &Dag, at: Ix, edit: &EditProfile, only_blocks: bool) {
         let Self { profiles, tally, .. } = self;
-        let narrows = |(_, it): &(usize, &Edit)| {
-            (it.item().is_some() || !only_blocks)
-                && profiles.narrows(dag, tally, at, edit.profile, it)
+        let narrows = |(number, it): &(usize, &Edit)| match dag.standing(at) {
+            Standing::Kept(effect) => effect.narrowing.contains(&(*number as u32)),
+            _ => {
+                (it.item().is_some() || !only_blocks)
+                    && profiles.narrows(dag, tally, at, edit.profile, it)
+            }
         };
         let (narrowing, others): (Vec<_>, Vec<_>) =
             edit.edits.iter().enumerate().partition(narrows);
+        self.narrowing.insert(at, narrowing.iter().map(|(number, _)| *number as u32).collect());
         let source = EditSource { profile: edit.profile, record: at, passed_at: at };
         profiles.edit(dag, tally, source, narrowing.into_iter());
-        for (number, other) in others.into_iter().filter(|_| !only_blocks) {
+        let counts = |number: usize| !dag.effect(at).replaced.contains(&(number as u32));
+        for (number, other) in others.into_iter().filter(|(it, _)| !only_blocks && counts(*it)) {
             profiles.add_voided(edit.profile, other.key(), (at, number));
         }
     }

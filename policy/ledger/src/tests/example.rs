@@ -26,7 +26,10 @@ fn team() -> History {
 /// The revocations that pass in each of the first three rounds.
 fn rounds(history: &History) -> [BTreeSet<Hash>; 3] {
     let mut dag = Dag::new(history.id());
-    history.records.iter().for_each(|record| dag.insert(record.clone()).unwrap());
+    history
+        .records
+        .iter()
+        .for_each(|record| dag.insert(record.clone(), &mut Default::default()).unwrap());
     let charter = Vec::from_iter((0..dag.len()).filter(|it| affects_charter(&dag, dag[*it].act())));
     let mut assumed = Vec::new();
     std::array::from_fn(|_| {

@@ -9,7 +9,10 @@ use umbra_rules::{
 };
 
 use super::*;
-use crate::audit::{Chain, ChainContinuation, ChainTip, Decision, Entry, Event, Outcome, Segment};
+use crate::audit::{
+    Chain, ChainContinuation, ChainTip, Decision, EndedCvm, Entry, Event, Outcome, RetiredRecord,
+    Segment,
+};
 
 const TEAM: TeamId = TeamId([0xaa; 32]);
 const ID: Hash = Hash([0xbb; 32]);
@@ -112,8 +115,8 @@ fn seals(golden: &mut Golden) -> Vec<Act> {
     let (profiles, shared_with, allowances, nodes) = Default::default();
     #[rustfmt::skip]
     let cvm = Cvm {
-        id, name, role, owner: MEMBER, image, provider, placement: none, size, ticket, expires,
-        disk_keys: vec![stored.clone()], retained: None, revision: record.hash(), power: Power::Running, termination: None, suspended: false,
+        id, name, role, owner: MEMBER, launched: TIME, image, provider, placement: none, size, ticket, expires,
+        disk_keys: vec![stored.clone()], retained: None, is_attended: false, revision: record.hash(), power: Power::Running, termination: None, suspended: false,
         profiles, shared_with, allowances, nodes,
     };
     assert_eq!(cvm.disk_key(&TEAM, &holder).unwrap().expose(), disk.expose());
@@ -185,6 +188,7 @@ fn fields_of_version_2(golden: &mut Golden) {
 /// One of each kind, in the order of their declaration.
 #[rustfmt::skip]
 fn acts(seal: Seal, placement: Placement, disk_key: SealedDiskKey) -> Vec<Act> {
+    let effect = Effect { is_inert: true, is_late: true, only_narrows: true, narrowing: [0].into(), replaced: [1].into() };
     let public = key(1, 0).public();
     let name = || named("name");
     let ids = || BTreeSet::from([ID]);
@@ -254,6 +258,8 @@ fn acts(seal: Seal, placement: Placement, disk_key: SealedDiskKey) -> Vec<Act> {
         SetRecoveryKey { key: public, proof, is_for_safe: true }.into(),
         RevokeInvite { invite: ID }.into(),
         Witness { join: ID, sponsor: TEAM.record() }.into(),
+        Attend { cvm: CVM }.into(),
+        Checkpoint { kept: vec![Kept { record: ID, parents: [0].into(), depth: 9, effect }], covered: [(public, TIME)].into() }.into(),
     ]
 }
 
@@ -378,10 +384,22 @@ fn audit(golden: &mut Golden) {
             detail: "detail".into(), concerns: vec![MEMBER],
         })),
     ];
-    golden.each("entry", &entries);
+    let record = signed(&key(0, 0), &DeleteProfile { profile: PROFILE }.into());
+    let history = [
+        Entry::Record(Box::new(RetiredRecord { raw: record.raw().clone(), status: RecordStatus::Passed, profile: Some(PROFILE) })),
+        Entry::Cvm(Box::new(EndedCvm {
+            id: CVM, name: named("dev"), role: CvmRole::Dev, owner: MEMBER, image: named("umbra"), provider: named("local"),
+            ticket: ticket().public(), node: Some(key(1, 0).public()), launched: TIME,
+        })),
+    ];
+    golden.each("entry", &[&entries[..], &history].concat());
 
     let events = Chain { node: key(1, 0).public(), boot: 7, subject: None, salvage: None };
     let salvaged = Chain { subject: Some(CVM), salvage: Some(ChainContinuation { boot: 8, first: 9 }), ..events };
+    let first = Segment::sign(&key(1, 0), &TEAM, salvaged, ChainTip::default(), TIME, &entries[..1]);
+    let second = Segment::sign(&key(1, 0), &TEAM, salvaged, first.heading.tip(&TEAM, &salvaged), TIME, &entries[1..]);
+    let packed = golden.kept("segment/packed", &Segment::pack(vec![first, second]).unwrap());
+    assert!(packed.extends(&TEAM, ChainTip::default(), 0).is_ok() && packed.entries().unwrap() == entries);
     for (name, chain) in [("events", events), ("salvaged", salvaged)] {
         let mut tip = ChainTip::default();
         for position in ["first", "second", "checkpoint"] {

@@ -44,14 +44,17 @@ fn a_key_adds_records_until_their_number_or_their_size_is_used_up_and_other_keys
     let own = history.records.iter().filter(|it| it.author() == key(0, 0).public()).count();
     for (charged, size, room) in [(250_000 - own - 5, 0, 5), (0, (8 << 20) - 4096, 32)] {
         let mut dag = Dag::new(history.id());
-        history.records.iter().for_each(|record| dag.insert(record.clone()).unwrap());
+        history
+            .records
+            .iter()
+            .for_each(|record| dag.insert(record.clone(), &mut Default::default()).unwrap());
         dag.charge(key(0, 0).public(), charged);
         for number in 0..room + 5 {
             let record = filler(history.id(), &format!("future.{number}"), 1, size).unwrap();
             let expected = if number < room { Ok(()) } else { Err(LedgerError::OverBudget) };
-            assert_eq!(dag.insert(Arc::new(record)), expected, "{number}");
+            assert_eq!(dag.insert(Arc::new(record), &mut Default::default()), expected, "{number}");
         }
-        dag.insert(others.clone()).unwrap();
+        dag.insert(others.clone(), &mut Default::default()).unwrap();
     }
 }
 

@@ -1,16 +1,19 @@
 //! Tests of the ledger as a whole.
 
 mod cases;
+mod checkpoints;
 mod disks;
 mod example;
 mod formats;
 mod invites;
+mod leases;
 mod limits;
 mod logins;
 mod model;
 mod narrowing;
 mod properties;
 mod recovery;
+mod replicas;
 mod secrets;
 mod terminations;
 
@@ -203,8 +206,12 @@ impl History {
         self.ledger().team().unwrap().clone()
     }
 
-    /// The team on a replica that received the records in a random order and in random batches.
     fn team_in_any_order(&self, rng: &mut StdRng) -> Arc<Team> {
+        self.in_any_order(rng).team().unwrap().clone()
+    }
+
+    /// A replica that received the records in a random order and in random batches.
+    fn in_any_order(&self, rng: &mut StdRng) -> Ledger {
         let mut ledger = Ledger::new(self.id());
         let mut waiting = self.records.clone();
         let mut sent = BTreeSet::new();
@@ -219,7 +226,7 @@ impl History {
                 }
             }
         }
-        ledger.team().unwrap().clone()
+        ledger
     }
 }
 

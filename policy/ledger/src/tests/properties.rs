@@ -7,17 +7,17 @@ use super::model::{Action, Event, Model};
 use super::*;
 
 /// The seeds to test. Set `UMBRA_SEEDS=100000` for a long run.
-fn seeds() -> impl Iterator<Item = (u64, StdRng)> {
+pub(super) fn seeds() -> impl Iterator<Item = (u64, StdRng)> {
     let count = std::env::var("UMBRA_SEEDS").map_or(150, |count| count.parse().unwrap());
     (0..count).map(|seed| (seed, StdRng::seed_from_u64(seed)))
 }
 
-fn any_value(rng: &mut StdRng) -> Value {
+pub(super) fn any_value(rng: &mut StdRng) -> Value {
     *[Value::Allow, Value::Allow, Value::Block, Value::Removed].choose(rng).unwrap()
 }
 
 /// Signs a random act on random parents, with a device of `person` or one that they have invited.
-fn do_anything(history: &mut History, person: usize, rng: &mut StdRng) {
+pub(super) fn do_anything(history: &mut History, person: usize, rng: &mut StdRng) {
     let mut parents = history.any_parents(rng);
     let subject = history.any_record(rng);
     let someone = rng.random_range(0..PEOPLE);

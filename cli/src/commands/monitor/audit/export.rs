@@ -4,6 +4,7 @@ use std::io::{BufWriter, StdoutLock, Write};
 
 use anyhow::{Context as _, Result, bail};
 use umbra_client::Client;
+use umbra_client::history::{Selection, Signed};
 use umbra_client::logs::verify::{self, LongestCopies};
 use umbra_ledger::audit::Segment;
 use umbra_ledger::cbor;
@@ -33,22 +34,21 @@ impl Export {
         let faults = compare(client, &reader).await?.faults;
         let copies = LongestCopies::find(&reader, !self.no_traffic).await?;
 
+        let records = client.records(Selection::default(), |_| true).await?;
         let team = client.team();
         let mut file = File::new(format);
-        let records: Vec<Line> = {
-            let ledger = client.ledger()?;
-            let line = |it: &std::sync::Arc<_>| {
-                Line::new(
-                    format,
-                    summary::event(&ledger, &team, it),
-                    String::new(),
-                    &Proof::Record(it.hash()),
-                )
-            };
-            ledger.records().map(line).collect()
-        };
-        records.iter().try_for_each(|line| file.write(line))?;
-        let write = |segment: &Segment| {
+        for cvm in team.cvms.values() {
+            file.write(&Line::of_cvm(format, &team, cvm.into()))?;
+        }
+        for Signed { record, .. } in records {
+            let event = summary::event(&*client.ledger()?, &team, &record);
+            // A team's first record cannot be read without its body.
+            let is_first = record.parents().is_empty();
+            let proof =
+                Proof::Record(if is_first { record.raw().clone() } else { record.header_only() });
+            file.write(&Line::new(format, event, String::new(), &proof))?;
+        }
+        let mut write = |segment: &Segment| {
             let entries = match segment.entries() {
                 Err(_) if faults.is_empty() => {
                     bail!("the log has entries of a newer umbra; upgrade this one")
@@ -67,7 +67,7 @@ impl Export {
                 ))
             })
         };
-        copies.fetch(write).await?;
+        copies.fetch(|it| it.clone().unpack(&team.id).iter().try_for_each(&mut write)).await?;
 
         let trailer = Trailer {
             team: team.id,

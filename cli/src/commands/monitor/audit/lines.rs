@@ -4,8 +4,8 @@ use anyhow::{Context as _, Result};
 use data_encoding::BASE64URL_NOPAD;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use umbra_ledger::audit::{Chain, Entry, Event, Heading};
-use umbra_ledger::{Hash, PublicKey, Signature, Team, TeamId, Time, cbor};
+use umbra_ledger::audit::{Chain, EndedCvm, Entry, Event, Heading};
+use umbra_ledger::{Hash, PublicKey, RawRecord, Signature, Team, TeamId, Time, cbor};
 
 use crate::output::{self, list, sanitize};
 
@@ -34,7 +34,13 @@ pub(super) struct Line {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) enum Proof {
     #[serde(rename = "record/1")]
-    Record(Hash),
+    RecordInLedger(Hash),
+    /// A record's signed header, which can be checked after the ledger has dropped the record.
+    #[serde(rename = "record/2")]
+    Record(RawRecord),
+    /// A CVM that later lines name. The ledger may drop it too.
+    #[serde(rename = "cvm/1")]
+    Cvm(Box<EndedCvm>),
     /// The first entry of a segment comes with that segment's heading.
     #[serde(rename = "entry/1")]
     Entry(Option<Box<(Chain, Heading)>>, Entry),
@@ -87,6 +93,22 @@ impl Line {
         };
         let (origin, number) = chain.origin(number);
         Self::new(format, describe(team, chain, heading, entry), position(origin, number), &proof)
+    }
+
+    pub(super) fn of_cvm(format: Format, team: &Team, cvm: EndedCvm) -> Self {
+        let event = Event {
+            time: cvm.launched,
+            actor: team.name_of(&cvm.owner),
+            action: "audit.cvm".into(),
+            target: cvm.name.to_string(),
+            detail: list(
+                [cvm.id.short()]
+                    .into_iter()
+                    .chain(cvm.node.map(|it| format!("node {}", it.short()))),
+            ),
+            concerns: Vec::new(),
+        };
+        Self::new(format, event, String::new(), &Proof::Cvm(cvm.into()))
     }
 
     pub(super) fn of_trailer(
@@ -168,6 +190,8 @@ fn describe(team: &Team, chain: &Chain, heading: &Heading, entry: Option<&Entry>
                 details.collect(),
             )
         }
+        Some(Entry::Record(it)) => ("ledger.drop", it.raw.hash().short(), Vec::new()),
+        Some(Entry::Cvm(it)) => ("ledger.drop", it.name.to_string(), vec![it.id.short()]),
         None => (
             "audit.checkpoint",
             chain.id().short(),

@@ -52,7 +52,7 @@ impl Command {
                 receipt::verify(context, &file, client.team().id)
             }
             Self::Verify { file: Some(file), team_id: None } => {
-                verify_file::run(context, &context.connect().await?, &file)
+                verify_file::run(context, &context.connect().await?, &file).await
             }
         }
     }

@@ -9,7 +9,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde_json::json;
 use umbra_client::Client;
 use umbra_ledger::audit::{Chain, Entry, Heading, Segment, Verifier};
-use umbra_ledger::{Domain, Ledger, Team, cbor};
+use umbra_ledger::{Domain, Ledger, Record, Team, cbor};
 
 use super::lines::{Format, Line, LineHasher, Proof, Trailer};
 use super::verify::{describe, fail_on};
@@ -20,7 +20,11 @@ use crate::summary;
 /// The most that is held of an export at a time: one line, or the lines of one segment.
 const MAX_HELD: usize = 32 << 20;
 
-pub(super) fn run(context: &Context, client: &Client, path: &Path) -> Result<()> {
+pub(super) async fn run(context: &Context, client: &Client, path: &Path) -> Result<()> {
+    if !client.config().offline {
+        // An export of version 1 does not list its CVMs.
+        client.recall_all_cvms().await;
+    }
     let team = client.team();
     let ledger = client.ledger()?;
     let check = || {
@@ -47,19 +51,42 @@ pub(super) fn run(context: &Context, client: &Client, path: &Path) -> Result<()>
                 ),
             ),
         };
+        let mut lines = (first..).zip(lines).peekable();
+        let mut hasher = LineHasher::default();
+        let mut cvms = Vec::new();
+        while let Some((number, Ok(line))) = lines.peek()
+            && let Ok(Proof::Cvm(cvm)) = line.proof()
+        {
+            ensure!(
+                team.members.contains_key(&cvm.owner),
+                "line {number}: its member is not in this device's ledger; check the team, or run `umbra sync`"
+            );
+            ensure!(
+                *line == Line::of_cvm(format, &team, (*cvm).clone()),
+                "line {number}: it is altered"
+            );
+            hasher.add(line);
+            cvms.push(*cvm);
+            held.set(0);
+            lines.next();
+        }
+        let team = team.with_ended(cvms);
         let verifier = Verifier::new(&team, client.now());
         let mut reader = Reader {
             team: &team,
             ledger: &ledger,
             format,
             verifier,
-            hasher: LineHasher::default(),
+            hasher,
             open: None,
+            unsigned: Vec::new(),
             trailer: None,
         };
-        for (number, line) in (first..).zip(lines) {
+        for (number, line) in lines {
             line.and_then(|line| reader.check(&line)).with_context(|| format!("line {number}"))?;
-            if reader.open.as_ref().is_none_or(|(_, entries)| entries.len() == 1) {
+            if reader.unsigned.is_empty()
+                && reader.open.as_ref().is_none_or(|(_, entries)| entries.len() == 1)
+            {
                 held.set(0);
             }
         }
@@ -103,6 +130,8 @@ struct Reader<'a> {
     hasher: LineHasher,
     /// The segment whose entries are being read.
     open: Option<((Chain, Heading), Vec<Entry>)>,
+    /// The segments that wait for the signature of a later one, with which they were packed.
+    unsigned: Vec<Segment>,
     trailer: Option<Trailer>,
 }
 
@@ -118,24 +147,19 @@ impl Reader<'_> {
             self.close(chain, heading, Some(&entries))?;
         }
         let expected = match proof {
-            Proof::Record(hash) => {
-                let record = self.ledger.get(&hash).context("its record is not in this device's ledger; check the team, or run `umbra sync`")?;
-                let expected = Line::new(
-                    format,
-                    summary::event(self.ledger, team, record),
-                    String::new(),
-                    &proof,
-                );
-                // The description of a record may differ between versions of umbra.
-                if (&expected.target, &expected.detail) != (&line.target, &line.detail) {
-                    output::warn(format_args!(
-                        "the export describes record {} as {:?}, and this ledger as {:?}",
-                        hash.short(),
-                        line.detail,
-                        expected.detail
-                    ));
-                }
-                Line { target: line.target.clone(), detail: line.detail.clone(), ..expected }
+            Proof::Cvm(_) => bail!("it comes after the list of CVMs"),
+            Proof::RecordInLedger(hash) => match self.ledger.get(&hash) {
+                Some(record) => self.line_of(record, line, &proof),
+                // Only the signature on the last line covers it.
+                None if team.checkpoints.time.is_some() => line.clone(),
+                None => bail!(
+                    "its record is not in this device's ledger; check the team, or run `umbra sync`"
+                ),
+            },
+            Proof::Record(ref header) => {
+                let header = Record::verify_from_excerpt(header.clone())?;
+                ensure!(header.team() == team.id, "its record is another team's");
+                self.line_of(self.ledger.get(&header.hash()).map_or(&header, |it| it), line, &proof)
             }
             Proof::Entry(opening, entry) => {
                 let open = opening.map(|it| (*it, Vec::new())).or(self.open.take());
@@ -163,6 +187,7 @@ impl Reader<'_> {
                 Line::of_entry(format, team, &opening.0, &opening.1, opening.1.at.next, None)
             }
             Proof::End(trailer, signature) => {
+                ensure!(self.unsigned.is_empty(), "the last segment before it is not signed");
                 let is_members = trailer.team == team.id
                     && team.devices.iter().any(|device| device.key == trailer.device);
                 ensure!(
@@ -192,9 +217,33 @@ impl Reader<'_> {
         Ok(())
     }
 
+    /// The line for `record`, with the description in `line`. That may differ between versions of
+    /// umbra, and cannot be derived from a header alone.
+    fn line_of(&self, record: &Record, line: &Line, proof: &Proof) -> Line {
+        let event = summary::event(self.ledger, self.team, record);
+        let expected = Line::new(self.format, event, String::new(), proof);
+        if record.has_body() && (&expected.target, &expected.detail) != (&line.target, &line.detail)
+        {
+            output::warn(format_args!(
+                "the export describes record {} as {:?}, and this ledger as {:?}",
+                record.hash().short(),
+                line.detail,
+                expected.detail
+            ));
+        }
+        Line { target: line.target.clone(), detail: line.detail.clone(), ..expected }
+    }
+
     fn close(&mut self, chain: Chain, heading: Heading, entries: Option<&[Entry]>) -> Result<()> {
         let entries = entries.map(|it| cbor::encode(&it));
-        match self.verifier.check(0, &Segment { chain, heading, entries, age: None }) {
+        ensure!(
+            self.unsigned.iter().all(|it| it.chain == chain),
+            "a segment before it is not signed"
+        );
+        self.unsigned.push(Segment { chain, heading, entries, age: None, packed: None });
+        let is_signed = self.unsigned.last().is_some_and(|it| !it.is_unsigned());
+        let packed = is_signed.then(|| Segment::pack(std::mem::take(&mut self.unsigned))).flatten();
+        match packed.map_or(Ok(()), |segment| self.verifier.check(0, &segment)) {
             Ok(()) => Ok(()),
             Err(fault) => bail!("up to here, {} {fault}", describe(self.team, &chain)),
         }

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
 use umbra_client::Client;
+use umbra_client::history::{Selection, Signed};
 use umbra_client::policy::profile::{self, edits_toward};
 use umbra_client::policy::replay::edit;
 use umbra_ledger::act::Edit;
-use umbra_ledger::{Hash, Ledger, ProfileId, Record, RecordStatus};
+use umbra_ledger::{Act, Hash, ProfileId, Record, RecordStatus};
 use umbra_rules::{Item, Key, Name};
 
 use crate::commands::monitor::audit::status_name;
@@ -44,52 +44,53 @@ pub(crate) struct Revert {
     to: Option<String>,
 }
 
-fn changes(ledger: &Ledger, profile: ProfileId) -> impl DoubleEndedIterator<Item = &Arc<Record>> {
-    ledger
-        .records()
-        .filter(move |record| summary::profile_edits(record).is_some_and(|(of, _)| of == profile))
+/// The profile's changes and their approvals, oldest first.
+async fn history(client: &Client, profile: ProfileId) -> Result<Vec<Signed>> {
+    let selection = Selection { profile: Some(profile), ..Selection::default() };
+    let is_wanted =
+        |it: &Record| it.edited_profile() == Some(profile) || matches!(it.act(), Act::Approve(_));
+    Ok(client.records(selection, is_wanted).await?)
+}
+
+fn changes(history: &[Signed]) -> impl DoubleEndedIterator<Item = &Signed> + Clone {
+    history.iter().filter(|it| it.record.edited_profile().is_some())
 }
 
 /// The change that `typed` names, or else the latest that has passed.
 fn find_change<'a>(
-    ledger: &'a Ledger,
-    profile: &umbra_ledger::TeamProfile,
+    history: &'a [Signed],
+    profile: &Name,
     typed: Option<&str>,
-) -> Result<&'a Arc<Record>> {
-    let hash = match typed {
-        Some(typed) => Some(lookup::by_prefix(
-            "change",
-            typed,
-            changes(ledger, profile.id).map(|it| it.hash()),
-            &format!("profile log {}", profile.name),
-        )?),
-        None => changes(ledger, profile.id)
-            .map(|it| it.hash())
-            .rfind(|hash| ledger.status(hash) == RecordStatus::Passed),
+) -> Result<&'a Record> {
+    let hashes = changes(history).map(|it| it.record.hash());
+    let lister = format!("profile log {profile}");
+    let hash =
+        typed.map(|typed| lookup::by_prefix("change", typed, hashes, &lister)).transpose()?;
+    let is_it = |it: &&Signed| {
+        hash.map_or(it.status == RecordStatus::Passed, |hash| it.record.hash() == hash)
     };
-    hash.and_then(|hash| ledger.get(&hash)).context("the profile has no changes")
+    Ok(&changes(history).rfind(is_it).context("the profile has no changes")?.record)
 }
 
 /// The profile as it was once `records` were known.
-fn items_at(ledger: &Ledger, profile: ProfileId, records: &[Hash]) -> BTreeMap<Key, Item> {
-    ledger
-        .team_at(records)
-        .and_then(|team| Some(team.profiles.get(&profile)?.items()))
-        .unwrap_or_default()
+async fn items_at(
+    client: &Client,
+    profile: ProfileId,
+    records: &[Hash],
+) -> Result<BTreeMap<Key, Item>> {
+    let team = client.team_at(records).await?;
+    Ok(team.profiles.get(&profile).map(|profile| profile.items()).unwrap_or_default())
 }
 
-fn edits(record: &Record) -> &[Edit] {
-    summary::profile_edits(record).map_or(&[], |(_, edits)| edits)
-}
-
-pub(super) fn log(context: &Context, client: &Client, name: &Name) -> Result<()> {
+pub(super) async fn log(context: &Context, client: &Client, name: &Name) -> Result<()> {
     let team = client.team();
+    let history = history(client, lookup::profile(&team, name)?.id).await?;
     let ledger = client.ledger()?;
-    let entries = changes(&ledger, lookup::profile(&team, name)?.id).map(|record| {
+    let entries = changes(&history).map(|Signed { record, status }| {
         let author = team.signer_name(&record.author());
         let text = summary::of(&ledger, &team, record).text;
         let hash = record.hash();
-        let state = status_name(ledger.status(&record.hash()));
+        let state = status_name(*status);
         let value = json!({"record": hash, "time": output::timestamp(record.time()), "author": author, "state": state, "summary": text});
         (value, [hash.short(), output::clock(record.time()), author, state.into(), text])
     });
@@ -108,9 +109,12 @@ impl Diff {
         let (items, edits) = match &self.policy_file {
             Some(path) => (profile.items(), edits_toward(profile, &super::read(path)?.items)),
             None => {
-                let ledger = client.ledger()?;
-                let record = find_change(&ledger, profile, self.record.as_deref())?;
-                (items_at(&ledger, profile.id, record.parents()), edits(record).to_vec())
+                let history = history(client, profile.id).await?;
+                let record = find_change(&history, &profile.name, self.record.as_deref())?;
+                (
+                    items_at(client, profile.id, record.parents()).await?,
+                    record.act().edits().to_vec(),
+                )
             }
         };
         let lines = summary::diff(&items, &edits);
@@ -134,28 +138,25 @@ impl Revert {
         let team = client.team();
         let name = &self.name;
         let profile = lookup::profile(&team, name)?;
-        let (undo, what) = {
-            let ledger = client.ledger()?;
-            let record =
-                find_change(&ledger, profile, self.to.as_deref().or(self.record.as_deref()))?;
-            let id = record.hash().short();
-            if self.to.is_some() {
-                // A proposal has an effect only together with its approvals.
-                let approves = |it: &&Arc<Record>| matches!(it.act(), umbra_ledger::Act::Approve(it) if it.proposal == record.hash());
-                let known: Vec<Hash> =
-                    ledger.records().filter(approves).chain([record]).map(|it| it.hash()).collect();
-                (
-                    edits_toward(profile, &items_at(&ledger, profile.id, &known)),
-                    format!("take profile {name} back to {id}"),
-                )
-            } else {
-                let before = items_at(&ledger, profile.id, record.parents());
-                let undo = edits(record)
-                    .iter()
-                    .map(Edit::key)
-                    .map(|key| before.get(&key).cloned().map_or(Edit::Remove(key), Edit::put));
-                (undo.collect(), format!("revert {id} in profile {name}"))
-            }
+        let history = history(client, profile.id).await?;
+        let record = find_change(&history, name, self.to.as_deref().or(self.record.as_deref()))?;
+        let id = record.hash().short();
+        let (undo, what) = if self.to.is_some() {
+            // A proposal has an effect only together with its approvals. Each names the checkpoint
+            // of its time, and the last one's is the one to start from.
+            let all = history.iter().map(|it| &*it.record);
+            let approvals = all.filter(|it| it.act().proposal() == Some(&record.hash()));
+            let signatures = Vec::from_iter([record].into_iter().chain(approvals));
+            let parents = signatures.last().into_iter().flat_map(|it| it.parents()).copied();
+            let known = Vec::from_iter(parents.chain(signatures.iter().map(|it| it.hash())));
+            let items = items_at(client, profile.id, &known).await?;
+            (edits_toward(profile, &items), format!("take profile {name} back to {id}"))
+        } else {
+            let before = items_at(client, profile.id, record.parents()).await?;
+            let keys = record.act().edits().iter().map(Edit::key);
+            let undo =
+                keys.map(|key| before.get(&key).cloned().map_or(Edit::Remove(key), Edit::put));
+            (undo.collect(), format!("revert {id} in profile {name}"))
         };
         let change = profile::edit(client, name, &[], |_| anyhow::Ok(undo)).await?;
         change::report(context, client, change, what)

@@ -187,7 +187,9 @@ impl Command {
                 show::conflicts(context, &context.connect().await?, name.as_ref())
             }
             Self::Lint { file } => show::lint(context, &file),
-            Self::Log(Named { name }) => history::log(context, &context.connect().await?, &name),
+            Self::Log(Named { name }) => {
+                history::log(context, &context.connect().await?, &name).await
+            }
             Self::Diff(diff) => diff.run(context, &context.connect().await?).await,
             Self::Revert(revert) => revert.run(context, &context.connect().await?).await,
             Self::Suggest(suggest) => suggest.run(context, &context.connect().await?).await,

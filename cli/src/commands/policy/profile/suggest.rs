@@ -41,8 +41,13 @@ pub(crate) struct Suggest {
 
 impl Suggest {
     pub(super) async fn run(self, context: &Context, client: &Client) -> Result<()> {
-        let cvms =
-            Some(self.cvm.map_or_else(|| client.own_cvm_ids(), |name| client.cvm_ids(&name))?);
+        let cvms = Some(match &self.cvm {
+            Some(name) => client.cvm_ids(name).await?,
+            None => {
+                client.recall_all_cvms().await;
+                client.own_cvm_ids()?
+            }
+        });
         let filter = LogFilter::Traffic { cvms, host: self.host, blocked: true };
         let rows = logs::recent(client, filter, self.since).await?;
         let mut policies = Policies::current(client);

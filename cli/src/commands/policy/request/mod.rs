@@ -88,7 +88,7 @@ impl Command {
                 Ok(())
             }
             Self::Watch(Which { cvm, since }) => {
-                let cvms = cvm.map(|name| client.cvm_ids(&name)).transpose()?;
+                let cvms = crate::lookup::cvm_ids(client, cvm.as_deref()).await?;
                 watch::run(context, client, cvms, since).await
             }
             Self::Approve(Answer { id, which }) => match which.choose(client, &id).await? {
@@ -122,7 +122,7 @@ impl Command {
 
 impl Which {
     async fn fetch(&self, client: &Client) -> Result<(Vec<Held>, Vec<AccessRequest>)> {
-        let cvms = self.cvm.as_deref().map(|name| client.cvm_ids(name)).transpose()?;
+        let cvms = crate::lookup::cvm_ids(client, self.cvm.as_deref()).await?;
         let (mut held, filed) = tokio::join!(
             inbox::held(client),
             AccessRequests::filed(client, cvms.clone(), self.since)

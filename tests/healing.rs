@@ -1,0 +1,74 @@
+//! A team that looks after itself when nodes crash or hang, and when clients are killed.
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::harness::network::Machine;
+use crate::harness::origin::Origin;
+use crate::harness::*;
+
+fn signal(pid: i32, signal: Signal) {
+    kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
+}
+
+#[test]
+fn a_local_node_that_crashes_comes_back_and_one_that_is_stopped_does_not() {
+    let origin = Origin::start();
+    let home = Home::reaching(&origin, ALLOW);
+    home.ok("status").lacks("Crashed");
+    for name in ["gateway", "dev"] {
+        let pid = home.pid(name);
+        signal(pid, Signal::KILL);
+        eventually("it is back", || {
+            home.ok("status").contains(&format!("{name} has crashed, and has come back"))
+        });
+        assert_ne!(home.pid(name), pid);
+        eventually("it serves", || home.sh("curl -fsS https://api.example.test/").code == Some(0));
+    }
+    let processes = home.config().home.local_cvms().into_iter().map(umbra_fleet::Local::at);
+    let supervisors = Vec::from_iter(processes.filter_map(|it| it.supervisor()));
+    assert_eq!(supervisors.len(), 2);
+    home.ok("down");
+    eventually("the supervisors have ended", || !supervisors.iter().any(|it| is_alive(*it as i32)));
+    home.ok("status").lacks("Crashed");
+}
+
+#[test]
+fn ssh_says_that_a_node_is_paused() {
+    let home = Home::up();
+    let pid = home.pid("dev");
+    let mut session = home.spawn("ssh -- sh -c 'echo in; sleep 600'");
+    session.expect("in\n");
+    signal(pid, Signal::STOP);
+    let outcomes = [home.run("ssh -- true"), session.finish(b"")];
+    signal(pid, Signal::CONT);
+    for outcome in outcomes {
+        outcome.fails(255, "the node of dev does not answer");
+    }
+    home.ok("ssh -- true");
+}
+
+#[test]
+fn bots_on_a_host_get_their_exit_codes_and_a_killed_job_frees_its_quota() {
+    let machine = Machine::new();
+    let server = machine.home();
+    let alice = machine.home();
+    let _host = alice.found_with_host(&server, "/ip4/127.0.0.1/tcp/4000");
+    alice.ok("team set default-host build");
+    alice.ok("cvm launch --role gateway");
+    let token = alice.ok("member add-bot ci");
+    let bot = || machine.home().with("UMBRA_TOKEN", token.trim());
+    let bots = [(); 4].map(|()| bot());
+    for run in bots.each_ref().map(|bot| bot.spawn("run -- sh -c 'exit 7'")) {
+        run.finish(b"").fails(7, "");
+    }
+    assert_eq!(alice.json("audit events --action peer.refuse"), serde_json::json!([]));
+
+    alice.ok("quota set 1");
+    let mut job = bots[0].spawn("run --ttl 4m -- sh -c 'echo in; sleep 600'");
+    job.expect("in\n");
+    bots[1].run("run -- true").fails(255, "quota");
+    drop(job);
+    eventually("its sandbox has ended", || server.running_sandbox().is_none());
+    assert_eq!(column(&alice.json("cvm list"), "state"), ["running", "stopped"]);
+    bots[1].ok("run -- true");
+}
