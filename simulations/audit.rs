@@ -8,6 +8,7 @@ mod harness;
 use std::io::{BufWriter, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::Duration;
 
 use harness::{Home, Running, files_in, median};
 use umbra_ledger::audit::{Decision, Entry, Outcome};
@@ -17,6 +18,8 @@ use umbra_store::AuditLog;
 
 const REQUESTS: u64 = 10_000_000;
 const CVMS: usize = 20;
+/// A node packs its log at intervals.
+const REQUESTS_BETWEEN_PACKS: u64 = 2000;
 
 fn main() {
     let home = Home::founded();
@@ -33,7 +36,7 @@ fn main() {
 
     let mut rows = BufWriter::new(std::fs::File::create(home.file("rows.csv")).unwrap());
     // A segment holds what one CVM has done in 50 ms, so the size depends on the rate.
-    for (burst, requests) in [(1, 20_000), (10, 200_000), (100, REQUESTS)] {
+    for (burst, requests) in [(1, 200_000), (10, 200_000), (100, REQUESTS)] {
         let folder = if requests == REQUESTS {
             store.parent().unwrap().to_owned()
         } else {
@@ -58,6 +61,9 @@ fn main() {
             log.append(cvms[cvm], Entry::Outcome(Outcome { of, ..outcome })).unwrap();
             if (number + 1) % (burst * CVMS as u64) == 0 {
                 log.flush().unwrap();
+            }
+            if (number + 1) % REQUESTS_BETWEEN_PACKS == 0 {
+                log.pack(&team.retention, Duration::ZERO).unwrap();
             }
         }
         println!(

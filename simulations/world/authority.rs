@@ -1,19 +1,18 @@
 //! A scenario about authority: invites expire, an admin is demoted and fights back, and the team is
 //! recovered. Faults are injected between the steps, and the people's clocks are wrong by years.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 use umbra_ledger::act::*;
-use umbra_ledger::{CvmId, Hash, Member, MemberId, RawRecord, Record, SigningKey, Team};
+use umbra_ledger::{CvmId, Hash, Member, MemberId, RawRecord, Record, SigningKey};
 use umbra_mesh::Credential;
 use umbra_store::ReplicaOwner;
 
 use crate::actor::{self, Behaviour};
 use crate::acts::{self, ALICE, BOB, DAVE, Genesis, MALLORY, Value, named};
 use crate::computer::{Boot, START};
-use crate::healing::{apply_everywhere, converge, members, until};
+use crate::healing::{alices_team, apply_everywhere, check_everywhere, converge, until};
 use crate::{device, faults, impostors, rng, scenario, trace, workload};
 
 struct Scenario {
@@ -80,7 +79,7 @@ impl Scenario {
             let join = self.sign(&key, &[invite], acts::join(&team, invite, &ticket, &key));
             self.dial_with(&key, join.clone()).await;
             self.submit(vec![join]).await;
-            check("an expired or revoked invite has let somebody in", |team| {
+            check_everywhere("an expired or revoked invite has let somebody in", |team| {
                 team.devices.iter().all(|it| it.key != key.public() || !it.active)
             });
             trace::count("late joins refused");
@@ -94,13 +93,15 @@ impl Scenario {
     async fn one_admin_terminates(&self) {
         let act = SetPower { cvm: self.spare, power: Power::Terminated };
         self.submit(vec![self.sign(self.key(MALLORY), &heads(), act)]).await;
-        check("one admin has deleted a colleague's disk", |team| {
+        check_everywhere("one admin has deleted a colleague's disk", |team| {
             team.cvms[&self.spare].is_decommissioned()
                 && !team.cvms[&self.spare].is_deletable(u64::MAX)
         });
         let act = SetPower { cvm: self.spare, power: Power::Running };
         self.submit(vec![self.sign(self.key(DAVE), &heads(), act)]).await;
-        check("an owner cannot bring a CVM back", |team| team.cvms[&self.spare].should_run());
+        check_everywhere("an owner cannot bring a CVM back", |team| {
+            team.cvms[&self.spare].should_run()
+        });
     }
 
     /// Returns the heads from before the demotion.
@@ -115,10 +116,10 @@ impl Scenario {
             acts::edit(*profile, 1, Value::Allow),
         ];
         self.submit(acts.map(|act| self.sign(self.key(MALLORY), &before, act)).into()).await;
-        check("a demotion has brought a removed member back", |team| {
+        check_everywhere("a demotion has brought a removed member back", |team| {
             team.members[&guest].role.is_none()
         });
-        check("a demotion has widened a policy", |team| {
+        check_everywhere("a demotion has widened a policy", |team| {
             let policy = team.policy_for(&self.spare, START).unwrap();
             [0, 1].iter().all(|rule| policy.decide(&acts::target(*rule)).is_err())
         });
@@ -137,7 +138,7 @@ impl Scenario {
         }
         self.submit(records).await;
         self.check_admins("too few keys or a retired one have recovered the team");
-        check("a dispute is not reported", |team| team.dispute.is_some());
+        check_everywhere("a dispute is not reported", |team| team.dispute.is_some());
         trace::count("disputes reported");
     }
 
@@ -149,15 +150,17 @@ impl Scenario {
         let dave = self.genesis.people[DAVE].id;
         self.submit(vec![self.sign(self.key(BOB), &before, RemoveMember { member: dave })]).await;
         self.check_admins("enough keys have not recovered the team");
-        check("a recovery has left a dispute", |team| {
+        check_everywhere("a recovery has left a dispute", |team| {
             team.dispute.is_none() && team.threshold == 1
         });
-        check("a recovery has left a thief's removal", |team| team.members[&dave].role.is_some());
+        check_everywhere("a recovery has left a thief's removal", |team| {
+            team.members[&dave].role.is_some()
+        });
         trace::count("teams recovered");
     }
 
     fn check_admins(&self, violation: &str) {
-        check(violation, |team| {
+        check_everywhere(violation, |team| {
             let is_admin =
                 |person: usize| Member::is_admin(&team.members[&self.genesis.people[person].id]);
             [ALICE, BOB, MALLORY].map(is_admin) == [true, true, false]
@@ -224,18 +227,6 @@ impl Scenario {
     }
 }
 
-fn alices_team() -> Arc<Team> {
-    actor::at(ALICE).unwrap().team().unwrap()
-}
-
 fn heads() -> Vec<Hash> {
     alices_team().heads.clone()
-}
-
-#[track_caller]
-fn check(violation: &str, holds: impl Fn(&Team) -> bool) {
-    for actor in members(&alices_team()) {
-        let name = &actor.name;
-        assert!(actor.team().is_some_and(|it| holds(&it)), "promise 5: at {name}, {violation}");
-    }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 type Figures = BTreeMap<String, u64>;
 
 /// Each row's title, its counter, a divisor, and whether to divide by the number of nodes too.
-const ROWS: [(&str, &str, f64, bool); 13] = [
+const ROWS: [(&str, &str, f64, bool); 12] = [
     ("Gateways", "gateways", 1.0, false),
     ("Seconds until every node enforces an edit, median", "median ms to converge", 1e3, false),
     ("The same, longest", "longest ms to converge", 1e3, false),
@@ -17,7 +17,6 @@ const ROWS: [(&str, &str, f64, bool); 13] = [
     ("Seconds until every node has a gateway", "ms until each has a gateway", 1e3, false),
     ("Seconds until the last link is made", "ms until the last quote", 1e3, false),
     ("KB for each node at start-up", "start-up bytes", 1e3, true),
-    ("Whether that includes audit events", "has events", 1.0, false),
     ("KB of ledger", "ledger bytes", 1e3, false),
 ];
 /// The rows that are drawn.

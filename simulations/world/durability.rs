@@ -162,7 +162,9 @@ pub(crate) fn booted(actor: &Actor, running: &Running) {
     expected.is_unchecked = false;
     expected.must_report_outbox = false;
     let lost = Vec::from_iter(expected.records.difference(&running.held()).copied());
-    assert!(lost.is_empty(), "{name} has lost {lost:?}, which it had acknowledged");
+    // What a checkpoint may drop is checked in `years.rs`.
+    let has_base = running.replica.team().is_some_and(|it| it.checkpoints.time.is_some());
+    assert!(lost.is_empty() || has_base, "{name} has lost {lost:?}, which it had acknowledged");
 }
 
 pub(crate) fn traffic(running: &Running) -> Vec<Decision> {

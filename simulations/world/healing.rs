@@ -22,7 +22,7 @@ const TIMEOUT: Duration = Duration::from_secs(180);
 pub(crate) async fn check(genesis: &Genesis) {
     let team = converge().await;
     let logs = || members(&team).filter_map(|it| Some((it.running()?.log.clone()?, it)));
-    until("the audit logs agree", || have_the_same_chains(&Vec::from_iter(logs()))).await;
+    until("the audit logs agree", || have_the_same_chains(&team, &Vec::from_iter(logs()))).await;
     verify(&team, logs().map(|(log, _)| log));
     for gateway in members(&team).filter(|it| it.role() == Some(CvmRole::Gateway)) {
         durability::check_healed(&gateway.name, &gateway.running().unwrap());
@@ -121,6 +121,18 @@ pub(crate) fn members(team: &Team) -> impl Iterator<Item = Arc<Actor>> {
     })
 }
 
+pub(crate) fn alices_team() -> Arc<Team> {
+    actor::at(ALICE).unwrap().team().unwrap()
+}
+
+#[track_caller]
+pub(crate) fn check_everywhere(violation: &str, holds: impl Fn(&Team) -> bool) {
+    for actor in members(&alices_team()) {
+        let name = &actor.name;
+        assert!(actor.team().is_some_and(|it| holds(&it)), "promise 5: at {name}, {violation}");
+    }
+}
+
 pub(crate) async fn until(what: &str, mut holds: impl FnMut() -> bool) {
     let deadline = Instant::now() + TIMEOUT;
     while !holds() {
@@ -173,8 +185,8 @@ fn is_byzantine(key: &PublicKey) -> bool {
     actor::nodes().any(|it| it.behaviour == Behaviour::Byzantine && it.key.public() == *key)
 }
 
-/// A gateway holds every chain, and a dev node the events and its own traffic.
-fn have_the_same_chains(logs: &[(Arc<AuditLog>, Arc<Actor>)]) -> bool {
+/// A gateway holds every chain. A dev node holds its own traffic, and its own events or all events.
+fn have_the_same_chains(team: &Team, logs: &[(Arc<AuditLog>, Arc<Actor>)]) -> bool {
     // A node refuses a checkpoint that comes too soon by its own clock.
     let disputed = logs.iter().filter(|_| scenario::options().has_wrong_clocks);
     let disputed = BTreeSet::from_iter(disputed.flat_map(|(log, _)| with_checkpoints(log)));
@@ -190,7 +202,11 @@ fn have_the_same_chains(logs: &[(Arc<AuditLog>, Arc<Actor>)]) -> bool {
         };
         let held = honest(log);
         assert!(held.iter().all(may_hold), "promise 4: {} holds another CVM's traffic", actor.name);
-        held.into_iter().eq(all.iter().copied().filter(may_hold))
+        let keeps_all = cvm.role == CvmRole::Gateway || team.keeps_all_events(&team.cvms[&cvm.id]);
+        let is_due = |(it, _): &(Chain, u64)| {
+            keeps_all || it.subject.is_some() || it.node == actor.key.public()
+        };
+        all.iter().copied().filter(may_hold).filter(is_due).all(|it| held.contains(&it))
     })
 }
 

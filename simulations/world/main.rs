@@ -32,6 +32,7 @@ mod scale;
 mod scenario;
 mod trace;
 mod workload;
+mod years;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -43,7 +44,7 @@ use trace::Report;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Counters that must be non-zero over the seeds of a test, or the test would prove little.
-const REQUIRED_COUNTS: [&str; 20] = [
+const REQUIRED_COUNTS: [&str; 24] = [
     "secrets checked",
     "closings checked",
     "TDX teams of emulated nodes",
@@ -64,6 +65,10 @@ const REQUIRED_COUNTS: [&str; 20] = [
     "expiries awaited",
     "handovers checked",
     "departing nodes checked",
+    "checkpoints signed",
+    "replays refused",
+    "laptops caught up",
+    "forged checkpoints refused",
 ];
 
 fn setting(name: &str) -> Option<String> {
@@ -76,7 +81,7 @@ fn run_seed(seed: u64) -> Result<Report, String> {
 
 #[test]
 fn the_promises_hold_under_faults_and_the_team_heals() {
-    let seeds = setting("UMBRA_SEEDS").unwrap_or("0..12".into());
+    let seeds = setting("UMBRA_SEEDS").unwrap_or("0..14".into());
     let (first, end) = seeds.split_once("..").expect("UMBRA_SEEDS has the form 0..10000");
     let next = AtomicU64::new(first.parse().unwrap());
     let end = end.parse().unwrap();

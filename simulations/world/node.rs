@@ -32,8 +32,6 @@ pub(crate) struct Cvm {
     pub(crate) machine: Arc<Hardware>,
     /// The peers that the CVM's boot ticket lists.
     pub(crate) seeds: Vec<Addr>,
-    /// Whether the node signs its audit entries. Only signed entries are copied to other nodes.
-    pub(crate) signs: bool,
 }
 
 /// An emulator that takes as long for a quote as real hardware does.
@@ -71,7 +69,7 @@ impl Cvm {
             Record::sign(key, Some(*team), vec![id.record()], START, &enrol.into()).unwrap();
         let machine = Arc::new(Hardware { emulator, quotes: 0.into() });
         let enrolment = enrolment.raw().clone();
-        Self { id, role, opening, enrolment, machine, seeds: Vec::new(), signs: true }
+        Self { id, role, opening, enrolment, machine, seeds: Vec::new() }
     }
 
     pub(crate) fn credential(&self) -> Credential {
@@ -98,6 +96,9 @@ pub(crate) async fn run(
         wake.notify_one()
     });
     let log = Arc::new(log?);
+    if cvm.role == CvmRole::Gateway {
+        replica.archive_to(log.clone());
+    }
     let config = NodeConfig {
         key,
         credential: cvm.credential(),
@@ -135,7 +136,7 @@ pub(crate) async fn run(
         loop {
             woken.notified().await;
             sleep(AuditLog::BATCH_DELAY).await;
-            if cvm.signs && log.flush().is_ok() {
+            if log.flush().is_ok() {
                 durability::flushed(actor.addr);
             }
         }
@@ -143,7 +144,7 @@ pub(crate) async fn run(
     tokio::select! {
         biased;
         () = promises::watch(actor, &running) => {}
-        () = retention::keep_expiring(actor, &running, &log), if cvm.signs => {}
+        () = retention::keep_expiring(actor, &running, &log) => {}
         () = mesh.cvm_gone() => {}
         () = keep_registered(actor, cvm, &running.replica, &mesh) => {}
         () = serve => {}

@@ -59,7 +59,10 @@ pub(crate) async fn watch(actor: &Actor, running: &Running) {
             if let Some(first) = first {
                 trace::count("replicas compared");
                 let name = &actor.name;
-                assert!(first == team, "promise 6: {name} folds the same records differently");
+                assert!(
+                    as_shared(&first) == as_shared(&team),
+                    "promise 6: {name} folds the same records differently"
+                );
             } else {
                 Oracle::of(genesis, &running.replica.ledger().unwrap()).check(&team);
                 TEAMS.lock().insert(team.heads.clone(), team);
@@ -68,6 +71,11 @@ pub(crate) async fn watch(actor: &Actor, running: &Running) {
         }
         let _ = changes.changed().await;
     }
+}
+
+/// The team without its list of parents for a new record, which follows the order of arrival.
+fn as_shared(team: &Team) -> Team {
+    Team { parents: Vec::new(), ..team.clone() }
 }
 
 /// Checks that, within a millisecond, a node closes its links to the peers that its ledger has
@@ -155,11 +163,6 @@ impl<'a> Oracle<'a> {
             let id = block.hash();
             let stands = self.ledger.status(&id) == RecordStatus::Passed && !lifted.contains(&id);
             assert!(!stands, "promise 6: rule {rule} allows, though block {id:?} stands");
-            assert!(
-                !stands,
-                "promise 6: rule {rule} allows, though block {:?} stands",
-                block.hash()
-            );
         }
     }
 

@@ -13,8 +13,6 @@ use crate::{rng, trace};
 
 /// One node in this many is a gateway, with a minimum of two.
 const NODES_PER_GATEWAY: usize = 25;
-/// Every event goes to every node. Past this size, one process cannot hold all the copies.
-const MAX_WITH_EVENTS: usize = 300;
 const EDITS: u32 = 10;
 /// Longer than the longest wait before a dial.
 const QUIET: Duration = Duration::from_secs(100);
@@ -30,7 +28,7 @@ pub(crate) async fn measure(nodes: usize) {
         let role = if at < gateways { CvmRole::Gateway } else { CvmRole::Dev };
         let launched = genesis.launch(&format!("n{at}"), ALICE, role);
         let key = SigningKey::generate();
-        let cvm = Cvm { signs: nodes <= MAX_WITH_EVENTS, ..Cvm::new(&team, &launched, &key) };
+        let cvm = Cvm::new(&team, &launched, &key);
         genesis.sign_with(&key, Some(&cvm.enrolment), cvm.announcement(1 + at).into());
         (launched.name, key, cvm)
     }));
@@ -78,7 +76,6 @@ async fn start_up() {
     trace::add("most quotes", quotes().max().unwrap());
     trace::add("handshakes", trace::counted("admissions checked") / 2);
     trace::add("start-up bytes", trace::counted("bytes sent"));
-    trace::add("has events", actor::nodes().all(|it| it.cvm.as_ref().unwrap().signs).into());
 }
 
 async fn take_edits(genesis: &Genesis) {

@@ -11,7 +11,9 @@ use crate::actor::{self, Actor, Behaviour};
 use crate::acts::{ALICE, DAVE, Genesis, Launched, MALLORY, PEOPLE};
 use crate::disk::Disk;
 use crate::node::Cvm;
-use crate::{attacks, authority, faults, healing, impostors, promises, rng, trace, workload};
+use crate::{
+    attacks, authority, faults, healing, impostors, promises, rng, trace, workload, years,
+};
 
 const FAULT_PHASE: Duration = Duration::from_secs(60);
 
@@ -33,8 +35,10 @@ pub(crate) fn options() -> &'static Options {
 pub(crate) async fn run(seed: u64) {
     if seed % 6 == 4 {
         return authority::run().await;
+    } else if let extra @ 12.. = seed % 14 {
+        return years::run(extra as usize - 11).await;
     }
-    // Derive these from the seed, so that any six consecutive seeds cover every combination.
+    // Derive these from the seed, so that the first six seeds cover every combination.
     OPTIONS.get_or_init(|| Options {
         has_wrong_clocks: !seed.is_multiple_of(3),
         changes_retention: seed.is_multiple_of(2),

@@ -132,7 +132,7 @@ pub(crate) async fn redeem(
     let endpoint = device::client(GUESTS + rng::below(100), key.public(), guest, &boot, replica);
     let (link, shown) = endpoint.connect(rng::pick(actor::nodes()).unwrap().addr, None).await?;
     let act = acts::join(&team, invite, &ticket, &key);
-    let record = Record::sign(&key, Some(team), shown.heads.clone(), START, &act).unwrap();
+    let record = Record::sign(&key, Some(team), shown.parents.clone(), START, &act).unwrap();
     link.redeem(record.raw().clone()).await?;
     trace::count("tickets redeemed");
     Ok(())
