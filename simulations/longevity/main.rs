@@ -56,7 +56,10 @@ fn compare(sites: [Site; 2]) {
     let mut rounds = [Vec::new(), Vec::new()];
     // The teams take turns, so that noise on the machine affects both alike.
     for round in 0..ROUNDS {
-        sites.iter().zip(&mut rounds).for_each(|(site, all)| all.push(site.measure(round)));
+        sites
+            .iter()
+            .zip(&mut rounds)
+            .for_each(|(site, all)| all.push(site.machine.inside(|| site.measure(round))));
     }
     println!("| Measure | New team | Old team | Ratio |\n|---|---|---|---|");
     for (row, (name, _)) in rounds[0][0].iter().enumerate() {
