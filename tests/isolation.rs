@@ -141,8 +141,12 @@ fn a_fork_bomb_a_memory_hog_and_a_full_disk_meet_their_limits_and_the_node_goes_
     home.ok("cvm verify dev");
     drop(bomb);
     eventually("there is room again", || home.sh("true").code == Some(0));
-    // Under cgroup v1, a frozen process does not die when it is killed.
-    home.root_can("cd /sys/fs/cgroup/freezer; mkdir own; sleep 999 &>/dev/null & echo $! >own/tasks; echo FROZEN >own/freezer.state");
+    // Under cgroup v1, a frozen process does not die when it is killed. Until it has become `sleep`,
+    // it holds the session's output open.
+    home.root_can(
+        "cd /sys/fs/cgroup/freezer; mkdir own; sleep 999 &>/dev/null &
+        until grep -qx sleep /proc/$!/comm; do :; done; echo $! >own/tasks; echo FROZEN >own/freezer.state",
+    );
     let first = home.sandbox_pid();
     home.ok("cvm stop dev");
     assert!(!is_alive(first));
