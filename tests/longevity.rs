@@ -96,11 +96,7 @@ fn ten_commands_cost_a_slow_node_no_further_quote_and_cvm_verify_costs_one() {
     let ticket = home.ok("cvm launch --role gateway --provider manual");
     let _node = server.node(ticket, "--emulate-quote-time 1s");
     home.ok(&format!("sync --peer {}", server.logged("listening on ")));
-    let quotes = || -> u64 {
-        let metrics = home.ok("metrics");
-        let line = metrics.lines().find(|it| it.starts_with("umbra_quotes_total")).unwrap();
-        line.rsplit(' ').next().unwrap().parse().unwrap()
-    };
+    let quotes = || home.metric("quotes_total");
     let before = quotes();
     (0..10).for_each(|number| drop(home.ok(&format!("profile create p{number}"))));
     assert_eq!(quotes(), before);

@@ -125,18 +125,13 @@ impl Site {
             figures.push((format!("{name}, ms"), milliseconds));
             figures.push((format!("{name}, peak KiB"), memory));
         }
-        let metrics = alice.ok("metrics");
-        let metric = |name: &str| -> u64 {
-            let line = metrics.lines().find(|it| it.starts_with(&format!("umbra_{name}{{")));
-            line.unwrap().rsplit(' ').next().unwrap().parse().unwrap()
-        };
         let size = |home: &Home, file: &str| {
             let mut files = files_in(&home.path()).into_iter();
             files.find(|it| it.ends_with(file)).unwrap().metadata().unwrap().len() >> 10
         };
         let others = [
-            ("A gateway's memory, KiB", metric("resident_memory_bytes") >> 10),
-            ("A newcomer's handshake, KiB", metric("ledger_handshake_bytes") >> 10),
+            ("A gateway's memory, KiB", alice.metric("resident_memory_bytes") >> 10),
+            ("A newcomer's handshake, KiB", alice.metric("ledger_handshake_bytes") >> 10),
             ("A newcomer's ledger, KiB", size(&newcomer, "ledger.redb")),
             ("A host's memory, KiB", kibibytes(self.host.0.id() as i32, "VmRSS")),
             ("A host's ledger, KiB", size(server, "outline")),

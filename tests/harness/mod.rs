@@ -366,6 +366,13 @@ impl Home {
         first()
     }
 
+    /// The first value of the metric `umbra_NAME`.
+    pub(crate) fn metric(&self, name: &str) -> u64 {
+        let metrics = self.ok("metrics");
+        let line = metrics.lines().find(|it| it.starts_with(&format!("umbra_{name}{{")));
+        line.unwrap().rsplit(' ').next().unwrap().parse().unwrap()
+    }
+
     /// The newest entry of the traffic log.
     pub(crate) fn last_request(&self) -> Value {
         self.json("traffic-logs --limit 1")[0].clone()

@@ -148,7 +148,7 @@ fn without_entries(transaction: &ReadTransaction) -> Fallible<Vec<EndedCvm>> {
         if created.get(row)?.is_none() {
             let cvm: EndedCvm = cbor::decode(bytes)?;
             let mut is_needed = cvm.id.0 != *key.value();
-            for subject in cvm.node.map(|it| it.0).into_iter().chain([cvm.id.0]) {
+            for subject in cvm.keys() {
                 is_needed |=
                     subjects.range((&subject, 0)..=(&subject, Number::MAX))?.next().is_some();
             }

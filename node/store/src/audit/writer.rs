@@ -144,8 +144,9 @@ impl<'a> Tables<'a> {
         for cvm in entries.iter().filter_map(Entry::ended_cvm) {
             // Another gateway may have logged the CVM before it had seen its enrolment.
             let node = cvm.node.or(self.ended_cvm(&cvm.id.0)?.and_then(|known| known.node));
-            let value = cbor::encode(&EndedCvm { node, ..cvm.clone() });
-            for key in node.map(|it| it.0).into_iter().chain([cvm.id.0]) {
+            let cvm = EndedCvm { node, ..cvm.clone() };
+            let value = cbor::encode(&cvm);
+            for key in cvm.keys() {
                 self.ended.insert(&key, (row, value.as_slice()))?;
             }
             self.owned.insert((&cvm.owner.0, &cvm.id.0), ())?;
@@ -224,7 +225,7 @@ impl<'a> Tables<'a> {
     }
 
     pub(super) fn delete_ended(&mut self, cvm: &EndedCvm) -> Fallible<()> {
-        for key in cvm.node.map(|it| it.0).into_iter().chain([cvm.id.0]) {
+        for key in cvm.keys() {
             self.ended.remove(&key)?;
         }
         self.owned.remove((&cvm.owner.0, &cvm.id.0))?;

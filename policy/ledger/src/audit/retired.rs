@@ -36,6 +36,13 @@ pub struct EndedCvm {
     pub launched: Time,
 }
 
+impl EndedCvm {
+    /// What a log's chains name it by: its node's key, and its id.
+    pub fn keys(&self) -> impl Iterator<Item = [u8; 32]> + use<> {
+        self.node.map(|key| key.0).into_iter().chain([self.id.0])
+    }
+}
+
 impl From<&Cvm> for EndedCvm {
     fn from(cvm: &Cvm) -> Self {
         Self {
