@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use harness::{Home, Running, median};
 use umbra_ledger::act::{CreateProfile, Edit, EditProfile};
-use umbra_ledger::{Act, Ledger, ProfileId, Record, SigningKey, cbor};
+use umbra_ledger::{Act, Ledger, ProfileId, Record, SigningKey};
 use umbra_rules::{Item, Rule};
 
 const PROFILES: usize = 100;
@@ -78,9 +78,7 @@ fn grow(home: &Home, records: usize) -> Duration {
         ));
         parents = vec![signed[n].hash()];
     }
-    let raw: Vec<_> = signed.iter().map(|record| record.raw()).collect();
-    home.write("records", [b"umbra-records-1\n", &cbor::encode(&raw)[..]].concat());
-    home.ok("--offline sync --import records");
+    harness::history::import(home, &signed);
     home.ok("sync");
     let last = signed.split_off(records - 21);
     ledger.extend(signed).unwrap();

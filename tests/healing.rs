@@ -1,14 +1,10 @@
 //! A team that looks after itself when nodes crash or hang, and when clients are killed.
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 
 use crate::harness::network::Machine;
 use crate::harness::origin::Origin;
 use crate::harness::*;
-
-fn signal(pid: i32, signal: Signal) {
-    kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
-}
 
 #[test]
 fn a_local_node_that_crashes_comes_back_and_one_that_is_stopped_does_not() {

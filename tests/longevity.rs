@@ -103,3 +103,21 @@ fn ten_commands_cost_a_slow_node_no_further_quote_and_cvm_verify_costs_one() {
     home.ok("cvm verify gateway");
     assert!(quotes() > before);
 }
+
+#[test]
+fn a_run_that_ends_while_no_gateway_answers_is_in_the_log_once_one_does() {
+    let home = Home::new();
+    home.ok("init acme --name alice --attestation emulated");
+    let server = Home::new();
+    let ticket = home.ok("cvm launch --role gateway --provider manual");
+    let gateway = server.node(&ticket, "");
+    home.ok(&format!("sync --peer {}", server.logged("listening on ")));
+    home.ok("cvm launch");
+    drop(gateway);
+    home.run("run --name lonely -- true").warns("lonely has no gateway");
+    home.ok("sync");
+
+    let _gateway = server.node(&ticket, "");
+    home.ok(&format!("sync --peer {}", server.logged("listening on ")));
+    home.invite("bob --role admin").ok("cvm list --all").has("lonely");
+}

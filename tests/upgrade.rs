@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::harness::history::History;
 use crate::harness::network::Machine;
 use crate::harness::origin::Origin;
 use crate::harness::*;
@@ -114,6 +115,29 @@ fn on_a_shared_server_the_guide_takes_over_and_loses_nothing() {
     alice.ok("cvm launch second --role gateway");
     eventually("it has the secret", || bob.json("secret list")[0]["missing_on"] == json!([]));
     work.check(&bob, &origin);
+}
+
+/// `UMBRA_RUNS=28000` takes the team past the size at which the last release let nobody join.
+#[test]
+#[ignore = "needs a build of the last release"]
+fn a_long_ledger_that_the_last_release_has_stored_shrinks() {
+    let runs = std::env::var("UMBRA_RUNS").map_or(200, |runs| runs.parse().unwrap());
+    let origin = Origin::start();
+    let mut home = released(Home::new());
+    home.ok("up --name alice");
+    home.attach("work", &rules(&origin));
+    let work = Work::start(&home, &origin);
+    let mut history = History::of(&home);
+    history.add_as_version_1(runs);
+    history.import_into(&home);
+    home.ok("sync");
+
+    home.install(NEW);
+    home.ok("up");
+    home.ok("sync");
+    assert!(home.invite("bob").client().ledger().unwrap().records().len() < 50);
+    home.ok("cvm list --all").has(&format!("run-{}", 2 * runs - 1));
+    work.check(&home, &origin);
 }
 
 /// A team of two admins at threshold 2, whose devices are upgraded and whose nodes are not.

@@ -88,7 +88,13 @@ impl Client {
 
     /// Adds every ended CVM that the log still knows to [`Client::team`].
     pub async fn recall_all_cvms(&self) {
-        self.recall(None).await;
+        self.recall(HistoryQuery::Cvms(None)).await;
+    }
+
+    /// Adds the ended CVMs that may have been called `name` to [`Client::team`].
+    pub(crate) async fn recall_cvms_called(&self, name: &str) {
+        let without_owner = name.rsplit('/').next().unwrap_or(name);
+        self.recall(HistoryQuery::CvmsCalled(without_owner.into())).await;
     }
 
     /// Adds the ended CVMs with these ids or nodes' keys to [`Client::team`], unless it has them.
@@ -99,12 +105,12 @@ impl Client {
         let unknown =
             BTreeSet::from_iter(keys.into_iter().filter(|it| !known.contains(it)).map(Hash));
         if !unknown.is_empty() {
-            self.recall(Some(unknown).filter(|it| it.len() <= MAX_NAMED)).await;
+            self.recall(HistoryQuery::Cvms(Some(unknown).filter(|it| it.len() <= MAX_NAMED))).await;
         }
     }
 
-    async fn recall(&self, keys: Option<BTreeSet<Hash>>) {
-        self.ask(HistoryQuery::Cvms(keys), |page| {
+    async fn recall(&self, query: HistoryQuery) {
+        self.ask(query, |page| {
             if let HistoryPage::Cvms(cvms) = page {
                 let mut recalled = self.recalled.lock();
                 recalled.cvms.extend(cvms.into_iter().map(|cvm| (cvm.id, cvm)));

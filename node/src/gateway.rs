@@ -133,7 +133,7 @@ impl Server {
         let may_watch = |cvm: &CvmId| {
             replica.team().is_some_and(|team| {
                 let ended =
-                    || log.ended_cvms(Some(&[cvm.record()].into())).ok()?.pop().map(Into::into);
+                    || log.ended_cvms_with(&[cvm.record()].into()).ok()?.pop().map(Into::into);
                 let both = team.member_with(device).zip(team.cvms.get(cvm).cloned().or_else(ended));
                 both.is_some_and(|(member, cvm)| member.may_watch(&cvm))
             })

@@ -1,7 +1,7 @@
 //! The health report and the metrics that both roles share.
 
 use tokio::task::block_in_place;
-use umbra_ledger::Usage;
+use umbra_ledger::{Ledger, Usage};
 use umbra_mesh::wire::{Declined, Health, Metric};
 use umbra_mesh::{Admitted, MeshError, Responder};
 
@@ -43,8 +43,9 @@ impl Node {
             let why = "a developer sees only the metrics of their own CVMs";
             return responder.send(Err(Declined::Forbidden(why.into()))).await;
         }
-        let (records, usage) =
-            block_in_place(|| self.replica.ledger().map(|it| (it.records().len(), it.usage())))?;
+        let measure = |it: &Ledger| (it.records().len(), it.tombstones().len(), it.usage());
+        let (records, tombstones, usage) =
+            block_in_place(|| self.replica.ledger().map(|it| measure(&it)))?;
         let limited = usage.into_iter().flat_map(|Usage { name, what, used, limit }| {
             let limit =
                 metric(&format!("{name}_limit"), "The most that there can be.", limit as u64);
@@ -65,6 +66,7 @@ impl Node {
                 "Records that no checkpoint covers.",
                 since as u64,
             ),
+            metric("ledger_tombstones", "Ended runs that it still remembers.", tombstones as u64),
             metric("log_bytes", "The size of its audit log.", self.log.size()),
             metric("disk_free_bytes", "Room on the disk of its audit log.", free),
             metric("quotes_total", "Quotes made for peers.", self.quotes.count()),

@@ -12,6 +12,8 @@ use crate::harness::{ALLOW, Home, files_in, kibibytes};
 const MAX_GROWTH: f64 = 1.15;
 /// A run's tombstone stays for this long, so the first quarter must be longer.
 const TIME_TO_LIVE: &str = "3m";
+/// The least time from one round to the next. Two hours then have 900 runs and 900 tasks.
+const ROUND: Duration = Duration::from_secs(8);
 
 pub(crate) fn run(length: Duration) {
     let origin = Origin::start();
@@ -24,6 +26,7 @@ pub(crate) fn run(length: Duration) {
         let quarter = (4.0 * start.elapsed().div_duration_f64(length)) as usize;
         work(&home, rounds);
         rounds += 1;
+        std::thread::sleep((ROUND * rounds as u32).saturating_sub(start.elapsed()));
         for (name, figure) in figures(&home) {
             let peak = &mut peaks.entry(name).or_default()[quarter.min(3)];
             *peak = figure.max(*peak);

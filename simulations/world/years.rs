@@ -72,7 +72,7 @@ impl Scenario {
         assert_eq!(kinds(), before, "the ledger has grown with the team's history");
         let is_logged = |node: Arc<Actor>| {
             let log = node.running()?.log.clone()?;
-            log.ended_cvms(Some(&[run.record()].into())).ok()?.pop()
+            log.ended_cvms_with(&[run.record()].into()).ok()?.pop()
         };
         assert!(actor::nodes().find_map(is_logged).is_some(), "promise 7: a run has left no trace");
 

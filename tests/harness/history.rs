@@ -62,10 +62,7 @@ impl History {
     }
 
     pub(crate) fn import_into(self, home: &Home) {
-        let records = self.ledger.stored_form();
-        let raw = Vec::from_iter(records.iter().map(|record| record.raw()));
-        home.write("records", [b"umbra-records-1\n", &cbor::encode(&raw)[..]].concat());
-        home.ok("--offline sync --import records");
+        import(home, &self.ledger.stored_form());
     }
 
     fn team(&self) -> &Team {
@@ -112,4 +109,10 @@ impl History {
         let termination = self.sign(&self.key, vec![announcement.hash()], end);
         [launch, enrolment, announcement, termination]
     }
+}
+
+pub(crate) fn import(home: &Home, records: &[Arc<Record>]) {
+    let raw = Vec::from_iter(records.iter().map(|record| record.raw()));
+    home.write("records", [b"umbra-records-1\n", &cbor::encode(&raw)[..]].concat());
+    home.ok("--offline sync --import records");
 }

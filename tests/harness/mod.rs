@@ -279,7 +279,7 @@ impl Home {
         let local = umbra_fleet::Local::at(str::from_utf8(home).unwrap().into());
         eventually("it has a supervisor", || local.supervisor().is_some());
         let pid = local.supervisor().unwrap() as i32;
-        kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+        signal(pid, Signal::KILL);
         eventually("the supervisor has ended", || !is_alive(pid));
     }
 
@@ -287,7 +287,7 @@ impl Home {
     pub(crate) fn kill(&self, cvm: &str) {
         self.unsupervise(cvm);
         let pid = self.pid(cvm);
-        kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+        signal(pid, Signal::KILL);
         eventually("the node has ended", || !is_alive(pid));
     }
 
@@ -500,4 +500,8 @@ pub(crate) fn median(rounds: usize, mut work: impl FnMut(usize)) -> Duration {
     let mut times: Vec<Duration> = (0..rounds).map(timed).collect();
     times.sort();
     times[rounds / 2]
+}
+
+pub(crate) fn signal(pid: i32, signal: Signal) {
+    kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
 }

@@ -74,7 +74,7 @@ impl Client {
 
     /// The ids of every CVM that has or had this name. It fails if there is none.
     pub async fn cvm_ids(&self, name: &str) -> Result<BTreeSet<CvmId>> {
-        self.recall_all_cvms().await;
+        self.recall_cvms_called(name).await;
         match self.cvms_called(name) {
             named if named.is_empty() => self.cvm(name).map(|cvm| [cvm.id].into()),
             named => Ok(named.iter().map(|cvm| cvm.id).collect()),

@@ -2,12 +2,10 @@
 
 use futures::future::join_all;
 use umbra_ledger::act::{Approve, RevokeInvite};
-use umbra_ledger::{Act, Checkpoints, Ledger, MemberId, Proposal, Team, Time};
+use umbra_ledger::{Act, CLOCK_SKEW, Checkpoints, Ledger, MemberId, Proposal, Team, Time};
 
 use crate::node::{self, Health};
 use crate::{Client, Error, Event, Result};
-
-const CLOCK_SKEW: Time = 300_000;
 
 /// Signs and sends those records. Call this only just after a sync. The user has asked for something
 /// else, so a failure is only reported.

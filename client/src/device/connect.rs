@@ -11,7 +11,7 @@ use umbra_ledger::act::Attestation;
 use umbra_ledger::{Cvm, Host, Team};
 use umbra_mesh::hosts::{self, Report};
 use umbra_mesh::unlock::Locked;
-use umbra_mesh::{Client, Credential, Link, MeshError, Multiaddr, Refusal, Synced};
+use umbra_mesh::{Client, Credential, Link, MeshError, Multiaddr, Synced};
 use umbra_store::{NodeFolder, QuoteCache};
 
 use super::Device;
@@ -188,7 +188,16 @@ impl Device {
 
     /// Exchanges records with a node, which then enforces all that this device has signed.
     pub(crate) async fn sync(&self, link: &Link) -> Result<Synced, MeshError> {
-        let queued = self.replica.deliverable()?;
+        let mut queued = self.replica.deliverable()?;
+        if !link.peer().is_gateway() && !queued.is_empty() {
+            // A dev node passes on no lease that has ended, so a gateway that is away would never log it.
+            let terminations = self.replica.ledger()?.lease_terminations();
+            let has_gateway = self.team().gateways().any(Cvm::should_run);
+            let ends_a_lease = queued.iter().any(|record| terminations.contains(record));
+            if has_gateway && ends_a_lease && link.health().await?.gateways == 0 {
+                queued.retain(|record| !terminations.contains(record));
+            }
+        }
         let synced = link.sync(&self.replica).await?;
         self.replica.delivered(&queued)?;
         self.record_sync_time();
@@ -248,16 +257,11 @@ impl Device {
         let limit = limit + 2 * self.quote_time();
         let mut failure =
             MeshError::Unreachable("no node is running, as far as this device knows".into());
-        let connect = async |address| match client.connect(address).await {
-            // The stored quote has been forgotten, and a new one may pass, as after a platform update.
-            Err(MeshError::NotAdmitted(Refusal::Attestation(_))) => client.connect(address).await,
-            outcome => outcome,
-        };
         let mut waiting = addresses.iter();
         let mut attempts = FuturesUnordered::new();
         let first_to_answer = async {
             loop {
-                attempts.extend(waiting.next().map(&connect));
+                attempts.extend(waiting.next().map(|address| client.connect(address)));
                 tokio::select! {
                     outcome = attempts.next() => match outcome? {
                         Ok(connected) => return Some(connected),

@@ -45,11 +45,15 @@ impl Client {
     pub async fn connect(&self, address: &Multiaddr) -> Result<(Link, Arc<Team>), MeshError> {
         let may_need_tls =
             address.iter().any(|part| matches!(part, Protocol::Tls | Protocol::Wss(_)));
-        self.dial(carrier::direct(may_need_tls), address).await
+        with_new_quote_if_needed(|| self.dial(carrier::direct(may_need_tls), address)).await
     }
 
     /// Connects to the node that has `key`, relayed by the peer of `link` and any further nodes.
     pub async fn connect_through(&self, link: &Link, key: &PublicKey) -> Result<Link, MeshError> {
+        with_new_quote_if_needed(|| self.dial_through(link, key)).await
+    }
+
+    async fn dial_through(&self, link: &Link, key: &PublicKey) -> Result<Link, MeshError> {
         let mut stream =
             Some(relay::open(std::slice::from_ref(link), self.key.public(), *key).await?);
         let once =
@@ -99,6 +103,18 @@ impl Client {
     /// Re-attests a long-lived link. Resolves with the reason once the link may no longer be used.
     pub async fn guard(&self, link: &Link) -> MeshError {
         reattestation::keep(link, &self.replica, &self.key.public()).await
+    }
+}
+
+/// Dials again if resuming fails. A new quote may pass where the earlier one no longer does, as after
+/// a platform update.
+async fn with_new_quote_if_needed<T, F>(dial: impl Fn() -> F) -> Result<T, MeshError>
+where
+    F: Future<Output = Result<T, MeshError>>,
+{
+    match dial().await {
+        Err(MeshError::Resumption) => dial().await,
+        outcome => outcome,
     }
 }
 

@@ -7,7 +7,7 @@ use umbra_ledger::audit::Segment;
 use umbra_ledger::{CvmId, Evidence, RawRecord, Release, Summary};
 use umbra_store::{Listing, Page};
 
-use crate::attested::handshake;
+use crate::attested::messages;
 use crate::wire::{self, Declined};
 use crate::{hosts, unlock};
 
@@ -16,7 +16,7 @@ pub type Echo = fn(&mut &[u8]) -> Option<Vec<u8>>;
 
 /// Each kind of frame that a peer can send.
 pub const FRAMES: [(&str, Echo); 16] = [
-    ("handshake", echo::<handshake::Message>),
+    ("handshake", echo::<messages::Message>),
     ("request", echo::<wire::Request>),
     ("sync", echo::<Response<wire::SyncMessage>>),
     ("relay", echo::<Response<wire::SearchResult>>),

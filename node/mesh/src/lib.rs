@@ -48,6 +48,8 @@ use umbra_store::StoreError;
 pub enum MeshError {
     #[error("the peer is not admitted: {0}")]
     NotAdmitted(#[from] Refusal),
+    #[error("the peer's earlier quote no longer passes")]
+    Resumption,
     #[error("the peer refused: {0}")]
     Forbidden(String),
     #[error("the peer failed: {0}")]

@@ -76,3 +76,6 @@ pub use token::{TokenError, TokenGrant, TokenRequest, TokenSource, app_jwt};
 /// Milliseconds since the Unix epoch. A record's time is only its author's claim, so it never
 /// decides a conflict.
 pub type Time = u64;
+
+/// By how much two honest clocks may differ.
+pub const CLOCK_SKEW: Time = 300_000;

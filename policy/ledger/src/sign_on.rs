@@ -14,14 +14,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use umbra_rules::{Invalid, Name};
 
-use crate::{Domain, Hash, MemberId, PublicKey, TeamId, Time, cbor};
+use crate::{CLOCK_SKEW, Domain, Hash, MemberId, PublicKey, TeamId, Time, cbor};
 
 const DEFAULT_LIFETIME: u64 = 30 * 86_400;
 const MAX_TOKEN: usize = 64 << 10;
 /// The most issuer keys that are tried on a token.
 pub const MAX_ISSUER_KEYS: usize = 32;
 const GOOGLE: &str = "https://accounts.google.com";
-const CLOCK_SKEW: Time = 300_000;
 /// The accepted signature algorithms. HMAC is left out: whoever can verify one can forge one.
 const ALGORITHMS: [&str; 9] =
     ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "EdDSA"];

@@ -129,9 +129,10 @@ impl Origins {
             }
         };
         let mut all = self.routes.lock();
-        all.retain(|_, routes| {
+        all.retain(|cvm, routes| {
             routes.retain(|_, (resolved, _)| resolved.elapsed() < DNS_TTL + POOL_IDLE_TIMEOUT);
-            (1..MAX_ROUTES).contains(&routes.len())
+            let has_ended = context.team.cvms.get(cvm).is_some_and(|it| !it.should_run());
+            (1..MAX_ROUTES).contains(&routes.len()) && !has_ended
         });
         all.entry(cvm).or_default().insert(key, (Instant::now(), route.clone()));
         Ok(route)

@@ -18,75 +18,24 @@
 //! A device that has lately verified a quote of the same boot can *resume*. The node then proves this
 //! connection with a key that it named on the earlier one, and makes no quote.
 
-use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
-use tokio::time::Instant;
-use umbra_attest::{Collateral, Document, Model, QuoteError, Rejection, ReportData, Stamp};
+use umbra_attest::{Collateral, Model, QuoteError, Rejection, ReportData};
 use umbra_ledger::act::CvmRole;
 use umbra_ledger::{
-    Act, Cvm, Domain, Evidence, LedgerError, MAX_REDACTED, PublicKey, RawRecord, Record,
-    RedactedLedger, Signature, SigningKey, Summary, Team, TeamId, Time,
+    Act, Cvm, Domain, LedgerError, MAX_REDACTED, PublicKey, RawRecord, Record, RedactedLedger,
+    Team, Time,
 };
-use umbra_store::{QuoteCache, Replica, StoreError, VerifiedQuote};
+use umbra_store::{StoreError, VerifiedQuote};
 
 use crate::attested::admission::{Claim, Known, Verification};
+use crate::attested::identity::Identity;
+use crate::attested::messages::{Hello, Message, Proof};
 use crate::wire::{self, Declined};
 use crate::{Admitted, Credential, MeshError, Refusal};
 
 const VERSION: u32 = 1;
-/// How long after its last link a node whose CVM is gone may reconnect to hand over its log.
-const HANDOVER_WINDOW: Duration = Duration::from_secs(60);
 const MAX_MISSED_MODELS: usize = 32;
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Message {
-    Hello(Hello),
-    /// Records that the peer lacks. Only the charter's records have their bodies.
-    #[serde(rename = "outline")]
-    Redacted(Vec<RawRecord>),
-    #[serde(rename = "outline_end")]
-    RedactedEnd,
-    Proof(Proof),
-    Accepted,
-    Refused(String),
-    /// The sender has had an error, and has neither admitted nor refused the peer.
-    Failed(String),
-    /// The sender has too many quotes to make.
-    Busy,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Hello {
-    version: u32,
-    team: TeamId,
-    #[serde(with = "serde_bytes")]
-    nonce: [u8; 32],
-    claim: Claim,
-    summary: Summary,
-    collateral: Vec<Stamp>,
-    /// From a device that can resume: the node's session key.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    resume: Option<PublicKey>,
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Proof {
-    /// A node's quote and event log. A device sends empty evidence.
-    pub(crate) evidence: Evidence,
-    /// Collateral that the peer lacks and may need to verify the evidence.
-    pub(crate) collateral: Vec<Document>,
-    /// From a node to a device, beside a quote: a key that exists only in the node's memory.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) session_key: Option<PublicKey>,
-    /// In place of a quote: that key's signature over the report data.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) resumed: Option<Signature>,
-}
 
 /// What the driver must do next.
 #[derive(Debug)]
@@ -120,66 +69,6 @@ pub struct Channel {
     pub local: PublicKey,
     /// The key that the other end has proved.
     pub remote: PublicKey,
-}
-
-/// The state that all handshakes of one device or node share.
-pub(crate) struct Identity {
-    pub(crate) credential: Credential,
-    pub(crate) replica: Arc<Replica>,
-    /// The platform models of known peers that were refused because current collateral was missing.
-    pub(crate) missed_models: watch::Sender<BTreeSet<Model>>,
-    /// Set once a peer has shown this node that its own CVM is gone.
-    pub(crate) cvm_gone: watch::Sender<bool>,
-    session_key: SigningKey,
-    /// On a device, where it keeps the quotes that it has verified.
-    pub(crate) quotes: OnceLock<QuoteCache>,
-    /// When each recently linked node last had a link to this node.
-    last_linked: parking_lot::Mutex<HashMap<PublicKey, Instant>>,
-}
-
-impl Identity {
-    pub(crate) fn new(credential: Credential, replica: Arc<Replica>) -> Self {
-        Self {
-            credential,
-            replica,
-            missed_models: Default::default(),
-            cvm_gone: Default::default(),
-            session_key: SigningKey::generate(),
-            quotes: OnceLock::new(),
-            last_linked: Default::default(),
-        }
-    }
-
-    /// Records that these nodes had a link until now.
-    pub(crate) fn note_linked(&self, nodes: impl Iterator<Item = PublicKey>) {
-        let mut last_linked = self.last_linked.lock();
-        last_linked.retain(|_, time| time.elapsed() < HANDOVER_WINDOW);
-        last_linked.extend(nodes.map(|key| (key, Instant::now())));
-    }
-
-    fn was_just_linked(&self, node: &PublicKey) -> bool {
-        self.last_linked.lock().get(node).is_some_and(|time| time.elapsed() < HANDOVER_WINDOW)
-    }
-
-    /// Whether `node` had a link until a moment ago, or is of a throwaway CVM that has just ended.
-    pub(crate) fn has_just_ended(&self, node: &PublicKey) -> bool {
-        let teams = [self.replica.team(), self.replica.watch_handshake_team().borrow().clone()];
-        let mut cvms = teams.iter().flatten().filter_map(|team| team.cvm_with(node));
-        cvms.any(|cvm| !cvm.suspended && (cvm.expires.is_some() || self.was_just_linked(node)))
-    }
-
-    /// Gets a quote of this node over `data`, in `peer`'s turn in the queue.
-    pub(crate) async fn quote(
-        &self,
-        peer: &PublicKey,
-        data: &ReportData,
-    ) -> Result<Evidence, MeshError> {
-        let Credential::Node { quotes, .. } = &self.credential else {
-            return Err(Refusal::NotANode.into());
-        };
-        tracing::debug!("a quote is wanted for {peer:?}");
-        Ok(quotes.get(peer, data).await?)
-    }
 }
 
 pub(crate) struct Handshake<'a> {
@@ -479,7 +368,6 @@ impl<'a> Handshake<'a> {
         let admitted = known.admit(&context, remote, exporter, &evidence, &expected);
         let admitted = admitted.map(|it| it.with_quote_age(now.saturating_sub(quoted)));
         match (self.identity.quotes.get(), &admitted, session_key) {
-            // A new quote may pass where the earlier one no longer does, as after a platform update.
             (Some(quotes), Err(_), _) => quotes.remove(&remote),
             (Some(quotes), Ok(_), Some(session_key)) if earlier.is_none() => {
                 let evidence = evidence.clone();
@@ -498,7 +386,10 @@ impl<'a> Handshake<'a> {
                 .missed_models
                 .send_if_modified(|all| all.len() < MAX_MISSED_MODELS && all.insert(model));
         }
-        Ok((admitted?, team, Step::Keep(offered)))
+        match admitted {
+            Err(Refusal::Attestation(_)) if earlier.is_some() => Err(MeshError::Resumption),
+            admitted => Ok((admitted?, team, Step::Keep(offered))),
+        }
     }
 
     fn proof(&self, peer: &Hello) -> Step {

@@ -8,7 +8,9 @@ use umbra_ledger::audit::Event;
 use umbra_ledger::{PublicKey, Team};
 use umbra_store::{AuditLog, Replica};
 
-use crate::attested::handshake::{Channel, Handshake, Identity, Message, Proof, Step};
+use crate::attested::handshake::{Channel, Handshake, Step};
+use crate::attested::identity::Identity;
+use crate::attested::messages::{Message, Proof};
 use crate::{Admitted, Credential, MeshError, Refusal, blocking, wire};
 
 /// Runs all handshakes of one device or node.

@@ -3,3 +3,5 @@
 pub(crate) mod admission;
 pub(crate) mod handshake;
 pub(crate) mod handshaker;
+pub(crate) mod identity;
+pub(crate) mod messages;

@@ -54,7 +54,7 @@ impl Rights {
                 member if member.role? == Role::Developer => {
                     let listed = team.cvms.values().filter(|it| it.owner == member.id);
                     let ended = blocking(|| match named {
-                        Some(_) => log.ended_cvms(named).map(|all| {
+                        Some(named) => log.ended_cvms_with(named).map(|all| {
                             all.iter().filter(|it| it.owner == member.id).map(|it| it.id).collect()
                         }),
                         None => log.ended_cvms_of(&member.id),
@@ -285,7 +285,7 @@ async fn copy(
     let mut wanted = log.missing(&listing.chains)?;
     let writers = wanted.iter().filter(|(_, held)| *held == 0).map(|(chain, _)| Hash(chain.node.0));
     let mut unknown = BTreeSet::from_iter(writers);
-    for cvm in log.ended_cvms(Some(&unknown))? {
+    for cvm in log.ended_cvms_with(&unknown)? {
         unknown.remove(&Hash(cvm.node.map_or([0; 32], |key| key.0)));
     }
     let is_listed =

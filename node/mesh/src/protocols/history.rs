@@ -20,6 +20,8 @@ const CVMS_PER_PAGE: usize = 2000;
 pub enum HistoryQuery {
     /// The ended CVMs with these ids or nodes' keys, or else all of them.
     Cvms(Option<BTreeSet<Hash>>),
+    /// The ended CVMs that had this name, or have this short id.
+    CvmsCalled(String),
     /// Dropped records, the most recently dropped first.
     Records {
         /// Only the edits of this profile, and their approvals.
@@ -69,9 +71,15 @@ async fn send_pages(
 ) -> Result<(), MeshError> {
     match query {
         HistoryQuery::Cvms(keys) => {
-            for cvms in blocking(|| log.ended_cvms(keys.as_ref()))?.chunks(CVMS_PER_PAGE) {
-                responder.send(Ok(HistoryPage::Cvms(cvms.to_vec()))).await?;
-            }
+            let cvms = blocking(|| match keys {
+                Some(keys) => log.ended_cvms_with(&keys),
+                None => log.ended_cvms(|_| true),
+            });
+            send_cvms(&cvms?, responder).await?;
+        }
+        HistoryQuery::CvmsCalled(name) => {
+            let is_called = |cvm: &EndedCvm| cvm.name.as_str() == name || cvm.id.short() == name;
+            send_cvms(&blocking(|| log.ended_cvms(is_called))?, responder).await?;
         }
         HistoryQuery::Records { profile, action, since } => {
             let is_wanted = |retired: &RetiredRecord| {
@@ -102,6 +110,16 @@ async fn send_pages(
                 responder.send(Ok(HistoryPage::Ledger(page))).await?;
             }
         }
+    }
+    Ok(())
+}
+
+async fn send_cvms(
+    cvms: &[EndedCvm],
+    responder: &mut Responder<HistoryPage>,
+) -> Result<(), MeshError> {
+    for page in cvms.chunks(CVMS_PER_PAGE) {
+        responder.send(Ok(HistoryPage::Cvms(page.to_vec()))).await?;
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use umbra_store::{Listing, LogFilter, LogItem, Page};
 
 use super::*;
 use crate::attested::admission::Claim;
-use crate::attested::handshake;
+use crate::attested::messages;
 use crate::hosts::Report;
 use crate::unlock;
 use crate::wire::{self, Declined, Health, Request};
@@ -44,7 +44,7 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
         .map(|kind| json!({"kind": kind, "body": [5], "signature": [6], "chain": "PEM"}));
     let chain = json!({"node": ID, "boot": 7, "subject": ID});
 
-    golden.each::<handshake::Message>("handshake", &typed::<Vec<_>>(json!([
+    golden.each::<messages::Message>("handshake", &typed::<Vec<_>>(json!([
         {"hello": {"version": 1, "team": ID, "nonce": bytes, "claim": "device", "summary": [ID], "collateral": stamps}},
         {"outline": [record, withheld]},
         "outline_end",
@@ -107,6 +107,7 @@ fn every_message_of_version_1_reads_and_is_written_alike() {
         {"history": {"cvms": [ID]}},
         {"history": {"records": {"profile": ID, "action": "cvm", "since": TIME}}},
         {"history": {"ledger_at": [ID]}},
+        {"history": {"cvms_called": "dev"}},
     ])));
     golden.each::<wire::HistoryPage>("history", &typed::<Vec<_>>(json!([
         {"cvms": []},

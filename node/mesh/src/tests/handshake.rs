@@ -12,7 +12,9 @@ use umbra_attest::{
 };
 
 use super::*;
-use crate::attested::handshake::{Channel, Handshake, Identity, Message, Proof, Side, Step};
+use crate::attested::handshake::{Channel, Handshake, Side, Step};
+use crate::attested::identity::Identity;
+use crate::attested::messages::{Message, Proof};
 use crate::{Admitted, Refusal};
 
 const DAY: Time = 86_400_000;

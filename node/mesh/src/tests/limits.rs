@@ -96,7 +96,7 @@ async fn a_handshakes_frame_is_read_up_to_the_limit() {
     for length in [LIMIT, LIMIT + 1, u32::MAX] {
         let (mut near, mut far) = tokio::io::duplex(2 * LIMIT as usize);
         // `refused` and the text's length take 14 bytes.
-        let body = cbor::encode(&crate::attested::handshake::Message::Refused(
+        let body = cbor::encode(&crate::attested::messages::Message::Refused(
             "x".repeat(LIMIT as usize - 14),
         ));
         near.write_all(&[&length.to_be_bytes()[..], &body].concat()).await.unwrap();

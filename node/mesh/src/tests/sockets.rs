@@ -59,6 +59,23 @@ async fn a_peer_that_offers_plain_libp2p_tls_gets_no_connection_though_its_key_i
     device.dial(&address).await.unwrap();
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_device_gets_a_new_quote_when_the_earlier_one_no_longer_passes() {
+    let team = TestTeam::emulated();
+    let node = team.established();
+    let device = team.device();
+    let (_mesh, address) = start(&node).await;
+    let cache = umbra_store::QuoteCache(device.folder.path().join("quotes"));
+    let client = crate::Client::new(device.key, device.credential, device.replica);
+    let client = client.resuming(cache.clone());
+    client.connect(&address).await.unwrap();
+    let mut earlier = cache.get(&node.key.public()).unwrap();
+    earlier.evidence.quote.truncate(100);
+    cache.set(&node.key.public(), &earlier);
+    client.connect(&address).await.unwrap();
+    assert!(cache.get(&node.key.public()).unwrap().evidence.quote.len() > 100);
+}
+
 /// The attacker has both ends' keys, which is far more than a real one would have.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_machine_in_the_middle_gets_no_connection_and_reads_nothing_hidden() {

@@ -34,19 +34,26 @@ impl AuditLog {
         waiting.shrink_to_fit();
     }
 
-    /// The ended CVMs with these ids or nodes' keys, or else all of them.
-    pub fn ended_cvms(&self, keys: Option<&BTreeSet<Hash>>) -> Result<Vec<EndedCvm>, StoreError> {
+    /// The ended CVMs that satisfy `is_wanted`.
+    pub fn ended_cvms(
+        &self,
+        is_wanted: impl Fn(&EndedCvm) -> bool,
+    ) -> Result<Vec<EndedCvm>, StoreError> {
+        self.read(|transaction| {
+            let mut found = Vec::new();
+            for row in transaction.open_table(ENDED)?.iter()? {
+                let (key, value) = row?;
+                let cvm: EndedCvm = cbor::decode(value.value().1)?;
+                found.extend((cvm.id.0 == *key.value() && is_wanted(&cvm)).then_some(cvm));
+            }
+            Ok(found)
+        })
+    }
+
+    /// The ended CVMs with these ids or nodes' keys.
+    pub fn ended_cvms_with(&self, keys: &BTreeSet<Hash>) -> Result<Vec<EndedCvm>, StoreError> {
         self.read(|transaction| {
             let ended = transaction.open_table(ENDED)?;
-            let Some(keys) = keys else {
-                let mut all = Vec::new();
-                for row in ended.iter()? {
-                    let (key, value) = row?;
-                    let cvm: EndedCvm = cbor::decode(value.value().1)?;
-                    all.extend((cvm.id.0 == *key.value()).then_some(cvm));
-                }
-                return Ok(all);
-            };
             keys.iter().filter_map(|key| ended_cvm(&ended, &key.0).transpose()).collect()
         })
     }

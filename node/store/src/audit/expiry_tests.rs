@@ -335,6 +335,6 @@ fn an_ended_cvm_is_remembered_for_as_long_as_its_traffic_is_kept() {
     for (days, count) in [(8, 1), (83, 0)] {
         node.run_for(&acme, days * DAY);
         node.log.forget_ended(acme.team()).unwrap();
-        assert_eq!([node.marks().len(), node.log.ended_cvms(None).unwrap().len()], [count; 2]);
+        assert_eq!([node.marks().len(), node.log.ended_cvms(|_| true).unwrap().len()], [count; 2]);
     }
 }

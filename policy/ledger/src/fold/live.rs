@@ -10,6 +10,9 @@ use crate::authority::{Membership, Quorum};
 use crate::dag::{Dag, Ix};
 use crate::{Act, Cvm, CvmId, Effect, Hash, Team, Time};
 
+/// How long a checkpoint keeps a removal, which must beat a value that a concurrent checkpoint keeps.
+const REMOVALS_KEPT_FOR: Time = 7 * 86_400_000;
+
 /// The records that are in effect.
 #[derive(Default)]
 pub(crate) struct Live {
@@ -26,8 +29,11 @@ impl Fold {
         let mut live = Live::default();
         live.records.extend(open.iter().copied().chain(self.first_gateways(dag)));
         live.records.extend(membership.supporting_records(dag));
-        live.records.extend(self.settings().chain(self.live_secrets(dag, &open)));
-        for (record, number) in self.profiles.live_edits(dag, &self.tally, &open) {
+        let is_recent = |ix: &Ix| now < dag[*ix].time().saturating_add(REMOVALS_KEPT_FOR);
+        let recent = (0..dag.len()).filter(is_recent);
+        let contested = Vec::from_iter(open.iter().copied().chain(recent));
+        live.records.extend(self.settings().chain(self.live_secrets(dag, &contested)));
+        for (record, number) in self.profiles.live_edits(dag, &self.tally, &contested) {
             live.edits.entry(record).or_default().extend(number);
         }
         live.edits.retain(|record, _| !open.contains(record));
@@ -86,15 +92,18 @@ impl Fold {
             .chain(self.quotas.values().flat_map(|it| it.records()))
     }
 
-    /// The secrets that are set, the reseals, and the removals that an open proposal or a late
-    /// personal secret could compete with.
-    fn live_secrets(&self, dag: &Dag, open: &[Ix]) -> Vec<Ix> {
+    /// The secrets that are set, the reseals, and the removals that are personal or of a secret that
+    /// a `contested` record names.
+    fn live_secrets(&self, dag: &Dag, contested: &[Ix]) -> Vec<Ix> {
         let slot_of = |ix: &Ix| -> Option<(Hash, Id)> {
-            let Act::SetSecret(set) = dag[*ix].act() else { return None };
-            let author = self.tally.0.get(ix)?.author.member;
-            Some((secret_scope(set.binding.profile, author), set.binding.name.clone()))
+            let (profile, name) = match dag[*ix].act() {
+                Act::SetSecret(set) => (set.binding.profile, &set.binding.name),
+                Act::RemoveSecret(remove) => (remove.profile, &remove.name),
+                _ => return None,
+            };
+            Some((secret_scope(profile, self.tally.0.get(ix)?.author.member), name.clone()))
         };
-        let proposed = BTreeSet::from_iter(open.iter().filter_map(slot_of));
+        let contested = BTreeSet::from_iter(contested.iter().filter_map(slot_of));
         let is_orphan = |ix: Ix| match dag[ix].act() {
             Act::SetSecret(set) => {
                 set.binding.profile.is_some_and(|profile| self.profiles.is_deleted(&profile))
@@ -104,7 +113,7 @@ impl Fold {
         let is_personal =
             |ix: Ix| matches!(dag[ix].act(), Act::RemoveSecret(it) if it.profile.is_none());
         let slots = self.secrets.iter().filter(|(slot, it)| {
-            it.holds() || proposed.contains(slot) || it.records().any(is_personal)
+            it.holds() || contested.contains(slot) || it.records().any(is_personal)
         });
         let values =
             Vec::from_iter(slots.flat_map(|(_, it)| it.records()).filter(|it| !is_orphan(*it)));

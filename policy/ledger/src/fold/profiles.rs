@@ -107,12 +107,13 @@ impl Profiles {
     }
 
     /// The records that created the remaining profiles, and the edits in effect by their positions.
-    /// A removal is among them only while it is concurrent with a value or with an `open` proposal.
+    /// A removal is among them only while it is concurrent with a value, or a `contested` record
+    /// edits its key.
     pub(super) fn live_edits(
         &self,
         dag: &Dag,
         tally: &Tally,
-        open: &[Ix],
+        contested: &[Ix],
     ) -> Vec<(Ix, Option<usize>)> {
         let mut live = Vec::new();
         let mut keys = BTreeSet::new();
@@ -121,8 +122,10 @@ impl Profiles {
             live.extend(created.map(|record| (record, None)));
             keys.extend(entry.places.keys().map(|key| (*profile, key.clone())));
         }
-        for proposal in open {
-            if let Act::EditProfile(edit) = dag[*proposal].act() {
+        for record in contested {
+            if let Act::EditProfile(edit) = dag[*record].act()
+                && !self.is_deleted(&edit.profile)
+            {
                 keys.extend(edit.edits.iter().map(|it| (edit.profile, it.key())));
             }
         }

@@ -13,10 +13,9 @@ use crate::act::{SetRetention, ShortenRetention};
 use crate::audit::{Chain, RetentionTag};
 use crate::authority::{Membership, Tally, View};
 use crate::dag::{Dag, Ix, NOW};
-use crate::{Act, MemberId, Time};
+use crate::{Act, CLOCK_SKEW, MemberId, Time};
 
 const DEFAULT_PERIOD: Time = 90 * 86_400_000;
-const CLOCK_SKEW: Time = 300_000;
 
 /// How long nodes keep audit entries.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

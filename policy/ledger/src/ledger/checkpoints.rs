@@ -7,7 +7,9 @@ use super::Ledger;
 use crate::act::{Checkpoint, Power};
 use crate::authority::View;
 use crate::dag::{Ix, Standing};
-use crate::{Act, Checkpoints, Cvm, Effect, Hash, LedgerError, PublicKey, Record, Team, Time};
+use crate::{
+    Act, CLOCK_SKEW, Checkpoints, Cvm, Effect, Hash, LedgerError, PublicKey, Record, Team, Time,
+};
 
 /// A checkpoint is due after this many records or bytes, and no sooner than after a quarter of what
 /// the last one kept. So checkpoints cost a constant amount for each record.
@@ -17,8 +19,6 @@ const DUE_BYTES: usize = 1 << 20;
 const MAX_OPEN: usize = 8;
 /// A bot signs on many machines, so a record of its own may still arrive after a later one.
 const BOT_DELAY: Time = 3_600_000;
-/// How far a checkpoint's date may be ahead of a co-signer's clock.
-const CLOCK_SKEW: Time = 300_000;
 
 impl Ledger {
     /// The checkpoint to sign on top of `parents` at `now`.

@@ -1,6 +1,6 @@
 //! Ending leases, and dropping them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -70,9 +70,10 @@ impl Ledger {
         lease.records.iter().copied().find(terminates).filter(|_| self.fold.has_ended(cvm))
     }
 
-    pub(super) fn last_ended(&self) -> Option<Hash> {
+    /// The terminations of the leases that are still here, in the order of arrival.
+    pub fn lease_terminations(&self) -> Vec<Hash> {
         let terminations = self.dag.leases().filter_map(|(cvm, it)| self.termination(cvm, it));
-        terminations.max().map(|ix| self.dag[ix].hash())
+        BTreeSet::from_iter(terminations).into_iter().map(|ix| self.dag[ix].hash()).collect()
     }
 
     /// The terminations of those of `launches` that have a tombstone.

@@ -228,7 +228,7 @@ impl Ledger {
         let ended = self.mark_ended(first);
         self.team = self.fold.team(&self.dag, &self.membership).map(|mut team| {
             self.describe_checkpoints(&mut team);
-            team.last_ended = self.last_ended();
+            team.last_ended = self.lease_terminations().pop();
             let open = team.checkpoints.open.iter().filter_map(|it| self.dag.index_of(&it.id));
             team.parents = self.dag.charter_parents_for(&Vec::from_iter(open), |_| false);
             Arc::new(team)

@@ -349,7 +349,8 @@ fn concurrent_checkpoints_undo_neither_sides_removal() {
     let mut other = newcomer(&one);
     for (person, ledger) in [&mut one, &mut other].into_iter().enumerate() {
         sign(ledger, person, history.edit(person, Removed));
-        checkpoint(ledger, &[person]);
+        sign(ledger, person, history.edit(1 - person, Allow));
+        (0..2).for_each(|_| _ = checkpoint(ledger, &[person]));
     }
     sync(&mut one, &mut other);
     for ledger in [&one, &other, &newcomer(&one)] {
