@@ -1,13 +1,12 @@
-//! Measurements with no proxy to compare with: start-up, decisions, memory and keystroke latency.
+//! Measurements with no proxy to compare with: start-up, decisions and memory.
 
 use std::hint::black_box;
-use std::io::Write;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use umbra_rules::{Layer, Policy, ProfileFile, Target};
 
-use crate::harness::{Home, Running, kibibytes, median};
-use crate::routes::{Route, Umbra};
+use crate::harness::{Running, kibibytes, median};
+use crate::routes::Umbra;
 
 const CONNECTIONS: usize = 5000;
 
@@ -17,15 +16,10 @@ type Place = fn(usize) -> [String; 2];
 pub(crate) fn starts(Umbra { home, .. }: &Umbra) {
     let srt =
         median(11, |_| drop(Running::start(home.program("srt").arg("true")).finish(b"").ok()));
-    println!(
-        "| Command | Time | Ratio to `srt true`, which takes {srt:.0?} | At most | Goal |\n|---|---|---|---|---|"
-    );
-    for (command, target) in [("ssh -- true", "0.5 | 0.2"), ("run -- true", "2 | 1")] {
+    println!("| Command | Time | Ratio to `srt true`, which takes {srt:.0?} |\n|---|---|---|");
+    for command in ["ssh -- true", "run -- true"] {
         let time = median(11, |_| drop(home.ok(command)));
-        println!(
-            "| `umbra {command}` | {time:.0?} | {:.2} | {target} |",
-            time.div_duration_f64(srt)
-        );
+        println!("| `umbra {command}` | {time:.0?} | {:.2} |", time.div_duration_f64(srt));
     }
 }
 
@@ -82,39 +76,9 @@ pub(crate) fn memory(Umbra { home, .. }: &Umbra) {
     let script = shlex::try_quote(include_str!("hold.sh")).unwrap();
     let mut holder = home.spawn(&format!("ssh -- bash -c {script} hold {CONNECTIONS}"));
     holder.expect("all are open");
-    println!(
-        "| With {CONNECTIONS} open, idle connections | Resident: at most 300 MiB, goal 100 |\n|---|---|"
-    );
+    println!("| With {CONNECTIONS} open, idle connections | Resident memory |\n|---|---|");
     for cvm in ["dev", "gateway"] {
         println!("| {cvm} | {} MiB |", kibibytes(home.pid(cvm), "VmRSS") >> 10);
     }
     holder.finish(b"\n").ok().contains("all still work").then_some(()).unwrap();
-}
-
-pub(crate) fn echo(name: &str, umbra: &Umbra) {
-    let quiet = keystrokes(&umbra.home);
-    let busy = std::thread::scope(|scope| {
-        let download = "for _ in $(seq 100); do [ ! -e enough ] || break; curl -fsS -o /dev/null $URL/large; done; rm -f enough";
-        scope.spawn(|| umbra.sh(download));
-        let times = keystrokes(&umbra.home);
-        umbra.sh("touch enough");
-        times
-    });
-    println!("| {name} | {:.1?} | {:.1?} | {:.1?} |", quiet[50], busy[50], busy[99]);
-}
-
-/// The times of 101 echoes, sorted.
-fn keystrokes(home: &Home) -> Vec<Duration> {
-    let mut cat = home.spawn("ssh -- sh -c 'sleep 0.5; echo ready; exec cat'");
-    cat.expect("ready\n");
-    let stroke = |_| {
-        std::thread::sleep(Duration::from_millis(10));
-        let start = Instant::now();
-        cat.0.stdin.as_mut().unwrap().write_all(b"x").unwrap();
-        cat.expect("x");
-        start.elapsed()
-    };
-    let mut times: Vec<Duration> = (0..101).map(stroke).collect();
-    times.sort();
-    times
 }

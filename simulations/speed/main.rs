@@ -7,10 +7,13 @@
 mod alone;
 mod chart;
 mod delay;
+mod first_token;
 #[allow(dead_code, reason = "the tests' harness, of which a part is needed")]
 #[path = "../../tests/harness/mod.rs"]
 mod harness;
+mod keystrokes;
 mod loads;
+mod mirror;
 mod routes;
 mod servers;
 
@@ -27,40 +30,44 @@ fn main() {
     let filters: Vec<String> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
     let is_wanted = |part: &str| filters.is_empty() || filters.iter().any(|it| part.contains(it));
     let site = Site::new();
-    let nginx = site.nginx();
+    let nginx = site.nginx(first_token::model());
     let squid = site.squid();
     let mitmproxy = site.mitmproxy();
-    loads::mirror(&site, nginx.port);
-    let outside = |proxy| Outside { site: &site, nginx: nginx.port, proxy };
+    let haproxies = site.haproxies(nginx.port);
+    mirror::fill(&site, [nginx.port, haproxies[0].port]);
     let umbra = Umbra::near(&site, nginx.port);
+    let outside = |port, proxy| Outside { umbra: &umbra, port, proxy };
     // What setting up has written would otherwise go to the disk during the first load.
     site.sh("sync");
-    let routes: [(&str, &dyn Route); 4] = [
-        ("direct", &outside(None)),
-        ("Squid", &outside(Some(squid.port))),
-        ("mitmproxy", &outside(Some(mitmproxy.port))),
+    let direct = outside(nginx.port, None);
+    let routes: [(&str, &dyn Route); 5] = [
         ("Umbra", &umbra),
+        ("Squid", &outside(nginx.port, Some(squid.port))),
+        ("two HAProxies", &outside(haproxies[0].port, None)),
+        ("direct", &direct),
+        ("mitmproxy", &outside(nginx.port, Some(mitmproxy.port))),
     ];
+    // mitmproxy is slow, and no target refers to it.
+    let routes = &routes[..if filters.is_empty() { 5 } else { 4 }];
+    let (names, routes): (Vec<_>, Vec<_>) = routes.iter().copied().unzip();
 
-    println!(
-        "| Load | Direct | Squid | mitmproxy | Umbra | Ratio to Squid | At least | Goal |\n|---|---|---|---|---|---|---|---|"
-    );
+    println!("| Load | {} | ÷ Squid | ÷ HAProxies | ÷ direct |", names.join(" | "));
+    println!("{}|", "|---".repeat(names.len() + 4));
     let mut charted = Vec::new();
     for load in LOADS.iter().filter(|load| is_wanted(load.name)) {
-        let figures = medians(load, &routes.map(|(_, route)| route));
-        let cells = Vec::from_iter(figures.iter().map(cell));
-        let ratio = |at: usize| figures[at].rate / figures[1].rate;
-        let target =
-            load.target.map_or("|".into(), |[least, goal]| format!("{least:.1} | {goal:.1}"));
-        println!("| {} | {} | {:.2} | {target} |", load.name, cells.join(" | "), ratio(3));
-        charted.extend(
-            load.target.map(|_| (load.name, (0..4).map(|at| (routes[at].0, ratio(at))).collect())),
-        );
+        let figures = medians(load, &routes);
+        let ratios = figures[1..4].iter().map(|it| format!("{:.2}", figures[0].rate / it.rate));
+        let cells = Vec::from_iter(figures.iter().map(cell).chain(ratios));
+        println!("| {} | {} |", load.name, cells.join(" | "));
+        let bars = figures.iter().map(|it| it.rate / figures[1].rate);
+        charted.push((load.name, names.iter().copied().zip(bars).collect()));
     }
-    let parts: [(&str, &dyn Fn()); 4] = [
+    let parts: [(&str, &dyn Fn()); 6] = [
+        ("first token", &|| first_tokens(&site, &names, &routes)),
         ("starts", &|| alone::starts(&umbra)),
+        ("keystrokes", &|| keystrokes::beside_ssh(&umbra, &direct)),
         ("decisions", &alone::decisions),
-        ("far", &|| far(&umbra, &Umbra::far(&site, nginx.port, ROUND_TRIP))),
+        ("far", &|| far(&Umbra::far(&site, nginx.port, ROUND_TRIP))),
         ("memory", &|| alone::memory(&umbra)),
     ];
     for (_, part) in parts.iter().filter(|(name, _)| is_wanted(name)) {
@@ -68,21 +75,28 @@ fn main() {
         part();
     }
     if filters.is_empty() {
-        std::fs::write(servers::workspace().join("docs/performance.svg"), chart::draw(&charted))
-            .unwrap();
+        let chart = chart::draw(&charted[..5]);
+        std::fs::write(servers::workspace().join("docs/performance.svg"), chart).unwrap();
     }
 }
 
-fn far(near: &Umbra, far: &Umbra) {
+fn first_tokens(site: &Site, names: &[&str], routes: &[&dyn Route]) {
+    let times = first_token::measure(site, routes);
+    let added = |at: usize| times[at].saturating_sub(times[3]);
+    println!("| Route | First token | Added | ÷ what Squid adds |\n|---|---|---|---|");
+    for (at, name) in names.iter().enumerate() {
+        let ratio = added(at).div_duration_f64(added(1));
+        println!("| {name} | {:.2?} | {:.2?} | {ratio:.2} |", times[at], added(at));
+    }
+}
+
+fn far(far: &Umbra) {
     println!("| Load | Umbra, with a round trip of {ROUND_TRIP:?} |\n|---|---|");
     for load in &LOADS[..6] {
         println!("| {} | {} |", load.name, cell(&medians(load, &[far])[0]));
     }
-    println!(
-        "\n| A keystroke's echo | Median | During a download | Its 99th percentile |\n|---|---|---|---|"
-    );
-    alone::echo("loopback", near);
-    alone::echo(&format!("{ROUND_TRIP:?}"), far);
+    println!();
+    keystrokes::during_a_download(far);
 }
 
 /// The routes take turns, so that noise on the machine affects all of them alike.

@@ -30,7 +30,7 @@ impl Site {
             "openssl req -x509 {key} -subj /CN=CA -keyout ca.key -out ca.pem
             openssl req -x509 {key} -subj /CN=localhost -CA ca.pem -CAkey ca.key -keyout site.key -out site.pem \
                 -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:localhost,DNS:{HOST}
-            cat ca.key ca.pem >mitmproxy-ca.pem; chmod 644 *; mkdir -m 777 www www/up"
+            cat ca.key ca.pem >mitmproxy-ca.pem; cat site.pem site.key >haproxy.pem; chmod 644 *; mkdir -m 777 www www/up"
         ));
         let source = site.sh(&format!("cat $(find {} -name '*.rs' -path '*/src/*' -not -path '*/target/*' -not -path '*test*' | sort)", workspace().display()));
         let large: Vec<u8> = source.bytes().cycle().take(LARGE).collect();
@@ -49,7 +49,7 @@ impl Site {
             .ok()
     }
 
-    pub(crate) fn nginx(&self) -> Server {
+    pub(crate) fn nginx(&self, model: u16) -> Server {
         let config = |port| {
             format!(
                 "daemon off; worker_processes 1; worker_rlimit_nofile 16384; pid nginx.pid; error_log /dev/null;
@@ -60,6 +60,7 @@ impl Site {
                         listen 127.0.0.1:{port} ssl; ssl_protocols TLSv1.2 TLSv1.3;
                         ssl_certificate site.pem; ssl_certificate_key site.key;
                         root www; dav_methods PUT;
+                        location = /v1/messages {{ proxy_pass http://127.0.0.1:{model}; proxy_buffering off; client_body_buffer_size 2m; }}
                         location = /echo {{ return 200 $http_authorization; }}
                     }}
                 }}"
@@ -93,6 +94,28 @@ impl Site {
         };
         self.sh("echo 127.0.0.1 localhost >hosts");
         self.serve("squid.conf", config, |_| "squid -N -n umbrabench -f squid.conf".into())
+    }
+
+    /// Two HAProxies in a row, with TLS on every hop. Clients connect to the first.
+    pub(crate) fn haproxies(&self, nginx: u16) -> [Server; 2] {
+        let before = |next: u16| {
+            let file = format!("haproxy-{next}.cfg");
+            let config = |port| {
+                format!(
+                    "listen proxy
+                    mode http
+                    bind 127.0.0.1:{port} ssl crt haproxy.pem alpn h2,http/1.1
+                    http-reuse always
+                    timeout connect 1m
+                    timeout client 10m
+                    timeout server 10m
+                    server next 127.0.0.1:{next} ssl verify required ca-file ca.pem\n"
+                )
+            };
+            self.serve(&file, config, |_| format!("haproxy -n 4096 -f {file}"))
+        };
+        let second = before(nginx);
+        [before(second.port), second]
     }
 
     pub(crate) fn mitmproxy(&self) -> Server {
