@@ -7,7 +7,7 @@ use futures::{FutureExt, StreamExt};
 use libp2p::gossipsub::{self, IdentTopic, MessageAcceptance, MessageId};
 use libp2p::swarm::dial_opts::{DialOpts, PeerCondition};
 use libp2p::swarm::{ConnectionId, NetworkBehaviour, SwarmEvent};
-use libp2p::{Multiaddr, Transport, connection_limits, ping};
+use libp2p::{Multiaddr, Transport, ping};
 use umbra_ledger::SigningKey;
 
 use crate::network::{DialTarget, Event, HeadAnnouncement, Network, NodeHandles};
@@ -22,8 +22,6 @@ const TOPIC: &str = "umbra/1/heads";
 /// A link is closed after two pings in a row have gone unanswered.
 const PING: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_CONNECTIONS: u32 = 4096;
-const MAX_CONNECTIONS_PER_PEER: u32 = 256;
 
 pub(super) struct Swarm {
     swarm: libp2p::Swarm<Behaviour>,
@@ -39,7 +37,6 @@ struct LinkInfo {
 
 #[derive(NetworkBehaviour)]
 struct Behaviour {
-    limits: connection_limits::Behaviour,
     streams: Streams,
     gossip: NodesOnly<gossipsub::Behaviour>,
     ping: ping::Behaviour,
@@ -59,12 +56,8 @@ impl Swarm {
                 .boxed()
         };
         let carrier = Relayed::new(open, Some(relayed)).or_transport(carrier::direct(true));
-        let limits = connection_limits::ConnectionLimits::default()
-            .with_max_established_incoming(Some(MAX_CONNECTIONS))
-            .with_max_established_per_peer(Some(MAX_CONNECTIONS_PER_PEER));
         let upgrade = Upgrade::new(key, handshaker)?;
         let behaviour = Behaviour {
-            limits: connection_limits::Behaviour::new(limits),
             streams: Streams::new(upgrade.clone(), accept),
             gossip: NodesOnly::new(upgrade.clone(), gossip()),
             ping: ping::Behaviour::new(

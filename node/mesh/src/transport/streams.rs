@@ -3,7 +3,7 @@
 //! Streams pass directly between a connection's task and their users, bypassing the swarm's event
 //! loop, and any number may be opening at once.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -25,6 +25,9 @@ use crate::transport::upgrade::Upgrade;
 use crate::{Admitted, Link, Refusal};
 
 const PROTOCOL: StreamProtocol = StreamProtocol::new("/umbra/stream/1");
+/// These are not left to libp2p's `connection_limits`, which remembers every peer that it has ever seen.
+const MAX_INBOUND_CONNECTIONS: usize = 4096;
+const MAX_CONNECTIONS_PER_PEER: usize = 256;
 
 /// Receives each stream that a peer opens. It must not block.
 pub type Accept = Arc<dyn Fn(Arc<Admitted>, Box<dyn Io>) + Send + Sync>;
@@ -39,11 +42,20 @@ pub(crate) struct Streams {
     /// Connections that another behaviour may yet deny.
     tentative: Vec<Linked>,
     established: VecDeque<Linked>,
+    inbound: usize,
+    per_peer: HashMap<PeerId, usize>,
 }
 
 impl Streams {
     pub(crate) fn new(upgrade: Arc<Upgrade>, accept: Accept) -> Self {
-        Self { upgrade, accept, tentative: Vec::new(), established: VecDeque::new() }
+        Self {
+            upgrade,
+            accept,
+            tentative: Vec::new(),
+            established: VecDeque::new(),
+            inbound: 0,
+            per_peer: HashMap::new(),
+        }
     }
 
     fn handler(
@@ -52,6 +64,9 @@ impl Streams {
         peer: PeerId,
         address: &Multiaddr,
     ) -> Result<Handler, ConnectionDenied> {
+        if self.per_peer.get(&peer) >= Some(&MAX_CONNECTIONS_PER_PEER) {
+            return Err(ConnectionDenied::new("the peer has too many connections"));
+        }
         let passed = self.upgrade.passed(&peer);
         let peer = passed.ok_or_else(|| ConnectionDenied::new(Refusal::Unknown))?.peer;
         let (link, requested) = Link::new(peer.clone(), is_relayed(address));
@@ -71,6 +86,9 @@ impl NetworkBehaviour for Streams {
         _: &Multiaddr,
         address: &Multiaddr,
     ) -> Result<Handler, ConnectionDenied> {
+        if self.inbound >= MAX_INBOUND_CONNECTIONS {
+            return Err(ConnectionDenied::new("the node has too many connections"));
+        }
         self.handler(connection, peer, address)
     }
 
@@ -86,9 +104,22 @@ impl NetworkBehaviour for Streams {
     }
 
     fn on_swarm_event(&mut self, event: FromSwarm<'_>) {
-        if let FromSwarm::ConnectionEstablished(event) = event {
-            let linked = self.tentative.drain(..).find(|Linked(id, _)| *id == event.connection_id);
-            self.established.extend(linked);
+        match event {
+            FromSwarm::ConnectionEstablished(event) => {
+                self.inbound += usize::from(event.endpoint.is_listener());
+                self.per_peer.insert(event.peer_id, event.other_established + 1);
+                let linked =
+                    self.tentative.drain(..).find(|Linked(id, _)| *id == event.connection_id);
+                self.established.extend(linked);
+            }
+            FromSwarm::ConnectionClosed(event) => {
+                self.inbound -= usize::from(event.endpoint.is_listener());
+                match event.remaining_established {
+                    0 => self.per_peer.remove(&event.peer_id),
+                    remaining => self.per_peer.insert(event.peer_id, remaining),
+                };
+            }
+            _ => {}
         }
     }
 
