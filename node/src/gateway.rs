@@ -14,7 +14,7 @@ use umbra_ledger::act::CvmRole;
 use umbra_ledger::audit::Event;
 use umbra_ledger::{CvmId, OpeningKey, PublicKey, Team};
 use umbra_mesh::wire::{Declined, Health, Inbox};
-use umbra_mesh::{Call, Incoming, MeshError, Responder};
+use umbra_mesh::{Admitted, Call, Incoming, MeshError, Responder};
 
 use crate::escrow::Escrows;
 use crate::metrics::{metric, resident};
@@ -168,18 +168,12 @@ impl Server {
         self: Arc<Self>,
         Incoming { peer, call, .. }: Incoming,
     ) -> Result<(), MeshError> {
-        // Do not hold the team, or each idle connection would keep an old version of it in memory.
-        let team = || self.node.replica.team();
+        // An idle connection holds this future, so it has neither the team nor the other requests in it.
         let should_run = || {
-            team().is_some_and(|it| it.cvms.get(&self.node.cvm).is_some_and(|it| it.should_run()))
+            let team = self.node.replica.team();
+            team.is_some_and(|it| it.cvms.get(&self.node.cvm).is_some_and(|it| it.should_run()))
         };
-
         match (call, peer.node()) {
-            (Call::Drain(responder), None)
-                if team().is_some_and(|it| is_admin(&it, peer.key())) =>
-            {
-                self.drain(peer.key(), responder).await
-            }
             (Call::Egress(..), Some((_, CvmRole::Dev))) if !should_run() => Ok(()),
             (Call::Egress(endpoint, responder), Some((cvm, CvmRole::Dev))) => {
                 self.open_connections.fetch_add(1, Relaxed);
@@ -188,8 +182,19 @@ impl Server {
                 self.gateway.clone().serve(cvm, endpoint, stream).await;
                 Ok(())
             }
+            (call, _) => Box::pin(self.answer(&peer, call)).await,
+        }
+    }
+
+    async fn answer(&self, peer: &Admitted, call: Call) -> Result<(), MeshError> {
+        match (call, peer.node()) {
+            (Call::Drain(responder), None)
+                if self.node.replica.team().is_some_and(|it| is_admin(&it, peer.key())) =>
+            {
+                self.drain(peer.key(), responder).await
+            }
             (Call::Escrow(responder), None) => {
-                Escrows::of(&self.node, &self.opening).restore(&peer, responder).await
+                Escrows::of(&self.node, &self.opening).restore(peer, responder).await
             }
             (Call::Inbox(responder), None) => {
                 let read_inbox = || Inbox {
@@ -229,7 +234,7 @@ impl Server {
                     metric("sent_bytes_total", "Bodies sent to origins.", sent),
                     metric("received_bytes_total", "Bodies sent to sandboxes.", received),
                 ];
-                self.node.send_metrics(&peer, responder, &health, own).await
+                self.node.send_metrics(peer, responder, &health, own).await
             }
             (call, _) => call.forbid("a gateway does not serve that to this peer").await,
         }

@@ -140,7 +140,7 @@ impl Gateway {
         let serving = async {
             match endpoint {
                 Some(to) if to.scheme == Scheme::Tcp => {
-                    tunnel::serve(&self.services, cvm, to, io).await;
+                    Box::pin(tunnel::serve(&self.services, cvm, to, io)).await;
                 }
                 _ => self.serve_http(cvm, Arc::new(endpoint), io).await,
             }
@@ -161,7 +161,8 @@ impl Gateway {
             let gateway = self.clone();
             let endpoint = endpoint.clone();
             let span = request_span();
-            async move {
+            // Without the box, each idle connection would keep room for a request.
+            Box::pin(async move {
                 let is_http1 = request.version() < Version::HTTP_2;
                 let handling =
                     pipeline::handle(&gateway.services, cvm, (*endpoint).as_ref(), request, &span);
@@ -171,7 +172,7 @@ impl Gateway {
                     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
                 }
                 Ok::<_, Infallible>(response)
-            }
+            })
         });
         let mut serving = pin!(self.http.serve_connection_with_upgrades(TokioIo::new(io), service));
         let served = tokio::select! {
@@ -185,7 +186,7 @@ impl Gateway {
         debug!("the connection failed: {error}");
         // hyper answers a request that it cannot parse by itself, without calling the service.
         if error.downcast_ref::<hyper::Error>().is_some_and(hyper::Error::is_parse) {
-            pipeline::log_malformed(&self.services, cvm, (*endpoint).as_ref()).await;
+            Box::pin(pipeline::log_malformed(&self.services, cvm, (*endpoint).as_ref())).await;
         }
     }
 

@@ -58,6 +58,9 @@ pub struct FieldName {
 impl FieldName {
     fn new(bytes: &[u8]) -> Self {
         let exact = CompactString::from_utf8_lossy(bytes);
+        if bytes.iter().all(u8::is_ascii_lowercase) {
+            return Self { normalized: exact.clone(), exact };
+        }
         let folded = exact.chars().flat_map(char::to_uppercase).flat_map(char::to_lowercase);
         Self { normalized: folded.filter(char::is_ascii_alphanumeric).collect(), exact }
     }
@@ -137,6 +140,13 @@ impl JsonStream {
                 let plain = memchr::memchr2(b'"', b'\\', chunk).unwrap_or(chunk.len());
                 self.append(&chunk[..plain]);
                 chunk = &chunk[plain..];
+                // Source code has an escape on every line, long after the token is full.
+                if let [b'\\', b'n' | b'"', rest @ ..] = chunk
+                    && self.token.len() == self.max_text
+                {
+                    chunk = rest;
+                    continue;
+                }
             }
             let Some(byte) = chunk.split_off_first() else { return Ok(()) };
             self.step(*byte, visitor)?;

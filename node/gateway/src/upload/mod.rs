@@ -78,6 +78,7 @@ impl Upload {
         let memory = self.inspector.as_ref().map_or(0, Inspector::memory) + to_hold.unwrap_or(0);
         self.memory = Some(resources.reserve(memory).await?);
         if to_hold.is_some() {
+            self.held.reserve(length.unwrap_or(0));
             if let Some(inspector) = &mut self.inspector {
                 inspector.gather();
             }

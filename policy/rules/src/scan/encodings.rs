@@ -118,6 +118,24 @@ fn hex(digits: &[u8]) -> Option<u32> {
     digits.iter().try_fold(0, |sum, digit| Some(sum << 4 | char::from(*digit).to_digit(16)?))
 }
 
+/// How many bytes are tested at once for whether a run could include them.
+const PROBE: usize = 16;
+
+/// Whether every byte is of [`BASE64`], which includes [`HEX`]. With no table and no branch, this
+/// compiles to a few vector instructions.
+fn is_base64(bytes: &[u8; PROBE]) -> bool {
+    let is_symbol = |byte: u8| {
+        ((byte | 0x20).wrapping_sub(b'a') < 26)
+            | (byte.wrapping_sub(b'/') < 11)
+            | (byte == b'+')
+            | (byte == b'-')
+            | (byte == b'_')
+            | (byte == b'\r')
+            | (byte == b'\n')
+    };
+    bytes.iter().fold(true, |all, byte| all & is_symbol(*byte))
+}
+
 const OUTSIDE: u8 = 0xff;
 const LINE_BREAK: u8 = 0xfe;
 
@@ -183,10 +201,17 @@ impl Alphabet {
         let text = &text[..within.end];
         let mut start = within.start;
         std::iter::from_fn(move || {
-            while let Some(at) =
-                text.get(start..start.checked_add(min_len)?)?.iter().rposition(outside)
-            {
-                start += at + 1;
+            loop {
+                let candidate = text.get(start..start.checked_add(min_len)?)?;
+                start += match candidate.last_chunk() {
+                    Some(end) if min_len >= PROBE + PROBE / 2 && !is_base64(end) => {
+                        min_len - PROBE + 1
+                    }
+                    _ => match candidate.iter().rposition(outside) {
+                        Some(at) => at + 1,
+                        None => break,
+                    },
+                };
             }
             let length = text[start..].iter().position(outside).unwrap_or(text.len() - start);
             start += length;
@@ -209,5 +234,27 @@ impl Alphabet {
             }
         }
         out
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_is_found_at_any_offset_once_it_is_long_enough() {
+        for byte in 0..=u8::MAX {
+            assert_eq!(is_base64(&[byte; PROBE]), !BASE64.is_outside(&byte), "{byte}");
+        }
+        for min_len in [8, 24, 27, 40] {
+            for (offset, length) in (0..64).flat_map(|it| [(it, min_len - 1), (it, min_len)]) {
+                let text = format!("{:offset$}{} ", "", "a".repeat(length));
+                let runs = Vec::from_iter(BASE64.runs(text.as_bytes(), 0..text.len(), min_len));
+                assert_eq!(
+                    runs,
+                    Vec::from_iter((length == min_len).then_some(offset..offset + length))
+                );
+            }
+        }
     }
 }
