@@ -1,10 +1,15 @@
 //! Finding the mirrors from which this machine gets Debian.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use umbra_store::files;
 use url::Url;
+use walkdir::WalkDir;
 
 use crate::ImageError;
 
@@ -59,8 +64,41 @@ fn pocket<'a>(suite: &'a str, base: &str) -> Option<&'a str> {
 }
 
 /// The sources of a sandbox's release, at the mirrors that this machine uses for its own.
+///
+/// Every launch needs them, and apt takes 25 ms to answer. So they are kept in `cache` until one of
+/// apt's files changes.
 pub(crate) fn sandbox_sources(cache: &Path) -> Vec<AptSource> {
-    for_sandbox(&host_sources(Some(cache)))
+    let path = cache.join("apt-sources");
+    let version = version_of(["/etc/apt", "/var/lib/apt/lists"].map(PathBuf::from));
+    let stored = std::fs::read(&path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+    match stored.filter(|(stored, _): &(String, Vec<(String, String)>)| *stored == version) {
+        Some((_, sources)) => {
+            let source =
+                |(url, suite): (String, _)| Some(AptSource { url: url.parse().ok()?, suite });
+            sources.into_iter().filter_map(source).collect()
+        }
+        None => {
+            let sources = for_sandbox(&host_sources(Some(cache)));
+            let pairs = Vec::from_iter(sources.iter().map(|it| (it.url.as_str(), &it.suite)));
+            // An empty answer may be a passing failure of apt.
+            if !sources.is_empty() {
+                let _ = files::write(&path, json!([version, pairs]).to_string().as_bytes());
+            }
+            sources
+        }
+    }
+}
+
+/// A digest that changes whenever a file in `folders`, or the one that `APT_CONFIG` names, does.
+fn version_of(folders: impl IntoIterator<Item = PathBuf>) -> String {
+    let roots = folders.into_iter().chain(std::env::var_os("APT_CONFIG").map(PathBuf::from));
+    let walk = |root| WalkDir::new(root).follow_links(true).sort_by_file_name();
+    let mut digest = Sha256::new();
+    for file in roots.flat_map(walk).flatten() {
+        let changed = file.metadata().ok().map(|it| (it.ctime(), it.ctime_nsec(), it.len()));
+        digest.update(format!("{:?} {changed:?}", file.path()));
+    }
+    data_encoding::HEXLOWER.encode(&digest.finalize())
 }
 
 fn for_sandbox(own: &[AptSource]) -> Vec<AptSource> {
@@ -114,6 +152,17 @@ fn archive(uri: &str) -> Option<Url> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_version_of_a_folder_changes_with_its_files() {
+        let folder = tempfile::tempdir().unwrap();
+        let version = || version_of([folder.path().into()]);
+        let mut seen = BTreeSet::new();
+        for (name, text) in [("a.list", "one"), ("b.list", "one"), ("a.list", "other")] {
+            std::fs::write(folder.path().join(name), text).unwrap();
+            assert!(seen.insert(version()) && seen.contains(&version()));
+        }
+    }
 
     #[test]
     fn a_sandbox_gets_its_release_from_debians_mirrors_alone_and_never_with_credentials() {

@@ -14,6 +14,10 @@ grep -q '^dev::' /etc/shadow || usermod --password '' dev 2>/dev/null ||
 install -d -o dev -m 700 /run/umbra-sessions
 cmp -s /run/umbra/sudoers /etc/sudoers.d/umbra || install -m 440 /run/umbra/sudoers /etc/sudoers.d/umbra
 
+# This takes as long as all the rest.
+/run/umbra/trust.sh &
+trust=$!
+
 rm -f /etc/resolv.conf
 echo 'nameserver 198.18.0.1' >/etc/resolv.conf
 echo "$name" >/etc/hostname
@@ -30,11 +34,11 @@ fi
 # cargo has no variable for a mirror, but reads /.cargo when it runs in any folder.
 [ -e /.cargo ] || { mkdir /.cargo && ln -s /run/umbra/cargo.toml /.cargo/config.toml; } || true
 
-/run/umbra/trust.sh
-
-ip link set lo up
-ip address replace 198.18.0.1/32 dev lo
-ip route replace local 198.18.0.0/15 dev lo src 198.18.0.1
+ip -batch - <<COMMANDS
+link set lo up
+address replace 198.18.0.1/32 dev lo
+route replace local 198.18.0.0/15 dev lo src 198.18.0.1
+COMMANDS
 nft -f - <<RULES
 table ip umbra {
     set literals { type ipv4_addr; }
@@ -49,8 +53,11 @@ RULES
 
 if command -v dockerd >/dev/null && command -v systemd-socket-activate >/dev/null; then
     /run/umbra/docker.sh listen
+    wait $trust
     # Containers with a restart policy come back when the daemon starts, which any request causes.
     if grep -qsE '"RestartPolicy":\{"Name":"(always|unless-stopped|on-failure)"' /var/lib/docker/containers/*/hostconfig.json; then
         setsid docker version </dev/null >/dev/null 2>&1 &
     fi
+else
+    wait $trust
 fi

@@ -10,8 +10,10 @@ if ! cmp -s /run/umbra/ca.crt $ca; then
     rm -f $java
     cat /run/umbra/ca.crt >>$bundle
     ln -sf $ca /etc/ssl/certs/umbra.pem
-    ln -sf umbra.pem "/etc/ssl/certs/$(openssl x509 -noout -hash -in /run/umbra/ca.crt).0"
-    install -D -m 644 /run/umbra/ca.crt $ca
+    {
+        ln -sf umbra.pem "/etc/ssl/certs/$(openssl x509 -noout -hash -in /run/umbra/ca.crt).0"
+        install -D -m 644 /run/umbra/ca.crt $ca
+    } &
 fi
 
 firefox=/etc/firefox/policies/policies.json
@@ -22,3 +24,4 @@ if [ ! -e $java ] || [ -n "$(find $bundle -newer $java)" ]; then
     if openssl pkcs12 -export -nokeys -jdktrust anyExtendedKeyUsage -certpbe NONE -nomac -passout pass: \
         -in $bundle -out /run/java.p12 2>/dev/null; then install -m 644 /run/java.p12 $java; fi
 fi
+[ -z "${!:-}" ] || wait $!

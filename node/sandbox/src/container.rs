@@ -206,6 +206,16 @@ impl Sandbox {
         command
     }
 
+    /// Like [`Self::exec`], but the program reads and writes the command's pipes itself. runc would
+    /// relay them, which delays each keystroke.
+    pub(crate) fn exec_on_own_pipes(&self) -> tokio::process::Command {
+        let _ = Staging::create();
+        let mut command = tokio::process::Command::from(self.runc.command_with_fds_3_and_4());
+        command.args(["exec", "--ignore-paused", "--preserve-fds=2", &self.spec.container_name()]);
+        command.args(["/bin/sh", "-c", r#"exec "$@" <&3 >&4 3<&- 4>&-"#, "sh"]).kill_on_drop(true);
+        command
+    }
+
     /// Runs a script from `inside/`. The error is the start of the script's standard error.
     pub(crate) async fn script(
         &self,

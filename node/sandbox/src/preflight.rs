@@ -4,6 +4,8 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::failure::{Context, check_exit};
 use crate::ids::IdRange;
@@ -12,6 +14,16 @@ use crate::{SandboxError, delegation, processes, program, sys, userns};
 
 /// Checks that this machine can run a sandbox for this user, and changes nothing.
 pub fn check_host() -> Result<(), SandboxError> {
+    // The probe starts processes, and one launch asks several times.
+    static HAS_PASSED: AtomicBool = AtomicBool::new(false);
+    if !HAS_PASSED.load(Relaxed) {
+        probe()?;
+        HAS_PASSED.store(true, Relaxed);
+    }
+    Ok(())
+}
+
+fn probe() -> Result<(), SandboxError> {
     program("runc", "runc")?;
     if !userns::is_rootless() {
         return userns::mapping(IdRange::PROBE).map(drop);

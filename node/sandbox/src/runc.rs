@@ -5,16 +5,19 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use rustix::process::Pid;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use umbra_store::files;
 
 use crate::cgroup::Cgroups;
 use crate::failure::{Context, check_exit, one_line};
 use crate::ids::IdRange;
-use crate::{SandboxError, fuse};
+use crate::{SandboxError, fuse, processes};
 
 /// The folder, in a sandbox's, that has a folder for each of its rescue containers.
 pub(crate) const RESCUES: &str = "rescue";
+const PID_FILE: &str = "init.pid";
+const EXIT_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
 /// runc, with its state in a sandbox's folder.
 #[derive(Debug)]
@@ -29,7 +32,17 @@ impl Runc {
     }
 
     pub(crate) fn command(&self) -> Command {
-        let mut command = Command::new(&self.program);
+        self.configured(Command::new(&self.program))
+    }
+
+    /// runc, with the command's standard input and output moved to descriptors 3 and 4.
+    pub(crate) fn command_with_fds_3_and_4(&self) -> Command {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", r#"exec "$0" "$@" 3<&0 4>&1 </dev/null >/dev/null"#]).arg(&self.program);
+        self.configured(shell)
+    }
+
+    fn configured(&self, mut command: Command) -> Command {
         command.arg("--root").arg(self.folder.join("runc"));
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         // Under systemd, runc would hand the node's notification socket to the container.
@@ -49,20 +62,29 @@ impl Runc {
         Pid::from_raw(pid.try_into().ok()?)
     }
 
+    /// The id that the container's first process had when it started. It may since have been reused.
+    fn recorded_pid(&self) -> Option<Pid> {
+        Pid::from_raw(fs::read_to_string(self.folder.join(PID_FILE)).ok()?.trim().parse().ok()?)
+    }
+
     /// Starts the container that `config.json` describes, and returns its first process.
     pub(crate) fn run(&self, container: &str) -> Result<Pid, SandboxError> {
         let log = self.folder.join("runc.log");
         files::remove(&log)?;
         // The container inherits runc's standard error, so runc logs its own errors to a file.
         let mut run = self.command();
-        run.arg("--log").arg(&log).args(["run", "--detach", "--no-new-keyring", "--bundle"]);
+        run.arg("--log").arg(&log).args(["run", "--detach", "--no-new-keyring"]);
+        run.arg("--pid-file").arg(self.folder.join(PID_FILE)).arg("--bundle");
         let started =
             run.arg(&self.folder).arg(container).status().context("start the sandbox")?.success();
-        let pid = self.init_pid().filter(|_| started).ok_or_else(|| {
-            let mut message = Vec::new();
-            let _ = File::open(&log).and_then(|log| log.take(2000).read_to_end(&mut message));
-            if started { "its first process ended at once".into() } else { one_line(&message) }
-        });
+        let pid = self
+            .recorded_pid()
+            .filter(|pid| started && !processes::is_zombie(*pid))
+            .ok_or_else(|| {
+                let mut message = Vec::new();
+                let _ = File::open(&log).and_then(|log| log.take(2000).read_to_end(&mut message));
+                if started { "its first process ended at once".into() } else { one_line(&message) }
+            });
         pid.context("start the sandbox")
     }
 
@@ -76,9 +98,14 @@ impl Runc {
     }
 
     fn delete(&self, container: &str) -> Result<(), SandboxError> {
+        let init = self.recorded_pid().and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         // Kill before thawing, so that no process can freeze the cgroups again.
         let _ = self.command().args(["kill", container, "KILL"]).status();
         self.cgroups(container).thaw();
+        // If the first process is still there, `runc delete` sleeps for a tenth of a second.
+        if let Some(init) = init {
+            let _ = poll(&mut [PollFd::new(&init, PollFlags::IN)], Some(&EXIT_TIMEOUT));
+        }
         let delete = || {
             let mut delete = self.command();
             delete.args(["delete", "--force", container]).stderr(Stdio::piped());

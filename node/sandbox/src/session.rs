@@ -97,7 +97,7 @@ impl Sandbox {
         control::write(&self.spec.folder, "gitconfig", &gitconfig(&variables))?;
         control::write(&self.spec.folder, "cargo.toml", &cargo_config(&variables))?;
         control::write(&self.spec.folder, &config, &sshd_config(&variables))?;
-        let mut command = self.exec();
+        let mut command = self.exec_on_own_pipes();
         if let Some((guest, tmux_folder)) = guest.zip(tmux_folder.as_deref()) {
             if !self.guests()?.contains(&guest) {
                 return Err("the guest could not be recorded on the disk").context("start sshd");

@@ -2,11 +2,15 @@
 
 use std::ffi::OsString;
 use std::io::IsTerminal;
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::unix::pipe;
+use tokio_util::either::Either;
 use umbra_client::Client;
 use umbra_client::sandbox::{SSH_OPTIONS, Sandbox, proxy_command};
 use umbra_ledger::Cvm;
@@ -149,7 +153,9 @@ impl Proxy {
         sandbox.is_rescue = self.rescue;
         // Every session and task begins here. It must not fail for the sake of one secret.
         let _renewing = crate::commands::policy::secret::keep_fresh(client).await;
-        Ok(sandbox.proxy(tokio::io::stdin(), tokio::io::stdout()).await?)
+        let (input, output) = standard_streams()?;
+        // On a worker, a keystroke stays on the thread that drives the connection.
+        Ok(tokio::spawn(async move { sandbox.proxy(input, output).await }).await??)
     }
 
     fn find(&self, client: &Client) -> Result<Cvm> {
@@ -161,4 +167,14 @@ impl Proxy {
         let known = named().map(|cvm| host_name(client, cvm));
         found.cloned().ok_or_else(|| lookup::unknown("sandbox", &self.host, known, "cvm list"))
     }
+}
+
+/// Standard input and output. OpenSSH gives pipes, which need no thread to wait on them.
+fn standard_streams() -> Result<(impl AsyncRead + Unpin, impl AsyncWrite + Unpin)> {
+    let input = pipe::Receiver::from_owned_fd(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let output = pipe::Sender::from_owned_fd(std::io::stdout().as_fd().try_clone_to_owned()?);
+    Ok((
+        input.map_or_else(|_| Either::Right(tokio::io::stdin()), Either::Left),
+        output.map_or_else(|_| Either::Right(tokio::io::stdout()), Either::Left),
+    ))
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use futures::future::{join_all, select_ok};
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::timeout;
 use umbra_ledger::audit::{Chain, Segment};
 use umbra_ledger::{PublicKey, Team};
 use umbra_store::{AuditLog, Listing, StoreError};
@@ -64,8 +64,8 @@ pub(crate) async fn hand_over(
             }
             break;
         }
-        attempts += 1;
-        sleep(RETRY).await;
+        // The usual failure is a link that the gateway has just closed, and a new one follows at once.
+        attempts += usize::from(!matches!(timeout(RETRY, links.changed()).await, Ok(Ok(()))));
     }
     dev_node_has_them
 }
