@@ -23,7 +23,7 @@ use loads::{Figure, LOADS, Load};
 use routes::{Outside, Route, Umbra};
 use servers::Site;
 
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 const ROUND_TRIP: Duration = Duration::from_millis(50);
 
 fn main() {
