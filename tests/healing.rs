@@ -14,6 +14,8 @@ fn a_local_node_that_crashes_comes_back_and_one_that_is_stopped_does_not() {
     for name in ["gateway", "dev"] {
         let pid = home.pid(name);
         signal(pid, Signal::KILL);
+        eventually("it has ended", || !is_alive(pid));
+        home.ok("ssh -- true");
         eventually("it is back", || {
             home.ok("status").contains(&format!("{name} has crashed, and has come back"))
         });
@@ -29,6 +31,19 @@ fn a_local_node_that_crashes_comes_back_and_one_that_is_stopped_does_not() {
 }
 
 #[test]
+fn a_run_whose_node_crashes_still_copies_its_work_back() {
+    let home = Home::founded();
+    home.laptop("mkdir shop; echo old >shop/file").ok();
+    let script = "echo new >file; echo written; sleep 600";
+    let mut run =
+        home.spawn(&format!("run --name job --copy shop --copy-back -- sh -c '{script}'"));
+    run.expect("written\n");
+    signal(home.pid("job"), Signal::KILL);
+    run.finish(b"").fails(255, "Brought back changes to 1 file");
+    assert_eq!(std::fs::read_to_string(home.file("shop/file")).unwrap(), "new\n");
+}
+
+#[test]
 fn ssh_says_that_a_node_is_paused() {
     let home = Home::up();
     let pid = home.pid("dev");
@@ -36,7 +51,10 @@ fn ssh_says_that_a_node_is_paused() {
     session.expect("in\n");
     signal(pid, Signal::STOP);
     let outcomes = [home.run("ssh -- true"), session.finish(b"")];
+    let [status, start] = ["status", "cvm start dev"].map(|command| home.run(command));
     signal(pid, Signal::CONT);
+    status.warns(&format!("kill -CONT {pid}"));
+    start.fails(1, &format!("kill -CONT {pid}"));
     for outcome in outcomes {
         outcome.fails(255, "the node of dev does not answer");
     }

@@ -79,10 +79,11 @@ fn a_checkpoint_waits_for_the_threshold_and_a_laptop_that_was_away_loses_no_edit
     alice.ok("sync");
     assert!(has_checkpoint(&alice) && records(&alice) < 30);
 
-    carol.ok("sync");
+    carol.run("sync").warns("you must approve 1 change again");
     alice.ok("sync");
     assert!(has_checkpoint(&carol) && !allows(&alice, "old.test") && !allows(&alice, "new.test"));
     let proposal = column(&alice.json("proposal list"), "id").remove(0);
+    alice.ok(&format!("proposal show {proposal}")).has("their signature does not count");
     alice.ok(&format!("proposal approve {proposal}"));
     bob.ok(&format!("proposal approve {proposal}"));
     assert!(allows(&bob, "new.test"));

@@ -219,7 +219,10 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
         }
         Act::Idle(_) => {
             let stopped = team.cvm_with(&record.author()).map(|it| team.full_name(it));
-            (stopped.unwrap_or_else(|| record.author().short()), "stop the idle CVM @".into())
+            (
+                stopped.unwrap_or_else(|| record.author().short()),
+                "stop the idle or abandoned CVM @".into(),
+            )
         }
         Act::SetIdleStop(it) => {
             return Summary { target: team.name.to_string(), text: idle_stop(it.after) };

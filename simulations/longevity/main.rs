@@ -95,13 +95,7 @@ impl Site {
         let started = AtomicUsize::new(0);
         let right = AtomicUsize::new(0);
         let work = || {
-            while let run = started.fetch_add(1, Ordering::Relaxed) + 1
-                && run <= count
-            {
-                if run % count.div_ceil(8) == 0 {
-                    let memory = self.alice.metric("resident_memory_bytes") >> 20;
-                    println!("The gateway has {memory} MiB at run {run}");
-                }
+            while started.fetch_add(1, Ordering::Relaxed) < count {
                 match self.new_bot().run("run -- sh -c 'exit 7'") {
                     outcome if outcome.code == Some(7) => _ = right.fetch_add(1, Ordering::Relaxed),
                     outcome => println!("{outcome:?}"),

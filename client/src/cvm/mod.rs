@@ -23,5 +23,6 @@ pub use lifecycle::{
 pub use location::Location;
 pub(crate) use location::provider;
 pub use status::{
-    Crash, Restorable, Status, addresses, crashes, is_local, is_up, local_pid, restorable, status,
+    Crash, Restorable, Status, addresses, crashes, is_local, is_up, local_pid, paused, restorable,
+    status,
 };

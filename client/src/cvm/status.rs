@@ -106,6 +106,13 @@ pub fn crashes(client: &Client) -> Vec<Crash> {
         .collect()
 }
 
+/// The local CVMs whose nodes a signal has paused, each with the node's process id.
+pub fn paused(client: &Client) -> Vec<(Cvm, u32)> {
+    let pid_of = |cvm: &Cvm| Local::at(client.device.local_home(cvm)?).paused();
+    let team = client.team();
+    team.live_cvms().filter_map(|cvm| Some((cvm.clone(), pid_of(cvm)?))).collect()
+}
+
 /// A CVM of this member's that an admin has terminated, and that [`start`](super::start) can restore.
 pub struct Restorable {
     /// The CVM.

@@ -130,6 +130,11 @@ impl Device {
         self.local_home(cvm).is_some_and(|home| Local::at(home).running().is_none())
     }
 
+    /// Whether `cvm` is one of this home's, and a supervisor would bring its node back from a crash.
+    pub(crate) fn is_supervised(&self, cvm: &Cvm) -> bool {
+        self.local_home(cvm).is_some_and(|home| Local::at(home).supervisor().is_some())
+    }
+
     /// The key of the boot ticket of `cvm`, if the CVM is local or this device holds its disk key.
     pub(crate) fn boot_key(&self, cvm: &Cvm) -> Result<Option<SigningKey>, StoreError> {
         Ok(match self.local_home(cvm) {

@@ -72,10 +72,8 @@ impl Sandbox {
             client = Client::connect(config).await?;
         }
         let cvm = client.dev_cvm(name)?;
-        if !cvm.should_run()
-            || cvm.has_expired(client.now())
-            || client.device.is_local_and_down(&cvm)
-        {
+        let is_down = client.device.is_local_and_down(&cvm) && !client.device.is_supervised(&cvm);
+        if !cvm.should_run() || cvm.has_expired(client.now()) || is_down {
             return Err(Error::NotRunning(client.cvm_name(&cvm)));
         }
         Ok(Self::new(&client, cvm))
@@ -199,8 +197,10 @@ impl Sandbox {
         let enter = async {
             let connected = match connect().await {
                 // The host may have restarted the CVM, which then waits for its disk key.
-                Err(MeshError::Unreachable(_)) if self.unlock().await => {
-                    // The node takes a moment to start on the unlocked disk.
+                Err(MeshError::Unreachable(_))
+                    if device.is_supervised(&self.cvm) || self.unlock().await =>
+                {
+                    // The node takes a moment to start after a crash, or on the unlocked disk.
                     let started = Instant::now();
                     loop {
                         match connect().await {

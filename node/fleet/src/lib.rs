@@ -39,6 +39,8 @@ pub enum FleetError {
     Start(String),
     #[error("its node, process {0}, does not exit")]
     Stuck(u32),
+    #[error("its node is paused; `kill -CONT {0}` resumes it")]
+    Paused(u32),
     #[error("this is not a host's ticket; `umbra host add` prints one")]
     NotAHostTicket,
     #[error("cannot listen on {0}: {1}")]

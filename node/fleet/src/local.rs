@@ -71,6 +71,12 @@ impl Local {
         self.node.has_crashed()
     }
 
+    /// The node's process id, if a signal has paused it.
+    pub fn paused(&self) -> Option<u32> {
+        let pid = self.running()?.pid;
+        (state_of(pid) == Some('T')).then_some(pid)
+    }
+
     /// The node's log file.
     pub fn log(&self) -> PathBuf {
         self.home.join("node.log")
@@ -101,7 +107,7 @@ impl Local {
         let _lock = self.lock()?;
         let listening = || self.running().filter(|running| !running.addresses.is_empty());
         if let Some(running) = listening() {
-            return Ok(running);
+            return self.paused().map_or(Ok(running), |pid| Err(FleetError::Paused(pid)));
         }
         // The node announces its addresses by replacing a file in its folder.
         let mut announcement = Event::write_in(self.node.path());
@@ -270,6 +276,11 @@ impl Provider for Process {
 
 /// Whether a process exists and is not a zombie.
 fn is_alive(pid: Pid) -> bool {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", pid.as_raw_nonzero()));
-    status.is_ok_and(|status| !status.contains("\nState:\tZ"))
+    state_of(pid.as_raw_nonzero()).is_some_and(|state| state != 'Z')
+}
+
+/// The letter by which Linux gives a process's state.
+fn state_of(pid: impl std::fmt::Display) -> Option<char> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.split_once("\nState:\t")?.1.chars().next()
 }

@@ -1,18 +1,20 @@
 //! `status`: the team, this member's role, and what needs attention.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use serde_json::{Value, json};
 use umbra_client::Client;
-use umbra_client::cvm::{self, Crash, Restorable, retained};
+use umbra_client::cvm::{self, Crash, Location, Restorable, retained};
 use umbra_client::policy::{AccessRequests, inbox};
-use umbra_ledger::act::Attestation;
+use umbra_ledger::act::{Attestation, Power};
 use umbra_ledger::{Cvm, Team};
 
 use crate::commands::attestation::collateral;
 use crate::commands::policy::connect::outdated;
 use crate::commands::policy::reseal;
 use crate::commands::sandbox::run::WORK;
-use crate::commands::team::{auth, recovery};
+use crate::commands::team::{auth, proposal, recovery};
 use crate::context::Context;
 use crate::input::DAY;
 use crate::output::{self, Sheet, age, clock, counted, list};
@@ -48,9 +50,11 @@ pub(crate) async fn run(context: &Context) -> Result<()> {
             (None, None) => "never synced".into(),
         },
     );
-    let cvms = list(
-        team.live_cvms().map(|cvm| client.cvm_name(cvm)).collect::<std::collections::BTreeSet<_>>(),
-    );
+    let describe = |cvm: &Cvm| match cvm.power {
+        Power::Stopped => format!("{} (stopped)", client.cvm_name(cvm)),
+        _ => client.cvm_name(cvm),
+    };
+    let cvms = list(BTreeSet::from_iter(team.live_cvms().map(describe)));
     line("CVMs", if cvms.is_empty() { "none".into() } else { cvms });
 
     for Crash { cvm, is_back, is_supervised, log } in cvm::crashes(client) {
@@ -64,9 +68,11 @@ pub(crate) async fn run(context: &Context) -> Result<()> {
     for cvm in retained::uncollected(client) {
         let until = clock(cvm.deletion_time().unwrap_or(0));
         let command = collect_command(client, &cvm);
+        let is_elsewhere = retained::sent_folder(client, &cvm).is_none() && is_local(client, &cvm);
+        let place = if is_elsewhere { ", in the home that ran it, which has its disk" } else { "" };
         line(
             "Uncollected",
-            format!("{} is kept until {until}; get its work with `{command}`", cvm.name),
+            format!("{} is kept until {until}; get its work with `{command}`{place}", cvm.name),
         );
     }
     for Restorable { cvm, unique_name, by, until } in cvm::restorable(client) {
@@ -165,12 +171,17 @@ pub(crate) fn value(client: &Client) -> Value {
     })
 }
 
-/// Only the device that sent the folder can collect the work. Any other can still copy the files.
+/// Only the device that sent the folder can collect the work. Any other can still copy the files,
+/// unless the CVM is local.
 fn collect_command(client: &Client, cvm: &Cvm) -> String {
-    match retained::sent_folder(client, cvm) {
-        Some(_) => format!("umbra cvm collect {}", cvm.name),
-        None => format!("umbra cp {}:{WORK} DIR", cvm.name),
+    match retained::sent_folder(client, cvm).is_some() || is_local(client, cvm) {
+        true => format!("umbra cvm collect {}", cvm.name),
+        false => format!("umbra cp {}:{WORK} DIR", cvm.name),
     }
+}
+
+fn is_local(client: &Client, cvm: &Cvm) -> bool {
+    Location::of(&client.team(), cvm) == Location::Local
 }
 
 fn warnings(client: &Client) -> Vec<String> {
@@ -195,7 +206,11 @@ fn warnings(client: &Client) -> Vec<String> {
             profile.name
         )
     });
-    let others = (stranded.into_iter().chain(damaged).chain(withdrawn))
+    let paused = cvm::paused(client).into_iter().map(|(cvm, pid)| {
+        format!("the node of {} is paused; `kill -CONT {pid}` resumes it", cvm.name)
+    });
+    let others = (stranded.into_iter().chain(damaged).chain(withdrawn).chain(paused))
+        .chain(proposal::late_warning(client))
         .chain(auth::expiry_warning(client))
         .chain(recovery::warning(client))
         .collect();

@@ -121,6 +121,27 @@ pub(crate) fn diff(team: &Team, record: &Record) -> Vec<String> {
     }
 }
 
+/// Whether an admin signed `proposal` without having seen the ledger's checkpoint, and has not signed again.
+fn has_lost_signature(client: &Client, proposal: &Proposal) -> bool {
+    client.team().members.get(&proposal.author).is_some_and(|author| author.is_admin())
+        && !proposal.approvals.contains(&proposal.author)
+        && client.ledger().is_ok_and(|ledger| ledger.is_late(&proposal.id))
+}
+
+/// Tells this member of their changes that a checkpoint has turned into proposals.
+pub(crate) fn late_warning(client: &Client) -> Option<String> {
+    let me = client.member().ok()?.id;
+    let team = client.team();
+    let own = team.proposals.iter().filter(|proposal| proposal.author == me);
+    let count = own.filter(|proposal| has_lost_signature(client, proposal)).count();
+    (count > 0).then(|| {
+        format!(
+            "you must approve {} again, because the team signed a checkpoint while you were offline; see `umbra proposal list`",
+            output::counted(count, "change")
+        )
+    })
+}
+
 async fn show(context: &Context, client: &Client, proposal: &Proposal) -> Result<()> {
     let team = client.team();
     let record = client.ledger()?.get(&proposal.id).context("the proposal is gone")?.clone();
@@ -139,6 +160,9 @@ async fn show(context: &Context, client: &Client, proposal: &Proposal) -> Result
         proposal.needed,
         output::sanitize(&summary)
     );
+    if has_lost_signature(client, proposal) {
+        text += "\nIts author was offline while the team signed a checkpoint, so their signature does not count.";
+    }
     if proposal.locks_out {
         text += "\nIt leaves fewer admins than the threshold: nothing can be widened until `umbra team recover`.";
     }

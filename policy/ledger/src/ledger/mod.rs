@@ -264,6 +264,11 @@ impl Ledger {
         }
     }
 
+    /// Whether the record's author had not seen the base, so that their signature widens nothing.
+    pub fn is_late(&self, record: &Hash) -> bool {
+        self.dag.index_of(record).is_some_and(|ix| self.dag.effect(ix).is_late)
+    }
+
     /// The record with this hash.
     pub fn get(&self, hash: &Hash) -> Option<&Arc<Record>> {
         self.dag.index_of(hash).map(|ix| &self.dag[ix])
