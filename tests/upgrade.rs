@@ -128,13 +128,16 @@ fn a_long_ledger_that_the_last_release_has_stored_shrinks() {
     home.attach("work", &rules(&origin));
     let work = Work::start(&home, &origin);
     let mut history = History::of(&home);
-    history.add_as_version_1(runs);
-    history.import_into(&home);
-    home.ok("sync");
+    // The gateway gets them in parts, as no handshake could carry them all.
+    for _ in 0..4 {
+        history.add_as_version_1(runs / 4);
+        history.import_into(&home);
+        home.ok("--timeout 10m sync");
+    }
 
     home.install(NEW);
     home.ok("up");
-    home.ok("sync");
+    home.ok("--timeout 10m sync");
     assert!(home.invite("bob").client().ledger().unwrap().records().len() < 50);
     home.ok("cvm list --all").has(&format!("run-{}", 2 * runs - 1));
     work.check(&home, &origin);
