@@ -39,7 +39,9 @@ fn a_mistake_is_named_and_leaves_the_ledger_as_it_was() {
 
 #[test]
 fn a_missing_program_is_named_with_its_package_and_no_team_is_founded() {
+    let cache = tempfile::tempdir().unwrap();
     let home = Home::new().with("PATH", "/nonexistent");
+    let home = home.with("UMBRA_CACHE", cache.path().to_str().unwrap());
     home.run("up").fails(1, "is missing; install it with `sudo apt-get install ");
     home.run("status").fails(1, "umbra up");
     assert!(!home.path().exists());

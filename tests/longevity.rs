@@ -23,6 +23,14 @@ fn age(home: &Home) {
     history.import_into(home);
 }
 
+/// Returns the admin's home, and the boot ticket of a gateway that the test starts itself.
+fn team_with_a_manual_gateway() -> (Home, String) {
+    let home = Home::new();
+    home.ok("init acme --name alice --attestation emulated");
+    let ticket = home.ok("cvm launch --role gateway --provider manual");
+    (home, ticket)
+}
+
 #[test]
 fn a_ledger_of_version_1_shrinks_at_the_next_sync_and_its_history_is_still_there() {
     let (home, _origin) = home_with_git_server();
@@ -91,10 +99,8 @@ fn a_checkpoint_waits_for_the_threshold_and_a_laptop_that_was_away_loses_no_edit
 
 #[test]
 fn ten_commands_cost_a_slow_node_no_further_quote_and_cvm_verify_costs_one() {
-    let home = Home::new();
-    home.ok("init acme --name alice --attestation emulated");
     let server = Home::new();
-    let ticket = home.ok("cvm launch --role gateway --provider manual");
+    let (home, ticket) = team_with_a_manual_gateway();
     let _node = server.node(ticket, "--emulate-quote-time 1s");
     home.ok(&format!("sync --peer {}", server.logged("listening on ")));
     let quotes = || home.metric("quotes_total");
@@ -107,10 +113,8 @@ fn ten_commands_cost_a_slow_node_no_further_quote_and_cvm_verify_costs_one() {
 
 #[test]
 fn a_run_that_ends_while_no_gateway_answers_is_in_the_log_once_one_does() {
-    let home = Home::new();
-    home.ok("init acme --name alice --attestation emulated");
     let server = Home::new();
-    let ticket = home.ok("cvm launch --role gateway --provider manual");
+    let (home, ticket) = team_with_a_manual_gateway();
     let gateway = server.node(&ticket, "");
     home.ok(&format!("sync --peer {}", server.logged("listening on ")));
     home.ok("cvm launch");

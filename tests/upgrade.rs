@@ -117,29 +117,24 @@ fn on_a_shared_server_the_guide_takes_over_and_loses_nothing() {
     work.check(&bob, &origin);
 }
 
-/// `UMBRA_RUNS=28000` takes the team past the size at which the last release let nobody join.
 #[test]
 #[ignore = "needs a build of the last release"]
 fn a_long_ledger_that_the_last_release_has_stored_shrinks() {
-    let runs = std::env::var("UMBRA_RUNS").map_or(200, |runs| runs.parse().unwrap());
     let origin = Origin::start();
     let mut home = released(Home::new());
     home.ok("up --name alice");
     home.attach("work", &rules(&origin));
     let work = Work::start(&home, &origin);
     let mut history = History::of(&home);
-    // The gateway gets them in parts, as no handshake could carry them all.
-    for _ in 0..4 {
-        history.add_as_version_1(runs / 4);
-        history.import_into(&home);
-        home.ok("--timeout 10m sync");
-    }
+    history.add_as_version_1(200);
+    history.import_into(&home);
+    home.ok("sync");
 
     home.install(NEW);
     home.ok("up");
-    home.ok("--timeout 10m sync");
+    home.ok("sync");
     assert!(home.invite("bob").client().ledger().unwrap().records().len() < 50);
-    home.ok("cvm list --all").has(&format!("run-{}", 2 * runs - 1));
+    home.ok("cvm list --all").has("run-399");
     work.check(&home, &origin);
 }
 

@@ -61,7 +61,7 @@ impl History {
         }
     }
 
-    pub(crate) fn import_into(&self, home: &Home) {
+    pub(crate) fn import_into(self, home: &Home) {
         import(home, &self.ledger.stored_form());
     }
 

@@ -68,7 +68,8 @@ pub(crate) async fn run(context: &Context) -> Result<()> {
     for cvm in retained::uncollected(client) {
         let until = clock(cvm.deletion_time().unwrap_or(0));
         let command = collect_command(client, &cvm);
-        let is_elsewhere = retained::sent_folder(client, &cvm).is_none() && is_local(client, &cvm);
+        let is_elsewhere =
+            retained::sent_folder(client, &cvm).is_none() && is_on_a_device(client, &cvm);
         let place = if is_elsewhere { ", in the home that ran it, which has its disk" } else { "" };
         line(
             "Uncollected",
@@ -174,13 +175,13 @@ pub(crate) fn value(client: &Client) -> Value {
 /// Only the device that sent the folder can collect the work. Any other can still copy the files,
 /// unless the CVM is local.
 fn collect_command(client: &Client, cvm: &Cvm) -> String {
-    match retained::sent_folder(client, cvm).is_some() || is_local(client, cvm) {
+    match retained::sent_folder(client, cvm).is_some() || is_on_a_device(client, cvm) {
         true => format!("umbra cvm collect {}", cvm.name),
         false => format!("umbra cp {}:{WORK} DIR", cvm.name),
     }
 }
 
-fn is_local(client: &Client, cvm: &Cvm) -> bool {
+fn is_on_a_device(client: &Client, cvm: &Cvm) -> bool {
     Location::of(&client.team(), cvm) == Location::Local
 }
 
