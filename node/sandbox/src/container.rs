@@ -198,21 +198,24 @@ impl Sandbox {
 
     /// A `runc exec` command, to which the caller adds a program to run as the sandbox's root.
     pub(crate) fn exec(&self) -> tokio::process::Command {
-        // If the folder cannot be created, runc fails and reports the error.
-        let _ = Staging::create();
-        let mut command = tokio::process::Command::from(self.runc.command());
-        // In a sandbox that is paused for a snapshot, the program starts once that is over.
-        command.args(["exec", "--ignore-paused", &self.spec.container_name()]).kill_on_drop(true);
-        command
+        self.exec_by(self.runc.command(), &[])
     }
 
     /// Like [`Self::exec`], but the program reads and writes the command's pipes itself. runc would
     /// relay them, which delays each keystroke.
     pub(crate) fn exec_on_own_pipes(&self) -> tokio::process::Command {
+        let mut command = self.exec_by(self.runc.command_with_fds_3_and_4(), &["--preserve-fds=2"]);
+        command.args(["/bin/sh", "-c", r#"exec "$@" <&3 >&4 3<&- 4>&-"#, "sh"]);
+        command
+    }
+
+    fn exec_by(&self, runc: std::process::Command, options: &[&str]) -> tokio::process::Command {
+        // If the folder cannot be created, runc fails and reports the error.
         let _ = Staging::create();
-        let mut command = tokio::process::Command::from(self.runc.command_with_fds_3_and_4());
-        command.args(["exec", "--ignore-paused", "--preserve-fds=2", &self.spec.container_name()]);
-        command.args(["/bin/sh", "-c", r#"exec "$@" <&3 >&4 3<&- 4>&-"#, "sh"]).kill_on_drop(true);
+        let mut command = tokio::process::Command::from(runc);
+        // In a sandbox that is paused for a snapshot, the program starts once that is over.
+        command.args(["exec", "--ignore-paused"]).args(options);
+        command.arg(self.spec.container_name()).kill_on_drop(true);
         command
     }
 
