@@ -333,6 +333,15 @@ mod tests {
     }
 
     #[test]
+    fn a_long_string_ends_only_at_a_quote_that_is_not_escaped() {
+        let kept = "x".repeat(MAX_NAME);
+        let text = format!(r#"{{"a": "{kept}\n\", \"hidden\": \"\\n\\", "b": "y"}}"#);
+        for size in 1..=text.len() {
+            assert_eq!(read(&text, size).unwrap(), [format!("a={kept}"), "b=y".into()]);
+        }
+    }
+
+    #[test]
     fn what_a_lenient_parser_might_read_in_its_own_way_is_refused() {
         let texts = r#"[] "a" {}{} {}x { {"a"} {"a":} {"a":1,} {"a":[1,]} {"a":[1} {a:1} {'a':1}
             {"a":NaN} {"a":1/**/} {"a":"\x"} {"a":"\u12"} {"a":1"b":2} {,}"#;
