@@ -83,6 +83,7 @@ fn bots_on_a_host_get_their_exit_codes_and_a_killed_job_frees_its_quota() {
     bots[1].run("run -- true").fails(255, "quota");
     drop(job);
     eventually("its sandbox has ended", || server.running_sandbox().is_none());
-    assert_eq!(column(&alice.json("cvm list"), "state"), ["running", "stopped"]);
+    let states = || column(&alice.json("cvm list"), "state");
+    eventually("the team knows that", || states() == ["running", "stopped"]);
     bots[1].ok("run -- true");
 }

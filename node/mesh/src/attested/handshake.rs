@@ -134,6 +134,21 @@ impl<'a> Handshake<'a> {
         self.known_as_dev.is_some() || self.has_shown_records
     }
 
+    /// Whether this is the hello of a peer that the replica does not know, and that has no ledger with
+    /// which to show that the replica is out of date.
+    pub(crate) fn is_from_unknown_newcomer(&self, message: &Message) -> bool {
+        let Channel { side, remote, exporter, .. } = &self.channel;
+        let replica = &self.identity.replica;
+        let (Side::Listener, Message::Hello(peer), Some(team)) = (side, message, replica.team())
+        else {
+            return false;
+        };
+        let refusal = peer.claim.recognise(&team, remote, exporter, replica.now()).err();
+        peer.team == team.id
+            && peer.summary.0.is_empty()
+            && matches!(refusal, Some(Refusal::Unknown | Refusal::TicketUnknown))
+    }
+
     pub(crate) fn receive(&mut self, message: Message, now: Time) -> Result<Vec<Step>, MeshError> {
         let dialing = self.channel.side == Side::Dialer;
         match (std::mem::replace(&mut self.state, State::Done), message) {
@@ -201,6 +216,7 @@ impl<'a> Handshake<'a> {
         } else if peer.team != self.identity.replica.id() {
             return Err(Refusal::OtherTeam.into());
         } else if self.channel.side == Side::Listener {
+            self.use_stored_team();
             let Channel { remote, exporter, .. } = &self.channel;
             let is_dev = |it| matches!(it, Known::Node(cvm, _) if cvm.role == CvmRole::Dev);
             let recognise = |team| peer.claim.recognise(team, remote, exporter, now).map(is_dev);
@@ -309,10 +325,14 @@ impl<'a> Handshake<'a> {
         } else if !self.has_shown_records {
             // The peer omitted every record that this side's hello listed, and the replica may have
             // gained some of those since the handshake began.
-            self.stored = self.identity.replica.team();
-            self.team = self.stored.clone();
+            self.use_stored_team();
         }
         Ok(self.team.clone().ok_or(Refusal::Unknown)?)
+    }
+
+    fn use_stored_team(&mut self) {
+        self.stored = self.identity.replica.team();
+        self.team = self.stored.clone();
     }
 
     fn check_own_cvm(&self, team: &Team) {

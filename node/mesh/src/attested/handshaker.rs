@@ -1,8 +1,10 @@
 //! Runs the handshake over a byte stream, and logs the outcome.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::time::timeout;
 use umbra_attest::QuoteError;
 use umbra_ledger::audit::Event;
 use umbra_ledger::{PublicKey, Team};
@@ -12,6 +14,9 @@ use crate::attested::handshake::{Channel, Handshake, Step};
 use crate::attested::identity::Identity;
 use crate::attested::messages::{Message, Proof};
 use crate::{Admitted, Credential, MeshError, Refusal, blocking, wire};
+
+/// How long a node waits for the record that makes a newcomer known. Another node may have it first.
+const GOSSIP_WAIT: Duration = Duration::from_secs(2);
 
 /// Runs all handshakes of one device or node.
 pub struct Handshaker {
@@ -99,6 +104,13 @@ impl Handshaker {
                 }
             }
             let message = wire::receive(io, wire::MAX_REDACTED_PAGE).await?;
+            let mut changes = replica.watch();
+            let catch_up = async {
+                while handshake.is_from_unknown_newcomer(&message)
+                    && changes.changed().await.is_ok()
+                {}
+            };
+            let _ = timeout(GOSSIP_WAIT, catch_up).await;
             steps = blocking(|| handshake.receive(message, replica.now()))?;
             if handshake.knows_peer() {
                 on_known();

@@ -169,6 +169,21 @@ async fn strangers_cost_no_quote_whatever_they_claim_and_a_member_costs_one() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_new_node_that_is_ahead_of_its_launch_record_is_admitted_once_that_arrives() {
+    let team = TestTeam::emulated();
+    let (launch, earlier) = team.records.split_last().unwrap();
+    let node = team.node(0, team.machine(0), earlier, |_| {});
+    let newcomer = team.newcomer(team.machine(1));
+    let (_mesh, address) = start(&node).await;
+    assert!(newcomer.dial(&address).await.unwrap_err().is_refusal());
+
+    let mut dial = std::pin::pin!(newcomer.dial(&address));
+    assert!(timeout(Duration::from_millis(300), &mut dial).await.is_err());
+    node.replica.ingest(vec![launch.clone()]).unwrap();
+    dial.await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_link_closes_for_a_change_that_precedes_its_guard_or_comes_in_a_refused_handshake() {
     for is_stored in [true, false] {
         let mut team = TestTeam::emulated();
