@@ -58,6 +58,10 @@ fn main() -> ExitCode {
     };
     let own_failure = cli.command.runs_remote_command().then_some(exit::OWN_FAILURE);
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    if cli.command.is_ssh_proxy() {
+        // A second worker would be woken for each keystroke, and would have nothing to do.
+        runtime.worker_threads(1);
+    }
     let runtime = runtime.enable_all().thread_keep_alive(SPARE_THREAD).build();
     let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome =

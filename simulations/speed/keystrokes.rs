@@ -15,14 +15,23 @@ const CAT: &str = "sh -c 'sleep 0.5; echo ready; exec cat'";
 /// Compares `umbra ssh` with ssh over loopback, to the same sshd in the same files.
 pub(crate) fn beside_ssh(umbra: &Umbra, direct: &Outside<'_>) {
     let port = free_port();
-    // With -d, sshd ends after one connection.
+    // Anybody on this machine can reach the port, so sshd asks for a key. With -d, it ends after one
+    // connection.
+    let key = umbra.home.file("key");
+    let mut generate = Command::new("ssh-keygen");
+    generate.args(["-q", "-t", "ed25519", "-N", "", "-f"]).arg(&key);
+    assert!(generate.status().unwrap().success());
+    umbra.home.ok("cp key.pub dev:key.pub");
+    let options = "-o AuthenticationMethods=publickey -o AuthorizedKeysFile=key.pub";
     let sshd = format!(
-        "sudo /usr/sbin/sshd -d -f /run/umbra/sshd_config -o ListenAddress=127.0.0.1:{port}"
+        "sudo /usr/sbin/sshd -d -f /run/umbra/sshd_config {options} -o ListenAddress=127.0.0.1:{port}"
     );
     let _sshd = direct.spawn(&format!("exec {sshd} 2>/dev/null"));
     let is_listening = || TcpListener::bind(("127.0.0.1", port)).is_err();
     eventually("sshd listens", is_listening);
     let mut ssh = Command::new("ssh");
+    // ssh would expand the `%` in the folder's name.
+    ssh.current_dir(key.parent().unwrap()).args(["-o", "PubkeyAuthentication=yes", "-i", "key"]);
     ssh.args(umbra_client::sandbox::SSH_OPTIONS.iter().flat_map(|option| ["-o", option]));
     ssh.args(["-F", "/dev/null", "-p", &port.to_string(), "127.0.0.1", CAT]);
     let [ours, plain] = echoes([session(umbra), Running::start(piped(&mut ssh))]);

@@ -147,6 +147,10 @@ impl Command {
         }
     }
 
+    pub(crate) fn is_ssh_proxy(&self) -> bool {
+        matches!(self, Self::SshProxy(_))
+    }
+
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
         match self {
             Self::Up(command) => command.run(context).await,

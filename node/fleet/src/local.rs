@@ -22,6 +22,9 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_LOG: u64 = 8 << 20;
 /// The folder, in a team's folder, that holds terminated CVMs' disks while they are being deleted.
 const TRASH: &str = "trash";
+/// Has glibc copy up to 1 MiB with vector instructions. Before 2.40 it uses `rep movsb`, which on AMD's
+/// processors is slow enough to take a quarter of a node's time in a transfer.
+const VECTOR_COPIES: &str = "glibc.cpu.x86_rep_movsb_threshold=0x100000";
 
 /// One local CVM.
 #[derive(Debug, Clone)]
@@ -47,6 +50,9 @@ impl Local {
     pub(crate) fn node_command(program: &Path, cache: &Path) -> Command {
         let mut command = Command::new(program);
         command.args(["node", "run", "--detach"]).env("UMBRA_CACHE", cache);
+        if std::env::var_os("GLIBC_TUNABLES").is_none() {
+            command.env("GLIBC_TUNABLES", VECTOR_COPIES);
+        }
         command
     }
 

@@ -7,16 +7,21 @@ name=$1
 
 # The agent may have removed a program, so the most important steps come first: those for sessions.
 mkdir -p /run/sshd
-ssh-keygen -q -t ed25519 -N '' -f /run/sshd-host-key
+ssh-keygen -q -t ed25519 -N '' -f /run/sshd-host-key &
+host_key=$!
 # The empty password is safe: the node starts sshd on a stream, and sshd listens on no port.
 grep -q '^dev::' /etc/shadow || usermod --password '' dev 2>/dev/null ||
     useradd --create-home --shell /bin/bash --password '' dev
 install -d -o dev -m 700 /run/umbra-sessions
 cmp -s /run/umbra/sudoers /etc/sudoers.d/umbra || install -m 440 /run/umbra/sudoers /etc/sudoers.d/umbra
 
-# This takes as long as all the rest.
 /run/umbra/trust.sh &
 trust=$!
+docker=
+if command -v dockerd >/dev/null && command -v systemd-socket-activate >/dev/null; then
+    /run/umbra/docker.sh listen &
+    docker=$!
+fi
 
 rm -f /etc/resolv.conf
 echo 'nameserver 198.18.0.1' >/etc/resolv.conf
@@ -51,13 +56,11 @@ table ip umbra {
 }
 RULES
 
-if command -v dockerd >/dev/null && command -v systemd-socket-activate >/dev/null; then
-    /run/umbra/docker.sh listen
-    wait $trust
-    # Containers with a restart policy come back when the daemon starts, which any request causes.
-    if grep -qsE '"RestartPolicy":\{"Name":"(always|unless-stopped|on-failure)"' /var/lib/docker/containers/*/hostconfig.json; then
-        setsid docker version </dev/null >/dev/null 2>&1 &
-    fi
-else
-    wait $trust
+wait $host_key
+wait $trust
+[ -n "$docker" ] || exit 0
+wait "$docker"
+# Containers with a restart policy come back when the daemon starts, which any request causes.
+if grep -qsE '"RestartPolicy":\{"Name":"(always|unless-stopped|on-failure)"' /var/lib/docker/containers/*/hostconfig.json; then
+    setsid docker version </dev/null >/dev/null 2>&1 &
 fi

@@ -11,7 +11,8 @@ if ! cmp -s /run/umbra/ca.crt $ca; then
     cat /run/umbra/ca.crt >>$bundle
     ln -sf $ca /etc/ssl/certs/umbra.pem
     {
-        ln -sf umbra.pem "/etc/ssl/certs/$(openssl x509 -noout -hash -in /run/umbra/ca.crt).0"
+        # openssl would first read the whole bundle, which it does not need.
+        ln -sf umbra.pem "/etc/ssl/certs/$(SSL_CERT_FILE=/dev/null openssl x509 -noout -hash -in /run/umbra/ca.crt).0"
         install -D -m 644 /run/umbra/ca.crt $ca
     } &
 fi

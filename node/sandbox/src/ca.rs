@@ -11,9 +11,9 @@ use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, date_time_ymd,
 };
-use rustls::ServerConfig;
-use rustls::crypto::aws_lc_rs::{self, kx_group};
+use rustls::crypto::aws_lc_rs::kx_group;
 use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::{CipherSuite, ServerConfig};
 use time::{Duration, OffsetDateTime};
 use umbra_rules::Host;
 use umbra_store::{AtPath, StoreError, files};
@@ -102,9 +102,12 @@ impl CertificateAuthority {
         params.not_before = now - LEAF_RENEWAL;
         params.not_after = now + LEAF_LIFETIME;
         let leaf = params.signed_by(&self.leaf_key, &self.issuer)?;
-        // This TLS never leaves the machine, so choose groups for speed. Nearly every ClientHello
+        // This TLS never leaves the machine, so choose for speed. Nearly every ClientHello
         // has an X25519 key share, and a group that rustls ranks higher would cost a round trip.
-        let mut provider = aws_lc_rs::default_provider();
+        let mut provider = umbra_tls::provider();
+        provider
+            .cipher_suites
+            .sort_by_key(|it| it.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
         provider.kx_groups = vec![kx_group::X25519, kx_group::SECP256R1];
         let mut config = ServerConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()?
@@ -113,6 +116,7 @@ impl CertificateAuthority {
                 vec![leaf.into()],
                 PrivatePkcs8KeyDer::from(self.leaf_key.serialize_der()).into(),
             )?;
+        config.ignore_client_order = true;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
         Ok(config)
     }

@@ -230,6 +230,8 @@ impl Dev {
         loop {
             let current = team.borrow_and_update().clone();
             if self.wanted(current.as_deref()).is_none_or(|now| now.revision != cvm.revision) {
+                // Its processes then exit while runc starts.
+                sandbox.kill();
                 break;
             }
             let admitted = self.guests(current.as_deref());

@@ -45,8 +45,7 @@ impl Roots {
                 None => self.store.clone(),
             },
         };
-        let provider = rustls::crypto::aws_lc_rs::default_provider().into();
-        let mut config = ClientConfig::builder_with_provider(provider)
+        let mut config = ClientConfig::builder_with_provider(umbra_tls::provider().into())
             .with_safe_default_protocol_versions()
             .map_err(|error| Failure::unavailable(error.to_string()))?
             .with_root_certificates(roots)

@@ -50,7 +50,7 @@ pub(crate) fn server(key: &SigningKey) -> io::Result<Arc<ServerConfig>> {
 }
 
 fn certified(key: &SigningKey) -> io::Result<(Arc<CryptoProvider>, Arc<SingleCertAndKey>)> {
-    let provider = rustls::crypto::aws_lc_rs::default_provider();
+    let provider = umbra_tls::provider();
     let (certificate, private) = certificate::generate(&keypair(key)).map_err(io::Error::other)?;
     let private = provider.key_provider.load_private_key(private).map_err(io::Error::other)?;
     Ok((provider.into(), Arc::new(CertifiedKey::new(vec![certificate], private).into())))
