@@ -7,7 +7,7 @@ use http::Response;
 use serde_json::{Value, json};
 
 use crate::harness::models::{anthropic, body, last_turn, openai, openai_over_websockets};
-use crate::harness::origin::{Origin, status, whole};
+use crate::harness::origin::{Origin, Seen, status, whole};
 use crate::harness::servers::git_server;
 use crate::harness::terminal::Terminal;
 use crate::harness::*;
@@ -174,7 +174,7 @@ fn codex_completes_a_turn_with_an_api_key_and_never_has_it() {
 
 /// An access token that expires in `days`.
 fn access_token(number: usize, days: u64) -> String {
-    let claims = json!({"exp": now() / 86_400_000 * 86_400 + days * 86_400, "https://api.openai.com/auth": {"chatgpt_plan_type": "pro"}});
+    let claims = json!({"exp": now() / 86_400_000 * 86_400 + days * 86_400, "https://api.openai.com/auth": {"chatgpt_plan_type": "enterprise"}});
     format!("e30.{}.{TOKEN}-{number}", BASE64URL_NOPAD.encode(claims.to_string().as_bytes()))
 }
 
@@ -211,6 +211,11 @@ fn a_chatgpt_login_is_renewed_by_the_device_alone_and_each_refresh_token_is_used
     let turn = last_turn(&origin);
     assert!(turn.header("authorization").unwrap().ends_with(&format!("{TOKEN}-2")));
     assert_eq!((turn.header("chatgpt-account-id"), issuer.seen().len()), (Some("account-7"), 2));
+    home.curl("https://chatgpt.com/backend-api/wham/usage");
+    for path in ["config/bundle", "usage"] {
+        let is_it = |seen: &Seen| seen.line == format!("GET /backend-api/wham/{path}");
+        origin.seen().into_iter().rfind(is_it).unwrap().header("authorization").unwrap().has(TOKEN);
+    }
 
     home.ok("profile create everything --template internet");
     home.ok("cvm attach dev --profile everything --wait");

@@ -8,6 +8,7 @@ use http::Response;
 use serde_json::{Value, json};
 use umbra_attest::{Defect, Edition, Emulator};
 
+use crate::harness::network::in_private_network;
 use crate::harness::origin::{Origin, whole};
 use crate::harness::*;
 
@@ -150,6 +151,54 @@ fn a_tdx_team_takes_intels_collateral_from_its_pccs_or_a_file_and_never_older_or
     home.write("emulated.json", emulated_collateral(&home, 0, None));
     home.run("collateral import emulated.json").fails(2, "not for quotes from Intel's hardware");
     assert_eq!(home.json("collateral list"), held);
+}
+
+#[test]
+fn a_pccs_is_reached_under_the_ca_that_the_team_names_and_under_no_other() {
+    let admin = Home::new();
+    admin.ok("init acme --name alice --attestation emulated");
+    let pccs = Pccs::start(&emulated_collateral(&admin, 1, None));
+    admin.write("right.pem", &pccs.origin.ca);
+    admin.write("wrong.pem", &Origin::start().ca);
+    let refresh_with = |options: &str| {
+        admin.ok(&format!(
+            "team set pccs https://localhost:{} {options}",
+            pccs.origin.address.port()
+        ));
+        admin.run("collateral refresh --platform 000000000000")
+    };
+    refresh_with("").fails(1, "certificate");
+    refresh_with("--ca wrong.pem").fails(1, "certificate");
+    assert_eq!(pccs.origin.seen().len(), 0);
+    refresh_with("--ca right.pem").ok();
+    assert_ne!(admin.json("collateral list"), json!([]));
+}
+
+#[test]
+fn a_pccs_with_the_self_signed_certificate_that_intels_installer_makes_is_reached_once_it_is_named()
+{
+    in_private_network(|| {
+        let home = Home::new();
+        let make = |name: &str| {
+            format!(
+            "openssl genrsa -out {name}.key 2048; openssl req -new -key {name}.key -subj /CN=pccs -out csr
+            openssl x509 -req -days 365 -in csr -signkey {name}.key -out {name}.pem"
+        )
+        };
+        home.laptop(&[make("own"), make("other")].join("\n")).ok();
+        let arguments =
+            "s_server -accept 127.0.0.1:8081 -cert own.pem -key own.key -www".split(' ');
+        let mut server = Running::start(home.program("openssl").args(arguments));
+        server.expect("ACCEPT");
+        home.ok("init acme --name alice --attestation emulated");
+        let refresh_with = |name: &str| {
+            home.ok(&format!("team set pccs https://127.0.0.1:8081 --ca {name}.pem"));
+            home.run("collateral refresh --platform 000000000000").stderr
+        };
+        refresh_with("other").has("certificate");
+        // The server is no PCCS, so the refresh gets as far as its answer.
+        refresh_with("own").lacks("certificate").has("Issuer-Chain");
+    });
 }
 
 #[test]

@@ -4,12 +4,12 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use serde_json::Value;
 use sha2::{Digest, Sha384};
 
-use crate::harness::network::Machine;
+use crate::harness::network::{Machine, Node};
 use crate::harness::origin::Origin;
 use crate::harness::*;
 
@@ -143,6 +143,17 @@ fn the_images_boot_enrol_unlock_serve_the_main_job_and_refuse_what_the_host_has_
 
 #[test]
 #[ignore = "slow: scripts/test-guests runs it"]
+fn qemu_passes_the_test_of_providers() {
+    built(|lock| lock);
+    let machine = Machine::new();
+    let home = in_software(machine.home());
+    crate::clouds::assert_passed(&home, "qemu", home.run(&format!("provider test qemu {SMALL}")))
+        .has("unlocked by this device");
+    assert_eq!(machine.sh("ss -Hltn"), "");
+}
+
+#[test]
+#[ignore = "slow: scripts/test-guests runs it"]
 fn a_host_runs_guests_that_it_cannot_read_and_a_gateway_unlocks_another_with_nobody_online() {
     let (image, _) = built(|lock| lock);
     let switch = Machine::switch();
@@ -192,6 +203,59 @@ fn a_root_with_one_changed_block_does_not_come_up() {
         .fails(1, "dm-verity device corrupted");
     exchange(&disk, offset, &mut byte);
     home.ok("cvm start gateway");
+}
+
+#[test]
+#[ignore = "slow: scripts/test-guests runs it"]
+fn dstacks_container_runs_a_sandbox_with_its_limits_at_the_root_of_a_cgroup_v2_namespace() {
+    // Docker's and buildah's paths cannot have the commas that a home's has.
+    let folder = tempfile::TempDir::new().unwrap();
+    let sandbox = Home::new().json("image build sandbox");
+    let dockerfile = Path::new(env!("CARGO_MANIFEST_DIR")).join("../packaging/dstack/Dockerfile");
+    let mut build = Command::new("sh");
+    build.args([
+        "-c",
+        include_str!("scripts/build-docker-guest.sh"),
+        "sh",
+        env!("CARGO_BIN_EXE_umbra"),
+    ]);
+    build.arg(dockerfile).arg(sandbox["path"].as_str().unwrap());
+    assert!(build.current_dir(&folder).status().unwrap().success());
+
+    let switch = Machine::switch();
+    let laptop = switch.plug(2);
+    let origin = switch.serve(Origin::start);
+    let home = laptop.home();
+    home.ok("init acme --name alice --attestation emulated");
+    let _gateway =
+        Node::launch(&home, &laptop, "gateway --role gateway", "--listen /ip4/192.0.2.2/tcp/4000");
+    let ticket = home.ok("cvm launch --provider manual --memory 512M --disk 1G");
+    fs::write(
+        folder.path().join("ticket"),
+        format!("# announce /ip4/192.0.2.2/tcp/4001\n{ticket}"),
+    )
+    .unwrap();
+    let mut qemu = Command::new("qemu-system-x86_64");
+    qemu.args(
+        "-nodefaults -display none -serial stdio -no-reboot -machine q35 -cpu max -smp 2 -m 2G -kernel kernel -initrd initrd
+        -drive if=virtio,format=raw,file=root.raw -drive if=virtio,format=raw,file=sandbox.raw -fw_cfg opt/ticket,file=ticket
+        -nic user,model=virtio-net-pci,hostfwd=tcp:192.0.2.2:4001-:4001"
+            .split_whitespace(),
+    );
+    qemu.args([
+        "-append",
+        "root=/dev/vda rw init=/init console=ttyS0 quiet panic=-1 net.ifnames=0",
+    ]);
+    qemu.current_dir(&folder).stdin(Stdio::null()).stdout(Stdio::piped());
+    let mut guest = laptop.inside(|| Running::start(&mut qemu));
+    guest.expect("listening on ");
+
+    home.ok("cvm start dev --address /ip4/192.0.2.2/tcp/4001");
+
+    home.attach("work", &format!("{ALLOW}\n{}", origin.listed_as(HOST)));
+    home.curl(URL).has("hello");
+    home.sh("sudo id -u; head -c 100M /dev/zero | tail | wc -c").ok().has("0\n104857600");
+    assert_ne!(home.sh("head -c 700M /dev/zero | tail >/dev/null").code, Some(0));
 }
 
 /// The firmware, the stub and Linux make the same events for a TPM as for a trust domain.

@@ -222,6 +222,7 @@ fn launch_as_if_hosted(admin: &Home, name: &str) -> String {
         image,
         attestation: team.attestation,
         pccs: None,
+        pccs_ca: None,
     };
     let peers =
         team.live_cvms().filter_map(|it| it.node()).flat_map(|it| it.addresses.clone()).collect();

@@ -14,6 +14,7 @@ mod bad_input;
 mod catalog;
 mod client;
 mod clients;
+mod clouds;
 mod connection_flood;
 mod copies;
 mod credentials;
@@ -37,6 +38,9 @@ mod longevity;
 mod main_job;
 mod mcp;
 mod mesh;
+#[path = "../node/fleet/src/mock/server.rs"]
+#[allow(dead_code, reason = "the providers' own tests use the rest")]
+mod mock;
 mod offline;
 mod policy;
 mod protocols;

@@ -9,6 +9,7 @@ use directories::BaseDirs;
 use umbra_client::{Client, Config, Home};
 use umbra_store::Clock;
 
+use crate::commands::team::auth::keys;
 use crate::progress::Printer;
 use crate::{input, output};
 
@@ -59,7 +60,9 @@ impl Context {
 
     /// The team, synced with a node if one answers.
     pub(crate) async fn connect(&self) -> Result<Client> {
-        Ok(Client::connect(&self.config).await?)
+        let client = Client::connect(&self.config).await?;
+        keys::follow_when_due(&client).await;
+        Ok(client)
     }
 
     /// The team as this device has it, without syncing.

@@ -45,6 +45,10 @@ pub(crate) fn report(error: anyhow::Error) -> u8 {
     if !message.is_empty() {
         crate::output::error(&message);
     }
+    code(error)
+}
+
+pub(crate) fn code(error: anyhow::Error) -> u8 {
     if let Some(exit) = error.downcast_ref::<Exit>() {
         return exit.code;
     }

@@ -9,12 +9,13 @@ use anyhow::{Context as _, Result, bail};
 use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp};
 use umbra_client::team::Identity;
 use umbra_ledger::{Ticket, Time};
-use umbra_rules::{Name, decode_text};
+use umbra_rules::{Certificates, Name, decode_text};
 use umbra_store::Clock;
 use zeroize::Zeroizing;
 
 /// A day, in milliseconds.
 pub(crate) const DAY: Time = 86_400_000;
+const MAX_CA: usize = 128 << 10;
 const MAX_TICKET: usize = 128 << 10;
 const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
 
@@ -97,6 +98,11 @@ pub(crate) fn text(path: &Path, limit: usize) -> Result<Zeroizing<String>> {
     Ok(decode_text(&file(path, limit)?)
         .with_context(|| format!("cannot read {}", path.display()))?
         .into())
+}
+
+/// The certificates in a PEM file.
+pub(crate) fn ca(path: &Path) -> Result<Certificates> {
+    text(path, MAX_CA)?.parse().with_context(|| path.display().to_string())
 }
 
 pub(crate) fn ticket(path: &Path) -> Result<Ticket> {

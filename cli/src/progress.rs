@@ -95,6 +95,9 @@ impl Progress for Printer {
             Event::StartingMachine(cvm) => {
                 note(format_args!("Starting the machine of {} at {}.", cvm.name, cvm.provider))
             }
+            Event::Prerequisite(text) => {
+                note(format_args!("{text}\nThe start waits for that, for ten minutes."))
+            }
             Event::HostMayBeBuilding => note(
                 "The host may be building the sandbox image. That is done once, and takes a minute or two.",
             ),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use umbra_ledger::act::{Edit, Power, SandboxRecipe};
+use umbra_ledger::act::{Edit, Power, SandboxRecipe, SetPccs};
 use umbra_ledger::audit::Event;
 use umbra_ledger::{
     Act, Cvm, CvmId, Hash, Issuer, Ledger, Measurements, MemberId, Place, ProfileId, Record,
@@ -65,7 +65,7 @@ pub(crate) fn of(ledger: &Ledger, team: &Team, record: &Record) -> Summary {
             (team.name.to_string(), format!("set the TCB policy to {}", tcb(&it.policy)))
         }
         Act::SetPccs(it) => {
-            return Summary { target: team.name.to_string(), text: pccs(it.url.as_deref()) };
+            return Summary { target: team.name.to_string(), text: pccs(it) };
         }
         Act::SetSandbox(it) => {
             return Summary {
@@ -335,8 +335,9 @@ pub(crate) fn issuer(Issuer { url, keys }: &Issuer) -> String {
     format!("{url}, by {} with the fingerprint {}", counted(keys.len(), "key"), fingerprint(keys))
 }
 
-pub(crate) fn pccs(url: Option<&str>) -> String {
-    format!("fetch collateral from {}", url.unwrap_or("Intel"))
+pub(crate) fn pccs(SetPccs { url, ca }: &SetPccs) -> String {
+    let ca = ca.as_ref().map(|ca| format!(" under CA {}", ca.fingerprint())).unwrap_or_default();
+    format!("fetch collateral from {}{ca}", url.as_deref().unwrap_or("Intel"))
 }
 
 /// A hash of measurements or keys, which an approver can compare with that of their own copy.

@@ -159,6 +159,16 @@ pub enum Error {
     StartMachine { cvm: String, source: Box<Error> },
     #[error("it is signed for, and it starts when the host is back")]
     HostDown(#[source] MeshError),
+    #[error("its node has not come up, probably because {0}")]
+    NeverCameUp(String),
+    #[error("another `provider test {0}` is running")]
+    TestRunning(&'static str),
+    #[error("{0}")]
+    TestFailed(String),
+    #[error(
+        "the test's machines at {0} are not all deleted, and may bill until `umbra provider prune` succeeds"
+    )]
+    TestLeft(&'static str, #[source] Box<Error>),
     #[error("another node answers at its address")]
     WrongNode,
     #[error("{0}")]
@@ -304,9 +314,11 @@ impl Error {
                 | Denied::LoginCannotInvite
                 | Denied::RecoveryKeys,
             ))) => ErrorKind::Refused,
-            Self::NotReady(_) | Self::ReplicaMayBeBehind | Self::Roll(_) | Self::NoLogSource => {
-                ErrorKind::TimedOut
-            }
+            Self::NotReady(_)
+            | Self::NeverCameUp(_)
+            | Self::ReplicaMayBeBehind
+            | Self::Roll(_)
+            | Self::NoLogSource => ErrorKind::TimedOut,
             Self::Offline(_) => ErrorKind::Usage,
             Self::InlineSecret(source)
             | Self::StartLocal { source, .. }

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use futures::stream::{self, FuturesUnordered, StreamExt};
 use tokio::time::{Instant, sleep, timeout};
-use umbra_attest::{Collateral, INTEL_PCS, Model};
-use umbra_ledger::act::Attestation;
+use umbra_attest::{Collateral, Model};
 use umbra_ledger::{Cvm, Fmspc, Host, TcbStatus};
 pub use umbra_mesh::wire::{Health, Metric};
 use umbra_mesh::{Link, MeshError};
@@ -159,17 +158,15 @@ pub async fn refresh_collateral(client: &Client, platforms: &[Fmspc]) -> Result<
     let root = client.replica().verifier().root(team.attestation);
     let mut models = Model::in_use(&team);
     models.extend(platforms.iter().copied().map(Model::server));
-    let url = match (&team.pccs, team.attestation) {
-        _ if models.is_empty() => return Err(Error::NoPlatform),
-        (Some(url), _) => url,
-        (None, Attestation::Tdx) => INTEL_PCS,
-        (None, Attestation::Emulated) => return Err(Error::NoPccs),
-    };
+    if models.is_empty() {
+        return Err(Error::NoPlatform);
+    }
+    let source = umbra_attest::source(team.pccs.as_ref(), team.attestation).ok_or(Error::NoPccs)?;
     let held = store.get();
     let mut newer = 0;
     for model in models {
         let least = held.wanted_evaluation(model, team.tcb.least_evaluation, client.now());
-        newer += store.keep(&umbra_attest::fetch(root, url, model, least).await?)?;
+        newer += store.keep(&umbra_attest::fetch(root, &source, model, least).await?)?;
     }
     share_collateral(client, newer).await
 }

@@ -55,6 +55,8 @@ pub enum Event<'a> {
     LaunchProposed(&'a Name),
     /// A provider is starting the CVM's machine.
     StartingMachine(&'a Cvm),
+    /// What somebody must do by hand before that machine can finish its boot.
+    Prerequisite(&'a str),
     /// The CVM is slow to start, probably because its host is building the sandbox image.
     HostMayBeBuilding,
     /// The dev CVM runs, but reaches no gateway.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use umbra_attest::{Emulator, Hardware, QuoteError, Quoter, ReportData};
 use umbra_ledger::act::{Attestation, CvmRole};
-use umbra_ledger::{CvmId, Evidence, Purpose, Ticket};
+use umbra_ledger::{CvmId, Evidence, Pccs, Purpose, Ticket};
 use umbra_rules::Name;
 
 use crate::NodeError;
@@ -16,8 +16,8 @@ pub(crate) struct Boot {
     pub(crate) role: CvmRole,
     pub(crate) image: Name,
     pub(crate) attestation: Attestation,
-    /// The ticket's URL for fetching collateral.
-    pub(crate) pccs: Option<String>,
+    /// The ticket's source of collateral.
+    pub(crate) pccs: Option<Pccs>,
     pub(crate) hardware: Option<Arc<Hardware>>,
     pub(crate) quoter: Arc<dyn Quoter>,
 }
@@ -29,12 +29,16 @@ impl Boot {
         emulate_image: Option<&Name>,
         composed: Option<&str>,
     ) -> Result<Self, NodeError> {
-        let Purpose::Boot { cvm, role, image, attestation, pccs } = ticket.purpose.clone() else {
+        let Purpose::Boot { cvm, role, image, attestation, pccs, pccs_ca } = ticket.purpose.clone()
+        else {
             return Err(NodeError::NotABootTicket);
         };
         let hardware = match (attestation, emulate_image) {
-            (Attestation::Emulated, _) => None,
-            (Attestation::Tdx, None) => Some(Arc::new(Hardware::find()?)),
+            // A dstack app always has a guest agent, which in an emulated team is a stand-in.
+            (Attestation::Emulated, _) if composed.is_none() => None,
+            (Attestation::Emulated, _) | (Attestation::Tdx, None) => {
+                Some(Arc::new(Hardware::find()?))
+            }
             (Attestation::Tdx, Some(_)) => return Err(NodeError::NotEmulated),
         };
         let quoter: Arc<dyn Quoter> = match &hardware {
@@ -47,6 +51,7 @@ impl Boot {
                 Arc::new(Emulator::boot(&ticket.team, &cvm, role, image, None))
             }
         };
+        let pccs = pccs.map(|url| Pccs { url, ca: pccs_ca });
         Ok(Self { cvm, role, image, attestation, pccs, hardware, quoter })
     }
 }

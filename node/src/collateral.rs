@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until};
-use umbra_attest::{INTEL_PCS, Model};
+use umbra_attest::Model;
+use umbra_ledger::Pccs;
 use umbra_ledger::act::{Attestation, CvmRole};
 
 use crate::Node;
@@ -54,28 +55,27 @@ pub(crate) async fn refresh(node: &Node, identity: &Identity) {
         let current = team.borrow_and_update().clone();
         let pccs = current.as_ref().map_or(&identity.pccs, |team| &team.pccs).clone();
         let least = current.as_ref().map_or(0, |team| team.tcb.least_evaluation);
-        // Intel has no collateral for emulated machines.
-        let url = pccs.or((identity.attestation == Attestation::Tdx).then(|| INTEL_PCS.into()));
-        if source.replace((url.clone(), least)) != Some((url.clone(), least)) {
+        let pccs = umbra_attest::source(pccs.as_ref(), identity.attestation);
+        if source.replace((pccs.clone(), least)) != Some((pccs.clone(), least)) {
             schedule = Schedule::default();
         }
         let mut wanted = missed.borrow_and_update().clone();
         let held = node.replica.collateral().get();
-        if url.is_some() && identity.role == CvmRole::Gateway {
+        if pccs.is_some() && identity.role == CvmRole::Gateway {
             wanted.extend(identity.model);
             wanted.extend(current.iter().flat_map(|team| Model::in_use(team)));
         } else {
             wanted.extend(identity.model.filter(|it| held.expires_soon(*it, node.replica.now())));
         }
-        let next = url.zip(schedule.next(&wanted, Instant::now()));
+        let next = pccs.zip(schedule.next(&wanted, Instant::now()));
         let due = next.as_ref().map_or(Instant::now() + LONGEST_RETRY, |(_, (_, due))| *due);
         tokio::select! {
             () = sleep_until(due) => {}
             _ = team.changed() => continue,
             _ = missed.changed() => continue,
         }
-        if let Some((url, (model, _))) = next {
-            let fetched = fetch(node, identity.attestation, &url, model, least).await;
+        if let Some((pccs, (model, _))) = next {
+            let fetched = fetch(node, identity.attestation, &pccs, model, least).await;
             let fetched = fetched.inspect_err(|error| tracing::warn!("{error}"));
             schedule.note(model, fetched.is_ok(), Instant::now());
         }
@@ -85,14 +85,14 @@ pub(crate) async fn refresh(node: &Node, identity: &Identity) {
 async fn fetch(
     node: &Node,
     attestation: Attestation,
-    url: &str,
+    pccs: &Pccs,
     model: Model,
     least: u32,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let root = node.replica.verifier().root(attestation);
     let file = node.replica.collateral();
     let least = file.get().wanted_evaluation(model, least, node.replica.now());
-    let fetched = umbra_attest::fetch(root, url, model, least).await?;
+    let fetched = umbra_attest::fetch(root, pccs, model, least).await?;
     let newer = block_in_place(|| file.keep(&fetched))?;
     tracing::info!("fetched the collateral for platform {model}; {newer} documents were newer");
     Ok(())

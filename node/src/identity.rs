@@ -6,7 +6,7 @@ use tokio::task::block_in_place;
 use umbra_attest::{Model, QuoteQueue, enrolment_report_data};
 use umbra_ledger::act::{Announce, Attestation, CvmRole, Enrol, consent};
 use umbra_ledger::{
-    Act, Cvm, CvmId, EnrolledNode, OpeningKey, RawRecord, Record, SigningKey, Team, Ticket,
+    Act, Cvm, CvmId, EnrolledNode, OpeningKey, Pccs, RawRecord, Record, SigningKey, Team, Ticket,
 };
 use umbra_mesh::{Credential, Multiaddr};
 use umbra_store::{AtPath, Clock, NodeFolder, NodeLock, StoreError, files};
@@ -20,8 +20,8 @@ pub(crate) struct Identity {
     pub(crate) cvm: CvmId,
     pub(crate) role: CvmRole,
     pub(crate) attestation: Attestation,
-    /// The ticket's URL for fetching collateral.
-    pub(crate) pccs: Option<String>,
+    /// The ticket's source of collateral.
+    pub(crate) pccs: Option<Pccs>,
     /// The platform model of this machine.
     pub(crate) model: Option<Model>,
     pub(crate) key: SigningKey,

@@ -1,4 +1,4 @@
-# The container that dstack runs. This has never been built or run.
+# The container that dstack runs. `scripts/test-guests` builds it, and runs it under Docker.
 #   docker build -f packaging/dstack/Dockerfile target/release
 # The base image's C library must be at least as new as the one that umbra was built with.
 ARG BASE=debian:trixie-slim
@@ -12,6 +12,12 @@ RUN apt-get update \
 COPY umbra /usr/local/bin/umbra
 ENV UMBRA_HOME=/var/lib/umbra/home UMBRA_CACHE=/var/lib/umbra/cache
 
-# The untrusted host writes the ticket file, so the address is quoted to keep it a single argument.
-CMD exec umbra node run --ticket-file /etc/umbra/ticket --listen /ip4/0.0.0.0/tcp/4001 \
-    --announce="$(sed -n 's/^# announce //p' /etc/umbra/ticket)"
+# dstack-vmm gives the ticket and the address in a file, and Phala Cloud in the environment. Neither is
+# trusted, so the address is quoted to keep it a single argument.
+CMD if [ -n "${UMBRA_TICKET:-}" ]; then \
+        printf '%s\n' "$UMBRA_TICKET" >/run/ticket; \
+        exec env -u UMBRA_TICKET umbra node run --ticket-file /run/ticket --listen /ip4/0.0.0.0/tcp/4001/ws \
+            --announce="$UMBRA_ADDRESS"; \
+    fi; \
+    exec umbra node run --ticket-file /etc/umbra/ticket --listen /ip4/0.0.0.0/tcp/4001 \
+        --announce="$(sed -n 's/^# announce //p' /etc/umbra/ticket)"

@@ -83,6 +83,8 @@ pub(crate) fn openai(seen: &Seen) -> Response<Body> {
     if seen.line == "GET /backend-api/wham/accounts/check" {
         let account = json!({"id": "account-7", "workspace_backend_origin": "NO_CONSTRAINT", "account_routing_override": "NO_CONSTRAINT"});
         return Response::new(whole(json!({"accounts": [account]}).to_string()));
+    } else if seen.line == "GET /backend-api/wham/config/bundle" {
+        return Response::new(whole("{}"));
     } else if !seen.line.starts_with("POST ") || !seen.line.ends_with("/responses") {
         return status(if seen.header("upgrade").is_some() { 426 } else { 404 });
     }

@@ -84,8 +84,13 @@ impl Machine {
             nft 'table nat {{ chain out {{ type nat hook output priority 0; ip daddr 11.0.0.1 tcp dport 443 dnat to 127.0.0.1:{}; }}; }}'",
             origin.address.port()
         ));
+        self.home_with_hosts(&format!("127.0.0.1 localhost\n11.0.0.1 {host}\n"), origin)
+    }
+
+    /// A home with its own `/etc/hosts`, for which the CA of `origin` is a public root.
+    pub(crate) fn home_with_hosts(&self, hosts: &str, origin: &Origin) -> Home {
         let mut home = self.home();
-        home.write("hosts", format!("127.0.0.1 localhost\n11.0.0.1 {host}\n"));
+        home.write("hosts", hosts);
         home.write("roots.pem", &origin.ca);
         let mount =
             ["unshare", "--mount", "sh", "-c", r#"mount --bind "$0" /etc/hosts && exec "$@""#];

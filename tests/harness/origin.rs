@@ -23,7 +23,8 @@ pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 /// The names in an origin's certificate: the tests' own, and the real services that it mocks.
-const NAMES: [&str; 15] = [
+const NAMES: [&str; 16] = [
+    "example.com",
     "generativelanguage.googleapis.com",
     "aiplatform.googleapis.com",
     "bedrock-runtime.eu-west-1.amazonaws.com",

@@ -7,7 +7,7 @@ mod monitor;
 mod policy;
 mod sandbox;
 mod task;
-mod team;
+pub(crate) mod team;
 
 use std::path::PathBuf;
 

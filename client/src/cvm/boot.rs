@@ -13,7 +13,7 @@ use umbra_mesh::{Link, MeshError, Multiaddr};
 use super::{Location, provider};
 use crate::client::CONNECT_TIMEOUT;
 use crate::secret::Distribution;
-use crate::{Client, Error, Event, Result, image};
+use crate::{Client, Error, ErrorKind, Event, Result, image};
 
 /// How long a node has to answer when only its process has to start.
 const PROCESS_TIMEOUT: Duration = Duration::from_secs(60);
@@ -85,7 +85,11 @@ async fn start_machine(client: &Client, provider: &dyn Provider, cvm: &Cvm) -> R
     if is_managed {
         client.report(Event::StartingMachine(cvm));
     }
-    let addresses = match provider.start(&MachineSpec::of(&team, cvm, &ticket)?).await {
+    let spec = &MachineSpec::of(&team, cvm, &ticket)?;
+    if let Some(prerequisite) = provider.prerequisite(spec).await {
+        client.report(Event::Prerequisite(&prerequisite));
+    }
+    let addresses = match provider.start(spec).await {
         Err(FleetError::Mesh(error @ MeshError::Unreachable(_))) if client.link().is_some() => {
             return Err(Error::HostDown(error));
         }
@@ -93,7 +97,13 @@ async fn start_machine(client: &Client, provider: &dyn Provider, cvm: &Cvm) -> R
     };
     let (link, limit) = match device.local_home(cvm) {
         Some(_) => (device.connect(cvm, PROCESS_TIMEOUT).await?.link, PROCESS_TIMEOUT),
-        None => (unlock_and_connect(client, provider, cvm, &addresses).await?, READY_TIMEOUT),
+        None => match unlock_and_connect(client, provider, cvm, &addresses).await {
+            Err(error) if error.kind() == ErrorKind::TimedOut => {
+                let unmet = provider.prerequisite(spec).await;
+                return Err(unmet.map_or(error, Error::NeverCameUp));
+            }
+            connected => (connected?, READY_TIMEOUT),
+        },
     };
     wait_until_usable(client, cvm, &link, &addresses, limit).await.map(|()| link)
 }

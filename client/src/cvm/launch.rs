@@ -2,11 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use umbra_images::CvmImage;
 use umbra_ledger::act::{Attend, Attestation, CvmRole, Launch, Size};
-use umbra_ledger::{
-    Cvm, CvmId, DiskKey, Measurements, Member, ProfileId, PublicKey, Team, Ticket, Time,
-};
+use umbra_ledger::{Cvm, CvmId, DiskKey, Member, ProfileId, PublicKey, Team, Ticket, Time};
 use umbra_rules::{Name, Policy};
 use umbra_store::files;
 
@@ -161,15 +158,11 @@ impl Spec {
 
 /// Picks a trusted image. It prefers, in this order: one that suits the location, one that a gateway
 /// runs, and the newest. Where a process or a guest would do, an emulated team gets a process.
-pub(crate) fn default_image(team: &Team, location: &Location) -> Result<Name> {
-    let suits = |id: &Name| match location {
-        Location::Qemu | Location::Gcp => CvmImage::is_id(id),
-        Location::Dstack => matches!(team.trusted(id), Some(Measurements::Dstack { .. })),
-        _ => team.attestation == Attestation::Emulated && !CvmImage::is_id(id),
-    };
+pub fn default_image(team: &Team, location: &Location) -> Result<Name> {
     let is_in_use = |id: &Name| team.gateways().any(|gateway| gateway.image == *id);
     let trusted = team.images.iter().filter(|(_, image)| image.measurements.is_some());
-    let best = trusted.max_by_key(|(id, image)| (suits(id), is_in_use(id), image.time));
+    let best =
+        trusted.max_by_key(|(id, image)| (location.suits(team, id), is_in_use(id), image.time));
     best.map(|(id, _)| id.clone()).ok_or(Error::NoTrustedImage)
 }
 

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use umbra_fleet::{
-    DstackSettings, GcpSettings, ListedMachine, Local, MachineName, Provider, QemuSettings,
-    Settings,
+    DstackSettings, GcpSettings, ListedMachine, Local, MachineName, PhalaSettings, Provider,
+    QemuSettings, Settings,
 };
 use umbra_images::{CvmImage, ImageError};
 use umbra_ledger::act::Attestation;
@@ -25,6 +25,8 @@ pub enum Location {
     Qemu,
     /// On a dstack server.
     Dstack,
+    /// On Phala Cloud, which runs dstack.
+    Phala,
     /// In Google Cloud.
     Gcp,
     /// Wherever somebody starts its node by hand, with a boot ticket.
@@ -33,7 +35,7 @@ pub enum Location {
 
 impl Location {
     /// The locations at which a device manages virtual machines, with settings of its own.
-    pub const MANAGED: [Self; 3] = [Self::Qemu, Self::Dstack, Self::Gcp];
+    pub const MANAGED: [Self; 4] = [Self::Qemu, Self::Dstack, Self::Phala, Self::Gcp];
 
     /// The host called `name`, or else the team's default host, or else this machine.
     pub fn host_or_default(team: &Team, name: Option<&Name>) -> Result<Self> {
@@ -60,6 +62,7 @@ impl Location {
             Self::Host(_) => "host",
             Self::Qemu => "qemu",
             Self::Dstack => "dstack",
+            Self::Phala => "phala",
             Self::Gcp => "gcp",
             Self::Manual => "manual",
         }
@@ -70,11 +73,33 @@ impl Location {
         Self::MANAGED.contains(self)
     }
 
+    /// Whether its machines are elsewhere than on this one, and may bill.
+    pub fn is_cloud(&self) -> bool {
+        self.is_managed() && *self != Self::Qemu
+    }
+
+    /// Whether its machines boot dstack's OS, and run the node as an app.
+    pub fn runs_dstack(&self) -> bool {
+        matches!(self, Self::Dstack | Self::Phala)
+    }
+
+    /// Whether `image` is of the kind that boots here.
+    pub fn suits(&self, team: &Team, image: &Name) -> bool {
+        match self {
+            Self::Qemu | Self::Gcp => CvmImage::is_id(image),
+            Self::Dstack | Self::Phala => {
+                matches!(team.trusted(image), Some(Measurements::Dstack { .. }))
+            }
+            _ => team.attestation == Attestation::Emulated && !CvmImage::is_id(image),
+        }
+    }
+
     /// The keys of the provider's settings, each with its meaning.
     pub fn setting_keys(&self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::Qemu => QemuSettings::KEYS,
             Self::Dstack => DstackSettings::KEYS,
+            Self::Phala => PhalaSettings::KEYS,
             Self::Gcp => GcpSettings::KEYS,
             _ => &[],
         }
@@ -86,6 +111,7 @@ impl Location {
         Ok(match self {
             Self::Qemu => settings.of::<QemuSettings>(name).map(drop),
             Self::Dstack => settings.of::<DstackSettings>(name).map(drop),
+            Self::Phala => settings.of::<PhalaSettings>(name).map(drop),
             Self::Gcp => settings.of::<GcpSettings>(name).map(drop),
             _ => Ok(()),
         }?)
@@ -109,6 +135,8 @@ impl Location {
         team: &Team,
         image: &Name,
     ) -> Result<()> {
+        let gcp = || config.providers().ok()?.of::<GcpSettings>("gcp").ok();
+        let is_stand_in = || gcp().is_some_and(|it| it.is_stand_in());
         match self {
             Self::Local | Self::Host(_) | Self::Manual => return Ok(()),
             Self::Qemu => {
@@ -116,16 +144,16 @@ impl Location {
                 CvmImage::find(&config.cache, image)?;
             }
             _ if config.offline => return Err(Error::CloudOffline(self.provider_name())),
-            Self::Dstack if !matches!(team.trusted(image), Some(Measurements::Dstack { .. })) => {
+            Self::Dstack | Self::Phala if !self.suits(team, image) => {
                 return Err(Error::NotADstackApp(image.clone()));
             }
-            Self::Gcp if team.attestation != Attestation::Tdx => {
+            Self::Gcp if team.attestation != Attestation::Tdx && !is_stand_in() => {
                 return Err(Error::GcpInEmulatedTeam);
             }
-            Self::Gcp if !CvmImage::is_id(image) => {
+            Self::Gcp if !self.suits(team, image) => {
                 return Err(ImageError::NotBuilt(image.clone()).into());
             }
-            Self::Dstack | Self::Gcp => {}
+            Self::Dstack | Self::Phala | Self::Gcp => {}
         }
         self.machines(config, &team.id).await?;
         self.check_settings(&config.providers()?)
@@ -147,6 +175,7 @@ impl Location {
                 Box::new(settings.of::<QemuSettings>(name)?.machine(home, &config.cache))
             }
             Self::Dstack => settings.of::<DstackSettings>(name)?.machine(machine)?,
+            Self::Phala => settings.of::<PhalaSettings>(name)?.machine(machine)?,
             Self::Gcp => settings.of::<GcpSettings>(name)?.machine(machine, disk)?,
             _ => return Err(Error::NoMachines(name)),
         })
@@ -163,6 +192,7 @@ impl Location {
         Ok(match self {
             Self::Qemu => QemuSettings::machines(&config.home.guests(team), team),
             Self::Dstack => settings.of::<DstackSettings>(name)?.machines(team).await?,
+            Self::Phala => settings.of::<PhalaSettings>(name)?.machines(team).await?,
             Self::Gcp => settings.of::<GcpSettings>(name)?.machines(team).await?,
             _ => Vec::new(),
         })

@@ -10,13 +10,13 @@ mod lifecycle;
 pub mod local;
 mod location;
 pub mod machines;
+pub mod provider_test;
 pub mod retained;
 pub mod snapshot;
 mod status;
 
 pub(crate) use boot::{back_off, boot};
-pub(crate) use launch::default_image;
-pub use launch::{Launched, Spec, attachable, free_name, launch, profiles_of};
+pub use launch::{Launched, Spec, attachable, default_image, free_name, launch, profiles_of};
 pub use lifecycle::{
     check_update, discard, ensure_running, start, stop, terminate, update, while_running,
 };

@@ -18,6 +18,7 @@ const KEY: &str = "device.key";
 const CURRENT: &str = "current-team";
 const TEAMS: &str = "teams";
 const PROVIDERS: &str = "providers.json";
+const PROVIDER_TESTS: &str = "provider-tests";
 const GUESTS: &str = "guests";
 const TRANSFERS: &str = "transfers";
 const LOCK: &str = "home.lock";
@@ -165,6 +166,11 @@ impl Home {
         self.path.join(PROVIDERS)
     }
 
+    /// The folder with the home of each provider's test.
+    pub(crate) fn provider_tests(&self) -> PathBuf {
+        self.path.join(PROVIDER_TESTS)
+    }
+
     /// Deletes one team. The device's key stays, since the other teams know it.
     pub(crate) fn purge_team(&self, team: &TeamId) -> Result<(), StoreError> {
         let current = self.path.join(CURRENT);
@@ -182,7 +188,10 @@ impl Home {
             .map(|it| it.path().to_owned());
         teams
             .chain(node)
-            .chain([CURRENT, KEY, PROVIDERS, TRANSFERS, LOCK].map(|file| self.path.join(file)))
+            .chain(
+                [CURRENT, KEY, PROVIDERS, PROVIDER_TESTS, TRANSFERS, LOCK]
+                    .map(|file| self.path.join(file)),
+            )
             .try_for_each(|it| files::remove(&it))?;
         // This fails, as it should, if the folder holds files that are not Umbra's.
         let _ = std::fs::remove_dir(self.path.join(TEAMS));

@@ -102,9 +102,7 @@ impl Device {
         image: Name,
         key: SigningKey,
     ) -> Ticket {
-        let attestation = self.team().attestation;
-        let pccs = self.team().pccs.clone();
-        self.ticket(Purpose::Boot { cvm, role, image, attestation, pccs }, key)
+        self.ticket(Purpose::boot(&self.team(), cvm, role, image), key)
     }
 
     /// Creates the home of a local CVM, and returns it with the key of its boot ticket. This happens

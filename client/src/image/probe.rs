@@ -3,11 +3,14 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
-use umbra_attest::{INTEL_PCS, Model, Rejection, Root};
+use umbra_attest::{Firmware, INTEL_PCS, Model, Rejection, Report, ReportData, Root};
 use umbra_fleet::{MachineName, MachineSpec, Provider};
 use umbra_images::CvmImage;
 use umbra_ledger::act::{Attestation, CvmRole, Size};
-use umbra_ledger::{BootRegisters, CvmId, Measurements, Purpose, SigningKey, TeamId, Ticket};
+use umbra_ledger::{
+    BootRegisters, CvmId, Measurements, Pccs, Platform, Purpose, SigningKey, TcbPolicy, TeamId,
+    Ticket, Time,
+};
 use umbra_mesh::unlock::{KeyRequest, Locked, report_data};
 use umbra_rules::Name;
 
@@ -28,13 +31,13 @@ pub struct Probe {
     pub size: Size,
 }
 
-/// Boots a machine until it offers a quote, deletes it, and returns the registers of that quote once
-/// Intel's signatures on it are verified. If `interrupted` completes first, the machine is still deleted.
+/// Boots a machine until it offers a quote, deletes it, and returns the registers and the platform of that
+/// quote, once it has passed Intel's signatures and the team's TCB policy. If `interrupted` completes first, the machine is still deleted.
 pub async fn probe(
     config: &Config,
     probe: &Probe,
     interrupted: impl Future,
-) -> Result<BootRegisters> {
+) -> Result<(BootRegisters, Platform)> {
     let Probe { image, location, role, size } = probe;
     let team = match Client::open(config).await {
         // A server has no team. It needs none, because a QEMU guest that is left behind costs nothing.
@@ -50,6 +53,7 @@ pub async fn probe(
         image: image.clone(),
         attestation: Attestation::Tdx,
         pccs: None,
+        pccs_ca: None,
     };
     let ticket = &Ticket {
         team: team_id,
@@ -81,13 +85,31 @@ pub async fn probe(
 
     // The offer came over a plain socket, so nothing in it counts until its quote is verified.
     let KeyRequest { key, evidence } = booted?;
-    let pccs = team.as_ref().and_then(|team| team.pccs.as_deref()).unwrap_or(INTEL_PCS);
+    let intel = Pccs { url: INTEL_PCS.into(), ca: None };
+    let source = team.as_ref().and_then(|team| team.pccs.clone()).unwrap_or(intel);
+    let policy = team.as_ref().map(|team| team.tcb.clone()).unwrap_or_default();
     let model = Model::of_quote(&evidence.quote).map_err(Error::ProbeRefused)?;
-    let collateral = umbra_attest::fetch(&Root::INTEL, pccs, model, 0).await?;
-    let report = Root::INTEL.verify(&evidence.quote, &collateral, config.home.clock.now());
-    let claims = report.map_err(Error::ProbeRefused)?.claims;
-    let is_bound = claims.report_data == report_data(&team_id, &key);
-    is_bound.then_some(claims.boot).ok_or(Error::ProbeRefused(Rejection::NotBound))
+    let collateral =
+        umbra_attest::fetch(&Root::INTEL, &source, model, policy.least_evaluation).await?;
+    let now = config.home.clock.now();
+    let report = Root::INTEL.verify(&evidence.quote, &collateral, now);
+    let expected = report_data(&team_id, &key);
+    let boot =
+        report.and_then(|it| judge(&it, &expected, &policy, now)).map_err(Error::ProbeRefused)?;
+    Ok((boot, Firmware::of(&boot, &evidence, now).platform()))
+}
+
+/// Makes the checks that a node on this machine would have to pass, besides those of its image.
+fn judge(
+    report: &Report,
+    expected: &ReportData,
+    policy: &TcbPolicy,
+    now: Time,
+) -> Result<BootRegisters, Rejection> {
+    report.tcb.meets(policy, now)?;
+    (report.claims.report_data == *expected)
+        .then_some(report.claims.boot)
+        .ok_or(Rejection::NotBound)
 }
 
 async fn boot(machine: &dyn Provider, order: &MachineSpec<'_>) -> Result<KeyRequest> {
@@ -100,5 +122,30 @@ async fn boot(machine: &dyn Provider, order: &MachineSpec<'_>) -> Result<KeyRequ
             return Err(Error::Fault(fault));
         }
         back_off(started).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use umbra_attest::{Collateral, Defect, Emulator};
+    use umbra_ledger::TcbStatus;
+
+    use super::*;
+
+    #[test]
+    fn a_machine_that_the_tcb_policy_would_refuse_fails_the_probe_and_the_setting_is_named() {
+        let team = TeamId([1; 32]);
+        let data = ReportData([2; 64]);
+        let now = 1 << 41;
+        let image = "umbra".parse().unwrap();
+        let machine =
+            Emulator::boot(&team, &CvmId([3; 32]), CvmRole::Dev, &image, Some(Defect::OutOfDate));
+        let quote = machine.evidence(&data).quote;
+        let report = Root::emulated(&team).verify(&quote, &Collateral::default(), now).unwrap();
+        let mut policy = TcbPolicy::default();
+        let refusal = judge(&report, &data, &policy, now).unwrap_err().to_string();
+        assert!(refusal.contains("tcb-statuses"), "{refusal}");
+        policy.statuses.insert(TcbStatus::OutOfDate);
+        assert_eq!(judge(&report, &data, &policy, now), Ok(report.claims.boot));
     }
 }

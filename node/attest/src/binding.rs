@@ -1,6 +1,6 @@
 //! Binding a quote to a team, a CVM and a purpose.
 
-use sha2::{Digest, Sha256, Sha384, Sha512};
+use sha2::{Digest, Sha384, Sha512};
 use umbra_ledger::{CvmId, PublicKey, Register48, SealingKey, TeamId};
 
 use crate::Claims;
@@ -62,9 +62,8 @@ impl Boot {
         format!("{}.{}", self.team, self.cvm)
     }
 
-    /// The compose hash of a dstack app made from `template`, or `None` if it has no placeholder.
-    pub(crate) fn compose_hash(&self, template: &str) -> Option<[u8; 32]> {
-        let compose = template.replace(BOOT_MARK, &self.text());
-        template.contains(BOOT_MARK).then(|| Sha256::digest(compose).into())
+    /// The compose file of a dstack app made from `template`, or `None` if it has no placeholder.
+    pub(crate) fn compose(&self, template: &str) -> Option<String> {
+        template.contains(BOOT_MARK).then(|| template.replace(BOOT_MARK, &self.text()))
     }
 }

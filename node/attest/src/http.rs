@@ -11,7 +11,7 @@ pub(crate) async fn send_bounded(
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await? {
         body.extend_from_slice(&chunk);
-        anyhow::ensure!(body.len() <= limit, "a response is larger than {} MiB", limit >> 20);
+        anyhow::ensure!(body.len() <= limit, "a response is larger than {} KiB", limit >> 10);
     }
     Ok((response, body))
 }

@@ -1,11 +1,11 @@
 //! The measurements file, in which a build or a release lists the registers of its image.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{BootRegisters, Measurements, Register48};
+use umbra_ledger::{BootRegisters, Measurements, Platform, Register48, RegistersByRole};
 use umbra_rules::Name;
 
 use crate::BOOT_MARK;
@@ -32,26 +32,7 @@ pub struct Expected {
     /// The MRTD of the firmware that ships with the image. A cloud uses its own firmware.
     pub firmware: Register48,
     /// The register values that each role can boot with.
-    pub roles: BTreeMap<CvmRole, Vec<ImageRegisters>>,
-}
-
-/// The registers that depend on the disk image.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ImageRegisters {
-    /// Measures the partition table and the boot programs.
-    pub rtmr1: Register48,
-    /// Measures the kernel, its command line and its initial file system.
-    pub rtmr2: Register48,
-}
-
-/// The registers that depend on the machine, written as `MRTD:RTMR0`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Platform {
-    /// Measures the firmware.
-    pub mrtd: Register48,
-    /// Measures the machine's size and settings.
-    pub rtmr0: Register48,
+    pub roles: RegistersByRole,
 }
 
 impl MeasurementsFile {
@@ -66,20 +47,7 @@ impl MeasurementsFile {
         let Some(expected) = self.expected.as_ref().filter(|_| !platforms.is_empty()) else {
             return self.measurements.clone();
         };
-        let mut roles = BTreeMap::new();
-        for (role, images) in &expected.roles {
-            let boots = platforms.iter().flat_map(|&Platform { mrtd, rtmr0 }| {
-                let boot = move |&ImageRegisters { rtmr1, rtmr2 }| BootRegisters {
-                    mrtd,
-                    rtmr0,
-                    rtmr1,
-                    rtmr2,
-                };
-                images.iter().map(boot)
-            });
-            roles.insert(*role, boots.collect());
-        }
-        Some(Measurements::Registers(roles))
+        Some(Measurements::of(expected.roles.clone(), platforms.clone()))
     }
 }
 
@@ -100,8 +68,7 @@ impl FromStr for MeasurementsFile {
         match (&file.measurements, &file.expected) {
             (None, Some(expected)) if expected.roles.values().any(|boots| !boots.is_empty()) => {}
             (Some(_), Some(_)) => return Err("it has both measurements and expected".into()),
-            (Some(Measurements::Registers(roles)), _)
-                if roles.values().any(|boots| !boots.is_empty()) => {}
+            (Some(measurements), _) if !measurements.platforms().is_empty() => {}
             (Some(Measurements::Dstack { compose, .. }), _)
                 if compose.values().any(|it| !it.contains(BOOT_MARK)) =>
             {
@@ -118,33 +85,6 @@ impl FromStr for MeasurementsFile {
 impl Expected {
     /// Whether `boot` shows this image in `role`, on any platform.
     pub fn fits(&self, role: CvmRole, boot: &BootRegisters) -> bool {
-        let registers = ImageRegisters { rtmr1: boot.rtmr1, rtmr2: boot.rtmr2 };
-        self.roles.get(&role).is_some_and(|all| all.contains(&registers))
-    }
-}
-
-impl Platform {
-    /// The platforms that `measurements` accept.
-    pub fn all_in(measurements: &Measurements) -> BTreeSet<Self> {
-        let Measurements::Registers(roles) = measurements else { return BTreeSet::new() };
-        roles.values().flatten().map(|boot| Self { mrtd: boot.mrtd, rtmr0: boot.rtmr0 }).collect()
-    }
-}
-
-impl std::fmt::Display for Platform {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}:{}", self.mrtd, self.rtmr0)
-    }
-}
-
-impl FromStr for Platform {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parse = || {
-            let (mrtd, rtmr0) = text.split_once(':')?;
-            Some(Self { mrtd: mrtd.parse().ok()?, rtmr0: rtmr0.parse().ok()? })
-        };
-        parse().ok_or("give MRTD:RTMR0 in hex, as `umbra image probe` prints it")
+        self.roles.get(&role).is_some_and(|all| all.contains(&boot.image()))
     }
 }

@@ -1,7 +1,7 @@
 //! Why evidence is rejected, in messages that an operator can act on.
 
 use jiff::Timestamp;
-use umbra_ledger::{Fmspc, TcbStatus};
+use umbra_ledger::{BootRegisters, Fmspc, Platform, TcbStatus};
 use umbra_rules::Name;
 
 use crate::{Model, Subject};
@@ -34,12 +34,12 @@ pub enum Rejection {
     Expired(Subject, Timestamp),
     #[error(
         "its TCB status is {status}{}, which the policy does not accept; its host needs Intel's \
-         updates or settings",
+         updates or settings, unless an admin accepts it with `umbra team set tcb-statuses` or `tcb-grace`",
         listed(advisories)
     )]
     Status { status: TcbStatus, advisories: Vec<String> },
     #[error(
-        "the collateral has TCB evaluation number {0}, and the team wants {1} or more; get newer \
+        "the collateral has TCB evaluation number {0}, and the team's `tcb-evaluation` is {1}; get newer \
          with `umbra collateral refresh`"
     )]
     Evaluation(u32, u32),
@@ -55,8 +55,19 @@ pub enum Rejection {
     UntrustedImage(Name),
     #[error("it is not running the trusted image {0} in the role that its record names")]
     OtherImage(Name),
-    #[error("its keys come from a key service that the image {0} does not name")]
-    OtherKeyService(Name),
+    #[error(
+        "it runs the image {0} on a platform that the team has not accepted, as after an update of its \
+         firmware or a change of size. A platform can run code in a CVM, so check that `umbra image probe` \
+         finds the same one. An admin then accepts it, even with no node running: \
+         `umbra image trust {0} --platform {1}`"
+    )]
+    UnknownPlatform(Name, Box<Platform>),
+    #[error("it is not running the trusted image {0}: the registers of its OS are {found}", found = serde_json::json!(.1))]
+    OtherOs(Name, Box<BootRegisters>),
+    #[error("its compose file is not that of the trusted image {0}: it {1}")]
+    OtherCompose(Name, String),
+    #[error("its keys come from a key service that the image {0} does not name, {1:?}")]
+    OtherKeyService(Name, String),
 }
 
 fn listed(advisories: &[String]) -> String {

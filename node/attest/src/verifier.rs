@@ -2,13 +2,14 @@
 
 use std::sync::OnceLock;
 
+use sha2::{Digest, Sha256};
 use umbra_ledger::act::Attestation;
-use umbra_ledger::{Cvm, EnrolledNode, Evidence, Measurements, Team, TeamId, Time};
+use umbra_ledger::{Cvm, EnrolledNode, Evidence, Measurements, Platform, Team, TeamId, Time};
 
 use crate::binding::Boot;
 use crate::{
-    Collateral, EventLog, Rejection, Replayed, Report, ReportData, Root, emulator,
-    enrolment_report_data,
+    Collateral, EventLog, Firmware, Rejection, Replayed, Report, ReportData, Root, check_compose,
+    emulator, enrolment_report_data,
 };
 
 /// Proof that a quote came from a given CVM, running a trusted image on an accepted platform.
@@ -16,6 +17,7 @@ use crate::{
 pub struct Attested {
     report: Report,
     log: Option<Replayed>,
+    firmware: Firmware,
     evidence: Evidence,
 }
 
@@ -57,7 +59,8 @@ impl EvidenceVerifier {
         let log = (!evidence.event_log.is_empty())
             .then(|| EventLog::read(&evidence.event_log)?.replay(&report.claims))
             .transpose()?;
-        let attested = Attested { report, log, evidence: evidence.clone() };
+        let firmware = Firmware::of(&report.claims.boot, evidence, now);
+        let attested = Attested { report, log, firmware, evidence: evidence.clone() };
         attested.revalidate(team, cvm, now).map(|()| attested)
     }
 
@@ -86,6 +89,11 @@ impl Attested {
         self.log.as_ref()
     }
 
+    /// The platform that the node runs on.
+    pub fn platform(&self) -> Platform {
+        self.firmware.platform()
+    }
+
     /// The raw evidence.
     pub fn evidence(&self) -> &Evidence {
         &self.evidence
@@ -97,34 +105,66 @@ impl Attested {
         let image = || cvm.image.clone();
         tcb.meets(&team.tcb, now)?;
         let boot = Boot { team: team.id, cvm: cvm.id };
-        let runs_image = match team.trusted(&cvm.image) {
-            None => return Err(Rejection::UntrustedImage(image())),
-            Some(Measurements::Emulated) => {
+        let trusted = team.trusted(&cvm.image).ok_or_else(|| Rejection::UntrustedImage(image()))?;
+        let is_trusted = match trusted {
+            Measurements::Emulated => {
                 team.attestation == Attestation::Emulated
                     && claims.boot == emulator::measure(cvm.role, &cvm.image)
             }
-            Some(Measurements::Registers(roles)) => {
+            Measurements::Registers(roles) => {
                 roles.get(&cvm.role).is_some_and(|all| all.contains(&claims.boot))
             }
-            Some(Measurements::Dstack { os, compose, key_provider }) => {
-                let logged = |event| self.log.as_ref()?.at_boot(event);
-                let expected = compose.get(&cvm.role).and_then(|it| boot.compose_hash(it));
-                let is_app = expected.is_some_and(|hash| logged("compose-hash") == Some(&hash));
-                return if !os.contains(&claims.boot) || !is_app {
-                    Err(Rejection::OtherImage(image()))
-                } else if logged("key-provider") != Some(key_provider.as_bytes()) {
-                    Err(Rejection::OtherKeyService(image()))
-                } else {
-                    Ok(())
-                };
+            Measurements::Platforms { platforms, .. } => {
+                self.runs(trusted, cvm) && platforms.iter().any(|it| self.firmware.is_of(it))
+            }
+            Measurements::Dstack { os, compose, key_provider } => {
+                let expected = compose.get(&cvm.role).and_then(|it| boot.compose(it));
+                let expected = expected.ok_or_else(|| Rejection::OtherImage(image()))?;
+                if !os.contains(&claims.boot) {
+                    return Err(Rejection::OtherOs(image(), claims.boot.into()));
+                }
+                return self.check_dstack_app(cvm, &expected, key_provider);
             }
         };
         if !boot.is_in(claims) {
             Err(Rejection::OtherCvm)
-        } else if !runs_image {
-            Err(Rejection::OtherImage(image()))
-        } else {
+        } else if is_trusted {
             Ok(())
+        } else if self.runs(trusted, cvm) {
+            Err(Rejection::UnknownPlatform(image(), self.firmware.platform().into()))
+        } else {
+            Err(Rejection::OtherImage(image()))
+        }
+    }
+
+    /// Whether the quote shows the image in the CVM's role, on any platform.
+    fn runs(&self, image: &Measurements, cvm: &Cvm) -> bool {
+        let registers = image.roles().and_then(|mut roles| roles.remove(&cvm.role));
+        registers.is_some_and(|all| all.contains(&self.report.claims.boot.image()))
+    }
+
+    fn check_dstack_app(
+        &self,
+        cvm: &Cvm,
+        compose: &str,
+        key_provider: &str,
+    ) -> Result<(), Rejection> {
+        let image = || cvm.image.clone();
+        let logged = |event| self.log.as_ref()?.at_boot(event);
+        let is_measured = |text: &str| logged("compose-hash") == Some(&Sha256::digest(text));
+        let actual = &self.evidence.compose;
+        if is_measured(actual) && actual != compose {
+            check_compose(compose, actual).map_err(|why| Rejection::OtherCompose(image(), why))?;
+        } else if !is_measured(compose) {
+            return Err(Rejection::OtherImage(image()));
+        }
+        match logged("key-provider") {
+            Some(found) if found == key_provider.as_bytes() => Ok(()),
+            found => {
+                let found =
+                    String::from_utf8_lossy(found.unwrap_or_default()).chars().take(400).collect();
+                Err(Rejection::OtherKeyService(image(), found))
+            }
         }
     }
 }

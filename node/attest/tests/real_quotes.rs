@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use serde_json::Value;
 use umbra_attest::*;
-use umbra_ledger::{Fmspc, TcbPolicy, TcbStatus, Time};
+use umbra_ledger::{Evidence, Fmspc, Platform, TcbPolicy, TcbStatus, Time};
 
 const DAY: Time = 86_400_000;
 
@@ -222,6 +222,20 @@ fn the_firmwares_log_replays_and_an_altered_or_short_one_does_not() {
         altered[at] ^= 2;
         assert!(matches!(sample.replay(&altered), Err(Rejection::EventLog(_))), "byte {at}");
     }
+}
+
+#[test]
+fn googles_log_gives_a_platform_that_fixes_every_input_but_the_secure_boot_keys() {
+    let Some(sample) = sample("google-cos113-ccel") else { return };
+    let boot = Claims::read(&sample.quote).unwrap().boot;
+    let log = sample.read("ccel.bin");
+    let evidence = Evidence { firmware_log: log[..18101].to_vec(), ..Evidence::default() };
+    let firmware = Firmware::of(&boot, &evidence, sample.time("at"));
+    // This was computed separately, with zeros for the fourth to seventh digests.
+    let inputs = "c6fe3c257f2a6fb472a0a6c501c4d78b00cceb8df808ac6e4c5a0b40614617d8672d63162b0c24b810659ffd9d42c7cc".parse().unwrap();
+    assert!(firmware.is_of(&Platform::Google { mrtd: boot.mrtd, svn: 2, inputs }));
+    assert!(!firmware.is_of(&Platform::Google { mrtd: boot.mrtd, svn: 2, inputs: boot.rtmr0 }));
+    assert!(!firmware.is_of(&Platform::Google { mrtd: boot.rtmr1, svn: 2, inputs }));
 }
 
 #[test]

@@ -30,17 +30,17 @@ pub(crate) struct Api {
 }
 
 impl Api {
-    pub(crate) fn new(Endpoint(endpoint): &Endpoint) -> Result<Self, Cause> {
+    pub(crate) fn new(endpoint: &Endpoint) -> Result<Self, Cause> {
         let mut client = Client::builder()
             .no_hickory_dns()
             .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
             .timeout(REQUEST_TIMEOUT);
-        if endpoint.scheme() == "http" {
+        if endpoint.is_plain_http() {
             // A proxy would send the credential off this machine unencrypted.
             client = client.no_proxy().tls_certs_only([]);
         }
-        Ok(Self { client: client.build().map_err(network_error)?, endpoint: endpoint.clone() })
+        Ok(Self { client: client.build().map_err(network_error)?, endpoint: endpoint.0.clone() })
     }
 
     /// A request for `path`, below the endpoint's own.
@@ -198,6 +198,12 @@ pub(crate) fn sanitize(text: &str) -> String {
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Endpoint(Url);
+
+impl Endpoint {
+    pub(crate) fn is_plain_http(&self) -> bool {
+        self.0.scheme() == "http"
+    }
+}
 
 impl TryFrom<String> for Endpoint {
     type Error = &'static str;

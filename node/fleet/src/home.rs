@@ -22,6 +22,12 @@ pub(crate) fn log_tail(log: &Path) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
+/// The end of the log of the node, or the console of the guest, that has this home.
+pub fn last_output(home: &Path) -> Option<String> {
+    let logs = [crate::Local::at(home.into()).log(), home.join(crate::qemu::CONSOLE)];
+    logs.iter().find_map(|log| log_tail(log).ok())
+}
+
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::FileExt;

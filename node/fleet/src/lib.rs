@@ -14,6 +14,7 @@ mod local;
 mod manual;
 #[cfg(test)]
 mod mock;
+mod phala;
 mod ports;
 mod provider;
 mod qemu;
@@ -23,11 +24,13 @@ mod supervisor;
 pub use deletion::is_due_for_deletion;
 pub use dstack::DstackSettings;
 pub use gcp::GcpSettings;
+pub use home::last_output;
 pub use host::run_host;
 pub use local::Local;
 pub use manual::Manual;
-pub use provider::{GUEST_PORT, ListedMachine, MachineName, MachineSpec, Provider};
-pub use qemu::{Qemu, QemuSettings};
+pub use phala::PhalaSettings;
+pub use provider::{GUEST_PORT, ListedMachine, MachineName, MachineSpec, Provider, Resources};
+pub use qemu::{HOST_FROM_GUEST, Qemu, QemuSettings};
 pub use settings::Settings;
 use umbra_rules::Name;
 

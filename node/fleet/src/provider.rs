@@ -1,12 +1,14 @@
 //! The interface that every provider implements.
 
 use async_trait::async_trait;
+use umbra_attest::BOOT_MARK;
 use umbra_ledger::act::{CvmRole, Size};
-use umbra_ledger::{Cvm, CvmId, Hash, Measurements, Team, TeamId, Ticket};
+use umbra_ledger::{Cvm, CvmId, Hash, Measurements, Purpose, Team, TeamId, Ticket};
 use umbra_mesh::Multiaddr;
 use umbra_rules::Name;
 
 use crate::FleetError;
+use crate::api::Cause;
 
 /// The port on which a guest's node listens, both before and after it is unlocked.
 pub const GUEST_PORT: u16 = 4001;
@@ -30,6 +32,11 @@ pub trait Provider: Send + Sync {
 
     /// The reason why the machine has stopped, if it has since it was started.
     async fn fault(&self) -> Option<String>;
+
+    /// What somebody must do by hand before the machine can finish its boot, if anything.
+    async fn prerequisite(&self, _spec: &MachineSpec<'_>) -> Option<String> {
+        None
+    }
 }
 
 /// The desired state of a CVM's machine.
@@ -51,10 +58,31 @@ pub struct MachineSpec<'a> {
 
 /// The minimum resources of a whole machine.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Resources {
+pub struct Resources {
     pub(crate) cpus: u32,
     pub(crate) memory_gib: u64,
     pub(crate) disk_gib: u64,
+}
+
+impl Resources {
+    /// The sandbox's limits plus room for the node, or the role's defaults where there is no limit.
+    pub fn of(role: CvmRole, size: Size) -> Self {
+        let memory = if role == CvmRole::Dev { 4 } else { 2 };
+        let disk = if role == CvmRole::Dev { 40 } else { 20 };
+        Self {
+            cpus: size.cpus.unwrap_or(2),
+            memory_gib: size.memory.map_or(memory, |it| it.div_ceil(GIB) + 1),
+            // dm-integrity's authentication tags and the file system also need space.
+            disk_gib: size.disk.map_or(disk, |it| it.div_ceil(GIB) * 11 / 10 + 2),
+        }
+    }
+}
+
+impl std::fmt::Display for Resources {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { cpus, memory_gib, disk_gib } = self;
+        write!(f, "{cpus} vCPU, {memory_gib} GiB of memory and a {disk_gib} GiB disk")
+    }
 }
 
 impl<'a> MachineSpec<'a> {
@@ -66,16 +94,23 @@ impl<'a> MachineSpec<'a> {
         Ok(Self { role, revision, image, measurements, size, ticket })
     }
 
-    /// The sandbox's limits plus room for the node, or the role's defaults where there is no limit.
+    /// dstack's `app-compose.json` for the machine: the trusted template, with the ids filled in.
+    pub(crate) fn compose(&self) -> Result<String, Cause> {
+        let Self { image, role, ticket, .. } = self;
+        let Measurements::Dstack { compose, .. } = self.measurements else {
+            return Err(format!("{image} is not an image for dstack; trust and use one that is"));
+        };
+        let Some(template) = compose.get(role) else {
+            return Err(format!("{image} has no compose file for a {role} CVM; choose another"));
+        };
+        let Purpose::Boot { cvm, .. } = &ticket.purpose else {
+            return Err("the ticket is not a boot ticket".into());
+        };
+        Ok(template.replace(BOOT_MARK, &format!("{}.{cvm}", ticket.team)))
+    }
+
     pub(crate) fn resources(&self) -> Resources {
-        let memory = if self.role == CvmRole::Dev { 4 } else { 2 };
-        let disk = if self.role == CvmRole::Dev { 40 } else { 20 };
-        Resources {
-            cpus: self.size.cpus.unwrap_or(2),
-            memory_gib: self.size.memory.map_or(memory, |it| it.div_ceil(GIB) + 1),
-            // dm-integrity's authentication tags and the file system also need space.
-            disk_gib: self.size.disk.map_or(disk, |it| it.div_ceil(GIB) * 11 / 10 + 2),
-        }
+        Resources::of(self.role, self.size)
     }
 }
 

@@ -38,6 +38,11 @@ impl Settings {
         Ok(files::write(&self.path, &serde_json::to_vec_pretty(self).at(&self.path)?)?)
     }
 
+    /// Whether the value of `key` may hold a credential.
+    pub fn is_credential(key: &str) -> bool {
+        key.starts_with("token") || key.ends_with("-key")
+    }
+
     /// Parses one provider's settings.
     pub fn of<T: DeserializeOwned>(&self, provider: &'static str) -> Result<T, FleetError> {
         let values = self.providers.get(provider).cloned().unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Cgroups for a rootless node, which can only use a cgroup v2 subtree that systemd delegates.
+//! Cgroups for a node that has only a subtree of cgroup v2: one that systemd delegates, or a container's.
 //!
 //! A node in a system service with `Delegate=yes` uses that service's cgroup, unless the node
 //! outlives the service. Any other node asks the user's systemd for a scope. The sandbox's cgroup
@@ -64,6 +64,14 @@ impl Delegated {
             tracing::warn!("the sandbox gets no cgroups, and so no limit on memory or CPU: {error}")
         };
         enabled.inspect_err(warn).ok().map(|()| delegated)
+    }
+
+    /// Prepares the root of a container's cgroup namespace, if this process is there. Unlike a machine's
+    /// root, which alone has no `cgroup.type`, it cannot both hold processes and hand controllers down.
+    pub(crate) fn prepare_container() -> std::io::Result<()> {
+        let is_containers_root =
+            |it: &Self| it.name == Path::new("/") && it.folder.join("cgroup.type").exists();
+        Self::current().filter(is_containers_root).map_or(Ok(()), |it| it.enable_controllers())
     }
 
     fn enable_controllers(&self) -> std::io::Result<()> {

@@ -44,6 +44,9 @@ pub(crate) fn run(
 ) -> Result<Pid, SandboxError> {
     let is_rootless = userns::is_rootless();
     let staging = Staging::create().map_err(SandboxError::Mount)?;
+    if !is_rootless {
+        Delegated::prepare_container().context("move the node into a cgroup of its own")?;
+    }
     let delegated = is_rootless.then(Delegated::prepare).flatten();
     let cgroups = match &delegated {
         _ if !is_rootless => CgroupAccess::All,

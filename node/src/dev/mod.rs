@@ -193,7 +193,8 @@ impl Dev {
             hostname: cvm.name.to_string(),
             image: self.image.clone().unwrap_or_default(),
             size: cvm.size,
-            owns_machine: self.node.is_guest || cvm.provider.as_str() == "dstack",
+            owns_machine: self.node.is_guest
+                || ["dstack", "phala"].contains(&cvm.provider.as_str()),
         };
         if self.image.is_none() {
             let team = self.node.replica.team();

@@ -1,5 +1,5 @@
-//! The cryptography of the TLS connections that carry a sandbox's traffic. This crate does no I/O,
-//! and decides nothing about whom to trust.
+//! The cryptography of a node's TLS connections. This crate does no I/O, and
+//! decides nothing about whom to trust.
 
 use rustls::crypto::{CryptoProvider, aws_lc_rs, ring};
 

@@ -1,17 +1,12 @@
-//! The attestation types that records hold: which platforms and which images a team accepts.
+//! The attestation types that records hold: evidence, and which processors a team accepts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
+use umbra_rules::Certificates;
 
-use crate::act::{CvmRole, keywords};
+use crate::act::keywords;
 use crate::bytes::fixed_bytes;
-
-fixed_bytes!(
-    /// The value of one of a trust domain's measurement registers.
-    Register48,
-    48
-);
 
 fixed_bytes!(
     /// Intel's id for a model of platform.
@@ -100,37 +95,22 @@ pub struct Evidence {
     /// The events measured into its registers. Empty if the registers alone identify the image.
     #[serde(with = "serde_bytes")]
     pub event_log: Vec<u8>,
+    /// At Google Cloud, the firmware's log. It does not have the node's own event in RTMR3.
+    #[serde(default, with = "serde_bytes", skip_serializing_if = "Vec::is_empty")]
+    pub firmware_log: Vec<u8>,
+    /// At Google Cloud, Google's endorsement of the firmware.
+    #[serde(default, with = "serde_bytes", skip_serializing_if = "Vec::is_empty")]
+    pub endorsement: Vec<u8>,
+    /// On dstack, the `app-compose.json` whose hash is in the log.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub compose: String,
 }
 
-/// The registers that a boot fills before any program runs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct BootRegisters {
-    /// The firmware.
-    pub mrtd: Register48,
-    /// The firmware's configuration, which includes the virtual hardware.
-    pub rtmr0: Register48,
-    /// The kernel.
-    pub rtmr1: Register48,
-    /// The kernel's command line and initial file system.
-    pub rtmr2: Register48,
-}
-
-/// The measurements that identify an image in a quote.
+/// A service that caches Intel's collateral.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case", deny_unknown_fields)]
-pub enum Measurements {
-    /// The values that the emulator derives from the role and the image's id.
-    Emulated,
-    /// For each role, the register values that a boot can produce.
-    Registers(BTreeMap<CvmRole, Vec<BootRegisters>>),
-    /// An app on dstack.
-    Dstack {
-        /// The register values that a boot of dstack's OS image can produce.
-        os: Vec<BootRegisters>,
-        /// For each role its `app-compose.json`, with `@UMBRA_BOOT@` where the ids go.
-        compose: BTreeMap<CvmRole, String>,
-        /// The key service, as the `key-provider` event names it.
-        key_provider: String,
-    },
+pub struct Pccs {
+    /// The service's URL.
+    pub url: String,
+    /// Its CA or its self-signed certificate, if no public CA has certified it.
+    pub ca: Option<Certificates>,
 }

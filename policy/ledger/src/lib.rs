@@ -29,6 +29,7 @@ mod hold;
 mod id;
 mod key;
 mod ledger;
+mod measurements;
 mod place;
 mod record;
 mod recovery;
@@ -41,9 +42,7 @@ mod ticket;
 mod token;
 
 pub use act::Act;
-pub use attestation::{
-    BootRegisters, Evidence, Fmspc, Measurements, Register48, TcbPolicy, TcbStatus,
-};
+pub use attestation::{Evidence, Fmspc, Pccs, TcbPolicy, TcbStatus};
 
 pub use bytes::Hash;
 use checkpoint::Effect;
@@ -60,6 +59,9 @@ pub use key::{Domain, PublicKey, Signature, SigningKey, random};
 pub use ledger::{
     Excerpt, Ledger, MAX_REDACTED, RecordStatus, RedactedLedger, Sweep, Tombstone, Tombstones,
     Usage,
+};
+pub use measurements::{
+    BootRegisters, ImageRegisters, Measurements, Platform, Register48, RegistersByRole,
 };
 pub use place::Place;
 pub use record::{MAX_BODY, RawRecord, Record, RecordError};

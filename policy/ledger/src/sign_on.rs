@@ -21,6 +21,7 @@ const MAX_TOKEN: usize = 64 << 10;
 /// The most issuer keys that are tried on a token.
 pub const MAX_ISSUER_KEYS: usize = 32;
 const GOOGLE: &str = "https://accounts.google.com";
+const ENTRA: &str = "https://login.microsoftonline.com/";
 /// The accepted signature algorithms. HMAC is left out: whoever can verify one can forge one.
 const ALGORITHMS: [&str; 9] =
     ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "EdDSA"];
@@ -112,12 +113,11 @@ pub struct SignOn {
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum LoginError {
-    #[error("the team has no single sign-on; ask an admin for an invite")]
-    Off,
     #[error(
-        "the ID token is not signed with a key that the charter has; if the issuer has new keys, \
-         an admin takes them in with `umbra auth update-keys`"
+        "the team has no single sign-on, which takes the settings `oidc-issuer` and `oidc-client-id`; ask an admin for an invite"
     )]
+    Off,
+    #[error("the ID token is not signed with a key that the charter has")]
     UnknownKey,
     #[error("the ID token is malformed, or larger than 64 KiB")]
     Malformed,
@@ -128,10 +128,20 @@ pub enum LoginError {
     #[error("the ID token has expired, or a clock is wrong; log in again")]
     Stale,
     #[error(
-        "the charter does not let this account join, or the issuer has not verified its address; \
-         an admin names accounts or groups with `umbra team set oidc-allow`"
+        "the charter does not let this account join; an admin names accounts or groups with \
+         `umbra team set oidc-allow`"
     )]
     NotAllowed,
+    #[error(
+        "the charter does not let this account join while the issuer has not verified its address"
+    )]
+    Unverified,
+    #[error(
+        "the charter does not let this account join, and its ID token lacks {}, which `oidc-allow` \
+         asks for; the operator's guide says how to have each issuer add a claim",
+        .0.join(" and ")
+    )]
+    MissingClaims(Vec<&'static str>),
 }
 
 impl SignOn {
@@ -184,6 +194,22 @@ impl SignOn {
         valid.contains(&now).then(|| (claims.member(), key.as_str())).ok_or(LoginError::Stale)
     }
 
+    /// Whether `token` names the issuer and the client. Anybody who has the team's link can forge one that does.
+    pub fn is_named_by(&self, token: &IdToken) -> bool {
+        let claims = token
+            .text
+            .split('.')
+            .nth(1)
+            .filter(|it| it.len() <= MAX_TOKEN)
+            .and_then(decode::<Claims>);
+        match (claims, &self.issuer, &self.client) {
+            (Some(claims), Some(issuer), Some(client)) => {
+                claims.iss == issuer.url && claims.is_for(client)
+            }
+            _ => false,
+        }
+    }
+
     /// Checks the claims of a token signed by `key` against the settings, ignoring time.
     pub(crate) fn admits(&self, claims: &Claims, key: &str) -> Result<(), LoginError> {
         let (issuer, client) =
@@ -193,7 +219,7 @@ impl SignOn {
         } else if claims.iss != issuer.url || !claims.is_for(client) {
             Err(LoginError::OtherClient)
         } else if !self.allowed.iter().any(|accounts| claims.is_among(accounts)) {
-            Err(LoginError::NotAllowed)
+            Err(claims.why_not_among(&self.allowed))
         } else {
             Ok(())
         }
@@ -315,6 +341,30 @@ impl Claims {
     fn is_for(&self, client: &str) -> bool {
         let is_alone = self.aud.as_array().is_none_or(|all| all.len() <= 1);
         has(&self.aud, client) && self.azp.as_ref().map_or(is_alone, |party| party == client)
+    }
+
+    fn why_not_among(&self, allowed: &BTreeSet<Accounts>) -> LoginError {
+        let names = |is_kind: fn(&Accounts) -> bool| allowed.iter().any(is_kind);
+        let names_domain = names(|it| matches!(it, Accounts::Domain(_)));
+        let needs_address = names_domain || names(|it| matches!(it, Accounts::Address(_)));
+        let says_if_verified = !self.email_verified.is_null() || !self.xms_edov.is_null();
+        let verified = if self.iss.starts_with(ENTRA) { "`xms_edov`" } else { "`email_verified`" };
+        let claims = [
+            ("`email`", needs_address && self.email.is_none()),
+            (verified, needs_address && !says_if_verified),
+            ("`hd`", names_domain && self.iss == GOOGLE && self.hd.is_none()),
+            ("`groups`", names(|it| matches!(it, Accounts::Group(_))) && self.groups.is_null()),
+        ];
+        let missing = Vec::from_iter(
+            claims.into_iter().filter_map(|(name, is_missing)| is_missing.then_some(name)),
+        );
+        if !missing.is_empty() {
+            LoginError::MissingClaims(missing)
+        } else if needs_address && self.address().is_none() {
+            LoginError::Unverified
+        } else {
+            LoginError::NotAllowed
+        }
     }
 
     fn is_among(&self, accounts: &Accounts) -> bool {

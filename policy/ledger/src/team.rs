@@ -9,7 +9,7 @@ use umbra_rules::{Id, Item, Key, Layer, Name, Policy, SecretSource};
 
 use crate::act::{Attestation, Binding, CvmRole, Power, Role, SandboxRecipe};
 use crate::{
-    Checkpoints, Cvm, CvmId, Hash, Host, Measurements, MemberId, ProfileId, PublicKey,
+    Checkpoints, Cvm, CvmId, Hash, Host, Measurements, MemberId, Pccs, ProfileId, PublicKey,
     RecoveryKeys, Retention, Seal, SignOn, TcbPolicy, TeamId, Time,
 };
 
@@ -47,7 +47,7 @@ pub struct Team {
     /// Which hardware platforms pass attestation.
     pub tcb: TcbPolicy,
     /// The caching service from which collateral is fetched, if it is not Intel's own.
-    pub pccs: Option<String>,
+    pub pccs: Option<Pccs>,
     /// The image of new sandboxes.
     pub sandbox: SandboxRecipe,
     /// Every host, removed ones included.
@@ -217,6 +217,9 @@ pub struct Proposal {
     pub needed: usize,
     /// Whether passing would leave the team with fewer admins than its threshold.
     pub locks_out: bool,
+    /// Whether it sets the issuer for single sign-on, or that issuer's keys.
+    #[serde(default)]
+    pub sets_issuer: bool,
 }
 
 /// The team's latest decision to trust or distrust an image.

@@ -6,11 +6,11 @@ use std::str::FromStr;
 use data_encoding::BASE32_NOPAD;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use umbra_rules::Name;
+use umbra_rules::{Certificates, Name};
 use zeroize::Zeroizing;
 
 use crate::act::{Attestation, CvmRole};
-use crate::{CvmId, Domain, Hash, SigningKey, TeamId, cbor};
+use crate::{CvmId, Domain, Hash, SigningKey, Team, TeamId, cbor};
 
 const TICKET: &str = "UMBRA";
 const LINK: &str = "UMBRATEAM";
@@ -53,6 +53,9 @@ pub enum Purpose {
         attestation: Attestation,
         /// Where it fetches collateral until it has the ledger, if not from Intel.
         pccs: Option<String>,
+        /// That service's CA.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pccs_ca: Option<Certificates>,
     },
     /// Being a host.
     Host {
@@ -65,6 +68,15 @@ pub enum Purpose {
     Bot,
     /// Replacing the admins.
     Recovery,
+}
+
+impl Purpose {
+    /// Booting `cvm` in `team`.
+    pub fn boot(team: &Team, cvm: CvmId, role: CvmRole, image: Name) -> Self {
+        let pccs = team.pccs.as_ref().map(|it| it.url.clone());
+        let pccs_ca = team.pccs.as_ref().and_then(|it| it.ca.clone());
+        Self::Boot { cvm, role, image, attestation: team.attestation, pccs, pccs_ca }
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -75,6 +75,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         image: parsed("image"),
         attestation: Attestation::Tdx,
         pccs: Some("https://a.test".into()),
+        pccs_ca: None,
     };
     let address = "/ip4/127.0.0.1/tcp/1".to_owned();
     let host = Purpose::Host { id: HASH, address: address.clone() };

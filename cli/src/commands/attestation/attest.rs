@@ -10,7 +10,7 @@ use umbra_attest::{
     ReportData, Root, Tcb,
 };
 use umbra_client::Client;
-use umbra_ledger::{Evidence, TcbPolicy, Time};
+use umbra_ledger::{Evidence, Pccs, TcbPolicy, Time};
 use umbra_store::Clock;
 
 use crate::commands::monitor::status;
@@ -41,6 +41,9 @@ pub(crate) enum Command {
         /// Fetch collateral from this PCCS
         #[arg(long, value_name = "URL", default_value = umbra_attest::INTEL_PCS, value_parser = input::url)]
         pccs: String,
+        /// The PCCS's CA, or its self-signed certificate, in PEM
+        #[arg(long, value_name = "FILE", conflicts_with = "collateral")]
+        ca: Option<PathBuf>,
         /// Use this collateral, and fetch none
         #[arg(long, value_name = "FILE", conflicts_with = "pccs")]
         collateral: Option<PathBuf>,
@@ -59,7 +62,10 @@ impl Command {
                     Verdict::on(&quote, log.as_deref().map(Vec::as_slice), collateral, now);
                 verdict.report(context, Sheet::default())
             }
-            Self::Check { pccs, collateral } => check(context, &pccs, collateral.as_deref()).await,
+            Self::Check { pccs, ca, collateral } => {
+                let pccs = Pccs { url: pccs, ca: ca.as_deref().map(input::ca).transpose()? };
+                check(context, &pccs, collateral.as_deref()).await
+            }
         }
     }
 }
@@ -70,10 +76,11 @@ fn authenticate(path: &Path) -> Result<Result<Collateral, CollateralError>> {
     Ok(Collateral::authenticate(&Root::INTEL, super::collateral::read(path)?))
 }
 
-async fn check(context: &Context, pccs: &str, collateral: Option<&Path>) -> Result<()> {
+async fn check(context: &Context, pccs: &Pccs, collateral: Option<&Path>) -> Result<()> {
     let hardware = Hardware::find()?;
     let started = std::time::Instant::now();
-    let Evidence { quote, event_log } = hardware.quote(ReportData(umbra_ledger::random())).await?;
+    let Evidence { quote, event_log, .. } =
+        hardware.quote(ReportData(umbra_ledger::random())).await?;
     let mut sheet = Sheet::default();
     sheet.line(
         "Interface",

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use serde_json::json;
-use umbra_client::cvm::Location;
 use umbra_client::cvm::local::{self, LocalCvms};
+use umbra_client::cvm::{Location, provider_test};
 
 use crate::commands::sandbox::session;
 use crate::commands::team::member::warn_if_last_key_holder;
@@ -30,6 +30,9 @@ impl Down {
         input::confirm(context.yes || consequences.is_empty(), &consequences.join(", and "))?;
 
         let team = found.only.and(found.teams.first()).map(|client| client.team());
+        if found.only.is_none() {
+            provider_test::remove_leftovers(&context.config).await?;
+        }
         let stopped = local::down(&context.config, self.purge).await?;
         if self.purge {
             output::note(format_args!("Built images stay in {}.", context.config.cache.display()));
@@ -52,10 +55,7 @@ fn losses(context: &Context, found: &LocalCvms) -> String {
     for client in &found.teams {
         let team = client.team();
         warn_if_last_key_holder(&team, &client.public_key());
-        for cvm in team
-            .live_cvms()
-            .filter(|cvm| matches!(Location::of(&team, cvm), Location::Dstack | Location::Gcp))
-        {
+        for cvm in team.live_cvms().filter(|cvm| Location::of(&team, cvm).is_cloud()) {
             output::warn(format_args!(
                 "{} stays at {}, and goes on billing",
                 team.full_name(cvm),

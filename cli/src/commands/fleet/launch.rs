@@ -69,11 +69,14 @@ impl SizeArgs {
 }
 
 /// Parses the name of one of the providers that satisfy `is_offered`.
-fn provider(is_offered: fn(&Location) -> bool) -> impl TypedValueParser<Value = Location> {
+pub(super) fn provider(
+    is_offered: fn(&Location) -> bool,
+) -> impl TypedValueParser<Value = Location> {
     let all = [
         (Location::Local, "A process on this machine"),
         (Location::Qemu, "A guest on this machine"),
         (Location::Dstack, "A dstack server"),
+        (Location::Phala, "Phala Cloud"),
         (Location::Gcp, "Google Cloud"),
         (Location::Manual, "You: this prints the ticket for `umbra node run`"),
     ];

@@ -141,7 +141,7 @@ async fn team(client: &Client) -> Vec<Finding> {
             Ok(_) => finding(
                 "issuer",
                 State::Warning,
-                "its keys have changed; an admin runs `umbra auth update-keys`",
+                "its keys have changed, and new logins may wait until enough admins have run `umbra sync`",
             ),
             Err(why) => finding("issuer", State::Warning, format!("{why:#}")),
         });

@@ -116,7 +116,7 @@ fn show(context: &Context, client: &Client) -> Result<()> {
     sheet.line("Images", list(&images));
     sheet.line("Sandboxes", summary::recipe(&team.sandbox));
     sheet.line("TCB policy", summary::tcb(&team.tcb));
-    sheet.line("PCCS", team.pccs.as_deref().unwrap_or("none"));
+    sheet.line("PCCS", team.pccs.as_ref().map_or("none", |it| &it.url));
     sheet.line("Staleness", summary::seconds(staleness_limit));
     let default_host =
         team.default_host.and_then(|id| team.hosts.get(&id)).map(|host| host.name.as_str());
@@ -168,7 +168,7 @@ fn show(context: &Context, client: &Client) -> Result<()> {
         "oidc_lifetime": sign_on.lifetime,
         "link": link,
         "tcb": team.tcb,
-        "pccs": team.pccs,
+        "pccs": team.pccs.as_ref().map(|it| &it.url),
         "sandbox": team.sandbox,
         "dispute": team.dispute.as_ref().map(|it| json!({"kept": it.kept, "voided": it.voided})),
     });

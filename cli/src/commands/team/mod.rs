@@ -1,6 +1,6 @@
 //! The team itself: founding and joining it, its members, its charter and its proposals.
 
-pub(super) mod auth;
+pub(crate) mod auth;
 pub(super) mod charter;
 pub(super) mod invite;
 pub(super) mod join;

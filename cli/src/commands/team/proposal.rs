@@ -77,7 +77,7 @@ impl Command {
                     let change = client.send(Some(proposal.id)).await?;
                     return change::report(context, client, change, what);
                 }
-                auth::check_proposed_keys(client, proposal.id).await?;
+                auth::keys::check_proposed(client, proposal.id).await?;
                 change::submit(context, client, Approve { proposal: proposal.id }, what).await
             }
             Self::Reject(id) => {

@@ -123,6 +123,9 @@ pub(crate) enum Setting {
         /// A URL, or none
         #[arg(value_name = "VALUE", value_parser = or_none(input::url))]
         url: OrNone<String>,
+        /// Its CA, or its self-signed certificate, in PEM
+        #[arg(long, value_name = "FILE")]
+        ca: Option<std::path::PathBuf>,
     },
 }
 
@@ -187,9 +190,11 @@ impl Setting {
             Self::OidcLifetime { seconds } => {
                 set_sign_on(context, client, SignOnSetting::Lifetime(seconds)).await
             }
-            Self::Pccs { url } => {
-                let what = summary::pccs(url.as_deref());
-                change::submit(context, client, SetPccs { url }, what).await
+            Self::Pccs { url, ca } => {
+                let ca = ca.as_deref().filter(|_| url.is_some()).map(input::ca).transpose()?;
+                let act = SetPccs { url, ca };
+                let what = summary::pccs(&act);
+                change::submit(context, client, act, what).await
             }
             _ => {
                 let what = format!(

@@ -61,6 +61,7 @@ impl Sync {
                     counted(synced.sent, "record"),
                     synced.received
                 ));
+                super::auth::keys::follow(&client).await;
                 super::proposal::late_warning(&client).into_iter().for_each(crate::output::warn);
             }
             Err(_) if !needs_node => {}

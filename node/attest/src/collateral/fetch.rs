@@ -6,8 +6,10 @@ use anyhow::anyhow;
 use dcap_qvl::collateral::{CollateralClient, TcbEvaluationDataSet};
 use dcap_qvl::configs::DefaultConfig;
 use dcap_qvl::http::{HttpClient, HttpResponse};
+use umbra_ledger::Pccs;
+use umbra_ledger::act::Attestation;
 
-use super::{Collateral, CollateralError, Document, Model, Subject};
+use super::{Collateral, CollateralError, Document, Model, Subject, own_ca};
 use crate::Root;
 
 /// The URL of Intel's service.
@@ -15,19 +17,28 @@ pub const INTEL_PCS: &str = dcap_qvl::collateral::INTEL_PCS_URL;
 const TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_RESPONSE: usize = 1 << 20;
 
-/// Fetches and verifies the current collateral for `model` from the service at `url`.
+/// The service from which a team fetches collateral. Intel's has none for emulated machines.
+pub fn source(pccs: Option<&Pccs>, attestation: Attestation) -> Option<Pccs> {
+    let intel = || Pccs { url: INTEL_PCS.into(), ca: None };
+    pccs.cloned().or((attestation == Attestation::Tdx).then(intel))
+}
+
+/// Fetches and verifies the current collateral for `model`.
 ///
 /// Intel publishes each TCB evaluation some months before it becomes the standard one. This early
 /// evaluation is requested if the standard one's number is below `least_evaluation`.
 pub async fn fetch(
     root: &Root,
-    url: &str,
+    Pccs { url, ca }: &Pccs,
     model: Model,
     least_evaluation: u32,
 ) -> Result<Collateral, CollateralError> {
     let failed = |error: anyhow::Error| CollateralError::Fetch(url.into(), format!("{error:#}"));
-    let http = reqwest::Client::builder().no_hickory_dns().timeout(TIMEOUT).build();
-    let http = BoundedClient(http.map_err(|error| failed(error.into()))?);
+    let mut http = reqwest::Client::builder().no_hickory_dns().timeout(TIMEOUT);
+    if let Some(ca) = ca {
+        http = http.tls_backend_preconfigured(own_ca::client_config(ca).map_err(failed)?);
+    }
+    let http = BoundedClient(http.build().map_err(|error| failed(error.into()))?);
     let client = CollateralClient::<DefaultConfig, _>::new(http, url);
     let ca = if model.revocations == Subject::ProcessorCrl { "processor" } else { "platform" };
     let fmspc = model.fmspc.to_string().to_uppercase();

@@ -5,6 +5,7 @@
 
 mod document;
 mod fetch;
+mod own_ca;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -12,7 +13,7 @@ use std::fmt;
 use dcap_qvl::QuoteCollateralV3;
 pub use document::Document;
 use document::Signed;
-pub use fetch::{INTEL_PCS, fetch};
+pub use fetch::{INTEL_PCS, fetch, source};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use umbra_ledger::{Fmspc, Team, Time};

@@ -126,7 +126,7 @@ impl Emulator {
             qe_report_data: self.certification.clone(),
         });
         let quote = Quote { header, report: Report::TD10(report), auth_data }.encode();
-        Evidence { quote, event_log: self.event_log.clone() }
+        Evidence { quote, event_log: self.event_log.clone(), ..Evidence::default() }
     }
 }
 

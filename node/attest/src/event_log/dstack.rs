@@ -36,7 +36,7 @@ impl Entry {
     fn event(self) -> Result<Event, &'static str> {
         let stated = || self.digest.parse::<Register48>().map_err(|_| "without a SHA-384 digest");
         match self.imr {
-            rtmr @ 0..3 => return Ok(Event { rtmr, digest: stated()?, runtime: None }),
+            rtmr @ 0..3 => return Ok(Event { rtmr, digest: stated()?, runtime: None, key: None }),
             // Otherwise an event could be passed off as another, since colons separate its parts.
             3 if self.event_type == RUNTIME_EVENT && !self.event.contains(':') => {}
             _ => return Err("that dstack would not have measured"),
@@ -48,6 +48,6 @@ impl Entry {
         if !self.digest.is_empty() && stated()? != digest {
             return Err("whose digest is not that of its name and payload");
         }
-        Ok(Event { rtmr: 3, digest, runtime: Some((self.event, payload)) })
+        Ok(Event { rtmr: 3, digest, runtime: Some((self.event, payload)), key: None })
     }
 }

@@ -4,6 +4,7 @@
 mod ccel;
 mod dstack;
 
+use ccel::SecureBootKey;
 use sha2::{Digest, Sha384};
 use umbra_ledger::Register48;
 
@@ -28,6 +29,8 @@ struct Event {
     digest: Register48,
     /// For one of dstack's own events, the name and payload that the digest covers.
     runtime: Option<(String, Vec<u8>)>,
+    /// The Secure Boot key that the digest is proved to be of, if any.
+    key: Option<SecureBootKey>,
 }
 
 impl EventLog {
@@ -53,6 +56,21 @@ impl EventLog {
                 "does not replay to the quote's RTMR{at}: it is altered, or from another boot"
             ))),
         }
+    }
+
+    /// If the log replays to `rtmr0`, what it would replay to with zeros for the Secure Boot keys.
+    /// Each of them keeps its place, so a host cannot pass another input off as one.
+    pub(crate) fn firmware_inputs(mut self, rtmr0: &Register48) -> Option<Register48> {
+        self.0.retain(|event| event.rtmr == 0);
+        let is_genuine = self.rtmrs()[0] == *rtmr0;
+        let are_keys =
+            |events: &[Event]| events.iter().map(|it| it.key).eq(SecureBootKey::ALL.map(Some));
+        let first =
+            self.0.windows(SecureBootKey::ALL.len()).position(are_keys).filter(|_| is_genuine)?;
+        for event in &mut self.0[first..][..SecureBootKey::ALL.len()] {
+            event.digest = UNUSED;
+        }
+        Some(self.rtmrs()[0])
     }
 
     pub(crate) fn rtmrs(&self) -> [Register48; 4] {

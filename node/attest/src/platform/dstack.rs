@@ -1,6 +1,7 @@
 //! dstack's guest agent: JSON over HTTP on a Unix socket, with bytes in hex.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use data_encoding::HEXLOWER_PERMISSIVE as HEX;
@@ -23,6 +24,7 @@ const ATTEMPTS: u32 = 3;
 pub(super) struct Dstack {
     socket: PathBuf,
     client: reqwest::Client,
+    compose: OnceLock<String>,
 }
 
 impl Dstack {
@@ -33,7 +35,26 @@ impl Dstack {
         let client = reqwest::Client::builder().unix_socket(socket.clone()).tls_certs_only([]);
         let failed =
             |error: reqwest::Error| QuoteError::Platform(socket.clone(), error.to_string());
-        Ok(Some(Self { client: client.timeout(TIMEOUT).build().map_err(failed)?, socket }))
+        let client = client.timeout(TIMEOUT).build().map_err(failed)?;
+        Ok(Some(Self { client, socket, compose: OnceLock::new() }))
+    }
+
+    /// Has each later quote come with the app's compose file.
+    pub(super) async fn attach_compose(&self) -> Result<(), QuoteError> {
+        #[derive(Deserialize)]
+        struct Info {
+            tcb_info: String,
+        }
+        #[derive(Deserialize)]
+        struct TcbInfo {
+            app_compose: String,
+        }
+        let Info { tcb_info } = self.call("Info", json!({})).await?;
+        let tcb_info = serde_json::from_str(&tcb_info);
+        let TcbInfo { app_compose } =
+            tcb_info.map_err(|_| self.failed("Info has no compose file"))?;
+        self.compose.get_or_init(|| app_compose);
+        Ok(())
     }
 
     pub(super) async fn quote(&self, report_data: ReportData) -> Result<Evidence, QuoteError> {
@@ -53,7 +74,10 @@ impl Dstack {
             let event_log = response.event_log.into_bytes();
             // The agent reads its log after the quote, so an event in between breaks the replay.
             match Claims::read(&quote).and_then(|it| EventLog::read(&event_log)?.replay(&it)) {
-                Ok(_) => return Ok(Evidence { quote, event_log }),
+                Ok(_) => {
+                    let compose = self.compose.get().cloned().unwrap_or_default();
+                    return Ok(Evidence { quote, event_log, compose, ..Evidence::default() });
+                }
                 Err(why) if attempt == ATTEMPTS => return Err(self.failed(why)),
                 Err(_) => attempt += 1,
             }

@@ -16,6 +16,9 @@ use zeroize::Zeroizing;
 use crate::binding::Boot;
 use crate::{Claims, ReportData};
 
+/// The bucket in which Google publishes the endorsements of its firmware.
+const ENDORSEMENTS: &str = "https://storage.googleapis.com/gce_tcb_integrity";
+
 /// A source of quotes. A quote may take a second, and callers request only one at a time.
 pub trait Quoter: Send + Sync {
     /// Evidence of this machine that carries `report_data`.
@@ -80,7 +83,9 @@ impl Hardware {
     ) -> Result<(), QuoteError> {
         let boot = Boot { team, cvm };
         match &self.0 {
-            Interface::Dstack(_) if composed == Some(&boot.text()) => Ok(()),
+            Interface::Dstack(dstack) if composed == Some(&boot.text()) => {
+                dstack.attach_compose().await
+            }
             Interface::Dstack(_) => {
                 Err(QuoteError::NotBound("its compose file has another UMBRA_BOOT"))
             }
@@ -91,8 +96,10 @@ impl Hardware {
                     "extending RTMR3 needs Linux 6.16, and the host has not set MRCONFIGID"
                 };
                 let own = self.quote(ReportData([0; 64])).await?;
-                let is_bound = Claims::read(&own.quote).is_ok_and(|claims| boot.is_in(&claims));
-                is_bound.then_some(()).ok_or(QuoteError::NotBound(why))
+                let claims = Claims::read(&own.quote).ok().filter(|claims| boot.is_in(claims));
+                let claims = claims.ok_or(QuoteError::NotBound(why))?;
+                tsm.attach_endorsement(ENDORSEMENTS, &claims.boot.mrtd).await;
+                Ok(())
             }
         }
     }

@@ -108,6 +108,7 @@ fn agent(responses: Vec<(u16, Value)>) -> (TempDir, Hardware) {
                     let data = HEX.decode(text("report_data")).unwrap().try_into().unwrap();
                     (200, quoted(ReportData(data), 1))
                 }
+                "/Info" => (200, json!({"tcb_info": json!({"app_compose": "{ }"}).to_string()})),
                 "/GetKey" => (200, json!({"key": HEX.encode(&Sha256::digest(text("path"))), "signature_chain": []})),
                 _ => (400, json!({"error": "Service not found"})),
             });
@@ -138,13 +139,14 @@ fn quoted(data: ReportData, logged: usize) -> Value {
 async fn dstack_gives_a_quote_with_its_log_despite_a_race_and_a_key_for_each_purpose() {
     let (_root, hardware) = agent(vec![(200, quoted(DATA, 2))]);
     assert_eq!(hardware.name(), "dstack");
-    let Evidence { quote, event_log } = hardware.quote(DATA).await.unwrap();
+    let Evidence { quote, event_log, .. } = hardware.quote(DATA).await.unwrap();
     let claims = Claims::read(&quote).unwrap();
     assert_eq!(crate::EventLog::read(&event_log).unwrap().replay(&claims).unwrap().events(), 1);
     let key = async |purpose| hardware.key(purpose).await.unwrap().unwrap();
     assert!(key("a").await == key("a").await && key("a").await != key("b").await);
 
     assert!(hardware.bind(BOOT.team, BOOT.cvm, Some(&BOOT.text())).await.is_ok());
+    assert_eq!(hardware.quote(DATA).await.unwrap().compose, "{ }");
     assert!(hardware.bind(BOOT.team, CvmId(BOOT.team.0), Some(&BOOT.text())).await.is_err());
     assert!(hardware.bind(BOOT.team, BOOT.cvm, None).await.is_err());
 }
@@ -156,7 +158,7 @@ async fn each_failure_of_dstack_is_named() {
         (vec![(200, json!({}))], "invalid JSON"),
         (vec![(200, quoted(ReportData([8; 64]), 1))], "not return the requested quote"),
         (vec![(200, quoted(DATA, 2)); 3], "does not replay"),
-        (vec![(200, json!("x".repeat(5 << 20)))], "larger than 4 MiB"),
+        (vec![(200, json!("x".repeat(5 << 20)))], "larger than 4096 KiB"),
     ] {
         let (_root, hardware) = agent(responses);
         let failure = failure(&hardware).await;

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use umbra_ledger::{Evidence, Register48};
@@ -9,21 +10,27 @@ use umbra_ledger::{Evidence, Register48};
 use super::{QuoteError, carries};
 use crate::ReportData;
 use crate::event_log::UNUSED;
+use crate::firmware::fetch_endorsement;
 
 const REPORTS: &str = "sys/kernel/config/tsm/report";
 const RTMR3: &str = "sys/devices/virtual/misc/tdx_guest/measurements/rtmr3:sha384";
 const CCEL: &str = "sys/firmware/acpi/tables/data/CCEL";
+const PRODUCT: &str = "sys/class/dmi/id/product_name";
 const ATTEMPTS: u32 = 3;
 const RETRY_DELAY: Duration = Duration::from_millis(300);
 
 #[derive(Debug)]
 pub(super) struct Tsm {
     root: PathBuf,
+    /// What comes with each quote.
+    attached: OnceLock<Evidence>,
 }
 
 impl Tsm {
     pub(super) fn find(root: &Path) -> Option<Self> {
-        root.join(REPORTS).is_dir().then(|| Self { root: root.to_owned() })
+        root.join(REPORTS)
+            .is_dir()
+            .then(|| Self { root: root.to_owned(), attached: OnceLock::new() })
     }
 
     pub(super) async fn quote(&self, report_data: ReportData) -> Result<Evidence, QuoteError> {
@@ -35,7 +42,12 @@ impl Tsm {
                 reports.join(format!("umbra-{:x}", u64::from_le_bytes(umbra_ledger::random())));
             let made = tokio::task::spawn_blocking(move || report(&entry, &report_data)).await;
             match made.map_err(io::Error::other).flatten() {
-                Ok(quote) => return Ok(Evidence { quote, event_log: Vec::new() }),
+                Ok(quote) => {
+                    return Ok(Evidence {
+                        quote,
+                        ..self.attached.get().cloned().unwrap_or_default()
+                    });
+                }
                 // The driver is busy while the host still holds an earlier request.
                 Err(error) if error.kind() == ErrorKind::ResourceBusy && attempt < ATTEMPTS => {}
                 Err(error) => return Err(QuoteError::Platform(reports, explain(&error))),
@@ -58,6 +70,24 @@ impl Tsm {
 
     pub(super) fn can_extend(&self) -> bool {
         std::fs::read(self.root.join(RTMR3)).is_ok_and(|value| value == UNUSED.0)
+    }
+
+    /// At Google Cloud, has each later quote come with the firmware's log and its endorsement from
+    /// `bucket`. Without an endorsement the node still passes, if the team knows this very firmware.
+    pub(super) async fn attach_endorsement(&self, bucket: &str, mrtd: &Register48) {
+        let product = std::fs::read_to_string(self.root.join(PRODUCT)).unwrap_or_default();
+        if product.trim() != "Google Compute Engine" {
+            return;
+        }
+        let mut firmware_log = self.firmware_log().unwrap_or_default();
+        // Most of the log's area is unused, and all ones. No event of the firmware's ends in that byte.
+        firmware_log
+            .truncate(firmware_log.iter().rposition(|byte| *byte != 0xff).map_or(0, |at| at + 1));
+        let endorsement = fetch_endorsement(bucket, mrtd).await.unwrap_or_else(|error| {
+            tracing::warn!("cannot fetch Google's endorsement of the firmware: {error:#}");
+            Vec::new()
+        });
+        self.attached.get_or_init(|| Evidence { firmware_log, endorsement, ..Evidence::default() });
     }
 
     pub(super) fn firmware_log(&self) -> Option<Vec<u8>> {

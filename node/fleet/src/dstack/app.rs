@@ -2,15 +2,17 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use data_encoding::HEXLOWER;
 use serde_json::{Value, json};
-use umbra_attest::BOOT_MARK;
-use umbra_ledger::{Measurements, Purpose};
+use sha2::{Digest, Sha256};
 use zeroize::Zeroizing;
 
 use super::settings::DstackSettings;
 use super::vmm::Configuration;
 use crate::api::Cause;
 use crate::{GUEST_PORT, MachineName, MachineSpec};
+
+const ALLOWLIST: &str = "/etc/dstack/auth-allowlist.json";
 
 pub(super) struct App<'a> {
     settings: &'a DstackSettings,
@@ -21,18 +23,27 @@ pub(super) struct App<'a> {
 
 impl<'a> App<'a> {
     pub(super) fn new(settings: &'a DstackSettings, spec: &'a MachineSpec) -> Result<Self, Cause> {
-        let MachineSpec { image, role, ticket, .. } = spec;
-        let Measurements::Dstack { compose, .. } = spec.measurements else {
-            return Err(format!("{image} is not an image for dstack; trust and use one that is"));
-        };
-        let Some(template) = compose.get(role) else {
-            return Err(format!("{image} has no compose file for a {role} CVM; choose another"));
-        };
-        let Purpose::Boot { cvm, .. } = &ticket.purpose else {
-            return Err("the ticket is not a boot ticket".into());
-        };
-        let compose = template.replace(BOOT_MARK, &format!("{}.{cvm}", ticket.team));
-        Ok(Self { settings, spec, compose })
+        Ok(Self { settings, spec, compose: spec.compose()? })
+    }
+
+    fn compose_hash(&self) -> String {
+        HEXLOWER.encode(&Sha256::digest(&self.compose))
+    }
+
+    /// A new VM's app id, which it keeps through updates. dstack's own tools choose the same one.
+    pub(super) fn new_id(&self) -> String {
+        self.compose_hash()[..40].to_owned()
+    }
+
+    /// How to have the key service that `dstackup` installs give this app its keys.
+    pub(super) fn registration(&self, id: &str) -> String {
+        let hash = self.compose_hash();
+        format!(
+            "dstack's key service refuses a guest whose app id and compose hash are not registered. \
+             The app id is {id}, and the compose hash is {hash}. On the server, this registers them:\n  \
+             list=$(sudo jq '.apps[\"{id}\"].composeHashes += [\"{hash}\"]' {ALLOWLIST}) && \
+             echo \"$list\" | sudo tee {ALLOWLIST} >/dev/null"
+        )
     }
 
     pub(super) fn address(&self, port: u16) -> String {
@@ -41,7 +52,11 @@ impl<'a> App<'a> {
 
     /// Whether a VM's configuration is already at this revision.
     pub(super) fn matches(&self, current: &Configuration) -> bool {
-        current.compose_file == self.compose && current.user_config.starts_with(&self.revision())
+        self.has_compose_of(current) && current.user_config.starts_with(&self.revision())
+    }
+
+    pub(super) fn has_compose_of(&self, current: &Configuration) -> bool {
+        current.compose_file == self.compose
     }
 
     /// A file that dstack gives the guest unmeasured. The node reads it as a commented ticket.
@@ -55,6 +70,7 @@ impl<'a> App<'a> {
     pub(super) fn creation(&self, name: &MachineName, port: u16) -> Value {
         let mut request = self.fields(port, 0);
         request["name"] = name.to_string().into();
+        request["app_id"] = self.new_id().into();
         request["stopped"] = true.into();
         request
     }

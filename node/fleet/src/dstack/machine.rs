@@ -70,6 +70,7 @@ impl Machine {
     pub(super) async fn why_ended(&self) -> Result<Option<Cause>, Cause> {
         Ok(match self.vms_with_name().await?.first() {
             None => Some("its machine has been removed".into()),
+            Some(vm) if vm.is_unregistered() && vm.is_running() => None,
             Some(vm) if !vm.boot_error.is_empty() => {
                 Some(format!("its boot failed: {}", sanitize(&vm.boot_error)))
             }
@@ -78,6 +79,24 @@ impl Machine {
                 Some(format!("its machine is {}; see its log in dstack", sanitize(&vm.status)))
             }
         })
+    }
+
+    /// How to register the app, unless it has already got its keys with this compose file.
+    pub(super) async fn registration(
+        &self,
+        spec: &MachineSpec<'_>,
+    ) -> Result<Option<String>, Cause> {
+        let app = App::new(&self.settings, spec)?;
+        let Some(vm) = self.vms_with_name().await?.into_iter().next() else {
+            return Ok(Some(app.registration(&app.new_id())));
+        };
+        // The id goes into a command that somebody will paste into a shell.
+        if vm.app_id.len() != 40 || !vm.app_id.bytes().all(|it| it.is_ascii_hexdigit()) {
+            return Err("its app id is not 40 hex digits".into());
+        }
+        let is_current = vm.configuration.as_ref().is_some_and(|it| app.has_compose_of(it));
+        let has_keys = is_current && vm.has_booted() && !vm.is_unregistered();
+        Ok((!has_keys).then(|| app.registration(&vm.app_id)))
     }
 
     /// Returns the VM with this name, and creates it if there is none. If there are several, the

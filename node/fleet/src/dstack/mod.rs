@@ -60,6 +60,10 @@ impl Provider for Machine {
     async fn fault(&self) -> Option<String> {
         self.why_ended().await.ok()?
     }
+
+    async fn prerequisite(&self, spec: &MachineSpec<'_>) -> Option<String> {
+        self.registration(spec).await.ok()?
+    }
 }
 
 fn failed(action: String, cause: Cause) -> FleetError {

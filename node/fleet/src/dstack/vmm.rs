@@ -24,6 +24,8 @@ pub(super) struct Vm {
     /// `running`, `exited`, `stopping`, `stopped` or `removing`.
     pub(super) status: String,
     #[serde(default)]
+    pub(super) app_id: String,
+    #[serde(default)]
     pub(super) boot_error: String,
     instance_id: Option<String>,
     pub(super) configuration: Option<Configuration>,
@@ -49,6 +51,13 @@ impl Vm {
     /// An `exited` VM counts as running, because the server restarts it within seconds.
     pub(super) fn is_running(&self) -> bool {
         matches!(self.status.as_str(), "running" | "exited")
+    }
+
+    /// Whether the key service has refused the guest, which then reboots and asks again.
+    pub(super) fn is_unregistered(&self) -> bool {
+        ["app not registered", "compose hash not allowed"]
+            .iter()
+            .any(|it| self.boot_error.contains(it))
     }
 
     /// A guest reports its instance id when it first boots.

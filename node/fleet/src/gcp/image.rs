@@ -10,6 +10,8 @@ use serde::Deserialize;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use umbra_ledger::Hash;
+use umbra_ledger::act::CvmRole;
+use umbra_rules::Name;
 
 use super::compute::OPERATION_TIMEOUT;
 use super::project::Project;
@@ -33,7 +35,7 @@ pub(super) async fn ensure(
     disk: Option<&Path>,
     spec: &MachineSpec<'_>,
 ) -> Result<String, Cause> {
-    let name = name_of(spec);
+    let name = name_of(spec.image, spec.role);
     let path = format!("global/images/{name}");
     let mut poller = Poller::with_timeout(OPERATION_TIMEOUT);
     let mut is_imported = false;
@@ -78,7 +80,7 @@ async fn import(
     });
     let archive = packing.await.map_err(|why| why.to_string())??;
     let image = json!({
-        "name": name_of(spec),
+        "name": name_of(spec.image, spec.role),
         "description": format!("Umbra {}, {}", spec.image, spec.role),
         "rawDisk": {"source": bucket.upload(owner, archive).await?},
         "guestOsFeatures": FEATURES.map(|it| json!({"type": it})),
@@ -87,10 +89,10 @@ async fn import(
 }
 
 /// Google allows fewer characters than image ids do, so a digest keeps similar ids distinct.
-fn name_of(spec: &MachineSpec<'_>) -> String {
-    let digest = Hash(Sha256::digest(spec.image.as_str()).into());
-    let readable = spec.image.as_str().replace(['.', '_'], "-");
-    format!("umbra-{}-{readable:.30}-{}", spec.role, digest.short())
+pub(super) fn name_of(image: &Name, role: CvmRole) -> String {
+    let digest = Hash(Sha256::digest(image.as_str()).into());
+    let readable = image.as_str().replace(['.', '_'], "-");
+    format!("umbra-{role}-{readable:.30}-{}", digest.short())
 }
 
 /// Packs the disk as Compute Engine requires: `disk.raw`, padded to a whole GiB, in a gzipped GNU

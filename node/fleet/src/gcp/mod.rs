@@ -9,6 +9,7 @@ mod instance;
 mod machine;
 mod project;
 mod settings;
+mod shared;
 #[cfg(test)]
 mod tests;
 mod token;

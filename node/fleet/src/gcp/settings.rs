@@ -36,6 +36,11 @@ impl GcpSettings {
         ),
     ];
 
+    /// Whether the API is not Google's, but a stand-in on this machine.
+    pub fn is_stand_in(&self) -> bool {
+        self.endpoint.as_ref().is_some_and(Endpoint::is_plain_http)
+    }
+
     pub(super) fn network(&self) -> &str {
         self.network.as_ref().map_or("default", |it| &it.0)
     }

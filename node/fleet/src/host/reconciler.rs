@@ -145,13 +145,7 @@ impl Reconciler {
         let key = (cvm.placement.as_ref())
             .and_then(|it| opening.open_boot_key(&team.id, it))
             .filter(|key| key.public() == cvm.ticket);
-        let purpose = Purpose::Boot {
-            cvm: cvm.id,
-            role: cvm.role,
-            image: cvm.image.clone(),
-            attestation: team.attestation,
-            pccs: team.pccs.clone(),
-        };
+        let purpose = Purpose::boot(team, cvm.id, cvm.role, cvm.image.clone());
         let key = key.ok_or(FleetError::BootKey)?;
         let peers = self.peers(team);
         let ticket = Ticket { team: team.id, purpose, key, peers, side: Vec::new() };

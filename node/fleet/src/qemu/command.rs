@@ -12,8 +12,10 @@ use crate::{FleetError, GUEST_PORT};
 // These files are in the guest's home, which is QEMU's working directory.
 pub(super) const DISK: &str = "state.raw";
 pub(super) const PID: &str = "qemu.pid";
-pub(super) const CONSOLE: &str = "console.log";
+pub(crate) const CONSOLE: &str = "console.log";
 pub(super) const MONITOR: &str = "monitor";
+/// Where current packages of the quote generation service listen. Older ones listen on vsock.
+const QUOTE_SOCKET: &str = "/var/run/tdx-qgs/qgs.socket";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -74,7 +76,8 @@ impl Guest<'_> {
              -fw_cfg name=opt/umbra/ticket,file=ticket -fw_cfg name=opt/umbra/address,file=address
              -qmp unix:{MONITOR},server=on,wait=off -sandbox on -pidfile {PID} -daemonize"
         );
-        let socket = match self.quote_socket {
+        let packaged = Some(Path::new(QUOTE_SOCKET)).filter(|it| it.exists());
+        let socket = match self.quote_socket.or(packaged) {
             Some(path) => json!({"type": "unix", "path": path.to_string_lossy()}),
             None => json!({"type": "vsock", "cid": "2", "port": "4050"}),
         };

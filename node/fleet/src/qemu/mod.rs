@@ -3,6 +3,7 @@
 mod command;
 
 use std::fs::{self, File};
+use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -19,7 +20,8 @@ use umbra_ledger::{Purpose, TeamId, Ticket};
 use umbra_mesh::{Address, Multiaddr};
 use umbra_store::{AtPath, files};
 
-use self::command::{Acceleration, CONSOLE, DISK, Guest, MONITOR, PID};
+pub(crate) use self::command::CONSOLE;
+use self::command::{Acceleration, DISK, Guest, MONITOR, PID};
 use crate::event::Event;
 use crate::home::{REVISION, log_tail, read_value};
 use crate::{FleetError, ListedMachine, MachineName, MachineSpec, Provider, ports};
@@ -34,7 +36,7 @@ const HANDOVER_TIMEOUT: Duration = Duration::from_secs(15);
 const FIRMWARE_TIMEOUT: Duration = Duration::from_secs(120);
 const KILL_TIMEOUT: Duration = Duration::from_secs(15);
 /// The address at which QEMU's user networking shows the host's loopback to a guest.
-const HOSTS_LOOPBACK: &str = "/ip4/10.0.2.2/";
+pub const HOST_FROM_GUEST: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 
 /// This machine's settings for QEMU.
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -69,7 +71,7 @@ impl QemuSettings {
         ("firmware", "a TDX firmware to boot in place of the image's own"),
         (
             "quote-socket",
-            "the Unix socket of the quote generation service [default: vsock port 4050]",
+            "the Unix socket of the quote generation service [default: /var/run/tdx-qgs/qgs.socket if it exists, or else vsock port 4050]",
         ),
     ];
 
@@ -137,8 +139,8 @@ impl Qemu {
             files::remove(&self.home.join(name))?;
             std::os::unix::fs::symlink(target, self.home.join(name)).at(&self.home)?;
         }
-        let peers =
-            spec.ticket.peers.iter().map(|peer| peer.replace("/ip4/127.0.0.1/", HOSTS_LOOPBACK));
+        let loopback = format!("/ip4/{HOST_FROM_GUEST}/");
+        let peers = spec.ticket.peers.iter().map(|peer| peer.replace("/ip4/127.0.0.1/", &loopback));
         let ticket = Ticket { peers: peers.collect(), ..spec.ticket.clone() };
         files::write(&self.home.join("ticket"), ticket.encode().as_bytes())?;
         files::write(&self.home.join("address"), address.with_port(port).to_string().as_bytes())?;

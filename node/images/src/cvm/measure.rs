@@ -3,8 +3,7 @@
 use object::read::pe::PeFile64;
 use object::{Object, ObjectSection};
 use sha2::{Digest, Sha384};
-use umbra_attest::ImageRegisters;
-use umbra_ledger::Register48;
+use umbra_ledger::{ImageRegisters, Register48};
 
 /// The sections that an image's EFI program has, in the order in which the stub measures them.
 const SECTIONS: [&str; 6] = [".linux", ".osrel", ".cmdline", ".initrd", ".uname", ".sbat"];
@@ -93,7 +92,7 @@ fn replay(events: &[Register48]) -> Register48 {
 mod tests {
     use super::*;
 
-    /// Cohere's cvm-measure publishes these values, from a c3-standard-4 at Google Cloud.
+    /// Cohere's cvm-measure publishes these values, from a boot at Google Cloud.
     #[test]
     fn the_digests_of_a_real_boot_give_its_published_rtmr1() {
         let digests = [

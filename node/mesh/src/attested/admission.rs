@@ -95,6 +95,11 @@ pub enum Refusal {
     LoginExpired,
     #[error("the device is another member's; log in as them, or use another UMBRA_HOME")]
     OtherMember,
+    #[error(
+        "the ID token is signed with a key that the charter lacks. If the issuer has new keys, the login \
+         waits for {0} to run `umbra sync`, in which an admin's device signs for them"
+    )]
+    KeysAwaited(String),
     #[error(transparent)]
     Login(#[from] LoginError),
     #[error(transparent)]
@@ -352,13 +357,33 @@ pub(crate) fn may_log_in(
     key: &PublicKey,
     now: Time,
 ) -> Result<(), Refusal> {
-    let (member, _) = team.sign_on.judge(token, &team.id, key, now)?;
+    let (member, _) = match team.sign_on.judge(token, &team.id, key, now) {
+        // Such a token proves nothing, so only somebody who has the team's link is told any names.
+        Err(LoginError::UnknownKey) if team.sign_on.is_named_by(token) => {
+            return Err(Refusal::KeysAwaited(awaited_admins(team)));
+        }
+        judged => judged?,
+    };
     let is_removed = team.members.get(&member).is_some_and(|it| it.role.is_none())
         || check_device(team, key, now) == Err(Refusal::Removed);
     match team.member_with(key) {
         _ if is_removed => Err(Refusal::Removed),
         Some(holder) if holder.id != member => Err(Refusal::OtherMember),
         _ => Ok(()),
+    }
+}
+
+/// The admins who have yet to sign for the issuer's new keys.
+fn awaited_admins(team: &Team) -> String {
+    let proposal = team.proposals.iter().rfind(|it| it.sets_issuer);
+    let signed = proposal.map_or(&[][..], |it| &it.approvals);
+    let needed = proposal.map_or(team.threshold, |it| it.needed).saturating_sub(signed.len());
+    let admins = team.members.values().filter(|it| it.is_admin() && !signed.contains(&it.id));
+    let mut names = Vec::from_iter(admins.map(|it| it.name.as_str()));
+    names.sort_unstable();
+    match needed < names.len() {
+        true => format!("any {needed} of {}", names.join(", ")),
+        false => names.join(" and "),
     }
 }
 

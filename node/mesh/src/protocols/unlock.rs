@@ -23,8 +23,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
-use umbra_attest::{INTEL_PCS, Model, Rejection, ReportData};
-use umbra_ledger::act::Attestation;
+use umbra_attest::{Model, Rejection, ReportData};
 use umbra_ledger::{Cvm, CvmId, DiskKey, Evidence, OpeningKey, Release, SealingKey, Team, TeamId};
 use umbra_store::Replica;
 
@@ -97,12 +96,12 @@ impl Locked {
         match self.attest(replica, &team, cvm) {
             // A locked node has no collateral to send, and may be the team's first on its platform.
             Err(why @ (Rejection::NoCollateral(_) | Rejection::Expired(..))) => {
-                let intel = (team.attestation == Attestation::Tdx).then_some(INTEL_PCS);
-                let url = team.pccs.as_deref().or(intel).ok_or(Refusal::from(why))?;
+                let source = umbra_attest::source(team.pccs.as_ref(), team.attestation);
+                let source = source.ok_or(Refusal::from(why))?;
                 let model = Model::of_quote(&self.offer.evidence.quote).map_err(Refusal::from)?;
                 let root = replica.verifier().root(team.attestation);
                 let fetched =
-                    umbra_attest::fetch(root, url, model, team.tcb.least_evaluation).await?;
+                    umbra_attest::fetch(root, &source, model, team.tcb.least_evaluation).await?;
                 block_in_place(|| replica.collateral().keep(&fetched))?;
                 self.attest(replica, &team, cvm)
             }

@@ -274,7 +274,7 @@ fn a_dstack_app_is_its_os_its_compose_file_with_its_own_ids_and_its_key_service(
     let kms = ("key-provider", &b"kms"[..]);
     for (log, expected) in [
         (log(1, &[("compose-hash", &own), kms, ready, ("later", b"")]), "admitted"),
-        (log(2, &[("compose-hash", &own), kms, ready]), "not running the trusted image"),
+        (log(2, &[("compose-hash", &own), kms, ready]), "the registers of its OS are"),
         (log(1, &[("compose-hash", &others), kms, ready]), "not running the trusted image"),
         (
             log(1, &[("compose-hash", b"other"), kms, ready, ("compose-hash", &own)]),

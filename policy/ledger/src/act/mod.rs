@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use umbra_rules::{Id, Name, Rule};
+use umbra_rules::{Certificates, Id, Name, Rule};
 
 pub use self::binding::Binding;
 pub(crate) use self::values::keywords;
@@ -128,6 +128,9 @@ acts! {
     "team.pccs" SetPccs [Public] {
         /// A caching service's URL, or `None` for Intel's own service.
         url: Option<String>,
+        /// That service's CA.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        ca: Option<Certificates>,
     }
     /// Sets the image of new sandboxes.
     "team.sandbox" SetSandbox [] {

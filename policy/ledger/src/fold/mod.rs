@@ -27,7 +27,7 @@ use crate::act::{CvmRole, EditProfile, Power, Retained, Role, SandboxRecipe};
 use crate::authority::{Candidate, Membership, Quorum, Signer, Tally, View, affects_charter};
 use crate::dag::{Dag, Ix, NOW, Standing};
 use crate::{
-    Act, CvmId, Denied, Hash, Measurements, MemberId, ProfileId, PublicKey, TcbPolicy, Time,
+    Act, CvmId, Denied, Hash, Measurements, MemberId, Pccs, ProfileId, PublicKey, TcbPolicy, Time,
 };
 
 #[derive(Debug, Default)]
@@ -43,7 +43,7 @@ pub(crate) struct Fold {
     staleness_limit: Register<Option<u64>>,
     idle_stop: Register<Option<u64>>,
     tcb: Register<TcbPolicy>,
-    pccs: Register<Option<String>>,
+    pccs: Register<Option<Pccs>>,
     sandbox: Register<SandboxRecipe>,
     /// For each `host.add` record, whether the host has been removed.
     hosts: BTreeMap<Hash, bool>,
@@ -330,7 +330,10 @@ impl Fold {
             Act::SetStalenessLimit(set) => self.staleness_limit.set(dag, tally, record, set.limit),
             Act::SetIdleStop(set) => self.idle_stop.set(dag, tally, record, set.after),
             Act::SetTcbPolicy(set) => self.tcb.set(dag, tally, record, set.policy.clone()),
-            Act::SetPccs(set) => self.pccs.set(dag, tally, record, set.url.clone()),
+            Act::SetPccs(set) => {
+                let pccs = set.url.clone().map(|url| Pccs { url, ca: set.ca.clone() });
+                self.pccs.set(dag, tally, record, pccs)
+            }
             Act::SetSandbox(set) => self.sandbox.set(dag, tally, record, set.recipe.clone()),
             Act::Update(update) => {
                 cvms.entry(update.cvm).or_default().updates.set(dag, tally, record, ())

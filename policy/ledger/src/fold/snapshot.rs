@@ -40,7 +40,7 @@ impl Fold {
             staleness_limit: staleness_limit.map(Duration::from_secs),
             idle_stop: self.idle_stop.values().flatten().min().copied().map(Duration::from_secs),
             tcb: self.tcb.voided().cloned().fold(tcb, TcbPolicy::and),
-            pccs: self.pccs.lowest(dag).and_then(|(_, url)| url.clone()),
+            pccs: self.pccs.lowest(dag).and_then(|(_, pccs)| pccs.clone()),
             sandbox: self.sandbox.lowest(dag).map(|(_, recipe)| recipe.clone()).unwrap_or_default(),
             default_host: default_host.filter(|id| hosts.get(id).is_some_and(|it| !it.removed)),
             hosts,
@@ -111,6 +111,10 @@ impl Fold {
             approvals: candidate.ballot.members().into_iter().filter(is_admin).collect(),
             needed: membership.votes_required(dag, candidate, NOW),
             locks_out: matches!(candidate.quorum, Quorum::OtherAdmins(..)),
+            sets_issuer: matches!(
+                dag[candidate.ballot.record].act(),
+                crate::Act::SetSignOn(set) if matches!(set.setting, crate::SignOnSetting::Issuer(Some(_)))
+            ),
         };
         open.into_iter().map(proposal).collect()
     }

@@ -32,6 +32,7 @@ fn every_record_seal_ticket_and_audit_entry_of_version_1_reads_and_is_written_al
     records(&mut golden, acts);
     values(&mut golden);
     cosigned_recovery(&mut golden);
+    attestation_of_version_2(&mut golden);
     places_and_escrow(&mut golden);
     fields_of_version_2(&mut golden);
     tickets(&mut golden);
@@ -60,7 +61,7 @@ pub(super) fn binding() -> Binding {
 }
 
 fn evidence() -> Evidence {
-    Evidence { quote: b"quote".into(), event_log: b"log".into() }
+    Evidence { quote: b"quote".into(), event_log: b"log".into(), ..Evidence::default() }
 }
 
 fn disk_key() -> DiskKey {
@@ -208,7 +209,7 @@ fn acts(seal: Seal, placement: Placement, disk_key: SealedDiskKey) -> Vec<Act> {
         SetThreshold { threshold: 2 }.into(),
         SetStalenessLimit { limit: Some(86_400) }.into(),
         SetTcbPolicy { policy }.into(),
-        SetPccs { url: Some("https://pccs.example.test".into()) }.into(),
+        SetPccs { url: Some("https://pccs.example.test".into()), ca: None }.into(),
         SetSandbox { recipe: SandboxRecipe::default() }.into(),
         SetIdleStop { after: Some(7200) }.into(),
         SetRetention { seconds: 86_400 }.into(),
@@ -273,6 +274,7 @@ fn values(golden: &mut Golden) {
         Measurements::Emulated,
         Measurements::Registers([(CvmRole::Dev, boots.clone())].into()),
         Measurements::Dstack { os: boots, compose: [(CvmRole::Gateway, "{}".into())].into(), key_provider: "kms".into() },
+        Measurements::Platforms { roles: [].into(), platforms: [].into() },
     ]);
     golden.each("tcb-status", &[
         UpToDate, SwHardeningNeeded, ConfigurationNeeded, ConfigurationAndSwHardeningNeeded,
@@ -302,6 +304,26 @@ fn cosigned_recovery(golden: &mut Golden) {
     golden.check("record/team.recover/2", signed(&ticket(), &recover.into()).raw());
 }
 
+fn attestation_of_version_2(golden: &mut Golden) {
+    let [mrtd, rtmr0, rtmr1, rtmr2] = [1, 2, 3, 4].map(|byte| Register48([byte; 48]));
+    let roles = [(CvmRole::Dev, vec![ImageRegisters { rtmr1, rtmr2 }])].into();
+    let platforms =
+        [Platform::Exact { mrtd, rtmr0 }, Platform::Google { mrtd, svn: 2, inputs: rtmr0 }];
+    let trust = TrustImage {
+        image: named("umbra"),
+        measurements: Measurements::of(roles, platforms.into()),
+    };
+    golden.check("record/image.trust/2", signed(&ticket(), &trust.into()).raw());
+    let pccs = SetPccs { url: Some("https://a.test".into()), ca: binding().ca };
+    golden.check("record/team.pccs/2", signed(&ticket(), &pccs.into()).raw());
+    let firmware_log = b"log".into();
+    let endorsement = b"endorsement".into();
+    golden.check(
+        "evidence/2",
+        &Evidence { firmware_log, endorsement, compose: "{}".into(), ..evidence() },
+    );
+}
+
 fn places_and_escrow(golden: &mut Golden) {
     let places = [Place::Host(ID), Place::Device(MEMBER), Place::Node(key(1, 0).public())];
     golden.check("place/fingerprints", &places.map(|it| it.fingerprint()));
@@ -328,7 +350,7 @@ fn tickets(golden: &mut Golden) {
     let pccs = Some("https://a.test".into());
     let purposes = [
         Purpose::Join(ID),
-        Purpose::Boot { cvm: CVM, role, image, attestation, pccs },
+        Purpose::Boot { cvm: CVM, role, image, attestation, pccs, pccs_ca: None },
         Purpose::Host { id: ID, address: ADDRESS.into() },
         Purpose::Bot,
         Purpose::Recovery,

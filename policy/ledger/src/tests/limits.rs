@@ -16,7 +16,7 @@ fn a_record_is_taken_up_to_each_of_its_limits() {
     let history = History::new(1);
     let public = |size: usize| {
         // The map, its key and the text's length take ten bytes.
-        let act = SetPccs { url: Some("x".repeat(size - 10)) }.into();
+        let act = SetPccs { url: Some("x".repeat(size - 10)), ca: None }.into();
         Record::sign(&key(0, 0), Some(history.id()), history.heads(), 0, &act)
     };
     type Make<'a> = &'a dyn Fn(usize) -> Result<Record, RecordError>;

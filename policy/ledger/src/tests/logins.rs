@@ -91,9 +91,17 @@ fn a_token_counts_only_for_the_charters_issuer_client_and_accounts() {
         (json!({"aud": "other"}), Some(LoginError::OtherClient)),
         (json!({"azp": "other"}), Some(LoginError::OtherClient)),
         (json!({"iss": "https://other.test"}), Some(LoginError::OtherClient)),
-        (json!({"email_verified": false}), Some(LoginError::NotAllowed)),
-        (json!({"email": "bob@notexample.test"}), Some(LoginError::NotAllowed)),
-        (json!({"email": "bob@evil.test@example.test"}), Some(LoginError::NotAllowed)),
+        (json!({"email_verified": false, "groups": []}), Some(LoginError::Unverified)),
+        (
+            json!({"email_verified": null}),
+            Some(LoginError::MissingClaims(vec!["`email_verified`", "`groups`"])),
+        ),
+        (json!({"email": null, "groups": []}), Some(LoginError::MissingClaims(vec!["`email`"]))),
+        (json!({"email": "bob@notexample.test", "groups": []}), Some(LoginError::NotAllowed)),
+        (
+            json!({"email": "bob@evil.test@example.test", "groups": []}),
+            Some(LoginError::NotAllowed),
+        ),
         (json!({"email": "bob@partner.test", "groups": ["engine"]}), Some(LoginError::NotAllowed)),
     ] {
         let mut history = start.clone();
@@ -107,6 +115,28 @@ fn a_token_counts_only_for_the_charters_issuer_client_and_accounts() {
         assert_eq!(ledger.extend(history.records).is_ok(), refusal.is_none());
         let role = ledger.team().unwrap().member_with(&device.public()).and_then(|it| it.role);
         assert_eq!(role, refusal.is_none().then_some(Role::Developer));
+    }
+}
+
+#[test]
+fn a_google_or_entra_token_without_its_own_claim_for_a_verified_domain_is_told_which_it_lacks() {
+    let entra = "https://login.microsoftonline.com/9122040d-6c67-4c5b-b112-36a304b66dad/v2.0";
+    for (url, claims, name, value) in [
+        ("https://accounts.google.com", json!({"azp": "umbra"}), "hd", json!("example.test")),
+        (entra, json!({"email_verified": null, "ver": "2.0"}), "xms_edov", json!(true)),
+    ] {
+        let mut history = History::with_sign_on();
+        history.set(SignOnSetting::Issuer(Some(Issuer { url: url.into(), keys: [jwk(0)].into() })));
+        let judge = |mut claims: Json| {
+            claims["iss"] = url.into();
+            let token = history.login(&laptop(0), 0, claims).token;
+            history.team().sign_on.judge(&token, &history.id(), &laptop(0).public(), ISSUED).err()
+        };
+        let refusal = judge(claims.clone()).unwrap().to_string();
+        assert!(refusal.contains(&format!("lacks `{name}`, which")), "{refusal}");
+        let mut complete = claims;
+        complete[name] = value;
+        assert_eq!(judge(complete), None);
     }
 }
 

@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use serde_json::json;
-use umbra_attest::Platform;
 use umbra_client::image::{build_sandbox, with_progress};
 use umbra_images::{CvmBuild, CvmImage, Lock, SandboxImage};
 use umbra_ledger::Measurements;
@@ -94,6 +93,16 @@ impl Build {
     }
 }
 
+/// Builds the CVM image from the built-in lock, unless it is in the cache, and returns its id.
+pub(crate) fn build_default(context: &Context) -> Result<umbra_rules::Name> {
+    output::note(
+        "The test boots the image that `umbra image build cvm` makes. Its first build takes minutes.",
+    );
+    let build = Mirror { mirror: None }.for_lock(context, Lock::default());
+    let image = with_progress(&context.config, |report| build.cached(report))?;
+    Ok(trust::read(&image.measurements())?.image)
+}
+
 impl Verify {
     pub(super) async fn run(self, context: &Context) -> Result<()> {
         let image = match Path::new(&self.image) {
@@ -132,7 +141,7 @@ impl Verify {
         let team = context.open().await.ok().map(|client| client.team());
         let trusted = team.as_ref().and_then(|team| team.trusted(&file.image));
         if trusted.is_some_and(|it| {
-            *it != Measurements::Emulated && file.on(&Platform::all_in(it)).as_ref() != Some(it)
+            *it != Measurements::Emulated && file.on(&it.platforms()).as_ref() != Some(it)
         }) {
             return Err(differs(
                 "is what its inputs give, but the team trusts other measurements under its id"

@@ -10,6 +10,8 @@ use serde_json::json;
 use umbra_ledger::act::DistrustImage;
 use umbra_rules::Name;
 
+pub(super) use self::build::build_default;
+pub(super) use self::trust::on_no_platform;
 use crate::context::Context;
 use crate::{change, lookup};
 

@@ -2,10 +2,10 @@
 
 use anyhow::{Context as _, Result, ensure};
 use serde_json::json;
-use umbra_attest::Platform;
 use umbra_client::cvm::Location;
 use umbra_client::image;
 use umbra_images::CvmImage;
+use umbra_ledger::Platform;
 use umbra_ledger::act::{CvmRole, Size};
 use umbra_rules::Name;
 
@@ -36,7 +36,7 @@ impl Probe {
         let expected =
             super::trust::read(&built.measurements())?.expected.context("it was not built here")?;
         ensure!(
-            self.provider != Location::Dstack,
+            !self.provider.runs_dstack(),
             "dstack boots an image of its own; see docs/specs/clouds.md"
         );
         let role = self.role;
@@ -47,7 +47,8 @@ impl Probe {
             size: self.size.over(Size::default()),
         };
         output::note("Booting a machine, which is deleted afterwards.");
-        let boot = image::probe(&context.config, &probe, tokio::signal::ctrl_c()).await?;
+        let (boot, platform) =
+            image::probe(&context.config, &probe, tokio::signal::ctrl_c()).await?;
         if !expected.fits(role, &boot) {
             let why = format!(
                 "the machine has measured other than the build expected: RTMR1 {}, RTMR2 {}",
@@ -69,13 +70,14 @@ impl Probe {
                 true => output::warn(why),
                 false => return Err(exit::with(exit::REFUSED, why)),
             }
-        } else if self.provider == Location::Gcp {
-            output::note(format_args!(
-                "The firmware is Google's if Google has endorsed the MRTD {}.",
+        } else if self.provider == Location::Gcp && !matches!(platform, Platform::Google { .. }) {
+            let why = format!(
+                "the machine has shown no endorsement by Google of its firmware, whose MRTD is {}, or no log of it",
                 boot.mrtd
-            ));
+            );
+            return Err(exit::with(exit::REFUSED, why));
         }
-        let platform = Platform { mrtd: boot.mrtd, rtmr0: boot.rtmr0 }.to_string();
+        let platform = platform.to_string();
         context.result(
             json!({"platform": platform, "mrtd": boot.mrtd, "rtmr0": boot.rtmr0}),
             &platform,

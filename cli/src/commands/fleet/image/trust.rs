@@ -1,13 +1,13 @@
 //! `image trust`: turning an image's id, label or measurements file into the act that trusts it.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, anyhow, bail};
-use umbra_attest::{MeasurementsFile, Platform};
+use umbra_attest::MeasurementsFile;
 use umbra_images::CvmImage;
 use umbra_ledger::act::{Attestation, TrustImage};
-use umbra_ledger::{Measurements, Team};
+use umbra_ledger::{Measurements, Platform, Team};
 
 use crate::context::Context;
 use crate::{change, exit, input, summary};
@@ -20,7 +20,7 @@ pub(crate) struct ImageArgs {
     #[arg(value_name = "ID|FILE")]
     image: String,
     /// Accept it on this kind of machine, as `umbra image probe` prints it, besides those that the team accepts already
-    #[arg(long = "platform", value_name = "MRTD:RTMR0")]
+    #[arg(long = "platform", value_name = "PLATFORM")]
     platforms: Vec<Platform>,
     /// Accept it only on the machines that --platform gives
     #[arg(long, requires = "platforms")]
@@ -50,23 +50,13 @@ impl ImageArgs {
     }
 
     pub(super) fn act(&self, context: &Context, team: &Team) -> Result<TrustImage> {
-        let typed = &self.image;
+        if let Some(act) = self.on_other_platforms(team) {
+            return Ok(act);
+        }
         let is_emulated = team.attestation == Attestation::Emulated;
-        let path = match typed.parse() {
-            _ if Path::new(typed).is_file() => typed.into(),
-            Ok(image) if is_emulated => {
-                return consistent(
-                    team,
-                    TrustImage { image, measurements: Measurements::Emulated },
-                    None,
-                );
-            }
-            Ok(image) if CvmImage::is_id(&image) => {
-                CvmImage::find(&context.config.cache, &image)?.measurements()
-            }
-            _ => bail!(
-                "a TDX team trusts an image by its measurements, and {typed} is not a file with them"
-            ),
+        let path = match Source::of(context, &self.image, team.attestation)? {
+            Source::Label(act) => return consistent(team, act, None),
+            Source::File(path) => path,
         };
         let file = read(&path)?;
         let mut platforms: BTreeSet<Platform> = self.platforms.iter().copied().collect();
@@ -77,7 +67,7 @@ impl ImageArgs {
                     .keys()
                     .filter(|_| !self.only)
                     .filter_map(|id| team.trusted(id))
-                    .flat_map(Platform::all_in),
+                    .flat_map(Measurements::platforms),
             );
         }
         let measurements = match file.expected.is_some() && is_emulated {
@@ -88,13 +78,65 @@ impl ImageArgs {
         };
         consistent(team, TrustImage { image: file.image.clone(), measurements }, Some(&file))
     }
+
+    /// The ledger has the registers of an image that is trusted already, so any admin can change its
+    /// platforms, without its build.
+    fn on_other_platforms(&self, team: &Team) -> Option<TrustImage> {
+        let image = self.image.parse().ok().filter(|_| !self.platforms.is_empty())?;
+        let trusted = team.trusted(&image)?;
+        let mut platforms = if self.only { BTreeSet::new() } else { trusted.platforms() };
+        platforms.extend(&self.platforms);
+        Some(TrustImage { measurements: Measurements::of(trusted.roles()?, platforms), image })
+    }
+}
+
+/// Where the measurements of an image come from.
+enum Source {
+    /// The emulator derives them from the image's label.
+    Label(TrustImage),
+    File(PathBuf),
+}
+
+impl Source {
+    fn of(context: &Context, typed: &str, attestation: Attestation) -> Result<Self> {
+        Ok(match typed.parse() {
+            _ if Path::new(typed).is_file() => Self::File(typed.into()),
+            Ok(image) if attestation == Attestation::Emulated => {
+                Self::Label(TrustImage { image, measurements: Measurements::Emulated })
+            }
+            Ok(image) if CvmImage::is_id(&image) => {
+                Self::File(CvmImage::find(&context.config.cache, &image)?.measurements())
+            }
+            _ => bail!(
+                "a TDX team trusts an image by its measurements, and {typed} is not a file with them"
+            ),
+        })
+    }
+}
+
+/// The act that trusts an image in a new team. A build is trusted on no platform yet.
+pub(crate) fn on_no_platform(
+    context: &Context,
+    typed: &str,
+    attestation: Attestation,
+) -> Result<TrustImage> {
+    let file = match Source::of(context, typed, attestation)? {
+        Source::Label(act) => return Ok(act),
+        Source::File(path) => read(&path)?,
+    };
+    let measurements = match (&file.expected, attestation) {
+        (Some(_), Attestation::Emulated) => Measurements::Emulated,
+        (Some(expected), Attestation::Tdx) => Measurements::of(expected.roles.clone(), [].into()),
+        (None, _) => file.on(&[].into()).context("it has no measurements")?,
+    };
+    Ok(TrustImage { image: file.image, measurements })
 }
 
 /// Checks that an id which is trusted already keeps its measurements. Only its platforms may change.
 fn consistent(team: &Team, act: TrustImage, file: Option<&MeasurementsFile>) -> Result<TrustImage> {
     let is_same = |trusted: &Measurements| {
         *trusted == act.measurements
-            || file.and_then(|it| it.on(&Platform::all_in(trusted))).as_ref() == Some(trusted)
+            || file.and_then(|it| it.on(&trusted.platforms())).as_ref() == Some(trusted)
     };
     match team.trusted(&act.image).is_none_or(is_same) {
         true => Ok(act),

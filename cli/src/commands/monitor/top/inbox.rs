@@ -219,7 +219,7 @@ impl Item {
                 let is_signed =
                     team.proposals.iter().any(|it| it.id == self.id && it.approvals.contains(&me));
                 ensure!(!is_signed, "you have signed it already");
-                auth::check_proposed_keys(client, self.id).await?;
+                auth::keys::check_proposed(client, self.id).await?;
                 (Approve { proposal: self.id }.into(), self.what)
             }
             _ => bail!(

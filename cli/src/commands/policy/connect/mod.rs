@@ -235,7 +235,7 @@ impl Outcome {
 
 impl Target {
     fn ca(&self) -> Result<Option<Certificates>> {
-        self.ca.as_deref().map(secret::read_ca).transpose()
+        self.ca.as_deref().map(crate::input::ca).transpose()
     }
 
     /// The CVM to attach the profile to. A member who only uses `run` has none.

@@ -7,12 +7,12 @@ use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use serde_json::json;
 use umbra_client::Client;
 use umbra_ledger::Secret;
 use umbra_ledger::act::{Binding, RemoveSecret, Role};
-use umbra_rules::{Certificates, HeaderName, HostPattern, Id, Name, PathPattern, SecretValue};
+use umbra_rules::{HeaderName, HostPattern, Id, Name, PathPattern, SecretValue};
 use zeroize::Zeroizing;
 
 pub(crate) use self::oauth::OauthArgs;
@@ -136,7 +136,7 @@ impl Set {
                 .transpose()?,
             hosts: self.hosts.into_iter().collect(),
             headers: self.headers.into_iter().collect(),
-            ca: self.ca.as_deref().map(read_ca).transpose()?,
+            ca: self.ca.as_deref().map(input::ca).transpose()?,
             environment: Default::default(),
         };
         let what = format!("set secret {} for {}", binding.name, list(binding.destinations()));
@@ -155,10 +155,6 @@ pub(super) fn check_hosts(hosts: &[HostPattern]) -> Result<()> {
         ));
     }
     Ok(())
-}
-
-pub(super) fn read_ca(path: &Path) -> Result<Certificates> {
-    input::text(path, MAX_INPUT)?.parse().with_context(|| path.display().to_string())
 }
 
 /// Reads standard input, without its final newline. On a terminal it prompts, and hides what is typed.

@@ -1,7 +1,7 @@
-//! Sending a person to their browser, and waiting on loopback for it to come back with a code.
+//! Sending a person to their browser, and waiting on loopback for it to come back with the issuer's answer.
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
@@ -18,13 +18,16 @@ const LOGIN_TIMEOUT: Duration = Duration::from_secs(600);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS: usize = 64;
 const MAX_HEAD: u64 = 64 << 10;
+const MAX_FORM: u64 = 128 << 10;
+/// The ports to register at an issuer that wants the redirect's exact port, as Okta does.
+const PORTS: [u16; 3] = [18741, 18742, 18743];
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Browser {
     /// Only print the address to open. Otherwise $BROWSER or the desktop's own opens it
     #[arg(long)]
     no_browser: bool,
-    /// Wait for the browser on this port of 127.0.0.1 [default: any that is free]
+    /// Wait for the browser on this port of 127.0.0.1 [default: the first free one of 18741 to 18743, or else any]
     #[arg(long, value_name = "N")]
     port: Option<u16>,
 }
@@ -33,12 +36,16 @@ pub(super) struct Callback(TcpListener);
 
 impl Browser {
     pub(super) async fn listen(&self) -> Result<Callback> {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, self.port.unwrap_or(0))).await;
+        let ports = self.port.map_or_else(|| [&PORTS[..], &[0]].concat(), |port| vec![port]);
+        let addresses = ports.into_iter().map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+        let listener = TcpListener::bind(Vec::from_iter(addresses).as_slice()).await;
         listener.map(Callback).context("cannot listen for the browser; choose another --port")
     }
 
-    pub(super) fn open(&self, url: &Url) {
-        output::note(format_args!("Log in at this address, in a browser on this machine:\n{url}"));
+    pub(super) fn open(&self, url: &Url, redirect: &str) {
+        output::note(format_args!(
+            "Log in at this address, in a browser on this machine:\n{url}\nThe issuer must have {redirect} among the client's redirect URIs."
+        ));
         if !self.no_browser {
             crate::browser::open(url.as_str());
         }
@@ -50,8 +57,8 @@ impl Callback {
         Ok(format!("http://{}/callback", self.0.local_addr()?))
     }
 
-    /// Waits for the request that has `state`, and returns its code. Any other request gets a 404.
-    pub(super) async fn code(self, state: &str) -> Result<String> {
+    /// Waits for the request that has `state`, and returns its `field`. Any other request gets a 404.
+    pub(super) async fn answer(&self, state: &str, field: &str) -> Result<String> {
         let mut visits = FuturesUnordered::new();
         let awaited = async {
             loop {
@@ -67,7 +74,7 @@ impl Callback {
         };
         let late = |_| exit::with(exit::TIMED_OUT, "nobody logged in within ten minutes");
         let mut query = timeout(LOGIN_TIMEOUT, awaited).await.map_err(late)??;
-        query.remove("code").ok_or_else(|| {
+        query.remove(field).ok_or_else(|| {
             let why = ["error", "error_description"].into_iter().filter_map(|key| query.get(key));
             exit::with(
                 exit::REFUSED,
@@ -77,12 +84,20 @@ impl Callback {
     }
 }
 
-/// Answers one request, and returns its query if that has `state`.
+/// Answers one request, and returns its query or its form if that has `state`.
 async fn receive(mut stream: TcpStream, state: &str) -> Option<HashMap<String, String>> {
-    let mut head = BufReader::new((&mut stream).take(MAX_HEAD)).lines();
+    let mut reader = BufReader::new(&mut stream);
+    let mut head = (&mut reader).take(MAX_HEAD).lines();
     let first = head.next_line().await.ok()??;
-    while !head.next_line().await.ok()??.is_empty() {}
-    let query = first.split([' ', '?']).nth(2).unwrap_or_default();
+    let mut length = 0;
+    while let Some((name, value)) = head.next_line().await.ok()??.split_once(':') {
+        if name.eq_ignore_ascii_case("content-length") {
+            length = value.trim().parse().ok().filter(|it| *it <= MAX_FORM)?;
+        }
+    }
+    let mut form = String::new();
+    reader.take(length).read_to_string(&mut form).await.ok()?;
+    let query = if length > 0 { &form } else { first.split([' ', '?']).nth(2).unwrap_or_default() };
     let query: HashMap<_, _> = url::form_urlencoded::parse(query.as_bytes()).into_owned().collect();
     let is_awaited = query.get("state").is_some_and(|given| given == state);
     let (status, text) = match is_awaited {
@@ -106,11 +121,21 @@ mod tests {
         stream.read_u8().await.is_ok()
     }
 
+    async fn is_form_answered(port: u16, length: usize) -> bool {
+        let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await.unwrap();
+        let request =
+            format!("POST / HTTP/1.1\r\nContent-Length: {length}\r\n\r\n{}", "x".repeat(length));
+        let _ = stream.write_all(request.as_bytes()).await;
+        stream.read_u8().await.is_ok()
+    }
+
     #[tokio::test]
     async fn visits_of_the_browser_are_read_up_to_the_limits_on_their_size_and_their_number() {
-        let callback = Browser { no_browser: true, port: None }.listen().await.unwrap();
+        let callback = Browser { no_browser: true, port: Some(0) }.listen().await.unwrap();
         let port = callback.0.local_addr().unwrap().port();
-        tokio::spawn(callback.code("state"));
+        tokio::spawn(async move { callback.answer("state", "code").await });
+        assert!(is_form_answered(port, 128 << 10).await);
+        assert!(!is_form_answered(port, (128 << 10) + 1).await);
         assert!(is_answered(port, 64 << 10).await);
         assert!(!is_answered(port, 64 << 20).await);
 

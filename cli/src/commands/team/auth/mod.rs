@@ -1,20 +1,21 @@
 //! `auth`: single sign-on, with no server of the team's own.
 
 mod browser;
+mod flow;
 pub(crate) mod issuer;
+pub(crate) mod keys;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result};
 use serde_json::json;
-use umbra_client::Client;
-use umbra_client::team;
-use umbra_ledger::act::SetSignOn;
-use umbra_ledger::{Act, Hash, IdToken, LoginError, SignOnSetting, TeamLink, Time};
+use umbra_client::{Client, ErrorKind, team};
+use umbra_ledger::{Hash, IdToken, LoginError, TeamLink, Time};
 use umbra_mesh::Multiaddr;
 
+use self::flow::Flow;
 use crate::commands::monitor::status;
 use crate::context::Context;
 use crate::output::{self, Sheet, clock};
-use crate::{change, exit, input};
+use crate::{exit, input};
 
 /// How long before a login expires the user is warned.
 const SOON: Time = 2 * 86_400_000;
@@ -24,7 +25,7 @@ pub(crate) enum Command {
     Login(Login),
     /// Show this device's login and when it expires. Exits 2 if it has expired
     Status,
-    /// Put the issuer's present keys in the charter, after it has rotated them
+    /// Put the issuer's present keys in the charter now. Admins' devices also do that as they sync
     UpdateKeys,
 }
 
@@ -49,15 +50,7 @@ impl Command {
         match self {
             Self::Login(login) => login.run(context).await,
             Self::Status => show(context, &context.open().await?),
-            Self::UpdateKeys => {
-                let client = &context.connect().await?;
-                let known = client.team().sign_on.issuer.clone().ok_or(LoginError::Off)?;
-                let present = issuer::fetch(&known.url).await?;
-                let what = format!("trust the present keys of {}", known.url);
-                let is_new = present != known;
-                let act = SetSignOn { setting: SignOnSetting::Issuer(Some(present)) };
-                change::submit_with(context, client, |_| Ok(is_new.then(|| act.into())), what).await
-            }
+            Self::UpdateKeys => keys::update(context).await,
         }
     }
 }
@@ -80,15 +73,33 @@ impl Login {
         };
         let salt = Hash(umbra_ledger::random());
         let nonce = context.config.home.nonce(&link.team, &salt)?;
-        let text = issuer::log_in(&link, self.client_secret, nonce, &self.browser).await?;
-        let entered = team::log_in(
-            &context.config,
-            &link,
-            IdToken { text, salt },
-            input::device_name(),
-            &self.peers,
-        );
-        let client = &entered.await.context("cannot log in")?;
+        let flow = Flow::new(&link, nonce, &self.browser).await?;
+        let enter = |text| {
+            team::log_in(
+                &context.config,
+                &link,
+                IdToken { text, salt },
+                input::device_name(),
+                &self.peers,
+            )
+        };
+        let (token, access) = flow.by_code(self.client_secret.clone()).await?;
+        let entered = match enter(token.clone()).await {
+            Err(refusal)
+                if refusal.kind() == ErrorKind::Refused
+                    && flow.has_fuller_token(&token, &access).await =>
+            {
+                output::note(
+                    "The issuer has left claims out of its ID token, so it is asked for a full one.",
+                );
+                let advice = format!(
+                    "cannot log in: {refusal}. Asked for a full ID token, which needs the implicit grant"
+                );
+                enter(flow.by_id_token().await.context(advice)?).await
+            }
+            entered => entered,
+        };
+        let client = &entered.context("cannot log in")?;
         output::note(format_args!("Attestation is {}", status::attestation(&client.team())));
         show(context, client)
     }
@@ -121,26 +132,6 @@ fn show(context: &Context, client: &Client) -> Result<()> {
         )),
         false => Ok(()),
     }
-}
-
-/// If a proposal sets an issuer's keys, checks that the issuer really publishes them. Whoever holds
-/// one of those keys could log in as anyone.
-pub(crate) async fn check_proposed_keys(client: &Client, proposal: Hash) -> Result<()> {
-    let record = client.ledger()?.get(&proposal).cloned();
-    if let Some(Act::SetSignOn(set)) = record.as_ref().map(|record| record.act())
-        && let SignOnSetting::Issuer(Some(proposed)) = &set.setting
-    {
-        ensure!(
-            !client.config().offline,
-            "its keys must be checked with the issuer, so leave out --offline"
-        );
-        ensure!(
-            proposed.keys.is_subset(&issuer::fetch(&proposed.url).await?.keys),
-            "it has keys that {} does not publish; reject it, and run `umbra auth update-keys`",
-            proposed.url
-        );
-    }
-    Ok(())
 }
 
 pub(crate) fn expiry_warning(client: &Client) -> Option<String> {

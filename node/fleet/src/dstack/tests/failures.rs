@@ -42,7 +42,7 @@ async fn an_unresponsive_broken_or_exited_guest_is_still_stopped() {
     for (is_on, boot_error, fault) in [
         (true, "", None),
         (false, "", Some("its machine is exited; see its log in dstack")),
-        (true, "App not\nallowed", Some("its boot failed: App not allowed")),
+        (true, "Failed to\nsync", Some("its boot failed: Failed to sync")),
     ] {
         host.start(&LAUNCH).await.unwrap();
         let mut vm = host.only();
@@ -53,6 +53,28 @@ async fn an_unresponsive_broken_or_exited_guest_is_still_stopped() {
         assert_eq!((machine.fault().await.as_deref(), host.listed().await), (fault, vec![true]));
         machine.stop().await.unwrap();
         assert_eq!(host.only().status(), "stopped");
+    }
+}
+
+#[tokio::test]
+async fn the_command_that_registers_the_app_is_given_until_the_key_service_accepts_the_guest() {
+    let host = Host::new().await;
+    let machine = host.machine(&LAUNCH);
+    let mut updated = LAUNCH.grown();
+    let Measurements::Dstack { compose, .. } = &mut updated.measurements else { panic!() };
+    compose.values_mut().for_each(|text| text.push(' '));
+    for launch in [&*LAUNCH, &updated] {
+        let advice = machine.prerequisite(&launch.spec()).await.unwrap();
+        host.start(launch).await.unwrap();
+        let vm = host.only();
+        assert!(vm.refusal(&host.server.state().allowlist).is_some());
+        assert_eq!(machine.fault().await, None, "the guest reboots until it is registered");
+        assert_eq!(machine.prerequisite(&launch.spec()).await.as_ref(), Some(&advice));
+
+        let quoted = Vec::from_iter(advice.split('"'));
+        host.server.state().allowlist =
+            json!({"apps": {quoted[1]: {"composeHashes": [quoted[3]]}}});
+        assert_eq!(machine.prerequisite(&launch.spec()).await, None);
     }
 }
 

@@ -1,6 +1,8 @@
 //! A mock dstack-vmm. Time is counted in requests.
 
+use data_encoding::HEXLOWER;
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::mock::{Reply, Request, Service, reply};
 
@@ -11,6 +13,8 @@ const DELAY: usize = 2;
 pub(super) struct Server {
     pub(super) vms: Vec<Vm>,
     pub(super) calls: Vec<String>,
+    /// The file in which the key service finds each app's compose hashes.
+    pub(super) allowlist: Value,
     pub(super) forbids_ports: bool,
     /// Whether the server reformats compose files, as a service in front of dstack-vmm may.
     pub(super) reformats: bool,
@@ -33,6 +37,17 @@ pub(super) struct Vm {
 }
 
 impl Vm {
+    /// Why the key service would give the guest no keys.
+    pub(super) fn refusal(&self, allowlist: &Value) -> Option<&'static str> {
+        let text = |field: &str| self.configuration[field].as_str().unwrap_or_default();
+        let hash = HEXLOWER.encode(&Sha256::digest(text("compose_file")));
+        match allowlist["apps"][text("app_id")]["composeHashes"].as_array() {
+            None => Some("App not allowed: Boot denied: app not registered"),
+            Some(all) if all.contains(&hash.into()) => None,
+            Some(_) => Some("App not allowed: Boot denied: compose hash not allowed"),
+        }
+    }
+
     pub(super) fn status(&self) -> &str {
         match (self.is_started, self.is_on) {
             _ if self.gone_at.is_some() => "removing",
@@ -90,7 +105,8 @@ impl Server {
                 "id": vm.id,
                 "name": vm.configuration["name"],
                 "status": vm.status(),
-                "boot_error": vm.boot_error,
+                "app_id": vm.configuration["app_id"].as_str().unwrap_or_default(),
+                "boot_error": vm.refusal(&self.allowlist).filter(|_| vm.is_on && vm.boot_error.is_empty()).unwrap_or(&vm.boot_error),
                 "instance_id": (vm.boots > 0).then_some("1d"),
                 "configuration": vm.configuration,
             })

@@ -100,7 +100,7 @@ impl Google {
             resource["disks"][0]["source"] = boot_disk.into();
             resource["metadata"]["fingerprint"] = now.to_string().into();
             let (status, address) = match verb.as_str() {
-                "insert" | "start" => ("RUNNING", json!(format!("192.0.2.{}", now % 256))),
+                "insert" | "start" => ("RUNNING", json!(format!("192.0.2.{}", 10 + now % 240))),
                 "stop" => ("TERMINATED", Value::Null),
                 _ => return,
             };

@@ -1,13 +1,15 @@
 //! `provider`: this device's settings for what starts CVMs, and the machines that it has there.
 
+mod test;
+
 use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
 use serde_json::json;
-use umbra_client::Client;
-use umbra_client::cvm::Location;
 use umbra_client::cvm::machines::{self, Machine, Waste};
+use umbra_client::cvm::{Location, provider_test};
+use umbra_client::{Client, Error};
 
 use super::launch::managed_provider;
 use crate::context::Context;
@@ -27,8 +29,9 @@ pub(crate) enum Command {
     },
     /// List the team's machines that this device's providers have, and any that the team no longer wants
     List,
-    /// Delete the machines of terminated CVMs, and turn off those of stopped ones
+    /// Delete the machines of terminated CVMs and of killed tests, and turn off those of stopped CVMs
     Prune,
+    Test(test::Test),
 }
 
 impl Command {
@@ -36,7 +39,8 @@ impl Command {
         match self {
             Self::Configure { name, settings } => configure(context, name, settings),
             Self::List => show(context, &context.connect().await?).await,
-            Self::Prune => prune(context, &context.connect().await?).await,
+            Self::Prune => prune(context).await,
+            Self::Test(test) => test.run(context).await,
         }
     }
 }
@@ -122,7 +126,21 @@ async fn show(context: &Context, client: &Client) -> Result<()> {
     Ok(())
 }
 
-async fn prune(context: &Context, client: &Client) -> Result<()> {
+async fn prune(context: &Context) -> Result<()> {
+    let of_tests = provider_test::remove_leftovers(&context.config).await?;
+    let (deleted, stopped) = match context.connect().await {
+        // A test needs no team.
+        Err(error) if matches!(error.downcast_ref(), Some(Error::NoTeam)) => (0, 0),
+        client => prune_team(context, &client?).await?,
+    };
+    let deleted = deleted + of_tests;
+    let text = format!("Deleted {}, and turned off {stopped}.", counted(deleted, "machine"));
+    context.result(json!({"deleted": deleted, "stopped": stopped}), text);
+    Ok(())
+}
+
+/// Returns how many machines it has deleted, and how many it has turned off.
+async fn prune_team(context: &Context, client: &Client) -> Result<(usize, usize)> {
     let wasted = machines::wasted(client).await?;
     let to_delete = wasted.iter().filter(|it| it.waste != Some(Waste::NeedlesslyOn));
     let names = Vec::from_iter(to_delete.map(|it| &it.listed.name));
@@ -131,9 +149,5 @@ async fn prune(context: &Context, client: &Client) -> Result<()> {
         &format!("delete {}, with any disk", list(&names)),
     )?;
     machines::prune(client, &wasted).await?;
-    let deleted = names.len();
-    let stopped = wasted.len() - deleted;
-    let text = format!("Deleted {}, and turned off {stopped}.", counted(deleted, "machine"));
-    context.result(json!({"deleted": deleted, "stopped": stopped}), text);
-    Ok(())
+    Ok((names.len(), wasted.len() - names.len()))
 }
