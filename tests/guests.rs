@@ -210,7 +210,6 @@ fn a_root_with_one_changed_block_does_not_come_up() {
 fn dstacks_container_runs_a_sandbox_with_its_limits_at_the_root_of_a_cgroup_v2_namespace() {
     // Docker's and buildah's paths cannot have the commas that a home's has.
     let folder = tempfile::TempDir::new().unwrap();
-    let sandbox = Home::new().json("image build sandbox");
     let dockerfile = Path::new(env!("CARGO_MANIFEST_DIR")).join("../packaging/dstack/Dockerfile");
     let mut build = Command::new("sh");
     build.args([
@@ -219,7 +218,7 @@ fn dstacks_container_runs_a_sandbox_with_its_limits_at_the_root_of_a_cgroup_v2_n
         "sh",
         env!("CARGO_BIN_EXE_umbra"),
     ]);
-    build.arg(dockerfile).arg(sandbox["path"].as_str().unwrap());
+    build.arg(dockerfile);
     assert!(build.current_dir(&folder).status().unwrap().success());
 
     let switch = Machine::switch();
@@ -238,7 +237,7 @@ fn dstacks_container_runs_a_sandbox_with_its_limits_at_the_root_of_a_cgroup_v2_n
     let mut qemu = Command::new("qemu-system-x86_64");
     qemu.args(
         "-nodefaults -display none -serial stdio -no-reboot -machine q35 -cpu max -smp 2 -m 2G -kernel kernel -initrd initrd
-        -drive if=virtio,format=raw,file=root.raw -drive if=virtio,format=raw,file=sandbox.raw -fw_cfg opt/ticket,file=ticket
+        -drive if=virtio,format=raw,file=root.raw -drive if=virtio,format=raw,file=cache.raw -fw_cfg opt/ticket,file=ticket
         -nic user,model=virtio-net-pci,hostfwd=tcp:192.0.2.2:4001-:4001"
             .split_whitespace(),
     );

@@ -7,7 +7,7 @@ FROM ${BASE}
 # A gateway needs only the certificates. The other packages build and run a dev CVM's sandbox.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \
-        ca-certificates e2fsprogs iproute2 mmdebstrap nftables runc \
+        ca-certificates e2fsprogs iproute2 mmdebstrap mount nftables runc \
     && rm -rf /var/lib/apt/lists/*
 COPY umbra /usr/local/bin/umbra
 ENV UMBRA_HOME=/var/lib/umbra/home UMBRA_CACHE=/var/lib/umbra/cache
