@@ -1,16 +1,16 @@
-//! What attestation reads: event logs, quotes, collateral, and an image's measurements and lock.
+//! What attestation reads: event logs, quotes, endorsements, compose files, collateral, and an image's measurements and lock.
 
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use serde_json::json;
 use umbra_attest::{
-    Claims, Collateral, Document, Edition, Emulator, EventLog, MeasurementsFile, Model, Platform,
-    ReportData, Root,
+    Claims, Collateral, Document, Edition, Emulator, EventLog, Firmware, MeasurementsFile, Model,
+    ReportData, Root, check_compose,
 };
 use umbra_images::Lock;
 use umbra_ledger::act::CvmRole;
-use umbra_ledger::{Register48, Time, cbor};
+use umbra_ledger::{Evidence, Platform, Register48, Time, cbor};
 
 use crate::input::canonical;
 use crate::samples::{CVM, TEAM, parsed};
@@ -18,6 +18,7 @@ use crate::samples::{CVM, TEAM, parsed};
 const NOW: Time = 1_800_000_000_000;
 const REGISTER: Register48 = Register48([1; 48]);
 const CCEL_SIGNATURE: &[u8] = b"Spec ID Event03\0";
+const COMPOSE: &str = r#"{"docker_compose_file": "trusted", "kms_enabled": true}"#;
 /// A larger seed would slow every run.
 const MAX_SEED: usize = 32 << 10;
 
@@ -45,7 +46,26 @@ static GENUINE: LazyLock<Genuine> = LazyLock::new(|| {
 /// Passes the input to each parser. None may accept anything that was not measured or signed.
 pub fn check(input: &[u8]) -> bool {
     let text = str::from_utf8(input).unwrap_or_default();
-    event_log(input) | quote(input) | collateral(input, text) | image(text)
+    firmware(input);
+    event_log(input) | quote(input) | compose(text) | collateral(input, text) | image(text)
+}
+
+fn firmware(bytes: &[u8]) {
+    let evidence =
+        Evidence { firmware_log: bytes.into(), endorsement: bytes.into(), ..Evidence::default() };
+    let platform = Firmware::of(&GENUINE.claims.boot, &evidence, NOW).platform();
+    assert!(matches!(platform, Platform::Exact { .. }), "an endorsement was forged");
+}
+
+/// A compose file that passes runs the trusted containers, and nothing else.
+fn compose(text: &str) -> bool {
+    if check_compose(COMPOSE, text).is_err() {
+        return false;
+    }
+    let fields: serde_json::Value = serde_json::from_str(text).unwrap();
+    assert_eq!(fields["docker_compose_file"], "trusted");
+    assert!(fields.get("pre_launch_script").is_none_or(|it| it == ""));
+    true
 }
 
 fn event_log(bytes: &[u8]) -> bool {
@@ -92,7 +112,7 @@ fn collateral(bytes: &[u8], text: &str) -> bool {
 fn image(text: &str) -> bool {
     let file = text.parse::<MeasurementsFile>().inspect(|file| {
         assert_eq!(&parsed::<MeasurementsFile>(&json!(file).to_string()), file);
-        assert!(file.on(&[Platform { mrtd: REGISTER, rtmr0: REGISTER }].into()).is_some());
+        assert!(file.on(&[Platform::Exact { mrtd: REGISTER, rtmr0: REGISTER }].into()).is_some());
     });
     let lock = text.parse::<Lock>().map(|lock| lock.to_string());
     let lock = lock.inspect(|shown| assert_eq!(&parsed::<Lock>(shown).to_string(), shown));
@@ -105,7 +125,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let expected = json!({"firmware": REGISTER, "roles": {"dev": registers}});
     let built = json!({"version": 1, "image": "image", "expected": expected}).to_string();
     let lock = Lock::default().to_string().split_inclusive('\n').take(2).collect();
-    let texts = [built, lock, format!("{REGISTER}:{REGISTER}")].map(String::into_bytes);
+    let texts =
+        [built, lock, COMPOSE.into(), format!("{REGISTER}:{REGISTER}")].map(String::into_bytes);
     let dstack = include_bytes!("../../../packaging/dstack/measurements.json").to_vec();
     let documents = GENUINE.documents.iter().map(cbor::encode);
     let own = [ccel(), dstack_log(), GENUINE.quote.clone(), dstack];
