@@ -174,11 +174,7 @@ fn entra_admits_an_address_only_with_its_optional_claim() {
     in_private_network(|| {
         let (running, issuer) = provider("0", "entra-without-optional-claim");
         let (alice, login) = team_with(&issuer);
-        laptop_of("bob@example.test")
-            .run(&login)
-            .fails(2, "its ID token lacks")
-            .stderr
-            .lacks("full one");
+        laptop_of("bob@example.test").run(&login).fails(2, "`xms_edov`").stderr.lacks("full one");
         let _running = replace(running, &issuer, "entra");
         alice.ok("sync");
         laptop_of("bob@example.test").ok(&login);
@@ -202,6 +198,10 @@ fn googles_new_keys_count_once_enough_admins_have_synced_and_keys_that_it_does_n
 
         let running = replace(running, &issuer, "google");
         log_in().fails(2, "waits for any 2 of alice, carol, dave");
+        alice.run("sync").warns("Signed for the new keys");
+        let proposal = alice.client().team().proposals[0].id;
+        dave.ok(&format!("proposal reject {proposal}"));
+        assert_eq!(keys(), first);
         alice.ok("sync");
         log_in().fails(2, "waits for any 1 of carol, dave");
 

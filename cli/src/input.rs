@@ -102,7 +102,8 @@ pub(crate) fn text(path: &Path, limit: usize) -> Result<Zeroizing<String>> {
 
 /// The certificates in a PEM file.
 pub(crate) fn ca(path: &Path) -> Result<Certificates> {
-    text(path, MAX_CA)?.parse().with_context(|| path.display().to_string())
+    let pem = text(path, MAX_CA).context("cannot read a certificate in PEM")?;
+    pem.parse().with_context(|| path.display().to_string())
 }
 
 pub(crate) fn ticket(path: &Path) -> Result<Ticket> {

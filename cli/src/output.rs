@@ -25,6 +25,11 @@ pub(crate) fn say(line: impl Display) {
     }
 }
 
+/// Like [`say`], for a command that must go on even if its pipe or its terminal is closed.
+pub(crate) fn try_say(line: impl Display) {
+    let _ = writeln!(std::io::stdout().lock(), "{line}");
+}
+
 pub(crate) fn json(value: &impl serde::Serialize) {
     say(serde_json::to_string(value).expect("our values have only string keys"));
 }

@@ -77,15 +77,17 @@ fn a_test_that_is_interrupted_deletes_its_machine_and_after_one_that_is_killed_p
     let home = &site.home;
     let machines = || site.server.state().api.vms.len();
     let end_with = |ending: Signal| {
-        let test = home.spawn(TEST);
+        // As in a pipe to `head`, or on a terminal that has closed, nothing reads the output.
+        let mut test = home.spawn(TEST);
+        drop(test.0.stdout.take());
         eventually("a machine is on", || site.server.state().api.vms.iter().any(|vm| vm.is_on));
         home.run(TEST).fails(1, "another `provider test dstack` is running");
         assert_eq!(home.json("provider prune")["deleted"], 0);
         signal(test.0.id() as i32, ending);
-        test.finish(b"")
+        test.0.wait().unwrap().code()
     };
 
-    end_with(Signal::INT).fails(255, "Interrupted");
+    assert_eq!(end_with(Signal::HUP), Some(1));
     assert_eq!(machines(), 0);
     let results = column(&report(home, "dstack")["steps"], "result");
     assert_eq!(
@@ -94,6 +96,8 @@ fn a_test_that_is_interrupted_deletes_its_machine_and_after_one_that_is_killed_p
     );
 
     end_with(Signal::KILL);
+    home.ok("doctor").has("a test has machines at dstack");
+    home.run("down --purge --yes --offline").fails(1, "may still have machines at dstack");
     home.ok("provider configure dstack token=expired");
     home.run("provider prune").fails(1, "may bill until");
     assert_eq!(machines(), 1);

@@ -99,6 +99,9 @@ fn an_admin_accepts_an_unknown_platform_with_no_node_running_by_the_command_that
     let command = refusal.stderr.rsplit_once("`umbra ").unwrap().1.split_once('`').unwrap().0;
     home.ok(&format!("--offline {command}"));
 
+    assert_eq!(home.json("image list")[0]["platforms"].as_array().unwrap().len(), 3);
+    home.run(&command.replace(IMAGE, "umbra")).fails(1, "--platform does not apply");
+
     home.ok("cvm start gateway");
     assert_eq!(home.json("cvm verify gateway")["verdict"], "accepted");
 }

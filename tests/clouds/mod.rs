@@ -40,7 +40,10 @@ fn the_local_provider_passes_its_test_and_the_users_own_team_is_left_alone() {
     let home = machine.home();
     home.ok("init acme --name alice --attestation emulated");
     let before = home.json("--offline status")["heads"].clone();
-    home.run("provider test local --report missing/report.json").fails(1, "give --report");
+    for path in ["missing/report.json", "."] {
+        home.run(&format!("provider test local --report {path}")).fails(1, "give --report");
+    }
+    home.run("provider test local --team acne").fails(1, "acne");
 
     let outcome = home.run("provider test local").fails(0, "Nothing will bill");
 

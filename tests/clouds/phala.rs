@@ -83,7 +83,11 @@ fn a_guest_that_runs_a_script_which_the_api_hides_fails_the_test_and_no_report_h
         assert_eq!(site.home.run(&format!("{TEST} --yes")).code, Some(code));
         report(&site.home, "phala").to_string()
     };
-    failure(2).has("differs in the field").has("pre_launch_script").has(r#""passed":false"#);
+    failure(2)
+        .has("differs in the field")
+        .has("pre_launch_script")
+        .lacks("cvm terminate")
+        .has(r#""passed":false"#);
     assert_eq!(site.server.state().api.api.vms.len(), 0);
 
     site.home.ok("provider configure phala api-key=wrong-key");

@@ -167,7 +167,7 @@ impl Home {
     }
 
     /// The folder with the home of each provider's test.
-    pub(crate) fn provider_tests(&self) -> PathBuf {
+    pub fn provider_tests(&self) -> PathBuf {
         self.path.join(PROVIDER_TESTS)
     }
 

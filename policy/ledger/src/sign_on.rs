@@ -21,7 +21,6 @@ const MAX_TOKEN: usize = 64 << 10;
 /// The most issuer keys that are tried on a token.
 pub const MAX_ISSUER_KEYS: usize = 32;
 const GOOGLE: &str = "https://accounts.google.com";
-const ENTRA: &str = "https://login.microsoftonline.com/";
 /// The accepted signature algorithms. HMAC is left out: whoever can verify one can forge one.
 const ALGORITHMS: [&str; 9] =
     ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "EdDSA"];
@@ -348,10 +347,9 @@ impl Claims {
         let names_domain = names(|it| matches!(it, Accounts::Domain(_)));
         let needs_address = names_domain || names(|it| matches!(it, Accounts::Address(_)));
         let says_if_verified = !self.email_verified.is_null() || !self.xms_edov.is_null();
-        let verified = if self.iss.starts_with(ENTRA) { "`xms_edov`" } else { "`email_verified`" };
         let claims = [
             ("`email`", needs_address && self.email.is_none()),
-            (verified, needs_address && !says_if_verified),
+            ("`email_verified` (at Entra, `xms_edov`)", needs_address && !says_if_verified),
             ("`hd`", names_domain && self.iss == GOOGLE && self.hd.is_none()),
             ("`groups`", names(|it| matches!(it, Accounts::Group(_))) && self.groups.is_null()),
         ];

@@ -1,6 +1,6 @@
 //! `down`: stopping this home's CVMs, or deleting its teams.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::json;
 use umbra_client::cvm::local::{self, LocalCvms};
 use umbra_client::cvm::{Location, provider_test};
@@ -31,7 +31,7 @@ impl Down {
 
         let team = found.only.and(found.teams.first()).map(|client| client.team());
         if found.only.is_none() {
-            provider_test::remove_leftovers(&context.config).await?;
+            self.end_tests(context).await?;
         }
         let stopped = local::down(&context.config, self.purge).await?;
         if self.purge {
@@ -44,6 +44,26 @@ impl Down {
         };
         let text = format!("Stopped {}. {rest}", counted(stopped, "local CVM"));
         context.result(json!({"stopped": stopped, "purged": self.purge}), text);
+        Ok(())
+    }
+
+    /// Deletes the machines that tests of providers have left. A purge would lose the only record of them.
+    async fn end_tests(&self, context: &Context) -> Result<()> {
+        match provider_test::remove_leftovers(&context.config).await {
+            Ok(0) => {}
+            Ok(deleted) => output::note(format_args!(
+                "Deleted {} that a test had left.",
+                counted(deleted, "machine")
+            )),
+            Err(error) => output::warn(crate::advice::explain(&error)),
+        }
+        let left =
+            list(provider_test::leftovers(&context.config).iter().map(Location::provider_name));
+        ensure!(
+            !self.purge || left.is_empty(),
+            "a test may still have machines at {left}; let it end, or run `umbra provider prune` online. If you have deleted them yourself, remove {}",
+            context.config.home.provider_tests().display()
+        );
         Ok(())
     }
 }

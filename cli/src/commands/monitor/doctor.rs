@@ -55,6 +55,13 @@ pub(crate) async fn run(context: &Context) -> Result<()> {
         Ok(client) => findings.extend(team(&client).await),
         Err(error) => findings.push(finding("team", State::Warning, explain(&*error))),
     }
+    findings.extend(cvm::provider_test::leftovers(&context.config).iter().map(|location| {
+        let name = location.provider_name();
+        let detail = format!(
+            "a test has machines at {name}; unless it is still running, run `umbra provider prune`"
+        );
+        finding("provider", State::Warning, detail)
+    }));
     let failed = findings.iter().filter(|finding| finding.state == State::Failed).count();
     let entries = findings.into_iter().map(|finding| {
         let value = serde_json::json!(finding);

@@ -35,7 +35,11 @@ pub(crate) struct Id {
 
 impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<()> {
-        let client = &context.connect().await?;
+        let client = &match self {
+            // The device must not first sign for an issuer's keys that its user is about to judge.
+            Self::Approve(_) | Self::Reject(_) => Client::connect(&context.config).await?,
+            _ => context.connect().await?,
+        };
         let team = client.team();
         let find = |Id { id }: &Id| {
             let id = lookup::by_prefix(

@@ -191,7 +191,9 @@ impl Setting {
                 set_sign_on(context, client, SignOnSetting::Lifetime(seconds)).await
             }
             Self::Pccs { url, ca } => {
-                let ca = ca.as_deref().filter(|_| url.is_some()).map(input::ca).transpose()?;
+                let is_secure = url.as_ref().is_some_and(|url| url.starts_with("https:"));
+                anyhow::ensure!(is_secure || ca.is_none(), "--ca needs an https URL");
+                let ca = ca.as_deref().map(input::ca).transpose()?;
                 let act = SetPccs { url, ca };
                 let what = summary::pccs(&act);
                 change::submit(context, client, act, what).await

@@ -4,6 +4,7 @@ mod injection;
 mod team;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use umbra_attest::Rejection;
 use umbra_ledger::act::{Attestation, CvmRole, SetPccs, SetTcbPolicy, Size, TrustImage};
@@ -12,7 +13,7 @@ use umbra_mesh::{MeshError, Refusal};
 
 use self::injection::Injection;
 use self::team::TestTeam;
-pub use self::team::remove_leftovers;
+pub use self::team::{leftovers, remove_leftovers};
 use super::{Location, Spec, machines};
 use crate::sandbox::Sandbox;
 use crate::{Client, Config, Error, Result, cvm, node};
@@ -29,6 +30,8 @@ pub struct Plan {
     pub attestation: Attestation,
     /// The image. The test accepts whichever platform its machines first boot on.
     pub image: TrustImage,
+    /// A team whose TCB policy and PCCS the test takes over.
+    pub model: Option<Arc<Team>>,
     /// The size of each CVM.
     pub size: Size,
 }
@@ -80,27 +83,24 @@ impl Step {
 pub struct ProviderTest {
     plan: Plan,
     team: TestTeam,
-    /// The user's own team, whose TCB policy and PCCS the test takes over.
-    model: Option<std::sync::Arc<Team>>,
+    /// The configuration of the user's own home.
+    user: Config,
     injection: Injection,
 }
 
 impl ProviderTest {
     /// Begins a test, and deletes what an earlier one has left at the same provider.
     pub async fn new(config: &Config, plan: Plan) -> Result<Self> {
-        let model = Client::named(config, config.team.as_deref()).ok().map(|it| it.team());
-        let model = model.filter(|team| team.attestation == plan.attestation);
         let injection = Injection::new(&plan.location).await?;
         let team = TestTeam::lock(config, &plan.location)?;
         team.delete(config).await?;
-        team.copy_settings(config)?;
-        Ok(Self { plan, team, model, injection })
+        Ok(Self { plan, team, user: config.clone(), injection })
     }
 
     /// Runs a step, and returns what it has shown. The future may be dropped at any point.
     pub async fn run(&self, step: Step) -> Result<String> {
         let connect = || Client::connect(&self.team.config);
-        match step {
+        let outcome = match step {
             Step::Prepare => self.prepare().await,
             Step::Launch(role) => self.launch(&connect().await?, role).await,
             Step::Attest => attest(&connect().await?).await,
@@ -112,7 +112,8 @@ impl ProviderTest {
             }
             Step::Stop => stop(&connect().await?).await,
             Step::Start => self.start(&connect().await?).await,
-        }
+        };
+        outcome.map_err(cause)
     }
 
     /// The end of the log or the console of each machine that is on this one, by the machine's name.
@@ -125,15 +126,16 @@ impl ProviderTest {
     }
 
     /// Deletes everything that the test has made, and returns the number of machines.
-    pub async fn delete(self, config: &Config) -> Result<usize> {
-        self.team.delete(config).await
+    pub async fn delete(self) -> Result<usize> {
+        self.team.delete(&self.user).await
     }
 
     async fn prepare(&self) -> Result<String> {
         let Plan { location, attestation, image, .. } = &self.plan;
+        self.team.copy_settings(&self.user)?;
         let client = self.team.found(*attestation)?;
         client.sign(image.clone())?;
-        if let Some(model) = &self.model {
+        if let Some(model) = &self.plan.model {
             client.sign(SetTcbPolicy { policy: model.tcb.clone() })?;
             if let Some(pccs) = model.pccs.clone() {
                 client.sign(SetPccs { url: Some(pccs.url), ca: pccs.ca })?;
@@ -149,7 +151,9 @@ impl ProviderTest {
         let name = role.to_string();
         let spec = Spec::new(name.parse()?, role, location.clone());
         let spec = Spec { image: Some(image.image.clone()), size: *size, ..spec };
-        let Err(error) = cvm::launch(client, spec).await else { return Ok("it is up".into()) };
+        let Err(error) = cvm::launch(client, spec).await.map_err(cause) else {
+            return Ok("it is up".into());
+        };
         let team = client.team();
         let trusted = team.trusted(&image.image);
         let Some((platform, roles)) =
@@ -209,15 +213,19 @@ async fn stop(client: &Client) -> Result<String> {
     }
 }
 
-fn unknown_platform(error: &Error) -> Option<Platform> {
+/// Unwraps an error whose advice names a CVM, which the user would take for one of their own team's.
+fn cause(error: Error) -> Error {
     match error {
-        Error::StartMachine { source, .. } | Error::StartLocal { source, .. } => {
-            unknown_platform(source)
-        }
-        Error::Mesh(MeshError::NotAdmitted(Refusal::Attestation(Rejection::UnknownPlatform(
-            _,
-            platform,
-        )))) => Some(**platform),
-        _ => None,
+        Error::StartMachine { source, .. }
+        | Error::StartLocal { source, .. }
+        | Error::MachineLeft { source, .. } => *source,
+        other => other,
     }
+}
+
+fn unknown_platform(error: &Error) -> Option<Platform> {
+    let Error::Mesh(MeshError::NotAdmitted(Refusal::Attestation(rejection))) = error else {
+        return None;
+    };
+    if let Rejection::UnknownPlatform(_, platform) = rejection { Some(**platform) } else { None }
 }

@@ -25,13 +25,16 @@ pub(super) struct TestTeam {
     _lock: File,
 }
 
-/// Deletes what killed tests have left, and returns the number of machines.
+/// The providers at which a test is running, or has left machines.
+pub fn leftovers(config: &Config) -> Vec<Location> {
+    let all = Location::MANAGED.into_iter().chain([Location::Local]);
+    all.filter(|location| folder(config, location).exists()).collect()
+}
+
+/// Deletes what tests that are no longer running have left, and returns the number of machines.
 pub async fn remove_leftovers(config: &Config) -> Result<usize> {
     let mut deleted = 0;
-    for location in Location::MANAGED.into_iter().chain([Location::Local]) {
-        if !folder(config, &location).exists() || (config.offline && location.is_cloud()) {
-            continue;
-        }
+    for location in leftovers(config).into_iter().filter(|it| !(config.offline && it.is_cloud())) {
         match TestTeam::lock(config, &location) {
             Err(Error::TestRunning(_)) => {}
             team => deleted += team?.delete(config).await?,
@@ -114,20 +117,19 @@ impl TestTeam {
     async fn delete_machines(&self, client: &Client) -> Result<usize> {
         let team = client.team();
         let names = BTreeSet::from_iter(team.cvms.keys().map(|cvm| MachineName::of(&team.id, cvm)));
-        if self.location.is_cloud() && !names.is_empty() {
-            let delete = async |name: &MachineName| {
-                Ok(self
-                    .location
-                    .machine(&self.config, &team.id, name.clone(), None)?
-                    .delete()
-                    .await?)
-            };
-            join_all(names.iter().map(delete)).await.into_iter().collect::<Result<()>>()?;
-            if let Some(left) = self.location.machines(&self.config, &team.id).await?.first() {
-                return Err(Error::TestFailed(format!("{} is still listed", left.name)));
-            }
+        if !self.location.is_cloud() || names.is_empty() {
+            return Ok(names.len());
         }
-        Ok(names.len())
+        let list = || self.location.machines(&self.config, &team.id);
+        let count = list().await.map_or(names.len(), |listed| listed.len());
+        let delete = async |name: &MachineName| {
+            Ok(self.location.machine(&self.config, &team.id, name.clone(), None)?.delete().await?)
+        };
+        join_all(names.iter().map(delete)).await.into_iter().collect::<Result<()>>()?;
+        match list().await?.first() {
+            Some(left) => Err(Error::TestFailed(format!("{} is still listed", left.name))),
+            None => Ok(count),
+        }
     }
 
     /// The test's settings say where its machines are, but its credentials may have expired since.

@@ -57,7 +57,7 @@ impl Compose {
     /// Checks `actual` against this file, as every peer will once the machine shows its quote.
     pub(super) fn check(&self, actual: &Self) -> Result<(), Cause> {
         umbra_attest::check_compose(&json!(self.0).to_string(), &json!(actual.0).to_string())
-            .map_err(|why| format!("the compose file that Phala has stored {}", sanitize(&why)))
+            .map_err(|why| format!("the compose file that Phala has stored {}; read it in Phala's console, and if you trust that field, give it the same value in the image's compose files", sanitize(&why)))
     }
 
     /// The file to send. Phala adds a script of its own to one that has none.

@@ -94,7 +94,10 @@ fn a_token_counts_only_for_the_charters_issuer_client_and_accounts() {
         (json!({"email_verified": false, "groups": []}), Some(LoginError::Unverified)),
         (
             json!({"email_verified": null}),
-            Some(LoginError::MissingClaims(vec!["`email_verified`", "`groups`"])),
+            Some(LoginError::MissingClaims(vec![
+                "`email_verified` (at Entra, `xms_edov`)",
+                "`groups`",
+            ])),
         ),
         (json!({"email": null, "groups": []}), Some(LoginError::MissingClaims(vec!["`email`"]))),
         (json!({"email": "bob@notexample.test", "groups": []}), Some(LoginError::NotAllowed)),
@@ -133,7 +136,7 @@ fn a_google_or_entra_token_without_its_own_claim_for_a_verified_domain_is_told_w
             history.team().sign_on.judge(&token, &history.id(), &laptop(0).public(), ISSUED).err()
         };
         let refusal = judge(claims.clone()).unwrap().to_string();
-        assert!(refusal.contains(&format!("lacks `{name}`, which")), "{refusal}");
+        assert!(refusal.contains(&format!("`{name}`")), "{refusal}");
         let mut complete = claims;
         complete[name] = value;
         assert_eq!(judge(complete), None);

@@ -73,8 +73,10 @@ async fn show(context: &Context) -> Result<()> {
         let by = team.signer_name(&image.by);
         let state = if trusted { "trusted" } else { "distrusted" };
         let cvms = team.live_cvms().filter(|cvm| cvm.image == *id).count();
+        let platforms = image.measurements.iter().flat_map(|it| it.platforms());
+        let platforms = Vec::from_iter(platforms.map(|it| it.to_string()));
         (
-            json!({"id": id, "trusted": trusted, "by": by, "cvms": cvms}),
+            json!({"id": id, "trusted": trusted, "by": by, "cvms": cvms, "platforms": platforms}),
             [id.to_string(), state.into(), by, cvms.to_string()],
         )
     });

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result, anyhow, bail};
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use umbra_attest::MeasurementsFile;
 use umbra_images::CvmImage;
 use umbra_ledger::act::{Attestation, TrustImage};
@@ -50,6 +50,17 @@ impl ImageArgs {
     }
 
     pub(super) fn act(&self, context: &Context, team: &Team) -> Result<TrustImage> {
+        let act = self.unchecked_act(context, team)?;
+        let accepted = act.measurements.platforms();
+        ensure!(
+            self.platforms.iter().all(|it| accepted.contains(it)),
+            "--platform does not apply to {}, which is emulated or has complete measurements",
+            self.image
+        );
+        Ok(act)
+    }
+
+    fn unchecked_act(&self, context: &Context, team: &Team) -> Result<TrustImage> {
         if let Some(act) = self.on_other_platforms(team) {
             return Ok(act);
         }
@@ -106,6 +117,9 @@ impl Source {
             }
             Ok(image) if CvmImage::is_id(&image) => {
                 Self::File(CvmImage::find(&context.config.cache, &image)?.measurements())
+            }
+            _ if attestation == Attestation::Emulated => {
+                bail!("{typed} is neither a file nor a label")
             }
             _ => bail!(
                 "a TDX team trusts an image by its measurements, and {typed} is not a file with them"

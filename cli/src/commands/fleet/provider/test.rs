@@ -1,15 +1,16 @@
 //! `provider test`: finding out whether a provider works, and writing a report of it.
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result, anyhow, bail};
 use serde_json::{Value, json};
 use umbra_client::cvm::provider_test::{Plan, ProviderTest, ROLES, Step};
 use umbra_client::cvm::{self, Location};
 use umbra_fleet::{QemuSettings, Resources, Settings};
 use umbra_ledger::act::{Attestation, Size, TrustImage};
-use umbra_store::files;
 
 use crate::commands::fleet::image;
 use crate::commands::fleet::launch::{SizeArgs, provider};
@@ -47,26 +48,27 @@ impl Test {
         }
         location.check_settings(&context.config.providers()?)?;
         let path = self.report.clone().unwrap_or_else(|| format!("umbra-{name}-test.json").into());
-        // Find out now, and not after half an hour, that the report cannot be written.
-        let folder = std::path::absolute(&path)?.with_file_name("");
-        tempfile::tempfile_in(folder)
-            .with_context(|| format!("cannot write {}; give --report", path.display()))?;
         let plan = self.plan(context).await?;
         announce_cost(context, &plan)?;
-
         let interruption = terminal::until_signal()?;
         let test = ProviderTest::new(&context.config, plan.clone()).await?;
+        // Find out now, and not after half an hour, that the report cannot be written.
+        let file = File::create(&path)
+            .with_context(|| format!("cannot write {}; give --report", path.display()))?;
         let mut report = Report::new(context, &plan)?;
         report.run_steps(&test, interruption).await;
         if report.failure.is_some() {
             report.value["logs"] = json!(test.logs());
         }
+        output::note(
+            "Deleting what the test has made. That cannot be interrupted, and may take minutes.",
+        );
         let deletion = async {
-            let deleted = test.delete(&context.config).await?;
+            let deleted = test.delete().await?;
             Ok(format!("{} deleted, and nothing is left", output::counted(deleted, "machine")))
         };
         report.record("delete", deletion).await;
-        report.finish(&path)
+        report.finish(file, &path)
     }
 
     async fn plan(&self, context: &Context) -> Result<Plan> {
@@ -81,9 +83,12 @@ impl Test {
         if location == Location::Qemu {
             QemuSettings::check(attestation)?;
         }
-        let team = context.open().await.ok().map(|client| client.team());
-        let team = team.filter(|team| team.attestation == attestation);
-        let trusted = team.and_then(|team| {
+        let team = match context.open().await {
+            Err(error) if context.config.team.is_some() => return Err(error),
+            client => client.ok().map(|client| client.team()),
+        };
+        let model = team.filter(|team| team.attestation == attestation);
+        let trusted = model.clone().and_then(|team| {
             let image =
                 cvm::default_image(&team, &location).ok().filter(|id| location.suits(&team, id))?;
             Some(TrustImage { measurements: team.trusted(&image)?.clone(), image })
@@ -105,7 +110,7 @@ impl Test {
                 attestation,
             )?,
         };
-        Ok(Plan { location, attestation, image, size: self.size.over(Size::default()) })
+        Ok(Plan { location, attestation, image, model, size: self.size.over(Size::default()) })
     }
 }
 
@@ -128,8 +133,8 @@ fn announce_cost(context: &Context, Plan { location, size, .. }: &Plan) -> Resul
     input::confirm(context.yes, &format!("create two machines at {name}"))
 }
 
-struct Report<'a> {
-    context: &'a Context,
+struct Report {
+    is_json: bool,
     value: Value,
     steps: Vec<Value>,
     /// The values of the settings that may hold a credential.
@@ -138,8 +143,8 @@ struct Report<'a> {
     failure: Option<u8>,
 }
 
-impl<'a> Report<'a> {
-    fn new(context: &'a Context, plan: &Plan) -> Result<Self> {
+impl Report {
+    fn new(context: &Context, plan: &Plan) -> Result<Self> {
         let name = plan.location.provider_name();
         let mut settings = context.config.providers()?.providers.remove(name).unwrap_or_default();
         let value = json!({
@@ -153,7 +158,7 @@ impl<'a> Report<'a> {
         });
         settings.retain(|key, _| Settings::is_credential(key));
         let credentials = settings.into_values().collect();
-        Ok(Self { context, value, steps: Vec::new(), credentials, failure: None })
+        Ok(Self { is_json: context.json, value, steps: Vec::new(), credentials, failure: None })
     }
 
     async fn run_steps(
@@ -170,10 +175,10 @@ impl<'a> Report<'a> {
             let work = async {
                 let interrupted = tokio::select! {
                     biased;
-                    error = &mut interruption => error,
+                    _ = &mut interruption => anyhow!("interrupted"),
                     shown = Box::pin(test.run(step)) => return Ok(shown?),
                 };
-                output::note("Interrupted. Deleting what the test has made.");
+                output::note("Interrupted.");
                 tokio::time::sleep(SETTLE).await;
                 Err(interrupted)
             };
@@ -201,25 +206,26 @@ impl<'a> Report<'a> {
         let seconds = time.as_secs();
         let line =
             output::sanitize(format!("{step:<8} {result:<7} {seconds:>4} s  {detail}").trim_end());
-        if self.context.json {
+        if self.is_json {
             output::note(line)
         } else {
-            output::say(line)
+            output::try_say(line)
         }
         self.steps
             .push(json!({"step": step, "result": result, "seconds": seconds, "detail": detail}));
     }
 
-    fn finish(mut self, path: &std::path::Path) -> Result<()> {
+    fn finish(mut self, mut file: File, path: &Path) -> Result<()> {
         self.value["passed"] = self.failure.is_none().into();
         self.value["steps"] = self.steps.into();
-        files::write(path, format!("{:#}\n", self.value).as_bytes())?;
+        writeln!(file, "{:#}", self.value)
+            .with_context(|| format!("cannot write {}", path.display()))?;
         let verdict = if self.failure.is_none() { "passed" } else { "failed" };
         let text = format!(
             "The test has {verdict}. Its report, which holds no secret, is in {}.",
             path.display()
         );
-        self.context.result(self.value, text);
+        output::try_say(if self.is_json { self.value.to_string() } else { text });
         exit::like_code(self.failure.unwrap_or(0))
     }
 }

@@ -69,7 +69,13 @@ fn stamp(client: &Client) -> Vec<u8> {
 async fn sign_for_present_keys(client: &Client, known: &Issuer) -> Result<()> {
     let present =
         timeout(FETCH_TIMEOUT, issuer::fetch(&known.url)).await.context("it does not answer")??;
+    ensure!(
+        present.url == known.url,
+        "it now calls itself {}; see `umbra team set oidc-issuer`",
+        present.url
+    );
     let me = client.member()?.id;
+    let signed = || output::note(format_args!("Signed for the new keys of {}.", known.url));
     let mut is_proposed = false;
     for proposal in client.team().proposals.iter().filter(|it| it.sets_issuer) {
         let Some(proposed) = proposed_issuer(client, proposal.id)?.filter(|it| it.url == known.url)
@@ -81,6 +87,7 @@ async fn sign_for_present_keys(client: &Client, known: &Issuer) -> Result<()> {
             && present != *known;
         if is_wanted && !proposal.approvals.contains(&me) {
             client.submit(Approve { proposal: proposal.id }).await?;
+            signed();
         } else if !is_wanted && proposal.author == me {
             client.submit(Reject { proposal: proposal.id }).await?;
         }
@@ -93,7 +100,9 @@ async fn sign_for_present_keys(client: &Client, known: &Issuer) -> Result<()> {
                 (team.sign_on.issuer.as_ref() == Some(known)).then(|| setting(present).into()),
             )
         };
-        client.submit_with(act).await?;
+        if client.submit_with(act).await?.record.is_some() {
+            signed();
+        }
     }
     Ok(())
 }
