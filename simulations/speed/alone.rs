@@ -9,16 +9,28 @@ use crate::harness::{Running, kibibytes, median};
 use crate::routes::Umbra;
 
 const CONNECTIONS: usize = 5000;
+const STARTS: usize = 21;
 
 /// The host and the path of rule number `n`.
 type Place = fn(usize) -> [String; 2];
 
 pub(crate) fn starts(Umbra { home, .. }: &Umbra) {
-    let srt =
-        median(11, |_| drop(Running::start(home.program("srt").arg("true")).finish(b"").ok()));
+    let commands = ["ssh -- true", "run -- true"];
+    let mut srt = Vec::new();
+    let mut times = [Vec::new(), Vec::new()];
+    // They take turns, so that noise on the machine affects all of them alike.
+    for _ in 0..STARTS {
+        srt.push(median(1, |_| {
+            drop(Running::start(home.program("srt").arg("true")).finish(b"").ok())
+        }));
+        for (command, times) in commands.iter().zip(&mut times) {
+            times.push(median(1, |_| drop(home.ok(command))));
+        }
+    }
+    let middle = |mut times: Vec<Duration>| *times.select_nth_unstable(STARTS / 2).1;
+    let srt = middle(srt);
     println!("| Command | Time | Ratio to `srt true`, which takes {srt:.0?} |\n|---|---|---|");
-    for command in ["ssh -- true", "run -- true"] {
-        let time = median(11, |_| drop(home.ok(command)));
+    for (command, time) in commands.iter().zip(times.map(middle)) {
         println!("| `umbra {command}` | {time:.0?} | {:.2} |", time.div_duration_f64(srt));
     }
 }

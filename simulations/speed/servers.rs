@@ -134,6 +134,8 @@ impl Site {
         std::fs::write(self.path().join(file), config(port)).unwrap();
         let mut shell = Command::new("sh");
         shell.args(["-c", &format!("exec {}", command(port))]).current_dir(self.path());
+        // Umbra's local nodes run with this setting, so the baselines do too.
+        shell.env("GLIBC_TUNABLES", "glibc.cpu.x86_rep_movsb_threshold=0x100000");
         let server = Server {
             process: Running::start(shell.stdin(Stdio::null()).stdout(Stdio::null())),
             port,

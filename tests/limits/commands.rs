@@ -68,7 +68,7 @@ fn each_file_and_value_that_a_command_reads_is_taken_up_to_its_limit() {
         ("image build cvm --lock /dev/zero", "4.00 MiB"),
         ("attest verify /dev/zero --collateral /dev/zero", "1.00 MiB"),
         ("audit verify /dev/zero", "32 MiB"),
-        ("collateral refresh", "1 MiB"),
+        ("collateral refresh", "1024 KiB"),
     ] {
         home.capped(line, "").unwrap_err().has(message);
     }
