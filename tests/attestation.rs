@@ -252,7 +252,7 @@ fn a_revocation_or_a_stricter_policy_closes_live_sessions() {
     let mut open = session();
     home.run("team set tcb-evaluation 3").fails(0, "under this policy dev is refused");
     eventually("the session is closed", || open.has_ended());
-    home.run("cvm verify dev").fails(2, "the team wants 3 or more");
+    home.run("cvm verify dev").fails(2, "the team's `tcb-evaluation` is 3");
     home.ok("team set tcb-evaluation 2");
     home.ok("cvm verify dev");
     pccs.serve(&emulated_collateral(&home, 0, Some(Defect::Revoked)));

@@ -15,7 +15,10 @@ fn a_throwaway_cvm_ends_at_its_time_to_live_even_if_run_was_killed() {
     let node = home.json("cvm list")[1]["pid"].as_i64().unwrap() as i32;
     let sandbox = home.sandbox_pid();
     drop(run);
-    eventually("the node and its sandbox have ended", || !is_alive(node) && !is_alive(sandbox));
+    // A run's node may stop sooner, because its client has gone. This one has only its time to live.
+    home.ok("cvm launch brief --ttl 30s");
+    let processes = [node, sandbox, home.pid("brief")];
+    eventually("the nodes and the sandbox have ended", || !processes.into_iter().any(is_alive));
     assert_eq!(column(&home.json("cvm list"), "name"), ["gateway"]);
     home.ok("run -- true");
     assert!(!files_in(&home.path()).iter().any(|path| path.ends_with("sandbox")));
@@ -105,7 +108,10 @@ fn a_laptop_that_sleeps_past_the_time_to_live_gets_the_work_from_a_host_when_it_
     let run = start_work(home, "--ttl 30s");
     let process = Pid::from_child(&run.0);
     kill_process(process, Signal::STOP).unwrap();
+    let expired = now() + 30_000;
     eventually("the host has stopped it", || server.running_sandbox().is_none());
+    // It may have stopped sooner, because its client has gone.
+    eventually("the time to live has run out", || now() > expired);
     kill_process(process, Signal::CONT).unwrap();
     run.finish(b"").fails(255, "the time to live ran out");
     assert_work_is_back(home);
