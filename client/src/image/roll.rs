@@ -188,9 +188,6 @@ impl Roll<'_> {
     async fn carry_secrets_over(&self, old: &Cvm) -> Result<()> {
         let client = self.client;
         let me = client.member()?.id;
-        Consent::needed(client, |it| it.image == self.trust.image && it.owner == me)
-            .give(client)
-            .await?;
         let missing = |team: &Team| {
             let is_missing = |it: &&Secret| {
                 it.is_held_by(old) && !self.successors(team).all(|new| it.is_held_by(new))
@@ -204,11 +201,17 @@ impl Roll<'_> {
                 missing(team).into_iter().filter(lacks_consent).map(|it| team.name_of(&it.setter)),
             )
         };
-        client
-            .wait_until(HANDOVER_TIMEOUT, |team| {
-                missing(team).is_empty() || !setters_to_ask(team).is_empty()
-            })
-            .await;
+        let consent =
+            || Consent::needed(client, |it| it.image == self.trust.image && it.owner == me);
+        let is_settled = |team: &Team| missing(team).is_empty() || !setters_to_ask(team).is_empty();
+        // A new guest's place changes once, when it shares its disk key with the other gateways.
+        for _ in 0..2 {
+            consent().give(client).await?;
+            client.wait_until(HANDOVER_TIMEOUT, is_settled).await;
+            if consent().is_empty() {
+                break;
+            }
+        }
         let team = client.team();
         let secrets = Vec::from_iter(missing(&team).into_iter().map(|it| it.binding.name));
         match setters_to_ask(&team) {
