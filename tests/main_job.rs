@@ -316,3 +316,18 @@ fn a_node_starts_where_the_sessions_leader_is_outside_the_container() {
     ]);
     Running::start(&mut command).finish(b"").ok().has("Stopped 1 local CVM");
 }
+
+#[test]
+fn a_sandbox_stops_during_a_session_in_a_container_whose_init_reaps_nothing() {
+    let home = Home::new();
+    home.ok("image build sandbox");
+    // `timeout` waits for its own child alone.
+    home.laptop(
+        r#"unshare --pid --fork --mount-proc timeout 600 sh -ec '
+            umbra up --name alice
+            umbra ssh -- sh -c "echo in; sleep 600" | { read -r _; umbra cvm stop dev --yes; }
+            umbra down'"#,
+    )
+    .ok()
+    .has("Stopped 1 local CVM");
+}

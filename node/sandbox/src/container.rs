@@ -15,6 +15,7 @@ use umbra_store::{AtPath, files};
 
 use crate::ca::CertificateAuthority;
 use crate::disk::DiskWatch;
+use crate::exec::Exec;
 use crate::failure::{Context, one_line};
 use crate::processes::{self, Process};
 use crate::runc::Runc;
@@ -161,14 +162,16 @@ impl Sandbox {
         let mut listing = Vec::new();
         command.args(arguments).stdout(Stdio::piped());
         let read = async {
-            let mut child = command.spawn()?;
+            let mut child = Exec::spawn(&mut command)?;
             if let Some(output) = child.stdout.take() {
                 output.take(MAX_LISTING + 1).read_to_end(&mut listing).await?;
             }
-            match listing.len() as u64 {
-                ..=MAX_LISTING if child.wait().await?.success() => Ok(()),
-                ..=MAX_LISTING => Err(io::Error::other("the script failed")),
-                _ => Err(io::Error::other("the list is larger than 4 MiB")),
+            if listing.len() as u64 > MAX_LISTING {
+                Err(io::Error::other("the list is larger than 4 MiB"))
+            } else if child.wait().await?.success() {
+                Ok(())
+            } else {
+                Err(io::Error::other("the script failed"))
             }
         };
         timeout(SCRIPT_TIMEOUT, read).await??;
@@ -197,6 +200,7 @@ impl Sandbox {
     }
 
     /// A `runc exec` command, to which the caller adds a program to run as the sandbox's root.
+    /// Start it with [`Exec::spawn`].
     pub(crate) fn exec(&self) -> tokio::process::Command {
         self.exec_by(self.runc.command(), &[])
     }
@@ -215,7 +219,7 @@ impl Sandbox {
         let mut command = tokio::process::Command::from(runc);
         // In a sandbox that is paused for a snapshot, the program starts once that is over.
         command.args(["exec", "--ignore-paused"]).args(options);
-        command.arg(self.spec.container_name()).kill_on_drop(true);
+        command.arg(self.spec.container_name());
         command
     }
 
@@ -228,7 +232,7 @@ impl Sandbox {
         let mut command = self.exec();
         command.arg(format!("/run/umbra/{name}")).args(arguments).stderr(Stdio::piped());
         let run = async {
-            let mut child = command.spawn()?;
+            let mut child = Exec::spawn(&mut command)?;
             let mut message = Vec::new();
             if let Some(stderr) = child.stderr.take() {
                 stderr.take(2000).read_to_end(&mut message).await?;

@@ -14,6 +14,7 @@ cfg_select! {
         mod delegation;
         mod disk;
         mod dns;
+        mod exec;
         mod failure;
         mod forwarder;
         mod fuse;

@@ -83,6 +83,14 @@ pub(crate) fn path(pid: Pid) -> PathBuf {
 
 /// Whether a process has exited and has not been reaped yet.
 pub(crate) fn is_zombie(pid: Pid) -> bool {
-    let status = fs::read(path(pid).join("status")).unwrap_or_default();
-    String::from_utf8_lossy(&status).contains("\nState:\tZ")
+    status(pid).contains("\nState:\tZ")
+}
+
+pub(crate) fn parent(pid: Pid) -> Option<Pid> {
+    Pid::from_raw(status(pid).split_once("\nPPid:\t")?.1.lines().next()?.parse().ok()?)
+}
+
+/// The text of a process's `status` file, which is empty if the process is gone.
+fn status(pid: Pid) -> String {
+    String::from_utf8_lossy(&fs::read(path(pid).join("status")).unwrap_or_default()).into_owned()
 }

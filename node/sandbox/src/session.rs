@@ -11,6 +11,7 @@ use rustix::process::Pid;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
 use crate::container::Sandbox;
+use crate::exec::Exec;
 use crate::failure::Context;
 use crate::guests::Guest;
 use crate::processes::{self, Namespace};
@@ -106,8 +107,8 @@ impl Sandbox {
             command.args(["sh", "-c", r#"install -d -o dev -m 700 "$0"; exec "$@""#, tmux_folder]);
         }
         command.args(["/usr/sbin/sshd", "-i", "-f", &format!("/run/umbra/{config}")]);
-        let mut sshd =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("start sshd")?;
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut sshd = Exec::spawn(&mut command).context("start sshd")?;
         let (mut input, mut output) =
             sshd.stdin.take().zip(sshd.stdout.take()).ok_or("no pipes").context("start sshd")?;
         let (mut from_client, mut to_client) = tokio::io::split(io);
