@@ -1,5 +1,7 @@
 //! A team that looks after itself when nodes crash or hang, and when clients are killed.
 
+use std::time::Duration;
+
 use rustix::process::Signal;
 
 use crate::harness::network::Machine;
@@ -69,7 +71,7 @@ fn bots_on_a_host_get_their_exit_codes_and_a_killed_job_frees_its_quota() {
     let _host = alice.found_with_host(&server, "/ip4/127.0.0.1/tcp/4000");
     alice.ok("team set default-host build");
     alice.ok("cvm launch --role gateway");
-    let token = alice.ok("member add-bot ci");
+    let token = alice.ok("member add-bot ci --wait");
     let bot = || machine.home().with("UMBRA_TOKEN", token.trim());
     let bots = [(); 4].map(|()| bot());
     for run in bots.each_ref().map(|bot| bot.spawn("run -- sh -c 'exit 7'")) {
@@ -77,7 +79,7 @@ fn bots_on_a_host_get_their_exit_codes_and_a_killed_job_frees_its_quota() {
     }
     assert_eq!(alice.json("audit events --action peer.refuse"), serde_json::json!([]));
 
-    alice.ok("quota set 1");
+    alice.ok("quota set 1 --wait");
     let mut job = bots[0].spawn("run --ttl 4m -- sh -c 'echo in; sleep 600'");
     job.expect("in\n");
     bots[1].run("run -- true").fails(255, "quota");
@@ -86,4 +88,28 @@ fn bots_on_a_host_get_their_exit_codes_and_a_killed_job_frees_its_quota() {
     let states = || column(&alice.json("cvm list"), "state");
     eventually("the team knows that", || states() == ["running", "stopped"]);
     bots[1].ok("run -- true");
+}
+
+#[test]
+fn the_team_learns_of_a_node_that_stops_itself_while_the_gateway_hangs() {
+    let machine = Machine::new();
+    let server = machine.home();
+    let alice = machine.home();
+    let _host = alice.found_with_host(&server, "/ip4/127.0.0.1/tcp/4000");
+    alice.ok("cvm launch --role gateway --on build");
+    let gateway = umbra_fleet::Local::at(server.config().home.local_cvms().remove(0));
+    let gateway = gateway.running().unwrap().pid as i32;
+    alice.ok("cvm launch --on build");
+    let mut session = alice.spawn("ssh -- sh -c 'echo in; cat'");
+    session.expect("in\n");
+    alice.ok("team set idle-stop 1s");
+    // This gives the record to the dev node itself.
+    alice.ok("ssh -- true");
+
+    signal(gateway, Signal::STOP);
+    session.finish(b"").ok();
+    // The gateway hangs for longer than a node that is ending waits to hand over its log.
+    std::thread::sleep(Duration::from_secs(15));
+    signal(gateway, Signal::CONT);
+    eventually("the team knows that it has stopped", || alice.cvm("dev")["state"] == "stopped");
 }

@@ -18,6 +18,7 @@ const REFRESH: Duration = Duration::from_secs(30);
 pub(crate) async fn keep_hosts_updated(node: &Node) {
     let mut watch = node.replica.watch();
     loop {
+        let no_unsent_stop = node.unsent_stop.lock().await;
         let team = watch.borrow_and_update().clone();
         let tell = async |host| {
             let outcomes = umbra_mesh::hosts::update(host, &node.key, &node.replica).await;
@@ -27,6 +28,7 @@ pub(crate) async fn keep_hosts_updated(node: &Node) {
             .iter()
             .flat_map(|team| team.hosts.values().filter(|host| should_update(node, team, host)));
         let outcomes = join_all(hosts.map(tell).collect::<Vec<_>>()).await;
+        drop(no_unsent_stop);
         let _ =
             timeout(if outcomes.contains(&false) { RETRY } else { REFRESH }, watch.changed()).await;
         sleep(PAUSE).await;

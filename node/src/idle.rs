@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures::future::join_all;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 use umbra_ledger::act::Idle;
@@ -57,12 +58,29 @@ impl Activity {
             // Without a linked node, the team would never learn why the machine is off.
             let has_peer = node.mesh.links().borrow().iter().any(|it| it.peer().node().is_some());
             if has_peer && (is_idle || is_abandoned) {
-                enrolment(node)
-                    .inspect(|it| node.sign("stop the CVM", Idle { enrolment: *it }.into()));
+                stop(node).await;
                 last_used = Instant::now();
                 last_attended = Instant::now();
             }
         }
+    }
+}
+
+/// Signs the CVM's stop, and waits until a gateway has it, or with no gateway linked, any other node.
+async fn stop(node: &Node) {
+    let _unsent = node.unsent_stop.lock().await;
+    let Some(enrolment) = enrolment(node) else { return };
+    node.sign("stop the CVM", Idle { enrolment }.into());
+    loop {
+        let mut links = node.mesh.links().borrow().clone();
+        if links.iter().any(|it| it.peer().is_gateway()) {
+            links.retain(|it| it.peer().is_gateway());
+        }
+        let syncs = join_all(Vec::from_iter(links.iter().map(|it| it.sync(&node.replica))));
+        if syncs.await.iter().any(Result::is_ok) {
+            return;
+        }
+        sleep(CHECK_INTERVAL).await;
     }
 }
 

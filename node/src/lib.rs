@@ -28,7 +28,7 @@ use std::time::Duration;
 use futures::TryFutureExt;
 use identity::Identity;
 pub use locked::unlock;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Mutex, mpsc, watch};
 use tokio::task::JoinSet;
 use tracing::Instrument;
 use umbra_attest::QuoteQueue;
@@ -106,6 +106,9 @@ struct Node {
     started: Time,
     /// Fires when the node's health may have changed, to wake the requests that wait for that.
     health_changes: watch::Sender<()>,
+    /// Held from when the node signs its own stop until another node has that record. Until then, the
+    /// node must neither exit nor tell its host, which would end it.
+    unsent_stop: Arc<Mutex<()>>,
 }
 
 /// Runs a node until `stop` resolves or its CVM is terminated.
@@ -159,6 +162,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(),
         mesh,
         started: clock.now(),
         health_changes: watch::Sender::default(),
+        unsent_stop: Arc::default(),
     };
     tracing::info!("{role} {cvm:?} is starting; its attestation is {attestation}");
 
