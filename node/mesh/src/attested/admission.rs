@@ -61,6 +61,8 @@ pub enum Refusal {
     Version(u32),
     #[error("its key is not one that the team knows")]
     Unknown,
+    #[error("its CVM is not one that the team knows")]
+    CvmUnknown,
     #[error("the device, or its member, has been removed from the team")]
     Removed,
     #[error("the device's ticket was redeemed twice, and waits for its issuer to choose")]
@@ -271,7 +273,7 @@ impl Claim {
             Self::Node { enrolment } => {
                 let record = Record::verify(enrolment.clone()).map_err(|_| Refusal::Unknown)?;
                 let Act::Enrol(enrol) = record.act() else { return Err(Refusal::Unknown) };
-                let cvm = team.cvms.get(&enrol.cvm).ok_or(Refusal::Unknown)?;
+                let cvm = team.cvms.get(&enrol.cvm).ok_or(Refusal::CvmUnknown)?;
                 if record.author() != *key || !is_consent(&cvm.ticket, &team.id, key, &enrol.proof)
                 {
                     return Err(Refusal::Unknown);

@@ -146,7 +146,10 @@ impl<'a> Handshake<'a> {
         let refusal = peer.claim.recognise(&team, remote, exporter, replica.now()).err();
         peer.team == team.id
             && peer.summary.0.is_empty()
-            && matches!(refusal, Some(Refusal::Unknown | Refusal::TicketUnknown))
+            && matches!(
+                refusal,
+                Some(Refusal::Unknown | Refusal::CvmUnknown | Refusal::TicketUnknown)
+            )
     }
 
     pub(crate) fn receive(&mut self, message: Message, now: Time) -> Result<Vec<Step>, MeshError> {

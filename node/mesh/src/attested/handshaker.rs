@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::time::timeout;
 use umbra_attest::QuoteError;
+use umbra_ledger::act::CvmRole;
 use umbra_ledger::audit::Event;
 use umbra_ledger::{PublicKey, Team};
 use umbra_store::{AuditLog, Replica};
@@ -138,6 +139,10 @@ impl Handshaker {
         if *why == Refusal::CvmGone && self.identity.has_just_ended(peer) {
             return;
         }
+        // Dev nodes that start together meet before either has heard of the other's launch.
+        if *why == Refusal::CvmUnknown && !self.is_gateway() {
+            return;
+        }
         let is_new = self.log(peer, "peer.refuse", why.to_string(), |_, event| {
             match event.concerns.is_empty() {
                 true => Event {
@@ -151,6 +156,11 @@ impl Handshaker {
         if is_new {
             tracing::warn!("refused peer {peer:?}: {why}");
         }
+    }
+
+    fn is_gateway(&self) -> bool {
+        let Some(team) = self.identity.replica.team() else { return false };
+        team.cvm_with(&self.key).is_some_and(|cvm| cvm.role == CvmRole::Gateway)
     }
 
     /// Returns false if the event repeats a recent one.

@@ -225,7 +225,7 @@ fn a_stranger_is_shown_no_record_and_a_device_cannot_pose_as_a_node() {
     let team = TestTeam::emulated();
     let stranger = team.peer(key(5), Credential::Device, &team.records[..1]);
     let stranger = connect(&stranger, &team.established());
-    assert_eq!(stranger.refusal(), Some(Refusal::Unknown));
+    assert_eq!(stranger.refusal(), Some(Refusal::CvmUnknown));
     assert!(!stranger.sent[1].iter().any(|message| matches!(message, Message::Redacted(_))));
     assert_eq!(connect(&team.device(), &team.device()).refusal(), Some(Refusal::NotANode));
 }

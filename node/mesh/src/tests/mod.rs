@@ -4,6 +4,7 @@ mod floods;
 mod formats;
 mod handshake;
 mod limits;
+mod refusals;
 mod sockets;
 
 use std::sync::Arc;
@@ -102,21 +103,23 @@ impl TestTeam {
             paths: [].into(),
         };
         team.sign(SetSecret { binding, seals: Vec::new(), images: [].into() });
-        team.cvms = ["a", "b"].map(|cvm| {
-            CvmId::of(team.sign(Launch {
-                name: name(cvm),
-                role: CvmRole::Dev,
-                image: name("umbra"),
-                provider: name("manual"),
-                size: Size::default(),
-                profiles: [].into(),
-                ticket: key(TICKET).public(),
-                expires: None,
-                placement: None,
-                disk_keys: Vec::new(),
-            }))
-        });
+        team.cvms = ["a", "b"].map(|cvm| team.launch(cvm, CvmRole::Dev));
         team
+    }
+
+    fn launch(&mut self, cvm: &str, role: CvmRole) -> CvmId {
+        CvmId::of(self.sign(Launch {
+            name: name(cvm),
+            role,
+            image: name("umbra"),
+            provider: name("manual"),
+            size: Size::default(),
+            profiles: [].into(),
+            ticket: key(TICKET).public(),
+            expires: None,
+            placement: None,
+            disk_keys: Vec::new(),
+        }))
     }
 
     fn sign(&mut self, act: impl Into<Act>) -> Hash {
