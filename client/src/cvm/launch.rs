@@ -1,6 +1,7 @@
 //! Launching a CVM: check that it can run, sign its record, and boot it.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use umbra_ledger::act::{Attend, Attestation, CvmRole, Launch, Size};
 use umbra_ledger::{Cvm, CvmId, DiskKey, Member, ProfileId, PublicKey, Team, Ticket, Time};
@@ -9,6 +10,9 @@ use umbra_store::files;
 
 use super::{Location, boot};
 use crate::{Change, Client, Error, Event, Result, State, image, lookup};
+
+/// How much longer a launch on a host waits for a node, after none has answered in the usual time.
+const SLOW_NODE: Duration = Duration::from_secs(10);
 
 /// What to launch.
 #[derive(Debug, Clone)]
@@ -42,6 +46,11 @@ pub struct Launched {
 /// Launches a CVM, and returns once it is attested and usable, unless the launch is only a proposal.
 /// The record is signed before the machine is made, so that no machine is ever without one.
 pub async fn launch(client: &Client, spec: Spec) -> Result<Launched> {
+    let is_hosted = matches!(spec.location, Location::Host(_));
+    if is_hosted && client.link().is_none() && !client.config().offline {
+        // The host would take the record, but only a node can say whether the quota has room.
+        client.set_link(client.device.connect_any(SLOW_NODE).await.ok().map(|it| it.link));
+    }
     let team = client.team();
     let me = client.member()?;
     if spec.location == Location::Local && team.attestation == Attestation::Tdx {

@@ -246,8 +246,9 @@ impl Fold {
                 false => names.claim(scope, &cvm.name, &cvm.id.record()),
             };
         }
-        // Leases are concurrent with each other, so their owner's dates say which is the newest.
-        let age = |launch: Ix| (dag.depth(launch), dag[launch].time(), dag[launch].hash());
+        // The owner's dates say which is the newest. By depth, a launch from a device that is behind
+        // would count as old, and end a CVM that is at work.
+        let age = |launch: Ix| (dag[launch].time(), dag.depth(launch), dag[launch].hash());
         live.sort_by_key(|cvm| dag.index_of(&cvm.id.record()).map(age));
         let mut counts: HashMap<MemberId, u32> = HashMap::new();
         for cvm in live.into_iter().filter(|cvm| cvm.role == CvmRole::Dev) {

@@ -99,3 +99,16 @@ fn removing_its_owner_suspends_a_run_on_every_replica_also_one_that_had_dropped_
     assert_eq!(shared_state(&gateway), shared_state(&newcomer(&admins)));
     assert_eq!(team(&gateway).live_cvms().count(), 1);
 }
+
+#[test]
+fn a_launch_from_a_device_that_is_behind_does_not_take_the_quota_of_a_run_at_work() {
+    let mut ledger = History::new(1).ledger();
+    let behind = newcomer(&ledger);
+    sign(&mut ledger, 0, SetQuota { member: None, cvms: 1 });
+    let running = lease(&mut ledger, DEVELOPER, EXPIRES);
+    let launch = Launch { name: named("late"), expires: Some(EXPIRES), ..local(CvmRole::Dev) };
+    let late = behind.sign(&key(DEVELOPER, 0), START + 60_000, &launch.into()).unwrap();
+    ledger.extend([late.clone()]).unwrap();
+    let is_suspended = |cvm| team(&ledger).cvms[&cvm].suspended;
+    assert_eq!([running, CvmId::of(late.hash())].map(is_suspended), [false, true]);
+}
