@@ -74,7 +74,7 @@ impl Node {
         loop {
             let _ = team.wait_for(|it| should_run(it) == Some(false)).await;
             sleep(STOP_DELAY).await;
-            drop(self.unsent_stop.lock().await);
+            drop(self.unsent_stop.read().await);
             if should_run(&team.borrow()) == Some(false) {
                 return;
             }

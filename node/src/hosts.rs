@@ -18,7 +18,7 @@ const REFRESH: Duration = Duration::from_secs(30);
 pub(crate) async fn keep_hosts_updated(node: &Node) {
     let mut watch = node.replica.watch();
     loop {
-        let no_unsent_stop = node.unsent_stop.lock().await;
+        let no_unsent_stop = node.unsent_stop.read().await;
         let team = watch.borrow_and_update().clone();
         let tell = async |host| {
             let outcomes = umbra_mesh::hosts::update(host, &node.key, &node.replica).await;

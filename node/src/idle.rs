@@ -4,15 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::stream::{FuturesUnordered, StreamExt};
 use tokio::task::block_in_place;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use umbra_ledger::act::Idle;
 use umbra_ledger::{Act, Cvm, Hash};
+use umbra_mesh::Link;
 
 use crate::Node;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a node that has stopped itself stays, if it cannot tell another node.
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 const MIN_ABSENCE: Duration = Duration::from_secs(20);
 const MAX_ABSENCE: Duration = Duration::from_secs(120);
 
@@ -57,8 +60,13 @@ impl Activity {
             let is_abandoned = absence.is_some_and(|limit| last_attended.elapsed() >= limit);
             // Without a linked node, the team would never learn why the machine is off.
             let has_peer = node.mesh.links().borrow().iter().any(|it| it.peer().node().is_some());
-            if has_peer && (is_idle || is_abandoned) {
-                stop(node).await;
+            if has_peer
+                && (is_idle || is_abandoned)
+                && let Ok(_unsent) = node.unsent_stop.try_write()
+            {
+                enrolment(node)
+                    .inspect(|it| node.sign("stop the CVM", Idle { enrolment: *it }.into()));
+                let _ = timeout(DELIVERY_TIMEOUT, deliver_records(node)).await;
                 last_used = Instant::now();
                 last_attended = Instant::now();
             }
@@ -66,19 +74,23 @@ impl Activity {
     }
 }
 
-/// Signs the CVM's stop, and waits until a gateway has it, or with no gateway linked, any other node.
-async fn stop(node: &Node) {
-    let _unsent = node.unsent_stop.lock().await;
-    let Some(enrolment) = enrolment(node) else { return };
-    node.sign("stop the CVM", Idle { enrolment }.into());
+/// Returns once a gateway has this node's records or, with no gateway linked, a node that keeps running.
+async fn deliver_records(node: &Node) {
+    let delivers = async |link: &Link| {
+        link.sync(&node.replica).await.ok()?;
+        let (cvm, _) = link.peer().node()?;
+        node.replica.team()?.cvms.get(&cvm)?.should_run().then_some(())
+    };
     loop {
         let mut links = node.mesh.links().borrow().clone();
         if links.iter().any(|it| it.peer().is_gateway()) {
             links.retain(|it| it.peer().is_gateway());
         }
-        let syncs = join_all(Vec::from_iter(links.iter().map(|it| it.sync(&node.replica))));
-        if syncs.await.iter().any(Result::is_ok) {
-            return;
+        let mut deliveries = FuturesUnordered::from_iter(links.iter().map(&delivers));
+        while let Some(delivery) = deliveries.next().await {
+            if delivery.is_some() {
+                return;
+            }
         }
         sleep(CHECK_INTERVAL).await;
     }

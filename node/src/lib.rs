@@ -28,7 +28,7 @@ use std::time::Duration;
 use futures::TryFutureExt;
 use identity::Identity;
 pub use locked::unlock;
-use tokio::sync::{Mutex, mpsc, watch};
+use tokio::sync::{RwLock, mpsc, watch};
 use tokio::task::JoinSet;
 use tracing::Instrument;
 use umbra_attest::QuoteQueue;
@@ -106,9 +106,9 @@ struct Node {
     started: Time,
     /// Fires when the node's health may have changed, to wake the requests that wait for that.
     health_changes: watch::Sender<()>,
-    /// Held from when the node signs its own stop until another node has that record. Until then, the
+    /// Write-locked from when the node signs its own stop until another node has that record. Until then, the
     /// node must neither exit nor tell its host, which would end it.
-    unsent_stop: Arc<Mutex<()>>,
+    unsent_stop: Arc<RwLock<()>>,
 }
 
 /// Runs a node until `stop` resolves or its CVM is terminated.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use tokio::time::timeout;
 use umbra_ledger::act::{Attend, Attestation, CvmRole, Launch, Size};
 use umbra_ledger::{Cvm, CvmId, DiskKey, Member, ProfileId, PublicKey, Team, Ticket, Time};
 use umbra_rules::{Name, Policy};
@@ -11,7 +12,7 @@ use umbra_store::files;
 use super::{Location, boot};
 use crate::{Change, Client, Error, Event, Result, State, image, lookup};
 
-/// How much longer a launch on a host waits for a node, after none has answered in the usual time.
+/// How much longer a run on a host waits for a node, after none has answered in the usual time.
 const SLOW_NODE: Duration = Duration::from_secs(10);
 
 /// What to launch.
@@ -46,10 +47,11 @@ pub struct Launched {
 /// Launches a CVM, and returns once it is attested and usable, unless the launch is only a proposal.
 /// The record is signed before the machine is made, so that no machine is ever without one.
 pub async fn launch(client: &Client, spec: Spec) -> Result<Launched> {
-    let is_hosted = matches!(spec.location, Location::Host(_));
-    if is_hosted && client.link().is_none() && !client.config().offline {
+    let is_hosted_run = matches!(spec.location, Location::Host(_)) && spec.expires.is_some();
+    if is_hosted_run && client.link().is_none() && !client.config().offline {
         // The host would take the record, but only a node can say whether the quota has room.
-        client.set_link(client.device.connect_any(SLOW_NODE).await.ok().map(|it| it.link));
+        let connected = timeout(SLOW_NODE, client.device.connect_any(SLOW_NODE)).await;
+        client.set_link(connected.ok().and_then(Result::ok).map(|it| it.link));
     }
     let team = client.team();
     let me = client.member()?;
